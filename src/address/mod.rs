@@ -1,0 +1,108 @@
+//! Where a message goes, and what a subscriber listens to.
+//!
+//! A message has an [`Address`]: a subject or a [`Channel`]. A subscription has a [`Filter`]: a subject
+//! [`Pattern`] or a [`ChannelSet`]. The caller always says which kind it means; the two never meet.
+
+mod channel;
+mod channel_set;
+mod pattern;
+mod subject;
+
+use std::fmt;
+
+pub use channel::{Channel, ChannelError};
+pub use channel_set::{ChannelRange, ChannelSet};
+pub use pattern::{Pattern, Step};
+pub use subject::{Subject, SubjectError};
+
+/// The destination of one message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Address<'a> {
+    /// Words joined by dots.
+    Subject(Subject<'a>),
+    /// Four bytes.
+    Channel(Channel),
+}
+
+impl Address<'_> {
+    /// The subject's text, or the channel's four bytes.
+    #[inline]
+    pub fn as_bytes(&self) -> &[u8] {
+        match self {
+            Self::Subject(subject) => subject.as_bytes(),
+            Self::Channel(channel) => channel.as_bytes(),
+        }
+    }
+}
+
+impl<'a> From<Subject<'a>> for Address<'a> {
+    fn from(subject: Subject<'a>) -> Self {
+        Self::Subject(subject)
+    }
+}
+
+impl From<Channel> for Address<'_> {
+    fn from(channel: Channel) -> Self {
+        Self::Channel(channel)
+    }
+}
+
+impl fmt::Display for Address<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Subject(subject) => subject.fmt(f),
+            Self::Channel(channel) => channel.fmt(f),
+        }
+    }
+}
+
+/// The addresses that a subscription wants.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Filter {
+    /// The subjects that match a pattern.
+    Subjects(Pattern),
+    /// The channels in a set.
+    Channels(ChannelSet),
+}
+
+impl Filter {
+    /// Whether a message to `address` passes.
+    pub fn matches(&self, address: Address<'_>) -> bool {
+        match (self, address) {
+            (Self::Subjects(pattern), Address::Subject(subject)) => pattern.matches(subject),
+            (Self::Channels(set), Address::Channel(channel)) => set.contains(channel),
+            _ => false,
+        }
+    }
+}
+
+impl From<Pattern> for Filter {
+    fn from(pattern: Pattern) -> Self {
+        Self::Subjects(pattern)
+    }
+}
+
+impl From<ChannelSet> for Filter {
+    fn from(set: ChannelSet) -> Self {
+        Self::Channels(set)
+    }
+}
+
+impl fmt::Display for Filter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Subjects(pattern) => pattern.fmt(f),
+            Self::Channels(set) => set.fmt(f),
+        }
+    }
+}
+
+/// Quotes a user's text for an error message: escaped, so that it stays on one line, and cut short.
+pub(crate) fn quote(text: &[u8]) -> String {
+    const SHOWN: usize = 64;
+    let head = String::from_utf8_lossy(&text[..text.len().min(4 * SHOWN + 4)]);
+    match head.char_indices().nth(SHOWN) {
+        Some((cut, _)) => format!("{:?}...", &head[..cut]),
+        None => format!("{head:?}"),
+    }
+}

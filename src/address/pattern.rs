@@ -1,0 +1,158 @@
+//! Subject patterns.
+
+use std::fmt;
+
+use super::subject::{Subject, SubjectError, check_text, check_word};
+
+/// A set of subjects.
+///
+/// | written | matches |
+/// | --- | --- |
+/// | `ICE.A` | `ICE.A` and all beneath it; with [`Pattern::exact`], itself alone |
+/// | `*` alone | every subject |
+/// | with `*` or `#` as a word | just as written: `*` is one word, `#` none or more |
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Pattern {
+    /// Every wildcard is spelled out here: `ICE.A` is held as `ICE.A.#`, and `*` alone means one word.
+    steps: Box<str>,
+}
+
+/// One word of a [`Pattern`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step<'a> {
+    /// This word.
+    Word(&'a str),
+    /// Any one word.
+    One,
+    /// Any number of words, or none.
+    Many,
+}
+
+impl Pattern {
+    /// Reads a pattern. One without wildcards takes in all the subjects beneath it too.
+    pub fn new(text: &(impl AsRef<[u8]> + ?Sized)) -> Result<Self, SubjectError> {
+        let pattern = Self::exact(text)?;
+        if pattern.steps().all(|step| matches!(step, Step::Word(_))) {
+            return Ok(Self { steps: format!("{}.#", pattern.steps).into() });
+        }
+        Ok(pattern)
+    }
+
+    /// Reads a pattern. One without wildcards matches that subject alone.
+    pub fn exact(text: &(impl AsRef<[u8]> + ?Sized)) -> Result<Self, SubjectError> {
+        let bytes = text.as_ref();
+        let refuse = |rule: super::subject::Rule| rule.broken_by("pattern", bytes);
+        let text = check_text(bytes).map_err(refuse)?;
+        for word in text.split('.').filter(|word| !matches!(*word, "*" | "#")) {
+            check_word(word.as_bytes()).map_err(refuse)?;
+        }
+        Ok(Self { steps: if text == "*" { "#" } else { text }.into() })
+    }
+
+    /// The words and wildcards, with nothing left implied.
+    pub fn steps(&self) -> impl Iterator<Item = Step<'_>> + Clone {
+        self.steps.split('.').map(|word| match word {
+            "*" => Step::One,
+            "#" => Step::Many,
+            word => Step::Word(word),
+        })
+    }
+
+    /// Whether `subject` is in the set.
+    pub fn matches(&self, subject: Subject<'_>) -> bool {
+        let (mut steps, mut words) = (self.steps(), subject.words());
+        // Only the latest `#` is ever worth widening, which keeps this free of exponential backtracking.
+        let mut retry = None;
+        loop {
+            let step = steps.next();
+            if step == Some(Step::Many) {
+                retry = Some((steps.clone(), words.clone()));
+                continue;
+            }
+            match (step, words.next()) {
+                (None, None) => return true,
+                (Some(Step::One), Some(_)) => {}
+                (Some(Step::Word(wanted)), Some(word)) if wanted.as_bytes() == word => {}
+                _ => {
+                    let Some((after_many, rest)) = &mut retry else { return false };
+                    if rest.next().is_none() {
+                        return false;
+                    }
+                    (steps, words) = (after_many.clone(), rest.clone());
+                }
+            }
+        }
+    }
+}
+
+/// Shows every wildcard: the pattern written `ICE.A` is shown as `ICE.A.#`.
+impl fmt::Display for Pattern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.steps)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn matching<'a>(pattern: &Pattern, subjects: &[&'a str]) -> Vec<&'a str> {
+        subjects.iter().copied().filter(|text| pattern.matches(Subject::new(text).unwrap())).collect()
+    }
+
+    #[test]
+    fn a_literal_takes_in_its_tree_unless_it_is_exact() {
+        let subjects = ["ICE", "ICE.A", "ICE.A.B", "ICE.AB", "ice.a"];
+        assert_eq!(matching(&Pattern::new("ICE.A").unwrap(), &subjects), ["ICE.A", "ICE.A.B"]);
+        assert_eq!(matching(&Pattern::exact("ICE.A").unwrap(), &subjects), ["ICE.A"]);
+    }
+
+    #[test]
+    fn a_star_alone_is_every_subject() {
+        assert_eq!(matching(&Pattern::new("*").unwrap(), &["a", "a.b.c"]), ["a", "a.b.c"]);
+    }
+
+    #[test]
+    fn a_pattern_with_wildcards_matches_just_as_written() {
+        let subjects = ["usd.stock", "eur.stock.db", "stock.nasdaq"];
+        assert_eq!(matching(&Pattern::new("*.stock.#").unwrap(), &subjects), subjects[..2]);
+        assert_eq!(matching(&Pattern::new("*.stock").unwrap(), &subjects), subjects[..1]);
+    }
+
+    #[test]
+    fn a_wildcard_must_be_a_whole_word() {
+        let error = Pattern::new("ICE.A*").unwrap_err().to_string();
+        assert!(error.starts_with(r#"pattern "ICE.A*" holds '*'"#), "{error}");
+    }
+
+    #[test]
+    fn many_hashes_do_not_backtrack_for_ever() {
+        let pattern = Pattern::new(&("#.a.".repeat(50) + "b")).unwrap();
+        assert!(!pattern.matches(Subject::new(&["a"; 110].join(".")).unwrap()));
+    }
+
+    fn by_recursion(steps: &[&str], words: &[&str]) -> bool {
+        match (steps, words) {
+            ([], _) => words.is_empty(),
+            (["#", rest @ ..], _) => (0..=words.len()).any(|skip| by_recursion(rest, &words[skip..])),
+            ([step, steps @ ..], [word, words @ ..]) => (*step == "*" || step == word) && by_recursion(steps, words),
+            _ => false,
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn matching_agrees_with_the_recursive_definition(
+            pattern in r"[ab*#](\.[ab*#]){1,4}",
+            subject in r"[ab](\.[ab]){0,4}",
+        ) {
+            let (steps, words): (Vec<_>, Vec<_>) = (pattern.split('.').collect(), subject.split('.').collect());
+            let matched = Pattern::exact(&pattern).unwrap().matches(Subject::new(&subject).unwrap());
+            prop_assert_eq!(matched, by_recursion(&steps, &words));
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Subjects, and the rules for their words.
+
+use std::fmt;
+
+use super::quote;
+
+/// Words joined by `.`, such as `ICE.A` or `行情.台積電`.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Subject<'a>(&'a [u8]);
+
+/// A subject or pattern that breaks a rule.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{what} {text} {rule}")]
+pub struct SubjectError {
+    what: &'static str,
+    text: String,
+    rule: Rule,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub(super) enum Rule {
+    #[error("is too long; use at most {} characters and {} bytes", Subject::MAX_CHARS, Subject::MAX_BYTES)]
+    TooLong,
+    #[error("is not UTF-8; encode it as UTF-8")]
+    NotUtf8,
+    #[error("has an empty word; put a word on each side of every dot")]
+    EmptyWord,
+    #[error("has the word \"#\", which is a wildcard; use another word")]
+    WildcardWord,
+    #[error("holds {0:?}; a word may not hold * % , space, tab, CR, LF or NUL")]
+    Forbidden(char),
+}
+
+impl Rule {
+    #[cold]
+    pub(super) fn broken_by(self, what: &'static str, text: &[u8]) -> SubjectError {
+        SubjectError { what, text: quote(text), rule: self }
+    }
+}
+
+impl<'a> Subject<'a> {
+    /// The most bytes in a subject or pattern.
+    pub const MAX_BYTES: usize = 255;
+    /// The most characters in a subject or pattern.
+    pub const MAX_CHARS: usize = 224;
+
+    /// Checks `text` against the subject rules.
+    #[inline]
+    pub fn new(text: &'a (impl AsRef<[u8]> + ?Sized)) -> Result<Self, SubjectError> {
+        let text = text.as_ref();
+        if !is_plain(text) {
+            check_text(text)
+                .and_then(|_| words(text).try_for_each(check_word))
+                .map_err(|rule| rule.broken_by("subject", text))?;
+        }
+        Ok(Self(text))
+    }
+
+    /// Wraps bytes that have passed [`Subject::new`] before.
+    #[inline]
+    pub(crate) fn trusted(text: &'a [u8]) -> Self {
+        Self(text)
+    }
+
+    /// The text as UTF-8 bytes.
+    #[inline]
+    pub fn as_bytes(self) -> &'a [u8] {
+        self.0
+    }
+
+    /// The text.
+    pub fn as_str(self) -> &'a str {
+        str::from_utf8(self.0).expect("a subject is UTF-8")
+    }
+
+    /// The words, as UTF-8 bytes.
+    #[inline]
+    pub fn words(self) -> impl Iterator<Item = &'a [u8]> + Clone {
+        words(self.0)
+    }
+}
+
+impl fmt::Display for Subject<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+impl fmt::Debug for Subject<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self.as_str(), f)
+    }
+}
+
+#[inline]
+fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
+    text.split(|&byte| byte == b'.')
+}
+
+/// Accepts the usual ASCII subject in one pass without branches. `false` only means "look closer".
+#[inline]
+fn is_plain(text: &[u8]) -> bool {
+    const DOT: u8 = 1;
+    const UNUSUAL: u8 = 2;
+    const CLASS: [u8; 256] = {
+        let mut class = [0; 256];
+        let mut byte = 0;
+        while byte < 256 {
+            class[byte] = match byte as u8 {
+                b'.' => DOT,
+                b'#' | 0x80.. => UNUSUAL,
+                other if is_forbidden(other) => UNUSUAL,
+                _ => 0,
+            };
+            byte += 1;
+        }
+        class
+    };
+
+    if text.len() > Subject::MAX_CHARS {
+        return false;
+    }
+    let (mut previous, mut doubt) = (DOT, 0);
+    for &byte in text {
+        let class = CLASS[usize::from(byte)];
+        doubt |= class & (previous | UNUSUAL);
+        previous = class;
+    }
+    doubt | previous == 0
+}
+
+const fn is_forbidden(byte: u8) -> bool {
+    matches!(byte, b'*' | b'%' | b',' | b' ' | b'\t' | b'\r' | b'\n' | 0)
+}
+
+/// The rules for a whole subject or pattern.
+pub(super) fn check_text(text: &[u8]) -> Result<&str, Rule> {
+    if text.len() > Subject::MAX_BYTES {
+        return Err(Rule::TooLong);
+    }
+    let text = str::from_utf8(text).map_err(|_| Rule::NotUtf8)?;
+    if text.chars().count() > Subject::MAX_CHARS {
+        return Err(Rule::TooLong);
+    }
+    Ok(text)
+}
+
+/// The rules for a word that is not a wildcard.
+pub(super) fn check_word(word: &[u8]) -> Result<(), Rule> {
+    match word {
+        b"" => Err(Rule::EmptyWord),
+        b"#" => Err(Rule::WildcardWord),
+        _ => match word.iter().find(|&&byte| is_forbidden(byte)) {
+            Some(&byte) => Err(Rule::Forbidden(byte.into())),
+            None => Ok(()),
+        },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn broken_rule(text: impl AsRef<[u8]>) -> Option<Rule> {
+        Subject::new(&text).err().map(|error| error.rule)
+    }
+
+    #[test]
+    fn words_of_any_script_are_subjects() {
+        for text in ["a", "ICE.A", "行情.台積電", "c#.x", "a.>", "$CH.a-b"] {
+            assert_eq!(Subject::new(text).unwrap().as_str(), text);
+        }
+    }
+
+    #[test]
+    fn each_broken_rule_is_named() {
+        for text in ["", ".", "a.", ".a", "a..b"] {
+            assert_eq!(broken_rule(text), Some(Rule::EmptyWord), "{text:?}");
+        }
+        for bad in "*%, \t\r\n\0".chars() {
+            assert_eq!(broken_rule(format!("a.b{bad}c")), Some(Rule::Forbidden(bad)));
+        }
+        assert_eq!(broken_rule("a.#"), Some(Rule::WildcardWord));
+        assert_eq!(broken_rule(b"a.\xff"), Some(Rule::NotUtf8));
+    }
+
+    #[test]
+    fn length_is_limited_in_characters_and_in_bytes() {
+        assert_eq!(broken_rule("a".repeat(224)), None);
+        assert_eq!(broken_rule("a".repeat(225)), Some(Rule::TooLong));
+        assert_eq!(broken_rule("電".repeat(85)), None);
+        assert_eq!(broken_rule("電".repeat(85) + "a"), Some(Rule::TooLong));
+    }
+
+    #[test]
+    fn an_error_quotes_the_subject_on_one_short_line() {
+        let error = Subject::new(&format!("a\nb{}", "c".repeat(9000))).unwrap_err().to_string();
+        assert!(error.starts_with(r#"subject "a\nbccc"#) && error.len() < 200, "{error}");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_quick_check_never_accepts_what_the_rules_refuse(text in "[ab.#*% é]{0,6}") {
+            let by_the_rules = words(text.as_bytes()).try_for_each(check_word);
+            prop_assert_eq!(broken_rule(&text), by_the_rules.err());
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! corecast is a thread-per-core message broker for high-throughput feeds.
+//!
+//! The public API is the `client` module and the [`address`] types that it takes. The hidden modules are the
+//! broker's own, exported for its benchmarks and load generator, and may change in any release.
+
+pub mod address;
+#[doc(hidden)]
+pub mod message;
+#[doc(hidden)]
+pub mod wire;
+
+/// Property tests try the same cases on every run, unless `PROPTEST_RNG_SEED` asks for others.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    let mut config = Config { failure_persistence: None, ..Config::default() };
+    if config.rng_seed == RngSeed::Random {
+        config.rng_seed = RngSeed::Fixed(7400);
+    }
+    config
+}

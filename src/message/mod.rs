@@ -1,0 +1,249 @@
+//! A message, in the one encoding that it has on the native wire, between shards and in queues.
+//!
+//! ```text
+//! flags u8 | address length u8 | address | [reply length u8 | reply] | [headers length u16 | headers] | payload
+//! ```
+//!
+//! Flags say which of the optional parts are there, and whether the address is a channel. The payload runs to the
+//! end, so whatever carries a message also gives its length. Passing one on is a single copy.
+
+mod headers;
+mod reader;
+
+use std::fmt;
+
+pub use headers::{HeaderError, Headers, HeadersRef};
+pub(crate) use reader::Reader;
+
+use crate::address::{Address, Channel, ChannelError, Subject, SubjectError};
+
+const CHANNEL: u8 = 0x01;
+const REPLY: u8 = 0x02;
+const HEADERS: u8 = 0x04;
+const KNOWN_FLAGS: u8 = CHANNEL | REPLY | HEADERS;
+
+/// The most bytes that a message takes beside its payload.
+pub const MAX_OVERHEAD: usize = 1 + 2 * (1 + Subject::MAX_BYTES) + 2 + Headers::MAX_BYTES;
+
+/// Names a connection. No other has had it in the broker's data directory.
+///
+/// It is shown as `boot-serial`: the broker's start, counted from 1, and a number unique within that run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnectionId(pub u64);
+
+impl ConnectionId {
+    /// How many of the low bits hold the serial number.
+    pub const SERIAL_BITS: u32 = 40;
+}
+
+impl fmt::Display for ConnectionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.0 >> Self::SERIAL_BITS, self.0 & ((1 << Self::SERIAL_BITS) - 1))
+    }
+}
+
+/// Why some bytes are not a message.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum MessageError {
+    #[error("the message ends before its address, reply address and headers do; check their lengths")]
+    Truncated,
+    #[error("the message has flags {0:#04x}, which this version does not know; upgrade, or leave them out")]
+    UnknownFlags(u8),
+    #[error(transparent)]
+    Subject(#[from] SubjectError),
+    #[error(transparent)]
+    Channel(#[from] ChannelError),
+    #[error("reply {0}")]
+    Reply(SubjectError),
+    #[error(transparent)]
+    Header(#[from] HeaderError),
+}
+
+/// The parts of a message that is yet to be encoded.
+#[derive(Clone, Copy, Debug)]
+pub struct Draft<'a> {
+    pub address: Address<'a>,
+    pub reply: Option<Subject<'a>>,
+    pub headers: HeadersRef<'a>,
+    pub payload: &'a [u8],
+}
+
+impl<'a> Draft<'a> {
+    #[inline]
+    pub fn new(address: impl Into<Address<'a>>, payload: &'a [u8]) -> Self {
+        Self { address: address.into(), reply: None, headers: HeadersRef::default(), payload }
+    }
+
+    /// Appends the encoding to `out`, and returns it as a message.
+    #[inline]
+    pub fn encode<'o>(&self, out: &'o mut Vec<u8>) -> Message<'o> {
+        let (start, address, headers) = (out.len(), self.address.as_bytes(), self.headers.as_bytes());
+        let flag = |flag, set| if set { flag } else { 0 };
+        let flags = flag(CHANNEL, matches!(self.address, Address::Channel(_)))
+            | flag(REPLY, self.reply.is_some())
+            | flag(HEADERS, !headers.is_empty());
+        out.extend_from_slice(&[flags, address.len() as u8]);
+        out.extend_from_slice(address);
+        if let Some(reply) = self.reply {
+            out.push(reply.as_bytes().len() as u8);
+            out.extend_from_slice(reply.as_bytes());
+        }
+        if !headers.is_empty() {
+            out.extend_from_slice(&(headers.len() as u16).to_le_bytes());
+            out.extend_from_slice(headers);
+        }
+        out.extend_from_slice(self.payload);
+        Message::trusted(&out[start..])
+    }
+}
+
+/// An encoded message that is known to be valid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Message<'a>(&'a [u8]);
+
+/// The parts of an encoding, not yet checked.
+struct Parts<'a> {
+    flags: u8,
+    address: &'a [u8],
+    reply: Option<&'a [u8]>,
+    headers: &'a [u8],
+    payload: &'a [u8],
+}
+
+impl<'a> Parts<'a> {
+    #[inline(always)]
+    fn split(bytes: &'a [u8]) -> Option<Self> {
+        let mut reader = Reader::new(bytes);
+        let flags = reader.u8()?;
+        let address = reader.bytes8()?;
+        let reply = if flags & REPLY != 0 { Some(reader.bytes8()?) } else { None };
+        let headers = if flags & HEADERS != 0 { reader.bytes16()? } else { &[] };
+        Some(Self { flags, address, reply, headers, payload: reader.rest() })
+    }
+}
+
+impl<'a> Message<'a> {
+    /// Checks bytes that came from outside against every rule.
+    #[inline]
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, MessageError> {
+        if let Some(unknown @ 1..) = bytes.first().map(|flags| flags & !KNOWN_FLAGS) {
+            return Err(MessageError::UnknownFlags(unknown));
+        }
+        let Some(parts) = Parts::split(bytes) else { return Err(MessageError::Truncated) };
+        if parts.flags & CHANNEL != 0 {
+            Channel::from_bytes(parts.address)?;
+        } else {
+            Subject::new(parts.address)?;
+        }
+        if let Some(reply) = parts.reply {
+            Subject::new(reply).map_err(MessageError::Reply)?;
+        }
+        if !parts.headers.is_empty() {
+            HeadersRef::parse(parts.headers)?;
+        }
+        Ok(Self(bytes))
+    }
+
+    /// Wraps bytes that came from [`Message::as_bytes`]. On any others, the methods may panic.
+    #[inline]
+    pub fn trusted(bytes: &'a [u8]) -> Self {
+        Self(bytes)
+    }
+
+    /// The whole encoding.
+    #[inline]
+    pub fn as_bytes(self) -> &'a [u8] {
+        self.0
+    }
+
+    #[inline]
+    pub fn address(self) -> Address<'a> {
+        let address = &self.0[2..2 + usize::from(self.0[1])];
+        match address.try_into() {
+            Ok(id) if self.0[0] & CHANNEL != 0 => Address::Channel(Channel::trusted(id)),
+            _ => Address::Subject(Subject::trusted(address)),
+        }
+    }
+
+    #[inline]
+    pub fn reply(self) -> Option<Subject<'a>> {
+        self.parts().reply.map(Subject::trusted)
+    }
+
+    #[inline]
+    pub fn headers(self) -> HeadersRef<'a> {
+        HeadersRef::trusted(self.parts().headers)
+    }
+
+    #[inline]
+    pub fn payload(self) -> &'a [u8] {
+        self.parts().payload
+    }
+
+    #[inline(always)]
+    fn parts(self) -> Parts<'a> {
+        Parts::split(self.0).expect("a message is valid")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_connection_id_shows_its_boot_and_serial() {
+        assert_eq!(ConnectionId(3 << 40 | 17).to_string(), "3-17");
+    }
+
+    #[test]
+    fn each_fault_is_named() {
+        let error = |bytes: &[u8]| Message::parse(bytes).unwrap_err().to_string();
+        assert!(error(b"").contains("ends before"));
+        assert!(error(b"\x00\x05abc").contains("ends before"));
+        assert!(error(b"\x80\x01a").contains("flags 0x80"));
+        assert!(error(b"\x00\x03a b").starts_with(r#"subject "a b" holds ' '"#));
+        assert!(error(b"\x01\x03abc").starts_with(r#"channel "abc" is not 4 bytes"#));
+        assert!(error(b"\x02\x01a\x01*").starts_with(r#"reply subject "*""#));
+        assert!(error(b"\x04\x01a\x05\x00\x01k\x01\x00\n").contains("CR or LF"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_draft_reads_back_whole(
+            subject in r"[a-z電]{1,4}(\.[a-z]{1,4}){0,3}",
+            on_channel: bool,
+            reply in proptest::option::of("[a-z]{1,9}"),
+            pairs in proptest::collection::vec(("[A-Z]{1,5}", "[ -~]{0,9}"), 0..3),
+            payload: Vec<u8>,
+        ) {
+            let mut headers = Headers::new();
+            for (name, value) in &pairs {
+                headers.append(name, value).unwrap();
+            }
+            let address = match on_channel {
+                true => Address::Channel("abcd".parse().unwrap()),
+                false => Address::Subject(Subject::new(&subject).unwrap()),
+            };
+            let reply = reply.as_ref().map(|reply| Subject::new(reply).unwrap());
+            let mut out = vec![1, 2, 3];
+            let encoded = Draft { address, reply, headers: headers.as_ref(), payload: &payload }.encode(&mut out);
+
+            let message = Message::parse(encoded.as_bytes()).unwrap();
+            prop_assert_eq!((message.address(), message.reply()), (address, reply));
+            prop_assert_eq!((message.headers(), message.payload()), (headers.as_ref(), &payload[..]));
+        }
+
+        #[test]
+        fn whatever_parses_can_be_read(bytes in proptest::collection::vec(prop_oneof![0..8u8, Just(b'a')], 0..16)) {
+            if let Ok(message) = Message::parse(&bytes) {
+                prop_assert!(!message.address().to_string().is_empty());
+                prop_assert!(message.headers().iter().all(|(name, _)| !name.is_empty()));
+                prop_assert!(bytes.ends_with(message.payload()));
+            }
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! Frame codecs, and no more. Both ends of a connection use them.
+
+pub mod native;

@@ -1,0 +1,204 @@
+//! Frames from the broker to a client.
+
+use super::fields::{self, put_bytes16, text};
+use super::{CloseReason, ErrorCode, FrameError, frame};
+use crate::message::{ConnectionId, Reader};
+
+const WELCOME: u8 = 0x81;
+const MESSAGE: u8 = 0x82;
+const SUBSCRIBED: u8 = 0x83;
+const UNSUBSCRIBED: u8 = 0x84;
+const FLUSHED: u8 = 0x85;
+const HEARTBEAT: u8 = 0x86;
+const MISSED: u8 = 0x87;
+const NO_RESPONDERS: u8 = 0x88;
+const REFUSED: u8 = 0x89;
+const CLOSING: u8 = 0x8a;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BrokerFrame<'a> {
+    Welcome(Welcome<'a>),
+    /// An encoded message for a subscription, not yet checked.
+    Message {
+        id: u32,
+        publisher: ConnectionId,
+        message: &'a [u8],
+    },
+    Subscribed {
+        id: u32,
+    },
+    Unsubscribed {
+        id: u32,
+    },
+    Flushed {
+        token: u32,
+    },
+    Heartbeat,
+    /// This many of a subscription's messages were dropped at this point in its stream.
+    Missed {
+        id: u32,
+        count: u64,
+    },
+    /// Nobody was subscribed to a request whose reply address this subscription listens on.
+    NoResponders {
+        id: u32,
+        reply: &'a str,
+    },
+    Refused {
+        what: Refusal,
+        code: ErrorCode,
+        text: &'a str,
+    },
+    /// The last frame of a connection.
+    Closing {
+        reason: CloseReason,
+        text: &'a str,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Welcome<'a> {
+    pub version: u16,
+    pub connection: ConnectionId,
+    pub max_payload: u32,
+    pub heartbeat_ms: u32,
+    /// The broker's product and release, for people to read.
+    pub server: Option<&'a str>,
+}
+
+/// What the broker refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The connection's PUBLISH frames are numbered from 1.
+    Publish {
+        number: u64,
+    },
+    Subscribe {
+        id: u32,
+    },
+}
+
+impl<'a> BrokerFrame<'a> {
+    /// Bytes after the fields that this version knows are ignored, so that a later one may add some.
+    #[inline]
+    pub fn decode(kind: u8, body: &'a [u8]) -> Result<Self, FrameError> {
+        if !(WELCOME..=CLOSING).contains(&kind) {
+            return Err(FrameError::UnknownType(kind));
+        }
+        Self::decode_known(kind, &mut Reader::new(body)).ok_or(FrameError::Malformed(kind))
+    }
+
+    #[inline]
+    fn decode_known(kind: u8, reader: &mut Reader<'a>) -> Option<Self> {
+        Some(match kind {
+            MESSAGE => {
+                let (id, publisher, _reserved_flags) = (reader.u32()?, ConnectionId(reader.u64()?), reader.u8()?);
+                Self::Message { id, publisher, message: reader.rest() }
+            }
+            WELCOME => Self::Welcome(Welcome::decode(reader)?),
+            SUBSCRIBED => Self::Subscribed { id: reader.u32()? },
+            UNSUBSCRIBED => Self::Unsubscribed { id: reader.u32()? },
+            FLUSHED => Self::Flushed { token: reader.u32()? },
+            HEARTBEAT => Self::Heartbeat,
+            MISSED => Self::Missed { id: reader.u32()?, count: reader.u64()? },
+            NO_RESPONDERS => Self::NoResponders { id: reader.u32()?, reply: text(reader.bytes16()?)? },
+            REFUSED => Self::Refused {
+                what: Refusal::decode(reader)?,
+                code: ErrorCode(reader.u16()?),
+                text: text(reader.bytes16()?)?,
+            },
+            CLOSING => Self::Closing { reason: CloseReason(reader.u16()?), text: text(reader.bytes16()?)? },
+            _ => return None,
+        })
+    }
+
+    /// Appends the frame. Each text in it must be shorter than 64 KiB.
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        match *self {
+            Self::Welcome(welcome) => frame(out, WELCOME, |out| welcome.encode(out)),
+            Self::Message { id, publisher, message } => {
+                encode_message_head(id, publisher, message.len(), out);
+                out.extend_from_slice(message);
+            }
+            Self::Subscribed { id } => frame(out, SUBSCRIBED, |out| out.extend(id.to_le_bytes())),
+            Self::Unsubscribed { id } => frame(out, UNSUBSCRIBED, |out| out.extend(id.to_le_bytes())),
+            Self::Flushed { token } => frame(out, FLUSHED, |out| out.extend(token.to_le_bytes())),
+            Self::Heartbeat => frame(out, HEARTBEAT, |_| ()),
+            Self::Missed { id, count } => frame(out, MISSED, |out| {
+                out.extend(id.to_le_bytes());
+                out.extend(count.to_le_bytes());
+            }),
+            Self::NoResponders { id, reply } => frame(out, NO_RESPONDERS, |out| {
+                out.extend(id.to_le_bytes());
+                put_bytes16(out, reply.as_bytes());
+            }),
+            Self::Refused { what, code, text } => frame(out, REFUSED, |out| {
+                what.encode(out);
+                out.extend(code.0.to_le_bytes());
+                put_bytes16(out, text.as_bytes());
+            }),
+            Self::Closing { reason, text } => frame(out, CLOSING, |out| {
+                out.extend(reason.0.to_le_bytes());
+                put_bytes16(out, text.as_bytes());
+            }),
+        }
+    }
+}
+
+/// Appends a MESSAGE frame up to the message itself, whose `len` bytes must follow.
+#[inline]
+pub fn encode_message_head(id: u32, publisher: ConnectionId, len: usize, out: &mut Vec<u8>) {
+    let mut head = [0; 18];
+    head[..4].copy_from_slice(&((14 + len) as u32).to_le_bytes());
+    head[4] = MESSAGE;
+    head[5..9].copy_from_slice(&id.to_le_bytes());
+    head[9..17].copy_from_slice(&publisher.0.to_le_bytes());
+    out.extend_from_slice(&head);
+}
+
+impl<'a> Welcome<'a> {
+    const SERVER: u8 = 1;
+
+    fn decode(reader: &mut Reader<'a>) -> Option<Self> {
+        let (version, connection) = (reader.u16()?, ConnectionId(reader.u64()?));
+        let (max_payload, heartbeat_ms) = (reader.u32()?, reader.u32()?);
+        let mut server = None;
+        fields::read(reader, |tag, value| {
+            if tag == Self::SERVER {
+                server = Some(text(value)?);
+            }
+            Some(())
+        })?;
+        Some(Self { version, connection, max_payload, heartbeat_ms, server })
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.extend(self.version.to_le_bytes());
+        out.extend(self.connection.0.to_le_bytes());
+        out.extend(self.max_payload.to_le_bytes());
+        out.extend(self.heartbeat_ms.to_le_bytes());
+        fields::put(out, Self::SERVER, self.server);
+    }
+}
+
+impl Refusal {
+    const PUBLISH: u8 = 1;
+    const SUBSCRIBE: u8 = 2;
+
+    fn decode(reader: &mut Reader<'_>) -> Option<Self> {
+        match (reader.u8()?, reader.u64()?) {
+            (Self::PUBLISH, number) => Some(Self::Publish { number }),
+            (Self::SUBSCRIBE, id) => Some(Self::Subscribe { id: id.try_into().ok()? }),
+            _ => None,
+        }
+    }
+
+    fn encode(self, out: &mut Vec<u8>) {
+        let (kind, which) = match self {
+            Self::Publish { number } => (Self::PUBLISH, number),
+            Self::Subscribe { id } => (Self::SUBSCRIBE, id.into()),
+        };
+        out.push(kind);
+        out.extend(which.to_le_bytes());
+    }
+}

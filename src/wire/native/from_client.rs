@@ -1,0 +1,175 @@
+//! Frames from a client to the broker.
+
+use super::fields::{self, put_bytes16, text};
+use super::{FrameError, frame};
+use crate::message::{Draft, Reader};
+
+const HELLO: u8 = 0x01;
+/// The type of the one client frame that may be large.
+pub const PUBLISH: u8 = 0x02;
+const SUBSCRIBE: u8 = 0x03;
+const UNSUBSCRIBE: u8 = 0x04;
+const FLUSH: u8 = 0x05;
+const HEARTBEAT: u8 = 0x06;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClientFrame<'a> {
+    Hello(Hello<'a>),
+    /// An encoded message, not yet checked: a bad one is refused, while a bad frame ends the connection.
+    Publish(&'a [u8]),
+    Subscribe(Subscribe<'a>),
+    Unsubscribe {
+        id: u32,
+    },
+    Flush {
+        token: u32,
+    },
+    Heartbeat,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Hello<'a> {
+    pub min_version: u16,
+    pub max_version: u16,
+    /// The interval that the client would like; 0 leaves it to the broker.
+    pub heartbeat_ms: u32,
+    pub name: Option<&'a str>,
+    pub user: Option<&'a str>,
+    pub password: Option<&'a str>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Subscribe<'a> {
+    pub id: u32,
+    pub kind: FilterKind,
+    pub filter: &'a [u8],
+    pub group: Option<&'a str>,
+    /// The tag of a field that this version does not know. Ignoring it could change what is delivered.
+    pub unknown_field: Option<u8>,
+}
+
+/// How to read a subscription's filter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FilterKind {
+    Pattern = 0,
+    ExactPattern = 1,
+    ChannelSet = 2,
+}
+
+impl<'a> ClientFrame<'a> {
+    #[inline]
+    pub fn decode(kind: u8, body: &'a [u8]) -> Result<Self, FrameError> {
+        let mut reader = Reader::new(body);
+        let frame = match kind {
+            PUBLISH => return Ok(Self::Publish(body)),
+            HELLO => Hello::decode(&mut reader).map(Self::Hello),
+            SUBSCRIBE => Subscribe::decode(&mut reader).map(Self::Subscribe),
+            UNSUBSCRIBE => reader.u32().map(|id| Self::Unsubscribe { id }),
+            FLUSH => reader.u32().map(|token| Self::Flush { token }),
+            HEARTBEAT => Some(Self::Heartbeat),
+            _ => return Err(FrameError::UnknownType(kind)),
+        };
+        frame.filter(|_| reader.is_empty()).ok_or(FrameError::Malformed(kind))
+    }
+
+    /// Appends the frame. Each text in it must be shorter than 64 KiB.
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Hello(hello) => frame(out, HELLO, |out| hello.encode(out)),
+            Self::Publish(message) => frame(out, PUBLISH, |out| out.extend_from_slice(message)),
+            Self::Subscribe(subscribe) => frame(out, SUBSCRIBE, |out| subscribe.encode(out)),
+            Self::Unsubscribe { id } => frame(out, UNSUBSCRIBE, |out| out.extend(id.to_le_bytes())),
+            Self::Flush { token } => frame(out, FLUSH, |out| out.extend(token.to_le_bytes())),
+            Self::Heartbeat => frame(out, HEARTBEAT, |_| ()),
+        }
+    }
+}
+
+/// Appends a PUBLISH frame straight from a message's parts.
+#[inline]
+pub fn encode_publish(draft: &Draft<'_>, out: &mut Vec<u8>) {
+    frame(out, PUBLISH, |out| {
+        draft.encode(out);
+    });
+}
+
+impl<'a> Hello<'a> {
+    const NAME: u8 = 1;
+    const USER: u8 = 2;
+    const PASSWORD: u8 = 3;
+
+    fn decode(reader: &mut Reader<'a>) -> Option<Self> {
+        let (min_version, max_version, heartbeat_ms) = (reader.u16()?, reader.u16()?, reader.u32()?);
+        let mut hello = Self { min_version, max_version, heartbeat_ms, ..Self::default() };
+        fields::read(reader, |tag, value| {
+            match tag {
+                Self::NAME => hello.name = Some(text(value)?),
+                Self::USER => hello.user = Some(text(value)?),
+                Self::PASSWORD => hello.password = Some(text(value)?),
+                _ => {}
+            }
+            Some(())
+        })?;
+        Some(hello)
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.extend(self.min_version.to_le_bytes());
+        out.extend(self.max_version.to_le_bytes());
+        out.extend(self.heartbeat_ms.to_le_bytes());
+        fields::put(out, Self::NAME, self.name);
+        fields::put(out, Self::USER, self.user);
+        fields::put(out, Self::PASSWORD, self.password);
+    }
+}
+
+impl Default for Hello<'_> {
+    fn default() -> Self {
+        let version = super::VERSION;
+        Self { min_version: version, max_version: version, heartbeat_ms: 0, name: None, user: None, password: None }
+    }
+}
+
+/// Leaves the password out.
+impl std::fmt::Debug for Hello<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Hello").field("name", &self.name).field("user", &self.user).finish_non_exhaustive()
+    }
+}
+
+impl<'a> Subscribe<'a> {
+    const GROUP: u8 = 1;
+
+    pub fn new(id: u32, kind: FilterKind, filter: &'a [u8]) -> Self {
+        Self { id, kind, filter, group: None, unknown_field: None }
+    }
+
+    fn decode(reader: &mut Reader<'a>) -> Option<Self> {
+        let id = reader.u32()?;
+        let kind = match reader.u8()? {
+            0 => FilterKind::Pattern,
+            1 => FilterKind::ExactPattern,
+            2 => FilterKind::ChannelSet,
+            _ => return None,
+        };
+        let mut subscribe = Self::new(id, kind, reader.bytes16()?);
+        fields::read(reader, |tag, value| {
+            match tag {
+                Self::GROUP => subscribe.group = Some(text(value)?),
+                _ => subscribe.unknown_field = Some(tag),
+            }
+            Some(())
+        })?;
+        Some(subscribe)
+    }
+
+    fn encode(&self, out: &mut Vec<u8>) {
+        out.extend(self.id.to_le_bytes());
+        out.push(self.kind as u8);
+        put_bytes16(out, self.filter);
+        fields::put(out, Self::GROUP, self.group);
+        if let Some(tag) = self.unknown_field {
+            fields::put(out, tag, Some(b""));
+        }
+    }
+}

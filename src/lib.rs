@@ -4,8 +4,28 @@
 //! broker's own, exported for its benchmarks and load generator, and may change in any release.
 
 pub mod address;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod broker;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod config;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod data_dir;
 #[doc(hidden)]
 pub mod message;
+#[cfg(feature = "server")]
+mod patience;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod session;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod shard;
 #[doc(hidden)]
 pub mod wire;
 

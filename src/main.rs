@@ -1,1 +1,5 @@
-fn main() {}
+//! The `corecast` binary.
+
+fn main() -> std::process::ExitCode {
+    corecast::cli::main()
+}

@@ -1,0 +1,55 @@
+//! Bounds the work of one turn, so that a firehose cannot starve the other connections.
+
+use super::outbox::Outbox;
+
+/// Input is cut off at half of what an outbox sends in a turn, so that a receiver that keeps up never falls behind.
+const INPUT_BYTES: usize = Outbox::BUFFER_BYTES / 2;
+const OUTPUT_BYTES: usize = 4 * 1024 * 1024;
+/// Each receiver costs a send, so a wide fan-out may do this much more for each before that pays.
+const OUTPUT_BYTES_PER_RECEIVER: usize = 8 * 1024;
+/// What handling a message costs beside copying it.
+const MESSAGE_OVERHEAD: usize = 16;
+/// What changing a subscription costs, in bytes of input.
+const SUBSCRIPTION_COST: usize = 256;
+
+/// The work done since [`Budget::renew`].
+#[derive(Default)]
+pub struct Budget {
+    input: usize,
+    output: usize,
+    receivers: usize,
+}
+
+impl Budget {
+    pub fn renew(&mut self) {
+        *self = Self::default();
+    }
+
+    #[inline]
+    pub fn is_spent(&self) -> bool {
+        self.input >= INPUT_BYTES || self.output >= OUTPUT_BYTES + self.receivers * OUTPUT_BYTES_PER_RECEIVER
+    }
+
+    #[inline]
+    pub fn spend_on_input(&mut self, bytes: usize) {
+        self.input += bytes + MESSAGE_OVERHEAD;
+    }
+
+    #[inline]
+    pub fn spend_on_output(&mut self, bytes: usize) {
+        self.output += bytes + MESSAGE_OVERHEAD;
+    }
+
+    pub fn spend_on_subscription(&mut self) {
+        self.input += SUBSCRIPTION_COST;
+    }
+
+    pub fn add_receiver(&mut self) {
+        self.receivers += 1;
+    }
+
+    /// How far the next outbox may fill its buffer from its queue.
+    pub fn refill(&self) -> usize {
+        if self.output < 4 * OUTPUT_BYTES { Outbox::BUFFER_BYTES } else { 2 * OUTPUT_BYTES_PER_RECEIVER }
+    }
+}

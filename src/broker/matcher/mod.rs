@@ -1,0 +1,99 @@
+//! Finds the filters that an address passes: an index of each kind of filter, behind one bounded cache.
+
+mod cache;
+mod channels;
+mod trie;
+
+use cache::Cache;
+use channels::ChannelIndex;
+use trie::Trie;
+
+use crate::address::{Address, Filter};
+
+/// The caller's number for a filter.
+pub type FilterId = u32;
+
+/// A set of distinct filters.
+#[derive(Default)]
+pub struct Matcher {
+    subjects: Trie,
+    channels: ChannelIndex,
+    cache: Cache,
+}
+
+impl Matcher {
+    /// Adds a filter that is not in the set yet.
+    pub fn insert(&mut self, filter: &Filter, id: FilterId) {
+        match filter {
+            Filter::Subjects(pattern) => self.subjects.insert(pattern, id),
+            Filter::Channels(set) => self.channels.insert(set, id),
+        }
+        self.cache.outdate(filter);
+    }
+
+    /// Removes a filter that is in the set.
+    pub fn remove(&mut self, filter: &Filter, id: FilterId) {
+        match filter {
+            Filter::Subjects(pattern) => self.subjects.remove(pattern),
+            Filter::Channels(set) => self.channels.remove(set, id),
+        }
+        self.cache.outdate(filter);
+    }
+
+    /// The filters that `address` passes, each once.
+    #[inline]
+    pub fn matches(&mut self, address: Address<'_>) -> &[FilterId] {
+        self.cache.get_or_find(address, |found| match address {
+            Address::Subject(subject) => self.subjects.find(subject, found),
+            Address::Channel(channel) => self.channels.find(channel, found),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::address::{Channel, ChannelSet, Pattern, Subject};
+
+    fn filter() -> impl Strategy<Value = Filter> {
+        prop_oneof![
+            r"[ab*#](\.[ab*#]){0,3}".prop_map(|text| Pattern::exact(&text).unwrap().into()),
+            "[ab]{1,4}(-[bc])?(,[ab]{1,4})?".prop_map(|text| text.parse::<ChannelSet>().unwrap().into()),
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn matching_agrees_with_trying_every_filter_as_they_come_and_go(
+            toggled in proptest::collection::vec(filter(), 1..30),
+            subjects in proptest::collection::vec(r"[ab](\.[ab]){0,4}", 6),
+            channels in proptest::collection::vec("[abc]{4}", 6),
+        ) {
+            let subjects = subjects.iter().map(|text| Address::from(Subject::new(text).unwrap()));
+            let addresses: Vec<_> =
+                subjects.chain(channels.iter().map(|text| text.parse::<Channel>().unwrap().into())).collect();
+            let (mut matcher, mut present) = (Matcher::default(), Vec::<(FilterId, &Filter)>::new());
+            // Going through the list twice takes every filter out again.
+            for (id, filter) in (0..).zip(toggled.iter().chain(&toggled)) {
+                match present.iter().position(|entry| entry.1 == filter) {
+                    Some(index) => matcher.remove(filter, present.remove(index).0),
+                    None => {
+                        matcher.insert(filter, id);
+                        present.push((id, filter));
+                    }
+                }
+                for &address in &addresses {
+                    let mut found = matcher.matches(address).to_vec();
+                    found.sort_unstable();
+                    let wanted: Vec<_> = present.iter().filter(|one| one.1.matches(address)).map(|one| one.0).collect();
+                    prop_assert_eq!(found, wanted);
+                }
+            }
+            prop_assert!(matcher.subjects.is_empty() && matcher.channels.is_empty());
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! What shards say to each other. Posts from one shard to another arrive in order, and none is dropped.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+
+use super::parcel::{Held, LARGE, Parcel};
+use super::placement::{ShardId, ShardSet};
+use super::subscription::{Interest, SubscriptionKey};
+use crate::message::{ConnectionId, Message};
+
+/// Why a message is sent to another shard.
+#[derive(Clone, Copy, Debug)]
+pub enum Hop {
+    /// To its owner, which gives it its place in the family's order.
+    ToOwner,
+    /// From its owner, for all the subscriptions there that match and are in no group.
+    ToSubscribers,
+    /// From its owner, for the chosen member of a group.
+    ToMember(SubscriptionKey),
+}
+
+/// Anything but a message.
+#[derive(Debug)]
+pub enum Control {
+    /// To an owner: start sending what this subscription matches.
+    Register(Arc<Interest>),
+    /// From an owner: the subscription matches its messages from here on.
+    Registered(SubscriptionKey),
+    Unregister(Arc<Interest>),
+    Unregistered(SubscriptionKey),
+    /// From an owner: this connection's request, with this reply address, matched nobody.
+    NoResponders(ConnectionId, Box<str>),
+    /// To an owner: answer once this connection's earlier messages are in their outboxes.
+    Settle(ConnectionId),
+    Settled(ConnectionId),
+    /// From an owner: answer, with this number, once all its earlier messages are in their outboxes.
+    Probe(u64),
+    Placed(u64),
+    /// The sender is stopping, and publishes nothing more.
+    Quiet,
+    /// The sender is stopping, and has forwarded its last message.
+    Drained,
+}
+
+enum Post {
+    /// A small message, which is the next `len` of the batch's bytes.
+    Small {
+        hop: Hop,
+        publisher: ConnectionId,
+        len: u32,
+    },
+    Large(Hop, Held),
+    Control(Control),
+}
+
+/// One post of a batch.
+pub enum Item<'a> {
+    Small(Hop, Parcel<'a>),
+    Large(Hop, Held),
+    Control(Control),
+}
+
+/// All that one shard has for another after a turn.
+#[derive(Default)]
+pub struct Batch {
+    posts: VecDeque<Post>,
+    bytes: Vec<u8>,
+    read: usize,
+}
+
+impl Batch {
+    pub fn is_empty(&self) -> bool {
+        self.posts.is_empty()
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<Item<'_>> {
+        Some(match self.posts.pop_front()? {
+            Post::Small { hop, publisher, len } => {
+                let bytes = &self.bytes[self.read..][..len as usize];
+                self.read += bytes.len();
+                Item::Small(hop, Parcel::new(publisher, Message::trusted(bytes)))
+            }
+            Post::Large(hop, message) => Item::Large(hop, message),
+            Post::Control(control) => Item::Control(control),
+        })
+    }
+}
+
+/// The batches that this shard is filling, one for each peer.
+pub struct Outgoing {
+    batches: Vec<Batch>,
+    filled: ShardSet,
+    /// Batches from peers, emptied, to be filled again.
+    spare: Vec<Batch>,
+}
+
+impl Outgoing {
+    const MAX_SPARE: usize = 8;
+    const MAX_SPARE_BYTES: usize = 1024 * 1024;
+
+    pub fn new(shards: usize) -> Self {
+        Self { batches: (0..shards).map(|_| Batch::default()).collect(), filled: ShardSet::default(), spare: vec![] }
+    }
+
+    #[inline]
+    pub fn message(&mut self, to: ShardId, hop: Hop, parcel: &Parcel<'_>) {
+        let batch = self.batch(to);
+        if parcel.size() < LARGE {
+            batch.bytes.extend_from_slice(parcel.message.as_bytes());
+            batch.posts.push_back(Post::Small { hop, publisher: parcel.publisher, len: parcel.size() as u32 });
+        } else {
+            batch.posts.push_back(Post::Large(hop, parcel.hold()));
+        }
+    }
+
+    pub fn control(&mut self, to: ShardId, control: Control) {
+        self.batch(to).posts.push_back(Post::Control(control));
+    }
+
+    #[inline]
+    fn batch(&mut self, to: ShardId) -> &mut Batch {
+        let batch = &mut self.batches[to.index()];
+        if batch.is_empty() {
+            self.filled.insert(to);
+            *batch = self.spare.pop().unwrap_or_default();
+        }
+        batch
+    }
+
+    /// Takes a batch that is ready to go.
+    pub fn take(&mut self) -> Option<(ShardId, Batch)> {
+        let to = self.filled.next()?;
+        Some((to, mem::take(&mut self.batches[to.index()])))
+    }
+
+    pub fn recycle(&mut self, mut batch: Batch) {
+        let size = batch.bytes.capacity() + batch.posts.capacity() * size_of::<Post>();
+        if self.spare.len() < Self::MAX_SPARE && size <= Self::MAX_SPARE_BYTES {
+            batch.bytes.clear();
+            batch.read = 0;
+            self.spare.push(batch);
+        }
+    }
+}

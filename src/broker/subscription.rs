@@ -1,0 +1,175 @@
+//! Starting and ending subscriptions.
+//!
+//! A subscription lives on its connection's shard, and registers with every owner that its filter can touch. Each
+//! owner answers with a marker in its stream of messages. The subscription takes that owner's messages from the
+//! `Registered` marker to the `Unregistered` one: none from before it, and none lost at the end.
+
+use std::sync::Arc;
+
+use super::Broker;
+use super::connection::Slot;
+use super::mesh::Control;
+use super::outbox::{Label, Notice};
+use super::placement::{ShardId, ShardSet};
+use crate::address::Filter;
+
+const MAX_GROUP_BYTES: usize = 255;
+
+/// A subscription's place on its shard. It is used again only once every owner has let go of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SubscriptionKey(pub u32);
+
+impl SubscriptionKey {
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// What an owner is told of a subscription.
+#[derive(Debug)]
+pub struct Interest {
+    pub key: SubscriptionKey,
+    pub filter: Filter,
+    pub group: Option<Arc<str>>,
+}
+
+pub struct Subscription {
+    /// `None` once the connection is closing.
+    pub connection: Option<Slot>,
+    pub label: Label,
+    /// The owners whose messages it takes.
+    pub owners: ShardSet,
+    pub interest: Arc<Interest>,
+    /// Its place among its filter's listeners, unless it is in a group.
+    place: Option<usize>,
+    registered_due: usize,
+    unregistered_due: usize,
+}
+
+/// Why a subscription was refused.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum SubscribeError {
+    #[error("the connection already has a subscription with this ID; unsubscribe first, or use another")]
+    LabelInUse,
+    #[error("a group name must be 1 to {MAX_GROUP_BYTES} bytes")]
+    BadGroup,
+    #[error("the connection has {0} subscriptions, the limit; use wildcards, or raise limits.subscriptions")]
+    TooMany(usize),
+}
+
+impl Broker {
+    /// Starts a subscription. [`Notice::Subscribed`] follows when no later publish can miss it.
+    pub fn subscribe(
+        &mut self,
+        slot: Slot,
+        label: &[u8],
+        filter: Filter,
+        group: Option<&str>,
+    ) -> Result<(), SubscribeError> {
+        self.connections.budget.spend_on_subscription();
+        let connection = &mut self.connections[slot];
+        if connection.subscriptions.contains_key(label) {
+            return Err(SubscribeError::LabelInUse);
+        }
+        if group.is_some_and(|name| !(1..=MAX_GROUP_BYTES).contains(&name.len())) {
+            return Err(SubscribeError::BadGroup);
+        }
+        if connection.subscriptions.len() >= self.limits.subscriptions {
+            return Err(SubscribeError::TooMany(self.limits.subscriptions));
+        }
+
+        let (key, label) = (SubscriptionKey(self.subscriptions.vacant_key() as u32), Label::from(label));
+        connection.subscriptions.insert(label.clone(), key);
+        connection.starting += 1;
+        let owners = self.placement.owners(&filter);
+        let place = group.is_none().then(|| self.audiences.add_listener(&filter, key));
+        let interest = Arc::new(Interest { key, filter, group: group.map(Arc::from) });
+        self.subscriptions.insert(Subscription {
+            connection: Some(slot),
+            label,
+            owners: ShardSet::default(),
+            interest: interest.clone(),
+            place,
+            registered_due: owners.len(),
+            unregistered_due: owners.len(),
+        });
+        for owner in owners {
+            self.tell(owner, Control::Register(interest.clone()));
+        }
+        Ok(())
+    }
+
+    /// Ends a subscription, if there is one. [`Notice::Unsubscribed`] follows its last message.
+    pub fn unsubscribe(&mut self, slot: Slot, label: &[u8]) {
+        let connection = &mut self.connections[slot];
+        match connection.subscriptions.remove(label) {
+            Some(key) => {
+                connection.ending.insert(key);
+                self.unregister(key);
+            }
+            None => self.connections.outbox(slot).notify(&label.into(), Notice::Unsubscribed),
+        }
+    }
+
+    /// Ends all of a connection's subscriptions at once, and without notice.
+    pub fn unsubscribe_all(&mut self, slot: Slot) {
+        let connection = &mut self.connections[slot];
+        let keys = std::mem::take(&mut connection.subscriptions);
+        for key in std::mem::take(&mut connection.ending) {
+            self.subscriptions[key.index()].connection = None;
+        }
+        for key in keys.into_values() {
+            self.subscriptions[key.index()].connection = None;
+            self.unregister(key);
+        }
+    }
+
+    fn unregister(&mut self, key: SubscriptionKey) {
+        let interest = self.subscriptions[key.index()].interest.clone();
+        for owner in self.placement.owners(&interest.filter) {
+            self.tell(owner, Control::Unregister(interest.clone()));
+        }
+    }
+
+    pub(super) fn on_register(&mut self, home: ShardId, interest: &Interest) {
+        self.connections.budget.spend_on_subscription();
+        self.audiences.register(home, interest);
+        self.tell(home, Control::Registered(interest.key));
+    }
+
+    pub(super) fn on_unregister(&mut self, home: ShardId, interest: &Interest) {
+        self.connections.budget.spend_on_subscription();
+        self.audiences.unregister(home, interest);
+        self.tell(home, Control::Unregistered(interest.key));
+    }
+
+    pub(super) fn on_registered(&mut self, owner: ShardId, key: SubscriptionKey) {
+        let subscription = &mut self.subscriptions[key.index()];
+        subscription.owners.insert(owner);
+        subscription.registered_due -= 1;
+        if let (0, Some(slot)) = (subscription.registered_due, subscription.connection) {
+            self.connections.outbox(slot).notify(&subscription.label, Notice::Subscribed);
+            self.connections[slot].starting -= 1;
+            self.connections.wake(slot);
+        }
+    }
+
+    pub(super) fn on_unregistered(&mut self, owner: ShardId, key: SubscriptionKey) {
+        let subscription = &mut self.subscriptions[key.index()];
+        subscription.owners.remove(owner);
+        subscription.unregistered_due -= 1;
+        if subscription.unregistered_due > 0 {
+            return;
+        }
+        let Subscription { connection, label, interest, place, .. } = self.subscriptions.remove(key.index());
+        if let Some(moved) = place.and_then(|place| self.audiences.remove_listener(&interest.filter, place)) {
+            self.subscriptions[moved.index()].place = place;
+        }
+        if let Some(slot) = connection {
+            self.connections.outbox(slot).notify(&label, Notice::Unsubscribed);
+            self.connections[slot].ending.remove(&key);
+            self.connections.wake(slot);
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! `corecast serve`.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::{fs, panic, process};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use sd_notify::NotifyState;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use tracing::level_filters::LevelFilter;
+use tracing::{info, warn};
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+
+use crate::broker::{MAX_SHARDS, Placement};
+use crate::config::{Config, Listen};
+use crate::data_dir::DataDir;
+use crate::session::Protocol;
+use crate::shard::{Listener, Shards, default_shard_count};
+
+/// Log lines that may wait for a slow stderr. More are dropped, since a shard must never wait for it.
+const LOG_BACKLOG: usize = 8192;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A TOML file of settings; flags and variables win over it
+    #[arg(long, env = "CORECAST_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where the broker keeps its state [default: corecast-data]
+    #[arg(long, env = "CORECAST_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// How many pinned threads to run [default: one for each core]
+    #[arg(long, env = "CORECAST_SHARDS", value_name = "N")]
+    shards: Option<usize>,
+    /// The native protocol's host:port, or off [default: 127.0.0.1:7400]
+    #[arg(long, env = "CORECAST_LISTEN", value_name = "ADDR")]
+    listen: Option<Listen>,
+    /// error, warn, info, debug or trace [default: info]
+    #[arg(long, env = "CORECAST_LOG_LEVEL", value_name = "LEVEL")]
+    log_level: Option<String>,
+}
+
+impl Args {
+    fn into_config(self) -> Result<Config> {
+        let file = match &self.config {
+            Some(path) => {
+                let bytes = fs::read(path).map_err(|error| anyhow!("cannot read {path:?}: {error}; check --config"))?;
+                Config::parse(&bytes).with_context(|| format!("{path:?}"))?
+            }
+            None => Config::default(),
+        };
+        Ok(Config {
+            data_dir: self.data_dir.unwrap_or(file.data_dir),
+            shards: self.shards.or(file.shards),
+            listen: self.listen.unwrap_or(file.listen),
+            log_level: self.log_level.unwrap_or(file.log_level),
+            ..file
+        })
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let config = args.into_config()?;
+    let shard_count = config.shards.unwrap_or_else(default_shard_count);
+    ensure!((1..=MAX_SHARDS).contains(&shard_count), "cannot run {shard_count} shards; use 1 to {MAX_SHARDS}");
+    let _log = start_logging(&config.log_level)?;
+    abort_on_panic();
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).context("cannot catch signals")?;
+
+    let listeners = bind(&config)?;
+    let addresses: String = listeners.iter().map(|it| format!(" {}={}", it.protocol, it.address)).collect();
+    let data_dir = DataDir::open(&config.data_dir)?;
+    let placement = Placement::new(shard_count, config.spreads());
+    let shards = Shards::start(&placement, &config.limits, data_dir.boot, listeners)?;
+    info!(target: ALWAYS, shards = shard_count, boot = data_dir.boot, "ready{addresses}");
+    notify(NotifyState::Ready);
+
+    for _ in signals.forever().take_while(|&signal| signal == SIGHUP) {
+        warn!("SIGHUP is ignored; restart the broker to change its settings");
+    }
+    info!("stopping");
+    notify(NotifyState::Stopping);
+    shards.stop();
+    Ok(())
+}
+
+fn bind(config: &Config) -> Result<Vec<Listener>> {
+    let mut listeners = Vec::new();
+    for (protocol, listen, flag) in [(Protocol::Native, &config.listen, "--listen")] {
+        if let Listen::On(address) = listen {
+            let listener = Listener::bind(protocol, address, flag)?;
+            if !listener.address.ip().is_loopback() {
+                warn!("anyone who can reach {address} may publish and subscribe; keep it behind a firewall");
+            }
+            listeners.push(listener);
+        }
+    }
+    ensure!(!listeners.is_empty(), "every listener is off; give --listen an address");
+    Ok(listeners)
+}
+
+/// The target of the `ready` line. Scripts wait for it, so no log level hides it.
+const ALWAYS: &str = "always";
+
+fn start_logging(level: &str) -> Result<WorkerGuard> {
+    use tracing_subscriber::prelude::*;
+
+    let level: LevelFilter = level
+        .parse()
+        .map_err(|_| anyhow!("log level {level:?} is not known; use error, warn, info, debug or trace"))?;
+    let filter = tracing_subscriber::filter::Targets::new()
+        .with_target(env!("CARGO_CRATE_NAME"), level)
+        .with_target(ALWAYS, LevelFilter::INFO);
+    let (writer, guard) = NonBlockingBuilder::default().buffered_lines_limit(LOG_BACKLOG).finish(io::stderr());
+    let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
+    tracing_subscriber::registry().with(lines.with_ansi(io::stderr().is_terminal())).with(filter).init();
+    Ok(guard)
+}
+
+/// A panic would end one shard's thread, and leave the others waiting for it for ever.
+fn abort_on_panic() {
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        process::abort();
+    }));
+}
+
+fn notify(state: NotifyState<'_>) {
+    if let Err(error) = sd_notify::notify(false, &[state]) {
+        warn!("cannot notify systemd: {error}; check NOTIFY_SOCKET");
+    }
+}

@@ -1,0 +1,64 @@
+//! The limits that an operator can set: the `[limits]` table of the config file.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::values::{duration, size};
+
+const MIB: usize = 1024 * 1024;
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    /// The most bytes in a message's payload.
+    #[serde(deserialize_with = "size")]
+    pub max_payload: usize,
+    /// The most bytes that wait for one receiver.
+    #[serde(deserialize_with = "size")]
+    pub outbox: usize,
+    /// The most subscriptions of one connection.
+    pub subscriptions: usize,
+    /// How long a new connection may take to introduce itself.
+    #[serde(deserialize_with = "duration")]
+    pub handshake_timeout: Duration,
+    /// The heartbeat interval of clients that ask for none.
+    #[serde(deserialize_with = "duration")]
+    pub heartbeat: Duration,
+    /// How long a closing connection, or a stopping broker, may take to send what is pending.
+    #[serde(deserialize_with = "duration")]
+    pub drain_timeout: Duration,
+}
+
+impl Limits {
+    pub const MAX_PAYLOAD: usize = 1024 * MIB;
+    pub const MIN_HEARTBEAT: Duration = Duration::from_millis(100);
+    pub const MAX_DURATION: Duration = Duration::from_secs(3600);
+
+    /// Names the first limit that is out of its range.
+    pub fn check(&self) -> Result<(), &'static str> {
+        let in_range = |duration| (Self::MIN_HEARTBEAT..=Self::MAX_DURATION).contains(duration);
+        let rules = [
+            ((1..=Self::MAX_PAYLOAD).contains(&self.max_payload), "limits.max_payload must be from 1 byte to 1 GiB"),
+            (self.outbox >= 64 * 1024, "limits.outbox must be at least 64 KiB"),
+            (self.subscriptions > 0, "limits.subscriptions must be at least 1"),
+            (in_range(&self.handshake_timeout), "limits.handshake_timeout must be from 100ms to 1h"),
+            (in_range(&self.heartbeat), "limits.heartbeat must be from 100ms to 1h"),
+            (in_range(&self.drain_timeout), "limits.drain_timeout must be from 100ms to 1h"),
+        ];
+        rules.into_iter().try_for_each(|(holds, rule)| if holds { Ok(()) } else { Err(rule) })
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_payload: 16 * MIB,
+            outbox: 32 * MIB,
+            subscriptions: 250_000,
+            handshake_timeout: Duration::from_secs(10),
+            heartbeat: Duration::from_secs(30),
+            drain_timeout: Duration::from_secs(5),
+        }
+    }
+}

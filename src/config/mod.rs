@@ -1,0 +1,155 @@
+//! The broker's settings, and reading them from TOML.
+
+mod limits;
+mod values;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+pub use limits::Limits;
+use serde::Deserialize;
+pub use values::Listen;
+
+use crate::address::Subject;
+use crate::wire::native;
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub data_dir: PathBuf,
+    /// `None` is one for each core that the process may use.
+    pub shards: Option<usize>,
+    /// The native protocol's listener.
+    pub listen: Listen,
+    pub log_level: String,
+    pub limits: Limits,
+    /// By a subject's first word.
+    pub family: BTreeMap<String, Family>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Family {
+    /// How many words make a family beneath this first word.
+    pub spread: usize,
+}
+
+/// What is wrong with a config file, and on which line if that is known.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(String);
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            data_dir: "corecast-data".into(),
+            shards: None,
+            listen: Listen::loopback(native::DEFAULT_PORT),
+            log_level: "info".into(),
+            limits: Limits::default(),
+            family: BTreeMap::new(),
+        }
+    }
+}
+
+impl Config {
+    /// Reads a file's bytes. What the file leaves out has its default.
+    pub fn parse(bytes: &[u8]) -> Result<Self, ConfigError> {
+        let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
+        let text = text.ok_or_else(|| ConfigError("the file is not UTF-8 text; save it as UTF-8".into()))?;
+        let config: Self = toml::from_str(text).map_err(|error| explain(&error, text))?;
+        config.limits.check().map_err(|rule| ConfigError(rule.into()))?;
+        for (word, family) in &config.family {
+            let subject = Subject::new(word).map_err(|error| ConfigError(format!("[family]: {error}")))?;
+            if subject.words().count() > 1 {
+                return Err(ConfigError(format!("family {word:?} has several words; name only a subject's first")));
+            }
+            if family.spread == 0 {
+                return Err(ConfigError(format!("the spread of family {word:?} must be at least 1")));
+            }
+        }
+        Ok(config)
+    }
+
+    pub fn spreads(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.family.iter().map(|(word, family)| (word.as_str(), family.spread))
+    }
+}
+
+fn explain(error: &toml::de::Error, text: &str) -> ConfigError {
+    let line = error.span().map_or(1, |span| 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count());
+    let message = suggest(error.message()).unwrap_or_else(|| error.message().replace('\n', "; "));
+    ConfigError(format!("line {line}: {message}"))
+}
+
+/// Rewrites serde's "unknown field `a`, expected one of `b`, `c`" to name the nearest key.
+fn suggest(message: &str) -> Option<String> {
+    let (unknown, expected) = message.strip_prefix("unknown field `")?.rsplit_once("`, expected")?;
+    let known: Vec<_> = expected.split('`').skip(1).step_by(2).collect();
+    let likeness = |key: &str| strsim::jaro_winkler(&unknown.to_lowercase(), key);
+    let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
+    Some(format!("unknown key {unknown:?}; did you mean {nearest:?}? The keys here are {}", known.join(", ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const EXAMPLE: &str = include_str!("../../deploy/corecast.toml");
+
+    fn error(text: &str) -> String {
+        Config::parse(text.as_bytes()).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn the_example_file_shows_the_defaults() {
+        let uncommented: Vec<_> = EXAMPLE
+            .lines()
+            .map(|line| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line))
+            .collect();
+        let shown = Config::parse(uncommented.join("\n").as_bytes()).unwrap();
+        assert_eq!(shown.spreads().collect::<Vec<_>>(), [("ais", 2)]);
+        assert_eq!(Config { shards: None, family: BTreeMap::new(), ..shown }, Config::default());
+    }
+
+    #[test]
+    fn a_file_from_windows_reads_as_a_clean_one() {
+        let text = "\u{feff}listen = \"OFF\"\r\n\r\n[limits]\r\noutbox = \"1 mib\"\r\nheartbeat = \"2m\"\r\n";
+        let config = Config::parse(text.as_bytes()).unwrap();
+        assert_eq!(config.listen, Listen::Off);
+        assert_eq!((config.limits.outbox, config.limits.heartbeat), (1 << 20, Duration::from_secs(120)));
+        assert!(Config::parse(b"\xff\xfes\0h\0").unwrap_err().to_string().contains("save it as UTF-8"));
+    }
+
+    #[test]
+    fn an_unknown_key_is_an_error_that_suggests_the_nearest() {
+        assert!(error("\nshard = 2").starts_with(r#"line 2: unknown key "shard"; did you mean "shards"?"#));
+        assert!(error("[limits]\nMax-Payload = 2").contains(r#"did you mean "max_payload"?"#));
+        assert!(error("[family.a]\nspred = 2").contains(r#"did you mean "spread"?"#));
+    }
+
+    #[test]
+    fn a_bad_value_is_named_with_its_remedy() {
+        assert!(error("listen = \"7400\"").contains("write host:port"));
+        assert!(error("[limits]\nheartbeat = 30").starts_with("line 2: not a duration"));
+        assert!(error("[limits]\noutbox = \"lots\"").starts_with("line 2: not a size"));
+        assert!(error("[limits]\nmax_payload = \"2 GiB\"").contains("1 byte to 1 GiB"));
+        assert!(error("[family.\"a.b\"]\nspread = 2").contains("only a subject's first"));
+        assert!(error("[family.a]\nspread = 0").contains("at least 1"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_error_is_one_line(text in r#"((shards|listen|\[limits\]|outbox|"a\\nb"|é)? ?=? ?(1|-1|"1s"|\[)?\n){0,4}"#) {
+            if let Err(error) = Config::parse(text.as_bytes()) {
+                prop_assert_eq!(error.to_string().lines().count(), 1);
+            }
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Settings that are written for people: sizes, durations and listening addresses.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+/// Reads a number of bytes, or text such as `"16 MiB"`.
+pub fn size<'de, D: Deserializer<'de>>(value: D) -> Result<usize, D::Error> {
+    let size = bytesize::ByteSize::deserialize(value).ok().and_then(|size| size.as_u64().try_into().ok());
+    size.ok_or_else(|| D::Error::custom(r#"not a size; write a number of bytes, or text such as "16 MiB""#))
+}
+
+/// Reads text such as `"30s"`.
+pub fn duration<'de, D: Deserializer<'de>>(value: D) -> Result<Duration, D::Error> {
+    let duration = String::deserialize(value).ok().and_then(|text| humantime::parse_duration(&text).ok());
+    duration.ok_or_else(|| D::Error::custom(r#"not a duration; write text such as "30s", in ms, s, m, h or d"#))
+}
+
+/// Where to listen: `host:port`, or `off`.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Listen {
+    Off,
+    On(String),
+}
+
+impl Listen {
+    pub fn loopback(port: u16) -> Self {
+        Self::On(format!("127.0.0.1:{port}"))
+    }
+}
+
+impl FromStr for Listen {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.rsplit_once(':') {
+            _ if text.eq_ignore_ascii_case("off") => Ok(Self::Off),
+            Some((host, port)) if !host.is_empty() && port.parse::<u16>().is_ok() => Ok(Self::On(text.into())),
+            _ => Err(format!("{text:?} is not an address; write host:port, such as 0.0.0.0:7400, or off")),
+        }
+    }
+}
+
+impl TryFrom<String> for Listen {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for Listen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if let Self::On(address) = self { address } else { "off" })
+    }
+}

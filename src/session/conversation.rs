@@ -1,0 +1,69 @@
+//! What a protocol must provide to be served.
+
+use std::time::Duration;
+
+use super::input::Stop;
+use crate::broker::{Broker, Slot, Wait};
+use crate::wire::native::CloseReason;
+
+/// One connection's conversation: frames in, broker calls and replies out.
+pub trait Conversation {
+    /// Acts on whole frames, taking each off the front of `bytes`.
+    fn receive(&mut self, broker: &mut Broker, slot: Slot, bytes: &mut &[u8]) -> Stop<Halt>;
+
+    /// Who the client is, once the handshake is done.
+    fn peer(&self) -> Option<&Peer>;
+
+    /// Appends a sign of life.
+    fn heartbeat(&self, out: &mut Vec<u8>);
+
+    /// Appends the last words of the connection.
+    fn farewell(&self, close: &Close, out: &mut Vec<u8>);
+}
+
+/// What a handshake settles.
+pub struct Peer {
+    pub name: Option<Box<str>>,
+    pub heartbeat: Duration,
+}
+
+impl Peer {
+    const MAX_NAME_CHARS: usize = 128;
+
+    pub fn new(name: Option<&str>, heartbeat: Duration) -> Self {
+        Self { name: name.map(|name| name.chars().take(Self::MAX_NAME_CHARS).collect::<String>().into()), heartbeat }
+    }
+}
+
+/// Why a conversation left a whole frame unread.
+pub enum Halt {
+    /// The broker will say when to go on.
+    Wait,
+    /// The turn is used up.
+    Yield,
+    Close(Close),
+}
+
+/// Why the broker ends a connection.
+pub struct Close {
+    pub reason: CloseReason,
+    pub text: String,
+}
+
+impl Close {
+    pub fn new(reason: CloseReason, text: impl ToString) -> Self {
+        Self { reason, text: text.to_string() }
+    }
+}
+
+impl From<Wait> for Stop<Halt> {
+    fn from(_: Wait) -> Self {
+        Self::Halt(Halt::Wait)
+    }
+}
+
+impl From<Close> for Stop<Halt> {
+    fn from(close: Close) -> Self {
+        Self::Halt(Halt::Close(close))
+    }
+}

@@ -1,0 +1,283 @@
+//! A shard's connections, from accept to close, in whichever protocol they speak.
+//!
+//! [`Sessions`] owns no socket and reads no clock. Feed it bytes, batches and the time; then drain its actions, and
+//! the broker's outputs and batches.
+
+mod conversation;
+mod input;
+mod native;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::fmt::{self, Display};
+use std::mem;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use conversation::{Close, Conversation, Halt};
+use input::Input;
+use tracing::{info, warn};
+
+use crate::broker::{Broker, Output, Slot};
+use crate::wire::native::{CloseReason, MISSED_HEARTBEATS};
+
+/// How long to go on reading after the last write. Closing with input unread resets the connection, which can
+/// destroy the error that was just sent.
+const LINGER: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Native,
+}
+
+impl Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Native => "native",
+        })
+    }
+}
+
+/// Something for the owner of the sockets to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Read from the socket once, and call [`Sessions::receive`] or [`Sessions::hang_up`].
+    Read,
+    /// Call [`Sessions::receive`] with no bytes, after the other connections have had their turn.
+    Resume,
+    /// Close the sending side.
+    Finish,
+    /// The connection's last action. Close the socket, and call [`Sessions::release`] once nothing is under way on it.
+    Abort,
+}
+
+pub struct Sessions {
+    pub broker: Broker,
+    sessions: Vec<Option<Session>>,
+    open: usize,
+    deadlines: BTreeSet<(Instant, Slot)>,
+    actions: VecDeque<(Slot, Action)>,
+    stopping: bool,
+}
+
+struct Session {
+    conversation: Box<dyn Conversation>,
+    protocol: Protocol,
+    address: SocketAddr,
+    input: Input,
+    stage: Stage,
+    deadline: Instant,
+    /// The broker told it to wait, so nothing reads its socket.
+    waiting: bool,
+    /// Heartbeat intervals that have begun since it was last heard.
+    silences: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Handshake,
+    Open,
+    /// Input is ignored, and what is in the outbox is being sent.
+    Draining {
+        hung_up: bool,
+    },
+    Lingering,
+    Aborted,
+}
+
+impl Sessions {
+    pub fn new(broker: Broker) -> Self {
+        let (sessions, deadlines, actions) = Default::default();
+        Self { broker, sessions, open: 0, deadlines, actions, stopping: false }
+    }
+
+    pub fn open(&mut self, now: Instant, protocol: Protocol, address: SocketAddr) -> Slot {
+        let (conversation, slot) = match protocol {
+            Protocol::Native => (Box::<native::Native>::default(), self.broker.open(Box::new(native::NativeEncoder))),
+        };
+        if self.sessions.len() <= slot.index() {
+            self.sessions.resize_with(slot.index() + 1, || None);
+        }
+        let (input, stage) = (Input::default(), Stage::Handshake);
+        self.sessions[slot.index()] =
+            Some(Session { conversation, protocol, address, input, stage, deadline: now, waiting: false, silences: 0 });
+        self.open += 1;
+        self.set_deadline(slot, now + self.broker.limits().handshake_timeout);
+        self.actions.push_back((slot, Action::Read));
+        slot
+    }
+
+    /// Takes bytes as they arrive; a frame may be split anywhere.
+    pub fn receive(&mut self, now: Instant, slot: Slot, bytes: &[u8]) {
+        let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
+        match session.stage {
+            Stage::Handshake | Stage::Open if !self.stopping => {}
+            Stage::Aborted => return,
+            _ => return self.actions.push_back((slot, Action::Read)),
+        }
+        session.silences = 0;
+        let halt = session.input.feed(bytes, |bytes| session.conversation.receive(&mut self.broker, slot, bytes));
+        match halt {
+            Some(Halt::Wait) => session.waiting = true,
+            Some(Halt::Yield) => self.actions.push_back((slot, Action::Resume)),
+            Some(Halt::Close(_)) | None => self.actions.push_back((slot, Action::Read)),
+        }
+        if let (Stage::Handshake, Some(peer)) = (session.stage, session.conversation.peer()) {
+            let (id, heartbeat) = (self.broker.connection_id(slot), peer.heartbeat);
+            info!(%id, protocol = %session.protocol, from = %session.address, name = peer.name.as_deref(), "connected");
+            session.stage = Stage::Open;
+            self.set_deadline(slot, now + heartbeat);
+        }
+        if let Some(Halt::Close(close)) = halt {
+            self.close(now, slot, &close);
+        } else if self.broker.is_overrun(slot) {
+            let text = "the client keeps sending requests, and does not read the answers; read from the connection";
+            self.close(now, slot, &Close::new(CloseReason::SLOW_CONSUMER, text));
+        }
+    }
+
+    /// The client has closed its side, or the connection is broken. It still gets the answers that it is due.
+    pub fn hang_up(&mut self, now: Instant, slot: Slot, why: impl Display) {
+        match self.session(slot).stage {
+            Stage::Open => info!(id = %self.broker.connection_id(slot), reason = %why, "disconnected"),
+            Stage::Handshake | Stage::Draining { .. } => {}
+            Stage::Lingering | Stage::Aborted => return self.abort(slot),
+        }
+        self.drain(now, slot, true);
+    }
+
+    /// The socket has taken all of `output`, or never will.
+    pub fn sent(&mut self, now: Instant, slot: Slot, output: Output) {
+        self.broker.sent(slot, output);
+        self.finish_if_drained(now, slot);
+    }
+
+    /// Forgets a connection after [`Action::Abort`].
+    pub fn release(&mut self, slot: Slot) {
+        self.sessions[slot.index()] = None;
+        self.open -= 1;
+        self.broker.remove(slot);
+    }
+
+    /// Acts on every deadline at or before `now`.
+    pub fn expire(&mut self, now: Instant) {
+        while let Some(&(_, slot)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
+            match self.session(slot).stage {
+                Stage::Handshake => {
+                    let text = format!("no handshake within {:?}", self.broker.limits().handshake_timeout);
+                    self.close(now, slot, &Close::new(CloseReason::HANDSHAKE_TIMEOUT, text));
+                }
+                Stage::Open => self.beat(now, slot),
+                _ => self.abort(slot),
+            }
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.deadlines.first().map(|(deadline, _)| *deadline)
+    }
+
+    pub fn next_action(&mut self) -> Option<(Slot, Action)> {
+        while let Some(slot) = self.broker.next_woken() {
+            if self.sessions[slot.index()].as_mut().is_some_and(|session| mem::take(&mut session.waiting)) {
+                return Some((slot, Action::Resume));
+            }
+        }
+        self.actions.pop_front()
+    }
+
+    /// Stops acting on input. Once the messages between shards have arrived, call [`Sessions::close_all`].
+    pub fn stop(&mut self) {
+        self.stopping = true;
+        self.broker.stop();
+    }
+
+    /// Closes each connection once it has been sent what is pending, or at `deadline`.
+    pub fn close_all(&mut self, now: Instant, deadline: Instant) {
+        let close = Close::new(CloseReason::SHUTDOWN, "the broker is stopping; reconnect");
+        let slots: Vec<_> = self.deadlines.iter().map(|&(_, slot)| slot).collect();
+        for slot in slots {
+            self.close(now, slot, &close);
+            let deadline = deadline.min(self.session(slot).deadline);
+            self.set_deadline(slot, deadline);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.open == 0
+    }
+
+    fn session(&mut self, slot: Slot) -> &mut Session {
+        self.sessions[slot.index()].as_mut().expect("the slot is in use")
+    }
+
+    fn set_deadline(&mut self, slot: Slot, deadline: Instant) {
+        let old = mem::replace(&mut self.session(slot).deadline, deadline);
+        self.deadlines.remove(&(old, slot));
+        self.deadlines.insert((deadline, slot));
+    }
+
+    fn beat(&mut self, now: Instant, slot: Slot) {
+        let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
+        let interval = session.conversation.peer().expect("an open session has a peer").heartbeat;
+        // A client that is not being read cannot be heard.
+        session.silences += u32::from(!session.waiting);
+        if session.silences > MISSED_HEARTBEATS {
+            let text = format!("nothing received for {:?}; send heartbeats", interval * MISSED_HEARTBEATS);
+            return self.close(now, slot, &Close::new(CloseReason::HEARTBEAT_TIMEOUT, text));
+        }
+        if !self.broker.is_overrun(slot) {
+            self.broker.reply(slot, |out| session.conversation.heartbeat(out));
+        }
+        self.set_deadline(slot, now + interval);
+    }
+
+    fn close(&mut self, now: Instant, slot: Slot, close: &Close) {
+        let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
+        if !matches!(session.stage, Stage::Handshake | Stage::Open) {
+            return;
+        }
+        if close.reason != CloseReason::SHUTDOWN {
+            let id = self.broker.connection_id(slot);
+            warn!(%id, from = %session.address, reason = %close.reason, "closing: {}", close.text);
+        }
+        self.broker.reply(slot, |out| session.conversation.farewell(close, out));
+        if mem::take(&mut session.waiting) {
+            self.actions.push_back((slot, Action::Read));
+        }
+        self.drain(now, slot, false);
+    }
+
+    fn drain(&mut self, now: Instant, slot: Slot, hung_up: bool) {
+        let session = self.session(slot);
+        session.input = Input::default();
+        if !matches!(mem::replace(&mut session.stage, Stage::Draining { hung_up }), Stage::Draining { .. }) {
+            self.broker.unsubscribe_all(slot);
+            self.set_deadline(slot, now + self.broker.limits().drain_timeout);
+        }
+        self.finish_if_drained(now, slot);
+    }
+
+    fn finish_if_drained(&mut self, now: Instant, slot: Slot) {
+        let Session { stage: Stage::Draining { hung_up }, deadline, .. } = *self.session(slot) else { return };
+        if !self.broker.has_sent_all(slot) {
+            return;
+        }
+        if hung_up {
+            return self.abort(slot);
+        }
+        self.session(slot).stage = Stage::Lingering;
+        self.set_deadline(slot, deadline.min(now + LINGER));
+        self.actions.push_back((slot, Action::Finish));
+    }
+
+    fn abort(&mut self, slot: Slot) {
+        let session = self.session(slot);
+        let deadline = session.deadline;
+        if mem::replace(&mut session.stage, Stage::Aborted) != Stage::Aborted {
+            self.deadlines.remove(&(deadline, slot));
+            self.actions.push_back((slot, Action::Abort));
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Listening, and sharing the new connections among the shards. Shard 0 does this for all of them.
+
+use std::io;
+use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::time::{Duration, Instant};
+
+use io_uring::types::Fd;
+use io_uring::{cqueue, opcode};
+use rustix::process::{Resource, getrlimit};
+use socket2::{Domain, Socket, Type};
+use tracing::warn;
+
+use super::StartError;
+use super::ring::{Completion, Ring, Token};
+use crate::broker::ShardId;
+use crate::patience::while_busy;
+use crate::session::Protocol;
+
+/// The kernel cuts this to `net.core.somaxconn`.
+const BACKLOG: i32 = 65_535;
+/// The most that may wait unsent in a socket. The rest waits in the outbox, where it is shared and counted.
+const UNSENT_BYTES: u32 = 128 * 1024;
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+const WARN_EVERY: Duration = Duration::from_secs(10);
+
+pub struct Listener {
+    socket: Socket,
+    pub protocol: Protocol,
+    pub address: SocketAddr,
+}
+
+impl Listener {
+    /// `flag` is the option that would change `address`, for the error message.
+    pub fn bind(protocol: Protocol, address: &str, flag: &'static str) -> Result<Self, StartError> {
+        let bind = || {
+            let address = address.to_socket_addrs()?.next().ok_or(io::ErrorKind::AddrNotAvailable)?;
+            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+            socket.set_reuse_address(true)?;
+            // Accepted sockets inherit these.
+            socket.set_tcp_nodelay(true)?;
+            socket.set_tcp_notsent_lowat(UNSENT_BYTES)?;
+            socket.bind(&address.into())?;
+            socket.listen(BACKLOG)?;
+            let address = socket.local_addr()?.as_socket().unwrap_or(address);
+            Ok(Self { socket, protocol, address })
+        };
+        while_busy(io::ErrorKind::AddrInUse, bind).map_err(|cause| match cause.kind() {
+            io::ErrorKind::AddrInUse => StartError::PortInUse { address: address.into(), flag },
+            _ => StartError::Listen { address: address.into(), flag, cause },
+        })
+    }
+}
+
+pub struct Acceptor {
+    listeners: Vec<Listener>,
+    /// How many connections each shard has.
+    loads: Vec<usize>,
+    /// The listeners that are not accepting, and when to try them again.
+    resting: Vec<u32>,
+    retry_at: Option<Instant>,
+    warned_at: Option<Instant>,
+    closed: bool,
+}
+
+impl Acceptor {
+    pub fn new(listeners: Vec<Listener>, shards: usize, now: Instant) -> Self {
+        let resting = (0..listeners.len() as u32).collect();
+        Self { listeners, loads: vec![0; shards], resting, retry_at: Some(now), warned_at: None, closed: false }
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.retry_at
+    }
+
+    pub fn expire(&mut self, now: Instant, ring: &mut Ring) {
+        if self.retry_at.take_if(|at| *at <= now).is_some() {
+            for index in self.resting.drain(..) {
+                let listener = Fd(self.listeners[index as usize].socket.as_raw_fd());
+                let accept = opcode::AcceptMulti::new(listener).flags(libc::SOCK_CLOEXEC).build();
+                // SAFETY: it points to no memory, and the listener is kept for as long as the shard runs.
+                unsafe { ring.push(Token::Accept(index), accept) };
+            }
+        }
+    }
+
+    /// Gives a new connection, and the shard with the fewest, which is to have it.
+    pub fn on_accepted(
+        &mut self,
+        now: Instant,
+        index: u32,
+        done: &Completion,
+    ) -> Option<(ShardId, TcpStream, Protocol)> {
+        // SAFETY: the result of an accept is a new descriptor, which nothing else owns.
+        let accepted = done.result().map(|fd| unsafe { TcpStream::from_raw_fd(fd as RawFd) });
+        if self.closed {
+            return None;
+        }
+        if !cqueue::more(done.flags) {
+            self.resting.push(index);
+            self.retry_at = Some(if accepted.is_ok() { now } else { now + RETRY_AFTER });
+        }
+        let stream = accepted.inspect_err(|error| self.warn(now, error)).ok()?;
+        let (shard, load) = self.loads.iter_mut().enumerate().min_by_key(|(_, load)| **load)?;
+        *load += 1;
+        Some((ShardId(shard as u8), stream, self.listeners[index as usize].protocol))
+    }
+
+    pub fn on_closed(&mut self, shard: ShardId) {
+        self.loads[shard.index()] -= 1;
+    }
+
+    /// Stops listening.
+    pub fn close(&mut self) {
+        (self.closed, self.retry_at) = (true, None);
+        for listener in &self.listeners {
+            let _ = listener.socket.shutdown(Shutdown::Both);
+        }
+    }
+
+    fn warn(&mut self, now: Instant, error: &io::Error) {
+        if self.warned_at.is_some_and(|at| now < at + WARN_EVERY) {
+            return;
+        }
+        self.warned_at = Some(now);
+        match error.raw_os_error() {
+            Some(libc::EMFILE) => warn!(
+                "out of file descriptors at {}, so new connections wait; raise the limit with `ulimit -n` or LimitNOFILE=",
+                getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
+            ),
+            Some(libc::ENFILE) => warn!("the system is out of files, so new connections wait; raise fs.file-max"),
+            _ => warn!("cannot accept a connection, and will try again: {error}"),
+        }
+    }
+}

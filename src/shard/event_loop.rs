@@ -1,0 +1,242 @@
+//! A shard's loop. One turn reaps completions, works through the mesh and the sockets' input, and then flushes once:
+//! one batch for each peer, and one send for each connection. Batches grow with the load; there is no linger timer.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use io_uring::cqueue;
+
+use super::acceptor::Acceptor;
+use super::buffers::{Buffers, Filled};
+use super::mesh::{Mail, Mesh};
+use super::ring::{Completion, Ring, Token};
+use super::socket::Socket;
+use crate::broker::{ShardId, Slot};
+use crate::session::{Action, Protocol, Sessions};
+
+const ACCEPTING_SHARD: ShardId = ShardId(0);
+/// How soon to try a full channel again.
+const MESH_RETRY: Duration = Duration::from_micros(200);
+/// Deadlines may be this late, so that those of many idle connections share a wake-up.
+const TIMER_SLACK: Duration = Duration::from_millis(20);
+
+pub struct EventLoop {
+    ring: Ring,
+    buffers: Buffers,
+    mesh: Mesh,
+    /// It has listeners only on the accepting shard.
+    acceptor: Acceptor,
+    sessions: Sessions,
+    sockets: Vec<Option<Socket>>,
+    /// Connections with input, in the order of their turns.
+    inputs: VecDeque<(Slot, Input)>,
+    /// Connections whose receive found no buffer.
+    starved: VecDeque<Slot>,
+    stage: Stage,
+    now: Instant,
+}
+
+enum Input {
+    Received(Filled),
+    /// What the session has kept from before.
+    Kept,
+    Ended(Option<io::Error>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Serving,
+    /// Waiting, until a deadline, for the last messages from the other shards.
+    Stopping(Instant),
+    Closing,
+}
+
+impl EventLoop {
+    pub fn new(ring: Ring, buffers: Buffers, mesh: Mesh, acceptor: Acceptor, sessions: Sessions) -> Self {
+        let (sockets, inputs, starved) = Default::default();
+        let (stage, now) = (Stage::Serving, Instant::now());
+        Self { ring, buffers, mesh, acceptor, sessions, sockets, inputs, starved, stage, now }
+    }
+
+    pub async fn run(mut self) {
+        let (mut completions, mut mail) = (Vec::new(), Vec::new());
+        self.mesh.bell().listen(&mut self.ring);
+        while !(self.stage == Stage::Closing && self.sessions.is_empty() && !self.mesh.is_behind()) {
+            self.enter_kernel();
+            self.now = Instant::now();
+            self.ring.reap(&mut completions);
+            completions.drain(..).for_each(|completion| self.on_completion(&completion));
+            self.mesh.receive(&mut mail).await;
+            mail.drain(..).for_each(|(from, mail)| self.on_mail(from, mail));
+
+            self.sessions.broker.start_turn();
+            self.act();
+            self.read_inputs();
+            self.sessions.expire(self.now);
+            self.acceptor.expire(self.now, &mut self.ring);
+            self.advance_stop();
+            self.flush();
+        }
+    }
+
+    /// Submits the last turn's operations, and sleeps if there is nothing to do.
+    fn enter_kernel(&mut self) {
+        if self.inputs.is_empty() && self.starved.is_empty() && !self.sessions.broker.has_work() {
+            let deadlines = [
+                self.sessions.next_deadline().map(|deadline| deadline + TIMER_SLACK),
+                self.acceptor.next_deadline(),
+                self.mesh.is_behind().then(|| self.now + MESH_RETRY),
+                if let Stage::Stopping(deadline) = self.stage { Some(deadline) } else { None },
+            ];
+            let timeout = deadlines.into_iter().flatten().min().map(|at| at.saturating_duration_since(self.now));
+            self.mesh.bell().sleep_unless_rung(|| self.ring.submit_and_wait(timeout));
+        }
+        self.ring.submit();
+    }
+
+    fn on_completion(&mut self, done: &Completion) {
+        match done.token {
+            Token::Bell if !cqueue::more(done.flags) => self.mesh.bell().listen(&mut self.ring),
+            Token::Bell => {}
+            Token::Accept(listener) => {
+                if let Some((shard, stream, protocol)) = self.acceptor.on_accepted(self.now, listener, done) {
+                    self.post(shard, Mail::Connection(stream, protocol));
+                }
+            }
+            Token::Receive(slot) => self.on_received(slot, done),
+            Token::Send(slot) => {
+                if let Some(output) = socket(&mut self.sockets, slot).on_sent(&mut self.ring, done.result()) {
+                    self.sessions.sent(self.now, slot, output);
+                    self.release_if_done(slot);
+                }
+            }
+        }
+    }
+
+    fn on_received(&mut self, slot: Slot, done: &Completion) {
+        let result = done.result();
+        let len = *result.as_ref().unwrap_or(&0);
+        // SAFETY: both come from this completion, which is handled once.
+        let filled = cqueue::buffer_select(done.flags).map(|id| unsafe { self.buffers.take(id, len) });
+        let input = match (filled, result) {
+            (Some(filled), Ok(1..)) => {
+                socket(&mut self.sockets, slot).has_more = cqueue::sock_nonempty(done.flags);
+                Input::Received(filled)
+            }
+            (_, Err(error)) if error.raw_os_error() == Some(libc::ENOBUFS) => {
+                self.buffers.grow();
+                return self.starved.push_back(slot);
+            }
+            (filled, result) => {
+                filled.into_iter().for_each(|filled| self.buffers.give_back(filled));
+                Input::Ended(result.err())
+            }
+        };
+        self.inputs.push_back((slot, input));
+    }
+
+    fn post(&mut self, to: ShardId, mail: Mail) {
+        if to == self.mesh.shard() { self.on_mail(to, mail) } else { self.mesh.send(to, mail) }
+    }
+
+    fn on_mail(&mut self, from: ShardId, mail: Mail) {
+        match mail {
+            Mail::Batch(batch) => self.sessions.broker.accept_batch(from, batch),
+            Mail::Connection(stream, protocol) => self.adopt(stream, protocol),
+            Mail::Closed => self.acceptor.on_closed(from),
+        }
+    }
+
+    fn adopt(&mut self, stream: TcpStream, protocol: Protocol) {
+        if self.stage != Stage::Serving {
+            return;
+        }
+        // A client that has reset the connection has no address any more, but what it sent can still be read.
+        let address = stream.peer_addr().unwrap_or(([0, 0, 0, 0], 0).into());
+        let slot = self.sessions.open(self.now, protocol, address);
+        if self.sockets.len() <= slot.index() {
+            self.sockets.resize_with(slot.index() + 1, || None);
+        }
+        self.sockets[slot.index()] = Some(Socket::new(stream, slot));
+    }
+
+    fn read_inputs(&mut self) {
+        while !self.sessions.broker.is_busy() {
+            let Some((slot, input)) = self.inputs.pop_front() else { break };
+            socket(&mut self.sockets, slot).reading = false;
+            match input {
+                Input::Received(filled) => {
+                    self.sessions.receive(self.now, slot, self.buffers.bytes(&filled));
+                    self.buffers.give_back(filled);
+                }
+                Input::Kept => self.sessions.receive(self.now, slot, &[]),
+                Input::Ended(None) => self.sessions.hang_up(self.now, slot, "closed by the client"),
+                Input::Ended(Some(error)) => self.sessions.hang_up(self.now, slot, error),
+            }
+            self.release_if_done(slot);
+        }
+    }
+
+    fn advance_stop(&mut self) {
+        if self.stage == Stage::Serving && self.mesh.bell().is_asked_to_stop() {
+            self.stage = Stage::Stopping(self.now + self.sessions.broker.limits().drain_timeout);
+            self.acceptor.close();
+            self.sessions.stop();
+        }
+        if let Stage::Stopping(deadline) = self.stage
+            && (self.sessions.broker.is_drained() || deadline <= self.now)
+        {
+            self.stage = Stage::Closing;
+            self.sessions.close_all(self.now, deadline);
+        }
+    }
+
+    fn flush(&mut self) {
+        self.sessions.broker.end_turn();
+        while let Some((slot, output)) = self.sessions.broker.next_output() {
+            match socket(&mut self.sockets, slot) {
+                socket if output.is_empty() || socket.is_aborted() => self.sessions.sent(self.now, slot, output),
+                socket => socket.send(&mut self.ring, output),
+            }
+        }
+        self.act();
+        while let Some((to, batch)) = self.sessions.broker.next_batch() {
+            self.mesh.send(to, Mail::Batch(batch));
+        }
+        self.mesh.flush();
+        for slot in self.starved.drain(..self.starved.len().min(self.buffers.available())) {
+            socket(&mut self.sockets, slot).receive(&mut self.ring);
+        }
+    }
+
+    fn act(&mut self) {
+        while let Some((slot, action)) = self.sessions.next_action() {
+            let socket = socket(&mut self.sockets, slot);
+            match action {
+                Action::Read => socket.receive(&mut self.ring),
+                Action::Resume => {
+                    socket.reading = true;
+                    self.inputs.push_back((slot, Input::Kept));
+                }
+                Action::Finish => socket.finish(),
+                Action::Abort => {
+                    socket.abort();
+                    self.release_if_done(slot);
+                }
+            }
+        }
+    }
+
+    fn release_if_done(&mut self, slot: Slot) {
+        if self.sockets[slot.index()].take_if(|socket| socket.is_done()).is_some() {
+            self.sessions.release(slot);
+            self.post(ACCEPTING_SHARD, Mail::Closed);
+        }
+    }
+}
+
+fn socket(sockets: &mut [Option<Socket>], slot: Slot) -> &mut Socket {
+    sockets[slot.index()].as_mut().expect("the slot is in use")
+}

@@ -1,0 +1,88 @@
+//! What the shards need of the machine, and what to tell an operator who lacks it.
+
+use std::io;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, CpuSet, capabilities, sched_getaffinity};
+
+use crate::broker::MAX_SHARDS;
+
+/// glommio refuses to start with less.
+const MIN_MEMLOCK: u64 = 512 * 1024;
+const MEMLOCK_PER_SHARD: u64 = 256 * 1024;
+const FILES_PER_SHARD: u64 = 10;
+const OTHER_FILES: u64 = 16;
+
+/// Why the broker could not start.
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error("{address} is in use; stop the program that listens there, or choose another address with {flag}")]
+    PortInUse { address: String, flag: &'static str },
+    #[error("cannot listen on {address}: {cause}; give {flag} an address of this machine, and a port above 1023")]
+    Listen { address: String, flag: &'static str, cause: io::Error },
+    #[error(
+        "io_uring is blocked: {0}; set the sysctl kernel.io_uring_disabled to 0, and in a container or sandbox allow \
+         io_uring_setup, io_uring_enter and io_uring_register in the seccomp profile"
+    )]
+    Blocked(io::Error),
+    #[error("this kernel's io_uring is too old: {0}; run Linux 6.1 or later")]
+    TooOld(io::Error),
+    #[error(
+        "io_uring needs more locked memory than the limit of {} KiB leaves this user; raise it with `ulimit -l` or \
+         LimitMEMLOCK=, or use fewer --shards",
+        limit(Resource::Memlock) / 1024
+    )]
+    Memlock,
+    #[error(
+        "the limit of {} open files is too low; raise it with `ulimit -n` or LimitNOFILE=, or use fewer --shards",
+        limit(Resource::Nofile)
+    )]
+    Files,
+    #[error("cannot start a shard: {0}; try fewer --shards")]
+    Other(io::Error),
+}
+
+impl StartError {
+    /// Finds the remedy for an error in setting a shard up.
+    pub(super) fn explain(error: io::Error) -> Self {
+        match error.raw_os_error() {
+            Some(libc::EPERM | libc::EACCES | libc::ENOSYS) => Self::Blocked(error),
+            Some(libc::EINVAL) => Self::TooOld(error),
+            Some(libc::ENOMEM) => Self::Memlock,
+            Some(libc::EMFILE) => Self::Files,
+            _ => Self::Other(error),
+        }
+    }
+}
+
+fn limit(resource: Resource) -> u64 {
+    getrlimit(resource).current.unwrap_or(u64::MAX)
+}
+
+/// Raises the limits as far as the process may, and refuses those at which glommio would panic.
+pub fn raise_limits(shards: usize) -> Result<(), StartError> {
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let maximum = getrlimit(resource).maximum;
+        // If this is refused, the checks below judge the limit that remains.
+        let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    }
+    let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    if limit(Resource::Memlock) < MIN_MEMLOCK.max(if is_exempt { 0 } else { shards as u64 * MEMLOCK_PER_SHARD }) {
+        return Err(StartError::Memlock);
+    }
+    if limit(Resource::Nofile) < OTHER_FILES + shards as u64 * FILES_PER_SHARD {
+        return Err(StartError::Files);
+    }
+    Ok(())
+}
+
+/// The cores that the process may run on.
+pub fn cores() -> Vec<usize> {
+    let allowed = sched_getaffinity(None).expect("a process may read its own affinity");
+    (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect()
+}
+
+/// One shard for each core that the process may use, counting a cgroup's CPU quota.
+pub fn default_shard_count() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(MAX_SHARDS)
+}

@@ -1,0 +1,108 @@
+//! The shards: a pinned thread for each, with its glommio executor and its io_uring.
+//!
+//! This is the only code that knows glommio and io-uring, and the only code that is `unsafe`.
+#![allow(unsafe_code)]
+
+mod acceptor;
+mod bell;
+mod buffers;
+mod event_loop;
+mod host;
+mod mesh;
+mod ring;
+mod socket;
+
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+use acceptor::Acceptor;
+pub use acceptor::Listener;
+use bell::Bell;
+use buffers::Buffers;
+use event_loop::EventLoop;
+use glommio::{LocalExecutorBuilder, PoolPlacement};
+pub use host::{StartError, default_shard_count};
+use ring::Ring;
+
+use crate::broker::{Broker, Placement, ShardId};
+use crate::config::Limits;
+use crate::session::Sessions;
+
+/// The running shards.
+pub struct Shards {
+    threads: Vec<JoinHandle<()>>,
+    bells: Arc<[Bell]>,
+}
+
+/// All that one shard's thread starts from.
+struct Start {
+    shard: ShardId,
+    core: usize,
+    ends: mesh::Ends,
+    listeners: Vec<Listener>,
+    placement: Placement,
+    limits: Limits,
+    boot: u32,
+}
+
+impl Shards {
+    /// Returns once every shard is serving. After an error the process must exit: some threads may wait for ever.
+    pub fn start(
+        placement: &Placement,
+        limits: &Limits,
+        boot: u32,
+        mut listeners: Vec<Listener>,
+    ) -> Result<Self, StartError> {
+        let count = placement.shard_count();
+        host::raise_limits(count)?;
+        let bells = (0..count).map(|_| Bell::new(count)).collect::<Result<_, _>>().map_err(StartError::explain)?;
+        let (report, reports) = mpsc::channel();
+        let mut threads = Vec::new();
+        for ((shard, ends), core) in placement.shards().zip(mesh::weave(&bells)).zip(host::cores().into_iter().cycle())
+        {
+            // The first shard takes the listeners.
+            let listeners = std::mem::take(&mut listeners);
+            let start =
+                Start { shard, core, ends, listeners, placement: placement.clone(), limits: limits.clone(), boot };
+            let report = report.clone();
+            let thread = thread::Builder::new().name(format!("shard-{shard}")).spawn(move || {
+                if let Err(error) = start.run(|| _ = report.send(Ok(()))) {
+                    _ = report.send(Err(error));
+                }
+            });
+            threads.push(thread.map_err(StartError::explain)?);
+        }
+        reports.iter().take(count).collect::<Result<(), _>>()?;
+        Ok(Self { threads, bells })
+    }
+
+    /// Stops listening, sends what is pending within the drain timeout, and closes every connection.
+    pub fn stop(self) {
+        self.bells.iter().for_each(Bell::ask_to_stop);
+        self.threads.into_iter().for_each(|thread| thread.join().expect("a panic aborts the process"));
+    }
+}
+
+impl Start {
+    fn run(self, ready: impl FnOnce()) -> Result<(), StartError> {
+        // This ring comes first, since glommio panics where io_uring is blocked.
+        let ring = Ring::new().map_err(StartError::explain)?;
+        let buffers = Buffers::register(&ring).map_err(StartError::explain)?;
+        // The executor does no I/O of its own, so it gets the least of locked memory that it accepts.
+        let executor = LocalExecutorBuilder::new(glommio::Placement::Fixed(self.core))
+            .blocking_thread_pool_placement(PoolPlacement::Unbound(1))
+            .io_memory(0)
+            .ring_depth(8)
+            .make()
+            .map_err(|error| StartError::explain(error.into()))?;
+        executor.run(async move {
+            let mesh = self.ends.connect().await;
+            let acceptor = Acceptor::new(self.listeners, self.placement.shard_count(), Instant::now());
+            let sessions = Sessions::new(Broker::new(self.shard, self.placement, self.limits, self.boot));
+            ready();
+            EventLoop::new(ring, buffers, mesh, acceptor, sessions).run().await;
+        });
+        Ok(())
+    }
+}

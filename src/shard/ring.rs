@@ -1,0 +1,119 @@
+//! A shard's io_uring: the one place where it waits.
+
+use std::io;
+use std::time::Duration;
+
+use io_uring::types::{SubmitArgs, Timespec};
+use io_uring::{IoUring, squeue};
+
+use crate::broker::Slot;
+
+const SUBMISSIONS: u32 = 512;
+/// The kernel keeps completions beyond this for later, and loses none.
+const COMPLETIONS: u32 = 4096;
+
+/// What a completion is for. A slot is not used again while an operation on it is under way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Token {
+    Bell,
+    Accept(u32),
+    Receive(Slot),
+    Send(Slot),
+}
+
+impl Token {
+    fn pack(self) -> u64 {
+        let (kind, index) = match self {
+            Self::Bell => (0, 0),
+            Self::Accept(listener) => (1, listener),
+            Self::Receive(slot) => (2, slot.0),
+            Self::Send(slot) => (3, slot.0),
+        };
+        kind << 32 | u64::from(index)
+    }
+
+    fn unpack(data: u64) -> Self {
+        match (data >> 32, data as u32) {
+            (0, _) => Self::Bell,
+            (1, listener) => Self::Accept(listener),
+            (2, slot) => Self::Receive(Slot(slot)),
+            (_, slot) => Self::Send(Slot(slot)),
+        }
+    }
+}
+
+pub struct Completion {
+    pub token: Token,
+    result: i32,
+    pub flags: u32,
+}
+
+impl Completion {
+    pub fn result(&self) -> io::Result<usize> {
+        usize::try_from(self.result).map_err(|_| io::Error::from_raw_os_error(-self.result))
+    }
+}
+
+pub struct Ring(IoUring);
+
+impl Ring {
+    /// Makes a ring for the calling thread alone. The kernel then does its share of the work only when asked, in
+    /// batches, and never interrupts a turn.
+    pub fn new() -> io::Result<Self> {
+        let mut builder = IoUring::builder();
+        builder.setup_cqsize(COMPLETIONS).setup_submit_all();
+        builder.setup_single_issuer().setup_defer_taskrun().setup_taskrun_flag();
+        builder.build(SUBMISSIONS).map(Self)
+    }
+
+    pub fn submitter(&self) -> io_uring::Submitter<'_> {
+        self.0.submitter()
+    }
+
+    /// Queues an operation.
+    ///
+    /// # Safety
+    ///
+    /// All that `entry` points to, and its descriptor, must stay valid until its last completion is reaped.
+    pub unsafe fn push(&mut self, token: Token, entry: squeue::Entry) {
+        let entry = entry.user_data(token.pack());
+        // SAFETY: the caller keeps the entry's memory alive.
+        while unsafe { self.0.submission().push(&entry) }.is_err() {
+            check(self.0.submit());
+        }
+    }
+
+    /// Hands the queued operations to the kernel, without waiting.
+    pub fn submit(&mut self) {
+        let queue = self.0.submission();
+        let needed = !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
+        drop(queue);
+        if needed {
+            check(self.0.submit());
+        }
+    }
+
+    /// Does the same, and sleeps until something completes or `timeout` has passed.
+    pub fn submit_and_wait(&mut self, timeout: Option<Duration>) {
+        check(match timeout.map(Timespec::from) {
+            Some(timeout) => self.0.submitter().submit_with_args(1, &SubmitArgs::new().timespec(&timeout)),
+            None => self.0.submit_and_wait(1),
+        });
+    }
+
+    pub fn reap(&mut self, completions: &mut Vec<Completion>) {
+        completions.extend(self.0.completion().map(|entry| Completion {
+            token: Token::unpack(entry.user_data()),
+            result: entry.result(),
+            flags: entry.flags(),
+        }));
+    }
+}
+
+/// A signal, a timeout or a short kernel only means that the next turn tries again.
+fn check(entered: io::Result<usize>) {
+    if let Err(error) = entered {
+        let passing = matches!(error.raw_os_error(), Some(libc::EINTR | libc::ETIME | libc::EBUSY | libc::EAGAIN));
+        assert!(passing, "io_uring_enter failed: {error}");
+    }
+}

@@ -1,0 +1,108 @@
+//! One connection's socket, and the operations that are under way on it.
+
+use std::io;
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::AsRawFd;
+
+use io_uring::opcode;
+use io_uring::squeue::Flags;
+use io_uring::types::Fd;
+
+use super::buffers::{BUFFER_BYTES, GROUP};
+use super::ring::{Ring, Token};
+use crate::broker::{Output, Slot};
+
+/// `IORING_RECVSEND_POLL_FIRST`: wait for data before the first attempt.
+const POLL_FIRST: u16 = 1;
+
+/// It has at most one receive and one send under way, and must be kept until [`Socket::is_done`].
+///
+/// A receive takes one buffer and is then asked for again. That bounds what a connection can take in a turn, and
+/// to push back on a publisher is simply not to ask.
+pub struct Socket {
+    stream: TcpStream,
+    slot: Slot,
+    /// A receive is with the kernel, or input waits for its turn.
+    pub reading: bool,
+    /// The last receive left data in the socket.
+    pub has_more: bool,
+    sending: Option<Sending>,
+    aborted: bool,
+}
+
+struct Sending {
+    output: Output,
+    sent: usize,
+    /// What the kernel reads of a send in several pieces.
+    pieces: Option<Box<(libc::msghdr, Vec<libc::iovec>)>>,
+}
+
+impl Socket {
+    pub fn new(stream: TcpStream, slot: Slot) -> Self {
+        Self { stream, slot, reading: false, has_more: true, sending: None, aborted: false }
+    }
+
+    pub fn receive(&mut self, ring: &mut Ring) {
+        self.reading = true;
+        let receive = opcode::Recv::new(Fd(self.stream.as_raw_fd()), std::ptr::null_mut(), BUFFER_BYTES as u32)
+            .buf_group(GROUP)
+            .ioprio(if self.has_more { 0 } else { POLL_FIRST });
+        // SAFETY: the kernel picks the buffer, and the socket is kept while `reading`.
+        unsafe { ring.push(Token::Receive(self.slot), receive.build().flags(Flags::BUFFER_SELECT)) };
+    }
+
+    pub fn send(&mut self, ring: &mut Ring, output: Output) {
+        assert!(self.sending.is_none(), "one send at a time");
+        self.send_from(ring, output, 0);
+    }
+
+    /// Takes a send's result. Gives the output back once all of it is sent, or none of the rest can be.
+    pub fn on_sent(&mut self, ring: &mut Ring, result: io::Result<usize>) -> Option<Output> {
+        let Sending { output, sent, .. } = self.sending.take()?;
+        match result {
+            Ok(more @ 1..) if sent + more < output.len() => {
+                self.send_from(ring, output, sent + more);
+                None
+            }
+            // The receive reports a broken connection, after the input that came before the break.
+            _ => Some(output),
+        }
+    }
+
+    fn send_from(&mut self, ring: &mut Ring, output: Output, sent: usize) {
+        let (fd, sending) = (Fd(self.stream.as_raw_fd()), self.sending.insert(Sending { output, sent, pieces: None }));
+        let first = sending.output.chunks(sent).next().unwrap_or_default();
+        let entry = if sent + first.len() == sending.output.len() {
+            opcode::Send::new(fd, first.as_ptr(), first.len() as u32).flags(libc::MSG_NOSIGNAL).build()
+        } else {
+            let piece = |chunk: &[u8]| libc::iovec { iov_base: chunk.as_ptr().cast_mut().cast(), iov_len: chunk.len() };
+            let mut pieces: Vec<_> = sending.output.chunks(sent).map(piece).collect();
+            // SAFETY: all zeros is a valid, empty `msghdr`.
+            let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+            (header.msg_iov, header.msg_iovlen) = (pieces.as_mut_ptr(), pieces.len() as _);
+            let (header, _) = &**sending.pieces.insert(Box::new((header, pieces)));
+            opcode::SendMsg::new(fd, header).flags(libc::MSG_NOSIGNAL as u32).build()
+        };
+        // SAFETY: the bytes and the header are on the heap, and `self.sending` keeps them until `on_sent`.
+        unsafe { ring.push(Token::Send(self.slot), entry) };
+    }
+
+    pub fn finish(&self) {
+        // This fails only if the connection is broken already, which the receive reports.
+        let _ = self.stream.shutdown(Shutdown::Write);
+    }
+
+    /// Makes what is under way complete at once.
+    pub fn abort(&mut self) {
+        self.aborted = true;
+        let _ = self.stream.shutdown(Shutdown::Both);
+    }
+
+    pub fn is_aborted(&self) -> bool {
+        self.aborted
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.aborted && !self.reading && self.sending.is_none()
+    }
+}

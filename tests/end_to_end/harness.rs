@@ -1,0 +1,139 @@
+//! Starts and stops the broker's binary.
+
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::Duration;
+use std::{fs, thread};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+/// How long a test waits for something that must happen. It only turns a hang into a failure.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// One shard, and more shards than cores.
+pub fn shard_counts() -> [usize; 2] {
+    [1, thread::available_parallelism().unwrap().get() + 1]
+}
+
+/// The binary, deaf to the `CORECAST_…` variables of whoever runs the tests.
+pub fn corecast() -> Command {
+    without_settings(Command::new(env!("CARGO_BIN_EXE_corecast")))
+}
+
+pub fn without_settings(mut command: Command) -> Command {
+    for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("CORECAST_")) {
+        command.env_remove(name);
+    }
+    command
+}
+
+/// A running broker, with a port and a directory of its own. Dropping it kills it.
+pub struct Broker {
+    process: Child,
+    log: Receiver<String>,
+    dir: TempDir,
+    shards: usize,
+    /// The native listener's `host:port`.
+    pub address: String,
+}
+
+impl Broker {
+    pub fn start(shards: usize) -> Self {
+        Self::with_config(shards, "")
+    }
+
+    pub fn with_config(shards: usize, config: &str) -> Self {
+        Self::with_command(shards, config, corecast())
+    }
+
+    /// `command` runs the binary with the arguments that are added to it.
+    pub fn with_command(shards: usize, config: &str, command: Command) -> Self {
+        let dir = TempDir::new().unwrap();
+        fs::write(dir.path().join("corecast.toml"), config).unwrap();
+        let address = format!("{}:0", private_host());
+        let (process, log) = spawn(command, &dir, shards, &address);
+        let mut broker = Self { process, log, dir, shards, address };
+        broker.await_ready();
+        broker
+    }
+
+    pub fn url(&self) -> String {
+        format!("corecast://{}", self.address)
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.dir.path().join("data")
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.process)
+    }
+
+    /// Skips to the next line of the log that holds `text`.
+    pub fn await_log(&self, text: &str) -> String {
+        let mut skipped = Vec::new();
+        loop {
+            match self.log.recv_timeout(PATIENCE) {
+                Ok(line) if line.contains(text) => return line,
+                Ok(line) => skipped.push(line),
+                Err(_) => panic!("the broker did not log {text:?}, but {skipped:#?}"),
+            }
+        }
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(self.pid(), signal).unwrap();
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
+        self.process.wait().unwrap()
+    }
+
+    /// Like `kill -9`.
+    pub fn kill(&mut self) {
+        self.process.kill().unwrap();
+        self.wait();
+    }
+
+    /// Kills the broker if it is running, and starts it again on the same address and directory.
+    pub fn restart(&mut self) {
+        self.kill();
+        (self.process, self.log) = spawn(corecast(), &self.dir, self.shards, &self.address);
+        self.await_ready();
+    }
+
+    fn await_ready(&mut self) {
+        let line = self.await_log("ready");
+        self.address = line.split(' ').find_map(|word| word.strip_prefix("native=")).unwrap().into();
+    }
+}
+
+/// A loopback address that no other test uses, so that nobody takes a broker's port while it restarts.
+fn private_host() -> String {
+    format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
+}
+
+fn spawn(mut command: Command, dir: &TempDir, shards: usize, address: &str) -> (Child, Receiver<String>) {
+    command.current_dir(dir).args(["serve", "--config", "corecast.toml", "--data-dir", "data", "--listen", address]);
+    let mut process = command.args(["--shards", &shards.to_string()]).stderr(Stdio::piped()).spawn().unwrap();
+    let (lines, log) = mpsc::channel();
+    let stderr = BufReader::new(process.stderr.take().unwrap());
+    thread::spawn(move || stderr.lines().map_while(Result::ok).try_for_each(|line| lines.send(line)));
+    (process, log)
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        let crashed = self.process.try_wait().unwrap().is_some_and(|status| {
+            std::os::unix::process::ExitStatusExt::signal(&status).is_some_and(|signal| signal != Signal::KILL.as_raw())
+        });
+        self.kill();
+        if crashed || thread::panicking() {
+            self.log.iter().for_each(|line| eprintln!("broker: {line}"));
+        }
+        assert!(!crashed || thread::panicking(), "the broker crashed");
+    }
+}

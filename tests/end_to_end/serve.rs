@@ -1,0 +1,144 @@
+//! `corecast serve`: starting, stopping, and a machine that falls short.
+
+use std::collections::HashSet;
+use std::fs;
+use std::os::unix::net::UnixDatagram;
+use std::process::Command;
+
+use corecast::wire::native::{BrokerFrame, CloseReason};
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use crate::harness::{Broker, PATIENCE, corecast, shard_counts, without_settings};
+use crate::raw::Raw;
+
+/// The binary, under a shell's `ulimit` options.
+fn limited(options: &str) -> Command {
+    let mut shell = without_settings(Command::new("sh"));
+    shell.args(["-c", &format!("ulimit {options} && exec \"$@\""), "sh", env!("CARGO_BIN_EXE_corecast")]);
+    shell
+}
+
+/// Runs `serve` where it must fail, and gives the one line that it prints.
+fn refusal(mut command: Command, args: &[&str]) -> String {
+    let dir = TempDir::new().unwrap();
+    let output =
+        command.current_dir(&dir).env("CORECAST_LISTEN", "127.0.0.1:0").arg("serve").args(args).output().unwrap();
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(1) && stderr.lines().count() == 1, "{:?}: {stderr}", output.status);
+    stderr
+}
+
+#[test]
+fn sigterm_sends_what_is_pending_and_exits_0() {
+    for shards in shard_counts() {
+        let mut broker = Broker::start(shards);
+        let (mut subscriber, mut publisher) = (Raw::subscriber(&broker, "feed"), Raw::connect(&broker));
+        publisher.publish((0..2000u32).map(|n| ("feed", n.to_le_bytes().repeat(2000))));
+        publisher.flush();
+        broker.signal(Signal::TERM);
+
+        assert!((0..2000u32).all(|n| subscriber.message().payload().starts_with(&n.to_le_bytes())));
+        for mut client in [subscriber, publisher] {
+            assert!(matches!(client.next(), Some(BrokerFrame::Closing { reason: CloseReason::SHUTDOWN, .. })));
+            assert_eq!(client.next(), None);
+        }
+        assert_eq!(broker.wait().code(), Some(0));
+    }
+}
+
+#[test]
+fn a_stalled_receiver_cannot_keep_the_broker_from_stopping() {
+    let mut broker = Broker::with_config(2, "limits.drain_timeout = '100ms'");
+    let (_stalled, mut publisher) = (Raw::subscriber(&broker, "feed"), Raw::connect(&broker));
+    publisher.publish((0..2000).map(|_| ("feed", [0; 10_000])));
+    publisher.flush();
+    broker.signal(Signal::TERM);
+    assert_eq!(broker.wait().code(), Some(0));
+}
+
+#[test]
+fn connection_ids_are_never_used_again_even_after_kill_9() {
+    let (mut broker, mut ids) = (Broker::start(3), HashSet::new());
+    for _ in 0..3 {
+        let clients: Vec<_> = (0..7).map(|_| Raw::connect(&broker)).collect();
+        assert!(clients.iter().all(|client| ids.insert(client.id)));
+        broker.await_log(&format!("id={}", clients[0].id));
+        broker.restart();
+    }
+}
+
+#[test]
+fn connections_are_shared_evenly_among_the_shards() {
+    let broker = Broker::start(4);
+    let (clients, mut per_shard): (Vec<_>, _) = ((0..12).map(|_| Raw::connect(&broker)).collect(), [0; 4]);
+    // A shard's serial numbers are a shard count apart.
+    clients.iter().for_each(|client| per_shard[client.id.0 as usize % 4] += 1);
+    assert_eq!(per_shard, [3; 4]);
+}
+
+#[test]
+fn a_second_broker_is_refused_the_port_and_the_directory() {
+    let broker = Broker::start(1);
+    assert!(refusal(corecast(), &["--listen", &broker.address]).contains("is in use; stop the program"));
+    let data_dir = broker.data_dir();
+    assert!(refusal(corecast(), &["--data-dir", data_dir.to_str().unwrap()]).contains("another broker is using"));
+}
+
+#[test]
+fn a_damaged_or_newer_data_directory_is_refused_untouched() {
+    for (state, cause) in [("", "is damaged"), ("format = 1", "is damaged"), ("format = 99", "a later release")] {
+        let dir = TempDir::new().unwrap();
+        fs::write(dir.path().join("state.toml"), state).unwrap();
+        assert!(refusal(corecast(), &["--data-dir", dir.path().to_str().unwrap()]).contains(cause));
+        assert_eq!(fs::read_to_string(dir.path().join("state.toml")).unwrap(), state);
+    }
+}
+
+#[test]
+fn a_flag_wins_over_a_variable_and_a_variable_over_the_file() {
+    let dir = TempDir::new().unwrap();
+    let file = dir.path().join("corecast.toml");
+    fs::write(&file, "shards = 1001").unwrap();
+    let with_variable = || {
+        let mut command = corecast();
+        command.env("CORECAST_SHARDS", "1002");
+        command
+    };
+    let config = ["--config", file.to_str().unwrap()];
+    assert!(refusal(corecast(), &config).contains("cannot run 1001 shards"));
+    assert!(refusal(with_variable(), &config).contains("cannot run 1002 shards"));
+    assert!(refusal(with_variable(), &[config[0], config[1], "--shards", "1003"]).contains("cannot run 1003 shards"));
+}
+
+#[test]
+fn low_limits_are_named_with_their_remedy() {
+    assert!(refusal(limited("-l 64"), &[]).contains("LimitMEMLOCK"));
+    assert!(refusal(limited("-n 20"), &[]).contains("LimitNOFILE"));
+}
+
+#[test]
+fn out_of_descriptors_the_broker_says_so_and_serves_those_who_waited() {
+    let broker = Broker::with_command(2, "", limited("-n 64"));
+    let mut clients: Vec<_> = (0..80).map(|_| Raw::open(&broker)).collect();
+    assert!(broker.await_log("out of file descriptors").contains("ulimit -n"));
+    let last = clients.pop().unwrap();
+    drop(clients);
+    last.greet().flush();
+}
+
+#[test]
+fn systemd_is_told_when_the_broker_is_ready_and_when_it_stops() {
+    let dir = TempDir::new().unwrap();
+    let systemd = UnixDatagram::bind(dir.path().join("notify")).unwrap();
+    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    let mut command = corecast();
+    command.env("NOTIFY_SOCKET", dir.path().join("notify"));
+    let broker = Broker::with_command(1, "log_level = 'error'", command);
+    broker.signal(Signal::TERM);
+    for wanted in ["READY=1\n", "STOPPING=1\n"] {
+        let mut notice = [0; 64];
+        let len = systemd.recv(&mut notice).unwrap();
+        assert_eq!(&notice[..len], wanted.as_bytes());
+    }
+}

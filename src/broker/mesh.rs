@@ -9,15 +9,15 @@ use super::placement::{ShardId, ShardSet};
 use super::subscription::{Interest, SubscriptionKey};
 use crate::message::{ConnectionId, Message};
 
-/// Why a message is sent to another shard.
+/// Whom a message is for on the shard that it is sent to.
 #[derive(Clone, Copy, Debug)]
 pub enum Hop {
     /// To its owner, which gives it its place in the family's order.
-    ToOwner,
+    Owner,
     /// From its owner, for all the subscriptions there that match and are in no group.
-    ToSubscribers,
+    Subscribers,
     /// From its owner, for the chosen member of a group.
-    ToMember(SubscriptionKey),
+    Member(SubscriptionKey),
 }
 
 /// Anything but a message.

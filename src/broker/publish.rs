@@ -28,7 +28,7 @@ impl Broker {
         let crossed = if owner == self.shard {
             self.route(self.shard, &parcel)
         } else {
-            self.outgoing.message(owner, Hop::ToOwner, &parcel);
+            self.outgoing.message(owner, Hop::Owner, &parcel);
             true
         };
         if crossed {
@@ -41,12 +41,12 @@ impl Broker {
     pub(super) fn on_message(&mut self, from: ShardId, hop: Hop, parcel: &Parcel<'_>) {
         self.connections.budget.spend_on_input(parcel.size());
         match hop {
-            Hop::ToOwner => _ = self.route(from, parcel),
-            Hop::ToSubscribers => {
+            Hop::Owner => _ = self.route(from, parcel),
+            Hop::Subscribers => {
                 let matched = self.audiences.of(parcel.message.address());
                 deliver_to_listeners(&matched, from, parcel, &self.subscriptions, &mut self.connections);
             }
-            Hop::ToMember(key) => deliver(&self.subscriptions[key.index()], parcel, &mut self.connections),
+            Hop::Member(key) => deliver(&self.subscriptions[key.index()], parcel, &mut self.connections),
         }
     }
 
@@ -74,7 +74,7 @@ impl Broker {
             if shard == self.shard {
                 deliver_to_listeners(&matched, shard, parcel, &self.subscriptions, &mut self.connections);
             } else {
-                forward(shard, Hop::ToSubscribers);
+                forward(shard, Hop::Subscribers);
             }
         }
         if has_groups {
@@ -82,7 +82,7 @@ impl Broker {
                 if member.home == self.shard {
                     deliver(&self.subscriptions[member.key.index()], parcel, &mut self.connections);
                 } else {
-                    forward(member.home, Hop::ToMember(member.key));
+                    forward(member.home, Hop::Member(member.key));
                 }
             });
         }

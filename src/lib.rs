@@ -10,6 +10,8 @@ pub mod broker;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+#[cfg(feature = "client")]
+pub mod client;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod config;

@@ -83,6 +83,12 @@ impl From<HeadersRef<'_>> for Headers {
     }
 }
 
+impl<'a> From<&'a Headers> for HeadersRef<'a> {
+    fn from(headers: &'a Headers) -> Self {
+        headers.as_ref()
+    }
+}
+
 impl<'a> HeadersRef<'a> {
     pub(super) fn parse(bytes: &'a [u8]) -> Result<Self, HeaderError> {
         let mut reader = Reader::new(bytes);

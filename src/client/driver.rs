@@ -1,0 +1,133 @@
+//! The task that gives the engine its sockets and its clock.
+
+use std::io;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::time::Instant;
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::{Sleep, sleep_until};
+
+use super::Disconnect;
+use super::engine::{Link, ServerUrl};
+use super::shared::Shared;
+
+const READ_BYTES: usize = 128 * 1024;
+
+/// Tokio's clock, so that an application's tests can pause it.
+pub(super) fn now() -> Instant {
+    tokio::time::Instant::now().into_std()
+}
+
+pub(super) struct Driver {
+    shared: Arc<Shared>,
+    timer: Pin<Box<Sleep>>,
+}
+
+impl Driver {
+    pub fn new(shared: Arc<Shared>) -> Self {
+        Self { shared, timer: Box::pin(sleep_until(now().into())) }
+    }
+
+    pub async fn run(mut self) {
+        loop {
+            match self.tick() {
+                (Link::Dial(server), deadline) => {
+                    if let Some(mut socket) = self.dial(&server, deadline).await {
+                        let (reader, writer) = socket.split();
+                        self.converse(reader, writer).await;
+                    }
+                }
+                (Link::Finished, _) => return,
+                (Link::Idle | Link::Open, deadline) => self.wait(deadline).await,
+            }
+        }
+    }
+
+    fn tick(&self) -> (Link, Option<Instant>) {
+        self.shared.drive(|engine| {
+            engine.expire(now());
+            (engine.link(), engine.deadline())
+        })
+    }
+
+    /// Returns at the deadline, or when the application has changed what the engine wants.
+    async fn wait(&mut self, deadline: Option<Instant>) {
+        if let Some(deadline) = deadline {
+            self.timer.as_mut().reset(deadline.into());
+        }
+        tokio::select! {
+            () = self.shared.work.notified() => {}
+            () = &mut self.timer, if deadline.is_some() => {}
+        }
+    }
+
+    /// Opens a socket, unless that fails or the engine stops wanting it.
+    async fn dial(&mut self, server: &ServerUrl, deadline: Option<Instant>) -> Option<TcpStream> {
+        let mut opening = pin!(open(server));
+        let opened = loop {
+            tokio::select! {
+                opened = &mut opening => break opened,
+                () = self.wait(deadline) => {
+                    let (Link::Dial(_), _) = self.tick() else { return None };
+                }
+            }
+        };
+        self.shared.drive(|engine| match opened {
+            Ok(socket) => {
+                engine.opened();
+                Some(socket)
+            }
+            Err(error) => {
+                engine.failed(now(), error.into());
+                None
+            }
+        })
+    }
+
+    /// Carries bytes both ways until the connection ends. Neither way waits for the other.
+    async fn converse(&mut self, mut reader: impl AsyncRead + Unpin, mut writer: impl AsyncWrite + Unpin) {
+        let mut input = vec![0; READ_BYTES];
+        let (mut output, mut written) = (Vec::new(), 0);
+        // After a failed write, what is left to read may hold messages, and the broker's reason.
+        let mut writable = true;
+        loop {
+            let wants = self.shared.drive(|engine| {
+                let now = now();
+                engine.expire(now);
+                if written == output.len() {
+                    engine.transmit(now, &mut output);
+                    written = 0;
+                }
+                (engine.link() == Link::Open).then(|| (engine.wants_input(), engine.deadline()))
+            });
+            let Some((wants_input, deadline)) = wants else { return };
+            tokio::select! {
+                read = reader.read(&mut input), if wants_input || !writable => self.shared.drive(|engine| match read {
+                    Ok(0) => engine.failed(now(), Disconnect::Ended),
+                    Ok(len) => engine.receive(now(), &input[..len]),
+                    Err(error) => engine.failed(now(), error.into()),
+                }),
+                wrote = writer.write(&output[written..]), if writable && written < output.len() => match wrote {
+                    Ok(len @ 1..) => written += len,
+                    _ => writable = false,
+                },
+                () = self.wait(deadline) => {}
+            }
+        }
+    }
+}
+
+/// If the runtime stops, nothing is left waiting for a driver that has gone.
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.shared.drive(|engine| engine.abort());
+    }
+}
+
+async fn open(server: &ServerUrl) -> io::Result<TcpStream> {
+    let socket = TcpStream::connect((server.host.as_str(), server.port)).await?;
+    socket.set_nodelay(true)?;
+    Ok(socket)
+}

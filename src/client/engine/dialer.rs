@@ -1,0 +1,64 @@
+//! Which server to try next, and when.
+
+use std::time::{Duration, Instant};
+
+use super::ServerUrl;
+use crate::client::{ConnectError, Disconnect};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+pub const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+/// Goes round the servers in order, with a pause after each round that doubles up to a limit.
+pub struct Dialer {
+    servers: Vec<ServerUrl>,
+    current: usize,
+    /// How each server tried in this round failed.
+    failures: Vec<(String, Disconnect)>,
+    pause: Duration,
+    give_up_at: Option<Instant>,
+    random: fastrand::Rng,
+}
+
+impl Dialer {
+    pub fn new(now: Instant, servers: Vec<ServerUrl>, patience: Duration, random: fastrand::Rng) -> Self {
+        let give_up_at = now.checked_add(patience);
+        Self { servers, current: 0, failures: Vec::new(), pause: FIRST_PAUSE, give_up_at, random }
+    }
+
+    /// The server in use, or the one to try.
+    pub fn server(&self) -> &ServerUrl {
+        &self.servers[self.current]
+    }
+
+    /// Moves on, and says when to try. It gives up only at the end of a round, so every server has its chance.
+    pub fn attempt_failed(&mut self, now: Instant, reason: Disconnect) -> Result<Instant, ConnectError> {
+        self.failures.push((self.server().to_string(), reason));
+        self.move_on();
+        if self.failures.len() < self.servers.len() {
+            return Ok(now);
+        }
+        if self.give_up_at.is_some_and(|limit| now >= limit) {
+            return Err(ConnectError::Unreachable { failures: std::mem::take(&mut self.failures) });
+        }
+        Ok(self.start_round(now))
+    }
+
+    /// Starts afresh with the next server, and says when to try.
+    pub fn connection_lost(&mut self, now: Instant, patience: Duration) -> Instant {
+        (self.pause, self.give_up_at) = (FIRST_PAUSE, now.checked_add(patience));
+        self.move_on();
+        self.start_round(now)
+    }
+
+    fn move_on(&mut self) {
+        self.current = (self.current + 1) % self.servers.len();
+    }
+
+    /// The jitter keeps a restarted broker's clients from all coming back at once.
+    fn start_round(&mut self, now: Instant) -> Instant {
+        let start = now + self.pause.mul_f64(0.5 + self.random.f64() / 2.0);
+        self.pause = LONGEST_PAUSE.min(self.pause * 2);
+        self.failures.clear();
+        self.give_up_at.map_or(start, |limit| start.min(limit))
+    }
+}

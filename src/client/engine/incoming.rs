@@ -1,0 +1,147 @@
+//! Bytes from the broker: cutting them into frames, and acting on each.
+
+use std::mem;
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use super::Engine;
+use super::link::Phase;
+use super::subscriptions::INBOX;
+use crate::client::{ConnectionId, Disconnect, Event, Message, Refused, RequestError, SubscriptionId};
+use crate::message::{MAX_OVERHEAD, Message as Encoded};
+use crate::wire::native::{BrokerFrame, Head, MAX_CONTROL_LEN, Refusal, VERSION};
+
+/// The most memory kept for split frames between them.
+const PARTIAL_KEPT: usize = 64 * 1024;
+
+impl Engine {
+    /// Takes bytes as they arrive; a frame may be split anywhere.
+    pub fn receive(&mut self, now: Instant, bytes: &[u8]) {
+        if !matches!(self.phase, Phase::Greeting { .. } | Phase::Online { .. }) {
+            return;
+        }
+        let outcome = self.take_frames(now, bytes);
+        self.subscriptions.tell_missed(&mut self.notices);
+        if let Err(reason) = outcome {
+            self.failed(now, reason);
+        } else if self.closing && !self.outgoing.is_flushing() {
+            self.abort();
+        }
+        let listening = self.wants_input();
+        if let Phase::Online { pulse, .. } = &mut self.phase {
+            pulse.heard(now, listening);
+        }
+    }
+
+    /// Reads frames where they lie, and copies only one that is split.
+    fn take_frames(&mut self, now: Instant, mut bytes: &[u8]) -> Result<(), Disconnect> {
+        while !self.partial.is_empty() && !bytes.is_empty() {
+            let mut partial = mem::take(&mut self.partial);
+            let wanted = self.head(&partial)?.map_or(Head::SIZE, |head| head.size) - partial.len();
+            let (more, rest) = bytes.split_at(wanted.min(bytes.len()));
+            partial.extend_from_slice(more);
+            bytes = rest;
+            if self.take_frame(now, &partial)?.is_some() {
+                partial.clear();
+                partial.shrink_to(PARTIAL_KEPT);
+            }
+            self.partial = partial;
+        }
+        while let Some(size) = self.take_frame(now, bytes)? {
+            bytes = &bytes[size..];
+        }
+        self.partial.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    /// Acts on the frame at the start of `bytes` and gives its size, if it is all there.
+    #[inline]
+    fn take_frame(&mut self, now: Instant, bytes: &[u8]) -> Result<Option<usize>, Disconnect> {
+        let Some(head) = self.head(bytes)? else { return Ok(None) };
+        let Some(body) = head.body(bytes) else { return Ok(None) };
+        self.act_on(now, BrokerFrame::decode(head.kind, body).map_err(violation)?)?;
+        Ok(Some(head.size))
+    }
+
+    /// Judges a frame's size before any more of it is buffered.
+    #[inline]
+    fn head(&self, bytes: &[u8]) -> Result<Option<Head>, Disconnect> {
+        let room_for_message = if self.is_online() { self.max_payload.saturating_add(MAX_OVERHEAD) } else { 0 };
+        match Head::peek(bytes).map_err(violation)? {
+            Some(head) if head.size.saturating_sub(room_for_message) > 4 + MAX_CONTROL_LEN => match self.is_online() {
+                true => Err(violation(format_args!("a frame of {} bytes is over the broker's own limit", head.size))),
+                false => Err(violation(format_args!("it began with \"{}\"", bytes[..Head::SIZE].escape_ascii()))),
+            },
+            head => Ok(head),
+        }
+    }
+
+    #[inline]
+    fn act_on(&mut self, now: Instant, frame: BrokerFrame<'_>) -> Result<(), Disconnect> {
+        match frame {
+            BrokerFrame::Closing { reason, text } => return Err(Disconnect::Broker { reason, text: text.into() }),
+            BrokerFrame::Welcome(_) if self.is_online() => return Err(violation("WELCOME came twice")),
+            BrokerFrame::Welcome(welcome) if welcome.version != VERSION => {
+                return Err(violation(format_args!("version {} was not offered", welcome.version)));
+            }
+            BrokerFrame::Welcome(welcome) => self.welcomed(now, welcome),
+            _ if !self.is_online() => return Err(violation("it did not begin with WELCOME")),
+            BrokerFrame::Message { id, publisher, message } => {
+                self.deliver(SubscriptionId(id), publisher, Encoded::parse(message).map_err(violation)?);
+            }
+            BrokerFrame::Subscribed { id } => {
+                self.subscriptions.confirmed(SubscriptionId(id), &mut self.notices);
+                self.announce();
+            }
+            BrokerFrame::Unsubscribed { id } => {
+                self.subscriptions.end(SubscriptionId(id), &mut self.notices);
+                self.announce();
+            }
+            BrokerFrame::Flushed { token } => self.outgoing.flushed(token, &mut self.notices),
+            BrokerFrame::Missed { id, count } => self.subscriptions.miss(SubscriptionId(id), count),
+            BrokerFrame::NoResponders { reply, .. } => self.answer(reply.as_bytes(), Err(RequestError::NoResponders)),
+            BrokerFrame::Refused { what, code, text } => self.refused(what, Refused { code, text: text.into() }),
+            BrokerFrame::Heartbeat => {}
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn deliver(&mut self, id: SubscriptionId, publisher: ConnectionId, message: Encoded<'_>) {
+        if id == INBOX {
+            let answer = Message::trusted(publisher, Bytes::copy_from_slice(message.as_bytes()));
+            self.answer(message.address().as_bytes(), Ok(answer));
+        } else {
+            self.subscriptions.deliver(id, publisher, message, &mut self.notices);
+        }
+    }
+
+    fn answer(&mut self, reply: &[u8], outcome: Result<Message, RequestError>) {
+        if let Some(number) = self.requests.number_in(reply) {
+            self.requests.settle(number, outcome, &mut self.notices);
+        }
+    }
+
+    fn refused(&mut self, what: Refusal, error: Refused) {
+        match what {
+            Refusal::Publish { number } => {
+                let number = self.outgoing.refused(number, error.clone());
+                self.requests.settle(number, Err(RequestError::Refused(error.clone())), &mut self.notices);
+                self.tell(Event::Refused { subscription: None, error });
+            }
+            Refusal::Subscribe { id } if id == INBOX.0 => {
+                // The next request asks for it again.
+                self.subscriptions.remove(INBOX);
+                self.requests.fail_through(u64::MAX, RequestError::Refused(error), &mut self.notices);
+            }
+            Refusal::Subscribe { id } => self.subscriptions.refused(SubscriptionId(id), error, &mut self.notices),
+        }
+        self.announce();
+    }
+}
+
+#[cold]
+fn violation(what: impl ToString) -> Disconnect {
+    Disconnect::Protocol(what.to_string())
+}

@@ -1,0 +1,222 @@
+//! A client's protocol state. It owns no socket, reads no clock, and takes its randomness from a seed.
+//!
+//! The application's calls are in this file. A driver does what [`Engine::link`] asks, feeds in bytes and the time,
+//! and hands each [`Notice`] to whoever waits for it. This is not public API, and may change in any release.
+
+mod dialer;
+mod incoming;
+mod link;
+mod outgoing;
+mod pulse;
+mod queue;
+mod requests;
+mod subscriptions;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::task::Poll;
+use std::time::Instant;
+
+pub use link::Link;
+pub use outgoing::Fault;
+pub use queue::Batch;
+pub use subscriptions::Interest;
+
+use self::dialer::Dialer;
+use self::link::Phase;
+use self::outgoing::Outgoing;
+use self::requests::Requests;
+use self::subscriptions::{INBOX, Subscriptions};
+pub use super::server_url::ServerUrl;
+use super::{
+    Closed, ConnectError, ConnectionId, Event, Message, Options, PublishError, RequestError, SubscribeError,
+    SubscriptionId,
+};
+use crate::address::Subject;
+use crate::message::Draft;
+use crate::wire::native::ClientFrame;
+
+/// Something that the application should hear of.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Notice {
+    Event(Event),
+    /// A subscription whose [`Engine::read`] was pending has messages, or has ended.
+    Readable(SubscriptionId),
+    Subscribed(SubscriptionId, Result<(), SubscribeError>),
+    Flushed(u32, Result<(), Fault>),
+    Answered(u64, Result<Message, RequestError>),
+}
+
+type Notices = VecDeque<Notice>;
+
+/// One client, through all its connections.
+pub struct Engine {
+    options: Options,
+    phase: Phase,
+    /// The application has closed the client, and only the last flush is awaited.
+    closing: bool,
+    dialer: Dialer,
+    max_payload: usize,
+    outgoing: Outgoing,
+    /// The start of a frame whose end has not come.
+    partial: Vec<u8>,
+    subscriptions: Subscriptions,
+    requests: Requests,
+    notices: Notices,
+}
+
+impl Engine {
+    /// Starts dialing the first of `urls`. The seed decides the jitter and the inbox's name.
+    pub fn new(now: Instant, urls: &str, options: Options, seed: u64) -> Result<Self, ConnectError> {
+        if options.name.as_ref().is_some_and(|name| name.len() > Options::MAX_NAME_BYTES) {
+            return Err(ConnectError::NameTooLong);
+        }
+        let mut random = fastrand::Rng::with_seed(seed);
+        Ok(Self {
+            phase: Phase::Dialing { since: now },
+            closing: false,
+            requests: Requests::new(&mut random),
+            dialer: Dialer::new(now, ServerUrl::parse_list(urls)?, options.retry_first_connect, random),
+            max_payload: 0,
+            outgoing: Outgoing::default(),
+            partial: Vec::new(),
+            subscriptions: Subscriptions::new(options.subscription_limit),
+            notices: Notices::new(),
+            options,
+        })
+    }
+
+    #[inline]
+    pub fn next_notice(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
+    }
+
+    pub fn connection_id(&self) -> Option<ConnectionId> {
+        match self.phase {
+            Phase::Online { connection, .. } => Some(connection),
+            _ => None,
+        }
+    }
+
+    /// The latest broker's limit; 0 before the first connection.
+    pub fn max_payload(&self) -> usize {
+        self.max_payload
+    }
+
+    /// Whether a publish should go ahead rather than wait. On a closed client it should, to get its error.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.outgoing.len() < self.options.send_buffer || self.closing || self.is_closed()
+    }
+
+    /// Buffers a message, for this connection or the next.
+    #[inline]
+    pub fn publish(&mut self, draft: &Draft<'_>) -> Result<(), PublishError> {
+        self.check_publish(draft)?;
+        self.outgoing.publish(draft);
+        Ok(())
+    }
+
+    /// Publishes with a reply address in the inbox. [`Notice::Answered`] follows, with the number given here.
+    pub fn request(&mut self, draft: &Draft<'_>) -> Result<u64, PublishError> {
+        self.check_publish(draft)?;
+        if !self.subscriptions.contains(INBOX) {
+            self.add_subscription(INBOX, self.requests.interest());
+        }
+        let number = self.outgoing.next_number();
+        let reply = self.requests.add(number);
+        self.outgoing.publish(&Draft { reply: Some(Subject::trusted(reply.as_bytes())), ..*draft });
+        Ok(number)
+    }
+
+    /// Stops waiting for an answer.
+    pub fn forget_request(&mut self, number: u64) {
+        self.requests.remove(number);
+    }
+
+    /// [`Notice::Flushed`] follows, with the token given here. It fails on any fault after the serial `reported`.
+    pub fn flush(&mut self, reported: u64) -> u32 {
+        let token = self.outgoing.flush(Some(reported));
+        if !self.is_online() {
+            self.outgoing.answer_offline(&mut self.notices);
+        }
+        token
+    }
+
+    /// [`Notice::Subscribed`] follows.
+    pub fn subscribe(&mut self, interest: Interest) -> Result<SubscriptionId, SubscribeError> {
+        self.check_open()?;
+        let id = self.subscriptions.unused_id();
+        self.add_subscription(id, interest);
+        Ok(id)
+    }
+
+    /// Takes a subscription's oldest messages; `None` once it has ended. [`Notice::Readable`] follows `Pending`.
+    pub fn read(&mut self, id: SubscriptionId) -> Poll<Option<Batch>> {
+        self.subscriptions.read(id)
+    }
+
+    pub fn missed(&self, id: SubscriptionId) -> u64 {
+        self.subscriptions.missed(id)
+    }
+
+    /// Ends a subscription after the messages that are on their way.
+    pub fn unsubscribe(&mut self, id: SubscriptionId) {
+        if !self.is_online() {
+            self.subscriptions.end(id, &mut self.notices);
+        } else if self.subscriptions.leave(id) {
+            self.outgoing.control(ClientFrame::Unsubscribe { id: id.0 });
+        }
+    }
+
+    /// Ends a subscription now, and drops its messages.
+    pub fn forget_subscription(&mut self, id: SubscriptionId) {
+        self.unsubscribe(id);
+        self.subscriptions.remove(id);
+        self.announce();
+    }
+
+    /// Takes no more work, and closes once what was published is confirmed or there is no connection.
+    pub fn close(&mut self) {
+        self.closing = true;
+        if self.is_online() && self.outgoing.needs_flush() {
+            self.outgoing.flush(None);
+        }
+        if !self.is_online() || !self.outgoing.is_flushing() {
+            self.abort();
+        }
+    }
+
+    /// Closes now.
+    pub fn abort(&mut self) {
+        self.shut_down(Closed::ByApplication);
+    }
+
+    fn add_subscription(&mut self, id: SubscriptionId, interest: Interest) {
+        if self.is_online() {
+            self.outgoing.control(interest.frame(id));
+        }
+        self.subscriptions.add(id, interest);
+    }
+
+    #[inline]
+    fn check_publish(&self, draft: &Draft<'_>) -> Result<(), PublishError> {
+        self.check_open()?;
+        let (len, max) = (draft.payload.len(), self.max_payload);
+        if len > max { Err(PublishError::TooLarge { len, max }) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn check_open(&self) -> Result<(), Closed> {
+        match &self.phase {
+            Phase::Closed(cause) => Err(cause.clone()),
+            _ if self.closing => Err(Closed::ByApplication),
+            _ => Ok(()),
+        }
+    }
+
+    fn tell(&mut self, event: Event) {
+        self.notices.push_back(Notice::Event(event));
+    }
+}

@@ -1,0 +1,75 @@
+//! One subscription's unread messages, packed as `length u32 | publisher u64 | message`.
+//!
+//! They are copied out of the socket's buffer. A slice of it would let a few unread messages pin all the bytes that
+//! came around them, and no limit on unread bytes would then limit memory.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+
+use crate::client::{ConnectionId, Message};
+use crate::message::Message as Encoded;
+
+/// The size of a batch, unless one message is larger.
+const BATCH_BYTES: usize = 64 * 1024;
+const RECORD_HEAD: usize = 4 + 8;
+
+#[derive(Default)]
+pub struct Queue {
+    full: VecDeque<Bytes>,
+    filling: BytesMut,
+    len: usize,
+}
+
+/// Some messages of one subscription, in order, in one buffer.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Batch(Bytes);
+
+impl Queue {
+    /// The bytes held.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Adds a message, and gives the bytes that it takes.
+    #[inline]
+    pub fn push(&mut self, publisher: ConnectionId, message: Encoded<'_>) -> usize {
+        let message = message.as_bytes();
+        let size = RECORD_HEAD + message.len();
+        if !self.filling.is_empty() && self.filling.len() + size > BATCH_BYTES {
+            let fresh = BytesMut::with_capacity(size.max(BATCH_BYTES));
+            self.full.push_back(mem::replace(&mut self.filling, fresh).freeze());
+        }
+        self.filling.reserve(size);
+        self.filling.put_u32_le(message.len() as u32);
+        self.filling.put_u64_le(publisher.0);
+        self.filling.extend_from_slice(message);
+        self.len += size;
+        size
+    }
+
+    pub fn pop(&mut self) -> Option<Batch> {
+        let bytes = match self.full.pop_front() {
+            Some(bytes) => bytes,
+            None if self.filling.is_empty() => return None,
+            // A buffer that grew for one large message goes with it; an ordinary one is used again.
+            None if self.filling.len() > BATCH_BYTES => mem::take(&mut self.filling).freeze(),
+            None => self.filling.split().freeze(),
+        };
+        self.len -= bytes.len();
+        Some(Batch(bytes))
+    }
+}
+
+impl Iterator for Batch {
+    type Item = Message;
+
+    #[inline]
+    fn next(&mut self) -> Option<Message> {
+        let len = self.0.try_get_u32_le().ok()? as usize;
+        let publisher = ConnectionId(self.0.get_u64_le());
+        Some(Message::trusted(publisher, self.0.split_to(len)))
+    }
+}

@@ -1,0 +1,232 @@
+//! A client's subscriptions, which outlast its connections.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+use std::task::Poll;
+
+use super::queue::{Batch, Queue};
+use super::{Notice, Notices};
+use crate::address::{ChannelSet, Pattern};
+use crate::client::{Closed, ConnectionId, Event, Refused, SubscribeError, SubscriptionId};
+use crate::message::Message as Encoded;
+use crate::wire::native::{ClientFrame, FilterKind, Subscribe};
+
+/// The client's own subscription, for the answers to its requests.
+pub const INBOX: SubscriptionId = SubscriptionId(0);
+
+/// What a subscription asks of the broker, checked against the rules.
+#[derive(Clone, Debug)]
+pub struct Interest {
+    kind: FilterKind,
+    filter: String,
+    group: Option<String>,
+}
+
+impl Interest {
+    pub fn new(kind: FilterKind, filter: &str, group: Option<&str>) -> Result<Self, SubscribeError> {
+        match kind {
+            FilterKind::Pattern | FilterKind::ExactPattern => drop(Pattern::exact(filter)?),
+            FilterKind::ChannelSet => drop(filter.parse::<ChannelSet>()?),
+        }
+        if group.is_some_and(|name| !(1..=255).contains(&name.len())) {
+            return Err(SubscribeError::GroupName);
+        }
+        Ok(Self { kind, filter: filter.into(), group: group.map(Into::into) })
+    }
+
+    pub(super) fn frame(&self, id: SubscriptionId) -> ClientFrame<'_> {
+        let subscribe = Subscribe::new(id.0, self.kind, self.filter.as_bytes());
+        ClientFrame::Subscribe(Subscribe { group: self.group.as_deref(), ..subscribe })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// The application waits for the broker's first answer.
+    New,
+    Live,
+    /// UNSUBSCRIBE is sent, and messages may still come.
+    Leaving,
+    /// Only what is queued is left.
+    Ended,
+}
+
+struct Entry {
+    interest: Interest,
+    stage: Stage,
+    queue: Queue,
+    missed: u64,
+}
+
+pub struct Subscriptions {
+    entries: BTreeMap<SubscriptionId, Entry>,
+    last_id: u32,
+    /// The most unread bytes in one queue.
+    limit: usize,
+    /// The unread bytes in all of them.
+    unread: usize,
+    /// Those that the broker has yet to confirm on this connection.
+    unanswered: BTreeSet<SubscriptionId>,
+    /// Those that the application has found empty.
+    starved: BTreeSet<SubscriptionId>,
+    /// Missed counts, gathered so that a flood of drops makes one event.
+    untold: BTreeMap<SubscriptionId, u64>,
+}
+
+impl Subscriptions {
+    pub fn new(limit: usize) -> Self {
+        let (entries, unanswered, starved, untold) = Default::default();
+        Self { entries, last_id: 0, limit, unread: 0, unanswered, starved, untold }
+    }
+
+    #[inline]
+    pub fn unread(&self) -> usize {
+        self.unread
+    }
+
+    /// Whether the application waits for a confirmation or a message.
+    #[inline]
+    pub fn is_awaited(&self) -> bool {
+        !self.unanswered.is_empty() || !self.starved.is_empty()
+    }
+
+    pub fn all_answered(&self) -> bool {
+        self.unanswered.is_empty()
+    }
+
+    pub fn contains(&self, id: SubscriptionId) -> bool {
+        self.entries.contains_key(&id)
+    }
+
+    pub fn missed(&self, id: SubscriptionId) -> u64 {
+        self.entries.get(&id).map_or(0, |entry| entry.missed)
+    }
+
+    /// IDs go round all of `u32`, so a late message for a forgotten subscription finds no new one in its place.
+    pub fn unused_id(&mut self) -> SubscriptionId {
+        loop {
+            self.last_id = self.last_id.wrapping_add(1);
+            let id = SubscriptionId(self.last_id);
+            if id != INBOX && !self.contains(id) {
+                return id;
+            }
+        }
+    }
+
+    pub fn add(&mut self, id: SubscriptionId, interest: Interest) {
+        let stage = if id == INBOX { Stage::Live } else { Stage::New };
+        self.entries.insert(id, Entry { interest, stage, queue: Queue::default(), missed: 0 });
+        self.unanswered.insert(id);
+    }
+
+    pub fn remove(&mut self, id: SubscriptionId) {
+        self.unread -= self.entries.remove(&id).map_or(0, |entry| entry.queue.len());
+        self.unanswered.remove(&id);
+        self.starved.remove(&id);
+    }
+
+    /// The frames that make every subscription again on a new connection.
+    pub fn renew(&mut self) -> Vec<u8> {
+        let mut frames = Vec::new();
+        for (&id, entry) in self.entries.iter().filter(|(_, entry)| entry.stage != Stage::Ended) {
+            entry.interest.frame(id).encode(&mut frames);
+            self.unanswered.insert(id);
+        }
+        frames
+    }
+
+    pub fn confirmed(&mut self, id: SubscriptionId, notices: &mut Notices) {
+        self.unanswered.remove(&id);
+        if let Some(entry) = self.entries.get_mut(&id).filter(|entry| entry.stage == Stage::New) {
+            entry.stage = Stage::Live;
+            notices.push_back(Notice::Subscribed(id, Ok(())));
+        }
+    }
+
+    pub fn refused(&mut self, id: SubscriptionId, error: Refused, notices: &mut Notices) {
+        notices.push_back(match self.entries.get(&id).map(|entry| entry.stage) {
+            Some(Stage::New) => Notice::Subscribed(id, Err(SubscribeError::Refused(error))),
+            Some(_) => Notice::Event(Event::Refused { subscription: Some(id), error }),
+            None => return,
+        });
+        self.end(id, notices);
+    }
+
+    #[inline]
+    pub fn deliver(
+        &mut self,
+        id: SubscriptionId,
+        publisher: ConnectionId,
+        message: Encoded<'_>,
+        notices: &mut Notices,
+    ) {
+        let Some(entry) = self.entries.get_mut(&id) else { return };
+        if entry.queue.len() >= self.limit {
+            return self.miss(id, 1);
+        }
+        if entry.queue.len() == 0 && self.starved.remove(&id) {
+            notices.push_back(Notice::Readable(id));
+        }
+        self.unread += entry.queue.push(publisher, message);
+    }
+
+    pub fn miss(&mut self, id: SubscriptionId, count: u64) {
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.missed = entry.missed.saturating_add(count);
+            let untold = self.untold.entry(id).or_default();
+            *untold = untold.saturating_add(count);
+        }
+    }
+
+    pub fn tell_missed(&mut self, notices: &mut Notices) {
+        let untold = mem::take(&mut self.untold).into_iter();
+        notices.extend(untold.map(|(subscription, count)| Notice::Event(Event::Missed { subscription, count })));
+    }
+
+    pub fn read(&mut self, id: SubscriptionId) -> Poll<Option<Batch>> {
+        let Some(entry) = self.entries.get_mut(&id) else { return Poll::Ready(None) };
+        let before = entry.queue.len();
+        let batch = entry.queue.pop();
+        self.unread -= before - entry.queue.len();
+        if batch.is_none() && entry.stage != Stage::Ended {
+            self.starved.insert(id);
+            return Poll::Pending;
+        }
+        Poll::Ready(batch)
+    }
+
+    /// Starts to end a subscription, and says whether the broker needs telling.
+    pub fn leave(&mut self, id: SubscriptionId) -> bool {
+        let active = self.entries.get_mut(&id).filter(|entry| matches!(entry.stage, Stage::New | Stage::Live));
+        active.map(|entry| entry.stage = Stage::Leaving).is_some()
+    }
+
+    pub fn end(&mut self, id: SubscriptionId, notices: &mut Notices) {
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.stage = Stage::Ended;
+        }
+        self.unanswered.remove(&id);
+        if self.starved.remove(&id) {
+            notices.push_back(Notice::Readable(id));
+        }
+    }
+
+    pub fn end_those_leaving(&mut self, notices: &mut Notices) {
+        for id in self.in_stage(Stage::Leaving) {
+            self.end(id, notices);
+        }
+    }
+
+    pub fn end_all(&mut self, cause: &Closed, notices: &mut Notices) {
+        for id in self.in_stage(Stage::New) {
+            notices.push_back(Notice::Subscribed(id, Err(cause.clone().into())));
+        }
+        for id in self.entries.keys().copied().collect::<Vec<_>>() {
+            self.end(id, notices);
+        }
+    }
+
+    fn in_stage(&self, stage: Stage) -> Vec<SubscriptionId> {
+        self.entries.iter().filter(|(_, entry)| entry.stage == stage).map(|(&id, _)| id).collect()
+    }
+}

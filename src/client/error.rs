@@ -1,0 +1,193 @@
+//! What can go wrong, one type for each operation.
+
+use std::time::Duration;
+
+use super::{CloseReason, ErrorCode, Options, UrlError};
+use crate::address::{ChannelError, SubjectError};
+
+/// Why there is no connection to any server.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConnectError {
+    /// A server's URL cannot be used.
+    #[error(transparent)]
+    Url(#[from] UrlError),
+    /// The name in the [`Options`] is too long.
+    #[error("the client's name is too long; use at most {} bytes", Options::MAX_NAME_BYTES)]
+    NameTooLong,
+    /// Every server was tried until the time for that ran out.
+    #[error("cannot connect to {}; check the address, and that `corecast serve` runs there", list(failures))]
+    #[non_exhaustive]
+    Unreachable {
+        /// Each server's `host:port`, and how the last attempt on it failed.
+        failures: Vec<(String, Disconnect)>,
+    },
+    /// The tokio runtime stopped first.
+    #[error("the tokio runtime stopped before the client connected; keep it running")]
+    RuntimeStopped,
+}
+
+fn list(failures: &[(String, Disconnect)]) -> String {
+    failures.iter().map(|(server, reason)| format!("{server} ({reason})")).collect::<Vec<_>>().join(" or ")
+}
+
+/// Why a connection ended, or an attempt at one failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Disconnect {
+    /// The broker ended it, and said why.
+    #[error("{reason}: {text}")]
+    #[non_exhaustive]
+    Broker {
+        /// The reason, for programs.
+        reason: CloseReason,
+        /// The reason, for people.
+        text: String,
+    },
+    /// The other side closed it without a word.
+    #[error("closed by the other side")]
+    Ended,
+    /// The network or the operating system reported an error.
+    #[error("{text}")]
+    #[non_exhaustive]
+    Io {
+        /// The error, for programs.
+        kind: std::io::ErrorKind,
+        /// The error, for people.
+        text: String,
+    },
+    /// Nothing came for this long.
+    #[error("no answer for {0:?}")]
+    Silence(Duration),
+    /// What came is not the native protocol.
+    #[error("not the corecast protocol: {0}")]
+    Protocol(String),
+}
+
+impl From<std::io::Error> for Disconnect {
+    fn from(error: std::io::Error) -> Self {
+        Self::Io { kind: error.kind(), text: error.to_string() }
+    }
+}
+
+/// Why a client has stopped for good.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Closed {
+    /// The application closed or dropped it, or stopped its runtime.
+    #[error("the client is closed; connect a new one")]
+    ByApplication,
+    /// It could not connect again within [`Options::retry_reconnect`].
+    #[error(transparent)]
+    GaveUp(ConnectError),
+}
+
+/// The broker's refusal of a message or a subscription.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{text} ({code})")]
+#[non_exhaustive]
+pub struct Refused {
+    /// The rule that was broken, for programs.
+    pub code: ErrorCode,
+    /// The rule and the remedy, for people.
+    pub text: String,
+}
+
+/// Why a message was not published. Nothing of it was sent.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PublishError {
+    /// The subject breaks a rule.
+    #[error(transparent)]
+    Subject(SubjectError),
+    /// The reply address breaks a rule.
+    #[error("reply {0}")]
+    ReplyTo(SubjectError),
+    /// The message to be answered has no reply address.
+    #[error("the message has no reply address; answer only those whose `reply_to` is set")]
+    NotARequest,
+    /// The payload is over the broker's limit.
+    #[error("the payload is {len} bytes, over the broker's limit of {max}; split it, or raise max_payload there")]
+    #[non_exhaustive]
+    TooLarge {
+        /// The bytes of the payload.
+        len: usize,
+        /// The most that the broker takes.
+        max: usize,
+    },
+    /// The client has stopped.
+    #[error(transparent)]
+    Closed(#[from] Closed),
+}
+
+/// Why some messages may not have arrived. Where several things went wrong, this is the latest.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum FlushError {
+    /// The connection broke after messages were sent on it, and before the broker confirmed them.
+    #[error("the connection broke ({reason}) with {count} message(s) unconfirmed; publish them again if they matter")]
+    #[non_exhaustive]
+    Unconfirmed {
+        /// How many. Any of them may have arrived.
+        count: u64,
+        /// Why it broke.
+        reason: Disconnect,
+    },
+    /// The client stopped with messages still in its buffer.
+    #[error("{count} message(s) were not delivered, or not confirmed: {cause}")]
+    #[non_exhaustive]
+    Abandoned {
+        /// How many.
+        count: u64,
+        /// Why it stopped.
+        cause: Closed,
+    },
+    /// The broker refused a message.
+    #[error("the broker refused a message: {0}")]
+    Refused(Refused),
+}
+
+/// Why there is no subscription.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SubscribeError {
+    /// The pattern breaks a rule.
+    #[error(transparent)]
+    Pattern(#[from] SubjectError),
+    /// The channel set breaks a rule.
+    #[error(transparent)]
+    Channels(#[from] ChannelError),
+    /// The group's name is empty or too long.
+    #[error("the group name is empty or too long; use 1 to 255 bytes")]
+    GroupName,
+    /// The broker refused it.
+    #[error("the broker refused the subscription: {0}")]
+    Refused(Refused),
+    /// The client has stopped.
+    #[error(transparent)]
+    Closed(#[from] Closed),
+}
+
+/// Why a request has no answer.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum RequestError {
+    /// It could not be published.
+    #[error(transparent)]
+    Publish(#[from] PublishError),
+    /// No subscription matched it.
+    #[error("no responders: nobody is subscribed to the request's address; check it, or start the service")]
+    NoResponders,
+    /// No answer came within this time. The request may still be acted on.
+    #[error("no reply within {0:?}; check that the subscriber replies, or allow a longer timeout")]
+    TimedOut(Duration),
+    /// The connection broke after it was sent. It may have been acted on.
+    #[error("the connection broke ({0}) before the reply came; ask again if that is safe")]
+    Disconnected(Disconnect),
+    /// The broker refused it, or the subscription for its answer.
+    #[error("the broker refused the request: {0}")]
+    Refused(Refused),
+    /// The client stopped while it waited.
+    #[error(transparent)]
+    Closed(#[from] Closed),
+}

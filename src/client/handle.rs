@@ -1,0 +1,168 @@
+//! The application's handle on a connection.
+
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::driver::{Driver, now};
+use super::engine::Engine;
+use super::shared::Shared;
+use super::{
+    Closed, ConnectError, ConnectionId, Event, Events, FlushError, IntoAddress, Message, Options, Publish,
+    PublishError, Request, Subscribe,
+};
+use crate::address::Address;
+use crate::wire::native::FilterKind;
+
+/// A connection to a broker, which replaces itself when it breaks.
+///
+/// Clones share it. It closes when the last clone and the last subscription are dropped, after sending what is
+/// buffered if the runtime lasts that long; [`Client::close`] waits for that.
+pub struct Client {
+    pub(super) shared: Arc<KeepOpen>,
+    /// The latest fault that this clone has been told of, so that one clone's flush hides none from another.
+    reported: AtomicU64,
+}
+
+/// Closes the client when it is dropped.
+pub(super) struct KeepOpen(Arc<Shared>);
+
+impl Client {
+    /// Connects to the first of `urls` that answers, with the default [`Options`].
+    ///
+    /// A URL is `corecast://[user:password@]host[:port]`, or just `host[:port]`. Commas separate several.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime that has I/O and time enabled.
+    pub async fn connect(urls: &str) -> Result<Self, ConnectError> {
+        Options::new().connect(urls).await
+    }
+
+    pub(super) async fn start(urls: &str, options: Options) -> Result<Self, ConnectError> {
+        // The standard library keys its hashers from the operating system, so no two processes share an inbox.
+        let seed = RandomState::new().hash_one(());
+        let shared = Arc::new(Shared::new(Engine::new(now(), urls, options, seed)?));
+        tokio::spawn(Driver::new(shared.clone()).run());
+        let client = Self { shared: Arc::new(KeepOpen(shared)), reported: AtomicU64::new(0) };
+        match client.events().next().await {
+            Some(Event::Closed { cause: Closed::GaveUp(error) }) => Err(error),
+            Some(Event::Closed { .. }) | None => Err(ConnectError::RuntimeStopped),
+            Some(_) => Ok(client),
+        }
+    }
+
+    /// Publishes to a subject or a [`Channel`](crate::address::Channel), when awaited.
+    ///
+    /// That puts the message in the send buffer, and waits only while the buffer is full. To know that it arrived,
+    /// [`flush`](Self::flush).
+    #[inline]
+    pub fn publish<'a>(
+        &'a self,
+        address: impl IntoAddress<'a>,
+        payload: &'a (impl AsRef<[u8]> + ?Sized),
+    ) -> Publish<'a> {
+        Publish::new(&self.shared, address.into_address().map_err(PublishError::Subject), payload.as_ref())
+    }
+
+    /// Publishes to the reply address of `request`, when awaited.
+    pub fn reply<'a>(&'a self, request: &'a Message, payload: &'a (impl AsRef<[u8]> + ?Sized)) -> Publish<'a> {
+        let address = request.reply_to().map(Address::Subject).ok_or(PublishError::NotARequest);
+        Publish::new(&self.shared, address, payload.as_ref())
+    }
+
+    /// Publishes with a reply address, when awaited, and gives the first answer. With nobody subscribed it fails at
+    /// once.
+    pub fn request<'a>(
+        &'a self,
+        address: impl IntoAddress<'a>,
+        payload: &'a (impl AsRef<[u8]> + ?Sized),
+    ) -> Request<'a> {
+        Request::new(self.publish(address, payload))
+    }
+
+    /// Subscribes to the subjects that match a [`Pattern`](crate::address::Pattern), when awaited.
+    ///
+    /// Once that has returned, no later publish from any connection is missed.
+    pub fn subscribe<'a>(&'a self, pattern: &'a str) -> Subscribe<'a> {
+        Subscribe::new(self, FilterKind::Pattern, pattern)
+    }
+
+    /// Subscribes to a [`ChannelSet`](crate::address::ChannelSet), such as `abcd` or `ab,news,0x01-0x1f`, when awaited.
+    pub fn subscribe_channels<'a>(&'a self, set: &'a str) -> Subscribe<'a> {
+        Subscribe::new(self, FilterKind::ChannelSet, set)
+    }
+
+    /// Waits until everything published so far, by any clone, is in its receivers' outboxes.
+    ///
+    /// It fails if a message was refused, or was unconfirmed when a connection broke. Each clone is told of that once.
+    /// Messages that are buffered for the next connection make it wait for that connection.
+    pub async fn flush(&self) -> Result<(), FlushError> {
+        self.flush_and(|_| ()).await
+    }
+
+    /// Flushes, and closes the client for all its clones. It does not wait for a lost connection to come back.
+    ///
+    /// Subscriptions give what they already hold, and then end.
+    pub async fn close(&self) -> Result<(), FlushError> {
+        self.flush_and(Engine::close).await
+    }
+
+    async fn flush_and(&self, then: impl FnOnce(&mut Engine)) -> Result<(), FlushError> {
+        let outcome = self.shared.update(|state| {
+            let token = state.engine.flush(self.reported.load(Relaxed));
+            then(&mut state.engine);
+            state.flushes.make(token)
+        });
+        outcome.await.map_err(|fault| {
+            self.reported.fetch_max(fault.serial, Relaxed);
+            let mut state = self.shared.lock();
+            state.reported = state.reported.max(fault.serial);
+            fault.error
+        })
+    }
+
+    /// A stream of what happens in the background, from the latest [`Event::Connected`] on.
+    pub fn events(&self) -> Events {
+        Events::new(self.shared.0.clone())
+    }
+
+    /// The ID of the present connection, if there is one.
+    pub fn connection_id(&self) -> Option<ConnectionId> {
+        self.shared.lock().engine.connection_id()
+    }
+
+    /// The most bytes in a payload, as the latest broker gave it.
+    pub fn max_payload(&self) -> usize {
+        self.shared.lock().engine.max_payload()
+    }
+}
+
+impl Clone for Client {
+    /// A new clone is not told of a failure that a flush has reported already.
+    fn clone(&self) -> Self {
+        Self { shared: self.shared.clone(), reported: AtomicU64::new(self.shared.lock().reported) }
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").field("connection_id", &self.connection_id()).finish_non_exhaustive()
+    }
+}
+
+impl Deref for KeepOpen {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+impl Drop for KeepOpen {
+    fn drop(&mut self) {
+        self.update(|state| state.engine.close());
+    }
+}

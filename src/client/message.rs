@@ -1,0 +1,79 @@
+//! A received message.
+
+use std::fmt;
+
+use bytes::Bytes;
+
+use super::{ConnectionId, HeadersRef};
+use crate::address::{Address, Subject};
+use crate::message::Message as Encoded;
+
+/// A received message.
+///
+/// It shares a buffer of about 64 KiB with those that came with it, so it is cheap to get and to clone. To keep a
+/// few out of many for long, copy their payloads.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Message {
+    publisher: ConnectionId,
+    encoded: Bytes,
+}
+
+impl Message {
+    /// Wraps an encoding that has been checked.
+    #[inline]
+    pub(super) fn trusted(publisher: ConnectionId, encoded: Bytes) -> Self {
+        Self { publisher, encoded }
+    }
+
+    #[inline]
+    fn encoded(&self) -> Encoded<'_> {
+        Encoded::trusted(&self.encoded)
+    }
+
+    /// The subject or channel that it was published to.
+    #[inline]
+    pub fn address(&self) -> Address<'_> {
+        self.encoded().address()
+    }
+
+    /// The payload.
+    #[inline]
+    pub fn payload(&self) -> &[u8] {
+        self.encoded().payload()
+    }
+
+    /// The payload, without a copy.
+    pub fn into_payload(self) -> Bytes {
+        self.encoded.slice_ref(self.payload())
+    }
+
+    /// The headers, of which there may be none.
+    #[inline]
+    pub fn headers(&self) -> HeadersRef<'_> {
+        self.encoded().headers()
+    }
+
+    /// Where the publisher wants an answer. [`Client::reply`](super::Client::reply) sends one.
+    #[inline]
+    pub fn reply_to(&self) -> Option<Subject<'_>> {
+        self.encoded().reply()
+    }
+
+    /// The connection that published it.
+    #[inline]
+    pub fn publisher(&self) -> ConnectionId {
+        self.publisher
+    }
+}
+
+impl fmt::Debug for Message {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Message")
+            .field("address", &self.address())
+            .field("reply_to", &self.reply_to())
+            .field("headers", &self.headers())
+            .field("publisher", &self.publisher)
+            .field("payload", &self.encoded.slice_ref(self.payload()))
+            .finish()
+    }
+}

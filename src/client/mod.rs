@@ -1,0 +1,47 @@
+//! The client: publish, subscribe and request, on tokio.
+//!
+//! ```no_run
+//! use corecast::client::Client;
+//!
+//! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+//! let client = Client::connect("corecast://127.0.0.1:7400").await?;
+//! let mut quotes = client.subscribe("quotes").await?;
+//!
+//! client.publish("quotes.ACME", "101.5").await?;
+//!
+//! while let Some(quote) = quotes.next().await {
+//!     println!("{}: {}", quote.address(), quote.payload().escape_ascii());
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A [`Client`] batches what it sends, reconnects, and subscribes again by itself. [`Client::flush`] says whether
+//! messages arrived, and [`Client::events`] tells of all that happens in the background.
+
+mod driver;
+#[doc(hidden)]
+pub mod engine;
+mod error;
+mod event;
+mod handle;
+mod message;
+mod options;
+mod publish;
+mod request;
+mod server_url;
+mod shared;
+mod subscription;
+
+pub use error::{Closed, ConnectError, Disconnect, FlushError, PublishError, Refused, RequestError, SubscribeError};
+pub use event::{Event, Events};
+pub use handle::Client;
+pub use message::Message;
+pub use options::Options;
+pub use publish::{IntoAddress, Publish};
+pub use request::Request;
+pub use server_url::UrlError;
+pub use subscription::{Subscribe, Subscription, SubscriptionId};
+
+pub use crate::message::{ConnectionId, HeaderError, Headers, HeadersRef};
+pub use crate::wire::native::{CloseReason, ErrorCode};

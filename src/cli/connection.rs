@@ -1,0 +1,67 @@
+//! What the client commands share: the way to the broker, and reports of what happens to it.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio::task::JoinHandle;
+
+use crate::client::{Client, Event, Events, Options, Refused};
+
+/// Long enough for a broker that was started on the line before.
+const FIRST_CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Server {
+    /// The broker, as corecast://[user:password@]host[:port]; or several, with commas
+    #[arg(long, value_name = "URL", env = "CORECAST_URL", hide_env_values = true)]
+    #[arg(default_value = "corecast://127.0.0.1:7400")]
+    server: String,
+}
+
+impl Server {
+    pub async fn connect(&self, options: Options) -> anyhow::Result<Client> {
+        Ok(options.retry_first_connect(FIRST_CONNECT_PATIENCE).connect(&self.server).await?)
+    }
+}
+
+/// Runs a command on this thread and its connection on another.
+///
+/// So a command may block on stdin or stdout, while its messages and heartbeats still go out.
+pub fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    let runtime = runtime.context("cannot start the connection's thread; check the limits on threads and files")?;
+    let outcome = runtime.block_on(command);
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Writes a line to stderr in one piece. If nobody reads it, the command goes on.
+pub fn note(line: impl Display) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
+/// Reports a client's events on stderr until it closes. The task gives the refusal that ended a subscription, if any.
+pub fn report(mut events: Events) -> JoinHandle<Option<Refused>> {
+    tokio::spawn(async move {
+        let (mut was_lost, mut refusal) = (false, None);
+        while let Some(event) = events.next().await {
+            match event {
+                Event::Disconnected { reason } => {
+                    was_lost = true;
+                    note(format_args!("disconnected ({reason}); trying to reconnect"));
+                }
+                Event::Connected { server, connection } if was_lost => {
+                    note(format_args!("reconnected to {server} as connection {connection}"));
+                }
+                Event::Missed { count, .. } => note(format_args!("missed {count} message(s) by reading too slowly")),
+                Event::Skipped { count } => note(format_args!("left out {count} report(s) like these")),
+                Event::Refused { subscription: Some(_), error } => refusal = Some(error),
+                _ => {}
+            }
+        }
+        refusal
+    })
+}

@@ -1,0 +1,208 @@
+//! A message as one line of JSON: what `sub --json` prints and `pub --json` reads.
+
+use std::borrow::Cow;
+use std::io::{self, Write};
+
+use anyhow::{Context, anyhow, bail};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::{Deserialize, Serialize};
+
+use crate::address::{Address, Subject};
+use crate::client::Headers;
+use crate::message::{Draft, MAX_OVERHEAD};
+
+/// The longest line that a message can need. JSON spells a byte in at most six.
+pub fn longest_line(max_payload: usize) -> usize {
+    max_payload.saturating_add(MAX_OVERHEAD).saturating_mul(6)
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "an object")]
+pub struct Record<'a> {
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    subject: Option<Text<'a>>,
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    channel: Option<Text<'a>>,
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    reply: Option<Text<'a>>,
+    /// A list, since an object would not keep the order and the repeats through other tools.
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    headers: Option<Vec<Header<'a>>>,
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    payload: Option<Text<'a>>,
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    payload_base64: Option<Text<'a>>,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "an object with a name and a value")]
+struct Header<'a> {
+    #[serde(borrow)]
+    name: Text<'a>,
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    value: Option<Text<'a>>,
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    value_base64: Option<Text<'a>>,
+}
+
+/// A string, borrowed from the line unless it has escapes. Serde does not borrow a bare `Cow` inside an `Option`.
+#[derive(Deserialize, Serialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+impl<'a> Record<'a> {
+    pub fn new(message: &Draft<'a>) -> Self {
+        let header = |(name, value): (&'a str, _)| {
+            let (value, value_base64) = spell(value);
+            Header { name: Text(name.into()), value, value_base64 }
+        };
+        let (subject, channel) = match message.address {
+            Address::Subject(subject) => (Some(Text(subject.as_str().into())), None),
+            Address::Channel(channel) => (None, Some(Text(channel.to_string().into()))),
+        };
+        let reply = message.reply.map(|reply| Text(reply.as_str().into()));
+        let headers = (!message.headers.is_empty()).then(|| message.headers.iter().map(header).collect());
+        let (payload, payload_base64) = spell(message.payload);
+        Self { subject, channel, reply, headers, payload, payload_base64 }
+    }
+
+    /// Writes it without a line end.
+    pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
+        Ok(serde_json::to_writer(out, self)?)
+    }
+
+    pub fn parse(line: &'a [u8]) -> anyhow::Result<Self> {
+        if matches!(line, [b'{', 0, ..] | [0, b'{', ..]) {
+            bail!(super::lines::LineError::WideText);
+        }
+        let line = str::from_utf8(line).ok().context("it is not UTF-8; convert the input, or use payload_base64")?;
+        serde_json::from_str(line).map_err(|error| {
+            // serde_json counts lines too, and to it each is the first.
+            let cause = error.to_string().replace(" at line 1 column ", " at column ");
+            anyhow!(r#"{}; write one object a line, like {{"subject":"a.b","payload":"text"}}"#, one_short_line(&cause))
+        })
+    }
+
+    pub fn address(&self) -> anyhow::Result<Address<'_>> {
+        match (&self.subject, &self.channel) {
+            (Some(Text(subject)), None) => Ok(Subject::new(subject.as_bytes())?.into()),
+            (None, Some(Text(channel))) => Ok(Address::Channel(channel.parse()?)),
+            _ => bail!(r#"it needs "subject" or "channel"; give just one of them"#),
+        }
+    }
+
+    pub fn reply(&self) -> Option<&str> {
+        self.reply.as_ref().map(|Text(reply)| &**reply)
+    }
+
+    pub fn append_headers(&self, headers: &mut Headers) -> anyhow::Result<()> {
+        for Header { name: Text(name), value, value_base64 } in self.headers.iter().flatten() {
+            headers.append(name.as_bytes(), unspell("value", value, value_base64)?)?;
+        }
+        Ok(())
+    }
+
+    pub fn payload(&self) -> anyhow::Result<Cow<'_, [u8]>> {
+        unspell("payload", &self.payload, &self.payload_base64)
+    }
+}
+
+/// Bytes as text if they are UTF-8, and otherwise as base64.
+fn spell(bytes: &[u8]) -> (Option<Text<'_>>, Option<Text<'_>>) {
+    match str::from_utf8(bytes) {
+        Ok(text) => (Some(Text(text.into())), None),
+        Err(_) => (None, Some(Text(BASE64_STANDARD.encode(bytes).into()))),
+    }
+}
+
+fn unspell<'a>(key: &str, text: &'a Option<Text<'_>>, base64: &Option<Text<'_>>) -> anyhow::Result<Cow<'a, [u8]>> {
+    match (text, base64) {
+        (Some(Text(text)), None) => Ok(text.as_bytes().into()),
+        (None, Some(Text(base64))) => match BASE64_STANDARD.decode(base64.as_bytes()) {
+            Ok(bytes) => Ok(bytes.into()),
+            Err(_) => bail!(r#""{key}_base64" is not base64; use the standard alphabet, with padding"#),
+        },
+        _ => bail!(r#"it needs "{key}" or "{key}_base64"; give just one of them"#),
+    }
+}
+
+/// serde quotes keys and values from the input, which may be huge or hold line breaks.
+fn one_short_line(text: &str) -> String {
+    text.chars().take(240).map(|character| if character.is_control() { ' ' } else { character }).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::address::Channel;
+
+    fn print(message: &Draft<'_>) -> String {
+        let mut line = Vec::new();
+        Record::new(message).write(&mut line).unwrap();
+        String::from_utf8(line).unwrap()
+    }
+
+    fn error(line: impl AsRef<[u8]>) -> String {
+        let check = |record: Record<'_>| record.address().and(record.payload()).map(drop);
+        Record::parse(line.as_ref()).and_then(check).unwrap_err().to_string()
+    }
+
+    #[test]
+    fn only_the_parts_that_a_message_has_are_printed() {
+        let plain = Draft::new(Subject::new("a.b").unwrap(), "電\n".as_bytes());
+        assert_eq!(print(&plain), r#"{"subject":"a.b","payload":"電\n"}"#);
+
+        let mut headers = Headers::new();
+        headers.append("K", "v").unwrap();
+        let full = Draft {
+            reply: Subject::new("r").ok(),
+            headers: headers.as_ref(),
+            ..Draft::new("news".parse::<Channel>().unwrap(), b"\xff")
+        };
+        let expected = r#"{"channel":"news","reply":"r","headers":[{"name":"K","value":"v"}],"payload_base64":"/w=="}"#;
+        assert_eq!(print(&full), expected);
+    }
+
+    #[test]
+    fn each_fault_is_named() {
+        assert!(error("hello").starts_with("expected value at column 1; write one object a line"));
+        assert!(error(r#"{"subject":"a","pay\nload":""}"#).starts_with("unknown field `pay load`"));
+        assert!(error(r#"{"subject":"a","payload":5}"#).contains("expected a string"));
+        assert!(error(r#"{"payload":""}"#).contains(r#""subject" or "channel""#));
+        assert!(error(r#"{"subject":"a","channel":"abcd","payload":""}"#).contains("just one"));
+        assert!(error(r#"{"subject":"a"}"#).contains(r#""payload" or "payload_base64""#));
+        assert!(error(r#"{"subject":"a","payload_base64":"!"}"#).contains("not base64"));
+        assert!(error(r#"{"subject":"a b","payload":""}"#).contains("holds ' '"));
+        assert!(error(b"{\"subject\":\"\xe9\"}").contains("not UTF-8"));
+        assert!(error(b"{\0\"\0").contains("UTF-16"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn what_is_printed_reads_back_unchanged(
+            subject in r#"[a-z電"\\]{1,4}(\.[a-z]{1,4}){0,2}"#,
+            channel in proptest::option::of(prop_oneof![any::<[u8; 4]>(), Just(*b"0x12")]),
+            reply in proptest::option::of("[a-z]{1,5}"),
+            pairs in vec(("[A-B]", vec(0x20..=0xffu8, 0..3)), 0..4),
+            payload in prop_oneof![any::<Vec<u8>>(), any::<String>().prop_map(String::into_bytes), vec(0..32u8, 0..9)],
+        ) {
+            let channel = channel.and_then(|id| Channel::from_bytes(&id).ok());
+            let address = channel.map_or(Subject::new(&subject).unwrap().into(), Address::Channel);
+            let mut headers = Headers::new();
+            pairs.iter().for_each(|(name, value)| headers.append(name, value).unwrap());
+            let reply_to = reply.as_ref().map(|reply| Subject::new(reply).unwrap());
+            let line = print(&Draft { address, reply: reply_to, headers: headers.as_ref(), payload: &payload });
+
+            let (record, mut read_headers) = (Record::parse(line.as_bytes()).unwrap(), Headers::new());
+            record.append_headers(&mut read_headers).unwrap();
+            prop_assert!(!line.contains(['\n', '\r']));
+            prop_assert_eq!((record.address().unwrap(), record.reply()), (address, reply.as_deref()));
+            prop_assert_eq!((read_headers, &*record.payload().unwrap()), (headers, &payload[..]));
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! `corecast request`
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use super::connection::{self, Server};
+use super::headers::HeaderFlags;
+use super::output::{self, Output};
+use crate::address::Subject;
+use crate::client::Options;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The subject that the service listens on
+    subject: String,
+    /// The payload; empty without it
+    #[arg(allow_negative_numbers = true)]
+    message: Option<OsString>,
+    /// How long to wait for the reply
+    #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    headers: HeaderFlags,
+    #[command(flatten)]
+    server: Server,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let (subject, headers) = (Subject::new(&args.subject)?, args.headers.parse()?);
+    let payload = args.message.unwrap_or_default();
+    connection::block_on(async {
+        let client = args.server.connect(Options::new().name("corecast request")).await?;
+        let reply = client.request(subject, payload.as_encoded_bytes()).headers(&headers).timeout(args.timeout).await?;
+        let mut output = Output::new(false);
+        output::forgive_closed_pipe(output.print(&reply).and_then(|()| output.flush()))
+    })
+}

@@ -1,5 +1,7 @@
 //! The real binary, over real sockets.
 
+mod cli;
+mod client;
 mod harness;
 mod protocol;
 mod raw;

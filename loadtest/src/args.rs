@@ -1,0 +1,235 @@
+//! The command line.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser, value_parser};
+use serde::{Serialize, Serializer};
+
+use crate::check::Stamp;
+use crate::server::Url;
+
+/// Bounds that keep lane numbers and clock arithmetic far from overflow.
+const MAX_PUBLISHERS: i64 = 256;
+const MAX_CLIENTS: i64 = 250_000;
+const MAX_SUBJECTS: i64 = 10_000_000;
+const MAX_RATE: u64 = 1_000_000_000;
+const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// Measures corecast and NATS servers, and checks every message for loss, repeats and order.
+#[derive(Parser, Serialize)]
+#[command(version, subcommand_value_name = "SCENARIO", subcommand_help_heading = "Scenarios")]
+#[serde(tag = "scenario", rename_all = "kebab-case")]
+pub enum Scenario {
+    /// Throughput to one subscriber
+    OneToOne(OneToOne),
+    /// Throughput to many subscribers, each of which gets every message
+    FanOut(FanOut),
+    /// Throughput over many subjects, shared out among wildcard subscribers
+    Wildcards(Wildcards),
+    /// Latency at a fixed rate, timed from when each message was due
+    Latency(Latency),
+    /// The cost of idle subscribed connections, and the time to reach them all
+    Idle(Idle),
+    /// A soak: a steady feed, while connections and subscriptions come and go
+    Churn(Churn),
+}
+
+impl Scenario {
+    pub fn common(&self) -> &Common {
+        match self {
+            Self::OneToOne(OneToOne { common, .. })
+            | Self::FanOut(FanOut { common, .. })
+            | Self::Wildcards(Wildcards { common, .. })
+            | Self::Latency(Latency { common, .. })
+            | Self::Idle(Idle { common, .. })
+            | Self::Churn(Churn { common, .. }) => common,
+        }
+    }
+
+    /// Checks the rules that span several options.
+    pub fn check(&self) -> Result<()> {
+        let Common { servers, pids, .. } = self.common();
+        ensure!(pids.is_empty() || pids.len() == servers.len(), "give one --pid for each --server, or none");
+        if let Self::Wildcards(Wildcards { subjects, subscribers, .. }) = self {
+            ensure!(
+                subjects >= subscribers,
+                "some subscribers would have no subject; raise --subjects to {subscribers}"
+            );
+        }
+        Ok(())
+    }
+}
+
+#[derive(Args, Serialize)]
+pub struct OneToOne {
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub traffic: Traffic,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args, Serialize)]
+pub struct FanOut {
+    /// Subscribers, each on its own connection
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u32).range(1..=MAX_CLIENTS))]
+    pub subscribers: u32,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub traffic: Traffic,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args, Serialize)]
+pub struct Wildcards {
+    /// Distinct subjects, published to in turn
+    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u32).range(1..=MAX_SUBJECTS))]
+    pub subjects: u32,
+    /// Subscribers, each with a pattern that matches its share of the subjects
+    #[arg(long, value_name = "N", default_value_t = 20, value_parser = value_parser!(u32).range(1..=MAX_CLIENTS))]
+    pub subscribers: u32,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub traffic: Traffic,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args, Serialize)]
+pub struct Latency {
+    /// Messages a second, from all publishers together
+    #[arg(long, value_name = "N", default_value_t = 20_000, value_parser = value_parser!(u64).range(1..=MAX_RATE))]
+    pub rate: u64,
+    /// Subscribers, each of which gets every message
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_CLIENTS))]
+    pub subscribers: u32,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub traffic: Traffic,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args, Serialize)]
+pub struct Idle {
+    /// Connections, each with one subscription
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=MAX_CLIENTS))]
+    pub connections: u32,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args, Serialize)]
+pub struct Churn {
+    /// Messages a second in the steady feed
+    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u64).range(1..=MAX_RATE))]
+    pub rate: u64,
+    /// Short-lived connections that are open at a time
+    #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u32).range(1..=MAX_CLIENTS))]
+    pub connections: u32,
+    /// How many of them are replaced each second
+    #[arg(long, value_name = "N", default_value_t = 200, value_parser = value_parser!(u64).range(1..=MAX_RATE))]
+    pub turnover: u64,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args, Serialize)]
+pub struct Traffic {
+    /// Publishing connections
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_PUBLISHERS))]
+    pub publishers: u32,
+    /// Measure this many messages, instead of for a duration
+    #[arg(long, value_name = "N", conflicts_with = "duration", value_parser = value_parser!(u64).range(1..))]
+    pub messages: Option<u64>,
+}
+
+#[derive(Args, Serialize)]
+#[command(next_help_heading = "Options of every scenario")]
+pub struct Common {
+    /// corecast://HOST[:PORT] or nats://HOST[:PORT]; repeat it to compare servers with the last
+    #[arg(long = "server", value_name = "URL", default_value = "corecast://127.0.0.1:7400")]
+    #[serde(skip)]
+    pub servers: Vec<Url>,
+    /// The broker's process, once for each --server [default: the one that listens there]
+    #[arg(long = "pid", value_name = "PID", value_parser = value_parser!(i32).range(1..))]
+    #[serde(skip)]
+    pub pids: Vec<i32>,
+    /// Bytes in each payload, at least 16
+    #[arg(long, value_name = "BYTES", default_value_t = 128)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(Stamp::SIZE as u64..))]
+    pub size: usize,
+    /// How long to measure each server in each round
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = positive_duration)]
+    #[serde(rename = "duration_seconds", serialize_with = "seconds")]
+    pub duration: Duration,
+    /// How long to run before measuring
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = duration)]
+    #[serde(rename = "warm_up_seconds", serialize_with = "seconds")]
+    pub warm_up: Duration,
+    /// How many times to measure each server; the servers take turns
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
+    pub rounds: u32,
+    /// How many messages publishers may be ahead of the slowest subscriber, up to 16 MiB
+    #[arg(long, value_name = "N", default_value_t = 20_000, value_parser = value_parser!(u64).range(1..))]
+    pub window: u64,
+    /// Fail if the server makes no progress for this long
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = positive_duration)]
+    #[serde(skip)]
+    pub timeout: Duration,
+    /// Print JSON instead of a table
+    #[arg(long)]
+    #[serde(skip)]
+    pub json: bool,
+}
+
+fn duration(text: &str) -> Result<Duration> {
+    let duration = humantime::parse_duration(text)?;
+    ensure!(duration <= MAX_DURATION, "it must be at most a year");
+    Ok(duration)
+}
+
+fn positive_duration(text: &str) -> Result<Duration> {
+    let duration = duration(text)?;
+    ensure!(!duration.is_zero(), "it must be longer than zero");
+    Ok(duration)
+}
+
+fn seconds<S: Serializer>(duration: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64(duration.as_secs_f64())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> Result<()> {
+        Scenario::try_parse_from(["corecast-loadtest"].into_iter().chain(line.split(' ')))?.check()
+    }
+
+    #[test]
+    fn every_scenario_has_defaults_for_everything() {
+        for scenario in ["one-to-one", "fan-out", "wildcards", "latency", "idle", "churn"] {
+            parse(scenario).unwrap();
+        }
+    }
+
+    #[test]
+    fn options_that_cannot_work_are_refused_by_name() {
+        let error = |line| parse(line).unwrap_err().to_string();
+        assert!(error("one-to-one --size 15").contains("--size"));
+        assert!(error("one-to-one --duration 0s").contains("longer than zero"));
+        assert!(error("one-to-one --duration 1s --messages 5").contains("cannot be used with"));
+        assert!(error("one-to-one --pid 1 --pid 2").contains("one --pid for each"));
+        assert!(error("wildcards --subjects 3").contains("raise --subjects to 20"));
+    }
+}

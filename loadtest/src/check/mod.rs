@@ -1,0 +1,138 @@
+//! Checks every message that a subscriber receives.
+//!
+//! Loss at the very end of a lane leaves no gap to see; the feed finds that by counting.
+
+mod stamp;
+
+use std::ops::Range;
+
+pub use stamp::Stamp;
+
+/// What the server did wrong.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    /// The first fault ends the run, so nobody waits to see which of the two it was.
+    #[error("messages were lost or reordered: number {got} of lane {lane} came when {expected} was next")]
+    Gap { lane: u32, expected: u32, got: u32 },
+    #[error("a message was repeated: number {got} of lane {lane} came again when {expected} was next")]
+    Repeat { lane: u32, expected: u32, got: u32 },
+    #[error("a message has the wrong size: {expected} bytes were sent and {got} came")]
+    Size { expected: usize, got: usize },
+    #[error("a message of lane {lane} came to a connection that had not subscribed to it")]
+    Stray { lane: u32 },
+}
+
+/// Follows the lanes of one subscriber.
+pub struct Checker {
+    size: usize,
+    first_lane: u32,
+    /// Each lane's next sequence number; `None` until a late joiner has seen where the lane is.
+    next: Box<[Option<u32>]>,
+    received: u64,
+}
+
+impl Checker {
+    /// For a subscriber that is there before the first message.
+    pub fn from_start(lanes: Range<u32>, size: usize) -> Self {
+        Self { size, first_lane: lanes.start, next: lanes.map(|_| Some(0)).collect(), received: 0 }
+    }
+
+    /// For a subscriber that joins while messages flow.
+    pub fn joining(lanes: Range<u32>, size: usize) -> Self {
+        Self { size, first_lane: lanes.start, next: lanes.map(|_| None).collect(), received: 0 }
+    }
+
+    /// How many messages have passed.
+    pub fn received(&self) -> u64 {
+        self.received
+    }
+
+    #[inline(always)]
+    pub fn check(&mut self, payload: &[u8]) -> Result<Stamp, Fault> {
+        let stamp = match payload.first_chunk() {
+            Some(bytes) if payload.len() == self.size => Stamp::from_bytes(*bytes),
+            _ => return Err(Fault::Size { expected: self.size, got: payload.len() }),
+        };
+        let Stamp { lane, sequence: got, .. } = stamp;
+        let next = self.next.get_mut(lane.wrapping_sub(self.first_lane) as usize).ok_or(Fault::Stray { lane })?;
+        match *next {
+            Some(expected) if got != expected => return Err(out_of_turn(lane, expected, got)),
+            _ => *next = Some(got.wrapping_add(1)),
+        }
+        self.received += 1;
+        Ok(stamp)
+    }
+}
+
+#[cold]
+fn out_of_turn(lane: u32, expected: u32, got: u32) -> Fault {
+    if got.wrapping_sub(expected).cast_signed() > 0 {
+        Fault::Gap { lane, expected, got }
+    } else {
+        Fault::Repeat { lane, expected, got }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn subscriber() -> Checker {
+        Checker::from_start(4..6, Stamp::SIZE)
+    }
+
+    fn deliver(mut checker: Checker, messages: &[(u32, u32)]) -> Result<u64, Fault> {
+        for &(lane, sequence) in messages {
+            checker.check(&Stamp { lane, sequence, time: 9 }.to_bytes())?;
+        }
+        Ok(checker.received())
+    }
+
+    #[test]
+    fn lanes_may_interleave_in_any_way() {
+        assert_eq!(deliver(subscriber(), &[(5, 0), (5, 1), (4, 0), (5, 2), (4, 1)]), Ok(5));
+    }
+
+    #[test]
+    fn a_lost_message_is_caught_even_if_it_is_the_first() {
+        assert_eq!(deliver(subscriber(), &[(4, 0), (4, 2)]), Err(Fault::Gap { lane: 4, expected: 1, got: 2 }));
+        assert_eq!(deliver(subscriber(), &[(4, 1)]), Err(Fault::Gap { lane: 4, expected: 0, got: 1 }));
+    }
+
+    #[test]
+    fn swapped_messages_are_caught() {
+        assert_eq!(deliver(subscriber(), &[(4, 0), (4, 2), (4, 1)]), Err(Fault::Gap { lane: 4, expected: 1, got: 2 }));
+    }
+
+    #[test]
+    fn a_repeat_is_caught() {
+        let repeat = Fault::Repeat { lane: 4, expected: 2, got: 0 };
+        assert_eq!(deliver(subscriber(), &[(4, 0), (4, 1), (4, 0)]), Err(repeat));
+    }
+
+    #[test]
+    fn another_subscribers_message_is_caught() {
+        assert_eq!(deliver(subscriber(), &[(3, 0)]), Err(Fault::Stray { lane: 3 }));
+        assert_eq!(deliver(subscriber(), &[(6, 0)]), Err(Fault::Stray { lane: 6 }));
+    }
+
+    #[test]
+    fn a_payload_of_any_other_size_is_caught() {
+        for got in [0, 15, 31, 33] {
+            assert_eq!(Checker::from_start(0..1, 32).check(&vec![0; got]), Err(Fault::Size { expected: 32, got }));
+        }
+    }
+
+    #[test]
+    fn a_late_joiner_starts_anywhere_and_is_checked_from_there() {
+        let gap = Fault::Gap { lane: 0, expected: 9, got: 10 };
+        assert_eq!(deliver(Checker::joining(0..1, Stamp::SIZE), &[(0, 7), (0, 8), (0, 10)]), Err(gap));
+    }
+
+    #[test]
+    fn sequence_numbers_wrap() {
+        let messages = [(0, u32::MAX), (0, 0), (0, u32::MAX)];
+        let repeat = Fault::Repeat { lane: 0, expected: 1, got: u32::MAX };
+        assert_eq!(deliver(Checker::joining(0..1, Stamp::SIZE), &messages), Err(repeat));
+    }
+}

@@ -1,0 +1,158 @@
+//! A checked stream of messages from publishers to subscribers. Every scenario is a way of driving one.
+
+mod batch;
+mod plan;
+mod window;
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use batch::Batcher;
+use humantime::format_duration;
+pub use plan::Plan;
+use window::Window;
+
+use crate::check::Checker;
+use crate::net::{ClientId, Network, TICK};
+use crate::protocol::Protocol;
+
+/// How many connections shake hands at a time, so as not to overflow the server's listen queue.
+const HANDSHAKES: usize = 128;
+/// The ID of the one subscription through which a connection receives the feed.
+pub const SUBSCRIPTION: u32 = 0;
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub address: SocketAddr,
+    pub size: usize,
+    pub window: u64,
+    pub timeout: Duration,
+    /// Connections that the scenario will open beside the feed's own.
+    pub other_connections: usize,
+}
+
+pub struct Feed<P> {
+    pub network: Network<P>,
+    pub plan: Plan,
+    pub settings: Settings,
+    /// What the server calls itself.
+    pub product: String,
+    publishers: Vec<ClientId>,
+    next_publisher: usize,
+    /// One audience after another.
+    subscribers: Vec<ClientId>,
+    batcher: Batcher,
+    window: Window,
+}
+
+impl<P: Protocol> Feed<P> {
+    /// Connects the publishers.
+    pub fn new(plan: Plan, settings: Settings) -> Result<Self> {
+        let Settings { address, size, window, timeout, other_connections } = settings;
+        let mut network = Network::new(address, plan.connections() + other_connections, timeout)?;
+        let mut publishers = Vec::new();
+        for _ in 0..plan.publishers {
+            let publisher = network.connect(Checker::from_start(0..0, size))?;
+            network.flush_and_wait(&[publisher])?;
+            publishers.push(publisher);
+        }
+
+        let greeting = network.heard.greeting.clone().context("the server sent no greeting; check the URL")?;
+        let most = greeting.max_payload;
+        ensure!(size <= most, "the server takes payloads of at most {most} bytes; lower --size or raise its limit");
+
+        let window = Window::new(window, size, Instant::now());
+        // Several batches to a window, so that the server has the next one before it has finished the last.
+        let batcher = Batcher::new(&plan, P::publish(&plan.subjects[0].subject, size), window.size() / 4);
+        let (product, subscribers) = (greeting.product, Vec::new());
+        Ok(Self { network, plan, settings, product, publishers, next_publisher: 0, subscribers, batcher, window })
+    }
+
+    /// Connects the subscribers, and returns once all are live. `progress` hears what share of them are.
+    pub fn subscribe(&mut self, progress: impl Fn(f64)) -> Result<()> {
+        let per_audience = self.plan.subscribers_per_audience as usize;
+        let total = self.plan.patterns.len() * per_audience;
+        for first in (0..total).step_by(HANDSHAKES) {
+            for audience in (first..total).take(HANDSHAKES).map(|number| number / per_audience) {
+                let id = self.network.connect(Checker::from_start(self.plan.lanes_of(audience), self.settings.size))?;
+                self.network.say(id, |out| P::subscribe(SUBSCRIPTION, &self.plan.patterns[audience], out))?;
+                self.subscribers.push(id);
+            }
+            self.network.flush_and_wait(&self.subscribers[first..])?;
+            progress(self.subscribers.len() as f64 / total as f64);
+        }
+        Ok(())
+    }
+
+    pub fn subscribers(&self) -> &[ClientId] {
+        &self.subscribers
+    }
+
+    /// How many messages have been published.
+    pub fn sent(&self) -> u64 {
+        self.window.sent()
+    }
+
+    /// Publishes one batch of up to `wanted` messages, and returns how many: 0 if the window or the sockets are full.
+    ///
+    /// `time` gives each message's time from its place in the batch.
+    pub fn publish(&mut self, now: Instant, wanted: u64, time: impl Fn(u64) -> u64) -> Result<u64> {
+        let count = wanted.min(self.batcher.capacity());
+        if !self.window.has_room_for(count) {
+            self.count_arrivals(now);
+        }
+        let mut in_turn = (self.next_publisher..self.publishers.len()).chain(0..self.next_publisher);
+        match in_turn.find(|&publisher| !self.network.is_blocked(self.publishers[publisher])) {
+            Some(publisher) if self.window.has_room_for(count) => {
+                self.network.send(self.publishers[publisher], self.batcher.fill(publisher, count, time))?;
+                self.window.add_sent(count, now);
+                self.next_publisher = publisher + 1;
+                Ok(count)
+            }
+            _ => Ok(0),
+        }
+    }
+
+    /// Receives what has come, waiting for it until `deadline` at most. Returns the time after that.
+    pub fn turn(&mut self, deadline: Instant) -> Result<Instant> {
+        let now = self.network.turn(deadline)?;
+        let timeout = self.settings.timeout;
+        if self.window.is_stalled(now, timeout) {
+            self.count_arrivals(now);
+            ensure!(
+                !self.window.is_stalled(now, timeout),
+                "messages were lost or the server stalled: {} of {} had not arrived after {}; see its log",
+                self.window.in_flight(),
+                self.window.sent(),
+                format_duration(timeout),
+            );
+        }
+        Ok(now)
+    }
+
+    /// Returns once every message has arrived.
+    pub fn drain(&mut self) -> Result<()> {
+        let mut now = Instant::now();
+        loop {
+            self.count_arrivals(now);
+            if self.window.in_flight() == 0 {
+                return Ok(());
+            }
+            now = self.turn(now + TICK)?;
+        }
+    }
+
+    /// Hears the server out, since a repeat of the very last message would still be on its way.
+    pub fn finish(&mut self) -> Result<()> {
+        self.network.flush_and_wait(&self.publishers)?;
+        self.subscribers.chunks(HANDSHAKES).try_for_each(|some| self.network.flush_and_wait(some))
+    }
+
+    /// This visits every subscriber, so it is put off until the answer matters.
+    fn count_arrivals(&mut self, now: Instant) {
+        let audiences = self.subscribers.chunks(self.plan.subscribers_per_audience as usize);
+        let slowest = |audience: &[ClientId]| audience.iter().map(|&id| self.network.received(id)).min();
+        self.window.set_arrived(audiences.filter_map(slowest).sum(), now);
+    }
+}

@@ -1,0 +1,120 @@
+//! Who publishes to which subjects, and who receives them.
+
+use std::ops::Range;
+
+/// How many first words a partitioned feed has: enough to give every shard of a large broker some.
+const FAMILIES: u32 = 64;
+
+/// The shape of a feed. Every message goes to one *audience*, and each subscriber of that audience gets it.
+pub struct Plan {
+    pub publishers: u32,
+    /// Each publisher goes round these. All have the same length, so one frame can be patched to any of them.
+    pub subjects: Vec<Route>,
+    /// What each audience subscribes to.
+    pub patterns: Vec<String>,
+    pub subscribers_per_audience: u32,
+    families: u32,
+}
+
+pub struct Route {
+    pub subject: String,
+    /// The first publisher's lane; each of the others has the next.
+    pub lane: u32,
+}
+
+impl Plan {
+    /// One subject that every subscriber receives.
+    pub fn broadcast(publishers: u32, subscribers: u32) -> Self {
+        let subject = format!("load.{}", unique_word());
+        Self {
+            publishers,
+            patterns: vec![subject.clone()],
+            subjects: vec![Route { subject, lane: 0 }],
+            subscribers_per_audience: subscribers,
+            families: 1,
+        }
+    }
+
+    /// Subjects `load<family>.<run><audience>.<number>`, shared out among subscribers to `*.<run><audience>.*`.
+    pub fn partitioned(publishers: u32, subjects: u32, subscribers: u32) -> Self {
+        let run = unique_word();
+        let audience_word = |audience| format!("{run}{}", padded(audience, subscribers));
+        let route = |number| {
+            let (audience, family) = (number % subscribers, number / subscribers % FAMILIES);
+            let (first, last) = (padded(family, FAMILIES), padded(number, subjects));
+            let subject = format!("load{first}.{}.{last}", audience_word(audience));
+            Route { subject, lane: (audience * FAMILIES + family) * publishers }
+        };
+        Self {
+            publishers,
+            subjects: (0..subjects).map(route).collect(),
+            patterns: (0..subscribers).map(|audience| format!("*.{}.*", audience_word(audience))).collect(),
+            subscribers_per_audience: 1,
+            families: FAMILIES,
+        }
+    }
+
+    pub fn connections(&self) -> usize {
+        self.publishers as usize + self.patterns.len() * self.subscribers_per_audience as usize
+    }
+
+    pub fn lanes_of(&self, audience: usize) -> Range<u32> {
+        let count = self.families * self.publishers;
+        audience as u32 * count..(audience as u32 + 1) * count
+    }
+
+    pub fn lane_count(&self) -> usize {
+        self.patterns.len() * self.lanes_of(0).len()
+    }
+}
+
+/// Keeps runs on one server apart. It is never a first word, so the same shards own the subjects in every run.
+fn unique_word() -> String {
+    std::iter::repeat_with(fastrand::alphabetic).take(4).collect()
+}
+
+/// `number`, as wide as any number below `count`.
+fn padded(number: u32, count: u32) -> String {
+    format!("{number:0width$}", width = (count - 1).to_string().len())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{HashMap, HashSet};
+
+    use corecast::address::{Pattern, Subject};
+
+    use super::*;
+
+    #[test]
+    fn each_subject_matches_only_the_audience_that_checks_its_lanes() {
+        for plan in [Plan::broadcast(2, 5), Plan::partitioned(3, 1001, 11)] {
+            let patterns: Vec<_> = plan.patterns.iter().map(|pattern| Pattern::exact(pattern).unwrap()).collect();
+            for Route { subject, lane } in &plan.subjects {
+                for (audience, pattern) in patterns.iter().enumerate() {
+                    let matches = pattern.matches(Subject::new(subject).unwrap());
+                    assert_eq!(plan.lanes_of(audience).contains(lane), matches);
+                    assert_eq!(plan.lanes_of(audience).contains(&(lane + plan.publishers - 1)), matches);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn subjects_are_distinct_and_equally_long() {
+        let plan = Plan::partitioned(1, 1001, 11);
+        assert_eq!(plan.subjects.iter().map(|route| &route.subject).collect::<HashSet<_>>().len(), 1001);
+        assert_eq!(plan.subjects.iter().map(|route| route.subject.len()).collect::<HashSet<_>>().len(), 1);
+    }
+
+    #[test]
+    fn no_lane_expects_order_across_families() {
+        let mut families = HashMap::new();
+        let plan = Plan::partitioned(2, 10_000, 20);
+        for Route { subject, lane } in &plan.subjects {
+            let family = subject.split('.').next();
+            assert_eq!(*families.entry(lane).or_insert(family), family);
+        }
+        assert_eq!(families.values().collect::<HashSet<_>>().len(), FAMILIES as usize);
+    }
+}

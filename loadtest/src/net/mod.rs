@@ -1,0 +1,207 @@
+//! All the connections to one server, on one thread.
+
+mod poller;
+mod session;
+mod socket;
+
+use std::marker::PhantomData;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use humantime::format_duration;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use poller::{Poller, Ready};
+pub use session::Heard;
+use session::Session;
+use slab::Slab;
+use socket::Socket;
+
+use crate::check::Checker;
+use crate::protocol::Protocol;
+
+/// Large enough to make the system call cheap, and small enough to stay in a second-level cache.
+const READ_BYTES: usize = 256 * 1024;
+/// How often heartbeats and stalls are looked at, and so the longest that a turn sleeps.
+pub const TICK: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ClientId(usize);
+
+struct Client {
+    socket: Socket,
+    session: Session,
+}
+
+/// Sends what it is told to, and checks whatever comes. What to send, and when, is left to the feed.
+pub struct Network<P> {
+    address: SocketAddr,
+    timeout: Duration,
+    clients: Slab<Client>,
+    poller: Poller,
+    ready: Vec<Ready>,
+    buffer: Box<[u8]>,
+    next_tick: Instant,
+    pub heard: Heard,
+    protocol: PhantomData<P>,
+}
+
+impl<P: Protocol> Network<P> {
+    /// Makes sure that the process may hold that many `connections`, and opens none yet.
+    pub fn new(address: SocketAddr, connections: usize, timeout: Duration) -> Result<Self> {
+        allow_descriptors(connections)?;
+        Ok(Self {
+            address,
+            timeout,
+            clients: Slab::new(),
+            poller: Poller::new().context("cannot set up epoll")?,
+            ready: Vec::new(),
+            buffer: vec![0; READ_BYTES].into(),
+            next_tick: Instant::now(),
+            heard: Heard::default(),
+            protocol: PhantomData,
+        })
+    }
+
+    /// Opens a connection and says hello, without waiting for the answer.
+    pub fn connect(&mut self, checker: Checker) -> Result<ClientId> {
+        let socket = Socket::connect(self.address, self.timeout).with_context(|| {
+            let open = self.clients.len();
+            format!("cannot connect with {open} open; check the server's limits and net.ipv4.ip_local_port_range")
+        })?;
+        self.poller.add(&socket, self.clients.vacant_key())?;
+        let id = ClientId(self.clients.insert(Client { socket, session: Session::new(checker, Instant::now()) }));
+        self.say(id, P::hello)?;
+        Ok(id)
+    }
+
+    pub fn close(&mut self, id: ClientId) {
+        self.clients.remove(id.0);
+    }
+
+    /// Closes with a TCP reset.
+    pub fn reset(&mut self, id: ClientId) -> Result<()> {
+        Ok(self.clients.remove(id.0).socket.reset()?)
+    }
+
+    /// Sends at once what the socket has room for, and the rest in later turns.
+    pub fn send(&mut self, id: ClientId, bytes: &[u8]) -> Result<()> {
+        self.clients[id.0].send(id.0, bytes, &self.poller)
+    }
+
+    /// Sends the frames that `encode` appends.
+    pub fn say(&mut self, id: ClientId, encode: impl FnOnce(&mut Vec<u8>)) -> Result<()> {
+        let mut out = Vec::new();
+        encode(&mut out);
+        self.send(id, &out)
+    }
+
+    /// Starts a flush; [`Self::is_flushed`] says when it is over.
+    pub fn flush(&mut self, id: ClientId) -> Result<()> {
+        let mut out = Vec::new();
+        self.clients[id.0].session.flush::<P>(Instant::now(), &mut out);
+        self.send(id, &out)
+    }
+
+    /// Returns once all that these clients have sent has taken effect.
+    pub fn flush_and_wait(&mut self, ids: &[ClientId]) -> Result<()> {
+        for &id in ids {
+            self.flush(id)?;
+        }
+        for &id in ids {
+            while !self.is_flushed(id) {
+                self.turn(Instant::now() + TICK)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_flushed(&self, id: ClientId) -> bool {
+        self.clients[id.0].session.is_flushed()
+    }
+
+    pub fn is_blocked(&self, id: ClientId) -> bool {
+        self.clients[id.0].socket.is_blocked()
+    }
+
+    /// How many messages have come to a client and passed its checks.
+    pub fn received(&self, id: ClientId) -> u64 {
+        self.clients[id.0].session.received()
+    }
+
+    /// Waits for sockets until `deadline` at most, and serves each ready one once. Returns the time after that.
+    pub fn turn(&mut self, deadline: Instant) -> Result<Instant> {
+        self.poller.wait(deadline.min(self.next_tick), &mut self.ready)?;
+        for Ready { key, readable, writable } in self.ready.drain(..) {
+            let client = &mut self.clients[key];
+            if readable {
+                let mut answers = Vec::new();
+                client.socket.receive(&mut self.buffer, |input| {
+                    client.session.receive::<P>(Instant::now(), input, &mut self.heard, &mut answers)
+                })?;
+                client.send(key, &answers, &self.poller)?;
+            }
+            if writable {
+                client.resume(key, &self.poller)?;
+            }
+        }
+
+        let now = Instant::now();
+        if now >= self.next_tick {
+            self.tick(now)?;
+        }
+        Ok(now)
+    }
+
+    fn tick(&mut self, now: Instant) -> Result<()> {
+        self.next_tick = now + TICK;
+        let heartbeat = self.heard.greeting.as_ref().and_then(|greeting| greeting.heartbeat);
+        for (key, client) in &mut self.clients {
+            ensure!(
+                !client.session.is_stalled(now, self.timeout),
+                "the server stalled: a connection had no answer for {}; see its log, or raise --timeout",
+                format_duration(self.timeout),
+            );
+            if let Some(interval) = heartbeat {
+                let mut out = Vec::new();
+                client.session.keep_alive::<P>(now, interval, &mut out);
+                client.send(key, &out, &self.poller)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A socket is watched for room exactly while it is blocked.
+impl Client {
+    fn send(&mut self, key: usize, bytes: &[u8], poller: &Poller) -> Result<()> {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        let was_blocked = self.socket.is_blocked();
+        self.socket.send(bytes);
+        if self.socket.is_blocked() && !was_blocked {
+            poller.watch_writes(&self.socket, key, true)?;
+        }
+        Ok(())
+    }
+
+    fn resume(&mut self, key: usize, poller: &Poller) -> Result<()> {
+        self.socket.resume();
+        if !self.socket.is_blocked() {
+            poller.watch_writes(&self.socket, key, false)?;
+        }
+        Ok(())
+    }
+}
+
+/// Raises the limit on open files as far as it goes.
+fn allow_descriptors(connections: usize) -> Result<()> {
+    /// For the standard streams, the poller, and files in `/proc`.
+    const SPARE: u64 = 16;
+
+    let needed = connections as u64 + SPARE;
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    ensure!(needed <= most, "this needs {needed} open files and the limit is {most}; raise it with `ulimit -n`");
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
+}

@@ -1,0 +1,87 @@
+//! A non-blocking socket that keeps only what is left over, in each direction.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nix::libc::linger;
+use nix::sys::socket::{setsockopt, sockopt};
+
+pub struct Socket {
+    stream: TcpStream,
+    /// The start of a frame whose end has not come.
+    partial: Vec<u8>,
+    /// What the kernel had no room for.
+    unsent: Vec<u8>,
+}
+
+impl Socket {
+    pub fn connect(address: SocketAddr, timeout: Duration) -> io::Result<Self> {
+        let stream = TcpStream::connect_timeout(&address, timeout)?;
+        stream.set_nodelay(true)?;
+        stream.set_nonblocking(true)?;
+        Ok(Self { stream, partial: Vec::new(), unsent: Vec::new() })
+    }
+
+    /// Whether bytes are waiting for [`Self::resume`].
+    pub fn is_blocked(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    pub fn send(&mut self, bytes: &[u8]) {
+        let written = if self.is_blocked() { 0 } else { self.write(bytes) };
+        self.unsent.extend_from_slice(&bytes[written..]);
+    }
+
+    /// Sends more of what is waiting.
+    pub fn resume(&mut self) {
+        let written = self.write(&self.unsent);
+        self.unsent.drain(..written);
+    }
+
+    /// A broken socket is left for the next read to report, since the server may have said why it closed.
+    fn write(&self, bytes: &[u8]) -> usize {
+        (&self.stream).write(bytes).unwrap_or(0)
+    }
+
+    /// Reads once, and calls `consume` to take the whole frames off the front of all that is unread.
+    ///
+    /// All sockets share one `buffer`, which therefore stays in the processor's cache.
+    pub fn receive(&mut self, buffer: &mut [u8], consume: impl FnOnce(&mut &[u8]) -> Result<()>) -> Result<()> {
+        // A large frame is gathered where it is; moving it back and forth for each read would be quadratic.
+        let is_large = self.partial.len() > buffer.len() / 2;
+        let start = if is_large { 0 } else { self.partial.len() };
+        let end = match self.stream.read(&mut buffer[start..]) {
+            Ok(0) => bail!("the server closed a connection without saying why; see its log"),
+            Ok(count) => start + count,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
+            Err(error) => return Err(error).context("a connection broke; see the server's log"),
+        };
+
+        if is_large {
+            self.partial.extend_from_slice(&buffer[..end]);
+            let mut unread = &self.partial[..];
+            consume(&mut unread)?;
+            self.partial.drain(..self.partial.len() - unread.len());
+        } else {
+            buffer[..start].copy_from_slice(&self.partial);
+            let mut unread = &buffer[..end];
+            consume(&mut unread)?;
+            unread.clone_into(&mut self.partial);
+        }
+        Ok(())
+    }
+
+    /// Closes with a TCP reset, as a crashed client's host does.
+    pub fn reset(self) -> nix::Result<()> {
+        setsockopt(&self.stream, sockopt::Linger, &linger { l_onoff: 1, l_linger: 0 })
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.stream.as_fd()
+    }
+}

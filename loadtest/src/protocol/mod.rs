@@ -1,0 +1,67 @@
+//! What the load generator needs of a wire protocol. Nothing here does I/O.
+
+mod native;
+mod nats;
+
+use std::time::Duration;
+
+use anyhow::Result;
+pub use native::Native;
+pub use nats::Nats;
+
+/// A client's half of a protocol. Scenarios are generic over it, so no message costs a dynamic call.
+///
+/// The encoders append to `out`. The decoders take one frame off the front of `input`, or leave it as it is.
+pub trait Protocol {
+    /// The first bytes of a connection.
+    fn hello(out: &mut Vec<u8>);
+
+    /// Subscribes to `pattern`, in which `*` is one word and all else is literal.
+    fn subscribe(id: u32, pattern: &str, out: &mut Vec<u8>);
+
+    fn unsubscribe(id: u32, out: &mut Vec<u8>);
+
+    /// Asks for [`Notice::Flushed`] once everything sent before has taken effect.
+    fn flush(out: &mut Vec<u8>);
+
+    /// Shows the server that the client is alive, when asked or when the [`Greeting`] says that it is time.
+    fn heartbeat(out: &mut Vec<u8>);
+
+    /// A frame that publishes `size` zeros.
+    fn publish(subject: &str, size: usize) -> Template;
+
+    /// The payload of the next frame, if that is a whole and well-formed message. This is the hot path.
+    fn take_message<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]>;
+
+    /// The next frame, where [`Self::take_message`] found no message; `None` if more bytes are needed.
+    ///
+    /// Whatever spoils a measurement is an error: a refusal, a report of loss, or bytes that are not a frame.
+    fn take_notice(input: &mut &[u8]) -> Result<Option<Notice>>;
+}
+
+/// A publishing frame, whose payload and subject may be overwritten by others of the same length.
+pub struct Template {
+    pub frame: Vec<u8>,
+    pub subject_at: usize,
+    pub payload_at: usize,
+}
+
+/// A frame from the server that is not a message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    Greeting(Greeting),
+    Flushed,
+    /// The server wants a heartbeat now.
+    Ping,
+    /// Nothing needs doing.
+    Other,
+}
+
+/// What a server tells a new connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Greeting {
+    pub product: String,
+    pub max_payload: usize,
+    /// How often the server expects a heartbeat that it has not asked for.
+    pub heartbeat: Option<Duration>,
+}

@@ -1,0 +1,103 @@
+//! The scenarios. Each measures one server once, in any protocol.
+
+mod churn;
+mod idle;
+mod latency;
+mod pace;
+mod throughput;
+mod visitors;
+
+use anyhow::Result;
+
+use crate::args::{Common, Scenario};
+use crate::feed::{Feed, Plan, Settings};
+use crate::measure::{Measurement, Meter, Process, Usage};
+use crate::progress::Progress;
+use crate::protocol::{Native, Nats, Protocol};
+use crate::server::{Scheme, Server};
+
+/// One server's turn in one round.
+pub struct Run<'a> {
+    pub options: &'a Common,
+    pub server: &'a Server,
+    pub generator: &'a Process,
+    pub is_first_round: bool,
+    pub progress: Progress,
+}
+
+impl Run<'_> {
+    pub fn measure(&self, scenario: &Scenario) -> Result<Measurement> {
+        match self.server.url.scheme {
+            Scheme::Corecast => self.measure_in::<Native>(scenario),
+            Scheme::Nats => self.measure_in::<Nats>(scenario),
+        }
+    }
+
+    fn measure_in<P: Protocol>(&self, scenario: &Scenario) -> Result<Measurement> {
+        match scenario {
+            Scenario::OneToOne(args) => {
+                throughput::measure::<P>(self, Plan::broadcast(args.traffic.publishers, 1), args.traffic.messages)
+            }
+            Scenario::FanOut(args) => {
+                let plan = Plan::broadcast(args.traffic.publishers, args.subscribers);
+                throughput::measure::<P>(self, plan, args.traffic.messages)
+            }
+            Scenario::Wildcards(args) => {
+                let plan = Plan::partitioned(args.traffic.publishers, args.subjects, args.subscribers);
+                throughput::measure::<P>(self, plan, args.traffic.messages)
+            }
+            Scenario::Latency(args) => latency::measure::<P>(self, args),
+            Scenario::Idle(args) => idle::measure::<P>(self, args),
+            Scenario::Churn(args) => churn::measure::<P>(self, args),
+        }
+    }
+
+    fn settings(&self) -> Settings {
+        let Common { size, window, timeout, .. } = *self.options;
+        Settings { address: self.server.address, size, window, timeout, other_connections: 0 }
+    }
+
+    /// A feed with all its subscribers live.
+    fn open<P: Protocol>(&self, plan: Plan, settings: Settings) -> Result<Feed<P>> {
+        self.progress.begin("connecting");
+        let mut feed = Feed::new(plan, settings)?;
+        feed.subscribe(|share| self.progress.show(share))?;
+        Ok(feed)
+    }
+
+    /// Meters `drive`. Nothing is in flight at either end, so the CPU counted is for exactly the messages counted.
+    fn metered<P: Protocol>(&self, feed: &mut Feed<P>, drive: impl FnOnce(&mut Feed<P>) -> Result<()>) -> Result<Span> {
+        feed.drain()?;
+        feed.network.heard.latencies.clear();
+        self.progress.begin("measuring");
+        let sent_before = feed.sent();
+        let meter = Meter::start(self.generator, self.server.process.as_ref())?;
+        drive(feed)?;
+        feed.drain()?;
+        let publishes = feed.sent() - sent_before;
+        Ok(Span {
+            usage: meter.stop()?,
+            publishes,
+            deliveries: publishes * u64::from(feed.plan.subscribers_per_audience),
+        })
+    }
+}
+
+/// The measured part of a run.
+struct Span {
+    usage: Usage,
+    publishes: u64,
+    deliveries: u64,
+}
+
+impl Span {
+    /// Ends the feed, and gives its rates, CPU and latencies.
+    fn report<P: Protocol>(&self, mut feed: Feed<P>) -> Result<Measurement> {
+        feed.finish()?;
+        let mut measurement = Measurement { product: feed.product, ..Measurement::default() };
+        self.usage.report_rates(self.publishes, self.deliveries, &mut measurement);
+        self.usage.report_cpu(self.deliveries, &mut measurement);
+        feed.network.heard.latencies.report(&mut measurement);
+        Ok(measurement)
+    }
+}

@@ -1,0 +1,53 @@
+//! Closed loop: publish as fast as the window allows.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::Run;
+use crate::check::Stamp;
+use crate::feed::{Feed, Plan};
+use crate::measure::Measurement;
+use crate::net::TICK;
+use crate::protocol::Protocol;
+
+/// One message in this many is timed, since recording a time costs more than all the checks.
+const TIMED_EVERY: u64 = 64;
+
+#[derive(Clone, Copy)]
+enum Limit {
+    Time(Duration),
+    Messages(u64),
+}
+
+pub fn measure<P: Protocol>(run: &Run, plan: Plan, messages: Option<u64>) -> Result<Measurement> {
+    let mut feed = run.open::<P>(plan, run.settings())?;
+    if !run.options.warm_up.is_zero() {
+        run.progress.begin("warming up");
+        flood(run, &mut feed, Limit::Time(run.options.warm_up))?;
+    }
+    let limit = messages.map_or(Limit::Time(run.options.duration), Limit::Messages);
+    run.metered(&mut feed, |feed| flood(run, feed, limit))?.report(feed)
+}
+
+fn flood<P: Protocol>(run: &Run, feed: &mut Feed<P>, limit: Limit) -> Result<()> {
+    let start = Instant::now();
+    let (mut now, mut sent) = (start, 0);
+    loop {
+        let (done, wanted) = match limit {
+            Limit::Time(duration) => ((now - start).div_duration_f64(duration), u64::MAX),
+            Limit::Messages(total) => (sent as f64 / total as f64, total - sent),
+        };
+        if done >= 1.0 {
+            return Ok(());
+        }
+        run.progress.show(done);
+
+        let time = feed.network.heard.latencies.time(now);
+        let sample = |place: u64| if (sent + place).is_multiple_of(TIMED_EVERY) { time } else { Stamp::UNTIMED };
+        let count = feed.publish(now, wanted, sample)?;
+        sent += count;
+        // Only a socket can make room for more, so there is no point in looking again before one is ready.
+        now = feed.turn(if count == 0 { now + TICK } else { now })?;
+    }
+}

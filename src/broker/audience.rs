@@ -62,6 +62,11 @@ impl Audiences {
         Matched { ids: self.matcher.matches(address), all: &mut self.all, groups: &mut self.groups }
     }
 
+    #[inline]
+    pub fn take_effort(&mut self) -> usize {
+        self.matcher.take_effort()
+    }
+
     /// Adds one of this shard's subscriptions, and gives its place among the filter's listeners.
     pub fn add_listener(&mut self, filter: &Filter, key: SubscriptionKey) -> usize {
         self.change(filter, |audience| {

@@ -11,6 +11,7 @@ const OUTPUT_BYTES_PER_RECEIVER: usize = 8 * 1024;
 const MESSAGE_OVERHEAD: usize = 16;
 /// What changing a subscription costs, in bytes of input.
 const SUBSCRIPTION_COST: usize = 256;
+const MATCHING_STEP_COST: usize = 4;
 
 /// The work done since [`Budget::renew`].
 #[derive(Default)]
@@ -40,8 +41,13 @@ impl Budget {
         self.output += bytes + MESSAGE_OVERHEAD;
     }
 
-    pub fn spend_on_subscription(&mut self) {
-        self.input += SUBSCRIPTION_COST;
+    #[inline]
+    pub fn spend_on_matching(&mut self, steps: usize) {
+        self.input += steps * MATCHING_STEP_COST;
+    }
+
+    pub fn spend_on_subscription(&mut self, weight: usize) {
+        self.input += weight * SUBSCRIPTION_COST;
     }
 
     pub fn add_receiver(&mut self) {

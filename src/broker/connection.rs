@@ -30,6 +30,8 @@ pub struct Connection {
     pub credit: Credit,
     /// Its subscriptions, until it ends them.
     pub subscriptions: HashMap<Label, SubscriptionKey>,
+    /// What they count for against the limit.
+    pub weight: usize,
     /// How many of its subscriptions are not yet known to all their owners.
     pub starting: u32,
     /// Those that it has ended, and that some owner has not yet.
@@ -53,7 +55,8 @@ pub struct Connections {
 impl Connections {
     pub fn open(&mut self, id: ConnectionId, outbox: Outbox) -> Slot {
         let (credit, subscriptions, ending) = Default::default();
-        let connection = Connection { id, outbox, credit, subscriptions, starting: 0, ending, waiting: false };
+        let connection =
+            Connection { id, outbox, credit, subscriptions, weight: 0, starting: 0, ending, waiting: false };
         let slot = Slot(self.all.insert(connection) as u32);
         self.by_id.insert(id, slot);
         slot

@@ -43,7 +43,7 @@ pub struct Outbox {
     /// The part of `queued_bytes` that answers the client's own requests.
     reply_bytes: usize,
     limit: usize,
-    /// Drops since the last entry was queued.
+    /// Each subscription's drops since its last entry was queued.
     missed: HashMap<Label, u64>,
 }
 
@@ -162,8 +162,12 @@ impl Outbox {
 
     #[inline]
     fn enqueue(&mut self, entry: Entry) {
-        if !self.missed.is_empty() {
-            self.enqueue_missed();
+        // Only this subscription's count goes ahead. Queueing all of them each time would grow without bound.
+        if !self.missed.is_empty()
+            && let Entry::Message(label, _) | Entry::Notice(label, _) = &entry
+            && let Some(count) = self.missed.remove(label)
+        {
+            self.enqueue(Entry::Notice(label.clone(), Notice::Missed(count)));
         }
         self.queued_bytes += entry.size();
         self.reply_bytes += entry.reply_size();
@@ -252,6 +256,17 @@ mod tests {
         assert_eq!(drain(&mut outbox, 1), "a s 1\n");
         deliver(&mut outbox, "a", "4");
         assert_eq!(drain(&mut outbox, 999), "a s 2\na Missed(1)\na s 4\n");
+    }
+
+    #[test]
+    fn replies_do_not_multiply_the_counts_of_missed_messages() {
+        let mut outbox = congested();
+        ["1", "2"].iter().for_each(|payload| deliver(&mut outbox, "a", payload));
+        for _ in 0..2 {
+            deliver(&mut outbox, "a", "dropped");
+            outbox.reply(|out| out.push(b'+'));
+        }
+        assert_eq!(drain(&mut outbox, 999), "a s 1\na s 2\n++a Missed(2)\n");
     }
 
     #[test]

@@ -34,6 +34,7 @@ impl Broker {
         if crossed {
             self.charge(slot, owner, parcel.size());
         }
+        self.after_message();
         Ok(())
     }
 
@@ -48,6 +49,12 @@ impl Broker {
             }
             Hop::Member(key) => deliver(&self.subscriptions[key.index()], parcel, &mut self.connections),
         }
+        self.after_message();
+    }
+
+    #[inline]
+    fn after_message(&mut self) {
+        self.connections.budget.spend_on_matching(self.audiences.take_effort());
     }
 
     /// The owner's part. Says whether the message went on to another shard.

@@ -6,14 +6,16 @@
 
 use std::sync::Arc;
 
-use super::Broker;
 use super::connection::Slot;
 use super::mesh::Control;
 use super::outbox::{Label, Notice};
 use super::placement::{ShardId, ShardSet};
-use crate::address::Filter;
+use super::{Broker, Wait};
+use crate::address::{Filter, Step};
 
 const MAX_GROUP_BYTES: usize = 255;
+/// How many of a connection's subscriptions may be starting or ending at once. It bounds their share of the mesh.
+const MAX_CHANGING: usize = 4096;
 
 /// A subscription's place on its shard. It is used again only once every owner has let go of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,6 +34,18 @@ pub struct Interest {
     pub key: SubscriptionKey,
     pub filter: Filter,
     pub group: Option<Arc<str>>,
+}
+
+/// What a filter counts for against limits and budgets: 1, unless it is unusually costly to hold or to match.
+fn weight(filter: &Filter) -> usize {
+    match filter {
+        Filter::Channels(set) => set.ranges().len().div_ceil(4),
+        // Matching may come back to a word behind `#` for every word of a subject.
+        Filter::Subjects(pattern) => {
+            let ahead = pattern.steps().take_while(|&step| step != Step::Many).count();
+            1 + ahead / 16 + pattern.steps().count().saturating_sub(ahead + 1)
+        }
+    }
 }
 
 pub struct Subscription {
@@ -54,11 +68,23 @@ pub enum SubscribeError {
     LabelInUse,
     #[error("a group name must be 1 to {MAX_GROUP_BYTES} bytes")]
     BadGroup,
-    #[error("the connection has {0} subscriptions, the limit; use wildcards, or raise limits.subscriptions")]
+    #[error(
+        "the connection has reached its limit of {0} subscriptions; use fewer or simpler ones, or raise limits.subscriptions"
+    )]
     TooMany(usize),
 }
 
 impl Broker {
+    /// Call before [`Broker::subscribe`].
+    pub fn admit_subscription(&mut self, slot: Slot) -> Result<(), Wait> {
+        let connection = &self.connections[slot];
+        if connection.starting as usize + connection.ending.len() < MAX_CHANGING {
+            Ok(())
+        } else {
+            Err(self.wait(slot))
+        }
+    }
+
     /// Starts a subscription. [`Notice::Subscribed`] follows when no later publish can miss it.
     pub fn subscribe(
         &mut self,
@@ -67,7 +93,8 @@ impl Broker {
         filter: Filter,
         group: Option<&str>,
     ) -> Result<(), SubscribeError> {
-        self.connections.budget.spend_on_subscription();
+        let weight = weight(&filter);
+        self.connections.budget.spend_on_subscription(weight);
         let connection = &mut self.connections[slot];
         if connection.subscriptions.contains_key(label) {
             return Err(SubscribeError::LabelInUse);
@@ -75,12 +102,13 @@ impl Broker {
         if group.is_some_and(|name| !(1..=MAX_GROUP_BYTES).contains(&name.len())) {
             return Err(SubscribeError::BadGroup);
         }
-        if connection.subscriptions.len() >= self.limits.subscriptions {
+        if connection.weight + weight > self.limits.subscriptions {
             return Err(SubscribeError::TooMany(self.limits.subscriptions));
         }
 
         let (key, label) = (SubscriptionKey(self.subscriptions.vacant_key() as u32), Label::from(label));
         connection.subscriptions.insert(label.clone(), key);
+        connection.weight += weight;
         connection.starting += 1;
         let owners = self.placement.owners(&filter);
         let place = group.is_none().then(|| self.audiences.add_listener(&filter, key));
@@ -102,10 +130,12 @@ impl Broker {
 
     /// Ends a subscription, if there is one. [`Notice::Unsubscribed`] follows its last message.
     pub fn unsubscribe(&mut self, slot: Slot, label: &[u8]) {
+        self.connections.budget.spend_on_subscription(1);
         let connection = &mut self.connections[slot];
         match connection.subscriptions.remove(label) {
             Some(key) => {
                 connection.ending.insert(key);
+                connection.weight -= weight(&self.subscriptions[key.index()].interest.filter);
                 self.unregister(key);
             }
             None => self.connections.outbox(slot).notify(&label.into(), Notice::Unsubscribed),
@@ -133,13 +163,13 @@ impl Broker {
     }
 
     pub(super) fn on_register(&mut self, home: ShardId, interest: &Interest) {
-        self.connections.budget.spend_on_subscription();
+        self.connections.budget.spend_on_subscription(weight(&interest.filter));
         self.audiences.register(home, interest);
         self.tell(home, Control::Registered(interest.key));
     }
 
     pub(super) fn on_unregister(&mut self, home: ShardId, interest: &Interest) {
-        self.connections.budget.spend_on_subscription();
+        self.connections.budget.spend_on_subscription(weight(&interest.filter));
         self.audiences.unregister(home, interest);
         self.tell(home, Control::Unregistered(interest.key));
     }

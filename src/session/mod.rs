@@ -82,7 +82,10 @@ enum Stage {
     Draining {
         hung_up: bool,
     },
-    Lingering,
+    /// All is with the kernel, which has until `limit` to deliver it.
+    Lingering {
+        limit: Instant,
+    },
     Aborted,
 }
 
@@ -142,7 +145,7 @@ impl Sessions {
         match self.session(slot).stage {
             Stage::Open => info!(id = %self.broker.connection_id(slot), reason = %why, "disconnected"),
             Stage::Handshake | Stage::Draining { .. } => {}
-            Stage::Lingering | Stage::Aborted => return self.abort(slot),
+            Stage::Lingering { .. } | Stage::Aborted => return self.abort(slot),
         }
         self.drain(now, slot, true);
     }
@@ -160,8 +163,8 @@ impl Sessions {
         self.broker.remove(slot);
     }
 
-    /// Acts on every deadline at or before `now`.
-    pub fn expire(&mut self, now: Instant) {
+    /// Acts on every deadline at or before `now`. `is_sending` says whether a socket still has bytes on their way.
+    pub fn expire(&mut self, now: Instant, mut is_sending: impl FnMut(Slot) -> bool) {
         while let Some(&(_, slot)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
             match self.session(slot).stage {
                 Stage::Handshake => {
@@ -169,6 +172,9 @@ impl Sessions {
                     self.close(now, slot, &Close::new(CloseReason::HANDSHAKE_TIMEOUT, text));
                 }
                 Stage::Open => self.beat(now, slot),
+                Stage::Lingering { limit } if now < limit && is_sending(slot) => {
+                    self.set_deadline(slot, limit.min(now + LINGER));
+                }
                 _ => self.abort(slot),
             }
         }
@@ -199,6 +205,9 @@ impl Sessions {
         let slots: Vec<_> = self.deadlines.iter().map(|&(_, slot)| slot).collect();
         for slot in slots {
             self.close(now, slot, &close);
+            if let Stage::Lingering { limit } = &mut self.session(slot).stage {
+                *limit = deadline.min(*limit);
+            }
             let deadline = deadline.min(self.session(slot).deadline);
             self.set_deadline(slot, deadline);
         }
@@ -267,7 +276,7 @@ impl Sessions {
         if hung_up {
             return self.abort(slot);
         }
-        self.session(slot).stage = Stage::Lingering;
+        self.session(slot).stage = Stage::Lingering { limit: deadline };
         self.set_deadline(slot, deadline.min(now + LINGER));
         self.actions.push_back((slot, Action::Finish));
     }

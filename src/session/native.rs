@@ -81,7 +81,10 @@ impl Native {
         }
         match (ClientFrame::decode(head.kind, body).map_err(protocol_error)?, self.peer.is_some()) {
             (ClientFrame::Publish(message), true) => self.publish(broker, slot, message)?,
-            (ClientFrame::Subscribe(request), true) => subscribe(broker, slot, &request),
+            (ClientFrame::Subscribe(request), true) => {
+                broker.admit_subscription(slot)?;
+                subscribe(broker, slot, &request);
+            }
             (ClientFrame::Unsubscribe { id }, true) => broker.unsubscribe(slot, &id.to_le_bytes()),
             (ClientFrame::Flush { token }, true) => {
                 broker.flush(slot)?;

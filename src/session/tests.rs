@@ -72,7 +72,7 @@ impl Rig {
     }
 
     fn frames_at(&mut self, elapsed: Duration) -> Vec<String> {
-        self.sessions.expire(self.start + elapsed);
+        self.sessions.expire(self.start + elapsed, |_| false);
         self.frames()
     }
 }
@@ -83,10 +83,43 @@ fn a_silent_client_is_closed_at_the_handshake_timeout_and_no_sooner() {
     assert!(rig.frames_at(10 * SECOND - TICK).is_empty());
     assert!(rig.frames_at(10 * SECOND)[0].starts_with("Closing { reason: handshake-timeout"));
     assert_eq!(rig.actions(), [Action::Finish]);
-    rig.sessions.expire(rig.start + 10 * SECOND + LINGER);
+    rig.sessions.expire(rig.start + 10 * SECOND + LINGER, |_| false);
     assert_eq!(rig.actions(), [Action::Abort]);
     rig.sessions.release(rig.slot);
     assert!(rig.sessions.is_empty() && rig.sessions.next_deadline().is_none());
+}
+
+#[test]
+fn a_closed_connection_lingers_while_its_last_bytes_travel_and_no_longer_than_the_drain_timeout() {
+    let mut rig = Rig::greeted(1, Limits::default());
+    rig.sessions.close_all(rig.start, rig.start + 3 * SECOND);
+    rig.frames();
+    for (second, actions) in [(1, &[Action::Finish][..]), (2, &[]), (3, &[Action::Abort])] {
+        rig.sessions.expire(rig.start + second * SECOND, |_| true);
+        assert_eq!(rig.actions(), actions);
+    }
+}
+
+#[test]
+fn subscriptions_wait_for_a_slow_shard_rather_than_pile_up() {
+    let mut rig = Rig::greeted(2, Limits::default());
+    let churn = encode(&[subscribe(1, "*"), ClientFrame::Unsubscribe { id: 1 }]);
+    assert!((0..10_000).any(|_| rig.receive(&churn).is_empty()));
+}
+
+#[test]
+fn costly_filters_count_for_more_and_use_up_a_turn_sooner() {
+    let mut rig = Rig::greeted(1, Limits { subscriptions: 5000, ..Limits::default() });
+    for id in 0..51 {
+        rig.receive(&encode(&[subscribe(id, &format!("{}.z{id}", ["#"; 99].join(".")))]));
+    }
+    assert_eq!(rig.frames().iter().position(|frame| frame.contains("code: limit")), Some(50));
+
+    let mut bytes = Vec::new();
+    for n in 0..50 {
+        encode_publish(&Draft::new(Subject::new(&format!("{}{n}", "a.".repeat(100))).unwrap(), b""), &mut bytes);
+    }
+    assert_eq!(rig.receive(&bytes), [Action::Resume]);
 }
 
 #[test]

@@ -32,7 +32,7 @@ pub struct EventLoop {
     sockets: Vec<Option<Socket>>,
     /// Connections with input, in the order of their turns.
     inputs: VecDeque<(Slot, Input)>,
-    /// Connections whose receive found no buffer.
+    /// Connections that wait for a receive buffer, in the order of their turns.
     starved: VecDeque<Slot>,
     stage: Stage,
     now: Instant,
@@ -74,7 +74,7 @@ impl EventLoop {
             self.sessions.broker.start_turn();
             self.act();
             self.read_inputs();
-            self.sessions.expire(self.now);
+            self.sessions.expire(self.now, |slot| socket(&mut self.sockets, slot).is_unacknowledged());
             self.acceptor.expire(self.now, &mut self.ring);
             self.advance_stop();
             self.flush();
@@ -215,7 +215,12 @@ impl EventLoop {
         while let Some((slot, action)) = self.sessions.next_action() {
             let socket = socket(&mut self.sockets, slot);
             match action {
-                Action::Read => socket.receive(&mut self.ring),
+                Action::Read if self.starved.is_empty() => socket.receive(&mut self.ring),
+                // Or those that were just served would take every freed buffer straight back.
+                Action::Read => {
+                    socket.reading = true;
+                    self.starved.push_back(slot);
+                }
                 Action::Resume => {
                     socket.reading = true;
                     self.inputs.push_back((slot, Input::Kept));

@@ -92,6 +92,13 @@ impl Socket {
         let _ = self.stream.shutdown(Shutdown::Write);
     }
 
+    /// Whether the kernel holds bytes that the peer has not yet confirmed.
+    pub fn is_unacknowledged(&self) -> bool {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: this request writes one int, and the descriptor is open.
+        unsafe { libc::ioctl(self.stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) == 0 && bytes > 0 }
+    }
+
     /// Makes what is under way complete at once.
     pub fn abort(&mut self) {
         self.aborted = true;

@@ -33,13 +33,15 @@ impl ChannelIndex {
         }
     }
 
-    /// Fills the empty `found` with the sets that hold `channel`.
-    pub fn find(&self, channel: Channel, found: &mut Vec<FilterId>) {
+    /// Fills the empty `found` with the sets that hold `channel`, and says how many ranges that tried.
+    pub fn find(&self, channel: Channel, found: &mut Vec<FilterId>) -> usize {
         let candidates = (0..=4).filter_map(|len| self.by_start.get(&channel.as_bytes()[..len])).flatten();
-        found.extend(candidates.filter(|(range, _)| range.contains(channel)).map(|(_, id)| id));
+        let mut tried = 0;
+        found.extend(candidates.inspect(|_| tried += 1).filter(|(range, _)| range.contains(channel)).map(|(_, id)| id));
         // A set's items may overlap.
         found.sort_unstable();
         found.dedup();
+        tried
     }
 
     #[cfg(test)]

@@ -19,6 +19,7 @@ pub struct Matcher {
     subjects: Trie,
     channels: ChannelIndex,
     cache: Cache,
+    effort: usize,
 }
 
 impl Matcher {
@@ -43,10 +44,20 @@ impl Matcher {
     /// The filters that `address` passes, each once.
     #[inline]
     pub fn matches(&mut self, address: Address<'_>) -> &[FilterId] {
-        self.cache.get_or_find(address, |found| match address {
-            Address::Subject(subject) => self.subjects.find(subject, found),
-            Address::Channel(channel) => self.channels.find(channel, found),
-        })
+        let found = self.cache.get_or_find(address, |found| {
+            self.effort += match address {
+                Address::Subject(subject) => self.subjects.find(subject, found),
+                Address::Channel(channel) => self.channels.find(channel, found),
+            }
+        });
+        self.effort += found.len();
+        found
+    }
+
+    /// The nodes, ranges and results that matching has gone through since the last call.
+    #[inline]
+    pub fn take_effort(&mut self) -> usize {
+        std::mem::take(&mut self.effort)
     }
 }
 

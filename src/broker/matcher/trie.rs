@@ -61,8 +61,9 @@ impl Trie {
         }
     }
 
-    /// Appends the patterns that match `subject`.
-    pub fn find(&mut self, subject: Subject<'_>, found: &mut Vec<FilterId>) {
+    /// Appends the patterns that match `subject`, and says how many nodes that visited.
+    pub fn find(&mut self, subject: Subject<'_>, found: &mut Vec<FilterId>) -> usize {
+        let mut visited = 0;
         self.steps += 1;
         self.next.clear();
         self.reach(Some(ROOT));
@@ -70,6 +71,7 @@ impl Trie {
             self.steps += 1;
             mem::swap(&mut self.reached, &mut self.next);
             self.next.clear();
+            visited += self.reached.len();
             for index in 0..self.reached.len() {
                 let at = self.reached[index];
                 let Node { one, repeats, .. } = *self.node(at);
@@ -79,6 +81,7 @@ impl Trie {
             }
         }
         found.extend(self.next.iter().filter_map(|&at| self.nodes[at as usize].filter));
+        visited
     }
 
     /// Adds a node to the next set, with every `#` behind it, since those may match no word.

@@ -9,8 +9,9 @@ use corecast::broker::matcher::Matcher;
 use corecast::broker::{Broker, Placement, ShardId, Slot};
 use corecast::config::Limits;
 use corecast::message::{Draft, Message};
-use corecast::session::{Action, Protocol, Sessions};
+use corecast::session::{Action, Endpoints, Protocol, Sessions};
 use corecast::wire::native::{ClientFrame, FilterKind, Head, Hello, PREFACE, Subscribe, encode_publish};
+use corecast::wire::nats::{Command, Parsed};
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 
 /// About as many 128-byte messages as one receive brings.
@@ -41,19 +42,28 @@ fn matching(criterion: &mut Criterion) {
 }
 
 fn parsing(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("parsing");
+    group.throughput(Throughput::Elements(BATCH as u64));
     let bytes = publishes();
-    criterion.benchmark_group("parsing").throughput(Throughput::Elements(BATCH as u64)).bench_function(
-        "native",
-        |bencher| {
-            bencher.iter(|| {
-                let mut rest = black_box(&bytes[..]);
-                while let Some(head) = Head::peek(rest).unwrap() {
-                    black_box(Message::parse(head.body(rest).unwrap()).unwrap());
-                    rest = &rest[head.size..];
-                }
-            });
-        },
-    );
+    group.bench_function("native", |bencher| {
+        bencher.iter(|| {
+            let mut rest = black_box(&bytes[..]);
+            while let Some(head) = Head::peek(rest).unwrap() {
+                black_box(Message::parse(head.body(rest).unwrap()).unwrap());
+                rest = &rest[head.size..];
+            }
+        });
+    });
+    let text = format!("PUB feed.nyse.IBM 128\r\n{}\r\n", "7".repeat(128)).repeat(BATCH);
+    group.bench_function("nats", |bencher| {
+        bencher.iter(|| {
+            let mut rest = black_box(text.as_bytes());
+            while let Parsed::Whole(command, size) = Command::parse(rest, 128).unwrap() {
+                black_box(command);
+                rest = &rest[size..];
+            }
+        });
+    });
 }
 
 /// One shard, whose sockets take everything at once.
@@ -61,7 +71,8 @@ struct Shard(Sessions);
 
 impl Shard {
     fn connect(&mut self, frames: &[ClientFrame<'_>]) -> Slot {
-        let slot = self.0.open(Instant::now(), Protocol::Native, ([127, 0, 0, 1], 1).into());
+        let address = ([127, 0, 0, 1], 1).into();
+        let slot = self.0.open(Instant::now(), Protocol::Native, Endpoints { local: address, peer: address });
         let mut bytes = PREFACE.to_vec();
         [ClientFrame::Hello(Hello::default())].iter().chain(frames).for_each(|frame| frame.encode(&mut bytes));
         self.receive(slot, &bytes);

@@ -27,6 +27,7 @@ static CORECAST: LazyLock<PathBuf> = LazyLock::new(|| {
 struct Broker {
     process: Child,
     url: String,
+    nats_url: String,
     _data: TempDir,
 }
 
@@ -34,15 +35,25 @@ impl Broker {
     fn start(shards: u32) -> Self {
         let data = TempDir::new().unwrap();
         let mut serve = Command::new(&*CORECAST);
-        serve.args(["serve", "--listen", "127.0.0.1:0", "--shards", &shards.to_string(), "--data-dir"]);
+        serve.args([
+            "serve",
+            "--listen",
+            "127.0.0.1:0",
+            "--nats",
+            "127.0.0.1:0",
+            "--shards",
+            &shards.to_string(),
+            "--data-dir",
+        ]);
         let mut process = serve.arg(data.path()).stderr(Stdio::piped()).spawn().unwrap();
         let mut log = BufReader::new(process.stderr.take().unwrap());
-        let mut broker = Self { process, url: String::new(), _data: data };
+        let mut broker = Self { process, url: String::new(), nats_url: String::new(), _data: data };
 
         let mut lines = (&mut log).lines().map(Result::unwrap).inspect(|line| eprintln!("{line}"));
         let ready = lines.find(|line| line.contains("ready")).expect("the broker starts");
-        let address = ready.split_whitespace().find_map(|word| word.strip_prefix("native=")).unwrap();
-        broker.url = format!("corecast://{address}");
+        let address = |key| ready.split_whitespace().find_map(|word| word.strip_prefix(key)).unwrap();
+        broker.url = format!("corecast://{}", address("native="));
+        broker.nats_url = format!("nats://{}", address("nats="));
         // A full pipe would stop the broker.
         std::thread::spawn(move || io::copy(&mut log, &mut io::sink()));
         broker
@@ -56,17 +67,17 @@ impl Drop for Broker {
     }
 }
 
-/// Runs a scenario on 1 shard and on 3, checks that both report the `figures`, and returns what they report.
+/// Runs a scenario in each protocol on 1 shard and on 3, checks that all report the `figures`, and returns the reports.
 fn on_one_shard_and_three(scenario: &str, figures: &[&str]) -> Vec<Value> {
     let brokers = [1, 3].map(Broker::start);
-    let servers = format!("--server {} --server {}", brokers[0].url, brokers[1].url);
+    let servers = brokers.each_ref().map(|it| format!("--server {} --server {}", it.url, it.nats_url)).join(" ");
     let output = loadtest(&format!("{scenario} {servers} --warm-up 20ms --timeout 60s --json"));
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
     let servers = report["servers"].as_array().unwrap();
-    assert_eq!(servers.len(), brokers.len());
-    for (server, broker) in servers.iter().zip(&brokers) {
+    assert_eq!(servers.len(), 2 * brokers.len());
+    for (server, broker) in servers.iter().zip(brokers.iter().flat_map(|broker| [broker; 2])) {
         assert_eq!(server["pid"], broker.process.id());
         for figure in figures {
             assert!(server["figures"][figure]["median"].is_number(), "no {figure} in {server:#}");

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::subject::{Subject, SubjectError, check_text, check_word};
+use super::subject::{Rule, Subject, SubjectError, check_text, check_word};
 
 /// A set of subjects.
 ///
@@ -41,12 +41,24 @@ impl Pattern {
     /// Reads a pattern. One without wildcards matches that subject alone.
     pub fn exact(text: &(impl AsRef<[u8]> + ?Sized)) -> Result<Self, SubjectError> {
         let bytes = text.as_ref();
-        let refuse = |rule: super::subject::Rule| rule.broken_by("pattern", bytes);
+        let refuse = |rule: Rule| rule.broken_by("pattern", bytes);
         let text = check_text(bytes).map_err(refuse)?;
         for word in text.split('.').filter(|word| !matches!(*word, "*" | "#")) {
             check_word(word.as_bytes()).map_err(refuse)?;
         }
         Ok(Self { steps: if text == "*" { "#" } else { text }.into() })
+    }
+
+    /// Reads a pattern as NATS writes it: a literal is exact, `*` is one word, and a last `>` is one or more.
+    pub(crate) fn nats(bytes: &[u8]) -> Result<Self, SubjectError> {
+        let refuse = |rule: Rule| rule.broken_by("pattern", bytes);
+        let text = check_text(bytes).map_err(refuse)?;
+        let head = text.strip_suffix('>').filter(|head| head.is_empty() || head.ends_with('.'));
+        let steps = head.map_or_else(|| text.to_owned(), |head| format!("{head}*"));
+        for word in steps.split('.').filter(|&word| word != "*") {
+            if word == ">" { Err(Rule::InnerTail) } else { check_word(word.as_bytes()) }.map_err(refuse)?;
+        }
+        Ok(Self { steps: if head.is_some() { steps + ".#" } else { steps }.into() })
     }
 
     /// The words and wildcards, with nothing left implied.

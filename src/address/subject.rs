@@ -27,6 +27,8 @@ pub(super) enum Rule {
     EmptyWord,
     #[error("has the word \"#\", which is a wildcard; use another word")]
     WildcardWord,
+    #[error("has words after \">\"; make it the last word, or use \"*\"")]
+    InnerTail,
     #[error("holds {0:?}; a word may not hold * % , space, tab, CR, LF or NUL")]
     Forbidden(char),
 }

@@ -3,8 +3,10 @@
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
+use indexmap::set::Slice;
 use indexmap::{IndexMap, IndexSet};
 use slab::Slab;
 
@@ -12,6 +14,7 @@ use super::matcher::{FilterId, Matcher};
 use super::placement::{ShardId, ShardSet};
 use super::subscription::{Interest, SubscriptionKey};
 use crate::address::{Address, Filter};
+use crate::message::ConnectionId;
 
 /// All that a shard knows of one filter's subscriptions, as their home and as an owner.
 pub struct Audience {
@@ -36,6 +39,13 @@ struct Group {
 pub struct Member {
     pub home: ShardId,
     pub key: SubscriptionKey,
+    deaf_to: Option<ConnectionId>,
+}
+
+impl Member {
+    fn new(home: ShardId, interest: &Interest) -> Self {
+        Self { home, key: interest.key, deaf_to: interest.deaf_to }
+    }
 }
 
 /// A shard's audiences, one for each distinct filter.
@@ -45,6 +55,8 @@ pub struct Audiences {
     by_filter: HashTable<FilterId>,
     hasher: RandomState,
     matcher: Matcher,
+    /// How many of an audience's registrations do not take a publisher's messages.
+    deaf: HashMap<(FilterId, ConnectionId), u32>,
     /// Scratch space: a message's groups, as an audience and an index in it.
     groups: Vec<(FilterId, usize)>,
 }
@@ -53,13 +65,14 @@ pub struct Audiences {
 pub struct Matched<'a> {
     ids: &'a [FilterId],
     all: &'a mut Slab<Audience>,
+    deaf: &'a HashMap<(FilterId, ConnectionId), u32>,
     groups: &'a mut Vec<(FilterId, usize)>,
 }
 
 impl Audiences {
     #[inline]
     pub fn of(&mut self, address: Address<'_>) -> Matched<'_> {
-        Matched { ids: self.matcher.matches(address), all: &mut self.all, groups: &mut self.groups }
+        Matched { ids: self.matcher.matches(address), all: &mut self.all, deaf: &self.deaf, groups: &mut self.groups }
     }
 
     #[inline]
@@ -86,23 +99,36 @@ impl Audiences {
     pub fn register(&mut self, home: ShardId, interest: &Interest) {
         self.change(&interest.filter, |audience| match &interest.group {
             Some(name) => {
-                audience.groups.entry(name.clone()).or_default().members.insert(Member { home, key: interest.key });
+                audience.groups.entry(name.clone()).or_default().members.insert(Member::new(home, interest));
             }
             None => audience.count_registration(home, 1),
         });
+        self.count_deaf(interest, 1);
     }
 
     pub fn unregister(&mut self, home: ShardId, interest: &Interest) {
+        self.count_deaf(interest, -1);
         self.change(&interest.filter, |audience| match &interest.group {
             Some(name) => {
                 let members = &mut audience.groups[name].members;
-                members.swap_remove(&Member { home, key: interest.key });
+                members.swap_remove(&Member::new(home, interest));
                 if members.is_empty() {
                     audience.groups.swap_remove(name);
                 }
             }
             None => audience.count_registration(home, -1),
         });
+    }
+
+    fn count_deaf(&mut self, interest: &Interest, change: i32) {
+        let (Some(publisher), None) = (interest.deaf_to, &interest.group) else { return };
+        let is_it = |&id: &FilterId| self.all[id as usize].filter == interest.filter;
+        let Some(&id) = self.by_filter.find(self.hasher.hash_one(&interest.filter), is_it) else { return };
+        let count = self.deaf.entry((id, publisher)).or_default();
+        *count = count.wrapping_add_signed(change);
+        if *count == 0 {
+            self.deaf.remove(&(id, publisher));
+        }
     }
 
     /// Changes a filter's audience, which exists just while it has someone in it.
@@ -130,7 +156,7 @@ impl Audiences {
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.all.is_empty()
+        self.all.is_empty() && self.deaf.is_empty()
     }
 }
 
@@ -161,29 +187,49 @@ impl Matched<'_> {
         self.iter().any(|audience| !audience.groups.is_empty())
     }
 
-    /// Chooses one member for each group name, in turn. A name is one group, whatever its members' filters.
-    pub fn choose_members(&mut self, mut chosen: impl FnMut(Member)) {
-        let Self { ids, all, groups } = self;
+    /// Whether some subscription that is in no group takes the message from `publisher`.
+    pub fn has_listener_for(&self, publisher: ConnectionId) -> bool {
+        self.ids.iter().any(|&id| {
+            let listeners: u32 = self.all[id as usize].registrations.iter().map(|(_, count)| count).sum();
+            listeners > self.deaf.get(&(id, publisher)).copied().unwrap_or(0)
+        })
+    }
+
+    /// Chooses one member, in turn, of each group or `only` one. A name is one group, whatever its members' filters.
+    ///
+    /// Says how many groups and members it went through.
+    pub fn choose_members(
+        &mut self,
+        publisher: ConnectionId,
+        only: Option<&str>,
+        mut chosen: impl FnMut(Member),
+    ) -> usize {
+        let Self { ids, all, groups, .. } = self;
         groups.clear();
         groups.extend(ids.iter().flat_map(|&id| (0..all[id as usize].groups.len()).map(move |index| (id, index))));
+        let mut effort = groups.len();
+        groups.retain(|&part| only.is_none_or(|name| **group(all, part).0 == *name));
         groups.sort_unstable_by_key(|&part| (group(all, part).0, part));
 
         let mut rest = &groups[..];
         while let Some(&first) = rest.first() {
             let (name, Group { turn, .. }) = group(all, first);
             let (parts, others) = rest.split_at(rest.iter().take_while(|&&part| group(all, part).0 == name).count());
-            let members = || parts.iter().map(|&part| &group(all, part).1.members);
-            let mut place = turn % members().map(IndexSet::len).sum::<usize>();
-            for members in members() {
-                if let Some(&member) = members.get_index(place) {
-                    chosen(member);
-                    break;
-                }
-                place -= members.len();
-            }
-            all[first.0 as usize].groups[first.1].turn = turn.wrapping_add(1);
-            rest = others;
+            let lists = || parts.iter().map(|&part| group(all, part).1.members.as_slice());
+            let count: usize = lists().map(Slice::len).sum();
+            let mut skip = turn % count;
+            let from_turn = lists().chain(lists()).flat_map(|members| {
+                let skipped = skip.min(members.len());
+                skip -= skipped;
+                &members[skipped..]
+            });
+            let found = from_turn.take(count).enumerate().find(|(_, member)| member.deaf_to != Some(publisher));
+            let passed = found.map_or(count, |(passed, _)| passed + 1);
+            found.into_iter().for_each(|(_, &member)| chosen(member));
+            all[first.0 as usize].groups[first.1].turn = turn.wrapping_add(passed);
+            (rest, effort) = (others, effort + passed);
         }
+        effort
     }
 }
 

@@ -48,6 +48,8 @@ pub struct Connections {
     /// Every connection that has something to send, and no send under way.
     to_send: VecDeque<Slot>,
     woken: VecDeque<Slot>,
+    /// Subscriptions that the message at hand has brought to their maximum.
+    pub used_up: Vec<SubscriptionKey>,
     pool: OutputPool,
     pub budget: Budget,
 }

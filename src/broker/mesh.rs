@@ -29,8 +29,10 @@ pub enum Control {
     Registered(SubscriptionKey),
     Unregister(Arc<Interest>),
     Unregistered(SubscriptionKey),
-    /// From an owner: this connection's request, with this reply address, matched nobody.
-    NoResponders(ConnectionId, Box<str>),
+    /// To an owner: the member of this group that was chosen for the message has left, so choose another.
+    Declined(Arc<str>, Held),
+    /// From an owner: this request matched nobody.
+    NoResponders(Held),
     /// To an owner: answer once this connection's earlier messages are in their outboxes.
     Settle(ConnectionId),
     Settled(ConnectionId),

@@ -27,12 +27,12 @@ use mesh::{Control, Item, Outgoing};
 use outbox::Outbox;
 pub use outbox::{Encoder, Notice};
 pub use output::Output;
-pub use parcel::Parcel;
+pub use parcel::{Held, Parcel};
 pub use placement::{MAX_SHARDS, Placement, ShardId, ShardSet};
 use settle::Rounds;
 use slab::Slab;
-pub use subscription::SubscribeError;
 use subscription::Subscription;
+pub use subscription::{SubscribeError, Wanted};
 
 use crate::config::Limits;
 use crate::message::ConnectionId;
@@ -87,6 +87,11 @@ impl Broker {
         self.connections.open(id, Outbox::new(encoder, self.limits.outbox))
     }
 
+    /// Replaces the encoder that the connection was opened with, for what is not yet encoded.
+    pub fn set_encoder(&mut self, slot: Slot, encoder: Box<dyn Encoder>) {
+        self.connections.outbox(slot).set_encoder(encoder);
+    }
+
     pub fn connection_id(&self, slot: Slot) -> ConnectionId {
         self.connections[slot].id
     }
@@ -116,6 +121,11 @@ impl Broker {
     #[inline]
     pub fn is_busy(&self) -> bool {
         self.connections.budget.is_spent()
+    }
+
+    /// Counts input that led to no other call against the turn's share.
+    pub fn count_input(&mut self, bytes: usize) {
+        self.connections.budget.spend_on_input(bytes);
     }
 
     /// Takes a peer's batch, to be worked through in the coming turns.
@@ -199,7 +209,8 @@ impl Broker {
             Control::Registered(key) => self.on_registered(from, key),
             Control::Unregister(interest) => self.on_unregister(from, &interest),
             Control::Unregistered(key) => self.on_unregistered(from, key),
-            Control::NoResponders(requester, reply) => self.on_no_responders(requester, reply),
+            Control::Declined(group, message) => self.on_declined(&group, &message.parcel()),
+            Control::NoResponders(request) => self.on_no_responders(request),
             Control::Settle(id) => self.on_settle(from, id),
             Control::Settled(id) => self.on_settled(id),
             Control::Probe(round) => self.tell(from, Control::Placed(round)),

@@ -21,8 +21,8 @@ pub enum Notice {
     Unsubscribed,
     /// This many of its messages were dropped here.
     Missed(u64),
-    /// Nobody was subscribed to the request with this reply address.
-    NoResponders(Box<str>),
+    /// Nobody was subscribed to this request, of which only the addresses are kept.
+    NoResponders(Held),
 }
 
 /// Turns what the broker has for a connection into that connection's protocol.
@@ -71,7 +71,7 @@ impl Entry {
         Self::OVERHEAD
             + match self {
                 Self::Message(_, message) => message.as_bytes().len(),
-                Self::Notice(_, Notice::NoResponders(reply)) => reply.len(),
+                Self::Notice(_, Notice::NoResponders(request)) => request.as_bytes().len(),
                 Self::Notice(..) => 0,
                 Self::Reply(bytes) => bytes.len(),
             }
@@ -93,6 +93,10 @@ impl Outbox {
     pub fn new(encoder: Box<dyn Encoder>, limit: usize) -> Self {
         let (buffer, queue, missed) = Default::default();
         Self { encoder, buffer, stage: Stage::Resting, queue, queued_bytes: 0, reply_bytes: 0, limit, missed }
+    }
+
+    pub fn set_encoder(&mut self, encoder: Box<dyn Encoder>) {
+        self.encoder = encoder;
     }
 
     /// Whether there is nothing to send and no send under way.

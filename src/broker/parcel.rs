@@ -9,7 +9,7 @@ use crate::message::{ConnectionId, Message};
 pub const LARGE: usize = 16 * 1024;
 
 /// A message that may wait, held once however many outboxes and shards refer to it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Held {
     publisher: ConnectionId,
     bytes: Arc<[u8]>,

@@ -107,6 +107,12 @@ impl Broker {
         self.rounds.asking.push((from, id));
     }
 
+    /// Makes the open rounds' askers wait for the next too, because a message that they cover has moved on.
+    pub(super) fn extend_rounds(&mut self) {
+        let Rounds { asking, open, .. } = &mut self.rounds;
+        open.iter_mut().for_each(|round| asking.append(&mut round.asking));
+    }
+
     pub(super) fn start_rounds(&mut self) {
         // Answering a connection of this shard may make it ask again at once.
         while !self.rounds.asking.is_empty() {

@@ -12,6 +12,7 @@ use super::outbox::{Label, Notice};
 use super::placement::{ShardId, ShardSet};
 use super::{Broker, Wait};
 use crate::address::{Filter, Step};
+use crate::message::ConnectionId;
 
 const MAX_GROUP_BYTES: usize = 255;
 /// How many of a connection's subscriptions may be starting or ending at once. It bounds their share of the mesh.
@@ -28,12 +29,28 @@ impl SubscriptionKey {
     }
 }
 
+/// What a session asks for in subscribing.
+pub struct Wanted<'a> {
+    pub filter: Filter,
+    pub group: Option<&'a str>,
+    /// Whether it takes its own connection's messages too.
+    pub echo: bool,
+}
+
+impl Wanted<'_> {
+    pub fn new(filter: impl Into<Filter>) -> Self {
+        Self { filter: filter.into(), group: None, echo: true }
+    }
+}
+
 /// What an owner is told of a subscription.
 #[derive(Debug)]
 pub struct Interest {
     pub key: SubscriptionKey,
     pub filter: Filter,
     pub group: Option<Arc<str>>,
+    /// The publisher whose messages it does not take.
+    pub deaf_to: Option<ConnectionId>,
 }
 
 /// What a filter counts for against limits and budgets: 1, unless it is unusually costly to hold or to match.
@@ -55,6 +72,11 @@ pub struct Subscription {
     /// The owners whose messages it takes.
     pub owners: ShardSet,
     pub interest: Arc<Interest>,
+    /// A copy of the interest's, to save a load for each delivery.
+    pub deaf_to: Option<ConnectionId>,
+    pub delivered: u64,
+    /// It ends by itself once that many are delivered.
+    pub max: u64,
     /// Its place among its filter's listeners, unless it is in a group.
     place: Option<usize>,
     registered_due: usize,
@@ -86,13 +108,8 @@ impl Broker {
     }
 
     /// Starts a subscription. [`Notice::Subscribed`] follows when no later publish can miss it.
-    pub fn subscribe(
-        &mut self,
-        slot: Slot,
-        label: &[u8],
-        filter: Filter,
-        group: Option<&str>,
-    ) -> Result<(), SubscribeError> {
+    pub fn subscribe(&mut self, slot: Slot, label: &[u8], wanted: Wanted<'_>) -> Result<(), SubscribeError> {
+        let Wanted { filter, group, echo } = wanted;
         let weight = weight(&filter);
         self.connections.budget.spend_on_subscription(weight);
         let connection = &mut self.connections[slot];
@@ -110,14 +127,18 @@ impl Broker {
         connection.subscriptions.insert(label.clone(), key);
         connection.weight += weight;
         connection.starting += 1;
+        let deaf_to = (!echo).then_some(connection.id);
         let owners = self.placement.owners(&filter);
         let place = group.is_none().then(|| self.audiences.add_listener(&filter, key));
-        let interest = Arc::new(Interest { key, filter, group: group.map(Arc::from) });
+        let interest = Arc::new(Interest { key, filter, group: group.map(Arc::from), deaf_to });
         self.subscriptions.insert(Subscription {
             connection: Some(slot),
             label,
             owners: ShardSet::default(),
             interest: interest.clone(),
+            deaf_to,
+            delivered: 0,
+            max: u64::MAX,
             place,
             registered_due: owners.len(),
             unregistered_due: owners.len(),
@@ -139,6 +160,29 @@ impl Broker {
                 self.unregister(key);
             }
             None => self.connections.outbox(slot).notify(&label.into(), Notice::Unsubscribed),
+        }
+    }
+
+    /// Ends a subscription once it has had `max` messages in all, which may be now.
+    pub fn unsubscribe_after(&mut self, slot: Slot, label: &[u8], max: u64) -> Result<(), Wait> {
+        if max > 0 {
+            // The connection's own earlier messages are due to it, whatever the maximum.
+            self.flush(slot)?;
+        }
+        match self.connections[slot].subscriptions.get(label).map(|key| &mut self.subscriptions[key.index()]) {
+            Some(subscription) if subscription.delivered < max => subscription.max = max,
+            _ => self.unsubscribe(slot, label),
+        }
+        Ok(())
+    }
+
+    #[cold]
+    pub(super) fn end_used_up(&mut self) {
+        while let Some(key) = self.connections.used_up.pop() {
+            let Subscription { connection, label, .. } = &self.subscriptions[key.index()];
+            if let Some(slot) = connection.filter(|&slot| !self.connections[slot].ending.contains(&key)) {
+                self.unsubscribe(slot, &label.clone());
+            }
         }
     }
 

@@ -18,7 +18,12 @@ impl Encoder for Transcript {
     }
 
     fn notice(&mut self, label: &[u8], notice: &Notice, out: &mut Vec<u8>) {
-        writeln!(out, "{} {notice:?}", label.escape_ascii()).unwrap();
+        let label = label.escape_ascii();
+        match notice {
+            Notice::NoResponders(request) => writeln!(out, "{label} unheard {}", request.parcel().message.address()),
+            _ => writeln!(out, "{label} {notice:?}"),
+        }
+        .unwrap();
     }
 }
 
@@ -52,7 +57,8 @@ impl Cluster {
     }
 
     fn subscribe(&mut self, (shard, slot): Client, label: &str, pattern: &str, group: Option<&str>) {
-        self.shards[shard].subscribe(slot, label.as_bytes(), Pattern::new(pattern).unwrap().into(), group).unwrap();
+        let wanted = Wanted { group, ..Wanted::new(Pattern::new(pattern).unwrap()) };
+        self.shards[shard].subscribe(slot, label.as_bytes(), wanted).unwrap();
     }
 
     fn send(&mut self, (shard, slot): Client, draft: Draft<'_>) -> Result<(), Wait> {
@@ -243,6 +249,41 @@ fn a_member_that_leaves_its_group_loses_nothing_that_was_on_its_way() {
 }
 
 #[test]
+fn what_was_chosen_for_a_member_past_its_maximum_reaches_another_before_a_flush_returns() {
+    for_many_timings(|cluster| {
+        let subject = cluster.owned_by(0);
+        let [capped, other] = [1, 2].map(|shard| cluster.subscriber(shard, &subject, Some("g")));
+        cluster.shards[1].unsubscribe_after(capped.1, b"s", 2).unwrap();
+        let publisher = cluster.connect(3);
+        (0..10).for_each(|_| cluster.publish(publisher, &subject, "x").unwrap());
+        cluster.flush(publisher);
+        assert_eq!(cluster.read(other).len(), 8);
+        cluster.settle();
+        assert_eq!(cluster.read(capped)[2..], ["s Unsubscribed"]);
+    });
+}
+
+#[test]
+fn without_echo_a_connection_neither_gets_nor_counts_as_hearing_its_own_messages() {
+    for group in [None, Some("g")] {
+        let mut cluster = Cluster::new(2, 0);
+        let (subject, client) = (cluster.owned_by(1), cluster.subscriber(0, "_INBOX.me", None));
+        let wanted = Wanted { group, echo: false, ..Wanted::new(Pattern::new(&subject).unwrap()) };
+        cluster.shards[0].subscribe(client.1, b"own", wanted).unwrap();
+        let reply = Some(Subject::new("_INBOX.me").unwrap());
+        let request = Draft { reply, ..Draft::new(Subject::new(&subject).unwrap(), b"") };
+        cluster.insist(client, |cluster| cluster.send(client, request));
+        cluster.flush(client);
+        assert_eq!(cluster.read(client), ["own Subscribed".into(), format!("s unheard {subject}")]);
+
+        let neighbour = cluster.subscriber(0, &subject, group);
+        (0..4).for_each(|_| cluster.send(client, request).unwrap());
+        cluster.flush(client);
+        assert_eq!((cluster.read(client).len(), cluster.read(neighbour).len()), (0, 4));
+    }
+}
+
+#[test]
 fn only_the_requester_hears_that_nobody_is_subscribed() {
     for owner in [0, 1] {
         let mut cluster = Cluster::new(2, 0);
@@ -251,7 +292,7 @@ fn only_the_requester_hears_that_nobody_is_subscribed() {
         let reply = Some(Subject::new("_INBOX.me.1").unwrap());
         cluster.send(requester, Draft { reply, ..Draft::new(Subject::new(&subject).unwrap(), b"") }).unwrap();
         cluster.flush(requester);
-        assert_eq!(cluster.read(requester), [r#"s NoResponders("_INBOX.me.1")"#]);
+        assert_eq!(cluster.read(requester), [format!("s unheard {subject}")]);
         assert!(cluster.read(bystander).is_empty());
     }
 }

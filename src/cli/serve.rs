@@ -35,6 +35,9 @@ pub struct Args {
     /// The native protocol's host:port, or off [default: 127.0.0.1:7400]
     #[arg(long, env = "CORECAST_LISTEN", value_name = "ADDR")]
     listen: Option<Listen>,
+    /// The NATS protocol's host:port, or off [default: 127.0.0.1:4222]
+    #[arg(long, env = "CORECAST_NATS", value_name = "ADDR")]
+    nats: Option<Listen>,
     /// error, warn, info, debug or trace [default: info]
     #[arg(long, env = "CORECAST_LOG_LEVEL", value_name = "LEVEL")]
     log_level: Option<String>,
@@ -53,6 +56,7 @@ impl Args {
             data_dir: self.data_dir.unwrap_or(file.data_dir),
             shards: self.shards.or(file.shards),
             listen: self.listen.unwrap_or(file.listen),
+            nats: self.nats.unwrap_or(file.nats),
             log_level: self.log_level.unwrap_or(file.log_level),
             ..file
         })
@@ -86,7 +90,9 @@ pub fn run(args: Args) -> Result<()> {
 
 fn bind(config: &Config) -> Result<Vec<Listener>> {
     let mut listeners = Vec::new();
-    for (protocol, listen, flag) in [(Protocol::Native, &config.listen, "--listen")] {
+    for (protocol, listen, flag) in
+        [(Protocol::Native, &config.listen, "--listen"), (Protocol::Nats, &config.nats, "--nats")]
+    {
         if let Listen::On(address) = listen {
             let listener = Listener::bind(protocol, address, flag)?;
             if !listener.address.ip().is_loopback() {

@@ -11,7 +11,7 @@ use serde::Deserialize;
 pub use values::Listen;
 
 use crate::address::Subject;
-use crate::wire::native;
+use crate::wire::{native, nats};
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -21,6 +21,7 @@ pub struct Config {
     pub shards: Option<usize>,
     /// The native protocol's listener.
     pub listen: Listen,
+    pub nats: Listen,
     pub log_level: String,
     pub limits: Limits,
     /// By a subject's first word.
@@ -45,6 +46,7 @@ impl Default for Config {
             data_dir: "corecast-data".into(),
             shards: None,
             listen: Listen::loopback(native::DEFAULT_PORT),
+            nats: Listen::loopback(nats::DEFAULT_PORT),
             log_level: "info".into(),
             limits: Limits::default(),
             family: BTreeMap::new(),

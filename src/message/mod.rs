@@ -167,12 +167,12 @@ impl<'a> Message<'a> {
 
     #[inline]
     pub fn reply(self) -> Option<Subject<'a>> {
-        self.parts().reply.map(Subject::trusted)
+        if self.0[0] & REPLY == 0 { None } else { self.parts().reply.map(Subject::trusted) }
     }
 
     #[inline]
     pub fn headers(self) -> HeadersRef<'a> {
-        HeadersRef::trusted(self.parts().headers)
+        HeadersRef::trusted(if self.0[0] & HEADERS == 0 { &[] } else { self.parts().headers })
     }
 
     #[inline]

@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use super::input::Stop;
 use crate::broker::{Broker, Slot, Wait};
+use crate::message::Headers;
 use crate::wire::native::CloseReason;
 
 /// One connection's conversation: frames in, broker calls and replies out.
 pub trait Conversation {
     /// Acts on whole frames, taking each off the front of `bytes`.
-    fn receive(&mut self, broker: &mut Broker, slot: Slot, bytes: &mut &[u8]) -> Stop<Halt>;
+    fn receive(&mut self, call: &mut Call<'_>, bytes: &mut &[u8]) -> Stop<Halt>;
 
     /// Who the client is, once the handshake is done.
     fn peer(&self) -> Option<&Peer>;
@@ -19,6 +20,38 @@ pub trait Conversation {
 
     /// Appends the last words of the connection.
     fn farewell(&self, close: &Close, out: &mut Vec<u8>);
+}
+
+/// What a conversation works with while it has its turn.
+pub struct Call<'a> {
+    pub broker: &'a mut Broker,
+    pub slot: Slot,
+    pub scratch: &'a mut Scratch,
+}
+
+impl Call<'_> {
+    /// Sends the bytes that `write` appends, after all that is already waiting for the connection.
+    pub fn reply(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        self.broker.reply(self.slot, write);
+    }
+}
+
+/// Room to put a message into the broker's encoding. A shard has one, so that an idle connection needs none.
+#[derive(Default)]
+pub struct Scratch {
+    pub message: Vec<u8>,
+    pub headers: Headers,
+}
+
+impl Scratch {
+    const KEPT_BYTES: usize = 1024 * 1024;
+
+    /// Gives back the room that a huge message needed.
+    pub fn tidy(&mut self) {
+        if self.message.capacity() > Self::KEPT_BYTES {
+            self.message = Vec::new();
+        }
+    }
 }
 
 /// What a handshake settles.

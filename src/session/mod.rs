@@ -6,6 +6,7 @@
 mod conversation;
 mod input;
 mod native;
+mod nats;
 #[cfg(test)]
 mod tests;
 
@@ -15,7 +16,7 @@ use std::mem;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use conversation::{Close, Conversation, Halt};
+use conversation::{Call, Close, Conversation, Halt, Scratch};
 use input::Input;
 use tracing::{info, warn};
 
@@ -29,14 +30,23 @@ const LINGER: Duration = Duration::from_secs(1);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
     Native,
+    Nats,
 }
 
 impl Display for Protocol {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Native => "native",
+            Self::Nats => "nats",
         })
     }
+}
+
+/// The two ends of a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Endpoints {
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
 }
 
 /// Something for the owner of the sockets to do.
@@ -58,6 +68,7 @@ pub struct Sessions {
     open: usize,
     deadlines: BTreeSet<(Instant, Slot)>,
     actions: VecDeque<(Slot, Action)>,
+    scratch: Scratch,
     stopping: bool,
 }
 
@@ -91,18 +102,23 @@ enum Stage {
 
 impl Sessions {
     pub fn new(broker: Broker) -> Self {
-        let (sessions, deadlines, actions) = Default::default();
-        Self { broker, sessions, open: 0, deadlines, actions, stopping: false }
+        let (sessions, deadlines, actions, scratch) = Default::default();
+        Self { broker, sessions, open: 0, deadlines, actions, scratch, stopping: false }
     }
 
-    pub fn open(&mut self, now: Instant, protocol: Protocol, address: SocketAddr) -> Slot {
-        let (conversation, slot) = match protocol {
+    pub fn open(&mut self, now: Instant, protocol: Protocol, endpoints: Endpoints) -> Slot {
+        let (conversation, slot): (Box<dyn Conversation>, _) = match protocol {
             Protocol::Native => (Box::<native::Native>::default(), self.broker.open(Box::new(native::NativeEncoder))),
+            Protocol::Nats => {
+                let slot = self.broker.open(Box::<nats::NatsEncoder>::default());
+                nats::greet(&mut Call { broker: &mut self.broker, slot, scratch: &mut self.scratch }, endpoints);
+                (Box::<nats::Nats>::default(), slot)
+            }
         };
         if self.sessions.len() <= slot.index() {
             self.sessions.resize_with(slot.index() + 1, || None);
         }
-        let (input, stage) = (Input::default(), Stage::Handshake);
+        let (address, input, stage) = (endpoints.peer, Input::default(), Stage::Handshake);
         self.sessions[slot.index()] =
             Some(Session { conversation, protocol, address, input, stage, deadline: now, waiting: false, silences: 0 });
         self.open += 1;
@@ -120,7 +136,9 @@ impl Sessions {
             _ => return self.actions.push_back((slot, Action::Read)),
         }
         session.silences = 0;
-        let halt = session.input.feed(bytes, |bytes| session.conversation.receive(&mut self.broker, slot, bytes));
+        let mut call = Call { broker: &mut self.broker, slot, scratch: &mut self.scratch };
+        let halt = session.input.feed(bytes, |bytes| session.conversation.receive(&mut call, bytes));
+        self.scratch.tidy();
         match halt {
             Some(Halt::Wait) => session.waiting = true,
             Some(Halt::Yield) => self.actions.push_back((slot, Action::Resume)),

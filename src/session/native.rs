@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::conversation::{Close, Conversation, Halt, Peer};
+use super::conversation::{Call, Close, Conversation, Halt, Peer};
 use super::input::Stop;
-use crate::address::{ChannelSet, Filter, Pattern};
-use crate::broker::{Broker, Encoder, Notice, Output, Parcel, Slot, SubscribeError, Wait};
+use crate::address::{ChannelSet, Filter, Pattern, Subject};
+use crate::broker::{Broker, Encoder, Notice, Output, Parcel, Slot, SubscribeError, Wait, Wanted};
 use crate::config::Limits;
 use crate::message::{MAX_OVERHEAD, Message, MessageError};
 use crate::wire::native::{
@@ -28,9 +28,9 @@ fn protocol_error(text: impl ToString) -> Stop<Halt> {
 }
 
 impl Conversation for Native {
-    fn receive(&mut self, broker: &mut Broker, slot: Slot, bytes: &mut &[u8]) -> Stop<Halt> {
+    fn receive(&mut self, call: &mut Call<'_>, bytes: &mut &[u8]) -> Stop<Halt> {
         loop {
-            match self.step(broker, slot, bytes) {
+            match self.step(call.broker, call.slot, bytes) {
                 Ok(used) => *bytes = &bytes[used..],
                 Err(stop) => return stop,
             }
@@ -90,7 +90,7 @@ impl Native {
                 broker.flush(slot)?;
                 broker.reply(slot, |out| BrokerFrame::Flushed { token }.encode(out));
             }
-            (ClientFrame::Heartbeat, true) => {}
+            (ClientFrame::Heartbeat, true) => broker.count_input(head.size),
             (ClientFrame::Hello(hello), false) => self.peer = Some(welcome(broker, slot, &hello)?),
             _ => return Err(protocol_error("HELLO must be the first frame, and come only once")),
         }
@@ -170,7 +170,8 @@ fn welcome(broker: &mut Broker, slot: Slot, hello: &Hello<'_>) -> Result<Peer, C
 
 fn subscribe(broker: &mut Broker, slot: Slot, request: &Subscribe<'_>) {
     let result = read_filter(request).and_then(|filter| {
-        broker.subscribe(slot, &request.id.to_le_bytes(), filter, request.group).map_err(|error| match error {
+        let wanted = Wanted { group: request.group, ..Wanted::new(filter) };
+        broker.subscribe(slot, &request.id.to_le_bytes(), wanted).map_err(|error| match error {
             SubscribeError::LabelInUse | SubscribeError::BadGroup => (ErrorCode::BAD_SUBSCRIPTION, error.to_string()),
             SubscribeError::TooMany(_) => (ErrorCode::LIMIT, error.to_string()),
         })
@@ -215,7 +216,9 @@ impl Encoder for NativeEncoder {
             Notice::Subscribed => BrokerFrame::Subscribed { id },
             Notice::Unsubscribed => BrokerFrame::Unsubscribed { id },
             Notice::Missed(count) => BrokerFrame::Missed { id, count: *count },
-            Notice::NoResponders(reply) => BrokerFrame::NoResponders { id, reply },
+            Notice::NoResponders(request) => {
+                BrokerFrame::NoResponders { id, reply: request.parcel().message.reply().map_or("", Subject::as_str) }
+            }
         };
         frame.encode(out);
     }

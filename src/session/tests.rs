@@ -35,7 +35,8 @@ impl Rig {
     fn new(shards: usize, limits: Limits) -> Self {
         let (mut sessions, start) =
             (Sessions::new(Broker::new(ShardId(0), Placement::new(shards, []), limits, 1)), Instant::now());
-        let slot = sessions.open(start, Protocol::Native, ([127, 0, 0, 1], 1).into());
+        let address = ([127, 0, 0, 1], 1).into();
+        let slot = sessions.open(start, Protocol::Native, Endpoints { local: address, peer: address });
         assert_eq!(sessions.next_action(), Some((slot, Action::Read)));
         Self { sessions, slot, start }
     }

@@ -14,7 +14,7 @@ use super::mesh::{Mail, Mesh};
 use super::ring::{Completion, Ring, Token};
 use super::socket::Socket;
 use crate::broker::{ShardId, Slot};
-use crate::session::{Action, Protocol, Sessions};
+use crate::session::{Action, Endpoints, Protocol, Sessions};
 
 const ACCEPTING_SHARD: ShardId = ShardId(0);
 /// How soon to try a full channel again.
@@ -154,8 +154,8 @@ impl EventLoop {
             return;
         }
         // A client that has reset the connection has no address any more, but what it sent can still be read.
-        let address = stream.peer_addr().unwrap_or(([0, 0, 0, 0], 0).into());
-        let slot = self.sessions.open(self.now, protocol, address);
+        let [local, peer] = [stream.local_addr(), stream.peer_addr()].map(|it| it.unwrap_or(([0, 0, 0, 0], 0).into()));
+        let slot = self.sessions.open(self.now, protocol, Endpoints { local, peer });
         if self.sockets.len() <= slot.index() {
             self.sockets.resize_with(slot.index() + 1, || None);
         }

@@ -38,6 +38,7 @@ pub struct Broker {
     shards: usize,
     /// The native listener's `host:port`.
     pub address: String,
+    pub nats: String,
 }
 
 impl Broker {
@@ -54,8 +55,8 @@ impl Broker {
         let dir = TempDir::new().unwrap();
         fs::write(dir.path().join("corecast.toml"), config).unwrap();
         let address = format!("{}:0", private_host());
-        let (process, log) = spawn(command, &dir, shards, &address);
-        let mut broker = Self { process, log, dir, shards, address };
+        let (process, log) = spawn(command, &dir, shards, [&address; 2]);
+        let mut broker = Self { process, log, dir, shards, nats: address.clone(), address };
         broker.await_ready();
         broker
     }
@@ -101,13 +102,14 @@ impl Broker {
     /// Kills the broker if it is running, and starts it again on the same address and directory.
     pub fn restart(&mut self) {
         self.kill();
-        (self.process, self.log) = spawn(corecast(), &self.dir, self.shards, &self.address);
+        (self.process, self.log) = spawn(corecast(), &self.dir, self.shards, [&self.address, &self.nats]);
         self.await_ready();
     }
 
     fn await_ready(&mut self) {
         let line = self.await_log("ready");
-        self.address = line.split(' ').find_map(|word| word.strip_prefix("native=")).unwrap().into();
+        let address = |key| line.split(' ').find_map(|word| word.strip_prefix(key)).unwrap().into();
+        [self.address, self.nats] = ["native=", "nats="].map(address);
     }
 }
 
@@ -116,8 +118,9 @@ fn private_host() -> String {
     format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
 }
 
-fn spawn(mut command: Command, dir: &TempDir, shards: usize, address: &str) -> (Child, Receiver<String>) {
-    command.current_dir(dir).args(["serve", "--config", "corecast.toml", "--data-dir", "data", "--listen", address]);
+fn spawn(mut command: Command, dir: &TempDir, shards: usize, [native, nats]: [&str; 2]) -> (Child, Receiver<String>) {
+    command.current_dir(dir).args(["serve", "--config", "corecast.toml", "--data-dir", "data"]);
+    command.args(["--listen", native, "--nats", nats]);
     let mut process = command.args(["--shards", &shards.to_string()]).stderr(Stdio::piped()).spawn().unwrap();
     let (lines, log) = mpsc::channel();
     let stderr = BufReader::new(process.stderr.take().unwrap());

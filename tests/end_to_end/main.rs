@@ -3,6 +3,7 @@
 mod cli;
 mod client;
 mod harness;
+mod nats;
 mod protocol;
 mod raw;
 mod serve;

@@ -22,8 +22,13 @@ fn limited(options: &str) -> Command {
 /// Runs `serve` where it must fail, and gives the one line that it prints.
 fn refusal(mut command: Command, args: &[&str]) -> String {
     let dir = TempDir::new().unwrap();
-    let output =
-        command.current_dir(&dir).env("CORECAST_LISTEN", "127.0.0.1:0").arg("serve").args(args).output().unwrap();
+    let output = command
+        .current_dir(&dir)
+        .envs([("CORECAST_LISTEN", "127.0.0.1:0"), ("CORECAST_NATS", "off")])
+        .arg("serve")
+        .args(args)
+        .output()
+        .unwrap();
     let stderr = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.code() == Some(1) && stderr.lines().count() == 1, "{:?}: {stderr}", output.status);
     stderr

@@ -1,0 +1,80 @@
+//! INFO and CONNECT.
+
+use serde_json::{Map, Value, json};
+
+use super::{Nats, NatsEncoder, fail};
+use crate::message::ConnectionId;
+use crate::session::Endpoints;
+use crate::session::conversation::{Call, Halt, Peer};
+use crate::session::input::Stop;
+
+/// What CONNECT can set. The defaults are nats-server's.
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub verbose: bool,
+    pub pedantic: bool,
+    pub echo: bool,
+    pub headers: bool,
+    pub no_responders: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { verbose: true, pedantic: true, echo: true, headers: false, no_responders: false }
+    }
+}
+
+/// Sends INFO, which a client waits for before it says anything.
+pub fn greet(call: &mut Call<'_>, endpoints: Endpoints) {
+    let id = call.broker.connection_id(call.slot);
+    let info = json!({
+        "server_id": format!("corecast-{}", id.0 >> ConnectionId::SERIAL_BITS),
+        "server_name": "corecast",
+        "version": env!("CARGO_PKG_VERSION"),
+        // Some clients insist on this key.
+        "go": "",
+        "proto": 1,
+        "host": endpoints.local.ip(),
+        "port": endpoints.local.port(),
+        "headers": true,
+        "max_payload": call.broker.limits().max_payload,
+        "client_id": id.0,
+        "client_ip": endpoints.peer.ip(),
+    });
+    call.reply(|out| out.extend_from_slice(format!("INFO {info}\r\n").as_bytes()));
+}
+
+impl Nats {
+    pub(super) fn connect(&mut self, call: &mut Call<'_>, json: &[u8]) -> Result<(), Stop<Halt>> {
+        call.broker.count_input(json.len());
+        let fields = serde_json::from_slice::<Option<Map<String, Value>>>(json)
+            .map_err(|error| fail(call, "Parser Error", format_args!("CONNECT needs a JSON object: {error}")))?;
+        let (options, mut name) = (&mut self.options, None);
+        // nats-server takes keys in any letter case, and null for any value.
+        for (key, value) in fields.iter().flatten().filter(|(_, value)| !value.is_null()) {
+            match (key.to_ascii_lowercase().as_str(), value) {
+                ("verbose", &Value::Bool(on)) => options.verbose = on,
+                ("pedantic", &Value::Bool(on)) => options.pedantic = on,
+                ("echo", &Value::Bool(on)) => options.echo = on,
+                ("headers", &Value::Bool(on)) => options.headers = on,
+                ("no_responders", &Value::Bool(on)) => options.no_responders = on,
+                ("name", Value::String(text)) => name = Some(text.as_str()).filter(|text| !text.is_empty()),
+                (key @ ("verbose" | "pedantic" | "echo" | "headers" | "no_responders" | "name"), _) => {
+                    return Err(fail(call, "Parser Error", format_args!("CONNECT's {key} has the wrong JSON type")));
+                }
+                ("protocol", _) if !matches!(value.as_u64(), Some(0 | 1)) => {
+                    return Err(fail(call, "invalid client protocol", "CONNECT's protocol must be 0 or 1"));
+                }
+                _ => {}
+            }
+        }
+        if options.no_responders && !options.headers {
+            let why = "CONNECT asks for no_responders without headers; ask for both";
+            return Err(fail(call, "no responders requires headers support", why));
+        }
+        call.broker.set_encoder(call.slot, Box::new(NatsEncoder::new(*options)));
+        self.peer = Some(Peer::new(name, call.broker.limits().heartbeat));
+        self.confirm(call);
+        Ok(())
+    }
+}

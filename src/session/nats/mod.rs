@@ -1,0 +1,130 @@
+//! A conversation in the core NATS protocol.
+
+mod encoder;
+mod handshake;
+mod publish;
+
+use std::fmt::Display;
+
+pub use encoder::NatsEncoder;
+use handshake::Options;
+pub use handshake::greet;
+
+use super::conversation::{Call, Close, Conversation, Halt, Peer};
+use super::input::Stop;
+use crate::broker::{SubscribeError, Wanted};
+use crate::wire::native::CloseReason;
+use crate::wire::nats::{Command, OK, PING, PONG, Parsed, put_error, subject};
+
+#[derive(Default)]
+pub struct Nats {
+    options: Options,
+    /// Set by the first command, since CONNECT is optional.
+    peer: Option<Peer>,
+    /// A SUB has yet to get its +OK, which must wait until the subscription is live.
+    owes_ok: bool,
+}
+
+impl Conversation for Nats {
+    fn receive(&mut self, call: &mut Call<'_>, bytes: &mut &[u8]) -> Stop<Halt> {
+        loop {
+            match self.step(call, bytes) {
+                Ok(used) => *bytes = &bytes[used..],
+                Err(stop) => return stop,
+            }
+        }
+    }
+
+    fn peer(&self) -> Option<&Peer> {
+        self.peer.as_ref()
+    }
+
+    fn heartbeat(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(PING);
+    }
+
+    fn farewell(&self, close: &Close, out: &mut Vec<u8>) {
+        match close.reason {
+            CloseReason::HANDSHAKE_TIMEOUT | CloseReason::HEARTBEAT_TIMEOUT => put_error("Stale Connection", out),
+            CloseReason::SLOW_CONSUMER => put_error("Slow Consumer", out),
+            // A protocol error has had its -ERR. After one at shutdown, clients would not reconnect.
+            _ => {}
+        }
+    }
+}
+
+impl Nats {
+    /// Acts on the command at the start of `bytes`, and gives its size.
+    #[inline]
+    fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
+        if self.owes_ok {
+            call.broker.flush(call.slot)?;
+            self.owes_ok = false;
+            self.confirm(call);
+        }
+        let (command, size) = match Command::parse(bytes, call.broker.limits().max_payload) {
+            Ok(Parsed::Whole(command, size)) => (command, size),
+            Ok(Parsed::Need(need)) => return Err(Stop::Need(need)),
+            Err(violation) => return Err(fail(call, violation.nats_text(), violation)),
+        };
+        if call.broker.is_busy() {
+            return Err(Stop::Halt(Halt::Yield));
+        }
+        if self.peer.is_none() {
+            self.peer = Some(Peer::new(None, call.broker.limits().heartbeat));
+        }
+        match command {
+            Command::Publish(publish) => self.publish(call, &publish)?,
+            Command::Subscribe { subject, group, sid } => {
+                call.broker.admit_subscription(call.slot)?;
+                self.subscribe(call, subject, group, sid);
+            }
+            Command::Unsubscribe { sid, max } => {
+                call.broker.unsubscribe_after(call.slot, sid, max)?;
+                self.confirm(call);
+            }
+            Command::Ping => {
+                call.broker.flush(call.slot)?;
+                call.reply(|out| out.extend_from_slice(PONG));
+            }
+            Command::Connect(json) => self.connect(call, json)?,
+            Command::Remark => call.broker.count_input(size),
+        }
+        Ok(size)
+    }
+
+    fn subscribe(&mut self, call: &mut Call<'_>, subject: &[u8], group: Option<&[u8]>, sid: &[u8]) {
+        let filter = match subject::filter(subject) {
+            Ok(filter) => filter,
+            Err(error) => return refuse(call, "Invalid Subject", error),
+        };
+        let group = group.map(String::from_utf8_lossy);
+        let wanted = Wanted { group: group.as_deref(), echo: self.options.echo, ..Wanted::new(filter) };
+        match call.broker.subscribe(call.slot, sid, wanted) {
+            // nats-server, too, keeps the first subscription and says nothing.
+            Ok(()) | Err(SubscribeError::LabelInUse) => self.owes_ok = self.options.verbose,
+            Err(error @ SubscribeError::TooMany(_)) => refuse(call, "maximum subscriptions exceeded", error),
+            Err(error) => refuse(call, "Invalid Subscription", error),
+        }
+    }
+
+    #[inline]
+    fn confirm(&self, call: &mut Call<'_>) {
+        if self.options.verbose {
+            call.reply(|out| out.extend_from_slice(OK));
+        }
+    }
+}
+
+/// Refuses one command. Clients match on `start`, and people read the rest.
+#[cold]
+fn refuse(call: &mut Call<'_>, start: &str, why: impl Display) {
+    call.reply(|out| put_error(format_args!("{start}: {why}"), out));
+}
+
+/// Ends the connection. The client gets nats-server's exact text, and the log gets the cause.
+#[cold]
+fn fail(call: &mut Call<'_>, nats_text: &str, why: impl Display) -> Stop<Halt> {
+    call.reply(|out| put_error(nats_text, out));
+    Close::new(CloseReason::PROTOCOL_ERROR, why).into()
+}

@@ -1,0 +1,1 @@
+"""Plays the same random commands to corecast and to nats-server, and compares what comes back."""

@@ -1,0 +1,166 @@
+"""Seeded sequences of NATS commands, whose outcome the protocol decides."""
+
+import json
+import random
+from typing import NamedTuple
+
+from .outcome import matches
+
+FIRST_WORDS = ["a", "b", "c", "é"]
+LATER_WORDS = ["x", "y"]
+HEADER_BLOCKS = [
+    b"NATS/1.0\r\nKey: value\r\n\r\n",
+    b"NATS/1.0\r\nTag: one\r\nother: a: b\r\nTag: two\r\n\r\n",
+    b"NATS/1.0 408 Request Timeout\r\n\r\n",
+    b"NATS/1.0 100\r\nKey: value\r\n\r\n",
+]
+PAYLOAD_TAILS = [b"", b"", b" text", b"\r\nPING\r\n", b"\x00\xff", b"." * 200]
+# Few, so that they are used again, both while they are live and afterwards.
+SIDS = ["1", "2", "3", "four", "solo"]
+SHARED_GROUPS = ["red", "blue"]
+
+
+class Turn(NamedTuple):
+    """One connection's writes. A PING follows them, and the next turn waits for its PONG."""
+
+    connection: int
+    writes: list[bytes]
+    closes: bool = False
+
+
+class Command(NamedTuple):
+    verb: str
+    data: bytes
+    family: str | None = None
+    is_request: bool = False
+
+
+class Client:
+    def __init__(self, number, headers):
+        self.number, self.headers = number, headers
+        # A member of a shared group has the sid `group:pattern`, so that a delivery shows whether it was due.
+        self.member_sids = []
+        self.patterns = []
+        self.has_maximum = False
+
+
+class Generator:
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.turns, self.clients = [], []
+        self.opened = self.published = 0
+        self.closed_patterns = []
+
+    def sequence(self):
+        for _ in range(self.random.randint(2, 4)):
+            self.open()
+        for _ in range(self.random.randint(4, 14)):
+            client = self.random.choice(self.clients)
+            if self.chance(0.08):
+                self.clients.remove(client)
+                self.closed_patterns += client.patterns
+                self.turns.append(Turn(client.number, [], closes=True))
+                self.open()
+            else:
+                self.act(client)
+        return self.turns
+
+    def open(self):
+        options = {key: self.chance(0.6) for key in ["echo", "headers", "verbose", "pedantic"] if self.chance(0.85)}
+        client = Client(self.opened, options.get("headers", False))
+        if client.headers:
+            options["no_responders"] = self.chance(0.7)
+        self.opened += 1
+        self.clients.append(client)
+        commands = [self.line("CONNECT", json.dumps(options))]
+        if self.chance(0.6):
+            commands.append(self.line("SUB", f"_INBOX.{client.number}.*", "inbox"))
+        commands += [self.subscribe(client) for _ in range(self.random.randint(0, 2))]
+        self.add_turn(client, commands)
+
+    def act(self, client):
+        commands = []
+        for _ in range(self.random.randint(1, 6)):
+            action = self.random.choices([self.publish, self.subscribe, self.unsubscribe], [6, 2, 2])[0]
+            command = action(client)
+            if any(self.is_race(earlier, command) for earlier in commands):
+                self.add_turn(client, commands)
+                commands = []
+            commands.append(command)
+        self.add_turn(client, commands)
+
+    def is_race(self, earlier, later):
+        """Whether docs/nats.md leaves the outcome open, unless a PING comes between the two."""
+        has_maximum = any(client.has_maximum for client in self.clients)
+        match earlier.verb, later.verb:
+            case "PUB", "SUB":
+                return earlier.is_request or has_maximum
+            case "PUB", "UNSUB":
+                return earlier.is_request
+            case "UNSUB", "PUB":
+                return later.is_request
+            case "PUB", "PUB":
+                return has_maximum and (earlier.family != later.family or earlier.is_request or later.is_request)
+        return False
+
+    def add_turn(self, client, commands):
+        if any(command.is_request for command in commands):
+            # A subscription that has reached its maximum counts as a responder until its own connection's PING.
+            self.turns += [Turn(other.number, []) for other in self.clients if other.has_maximum]
+        data = b"".join(command.data for command in commands)
+        cuts = sorted(self.random.sample(range(1, len(data)), self.random.choice([0, 0, 1, 4])))
+        writes = [data[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+        self.turns.append(Turn(client.number, writes))
+
+    def subscribe(self, client):
+        pattern = self.pattern()
+        client.patterns.append(pattern)
+        if self.chance(0.3):
+            group = self.random.choice(SHARED_GROUPS)
+            client.member_sids.append(f"{group}:{pattern}")
+            return self.line("SUB", pattern, group, client.member_sids[-1])
+        sid = self.random.choice(SIDS)
+        return self.line("SUB", pattern, f"solo{client.number}" if sid == "solo" else None, sid)
+
+    def unsubscribe(self, client):
+        sid = self.random.choice(SIDS + client.member_sids)
+        # When a member of a shared group reaches a maximum is a matter of chance.
+        if sid in client.member_sids or self.chance(0.4):
+            return self.line("UNSUB", sid)
+        client.has_maximum = True
+        return self.line("UNSUB", sid, self.random.randint(0, 4))
+
+    def publish(self, client):
+        subject = self.subject()
+        reply = self.random.choice([None, None, f"_INBOX.{client.number}.{self.published}", self.subject()])
+        if any(matches(pattern, subject) for pattern in self.closed_patterns):
+            # No PING can wait for a closed connection to stop counting as a responder.
+            reply = None
+        self.published += 1
+        payload = b"" if self.chance(0.1) else b"%d" % self.published + self.random.choice(PAYLOAD_TAILS)
+        if client.headers and self.chance(0.4):
+            block = self.random.choice(HEADER_BLOCKS)
+            head = self.line("HPUB", subject, reply, len(block), len(block) + len(payload)).data + block
+        else:
+            head = self.line("PUB", subject, reply, len(payload)).data
+        return Command("PUB", head + payload + b"\r\n", subject.split(".")[0], reply is not None)
+
+    def subject(self):
+        later = self.random.choices(LATER_WORDS, k=self.random.choice([0, 1, 1, 2]))
+        return ".".join([self.random.choice(FIRST_WORDS), *later])
+
+    def pattern(self):
+        words = ["*" if self.chance(0.35) else word for word in self.subject().split(".")]
+        if self.chance(0.3):
+            words[-1] = ">"
+        return ".".join(words)
+
+    def line(self, verb, *arguments):
+        text = "".join(self.random.choice([letter, letter.lower()]) for letter in verb) if self.chance(0.3) else verb
+        for argument in arguments:
+            if argument is not None:
+                text += self.random.choice([" ", " ", " ", "\t", "  ", " \t "]) + str(argument)
+        return Command(verb, (text + (" " if self.chance(0.1) else "") + "\r\n").encode())
+
+    def chance(self, probability):
+        return self.random.random() < probability

@@ -1,0 +1,90 @@
+"""Real server processes, on free loopback ports."""
+
+import contextlib
+import os
+import queue
+import re
+import subprocess
+import threading
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[3]
+HOST = "127.0.0.1"
+# Shards that share a core are preempted mid-step, which shows races.
+SHARD_COUNTS = [1, max(3, len(os.sched_getaffinity(0)) + 1)]
+PATIENCE_SECONDS = 10
+
+
+class Process:
+    """A server that is serving once a line of its stderr matches `ready`."""
+
+    def __init__(self, command, ready):
+        self._lines = []
+        self._child = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, errors="replace")
+        outcome = queue.SimpleQueue()
+        self._reader = threading.Thread(target=self._read, args=[ready, outcome], daemon=True)
+        self._reader.start()
+        with contextlib.suppress(queue.Empty):
+            if outcome.get(timeout=PATIENCE_SECONDS):
+                return
+        self.stop()
+        raise RuntimeError(f"{command[0]} did not become ready:\n{self.log}")
+
+    @property
+    def log(self):
+        return "".join(self._lines)
+
+    def _read(self, ready, outcome):
+        # To the end, since a full pipe would block the server.
+        with self._child.stderr as lines:
+            for line in lines:
+                self._lines.append(line)
+                if re.search(ready, line):
+                    outcome.put(True)
+        outcome.put(False)
+
+    def stop(self):
+        """Sends SIGTERM, and SIGKILL if that is not enough. Gives the exit status."""
+        self._child.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(PATIENCE_SECONDS)
+        self._child.kill()
+        self._reader.join()
+        return self._child.wait()
+
+
+class Broker:
+    """corecast. `ports` has the port of each protocol, by its name in the `ready` line."""
+
+    LISTENERS = (("native", "--listen"), ("nats", "--nats"))
+
+    def __init__(self, data_dir, shards):
+        binary = os.environ.get("CORECAST_BIN", ROOT / "target/debug/corecast")
+        self._command = [binary, "serve", "--data-dir", data_dir, "--shards", str(shards), "--log-level", "info"]
+        self.ports = {}
+        self.start()
+
+    def url(self, protocol):
+        return f"{protocol}://{HOST}:{self.ports[protocol]}"
+
+    def start(self):
+        """After `stop`, starts again on the same ports."""
+        listeners = [f"{flag}={HOST}:{self.ports.get(name, 0)}" for name, flag in self.LISTENERS]
+        self._process = Process(self._command + listeners, r"\bready\b")
+        self.ports = {name: int(port) for name, port in re.findall(rf"(\w+)={HOST}:(\d+)", self._process.log)}
+
+    def stop(self):
+        status, log = self._process.stop(), self._process.log
+        assert status == 0, f"the broker ended with {status}:\n{log}"
+        assert "panicked" not in log, log
+
+
+class NatsServer:
+    """nats-server, from PATH."""
+
+    def __init__(self):
+        self._process = Process(["nats-server", "--addr", HOST, "--port", "-1"], "Server is ready")
+        self.port = int(re.search(rf"client connections on {HOST}:(\d+)", self._process.log)[1])
+
+    def stop(self):
+        self._process.stop()

@@ -10,6 +10,7 @@ use corecast::broker::{Broker, Placement, ShardId, Slot};
 use corecast::config::Limits;
 use corecast::message::{Draft, Message};
 use corecast::session::{Action, Endpoints, Protocol, Sessions};
+use corecast::time::Time;
 use corecast::wire::native::{ClientFrame, FilterKind, Head, Hello, PREFACE, Subscribe, encode_publish};
 use corecast::wire::nats::{Command, Parsed};
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
@@ -82,11 +83,11 @@ impl Shard {
     fn receive(&mut self, slot: Slot, mut bytes: &[u8]) {
         let (sessions, now) = (&mut self.0, Instant::now());
         loop {
-            sessions.broker.start_turn();
+            sessions.broker.start_turn(Time(0));
             sessions.receive(now, slot, std::mem::take(&mut bytes));
             sessions.broker.end_turn();
             while let Some((slot, output)) = sessions.broker.next_output() {
-                sessions.sent(now, slot, black_box(output));
+                sessions.sent(now, slot, black_box(output), true);
             }
             if std::iter::from_fn(|| sessions.next_action()).last() != Some((slot, Action::Resume)) {
                 return;
@@ -99,7 +100,8 @@ impl Shard {
 fn fan_out(criterion: &mut Criterion) {
     let (mut group, bytes) = (criterion.benchmark_group("fan-out"), publishes());
     for subscribers in [1, 100, 10_000] {
-        let mut shard = Shard(Sessions::new(Broker::new(ShardId(0), Placement::new(1, []), Limits::default(), 1)));
+        let mut shard =
+            Shard(Sessions::new(Broker::without_disk(ShardId(0), Placement::new(1, []), Limits::default())));
         for _ in 0..subscribers {
             shard.connect(&[ClientFrame::Subscribe(Subscribe::new(1, FilterKind::Pattern, b"feed"))]);
         }

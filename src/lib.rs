@@ -18,16 +18,27 @@ pub mod config;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod data_dir;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod log;
 #[doc(hidden)]
 pub mod message;
 #[cfg(feature = "server")]
 mod patience;
+#[cfg(feature = "server")]
+mod sabotage;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod session;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod shard;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod store;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod time;
 #[doc(hidden)]
 pub mod wire;
 

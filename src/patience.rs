@@ -1,16 +1,19 @@
-//! Waiting for what a killed broker has not yet let go of.
+//! Waiting for what is taken only for a moment.
 
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-/// Repeats `attempt` for two seconds while it fails with `busy`.
+/// Repeats `attempt` for two seconds while its error `is_busy`.
 ///
 /// The kernel tears a dead process's io_uring down in the background, and its ports and files stay taken until then.
-pub fn while_busy<T>(busy: io::ErrorKind, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+pub fn while_busy<T>(
+    is_busy: impl Fn(&io::Error) -> bool,
+    mut attempt: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
     let deadline = Instant::now() + Duration::from_secs(2);
     loop {
         match attempt() {
-            Err(error) if error.kind() == busy && Instant::now() < deadline => thread::sleep(Duration::from_millis(10)),
+            Err(error) if is_busy(&error) && Instant::now() < deadline => thread::sleep(Duration::from_millis(10)),
             result => return result,
         }
     }

@@ -61,6 +61,23 @@ impl Pattern {
         Ok(Self { steps: if head.is_some() { steps + ".#" } else { steps }.into() })
     }
 
+    /// Wraps text that came from [`Pattern::as_str`].
+    pub(crate) fn trusted(steps: &str) -> Self {
+        Self { steps: steps.into() }
+    }
+
+    /// The text with every wildcard shown: the pattern written `ICE.A` is `ICE.A.#`.
+    pub fn as_str(&self) -> &str {
+        &self.steps
+    }
+
+    /// The words ahead of the first wildcard, with their dots between them.
+    pub fn literal_start(&self) -> &str {
+        let words =
+            self.steps().map_while(|step| if let Step::Word(word) = step { Some(word.len() + 1) } else { None });
+        &self.steps[..words.sum::<usize>().saturating_sub(1)]
+    }
+
     /// The words and wildcards, with nothing left implied.
     pub fn steps(&self) -> impl Iterator<Item = Step<'_>> + Clone {
         self.steps.split('.').map(|word| match word {
@@ -97,7 +114,6 @@ impl Pattern {
     }
 }
 
-/// Shows every wildcard: the pattern written `ICE.A` is shown as `ICE.A.#`.
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.steps)

@@ -13,8 +13,10 @@ use slab::Slab;
 use super::matcher::{FilterId, Matcher};
 use super::placement::{ShardId, ShardSet};
 use super::subscription::{Interest, SubscriptionKey};
+use super::takers::Rota;
 use crate::address::{Address, Filter};
 use crate::message::ConnectionId;
+use crate::store::BacklogKey;
 
 /// All that a shard knows of one filter's subscriptions, as their home and as an owner.
 pub struct Audience {
@@ -26,6 +28,10 @@ pub struct Audience {
     registrations: Vec<(ShardId, u32)>,
     /// The groups that have registered members here.
     groups: IndexMap<Arc<str>, Group, RandomState>,
+    /// All the subscriptions that have registered here, of any kind. Each may take queue messages.
+    takers: u32,
+    /// The durables that collect what matches.
+    pub durables: Vec<BacklogKey>,
 }
 
 #[derive(Default)]
@@ -55,6 +61,7 @@ pub struct Audiences {
     by_filter: HashTable<FilterId>,
     hasher: RandomState,
     matcher: Matcher,
+    durables: usize,
     /// How many of an audience's registrations do not take a publisher's messages.
     deaf: HashMap<(FilterId, ConnectionId), u32>,
     /// Scratch space: a message's groups, as an audience and an index in it.
@@ -82,7 +89,7 @@ impl Audiences {
 
     /// Adds one of this shard's subscriptions, and gives its place among the filter's listeners.
     pub fn add_listener(&mut self, filter: &Filter, key: SubscriptionKey) -> usize {
-        self.change(filter, |audience| {
+        self.change(filter, |audience, _| {
             audience.listeners.push(key);
             audience.listeners.len() - 1
         })
@@ -90,38 +97,60 @@ impl Audiences {
 
     /// Removes the listener at `place`, and gives the one that has moved there.
     pub fn remove_listener(&mut self, filter: &Filter, place: usize) -> Option<SubscriptionKey> {
-        self.change(filter, |audience| {
+        self.change(filter, |audience, _| {
             audience.listeners.swap_remove(place);
             audience.listeners.get(place).copied()
         })
     }
 
-    pub fn register(&mut self, home: ShardId, interest: &Interest) {
-        self.change(&interest.filter, |audience| match &interest.group {
-            Some(name) => {
+    /// Gives the filter's ID, and whether this is its first registration.
+    pub fn register(&mut self, home: ShardId, interest: &Interest) -> (FilterId, bool) {
+        let registered = self.change(&interest.filter, |audience, id| {
+            if let Some(name) = &interest.group {
                 audience.groups.entry(name.clone()).or_default().members.insert(Member::new(home, interest));
+            } else if interest.is_listener() {
+                audience.count_registration(home, 1);
             }
-            None => audience.count_registration(home, 1),
+            audience.takers += 1;
+            (id, audience.takers == 1)
         });
         self.count_deaf(interest, 1);
+        registered
     }
 
     pub fn unregister(&mut self, home: ShardId, interest: &Interest) {
         self.count_deaf(interest, -1);
-        self.change(&interest.filter, |audience| match &interest.group {
-            Some(name) => {
+        self.change(&interest.filter, |audience, _| {
+            if let Some(name) = &interest.group {
                 let members = &mut audience.groups[name].members;
                 members.swap_remove(&Member::new(home, interest));
                 if members.is_empty() {
                     audience.groups.swap_remove(name);
                 }
+            } else if interest.is_listener() {
+                audience.count_registration(home, -1);
             }
-            None => audience.count_registration(home, -1),
+            audience.takers -= 1;
         });
     }
 
+    pub fn add_durable(&mut self, filter: &Filter, key: BacklogKey) {
+        self.change(filter, |audience, _| audience.durables.push(key));
+        self.durables += 1;
+    }
+
+    pub fn remove_durable(&mut self, filter: &Filter, key: BacklogKey) {
+        self.change(filter, |audience, _| audience.durables.retain(|&other| other != key));
+        self.durables -= 1;
+    }
+
+    #[inline]
+    pub fn has_durables_for(&mut self, address: Address<'_>) -> bool {
+        self.durables > 0 && self.of(address).iter().any(|audience| !audience.durables.is_empty())
+    }
+
     fn count_deaf(&mut self, interest: &Interest, change: i32) {
-        let (Some(publisher), None) = (interest.deaf_to, &interest.group) else { return };
+        let (Some(publisher), true) = (interest.deaf_to, interest.is_listener()) else { return };
         let is_it = |&id: &FilterId| self.all[id as usize].filter == interest.filter;
         let Some(&id) = self.by_filter.find(self.hasher.hash_one(&interest.filter), is_it) else { return };
         let count = self.deaf.entry((id, publisher)).or_default();
@@ -132,7 +161,7 @@ impl Audiences {
     }
 
     /// Changes a filter's audience, which exists just while it has someone in it.
-    fn change<T>(&mut self, filter: &Filter, change: impl FnOnce(&mut Audience) -> T) -> T {
+    fn change<T>(&mut self, filter: &Filter, change: impl FnOnce(&mut Audience, FilterId) -> T) -> T {
         let entry = self.by_filter.entry(
             self.hasher.hash_one(filter),
             |&id| self.all[id as usize].filter == *filter,
@@ -145,8 +174,8 @@ impl Audiences {
         });
         let id = *entry.get();
         let audience = &mut self.all[id as usize];
-        let result = change(audience);
-        if audience.listeners.is_empty() && audience.shards.is_empty() && audience.groups.is_empty() {
+        let result = change(audience, id);
+        if audience.listeners.is_empty() && audience.takers == 0 && audience.durables.is_empty() {
             entry.remove();
             self.all.remove(id as usize);
             self.matcher.remove(filter, id);
@@ -162,8 +191,8 @@ impl Audiences {
 
 impl Audience {
     fn new(filter: Filter) -> Self {
-        let (listeners, shards, registrations, groups) = Default::default();
-        Self { filter, listeners, shards, registrations, groups }
+        let (listeners, shards, registrations, groups, durables) = Default::default();
+        Self { filter, listeners, shards, registrations, groups, takers: 0, durables }
     }
 
     fn count_registration(&mut self, home: ShardId, change: i32) {
@@ -185,6 +214,16 @@ impl Matched<'_> {
     #[inline]
     pub fn has_groups(&self) -> bool {
         self.iter().any(|audience| !audience.groups.is_empty())
+    }
+
+    /// Whether anyone who is online would get a message that is not a queue message.
+    pub fn has_subscribers(&self) -> bool {
+        self.iter().any(|audience| !audience.shards.is_empty() || !audience.groups.is_empty())
+    }
+
+    /// Those who would share a queue message.
+    pub fn rotas(&self) -> impl Iterator<Item = Rota> {
+        self.ids.iter().filter(|&&id| self.all[id as usize].takers > 0).map(|&id| Rota::Filter(id))
     }
 
     /// Whether some subscription that is in no group takes the message from `publisher`.

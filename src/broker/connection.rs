@@ -7,6 +7,7 @@ use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
 use super::budget::Budget;
+use super::clerk::Errand;
 use super::outbox::{Label, Outbox};
 use super::output::{Output, OutputPool};
 use super::settle::Credit;
@@ -34,8 +35,17 @@ pub struct Connection {
     pub weight: usize,
     /// How many of its subscriptions are not yet known to all their owners.
     pub starting: u32,
-    /// Those that it has ended, and that some owner has not yet.
+    /// How many that it has ended are not yet forgotten by all their owners.
+    pub stopping: u32,
+    /// Those, and the ended ones that have messages to settle.
     pub ending: HashSet<SubscriptionKey>,
+    /// Of those, the ones that settle their own messages.
+    pub settling: HashMap<Label, SubscriptionKey>,
+    /// The subscriptions whose windows wait for the outbox to drain.
+    pub choked: HashSet<SubscriptionKey>,
+    /// Its windows have been recalled, and the outbox has not drained since.
+    pub is_overfull: bool,
+    pub errand: Errand,
     /// Its session was told to wait.
     pub waiting: bool,
 }
@@ -50,15 +60,31 @@ pub struct Connections {
     woken: VecDeque<Slot>,
     /// Subscriptions that the message at hand has brought to their maximum.
     pub used_up: Vec<SubscriptionKey>,
+    /// Connections whose outboxes messages from backlogs have filled beyond the limit.
+    pub overfull: Vec<Slot>,
     pool: OutputPool,
     pub budget: Budget,
 }
 
 impl Connections {
     pub fn open(&mut self, id: ConnectionId, outbox: Outbox) -> Slot {
-        let (credit, subscriptions, ending) = Default::default();
-        let connection =
-            Connection { id, outbox, credit, subscriptions, weight: 0, starting: 0, ending, waiting: false };
+        let (credit, subscriptions, ending, settling, choked, errand) = Default::default();
+        let (weight, starting, stopping, is_overfull, waiting) = Default::default();
+        let connection = Connection {
+            id,
+            outbox,
+            credit,
+            subscriptions,
+            weight,
+            starting,
+            stopping,
+            ending,
+            settling,
+            choked,
+            is_overfull,
+            errand,
+            waiting,
+        };
         let slot = Slot(self.all.insert(connection) as u32);
         self.by_id.insert(id, slot);
         slot
@@ -71,6 +97,10 @@ impl Connections {
 
     pub fn find(&self, id: ConnectionId) -> Option<Slot> {
         self.by_id.get(&id).copied()
+    }
+
+    pub fn get(&self, slot: Slot) -> Option<&Connection> {
+        self.all.get(slot.index())
     }
 
     pub fn peek_outbox(&self, slot: Slot) -> &Outbox {

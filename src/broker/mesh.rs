@@ -4,16 +4,24 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
-use super::parcel::{Held, LARGE, Parcel};
+use super::clerk;
 use super::placement::{ShardId, ShardSet};
 use super::subscription::{Interest, SubscriptionKey};
-use crate::message::{ConnectionId, Message};
+use super::ticket::{Answer, Burial, Confirms, Ticket};
+use super::verdict::Verdicts;
+use super::window::{Loan, Receipt};
+use crate::message::{ConnectionId, Message, Verdict};
+use crate::message::{Held, LARGE, Parcel};
 
 /// Whom a message is for on the shard that it is sent to.
 #[derive(Clone, Copy, Debug)]
 pub enum Hop {
-    /// To its owner, which gives it its place in the family's order.
-    Owner,
+    /// To its owner, which gives it its place in the family's order. It has the number of a [`Ticket::Plain`].
+    Owner(u64),
+    /// The same, with the next of the batch's other tickets.
+    Ticketed,
+    /// From its owner's backlog, on credit that the subscription has lent.
+    Backlog(SubscriptionKey, Receipt),
     /// From its owner, for all the subscriptions there that match and are in no group.
     Subscribers,
     /// From its owner, for the chosen member of a group.
@@ -34,11 +42,24 @@ pub enum Control {
     /// From an owner: this request matched nobody.
     NoResponders(Held),
     /// To an owner: answer once this connection's earlier messages are in their outboxes.
-    Settle(ConnectionId),
+    Settle {
+        id: ConnectionId,
+        has_verdicts: bool,
+    },
     Settled(ConnectionId),
     /// From an owner: answer, with this number, once all its earlier messages are in their outboxes.
     Probe(u64),
     Placed(u64),
+    /// From an owner: what became of some publishes.
+    Stored(ConnectionId, Confirms),
+    Answer(Box<Answer>),
+    /// From a dead letter's owner: whether it has been stored.
+    Buried(Box<Burial>, bool),
+    Loan(SubscriptionKey, Loan),
+    Verdicts(Verdicts),
+    /// To an owner: take back all that this subscription has, with this verdict, and give it no more.
+    Abandon(SubscriptionKey, Verdict),
+    Catalog(Box<clerk::Post>),
     /// The sender is stopping, and publishes nothing more.
     Quiet,
     /// The sender is stopping, and has forwarded its last message.
@@ -58,8 +79,8 @@ enum Post {
 
 /// One post of a batch.
 pub enum Item<'a> {
-    Small(Hop, Parcel<'a>),
-    Large(Hop, Held),
+    Small(Hop, Option<Ticket>, Parcel<'a>),
+    Large(Hop, Option<Ticket>, Held),
     Control(Control),
 }
 
@@ -69,6 +90,8 @@ pub struct Batch {
     posts: VecDeque<Post>,
     bytes: Vec<u8>,
     read: usize,
+    /// Apart, so that the posts stay small.
+    tickets: VecDeque<Ticket>,
 }
 
 impl Batch {
@@ -78,13 +101,14 @@ impl Batch {
 
     #[inline]
     pub fn pop(&mut self) -> Option<Item<'_>> {
+        let mut ticket = |hop| if let Hop::Ticketed = hop { self.tickets.pop_front() } else { None };
         Some(match self.posts.pop_front()? {
             Post::Small { hop, publisher, len } => {
                 let bytes = &self.bytes[self.read..][..len as usize];
                 self.read += bytes.len();
-                Item::Small(hop, Parcel::new(publisher, Message::trusted(bytes)))
+                Item::Small(hop, ticket(hop), Parcel::new(publisher, Message::trusted(bytes)))
             }
-            Post::Large(hop, message) => Item::Large(hop, message),
+            Post::Large(hop, message) => Item::Large(hop, ticket(hop), message),
             Post::Control(control) => Item::Control(control),
         })
     }
@@ -117,6 +141,16 @@ impl Outgoing {
         }
     }
 
+    #[inline]
+    pub fn to_owner(&mut self, owner: ShardId, ticket: Ticket, parcel: &Parcel<'_>) {
+        if let Ticket::Plain(number) = ticket {
+            self.message(owner, Hop::Owner(number), parcel);
+        } else {
+            self.message(owner, Hop::Ticketed, parcel);
+            self.batch(owner).tickets.push_back(ticket);
+        }
+    }
+
     pub fn control(&mut self, to: ShardId, control: Control) {
         self.batch(to).posts.push_back(Post::Control(control));
     }
@@ -138,7 +172,9 @@ impl Outgoing {
     }
 
     pub fn recycle(&mut self, mut batch: Batch) {
-        let size = batch.bytes.capacity() + batch.posts.capacity() * size_of::<Post>();
+        let size = batch.bytes.capacity()
+            + batch.posts.capacity() * size_of::<Post>()
+            + batch.tickets.capacity() * size_of::<Ticket>();
         if self.spare.len() < Self::MAX_SPARE && size <= Self::MAX_SPARE_BYTES {
             batch.bytes.clear();
             batch.read = 0;

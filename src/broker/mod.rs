@@ -1,55 +1,108 @@
 //! One shard's share of the broker: its connections' subscriptions and outboxes, and the families that it owns.
 //!
-//! It does no I/O and knows no wire format. Sessions call it; it gives back bytes to send and batches for its peers.
+//! It does no I/O and knows no wire format. Sessions call it; it gives back bytes to send, batches for its peers
+//! and jobs for the disk.
 
 mod audience;
 mod budget;
+mod clerk;
 mod connection;
+mod dead_letter;
+mod dispatch;
+mod flow;
+mod gate;
+mod intake;
 pub mod matcher;
 mod mesh;
 mod outbox;
 mod output;
-mod parcel;
 mod placement;
+mod policies;
 mod publish;
 mod settle;
 mod subscription;
+mod takers;
 #[cfg(test)]
 pub(crate) mod tests;
+mod ticket;
+mod verdict;
+mod window;
 
 use std::collections::VecDeque;
 
 use audience::Audiences;
+use clerk::Clerk;
+pub use clerk::{CatalogError, Request, Tally};
 use connection::Connections;
 pub use connection::Slot;
+use flow::Flows;
+use gate::Gate;
 pub use mesh::Batch;
 use mesh::{Control, Item, Outgoing};
-use outbox::Outbox;
 pub use outbox::{Encoder, Notice};
+use outbox::{Label, Outbox};
 pub use output::Output;
-pub use parcel::{Held, Parcel};
 pub use placement::{MAX_SHARDS, Placement, ShardId, ShardSet};
+use policies::Policies;
 use settle::Rounds;
 use slab::Slab;
-use subscription::Subscription;
 pub use subscription::{SubscribeError, Wanted};
+use subscription::{Subscription, SubscriptionKey};
+use takers::Takers;
+pub use ticket::{Answer, AnswerKind, Confirms, Ticket};
 
-use crate::config::Limits;
+use crate::config::{Limits, Policy};
+use crate::log::{Done, Job};
 use crate::message::ConnectionId;
+use crate::store::{BacklogKey, Store};
+use crate::time::Time;
 
 /// The call did nothing. Make it again once [`Broker::next_woken`] has named the connection.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Wait;
 
+/// What all the shards start from.
+#[derive(Clone)]
+pub struct Setup {
+    pub placement: Placement,
+    pub limits: Limits,
+    pub policies: Vec<Policy>,
+    /// The count of starts in this data directory, which keeps IDs unique.
+    pub boot: u32,
+}
+
 pub struct Broker {
     shard: ShardId,
     placement: Placement,
     limits: Limits,
+    policies: Policies,
+    now: Time,
+
+    // As the home of its connections.
     next_id: ConnectionId,
     connections: Connections,
     subscriptions: Slab<Subscription>,
+    /// The windows that may have something to lend.
+    windows: Vec<SubscriptionKey>,
+    no_label: Label,
+    /// Scratch space: a message with its policies' defaults.
+    completed: Vec<u8>,
+
+    // As the owner of its families.
     audiences: Audiences,
+    store: Store,
+    gate: Gate,
+    flows: Flows,
+    takers: Takers,
     rounds: Rounds,
+    /// Confirms that are gathering for a connection, and its home.
+    confirms: Option<(ShardId, ConnectionId, Confirms)>,
+    targets: intake::Targets,
+    scratch: dispatch::Scratch,
+    /// The gate or the store has something to do that waits for nothing.
+    has_more: bool,
+    clerk: Clerk,
+
     incoming: VecDeque<(ShardId, Batch)>,
     outgoing: Outgoing,
     /// The shards that may still publish, and those that may still forward a message.
@@ -58,22 +111,45 @@ pub struct Broker {
 }
 
 impl Broker {
-    /// `boot` counts the starts in this data directory, and keeps connection IDs unique.
-    pub fn new(shard: ShardId, placement: Placement, limits: Limits, boot: u32) -> Self {
-        Self {
+    /// `store` is what the shard has recovered.
+    pub fn new(shard: ShardId, Setup { placement, limits, policies, boot }: Setup, store: Store) -> Self {
+        let mut broker = Self {
             shard,
             limits,
+            policies: Policies::new(&policies),
+            now: Time::default(),
             next_id: ConnectionId(u64::from(boot) << ConnectionId::SERIAL_BITS | (u64::from(shard.0) + 1)),
             connections: Connections::default(),
             subscriptions: Slab::new(),
+            windows: Vec::new(),
+            no_label: Label::default(),
+            completed: Vec::new(),
             audiences: Audiences::default(),
+            store,
+            gate: Gate::default(),
+            flows: Flows::default(),
+            takers: Takers::default(),
             rounds: Rounds::default(),
+            confirms: None,
+            targets: intake::Targets::default(),
+            scratch: dispatch::Scratch::default(),
+            has_more: true,
+            clerk: Clerk::default(),
             incoming: VecDeque::new(),
             outgoing: Outgoing::new(placement.shard_count()),
             publishing: placement.shards(),
             forwarding: placement.shards(),
             placement,
-        }
+        };
+        let recovered: Vec<_> = broker.store.backlogs.iter().map(|(key, _)| BacklogKey(key as u32)).collect();
+        recovered.into_iter().for_each(|key| broker.open_flow(key));
+        broker.store.catalog.clone().iter().for_each(|durable| broker.start_collecting(durable));
+        broker
+    }
+
+    /// A shard whose store has no disk behind it, for tests and benchmarks of all else.
+    pub fn without_disk(shard: ShardId, placement: Placement, limits: Limits) -> Self {
+        Self::new(shard, Setup { placement, limits, policies: Vec::new(), boot: 1 }, Store::without_disk(shard.0))
     }
 
     #[inline]
@@ -134,13 +210,14 @@ impl Broker {
     }
 
     /// Works through a share of the peers' batches. The connections then get a share of their own.
-    pub fn start_turn(&mut self) {
+    pub fn start_turn(&mut self, now: Time) {
+        self.now = now;
         self.connections.budget.renew();
         while let Some((from, mut batch)) = self.incoming.pop_front() {
             while !self.is_busy() {
                 match batch.pop() {
-                    Some(Item::Small(hop, parcel)) => self.on_message(from, hop, &parcel),
-                    Some(Item::Large(hop, message)) => self.on_message(from, hop, &message.parcel()),
+                    Some(Item::Small(hop, ticket, parcel)) => self.on_message(from, hop, ticket, &parcel),
+                    Some(Item::Large(hop, ticket, message)) => self.on_message(from, hop, ticket, &message.parcel()),
                     Some(Item::Control(control)) => self.on_control(from, control),
                     None => break,
                 }
@@ -154,15 +231,48 @@ impl Broker {
         self.connections.budget.renew();
     }
 
-    /// Call before taking the turn's batches and outputs.
+    /// Call before taking the turn's batches, outputs and jobs.
     pub fn end_turn(&mut self) {
+        self.has_more = false;
+        self.connections.budget.renew();
+        self.open_gate();
+        self.work_as_clerk();
+        self.lend();
+        let entered = self.gate.entered;
+        self.connections.budget.renew();
+        self.dispatch();
         self.start_rounds();
+        self.has_more |= self.store.reclaim(self.now) || self.gate.entered != entered;
+        if self.publishing.is_empty()
+            && self.forwarding.contains(self.shard)
+            && self.gate.is_empty()
+            && self.flows.is_quiet()
+        {
+            self.placement.shards().for_each(|shard| self.tell(shard, Control::Drained));
+        }
         self.connections.budget.renew();
     }
 
     /// Whether another turn has something to do even if nothing new arrives.
     pub fn has_work(&self) -> bool {
-        !self.incoming.is_empty() || self.connections.has_output()
+        let for_backlogs = self.flows.has_due() || self.takers.has_work() || !self.windows.is_empty();
+        self.has_more || for_backlogs || !self.incoming.is_empty() || self.connections.has_output()
+    }
+
+    /// When another turn has something to do even then.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.flows.next_deadline().into_iter().chain(self.store.log.next_deadline()).min()
+    }
+
+    /// The next thing for the disk to do. Give its result to [`Broker::job_done`].
+    pub fn next_job(&mut self) -> Option<Job> {
+        self.store.log.next_job(self.now)
+    }
+
+    /// Call between [`Broker::start_turn`] and [`Broker::end_turn`].
+    pub fn job_done(&mut self, done: Done) {
+        self.store.log.done(self.now, done);
+        self.flows.wake_stalled();
     }
 
     pub fn next_batch(&mut self) -> Option<(ShardId, Batch)> {
@@ -174,8 +284,13 @@ impl Broker {
         self.connections.next_output()
     }
 
-    pub fn sent(&mut self, slot: Slot, output: Output) {
+    /// `is_sent` says whether the socket took all of it, rather than broke.
+    pub fn sent(&mut self, slot: Slot, output: Output, is_sent: bool) {
+        if is_sent {
+            self.settle_sent(slot, &output.receipts);
+        }
         self.connections.sent(slot, output);
+        self.unchoke(slot);
     }
 
     /// A connection that was told to [`Wait`], and may try again. It may have been removed since.
@@ -191,6 +306,12 @@ impl Broker {
     /// Whether every shard has stopped, and the last message for this one is in its outboxes.
     pub fn is_drained(&self) -> bool {
         self.forwarding.is_empty()
+    }
+
+    /// Syncs the log for the last time. Says whether that is done; until then, go on with turns and jobs.
+    pub fn close(&mut self) -> bool {
+        self.store.log.close();
+        self.store.log.is_closed()
     }
 
     fn wait(&mut self, slot: Slot) -> Wait {
@@ -211,16 +332,18 @@ impl Broker {
             Control::Unregistered(key) => self.on_unregistered(from, key),
             Control::Declined(group, message) => self.on_declined(&group, &message.parcel()),
             Control::NoResponders(request) => self.on_no_responders(request),
-            Control::Settle(id) => self.on_settle(from, id),
+            Control::Stored(publisher, confirms) => self.on_stored(publisher, confirms),
+            Control::Answer(answer) => self.on_answer(answer),
+            Control::Buried(burial, is_stored) => self.on_buried(*burial, is_stored),
+            Control::Loan(key, loan) => self.on_loan(from, key, loan),
+            Control::Verdicts(verdicts) => self.on_verdicts(from, verdicts),
+            Control::Abandon(key, verdict) => self.on_abandon(from, key, verdict),
+            Control::Catalog(post) => self.on_catalog(from, *post),
+            Control::Settle { id, has_verdicts } => self.settle_in_order(from, id, has_verdicts),
             Control::Settled(id) => self.on_settled(id),
             Control::Probe(round) => self.tell(from, Control::Placed(round)),
             Control::Placed(round) => self.on_placed(round),
-            Control::Quiet => {
-                self.publishing.remove(from);
-                if self.publishing.is_empty() {
-                    self.placement.shards().for_each(|shard| self.tell(shard, Control::Drained));
-                }
-            }
+            Control::Quiet => self.publishing.remove(from),
             Control::Drained => self.forwarding.remove(from),
         }
     }

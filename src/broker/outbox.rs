@@ -7,12 +7,15 @@ use std::rc::Rc;
 use foldhash::HashMap;
 
 use super::output::Output;
-use super::parcel::{Held, Parcel};
+use super::subscription::SubscriptionKey;
+use super::ticket::{Answer, Confirms};
+use super::window::Receipt;
+use crate::message::{Delivery, Held, Parcel};
 
 /// A session's name for one of its subscriptions. The broker only hands it back.
 pub type Label = Rc<[u8]>;
 
-/// News of a subscription, in order with its messages.
+/// News for a connection, in order with its messages.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
     /// Every owner knows of it.
@@ -23,17 +26,23 @@ pub enum Notice {
     Missed(u64),
     /// Nobody was subscribed to this request, of which only the addresses are kept.
     NoResponders(Held),
+    /// Its durable has been deleted. [`Notice::Unsubscribed`] follows.
+    Deleted,
+    /// These two are about publishes. They have no label, except an answer to a reply address.
+    Stored(Confirms),
+    Answer(Box<Answer>),
 }
 
 /// Turns what the broker has for a connection into that connection's protocol.
 pub trait Encoder {
-    fn message(&mut self, label: &[u8], parcel: &Parcel<'_>, out: &mut Output);
+    fn message(&mut self, label: &[u8], parcel: &Parcel<'_>, delivery: &Delivery, out: &mut Output);
     fn notice(&mut self, label: &[u8], notice: &Notice, out: &mut Vec<u8>);
 }
 
 /// A queue that feeds a byte buffer. While the socket keeps up, the queue is empty and is bypassed.
 ///
-/// When the queue is full, new messages are dropped and counted. Notices and replies are never dropped.
+/// When the queue is full, new messages are dropped and counted. Notices, replies and messages from backlogs are
+/// never dropped.
 pub struct Outbox {
     encoder: Box<dyn Encoder>,
     buffer: Output,
@@ -59,6 +68,8 @@ enum Stage {
 
 enum Entry {
     Message(Label, Held),
+    /// From a backlog. With a key, sending it settles it.
+    Kept(Label, Held, Receipt, Option<SubscriptionKey>),
     Notice(Label, Notice),
     Reply(Box<[u8]>),
 }
@@ -70,7 +81,8 @@ impl Entry {
     fn size(&self) -> usize {
         Self::OVERHEAD
             + match self {
-                Self::Message(_, message) => message.as_bytes().len(),
+                Self::Message(_, message) | Self::Kept(_, message, ..) => message.as_bytes().len(),
+                Self::Notice(_, Notice::Answer(answer)) => answer.message.as_bytes().len(),
                 Self::Notice(_, Notice::NoResponders(request)) => request.as_bytes().len(),
                 Self::Notice(..) => 0,
                 Self::Reply(bytes) => bytes.len(),
@@ -80,7 +92,7 @@ impl Entry {
     /// The size, if the client itself asked for the entry.
     fn reply_size(&self) -> usize {
         match self {
-            Self::Message(..) | Self::Notice(_, Notice::Missed(_)) => 0,
+            Self::Message(..) | Self::Kept(..) | Self::Notice(_, Notice::Missed(_)) => 0,
             _ => self.size(),
         }
     }
@@ -115,6 +127,16 @@ impl Outbox {
         self.reply_bytes > self.limit
     }
 
+    /// Whether backlogs had better keep their messages for now.
+    pub fn is_congested(&self) -> bool {
+        self.queued_bytes > (self.limit / 2).min(2 * Self::BUFFER_BYTES)
+    }
+
+    #[inline]
+    pub fn is_overfull(&self) -> bool {
+        self.queued_bytes > self.limit
+    }
+
     pub fn start_filling(&mut self, buffer: Output) {
         self.stage = Stage::Filling;
         self.buffer = buffer;
@@ -128,7 +150,7 @@ impl Outbox {
     #[inline]
     pub fn deliver(&mut self, label: &Label, parcel: &Parcel<'_>) {
         if self.flows() {
-            self.encoder.message(label, parcel, &mut self.buffer);
+            self.encoder.message(label, parcel, &Delivery::default(), &mut self.buffer);
         } else {
             self.deliver_later(label, parcel);
         }
@@ -143,6 +165,30 @@ impl Outbox {
         } else {
             self.missed.insert(label.clone(), 1);
         }
+    }
+
+    /// Delivers a message from a backlog. With `settles_on_sending`, its receipt goes with the output.
+    #[inline]
+    pub fn deliver_kept(
+        &mut self,
+        label: &Label,
+        parcel: &Parcel<'_>,
+        receipt: Receipt,
+        settles_on_sending: Option<SubscriptionKey>,
+    ) {
+        if self.flows() {
+            self.encode_kept(label, parcel, receipt, settles_on_sending);
+        } else {
+            self.enqueue(Entry::Kept(label.clone(), parcel.hold(), receipt, settles_on_sending));
+        }
+    }
+
+    #[inline]
+    fn encode_kept(&mut self, label: &[u8], parcel: &Parcel<'_>, receipt: Receipt, key: Option<SubscriptionKey>) {
+        let Receipt { id, deliveries } = receipt;
+        let delivery = Delivery { redelivered: deliveries > 1, to_settle: key.is_none().then_some((id.0, deliveries)) };
+        self.encoder.message(label, parcel, &delivery, &mut self.buffer);
+        self.buffer.receipts.extend(key.map(|key| (key, id)));
     }
 
     pub fn notify(&mut self, label: &Label, notice: Notice) {
@@ -195,7 +241,10 @@ impl Outbox {
             self.queued_bytes -= entry.size();
             self.reply_bytes -= entry.reply_size();
             match entry {
-                Entry::Message(label, message) => self.encoder.message(&label, &message.parcel(), &mut self.buffer),
+                Entry::Message(label, message) => {
+                    self.encoder.message(&label, &message.parcel(), &Delivery::default(), &mut self.buffer)
+                }
+                Entry::Kept(label, message, receipt, key) => self.encode_kept(&label, &message.parcel(), receipt, key),
                 Entry::Notice(label, notice) => self.encoder.notice(&label, &notice, self.buffer.bytes()),
                 Entry::Reply(bytes) => self.buffer.bytes().extend_from_slice(&bytes),
             }

@@ -1,6 +1,8 @@
 //! Encoded bytes on their way to a socket.
 
-use super::parcel::{Held, LARGE, Parcel};
+use super::subscription::SubscriptionKey;
+use crate::message::{Held, LARGE, Parcel};
+use crate::store::MessageId;
 
 /// Bytes to send, with the large payloads among them held by reference.
 #[derive(Default)]
@@ -8,6 +10,8 @@ pub struct Output {
     bytes: Vec<u8>,
     splices: Vec<Splice>,
     spliced_len: usize,
+    /// The messages that are settled once the socket has taken these bytes.
+    pub(super) receipts: Vec<(SubscriptionKey, MessageId)>,
 }
 
 /// The end of a held message, which belongs at an offset in the bytes.
@@ -83,6 +87,7 @@ impl OutputPool {
         if capacity > 0 && self.spare_bytes + capacity <= Self::MAX_BYTES {
             output.bytes.clear();
             output.splices.clear();
+            output.receipts.clear();
             output.spliced_len = 0;
             self.spare_bytes += capacity;
             self.spare.push(output);

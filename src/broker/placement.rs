@@ -3,6 +3,7 @@
 use std::fmt;
 
 use foldhash::HashMap;
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::address::{Address, Filter, Step, Subject};
 
@@ -107,10 +108,15 @@ impl Placement {
 
     #[inline]
     pub fn owner(&self, address: Address<'_>) -> ShardId {
+        if self.shards == 1 { ShardId(0) } else { self.owner_of_family(self.family_hash(address)) }
+    }
+
+    /// Equal for the addresses of one family.
+    #[inline]
+    pub fn family_hash(&self, address: Address<'_>) -> u64 {
         match address {
-            _ if self.shards == 1 => ShardId(0),
-            Address::Subject(subject) => self.owner_of_family(self.family(subject)),
-            Address::Channel(channel) => self.owner_of_family(channel.as_bytes()),
+            Address::Subject(subject) => xxh3_64(self.family(subject)),
+            Address::Channel(channel) => xxh3_64(channel.as_bytes()),
         }
     }
 
@@ -123,7 +129,7 @@ impl Placement {
                 let family_words =
                     pattern.steps().next().and_then(word).map_or(1, |first| self.spread(first.as_bytes()));
                 let family: Option<Vec<_>> = pattern.steps().take(family_words).map(word).collect();
-                family.map(|words| ShardSet::from_iter([self.owner_of_family(words.join(".").as_bytes())]))
+                family.map(|words| ShardSet::from_iter([self.owner_of_family(xxh3_64(words.join(".").as_bytes()))]))
             }
         };
         certain.unwrap_or_else(|| self.shards())
@@ -143,9 +149,8 @@ impl Placement {
     }
 
     #[inline]
-    fn owner_of_family(&self, family: &[u8]) -> ShardId {
-        let hash = xxhash_rust::xxh3::xxh3_64(family) >> 32;
-        ShardId(((hash * self.shards as u64) >> 32) as u8)
+    fn owner_of_family(&self, hash: u64) -> ShardId {
+        ShardId((((hash >> 32) * self.shards as u64) >> 32) as u8)
     }
 }
 

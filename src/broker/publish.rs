@@ -1,16 +1,20 @@
 //! A message's path: from its publisher's shard to its owner, and from there to its subscribers' outboxes.
 
+use std::mem;
+
 use slab::Slab;
 
 use super::audience::Matched;
 use super::connection::{Connections, Slot};
 use super::mesh::{Control, Hop};
-use super::outbox::Notice;
-use super::parcel::{Held, Parcel};
 use super::placement::{ShardId, ShardSet};
 use super::subscription::{Subscription, SubscriptionKey};
-use super::{Broker, Wait};
+use super::ticket::{Ticket, addresses_of};
+use super::{Broker, Wait, window};
+use crate::address::Address;
 use crate::message::{Draft, Message};
+use crate::message::{LARGE, Parcel};
+use crate::store::Refusal;
 
 /// What came of choosing groups' members for a message.
 #[derive(Default)]
@@ -32,22 +36,56 @@ impl Broker {
 
     /// Publishes a message, unless the connection must wait first.
     #[inline]
-    pub fn publish(&mut self, slot: Slot, message: Message<'_>) -> Result<(), Wait> {
+    pub fn publish(&mut self, slot: Slot, ticket: Ticket, message: Message<'_>) -> Result<(), Wait> {
         self.admit(slot)?;
-        let parcel = Parcel::new(self.connections[slot].id, message);
-        self.connections.budget.spend_on_input(parcel.size());
-        let owner = self.placement.owner(message.address());
-        let crossed = if owner == self.shard {
-            self.route(self.shard, &parcel)
-        } else {
-            self.outgoing.message(owner, Hop::Owner, &parcel);
-            true
-        };
-        if crossed {
+        if self.policies.is_empty() {
+            self.publish_as_it_is(slot, ticket, message);
+            return Ok(());
+        }
+        let (choices, mut bytes) =
+            (self.policies.complete(message.address(), message.choices()), mem::take(&mut self.completed));
+        bytes.clear();
+        let is_complete = choices == message.choices();
+        self.publish_as_it_is(
+            slot,
+            ticket,
+            if is_complete { message } else { Draft { choices, ..message.draft() }.encode(&mut bytes) },
+        );
+        bytes.shrink_to(LARGE * 64);
+        self.completed = bytes;
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn publish_as_it_is(&mut self, slot: Slot, ticket: Ticket, message: Message<'_>) {
+        let (parcel, choices) = (Parcel::new(self.connections[slot].id, message), message.choices());
+        if (choices.is_persistent() || choices.is_queue()) && matches!(message.address(), Address::Channel(_)) {
+            self.connections.budget.spend_on_input(parcel.size());
+            return self.answer(
+                self.shard,
+                parcel.publisher,
+                ticket,
+                Err(Refusal::NotOnChannels),
+                Some(addresses_of(&parcel)),
+            );
+        }
+        if let Some(owner) = self.send_to_owner(ticket, &parcel) {
             self.charge(slot, owner, parcel.size());
         }
+    }
+
+    /// Gives the owner, unless the message has had all its effect already.
+    #[inline(always)]
+    pub(super) fn send_to_owner(&mut self, ticket: Ticket, parcel: &Parcel<'_>) -> Option<ShardId> {
+        self.connections.budget.spend_on_input(parcel.size());
+        let owner = self.placement.owner(parcel.message.address());
+        if owner != self.shard {
+            self.outgoing.to_owner(owner, ticket, parcel);
+            return Some(owner);
+        }
+        let is_under_way = self.route(owner, ticket, parcel);
         self.after_message();
-        Ok(())
+        is_under_way.then_some(owner)
     }
 
     /// Answers a request as if nobody were subscribed to it.
@@ -57,10 +95,23 @@ impl Broker {
     }
 
     #[inline]
-    pub(super) fn on_message(&mut self, from: ShardId, hop: Hop, parcel: &Parcel<'_>) {
+    pub(super) fn on_message(&mut self, from: ShardId, hop: Hop, ticket: Option<Ticket>, parcel: &Parcel<'_>) {
         self.connections.budget.spend_on_input(parcel.size());
         match hop {
-            Hop::Owner => _ = self.route(from, parcel),
+            Hop::Owner(number) => _ = self.route(from, Ticket::Plain(number), parcel),
+            Hop::Ticketed => _ = self.route(from, ticket.expect("it came with the message"), parcel),
+            Hop::Backlog(key, receipt) => {
+                if !window::receive(
+                    key,
+                    &mut self.subscriptions[key.index()],
+                    from,
+                    receipt,
+                    parcel,
+                    &mut self.connections,
+                ) {
+                    self.hand_back(key, from, receipt.id);
+                }
+            }
             Hop::Subscribers => {
                 let matched = self.audiences.of(parcel.message.address());
                 deliver_to_listeners(&matched, from, parcel, &mut self.subscriptions, &mut self.connections);
@@ -86,16 +137,28 @@ impl Broker {
     }
 
     #[inline]
-    fn after_message(&mut self) {
+    pub(super) fn after_message(&mut self) {
         self.connections.budget.spend_on_matching(self.audiences.take_effort());
         if !self.connections.used_up.is_empty() {
             self.end_used_up();
         }
     }
 
-    /// The owner's part. Says whether the message went on to another shard.
+    /// The owner's part. Says whether the message may still be on its way.
     #[inline]
-    fn route(&mut self, origin: ShardId, parcel: &Parcel<'_>) -> bool {
+    fn route(&mut self, origin: ShardId, ticket: Ticket, parcel: &Parcel<'_>) -> bool {
+        if self.is_plain(&ticket, parcel) {
+            return self.forward(origin, parcel, false);
+        }
+        self.take_in(origin, ticket, parcel);
+        true
+    }
+
+    /// Passes a message to those who are online. Says whether it went on to another shard.
+    ///
+    /// A request that `is_kept` for a durable may yet be answered.
+    #[inline]
+    pub(super) fn forward(&mut self, origin: ShardId, parcel: &Parcel<'_>, is_kept: bool) -> bool {
         let matched = self.audiences.of(parcel.message.address());
         let (mut shards, mut crossed) = (ShardSet::default(), false);
         matched.iter().for_each(|audience| shards.insert_all(&audience.shards));
@@ -110,7 +173,7 @@ impl Broker {
         }
         let unheard = parcel.message.reply().is_some() && !matched.has_listener_for(parcel.publisher);
         let shared = if matched.has_groups() { self.share(parcel, None) } else { Shared::default() };
-        if unheard && !shared.taken {
+        if unheard && !shared.taken && !is_kept {
             self.tell(origin, Control::NoResponders(addresses_of(parcel)));
         }
         crossed || shared.crossed
@@ -132,24 +195,6 @@ impl Broker {
         self.connections.budget.spend_on_matching(effort);
         shared
     }
-
-    /// Tells a requester that nobody listened, through its subscription to the reply address.
-    pub(super) fn on_no_responders(&mut self, request: Held) {
-        let Parcel { publisher, message, .. } = request.parcel();
-        let (Some(slot), Some(reply)) = (self.connections.find(publisher), message.reply()) else { return };
-        let matched = self.audiences.of(reply.into());
-        let listeners = matched.iter().flat_map(|audience| &audience.listeners);
-        let mut subscriptions = listeners.map(|key| &self.subscriptions[key.index()]);
-        if let Some(inbox) = subscriptions.find(|subscription| subscription.connection == Some(slot)) {
-            self.connections.outbox(slot).notify(&inbox.label, Notice::NoResponders(request));
-        }
-    }
-}
-
-/// A copy of a request without its headers and payload.
-fn addresses_of(request: &Parcel<'_>) -> Held {
-    let draft = Draft { reply: request.message.reply(), ..Draft::new(request.message.address(), &[]) };
-    Parcel::new(request.publisher, draft.encode(&mut Vec::new())).hold()
 }
 
 #[inline]
@@ -183,10 +228,7 @@ fn deliver(
     let Some(slot) = subscription.connection.filter(|_| subscription.delivered < subscription.max) else {
         return false;
     };
-    subscription.delivered += 1;
-    if subscription.delivered == subscription.max {
-        connections.used_up.push(key);
-    }
+    subscription.count_delivery(key, connections);
     connections.budget.spend_on_output(parcel.size());
     connections.outbox(slot).deliver(&subscription.label, parcel);
     true

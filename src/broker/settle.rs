@@ -1,4 +1,4 @@
-//! Credit and `flush`. Both ask the same thing: are this connection's messages in their outboxes yet?
+//! Credit and `flush`. Both ask the same thing: are this connection's messages in their outboxes, or stored, yet?
 //!
 //! ```text
 //! publisher's shard ── Settle ──► each owner it used ── Probe ──► each shard that the owner sent to
@@ -31,6 +31,8 @@ pub struct Credit {
     /// Bytes that are being asked about, and how many owners are still to answer.
     asked: usize,
     answers_due: usize,
+    /// Some of the bytes that have not been asked about are verdicts, which must be committed.
+    has_verdicts: bool,
 }
 
 impl Credit {
@@ -61,7 +63,7 @@ impl Broker {
     pub fn flush(&mut self, slot: Slot) -> Result<(), Wait> {
         self.ask_owners(slot);
         let connection = &self.connections[slot];
-        if connection.credit.answers_due > 0 || connection.starting > 0 || !connection.ending.is_empty() {
+        if connection.credit.answers_due > 0 || connection.starting + connection.stopping > 0 {
             return Err(self.wait(slot));
         }
         Ok(())
@@ -78,14 +80,20 @@ impl Broker {
         }
     }
 
+    pub(super) fn charge_for_verdicts(&mut self, slot: Slot, owner: ShardId, bytes: usize) {
+        self.connections[slot].credit.has_verdicts = true;
+        self.charge(slot, owner, bytes);
+    }
+
     fn ask_owners(&mut self, slot: Slot) {
         let connection = &mut self.connections[slot];
         let (id, credit) = (connection.id, &mut connection.credit);
         if credit.answers_due == 0 {
             credit.asked = mem::take(&mut credit.unasked);
             credit.answers_due = credit.owners.len();
+            let has_verdicts = mem::take(&mut credit.has_verdicts);
             for owner in mem::take(&mut credit.owners) {
-                self.tell(owner, Control::Settle(id));
+                self.tell(owner, Control::Settle { id, has_verdicts });
             }
         }
     }

@@ -4,19 +4,23 @@
 //! owner answers with a marker in its stream of messages. The subscription takes that owner's messages from the
 //! `Registered` marker to the `Unregistered` one: none from before it, and none lost at the end.
 
+use std::mem;
 use std::sync::Arc;
 
-use super::connection::Slot;
+use super::connection::{Connections, Slot};
 use super::mesh::Control;
 use super::outbox::{Label, Notice};
 use super::placement::{ShardId, ShardSet};
+use super::takers::Lineage;
+use super::window::Window;
 use super::{Broker, Wait};
 use crate::address::{Filter, Step};
-use crate::message::ConnectionId;
+use crate::message::{ConnectionId, Identity, MAX_PREFETCH, Verdict};
+use crate::store::DurableId;
 
 const MAX_GROUP_BYTES: usize = 255;
 /// How many of a connection's subscriptions may be starting or ending at once. It bounds their share of the mesh.
-const MAX_CHANGING: usize = 4096;
+const MAX_CHANGING: u32 = 4096;
 
 /// A subscription's place on its shard. It is used again only once every owner has let go of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,11 +39,16 @@ pub struct Wanted<'a> {
     pub group: Option<&'a str>,
     /// Whether it takes its own connection's messages too.
     pub echo: bool,
+    /// The durable to take messages from, instead of as they are published.
+    pub durable: Option<DurableId>,
+    /// How many messages from backlogs it may have unsettled. Without it, sending one settles it.
+    pub prefetch: Option<u32>,
+    pub identity: Option<Identity>,
 }
 
 impl Wanted<'_> {
     pub fn new(filter: impl Into<Filter>) -> Self {
-        Self { filter: filter.into(), group: None, echo: true }
+        Self { filter: filter.into(), group: None, echo: true, durable: None, prefetch: None, identity: None }
     }
 }
 
@@ -51,6 +60,16 @@ pub struct Interest {
     pub group: Option<Arc<str>>,
     /// The publisher whose messages it does not take.
     pub deaf_to: Option<ConnectionId>,
+    pub durable: Option<DurableId>,
+    /// On a durable: what it has in common with itself on its client's other connections, and this one's epoch.
+    pub lineage: Option<(Lineage, u32)>,
+}
+
+impl Interest {
+    /// Whether it gets all that matches, as it is published.
+    pub fn is_listener(&self) -> bool {
+        self.group.is_none() && self.durable.is_none()
+    }
 }
 
 /// What a filter counts for against limits and budgets: 1, unless it is unusually costly to hold or to match.
@@ -77,10 +96,25 @@ pub struct Subscription {
     pub delivered: u64,
     /// It ends by itself once that many are delivered.
     pub max: u64,
-    /// Its place among its filter's listeners, unless it is in a group.
+    pub prefetch: Option<u32>,
+    /// Made when an owner first has a message for it in a backlog.
+    pub window: Option<Box<Window>>,
+    /// Its owners have taken back what it had not settled.
+    pub is_abandoned: bool,
+    /// Its place among its filter's listeners, if it is one.
     place: Option<usize>,
     registered_due: usize,
     unregistered_due: usize,
+}
+
+impl Subscription {
+    #[inline]
+    pub fn count_delivery(&mut self, key: SubscriptionKey, connections: &mut Connections) {
+        self.delivered += 1;
+        if self.delivered == self.max {
+            connections.used_up.push(key);
+        }
+    }
 }
 
 /// Why a subscription was refused.
@@ -94,43 +128,67 @@ pub enum SubscribeError {
         "the connection has reached its limit of {0} subscriptions; use fewer or simpler ones, or raise limits.subscriptions"
     )]
     TooMany(usize),
+    #[error("a prefetch must be from 1 to {MAX_PREFETCH}")]
+    BadPrefetch,
+    #[error("channels carry only transient messages, so a durable cannot collect them; use subjects")]
+    DurableOnChannels,
+    #[error("a durable cannot be in a group; all who subscribe with its name share its messages already")]
+    DurableInGroup,
+    #[error("the durable has been deleted just now; subscribe again to make it anew")]
+    Deleted,
 }
 
 impl Broker {
     /// Call before [`Broker::subscribe`].
     pub fn admit_subscription(&mut self, slot: Slot) -> Result<(), Wait> {
         let connection = &self.connections[slot];
-        if connection.starting as usize + connection.ending.len() < MAX_CHANGING {
-            Ok(())
+        if connection.starting + connection.stopping < MAX_CHANGING { Ok(()) } else { Err(self.wait(slot)) }
+    }
+
+    /// Whether [`Broker::subscribe`] would succeed, once there is the durable if it `is_durable`.
+    pub fn check_subscription(
+        &self,
+        slot: Slot,
+        label: &[u8],
+        wanted: &Wanted<'_>,
+        is_durable: bool,
+    ) -> Result<(), SubscribeError> {
+        let (connection, limit) = (&self.connections[slot], self.limits.subscriptions);
+        Err(if connection.subscriptions.contains_key(label) || connection.settling.contains_key(label) {
+            SubscribeError::LabelInUse
+        } else if wanted.group.is_some_and(|name| !(1..=MAX_GROUP_BYTES).contains(&name.len())) {
+            SubscribeError::BadGroup
+        } else if wanted.prefetch.is_some_and(|prefetch| !(1..=MAX_PREFETCH).contains(&prefetch)) {
+            SubscribeError::BadPrefetch
+        } else if is_durable && matches!(wanted.filter, Filter::Channels(_)) {
+            SubscribeError::DurableOnChannels
+        } else if is_durable && wanted.group.is_some() {
+            SubscribeError::DurableInGroup
+        } else if wanted.durable.is_some_and(|id| self.store.catalog.get(id).is_none()) {
+            SubscribeError::Deleted
+        } else if connection.weight + weight(&wanted.filter) > limit {
+            SubscribeError::TooMany(limit)
         } else {
-            Err(self.wait(slot))
-        }
+            return Ok(());
+        })
     }
 
     /// Starts a subscription. [`Notice::Subscribed`] follows when no later publish can miss it.
     pub fn subscribe(&mut self, slot: Slot, label: &[u8], wanted: Wanted<'_>) -> Result<(), SubscribeError> {
-        let Wanted { filter, group, echo } = wanted;
-        let weight = weight(&filter);
+        let weight = weight(&wanted.filter);
         self.connections.budget.spend_on_subscription(weight);
-        let connection = &mut self.connections[slot];
-        if connection.subscriptions.contains_key(label) {
-            return Err(SubscribeError::LabelInUse);
-        }
-        if group.is_some_and(|name| !(1..=MAX_GROUP_BYTES).contains(&name.len())) {
-            return Err(SubscribeError::BadGroup);
-        }
-        if connection.weight + weight > self.limits.subscriptions {
-            return Err(SubscribeError::TooMany(self.limits.subscriptions));
-        }
+        self.check_subscription(slot, label, &wanted, wanted.durable.is_some())?;
 
+        let Wanted { filter, group, echo, durable, prefetch, identity } = wanted;
+        let lineage = durable.and(identity).map(|Identity { client, epoch }| ((client, label.into()), epoch));
         let (key, label) = (SubscriptionKey(self.subscriptions.vacant_key() as u32), Label::from(label));
+        let connection = &mut self.connections[slot];
         connection.subscriptions.insert(label.clone(), key);
         connection.weight += weight;
         connection.starting += 1;
         let deaf_to = (!echo).then_some(connection.id);
-        let owners = self.placement.owners(&filter);
-        let place = group.is_none().then(|| self.audiences.add_listener(&filter, key));
-        let interest = Arc::new(Interest { key, filter, group: group.map(Arc::from), deaf_to });
+        let interest = Arc::new(Interest { key, filter, group: group.map(Arc::from), deaf_to, durable, lineage });
+        let owners = self.placement.owners(&interest.filter);
         self.subscriptions.insert(Subscription {
             connection: Some(slot),
             label,
@@ -139,7 +197,10 @@ impl Broker {
             deaf_to,
             delivered: 0,
             max: u64::MAX,
-            place,
+            prefetch,
+            window: None,
+            is_abandoned: false,
+            place: interest.is_listener().then(|| self.audiences.add_listener(&interest.filter, key)),
             registered_due: owners.len(),
             unregistered_due: owners.len(),
         });
@@ -150,17 +211,30 @@ impl Broker {
     }
 
     /// Ends a subscription, if there is one. [`Notice::Unsubscribed`] follows its last message.
+    ///
+    /// It may still settle the messages that it has, and its label stays in use until it has.
     pub fn unsubscribe(&mut self, slot: Slot, label: &[u8]) {
         self.connections.budget.spend_on_subscription(1);
         let connection = &mut self.connections[slot];
-        match connection.subscriptions.remove(label) {
-            Some(key) => {
-                connection.ending.insert(key);
-                connection.weight -= weight(&self.subscriptions[key.index()].interest.filter);
-                self.unregister(key);
-            }
-            None => self.connections.outbox(slot).notify(&label.into(), Notice::Unsubscribed),
+        let Some((label, key)) = connection.subscriptions.remove_entry(label) else {
+            return self.connections.outbox(slot).notify(&label.into(), Notice::Unsubscribed);
+        };
+        connection.ending.insert(key);
+        connection.stopping += 1;
+        if self.subscriptions[key.index()].prefetch.is_some() {
+            connection.settling.insert(label, key);
         }
+        self.unregister(key);
+    }
+
+    /// Returns all that a subscription has not settled, as never delivered, and takes no more. Then unsubscribe.
+    pub fn give_back(&mut self, slot: Slot, label: &[u8]) {
+        let connection = &self.connections[slot];
+        let Some(&key) = connection.subscriptions.get(label).or_else(|| connection.settling.get(label)) else { return };
+        for owner in self.abandon(key, Verdict::Unseen) {
+            self.charge_for_verdicts(slot, owner, 0);
+        }
+        self.free_if_done(key);
     }
 
     /// Ends a subscription once it has had `max` messages in all, which may be now.
@@ -189,13 +263,28 @@ impl Broker {
     /// Ends all of a connection's subscriptions at once, and without notice.
     pub fn unsubscribe_all(&mut self, slot: Slot) {
         let connection = &mut self.connections[slot];
-        let keys = std::mem::take(&mut connection.subscriptions);
-        for key in std::mem::take(&mut connection.ending) {
+        let live = mem::take(&mut connection.subscriptions).into_values().map(|key| (key, true));
+        let mut keys: Vec<_> =
+            live.chain(mem::take(&mut connection.ending).into_iter().map(|key| (key, false))).collect();
+        keys.sort_unstable_by_key(|(key, _)| key.0);
+        connection.settling.clear();
+        for (key, is_live) in keys {
             self.subscriptions[key.index()].connection = None;
+            self.abandon(key, Verdict::Retry);
+            if is_live { self.unregister(key) } else { self.free_if_done(key) }
         }
-        for key in keys.into_values() {
-            self.subscriptions[key.index()].connection = None;
-            self.unregister(key);
+    }
+
+    /// Ends the subscriptions of a durable that has been deleted.
+    pub(super) fn end_subscriptions_of(&mut self, durable: DurableId) {
+        let own = self.subscriptions.iter().filter(|(_, it)| it.interest.durable == Some(durable));
+        for (slot, key, label) in
+            own.filter_map(|(_, it)| Some((it.connection?, it.interest.key, it.label.clone()))).collect::<Vec<_>>()
+        {
+            if !self.connections[slot].ending.contains(&key) {
+                self.connections.outbox(slot).notify(&label, Notice::Deleted);
+                self.unsubscribe(slot, &label);
+            }
         }
     }
 
@@ -208,12 +297,14 @@ impl Broker {
 
     pub(super) fn on_register(&mut self, home: ShardId, interest: &Interest) {
         self.connections.budget.spend_on_subscription(weight(&interest.filter));
-        self.audiences.register(home, interest);
+        let (filter, is_first) = self.audiences.register(home, interest);
+        self.add_taker(home, interest, filter, is_first);
         self.tell(home, Control::Registered(interest.key));
     }
 
     pub(super) fn on_unregister(&mut self, home: ShardId, interest: &Interest) {
         self.connections.budget.spend_on_subscription(weight(&interest.filter));
+        self.remove_taker(home, interest);
         self.audiences.unregister(home, interest);
         self.tell(home, Control::Unregistered(interest.key));
     }
@@ -236,14 +327,34 @@ impl Broker {
         if subscription.unregistered_due > 0 {
             return;
         }
-        let Subscription { connection, label, interest, place, .. } = self.subscriptions.remove(key.index());
-        if let Some(moved) = place.and_then(|place| self.audiences.remove_listener(&interest.filter, place)) {
+        let (connection, label, place) =
+            (subscription.connection, subscription.label.clone(), subscription.place.take());
+        if let Some(moved) =
+            place.and_then(|place| self.audiences.remove_listener(&subscription.interest.filter, place))
+        {
             self.subscriptions[moved.index()].place = place;
         }
         if let Some(slot) = connection {
             self.connections.outbox(slot).notify(&label, Notice::Unsubscribed);
-            self.connections[slot].ending.remove(&key);
+            self.connections[slot].stopping -= 1;
             self.connections.wake(slot);
+        }
+        self.free_if_done(key);
+    }
+
+    /// Forgets a subscription once all its owners have let go of it, and it has nothing left to settle.
+    pub(super) fn free_if_done(&mut self, key: SubscriptionKey) {
+        let subscription = &self.subscriptions[key.index()];
+        if subscription.unregistered_due > 0 || subscription.window.as_ref().is_some_and(|window| !window.is_settled())
+        {
+            return;
+        }
+        let Subscription { connection, label, interest, prefetch, .. } = self.subscriptions.remove(key.index());
+        if let Some(connection) = connection.map(|slot| &mut self.connections[slot]) {
+            connection.ending.remove(&key);
+            connection.choked.remove(&key);
+            connection.weight -= weight(&interest.filter);
+            prefetch.into_iter().for_each(|_| _ = connection.settling.remove(&label));
         }
     }
 }

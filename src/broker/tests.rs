@@ -5,13 +5,13 @@ use std::io::Write;
 
 use super::*;
 use crate::address::{Pattern, Subject};
-use crate::message::Draft;
+use crate::message::{Delivery, Draft, Parcel};
 
 /// Writes a line for each message and notice.
 pub struct Transcript;
 
 impl Encoder for Transcript {
-    fn message(&mut self, label: &[u8], parcel: &Parcel<'_>, out: &mut Output) {
+    fn message(&mut self, label: &[u8], parcel: &Parcel<'_>, _: &Delivery, out: &mut Output) {
         write!(out.bytes(), "{} {} ", label.escape_ascii(), parcel.message.address()).unwrap();
         out.put_end_of(parcel, parcel.message.payload().len());
         out.bytes().push(b'\n');
@@ -41,7 +41,8 @@ struct Cluster {
 impl Cluster {
     fn new(shards: usize, seed: u64) -> Self {
         let placement = Placement::new(shards, []);
-        let shards = placement.shards().map(|id| Broker::new(id, placement.clone(), Limits::default(), 1)).collect();
+        let shards =
+            placement.shards().map(|id| Broker::without_disk(id, placement.clone(), Limits::default())).collect();
         let (links, received, woken) = Default::default();
         Self { shards, links, received, woken, rng: fastrand::Rng::with_seed(seed) }
     }
@@ -62,7 +63,7 @@ impl Cluster {
     }
 
     fn send(&mut self, (shard, slot): Client, draft: Draft<'_>) -> Result<(), Wait> {
-        self.shards[shard].publish(slot, draft.encode(&mut Vec::new()))
+        self.shards[shard].publish(slot, Ticket::Plain(0), draft.encode(&mut Vec::new()))
     }
 
     fn publish(&mut self, client: Client, subject: &str, payload: &str) -> Result<(), Wait> {
@@ -71,7 +72,7 @@ impl Cluster {
 
     fn turn(&mut self, shard: usize) {
         let broker = &mut self.shards[shard];
-        broker.start_turn();
+        broker.start_turn(Time(0));
         broker.end_turn();
         while let Some((to, batch)) = broker.next_batch() {
             self.links.entry((shard, to.index())).or_default().push_back(batch);
@@ -79,7 +80,7 @@ impl Cluster {
         while let Some((slot, output)) = broker.next_output() {
             let text = String::from_utf8(output.chunks(0).collect::<Vec<_>>().concat()).unwrap();
             self.received.entry((shard, slot)).or_default().extend(text.lines().map(String::from));
-            broker.sent(slot, output);
+            broker.sent(slot, output, true);
         }
         self.woken.extend(std::iter::from_fn(|| broker.next_woken()).map(|slot| (shard, slot)));
     }
@@ -314,7 +315,12 @@ fn connections_that_vanish_at_any_moment_leave_nothing_behind() {
             cluster.shards[shard].remove(client.1);
         }
         cluster.settle();
-        assert!(cluster.shards.iter().all(|shard| shard.subscriptions.is_empty() && shard.audiences.is_empty()));
+        assert!(
+            cluster
+                .shards
+                .iter()
+                .all(|shard| shard.subscriptions.is_empty() && shard.audiences.is_empty() && shard.takers.is_empty())
+        );
     });
 }
 

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::io::{self, Write};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use base64::Engine;
@@ -9,7 +10,7 @@ use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 
 use crate::address::{Address, Subject};
-use crate::client::Headers;
+use crate::client::{Choices, Headers, Level};
 use crate::message::{Draft, MAX_OVERHEAD};
 
 /// The longest line that a message can need. JSON spells a byte in at most six.
@@ -33,6 +34,20 @@ pub struct Record<'a> {
     payload: Option<Text<'a>>,
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
     payload_base64: Option<Text<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    queue: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    persistent: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    latest: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    qos: Option<u8>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    priority: Option<u8>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ttl_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    redelivered: Option<bool>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -51,7 +66,7 @@ struct Header<'a> {
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 impl<'a> Record<'a> {
-    pub fn new(message: &Draft<'a>) -> Self {
+    pub fn new(message: &Draft<'a>, is_redelivery: bool) -> Self {
         let header = |(name, value): (&'a str, _)| {
             let (value, value_base64) = spell(value);
             Header { name: Text(name.into()), value, value_base64 }
@@ -63,7 +78,27 @@ impl<'a> Record<'a> {
         let reply = message.reply.map(|reply| Text(reply.as_str().into()));
         let headers = (!message.headers.is_empty()).then(|| message.headers.iter().map(header).collect());
         let (payload, payload_base64) = spell(message.payload);
-        Self { subject, channel, reply, headers, payload, payload_base64 }
+        let choices = message.choices;
+        let [queue, persistent, latest, redelivered] =
+            [choices.is_queue(), choices.is_persistent(), choices.is_latest(), is_redelivery]
+                .map(|on| on.then_some(true));
+        let [qos, priority] = [choices.qos(), choices.priority()].map(|it| (it != Level::DEFAULT).then_some(it.get()));
+        let ttl_ms = choices.ttl().map(|ttl| ttl.as_millis() as u64);
+        Self {
+            subject,
+            channel,
+            reply,
+            headers,
+            payload,
+            payload_base64,
+            queue,
+            persistent,
+            latest,
+            qos,
+            priority,
+            ttl_ms,
+            redelivered,
+        }
     }
 
     /// Writes it without a line end.
@@ -89,6 +124,16 @@ impl<'a> Record<'a> {
             (None, Some(Text(channel))) => Ok(Address::Channel(channel.parse()?)),
             _ => bail!(r#"it needs "subject" or "channel"; give just one of them"#),
         }
+    }
+
+    pub fn choices(&self) -> anyhow::Result<Choices> {
+        Ok(Choices::default()
+            .maybe(Choices::with_queue, self.queue)
+            .maybe(Choices::with_persistent, self.persistent)
+            .maybe(Choices::with_latest, self.latest)
+            .maybe(Choices::with_qos, self.qos.map(Level::new).transpose()?)
+            .maybe(Choices::with_priority, self.priority.map(Level::new).transpose()?)
+            .maybe(Choices::with_ttl, self.ttl_ms.map(Duration::from_millis)))
     }
 
     pub fn reply(&self) -> Option<&str> {
@@ -141,7 +186,7 @@ mod tests {
 
     fn print(message: &Draft<'_>) -> String {
         let mut line = Vec::new();
-        Record::new(message).write(&mut line).unwrap();
+        Record::new(message, false).write(&mut line).unwrap();
         String::from_utf8(line).unwrap()
     }
 
@@ -196,7 +241,7 @@ mod tests {
             let mut headers = Headers::new();
             pairs.iter().for_each(|(name, value)| headers.append(name, value).unwrap());
             let reply_to = reply.as_ref().map(|reply| Subject::new(reply).unwrap());
-            let line = print(&Draft { address, reply: reply_to, headers: headers.as_ref(), payload: &payload });
+            let line = print(&Draft { reply: reply_to, headers: headers.as_ref(), ..Draft::new(address, &payload) });
 
             let (record, mut read_headers) = (Record::parse(line.as_bytes()).unwrap(), Headers::new());
             record.append_headers(&mut read_headers).unwrap();

@@ -1,11 +1,15 @@
 //! The `corecast` command.
 
+mod choices;
 mod connection;
+mod data;
+mod durables;
 mod headers;
 mod json;
 mod lines;
 mod output;
 mod publish;
+mod receipts;
 mod request;
 mod serve;
 mod subscribe;
@@ -26,6 +30,12 @@ enum Command {
     Sub(subscribe::Args),
     /// Send a request and print the reply
     Request(request::Args),
+    /// List the durable subscriptions, or delete one
+    Durables(durables::Args),
+    /// Read a stopped broker's data directory, and report what it holds and any damage
+    Check(data::Location),
+    /// Save all that is whole in a damaged data directory, and list the rest
+    Repair(data::Location),
 }
 
 /// Runs the command that the process's arguments name.
@@ -35,6 +45,9 @@ pub fn main() -> ExitCode {
         Command::Pub(args) => publish::run(args),
         Command::Sub(args) => subscribe::run(args),
         Command::Request(args) => request::run(args),
+        Command::Durables(args) => durables::run(args),
+        Command::Check(location) => data::check(location),
+        Command::Repair(location) => data::repair(location),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -25,9 +25,9 @@ impl Output {
     pub fn print(&mut self, message: &Message) -> io::Result<()> {
         let payload = message.payload();
         if self.json {
-            let parts =
-                Draft { address: message.address(), reply: message.reply_to(), headers: message.headers(), payload };
-            Record::new(&parts).write(&mut self.stdout)?;
+            let (address, choices) = (message.address(), message.choices());
+            let parts = Draft { address, choices, reply: message.reply_to(), headers: message.headers(), payload };
+            Record::new(&parts, message.is_redelivery()).write(&mut self.stdout)?;
         } else {
             self.stdout.write_all(payload)?;
         }

@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 
+use super::choices::ChoiceFlags;
 use super::connection::{self, Server};
 use super::headers::HeaderFlags;
 use super::json::{self, Record};
 use super::lines::Lines;
+use super::receipts::Receipts;
 use crate::address::{Address, Subject};
-use crate::client::{Client, FlushError, Headers, Options};
+use crate::client::{Choices, Client, FlushError, Headers, Options, Publish};
 
 /// Long enough for a broker to restart, while a script whose broker has gone still ends.
 const RECONNECT_PATIENCE: Duration = Duration::from_secs(30);
@@ -31,6 +33,8 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["address", "channel"])]
     json: bool,
     #[command(flatten)]
+    choices: ChoiceFlags,
+    #[command(flatten)]
     headers: HeaderFlags,
     #[command(flatten)]
     server: Server,
@@ -47,14 +51,25 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let client =
             args.server.connect(Options::new().name("corecast pub").retry_reconnect(RECONNECT_PATIENCE)).await?;
         let reporter = connection::report(client.events());
+        let mut publisher = Publisher {
+            client: &client,
+            headers: &headers,
+            choices: args.choices.choices(),
+            receipts: Receipts::default(),
+        };
         let published = match (address, &args.message) {
             (Some(address), Some(message)) => {
-                client.publish(address, message.as_encoded_bytes()).headers(&headers).await.map_err(Into::into)
+                publisher
+                    .send(0, client.publish(address, message.as_encoded_bytes()).headers(&headers), Choices::default())
+                    .await
             }
-            _ => publish_stdin(&client, address, &headers).await,
+            _ => publisher.send_stdin(address).await,
         };
+        let stored = publisher.receipts.finish().await;
         let finished = finish(&client).await;
         reporter.await?;
+        // Where several failed for one cause, the receipts say best what was left.
+        stored?;
         match (published, finished) {
             (published, Ok(())) => published,
             // Publishing stopped for the same cause, and this error also says how much was left.
@@ -64,38 +79,67 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     })
 }
 
-/// Publishes each line: to `address`, or without one, as JSON.
-async fn publish_stdin(client: &Client, address: Option<Address<'_>>, headers: &Headers) -> anyhow::Result<()> {
-    let limit = if address.is_some() { client.max_payload() } else { json::longest_line(client.max_payload()) };
-    let mut lines = Lines::new(BufReader::with_capacity(64 * 1024, io::stdin().lock()), limit);
-    let outcome = publish_lines(client, &mut lines, address, headers).await;
-    outcome.with_context(|| format!("line {}", lines.number()))
+struct Publisher<'a> {
+    client: &'a Client,
+    /// From the flags.
+    headers: &'a Headers,
+    choices: Choices,
+    receipts: Receipts,
 }
 
-async fn publish_lines(
-    client: &Client,
-    lines: &mut Lines<impl BufRead>,
-    address: Option<Address<'_>>,
-    headers: &Headers,
-) -> anyhow::Result<()> {
-    while let Some(line) = lines.next()? {
-        match address {
-            Some(address) => client.publish(address, line).headers(headers).await?,
-            None if line.trim_ascii().is_empty() => {}
-            None => publish_record(client, &Record::parse(line)?, headers.clone()).await?,
+impl Publisher<'_> {
+    /// Publishes each line: to `address`, or without one, as JSON. It stops once a persistent message is refused.
+    async fn send_stdin(&mut self, address: Option<Address<'_>>) -> anyhow::Result<()> {
+        let max_payload = self.client.max_payload();
+        let limit = if address.is_some() { max_payload } else { json::longest_line(max_payload) };
+        let mut lines = Lines::new(BufReader::with_capacity(64 * 1024, io::stdin().lock()), limit);
+        let outcome = self.send_lines(&mut lines, address).await;
+        outcome.with_context(|| format!("line {}", lines.number()))
+    }
+
+    async fn send_lines(
+        &mut self,
+        lines: &mut Lines<impl BufRead>,
+        address: Option<Address<'_>>,
+    ) -> anyhow::Result<()> {
+        let (client, mut number) = (self.client, 0);
+        while !self.receipts.has_failure()
+            && let Some(line) = lines.next()?
+        {
+            number += 1;
+            match address {
+                Some(address) => {
+                    self.send(number, client.publish(address, line).headers(self.headers), Choices::default()).await?
+                }
+                None if line.trim_ascii().is_empty() => {}
+                None => self.send_record(number, &Record::parse(line)?).await?,
+            }
         }
+        Ok(())
     }
-    Ok(())
-}
 
-async fn publish_record(client: &Client, record: &Record<'_>, mut headers: Headers) -> anyhow::Result<()> {
-    record.append_headers(&mut headers)?;
-    let (address, payload) = (record.address()?, record.payload()?);
-    let mut publish = client.publish(address, &payload).headers(&headers);
-    if let Some(reply) = record.reply() {
-        publish = publish.reply_to(reply);
+    async fn send_record(&mut self, line: u64, record: &Record<'_>) -> anyhow::Result<()> {
+        let mut headers = self.headers.clone();
+        record.append_headers(&mut headers)?;
+        let (address, payload) = (record.address()?, record.payload()?);
+        let mut publish = self.client.publish(address, &payload).headers(&headers);
+        if let Some(reply) = record.reply() {
+            publish = publish.reply_to(reply);
+        }
+        self.send(line, publish, record.choices()?).await
     }
-    Ok(publish.await?)
+
+    /// The flags win over a message's `own` choices.
+    async fn send(&mut self, line: u64, publish: Publish<'_>, own: Choices) -> anyhow::Result<()> {
+        let choices = self.choices.or(own);
+        let publish = publish.choices(choices);
+        if choices.is_persistent() {
+            self.receipts.add(line, publish.persistent().send().await?).await;
+        } else {
+            publish.await?;
+        }
+        Ok(())
+    }
 }
 
 /// Sends all that is buffered, and closes.

@@ -1,8 +1,8 @@
 //! `corecast serve`.
 
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
-use std::{fs, panic, process};
+use std::sync::Arc;
+use std::{panic, process};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use sd_notify::NotifyState;
@@ -12,24 +12,23 @@ use tracing::level_filters::LevelFilter;
 use tracing::{info, warn};
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
-use crate::broker::{MAX_SHARDS, Placement};
+use super::data::{Location, random_seed};
+use crate::broker::{MAX_SHARDS, Setup};
 use crate::config::{Config, Listen};
-use crate::data_dir::DataDir;
+use crate::data_dir::{self, Files, Layout, Opened};
+use crate::log::Disk;
 use crate::session::Protocol;
 use crate::shard::{Listener, Shards, default_shard_count};
+use crate::store::Store;
 
 /// Log lines that may wait for a slow stderr. More are dropped, since a shard must never wait for it.
 const LOG_BACKLOG: usize = 8192;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A TOML file of settings; flags and variables win over it
-    #[arg(long, env = "CORECAST_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// Where the broker keeps its state [default: corecast-data]
-    #[arg(long, env = "CORECAST_DATA_DIR", value_name = "DIR")]
-    data_dir: Option<PathBuf>,
-    /// How many pinned threads to run [default: one for each core]
+    #[command(flatten)]
+    location: Location,
+    /// How many pinned threads to run [default: as the data directory has; in a new one, one for each core]
     #[arg(long, env = "CORECAST_SHARDS", value_name = "N")]
     shards: Option<usize>,
     /// The native protocol's host:port, or off [default: 127.0.0.1:7400]
@@ -45,15 +44,8 @@ pub struct Args {
 
 impl Args {
     fn into_config(self) -> Result<Config> {
-        let file = match &self.config {
-            Some(path) => {
-                let bytes = fs::read(path).map_err(|error| anyhow!("cannot read {path:?}: {error}; check --config"))?;
-                Config::parse(&bytes).with_context(|| format!("{path:?}"))?
-            }
-            None => Config::default(),
-        };
+        let file = self.location.read_config()?;
         Ok(Config {
-            data_dir: self.data_dir.unwrap_or(file.data_dir),
             shards: self.shards.or(file.shards),
             listen: self.listen.unwrap_or(file.listen),
             nats: self.nats.unwrap_or(file.nats),
@@ -65,18 +57,31 @@ impl Args {
 
 pub fn run(args: Args) -> Result<()> {
     let config = args.into_config()?;
-    let shard_count = config.shards.unwrap_or_else(default_shard_count);
-    ensure!((1..=MAX_SHARDS).contains(&shard_count), "cannot run {shard_count} shards; use 1 to {MAX_SHARDS}");
+    if let Some(count) = config.shards {
+        ensure!((1..=MAX_SHARDS).contains(&count), "cannot run {count} shards; use 1 to {MAX_SHARDS}");
+    }
     let _log = start_logging(&config.log_level)?;
     abort_on_panic();
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).context("cannot catch signals")?;
 
     let listeners = bind(&config)?;
     let addresses: String = listeners.iter().map(|it| format!(" {}={}", it.protocol, it.address)).collect();
-    let data_dir = DataDir::open(&config.data_dir)?;
-    let placement = Placement::new(shard_count, config.spreads());
-    let shards = Shards::start(&placement, &config.limits, data_dir.boot, listeners)?;
-    info!(target: ALWAYS, shards = shard_count, boot = data_dir.boot, "ready{addresses}");
+    let disk: Arc<dyn Disk> = Arc::new(Files::create(&config.data_dir)?);
+    let layout = Layout { shards: config.shards, default_shards: default_shard_count(), spreads: config.spreads() };
+    let Opened { boot, placement, stores } = data_dir::open(&*disk, &layout, &config.storage, random_seed())?;
+    if let Some(interval) = config.storage.sync {
+        warn!(
+            "a power cut may lose what was acknowledged in the last {interval:?}; set storage.sync to \"always\" to lose nothing"
+        );
+    }
+    let (count, messages) = (stores.len(), stores.iter().map(Store::len).sum::<usize>());
+    let shards = Shards::start(
+        &Setup { placement, limits: config.limits, policies: config.policy, boot },
+        stores,
+        &disk,
+        listeners,
+    )?;
+    info!(target: ALWAYS, shards = count, boot, messages, "ready{addresses}");
     notify(NotifyState::Ready);
 
     for _ in signals.forever().take_while(|&signal| signal == SIGHUP) {

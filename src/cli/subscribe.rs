@@ -5,11 +5,16 @@ use std::pin::pin;
 use std::time::Duration;
 
 use futures_lite::future::poll_once;
+use tokio::time::timeout;
 
 use super::connection::{self, Server};
 use super::output::{self, Output};
 use crate::address::{ChannelSet, Pattern};
-use crate::client::{Options, SubscribeError, Subscription};
+use crate::client::{FlushError, Message, Options, SubscribeError, Subscription};
+
+/// Long enough for a broker to restart.
+const CONFIRM_PATIENCE: Duration = Duration::from_secs(30);
+const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,6 +29,12 @@ pub struct Args {
     /// Share the messages with the other subscribers of this group
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
+    /// Make or resume a durable subscription, which collects messages also while nobody is subscribed
+    #[arg(long, value_name = "NAME")]
+    durable: Option<String>,
+    /// How many messages from queues and durables to take ahead of printing them [default: 256; with --durable, 8192]
+    #[arg(long, value_name = "N")]
+    prefetch: Option<u32>,
     /// Exit after this many messages
     #[arg(long, value_name = "N")]
     count: Option<u64>,
@@ -35,6 +46,13 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     server: Server,
+}
+
+impl Args {
+    fn prefetch(&self) -> u32 {
+        let usual = if self.durable.is_some() { 8192 } else { 256 };
+        self.prefetch.unwrap_or(self.count.unwrap_or(usual).clamp(1, usual) as u32)
+    }
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
@@ -54,27 +72,39 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         if let Some(group) = &args.group {
             subscribe = subscribe.group(group);
         }
-        let mut subscription = subscribe.await?;
+        if let Some(name) = &args.durable {
+            subscribe = subscribe.durable(name);
+        }
+        let mut subscription = subscribe.manual_ack().prefetch(args.prefetch()).await?;
         connection::note("subscribed");
 
         let reporter = connection::report(client.events());
-        let printed = print_messages(&mut subscription, &args).await;
-        drop((subscription, client));
-        match reporter.await? {
+        let mut has_acked = false;
+        let printed = print_messages(&mut subscription, &args, &mut has_acked).await;
+        // While the subscription lasts, its acknowledgements are sent again after a lost connection.
+        let mut confirmed = Ok(());
+        if has_acked {
+            confirmed = timeout(CONFIRM_PATIENCE, client.flush()).await.unwrap_or(Err(FlushError::AcksLost));
+        }
+        drop(subscription);
+        // This returns what was taken ahead. If it fails, the broker takes that back by itself.
+        _ = timeout(CLOSE_PATIENCE, client.close()).await;
+        drop(client);
+        match timeout(CLOSE_PATIENCE, reporter).await.unwrap_or(Ok(None))? {
             Some(refusal) => Err(SubscribeError::Refused(refusal).into()),
-            None => output::forgive_closed_pipe(printed),
+            None => output::forgive_closed_pipe(printed).and(confirmed.map_err(Into::into)),
         }
     })
 }
 
-async fn print_messages(subscription: &mut Subscription, args: &Args) -> io::Result<()> {
-    let mut output = Output::new(args.json);
+async fn print_messages(subscription: &mut Subscription, args: &Args, has_acked: &mut bool) -> io::Result<()> {
+    let (mut output, mut printed) = (Output::new(args.json), Vec::new());
     let mut reader_gone = pin!(output::reader_gone());
     for _ in 0..args.count.unwrap_or(u64::MAX) {
         let next = match poll_once(subscription.next()).await {
             Some(next) => next,
             None => {
-                output.flush()?;
+                write_out(&mut output, &mut printed, subscription)?;
                 tokio::select! {
                     biased;
                     next = subscription.next() => next,
@@ -85,6 +115,18 @@ async fn print_messages(subscription: &mut Subscription, args: &Args) -> io::Res
         };
         let Some(message) = next else { break };
         output.print(&message)?;
+        *has_acked |= message.id().is_some();
+        printed.extend(message.id().map(|_| message));
+        if printed.len() > args.prefetch() as usize / 4 {
+            write_out(&mut output, &mut printed, subscription)?;
+        }
     }
-    output.flush()
+    write_out(&mut output, &mut printed, subscription)
+}
+
+/// A message is acknowledged only once it has left the process.
+fn write_out(output: &mut Output, printed: &mut Vec<Message>, subscription: &Subscription) -> io::Result<()> {
+    output.flush()?;
+    printed.drain(..).for_each(|message| subscription.ack(&message));
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{CloseReason, ErrorCode, Options, UrlError};
+use super::{CloseReason, ErrorCode, HeaderError, LevelError, Options, UrlError};
 use crate::address::{ChannelError, SubjectError};
 
 /// Why there is no connection to any server.
@@ -103,6 +103,12 @@ pub enum PublishError {
     /// The reply address breaks a rule.
     #[error("reply {0}")]
     ReplyTo(SubjectError),
+    /// A QoS or priority is out of range.
+    #[error(transparent)]
+    Level(#[from] LevelError),
+    /// The message's own ID does not fit in its headers.
+    #[error(transparent)]
+    Id(#[from] HeaderError),
     /// The message to be answered has no reply address.
     #[error("the message has no reply address; answer only those whose `reply_to` is set")]
     NotARequest,
@@ -118,6 +124,21 @@ pub enum PublishError {
     /// The client has stopped.
     #[error(transparent)]
     Closed(#[from] Closed),
+}
+
+/// Why a persistent message is not known to be stored.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum StoreError {
+    /// It was not sent.
+    #[error(transparent)]
+    Publish(#[from] PublishError),
+    /// It was not stored, and never will be.
+    #[error("the broker refused the message: {0}")]
+    Refused(Refused),
+    /// The client stopped before the answer came. It may have been stored.
+    #[error("it is not known whether the message was stored: {0}")]
+    Unanswered(Closed),
 }
 
 /// Why some messages may not have arrived. Where several things went wrong, this is the latest.
@@ -145,6 +166,9 @@ pub enum FlushError {
     /// The broker refused a message.
     #[error("the broker refused a message: {0}")]
     Refused(Refused),
+    /// A subscription or the client ended, and the connection too, before the broker had confirmed acknowledgements.
+    #[error("some acknowledgements were not confirmed, so their messages may come again; flush before leaving")]
+    AcksLost,
 }
 
 /// Why there is no subscription.
@@ -160,6 +184,9 @@ pub enum SubscribeError {
     /// The group's name is empty or too long.
     #[error("the group name is empty or too long; use 1 to 255 bytes")]
     GroupName,
+    /// The durable's name is empty or too long.
+    #[error("the durable's name is empty or too long; use 1 to 255 bytes")]
+    DurableName,
     /// The broker refused it.
     #[error("the broker refused the subscription: {0}")]
     Refused(Refused),

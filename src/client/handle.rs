@@ -10,8 +10,8 @@ use super::driver::{Driver, now};
 use super::engine::Engine;
 use super::shared::Shared;
 use super::{
-    Closed, ConnectError, ConnectionId, Event, Events, FlushError, IntoAddress, Message, Options, Publish,
-    PublishError, Request, Subscribe,
+    Closed, ConnectError, ConnectionId, Durable, Event, Events, FlushError, IntoAddress, Message, Options, Publish,
+    PublishError, Request, RequestError, Subscribe,
 };
 use crate::address::Address;
 use crate::wire::native::FilterKind;
@@ -42,8 +42,9 @@ impl Client {
     }
 
     pub(super) async fn start(urls: &str, options: Options) -> Result<Self, ConnectError> {
-        // The standard library keys its hashers from the operating system, so no two processes share an inbox.
-        let seed = RandomState::new().hash_one(());
+        // The standard library keys its hashers from the operating system, so no two clients share an ID.
+        let keys = RandomState::new();
+        let seed = u128::from(keys.hash_one(0)) << 64 | u128::from(keys.hash_one(1));
         let shared = Arc::new(Shared::new(Engine::new(now(), urls, options, seed)?));
         tokio::spawn(Driver::new(shared.clone()).run());
         let client = Self { shared: Arc::new(KeepOpen(shared)), reported: AtomicU64::new(0) };
@@ -95,7 +96,22 @@ impl Client {
         Subscribe::new(self, FilterKind::ChannelSet, set)
     }
 
-    /// Waits until everything published so far, by any clone, is in its receivers' outboxes.
+    /// The durable subscriptions that there are.
+    pub async fn durables(&self) -> Result<Vec<Durable>, RequestError> {
+        self.manage_durables(None).await
+    }
+
+    /// Deletes a durable subscription and all its messages. Its subscribers' streams end.
+    pub async fn delete_durable(&self, name: &str) -> Result<(), RequestError> {
+        self.manage_durables(Some(name)).await.map(drop)
+    }
+
+    async fn manage_durables(&self, delete: Option<&str>) -> Result<Vec<Durable>, RequestError> {
+        self.shared.update(|state| state.engine.manage_durables(delete).map(|token| state.errands.make(token)))?.await
+    }
+
+    /// Waits until everything published so far, by any clone, is in its receivers' outboxes or stored, and every
+    /// acknowledgement is on the broker's disk.
     ///
     /// It fails if a message was refused, or was unconfirmed when a connection broke. Each clone is told of that once.
     /// Messages that are buffered for the next connection make it wait for that connection.

@@ -4,9 +4,9 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use super::{ConnectionId, HeadersRef};
+use super::{Choices, ConnectionId, HeadersRef};
 use crate::address::{Address, Subject};
-use crate::message::Message as Encoded;
+use crate::message::{Delivery, Message as Encoded};
 
 /// A received message.
 ///
@@ -15,14 +15,15 @@ use crate::message::Message as Encoded;
 #[derive(Clone, PartialEq, Eq)]
 pub struct Message {
     publisher: ConnectionId,
+    delivery: Delivery,
     encoded: Bytes,
 }
 
 impl Message {
     /// Wraps an encoding that has been checked.
     #[inline]
-    pub(super) fn trusted(publisher: ConnectionId, encoded: Bytes) -> Self {
-        Self { publisher, encoded }
+    pub(super) fn trusted(publisher: ConnectionId, delivery: Delivery, encoded: Bytes) -> Self {
+        Self { publisher, delivery, encoded }
     }
 
     #[inline]
@@ -57,6 +58,28 @@ impl Message {
     #[inline]
     pub fn reply_to(&self) -> Option<Subject<'_>> {
         self.encoded().reply()
+    }
+
+    /// What its publisher chose, with the defaults of the broker's policies.
+    #[inline]
+    pub fn choices(&self) -> Choices {
+        self.encoded().choices()
+    }
+
+    /// The broker's ID for it, if it comes from a queue or a durable. No other message of that broker's has it.
+    #[inline]
+    pub fn id(&self) -> Option<u64> {
+        self.delivery.to_settle.map(|(id, _)| id)
+    }
+
+    /// Whether it has been sent to a subscriber before, who may or may not have acted on it.
+    pub fn is_redelivery(&self) -> bool {
+        self.delivery.redelivered
+    }
+
+    /// Which delivery of it this is, from 1.
+    pub fn deliveries(&self) -> u32 {
+        self.delivery.to_settle.map_or(1 + u32::from(self.is_redelivery()), |(_, deliveries)| deliveries)
     }
 
     /// The connection that published it.

@@ -27,21 +27,25 @@ mod event;
 mod handle;
 mod message;
 mod options;
+mod persistent;
 mod publish;
 mod request;
 mod server_url;
 mod shared;
 mod subscription;
 
-pub use error::{Closed, ConnectError, Disconnect, FlushError, PublishError, Refused, RequestError, SubscribeError};
+pub use error::{
+    Closed, ConnectError, Disconnect, FlushError, PublishError, Refused, RequestError, StoreError, SubscribeError,
+};
 pub use event::{Event, Events};
 pub use handle::Client;
 pub use message::Message;
 pub use options::Options;
+pub use persistent::{Persistent, Receipt, Stored};
 pub use publish::{IntoAddress, Publish};
 pub use request::Request;
 pub use server_url::UrlError;
-pub use subscription::{Subscribe, Subscription, SubscriptionId};
+pub use subscription::{Durable, Subscribe, Subscription, SubscriptionId};
 
-pub use crate::message::{ConnectionId, HeaderError, Headers, HeadersRef};
+pub use crate::message::{Choices, ConnectionId, HeaderError, Headers, HeadersRef, Level, LevelError};
 pub use crate::wire::native::{CloseReason, ErrorCode};

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use super::shared::{Shared, State, Waiter};
-use super::{HeadersRef, PublishError};
+use super::{Choices, HeadersRef, Level, Persistent, PublishError};
 use crate::address::{Address, Channel, Subject, SubjectError};
 use crate::message::Draft;
 
@@ -74,6 +75,53 @@ impl<'a> Publish<'a> {
             (Ok(draft), Ok(subject)) => draft.reply = Some(subject),
             (Ok(_), Err(error)) => self.draft = Err(PublishError::ReplyTo(error)),
             (Err(_), _) => {}
+        }
+        self
+    }
+
+    /// Makes it point-to-point: exactly one subscriber gets it, and it waits while there is none.
+    pub fn queue(self) -> Self {
+        self.choose(|choices| Ok(choices.with_queue(true)))
+    }
+
+    /// From 0 to 9, and 4 by default. Higher levels overtake lower ones wherever messages wait.
+    pub fn priority(self, level: u8) -> Self {
+        self.choose(|choices| Ok(choices.with_priority(Level::new(level)?)))
+    }
+
+    /// From 0 to 9, and 4 by default. Lower levels are shed first for a subscriber who is too slow.
+    pub fn qos(self, level: u8) -> Self {
+        self.choose(|choices| Ok(choices.with_qos(Level::new(level)?)))
+    }
+
+    /// Has it dropped, wherever it waits, once this time has passed.
+    pub fn ttl(self, ttl: Duration) -> Self {
+        self.choose(|choices| Ok(choices.with_ttl(ttl)))
+    }
+
+    /// Has it replace a waiting `latest` message of its address, and be kept as that address's last value.
+    pub fn latest(self) -> Self {
+        self.choose(|choices| Ok(choices.with_latest(true)))
+    }
+
+    /// Makes all the choices that `choices` has, such as those of another message.
+    #[inline]
+    pub fn choices(self, choices: Choices) -> Self {
+        self.choose(|earlier| Ok(choices.or(earlier)))
+    }
+
+    /// Has it synced to the broker's disk, and acknowledged. This comes after the other choices.
+    pub fn persistent(self) -> Persistent<'a> {
+        Persistent::new(self)
+    }
+
+    #[inline]
+    fn choose(mut self, choose: impl FnOnce(Choices) -> Result<Choices, PublishError>) -> Self {
+        if let Ok(draft) = &mut self.draft {
+            match choose(draft.choices) {
+                Ok(choices) => draft.choices = choices,
+                Err(error) => self.draft = Err(error),
+            }
         }
         self
     }

@@ -1,15 +1,16 @@
 //! The engine behind a lock, and the tasks that wait on it.
 
-use std::collections::HashMap;
 use std::hash::Hash;
+use std::pin::Pin;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker};
 
+use foldhash::HashMap;
 use tokio::sync::{Notify, oneshot};
 
 use super::engine::{Engine, Fault, Notice};
 use super::event::EventLog;
-use super::{Message, RequestError, SubscribeError, SubscriptionId};
+use super::{Durable, Message, RequestError, StoreError, Stored, SubscribeError, SubscriptionId};
 
 /// What a client's handles and its driver have in common.
 pub(super) struct Shared {
@@ -28,6 +29,8 @@ pub(super) struct State {
     pub subscribes: Promises<SubscriptionId, Result<(), SubscribeError>>,
     pub flushes: Promises<u32, Result<(), Fault>>,
     pub requests: Promises<u64, Result<Message, RequestError>>,
+    pub receipts: Promises<u64, Result<Stored, StoreError>>,
+    pub errands: Promises<u32, Result<Vec<Durable>, RequestError>>,
     /// The latest fault that any flush has reported.
     pub reported: u64,
 }
@@ -39,10 +42,12 @@ impl Shared {
             events: EventLog::default(),
             event_readers: WaitList::default(),
             publishers: WaitList::default(),
-            readers: HashMap::new(),
-            subscribes: Promises(HashMap::new()),
-            flushes: Promises(HashMap::new()),
-            requests: Promises(HashMap::new()),
+            readers: HashMap::default(),
+            subscribes: Promises(HashMap::default()),
+            flushes: Promises(HashMap::default()),
+            requests: Promises(HashMap::default()),
+            receipts: Promises(HashMap::default()),
+            errands: Promises(HashMap::default()),
             reported: 0,
         };
         Self { state: Mutex::new(state), work: Notify::new() }
@@ -100,6 +105,8 @@ impl State {
             Notice::Subscribed(id, outcome) => self.subscribes.keep(id, outcome),
             Notice::Flushed(token, outcome) => self.flushes.keep(token, outcome),
             Notice::Answered(number, outcome) => self.requests.keep(number, outcome),
+            Notice::Stored(sequence, outcome) => self.receipts.keep(sequence, outcome),
+            Notice::Done(token, outcome) => self.errands.keep(token, outcome),
         }
     }
 }
@@ -108,10 +115,10 @@ impl State {
 pub(super) struct Promises<K, T>(HashMap<K, oneshot::Sender<T>>);
 
 impl<K: Eq + Hash, T> Promises<K, T> {
-    pub fn make(&mut self, key: K) -> impl Future<Output = T> + use<K, T> {
+    pub fn make(&mut self, key: K) -> Promise<T> {
         let (sender, receiver) = oneshot::channel();
         self.0.insert(key, sender);
-        async { receiver.await.expect("a promise is withdrawn only by the task that waits for it") }
+        Promise(receiver)
     }
 
     pub fn withdraw(&mut self, key: K) {
@@ -123,6 +130,17 @@ impl<K: Eq + Hash, T> Promises<K, T> {
             // The task may have stopped waiting.
             let _ = sender.send(outcome);
         }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Promise<T>(oneshot::Receiver<T>);
+
+impl<T> Future for Promise<T> {
+    type Output = T;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<T> {
+        Pin::new(&mut self.0).poll(context).map(|kept| kept.expect("a promise is withdrawn only by its own task"))
     }
 }
 

@@ -11,11 +11,28 @@ use futures_core::Stream;
 use super::engine::{Batch, Interest};
 use super::handle::KeepOpen;
 use super::{Client, Message, SubscribeError};
+use crate::message::Verdict;
 use crate::wire::native::FilterKind;
 
 /// Names one of a client's subscriptions in its [`Event`](super::Event)s.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SubscriptionId(pub(super) u32);
+
+/// A durable subscription, as [`Client::durables`] lists it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Durable {
+    /// Its name.
+    pub name: String,
+    /// What it collects, with every wildcard shown.
+    pub pattern: String,
+    /// How many messages wait for a subscriber.
+    pub waiting: u64,
+    /// The bytes of their payloads.
+    pub waiting_bytes: u64,
+    /// How many are with subscribers.
+    pub unsettled: u64,
+}
 
 /// A subscription about to be made. Add to it, and await it.
 #[derive(Debug)]
@@ -25,11 +42,14 @@ pub struct Subscribe<'a> {
     kind: FilterKind,
     filter: &'a str,
     group: Option<&'a str>,
+    durable: Option<&'a str>,
+    prefetch: u32,
+    manual_ack: bool,
 }
 
 impl<'a> Subscribe<'a> {
     pub(super) fn new(client: &'a Client, kind: FilterKind, filter: &'a str) -> Self {
-        Self { client, kind, filter, group: None }
+        Self { client, kind, filter, group: None, durable: None, prefetch: 1024, manual_ack: false }
     }
 
     /// Makes a pattern without wildcards match that subject alone, and none beneath it. It changes no channel set.
@@ -45,13 +65,33 @@ impl<'a> Subscribe<'a> {
         Self { group: Some(name), ..self }
     }
 
+    /// Makes or resumes a durable subscription, which collects what matches also while nobody is subscribed.
+    ///
+    /// Each message comes until it is acknowledged with [`Subscription::ack`], and this client shows it only once.
+    /// Several subscribers with one name share the messages.
+    pub fn durable(self, name: &'a str) -> Self {
+        Self { durable: Some(name), manual_ack: true, ..self }
+    }
+
+    /// Leaves queue messages for [`Subscription::ack`]. Otherwise each is acknowledged as the stream gives it.
+    pub fn manual_ack(self) -> Self {
+        Self { manual_ack: true, ..self }
+    }
+
+    /// How many messages from queues and durables may be unacknowledged: 1 to 65,535, and 1,024 by default.
+    ///
+    /// More is faster. Fewer shares slow work more evenly.
+    pub fn prefetch(self, messages: u32) -> Self {
+        Self { prefetch: messages, ..self }
+    }
+
     async fn start(self) -> Result<Subscription, SubscribeError> {
-        let interest = Interest::new(self.kind, self.filter, self.group)?;
+        let interest = Interest::new(self.kind, self.filter, self.group)?.settling(self.durable, self.prefetch)?;
         let shared = self.client.shared.clone();
         let (id, confirmed) =
             shared.update(|state| state.engine.subscribe(interest).map(|id| (id, state.subscribes.make(id))))?;
         // Made before the wait, so that cancelling the wait unsubscribes.
-        let subscription = Subscription { shared, id, batch: Batch::default() };
+        let subscription = Subscription { shared, id, manual_ack: self.manual_ack, batch: Batch::default() };
         confirmed.await.map(|()| subscription)
     }
 }
@@ -65,13 +105,15 @@ impl<'a> IntoFuture for Subscribe<'a> {
     }
 }
 
-/// A stream of the messages that match a pattern or a channel set. Dropping it unsubscribes.
+/// A stream of the messages that match a pattern or a channel set. Dropping it unsubscribes, and returns the
+/// messages that it has not acknowledged.
 ///
 /// It lasts through reconnections. It ends after [`unsubscribe`](Self::unsubscribe), when the client closes, or if a
 /// broker refuses it on a new connection.
 pub struct Subscription {
     shared: Arc<KeepOpen>,
     id: SubscriptionId,
+    manual_ack: bool,
     /// Messages are taken from the engine many at a time, so that most need no lock.
     batch: Batch,
 }
@@ -81,6 +123,31 @@ impl Subscription {
     #[inline]
     pub async fn next(&mut self) -> Option<Message> {
         poll_fn(|context| Pin::new(&mut *self).poll_next(context)).await
+    }
+
+    /// Says that one of its messages is done with. [`Client::flush`] waits until the broker has that on disk.
+    ///
+    /// This and the next two do nothing for a message that is not from a queue or a durable, or has had a verdict.
+    #[inline]
+    pub fn ack(&self, message: &Message) {
+        self.settle(message, Verdict::Ack);
+    }
+
+    /// Returns one of its messages to the front of its backlog, for any subscriber to try again.
+    pub fn retry(&self, message: &Message) {
+        self.settle(message, Verdict::Retry);
+    }
+
+    /// Gives one of its messages up for good. It goes to its policy's dead-letter subject, if there is one.
+    pub fn reject(&self, message: &Message) {
+        self.settle(message, Verdict::Reject);
+    }
+
+    #[inline]
+    fn settle(&self, message: &Message, verdict: Verdict) {
+        if let Some(message) = message.id() {
+            self.shared.update(|state| state.engine.settle(self.id, message, verdict));
+        }
     }
 
     /// Asks the broker to stop. The stream gives all that was on its way, and then ends.
@@ -116,6 +183,9 @@ impl Stream for Subscription {
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Message>> {
         loop {
             if let Some(message) = self.batch.next() {
+                if !self.manual_ack {
+                    self.ack(&message);
+                }
                 return Poll::Ready(Some(message));
             }
             match ready!(self.poll_batch(context)) {
@@ -128,8 +198,9 @@ impl Stream for Subscription {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
+        let unread = std::mem::take(&mut self.batch);
         self.shared.update(|state| {
-            state.engine.forget_subscription(self.id);
+            state.engine.forget_subscription(self.id, unread);
             state.subscribes.withdraw(self.id);
             state.readers.remove(&self.id);
         });

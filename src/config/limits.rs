@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::values::{duration, size};
+use crate::message::MAX_PAYLOAD;
 
 const MIB: usize = 1024 * 1024;
 
@@ -19,6 +20,10 @@ pub struct Limits {
     pub outbox: usize,
     /// The most subscriptions of one connection.
     pub subscriptions: usize,
+    /// The most durable subscriptions.
+    pub durables: usize,
+    /// The most subjects with queue messages waiting, on each shard.
+    pub queues: usize,
     /// How long a new connection may take to introduce itself.
     #[serde(deserialize_with = "duration")]
     pub handshake_timeout: Duration,
@@ -31,7 +36,6 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub const MAX_PAYLOAD: usize = 1024 * MIB;
     pub const MIN_HEARTBEAT: Duration = Duration::from_millis(100);
     pub const MAX_DURATION: Duration = Duration::from_secs(3600);
 
@@ -39,7 +43,7 @@ impl Limits {
     pub fn check(&self) -> Result<(), &'static str> {
         let in_range = |duration| (Self::MIN_HEARTBEAT..=Self::MAX_DURATION).contains(duration);
         let rules = [
-            ((1..=Self::MAX_PAYLOAD).contains(&self.max_payload), "limits.max_payload must be from 1 byte to 1 GiB"),
+            ((1..=MAX_PAYLOAD).contains(&self.max_payload), "limits.max_payload must be from 1 byte to 1 GiB"),
             (self.outbox >= 64 * 1024, "limits.outbox must be at least 64 KiB"),
             (self.subscriptions > 0, "limits.subscriptions must be at least 1"),
             (in_range(&self.handshake_timeout), "limits.handshake_timeout must be from 100ms to 1h"),
@@ -56,6 +60,8 @@ impl Default for Limits {
             max_payload: 16 * MIB,
             outbox: 32 * MIB,
             subscriptions: 250_000,
+            durables: 100_000,
+            queues: 100_000,
             handshake_timeout: Duration::from_secs(10),
             heartbeat: Duration::from_secs(30),
             drain_timeout: Duration::from_secs(5),

@@ -1,13 +1,17 @@
 //! The broker's settings, and reading them from TOML.
 
 mod limits;
+mod policy;
+mod storage;
 mod values;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 pub use limits::Limits;
+pub use policy::{Overflow, Policy, Rules};
 use serde::Deserialize;
+pub use storage::Storage;
 pub use values::Listen;
 
 use crate::address::Subject;
@@ -17,13 +21,15 @@ use crate::wire::{native, nats};
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub data_dir: PathBuf,
-    /// `None` is one for each core that the process may use.
+    /// `None` is as many as the data directory has, or in a new one, one for each core that the process may use.
     pub shards: Option<usize>,
     /// The native protocol's listener.
     pub listen: Listen,
     pub nats: Listen,
     pub log_level: String,
     pub limits: Limits,
+    pub storage: Storage,
+    pub policy: Vec<Policy>,
     /// By a subject's first word.
     pub family: BTreeMap<String, Family>,
 }
@@ -49,6 +55,8 @@ impl Default for Config {
             nats: Listen::loopback(nats::DEFAULT_PORT),
             log_level: "info".into(),
             limits: Limits::default(),
+            storage: Storage::default(),
+            policy: Vec::new(),
             family: BTreeMap::new(),
         }
     }
@@ -60,7 +68,11 @@ impl Config {
         let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
         let text = text.ok_or_else(|| ConfigError("the file is not UTF-8 text; save it as UTF-8".into()))?;
         let config: Self = toml::from_str(text).map_err(|error| explain(&error, text))?;
-        config.limits.check().map_err(|rule| ConfigError(rule.into()))?;
+        config.limits.check().and(config.storage.check()).map_err(|rule| ConfigError(rule.into()))?;
+        let mut filters = HashSet::new();
+        if let Some(policy) = config.policy.iter().find(|policy| !filters.insert(&policy.filter)) {
+            return Err(ConfigError(format!("two policies are for {}; merge them", policy.filter)));
+        }
         for (word, family) in &config.family {
             let subject = Subject::new(word).map_err(|error| ConfigError(format!("[family]: {error}")))?;
             if subject.words().count() > 1 {
@@ -73,14 +85,16 @@ impl Config {
         Ok(config)
     }
 
-    pub fn spreads(&self) -> impl Iterator<Item = (&str, usize)> {
-        self.family.iter().map(|(word, family)| (word.as_str(), family.spread))
+    pub fn spreads(&self) -> BTreeMap<String, usize> {
+        self.family.iter().map(|(word, family)| (word.clone(), family.spread)).collect()
     }
 }
 
 fn explain(error: &toml::de::Error, text: &str) -> ConfigError {
     let line = error.span().map_or(1, |span| 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count());
     let message = suggest(error.message()).unwrap_or_else(|| error.message().replace('\n', "; "));
+    let numbers = ["usize", "a nonzero u64", "a nonzero u32"].map(|kind| format!("expected {kind}"));
+    let message = numbers.iter().fold(message, |message, rust| message.replace(rust, "write a whole number above 0"));
     ConfigError(format!("line {line}: {message}"))
 }
 
@@ -114,8 +128,8 @@ mod tests {
             .map(|line| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line))
             .collect();
         let shown = Config::parse(uncommented.join("\n").as_bytes()).unwrap();
-        assert_eq!(shown.spreads().collect::<Vec<_>>(), [("ais", 2)]);
-        assert_eq!(Config { shards: None, family: BTreeMap::new(), ..shown }, Config::default());
+        assert_eq!((shown.spreads(), shown.policy.len()), ([("ais".into(), 2)].into(), 1));
+        assert_eq!(Config { shards: None, family: BTreeMap::new(), policy: vec![], ..shown }, Config::default());
     }
 
     #[test]
@@ -142,6 +156,14 @@ mod tests {
         assert!(error("[limits]\nmax_payload = \"2 GiB\"").contains("1 byte to 1 GiB"));
         assert!(error("[family.\"a.b\"]\nspread = 2").contains("only a subject's first"));
         assert!(error("[family.a]\nspread = 0").contains("at least 1"));
+        assert!(error("[family.a]\nspread = \"2\"").ends_with("write a whole number above 0"));
+        assert!(error("[storage]\nsync = \"never\"").contains(r#"write "always""#));
+        assert!(error("[storage]\nsegment = \"3 MiB\"").contains("power of two"));
+        assert!(error("[[policy]]\nttl = \"1s\"").contains("either subjects or channels"));
+        assert!(error("[[policy]]\nsubjects = \"a\"\nqos = 10").contains("from 0 to 9"));
+        assert!(error("[[policy]]\nchannels = \"a\"\npersistent = true").contains("use subjects"));
+        assert!(error("[[policy]]\nsubjects = \"a\"\ndead_letter = \"b.*\"").contains("dead_letter: subject"));
+        assert!(error(&"[[policy]]\nsubjects = \"a\"\n".repeat(2)).contains("merge them"));
     }
 
     proptest! {

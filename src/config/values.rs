@@ -7,6 +7,8 @@ use std::time::Duration;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
+use crate::message::{Level, LevelError};
+
 /// Reads a number of bytes, or text such as `"16 MiB"`.
 pub fn size<'de, D: Deserializer<'de>>(value: D) -> Result<usize, D::Error> {
     let size = bytesize::ByteSize::deserialize(value).ok().and_then(|size| size.as_u64().try_into().ok());
@@ -17,6 +19,18 @@ pub fn size<'de, D: Deserializer<'de>>(value: D) -> Result<usize, D::Error> {
 pub fn duration<'de, D: Deserializer<'de>>(value: D) -> Result<Duration, D::Error> {
     let duration = String::deserialize(value).ok().and_then(|text| humantime::parse_duration(&text).ok());
     duration.ok_or_else(|| D::Error::custom(r#"not a duration; write text such as "30s", in ms, s, m, h or d"#))
+}
+
+pub fn some_size<'de, D: Deserializer<'de>>(value: D) -> Result<Option<usize>, D::Error> {
+    size(value).map(Some)
+}
+
+pub fn some_duration<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::Error> {
+    duration(value).map(Some)
+}
+
+pub fn some_level<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Level>, D::Error> {
+    u8::deserialize(value).map_or(Err(LevelError), Level::new).map(Some).map_err(D::Error::custom)
 }
 
 /// Where to listen: `host:port`, or `off`.

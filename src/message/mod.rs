@@ -1,18 +1,25 @@
 //! A message, in the one encoding that it has on the native wire, between shards and in queues.
 //!
 //! ```text
-//! flags u8 | address length u8 | address | [reply length u8 | reply] | [headers length u16 | headers] | payload
+//! flags u8 | address length u8 | address | [choices] | [reply length u8 | reply] | [headers length u16 | headers]
+//!          | payload
 //! ```
 //!
 //! Flags say which of the optional parts are there, and whether the address is a channel. The payload runs to the
 //! end, so whatever carries a message also gives its length. Passing one on is a single copy.
 
+mod choices;
+mod delivery;
 mod headers;
+mod parcel;
 mod reader;
 
 use std::fmt;
 
+pub use choices::{Choices, Level, LevelError};
+pub use delivery::{ClientId, Delivery, Identity, MAX_PREFETCH, MAX_UNANSWERED, Verdict};
 pub use headers::{HeaderError, Headers, HeadersRef};
+pub use parcel::{Held, LARGE, Parcel};
 pub(crate) use reader::Reader;
 
 use crate::address::{Address, Channel, ChannelError, Subject, SubjectError};
@@ -20,10 +27,16 @@ use crate::address::{Address, Channel, ChannelError, Subject, SubjectError};
 const CHANNEL: u8 = 0x01;
 const REPLY: u8 = 0x02;
 const HEADERS: u8 = 0x04;
-const KNOWN_FLAGS: u8 = CHANNEL | REPLY | HEADERS;
+const CHOICES: u8 = 0x08;
+const KNOWN_FLAGS: u8 = CHANNEL | REPLY | HEADERS | CHOICES;
 
+/// The header in which a publisher gives a persistent message an ID of its own.
+pub const ID_HEADER: &str = "Corecast-Id";
+
+/// The highest that a broker's limit on payloads can be set.
+pub const MAX_PAYLOAD: usize = 1 << 30;
 /// The most bytes that a message takes beside its payload.
-pub const MAX_OVERHEAD: usize = 1 + 2 * (1 + Subject::MAX_BYTES) + 2 + Headers::MAX_BYTES;
+pub const MAX_OVERHEAD: usize = 1 + Choices::SIZE + 2 * (1 + Subject::MAX_BYTES) + 2 + Headers::MAX_BYTES;
 
 /// Names a connection. No other has had it in the broker's data directory.
 ///
@@ -49,6 +62,8 @@ pub enum MessageError {
     Truncated,
     #[error("the message has flags {0:#04x}, which this version does not know; upgrade, or leave them out")]
     UnknownFlags(u8),
+    #[error("the message has choices that this version does not know; upgrade, or check their bits")]
+    Choices,
     #[error(transparent)]
     Subject(#[from] SubjectError),
     #[error(transparent)]
@@ -63,6 +78,7 @@ pub enum MessageError {
 #[derive(Clone, Copy, Debug)]
 pub struct Draft<'a> {
     pub address: Address<'a>,
+    pub choices: Choices,
     pub reply: Option<Subject<'a>>,
     pub headers: HeadersRef<'a>,
     pub payload: &'a [u8],
@@ -71,7 +87,13 @@ pub struct Draft<'a> {
 impl<'a> Draft<'a> {
     #[inline]
     pub fn new(address: impl Into<Address<'a>>, payload: &'a [u8]) -> Self {
-        Self { address: address.into(), reply: None, headers: HeadersRef::default(), payload }
+        Self {
+            address: address.into(),
+            choices: Choices::default(),
+            reply: None,
+            headers: HeadersRef::default(),
+            payload,
+        }
     }
 
     /// Appends the encoding to `out`, and returns it as a message.
@@ -80,10 +102,14 @@ impl<'a> Draft<'a> {
         let (start, address, headers) = (out.len(), self.address.as_bytes(), self.headers.as_bytes());
         let flag = |flag, set| if set { flag } else { 0 };
         let flags = flag(CHANNEL, matches!(self.address, Address::Channel(_)))
+            | flag(CHOICES, !self.choices.is_empty())
             | flag(REPLY, self.reply.is_some())
             | flag(HEADERS, !headers.is_empty());
         out.extend_from_slice(&[flags, address.len() as u8]);
         out.extend_from_slice(address);
+        if !self.choices.is_empty() {
+            out.extend_from_slice(&self.choices.bits().to_le_bytes());
+        }
         if let Some(reply) = self.reply {
             out.push(reply.as_bytes().len() as u8);
             out.extend_from_slice(reply.as_bytes());
@@ -105,6 +131,7 @@ pub struct Message<'a>(&'a [u8]);
 struct Parts<'a> {
     flags: u8,
     address: &'a [u8],
+    choices: u64,
     reply: Option<&'a [u8]>,
     headers: &'a [u8],
     payload: &'a [u8],
@@ -116,9 +143,10 @@ impl<'a> Parts<'a> {
         let mut reader = Reader::new(bytes);
         let flags = reader.u8()?;
         let address = reader.bytes8()?;
+        let choices = if flags & CHOICES != 0 { reader.u64()? } else { 0 };
         let reply = if flags & REPLY != 0 { Some(reader.bytes8()?) } else { None };
         let headers = if flags & HEADERS != 0 { reader.bytes16()? } else { &[] };
-        Some(Self { flags, address, reply, headers, payload: reader.rest() })
+        Some(Self { flags, address, choices, reply, headers, payload: reader.rest() })
     }
 }
 
@@ -135,6 +163,9 @@ impl<'a> Message<'a> {
         } else {
             Subject::new(parts.address)?;
         }
+        if parts.choices != 0 {
+            Choices::parse(parts.choices).ok_or(MessageError::Choices)?;
+        }
         if let Some(reply) = parts.reply {
             Subject::new(reply).map_err(MessageError::Reply)?;
         }
@@ -148,6 +179,18 @@ impl<'a> Message<'a> {
     #[inline]
     pub fn trusted(bytes: &'a [u8]) -> Self {
         Self(bytes)
+    }
+
+    /// Wraps bytes that passed [`Message::parse`] before they were stored. Only their lengths are checked again.
+    #[inline]
+    pub fn framed(bytes: &'a [u8]) -> Option<Self> {
+        Parts::split(bytes).map(|_| Self(bytes))
+    }
+
+    /// The parts, to encode again with changes.
+    pub fn draft(self) -> Draft<'a> {
+        let (address, choices) = (self.address(), self.choices());
+        Draft { address, choices, reply: self.reply(), headers: self.headers(), payload: self.payload() }
     }
 
     /// The whole encoding.
@@ -166,6 +209,11 @@ impl<'a> Message<'a> {
     }
 
     #[inline]
+    pub fn choices(self) -> Choices {
+        Choices::trusted(if self.0[0] & CHOICES == 0 { 0 } else { self.parts().choices })
+    }
+
+    #[inline]
     pub fn reply(self) -> Option<Subject<'a>> {
         if self.0[0] & REPLY == 0 { None } else { self.parts().reply.map(Subject::trusted) }
     }
@@ -173,6 +221,13 @@ impl<'a> Message<'a> {
     #[inline]
     pub fn headers(self) -> HeadersRef<'a> {
         HeadersRef::trusted(if self.0[0] & HEADERS == 0 { &[] } else { self.parts().headers })
+    }
+
+    /// The ID that its publisher gave it, also in the header that JetStream's clients use.
+    #[inline]
+    pub fn own_id(self) -> Option<&'a [u8]> {
+        let is_id = |name: &str| [ID_HEADER, "Nats-Msg-Id"].iter().any(|known| known.eq_ignore_ascii_case(name));
+        self.headers().iter().find(|(name, value)| is_id(name) && !value.is_empty()).map(|(_, id)| id)
     }
 
     #[inline]
@@ -219,6 +274,7 @@ mod tests {
             reply in proptest::option::of("[a-z]{1,9}"),
             pairs in proptest::collection::vec(("[A-Z]{1,5}", "[ -~]{0,9}"), 0..3),
             payload: Vec<u8>,
+            persistent: Option<bool>,
         ) {
             let mut headers = Headers::new();
             for (name, value) in &pairs {
@@ -230,15 +286,16 @@ mod tests {
             };
             let reply = reply.as_ref().map(|reply| Subject::new(reply).unwrap());
             let mut out = vec![1, 2, 3];
-            let encoded = Draft { address, reply, headers: headers.as_ref(), payload: &payload }.encode(&mut out);
+            let choices = Choices::default().maybe(Choices::with_persistent, persistent);
+            let encoded = Draft { address, choices, reply, headers: headers.as_ref(), payload: &payload }.encode(&mut out);
 
             let message = Message::parse(encoded.as_bytes()).unwrap();
-            prop_assert_eq!((message.address(), message.reply()), (address, reply));
+            prop_assert_eq!((message.address(), message.choices(), message.reply()), (address, choices, reply));
             prop_assert_eq!((message.headers(), message.payload()), (headers.as_ref(), &payload[..]));
         }
 
         #[test]
-        fn whatever_parses_can_be_read(bytes in proptest::collection::vec(prop_oneof![0..8u8, Just(b'a')], 0..16)) {
+        fn whatever_parses_can_be_read(bytes in proptest::collection::vec(prop_oneof![0..16u8, Just(b'a')], 0..24)) {
             if let Ok(message) = Message::parse(&bytes) {
                 prop_assert!(!message.address().to_string().is_empty());
                 prop_assert!(message.headers().iter().all(|(name, _)| !name.is_empty()));

@@ -168,9 +168,9 @@ impl Sessions {
         self.drain(now, slot, true);
     }
 
-    /// The socket has taken all of `output`, or never will.
-    pub fn sent(&mut self, now: Instant, slot: Slot, output: Output) {
-        self.broker.sent(slot, output);
+    /// The socket has taken all of `output` if it `is_sent`, and otherwise never will.
+    pub fn sent(&mut self, now: Instant, slot: Slot, output: Output, is_sent: bool) {
+        self.broker.sent(slot, output, is_sent);
         self.finish_if_drained(now, slot);
     }
 

@@ -5,6 +5,7 @@ use crate::address::Subject;
 use crate::broker::{Placement, ShardId};
 use crate::config::Limits;
 use crate::message::Draft;
+use crate::time::Time;
 use crate::wire::native::{BrokerFrame, ClientFrame, FilterKind, Head, Hello, PREFACE, Subscribe, encode_publish};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -34,7 +35,7 @@ fn subscribe(id: u32, pattern: &str) -> ClientFrame<'_> {
 impl Rig {
     fn new(shards: usize, limits: Limits) -> Self {
         let (mut sessions, start) =
-            (Sessions::new(Broker::new(ShardId(0), Placement::new(shards, []), limits, 1)), Instant::now());
+            (Sessions::new(Broker::without_disk(ShardId(0), Placement::new(shards, []), limits)), Instant::now());
         let address = ([127, 0, 0, 1], 1).into();
         let slot = sessions.open(start, Protocol::Native, Endpoints { local: address, peer: address });
         assert_eq!(sessions.next_action(), Some((slot, Action::Read)));
@@ -49,7 +50,7 @@ impl Rig {
     }
 
     fn receive(&mut self, bytes: &[u8]) -> Vec<Action> {
-        self.sessions.broker.start_turn();
+        self.sessions.broker.start_turn(Time(0));
         self.sessions.receive(self.start, self.slot, bytes);
         self.actions()
     }
@@ -62,7 +63,7 @@ impl Rig {
         let (mut bytes, mut frames) = (Vec::new(), Vec::new());
         while let Some((slot, output)) = self.sessions.broker.next_output() {
             bytes.extend(output.chunks(0).flatten());
-            self.sessions.sent(self.start, slot, output);
+            self.sessions.sent(self.start, slot, output, true);
         }
         let mut rest = &bytes[..];
         while let Some(head) = Head::peek(rest).unwrap() {
@@ -104,7 +105,7 @@ fn a_closed_connection_lingers_while_its_last_bytes_travel_and_no_longer_than_th
 #[test]
 fn subscriptions_wait_for_a_slow_shard_rather_than_pile_up() {
     let mut rig = Rig::greeted(2, Limits::default());
-    let churn = encode(&[subscribe(1, "*"), ClientFrame::Unsubscribe { id: 1 }]);
+    let churn = encode(&[subscribe(1, "*"), ClientFrame::Unsubscribe { id: 1, give_back: false }]);
     assert!((0..10_000).any(|_| rig.receive(&churn).is_empty()));
 }
 
@@ -168,7 +169,7 @@ fn a_client_that_asks_and_never_reads_is_closed_as_a_slow_consumer() {
     rig.receive(&encode(&[ClientFrame::Flush { token: 0 }]));
     let (slot, unread) = rig.sessions.broker.next_output().unwrap();
     (0..100).for_each(|_| _ = rig.receive(&encode(&[ClientFrame::Flush { token: 0 }; 100])));
-    rig.sessions.sent(rig.start, slot, unread);
+    rig.sessions.sent(rig.start, slot, unread, true);
     let frames = rig.frames();
     assert!(frames.len() < 2000 && frames.last().unwrap().starts_with("Closing { reason: slow-consumer"));
 }
@@ -219,7 +220,7 @@ proptest! {
         let frames = [
             subscribe(1, "a"),
             ClientFrame::Publish(b"\x02\x03a.b\x01rpayload"),
-            ClientFrame::Unsubscribe { id: 1 },
+            ClientFrame::Unsubscribe { id: 1, give_back: false },
             ClientFrame::Flush { token: 1 },
         ];
         let mut bytes = [greeting(), encode(&frames)].concat();

@@ -12,6 +12,7 @@ use socket2::{Domain, Socket, Type};
 use tracing::warn;
 
 use super::StartError;
+use super::host::room_for_connections;
 use super::ring::{Completion, Ring, Token};
 use crate::broker::ShardId;
 use crate::patience::while_busy;
@@ -45,7 +46,7 @@ impl Listener {
             let address = socket.local_addr()?.as_socket().unwrap_or(address);
             Ok(Self { socket, protocol, address })
         };
-        while_busy(io::ErrorKind::AddrInUse, bind).map_err(|cause| match cause.kind() {
+        while_busy(|error| error.kind() == io::ErrorKind::AddrInUse, bind).map_err(|cause| match cause.kind() {
             io::ErrorKind::AddrInUse => StartError::PortInUse { address: address.into(), flag },
             _ => StartError::Listen { address: address.into(), flag, cause },
         })
@@ -56,6 +57,8 @@ pub struct Acceptor {
     listeners: Vec<Listener>,
     /// How many connections each shard has.
     loads: Vec<usize>,
+    /// How many more there may be.
+    room: usize,
     /// The listeners that are not accepting, and when to try them again.
     resting: Vec<u32>,
     retry_at: Option<Instant>,
@@ -66,7 +69,8 @@ pub struct Acceptor {
 impl Acceptor {
     pub fn new(listeners: Vec<Listener>, shards: usize, now: Instant) -> Self {
         let resting = (0..listeners.len() as u32).collect();
-        Self { listeners, loads: vec![0; shards], resting, retry_at: Some(now), warned_at: None, closed: false }
+        let (loads, room) = (vec![0; shards], room_for_connections(shards));
+        Self { listeners, loads, room, resting, retry_at: Some(now), warned_at: None, closed: false }
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -100,7 +104,10 @@ impl Acceptor {
             self.resting.push(index);
             self.retry_at = Some(if accepted.is_ok() { now } else { now + RETRY_AFTER });
         }
+        let accepted = accepted
+            .and_then(|it| if self.room > 0 { Ok(it) } else { Err(io::Error::from_raw_os_error(libc::EMFILE)) });
         let stream = accepted.inspect_err(|error| self.warn(now, error)).ok()?;
+        self.room -= 1;
         let (shard, load) = self.loads.iter_mut().enumerate().min_by_key(|(_, load)| **load)?;
         *load += 1;
         Some((ShardId(shard as u8), stream, self.listeners[index as usize].protocol))
@@ -108,6 +115,7 @@ impl Acceptor {
 
     pub fn on_closed(&mut self, shard: ShardId) {
         self.loads[shard.index()] -= 1;
+        self.room += 1;
     }
 
     /// Stops listening.
@@ -125,7 +133,7 @@ impl Acceptor {
         self.warned_at = Some(now);
         match error.raw_os_error() {
             Some(libc::EMFILE) => warn!(
-                "out of file descriptors at {}, so new connections wait; raise the limit with `ulimit -n` or LimitNOFILE=",
+                "out of file descriptors at {}, so new connections are closed; raise the limit with `ulimit -n` or LimitNOFILE=",
                 getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
             ),
             Some(libc::ENFILE) => warn!("the system is out of files, so new connections wait; raise fs.file-max"),

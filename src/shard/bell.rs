@@ -76,7 +76,8 @@ impl Bell {
         unsafe { ring.push(Token::Bell, poll) };
     }
 
-    fn sound_alarm(&self) {
+    /// Wakes the shard, or keeps it from its next sleep.
+    pub fn sound_alarm(&self) {
         rustix::io::write(&self.alarm, &1u64.to_ne_bytes()).expect("an eventfd takes a write");
     }
 }

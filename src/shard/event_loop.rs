@@ -1,5 +1,6 @@
 //! A shard's loop. One turn reaps completions, works through the mesh and the sockets' input, and then flushes once:
-//! one batch for each peer, and one send for each connection. Batches grow with the load; there is no linger timer.
+//! one batch for each peer, one send for each connection, and one write to the log. Batches grow with the load; there
+//! is no linger timer.
 
 use std::collections::VecDeque;
 use std::io;
@@ -10,11 +11,13 @@ use io_uring::cqueue;
 
 use super::acceptor::Acceptor;
 use super::buffers::{Buffers, Filled};
+use super::disk::DiskThreads;
 use super::mesh::{Mail, Mesh};
 use super::ring::{Completion, Ring, Token};
 use super::socket::Socket;
 use crate::broker::{ShardId, Slot};
 use crate::session::{Action, Endpoints, Protocol, Sessions};
+use crate::time::Clock;
 
 const ACCEPTING_SHARD: ShardId = ShardId(0);
 /// How soon to try a full channel again.
@@ -26,6 +29,7 @@ pub struct EventLoop {
     ring: Ring,
     buffers: Buffers,
     mesh: Mesh,
+    disk: DiskThreads,
     /// It has listeners only on the accepting shard.
     acceptor: Acceptor,
     sessions: Sessions,
@@ -36,6 +40,7 @@ pub struct EventLoop {
     starved: VecDeque<Slot>,
     stage: Stage,
     now: Instant,
+    clock: Clock,
 }
 
 enum Input {
@@ -50,20 +55,30 @@ enum Stage {
     Serving,
     /// Waiting, until a deadline, for the last messages from the other shards.
     Stopping(Instant),
+    /// Waiting for the connections to close, and then for the log.
     Closing,
+    Stopped,
 }
 
 impl EventLoop {
-    pub fn new(ring: Ring, buffers: Buffers, mesh: Mesh, acceptor: Acceptor, sessions: Sessions) -> Self {
+    pub fn new(
+        ring: Ring,
+        buffers: Buffers,
+        mesh: Mesh,
+        disk: DiskThreads,
+        acceptor: Acceptor,
+        sessions: Sessions,
+        clock: Clock,
+    ) -> Self {
         let (sockets, inputs, starved) = Default::default();
         let (stage, now) = (Stage::Serving, Instant::now());
-        Self { ring, buffers, mesh, acceptor, sessions, sockets, inputs, starved, stage, now }
+        Self { ring, buffers, mesh, disk, acceptor, sessions, sockets, inputs, starved, stage, now, clock }
     }
 
     pub async fn run(mut self) {
         let (mut completions, mut mail) = (Vec::new(), Vec::new());
         self.mesh.bell().listen(&mut self.ring);
-        while !(self.stage == Stage::Closing && self.sessions.is_empty() && !self.mesh.is_behind()) {
+        while self.stage != Stage::Stopped || self.mesh.is_behind() {
             self.enter_kernel();
             self.now = Instant::now();
             self.ring.reap(&mut completions);
@@ -71,7 +86,10 @@ impl EventLoop {
             self.mesh.receive(&mut mail).await;
             mail.drain(..).for_each(|(from, mail)| self.on_mail(from, mail));
 
-            self.sessions.broker.start_turn();
+            self.sessions.broker.start_turn(self.clock.time(self.now));
+            while let Some(done) = self.disk.next_done() {
+                self.sessions.broker.job_done(done);
+            }
             self.act();
             self.read_inputs();
             self.sessions.expire(self.now, |slot| socket(&mut self.sockets, slot).is_unacknowledged());
@@ -83,9 +101,12 @@ impl EventLoop {
 
     /// Submits the last turn's operations, and sleeps if there is nothing to do.
     fn enter_kernel(&mut self) {
-        if self.inputs.is_empty() && self.starved.is_empty() && !self.sessions.broker.has_work() {
+        // The broker is drained by the end of a turn, which only the next one acts on.
+        let can_close = matches!(self.stage, Stage::Stopping(_)) && self.sessions.broker.is_drained();
+        if self.inputs.is_empty() && self.starved.is_empty() && !self.sessions.broker.has_work() && !can_close {
             let deadlines = [
                 self.sessions.next_deadline().map(|deadline| deadline + TIMER_SLACK),
+                self.sessions.broker.next_deadline().and_then(|time| self.clock.instant(time)),
                 self.acceptor.next_deadline(),
                 self.mesh.is_behind().then(|| self.now + MESH_RETRY),
                 if let Stage::Stopping(deadline) = self.stage { Some(deadline) } else { None },
@@ -107,8 +128,9 @@ impl EventLoop {
             }
             Token::Receive(slot) => self.on_received(slot, done),
             Token::Send(slot) => {
-                if let Some(output) = socket(&mut self.sockets, slot).on_sent(&mut self.ring, done.result()) {
-                    self.sessions.sent(self.now, slot, output);
+                if let Some((output, is_sent)) = socket(&mut self.sockets, slot).on_sent(&mut self.ring, done.result())
+                {
+                    self.sessions.sent(self.now, slot, output, is_sent);
                     self.release_if_done(slot);
                 }
             }
@@ -197,7 +219,7 @@ impl EventLoop {
         self.sessions.broker.end_turn();
         while let Some((slot, output)) = self.sessions.broker.next_output() {
             match socket(&mut self.sockets, slot) {
-                socket if output.is_empty() || socket.is_aborted() => self.sessions.sent(self.now, slot, output),
+                socket if output.is_empty() || socket.is_aborted() => self.sessions.sent(self.now, slot, output, false),
                 socket => socket.send(&mut self.ring, output),
             }
         }
@@ -206,6 +228,12 @@ impl EventLoop {
             self.mesh.send(to, Mail::Batch(batch));
         }
         self.mesh.flush();
+        if self.stage == Stage::Closing && self.sessions.is_empty() && self.sessions.broker.close() {
+            self.stage = Stage::Stopped;
+        }
+        while let Some(job) = self.sessions.broker.next_job() {
+            self.disk.start(job);
+        }
         for slot in self.starved.drain(..self.starved.len().min(self.buffers.available())) {
             socket(&mut self.sockets, slot).receive(&mut self.ring);
         }

@@ -10,7 +10,8 @@ use crate::broker::MAX_SHARDS;
 /// glommio refuses to start with less.
 const MIN_MEMLOCK: u64 = 512 * 1024;
 const MEMLOCK_PER_SHARD: u64 = 256 * 1024;
-const FILES_PER_SHARD: u64 = 10;
+/// Its rings and bells, and a file for each lane of its log.
+const FILES_PER_SHARD: u64 = 13;
 const OTHER_FILES: u64 = 16;
 
 /// Why the broker could not start.
@@ -70,10 +71,18 @@ pub fn raise_limits(shards: usize) -> Result<(), StartError> {
     if limit(Resource::Memlock) < MIN_MEMLOCK.max(if is_exempt { 0 } else { shards as u64 * MEMLOCK_PER_SHARD }) {
         return Err(StartError::Memlock);
     }
-    if limit(Resource::Nofile) < OTHER_FILES + shards as u64 * FILES_PER_SHARD {
+    if limit(Resource::Nofile) <= OTHER_FILES + shards as u64 * FILES_PER_SHARD {
         return Err(StartError::Files);
     }
     Ok(())
+}
+
+/// How many connections leave the logs the descriptors that they need.
+pub fn room_for_connections(shards: usize) -> usize {
+    limit(Resource::Nofile)
+        .saturating_sub(OTHER_FILES + shards as u64 * FILES_PER_SHARD)
+        .try_into()
+        .unwrap_or(usize::MAX)
 }
 
 /// The cores that the process may run on.

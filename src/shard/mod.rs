@@ -6,6 +6,7 @@
 mod acceptor;
 mod bell;
 mod buffers;
+mod disk;
 mod event_loop;
 mod host;
 mod mesh;
@@ -20,14 +21,17 @@ use acceptor::Acceptor;
 pub use acceptor::Listener;
 use bell::Bell;
 use buffers::Buffers;
+use disk::DiskThreads;
 use event_loop::EventLoop;
 use glommio::{LocalExecutorBuilder, PoolPlacement};
 pub use host::{StartError, default_shard_count};
 use ring::Ring;
 
-use crate::broker::{Broker, Placement, ShardId};
-use crate::config::Limits;
+use crate::broker::{Broker, Setup, ShardId};
+use crate::log::Disk;
 use crate::session::Sessions;
+use crate::store::Store;
+use crate::time::Clock;
 
 /// The running shards.
 pub struct Shards {
@@ -41,30 +45,32 @@ struct Start {
     core: usize,
     ends: mesh::Ends,
     listeners: Vec<Listener>,
-    placement: Placement,
-    limits: Limits,
-    boot: u32,
+    setup: Setup,
+    store: Store,
+    disk: DiskThreads,
+    clock: Clock,
 }
 
 impl Shards {
     /// Returns once every shard is serving. After an error the process must exit: some threads may wait for ever.
     pub fn start(
-        placement: &Placement,
-        limits: &Limits,
-        boot: u32,
+        setup: &Setup,
+        stores: Vec<Store>,
+        disk: &Arc<dyn Disk>,
         mut listeners: Vec<Listener>,
     ) -> Result<Self, StartError> {
-        let count = placement.shard_count();
+        let (count, clock) = (setup.placement.shard_count(), Clock::start());
         host::raise_limits(count)?;
-        let bells = (0..count).map(|_| Bell::new(count)).collect::<Result<_, _>>().map_err(StartError::explain)?;
+        let bells: Arc<[Bell]> =
+            (0..count).map(|_| Bell::new(count)).collect::<Result<_, _>>().map_err(StartError::explain)?;
         let (report, reports) = mpsc::channel();
         let mut threads = Vec::new();
-        for ((shard, ends), core) in placement.shards().zip(mesh::weave(&bells)).zip(host::cores().into_iter().cycle())
-        {
+        let parts = setup.placement.shards().zip(mesh::weave(&bells)).zip(stores);
+        for (((shard, ends), store), core) in parts.zip(host::cores().into_iter().cycle()) {
             // The first shard takes the listeners.
-            let listeners = std::mem::take(&mut listeners);
-            let start =
-                Start { shard, core, ends, listeners, placement: placement.clone(), limits: limits.clone(), boot };
+            let (listeners, disk) =
+                (std::mem::take(&mut listeners), DiskThreads::new(shard, disk.clone(), bells.clone()));
+            let start = Start { shard, core, ends, listeners, setup: setup.clone(), store, disk, clock };
             let report = report.clone();
             let thread = thread::Builder::new().name(format!("shard-{shard}")).spawn(move || {
                 if let Err(error) = start.run(|| _ = report.send(Ok(()))) {
@@ -98,10 +104,10 @@ impl Start {
             .map_err(|error| StartError::explain(error.into()))?;
         executor.run(async move {
             let mesh = self.ends.connect().await;
-            let acceptor = Acceptor::new(self.listeners, self.placement.shard_count(), Instant::now());
-            let sessions = Sessions::new(Broker::new(self.shard, self.placement, self.limits, self.boot));
+            let acceptor = Acceptor::new(self.listeners, self.setup.placement.shard_count(), Instant::now());
+            let sessions = Sessions::new(Broker::new(self.shard, self.setup, self.store));
             ready();
-            EventLoop::new(ring, buffers, mesh, acceptor, sessions).run().await;
+            EventLoop::new(ring, buffers, mesh, self.disk, acceptor, sessions, self.clock).run().await;
         });
         Ok(())
     }

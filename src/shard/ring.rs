@@ -63,7 +63,10 @@ impl Ring {
         let mut builder = IoUring::builder();
         builder.setup_cqsize(COMPLETIONS).setup_submit_all();
         builder.setup_single_issuer().setup_defer_taskrun().setup_taskrun_flag();
-        builder.build(SUBMISSIONS).map(Self)
+        let ring = builder.build(SUBMISSIONS)?;
+        // A seccomp filter may allow making a ring, and not entering it.
+        ring.submit_and_wait(0)?;
+        Ok(Self(ring))
     }
 
     pub fn submitter(&self) -> io_uring::Submitter<'_> {

@@ -56,8 +56,8 @@ impl Socket {
         self.send_from(ring, output, 0);
     }
 
-    /// Takes a send's result. Gives the output back once all of it is sent, or none of the rest can be.
-    pub fn on_sent(&mut self, ring: &mut Ring, result: io::Result<usize>) -> Option<Output> {
+    /// Takes a send's result. Gives the output back once none of it is left to send, and whether all of it went.
+    pub fn on_sent(&mut self, ring: &mut Ring, result: io::Result<usize>) -> Option<(Output, bool)> {
         let Sending { output, sent, .. } = self.sending.take()?;
         match result {
             Ok(more @ 1..) if sent + more < output.len() => {
@@ -65,7 +65,7 @@ impl Socket {
                 None
             }
             // The receive reports a broken connection, after the input that came before the break.
-            _ => Some(output),
+            result => Some((output, result.is_ok_and(|more| more > 0))),
         }
     }
 

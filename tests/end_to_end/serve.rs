@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 
-use corecast::wire::native::{BrokerFrame, CloseReason};
+use corecast::wire::native::{BrokerFrame, ClientFrame, CloseReason};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
@@ -92,11 +92,18 @@ fn a_second_broker_is_refused_the_port_and_the_directory() {
 
 #[test]
 fn a_damaged_or_newer_data_directory_is_refused_untouched() {
-    for (state, cause) in [("", "is damaged"), ("format = 1", "is damaged"), ("format = 99", "a later release")] {
+    let half = |text: &str| {
+        [format!("{:08x}\n{text}", crc32c::crc32c(text.as_bytes())).as_bytes(), &[0; 4096]].concat()[..4096].to_vec()
+    };
+    for (state, cause) in [
+        (vec![], "wrong length"),
+        (half("format = 1").repeat(2), "is damaged"),
+        (half("format = 99").repeat(2), "a later release"),
+    ] {
         let dir = TempDir::new().unwrap();
-        fs::write(dir.path().join("state.toml"), state).unwrap();
+        fs::write(dir.path().join("state"), &state).unwrap();
         assert!(refusal(corecast(), &["--data-dir", dir.path().to_str().unwrap()]).contains(cause));
-        assert_eq!(fs::read_to_string(dir.path().join("state.toml")).unwrap(), state);
+        assert_eq!(fs::read(dir.path().join("state")).unwrap(), state);
     }
 }
 
@@ -123,13 +130,16 @@ fn low_limits_are_named_with_their_remedy() {
 }
 
 #[test]
-fn out_of_descriptors_the_broker_says_so_and_serves_those_who_waited() {
+fn out_of_descriptors_the_broker_says_so_and_goes_on_serving() {
     let broker = Broker::with_command(2, "", limited("-n 64"));
-    let mut clients: Vec<_> = (0..80).map(|_| Raw::open(&broker)).collect();
+    let mut first = Raw::connect(&broker);
+    let clients: Vec<_> = (0..80).map(|_| Raw::open(&broker)).collect();
     assert!(broker.await_log("out of file descriptors").contains("ulimit -n"));
-    let last = clients.pop().unwrap();
+    // The log still has descriptors of its own.
+    first.send(ClientFrame::Store { sequence: 1, floor: 1, message: b"\x08\x01a\x08\0\0\0\0\0\0\0" });
+    assert_eq!(first.next(), Some(BrokerFrame::Stored { first: 1, count: 1, backlogs: 0 }));
     drop(clients);
-    last.greet().flush();
+    assert!(corecast().args(["pub", "a", "b", "--server", &broker.url()]).status().unwrap().success());
 }
 
 #[test]

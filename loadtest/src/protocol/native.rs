@@ -24,7 +24,7 @@ impl Protocol for Native {
     }
 
     fn unsubscribe(id: u32, out: &mut Vec<u8>) {
-        ClientFrame::Unsubscribe { id }.encode(out);
+        ClientFrame::Unsubscribe { id, give_back: false }.encode(out);
     }
 
     fn flush(out: &mut Vec<u8>) {
@@ -88,7 +88,7 @@ impl Protocol for Native {
 
 #[cfg(test)]
 mod tests {
-    use corecast::message::ConnectionId;
+    use corecast::message::{ConnectionId, Delivery};
     use corecast::wire::native::{CloseReason, ErrorCode, Refusal};
 
     use super::*;
@@ -107,7 +107,12 @@ mod tests {
     #[test]
     fn a_message_is_taken_only_once_it_is_whole() {
         for message in [&b"\x00\x01ahi"[..], b"\x02\x01a\x01rhi"] {
-            let bytes = encoded(BrokerFrame::Message { id: 1, publisher: ConnectionId(1), message });
+            let bytes = encoded(BrokerFrame::Message {
+                id: 1,
+                publisher: ConnectionId(1),
+                delivery: Delivery::default(),
+                message,
+            });
             for cut in 0..bytes.len() {
                 assert_eq!(Native::take_message(&mut &bytes[..cut]), None);
                 assert_eq!(Native::take_notice(&mut &bytes[..cut]).unwrap(), None);
@@ -122,7 +127,12 @@ mod tests {
     fn whatever_spoils_a_measurement_is_an_error_in_the_servers_words() {
         let refused = BrokerFrame::Refused { what: Refusal::Subscribe { id: 1 }, code: ErrorCode::LIMIT, text: "full" };
         let closing = BrokerFrame::Closing { reason: CloseReason::SHUTDOWN, text: "bye" };
-        let cut_short = BrokerFrame::Message { id: 1, publisher: ConnectionId(1), message: b"\x00\x09a" };
+        let cut_short = BrokerFrame::Message {
+            id: 1,
+            publisher: ConnectionId(1),
+            delivery: Delivery::default(),
+            message: b"\x00\x09a",
+        };
         assert!(error(&encoded(BrokerFrame::Missed { id: 1, count: 7 })).contains("dropped 7 messages"));
         assert!(error(&encoded(refused)).ends_with("(limit): full"));
         assert!(error(&encoded(closing)).ends_with("(shutdown): bye"));

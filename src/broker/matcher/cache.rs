@@ -8,7 +8,7 @@ use hashbrown::HashTable;
 
 use super::FilterId;
 use super::channels::start_of;
-use crate::address::{Address, Filter, Step};
+use crate::address::{Address, Filter};
 
 const MAX_ENTRIES: usize = 48 * 1024;
 const MAX_ADDRESS_BYTES: usize = 4 * 1024 * 1024;
@@ -63,11 +63,7 @@ impl Cache {
     pub fn outdate(&mut self, filter: &Filter) {
         match filter {
             Filter::Channels(set) => set.ranges().iter().for_each(|range| self.changes.note(&start_of(range))),
-            Filter::Subjects(pattern) => {
-                let literal =
-                    pattern.steps().map_while(|step| if let Step::Word(word) = step { Some(word) } else { None });
-                self.changes.note(literal.collect::<Vec<_>>().join(".").as_bytes());
-            }
+            Filter::Subjects(pattern) => self.changes.note(pattern.literal_start().as_bytes()),
         }
     }
 

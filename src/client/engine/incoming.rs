@@ -8,8 +8,8 @@ use bytes::Bytes;
 use super::Engine;
 use super::link::Phase;
 use super::subscriptions::INBOX;
-use crate::client::{ConnectionId, Disconnect, Event, Message, Refused, RequestError, SubscriptionId};
-use crate::message::{MAX_OVERHEAD, Message as Encoded};
+use crate::client::{ConnectionId, Disconnect, Event, Message, Refused, RequestError, Stored, SubscriptionId};
+use crate::message::{Delivery, MAX_OVERHEAD, MAX_PAYLOAD, MAX_UNANSWERED, Message as Encoded};
 use crate::wire::native::{BrokerFrame, Head, MAX_CONTROL_LEN, Refusal, VERSION};
 
 /// The most memory kept for split frames between them.
@@ -25,7 +25,7 @@ impl Engine {
         self.subscriptions.tell_missed(&mut self.notices);
         if let Err(reason) = outcome {
             self.failed(now, reason);
-        } else if self.closing && !self.outgoing.is_flushing() {
+        } else if self.closing && !self.outgoing.is_unfinished() {
             self.abort();
         }
         let listening = self.wants_input();
@@ -67,10 +67,11 @@ impl Engine {
     /// Judges a frame's size before any more of it is buffered.
     #[inline]
     fn head(&self, bytes: &[u8]) -> Result<Option<Head>, Disconnect> {
-        let room_for_message = if self.is_online() { self.max_payload.saturating_add(MAX_OVERHEAD) } else { 0 };
+        // A kept message may be from a time when the broker's limit was higher.
+        let room_for_message = if self.is_online() { MAX_PAYLOAD + MAX_OVERHEAD } else { 0 };
         match Head::peek(bytes).map_err(violation)? {
             Some(head) if head.size.saturating_sub(room_for_message) > 4 + MAX_CONTROL_LEN => match self.is_online() {
-                true => Err(violation(format_args!("a frame of {} bytes is over the broker's own limit", head.size))),
+                true => Err(violation(format_args!("a frame of {} bytes is over every broker's limit", head.size))),
                 false => Err(violation(format_args!("it began with \"{}\"", bytes[..Head::SIZE].escape_ascii()))),
             },
             head => Ok(head),
@@ -87,8 +88,8 @@ impl Engine {
             }
             BrokerFrame::Welcome(welcome) => self.welcomed(now, welcome),
             _ if !self.is_online() => return Err(violation("it did not begin with WELCOME")),
-            BrokerFrame::Message { id, publisher, message } => {
-                self.deliver(SubscriptionId(id), publisher, Encoded::parse(message).map_err(violation)?);
+            BrokerFrame::Message { id, publisher, delivery, message } => {
+                self.deliver(SubscriptionId(id), publisher, delivery, Encoded::parse(message).map_err(violation)?);
             }
             BrokerFrame::Subscribed { id } => {
                 self.subscriptions.confirmed(SubscriptionId(id), &mut self.notices);
@@ -98,7 +99,16 @@ impl Engine {
                 self.subscriptions.end(SubscriptionId(id), &mut self.notices);
                 self.announce();
             }
-            BrokerFrame::Flushed { token } => self.outgoing.flushed(token, &mut self.notices),
+            BrokerFrame::Flushed { token } => {
+                self.outgoing.flushed(token, &mut self.notices).for_each(|it| self.subscriptions.forget_message(&it));
+            }
+            BrokerFrame::Stored { first, count, backlogs } => {
+                for sequence in (first..=u64::MAX).take(count.min(MAX_UNANSWERED as u32) as usize) {
+                    self.outgoing.answered(sequence, Ok(Stored { backlogs }), &mut self.notices);
+                }
+            }
+            BrokerFrame::Durable(report) => self.errands.list(report),
+            BrokerFrame::Done { token } => self.errands.finish(token, Ok(()), &mut self.notices),
             BrokerFrame::Missed { id, count } => self.subscriptions.miss(SubscriptionId(id), count),
             BrokerFrame::NoResponders { reply, .. } => self.answer(reply.as_bytes(), Err(RequestError::NoResponders)),
             BrokerFrame::Refused { what, code, text } => self.refused(what, Refused { code, text: text.into() }),
@@ -108,12 +118,12 @@ impl Engine {
     }
 
     #[inline]
-    fn deliver(&mut self, id: SubscriptionId, publisher: ConnectionId, message: Encoded<'_>) {
+    fn deliver(&mut self, id: SubscriptionId, publisher: ConnectionId, delivery: Delivery, message: Encoded<'_>) {
         if id == INBOX {
-            let answer = Message::trusted(publisher, Bytes::copy_from_slice(message.as_bytes()));
+            let answer = Message::trusted(publisher, delivery, Bytes::copy_from_slice(message.as_bytes()));
             self.answer(message.address().as_bytes(), Ok(answer));
-        } else {
-            self.subscriptions.deliver(id, publisher, message, &mut self.notices);
+        } else if let Some(again) = self.subscriptions.deliver(id, publisher, delivery, message, &mut self.notices) {
+            self.outgoing.verdicts.push(again);
         }
     }
 
@@ -129,6 +139,14 @@ impl Engine {
                 let number = self.outgoing.refused(number, error.clone());
                 self.requests.settle(number, Err(RequestError::Refused(error.clone())), &mut self.notices);
                 self.tell(Event::Refused { subscription: None, error });
+            }
+            Refusal::Store { sequence } => {
+                if self.outgoing.answered(sequence, Err(error.clone()), &mut self.notices) {
+                    self.tell(Event::Refused { subscription: None, error });
+                }
+            }
+            Refusal::Request { token } => {
+                self.errands.finish(token, Err(RequestError::Refused(error)), &mut self.notices)
             }
             Refusal::Subscribe { id } if id == INBOX.0 => {
                 // The next request asks for it again.

@@ -69,6 +69,7 @@ impl Engine {
     /// The transport that [`Link::Dial`] asked for is open.
     pub fn opened(&mut self) {
         let Phase::Dialing { since } = self.phase else { return };
+        self.identity.epoch = self.identity.epoch.saturating_add(1);
         let server = self.dialer.server();
         let millis = |interval: Duration| interval.as_millis().clamp(1, u32::MAX.into()) as u32;
         let mut hello = PREFACE.to_vec();
@@ -77,6 +78,7 @@ impl Engine {
             name: self.options.name.as_deref(),
             user: server.user.as_deref(),
             password: server.password.as_deref(),
+            identity: Some(self.identity),
             ..Hello::default()
         })
         .encode(&mut hello);
@@ -109,7 +111,7 @@ impl Engine {
     pub fn has_output(&self) -> bool {
         match &self.phase {
             Phase::Greeting { hello, .. } => !hello.is_empty(),
-            Phase::Online { .. } => self.outgoing.len() > 0,
+            Phase::Online { .. } => !self.outgoing.is_empty(),
             _ => false,
         }
     }
@@ -121,7 +123,7 @@ impl Engine {
         output.shrink_to(self.options.send_buffer.saturating_mul(2));
         match &mut self.phase {
             Phase::Greeting { hello, .. } => output.append(hello),
-            Phase::Online { pulse, .. } if self.outgoing.len() > 0 => {
+            Phase::Online { pulse, .. } if !self.outgoing.is_empty() => {
                 self.outgoing.swap(output);
                 pulse.sent(now, self.outgoing.needs_flush());
             }
@@ -142,6 +144,7 @@ impl Engine {
             || self.outgoing.is_awaited()
             || self.subscriptions.is_awaited()
             || self.requests.is_awaited()
+            || self.errands.is_awaited()
     }
 
     /// When to call [`Engine::expire`] next.
@@ -168,10 +171,11 @@ impl Engine {
                 if let Some(silence) = pulse.silence(now, listening) {
                     return self.failed(now, Disconnect::Silence(silence));
                 }
-                if pulse.confirmation_due(now) && self.outgoing.needs_flush() && !self.outgoing.is_flushing() {
+                let is_due = pulse.confirmation_due(now) || self.outgoing.needs_flush_now();
+                if is_due && self.outgoing.needs_flush() && !self.outgoing.is_flushing() {
                     self.outgoing.flush(None);
                 }
-                if pulse.heartbeat_due(now) && self.outgoing.len() == 0 {
+                if pulse.heartbeat_due(now) && self.outgoing.is_empty() {
                     self.outgoing.control(ClientFrame::Heartbeat);
                 }
             }
@@ -183,7 +187,9 @@ impl Engine {
         let pulse = Pulse::new(now, Duration::from_millis(welcome.heartbeat_ms.into()));
         self.phase = Phase::Online { connection: welcome.connection, pulse, announced: false };
         self.max_payload = welcome.max_payload as usize;
-        self.outgoing.start_connection(&self.subscriptions.renew());
+        let mut first = self.subscriptions.renew();
+        self.errands.encode(&mut first);
+        self.outgoing.start_connection(&first);
         self.announce();
     }
 
@@ -201,8 +207,10 @@ impl Engine {
     /// Settles all that went with a connection.
     fn write_off(&mut self, reason: &Disconnect) {
         self.requests.fail_through(self.outgoing.sent(), RequestError::Disconnected(reason.clone()), &mut self.notices);
-        self.outgoing.end_connection(reason, &mut self.notices);
+        self.errands.fail_all(&RequestError::Disconnected(reason.clone()), &mut self.notices);
         self.subscriptions.end_those_leaving(&mut self.notices);
+        self.check_acks();
+        self.outgoing.end_connection(reason, &mut self.notices);
     }
 
     pub(super) fn shut_down(&mut self, cause: Closed) {
@@ -212,6 +220,7 @@ impl Engine {
         self.phase = Phase::Closed(cause.clone());
         self.partial = Vec::new();
         self.requests.fail_through(u64::MAX, cause.clone().into(), &mut self.notices);
+        self.errands.fail_all(&cause.clone().into(), &mut self.notices);
         self.outgoing.abandon(&cause, &mut self.notices);
         self.subscriptions.end_all(&cause, &mut self.notices);
         self.tell(Event::Closed { cause });

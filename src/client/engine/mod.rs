@@ -4,6 +4,7 @@
 //! and hands each [`Notice`] to whoever waits for it. This is not public API, and may change in any release.
 
 mod dialer;
+mod errands;
 mod incoming;
 mod link;
 mod outgoing;
@@ -13,6 +14,8 @@ mod requests;
 mod subscriptions;
 #[cfg(test)]
 mod tests;
+mod unanswered;
+mod verdicts;
 
 use std::collections::VecDeque;
 use std::task::Poll;
@@ -24,17 +27,19 @@ pub use queue::Batch;
 pub use subscriptions::Interest;
 
 use self::dialer::Dialer;
+use self::errands::Errands;
 use self::link::Phase;
 use self::outgoing::Outgoing;
 use self::requests::Requests;
 use self::subscriptions::{INBOX, Subscriptions};
+use self::verdicts::Settlement;
 pub use super::server_url::ServerUrl;
 use super::{
-    Closed, ConnectError, ConnectionId, Event, Message, Options, PublishError, RequestError, SubscribeError,
-    SubscriptionId,
+    Closed, ConnectError, ConnectionId, Durable, Event, FlushError, Message, Options, PublishError, RequestError,
+    StoreError, Stored, SubscribeError, SubscriptionId,
 };
 use crate::address::Subject;
-use crate::message::Draft;
+use crate::message::{ClientId, Draft, Identity, Verdict};
 use crate::wire::native::ClientFrame;
 
 /// Something that the application should hear of.
@@ -46,6 +51,8 @@ pub enum Notice {
     Subscribed(SubscriptionId, Result<(), SubscribeError>),
     Flushed(u32, Result<(), Fault>),
     Answered(u64, Result<Message, RequestError>),
+    Stored(u64, Result<Stored, StoreError>),
+    Done(u32, Result<Vec<Durable>, RequestError>),
 }
 
 type Notices = VecDeque<Notice>;
@@ -56,6 +63,7 @@ pub struct Engine {
     phase: Phase,
     /// The application has closed the client, and only the last flush is awaited.
     closing: bool,
+    identity: Identity,
     dialer: Dialer,
     max_payload: usize,
     outgoing: Outgoing,
@@ -63,20 +71,23 @@ pub struct Engine {
     partial: Vec<u8>,
     subscriptions: Subscriptions,
     requests: Requests,
+    errands: Errands,
     notices: Notices,
 }
 
 impl Engine {
-    /// Starts dialing the first of `urls`. The seed decides the jitter and the inbox's name.
-    pub fn new(now: Instant, urls: &str, options: Options, seed: u64) -> Result<Self, ConnectError> {
+    /// Starts dialing the first of `urls`. The seed is the client's ID, and decides the jitter and the inbox's name.
+    pub fn new(now: Instant, urls: &str, options: Options, seed: u128) -> Result<Self, ConnectError> {
         if options.name.as_ref().is_some_and(|name| name.len() > Options::MAX_NAME_BYTES) {
             return Err(ConnectError::NameTooLong);
         }
-        let mut random = fastrand::Rng::with_seed(seed);
+        let mut random = fastrand::Rng::with_seed(seed as u64);
         Ok(Self {
             phase: Phase::Dialing { since: now },
             closing: false,
+            identity: Identity { client: ClientId(seed.to_le_bytes()), epoch: 0 },
             requests: Requests::new(&mut random),
+            errands: Errands::default(),
             dialer: Dialer::new(now, ServerUrl::parse_list(urls)?, options.retry_first_connect, random),
             max_payload: 0,
             outgoing: Outgoing::default(),
@@ -107,7 +118,7 @@ impl Engine {
     /// Whether a publish should go ahead rather than wait. On a closed client it should, to get its error.
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.outgoing.len() < self.options.send_buffer || self.closing || self.is_closed()
+        self.outgoing.has_room(self.options.send_buffer) || self.closing || self.is_closed()
     }
 
     /// Buffers a message, for this connection or the next.
@@ -116,6 +127,38 @@ impl Engine {
         self.check_publish(draft)?;
         self.outgoing.publish(draft);
         Ok(())
+    }
+
+    /// Buffers a persistent message, and keeps it until [`Notice::Stored`], which has the number given here.
+    #[inline]
+    pub fn store(&mut self, draft: &Draft<'_>) -> Result<u64, PublishError> {
+        self.check_publish(draft)?;
+        Ok(self.outgoing.store(&Draft { choices: draft.choices.with_persistent(true), ..*draft }))
+    }
+
+    /// Says what became of a message that came from a backlog. Only the first verdict on it counts.
+    #[inline]
+    pub fn settle(&mut self, subscription: SubscriptionId, message: u64, verdict: Verdict) {
+        match self.subscriptions.settle(subscription, message, verdict) {
+            Some(true) if !self.is_closed() => {
+                self.outgoing.verdicts.push(Settlement { subscription, verdict, message })
+            }
+            Some(_) => self.outgoing.record(FlushError::AcksLost),
+            None => {}
+        }
+    }
+
+    /// Lists the durables, or deletes one. [`Notice::Done`] follows, with the token given here.
+    pub fn manage_durables(&mut self, delete: Option<&str>) -> Result<u32, Closed> {
+        self.check_open()?;
+        // No durable has a name that long, and the broker says so.
+        let delete =
+            delete.map(|name| &name[..(0..=name.len().min(1024)).rfind(|&at| name.is_char_boundary(at)).unwrap_or(0)]);
+        let token = self.errands.add(delete);
+        if self.is_online() {
+            self.outgoing.control(Errands::frame(token, delete));
+        }
+        Ok(token)
     }
 
     /// Publishes with a reply address in the inbox. [`Notice::Answered`] follows, with the number given here.
@@ -165,14 +208,23 @@ impl Engine {
     pub fn unsubscribe(&mut self, id: SubscriptionId) {
         if !self.is_online() {
             self.subscriptions.end(id, &mut self.notices);
+            self.check_acks();
         } else if self.subscriptions.leave(id) {
-            self.outgoing.control(ClientFrame::Unsubscribe { id: id.0 });
+            self.outgoing.control(ClientFrame::Unsubscribe { id: id.0, give_back: false });
         }
     }
 
-    /// Ends a subscription now, and drops its messages.
-    pub fn forget_subscription(&mut self, id: SubscriptionId) {
-        self.unsubscribe(id);
+    /// Ends a subscription now. `unread` is what the application had taken from it and not looked at.
+    ///
+    /// Messages from backlogs go back. Those that it has seen count as failed deliveries, and the rest as none.
+    pub fn forget_subscription(&mut self, id: SubscriptionId, unread: Batch) {
+        if let Some(seen) = self.subscriptions.seen_and_unsettled(id, unread).filter(|_| self.is_online()) {
+            seen.into_iter().for_each(|message| self.settle(id, message, Verdict::Retry));
+            self.outgoing.control(ClientFrame::Unsubscribe { id: id.0, give_back: true });
+        } else if !self.is_online() {
+            self.subscriptions.end(id, &mut self.notices);
+            self.check_acks();
+        }
         self.subscriptions.remove(id);
         self.announce();
     }
@@ -183,7 +235,7 @@ impl Engine {
         if self.is_online() && self.outgoing.needs_flush() {
             self.outgoing.flush(None);
         }
-        if !self.is_online() || !self.outgoing.is_flushing() {
+        if !self.is_online() || !self.outgoing.is_unfinished() {
             self.abort();
         }
     }
@@ -191,6 +243,15 @@ impl Engine {
     /// Closes now.
     pub fn abort(&mut self) {
         self.shut_down(Closed::ByApplication);
+    }
+
+    /// Without a connection: fails the next flush if an acknowledgement has no subscription left to be sent again for.
+    fn check_acks(&mut self) {
+        self.subscriptions.cut_off_ended();
+        let is_lost = |it: &Settlement| it.verdict == Verdict::Ack && !self.subscriptions.is_renewed(it.subscription);
+        if self.outgoing.verdicts.iter().any(is_lost) {
+            self.outgoing.record(FlushError::AcksLost);
+        }
     }
 
     fn add_subscription(&mut self, id: SubscriptionId, interest: Interest) {

@@ -1,21 +1,28 @@
-//! The send buffer, and what is known of the fate of the messages that left it.
+//! The send buffer, and what is known of the fate of all that left it.
 //!
-//! Messages are numbered from 1, through all of a client's connections:
+//! Transient messages are numbered from 1, through all of a client's connections:
 //!
 //! ```text
 //! confirmed or written off | given to the transport | in the buffer
 //!                   settled^                    sent^      published^
 //! ```
+//!
+//! They are never sent twice. Persistent messages and verdicts are, until the broker confirms them.
 
 use std::collections::VecDeque;
 use std::mem;
 
+use super::unanswered::Unanswered;
+use super::verdicts::{Settlement, Verdicts};
 use super::{Notice, Notices};
-use crate::client::{Closed, Disconnect, FlushError, Refused};
+use crate::client::{Closed, Disconnect, FlushError, Refused, StoreError, Stored};
 use crate::message::Draft;
 use crate::wire::native::{ClientFrame, Head, encode_publish};
 
-/// Something that went wrong with published messages.
+/// With this many verdicts that no flush covers, the client does not wait to ask for confirmation.
+const MAX_UNCOVERED_VERDICTS: u64 = 32 * 1024;
+
+/// Something that went wrong with published messages, or with verdicts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
     /// Counts a client's faults from 1.
@@ -32,6 +39,8 @@ pub struct Outgoing {
     settled: u64,
     /// What `sent` was when this connection began, since the broker numbers messages from there.
     connection_start: u64,
+    unanswered: Unanswered,
+    pub verdicts: Verdicts,
     flushes: VecDeque<Flush>,
     last_token: u32,
     latest_fault: Option<Fault>,
@@ -39,17 +48,24 @@ pub struct Outgoing {
 
 struct Flush {
     token: u32,
-    /// The last message before it.
-    covers: u64,
+    /// How many transient messages and verdicts are before it, and the sequence number that is next after it.
+    published: u64,
+    verdicts: u64,
+    sequence: u64,
     /// The latest fault that its caller knows of; `None` if it is the client's own, and nobody waits for it.
     reported: Option<u64>,
 }
 
 impl Outgoing {
-    /// The bytes in the buffer.
     #[inline]
-    pub fn len(&self) -> usize {
-        self.buffer.len()
+    pub fn is_empty(&self) -> bool {
+        self.buffer.is_empty() && !self.verdicts.has_unsent()
+    }
+
+    /// Unanswered messages may take several buffers' worth, so that a sync's time is bridged.
+    #[inline]
+    pub fn has_room(&self, send_buffer: usize) -> bool {
+        self.buffer.len() < send_buffer && self.unanswered.has_room(send_buffer.saturating_mul(8))
     }
 
     pub fn next_number(&self) -> u64 {
@@ -60,18 +76,33 @@ impl Outgoing {
         self.sent
     }
 
-    /// Whether there are messages that no flush covers.
+    /// Whether there are transient messages or verdicts that no flush covers.
     pub fn needs_flush(&self) -> bool {
-        self.published > self.flushes.back().map_or(self.settled, |flush| flush.covers)
+        self.published > self.flushes.back().map_or(self.settled, |flush| flush.published)
+            || self.uncovered_verdicts() > 0
+    }
+
+    pub fn needs_flush_now(&self) -> bool {
+        self.uncovered_verdicts() >= MAX_UNCOVERED_VERDICTS
+    }
+
+    fn uncovered_verdicts(&self) -> u64 {
+        self.verdicts.total() - self.flushes.back().map_or(self.verdicts.confirmed(), |flush| flush.verdicts)
     }
 
     pub fn is_flushing(&self) -> bool {
         !self.flushes.is_empty()
     }
 
-    /// Whether the application waits for a flush.
+    /// Whether the broker has yet to answer something that closing must wait for.
+    pub fn is_unfinished(&self) -> bool {
+        self.is_flushing() || !self.unanswered.is_empty()
+    }
+
+    /// Whether the application waits for a flush, or for a persistent message's answer.
+    #[inline]
     pub fn is_awaited(&self) -> bool {
-        self.flushes.iter().any(|flush| flush.reported.is_some())
+        !self.unanswered.is_empty() || self.flushes.iter().any(|flush| flush.reported.is_some())
     }
 
     #[inline]
@@ -80,7 +111,15 @@ impl Outgoing {
         self.published += 1;
     }
 
+    /// Gives the sequence number.
+    #[inline]
+    pub fn store(&mut self, draft: &Draft<'_>) -> u64 {
+        self.unanswered.add(draft, &mut self.buffer)
+    }
+
+    /// Adds a frame, behind the verdicts so far.
     pub fn control(&mut self, frame: ClientFrame<'_>) {
+        self.verdicts.encode(&mut self.buffer);
         frame.encode(&mut self.buffer);
     }
 
@@ -88,49 +127,72 @@ impl Outgoing {
         let token = self.last_token.wrapping_add(1);
         self.last_token = token;
         self.control(ClientFrame::Flush { token });
-        self.flushes.push_back(Flush { token, covers: self.published, reported });
+        let (published, verdicts, sequence) = (self.published, self.verdicts.total(), self.unanswered.next_sequence());
+        self.flushes.push_back(Flush { token, published, verdicts, sequence, reported });
         token
     }
 
     /// Exchanges the buffer for an empty one.
     pub fn swap(&mut self, empty: &mut Vec<u8>) {
+        self.verdicts.encode(&mut self.buffer);
         mem::swap(&mut self.buffer, empty);
         self.sent = self.published;
+        self.unanswered.mark_sent();
     }
 
-    pub fn flushed(&mut self, token: u32, notices: &mut Notices) {
+    /// Gives the verdicts that are now committed.
+    pub fn flushed(&mut self, token: u32, notices: &mut Notices) -> impl Iterator<Item = Settlement> {
+        let mut verdicts = 0;
         if self.flushes.front().is_some_and(|flush| flush.token == token)
             && let Some(flush) = self.flushes.pop_front()
         {
-            self.settled = flush.covers;
+            (self.settled, verdicts) = (self.settled.max(flush.published), flush.verdicts);
             notices.extend(flush.notice(self.latest_fault.as_ref()));
         }
+        self.verdicts.confirm(verdicts)
     }
 
-    /// Notes the refusal of this connection's `nth` message, and gives that message's number.
+    /// Notes the refusal of this connection's `nth` transient message, and gives that message's number.
     pub fn refused(&mut self, nth: u64, error: Refused) -> u64 {
         self.record(FlushError::Refused(error));
         self.connection_start.saturating_add(nth)
     }
 
-    /// Puts `first` ahead of what was buffered for a new connection.
+    /// Takes the answer to a persistent message. Says whether one was awaited.
+    #[inline]
+    pub fn answered(&mut self, sequence: u64, outcome: Result<Stored, Refused>, notices: &mut Notices) -> bool {
+        let is_awaited = self.unanswered.answer(sequence);
+        if is_awaited {
+            outcome.as_ref().err().into_iter().for_each(|error| self.record(FlushError::Refused(error.clone())));
+            notices.push_back(Notice::Stored(sequence, outcome.map_err(StoreError::Refused)));
+        }
+        is_awaited
+    }
+
+    /// Fills the buffer for a new connection: `first`, what must be sent again, and what was waiting.
     pub fn start_connection(&mut self, first: &[u8]) {
         self.connection_start = self.sent;
         let waiting = mem::replace(&mut self.buffer, first.to_vec());
+        self.verdicts.rewind();
+        self.verdicts.encode(&mut self.buffer);
+        self.unanswered.to_resend().for_each(|frame| self.buffer.extend_from_slice(frame));
         let mut rest = &waiting[..];
         while let Ok(Some(head)) = Head::peek(rest) {
             let (frame, after) = rest.split_at(head.size);
-            // Other frames were about the old connection. An answer to a flush that is settled does no harm.
-            if let Ok(ClientFrame::Publish(_) | ClientFrame::Flush { .. }) =
-                ClientFrame::decode(head.kind, &frame[Head::SIZE..])
-            {
+            // Other frames were about the old connection, or are made anew here.
+            let is_new = match ClientFrame::decode(head.kind, &frame[Head::SIZE..]) {
+                Ok(ClientFrame::Store { sequence, .. }) => self.unanswered.is_unsent(sequence),
+                other => matches!(other, Ok(ClientFrame::Publish(_))),
+            };
+            if is_new {
                 self.buffer.extend_from_slice(frame);
             }
             rest = after;
         }
+        self.flushes.iter().for_each(|flush| ClientFrame::Flush { token: flush.token }.encode(&mut self.buffer));
     }
 
-    /// Writes off what the transport was given. It is never sent again, since any part of it may have arrived.
+    /// Writes off the transient messages that the transport was given, since any of them may have arrived.
     pub fn end_connection(&mut self, reason: &Disconnect, notices: &mut Notices) {
         if self.sent > self.settled {
             self.record(FlushError::Unconfirmed { count: self.sent - self.settled, reason: reason.clone() });
@@ -141,9 +203,15 @@ impl Outgoing {
 
     /// Writes off everything.
     pub fn abandon(&mut self, cause: &Closed, notices: &mut Notices) {
-        if self.published > self.settled {
-            self.record(FlushError::Abandoned { count: self.published - self.settled, cause: cause.clone() });
+        let unanswered = self.unanswered.give_up();
+        let count = self.published - self.settled + unanswered.len() as u64;
+        if self.verdicts.confirm(self.verdicts.total()).count() > 0 {
+            self.record(FlushError::AcksLost);
         }
+        if count > 0 {
+            self.record(FlushError::Abandoned { count, cause: cause.clone() });
+        }
+        notices.extend(unanswered.into_iter().map(|it| Notice::Stored(it, Err(StoreError::Unanswered(cause.clone())))));
         (self.buffer, self.sent, self.settled) = (Vec::new(), self.published, self.published);
         self.answer_offline(notices);
     }
@@ -152,18 +220,21 @@ impl Outgoing {
     pub fn answer_offline(&mut self, notices: &mut Notices) {
         let fault = self.latest_fault.as_ref();
         self.flushes.retain(|flush| {
-            let decided = flush.covers <= self.settled || flush.news(fault).is_some();
+            let is_covered = flush.published <= self.settled
+                && flush.verdicts <= self.verdicts.confirmed()
+                && flush.sequence <= self.unanswered.floor();
+            let decided = is_covered || flush.news(fault).is_some();
             if decided {
                 notices.extend(flush.notice(fault));
             }
             !decided
         });
-        if self.published == self.sent {
+        if self.published == self.sent && self.unanswered.is_empty() {
             self.buffer.clear();
         }
     }
 
-    fn record(&mut self, error: FlushError) {
+    pub fn record(&mut self, error: FlushError) {
         let serial = self.latest_fault.as_ref().map_or(1, |fault| fault.serial + 1);
         self.latest_fault = Some(Fault { serial, error });
     }

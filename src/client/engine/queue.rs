@@ -1,4 +1,4 @@
-//! One subscription's unread messages, packed as `length u32 | publisher u64 | message`.
+//! One subscription's unread messages, packed as `length u32 | publisher u64 | deliveries u32 | [ID u64] | message`.
 //!
 //! They are copied out of the socket's buffer. A slice of it would let a few unread messages pin all the bytes that
 //! came around them, and no limit on unread bytes would then limit memory.
@@ -9,11 +9,13 @@ use std::mem;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 use crate::client::{ConnectionId, Message};
-use crate::message::Message as Encoded;
+use crate::message::{Delivery, Message as Encoded};
 
 /// The size of a batch, unless one message is larger.
 const BATCH_BYTES: usize = 64 * 1024;
-const RECORD_HEAD: usize = 4 + 8;
+const RECORD_HEAD: usize = 4 + 8 + 4;
+/// In `deliveries`, for a message that has no ID to settle it by.
+const UNTRACKED: u32 = 1 << 31;
 
 #[derive(Default)]
 pub struct Queue {
@@ -35,9 +37,9 @@ impl Queue {
 
     /// Adds a message, and gives the bytes that it takes.
     #[inline]
-    pub fn push(&mut self, publisher: ConnectionId, message: Encoded<'_>) -> usize {
+    pub fn push(&mut self, publisher: ConnectionId, delivery: Delivery, message: Encoded<'_>) -> usize {
         let message = message.as_bytes();
-        let size = RECORD_HEAD + message.len();
+        let size = RECORD_HEAD + delivery.to_settle.map_or(0, |_| 8) + message.len();
         if !self.filling.is_empty() && self.filling.len() + size > BATCH_BYTES {
             let fresh = BytesMut::with_capacity(size.max(BATCH_BYTES));
             self.full.push_back(mem::replace(&mut self.filling, fresh).freeze());
@@ -45,6 +47,13 @@ impl Queue {
         self.filling.reserve(size);
         self.filling.put_u32_le(message.len() as u32);
         self.filling.put_u64_le(publisher.0);
+        match delivery.to_settle {
+            Some((id, deliveries)) => {
+                self.filling.put_u32_le(deliveries.min(UNTRACKED - 1));
+                self.filling.put_u64_le(id);
+            }
+            None => self.filling.put_u32_le(UNTRACKED | u32::from(delivery.redelivered)),
+        }
         self.filling.extend_from_slice(message);
         self.len += size;
         size
@@ -70,6 +79,12 @@ impl Iterator for Batch {
     fn next(&mut self) -> Option<Message> {
         let len = self.0.try_get_u32_le().ok()? as usize;
         let publisher = ConnectionId(self.0.get_u64_le());
-        Some(Message::trusted(publisher, self.0.split_to(len)))
+        let delivery = match self.0.get_u32_le() {
+            deliveries @ ..UNTRACKED => {
+                Delivery { redelivered: deliveries > 1, to_settle: Some((self.0.get_u64_le(), deliveries)) }
+            }
+            untracked => Delivery { redelivered: untracked != UNTRACKED, to_settle: None },
+        };
+        Some(Message::trusted(publisher, delivery, self.0.split_to(len)))
     }
 }

@@ -1,14 +1,18 @@
 //! A client's subscriptions, which outlast its connections.
 
+use std::collections::hash_map::Entry::{Occupied, Vacant};
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::task::Poll;
 
+use foldhash::HashMap;
+
 use super::queue::{Batch, Queue};
+use super::verdicts::Settlement;
 use super::{Notice, Notices};
 use crate::address::{ChannelSet, Pattern};
 use crate::client::{Closed, ConnectionId, Event, Refused, SubscribeError, SubscriptionId};
-use crate::message::Message as Encoded;
+use crate::message::{Delivery, Message as Encoded, Verdict};
 use crate::wire::native::{ClientFrame, FilterKind, Subscribe};
 
 /// The client's own subscription, for the answers to its requests.
@@ -20,6 +24,8 @@ pub struct Interest {
     kind: FilterKind,
     filter: String,
     group: Option<String>,
+    durable: Option<String>,
+    prefetch: Option<u32>,
 }
 
 impl Interest {
@@ -31,12 +37,21 @@ impl Interest {
         if group.is_some_and(|name| !(1..=255).contains(&name.len())) {
             return Err(SubscribeError::GroupName);
         }
-        Ok(Self { kind, filter: filter.into(), group: group.map(Into::into) })
+        Ok(Self { kind, filter: filter.into(), group: group.map(Into::into), durable: None, prefetch: None })
+    }
+
+    /// Has the application settle the messages that come from backlogs, with this many unsettled at most.
+    pub fn settling(self, durable: Option<&str>, prefetch: u32) -> Result<Self, SubscribeError> {
+        if durable.is_some_and(|name| !(1..=255).contains(&name.len())) {
+            return Err(SubscribeError::DurableName);
+        }
+        Ok(Self { durable: durable.map(Into::into), prefetch: Some(prefetch), ..self })
     }
 
     pub(super) fn frame(&self, id: SubscriptionId) -> ClientFrame<'_> {
         let subscribe = Subscribe::new(id.0, self.kind, self.filter.as_bytes());
-        ClientFrame::Subscribe(Subscribe { group: self.group.as_deref(), ..subscribe })
+        let (group, durable) = (self.group.as_deref(), self.durable.as_deref());
+        ClientFrame::Subscribe(Subscribe { group, durable, prefetch: self.prefetch, ..subscribe })
     }
 }
 
@@ -56,6 +71,11 @@ struct Entry {
     stage: Stage,
     queue: Queue,
     missed: u64,
+    /// The subscriber's half of once-only: the messages from backlogs that have come, until the broker has committed
+    /// their verdicts. One that comes again meanwhile is hidden.
+    ledger: HashMap<u64, Option<Verdict>>,
+    /// It had ended when a connection was lost, so no broker knows it any more.
+    is_cut_off: bool,
 }
 
 pub struct Subscriptions {
@@ -115,7 +135,8 @@ impl Subscriptions {
 
     pub fn add(&mut self, id: SubscriptionId, interest: Interest) {
         let stage = if id == INBOX { Stage::Live } else { Stage::New };
-        self.entries.insert(id, Entry { interest, stage, queue: Queue::default(), missed: 0 });
+        let (queue, ledger) = Default::default();
+        self.entries.insert(id, Entry { interest, stage, queue, missed: 0, ledger, is_cut_off: false });
         self.unanswered.insert(id);
     }
 
@@ -152,22 +173,82 @@ impl Subscriptions {
         self.end(id, notices);
     }
 
+    /// Gives the verdict to send again, if the message is a repeat of one that has had it.
     #[inline]
     pub fn deliver(
         &mut self,
         id: SubscriptionId,
         publisher: ConnectionId,
+        delivery: Delivery,
         message: Encoded<'_>,
         notices: &mut Notices,
-    ) {
-        let Some(entry) = self.entries.get_mut(&id) else { return };
-        if entry.queue.len() >= self.limit {
-            return self.miss(id, 1);
+    ) -> Option<Settlement> {
+        let entry = self.entries.get_mut(&id)?;
+        match delivery.to_settle {
+            Some((message, _)) => match entry.ledger.entry(message) {
+                Occupied(known) => return known.get().map(|verdict| Settlement { subscription: id, verdict, message }),
+                Vacant(new) => _ = new.insert(None),
+            },
+            // Messages from backlogs are never dropped: the prefetch limits them.
+            None if entry.queue.len() >= self.limit => {
+                self.miss(id, 1);
+                return None;
+            }
+            None => {}
         }
         if entry.queue.len() == 0 && self.starved.remove(&id) {
             notices.push_back(Notice::Readable(id));
         }
-        self.unread += entry.queue.push(publisher, message);
+        self.unread += entry.queue.push(publisher, delivery, message);
+        None
+    }
+
+    /// Notes a message's first verdict, and says whether a broker can be told of it.
+    #[inline]
+    pub fn settle(&mut self, id: SubscriptionId, message: u64, verdict: Verdict) -> Option<bool> {
+        let entry = self.entries.get_mut(&id)?;
+        *entry.ledger.get_mut(&message).filter(|earlier| earlier.is_none())? = Some(verdict);
+        if verdict == Verdict::Retry {
+            // It is meant to be seen again.
+            entry.ledger.remove(&message);
+        }
+        Some(!entry.is_cut_off)
+    }
+
+    /// The broker has committed a verdict, and will not send its message again.
+    #[inline]
+    pub fn forget_message(&mut self, settlement: &Settlement) {
+        let ledger = self.entries.get_mut(&settlement.subscription).map(|entry| &mut entry.ledger);
+        if let Some(Occupied(known)) = ledger.map(|ledger| ledger.entry(settlement.message))
+            && *known.get() == Some(settlement.verdict)
+        {
+            known.remove();
+        }
+    }
+
+    /// The messages that the application has seen and not settled, if the broker still knows the subscription.
+    pub fn seen_and_unsettled(&mut self, id: SubscriptionId, unread: Batch) -> Option<Vec<u64>> {
+        let entry = self.entries.get_mut(&id).filter(|entry| !entry.is_cut_off)?;
+        if entry.ledger.is_empty() {
+            return (entry.stage != Stage::Ended).then(Vec::new);
+        }
+        self.unread -= entry.queue.len();
+        for message in unread.chain(std::iter::from_fn(|| entry.queue.pop()).flatten()) {
+            message.id().into_iter().for_each(|id| _ = entry.ledger.remove(&id));
+        }
+        let mut seen: Vec<_> =
+            entry.ledger.iter().filter(|(_, verdict)| verdict.is_none()).map(|(&id, _)| id).collect();
+        seen.sort_unstable();
+        Some(seen)
+    }
+
+    /// Whether the next connection will have the subscription.
+    pub fn is_renewed(&self, id: SubscriptionId) -> bool {
+        self.entries.get(&id).is_some_and(|entry| entry.stage != Stage::Ended)
+    }
+
+    pub fn cut_off_ended(&mut self) {
+        self.entries.values_mut().for_each(|entry| entry.is_cut_off = entry.stage == Stage::Ended);
     }
 
     pub fn miss(&mut self, id: SubscriptionId, count: u64) {

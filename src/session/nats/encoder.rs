@@ -1,14 +1,16 @@
 //! Deliveries as MSG and HMSG.
 
 use foldhash::HashMap;
+use serde_json::json;
 
 use super::handshake::Options;
 use crate::address::{Address, Subject};
-use crate::broker::{Encoder, Notice, Output, Parcel};
-use crate::message::Message;
-use crate::wire::nats::{CRLF, MessageLine, headers, subject};
+use crate::broker::{Answer, AnswerKind, Encoder, Notice, Output};
+use crate::message::{Delivery, Message, Parcel};
+use crate::wire::nats::{CRLF, MessageLine, choices, headers, put_error, subject};
 
 const MISSED: &str = "Corecast-Missed";
+const REDELIVERED: &str = "Corecast-Redelivered";
 
 /// A subscription's label is its sid.
 #[derive(Default)]
@@ -23,22 +25,25 @@ impl NatsEncoder {
         Self { options, missed: HashMap::default() }
     }
 
-    fn put_headers(&mut self, sid: &[u8], message: Message<'_>, out: &mut Vec<u8>) {
-        let mut digits = itoa::Buffer::new();
+    fn put_headers(&mut self, sid: &[u8], message: Message<'_>, delivery: &Delivery, out: &mut Vec<u8>) {
+        let (mut digits, mut ttl) = (itoa::Buffer::new(), String::new());
+        let redelivered = delivery.redelivered.then_some((REDELIVERED, &b"true"[..]));
         let missed = self.missed.remove(sid).map(|count| (MISSED, digits.format(count).as_bytes()));
-        // Only the broker may say that messages were missed.
-        let own = message.headers().iter().filter(|(name, _)| !name.eq_ignore_ascii_case(MISSED));
-        headers::put(own.chain(missed), out);
+        // Only the broker may say these things.
+        let is_own = |name: &str| ![MISSED, REDELIVERED].iter().any(|reserved| reserved.eq_ignore_ascii_case(name));
+        let own = message.headers().iter().filter(|(name, _)| is_own(name));
+        headers::put(own.chain(choices::headers(message.choices(), &mut ttl)).chain(redelivered).chain(missed), out);
     }
 }
 
 impl Encoder for NatsEncoder {
-    fn message(&mut self, sid: &[u8], parcel: &Parcel<'_>, out: &mut Output) {
+    fn message(&mut self, sid: &[u8], parcel: &Parcel<'_>, delivery: &Delivery, out: &mut Output) {
         let message = parcel.message;
         let (address, reply, payload_len) = (message.address(), message.reply(), message.payload().len());
         let line = MessageLine { address, sid, reply, headers_len: 0, payload_len };
-        if self.options.headers && !(message.headers().is_empty() && self.missed.is_empty()) {
-            put_with_headers(line, out.bytes(), |out| self.put_headers(sid, message, out));
+        let is_bare = message.headers().is_empty() && message.choices().is_empty() && !delivery.redelivered;
+        if self.options.headers && !(is_bare && self.missed.is_empty()) {
+            put_with_headers(line, out.bytes(), |out| self.put_headers(sid, message, delivery, out));
         } else {
             line.encode(out.bytes());
         }
@@ -59,9 +64,31 @@ impl Encoder for NatsEncoder {
                     out.extend_from_slice(CRLF);
                 }
             }
-            Notice::Subscribed | Notice::Missed(_) | Notice::NoResponders(_) => {}
+            Notice::Answer(answer) => put_answer(sid, answer, out),
+            _ => {}
         }
     }
+}
+
+/// Answers a reply address as JetStream would, so that its clients' `publish` understands.
+fn put_answer(sid: &[u8], answer: &Answer, out: &mut Vec<u8>) {
+    let message = answer.message.parcel().message;
+    let Some(inbox) = message.reply().filter(|_| answer.kind == AnswerKind::Reply) else {
+        if let Err(refusal) = answer.outcome {
+            // This is the only -ERR after which every client keeps its connection.
+            put_error(format_args!("Permissions Violation for Publish to \"{}\": {refusal}", message.address()), out);
+        }
+        return;
+    };
+    let json = match answer.outcome {
+        Ok(backlogs) => format!(r#"{{"stream":"corecast","seq":0,"backlogs":{backlogs}}}"#),
+        Err(refusal) => {
+            json!({ "error": { "code": 503, "err_code": 10077, "description": refusal.to_string() } }).to_string()
+        }
+    };
+    MessageLine { payload_len: json.len(), ..answer_line(inbox, sid) }.encode(out);
+    out.extend_from_slice(json.as_bytes());
+    out.extend_from_slice(CRLF);
 }
 
 fn answer_line<'a>(inbox: Subject<'a>, sid: &'a [u8]) -> MessageLine<'a> {

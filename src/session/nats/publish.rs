@@ -1,12 +1,14 @@
 //! PUB and HPUB.
 
+use std::error::Error;
+
 use super::{Nats, fail, refuse};
 use crate::address::{Address, Subject, quote};
-use crate::message::{Draft, Headers};
+use crate::broker::Ticket;
+use crate::message::{Choices, Draft, Headers, Message, Parcel};
 use crate::session::conversation::{Call, Halt, Scratch};
 use crate::session::input::Stop;
-use crate::wire::nats::headers::{self, BlockError};
-use crate::wire::nats::{Publish, subject};
+use crate::wire::nats::{Publish, choices, headers, subject};
 
 const JETSTREAM_API: &[u8] = b"$JS.API.";
 
@@ -26,13 +28,17 @@ impl Nats {
                 if self.options.verbose {
                     broker.reply(*slot, |out| out.extend_from_slice(super::OK));
                 }
-                message.clear();
-                let message = draft.encode(message);
+                let id = broker.connection_id(*slot);
                 if draft.reply.is_some() && publish.subject.starts_with(JETSTREAM_API) {
                     // A wildcard subscriber would otherwise leave the caller waiting for its timeout.
-                    broker.turn_away(*slot, message);
+                    broker.turn_away(*slot, encode(&draft, message));
+                } else if draft.reply.is_some() && draft.choices.is_persistent() {
+                    // The reply is the broker's acknowledgement, so no receiver may answer it too.
+                    let request = Draft { reply: draft.reply, ..Draft::new(draft.address, &[]) };
+                    let ticket = Ticket::Reply(Parcel::new(id, encode(&request, message)).hold());
+                    broker.publish(*slot, ticket, encode(&Draft { reply: None, ..draft }, message))?;
                 } else {
-                    broker.publish(*slot, message)?;
+                    broker.publish(*slot, Ticket::Plain(0), encode(&draft, message))?;
                 }
             }
             Err((start, why)) => {
@@ -53,10 +59,22 @@ impl Nats {
         let reply = publish.reply.map(Subject::new).transpose();
         let reply = reply.map_err(|error| (BAD_SUBJECT, format!("reply {error}")))?;
         list.clear();
+        let mut choices = Choices::default();
         if let Some(block) = publish.headers {
-            headers::read(block, |name, value| Ok(list.append(name, value)?))
-                .map_err(|error: BlockError| ("Invalid Headers", error.to_string()))?;
+            let take = |name: &[u8], value| -> Result<(), Box<dyn Error>> {
+                if !choices::read(name, value, &mut choices)? {
+                    list.append(name, value)?;
+                }
+                Ok(())
+            };
+            headers::read(block, take).map_err(|error| ("Invalid Headers", error.to_string()))?;
         }
-        Ok(Draft { address, reply, headers: Headers::as_ref(list), payload: publish.payload })
+        Ok(Draft { address, choices, reply, headers: Headers::as_ref(list), payload: publish.payload })
     }
+}
+
+#[inline]
+fn encode<'a>(draft: &Draft<'_>, scratch: &'a mut Vec<u8>) -> Message<'a> {
+    scratch.clear();
+    draft.encode(scratch)
 }

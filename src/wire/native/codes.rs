@@ -41,10 +41,16 @@ codes! {
         BAD_MESSAGE = 3, "bad-message";
         /// The broker does not know a flag or an option.
         UNSUPPORTED = 4, "unsupported";
-        /// The subscription's ID is in use, or its group name is not allowed.
+        /// The subscription's ID is in use, or its options are not allowed.
         BAD_SUBSCRIPTION = 5, "bad-subscription";
         /// One of the broker's limits is reached.
         LIMIT = 6, "limit";
+        /// A backlog that would take the message is at its policy's limit.
+        BACKLOG_FULL = 7, "backlog-full";
+        /// The broker's disk is full.
+        DISK_FULL = 8, "disk-full";
+        /// There is no such durable subscription, or it has been deleted.
+        NOT_FOUND = 9, "not-found";
     }
 }
 

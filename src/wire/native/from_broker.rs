@@ -2,7 +2,7 @@
 
 use super::fields::{self, put_bytes16, text};
 use super::{CloseReason, ErrorCode, FrameError, frame};
-use crate::message::{ConnectionId, Reader};
+use crate::message::{ConnectionId, Delivery, Reader};
 
 const WELCOME: u8 = 0x81;
 const MESSAGE: u8 = 0x82;
@@ -14,6 +14,12 @@ const MISSED: u8 = 0x87;
 const NO_RESPONDERS: u8 = 0x88;
 const REFUSED: u8 = 0x89;
 const CLOSING: u8 = 0x8a;
+const STORED: u8 = 0x8b;
+const DURABLE: u8 = 0x8c;
+const DONE: u8 = 0x8d;
+
+const REDELIVERED: u8 = 0x01;
+const TO_SETTLE: u8 = 0x02;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BrokerFrame<'a> {
@@ -22,6 +28,7 @@ pub enum BrokerFrame<'a> {
     Message {
         id: u32,
         publisher: ConnectionId,
+        delivery: Delivery,
         message: &'a [u8],
     },
     Subscribed {
@@ -54,6 +61,27 @@ pub enum BrokerFrame<'a> {
         reason: CloseReason,
         text: &'a str,
     },
+    /// `count` STORE frames in a row, from the sequence number `first`, were each taken by this many backlogs.
+    Stored {
+        first: u64,
+        count: u32,
+        backlogs: u32,
+    },
+    /// One line of the answer to LIST_DURABLES.
+    Durable(DurableReport<'a>),
+    /// The request with this token has succeeded.
+    Done {
+        token: u32,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DurableReport<'a> {
+    pub name: &'a str,
+    pub pattern: &'a str,
+    pub waiting: u64,
+    pub waiting_bytes: u64,
+    pub unsettled: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,13 +104,20 @@ pub enum Refusal {
     Subscribe {
         id: u32,
     },
+    Store {
+        sequence: u64,
+    },
+    /// LIST_DURABLES or DELETE_DURABLE.
+    Request {
+        token: u32,
+    },
 }
 
 impl<'a> BrokerFrame<'a> {
     /// Bytes after the fields that this version knows are ignored, so that a later one may add some.
     #[inline]
     pub fn decode(kind: u8, body: &'a [u8]) -> Result<Self, FrameError> {
-        if !(WELCOME..=CLOSING).contains(&kind) {
+        if !(WELCOME..=DONE).contains(&kind) {
             return Err(FrameError::UnknownType(kind));
         }
         Self::decode_known(kind, &mut Reader::new(body)).ok_or(FrameError::Malformed(kind))
@@ -92,9 +127,20 @@ impl<'a> BrokerFrame<'a> {
     fn decode_known(kind: u8, reader: &mut Reader<'a>) -> Option<Self> {
         Some(match kind {
             MESSAGE => {
-                let (id, publisher, _reserved_flags) = (reader.u32()?, ConnectionId(reader.u64()?), reader.u8()?);
-                Self::Message { id, publisher, message: reader.rest() }
+                let (id, publisher, flags) = (reader.u32()?, ConnectionId(reader.u64()?), reader.u8()?);
+                let to_settle = if flags & TO_SETTLE != 0 { Some((reader.u64()?, reader.u32()?)) } else { None };
+                let delivery = Delivery { redelivered: flags & REDELIVERED != 0, to_settle };
+                Self::Message { id, publisher, delivery, message: reader.rest() }
             }
+            STORED => Self::Stored { first: reader.u64()?, count: reader.u32()?, backlogs: reader.u32()? },
+            DURABLE => Self::Durable(DurableReport {
+                name: text(reader.bytes16()?)?,
+                pattern: text(reader.bytes16()?)?,
+                waiting: reader.u64()?,
+                waiting_bytes: reader.u64()?,
+                unsettled: reader.u64()?,
+            }),
+            DONE => Self::Done { token: reader.u32()? },
             WELCOME => Self::Welcome(Welcome::decode(reader)?),
             SUBSCRIBED => Self::Subscribed { id: reader.u32()? },
             UNSUBSCRIBED => Self::Unsubscribed { id: reader.u32()? },
@@ -116,10 +162,21 @@ impl<'a> BrokerFrame<'a> {
     pub fn encode(&self, out: &mut Vec<u8>) {
         match *self {
             Self::Welcome(welcome) => frame(out, WELCOME, |out| welcome.encode(out)),
-            Self::Message { id, publisher, message } => {
-                encode_message_head(id, publisher, message.len(), out);
+            Self::Message { id, publisher, delivery, message } => {
+                encode_message_head(id, publisher, delivery, message.len(), out);
                 out.extend_from_slice(message);
             }
+            Self::Stored { first, count, backlogs } => frame(out, STORED, |out| {
+                out.extend(first.to_le_bytes());
+                out.extend([count, backlogs].map(u32::to_le_bytes).as_flattened());
+            }),
+            Self::Durable(DurableReport { name, pattern, waiting, waiting_bytes, unsettled }) => {
+                frame(out, DURABLE, |out| {
+                    [name, pattern].iter().for_each(|text| put_bytes16(out, text.as_bytes()));
+                    out.extend([waiting, waiting_bytes, unsettled].map(u64::to_le_bytes).as_flattened());
+                })
+            }
+            Self::Done { token } => frame(out, DONE, |out| out.extend(token.to_le_bytes())),
             Self::Subscribed { id } => frame(out, SUBSCRIBED, |out| out.extend(id.to_le_bytes())),
             Self::Unsubscribed { id } => frame(out, UNSUBSCRIBED, |out| out.extend(id.to_le_bytes())),
             Self::Flushed { token } => frame(out, FLUSHED, |out| out.extend(token.to_le_bytes())),
@@ -147,13 +204,18 @@ impl<'a> BrokerFrame<'a> {
 
 /// Appends a MESSAGE frame up to the message itself, whose `len` bytes must follow.
 #[inline]
-pub fn encode_message_head(id: u32, publisher: ConnectionId, len: usize, out: &mut Vec<u8>) {
+pub fn encode_message_head(id: u32, publisher: ConnectionId, delivery: Delivery, len: usize, out: &mut Vec<u8>) {
     let mut head = [0; 18];
-    head[..4].copy_from_slice(&((14 + len) as u32).to_le_bytes());
+    head[..4].copy_from_slice(&((delivery.to_settle.map_or(14, |_| 26) + len) as u32).to_le_bytes());
     head[4] = MESSAGE;
     head[5..9].copy_from_slice(&id.to_le_bytes());
     head[9..17].copy_from_slice(&publisher.0.to_le_bytes());
+    head[17] = if delivery.redelivered { REDELIVERED } else { 0 } | delivery.to_settle.map_or(0, |_| TO_SETTLE);
     out.extend_from_slice(&head);
+    if let Some((message, deliveries)) = delivery.to_settle {
+        out.extend_from_slice(&message.to_le_bytes());
+        out.extend_from_slice(&deliveries.to_le_bytes());
+    }
 }
 
 impl<'a> Welcome<'a> {
@@ -184,11 +246,15 @@ impl<'a> Welcome<'a> {
 impl Refusal {
     const PUBLISH: u8 = 1;
     const SUBSCRIBE: u8 = 2;
+    const STORE: u8 = 3;
+    const REQUEST: u8 = 4;
 
     fn decode(reader: &mut Reader<'_>) -> Option<Self> {
         match (reader.u8()?, reader.u64()?) {
             (Self::PUBLISH, number) => Some(Self::Publish { number }),
             (Self::SUBSCRIBE, id) => Some(Self::Subscribe { id: id.try_into().ok()? }),
+            (Self::STORE, sequence) => Some(Self::Store { sequence }),
+            (Self::REQUEST, token) => Some(Self::Request { token: token.try_into().ok()? }),
             _ => None,
         }
     }
@@ -197,6 +263,8 @@ impl Refusal {
         let (kind, which) = match self {
             Self::Publish { number } => (Self::PUBLISH, number),
             Self::Subscribe { id } => (Self::SUBSCRIBE, id.into()),
+            Self::Store { sequence } => (Self::STORE, sequence),
+            Self::Request { token } => (Self::REQUEST, token.into()),
         };
         out.push(kind);
         out.extend(which.to_le_bytes());

@@ -2,15 +2,19 @@
 
 use super::fields::{self, put_bytes16, text};
 use super::{FrameError, frame};
-use crate::message::{Draft, Reader};
+use crate::message::{ClientId, Draft, Identity, Reader, Verdict};
 
 const HELLO: u8 = 0x01;
-/// The type of the one client frame that may be large.
+/// With [`STORE`], the type of the client frames that may be large.
 pub const PUBLISH: u8 = 0x02;
 const SUBSCRIBE: u8 = 0x03;
 const UNSUBSCRIBE: u8 = 0x04;
 const FLUSH: u8 = 0x05;
 const HEARTBEAT: u8 = 0x06;
+pub const STORE: u8 = 0x07;
+const SETTLE: u8 = 0x08;
+const LIST_DURABLES: u8 = 0x09;
+const DELETE_DURABLE: u8 = 0x0a;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ClientFrame<'a> {
@@ -20,11 +24,33 @@ pub enum ClientFrame<'a> {
     Subscribe(Subscribe<'a>),
     Unsubscribe {
         id: u32,
+        /// Whether all that is not settled goes back at once, as never delivered.
+        give_back: bool,
     },
     Flush {
         token: u32,
     },
     Heartbeat,
+    /// A publish that is always answered, and is taken once however often it is sent.
+    Store {
+        sequence: u64,
+        /// The lowest sequence number that has no answer yet.
+        floor: u64,
+        message: &'a [u8],
+    },
+    /// What became of some of a subscription's messages, by their IDs.
+    Settle {
+        id: u32,
+        verdict: Verdict,
+        messages: &'a [[u8; 8]],
+    },
+    ListDurables {
+        token: u32,
+    },
+    DeleteDurable {
+        token: u32,
+        name: &'a str,
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,6 +62,7 @@ pub struct Hello<'a> {
     pub name: Option<&'a str>,
     pub user: Option<&'a str>,
     pub password: Option<&'a str>,
+    pub identity: Option<Identity>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +71,9 @@ pub struct Subscribe<'a> {
     pub kind: FilterKind,
     pub filter: &'a [u8],
     pub group: Option<&'a str>,
+    pub durable: Option<&'a str>,
+    /// How many messages from backlogs may be unsettled. Without it, sending one settles it.
+    pub prefetch: Option<u32>,
     /// The tag of a field that this version does not know. Ignoring it could change what is delivered.
     pub unknown_field: Option<u8>,
 }
@@ -64,12 +94,30 @@ impl<'a> ClientFrame<'a> {
             PUBLISH => return Ok(Self::Publish(body)),
             HELLO => Hello::decode(&mut reader).map(Self::Hello),
             SUBSCRIBE => Subscribe::decode(&mut reader).map(Self::Subscribe),
-            UNSUBSCRIBE => reader.u32().map(|id| Self::Unsubscribe { id }),
+            STORE => {
+                let numbers = reader.u64().zip(reader.u64()).ok_or(FrameError::Malformed(kind));
+                return numbers.map(|(sequence, floor)| Self::Store { sequence, floor, message: reader.rest() });
+            }
+            SETTLE => Self::decode_settle(&mut reader),
+            UNSUBSCRIBE => reader.u32().map(|id| Self::Unsubscribe { id, give_back: reader.u8() == Some(1) }),
+            LIST_DURABLES => reader.u32().map(|token| Self::ListDurables { token }),
+            DELETE_DURABLE => reader
+                .u32()
+                .zip(reader.bytes16().and_then(text))
+                .map(|(token, name)| Self::DeleteDurable { token, name }),
             FLUSH => reader.u32().map(|token| Self::Flush { token }),
             HEARTBEAT => Some(Self::Heartbeat),
             _ => return Err(FrameError::UnknownType(kind)),
         };
         frame.filter(|_| reader.is_empty()).ok_or(FrameError::Malformed(kind))
+    }
+
+    fn decode_settle(reader: &mut Reader<'a>) -> Option<Self> {
+        let id = reader.u32()?;
+        let verdict =
+            *[Verdict::Ack, Verdict::Retry, Verdict::Reject, Verdict::Unseen].get(usize::from(reader.u8()?))?;
+        let (messages, _) = reader.take(reader.rest().len() / 8 * 8)?.as_chunks();
+        Some(Self::Settle { id, verdict, messages })
     }
 
     /// Appends the frame. Each text in it must be shorter than 64 KiB.
@@ -78,7 +126,24 @@ impl<'a> ClientFrame<'a> {
             Self::Hello(hello) => frame(out, HELLO, |out| hello.encode(out)),
             Self::Publish(message) => frame(out, PUBLISH, |out| out.extend_from_slice(message)),
             Self::Subscribe(subscribe) => frame(out, SUBSCRIBE, |out| subscribe.encode(out)),
-            Self::Unsubscribe { id } => frame(out, UNSUBSCRIBE, |out| out.extend(id.to_le_bytes())),
+            Self::Unsubscribe { id, give_back } => frame(out, UNSUBSCRIBE, |out| {
+                out.extend(id.to_le_bytes());
+                out.extend(give_back.then_some(1));
+            }),
+            Self::Store { sequence, floor, message } => frame(out, STORE, |out| {
+                out.extend([sequence, floor].map(|number| number.to_le_bytes()).as_flattened());
+                out.extend_from_slice(message);
+            }),
+            Self::Settle { id, verdict, messages } => frame(out, SETTLE, |out| {
+                out.extend(id.to_le_bytes());
+                out.push(*verdict as u8);
+                out.extend_from_slice(messages.as_flattened());
+            }),
+            Self::ListDurables { token } => frame(out, LIST_DURABLES, |out| out.extend(token.to_le_bytes())),
+            Self::DeleteDurable { token, name } => frame(out, DELETE_DURABLE, |out| {
+                out.extend(token.to_le_bytes());
+                put_bytes16(out, name.as_bytes());
+            }),
             Self::Flush { token } => frame(out, FLUSH, |out| out.extend(token.to_le_bytes())),
             Self::Heartbeat => frame(out, HEARTBEAT, |_| ()),
         }
@@ -93,10 +158,20 @@ pub fn encode_publish(draft: &Draft<'_>, out: &mut Vec<u8>) {
     });
 }
 
+/// The same for a STORE frame.
+#[inline]
+pub fn encode_store(sequence: u64, floor: u64, draft: &Draft<'_>, out: &mut Vec<u8>) {
+    frame(out, STORE, |out| {
+        out.extend_from_slice([sequence, floor].map(u64::to_le_bytes).as_flattened());
+        draft.encode(out);
+    });
+}
+
 impl<'a> Hello<'a> {
     const NAME: u8 = 1;
     const USER: u8 = 2;
     const PASSWORD: u8 = 3;
+    const IDENTITY: u8 = 4;
 
     fn decode(reader: &mut Reader<'a>) -> Option<Self> {
         let (min_version, max_version, heartbeat_ms) = (reader.u16()?, reader.u16()?, reader.u32()?);
@@ -106,6 +181,10 @@ impl<'a> Hello<'a> {
                 Self::NAME => hello.name = Some(text(value)?),
                 Self::USER => hello.user = Some(text(value)?),
                 Self::PASSWORD => hello.password = Some(text(value)?),
+                Self::IDENTITY => {
+                    let mut reader = Reader::new(value);
+                    hello.identity = Some(Identity { client: ClientId(reader.array()?), epoch: reader.u32()? });
+                }
                 _ => {}
             }
             Some(())
@@ -120,13 +199,22 @@ impl<'a> Hello<'a> {
         fields::put(out, Self::NAME, self.name);
         fields::put(out, Self::USER, self.user);
         fields::put(out, Self::PASSWORD, self.password);
+        fields::put(out, Self::IDENTITY, self.identity.map(|it| [&it.client.0[..], &it.epoch.to_le_bytes()].concat()));
     }
 }
 
 impl Default for Hello<'_> {
     fn default() -> Self {
         let version = super::VERSION;
-        Self { min_version: version, max_version: version, heartbeat_ms: 0, name: None, user: None, password: None }
+        Self {
+            min_version: version,
+            max_version: version,
+            heartbeat_ms: 0,
+            name: None,
+            user: None,
+            password: None,
+            identity: None,
+        }
     }
 }
 
@@ -139,9 +227,11 @@ impl std::fmt::Debug for Hello<'_> {
 
 impl<'a> Subscribe<'a> {
     const GROUP: u8 = 1;
+    const DURABLE: u8 = 2;
+    const PREFETCH: u8 = 3;
 
     pub fn new(id: u32, kind: FilterKind, filter: &'a [u8]) -> Self {
-        Self { id, kind, filter, group: None, unknown_field: None }
+        Self { id, kind, filter, group: None, durable: None, prefetch: None, unknown_field: None }
     }
 
     fn decode(reader: &mut Reader<'a>) -> Option<Self> {
@@ -156,6 +246,8 @@ impl<'a> Subscribe<'a> {
         fields::read(reader, |tag, value| {
             match tag {
                 Self::GROUP => subscribe.group = Some(text(value)?),
+                Self::DURABLE => subscribe.durable = Some(text(value)?),
+                Self::PREFETCH => subscribe.prefetch = Some(u32::from_le_bytes(value.try_into().ok()?)),
                 _ => subscribe.unknown_field = Some(tag),
             }
             Some(())
@@ -168,6 +260,8 @@ impl<'a> Subscribe<'a> {
         out.push(self.kind as u8);
         put_bytes16(out, self.filter);
         fields::put(out, Self::GROUP, self.group);
+        fields::put(out, Self::DURABLE, self.durable);
+        fields::put(out, Self::PREFETCH, self.prefetch.map(u32::to_le_bytes));
         if let Some(tag) = self.unknown_field {
             fields::put(out, tag, Some(b""));
         }

@@ -12,8 +12,8 @@ mod from_client;
 mod tests;
 
 pub use codes::{CloseReason, ErrorCode};
-pub use from_broker::{BrokerFrame, Refusal, Welcome, encode_message_head};
-pub use from_client::{ClientFrame, FilterKind, Hello, PUBLISH, Subscribe, encode_publish};
+pub use from_broker::{BrokerFrame, DurableReport, Refusal, Welcome, encode_message_head};
+pub use from_client::{ClientFrame, FilterKind, Hello, PUBLISH, STORE, Subscribe, encode_publish, encode_store};
 
 /// What a client sends before its first frame.
 pub const PREFACE: &[u8; 8] = b"CORECAST";

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::address::Subject;
-use crate::message::{ConnectionId, Draft};
+use crate::message::{ClientId, ConnectionId, Delivery, Draft, Identity, Verdict};
 
 fn whole(bytes: &[u8]) -> (u8, &[u8]) {
     let head = Head::peek(bytes).unwrap().unwrap();
@@ -23,7 +23,13 @@ fn frames_have_the_documented_bytes() {
 
     out.clear();
     BrokerFrame::Subscribed { id: 1 }.encode(&mut out);
-    BrokerFrame::Message { id: 1, publisher: ConnectionId(1 << 40 | 1), message: b"\0\x03a.bhi" }.encode(&mut out);
+    BrokerFrame::Message {
+        id: 1,
+        publisher: ConnectionId(1 << 40 | 1),
+        delivery: Delivery::default(),
+        message: b"\0\x03a.bhi",
+    }
+    .encode(&mut out);
     assert_eq!(out, b"\x05\0\0\0\x83\x01\0\0\0\x15\0\0\0\x82\x01\0\0\0\x01\0\0\0\0\x01\0\0\0\0\x03a.bhi");
 }
 
@@ -48,7 +54,13 @@ proptest! {
             ClientFrame::Hello(Hello { heartbeat_ms: id, name: option, password: Some(&text), ..Hello::default() }),
             ClientFrame::Publish(bytes),
             ClientFrame::Subscribe(Subscribe { group: option, ..Subscribe::new(id, FilterKind::ChannelSet, bytes) }),
-            ClientFrame::Unsubscribe { id },
+            ClientFrame::Hello(Hello { identity: Some(Identity { client: ClientId([7; 16]), epoch: id }), ..Hello::default() }),
+            ClientFrame::Subscribe(Subscribe { durable: option, prefetch: Some(id), ..Subscribe::new(id, FilterKind::Pattern, bytes) }),
+            ClientFrame::Unsubscribe { id, give_back: option.is_some() },
+            ClientFrame::Store { sequence: id.into(), floor: 3, message: bytes },
+            ClientFrame::Settle { id, verdict: Verdict::Reject, messages: &[[1; 8], [2; 8]] },
+            ClientFrame::ListDurables { token: id },
+            ClientFrame::DeleteDurable { token: id, name: &text },
             ClientFrame::Flush { token: id },
             ClientFrame::Heartbeat,
         ] {
@@ -62,11 +74,18 @@ proptest! {
     #[test]
     fn every_broker_frame_reads_back(id: u32, count: u64, code: u16, text in ".{0,9}") {
         let (text, connection) = (text.as_str(), ConnectionId(count));
+        let delivery = Delivery { redelivered: true, to_settle: Some((count, id)) };
         for frame in [
             BrokerFrame::Welcome(
                 Welcome { version: code, connection, max_payload: id, heartbeat_ms: !id, server: Some(text) },
             ),
-            BrokerFrame::Message { id, publisher: connection, message: text.as_bytes() },
+            BrokerFrame::Message { id, publisher: connection, delivery: Delivery::default(), message: text.as_bytes() },
+            BrokerFrame::Message { id, publisher: connection, delivery, message: text.as_bytes() },
+            BrokerFrame::Stored { first: count, count: id, backlogs: !id },
+            BrokerFrame::Durable(DurableReport { name: text, pattern: "a", waiting: count, waiting_bytes: 1, unsettled: 2 }),
+            BrokerFrame::Done { token: id },
+            BrokerFrame::Refused { what: Refusal::Store { sequence: count }, code: ErrorCode(code), text },
+            BrokerFrame::Refused { what: Refusal::Request { token: id }, code: ErrorCode(code), text },
             BrokerFrame::Subscribed { id },
             BrokerFrame::Unsubscribed { id },
             BrokerFrame::Flushed { token: id },

@@ -110,7 +110,7 @@ fn the_brokers_reason_for_closing_is_passed_on() {
 fn a_new_connection_subscribes_again_before_it_publishes_and_is_announced_once_that_is_confirmed() {
     let mut rig = Rig::online(Options::new());
     let (kept, dropped) = (rig.subscribe("kept"), rig.subscribe("dropped"));
-    rig.engine.forget_subscription(dropped);
+    rig.engine.forget_subscription(dropped, Batch::default());
     rig.cut();
     rig.publish("kept.a");
     rig.accept();

@@ -1,6 +1,7 @@
 //! The engine against a scripted broker, on a clock that jumps.
 
 mod connecting;
+mod once;
 mod publishing;
 mod receiving;
 mod requesting;
@@ -9,7 +10,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::client::{Disconnect, ErrorCode, FlushError, Refused};
-use crate::message::Message as Encoded;
+use crate::message::{Delivery, Message as Encoded};
 use crate::wire::native::{BrokerFrame, FilterKind, Head, PREFACE, Refusal, VERSION, Welcome};
 
 const HEARTBEAT: Duration = Duration::from_secs(10);
@@ -132,6 +133,11 @@ fn describe(frame: ClientFrame<'_>) -> String {
         ClientFrame::Unsubscribe { .. } => "unsubscribe".into(),
         ClientFrame::Flush { .. } => "flush".into(),
         ClientFrame::Heartbeat => "heartbeat".into(),
+        ClientFrame::Store { sequence, floor, .. } => format!("store {sequence} from {floor}"),
+        ClientFrame::Settle { verdict, messages, .. } => {
+            format!("{verdict:?} {:?}", Vec::from_iter(messages.iter().map(|&id| u64::from_le_bytes(id))))
+        }
+        ClientFrame::ListDurables { .. } | ClientFrame::DeleteDurable { .. } => "durables".into(),
     }
 }
 
@@ -146,7 +152,8 @@ fn interest(pattern: &str) -> Interest {
 fn message_frame(id: SubscriptionId, subject: &str, payload: &[u8]) -> Vec<u8> {
     let (mut encoded, mut frame) = (Vec::new(), Vec::new());
     let message = draft(subject, payload).encode(&mut encoded).as_bytes();
-    BrokerFrame::Message { id: id.0, publisher: ConnectionId(9), message }.encode(&mut frame);
+    BrokerFrame::Message { id: id.0, publisher: ConnectionId(9), delivery: Delivery::default(), message }
+        .encode(&mut frame);
     frame
 }
 

@@ -34,7 +34,7 @@ fn a_flush_fails_when_the_connection_breaks_and_only_unsent_messages_go_on_the_n
     assert_eq!(rig.notices(), [flush_failed(token, lost), disconnected(Disconnect::Ended)]);
 
     rig.accept();
-    assert_eq!(rig.sent(), ["publish unsent", "flush"]);
+    assert_eq!(rig.sent(), ["publish unsent"]);
 }
 
 #[test]

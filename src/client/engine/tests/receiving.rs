@@ -30,7 +30,7 @@ fn reading_resumes_when_the_application_catches_up_or_drops_the_subscription() {
     assert!(rig.engine.wants_input());
 
     let (mut rig, id) = lagging();
-    rig.engine.forget_subscription(id);
+    rig.engine.forget_subscription(id, Batch::default());
     assert_eq!(rig.sent(), ["unsubscribe"]);
     assert!(rig.engine.wants_input());
 }
@@ -154,8 +154,8 @@ fn half_a_frame_does_not_reach_the_next_connection() {
 #[test]
 fn a_frame_over_the_limit_ends_the_connection_before_it_is_buffered() {
     let mut rig = Rig::online(Options::new());
-    rig.engine.receive(rig.now, &[0, 0, 0, 1, 0x82]);
-    let reason = Disconnect::Protocol("a frame of 16777220 bytes is over the broker's own limit".into());
+    rig.engine.receive(rig.now, &[0, 0, 0, 0x80, 0x82]);
+    let reason = Disconnect::Protocol("a frame of 2147483652 bytes is over every broker's limit".into());
     assert_eq!(rig.notices(), [disconnected(reason)]);
 }
 

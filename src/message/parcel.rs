@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 use std::sync::Arc;
 
-use crate::message::{ConnectionId, Message};
+use super::{ConnectionId, Message};
 
 /// From this size up, sharing a message costs less than copying it.
 pub const LARGE: usize = 16 * 1024;

@@ -1,0 +1,148 @@
+//! Messages that expire, time out, or will never be delivered.
+
+use std::mem;
+use std::time::Duration;
+
+use super::Broker;
+use super::mesh::Control;
+use super::takers::TakerKey;
+use super::ticket::{Burial, Ticket};
+use super::window::Loan;
+use crate::address::Subject;
+use crate::message::Verdict;
+use crate::message::{Choices, Draft, Headers, Message, Parcel};
+use crate::store::{BacklogKey, Cause, Key};
+
+const PREFIX: &str = "Corecast-Dead-";
+/// How long to wait after a dead letter is refused.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// The most of a backlog's dead letters that are under way, and the most that one record removes.
+const AT_ONCE: usize = 1024;
+/// What condemning or removing a message costs, in steps of matching.
+const COST: usize = 12;
+
+impl Broker {
+    /// Condemns the waiting messages whose TTL has passed, and takes back those whose receivers have taken too long.
+    ///
+    /// Says whether it got through them all, so that no expired message is next in line.
+    pub(super) fn expire(&mut self, key: BacklogKey) -> bool {
+        while let Some(id) = self.store.backlogs[key.index()].next_expired(self.now) {
+            self.store.condemn(key, id, Cause::Expired);
+            self.connections.budget.spend_on_matching(COST);
+            if self.is_busy() {
+                return false;
+            }
+        }
+        let flow = &mut self.flows[key];
+        if let (Some(_), Some(timeout)) = (flow.timeouts_at.take_if(|at| *at <= self.now), flow.rules.ack_timeout) {
+            let out = &self.store.backlogs[key.index()].out;
+            let deadlines = || out.iter().filter_map(|(&id, out)| Some((out.departed? + timeout, id, out.taker)));
+            let next = deadlines().map(|(at, ..)| at).filter(|&at| at > self.now).min();
+            // Each look goes through all that is out, so a timeout may be an eighth late.
+            flow.timeouts_at = next.map(|at| at.max(self.now + timeout / 8));
+            let mut late: Vec<_> =
+                deadlines().filter(|&(at, ..)| at <= self.now).map(|(_, id, taker)| (id, taker)).collect();
+            late.sort_unstable();
+            for &(id, taker) in &late {
+                let taker = &self.takers[TakerKey(taker)];
+                self.tell(taker.home, Control::Loan(taker.subscription, Loan::Revoke(id)));
+            }
+            self.take_back(key, &Vec::from_iter(late.into_iter().map(|(id, _)| id)), Verdict::Retry);
+        }
+        true
+    }
+
+    /// Sends the condemned to the backlog's dead-letter subject, or without one removes them.
+    pub(super) fn bury(&mut self, key: BacklogKey) {
+        self.flows[key].burials_at.take_if(|at| *at <= self.now);
+        let condemned = &self.store.backlogs[key.index()].condemned;
+        if condemned.is_empty() || self.flows[key].burials_at.is_some() {
+            return;
+        }
+        let Some(target) = self.flows[key].rules.dead_letter.clone() else {
+            let ids: Vec<_> = condemned.iter().take(AT_ONCE).map(|(id, _)| id).collect();
+            self.connections.budget.spend_on_matching(COST * ids.len());
+            return self.remove_messages(key, &ids);
+        };
+        let (mut holders, mut bytes) = (mem::take(&mut self.scratch.holders), Vec::new());
+        while let backlog = &self.store.backlogs[key.index()]
+            && let Some((id, &cause)) = backlog.condemned.first()
+            && backlog.burying.len() < AT_ONCE
+            && !self.is_busy()
+            && self.flows.may_depart(key)
+        {
+            let durable = backlog.durable();
+            // A dead letter must not outlive a crash that its message would not have.
+            let end = self.store.body(id).and_then(|body| body.place()).map_or(0, |place| place.end());
+            let is_committed = !id.is_persistent() || self.store.log.commit(end);
+            let Some(parcel) = is_committed.then(|| self.store.load(id, None, &mut holders)).flatten() else {
+                self.fetch_condemned(key);
+                break;
+            };
+            let name = durable.and_then(|id| self.store.catalog.get(id)).map(|durable| &*durable.name.name);
+            bytes.clear();
+            let letter = dead_letter(parcel.message, Subject::trusted(target.as_bytes()), cause, name, &mut bytes);
+            let (publisher, len) = (parcel.publisher, letter.payload().len() as u32);
+            let unique = Key::new(&durable.map_or(0, |id| id.0).to_le_bytes(), &id.0.to_le_bytes());
+
+            let backlog = &mut self.store.backlogs[key.index()];
+            backlog.condemned.remove(id);
+            backlog.burying.insert(id, cause);
+            self.flows.start_departure(len);
+            let ticket = Ticket::DeadLetter(Burial { backlog: key, id, len, key: unique });
+            self.send_to_owner(ticket, &Parcel::new(publisher, letter));
+            if self.flows[key].burials_at.is_some() {
+                break;
+            }
+        }
+        self.scratch.holders = holders;
+    }
+
+    fn fetch_condemned(&mut self, key: BacklogKey) {
+        self.flows.stall(key);
+        let ids: Vec<_> = self.store.backlogs[key.index()].condemned.iter().take(AT_ONCE).map(|(id, _)| id).collect();
+        ids.into_iter().for_each(|id| self.store.fetch(id));
+    }
+
+    pub(super) fn on_buried(&mut self, Burial { backlog: key, id, len, .. }: Burial, is_stored: bool) {
+        self.flows.end_departure(len);
+        let Some(backlog) = self.store.backlogs.get_mut(key.index()).filter(|it| it.burying.contains_key(&id)) else {
+            return;
+        };
+        if is_stored {
+            self.remove_messages(key, &[id]);
+        } else if let Some(cause) = backlog.burying.remove(&id) {
+            backlog.condemned.insert(id, cause);
+            self.flows[key].burials_at = Some(self.now + RETRY_AFTER);
+            self.flows.wake(key);
+        }
+    }
+}
+
+/// A queue message to `target`, so that it waits there, with headers that say where it came from and why.
+fn dead_letter<'o>(
+    message: Message<'_>,
+    target: Subject<'_>,
+    cause: Cause,
+    durable: Option<&str>,
+    out: &'o mut Vec<u8>,
+) -> Message<'o> {
+    let reason = match cause {
+        Cause::Expired => "expired",
+        Cause::MaxDeliveries => "max-deliveries",
+        Cause::Rejected => "rejected",
+        Cause::Overflow => "overflow",
+    };
+    let (address, mut headers) = (message.address().to_string(), Headers::new());
+    // Its own headers come first. If they leave no room, those from here are left out.
+    for (name, value) in message.headers().iter().filter(|(name, _)| !name.starts_with(PREFIX)) {
+        _ = headers.append(name, value);
+    }
+    for (name, value) in [("Subject", Some(&*address)), ("Reason", Some(reason)), ("Durable", durable)] {
+        _ = value.map(|value| headers.append(format!("{PREFIX}{name}"), value));
+    }
+    let old = message.choices();
+    let choices =
+        Choices::default().with_queue(true).with_persistent(old.is_persistent()).with_priority(old.priority());
+    Draft { address: target.into(), choices, headers: headers.as_ref(), ..message.draft() }.encode(out)
+}

@@ -1,0 +1,167 @@
+//! What an owner knows of each backlog beside its messages, and which backlogs need attention.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::mem;
+use std::ops::{Index, IndexMut};
+
+use super::takers::{Seat, TakerKey};
+use crate::config::Rules;
+use crate::log::Place;
+use crate::store::{BacklogKey, MessageId};
+use crate::time::Time;
+
+/// The most bytes of messages that have been given out and have not yet left the shard.
+const MAX_DEPARTING: usize = 8 * 1024 * 1024;
+/// What a departure costs beside its payload.
+const DEPARTURE_OVERHEAD: usize = 128;
+
+#[derive(Default)]
+pub struct Flow {
+    pub rules: Rules,
+    pub departures: VecDeque<Departure>,
+    /// Its places in line for a taker.
+    pub waits: Vec<Seat>,
+    /// When to look for deliveries that have timed out.
+    pub timeouts_at: Option<Time>,
+    /// When to try again with dead letters, after one was refused.
+    pub burials_at: Option<Time>,
+    timer: Option<Time>,
+    is_due: bool,
+    is_stalled: bool,
+    is_crowded_out: bool,
+}
+
+/// A message that leaves once its count is committed and its body is in memory.
+#[derive(Clone, Copy)]
+pub struct Departure {
+    pub id: MessageId,
+    pub place: Option<Place>,
+    pub len: u32,
+    /// With its serial number.
+    pub taker: (TakerKey, u64),
+    /// The position in the log that it waits for.
+    pub position: u64,
+}
+
+/// A key in any of these lists may be stale. Serving a backlog for nothing does no harm.
+#[derive(Default)]
+pub struct Flows {
+    all: Vec<Option<Flow>>,
+    due: VecDeque<BacklogKey>,
+    /// Those that wait for the disk.
+    stalled: Vec<BacklogKey>,
+    /// Those that wait for others' departures.
+    crowded_out: Vec<BacklogKey>,
+    timers: BTreeSet<(Time, BacklogKey)>,
+    departing: usize,
+}
+
+impl Flows {
+    pub fn open(&mut self, key: BacklogKey, rules: Rules) {
+        if self.all.len() <= key.index() {
+            self.all.resize_with(key.index() + 1, || None);
+        }
+        self.all[key.index()] = Some(Flow { rules, ..Flow::default() });
+        self.wake(key);
+    }
+
+    pub fn close(&mut self, key: BacklogKey) -> Flow {
+        self.set_timer(key, None);
+        self.all[key.index()].take().expect("the backlog is open")
+    }
+
+    /// Whether no message is on its way out.
+    pub fn is_quiet(&self) -> bool {
+        self.departing == 0
+    }
+
+    /// Has the backlog served at the end of the turn.
+    #[inline]
+    pub fn wake(&mut self, key: BacklogKey) {
+        if self.all[key.index()].as_mut().is_some_and(|flow| !mem::replace(&mut flow.is_due, true)) {
+            self.due.push_back(key);
+        }
+    }
+
+    pub fn next_due(&mut self) -> Option<BacklogKey> {
+        std::iter::from_fn(|| self.due.pop_front())
+            .find(|key| self.all[key.index()].as_mut().is_some_and(|flow| mem::take(&mut flow.is_due)))
+    }
+
+    pub fn has_due(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    pub fn stall(&mut self, key: BacklogKey) {
+        if !mem::replace(&mut self[key].is_stalled, true) {
+            self.stalled.push(key);
+        }
+    }
+
+    pub fn wake_stalled(&mut self) {
+        while let Some(key) = self.stalled.pop() {
+            self.all[key.index()].iter_mut().for_each(|flow| flow.is_stalled = false);
+            self.wake(key);
+        }
+    }
+
+    /// Says whether another message may depart. If not, the backlog is woken when one may.
+    #[inline]
+    pub fn may_depart(&mut self, key: BacklogKey) -> bool {
+        if self.departing >= MAX_DEPARTING && !mem::replace(&mut self[key].is_crowded_out, true) {
+            self.crowded_out.push(key);
+        }
+        self.departing < MAX_DEPARTING
+    }
+
+    #[inline]
+    pub fn start_departure(&mut self, len: u32) {
+        self.departing += DEPARTURE_OVERHEAD + len as usize;
+    }
+
+    #[inline]
+    pub fn end_departure(&mut self, len: u32) {
+        self.departing -= DEPARTURE_OVERHEAD + len as usize;
+        if !self.crowded_out.is_empty() && self.departing < MAX_DEPARTING / 2 {
+            for key in mem::take(&mut self.crowded_out) {
+                self.all[key.index()].iter_mut().for_each(|flow| flow.is_crowded_out = false);
+                self.wake(key);
+            }
+        }
+    }
+
+    pub fn set_timer(&mut self, key: BacklogKey, at: Option<Time>) {
+        let old = mem::replace(&mut self[key].timer, at);
+        if old != at {
+            old.into_iter().for_each(|old| _ = self.timers.remove(&(old, key)));
+            self.timers.extend(at.map(|at| (at, key)));
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.timers.first().map(|&(at, _)| at)
+    }
+
+    pub fn expire(&mut self, now: Time) {
+        while let Some(&(_, key)) = self.timers.first().filter(|&&(at, _)| at <= now) {
+            self.set_timer(key, None);
+            self.wake(key);
+        }
+    }
+}
+
+impl Index<BacklogKey> for Flows {
+    type Output = Flow;
+
+    #[inline]
+    fn index(&self, key: BacklogKey) -> &Flow {
+        self.all[key.index()].as_ref().expect("the backlog is open")
+    }
+}
+
+impl IndexMut<BacklogKey> for Flows {
+    #[inline]
+    fn index_mut(&mut self, key: BacklogKey) -> &mut Flow {
+        self.all[key.index()].as_mut().expect("the backlog is open")
+    }
+}

@@ -1,0 +1,102 @@
+//! Which policies bear on an address. For each setting, the most specific one that has it wins.
+
+use std::cmp::Reverse;
+
+use super::matcher::{FilterId, Matcher};
+use crate::address::{Address, Filter, Pattern, Step, Subject};
+use crate::config::{Policy, Rules};
+use crate::message::Choices;
+
+pub struct Policies {
+    /// The most specific first.
+    all: Vec<Policy>,
+    matcher: Matcher,
+    /// Scratch space: an address's policies, in order.
+    matched: Vec<FilterId>,
+}
+
+/// A policy is as specific as it has literal words, or fixed bytes in all its channels.
+fn specificity(filter: &Filter) -> usize {
+    match filter {
+        Filter::Subjects(pattern) => pattern.steps().filter(|step| matches!(step, Step::Word(_))).count(),
+        Filter::Channels(set) => {
+            set.ranges().iter().map(|range| range.only().map_or(range.fixed().len(), |_| 4)).min().unwrap_or(0)
+        }
+    }
+}
+
+impl Policies {
+    /// Of two that are as specific, the later wins. No two may have the same filter.
+    pub fn new(policies: &[Policy]) -> Self {
+        let (mut all, mut matcher): (Vec<_>, _) = (policies.iter().rev().cloned().collect(), Matcher::default());
+        all.sort_by_key(|policy| Reverse(specificity(&policy.filter)));
+        (0..).zip(&all).for_each(|(id, policy)| matcher.insert(&policy.filter, id));
+        Self { all, matcher, matched: vec![] }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    #[inline]
+    fn of(&mut self, address: Address<'_>) -> impl Iterator<Item = &Policy> {
+        self.matcher.matches(address).clone_into(&mut self.matched);
+        self.matched.sort_unstable();
+        self.matched.iter().map(|&id| &self.all[id as usize])
+    }
+
+    /// What a publisher chose, with the rest filled in.
+    #[inline]
+    pub fn complete(&mut self, address: Address<'_>, chosen: Choices) -> Choices {
+        self.of(address).fold(chosen, |choices, policy| choices.or(policy.defaults))
+    }
+
+    pub fn rules_for_queue(&mut self, subject: Subject<'_>) -> Rules {
+        if self.is_empty() {
+            return Rules::default();
+        }
+        let rules = self.of(subject.into()).fold(Rules::default(), |rules, policy| rules.or(&policy.rules));
+        match &rules.dead_letter {
+            // Dead letters stay where they are, however often they are looked at.
+            Some(target) if target.as_bytes() == subject.as_bytes() => {
+                Rules { max_deliveries: None, dead_letter: None, ..rules }
+            }
+            _ => rules,
+        }
+    }
+
+    /// Those of the subject that the pattern starts with; or of `*`, if it starts with a wildcard.
+    pub fn rules_for_durable(&mut self, pattern: &Pattern) -> Rules {
+        let start = Subject::new(pattern.literal_start()).ok();
+        let applies = |policy: &&Policy| match &policy.filter {
+            Filter::Subjects(own) => own == pattern || start.map_or(own.as_str() == "#", |start| own.matches(start)),
+            Filter::Channels(_) => false,
+        };
+        self.all.iter().filter(applies).fold(Rules::default(), |rules, policy| rules.or(&policy.rules))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    #[test]
+    fn each_setting_comes_from_the_most_specific_policy_that_has_it() {
+        let text = r#"policy = [
+            { subjects = "a.b", priority = 7, max_deliveries = 2 },
+            { subjects = "*", priority = 1, qos = 1, max_messages = 9 },
+            { subjects = "a", persistent = true, priority = 2, max_deliveries = 5, dead_letter = "a.dead" },
+        ]"#;
+        let mut policies = Policies::new(&Config::parse(text.as_bytes()).unwrap().policy);
+        let choices = policies.complete(Subject::new("a.b.c").unwrap().into(), Choices::default());
+        assert_eq!((choices.priority().get(), choices.qos().get(), choices.is_persistent()), (7, 1, true));
+
+        let queues = ["a.b", "a.x", "a.dead", "z"].map(|it| policies.rules_for_queue(Subject::new(it).unwrap()));
+        let durables = ["a.b.*", "a", "a.*.c", "*.b"].map(|it| policies.rules_for_durable(&Pattern::new(it).unwrap()));
+        assert_eq!(queues.each_ref().map(|rules| rules.max_deliveries), [Some(2), Some(5), None, None]);
+        assert_eq!(durables.each_ref().map(|rules| rules.max_deliveries), [Some(2), Some(5), Some(5), None]);
+        assert!(queues.iter().chain(&durables).all(|rules| rules.max_messages == Some(9)));
+    }
+}

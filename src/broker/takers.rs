@@ -1,0 +1,227 @@
+//! Subscriptions as an owner sees them when it has messages in backlogs: whose turn it is, and who has room.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::{Index, IndexMut};
+
+use foldhash::HashMap;
+use slab::Slab;
+
+use super::matcher::FilterId;
+use super::placement::ShardId;
+use super::subscription::SubscriptionKey;
+use crate::message::ClientId;
+use crate::store::BacklogKey;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TakerKey(pub u32);
+
+/// Takers that share messages in turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rota {
+    /// All with one filter, for the queue messages that match it.
+    Filter(FilterId),
+    /// All on one durable.
+    Backlog(BacklogKey),
+}
+
+/// A place in one of a rota's two lines, of takers or of backlogs. A lower number has waited longer.
+pub type Seat = (Rota, u64);
+
+/// What a taker's home has lent to this owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Credit {
+    /// Nothing, and nothing has been asked for.
+    None,
+    /// The answer is on its way. The taker keeps its turn until then.
+    Asked,
+    /// The home has no room, and will lend when it has. The taker is out of its lines.
+    Refused,
+    Held {
+        messages: u32,
+        bytes: usize,
+    },
+    /// It takes no more, ever.
+    Ended,
+}
+
+pub struct Taker {
+    pub home: ShardId,
+    pub subscription: SubscriptionKey,
+    /// Tells it from a later taker with its key.
+    pub serial: u64,
+    pub credit: Credit,
+    /// Its rotas, and its number in each while it is in line.
+    rotas: [Option<(Rota, Option<u64>)>; 2],
+    /// How many messages it has from each backlog.
+    pub holdings: HashMap<BacklogKey, u32>,
+    /// The backlogs that wait for the answer to its `Ask`.
+    pub waiters: Vec<BacklogKey>,
+    pub is_registered: bool,
+}
+
+/// One subscription of a client, through all its connections.
+pub type Lineage = (ClientId, Box<[u8]>);
+
+#[derive(Default)]
+pub struct Takers {
+    all: Slab<Taker>,
+    by_subscription: HashMap<(ShardId, SubscriptionKey), TakerKey>,
+    /// The latest taker of each lineage, and its connection's epoch.
+    pub lineages: HashMap<Lineage, (u32, TakerKey)>,
+    /// The takers that may have room.
+    ready: BTreeMap<Seat, TakerKey>,
+    /// The backlogs that have found none.
+    waiting: BTreeMap<Seat, BacklogKey>,
+    /// The rotas that may have both.
+    roused: VecDeque<Rota>,
+    /// Those whose homes want their unused credit back.
+    pub recalled: Vec<(ShardId, SubscriptionKey)>,
+    numbers: u64,
+}
+
+fn line<T: Copy>(lines: &BTreeMap<Seat, T>, rota: Rota) -> impl Iterator<Item = (Seat, T)> {
+    lines.range((rota, 0)..=(rota, u64::MAX)).map(|(&seat, &who)| (seat, who))
+}
+
+impl Takers {
+    pub fn add(&mut self, home: ShardId, subscription: SubscriptionKey, rotas: [Option<Rota>; 2]) -> TakerKey {
+        let (serial, rotas) = (self.number(), rotas.map(|rota| rota.map(|rota| (rota, None))));
+        let (holdings, waiters, credit) = (HashMap::default(), Vec::new(), Credit::None);
+        let taker = Taker { home, subscription, serial, credit, rotas, holdings, waiters, is_registered: true };
+        let key = TakerKey(self.all.insert(taker) as u32);
+        self.by_subscription.insert((home, subscription), key);
+        self.line_up(key);
+        key
+    }
+
+    pub fn find(&self, home: ShardId, subscription: SubscriptionKey) -> Option<TakerKey> {
+        self.by_subscription.get(&(home, subscription)).copied()
+    }
+
+    /// The taker with this key and serial number, unless it has ended.
+    #[inline]
+    pub fn active(&self, (key, serial): (TakerKey, u64)) -> Option<&Taker> {
+        self.all.get(key.0 as usize).filter(|taker| taker.serial == serial && taker.credit != Credit::Ended)
+    }
+
+    /// Counts messages that a taker no longer has, and forgets it once nothing is left of it.
+    pub fn release(&mut self, key: TakerKey, backlog: BacklogKey, count: u32) {
+        let holdings = &mut self[key].holdings;
+        let held = holdings.get_mut(&backlog).expect("the taker has messages from there");
+        *held -= count;
+        if *held == 0 {
+            holdings.remove(&backlog);
+            self.remove_if_done(key);
+        }
+    }
+
+    pub fn remove_if_done(&mut self, key: TakerKey) {
+        if !self[key].is_registered && self[key].holdings.is_empty() {
+            let taker = self.all.remove(key.0 as usize);
+            self.by_subscription.remove(&(taker.home, taker.subscription));
+        }
+    }
+
+    /// Puts a taker at the end of those of its lines that it is not in.
+    pub fn line_up(&mut self, key: TakerKey) {
+        let number = self.number();
+        for (rota, seat) in self.all[key.0 as usize].rotas.iter_mut().flatten() {
+            self.ready.insert((*rota, *seat.get_or_insert(number)), key);
+        }
+        self.rouse(key);
+    }
+
+    pub fn leave_lines(&mut self, key: TakerKey) {
+        for (rota, seat) in self.all[key.0 as usize].rotas.iter_mut().flatten() {
+            seat.take().into_iter().for_each(|number| _ = self.ready.remove(&(*rota, number)));
+        }
+        // The next in line may have room.
+        self.rouse(key);
+    }
+
+    /// Takes a rota from all its takers, since its name may be used again.
+    pub fn close_rota(&mut self, closed: Rota) {
+        for rota in self.all.iter_mut().flat_map(|(_, taker)| &mut taker.rotas) {
+            if let Some((_, Some(number))) = rota.take_if(|(rota, _)| *rota == closed) {
+                self.ready.remove(&(closed, number));
+            }
+        }
+    }
+
+    /// Moves the taker in this seat to the end of its line.
+    pub fn take_turn(&mut self, seat: Seat) {
+        let (key, number) = (self.ready.remove(&seat).expect("the seat is taken"), self.number());
+        self.ready.insert((seat.0, number), key);
+        self[key].rotas.iter_mut().flatten().filter(|(rota, _)| *rota == seat.0).for_each(|it| it.1 = Some(number));
+    }
+
+    /// The taker that has waited longest in any of the rotas, and whether it is the only one.
+    pub fn first_ready(&self, rotas: &[Rota]) -> Option<(Seat, TakerKey, bool)> {
+        let (mut first, mut count) = (None::<(Seat, TakerKey)>, 0);
+        for (seat, key) in rotas.iter().flat_map(|&rota| line(&self.ready, rota).take(2)) {
+            first = first.filter(|(first, _)| first.1 <= seat.1).or(Some((seat, key)));
+            count += 1;
+        }
+        first.map(|(seat, key)| (seat, key, count == 1))
+    }
+
+    pub fn wait(&mut self, rota: Rota, backlog: BacklogKey) -> Seat {
+        let seat = (rota, self.number());
+        self.waiting.insert(seat, backlog);
+        seat
+    }
+
+    pub fn stop_waiting(&mut self, seat: Seat) {
+        self.waiting.remove(&seat);
+    }
+
+    /// A waiting backlog for which there may be a taker now. They come one at a time, for as long as there is.
+    pub fn next_roused(&mut self) -> Option<BacklogKey> {
+        while let Some(rota) = self.roused.pop_front() {
+            let has_taker = line(&self.ready, rota).next().is_some_and(|(_, key)| self[key].credit != Credit::Asked);
+            if let Some((_, backlog)) = line(&self.waiting, rota).next().filter(|_| has_taker) {
+                self.roused.push_back(rota);
+                return Some(backlog);
+            }
+        }
+        None
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.roused.is_empty() || !self.recalled.is_empty()
+    }
+
+    fn rouse(&mut self, key: TakerKey) {
+        let mut rotas = self[key].rotas;
+        // Neither a durable's own messages nor queue messages always go first.
+        rotas.rotate_left((self.number() / 2 % 2) as usize);
+        let awaited = rotas.into_iter().flatten().filter(|&(rota, _)| line(&self.waiting, rota).next().is_some());
+        self.roused.extend(awaited.map(|(rota, _)| rota));
+    }
+
+    fn number(&mut self) -> u64 {
+        self.numbers += 1;
+        self.numbers
+    }
+
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty() && self.ready.is_empty() && self.lineages.is_empty()
+    }
+}
+
+impl Index<TakerKey> for Takers {
+    type Output = Taker;
+
+    #[inline]
+    fn index(&self, key: TakerKey) -> &Taker {
+        &self.all[key.0 as usize]
+    }
+}
+
+impl IndexMut<TakerKey> for Takers {
+    #[inline]
+    fn index_mut(&mut self, key: TakerKey) -> &mut Taker {
+        &mut self.all[key.0 as usize]
+    }
+}

@@ -1,0 +1,153 @@
+//! Who is told what became of a publish.
+
+use super::Broker;
+use super::mesh::Control;
+use super::outbox::{Label, Notice};
+use super::placement::ShardId;
+use crate::message::{ConnectionId, Draft, Held, Parcel};
+use crate::store::{BacklogKey, Claim, Key, MessageId, Outcome};
+
+/// What travels to its owner with a message.
+#[derive(Clone, Debug)]
+pub enum Ticket {
+    /// The publisher hears only of a refusal, which has this number of its session's.
+    Plain(u64),
+    /// It hears either way, by this number. With a claim, a repeat is answered as the first was.
+    Confirm(u64, Option<Claim>),
+    /// It hears either way, through its subscription to the reply address of this request.
+    Reply(Held),
+    DeadLetter(Burial),
+}
+
+/// A dead letter's place at its source, which keeps it until it is safe at its target.
+#[derive(Clone, Copy, Debug)]
+pub struct Burial {
+    pub backlog: BacklogKey,
+    pub id: MessageId,
+    pub len: u32,
+    /// Stops a crash between the two from making a second dead letter.
+    pub key: Key,
+}
+
+/// What became of a publish, where [`Notice::Stored`] does not say enough.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Answer {
+    pub kind: AnswerKind,
+    /// The message's addresses.
+    pub message: Held,
+    pub outcome: Outcome,
+}
+
+/// By the kind of [`Ticket`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AnswerKind {
+    Plain(u64),
+    Confirm(u64),
+    Reply,
+}
+
+/// Confirms in a row for one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Confirms {
+    pub first: u64,
+    pub count: u32,
+    /// How many backlogs took each message.
+    pub backlogs: u32,
+}
+
+impl Ticket {
+    #[inline]
+    pub fn claim(&self) -> Option<Claim> {
+        if let Self::Confirm(_, claim) = self { *claim } else { None }
+    }
+}
+
+/// A copy of a message without its headers and payload.
+pub fn addresses_of(parcel: &Parcel<'_>) -> Held {
+    let draft = Draft { reply: parcel.message.reply(), ..Draft::new(parcel.message.address(), &[]) };
+    Parcel::new(parcel.publisher, draft.encode(&mut Vec::new())).hold()
+}
+
+impl Broker {
+    /// Tells whoever should hear of it. `message` is needed only for a refusal.
+    ///
+    /// Call [`Broker::send_confirms`] before anything that must come after it.
+    #[inline]
+    pub(super) fn answer(
+        &mut self,
+        origin: ShardId,
+        publisher: ConnectionId,
+        ticket: Ticket,
+        outcome: Outcome,
+        message: Option<Held>,
+    ) {
+        let (kind, message) = match (ticket, outcome) {
+            (Ticket::Plain(_), Ok(_)) => return,
+            (Ticket::Confirm(number, _), Ok(backlogs)) => return self.confirm(origin, publisher, number, backlogs),
+            (Ticket::DeadLetter(burial), _) => {
+                return self.tell(origin, Control::Buried(burial.into(), outcome.is_ok()));
+            }
+            (Ticket::Reply(request), _) => (AnswerKind::Reply, Some(request)),
+            (Ticket::Plain(number), _) => (AnswerKind::Plain(number), message),
+            (Ticket::Confirm(number, _), _) => (AnswerKind::Confirm(number), message),
+        };
+        let message = message.expect("a refusal has its message's addresses");
+        self.send_confirms();
+        self.tell(origin, Control::Answer(Box::new(Answer { kind, message, outcome })));
+    }
+
+    #[inline]
+    fn confirm(&mut self, origin: ShardId, publisher: ConnectionId, number: u64, backlogs: u32) {
+        match &mut self.confirms {
+            Some((_, to, run))
+                if *to == publisher
+                    && run.backlogs == backlogs
+                    && run.first.checked_add(run.count.into()) == Some(number) =>
+            {
+                run.count += 1;
+            }
+            _ => {
+                self.send_confirms();
+                self.confirms = Some((origin, publisher, Confirms { first: number, count: 1, backlogs }));
+            }
+        }
+    }
+
+    pub(super) fn send_confirms(&mut self) {
+        if let Some((origin, publisher, run)) = self.confirms.take() {
+            self.tell(origin, Control::Stored(publisher, run));
+        }
+    }
+
+    pub(super) fn on_stored(&mut self, publisher: ConnectionId, run: Confirms) {
+        if let Some(slot) = self.connections.find(publisher) {
+            self.connections.outbox(slot).notify(&self.no_label, Notice::Stored(run));
+        }
+    }
+
+    pub(super) fn on_answer(&mut self, answer: Box<Answer>) {
+        let to = match answer.kind {
+            AnswerKind::Reply => self.inbox_of(&answer.message.parcel()),
+            _ => self.connections.find(answer.message.parcel().publisher).map(|slot| (slot, self.no_label.clone())),
+        };
+        if let Some((slot, label)) = to {
+            self.connections.outbox(slot).notify(&label, Notice::Answer(answer));
+        }
+    }
+
+    /// Tells a requester that nobody listened.
+    pub(super) fn on_no_responders(&mut self, request: Held) {
+        if let Some((slot, label)) = self.inbox_of(&request.parcel()) {
+            self.connections.outbox(slot).notify(&label, Notice::NoResponders(request));
+        }
+    }
+
+    /// A requester's own subscription to its reply address.
+    fn inbox_of(&mut self, request: &Parcel<'_>) -> Option<(super::Slot, Label)> {
+        let slot = self.connections.find(request.publisher)?;
+        let matched = self.audiences.of(request.message.reply()?.into());
+        let listeners = matched.iter().flat_map(|audience| &audience.listeners);
+        let mut subscriptions = listeners.map(|key| &self.subscriptions[key.index()]);
+        subscriptions.find(|it| it.connection == Some(slot)).map(|inbox| (slot, inbox.label.clone()))
+    }
+}

@@ -1,0 +1,181 @@
+//! An owner's part when takers come, go, lend credit and say what became of their messages.
+
+use std::mem;
+use std::sync::Arc;
+
+use super::Broker;
+use super::matcher::FilterId;
+use super::placement::ShardId;
+use super::subscription::{Interest, SubscriptionKey};
+use super::takers::{Credit, Rota, TakerKey};
+use crate::address::{Filter, Subject};
+use crate::message::Verdict;
+use crate::store::{BacklogKey, Cause, MessageId, Purpose};
+
+/// The most payload bytes of one loan. One message may overdraw it.
+const LOAN_BYTES: usize = 1024 * 1024;
+
+/// One verdict on some of a subscription's messages.
+#[derive(Debug)]
+pub struct Verdicts {
+    pub interest: Arc<Interest>,
+    pub verdict: Verdict,
+    pub ids: Vec<MessageId>,
+}
+
+impl Broker {
+    /// `is_first` says that no other taker has the filter.
+    pub(super) fn add_taker(&mut self, home: ShardId, interest: &Interest, filter: FilterId, is_first: bool) {
+        let Filter::Subjects(pattern) = &interest.filter else { return };
+        let durable = interest.durable.and_then(|id| self.store.durable(id));
+        let key = self.takers.add(home, interest.key, [Some(Rota::Filter(filter)), durable.map(Rota::Backlog)]);
+        if is_first {
+            for (subject, queue) in self.store.queues_from(pattern.literal_start().as_bytes()) {
+                self.connections.budget.spend_on_matching(4);
+                if pattern.matches(Subject::trusted(subject)) {
+                    self.flows.wake(queue);
+                }
+            }
+        }
+        // A client's old connection may be dead without the broker knowing. What that holds must come first.
+        if let Some((lineage, epoch)) = interest.lineage.clone() {
+            let replaced = match self.takers.lineages.get(&lineage).copied() {
+                Some((later, _)) if later > epoch => Some(key),
+                _ => self.takers.lineages.insert(lineage, (epoch, key)).map(|(_, earlier)| earlier),
+            };
+            replaced.into_iter().for_each(|replaced| self.dismiss(replaced, Some(Verdict::Retry)));
+        }
+    }
+
+    /// Messages that have departed stay with the subscription, which may still settle them.
+    pub(super) fn remove_taker(&mut self, home: ShardId, interest: &Interest) {
+        let Some(key) = self.takers.find(home, interest.key) else { return };
+        if let Some((lineage, _)) = &interest.lineage
+            && self.takers.lineages.get(lineage).is_some_and(|&(_, latest)| latest == key)
+        {
+            self.takers.lineages.remove(lineage);
+        }
+        self.dismiss(key, None);
+        self.takers[key].is_registered = false;
+        self.takers.remove_if_done(key);
+    }
+
+    pub(super) fn on_abandon(&mut self, home: ShardId, subscription: SubscriptionKey, verdict: Verdict) {
+        self.takers.find(home, subscription).into_iter().for_each(|key| self.dismiss(key, Some(verdict)));
+    }
+
+    /// Gives a taker nothing more, and takes back what has not departed; with a verdict, all else too.
+    fn dismiss(&mut self, key: TakerKey, verdict: Option<Verdict>) {
+        self.takers[key].credit = Credit::Ended;
+        self.takers.leave_lines(key);
+        self.wake_waiters(key);
+        for backlog in self.takers[key].holdings.keys().copied().collect::<Vec<_>>() {
+            let out = &self.store.backlogs[backlog.index()].out;
+            self.connections.budget.spend_on_matching(out.len());
+            let own = out.iter().filter(|(_, out)| out.taker == key.0);
+            let (departed, assigned): (Vec<_>, Vec<_>) =
+                own.map(|(&id, _)| id).partition(|id| out[id].departed.is_some());
+            self.take_back(backlog, &assigned, Verdict::Unseen);
+            verdict.into_iter().for_each(|verdict| self.take_back(backlog, &departed, verdict));
+        }
+    }
+
+    pub(super) fn on_lend(&mut self, home: ShardId, subscription: SubscriptionKey, messages: u32) {
+        let Some(key) = self.takers.find(home, subscription) else { return };
+        match self.takers[key].credit {
+            Credit::Ended => return,
+            _ if messages == 0 => {
+                self.takers[key].credit = Credit::Refused;
+                self.takers.leave_lines(key);
+            }
+            _ => {
+                self.takers[key].credit = Credit::Held { messages, bytes: LOAN_BYTES };
+                self.takers.line_up(key);
+            }
+        }
+        self.wake_waiters(key);
+    }
+
+    fn wake_waiters(&mut self, key: TakerKey) {
+        mem::take(&mut self.takers[key].waiters).into_iter().for_each(|backlog| self.flows.wake(backlog));
+    }
+
+    pub(super) fn on_verdicts(&mut self, home: ShardId, Verdicts { interest, verdict, ids }: Verdicts) {
+        self.connections.budget.spend_on_matching(8 * ids.len());
+        let (taker, durable) =
+            (self.takers.find(home, interest.key), interest.durable.and_then(|id| self.store.durable(id)));
+        let mut rest = &ids[..];
+        while let Some(&first) = rest.first() {
+            let key = self.backlog_of(durable, first);
+            let len = 1 + rest[1..].iter().take_while(|&&id| self.backlog_of(durable, id) == key).count();
+            let (run, others) = rest.split_at(len);
+            rest = others;
+            let Some(key) = key else { continue };
+            let backlog = &self.store.backlogs[key.index()];
+            if verdict != Verdict::Ack {
+                let is_own = |id: &MessageId| {
+                    backlog.out.get(id).is_some_and(|out| out.departed.is_some() && Some(TakerKey(out.taker)) == taker)
+                };
+                let own: Vec<_> = run.iter().copied().filter(is_own).collect();
+                self.take_back(key, &own, verdict);
+            } else if !matches!(&backlog.purpose, Purpose::Queue(it) if !interest.filter.matches(Subject::trusted(it).into()))
+            {
+                // Whoever has it now: the acknowledgement may come from a new connection, or after a timeout.
+                self.remove_messages(key, run);
+            }
+        }
+    }
+
+    /// The backlog from which a subscription on `durable` would have had a message.
+    #[inline]
+    fn backlog_of(&self, durable: Option<BacklogKey>, id: MessageId) -> Option<BacklogKey> {
+        if self.store.queue_count() == 0 { durable } else { self.store.body(id)?.queue().or(durable) }
+    }
+
+    /// Removes messages from a backlog for good.
+    pub(super) fn remove_messages(&mut self, key: BacklogKey, ids: &[MessageId]) {
+        let (mut logged, mut released) = (mem::take(&mut self.scratch.ids), None::<(u32, u32)>);
+        for &id in ids {
+            let Some(taker) = self.store.remove(key, id) else { continue };
+            logged.extend(Some(id).filter(|id| id.is_persistent()));
+            match (taker, &mut released) {
+                (Some(taker), Some((same, count))) if taker == *same => *count += 1,
+                (Some(taker), _) => released
+                    .replace((taker, 1))
+                    .into_iter()
+                    .for_each(|(taker, count)| self.takers.release(TakerKey(taker), key, count)),
+                (None, _) => {}
+            }
+        }
+        released.into_iter().for_each(|(taker, count)| self.takers.release(TakerKey(taker), key, count));
+        self.store.log_removed(self.store.backlogs[key.index()].durable(), &logged);
+        logged.clear();
+        self.scratch.ids = logged;
+        self.flows.wake(key);
+    }
+
+    /// Takes messages from their takers. Each returns to its place in line, unless it has had its last chance.
+    pub(super) fn take_back(&mut self, key: BacklogKey, ids: &[MessageId], verdict: Verdict) {
+        let (max, mut counted) = (self.flows[key].rules.max_deliveries.unwrap_or(u32::MAX), 0);
+        for &id in ids {
+            let backlog = &mut self.store.backlogs[key.index()];
+            let Some(mut out) = backlog.out.remove(&id) else { continue };
+            out.deliveries -= u32::from(verdict == Verdict::Unseen);
+            match verdict {
+                Verdict::Reject => _ = backlog.condemned.insert(id, Cause::Rejected),
+                _ if out.expired => _ = backlog.condemned.insert(id, Cause::Expired),
+                _ if out.deliveries >= max => _ = backlog.condemned.insert(id, Cause::MaxDeliveries),
+                _ => backlog.put_back(id, &out),
+            }
+            if verdict == Verdict::Unseen && id.is_persistent() {
+                if counted != out.deliveries {
+                    self.log_counted(key, mem::replace(&mut counted, out.deliveries));
+                }
+                self.scratch.ids.push(id);
+            }
+            self.takers.release(TakerKey(out.taker), key, 1);
+        }
+        self.log_counted(key, counted);
+        self.flows.wake(key);
+    }
+}

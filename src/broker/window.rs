@@ -1,0 +1,280 @@
+//! A subscription's prefetch window, which its home shard holds and lends to the owners that have messages waiting.
+//!
+//! ```text
+//! owner ── Ask ──► home      when it has no credit left
+//!       ◄─ Lend ──           a share of the room; or none for now, so that another taker gets the turn
+//!       ◄─ Recall ─          another owner asks, and there is no room
+//!       ── Return ─►         what it has not used
+//! ```
+
+use std::collections::VecDeque;
+use std::mem;
+
+use foldhash::HashMap;
+
+use super::connection::{Connections, Slot};
+use super::mesh::Control;
+use super::placement::{ShardId, ShardSet};
+use super::subscription::{Subscription, SubscriptionKey};
+use super::verdict::Verdicts;
+use super::{Broker, Wait};
+use crate::message::Parcel;
+use crate::message::Verdict;
+use crate::store::MessageId;
+
+/// The window of a subscription for which sending a message settles it.
+const SENDING_WINDOW: u32 = 1024;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Loan {
+    Ask {
+        unused: u32,
+    },
+    Lend(u32),
+    Recall,
+    Return(u32),
+    /// From an owner: this message has timed out, and no longer counts.
+    Revoke(MessageId),
+}
+
+/// What comes with a message from a backlog.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    pub id: MessageId,
+    /// With this one.
+    pub deliveries: u32,
+}
+
+#[derive(Default)]
+pub struct Window {
+    /// With each one's owner.
+    unsettled: HashMap<MessageId, ShardId>,
+    /// Credit that has not come back, as a message or unused.
+    lent: u32,
+    asking: VecDeque<ShardId>,
+    /// Those among them that know that there is no room.
+    turned_down: ShardSet,
+    /// The owners that may have credit left, and those that have been asked for it.
+    holding: ShardSet,
+    recalled: ShardSet,
+    is_listed: bool,
+}
+
+impl Window {
+    pub fn is_settled(&self) -> bool {
+        self.unsettled.is_empty()
+    }
+}
+
+/// Puts a message from a backlog in its subscription's outbox. If this says no, call [`Broker::hand_back`].
+#[inline]
+pub fn receive(
+    key: SubscriptionKey,
+    subscription: &mut Subscription,
+    owner: ShardId,
+    receipt: Receipt,
+    parcel: &Parcel<'_>,
+    connections: &mut Connections,
+) -> bool {
+    // A subscription without a window has been abandoned, and its owners take all back by themselves.
+    let (Some(slot), Some(window)) = (subscription.connection, &mut subscription.window) else { return true };
+    window.lent -= 1;
+    if subscription.delivered >= subscription.max {
+        return false;
+    }
+    window.unsettled.insert(receipt.id, owner);
+    subscription.count_delivery(key, connections);
+    connections.budget.spend_on_output(parcel.size());
+    let settles_on_sending = subscription.prefetch.is_none().then_some(key);
+    let outbox = connections.outbox(slot);
+    outbox.deliver_kept(&subscription.label, parcel, receipt, settles_on_sending);
+    if outbox.is_overfull() && !mem::replace(&mut connections[slot].is_overfull, true) {
+        connections.overfull.push(slot);
+    }
+    true
+}
+
+impl Broker {
+    /// Passes on what a receiver says of some of its messages. A flush then waits until that is committed.
+    ///
+    /// It may acknowledge a message that it had on an earlier connection.
+    pub fn settle(
+        &mut self,
+        slot: Slot,
+        label: &[u8],
+        verdict: Verdict,
+        ids: impl Iterator<Item = MessageId>,
+    ) -> Result<(), Wait> {
+        self.admit(slot)?;
+        let connection = &self.connections[slot];
+        let Some(&key) = connection.subscriptions.get(label).or_else(|| connection.settling.get(label)) else {
+            self.count_input(8 * ids.count());
+            return Ok(());
+        };
+        for (owner, bytes) in self.pass_on(key, verdict, ids, verdict == Verdict::Ack) {
+            self.charge_for_verdicts(slot, owner, bytes);
+        }
+        Ok(())
+    }
+
+    /// Settles the messages that a socket has taken, of subscriptions that do not settle them themselves.
+    pub(super) fn settle_sent(&mut self, slot: Slot, sent: &[(SubscriptionKey, MessageId)]) {
+        for run in sent.chunk_by(|a, b| a.0 == b.0) {
+            let key = run[0].0;
+            if self
+                .subscriptions
+                .get(key.index())
+                .is_some_and(|it| it.connection == Some(slot) && it.prefetch.is_none())
+            {
+                self.pass_on(key, Verdict::Ack, run.iter().map(|&(_, id)| id), false);
+            }
+        }
+    }
+
+    /// Gives the owners that were told, and how many bytes each.
+    fn pass_on(
+        &mut self,
+        key: SubscriptionKey,
+        verdict: Verdict,
+        ids: impl Iterator<Item = MessageId>,
+        with_strays: bool,
+    ) -> Vec<(ShardId, usize)> {
+        let subscription = &mut self.subscriptions[key.index()];
+        let (interest, mut strays) = (subscription.interest.clone(), Vec::new());
+        let mut by_owner: Vec<(ShardId, Vec<MessageId>)> = Vec::new();
+        for id in ids {
+            self.connections.budget.spend_on_matching(4);
+            let Some(owner) = subscription.window.as_mut().and_then(|window| window.unsettled.remove(&id)) else {
+                strays.extend(with_strays.then_some(id));
+                continue;
+            };
+            match by_owner.iter_mut().find(|(shard, _)| *shard == owner) {
+                Some((_, ids)) => ids.push(id),
+                None => by_owner.push((owner, vec![id])),
+            }
+        }
+        if !strays.is_empty() {
+            by_owner.extend(self.placement.owners(&interest.filter).map(|owner| (owner, strays.clone())));
+        }
+        let told = by_owner.iter().map(|(owner, ids)| (*owner, size_of_val(&ids[..]))).collect();
+        for (owner, ids) in by_owner {
+            self.tell(owner, Control::Verdicts(Verdicts { interest: interest.clone(), verdict, ids }));
+        }
+        self.list_window(key);
+        self.free_if_done(key);
+        told
+    }
+
+    /// Returns a message that came when its subscription had had its maximum.
+    pub(super) fn hand_back(&mut self, key: SubscriptionKey, owner: ShardId, id: MessageId) {
+        let interest = self.subscriptions[key.index()].interest.clone();
+        self.tell(owner, Control::Verdicts(Verdicts { interest, verdict: Verdict::Unseen, ids: vec![id] }));
+    }
+
+    /// Has the owners take back all that a subscription has not settled. Gives those that were told.
+    pub(super) fn abandon(&mut self, key: SubscriptionKey, verdict: Verdict) -> ShardSet {
+        let subscription = &mut self.subscriptions[key.index()];
+        subscription.is_abandoned = true;
+        let owners = subscription
+            .window
+            .take()
+            .map(|_| self.placement.owners(&subscription.interest.filter))
+            .unwrap_or_default();
+        owners.clone().for_each(|owner| self.tell(owner, Control::Abandon(key, verdict)));
+        owners
+    }
+
+    pub(super) fn on_loan(&mut self, from: ShardId, key: SubscriptionKey, loan: Loan) {
+        match loan {
+            Loan::Lend(messages) => return self.on_lend(from, key, messages),
+            Loan::Recall => return self.takers.recalled.push((from, key)),
+            _ => {}
+        }
+        // An owner's answer to a recall, or its timeout, may cross the subscription's end.
+        let Some(subscription) = self.subscriptions.get_mut(key.index()).filter(|it| !it.is_abandoned) else { return };
+        let window = subscription.window.get_or_insert_default();
+        match loan {
+            Loan::Ask { unused } => {
+                window.lent -= unused;
+                window.asking.push_back(from);
+                [&mut window.holding, &mut window.recalled].into_iter().for_each(|owners| owners.remove(from));
+            }
+            Loan::Return(unused) => {
+                window.lent -= unused;
+                window.recalled.remove(from);
+            }
+            Loan::Revoke(id) if window.unsettled.get(&id) == Some(&from) => _ = window.unsettled.remove(&id),
+            _ => {}
+        }
+        self.list_window(key);
+        self.free_if_done(key);
+    }
+
+    /// Has [`Broker::lend`] look at a window.
+    pub(super) fn list_window(&mut self, key: SubscriptionKey) {
+        let window = self.subscriptions.get_mut(key.index()).and_then(|subscription| subscription.window.as_mut());
+        if window.is_some_and(|window| !window.asking.is_empty() && !mem::replace(&mut window.is_listed, true)) {
+            self.windows.push(key);
+        }
+    }
+
+    /// Answers the owners that ask. It is done once a turn, so that loans are few and large.
+    pub(super) fn lend(&mut self) {
+        while let Some(slot) = self.connections.overfull.pop() {
+            let keys = self.connections.get(slot).map(|it| Vec::from_iter(it.subscriptions.values().copied()));
+            keys.into_iter().flatten().for_each(|key| self.recall(key));
+        }
+        while let Some(key) = self.windows.pop() {
+            let Some(subscription) = self.subscriptions.get_mut(key.index()) else { continue };
+            let (Some(slot), Some(window)) = (subscription.connection, &mut subscription.window) else { continue };
+            window.is_listed = false;
+            if self.connections[slot].ending.contains(&key) {
+                continue;
+            }
+            let room = subscription.prefetch.unwrap_or(SENDING_WINDOW).saturating_sub(window.unsettled.len() as u32);
+            let due = u32::try_from(subscription.max.saturating_sub(subscription.delivered)).unwrap_or(u32::MAX);
+            let mut room = room.min(due).saturating_sub(window.lent);
+            let is_congested = self.connections.peek_outbox(slot).is_congested();
+            if is_congested {
+                self.connections[slot].choked.insert(key);
+            }
+            let mut loans = Vec::new();
+            while room > 0
+                && !is_congested
+                && let Some(owner) = window.asking.pop_front()
+            {
+                let share = room.div_ceil(window.asking.len() as u32 + 1);
+                (room, window.lent) = (room - share, window.lent + share);
+                window.turned_down.remove(owner);
+                window.holding.insert(owner);
+                loans.push((owner, share));
+            }
+            let is_wanted = !window.asking.is_empty();
+            // While credit may come back, those that ask keep their turn.
+            if is_congested || window.holding.is_empty() && window.recalled.is_empty() {
+                loans.extend(window.asking.iter().filter(|&&it| !window.turned_down.contains(it)).map(|&it| (it, 0)));
+                window.turned_down = window.asking.iter().copied().collect();
+            }
+            loans.into_iter().for_each(|(owner, share)| self.tell(owner, Control::Loan(key, Loan::Lend(share))));
+            if is_wanted {
+                self.recall(key);
+            }
+        }
+    }
+
+    fn recall(&mut self, key: SubscriptionKey) {
+        let Some(window) = &mut self.subscriptions[key.index()].window else { return };
+        window.recalled.insert_all(&window.holding);
+        for owner in mem::take(&mut window.holding) {
+            self.tell(owner, Control::Loan(key, Loan::Recall));
+        }
+    }
+
+    /// Lets a connection's windows be lent again, once its outbox has drained.
+    pub(super) fn unchoke(&mut self, slot: Slot) {
+        if !self.connections.peek_outbox(slot).is_congested() {
+            self.connections[slot].is_overfull = false;
+            mem::take(&mut self.connections[slot].choked).into_iter().for_each(|key| self.list_window(key));
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! `corecast check` and `corecast repair`.
+
+use std::fs;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::output::forgive_closed_pipe;
+use crate::config::Config;
+use crate::data_dir::{self, Files, Report};
+
+/// Where a broker's settings and data are.
+#[derive(clap::Args)]
+pub struct Location {
+    /// A TOML file of settings; flags and variables win over it
+    #[arg(long, env = "CORECAST_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where the broker keeps its data [default: corecast-data]
+    #[arg(long, env = "CORECAST_DATA_DIR", value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+}
+
+impl Location {
+    pub fn read_config(self) -> Result<Config> {
+        let file = match &self.config {
+            Some(path) => {
+                let bytes = fs::read(path).map_err(|error| anyhow!("cannot read {path:?}: {error}; check --config"))?;
+                Config::parse(&bytes).with_context(|| format!("{path:?}"))?
+            }
+            None => Config::default(),
+        };
+        Ok(Config { data_dir: self.data_dir.unwrap_or(file.data_dir), ..file })
+    }
+}
+
+/// The standard library keys its hashers from the operating system.
+pub fn random_seed() -> u64 {
+    RandomState::new().hash_one(())
+}
+
+pub fn check(location: Location) -> Result<()> {
+    let report = data_dir::check(&Files::open(&location.read_config()?.data_dir)?)?;
+    forgive_closed_pipe(print(&report))?;
+    ensure!(
+        report.damage.is_empty(),
+        "the data is damaged; restore it from a backup, or save the rest with `corecast repair`"
+    );
+    eprintln!("no damage");
+    Ok(())
+}
+
+pub fn repair(location: Location) -> Result<()> {
+    let report = data_dir::repair(&Files::open(&location.read_config()?.data_dir)?, random_seed())?;
+    forgive_closed_pipe(print(&report))?;
+    match report.old_logs {
+        Some(old) => eprintln!(
+            "repaired: what the damaged bytes held is lost, and messages whose acknowledgements were there come again; \
+             the logs as they were are in {old}, for you to remove"
+        ),
+        None => eprintln!("no damage, so nothing was changed"),
+    }
+    Ok(())
+}
+
+fn print(report: &Report) -> io::Result<()> {
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    report.damage.iter().try_for_each(|damage| writeln!(out, "damage: {damage}"))?;
+    writeln!(out, "shards: {}", report.shards)?;
+    if report.torn > 0 {
+        writeln!(out, "unfinished writes, which were never acknowledged and the next start cuts off: {}", report.torn)?;
+    }
+    report.durables.iter().try_for_each(|(it, count)| writeln!(out, "durable {:?}: {count} messages", it.name))?;
+    report.queues.iter().try_for_each(|(subject, count)| writeln!(out, "queue {subject:?}: {count} messages"))?;
+    out.flush()
+}

@@ -1,0 +1,76 @@
+//! What the application has said of its messages, kept until a flush shows that the broker has committed it.
+
+use std::collections::VecDeque;
+
+use crate::client::SubscriptionId;
+use crate::message::Verdict;
+use crate::wire::native::ClientFrame;
+
+/// The most IDs in one frame.
+const PER_FRAME: usize = 2000;
+
+#[derive(Clone, Copy)]
+pub struct Settlement {
+    pub subscription: SubscriptionId,
+    pub verdict: Verdict,
+    pub message: u64,
+}
+
+#[derive(Default)]
+pub struct Verdicts {
+    unconfirmed: VecDeque<Settlement>,
+    /// How many at the front have been encoded for this connection.
+    encoded: usize,
+    /// How many have ever left the front.
+    confirmed: u64,
+}
+
+impl Verdicts {
+    #[inline]
+    pub fn push(&mut self, settlement: Settlement) {
+        self.unconfirmed.push_back(settlement);
+    }
+
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        self.encoded < self.unconfirmed.len()
+    }
+
+    pub fn confirmed(&self) -> u64 {
+        self.confirmed
+    }
+
+    /// How many there have ever been.
+    pub fn total(&self) -> u64 {
+        self.confirmed + self.unconfirmed.len() as u64
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Settlement> {
+        self.unconfirmed.iter()
+    }
+
+    /// Appends frames for those that this connection has not been given.
+    pub fn encode(&mut self, out: &mut Vec<u8>) {
+        let mut ids = Vec::new();
+        while let Some(&Settlement { subscription, verdict, .. }) = self.unconfirmed.get(self.encoded) {
+            let alike = self.unconfirmed.range(self.encoded..).take(PER_FRAME);
+            let alike = alike.take_while(|it| (it.subscription, it.verdict) == (subscription, verdict));
+            ids.clear();
+            ids.extend(alike.map(|it| it.message.to_le_bytes()));
+            ClientFrame::Settle { id: subscription.0, verdict, messages: &ids }.encode(out);
+            self.encoded += ids.len();
+        }
+    }
+
+    /// Has them all encoded again, for a new connection.
+    pub fn rewind(&mut self) {
+        self.encoded = 0;
+    }
+
+    /// Lets go of all up to a [`Verdicts::total`].
+    pub fn confirm(&mut self, total: u64) -> impl Iterator<Item = Settlement> {
+        let count = total.saturating_sub(self.confirmed) as usize;
+        (self.confirmed, self.encoded) = (self.confirmed + count as u64, self.encoded.saturating_sub(count));
+        self.unconfirmed.drain(..count)
+    }
+}

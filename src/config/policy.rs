@@ -1,0 +1,116 @@
+//! A `[[policy]]` of the config file: defaults for some addresses' messages, and rules for their backlogs.
+
+use std::num::{NonZeroU32, NonZeroU64};
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::values::{some_duration, some_level, some_size};
+use crate::address::{ChannelSet, Filter, Pattern, Subject};
+use crate::message::{Choices, Level};
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "Written")]
+pub struct Policy {
+    pub filter: Filter,
+    pub defaults: Choices,
+    pub rules: Rules,
+}
+
+/// What is left out has no limit.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rules {
+    /// Of the messages that wait, on one shard.
+    pub max_messages: Option<u64>,
+    pub max_bytes: Option<u64>,
+    pub overflow: Option<Overflow>,
+    pub max_deliveries: Option<u32>,
+    pub ack_timeout: Option<Duration>,
+    pub dead_letter: Option<Arc<str>>,
+}
+
+/// What a full backlog does with another message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Overflow {
+    Refuse,
+    DropOldest,
+}
+
+impl Rules {
+    /// Takes what is left out here from `general`.
+    pub fn or(self, general: &Self) -> Self {
+        Self {
+            max_messages: self.max_messages.or(general.max_messages),
+            max_bytes: self.max_bytes.or(general.max_bytes),
+            overflow: self.overflow.or(general.overflow),
+            max_deliveries: self.max_deliveries.or(general.max_deliveries),
+            ack_timeout: self.ack_timeout.or(general.ack_timeout),
+            dead_letter: self.dead_letter.or_else(|| general.dead_letter.clone()),
+        }
+    }
+
+    /// Whether a backlog may have this much waiting.
+    #[inline]
+    pub fn allow(&self, messages: u64, bytes: u64) -> bool {
+        self.max_messages.is_none_or(|max| messages <= max) && self.max_bytes.is_none_or(|max| bytes <= max)
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Written {
+    subjects: Option<String>,
+    channels: Option<String>,
+    queue: Option<bool>,
+    persistent: Option<bool>,
+    latest: Option<bool>,
+    #[serde(deserialize_with = "some_level")]
+    qos: Option<Level>,
+    #[serde(deserialize_with = "some_level")]
+    priority: Option<Level>,
+    #[serde(deserialize_with = "some_duration")]
+    ttl: Option<Duration>,
+    max_messages: Option<NonZeroU64>,
+    #[serde(deserialize_with = "some_size")]
+    max_bytes: Option<usize>,
+    overflow: Option<Overflow>,
+    max_deliveries: Option<NonZeroU32>,
+    #[serde(deserialize_with = "some_duration")]
+    ack_timeout: Option<Duration>,
+    dead_letter: Option<String>,
+}
+
+impl TryFrom<Written> for Policy {
+    type Error = String;
+
+    fn try_from(written: Written) -> Result<Self, String> {
+        let filter = match (&written.subjects, &written.channels) {
+            (Some(pattern), None) => Pattern::new(pattern).map_err(|error| error.to_string())?.into(),
+            (None, Some(set)) => set.parse::<ChannelSet>().map_err(|error| error.to_string())?.into(),
+            _ => return Err("a policy needs either subjects or channels; give it one of the two".into()),
+        };
+        written.dead_letter.as_ref().map(Subject::new).transpose().map_err(|error| format!("dead_letter: {error}"))?;
+        let defaults = Choices::default()
+            .maybe(Choices::with_queue, written.queue)
+            .maybe(Choices::with_persistent, written.persistent)
+            .maybe(Choices::with_latest, written.latest)
+            .maybe(Choices::with_qos, written.qos)
+            .maybe(Choices::with_priority, written.priority)
+            .maybe(Choices::with_ttl, written.ttl);
+        let rules = Rules {
+            max_messages: written.max_messages.map(Into::into),
+            max_bytes: written.max_bytes.map(|bytes| bytes as u64),
+            overflow: written.overflow,
+            max_deliveries: written.max_deliveries.map(Into::into),
+            ack_timeout: written.ack_timeout.map(|timeout| timeout.max(Duration::from_millis(1))),
+            dead_letter: written.dead_letter.map(Into::into),
+        };
+        if written.channels.is_some() && (defaults.is_queue() || defaults.is_persistent() || rules != Rules::default())
+        {
+            return Err("channels have no backlogs, and nothing on them is persistent; use subjects".into());
+        }
+        Ok(Self { filter, defaults, rules })
+    }
+}

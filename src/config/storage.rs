@@ -1,0 +1,49 @@
+//! The `[storage]` table of the config file.
+
+use std::time::Duration;
+
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+use super::values::{duration, size};
+
+const MIB: usize = 1024 * 1024;
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Storage {
+    /// `None` syncs before every acknowledgement. Otherwise a power cut may lose what was acknowledged in this time.
+    #[serde(deserialize_with = "sync")]
+    pub sync: Option<Duration>,
+    /// The memory that each shard has for the bodies of kept messages.
+    #[serde(deserialize_with = "size")]
+    pub cache: usize,
+    /// The size of the files of a new log.
+    #[serde(deserialize_with = "size")]
+    pub segment: usize,
+    /// How long a publisher's own message ID is remembered.
+    #[serde(deserialize_with = "duration")]
+    pub id_window: Duration,
+}
+
+fn sync<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::Error> {
+    let text = String::deserialize(value).unwrap_or_default();
+    let interval = (!text.eq_ignore_ascii_case("always")).then(|| humantime::parse_duration(&text));
+    interval.transpose().map_err(|_| D::Error::custom(r#"not a sync setting; write "always", or a time such as "1s""#))
+}
+
+impl Storage {
+    pub const MIN_SEGMENT: usize = 64 * 1024;
+
+    /// Names the first setting that is out of its range.
+    pub fn check(&self) -> Result<(), &'static str> {
+        let is_segment = self.segment.is_power_of_two() && (Self::MIN_SEGMENT..=1024 * MIB).contains(&self.segment);
+        if is_segment { Ok(()) } else { Err("storage.segment must be a power of two from 64 KiB to 1 GiB") }
+    }
+}
+
+impl Default for Storage {
+    fn default() -> Self {
+        Self { sync: None, cache: 16 * MIB, segment: 8 * MIB, id_window: Duration::from_secs(600) }
+    }
+}

@@ -1,0 +1,140 @@
+//! A data directory on a real file system, locked against a second process.
+
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use rustix::fs::{FallocateFlags, fallocate, statvfs};
+use rustix::io::Errno;
+
+use super::DataDirError;
+use crate::log::Disk;
+use crate::patience::while_busy;
+
+const LOCK_FILE: &str = "lock";
+/// Messages are for the broker's user, and for its group to back up.
+const FILE_MODE: u32 = 0o640;
+
+/// A file is opened for each call. That costs a few microseconds, and a log of any length needs no descriptors.
+pub struct Files {
+    root: PathBuf,
+    _lock: File,
+    /// Direct I/O leaves the page cache to others, and after a failed sync reads what the disk really has.
+    is_direct: AtomicBool,
+}
+
+impl Files {
+    /// Makes the directory if need be.
+    pub fn create(path: &Path) -> Result<Self, DataDirError> {
+        let failed = |error| DataDirError::Unusable(path.into(), error);
+        let new: Vec<_> = path.ancestors().take_while(|dir| !dir.as_os_str().is_empty() && !dir.exists()).collect();
+        fs::create_dir_all(path).map_err(failed)?;
+        for dir in new {
+            File::open(dir.join("..")).and_then(|parent| parent.sync_all()).map_err(failed)?;
+        }
+        Self::lock(path, File::options().create(true).append(true).open(path.join(LOCK_FILE)).map_err(failed)?)
+    }
+
+    /// Takes a directory that exists, and changes nothing in it.
+    pub fn open(path: &Path) -> Result<Self, DataDirError> {
+        // A copy of a directory may have been made without its lock file.
+        match File::open(path.join(LOCK_FILE)).or_else(|_| File::open(path)) {
+            Ok(lock) => Self::lock(path, lock),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(DataDirError::Absent(path.into())),
+            Err(error) => Err(DataDirError::Unusable(path.into(), error)),
+        }
+    }
+
+    fn lock(path: &Path, lock: File) -> Result<Self, DataDirError> {
+        let is_busy = |error: &io::Error| error.kind() == io::ErrorKind::WouldBlock;
+        match while_busy(is_busy, || Ok(lock.try_lock()?)) {
+            Ok(()) => Ok(Self { root: path.into(), _lock: lock, is_direct: AtomicBool::new(true) }),
+            Err(error) if is_busy(&error) => Err(DataDirError::Locked(path.into())),
+            Err(error) => Err(DataDirError::Unusable(path.into(), error)),
+        }
+    }
+
+    fn file(&self, path: &str, options: &OpenOptions) -> io::Result<File> {
+        // A flood of connections can take the last descriptors for a moment.
+        let is_busy = |error: &io::Error| matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE));
+        while_busy(is_busy, || options.open(self.root.join(path)))
+    }
+
+    fn transfer(
+        &self,
+        path: &str,
+        options: &mut OpenOptions,
+        mut call: impl FnMut(File) -> io::Result<()>,
+    ) -> io::Result<()> {
+        if self.is_direct.load(Relaxed) {
+            match self.file(path, options.clone().custom_flags(libc::O_DIRECT)).and_then(&mut call) {
+                Err(error) if error.kind() == io::ErrorKind::InvalidInput => self.is_direct.store(false, Relaxed),
+                result => return result,
+            }
+        }
+        self.file(path, options).and_then(call)
+    }
+}
+
+impl Disk for Files {
+    fn show(&self, path: &str) -> String {
+        format!("{:?}", self.root.join(path).components().collect::<PathBuf>())
+    }
+
+    fn free_space(&self) -> io::Result<u64> {
+        Ok(statvfs(&self.root).map(|stats| stats.f_bavail.saturating_mul(stats.f_frsize))?)
+    }
+
+    fn list(&self, dir: &str) -> io::Result<Vec<String>> {
+        fs::read_dir(self.root.join(dir))?.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+    }
+
+    fn make_dir(&self, dir: &str) -> io::Result<()> {
+        fs::create_dir(self.root.join(dir))
+    }
+
+    fn remove_dir(&self, dir: &str) -> io::Result<()> {
+        fs::remove_dir(self.root.join(dir))
+    }
+
+    fn sync_dir(&self, dir: &str) -> io::Result<()> {
+        self.file(dir, File::options().read(true))?.sync_all()
+    }
+
+    fn len(&self, file: &str) -> io::Result<u64> {
+        fs::metadata(self.root.join(file)).map(|metadata| metadata.len())
+    }
+
+    fn allocate(&self, file: &str, len: u64) -> io::Result<()> {
+        let file = self.file(file, File::options().write(true).create(true).mode(FILE_MODE))?;
+        match fallocate(&file, FallocateFlags::empty(), 0, len) {
+            Err(Errno::OPNOTSUPP) => {
+                let old_len = file.metadata()?.len();
+                file.write_all_at(&vec![0; len.saturating_sub(old_len) as usize], old_len)
+            }
+            result => Ok(result?),
+        }
+    }
+
+    fn read(&self, file: &str, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        self.transfer(file, File::options().read(true), |file| file.read_exact_at(bytes, offset))
+    }
+
+    fn write(&self, file: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.transfer(file, File::options().write(true), |file| file.write_all_at(bytes, offset))
+    }
+
+    fn sync(&self, file: &str) -> io::Result<()> {
+        self.file(file, File::options().write(true))?.sync_data()
+    }
+
+    fn rename(&self, from: &str, to: &str) -> io::Result<()> {
+        fs::rename(self.root.join(from), self.root.join(to))
+    }
+
+    fn remove(&self, file: &str) -> io::Result<()> {
+        fs::remove_file(self.root.join(file))
+    }
+}

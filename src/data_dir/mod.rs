@@ -1,0 +1,167 @@
+//! The data directory as a whole: opening it, moving its data to other shards, checking it and repairing it.
+//!
+//! All of this blocks, and happens before any client is served.
+
+mod files;
+mod repair;
+mod rewrite;
+mod state;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::{io, thread};
+
+pub use files::Files;
+pub use repair::{Report, check, repair};
+use state::{FORMAT, MAX_BOOT, State};
+use tracing::info;
+
+use crate::broker::Placement;
+use crate::config::Storage;
+use crate::log::{self, Damage, Disk, DiskError, Ending, Found, Log, Manifest, Recovery, Segments, register};
+use crate::store::{self, Record, Store};
+
+#[derive(Debug, thiserror::Error)]
+pub enum DataDirError {
+    #[error("another broker is using {0:?}; stop it, or choose another directory with --data-dir")]
+    Locked(PathBuf),
+    #[error("{0:?} is not a data directory; name one with --data-dir")]
+    Absent(PathBuf),
+    #[error("cannot use {0:?}: {1}; make it a writable directory, or choose another with --data-dir")]
+    Unusable(PathBuf, io::Error),
+    #[error("{0} has format {1}, and this release knows only {FORMAT}; run a later release")]
+    Newer(String, u32),
+    #[error("{0} counts {MAX_BOOT} starts, and has no IDs left; choose another directory with --data-dir")]
+    WornOut(String),
+    #[error("the data is unchanged, but cannot move to other shards: {0}, or keep the old --shards and spreads")]
+    NotMoved(DiskError),
+    #[error(transparent)]
+    Disk(#[from] DiskError),
+}
+
+/// How a broker would like its data laid out.
+pub struct Layout {
+    /// `None` keeps the count that the directory has.
+    pub shards: Option<usize>,
+    /// For a new directory.
+    pub default_shards: usize,
+    pub spreads: BTreeMap<String, usize>,
+}
+
+/// What a broker starts from.
+pub struct Opened {
+    /// This start's number, from 1. It is on disk.
+    pub boot: u32,
+    pub placement: Placement,
+    pub stores: Vec<Store>,
+}
+
+/// One shard's log, read through.
+struct Scanned<'a> {
+    recovery: Recovery<'a>,
+    ending: Ending,
+    store: Store,
+    /// The latest in any message's ID.
+    era: u32,
+}
+
+/// Recovers all that is stored, and counts this start. `seed` is random.
+pub fn open(disk: &dyn Disk, layout: &Layout, storage: &Storage, seed: u64) -> Result<Opened, DataDirError> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let mut state = match State::read(disk)? {
+        Some(state) => state,
+        None => {
+            let state = State::new(layout.shards.unwrap_or(layout.default_shards), layout.spreads.clone());
+            rewrite::make_logs(disk, &state, storage, &mut random)?;
+            state.switch_to(disk)?;
+            state
+        }
+    };
+    if state.boot >= MAX_BOOT {
+        return Err(DataDirError::WornOut(disk.show(State::FILE)));
+    }
+    state.boot += 1;
+    let mut shards = recover(disk, &state, storage)?;
+
+    let (old_count, count) = (state.shards, layout.shards.unwrap_or(state.shards));
+    if (count, &layout.spreads) != (old_count, &state.spreads) {
+        let messages: usize = shards.iter().map(|shard| shard.store.len()).sum();
+        info!("moving {messages} messages from {old_count} shards to {count}, by the configured spreads");
+        state =
+            State { shards: count, spreads: layout.spreads.clone(), obsolete: Some(state.generation), ..state.next() };
+        rewrite::rewrite(disk, shards, &state, storage, &mut random).map_err(DataDirError::NotMoved)?;
+        state.switch_to(disk)?;
+        shards = recover(disk, &state, storage)?;
+    }
+    let stores = shards.into_iter().map(|shard| shard.store).collect();
+    Ok(Opened { boot: state.boot, placement: state.placement(), stores })
+}
+
+/// Nothing is changed unless every shard's log is whole.
+fn recover<'a>(disk: &'a dyn Disk, state: &State, storage: &Storage) -> Result<Vec<Scanned<'a>>, DiskError> {
+    let scan_shard = |shard| {
+        let recovery = Recovery::new(disk, &state.dir(), shard, read_manifest(disk, state, shard)?)?;
+        scan(disk, recovery, state.boot, storage, &mut |damage| Err(damage.into()))
+    };
+    let mut shards = Vec::new();
+    let (all, at_once) = (Vec::from_iter(0..state.shards), thread::available_parallelism().map_or(1, usize::from));
+    for some in all.chunks(at_once) {
+        thread::scope(|scope| {
+            let others: Vec<_> = some[1..].iter().map(|&shard| scope.spawn(move || scan_shard(shard))).collect();
+            let others =
+                others.into_iter().map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            std::iter::once(scan_shard(some[0])).chain(others).try_for_each(|shard| shard.map(|it| shards.push(it)))
+        })?;
+    }
+
+    state.save(disk)?;
+    state.remove_leftovers(disk)?;
+    let catalog = shards[usize::from(Store::CATALOG_SHARD)].store.catalog.clone();
+    for Scanned { recovery, ending, store, .. } in &mut shards {
+        recovery.settle(ending)?;
+        store.log.resume(ending);
+        store.catalog = catalog.clone();
+        // The catalog has a deletion before the other shards do.
+        store.discard_unneeded();
+    }
+    Ok(shards)
+}
+
+fn read_manifest(disk: &dyn Disk, state: &State, shard: usize) -> Result<Manifest, DiskError> {
+    register::read(disk, &Segments::manifest_path(&state.dir(), shard))
+}
+
+fn empty_store(segments: &Segments, manifest: Manifest, boot: u32, storage: &Storage) -> Store {
+    let settings = log::Settings { sync_interval: storage.sync, cache_bytes: storage.cache / 2 };
+    let log = Log::new(&segments.dir, segments.shard, manifest, settings);
+    let settings = store::Settings { resident_bytes: storage.cache / 2, id_window: storage.id_window };
+    Store::new(segments.shard as u8, boot, log, settings)
+}
+
+fn scan<'a>(
+    disk: &dyn Disk,
+    recovery: Recovery<'a>,
+    boot: u32,
+    storage: &Storage,
+    on_damage: &mut dyn FnMut(Damage) -> Result<(), DiskError>,
+) -> Result<Scanned<'a>, DiskError> {
+    let mut store = empty_store(&recovery.segments, recovery.manifest, boot, storage);
+    let (mut holders, mut era) = (Vec::new(), 0);
+    let ending = recovery.scan(&mut |found| {
+        match found {
+            Found::Group(position) => store.log.recover_group(position),
+            Found::Record(place, bytes) => match Record::decode(bytes, &mut holders) {
+                Some(record) => {
+                    if let Record::Message(kept) = &record {
+                        era = era.max(kept.id.era());
+                    }
+                    store.apply(record, Some(place));
+                }
+                None => on_damage(recovery.segments.damage(disk, place.position, "has an unknown record"))?,
+            },
+            Found::Damage(damage) => on_damage(damage)?,
+        }
+        Ok(())
+    })?;
+    Ok(Scanned { recovery, ending, store, era })
+}

@@ -1,0 +1,119 @@
+//! Finding all the damage in a data directory, and saving the rest.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::state::State;
+use super::{DataDirError, Scanned, read_manifest, rewrite, scan};
+use crate::address::Pattern;
+use crate::config::Storage;
+use crate::log::{Damage, Disk, DiskError, Manifest, Recovery};
+use crate::store::{Durable, DurableName, Purpose, Record, Store};
+
+/// How far to skip ahead in a counter whose last value may be lost, so that no ID is used again.
+const MARGIN: u32 = 1024;
+
+/// What a data directory holds.
+#[derive(Debug, Default)]
+pub struct Report {
+    pub shards: usize,
+    pub damage: Vec<Damage>,
+    /// Unfinished writes, which were never acknowledged and which the next start cuts off.
+    pub torn: usize,
+    /// How many messages each durable has, and each subject's queue.
+    pub durables: BTreeMap<DurableName, usize>,
+    pub queues: BTreeMap<String, usize>,
+    /// After a repair, the directory with the logs as they were.
+    pub old_logs: Option<String>,
+}
+
+/// Reads all of a data directory, and changes nothing.
+pub fn check(disk: &dyn Disk) -> Result<Report, DataDirError> {
+    survey(disk).map(|(report, ..)| report)
+}
+
+/// If there is damage, writes all that is whole into new logs. `seed` is random.
+pub fn repair(disk: &dyn Disk, seed: u64) -> Result<Report, DataDirError> {
+    let (report, old, shards) = survey(disk)?;
+    if report.damage.is_empty() {
+        return Ok(report);
+    }
+    let era = shards.iter().map(|shard| shard.era).max().unwrap_or(0);
+    let state = State { boot: old.boot.max(era) + MARGIN, ..old.next() };
+    rewrite::rewrite(disk, shards, &state, &Storage::default(), &mut fastrand::Rng::with_seed(seed))?;
+    state.switch_to(disk)?;
+    Ok(Report { old_logs: Some(disk.show(&old.dir())), ..report })
+}
+
+fn survey(disk: &dyn Disk) -> Result<(Report, State, Vec<Scanned<'_>>), DataDirError> {
+    let mut report = Report::default();
+    let state = match State::read(disk) {
+        Ok(Some(state)) => state,
+        Ok(None) => return Err(DataDirError::Absent(disk.show(".").into())),
+        Err(DataDirError::Disk(DiskError::Damaged(damage))) => {
+            report.damage.push(damage);
+            let (generation, shards) = State::generations_with_data(disk)?.pop_last().unwrap_or((1, 1));
+            let mut state = State::new(shards, BTreeMap::new());
+            state.generation = generation;
+            state
+        }
+        Err(other) => return Err(other),
+    };
+    let mut shards = Vec::new();
+    for shard in 0..state.shards {
+        let recovery = match read_manifest(disk, &state, shard) {
+            Ok(manifest) => Recovery::new(disk, &state.dir(), shard, manifest)?,
+            Err(DiskError::Damaged(damage)) => {
+                report.damage.push(damage);
+                let found = Recovery::without_manifest(disk, &state.dir(), shard)?;
+                found.map_or_else(|| Recovery::new(disk, &state.dir(), shard, Manifest::EMPTY), Ok)?
+            }
+            Err(other) => return Err(other.into()),
+        };
+        shards.push(scan(disk, recovery, state.boot, &Storage::default(), &mut |damage| {
+            report.damage.push(damage);
+            Ok(())
+        })?);
+    }
+    if !report.damage.is_empty() {
+        adopt_orphans(&mut shards);
+    }
+    tally(&mut shards, &mut report);
+    Ok((report, state, shards))
+}
+
+/// Gives messages whose durable has lost its record a durable again, which collects nothing new.
+fn adopt_orphans(shards: &mut [Scanned<'_>]) {
+    let backlogs = shards.iter().flat_map(|shard| &shard.store.backlogs).filter(|(_, backlog)| !backlog.is_empty());
+    let ids: Vec<_> = backlogs.filter_map(|(_, backlog)| backlog.durable()).collect();
+    let store = &mut shards[usize::from(Store::CATALOG_SHARD)].store;
+    for id in ids {
+        if store.catalog.get(id).is_none() {
+            let name = DurableName::of_guest(&format!("recovered-{}", id.0));
+            // Its messages may be on any shard, and a pattern that starts with a wildcard reaches them all.
+            let pattern = Pattern::new("*._RECOVERED").expect("it is a pattern");
+            store.apply(Record::Declared(Arc::new(Durable { id, name, pattern })), None);
+        }
+    }
+    store.catalog.last_id += u64::from(MARGIN);
+}
+
+fn tally(shards: &mut [Scanned<'_>], report: &mut Report) {
+    let catalog = shards[usize::from(Store::CATALOG_SHARD)].store.catalog.clone();
+    report.shards = shards.len();
+    report.durables = catalog.iter().map(|durable| (durable.name.clone(), 0)).collect();
+    for Scanned { store, ending, .. } in shards {
+        report.torn += usize::from(!ending.torn.is_empty());
+        store.catalog = catalog.clone();
+        store.discard_unneeded();
+        for (_, backlog) in &store.backlogs {
+            let count = match &backlog.purpose {
+                Purpose::Queue(subject) => {
+                    Some(report.queues.entry(String::from_utf8_lossy(subject).into()).or_default())
+                }
+                Purpose::Durable(id) => catalog.get(*id).and_then(|durable| report.durables.get_mut(&durable.name)),
+            };
+            count.into_iter().for_each(|count| *count += backlog.len());
+        }
+    }
+}

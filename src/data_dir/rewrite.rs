@@ -1,0 +1,97 @@
+//! Writing all that is live into a new generation of logs. The old one is not touched.
+
+use std::io;
+
+use super::state::State;
+use super::{Scanned, empty_store};
+use crate::config::Storage;
+use crate::log::{Disk, DiskError, Found, Manifest, Room, Segments, register};
+use crate::store::{Record, Store};
+use crate::time::Time;
+
+/// On a small file system the segments are smaller, so that each shard has room for this many.
+const MIN_SEGMENTS: u64 = 32;
+/// No time passes here: nothing lingers, and a full disk is not tried again.
+const NOW: Time = Time(0);
+
+/// Makes a generation's directory, with an empty log for each shard.
+pub fn make_logs(
+    disk: &dyn Disk,
+    state: &State,
+    storage: &Storage,
+    random: &mut fastrand::Rng,
+) -> Result<Vec<Store>, DiskError> {
+    let dir = state.dir();
+    state.remove_logs(disk)?;
+    disk.attempt("create", &dir, Disk::make_dir)?;
+    let share = disk.attempt("measure", &dir, |disk, _| disk.free_space())? / MIN_SEGMENTS / state.shards as u64;
+    let size = 1 << share.clamp(Storage::MIN_SEGMENT as u64, storage.segment as u64).ilog2();
+    let make_log = |shard| {
+        let manifest = Manifest { salt: random.u64(..) >> 1, segment_size: size, start: 0, synced: 0, end: 0 };
+        register::create(disk, &Segments::manifest_path(&dir, shard), &manifest)?;
+        Ok(empty_store(&Segments { dir: dir.clone(), shard, size }, manifest, state.boot, storage))
+    };
+    let stores = (0..state.shards).map(make_log).collect::<Result<_, DiskError>>()?;
+    disk.attempt("sync", &dir, Disk::sync_dir)?;
+    Ok(stores)
+}
+
+/// Makes the logs of `state` from `old`, and syncs them. After an error they are gone again.
+pub fn rewrite(
+    disk: &dyn Disk,
+    old: Vec<Scanned<'_>>,
+    state: &State,
+    storage: &Storage,
+    random: &mut fastrand::Rng,
+) -> Result<(), DiskError> {
+    let written = make_logs(disk, state, storage, random).and_then(|mut new| {
+        old.into_iter().try_for_each(|shard| copy(disk, &shard, state, &mut new))?;
+        new.iter_mut().try_for_each(|store| {
+            store.log.close();
+            work(disk, store)
+        })
+    });
+    written.inspect_err(|_| _ = state.remove_logs(disk))
+}
+
+fn copy(disk: &dyn Disk, old: &Scanned<'_>, state: &State, new: &mut [Store]) -> Result<(), DiskError> {
+    for record in old.store.checkpoint() {
+        // Any shard may now own the subject of a message that is sent again.
+        let shards = match record {
+            Record::Counters { carry: 0, last_durable: 0 } => &mut [],
+            Record::Declared(_) => std::slice::from_mut(&mut new[usize::from(Store::CATALOG_SHARD)]),
+            _ => &mut *new,
+        };
+        shards.iter_mut().try_for_each(|store| import(disk, state, store, record.clone()))?;
+    }
+    let (placement, mut listed, mut holders) = (state.placement(), Vec::new(), Vec::new());
+    old.recovery.scan(&mut |found| {
+        if let Found::Record(place, bytes) = found
+            && let Some(Record::Message(kept)) = Record::decode(bytes, &mut listed)
+            && let Some(kept) = old.store.current(kept, place, &mut holders)
+        {
+            import(disk, state, &mut new[placement.owner(kept.message.address()).index()], Record::Message(kept))?;
+        }
+        Ok(())
+    })?;
+    Ok(())
+}
+
+fn import(disk: &dyn Disk, state: &State, store: &mut Store, record: Record<'_>) -> Result<(), DiskError> {
+    loop {
+        match store.room_for_record(NOW, &record) {
+            Room::Ready => break,
+            Room::Soon => work(disk, store)?,
+            Room::None => return disk.attempt("write", &state.dir(), |_, _| Err(io::ErrorKind::StorageFull.into())),
+        }
+    }
+    store.commit(record);
+    Ok(())
+}
+
+fn work(disk: &dyn Disk, store: &mut Store) -> Result<(), DiskError> {
+    while let Some(job) = store.log.next_job(NOW) {
+        store.log.done(NOW, job.run(disk)?);
+    }
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! The file that says how the rest of the directory is laid out.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::DataDirError;
+use crate::broker::Placement;
+use crate::log::{Disk, DiskError, Segments, register};
+
+pub const FORMAT: u32 = 1;
+/// Half of what IDs have room for. The rest is for the carries of long runs.
+pub const MAX_BOOT: u32 = 1 << 23;
+const ROOT: &str = ".";
+const LOGS: &str = "logs-";
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct State {
+    pub format: u32,
+    /// The count of starts.
+    pub boot: u32,
+    /// Names the directory of the logs. Rewriting them makes the next.
+    pub generation: u32,
+    /// An earlier generation that may be removed.
+    pub obsolete: Option<u32>,
+    pub shards: usize,
+    pub spreads: BTreeMap<String, usize>,
+}
+
+impl State {
+    pub const FILE: &str = "state";
+
+    pub fn new(shards: usize, spreads: BTreeMap<String, usize>) -> Self {
+        Self { format: FORMAT, boot: 0, generation: 1, obsolete: None, shards, spreads }
+    }
+
+    /// `None` if the directory is new.
+    pub fn read(disk: &dyn Disk) -> Result<Option<Self>, DataDirError> {
+        #[derive(Deserialize)]
+        struct Version {
+            format: u32,
+        }
+        if disk.find(Self::FILE)?.is_none() && Self::generations_with_data(disk)?.is_empty() {
+            return Ok(None);
+        }
+        match register::read(disk, Self::FILE)? {
+            Version { format } if format > FORMAT => Err(DataDirError::Newer(disk.show(ROOT), format)),
+            _ => Ok(Some(register::read(disk, Self::FILE)?)),
+        }
+    }
+
+    /// Each generation that has segments, and the number of shards that they show.
+    pub fn generations_with_data(disk: &dyn Disk) -> Result<BTreeMap<u32, usize>, DiskError> {
+        let mut found = BTreeMap::new();
+        for dir in disk.attempt("list", ROOT, Disk::list)? {
+            let Some(generation) = dir.strip_prefix(LOGS).and_then(|number| number.parse().ok()) else { continue };
+            let names = disk.attempt("list", &dir, Disk::list)?;
+            found.extend(
+                names.iter().filter_map(|name| Segments::parse_name(name)).max().map(|it| (generation, it.0 + 1)),
+            );
+        }
+        Ok(found)
+    }
+
+    pub fn dir(&self) -> String {
+        format!("{LOGS}{}", self.generation)
+    }
+
+    pub fn next(&self) -> Self {
+        Self { generation: self.generation + 1, obsolete: None, ..self.clone() }
+    }
+
+    pub fn placement(&self) -> Placement {
+        Placement::new(self.shards, self.spreads.iter().map(|(word, &words)| (word.as_str(), words)))
+    }
+
+    /// Makes this generation the one that counts, by one rename.
+    pub fn switch_to(&self, disk: &dyn Disk) -> Result<(), DiskError> {
+        disk.attempt("sync", ROOT, Disk::sync_dir)?;
+        register::create(disk, Self::FILE, self)?;
+        disk.attempt("sync", ROOT, Disk::sync_dir)
+    }
+
+    /// Saves the count of starts. That needs no free space.
+    pub fn save(&self, disk: &dyn Disk) -> Result<(), DiskError> {
+        register::update(disk, Self::FILE, self)?;
+        // The last start may have been killed between the rename and its sync.
+        disk.attempt("sync", ROOT, Disk::sync_dir)
+    }
+
+    /// Removes what a rewrite has replaced, or has left unfinished.
+    pub fn remove_leftovers(&self, disk: &dyn Disk) -> Result<(), DiskError> {
+        let generations = self.obsolete.into_iter().chain([self.generation + 1]);
+        generations.map(|generation| Self { generation, ..self.clone() }).try_for_each(|state| state.remove_logs(disk))
+    }
+
+    pub fn remove_logs(&self, disk: &dyn Disk) -> Result<(), DiskError> {
+        let dir = self.dir();
+        if !disk.attempt("list", ROOT, Disk::list)?.contains(&dir) {
+            return Ok(());
+        }
+        for name in disk.attempt("list", &dir, Disk::list)? {
+            disk.attempt("remove", &format!("{dir}/{name}"), Disk::remove)?;
+        }
+        disk.attempt("remove", &dir, Disk::remove_dir)?;
+        disk.attempt("sync", ROOT, Disk::sync_dir)
+    }
+}

@@ -1,0 +1,106 @@
+//! What was lately written or read, and what is wanted from the disk.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::blocks::{Blocks, round_down, round_up};
+
+/// Reading this much that nobody wants costs less than a second read.
+const JOIN_GAP: u64 = 32 * 1024;
+/// The most that one job reads, unless a record is larger.
+const READ_BYTES: u64 = 2 * 1024 * 1024;
+const READ_RANGES: usize = 32;
+
+pub struct Cache {
+    extents: BTreeMap<u64, Arc<Blocks>>,
+    /// Oldest first.
+    order: VecDeque<(u64, Arc<Blocks>)>,
+    bytes: usize,
+    limit: usize,
+    /// The last job's reads stay until the next one's come, so that they are used however small the cache is.
+    last_read: Vec<(u64, Arc<Blocks>)>,
+    wanted: Vec<Range<u64>>,
+    wanted_bytes: u64,
+}
+
+impl Cache {
+    pub fn new(limit: usize) -> Self {
+        let (extents, order, last_read, wanted) = Default::default();
+        Self { extents, order, bytes: 0, limit, last_read, wanted, wanted_bytes: 0 }
+    }
+
+    /// The bytes from `position` to the end of the extent that holds it.
+    #[inline]
+    pub fn from(&self, position: u64) -> Option<&[u8]> {
+        let (start, blocks) = self.extents.range(..=position).next_back()?;
+        blocks.get((position - start) as usize..)
+    }
+
+    pub fn keep_written(&mut self, position: u64, blocks: Arc<Blocks>) {
+        self.index(position, &blocks);
+        self.age(position, blocks);
+    }
+
+    pub fn keep_read(&mut self, extents: Vec<(u64, Blocks)>) {
+        for (position, blocks) in std::mem::take(&mut self.last_read) {
+            self.age(position, blocks);
+        }
+        for (position, blocks) in extents {
+            let blocks = Arc::new(blocks);
+            self.index(position, &blocks);
+            self.last_read.push((position, blocks));
+        }
+    }
+
+    /// No extent lies within another, so the one that starts last before a position reaches furthest.
+    fn index(&mut self, position: u64, blocks: &Arc<Blocks>) {
+        let end = position + blocks.len() as u64;
+        if self.from(position).is_some_and(|known| known.len() > blocks.len()) {
+            return;
+        }
+        while let Some((&inner, _)) =
+            self.extents.range(position..end).next().filter(|&(start, it)| start + it.len() as u64 <= end)
+        {
+            self.extents.remove(&inner);
+        }
+        self.extents.insert(position, blocks.clone());
+    }
+
+    fn age(&mut self, position: u64, blocks: Arc<Blocks>) {
+        self.bytes += blocks.capacity();
+        self.order.push_back((position, blocks));
+        while self.bytes > self.limit
+            && let Some((position, blocks)) = self.order.pop_front()
+        {
+            self.bytes -= blocks.capacity();
+            if self.extents.get(&position).is_some_and(|kept| Arc::ptr_eq(kept, &blocks)) {
+                self.extents.remove(&position);
+            }
+        }
+    }
+
+    /// Adds a range to the next read, unless that is full. Says which.
+    pub fn want(&mut self, range: Range<u64>) -> bool {
+        let (start, end) = (round_down(range.start), round_up(range.end));
+        if self.wanted_bytes >= READ_BYTES || self.wanted.len() >= READ_RANGES {
+            return false;
+        }
+        match self.wanted.iter_mut().rev().find(|wanted| (wanted.start..=wanted.end + JOIN_GAP).contains(&start)) {
+            Some(wanted) => {
+                self.wanted_bytes += end.saturating_sub(wanted.end);
+                wanted.end = wanted.end.max(end);
+            }
+            None => {
+                self.wanted_bytes += end - start;
+                self.wanted.push(start..end);
+            }
+        }
+        true
+    }
+
+    pub fn take_wanted(&mut self) -> Vec<Range<u64>> {
+        self.wanted_bytes = 0;
+        std::mem::take(&mut self.wanted)
+    }
+}

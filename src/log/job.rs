@@ -1,0 +1,82 @@
+//! The blocking work that a log hands to other threads, and what comes back.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::blocks::Blocks;
+use super::disk::{Disk, DiskError};
+use super::segments::{Manifest, Resized, Segments};
+use crate::sabotage::Sabotage;
+
+pub struct Job {
+    pub(super) segments: Arc<Segments>,
+    pub(super) work: Work,
+}
+
+pub(super) enum Work {
+    /// With `sync_from`, all from there to the end of the blocks is synced afterwards.
+    Write {
+        position: u64,
+        blocks: Arc<Blocks>,
+        sync_from: Option<u64>,
+    },
+    Read(Vec<Range<u64>>),
+    Resize {
+        old: Manifest,
+        new: Manifest,
+    },
+    /// Marks a clean stop.
+    Close(Manifest),
+    /// A record that was read back is not what was written.
+    Fail {
+        position: u64,
+    },
+}
+
+/// A log has at most one job in each lane. The lanes may run side by side.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Write,
+    Read,
+    Files,
+}
+
+pub struct Done(pub(super) Outcome);
+
+pub(super) enum Outcome {
+    Written { synced: bool },
+    Read(Vec<(u64, Blocks)>),
+    Resized(Resized),
+    Closed,
+}
+
+impl Job {
+    pub fn lane(&self) -> Lane {
+        match self.work {
+            Work::Write { .. } => Lane::Write,
+            Work::Read(_) | Work::Fail { .. } => Lane::Read,
+            Work::Resize { .. } | Work::Close(_) => Lane::Files,
+        }
+    }
+
+    /// After an error the log must not be used again: a sync that has failed once cannot be believed on a retry.
+    pub fn run(self, disk: &dyn Disk) -> Result<Done, DiskError> {
+        let segments = &self.segments;
+        Ok(Done(match self.work {
+            Work::Write { position, blocks, sync_from } => {
+                segments.write(disk, position, &blocks)?;
+                if let Some(from) = sync_from.filter(|_| !Sabotage::SkipSync.is_on()) {
+                    segments.sync(disk, from..position + blocks.len() as u64)?;
+                }
+                Outcome::Written { synced: sync_from.is_some() }
+            }
+            Work::Read(ranges) => {
+                let read = |range: Range<u64>| Ok((range.start, segments.read(disk, range)?));
+                Outcome::Read(ranges.into_iter().map(read).collect::<Result<_, DiskError>>()?)
+            }
+            Work::Resize { old, new } => Outcome::Resized(segments.resize(disk, old, new)?),
+            Work::Close(manifest) => segments.save(disk, &manifest).map(|()| Outcome::Closed)?,
+            Work::Fail { position } => return Err(segments.damage(disk, position, "has a damaged record").into()),
+        }))
+    }
+}

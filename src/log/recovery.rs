@@ -1,0 +1,255 @@
+//! Reading a log through at start, and telling a torn write from damage.
+//!
+//! The log ends at the first group that is not whole. If the manifest or a later group says that this one was synced,
+//! it is damage. Otherwise it was never acknowledged, and is cut off.
+
+use std::collections::BTreeMap;
+use std::thread;
+
+use tracing::warn;
+
+use super::Place;
+use super::blocks::{BLOCK, Blocks, round_down, round_up};
+use super::disk::{Damage, Disk, DiskError};
+use super::format::{self, GROUP_HEAD, Group, RECORD_HEAD};
+use super::segments::{Manifest, Segments};
+use super::window::{Files, Window};
+
+/// In damaged bytes, only records up to this size are searched for, since trying one costs its CRC.
+const SEARCHED_RECORD: usize = 64 * 1024;
+/// How far past damage to search for records. No group holds more, beside one large record.
+const SEARCHED_BYTES: u64 = 2 * 1024 * 1024;
+
+pub enum Found<'a> {
+    Group(u64),
+    Record(Place, &'a [u8]),
+    /// The scan goes on past it, with the records that are whole, unless the visitor fails.
+    Damage(Damage),
+}
+
+/// Where a log was found to end.
+pub struct Ending {
+    pub position: u64,
+    pub manifest: Manifest,
+    /// All before this is known to have been synced.
+    synced: u64,
+    /// The heads of groups that were never synced.
+    pub torn: Vec<u64>,
+}
+
+/// A log's files, before it is in use.
+pub struct Recovery<'a> {
+    disk: &'a dyn Disk,
+    pub segments: Segments,
+    pub manifest: Manifest,
+    lengths: BTreeMap<u64, u64>,
+}
+
+type Visit<'v> = dyn FnMut(Found<'_>) -> Result<(), DiskError> + 'v;
+
+impl<'a> Recovery<'a> {
+    pub fn new(disk: &'a dyn Disk, dir: &str, shard: usize, manifest: Manifest) -> Result<Self, DiskError> {
+        let segments = Segments { dir: dir.into(), shard, size: manifest.segment_size };
+        let length = |number| Ok((number, disk.attempt("read", &segments.path(number), Disk::len)?));
+        let lengths = segments.list(disk)?.into_iter().map(length).collect::<Result<_, DiskError>>()?;
+        Ok(Self { disk, segments, manifest, lengths })
+    }
+
+    /// Works out what a lost manifest said from the segments themselves; `None` if they hold nothing.
+    pub fn without_manifest(disk: &'a dyn Disk, dir: &str, shard: usize) -> Result<Option<Self>, DiskError> {
+        let mut recovery = Self::new(disk, dir, shard, Manifest::EMPTY)?;
+        let size = recovery.lengths.values().fold(BLOCK as u64, |size, len| size.max(len.next_power_of_two()));
+        recovery.segments.size = size;
+        let end = recovery.files_end();
+        let first = recovery.with_window(|window| recovery.next_head(window, 0, |_| true))?;
+        Ok(first.map(|Group { salt, position: start, .. }| Self {
+            manifest: Manifest { salt, segment_size: size, start, synced: start, end },
+            ..recovery
+        }))
+    }
+
+    /// Shows `visit` all that the log holds, in order. Nothing is changed.
+    pub fn scan(&self, visit: &mut Visit<'_>) -> Result<Ending, DiskError> {
+        self.with_window(|window| {
+            let (mut position, mut known, mut heads) = (self.manifest.start, self.manifest.start, None);
+            loop {
+                while let Some(group) = self.read_group(window, position, visit)? {
+                    (position, known) = (round_up(group.end()), group.synced);
+                }
+                let heads = match &mut heads {
+                    Some(heads) => heads,
+                    None => heads.insert(self.heads_from(window, position)?),
+                };
+                heads.retain(|head| head.position >= position);
+                let synced = heads.iter().map(|head| head.synced).fold(self.manifest.synced, u64::max);
+                let fault = self.fault_at(position, heads.first());
+                if synced <= position && fault.is_none() {
+                    let torn = heads.iter().map(|head| head.position).collect();
+                    return Ok(Ending { position, manifest: self.manifest, synced: synced.max(known), torn });
+                }
+                let next = heads.iter().map(|head| head.position).find(|&next| next > position);
+                let next = next.unwrap_or(synced.max(self.files_end()).max(self.manifest.end));
+                let damage = fault.unwrap_or_else(|| self.segments.damage(self.disk, position, "is damaged"));
+                self.salvage(window, position, next, damage, visit)?;
+                if heads.iter().all(|head| head.position < next) {
+                    return Ok(Ending { position: next, manifest: self.manifest, synced, torn: vec![] });
+                }
+                position = next;
+            }
+        })
+    }
+
+    /// Makes a log that was scanned without damage fit for writing, and all that was found in it safe.
+    pub fn settle(&self, ending: &mut Ending) -> Result<(), DiskError> {
+        let Self { disk, segments, manifest, .. } = self;
+        // After kill -9 the last writes may be whole in memory only.
+        segments.sync(*disk, ending.synced..ending.position)?;
+        for &head in &ending.torn {
+            segments.write(*disk, head, &Blocks::zeroed(BLOCK))?;
+            segments.sync(*disk, head..head + 1)?;
+        }
+        if !ending.torn.is_empty() {
+            let Damage { path, what } = segments.damage(*disk, ending.position, "ends in an unfinished write");
+            warn!("{path} {what}, which was never acknowledged and is cut off");
+        }
+        // Empty segments that have lost their length or their name are made again, here or later.
+        if let Some(short) = self.missing_from(ending.position) {
+            ending.manifest.end = ending.position.max(short - short % segments.size).next_multiple_of(segments.size);
+            if short < ending.manifest.end {
+                let path = segments.path(short / segments.size);
+                disk.attempt("extend", &path, |disk, path| disk.allocate(path, segments.size))?;
+                disk.attempt("sync", &path, Disk::sync)?;
+            }
+        }
+        ending.manifest.synced = ending.position;
+        // This also makes safe what was read of the manifest, before files go on the strength of it.
+        segments.save(*disk, &ending.manifest)?;
+        let kept = manifest.start / segments.size..ending.manifest.end / segments.size;
+        let mut leftovers = self.lengths.keys().filter(|number| !kept.contains(number));
+        leftovers.try_for_each(|&number| disk.attempt("remove", &segments.path(number), Disk::remove))
+    }
+
+    fn with_window<T>(&self, read: impl FnOnce(&mut Window<'_, '_>) -> T) -> T {
+        let files = Files { disk: self.disk, segments: &self.segments, lengths: &self.lengths };
+        thread::scope(|scope| read(&mut Window::new(files, scope)))
+    }
+
+    fn files_end(&self) -> u64 {
+        self.lengths.last_key_value().map_or(0, |(number, _)| (number + 1) * self.segments.size)
+    }
+
+    /// The first position that no file holds though the manifest names it, from the segment of `position` on.
+    fn missing_from(&self, position: u64) -> Option<u64> {
+        let size = self.segments.size;
+        (position / size..self.manifest.end / size).find_map(|number| {
+            let len = round_down(self.lengths.get(&number).copied().unwrap_or(0));
+            (len < size).then_some(number * size + len)
+        })
+    }
+
+    /// What is wrong with the files where the log seems to end, which no power cut explains.
+    fn fault_at(&self, position: u64, head: Option<&Group>) -> Option<Damage> {
+        let reach = head.filter(|head| head.position == position).map_or(position + 1, Group::end);
+        if let Some(missing) = self.missing_from(position).filter(|&missing| missing < reach) {
+            let number = missing / self.segments.size;
+            return Some(match self.lengths.contains_key(&number) {
+                true => self.segments.damage(self.disk, missing, "is cut short"),
+                false => self.disk.damage(&self.segments.path(number), "is missing"),
+            });
+        }
+        let manifest = Segments::manifest_path(&self.segments.dir, self.segments.shard);
+        (position > self.manifest.end).then(|| self.disk.damage(&manifest, "is older than its segments"))
+    }
+
+    /// Visits the group at `position` if it is whole.
+    fn read_group(
+        &self,
+        window: &mut Window<'_, '_>,
+        position: u64,
+        visit: &mut Visit<'_>,
+    ) -> Result<Option<Group>, DiskError> {
+        let salt = self.manifest.salt;
+        let head = Group::decode(window.get(position..position + GROUP_HEAD as u64)?, position);
+        let Some(group) = head.filter(|group| group.salt == salt) else { return Ok(None) };
+        let bytes = window.get(position..group.end())?;
+        let (mut at, mut digest) = (GROUP_HEAD, 0);
+        while let Some(body) = format::open_record(salt, position + at as u64, &bytes[at..]) {
+            digest = format::digest(digest, &bytes[at..]);
+            at += RECORD_HEAD + body.len();
+        }
+        if (at, digest) != (bytes.len(), group.digest) {
+            return Ok(None);
+        }
+        visit(Found::Group(position))?;
+        let mut at = GROUP_HEAD;
+        while let Some(size) = format::record_size(&bytes[at..]) {
+            let place = Place { position: position + at as u64, size: size as u32 };
+            visit(Found::Record(place, &bytes[at + RECORD_HEAD..at + size]))?;
+            at += size;
+        }
+        Ok(Some(group))
+    }
+
+    fn next_head(
+        &self,
+        window: &mut Window<'_, '_>,
+        from: u64,
+        is_wanted: impl Fn(&Group) -> bool,
+    ) -> Result<Option<Group>, DiskError> {
+        let size = self.segments.size;
+        for (number, &len) in self.lengths.range(from / size..) {
+            for position in (from.max(number * size)..number * size + len.min(size)).step_by(BLOCK) {
+                let head = Group::decode(window.get(position..position + GROUP_HEAD as u64)?, position);
+                if let Some(head) = head.filter(&is_wanted) {
+                    return Ok(Some(head));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn heads_from(&self, window: &mut Window<'_, '_>, mut from: u64) -> Result<Vec<Group>, DiskError> {
+        let mut heads = Vec::new();
+        while let Some(head) = self.next_head(window, from, |head| head.salt == self.manifest.salt)? {
+            heads.push(head);
+            from = head.position + BLOCK as u64;
+        }
+        Ok(heads)
+    }
+
+    /// Reports the damage between two groups, and visits the whole records there.
+    fn salvage(
+        &self,
+        window: &mut Window<'_, '_>,
+        from: u64,
+        to: u64,
+        mut damage: Damage,
+        visit: &mut Visit<'_>,
+    ) -> Result<(), DiskError> {
+        let bytes = window.get(from..to.min(from + SEARCHED_BYTES).max(from + BLOCK as u64))?;
+        let (mut at, mut whole, mut first_bad) = (GROUP_HEAD, Vec::new(), None);
+        while let Some(size) = format::record_size(&bytes[at..]) {
+            let is_worth_trying = first_bad.is_none() || size <= SEARCHED_RECORD;
+            if is_worth_trying && format::open_record(self.manifest.salt, from + at as u64, &bytes[at..]).is_some() {
+                whole.push(Place { position: from + at as u64, size: size as u32 });
+                at += size;
+            } else {
+                first_bad.get_or_insert(from + at as u64);
+                at += 1;
+            }
+        }
+        let has_head = Group::decode(bytes, from).is_some();
+        if let Some(position) = first_bad.filter(|_| has_head && damage.what.starts_with("is damaged")) {
+            damage = self.segments.damage(self.disk, position, "has a damaged record");
+        }
+        let saved: u64 = whole.iter().map(|place| u64::from(place.size)).sum();
+        damage.what += &format!(", which costs up to {} bytes of the log", (to - from).saturating_sub(saved));
+        visit(Found::Damage(damage))?;
+        for place in whole {
+            // A record's own segment may have no group that was found.
+            visit(Found::Group(place.position))?;
+            visit(Found::Record(place, &bytes[(place.position - from) as usize..][RECORD_HEAD..place.size as usize]))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,66 @@
+//! A small file that is updated in place, so that it needs no space on a full disk.
+//!
+//! ```text
+//! CRC32C in hex, LF | TOML | zeros        twice; each half is whole blocks
+//! ```
+//!
+//! The halves are written and synced one after the other. The first whole one counts, so a power cut leaves the old
+//! contents or the new, and one damaged half loses nothing.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::blocks::{BLOCK, Blocks};
+use super::disk::{Disk, DiskError};
+
+/// More than any register needs, and the most that is read of a file that is none.
+const MAX_BYTES: u64 = 64 * 1024 * 1024;
+/// Room for the numbers in a register to grow.
+const SLACK: usize = 256;
+
+fn encode(value: &impl Serialize) -> String {
+    let text = toml::to_string(value).expect("a register's contents are TOML");
+    format!("{:08x}\n{text}", crc32c::crc32c(text.as_bytes()))
+}
+
+fn decode<T: DeserializeOwned>(half: &[u8]) -> Option<T> {
+    let (crc, text) = str::from_utf8(half.split(|&byte| byte == 0).next()?).ok()?.split_once('\n')?;
+    (u32::from_str_radix(crc, 16) == Ok(crc32c::crc32c(text.as_bytes()))).then(|| toml::from_str(text).ok())?
+}
+
+/// Makes the register, or replaces it by one rename. Sync its directory afterwards.
+pub fn create(disk: &dyn Disk, file: &str, value: &impl Serialize) -> Result<(), DiskError> {
+    let (draft, len) = (format!("{file}.new"), 2 * (encode(value).len() + SLACK).next_multiple_of(BLOCK));
+    if disk.find(&draft)?.is_some() {
+        disk.attempt("remove", &draft, Disk::remove)?;
+    }
+    disk.attempt("create", &draft, |disk, draft| disk.allocate(draft, len as u64))?;
+    update(disk, &draft, value)?;
+    disk.attempt("rename", &draft, |disk, draft| disk.rename(draft, file))
+}
+
+/// Only numbers may differ from what the register was made with.
+pub fn update(disk: &dyn Disk, file: &str, value: &impl Serialize) -> Result<(), DiskError> {
+    let (text, len) = (encode(value), disk.attempt("read", file, Disk::len)?);
+    let mut half = Blocks::zeroed(len as usize / 2);
+    disk.attempt("read", file, |disk, file| disk.read(file, 0, &mut half))?;
+    // The half that counts is written last if it is the only whole one.
+    let order = if decode::<toml::Table>(&half).is_some() { [len / 2, 0] } else { [0, len / 2] };
+    half.fill(0);
+    half[..text.len()].copy_from_slice(text.as_bytes());
+    for offset in order {
+        disk.attempt("write", file, |disk, file| disk.write(file, offset, &half))?;
+        disk.attempt("sync", file, Disk::sync)?;
+    }
+    Ok(())
+}
+
+pub fn read<T: DeserializeOwned>(disk: &dyn Disk, file: &str) -> Result<T, DiskError> {
+    let len = disk.find(file)?.ok_or_else(|| disk.damage(file, "is missing"))?;
+    if !(1..=MAX_BYTES).contains(&len) || len % (2 * BLOCK as u64) != 0 {
+        return Err(disk.damage(file, format!("has the wrong length, {len} bytes")).into());
+    }
+    let mut bytes = Blocks::zeroed(len as usize);
+    disk.attempt("read", file, |disk, file| disk.read(file, 0, &mut bytes))?;
+    Ok(bytes.chunks(bytes.len() / 2).find_map(decode).ok_or_else(|| disk.damage(file, "is damaged"))?)
+}

@@ -1,0 +1,136 @@
+//! A log's files: a manifest, and numbered segments of one size that together hold one long run of bytes.
+
+use std::io;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::blocks::{BLOCK, Blocks};
+use super::disk::{Damage, Disk, DiskError};
+use super::register;
+
+/// Which part of the run is the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// Random, and below 2^63.
+    pub salt: u64,
+    pub segment_size: u64,
+    /// The first group.
+    pub start: u64,
+    /// All before this was synced. After a clean stop that is everything.
+    pub synced: u64,
+    /// The end of the last segment, which may still be empty.
+    pub end: u64,
+}
+
+impl Manifest {
+    /// Of a log that has no segments.
+    pub const EMPTY: Self = Self { salt: 0, segment_size: BLOCK as u64, start: 0, synced: 0, end: 0 };
+}
+
+#[derive(Clone, Debug)]
+pub struct Segments {
+    pub dir: String,
+    pub shard: usize,
+    pub size: u64,
+}
+
+/// What came of [`Segments::resize`].
+pub struct Resized {
+    pub manifest: Manifest,
+    /// Why it ends sooner than was asked.
+    pub refusal: Option<io::Error>,
+}
+
+impl Segments {
+    pub fn manifest_path(dir: &str, shard: usize) -> String {
+        format!("{dir}/{shard:03}.manifest")
+    }
+
+    pub fn path(&self, number: u64) -> String {
+        format!("{}/{:03}-{number:012}.segment", self.dir, self.shard)
+    }
+
+    /// The shard and the number in a segment's file name.
+    pub fn parse_name(name: &str) -> Option<(usize, u64)> {
+        let (shard, number) = name.strip_suffix(".segment")?.split_once('-')?;
+        shard.parse().ok().zip(number.parse().ok())
+    }
+
+    /// The numbers of the files that there are, in order.
+    pub fn list(&self, disk: &dyn Disk) -> Result<Vec<u64>, DiskError> {
+        let names = disk.attempt("list", &self.dir, Disk::list)?;
+        let own = names.iter().filter_map(|name| Self::parse_name(name)).filter(|&(shard, _)| shard == self.shard);
+        let mut numbers: Vec<_> = own.map(|(_, number)| number).collect();
+        numbers.sort_unstable();
+        Ok(numbers)
+    }
+
+    pub fn damage(&self, disk: &dyn Disk, position: u64, what: &str) -> Damage {
+        disk.damage(&self.path(position / self.size), format!("{what} at offset {}", position % self.size))
+    }
+
+    /// Cuts a range of positions at the ends of segments: each piece's file, offset, and place within the range.
+    fn pieces(&self, range: Range<u64>) -> impl Iterator<Item = (String, u64, Range<usize>)> {
+        (range.start / self.size..range.end.div_ceil(self.size)).map(move |number| {
+            let (from, to) = (range.start.max(number * self.size), range.end.min((number + 1) * self.size));
+            (self.path(number), from % self.size, (from - range.start) as usize..(to - range.start) as usize)
+        })
+    }
+
+    pub fn read(&self, disk: &dyn Disk, range: Range<u64>) -> Result<Blocks, DiskError> {
+        let mut blocks = Blocks::zeroed((range.end - range.start) as usize);
+        self.read_into(disk, range.start, &mut blocks).map(|()| blocks)
+    }
+
+    pub fn read_into(&self, disk: &dyn Disk, position: u64, blocks: &mut [u8]) -> Result<(), DiskError> {
+        self.pieces(position..position + blocks.len() as u64).try_for_each(|(path, offset, part)| {
+            disk.attempt("read", &path, |disk, path| disk.read(path, offset, &mut blocks[part]))
+        })
+    }
+
+    pub fn write(&self, disk: &dyn Disk, position: u64, blocks: &[u8]) -> Result<(), DiskError> {
+        self.pieces(position..position + blocks.len() as u64).try_for_each(|(path, offset, part)| {
+            disk.attempt("write", &path, |disk, path| disk.write(path, offset, &blocks[part]))
+        })
+    }
+
+    pub fn sync(&self, disk: &dyn Disk, range: Range<u64>) -> Result<(), DiskError> {
+        self.pieces(range).try_for_each(|(path, ..)| disk.attempt("sync", &path, Disk::sync))
+    }
+
+    pub fn save(&self, disk: &dyn Disk, manifest: &Manifest) -> Result<(), DiskError> {
+        register::update(disk, &Self::manifest_path(&self.dir, self.shard), manifest)
+    }
+
+    /// Moves the log's start and end. The manifest names a file only while that is whole, and safe under its name.
+    ///
+    /// Files that leave become the new ones. That needs no free space, and writing over old blocks syncs faster.
+    pub fn resize(&self, disk: &dyn Disk, old: Manifest, new: Manifest) -> Result<Resized, DiskError> {
+        let mut manifest = Manifest { end: old.end.min(new.end), ..new };
+        let numbers = |from: u64, to: u64| from / self.size..to / self.size;
+        let mut unused: Vec<_> = numbers(old.start, new.start).chain(numbers(new.end, old.end)).collect();
+        if !unused.is_empty() {
+            self.save(disk, &manifest)?;
+        }
+        let mut refusal = None;
+        for number in numbers(old.end, new.end) {
+            let path = self.path(number);
+            if let Some(spare) = unused.pop() {
+                disk.attempt("rename", &self.path(spare), |disk, spare| disk.rename(spare, &path))?;
+            } else if let Err(cause) = disk.allocate(&path, self.size).and_then(|()| disk.sync(&path)) {
+                // Whatever this leaves behind is outside the manifest, and is cleared at the next start.
+                _ = disk.remove(&path);
+                refusal = Some(cause);
+                break;
+            }
+            manifest.end += self.size;
+        }
+        if manifest.end > old.end {
+            disk.attempt("sync", &self.dir, Disk::sync_dir)?;
+            self.save(disk, &manifest)?;
+        }
+        unused.iter().try_for_each(|&number| disk.attempt("remove", &self.path(number), Disk::remove))?;
+        Ok(Resized { manifest, refusal })
+    }
+}

@@ -1,0 +1,119 @@
+//! How much of each segment is still needed, and how much room is set aside beyond the tail.
+//!
+//! ```text
+//! start                          tail                                          end
+//!   | records, live and dead ...   | for publishes | for bookkeeping | for copying |
+//! ```
+//!
+//! The room is in segments that are already allocated. So on a full disk publishes stop first, consumers go on, and
+//! there is always room to copy the oldest segment's live records forward and free it.
+
+use std::collections::VecDeque;
+
+use super::Place;
+use super::blocks::BLOCK;
+use super::segments::Manifest;
+
+/// The most that padding and a group's head add to a record.
+const FRAMING: u64 = 3 * BLOCK as u64;
+/// The most segments that are prepared for publishes.
+const MAX_AHEAD: u64 = 4;
+
+#[derive(Clone, Copy, Default)]
+struct Usage {
+    /// The bytes of the live records that start in the segment.
+    live: u64,
+    /// The largest that has been live since there were none.
+    largest: u32,
+    first_group: Option<u64>,
+}
+
+pub struct Space {
+    pub manifest: Manifest,
+    /// From the segment of the manifest's start on.
+    usage: VecDeque<Usage>,
+    pub live: u64,
+    largest: u64,
+    /// The size of a checkpoint, which must be written before the last one can go.
+    pub checkpoint: u64,
+}
+
+impl Space {
+    pub fn new(manifest: Manifest) -> Self {
+        Self { manifest, usage: VecDeque::new(), live: 0, largest: 0, checkpoint: 0 }
+    }
+
+    #[inline]
+    fn index(&self, position: u64) -> usize {
+        let shift = self.manifest.segment_size.trailing_zeros();
+        ((position >> shift) - (self.manifest.start >> shift)) as usize
+    }
+
+    #[inline]
+    pub fn note_group(&mut self, position: u64) {
+        let index = self.index(position);
+        if self.usage.len() <= index {
+            self.usage.resize(index + 1, Usage::default());
+            self.usage[index].first_group = Some(position);
+        }
+    }
+
+    #[inline]
+    pub fn hold(&mut self, place: Place) {
+        let index = self.index(place.position);
+        let usage = &mut self.usage[index];
+        usage.live += u64::from(place.size);
+        usage.largest = usage.largest.max(place.size);
+        self.live += u64::from(place.size);
+        self.largest = self.largest.max(place.size.into());
+    }
+
+    #[inline]
+    pub fn let_go(&mut self, place: Place) {
+        let index = self.index(place.position);
+        let usage = &mut self.usage[index];
+        usage.live -= u64::from(place.size);
+        self.live -= u64::from(place.size);
+        if usage.live == 0 {
+            usage.largest = 0;
+        }
+    }
+
+    /// The first group of each segment that has one, from the segment of `position` on, and whether it is needed.
+    pub fn groups_from(&self, position: u64) -> impl Iterator<Item = (u64, bool)> {
+        let usage = self.usage.range(self.index(position).min(self.usage.len())..);
+        usage.filter_map(|usage| Some((usage.first_group?, usage.live > 0)))
+    }
+
+    /// Takes the manifest that is now on disk.
+    pub fn resized(&mut self, manifest: Manifest) {
+        self.usage.drain(..self.index(manifest.start).min(self.usage.len()));
+        self.largest = self.usage.iter().map(|usage| usage.largest).max().unwrap_or(0).into();
+        self.manifest = manifest;
+    }
+
+    /// Where the log must end for `size` more bytes of copies to fit behind `tail`.
+    #[inline]
+    pub fn end_for_copy(&self, tail: u64, size: u64) -> u64 {
+        tail + size + FRAMING
+    }
+
+    /// The same for bookkeeping, which leaves room to copy one segment.
+    #[inline]
+    pub fn end_for_bookkeeping(&self, tail: u64, size: u64) -> u64 {
+        self.end_for_copy(tail, size) + self.manifest.segment_size * 3 / 2 + self.largest + self.checkpoint
+    }
+
+    /// The same for a publish. It leaves bookkeeping more room in a long log, where copying takes longer to gain any.
+    #[inline]
+    pub fn end_for_publish(&self, tail: u64, size: u64) -> u64 {
+        let bookkeeping = (self.manifest.segment_size / 2).max((tail - self.manifest.start) / 128);
+        self.end_for_bookkeeping(tail, size) + size.saturating_sub(self.largest) + bookkeeping
+    }
+
+    /// How much room to prepare for publishes: more for a log that has shown that it grows.
+    pub fn ahead(&self, tail: u64) -> u64 {
+        let size = self.manifest.segment_size;
+        (tail - self.manifest.start).clamp(size / 2, MAX_AHEAD * size)
+    }
+}

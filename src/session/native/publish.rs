@@ -1,0 +1,58 @@
+//! PUBLISH and STORE.
+
+use super::{Native, refuse};
+use crate::broker::{Ticket, Wait};
+use crate::message::{Message, MessageError};
+use crate::session::conversation::Call;
+use crate::store::Claim;
+use crate::wire::native::{ErrorCode, Refusal};
+
+impl Native {
+    /// `numbers` are the sequence number and the floor of a STORE.
+    #[inline]
+    pub(super) fn publish(
+        &mut self,
+        call: &mut Call<'_>,
+        numbers: Option<(u64, u64)>,
+        bytes: &[u8],
+    ) -> Result<(), Wait> {
+        let (max_payload, sequence) = (call.broker.limits().max_payload, numbers.map(|(sequence, _)| sequence));
+        match Message::parse(bytes) {
+            Ok(message) if bytes.len() > max_payload && message.payload().len() > max_payload => {
+                self.refuse_oversized(call, sequence, message.payload().len());
+            }
+            Ok(message) => {
+                let ticket = numbers.map_or(Ticket::Plain(self.published + 1), |(sequence, floor)| {
+                    Ticket::Confirm(sequence, self.identity.map(|it| Claim { producer: it.client, sequence, floor }))
+                });
+                call.broker.publish(call.slot, ticket, message)?;
+                self.published += u64::from(numbers.is_none());
+            }
+            Err(error) => {
+                let code = match error {
+                    MessageError::Subject(_) | MessageError::Channel(_) | MessageError::Reply(_) => {
+                        ErrorCode::BAD_ADDRESS
+                    }
+                    MessageError::Truncated | MessageError::Header(_) => ErrorCode::BAD_MESSAGE,
+                    MessageError::UnknownFlags(_) | MessageError::Choices => ErrorCode::UNSUPPORTED,
+                };
+                refuse(call, self.refused(sequence), code, error);
+            }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    pub(super) fn refuse_oversized(&mut self, call: &mut Call<'_>, sequence: Option<u64>, len: usize) {
+        let max = call.broker.limits().max_payload;
+        let text =
+            format!("a message of {len} bytes is over the limit of {max}; split it, or raise limits.max_payload");
+        refuse(call, self.refused(sequence), ErrorCode::TOO_LARGE, text);
+    }
+
+    /// Names the frame at hand, which is a STORE if it has a sequence number.
+    fn refused(&mut self, sequence: Option<u64>) -> Refusal {
+        self.published += u64::from(sequence.is_none());
+        sequence.map_or(Refusal::Publish { number: self.published }, |sequence| Refusal::Store { sequence })
+    }
+}

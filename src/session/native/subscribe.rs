@@ -1,0 +1,92 @@
+//! SUBSCRIBE, and the frames about durables.
+
+use super::{Native, refuse};
+use crate::address::{ChannelSet, Filter, Pattern};
+use crate::broker::{CatalogError, Request, SubscribeError, Tally, Wait, Wanted};
+use crate::session::conversation::Call;
+use crate::store::DurableName;
+use crate::wire::native::{BrokerFrame, DurableReport, ErrorCode, FilterKind, Refusal, Subscribe};
+
+type Refused = (ErrorCode, String);
+
+impl Native {
+    pub(super) fn subscribe(&self, call: &mut Call<'_>, request: &Subscribe<'_>) -> Result<(), Wait> {
+        call.broker.admit_subscription(call.slot)?;
+        if let Err((code, text)) = self.try_subscribe(call, request)? {
+            refuse(call, Refusal::Subscribe { id: request.id }, code, text);
+        }
+        Ok(())
+    }
+
+    fn try_subscribe(&self, call: &mut Call<'_>, request: &Subscribe<'_>) -> Result<Result<(), Refused>, Wait> {
+        let (label, Subscribe { group, prefetch, .. }) = (request.id.to_le_bytes(), *request);
+        let mut wanted = match read_filter(request) {
+            Ok(filter) => Wanted { group, prefetch, identity: self.identity, ..Wanted::new(filter) },
+            Err(refused) => return Ok(Err(refused)),
+        };
+        // A durable must not be made for a subscription that is then refused.
+        if let Err(error) = call.broker.check_subscription(call.slot, &label, &wanted, request.durable.is_some()) {
+            call.broker.forget_errand(call.slot);
+            return Ok(Err(explain_subscribe(&error)));
+        }
+        if let (Some(name), Filter::Subjects(pattern)) = (request.durable, &wanted.filter) {
+            match call.broker.ask_catalog(call.slot, || Request::Open(DurableName::of_guest(name), pattern.clone()))? {
+                Ok(durables) => wanted.durable = durables.first().map(|(durable, _)| durable.id),
+                Err(error) => return Ok(Err(explain(&error))),
+            }
+        }
+        Ok(call.broker.subscribe(call.slot, &label, wanted).map_err(|error| explain_subscribe(&error)))
+    }
+}
+
+/// Lists the durables, or with a name deletes that one.
+pub(super) fn manage_durables(call: &mut Call<'_>, token: u32, name: Option<&str>) -> Result<(), Wait> {
+    let request =
+        || name.map_or(Request::List(DurableName::GUEST.into()), |name| Request::Delete(DurableName::of_guest(name)));
+    match call.broker.ask_catalog(call.slot, request)? {
+        Ok(durables) => call.reply(|out| {
+            for (durable, Tally { waiting, waiting_bytes, unsettled }) in
+                durables.into_iter().filter(|_| name.is_none())
+            {
+                let (name, pattern) = (&durable.name.name, durable.pattern.as_str());
+                BrokerFrame::Durable(DurableReport { name, pattern, waiting, waiting_bytes, unsettled }).encode(out);
+            }
+            BrokerFrame::Done { token }.encode(out);
+        }),
+        Err(error) => refuse(call, Refusal::Request { token }, explain(&error).0, error),
+    }
+    Ok(())
+}
+
+fn read_filter(request: &Subscribe<'_>) -> Result<Filter, Refused> {
+    fn checked(filter: Result<impl Into<Filter>, impl ToString>) -> Result<Filter, Refused> {
+        filter.map(Into::into).map_err(|error| (ErrorCode::BAD_ADDRESS, error.to_string()))
+    }
+    if let Some(tag) = request.unknown_field {
+        return Err((ErrorCode::UNSUPPORTED, format!("SUBSCRIBE field {tag} is not known; upgrade the broker")));
+    }
+    match request.kind {
+        FilterKind::Pattern => checked(Pattern::new(request.filter)),
+        FilterKind::ExactPattern => checked(Pattern::exact(request.filter)),
+        FilterKind::ChannelSet => checked(String::from_utf8_lossy(request.filter).parse::<ChannelSet>()),
+    }
+}
+
+fn explain_subscribe(error: &SubscribeError) -> Refused {
+    let code = match error {
+        SubscribeError::TooMany(_) => ErrorCode::LIMIT,
+        SubscribeError::Deleted => ErrorCode::NOT_FOUND,
+        _ => ErrorCode::BAD_SUBSCRIPTION,
+    };
+    (code, error.to_string())
+}
+
+fn explain(error: &CatalogError) -> Refused {
+    let code = match error {
+        CatalogError::BadName | CatalogError::OtherPattern(..) => ErrorCode::BAD_SUBSCRIPTION,
+        CatalogError::NotFound(_) => ErrorCode::NOT_FOUND,
+        CatalogError::TooMany(_) => ErrorCode::LIMIT,
+        CatalogError::DiskFull => ErrorCode::DISK_FULL,
+    };
+    (code, error.to_string())
+}

@@ -1,0 +1,64 @@
+//! The threads that wait for the disk, so that a shard never does.
+//!
+//! There is one for each lane of the shard's log, started when it is first needed, on the shard's own core. The
+//! kernel would hand a ring's syncs to such threads too; this way the simulator runs the very code that does the I/O.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::{process, thread};
+
+use super::bell::Bell;
+use crate::broker::ShardId;
+use crate::log::{Disk, Done, Job, Lane};
+
+pub struct DiskThreads {
+    shard: ShardId,
+    disk: Arc<dyn Disk>,
+    bells: Arc<[Bell]>,
+    lanes: Vec<(Lane, Sender<Job>)>,
+    report: Sender<Done>,
+    results: Receiver<Done>,
+    under_way: usize,
+}
+
+impl DiskThreads {
+    pub fn new(shard: ShardId, disk: Arc<dyn Disk>, bells: Arc<[Bell]>) -> Self {
+        let (report, results) = mpsc::channel();
+        Self { shard, disk, bells, lanes: Vec::new(), report, results, under_way: 0 }
+    }
+
+    pub fn start(&mut self, job: Job) {
+        let lane = job.lane();
+        let index = self.lanes.iter().position(|(known, _)| *known == lane).unwrap_or_else(|| self.open_lane(lane));
+        self.lanes[index].1.send(job).expect("a lane's thread outlives its shard");
+        self.under_way += 1;
+    }
+
+    #[inline]
+    pub fn next_done(&mut self) -> Option<Done> {
+        if self.under_way == 0 { None } else { self.results.try_recv().ok().inspect(|_| self.under_way -= 1) }
+    }
+
+    fn open_lane(&mut self, lane: Lane) -> usize {
+        let (jobs, to_do) = mpsc::channel::<Job>();
+        let (shard, disk, bells, report) = (self.shard, self.disk.clone(), self.bells.clone(), self.report.clone());
+        let work = move || {
+            for job in to_do {
+                _ = report.send(job.run(&*disk).unwrap_or_else(|error| stop(error)));
+                bells[shard.index()].sound_alarm();
+            }
+        };
+        let name = format!("{lane:?}-{shard}").to_lowercase();
+        if let Err(error) = thread::Builder::new().name(name).spawn(work) {
+            stop(format!("cannot start a thread for the log: {error}; raise `ulimit -u` or TasksMax="));
+        }
+        self.lanes.push((lane, jobs));
+        self.lanes.len() - 1
+    }
+}
+
+/// Nothing more may be acknowledged, and no later sync could be believed. The next start recovers what is safe.
+fn stop(error: impl std::fmt::Display) -> ! {
+    eprintln!("corecast: {error}");
+    process::exit(1)
+}

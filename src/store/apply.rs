@@ -1,0 +1,105 @@
+//! Carrying records out.
+
+use super::bodies::Body;
+use super::id::Ids;
+use super::keys::Sighting;
+use super::{BacklogKey, DurableId, Kept, MessageId, Record, Store};
+use crate::log::Place;
+
+impl Store {
+    /// `place` is where the record is in the log, if it is there.
+    ///
+    /// A record may be about a message that is gone, or whose own record has been reclaimed and comes later as a copy.
+    #[inline]
+    pub fn apply(&mut self, record: Record<'_>, place: Option<Place>) {
+        match record {
+            // Only the run that wrote it had a use for the body of a transient message.
+            Record::Message(kept) if place.is_some() && !kept.id.is_persistent() => {}
+            Record::Message(kept) => self.add(&kept, place),
+            Record::Removed(durable, ids) => {
+                for &id in ids.iter() {
+                    if let Some(key) = self.holder_of(durable, id) {
+                        self.remove(key, id);
+                    }
+                }
+            }
+            Record::Counted(durable, deliveries, ids) => {
+                for &id in ids.iter() {
+                    let backlog = self.holder_of(durable, id).map(|key| &mut self.backlogs[key.index()]);
+                    backlog.filter(|it| it.is_waiting(id)).into_iter().for_each(|it| it.count(id, deliveries));
+                }
+            }
+            Record::Outcomes { producer, floor, runs } => _ = self.producers.merge(producer, floor, runs),
+            Record::Keys(sightings) => sightings.into_iter().for_each(|sighting| self.keys.note(sighting)),
+            Record::Counters { carry, last_durable } => {
+                self.ids = Ids::new(self.shard, self.boot, carry.max(self.ids.carry));
+                self.catalog.last_id = self.catalog.last_id.max(last_durable);
+            }
+            Record::Declared(durable) => self.catalog.insert(durable),
+            Record::Deleted(id) => {
+                self.catalog.remove(id);
+                self.durable(id).into_iter().for_each(|key| self.discard(key));
+            }
+        }
+    }
+
+    #[inline]
+    fn add(&mut self, kept: &Kept<'_>, place: Option<Place>) {
+        let Kept { id, holders, message, .. } = *kept;
+        let backlogs = holders.len() as u32;
+        if let Some(claim) = &kept.claim {
+            self.producers.note(claim, Ok(backlogs));
+        }
+        if let Some((key, at)) = kept.key {
+            self.keys.note(Sighting { key, at, backlogs });
+        }
+        if holders.is_empty() {
+            return;
+        }
+        let mut body = Body::new(place, message.payload().len() as u32);
+        if let Some((earlier, place)) = self.bodies.get(id).zip(place) {
+            body = *earlier;
+            body.place().into_iter().for_each(|old| self.log.let_go(old));
+            body.move_to(place);
+        }
+        for holder in holders {
+            let key = match holder.durable {
+                Some(id) => self.open_durable(id),
+                None => self.open_queue(message.address().as_bytes()),
+            };
+            if self.backlogs[key.index()].add(id, body.len, holder) {
+                body.add_holder(holder, key);
+            }
+        }
+        place.into_iter().for_each(|place| self.log.hold(place));
+        self.bodies.insert(id, body);
+    }
+
+    /// The backlog that a record means, for one of its messages.
+    #[inline]
+    pub fn holder_of(&self, durable: Option<DurableId>, id: MessageId) -> Option<BacklogKey> {
+        durable.map_or_else(|| self.body(id)?.queue(), |durable| self.durable(durable))
+    }
+
+    /// Takes a message out of a backlog. Gives its taker, if it was there and had one.
+    #[inline]
+    pub fn remove(&mut self, key: BacklogKey, id: MessageId) -> Option<Option<u32>> {
+        let backlog = &mut self.backlogs[key.index()];
+        let taker = match backlog.out.remove(&id) {
+            Some(out) => Some(out.taker),
+            None => backlog.remove(id, self.bodies.get(id)?.len).then_some(None)?,
+        };
+        self.let_go(id);
+        Some(taker)
+    }
+
+    /// Counts one holder of a message less.
+    #[inline]
+    pub(super) fn let_go(&mut self, id: MessageId) {
+        match self.bodies.remove_if(id, Body::remove_holder).map(|body| body.place()) {
+            Some(Some(place)) => self.log.let_go(place),
+            Some(None) => _ = self.resident.remove(id),
+            None => {}
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! All that one shard keeps for later: its backlogs, what it remembers of producers, and the catalog.
+//!
+//! Every change that must last is a [`Record`]. [`Store::apply`] carries it out, both live and in recovery.
+
+mod apply;
+mod backlog;
+mod bodies;
+mod catalog;
+mod id;
+mod id_map;
+mod keys;
+mod producers;
+mod reclaim;
+mod record;
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::time::Duration;
+
+pub use backlog::{Backlog, BacklogKey, Cause, Out, Purpose};
+use bodies::{Body, Resident};
+pub use catalog::{Catalog, Durable, DurableId, DurableName};
+use foldhash::HashMap;
+use id::Ids;
+pub use id::MessageId;
+use id_map::IdMap;
+pub use keys::Key;
+use keys::Keys;
+pub use producers::{Claim, Outcome, Refusal};
+use producers::{Producers, Run};
+use reclaim::Reclaimer;
+pub use record::{Holder, Kept, Record};
+use slab::Slab;
+
+use crate::log::{self, BLOCK, Log, Manifest, Place, RECORD_HEAD, Room};
+use crate::message::Parcel;
+use crate::time::Time;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// How much memory the bodies of transient messages may take.
+    pub resident_bytes: usize,
+    /// How long a publisher's own message ID is remembered.
+    pub id_window: Duration,
+}
+
+pub struct Store {
+    pub log: Log,
+    pub catalog: Catalog,
+    pub backlogs: Slab<Backlog>,
+    shard: u8,
+    boot: u32,
+    settings: Settings,
+    ids: Ids,
+    bodies: IdMap<Body>,
+    resident: Resident,
+    durables: HashMap<DurableId, BacklogKey>,
+    /// By subject.
+    queues: BTreeMap<Box<[u8]>, BacklogKey>,
+    producers: Producers,
+    keys: Keys,
+    reclaimer: Reclaimer,
+    /// Scratch space: the start of a record.
+    head: Vec<u8>,
+}
+
+/// A message that is to be kept.
+pub struct Arrival<'a> {
+    pub parcel: &'a Parcel<'a>,
+    pub claim: Option<Claim>,
+    pub key: Option<Key>,
+    pub holders: &'a [Holder],
+}
+
+impl Store {
+    /// The shard that logs the catalog.
+    pub const CATALOG_SHARD: u8 = 0;
+
+    /// `boot` counts the starts in this data directory.
+    pub fn new(shard: u8, boot: u32, log: Log, settings: Settings) -> Self {
+        Self {
+            catalog: Catalog::default(),
+            backlogs: Slab::new(),
+            shard,
+            boot,
+            settings,
+            ids: Ids::new(shard, boot, 0),
+            bodies: IdMap::default(),
+            resident: Resident::default(),
+            durables: HashMap::default(),
+            queues: BTreeMap::new(),
+            producers: Producers::default(),
+            keys: Keys::new(settings.id_window),
+            reclaimer: Reclaimer::new(log.start()),
+            head: Vec::new(),
+            log,
+        }
+    }
+
+    /// A store whose log's jobs are never run.
+    pub fn without_disk(shard: u8) -> Self {
+        let log = Log::new("", shard.into(), Manifest::EMPTY, log::Settings { sync_interval: None, cache_bytes: 0 });
+        Self::new(shard, 1, log, Settings { resident_bytes: usize::MAX / 2, id_window: Duration::ZERO })
+    }
+
+    /// How many messages are kept.
+    pub fn len(&self) -> usize {
+        self.bodies.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.bodies.is_empty()
+    }
+
+    #[inline]
+    pub fn durable(&self, id: DurableId) -> Option<BacklogKey> {
+        self.durables.get(&id).copied()
+    }
+
+    #[inline]
+    pub fn open_durable(&mut self, id: DurableId) -> BacklogKey {
+        let open = || BacklogKey(self.backlogs.insert(Backlog::new(Purpose::Durable(id))) as u32);
+        *self.durables.entry(id).or_insert_with(open)
+    }
+
+    #[inline]
+    pub fn queue(&self, subject: &[u8]) -> Option<BacklogKey> {
+        self.queues.get(subject).copied()
+    }
+
+    #[inline]
+    pub fn open_queue(&mut self, subject: &[u8]) -> BacklogKey {
+        self.queue(subject).unwrap_or_else(|| {
+            let key = BacklogKey(self.backlogs.insert(Backlog::new(Purpose::Queue(subject.into()))) as u32);
+            self.queues.insert(subject.into(), key);
+            key
+        })
+    }
+
+    pub fn queue_count(&self) -> usize {
+        self.queues.len()
+    }
+
+    /// The queues whose subjects start with these bytes.
+    pub fn queues_from(&self, start: &[u8]) -> impl Iterator<Item = (&[u8], BacklogKey)> {
+        let queues = self.queues.range::<[u8], _>((Bound::Included(start), Bound::Unbounded));
+        queues.map(|(subject, &key)| (&subject[..], key)).take_while(move |(subject, _)| subject.starts_with(start))
+    }
+
+    /// Forgets a backlog and all its messages, without a record.
+    pub fn discard(&mut self, key: BacklogKey) {
+        let backlog = self.backlogs.remove(key.index());
+        backlog.ids().for_each(|id| self.let_go(id));
+        match &backlog.purpose {
+            Purpose::Queue(subject) => self.queues.remove(subject),
+            Purpose::Durable(id) => self.durables.remove(id),
+        };
+    }
+
+    /// Forgets the empty backlogs that recovery has left, and those of deleted durables.
+    pub fn discard_unneeded(&mut self) {
+        let is_unneeded = |backlog: &Backlog| {
+            backlog.is_empty() || backlog.durable().is_some_and(|id| self.catalog.get(id).is_none())
+        };
+        let keys: Vec<_> =
+            self.backlogs.iter().filter(|(_, backlog)| is_unneeded(backlog)).map(|(key, _)| key).collect();
+        keys.into_iter().for_each(|key| self.discard(BacklogKey(key as u32)));
+    }
+
+    /// Gives the next message in line to a taker: its ID, its place, its payload's length and which delivery it is.
+    #[inline]
+    pub fn assign_next(&mut self, key: BacklogKey, taker: u32) -> Option<(MessageId, Option<Place>, u32, u32)> {
+        let backlog = &mut self.backlogs[key.index()];
+        let id = backlog.next()?;
+        let body = self.bodies.get(id).expect("a waiting message has a body");
+        Some((id, body.place(), body.len, backlog.take(id, body.len, taker)?))
+    }
+
+    /// Takes a message out of line for good, if it is waiting.
+    pub fn condemn(&mut self, key: BacklogKey, id: MessageId, cause: Cause) {
+        if let Some(body) = self.bodies.get(id) {
+            self.backlogs[key.index()].condemn(id, body.len, cause);
+        }
+    }
+
+    /// What became of a message when it was first sent, if this is a repeat.
+    #[inline]
+    pub fn recall(&self, now: Time, claim: Option<&Claim>, key: Option<Key>) -> Option<Outcome> {
+        claim.and_then(|claim| self.producers.recall(claim)).or_else(|| self.keys.recall(now, key?).map(Ok))
+    }
+
+    /// Makes a refusal final, also if the message is sent again.
+    pub fn refuse(&mut self, claim: &Claim, refusal: Refusal) {
+        self.producers.note(claim, Err(refusal));
+    }
+
+    /// Whether [`Store::keep`] may be called.
+    #[inline]
+    pub fn room_for(&mut self, now: Time, arrival: &Arrival<'_>) -> Room {
+        let Arrival { parcel, claim, holders, .. } = arrival;
+        if parcel.message.choices().is_persistent() {
+            let unlogged = claim.map_or(0, |claim| self.producers.unlogged(claim.producer).len());
+            let refusals = if unlogged > 0 { BLOCK + Run::BYTES * unlogged } else { 0 };
+            self.log.room_to_publish(now, Kept::size(holders.len(), parcel.message) + refusals)
+        } else if holders.is_empty() {
+            Room::Ready
+        } else {
+            self.make_resident_room(now, parcel.size())
+        }
+    }
+
+    /// Puts a message in all its holders' backlogs. A persistent one is safe once the log's end is committed.
+    #[inline]
+    pub fn keep(&mut self, now: Time, arrival: &Arrival<'_>) {
+        let Arrival { parcel, claim, key, holders } = *arrival;
+        let id = self.ids.take(parcel.message.choices().is_persistent());
+        let kept = Kept {
+            id,
+            publisher: parcel.publisher,
+            claim,
+            key: key.map(|key| (key, now)),
+            holders,
+            message: parcel.message,
+        };
+        if !id.is_persistent() {
+            if !holders.is_empty() {
+                self.resident.insert(id, parcel.hold());
+            }
+            return self.apply(Record::Message(kept), None);
+        }
+        if let Some(Claim { producer, floor, .. }) = claim {
+            let runs: Vec<_> = self.producers.unlogged(producer).collect();
+            if !runs.is_empty() {
+                self.append(&Record::Outcomes { producer, floor, runs });
+                self.producers.mark_logged(producer);
+            }
+        }
+        self.commit(Record::Message(kept));
+    }
+
+    /// Whether [`Store::commit`] may be called.
+    pub fn room_for_record(&mut self, now: Time, record: &Record<'_>) -> Room {
+        let end = record.encode(&mut self.head);
+        self.log.room_to_publish(now, RECORD_HEAD + self.head.len() + end.len())
+    }
+
+    /// Logs a record and carries it out. The caller has made sure of the room.
+    #[inline]
+    pub fn commit(&mut self, record: Record<'_>) {
+        let place = self.append(&record);
+        self.apply(record, Some(place));
+    }
+
+    /// Logs that these messages, which [`Store::remove`] has taken from a backlog, are gone.
+    pub fn log_removed(&mut self, durable: Option<DurableId>, ids: &[MessageId]) {
+        if !ids.is_empty() {
+            self.append_in_time(&Record::Removed(durable, ids.into()));
+        }
+    }
+
+    /// Logs how often these messages have been delivered. On a full disk a count may be left out.
+    pub fn log_counted(&mut self, durable: Option<DurableId>, deliveries: u32, ids: &[MessageId]) {
+        if !ids.is_empty() && self.log.has_bookkeeping_room(32 + size_of_val(ids)) {
+            self.append(&Record::Counted(durable, deliveries, ids.into()));
+        }
+    }
+
+    /// Deletes a durable, and its messages on this shard.
+    pub fn delete(&mut self, id: DurableId) {
+        let has_records = |key: BacklogKey| self.backlogs[key.index()].ids().any(MessageId::is_persistent);
+        let is_cataloged = self.shard == Self::CATALOG_SHARD && self.catalog.get(id).is_some();
+        if is_cataloged || self.durable(id).is_some_and(has_records) {
+            self.append_in_time(&Record::Deleted(id));
+        }
+        self.apply(Record::Deleted(id), None);
+    }
+
+    #[inline]
+    fn append(&mut self, record: &Record<'_>) -> Place {
+        let end = record.encode(&mut self.head);
+        self.log.append(&[&self.head, end])
+    }
+
+    fn append_in_time(&mut self, record: &Record<'_>) {
+        record.encode(&mut self.head);
+        self.log.append_in_time(&self.head);
+    }
+}

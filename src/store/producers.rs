@@ -1,0 +1,245 @@
+//! The publisher's half of once-only: what became of each message that a client may yet send again.
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+
+use crate::message::{ClientId, MAX_UNANSWERED};
+use crate::sabotage::Sabotage;
+
+/// Beyond either, the producers that have been quiet the longest are forgotten.
+const MAX_PRODUCERS: usize = 65_536;
+const MAX_RUNS: usize = 512 * 1024;
+
+/// A message's place in its producer's sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Claim {
+    pub producer: ClientId,
+    pub sequence: u64,
+    /// The producer has had the answers to all before this.
+    pub floor: u64,
+}
+
+/// Why a publish was refused. Nothing of it was kept or forwarded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("a backlog that would take the message is full; consume from it, or raise its policy's limit")]
+    BacklogFull = 1,
+    #[error("the broker's disk is full; consume or delete backlogs, or free some space")]
+    DiskFull = 2,
+    #[error("too many subjects have queue messages waiting; consume them, or raise limits.queues")]
+    TooManyQueues = 3,
+    #[error("a channel carries only transient messages to all its subscribers; use a subject")]
+    NotOnChannels = 4,
+    #[error("the sequence number is below the floor, or {MAX_UNANSWERED} above it; wait for answers")]
+    OutOfWindow = 5,
+}
+
+impl Refusal {
+    pub fn from_number(number: u64) -> Option<Self> {
+        let all = [Self::BacklogFull, Self::DiskFull, Self::TooManyQueues, Self::NotOnChannels, Self::OutOfWindow];
+        all.into_iter().find(|&refusal| refusal as u64 == number)
+    }
+}
+
+/// How many backlogs took a message, or why it was refused.
+pub type Outcome = Result<u32, Refusal>;
+
+/// Sequence numbers in a row with one outcome.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub first: u64,
+    pub last: u64,
+    pub outcome: Outcome,
+}
+
+impl Run {
+    /// The most that it takes in a record.
+    pub const BYTES: usize = 20;
+}
+
+#[derive(Default)]
+pub struct Producer {
+    pub floor: u64,
+    /// A set, and not a high-water mark: that would acknowledge a resent message that was never stored.
+    pub runs: VecDeque<Run>,
+    /// The first refusal since the last stored message. It must be logged before the next, or after a crash the
+    /// refused message could be sent again and stored behind that one.
+    unlogged: Option<u64>,
+    used_at: u64,
+}
+
+#[derive(Default)]
+pub struct Producers {
+    all: HashMap<ClientId, Producer>,
+    runs: usize,
+    uses: u64,
+}
+
+impl Producers {
+    /// The outcome that a message has had already, or must have for its numbers.
+    #[inline]
+    pub fn recall(&self, claim: &Claim) -> Option<Outcome> {
+        let known = self.all.get(&claim.producer);
+        let floor = known.map_or(0, |producer| producer.floor).max(claim.floor);
+        if claim.sequence.checked_sub(floor).is_none_or(|ahead| ahead >= MAX_UNANSWERED) {
+            return Some(Err(Refusal::OutOfWindow));
+        }
+        let runs = &known?.runs;
+        if runs.back()?.last < claim.sequence {
+            return None;
+        }
+        let run = runs[runs.partition_point(|run| run.last < claim.sequence)];
+        if Sabotage::DedupeByHighWaterMark.is_on() {
+            return Some(Ok(run.outcome.unwrap_or(1)));
+        }
+        (run.first <= claim.sequence).then_some(run.outcome)
+    }
+
+    #[inline]
+    pub fn note(&mut self, claim: &Claim, outcome: Outcome) {
+        let producer =
+            self.merge(claim.producer, claim.floor, [Run { first: claim.sequence, last: claim.sequence, outcome }]);
+        if outcome.is_err() {
+            producer.unlogged = Some(claim.sequence.min(producer.unlogged.unwrap_or(u64::MAX)));
+        }
+    }
+
+    /// The runs that must be logged before the producer's next message.
+    #[inline]
+    pub fn unlogged(&self, id: ClientId) -> impl ExactSizeIterator<Item = Run> {
+        let from = |it: &'_ Producer| it.unlogged.map(|first| it.runs.partition_point(|run| run.last < first));
+        let runs = self.all.get(&id).and_then(|it| Some(it.runs.range(from(it)?..)));
+        runs.unwrap_or_default().copied()
+    }
+
+    pub fn mark_logged(&mut self, id: ClientId) {
+        self.all.entry(id).and_modify(|producer| producer.unlogged = None);
+    }
+
+    /// Adds what is known from a record, or from another shard.
+    #[inline]
+    pub fn merge(&mut self, id: ClientId, floor: u64, runs: impl IntoIterator<Item = Run>) -> &mut Producer {
+        if self.all.len() > MAX_PRODUCERS || self.runs > MAX_RUNS {
+            self.forget_the_quietest();
+        }
+        let producer = self.all.entry(id).or_default();
+        self.runs -= producer.runs.len();
+        self.uses += 1;
+        (producer.used_at, producer.floor) = (self.uses, producer.floor.max(floor));
+        runs.into_iter().for_each(|run| producer.add(run));
+        while producer.runs.front().is_some_and(|run| run.last < producer.floor) {
+            producer.runs.pop_front();
+        }
+        if producer.runs.capacity() > 64 + 4 * producer.runs.len() {
+            producer.runs.shrink_to(2 * producer.runs.len());
+        }
+        self.runs += producer.runs.len();
+        producer
+    }
+
+    /// The quietest first, so that recovery learns the order too.
+    pub fn by_age(&self) -> Vec<(ClientId, &Producer)> {
+        let mut all: Vec<_> = self.all.iter().map(|(&id, producer)| (id, producer)).collect();
+        all.sort_unstable_by_key(|(_, producer)| producer.used_at);
+        all
+    }
+
+    /// The most that all of them take in a checkpoint.
+    pub fn size(&self) -> usize {
+        40 * self.all.len() + Run::BYTES * self.runs
+    }
+
+    #[cold]
+    fn forget_the_quietest(&mut self) {
+        for id in self.by_age().into_iter().map(|(id, _)| id).collect::<Vec<_>>() {
+            if self.all.len() <= MAX_PRODUCERS / 8 * 7 && self.runs <= MAX_RUNS / 8 * 7 {
+                break;
+            }
+            self.runs -= self.all.remove(&id).map_or(0, |producer| producer.runs.len());
+        }
+    }
+}
+
+impl Producer {
+    /// Where `new` overlaps what is known, that stays.
+    #[inline]
+    fn add(&mut self, mut new: Run) {
+        match self.runs.back_mut() {
+            Some(run) if run.outcome == new.outcome && run.last.checked_add(1) == Some(new.first) => {
+                return run.last = new.last;
+            }
+            Some(run) if run.last >= new.first => {}
+            _ => return self.runs.push_back(new),
+        }
+        let mut index = self.runs.partition_point(|run| run.last < new.first);
+        while let Some(&known) = self.runs.get(index).filter(|known| known.first <= new.last) {
+            if new.first < known.first {
+                self.runs.insert(index, Run { last: known.first - 1, ..new });
+                index += 1;
+            }
+            if known.last >= new.last {
+                return;
+            }
+            (new.first, index) = (known.last + 1, index + 1);
+        }
+        self.runs.insert(index, new);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const ID: ClientId = ClientId([7; 16]);
+
+    fn claim(sequence: u64, floor: u64) -> Claim {
+        Claim { producer: ID, sequence, floor }
+    }
+
+    #[test]
+    fn a_resent_message_gets_its_own_outcome_and_a_skipped_one_none() {
+        let mut producers = Producers::default();
+        for (sequence, outcome) in [(1, Ok(2)), (2, Err(Refusal::DiskFull)), (4, Ok(2))] {
+            producers.note(&claim(sequence, 1), outcome);
+        }
+        let outcomes = [1, 2, 3, 4, 5].map(|sequence| producers.recall(&claim(sequence, 1)));
+        assert_eq!(outcomes, [Some(Ok(2)), Some(Err(Refusal::DiskFull)), None, Some(Ok(2)), None]);
+        assert_eq!(producers.unlogged(ID).next().unwrap().first, 2);
+
+        producers.note(&claim(5, 5), Ok(2));
+        for outside in [claim(3, 1), claim(5 + MAX_UNANSWERED, 5)] {
+            assert_eq!(producers.recall(&outside), Some(Err(Refusal::OutOfWindow)));
+        }
+        assert_eq!(producers.runs, 1);
+    }
+
+    #[test]
+    fn the_quietest_producers_are_forgotten_first() {
+        let mut producers = Producers::default();
+        for n in 0..2 * MAX_PRODUCERS as u128 {
+            producers.note(&Claim { producer: ClientId(n.to_le_bytes()), ..claim(1, 1) }, Ok(1));
+            producers.note(&claim(1, 1), Ok(1));
+        }
+        assert!(producers.all.len() <= MAX_PRODUCERS + 1 && producers.runs == producers.all.len());
+        assert_eq!(producers.recall(&claim(1, 1)), Some(Ok(1)));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn runs_merge_in_any_order(runs in proptest::collection::vec((0..30u64, 0..9u64, 0..2u32), 0..9)) {
+            let mut producers = Producers::default();
+            for &(first, more, backlogs) in &runs {
+                producers.merge(ID, 0, [Run { first, last: first + more, outcome: Ok(backlogs) }]);
+            }
+            for sequence in 0..40 {
+                let expected = runs.iter().find(|(first, more, _)| (*first..=first + more).contains(&sequence));
+                prop_assert_eq!(producers.recall(&claim(sequence, 0)), expected.map(|run| Ok(run.2)));
+            }
+        }
+    }
+}

@@ -1,0 +1,307 @@
+//! What the log's records say, as `docs/storage.md` specifies it. A number is a LEB128 varint unless it is an ID.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use super::MessageId;
+use super::catalog::{Durable, DurableId, DurableName};
+use super::keys::{Key, Sighting};
+use super::producers::{Claim, Refusal, Run};
+use crate::address::Pattern;
+use crate::message::ClientId;
+use crate::message::{ConnectionId, Message, Reader};
+use crate::time::Time;
+
+const MESSAGE: u8 = 1;
+const REMOVED: u8 = 2;
+const COUNTED: u8 = 3;
+const OUTCOMES: u8 = 4;
+const KEYS: u8 = 5;
+const COUNTERS: u8 = 6;
+const DECLARED: u8 = 7;
+const DELETED: u8 = 8;
+
+const HAS_CLAIM: u8 = 1;
+const HAS_KEY: u8 = 2;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Record<'a> {
+    /// A new message, or a copy that replaces an earlier record of it.
+    Message(Kept<'a>),
+    /// These messages have left a durable's backlog, or with `None` their subjects' queues.
+    Removed(Option<DurableId>, Cow<'a, [MessageId]>),
+    /// They have been delivered this many times from there.
+    Counted(Option<DurableId>, u32, Cow<'a, [MessageId]>),
+    Outcomes {
+        producer: ClientId,
+        floor: u64,
+        runs: Vec<Run>,
+    },
+    Keys(Vec<Sighting>),
+    Counters {
+        carry: u32,
+        last_durable: u64,
+    },
+    Declared(Arc<Durable>),
+    Deleted(DurableId),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Kept<'a> {
+    pub id: MessageId,
+    pub publisher: ConnectionId,
+    pub claim: Option<Claim>,
+    pub key: Option<(Key, Time)>,
+    pub holders: &'a [Holder],
+    pub message: Message<'a>,
+}
+
+/// A backlog's hold on a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Holder {
+    /// `None` is the queue of the message's subject.
+    pub durable: Option<DurableId>,
+    pub priority: u8,
+    pub deadline: Option<Time>,
+    pub deliveries: u32,
+}
+
+impl Kept<'_> {
+    /// The most that a message's record takes.
+    pub fn size(holders: usize, message: Message<'_>) -> usize {
+        96 + 26 * holders + message.as_bytes().len()
+    }
+}
+
+#[inline]
+fn put(out: &mut Vec<u8>, mut number: u64) {
+    while number >= 0x80 {
+        out.push(number as u8 | 0x80);
+        number >>= 7;
+    }
+    out.push(number as u8);
+}
+
+#[inline]
+fn number<T: TryFrom<u64>>(reader: &mut Reader<'_>) -> Option<T> {
+    let mut sum = 0;
+    for shift in (0..64).step_by(7) {
+        let byte = reader.u8()?;
+        sum |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return sum.try_into().ok();
+        }
+    }
+    None
+}
+
+#[inline]
+fn put_backlog(out: &mut Vec<u8>, durable: Option<DurableId>) {
+    put(out, durable.map_or(0, |id| id.0));
+}
+
+#[inline]
+fn backlog(reader: &mut Reader<'_>) -> Option<Option<DurableId>> {
+    number(reader).map(|id| (id > 0).then_some(DurableId(id)))
+}
+
+fn text<'a>(reader: &mut Reader<'a>) -> Option<&'a str> {
+    let len = number(reader)?;
+    str::from_utf8(reader.take(len)?).ok()
+}
+
+fn rest<'a, T>(reader: &mut Reader<'a>, read: impl Fn(&mut Reader<'a>) -> Option<T>) -> Option<Vec<T>> {
+    std::iter::from_fn(|| (!reader.is_empty()).then(|| read(reader))).collect()
+}
+
+fn ids(reader: &mut Reader<'_>) -> Option<Cow<'static, [MessageId]>> {
+    let (ids, left_over) = reader.rest().as_chunks();
+    left_over.is_empty().then(|| ids.iter().map(|&id| MessageId(u64::from_le_bytes(id))).collect())
+}
+
+impl<'a> Record<'a> {
+    /// Replaces `head` with the record's start, and gives its end, which is too large to copy twice.
+    #[inline]
+    pub fn encode(&self, head: &mut Vec<u8>) -> &'a [u8] {
+        let put_ids = |head: &mut Vec<u8>, ids: &[MessageId]| head.extend(ids.iter().flat_map(|id| id.0.to_le_bytes()));
+        head.clear();
+        match self {
+            Self::Message(kept) => return kept.encode(head),
+            Self::Removed(durable, ids) => {
+                head.push(REMOVED);
+                put_backlog(head, *durable);
+                put_ids(head, ids);
+            }
+            Self::Counted(durable, deliveries, ids) => {
+                head.push(COUNTED);
+                put_backlog(head, *durable);
+                put(head, (*deliveries).into());
+                put_ids(head, ids);
+            }
+            Self::Outcomes { producer, floor, runs } => {
+                head.push(OUTCOMES);
+                head.extend(producer.0);
+                put(head, *floor);
+                for run in runs {
+                    let outcome = run.outcome.map_or_else(|refusal| 2 * refusal as u64 + 1, |n| 2 * u64::from(n));
+                    [run.first, run.last - run.first, outcome].into_iter().for_each(|number| put(head, number));
+                }
+            }
+            Self::Keys(sightings) => {
+                head.push(KEYS);
+                for Sighting { key, at, backlogs } in sightings {
+                    head.extend(key.0);
+                    [at.0, (*backlogs).into()].into_iter().for_each(|number| put(head, number));
+                }
+            }
+            Self::Counters { carry, last_durable } => {
+                head.push(COUNTERS);
+                [(*carry).into(), *last_durable].into_iter().for_each(|number| put(head, number));
+            }
+            Self::Declared(durable) => {
+                head.push(DECLARED);
+                put(head, durable.id.0);
+                for text in [&durable.name.user, &durable.name.name, durable.pattern.as_str()] {
+                    put(head, text.len() as u64);
+                    head.extend(text.as_bytes());
+                }
+            }
+            Self::Deleted(id) => {
+                head.push(DELETED);
+                put(head, id.0);
+            }
+        }
+        &[]
+    }
+
+    /// Reads a record whose CRC is right. A message's holders go into `holders`.
+    #[inline]
+    pub fn decode(bytes: &'a [u8], holders: &'a mut Vec<Holder>) -> Option<Self> {
+        let reader = &mut Reader::new(bytes);
+        Some(match reader.u8()? {
+            MESSAGE => Self::Message(Kept::decode(reader, holders)?),
+            REMOVED => Self::Removed(backlog(reader)?, ids(reader)?),
+            COUNTED => Self::Counted(backlog(reader)?, number(reader)?, ids(reader)?),
+            OUTCOMES => {
+                Self::Outcomes { producer: ClientId(reader.array()?), floor: number(reader)?, runs: rest(reader, run)? }
+            }
+            KEYS => Self::Keys(rest(reader, |reader| {
+                Some(Sighting { key: Key(reader.array()?), at: Time(number(reader)?), backlogs: number(reader)? })
+            })?),
+            COUNTERS => Self::Counters { carry: number(reader)?, last_durable: number(reader)? },
+            DECLARED => Self::Declared(Arc::new(Durable {
+                id: backlog(reader)??,
+                name: DurableName { user: text(reader)?.into(), name: text(reader)?.into() },
+                pattern: Pattern::trusted(text(reader)?),
+            })),
+            DELETED => Self::Deleted(backlog(reader)??),
+            _ => return None,
+        })
+    }
+}
+
+fn run(reader: &mut Reader<'_>) -> Option<Run> {
+    let first: u64 = number(reader)?;
+    let (last, outcome) = (first.checked_add(number(reader)?)?, number::<u64>(reader)?);
+    let outcome =
+        if outcome % 2 == 0 { Ok((outcome / 2).try_into().ok()?) } else { Err(Refusal::from_number(outcome / 2)?) };
+    Some(Run { first, last, outcome })
+}
+
+impl<'a> Kept<'a> {
+    #[inline]
+    fn encode(&self, head: &mut Vec<u8>) -> &'a [u8] {
+        head.push(MESSAGE);
+        head.extend_from_slice(&self.id.0.to_le_bytes());
+        head.extend_from_slice(&self.publisher.0.to_le_bytes());
+        head.push(self.claim.map_or(0, |_| HAS_CLAIM) | self.key.map_or(0, |_| HAS_KEY));
+        if let Some(Claim { producer, sequence, floor }) = self.claim {
+            head.extend_from_slice(&producer.0);
+            put(head, sequence);
+            put(head, sequence - floor);
+        }
+        if let Some((key, at)) = self.key {
+            head.extend_from_slice(&key.0);
+            put(head, at.0);
+        }
+        put(head, self.holders.len() as u64);
+        for holder in self.holders {
+            put_backlog(head, holder.durable);
+            head.push(holder.priority);
+            put(head, holder.deadline.map_or(0, |deadline| deadline.0));
+            put(head, holder.deliveries.into());
+        }
+        self.message.as_bytes()
+    }
+
+    #[inline]
+    fn decode(reader: &mut Reader<'a>, holders: &'a mut Vec<Holder>) -> Option<Self> {
+        let (id, publisher, parts) = (MessageId(reader.u64()?), ConnectionId(reader.u64()?), reader.u8()?);
+        let (mut claim, mut key) = (None, None);
+        if parts & HAS_CLAIM != 0 {
+            let (producer, sequence) = (ClientId(reader.array()?), number::<u64>(reader)?);
+            claim = Some(Claim { producer, sequence, floor: sequence.checked_sub(number(reader)?)? });
+        }
+        if parts & HAS_KEY != 0 {
+            key = Some((Key(reader.array()?), Time(number(reader)?)));
+        }
+        holders.clear();
+        for _ in 0..number::<usize>(reader)? {
+            let (durable, priority) = (backlog(reader)?, reader.u8()?);
+            let deadline = Some(Time(number(reader)?)).filter(|deadline| deadline.0 > 0);
+            holders.push(Holder { durable, priority, deadline, deliveries: number(reader)? });
+        }
+        Some(Self { id, publisher, claim, key, holders, message: Message::framed(reader.rest())? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::address::Subject;
+    use crate::message::Draft;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn every_record_reads_back_within_its_stated_size(big in 1..u64::MAX, small: u32, id: [u8; 16], text in "[a-z]{1,9}") {
+            let (durable, ids, mut encoded) = (DurableId(big), [MessageId(big), MessageId(3)], Vec::new());
+            let message = Draft::new(Subject::new(&text).unwrap(), &id).encode(&mut encoded);
+            let holder = Holder { durable: Some(durable), priority: id[0], deadline: Some(Time(big)), deliveries: small };
+            let holders = [holder, Holder { durable: None, deadline: None, ..holder }];
+            let claim = Some(Claim { producer: ClientId(id), sequence: big, floor: big / 2 });
+            let kept = Kept { id: ids[0], publisher: ConnectionId(big), claim, key: Some((Key(id), Time(big))), holders: &holders, message };
+            let run = Run { first: big, last: big + 1, outcome: Ok(small) };
+            let name = DurableName { user: "guest".into(), name: text.as_str().into() };
+            let declared = Arc::new(Durable { id: durable, name, pattern: Pattern::new(&text).unwrap() });
+            for (record, size) in [
+                (Record::Message(kept), Kept::size(2, message)),
+                (Record::Message(Kept { claim: None, key: None, holders: &[], ..kept }), Kept::size(0, message)),
+                (Record::Removed(None, ids[..].into()), 99),
+                (Record::Counted(Some(durable), small, ids[..].into()), 99),
+                (Record::Outcomes { producer: ClientId(id), floor: big, runs: vec![run, Run { outcome: Err(Refusal::DiskFull), ..run }] }, 32 + 2 * Run::BYTES),
+                (Record::Keys(vec![Sighting { key: Key(id), at: Time(big), backlogs: small }]), 1 + Sighting::BYTES),
+                (Record::Counters { carry: small, last_durable: big }, 99),
+                (Record::Declared(declared.clone()), declared.size()),
+                (Record::Deleted(durable), 99),
+            ] {
+                let (mut bytes, mut holders) = (Vec::new(), Vec::new());
+                let end = record.encode(&mut bytes);
+                bytes.extend(end);
+                prop_assert!(bytes.len() <= size);
+                prop_assert_eq!(Record::decode(&bytes, &mut holders), Some(record));
+            }
+        }
+
+        #[test]
+        fn whatever_decodes_can_be_read(kind in 0..10u8, body in proptest::collection::vec(prop_oneof![0..4u8, Just(0xff)], 0..60)) {
+            let bytes = [&[kind], &body[..]].concat();
+            if let Some(Record::Message(kept)) = Record::decode(&bytes, &mut Vec::new()) {
+                prop_assert!(bytes.ends_with(kept.message.payload()));
+            }
+        }
+    }
+}

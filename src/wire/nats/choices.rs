@@ -1,0 +1,90 @@
+//! A publisher's choices as headers, such as `Corecast-Priority: 9`.
+
+use std::time::Duration;
+
+use crate::address::quote;
+use crate::message::{Choices, Level};
+
+const PREFIX: &str = "Corecast-";
+
+/// A choice whose value cannot be read.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("header {name} has the value {value}; write {expected}")]
+pub struct BadChoice {
+    name: String,
+    value: String,
+    expected: &'static str,
+}
+
+/// Adds a header to `choices` if it is one of them, in any letter case. Says whether it was.
+#[inline]
+pub fn read(name: &[u8], value: &[u8], choices: &mut Choices) -> Result<bool, BadChoice> {
+    let Some((_, choice)) =
+        name.split_at_checked(PREFIX.len()).filter(|it| it.0.eq_ignore_ascii_case(PREFIX.as_bytes()))
+    else {
+        return Ok(false);
+    };
+    let (is, text) =
+        (|known: &str| choice.eq_ignore_ascii_case(known.as_bytes()), str::from_utf8(value).unwrap_or_default());
+    let bad = |expected| BadChoice { name: quote(name), value: quote(value), expected };
+    let switch = || {
+        ["false", "true"]
+            .iter()
+            .position(|it| it.eq_ignore_ascii_case(text))
+            .map(|on| on == 1)
+            .ok_or_else(|| bad("true or false"))
+    };
+    let level = || text.parse::<Level>().map_err(|_| bad("a number from 0 to 9"));
+    *choices = match () {
+        () if is("Persistent") => choices.with_persistent(switch()?),
+        () if is("Queue") => choices.with_queue(switch()?),
+        () if is("Latest") => choices.with_latest(switch()?),
+        () if is("QoS") => choices.with_qos(level()?),
+        () if is("Priority") => choices.with_priority(level()?),
+        () if is("TTL") => choices.with_ttl(humantime::parse_duration(text).map_err(|_| bad("a time such as 30s"))?),
+        () => return Ok(false),
+    };
+    Ok(true)
+}
+
+/// The headers for the choices that differ from the defaults. `ttl` is room for that one's text.
+pub fn headers(choices: Choices, ttl: &mut String) -> impl Iterator<Item = (&str, &[u8])> {
+    const DIGITS: &[u8; 10] = b"0123456789";
+    let switch = |on: bool| on.then_some(&b"true"[..]);
+    let level = |level: Level| (level != Level::DEFAULT).then(|| &DIGITS[level.get().into()..][..1]);
+    *ttl = choices.ttl().map(show).unwrap_or_default();
+    let all = [
+        ("Corecast-Queue", switch(choices.is_queue())),
+        ("Corecast-Persistent", switch(choices.is_persistent())),
+        ("Corecast-Latest", switch(choices.is_latest())),
+        ("Corecast-QoS", level(choices.qos())),
+        ("Corecast-Priority", level(choices.priority())),
+        ("Corecast-TTL", Some(ttl.as_bytes()).filter(|text| !text.is_empty())),
+    ];
+    all.into_iter().filter_map(|(name, value)| Some((name, value?)))
+}
+
+fn show(ttl: Duration) -> String {
+    if ttl.subsec_millis() == 0 { format!("{}s", ttl.as_secs()) } else { format!("{}ms", ttl.as_millis()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn choices_read_in_any_case_and_are_written_back() {
+        let (mut choices, mut ttl) = (Choices::default(), String::new());
+        for (name, value) in
+            [("corecast-qos", "9"), ("Corecast-Ttl", "2m"), ("CORECAST-QUEUE", "True"), ("Corecast-Latest", "false")]
+        {
+            assert_eq!(read(name.as_bytes(), value.as_bytes(), &mut choices), Ok(true));
+        }
+        assert_eq!(read(b"Corecast-Id", b"7", &mut choices), Ok(false));
+        let expected = [("Corecast-Queue", &b"true"[..]), ("Corecast-QoS", b"9"), ("Corecast-TTL", b"120s")];
+        assert_eq!(headers(choices, &mut ttl).collect::<Vec<_>>(), expected);
+
+        let error = read(b"Corecast-Priority", b"10", &mut choices).unwrap_err().to_string();
+        assert_eq!(error, r#"header "Corecast-Priority" has the value "10"; write a number from 0 to 9"#);
+    }
+}

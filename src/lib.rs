@@ -33,6 +33,8 @@ pub mod session;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod shard;
+#[cfg(all(test, feature = "client", feature = "server"))]
+mod simulator;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod store;

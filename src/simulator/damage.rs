@@ -1,0 +1,267 @@
+//! Faults of the disk, one by one, on a single shard's store.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::disk::FakeDisk;
+use crate::address::Subject;
+use crate::config::Storage;
+use crate::data_dir::{self, DataDirError, Layout};
+use crate::log::{BLOCK, Disk, DiskError, Room};
+use crate::message::{Choices, ConnectionId, Draft, Parcel};
+use crate::store::{Arrival, Holder, MessageId, Store};
+use crate::time::Time;
+
+const SEGMENT: usize = Storage::MIN_SEGMENT;
+const MANIFEST: &str = "logs-1/000.manifest";
+const HOLDER: Holder = Holder { durable: None, priority: 4, deadline: None, deliveries: 0 };
+
+fn segment(number: usize) -> String {
+    format!("logs-1/000-{number:012}.segment")
+}
+
+fn try_open(disk: &FakeDisk) -> Result<Rig<'_>, DataDirError> {
+    let layout = Layout { shards: None, default_shards: 1, spreads: Default::default() };
+    let opened = data_dir::open(disk, &layout, &Storage { segment: SEGMENT, ..Storage::default() }, 1)?;
+    Ok(Rig { disk, store: opened.stores.into_iter().next().unwrap(), now: Time(0) })
+}
+
+fn open(disk: &FakeDisk) -> Rig<'_> {
+    try_open(disk).unwrap()
+}
+
+fn refusal(disk: &FakeDisk) -> String {
+    let (used, error) = (disk.state().used(), try_open(disk).err().expect("it refuses to start").to_string());
+    assert_eq!(disk.state().used(), used, "it removes nothing");
+    error
+}
+
+/// A store with one queue, whose messages are known by their payloads' first bytes.
+struct Rig<'a> {
+    disk: &'a FakeDisk,
+    store: Store,
+    now: Time,
+}
+
+impl Rig<'_> {
+    fn work(&mut self) -> Result<(), DiskError> {
+        while let Some(job) = self.store.log.next_job(self.now) {
+            self.store.log.done(self.now, job.run(self.disk)?);
+        }
+        Ok(())
+    }
+
+    /// Appends a message, unless the log has no room for it now.
+    fn offer(&mut self, mark: u8, len: usize) -> Room {
+        let (choices, payload, mut bytes) = (Choices::default().with_persistent(true), vec![mark; len], Vec::new());
+        let parcel = Parcel::new(ConnectionId(1), Draft { choices, ..Draft::new(Subject::new("q").unwrap(), &payload) }.encode(&mut bytes));
+        let arrival = Arrival { parcel: &parcel, claim: None, key: None, holders: &[HOLDER] };
+        let room = self.store.room_for(self.now, &arrival);
+        if room == Room::Ready {
+            self.store.keep(self.now, &arrival);
+        }
+        room
+    }
+
+    /// Commits each message in a write of its own, of one block.
+    fn publish(mut self, marks: impl IntoIterator<Item = u8>) -> Self {
+        for mark in marks {
+            while self.offer(mark, 1000) != Room::Ready {
+                self.work().unwrap();
+            }
+            self.commit();
+        }
+        self
+    }
+
+    fn commit(&mut self) {
+        let end = self.store.log.end();
+        self.store.log.commit(end);
+        self.work().unwrap();
+        assert!(self.store.log.commit(end));
+    }
+
+    fn ids(&self) -> Vec<MessageId> {
+        self.store.backlogs.iter().flat_map(|(_, backlog)| backlog.ids()).collect()
+    }
+
+    fn read(&mut self, id: MessageId) -> Result<u8, DiskError> {
+        loop {
+            if let Some(parcel) = self.store.load(id, None, &mut Vec::new()) {
+                return Ok(parcel.message.payload()[0]);
+            }
+            self.store.fetch(id);
+            self.work()?;
+        }
+    }
+
+    fn marks(&mut self) -> Vec<u8> {
+        self.ids().into_iter().map(|id| self.read(id).unwrap()).collect()
+    }
+
+    fn acknowledge_all(&mut self) {
+        let (ids, queue) = (self.ids(), self.store.queue(b"q").unwrap());
+        ids.iter().for_each(|&id| _ = self.store.remove(queue, id));
+        self.store.log_removed(None, &ids);
+        self.commit();
+        while self.store.reclaim(self.now) {}
+        self.work().unwrap();
+    }
+}
+
+fn repaired(disk: &FakeDisk) -> Vec<u8> {
+    assert!(!data_dir::check(disk).unwrap().damage.is_empty());
+    assert!(data_dir::repair(disk, 2).unwrap().old_logs.is_some());
+    assert_eq!(data_dir::check(disk).unwrap().damage, []);
+    open(disk).marks()
+}
+
+#[test]
+fn a_torn_last_write_is_cut_and_later_writes_survive_a_second_restart() {
+    for seed in 0..60 {
+        let disk = FakeDisk::default();
+        let mut rig = open(&disk).publish(0..3);
+        assert_eq!([rig.offer(3, 5000), rig.offer(4, 5000)], [Room::Ready; 2]);
+        rig.store.log.commit(u64::MAX);
+        disk.state().fuse = Some(2);
+        assert!(rig.work().is_err());
+        disk.state().recover(true, &mut Rng::with_seed(seed));
+
+        let mut rig = open(&disk);
+        let kept = rig.marks();
+        assert!(kept == [0, 1, 2] || kept == [0, 1, 2, 3, 4], "{kept:?}");
+        rig.publish([9]);
+        disk.state().recover(true, &mut Rng::with_seed(seed));
+        assert_eq!(open(&disk).marks(), [kept, vec![9]].concat());
+    }
+}
+
+#[test]
+fn a_segment_that_was_just_made_is_neither_data_nor_damage() {
+    for (number, len) in [(1, 0), (2, BLOCK), (7, 0), (7, SEGMENT)] {
+        let disk = FakeDisk::default();
+        open(&disk).publish(0..3);
+        _ = disk.remove(&segment(number));
+        disk.allocate(&segment(number), len as u64).unwrap();
+        assert_eq!(open(&disk).publish(3..200).marks(), Vec::from_iter(0..200));
+    }
+}
+
+#[test]
+fn an_emptied_log_gives_its_space_back_and_no_id_is_used_again() {
+    let disk = FakeDisk::default();
+    let mut rig = open(&disk).publish(0..=255);
+    let (last, used) = (*rig.ids().last().unwrap(), disk.state().used());
+    rig.acknowledge_all();
+    assert!(disk.state().used() < used / 2);
+    disk.state().recover(true, &mut Rng::with_seed(0));
+
+    // The acknowledgements have outlived most of their messages' records.
+    assert!(open(&disk).publish([7]).ids()[0] > last);
+    assert_eq!(open(&disk).marks(), [7]);
+}
+
+#[test]
+fn a_write_or_sync_that_fails_commits_nothing_and_is_not_tried_again() {
+    for calls in [1, 2] {
+        let disk = FakeDisk::default();
+        let mut rig = open(&disk).publish(0..1);
+        assert_eq!(rig.offer(1, 9), Room::Ready);
+        let end = rig.store.log.end();
+        rig.store.log.commit(end);
+        disk.state().fuse = Some(calls);
+        assert!(rig.work().unwrap_err().to_string().contains(&segment(0)));
+        disk.state().fuse = None;
+        rig.work().unwrap();
+        assert!(!rig.store.log.commit(end));
+    }
+}
+
+#[test]
+fn a_slow_disk_holds_publishes_back_rather_than_gathering_them() {
+    let disk = FakeDisk::default();
+    let mut rig = open(&disk);
+    assert_eq!(rig.offer(0, 20_000_000), Room::Soon);
+    rig.work().unwrap();
+    let taken = (0..20_000).take_while(|_| rig.offer(0, 1000) == Room::Ready).count();
+    assert!((3000..5000).contains(&taken), "{taken}");
+}
+
+#[test]
+fn a_flipped_bit_is_damage_once_anything_shows_that_it_was_synced() {
+    let seal = |rig: &mut Rig<'_>| rig.now = rig.now + Duration::from_secs(1);
+    let close = |rig: &mut Rig<'_>| rig.store.log.close();
+    let cases: [(usize, fn(&mut Rig<'_>)); 4] = [(3 * BLOCK + 500, |_| ()), (3 * BLOCK + 9, |_| ()), (9 * BLOCK + 500, seal), (9 * BLOCK + 500, close)];
+    for (offset, finish) in cases {
+        let disk = FakeDisk::default();
+        let mut rig = open(&disk).publish(0..10);
+        finish(&mut rig);
+        rig.work().unwrap();
+        disk.state().bytes(&segment(0))[offset] ^= 4;
+
+        let (error, block) = (refusal(&disk), offset / BLOCK);
+        assert!(error.starts_with(&segment(0)) && error.contains("corecast repair"), "{error}");
+        assert!([0, 40].iter().any(|head| error.contains(&format!("offset {},", block * BLOCK + head))), "{error}");
+        // Damage to a group's head alone costs no message.
+        assert_eq!(repaired(&disk), Vec::from_iter((0..10).filter(|&mark| usize::from(mark) != block || offset % BLOCK < 40)));
+    }
+}
+
+#[test]
+fn a_bit_that_flips_while_the_broker_runs_is_never_served() {
+    let disk = FakeDisk::default();
+    open(&disk).publish(0..2);
+    let mut rig = open(&disk);
+    disk.state().bytes(&segment(0))[BLOCK + 500] ^= 1;
+    let ids = rig.ids();
+    assert_eq!(rig.read(ids[0]).unwrap(), 0);
+    assert!(rig.read(ids[1]).unwrap_err().to_string().contains("damaged record at offset 4136"));
+}
+
+#[test]
+fn a_synced_segment_that_is_cut_short_or_missing_is_reported() {
+    // The third is the last that holds anything.
+    for (number, len, what) in [(0, None, "is missing"), (1, None, "is missing"), (2, None, "is missing"), (1, Some(5), "is cut short"), (2, Some(5), "is cut short")] {
+        let disk = FakeDisk::default();
+        open(&disk).publish(0..40);
+        match len {
+            Some(blocks) => disk.state().bytes(&segment(number)).truncate(blocks * BLOCK),
+            None => disk.remove(&segment(number)).unwrap(),
+        }
+        assert!(refusal(&disk).starts_with(&format!("{} {what}", segment(number))));
+        let lost = 16 * number + len.unwrap_or(0)..16 * (number + 1);
+        assert_eq!(repaired(&disk), Vec::from_iter((0..40).filter(|&mark| !lost.contains(&mark.into()))));
+    }
+}
+
+#[test]
+fn a_damaged_manifest_or_state_refuses_the_start_and_loses_nothing() {
+    for (file, is_missing) in [(MANIFEST, false), (MANIFEST, true), ("state", false), ("state", true)] {
+        let disk = FakeDisk::default();
+        open(&disk).publish(0..40);
+        disk.state().bytes(file)[20] ^= 1;
+        assert_eq!(open(&disk).marks().len(), 40, "one whole half is enough");
+        match is_missing {
+            true => disk.remove(file).unwrap(),
+            false => [20, BLOCK + 20].into_iter().for_each(|at| disk.state().bytes(file)[at] ^= 1),
+        }
+        assert!(refusal(&disk).starts_with(file));
+        assert_eq!(repaired(&disk), Vec::from_iter(0..40));
+    }
+}
+
+#[test]
+fn a_misplaced_or_stale_block_is_detected_though_it_has_checksums_of_its_own() {
+    let disk = FakeDisk::default();
+    open(&disk).publish(0..10);
+    disk.state().bytes(&segment(0)).copy_within(BLOCK..2 * BLOCK, 5 * BLOCK);
+    assert!(refusal(&disk).contains("is damaged at offset 20480"));
+
+    let disk = FakeDisk::default();
+    let rig = open(&disk).publish(0..1);
+    let stale = disk.state().bytes(MANIFEST).clone();
+    rig.publish(1..100);
+    *disk.state().bytes(MANIFEST) = stale;
+    assert!(refusal(&disk).contains("manifest is older than its segments"));
+}

@@ -1,0 +1,58 @@
+//! A client's engine, on a simulated connection.
+
+use std::time::Instant;
+
+use fastrand::Rng;
+
+use super::server::{Server, Wire, Wires, take_some};
+use crate::client::engine::{Engine, Link};
+use crate::client::{Disconnect, Options};
+
+pub struct Peer {
+    pub engine: Engine,
+    wire: Option<usize>,
+}
+
+impl Peer {
+    pub fn new(now: Instant, rng: &mut Rng) -> Self {
+        let options = Options::new().retry_first_connect(std::time::Duration::MAX);
+        Self { engine: Engine::new(now, "broker", options, rng.u128(..)).unwrap(), wire: None }
+    }
+
+    /// Does what a driver would. Says whether any bytes moved.
+    pub fn drive(&mut self, now: Instant, server: Option<&mut Server>, wires: &mut Wires, rng: &mut Rng) -> bool {
+        self.engine.expire(now);
+        let (Link::Open, Some(wire)) = (self.engine.link(), self.wire) else {
+            self.wire.take().into_iter().for_each(|wire| wires[wire].is_hung_up = true);
+            let (Link::Dial(_), Some(server)) = (self.engine.link(), server) else { return false };
+            server.accept(now, wires.len(), rng);
+            self.wire = Some(wires.len());
+            wires.push(Wire::default());
+            self.engine.opened();
+            return true;
+        };
+        let (wire, mut output) = (&mut wires[wire], Vec::new());
+        self.engine.transmit(now, &mut output);
+        wire.to_broker.extend_from_slice(&output);
+        let input = take_some(&mut wire.to_client, rng);
+        if !input.is_empty() {
+            self.engine.receive(now, &input);
+        } else if wire.is_closed {
+            self.engine.failed(now, Disconnect::Ended);
+        }
+        !(input.is_empty() && output.is_empty())
+    }
+
+    /// Breaks the connection. What was sent may still arrive, and the broker may not notice for a long time.
+    pub fn cut(&mut self, now: Instant, wires: &mut Wires, rng: &mut Rng) {
+        if let Some(wire) = self.wire.take().map(|wire| &mut wires[wire]) {
+            wire.to_broker = take_some(&mut wire.to_broker, rng);
+            wire.is_hung_up = rng.bool();
+            self.engine.failed(now, Disconnect::Ended);
+        }
+    }
+
+    pub fn is_on(&self, wire: usize) -> bool {
+        self.wire == Some(wire)
+    }
+}

@@ -1,0 +1,125 @@
+//! An application that consumes, and checks what it sees.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::task::Poll;
+
+use fastrand::Rng;
+
+use super::peer::Peer;
+use super::publisher::{Model, Stamp};
+use crate::client::engine::{Interest, Notice};
+use crate::client::{Message, SubscriptionId};
+use crate::message::Verdict;
+use crate::wire::native::FilterKind;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// The only one on its durable: it must see every message once, and in order.
+    Sole,
+    /// It shares a queue with others.
+    Worker,
+    /// It fails every message.
+    Failing,
+    /// It gets what is published while it is online.
+    Listener,
+}
+
+pub struct Subscriber {
+    pub peer: Peer,
+    pub pattern: &'static str,
+    pub role: Role,
+    /// Every persistent message that any of its processes has seen.
+    pub seen: BTreeSet<Stamp>,
+    /// Those whose acknowledgements a flush has confirmed.
+    done: BTreeSet<Stamp>,
+    process: Process,
+}
+
+/// What is lost when it dies.
+#[derive(Default)]
+struct Process {
+    subscription: Option<SubscriptionId>,
+    is_subscribed: bool,
+    /// Unless a dead process's connection may still hold earlier messages.
+    is_ordered: bool,
+    seen: BTreeSet<Stamp>,
+    latest: BTreeMap<(u8, &'static str), u32>,
+    unsettled: VecDeque<(u64, Option<Stamp>)>,
+    acked: Vec<Stamp>,
+    flush: Option<(u32, Vec<Stamp>)>,
+}
+
+impl Subscriber {
+    pub fn new(peer: Peer, pattern: &'static str, role: Role) -> Self {
+        let process = Process { is_ordered: role == Role::Sole && pattern != "dead", ..Process::default() };
+        Self { peer, pattern, role, seen: BTreeSet::new(), done: BTreeSet::new(), process }
+    }
+
+    pub fn restart(&mut self, peer: Peer, is_ordered: bool) {
+        (self.peer, self.process) = (peer, Process { is_ordered: is_ordered && self.process.is_ordered, ..Process::default() });
+    }
+
+    pub fn is_subscribed(&self) -> bool {
+        self.process.is_subscribed
+    }
+
+    /// Whether the broker has confirmed a verdict on all that it has seen.
+    pub fn is_settled(&self) -> bool {
+        self.process.unsettled.is_empty() && self.process.acked.is_empty() && self.process.flush.is_none()
+    }
+
+    /// Makes sure of its subscription, and takes its notices.
+    pub fn attend(&mut self, rng: &mut Rng) {
+        let process = &mut self.process;
+        process.subscription.get_or_insert_with(|| {
+            let interest = Interest::new(FilterKind::Pattern, self.pattern, None).unwrap();
+            let prefetch = rng.choice([1, 3, 20, 1000]).unwrap();
+            let durable = (self.role == Role::Sole).then_some(self.pattern);
+            self.peer.engine.subscribe(interest.settling(durable, prefetch).unwrap()).unwrap()
+        });
+        while let Some(notice) = self.peer.engine.next_notice() {
+            match notice {
+                Notice::Subscribed(_, outcome) => process.is_subscribed = outcome.map(|()| true).unwrap(),
+                Notice::Flushed(token, outcome) => {
+                    outcome.unwrap();
+                    self.done.extend(process.flush.take_if(|flush| flush.0 == token).unwrap().1);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Looks at what has come, and settles some. `counts_hold` is false once the disk has been full.
+    pub fn consume(&mut self, model: &Model, counts_hold: bool, rng: &mut Rng) -> bool {
+        let Some(id) = self.process.subscription else { return false };
+        while let Poll::Ready(Some(batch)) = self.peer.engine.read(id) {
+            batch.for_each(|message| self.see(&message, model, counts_hold));
+        }
+        let (had_work, process) = (!self.process.unsettled.is_empty(), &mut self.process);
+        for _ in 0..rng.usize(..=process.unsettled.len()) {
+            let index = if rng.u8(..8) == 0 { rng.usize(..process.unsettled.len()) } else { 0 };
+            let (message, stamp) = process.unsettled.remove(index).unwrap();
+            let verdict = if self.role == Role::Failing { Verdict::Retry } else { Verdict::Ack };
+            self.peer.engine.settle(id, message, verdict);
+            process.acked.extend(stamp.filter(|_| verdict == Verdict::Ack));
+        }
+        if process.flush.is_none() && !process.acked.is_empty() && rng.u8(..4) == 0 {
+            process.flush = Some((self.peer.engine.flush(0), std::mem::take(&mut process.acked)));
+        }
+        had_work
+    }
+
+    fn see(&mut self, message: &Message, model: &Model, counts_hold: bool) {
+        let ((stamp, sent), process, who) = (model.identify(message), &mut self.process, self.pattern);
+        process.unsettled.extend(message.id().map(|id| (id, sent.is_persistent.then_some(stamp))));
+        if !sent.is_persistent {
+            return;
+        }
+        assert_ne!(sent.answer, Some(false), "{who} got {stamp:?}, which was refused");
+        assert!(process.seen.insert(stamp) || self.role == Role::Failing, "{who} got {stamp:?} twice");
+        assert!(!self.done.contains(&stamp), "{who} got {stamp:?} after its acknowledgement was confirmed");
+        assert!(self.seen.insert(stamp) || message.is_redelivery() || !counts_hold, "{who} got {stamp:?} again, unmarked");
+        let earlier = process.latest.insert((stamp.0, sent.subject), stamp.1);
+        assert!(!process.is_ordered || earlier < Some(stamp.1), "{who} got {stamp:?} after {earlier:?}");
+    }
+}

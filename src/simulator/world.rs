@@ -1,0 +1,223 @@
+//! One run: clients, a broker and a disk, and all that goes wrong between them.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use super::disk::FakeDisk;
+use super::peer::Peer;
+use super::publisher::{Model, Publisher};
+use super::server::{Server, Wires};
+use super::subscriber::{Role, Subscriber};
+use crate::config::{Config, Storage};
+use crate::data_dir::{self, DataDirError, Layout};
+use crate::time::{Clock, Time};
+
+/// No heartbeat falls within a run, so that none can hide a shard that should have woken and did not.
+const CONFIG: &str = r#"
+    limits = { heartbeat = "1h", outbox = "64 KiB" }
+    storage = { segment = "64 KiB", id_window = "1h" }
+    policy = [
+        { subjects = "full", max_messages = 6 },
+        { subjects = "fails", max_deliveries = 3, dead_letter = "dead" },
+        { subjects = "expires", dead_letter = "dead" },
+        { subjects = "shared", ack_timeout = "300ms" },
+    ]"#;
+const SUBSCRIBERS: [(&str, Role); 9] = [
+    ("*.x", Role::Sole),
+    ("a", Role::Sole),
+    ("full", Role::Sole),
+    ("solo", Role::Sole),
+    ("dead", Role::Sole),
+    ("shared", Role::Worker),
+    ("shared", Role::Worker),
+    ("fails", Role::Failing),
+    ("b", Role::Listener),
+];
+const STEPS: u32 = 2500;
+/// How long the broker may take to finish, in the simulator's time, once nothing goes wrong any more.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub struct World {
+    rng: Rng,
+    now: Instant,
+    clock: Clock,
+    config: Config,
+    disk: FakeDisk,
+    /// The disk has been full, so counts of deliveries may have been lost.
+    was_full: bool,
+    shards: usize,
+    server: Option<Server>,
+    wires: Wires,
+    model: Model,
+    publishers: Vec<Publisher>,
+    subscribers: Vec<Subscriber>,
+    /// The subscribers that take nothing for now, so that their messages pin old segments.
+    asleep: BTreeSet<usize>,
+}
+
+impl World {
+    pub fn new(seed: u64) -> Self {
+        let (mut rng, now, mut config) = (Rng::with_seed(seed), Instant::now(), Config::parse(CONFIG.as_bytes()).unwrap());
+        config.storage.cache = rng.choice([0, 20_000, 1 << 20]).unwrap();
+        Self {
+            publishers: (0..2).map(|number| Publisher::new(Peer::new(now, &mut rng), number)).collect(),
+            subscribers: SUBSCRIBERS.map(|(pattern, role)| Subscriber::new(Peer::new(now, &mut rng), pattern, role)).into(),
+            asleep: (0..SUBSCRIBERS.len()).filter(|_| rng.u8(..3) == 0).collect(),
+            shards: rng.usize(1..=3),
+            clock: Clock::new(now, Time(1_800_000_000_000)),
+            disk: FakeDisk::default(),
+            was_full: false,
+            server: None,
+            wires: Vec::new(),
+            model: Model::default(),
+            rng,
+            now,
+            config,
+        }
+    }
+
+    /// Panics if a promise is broken.
+    pub fn run(mut self) {
+        self.disk.state().fuse = Some(self.rng.u32(1..200));
+        self.until("the durables are made", |world| world.subscribers.iter().all(Subscriber::is_subscribed));
+        let (trouble, may_fill) = (self.rng.choice([30, 100, 400]).unwrap(), self.rng.u8(..3) == 0);
+        for _ in 0..STEPS {
+            if self.rng.u32(..trouble) == 0 {
+                self.make_trouble(may_fill);
+            }
+            if self.rng.u8(..16) == 0 {
+                let publisher = self.rng.choice(&mut self.publishers).unwrap();
+                (0..self.rng.u8(1..6)).for_each(|_| publisher.publish(&mut self.model, &mut self.rng));
+            }
+            self.step();
+            self.now += Duration::from_micros(self.rng.u64(..4000));
+        }
+
+        self.asleep.clear();
+        self.disk.state().fuse.take_if(|left| *left > 0);
+        for (index, wire) in self.wires.iter_mut().enumerate() {
+            let mut peers = self.publishers.iter().map(|it| &it.peer).chain(self.subscribers.iter().map(|it| &it.peer));
+            wire.is_hung_up |= !peers.any(|peer| peer.is_on(index));
+        }
+        // Only dead letters need room on the disk.
+        self.until("all is delivered", |world| world.missing(|pattern| pattern != "dead").is_none());
+        self.disk.state().capacity = None;
+        self.until("all is dead-lettered", |world| world.missing(|_| true).is_none());
+        self.check_the_end();
+    }
+
+    fn make_trouble(&mut self, may_fill: bool) {
+        let (subscriber, mut disk) = (self.rng.usize(..self.subscribers.len()), self.disk.state());
+        match self.rng.u8(..10) {
+            0 | 1 => self.rng.choice(&mut self.publishers).unwrap().peer.cut(self.now, &mut self.wires, &mut self.rng),
+            2 | 3 => self.subscribers[subscriber].peer.cut(self.now, &mut self.wires, &mut self.rng),
+            4 => {
+                self.subscribers[subscriber].peer.cut(self.now, &mut self.wires, &mut self.rng);
+                self.subscribers[subscriber].restart(Peer::new(self.now, &mut self.rng), self.server.is_none());
+            }
+            5 => _ = self.asleep.remove(&subscriber) || self.asleep.insert(subscriber),
+            6 if may_fill => {
+                disk.capacity = (self.rng.u8(..4) > 0).then(|| disk.used() + self.rng.usize(..4) * Storage::MIN_SEGMENT);
+                self.was_full = true;
+            }
+            // The broker stops now, or in the middle of some job.
+            7 => disk.fuse = Some(0),
+            _ => disk.fuse = disk.fuse.or(Some(self.rng.u32(1..30))),
+        }
+    }
+
+    /// Lets one thing happen, if it is ready to. Says whether it was.
+    fn step(&mut self) -> bool {
+        let Self { rng, now, wires, model, .. } = self;
+        let Some(server) = self.server.as_mut().filter(|_| !self.disk.state().is_blown()) else {
+            self.restart();
+            return true;
+        };
+        match rng.u8(..16) {
+            0..6 => server.run_turn(*now, wires, rng),
+            6..9 => server.run_job(&self.disk, rng).unwrap_or_else(|error| {
+                assert!(self.disk.state().is_blown(), "{error}");
+                true
+            }),
+            9 | 10 => {
+                let publisher = rng.choice(&mut self.publishers).unwrap();
+                let has_moved = publisher.peer.drive(*now, Some(server), wires, rng);
+                publisher.take_answers(model);
+                has_moved
+            }
+            _ => {
+                let index = rng.usize(..self.subscribers.len());
+                let subscriber = &mut self.subscribers[index];
+                subscriber.attend(rng);
+                let has_moved = subscriber.peer.drive(*now, Some(server), wires, rng);
+                has_moved | (!self.asleep.contains(&index) && subscriber.consume(model, !self.was_full, rng))
+            }
+        }
+    }
+
+    /// Stops the broker by a power cut or by kill -9; or starts it, perhaps with other shards, which may fail too.
+    fn restart(&mut self) {
+        if self.server.take().is_some() || self.disk.state().is_blown() {
+            self.wires.iter_mut().for_each(|wire| wire.is_closed = true);
+            let mut disk = self.disk.state();
+            disk.recover(self.rng.u8(..3) > 0, &mut self.rng);
+            disk.fuse = (self.rng.u8(..4) == 0).then(|| self.rng.u32(1..120));
+            return;
+        }
+        let shards = (self.rng.u8(..4) == 0).then(|| self.rng.usize(1..=4));
+        let layout = Layout { shards, default_shards: self.shards, spreads: Default::default() };
+        match data_dir::open(&self.disk, &layout, &self.config.storage, self.rng.u64(..)) {
+            Ok(opened) => self.server = Some(Server::new(opened, &self.config, self.clock)),
+            Err(DataDirError::NotMoved(_)) if self.was_full => {}
+            Err(error) => assert!(self.disk.state().is_blown(), "{error}"),
+        }
+    }
+
+    fn until(&mut self, what: &str, is_done: impl Fn(&Self) -> bool) {
+        let deadline = self.now + PATIENCE;
+        while !is_done(self) {
+            assert!(self.now < deadline, "gave up waiting until {what}: {:?}", self.missing(|_| true));
+            let busy = (0..64).filter(|_| self.step()).count();
+            self.now += Duration::from_millis(if busy == 0 { 100 } else { 1 });
+        }
+    }
+
+    /// Something that is still due, to the subscribers that `counts` picks by their patterns.
+    fn missing(&self, counts: impl Fn(&str) -> bool) -> Option<String> {
+        if !self.publishers.iter().all(Publisher::is_answered) {
+            return Some("an answer".into());
+        }
+        if let Some(subscriber) = self.subscribers.iter().find(|it| counts(it.pattern) && !it.is_settled()) {
+            return Some(format!("the confirmation of {}'s acknowledgements", subscriber.pattern));
+        }
+        self.model.0.iter().filter(|(_, sent)| sent.answer == Some(true)).find_map(|(stamp, sent)| {
+            let due: &[&str] = match sent.subject {
+                "a.x" => &["*.x", "a"],
+                "full.x" => &["*.x", "full"],
+                "fails" | "expires" => &["dead"],
+                "solo" | "shared" => &[sent.subject],
+                _ => &["*.x"],
+            };
+            let has_it = |pattern: &str| self.subscribers.iter().any(|it| it.pattern == pattern && it.seen.contains(stamp));
+            let lacking = due.iter().find(|pattern| counts(pattern) && !has_it(pattern));
+            lacking.map(|pattern| format!("{stamp:?} on {} for {pattern}", sent.subject))
+        })
+    }
+
+    /// Nothing refused was delivered, and after a last power cut the disk is whole, empty and small again.
+    fn check_the_end(&mut self) {
+        for stamp in self.subscribers.iter().flat_map(|subscriber| &subscriber.seen) {
+            assert_eq!(self.model.0[stamp].answer, Some(true), "{stamp:?} was delivered");
+        }
+        self.disk.state().fuse.take_if(|left| *left > 0);
+        let quiet_at = self.now + Duration::from_secs(4);
+        self.until("it is quiet", |world| world.now > quiet_at && world.subscribers.iter().all(Subscriber::is_settled));
+        self.disk.state().recover(true, &mut self.rng);
+        let report = data_dir::check(&self.disk).unwrap();
+        assert_eq!((report.damage, report.durables.len(), report.queues.len()), (vec![], 5, 0));
+        assert!(report.durables.values().all(|&messages| messages == 0), "{:?}", report.durables);
+        assert!(self.disk.state().used() <= report.shards * 20 * Storage::MIN_SEGMENT, "{} bytes", self.disk.state().used());
+    }
+}

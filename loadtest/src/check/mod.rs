@@ -2,10 +2,12 @@
 //!
 //! Loss at the very end of a lane leaves no gap to see; the feed finds that by counting.
 
+mod shares;
 mod stamp;
 
 use std::ops::Range;
 
+pub use shares::Shares;
 pub use stamp::Stamp;
 
 /// What the server did wrong.
@@ -20,6 +22,10 @@ pub enum Fault {
     Size { expected: usize, got: usize },
     #[error("a message of lane {lane} came to a connection that had not subscribed to it")]
     Stray { lane: u32 },
+    #[error("a queue message was repeated: number {0} came a second time")]
+    Twice(u32),
+    #[error("queue messages were reordered: a worker got number {got} after {last}")]
+    Overtaken { last: u32, got: u32 },
 }
 
 /// Follows the lanes of one subscriber.
@@ -49,10 +55,7 @@ impl Checker {
 
     #[inline(always)]
     pub fn check(&mut self, payload: &[u8]) -> Result<Stamp, Fault> {
-        let stamp = match payload.first_chunk() {
-            Some(bytes) if payload.len() == self.size => Stamp::from_bytes(*bytes),
-            _ => return Err(Fault::Size { expected: self.size, got: payload.len() }),
-        };
+        let stamp = read_stamp(payload, self.size)?;
         let Stamp { lane, sequence: got, .. } = stamp;
         let next = self.next.get_mut(lane.wrapping_sub(self.first_lane) as usize).ok_or(Fault::Stray { lane })?;
         match *next {
@@ -61,6 +64,14 @@ impl Checker {
         }
         self.received += 1;
         Ok(stamp)
+    }
+}
+
+#[inline(always)]
+fn read_stamp(payload: &[u8], size: usize) -> Result<Stamp, Fault> {
+    match payload.first_chunk() {
+        Some(bytes) if payload.len() == size => Ok(Stamp::from_bytes(*bytes)),
+        _ => Err(Fault::Size { expected: size, got: payload.len() }),
     }
 }
 

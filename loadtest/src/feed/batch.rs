@@ -40,7 +40,7 @@ impl Batcher {
     }
 
     /// A publisher's next `count` messages. `time` gives each one's time from its place in the batch.
-    pub fn fill(&mut self, publisher: usize, count: u64, time: impl Fn(u64) -> u64) -> &[u8] {
+    pub fn fill(&mut self, publisher: usize, count: u64, time: impl Fn(u64) -> u64) -> &mut [u8] {
         let Template { ref frame, subject_at, payload_at } = self.template;
         let subject_len = self.subjects.len() / self.lanes.len();
         let batch = &mut self.frames[..count as usize * frame.len()];

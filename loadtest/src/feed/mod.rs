@@ -1,6 +1,8 @@
 //! A checked stream of messages from publishers to subscribers. Every scenario is a way of driving one.
 
 mod batch;
+mod kept;
+mod ledger;
 mod plan;
 mod window;
 
@@ -10,11 +12,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use batch::Batcher;
 use humantime::format_duration;
-pub use plan::Plan;
+pub use kept::KeptFeed;
+pub use plan::{Plan, unique_word};
 use window::Window;
 
 use crate::check::Checker;
-use crate::net::{ClientId, Network, TICK};
+use crate::net::{ClientId, Heard, Network, TICK};
 use crate::protocol::Protocol;
 
 /// How many connections shake hands at a time, so as not to overflow the server's listen queue.
@@ -30,6 +33,35 @@ pub struct Settings {
     pub timeout: Duration,
     /// Connections that the scenario will open beside the feed's own.
     pub other_connections: usize,
+}
+
+impl Settings {
+    /// Makes sure that the server can take the messages, and returns what it calls itself.
+    fn check_greeting(&self, heard: &Heard) -> Result<String> {
+        let greeting = heard.greeting.clone().context("the server sent no greeting; check the URL")?;
+        let most = greeting.max_payload;
+        ensure!(
+            self.size <= most,
+            "the server takes payloads of at most {most} bytes; lower --size or raise its limit"
+        );
+        Ok(greeting.product)
+    }
+}
+
+/// What it takes to drive a feed, flat out or at a pace.
+pub trait Drive {
+    /// Publishes one batch of up to `wanted` messages, and returns how many: 0 if the window or the sockets are full.
+    ///
+    /// `time` gives each message's time from its place in the batch.
+    fn publish(&mut self, now: Instant, wanted: u64, time: impl Fn(u64) -> u64) -> Result<u64>;
+
+    /// Receives what has come, waiting for it until `deadline` at most. Returns the time after that.
+    fn turn(&mut self, deadline: Instant) -> Result<Instant>;
+
+    /// An instant as a message carries it.
+    fn time(&self, instant: Instant) -> u64;
+
+    fn timeout(&self) -> Duration;
 }
 
 pub struct Feed<P> {
@@ -58,14 +90,11 @@ impl<P: Protocol> Feed<P> {
             publishers.push(publisher);
         }
 
-        let greeting = network.heard.greeting.clone().context("the server sent no greeting; check the URL")?;
-        let most = greeting.max_payload;
-        ensure!(size <= most, "the server takes payloads of at most {most} bytes; lower --size or raise its limit");
-
+        let product = settings.check_greeting(&network.heard)?;
         let window = Window::new(window, size, Instant::now());
         // Several batches to a window, so that the server has the next one before it has finished the last.
         let batcher = Batcher::new(&plan, P::publish(&plan.subjects[0].subject, size), window.size() / 4);
-        let (product, subscribers) = (greeting.product, Vec::new());
+        let subscribers = Vec::new();
         Ok(Self { network, plan, settings, product, publishers, next_publisher: 0, subscribers, batcher, window })
     }
 
@@ -94,43 +123,6 @@ impl<P: Protocol> Feed<P> {
         self.window.sent()
     }
 
-    /// Publishes one batch of up to `wanted` messages, and returns how many: 0 if the window or the sockets are full.
-    ///
-    /// `time` gives each message's time from its place in the batch.
-    pub fn publish(&mut self, now: Instant, wanted: u64, time: impl Fn(u64) -> u64) -> Result<u64> {
-        let count = wanted.min(self.batcher.capacity());
-        if !self.window.has_room_for(count) {
-            self.count_arrivals(now);
-        }
-        let mut in_turn = (self.next_publisher..self.publishers.len()).chain(0..self.next_publisher);
-        match in_turn.find(|&publisher| !self.network.is_blocked(self.publishers[publisher])) {
-            Some(publisher) if self.window.has_room_for(count) => {
-                self.network.send(self.publishers[publisher], self.batcher.fill(publisher, count, time))?;
-                self.window.add_sent(count, now);
-                self.next_publisher = publisher + 1;
-                Ok(count)
-            }
-            _ => Ok(0),
-        }
-    }
-
-    /// Receives what has come, waiting for it until `deadline` at most. Returns the time after that.
-    pub fn turn(&mut self, deadline: Instant) -> Result<Instant> {
-        let now = self.network.turn(deadline)?;
-        let timeout = self.settings.timeout;
-        if self.window.is_stalled(now, timeout) {
-            self.count_arrivals(now);
-            ensure!(
-                !self.window.is_stalled(now, timeout),
-                "messages were lost or the server stalled: {} of {} had not arrived after {}; see its log",
-                self.window.in_flight(),
-                self.window.sent(),
-                format_duration(timeout),
-            );
-        }
-        Ok(now)
-    }
-
     /// Returns once every message has arrived.
     pub fn drain(&mut self) -> Result<()> {
         let mut now = Instant::now();
@@ -154,5 +146,48 @@ impl<P: Protocol> Feed<P> {
         let audiences = self.subscribers.chunks(self.plan.subscribers_per_audience as usize);
         let slowest = |audience: &[ClientId]| audience.iter().map(|&id| self.network.received(id)).min();
         self.window.set_arrived(audiences.filter_map(slowest).sum(), now);
+    }
+}
+
+impl<P: Protocol> Drive for Feed<P> {
+    fn publish(&mut self, now: Instant, wanted: u64, time: impl Fn(u64) -> u64) -> Result<u64> {
+        let count = wanted.min(self.batcher.capacity());
+        if !self.window.has_room_for(count) {
+            self.count_arrivals(now);
+        }
+        let mut in_turn = (self.next_publisher..self.publishers.len()).chain(0..self.next_publisher);
+        match in_turn.find(|&publisher| !self.network.is_blocked(self.publishers[publisher])) {
+            Some(publisher) if self.window.has_room_for(count) => {
+                self.network.send(self.publishers[publisher], self.batcher.fill(publisher, count, time))?;
+                self.window.add_sent(count, now);
+                self.next_publisher = publisher + 1;
+                Ok(count)
+            }
+            _ => Ok(0),
+        }
+    }
+
+    fn turn(&mut self, deadline: Instant) -> Result<Instant> {
+        let now = self.network.turn(deadline)?;
+        let timeout = self.settings.timeout;
+        if self.window.is_stalled(now, timeout) {
+            self.count_arrivals(now);
+            ensure!(
+                !self.window.is_stalled(now, timeout),
+                "messages were lost or the server stalled: {} of {} had not arrived after {}; see its log",
+                self.window.in_flight(),
+                self.window.sent(),
+                format_duration(timeout),
+            );
+        }
+        Ok(now)
+    }
+
+    fn time(&self, instant: Instant) -> u64 {
+        self.network.heard.latencies.time(instant)
+    }
+
+    fn timeout(&self) -> Duration {
+        self.settings.timeout
     }
 }

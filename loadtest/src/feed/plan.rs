@@ -25,7 +25,10 @@ pub struct Route {
 impl Plan {
     /// One subject that every subscriber receives.
     pub fn broadcast(publishers: u32, subscribers: u32) -> Self {
-        let subject = format!("load.{}", unique_word());
+        Self::broadcast_on(format!("load.{}", unique_word()), publishers, subscribers)
+    }
+
+    pub fn broadcast_on(subject: String, publishers: u32, subscribers: u32) -> Self {
         Self {
             publishers,
             patterns: vec![subject.clone()],
@@ -69,7 +72,7 @@ impl Plan {
 }
 
 /// Keeps runs on one server apart. It is never a first word, so the same shards own the subjects in every run.
-fn unique_word() -> String {
+pub fn unique_word() -> String {
     std::iter::repeat_with(fastrand::alphabetic).take(4).collect()
 }
 

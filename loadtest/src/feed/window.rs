@@ -33,6 +33,10 @@ impl Window {
         self.sent.saturating_sub(self.arrived)
     }
 
+    pub fn room(&self) -> u64 {
+        self.size.saturating_sub(self.in_flight())
+    }
+
     pub fn has_room_for(&self, count: u64) -> bool {
         self.in_flight() + count <= self.size
     }
@@ -42,6 +46,11 @@ impl Window {
             self.waiting_since = now;
         }
         self.sent += count;
+    }
+
+    /// For when nothing could have arrived until `now`.
+    pub fn restart_wait(&mut self, now: Instant) {
+        self.waiting_since = now;
     }
 
     pub fn set_arrived(&mut self, total: u64, now: Instant) {

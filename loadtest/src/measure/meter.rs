@@ -78,8 +78,19 @@ impl Usage {
 
     pub fn report_rates(&self, publishes: u64, deliveries: u64, measurement: &mut Measurement) {
         for (metric, count) in [(DELIVERIES, deliveries), (PUBLISHES, publishes)] {
-            let value = count as f64 / self.elapsed.as_secs_f64();
-            measurement.figures.push(Figure { metric, value, lower_bound: self.generator_was_the_limit() });
+            self.report_rate(metric, count, measurement);
+        }
+    }
+
+    pub fn report_rate(&self, metric: Metric, count: u64, measurement: &mut Measurement) {
+        let value = count as f64 / self.elapsed.as_secs_f64();
+        measurement.figures.push(Figure { metric, value, lower_bound: self.generator_was_the_limit() });
+    }
+
+    /// Reports the broker's CPU time for each of `count` messages, if its process is known.
+    pub fn report_broker_cost(&self, metric: Metric, count: u64, measurement: &mut Measurement) {
+        if let Some(Load { cores, .. }) = self.broker {
+            measurement.add(metric, cores * self.elapsed.as_nanos() as f64 / count as f64);
         }
     }
 

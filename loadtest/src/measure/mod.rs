@@ -1,10 +1,12 @@
 //! Instruments, and the figures that they give.
 
+mod disk;
 mod figure;
 mod latencies;
 mod meter;
 mod process;
 
+pub use disk::time_bare_sync;
 pub use figure::{Figure, Measurement, Metric, Sample, Unit};
 pub use latencies::Latencies;
 pub use meter::{Meter, Usage};

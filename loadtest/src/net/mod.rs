@@ -12,8 +12,8 @@ use anyhow::{Context, Result, ensure};
 use humantime::format_duration;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use poller::{Poller, Ready};
-pub use session::Heard;
 use session::Session;
+pub use session::{Heard, Listener};
 use slab::Slab;
 use socket::Socket;
 
@@ -28,25 +28,34 @@ pub const TICK: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ClientId(usize);
 
-struct Client {
+struct Client<L> {
     socket: Socket,
-    session: Session,
+    session: Session<L>,
 }
 
 /// Sends what it is told to, and checks whatever comes. What to send, and when, is left to the feed.
-pub struct Network<P> {
+pub struct Network<P, L = Checker> {
     address: SocketAddr,
     timeout: Duration,
-    clients: Slab<Client>,
+    clients: Slab<Client<L>>,
     poller: Poller,
     ready: Vec<Ready>,
     buffer: Box<[u8]>,
+    /// What a connection says to what it has just read.
+    answers: Vec<u8>,
     next_tick: Instant,
     pub heard: Heard,
     protocol: PhantomData<P>,
 }
 
 impl<P: Protocol> Network<P> {
+    /// How many messages have come to a client and passed its checks.
+    pub fn received(&self, id: ClientId) -> u64 {
+        self.clients[id.0].session.listener.received()
+    }
+}
+
+impl<P: Protocol, L: Listener<P>> Network<P, L> {
     /// Makes sure that the process may hold that many `connections`, and opens none yet.
     pub fn new(address: SocketAddr, connections: usize, timeout: Duration) -> Result<Self> {
         allow_descriptors(connections)?;
@@ -57,6 +66,7 @@ impl<P: Protocol> Network<P> {
             poller: Poller::new().context("cannot set up epoll")?,
             ready: Vec::new(),
             buffer: vec![0; READ_BYTES].into(),
+            answers: Vec::new(),
             next_tick: Instant::now(),
             heard: Heard::default(),
             protocol: PhantomData,
@@ -64,14 +74,19 @@ impl<P: Protocol> Network<P> {
     }
 
     /// Opens a connection and says hello, without waiting for the answer.
-    pub fn connect(&mut self, checker: Checker) -> Result<ClientId> {
+    pub fn connect(&mut self, listener: L) -> Result<ClientId> {
+        self.connect_saying(listener, P::hello)
+    }
+
+    /// The same with another hello.
+    pub fn connect_saying(&mut self, listener: L, hello: fn(&mut Vec<u8>)) -> Result<ClientId> {
         let socket = Socket::connect(self.address, self.timeout).with_context(|| {
             let open = self.clients.len();
             format!("cannot connect with {open} open; check the server's limits and net.ipv4.ip_local_port_range")
         })?;
         self.poller.add(&socket, self.clients.vacant_key())?;
-        let id = ClientId(self.clients.insert(Client { socket, session: Session::new(checker, Instant::now()) }));
-        self.say(id, P::hello)?;
+        let id = ClientId(self.clients.insert(Client { socket, session: Session::new(listener, Instant::now()) }));
+        self.say(id, hello)?;
         Ok(id)
     }
 
@@ -124,22 +139,17 @@ impl<P: Protocol> Network<P> {
         self.clients[id.0].socket.is_blocked()
     }
 
-    /// How many messages have come to a client and passed its checks.
-    pub fn received(&self, id: ClientId) -> u64 {
-        self.clients[id.0].session.received()
-    }
-
     /// Waits for sockets until `deadline` at most, and serves each ready one once. Returns the time after that.
     pub fn turn(&mut self, deadline: Instant) -> Result<Instant> {
         self.poller.wait(deadline.min(self.next_tick), &mut self.ready)?;
         for Ready { key, readable, writable } in self.ready.drain(..) {
             let client = &mut self.clients[key];
             if readable {
-                let mut answers = Vec::new();
+                self.answers.clear();
                 client.socket.receive(&mut self.buffer, |input| {
-                    client.session.receive::<P>(Instant::now(), input, &mut self.heard, &mut answers)
+                    client.session.receive::<P>(Instant::now(), input, &mut self.heard, &mut self.answers)
                 })?;
-                client.send(key, &answers, &self.poller)?;
+                client.send(key, &self.answers, &self.poller)?;
             }
             if writable {
                 client.resume(key, &self.poller)?;
@@ -173,7 +183,7 @@ impl<P: Protocol> Network<P> {
 }
 
 /// A socket is watched for room exactly while it is blocked.
-impl Client {
+impl<L> Client<L> {
     fn send(&mut self, key: usize, bytes: &[u8], poller: &Poller) -> Result<()> {
         if bytes.is_empty() {
             return Ok(());

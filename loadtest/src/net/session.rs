@@ -15,21 +15,38 @@ pub struct Heard {
     pub latencies: Latencies,
 }
 
-pub struct Session {
-    checker: Checker,
+/// Takes a run's own traffic from a connection. All else is left to the [`Session`].
+pub trait Listener<P> {
+    /// Takes the frames that it knows off the front of `input`, and appends any answers to `out`.
+    fn listen(&mut self, now: u64, input: &mut &[u8], latencies: &mut Latencies, out: &mut Vec<u8>) -> Result<()>;
+}
+
+impl<P: Protocol> Listener<P> for Checker {
+    /// The loop that every transient delivery goes through.
+    fn listen(&mut self, now: u64, input: &mut &[u8], latencies: &mut Latencies, _: &mut Vec<u8>) -> Result<()> {
+        let mut rest = *input;
+        while let Some(payload) = P::take_message(&mut rest) {
+            let stamp = self.check(payload)?;
+            if stamp.time != Stamp::UNTIMED {
+                latencies.record(stamp.time, now);
+            }
+        }
+        *input = rest;
+        Ok(())
+    }
+}
+
+pub struct Session<L = Checker> {
+    pub listener: L,
     unanswered_flushes: u32,
     /// When the wait for the next answer began.
     waiting_since: Instant,
     last_heartbeat: Instant,
 }
 
-impl Session {
-    pub fn new(checker: Checker, now: Instant) -> Self {
-        Self { checker, unanswered_flushes: 0, waiting_since: now, last_heartbeat: now }
-    }
-
-    pub fn received(&self) -> u64 {
-        self.checker.received()
+impl<L> Session<L> {
+    pub fn new(listener: L, now: Instant) -> Self {
+        Self { listener, unanswered_flushes: 0, waiting_since: now, last_heartbeat: now }
     }
 
     pub fn is_flushed(&self) -> bool {
@@ -51,9 +68,13 @@ impl Session {
         input: &mut &[u8],
         heard: &mut Heard,
         out: &mut Vec<u8>,
-    ) -> Result<()> {
+    ) -> Result<()>
+    where
+        L: Listener<P>,
+    {
+        let time = heard.latencies.time(now);
         loop {
-            *input = self.check_messages::<P>(now, input, &mut heard.latencies)?;
+            self.listener.listen(time, input, &mut heard.latencies, out)?;
             match P::take_notice(input)? {
                 None => return Ok(()),
                 Some(Notice::Greeting(greeting)) => heard.greeting = Some(greeting),
@@ -66,23 +87,6 @@ impl Session {
                 Some(Notice::Other) => {}
             }
         }
-    }
-
-    /// The loop that every delivery goes through. It returns what follows the messages.
-    fn check_messages<'a, P: Protocol>(
-        &mut self,
-        now: Instant,
-        mut input: &'a [u8],
-        latencies: &mut Latencies,
-    ) -> Result<&'a [u8]> {
-        let now = latencies.time(now);
-        while let Some(payload) = P::take_message(&mut input) {
-            let stamp = self.checker.check(payload)?;
-            if stamp.time != Stamp::UNTIMED {
-                latencies.record(stamp.time, now);
-            }
-        }
-        Ok(input)
     }
 
     /// Appends a heartbeat to `out` if one is due.
@@ -123,7 +127,7 @@ mod tests {
 
         session.receive::<Nats>(sent + Duration::from_nanos(700), &mut &bytes[..], &mut heard, &mut out).unwrap();
 
-        assert_eq!((session.received(), &out[..]), (2, &b"PONG\r\n"[..]));
+        assert_eq!((session.listener.received(), &out[..]), (2, &b"PONG\r\n"[..]));
         assert_eq!(heard.latencies.quantile(0.0), Duration::from_nanos(700));
     }
 

@@ -1,11 +1,15 @@
 //! What the load generator needs of a wire protocol. Nothing here does I/O.
 
+mod jetstream;
+mod keeping;
 mod native;
+mod native_keeping;
 mod nats;
 
 use std::time::Duration;
 
 use anyhow::Result;
+pub use keeping::{Backlog, Event, Keeping, Kind, Request};
 pub use native::Native;
 pub use nats::Nats;
 

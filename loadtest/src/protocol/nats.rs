@@ -80,14 +80,14 @@ impl Protocol for Nats {
 
 /// The first line, without its line feed, and what follows it.
 #[inline(always)]
-fn split_line(input: &[u8]) -> Option<(&[u8], &[u8])> {
+pub(super) fn split_line(input: &[u8]) -> Option<(&[u8], &[u8])> {
     let end = memchr::memchr(b'\n', input)?;
     Some((&input[..end], &input[end + 1..]))
 }
 
 /// The size that a MSG line ends with. Reading backwards spares us the fields before it.
 #[inline(always)]
-fn payload_size(line: &[u8]) -> Option<usize> {
+pub(super) fn payload_size(line: &[u8]) -> Option<usize> {
     const PLACES: [usize; 10] = [1, 10, 100, 1_000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000, 1_000_000_000];
 
     let [b'M', b'S', b'G', b' ' | b'\t', fields @ .., b'\r'] = line else { return None };

@@ -7,7 +7,7 @@ use humantime::format_duration;
 use super::number::{show, significant};
 use super::summary::Summary;
 use super::{Column, Report};
-use crate::args::{Common, Scenario, Traffic};
+use crate::args::{Common, Scenario};
 use crate::measure::{Metric, Sample, Unit};
 
 type Row = Vec<String>;
@@ -48,7 +48,11 @@ impl Report<'_> {
     }
 
     fn notes(&self) -> String {
-        let mut notes = "No message was lost, repeated or out of order.\n".to_owned();
+        let mut notes = match self.settings {
+            Scenario::Backlog(args) if args.fill_only => "Every message was acknowledged; --drain-only checks them.\n",
+            _ => "No message was lost, repeated or out of order.\n",
+        }
+        .to_owned();
         if self.servers.iter().flat_map(|column| &column.figures).any(|(_, summary)| summary.lower_bound) {
             notes += "≥ marks a lower bound: the load generator was the limit, so the server may do more.\n";
         }
@@ -115,13 +119,26 @@ fn title(scenario: &Scenario) -> String {
             let connections = count(args.connections, "connection");
             (format!("churn: {}/s, {connections}, {} replaced a second", args.rate, args.turnover), None)
         }
+        Scenario::Persistent(args) => {
+            let rate = args.rate.map(|rate| format!("{rate}/s, ")).unwrap_or_default();
+            let drain = if args.drain { ", draining" } else { "" };
+            (format!("persistent: {rate}{} in flight{drain}", args.in_flight), None)
+        }
+        Scenario::Queue(args) => {
+            let kind = if args.persistent { "persistent" } else { "transient" };
+            (format!("queue: {kind}, {}, {} in flight", count(args.subscribers, "worker"), args.in_flight), None)
+        }
+        Scenario::Backlog(args) => (format!("backlog: {} in flight, prefetch {}", args.in_flight, args.prefetch), None),
     };
     let Common { size, duration, rounds, .. } = *scenario.common();
     let publishers = traffic.map(|traffic| format!(", {}", count(traffic.publishers, "publisher"))).unwrap_or_default();
-    let length = match traffic {
-        Some(&Traffic { messages: Some(messages), .. }) => count(messages, "message"),
-        _ => format_duration(duration).to_string(),
+    let messages = match scenario {
+        Scenario::Persistent(args) => args.messages,
+        Scenario::Queue(args) => args.messages,
+        Scenario::Backlog(args) => Some(args.messages),
+        _ => traffic.and_then(|traffic| traffic.messages),
     };
+    let length = messages.map_or(format_duration(duration).to_string(), |messages| count(messages, "message"));
     format!("{name}{publishers}, {size} bytes, {} of {length}", count(rounds, "round"))
 }
 

@@ -8,7 +8,7 @@ use super::Run;
 use super::pace::{Pacer, Schedule, count_within};
 use super::visitors::Visitors;
 use crate::args::Churn;
-use crate::feed::{Feed, Plan, Settings};
+use crate::feed::{Drive, Feed, Plan, Settings};
 use crate::measure::{Measurement, Metric, Sample, Unit};
 use crate::protocol::Protocol;
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::Run;
 use crate::args::Idle;
-use crate::feed::{Feed, Plan};
+use crate::feed::{Drive, Feed, Plan};
 use crate::measure::{Measurement, Metric, Process, Unit};
 use crate::protocol::Protocol;
 

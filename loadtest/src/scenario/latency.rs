@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::Run;
 use super::pace::{Pacer, count_within};
 use crate::args::Latency;
-use crate::feed::{Feed, Plan};
+use crate::feed::{Drive, Plan};
 use crate::measure::{Latencies, Measurement, Metric, Unit};
 use crate::protocol::Protocol;
 
@@ -35,7 +35,7 @@ pub fn measure<P: Protocol>(run: &Run, args: &Latency) -> Result<Measurement> {
 }
 
 /// Publishes `total` messages, and returns how late they left.
-fn publish<P: Protocol>(run: &Run, feed: &mut Feed<P>, rate: u64, total: u64) -> Result<Latencies> {
+pub fn publish(run: &Run, feed: &mut impl Drive, rate: u64, total: u64) -> Result<Latencies> {
     let mut pacer = Pacer::new(rate, total);
     while let Some(next) = pacer.publish(feed)? {
         feed.turn(next)?;

@@ -1,9 +1,13 @@
 //! The scenarios. Each measures one server once, in any protocol.
 
+mod backlog;
 mod churn;
 mod idle;
+mod kept;
 mod latency;
 mod pace;
+mod persistent;
+mod queue;
 mod throughput;
 mod visitors;
 
@@ -13,7 +17,7 @@ use crate::args::{Common, Scenario};
 use crate::feed::{Feed, Plan, Settings};
 use crate::measure::{Measurement, Meter, Process, Usage};
 use crate::progress::Progress;
-use crate::protocol::{Native, Nats, Protocol};
+use crate::protocol::{Keeping, Native, Nats, Protocol};
 use crate::server::{Scheme, Server};
 
 /// One server's turn in one round.
@@ -33,7 +37,7 @@ impl Run<'_> {
         }
     }
 
-    fn measure_in<P: Protocol>(&self, scenario: &Scenario) -> Result<Measurement> {
+    fn measure_in<P: Keeping>(&self, scenario: &Scenario) -> Result<Measurement> {
         match scenario {
             Scenario::OneToOne(args) => {
                 throughput::measure::<P>(self, Plan::broadcast(args.traffic.publishers, 1), args.traffic.messages)
@@ -49,6 +53,9 @@ impl Run<'_> {
             Scenario::Latency(args) => latency::measure::<P>(self, args),
             Scenario::Idle(args) => idle::measure::<P>(self, args),
             Scenario::Churn(args) => churn::measure::<P>(self, args),
+            Scenario::Persistent(args) => persistent::measure::<P>(self, args),
+            Scenario::Queue(args) => queue::measure::<P>(self, args),
+            Scenario::Backlog(args) => backlog::measure::<P>(self, args),
         }
     }
 

@@ -5,10 +5,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use humantime::format_duration;
 
-use crate::feed::Feed;
+use crate::feed::Drive;
 use crate::measure::Latencies;
 use crate::net::TICK;
-use crate::protocol::Protocol;
 
 const NANOS_PER_SECOND: u128 = 1_000_000_000;
 
@@ -57,7 +56,7 @@ impl Pacer {
     }
 
     /// Publishes what is due, and returns when to call again; `None` once the last message's interval is over.
-    pub fn publish<P: Protocol>(&mut self, feed: &mut Feed<P>) -> Result<Option<Instant>> {
+    pub fn publish(&mut self, feed: &mut impl Drive) -> Result<Option<Instant>> {
         let (now, next_due) = (Instant::now(), self.schedule.due(self.sent));
         if now < next_due {
             return Ok(Some(next_due));
@@ -66,14 +65,14 @@ impl Pacer {
             return Ok(None);
         }
         ensure!(
-            now - next_due < feed.settings.timeout,
+            now - next_due < feed.timeout(),
             "publishing fell {} behind: the server stalled, or {} messages a second is too many; lower --rate",
-            format_duration(feed.settings.timeout),
+            format_duration(feed.timeout()),
             self.schedule.per_second,
         );
 
         let wanted = self.schedule.due_by(now).min(self.total) - self.sent;
-        let first = feed.network.heard.latencies.time(next_due);
+        let first = feed.time(next_due);
         let interval = NANOS_PER_SECOND as f64 / self.schedule.per_second as f64;
         match feed.publish(now, wanted, |place| first + (place as f64 * interval) as u64)? {
             0 => Ok(Some(now + TICK)),

@@ -6,16 +6,16 @@ use anyhow::Result;
 
 use super::Run;
 use crate::check::Stamp;
-use crate::feed::{Feed, Plan};
+use crate::feed::{Drive, Plan};
 use crate::measure::Measurement;
 use crate::net::TICK;
 use crate::protocol::Protocol;
 
 /// One message in this many is timed, since recording a time costs more than all the checks.
-const TIMED_EVERY: u64 = 64;
+pub const TIMED_EVERY: u64 = 64;
 
 #[derive(Clone, Copy)]
-enum Limit {
+pub enum Limit {
     Time(Duration),
     Messages(u64),
 }
@@ -24,13 +24,14 @@ pub fn measure<P: Protocol>(run: &Run, plan: Plan, messages: Option<u64>) -> Res
     let mut feed = run.open::<P>(plan, run.settings())?;
     if !run.options.warm_up.is_zero() {
         run.progress.begin("warming up");
-        flood(run, &mut feed, Limit::Time(run.options.warm_up))?;
+        flood::<TIMED_EVERY>(run, &mut feed, Limit::Time(run.options.warm_up))?;
     }
     let limit = messages.map_or(Limit::Time(run.options.duration), Limit::Messages);
-    run.metered(&mut feed, |feed| flood(run, feed, limit))?.report(feed)
+    run.metered(&mut feed, |feed| flood::<TIMED_EVERY>(run, feed, limit))?.report(feed)
 }
 
-fn flood<P: Protocol>(run: &Run, feed: &mut Feed<P>, limit: Limit) -> Result<()> {
+/// Times one message in `EVERY`.
+pub fn flood<const EVERY: u64>(run: &Run, feed: &mut impl Drive, limit: Limit) -> Result<()> {
     let start = Instant::now();
     let (mut now, mut sent) = (start, 0);
     loop {
@@ -43,8 +44,8 @@ fn flood<P: Protocol>(run: &Run, feed: &mut Feed<P>, limit: Limit) -> Result<()>
         }
         run.progress.show(done);
 
-        let time = feed.network.heard.latencies.time(now);
-        let sample = |place: u64| if (sent + place).is_multiple_of(TIMED_EVERY) { time } else { Stamp::UNTIMED };
+        let time = feed.time(now);
+        let sample = |place: u64| if (sent + place).is_multiple_of(EVERY) { time } else { Stamp::UNTIMED };
         let count = feed.publish(now, wanted, sample)?;
         sent += count;
         // Only a socket can make room for more, so there is no point in looking again before one is ready.

@@ -1,10 +1,13 @@
 //! The command line.
 
+mod kept;
+
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, value_parser};
+pub use kept::{Backlog, Persistent, Queue};
 use serde::{Serialize, Serializer};
 
 use crate::check::Stamp;
@@ -34,6 +37,13 @@ pub enum Scenario {
     Idle(Idle),
     /// A soak: a steady feed, while connections and subscriptions come and go
     Churn(Churn),
+    /// Acknowledged persistent publishes into a durable subscription's backlog
+    #[command(mut_arg("size", |size| size.default_value("1024")))]
+    Persistent(Persistent),
+    /// Throughput of a queue, shared by workers that acknowledge each message
+    Queue(Queue),
+    /// Filling a durable subscription's backlog, its memory, and draining it
+    Backlog(Backlog),
 }
 
 impl Scenario {
@@ -44,7 +54,10 @@ impl Scenario {
             | Self::Wildcards(Wildcards { common, .. })
             | Self::Latency(Latency { common, .. })
             | Self::Idle(Idle { common, .. })
-            | Self::Churn(Churn { common, .. }) => common,
+            | Self::Churn(Churn { common, .. })
+            | Self::Persistent(Persistent { common, .. })
+            | Self::Queue(Queue { common, .. })
+            | Self::Backlog(Backlog { common, .. }) => common,
         }
     }
 
@@ -218,7 +231,9 @@ mod tests {
 
     #[test]
     fn every_scenario_has_defaults_for_everything() {
-        for scenario in ["one-to-one", "fan-out", "wildcards", "latency", "idle", "churn"] {
+        for scenario in
+            ["one-to-one", "fan-out", "wildcards", "latency", "idle", "churn", "persistent", "queue", "backlog"]
+        {
             parse(scenario).unwrap();
         }
     }
@@ -231,5 +246,8 @@ mod tests {
         assert!(error("one-to-one --duration 1s --messages 5").contains("cannot be used with"));
         assert!(error("one-to-one --pid 1 --pid 2").contains("one --pid for each"));
         assert!(error("wildcards --subjects 3").contains("raise --subjects to 20"));
+        assert!(error("backlog --fill-only").contains("--name"));
+        assert!(error("backlog --name a.b").contains("letters, digits"));
+        assert!(error("backlog --name a --drain-only --rounds 2").contains("cannot be used with"));
     }
 }

@@ -1,0 +1,177 @@
+//! JetStream, over core NATS. A backlog is a stream with one durable push consumer of the same name.
+//!
+//! ```text
+//! _LOAD.<name>.n.<hex number>     subscription 2: a publish's acknowledgement
+//! _LOAD.<name>.api                subscription 1: the answer to a request
+//! _LOAD.<name>.out                subscription 3: deliveries, which arrive under their own subject
+//! ```
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
+
+use super::nats::{payload_size, split_line};
+use super::{Backlog, Event, Keeping, Kind, Nats, Request, Template};
+
+const INBOX: &str = "_LOAD";
+/// Enough for a year at a million a second.
+const DIGITS: usize = 12;
+/// JetStream's codes for a consumer and a stream that are not there.
+const NOT_FOUND: [u64; 2] = [10014, 10059];
+/// So long that a slow run is not spoilt by redeliveries.
+const ACK_WAIT_NANOS: u64 = 3600 * 1_000_000_000;
+const NO_JETSTREAM: &str = "nothing answers for JetStream; start nats-server with -js, or use corecast:// for corecast";
+
+impl Keeping for Nats {
+    fn introduce(out: &mut Vec<u8>) {
+        let name = env!("CARGO_PKG_NAME");
+        let options =
+            json!({ "verbose": false, "pedantic": false, "name": name, "headers": true, "no_responders": true });
+        out.extend(format!("CONNECT {options}\r\n").bytes());
+    }
+
+    fn request(request: Request, backlog: &Backlog) -> Vec<Vec<u8>> {
+        let name = &backlog.name;
+        let call = |api: &str, body: &str| {
+            let reply = format!("{INBOX}.{name}.api");
+            format!("SUB {reply} 1\r\nUNSUB 1 1\r\nPUB $JS.API.{api} {reply} {}\r\n{body}\r\n", body.len())
+        };
+        // This also updates a consumer that is there, whose prefetch may have been another.
+        let consumer = call(&format!("CONSUMER.CREATE.{name}.{name}"), &consumer(backlog).to_string());
+        let steps = match request {
+            Request::Create => {
+                let acknowledgements = format!("SUB {INBOX}.{name}.n.* 2\r\n");
+                vec![acknowledgements + &call(&format!("STREAM.CREATE.{name}"), &stream(backlog).to_string()), consumer]
+            }
+            Request::Consume => vec![format!("SUB {INBOX}.{name}.out workers 3\r\n{consumer}")],
+            Request::Count => vec![call(&format!("CONSUMER.INFO.{name}.{name}"), "")],
+            Request::Remove => vec![call(&format!("STREAM.DELETE.{name}"), "")],
+        };
+        steps.into_iter().map(String::into_bytes).collect()
+    }
+
+    fn store(backlog: &Backlog, size: usize) -> Template {
+        // The size has a fixed width, which puts the number at a fixed distance from the payload.
+        let mut frame =
+            format!("PUB {} {INBOX}.{}.n.{:0DIGITS$} {size:09}\r\n", backlog.subject(), backlog.name, 0).into_bytes();
+        let payload_at = frame.len();
+        frame.resize(payload_at + size, 0);
+        frame.extend_from_slice(b"\r\n");
+        Template { frame, subject_at: "PUB ".len(), payload_at }
+    }
+
+    #[inline]
+    fn number(frame: &mut [u8], payload_at: usize, number: u64, _: u64) {
+        let digits = frame[..payload_at - " 123456789\r\n".len()].iter_mut().rev().take(DIGITS);
+        for (place, digit) in digits.enumerate() {
+            *digit = b"0123456789abcdef"[(number >> (4 * place) & 15) as usize];
+        }
+    }
+
+    #[inline]
+    fn take_event<'a>(input: &mut &'a [u8], _: &Backlog, receipts: &mut Vec<u8>) -> Result<Option<Event<'a>>> {
+        // Only a status has headers here, and the only one that can come is "no responders".
+        ensure!(!input.starts_with(b"HMSG"), NO_JETSTREAM);
+        let Some((line, rest)) = split_line(input) else { return Ok(None) };
+        let Some((payload, rest)) = payload_size(line).and_then(|size| rest.split_at_checked(size)) else {
+            return Ok(None);
+        };
+        let Some(rest) = rest.strip_prefix(b"\r\n") else { return Ok(None) };
+        *input = rest;
+
+        let mut fields = line.split(|&byte| byte == b' ').skip(1);
+        let subject = fields.next().unwrap_or_default();
+        Ok(Some(match fields.next() {
+            Some(b"1") => answer(payload)?,
+            Some(b"2") => stored(subject, payload)?,
+            _ => {
+                let reply = fields.next().filter(|_| fields.next().is_some());
+                let reply = reply.context("a message came that was not from a backlog")?;
+                [b"PUB ", reply, b" 0\r\n\r\n"].iter().for_each(|part| receipts.extend_from_slice(part));
+                Event::Delivery(payload)
+            }
+        }))
+    }
+
+    fn acknowledge(receipts: &[u8], out: &mut Vec<u8>) {
+        out.extend_from_slice(receipts);
+    }
+}
+
+fn stream(backlog: &Backlog) -> Value {
+    json!({
+        "name": backlog.name,
+        "subjects": [backlog.subject()],
+        "storage": if backlog.is_persistent() { "file" } else { "memory" },
+        "retention": if backlog.kind == Kind::Durable { "limits" } else { "workqueue" },
+    })
+}
+
+fn consumer(backlog: &Backlog) -> Value {
+    let config = json!({
+        "durable_name": backlog.name,
+        "deliver_subject": format!("{INBOX}.{}.out", backlog.name),
+        "deliver_group": "workers",
+        "ack_policy": "explicit",
+        "ack_wait": ACK_WAIT_NANOS,
+        "max_ack_pending": u64::from(backlog.prefetch) * u64::from(backlog.consumers),
+    });
+    json!({ "stream_name": backlog.name, "config": config })
+}
+
+#[inline]
+fn stored(subject: &[u8], json: &[u8]) -> Result<Event<'static>> {
+    // A refusal starts with its error.
+    if !json.starts_with(b"{\"stream\"") {
+        bail!("the server refused a publish: {}", String::from_utf8_lossy(json));
+    }
+    let digits = subject.last_chunk::<DIGITS>().and_then(|digits| str::from_utf8(digits).ok());
+    let number = digits.and_then(|digits| u64::from_str_radix(digits, 16).ok());
+    Ok(Event::Stored { first: number.context("the server acknowledged a publish that was never sent")?, count: 1 })
+}
+
+fn answer(json: &[u8]) -> Result<Event<'static>> {
+    let answer: Value = serde_json::from_slice(json).context(NO_JETSTREAM)?;
+    let error = &answer["error"];
+    let is_count = answer["type"].as_str().is_some_and(|kind| kind.ends_with("consumer_info_response"));
+    let is_absent = is_count && NOT_FOUND.iter().any(|&code| error["err_code"] == code);
+    ensure!(error.is_null() || is_absent, "the server refused a request: {error}");
+    let holds = answer["num_pending"].as_u64().zip(answer["num_ack_pending"].as_u64()).map(|(a, b)| a + b);
+    Ok(Event::Answer { holds, is_last: true })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn backlog() -> Backlog {
+        Backlog { name: "a".into(), kind: Kind::Durable, consumers: 1, prefetch: 1 }
+    }
+
+    fn take<'a>(mut input: &'a [u8], receipts: &mut Vec<u8>) -> Result<Option<Event<'a>>> {
+        Nats::take_event(&mut input, &backlog(), receipts)
+    }
+
+    #[test]
+    fn a_publishs_number_comes_back_in_its_acknowledgement() {
+        let Template { mut frame, payload_at, .. } = Nats::store(&backlog(), 16);
+        Nats::number(&mut frame, payload_at, 0x1f2, 1);
+        assert_eq!(&frame[..payload_at], b"PUB kept.a _LOAD.a.n.0000000001f2 000000016\r\n");
+        let answer = b"MSG _LOAD.a.n.0000000001f2 2 14\r\n{\"stream\":\"a\"}\r\n";
+        assert_eq!(take(answer, &mut vec![]).unwrap(), Some(Event::Stored { first: 0x1f2, count: 1 }));
+    }
+
+    #[test]
+    fn a_delivery_is_acknowledged_only_once_it_is_whole() {
+        let (bytes, mut receipts) = (b"MSG kept.a 3 $JS.ACK.7 2\r\nhi\r\n", vec![]);
+        (0..bytes.len()).for_each(|cut| assert_eq!(take(&bytes[..cut], &mut receipts).unwrap(), None));
+        assert_eq!(take(bytes, &mut receipts).unwrap(), Some(Event::Delivery(b"hi")));
+        assert_eq!(receipts, b"PUB $JS.ACK.7 0\r\n\r\n");
+    }
+
+    #[test]
+    fn a_refusal_is_an_error_in_the_servers_words() {
+        for bytes in [b"MSG a 1 16\r\n{\"error\":\"full\"}\r\n", b"MSG a 2 16\r\n{\"error\":\"full\"}\r\n"] {
+            assert!(take(bytes, &mut vec![]).unwrap_err().to_string().contains("full"));
+        }
+    }
+}

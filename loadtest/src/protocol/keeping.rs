@@ -1,0 +1,77 @@
+//! What the load generator needs of a protocol in which the server keeps messages until they are acknowledged.
+
+use anyhow::Result;
+
+use super::{Protocol, Template};
+
+/// Where the server keeps a run's messages.
+#[derive(Clone)]
+pub struct Backlog {
+    pub name: String,
+    pub kind: Kind,
+    pub consumers: u32,
+    /// How many messages each consumer may hold unacknowledged.
+    pub prefetch: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// A durable subscription to persistent messages.
+    Durable,
+    Queue {
+        persistent: bool,
+    },
+}
+
+impl Backlog {
+    /// Its first word is not that of the transient scenarios, whose messages would wait behind these.
+    pub fn subject(&self) -> String {
+        format!("kept.{}", self.name)
+    }
+
+    pub fn is_persistent(&self) -> bool {
+        self.kind != Kind::Queue { persistent: false }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Request {
+    /// Makes the backlog, with nobody consuming.
+    Create,
+    /// Makes this connection one of its consumers.
+    Consume,
+    /// Asks how many messages it holds, delivered or not.
+    Count,
+    Remove,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Event<'a> {
+    /// `count` publishes in a row are acknowledged, from the number `first`.
+    Stored { first: u64, count: u64 },
+    /// The payload of a message from the backlog.
+    Delivery(&'a [u8]),
+    /// Part of the answer to a step of a request, which may say how many messages the backlog holds.
+    Answer { holds: Option<u64>, is_last: bool },
+}
+
+pub trait Keeping: Protocol {
+    /// In place of [`Protocol::hello`].
+    fn introduce(out: &mut Vec<u8>);
+
+    /// The steps of a request; none if it does not apply. Each is sent once the one before has had its answer.
+    fn request(request: Request, backlog: &Backlog) -> Vec<Vec<u8>>;
+
+    /// A frame that publishes `size` zeros, and asks for [`Event::Stored`].
+    fn store(backlog: &Backlog, size: usize) -> Template;
+
+    /// Numbers a copy of that frame, from 1. All before `floor` have been acknowledged.
+    fn number(frame: &mut [u8], payload_at: usize, number: u64, floor: u64);
+
+    /// Takes the next frame if it is a whole event. A delivery adds to `receipts`. A refusal is an error, here or
+    /// in [`Protocol::take_notice`].
+    fn take_event<'a>(input: &mut &'a [u8], backlog: &Backlog, receipts: &mut Vec<u8>) -> Result<Option<Event<'a>>>;
+
+    /// Acknowledges the deliveries that made these `receipts`.
+    fn acknowledge(receipts: &[u8], out: &mut Vec<u8>);
+}

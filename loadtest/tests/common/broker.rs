@@ -1,0 +1,66 @@
+//! The real broker, on ports of its own. Dropping it kills it.
+
+use std::io::{self, BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
+
+use tempfile::TempDir;
+
+use crate::common::LOADTEST;
+
+/// `cargo test --workspace` builds the broker beside the load generator; a narrower command may not have.
+static CORECAST: LazyLock<PathBuf> = LazyLock::new(|| {
+    let path = Path::new(LOADTEST).with_file_name("corecast");
+    if !path.exists() {
+        let directory = path.parent().unwrap();
+        let profile = directory.file_name().filter(|&name| name != "debug").unwrap_or("dev".as_ref());
+        let mut cargo = Command::new(env!("CARGO"));
+        cargo.args(["build", "--package", "corecast", "--bin", "corecast", "--profile"]).arg(profile);
+        assert!(cargo.arg("--target-dir").arg(directory.parent().unwrap()).status().unwrap().success());
+    }
+    path
+});
+
+pub struct Broker {
+    pub process: Child,
+    pub url: String,
+    pub nats_url: String,
+    _data: Option<TempDir>,
+}
+
+impl Broker {
+    pub fn start(shards: u32) -> Self {
+        let data = TempDir::new().unwrap();
+        let mut broker = Self::start_in(data.path(), shards, "");
+        broker._data = Some(data);
+        broker
+    }
+
+    /// Keeps its data and its `config` in `dir`.
+    pub fn start_in(dir: &Path, shards: u32, config: &str) -> Self {
+        std::fs::write(dir.join("config.toml"), config).unwrap();
+        let mut serve = Command::new(&*CORECAST);
+        serve.args(["serve", "--listen", "127.0.0.1:0", "--nats", "127.0.0.1:0", "--shards", &shards.to_string()]);
+        serve.arg("--config").arg(dir.join("config.toml")).arg("--data-dir").arg(dir.join("data"));
+        let mut process = serve.stderr(Stdio::piped()).spawn().unwrap();
+        let mut log = BufReader::new(process.stderr.take().unwrap());
+        let mut broker = Self { process, url: String::new(), nats_url: String::new(), _data: None };
+
+        let mut lines = (&mut log).lines().map(Result::unwrap).inspect(|line| eprintln!("{line}"));
+        let ready = lines.find(|line| line.contains("ready")).expect("the broker starts");
+        let address = |key| ready.split_whitespace().find_map(|word| word.strip_prefix(key)).unwrap();
+        broker.url = format!("corecast://{}", address("native="));
+        broker.nats_url = format!("nats://{}", address("nats="));
+        // A full pipe would stop the broker.
+        std::thread::spawn(move || io::copy(&mut log, &mut io::sink()));
+        broker
+    }
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}

@@ -9,26 +9,9 @@ use corecast::client::{
 };
 use futures_lite::StreamExt;
 use rustix::process::Signal;
-use tokio::runtime::Runtime;
 
-use crate::harness::{Broker, PATIENCE, shard_counts};
-
-/// Runs `test` once for each shard count, with a broker and a client of it.
-fn with_brokers(config: &str, test: impl AsyncFn(&mut Broker, Client)) {
-    let runtime = Runtime::new().unwrap();
-    for shards in shard_counts() {
-        let mut broker = Broker::with_config(shards, config);
-        let run = async {
-            let client = connect(&broker).await;
-            tokio::time::timeout(PATIENCE, test(&mut broker, client)).await
-        };
-        runtime.block_on(run).unwrap_or_else(|_| panic!("the test hung on {shards} shard(s)"));
-    }
-}
-
-async fn connect(broker: &Broker) -> Client {
-    Client::connect(&broker.url()).await.unwrap()
-}
+use crate::clients::{connect, with_brokers};
+use crate::harness::{Broker, PATIENCE};
 
 /// Ends a subscription, and gives each message that was on its way as `address payload`.
 async fn drain(subscription: Subscription) -> Vec<String> {

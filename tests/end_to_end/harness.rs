@@ -1,7 +1,7 @@
 //! Starts and stops the broker's binary.
 
 use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
@@ -101,9 +101,41 @@ impl Broker {
 
     /// Kills the broker if it is running, and starts it again on the same address and directory.
     pub fn restart(&mut self) {
+        self.respawn();
+        self.await_ready();
+    }
+
+    /// The same, without waiting until it is ready.
+    pub fn respawn(&mut self) {
         self.kill();
         (self.process, self.log) = spawn(corecast(), &self.dir, self.shards, [&self.address, &self.nats]);
-        self.await_ready();
+    }
+
+    /// Stops it cleanly.
+    pub fn stop(&mut self) {
+        self.signal(Signal::TERM);
+        assert!(self.wait().success());
+    }
+
+    /// Changes the settings of the next start.
+    pub fn reconfigure(&mut self, shards: usize, config: &str) {
+        self.shards = shards;
+        fs::write(self.dir.path().join("corecast.toml"), config).unwrap();
+    }
+
+    /// Starts it again, expects it to refuse, and gives its reason.
+    pub fn refusal(&mut self) -> String {
+        self.respawn();
+        let line = self.await_log("corecast: ");
+        assert_eq!(self.wait().code(), Some(1));
+        line
+    }
+
+    /// Every file in the data directory and its length, in the order of their names.
+    pub fn files(&self) -> Vec<(PathBuf, u64)> {
+        let mut files = files_in(&self.data_dir());
+        files.sort();
+        files
     }
 
     fn await_ready(&mut self) {
@@ -111,6 +143,15 @@ impl Broker {
         let address = |key| line.split(' ').find_map(|word| word.strip_prefix(key)).unwrap().into();
         [self.address, self.nats] = ["native=", "nats="].map(address);
     }
+}
+
+/// A file that a running broker removes meanwhile is left out.
+pub fn files_in(dir: &Path) -> Vec<(PathBuf, u64)> {
+    let entries = fs::read_dir(dir).unwrap().filter_map(|entry| {
+        let entry = entry.ok()?;
+        Some((entry.path(), entry.metadata().ok()?))
+    });
+    entries.flat_map(|(path, about)| if about.is_dir() { files_in(&path) } else { vec![(path, about.len())] }).collect()
 }
 
 /// A loopback address that no other test uses, so that nobody takes a broker's port while it restarts.

@@ -1,9 +1,21 @@
 //! The real binary, over real sockets.
 
 mod cli;
+mod cli_delivery;
 mod client;
+mod clients;
+mod damage;
+mod durables;
+mod fixture;
+mod full_disk;
 mod harness;
+mod kill;
 mod nats;
+mod nats_delivery;
+mod policies;
 mod protocol;
+mod queues;
 mod raw;
 mod serve;
+mod storage;
+mod tool;

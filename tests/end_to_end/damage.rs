@@ -27,10 +27,10 @@ fn contents(broker: &Broker) -> Vec<(PathBuf, Vec<u8>)> {
     broker.files().into_iter().map(|(path, _)| (path.clone(), fs::read(path).unwrap())).collect()
 }
 
-/// The file that holds these bytes, and their offset.
+/// The last file that holds these bytes, and their offset. An earlier message and the next CRC may look the same.
 fn find(broker: &Broker, wanted: &str) -> (PathBuf, usize) {
-    let offset = |bytes: &[u8]| memchr::memmem::find(bytes, wanted.as_bytes());
-    contents(broker).into_iter().find_map(|(path, bytes)| Some((path, offset(&bytes)?))).unwrap()
+    let offset = |bytes: &[u8]| memchr::memmem::rfind(bytes, wanted.as_bytes());
+    contents(broker).into_iter().rev().find_map(|(path, bytes)| Some((path, offset(&bytes)?))).unwrap()
 }
 
 fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {

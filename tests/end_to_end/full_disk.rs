@@ -30,8 +30,8 @@ fn on_small_disk(test: impl FnOnce()) {
     let works = |flags: &&str| mounted(flags).arg("true").output().is_ok_and(|output| output.status.success());
     let Some(flags) = ["--mount", "--user --map-root-user --mount"].into_iter().find(works) else {
         // Unlike `eprintln!`, this is not captured.
-        return writeln!(io::stderr(), "\n*** NOT RUN: {name} needs root or user namespaces, to mount a tmpfs ***")
-            .unwrap();
+        let notice = format!("\n*** NOT RUN: {name} needs root or user namespaces, to mount a tmpfs ***\n");
+        return io::stderr().write_all(notice.as_bytes()).unwrap();
     };
     let output = mounted(flags).arg(env::current_exe().unwrap()).args(["--exact", &name]).output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
@@ -44,7 +44,7 @@ async fn fill(client: &Client, pin: usize) -> Vec<String> {
     while !open.is_empty() {
         let mut receipts = Vec::new();
         for family in open.repeat(25) {
-            let word = if number / FAMILIES.len() % pin == 0 { "pin" } else { "rest" };
+            let word = if (number / FAMILIES.len()).is_multiple_of(pin) { "pin" } else { "rest" };
             let (subject, payload) = (format!("{family}.{word}"), format!("{family} {number:02000} {word}"));
             receipts.push((family, client.publish(&subject, &payload).persistent().send().await.unwrap(), payload));
             number += 1;

@@ -43,6 +43,19 @@ fn other_shard_counts_and_spreads_keep_messages_order_counts_and_ids() {
 }
 
 #[test]
+fn moving_to_other_shards_works_straight_after_a_crash_that_left_a_spare_segment() {
+    with_broker(1, SMALL_SEGMENTS, async |broker, client| {
+        declare(&client, "d", "orders").await;
+        store(&client, "orders", ["a"]).await;
+        broker.kill();
+        // It was allocated, and the manifest does not name it yet.
+        std::fs::write(broker.data_dir().join("logs-1/000-000000000099.segment"), vec![0; 64 * 1024]).unwrap();
+        broker.reconfigure(2, SMALL_SEGMENTS);
+        assert_eq!(drain(&restart(broker).await, "d", "orders").await, ["a"]);
+    });
+}
+
+#[test]
 fn a_sync_interval_is_warned_of_and_loses_nothing_to_kill_9() {
     with_brokers("storage.sync = \"1h\"", async |broker, client| {
         declare(&client, "d", "orders").await;

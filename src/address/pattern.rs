@@ -62,6 +62,7 @@ impl Pattern {
     }
 
     /// Wraps text that came from [`Pattern::as_str`].
+    #[cfg(feature = "server")]
     pub(crate) fn trusted(steps: &str) -> Self {
         Self { steps: steps.into() }
     }

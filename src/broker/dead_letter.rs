@@ -14,6 +14,7 @@ use crate::message::{Choices, Draft, Headers, Message, Parcel};
 use crate::store::{BacklogKey, Cause, Key};
 
 const PREFIX: &str = "Corecast-Dead-";
+const REASON: &str = "Corecast-Dead-Reason";
 /// How long to wait after a dead letter is refused.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// The most of a backlog's dead letters that are under way, and the most that one record removes.
@@ -79,6 +80,11 @@ impl Broker {
                 self.fetch_condemned(key);
                 break;
             };
+            // Or two full backlogs could push the same letters into each other for ever.
+            if cause == Cause::Overflow && parcel.message.headers().get(REASON) == Some(b"overflow") {
+                self.remove_messages(key, &[id]);
+                continue;
+            }
             let name = durable.and_then(|id| self.store.catalog.get(id)).map(|durable| &*durable.name.name);
             bytes.clear();
             let letter = dead_letter(parcel.message, Subject::trusted(target.as_bytes()), cause, name, &mut bytes);

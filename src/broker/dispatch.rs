@@ -11,7 +11,7 @@ use super::mesh::{Control, Hop};
 use super::takers::{Credit, Rota, TakerKey};
 use super::window::{Loan, Receipt};
 use crate::address::Subject;
-use crate::store::{BacklogKey, Cause, MessageId, Purpose, Refusal};
+use crate::store::{BacklogKey, Cause, MessageId, Purpose, REJECTED, Refusal};
 
 /// What assigning a message costs, in steps of matching.
 const ASSIGN_COST: usize = 12;
@@ -51,9 +51,10 @@ impl Broker {
                 self.policies.rules_for_durable(&durable.pattern)
             }
         };
-        for id in rules.max_deliveries.map(|max| backlog.delivered(max)).unwrap_or_default() {
-            self.store.condemn(key, id, Cause::MaxDeliveries);
-        }
+        let [rejected, spent] =
+            [REJECTED, rules.max_deliveries.unwrap_or(REJECTED)].map(|times| backlog.delivered(times));
+        rejected.into_iter().for_each(|id| self.store.condemn(key, id, Cause::Rejected));
+        spent.into_iter().for_each(|id| self.store.condemn(key, id, Cause::MaxDeliveries));
         self.flows.open(key, rules);
     }
 

@@ -142,7 +142,7 @@ impl Outgoing {
     }
 
     #[inline]
-    pub fn to_owner(&mut self, owner: ShardId, ticket: Ticket, parcel: &Parcel<'_>) {
+    pub fn for_owner(&mut self, owner: ShardId, ticket: Ticket, parcel: &Parcel<'_>) {
         if let Ticket::Plain(number) = ticket {
             self.message(owner, Hop::Owner(number), parcel);
         } else {

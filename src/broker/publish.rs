@@ -80,7 +80,7 @@ impl Broker {
         self.connections.budget.spend_on_input(parcel.size());
         let owner = self.placement.owner(parcel.message.address());
         if owner != self.shard {
-            self.outgoing.to_owner(owner, ticket, parcel);
+            self.outgoing.for_owner(owner, ticket, parcel);
             return Some(owner);
         }
         let is_under_way = self.route(owner, ticket, parcel);

@@ -10,7 +10,7 @@ use super::subscription::{Interest, SubscriptionKey};
 use super::takers::{Credit, Rota, TakerKey};
 use crate::address::{Filter, Subject};
 use crate::message::Verdict;
-use crate::store::{BacklogKey, Cause, MessageId, Purpose};
+use crate::store::{BacklogKey, Cause, MessageId, Out, Purpose};
 
 /// The most payload bytes of one loan. One message may overdraw it.
 const LOAN_BYTES: usize = 1024 * 1024;
@@ -112,18 +112,32 @@ impl Broker {
             rest = others;
             let Some(key) = key else { continue };
             let backlog = &self.store.backlogs[key.index()];
-            if verdict != Verdict::Ack {
-                let is_own = |id: &MessageId| {
-                    backlog.out.get(id).is_some_and(|out| out.departed.is_some() && Some(TakerKey(out.taker)) == taker)
-                };
-                let own: Vec<_> = run.iter().copied().filter(is_own).collect();
-                self.take_back(key, &own, verdict);
-            } else if !matches!(&backlog.purpose, Purpose::Queue(it) if !interest.filter.matches(Subject::trusted(it).into()))
-            {
-                // Whoever has it now: the acknowledgement may come from a new connection, or after a timeout.
-                self.remove_messages(key, run);
+            let is_its_own = |subject| interest.filter.matches(Subject::trusted(subject).into());
+            match verdict {
+                _ if matches!(&backlog.purpose, Purpose::Queue(subject) if !is_its_own(subject)) => {}
+                // These count whoever has the message now: they may come from a new connection, or after a timeout.
+                Verdict::Ack => self.remove_messages(key, run),
+                Verdict::Reject => self.reject(key, run),
+                Verdict::Retry | Verdict::Unseen => {
+                    let is_held = |out: &Out| out.departed.is_some() && Some(TakerKey(out.taker)) == taker;
+                    let held: Vec<_> =
+                        run.iter().copied().filter(|id| backlog.out.get(id).is_some_and(is_held)).collect();
+                    self.take_back(key, &held, verdict);
+                }
             }
         }
+    }
+
+    fn reject(&mut self, key: BacklogKey, ids: &[MessageId]) {
+        for &id in ids {
+            let backlog = &mut self.store.backlogs[key.index()];
+            if let Some(out) = backlog.out.remove(&id) {
+                backlog.put_back(id, &out);
+                self.takers.release(TakerKey(out.taker), key, 1);
+            }
+        }
+        self.store.reject(key, ids);
+        self.flows.wake(key);
     }
 
     /// The backlog from which a subscription on `durable` would have had a message.
@@ -161,11 +175,9 @@ impl Broker {
             let backlog = &mut self.store.backlogs[key.index()];
             let Some(mut out) = backlog.out.remove(&id) else { continue };
             out.deliveries -= u32::from(verdict == Verdict::Unseen);
-            match verdict {
-                Verdict::Reject => _ = backlog.condemned.insert(id, Cause::Rejected),
-                _ if out.expired => _ = backlog.condemned.insert(id, Cause::Expired),
-                _ if out.deliveries >= max => _ = backlog.condemned.insert(id, Cause::MaxDeliveries),
-                _ => backlog.put_back(id, &out),
+            match out.expired.then_some(Cause::Expired).or((out.deliveries >= max).then_some(Cause::MaxDeliveries)) {
+                Some(cause) => _ = backlog.condemned.insert(id, cause),
+                None => backlog.put_back(id, &out),
             }
             if verdict == Verdict::Unseen && id.is_persistent() {
                 if counted != out.deliveries {

@@ -97,7 +97,7 @@ pub fn receive(
 impl Broker {
     /// Passes on what a receiver says of some of its messages. A flush then waits until that is committed.
     ///
-    /// It may acknowledge a message that it had on an earlier connection.
+    /// It may acknowledge or reject a message that it had on an earlier connection.
     pub fn settle(
         &mut self,
         slot: Slot,
@@ -111,7 +111,7 @@ impl Broker {
             self.count_input(8 * ids.count());
             return Ok(());
         };
-        for (owner, bytes) in self.pass_on(key, verdict, ids, verdict == Verdict::Ack) {
+        for (owner, bytes) in self.pass_on(key, verdict, ids, verdict.is_final()) {
             self.charge_for_verdicts(slot, owner, bytes);
         }
         Ok(())

@@ -41,7 +41,8 @@ pub fn random_seed() -> u64 {
 }
 
 pub fn check(location: Location) -> Result<()> {
-    let report = data_dir::check(&Files::open(&location.read_config()?.data_dir)?)?;
+    let config = location.read_config()?;
+    let report = data_dir::check(&Files::open(&config.data_dir)?, &config.storage)?;
     forgive_closed_pipe(print(&report))?;
     ensure!(
         report.damage.is_empty(),
@@ -52,7 +53,8 @@ pub fn check(location: Location) -> Result<()> {
 }
 
 pub fn repair(location: Location) -> Result<()> {
-    let report = data_dir::repair(&Files::open(&location.read_config()?.data_dir)?, random_seed())?;
+    let config = location.read_config()?;
+    let report = data_dir::repair(&Files::open(&config.data_dir)?, &config.storage, random_seed())?;
     forgive_closed_pipe(print(&report))?;
     match report.old_logs {
         Some(old) => eprintln!(

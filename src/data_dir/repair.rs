@@ -28,24 +28,24 @@ pub struct Report {
 }
 
 /// Reads all of a data directory, and changes nothing.
-pub fn check(disk: &dyn Disk) -> Result<Report, DataDirError> {
-    survey(disk).map(|(report, ..)| report)
+pub fn check(disk: &dyn Disk, storage: &Storage) -> Result<Report, DataDirError> {
+    survey(disk, storage).map(|(report, ..)| report)
 }
 
 /// If there is damage, writes all that is whole into new logs. `seed` is random.
-pub fn repair(disk: &dyn Disk, seed: u64) -> Result<Report, DataDirError> {
-    let (report, old, shards) = survey(disk)?;
+pub fn repair(disk: &dyn Disk, storage: &Storage, seed: u64) -> Result<Report, DataDirError> {
+    let (report, old, shards) = survey(disk, storage)?;
     if report.damage.is_empty() {
         return Ok(report);
     }
     let era = shards.iter().map(|shard| shard.era).max().unwrap_or(0);
     let state = State { boot: old.boot.max(era) + MARGIN, ..old.next() };
-    rewrite::rewrite(disk, shards, &state, &Storage::default(), &mut fastrand::Rng::with_seed(seed))?;
+    rewrite::rewrite(disk, shards, &state, storage, &mut fastrand::Rng::with_seed(seed))?;
     state.switch_to(disk)?;
     Ok(Report { old_logs: Some(disk.show(&old.dir())), ..report })
 }
 
-fn survey(disk: &dyn Disk) -> Result<(Report, State, Vec<Scanned<'_>>), DataDirError> {
+fn survey<'a>(disk: &'a dyn Disk, storage: &Storage) -> Result<(Report, State, Vec<Scanned<'a>>), DataDirError> {
     let mut report = Report::default();
     let state = match State::read(disk) {
         Ok(Some(state)) => state,
@@ -70,7 +70,7 @@ fn survey(disk: &dyn Disk) -> Result<(Report, State, Vec<Scanned<'_>>), DataDirE
             }
             Err(other) => return Err(other.into()),
         };
-        shards.push(scan(disk, recovery, state.boot, &Storage::default(), &mut |damage| {
+        shards.push(scan(disk, recovery, state.boot, storage, &mut |damage| {
             report.damage.push(damage);
             Ok(())
         })?);

@@ -100,8 +100,8 @@ impl<'a> Recovery<'a> {
     }
 
     /// Makes a log that was scanned without damage fit for writing, and all that was found in it safe.
-    pub fn settle(&self, ending: &mut Ending) -> Result<(), DiskError> {
-        let Self { disk, segments, manifest, .. } = self;
+    pub fn settle(&mut self, ending: &mut Ending) -> Result<(), DiskError> {
+        let Self { disk, segments, manifest, .. } = &*self;
         // After kill -9 the last writes may be whole in memory only.
         segments.sync(*disk, ending.synced..ending.position)?;
         for &head in &ending.torn {
@@ -125,8 +125,11 @@ impl<'a> Recovery<'a> {
         // This also makes safe what was read of the manifest, before files go on the strength of it.
         segments.save(*disk, &ending.manifest)?;
         let kept = manifest.start / segments.size..ending.manifest.end / segments.size;
-        let mut leftovers = self.lengths.keys().filter(|number| !kept.contains(number));
-        leftovers.try_for_each(|&number| disk.attempt("remove", &segments.path(number), Disk::remove))
+        for &leftover in self.lengths.keys().filter(|number| !kept.contains(number)) {
+            disk.attempt("remove", &segments.path(leftover), Disk::remove)?;
+        }
+        *self = Self::new(*disk, &segments.dir, segments.shard, ending.manifest)?;
+        Ok(())
     }
 
     fn with_window<T>(&self, read: impl FnOnce(&mut Window<'_, '_>) -> T) -> T {

@@ -36,3 +36,10 @@ pub enum Verdict {
     /// Nobody has looked at it, so this delivery does not count.
     Unseen = 3,
 }
+
+impl Verdict {
+    /// Whether the message is never to be delivered from its backlog again.
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Ack | Self::Reject)
+    }
+}

@@ -21,9 +21,13 @@ fn segment(number: usize) -> String {
     format!("logs-1/000-{number:012}.segment")
 }
 
+fn storage() -> Storage {
+    Storage { segment: SEGMENT, ..Storage::default() }
+}
+
 fn try_open(disk: &FakeDisk) -> Result<Rig<'_>, DataDirError> {
     let layout = Layout { shards: None, default_shards: 1, spreads: Default::default() };
-    let opened = data_dir::open(disk, &layout, &Storage { segment: SEGMENT, ..Storage::default() }, 1)?;
+    let opened = data_dir::open(disk, &layout, &storage(), 1)?;
     Ok(Rig { disk, store: opened.stores.into_iter().next().unwrap(), now: Time(0) })
 }
 
@@ -32,7 +36,8 @@ fn open(disk: &FakeDisk) -> Rig<'_> {
 }
 
 fn refusal(disk: &FakeDisk) -> String {
-    let (used, error) = (disk.state().used(), try_open(disk).err().expect("it refuses to start").to_string());
+    let used = disk.state().used();
+    let error = try_open(disk).err().expect("it refuses to start").to_string();
     assert_eq!(disk.state().used(), used, "it removes nothing");
     error
 }
@@ -55,7 +60,10 @@ impl Rig<'_> {
     /// Appends a message, unless the log has no room for it now.
     fn offer(&mut self, mark: u8, len: usize) -> Room {
         let (choices, payload, mut bytes) = (Choices::default().with_persistent(true), vec![mark; len], Vec::new());
-        let parcel = Parcel::new(ConnectionId(1), Draft { choices, ..Draft::new(Subject::new("q").unwrap(), &payload) }.encode(&mut bytes));
+        let parcel = Parcel::new(
+            ConnectionId(1),
+            Draft { choices, ..Draft::new(Subject::new("q").unwrap(), &payload) }.encode(&mut bytes),
+        );
         let arrival = Arrival { parcel: &parcel, claim: None, key: None, holders: &[HOLDER] };
         let room = self.store.room_for(self.now, &arrival);
         if room == Room::Ready {
@@ -111,9 +119,9 @@ impl Rig<'_> {
 }
 
 fn repaired(disk: &FakeDisk) -> Vec<u8> {
-    assert!(!data_dir::check(disk).unwrap().damage.is_empty());
-    assert!(data_dir::repair(disk, 2).unwrap().old_logs.is_some());
-    assert_eq!(data_dir::check(disk).unwrap().damage, []);
+    assert!(!data_dir::check(disk, &storage()).unwrap().damage.is_empty());
+    assert!(data_dir::repair(disk, &storage(), 2).unwrap().old_logs.is_some());
+    assert_eq!(data_dir::check(disk, &storage()).unwrap().damage, []);
     open(disk).marks()
 }
 
@@ -190,9 +198,11 @@ fn a_slow_disk_holds_publishes_back_rather_than_gathering_them() {
 
 #[test]
 fn a_flipped_bit_is_damage_once_anything_shows_that_it_was_synced() {
+    type Finish = fn(&mut Rig<'_>);
     let seal = |rig: &mut Rig<'_>| rig.now = rig.now + Duration::from_secs(1);
     let close = |rig: &mut Rig<'_>| rig.store.log.close();
-    let cases: [(usize, fn(&mut Rig<'_>)); 4] = [(3 * BLOCK + 500, |_| ()), (3 * BLOCK + 9, |_| ()), (9 * BLOCK + 500, seal), (9 * BLOCK + 500, close)];
+    let cases: [(usize, Finish); 4] =
+        [(3 * BLOCK + 500, |_| ()), (3 * BLOCK + 9, |_| ()), (9 * BLOCK + 500, seal), (9 * BLOCK + 500, close)];
     for (offset, finish) in cases {
         let disk = FakeDisk::default();
         let mut rig = open(&disk).publish(0..10);
@@ -204,7 +214,10 @@ fn a_flipped_bit_is_damage_once_anything_shows_that_it_was_synced() {
         assert!(error.starts_with(&segment(0)) && error.contains("corecast repair"), "{error}");
         assert!([0, 40].iter().any(|head| error.contains(&format!("offset {},", block * BLOCK + head))), "{error}");
         // Damage to a group's head alone costs no message.
-        assert_eq!(repaired(&disk), Vec::from_iter((0..10).filter(|&mark| usize::from(mark) != block || offset % BLOCK < 40)));
+        assert_eq!(
+            repaired(&disk),
+            Vec::from_iter((0..10).filter(|&mark| usize::from(mark) != block || offset % BLOCK < 40))
+        );
     }
 }
 
@@ -222,7 +235,13 @@ fn a_bit_that_flips_while_the_broker_runs_is_never_served() {
 #[test]
 fn a_synced_segment_that_is_cut_short_or_missing_is_reported() {
     // The third is the last that holds anything.
-    for (number, len, what) in [(0, None, "is missing"), (1, None, "is missing"), (2, None, "is missing"), (1, Some(5), "is cut short"), (2, Some(5), "is cut short")] {
+    for (number, len, what) in [
+        (0, None, "is missing"),
+        (1, None, "is missing"),
+        (2, None, "is missing"),
+        (1, Some(5), "is cut short"),
+        (2, Some(5), "is cut short"),
+    ] {
         let disk = FakeDisk::default();
         open(&disk).publish(0..40);
         match len {

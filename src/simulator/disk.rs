@@ -10,6 +10,9 @@ use crate::log::{BLOCK, Disk};
 
 const SECTOR: usize = 512;
 
+/// The name that goes, and the name and file that come, at once.
+type Renaming = (Option<String>, Option<(String, usize)>);
+
 #[derive(Default)]
 pub struct FakeDisk(Mutex<State>);
 
@@ -19,8 +22,7 @@ pub struct State {
     files: Vec<File>,
     names: BTreeMap<String, usize>,
     synced_names: BTreeMap<String, usize>,
-    /// Each is the name that goes, and the name and file that come, at once.
-    unsynced_names: Vec<(Option<String>, Option<(String, usize)>)>,
+    unsynced_names: Vec<Renaming>,
     /// The most bytes in all files.
     pub capacity: Option<usize>,
     /// How many more changes succeed. After that every call fails, until [`State::recover`].

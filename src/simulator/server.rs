@@ -61,7 +61,8 @@ impl Server {
     pub fn new(Opened { boot, placement, stores }: Opened, config: &Config, clock: Clock) -> Self {
         let setup = Setup { placement, limits: config.limits.clone(), policies: config.policy.clone(), boot };
         let shard = |(id, store)| {
-            let (sessions, (sockets, mail, jobs, done)) = (Sessions::new(Broker::new(id, setup.clone(), store)), Default::default());
+            let (sessions, (sockets, mail, jobs, done)) =
+                (Sessions::new(Broker::new(id, setup.clone(), store)), Default::default());
             Shard { sessions, sockets, mail, jobs, done, has_news: true }
         };
         Self { shards: setup.placement.shards().zip(stores).map(shard).collect(), clock }
@@ -97,7 +98,8 @@ impl Server {
     fn is_awake(&self, index: usize, now: Instant, wires: &Wires) -> bool {
         let Shard { sessions, sockets, mail, done, has_news, .. } = &self.shards[index];
         let has_input = |wire: &Wire| wire.is_hung_up || !wire.to_broker.is_empty();
-        let is_ready = |it: &Socket| it.is_resuming || it.sending.is_some() || it.is_reading && has_input(&wires[it.wire]);
+        let is_ready =
+            |it: &Socket| it.is_resuming || it.sending.is_some() || it.is_reading && has_input(&wires[it.wire]);
         *has_news
             || sessions.broker.has_work()
             || sessions.broker.next_deadline().is_some_and(|at| at <= self.clock.time(now))
@@ -118,7 +120,9 @@ impl Shard {
             }
         }
         for (&from, batches) in &mut self.mail {
-            batches.drain(..rng.usize(..=batches.len())).for_each(|batch| self.sessions.broker.accept_batch(from, batch));
+            batches
+                .drain(..rng.usize(..=batches.len()))
+                .for_each(|batch| self.sessions.broker.accept_batch(from, batch));
         }
         self.sessions.broker.start_turn(clock.time(now));
         self.done.drain(..rng.usize(..=self.done.len())).for_each(|done| self.sessions.broker.job_done(done));

@@ -18,7 +18,7 @@ pub enum Role {
     Sole,
     /// It shares a queue with others.
     Worker,
-    /// It fails every message.
+    /// It retries or rejects every message.
     Failing,
     /// It gets what is published while it is online.
     Listener,
@@ -56,7 +56,8 @@ impl Subscriber {
     }
 
     pub fn restart(&mut self, peer: Peer, is_ordered: bool) {
-        (self.peer, self.process) = (peer, Process { is_ordered: is_ordered && self.process.is_ordered, ..Process::default() });
+        (self.peer, self.process) =
+            (peer, Process { is_ordered: is_ordered && self.process.is_ordered, ..Process::default() });
     }
 
     pub fn is_subscribed(&self) -> bool {
@@ -99,9 +100,13 @@ impl Subscriber {
         for _ in 0..rng.usize(..=process.unsettled.len()) {
             let index = if rng.u8(..8) == 0 { rng.usize(..process.unsettled.len()) } else { 0 };
             let (message, stamp) = process.unsettled.remove(index).unwrap();
-            let verdict = if self.role == Role::Failing { Verdict::Retry } else { Verdict::Ack };
+            let verdict = if self.role == Role::Failing {
+                rng.choice([Verdict::Retry, Verdict::Retry, Verdict::Reject]).unwrap()
+            } else {
+                Verdict::Ack
+            };
             self.peer.engine.settle(id, message, verdict);
-            process.acked.extend(stamp.filter(|_| verdict == Verdict::Ack));
+            process.acked.extend(stamp.filter(|_| verdict.is_final()));
         }
         if process.flush.is_none() && !process.acked.is_empty() && rng.u8(..4) == 0 {
             process.flush = Some((self.peer.engine.flush(0), std::mem::take(&mut process.acked)));
@@ -118,7 +123,10 @@ impl Subscriber {
         assert_ne!(sent.answer, Some(false), "{who} got {stamp:?}, which was refused");
         assert!(process.seen.insert(stamp) || self.role == Role::Failing, "{who} got {stamp:?} twice");
         assert!(!self.done.contains(&stamp), "{who} got {stamp:?} after its acknowledgement was confirmed");
-        assert!(self.seen.insert(stamp) || message.is_redelivery() || !counts_hold, "{who} got {stamp:?} again, unmarked");
+        assert!(
+            self.seen.insert(stamp) || message.is_redelivery() || !counts_hold,
+            "{who} got {stamp:?} again, unmarked"
+        );
         let earlier = process.latest.insert((stamp.0, sent.subject), stamp.1);
         assert!(!process.is_ordered || earlier < Some(stamp.1), "{who} got {stamp:?} after {earlier:?}");
     }

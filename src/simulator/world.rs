@@ -59,11 +59,14 @@ pub struct World {
 
 impl World {
     pub fn new(seed: u64) -> Self {
-        let (mut rng, now, mut config) = (Rng::with_seed(seed), Instant::now(), Config::parse(CONFIG.as_bytes()).unwrap());
+        let (mut rng, now, mut config) =
+            (Rng::with_seed(seed), Instant::now(), Config::parse(CONFIG.as_bytes()).unwrap());
         config.storage.cache = rng.choice([0, 20_000, 1 << 20]).unwrap();
         Self {
             publishers: (0..2).map(|number| Publisher::new(Peer::new(now, &mut rng), number)).collect(),
-            subscribers: SUBSCRIBERS.map(|(pattern, role)| Subscriber::new(Peer::new(now, &mut rng), pattern, role)).into(),
+            subscribers: SUBSCRIBERS
+                .map(|(pattern, role)| Subscriber::new(Peer::new(now, &mut rng), pattern, role))
+                .into(),
             asleep: (0..SUBSCRIBERS.len()).filter(|_| rng.u8(..3) == 0).collect(),
             shards: rng.usize(1..=3),
             clock: Clock::new(now, Time(1_800_000_000_000)),
@@ -119,7 +122,8 @@ impl World {
             }
             5 => _ = self.asleep.remove(&subscriber) || self.asleep.insert(subscriber),
             6 if may_fill => {
-                disk.capacity = (self.rng.u8(..4) > 0).then(|| disk.used() + self.rng.usize(..4) * Storage::MIN_SEGMENT);
+                disk.capacity =
+                    (self.rng.u8(..4) > 0).then(|| disk.used() + self.rng.usize(..4) * Storage::MIN_SEGMENT);
                 self.was_full = true;
             }
             // The broker stops now, or in the middle of some job.
@@ -200,7 +204,8 @@ impl World {
                 "solo" | "shared" => &[sent.subject],
                 _ => &["*.x"],
             };
-            let has_it = |pattern: &str| self.subscribers.iter().any(|it| it.pattern == pattern && it.seen.contains(stamp));
+            let has_it =
+                |pattern: &str| self.subscribers.iter().any(|it| it.pattern == pattern && it.seen.contains(stamp));
             let lacking = due.iter().find(|pattern| counts(pattern) && !has_it(pattern));
             lacking.map(|pattern| format!("{stamp:?} on {} for {pattern}", sent.subject))
         })
@@ -215,9 +220,10 @@ impl World {
         let quiet_at = self.now + Duration::from_secs(4);
         self.until("it is quiet", |world| world.now > quiet_at && world.subscribers.iter().all(Subscriber::is_settled));
         self.disk.state().recover(true, &mut self.rng);
-        let report = data_dir::check(&self.disk).unwrap();
+        let report = data_dir::check(&self.disk, &self.config.storage).unwrap();
         assert_eq!((report.damage, report.durables.len(), report.queues.len()), (vec![], 5, 0));
         assert!(report.durables.values().all(|&messages| messages == 0), "{:?}", report.durables);
-        assert!(self.disk.state().used() <= report.shards * 20 * Storage::MIN_SEGMENT, "{} bytes", self.disk.state().used());
+        let used = self.disk.state().used();
+        assert!(used <= report.shards * 20 * Storage::MIN_SEGMENT, "{used} bytes are left");
     }
 }

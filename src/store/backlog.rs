@@ -17,6 +17,9 @@ use super::id_map::IdMap;
 use super::record::Holder;
 use crate::time::Time;
 
+/// As a count of deliveries: the message has been rejected.
+pub const REJECTED: u32 = u32::MAX;
+
 /// A backlog's place on its shard. It is used again once the backlog is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct BacklogKey(pub u32);
@@ -104,9 +107,13 @@ impl Backlog {
 
     /// How often a message has been delivered, if it is here at all.
     pub fn deliveries(&self, id: MessageId) -> Option<u32> {
-        let is_here = || self.is_waiting(id) || self.condemned.get(id).is_some() || self.burying.contains_key(&id);
-        let before = || is_here().then(|| self.deliveries.get(&id).copied().unwrap_or(0));
-        self.out.get(&id).map(|out| out.deliveries).or_else(before)
+        match self.condemned.get(id).or_else(|| self.burying.get(&id)) {
+            Some(Cause::Rejected) => Some(REJECTED),
+            Some(Cause::MaxDeliveries) => Some(REJECTED - 1),
+            Some(_) => Some(0),
+            None if self.is_waiting(id) => Some(self.deliveries.get(&id).copied().unwrap_or(0)),
+            None => self.out.get(&id).map(|out| out.deliveries),
+        }
     }
 
     pub fn is_waiting(&self, id: MessageId) -> bool {
@@ -158,7 +165,7 @@ impl Backlog {
     #[inline]
     pub(super) fn take(&mut self, id: MessageId, len: u32, taker: u32) -> Option<u32> {
         let (priority, before) = self.leave_line(id, len)?;
-        let deliveries = before.saturating_add(1);
+        let deliveries = before.saturating_add(1).min(REJECTED - 1);
         self.out.insert(id, Out { taker, departed: None, deliveries, expired: false, priority, len });
         Some(deliveries)
     }
@@ -170,7 +177,7 @@ impl Backlog {
     }
 
     pub(super) fn condemn(&mut self, id: MessageId, len: u32, cause: Cause) {
-        if self.leave_line(id, len).is_some() {
+        if self.leave_line(id, len).is_some() || cause == Cause::Rejected && self.condemned.get(id).is_some() {
             self.condemned.insert(id, cause);
         }
     }

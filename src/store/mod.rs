@@ -17,7 +17,7 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::time::Duration;
 
-pub use backlog::{Backlog, BacklogKey, Cause, Out, Purpose};
+pub use backlog::{Backlog, BacklogKey, Cause, Out, Purpose, REJECTED};
 use bodies::{Body, Resident};
 pub use catalog::{Catalog, Durable, DurableId, DurableName};
 use foldhash::HashMap;
@@ -181,6 +181,17 @@ impl Store {
         if let Some(body) = self.bodies.get(id) {
             self.backlogs[key.index()].condemn(id, body.len, cause);
         }
+    }
+
+    /// Condemns waiting messages, and logs that: it may be long before they are dead letters.
+    pub fn reject(&mut self, key: BacklogKey, ids: &[MessageId]) {
+        let backlog = &self.backlogs[key.index()];
+        let logged: Vec<_> =
+            ids.iter().copied().filter(|&id| id.is_persistent() && backlog.deliveries(id).is_some()).collect();
+        if !logged.is_empty() {
+            self.append_in_time(&Record::Counted(backlog.durable(), REJECTED, logged.into()));
+        }
+        ids.iter().for_each(|&id| self.condemn(key, id, Cause::Rejected));
     }
 
     /// What became of a message when it was first sent, if this is a repeat.

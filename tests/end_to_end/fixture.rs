@@ -24,11 +24,6 @@ const CONFIG: &str = r#"
 "#;
 const CELLS: [&str; 4] = ["ais.a", "ais.b", "ais.c", "ais.d"];
 
-fn pack(bytes: &[u8]) -> Vec<u8> {
-    let trimmed = bytes.chunks(BLOCK).map(|it| &it[..it.iter().rposition(|&byte| byte != 0).map_or(0, |at| at + 1)]);
-    trimmed.flat_map(|block| [&(block.len() as u16).to_le_bytes(), block].concat()).collect()
-}
-
 fn unpack(mut packed: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
     while let Some((len, rest)) = packed.split_first_chunk() {
@@ -105,51 +100,4 @@ fn format_1_opens_whole_on_its_own_shards_and_on_others() {
             assert_eq!(cells, CELLS.map(|cell| [format!("{cell} 1"), format!("{cell} 2")]).concat());
         });
     }
-}
-
-#[test]
-#[ignore = "this is how the fixture was made; it needs the build that it is to stand for"]
-fn make() {
-    assert!(!Path::new(STORED).exists(), "the fixture is there already");
-    with_broker(2, CONFIG, async |broker, client| {
-        for (name, pattern) in [("帳單", "orders"), ("cells", "ais.*"), ("empty", "none"), ("deleted", "*.b")] {
-            declare(&client, name, pattern).await;
-        }
-        client.publish("orders.a", "consumed").persistent().id("reclaimed").await.unwrap();
-        drain(&client, "帳單", "orders").await;
-        for cell in CELLS {
-            store(&client, cell, [format!("{cell} 1")]).await;
-        }
-        // Enough that is kept for nobody to have the first segments reclaimed, behind copies and checkpoints.
-        for subject in ["w", "x", "y", "z", "ais.w.w", "ais.x.x"] {
-            store(&client, subject, vec![[0; 30_000]; 10]).await;
-        }
-        let is_first = |path: &Path| path.to_str().unwrap().ends_with("-000000000000.segment");
-        eventually("both logs are cut", async || !broker.files().iter().any(|(path, _)| is_first(path))).await;
-
-        let mut headers = Headers::new();
-        headers.append("Lang", "en").unwrap();
-        let full = client.publish("orders.a", "with all parts").headers(&headers).reply_to("desk.7").ttl(CENTURY);
-        full.persistent().id("recent").await.unwrap();
-        store(&client, "orders.a", [large()]).await;
-        for cell in CELLS {
-            store(&client, cell, [format!("{cell} 2")]).await;
-        }
-        for payload in ["done", "tried", "done too"] {
-            client.publish("jobs", payload).queue().persistent().await.unwrap();
-        }
-        assert_eq!(refusal_code(client.publish("jobs", "refused").queue().persistent().await), ErrorCode::BACKLOG_FULL);
-        client.flush().await.unwrap_err();
-        let mut jobs = client.subscribe("jobs").manual_ack().await.unwrap();
-        let taken = take(&mut jobs, 3).await;
-        [0, 2].into_iter().for_each(|index| jobs.ack(&taken[index]));
-        drop(jobs);
-        client.flush().await.unwrap();
-        client.publish("jobs", "after the refusal").queue().persistent().await.unwrap();
-        client.publish("jobs", "urgent").queue().priority(9).persistent().await.unwrap();
-        client.delete_durable("deleted").await.unwrap();
-        broker.stop();
-        assert_eq!(record_kinds(broker), (1..=8).collect());
-        convert(&broker.data_dir(), Path::new(STORED), pack);
-    });
 }

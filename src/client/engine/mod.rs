@@ -248,7 +248,7 @@ impl Engine {
     /// Without a connection: fails the next flush if an acknowledgement has no subscription left to be sent again for.
     fn check_acks(&mut self) {
         self.subscriptions.cut_off_ended();
-        let is_lost = |it: &Settlement| it.verdict == Verdict::Ack && !self.subscriptions.is_renewed(it.subscription);
+        let is_lost = |it: &Settlement| it.verdict.is_final() && !self.subscriptions.is_renewed(it.subscription);
         if self.outgoing.verdicts.iter().any(is_lost) {
             self.outgoing.record(FlushError::AcksLost);
         }

@@ -62,12 +62,12 @@ impl Files {
         while_busy(is_busy, || options.open(self.root.join(path)))
     }
 
-    fn transfer(
+    fn transfer<T>(
         &self,
         path: &str,
         options: &mut OpenOptions,
-        mut call: impl FnMut(File) -> io::Result<()>,
-    ) -> io::Result<()> {
+        mut call: impl FnMut(File) -> io::Result<T>,
+    ) -> io::Result<T> {
         if self.is_direct.load(Relaxed) {
             match self.file(path, options.clone().custom_flags(libc::O_DIRECT)).and_then(&mut call) {
                 Err(error) if error.kind() == io::ErrorKind::InvalidInput => self.is_direct.store(false, Relaxed),
@@ -128,6 +128,11 @@ impl Disk for Files {
 
     fn sync(&self, file: &str) -> io::Result<()> {
         self.file(file, File::options().write(true))?.sync_data()
+    }
+
+    fn write_and_sync(&self, file: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.transfer(file, File::options().write(true), |file| file.write_all_at(bytes, offset).map(|()| file))?
+            .sync_data()
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {

@@ -23,6 +23,9 @@ pub trait Disk: Send + Sync {
     fn read(&self, file: &str, offset: u64, bytes: &mut [u8]) -> io::Result<()>;
     fn write(&self, file: &str, offset: u64, bytes: &[u8]) -> io::Result<()>;
     fn sync(&self, file: &str) -> io::Result<()>;
+    fn write_and_sync(&self, file: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write(file, offset, bytes).and_then(|()| self.sync(file))
+    }
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
     fn remove(&self, file: &str) -> io::Result<()>;
 }

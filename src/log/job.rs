@@ -14,10 +14,11 @@ pub struct Job {
 }
 
 pub(super) enum Work {
-    /// With `sync_from`, all from there to the end of the blocks is synced afterwards.
+    /// `zeros` bytes are cleared behind the blocks. With `sync_from`, all from there on is synced afterwards.
     Write {
         position: u64,
         blocks: Arc<Blocks>,
+        zeros: usize,
         sync_from: Option<u64>,
     },
     Read(Vec<Range<u64>>),
@@ -63,10 +64,15 @@ impl Job {
     pub fn run(self, disk: &dyn Disk) -> Result<Done, DiskError> {
         let segments = &self.segments;
         Ok(Done(match self.work {
-            Work::Write { position, blocks, sync_from } => {
-                segments.write(disk, position, &blocks)?;
-                if let Some(from) = sync_from.filter(|_| !Sabotage::SkipSync.is_on()) {
-                    segments.sync(disk, from..position + blocks.len() as u64)?;
+            Work::Write { position, blocks, zeros, sync_from } => {
+                let (end, sync_from_here) =
+                    (position + blocks.len() as u64, sync_from.filter(|_| !Sabotage::SkipSync.is_on()));
+                if zeros == 0 && sync_from_here == Some(position) {
+                    segments.write_and_sync(disk, position, &blocks)?;
+                } else {
+                    segments.write(disk, position, &blocks)?;
+                    segments.write(disk, end, &Blocks::zeroed(zeros))?;
+                    sync_from_here.map_or(Ok(()), |from| segments.sync(disk, from..end + zeros as u64))?;
                 }
                 Outcome::Written { synced: sync_from.is_some() }
             }

@@ -72,6 +72,8 @@ pub struct Log {
     writing: Option<Arc<Blocks>>,
     written: u64,
     synced: u64,
+    /// The blocks before this have been written to, if only with zeros.
+    cleared: u64,
     /// Someone waits for what is in the tail, or waits for it to be synced whatever the interval.
     hurried: bool,
     must_sync: bool,
@@ -114,6 +116,7 @@ impl Log {
             writing: None,
             written: start,
             synced: start,
+            cleared: start,
             hurried: false,
             must_sync: false,
             write_at: None,

@@ -72,7 +72,8 @@ impl Segments {
 
     /// Cuts a range of positions at the ends of segments: each piece's file, offset, and place within the range.
     fn pieces(&self, range: Range<u64>) -> impl Iterator<Item = (String, u64, Range<usize>)> {
-        (range.start / self.size..range.end.div_ceil(self.size)).map(move |number| {
+        let end = if range.is_empty() { 0 } else { range.end.div_ceil(self.size) };
+        (range.start / self.size..end).map(move |number| {
             let (from, to) = (range.start.max(number * self.size), range.end.min((number + 1) * self.size));
             (self.path(number), from % self.size, (from - range.start) as usize..(to - range.start) as usize)
         })
@@ -92,6 +93,12 @@ impl Segments {
     pub fn write(&self, disk: &dyn Disk, position: u64, blocks: &[u8]) -> Result<(), DiskError> {
         self.pieces(position..position + blocks.len() as u64).try_for_each(|(path, offset, part)| {
             disk.attempt("write", &path, |disk, path| disk.write(path, offset, &blocks[part]))
+        })
+    }
+
+    pub fn write_and_sync(&self, disk: &dyn Disk, position: u64, blocks: &[u8]) -> Result<(), DiskError> {
+        self.pieces(position..position + blocks.len() as u64).try_for_each(|(path, offset, part)| {
+            disk.attempt("write and sync", &path, |disk, path| disk.write_and_sync(path, offset, &blocks[part]))
         })
     }
 

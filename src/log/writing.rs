@@ -10,6 +10,8 @@ use crate::time::Time;
 /// How long records that nobody waits for may gather, since every write takes a block at least.
 const LINGER: Duration = Duration::from_millis(20);
 const LINGER_BYTES: usize = 256 * 1024;
+const SMALL_WRITE: usize = 32 * 1024;
+const CLEAR_AHEAD: u64 = 512 * 1024;
 /// A quiet log gets an empty group after this long. That proves that the one before it was synced, so that damage to
 /// it cannot be taken for a torn write.
 const SEAL_AFTER: Duration = Duration::from_millis(100);
@@ -96,7 +98,20 @@ impl Log {
         (self.hurried, self.write_at) = (false, None);
         let (position, blocks) = (self.tail.position, Arc::new(self.tail.take(self.synced)));
         self.writing = Some(blocks.clone());
-        Some(Work::Write { position, blocks, sync_from: sync.then_some(self.synced) })
+        let zeros =
+            if self.settings.sync_interval.is_none() && gathered > 0 { self.clear_ahead(blocks.len()) } else { 0 };
+        Some(Work::Write { position, blocks, zeros, sync_from: sync.then_some(self.synced) })
+    }
+
+    /// The first write to an allocated block changes the file system's journal too, which doubles the time of a small
+    /// commit. So a small write that reaches such blocks clears some more, for the next ones. Gives how many bytes.
+    fn clear_ahead(&mut self, len: usize) -> usize {
+        let end = self.tail.position;
+        if len > SMALL_WRITE || end <= self.cleared {
+            return 0;
+        }
+        self.cleared = self.space.manifest.end.min(end + CLEAR_AHEAD.min(self.segments.size));
+        (self.cleared - end) as usize
     }
 
     pub(super) fn on_written(&mut self, now: Time, synced: bool) {

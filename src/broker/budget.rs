@@ -9,6 +9,8 @@ const OUTPUT_BYTES: usize = 4 * 1024 * 1024;
 const OUTPUT_BYTES_PER_RECEIVER: usize = 8 * 1024;
 /// What handling a message costs beside copying it.
 const MESSAGE_OVERHEAD: usize = 16;
+/// About what the smallest message takes in a queue.
+const MIN_DELIVERY: usize = 80;
 /// What changing a subscription costs, in bytes of input.
 const SUBSCRIPTION_COST: usize = 256;
 const MATCHING_STEP_COST: usize = 4;
@@ -38,7 +40,7 @@ impl Budget {
 
     #[inline]
     pub fn spend_on_output(&mut self, bytes: usize) {
-        self.output += bytes + MESSAGE_OVERHEAD;
+        self.output += (bytes + MESSAGE_OVERHEAD).max(MIN_DELIVERY);
     }
 
     #[inline]

@@ -2,17 +2,19 @@
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
+use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
 use super::budget::Budget;
 use super::clerk::Errand;
+use super::meter::{Charge, Meter};
 use super::outbox::{Label, Outbox};
 use super::output::{Output, OutputPool};
 use super::settle::Credit;
 use super::subscription::SubscriptionKey;
-use crate::message::ConnectionId;
+use crate::message::{ConnectionId, Parcel};
 
 /// A connection's place on its shard. It is used again once the connection is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -46,12 +48,26 @@ pub struct Connection {
     /// Its windows have been recalled, and the outbox has not drained since.
     pub is_overfull: bool,
     pub errand: Errand,
+    /// One of those that are starting takes last values.
+    pub is_taking_snapshot: bool,
+    /// What its session holds of frames that are not yet whole.
+    pub input: Charge,
+    /// It is to be closed, and gets no more messages.
+    pub is_condemned: bool,
     /// Its session was told to wait.
     pub waiting: bool,
 }
 
+/// Why a connection must be closed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Overrun {
+    /// A message that may not be dropped has found no room in its outbox.
+    Outbox,
+    /// It holds the most of the memory budget, and nothing of that can be shed.
+    Budget,
+}
+
 /// A shard's connections, and which of them have something to send.
-#[derive(Default)]
 pub struct Connections {
     all: Slab<Connection>,
     by_id: HashMap<ConnectionId, Slot>,
@@ -62,11 +78,41 @@ pub struct Connections {
     pub used_up: Vec<SubscriptionKey>,
     /// Connections whose outboxes messages from backlogs have filled beyond the limit.
     pub overfull: Vec<Slot>,
+    condemned: Vec<(ConnectionId, Overrun)>,
+    /// Connections that have lately had last values.
+    pub joining: HashSet<Slot>,
     pool: OutputPool,
     pub budget: Budget,
+    pub meter: Rc<Meter>,
+    /// The most that the meter has shown while sending.
+    peak: usize,
+    pub turn: u32,
 }
 
 impl Connections {
+    pub fn new() -> Self {
+        let (all, by_id, to_send, woken, used_up, overfull, condemned, joining, pool, budget) = Default::default();
+        Self {
+            all,
+            by_id,
+            to_send,
+            woken,
+            used_up,
+            overfull,
+            condemned,
+            joining,
+            pool,
+            budget,
+            meter: Meter::new(),
+            peak: 0,
+            turn: 0,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.all.len()
+    }
+
     pub fn open(&mut self, id: ConnectionId, outbox: Outbox) -> Slot {
         let (credit, subscriptions, ending, settling, choked, errand) = Default::default();
         let (weight, starting, stopping, is_overfull, waiting) = Default::default();
@@ -83,6 +129,9 @@ impl Connections {
             choked,
             is_overfull,
             errand,
+            is_taking_snapshot: false,
+            input: self.meter.charge(0),
+            is_condemned: false,
             waiting,
         };
         let slot = Slot(self.all.insert(connection) as u32);
@@ -93,6 +142,7 @@ impl Connections {
     pub fn remove(&mut self, slot: Slot) {
         let connection = self.all.remove(slot.index());
         self.by_id.remove(&connection.id);
+        self.joining.remove(&slot);
     }
 
     pub fn find(&self, id: ConnectionId) -> Option<Slot> {
@@ -119,30 +169,97 @@ impl Connections {
         outbox
     }
 
+    /// Puts a message in a connection's outbox, or has the connection closed.
+    #[inline]
+    pub fn deliver(&mut self, slot: Slot, label: &Label, parcel: &Parcel<'_>) {
+        self.budget.spend_on_output(parcel.size());
+        // Nothing may follow a message that was lost and should not have been.
+        if !self[slot].is_condemned && self.outbox(slot).deliver(label, parcel).is_err() {
+            self.condemn(slot, Overrun::Outbox);
+        }
+    }
+
+    /// Drops what waits for a connection, and has it closed. Gives the memory that closing will free besides.
+    #[cold]
+    pub fn condemn(&mut self, slot: Slot, why: Overrun) -> usize {
+        let connection = &mut self.all[slot.index()];
+        connection.outbox.clear();
+        connection.is_condemned = true;
+        self.condemned.push((connection.id, why));
+        self.in_transit(slot)
+    }
+
+    pub fn next_condemned(&mut self) -> Option<(Slot, Overrun)> {
+        std::iter::from_fn(|| self.condemned.pop()).find_map(|(id, why)| Some((*self.by_id.get(&id)?, why)))
+    }
+
+    /// The memory that a connection holds in half-received and half-sent messages.
+    pub fn in_transit(&self, slot: Slot) -> usize {
+        self[slot].input.bytes() + self[slot].outbox.sending_bytes()
+    }
+
+    /// All the memory that a connection keeps from being freed, shared or not.
+    pub fn holding(&self, slot: Slot) -> usize {
+        self.in_transit(slot) + self[slot].outbox.queued_bytes()
+    }
+
+    pub fn holders(&self) -> impl Iterator<Item = (Slot, usize)> {
+        self.all
+            .iter()
+            .map(|(index, _)| Slot(index as u32))
+            .map(|slot| (slot, self.holding(slot)))
+            .filter(|it| it.1 > 0)
+    }
+
+    pub fn trim(&mut self, slot: Slot, bytes: usize) {
+        self[slot].outbox.trim(bytes);
+    }
+
+    pub fn take_peak(&mut self) -> usize {
+        std::mem::take(&mut self.peak)
+    }
+
+    /// Frees what was kept for the next burst.
+    pub fn release_spare(&mut self) {
+        self.pool = OutputPool::default();
+        self.all.shrink_to_fit();
+        self.by_id.shrink_to_fit();
+    }
+
+    pub fn age_snapshots(&mut self) {
+        self.joining.retain(|slot| self.all[slot.index()].outbox.age_snapshots());
+    }
+
+    pub fn has_snapshots(&self) -> bool {
+        !self.joining.is_empty()
+    }
+
     /// The next bytes to send. They may be empty, if an encoder had nothing to say.
     pub fn next_output(&mut self) -> Option<(Slot, Output)> {
         loop {
             let slot = self.to_send.pop_front()?;
             let fill = self.budget.refill();
             // The connection may have gone since it was listed.
-            let Some(output) = self.all.get_mut(slot.index()).and_then(|it| it.outbox.start_sending(fill)) else {
+            let Some(output) = self.all.get_mut(slot.index()).and_then(|it| it.outbox.start_sending(fill, self.turn))
+            else {
                 continue;
             };
             self.budget.spend_on_output(output.len());
+            self.peak = self.peak.max(self.meter.used());
             return Some((slot, output));
         }
     }
 
     pub fn has_output(&self) -> bool {
-        !self.to_send.is_empty()
+        !self.to_send.is_empty() || !self.condemned.is_empty()
     }
 
     /// The socket has taken all of `output`.
     pub fn sent(&mut self, slot: Slot, output: Output) {
         self.pool.put(output);
-        let outbox = &mut self[slot].outbox;
-        outbox.sent();
-        if !outbox.is_idle() {
+        let outbox = &mut self.all[slot.index()].outbox;
+        outbox.sent(self.turn);
+        if outbox.is_ready() {
             self.outbox(slot);
         }
     }

@@ -142,9 +142,12 @@ impl Broker {
         self.gate.decide(Decided { position, origin, publisher: parcel.publisher, step });
     }
 
-    /// Whether forwarding a message would tell anyone anything.
+    /// Whether forwarding a message would have any effect.
     fn is_awaited(&mut self, parcel: &Parcel<'_>) -> bool {
-        parcel.message.reply().is_some() || self.audiences.of(parcel.message.address()).has_subscribers()
+        let message = parcel.message;
+        message.reply().is_some()
+            || message.choices().is_latest()
+            || self.audiences.of(parcel.message.address()).has_subscribers()
     }
 
     /// Puts a message in all its backlogs, or in none. `None` if that must wait for the log.

@@ -10,8 +10,10 @@ use super::subscription::{Interest, SubscriptionKey};
 use super::ticket::{Answer, Burial, Confirms, Ticket};
 use super::verdict::Verdicts;
 use super::window::{Loan, Receipt};
+use crate::address::Filter;
 use crate::message::{ConnectionId, Message, Verdict};
 use crate::message::{Held, LARGE, Parcel};
+use crate::store::LastValue;
 
 /// Whom a message is for on the shard that it is sent to.
 #[derive(Clone, Copy, Debug)]
@@ -33,8 +35,8 @@ pub enum Hop {
 pub enum Control {
     /// To an owner: start sending what this subscription matches.
     Register(Arc<Interest>),
-    /// From an owner: the subscription matches its messages from here on.
-    Registered(SubscriptionKey),
+    /// From an owner: the subscription matches its messages from here on, and starts with these.
+    Registered(SubscriptionKey, Vec<LastValue>),
     Unregister(Arc<Interest>),
     Unregistered(SubscriptionKey),
     /// To an owner: the member of this group that was chosen for the message has left, so choose another.
@@ -59,6 +61,8 @@ pub enum Control {
     Verdicts(Verdicts),
     /// To an owner: take back all that this subscription has, with this verdict, and give it no more.
     Abandon(SubscriptionKey, Verdict),
+    /// To an owner: delete the last values that match.
+    Forget(Arc<Filter>),
     Catalog(Box<clerk::Post>),
     /// The sender is stopping, and publishes nothing more.
     Quiet,

@@ -12,12 +12,15 @@ mod dispatch;
 mod flow;
 mod gate;
 mod intake;
+mod last_values;
 pub mod matcher;
 mod mesh;
+mod meter;
 mod outbox;
 mod output;
 mod placement;
 mod policies;
+mod pressure;
 mod publish;
 mod settle;
 mod subscription;
@@ -34,25 +37,27 @@ use audience::Audiences;
 use clerk::Clerk;
 pub use clerk::{CatalogError, Request, Tally};
 use connection::Connections;
-pub use connection::Slot;
+pub use connection::{Overrun, Slot};
 use flow::Flows;
 use gate::Gate;
 pub use mesh::Batch;
 use mesh::{Control, Item, Outgoing};
-pub use outbox::{Encoder, Notice};
+pub use outbox::{Encoder, Losses, Notice};
 use outbox::{Label, Outbox};
 pub use output::Output;
 pub use placement::{MAX_SHARDS, Placement, ShardId, ShardSet};
 use policies::Policies;
+use pressure::Pressure;
 use settle::Rounds;
 use slab::Slab;
 pub use subscription::{SubscribeError, Wanted};
 use subscription::{Subscription, SubscriptionKey};
 use takers::Takers;
 pub use ticket::{Answer, AnswerKind, Confirms, Ticket};
+use tracing::warn;
 
 use crate::config::{Limits, Policy};
-use crate::log::{Done, Job};
+use crate::log::{Done, Job, Room};
 use crate::message::ConnectionId;
 use crate::store::{BacklogKey, Store};
 use crate::time::Time;
@@ -84,6 +89,7 @@ pub struct Broker {
     subscriptions: Slab<Subscription>,
     /// The windows that may have something to lend.
     windows: Vec<SubscriptionKey>,
+    pressure: Pressure,
     no_label: Label,
     /// Scratch space: a message with its policies' defaults.
     completed: Vec<u8>,
@@ -112,16 +118,19 @@ pub struct Broker {
 
 impl Broker {
     /// `store` is what the shard has recovered.
-    pub fn new(shard: ShardId, Setup { placement, limits, policies, boot }: Setup, store: Store) -> Self {
+    pub fn new(shard: ShardId, Setup { placement, limits, policies, boot }: Setup, mut store: Store) -> Self {
+        let shards = placement.shard_count();
+        store.limit_memory(limits.last_value_bytes() / shards, limits.memory / shards / 4);
         let mut broker = Self {
             shard,
             limits,
             policies: Policies::new(&policies),
             now: Time::default(),
             next_id: ConnectionId(u64::from(boot) << ConnectionId::SERIAL_BITS | (u64::from(shard.0) + 1)),
-            connections: Connections::default(),
+            connections: Connections::new(),
             subscriptions: Slab::new(),
             windows: Vec::new(),
+            pressure: Pressure::default(),
             no_label: Label::default(),
             completed: Vec::new(),
             audiences: Audiences::default(),
@@ -160,7 +169,7 @@ impl Broker {
     pub fn open(&mut self, encoder: Box<dyn Encoder>) -> Slot {
         let id = self.next_id;
         self.next_id.0 += self.placement.shard_count() as u64;
-        self.connections.open(id, Outbox::new(encoder, self.limits.outbox))
+        self.connections.open(id, Outbox::new(encoder, self.limits.outbox, &self.connections.meter))
     }
 
     /// Replaces the encoder that the connection was opened with, for what is not yet encoded.
@@ -181,7 +190,31 @@ impl Broker {
     /// Sends the bytes that `write` appends, after all that is already waiting for the connection.
     pub fn reply(&mut self, slot: Slot, write: impl FnOnce(&mut Vec<u8>)) {
         self.connections.budget.spend_on_input(0);
-        self.connections.outbox(slot).reply(write);
+        self.connections.outbox(slot).reply(false, write);
+    }
+
+    /// The same, but ahead of all that has not been encoded.
+    pub fn reply_first(&mut self, slot: Slot, write: impl FnOnce(&mut Vec<u8>)) {
+        self.connections.outbox(slot).reply(true, write);
+    }
+
+    /// Counts what a session holds of frames that are not yet whole against the memory budget.
+    pub fn hold_input(&mut self, slot: Slot, bytes: usize) {
+        self.connections[slot].input.set(bytes);
+    }
+
+    /// Whether a socket has not yet taken the connection's last output.
+    pub fn is_sending(&self, slot: Slot) -> bool {
+        self.connections.peek_outbox(slot).sending_bytes() > 0
+    }
+
+    pub fn losses(&self, slot: Slot) -> Losses {
+        self.connections.peek_outbox(slot).losses()
+    }
+
+    /// A connection that must be closed.
+    pub fn next_condemned(&mut self) -> Option<(Slot, Overrun)> {
+        self.connections.next_condemned()
     }
 
     pub fn has_sent_all(&self, slot: Slot) -> bool {
@@ -212,6 +245,8 @@ impl Broker {
     /// Works through a share of the peers' batches. The connections then get a share of their own.
     pub fn start_turn(&mut self, now: Time) {
         self.now = now;
+        self.connections.meter.now.set(now);
+        self.connections.turn = self.connections.turn.wrapping_add(1);
         self.connections.budget.renew();
         while let Some((from, mut batch)) = self.incoming.pop_front() {
             while !self.is_busy() {
@@ -242,6 +277,7 @@ impl Broker {
         self.connections.budget.renew();
         self.dispatch();
         self.start_rounds();
+        self.watch_memory();
         self.has_more |= self.store.reclaim(self.now) || self.gate.entered != entered;
         if self.publishing.is_empty()
             && self.forwarding.contains(self.shard)
@@ -261,7 +297,10 @@ impl Broker {
 
     /// When another turn has something to do even then.
     pub fn next_deadline(&self) -> Option<Time> {
-        self.flows.next_deadline().into_iter().chain(self.store.log.next_deadline()).min()
+        [self.flows.next_deadline(), self.store.log.next_deadline(), self.pressure.review_at]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// The next thing for the disk to do. Give its result to [`Broker::job_done`].
@@ -308,8 +347,15 @@ impl Broker {
         self.forwarding.is_empty()
     }
 
-    /// Syncs the log for the last time. Says whether that is done; until then, go on with turns and jobs.
+    /// Saves the last values and syncs the log. Says whether that is done; until then, go on with turns and jobs.
     pub fn close(&mut self) -> bool {
+        match self.store.save_last_values(self.now) {
+            Room::Soon => return false,
+            Room::None => {
+                warn!(shard = %self.shard, "the disk is full, so some last values are not saved; free some space")
+            }
+            Room::Ready => {}
+        }
         self.store.log.close();
         self.store.log.is_closed()
     }
@@ -327,7 +373,8 @@ impl Broker {
     fn on_control(&mut self, from: ShardId, control: Control) {
         match control {
             Control::Register(interest) => self.on_register(from, &interest),
-            Control::Registered(key) => self.on_registered(from, key),
+            Control::Registered(key, values) => self.on_registered(from, key, values),
+            Control::Forget(filter) => self.on_forget(&filter),
             Control::Unregister(interest) => self.on_unregister(from, &interest),
             Control::Unregistered(key) => self.on_unregistered(from, key),
             Control::Declined(group, message) => self.on_declined(&group, &message.parcel()),

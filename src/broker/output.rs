@@ -1,5 +1,8 @@
 //! Encoded bytes on their way to a socket.
 
+use std::rc::Rc;
+
+use super::meter::Waiting;
 use super::subscription::SubscriptionKey;
 use crate::message::{Held, LARGE, Parcel};
 use crate::store::MessageId;
@@ -12,6 +15,8 @@ pub struct Output {
     spliced_len: usize,
     /// The messages that are settled once the socket has taken these bytes.
     pub(super) receipts: Vec<(SubscriptionKey, MessageId)>,
+    /// Its large messages, so that they count against the memory budget.
+    pub(super) large: Vec<Rc<Waiting>>,
 }
 
 /// The end of a held message, which belongs at an offset in the bytes.
@@ -43,6 +48,11 @@ impl Output {
     #[inline]
     pub fn len(&self) -> usize {
         self.bytes.len() + self.spliced_len
+    }
+
+    /// The memory of its own that it takes.
+    pub fn capacity(&self) -> usize {
+        self.bytes.capacity()
     }
 
     #[inline]
@@ -88,6 +98,7 @@ impl OutputPool {
             output.bytes.clear();
             output.splices.clear();
             output.receipts.clear();
+            output.large.clear();
             output.spliced_len = 0;
             self.spare_bytes += capacity;
             self.spare.push(output);

@@ -52,6 +52,21 @@ impl Policies {
         self.of(address).fold(chosen, |choices, policy| choices.or(policy.defaults))
     }
 
+    /// Whether every new subscriber gets an address's last value.
+    pub fn offers_last_value(&mut self, address: Address<'_>) -> bool {
+        self.of(address).find_map(|policy| policy.last_values).unwrap_or(false)
+    }
+
+    /// Whether that may be so for any address that passes `filter`.
+    pub fn may_offer_last_values(&self, filter: &Filter) -> bool {
+        self.all.iter().filter(|policy| policy.last_values == Some(true)).any(|policy| match (&policy.filter, filter) {
+            (Filter::Subjects(own), Filter::Subjects(other)) => {
+                own.literal_start().bytes().zip(other.literal_start().bytes()).all(|(a, b)| a == b)
+            }
+            (own, other) => matches!((own, other), (Filter::Channels(_), Filter::Channels(_))),
+        })
+    }
+
     pub fn rules_for_queue(&mut self, subject: Subject<'_>) -> Rules {
         if self.is_empty() {
             return Rules::default();

@@ -159,6 +159,9 @@ impl Broker {
     /// A request that `is_kept` for a durable may yet be answered.
     #[inline]
     pub(super) fn forward(&mut self, origin: ShardId, parcel: &Parcel<'_>, is_kept: bool) -> bool {
+        if parcel.message.choices().is_latest() {
+            self.store.keep_last_value(self.now, parcel);
+        }
         let matched = self.audiences.of(parcel.message.address());
         let (mut shards, mut crossed) = (ShardSet::default(), false);
         matched.iter().for_each(|audience| shards.insert_all(&audience.shards));
@@ -229,7 +232,6 @@ fn deliver(
         return false;
     };
     subscription.count_delivery(key, connections);
-    connections.budget.spend_on_output(parcel.size());
-    connections.outbox(slot).deliver(&subscription.label, parcel);
+    connections.deliver(slot, &subscription.label, parcel);
     true
 }

@@ -8,6 +8,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::connection::{Connections, Slot};
+use super::last_values::Snapshot;
 use super::mesh::Control;
 use super::outbox::{Label, Notice};
 use super::placement::{ShardId, ShardSet};
@@ -16,7 +17,7 @@ use super::window::Window;
 use super::{Broker, Wait};
 use crate::address::{Filter, Step};
 use crate::message::{ConnectionId, Identity, MAX_PREFETCH, Verdict};
-use crate::store::DurableId;
+use crate::store::{DurableId, LastValue};
 
 const MAX_GROUP_BYTES: usize = 255;
 /// How many of a connection's subscriptions may be starting or ending at once. It bounds their share of the mesh.
@@ -44,11 +45,21 @@ pub struct Wanted<'a> {
     /// How many messages from backlogs it may have unsettled. Without it, sending one settles it.
     pub prefetch: Option<u32>,
     pub identity: Option<Identity>,
+    /// Whether it starts with the last values of all that matches.
+    pub last_values: bool,
 }
 
 impl Wanted<'_> {
     pub fn new(filter: impl Into<Filter>) -> Self {
-        Self { filter: filter.into(), group: None, echo: true, durable: None, prefetch: None, identity: None }
+        Self {
+            filter: filter.into(),
+            group: None,
+            echo: true,
+            durable: None,
+            prefetch: None,
+            identity: None,
+            last_values: false,
+        }
     }
 }
 
@@ -63,6 +74,7 @@ pub struct Interest {
     pub durable: Option<DurableId>,
     /// On a durable: what it has in common with itself on its client's other connections, and this one's epoch.
     pub lineage: Option<(Lineage, u32)>,
+    pub snapshot: Option<Snapshot>,
 }
 
 impl Interest {
@@ -134,6 +146,8 @@ pub enum SubscribeError {
     DurableOnChannels,
     #[error("a durable cannot be in a group; all who subscribe with its name share its messages already")]
     DurableInGroup,
+    #[error("last values are only for subscribers who get every message; leave out the group or the durable")]
+    SharedLastValues,
     #[error("the durable has been deleted just now; subscribe again to make it anew")]
     Deleted,
 }
@@ -142,7 +156,11 @@ impl Broker {
     /// Call before [`Broker::subscribe`].
     pub fn admit_subscription(&mut self, slot: Slot) -> Result<(), Wait> {
         let connection = &self.connections[slot];
-        if connection.starting + connection.stopping < MAX_CHANGING { Ok(()) } else { Err(self.wait(slot)) }
+        if connection.starting + connection.stopping < MAX_CHANGING && !connection.is_taking_snapshot {
+            Ok(())
+        } else {
+            Err(self.wait(slot))
+        }
     }
 
     /// Whether [`Broker::subscribe`] would succeed, once there is the durable if it `is_durable`.
@@ -164,6 +182,8 @@ impl Broker {
             SubscribeError::DurableOnChannels
         } else if is_durable && wanted.group.is_some() {
             SubscribeError::DurableInGroup
+        } else if wanted.last_values && (is_durable || wanted.group.is_some()) {
+            SubscribeError::SharedLastValues
         } else if wanted.durable.is_some_and(|id| self.store.catalog.get(id).is_none()) {
             SubscribeError::Deleted
         } else if connection.weight + weight(&wanted.filter) > limit {
@@ -179,15 +199,23 @@ impl Broker {
         self.connections.budget.spend_on_subscription(weight);
         self.check_subscription(slot, label, &wanted, wanted.durable.is_some())?;
 
-        let Wanted { filter, group, echo, durable, prefetch, identity } = wanted;
+        let Wanted { filter, group, echo, durable, prefetch, identity, last_values } = wanted;
+        let is_offered = group.is_none() && durable.is_none() && self.policies.may_offer_last_values(&filter);
+        let snapshot = last_values.then_some(Snapshot::Asked).or(is_offered.then_some(Snapshot::Offered));
         let lineage = durable.and(identity).map(|Identity { client, epoch }| ((client, label.into()), epoch));
         let (key, label) = (SubscriptionKey(self.subscriptions.vacant_key() as u32), Label::from(label));
         let connection = &mut self.connections[slot];
         connection.subscriptions.insert(label.clone(), key);
         connection.weight += weight;
         connection.starting += 1;
+        connection.is_taking_snapshot |= snapshot.is_some();
         let deaf_to = (!echo).then_some(connection.id);
-        let interest = Arc::new(Interest { key, filter, group: group.map(Arc::from), deaf_to, durable, lineage });
+        if snapshot.is_some() {
+            self.connections.outbox(slot).start_snapshot(&label, last_values);
+            self.connections.joining.insert(slot);
+        }
+        let interest =
+            Arc::new(Interest { key, filter, group: group.map(Arc::from), deaf_to, durable, lineage, snapshot });
         let owners = self.placement.owners(&interest.filter);
         self.subscriptions.insert(Subscription {
             connection: Some(slot),
@@ -222,8 +250,9 @@ impl Broker {
         connection.ending.insert(key);
         connection.stopping += 1;
         if self.subscriptions[key.index()].prefetch.is_some() {
-            connection.settling.insert(label, key);
+            connection.settling.insert(label.clone(), key);
         }
+        self.connections.outbox(slot).drop_snapshots(Some(&label));
         self.unregister(key);
     }
 
@@ -268,6 +297,9 @@ impl Broker {
             live.chain(mem::take(&mut connection.ending).into_iter().map(|key| (key, false))).collect();
         keys.sort_unstable_by_key(|(key, _)| key.0);
         connection.settling.clear();
+        if self.connections.peek_outbox(slot).queued_bytes() > 0 || self.connections.joining.contains(&slot) {
+            self.connections.outbox(slot).drop_snapshots(None);
+        }
         for (key, is_live) in keys {
             self.subscriptions[key.index()].connection = None;
             self.abandon(key, Verdict::Retry);
@@ -299,7 +331,8 @@ impl Broker {
         self.connections.budget.spend_on_subscription(weight(&interest.filter));
         let (filter, is_first) = self.audiences.register(home, interest);
         self.add_taker(home, interest, filter, is_first);
-        self.tell(home, Control::Registered(interest.key));
+        let values = self.take_last_values(interest);
+        self.tell(home, Control::Registered(interest.key, values));
     }
 
     pub(super) fn on_unregister(&mut self, home: ShardId, interest: &Interest) {
@@ -309,10 +342,15 @@ impl Broker {
         self.tell(home, Control::Unregistered(interest.key));
     }
 
-    pub(super) fn on_registered(&mut self, owner: ShardId, key: SubscriptionKey) {
+    pub(super) fn on_registered(&mut self, owner: ShardId, key: SubscriptionKey, values: Vec<LastValue>) {
         let subscription = &mut self.subscriptions[key.index()];
         subscription.owners.insert(owner);
         subscription.registered_due -= 1;
+        if let (Some(_), Some(slot)) = (subscription.interest.snapshot, subscription.connection) {
+            let is_whole = subscription.registered_due == 0;
+            self.connections.outbox(slot).add_to_snapshot(&subscription.label, values, is_whole);
+            self.connections[slot].is_taking_snapshot = !is_whole;
+        }
         if let (0, Some(slot)) = (subscription.registered_due, subscription.connection) {
             self.connections.outbox(slot).notify(&subscription.label, Notice::Subscribed);
             self.connections[slot].starting -= 1;

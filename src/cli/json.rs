@@ -48,6 +48,8 @@ pub struct Record<'a> {
     ttl_ms: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     redelivered: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    last_value: Option<bool>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -66,7 +68,7 @@ struct Header<'a> {
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
 impl<'a> Record<'a> {
-    pub fn new(message: &Draft<'a>, is_redelivery: bool) -> Self {
+    pub fn new(message: &Draft<'a>, is_redelivery: bool, is_last_value: bool) -> Self {
         let header = |(name, value): (&'a str, _)| {
             let (value, value_base64) = spell(value);
             Header { name: Text(name.into()), value, value_base64 }
@@ -98,6 +100,7 @@ impl<'a> Record<'a> {
             priority,
             ttl_ms,
             redelivered,
+            last_value: is_last_value.then_some(true),
         }
     }
 
@@ -186,7 +189,7 @@ mod tests {
 
     fn print(message: &Draft<'_>) -> String {
         let mut line = Vec::new();
-        Record::new(message, false).write(&mut line).unwrap();
+        Record::new(message, false, false).write(&mut line).unwrap();
         String::from_utf8(line).unwrap()
     }
 

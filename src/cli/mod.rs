@@ -4,6 +4,7 @@ mod choices;
 mod connection;
 mod data;
 mod durables;
+mod forget;
 mod headers;
 mod json;
 mod lines;
@@ -32,6 +33,8 @@ enum Command {
     Request(request::Args),
     /// List the durable subscriptions, or delete one
     Durables(durables::Args),
+    /// Delete the last values that match a pattern
+    Forget(forget::Args),
     /// Read a stopped broker's data directory, and report what it holds and any damage
     Check(data::Location),
     /// Save all that is whole in a damaged data directory, and list the rest
@@ -46,6 +49,7 @@ pub fn main() -> ExitCode {
         Command::Sub(args) => subscribe::run(args),
         Command::Request(args) => request::run(args),
         Command::Durables(args) => durables::run(args),
+        Command::Forget(args) => forget::run(args),
         Command::Check(location) => data::check(location),
         Command::Repair(location) => data::repair(location),
     };

@@ -27,7 +27,7 @@ impl Output {
         if self.json {
             let (address, choices) = (message.address(), message.choices());
             let parts = Draft { address, choices, reply: message.reply_to(), headers: message.headers(), payload };
-            Record::new(&parts, message.is_redelivery()).write(&mut self.stdout)?;
+            Record::new(&parts, message.is_redelivery(), message.is_last_value()).write(&mut self.stdout)?;
         } else {
             self.stdout.write_all(payload)?;
         }

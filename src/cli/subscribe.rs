@@ -32,6 +32,9 @@ pub struct Args {
     /// Make or resume a durable subscription, which collects messages also while nobody is subscribed
     #[arg(long, value_name = "NAME")]
     durable: Option<String>,
+    /// Start with the last value of every address that matches; `caught up` on stderr marks their end
+    #[arg(long, conflicts_with_all = ["group", "durable"])]
+    last_values: bool,
     /// How many messages from queues and durables to take ahead of printing them [default: 256; with --durable, 8192]
     #[arg(long, value_name = "N")]
     prefetch: Option<u32>,
@@ -75,6 +78,9 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         if let Some(name) = &args.durable {
             subscribe = subscribe.durable(name);
         }
+        if args.last_values {
+            subscribe = subscribe.last_values();
+        }
         let mut subscription = subscribe.manual_ack().prefetch(args.prefetch()).await?;
         connection::note("subscribed");
 
@@ -100,7 +106,17 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 async fn print_messages(subscription: &mut Subscription, args: &Args, has_acked: &mut bool) -> io::Result<()> {
     let (mut output, mut printed) = (Output::new(args.json), Vec::new());
     let mut reader_gone = pin!(output::reader_gone());
-    for _ in 0..args.count.unwrap_or(u64::MAX) {
+    let mut left = args.count.unwrap_or(u64::MAX);
+    while args.last_values && left > 0 {
+        let Some(value) = subscription.next_last_value().await else {
+            output.flush()?;
+            connection::note("caught up");
+            break;
+        };
+        output.print(&value)?;
+        left -= 1;
+    }
+    for _ in 0..left {
         let next = match poll_once(subscription.next()).await {
             Some(next) => next,
             None => {

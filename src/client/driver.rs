@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpSocket, TcpStream, lookup_host};
 use tokio::time::{Sleep, sleep_until};
 
 use super::Disconnect;
@@ -65,7 +65,8 @@ impl Driver {
 
     /// Opens a socket, unless that fails or the engine stops wanting it.
     async fn dial(&mut self, server: &ServerUrl, deadline: Option<Instant>) -> Option<TcpStream> {
-        let mut opening = pin!(open(server));
+        let buffer = self.shared.lock().engine.socket_buffer();
+        let mut opening = pin!(open(server, buffer));
         let opened = loop {
             tokio::select! {
                 opened = &mut opening => break opened,
@@ -88,7 +89,14 @@ impl Driver {
 
     /// Carries bytes both ways until the connection ends. Neither way waits for the other.
     async fn converse(&mut self, mut reader: impl AsyncRead + Unpin, mut writer: impl AsyncWrite + Unpin) {
-        let mut input = vec![0; READ_BYTES];
+        let mut input = vec![
+            0;
+            self.shared
+                .lock()
+                .engine
+                .socket_buffer()
+                .map_or(READ_BYTES, |it| READ_BYTES.min(it.max(1024) as usize))
+        ];
         let (mut output, mut written) = (Vec::new(), 0);
         // After a failed write, what is left to read may hold messages, and the broker's reason.
         let mut writable = true;
@@ -126,8 +134,20 @@ impl Drop for Driver {
     }
 }
 
-async fn open(server: &ServerUrl) -> io::Result<TcpStream> {
-    let socket = TcpStream::connect((server.host.as_str(), server.port)).await?;
-    socket.set_nodelay(true)?;
-    Ok(socket)
+/// With a small `buffer`, what a slow application has not read waits in the broker, which can still replace it.
+async fn open(server: &ServerUrl, buffer: Option<u32>) -> io::Result<TcpStream> {
+    let mut failure = io::Error::new(io::ErrorKind::NotFound, "the name has no address");
+    for address in lookup_host((server.host.as_str(), server.port)).await? {
+        let connect = async {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_nodelay(true)?;
+            buffer.map_or(Ok(()), |bytes| socket.set_recv_buffer_size(bytes))?;
+            socket.connect(address).await
+        };
+        match connect.await {
+            Ok(stream) => return Ok(stream),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
 }

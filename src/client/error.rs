@@ -202,6 +202,9 @@ pub enum RequestError {
     /// It could not be published.
     #[error(transparent)]
     Publish(#[from] PublishError),
+    /// Its pattern or channel set breaks a rule.
+    #[error(transparent)]
+    Filter(SubscribeError),
     /// No subscription matched it.
     #[error("no responders: nobody is subscribed to the request's address; check it, or start the service")]
     NoResponders,

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::driver::{Driver, now};
-use super::engine::Engine;
+use super::engine::{Engine, Errand};
 use super::shared::Shared;
 use super::{
-    Closed, ConnectError, ConnectionId, Durable, Event, Events, FlushError, IntoAddress, Message, Options, Publish,
-    PublishError, Request, RequestError, Subscribe,
+    Closed, ConnectError, ConnectionId, Durable, Event, Events, FlushError, Forget, IntoAddress, Message, Options,
+    Publish, PublishError, Request, RequestError, Subscribe,
 };
 use crate::address::Address;
 use crate::wire::native::FilterKind;
@@ -96,18 +96,28 @@ impl Client {
         Subscribe::new(self, FilterKind::ChannelSet, set)
     }
 
+    /// Deletes the last values of the subjects that match a pattern, when awaited.
+    pub fn forget<'a>(&'a self, pattern: &'a str) -> Forget<'a> {
+        Forget { client: self, kind: FilterKind::Pattern, filter: pattern }
+    }
+
+    /// Deletes the last values of a set of channels, when awaited.
+    pub fn forget_channels<'a>(&'a self, set: &'a str) -> Forget<'a> {
+        Forget { client: self, kind: FilterKind::ChannelSet, filter: set }
+    }
+
     /// The durable subscriptions that there are.
     pub async fn durables(&self) -> Result<Vec<Durable>, RequestError> {
-        self.manage_durables(None).await
+        self.run(Errand::ListDurables).await
     }
 
     /// Deletes a durable subscription and all its messages. Its subscribers' streams end.
     pub async fn delete_durable(&self, name: &str) -> Result<(), RequestError> {
-        self.manage_durables(Some(name)).await.map(drop)
+        self.run(Errand::DeleteDurable(name.into())).await.map(drop)
     }
 
-    async fn manage_durables(&self, delete: Option<&str>) -> Result<Vec<Durable>, RequestError> {
-        self.shared.update(|state| state.engine.manage_durables(delete).map(|token| state.errands.make(token)))?.await
+    pub(super) async fn run(&self, errand: Errand) -> Result<Vec<Durable>, RequestError> {
+        self.shared.update(|state| state.engine.run_errand(errand).map(|token| state.errands.make(token)))?.await
     }
 
     /// Waits until everything published so far, by any clone, is in its receivers' outboxes or stored, and every

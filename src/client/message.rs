@@ -77,6 +77,12 @@ impl Message {
         self.delivery.redelivered
     }
 
+    /// Whether it is an address's last value from before the subscription began, rather than live.
+    #[inline]
+    pub fn is_last_value(&self) -> bool {
+        self.delivery.last_value.is_some()
+    }
+
     /// Which delivery of it this is, from 1.
     pub fn deliveries(&self) -> u32 {
         self.delivery.to_settle.map_or(1 + u32::from(self.is_redelivery()), |(_, deliveries)| deliveries)

@@ -24,6 +24,7 @@ mod driver;
 pub mod engine;
 mod error;
 mod event;
+mod forget;
 mod handle;
 mod message;
 mod options;
@@ -38,6 +39,7 @@ pub use error::{
     Closed, ConnectError, Disconnect, FlushError, PublishError, Refused, RequestError, StoreError, SubscribeError,
 };
 pub use event::{Event, Events};
+pub use forget::Forget;
 pub use handle::Client;
 pub use message::Message;
 pub use options::Options;

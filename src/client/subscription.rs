@@ -45,19 +45,24 @@ pub struct Subscribe<'a> {
     durable: Option<&'a str>,
     prefetch: u32,
     manual_ack: bool,
+    last_values: bool,
 }
 
 impl<'a> Subscribe<'a> {
     pub(super) fn new(client: &'a Client, kind: FilterKind, filter: &'a str) -> Self {
-        Self { client, kind, filter, group: None, durable: None, prefetch: 1024, manual_ack: false }
+        Self { client, kind, filter, group: None, durable: None, prefetch: 1024, manual_ack: false, last_values: false }
     }
 
     /// Makes a pattern without wildcards match that subject alone, and none beneath it. It changes no channel set.
-    pub fn exact(mut self) -> Self {
-        if self.kind == FilterKind::Pattern {
-            self.kind = FilterKind::ExactPattern;
-        }
-        self
+    pub fn exact(self) -> Self {
+        Self { kind: self.kind.exact(), ..self }
+    }
+
+    /// Starts with the last `latest` message of every address that matches, and does so again after a reconnection.
+    ///
+    /// The live messages follow them with no gap and no repeat.
+    pub fn last_values(self) -> Self {
+        Self { last_values: true, ..self }
     }
 
     /// Shares the messages: of the subscriptions with this group name, on any connection, just one gets each.
@@ -86,7 +91,8 @@ impl<'a> Subscribe<'a> {
     }
 
     async fn start(self) -> Result<Subscription, SubscribeError> {
-        let interest = Interest::new(self.kind, self.filter, self.group)?.settling(self.durable, self.prefetch)?;
+        let mut interest = Interest::new(self.kind, self.filter, self.group)?.settling(self.durable, self.prefetch)?;
+        interest.last_values = self.last_values;
         let shared = self.client.shared.clone();
         let (id, confirmed) =
             shared.update(|state| state.engine.subscribe(interest).map(|id| (id, state.subscribes.make(id))))?;
@@ -123,6 +129,22 @@ impl Subscription {
     #[inline]
     pub async fn next(&mut self) -> Option<Message> {
         poll_fn(|context| Pin::new(&mut *self).poll_next(context)).await
+    }
+
+    /// Waits for the next of the [last values](Subscribe::last_values), and gives `None` at their end.
+    pub async fn next_last_value(&mut self) -> Option<Message> {
+        poll_fn(|context| {
+            loop {
+                if let Some(message) = self.batch.clone().next() {
+                    return Poll::Ready(message.is_last_value().then(|| self.batch.next()).flatten());
+                }
+                match ready!(self.poll_batch(context, true)) {
+                    Some(batch) => self.batch = batch,
+                    None => return Poll::Ready(None),
+                }
+            }
+        })
+        .await
     }
 
     /// Says that one of its messages is done with. [`Client::flush`] waits until the broker has that on disk.
@@ -165,8 +187,11 @@ impl Subscription {
         self.id
     }
 
-    fn poll_batch(&self, context: &Context<'_>) -> Poll<Option<Batch>> {
+    fn poll_batch(&self, context: &Context<'_>, for_last_values: bool) -> Poll<Option<Batch>> {
         self.shared.update(|state| {
+            if for_last_values && state.engine.has_no_last_values(self.id) {
+                return Poll::Ready(None);
+            }
             let batch = state.engine.read(self.id);
             if batch.is_pending() {
                 state.readers.insert(self.id, context.waker().clone());
@@ -188,7 +213,7 @@ impl Stream for Subscription {
                 }
                 return Poll::Ready(Some(message));
             }
-            match ready!(self.poll_batch(context)) {
+            match ready!(self.poll_batch(context, false)) {
                 Some(batch) => self.batch = batch,
                 None => return Poll::Ready(None),
             }

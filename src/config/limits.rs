@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::values::{duration, size};
+use super::memory;
+use super::values::{duration, size, some_size};
 use crate::message::MAX_PAYLOAD;
 
 const MIB: usize = 1024 * 1024;
@@ -18,6 +19,14 @@ pub struct Limits {
     /// The most bytes that wait for one receiver.
     #[serde(deserialize_with = "size")]
     pub outbox: usize,
+    /// The budget for outboxes, half-received messages, caches and last values. Each shard has an equal share.
+    #[serde(deserialize_with = "size")]
+    pub memory: usize,
+    /// The part of it that last values may take; `None` is a quarter.
+    #[serde(deserialize_with = "some_size")]
+    pub last_values: Option<usize>,
+    /// The most connections, unless there are too few file descriptors.
+    pub connections: usize,
     /// The most subscriptions of one connection.
     pub subscriptions: usize,
     /// The most durable subscriptions.
@@ -39,12 +48,19 @@ impl Limits {
     pub const MIN_HEARTBEAT: Duration = Duration::from_millis(100);
     pub const MAX_DURATION: Duration = Duration::from_secs(3600);
 
+    pub fn last_value_bytes(&self) -> usize {
+        self.last_values.unwrap_or(self.memory / 4)
+    }
+
     /// Names the first limit that is out of its range.
     pub fn check(&self) -> Result<(), &'static str> {
         let in_range = |duration| (Self::MIN_HEARTBEAT..=Self::MAX_DURATION).contains(duration);
         let rules = [
             ((1..=MAX_PAYLOAD).contains(&self.max_payload), "limits.max_payload must be from 1 byte to 1 GiB"),
             (self.outbox >= 64 * 1024, "limits.outbox must be at least 64 KiB"),
+            (self.memory >= MIB, "limits.memory must be at least 1 MiB"),
+            (self.last_value_bytes() <= self.memory / 2, "limits.last_values must be at most half of limits.memory"),
+            (self.connections > 0, "limits.connections must be at least 1"),
             (self.subscriptions > 0, "limits.subscriptions must be at least 1"),
             (in_range(&self.handshake_timeout), "limits.handshake_timeout must be from 100ms to 1h"),
             (in_range(&self.heartbeat), "limits.heartbeat must be from 100ms to 1h"),
@@ -59,6 +75,9 @@ impl Default for Limits {
         Self {
             max_payload: 16 * MIB,
             outbox: 32 * MIB,
+            memory: memory::available() / 4,
+            last_values: None,
+            connections: 1_000_000,
             subscriptions: 250_000,
             durables: 100_000,
             queues: 100_000,

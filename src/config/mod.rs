@@ -1,6 +1,7 @@
 //! The broker's settings, and reading them from TOML.
 
 mod limits;
+mod memory;
 mod policy;
 mod storage;
 mod values;
@@ -129,7 +130,11 @@ mod tests {
             .collect();
         let shown = Config::parse(uncommented.join("\n").as_bytes()).unwrap();
         assert_eq!((shown.spreads(), shown.policy.len()), ([("ais".into(), 2)].into(), 1));
-        assert_eq!(Config { shards: None, family: BTreeMap::new(), policy: vec![], ..shown }, Config::default());
+        let limits = Limits { memory: Limits::default().memory, last_values: None, ..shown.limits };
+        assert_eq!(
+            Config { shards: None, limits, family: BTreeMap::new(), policy: vec![], ..shown },
+            Config::default()
+        );
     }
 
     #[test]

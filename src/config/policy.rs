@@ -15,6 +15,8 @@ use crate::message::{Choices, Level};
 pub struct Policy {
     pub filter: Filter,
     pub defaults: Choices,
+    /// Whether every new subscriber gets the last values, asked for or not.
+    pub last_values: Option<bool>,
     pub rules: Rules,
 }
 
@@ -66,6 +68,7 @@ struct Written {
     queue: Option<bool>,
     persistent: Option<bool>,
     latest: Option<bool>,
+    last_values: Option<bool>,
     #[serde(deserialize_with = "some_level")]
     qos: Option<Level>,
     #[serde(deserialize_with = "some_level")]
@@ -111,6 +114,6 @@ impl TryFrom<Written> for Policy {
         {
             return Err("channels have no backlogs, and nothing on them is persistent; use subjects".into());
         }
-        Ok(Self { filter, defaults, rules })
+        Ok(Self { filter, defaults, last_values: written.last_values, rules })
     }
 }

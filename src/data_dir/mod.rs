@@ -134,7 +134,11 @@ fn read_manifest(disk: &dyn Disk, state: &State, shard: usize) -> Result<Manifes
 fn empty_store(segments: &Segments, manifest: Manifest, boot: u32, storage: &Storage) -> Store {
     let settings = log::Settings { sync_interval: storage.sync, cache_bytes: storage.cache / 2 };
     let log = Log::new(&segments.dir, segments.shard, manifest, settings);
-    let settings = store::Settings { resident_bytes: storage.cache / 2, id_window: storage.id_window };
+    let settings = store::Settings {
+        resident_bytes: storage.cache / 2,
+        last_value_bytes: usize::MAX,
+        id_window: storage.id_window,
+    };
     Store::new(segments.shard as u8, boot, log, settings)
 }
 

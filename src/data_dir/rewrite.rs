@@ -67,10 +67,11 @@ fn copy(disk: &dyn Disk, old: &Scanned<'_>, state: &State, new: &mut [Store]) ->
     let (placement, mut listed, mut holders) = (state.placement(), Vec::new(), Vec::new());
     old.recovery.scan(&mut |found| {
         if let Found::Record(place, bytes) = found
-            && let Some(Record::Message(kept)) = Record::decode(bytes, &mut listed)
-            && let Some(kept) = old.store.current(kept, place, &mut holders)
+            && let Some(record) = Record::decode(bytes, &mut listed)
+            && let Some(record) = old.store.current(record, place, &mut holders)
+            && let Some(address) = record.address()
         {
-            import(disk, state, &mut new[placement.owner(kept.message.address()).index()], Record::Message(kept))?;
+            import(disk, state, &mut new[placement.owner(address).index()], record)?;
         }
         Ok(())
     })?;

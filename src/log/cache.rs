@@ -16,8 +16,8 @@ pub struct Cache {
     extents: BTreeMap<u64, Arc<Blocks>>,
     /// Oldest first.
     order: VecDeque<(u64, Arc<Blocks>)>,
-    bytes: usize,
-    limit: usize,
+    pub bytes: usize,
+    pub limit: usize,
     /// The last job's reads stay until the next one's come, so that they are used however small the cache is.
     last_read: Vec<(u64, Arc<Blocks>)>,
     wanted: Vec<Range<u64>>,

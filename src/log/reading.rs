@@ -110,6 +110,14 @@ impl Log {
         Step::Fetching
     }
 
+    pub fn limit_cache(&mut self, bytes: usize) {
+        self.cache.limit = self.cache.limit.min(bytes);
+    }
+
+    pub fn cached_bytes(&self) -> usize {
+        self.cache.bytes
+    }
+
     /// All before this position has been handed to the disk.
     pub fn written(&self) -> u64 {
         self.written

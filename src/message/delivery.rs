@@ -22,6 +22,8 @@ pub struct Delivery {
     pub redelivered: bool,
     /// If the receiver must settle it: its ID, and which delivery this is.
     pub to_settle: Option<(u64, u32)>,
+    /// If it is a last value: whether it is the final one of its subscription's.
+    pub last_value: Option<bool>,
 }
 
 /// What a receiver says of a message from a backlog.

@@ -34,6 +34,12 @@ impl<'a> Parcel<'a> {
         self.message.as_bytes().len()
     }
 
+    /// Whether `held` is this very message, and not just an equal one.
+    #[inline]
+    pub fn is_held_by(&self, held: &Held) -> bool {
+        self.origin.or(self.copy.get()).is_some_and(|own| Arc::ptr_eq(&own.bytes, &held.bytes))
+    }
+
     #[inline]
     pub fn hold(&self) -> Held {
         let copy = || Held { publisher: self.publisher, bytes: self.message.as_bytes().into() };
@@ -45,6 +51,12 @@ impl Held {
     #[inline]
     pub fn parcel(&self) -> Parcel<'_> {
         Parcel { origin: Some(self), ..Parcel::new(self.publisher, Message::trusted(&self.bytes)) }
+    }
+
+    /// Whether its address is a channel, and that address's bytes.
+    #[inline]
+    pub fn address_bytes(&self) -> (bool, &[u8]) {
+        (self.bytes[0] & super::CHANNEL != 0, &self.bytes[2..][..self.bytes[1].into()])
     }
 
     #[inline]

@@ -23,6 +23,10 @@ pub struct Input {
 }
 
 impl Input {
+    pub fn len(&self) -> usize {
+        self.kept.len()
+    }
+
     /// Runs `parse` over what was kept and then `fresh`. It takes whole frames off the front of the slice.
     ///
     /// Memory grows with the bytes that have come, never with what a frame claims.

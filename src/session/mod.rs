@@ -20,7 +20,7 @@ use conversation::{Call, Close, Conversation, Halt, Scratch};
 use input::Input;
 use tracing::{info, warn};
 
-use crate::broker::{Broker, Output, Slot};
+use crate::broker::{Broker, Output, Overrun, Slot};
 use crate::wire::native::{CloseReason, MISSED_HEARTBEATS};
 
 /// How long to go on reading after the last write. Closing with input unread resets the connection, which can
@@ -31,6 +31,18 @@ const LINGER: Duration = Duration::from_secs(1);
 pub enum Protocol {
     Native,
     Nats,
+}
+
+impl Protocol {
+    /// All that is said to a connection for which there is no room.
+    pub fn turn_away(self, text: &str) -> Vec<u8> {
+        let (close, mut bytes) = (Close::new(CloseReason::LIMIT, text), Vec::new());
+        match self {
+            Self::Native => native::Native::default().farewell(&close, &mut bytes),
+            Self::Nats => nats::Nats::default().farewell(&close, &mut bytes),
+        }
+        bytes
+    }
 }
 
 impl Display for Protocol {
@@ -139,6 +151,7 @@ impl Sessions {
         let mut call = Call { broker: &mut self.broker, slot, scratch: &mut self.scratch };
         let halt = session.input.feed(bytes, |bytes| session.conversation.receive(&mut call, bytes));
         self.scratch.tidy();
+        self.broker.hold_input(slot, session.input.len());
         match halt {
             Some(Halt::Wait) => session.waiting = true,
             Some(Halt::Yield) => self.actions.push_back((slot, Action::Resume)),
@@ -148,7 +161,8 @@ impl Sessions {
             let (id, heartbeat) = (self.broker.connection_id(slot), peer.heartbeat);
             info!(%id, protocol = %session.protocol, from = %session.address, name = peer.name.as_deref(), "connected");
             session.stage = Stage::Open;
-            self.set_deadline(slot, now + heartbeat);
+            // Clients that connect together, as after a restart, should not all be beaten for at one moment.
+            self.set_deadline(slot, now + heartbeat - heartbeat * (slot.0 % 64) / 128);
         }
         if let Some(Halt::Close(close)) = halt {
             self.close(now, slot, &close);
@@ -161,7 +175,9 @@ impl Sessions {
     /// The client has closed its side, or the connection is broken. It still gets the answers that it is due.
     pub fn hang_up(&mut self, now: Instant, slot: Slot, why: impl Display) {
         match self.session(slot).stage {
-            Stage::Open => info!(id = %self.broker.connection_id(slot), reason = %why, "disconnected"),
+            Stage::Open => {
+                info!(id = %self.broker.connection_id(slot), reason = %why, "disconnected{}", self.broker.losses(slot))
+            }
             Stage::Handshake | Stage::Draining { .. } => {}
             Stage::Lingering { .. } | Stage::Aborted => return self.abort(slot),
         }
@@ -183,6 +199,9 @@ impl Sessions {
 
     /// Acts on every deadline at or before `now`. `is_sending` says whether a socket still has bytes on their way.
     pub fn expire(&mut self, now: Instant, mut is_sending: impl FnMut(Slot) -> bool) {
+        while let Some((slot, why)) = self.broker.next_condemned() {
+            self.close_overrun(now, slot, why);
+        }
         while let Some(&(_, slot)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
             match self.session(slot).stage {
                 Stage::Handshake => {
@@ -255,9 +274,25 @@ impl Sessions {
             return self.close(now, slot, &Close::new(CloseReason::HEARTBEAT_TIMEOUT, text));
         }
         if !self.broker.is_overrun(slot) {
-            self.broker.reply(slot, |out| session.conversation.heartbeat(out));
+            self.broker.reply_first(slot, |out| session.conversation.heartbeat(out));
         }
         self.set_deadline(slot, now + interval);
+    }
+
+    fn close_overrun(&mut self, now: Instant, slot: Slot, why: Overrun) {
+        let text = match why {
+            Overrun::Outbox => {
+                "a persistent, latest or QoS 9 message found the outbox full; read faster, use a durable \
+                 subscription, or raise limits.outbox"
+            }
+            Overrun::Budget => {
+                "memory is short, and this connection holds the most; read faster, or raise limits.memory"
+            }
+        };
+        self.close(now, slot, &Close::new(CloseReason::SLOW_CONSUMER, text));
+        if why == Overrun::Budget && self.broker.is_sending(slot) {
+            self.abort(slot);
+        }
     }
 
     fn close(&mut self, now: Instant, slot: Slot, close: &Close) {
@@ -267,7 +302,7 @@ impl Sessions {
         }
         if close.reason != CloseReason::SHUTDOWN {
             let id = self.broker.connection_id(slot);
-            warn!(%id, from = %session.address, reason = %close.reason, "closing: {}", close.text);
+            warn!(%id, from = %session.address, reason = %close.reason, "closing: {}{}", close.text, self.broker.losses(slot));
         }
         self.broker.reply(slot, |out| session.conversation.farewell(close, out));
         if mem::take(&mut session.waiting) {
@@ -277,6 +312,7 @@ impl Sessions {
     }
 
     fn drain(&mut self, now: Instant, slot: Slot, hung_up: bool) {
+        self.broker.hold_input(slot, 0);
         let session = self.session(slot);
         session.input = Input::default();
         if !matches!(mem::replace(&mut session.stage, Stage::Draining { hung_up }), Stage::Draining { .. }) {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use io_uring::types::Fd;
 use io_uring::{cqueue, opcode};
 use rustix::process::{Resource, getrlimit};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 use tracing::warn;
 
 use super::StartError;
@@ -20,8 +20,8 @@ use crate::session::Protocol;
 
 /// The kernel cuts this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
-/// The most that may wait unsent in a socket. The rest waits in the outbox, where it is shared and counted.
-const UNSENT_BYTES: u32 = 128 * 1024;
+/// The most that may wait unsent in a socket. The rest waits in the outbox, where QoS, priority and `latest` act.
+const UNSENT_BYTES: u32 = 32 * 1024;
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 const WARN_EVERY: Duration = Duration::from_secs(10);
 
@@ -59,6 +59,7 @@ pub struct Acceptor {
     loads: Vec<usize>,
     /// How many more there may be.
     room: usize,
+    limit: usize,
     /// The listeners that are not accepting, and when to try them again.
     resting: Vec<u32>,
     retry_at: Option<Instant>,
@@ -67,10 +68,10 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn new(listeners: Vec<Listener>, shards: usize, now: Instant) -> Self {
+    pub fn new(listeners: Vec<Listener>, shards: usize, limit: usize, now: Instant) -> Self {
         let resting = (0..listeners.len() as u32).collect();
-        let (loads, room) = (vec![0; shards], room_for_connections(shards));
-        Self { listeners, loads, room, resting, retry_at: Some(now), warned_at: None, closed: false }
+        let (loads, room) = (vec![0; shards], room_for_connections(shards).min(limit));
+        Self { listeners, loads, room, limit, resting, retry_at: Some(now), warned_at: None, closed: false }
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -104,9 +105,16 @@ impl Acceptor {
             self.resting.push(index);
             self.retry_at = Some(if accepted.is_ok() { now } else { now + RETRY_AFTER });
         }
-        let accepted = accepted
-            .and_then(|it| if self.room > 0 { Ok(it) } else { Err(io::Error::from_raw_os_error(libc::EMFILE)) });
         let stream = accepted.inspect_err(|error| self.warn(now, error)).ok()?;
+        if self.room == 0 {
+            let words = self.listeners[index as usize]
+                .protocol
+                .turn_away("the broker has too many connections; try again later");
+            // A new socket has room for this, and nothing is lost if it is broken.
+            _ = SockRef::from(&stream).send_with_flags(&words, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+            self.warn(now, &io::Error::from_raw_os_error(libc::EMFILE));
+            return None;
+        }
         self.room -= 1;
         let (shard, load) = self.loads.iter_mut().enumerate().min_by_key(|(_, load)| **load)?;
         *load += 1;
@@ -132,6 +140,9 @@ impl Acceptor {
         }
         self.warned_at = Some(now);
         match error.raw_os_error() {
+            _ if self.loads.iter().sum::<usize>() >= self.limit => {
+                warn!("there are {} connections, so new ones are closed; raise limits.connections", self.limit);
+            }
             Some(libc::EMFILE) => warn!(
                 "out of file descriptors at {}, so new connections are closed; raise the limit with `ulimit -n` or LimitNOFILE=",
                 getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),

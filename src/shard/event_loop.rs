@@ -96,6 +96,9 @@ impl EventLoop {
             self.acceptor.expire(self.now, &mut self.ring);
             self.advance_stop();
             self.flush();
+            if self.sessions.broker.is_burst_over() {
+                super::host::give_memory_back();
+            }
         }
     }
 

@@ -85,6 +85,14 @@ pub fn room_for_connections(shards: usize) -> usize {
         .unwrap_or(usize::MAX)
 }
 
+/// glibc keeps what is freed in the middle of its heaps until it is asked. That can take milliseconds, so another
+/// thread asks.
+pub fn give_memory_back() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and may be called on any thread at any time.
+    drop(std::thread::Builder::new().spawn(|| unsafe { libc::malloc_trim(0) }));
+}
+
 /// The cores that the process may run on.
 pub fn cores() -> Vec<usize> {
     let allowed = sched_getaffinity(None).expect("a process may read its own affinity");

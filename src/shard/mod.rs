@@ -104,7 +104,12 @@ impl Start {
             .map_err(|error| StartError::explain(error.into()))?;
         executor.run(async move {
             let mesh = self.ends.connect().await;
-            let acceptor = Acceptor::new(self.listeners, self.setup.placement.shard_count(), Instant::now());
+            let acceptor = Acceptor::new(
+                self.listeners,
+                self.setup.placement.shard_count(),
+                self.setup.limits.connections,
+                Instant::now(),
+            );
             let sessions = Sessions::new(Broker::new(self.shard, self.setup, self.store));
             ready();
             EventLoop::new(ring, buffers, mesh, self.disk, acceptor, sessions, self.clock).run().await;

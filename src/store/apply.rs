@@ -3,8 +3,9 @@
 use super::bodies::Body;
 use super::id::Ids;
 use super::keys::Sighting;
-use super::{BacklogKey, DurableId, Kept, MessageId, Record, Store};
+use super::{BacklogKey, DurableId, Kept, LastValue, MessageId, Record, Store};
 use crate::log::Place;
+use crate::message::Parcel;
 
 impl Store {
     /// `place` is where the record is in the log, if it is there.
@@ -34,6 +35,13 @@ impl Store {
             Record::Counters { carry, last_durable } => {
                 self.ids = Ids::new(self.shard, self.boot, carry.max(self.ids.carry));
                 self.catalog.last_id = self.catalog.last_id.max(last_durable);
+            }
+            Record::LastValue { publisher, deadline, message } => {
+                self.last_values.set(LastValue { message: Parcel::new(publisher, message).hold(), deadline }, true);
+                place.into_iter().for_each(|place| self.move_last_value(message.address(), place));
+            }
+            Record::Forgotten(names) => {
+                names.iter().filter_map(|name| self.last_values.remove(name)).for_each(|place| self.log.let_go(place));
             }
             Record::Declared(durable) => self.catalog.insert(durable),
             Record::Deleted(id) => {

@@ -61,7 +61,7 @@ impl Body {
 #[derive(Default)]
 pub struct Resident {
     messages: IdMap<Held>,
-    bytes: usize,
+    pub bytes: usize,
 }
 
 impl Resident {

@@ -1,4 +1,4 @@
-//! All that one shard keeps for later: its backlogs, what it remembers of producers, and the catalog.
+//! All that one shard keeps for later: its backlogs, its last values, what it remembers of producers, and the catalog.
 //!
 //! Every change that must last is a [`Record`]. [`Store::apply`] carries it out, both live and in recovery.
 
@@ -9,6 +9,7 @@ mod catalog;
 mod id;
 mod id_map;
 mod keys;
+mod last_values;
 mod producers;
 mod reclaim;
 mod record;
@@ -26,6 +27,8 @@ pub use id::MessageId;
 use id_map::IdMap;
 pub use keys::Key;
 use keys::Keys;
+pub use last_values::LastValue;
+use last_values::LastValues;
 pub use producers::{Claim, Outcome, Refusal};
 use producers::{Producers, Run};
 use reclaim::Reclaimer;
@@ -40,6 +43,7 @@ use crate::time::Time;
 pub struct Settings {
     /// How much memory the bodies of transient messages may take.
     pub resident_bytes: usize,
+    pub last_value_bytes: usize,
     /// How long a publisher's own message ID is remembered.
     pub id_window: Duration,
 }
@@ -48,6 +52,7 @@ pub struct Store {
     pub log: Log,
     pub catalog: Catalog,
     pub backlogs: Slab<Backlog>,
+    pub last_values: LastValues,
     shard: u8,
     boot: u32,
     settings: Settings,
@@ -72,6 +77,12 @@ pub struct Arrival<'a> {
     pub holders: &'a [Holder],
 }
 
+/// A queue message goes to one receiver, so it is nobody else's last value.
+#[inline]
+fn is_last_value(parcel: &Parcel<'_>) -> bool {
+    parcel.message.choices().is_latest() && !parcel.message.choices().is_queue()
+}
+
 impl Store {
     /// The shard that logs the catalog.
     pub const CATALOG_SHARD: u8 = 0;
@@ -81,6 +92,7 @@ impl Store {
         Self {
             catalog: Catalog::default(),
             backlogs: Slab::new(),
+            last_values: LastValues::default(),
             shard,
             boot,
             settings,
@@ -100,7 +112,24 @@ impl Store {
     /// A store whose log's jobs are never run.
     pub fn without_disk(shard: u8) -> Self {
         let log = Log::new("", shard.into(), Manifest::EMPTY, log::Settings { sync_interval: None, cache_bytes: 0 });
-        Self::new(shard, 1, log, Settings { resident_bytes: usize::MAX / 2, id_window: Duration::ZERO })
+        Self::new(
+            shard,
+            1,
+            log,
+            Settings { resident_bytes: usize::MAX / 2, last_value_bytes: 0, id_window: Duration::ZERO },
+        )
+    }
+
+    /// Keeps the caches within a shard's share of the memory budget.
+    pub fn limit_memory(&mut self, last_value_bytes: usize, cache_bytes: usize) {
+        self.settings.last_value_bytes = last_value_bytes;
+        self.settings.resident_bytes = self.settings.resident_bytes.min(cache_bytes / 2);
+        self.log.limit_cache(cache_bytes / 2);
+    }
+
+    /// The memory that bodies and last values take. Each has a limit of its own.
+    pub fn cached_bytes(&self) -> usize {
+        self.log.cached_bytes() + self.resident.bytes + self.last_values.bytes
     }
 
     /// How many messages are kept.
@@ -212,7 +241,8 @@ impl Store {
         if parcel.message.choices().is_persistent() {
             let unlogged = claim.map_or(0, |claim| self.producers.unlogged(claim.producer).len());
             let refusals = if unlogged > 0 { BLOCK + Run::BYTES * unlogged } else { 0 };
-            self.log.room_to_publish(now, Kept::size(holders.len(), parcel.message) + refusals)
+            let last_value = if is_last_value(parcel) { BLOCK + Kept::size(0, parcel.message) } else { 0 };
+            self.log.room_to_publish(now, Kept::size(holders.len(), parcel.message) + refusals + last_value)
         } else if holders.is_empty() {
             Room::Ready
         } else {
@@ -245,6 +275,10 @@ impl Store {
                 self.append(&Record::Outcomes { producer, floor, runs });
                 self.producers.mark_logged(producer);
             }
+        }
+        if is_last_value(parcel) {
+            let deadline = parcel.message.choices().ttl().map(|ttl| now + ttl);
+            self.log_last_value(&Record::LastValue { publisher: parcel.publisher, deadline, message: parcel.message });
         }
         self.commit(Record::Message(kept));
     }

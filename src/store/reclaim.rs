@@ -1,9 +1,12 @@
 //! Giving disk space back, a little in each turn.
 //!
 //! Segments go oldest first. One that holds nothing live goes as it is. When dead bytes outweigh live ones, the live
-//! messages of the oldest are copied to the tail. All else that lasts is small, and is written anew as a *checkpoint*
+//! records of the oldest are copied to the tail. All else that lasts is small, and is written anew as a *checkpoint*
 //! before the segment with the last one goes.
 
+use std::mem;
+
+use super::last_values::name_of;
 use super::{Holder, Kept, Record, Store};
 use crate::log::{BLOCK, Cursor, Place, Step};
 use crate::time::Time;
@@ -19,12 +22,11 @@ pub struct Reclaimer {
     /// Where the log ended after the last step.
     last_end: u64,
     holders: Vec<Holder>,
-    record: Vec<u8>,
 }
 
 impl Reclaimer {
     pub fn new(start: u64) -> Self {
-        Self { checkpoint: start, cursor: None, last_end: start, holders: vec![], record: vec![] }
+        Self { checkpoint: start, cursor: None, last_end: start, holders: vec![] }
     }
 }
 
@@ -119,45 +121,46 @@ impl Store {
 
     /// Says whether the record is done with.
     fn copy_if_live(&mut self, place: Place) -> bool {
-        let (mut holders, mut copy) =
-            (std::mem::take(&mut self.reclaimer.holders), std::mem::take(&mut self.reclaimer.record));
-        let mut current = Vec::new();
-        let is_done = match self.log.record(place).and_then(|bytes| Record::decode(bytes, &mut holders)) {
-            Some(Record::Message(kept)) => match self.current(kept, place, &mut current) {
-                Some(kept) => {
-                    let end = Record::Message(kept).encode(&mut copy);
-                    copy.extend_from_slice(end);
-                    let (id, has_room) = (kept.id, self.log.has_room_to_copy(copy.len() + self.checkpoint_size()));
-                    if has_room {
-                        let new = self.log.append(&[&copy]);
-                        self.log.let_go(place);
-                        self.log.hold(new);
-                        self.bodies.get_mut(id).expect("it is live").move_to(new);
-                    }
-                    has_room
-                }
-                None => true,
-            },
-            Some(_) => true,
-            None => {
-                self.log.report_damage(place.position);
-                false
-            }
+        let (mut listed, mut holders) = (mem::take(&mut self.reclaimer.holders), Vec::new());
+        let Some(record) = self.log.record(place).and_then(|bytes| Record::decode(bytes, &mut listed)) else {
+            self.log.report_damage(place.position);
+            return false;
         };
-        copy.shrink_to(STEP_BYTES as usize);
-        (self.reclaimer.holders, self.reclaimer.record) = (holders, copy);
-        is_done
+        let Some(record) = self.current(record, place, &mut holders) else {
+            self.reclaimer.holders = listed;
+            return true;
+        };
+        let mut copy = Vec::new();
+        let end = record.encode(&mut copy);
+        copy.extend_from_slice(end);
+        let (id, name) = match &record {
+            Record::Message(kept) => (Some(kept.id), None),
+            other => (None, other.address().map(name_of)),
+        };
+        if !self.log.has_room_to_copy(copy.len() + self.checkpoint_size()) {
+            return false;
+        }
+        let new = self.log.append(&[&copy]);
+        self.log.let_go(place);
+        self.log.hold(new);
+        id.and_then(|id| self.bodies.get_mut(id)).into_iter().for_each(|body| body.move_to(new));
+        self.last_values.saved.extend(name.map(|name| (name, new)));
+        self.reclaimer.holders = listed;
+        true
     }
 
-    /// A message as it is now, if the record at `place` is the live one: with the backlogs that still hold it, and
-    /// their counts.
-    pub fn current<'a>(&self, kept: Kept<'a>, place: Place, holders: &'a mut Vec<Holder>) -> Option<Kept<'a>> {
+    /// The record at `place` as it would be written now, if it is a live message or last value. A message has the
+    /// backlogs that still hold it, and their counts.
+    pub fn current<'a>(&self, record: Record<'a>, place: Place, holders: &'a mut Vec<Holder>) -> Option<Record<'a>> {
+        let Record::Message(kept) = record else {
+            return (self.last_values.saved.get(&name_of(record.address()?)) == Some(&place)).then_some(record);
+        };
         self.body(kept.id).filter(|body| body.place() == Some(place))?;
         holders.clear();
         holders.extend(kept.holders.iter().filter_map(|holder| {
             let key = self.holder_of(holder.durable, kept.id)?;
             Some(Holder { deliveries: self.backlogs[key.index()].deliveries(kept.id)?, ..*holder })
         }));
-        Some(Kept { claim: None, key: None, holders, ..kept })
+        Some(Record::Message(Kept { claim: None, key: None, holders, ..kept }))
     }
 }

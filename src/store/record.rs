@@ -6,8 +6,9 @@ use std::sync::Arc;
 use super::MessageId;
 use super::catalog::{Durable, DurableId, DurableName};
 use super::keys::{Key, Sighting};
+use super::last_values::Name;
 use super::producers::{Claim, Refusal, Run};
-use crate::address::Pattern;
+use crate::address::{Address, Pattern};
 use crate::message::ClientId;
 use crate::message::{ConnectionId, Message, Reader};
 use crate::time::Time;
@@ -20,6 +21,8 @@ const KEYS: u8 = 5;
 const COUNTERS: u8 = 6;
 const DECLARED: u8 = 7;
 const DELETED: u8 = 8;
+const LAST_VALUE: u8 = 9;
+const FORGOTTEN: u8 = 10;
 
 const HAS_CLAIM: u8 = 1;
 const HAS_KEY: u8 = 2;
@@ -44,6 +47,14 @@ pub enum Record<'a> {
     },
     Declared(Arc<Durable>),
     Deleted(DurableId),
+    /// It replaces any earlier one of its address.
+    LastValue {
+        publisher: ConnectionId,
+        deadline: Option<Time>,
+        message: Message<'a>,
+    },
+    /// These addresses have no last value any more.
+    Forgotten(Vec<Name>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,6 +116,11 @@ fn backlog(reader: &mut Reader<'_>) -> Option<Option<DurableId>> {
     number(reader).map(|id| (id > 0).then_some(DurableId(id)))
 }
 
+#[inline]
+fn deadline(reader: &mut Reader<'_>) -> Option<Option<Time>> {
+    number(reader).map(|millis| (millis > 0).then_some(Time(millis)))
+}
+
 fn text<'a>(reader: &mut Reader<'a>) -> Option<&'a str> {
     let len = number(reader)?;
     str::from_utf8(reader.take(len)?).ok()
@@ -120,6 +136,14 @@ fn ids(reader: &mut Reader<'_>) -> Option<Cow<'static, [MessageId]>> {
 }
 
 impl<'a> Record<'a> {
+    /// Of the message that it holds, if any.
+    pub fn address(&self) -> Option<Address<'a>> {
+        match self {
+            Self::Message(Kept { message, .. }) | Self::LastValue { message, .. } => Some(message.address()),
+            _ => None,
+        }
+    }
+
     /// Replaces `head` with the record's start, and gives its end, which is too large to copy twice.
     #[inline]
     pub fn encode(&self, head: &mut Vec<u8>) -> &'a [u8] {
@@ -166,6 +190,19 @@ impl<'a> Record<'a> {
                     head.extend(text.as_bytes());
                 }
             }
+            Self::LastValue { publisher, deadline, message } => {
+                head.push(LAST_VALUE);
+                head.extend(publisher.0.to_le_bytes());
+                put(head, deadline.map_or(0, |deadline| deadline.0));
+                return message.as_bytes();
+            }
+            Self::Forgotten(names) => {
+                head.push(FORGOTTEN);
+                for (is_channel, address) in names {
+                    head.extend([u8::from(*is_channel), address.len() as u8]);
+                    head.extend_from_slice(address);
+                }
+            }
             Self::Deleted(id) => {
                 head.push(DELETED);
                 put(head, id.0);
@@ -194,6 +231,12 @@ impl<'a> Record<'a> {
                 name: DurableName { user: text(reader)?.into(), name: text(reader)?.into() },
                 pattern: Pattern::trusted(text(reader)?),
             })),
+            LAST_VALUE => Self::LastValue {
+                publisher: ConnectionId(reader.u64()?),
+                deadline: deadline(reader)?,
+                message: Message::framed(reader.rest())?,
+            },
+            FORGOTTEN => Self::Forgotten(rest(reader, |reader| Some((reader.u8()? != 0, reader.bytes8()?.into())))?),
             DELETED => Self::Deleted(backlog(reader)??),
             _ => return None,
         })
@@ -248,8 +291,7 @@ impl<'a> Kept<'a> {
         holders.clear();
         for _ in 0..number::<usize>(reader)? {
             let (durable, priority) = (backlog(reader)?, reader.u8()?);
-            let deadline = Some(Time(number(reader)?)).filter(|deadline| deadline.0 > 0);
-            holders.push(Holder { durable, priority, deadline, deliveries: number(reader)? });
+            holders.push(Holder { durable, priority, deadline: deadline(reader)?, deliveries: number(reader)? });
         }
         Some(Self { id, publisher, claim, key, holders, message: Message::framed(reader.rest())? })
     }
@@ -287,6 +329,8 @@ mod tests {
                 (Record::Counters { carry: small, last_durable: big }, 99),
                 (Record::Declared(declared.clone()), declared.size()),
                 (Record::Deleted(durable), 99),
+                (Record::LastValue { publisher: kept.publisher, deadline: holder.deadline, message }, Kept::size(0, message)),
+                (Record::Forgotten(vec![(true, id[..4].into()), (false, text.as_bytes().into())]), 99),
             ] {
                 let (mut bytes, mut holders) = (Vec::new(), Vec::new());
                 let end = record.encode(&mut bytes);
@@ -297,7 +341,7 @@ mod tests {
         }
 
         #[test]
-        fn whatever_decodes_can_be_read(kind in 0..10u8, body in proptest::collection::vec(prop_oneof![0..4u8, Just(0xff)], 0..60)) {
+        fn whatever_decodes_can_be_read(kind in 0..12u8, body in proptest::collection::vec(prop_oneof![0..4u8, Just(0xff)], 0..60)) {
             let bytes = [&[kind], &body[..]].concat();
             if let Some(Record::Message(kept)) = Record::decode(&bytes, &mut Vec::new()) {
                 prop_assert!(bytes.ends_with(kept.message.payload()));

@@ -8,8 +8,6 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use corecast::client::{ErrorCode, Headers};
-
 use crate::clients::*;
 use crate::harness::{Broker, files_in};
 use crate::tool::Tool;

@@ -1,15 +1,33 @@
-//! Questions to the broker about durables, each known by its token.
+//! Requests to the broker itself, each known by its token.
 
 use std::collections::BTreeMap;
 
-use super::{Notice, Notices};
+use super::{Interest, Notice, Notices};
 use crate::client::{Durable, RequestError};
 use crate::wire::native::{ClientFrame, DurableReport};
 
+pub enum Errand {
+    ListDurables,
+    DeleteDurable(String),
+    ForgetLastValues(Interest),
+}
+
+impl Errand {
+    pub(super) fn frame(&self, token: u32) -> ClientFrame<'_> {
+        match self {
+            Self::ListDurables => ClientFrame::ListDurables { token },
+            Self::DeleteDurable(name) => {
+                // No durable has a longer name, and the broker says so.
+                ClientFrame::DeleteDurable { token, name: &name[..name.floor_char_boundary(1024)] }
+            }
+            Self::ForgetLastValues(interest) => interest.forget_frame(token),
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Errands {
-    /// The name to delete, if that is the errand.
-    waiting: BTreeMap<u32, Option<String>>,
+    waiting: BTreeMap<u32, Errand>,
     last_token: u32,
     /// The answer that is coming. The broker finishes one before it starts the next.
     listed: Vec<Durable>,
@@ -21,20 +39,15 @@ impl Errands {
         !self.waiting.is_empty()
     }
 
-    /// Gives the token.
-    pub fn add(&mut self, delete: Option<&str>) -> u32 {
+    /// Gives the token, and the frame to send.
+    pub fn add(&mut self, errand: Errand) -> (u32, ClientFrame<'_>) {
         self.last_token = self.last_token.wrapping_add(1);
-        self.waiting.insert(self.last_token, delete.map(Into::into));
-        self.last_token
-    }
-
-    pub fn frame(token: u32, delete: Option<&str>) -> ClientFrame<'_> {
-        delete.map_or(ClientFrame::ListDurables { token }, |name| ClientFrame::DeleteDurable { token, name })
+        (self.last_token, self.waiting.entry(self.last_token).or_insert(errand).frame(self.last_token))
     }
 
     /// Appends the frames of those that were made without a connection.
     pub fn encode(&self, out: &mut Vec<u8>) {
-        self.waiting.iter().for_each(|(&token, delete)| Self::frame(token, delete.as_deref()).encode(out));
+        self.waiting.iter().for_each(|(&token, errand)| errand.frame(token).encode(out));
     }
 
     pub fn list(&mut self, DurableReport { name, pattern, waiting, waiting_bytes, unsettled }: DurableReport<'_>) {

@@ -107,6 +107,7 @@ impl Engine {
                     self.outgoing.answered(sequence, Ok(Stored { backlogs }), &mut self.notices);
                 }
             }
+            BrokerFrame::CaughtUp { id } => self.subscriptions.caught_up(SubscriptionId(id), &mut self.notices),
             BrokerFrame::Durable(report) => self.errands.list(report),
             BrokerFrame::Done { token } => self.errands.finish(token, Ok(()), &mut self.notices),
             BrokerFrame::Missed { id, count } => self.subscriptions.miss(SubscriptionId(id), count),

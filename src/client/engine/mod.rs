@@ -21,6 +21,7 @@ use std::collections::VecDeque;
 use std::task::Poll;
 use std::time::Instant;
 
+pub use errands::Errand;
 pub use link::Link;
 pub use outgoing::Fault;
 pub use queue::Batch;
@@ -148,15 +149,13 @@ impl Engine {
         }
     }
 
-    /// Lists the durables, or deletes one. [`Notice::Done`] follows, with the token given here.
-    pub fn manage_durables(&mut self, delete: Option<&str>) -> Result<u32, Closed> {
+    /// [`Notice::Done`] follows, with the token given here.
+    pub fn run_errand(&mut self, errand: Errand) -> Result<u32, Closed> {
         self.check_open()?;
-        // No durable has a name that long, and the broker says so.
-        let delete =
-            delete.map(|name| &name[..(0..=name.len().min(1024)).rfind(|&at| name.is_char_boundary(at)).unwrap_or(0)]);
-        let token = self.errands.add(delete);
-        if self.is_online() {
-            self.outgoing.control(Errands::frame(token, delete));
+        let is_online = self.is_online();
+        let (token, frame) = self.errands.add(errand);
+        if is_online {
+            self.outgoing.control(frame);
         }
         Ok(token)
     }
@@ -198,6 +197,17 @@ impl Engine {
     /// Takes a subscription's oldest messages; `None` once it has ended. [`Notice::Readable`] follows `Pending`.
     pub fn read(&mut self, id: SubscriptionId) -> Poll<Option<Batch>> {
         self.subscriptions.read(id)
+    }
+
+    /// Whether a subscription has nothing queued, and no last value is still to come for it.
+    pub fn has_no_last_values(&self, id: SubscriptionId) -> bool {
+        self.subscriptions.has_no_last_values(id)
+    }
+
+    /// How much the socket may hold unread, if the application has asked for less than is usual.
+    pub fn socket_buffer(&self) -> Option<u32> {
+        let bytes = self.options.receive_buffer;
+        (bytes < Options::new().receive_buffer).then_some(bytes as u32)
     }
 
     pub fn missed(&self, id: SubscriptionId) -> u64 {

@@ -16,6 +16,9 @@ const BATCH_BYTES: usize = 64 * 1024;
 const RECORD_HEAD: usize = 4 + 8 + 4;
 /// In `deliveries`, for a message that has no ID to settle it by.
 const UNTRACKED: u32 = 1 << 31;
+/// Beside that.
+const REDELIVERED: u32 = 1;
+const LAST_VALUE: u32 = 2;
 
 #[derive(Default)]
 pub struct Queue {
@@ -25,7 +28,7 @@ pub struct Queue {
 }
 
 /// Some messages of one subscription, in order, in one buffer.
-#[derive(Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Batch(Bytes);
 
 impl Queue {
@@ -52,7 +55,11 @@ impl Queue {
                 self.filling.put_u32_le(deliveries.min(UNTRACKED - 1));
                 self.filling.put_u64_le(id);
             }
-            None => self.filling.put_u32_le(UNTRACKED | u32::from(delivery.redelivered)),
+            None => self.filling.put_u32_le(
+                UNTRACKED
+                    | if delivery.redelivered { REDELIVERED } else { 0 }
+                    | delivery.last_value.map_or(0, |_| LAST_VALUE),
+            ),
         }
         self.filling.extend_from_slice(message);
         self.len += size;
@@ -80,10 +87,16 @@ impl Iterator for Batch {
         let len = self.0.try_get_u32_le().ok()? as usize;
         let publisher = ConnectionId(self.0.get_u64_le());
         let delivery = match self.0.get_u32_le() {
-            deliveries @ ..UNTRACKED => {
-                Delivery { redelivered: deliveries > 1, to_settle: Some((self.0.get_u64_le(), deliveries)) }
-            }
-            untracked => Delivery { redelivered: untracked != UNTRACKED, to_settle: None },
+            deliveries @ ..UNTRACKED => Delivery {
+                redelivered: deliveries > 1,
+                to_settle: Some((self.0.get_u64_le(), deliveries)),
+                last_value: None,
+            },
+            flags => Delivery {
+                redelivered: flags & REDELIVERED != 0,
+                to_settle: None,
+                last_value: (flags & LAST_VALUE != 0).then_some(false),
+            },
         };
         Some(Message::trusted(publisher, delivery, self.0.split_to(len)))
     }

@@ -26,6 +26,7 @@ pub struct Interest {
     group: Option<String>,
     durable: Option<String>,
     prefetch: Option<u32>,
+    pub last_values: bool,
 }
 
 impl Interest {
@@ -37,7 +38,14 @@ impl Interest {
         if group.is_some_and(|name| !(1..=255).contains(&name.len())) {
             return Err(SubscribeError::GroupName);
         }
-        Ok(Self { kind, filter: filter.into(), group: group.map(Into::into), durable: None, prefetch: None })
+        Ok(Self {
+            kind,
+            filter: filter.into(),
+            group: group.map(Into::into),
+            durable: None,
+            prefetch: None,
+            last_values: false,
+        })
     }
 
     /// Has the application settle the messages that come from backlogs, with this many unsettled at most.
@@ -48,10 +56,21 @@ impl Interest {
         Ok(Self { durable: durable.map(Into::into), prefetch: Some(prefetch), ..self })
     }
 
+    /// The frame that deletes the last values which it matches.
+    pub(super) fn forget_frame(&self, token: u32) -> ClientFrame<'_> {
+        ClientFrame::Forget { token, kind: self.kind, filter: self.filter.as_bytes() }
+    }
+
     pub(super) fn frame(&self, id: SubscriptionId) -> ClientFrame<'_> {
         let subscribe = Subscribe::new(id.0, self.kind, self.filter.as_bytes());
         let (group, durable) = (self.group.as_deref(), self.durable.as_deref());
-        ClientFrame::Subscribe(Subscribe { group, durable, prefetch: self.prefetch, ..subscribe })
+        ClientFrame::Subscribe(Subscribe {
+            group,
+            durable,
+            prefetch: self.prefetch,
+            last_values: self.last_values,
+            ..subscribe
+        })
     }
 }
 
@@ -76,6 +95,8 @@ struct Entry {
     ledger: HashMap<u64, Option<Verdict>>,
     /// It had ended when a connection was lost, so no broker knows it any more.
     is_cut_off: bool,
+    /// No last values are still to come on this connection.
+    is_caught_up: bool,
 }
 
 pub struct Subscriptions {
@@ -135,8 +156,8 @@ impl Subscriptions {
 
     pub fn add(&mut self, id: SubscriptionId, interest: Interest) {
         let stage = if id == INBOX { Stage::Live } else { Stage::New };
-        let (queue, ledger) = Default::default();
-        self.entries.insert(id, Entry { interest, stage, queue, missed: 0, ledger, is_cut_off: false });
+        let ((queue, ledger), is_caught_up) = (Default::default(), !interest.last_values);
+        self.entries.insert(id, Entry { interest, stage, queue, missed: 0, ledger, is_cut_off: false, is_caught_up });
         self.unanswered.insert(id);
     }
 
@@ -149,7 +170,8 @@ impl Subscriptions {
     /// The frames that make every subscription again on a new connection.
     pub fn renew(&mut self) -> Vec<u8> {
         let mut frames = Vec::new();
-        for (&id, entry) in self.entries.iter().filter(|(_, entry)| entry.stage != Stage::Ended) {
+        for (&id, entry) in self.entries.iter_mut().filter(|(_, entry)| entry.stage != Stage::Ended) {
+            entry.is_caught_up = !entry.interest.last_values;
             entry.interest.frame(id).encode(&mut frames);
             self.unanswered.insert(id);
         }
@@ -162,6 +184,16 @@ impl Subscriptions {
             entry.stage = Stage::Live;
             notices.push_back(Notice::Subscribed(id, Ok(())));
         }
+    }
+
+    pub fn caught_up(&mut self, id: SubscriptionId, notices: &mut Notices) {
+        self.entries.entry(id).and_modify(|entry| entry.is_caught_up = true);
+        notices.extend(self.starved.remove(&id).then_some(Notice::Readable(id)));
+    }
+
+    /// Whether nothing is queued, and no last value is still to come.
+    pub fn has_no_last_values(&self, id: SubscriptionId) -> bool {
+        self.entries.get(&id).is_none_or(|entry| entry.is_caught_up && entry.queue.len() == 0)
     }
 
     pub fn refused(&mut self, id: SubscriptionId, error: Refused, notices: &mut Notices) {

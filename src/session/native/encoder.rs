@@ -23,6 +23,7 @@ impl Encoder for NativeEncoder {
     fn notice(&mut self, label: &[u8], notice: &Notice, out: &mut Vec<u8>) {
         match notice {
             Notice::Subscribed => BrokerFrame::Subscribed { id: id_of(label) }.encode(out),
+            Notice::CaughtUp => BrokerFrame::CaughtUp { id: id_of(label) }.encode(out),
             Notice::Unsubscribed => BrokerFrame::Unsubscribed { id: id_of(label) }.encode(out),
             Notice::Missed(count) => BrokerFrame::Missed { id: id_of(label), count: *count }.encode(out),
             Notice::NoResponders(request) => {

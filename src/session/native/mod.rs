@@ -15,7 +15,7 @@ use crate::message::{Identity, MAX_OVERHEAD, Reader};
 use crate::store::MessageId;
 use crate::wire::native::{
     BrokerFrame, ClientFrame, CloseReason, ErrorCode, Head, Hello, MAX_CONTROL_LEN, PREFACE, PUBLISH, Refusal, STORE,
-    VERSION, Welcome,
+    Subscribe, VERSION, Welcome,
 };
 
 /// A STORE's sequence number and floor.
@@ -30,6 +30,8 @@ pub struct Native {
     published: u64,
     /// What is still to come of a frame that was refused for its size.
     skip: usize,
+    /// The FORGET at hand has been passed on, and waits to be committed.
+    is_forgetting: bool,
 }
 
 fn protocol_error(text: impl ToString) -> Stop<Halt> {
@@ -104,6 +106,9 @@ impl Native {
             (ClientFrame::Flush { token }, true) => {
                 call.broker.flush(call.slot)?;
                 call.reply(|out| BrokerFrame::Flushed { token }.encode(out));
+            }
+            (ClientFrame::Forget { token, kind, filter }, true) => {
+                self.forget(call, &Subscribe::new(token, kind, filter))?
             }
             (ClientFrame::ListDurables { token }, true) => subscribe::manage_durables(call, token, None)?,
             (ClientFrame::DeleteDurable { token, name }, true) => subscribe::manage_durables(call, token, Some(name))?,

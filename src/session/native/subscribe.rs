@@ -1,4 +1,4 @@
-//! SUBSCRIBE, and the frames about durables.
+//! SUBSCRIBE, and the frames about durables and last values.
 
 use super::{Native, refuse};
 use crate::address::{ChannelSet, Filter, Pattern};
@@ -18,10 +18,27 @@ impl Native {
         Ok(())
     }
 
+    /// FORGET names a filter as SUBSCRIBE does, with its token for an ID.
+    pub(super) fn forget(&mut self, call: &mut Call<'_>, request: &Subscribe<'_>) -> Result<(), Wait> {
+        // First for the values that the connection has published, and then for their deletion.
+        call.broker.flush(call.slot)?;
+        match read_filter(request) {
+            Ok(filter) if !self.is_forgetting => {
+                call.broker.forget_last_values(call.slot, filter);
+                self.is_forgetting = true;
+                return self.forget(call, request);
+            }
+            Ok(_) => call.reply(|out| BrokerFrame::Done { token: request.id }.encode(out)),
+            Err((code, text)) => refuse(call, Refusal::Request { token: request.id }, code, text),
+        }
+        self.is_forgetting = false;
+        Ok(())
+    }
+
     fn try_subscribe(&self, call: &mut Call<'_>, request: &Subscribe<'_>) -> Result<Result<(), Refused>, Wait> {
-        let (label, Subscribe { group, prefetch, .. }) = (request.id.to_le_bytes(), *request);
+        let (label, Subscribe { group, prefetch, last_values, .. }) = (request.id.to_le_bytes(), *request);
         let mut wanted = match read_filter(request) {
-            Ok(filter) => Wanted { group, prefetch, identity: self.identity, ..Wanted::new(filter) },
+            Ok(filter) => Wanted { group, prefetch, last_values, identity: self.identity, ..Wanted::new(filter) },
             Err(refused) => return Ok(Err(refused)),
         };
         // A durable must not be made for a subscription that is then refused.

@@ -11,6 +11,8 @@ use crate::wire::nats::{CRLF, MessageLine, choices, headers, put_error, subject}
 
 const MISSED: &str = "Corecast-Missed";
 const REDELIVERED: &str = "Corecast-Redelivered";
+/// NATS has no command for the end of the last values, so the final one says so.
+const LAST_VALUE: &str = "Corecast-Last-Value";
 
 /// A subscription's label is its sid.
 #[derive(Default)]
@@ -28,11 +30,17 @@ impl NatsEncoder {
     fn put_headers(&mut self, sid: &[u8], message: Message<'_>, delivery: &Delivery, out: &mut Vec<u8>) {
         let (mut digits, mut ttl) = (itoa::Buffer::new(), String::new());
         let redelivered = delivery.redelivered.then_some((REDELIVERED, &b"true"[..]));
+        let last_value =
+            delivery.last_value.map(|is_final| (LAST_VALUE, if is_final { "end" } else { "true" }.as_bytes()));
         let missed = self.missed.remove(sid).map(|count| (MISSED, digits.format(count).as_bytes()));
         // Only the broker may say these things.
-        let is_own = |name: &str| ![MISSED, REDELIVERED].iter().any(|reserved| reserved.eq_ignore_ascii_case(name));
+        let is_own =
+            |name: &str| ![MISSED, REDELIVERED, LAST_VALUE].iter().any(|reserved| reserved.eq_ignore_ascii_case(name));
         let own = message.headers().iter().filter(|(name, _)| is_own(name));
-        headers::put(own.chain(choices::headers(message.choices(), &mut ttl)).chain(redelivered).chain(missed), out);
+        headers::put(
+            own.chain(choices::headers(message.choices(), &mut ttl)).chain(redelivered).chain(last_value).chain(missed),
+            out,
+        );
     }
 }
 

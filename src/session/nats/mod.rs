@@ -46,6 +46,7 @@ impl Conversation for Nats {
     fn farewell(&self, close: &Close, out: &mut Vec<u8>) {
         match close.reason {
             CloseReason::HANDSHAKE_TIMEOUT | CloseReason::HEARTBEAT_TIMEOUT => put_error("Stale Connection", out),
+            CloseReason::LIMIT => put_error("maximum connections exceeded", out),
             CloseReason::SLOW_CONSUMER => put_error("Slow Consumer", out),
             // A protocol error has had its -ERR. After one at shutdown, clients would not reconnect.
             _ => {}

@@ -67,7 +67,9 @@ codes! {
         HANDSHAKE_TIMEOUT = 4, "handshake-timeout";
         /// The client fell silent.
         HEARTBEAT_TIMEOUT = 5, "heartbeat-timeout";
-        /// The client does not read what may not be dropped.
+        /// The client does not read what may not be dropped, or holds the most when memory is short.
         SLOW_CONSUMER = 6, "slow-consumer";
+        /// The broker has as many connections as it may.
+        LIMIT = 7, "limit";
     }
 }

@@ -17,9 +17,11 @@ const CLOSING: u8 = 0x8a;
 const STORED: u8 = 0x8b;
 const DURABLE: u8 = 0x8c;
 const DONE: u8 = 0x8d;
+const CAUGHT_UP: u8 = 0x8e;
 
 const REDELIVERED: u8 = 0x01;
 const TO_SETTLE: u8 = 0x02;
+const LAST_VALUE: u8 = 0x04;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BrokerFrame<'a> {
@@ -41,7 +43,7 @@ pub enum BrokerFrame<'a> {
         token: u32,
     },
     Heartbeat,
-    /// This many of a subscription's messages were dropped at this point in its stream.
+    /// This many more of a subscription's messages have been dropped.
     Missed {
         id: u32,
         count: u64,
@@ -69,6 +71,10 @@ pub enum BrokerFrame<'a> {
     },
     /// One line of the answer to LIST_DURABLES.
     Durable(DurableReport<'a>),
+    /// The last values that this subscription asked for have all come.
+    CaughtUp {
+        id: u32,
+    },
     /// The request with this token has succeeded.
     Done {
         token: u32,
@@ -107,7 +113,7 @@ pub enum Refusal {
     Store {
         sequence: u64,
     },
-    /// LIST_DURABLES or DELETE_DURABLE.
+    /// LIST_DURABLES, DELETE_DURABLE or FORGET.
     Request {
         token: u32,
     },
@@ -117,7 +123,7 @@ impl<'a> BrokerFrame<'a> {
     /// Bytes after the fields that this version knows are ignored, so that a later one may add some.
     #[inline]
     pub fn decode(kind: u8, body: &'a [u8]) -> Result<Self, FrameError> {
-        if !(WELCOME..=DONE).contains(&kind) {
+        if !(WELCOME..=CAUGHT_UP).contains(&kind) {
             return Err(FrameError::UnknownType(kind));
         }
         Self::decode_known(kind, &mut Reader::new(body)).ok_or(FrameError::Malformed(kind))
@@ -129,7 +135,8 @@ impl<'a> BrokerFrame<'a> {
             MESSAGE => {
                 let (id, publisher, flags) = (reader.u32()?, ConnectionId(reader.u64()?), reader.u8()?);
                 let to_settle = if flags & TO_SETTLE != 0 { Some((reader.u64()?, reader.u32()?)) } else { None };
-                let delivery = Delivery { redelivered: flags & REDELIVERED != 0, to_settle };
+                let last_value = (flags & LAST_VALUE != 0).then_some(false);
+                let delivery = Delivery { redelivered: flags & REDELIVERED != 0, to_settle, last_value };
                 Self::Message { id, publisher, delivery, message: reader.rest() }
             }
             STORED => Self::Stored { first: reader.u64()?, count: reader.u32()?, backlogs: reader.u32()? },
@@ -140,6 +147,7 @@ impl<'a> BrokerFrame<'a> {
                 waiting_bytes: reader.u64()?,
                 unsettled: reader.u64()?,
             }),
+            CAUGHT_UP => Self::CaughtUp { id: reader.u32()? },
             DONE => Self::Done { token: reader.u32()? },
             WELCOME => Self::Welcome(Welcome::decode(reader)?),
             SUBSCRIBED => Self::Subscribed { id: reader.u32()? },
@@ -176,6 +184,7 @@ impl<'a> BrokerFrame<'a> {
                     out.extend([waiting, waiting_bytes, unsettled].map(u64::to_le_bytes).as_flattened());
                 })
             }
+            Self::CaughtUp { id } => frame(out, CAUGHT_UP, |out| out.extend(id.to_le_bytes())),
             Self::Done { token } => frame(out, DONE, |out| out.extend(token.to_le_bytes())),
             Self::Subscribed { id } => frame(out, SUBSCRIBED, |out| out.extend(id.to_le_bytes())),
             Self::Unsubscribed { id } => frame(out, UNSUBSCRIBED, |out| out.extend(id.to_le_bytes())),
@@ -210,7 +219,9 @@ pub fn encode_message_head(id: u32, publisher: ConnectionId, delivery: Delivery,
     head[4] = MESSAGE;
     head[5..9].copy_from_slice(&id.to_le_bytes());
     head[9..17].copy_from_slice(&publisher.0.to_le_bytes());
-    head[17] = if delivery.redelivered { REDELIVERED } else { 0 } | delivery.to_settle.map_or(0, |_| TO_SETTLE);
+    head[17] = if delivery.redelivered { REDELIVERED } else { 0 }
+        | delivery.to_settle.map_or(0, |_| TO_SETTLE)
+        | delivery.last_value.map_or(0, |_| LAST_VALUE);
     out.extend_from_slice(&head);
     if let Some((message, deliveries)) = delivery.to_settle {
         out.extend_from_slice(&message.to_le_bytes());

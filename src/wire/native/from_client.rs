@@ -15,6 +15,7 @@ pub const STORE: u8 = 0x07;
 const SETTLE: u8 = 0x08;
 const LIST_DURABLES: u8 = 0x09;
 const DELETE_DURABLE: u8 = 0x0a;
+const FORGET: u8 = 0x0b;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ClientFrame<'a> {
@@ -51,6 +52,12 @@ pub enum ClientFrame<'a> {
         token: u32,
         name: &'a str,
     },
+    /// Deletes the last values that match.
+    Forget {
+        token: u32,
+        kind: FilterKind,
+        filter: &'a [u8],
+    },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,6 +81,7 @@ pub struct Subscribe<'a> {
     pub durable: Option<&'a str>,
     /// How many messages from backlogs may be unsettled. Without it, sending one settles it.
     pub prefetch: Option<u32>,
+    pub last_values: bool,
     /// The tag of a field that this version does not know. Ignoring it could change what is delivered.
     pub unknown_field: Option<u8>,
 }
@@ -84,6 +92,13 @@ pub enum FilterKind {
     Pattern = 0,
     ExactPattern = 1,
     ChannelSet = 2,
+}
+
+impl FilterKind {
+    /// The same, except that a pattern without wildcards matches one subject.
+    pub fn exact(self) -> Self {
+        if self == Self::Pattern { Self::ExactPattern } else { self }
+    }
 }
 
 impl<'a> ClientFrame<'a> {
@@ -100,6 +115,11 @@ impl<'a> ClientFrame<'a> {
             }
             SETTLE => Self::decode_settle(&mut reader),
             UNSUBSCRIBE => reader.u32().map(|id| Self::Unsubscribe { id, give_back: reader.u8() == Some(1) }),
+            FORGET => Subscribe::decode(&mut reader).map(|Subscribe { id, kind, filter, .. }| Self::Forget {
+                token: id,
+                kind,
+                filter,
+            }),
             LIST_DURABLES => reader.u32().map(|token| Self::ListDurables { token }),
             DELETE_DURABLE => reader
                 .u32()
@@ -139,6 +159,9 @@ impl<'a> ClientFrame<'a> {
                 out.push(*verdict as u8);
                 out.extend_from_slice(messages.as_flattened());
             }),
+            Self::Forget { token, kind, filter } => {
+                frame(out, FORGET, |out| Subscribe::new(*token, *kind, filter).encode(out))
+            }
             Self::ListDurables { token } => frame(out, LIST_DURABLES, |out| out.extend(token.to_le_bytes())),
             Self::DeleteDurable { token, name } => frame(out, DELETE_DURABLE, |out| {
                 out.extend(token.to_le_bytes());
@@ -229,9 +252,10 @@ impl<'a> Subscribe<'a> {
     const GROUP: u8 = 1;
     const DURABLE: u8 = 2;
     const PREFETCH: u8 = 3;
+    const LAST_VALUES: u8 = 4;
 
     pub fn new(id: u32, kind: FilterKind, filter: &'a [u8]) -> Self {
-        Self { id, kind, filter, group: None, durable: None, prefetch: None, unknown_field: None }
+        Self { id, kind, filter, group: None, durable: None, prefetch: None, last_values: false, unknown_field: None }
     }
 
     fn decode(reader: &mut Reader<'a>) -> Option<Self> {
@@ -248,6 +272,7 @@ impl<'a> Subscribe<'a> {
                 Self::GROUP => subscribe.group = Some(text(value)?),
                 Self::DURABLE => subscribe.durable = Some(text(value)?),
                 Self::PREFETCH => subscribe.prefetch = Some(u32::from_le_bytes(value.try_into().ok()?)),
+                Self::LAST_VALUES => subscribe.last_values = true,
                 _ => subscribe.unknown_field = Some(tag),
             }
             Some(())
@@ -262,6 +287,7 @@ impl<'a> Subscribe<'a> {
         fields::put(out, Self::GROUP, self.group);
         fields::put(out, Self::DURABLE, self.durable);
         fields::put(out, Self::PREFETCH, self.prefetch.map(u32::to_le_bytes));
+        fields::put(out, Self::LAST_VALUES, self.last_values.then_some(b""));
         if let Some(tag) = self.unknown_field {
             fields::put(out, tag, Some(b""));
         }

@@ -55,10 +55,11 @@ proptest! {
             ClientFrame::Publish(bytes),
             ClientFrame::Subscribe(Subscribe { group: option, ..Subscribe::new(id, FilterKind::ChannelSet, bytes) }),
             ClientFrame::Hello(Hello { identity: Some(Identity { client: ClientId([7; 16]), epoch: id }), ..Hello::default() }),
-            ClientFrame::Subscribe(Subscribe { durable: option, prefetch: Some(id), ..Subscribe::new(id, FilterKind::Pattern, bytes) }),
+            ClientFrame::Subscribe(Subscribe { durable: option, prefetch: Some(id), last_values: true, ..Subscribe::new(id, FilterKind::Pattern, bytes) }),
             ClientFrame::Unsubscribe { id, give_back: option.is_some() },
             ClientFrame::Store { sequence: id.into(), floor: 3, message: bytes },
             ClientFrame::Settle { id, verdict: Verdict::Reject, messages: &[[1; 8], [2; 8]] },
+            ClientFrame::Forget { token: id, kind: FilterKind::ExactPattern, filter: bytes },
             ClientFrame::ListDurables { token: id },
             ClientFrame::DeleteDurable { token: id, name: &text },
             ClientFrame::Flush { token: id },
@@ -74,7 +75,7 @@ proptest! {
     #[test]
     fn every_broker_frame_reads_back(id: u32, count: u64, code: u16, text in ".{0,9}") {
         let (text, connection) = (text.as_str(), ConnectionId(count));
-        let delivery = Delivery { redelivered: true, to_settle: Some((count, id)) };
+        let delivery = Delivery { redelivered: true, to_settle: Some((count, id)), last_value: Some(false) };
         for frame in [
             BrokerFrame::Welcome(
                 Welcome { version: code, connection, max_payload: id, heartbeat_ms: !id, server: Some(text) },
@@ -83,6 +84,7 @@ proptest! {
             BrokerFrame::Message { id, publisher: connection, delivery, message: text.as_bytes() },
             BrokerFrame::Stored { first: count, count: id, backlogs: !id },
             BrokerFrame::Durable(DurableReport { name: text, pattern: "a", waiting: count, waiting_bytes: 1, unsettled: 2 }),
+            BrokerFrame::CaughtUp { id },
             BrokerFrame::Done { token: id },
             BrokerFrame::Refused { what: Refusal::Store { sequence: count }, code: ErrorCode(code), text },
             BrokerFrame::Refused { what: Refusal::Request { token: id }, code: ErrorCode(code), text },

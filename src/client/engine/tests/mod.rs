@@ -137,7 +137,9 @@ fn describe(frame: ClientFrame<'_>) -> String {
         ClientFrame::Settle { verdict, messages, .. } => {
             format!("{verdict:?} {:?}", Vec::from_iter(messages.iter().map(|&id| u64::from_le_bytes(id))))
         }
-        ClientFrame::ListDurables { .. } | ClientFrame::DeleteDurable { .. } => "durables".into(),
+        ClientFrame::ListDurables { .. } | ClientFrame::DeleteDurable { .. } | ClientFrame::Forget { .. } => {
+            "errand".into()
+        }
     }
 }
 

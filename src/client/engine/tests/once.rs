@@ -6,7 +6,7 @@ impl Rig {
     fn hear_kept(&mut self, id: SubscriptionId, message: u64) {
         let mut encoded = Vec::new();
         let bytes = draft("a", &[message as u8]).encode(&mut encoded).as_bytes();
-        let delivery = Delivery { redelivered: false, to_settle: Some((message, 1)) };
+        let delivery = Delivery { to_settle: Some((message, 1)), ..Delivery::default() };
         self.hear(BrokerFrame::Message { id: id.0, publisher: ConnectionId(9), delivery, message: bytes });
     }
 }

@@ -1,0 +1,343 @@
+//! The messages that wait in one outbox, under the three rules of congestion.
+//!
+//! 1. A `latest` message replaces the waiting one of its address, in that one's place.
+//! 2. If there is no room, a newcomer evicts the oldest of the lowest strictly lower QoS, or else is dropped.
+//! 3. It goes ahead of lower priorities, and last in its own.
+//!
+//! There is a first-in, first-out *lane* for each priority and QoS in use, so sending and evicting each look only at
+//! the fronts of a few lanes.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::{fmt, mem};
+
+use foldhash::HashMap;
+
+use super::Label;
+use crate::broker::meter::Waiting;
+use crate::broker::subscription::SubscriptionKey;
+use crate::broker::window::Receipt;
+use crate::message::{Choices, Level};
+use crate::time::Time;
+
+/// What a message costs in one outbox beside its bytes, which it shares.
+pub const OVERHEAD: usize = 80;
+/// In place of a QoS: never shed.
+const PINNED: u8 = 10;
+
+pub struct Entry {
+    pub label: Label,
+    pub message: Rc<Waiting>,
+    /// If it is from a backlog. With a key, sending it settles it.
+    pub kept: Option<Box<(Receipt, Option<SubscriptionKey>)>>,
+}
+
+impl Entry {
+    #[inline]
+    fn size(&self) -> usize {
+        OVERHEAD + self.message.held.as_bytes().len()
+    }
+
+    /// Equal for the `latest` messages of one subscription and address.
+    #[inline]
+    fn key(&self) -> Option<u64> {
+        let is_latest = self.message.choices.is_latest() && self.kept.is_none();
+        is_latest.then(|| self.message.address_hash ^ Rc::as_ptr(&self.label).addr() as u64)
+    }
+
+    #[inline]
+    fn deadline(&self) -> Option<Time> {
+        self.message.deadline.filter(|_| self.kept.is_none())
+    }
+}
+
+/// Where an entry is. Numbers rise with time.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Spot {
+    lane: LaneId,
+    number: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct LaneId {
+    priority: u8,
+    qos: u8,
+}
+
+/// Why messages did not reach a receiver.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Losses {
+    pub shed: u64,
+    pub expired: u64,
+    /// By a later `latest` message. These are not missed: the receiver gets a newer value.
+    pub replaced: u64,
+}
+
+/// The end of a log line, if there were any.
+impl fmt::Display for Losses {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { shed, expired, replaced } = self;
+        if *self == Self::default() {
+            Ok(())
+        } else {
+            write!(f, " ({shed} shed, {expired} expired, {replaced} replaced)")
+        }
+    }
+}
+
+/// A message that may not be dropped has found no room.
+#[derive(Debug, PartialEq, Eq)]
+pub struct NoRoom;
+
+#[derive(Default)]
+pub struct Line {
+    lanes: Vec<(LaneId, BTreeMap<u64, Entry>)>,
+    latest: HashMap<u64, Spot>,
+    deadlines: BTreeSet<(Time, Spot)>,
+    /// The bytes at each QoS, and last those that are pinned.
+    bytes_by_qos: [usize; PINNED as usize + 1],
+    pub bytes: usize,
+    pub len: usize,
+    last_number: u64,
+    /// While set, `latest` messages replace none.
+    keeps_all: bool,
+    /// What each subscription has not yet been told of.
+    pub missed: HashMap<Label, u64>,
+    pub losses: Losses,
+}
+
+/// The QoS by which a message may be shed, and the one below which it may shed others.
+#[inline]
+fn ranks(choices: Choices) -> (u8, u8) {
+    match choices.qos().get() {
+        _ if choices.is_latest() => (PINNED, PINNED),
+        qos if choices.is_persistent() => (PINNED, qos),
+        qos => (qos, qos),
+    }
+}
+
+/// Whether a receiver is closed rather than have it dropped for lack of room.
+#[inline]
+pub fn is_essential(choices: Choices) -> bool {
+    choices.is_latest() || choices.is_persistent() || choices.qos() == Level::MAX
+}
+
+impl Line {
+    /// The number of the last entry so far.
+    pub fn last_number(&self) -> u64 {
+        self.last_number
+    }
+
+    /// Whether any entry up to `number` still waits.
+    pub fn holds_any_through(&self, number: u64) -> bool {
+        self.fronts().any(|front| front.number <= number)
+    }
+
+    /// Places a message of `size` bytes, or drops it. `hold` is called only if it is placed.
+    #[inline]
+    pub fn offer(
+        &mut self,
+        now: Time,
+        limit: usize,
+        label: &Label,
+        choices: Choices,
+        size: usize,
+        hold: impl FnOnce() -> Rc<Waiting>,
+    ) -> Result<(), NoRoom> {
+        let entry = || Entry { label: label.clone(), message: hold(), kept: None };
+        self.expire(now);
+        if choices.is_latest() {
+            return self.offer_latest(limit, entry());
+        }
+        if self.make_room(limit, OVERHEAD + size, 0, ranks(choices).1) {
+            self.push(entry());
+        } else if is_essential(choices) {
+            return Err(NoRoom);
+        } else {
+            self.losses.shed += 1;
+            self.miss(label);
+        }
+        Ok(())
+    }
+
+    fn offer_latest(&mut self, limit: usize, entry: Entry) -> Result<(), NoRoom> {
+        if self.keeps_all && self.bytes + entry.size() > limit / 2 {
+            self.keep_all(false);
+        }
+        let earlier = self.earlier(&entry);
+        if !self.make_room(limit, entry.size(), earlier.map_or(0, |(_, size)| size), PINNED) {
+            return Err(NoRoom);
+        }
+        match earlier {
+            Some((spot, _)) => self.replace(spot, entry),
+            None => self.push(entry),
+        }
+        Ok(())
+    }
+
+    /// Adds an entry whatever the limit.
+    #[inline]
+    pub fn push(&mut self, entry: Entry) {
+        let choices = entry.message.choices;
+        let qos = if entry.kept.is_some() { PINNED } else { ranks(choices).0 };
+        self.last_number += 1;
+        let spot = Spot { lane: LaneId { priority: choices.priority().get(), qos }, number: self.last_number };
+        self.latest.extend(entry.key().filter(|_| !self.keeps_all).map(|key| (key, spot)));
+        self.count(spot, &entry);
+        let index = self.lanes.iter().position(|(id, _)| *id == spot.lane).unwrap_or_else(|| {
+            self.lanes.push((spot.lane, BTreeMap::new()));
+            self.lanes.len() - 1
+        });
+        self.lanes[index].1.insert(spot.number, entry);
+    }
+
+    /// The next to send. Call [`Line::expire`] first.
+    #[inline]
+    pub fn pop(&mut self) -> Option<Entry> {
+        let next = self.fronts().max_by_key(|front| (front.lane.priority, Reverse(front.number)))?;
+        Some(self.remove(next))
+    }
+
+    #[inline]
+    pub fn expire(&mut self, now: Time) {
+        while let Some(&(_, spot)) = self.deadlines.first().filter(|&&(deadline, _)| deadline <= now) {
+            let entry = self.remove(spot);
+            self.losses.expired += 1;
+            self.miss(&entry.label);
+        }
+    }
+
+    /// Sheds all but the highest QoS, lowest first, until at most `bytes` wait.
+    pub fn trim(&mut self, bytes: usize) {
+        self.keep_all(false);
+        while self.bytes > bytes && self.shed_one(Level::MAX.get()) {}
+    }
+
+    /// Drops everything. Messages from backlogs go back there, and are not missed.
+    pub fn clear(&mut self) {
+        while let Some(entry) = self.pop() {
+            if entry.kept.is_none() {
+                self.losses.shed += 1;
+                self.miss(&entry.label);
+            }
+        }
+    }
+
+    /// Suspends the first rule, or applies it to all that has gathered since.
+    pub fn keep_all(&mut self, on: bool) {
+        if !mem::replace(&mut self.keeps_all, on) || on {
+            return;
+        }
+        let spots = self.lanes.iter().flat_map(|&(lane, ref entries)| {
+            entries.iter().filter_map(move |(&number, entry)| Some((Spot { lane, number }, entry.key()?)))
+        });
+        let mut spots: Vec<_> = spots.collect();
+        spots.sort_unstable_by_key(|(spot, _)| spot.number);
+        self.latest.clear();
+        for (spot, key) in spots {
+            match self.earlier(self.get(spot)) {
+                Some((earlier, _)) => {
+                    let entry = self.remove(spot);
+                    self.replace(earlier, entry);
+                }
+                None => _ = self.latest.insert(key, spot),
+            }
+        }
+    }
+
+    /// The place and size of the entry that this one would replace.
+    #[inline]
+    fn earlier(&self, entry: &Entry) -> Option<(Spot, usize)> {
+        let spot = *self.latest.get(&entry.key().filter(|_| !self.keeps_all)?)?;
+        let earlier = self.get(spot);
+        let is_same = Rc::ptr_eq(&earlier.label, &entry.label)
+            && earlier.message.held.address_bytes() == entry.message.held.address_bytes();
+        is_same.then(|| (spot, earlier.size()))
+    }
+
+    /// Makes room for `size` bytes in place of `replaced`, by evicting what is below `qos`: enough, or nothing.
+    ///
+    /// A message that would be alone always has room.
+    #[inline]
+    fn make_room(&mut self, limit: usize, size: usize, replaced: usize, qos: u8) -> bool {
+        let fits = |bytes: usize| bytes == replaced || size <= replaced || bytes - replaced + size <= limit;
+        if fits(self.bytes) {
+            return true;
+        }
+        let can_fit = fits(self.bytes - self.bytes_by_qos[..qos.into()].iter().sum::<usize>());
+        while can_fit && !fits(self.bytes) && self.shed_one(qos) {}
+        can_fit
+    }
+
+    fn shed_one(&mut self, below: u8) -> bool {
+        let lowest = self.fronts().min_by_key(|front| (front.lane.qos, front.number));
+        let Some(spot) = lowest.filter(|spot| spot.lane.qos < below) else { return false };
+        let entry = self.remove(spot);
+        self.losses.shed += 1;
+        self.miss(&entry.label);
+        true
+    }
+
+    #[inline]
+    fn miss(&mut self, label: &Label) {
+        match self.missed.get_mut(label) {
+            Some(count) => *count += 1,
+            None => _ = self.missed.insert(label.clone(), 1),
+        }
+    }
+
+    #[inline]
+    fn fronts(&self) -> impl Iterator<Item = Spot> {
+        self.lanes.iter().filter_map(|&(lane, ref entries)| Some(Spot { lane, number: *entries.first_key_value()?.0 }))
+    }
+
+    #[inline]
+    fn lane_index(&self, spot: Spot) -> usize {
+        self.lanes.iter().position(|(id, _)| *id == spot.lane).expect("the spot is taken")
+    }
+
+    #[inline]
+    fn get(&self, spot: Spot) -> &Entry {
+        &self.lanes[self.lane_index(spot)].1[&spot.number]
+    }
+
+    #[inline]
+    fn replace(&mut self, spot: Spot, entry: Entry) {
+        let (index, deadline) = (self.lane_index(spot), entry.deadline());
+        self.count(spot, &entry);
+        let old = self.lanes[index].1.insert(spot.number, entry).expect("the spot is taken");
+        self.uncount(spot, &old, old.deadline() != deadline);
+        self.losses.replaced += 1;
+    }
+
+    #[inline]
+    fn remove(&mut self, spot: Spot) -> Entry {
+        let index = self.lane_index(spot);
+        let entry = self.lanes[index].1.remove(&spot.number).expect("the spot is taken");
+        if self.lanes[index].1.is_empty() {
+            self.lanes.swap_remove(index);
+        }
+        if let Some(key) = entry.key().filter(|key| self.latest.get(key) == Some(&spot)) {
+            self.latest.remove(&key);
+        }
+        self.uncount(spot, &entry, true);
+        entry
+    }
+
+    #[inline]
+    fn count(&mut self, spot: Spot, entry: &Entry) {
+        self.deadlines.extend(entry.deadline().map(|deadline| (deadline, spot)));
+        self.bytes_by_qos[usize::from(spot.lane.qos)] += entry.size();
+        (self.bytes, self.len) = (self.bytes + entry.size(), self.len + 1);
+    }
+
+    #[inline]
+    fn uncount(&mut self, spot: Spot, entry: &Entry, with_deadline: bool) {
+        if let Some(deadline) = entry.deadline().filter(|_| with_deadline) {
+            self.deadlines.remove(&(deadline, spot));
+        }
+        self.bytes_by_qos[usize::from(spot.lane.qos)] -= entry.size();
+        (self.bytes, self.len) = (self.bytes - entry.size(), self.len - 1);
+    }
+}

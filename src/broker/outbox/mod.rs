@@ -1,0 +1,329 @@
+//! What waits to go to one receiver: a queue that feeds a byte buffer, which is never reordered.
+//!
+//! While the socket keeps up there is no queue, and a message is encoded straight into the buffer.
+
+mod line;
+mod queue;
+#[cfg(test)]
+mod tests;
+
+use std::mem;
+use std::rc::Rc;
+
+use line::Entry;
+pub use line::{Losses, NoRoom};
+use queue::{Next, Note, Queue};
+
+use super::meter::{Charge, Meter};
+use super::output::Output;
+use super::subscription::SubscriptionKey;
+use super::ticket::{Answer, Confirms};
+use super::window::Receipt;
+use crate::message::{Delivery, Held, LARGE, Parcel};
+use crate::store::LastValue;
+
+/// A session's name for one of its subscriptions. The broker only hands it back.
+pub type Label = Rc<[u8]>;
+
+/// News for a connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// Every owner knows of the subscription.
+    Subscribed,
+    /// The last values that it asked for have all come.
+    CaughtUp,
+    /// Nothing more will come for it.
+    Unsubscribed,
+    /// This many more of its messages have been dropped.
+    Missed(u64),
+    /// Nobody was subscribed to this request, of which only the addresses are kept.
+    NoResponders(Held),
+    /// Its durable has been deleted. [`Notice::Unsubscribed`] follows.
+    Deleted,
+    /// These two are about publishes. They have no label, except an answer to a reply address.
+    Stored(Confirms),
+    Answer(Box<Answer>),
+}
+
+/// Turns what the broker has for a connection into that connection's protocol.
+pub trait Encoder {
+    fn message(&mut self, label: &[u8], parcel: &Parcel<'_>, delivery: &Delivery, out: &mut Output);
+    fn notice(&mut self, label: &[u8], notice: &Notice, out: &mut Vec<u8>);
+}
+
+/// Notices, replies and messages from backlogs are never dropped.
+pub struct Outbox {
+    encoder: Box<dyn Encoder>,
+    buffer: Output,
+    stage: Stage,
+    queue: Option<Box<Queue>>,
+    limit: usize,
+    /// How much to take from the queue for one send. It is small while the socket blocks, since what is encoded can
+    /// no longer be overtaken, replaced or shed.
+    refill: usize,
+    /// The buffer, while the socket has it.
+    sending: Charge,
+    /// The large messages that go with it. They count by themselves.
+    sending_large: usize,
+    /// Of the queues that are gone.
+    losses: Losses,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// There is no buffer.
+    Resting,
+    /// The buffer is being filled, and will be sent at the end of the turn.
+    Filling,
+    /// The socket has had the buffer since this turn.
+    Sending(u32),
+}
+
+impl Outbox {
+    /// The buffer takes no more once it holds this much.
+    pub const BUFFER_BYTES: usize = 512 * 1024;
+    const MIN_REFILL: usize = 4 * 1024;
+
+    pub fn new(encoder: Box<dyn Encoder>, limit: usize, meter: &Rc<Meter>) -> Self {
+        let (buffer, queue, losses) = Default::default();
+        Self {
+            encoder,
+            buffer,
+            stage: Stage::Resting,
+            queue,
+            limit,
+            refill: Self::BUFFER_BYTES,
+            sending: meter.charge(0),
+            sending_large: 0,
+            losses,
+        }
+    }
+
+    pub fn set_encoder(&mut self, encoder: Box<dyn Encoder>) {
+        self.encoder = encoder;
+    }
+
+    /// Whether there is nothing to send and no send under way.
+    pub fn is_idle(&self) -> bool {
+        self.is_resting() && self.queue.is_none()
+    }
+
+    /// Whether the queue has something that may be sent now.
+    pub fn is_ready(&self) -> bool {
+        self.queue.as_ref().is_some_and(|queue| queue.is_ready())
+    }
+
+    /// Whether the outbox needs [`Outbox::start_filling`] before it will send anything.
+    #[inline]
+    pub fn is_resting(&self) -> bool {
+        self.stage == Stage::Resting
+    }
+
+    /// Whether the client has left so many answers unread that it must be closed.
+    pub fn is_overrun(&self) -> bool {
+        self.queue.as_ref().is_some_and(|queue| queue.note_bytes > self.limit)
+    }
+
+    /// Whether backlogs had better keep their messages for now.
+    pub fn is_congested(&self) -> bool {
+        self.queue.as_ref().is_some_and(|queue| queue.line.bytes > (self.limit / 2).min(self.refill.max(64 * 1024) * 2))
+    }
+
+    #[inline]
+    pub fn is_overfull(&self) -> bool {
+        self.queue.as_ref().is_some_and(|queue| queue.line.bytes > self.limit)
+    }
+
+    pub fn queued_bytes(&self) -> usize {
+        self.queue.as_ref().map_or(0, |queue| queue.bytes())
+    }
+
+    pub fn sending_bytes(&self) -> usize {
+        self.sending.bytes() + self.sending_large
+    }
+
+    pub fn losses(&self) -> Losses {
+        let (old, new) = (self.losses, self.queue.as_ref().map(|queue| queue.line.losses).unwrap_or_default());
+        Losses { shed: old.shed + new.shed, expired: old.expired + new.expired, replaced: old.replaced + new.replaced }
+    }
+
+    pub fn start_filling(&mut self, buffer: Output) {
+        self.stage = Stage::Filling;
+        self.buffer = buffer;
+    }
+
+    #[inline]
+    fn flows(&self) -> bool {
+        self.stage == Stage::Filling && self.queue.is_none() && self.buffer.len() < Self::BUFFER_BYTES
+    }
+
+    /// Changes the queue, which is made if need be.
+    #[inline]
+    fn change<T>(&mut self, change: impl FnOnce(&mut Queue, &Rc<Meter>) -> T) -> T {
+        let meter = self.sending.meter();
+        let queue = self.queue.get_or_insert_with(|| Box::new(Queue::new(meter.charge(0))));
+        let result = change(queue, meter);
+        queue.recharge();
+        result
+    }
+
+    /// After an error the receiver must be closed.
+    #[inline]
+    pub fn deliver(&mut self, label: &Label, parcel: &Parcel<'_>) -> Result<(), NoRoom> {
+        if !self.flows() {
+            return self.deliver_later(label, parcel);
+        }
+        self.encode(label, parcel, &Delivery::default());
+        Ok(())
+    }
+
+    fn deliver_later(&mut self, label: &Label, parcel: &Parcel<'_>) -> Result<(), NoRoom> {
+        let (choices, limit) = (parcel.message.choices(), self.limit);
+        self.change(|queue, meter| {
+            let limit = if line::is_essential(choices) { limit } else { limit.min(meter.allowance.get()) };
+            queue.line.offer(meter.now.get(), limit, label, choices, parcel.size(), || meter.hold(parcel))
+        })
+    }
+
+    /// Delivers a message from a backlog. With `settles_on_sending`, its receipt goes with the output.
+    #[inline]
+    pub fn deliver_kept(
+        &mut self,
+        label: &Label,
+        parcel: &Parcel<'_>,
+        receipt: Receipt,
+        settles_on_sending: Option<SubscriptionKey>,
+    ) {
+        if self.flows() {
+            return self.encode_kept(label, parcel, receipt, settles_on_sending);
+        }
+        let kept = Some(Box::new((receipt, settles_on_sending)));
+        self.change(|queue, meter| queue.line.push(Entry { label: label.clone(), message: meter.hold(parcel), kept }));
+    }
+
+    #[inline]
+    fn encode_kept(&mut self, label: &[u8], parcel: &Parcel<'_>, receipt: Receipt, key: Option<SubscriptionKey>) {
+        let Receipt { id, deliveries } = receipt;
+        let to_settle = key.is_none().then_some((id.0, deliveries));
+        self.encode(label, parcel, &Delivery { redelivered: deliveries > 1, to_settle, ..Delivery::default() });
+        self.buffer.receipts.extend(key.map(|key| (key, id)));
+    }
+
+    #[inline]
+    fn encode(&mut self, label: &[u8], parcel: &Parcel<'_>, delivery: &Delivery) {
+        self.encoder.message(label, parcel, delivery, &mut self.buffer);
+        if parcel.size() >= LARGE {
+            self.buffer.large.push(self.sending.meter().hold(parcel));
+        }
+    }
+
+    pub fn notify(&mut self, label: &Label, notice: Notice) {
+        if self.flows() {
+            return self.encoder.notice(label, &notice, self.buffer.bytes());
+        }
+        // The others say something of the messages before them.
+        let is_urgent = !matches!(notice, Notice::Unsubscribed | Notice::Deleted);
+        self.change(|queue, _| queue.note(Note::Notice(label.clone(), notice), is_urgent));
+    }
+
+    /// Adds the bytes that `write` appends: behind all that is waiting, or if it `is_urgent`, ahead of it.
+    pub fn reply(&mut self, is_urgent: bool, write: impl FnOnce(&mut Vec<u8>)) {
+        if self.flows() {
+            return write(self.buffer.bytes());
+        }
+        let mut bytes = Vec::new();
+        write(&mut bytes);
+        self.change(|queue, _| queue.note(Note::Reply(bytes.into()), is_urgent));
+    }
+
+    /// Holds all messages up until a subscription's last values have come and gone.
+    pub fn start_snapshot(&mut self, label: &Label, is_asked: bool) {
+        self.change(|queue, meter| queue.start_snapshot(label, is_asked, meter.now.get()));
+    }
+
+    pub fn add_to_snapshot(&mut self, label: &Label, values: Vec<LastValue>, is_whole: bool) {
+        self.change(|queue, _| queue.add_to_snapshot(label, values, is_whole));
+    }
+
+    /// Drops the snapshot of one subscription, or of all.
+    pub fn drop_snapshots(&mut self, label: Option<&Label>) {
+        self.change_if_queued(|queue, _| queue.drop_snapshots(label));
+    }
+
+    /// Says whether it is still catching up after a snapshot.
+    pub fn age_snapshots(&mut self) -> bool {
+        self.change_if_queued(|queue, meter| queue.age(meter.now.get()))
+    }
+
+    /// Sheds messages until at most `bytes` of them wait, as far as the rules allow.
+    pub fn trim(&mut self, bytes: usize) {
+        self.change_if_queued(|queue, meter| {
+            queue.line.expire(meter.now.get());
+            queue.line.trim(bytes);
+        });
+    }
+
+    /// Drops every waiting message.
+    pub fn clear(&mut self) {
+        self.drop_snapshots(None);
+        self.change_if_queued(|queue, _| queue.line.clear());
+    }
+
+    fn change_if_queued<T: Default>(&mut self, change: impl FnOnce(&mut Queue, &Rc<Meter>) -> T) -> T {
+        if self.queue.is_some() { self.change(change) } else { T::default() }
+    }
+
+    /// Tops the buffer up from the queue, to `most` bytes or so, and hands it over until [`Outbox::sent`].
+    pub fn start_sending(&mut self, most: usize, turn: u32) -> Option<Output> {
+        if self.stage != Stage::Filling {
+            return None;
+        }
+        if let Some(mut queue) = self.queue.take() {
+            self.take_from(&mut queue, most.min(self.refill));
+            queue.recharge();
+            let is_empty = queue.is_empty();
+            self.queue = Some(queue);
+            if is_empty {
+                (self.losses, self.queue) = (self.losses(), None);
+            }
+        }
+        self.stage = Stage::Sending(turn);
+        self.sending.set(self.buffer.capacity());
+        self.sending_large = self.buffer.large.iter().map(|message| message.held.as_bytes().len()).sum();
+        Some(mem::take(&mut self.buffer))
+    }
+
+    fn take_from(&mut self, queue: &mut Queue, fill: usize) {
+        let now = self.sending.meter().now.get();
+        queue.line.expire(now);
+        while self.buffer.len() < fill
+            && let Some(next) = queue.next(now)
+        {
+            match next {
+                Next::Message(Entry { label, message, kept: None }) => {
+                    self.encode(&label, &message.held.parcel(), &Delivery::default())
+                }
+                Next::Message(Entry { label, message, kept: Some(kept) }) => {
+                    self.encode_kept(&label, &message.held.parcel(), kept.0, kept.1)
+                }
+                Next::LastValue(label, value, is_final) => {
+                    self.encode(
+                        &label,
+                        &value.message.parcel(),
+                        &Delivery { last_value: Some(is_final), ..Delivery::default() },
+                    );
+                }
+                Next::Note(Note::Notice(label, notice)) => self.encoder.notice(&label, &notice, self.buffer.bytes()),
+                Next::Note(Note::Reply(bytes)) => self.buffer.bytes().extend_from_slice(&bytes),
+            }
+        }
+    }
+
+    /// The socket has taken the buffer. If that took until a later turn, it had blocked.
+    pub fn sent(&mut self, turn: u32) {
+        let was_prompt = mem::replace(&mut self.stage, Stage::Resting) == Stage::Sending(turn);
+        self.refill = if was_prompt { (2 * self.refill).min(Self::BUFFER_BYTES) } else { Self::MIN_REFILL };
+        self.sending.set(0);
+        self.sending_large = 0;
+    }
+}

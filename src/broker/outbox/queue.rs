@@ -1,0 +1,172 @@
+//! All that waits in an outbox, and in which order it leaves. An outbox has one only while something waits.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use super::line::{self, Entry, Line};
+use super::{Label, Notice};
+use crate::broker::meter::Charge;
+use crate::store::LastValue;
+use crate::time::Time;
+
+/// How long after its last values a subscription's live messages are all kept, so that it can join without a gap.
+const CATCH_UP: std::time::Duration = std::time::Duration::from_secs(1);
+
+/// Anything but a message.
+pub enum Note {
+    Notice(Label, Notice),
+    Reply(Box<[u8]>),
+}
+
+impl Note {
+    fn size(&self) -> usize {
+        line::OVERHEAD
+            + match self {
+                Self::Notice(_, Notice::Answer(answer)) => answer.message.as_bytes().len(),
+                Self::Notice(_, Notice::NoResponders(request)) => request.as_bytes().len(),
+                Self::Notice(..) => 0,
+                Self::Reply(bytes) => bytes.len(),
+            }
+    }
+}
+
+/// A new subscription's last values. They are held by reference, outside the outbox's limit.
+struct Snapshot {
+    label: Label,
+    values: VecDeque<LastValue>,
+    /// Every owner has sent its part.
+    is_whole: bool,
+    /// Whether a notice marks its end.
+    is_asked: bool,
+}
+
+/// What leaves next.
+pub enum Next {
+    Note(Note),
+    Message(Entry),
+    /// With whether it is the snapshot's last.
+    LastValue(Label, LastValue, bool),
+}
+
+pub struct Queue {
+    pub line: Line,
+    /// Notes that go first.
+    urgent: VecDeque<Note>,
+    /// Notes that go once all the messages up to their numbers have gone.
+    behind: VecDeque<(u64, Note)>,
+    pub note_bytes: usize,
+    /// They go ahead of every message, and hold all messages up until they are whole.
+    snapshots: VecDeque<Snapshot>,
+    snapshot_values: usize,
+    /// The values themselves, once a receiver has been so slow that they may be held for it alone.
+    snapshot_bytes: usize,
+    catching_up_until: Option<Time>,
+    charge: Charge,
+}
+
+impl Queue {
+    pub fn new(charge: Charge) -> Self {
+        let (line, urgent, behind, snapshots) = Default::default();
+        let (note_bytes, snapshot_values, snapshot_bytes, catching_up_until) = Default::default();
+        Self { line, urgent, behind, note_bytes, snapshots, snapshot_values, snapshot_bytes, catching_up_until, charge }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.line.len == 0 && self.note_bytes == 0 && self.snapshots.is_empty() && self.line.missed.is_empty()
+    }
+
+    /// Whether [`Queue::next`] has anything, rather than wait for an owner's last values.
+    pub fn is_ready(&self) -> bool {
+        !self.urgent.is_empty() || self.snapshots.front().is_none_or(|snapshot| snapshot.is_whole)
+    }
+
+    /// The bytes of all that it keeps from being freed, shared or not.
+    pub fn bytes(&self) -> usize {
+        self.line.bytes + self.note_bytes + self.snapshot_values * size_of::<LastValue>() + self.snapshot_bytes
+    }
+
+    /// Brings the meter up to date. The messages in the line count by themselves.
+    #[inline]
+    pub fn recharge(&mut self) {
+        let own = self.bytes() - self.line.bytes + self.line.len * line::OVERHEAD;
+        self.charge.set(size_of::<Self>() + own);
+    }
+
+    pub fn note(&mut self, note: Note, is_urgent: bool) {
+        self.note_bytes += note.size();
+        if is_urgent { self.urgent.push_back(note) } else { self.behind.push_back((self.line.last_number(), note)) }
+    }
+
+    pub fn start_snapshot(&mut self, label: &Label, is_asked: bool, now: Time) {
+        self.snapshots.push_back(Snapshot { label: label.clone(), values: VecDeque::new(), is_whole: false, is_asked });
+        self.catching_up_until = Some(now + CATCH_UP);
+        self.line.keep_all(true);
+    }
+
+    pub fn add_to_snapshot(&mut self, label: &Label, values: Vec<LastValue>, is_whole: bool) {
+        if let Some(snapshot) = self.snapshots.iter_mut().rfind(|it| Label::ptr_eq(&it.label, label)) {
+            self.snapshot_values += values.len();
+            snapshot.values.extend(values);
+            snapshot.is_whole = is_whole;
+        }
+    }
+
+    /// Drops the snapshot of one subscription, or of all.
+    pub fn drop_snapshots(&mut self, label: Option<&Label>) {
+        self.snapshots.retain(|snapshot| label.is_some_and(|label| !Label::ptr_eq(&snapshot.label, label)));
+        self.snapshot_values = self.snapshots.iter().map(|snapshot| snapshot.values.len()).sum();
+        self.snapshot_bytes = 0;
+    }
+
+    /// Ends the grace of a receiver that has not caught up in time. Says whether it is still within it.
+    pub fn age(&mut self, now: Time) -> bool {
+        if self.catching_up_until.take_if(|until| *until <= now).is_some() {
+            self.line.keep_all(false);
+            let values = self.snapshots.iter().flat_map(|snapshot| &snapshot.values);
+            self.snapshot_bytes = values.map(|value| value.message.as_bytes().len()).sum();
+        }
+        self.catching_up_until.is_some()
+    }
+
+    #[inline]
+    pub fn next(&mut self, now: Time) -> Option<Next> {
+        if let Some(note) = self.urgent.pop_front() {
+            return Some(self.leave(note));
+        }
+        while let Some(snapshot) = self.snapshots.front_mut() {
+            if !snapshot.is_whole {
+                return None;
+            }
+            let Some(value) = snapshot.values.pop_front() else {
+                let Snapshot { label, is_asked, .. } = self.snapshots.pop_front()?;
+                match is_asked {
+                    true => return Some(Next::Note(Note::Notice(label, Notice::CaughtUp))),
+                    false => continue,
+                }
+            };
+            self.snapshot_values -= 1;
+            self.snapshot_bytes = self.snapshot_bytes.saturating_sub(value.message.as_bytes().len());
+            if value.is_current(now) {
+                return Some(Next::LastValue(snapshot.label.clone(), value, snapshot.values.is_empty()));
+            }
+        }
+        // A receiver hears of its losses as soon as it reads, which may be long before it comes to the gap.
+        if !self.line.missed.is_empty() {
+            for (label, count) in mem::take(&mut self.line.missed) {
+                self.note(Note::Notice(label, Notice::Missed(count)), true);
+            }
+            return self.next(now);
+        }
+        match self.behind.front() {
+            Some(&(number, _)) if !self.line.holds_any_through(number) => {
+                self.behind.pop_front().map(|it| self.leave(it.1))
+            }
+            _ => self.line.pop().map(Next::Message),
+        }
+    }
+
+    fn leave(&mut self, note: Note) -> Next {
+        self.note_bytes -= note.size();
+        Next::Note(note)
+    }
+}

@@ -1,0 +1,99 @@
+//! Keeping a shard within its share of the memory budget, and giving memory back after a burst.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use foldhash::HashSet;
+
+use super::Broker;
+use super::connection::Overrun;
+use crate::time::Time;
+
+/// No outbox is trimmed below this. If that is not enough, connections are closed.
+const MIN_ALLOWANCE: usize = 8 * 1024;
+/// How often to look whether a burst is over.
+const REVIEW_EVERY: Duration = Duration::from_secs(1);
+/// Less than this is not worth giving back.
+const BURST_BYTES: usize = 4 * 1024 * 1024;
+/// Rough costs, which only serve to tell that a burst is over.
+const CONNECTION_BYTES: usize = 1024;
+const SUBSCRIPTION_BYTES: usize = 512;
+const KEPT_MESSAGE_BYTES: usize = 32;
+
+#[derive(Default)]
+pub struct Pressure {
+    /// What was still in use after the last relief. There is no more to gain until that has grown.
+    unrelieved: usize,
+    /// The most in use since memory was last given back, and since the last review.
+    peak: usize,
+    recent_peak: usize,
+    pub review_at: Option<Time>,
+    is_burst_over: bool,
+}
+
+impl Broker {
+    /// Whether much memory has been freed, and has stayed free, since this last said so.
+    pub fn is_burst_over(&mut self) -> bool {
+        std::mem::take(&mut self.pressure.is_burst_over)
+    }
+
+    /// Call once a turn.
+    pub(super) fn watch_memory(&mut self) {
+        let meter = self.connections.meter.clone();
+        let share = (self.limits.memory / self.placement.shard_count()).saturating_sub(self.store.cached_bytes());
+        self.pressure.unrelieved = self.pressure.unrelieved.min(meter.used());
+        if meter.used() > share.max(self.pressure.unrelieved + share / 32) {
+            self.relieve(share);
+            self.pressure.unrelieved = meter.used();
+        } else if meter.used() < share / 4 * 3 {
+            meter.allowance.set(meter.allowance.get().saturating_add(meter.allowance.get() / 8));
+        }
+
+        let in_use = meter.used()
+            + CONNECTION_BYTES * self.connections.len()
+            + SUBSCRIPTION_BYTES * self.subscriptions.len()
+            + KEPT_MESSAGE_BYTES * self.store.len();
+        let pressure = &mut self.pressure;
+        pressure.recent_peak = pressure.recent_peak.max(in_use).max(self.connections.take_peak());
+        pressure.peak = pressure.peak.max(pressure.recent_peak);
+        if pressure.review_at.take_if(|at| *at <= self.now).is_some() {
+            if pressure.peak > BURST_BYTES + pressure.recent_peak / 2 * 3 {
+                (pressure.peak, pressure.is_burst_over) = (pressure.recent_peak, true);
+                self.connections.release_spare();
+            }
+            pressure.recent_peak = in_use;
+            self.connections.age_snapshots();
+        }
+        if pressure.peak > BURST_BYTES + in_use / 2 * 3 || self.connections.has_snapshots() {
+            pressure.review_at.get_or_insert(self.now + REVIEW_EVERY);
+        }
+    }
+
+    /// Lowers the allowance step by step, so that the worst laggards give way first: by shedding, or else by closing.
+    #[cold]
+    fn relieve(&mut self, share: usize) {
+        let meter = self.connections.meter.clone();
+        let mut laggards: Vec<_> = self.connections.holders().collect();
+        laggards.sort_unstable_by_key(|&(slot, bytes)| (Reverse(bytes), slot));
+        let Some(&(worst, most)) = laggards.first() else { return };
+        // One message of any size must get through, however small the budget.
+        let spared = if most <= 2 * self.limits.max_payload { self.connections.in_transit(worst) } else { 0 };
+        let (mut target, mut level, mut closed) = (share - share / 16 + spared, most, HashSet::default());
+        while meter.used() > target && level > MIN_ALLOWANCE {
+            level = (level - level / 8).max(MIN_ALLOWANCE);
+            meter.allowance.set(meter.allowance.get().min(level));
+            let above = &laggards[..laggards.partition_point(|&(_, bytes)| bytes > level)];
+            above.iter().for_each(|&(slot, _)| self.connections.trim(slot, level));
+            for &(slot, _) in above {
+                let exempt = if slot == worst { spared } else { 0 };
+                // What is in transit cannot be shed, and goes only when nothing else is left.
+                let fixed = if level > MIN_ALLOWANCE { self.connections.in_transit(slot) } else { exempt };
+                let is_above = self.connections.holding(slot).saturating_sub(fixed) > level;
+                if meter.used() > target && is_above && closed.insert(slot) {
+                    // That much goes when the connection does.
+                    target += self.connections.condemn(slot, Overrun::Budget);
+                }
+            }
+        }
+    }
+}

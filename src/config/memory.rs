@@ -1,0 +1,53 @@
+//! How much memory the process may use.
+
+use std::fs;
+use std::path::Path;
+use std::sync::LazyLock;
+
+/// If the system does not say.
+const GUESS: usize = 4 << 30;
+
+/// The machine's memory, or the lowest limit of the process's cgroup and those above it.
+pub fn available() -> usize {
+    static BYTES: LazyLock<usize> = LazyLock::new(|| lowest_limit(|path| fs::read_to_string(path).ok()));
+    *BYTES
+}
+
+fn lowest_limit(read: impl Fn(&Path) -> Option<String>) -> usize {
+    let [machine, cgroups] = ["/proc/meminfo", "/proc/self/cgroup"].map(|path| read(path.as_ref()).unwrap_or_default());
+    let total =
+        machine.lines().find_map(|line| line.strip_prefix("MemTotal:")?.strip_suffix("kB")?.trim().parse().ok());
+    let mut lowest = total.map_or(GUESS, |kilobytes: usize| kilobytes.saturating_mul(1024));
+    for (controllers, cgroup) in cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/")) {
+        let (root, files): (_, &[_]) = match controllers {
+            "" => ("/sys/fs/cgroup", &["memory.max", "memory.high"]),
+            "memory" => ("/sys/fs/cgroup/memory", &["memory.limit_in_bytes"]),
+            _ => continue,
+        };
+        let paths = Path::new(cgroup)
+            .ancestors()
+            .flat_map(|dir| files.iter().map(move |file| Path::new(root).join(dir).join(file)));
+        lowest = paths.filter_map(|path| read(&path)?.trim().parse().ok()).fold(lowest, usize::min);
+    }
+    lowest
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_of_the_machine_and_the_cgroups_counts() {
+        let with = |cgroup: &str| {
+            let files = [
+                ("/proc/meminfo", "MemTotal:       9 kB\nMemFree: 1 kB\n"),
+                ("/proc/self/cgroup", cgroup),
+                ("/sys/fs/cgroup/a/b/memory.max", "max\n"),
+                ("/sys/fs/cgroup/a/memory.max", "5000\n"),
+                ("/sys/fs/cgroup/memory/memory.limit_in_bytes", "3000\n"),
+            ];
+            lowest_limit(|path| files.iter().find(|file| path == Path::new(file.0)).map(|file| file.1.into()))
+        };
+        assert_eq!(["0::/\n", "0::/a/b\n", "4:cpu:/a\n3:memory:/docker/1\n"].map(with), [9 * 1024, 5000, 3000]);
+    }
+}

@@ -101,7 +101,7 @@ impl<'a> Recovery<'a> {
 
     /// Makes a log that was scanned without damage fit for writing, and all that was found in it safe.
     pub fn settle(&mut self, ending: &mut Ending) -> Result<(), DiskError> {
-        let Self { disk, segments, manifest, .. } = &*self;
+        let Self { disk, segments, .. } = &*self;
         // After kill -9 the last writes may be whole in memory only.
         segments.sync(*disk, ending.synced..ending.position)?;
         for &head in &ending.torn {
@@ -124,11 +124,31 @@ impl<'a> Recovery<'a> {
         ending.manifest.synced = ending.position;
         // This also makes safe what was read of the manifest, before files go on the strength of it.
         segments.save(*disk, &ending.manifest)?;
-        let kept = manifest.start / segments.size..ending.manifest.end / segments.size;
-        for &leftover in self.lengths.keys().filter(|number| !kept.contains(number)) {
-            disk.attempt("remove", &segments.path(leftover), Disk::remove)?;
-        }
+        self.use_leftovers(&mut ending.manifest)?;
         *self = Self::new(*disk, &segments.dir, segments.shard, ending.manifest)?;
+        Ok(())
+    }
+
+    /// Files outside the manifest were on their way to its end. On a full disk they are the log's reserve, and could
+    /// not be had again if they were removed.
+    fn use_leftovers(&self, manifest: &mut Manifest) -> Result<(), DiskError> {
+        let (disk, segments, old_end) = (self.disk, &self.segments, manifest.end);
+        let (after, before) =
+            (self.lengths.range(old_end / segments.size..), self.lengths.range(..manifest.start / segments.size));
+        for (&number, &len) in after.chain(before) {
+            let (path, next) = (segments.path(number), segments.path(manifest.end / segments.size));
+            if len != segments.size || disk.allocate(&path, len).is_err() {
+                disk.attempt("remove", &path, Disk::remove)?;
+                continue;
+            }
+            disk.attempt("sync", &path, Disk::sync)?;
+            disk.attempt("rename", &path, |disk, path| disk.rename(path, &next))?;
+            manifest.end += segments.size;
+        }
+        if manifest.end > old_end {
+            disk.attempt("sync", &segments.dir, Disk::sync_dir)?;
+            segments.save(disk, manifest)?;
+        }
         Ok(())
     }
 

@@ -126,7 +126,7 @@ impl Segments {
             if let Some(spare) = unused.pop() {
                 disk.attempt("rename", &self.path(spare), |disk, spare| disk.rename(spare, &path))?;
             } else if let Err(cause) = disk.allocate(&path, self.size).and_then(|()| disk.sync(&path)) {
-                // Whatever this leaves behind is outside the manifest, and is cleared at the next start.
+                // Whatever this leaves behind is outside the manifest, and is dealt with at the next start.
                 _ = disk.remove(&path);
                 refusal = Some(cause);
                 break;

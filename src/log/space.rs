@@ -101,14 +101,21 @@ impl Space {
     /// The same for bookkeeping, which leaves room to copy one segment.
     #[inline]
     pub fn end_for_bookkeeping(&self, tail: u64, size: u64) -> u64 {
-        self.end_for_copy(tail, size) + self.manifest.segment_size * 3 / 2 + self.largest + self.checkpoint
+        self.end_for_copy(tail, size) + self.checkpoint + self.segment_copy().min(2 * self.live)
+    }
+
+    /// The most that copying one segment's live records can take.
+    #[inline]
+    fn segment_copy(&self) -> u64 {
+        self.manifest.segment_size * 3 / 2 + self.largest
     }
 
     /// The same for a publish. It leaves bookkeeping more room in a long log, where copying takes longer to gain any.
     #[inline]
     pub fn end_for_publish(&self, tail: u64, size: u64) -> u64 {
         let bookkeeping = (self.manifest.segment_size / 2).max((tail - self.manifest.start) / 128);
-        self.end_for_bookkeeping(tail, size) + size.saturating_sub(self.largest) + bookkeeping
+        let copying = self.checkpoint + self.segment_copy() + size.saturating_sub(self.largest);
+        self.end_for_copy(tail, size) + copying + bookkeeping
     }
 
     /// How much room to prepare for publishes: more for a log that has shown that it grows.

@@ -264,7 +264,9 @@ impl Matched<'_> {
             });
             let found = from_turn.take(count).enumerate().find(|(_, member)| member.deaf_to != Some(publisher));
             let passed = found.map_or(count, |(passed, _)| passed + 1);
-            found.into_iter().for_each(|(_, &member)| chosen(member));
+            if let Some((_, &member)) = found {
+                chosen(member);
+            }
             all[first.0 as usize].groups[first.1].turn = turn.wrapping_add(passed);
             (rest, effort) = (others, effort + passed);
         }

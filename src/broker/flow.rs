@@ -100,7 +100,9 @@ impl Flows {
 
     pub fn wake_stalled(&mut self) {
         while let Some(key) = self.stalled.pop() {
-            self.all[key.index()].iter_mut().for_each(|flow| flow.is_stalled = false);
+            if let Some(flow) = &mut self.all[key.index()] {
+                flow.is_stalled = false;
+            }
             self.wake(key);
         }
     }
@@ -124,7 +126,9 @@ impl Flows {
         self.departing -= DEPARTURE_OVERHEAD + len as usize;
         if !self.crowded_out.is_empty() && self.departing < MAX_DEPARTING / 2 {
             for key in mem::take(&mut self.crowded_out) {
-                self.all[key.index()].iter_mut().for_each(|flow| flow.is_crowded_out = false);
+                if let Some(flow) = &mut self.all[key.index()] {
+                    flow.is_crowded_out = false;
+                }
                 self.wake(key);
             }
         }
@@ -133,7 +137,9 @@ impl Flows {
     pub fn set_timer(&mut self, key: BacklogKey, at: Option<Time>) {
         let old = mem::replace(&mut self[key].timer, at);
         if old != at {
-            old.into_iter().for_each(|old| _ = self.timers.remove(&(old, key)));
+            if let Some(old) = old {
+                self.timers.remove(&(old, key));
+            }
             self.timers.extend(at.map(|at| (at, key)));
         }
     }

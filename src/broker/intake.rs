@@ -173,7 +173,9 @@ impl Broker {
         });
         self.targets = targets;
         decision.unwrap_or_else(|refusal| {
-            claim.iter().for_each(|claim| self.store.refuse(claim, refusal));
+            if let Some(claim) = &claim {
+                self.store.refuse(claim, refusal);
+            }
             Decision::answer(Err(refusal), 0)
         })
     }

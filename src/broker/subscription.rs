@@ -392,7 +392,9 @@ impl Broker {
             connection.ending.remove(&key);
             connection.choked.remove(&key);
             connection.weight -= weight(&interest.filter);
-            prefetch.into_iter().for_each(|_| _ = connection.settling.remove(&label));
+            if prefetch.is_some() {
+                connection.settling.remove(&label);
+            }
         }
     }
 }

@@ -133,7 +133,9 @@ impl Takers {
 
     pub fn leave_lines(&mut self, key: TakerKey) {
         for (rota, seat) in self.all[key.0 as usize].rotas.iter_mut().flatten() {
-            seat.take().into_iter().for_each(|number| _ = self.ready.remove(&(*rota, number)));
+            if let Some(number) = seat.take() {
+                self.ready.remove(&(*rota, number));
+            }
         }
         // The next in line may have room.
         self.rouse(key);

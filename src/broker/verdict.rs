@@ -43,7 +43,9 @@ impl Broker {
                 Some((later, _)) if later > epoch => Some(key),
                 _ => self.takers.lineages.insert(lineage, (epoch, key)).map(|(_, earlier)| earlier),
             };
-            replaced.into_iter().for_each(|replaced| self.dismiss(replaced, Some(Verdict::Retry)));
+            if let Some(replaced) = replaced {
+                self.dismiss(replaced, Some(Verdict::Retry));
+            }
         }
     }
 
@@ -61,7 +63,9 @@ impl Broker {
     }
 
     pub(super) fn on_abandon(&mut self, home: ShardId, subscription: SubscriptionKey, verdict: Verdict) {
-        self.takers.find(home, subscription).into_iter().for_each(|key| self.dismiss(key, Some(verdict)));
+        if let Some(key) = self.takers.find(home, subscription) {
+            self.dismiss(key, Some(verdict));
+        }
     }
 
     /// Gives a taker nothing more, and takes back what has not departed; with a verdict, all else too.
@@ -76,7 +80,9 @@ impl Broker {
             let (departed, assigned): (Vec<_>, Vec<_>) =
                 own.map(|(&id, _)| id).partition(|id| out[id].departed.is_some());
             self.take_back(backlog, &assigned, Verdict::Unseen);
-            verdict.into_iter().for_each(|verdict| self.take_back(backlog, &departed, verdict));
+            if let Some(verdict) = verdict {
+                self.take_back(backlog, &departed, verdict);
+            }
         }
     }
 
@@ -148,20 +154,16 @@ impl Broker {
 
     /// Removes messages from a backlog for good.
     pub(super) fn remove_messages(&mut self, key: BacklogKey, ids: &[MessageId]) {
-        let (mut logged, mut released) = (mem::take(&mut self.scratch.ids), None::<(u32, u32)>);
+        let (mut logged, mut takers) = (mem::take(&mut self.scratch.ids), Vec::new());
         for &id in ids {
-            let Some(taker) = self.store.remove(key, id) else { continue };
-            logged.extend(Some(id).filter(|id| id.is_persistent()));
-            match (taker, &mut released) {
-                (Some(taker), Some((same, count))) if taker == *same => *count += 1,
-                (Some(taker), _) => released
-                    .replace((taker, 1))
-                    .into_iter()
-                    .for_each(|(taker, count)| self.takers.release(TakerKey(taker), key, count)),
-                (None, _) => {}
+            if let Some(taker) = self.store.remove(key, id) {
+                logged.extend(id.is_persistent().then_some(id));
+                takers.extend(taker);
             }
         }
-        released.into_iter().for_each(|(taker, count)| self.takers.release(TakerKey(taker), key, count));
+        for same in takers.chunk_by(|a, b| a == b) {
+            self.takers.release(TakerKey(same[0]), key, same.len() as u32);
+        }
         self.store.log_removed(self.store.backlogs[key.index()].durable(), &logged);
         logged.clear();
         self.scratch.ids = logged;

@@ -64,6 +64,29 @@ impl Window {
     pub fn is_settled(&self) -> bool {
         self.unsettled.is_empty()
     }
+
+    /// Shares `room` among the owners that ask. Gives each answer; 0 means that there is none for now.
+    fn share(&mut self, mut room: u32, is_congested: bool) -> Vec<(ShardId, u32)> {
+        let mut loans = Vec::new();
+        while room > 0
+            && !is_congested
+            && let Some(owner) = self.asking.pop_front()
+        {
+            let share = room.div_ceil(self.asking.len() as u32 + 1);
+            (room, self.lent) = (room - share, self.lent + share);
+            self.turned_down.remove(owner);
+            self.holding.insert(owner);
+            loans.push((owner, share));
+        }
+        // While credit may come back, those that ask keep their turn.
+        if is_congested || self.holding.is_empty() && self.recalled.is_empty() {
+            loans.extend(
+                self.asking.iter().filter(|&&owner| !self.turned_down.contains(owner)).map(|&owner| (owner, 0)),
+            );
+            self.turned_down = self.asking.iter().copied().collect();
+        }
+        loans
+    }
 }
 
 /// Puts a message from a backlog in its subscription's outbox. If this says no, call [`Broker::hand_back`].
@@ -197,7 +220,8 @@ impl Broker {
             Loan::Ask { unused } => {
                 window.lent -= unused;
                 window.asking.push_back(from);
-                [&mut window.holding, &mut window.recalled].into_iter().for_each(|owners| owners.remove(from));
+                window.holding.remove(from);
+                window.recalled.remove(from);
             }
             Loan::Return(unused) => {
                 window.lent -= unused;
@@ -233,29 +257,15 @@ impl Broker {
             }
             let room = subscription.prefetch.unwrap_or(SENDING_WINDOW).saturating_sub(window.unsettled.len() as u32);
             let due = u32::try_from(subscription.max.saturating_sub(subscription.delivered)).unwrap_or(u32::MAX);
-            let mut room = room.min(due).saturating_sub(window.lent);
             let is_congested = self.connections.peek_outbox(slot).is_congested();
             if is_congested {
                 self.connections[slot].choked.insert(key);
             }
-            let mut loans = Vec::new();
-            while room > 0
-                && !is_congested
-                && let Some(owner) = window.asking.pop_front()
-            {
-                let share = room.div_ceil(window.asking.len() as u32 + 1);
-                (room, window.lent) = (room - share, window.lent + share);
-                window.turned_down.remove(owner);
-                window.holding.insert(owner);
-                loans.push((owner, share));
-            }
+            let loans = window.share(room.min(due).saturating_sub(window.lent), is_congested);
             let is_wanted = !window.asking.is_empty();
-            // While credit may come back, those that ask keep their turn.
-            if is_congested || window.holding.is_empty() && window.recalled.is_empty() {
-                loans.extend(window.asking.iter().filter(|&&it| !window.turned_down.contains(it)).map(|&it| (it, 0)));
-                window.turned_down = window.asking.iter().copied().collect();
+            for (owner, share) in loans {
+                self.tell(owner, Control::Loan(key, Loan::Lend(share)));
             }
-            loans.into_iter().for_each(|(owner, share)| self.tell(owner, Control::Loan(key, Loan::Lend(share))));
             if is_wanted {
                 self.recall(key);
             }

@@ -1,26 +1,23 @@
 //! `corecast forget`
 
 use super::connection::{self, Server};
+use super::filter::FilterArgs;
 use crate::client::Options;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A subject and all beneath it, or a pattern; with --channel, a channel set
-    pattern: String,
-    /// PATTERN is a channel set
-    #[arg(long)]
-    channel: bool,
-    /// Match the subject alone, and none beneath it
-    #[arg(long, conflicts_with = "channel")]
-    exact: bool,
+    #[command(flatten)]
+    filter: FilterArgs,
     #[command(flatten)]
     server: Server,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
+pub fn run(Args { filter, server }: Args) -> anyhow::Result<()> {
+    filter.check()?;
     connection::block_on(async {
-        let client = args.server.connect(Options::new().name("corecast forget")).await?;
-        let forget = if args.channel { client.forget_channels(&args.pattern) } else { client.forget(&args.pattern) };
-        Ok(if args.exact { forget.exact() } else { forget }.await?)
+        let client = server.connect(Options::new().name("corecast forget")).await?;
+        let forget =
+            if filter.channel { client.forget_channels(&filter.pattern) } else { client.forget(&filter.pattern) };
+        Ok(if filter.exact { forget.exact() } else { forget }.await?)
     })
 }

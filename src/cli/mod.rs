@@ -4,6 +4,7 @@ mod choices;
 mod connection;
 mod data;
 mod durables;
+mod filter;
 mod forget;
 mod headers;
 mod json;

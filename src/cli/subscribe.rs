@@ -8,9 +8,9 @@ use futures_lite::future::poll_once;
 use tokio::time::timeout;
 
 use super::connection::{self, Server};
+use super::filter::FilterArgs;
 use super::output::{self, Output};
-use crate::address::{ChannelSet, Pattern};
-use crate::client::{FlushError, Message, Options, SubscribeError, Subscription};
+use crate::client::{Client, FlushError, Message, Options, Subscribe, SubscribeError, Subscription};
 
 /// Long enough for a broker to restart.
 const CONFIRM_PATIENCE: Duration = Duration::from_secs(30);
@@ -18,14 +18,8 @@ const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A subject and all beneath it, or a pattern with * (one word) and # (any words); with --channel, a channel set
-    pattern: String,
-    /// PATTERN is a channel set, such as abcd or ab,news,0x01-0x1f
-    #[arg(long)]
-    channel: bool,
-    /// Match the subject alone, and none beneath it
-    #[arg(long, conflicts_with = "channel")]
-    exact: bool,
+    #[command(flatten)]
+    filter: FilterArgs,
     /// Share the messages with the other subscribers of this group
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
@@ -52,6 +46,24 @@ pub struct Args {
 }
 
 impl Args {
+    fn subscribe<'a>(&'a self, client: &'a Client) -> Subscribe<'a> {
+        let FilterArgs { pattern, channel, exact } = &self.filter;
+        let mut subscribe = if *channel { client.subscribe_channels(pattern) } else { client.subscribe(pattern) };
+        if *exact {
+            subscribe = subscribe.exact();
+        }
+        if let Some(group) = &self.group {
+            subscribe = subscribe.group(group);
+        }
+        if let Some(name) = &self.durable {
+            subscribe = subscribe.durable(name);
+        }
+        if self.last_values {
+            subscribe = subscribe.last_values();
+        }
+        subscribe.manual_ack().prefetch(self.prefetch())
+    }
+
     fn prefetch(&self) -> u32 {
         let usual = if self.durable.is_some() { 8192 } else { 256 };
         self.prefetch.unwrap_or(self.count.unwrap_or(usual).clamp(1, usual) as u32)
@@ -59,29 +71,10 @@ impl Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    // A mistake here should not have to wait for a broker.
-    if args.channel {
-        args.pattern.parse::<ChannelSet>()?;
-    } else {
-        Pattern::new(&args.pattern)?;
-    }
+    args.filter.check()?;
     connection::block_on(async {
         let client = args.server.connect(Options::new().name("corecast sub")).await?;
-        let mut subscribe =
-            if args.channel { client.subscribe_channels(&args.pattern) } else { client.subscribe(&args.pattern) };
-        if args.exact {
-            subscribe = subscribe.exact();
-        }
-        if let Some(group) = &args.group {
-            subscribe = subscribe.group(group);
-        }
-        if let Some(name) = &args.durable {
-            subscribe = subscribe.durable(name);
-        }
-        if args.last_values {
-            subscribe = subscribe.last_values();
-        }
-        let mut subscription = subscribe.manual_ack().prefetch(args.prefetch()).await?;
+        let mut subscription = args.subscribe(&client).await?;
         connection::note("subscribed");
 
         let reporter = connection::report(client.events());

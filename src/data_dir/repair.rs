@@ -113,7 +113,9 @@ fn tally(shards: &mut [Scanned<'_>], report: &mut Report) {
                 }
                 Purpose::Durable(id) => catalog.get(*id).and_then(|durable| report.durables.get_mut(&durable.name)),
             };
-            count.into_iter().for_each(|count| *count += backlog.len());
+            if let Some(count) = count {
+                *count += backlog.len();
+            }
         }
     }
 }

@@ -9,8 +9,18 @@ use crate::wire::native::CloseReason;
 
 /// One connection's conversation: frames in, broker calls and replies out.
 pub trait Conversation {
+    /// Acts on the frame at the start of `bytes`, and gives its size.
+    fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>>;
+
     /// Acts on whole frames, taking each off the front of `bytes`.
-    fn receive(&mut self, call: &mut Call<'_>, bytes: &mut &[u8]) -> Stop<Halt>;
+    fn receive(&mut self, call: &mut Call<'_>, bytes: &mut &[u8]) -> Stop<Halt> {
+        loop {
+            match self.step(call, bytes) {
+                Ok(used) => *bytes = &bytes[used..],
+                Err(stop) => return stop,
+            }
+        }
+    }
 
     /// Who the client is, once the handshake is done.
     fn peer(&self) -> Option<&Peer>;

@@ -155,7 +155,9 @@ impl EventLoop {
                 return self.starved.push_back(slot);
             }
             (filled, result) => {
-                filled.into_iter().for_each(|filled| self.buffers.give_back(filled));
+                if let Some(filled) = filled {
+                    self.buffers.give_back(filled);
+                }
                 Input::Ended(result.err())
             }
         };

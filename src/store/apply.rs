@@ -27,7 +27,9 @@ impl Store {
             Record::Counted(durable, deliveries, ids) => {
                 for &id in ids.iter() {
                     let backlog = self.holder_of(durable, id).map(|key| &mut self.backlogs[key.index()]);
-                    backlog.filter(|it| it.is_waiting(id)).into_iter().for_each(|it| it.count(id, deliveries));
+                    if let Some(backlog) = backlog.filter(|it| it.is_waiting(id)) {
+                        backlog.count(id, deliveries);
+                    }
                 }
             }
             Record::Outcomes { producer, floor, runs } => _ = self.producers.merge(producer, floor, runs),
@@ -38,7 +40,9 @@ impl Store {
             }
             Record::LastValue { publisher, deadline, message } => {
                 self.last_values.set(LastValue { message: Parcel::new(publisher, message).hold(), deadline }, true);
-                place.into_iter().for_each(|place| self.move_last_value(message.address(), place));
+                if let Some(place) = place {
+                    self.move_last_value(message.address(), place);
+                }
             }
             Record::Forgotten(names) => {
                 names.iter().filter_map(|name| self.last_values.remove(name)).for_each(|place| self.log.let_go(place));
@@ -46,7 +50,9 @@ impl Store {
             Record::Declared(durable) => self.catalog.insert(durable),
             Record::Deleted(id) => {
                 self.catalog.remove(id);
-                self.durable(id).into_iter().for_each(|key| self.discard(key));
+                if let Some(key) = self.durable(id) {
+                    self.discard(key);
+                }
             }
         }
     }
@@ -67,7 +73,9 @@ impl Store {
         let mut body = Body::new(place, message.payload().len() as u32);
         if let Some((earlier, place)) = self.bodies.get(id).zip(place) {
             body = *earlier;
-            body.place().into_iter().for_each(|old| self.log.let_go(old));
+            if let Some(old) = body.place() {
+                self.log.let_go(old);
+            }
             body.move_to(place);
         }
         for holder in holders {
@@ -79,7 +87,9 @@ impl Store {
                 body.add_holder(holder, key);
             }
         }
-        place.into_iter().for_each(|place| self.log.hold(place));
+        if let Some(place) = place {
+            self.log.hold(place);
+        }
         self.bodies.insert(id, body);
     }
 

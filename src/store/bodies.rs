@@ -24,9 +24,8 @@ impl Body {
     const QUEUE: u32 = 1 << 31;
 
     pub(super) fn new(place: Option<Place>, len: u32) -> Self {
-        let mut body = Self { position: 0, size: 0, len, holders: 0 };
-        place.into_iter().for_each(|place| body.move_to(place));
-        body
+        let Place { position, size } = place.unwrap_or(Place { position: 0, size: 0 });
+        Self { position, size, len, holders: 0 }
     }
 
     #[inline]

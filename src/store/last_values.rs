@@ -175,6 +175,8 @@ impl Store {
     /// Makes `place` the live record of an address.
     pub(super) fn move_last_value(&mut self, address: Address<'_>, place: Place) {
         self.log.hold(place);
-        self.last_values.saved.insert(name_of(address), place).into_iter().for_each(|old| self.log.let_go(old));
+        if let Some(old) = self.last_values.saved.insert(name_of(address), place) {
+            self.log.let_go(old);
+        }
     }
 }

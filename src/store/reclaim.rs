@@ -143,7 +143,9 @@ impl Store {
         let new = self.log.append(&[&copy]);
         self.log.let_go(place);
         self.log.hold(new);
-        id.and_then(|id| self.bodies.get_mut(id)).into_iter().for_each(|body| body.move_to(new));
+        if let Some(body) = id.and_then(|id| self.bodies.get_mut(id)) {
+            body.move_to(new);
+        }
         self.last_values.saved.extend(name.map(|name| (name, new)));
         self.reclaimer.holders = listed;
         true

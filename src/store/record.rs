@@ -168,19 +168,23 @@ impl<'a> Record<'a> {
                 put(head, *floor);
                 for run in runs {
                     let outcome = run.outcome.map_or_else(|refusal| 2 * refusal as u64 + 1, |n| 2 * u64::from(n));
-                    [run.first, run.last - run.first, outcome].into_iter().for_each(|number| put(head, number));
+                    put(head, run.first);
+                    put(head, run.last - run.first);
+                    put(head, outcome);
                 }
             }
             Self::Keys(sightings) => {
                 head.push(KEYS);
                 for Sighting { key, at, backlogs } in sightings {
                     head.extend(key.0);
-                    [at.0, (*backlogs).into()].into_iter().for_each(|number| put(head, number));
+                    put(head, at.0);
+                    put(head, (*backlogs).into());
                 }
             }
             Self::Counters { carry, last_durable } => {
                 head.push(COUNTERS);
-                [(*carry).into(), *last_durable].into_iter().for_each(|number| put(head, number));
+                put(head, (*carry).into());
+                put(head, *last_durable);
             }
             Self::Declared(durable) => {
                 head.push(DECLARED);

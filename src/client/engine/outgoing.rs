@@ -163,7 +163,9 @@ impl Outgoing {
     pub fn answered(&mut self, sequence: u64, outcome: Result<Stored, Refused>, notices: &mut Notices) -> bool {
         let is_awaited = self.unanswered.answer(sequence);
         if is_awaited {
-            outcome.as_ref().err().into_iter().for_each(|error| self.record(FlushError::Refused(error.clone())));
+            if let Err(error) = &outcome {
+                self.record(FlushError::Refused(error.clone()));
+            }
             notices.push_back(Notice::Stored(sequence, outcome.map_err(StoreError::Refused)));
         }
         is_awaited

@@ -266,7 +266,9 @@ impl Subscriptions {
         }
         self.unread -= entry.queue.len();
         for message in unread.chain(std::iter::from_fn(|| entry.queue.pop()).flatten()) {
-            message.id().into_iter().for_each(|id| _ = entry.ledger.remove(&id));
+            if let Some(id) = message.id() {
+                entry.ledger.remove(&id);
+            }
         }
         let mut seen: Vec<_> =
             entry.ledger.iter().filter(|(_, verdict)| verdict.is_none()).map(|(&id, _)| id).collect();

@@ -44,30 +44,6 @@ fn refuse(call: &mut Call<'_>, what: Refusal, code: ErrorCode, text: impl ToStri
 }
 
 impl Conversation for Native {
-    fn receive(&mut self, call: &mut Call<'_>, bytes: &mut &[u8]) -> Stop<Halt> {
-        loop {
-            match self.step(call, bytes) {
-                Ok(used) => *bytes = &bytes[used..],
-                Err(stop) => return stop,
-            }
-        }
-    }
-
-    fn peer(&self) -> Option<&Peer> {
-        self.peer.as_ref()
-    }
-
-    fn heartbeat(&self, out: &mut Vec<u8>) {
-        BrokerFrame::Heartbeat.encode(out);
-    }
-
-    fn farewell(&self, close: &Close, out: &mut Vec<u8>) {
-        BrokerFrame::Closing { reason: close.reason, text: &close.text }.encode(out);
-    }
-}
-
-impl Native {
-    /// Acts on the frame at the start of `bytes`, and gives its size.
     #[inline]
     fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
         if !self.has_preface {
@@ -121,6 +97,20 @@ impl Native {
         Ok(head.size)
     }
 
+    fn peer(&self) -> Option<&Peer> {
+        self.peer.as_ref()
+    }
+
+    fn heartbeat(&self, out: &mut Vec<u8>) {
+        BrokerFrame::Heartbeat.encode(out);
+    }
+
+    fn farewell(&self, close: &Close, out: &mut Vec<u8>) {
+        BrokerFrame::Closing { reason: close.reason, text: &close.text }.encode(out);
+    }
+}
+
+impl Native {
     fn read_preface(&mut self, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
         if !PREFACE.starts_with(&bytes[..bytes.len().min(PREFACE.len())]) {
             return Err(protocol_error("this port speaks corecast's native protocol, which starts with CORECAST"));

@@ -26,36 +26,6 @@ pub struct Nats {
 }
 
 impl Conversation for Nats {
-    fn receive(&mut self, call: &mut Call<'_>, bytes: &mut &[u8]) -> Stop<Halt> {
-        loop {
-            match self.step(call, bytes) {
-                Ok(used) => *bytes = &bytes[used..],
-                Err(stop) => return stop,
-            }
-        }
-    }
-
-    fn peer(&self) -> Option<&Peer> {
-        self.peer.as_ref()
-    }
-
-    fn heartbeat(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(PING);
-    }
-
-    fn farewell(&self, close: &Close, out: &mut Vec<u8>) {
-        match close.reason {
-            CloseReason::HANDSHAKE_TIMEOUT | CloseReason::HEARTBEAT_TIMEOUT => put_error("Stale Connection", out),
-            CloseReason::LIMIT => put_error("maximum connections exceeded", out),
-            CloseReason::SLOW_CONSUMER => put_error("Slow Consumer", out),
-            // A protocol error has had its -ERR. After one at shutdown, clients would not reconnect.
-            _ => {}
-        }
-    }
-}
-
-impl Nats {
-    /// Acts on the command at the start of `bytes`, and gives its size.
     #[inline]
     fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
         if self.owes_ok {
@@ -94,6 +64,26 @@ impl Nats {
         Ok(size)
     }
 
+    fn peer(&self) -> Option<&Peer> {
+        self.peer.as_ref()
+    }
+
+    fn heartbeat(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(PING);
+    }
+
+    fn farewell(&self, close: &Close, out: &mut Vec<u8>) {
+        match close.reason {
+            CloseReason::HANDSHAKE_TIMEOUT | CloseReason::HEARTBEAT_TIMEOUT => put_error("Stale Connection", out),
+            CloseReason::LIMIT => put_error("maximum connections exceeded", out),
+            CloseReason::SLOW_CONSUMER => put_error("Slow Consumer", out),
+            // A protocol error has had its -ERR. After one at shutdown, clients would not reconnect.
+            _ => {}
+        }
+    }
+}
+
+impl Nats {
     fn subscribe(&mut self, call: &mut Call<'_>, subject: &[u8], group: Option<&[u8]>, sid: &[u8]) {
         let filter = match subject::filter(subject) {
             Ok(filter) => filter,

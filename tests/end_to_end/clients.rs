@@ -61,6 +61,16 @@ pub async fn enqueue(client: &Client, subject: &str, payloads: impl IntoIterator
     client.flush().await.unwrap();
 }
 
+/// Fills the socket and the encoded buffer of a receiver that does not read, so that what follows waits in its outbox.
+/// Says how many messages that took. They have QoS 0.
+pub async fn clog(client: &Client, subject: &str) -> usize {
+    for _ in 0..100 {
+        client.publish(subject, &"0".repeat(10_000)).qos(0).await.unwrap();
+    }
+    client.flush().await.unwrap();
+    100
+}
+
 /// The next `count` messages, without a verdict.
 pub async fn take(subscription: &mut Subscription, count: usize) -> Vec<Message> {
     let mut messages = Vec::new();

@@ -5,7 +5,7 @@ use futures_lite::StreamExt;
 
 use crate::clients::*;
 
-fn headers(pairs: &[(&str, &str)]) -> HeaderMap {
+pub fn headers(pairs: &[(&str, &str)]) -> HeaderMap {
     let mut headers = HeaderMap::new();
     pairs.iter().for_each(|&(name, value)| headers.insert(name, value));
     headers

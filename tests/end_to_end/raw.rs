@@ -44,6 +44,34 @@ impl Raw {
         raw
     }
 
+    /// Stops the kernel from growing the receive buffer, so that it holds at most 128 KiB.
+    pub fn with_fixed_buffer(self) -> Self {
+        socket2::SockRef::from(self.stream.get_ref()).set_recv_buffer_size(64 * 1024).unwrap();
+        self
+    }
+
+    /// Reads all that waits for it in the broker. Gives the addresses and payloads, and the missed count.
+    pub fn catch_up(&mut self) -> (Vec<(String, String)>, usize) {
+        self.send(ClientFrame::Flush { token: 9 });
+        let (mut messages, mut missed) = (Vec::new(), 0);
+        loop {
+            match self.next() {
+                Some(BrokerFrame::Message { message, .. }) => {
+                    let message = Message::parse(message).unwrap();
+                    messages.push((message.address().to_string(), str::from_utf8(message.payload()).unwrap().into()));
+                }
+                Some(BrokerFrame::Missed { count, .. }) => missed += count as usize,
+                Some(BrokerFrame::Flushed { .. }) => return (messages, missed),
+                other => panic!("expected a message, and got {other:?}"),
+            }
+        }
+    }
+
+    /// The broker may close the connection meanwhile.
+    pub fn try_write(&mut self, bytes: &[u8]) {
+        _ = self.stream.get_mut().write_all(bytes);
+    }
+
     pub fn write(&mut self, bytes: &[u8]) {
         self.stream.get_mut().write_all(bytes).unwrap();
     }

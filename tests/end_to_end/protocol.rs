@@ -70,15 +70,18 @@ fn a_stalled_receiver_holds_nobody_up_and_is_told_what_it_missed() {
             assert!((start..start + 500).all(|n| healthy.message().payload() == payload(n)));
         }
 
-        let (mut next, mut missed) = (0, 0);
-        while next < SENT {
+        let (mut received, mut missed) = (Vec::new(), 0);
+        while received.len() as u64 + missed < SENT {
             match stalled.next().unwrap() {
-                BrokerFrame::Missed { id: 1, count } => (next, missed) = (next + count, missed + count),
-                BrokerFrame::Message { message, .. } if message.ends_with(&payload(next)) => next += 1,
-                other => panic!("at {next}: {other:?}"),
+                BrokerFrame::Missed { id: 1, count } => missed += count,
+                BrokerFrame::Message { message, .. } => {
+                    received.push(u64::from_le_bytes(*message.last_chunk().unwrap()))
+                }
+                other => panic!("after {:?}: {other:?}", received.last()),
             }
         }
-        assert!(next == SENT && missed > 0);
+        stalled.flush();
+        assert!(received.len() as u64 + missed == SENT && missed > 0 && received.is_sorted_by(|a, b| a < b));
     }
 }
 

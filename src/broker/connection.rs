@@ -90,7 +90,7 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub fn new() -> Self {
+    pub fn new(meter: Rc<Meter>) -> Self {
         let (all, by_id, to_send, woken, used_up, overfull, condemned, joining, pool, budget) = Default::default();
         Self {
             all,
@@ -103,7 +103,7 @@ impl Connections {
             joining,
             pool,
             budget,
-            meter: Meter::new(),
+            meter,
             peak: 0,
             turn: 0,
         }
@@ -130,7 +130,7 @@ impl Connections {
             is_overfull,
             errand,
             is_taking_snapshot: false,
-            input: self.meter.charge(0),
+            input: self.meter.charge_for_message(0),
             is_condemned: false,
             waiting,
         };

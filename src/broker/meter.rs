@@ -15,6 +15,11 @@ const WAITING_OVERHEAD: usize = 128;
 /// All of a shard's outboxes share it.
 pub struct Meter {
     used: Cell<usize>,
+    /// The part of that in messages of at least `oversize` bytes.
+    oversized: Cell<usize>,
+    oversize: usize,
+    /// How much of those is outside the budget, so that a message of any size gets through however small that is.
+    overdraft: usize,
     /// While the budget is short, no outbox takes sheddable messages beyond this.
     pub allowance: Cell<usize>,
     pub now: Cell<Time>,
@@ -27,6 +32,8 @@ pub struct Meter {
 pub struct Charge {
     meter: Rc<Meter>,
     bytes: usize,
+    /// Whether the bytes are one message's.
+    is_message: bool,
 }
 
 /// A message that waits. It is held, and counted, once for all the outboxes that have it.
@@ -39,19 +46,29 @@ pub struct Waiting {
 }
 
 impl Meter {
-    pub fn new() -> Rc<Self> {
-        let (used, now, last, hasher) = Default::default();
-        Rc::new(Self { used, allowance: Cell::new(usize::MAX), now, last, hasher })
+    /// `share` is the shard's part of the budget.
+    pub fn new(share: usize, max_payload: usize) -> Rc<Self> {
+        let (used, oversized, now, last, hasher) = Default::default();
+        // One that arrives, one that waits and one that leaves.
+        let (oversize, overdraft) = (share / 4, 3 * max_payload);
+        Rc::new(Self { used, oversized, oversize, overdraft, allowance: Cell::new(usize::MAX), now, last, hasher })
     }
 
+    /// What counts against the budget.
     #[inline]
     pub fn used(&self) -> usize {
-        self.used.get()
+        self.used.get() - self.oversized.get().min(self.overdraft)
     }
 
-    pub fn charge(self: &Rc<Self>, bytes: usize) -> Charge {
-        self.used.set(self.used() + bytes);
-        Charge { meter: self.clone(), bytes }
+    /// A charge of nothing yet.
+    pub fn charge(self: &Rc<Self>) -> Charge {
+        Charge { meter: self.clone(), bytes: 0, is_message: false }
+    }
+
+    pub fn charge_for_message(self: &Rc<Self>, bytes: usize) -> Charge {
+        let mut charge = Charge { meter: self.clone(), bytes: 0, is_message: true };
+        charge.set(bytes);
+        charge
     }
 
     #[inline]
@@ -65,7 +82,7 @@ impl Meter {
             choices,
             deadline: choices.ttl().map(|ttl| self.now.get() + ttl),
             address_hash: if choices.is_latest() { self.hasher.hash_one(parcel.message.address()) } else { 0 },
-            _charge: self.charge(WAITING_OVERHEAD + parcel.size()),
+            _charge: self.charge_for_message(WAITING_OVERHEAD + parcel.size()),
         });
         self.last.replace(Rc::downgrade(&waiting));
         waiting
@@ -85,7 +102,12 @@ impl Charge {
 
     #[inline]
     pub fn set(&mut self, bytes: usize) {
-        self.meter.used.set(self.meter.used() + bytes - std::mem::replace(&mut self.bytes, bytes));
+        let (Meter { used, oversized, oversize, .. }, old) = (&*self.meter, std::mem::replace(&mut self.bytes, bytes));
+        used.set(used.get() + bytes - old);
+        if self.is_message {
+            let part = |bytes| if bytes >= *oversize { bytes } else { 0 };
+            oversized.set(oversized.get() + part(bytes) - part(old));
+        }
     }
 }
 

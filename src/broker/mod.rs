@@ -43,6 +43,7 @@ use flow::Flows;
 use gate::Gate;
 pub use mesh::Batch;
 use mesh::Outgoing;
+use meter::Meter;
 pub use outbox::{Encoder, Losses, Notice};
 use outbox::{Label, Outbox};
 pub use output::Output;
@@ -120,13 +121,14 @@ impl Broker {
     pub fn new(shard: ShardId, Setup { placement, limits, policies, boot }: Setup, mut store: Store) -> Self {
         let shards = placement.shard_count();
         store.limit_memory(limits.last_value_bytes() / shards, limits.memory / shards / 4);
+        let meter = Meter::new(limits.memory / shards, limits.max_payload);
         let mut broker = Self {
             shard,
             limits,
             policies: Policies::new(&policies),
             now: Time::default(),
             next_id: ConnectionId(u64::from(boot) << ConnectionId::SERIAL_BITS | (u64::from(shard.0) + 1)),
-            connections: Connections::new(),
+            connections: Connections::new(meter),
             subscriptions: Slab::new(),
             windows: Vec::new(),
             pressure: Pressure::default(),

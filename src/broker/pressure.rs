@@ -75,19 +75,16 @@ impl Broker {
         let meter = self.connections.meter.clone();
         let mut laggards: Vec<_> = self.connections.holders().collect();
         laggards.sort_unstable_by_key(|&(slot, bytes)| (Reverse(bytes), slot));
-        let Some(&(worst, most)) = laggards.first() else { return };
-        // One message of any size must get through, however small the budget.
-        let spared = if most <= 2 * self.limits.max_payload { self.connections.in_transit(worst) } else { 0 };
-        let (mut target, mut level, mut closed) = (share - share / 16 + spared, most, HashSet::default());
+        let Some(&(_, most)) = laggards.first() else { return };
+        let (mut target, mut level, mut closed) = (share - share / 16, most, HashSet::default());
         while meter.used() > target && level > MIN_ALLOWANCE {
             level = (level - level / 8).max(MIN_ALLOWANCE);
             meter.allowance.set(meter.allowance.get().min(level));
             let above = &laggards[..laggards.partition_point(|&(_, bytes)| bytes > level)];
             above.iter().for_each(|&(slot, _)| self.connections.trim(slot, level));
             for &(slot, _) in above {
-                let exempt = if slot == worst { spared } else { 0 };
                 // What is in transit cannot be shed, and goes only when nothing else is left.
-                let fixed = if level > MIN_ALLOWANCE { self.connections.in_transit(slot) } else { exempt };
+                let fixed = if level > MIN_ALLOWANCE { self.connections.in_transit(slot) } else { 0 };
                 let is_above = self.connections.holding(slot).saturating_sub(fixed) > level;
                 if meter.used() > target && is_above && closed.insert(slot) {
                     // That much goes when the connection does.

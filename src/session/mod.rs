@@ -39,7 +39,10 @@ impl Protocol {
         let (close, mut bytes) = (Close::new(CloseReason::LIMIT, text), Vec::new());
         match self {
             Self::Native => native::Native::default().farewell(&close, &mut bytes),
-            Self::Nats => nats::Nats::default().farewell(&close, &mut bytes),
+            Self::Nats => {
+                nats::put_bare_greeting(&mut bytes);
+                nats::Nats::default().farewell(&close, &mut bytes);
+            }
         }
         bytes
     }
@@ -286,7 +289,7 @@ impl Sessions {
                  subscription, or raise limits.outbox"
             }
             Overrun::Budget => {
-                "memory is short, and this connection holds the most; read faster, or raise limits.memory"
+                "memory is short, and this connection holds the most; read and write faster, or raise limits.memory"
             }
         };
         self.close(now, slot, &Close::new(CloseReason::SLOW_CONSUMER, text));

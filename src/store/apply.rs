@@ -39,7 +39,7 @@ impl Store {
                 self.catalog.last_id = self.catalog.last_id.max(last_durable);
             }
             Record::LastValue { publisher, deadline, message } => {
-                self.last_values.set(LastValue { message: Parcel::new(publisher, message).hold(), deadline }, true);
+                self.last_values.set(LastValue::new(Parcel::new(publisher, message).hold(), deadline), true);
                 if let Some(place) = place {
                     self.move_last_value(message.address(), place);
                 }

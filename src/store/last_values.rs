@@ -3,7 +3,10 @@
 //! They are all in memory. A persistent one is logged with its message, and the rest when the broker stops.
 
 use std::collections::BTreeMap;
-use std::ops::Bound;
+use std::ops::{Bound, Deref};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use foldhash::HashMap;
 
@@ -15,14 +18,41 @@ use crate::time::Time;
 
 /// What a value costs beside its bytes, and those of its address once more.
 const OVERHEAD: usize = 160;
+/// The least time between two searches for expired values, and how much longer it is for each value.
+const SWEEP_EVERY: (Duration, Duration) = (Duration::from_secs(5), Duration::from_micros(100));
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct LastValue {
+/// A snapshot refers to it, on whichever shard, and may outlast its place in the store.
+#[derive(Clone, Debug)]
+pub struct LastValue(Arc<Value>);
+
+#[derive(Debug)]
+pub struct Value {
     pub message: Held,
     pub deadline: Option<Time>,
+    /// The store has let go of it. Only the memory budget looks at this.
+    is_outdated: AtomicBool,
+}
+
+impl Deref for LastValue {
+    type Target = Value;
+
+    #[inline]
+    fn deref(&self) -> &Value {
+        &self.0
+    }
 }
 
 impl LastValue {
+    #[inline]
+    pub fn new(message: Held, deadline: Option<Time>) -> Self {
+        Self(Arc::new(Value { message, deadline, is_outdated: AtomicBool::new(false) }))
+    }
+
+    /// One holder's share of the memory, if only snapshots keep that from being freed.
+    pub fn pinned_bytes(&self) -> usize {
+        if self.is_outdated.load(Relaxed) { self.size() / Arc::strong_count(&self.0) } else { 0 }
+    }
+
     #[inline]
     pub fn is_current(&self, now: Time) -> bool {
         self.deadline.is_none_or(|deadline| now < deadline)
@@ -41,6 +71,12 @@ struct Entry {
     is_saved: bool,
 }
 
+impl Drop for Entry {
+    fn drop(&mut self) {
+        self.value.is_outdated.store(true, Relaxed);
+    }
+}
+
 /// Whether an address is a channel, and its bytes.
 pub type Name = (bool, Box<[u8]>);
 
@@ -52,6 +88,9 @@ pub struct LastValues {
     pub(super) saved: HashMap<Name, Place>,
     pub bytes: usize,
     changes: u64,
+    /// When some value may have expired, and when to look at the earliest.
+    first_deadline: Option<Time>,
+    next_sweep: Time,
     /// While stopping: those that are still to be saved.
     unsaved: Option<Vec<LastValue>>,
 }
@@ -74,6 +113,7 @@ impl LastValues {
     #[inline]
     pub(super) fn set(&mut self, value: LastValue, is_saved: bool) {
         self.changes += 1;
+        self.first_deadline = self.first_deadline.into_iter().chain(value.deadline).min();
         self.bytes += value.size();
         let (is_channel, address) = value.message.address_bytes();
         let entries = &mut self.entries[usize::from(is_channel)];
@@ -98,15 +138,29 @@ impl Store {
         let choices = parcel.message.choices();
         let is_saved =
             choices.is_persistent() && self.last_values.saved.contains_key(&name_of(parcel.message.address()));
-        self.last_values
-            .set(LastValue { message: parcel.hold(), deadline: choices.ttl().map(|ttl| now + ttl) }, is_saved);
+        self.last_values.set(LastValue::new(parcel.hold(), choices.ttl().map(|ttl| now + ttl)), is_saved);
         if self.last_values.bytes > self.settings.last_value_bytes {
             self.evict_last_values(now);
         }
     }
 
+    /// Frees the values that have expired, now and then. Until then they are only hidden.
+    pub(super) fn sweep_last_values(&mut self, now: Time) {
+        let values = &mut self.last_values;
+        if values.first_deadline.is_none_or(|deadline| now < deadline.max(values.next_sweep)) {
+            return;
+        }
+        let all = || values.entries.iter().flat_map(BTreeMap::values).map(|entry| &entry.value);
+        let expired =
+            all().filter(|it| !it.is_current(now)).map(|it| name_of(it.message.parcel().message.address())).collect();
+        let first_deadline = all().filter_map(|value| value.deadline).filter(|&deadline| now < deadline).min();
+        let count = values.entries.iter().map(BTreeMap::len).sum::<usize>() as u32;
+        (values.first_deadline, values.next_sweep) = (first_deadline, now + (SWEEP_EVERY.0 + SWEEP_EVERY.1 * count));
+        self.forget(expired);
+    }
+
     #[cold]
-    fn evict_last_values(&mut self, now: Time) {
+    pub(super) fn evict_last_values(&mut self, now: Time) {
         let limit = self.settings.last_value_bytes;
         let mut all: Vec<_> = self.last_values.entries.iter().flat_map(BTreeMap::values).collect();
         // One that could never fit must not take the others with it.
@@ -150,9 +204,9 @@ impl Store {
             entries.into_iter().map(|entry| entry.value.clone()).collect()
         });
         let mut room = Room::Ready;
-        while let Some(LastValue { message, deadline }) = unsaved.last() {
-            let Parcel { publisher, message, .. } = message.parcel();
-            let record = Record::LastValue { publisher, deadline: *deadline, message };
+        while let Some(value) = unsaved.last() {
+            let Parcel { publisher, message, .. } = value.message.parcel();
+            let record = Record::LastValue { publisher, deadline: value.deadline, message };
             room = self.room_for_record(now, &record);
             if room != Room::Ready {
                 break;

@@ -125,6 +125,9 @@ impl Store {
         self.settings.last_value_bytes = last_value_bytes;
         self.settings.resident_bytes = self.settings.resident_bytes.min(cache_bytes / 2);
         self.log.limit_cache(cache_bytes / 2);
+        if self.last_values.bytes > last_value_bytes {
+            self.evict_last_values(Time::default());
+        }
     }
 
     /// The memory that bodies and last values take. Each has a limit of its own.

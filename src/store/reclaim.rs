@@ -37,6 +37,7 @@ impl Store {
             self.append_in_time(&Record::Counters { carry, last_durable: 0 });
         }
         self.keys.expire(now);
+        self.sweep_last_values(now);
         self.log.reserve_checkpoint(self.checkpoint_size());
         let has_more = self.copy_oldest();
         self.release_dead();

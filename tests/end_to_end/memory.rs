@@ -18,7 +18,7 @@ use crate::raw::Raw;
 /// Runs `test` with a budget of this many MiB for each shard.
 fn with_share(mib: usize, test: impl AsyncFn(&mut Broker, Client, usize)) {
     for shards in shard_counts() {
-        let config = format!("limits.memory = \"{} MiB\"", mib * shards);
+        let config = format!("limits.max_payload = 1048576\nlimits.memory = \"{} MiB\"", mib * shards);
         with_broker(shards, &config, async |broker, client| test(broker, client, shards).await);
     }
 }
@@ -58,9 +58,9 @@ fn half_received_messages_count() {
     with_share(1, async |broker, client, shards| {
         let mut frame = Vec::new();
         encode_publish(&Draft::new(Subject::new("a").unwrap(), &vec![0; 1 << 20]), &mut frame);
-        let mut senders = Vec::from_iter((0..4 * shards).map(|_| Raw::connect(broker)));
+        let mut senders = Vec::from_iter((0..8 * shards).map(|_| Raw::connect(broker)));
         senders.iter_mut().for_each(|sender| sender.try_write(&frame[..800_000]));
-        // A shard has room for one, and spares one more.
+        // A shard has room for one, and an overdraft for four more.
         (0..2 * shards).for_each(|_| _ = broker.await_log("limits.memory"));
         feed_a_healthy_subscriber(broker, &client, "a", 100).await;
     });
@@ -119,7 +119,7 @@ fn connections_beyond_the_limit_are_told_so_in_their_protocol() {
         let (mut nats, mut said) = (TcpStream::connect(&broker.nats).unwrap(), String::new());
         nats.set_read_timeout(Some(PATIENCE)).unwrap();
         nats.read_to_string(&mut said).unwrap();
-        assert!(said.ends_with("-ERR 'maximum connections exceeded'\r\n"), "{said}");
+        assert!(said.starts_with("INFO ") && said.ends_with("-ERR 'maximum connections exceeded'\r\n"), "{said}");
         broker.await_log("raise limits.connections");
         let error = Client::connect(&broker.url()).await.unwrap_err().to_string();
         assert!(error.contains("too many connections"), "{error}");

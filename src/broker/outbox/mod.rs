@@ -93,7 +93,7 @@ impl Outbox {
             queue,
             limit,
             refill: Self::BUFFER_BYTES,
-            sending: meter.charge(0),
+            sending: meter.charge(),
             sending_large: 0,
             losses,
         }
@@ -161,7 +161,7 @@ impl Outbox {
     #[inline]
     fn change<T>(&mut self, change: impl FnOnce(&mut Queue, &Rc<Meter>) -> T) -> T {
         let meter = self.sending.meter();
-        let queue = self.queue.get_or_insert_with(|| Box::new(Queue::new(meter.charge(0))));
+        let queue = self.queue.get_or_insert_with(|| Box::new(Queue::new(meter.charge())));
         let result = change(queue, meter);
         queue.recharge();
         result
@@ -250,7 +250,7 @@ impl Outbox {
         self.change_if_queued(|queue, _| queue.drop_snapshots(label));
     }
 
-    /// Says whether it is still catching up after a snapshot.
+    /// Call once a second after a snapshot has started, for as long as it says so.
     pub fn age_snapshots(&mut self) -> bool {
         self.change_if_queued(|queue, meter| queue.age(meter.now.get()))
     }

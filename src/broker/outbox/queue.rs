@@ -12,6 +12,9 @@ use crate::time::Time;
 /// How long after its last values a subscription's live messages are all kept, so that it can join without a gap.
 const CATCH_UP: std::time::Duration = std::time::Duration::from_secs(1);
 
+/// How many of a snapshot's values are looked at, to tell how much it keeps from being freed.
+const SAMPLES: usize = 256;
+
 /// Anything but a message.
 pub enum Note {
     Notice(Label, Notice),
@@ -58,7 +61,7 @@ pub struct Queue {
     /// They go ahead of every message, and hold all messages up until they are whole.
     snapshots: VecDeque<Snapshot>,
     snapshot_values: usize,
-    /// The values themselves, once a receiver has been so slow that they may be held for it alone.
+    /// Its share of the values that are held only for snapshots, when that was last looked at.
     snapshot_bytes: usize,
     catching_up_until: Option<Time>,
     charge: Charge,
@@ -115,17 +118,23 @@ impl Queue {
     pub fn drop_snapshots(&mut self, label: Option<&Label>) {
         self.snapshots.retain(|snapshot| label.is_some_and(|label| !Label::ptr_eq(&snapshot.label, label)));
         self.snapshot_values = self.snapshots.iter().map(|snapshot| snapshot.values.len()).sum();
-        self.snapshot_bytes = 0;
+        if self.snapshots.is_empty() {
+            self.snapshot_bytes = 0;
+        }
     }
 
-    /// Ends the grace of a receiver that has not caught up in time. Says whether it is still within it.
+    /// Ends the grace of a receiver that has not caught up in time, and counts what its snapshots pin. Says whether to
+    /// call again.
     pub fn age(&mut self, now: Time) -> bool {
         if self.catching_up_until.take_if(|until| *until <= now).is_some() {
             self.line.keep_all(false);
-            let values = self.snapshots.iter().flat_map(|snapshot| &snapshot.values);
-            self.snapshot_bytes = values.map(|value| value.message.as_bytes().len()).sum();
         }
-        self.catching_up_until.is_some()
+        let pinned = |Snapshot { values, .. }: &Snapshot| {
+            let step = values.len().div_ceil(SAMPLES).max(1);
+            step * values.iter().skip(now.0 as usize % step).step_by(step).map(LastValue::pinned_bytes).sum::<usize>()
+        };
+        self.snapshot_bytes = self.snapshots.iter().map(pinned).sum();
+        self.catching_up_until.is_some() || !self.snapshots.is_empty()
     }
 
     #[inline]
@@ -139,14 +148,20 @@ impl Queue {
             }
             let Some(value) = snapshot.values.pop_front() else {
                 let Snapshot { label, is_asked, .. } = self.snapshots.pop_front()?;
+                self.snapshot_bytes = if self.snapshots.is_empty() { 0 } else { self.snapshot_bytes };
                 match is_asked {
                     true => return Some(Next::Note(Note::Notice(label, Notice::CaughtUp))),
                     false => continue,
                 }
             };
+            self.snapshot_bytes -= self.snapshot_bytes / self.snapshot_values;
             self.snapshot_values -= 1;
-            self.snapshot_bytes = self.snapshot_bytes.saturating_sub(value.message.as_bytes().len());
             if value.is_current(now) {
+                // The final one must be known as such when it leaves.
+                while snapshot.values.back().is_some_and(|last| !last.is_current(now)) {
+                    snapshot.values.pop_back();
+                    self.snapshot_values -= 1;
+                }
                 return Some(Next::LastValue(snapshot.label.clone(), value, snapshot.values.is_empty()));
             }
         }

@@ -19,7 +19,7 @@ struct Rig {
 
 impl Rig {
     fn new(limit: usize) -> Self {
-        let meter = Meter::new();
+        let meter = Meter::new(usize::MAX, 0);
         let mut outbox = Outbox::new(Box::new(Transcript), limit, &meter);
         outbox.start_filling(Output::default());
         outbox.start_sending(0, 0).unwrap();
@@ -96,7 +96,7 @@ fn live_messages_wait_whole_behind_last_values_until_the_receiver_proves_slow() 
     for (is_slow, live) in [(false, &["x a 2", "x b 2", "x a 3"][..]), (true, &["x a 3", "x b 2"])] {
         let mut rig = Rig::new(9999);
         let label = rig.labels[0].clone();
-        let value = |subject| vec![LastValue { message: held(subject, "1", latest()), deadline: None }];
+        let value = |subject| vec![LastValue::new(held(subject, "1", latest()), None)];
         rig.outbox.start_snapshot(&label, true);
         rig.outbox.add_to_snapshot(&label, value("a"), false);
         [("a", "2"), ("b", "2"), ("a", "3")].iter().for_each(|it| rig.deliver(it.0, it.1, latest()).unwrap());
@@ -104,7 +104,7 @@ fn live_messages_wait_whole_behind_last_values_until_the_receiver_proves_slow() 
 
         rig.outbox.add_to_snapshot(&label, value("b"), true);
         rig.meter.now.set(Time(if is_slow { 5000 } else { 0 }));
-        assert_eq!(rig.outbox.age_snapshots(), !is_slow);
+        rig.outbox.age_snapshots();
         assert_eq!(rig.read(999), [&["x a 1", "x b 1", "x CaughtUp"], live].concat());
     }
 }

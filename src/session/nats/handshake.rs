@@ -26,7 +26,17 @@ impl Default for Options {
 
 /// Sends INFO, which a client waits for before it says anything.
 pub fn greet(call: &mut Call<'_>, endpoints: Endpoints) {
-    let id = call.broker.connection_id(call.slot);
+    let (id, max_payload) = (call.broker.connection_id(call.slot), call.broker.limits().max_payload);
+    call.reply(|out| put_info(id, endpoints, max_payload, out));
+}
+
+/// An INFO for a client that is turned away, which would not read the reason without one.
+pub fn put_bare_greeting(out: &mut Vec<u8>) {
+    let nowhere = ([0, 0, 0, 0], 0).into();
+    put_info(ConnectionId(0), Endpoints { local: nowhere, peer: nowhere }, 0, out);
+}
+
+fn put_info(id: ConnectionId, endpoints: Endpoints, max_payload: usize, out: &mut Vec<u8>) {
     let info = json!({
         "server_id": format!("corecast-{}", id.0 >> ConnectionId::SERIAL_BITS),
         "server_name": "corecast",
@@ -37,11 +47,11 @@ pub fn greet(call: &mut Call<'_>, endpoints: Endpoints) {
         "host": endpoints.local.ip(),
         "port": endpoints.local.port(),
         "headers": true,
-        "max_payload": call.broker.limits().max_payload,
+        "max_payload": max_payload,
         "client_id": id.0,
         "client_ip": endpoints.peer.ip(),
     });
-    call.reply(|out| out.extend_from_slice(format!("INFO {info}\r\n").as_bytes()));
+    out.extend_from_slice(format!("INFO {info}\r\n").as_bytes());
 }
 
 impl Nats {

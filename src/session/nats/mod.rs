@@ -8,7 +8,7 @@ use std::fmt::Display;
 
 pub use encoder::NatsEncoder;
 use handshake::Options;
-pub use handshake::greet;
+pub use handshake::{greet, put_bare_greeting};
 
 use super::conversation::{Call, Close, Conversation, Halt, Peer};
 use super::input::Stop;

@@ -80,14 +80,15 @@ impl Broker {
                 self.fetch_condemned(key);
                 break;
             };
-            // Or two full backlogs could push the same letters into each other for ever.
-            if cause == Cause::Overflow && parcel.message.headers().get(REASON) == Some(b"overflow") {
-                self.remove_messages(key, &[id]);
-                continue;
-            }
             let name = durable.and_then(|id| self.store.catalog.get(id)).map(|durable| &*durable.name.name);
             bytes.clear();
             let letter = dead_letter(parcel.message, Subject::trusted(target.as_bytes()), cause, name, &mut bytes);
+            // Two full backlogs could push the same letters into each other for ever, so each goes round only once.
+            let [was, is] = [parcel.message, letter].map(|message| message.headers().get(REASON) == Some(b"overflow"));
+            if cause == Cause::Overflow && (was || !is) {
+                self.remove_messages(key, &[id]);
+                continue;
+            }
             let (publisher, len) = (parcel.publisher, letter.payload().len() as u32);
             let unique = Key::new(&durable.map_or(0, |id| id.0).to_le_bytes(), &id.0.to_le_bytes());
 

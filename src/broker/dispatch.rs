@@ -128,7 +128,7 @@ impl Broker {
         while self.store.backlogs[key.index()].waiting > 0 && !self.is_busy() && self.flows.may_depart(key) {
             self.connections.budget.spend_on_matching(rotas.len());
             let Some((seat, taker, is_alone)) = self.takers.first_ready(&rotas) else {
-                self.flows[key].waits = rotas.iter().map(|&rota| self.takers.wait(rota, key)).collect();
+                self.flows[key].waits = self.takers.wait(&rotas, key);
                 break;
             };
             if let Credit::Held { .. } = self.takers[taker].credit {
@@ -171,7 +171,13 @@ impl Broker {
                 break;
             }
         }
-        *self.takers[taker].holdings.entry(key).or_default() += assigned;
+        let (holding, departures) = (self.takers[taker].holdings.entry(key).or_default(), &self.flows[key].departures);
+        holding.count += assigned;
+        holding.ids.extend(departures.range(departures.len() - assigned as usize..).map(|departure| departure.id));
+        if holding.ids.len() > 64 + 4 * holding.count as usize {
+            let out = &self.store.backlogs[key.index()].out;
+            holding.prune(|id| out.get(id).is_some_and(|out| out.taker == taker.0));
+        }
         self.takers[taker].credit = Credit::Held { messages, bytes };
         if messages == 0 || bytes == 0 {
             // Even if nothing more waits, so that the next message finds credit standing.

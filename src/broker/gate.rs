@@ -42,6 +42,7 @@ pub enum Step {
 pub struct Gate {
     decided: VecDeque<Decided>,
     pub waiting: VecDeque<Waiting>,
+    pub waiting_bytes: usize,
     /// Entries are numbered from 1. These have the number of each family's last entry, and each connection's.
     families: HashMap<u64, u64>,
     publishers: HashMap<ConnectionId, u64>,
@@ -50,6 +51,14 @@ pub struct Gate {
 }
 
 impl Gate {
+    /// What a waiting message costs beside its bytes.
+    pub const OVERHEAD: usize = 128;
+
+    /// Whether publishers must hold their persistent messages back. Credit bounds only what each of them sends.
+    pub fn is_backed_up(&self) -> bool {
+        self.waiting_bytes > 32 * 1024 * 1024
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.entered == self.left

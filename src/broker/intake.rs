@@ -3,7 +3,9 @@
 use std::mem;
 
 use super::Broker;
-use super::gate::{Decided, Step, Waiting};
+use super::flow::Flow;
+use super::gate::{Decided, Gate, Step, Waiting};
+use super::mesh::Control;
 use super::placement::ShardId;
 use super::ticket::{Ticket, addresses_of};
 use crate::config::Overflow;
@@ -63,6 +65,7 @@ impl Broker {
             }
             None => {
                 self.gate.enter(Some(family), parcel.publisher);
+                self.gate.waiting_bytes += Gate::OVERHEAD + parcel.size();
                 self.gate.waiting.push_back(Waiting::Message(origin, ticket, parcel.hold()));
             }
         }
@@ -85,6 +88,10 @@ impl Broker {
             return;
         }
         self.decide_waiting();
+        if self.gate.is_backed_up() != self.backed_up.contains(self.shard) {
+            let is_backed_up = self.gate.is_backed_up();
+            self.placement.shards().for_each(|shard| self.tell(shard, Control::BackedUp(is_backed_up)));
+        }
         while let Some(Decided { position, step, .. }) = self.gate.front() {
             let is_safe = match step {
                 // Its source forgets it on the strength of this answer.
@@ -123,7 +130,10 @@ impl Broker {
                 Waiting::Message(origin, ticket, message) => {
                     let decision = self.decide(&ticket, &message.parcel());
                     match decision {
-                        Some(decision) => self.hold_until_committed(origin, ticket, &message.parcel(), decision),
+                        Some(decision) => {
+                            self.gate.waiting_bytes -= Gate::OVERHEAD + message.as_bytes().len();
+                            self.hold_until_committed(origin, ticket, &message.parcel(), decision);
+                        }
                         None => return self.gate.waiting.push_front(Waiting::Message(origin, ticket, message)),
                     }
                 }
@@ -192,8 +202,10 @@ impl Broker {
         self.connections.budget.spend_on_matching(8 * keys.len());
         let (len, deadline) = (parcel.message.payload().len() as u64, choices.ttl().map(|ttl| self.now + ttl));
         for &key in keys.iter() {
-            let (backlog, rules) = (&self.store.backlogs[key.index()], &self.flows[key].rules);
-            let makes_room = rules.overflow == Some(Overflow::DropOldest) && rules.allow(1, len);
+            let (backlog, Flow { rules, burials_at, .. }) = (&self.store.backlogs[key.index()], &self.flows[key]);
+            // While its dead letters are refused, pushing a message out frees nothing.
+            let makes_room =
+                rules.overflow == Some(Overflow::DropOldest) && rules.allow(1, len) && burials_at.is_none();
             if !makes_room && !rules.allow(backlog.waiting + 1, backlog.waiting_bytes + len) {
                 return Err(Refusal::BacklogFull);
             }

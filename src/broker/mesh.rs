@@ -63,6 +63,8 @@ pub enum Control {
     Abandon(SubscriptionKey, Verdict),
     /// To an owner: delete the last values that match.
     Forget(Arc<Filter>),
+    /// From an owner: whether its disk is so far behind that persistent messages must wait at their publishers.
+    BackedUp(bool),
     Catalog(Box<clerk::Post>),
     /// The sender is stopping, and publishes nothing more.
     Quiet,

@@ -40,6 +40,7 @@ pub use clerk::{CatalogError, Request, Tally};
 use connection::Connections;
 pub use connection::{Overrun, Slot};
 use flow::Flows;
+use foldhash::HashSet;
 use gate::Gate;
 pub use mesh::Batch;
 use mesh::Outgoing;
@@ -90,6 +91,9 @@ pub struct Broker {
     /// The windows that may have something to lend.
     windows: Vec<SubscriptionKey>,
     pressure: Pressure,
+    /// The owners whose disks are far behind, and the connections that wait for them.
+    backed_up: ShardSet,
+    held_back: HashSet<ConnectionId>,
     no_label: Label,
     /// Scratch space: a message with its policies' defaults.
     completed: Vec<u8>,
@@ -132,6 +136,8 @@ impl Broker {
             subscriptions: Slab::new(),
             windows: Vec::new(),
             pressure: Pressure::default(),
+            backed_up: ShardSet::default(),
+            held_back: HashSet::default(),
             no_label: Label::default(),
             completed: Vec::new(),
             audiences: Audiences::default(),

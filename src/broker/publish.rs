@@ -26,18 +26,43 @@ struct Shared {
 }
 
 impl Broker {
-    /// Succeeds if the connection may publish now.
+    /// Succeeds if the connection may send anything to an owner now.
     #[inline]
-    pub fn admit(&mut self, slot: Slot) -> Result<(), Wait> {
+    pub(super) fn admit(&mut self, slot: Slot) -> Result<(), Wait> {
         let connection = &self.connections[slot];
         // A reply could overtake the subscription that is meant to catch it, had that not reached its owners.
         if connection.credit.is_used_up() || connection.starting > 0 { Err(self.wait(slot)) } else { Ok(()) }
     }
 
+    /// Succeeds if [`Broker::publish`] would.
+    #[inline]
+    pub fn admit_message(&mut self, slot: Slot, message: Message<'_>) -> Result<(), Wait> {
+        if !self.backed_up.is_empty()
+            && self.backed_up.contains(self.placement.owner(message.address()))
+            && self.policies.complete(message.address(), message.choices()).is_persistent()
+        {
+            self.held_back.insert(self.connections[slot].id);
+            return Err(self.wait(slot));
+        }
+        self.admit(slot)
+    }
+
+    pub(super) fn on_backed_up(&mut self, owner: ShardId, is_backed_up: bool) {
+        if is_backed_up {
+            return self.backed_up.insert(owner);
+        }
+        self.backed_up.remove(owner);
+        for id in mem::take(&mut self.held_back) {
+            if let Some(slot) = self.connections.find(id) {
+                self.connections.wake(slot);
+            }
+        }
+    }
+
     /// Publishes a message, unless the connection must wait first.
     #[inline]
     pub fn publish(&mut self, slot: Slot, ticket: Ticket, message: Message<'_>) -> Result<(), Wait> {
-        self.admit(slot)?;
+        self.admit_message(slot, message)?;
         if self.policies.is_empty() {
             self.publish_as_it_is(slot, ticket, message);
             return Ok(());

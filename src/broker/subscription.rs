@@ -202,7 +202,7 @@ impl Broker {
         let Wanted { filter, group, echo, durable, prefetch, identity, last_values } = wanted;
         let is_offered = group.is_none() && durable.is_none() && self.policies.may_offer_last_values(&filter);
         let snapshot = last_values.then_some(Snapshot::Asked).or(is_offered.then_some(Snapshot::Offered));
-        let lineage = durable.and(identity).map(|Identity { client, epoch }| ((client, label.into()), epoch));
+        let lineage = durable.zip(identity).map(|(id, Identity { client, epoch })| ((client, id, label.into()), epoch));
         let (key, label) = (SubscriptionKey(self.subscriptions.vacant_key() as u32), Label::from(label));
         let connection = &mut self.connections[slot];
         connection.subscriptions.insert(label.clone(), key);
@@ -254,6 +254,16 @@ impl Broker {
         }
         self.connections.outbox(slot).drop_snapshots(Some(&label));
         self.unregister(key);
+    }
+
+    /// Call before [`Broker::unsubscribe`], if its notice must not overtake that of an earlier one with this label.
+    pub fn admit_unsubscribe(&mut self, slot: Slot, label: &[u8]) -> Result<(), Wait> {
+        let connection = &self.connections[slot];
+        if connection.stopping == 0 || connection.subscriptions.contains_key(label) {
+            Ok(())
+        } else {
+            Err(self.wait(slot))
+        }
     }
 
     /// Returns all that a subscription has not settled, as never delivered, and takes no more. Then unsubscribe.

@@ -10,7 +10,7 @@ use super::matcher::FilterId;
 use super::placement::ShardId;
 use super::subscription::SubscriptionKey;
 use crate::message::ClientId;
-use crate::store::BacklogKey;
+use crate::store::{BacklogKey, DurableId, MessageId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TakerKey(pub u32);
@@ -22,6 +22,8 @@ pub enum Rota {
     Filter(FilterId),
     /// All on one durable.
     Backlog(BacklogKey),
+    /// It has no takers. A queue that matches very many filters waits here for any taker at all.
+    Any,
 }
 
 /// A place in one of a rota's two lines, of takers or of backlogs. A lower number has waited longer.
@@ -44,6 +46,23 @@ pub enum Credit {
     Ended,
 }
 
+/// The messages that a taker has from one backlog.
+#[derive(Default)]
+pub struct Holding {
+    pub count: u32,
+    /// Those, among some that it no longer has. Settling one does not look for it here.
+    pub ids: Vec<MessageId>,
+}
+
+impl Holding {
+    /// Leaves just those for which `is_held`, each once.
+    pub fn prune(&mut self, is_held: impl Fn(&MessageId) -> bool) {
+        self.ids.retain(is_held);
+        self.ids.sort_unstable();
+        self.ids.dedup();
+    }
+}
+
 pub struct Taker {
     pub home: ShardId,
     pub subscription: SubscriptionKey,
@@ -52,15 +71,14 @@ pub struct Taker {
     pub credit: Credit,
     /// Its rotas, and its number in each while it is in line.
     rotas: [Option<(Rota, Option<u64>)>; 2],
-    /// How many messages it has from each backlog.
-    pub holdings: HashMap<BacklogKey, u32>,
+    pub holdings: HashMap<BacklogKey, Holding>,
     /// The backlogs that wait for the answer to its `Ask`.
     pub waiters: Vec<BacklogKey>,
     pub is_registered: bool,
 }
 
 /// One subscription of a client, through all its connections.
-pub type Lineage = (ClientId, Box<[u8]>);
+pub type Lineage = (ClientId, DurableId, Box<[u8]>);
 
 #[derive(Default)]
 pub struct Takers {
@@ -108,8 +126,8 @@ impl Takers {
     pub fn release(&mut self, key: TakerKey, backlog: BacklogKey, count: u32) {
         let holdings = &mut self[key].holdings;
         let held = holdings.get_mut(&backlog).expect("the taker has messages from there");
-        *held -= count;
-        if *held == 0 {
+        held.count -= count;
+        if held.count == 0 {
             holdings.remove(&backlog);
             self.remove_if_done(key);
         }
@@ -167,10 +185,17 @@ impl Takers {
         first.map(|(seat, key)| (seat, key, count == 1))
     }
 
-    pub fn wait(&mut self, rota: Rota, backlog: BacklogKey) -> Seat {
-        let seat = (rota, self.number());
-        self.waiting.insert(seat, backlog);
-        seat
+    /// Puts a backlog in line for a taker of any of its rotas.
+    pub fn wait(&mut self, rotas: &[Rota], backlog: BacklogKey) -> Vec<Seat> {
+        const MAX_SEATS: usize = 16;
+        let (rotas, number) = (if rotas.len() > MAX_SEATS { &[Rota::Any] } else { rotas }, self.number());
+        self.waiting.extend(rotas.iter().map(|&rota| ((rota, number), backlog)));
+        rotas.iter().map(|&rota| (rota, number)).collect()
+    }
+
+    /// Takes those that wait for any taker out of their line.
+    pub fn take_waiting_for_any(&mut self) -> impl Iterator<Item = BacklogKey> {
+        self.waiting.extract_if((Rota::Any, 0).., |_, _| true).map(|(_, backlog)| backlog)
     }
 
     pub fn stop_waiting(&mut self, seat: Seat) {

@@ -5,7 +5,7 @@ use std::io::Write;
 
 use super::*;
 use crate::address::{Pattern, Subject};
-use crate::message::{Delivery, Draft, Parcel};
+use crate::message::{Choices, Delivery, Draft, Parcel};
 
 /// Writes a line for each message and notice.
 pub struct Transcript;
@@ -336,4 +336,56 @@ fn a_stopping_shard_is_drained_only_once_the_last_message_has_reached_it() {
         }
         assert_eq!(cluster.read(subscriber), [format!("s {subject} last")]);
     });
+}
+
+fn queued(subject: &str) -> Draft<'_> {
+    Draft { choices: Choices::default().with_queue(true), ..Draft::new(Subject::new(subject).unwrap(), b"") }
+}
+
+#[test]
+fn a_queue_that_matches_very_many_filters_still_finds_the_one_taker_with_room() {
+    let mut cluster = Cluster::new(2, 0);
+    let (client, subject) = (cluster.connect(0), "a.a.a.a.a.a");
+    for label in 0..32u8 {
+        let words = (0..5).map(|word| if label >> word & 1 == 1 { "a." } else { "*." });
+        let pattern = Pattern::new(&(words.collect::<String>() + "*")).unwrap();
+        cluster.shards[0]
+            .subscribe(client.1, &[b'A' + label], Wanted { prefetch: Some(1), ..Wanted::new(pattern) })
+            .unwrap();
+    }
+    (0..40).for_each(|_| cluster.insist(client, |cluster| cluster.send(client, queued(subject))));
+    cluster.settle();
+    assert_eq!(cluster.read(client).iter().filter(|line| line.contains(subject)).count(), 32);
+
+    let late = cluster.connect(1);
+    cluster.subscribe(late, "s", "a.a.a.a.a.*", None);
+    cluster.settle();
+    assert_eq!(cluster.read(late).len(), 1 + 8);
+}
+
+#[test]
+fn while_a_disk_is_far_behind_new_connections_cannot_add_persistent_messages_but_others_flow() {
+    let mut cluster = Cluster::new(2, 0);
+    let (subject, payload) = (cluster.owned_by(1), vec![0; 1 << 20]);
+    let transient = Draft::new(Subject::new(&subject).unwrap(), &payload);
+    let taken = (0..99).take_while(|_| {
+        let client = cluster.connect(0);
+        let result = cluster.send(client, Draft { choices: Choices::default().with_persistent(true), ..transient });
+        cluster.shards[0].remove(client.1);
+        cluster.settle();
+        result.is_ok()
+    });
+    assert_eq!(taken.count(), 32);
+    let client = cluster.connect(0);
+    assert_eq!(cluster.send(client, transient), Ok(()));
+}
+
+#[test]
+fn a_second_unsubscribe_is_not_answered_before_the_first() {
+    let mut cluster = Cluster::new(2, 0);
+    let client = cluster.subscriber(0, "*", None);
+    cluster.shards[0].unsubscribe(client.1, b"s");
+    assert_eq!(cluster.shards[0].admit_unsubscribe(client.1, b"s"), Err(Wait));
+    cluster.insist(client, |cluster| cluster.shards[0].admit_unsubscribe(client.1, b"s"));
+    assert_eq!(cluster.read(client), ["s Unsubscribed"]);
 }

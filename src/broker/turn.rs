@@ -140,6 +140,7 @@ impl Broker {
         match control {
             Control::Register(interest) => self.on_register(from, &interest),
             Control::Registered(key, values) => self.on_registered(from, key, values),
+            Control::BackedUp(is_backed_up) => self.on_backed_up(from, is_backed_up),
             Control::Forget(filter) => self.on_forget(&filter),
             Control::Unregister(interest) => self.on_unregister(from, &interest),
             Control::Unregistered(key) => self.on_unregistered(from, key),

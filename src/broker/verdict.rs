@@ -29,6 +29,7 @@ impl Broker {
         let Filter::Subjects(pattern) = &interest.filter else { return };
         let durable = interest.durable.and_then(|id| self.store.durable(id));
         let key = self.takers.add(home, interest.key, [Some(Rota::Filter(filter)), durable.map(Rota::Backlog)]);
+        self.takers.take_waiting_for_any().for_each(|queue| self.flows.wake(queue));
         if is_first {
             for (subject, queue) in self.store.queues_from(pattern.literal_start().as_bytes()) {
                 self.connections.budget.spend_on_matching(4);
@@ -40,7 +41,7 @@ impl Broker {
         // A client's old connection may be dead without the broker knowing. What that holds must come first.
         if let Some((lineage, epoch)) = interest.lineage.clone() {
             let replaced = match self.takers.lineages.get(&lineage).copied() {
-                Some((later, _)) if later > epoch => Some(key),
+                Some((other, _)) if other >= epoch => (other > epoch).then_some(key),
                 _ => self.takers.lineages.insert(lineage, (epoch, key)).map(|(_, earlier)| earlier),
             };
             if let Some(replaced) = replaced {
@@ -73,12 +74,14 @@ impl Broker {
         self.takers[key].credit = Credit::Ended;
         self.takers.leave_lines(key);
         self.wake_waiters(key);
-        for backlog in self.takers[key].holdings.keys().copied().collect::<Vec<_>>() {
+        let mut held = Vec::new();
+        for (&backlog, holding) in &mut self.takers[key].holdings {
             let out = &self.store.backlogs[backlog.index()].out;
-            self.connections.budget.spend_on_matching(out.len());
-            let own = out.iter().filter(|(_, out)| out.taker == key.0);
-            let (departed, assigned): (Vec<_>, Vec<_>) =
-                own.map(|(&id, _)| id).partition(|id| out[id].departed.is_some());
+            self.connections.budget.spend_on_matching(holding.ids.len());
+            holding.prune(|id| out.get(id).is_some_and(|out| out.taker == key.0));
+            held.push((backlog, holding.ids.iter().partition::<Vec<MessageId>, _>(|id| out[id].departed.is_some())));
+        }
+        for (backlog, (departed, assigned)) in held {
             self.take_back(backlog, &assigned, Verdict::Unseen);
             if let Some(verdict) = verdict {
                 self.take_back(backlog, &departed, verdict);
@@ -97,6 +100,7 @@ impl Broker {
             _ => {
                 self.takers[key].credit = Credit::Held { messages, bytes: LOAN_BYTES };
                 self.takers.line_up(key);
+                self.takers.take_waiting_for_any().for_each(|queue| self.flows.wake(queue));
             }
         }
         self.wake_waiters(key);

@@ -242,7 +242,7 @@ impl Store {
     pub fn room_for(&mut self, now: Time, arrival: &Arrival<'_>) -> Room {
         let Arrival { parcel, claim, holders, .. } = arrival;
         if parcel.message.choices().is_persistent() {
-            let unlogged = claim.map_or(0, |claim| self.producers.unlogged(claim.producer).len());
+            let unlogged = claim.map_or(0, |claim| self.producers.count_unlogged(claim.producer));
             let refusals = if unlogged > 0 { BLOCK + Run::BYTES * unlogged } else { 0 };
             let last_value = if is_last_value(parcel) { BLOCK + Kept::size(0, parcel.message) } else { 0 };
             self.log.room_to_publish(now, Kept::size(holders.len(), parcel.message) + refusals + last_value)
@@ -273,10 +273,9 @@ impl Store {
             return self.apply(Record::Message(kept), None);
         }
         if let Some(Claim { producer, floor, .. }) = claim {
-            let runs: Vec<_> = self.producers.unlogged(producer).collect();
+            let runs = self.producers.take_unlogged(producer);
             if !runs.is_empty() {
                 self.append(&Record::Outcomes { producer, floor, runs });
-                self.producers.mark_logged(producer);
             }
         }
         if is_last_value(parcel) {

@@ -56,6 +56,11 @@ pub struct Run {
 impl Run {
     /// The most that it takes in a record.
     pub const BYTES: usize = 20;
+
+    #[inline]
+    fn is_followed_by(&self, next: &Self) -> bool {
+        self.outcome == next.outcome && self.last.checked_add(1) == Some(next.first)
+    }
 }
 
 #[derive(Default)]
@@ -63,9 +68,9 @@ pub struct Producer {
     pub floor: u64,
     /// A set, and not a high-water mark: that would acknowledge a resent message that was never stored.
     pub runs: VecDeque<Run>,
-    /// The first refusal since the last stored message. It must be logged before the next, or after a crash the
+    /// The refusals since the last stored message. They must be logged before the next, or after a crash a
     /// refused message could be sent again and stored behind that one.
-    unlogged: Option<u64>,
+    unlogged: VecDeque<Run>,
     used_at: u64,
 }
 
@@ -98,23 +103,32 @@ impl Producers {
 
     #[inline]
     pub fn note(&mut self, claim: &Claim, outcome: Outcome) {
-        let producer =
-            self.merge(claim.producer, claim.floor, [Run { first: claim.sequence, last: claim.sequence, outcome }]);
+        let run = Run { first: claim.sequence, last: claim.sequence, outcome };
+        let Producer { unlogged, floor, .. } = self.merge(claim.producer, claim.floor, [run]);
         if outcome.is_err() {
-            producer.unlogged = Some(claim.sequence.min(producer.unlogged.unwrap_or(u64::MAX)));
+            match unlogged.back_mut() {
+                Some(last) if last.is_followed_by(&run) => last.last = run.last,
+                _ => unlogged.push_back(run),
+            }
+        }
+        // Each that is above the floor has a number of its own there.
+        if unlogged.len() > 2 * MAX_UNANSWERED as usize {
+            unlogged.retain(|run| run.last >= *floor);
+        }
+        while unlogged.front().is_some_and(|run| run.last < *floor) {
+            unlogged.pop_front();
         }
     }
 
-    /// The runs that must be logged before the producer's next message.
+    /// How many runs must be logged before the producer's next message.
     #[inline]
-    pub fn unlogged(&self, id: ClientId) -> impl ExactSizeIterator<Item = Run> {
-        let from = |it: &'_ Producer| it.unlogged.map(|first| it.runs.partition_point(|run| run.last < first));
-        let runs = self.all.get(&id).and_then(|it| Some(it.runs.range(from(it)?..)));
-        runs.unwrap_or_default().copied()
+    pub fn count_unlogged(&self, id: ClientId) -> usize {
+        self.all.get(&id).map_or(0, |producer| producer.unlogged.len())
     }
 
-    pub fn mark_logged(&mut self, id: ClientId) {
-        self.all.entry(id).and_modify(|producer| producer.unlogged = None);
+    #[inline]
+    pub fn take_unlogged(&mut self, id: ClientId) -> Vec<Run> {
+        self.all.get_mut(&id).map(|producer| std::mem::take(&mut producer.unlogged).into()).unwrap_or_default()
     }
 
     /// Adds what is known from a record, or from another shard.
@@ -166,7 +180,7 @@ impl Producer {
     #[inline]
     fn add(&mut self, mut new: Run) {
         match self.runs.back_mut() {
-            Some(run) if run.outcome == new.outcome && run.last.checked_add(1) == Some(new.first) => {
+            Some(run) if run.is_followed_by(&new) => {
                 return run.last = new.last;
             }
             Some(run) if run.last >= new.first => {}
@@ -207,7 +221,7 @@ mod tests {
         }
         let outcomes = [1, 2, 3, 4, 5].map(|sequence| producers.recall(&claim(sequence, 1)));
         assert_eq!(outcomes, [Some(Ok(2)), Some(Err(Refusal::DiskFull)), None, Some(Ok(2)), None]);
-        assert_eq!(producers.unlogged(ID).next().unwrap().first, 2);
+        assert_eq!(producers.take_unlogged(ID), [Run { first: 2, last: 2, outcome: Err(Refusal::DiskFull) }]);
 
         producers.note(&claim(5, 5), Ok(2));
         for outside in [claim(3, 1), claim(5 + MAX_UNANSWERED, 5)] {

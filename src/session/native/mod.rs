@@ -74,6 +74,7 @@ impl Conversation for Native {
             }
             (ClientFrame::Subscribe(request), true) => self.subscribe(call, &request)?,
             (ClientFrame::Unsubscribe { id, give_back }, true) => {
+                call.broker.admit_unsubscribe(call.slot, &id.to_le_bytes())?;
                 if give_back {
                     call.broker.give_back(call.slot, &id.to_le_bytes());
                 }

@@ -21,30 +21,32 @@ impl Nats {
         if publish.headers.is_some() && !self.options.headers {
             return Err(fail(call, "Parser Error", "HPUB needs headers; ask for them in CONNECT"));
         }
-        call.broker.admit(call.slot)?;
-        let Call { broker, slot, scratch: Scratch { message, headers } } = call;
-        match self.read(publish, headers) {
-            Ok(draft) => {
-                if self.options.verbose {
-                    broker.reply(*slot, |out| out.extend_from_slice(super::OK));
-                }
-                let id = broker.connection_id(*slot);
-                if draft.reply.is_some() && publish.subject.starts_with(JETSTREAM_API) {
-                    // A wildcard subscriber would otherwise leave the caller waiting for its timeout.
-                    broker.turn_away(*slot, encode(&draft, message));
-                } else if draft.reply.is_some() && draft.choices.is_persistent() {
-                    // The reply is the broker's acknowledgement, so no receiver may answer it too.
-                    let request = Draft { reply: draft.reply, ..Draft::new(draft.address, &[]) };
-                    let ticket = Ticket::Reply(Parcel::new(id, encode(&request, message)).hold());
-                    broker.publish(*slot, ticket, encode(&Draft { reply: None, ..draft }, message))?;
-                } else {
-                    broker.publish(*slot, Ticket::Plain(0), encode(&draft, message))?;
-                }
-            }
+        let Call { broker, slot, scratch: Scratch { message: bytes, headers } } = call;
+        let mut draft = match self.read(publish, headers) {
+            Ok(draft) => draft,
             Err((start, why)) => {
                 call.broker.count_input(publish.payload.len());
                 refuse(call, start, why);
+                return Ok(());
             }
+        };
+        let is_jetstream_call = draft.reply.is_some() && publish.subject.starts_with(JETSTREAM_API);
+        let mut ticket = Ticket::Plain(0);
+        if draft.reply.is_some() && draft.choices.is_persistent() && !is_jetstream_call {
+            // The reply is the broker's acknowledgement, so no receiver may answer it too.
+            let request = Draft { reply: draft.reply.take(), ..Draft::new(draft.address, &[]) };
+            ticket = Ticket::Reply(Parcel::new(broker.connection_id(*slot), encode(&request, bytes)).hold());
+        }
+        let message = encode(&draft, bytes);
+        broker.admit_message(*slot, message)?;
+        if self.options.verbose {
+            broker.reply(*slot, |out| out.extend_from_slice(super::OK));
+        }
+        if is_jetstream_call {
+            // A wildcard subscriber would otherwise leave the caller waiting for its timeout.
+            broker.turn_away(*slot, message);
+        } else {
+            broker.publish(*slot, ticket, message)?;
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod kept;
+mod latest;
 
 use std::time::Duration;
 
@@ -8,10 +9,11 @@ use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, value_parser};
 pub use kept::{Backlog, Persistent, Queue};
+pub use latest::{LateJoin, Slow};
 use serde::{Serialize, Serializer};
 
 use crate::check::Stamp;
-use crate::server::Url;
+use crate::server::{Scheme, Url};
 
 /// Bounds that keep lane numbers and clock arithmetic far from overflow.
 const MAX_PUBLISHERS: i64 = 256;
@@ -44,6 +46,10 @@ pub enum Scenario {
     Queue(Queue),
     /// Filling a durable subscription's backlog, its memory, and draining it
     Backlog(Backlog),
+    /// What slow or stalled subscribers cost the publisher, the healthy ones and the broker
+    Slow(Slow),
+    /// Joining a live feed with its last values, on corecast:// only
+    LateJoin(LateJoin),
 }
 
 impl Scenario {
@@ -57,7 +63,9 @@ impl Scenario {
             | Self::Churn(Churn { common, .. })
             | Self::Persistent(Persistent { common, .. })
             | Self::Queue(Queue { common, .. })
-            | Self::Backlog(Backlog { common, .. }) => common,
+            | Self::Backlog(Backlog { common, .. })
+            | Self::Slow(Slow { common, .. })
+            | Self::LateJoin(LateJoin { common, .. }) => common,
         }
     }
 
@@ -69,6 +77,12 @@ impl Scenario {
             ensure!(
                 subjects >= subscribers,
                 "some subscribers would have no subject; raise --subjects to {subscribers}"
+            );
+        }
+        if let Self::LateJoin(_) = self {
+            ensure!(
+                servers.iter().all(|url| url.scheme == Scheme::Corecast),
+                "late-join asks for last values, which NATS has no command for; give a corecast:// server"
             );
         }
         Ok(())
@@ -231,9 +245,19 @@ mod tests {
 
     #[test]
     fn every_scenario_has_defaults_for_everything() {
-        for scenario in
-            ["one-to-one", "fan-out", "wildcards", "latency", "idle", "churn", "persistent", "queue", "backlog"]
-        {
+        for scenario in [
+            "one-to-one",
+            "fan-out",
+            "wildcards",
+            "latency",
+            "idle",
+            "churn",
+            "persistent",
+            "queue",
+            "backlog",
+            "slow",
+            "late-join",
+        ] {
             parse(scenario).unwrap();
         }
     }
@@ -246,6 +270,7 @@ mod tests {
         assert!(error("one-to-one --duration 1s --messages 5").contains("cannot be used with"));
         assert!(error("one-to-one --pid 1 --pid 2").contains("one --pid for each"));
         assert!(error("wildcards --subjects 3").contains("raise --subjects to 20"));
+        assert!(error("late-join --server nats://127.0.0.1").contains("give a corecast:// server"));
         assert!(error("backlog --fill-only").contains("--name"));
         assert!(error("backlog --name a.b").contains("letters, digits"));
         assert!(error("backlog --name a --drain-only --rounds 2").contains("cannot be used with"));

@@ -2,11 +2,15 @@
 //!
 //! Loss at the very end of a lane leaves no gap to see; the feed finds that by counting.
 
+mod board;
+mod join;
 mod shares;
 mod stamp;
 
 use std::ops::Range;
 
+pub use board::Board;
+pub use join::Join;
 pub use shares::Shares;
 pub use stamp::Stamp;
 
@@ -26,6 +30,14 @@ pub enum Fault {
     Twice(u32),
     #[error("queue messages were reordered: a worker got number {got} after {last}")]
     Overtaken { last: u32, got: u32 },
+    #[error("a last value was repeated: lane {lane} had a second one")]
+    SecondValue { lane: u32 },
+    #[error("a live message of lane {lane} came before the end marker")]
+    EarlyLive { lane: u32 },
+    #[error("the end marker came after {got} last values, not {expected}; check the server's limits.last_values")]
+    EarlyEnd { expected: usize, got: usize },
+    #[error("the end marker came twice")]
+    SecondEnd,
 }
 
 /// Follows the lanes of one subscriber.

@@ -17,11 +17,9 @@ pub use plan::{Plan, unique_word};
 use window::Window;
 
 use crate::check::Checker;
-use crate::net::{ClientId, Heard, Network, TICK};
+use crate::net::{ClientId, HANDSHAKES, Heard, Network, TICK};
 use crate::protocol::Protocol;
 
-/// How many connections shake hands at a time, so as not to overflow the server's listen queue.
-const HANDSHAKES: usize = 128;
 /// The ID of the one subscription through which a connection receives the feed.
 pub const SUBSCRIPTION: u32 = 0;
 
@@ -83,9 +81,11 @@ impl<P: Protocol> Feed<P> {
     pub fn new(plan: Plan, settings: Settings) -> Result<Self> {
         let Settings { address, size, window, timeout, other_connections } = settings;
         let mut network = Network::new(address, plan.connections() + other_connections, timeout)?;
+        let hello = if plan.is_latest { P::hello_for_latest } else { P::hello };
+        let publish = if plan.is_latest { P::publish_latest } else { P::publish };
         let mut publishers = Vec::new();
         for _ in 0..plan.publishers {
-            let publisher = network.connect(Checker::from_start(0..0, size))?;
+            let publisher = network.connect_saying(Checker::from_start(0..0, size), hello)?;
             network.flush_and_wait(&[publisher])?;
             publishers.push(publisher);
         }
@@ -93,7 +93,7 @@ impl<P: Protocol> Feed<P> {
         let product = settings.check_greeting(&network.heard)?;
         let window = Window::new(window, size, Instant::now());
         // Several batches to a window, so that the server has the next one before it has finished the last.
-        let batcher = Batcher::new(&plan, P::publish(&plan.subjects[0].subject, size), window.size() / 4);
+        let batcher = Batcher::new(&plan, publish(&plan.subjects[0].subject, size), window.size() / 4);
         let subscribers = Vec::new();
         Ok(Self { network, plan, settings, product, publishers, next_publisher: 0, subscribers, batcher, window })
     }
@@ -123,8 +123,11 @@ impl<P: Protocol> Feed<P> {
         self.window.sent()
     }
 
-    /// Returns once every message has arrived.
+    /// Returns once every message has arrived: at the server, if the feed has no subscribers.
     pub fn drain(&mut self) -> Result<()> {
+        if self.subscribers.is_empty() {
+            self.network.flush_and_wait(&self.publishers)?;
+        }
         let mut now = Instant::now();
         loop {
             self.count_arrivals(now);
@@ -143,6 +146,9 @@ impl<P: Protocol> Feed<P> {
 
     /// This visits every subscriber, so it is put off until the answer matters.
     fn count_arrivals(&mut self, now: Instant) {
+        if self.subscribers.is_empty() {
+            return self.window.set_arrived(self.window.sent(), now);
+        }
         let audiences = self.subscribers.chunks(self.plan.subscribers_per_audience as usize);
         let slowest = |audience: &[ClientId]| audience.iter().map(|&id| self.network.received(id)).min();
         self.window.set_arrived(audiences.filter_map(slowest).sum(), now);

@@ -13,7 +13,9 @@ pub struct Plan {
     /// What each audience subscribes to.
     pub patterns: Vec<String>,
     pub subscribers_per_audience: u32,
-    families: u32,
+    pub is_latest: bool,
+    /// How many lanes each publisher has to each audience.
+    lanes: u32,
 }
 
 pub struct Route {
@@ -34,7 +36,8 @@ impl Plan {
             patterns: vec![subject.clone()],
             subjects: vec![Route { subject, lane: 0 }],
             subscribers_per_audience: subscribers,
-            families: 1,
+            is_latest: false,
+            lanes: 1,
         }
     }
 
@@ -53,7 +56,27 @@ impl Plan {
             subjects: (0..subjects).map(route).collect(),
             patterns: (0..subscribers).map(|audience| format!("*.{}.*", audience_word(audience))).collect(),
             subscribers_per_audience: 1,
-            families: FAMILIES,
+            is_latest: false,
+            lanes: FAMILIES,
+        }
+    }
+
+    /// `latest` messages from one publisher to `load<family>.<run>.<number>`, all of which every subscriber receives.
+    ///
+    /// Each subject is a lane, since it is within a subject that one message replaces another.
+    pub fn board(subjects: u32, subscribers: u32) -> Self {
+        let run = unique_word();
+        let route = |lane| {
+            let (first, last) = (padded(lane % FAMILIES, FAMILIES), padded(lane, subjects));
+            Route { subject: format!("load{first}.{run}.{last}"), lane }
+        };
+        Self {
+            publishers: 1,
+            subjects: (0..subjects).map(route).collect(),
+            patterns: vec![format!("*.{run}.*")],
+            subscribers_per_audience: subscribers,
+            is_latest: true,
+            lanes: subjects,
         }
     }
 
@@ -62,7 +85,7 @@ impl Plan {
     }
 
     pub fn lanes_of(&self, audience: usize) -> Range<u32> {
-        let count = self.families * self.publishers;
+        let count = self.lanes * self.publishers;
         audience as u32 * count..(audience as u32 + 1) * count
     }
 
@@ -91,7 +114,7 @@ mod tests {
 
     #[test]
     fn each_subject_matches_only_the_audience_that_checks_its_lanes() {
-        for plan in [Plan::broadcast(2, 5), Plan::partitioned(3, 1001, 11)] {
+        for plan in [Plan::broadcast(2, 5), Plan::partitioned(3, 1001, 11), Plan::board(101, 2)] {
             let patterns: Vec<_> = plan.patterns.iter().map(|pattern| Pattern::exact(pattern).unwrap()).collect();
             for Route { subject, lane } in &plan.subjects {
                 for (audience, pattern) in patterns.iter().enumerate() {

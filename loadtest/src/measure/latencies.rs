@@ -30,6 +30,15 @@ impl Default for Latencies {
 }
 
 impl Latencies {
+    /// An empty histogram on the same clock.
+    pub fn sibling(&self) -> Self {
+        Self { epoch: self.epoch, ..Self::default() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.nanoseconds.is_empty()
+    }
+
     /// An instant as a message carries it: in nanoseconds, and never 0.
     pub fn time(&self, instant: Instant) -> u64 {
         (instant - self.epoch).as_nanos() as u64 + 1

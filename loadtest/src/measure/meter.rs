@@ -76,6 +76,11 @@ impl Usage {
         self.own.saturated && !self.broker.is_some_and(|broker| broker.saturated)
     }
 
+    /// The share of a core that the broker used, if its process is known.
+    pub fn broker_cores(&self) -> Option<f64> {
+        self.broker.map(|load| load.cores)
+    }
+
     pub fn report_rates(&self, publishes: u64, deliveries: u64, measurement: &mut Measurement) {
         for (metric, count) in [(DELIVERIES, deliveries), (PUBLISHES, publishes)] {
             self.report_rate(metric, count, measurement);

@@ -67,6 +67,12 @@ impl Process {
         Ok(self.0.statm().with_context(|| self.unreadable("memory"))?.resident * procfs::page_size())
     }
 
+    /// The most that has been resident since the process started.
+    pub fn peak_resident_bytes(&self) -> Result<u64> {
+        let kibibytes = self.0.status().ok().and_then(|status| status.vmhwm);
+        Ok(kibibytes.with_context(|| self.unreadable("memory"))? * 1024)
+    }
+
     pub fn descriptors(&self) -> Result<usize> {
         self.0.fd_count().with_context(|| self.unreadable("descriptors"))
     }

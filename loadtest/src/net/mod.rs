@@ -1,5 +1,6 @@
 //! All the connections to one server, on one thread.
 
+mod laggards;
 mod poller;
 mod session;
 mod socket;
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use humantime::format_duration;
+pub use laggards::Laggards;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use poller::{Poller, Ready};
 use session::Session;
@@ -22,6 +24,8 @@ use crate::protocol::Protocol;
 
 /// Large enough to make the system call cheap, and small enough to stay in a second-level cache.
 const READ_BYTES: usize = 256 * 1024;
+/// How many connections shake hands at a time, so as not to overflow the server's listen queue.
+pub const HANDSHAKES: usize = 128;
 /// How often heartbeats and stalls are looked at, and so the longest that a turn sleeps.
 pub const TICK: Duration = Duration::from_millis(100);
 
@@ -88,6 +92,10 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
         let id = ClientId(self.clients.insert(Client { socket, session: Session::new(listener, Instant::now()) }));
         self.say(id, hello)?;
         Ok(id)
+    }
+
+    pub fn listener(&self, id: ClientId) -> &L {
+        &self.clients[id.0].session.listener
     }
 
     pub fn close(&mut self, id: ClientId) {

@@ -2,12 +2,15 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use nix::libc::linger;
-use nix::sys::socket::{setsockopt, sockopt};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, connect, setsockopt, socket, sockopt};
+use nix::sys::time::{TimeVal, TimeValLike};
+
+use crate::protocol::Setback;
 
 pub struct Socket {
     stream: TcpStream,
@@ -19,7 +22,20 @@ pub struct Socket {
 
 impl Socket {
     pub fn connect(address: SocketAddr, timeout: Duration) -> io::Result<Self> {
-        let stream = TcpStream::connect_timeout(&address, timeout)?;
+        Self::new(TcpStream::connect_timeout(&address, timeout)?)
+    }
+
+    /// The buffer is sized first: shrinking a window that was already offered would make the kernel drop packets.
+    pub fn connect_with_buffer(address: SocketAddr, timeout: Duration, receive_bytes: usize) -> io::Result<Self> {
+        let family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+        let socket = socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+        setsockopt(&socket, sockopt::RcvBuf, &receive_bytes)?;
+        setsockopt(&socket, sockopt::SendTimeout, &TimeVal::microseconds(timeout.as_micros() as i64))?;
+        connect(socket.as_raw_fd(), &SockaddrStorage::from(address))?;
+        Self::new(socket.into())
+    }
+
+    fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         stream.set_nonblocking(true)?;
         Ok(Self { stream, partial: Vec::new(), unsent: Vec::new() })
@@ -28,6 +44,11 @@ impl Socket {
     /// Whether bytes are waiting for [`Self::resume`].
     pub fn is_blocked(&self) -> bool {
         !self.unsent.is_empty()
+    }
+
+    /// Whether the server has reset the connection, which shows without reading.
+    pub fn is_reset(&self) -> bool {
+        self.stream.peer_addr().is_err()
     }
 
     pub fn send(&mut self, bytes: &[u8]) {
@@ -50,14 +71,25 @@ impl Socket {
     ///
     /// All sockets share one `buffer`, which therefore stays in the processor's cache.
     pub fn receive(&mut self, buffer: &mut [u8], consume: impl FnOnce(&mut &[u8]) -> Result<()>) -> Result<()> {
+        self.receive_at_most(usize::MAX, buffer, consume).map(drop)
+    }
+
+    /// The same with a limit, which must not be 0. Returns how many bytes were read.
+    pub fn receive_at_most(
+        &mut self,
+        most: usize,
+        buffer: &mut [u8],
+        consume: impl FnOnce(&mut &[u8]) -> Result<()>,
+    ) -> Result<usize> {
         // A large frame is gathered where it is; moving it back and forth for each read would be quadratic.
         let is_large = self.partial.len() > buffer.len() / 2;
         let start = if is_large { 0 } else { self.partial.len() };
-        let end = match self.stream.read(&mut buffer[start..]) {
-            Ok(0) => bail!("the server closed a connection without saying why; see its log"),
+        let room = most.min(buffer.len() - start);
+        let end = match self.stream.read(&mut buffer[start..][..room]) {
+            Ok(0) => bail!(Setback::Closed("the server closed a connection without saying why; see its log".into())),
             Ok(count) => start + count,
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
-            Err(error) => return Err(error).context("a connection broke; see the server's log"),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(0),
+            Err(error) => bail!(Setback::Closed(format!("a connection broke; see the server's log: {error}"))),
         };
 
         if is_large {
@@ -71,7 +103,7 @@ impl Socket {
             consume(&mut unread)?;
             unread.clone_into(&mut self.partial);
         }
-        Ok(())
+        Ok(end - start)
     }
 
     /// Closes with a TCP reset, as a crashed client's host does.

@@ -4,6 +4,7 @@ mod jetstream;
 mod keeping;
 mod native;
 mod native_keeping;
+mod native_last_values;
 mod nats;
 
 use std::time::Duration;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use anyhow::Result;
 pub use keeping::{Backlog, Event, Keeping, Kind, Request};
 pub use native::Native;
+pub use native_last_values::Joining;
 pub use nats::Nats;
 
 /// A client's half of a protocol. Scenarios are generic over it, so no message costs a dynamic call.
@@ -19,6 +21,11 @@ pub use nats::Nats;
 pub trait Protocol {
     /// The first bytes of a connection.
     fn hello(out: &mut Vec<u8>);
+
+    /// The same for a connection that will use [`Self::publish_latest`].
+    fn hello_for_latest(out: &mut Vec<u8>) {
+        Self::hello(out);
+    }
 
     /// Subscribes to `pattern`, in which `*` is one word and all else is literal.
     fn subscribe(id: u32, pattern: &str, out: &mut Vec<u8>);
@@ -33,6 +40,9 @@ pub trait Protocol {
 
     /// A frame that publishes `size` zeros.
     fn publish(subject: &str, size: usize) -> Template;
+
+    /// The same for a message that replaces a waiting one of its subject, on a server that can do that.
+    fn publish_latest(subject: &str, size: usize) -> Template;
 
     /// The payload of the next frame, if that is a whole and well-formed message. This is the hot path.
     fn take_message<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]>;
@@ -59,6 +69,15 @@ pub enum Notice {
     Ping,
     /// Nothing needs doing.
     Other,
+}
+
+/// The errors that a slow subscriber has to expect. They spoil a measurement on any other connection.
+#[derive(Debug, thiserror::Error)]
+pub enum Setback {
+    #[error("the server dropped {0} messages from a full outbox; lower --window or enlarge its outboxes")]
+    Missed(u64),
+    #[error("{0}")]
+    Closed(String),
 }
 
 /// What a server tells a new connection.

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use corecast::address::Subject;
-use corecast::message::{Draft, Message};
+use corecast::message::{Choices, Draft, Message};
 use corecast::wire::native::{BrokerFrame, ClientFrame, FilterKind, Head, Hello, PREFACE, Subscribe, encode_publish};
 
-use super::{Greeting, Notice, Protocol, Template};
+use super::{Greeting, Notice, Protocol, Setback, Template};
 
 const NOT_NATIVE: &str = "the server does not speak corecast's protocol; check the URL's scheme and port";
 
@@ -37,11 +37,11 @@ impl Protocol for Native {
     }
 
     fn publish(subject: &str, size: usize) -> Template {
-        let mut frame = Vec::new();
-        let address = Subject::new(subject).expect("the load generator's subjects are valid");
-        encode_publish(&Draft::new(address, &vec![0; size]), &mut frame);
-        let payload_at = frame.len() - size;
-        Template { frame, subject_at: payload_at - subject.len(), payload_at }
+        template(subject, size, Choices::default())
+    }
+
+    fn publish_latest(subject: &str, size: usize) -> Template {
+        template(subject, size, Choices::default().with_latest(true))
     }
 
     #[inline(always)]
@@ -53,7 +53,7 @@ impl Protocol for Native {
         let payload = match message {
             // With no flags there is only a subject to skip, and checking its rules would double the cost.
             [0, subject_len, rest @ ..] => rest.get(usize::from(*subject_len)..)?,
-            _ => Message::parse(message).ok()?.payload(),
+            _ => Message::framed(message)?.payload(),
         };
         *input = &input[head.size..];
         Some(payload)
@@ -76,14 +76,22 @@ impl Protocol for Native {
             }),
             BrokerFrame::Flushed { .. } => Notice::Flushed,
             BrokerFrame::Message { .. } => bail!("the server sent a malformed message"),
-            BrokerFrame::Missed { count, .. } => {
-                bail!("the server dropped {count} messages from a full outbox; lower --window or enlarge its outboxes")
-            }
+            BrokerFrame::Missed { count, .. } => bail!(Setback::Missed(count)),
             BrokerFrame::Refused { code, text, .. } => bail!("the server refused a frame ({code}): {text}"),
-            BrokerFrame::Closing { reason, text } => bail!("the server closed a connection ({reason}): {text}"),
+            BrokerFrame::Closing { reason, text } => {
+                bail!(Setback::Closed(format!("the server closed a connection ({reason}): {text}")))
+            }
             _ => Notice::Other,
         }))
     }
+}
+
+fn template(subject: &str, size: usize, choices: Choices) -> Template {
+    let mut frame = Vec::new();
+    let address = Subject::new(subject).expect("the load generator's subjects are valid");
+    encode_publish(&Draft { choices, ..Draft::new(address, &vec![0; size]) }, &mut frame);
+    let subject_at = memchr::memmem::rfind(&frame, subject.as_bytes()).expect("a frame holds its subject");
+    Template { payload_at: frame.len() - size, subject_at, frame }
 }
 
 #[cfg(test)]

@@ -7,18 +7,23 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 
-use super::{Greeting, Notice, Protocol, Template};
+use super::{Greeting, Notice, Protocol, Setback, Template};
 
 /// No server sends a longer line, even an INFO that lists a cluster.
 const MAX_LINE: usize = 64 * 1024;
 const NOT_NATS: &str = "the server does not speak NATS; check the URL's scheme and port";
+const LATEST: &str = "NATS/1.0\r\nCorecast-Latest: true\r\n\r\n";
 
 pub struct Nats;
 
 impl Protocol for Nats {
     fn hello(out: &mut Vec<u8>) {
-        let options = serde_json::json!({ "verbose": false, "pedantic": false, "name": env!("CARGO_PKG_NAME") });
-        out.extend(format!("CONNECT {options}\r\n").bytes());
+        connect(false, out);
+    }
+
+    /// Subscribers go on without headers, so the server strips them, and they still get MSG.
+    fn hello_for_latest(out: &mut Vec<u8>) {
+        connect(true, out);
     }
 
     fn subscribe(id: u32, pattern: &str, out: &mut Vec<u8>) {
@@ -38,11 +43,11 @@ impl Protocol for Nats {
     }
 
     fn publish(subject: &str, size: usize) -> Template {
-        let mut frame = format!("PUB {subject} {size}\r\n").into_bytes();
-        let payload_at = frame.len();
-        frame.resize(payload_at + size, 0);
-        frame.extend_from_slice(b"\r\n");
-        Template { frame, subject_at: "PUB ".len(), payload_at }
+        template("PUB ", &format!("{subject} {size}\r\n"), size)
+    }
+
+    fn publish_latest(subject: &str, size: usize) -> Template {
+        template("HPUB ", &format!("{subject} {} {}\r\n{LATEST}", LATEST.len(), LATEST.len() + size), size)
     }
 
     #[inline(always)]
@@ -71,11 +76,23 @@ impl Protocol for Nats {
             "PING" => Notice::Ping,
             "PONG" => Notice::Flushed,
             "+OK" => Notice::Other,
-            "-ERR" => bail!("the server reported an error: {argument}"),
+            "-ERR" => bail!(Setback::Closed(format!("the server reported an error: {argument}"))),
             "MSG" => bail!("the server sent a message with no size: {line:?}"),
             _ => bail!(NOT_NATS),
         }))
     }
+}
+
+fn connect(headers: bool, out: &mut Vec<u8>) {
+    let name = env!("CARGO_PKG_NAME");
+    let options = serde_json::json!({ "verbose": false, "pedantic": false, "headers": headers, "name": name });
+    out.extend(format!("CONNECT {options}\r\n").bytes());
+}
+
+/// `head` is all that lies between the verb and the payload, and starts with the subject.
+fn template(verb: &str, head: &str, size: usize) -> Template {
+    let frame = [verb.as_bytes(), head.as_bytes(), &vec![0; size], b"\r\n"].concat();
+    Template { frame, subject_at: verb.len(), payload_at: verb.len() + head.len() }
 }
 
 /// The first line, without its line feed, and what follows it.

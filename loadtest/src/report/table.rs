@@ -50,6 +50,7 @@ impl Report<'_> {
     fn notes(&self) -> String {
         let mut notes = match self.settings {
             Scenario::Backlog(args) if args.fill_only => "Every message was acknowledged; --drain-only checks them.\n",
+            Scenario::Slow(_) => "No healthy subscriber had a message lost, repeated or out of order.\n",
             _ => "No message was lost, repeated or out of order.\n",
         }
         .to_owned();
@@ -129,6 +130,14 @@ fn title(scenario: &Scenario) -> String {
             (format!("queue: {kind}, {}, {} in flight", count(args.subscribers, "worker"), args.in_flight), None)
         }
         Scenario::Backlog(args) => (format!("backlog: {} in flight, prefetch {}", args.in_flight, args.prefetch), None),
+        Scenario::Slow(args) => {
+            let kind = if args.plain { "plain" } else { "latest" };
+            let feed = format!("{}/s {kind}, {}", args.rate, count(args.subjects, "subject"));
+            let pace =
+                if args.read_rate == 0 { "stalled".to_owned() } else { format!("reading {} B/s", args.read_rate) };
+            (format!("slow: {feed}, {} healthy, {} {pace}", args.subscribers, args.slow), None)
+        }
+        Scenario::LateJoin(args) => (format!("late-join: {}/s, {}", args.rate, count(args.subjects, "subject")), None),
     };
     let Common { size, duration, rounds, .. } = *scenario.common();
     let publishers = traffic.map(|traffic| format!(", {}", count(traffic.publishers, "publisher"))).unwrap_or_default();

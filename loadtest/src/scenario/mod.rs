@@ -4,10 +4,13 @@ mod backlog;
 mod churn;
 mod idle;
 mod kept;
+mod late_join;
 mod latency;
+mod latest;
 mod pace;
 mod persistent;
 mod queue;
+mod slow;
 mod throughput;
 mod visitors;
 
@@ -56,6 +59,8 @@ impl Run<'_> {
             Scenario::Persistent(args) => persistent::measure::<P>(self, args),
             Scenario::Queue(args) => queue::measure::<P>(self, args),
             Scenario::Backlog(args) => backlog::measure::<P>(self, args),
+            Scenario::Slow(args) => slow::measure::<P>(self, args),
+            Scenario::LateJoin(args) => late_join::measure(self, args),
         }
     }
 

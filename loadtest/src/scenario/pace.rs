@@ -41,13 +41,25 @@ pub struct Pacer {
     schedule: Schedule,
     total: u64,
     sent: u64,
+    is_patient: bool,
     /// How late each batch left.
     pub lag: Latencies,
 }
 
 impl Pacer {
     pub fn new(per_second: u64, total: u64) -> Self {
-        Self { lag: Latencies::default(), schedule: Schedule { start: Instant::now(), per_second }, total, sent: 0 }
+        Self {
+            lag: Latencies::default(),
+            schedule: Schedule { start: Instant::now(), per_second },
+            total,
+            sent: 0,
+            is_patient: false,
+        }
+    }
+
+    /// Makes it no failure to fall behind.
+    pub fn patient(self) -> Self {
+        Self { is_patient: true, ..self }
     }
 
     /// The share of the messages that have gone.
@@ -65,7 +77,7 @@ impl Pacer {
             return Ok(None);
         }
         ensure!(
-            now - next_due < feed.timeout(),
+            self.is_patient || now - next_due < feed.timeout(),
             "publishing fell {} behind: the server stalled, or {} messages a second is too many; lower --rate",
             format_duration(feed.timeout()),
             self.schedule.per_second,

@@ -8,7 +8,7 @@ use super::{Common, MAX_CLIENTS, MAX_RATE, MAX_SUBJECTS};
 #[derive(Args, Serialize)]
 pub struct Slow {
     /// Messages a second
-    #[arg(long, value_name = "N", default_value_t = 5000, value_parser = value_parser!(u64).range(1..=MAX_RATE))]
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u64).range(1..=MAX_RATE))]
     pub rate: u64,
     /// Distinct subjects, published to in turn
     #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u32).range(1..=MAX_SUBJECTS))]

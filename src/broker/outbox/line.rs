@@ -129,6 +129,14 @@ impl Line {
         self.last_number
     }
 
+    /// The memory that it takes beside its messages.
+    #[inline]
+    pub fn own_bytes(&self) -> usize {
+        // A hash table is at most seven eighths full, and a B-tree's nodes may be half empty.
+        let latest = self.latest.capacity() * (size_of::<(u64, Spot)>() + 1) / 7 * 8;
+        self.len * OVERHEAD + latest + self.deadlines.len() * 2 * size_of::<(Time, Spot)>()
+    }
+
     /// Whether any entry up to `number` still waits.
     pub fn holds_any_through(&self, number: u64) -> bool {
         self.fronts().any(|front| front.number <= number)
@@ -222,6 +230,7 @@ impl Line {
                 self.miss(&entry.label);
             }
         }
+        self.latest = HashMap::default();
     }
 
     /// Suspends the first rule, or applies it to all that has gathered since.

@@ -91,7 +91,7 @@ impl Queue {
     /// Brings the meter up to date. The messages in the line count by themselves.
     #[inline]
     pub fn recharge(&mut self) {
-        let own = self.bytes() - self.line.bytes + self.line.len * line::OVERHEAD;
+        let own = self.bytes() - self.line.bytes + self.line.own_bytes();
         self.charge.set(size_of::<Self>() + own);
     }
 

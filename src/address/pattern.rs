@@ -28,6 +28,16 @@ pub enum Step<'a> {
     Many,
 }
 
+impl<'a> From<&'a str> for Step<'a> {
+    fn from(word: &'a str) -> Self {
+        match word {
+            "*" => Self::One,
+            "#" => Self::Many,
+            word => Self::Word(word),
+        }
+    }
+}
+
 impl Pattern {
     /// Reads a pattern. One without wildcards takes in all the subjects beneath it too.
     pub fn new(text: &(impl AsRef<[u8]> + ?Sized)) -> Result<Self, SubjectError> {
@@ -81,11 +91,7 @@ impl Pattern {
 
     /// The words and wildcards, with nothing left implied.
     pub fn steps(&self) -> impl Iterator<Item = Step<'_>> + Clone {
-        self.steps.split('.').map(|word| match word {
-            "*" => Step::One,
-            "#" => Step::Many,
-            word => Step::Word(word),
-        })
+        self.steps.split('.').map(Step::from)
     }
 
     /// Whether `subject` is in the set.

@@ -30,7 +30,7 @@ pub struct Audience {
     groups: IndexMap<Arc<str>, Group, RandomState>,
     /// All the subscriptions that have registered here, of any kind. Each may take queue messages.
     takers: u32,
-    /// The durables that collect what matches.
+    /// The durables and feeds that collect what matches.
     pub durables: Vec<BacklogKey>,
 }
 
@@ -104,8 +104,8 @@ impl Audiences {
     }
 
     /// Gives the filter's ID, and whether this is its first registration.
-    pub fn register(&mut self, home: ShardId, interest: &Interest) -> (FilterId, bool) {
-        let registered = self.change(&interest.filter, |audience, id| {
+    pub fn register(&mut self, home: ShardId, filter: &Filter, interest: &Interest) -> (FilterId, bool) {
+        let registered = self.change(filter, |audience, id| {
             if let Some(name) = &interest.group {
                 audience.groups.entry(name.clone()).or_default().members.insert(Member::new(home, interest));
             } else if interest.is_listener() {
@@ -114,13 +114,13 @@ impl Audiences {
             audience.takers += 1;
             (id, audience.takers == 1)
         });
-        self.count_deaf(interest, 1);
+        self.count_deaf(filter, interest, 1);
         registered
     }
 
-    pub fn unregister(&mut self, home: ShardId, interest: &Interest) {
-        self.count_deaf(interest, -1);
-        self.change(&interest.filter, |audience, _| {
+    pub fn unregister(&mut self, home: ShardId, filter: &Filter, interest: &Interest) {
+        self.count_deaf(filter, interest, -1);
+        self.change(filter, |audience, _| {
             if let Some(name) = &interest.group {
                 let members = &mut audience.groups[name].members;
                 members.swap_remove(&Member::new(home, interest));
@@ -140,7 +140,10 @@ impl Audiences {
     }
 
     pub fn remove_durable(&mut self, filter: &Filter, key: BacklogKey) {
-        self.change(filter, |audience, _| audience.durables.retain(|&other| other != key));
+        self.change(filter, |audience, _| {
+            // A feed is there once for each of its bindings.
+            audience.durables.iter().position(|&other| other == key).map(|at| audience.durables.swap_remove(at))
+        });
         self.durables -= 1;
     }
 
@@ -149,10 +152,10 @@ impl Audiences {
         self.durables > 0 && self.of(address).iter().any(|audience| !audience.durables.is_empty())
     }
 
-    fn count_deaf(&mut self, interest: &Interest, change: i32) {
+    fn count_deaf(&mut self, filter: &Filter, interest: &Interest, change: i32) {
         let (Some(publisher), true) = (interest.deaf_to, interest.is_listener()) else { return };
-        let is_it = |&id: &FilterId| self.all[id as usize].filter == interest.filter;
-        let Some(&id) = self.by_filter.find(self.hasher.hash_one(&interest.filter), is_it) else { return };
+        let is_it = |&id: &FilterId| self.all[id as usize].filter == *filter;
+        let Some(&id) = self.by_filter.find(self.hasher.hash_one(filter), is_it) else { return };
         let count = self.deaf.entry((id, publisher)).or_default();
         *count = count.wrapping_add_signed(change);
         if *count == 0 {

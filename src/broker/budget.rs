@@ -52,6 +52,12 @@ impl Budget {
         self.input += weight * SUBSCRIPTION_COST;
     }
 
+    pub fn add(&mut self, other: &Self) {
+        self.input += other.input;
+        self.output += other.output;
+        self.receivers += other.receivers;
+    }
+
     pub fn add_receiver(&mut self) {
         self.receivers += 1;
     }

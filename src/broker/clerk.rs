@@ -5,138 +5,149 @@
 //!      ◄─ Reply ─                    ◄─── Heard ────
 //! ```
 //!
-//! So a durable is synced before any message is kept for it, and collects on every owner before it is confirmed.
+//! So a durable or a queue is synced before any message is kept for it, and is on every owner before it is confirmed.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::mem;
 use std::sync::Arc;
 
+use super::amqp::Inquiry;
 use super::connection::Slot;
+use super::errand::{Asker, CatalogError, Outcome, Reply, Tally};
 use super::mesh::Control;
-use super::placement::ShardId;
+use super::placement::{ShardId, ShardSet};
 use super::takers::Rota;
 use super::{Broker, Wait};
 use crate::address::{Pattern, quote};
 use crate::log::Room;
 use crate::message::ConnectionId;
-use crate::store::{Backlog, Durable, DurableId, DurableName, Record, Store};
+use crate::store::{Backlog, Definition, Durable, DurableId, DurableName, Queue, Record, Resource, Store};
 
 const CLERK: ShardId = ShardId(Store::CATALOG_SHARD);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Request {
     /// Makes the durable, unless it is there.
     Open(DurableName, Pattern),
     Delete(DurableName),
     /// A user's durables.
     List(Box<str>),
-}
-
-/// The durables that a request was about, with their counts if it was [`Request::List`].
-pub type Reply = Result<Vec<(Arc<Durable>, Tally)>, CatalogError>;
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
-    pub waiting: u64,
-    pub waiting_bytes: u64,
-    pub unsettled: u64,
-}
-
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub enum CatalogError {
-    #[error("a durable's name must be 1 to {} bytes, without control characters", DurableName::MAX_BYTES)]
-    BadName,
-    #[error("durable {0} collects {1}; subscribe with that pattern, or delete it, or choose another name")]
-    OtherPattern(String, String),
-    #[error("there is no durable {0}; list them with `corecast durables`")]
-    NotFound(String),
-    #[error("there are {0} durables, the limit; delete some, or raise limits.durables")]
-    TooMany(usize),
-    #[error("the broker's disk is full; consume or delete backlogs, or free some space")]
-    DiskFull,
+    Define(Definition),
+    /// Removes a binding, or a queue that its owner has closed, and gives this reply.
+    Undefine(Definition, Reply),
+    DeleteExchange {
+        resource: Resource,
+        if_unused: bool,
+    },
+    /// Deletes a connection's exclusive queues.
+    Release(ConnectionId),
 }
 
 #[derive(Debug)]
 pub enum Post {
-    Ask(ConnectionId, Request),
+    Ask(Option<Asker>, Request),
     Announce(News),
     Heard(Vec<(DurableId, Tally)>),
-    Reply(ConnectionId, Reply),
+    Inquire(Option<Asker>, Arc<Queue>, Inquiry),
+    Reply(ConnectionId, Outcome),
 }
 
 #[derive(Clone, Debug)]
 pub enum News {
     Declared(Arc<Durable>),
     Deleted(Arc<Durable>),
+    Defined(Definition),
+    /// Each binding comes ahead of its ends.
+    Undefined(Arc<[Definition]>),
     /// Nothing has changed, and the counts are wanted.
     Census,
 }
 
-/// A connection's request, as its home knows it.
-#[derive(Default)]
-pub enum Errand {
-    #[default]
-    None,
-    Asked,
-    Answered(Box<Reply>),
+/// What the clerk makes of a request.
+pub enum Plan {
+    Reply(Outcome),
+    /// Someone else replies.
+    PassedOn,
+    /// Once the log is synced, if it `is_logged`, one shard hears `first`, and then the rest.
+    Announce {
+        news: News,
+        is_logged: bool,
+        first: Option<ShardId>,
+        reply: Reply,
+    },
+}
+
+impl Plan {
+    pub fn reply(outcome: Outcome) -> Option<Self> {
+        Some(Self::Reply(outcome))
+    }
 }
 
 #[derive(Default)]
 pub struct Clerk {
-    requests: VecDeque<(ShardId, ConnectionId, Request)>,
-    /// Of the first request.
-    stage: Stage,
+    requests: VecDeque<(Option<Asker>, Request)>,
+    /// For the first request.
+    announcement: Option<Announcement>,
+    /// A request has come since the clerk last looked.
+    has_new_request: bool,
 }
 
-#[derive(Default)]
-enum Stage {
-    #[default]
-    New,
+struct Announcement {
+    news: News,
+    reply: Reply,
     /// The position to be synced, once the record has one.
-    Syncing(News, Option<u64>),
-    Announced {
-        news: News,
-        answers_due: usize,
-        tallies: BTreeMap<DurableId, Tally>,
-    },
+    position: Option<u64>,
+    first: Option<ShardId>,
+    untold: ShardSet,
+    answers_due: usize,
+    tallies: BTreeMap<DurableId, Tally>,
+}
+
+impl Clerk {
+    pub fn has_new_request(&self) -> bool {
+        self.has_new_request
+    }
 }
 
 impl Broker {
-    /// Makes a request. After [`Wait`], the same call gives the reply.
-    pub fn ask_catalog(&mut self, slot: Slot, request: impl FnOnce() -> Request) -> Result<Reply, Wait> {
-        let connection = &mut self.connections[slot];
-        match mem::replace(&mut connection.errand, Errand::Asked) {
-            Errand::Answered(reply) => {
-                connection.errand = Errand::None;
-                return Ok(*reply);
-            }
-            Errand::Asked => {}
-            Errand::None => {
-                let id = connection.id;
-                self.post(CLERK, Post::Ask(id, request()));
-            }
-        }
-        Err(self.wait(slot))
+    /// Makes a request about durables, and gives those that it was about. After [`Wait`], call again.
+    pub fn ask_catalog(
+        &mut self,
+        slot: Slot,
+        request: impl FnOnce() -> Request,
+    ) -> Result<Result<Vec<(Arc<Durable>, Tally)>, CatalogError>, Wait> {
+        let Some(outcome) = self.take_reply(slot)? else {
+            self.ask_clerk(slot, request());
+            return Err(self.wait(slot));
+        };
+        Ok(outcome.map(|reply| if let Reply::Durables(durables) = reply { durables } else { Vec::new() }))
     }
 
-    /// Drops the reply to a request whose caller will not come back for it.
-    pub fn forget_errand(&mut self, slot: Slot) {
-        self.connections[slot].errand = Errand::None;
+    /// Starts an errand.
+    pub fn ask_clerk(&mut self, slot: Slot, request: Request) {
+        let asker = self.start_errand(slot);
+        self.tell_clerk(Some(asker), request);
     }
 
-    fn post(&mut self, to: ShardId, post: Post) {
+    pub(super) fn tell_clerk(&mut self, asker: Option<Asker>, request: Request) {
+        self.post(CLERK, Post::Ask(asker, request));
+    }
+
+    pub(super) fn post(&mut self, to: ShardId, post: Post) {
         self.tell(to, Control::Catalog(Box::new(post)));
     }
 
     pub(super) fn on_catalog(&mut self, from: ShardId, post: Post) {
         match post {
-            Post::Ask(id, request) => self.clerk.requests.push_back((from, id, request)),
+            Post::Ask(asker, request) => {
+                self.clerk.requests.push_back((asker, request));
+                self.clerk.has_new_request = true;
+            }
             Post::Announce(news) => {
                 let tallies = self.on_news(news);
                 self.post(from, Post::Heard(tallies));
             }
             Post::Heard(more) => {
-                let Stage::Announced { answers_due, tallies, .. } = &mut self.clerk.stage else { return };
+                let Some(Announcement { answers_due, tallies, .. }) = &mut self.clerk.announcement else { return };
                 *answers_due -= 1;
                 for (id, Tally { waiting, waiting_bytes, unsettled }) in more {
                     let sum = tallies.entry(id).or_default();
@@ -145,55 +156,84 @@ impl Broker {
                     sum.unsettled += unsettled;
                 }
             }
-            Post::Reply(id, reply) => {
-                let Some(slot) = self.connections.find(id) else { return };
-                self.connections[slot].errand = Errand::Answered(Box::new(reply));
-                self.connections.wake(slot);
+            Post::Inquire(asker, queue, inquiry) => self.on_inquiry(asker, queue, inquiry),
+            Post::Reply(id, outcome) => {
+                if let Some(slot) = self.connections.find(id) {
+                    self.connections.answer_errand(slot, outcome);
+                }
             }
         }
     }
 
     /// Takes the requests as far as they can go for now.
     pub(super) fn work_as_clerk(&mut self) {
-        while !self.clerk.requests.is_empty() {
-            let reply = match mem::take(&mut self.clerk.stage) {
-                Stage::New => match self.start_request() {
-                    Some(Ok(stage)) => {
-                        self.clerk.stage = stage;
+        self.clerk.has_new_request = false;
+        while let Some(&(asker, ref request)) = self.clerk.requests.front() {
+            if self.clerk.announcement.is_some() {
+                let Some(reply) = self.announce() else { return };
+                self.send_reply(asker, Ok(reply));
+            } else {
+                match self.plan(asker, request.clone()) {
+                    None => return,
+                    Some(Plan::Reply(outcome)) => self.send_reply(asker, outcome),
+                    Some(Plan::PassedOn) => {}
+                    Some(Plan::Announce { news, is_logged, first, reply }) => {
+                        let (position, untold) = ((!is_logged).then_some(0), self.placement.shards());
+                        let (answers_due, tallies) = Default::default();
+                        self.clerk.announcement =
+                            Some(Announcement { news, reply, position, first, untold, answers_due, tallies });
                         continue;
                     }
-                    Some(Err(reply)) => reply,
-                    None => return,
-                },
-                Stage::Syncing(news, position) => {
-                    let position = position.or((!self.store.log.owes()).then(|| self.store.log.end()));
-                    if !position.is_some_and(|position| self.store.log.sync(position)) {
-                        return self.clerk.stage = Stage::Syncing(news, position);
-                    }
-                    let (answers_due, tallies) = (self.placement.shard_count(), BTreeMap::new());
-                    self.clerk.stage = Stage::Announced { news: news.clone(), answers_due, tallies };
-                    self.placement.shards().for_each(|shard| self.post(shard, Post::Announce(news.clone())));
-                    continue;
                 }
-                Stage::Announced { news, answers_due: 0, tallies } => Ok(self.durables_in(news, &tallies)),
-                waiting => return self.clerk.stage = waiting,
-            };
-            if let Some((home, id, _)) = self.clerk.requests.pop_front() {
-                self.post(home, Post::Reply(id, reply));
             }
+            self.clerk.requests.pop_front();
         }
     }
 
-    /// Gives the first request's next stage, or its reply; `None` if it must wait for the log.
-    fn start_request(&mut self) -> Option<Result<Stage, Reply>> {
-        let (catalog, fail) = (&self.store.catalog, |error| Some(Err(Err(error))));
-        let news = match &self.clerk.requests.front()?.2 {
-            Request::List(_) => return Some(Ok(Stage::Syncing(News::Census, Some(0)))),
-            Request::Open(name, _) if !name.is_valid() => return fail(CatalogError::BadName),
-            Request::Open(name, pattern) => match catalog.find(name) {
-                Some(durable) if durable.pattern == *pattern => {
-                    return Some(Err(Ok(vec![(durable.clone(), Tally::default())])));
+    /// Gives the reply once every shard has heard.
+    fn announce(&mut self) -> Option<Reply> {
+        loop {
+            let (log, announcement) = (&mut self.store.log, self.clerk.announcement.as_mut()?);
+            announcement.position = announcement.position.or((!log.owes()).then(|| log.end()));
+            if announcement.answers_due > 0 || !log.sync(announcement.position?) {
+                return None;
+            }
+            let shards = announcement.first.take().map_or(announcement.untold.clone(), |it| ShardSet::from_iter([it]));
+            if shards.is_empty() {
+                let Announcement { mut reply, tallies, .. } = self.clerk.announcement.take()?;
+                if let Reply::Durables(durables) = &mut reply {
+                    durables
+                        .iter_mut()
+                        .for_each(|(it, tally)| *tally = tallies.get(&it.id).copied().unwrap_or_default());
                 }
+                return Some(reply);
+            }
+            shards.clone().for_each(|shard| announcement.untold.remove(shard));
+            announcement.answers_due = shards.len();
+            let news = announcement.news.clone();
+            shards.for_each(|shard| self.post(shard, Post::Announce(news.clone())));
+        }
+    }
+
+    /// `None` if it must wait for the log.
+    fn plan(&mut self, asker: Option<Asker>, request: Request) -> Option<Plan> {
+        let (catalog, fail) = (&self.store.catalog, |error| Plan::reply(Err(error)));
+        let about = |durables: &[&Arc<Durable>]| {
+            Reply::Durables(durables.iter().map(|&it| (it.clone(), Tally::default())).collect())
+        };
+        let (news, reply) = match request {
+            Request::Define(definition) => return self.plan_definition(asker, &definition),
+            Request::Undefine(definition, reply) => return self.plan_removal(vec![definition], reply),
+            Request::DeleteExchange { resource, if_unused } => {
+                return self.plan_exchange_deletion(&resource, if_unused);
+            }
+            Request::Release(connection) => return self.plan_release(connection),
+            Request::List(user) => {
+                (News::Census, about(&Vec::from_iter(catalog.iter().filter(|it| it.name.user == user))))
+            }
+            Request::Open(name, _) if !name.is_valid() => return fail(CatalogError::BadName),
+            Request::Open(name, pattern) => match catalog.find(&name) {
+                Some(durable) if durable.pattern == pattern => return Plan::reply(Ok(about(&[durable]))),
                 Some(other) => {
                     let [name, pattern] = [&name.name, other.pattern.as_str()].map(|text| quote(text.as_bytes()));
                     return fail(CatalogError::OtherPattern(name, pattern));
@@ -201,43 +241,36 @@ impl Broker {
                 None if catalog.iter().len() >= self.limits.durables => {
                     return fail(CatalogError::TooMany(self.limits.durables));
                 }
-                None => News::Declared(Arc::new(Durable {
-                    id: DurableId(catalog.last_id + 1),
-                    name: name.clone(),
-                    pattern: pattern.clone(),
-                })),
+                None => {
+                    let durable = Arc::new(Durable { id: DurableId(catalog.last_id + 1), name, pattern });
+                    if let Err(error) = self.commit_to_catalog(Record::Declared(durable.clone()))? {
+                        return fail(error);
+                    }
+                    (News::Declared(durable.clone()), about(&[&durable]))
+                }
             },
-            Request::Delete(name) => match catalog.find(name) {
-                Some(durable) => News::Deleted(durable.clone()),
-                None => return fail(CatalogError::NotFound(quote(name.name.as_bytes()))),
-            },
+            Request::Delete(name) => {
+                let Some(durable) = catalog.find(&name).cloned() else {
+                    return fail(CatalogError::NotFound(quote(name.name.as_bytes())));
+                };
+                self.on_news(News::Deleted(durable.clone()));
+                (News::Deleted(durable.clone()), about(&[&durable]))
+            }
         };
-        if let News::Declared(durable) = &news {
-            let record = Record::Declared(durable.clone());
-            match self.store.room_for_record(self.now, &record) {
-                Room::Ready => self.store.commit(record),
-                Room::Soon => return None,
-                Room::None => return fail(CatalogError::DiskFull),
-            }
-        } else {
-            self.on_news(news.clone());
-        }
-        Some(Ok(Stage::Syncing(news, None)))
+        Some(Plan::Announce { is_logged: !matches!(news, News::Census), news, first: None, reply })
     }
 
-    fn durables_in(&self, news: News, tallies: &BTreeMap<DurableId, Tally>) -> Vec<(Arc<Durable>, Tally)> {
-        let with_tally =
-            |durable: &Arc<Durable>| (durable.clone(), tallies.get(&durable.id).copied().unwrap_or_default());
-        match (news, self.clerk.requests.front()) {
-            (News::Declared(durable) | News::Deleted(durable), _) => vec![with_tally(&durable)],
-            (News::Census, Some((.., Request::List(user)))) => {
-                self.store.catalog.iter().filter(|durable| durable.name.user == *user).map(with_tally).collect()
-            }
-            (News::Census, _) => vec![],
+    /// `None` if it must wait for the log.
+    pub(super) fn commit_to_catalog(&mut self, record: Record<'_>) -> Option<Result<(), CatalogError>> {
+        match self.store.room_for_record(self.now, &record) {
+            Room::Ready => self.store.commit(record),
+            Room::Soon => return None,
+            Room::None => return Some(Err(CatalogError::DiskFull)),
         }
+        Some(Ok(()))
     }
 
-    /// Hearing the same news twice changes nothing.
+    /// Hearing of a durable twice changes nothing.
     fn on_news(&mut self, news: News) -> Vec<(DurableId, Tally)> {
         match news {
             News::Declared(durable) => {
@@ -253,6 +286,8 @@ impl Broker {
                 self.store.delete(durable.id);
                 self.end_subscriptions_of(durable.id);
             }
+            News::Defined(definition) => self.on_defined(&definition),
+            News::Undefined(definitions) => definitions.iter().for_each(|definition| self.on_undefined(definition)),
             News::Census => {
                 let tally = |backlog: &Backlog| Tally {
                     waiting: backlog.waiting,
@@ -267,10 +302,8 @@ impl Broker {
 
     /// Gives a durable a backlog here, if this shard can own a subject that it matches.
     pub(super) fn start_collecting(&mut self, durable: &Durable) {
-        let is_owner = self.placement.owners(&durable.pattern.clone().into()).contains(self.shard);
-        if is_owner && self.store.durable(durable.id).is_none() {
-            let key = self.store.open_durable(durable.id);
-            self.open_flow(key);
+        if self.placement.owners(&durable.pattern.clone().into()).contains(self.shard) {
+            self.open_backlog(durable.id);
         }
     }
 }

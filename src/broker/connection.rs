@@ -7,8 +7,9 @@ use std::rc::Rc;
 use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
+use super::amqp::Client;
 use super::budget::Budget;
-use super::clerk::Errand;
+use super::errand::Errand;
 use super::meter::{Charge, Meter};
 use super::outbox::{Label, Outbox};
 use super::output::{Output, OutputPool};
@@ -56,6 +57,14 @@ pub struct Connection {
     pub is_condemned: bool,
     /// Its session was told to wait.
     pub waiting: bool,
+    pub amqp: Option<Box<Client>>,
+}
+
+impl Connection {
+    #[inline]
+    pub fn amqp(&mut self) -> &mut Client {
+        self.amqp.get_or_insert_default()
+    }
 }
 
 /// Why a connection must be closed.
@@ -133,6 +142,7 @@ impl Connections {
             input: self.meter.charge_for_message(0),
             is_condemned: false,
             waiting,
+            amqp: None,
         };
         let slot = Slot(self.all.insert(connection) as u32);
         self.by_id.insert(id, slot);
@@ -203,12 +213,12 @@ impl Connections {
         self.in_transit(slot) + self[slot].outbox.queued_bytes()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (Slot, &Connection)> {
+        self.all.iter().map(|(index, connection)| (Slot(index as u32), connection))
+    }
+
     pub fn holders(&self) -> impl Iterator<Item = (Slot, usize)> {
-        self.all
-            .iter()
-            .map(|(index, _)| Slot(index as u32))
-            .map(|slot| (slot, self.holding(slot)))
-            .filter(|it| it.1 > 0)
+        self.iter().map(|(slot, _)| (slot, self.holding(slot))).filter(|it| it.1 > 0)
     }
 
     pub fn trim(&mut self, slot: Slot, bytes: usize) {

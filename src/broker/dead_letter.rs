@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use super::Broker;
 use super::mesh::Control;
+use super::placement::ShardId;
 use super::takers::TakerKey;
 use super::ticket::{Burial, Ticket};
 use super::window::Loan;
 use crate::address::Subject;
 use crate::message::Verdict;
 use crate::message::{Choices, Draft, Headers, Message, Parcel};
-use crate::store::{BacklogKey, Cause, Key};
+use crate::store::{BacklogKey, Cause, DurableId, Key};
+use crate::time::Time;
 
 const PREFIX: &str = "Corecast-Dead-";
 const REASON: &str = "Corecast-Dead-Reason";
@@ -23,11 +25,11 @@ const AT_ONCE: usize = 1024;
 const COST: usize = 12;
 
 impl Broker {
-    /// Condemns the waiting messages whose TTL has passed, and takes back those whose receivers have taken too long.
+    /// Condemns the waiting messages whose TTL ends by `now`, and takes back those whose receivers have taken too long.
     ///
     /// Says whether it got through them all, so that no expired message is next in line.
-    pub(super) fn expire(&mut self, key: BacklogKey) -> bool {
-        while let Some(id) = self.store.backlogs[key.index()].next_expired(self.now) {
+    pub(super) fn expire(&mut self, key: BacklogKey, now: Time) -> bool {
+        while let Some(id) = self.store.backlogs[key.index()].next_expired(now) {
             self.store.condemn(key, id, Cause::Expired);
             self.connections.budget.spend_on_matching(COST);
             if self.is_busy() {
@@ -53,18 +55,21 @@ impl Broker {
         true
     }
 
-    /// Sends the condemned to the backlog's dead-letter subject, or without one removes them.
+    /// Sends the condemned on to where the backlog's dead letters go, or without such a place removes them.
     pub(super) fn bury(&mut self, key: BacklogKey) {
         self.flows[key].burials_at.take_if(|at| *at <= self.now);
         let condemned = &self.store.backlogs[key.index()].condemned;
         if condemned.is_empty() || self.flows[key].burials_at.is_some() {
             return;
         }
-        let Some(target) = self.flows[key].rules.dead_letter.clone() else {
+        let flow = &self.flows[key];
+        let has_exchange =
+            flow.amqp.as_ref().is_some_and(|it| it.is_feed || it.settings.dead_letter_exchange.is_some());
+        if flow.rules.dead_letter.is_none() && !has_exchange {
             let ids: Vec<_> = condemned.iter().take(AT_ONCE).map(|(id, _)| id).collect();
             self.connections.budget.spend_on_matching(COST * ids.len());
             return self.remove_messages(key, &ids);
-        };
+        }
         let (mut holders, mut bytes) = (mem::take(&mut self.scratch.holders), Vec::new());
         while let backlog = &self.store.backlogs[key.index()]
             && let Some((id, &cause)) = backlog.condemned.first()
@@ -80,24 +85,42 @@ impl Broker {
                 self.fetch_condemned(key);
                 break;
             };
-            let name = durable.and_then(|id| self.store.catalog.get(id)).map(|durable| &*durable.name.name);
-            bytes.clear();
-            let letter = dead_letter(parcel.message, Subject::trusted(target.as_bytes()), cause, name, &mut bytes);
-            // Two full backlogs could push the same letters into each other for ever, so each goes round only once.
-            let [was, is] = [parcel.message, letter].map(|message| message.headers().get(REASON) == Some(b"overflow"));
-            if cause == Cause::Overflow && (was || !is) {
+            self.connections.budget.spend_on_input(parcel.size());
+            let (publisher, flow) = (parcel.publisher, &self.flows[key]);
+            let targets: Vec<(ShardId, Option<DurableId>)> = match (&flow.amqp, &flow.rules.dead_letter) {
+                (Some(amqp), _) => {
+                    let queues =
+                        self.amqp.address_letter(&self.placement, amqp, (parcel.message, cause, self.now), &mut bytes);
+                    queues.into_iter().map(|(owner, queue)| (owner, Some(queue))).collect()
+                }
+                (None, target) => {
+                    let name = durable.and_then(|id| self.store.catalog.get(id)).map(|durable| &*durable.name.name);
+                    let target = Subject::trusted(target.as_deref().unwrap_or_default().as_bytes());
+                    let goes_on = dead_letter(parcel.message, target, cause, name, &mut bytes);
+                    goes_on.then(|| (self.placement.owner(target.into()), None)).into_iter().collect()
+                }
+            };
+            if targets.is_empty() {
                 self.remove_messages(key, &[id]);
                 continue;
             }
-            let (publisher, len) = (parcel.publisher, letter.payload().len() as u32);
-            let unique = Key::new(&durable.map_or(0, |id| id.0).to_le_bytes(), &id.0.to_le_bytes());
-
             let backlog = &mut self.store.backlogs[key.index()];
             backlog.condemned.remove(id);
             backlog.burying.insert(id, cause);
-            self.flows.start_departure(len);
-            let ticket = Ticket::DeadLetter(Burial { backlog: key, id, len, key: unique });
-            self.send_to_owner(ticket, &Parcel::new(publisher, letter));
+            let is_shared = targets.len() > 1;
+            if let Some(amqp) = self.flows[key].amqp.as_mut().filter(|_| is_shared) {
+                amqp.graves.insert(id, (targets.len(), false));
+            }
+            let letter = Parcel::new(publisher, Message::trusted(&bytes));
+            let len = letter.message.payload().len() as u32;
+            for (owner, queue) in targets {
+                // It is sent again after a crash, or to all its queues after one has refused it.
+                let scope = [durable, queue].map(|id| id.map_or(0, |id| id.0).to_le_bytes());
+                let unique =
+                    (id.is_persistent() || is_shared).then(|| Key::new(scope.as_flattened(), &id.0.to_le_bytes()));
+                self.flows.start_departure(len);
+                self.send_to(owner, Ticket::DeadLetter(Burial { backlog: key, id, len, key: unique, queue }), &letter);
+            }
             if self.flows[key].burials_at.is_some() {
                 break;
             }
@@ -111,11 +134,20 @@ impl Broker {
         ids.into_iter().for_each(|id| self.store.fetch(id));
     }
 
-    pub(super) fn on_buried(&mut self, Burial { backlog: key, id, len, .. }: Burial, is_stored: bool) {
+    pub(super) fn on_buried(&mut self, Burial { backlog: key, id, len, .. }: Burial, mut is_stored: bool) {
         self.flows.end_departure(len);
         let Some(backlog) = self.store.backlogs.get_mut(key.index()).filter(|it| it.burying.contains_key(&id)) else {
             return;
         };
+        if let Some(graves) = self.flows[key].amqp.as_mut().map(|amqp| &mut amqp.graves)
+            && let Some((answers_due, was_refused)) = graves.remove(&id)
+        {
+            is_stored &= !was_refused;
+            if answers_due > 1 {
+                graves.insert(id, (answers_due - 1, !is_stored));
+                return;
+            }
+        }
         if is_stored {
             self.remove_messages(key, &[id]);
         } else if let Some(cause) = backlog.burying.remove(&id) {
@@ -126,19 +158,20 @@ impl Broker {
     }
 }
 
-/// A queue message to `target`, so that it waits there, with headers that say where it came from and why.
-fn dead_letter<'o>(
+/// Replaces `out` with a queue message to `target`, so that it waits there, with headers that say where it came from
+/// and why. Says whether to send it.
+fn dead_letter(
     message: Message<'_>,
     target: Subject<'_>,
     cause: Cause,
     durable: Option<&str>,
-    out: &'o mut Vec<u8>,
-) -> Message<'o> {
+    out: &mut Vec<u8>,
+) -> bool {
     let reason = match cause {
         Cause::Expired => "expired",
         Cause::MaxDeliveries => "max-deliveries",
         Cause::Rejected => "rejected",
-        Cause::Overflow => "overflow",
+        Cause::Overflow | Cause::Fed => "overflow",
     };
     let (address, mut headers) = (message.address().to_string(), Headers::new());
     // Its own headers come first. If they leave no room, those from here are left out.
@@ -151,5 +184,9 @@ fn dead_letter<'o>(
     let old = message.choices();
     let choices =
         Choices::default().with_queue(true).with_persistent(old.is_persistent()).with_priority(old.priority());
-    Draft { address: target.into(), choices, headers: headers.as_ref(), ..message.draft() }.encode(out)
+    out.clear();
+    let letter = Draft { address: target.into(), choices, headers: headers.as_ref(), ..message.draft() }.encode(out);
+    // Two full backlogs could push the same letters into each other for ever, so each goes round only once.
+    let [was, is] = [message, letter].map(|message| message.headers().get(REASON) == Some(b"overflow"));
+    cause != Cause::Overflow || is && !was
 }

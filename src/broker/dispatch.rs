@@ -6,12 +6,13 @@
 use std::mem;
 
 use super::Broker;
+use super::amqp::QueueFlow;
 use super::flow::Departure;
 use super::mesh::{Control, Hop};
 use super::takers::{Credit, Rota, TakerKey};
 use super::window::{Loan, Receipt};
 use crate::address::Subject;
-use crate::store::{BacklogKey, Cause, MessageId, Purpose, REJECTED, Refusal};
+use crate::store::{BacklogKey, Cause, DurableId, MessageId, Purpose, REJECTED, Refusal};
 
 /// What assigning a message costs, in steps of matching.
 const ASSIGN_COST: usize = 12;
@@ -41,11 +42,25 @@ impl Broker {
         Ok(key)
     }
 
+    /// The backlog of a durable, an AMQP queue or a feed, which is made if it is not here.
+    pub(super) fn open_backlog(&mut self, id: DurableId) -> BacklogKey {
+        self.store.durable(id).unwrap_or_else(|| {
+            let key = self.store.open_durable(id);
+            self.open_flow(key);
+            key
+        })
+    }
+
     pub(super) fn open_flow(&mut self, key: BacklogKey) {
         let backlog = &self.store.backlogs[key.index()];
-        let rules = match &backlog.purpose {
-            Purpose::Queue(subject) => self.policies.rules_for_queue(Subject::trusted(subject)),
-            Purpose::Durable(id) => {
+        let amqp = backlog.durable().and_then(|id| {
+            let queue = self.store.catalog.topology.queue(id.queue()?).expect("a backlog's queue is in the catalog");
+            Some(Box::new(QueueFlow::new(queue.clone(), id.is_feed(), self.now)))
+        });
+        let rules = match (&backlog.purpose, &amqp) {
+            (_, Some(amqp)) => amqp.settings.rules.clone(),
+            (Purpose::Queue(subject), _) => self.policies.rules_for_queue(Subject::trusted(subject)),
+            (Purpose::Durable(id), _) => {
                 let durable = self.store.catalog.get(*id).expect("a backlog's durable is in the catalog");
                 self.audiences.add_durable(&durable.pattern.clone().into(), key);
                 self.policies.rules_for_durable(&durable.pattern)
@@ -55,17 +70,18 @@ impl Broker {
             [REJECTED, rules.max_deliveries.unwrap_or(REJECTED)].map(|times| backlog.delivered(times));
         rejected.into_iter().for_each(|id| self.store.condemn(key, id, Cause::Rejected));
         spent.into_iter().for_each(|id| self.store.condemn(key, id, Cause::MaxDeliveries));
-        self.flows.open(key, rules);
+        self.flows.open(key, rules, amqp);
     }
 
     /// Call before the store forgets the backlog.
-    pub(super) fn close_flow(&mut self, key: BacklogKey) {
+    pub(super) fn close_flow(&mut self, key: BacklogKey) -> Option<Box<QueueFlow>> {
         let flow = self.flows.close(key);
         flow.waits.into_iter().for_each(|seat| self.takers.stop_waiting(seat));
         flow.departures.into_iter().for_each(|departure| self.cancel(&departure));
         for out in self.store.backlogs[key.index()].out.values() {
             self.takers.release(TakerKey(out.taker), key, 1);
         }
+        flow.amqp
     }
 
     /// Serves the backlogs that need it, for a turn's share.
@@ -88,18 +104,23 @@ impl Broker {
         }
     }
 
-    fn serve(&mut self, key: BacklogKey) {
+    pub(super) fn serve(&mut self, key: BacklogKey) {
         self.connections.budget.spend_on_matching(ASSIGN_COST);
         mem::take(&mut self.flows[key].waits).into_iter().for_each(|seat| self.takers.stop_waiting(seat));
-        // After `stop`, what is assigned still departs.
-        let is_serving = self.publishing.contains(self.shard);
-        if is_serving && self.expire(key) {
+        let (is_serving, is_amqp) = (self.is_serving(), self.flows[key].amqp.is_some());
+        if is_serving && is_amqp {
+            self.serve_queue(key);
+            self.bury(key);
+        } else if is_serving && self.expire(key, self.now) {
             self.assign(key);
             self.bury(key);
         }
         self.depart(key);
         if self.is_busy() {
             self.flows.wake(key);
+        }
+        if is_amqp && !self.tend_queue(key, is_serving) {
+            return;
         }
 
         let (backlog, flow) = (&mut self.store.backlogs[key.index()], &self.flows[key]);
@@ -108,12 +129,14 @@ impl Broker {
             self.close_flow(key);
             self.store.discard(key);
         } else {
-            let deadlines = [backlog.next_deadline(), flow.timeouts_at, flow.burials_at];
+            let expires_at = flow.amqp.as_ref().and_then(|amqp| amqp.expires_at);
+            let deadlines = [backlog.next_deadline(), flow.timeouts_at, flow.burials_at, expires_at];
             self.flows.set_timer(key, deadlines.into_iter().flatten().min().filter(|_| is_serving));
         }
     }
 
-    fn assign(&mut self, key: BacklogKey) {
+    pub(super) fn assign(&mut self, key: BacklogKey) {
+        mem::take(&mut self.flows[key].waits).into_iter().for_each(|seat| self.takers.stop_waiting(seat));
         let backlog = &self.store.backlogs[key.index()];
         if backlog.waiting == 0 {
             return;
@@ -142,13 +165,27 @@ impl Broker {
                 break;
             }
         }
+        self.scratch.rotas = rotas;
+        self.finish_assigning(key, first_new, counted);
+    }
+
+    /// Assigns the next message to a taker that has asked for it, and so needs no credit.
+    pub(super) fn assign_one(&mut self, key: BacklogKey, taker: TakerKey) {
+        let (first_new, mut counted) = (self.flows[key].departures.len(), 0);
+        self.takers[taker].credit = Credit::Held { messages: u32::MAX, bytes: usize::MAX };
+        self.assign_to(key, taker, 1, &mut counted);
+        self.takers[taker].credit = Credit::None;
+        self.finish_assigning(key, first_new, counted);
+    }
+
+    /// Logs the last counts, and has the departures from `first_new` on wait for that.
+    fn finish_assigning(&mut self, key: BacklogKey, first_new: usize, counted: u32) {
         self.log_counted(key, counted);
         // On a full disk, waiting would spend a block of the reserve on every few messages.
         if !self.store.log.is_short_of_space() {
             let new = self.flows[key].departures.range_mut(first_new..).filter(|it| it.id.is_persistent());
             new.for_each(|departure| departure.position = self.store.log.end());
         }
-        self.scratch.rotas = rotas;
     }
 
     /// Assigns up to `most` messages. Persistent ones gather in the scratch space, all with the count `counted`.
@@ -191,7 +228,7 @@ impl Broker {
         self.scratch.ids.clear();
     }
 
-    fn ask(&mut self, key: TakerKey) {
+    pub(super) fn ask(&mut self, key: TakerKey) {
         let taker = &mut self.takers[key];
         let unused = match mem::replace(&mut taker.credit, Credit::Asked) {
             Credit::Asked => return,
@@ -210,7 +247,7 @@ impl Broker {
             let out = self.store.backlogs[key.index()].out.get(&id);
             let out = out.filter(|out| out.taker == taker.0.0 && out.departed.is_none());
             let Some((out, taker)) = out.zip(self.takers.active(taker)) else {
-                self.flows[key].departures.pop_front();
+                self.flows[key].pop_departure();
                 self.cancel(&departure);
                 continue;
             };
@@ -231,7 +268,7 @@ impl Broker {
                 true
             };
             self.store.backlogs[key.index()].out.entry(id).and_modify(|out| out.departed = Some(self.now));
-            self.flows[key].departures.pop_front();
+            self.flows[key].pop_departure();
             self.flows.end_departure(departure.len);
             has_departed = true;
             if !is_taken {

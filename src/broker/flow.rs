@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::mem;
 use std::ops::{Index, IndexMut};
 
+use super::amqp::QueueFlow;
 use super::takers::{Seat, TakerKey};
 use crate::config::Rules;
 use crate::log::Place;
@@ -18,7 +19,10 @@ const DEPARTURE_OVERHEAD: usize = 128;
 #[derive(Default)]
 pub struct Flow {
     pub rules: Rules,
+    pub amqp: Option<Box<QueueFlow>>,
     pub departures: VecDeque<Departure>,
+    /// How many have been taken from their front.
+    pub departed: u64,
     /// Its places in line for a taker.
     pub waits: Vec<Seat>,
     /// When to look for deliveries that have timed out.
@@ -29,6 +33,19 @@ pub struct Flow {
     is_due: bool,
     is_stalled: bool,
     is_crowded_out: bool,
+}
+
+impl Flow {
+    #[inline]
+    pub fn is_feed(&self) -> bool {
+        self.amqp.as_ref().is_some_and(|amqp| amqp.is_feed)
+    }
+
+    #[inline]
+    pub fn pop_departure(&mut self) {
+        self.departures.pop_front();
+        self.departed += 1;
+    }
 }
 
 /// A message that leaves once its count is committed and its body is in memory.
@@ -57,11 +74,11 @@ pub struct Flows {
 }
 
 impl Flows {
-    pub fn open(&mut self, key: BacklogKey, rules: Rules) {
+    pub fn open(&mut self, key: BacklogKey, rules: Rules, amqp: Option<Box<QueueFlow>>) {
         if self.all.len() <= key.index() {
             self.all.resize_with(key.index() + 1, || None);
         }
-        self.all[key.index()] = Some(Flow { rules, ..Flow::default() });
+        self.all[key.index()] = Some(Flow { rules, amqp, ..Flow::default() });
         self.wake(key);
     }
 

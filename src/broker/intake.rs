@@ -13,11 +13,19 @@ use crate::log::Room;
 use crate::message::{ConnectionId, Parcel};
 use crate::store::{Arrival, BacklogKey, Cause, Holder, Key, Outcome, Refusal};
 
+/// All the messages for a shard's AMQP queues count as one family in the gate.
+const QUEUES: u64 = 0;
+
 /// Scratch space: the backlogs that take a message.
 #[derive(Default)]
 pub struct Targets {
-    keys: Vec<BacklogKey>,
-    holders: Vec<Holder>,
+    pub keys: Vec<BacklogKey>,
+    pub holders: Vec<Holder>,
+    pub is_persistent: bool,
+    /// Why some AMQP queue does not take it, though others may.
+    pub refusal: Option<Refusal>,
+    /// Those that take it only as a dead letter.
+    pub overflowing: Vec<BacklogKey>,
 }
 
 /// What is to become of a message.
@@ -46,29 +54,61 @@ impl Broker {
             && !self.audiences.has_durables_for(address)
     }
 
-    pub(super) fn take_in(&mut self, origin: ShardId, ticket: Ticket, parcel: &Parcel<'_>) {
-        let family = self.placement.family_hash(parcel.message.address());
-        let is_behind = self.gate.holds_family(family);
-        let may_pass = !is_behind && matches!(ticket, Ticket::Plain(_)) && !parcel.message.choices().is_persistent();
-        let decision = if may_pass || self.gate.waiting.is_empty() { self.decide(&ticket, parcel) } else { None };
-        match decision {
-            Some(Decision { outcome, position: 0, is_forwarded }) if !is_behind => {
-                if is_forwarded {
-                    self.forward(origin, parcel, outcome != Ok(0));
-                }
-                self.answer(origin, parcel.publisher, ticket, outcome, outcome.is_err().then(|| addresses_of(parcel)));
-                self.send_confirms();
-            }
-            Some(decision) => {
-                self.gate.enter(Some(family), parcel.publisher);
-                self.hold_until_committed(origin, ticket, parcel, decision);
-            }
-            None => {
-                self.gate.enter(Some(family), parcel.publisher);
-                self.gate.waiting_bytes += Gate::OVERHEAD + parcel.size();
-                self.gate.waiting.push_back(Waiting::Message(origin, ticket, parcel.hold()));
+    #[inline]
+    fn family_of(&self, ticket: &Ticket, parcel: &Parcel<'_>) -> u64 {
+        if ticket.queues().is_empty() { self.placement.family_hash(parcel.message.address()) } else { QUEUES }
+    }
+
+    pub(super) fn take_in(&mut self, origin: ShardId, mut ticket: Ticket, parcel: &Parcel<'_>) {
+        let family = self.family_of(&ticket, parcel);
+        let may_pass = matches!(ticket, Ticket::Plain(_))
+            && !parcel.message.choices().is_persistent()
+            && !self.gate.holds_family(family);
+        if (may_pass || self.gate.waiting.is_empty())
+            && let Some(decision) = self.decide_or_park(origin, &mut ticket, parcel)
+        {
+            return self.carry_out(origin, family, ticket, parcel, decision);
+        }
+        self.gate.enter(Some(family), parcel.publisher);
+        self.gate.waiting_bytes += Gate::OVERHEAD + parcel.size();
+        self.gate.waiting.push_back(Waiting::Message(origin, ticket, parcel.hold()));
+    }
+
+    /// For a parked message, while nothing waits in the gate. Says whether there was room.
+    pub(super) fn take_in_if_room(&mut self, origin: ShardId, ticket: &Ticket, parcel: &Parcel<'_>) -> bool {
+        let decision = self.decide(ticket, parcel).filter(|decision| decision.outcome != Err(Refusal::DiskFull));
+        decision.map(|it| self.carry_out(origin, self.family_of(ticket, parcel), ticket.clone(), parcel, it)).is_some()
+    }
+
+    #[inline]
+    fn carry_out(&mut self, origin: ShardId, family: u64, ticket: Ticket, parcel: &Parcel<'_>, decision: Decision) {
+        let Decision { outcome, position, is_forwarded } = decision;
+        // A queue keeps its own order, so only the answer to its message may have to wait.
+        if position > 0 || ticket.queues().is_empty() && self.gate.holds_family(family) {
+            self.gate.enter(Some(family), parcel.publisher);
+            return self.hold_until_committed(origin, ticket, parcel, decision);
+        }
+        if is_forwarded {
+            self.forward(origin, parcel, outcome != Ok(0));
+        }
+        let may_gather = ticket.is_patient();
+        self.answer(origin, parcel.publisher, ticket, outcome, outcome.is_err().then(|| addresses_of(parcel)));
+        if !may_gather {
+            self.send_confirms();
+        }
+    }
+
+    /// A message that is parked takes its ticket along, and leaves one that asks for nothing.
+    #[inline]
+    fn decide_or_park(&mut self, origin: ShardId, ticket: &mut Ticket, parcel: &Parcel<'_>) -> Option<Decision> {
+        if !(ticket.is_patient() && self.has_parked()) {
+            let decision = self.decide(ticket, parcel)?;
+            if !(ticket.is_patient() && decision.outcome == Err(Refusal::DiskFull)) {
+                return Some(decision);
             }
         }
+        self.park(origin, mem::replace(ticket, Ticket::Plain(0)), parcel);
+        Decision::answer(Ok(0), 0)
     }
 
     /// Answers `Settle` behind the connection's messages in the gate. `has_verdicts` makes it wait for the log too.
@@ -127,8 +167,8 @@ impl Broker {
                     self.gate.decide(Decided { position: self.store.log.end(), origin, publisher, step: Step::Settle });
                 }
                 Waiting::Settle(..) => return self.gate.waiting.push_front(first),
-                Waiting::Message(origin, ticket, message) => {
-                    let decision = self.decide(&ticket, &message.parcel());
+                Waiting::Message(origin, mut ticket, message) => {
+                    let decision = self.decide_or_park(origin, &mut ticket, &message.parcel());
                     match decision {
                         Some(decision) => {
                             self.gate.waiting_bytes -= Gate::OVERHEAD + message.as_bytes().len();
@@ -160,23 +200,26 @@ impl Broker {
             || self.audiences.of(parcel.message.address()).has_subscribers()
     }
 
-    /// Puts a message in all its backlogs, or in none. `None` if that must wait for the log.
+    /// Puts a message in all its address's backlogs or in none, or in its queues. `None` if it must wait for the log.
     fn decide(&mut self, ticket: &Ticket, parcel: &Parcel<'_>) -> Option<Decision> {
         let (message, claim) = (parcel.message, ticket.claim());
         let key = match ticket {
-            Ticket::DeadLetter(burial) => Some(burial.key),
-            _ => message.own_id().map(|id| Key::new(message.address().as_bytes(), id)),
+            Ticket::DeadLetter(burial) => burial.key,
+            _ if message.choices().is_persistent() => {
+                message.own_id().map(|id| Key::new(message.address().as_bytes(), id))
+            }
+            _ => None,
         };
-        let key = key.filter(|_| message.choices().is_persistent());
         if let Some(outcome) = self.store.recall(self.now, claim.as_ref(), key) {
             // The first of it may not be committed yet.
             return Decision::answer(outcome, self.store.log.end());
         }
         let mut targets = mem::take(&mut self.targets);
-        let decision = self.find_targets(parcel, &mut targets).and_then(|()| {
-            let arrival = Arrival { parcel, claim, key, holders: &targets.holders };
+        let decision = self.find_targets(ticket, parcel, &mut targets).and_then(|()| {
+            let arrival =
+                Arrival { parcel, is_persistent: targets.is_persistent, claim, key, holders: &targets.holders };
             match self.store.room_for(self.now, &arrival) {
-                Room::Ready => Ok(Some(self.keep(&arrival, &targets.keys))),
+                Room::Ready => Ok(Some(self.keep(ticket, &arrival, &targets))),
                 Room::Soon => Ok(None),
                 Room::None => Err(Refusal::DiskFull),
             }
@@ -190,40 +233,54 @@ impl Broker {
         })
     }
 
-    fn find_targets(&mut self, parcel: &Parcel<'_>, Targets { keys, holders }: &mut Targets) -> Result<(), Refusal> {
+    fn find_targets(&mut self, ticket: &Ticket, parcel: &Parcel<'_>, targets: &mut Targets) -> Result<(), Refusal> {
         let (address, choices) = (parcel.message.address(), parcel.message.choices());
+        let Targets { keys, holders, is_persistent, refusal, overflowing } = targets;
         keys.clear();
         holders.clear();
+        overflowing.clear();
+        (*is_persistent, *refusal) = (choices.is_persistent(), None);
+        if !ticket.queues().is_empty() {
+            self.find_queues(ticket, parcel, targets);
+            return targets.refusal.filter(|_| targets.keys.is_empty()).map_or(Ok(()), Err);
+        }
         if choices.is_queue() {
             keys.push(self.queue_for(address.as_bytes())?);
         } else {
             self.audiences.of(address).iter().for_each(|audience| keys.extend(&audience.durables));
+            // A feed may match by several bindings, and is left out while its queue refuses what it has.
+            keys.retain(|&key| !self.flows[key].is_feed() || self.flows[key].burials_at.is_none());
+            keys.sort_unstable();
+            keys.dedup();
         }
         self.connections.budget.spend_on_matching(8 * keys.len());
         let (len, deadline) = (parcel.message.payload().len() as u64, choices.ttl().map(|ttl| self.now + ttl));
         for &key in keys.iter() {
-            let (backlog, Flow { rules, burials_at, .. }) = (&self.store.backlogs[key.index()], &self.flows[key]);
+            let (backlog, flow @ Flow { rules, burials_at, .. }) =
+                (&self.store.backlogs[key.index()], &self.flows[key]);
             // While its dead letters are refused, pushing a message out frees nothing.
             let makes_room =
                 rules.overflow == Some(Overflow::DropOldest) && rules.allow(1, len) && burials_at.is_none();
             if !makes_room && !rules.allow(backlog.waiting + 1, backlog.waiting_bytes + len) {
                 return Err(Refusal::BacklogFull);
             }
-            holders.push(Holder {
-                durable: backlog.durable(),
-                priority: choices.priority().get(),
-                deadline,
-                deliveries: 0,
-            });
+            // In a feed nothing overtakes or expires: that is for its queue.
+            let (priority, deadline) = if flow.is_feed() { (0, None) } else { (choices.priority().get(), deadline) };
+            holders.push(Holder { durable: backlog.durable(), priority, deadline, deliveries: 0 });
         }
         Ok(())
     }
 
-    fn keep(&mut self, arrival: &Arrival<'_>, keys: &[BacklogKey]) -> Decision {
-        self.store.keep(self.now, arrival);
-        for &key in keys {
+    fn keep(&mut self, ticket: &Ticket, arrival: &Arrival<'_>, targets: &Targets) -> Decision {
+        let (id, is_for_address) = (self.store.keep(self.now, arrival), ticket.queues().is_empty());
+        targets.overflowing.iter().for_each(|&key| self.store.condemn(key, id, Cause::Overflow));
+        for &key in &targets.keys {
             self.flows.wake(key);
-            while let backlog = &self.store.backlogs[key.index()]
+            if is_for_address && self.flows[key].is_feed() {
+                self.amqp.feeding.insert(key);
+            }
+            while is_for_address
+                && let backlog = &self.store.backlogs[key.index()]
                 && self.flows[key].rules.overflow == Some(Overflow::DropOldest)
                 && !self.flows[key].rules.allow(backlog.waiting, backlog.waiting_bytes)
                 && let Some(oldest) = backlog.oldest()
@@ -231,8 +288,10 @@ impl Broker {
                 self.store.condemn(key, oldest, Cause::Overflow);
             }
         }
-        let choices = arrival.parcel.message.choices();
-        let position = if choices.is_persistent() { self.store.log.end() } else { 0 };
-        Decision { outcome: Ok(keys.len() as u32), position, is_forwarded: !choices.is_queue() }
+        Decision {
+            outcome: targets.refusal.map_or(Ok(targets.keys.len() as u32), Err),
+            position: if arrival.is_persistent { self.store.log.end() } else { 0 },
+            is_forwarded: is_for_address && !arrival.parcel.message.choices().is_queue(),
+        }
     }
 }

@@ -36,13 +36,13 @@ impl Broker {
         self.connections.budget.spend_on_matching(4 * effort);
     }
 
-    pub(super) fn take_last_values(&mut self, interest: &Interest) -> Vec<LastValue> {
+    pub(super) fn take_last_values(&mut self, filter: &Filter, interest: &Interest) -> Vec<LastValue> {
         let Some(snapshot) = interest.snapshot else { return Vec::new() };
         let mut values = Vec::new();
-        for value in self.store.last_values.near(&interest.filter) {
+        for value in self.store.last_values.near(filter) {
             self.connections.budget.spend_on_matching(4);
             let message = value.message.parcel().message;
-            if interest.filter.matches(message.address())
+            if filter.matches(message.address())
                 && value.is_current(self.now)
                 && Some(value.message.parcel().publisher) != interest.deaf_to
                 && (snapshot == Snapshot::Asked || self.policies.offers_last_value(message.address()))

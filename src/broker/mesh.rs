@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
+use super::amqp::Alarm;
 use super::clerk;
 use super::placement::{ShardId, ShardSet};
 use super::subscription::{Interest, SubscriptionKey};
@@ -55,16 +56,21 @@ pub enum Control {
     /// From an owner: what became of some publishes.
     Stored(ConnectionId, Confirms),
     Answer(Box<Answer>),
+    /// From an owner: whether a message of this connection's transaction has been stored.
+    Committed(ConnectionId, bool),
     /// From a dead letter's owner: whether it has been stored.
     Buried(Box<Burial>, bool),
     Loan(SubscriptionKey, Loan),
     Verdicts(Verdicts),
     /// To an owner: take back all that this subscription has, with this verdict, and give it no more.
     Abandon(SubscriptionKey, Verdict),
+    /// From an owner: this subscription's queue has been deleted.
+    Ended(SubscriptionKey),
     /// To an owner: delete the last values that match.
     Forget(Arc<Filter>),
     /// From an owner: whether its disk is so far behind that persistent messages must wait at their publishers.
     BackedUp(bool),
+    Alarm(Alarm),
     Catalog(Box<clerk::Post>),
     /// The sender is stopping, and publishes nothing more.
     Quiet,

@@ -3,12 +3,14 @@
 //! It does no I/O and knows no wire format. Sessions call it; it gives back bytes to send, batches for its peers
 //! and jobs for the disk.
 
+pub mod amqp;
 mod audience;
 mod budget;
 mod clerk;
 mod connection;
 mod dead_letter;
 mod dispatch;
+mod errand;
 mod flow;
 mod gate;
 mod intake;
@@ -20,6 +22,7 @@ mod outbox;
 mod output;
 mod placement;
 mod policies;
+mod pool;
 mod pressure;
 mod publish;
 mod settle;
@@ -36,9 +39,10 @@ use std::collections::VecDeque;
 
 use audience::Audiences;
 use clerk::Clerk;
-pub use clerk::{CatalogError, Request, Tally};
+pub use clerk::Request;
 use connection::Connections;
 pub use connection::{Overrun, Slot};
+pub use errand::{CatalogError, Reply, Tally};
 use flow::Flows;
 use foldhash::HashSet;
 use gate::Gate;
@@ -56,7 +60,7 @@ use slab::Slab;
 pub use subscription::{SubscribeError, Wanted};
 use subscription::{Subscription, SubscriptionKey};
 use takers::Takers;
-pub use ticket::{Answer, AnswerKind, Confirms, Ticket};
+pub use ticket::{Answer, AnswerKind, Confirms, Report, Ticket};
 
 use crate::config::{Limits, Policy};
 use crate::message::ConnectionId;
@@ -73,6 +77,7 @@ pub struct Setup {
     pub placement: Placement,
     pub limits: Limits,
     pub policies: Vec<Policy>,
+    pub virtual_hosts: Vec<String>,
     /// The count of starts in this data directory, which keeps IDs unique.
     pub boot: u32,
 }
@@ -90,6 +95,7 @@ pub struct Broker {
     subscriptions: Slab<Subscription>,
     /// The windows that may have something to lend.
     windows: Vec<SubscriptionKey>,
+    pools: Vec<(ConnectionId, u16)>,
     pressure: Pressure,
     /// The owners whose disks are far behind, and the connections that wait for them.
     backed_up: ShardSet,
@@ -112,6 +118,7 @@ pub struct Broker {
     /// The gate or the store has something to do that waits for nothing.
     has_more: bool,
     clerk: Clerk,
+    amqp: amqp::State,
 
     incoming: VecDeque<(ShardId, Batch)>,
     outgoing: Outgoing,
@@ -122,7 +129,8 @@ pub struct Broker {
 
 impl Broker {
     /// `store` is what the shard has recovered.
-    pub fn new(shard: ShardId, Setup { placement, limits, policies, boot }: Setup, mut store: Store) -> Self {
+    pub fn new(shard: ShardId, setup: Setup, mut store: Store, now: Time) -> Self {
+        let Setup { placement, limits, policies, virtual_hosts, boot } = setup;
         let shards = placement.shard_count();
         store.limit_memory(limits.last_value_bytes() / shards, limits.memory / shards / 4);
         let meter = Meter::new(limits.memory / shards, limits.max_payload);
@@ -130,11 +138,12 @@ impl Broker {
             shard,
             limits,
             policies: Policies::new(&policies),
-            now: Time::default(),
+            now,
             next_id: ConnectionId(u64::from(boot) << ConnectionId::SERIAL_BITS | (u64::from(shard.0) + 1)),
             connections: Connections::new(meter),
             subscriptions: Slab::new(),
             windows: Vec::new(),
+            pools: Vec::new(),
             pressure: Pressure::default(),
             backed_up: ShardSet::default(),
             held_back: HashSet::default(),
@@ -151,6 +160,7 @@ impl Broker {
             scratch: dispatch::Scratch::default(),
             has_more: true,
             clerk: Clerk::default(),
+            amqp: amqp::State::default(),
             incoming: VecDeque::new(),
             outgoing: Outgoing::new(placement.shard_count()),
             publishing: placement.shards(),
@@ -160,12 +170,14 @@ impl Broker {
         let recovered: Vec<_> = broker.store.backlogs.iter().map(|(key, _)| BacklogKey(key as u32)).collect();
         recovered.into_iter().for_each(|key| broker.open_flow(key));
         broker.store.catalog.clone().iter().for_each(|durable| broker.start_collecting(durable));
+        broker.start_amqp(&virtual_hosts);
         broker
     }
 
     /// A shard whose store has no disk behind it, for tests and benchmarks of all else.
     pub fn without_disk(shard: ShardId, placement: Placement, limits: Limits) -> Self {
-        Self::new(shard, Setup { placement, limits, policies: Vec::new(), boot: 1 }, Store::without_disk(shard.0))
+        let setup = Setup { placement, limits, policies: Vec::new(), virtual_hosts: vec!["/".into()], boot: 1 };
+        Self::new(shard, setup, Store::without_disk(shard.0), Time::default())
     }
 
     #[inline]
@@ -242,6 +254,18 @@ impl Broker {
     /// Counts input that led to no other call against the turn's share.
     pub fn count_input(&mut self, bytes: usize) {
         self.connections.budget.spend_on_input(bytes);
+    }
+
+    /// Gives `work` a turn's share of its own, for what must be done before something else can be decided.
+    fn beyond_budget(&mut self, work: impl FnOnce(&mut Self)) {
+        let before = std::mem::take(&mut self.connections.budget);
+        work(self);
+        self.connections.budget.add(&before);
+    }
+
+    /// Whether backlogs still give out messages. After [`Broker::stop`], only what is assigned departs.
+    fn is_serving(&self) -> bool {
+        self.publishing.contains(self.shard)
     }
 
     fn wait(&mut self, slot: Slot) -> Wait {

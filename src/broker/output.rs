@@ -1,5 +1,6 @@
 //! Encoded bytes on their way to a socket.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use super::meter::Waiting;
@@ -19,11 +20,11 @@ pub struct Output {
     pub(super) large: Vec<Rc<Waiting>>,
 }
 
-/// The end of a held message, which belongs at an offset in the bytes.
+/// A part of a held message, which belongs at an offset in the bytes.
 struct Splice {
     at: usize,
     message: Held,
-    from: usize,
+    part: Range<usize>,
 }
 
 impl Output {
@@ -36,12 +37,16 @@ impl Output {
     /// Appends the last `len` bytes of a message: its payload, or all of it.
     #[inline]
     pub fn put_end_of(&mut self, parcel: &Parcel<'_>, len: usize) {
-        let from = parcel.size() - len;
-        if len < LARGE {
-            self.bytes.extend_from_slice(&parcel.message.as_bytes()[from..]);
+        self.put_part_of(parcel, parcel.size() - len..parcel.size());
+    }
+
+    #[inline]
+    pub fn put_part_of(&mut self, parcel: &Parcel<'_>, part: Range<usize>) {
+        if part.len() < LARGE {
+            self.bytes.extend_from_slice(&parcel.message.as_bytes()[part]);
         } else {
-            self.splices.push(Splice { at: self.bytes.len(), message: parcel.hold(), from });
-            self.spliced_len += len;
+            self.spliced_len += part.len();
+            self.splices.push(Splice { at: self.bytes.len(), message: parcel.hold(), part });
         }
     }
 
@@ -65,7 +70,7 @@ impl Output {
         let mut start = 0;
         let around_splices = self.splices.iter().flat_map(move |splice| {
             let before = &self.bytes[std::mem::replace(&mut start, splice.at)..splice.at];
-            [before, &splice.message.as_bytes()[splice.from..]]
+            [before, &splice.message.as_bytes()[splice.part.clone()]]
         });
         let last = &self.bytes[self.splices.last().map_or(0, |splice| splice.at)..];
         around_splices.chain([last]).filter_map(move |chunk| {

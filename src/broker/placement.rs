@@ -1,11 +1,12 @@
-//! Which shard owns an address.
+//! Which shard owns an address, or an AMQP queue.
 
 use std::fmt;
 
 use foldhash::HashMap;
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::address::{Address, Filter, Step, Subject};
+use crate::store::Resource;
 
 /// The most shards in a broker.
 pub const MAX_SHARDS: usize = 256;
@@ -109,6 +110,10 @@ impl Placement {
     #[inline]
     pub fn owner(&self, address: Address<'_>) -> ShardId {
         if self.shards == 1 { ShardId(0) } else { self.owner_of_family(self.family_hash(address)) }
+    }
+
+    pub fn owner_of_queue(&self, queue: &Resource) -> ShardId {
+        self.owner_of_family(xxh3_64_with_seed(queue.name.as_bytes(), xxh3_64(queue.host.as_bytes())))
     }
 
     /// Equal for the addresses of one family.

@@ -28,7 +28,7 @@ struct Shared {
 impl Broker {
     /// Succeeds if the connection may send anything to an owner now.
     #[inline]
-    pub(super) fn admit(&mut self, slot: Slot) -> Result<(), Wait> {
+    pub fn admit(&mut self, slot: Slot) -> Result<(), Wait> {
         let connection = &self.connections[slot];
         // A reply could overtake the subscription that is meant to catch it, had that not reached its owners.
         if connection.credit.is_used_up() || connection.starting > 0 { Err(self.wait(slot)) } else { Ok(()) }
@@ -52,6 +52,10 @@ impl Broker {
             return self.backed_up.insert(owner);
         }
         self.backed_up.remove(owner);
+        self.wake_held_back();
+    }
+
+    pub(super) fn wake_held_back(&mut self) {
         for id in mem::take(&mut self.held_back) {
             if let Some(slot) = self.connections.find(id) {
                 self.connections.wake(slot);
@@ -62,10 +66,13 @@ impl Broker {
     /// Publishes a message, unless the connection must wait first.
     #[inline]
     pub fn publish(&mut self, slot: Slot, ticket: Ticket, message: Message<'_>) -> Result<(), Wait> {
-        self.admit_message(slot, message)?;
+        self.admit_message(slot, message).map(|()| self.publish_admitted(slot, ticket, message))
+    }
+
+    #[inline(always)]
+    pub(super) fn publish_admitted(&mut self, slot: Slot, ticket: Ticket, message: Message<'_>) {
         if self.policies.is_empty() {
-            self.publish_as_it_is(slot, ticket, message);
-            return Ok(());
+            return self.publish_as_it_is(slot, ticket, message);
         }
         let (choices, mut bytes) =
             (self.policies.complete(message.address(), message.choices()), mem::take(&mut self.completed));
@@ -78,7 +85,6 @@ impl Broker {
         );
         bytes.shrink_to(LARGE * 64);
         self.completed = bytes;
-        Ok(())
     }
 
     #[inline(always)]
@@ -94,23 +100,23 @@ impl Broker {
                 Some(addresses_of(&parcel)),
             );
         }
-        if let Some(owner) = self.send_to_owner(ticket, &parcel) {
+        let owner = self.placement.owner(message.address());
+        if self.send_to(owner, ticket, &parcel) {
             self.charge(slot, owner, parcel.size());
         }
     }
 
-    /// Gives the owner, unless the message has had all its effect already.
+    /// Says whether the message may still be on its way.
     #[inline(always)]
-    pub(super) fn send_to_owner(&mut self, ticket: Ticket, parcel: &Parcel<'_>) -> Option<ShardId> {
+    pub(super) fn send_to(&mut self, owner: ShardId, ticket: Ticket, parcel: &Parcel<'_>) -> bool {
         self.connections.budget.spend_on_input(parcel.size());
-        let owner = self.placement.owner(parcel.message.address());
         if owner != self.shard {
             self.outgoing.for_owner(owner, ticket, parcel);
-            return Some(owner);
+            return true;
         }
         let is_under_way = self.route(owner, ticket, parcel);
         self.after_message();
-        is_under_way.then_some(owner)
+        is_under_way
     }
 
     /// Answers a request as if nobody were subscribed to it.

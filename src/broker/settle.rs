@@ -16,6 +16,7 @@ use super::mesh::Control;
 use super::placement::{ShardId, ShardSet};
 use super::{Broker, Wait};
 use crate::message::ConnectionId;
+use crate::store::MessageId;
 
 /// The bytes that one connection may have between shards. One message may overdraw it.
 pub(super) const CREDIT: usize = 1024 * 1024;
@@ -56,6 +57,8 @@ pub struct Rounds {
 struct Round {
     asking: Vec<(ShardId, ConnectionId)>,
     answers_due: usize,
+    /// The feeds must have passed on the messages up to this one.
+    newest: MessageId,
 }
 
 impl Broker {
@@ -122,11 +125,16 @@ impl Broker {
     }
 
     pub(super) fn start_rounds(&mut self) {
+        self.finish_rounds();
         // Answering a connection of this shard may make it ask again at once.
         while !self.rounds.asking.is_empty() {
             let Rounds { unprobed, asking, open, first } = &mut self.rounds;
             let number = *first + open.len() as u64;
-            open.push_back(Round { asking: mem::take(asking), answers_due: unprobed.len() });
+            open.push_back(Round {
+                asking: mem::take(asking),
+                answers_due: unprobed.len(),
+                newest: self.store.newest_id(),
+            });
             for shard in mem::take(unprobed) {
                 self.outgoing.control(shard, Control::Probe(number));
             }
@@ -141,7 +149,9 @@ impl Broker {
 
     /// A round ends only after the ones before it, whose probes cover earlier messages.
     fn finish_rounds(&mut self) {
-        while self.rounds.open.front().is_some_and(|round| round.answers_due == 0) {
+        while let Some(&Round { answers_due: 0, newest, .. }) = self.rounds.open.front()
+            && (self.amqp.feeding.is_empty() || self.has_fed(newest))
+        {
             self.rounds.first += 1;
             for (home, id) in self.rounds.open.pop_front().into_iter().flat_map(|round| round.asking) {
                 self.tell(home, Control::Settled(id));

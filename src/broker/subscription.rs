@@ -7,11 +7,13 @@
 use std::mem;
 use std::sync::Arc;
 
+use super::amqp::Consumer;
 use super::connection::{Connections, Slot};
+use super::errand::{Asker, Reply};
 use super::last_values::Snapshot;
 use super::mesh::Control;
 use super::outbox::{Label, Notice};
-use super::placement::{ShardId, ShardSet};
+use super::placement::{Placement, ShardId, ShardSet};
 use super::takers::Lineage;
 use super::window::Window;
 use super::{Broker, Wait};
@@ -67,17 +69,40 @@ impl Wanted<'_> {
 #[derive(Debug)]
 pub struct Interest {
     pub key: SubscriptionKey,
-    pub filter: Filter,
+    pub source: Source,
     pub group: Option<Arc<str>>,
     /// The publisher whose messages it does not take.
     pub deaf_to: Option<ConnectionId>,
+    /// The durable or the AMQP queue that it takes messages from.
     pub durable: Option<DurableId>,
     /// On a durable: what it has in common with itself on its client's other connections, and this one's epoch.
     pub lineage: Option<(Lineage, u32)>,
     pub snapshot: Option<Snapshot>,
 }
 
+#[derive(Debug)]
+pub enum Source {
+    Filter(Filter),
+    /// With who waits to hear whether the owner takes it.
+    Queue(Consumer, Asker),
+}
+
 impl Interest {
+    pub fn filter(&self) -> Option<&Filter> {
+        if let Source::Filter(filter) = &self.source { Some(filter) } else { None }
+    }
+
+    pub fn owners(&self, placement: &Placement) -> ShardSet {
+        match &self.source {
+            Source::Filter(filter) => placement.owners(filter),
+            Source::Queue(consumer, _) => ShardSet::from_iter([placement.owner_of_queue(&consumer.queue.resource)]),
+        }
+    }
+
+    fn weight(&self) -> usize {
+        self.filter().map_or(1, weight)
+    }
+
     /// Whether it gets all that matches, as it is published.
     pub fn is_listener(&self) -> bool {
         self.group.is_none() && self.durable.is_none()
@@ -113,6 +138,9 @@ pub struct Subscription {
     pub window: Option<Box<Window>>,
     /// Its owners have taken back what it had not settled.
     pub is_abandoned: bool,
+    /// Its window lends nothing yet.
+    pub is_paused: bool,
+    pub pool: Option<u16>,
     /// Its place among its filter's listeners, if it is one.
     place: Option<usize>,
     registered_due: usize,
@@ -195,47 +223,56 @@ impl Broker {
 
     /// Starts a subscription. [`Notice::Subscribed`] follows when no later publish can miss it.
     pub fn subscribe(&mut self, slot: Slot, label: &[u8], wanted: Wanted<'_>) -> Result<(), SubscribeError> {
-        let weight = weight(&wanted.filter);
-        self.connections.budget.spend_on_subscription(weight);
+        self.connections.budget.spend_on_subscription(weight(&wanted.filter));
         self.check_subscription(slot, label, &wanted, wanted.durable.is_some())?;
 
         let Wanted { filter, group, echo, durable, prefetch, identity, last_values } = wanted;
         let is_offered = group.is_none() && durable.is_none() && self.policies.may_offer_last_values(&filter);
         let snapshot = last_values.then_some(Snapshot::Asked).or(is_offered.then_some(Snapshot::Offered));
         let lineage = durable.zip(identity).map(|(id, Identity { client, epoch })| ((client, id, label.into()), epoch));
-        let (key, label) = (SubscriptionKey(self.subscriptions.vacant_key() as u32), Label::from(label));
-        let connection = &mut self.connections[slot];
-        connection.subscriptions.insert(label.clone(), key);
-        connection.weight += weight;
-        connection.starting += 1;
-        connection.is_taking_snapshot |= snapshot.is_some();
-        let deaf_to = (!echo).then_some(connection.id);
+        let (key, label, source) = (self.vacant_subscription(), Label::from(label), Source::Filter(filter));
+        let deaf_to = (!echo).then_some(self.connections[slot].id);
         if snapshot.is_some() {
+            self.connections[slot].is_taking_snapshot = true;
             self.connections.outbox(slot).start_snapshot(&label, last_values);
             self.connections.joining.insert(slot);
         }
-        let interest =
-            Arc::new(Interest { key, filter, group: group.map(Arc::from), deaf_to, durable, lineage, snapshot });
-        let owners = self.placement.owners(&interest.filter);
+        let interest = Interest { key, source, group: group.map(Arc::from), deaf_to, durable, lineage, snapshot };
+        self.register(slot, label, interest, prefetch);
+        Ok(())
+    }
+
+    /// The key of the next subscription.
+    pub(super) fn vacant_subscription(&self) -> SubscriptionKey {
+        SubscriptionKey(self.subscriptions.vacant_key() as u32)
+    }
+
+    pub(super) fn register(&mut self, slot: Slot, label: Label, interest: Interest, prefetch: Option<u32>) {
+        let (key, owners, interest) = (interest.key, interest.owners(&self.placement), Arc::new(interest));
+        let connection = &mut self.connections[slot];
+        connection.subscriptions.insert(label.clone(), key);
+        connection.weight += interest.weight();
+        connection.starting += 1;
         self.subscriptions.insert(Subscription {
             connection: Some(slot),
             label,
             owners: ShardSet::default(),
             interest: interest.clone(),
-            deaf_to,
+            deaf_to: interest.deaf_to,
             delivered: 0,
             max: u64::MAX,
             prefetch,
             window: None,
             is_abandoned: false,
-            place: interest.is_listener().then(|| self.audiences.add_listener(&interest.filter, key)),
+            is_paused: false,
+            pool: None,
+            place: interest.filter().filter(|_| interest.is_listener()).map(|it| self.audiences.add_listener(it, key)),
             registered_due: owners.len(),
             unregistered_due: owners.len(),
         });
         for owner in owners {
             self.tell(owner, Control::Register(interest.clone()));
         }
-        Ok(())
     }
 
     /// Ends a subscription, if there is one. [`Notice::Unsubscribed`] follows its last message.
@@ -266,11 +303,11 @@ impl Broker {
         }
     }
 
-    /// Returns all that a subscription has not settled, as never delivered, and takes no more. Then unsubscribe.
-    pub fn give_back(&mut self, slot: Slot, label: &[u8]) {
+    /// Returns all that a subscription has not settled, with this verdict, and takes no more. Then unsubscribe.
+    pub fn give_back(&mut self, slot: Slot, label: &[u8], verdict: Verdict) {
         let connection = &self.connections[slot];
         let Some(&key) = connection.subscriptions.get(label).or_else(|| connection.settling.get(label)) else { return };
-        for owner in self.abandon(key, Verdict::Unseen) {
+        for owner in self.abandon(key, verdict) {
             self.charge_for_verdicts(slot, owner, 0);
         }
         self.free_if_done(key);
@@ -299,14 +336,16 @@ impl Broker {
         }
     }
 
-    /// Ends all of a connection's subscriptions at once, and without notice.
+    /// Ends all of a connection's subscriptions at once, and without notice. Its exclusive queues go too.
     pub fn unsubscribe_all(&mut self, slot: Slot) {
+        self.release_queues(slot);
         let connection = &mut self.connections[slot];
         let live = mem::take(&mut connection.subscriptions).into_values().map(|key| (key, true));
         let mut keys: Vec<_> =
             live.chain(mem::take(&mut connection.ending).into_iter().map(|key| (key, false))).collect();
         keys.sort_unstable_by_key(|(key, _)| key.0);
         connection.settling.clear();
+        connection.amqp.iter_mut().for_each(|client| client.pools.clear());
         if self.connections.peek_outbox(slot).queued_bytes() > 0 || self.connections.joining.contains(&slot) {
             self.connections.outbox(slot).drop_snapshots(None);
         }
@@ -320,35 +359,47 @@ impl Broker {
     /// Ends the subscriptions of a durable that has been deleted.
     pub(super) fn end_subscriptions_of(&mut self, durable: DurableId) {
         let own = self.subscriptions.iter().filter(|(_, it)| it.interest.durable == Some(durable));
-        for (slot, key, label) in
-            own.filter_map(|(_, it)| Some((it.connection?, it.interest.key, it.label.clone()))).collect::<Vec<_>>()
-        {
-            if !self.connections[slot].ending.contains(&key) {
-                self.connections.outbox(slot).notify(&label, Notice::Deleted);
-                self.unsubscribe(slot, &label);
-            }
+        own.map(|(_, it)| it.interest.key).collect::<Vec<_>>().into_iter().for_each(|key| self.end_deleted(key));
+    }
+
+    pub(super) fn end_deleted(&mut self, key: SubscriptionKey) {
+        let Subscription { connection, label, .. } = &self.subscriptions[key.index()];
+        if let Some(slot) = connection.filter(|&slot| !self.connections[slot].ending.contains(&key)) {
+            let label = label.clone();
+            self.connections.outbox(slot).notify(&label, Notice::Deleted);
+            self.unsubscribe(slot, &label);
         }
     }
 
     fn unregister(&mut self, key: SubscriptionKey) {
         let interest = self.subscriptions[key.index()].interest.clone();
-        for owner in self.placement.owners(&interest.filter) {
+        for owner in interest.owners(&self.placement) {
             self.tell(owner, Control::Unregister(interest.clone()));
         }
     }
 
     pub(super) fn on_register(&mut self, home: ShardId, interest: &Interest) {
-        self.connections.budget.spend_on_subscription(weight(&interest.filter));
-        let (filter, is_first) = self.audiences.register(home, interest);
-        self.add_taker(home, interest, filter, is_first);
-        let values = self.take_last_values(interest);
-        self.tell(home, Control::Registered(interest.key, values));
+        self.connections.budget.spend_on_subscription(interest.weight());
+        match &interest.source {
+            Source::Filter(filter) => {
+                let (id, is_first) = self.audiences.register(home, filter, interest);
+                self.add_taker(home, interest, id, is_first);
+                let values = self.take_last_values(filter, interest);
+                self.tell(home, Control::Registered(interest.key, values));
+            }
+            Source::Queue(consumer, asker) => {
+                self.tell(home, Control::Registered(interest.key, Vec::new()));
+                self.add_consumer(*asker, interest.key, consumer);
+            }
+        }
     }
 
     pub(super) fn on_unregister(&mut self, home: ShardId, interest: &Interest) {
-        self.connections.budget.spend_on_subscription(weight(&interest.filter));
+        self.connections.budget.spend_on_subscription(interest.weight());
         self.remove_taker(home, interest);
-        self.audiences.unregister(home, interest);
+        if let Some(filter) = interest.filter() {
+            self.audiences.unregister(home, filter, interest);
+        }
         self.tell(home, Control::Unregistered(interest.key));
     }
 
@@ -378,13 +429,14 @@ impl Broker {
         let (connection, label, place) =
             (subscription.connection, subscription.label.clone(), subscription.place.take());
         if let Some(moved) =
-            place.and_then(|place| self.audiences.remove_listener(&subscription.interest.filter, place))
+            place.and_then(|place| self.audiences.remove_listener(subscription.interest.filter()?, place))
         {
             self.subscriptions[moved.index()].place = place;
         }
         if let Some(slot) = connection {
             self.connections.outbox(slot).notify(&label, Notice::Unsubscribed);
             self.connections[slot].stopping -= 1;
+            self.connections.end_fetch(slot, key, Reply::Stale);
             self.connections.wake(slot);
         }
         self.free_if_done(key);
@@ -397,11 +449,14 @@ impl Broker {
         {
             return;
         }
-        let Subscription { connection, label, interest, prefetch, .. } = self.subscriptions.remove(key.index());
+        let Subscription { connection, label, interest, prefetch, pool, .. } = self.subscriptions.remove(key.index());
+        if let Some((slot, pool)) = connection.zip(pool) {
+            self.leave_pool(slot, pool, key);
+        }
         if let Some(connection) = connection.map(|slot| &mut self.connections[slot]) {
             connection.ending.remove(&key);
             connection.choked.remove(&key);
-            connection.weight -= weight(&interest.filter);
+            connection.weight -= interest.weight();
             if prefetch.is_some() {
                 connection.settling.remove(&label);
             }

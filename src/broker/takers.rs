@@ -12,7 +12,7 @@ use super::subscription::SubscriptionKey;
 use crate::message::ClientId;
 use crate::store::{BacklogKey, DurableId, MessageId};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TakerKey(pub u32);
 
 /// Takers that share messages in turn.
@@ -75,6 +75,8 @@ pub struct Taker {
     /// The backlogs that wait for the answer to its `Ask`.
     pub waiters: Vec<BacklogKey>,
     pub is_registered: bool,
+    /// The high bits of its numbers in line, so that a higher priority always comes first.
+    rank: u64,
 }
 
 /// One subscription of a client, through all its connections.
@@ -102,10 +104,17 @@ fn line<T: Copy>(lines: &BTreeMap<Seat, T>, rota: Rota) -> impl Iterator<Item = 
 }
 
 impl Takers {
-    pub fn add(&mut self, home: ShardId, subscription: SubscriptionKey, rotas: [Option<Rota>; 2]) -> TakerKey {
+    pub fn add(
+        &mut self,
+        home: ShardId,
+        subscription: SubscriptionKey,
+        rotas: [Option<Rota>; 2],
+        priority: i16,
+    ) -> TakerKey {
         let (serial, rotas) = (self.number(), rotas.map(|rota| rota.map(|rota| (rota, None))));
         let (holdings, waiters, credit) = (HashMap::default(), Vec::new(), Credit::None);
-        let taker = Taker { home, subscription, serial, credit, rotas, holdings, waiters, is_registered: true };
+        let rank = u64::from(i16::MAX.abs_diff(priority)) << 48;
+        let taker = Taker { home, subscription, serial, credit, rotas, holdings, waiters, is_registered: true, rank };
         let key = TakerKey(self.all.insert(taker) as u32);
         self.by_subscription.insert((home, subscription), key);
         self.line_up(key);
@@ -140,9 +149,15 @@ impl Takers {
         }
     }
 
+    /// Gives a taker that has no rota one.
+    pub fn join(&mut self, key: TakerKey, rota: Rota) {
+        self[key].rotas[0] = Some((rota, None));
+        self.line_up(key);
+    }
+
     /// Puts a taker at the end of those of its lines that it is not in.
     pub fn line_up(&mut self, key: TakerKey) {
-        let number = self.number();
+        let number = self.number() | self[key].rank;
         for (rota, seat) in self.all[key.0 as usize].rotas.iter_mut().flatten() {
             self.ready.insert((*rota, *seat.get_or_insert(number)), key);
         }
@@ -170,7 +185,8 @@ impl Takers {
 
     /// Moves the taker in this seat to the end of its line.
     pub fn take_turn(&mut self, seat: Seat) {
-        let (key, number) = (self.ready.remove(&seat).expect("the seat is taken"), self.number());
+        let key = self.ready.remove(&seat).expect("the seat is taken");
+        let number = self.number() | self[key].rank;
         self.ready.insert((seat.0, number), key);
         self[key].rotas.iter_mut().flatten().filter(|(rota, _)| *rota == seat.0).for_each(|it| it.1 = Some(number));
     }

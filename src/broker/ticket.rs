@@ -1,11 +1,13 @@
 //! Who is told what became of a publish.
 
+use smallvec::SmallVec;
+
 use super::Broker;
 use super::mesh::Control;
 use super::outbox::{Label, Notice};
 use super::placement::ShardId;
 use crate::message::{ConnectionId, Draft, Held, Parcel};
-use crate::store::{BacklogKey, Claim, Key, MessageId, Outcome};
+use crate::store::{BacklogKey, Claim, DurableId, Key, MessageId, Outcome};
 
 /// What travels to its owner with a message.
 #[derive(Clone, Debug)]
@@ -17,6 +19,18 @@ pub enum Ticket {
     /// It hears either way, through its subscription to the reply address of this request.
     Reply(Held),
     DeadLetter(Burial),
+    /// An AMQP publisher's, which waits out a full disk. It goes to these queues, or with none to its address.
+    Patient(Report, SmallVec<[DurableId; 2]>),
+}
+
+/// How an AMQP publisher hears of a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Report {
+    Never,
+    /// As for [`Ticket::Confirm`].
+    Confirm(u64),
+    /// With the rest of its transaction.
+    Commit,
 }
 
 /// A dead letter's place at its source, which keeps it until it is safe at its target.
@@ -26,7 +40,9 @@ pub struct Burial {
     pub id: MessageId,
     pub len: u32,
     /// Stops a crash between the two from making a second dead letter.
-    pub key: Key,
+    pub key: Option<Key>,
+    /// The AMQP queue that it goes to, rather than to its address.
+    pub queue: Option<DurableId>,
 }
 
 /// What became of a publish, where [`Notice::Stored`] does not say enough.
@@ -60,6 +76,20 @@ impl Ticket {
     pub fn claim(&self) -> Option<Claim> {
         if let Self::Confirm(_, claim) = self { *claim } else { None }
     }
+
+    #[inline]
+    pub fn queues(&self) -> &[DurableId] {
+        match self {
+            Self::Patient(_, queues) => queues,
+            Self::DeadLetter(burial) => burial.queue.as_slice(),
+            _ => &[],
+        }
+    }
+
+    #[inline]
+    pub fn is_patient(&self) -> bool {
+        matches!(self, Self::Patient(..))
+    }
 }
 
 /// A copy of a message without its headers and payload.
@@ -82,14 +112,21 @@ impl Broker {
         message: Option<Held>,
     ) {
         let (kind, message) = match (ticket, outcome) {
-            (Ticket::Plain(_), Ok(_)) => return,
-            (Ticket::Confirm(number, _), Ok(backlogs)) => return self.confirm(origin, publisher, number, backlogs),
+            (Ticket::Plain(_), Ok(_)) | (Ticket::Patient(Report::Never, _), _) => return,
+            (Ticket::Confirm(number, _) | Ticket::Patient(Report::Confirm(number), _), Ok(backlogs)) => {
+                return self.confirm(origin, publisher, number, backlogs);
+            }
+            (Ticket::Patient(Report::Commit, _), _) => {
+                return self.tell(origin, Control::Committed(publisher, outcome.is_ok()));
+            }
             (Ticket::DeadLetter(burial), _) => {
                 return self.tell(origin, Control::Buried(burial.into(), outcome.is_ok()));
             }
             (Ticket::Reply(request), _) => (AnswerKind::Reply, Some(request)),
             (Ticket::Plain(number), _) => (AnswerKind::Plain(number), message),
-            (Ticket::Confirm(number, _), _) => (AnswerKind::Confirm(number), message),
+            (Ticket::Confirm(number, _) | Ticket::Patient(Report::Confirm(number), _), _) => {
+                (AnswerKind::Confirm(number), message)
+            }
         };
         let message = message.expect("a refusal has its message's addresses");
         self.send_confirms();

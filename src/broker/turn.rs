@@ -41,12 +41,14 @@ impl Broker {
     pub fn end_turn(&mut self) {
         self.has_more = false;
         self.connections.budget.renew();
+        self.unpark();
         self.open_gate();
         self.work_as_clerk();
         self.lend();
         let entered = self.gate.entered;
         self.connections.budget.renew();
         self.dispatch();
+        self.send_confirms();
         self.start_rounds();
         self.watch_memory();
         self.has_more |= self.store.reclaim(self.now) || self.gate.entered != entered;
@@ -62,13 +64,18 @@ impl Broker {
 
     /// Whether another turn has something to do even if nothing new arrives.
     pub fn has_work(&self) -> bool {
-        let for_backlogs = self.flows.has_due() || self.takers.has_work() || !self.windows.is_empty();
-        self.has_more || for_backlogs || !self.incoming.is_empty() || self.connections.has_output()
+        let for_backlogs =
+            self.flows.has_due() || self.takers.has_work() || !self.windows.is_empty() || !self.pools.is_empty();
+        self.has_more
+            || for_backlogs
+            || self.clerk.has_new_request()
+            || !self.incoming.is_empty()
+            || self.connections.has_output()
     }
 
     /// When another turn has something to do even then.
     pub fn next_deadline(&self) -> Option<Time> {
-        [self.flows.next_deadline(), self.store.log.next_deadline(), self.pressure.review_at]
+        [self.flows.next_deadline(), self.store.log.next_deadline(), self.pressure.review_at, self.amqp.unpark_at]
             .into_iter()
             .flatten()
             .min()
@@ -141,6 +148,9 @@ impl Broker {
             Control::Register(interest) => self.on_register(from, &interest),
             Control::Registered(key, values) => self.on_registered(from, key, values),
             Control::BackedUp(is_backed_up) => self.on_backed_up(from, is_backed_up),
+            Control::Alarm(alarm) => self.on_alarm(from, alarm),
+            Control::Ended(key) => self.end_deleted(key),
+            Control::Committed(publisher, is_stored) => self.on_committed(publisher, is_stored),
             Control::Forget(filter) => self.on_forget(&filter),
             Control::Unregister(interest) => self.on_unregister(from, &interest),
             Control::Unregistered(key) => self.on_unregistered(from, key),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Broker;
 use super::matcher::FilterId;
 use super::placement::ShardId;
-use super::subscription::{Interest, SubscriptionKey};
+use super::subscription::{Interest, Source, SubscriptionKey};
 use super::takers::{Credit, Rota, TakerKey};
 use crate::address::{Filter, Subject};
 use crate::message::Verdict;
@@ -26,9 +26,9 @@ pub struct Verdicts {
 impl Broker {
     /// `is_first` says that no other taker has the filter.
     pub(super) fn add_taker(&mut self, home: ShardId, interest: &Interest, filter: FilterId, is_first: bool) {
-        let Filter::Subjects(pattern) = &interest.filter else { return };
+        let Some(Filter::Subjects(pattern)) = interest.filter() else { return };
         let durable = interest.durable.and_then(|id| self.store.durable(id));
-        let key = self.takers.add(home, interest.key, [Some(Rota::Filter(filter)), durable.map(Rota::Backlog)]);
+        let key = self.takers.add(home, interest.key, [Some(Rota::Filter(filter)), durable.map(Rota::Backlog)], 0);
         self.takers.take_waiting_for_any().for_each(|queue| self.flows.wake(queue));
         if is_first {
             for (subject, queue) in self.store.queues_from(pattern.literal_start().as_bytes()) {
@@ -59,6 +59,9 @@ impl Broker {
             self.takers.lineages.remove(lineage);
         }
         self.dismiss(key, None);
+        if let Source::Queue(consumer, _) = &interest.source {
+            self.remove_consumer(key, consumer);
+        }
         self.takers[key].is_registered = false;
         self.takers.remove_if_done(key);
     }
@@ -70,7 +73,7 @@ impl Broker {
     }
 
     /// Gives a taker nothing more, and takes back what has not departed; with a verdict, all else too.
-    fn dismiss(&mut self, key: TakerKey, verdict: Option<Verdict>) {
+    pub(super) fn dismiss(&mut self, key: TakerKey, verdict: Option<Verdict>) {
         self.takers[key].credit = Credit::Ended;
         self.takers.leave_lines(key);
         self.wake_waiters(key);
@@ -122,7 +125,7 @@ impl Broker {
             rest = others;
             let Some(key) = key else { continue };
             let backlog = &self.store.backlogs[key.index()];
-            let is_its_own = |subject| interest.filter.matches(Subject::trusted(subject).into());
+            let is_its_own = |subject| interest.filter().is_some_and(|it| it.matches(Subject::trusted(subject).into()));
             match verdict {
                 _ if matches!(&backlog.purpose, Purpose::Queue(subject) if !is_its_own(subject)) => {}
                 // These count whoever has the message now: they may come from a new connection, or after a timeout.

@@ -13,7 +13,9 @@ use std::mem;
 use foldhash::HashMap;
 
 use super::connection::{Connections, Slot};
+use super::errand::{Errand, Reply};
 use super::mesh::Control;
+use super::outbox::Notice;
 use super::placement::{ShardId, ShardSet};
 use super::subscription::{Subscription, SubscriptionKey};
 use super::verdict::Verdicts;
@@ -23,7 +25,7 @@ use crate::message::Verdict;
 use crate::store::MessageId;
 
 /// The window of a subscription for which sending a message settles it.
-const SENDING_WINDOW: u32 = 1024;
+const SENDING_WINDOW: u32 = 4096;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Loan {
@@ -35,6 +37,10 @@ pub enum Loan {
     Return(u32),
     /// From an owner: this message has timed out, and no longer counts.
     Revoke(MessageId),
+    /// From an owner: a message that was fetched is coming, as if on credit, and leaves so many waiting.
+    Take {
+        left: u64,
+    },
 }
 
 /// What comes with a message from a backlog.
@@ -63,6 +69,15 @@ pub struct Window {
 impl Window {
     pub fn is_settled(&self) -> bool {
         self.unsettled.is_empty()
+    }
+
+    /// What counts against its prefetch.
+    pub fn in_use(&self) -> u32 {
+        self.unsettled.len() as u32 + self.lent
+    }
+
+    pub fn is_asked(&self) -> bool {
+        !self.asking.is_empty()
     }
 
     /// Shares `room` among the owners that ask. Gives each answer; 0 means that there is none for now.
@@ -114,6 +129,7 @@ pub fn receive(
     if outbox.is_overfull() && !mem::replace(&mut connections[slot].is_overfull, true) {
         connections.overfull.push(slot);
     }
+    connections.end_fetch(slot, key, Reply::Done);
     true
 }
 
@@ -128,16 +144,24 @@ impl Broker {
         verdict: Verdict,
         ids: impl Iterator<Item = MessageId>,
     ) -> Result<(), Wait> {
-        self.admit(slot)?;
+        self.admit(slot).map(|()| self.settle_admitted(slot, label, verdict, ids))
+    }
+
+    /// The same, after [`Broker::admit`].
+    pub fn settle_admitted(
+        &mut self,
+        slot: Slot,
+        label: &[u8],
+        verdict: Verdict,
+        ids: impl Iterator<Item = MessageId>,
+    ) {
         let connection = &self.connections[slot];
         let Some(&key) = connection.subscriptions.get(label).or_else(|| connection.settling.get(label)) else {
-            self.count_input(8 * ids.count());
-            return Ok(());
+            return self.count_input(8 * ids.count());
         };
         for (owner, bytes) in self.pass_on(key, verdict, ids, verdict.is_final()) {
             self.charge_for_verdicts(slot, owner, bytes);
         }
-        Ok(())
     }
 
     /// Settles the messages that a socket has taken, of subscriptions that do not settle them themselves.
@@ -177,7 +201,7 @@ impl Broker {
             }
         }
         if !strays.is_empty() {
-            by_owner.extend(self.placement.owners(&interest.filter).map(|owner| (owner, strays.clone())));
+            by_owner.extend(interest.owners(&self.placement).map(|owner| (owner, strays.clone())));
         }
         let told = by_owner.iter().map(|(owner, ids)| (*owner, size_of_val(&ids[..]))).collect();
         for (owner, ids) in by_owner {
@@ -198,12 +222,10 @@ impl Broker {
     pub(super) fn abandon(&mut self, key: SubscriptionKey, verdict: Verdict) -> ShardSet {
         let subscription = &mut self.subscriptions[key.index()];
         subscription.is_abandoned = true;
-        let owners = subscription
-            .window
-            .take()
-            .map(|_| self.placement.owners(&subscription.interest.filter))
-            .unwrap_or_default();
+        let owners =
+            subscription.window.take().map(|_| subscription.interest.owners(&self.placement)).unwrap_or_default();
         owners.clone().for_each(|owner| self.tell(owner, Control::Abandon(key, verdict)));
+        self.list_window(key);
         owners
     }
 
@@ -226,6 +248,17 @@ impl Broker {
             Loan::Return(unused) => {
                 window.lent -= unused;
                 window.recalled.remove(from);
+                subscription
+                    .connection
+                    .into_iter()
+                    .for_each(|slot| self.connections.end_fetch(slot, key, Reply::Stale));
+            }
+            Loan::Take { left } => {
+                window.lent += 1;
+                if let Some(slot) = subscription.connection {
+                    self.connections[slot].errand = Errand::Fetching(key);
+                    self.connections.outbox(slot).notify(&subscription.label, Notice::Left(left));
+                }
             }
             Loan::Revoke(id) if window.unsettled.get(&id) == Some(&from) => _ = window.unsettled.remove(&id),
             _ => {}
@@ -236,7 +269,13 @@ impl Broker {
 
     /// Has [`Broker::lend`] look at a window.
     pub(super) fn list_window(&mut self, key: SubscriptionKey) {
-        let window = self.subscriptions.get_mut(key.index()).and_then(|subscription| subscription.window.as_mut());
+        let Some(subscription) = self.subscriptions.get(key.index()) else { return };
+        if let Some((slot, pool)) = subscription.connection.zip(subscription.pool)
+            && self.is_pooled(slot, pool)
+        {
+            return self.list_pool(slot, pool);
+        }
+        let window = self.subscriptions[key.index()].window.as_mut();
         if window.is_some_and(|window| !window.asking.is_empty() && !mem::replace(&mut window.is_listed, true)) {
             self.windows.push(key);
         }
@@ -250,29 +289,40 @@ impl Broker {
         }
         while let Some(key) = self.windows.pop() {
             let Some(subscription) = self.subscriptions.get_mut(key.index()) else { continue };
-            let (Some(slot), Some(window)) = (subscription.connection, &mut subscription.window) else { continue };
-            window.is_listed = false;
-            if self.connections[slot].ending.contains(&key) {
-                continue;
-            }
-            let room = subscription.prefetch.unwrap_or(SENDING_WINDOW).saturating_sub(window.unsettled.len() as u32);
-            let due = u32::try_from(subscription.max.saturating_sub(subscription.delivered)).unwrap_or(u32::MAX);
-            let is_congested = self.connections.peek_outbox(slot).is_congested();
-            if is_congested {
-                self.connections[slot].choked.insert(key);
-            }
-            let loans = window.share(room.min(due).saturating_sub(window.lent), is_congested);
-            let is_wanted = !window.asking.is_empty();
-            for (owner, share) in loans {
-                self.tell(owner, Control::Loan(key, Loan::Lend(share)));
-            }
-            if is_wanted {
-                self.recall(key);
+            subscription.window.iter_mut().for_each(|window| window.is_listed = false);
+            match subscription.connection.zip(subscription.pool) {
+                Some((slot, pool)) if self.is_pooled(slot, pool) => self.list_pool(slot, pool),
+                _ => _ = self.lend_window(key, u32::MAX),
             }
         }
+        self.lend_pools();
     }
 
-    fn recall(&mut self, key: SubscriptionKey) {
+    /// Lends up to `most`, and says how much.
+    pub(super) fn lend_window(&mut self, key: SubscriptionKey, most: u32) -> u32 {
+        let subscription = &mut self.subscriptions[key.index()];
+        let (Some(slot), Some(window)) = (subscription.connection, &mut subscription.window) else { return 0 };
+        if subscription.is_paused || self.connections[slot].ending.contains(&key) {
+            return 0;
+        }
+        let room = subscription.prefetch.unwrap_or(SENDING_WINDOW).saturating_sub(window.unsettled.len() as u32);
+        let due = u32::try_from(subscription.max.saturating_sub(subscription.delivered)).unwrap_or(u32::MAX);
+        let is_congested = self.connections.peek_outbox(slot).is_congested();
+        if is_congested {
+            self.connections[slot].choked.insert(key);
+        }
+        let loans = window.share(room.min(due).saturating_sub(window.lent).min(most), is_congested);
+        let is_wanted = window.is_asked();
+        for &(owner, share) in &loans {
+            self.tell(owner, Control::Loan(key, Loan::Lend(share)));
+        }
+        if is_wanted {
+            self.recall(key);
+        }
+        loans.iter().map(|(_, share)| share).sum()
+    }
+
+    pub(super) fn recall(&mut self, key: SubscriptionKey) {
         let Some(window) = &mut self.subscriptions[key.index()].window else { return };
         window.recalled.insert_all(&window.holding);
         for owner in mem::take(&mut window.holding) {

@@ -37,6 +37,9 @@ pub struct Args {
     /// The NATS protocol's host:port, or off [default: 127.0.0.1:4222]
     #[arg(long, env = "CORECAST_NATS", value_name = "ADDR")]
     nats: Option<Listen>,
+    /// AMQP's host:port, or off [default: 127.0.0.1:5672]
+    #[arg(long, env = "CORECAST_AMQP", value_name = "ADDR")]
+    amqp: Option<Listen>,
     /// error, warn, info, debug or trace [default: info]
     #[arg(long, env = "CORECAST_LOG_LEVEL", value_name = "LEVEL")]
     log_level: Option<String>,
@@ -49,6 +52,7 @@ impl Args {
             shards: self.shards.or(file.shards),
             listen: self.listen.unwrap_or(file.listen),
             nats: self.nats.unwrap_or(file.nats),
+            amqp: self.amqp.unwrap_or(file.amqp),
             log_level: self.log_level.unwrap_or(file.log_level),
             ..file
         })
@@ -76,7 +80,13 @@ pub fn run(args: Args) -> Result<()> {
     }
     let (count, messages) = (stores.len(), stores.iter().map(Store::len).sum::<usize>());
     let shards = Shards::start(
-        &Setup { placement, limits: config.limits, policies: config.policy, boot },
+        &Setup {
+            placement,
+            virtual_hosts: config.virtual_hosts(),
+            limits: config.limits,
+            policies: config.policy,
+            boot,
+        },
         stores,
         &disk,
         listeners,
@@ -95,12 +105,16 @@ pub fn run(args: Args) -> Result<()> {
 
 fn bind(config: &Config) -> Result<Vec<Listener>> {
     let mut listeners = Vec::new();
-    for (protocol, listen, flag) in
-        [(Protocol::Native, &config.listen, "--listen"), (Protocol::Nats, &config.nats, "--nats")]
-    {
+    for (protocol, listen, flag) in [
+        (Protocol::Native, &config.listen, "--listen"),
+        (Protocol::Nats, &config.nats, "--nats"),
+        (Protocol::Amqp, &config.amqp, "--amqp"),
+    ] {
         if let Listen::On(address) = listen {
             let listener = Listener::bind(protocol, address, flag)?;
-            if !listener.address.ip().is_loopback() {
+            if !listener.address.ip().is_loopback() && protocol == Protocol::Amqp {
+                warn!("AMQP's one user is guest, who may log in only from this machine; listen on loopback");
+            } else if !listener.address.ip().is_loopback() {
                 warn!("anyone who can reach {address} may publish and subscribe; keep it behind a firewall");
             }
             listeners.push(listener);

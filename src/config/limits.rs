@@ -33,6 +33,9 @@ pub struct Limits {
     pub durables: usize,
     /// The most subjects with queue messages waiting, on each shard.
     pub queues: usize,
+    /// The most that AMQP's exchanges, queues and bindings take together, at 48 bytes beside their names and arguments.
+    #[serde(deserialize_with = "size")]
+    pub definitions: usize,
     /// How long a new connection may take to introduce itself.
     #[serde(deserialize_with = "duration")]
     pub handshake_timeout: Duration,
@@ -81,6 +84,7 @@ impl Default for Limits {
             subscriptions: 250_000,
             durables: 100_000,
             queues: 100_000,
+            definitions: 32 * MIB,
             handshake_timeout: Duration::from_secs(10),
             heartbeat: Duration::from_secs(30),
             drain_timeout: Duration::from_secs(5),

@@ -16,7 +16,7 @@ pub use storage::Storage;
 pub use values::Listen;
 
 use crate::address::Subject;
-use crate::wire::{native, nats};
+use crate::wire::{amqp, native, nats};
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -27,6 +27,9 @@ pub struct Config {
     /// The native protocol's listener.
     pub listen: Listen,
     pub nats: Listen,
+    pub amqp: Listen,
+    /// AMQP's, beside `/`.
+    pub virtual_hosts: Vec<String>,
     pub log_level: String,
     pub limits: Limits,
     pub storage: Storage,
@@ -54,6 +57,8 @@ impl Default for Config {
             shards: None,
             listen: Listen::loopback(native::DEFAULT_PORT),
             nats: Listen::loopback(nats::DEFAULT_PORT),
+            amqp: Listen::loopback(amqp::DEFAULT_PORT),
+            virtual_hosts: Vec::new(),
             log_level: "info".into(),
             limits: Limits::default(),
             storage: Storage::default(),
@@ -74,6 +79,9 @@ impl Config {
         if let Some(policy) = config.policy.iter().find(|policy| !filters.insert(&policy.filter)) {
             return Err(ConfigError(format!("two policies are for {}; merge them", policy.filter)));
         }
+        if let Some(host) = config.virtual_hosts.iter().find(|host| !(1..=255).contains(&host.len())) {
+            return Err(ConfigError(format!("virtual host {host:?} must have a name of 1 to 255 bytes")));
+        }
         for (word, family) in &config.family {
             let subject = Subject::new(word).map_err(|error| ConfigError(format!("[family]: {error}")))?;
             if subject.words().count() > 1 {
@@ -84,6 +92,10 @@ impl Config {
             }
         }
         Ok(config)
+    }
+
+    pub fn virtual_hosts(&self) -> Vec<String> {
+        ["/".into()].into_iter().chain(self.virtual_hosts.iter().cloned()).collect()
     }
 
     pub fn spreads(&self) -> BTreeMap<String, usize> {

@@ -8,7 +8,7 @@ use super::{DataDirError, Scanned, read_manifest, rewrite, scan};
 use crate::address::Pattern;
 use crate::config::Storage;
 use crate::log::{Damage, Disk, DiskError, Manifest, Recovery};
-use crate::store::{Durable, DurableName, Purpose, Record, Store};
+use crate::store::{Definition, Durable, DurableName, Purpose, Queue, Record, Resource, Store};
 
 /// How far to skip ahead in a counter whose last value may be lost, so that no ID is used again.
 const MARGIN: u32 = 1024;
@@ -23,6 +23,7 @@ pub struct Report {
     /// How many messages each durable has, and each subject's queue.
     pub durables: BTreeMap<DurableName, usize>,
     pub queues: BTreeMap<String, usize>,
+    pub amqp_queues: BTreeMap<Resource, usize>,
     /// After a repair, the directory with the logs as they were.
     pub old_logs: Option<String>,
 }
@@ -82,14 +83,21 @@ fn survey<'a>(disk: &'a dyn Disk, storage: &Storage) -> Result<(Report, State, V
     Ok((report, state, shards))
 }
 
-/// Gives messages whose durable has lost its record a durable again, which collects nothing new.
+/// Gives messages whose durable or AMQP queue has lost its record one again, which collects nothing new.
 fn adopt_orphans(shards: &mut [Scanned<'_>]) {
     let backlogs = shards.iter().flat_map(|shard| &shard.store.backlogs).filter(|(_, backlog)| !backlog.is_empty());
     let ids: Vec<_> = backlogs.filter_map(|(_, backlog)| backlog.durable()).collect();
     let store = &mut shards[usize::from(Store::CATALOG_SHARD)].store;
     for id in ids {
-        if store.catalog.get(id).is_none() {
-            let name = DurableName::of_guest(&format!("recovered-{}", id.0));
+        let Some(name) = id.number().filter(|_| !store.catalog.has(id)).map(|it| format!("recovered-{it}")) else {
+            continue;
+        };
+        if let Some(id) = id.queue() {
+            let (resource, arguments) = (Resource { host: "/".into(), name: name.into() }, Default::default());
+            let queue = Queue { id, resource, is_durable: true, is_auto_delete: false, connection: None, arguments };
+            store.apply(Record::Defined(Definition::Queue(Arc::new(queue))), None);
+        } else {
+            let name = DurableName::of_guest(&name);
             // Its messages may be on any shard, and a pattern that starts with a wildcard reaches them all.
             let pattern = Pattern::new("*._RECOVERED").expect("it is a pattern");
             store.apply(Record::Declared(Arc::new(Durable { id, name, pattern })), None);
@@ -102,6 +110,7 @@ fn tally(shards: &mut [Scanned<'_>], report: &mut Report) {
     let catalog = shards[usize::from(Store::CATALOG_SHARD)].store.catalog.clone();
     report.shards = shards.len();
     report.durables = catalog.iter().map(|durable| (durable.name.clone(), 0)).collect();
+    report.amqp_queues = catalog.topology.queues().map(|queue| (queue.resource.clone(), 0)).collect();
     for Scanned { store, ending, .. } in shards {
         report.torn += usize::from(!ending.torn.is_empty());
         store.catalog = catalog.clone();
@@ -111,7 +120,10 @@ fn tally(shards: &mut [Scanned<'_>], report: &mut Report) {
                 Purpose::Queue(subject) => {
                     Some(report.queues.entry(String::from_utf8_lossy(subject).into()).or_default())
                 }
-                Purpose::Durable(id) => catalog.get(*id).and_then(|durable| report.durables.get_mut(&durable.name)),
+                Purpose::Durable(id) => match id.queue() {
+                    Some(id) => catalog.topology.queue(id).and_then(|it| report.amqp_queues.get_mut(&it.resource)),
+                    None => catalog.get(*id).and_then(|durable| report.durables.get_mut(&durable.name)),
+                },
             };
             if let Some(count) = count {
                 *count += backlog.len();

@@ -4,9 +4,10 @@ use std::io;
 
 use super::state::State;
 use super::{Scanned, empty_store};
+use crate::broker::ShardSet;
 use crate::config::Storage;
 use crate::log::{Disk, DiskError, Found, Manifest, Room, Segments, register};
-use crate::store::{Record, Store};
+use crate::store::{Holder, Kept, MessageId, Record, Store};
 use crate::time::Time;
 
 /// On a small file system the segments are smaller, so that each shard has room for this many.
@@ -59,7 +60,9 @@ fn copy(disk: &dyn Disk, old: &Scanned<'_>, state: &State, new: &mut [Store]) ->
         // Any shard may now own the subject of a message that is sent again.
         let shards = match record {
             Record::Counters { carry: 0, last_durable: 0 } => &mut [],
-            Record::Declared(_) => std::slice::from_mut(&mut new[usize::from(Store::CATALOG_SHARD)]),
+            Record::Declared(_) | Record::Defined(_) => {
+                std::slice::from_mut(&mut new[usize::from(Store::CATALOG_SHARD)])
+            }
             _ => &mut *new,
         };
         shards.iter_mut().try_for_each(|store| import(disk, state, store, record.clone()))?;
@@ -71,11 +74,35 @@ fn copy(disk: &dyn Disk, old: &Scanned<'_>, state: &State, new: &mut [Store]) ->
             && let Some(record) = old.store.current(record, place, &mut holders)
             && let Some(address) = record.address()
         {
-            import(disk, state, &mut new[placement.owner(address).index()], record)?;
+            let owner_of = |holder: &Holder| {
+                let queue = holder.durable.and_then(|id| old.store.catalog.topology.queue(id));
+                queue.map_or_else(|| placement.owner(address), |queue| placement.owner_of_queue(&queue.resource))
+            };
+            let Record::Message(kept) = record else {
+                return import(disk, state, &mut new[placement.owner(address).index()], record);
+            };
+            // The AMQP queues that share a message may now be on different shards.
+            for owner in kept.holders.iter().map(owner_of).collect::<ShardSet>() {
+                let store = &mut new[owner.index()];
+                let mut holders = holders_so_far(disk, store, kept.id)?;
+                holders.extend(kept.holders.iter().filter(|holder| owner_of(holder) == owner));
+                import(disk, state, store, Record::Message(Kept { holders: &holders, ..kept }))?;
+            }
         }
         Ok(())
     })?;
     Ok(())
+}
+
+/// A message that an earlier move has split may come together again. Its last record must list all its holders.
+fn holders_so_far(disk: &dyn Disk, store: &mut Store, id: MessageId) -> Result<Vec<Holder>, DiskError> {
+    let mut holders = Vec::new();
+    while store.body(id).is_some() && store.load(id, None, &mut holders).is_none() {
+        store.fetch(id);
+        store.log.commit(store.log.end());
+        work(disk, store)?;
+    }
+    Ok(holders)
 }
 
 fn import(disk: &dyn Disk, state: &State, store: &mut Store, record: Record<'_>) -> Result<(), DiskError> {

@@ -2,12 +2,16 @@
 //!
 //! ```text
 //! flags u8 | address length u8 | address | [choices] | [reply length u8 | reply] | [headers length u16 | headers]
-//!          | payload
+//!          | [envelope length u32 | envelope] | payload
 //! ```
 //!
 //! Flags say which of the optional parts are there, and whether the address is a channel. The payload runs to the
 //! end, so whatever carries a message also gives its length. Passing one on is a single copy.
+//!
+//! A message in an AMQP queue has an [`amqp::Envelope`] and an empty address. It never reaches the native wire.
 
+#[cfg(feature = "server")]
+pub mod amqp;
 mod choices;
 mod delivery;
 mod headers;
@@ -28,6 +32,8 @@ const CHANNEL: u8 = 0x01;
 const REPLY: u8 = 0x02;
 const HEADERS: u8 = 0x04;
 const CHOICES: u8 = 0x08;
+const ENVELOPE: u8 = 0x80;
+/// Those that a client may set.
 const KNOWN_FLAGS: u8 = CHANNEL | REPLY | HEADERS | CHOICES;
 
 /// The header in which a publisher gives a persistent message an ID of its own.
@@ -134,6 +140,8 @@ struct Parts<'a> {
     choices: u64,
     reply: Option<&'a [u8]>,
     headers: &'a [u8],
+    #[cfg_attr(not(feature = "server"), expect(dead_code))]
+    envelope: &'a [u8],
     payload: &'a [u8],
 }
 
@@ -146,7 +154,9 @@ impl<'a> Parts<'a> {
         let choices = if flags & CHOICES != 0 { reader.u64()? } else { 0 };
         let reply = if flags & REPLY != 0 { Some(reader.bytes8()?) } else { None };
         let headers = if flags & HEADERS != 0 { reader.bytes16()? } else { &[] };
-        Some(Self { flags, address, choices, reply, headers, payload: reader.rest() })
+        let envelope =
+            if flags & ENVELOPE != 0 { reader.u32().and_then(|len| reader.take(len as usize))? } else { &[] };
+        Some(Self { flags, address, choices, reply, headers, envelope, payload: reader.rest() })
     }
 }
 

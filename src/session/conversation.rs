@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::input::Stop;
 use crate::broker::{Broker, Slot, Wait};
 use crate::message::Headers;
-use crate::wire::native::CloseReason;
+use crate::wire::native::{CloseReason, MISSED_HEARTBEATS};
 
 /// One connection's conversation: frames in, broker calls and replies out.
 pub trait Conversation {
@@ -24,6 +24,11 @@ pub trait Conversation {
 
     /// Who the client is, once the handshake is done.
     fn peer(&self) -> Option<&Peer>;
+
+    /// The memory that it holds of what the client has sent.
+    fn held_bytes(&self) -> usize {
+        0
+    }
 
     /// Appends a sign of life.
     fn heartbeat(&self, out: &mut Vec<u8>);
@@ -68,13 +73,16 @@ impl Scratch {
 pub struct Peer {
     pub name: Option<Box<str>>,
     pub heartbeat: Duration,
+    /// For how many of those intervals the client may be silent.
+    pub patience: u32,
 }
 
 impl Peer {
     const MAX_NAME_CHARS: usize = 128;
 
     pub fn new(name: Option<&str>, heartbeat: Duration) -> Self {
-        Self { name: name.map(|name| name.chars().take(Self::MAX_NAME_CHARS).collect::<String>().into()), heartbeat }
+        let name = name.map(|name| name.chars().take(Self::MAX_NAME_CHARS).collect::<String>().into());
+        Self { name, heartbeat, patience: MISSED_HEARTBEATS }
     }
 }
 
@@ -85,6 +93,8 @@ pub enum Halt {
     /// The turn is used up.
     Yield,
     Close(Close),
+    /// The client has said goodbye, and has had its answer.
+    Done,
 }
 
 /// Why the broker ends a connection.

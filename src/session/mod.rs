@@ -3,6 +3,7 @@
 //! [`Sessions`] owns no socket and reads no clock. Feed it bytes, batches and the time; then drain its actions, and
 //! the broker's outputs and batches.
 
+mod amqp;
 mod conversation;
 mod input;
 mod native;
@@ -16,21 +17,23 @@ use std::mem;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use conversation::{Call, Close, Conversation, Halt, Scratch};
+use conversation::{Call, Close, Conversation, Halt, Peer, Scratch};
 use input::Input;
 use tracing::{info, warn};
 
 use crate::broker::{Broker, Output, Overrun, Slot};
-use crate::wire::native::{CloseReason, MISSED_HEARTBEATS};
+use crate::wire::native::CloseReason;
 
 /// How long to go on reading after the last write. Closing with input unread resets the connection, which can
 /// destroy the error that was just sent.
 const LINGER: Duration = Duration::from_secs(1);
+const PROBE_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
     Native,
     Nats,
+    Amqp,
 }
 
 impl Protocol {
@@ -43,6 +46,7 @@ impl Protocol {
                 nats::put_bare_greeting(&mut bytes);
                 nats::Nats::default().farewell(&close, &mut bytes);
             }
+            Self::Amqp => amqp::Amqp::default().farewell(&close, &mut bytes),
         }
         bytes
     }
@@ -53,6 +57,7 @@ impl Display for Protocol {
         f.write_str(match self {
             Self::Native => "native",
             Self::Nats => "nats",
+            Self::Amqp => "amqp",
         })
     }
 }
@@ -71,6 +76,8 @@ pub enum Action {
     Read,
     /// Call [`Sessions::receive`] with no bytes, after the other connections have had their turn.
     Resume,
+    /// The socket is not being read. Look whether the client has gone, and if so call [`Sessions::hang_up`].
+    Probe,
     /// Close the sending side.
     Finish,
     /// The connection's last action. Close the socket, and call [`Sessions::release`] once nothing is under way on it.
@@ -85,6 +92,8 @@ pub struct Sessions {
     actions: VecDeque<(Slot, Action)>,
     scratch: Scratch,
     stopping: bool,
+    /// While publishers are blocked: when next to look for those that have gone.
+    probe_at: Option<Instant>,
 }
 
 struct Session {
@@ -118,7 +127,7 @@ enum Stage {
 impl Sessions {
     pub fn new(broker: Broker) -> Self {
         let (sessions, deadlines, actions, scratch) = Default::default();
-        Self { broker, sessions, open: 0, deadlines, actions, scratch, stopping: false }
+        Self { broker, sessions, open: 0, deadlines, actions, scratch, stopping: false, probe_at: None }
     }
 
     pub fn open(&mut self, now: Instant, protocol: Protocol, endpoints: Endpoints) -> Slot {
@@ -128,6 +137,10 @@ impl Sessions {
                 let slot = self.broker.open(Box::<nats::NatsEncoder>::default());
                 nats::greet(&mut Call { broker: &mut self.broker, slot, scratch: &mut self.scratch }, endpoints);
                 (Box::<nats::Nats>::default(), slot)
+            }
+            Protocol::Amqp => {
+                let (conversation, encoder) = amqp::Amqp::new(endpoints.peer.ip().to_canonical().is_loopback());
+                (Box::new(conversation), self.broker.open(Box::new(encoder)))
             }
         };
         if self.sessions.len() <= slot.index() {
@@ -154,11 +167,11 @@ impl Sessions {
         let mut call = Call { broker: &mut self.broker, slot, scratch: &mut self.scratch };
         let halt = session.input.feed(bytes, |bytes| session.conversation.receive(&mut call, bytes));
         self.scratch.tidy();
-        self.broker.hold_input(slot, session.input.len());
+        self.broker.hold_input(slot, session.input.len() + session.conversation.held_bytes());
         match halt {
             Some(Halt::Wait) => session.waiting = true,
             Some(Halt::Yield) => self.actions.push_back((slot, Action::Resume)),
-            Some(Halt::Close(_)) | None => self.actions.push_back((slot, Action::Read)),
+            Some(Halt::Close(_) | Halt::Done) | None => self.actions.push_back((slot, Action::Read)),
         }
         if let (Stage::Handshake, Some(peer)) = (session.stage, session.conversation.peer()) {
             let (id, heartbeat) = (self.broker.connection_id(slot), peer.heartbeat);
@@ -169,6 +182,9 @@ impl Sessions {
         }
         if let Some(Halt::Close(close)) = halt {
             self.close(now, slot, &close);
+        } else if let Some(Halt::Done) = halt {
+            self.log_departure(slot, "closed by the client");
+            self.drain(now, slot, false);
         } else if self.broker.is_overrun(slot) {
             let text = "the client keeps sending requests, and does not read the answers; read from the connection";
             self.close(now, slot, &Close::new(CloseReason::SLOW_CONSUMER, text));
@@ -177,14 +193,18 @@ impl Sessions {
 
     /// The client has closed its side, or the connection is broken. It still gets the answers that it is due.
     pub fn hang_up(&mut self, now: Instant, slot: Slot, why: impl Display) {
-        match self.session(slot).stage {
-            Stage::Open => {
-                info!(id = %self.broker.connection_id(slot), reason = %why, "disconnected{}", self.broker.losses(slot))
-            }
-            Stage::Handshake | Stage::Draining { .. } => {}
-            Stage::Lingering { .. } | Stage::Aborted => return self.abort(slot),
+        self.session(slot).waiting = false;
+        if let Stage::Lingering { .. } | Stage::Aborted = self.session(slot).stage {
+            return self.abort(slot);
         }
+        self.log_departure(slot, why);
         self.drain(now, slot, true);
+    }
+
+    fn log_departure(&mut self, slot: Slot, why: impl Display) {
+        if self.session(slot).stage == Stage::Open {
+            info!(id = %self.broker.connection_id(slot), reason = %why, "disconnected{}", self.broker.losses(slot));
+        }
     }
 
     /// The socket has taken all of `output` if it `is_sent`, and otherwise never will.
@@ -205,6 +225,12 @@ impl Sessions {
         while let Some((slot, why)) = self.broker.next_condemned() {
             self.close_overrun(now, slot, why);
         }
+        if self.probe_at.take_if(|at| *at <= now).is_some() {
+            self.probe_blocked();
+        }
+        if self.broker.has_alarm() {
+            self.probe_at.get_or_insert(now + PROBE_EVERY);
+        }
         while let Some(&(_, slot)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
             match self.session(slot).stage {
                 Stage::Handshake => {
@@ -221,7 +247,7 @@ impl Sessions {
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.deadlines.first().map(|(deadline, _)| *deadline)
+        self.deadlines.first().map(|(deadline, _)| *deadline).into_iter().chain(self.probe_at).min()
     }
 
     pub fn next_action(&mut self) -> Option<(Slot, Action)> {
@@ -269,17 +295,33 @@ impl Sessions {
 
     fn beat(&mut self, now: Instant, slot: Slot) {
         let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
-        let interval = session.conversation.peer().expect("an open session has a peer").heartbeat;
+        let &Peer { heartbeat: interval, patience, .. } =
+            session.conversation.peer().expect("an open session has a peer");
         // A client that is not being read cannot be heard.
         session.silences += u32::from(!session.waiting);
-        if session.silences > MISSED_HEARTBEATS {
-            let text = format!("nothing received for {:?}; send heartbeats", interval * MISSED_HEARTBEATS);
+        if session.silences > patience {
+            let text = format!("nothing received for {:?}; send heartbeats", interval * patience);
             return self.close(now, slot, &Close::new(CloseReason::HEARTBEAT_TIMEOUT, text));
         }
         if !self.broker.is_overrun(slot) {
             self.broker.reply_first(slot, |out| session.conversation.heartbeat(out));
         }
         self.set_deadline(slot, now + interval);
+    }
+
+    /// A client that has closed its socket may have been unable to say so, behind all that it had not yet sent. A
+    /// heartbeat makes its system reset the connection.
+    fn probe_blocked(&mut self) {
+        for (slot, session) in (0..).map(Slot).zip(&self.sessions) {
+            let Some(session @ Session { waiting: true, stage: Stage::Open, protocol: Protocol::Amqp, .. }) = session
+            else {
+                continue;
+            };
+            if self.broker.has_sent_all(slot) {
+                self.broker.reply_first(slot, |out| session.conversation.heartbeat(out));
+            }
+            self.actions.push_back((slot, Action::Probe));
+        }
     }
 
     fn close_overrun(&mut self, now: Instant, slot: Slot, why: Overrun) {

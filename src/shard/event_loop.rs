@@ -258,6 +258,10 @@ impl EventLoop {
                     socket.reading = true;
                     self.inputs.push_back((slot, Input::Kept));
                 }
+                Action::Probe if !socket.reading && socket.is_closed_by_peer() => {
+                    self.sessions.hang_up(self.now, slot, "closed by the client while it was blocked");
+                }
+                Action::Probe => {}
                 Action::Finish => socket.finish(),
                 Action::Abort => {
                     socket.abort();

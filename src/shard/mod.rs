@@ -110,7 +110,8 @@ impl Start {
                 self.setup.limits.connections,
                 Instant::now(),
             );
-            let sessions = Sessions::new(Broker::new(self.shard, self.setup, self.store));
+            let sessions =
+                Sessions::new(Broker::new(self.shard, self.setup, self.store, self.clock.time(Instant::now())));
             ready();
             EventLoop::new(ring, buffers, mesh, self.disk, acceptor, sessions, self.clock).run().await;
         });

@@ -7,6 +7,7 @@ use std::os::fd::AsRawFd;
 use io_uring::opcode;
 use io_uring::squeue::Flags;
 use io_uring::types::Fd;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::buffers::{BUFFER_BYTES, GROUP};
 use super::ring::{Ring, Token};
@@ -76,7 +77,7 @@ impl Socket {
             opcode::Send::new(fd, first.as_ptr(), first.len() as u32).flags(libc::MSG_NOSIGNAL).build()
         } else {
             let piece = |chunk: &[u8]| libc::iovec { iov_base: chunk.as_ptr().cast_mut().cast(), iov_len: chunk.len() };
-            let mut pieces: Vec<_> = sending.output.chunks(sent).map(piece).collect();
+            let mut pieces: Vec<_> = sending.output.chunks(sent).take(libc::UIO_MAXIOV as usize).map(piece).collect();
             // SAFETY: all zeros is a valid, empty `msghdr`.
             let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
             (header.msg_iov, header.msg_iovlen) = (pieces.as_mut_ptr(), pieces.len() as _);
@@ -97,6 +98,12 @@ impl Socket {
         let mut bytes: libc::c_int = 0;
         // SAFETY: this request writes one int, and the descriptor is open.
         unsafe { libc::ioctl(self.stream.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) == 0 && bytes > 0 }
+    }
+
+    /// Whether the peer has closed or reset the connection, however much of its input is unread.
+    pub fn is_closed_by_peer(&self) -> bool {
+        let mut wanted = [PollFd::new(&self.stream, PollFlags::RDHUP)];
+        poll(&mut wanted, Some(&Timespec::default())).is_ok_and(|ready| ready > 0)
     }
 
     /// Makes what is under way complete at once.

@@ -64,7 +64,7 @@ impl Rig<'_> {
             ConnectionId(1),
             Draft { choices, ..Draft::new(Subject::new("q").unwrap(), &payload) }.encode(&mut bytes),
         );
-        let arrival = Arrival { parcel: &parcel, claim: None, key: None, holders: &[HOLDER] };
+        let arrival = Arrival { is_persistent: true, parcel: &parcel, claim: None, key: None, holders: &[HOLDER] };
         let room = self.store.room_for(self.now, &arrival);
         if room == Room::Ready {
             self.store.keep(self.now, &arrival);

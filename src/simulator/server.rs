@@ -58,11 +58,17 @@ pub fn take_some(bytes: &mut Vec<u8>, rng: &mut Rng) -> Vec<u8> {
 }
 
 impl Server {
-    pub fn new(Opened { boot, placement, stores }: Opened, config: &Config, clock: Clock) -> Self {
-        let setup = Setup { placement, limits: config.limits.clone(), policies: config.policy.clone(), boot };
+    pub fn new(Opened { boot, placement, stores }: Opened, config: &Config, clock: Clock, now: Instant) -> Self {
+        let setup = Setup {
+            placement,
+            limits: config.limits.clone(),
+            policies: config.policy.clone(),
+            virtual_hosts: config.virtual_hosts(),
+            boot,
+        };
         let shard = |(id, store)| {
             let (sessions, (sockets, mail, jobs, done)) =
-                (Sessions::new(Broker::new(id, setup.clone(), store)), Default::default());
+                (Sessions::new(Broker::new(id, setup.clone(), store, clock.time(now))), Default::default());
             Shard { sessions, sockets, mail, jobs, done, has_news: true }
         };
         Self { shards: setup.placement.shards().zip(stores).map(shard).collect(), clock }
@@ -126,7 +132,7 @@ impl Shard {
         }
         self.sessions.broker.start_turn(clock.time(now));
         self.done.drain(..rng.usize(..=self.done.len())).for_each(|done| self.sessions.broker.job_done(done));
-        self.act(wires);
+        self.act(now, wires);
         for (&slot, socket) in &mut self.sockets {
             let wire = &mut wires[socket.wire];
             if rng.u8(..4) == 0 {
@@ -146,16 +152,20 @@ impl Shard {
         while let Some((slot, output)) = self.sessions.broker.next_output() {
             self.sockets.get_mut(&slot).unwrap().sending = Some(output);
         }
-        self.act(wires);
+        self.act(now, wires);
         self.jobs.extend(std::iter::from_fn(|| self.sessions.broker.next_job()));
     }
 
-    fn act(&mut self, wires: &mut Wires) {
+    fn act(&mut self, now: Instant, wires: &mut Wires) {
         while let Some((slot, action)) = self.sessions.next_action() {
             let socket = self.sockets.get_mut(&slot).unwrap();
             match action {
                 Action::Read => socket.is_reading = true,
                 Action::Resume => socket.is_resuming = true,
+                Action::Probe if wires[socket.wire].is_hung_up && !socket.is_resuming => {
+                    self.sessions.hang_up(now, slot, "closed")
+                }
+                Action::Probe => {}
                 Action::Finish => wires[socket.wire].is_closed = true,
                 Action::Abort => (socket.is_aborted, wires[socket.wire].is_closed) = (true, true),
             }

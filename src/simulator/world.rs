@@ -173,7 +173,7 @@ impl World {
         let shards = (self.rng.u8(..4) == 0).then(|| self.rng.usize(1..=4));
         let layout = Layout { shards, default_shards: self.shards, spreads: Default::default() };
         match data_dir::open(&self.disk, &layout, &self.config.storage, self.rng.u64(..)) {
-            Ok(opened) => self.server = Some(Server::new(opened, &self.config, self.clock)),
+            Ok(opened) => self.server = Some(Server::new(opened, &self.config, self.clock, self.now)),
             Err(DataDirError::NotMoved(_)) if self.was_full => {}
             Err(error) => assert!(self.disk.state().is_blown(), "{error}"),
         }

@@ -3,7 +3,7 @@
 use super::bodies::Body;
 use super::id::Ids;
 use super::keys::Sighting;
-use super::{BacklogKey, DurableId, Kept, LastValue, MessageId, Record, Store};
+use super::{BacklogKey, Definition, DurableId, Kept, LastValue, MessageId, Record, Store};
 use crate::log::Place;
 use crate::message::Parcel;
 
@@ -48,6 +48,13 @@ impl Store {
                 names.iter().filter_map(|name| self.last_values.remove(name)).for_each(|place| self.log.let_go(place));
             }
             Record::Declared(durable) => self.catalog.insert(durable),
+            Record::Defined(definition) => {
+                if let Definition::Queue(queue) = &definition {
+                    self.catalog.last_id = self.catalog.last_id.max(queue.id.number().unwrap_or(0));
+                }
+                self.catalog.topology.insert(&definition);
+            }
+            Record::Undefined(definition) => _ = self.catalog.topology.remove(&definition),
             Record::Deleted(id) => {
                 self.catalog.remove(id);
                 if let Some(key) = self.durable(id) {

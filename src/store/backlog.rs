@@ -36,6 +36,7 @@ impl BacklogKey {
 pub enum Purpose {
     /// The queue messages of this subject.
     Queue(Box<[u8]>),
+    /// Those of a durable, an AMQP queue or a feed.
     Durable(DurableId),
 }
 
@@ -46,6 +47,8 @@ pub enum Cause {
     MaxDeliveries,
     Rejected,
     Overflow,
+    /// It is in a feed, and goes on to the feed's queue.
+    Fed,
 }
 
 /// A message that is with a receiver, or on its way to one.
@@ -155,6 +158,15 @@ impl Backlog {
     #[inline]
     pub fn next(&self) -> Option<MessageId> {
         self.lanes.last_key_value()?.1.first().map(|(id, ())| id)
+    }
+
+    pub fn waiting_through(&self, last: MessageId) -> impl Iterator<Item = MessageId> {
+        self.lanes.values().flat_map(move |lane| lane.iter().map(|(id, ())| id).take_while(move |&id| id <= last))
+    }
+
+    /// The oldest message that has been condemned and is still here.
+    pub fn oldest_condemned(&self) -> Option<MessageId> {
+        self.burying.keys().copied().chain(self.condemned.first().map(|(id, _)| id)).min()
     }
 
     pub fn oldest(&self) -> Option<MessageId> {

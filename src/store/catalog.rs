@@ -1,13 +1,53 @@
-//! The durable subscriptions. Every shard has a copy, and shard 0 logs it.
+//! The durable subscriptions and AMQP's topology. Every shard has a copy, and shard 0 logs it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::topology::Topology;
 use crate::address::Pattern;
 
-/// Never used again, so that nothing of a deleted durable can be taken for a new one's. It is above 0.
+/// Names the backlogs of a durable, of an AMQP queue, or of a queue's *feed*: the messages on their way to it from
+/// subjects and channels. It is above 0, and never used again, so that nothing deleted can be taken for something new.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DurableId(pub u64);
+
+impl DurableId {
+    /// From here up, an even number is a queue's and the next is its feed's.
+    const QUEUES: u64 = 1 << 40;
+    /// From here up, the queue is not logged. The boot number keeps its ID from coming again.
+    const TRANSIENT: u64 = 1 << 63;
+
+    /// `number` is from the catalog's count.
+    pub fn of_durable_queue(number: u64) -> Self {
+        Self(Self::QUEUES | number << 1)
+    }
+
+    pub fn of_transient_queue(boot: u32, number: u64) -> Self {
+        Self(Self::TRANSIENT | u64::from(boot) << 39 | number << 1)
+    }
+
+    /// Its number in the catalog's count, if it outlasts a restart.
+    pub fn number(self) -> Option<u64> {
+        let number = if self.0 < Self::QUEUES { self.0 } else { (self.0 - Self::QUEUES) >> 1 };
+        (self.0 < Self::TRANSIENT).then_some(number)
+    }
+
+    /// The AMQP queue that it is, or feeds.
+    #[inline]
+    pub fn queue(self) -> Option<Self> {
+        (self.0 >= Self::QUEUES).then_some(Self(self.0 & !1))
+    }
+
+    /// Of a queue.
+    pub fn feed(self) -> Self {
+        Self(self.0 | 1)
+    }
+
+    #[inline]
+    pub fn is_feed(self) -> bool {
+        self.queue().is_some_and(|queue| queue != self)
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct DurableName {
@@ -47,7 +87,8 @@ impl Durable {
 pub struct Catalog {
     durables: BTreeMap<DurableId, Arc<Durable>>,
     by_name: BTreeMap<DurableName, DurableId>,
-    /// The highest ID that there has been.
+    pub topology: Topology,
+    /// The highest number that there has been in an ID.
     pub last_id: u64,
     size: usize,
 }
@@ -68,7 +109,12 @@ impl Catalog {
 
     /// The most that all of it takes in a checkpoint.
     pub fn size(&self) -> usize {
-        self.size
+        self.size + self.topology.stored_size
+    }
+
+    /// Whether there is still someone to keep messages for under this ID.
+    pub fn has(&self, id: DurableId) -> bool {
+        id.queue().map_or(self.get(id).is_some(), |queue| self.topology.queue(queue).is_some())
     }
 
     pub fn insert(&mut self, durable: Arc<Durable>) {

@@ -44,6 +44,10 @@ impl Ids {
         MessageId(self.next << LOW_BITS | if persistent { PERSISTENT } else { 0 } | u64::from(self.shard))
     }
 
+    pub fn newest(&self) -> MessageId {
+        MessageId(((self.next + 1) << LOW_BITS) - 1)
+    }
+
     /// Gives a new carry to log, half a counter before the next era begins. The next start then begins beyond it.
     pub fn advance_carry(&mut self) -> Option<u32> {
         let carry = ((self.next + (1 << (COUNTER_BITS - 1))) >> COUNTER_BITS) as u32 - self.boot;

@@ -6,6 +6,7 @@ mod apply;
 mod backlog;
 mod bodies;
 mod catalog;
+mod definition;
 mod id;
 mod id_map;
 mod keys;
@@ -13,6 +14,7 @@ mod last_values;
 mod producers;
 mod reclaim;
 mod record;
+mod topology;
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
@@ -21,6 +23,7 @@ use std::time::Duration;
 pub use backlog::{Backlog, BacklogKey, Cause, Out, Purpose, REJECTED};
 use bodies::{Body, Resident};
 pub use catalog::{Catalog, Durable, DurableId, DurableName};
+pub use definition::{Binding, Definition, Destination, Exchange, ExchangeKind, Queue, Resource};
 use foldhash::HashMap;
 use id::Ids;
 pub use id::MessageId;
@@ -34,6 +37,7 @@ use producers::{Producers, Run};
 use reclaim::Reclaimer;
 pub use record::{Holder, Kept, Record};
 use slab::Slab;
+pub use topology::Topology;
 
 use crate::log::{self, BLOCK, Log, Manifest, Place, RECORD_HEAD, Room};
 use crate::message::Parcel;
@@ -72,6 +76,7 @@ pub struct Store {
 /// A message that is to be kept.
 pub struct Arrival<'a> {
     pub parcel: &'a Parcel<'a>,
+    pub is_persistent: bool,
     pub claim: Option<Claim>,
     pub key: Option<Key>,
     pub holders: &'a [Holder],
@@ -191,9 +196,8 @@ impl Store {
 
     /// Forgets the empty backlogs that recovery has left, and those of deleted durables.
     pub fn discard_unneeded(&mut self) {
-        let is_unneeded = |backlog: &Backlog| {
-            backlog.is_empty() || backlog.durable().is_some_and(|id| self.catalog.get(id).is_none())
-        };
+        let is_unneeded =
+            |backlog: &Backlog| backlog.is_empty() || backlog.durable().is_some_and(|id| !self.catalog.has(id));
         let keys: Vec<_> =
             self.backlogs.iter().filter(|(_, backlog)| is_unneeded(backlog)).map(|(key, _)| key).collect();
         keys.into_iter().for_each(|key| self.discard(BacklogKey(key as u32)));
@@ -241,7 +245,7 @@ impl Store {
     #[inline]
     pub fn room_for(&mut self, now: Time, arrival: &Arrival<'_>) -> Room {
         let Arrival { parcel, claim, holders, .. } = arrival;
-        if parcel.message.choices().is_persistent() {
+        if arrival.is_persistent {
             let unlogged = claim.map_or(0, |claim| self.producers.count_unlogged(claim.producer));
             let refusals = if unlogged > 0 { BLOCK + Run::BYTES * unlogged } else { 0 };
             let last_value = if is_last_value(parcel) { BLOCK + Kept::size(0, parcel.message) } else { 0 };
@@ -255,9 +259,9 @@ impl Store {
 
     /// Puts a message in all its holders' backlogs. A persistent one is safe once the log's end is committed.
     #[inline]
-    pub fn keep(&mut self, now: Time, arrival: &Arrival<'_>) {
-        let Arrival { parcel, claim, key, holders } = *arrival;
-        let id = self.ids.take(parcel.message.choices().is_persistent());
+    pub fn keep(&mut self, now: Time, arrival: &Arrival<'_>) -> MessageId {
+        let Arrival { parcel, is_persistent, claim, key, holders } = *arrival;
+        let id = self.ids.take(is_persistent);
         let kept = Kept {
             id,
             publisher: parcel.publisher,
@@ -270,7 +274,8 @@ impl Store {
             if !holders.is_empty() {
                 self.resident.insert(id, parcel.hold());
             }
-            return self.apply(Record::Message(kept), None);
+            self.apply(Record::Message(kept), None);
+            return id;
         }
         if let Some(Claim { producer, floor, .. }) = claim {
             let runs = self.producers.take_unlogged(producer);
@@ -283,6 +288,7 @@ impl Store {
             self.log_last_value(&Record::LastValue { publisher: parcel.publisher, deadline, message: parcel.message });
         }
         self.commit(Record::Message(kept));
+        id
     }
 
     /// Whether [`Store::commit`] may be called.
@@ -312,7 +318,21 @@ impl Store {
         }
     }
 
-    /// Deletes a durable, and its messages on this shard.
+    /// Logs that a stored definition is gone.
+    pub fn log_undefined(&mut self, definition: Definition) {
+        self.append_in_time(&Record::Undefined(definition));
+    }
+
+    /// Every message that has been kept so far has this ID or a lower one.
+    pub fn newest_id(&self) -> MessageId {
+        self.ids.newest()
+    }
+
+    pub fn boot(&self) -> u32 {
+        self.boot
+    }
+
+    /// Deletes the messages that this shard keeps under an ID, and the durable if it is one's.
     pub fn delete(&mut self, id: DurableId) {
         let has_records = |key: BacklogKey| self.backlogs[key.index()].ids().any(MessageId::is_persistent);
         let is_cataloged = self.shard == Self::CATALOG_SHARD && self.catalog.get(id).is_some();

@@ -57,6 +57,8 @@ impl Store {
         let mut records = vec![Record::Counters { carry: self.ids.carry, last_durable: self.catalog.last_id }];
         if self.shard == Self::CATALOG_SHARD {
             records.extend(self.catalog.iter().cloned().map(Record::Declared));
+            let topology = &self.catalog.topology;
+            records.extend(topology.iter().filter(|it| topology.is_stored(it) == Some(true)).map(Record::Defined));
         }
         records.extend(self.producers.by_age().into_iter().map(|(producer, known)| Record::Outcomes {
             producer,

@@ -3,11 +3,11 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::MessageId;
 use super::catalog::{Durable, DurableId, DurableName};
 use super::keys::{Key, Sighting};
 use super::last_values::Name;
 use super::producers::{Claim, Refusal, Run};
+use super::{Definition, MessageId};
 use crate::address::{Address, Pattern};
 use crate::message::ClientId;
 use crate::message::{ConnectionId, Message, Reader};
@@ -23,6 +23,8 @@ const DECLARED: u8 = 7;
 const DELETED: u8 = 8;
 const LAST_VALUE: u8 = 9;
 const FORGOTTEN: u8 = 10;
+const DEFINED: u8 = 11;
+const UNDEFINED: u8 = 12;
 
 const HAS_CLAIM: u8 = 1;
 const HAS_KEY: u8 = 2;
@@ -55,6 +57,9 @@ pub enum Record<'a> {
     },
     /// These addresses have no last value any more.
     Forgotten(Vec<Name>),
+    Defined(Definition),
+    /// The bindings that depend on it go with it.
+    Undefined(Definition),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +90,7 @@ impl Kept<'_> {
 }
 
 #[inline]
-fn put(out: &mut Vec<u8>, mut number: u64) {
+pub(super) fn put(out: &mut Vec<u8>, mut number: u64) {
     while number >= 0x80 {
         out.push(number as u8 | 0x80);
         number >>= 7;
@@ -94,7 +99,7 @@ fn put(out: &mut Vec<u8>, mut number: u64) {
 }
 
 #[inline]
-fn number<T: TryFrom<u64>>(reader: &mut Reader<'_>) -> Option<T> {
+pub(super) fn number<T: TryFrom<u64>>(reader: &mut Reader<'_>) -> Option<T> {
     let mut sum = 0;
     for shift in (0..64).step_by(7) {
         let byte = reader.u8()?;
@@ -121,7 +126,12 @@ fn deadline(reader: &mut Reader<'_>) -> Option<Option<Time>> {
     number(reader).map(|millis| (millis > 0).then_some(Time(millis)))
 }
 
-fn text<'a>(reader: &mut Reader<'a>) -> Option<&'a str> {
+pub(super) fn put_text(out: &mut Vec<u8>, text: &str) {
+    put(out, text.len() as u64);
+    out.extend(text.as_bytes());
+}
+
+pub(super) fn text<'a>(reader: &mut Reader<'a>) -> Option<&'a str> {
     let len = number(reader)?;
     str::from_utf8(reader.take(len)?).ok()
 }
@@ -190,8 +200,7 @@ impl<'a> Record<'a> {
                 head.push(DECLARED);
                 put(head, durable.id.0);
                 for text in [&durable.name.user, &durable.name.name, durable.pattern.as_str()] {
-                    put(head, text.len() as u64);
-                    head.extend(text.as_bytes());
+                    put_text(head, text);
                 }
             }
             Self::LastValue { publisher, deadline, message } => {
@@ -206,6 +215,10 @@ impl<'a> Record<'a> {
                     head.extend([u8::from(*is_channel), address.len() as u8]);
                     head.extend_from_slice(address);
                 }
+            }
+            Self::Defined(definition) | Self::Undefined(definition) => {
+                head.push(if let Self::Defined(_) = self { DEFINED } else { UNDEFINED });
+                definition.encode(head);
             }
             Self::Deleted(id) => {
                 head.push(DELETED);
@@ -242,6 +255,8 @@ impl<'a> Record<'a> {
             },
             FORGOTTEN => Self::Forgotten(rest(reader, |reader| Some((reader.u8()? != 0, reader.bytes8()?.into())))?),
             DELETED => Self::Deleted(backlog(reader)??),
+            DEFINED => Self::Defined(Definition::decode(reader)?),
+            UNDEFINED => Self::Undefined(Definition::decode(reader)?),
             _ => return None,
         })
     }

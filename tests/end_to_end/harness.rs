@@ -39,6 +39,7 @@ pub struct Broker {
     /// The native listener's `host:port`.
     pub address: String,
     pub nats: String,
+    pub amqp: String,
 }
 
 impl Broker {
@@ -55,8 +56,8 @@ impl Broker {
         let dir = TempDir::new().unwrap();
         fs::write(dir.path().join("corecast.toml"), config).unwrap();
         let address = format!("{}:0", private_host());
-        let (process, log) = spawn(command, &dir, shards, [&address; 2]);
-        let mut broker = Self { process, log, dir, shards, nats: address.clone(), address };
+        let (process, log) = spawn(command, &dir, shards, [&address; 3]);
+        let mut broker = Self { process, log, dir, shards, nats: address.clone(), amqp: address.clone(), address };
         broker.await_ready();
         broker
     }
@@ -108,7 +109,7 @@ impl Broker {
     /// The same, without waiting until it is ready.
     pub fn respawn(&mut self) {
         self.kill();
-        (self.process, self.log) = spawn(corecast(), &self.dir, self.shards, [&self.address, &self.nats]);
+        (self.process, self.log) = spawn(corecast(), &self.dir, self.shards, [&self.address, &self.nats, &self.amqp]);
     }
 
     /// Stops it cleanly.
@@ -141,7 +142,7 @@ impl Broker {
     fn await_ready(&mut self) {
         let line = self.await_log("ready");
         let address = |key| line.split(' ').find_map(|word| word.strip_prefix(key)).unwrap().into();
-        [self.address, self.nats] = ["native=", "nats="].map(address);
+        [self.address, self.nats, self.amqp] = ["native=", "nats=", "amqp="].map(address);
     }
 }
 
@@ -159,9 +160,14 @@ fn private_host() -> String {
     format!("127.{}.{}.{}", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
 }
 
-fn spawn(mut command: Command, dir: &TempDir, shards: usize, [native, nats]: [&str; 2]) -> (Child, Receiver<String>) {
+fn spawn(
+    mut command: Command,
+    dir: &TempDir,
+    shards: usize,
+    [native, nats, amqp]: [&str; 3],
+) -> (Child, Receiver<String>) {
     command.current_dir(dir).args(["serve", "--config", "corecast.toml", "--data-dir", "data"]);
-    command.args(["--listen", native, "--nats", nats]);
+    command.args(["--listen", native, "--nats", nats, "--amqp", amqp]);
     let mut process = command.args(["--shards", &shards.to_string()]).stderr(Stdio::piped()).spawn().unwrap();
     let (lines, log) = mpsc::channel();
     let stderr = BufReader::new(process.stderr.take().unwrap());

@@ -24,7 +24,7 @@ fn refusal(mut command: Command, args: &[&str]) -> String {
     let dir = TempDir::new().unwrap();
     let output = command
         .current_dir(&dir)
-        .envs([("CORECAST_LISTEN", "127.0.0.1:0"), ("CORECAST_NATS", "off")])
+        .envs([("CORECAST_LISTEN", "127.0.0.1:0"), ("CORECAST_NATS", "off"), ("CORECAST_AMQP", "off")])
         .arg("serve")
         .args(args)
         .output()

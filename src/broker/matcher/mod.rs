@@ -6,7 +6,7 @@ mod trie;
 
 use cache::Cache;
 use channels::ChannelIndex;
-use trie::Trie;
+pub use trie::Trie;
 
 use crate::address::{Address, Filter};
 
@@ -26,7 +26,7 @@ impl Matcher {
     /// Adds a filter that is not in the set yet.
     pub fn insert(&mut self, filter: &Filter, id: FilterId) {
         match filter {
-            Filter::Subjects(pattern) => self.subjects.insert(pattern, id),
+            Filter::Subjects(pattern) => self.subjects.insert(pattern.steps(), id),
             Filter::Channels(set) => self.channels.insert(set, id),
         }
         self.cache.outdate(filter);
@@ -35,7 +35,7 @@ impl Matcher {
     /// Removes a filter that is in the set.
     pub fn remove(&mut self, filter: &Filter, id: FilterId) {
         match filter {
-            Filter::Subjects(pattern) => self.subjects.remove(pattern),
+            Filter::Subjects(pattern) => self.subjects.remove(pattern.steps()),
             Filter::Channels(set) => self.channels.remove(set, id),
         }
         self.cache.outdate(filter);
@@ -46,7 +46,7 @@ impl Matcher {
     pub fn matches(&mut self, address: Address<'_>) -> &[FilterId] {
         let found = self.cache.get_or_find(address, |found| {
             self.effort += match address {
-                Address::Subject(subject) => self.subjects.find(subject, found),
+                Address::Subject(subject) => self.subjects.find(subject.words(), found),
                 Address::Channel(channel) => self.channels.find(channel, found),
             }
         });

@@ -1,4 +1,4 @@
-//! The subject patterns, as a tree of their words.
+//! Subject patterns, or the keys of a topic exchange, as a tree of their words.
 
 use std::hash::BuildHasher;
 use std::mem;
@@ -8,7 +8,7 @@ use hashbrown::HashTable;
 use slab::Slab;
 
 use super::FilterId;
-use crate::address::{Pattern, Step, Subject};
+use crate::address::Step;
 
 type NodeId = u32;
 const ROOT: NodeId = 0;
@@ -48,26 +48,26 @@ impl Default for Trie {
 }
 
 impl Trie {
-    pub fn insert(&mut self, pattern: &Pattern, id: FilterId) {
-        let end = pattern.steps().fold(ROOT, |at, step| self.child(at, step).unwrap_or_else(|| self.grow(at, step)));
+    pub fn insert<'a>(&mut self, steps: impl Iterator<Item = Step<'a>>, id: FilterId) {
+        let end = steps.fold(ROOT, |at, step| self.child(at, step).unwrap_or_else(|| self.grow(at, step)));
         self.node(end).filter = Some(id);
     }
 
-    pub fn remove(&mut self, pattern: &Pattern) {
-        let Some(mut at) = pattern.steps().try_fold(ROOT, |at, step| self.child(at, step)) else { return };
+    pub fn remove<'a>(&mut self, mut steps: impl Iterator<Item = Step<'a>>) {
+        let Some(mut at) = steps.try_fold(ROOT, |at, step| self.child(at, step)) else { return };
         self.node(at).filter = None;
         while at != ROOT && self.node(at).filter.is_none() && self.node(at).children == 0 {
             at = self.prune(at);
         }
     }
 
-    /// Appends the patterns that match `subject`, and says how many nodes that visited.
-    pub fn find(&mut self, subject: Subject<'_>, found: &mut Vec<FilterId>) -> usize {
+    /// Appends the patterns that match the words, and says how many nodes that visited.
+    pub fn find<'a>(&mut self, words: impl Iterator<Item = &'a [u8]>, found: &mut Vec<FilterId>) -> usize {
         let mut visited = 0;
         self.steps += 1;
         self.next.clear();
         self.reach(Some(ROOT));
-        for word in subject.words() {
+        for word in words {
             self.steps += 1;
             mem::swap(&mut self.reached, &mut self.next);
             self.next.clear();

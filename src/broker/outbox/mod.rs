@@ -38,8 +38,12 @@ pub enum Notice {
     Missed(u64),
     /// Nobody was subscribed to this request, of which only the addresses are kept.
     NoResponders(Held),
-    /// Its durable has been deleted. [`Notice::Unsubscribed`] follows.
+    /// Its durable or queue has been deleted. [`Notice::Unsubscribed`] follows.
     Deleted,
+    /// The message that it has fetched leaves so many waiting.
+    Left(u64),
+    /// Whether the connection's publishes wait for room on the disk. It has no label.
+    Blocked(bool),
     /// These two are about publishes. They have no label, except an answer to a reply address.
     Stored(Confirms),
     Answer(Box<Answer>),

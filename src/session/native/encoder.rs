@@ -37,6 +37,7 @@ impl Encoder for NativeEncoder {
             &Notice::Stored(Confirms { first, count, backlogs }) => {
                 BrokerFrame::Stored { first, count, backlogs }.encode(out)
             }
+            Notice::Left(_) | Notice::Blocked(_) => {}
             Notice::Answer(answer) => {
                 let (what, refusal) = match (answer.kind, answer.outcome) {
                     (AnswerKind::Plain(number), Err(refusal)) => (Refusal::Publish { number }, refusal),

@@ -11,7 +11,7 @@ pub use encoder::NativeEncoder;
 use super::conversation::{Call, Close, Conversation, Halt, Peer};
 use super::input::Stop;
 use crate::config::Limits;
-use crate::message::{Identity, MAX_OVERHEAD, Reader};
+use crate::message::{Identity, MAX_OVERHEAD, Reader, Verdict};
 use crate::store::MessageId;
 use crate::wire::native::{
     BrokerFrame, ClientFrame, CloseReason, ErrorCode, Head, Hello, MAX_CONTROL_LEN, PREFACE, PUBLISH, Refusal, STORE,
@@ -76,7 +76,7 @@ impl Conversation for Native {
             (ClientFrame::Unsubscribe { id, give_back }, true) => {
                 call.broker.admit_unsubscribe(call.slot, &id.to_le_bytes())?;
                 if give_back {
-                    call.broker.give_back(call.slot, &id.to_le_bytes());
+                    call.broker.give_back(call.slot, &id.to_le_bytes(), Verdict::Unseen);
                 }
                 call.broker.unsubscribe(call.slot, &id.to_le_bytes());
             }

@@ -100,10 +100,10 @@ fn explain_subscribe(error: &SubscribeError) -> Refused {
 
 fn explain(error: &CatalogError) -> Refused {
     let code = match error {
-        CatalogError::BadName | CatalogError::OtherPattern(..) => ErrorCode::BAD_SUBSCRIPTION,
         CatalogError::NotFound(_) => ErrorCode::NOT_FOUND,
         CatalogError::TooMany(_) => ErrorCode::LIMIT,
         CatalogError::DiskFull => ErrorCode::DISK_FULL,
+        _ => ErrorCode::BAD_SUBSCRIPTION,
     };
     (code, error.to_string())
 }

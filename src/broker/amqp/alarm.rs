@@ -1,0 +1,97 @@
+//! A full disk. An AMQP publisher may not be listening for refusals, so its messages wait and it is blocked.
+//!
+//! The messages are *parked* beside the gate, where they hold up nobody else. Their publishers are told at once, but
+//! are read on until much is parked, so that one who heeds the news can still acknowledge and close.
+
+use std::time::Duration;
+
+use crate::broker::Broker;
+use crate::broker::connection::Slot;
+use crate::broker::gate::Gate;
+use crate::broker::mesh::Control;
+use crate::broker::outbox::Notice;
+use crate::broker::placement::ShardId;
+use crate::broker::ticket::Ticket;
+use crate::message::Parcel;
+
+const MAX_PARKED: usize = 8 * 1024 * 1024;
+const RETRY_AFTER: Duration = Duration::from_millis(100);
+/// A connection that has published this lately is told of an alarm. Any other is told when it next does.
+const LATELY: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Alarm {
+    #[default]
+    Clear,
+    /// Messages are parked.
+    Short,
+    /// No more may be.
+    Full,
+}
+
+impl Broker {
+    /// Whether a disk is so full that AMQP publishers are blocked.
+    pub fn has_alarm(&self) -> bool {
+        !self.amqp.short.is_empty()
+    }
+
+    #[inline]
+    pub(in crate::broker) fn has_parked(&self) -> bool {
+        !self.amqp.parked.is_empty()
+    }
+
+    #[cold]
+    pub(in crate::broker) fn park(&mut self, origin: ShardId, ticket: Ticket, parcel: &Parcel<'_>) {
+        self.amqp.parked_bytes += Gate::OVERHEAD + parcel.size();
+        self.amqp.parked.push_back((origin, ticket, parcel.hold()));
+    }
+
+    /// Stores what the disk now has room for, and tells every shard how things stand. Call once a turn.
+    pub(in crate::broker) fn unpark(&mut self) {
+        while self.gate.waiting.is_empty()
+            && self.is_serving()
+            && !self.is_busy()
+            && let Some((origin, ticket, message)) = self.amqp.parked.pop_front()
+        {
+            self.connections.budget.spend_on_input(message.as_bytes().len());
+            if !self.take_in_if_room(origin, &ticket, &message.parcel()) {
+                self.amqp.parked.push_front((origin, ticket, message));
+                break;
+            }
+            self.amqp.parked_bytes -= Gate::OVERHEAD + message.as_bytes().len();
+            self.has_more = true;
+        }
+        self.amqp.unpark_at = self.has_parked().then(|| self.now + RETRY_AFTER);
+        let alarm = match self.amqp.parked_bytes {
+            0 => Alarm::Clear,
+            1..MAX_PARKED => Alarm::Short,
+            _ => Alarm::Full,
+        };
+        if std::mem::replace(&mut self.amqp.alarm, alarm) != alarm {
+            self.amqp.parked.shrink_to_fit();
+            self.placement.shards().for_each(|shard| self.tell(shard, Control::Alarm(alarm)));
+        }
+    }
+
+    pub(in crate::broker) fn on_alarm(&mut self, owner: ShardId, alarm: Alarm) {
+        for (shards, is_in) in
+            [(&mut self.amqp.short, alarm != Alarm::Clear), (&mut self.amqp.full, alarm == Alarm::Full)]
+        {
+            if is_in { shards.insert(owner) } else { shards.remove(owner) }
+        }
+        let is_concerned =
+            |client: &super::Client| client.is_blocked || client.published_at.is_some_and(|at| self.now < at + LATELY);
+        let concerned = self.connections.iter().filter(|(_, it)| it.amqp.as_deref().is_some_and(is_concerned));
+        for slot in concerned.map(|(slot, _)| slot).collect::<Vec<_>>() {
+            self.tell_of_alarm(slot);
+        }
+        self.wake_held_back();
+    }
+
+    pub(super) fn tell_of_alarm(&mut self, slot: Slot) {
+        let is_blocked = self.has_alarm();
+        if std::mem::replace(&mut self.connections[slot].amqp().is_blocked, is_blocked) != is_blocked {
+            self.connections.outbox(slot).notify(&self.no_label, Notice::Blocked(is_blocked));
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Between AMQP and subjects or channels: how addresses, properties and headers translate.
+
+use std::error::Error;
+use std::time::Duration;
+
+use crate::address::{Address, Channel, ChannelSet, Filter, Pattern, Subject};
+use crate::message::amqp::{Envelope, Properties, Property, TableBuilder};
+use crate::message::{Choices, Draft, Headers, Level, Message};
+use crate::store::{Binding, Exchange, Refusal};
+
+/// The properties that are headers elsewhere.
+const NAMED: [(Property, &str); 6] = [
+    (Property::ContentType, "Content-Type"),
+    (Property::ContentEncoding, "Content-Encoding"),
+    (Property::CorrelationId, "Correlation-Id"),
+    (Property::MessageId, "Message-Id"),
+    (Property::Type, "Message-Type"),
+    (Property::AppId, "App-Id"),
+];
+
+/// What a binding to a bridge subscribes to. As in any topic exchange, a key without wildcards is exact.
+pub fn filter(binding: &Binding) -> Result<Filter, Box<dyn Error>> {
+    Ok(match (&*binding.source.name, &*binding.key) {
+        (Exchange::CHANNELS, "#") => "0x01-0xff".parse::<ChannelSet>()?.into(),
+        (Exchange::CHANNELS, set) => set.parse::<ChannelSet>()?.into(),
+        (_, "*") => Pattern::trusted("*").into(),
+        (_, pattern) => Pattern::exact(pattern)?.into(),
+    })
+}
+
+/// Replaces `out` with a message that was published to a bridge, as its address's subscribers get it.
+///
+/// Headers that text cannot hold are left out.
+pub fn from_amqp<'o>(message: Message<'_>, out: &'o mut Vec<u8>) -> Result<Message<'o>, Box<dyn Error>> {
+    let Envelope { exchange, routing_key, properties } = Envelope::of(message);
+    let address: Address<'_> = if exchange == Exchange::SUBJECTS.as_bytes() {
+        Subject::new(routing_key)?.into()
+    } else if properties.is_persistent() {
+        return Err(Refusal::NotOnChannels.into());
+    } else {
+        String::from_utf8_lossy(routing_key).parse::<Channel>()?.into()
+    };
+    let mut headers = Headers::new();
+    for (name, value) in NAMED.iter().filter_map(|&(property, name)| Some((name, properties.get(property)?))) {
+        _ = headers.append(name, value);
+    }
+    for (name, value) in properties.headers().iter().filter_map(|(name, value)| Some((name, value.plain()?))) {
+        _ = headers.append(name, value);
+    }
+    let choices = Choices::default()
+        .maybe(Choices::with_persistent, properties.is_persistent().then_some(true))
+        .maybe(Choices::with_priority, properties.priority().map(|it| Level::new(it).unwrap_or(Level::MAX)))
+        .maybe(Choices::with_ttl, properties.ttl());
+    let reply = properties.get(Property::ReplyTo).and_then(|reply| Subject::new(reply).ok());
+    out.clear();
+    Ok(Draft { address, choices, reply, headers: headers.as_ref(), payload: message.payload() }.encode(out))
+}
+
+/// Replaces `out` with a subject's or a channel's message, as a queue gets it.
+pub(super) fn to_amqp(message: Message<'_>, out: &mut Vec<u8>) {
+    let (choices, mut table, mut set) = (message.choices(), TableBuilder::default(), Vec::new());
+    for (name, value) in message.headers().iter() {
+        let property = NAMED.iter().find(|(_, known)| known.eq_ignore_ascii_case(name)).map(|named| named.0);
+        match property.filter(|&property| value.len() <= 255 && set.iter().all(|&(other, _)| other != property)) {
+            Some(property) => set.push((property, Some(value))),
+            None => table = table.with_text(name, value),
+        }
+    }
+    let (mode, priority) = ([1 + u8::from(choices.is_persistent())], [choices.priority().get()]);
+    let expiration = choices.ttl().as_ref().map(Duration::as_millis).map(|millis| millis.to_string());
+    set.extend([
+        (Property::Headers, Some(table.as_table().as_bytes()).filter(|bytes| !bytes.is_empty())),
+        (Property::DeliveryMode, Some(&mode[..])),
+        (Property::Priority, Some(&priority[..])),
+        (Property::ReplyTo, message.reply().map(Subject::as_bytes)),
+        (Property::Expiration, expiration.as_ref().map(String::as_bytes)),
+    ]);
+    let (exchange, address) = match message.address() {
+        Address::Subject(subject) => (Exchange::SUBJECTS, subject.to_string()),
+        Address::Channel(channel) => (Exchange::CHANNELS, channel.to_string()),
+    };
+    let (exchange, routing_key, mut bytes) = (exchange.as_bytes(), address.as_bytes(), Vec::new());
+    Envelope { exchange, routing_key, properties: Properties::NONE.with(&set, &mut bytes) }
+        .encode(message.payload(), out);
+}

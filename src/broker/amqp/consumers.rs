@@ -1,0 +1,139 @@
+//! Subscriptions to a queue, on their home and on the queue's owner.
+
+use std::sync::Arc;
+
+use super::Inquiry;
+use crate::broker::Broker;
+use crate::broker::connection::Slot;
+use crate::broker::errand::{Asker, CatalogError, Reply};
+use crate::broker::mesh::Control;
+use crate::broker::subscription::{Interest, Source, SubscribeError, SubscriptionKey};
+use crate::broker::takers::{Credit, Rota, TakerKey};
+use crate::broker::window::Loan;
+use crate::store::{BacklogKey, Queue};
+
+#[derive(Debug)]
+pub struct Consumer {
+    pub queue: Arc<Queue>,
+    /// It takes a message only when it asks for one, and counts as no consumer.
+    pub is_fetcher: bool,
+    pub is_exclusive: bool,
+    /// A lower one gets messages only while no higher one has room.
+    pub priority: i16,
+}
+
+impl Broker {
+    /// Starts a subscription, and an errand that says whether the owner took it. If so, call [`Broker::resume`];
+    /// if not, unsubscribe.
+    ///
+    /// Without a `prefetch`, sending a message settles it. `pool` is a window that it shares with others.
+    pub fn consume(
+        &mut self,
+        slot: Slot,
+        label: &[u8],
+        consumer: Consumer,
+        prefetch: Option<u32>,
+        pool: Option<u16>,
+    ) -> Result<(), SubscribeError> {
+        if self.connections[slot].weight >= self.limits.subscriptions {
+            return Err(SubscribeError::TooMany(self.limits.subscriptions));
+        }
+        let (key, durable) = (self.vacant_subscription(), Some(consumer.queue.id));
+        let source = Source::Queue(consumer, self.start_errand(slot));
+        let interest = Interest { key, source, group: None, deaf_to: None, durable, lineage: None, snapshot: None };
+        self.register(slot, label.into(), interest, prefetch);
+        self.subscriptions[key.index()].is_paused = true;
+        if let Some(pool) = pool {
+            self.join_pool(slot, pool, key);
+        }
+        Ok(())
+    }
+
+    /// Lets messages come from the end of the turn on. Gives the queue, unless the subscription has ended.
+    pub fn resume(&mut self, slot: Slot, label: &[u8]) -> Option<Arc<Queue>> {
+        let (key, queue) = self.find_consumer(slot, label)?;
+        self.subscriptions[key.index()].is_paused = false;
+        self.list_window(key);
+        Some(queue)
+    }
+
+    fn find_consumer(&self, slot: Slot, label: &[u8]) -> Option<(SubscriptionKey, Arc<Queue>)> {
+        let key = *self.connections[slot].subscriptions.get(label)?;
+        let Source::Queue(consumer, _) = &self.subscriptions[key.index()].interest.source else { return None };
+        Some((key, consumer.queue.clone()))
+    }
+
+    /// Starts an errand for one message, unless the subscription has ended. Says whether it did.
+    ///
+    /// It ends with [`Reply::Done`] once the message is in the outbox.
+    pub fn fetch(&mut self, slot: Slot, label: &[u8]) -> bool {
+        self.find_consumer(slot, label).map(|(key, queue)| self.inquire(slot, queue, Inquiry::Fetch(key))).is_some()
+    }
+
+    pub(in crate::broker) fn add_consumer(&mut self, asker: Asker, subscription: SubscriptionKey, consumer: &Consumer) {
+        let Some(key) = self.visit_queue(Some(asker), &consumer.queue) else { return };
+        let (now, flow) = (self.now, self.queue_flow(key));
+        let (is_single, is_first) = (flow.settings.has_single_active_consumer, flow.consumers.is_empty());
+        if !consumer.is_fetcher && (flow.has_exclusive_consumer || consumer.is_exclusive && (is_single || !is_first)) {
+            return self.send_reply(Some(asker), Err(CatalogError::InExclusiveUse));
+        }
+        let taker = self.takers.add(asker.home, subscription, [None, None], consumer.priority);
+        let flow = self.queue_flow(key);
+        if consumer.is_fetcher {
+            flow.fetchers.insert(taker);
+        } else {
+            flow.consumers.insert(taker);
+            flow.has_exclusive_consumer = consumer.is_exclusive;
+            flow.touch(now);
+            if is_first || !is_single {
+                self.activate(key, taker);
+            }
+        }
+        self.send_reply(Some(asker), Ok(Reply::Done));
+    }
+
+    fn activate(&mut self, key: BacklogKey, taker: TakerKey) {
+        // Its connection may be closing.
+        if self.takers[taker].credit != Credit::Ended {
+            self.takers.join(taker, Rota::Backlog(key));
+            // So that the first message finds credit standing.
+            self.ask(taker);
+        }
+    }
+
+    /// Call before the taker is removed.
+    pub(in crate::broker) fn remove_consumer(&mut self, taker: TakerKey, consumer: &Consumer) {
+        let Some(key) = self.store.durable(consumer.queue.id) else { return };
+        let (now, is_serving) = (self.now, self.is_serving());
+        let flow = self.queue_flow(key);
+        let is_single = flow.settings.has_single_active_consumer;
+        let removed =
+            if is_single { flow.consumers.shift_remove_full(&taker) } else { flow.consumers.swap_remove_full(&taker) };
+        flow.fetchers.swap_remove(&taker);
+        let Some((place, _)) = removed else { return };
+        flow.has_exclusive_consumer = false;
+        flow.touch(now);
+        match flow.consumers.first() {
+            Some(&next) if is_single && place == 0 => self.activate(key, next),
+            // Consumers that leave because the broker stops will be back.
+            None if flow.queue.is_auto_delete && is_serving => self.delete_queue(key, None, Reply::Done),
+            _ => self.flows.wake(key),
+        }
+    }
+
+    pub(super) fn on_fetch(&mut self, key: BacklogKey, asker: Option<Asker>, subscription: SubscriptionKey) {
+        let taker = asker.and_then(|asker| self.takers.find(asker.home, subscription)).filter(|_| self.is_serving());
+        let (waiting, now) = (self.store.backlogs[key.index()].waiting, self.now);
+        // A turn's share may have left expired messages in line.
+        if self.store.backlogs[key.index()].next_deadline().is_some_and(|at| at <= now) && self.is_serving() {
+            return self.send_reply(asker, Ok(Reply::Stale));
+        }
+        match taker.filter(|&taker| waiting > 0 && self.takers[taker].credit != Credit::Ended) {
+            Some(taker) => {
+                self.tell(self.takers[taker].home, Control::Loan(subscription, Loan::Take { left: waiting - 1 }));
+                self.assign_one(key, taker);
+            }
+            None => self.send_reply(asker, Ok(Reply::Empty)),
+        }
+    }
+}

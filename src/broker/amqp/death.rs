@@ -1,0 +1,101 @@
+//! Where a queue's dead letters go, and the history that they take along. A feed's messages go the same way.
+
+use std::sync::Arc;
+
+use super::{QueueFlow, State, bridge};
+use crate::broker::placement::{Placement, ShardId};
+use crate::message::Message;
+use crate::message::amqp::{Envelope, Property, Table, TableBuilder, Value};
+use crate::store::{Cause, DurableId};
+use crate::time::Time;
+
+impl State {
+    /// Puts a condemned message, as it is to arrive, in `out`. Gives the queues that it goes to.
+    pub fn address_letter(
+        &mut self,
+        placement: &Placement,
+        flow: &QueueFlow,
+        (message, cause, now): (Message<'_>, Cause, Time),
+        out: &mut Vec<u8>,
+    ) -> Vec<(ShardId, DurableId)> {
+        let QueueFlow { queue, settings, .. } = flow;
+        let Some(exchange) = settings.dead_letter_exchange.as_deref() else {
+            bridge::to_amqp(message, out);
+            return vec![(placement.owner_of_queue(&queue.resource), queue.id)];
+        };
+        let (old, mut properties) = (Envelope::of(message), Vec::new());
+        let headers = with_death(&old, &queue.resource.name, reason(cause), now, settings.dead_letter_key.is_some());
+        let changes = [(Property::Headers, Some(headers.as_table().as_bytes())), (Property::Expiration, None)];
+        let routing_key = settings.dead_letter_key.as_deref().unwrap_or(old.routing_key);
+        let envelope = Envelope { exchange, routing_key, properties: old.properties.with(&changes, &mut properties) };
+        envelope.encode(message.payload(), out);
+
+        let host = self.routes.host_of(&queue.resource);
+        self.routes.route(host, &envelope, true, &mut 0);
+        // Going back to where it has died, with no consumer's say on the way, it would go round for ever.
+        let since_rejection = deaths(headers.as_table()).take_while(|&death| text(death, "reason") != b"rejected");
+        let names = since_rejection.filter_map(|death| str::from_utf8(text(death, "queue")).ok());
+        let mut cycle: Vec<_> =
+            names.filter_map(|name| self.routes.queue(host, name)).map(|it: &Arc<_>| it.id).collect();
+        cycle.sort_unstable();
+        self.routes.found.iter().copied().filter(|(_, id)| cycle.binary_search(id).is_err()).collect()
+    }
+}
+
+fn reason(cause: Cause) -> &'static str {
+    match cause {
+        Cause::Expired => "expired",
+        Cause::MaxDeliveries => "delivery_limit",
+        Cause::Rejected => "rejected",
+        Cause::Overflow | Cause::Fed => "maxlen",
+    }
+}
+
+/// The latest first.
+fn deaths(headers: Table<'_>) -> impl Iterator<Item = Table<'_>> {
+    headers.get("x-death").into_iter().flat_map(Value::items).filter_map(Value::table)
+}
+
+fn text<'a>(table: Table<'a>, name: &str) -> &'a [u8] {
+    table.get(name).and_then(Value::text).unwrap_or_default()
+}
+
+/// A message's headers, with one more death. There is an entry for each queue and reason, which counts them.
+fn with_death(envelope: &Envelope<'_>, queue: &str, reason: &str, now: Time, drops_cc: bool) -> TableBuilder {
+    let headers = envelope.properties.headers();
+    let is_same =
+        |death: &Table<'_>| text(*death, "queue") == queue.as_bytes() && text(*death, "reason") == reason.as_bytes();
+    let latest = match deaths(headers).find(is_same) {
+        Some(earlier) => {
+            let count = earlier.get("count").and_then(Value::integer).unwrap_or(1).saturating_add(1);
+            let others: TableBuilder = earlier.iter().filter(|(name, _)| *name != b"count").collect();
+            others.with_integer("count", count)
+        }
+        None => {
+            let expiration = envelope.properties.get(Property::Expiration);
+            let keys = [envelope.routing_key].into_iter().chain(envelope.keys_in("CC"));
+            expiration
+                .into_iter()
+                .fold(TableBuilder::default(), |death, it| death.with_text("original-expiration", it))
+                .with_integer("count", 1)
+                .with_text("reason", reason)
+                .with_text("queue", queue)
+                .with_timestamp("time", now.0 / 1000)
+                .with_text("exchange", envelope.exchange)
+                .with_array("routing-keys", keys.map(Value::from_text))
+        }
+    };
+    let is_replaced =
+        |name: &[u8]| name == b"x-death" || name.starts_with(b"x-last-death-") || drops_cc && name == b"CC";
+    let kept: TableBuilder = headers.iter().filter(|(name, _)| !is_replaced(name)).collect();
+    let earlier = deaths(headers).filter(|death| !is_same(death)).map(Value::from_table);
+    let mut new = kept.with_array("x-death", [latest.as_value()].into_iter().chain(earlier));
+    for which in ["first", "last"].into_iter().skip(headers.get("x-first-death-reason").is_some().into()) {
+        for (what, value) in
+            [("exchange", envelope.exchange), ("queue", queue.as_bytes()), ("reason", reason.as_bytes())]
+        {
+            new = new.with_text(&format!("x-{which}-death-{what}"), value);
+        }
+    }
+    new
+}

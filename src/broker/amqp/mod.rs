@@ -1,0 +1,74 @@
+//! AMQP's model on the backlog engine.
+//!
+//! A publisher's shard resolves the exchanges, and sends the message once to each shard that owns one of its queues.
+//! A queue is a backlog there, and a consumer is a subscription with a window, like any other. A queue that is bound
+//! to subjects or channels also has a *feed* on their owners: a backlog that passes all it gets on to the queue.
+
+mod alarm;
+pub mod bridge;
+mod consumers;
+mod death;
+mod define;
+mod publish;
+mod queue;
+mod routes;
+mod settings;
+
+use std::collections::VecDeque;
+
+pub use alarm::Alarm;
+pub use consumers::Consumer;
+use foldhash::{HashMap, HashSet};
+pub use queue::{Inquiry, QueueFlow};
+use routes::Routes;
+pub use routes::{HostKey, Route};
+pub use settings::{MAX_MILLIS, Matching, QueueKind, Settings, alternate_of};
+
+use super::Broker;
+use super::placement::{ShardId, ShardSet};
+use super::pool::Pool;
+use super::ticket::Ticket;
+use crate::message::Held;
+use crate::store::BacklogKey;
+use crate::time::Time;
+
+/// What a shard holds for AMQP.
+#[derive(Default)]
+pub struct State {
+    routes: Routes,
+    /// The feeds that may have messages.
+    pub feeding: HashSet<BacklogKey>,
+    /// Messages that wait for room on the disk, and when to look for that again.
+    parked: VecDeque<(ShardId, Ticket, Held)>,
+    parked_bytes: usize,
+    pub unpark_at: Option<Time>,
+    alarm: Alarm,
+    /// The shards with any alarm, and with [`Alarm::Full`].
+    short: ShardSet,
+    full: ShardSet,
+    /// As the clerk.
+    transient_queues: u64,
+    has_warned_of_quorum: bool,
+}
+
+/// What the broker holds for an AMQP connection.
+#[derive(Default)]
+pub struct Client {
+    /// By channel.
+    pub pools: HashMap<u16, Pool>,
+    published_at: Option<Time>,
+    is_blocked: bool,
+    /// The answers that its transaction waits for, and whether any so far was a refusal.
+    uncommitted: usize,
+    is_refused: bool,
+    has_exclusive_queues: bool,
+}
+
+impl Broker {
+    /// Sets up what the catalog has, and the configured virtual hosts.
+    pub(super) fn start_amqp(&mut self, hosts: &[String]) {
+        hosts.iter().for_each(|host| self.amqp.routes.admit(host));
+        let definitions: Vec<_> = self.store.catalog.topology.iter().collect();
+        definitions.iter().for_each(|definition| self.on_defined(definition));
+    }
+}

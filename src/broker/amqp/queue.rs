@@ -1,0 +1,260 @@
+//! A queue on its owner: questions about it, its length limit, and its end.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use indexmap::IndexSet;
+
+use super::Settings;
+use crate::broker::Broker;
+use crate::broker::clerk::{Post, Request};
+use crate::broker::connection::Slot;
+use crate::broker::errand::{Asker, CatalogError, Reply};
+use crate::broker::mesh::Control;
+use crate::broker::subscription::SubscriptionKey;
+use crate::broker::takers::{Credit, Rota, TakerKey};
+use crate::config::Overflow;
+use crate::store::{BacklogKey, Cause, Definition, DurableId, MessageId, Queue};
+use crate::time::Time;
+
+/// How far a queue may pass its limit while its consumers may yet take the excess.
+const GRACE_MESSAGES: u64 = 16 * 1024;
+const GRACE_BYTES: u64 = 32 * 1024 * 1024;
+/// The most that one record removes.
+const PURGE_STEP: usize = 1024;
+/// What removing a message costs, in steps of matching.
+const COST: usize = 12;
+
+/// Something that only a queue's owner knows or may decide.
+#[derive(Debug)]
+pub enum Inquiry {
+    /// It is answered once the messages that consumers have room for have left.
+    Count,
+    Purge,
+    Delete {
+        if_unused: bool,
+        if_empty: bool,
+    },
+    /// One message for a subscription that takes them only so.
+    Fetch(SubscriptionKey),
+}
+
+/// What an owner knows of an AMQP queue's backlog, or of a feed's, beside its [`Flow`](crate::broker::flow::Flow).
+pub struct QueueFlow {
+    pub queue: Arc<Queue>,
+    pub settings: Settings,
+    pub is_feed: bool,
+    /// Oldest first. If only one is active, it is the first.
+    pub(super) consumers: IndexSet<TakerKey, RandomState>,
+    pub(super) fetchers: IndexSet<TakerKey, RandomState>,
+    pub(super) has_exclusive_consumer: bool,
+    pub expires_at: Option<Time>,
+    /// The dead letters that go to several queues: how many answers each is due, and whether any was a refusal.
+    pub graves: HashMap<MessageId, (usize, bool)>,
+    purges: VecDeque<Purge>,
+    answers: VecDeque<Answer>,
+}
+
+/// It removes the waiting messages up to `last`, a share in each turn.
+struct Purge {
+    asker: Option<Asker>,
+    last: MessageId,
+    count: u64,
+}
+
+/// It waits until so many departures have left, and the log has committed this far.
+struct Answer {
+    asker: Option<Asker>,
+    reply: Reply,
+    departed: u64,
+    position: u64,
+}
+
+impl QueueFlow {
+    pub fn new(queue: Arc<Queue>, is_feed: bool, now: Time) -> Self {
+        let settings = if is_feed { Settings::default() } else { Settings::of(&queue) };
+        let (consumers, fetchers, graves, purges, answers) = Default::default();
+        let (expires_at, has_exclusive_consumer) = (settings.expires.map(|time| now + time), false);
+        Self {
+            queue,
+            settings,
+            is_feed,
+            consumers,
+            fetchers,
+            has_exclusive_consumer,
+            expires_at,
+            graves,
+            purges,
+            answers,
+        }
+    }
+
+    /// Counts as use, which puts off its expiry.
+    pub(super) fn touch(&mut self, now: Time) {
+        self.expires_at = self.settings.expires.filter(|_| self.consumers.is_empty()).map(|time| now + time);
+    }
+}
+
+impl Broker {
+    /// Starts an errand to a queue's owner.
+    pub fn inquire(&mut self, slot: Slot, queue: Arc<Queue>, inquiry: Inquiry) {
+        let asker = self.start_errand(slot);
+        self.send_inquiry(Some(asker), queue, inquiry);
+    }
+
+    pub(super) fn send_inquiry(&mut self, asker: Option<Asker>, queue: Arc<Queue>, inquiry: Inquiry) {
+        self.post(self.placement.owner_of_queue(&queue.resource), Post::Inquire(asker, queue, inquiry));
+    }
+
+    pub(super) fn queue_flow(&mut self, key: BacklogKey) -> &mut QueueFlow {
+        self.flows[key].amqp.as_mut().expect("the backlog is an AMQP queue's")
+    }
+
+    /// A queue's backlog, served up to now. If it is closed, `asker` hears once no shard knows of it any more.
+    pub(super) fn visit_queue(&mut self, asker: Option<Asker>, queue: &Arc<Queue>) -> Option<BacklogKey> {
+        if let Some(key) = self.store.durable(queue.id) {
+            self.beyond_budget(|broker| broker.serve(key));
+            self.flows.wake(key);
+        }
+        let key = self.store.durable(queue.id);
+        if key.is_none() {
+            self.tell_clerk(asker, Request::Undefine(Definition::Queue(queue.clone()), Reply::Stale));
+        }
+        key
+    }
+
+    pub(in crate::broker) fn on_inquiry(&mut self, asker: Option<Asker>, queue: Arc<Queue>, inquiry: Inquiry) {
+        let Some(key) = self.visit_queue(asker, &queue) else { return };
+        let (now, last, messages) = (self.now, self.store.newest_id(), self.store.backlogs[key.index()].waiting);
+        let departed = self.flows[key].departed + self.flows[key].departures.len() as u64;
+        let flow = self.queue_flow(key);
+        let consumers = flow.consumers.len();
+        match inquiry {
+            Inquiry::Count => {
+                flow.touch(now);
+                let reply = Reply::Queue { queue, messages, consumers };
+                flow.answers.push_back(Answer { asker, reply, departed, position: 0 });
+            }
+            Inquiry::Purge => flow.purges.push_back(Purge { asker, last, count: 0 }),
+            Inquiry::Delete { if_empty: true, .. } if messages > 0 => {
+                self.send_reply(asker, Err(CatalogError::NotEmpty))
+            }
+            Inquiry::Delete { if_unused: true, .. } if consumers > 0 => {
+                self.send_reply(asker, Err(CatalogError::InUse))
+            }
+            Inquiry::Delete { .. } => self.delete_queue(key, asker, Reply::Count(messages)),
+            Inquiry::Fetch(subscription) => {
+                flow.touch(now);
+                self.on_fetch(key, asker, subscription);
+            }
+        }
+    }
+
+    /// Closes a queue at once, and has the clerk remove it.
+    pub(super) fn delete_queue(&mut self, key: BacklogKey, asker: Option<Asker>, reply: Reply) {
+        let queue = self.queue_flow(key).queue.clone();
+        self.close_queue(queue.id);
+        self.tell_clerk(asker, Request::Undefine(Definition::Queue(queue), reply));
+    }
+
+    /// Drops a queue's or a feed's backlog, if it is here, and ends its consumers.
+    pub(super) fn close_queue(&mut self, id: DurableId) {
+        let Some(key) = self.store.durable(id) else { return };
+        let QueueFlow { consumers, fetchers, purges, answers, .. } = *self.close_flow(key).expect("it is AMQP's");
+        self.store.delete(id);
+        self.amqp.feeding.remove(&key);
+        for taker in consumers.into_iter().chain(fetchers) {
+            self.dismiss(taker, None);
+            self.tell(self.takers[taker].home, Control::Ended(self.takers[taker].subscription));
+        }
+        purges.into_iter().for_each(|purge| self.send_reply(purge.asker, Ok(Reply::Count(purge.count))));
+        answers.into_iter().for_each(|answer| self.send_reply(answer.asker, Ok(answer.reply)));
+    }
+
+    /// In place of expiring and assigning, for a queue or a feed.
+    pub(in crate::broker) fn serve_queue(&mut self, key: BacklogKey) {
+        if self.queue_flow(key).is_feed {
+            while let Some(id) = self.store.backlogs[key.index()].next().filter(|_| !self.is_busy()) {
+                self.store.condemn(key, id, Cause::Fed);
+                self.connections.budget.spend_on_matching(COST);
+            }
+        // A TTL of 0 lets a message go to a consumer that is ready, and no further.
+        } else if self.purge(key) && self.expire(key, Time(self.now.0.saturating_sub(1))) {
+            self.assign(key);
+            self.expire(key, self.now);
+            self.drop_head(key);
+        }
+    }
+
+    /// Says whether no purge is left.
+    fn purge(&mut self, key: BacklogKey) -> bool {
+        while let Some(last) = self.queue_flow(key).purges.front().map(|purge| purge.last) {
+            if self.is_busy() {
+                return false;
+            }
+            let ids: Vec<_> = self.store.backlogs[key.index()].waiting_through(last).take(PURGE_STEP).collect();
+            self.connections.budget.spend_on_matching(COST * ids.len());
+            self.remove_messages(key, &ids);
+            let (position, flow) = (self.store.log.end(), self.queue_flow(key));
+            flow.purges[0].count += ids.len() as u64;
+            if let Some(Purge { asker, count, .. }) = flow.purges.pop_front_if(|_| ids.len() < PURGE_STEP) {
+                let position = if flow.queue.is_durable { position } else { 0 };
+                flow.answers.push_back(Answer { asker, reply: Reply::Count(count), departed: 0, position });
+            }
+        }
+        true
+    }
+
+    /// Pushes the oldest messages out of a queue that is over its limit.
+    fn drop_head(&mut self, key: BacklogKey) {
+        let (rules, backlog) = (&self.flows[key].rules, &self.store.backlogs[key.index()]);
+        if rules.overflow != Some(Overflow::DropOldest) || rules.allow(backlog.waiting, backlog.waiting_bytes) {
+            return;
+        }
+        // A consumer with room has been passed over only for now.
+        let first = self.takers.first_ready(&[Rota::Backlog(key)]);
+        let may_take = first.is_some_and(|(_, taker, _)| self.is_busy() || self.takers[taker].credit == Credit::Asked);
+        let (messages, bytes) = if may_take { (GRACE_MESSAGES, GRACE_BYTES) } else { (0, 0) };
+        while let backlog = &self.store.backlogs[key.index()]
+            && !self.flows[key]
+                .rules
+                .allow(backlog.waiting.saturating_sub(messages), backlog.waiting_bytes.saturating_sub(bytes))
+            && let Some(oldest) = backlog.oldest()
+        {
+            self.store.condemn(key, oldest, Cause::Overflow);
+            self.connections.budget.spend_on_matching(COST);
+        }
+    }
+
+    /// Gives the answers that are due, and deletes the queue if it has expired. Says whether it is still there.
+    pub(in crate::broker) fn tend_queue(&mut self, key: BacklogKey, is_serving: bool) -> bool {
+        while let flow = &self.flows[key]
+            && let Some(&Answer { departed, position, .. }) = flow.amqp.as_ref().and_then(|it| it.answers.front())
+            && departed <= flow.departed
+        {
+            if !self.store.log.commit(position) {
+                self.flows.stall(key);
+                break;
+            }
+            let Some(Answer { asker, reply, .. }) = self.queue_flow(key).answers.pop_front() else { break };
+            self.send_reply(asker, Ok(reply));
+        }
+        let now = self.now;
+        let has_expired = is_serving && self.queue_flow(key).expires_at.is_some_and(|at| at <= now);
+        if has_expired {
+            self.delete_queue(key, None, Reply::Done);
+        }
+        !has_expired
+    }
+
+    /// Whether the feeds have passed on all that they had up to `last`, apart from those whose queues refuse it.
+    pub(in crate::broker) fn has_fed(&mut self, last: MessageId) -> bool {
+        self.amqp.feeding.retain(|key| !self.store.backlogs[key.index()].is_empty());
+        self.amqp.feeding.iter().filter(|&&key| self.flows[key].burials_at.is_none()).all(|key| {
+            let backlog = &self.store.backlogs[key.index()];
+            backlog.oldest().into_iter().chain(backlog.oldest_condemned()).all(|id| id > last)
+        })
+    }
+}

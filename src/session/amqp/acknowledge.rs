@@ -1,0 +1,80 @@
+//! basic.ack, nack, reject and recover.
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use super::Progress;
+use super::channel::{Mode, Turn};
+use super::fault::{Fault, fault};
+use super::ledger::Delivered;
+use crate::message::Verdict;
+use crate::wire::amqp::methods::{Ack, Nack, RecoverOk, Reject};
+use crate::wire::amqp::{Frame, METHOD, MIN_FRAME, Method};
+
+/// With each message's delivery tag.
+type Verdicts = Vec<(u64, Delivered, Verdict)>;
+
+/// Moves the messages that a method settles to `verdicts`. Gives the tag if it is not known, or 0 for another method.
+fn take(unacknowledged: &mut BTreeMap<u64, Delivered>, method: Method<'_>, verdicts: &mut Verdicts) -> Result<(), u64> {
+    let refusal = |requeue| if requeue { Verdict::Retry } else { Verdict::Reject };
+    let (tag, is_multiple, verdict) = match method {
+        Method::Ack(Ack { tag, multiple }) => (tag, multiple, Verdict::Ack),
+        Method::Nack(Nack { tag, multiple, requeue }) => (tag, multiple, refusal(requeue)),
+        Method::Reject(Reject { tag, requeue }) => (tag, false, refusal(requeue)),
+        _ => return Err(0),
+    };
+    if !is_multiple {
+        return Ok(verdicts.push((tag, unacknowledged.remove(&tag).ok_or(tag)?, verdict)));
+    }
+    let later = match tag {
+        0 => BTreeMap::new(),
+        _ if unacknowledged.contains_key(&tag) => unacknowledged.split_off(&(tag + 1)),
+        _ => return Err(tag),
+    };
+    Ok(verdicts
+        .extend(mem::replace(unacknowledged, later).into_iter().map(|(tag, delivered)| (tag, delivered, verdict))))
+}
+
+impl Turn<'_, '_> {
+    /// It also takes those that follow in `rest`, so that they reach the log as one record.
+    pub fn acknowledge(&mut self, first: Method<'_>, rest: &mut &[u8]) -> Result<(), Fault> {
+        self.call.broker.admit(self.call.slot)?;
+        let (mut ledger, mut verdicts) = (self.link.ledger.borrow_mut(), Vec::new());
+        let unacknowledged = &mut ledger.book(self.channel.number).unacknowledged;
+        take(unacknowledged, first, &mut verdicts)
+            .map_err(|tag| fault!(PreconditionFailed, "unknown delivery tag {tag}"))?;
+        while let Ok(frame @ Frame { kind: METHOD, channel, payload }) = Frame::parse(rest, MIN_FRAME)
+            && channel == self.channel.number
+            && Method::decode(payload).is_ok_and(|next| take(unacknowledged, next, &mut verdicts).is_ok())
+        {
+            *rest = &rest[frame.size()..];
+        }
+        drop(ledger);
+        self.call.broker.count_input(0);
+        match &mut self.channel.mode {
+            Mode::Transactional(transaction) => transaction.verdicts.extend(verdicts),
+            _ => self.pass_on(&verdicts),
+        }
+        Ok(())
+    }
+
+    pub fn pass_on(&mut self, verdicts: &[(u64, Delivered, Verdict)]) {
+        for run in verdicts.chunk_by(|a, b| (a.1.subscription, a.2) == (b.1.subscription, b.2)) {
+            let (label, ids) = (run[0].1.subscription.to_le_bytes(), run.iter().map(|(_, delivered, _)| delivered.id));
+            self.call.broker.settle_admitted(self.call.slot, &label, run[0].2, ids);
+        }
+    }
+
+    pub fn recover(&mut self, requeue: bool, no_wait: bool) -> Result<(), Fault> {
+        if !requeue {
+            return Err(fault!(NotImplemented, "requeue=false"));
+        }
+        if self.link.progress == Progress::Fresh {
+            let all = mem::take(&mut self.link.ledger.borrow_mut().book(self.channel.number).unacknowledged);
+            self.pass_on(&Vec::from_iter(all.into_iter().map(|(tag, delivered)| (tag, delivered, Verdict::Retry))));
+            self.link.progress = Progress::Applied;
+            self.flush()?;
+        }
+        self.reply(no_wait, RecoverOk {})
+    }
+}

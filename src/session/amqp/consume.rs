@@ -1,0 +1,172 @@
+//! basic.qos, consume, cancel and get.
+
+use std::sync::Arc;
+
+use super::Progress;
+use super::channel::{Answer, Turn};
+use super::fault::{Fault, Named, fault};
+use super::ledger::{Role, Subscription};
+use crate::broker::Reply;
+use crate::broker::amqp::{Consumer, Inquiry, QueueKind, Settings};
+use crate::store::{Definition, DurableId, Queue};
+use crate::wire::amqp::methods::{Cancel, CancelOk, Consume, ConsumeOk, Get, GetEmpty, Qos, QosOk};
+
+/// Consuming from this makes an exclusive queue whose name starts so, and `reply_to` then stands for that.
+pub const REPLY_TO: &str = "amq.rabbitmq.reply-to";
+/// The most unacknowledged messages of a consumer without a prefetch.
+const UNLIMITED: u32 = 1 << 20;
+
+fn window(prefetch: u16) -> u32 {
+    if prefetch == 0 { UNLIMITED } else { prefetch.into() }
+}
+
+impl Turn<'_, '_> {
+    pub fn set_prefetch(&mut self, Qos { prefetch_size, prefetch_count, global }: Qos) -> Result<(), Fault> {
+        if prefetch_size != 0 {
+            return Err(fault!(NotImplemented, "prefetch_size!=0 ({prefetch_size})"));
+        }
+        if self.link.progress == Progress::Fresh {
+            let (broker, slot, pool) = (&mut *self.call.broker, self.call.slot, self.channel.number);
+            if global {
+                broker.limit_pool(slot, pool, (prefetch_count > 0).then_some(prefetch_count.into()));
+            } else {
+                self.channel.prefetch = prefetch_count;
+                broker.limit_members(slot, pool, window(prefetch_count));
+            }
+            self.link.progress = Progress::Applied;
+            self.flush()?;
+        }
+        self.reply(false, QosOk {})
+    }
+
+    /// Starts a subscription, whose answer is for [`Turn::finish_subscribing`].
+    fn subscribe(&mut self, consumer: Consumer, no_ack: bool) -> Fault {
+        self.link.serial += 1;
+        let (prefetch, pool) = match consumer.is_fetcher {
+            _ if no_ack => (None, None),
+            true => (Some(UNLIMITED), None),
+            false => (Some(window(self.channel.prefetch)), Some(self.channel.number)),
+        };
+        self.link.progress = Progress::Subscribing(self.link.serial);
+        match self.call.broker.consume(self.call.slot, &self.link.serial.to_le_bytes(), consumer, prefetch, pool) {
+            Ok(()) => Fault::Again,
+            Err(error) => fault!(PreconditionFailed, "{error}"),
+        }
+    }
+
+    /// Gives the subscription's number and its queue, if the method has started one and that is live.
+    fn finish_subscribing(&mut self, answer: &mut Answer, name: &str) -> Result<Option<(u64, Arc<Queue>)>, Fault> {
+        let Progress::Subscribing(serial) = self.link.progress else { return Ok(None) };
+        let (broker, slot, label) = (&mut *self.call.broker, self.call.slot, serial.to_le_bytes());
+        self.link.progress = Progress::Fresh;
+        let answer = answer.take();
+        if let Some(queue) = matches!(answer, Some(Ok(_))).then(|| broker.resume(slot, &label)).flatten() {
+            return Ok(Some((serial, queue)));
+        }
+        broker.unsubscribe(slot, &label);
+        match answer {
+            Some(Err(error)) => Err(fault!(AccessRefused, "{} {error}", Named("queue", &self.queue_named(name)?))),
+            _ => Ok(None),
+        }
+    }
+
+    fn enter(&mut self, serial: u64, queue: Arc<Queue>, role: Role) {
+        let (channel, counts_deliveries) = (self.channel.number, Settings::of(&queue).kind == QueueKind::Quorum);
+        self.link.ledger.borrow_mut().add(serial, Subscription { channel, queue, counts_deliveries, role });
+    }
+
+    pub fn consume(&mut self, consume: &Consume<'_>, mut answer: Answer) -> Result<(), Fault> {
+        let Consume { queue: name, consumer_tag, no_ack, exclusive, no_wait, arguments, .. } = *consume;
+        if let Some((serial, queue)) = self.finish_subscribing(&mut answer, name)? {
+            let tag =
+                if consumer_tag.is_empty() { self.make_name("amq.ctag-").into_bytes() } else { consumer_tag.into() };
+            if name == REPLY_TO {
+                self.channel.reply_queue = Some((queue.clone(), serial));
+            }
+            self.enter(serial, queue, Role::Consumer(tag[..].into()));
+            return self.reply(no_wait, ConsumeOk { consumer_tag: &tag });
+        }
+        if self.link.ledger.borrow_mut().book(self.channel.number).consumers.contains_key(consumer_tag) {
+            return Err(fault!(
+                NotAllowed,
+                "attempt to reuse consumer tag '{}'",
+                String::from_utf8_lossy(consumer_tag)
+            ));
+        }
+        let queue = if name == REPLY_TO { self.make_reply_queue(no_ack, answer)? } else { self.usable_queue(name)? };
+        let invalid = |name, why: &str| {
+            fault!(PreconditionFailed, "invalid arg '{name}' for {}: {why}", Named("queue", &queue.resource))
+        };
+        let priority = match arguments.get("x-priority").map(|value| (value.integer(), value.type_name())) {
+            Some((None, kind)) => return Err(invalid("x-priority", &format!("\"expected integer, got {kind}\""))),
+            Some((Some(priority), _)) => priority.clamp(i16::MIN.into(), i16::MAX.into()) as i16,
+            None => 0,
+        };
+        if arguments.get("x-stream-offset").is_some() {
+            return Err(invalid("x-stream-offset", "corecast has no streams"));
+        }
+        Err(self.subscribe(Consumer { queue, is_fetcher: false, is_exclusive: exclusive, priority }, no_ack))
+    }
+
+    fn make_reply_queue(&mut self, no_ack: bool, answer: Answer) -> Result<Arc<Queue>, Fault> {
+        match answer {
+            Some(Ok(Reply::Queue { queue, .. })) => Ok(queue),
+            Some(Err(error)) => Err(fault!(PreconditionFailed, "{error}")),
+            _ if self.channel.reply_queue.is_some() => Err(fault!(PreconditionFailed, "reply consumer already set")),
+            _ if !no_ack => Err(fault!(PreconditionFailed, "reply consumer cannot acknowledge")),
+            _ => {
+                let name = self.make_name(&format!("{REPLY_TO}."));
+                let queue = Queue {
+                    id: DurableId(0),
+                    resource: self.resource(&name),
+                    is_durable: false,
+                    is_auto_delete: true,
+                    connection: Some(self.call.broker.connection_id(self.call.slot)),
+                    arguments: Default::default(),
+                };
+                Err(self.define(Definition::Queue(Arc::new(queue))))
+            }
+        }
+    }
+
+    /// The messages that the consumer has room for come first. It may still acknowledge them afterwards.
+    pub fn cancel(&mut self, &Cancel { consumer_tag, no_wait }: &Cancel<'_>) -> Result<(), Fault> {
+        let consumer = self.link.ledger.borrow_mut().find_consumer(self.channel.number, consumer_tag);
+        if let Some((serial, queue)) = consumer {
+            if self.link.progress == Progress::Fresh {
+                self.link.progress = Progress::Applied;
+                return Err(self.inquire(queue, Inquiry::Count));
+            }
+            self.link.ledger.borrow_mut().book(self.channel.number).consumers.remove(consumer_tag);
+            self.call.broker.unsubscribe(self.call.slot, &serial.to_le_bytes());
+            self.channel.reply_queue.take_if(|(_, consumer)| *consumer == serial);
+            self.channel.left_queues.extend(queue.is_auto_delete.then_some(queue));
+        }
+        self.await_leaving()?;
+        self.reply(no_wait, CancelOk { consumer_tag })
+    }
+
+    pub fn get(&mut self, &Get { queue: name, no_ack, .. }: &Get<'_>, mut answer: Answer) -> Result<(), Fault> {
+        if let Some((serial, queue)) = self.finish_subscribing(&mut answer, name)? {
+            let (fetchers, ledger) = (&mut self.channel.fetchers, self.link.ledger.borrow());
+            // Those of deleted queues are forgotten before the table grows.
+            if fetchers.len() == fetchers.capacity() {
+                fetchers.retain(|_, serial| ledger.subscriptions.contains_key(serial));
+            }
+            fetchers.insert((queue.id, no_ack), serial);
+            drop(ledger);
+            self.enter(serial, queue, Role::Fetcher(0));
+        }
+        match answer {
+            // The encoder has had the message.
+            Some(Ok(Reply::Done)) => return Ok(()),
+            Some(_) => return self.reply(false, GetEmpty::default()),
+            None => {}
+        }
+        let queue = self.usable_queue(name)?;
+        match self.channel.fetchers.get(&(queue.id, no_ack)) {
+            Some(serial) if self.call.broker.fetch(self.call.slot, &serial.to_le_bytes()) => Err(Fault::Again),
+            _ => Err(self.subscribe(Consumer { queue, is_fetcher: true, is_exclusive: false, priority: 0 }, no_ack)),
+        }
+    }
+}

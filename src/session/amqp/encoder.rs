@@ -1,0 +1,110 @@
+//! Deliveries and notices as AMQP methods. A message gets its delivery tag here, as it enters the socket's buffer.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use super::confirms::channel_of;
+use super::ledger::{Delivered, Ledger, Role, Subscription};
+use crate::broker::{AnswerKind, Confirms, Encoder, Notice, Output};
+use crate::message::amqp::{Envelope, Properties, Property, TableBuilder};
+use crate::message::{Delivery, Parcel};
+use crate::store::MessageId;
+use crate::wire::amqp::methods::{Blocked, Cancel, Deliver, GetOk, Unblocked};
+use crate::wire::amqp::{BODY, END, Frame, Header};
+
+const DELIVERY_COUNT: &str = "x-delivery-count";
+
+pub struct AmqpEncoder(pub(super) Rc<RefCell<Ledger>>);
+
+#[inline]
+fn serial_of(label: &[u8]) -> u64 {
+    u64::from_le_bytes(label.try_into().expect("the label is a subscription's number"))
+}
+
+impl Encoder for AmqpEncoder {
+    fn message(&mut self, label: &[u8], parcel: &Parcel<'_>, delivery: &Delivery, out: &mut Output) {
+        let (Ledger { books, subscriptions, frame_max, .. }, serial) = (&mut *self.0.borrow_mut(), serial_of(label));
+        // If its channel has closed, the message has gone back to its queue.
+        let Some(&Subscription { channel, counts_deliveries, ref role, .. }) = subscriptions.get(&serial) else {
+            return;
+        };
+        let Some(book) = books.get_mut(&channel) else { return };
+        book.last_tag += 1;
+        let (tag, redelivered) = (book.last_tag, delivery.redelivered);
+        if let Some((id, _)) = delivery.to_settle {
+            book.unacknowledged.insert(tag, Delivered { subscription: serial, id: MessageId(id) });
+        }
+
+        let Envelope { exchange, routing_key, properties } = Envelope::of(parcel.message);
+        match *role {
+            Role::Consumer(ref consumer_tag) => {
+                Deliver { consumer_tag, tag, redelivered, exchange, routing_key }.put(channel, out.bytes())
+            }
+            Role::Fetcher(messages) => {
+                GetOk { tag, redelivered, exchange, routing_key, messages }.put(channel, out.bytes())
+            }
+        }
+        let (len, end) = (parcel.message.payload().len(), parcel.size());
+        match delivery.to_settle.filter(|_| redelivered && counts_deliveries) {
+            Some((_, deliveries)) => {
+                Header::put(channel, len, counted(properties, deliveries - 1, &mut Vec::new()), out.bytes())
+            }
+            None => Header::put(channel, len, properties, out.bytes()),
+        }
+        let mut start = end - len;
+        while start < end {
+            let part = start..end.min(start + *frame_max - Frame::OVERHEAD);
+            start = part.end;
+            Frame::put_head(BODY, channel, part.len(), out.bytes());
+            out.put_part_of(parcel, part);
+            out.bytes().push(END);
+        }
+    }
+
+    fn notice(&mut self, label: &[u8], notice: &Notice, out: &mut Vec<u8>) {
+        let ledger = &mut *self.0.borrow_mut();
+        match *notice {
+            Notice::Stored(Confirms { first, count, .. }) => confirm(ledger, first, count, true, out),
+            Notice::Answer(ref answer) => {
+                if let AnswerKind::Confirm(number) = answer.kind {
+                    confirm(ledger, number, 1, answer.outcome.is_ok(), out);
+                }
+            }
+            Notice::Left(left) => {
+                if let Some(fetcher) = ledger.subscriptions.get_mut(&serial_of(label)) {
+                    fetcher.role = Role::Fetcher(left.try_into().unwrap_or(u32::MAX));
+                }
+            }
+            Notice::Deleted => {
+                if let Some(Subscription { channel, role: Role::Consumer(tag), .. }) =
+                    ledger.subscriptions.get(&serial_of(label))
+                    && let Some(book) =
+                        ledger.books.get_mut(channel).filter(|it| it.consumers.get(tag) == Some(&serial_of(label)))
+                {
+                    book.consumers.remove(tag);
+                    if ledger.hears_of_cancels {
+                        Cancel { consumer_tag: tag, no_wait: true }.put(*channel, out);
+                    }
+                }
+            }
+            Notice::Unsubscribed => ledger.remove(serial_of(label)),
+            Notice::Blocked(true) if ledger.hears_of_blocking => Blocked { reason: "low on disk" }.put(0, out),
+            Notice::Blocked(false) if ledger.hears_of_blocking => Unblocked {}.put(0, out),
+            _ => {}
+        }
+    }
+}
+
+fn confirm(ledger: &mut Ledger, first: u64, count: u32, is_stored: bool, out: &mut Vec<u8>) {
+    if let Some(book) = ledger.books.get_mut(&channel_of(first)) {
+        ledger.unconfirmed -= book.confirms.settle(first, count, is_stored, out);
+    }
+}
+
+#[cold]
+fn counted<'o>(properties: Properties<'_>, count: u32, out: &'o mut Vec<u8>) -> Properties<'o> {
+    let others: TableBuilder =
+        properties.headers().iter().filter(|(name, _)| *name != DELIVERY_COUNT.as_bytes()).collect();
+    let headers = others.with_integer(DELIVERY_COUNT, count.into());
+    properties.with(&[(Property::Headers, Some(headers.as_table().as_bytes()))], out)
+}

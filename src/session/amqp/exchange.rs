@@ -1,0 +1,155 @@
+//! Exchanges, and bindings of both kinds.
+
+use std::sync::Arc;
+
+use super::channel::{Answer, Turn};
+use super::equivalence::{check_new_exchange, check_same_exchange};
+use super::fault::{Fault, Named, fault};
+use crate::broker::amqp::{Matching, bridge};
+use crate::broker::{CatalogError, Reply, Request};
+use crate::message::amqp::Table;
+use crate::store::{Binding, Definition, Destination, Exchange, ExchangeKind, Resource};
+use crate::wire::amqp::methods::*;
+
+/// Succeeds if the clerk has done it. Otherwise it is time to ask.
+fn is_done(answer: Answer) -> Result<bool, Fault> {
+    answer.transpose().map(|reply| reply.is_some()).map_err(|error| fault!(PreconditionFailed, "{error}"))
+}
+
+fn binding(source: Resource, destination: Destination, key: &str, arguments: Table<'_>) -> Arc<Binding> {
+    Arc::new(Binding {
+        source,
+        destination,
+        key: key.into(),
+        arguments: arguments.sorted_fields().into_iter().collect(),
+    })
+}
+
+impl Turn<'_, '_> {
+    fn exchange_named(&self, name: &str) -> Result<Resource, Fault> {
+        let resource = self.resource(name);
+        if resource.name.is_empty() {
+            Err(fault!(AccessRefused, "operation not permitted on the default exchange"))
+        } else {
+            Ok(resource)
+        }
+    }
+
+    fn existing(&self, resource: &Resource) -> Result<Arc<Exchange>, Fault> {
+        let exchange = self.call.broker.find_exchange(self.link.host, &resource.name);
+        exchange.ok_or_else(|| fault!(NotFound, "no {}", Named("exchange", resource)))
+    }
+
+    pub fn declare_exchange(&mut self, declare: &ExchangeDeclare<'_>, answer: Answer) -> Result<(), Fault> {
+        let ExchangeDeclare {
+            exchange: name, kind, passive, durable, auto_delete, internal, no_wait, arguments, ..
+        } = *declare;
+        let resource = self.exchange_named(name)?;
+        if passive {
+            return self.existing(&resource).and_then(|_| self.reply(no_wait, ExchangeDeclareOk {}));
+        }
+        let known_kind = ExchangeKind::ALL.into_iter().find(|known| known.name() == kind);
+        let exchange = Exchange {
+            resource,
+            kind: known_kind.ok_or_else(|| fault!(PreconditionFailed, "invalid exchange type '{kind}'"))?,
+            is_durable: durable,
+            is_auto_delete: auto_delete,
+            is_internal: internal,
+            arguments: arguments.into(),
+        };
+        let current = match (answer, check_new_exchange(&exchange)) {
+            (Some(Ok(Reply::Exchange(current))), _) => current,
+            (Some(Err(error)), _) => return Err(fault!(PreconditionFailed, "{error}")),
+            // What could not be made may be there all the same.
+            (_, Err(fault)) => self.existing(&exchange.resource).map_err(|_| fault)?,
+            (_, Ok(())) => return Err(self.define(Definition::Exchange(Arc::new(exchange)))),
+        };
+        check_same_exchange(&exchange, &current)?;
+        self.reply(no_wait, ExchangeDeclareOk {})
+    }
+
+    pub fn define(&mut self, definition: Definition) -> Fault {
+        self.call.broker.define(self.call.slot, definition);
+        Fault::Again
+    }
+
+    fn ask_clerk(&mut self, request: Request) -> Fault {
+        self.call.broker.ask_clerk(self.call.slot, request);
+        Fault::Again
+    }
+
+    pub fn delete_exchange(&mut self, delete: &ExchangeDelete<'_>, answer: Answer) -> Result<(), Fault> {
+        let resource = self.exchange_named(delete.exchange)?;
+        let exchange = Named("exchange", &resource);
+        match answer {
+            _ if resource.is_reserved() => Err(fault!(AccessRefused, "deletion of system {exchange} not allowed")),
+            Some(Err(error @ CatalogError::InUse)) => Err(fault!(PreconditionFailed, "{exchange} {error}")),
+            Some(_) => self.reply(delete.no_wait, ExchangeDeleteOk {}),
+            None => Err(self.ask_clerk(Request::DeleteExchange { resource, if_unused: delete.if_unused })),
+        }
+    }
+
+    fn bind(&mut self, source: &Exchange, binding: Arc<Binding>) -> Fault {
+        let checked = match source.kind {
+            _ if source.resource.is_bridge() => bridge::filter(&binding).map(drop).map_err(|error| error.to_string()),
+            ExchangeKind::Headers => Matching::read(binding.arguments.as_table()).map(drop),
+            _ => Ok(()),
+        };
+        checked.map_or_else(|why| fault!(PreconditionFailed, "{why}"), |()| self.define(Definition::Binding(binding)))
+    }
+
+    fn unbind(&mut self, binding: Arc<Binding>) -> Fault {
+        self.ask_clerk(Request::Undefine(Definition::Binding(binding), Reply::Done))
+    }
+
+    pub fn bind_exchange(&mut self, bind: &ExchangeBind<'_>, answer: Answer) -> Result<(), Fault> {
+        if is_done(answer)? {
+            return self.reply(bind.no_wait, ExchangeBindOk {});
+        }
+        let (from, to) = (self.exchange_named(bind.source)?, self.exchange_named(bind.destination)?);
+        let (source, _) = (self.existing(&from)?, self.existing(&to)?);
+        if let Some(bridge) = [&from, &to].into_iter().find(|it| it.is_bridge()) {
+            let bridge = Named("exchange", bridge);
+            return Err(fault!(
+                AccessRefused,
+                "{bridge} cannot be bound to an exchange; bind a queue, or publish to it"
+            ));
+        }
+        Err(self.bind(&source, binding(from, Destination::Exchange(to), bind.routing_key, bind.arguments)))
+    }
+
+    pub fn unbind_exchange(&mut self, unbind: &ExchangeUnbind<'_>, answer: Answer) -> Result<(), Fault> {
+        if is_done(answer)? {
+            return self.reply(unbind.no_wait, ExchangeUnbindOk {});
+        }
+        let (from, to) = (self.exchange_named(unbind.source)?, self.exchange_named(unbind.destination)?);
+        Err(self.unbind(binding(from, Destination::Exchange(to), unbind.routing_key, unbind.arguments)))
+    }
+
+    pub fn bind_queue(&mut self, bind: &QueueBind<'_>, answer: Answer) -> Result<(), Fault> {
+        if is_done(answer)? {
+            return self.reply(bind.no_wait, QueueBindOk {});
+        }
+        let key = self.binding_key(bind.queue, bind.routing_key)?;
+        let source = self.existing(&self.exchange_named(bind.exchange)?)?;
+        let queue = Destination::Queue(self.usable_queue(bind.queue)?.id);
+        Err(self.bind(&source, binding(source.resource.clone(), queue, &key, bind.arguments)))
+    }
+
+    pub fn unbind_queue(&mut self, unbind: &QueueUnbind<'_>, answer: Answer) -> Result<(), Fault> {
+        let (key, source) =
+            (self.binding_key(unbind.queue, unbind.routing_key)?, self.exchange_named(unbind.exchange)?);
+        match self.call.broker.find_queue(self.link.host, &self.queue_named(unbind.queue)?.name) {
+            Some(queue) if !is_done(answer)? => {
+                Err(self.unbind(binding(source, Destination::Queue(queue.id), &key, unbind.arguments)))
+            }
+            _ => self.reply(false, QueueUnbindOk {}),
+        }
+    }
+
+    /// With no queue named, an empty key is the name of the last one declared.
+    fn binding_key(&self, queue: &str, key: &str) -> Result<Arc<str>, Fault> {
+        let name = self.queue_named(queue)?.name;
+        Ok(if queue.is_empty() && key.is_empty() { name } else { key.into() })
+    }
+}

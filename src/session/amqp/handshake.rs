@@ -1,0 +1,141 @@
+//! From the protocol header to connection.open.
+
+use std::mem;
+use std::time::Duration;
+
+use super::Amqp;
+use super::fault::{Fault, fault};
+use crate::message::amqp::{Table, TableBuilder, Value};
+use crate::session::conversation::{Call, Close, Halt, Peer};
+use crate::session::input::Stop;
+use crate::store::DurableName;
+use crate::wire::amqp::methods::{OpenOk, Start, StartOk, Tune, TuneOk};
+use crate::wire::amqp::{Long, MIN_FRAME, Method, PREFACE};
+use crate::wire::native::CloseReason;
+
+/// The one user, whose password is the same.
+pub const USER: &[u8] = DurableName::GUEST.as_bytes();
+const OFFER: Tune = Tune { channel_max: 2047, frame_max: 131_072, heartbeat: 60 };
+/// The largest frame before the two sides have agreed.
+pub const FIRST_FRAME_MAX: usize = 16 * 1024;
+const CAPABILITIES: [&str; 9] = [
+    "publisher_confirms",
+    "exchange_exchange_bindings",
+    "basic.nack",
+    "consumer_cancel_notify",
+    "connection.blocked",
+    "consumer_priorities",
+    "authentication_failure_close",
+    "per_consumer_qos",
+    "direct_reply_to",
+];
+
+/// What the client is to send next.
+#[derive(Default)]
+pub enum Stage {
+    #[default]
+    Preface,
+    StartOk,
+    /// With the connection's name.
+    TuneOk(Option<String>),
+    ConnectionOpen(Peer),
+    Open(Peer),
+}
+
+impl Amqp {
+    pub(super) fn read_preface(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
+        let start = &bytes[..bytes.len().min(PREFACE.len())];
+        // Some clients still announce version 0-9.
+        if ![PREFACE, b"AMQP\x01\x01\0\x09"].iter().any(|known| known.starts_with(start)) {
+            call.reply(|out| out.extend_from_slice(PREFACE));
+            let text = "this port speaks AMQP 0-9-1, and the client something else; check its protocol, port and TLS";
+            return Err(Close::new(CloseReason::PROTOCOL_ERROR, text).into());
+        }
+        if start.len() < PREFACE.len() {
+            return Err(Stop::Need(start.len() + 1));
+        }
+        let capabilities: TableBuilder = CAPABILITIES.iter().map(|name| (name.as_bytes(), Value::TRUE)).collect();
+        let properties = TableBuilder::default()
+            .with("capabilities", capabilities.as_value())
+            .with_text("cluster_name", "corecast")
+            .with_text("platform", "Rust")
+            .with_text("product", "corecast")
+            .with_text("version", env!("CARGO_PKG_VERSION"));
+        let (mechanisms, locales) = (Long(b"PLAIN AMQPLAIN ANONYMOUS"), Long(b"en_US"));
+        call.reply(|out| {
+            Start { major: 0, minor: 9, properties: properties.as_table(), mechanisms, locales }.put(0, out)
+        });
+        self.stage = Stage::StartOk;
+        Ok(PREFACE.len())
+    }
+
+    pub(super) fn shake_hands(&mut self, call: &mut Call<'_>, method: Method<'_>) -> Result<(), Fault> {
+        self.stage = match (mem::replace(&mut self.stage, Stage::StartOk), method) {
+            (Stage::StartOk, Method::StartOk(login)) => {
+                self.log_in(&login)?;
+                call.reply(|out| OFFER.put(0, out));
+                Stage::TuneOk(login.properties.get("connection_name").and_then(Value::plain))
+            }
+            (Stage::TuneOk(name), Method::TuneOk(tuning)) => Stage::ConnectionOpen(self.tune(tuning, name.as_deref())?),
+            (Stage::ConnectionOpen(peer), Method::Open(open)) => {
+                let name = open.virtual_host;
+                let host = call.broker.find_host(name).ok_or_else(|| fault!(NotAllowed, "vhost {name} not found"))?;
+                (self.link.host, self.link.host_name) = host;
+                call.reply(|out| OpenOk::default().put(0, out));
+                Stage::Open(peer)
+            }
+            _ => return Err(fault!(CommandInvalid, "the handshake is start-ok, tune-ok and open, in that order")),
+        };
+        Ok(())
+    }
+
+    fn log_in(
+        &mut self,
+        &StartOk { properties, mechanism, response: Long(response), .. }: &StartOk<'_>,
+    ) -> Result<(), Fault> {
+        let login = match mechanism {
+            "PLAIN" => {
+                let mut parts = response.split(|&byte| byte == 0).skip(1);
+                parts.next().zip(parts.next())
+            }
+            "AMQPLAIN" => {
+                Table::parse(response).ok().and_then(|it| it.get("LOGIN")?.text().zip(it.get("PASSWORD")?.text()))
+            }
+            "ANONYMOUS" => Some((USER, USER)),
+            _ => return Err(fault!(CommandInvalid, "unknown authentication mechanism '{mechanism}'; use PLAIN")),
+        };
+        if login != Some((USER, USER)) || !self.is_local {
+            return Err(fault!(
+                AccessRefused,
+                "Login was refused using authentication mechanism {mechanism}. The one user is guest, with the password \
+                 guest, from the broker's own machine."
+            ));
+        }
+        let capabilities = properties.get("capabilities").and_then(Value::table).unwrap_or_default();
+        let has = |name| capabilities.get(name).and_then(Value::boolean) == Some(true);
+        let mut ledger = self.link.ledger.borrow_mut();
+        (ledger.hears_of_cancels, ledger.hears_of_blocking) =
+            (has("consumer_cancel_notify"), has("connection.blocked"));
+        Ok(())
+    }
+
+    /// A client's 0 is no limit of its own.
+    fn tune(
+        &mut self,
+        TuneOk { channel_max, frame_max, heartbeat }: TuneOk,
+        name: Option<&str>,
+    ) -> Result<Peer, Fault> {
+        let (frame_max, most) =
+            (if frame_max == 0 { OFFER.frame_max } else { frame_max } as usize, OFFER.frame_max as usize);
+        if !(MIN_FRAME..=most).contains(&frame_max) {
+            return Err(fault!(NotAllowed, "negotiated frame_max = {frame_max} is not from {MIN_FRAME} to {most}"));
+        }
+        self.link.ledger.borrow_mut().frame_max = frame_max;
+        self.channel_max = if channel_max == 0 { OFFER.channel_max } else { channel_max.min(OFFER.channel_max) };
+        // Each side beats twice in the agreed time, and gives up on the other after twice that time.
+        Ok(match heartbeat {
+            0 => Peer { patience: u32::MAX, ..Peer::new(name, Duration::from_secs(u16::MAX.into())) },
+            seconds => Peer { patience: 4, ..Peer::new(name, Duration::from_secs(seconds.into()) / 2) },
+        })
+    }
+}

@@ -1,0 +1,223 @@
+//! basic.publish: joining a message's frames, checking it, and sending it on.
+
+use std::mem;
+
+use super::channel::{Mode, Turn};
+use super::confirms::Confirms;
+use super::consume::REPLY_TO;
+use super::fault::{Fault, Named, fault};
+use super::handshake::USER;
+use crate::broker::Report;
+use crate::broker::amqp::{MAX_MILLIS, Route, bridge};
+use crate::message::Message;
+use crate::message::amqp::{Envelope, Property, TableBuilder};
+use crate::wire::amqp::methods::{ConfirmSelectOk, Publish, Return};
+use crate::wire::amqp::{BASIC, BODY, Code, Frame, HEADER, Header, put_content};
+
+/// A message in the broker's encoding, as far as it has come.
+pub struct Content {
+    bytes: Vec<u8>,
+    is_mandatory: bool,
+    /// How much of the body is still to come, once the header has said.
+    missing: Option<usize>,
+}
+
+impl Content {
+    #[inline]
+    pub fn held_bytes(&self) -> usize {
+        self.bytes.capacity()
+    }
+}
+
+impl Turn<'_, '_> {
+    pub fn select_confirms(&mut self, no_wait: bool) -> Result<(), Fault> {
+        let number = self.channel.number;
+        match self.channel.mode {
+            Mode::Plain => {
+                self.link.ledger.borrow_mut().book(number).confirms = Confirms::new(number, self.link.published)
+            }
+            Mode::Confirming => {}
+            Mode::Transactional(_) => return Err(fault!(PreconditionFailed, "cannot switch from tx to confirm mode")),
+        }
+        self.channel.mode = Mode::Confirming;
+        self.reply(no_wait, ConfirmSelectOk {})
+    }
+
+    #[inline]
+    pub fn start_content(&mut self, publish: &Publish<'_>) -> Result<(), Fault> {
+        if publish.immediate {
+            return Err(fault!(NotImplemented, "immediate=true"));
+        }
+        let mut bytes = mem::take(&mut self.call.scratch.message);
+        bytes.clear();
+        Envelope::start(publish.exchange, publish.routing_key, &mut bytes);
+        self.channel.content = Some(Content { bytes, is_mandatory: publish.mandatory, missing: None });
+        Ok(())
+    }
+
+    #[inline]
+    pub fn add_content(&mut self, frame: Frame<'_>) -> Result<(), Fault> {
+        let (Some(content), broker) = (&mut self.channel.content, &mut *self.call.broker) else { return Ok(()) };
+        let (missing, header) = match (content.missing, frame.kind) {
+            (None, HEADER) => {
+                let header = read_header(frame.payload, broker.limits().max_payload)?;
+                (header.body_size as usize, Some(header))
+            }
+            (Some(missing), BODY) if frame.payload.len() <= missing => (missing - frame.payload.len(), None),
+            (Some(_), BODY) => return Err(fault!(UnexpectedFrame, "the body is longer than its content header says")),
+            (Some(_), _) => {
+                return Err(fault!(UnexpectedFrame, "expected content body, got non content body frame instead"));
+            }
+            (None, _) => {
+                return Err(fault!(
+                    UnexpectedFrame,
+                    "expected content header for class 60, got non content header frame instead"
+                ));
+            }
+        };
+        // The last frame stays unread until the message may go.
+        if missing == 0 && !matches!(self.channel.mode, Mode::Transactional(_)) {
+            broker.admit_amqp(self.call.slot)?;
+        }
+        match header {
+            Some(header) => Envelope::finish(header.properties, &mut content.bytes),
+            None => content.bytes.extend_from_slice(frame.payload),
+        }
+        content.missing = Some(missing);
+        let Some(Content { bytes, is_mandatory, .. }) = self.channel.content.take_if(|_| missing == 0) else {
+            return Ok(broker.count_input(0));
+        };
+        let message = Message::trusted(&bytes);
+        let result = match self.channel.mode {
+            Mode::Transactional(_) => self.route(message).and_then(|_| self.defer_publish(message, is_mandatory)),
+            _ => self.publish(message, is_mandatory),
+        };
+        self.call.scratch.message = bytes;
+        result
+    }
+
+    /// Checks a message, and finds where it goes.
+    #[inline]
+    fn route(&mut self, message: Message<'_>) -> Result<Route, Fault> {
+        let envelope = Envelope::of(message);
+        let route = self.call.broker.route_amqp(self.link.host, &envelope);
+        if let Route::NoExchange | Route::Internal = route {
+            let resource = self.resource(&String::from_utf8_lossy(envelope.exchange));
+            return Err(match (route, Named("exchange", &resource)) {
+                (Route::Internal, exchange) => fault!(AccessRefused, "cannot publish to internal {exchange}"),
+                (_, exchange) => fault!(NotFound, "no {exchange}"),
+            });
+        }
+        check_properties(&envelope).map(|()| route)
+    }
+
+    /// Call once the broker has admitted it.
+    #[inline]
+    pub fn publish(&mut self, message: Message<'_>, is_mandatory: bool) -> Result<(), Fault> {
+        let (route, mut rewritten, mut bridged) = (self.route(message)?, Vec::new(), Vec::new());
+        let message = self.rewrite(message, &mut rewritten)?;
+        let Route::Shards(shards) = route else {
+            let message =
+                bridge::from_amqp(message, &mut bridged).map_err(|error| fault!(PreconditionFailed, "{error}"))?;
+            let report = self.expect(1);
+            return Ok(self.call.broker.publish_patiently(self.call.slot, report, message));
+        };
+        let report = self.expect(shards.max(1));
+        if shards > 0 {
+            return Ok(self.call.broker.enqueue(self.call.slot, report, message));
+        }
+        self.call.broker.count_input(message.as_bytes().len());
+        if is_mandatory {
+            self.send_back(message);
+        }
+        if let Report::Confirm(number) = report {
+            self.call.broker.confirm_unrouted(self.call.slot, number);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn expect(&mut self, answers: usize) -> Report {
+        match self.channel.mode {
+            Mode::Plain => Report::Never,
+            Mode::Transactional(_) => Report::Commit,
+            Mode::Confirming => {
+                let mut ledger = self.link.ledger.borrow_mut();
+                self.link.published += 1;
+                ledger.unconfirmed += 1;
+                Report::Confirm(ledger.book(self.channel.number).confirms.expect(answers))
+            }
+        }
+    }
+
+    /// Takes the header `BCC` out, and puts the true name of direct reply-to in. Most messages stay as they are.
+    #[inline]
+    fn rewrite<'m>(&self, message: Message<'m>, out: &'m mut Vec<u8>) -> Result<Message<'m>, Fault> {
+        let envelope @ Envelope { properties, .. } = Envelope::of(message);
+        let has_bcc = properties.headers().get("BCC").is_some();
+        let is_request = properties.get(Property::ReplyTo) == Some(REPLY_TO.as_bytes());
+        if !has_bcc && !is_request {
+            return Ok(message);
+        }
+        let headers: TableBuilder = properties.headers().iter().filter(|(name, _)| *name != b"BCC").collect();
+        let mut changes = Vec::from_iter(has_bcc.then_some((Property::Headers, Some(headers.as_table().as_bytes()))));
+        if is_request {
+            let inbox = self.channel.reply_queue.as_ref();
+            let (queue, _) = inbox.ok_or_else(|| fault!(PreconditionFailed, "fast reply consumer does not exist"))?;
+            changes.push((Property::ReplyTo, Some(queue.resource.name.as_bytes())));
+        }
+        Ok(Envelope { properties: properties.with(&changes, &mut Vec::new()), ..envelope }
+            .encode(message.payload(), out))
+    }
+
+    /// It goes ahead of all that waits, as confirms do, so that it comes before its own.
+    fn send_back(&mut self, message: Message<'_>) {
+        let Envelope { exchange, routing_key, properties } = Envelope::of(message);
+        let (channel, frame_max) = (self.channel.number, self.link.ledger.borrow().frame_max);
+        self.call.broker.reply_first(self.call.slot, |out| {
+            Return { code: Code::NoRoute as u16, text: Code::NoRoute.name(), exchange, routing_key }.put(channel, out);
+            put_content(channel, properties, message.payload(), frame_max, out);
+        });
+    }
+}
+
+#[inline]
+fn read_header(payload: &[u8], max: usize) -> Result<Header<'_>, Fault> {
+    match Header::decode(payload) {
+        Ok(Header { class, .. }) if class != BASIC => {
+            Err(fault!(UnexpectedFrame, "expected content header for class 60, got one for class {class} instead"))
+        }
+        Ok(Header { body_size, .. }) if body_size > max as u64 => Err(fault!(
+            PreconditionFailed,
+            "message size {body_size} is larger than configured max size {max}; split it, or raise limits.max_payload"
+        )),
+        Ok(header) => Ok(header),
+        Err(error) => Err(fault!(FrameError, "cannot decode a message's properties: {error}")),
+    }
+}
+
+#[inline]
+fn check_properties(Envelope { properties, .. }: &Envelope<'_>) -> Result<(), Fault> {
+    if let Some(text) = properties.get(Property::Expiration).map(String::from_utf8_lossy) {
+        let why = match text.parse() {
+            Ok(0..=MAX_MILLIS) => None,
+            Ok(..0) => Some(format!("{{value_negative,{text}}}")),
+            Ok(_) => Some(format!("{{value_too_large,{text}}}")),
+            Err(_) => Some("no_integer".into()),
+        };
+        why.map_or(Ok(()), |why| Err(fault!(PreconditionFailed, "invalid expiration '{text}': {why}")))?;
+    }
+    if let Some(user) = properties.get(Property::UserId).filter(|&user| user != USER).map(String::from_utf8_lossy) {
+        return Err(fault!(PreconditionFailed, "user_id property set to '{user}' but authenticated user was 'guest'"));
+    }
+    for (name, value) in properties.headers().iter() {
+        if matches!(name, b"CC" | b"BCC") && !value.is_array() {
+            let (name, kind) = (name.escape_ascii(), value.type_name());
+            return Err(fault!(
+                PreconditionFailed,
+                "invalid message: {{unacceptable_type_in_header,\"{name}\",{kind}}}"
+            ));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! queue.declare, purge and delete.
+
+use std::sync::Arc;
+
+use super::channel::{Answer, Turn};
+use super::consume::REPLY_TO;
+use super::equivalence::{check_new_queue, check_not_reserved, check_same_queue, locked};
+use super::fault::{Fault, Named, fault};
+use crate::broker::Reply;
+use crate::broker::amqp::Inquiry;
+use crate::store::{Definition, DurableId, Queue, Resource};
+use crate::wire::amqp::methods::{QueueDeclare, QueueDeclareOk, QueueDelete, QueueDeleteOk, QueuePurge, QueuePurgeOk};
+
+fn count(number: impl TryInto<u32>) -> u32 {
+    number.try_into().unwrap_or(u32::MAX)
+}
+
+impl Turn<'_, '_> {
+    /// An empty name stands for the last one that the channel has declared.
+    pub fn queue_named(&self, name: &str) -> Result<Resource, Fault> {
+        let name = if name.is_empty() { self.channel.last_queue.as_deref() } else { Some(name) };
+        name.map(|name| self.resource(name)).ok_or_else(|| fault!(NotFound, "no previously declared queue"))
+    }
+
+    fn existing_queue(&self, resource: &Resource) -> Result<Arc<Queue>, Fault> {
+        let queue = self.call.broker.find_queue(self.link.host, &resource.name);
+        queue.ok_or_else(|| fault!(NotFound, "no {}", Named("queue", resource)))
+    }
+
+    fn check_access(&self, queue: &Queue) -> Result<(), Fault> {
+        let own = self.call.broker.connection_id(self.call.slot);
+        if queue.connection.is_none_or(|owner| owner == own) { Ok(()) } else { Err(locked(queue)) }
+    }
+
+    pub fn usable_queue(&self, name: &str) -> Result<Arc<Queue>, Fault> {
+        let queue = self.existing_queue(&self.queue_named(name)?)?;
+        self.check_access(&queue).map(|()| queue)
+    }
+
+    pub fn inquire(&mut self, queue: Arc<Queue>, inquiry: Inquiry) -> Fault {
+        self.call.broker.inquire(self.call.slot, queue, inquiry);
+        Fault::Again
+    }
+
+    pub fn declare_queue(&mut self, declare: &QueueDeclare<'_>, answer: Answer) -> Result<(), Fault> {
+        let QueueDeclare { queue: name, passive, durable, exclusive, auto_delete, no_wait, arguments, .. } = *declare;
+        if name == REPLY_TO {
+            return self.reply(no_wait, QueueDeclareOk { queue: name, messages: 0, consumers: 1 });
+        }
+        let mut wanted = Queue {
+            id: DurableId(0),
+            resource: self.resource(name),
+            is_durable: durable && !exclusive,
+            is_auto_delete: auto_delete,
+            connection: exclusive.then(|| self.call.broker.connection_id(self.call.slot)),
+            arguments: arguments.into(),
+        };
+        // A responder may look whether its requester is still there.
+        let is_inbox = name.strip_prefix(REPLY_TO).is_some_and(|rest| rest.starts_with('.'));
+        match answer {
+            Some(Ok(Reply::Queue { queue, messages, consumers })) => {
+                match passive {
+                    _ if is_inbox => {}
+                    true => self.check_access(&queue)?,
+                    false => check_same_queue(&wanted, &queue)?,
+                }
+                self.channel.last_queue = Some(queue.resource.name.clone());
+                let (messages, consumers) = (count(messages), count(consumers));
+                self.reply(no_wait, QueueDeclareOk { queue: &queue.resource.name, messages, consumers })
+            }
+            Some(Err(error)) => Err(fault!(PreconditionFailed, "{error}")),
+            _ if passive || is_inbox => Err(self.inquire(self.existing_queue(&wanted.resource)?, Inquiry::Count)),
+            _ => {
+                check_not_reserved("queue", &wanted.resource)?;
+                if wanted.resource.name.is_empty() {
+                    wanted.resource.name = self.make_name("amq.gen-").into();
+                }
+                Err(match check_new_queue(&wanted) {
+                    Ok(()) => self.define(Definition::Queue(Arc::new(wanted))),
+                    // If it is there, the client hears how the two differ.
+                    Err(fault) => {
+                        self.inquire(self.existing_queue(&wanted.resource).map_err(|_| fault)?, Inquiry::Count)
+                    }
+                })
+            }
+        }
+    }
+
+    pub fn purge_queue(&mut self, purge: &QueuePurge<'_>, answer: Answer) -> Result<(), Fault> {
+        match answer {
+            Some(Ok(Reply::Count(messages))) => self.reply(purge.no_wait, QueuePurgeOk { messages: count(messages) }),
+            _ => Err(self.inquire(self.usable_queue(purge.queue)?, Inquiry::Purge)),
+        }
+    }
+
+    pub fn delete_queue(&mut self, delete: &QueueDelete<'_>, answer: Answer) -> Result<(), Fault> {
+        let QueueDelete { queue: name, if_unused, if_empty, no_wait, .. } = *delete;
+        let resource = self.queue_named(name)?;
+        match (answer, self.existing_queue(&resource)) {
+            (Some(Ok(Reply::Count(messages))), _) => self.reply(no_wait, QueueDeleteOk { messages: count(messages) }),
+            (Some(Err(error)), _) => Err(fault!(PreconditionFailed, "{} {error}", Named("queue", &resource))),
+            (_, Err(_)) => self.reply(no_wait, QueueDeleteOk { messages: 0 }),
+            (_, Ok(queue)) => {
+                self.check_access(&queue)?;
+                Err(self.inquire(queue, Inquiry::Delete { if_unused, if_empty }))
+            }
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! AMQP's exchanges, queues and bindings, as they were declared.
+
+use std::sync::Arc;
+
+use super::DurableId;
+use super::record::{number, put, put_text, text};
+use crate::message::amqp::{Table, TableBuilder};
+use crate::message::{ConnectionId, Reader};
+
+const EXCHANGE: u8 = 1;
+const QUEUE: u8 = 2;
+const BINDING: u8 = 3;
+
+/// A name in a virtual host.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Resource {
+    pub host: Arc<str>,
+    pub name: Arc<str>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExchangeKind {
+    Direct,
+    Fanout,
+    Topic,
+    Headers,
+}
+
+impl ExchangeKind {
+    pub const ALL: [Self; 4] = [Self::Direct, Self::Fanout, Self::Topic, Self::Headers];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::Fanout => "fanout",
+            Self::Topic => "topic",
+            Self::Headers => "headers",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Exchange {
+    pub resource: Resource,
+    pub kind: ExchangeKind,
+    pub is_durable: bool,
+    pub is_auto_delete: bool,
+    pub is_internal: bool,
+    pub arguments: TableBuilder,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Queue {
+    pub id: DurableId,
+    pub resource: Resource,
+    /// Never together with a connection.
+    pub is_durable: bool,
+    pub is_auto_delete: bool,
+    /// The connection that an exclusive queue belongs to.
+    pub connection: Option<ConnectionId>,
+    pub arguments: TableBuilder,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Destination {
+    Queue(DurableId),
+    Exchange(Resource),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Binding {
+    pub source: Resource,
+    pub destination: Destination,
+    pub key: Box<str>,
+    /// In the order of their names.
+    pub arguments: TableBuilder,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Definition {
+    Exchange(Arc<Exchange>),
+    Queue(Arc<Queue>),
+    Binding(Arc<Binding>),
+}
+
+impl Definition {
+    /// The most that it takes in a record.
+    pub fn size(&self) -> usize {
+        let (resource, arguments, more) = match self {
+            Self::Exchange(exchange) => (&exchange.resource, &exchange.arguments, 0),
+            Self::Queue(queue) => (&queue.resource, &queue.arguments, 0),
+            Self::Binding(binding) => {
+                let name = if let Destination::Exchange(it) = &binding.destination { it.name.len() } else { 0 };
+                (&binding.source, &binding.arguments, binding.key.len() + name)
+            }
+        };
+        48 + resource.host.len() + resource.name.len() + arguments.as_table().as_bytes().len() + more
+    }
+
+    /// Appends one that is stored, as `docs/storage.md` specifies it.
+    pub(super) fn encode(&self, out: &mut Vec<u8>) {
+        let mut start = |kind, resource: &Resource| {
+            out.push(kind);
+            put_text(out, &resource.host);
+            put_text(out, &resource.name);
+        };
+        let arguments = match self {
+            Self::Exchange(exchange) => {
+                start(EXCHANGE, &exchange.resource);
+                out.extend([exchange.kind as u8, exchange.is_auto_delete.into(), exchange.is_internal.into()]);
+                &exchange.arguments
+            }
+            Self::Queue(queue) => {
+                start(QUEUE, &queue.resource);
+                put(out, queue.id.0);
+                out.push(queue.is_auto_delete.into());
+                &queue.arguments
+            }
+            Self::Binding(binding) => {
+                start(BINDING, &binding.source);
+                match &binding.destination {
+                    Destination::Queue(id) => put(out, id.0),
+                    Destination::Exchange(exchange) => {
+                        put(out, 0);
+                        put_text(out, &exchange.name);
+                    }
+                }
+                put_text(out, &binding.key);
+                &binding.arguments
+            }
+        };
+        out.extend_from_slice(arguments.as_table().as_bytes());
+    }
+
+    pub(super) fn decode(reader: &mut Reader<'_>) -> Option<Self> {
+        let (kind, resource) = (reader.u8()?, Resource { host: text(reader)?.into(), name: text(reader)?.into() });
+        let arguments = |reader: &Reader<'_>| Table::parse(reader.rest()).ok().map(TableBuilder::from);
+        Some(match kind {
+            EXCHANGE => Self::Exchange(Arc::new(Exchange {
+                resource,
+                kind: *ExchangeKind::ALL.get(usize::from(reader.u8()?))?,
+                is_durable: true,
+                is_auto_delete: reader.u8()? != 0,
+                is_internal: reader.u8()? != 0,
+                arguments: arguments(reader)?,
+            })),
+            QUEUE => Self::Queue(Arc::new(Queue {
+                id: DurableId(number(reader)?),
+                resource,
+                is_durable: true,
+                is_auto_delete: reader.u8()? != 0,
+                connection: None,
+                arguments: arguments(reader)?,
+            })),
+            BINDING => Self::Binding(Arc::new(Binding {
+                destination: match number(reader)? {
+                    0 => Destination::Exchange(Resource { host: resource.host.clone(), name: text(reader)?.into() }),
+                    id => Destination::Queue(DurableId(id)),
+                },
+                source: resource,
+                key: text(reader)?.into(),
+                arguments: arguments(reader)?,
+            })),
+            _ => return None,
+        })
+    }
+}
+
+impl Exchange {
+    /// The two exchanges of the virtual host `/` that lead to subjects and channels.
+    pub const SUBJECTS: &str = "amq.subjects";
+    pub const CHANNELS: &str = "amq.channels";
+
+    /// Those that a virtual host always has, beside the default exchange.
+    pub fn built_in(host: &Arc<str>) -> impl Iterator<Item = Arc<Self>> {
+        use ExchangeKind::*;
+        let usual = [("amq.direct", Direct), ("amq.fanout", Fanout), ("amq.topic", Topic), ("amq.headers", Headers)];
+        let bridges = [(Self::SUBJECTS, Topic), (Self::CHANNELS, Topic)].into_iter().filter(|_| &**host == "/");
+        usual.into_iter().chain([("amq.match", Headers)]).chain(bridges).map(|(name, kind)| {
+            let (resource, arguments) = (Resource { host: host.clone(), name: name.into() }, TableBuilder::default());
+            Arc::new(Self { resource, kind, is_durable: true, is_auto_delete: false, is_internal: false, arguments })
+        })
+    }
+}
+
+impl Resource {
+    /// Whether no client may make or delete an exchange or a queue of this name.
+    pub fn is_reserved(&self) -> bool {
+        self.name.starts_with("amq.")
+    }
+
+    pub fn is_bridge(&self) -> bool {
+        &*self.host == "/" && [Exchange::SUBJECTS, Exchange::CHANNELS].contains(&&*self.name)
+    }
+}

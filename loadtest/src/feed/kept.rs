@@ -16,10 +16,10 @@ use crate::protocol::{Backlog, Keeping, Request};
 /// A server's count may lag behind what it has acknowledged, so it is asked again after this long.
 const RECOUNT_AFTER: Duration = Duration::from_millis(1);
 
-pub struct KeptFeed<P> {
+pub struct KeptFeed<P: Keeping> {
     /// What the server calls itself.
     pub product: String,
-    network: Network<P, Party>,
+    network: Network<P, Party<P>>,
     settings: Settings,
     backlog: Backlog,
     ledger: Rc<RefCell<Ledger>>,

@@ -27,7 +27,6 @@ pub struct Ledger {
     /// Of the latest request.
     pub is_answered: bool,
     pub holds: Option<u64>,
-    receipts: Vec<u8>,
 }
 
 impl Ledger {
@@ -36,8 +35,7 @@ impl Ledger {
             Kind::Durable => Check::InOrder(Checker::from_start(0..1, size)),
             Kind::Queue { .. } => Check::Shared(Shares::new(size)),
         };
-        let (unanswered, receipts) = (VecDeque::new(), Vec::new());
-        Self { backlog, check, unanswered, stored: 0, delivered: 0, is_answered: false, holds: None, receipts }
+        Self { backlog, check, unanswered: VecDeque::new(), stored: 0, delivered: 0, is_answered: false, holds: None }
     }
 
     fn note_stored(&mut self, first: u64, count: u64, now: u64, latencies: &mut Latencies) -> Result<()> {
@@ -57,22 +55,22 @@ impl Ledger {
 }
 
 /// One connection's way into the ledger.
-pub struct Party {
+pub struct Party<P: Keeping> {
     ledger: Rc<RefCell<Ledger>>,
     last_delivered: Option<u32>,
+    receipts: P::Receipts,
 }
 
-impl Party {
+impl<P: Keeping> Party<P> {
     pub fn new(ledger: &Rc<RefCell<Ledger>>) -> Self {
-        Self { ledger: ledger.clone(), last_delivered: None }
+        Self { ledger: ledger.clone(), last_delivered: None, receipts: P::Receipts::default() }
     }
 }
 
-impl<P: Keeping> Listener<P> for Party {
+impl<P: Keeping> Listener<P> for Party<P> {
     fn listen(&mut self, now: u64, input: &mut &[u8], latencies: &mut Latencies, out: &mut Vec<u8>) -> Result<()> {
         let ledger = &mut *self.ledger.borrow_mut();
-        ledger.receipts.clear();
-        while let Some(event) = P::take_event(input, &ledger.backlog, &mut ledger.receipts)? {
+        while let Some(event) = P::take_event(input, &ledger.backlog, &mut self.receipts)? {
             match event {
                 Event::Stored { first, count } => ledger.note_stored(first, count, now, latencies)?,
                 Event::Delivery(payload) => {
@@ -90,7 +88,7 @@ impl<P: Keeping> Listener<P> for Party {
                 }
             }
         }
-        P::acknowledge(&ledger.receipts, out);
+        P::acknowledge(&mut self.receipts, out);
         Ok(())
     }
 }

@@ -22,6 +22,9 @@ const ACK_WAIT_NANOS: u64 = 3600 * 1_000_000_000;
 const NO_JETSTREAM: &str = "nothing answers for JetStream; start nats-server with -js, or use corecast:// for corecast";
 
 impl Keeping for Nats {
+    /// The frames that acknowledge them.
+    type Receipts = Vec<u8>;
+
     fn introduce(out: &mut Vec<u8>) {
         let name = env!("CARGO_PKG_NAME");
         let options =
@@ -92,8 +95,8 @@ impl Keeping for Nats {
         }))
     }
 
-    fn acknowledge(receipts: &[u8], out: &mut Vec<u8>) {
-        out.extend_from_slice(receipts);
+    fn acknowledge(receipts: &mut Vec<u8>, out: &mut Vec<u8>) {
+        out.append(receipts);
     }
 }
 

@@ -56,6 +56,9 @@ pub enum Event<'a> {
 }
 
 pub trait Keeping: Protocol {
+    /// What a connection remembers of the events that it has taken.
+    type Receipts: Default;
+
     /// In place of [`Protocol::hello`].
     fn introduce(out: &mut Vec<u8>);
 
@@ -70,8 +73,12 @@ pub trait Keeping: Protocol {
 
     /// Takes the next frame if it is a whole event. A delivery adds to `receipts`. A refusal is an error, here or
     /// in [`Protocol::take_notice`].
-    fn take_event<'a>(input: &mut &'a [u8], backlog: &Backlog, receipts: &mut Vec<u8>) -> Result<Option<Event<'a>>>;
+    fn take_event<'a>(
+        input: &mut &'a [u8],
+        backlog: &Backlog,
+        receipts: &mut Self::Receipts,
+    ) -> Result<Option<Event<'a>>>;
 
-    /// Acknowledges the deliveries that made these `receipts`.
-    fn acknowledge(receipts: &[u8], out: &mut Vec<u8>);
+    /// Acknowledges the deliveries that have added to `receipts` since the last call.
+    fn acknowledge(receipts: &mut Self::Receipts, out: &mut Vec<u8>);
 }

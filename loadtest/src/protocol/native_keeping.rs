@@ -14,6 +14,9 @@ const SUBSCRIPTION: u32 = 0;
 const SETTLED_PER_FRAME: usize = MAX_CONTROL_LEN / 8 - 1;
 
 impl Keeping for Native {
+    /// The IDs to settle, end to end.
+    type Receipts = Vec<u8>;
+
     fn introduce(out: &mut Vec<u8>) {
         let identity = Some(Identity { client: ClientId(fastrand::u128(..).to_le_bytes()), epoch: 1 });
         out.extend_from_slice(PREFACE);
@@ -89,9 +92,10 @@ impl Keeping for Native {
         Ok(Some(event))
     }
 
-    fn acknowledge(receipts: &[u8], out: &mut Vec<u8>) {
+    fn acknowledge(receipts: &mut Vec<u8>, out: &mut Vec<u8>) {
         for messages in receipts.as_chunks().0.chunks(SETTLED_PER_FRAME) {
             ClientFrame::Settle { id: SUBSCRIPTION, verdict: Verdict::Ack, messages }.encode(out);
         }
+        receipts.clear();
     }
 }

@@ -1,4 +1,4 @@
-//! A load generator for corecast and NATS servers. `docs/loadtest.md` is its manual.
+//! A load generator for corecast, NATS and AMQP servers. `docs/loadtest.md` is its manual.
 //!
 //! A [`scenario`] drives a [`feed`], which publishes and receives through [`net`], in some [`protocol`]. Every
 //! message that comes back goes through [`check`]. The instruments are in [`measure`], and [`report`] prints what
@@ -7,6 +7,7 @@
 mod args;
 mod check;
 mod feed;
+mod login;
 mod measure;
 mod net;
 mod progress;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use crate::login::{DEFAULT_VHOST, Login};
 use crate::measure::Process;
 
 /// How long to keep trying a server that may still be starting.
@@ -17,6 +18,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(50);
 pub enum Scheme {
     Corecast,
     Nats,
+    Amqp,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +26,8 @@ pub struct Url {
     pub scheme: Scheme,
     host: String,
     port: u16,
+    /// Only AMQP uses it.
+    pub login: Login,
 }
 
 impl FromStr for Url {
@@ -33,9 +37,14 @@ impl FromStr for Url {
         let (scheme, default_port, rest) = match text.split_once("://") {
             Some(("corecast", rest)) => (Scheme::Corecast, corecast::wire::native::DEFAULT_PORT, rest),
             Some(("nats", rest)) => (Scheme::Nats, 4222, rest),
-            _ => bail!("write corecast://HOST[:PORT] or nats://HOST[:PORT]"),
+            Some(("amqp", rest)) => (Scheme::Amqp, 5672, rest),
+            _ => {
+                bail!("write corecast://HOST[:PORT], nats://HOST[:PORT] or amqp://[USER:PASSWORD@]HOST[:PORT][/VHOST]")
+            }
         };
-        ensure!(!rest.contains('@'), "the load generator does not log in; leave out the user and password");
+        ensure!(!rest.contains("://"), "give each server its own --server");
+        let (login, rest) = if scheme == Scheme::Amqp { Login::split_from(rest)? } else { (Login::default(), rest) };
+        ensure!(!rest.contains('@'), "the load generator logs in only on amqp://; leave out the user and password");
         ensure!(!rest.contains(','), "give each server its own --server");
         let rest = rest.trim_end_matches('/');
         let (host, port) = match rest.rsplit_once(':').filter(|_| !rest.ends_with(']')) {
@@ -43,17 +52,23 @@ impl FromStr for Url {
             None => (rest, default_port),
         };
         ensure!(!host.is_empty(), "name a host, such as 127.0.0.1");
-        Ok(Self { scheme, host: host.to_owned(), port })
+        Ok(Self { scheme, host: host.to_owned(), port, login })
     }
 }
 
+/// Leaves out the user and password, since reports get passed around.
 impl fmt::Display for Url {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let scheme = match self.scheme {
             Scheme::Corecast => "corecast",
             Scheme::Nats => "nats",
+            Scheme::Amqp => "amqp",
         };
-        write!(f, "{scheme}://{}:{}", self.host, self.port)
+        write!(f, "{scheme}://{}:{}", self.host, self.port)?;
+        match self.login.vhost.as_str() {
+            DEFAULT_VHOST => Ok(()),
+            vhost => write!(f, "/{vhost}"),
+        }
     }
 }
 
@@ -106,6 +121,12 @@ mod tests {
         assert_eq!(read("corecast://broker"), "corecast://broker:7400");
         assert_eq!(read("nats://[::1]/"), "nats://[::1]:4222");
         assert_eq!(read("nats://[::1]:9"), "nats://[::1]:9");
+        assert_eq!(read("amqp://broker/"), "amqp://broker:5672");
+    }
+
+    #[test]
+    fn a_url_is_shown_with_its_virtual_host_and_without_its_password() {
+        assert_eq!(read("amqp://me:secret@broker:9/test"), "amqp://broker:9/test");
     }
 
     #[test]

@@ -9,6 +9,7 @@ use corecast::message::{MAX_PREFETCH, MAX_UNANSWERED};
 use serde::Serialize;
 
 use super::{Common, MAX_CLIENTS, MAX_RATE};
+use crate::protocol::QueueType;
 
 #[derive(Args, Serialize)]
 pub struct Persistent {
@@ -33,6 +34,9 @@ pub struct Persistent {
     pub disk: Option<PathBuf>,
     #[command(flatten)]
     #[serde(flatten)]
+    pub amqp: AmqpQueue,
+    #[command(flatten)]
+    #[serde(flatten)]
     pub common: Common,
 }
 
@@ -53,6 +57,9 @@ pub struct Queue {
     /// Measure this many messages, instead of for a duration
     #[arg(long, value_name = "N", conflicts_with = "duration", value_parser = value_parser!(u64).range(1..))]
     pub messages: Option<u64>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub amqp: AmqpQueue,
     #[command(flatten)]
     #[serde(flatten)]
     pub common: Common,
@@ -81,7 +88,17 @@ pub struct Backlog {
     pub drain_only: bool,
     #[command(flatten)]
     #[serde(flatten)]
+    pub amqp: AmqpQueue,
+    #[command(flatten)]
+    #[serde(flatten)]
     pub common: Common,
+}
+
+#[derive(Args, Serialize)]
+pub struct AmqpQueue {
+    /// The x-queue-type of the queue, on amqp://
+    #[arg(long, value_name = "TYPE", default_value = "quorum")]
+    pub queue_type: QueueType,
 }
 
 fn in_flight() -> RangedU64ValueParser<u64> {

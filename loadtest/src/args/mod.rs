@@ -22,7 +22,7 @@ const MAX_SUBJECTS: i64 = 10_000_000;
 const MAX_RATE: u64 = 1_000_000_000;
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 
-/// Measures corecast and NATS servers, and checks every message for loss, repeats and order.
+/// Measures corecast, NATS and AMQP servers, and checks every message for loss, repeats and order.
 #[derive(Parser, Serialize)]
 #[command(version, subcommand_value_name = "SCENARIO", subcommand_help_heading = "Scenarios")]
 #[serde(tag = "scenario", rename_all = "kebab-case")]
@@ -79,10 +79,17 @@ impl Scenario {
                 "some subscribers would have no subject; raise --subjects to {subscribers}"
             );
         }
+        if let Self::Slow(_) = self {
+            ensure!(
+                servers.iter().all(|url| url.scheme != Scheme::Amqp),
+                "slow measures what a server drops or replaces, and an AMQP queue keeps everything; \
+                 give a corecast:// or nats:// server"
+            );
+        }
         if let Self::LateJoin(_) = self {
             ensure!(
                 servers.iter().all(|url| url.scheme == Scheme::Corecast),
-                "late-join asks for last values, which NATS has no command for; give a corecast:// server"
+                "late-join asks for last values, which NATS and AMQP have no command for; give a corecast:// server"
             );
         }
         Ok(())
@@ -183,7 +190,8 @@ pub struct Traffic {
 #[derive(Args, Serialize)]
 #[command(next_help_heading = "Options of every scenario")]
 pub struct Common {
-    /// corecast://HOST[:PORT] or nats://HOST[:PORT]; repeat it to compare servers with the last
+    /// corecast://HOST[:PORT], nats://HOST[:PORT] or amqp://[USER:PASSWORD@]HOST[:PORT][/VHOST]; repeat it to
+    /// compare servers with the last
     #[arg(long = "server", value_name = "URL", default_value = "corecast://127.0.0.1:7400")]
     #[serde(skip)]
     pub servers: Vec<Url>,
@@ -271,6 +279,8 @@ mod tests {
         assert!(error("one-to-one --pid 1 --pid 2").contains("one --pid for each"));
         assert!(error("wildcards --subjects 3").contains("raise --subjects to 20"));
         assert!(error("late-join --server nats://127.0.0.1").contains("give a corecast:// server"));
+        assert!(error("late-join --server amqp://127.0.0.1").contains("give a corecast:// server"));
+        assert!(error("slow --server amqp://127.0.0.1").contains("give a corecast:// or nats:// server"));
         assert!(error("backlog --fill-only").contains("--name"));
         assert!(error("backlog --name a.b").contains("letters, digits"));
         assert!(error("backlog --name a --drain-only --rounds 2").contains("cannot be used with"));

@@ -67,7 +67,7 @@ impl Batcher {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::{Native, Nats, Protocol};
+    use crate::protocol::{Amqp, Native, Nats, Protocol};
 
     fn patched_frames_equal_encoded_ones<P: Protocol>() {
         let plan = Plan::partitioned(2, 3, 3);
@@ -89,6 +89,7 @@ mod tests {
     fn each_publisher_goes_round_the_subjects_and_numbers_its_own_lanes() {
         patched_frames_equal_encoded_ones::<Native>();
         patched_frames_equal_encoded_ones::<Nats>();
+        patched_frames_equal_encoded_ones::<Amqp>();
     }
 
     #[test]

@@ -39,7 +39,7 @@ impl<P: Keeping> KeptFeed<P> {
     pub fn new(backlog: Backlog, in_flight: u64, settings: Settings) -> Result<Self> {
         let Settings { address, size, window, timeout, .. } = settings;
         let ledger = Rc::new(RefCell::new(Ledger::new(backlog.clone(), size)));
-        let mut network = Network::new(address, 1 + backlog.consumers as usize, timeout)?;
+        let mut network = Network::new(address, 1 + backlog.consumers as usize, timeout)?.with_login(&settings.login);
         let publisher = network.connect_saying(Party::new(&ledger), P::introduce)?;
         network.flush_and_wait(&[publisher])?;
         let product = settings.check_greeting(&network.heard)?;
@@ -123,10 +123,17 @@ impl<P: Keeping> KeptFeed<P> {
 
     /// Closes the consumers of a drained backlog. A last one would get whatever they had acknowledged in vain.
     pub fn finish(&mut self) -> Result<()> {
-        self.consumers.drain(..).for_each(|id| self.network.close(id));
+        self.close_consumers()?;
         self.add_consumer()?;
         self.network.flush_and_wait(&self.consumers)?;
-        self.consumers.drain(..).for_each(|id| self.network.close(id));
+        self.close_consumers()
+    }
+
+    fn close_consumers(&mut self) -> Result<()> {
+        while let Some(id) = self.consumers.pop() {
+            self.request(id, Request::Leave)?;
+            self.network.close(id);
+        }
         Ok(())
     }
 

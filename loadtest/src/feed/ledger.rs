@@ -96,11 +96,18 @@ impl<P: Keeping> Listener<P> for Party<P> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::protocol::QueueType;
 
     #[test]
     fn an_acknowledgement_that_skips_repeats_or_runs_ahead_is_caught() {
         for (first, count, is_right) in [(3, 1, true), (4, 1, false), (2, 1, false), (3, 2, false)] {
-            let backlog = Backlog { name: "a".into(), kind: Kind::Durable, consumers: 1, prefetch: 1 };
+            let backlog = Backlog {
+                name: "a".into(),
+                kind: Kind::Durable,
+                queue_type: QueueType::Quorum,
+                consumers: 1,
+                prefetch: 1,
+            };
             let (mut ledger, mut latencies) = (Ledger::new(backlog, Stamp::SIZE), Latencies::default());
             ledger.unanswered.extend([1, 1, 1]);
             ledger.note_stored(1, 2, 9, &mut latencies).unwrap();

@@ -17,15 +17,16 @@ pub use plan::{Plan, unique_word};
 use window::Window;
 
 use crate::check::Checker;
+use crate::login::Login;
 use crate::net::{ClientId, HANDSHAKES, Heard, Network, TICK};
 use crate::protocol::Protocol;
 
 /// The ID of the one subscription through which a connection receives the feed.
 pub const SUBSCRIPTION: u32 = 0;
 
-#[derive(Clone, Copy)]
 pub struct Settings {
     pub address: SocketAddr,
+    pub login: Login,
     pub size: usize,
     pub window: u64,
     pub timeout: Duration,
@@ -79,10 +80,15 @@ pub struct Feed<P> {
 impl<P: Protocol> Feed<P> {
     /// Connects the publishers.
     pub fn new(plan: Plan, settings: Settings) -> Result<Self> {
-        let Settings { address, size, window, timeout, other_connections } = settings;
-        let mut network = Network::new(address, plan.connections() + other_connections, timeout)?;
+        let Settings { address, size, window, timeout, other_connections, .. } = settings;
+        let mut network =
+            Network::new(address, plan.connections() + other_connections, timeout)?.with_login(&settings.login);
         let hello = if plan.is_latest { P::hello_for_latest } else { P::hello };
-        let publish = if plan.is_latest { P::publish_latest } else { P::publish };
+        let publish = match (plan.is_latest, plan.has_wildcards()) {
+            (true, _) => P::publish_latest,
+            (false, true) => P::publish_to_wildcards,
+            (false, false) => P::publish,
+        };
         let mut publishers = Vec::new();
         for _ in 0..plan.publishers {
             let publisher = network.connect_saying(Checker::from_start(0..0, size), hello)?;

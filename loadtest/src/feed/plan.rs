@@ -80,6 +80,10 @@ impl Plan {
         }
     }
 
+    pub fn has_wildcards(&self) -> bool {
+        self.patterns.iter().any(|pattern| pattern.contains('*'))
+    }
+
     pub fn connections(&self) -> usize {
         self.publishers as usize + self.patterns.len() * self.subscribers_per_audience as usize
     }

@@ -1,5 +1,6 @@
 //! All the connections to one server, on one thread.
 
+mod handshake;
 mod laggards;
 mod poller;
 mod session;
@@ -10,6 +11,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use handshake::Handshake;
 use humantime::format_duration;
 pub use laggards::Laggards;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -20,6 +22,7 @@ use slab::Slab;
 use socket::Socket;
 
 use crate::check::Checker;
+use crate::login::Login;
 use crate::protocol::Protocol;
 
 /// Large enough to make the system call cheap, and small enough to stay in a second-level cache.
@@ -40,6 +43,8 @@ struct Client<L> {
 /// Sends what it is told to, and checks whatever comes. What to send, and when, is left to the feed.
 pub struct Network<P, L = Checker> {
     address: SocketAddr,
+    /// Each connection starts with a copy.
+    handshake: Handshake,
     timeout: Duration,
     clients: Slab<Client<L>>,
     poller: Poller,
@@ -65,6 +70,7 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
         allow_descriptors(connections)?;
         Ok(Self {
             address,
+            handshake: Handshake::default(),
             timeout,
             clients: Slab::new(),
             poller: Poller::new().context("cannot set up epoll")?,
@@ -75,6 +81,11 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
             heard: Heard::default(),
             protocol: PhantomData,
         })
+    }
+
+    /// Has its connections log in, if the protocol does that.
+    pub fn with_login(self, login: &Login) -> Self {
+        Self { handshake: Handshake::new(P::handshake(login)), ..self }
     }
 
     /// Opens a connection and says hello, without waiting for the answer.
@@ -91,6 +102,7 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
         self.poller.add(&socket, self.clients.vacant_key())?;
         let id = ClientId(self.clients.insert(Client { socket, session: Session::new(listener, Instant::now()) }));
         self.say(id, hello)?;
+        self.clients[id.0].session.handshake = self.handshake.clone();
         Ok(id)
     }
 
@@ -107,9 +119,10 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
         Ok(self.clients.remove(id.0).socket.reset()?)
     }
 
-    /// Sends at once what the socket has room for, and the rest in later turns.
+    /// Sends at once what the socket has room for, and the rest in later turns. During a handshake, it all waits.
     pub fn send(&mut self, id: ClientId, bytes: &[u8]) -> Result<()> {
-        self.clients[id.0].send(id.0, bytes, &self.poller)
+        let client = &mut self.clients[id.0];
+        if client.session.handshake.hold(bytes) { Ok(()) } else { client.send(id.0, bytes, &self.poller) }
     }
 
     /// Sends the frames that `encode` appends.

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
+use super::handshake::Handshake;
 use crate::check::{Checker, Stamp};
 use crate::measure::Latencies;
 use crate::protocol::{Greeting, Notice, Protocol};
@@ -38,6 +39,7 @@ impl<P: Protocol> Listener<P> for Checker {
 
 pub struct Session<L = Checker> {
     pub listener: L,
+    pub handshake: Handshake,
     unanswered_flushes: u32,
     /// When the wait for the next answer began.
     waiting_since: Instant,
@@ -46,7 +48,13 @@ pub struct Session<L = Checker> {
 
 impl<L> Session<L> {
     pub fn new(listener: L, now: Instant) -> Self {
-        Self { listener, unanswered_flushes: 0, waiting_since: now, last_heartbeat: now }
+        Self {
+            listener,
+            handshake: Handshake::default(),
+            unanswered_flushes: 0,
+            waiting_since: now,
+            last_heartbeat: now,
+        }
     }
 
     pub fn is_flushed(&self) -> bool {
@@ -77,7 +85,11 @@ impl<L> Session<L> {
             self.listener.listen(time, input, &mut heard.latencies, out)?;
             match P::take_notice(input)? {
                 None => return Ok(()),
-                Some(Notice::Greeting(greeting)) => heard.greeting = Some(greeting),
+                Some(Notice::Greeting(greeting)) => {
+                    heard.greeting = Some(greeting);
+                    self.handshake.proceed(out);
+                }
+                Some(Notice::Proceed) => self.handshake.proceed(out),
                 Some(Notice::Flushed) => {
                     ensure!(!self.is_flushed(), "the server answered a flush that was never sent");
                     self.unanswered_flushes -= 1;

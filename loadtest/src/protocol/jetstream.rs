@@ -46,6 +46,7 @@ impl Keeping for Nats {
                 vec![acknowledgements + &call(&format!("STREAM.CREATE.{name}"), &stream(backlog).to_string()), consumer]
             }
             Request::Consume => vec![format!("SUB {INBOX}.{name}.out workers 3\r\n{consumer}")],
+            Request::Leave => vec![],
             Request::Count => vec![call(&format!("CONSUMER.INFO.{name}.{name}"), "")],
             Request::Remove => vec![call(&format!("STREAM.DELETE.{name}"), "")],
         };
@@ -145,9 +146,10 @@ fn answer(json: &[u8]) -> Result<Event<'static>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::protocol::QueueType;
 
     fn backlog() -> Backlog {
-        Backlog { name: "a".into(), kind: Kind::Durable, consumers: 1, prefetch: 1 }
+        Backlog { name: "a".into(), kind: Kind::Durable, queue_type: QueueType::Quorum, consumers: 1, prefetch: 1 }
     }
 
     fn take<'a>(mut input: &'a [u8], receipts: &mut Vec<u8>) -> Result<Option<Event<'a>>> {

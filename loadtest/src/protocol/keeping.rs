@@ -1,6 +1,8 @@
 //! What the load generator needs of a protocol in which the server keeps messages until they are acknowledged.
 
 use anyhow::Result;
+use clap::ValueEnum;
+use serde::Serialize;
 
 use super::{Protocol, Template};
 
@@ -9,6 +11,7 @@ use super::{Protocol, Template};
 pub struct Backlog {
     pub name: String,
     pub kind: Kind,
+    pub queue_type: QueueType,
     pub consumers: u32,
     /// How many messages each consumer may hold unacknowledged.
     pub prefetch: u32,
@@ -21,6 +24,14 @@ pub enum Kind {
     Queue {
         persistent: bool,
     },
+}
+
+/// The `x-queue-type` of an AMQP queue. The other protocols have no such choice.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum QueueType {
+    Quorum,
+    Classic,
 }
 
 impl Backlog {
@@ -40,7 +51,9 @@ pub enum Request {
     Create,
     /// Makes this connection one of its consumers.
     Consume,
-    /// Asks how many messages it holds, delivered or not.
+    /// Readies a consumer for closing, where a flush does not make its acknowledgements safe.
+    Leave,
+    /// Asks how many messages it holds, delivered or not; AMQP counts only those that are not.
     Count,
     Remove,
 }

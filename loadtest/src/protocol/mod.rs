@@ -1,5 +1,6 @@
 //! What the load generator needs of a wire protocol. Nothing here does I/O.
 
+mod amqp;
 mod jetstream;
 mod keeping;
 mod native;
@@ -9,11 +10,14 @@ mod nats;
 
 use std::time::Duration;
 
+pub use amqp::Amqp;
 use anyhow::Result;
-pub use keeping::{Backlog, Event, Keeping, Kind, Request};
+pub use keeping::{Backlog, Event, Keeping, Kind, QueueType, Request};
 pub use native::Native;
 pub use native_last_values::Joining;
 pub use nats::Nats;
+
+use crate::login::Login;
 
 /// A client's half of a protocol. Scenarios are generic over it, so no message costs a dynamic call.
 ///
@@ -25,6 +29,12 @@ pub trait Protocol {
     /// The same for a connection that will use [`Self::publish_latest`].
     fn hello_for_latest(out: &mut Vec<u8>) {
         Self::hello(out);
+    }
+
+    /// The steps that follow a hello, in a protocol that has to wait for the server between them. The greeting lets
+    /// the first go, and a [`Notice::Proceed`] each of the others.
+    fn handshake(_: &Login) -> Vec<Vec<u8>> {
+        Vec::new()
     }
 
     /// Subscribes to `pattern`, in which `*` is one word and all else is literal.
@@ -41,8 +51,15 @@ pub trait Protocol {
     /// A frame that publishes `size` zeros.
     fn publish(subject: &str, size: usize) -> Template;
 
+    /// The same for subscribers with wildcards, in a protocol that reaches those in another way.
+    fn publish_to_wildcards(subject: &str, size: usize) -> Template {
+        Self::publish(subject, size)
+    }
+
     /// The same for a message that replaces a waiting one of its subject, on a server that can do that.
-    fn publish_latest(subject: &str, size: usize) -> Template;
+    fn publish_latest(subject: &str, size: usize) -> Template {
+        Self::publish_to_wildcards(subject, size)
+    }
 
     /// The payload of the next frame, if that is a whole and well-formed message. This is the hot path.
     fn take_message<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]>;
@@ -64,6 +81,8 @@ pub struct Template {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
     Greeting(Greeting),
+    /// The server is ready for the next step of the handshake.
+    Proceed,
     Flushed,
     /// The server wants a heartbeat now.
     Ping,

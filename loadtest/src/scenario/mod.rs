@@ -20,7 +20,7 @@ use crate::args::{Common, Scenario};
 use crate::feed::{Feed, Plan, Settings};
 use crate::measure::{Measurement, Meter, Process, Usage};
 use crate::progress::Progress;
-use crate::protocol::{Keeping, Native, Nats, Protocol};
+use crate::protocol::{Amqp, Keeping, Native, Nats, Protocol};
 use crate::server::{Scheme, Server};
 
 /// One server's turn in one round.
@@ -37,6 +37,7 @@ impl Run<'_> {
         match self.server.url.scheme {
             Scheme::Corecast => self.measure_in::<Native>(scenario),
             Scheme::Nats => self.measure_in::<Nats>(scenario),
+            Scheme::Amqp => self.measure_in::<Amqp>(scenario),
         }
     }
 
@@ -66,7 +67,8 @@ impl Run<'_> {
 
     fn settings(&self) -> Settings {
         let Common { size, window, timeout, .. } = *self.options;
-        Settings { address: self.server.address, size, window, timeout, other_connections: 0 }
+        let login = self.server.url.login.clone();
+        Settings { address: self.server.address, login, size, window, timeout, other_connections: 0 }
     }
 
     /// A feed with all its subscribers live.

@@ -28,7 +28,13 @@ pub fn measure<P: Keeping>(run: &Run, args: &Persistent) -> Result<Measurement> 
     });
     let bare = bare.transpose()?;
 
-    let backlog = Backlog { name: random_name(), kind: Kind::Durable, consumers: 1, prefetch: args.prefetch };
+    let backlog = Backlog {
+        name: random_name(),
+        kind: Kind::Durable,
+        queue_type: args.amqp.queue_type,
+        consumers: 1,
+        prefetch: args.prefetch,
+    };
     run.with_new_backlog::<P>(backlog, args.in_flight, |feed, measurement| {
         if args.drain {
             feed.consume()?;

@@ -12,7 +12,13 @@ use crate::protocol::{Backlog, Keeping, Kind};
 pub fn measure<P: Keeping>(run: &Run, args: &Queue) -> Result<Measurement> {
     let Common { duration, warm_up, .. } = *run.options;
     let kind = Kind::Queue { persistent: args.persistent };
-    let backlog = Backlog { name: random_name(), kind, consumers: args.subscribers, prefetch: args.prefetch };
+    let backlog = Backlog {
+        name: random_name(),
+        kind,
+        queue_type: args.amqp.queue_type,
+        consumers: args.subscribers,
+        prefetch: args.prefetch,
+    };
     run.with_new_backlog::<P>(backlog, args.in_flight, |feed, measurement| {
         feed.consume()?;
         if !warm_up.is_zero() {

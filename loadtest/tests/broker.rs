@@ -11,14 +11,15 @@ use serde_json::Value;
 /// Runs a scenario in each protocol on 1 shard and on 3, checks that all report the `figures`, and returns the reports.
 fn on_one_shard_and_three(scenario: &str, figures: &[&str]) -> Vec<Value> {
     let brokers = [1, 3].map(Broker::start);
-    let servers = brokers.each_ref().map(|it| format!("--server {} --server {}", it.url, it.nats_url)).join(" ");
+    let urls = brokers.iter().flat_map(|it| [&it.url, &it.nats_url, &it.amqp_url]);
+    let servers = urls.map(|url| format!("--server {url}")).collect::<Vec<_>>().join(" ");
     let output = loadtest(&format!("{scenario} {servers} --warm-up 20ms --timeout 60s --json"));
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
     let servers = report["servers"].as_array().unwrap();
-    assert_eq!(servers.len(), 2 * brokers.len());
-    for (server, broker) in servers.iter().zip(brokers.iter().flat_map(|broker| [broker; 2])) {
+    assert_eq!(servers.len(), 3 * brokers.len());
+    for (server, broker) in servers.iter().zip(brokers.iter().flat_map(|broker| [broker; 3])) {
         assert_eq!(server["pid"], broker.process.id());
         for figure in figures {
             assert!(server["figures"][figure]["median"].is_number(), "no {figure} in {server:#}");
@@ -88,6 +89,7 @@ fn a_size_over_the_brokers_limit_fails_with_the_limit() {
 #[test]
 fn the_wrong_scheme_fails_with_the_remedy() {
     let broker = Broker::start(1);
-    let url = broker.url.replace("corecast:", "nats:");
-    assert!(failure(&format!("one-to-one --server {url}")).contains("check the URL's scheme"));
+    for url in [broker.url.replace("corecast:", "nats:"), broker.nats_url.replace("nats:", "amqp:")] {
+        assert!(failure(&format!("one-to-one --server {url}")).contains("check the URL's scheme"));
+    }
 }

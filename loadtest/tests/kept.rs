@@ -10,9 +10,9 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// Runs a scenario, checks that it reports the `figures`, and returns the report.
-fn run(broker: &Broker, scenario: &str, figures: &[&str]) -> Value {
-    let output = loadtest(&format!("{scenario} --server {} --warm-up 20ms --timeout 60s --json", broker.url));
-    assert!(output.status.success(), "{scenario}: {}", String::from_utf8_lossy(&output.stderr));
+fn run(url: &str, scenario: &str, figures: &[&str]) -> Value {
+    let output = loadtest(&format!("{scenario} --server {url} --warm-up 20ms --timeout 60s --json"));
+    assert!(output.status.success(), "{scenario} on {url}: {}", String::from_utf8_lossy(&output.stderr));
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
     for figure in figures {
         assert!(report["servers"][0]["figures"][figure]["median"].is_number(), "no {figure} in {report:#}");
@@ -22,12 +22,14 @@ fn run(broker: &Broker, scenario: &str, figures: &[&str]) -> Value {
 
 fn on_one_shard_and_three(scenarios: &[&str], figures: &[&str]) {
     for broker in [1, 3].map(Broker::start) {
-        scenarios.iter().for_each(|scenario| _ = run(&broker, scenario, figures));
+        for url in [&broker.url, &broker.amqp_url] {
+            scenarios.iter().for_each(|scenario| _ = run(url, scenario, figures));
+        }
     }
 }
 
-fn assert_is_removed(broker: &Broker, name: &str) {
-    assert!(failure(&format!("backlog --drain-only --name {name} --server {}", broker.url)).contains("no backlog"));
+fn assert_is_removed(url: &str, name: &str) {
+    assert!(failure(&format!("backlog --drain-only --name {name} --server {url}")).contains("no backlog"));
 }
 
 #[test]
@@ -45,7 +47,7 @@ fn persistent_times_acknowledgements_flat_out_draining_and_at_a_rate() {
 fn persistent_times_the_bare_disk_and_leaves_no_file() {
     let dir = TempDir::new().unwrap();
     let scenario = format!("persistent --in-flight 1 --duration 50ms --disk {}", dir.path().display());
-    let report = run(&Broker::start(1), &scenario, &["bare_sync_p50_ns", "latency_p50_ns"]);
+    let report = run(&Broker::start(1).url, &scenario, &["bare_sync_p50_ns", "latency_p50_ns"]);
     assert_eq!(report["settings"]["size"], 1024);
     assert_eq!(dir.path().read_dir().unwrap().count(), 0);
 }
@@ -67,14 +69,28 @@ fn a_backlog_is_checked_across_a_restart() {
     for shards in [1, 3] {
         let dir = TempDir::new().unwrap();
         let start = || Broker::start_in(dir.path(), shards, "");
-        run(&start(), "backlog --fill-only --name a --messages 5000", &["fill_per_second"]);
+        run(&start().url, "backlog --fill-only --name a --messages 5000", &["fill_per_second"]);
 
         let broker = start();
         let error = |options| failure(&format!("backlog --name a {options} --server {}", broker.url));
         assert!(error("--fill-only").contains("already"));
         assert!(error("--drain-only --messages 5001").contains("holds 5000 messages"));
-        run(&broker, "backlog --drain-only --name a --messages 5000", &["drain_per_second", "memory_bytes"]);
-        assert_is_removed(&broker, "a");
+        run(&broker.url, "backlog --drain-only --name a --messages 5000", &["drain_per_second", "memory_bytes"]);
+        assert_is_removed(&broker.url, "a");
+    }
+}
+
+#[test]
+fn an_amqp_queue_of_either_type_is_kept_across_a_restart_and_then_deleted() {
+    for queue_type in ["quorum", "classic"] {
+        let dir = TempDir::new().unwrap();
+        let start = || Broker::start_in(dir.path(), 3, "");
+        let backlog = format!("backlog --name a --messages 5000 --queue-type {queue_type}");
+        run(&start().amqp_url, &format!("{backlog} --fill-only"), &["fill_per_second"]);
+
+        let broker = start();
+        run(&broker.amqp_url, &format!("{backlog} --drain-only"), &["drain_per_second"]);
+        assert_is_removed(&broker.amqp_url, "a");
     }
 }
 
@@ -85,7 +101,7 @@ fn a_refusal_fails_the_run_and_its_backlog_is_removed() {
     for scenario in ["persistent", "backlog --name a"] {
         assert!(failure(&format!("{scenario} --server {}", broker.url)).contains("(backlog-full)"));
     }
-    assert_is_removed(&broker, "a");
+    assert_is_removed(&broker.url, "a");
 }
 
 #[test]

@@ -87,3 +87,11 @@ fn a_late_joiner_fails_if_values_are_missing() {
         assert!(error.contains("not 5000"), "{error}");
     });
 }
+
+#[test]
+fn over_amqp_both_scenarios_fail_with_the_remedy() {
+    let broker = Broker::start(1);
+    for scenario in ["slow", "late-join"] {
+        assert!(failure(&format!("{scenario} --server {}", broker.amqp_url)).contains("give a corecast://"));
+    }
+}

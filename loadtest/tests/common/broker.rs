@@ -26,6 +26,7 @@ pub struct Broker {
     pub process: Child,
     pub url: String,
     pub nats_url: String,
+    pub amqp_url: String,
     _data: Option<TempDir>,
 }
 
@@ -41,17 +42,20 @@ impl Broker {
     pub fn start_in(dir: &Path, shards: u32, config: &str) -> Self {
         std::fs::write(dir.join("config.toml"), config).unwrap();
         let mut serve = Command::new(&*CORECAST);
-        serve.args(["serve", "--listen", "127.0.0.1:0", "--nats", "127.0.0.1:0", "--shards", &shards.to_string()]);
+        serve.args(["serve", "--listen", "127.0.0.1:0", "--nats", "127.0.0.1:0", "--amqp", "127.0.0.1:0"]);
+        serve.args(["--shards", &shards.to_string()]);
         serve.arg("--config").arg(dir.join("config.toml")).arg("--data-dir").arg(dir.join("data"));
         let mut process = serve.stderr(Stdio::piped()).spawn().unwrap();
         let mut log = BufReader::new(process.stderr.take().unwrap());
-        let mut broker = Self { process, url: String::new(), nats_url: String::new(), _data: None };
+        let mut broker =
+            Self { process, url: String::new(), nats_url: String::new(), amqp_url: String::new(), _data: None };
 
         let mut lines = (&mut log).lines().map(Result::unwrap).inspect(|line| eprintln!("{line}"));
         let ready = lines.find(|line| line.contains("ready")).expect("the broker starts");
         let address = |key| ready.split_whitespace().find_map(|word| word.strip_prefix(key)).unwrap();
         broker.url = format!("corecast://{}", address("native="));
         broker.nats_url = format!("nats://{}", address("nats="));
+        broker.amqp_url = format!("amqp://{}", address("amqp="));
         // A full pipe would stop the broker.
         std::thread::spawn(move || io::copy(&mut log, &mut io::sink()));
         broker

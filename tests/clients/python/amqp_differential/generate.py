@@ -56,14 +56,14 @@ class Generator:
         weights = {
             self.publish: 30,
             self.settle: 22,
-            self.get: 10,
-            self.consume: 9,
+            self.get: 8,
+            self.consume: 12,
             self.bind: 6,
             self.declare_queue: 5,
             self.declare_exchange: 3,
             self.cancel: 3,
             self.qos: 2,
-            self.recover: 2,
+            self.recover: 1,
             self.unbind: 2,
             self.remove: 3,
             self.select: 1,
@@ -73,9 +73,10 @@ class Generator:
         }
         done = 0
         while done < ACTIONS:
-            place = self.dice.choice(PLACES)
-            yield from self.open(place)
             action = self.dice.choices(list(weights), list(weights.values()))[0]
+            holders = [place for place, state in self.model.channels.items() if state.unacked]
+            place = self.dice.choice(holders if holders and action in (self.settle, self.recover) else PLACES)
+            yield from self.open(place)
             has_acted = False
             for each in action(place):
                 has_acted = True
@@ -285,6 +286,12 @@ class Generator:
         if not state.unacked:
             return
         tag, kind = dice.choice(list(state.unacked)), dice.choice(["ack", "ack", "requeue", "discard", "discard"])
+        if state.unacked[tag].queue in self.plan.retrying and dice.chance(0.5):
+            # The newest, which takes one message round the loop several times.
+            tag, kind = (
+                max(each for each in state.unacked if state.unacked[each].queue in self.plan.retrying),
+                "discard",
+            )
         is_shuffled = state.unacked[tag].is_shuffled
         last = 0 if is_shuffled or dice.chance(0.2) else tag
         covered = {each: unacked for each, unacked in state.unacked.items() if each <= last or last == 0}

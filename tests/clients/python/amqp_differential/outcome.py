@@ -58,6 +58,8 @@ class Outcome:
         for place, commands in self.received.items():
             for command in commands:
                 text = DEATH_TIME.sub("'time': T:*", aliases.hide(str(command)))
+                # RabbitMQ has both wordings, and picks one by the word that was sent as the type.
+                text = text.replace("invalid exchange type", "unknown exchange type")
                 lanes[f"{place} {lane(command.method)}"].append(text)
         self.lanes = dict(lanes)
 

@@ -15,12 +15,15 @@ LIMITS = ("x-max-length", "x-max-length-bytes")
 
 
 class Plan:
-    """`queues` has the fields of each queue's declare. `setup` has the methods that dead letters need."""
+    """`queues` has the fields of each queue's declare, and `setup` the methods that dead letters need.
+
+    The queues in `retrying` send their dead letters to each other, in pairs.
+    """
 
     def __init__(self, dice):
         self._dice = dice
         self.uses_bcc = dice.chance(0.5)
-        self.queues, self.setup = {}, []
+        self.queues, self.setup, self.retrying = {}, [], []
         for queue in WORK_QUEUES[: dice.randint(1, len(WORK_QUEUES))]:
             arguments = self._rules()
             self.queues[queue] = {
@@ -64,9 +67,10 @@ class Plan:
         dice, dead, exchange = self._dice, f"{queue}.dead", f"{queue}.dlx"
         # A dead-letter queue has no limit: when it is full, corecast waits and RabbitMQ drops.
         way_back = {}
-        if not self.drops_messages(queue) and "x-max-priority" not in arguments and dice.chance(0.5):
+        if not self.drops_messages(queue) and "x-max-priority" not in arguments and dice.chance(0.7):
+            self.retrying += [queue, dead]
             way_back = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": queue}
-            way_back |= dice.choice([{}, {"x-message-ttl": 0}])
+            way_back |= dice.choice([{}, {"x-message-ttl": 0}, {"x-message-ttl": 0}])
         self.queues[dead] = {"durable": dice.chance(0.5), "arguments": way_back}
         if dice.chance(0.5):
             arguments |= {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": dead}

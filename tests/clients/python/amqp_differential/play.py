@@ -62,7 +62,7 @@ class Player:
 
     def __exit__(self, *_):
         # The server may be broken by now, and what broke it is the better report.
-        with suppress(OSError):
+        with suppress(Exception):
             for connection in list(self._wires):
                 self._call(Place(connection, 0), Connection.Close(200, "", 0, 0))
             self._delete_everything()

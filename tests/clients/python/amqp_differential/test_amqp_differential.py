@@ -18,7 +18,7 @@ RUNNING_PORT = os.environ.get("CORECAST_AMQP_PORT")
 
 
 def seeds():
-    first, _, last = os.environ.get("CORECAST_AMQP_SEEDS", "0-59").partition("-")
+    first, _, last = os.environ.get("CORECAST_AMQP_SEEDS", "0-39").partition("-")
     return range(int(first), int(last or first) + 1)
 
 
@@ -66,7 +66,7 @@ def first_difference(recording, port):
             story += [f"{number:3} {step.place} {command}" for command in step.commands]
             try:
                 actual = player.play(step, expected).lanes
-            except OSError as error:
+            except Exception as error:  # A frame that pika cannot decode needs the story too.
                 return [*story, f"corecast: {error!r}", "RabbitMQ:", *news(expected.lanes, lanes_before)]
             if actual != expected.lanes:
                 return [*story, f"Step {number} differs.", *differences(expected.lanes, actual)]

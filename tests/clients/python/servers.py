@@ -94,7 +94,7 @@ class NatsServer:
 
 
 class RabbitMq:
-    """rabbitmq-server, from PATH, with an Erlang port mapper of its own."""
+    """rabbitmq-server, from RABBITMQ_BIN_DIR or else PATH, with an Erlang port mapper of its own."""
 
     def __init__(self, directory):
         self.port, mapper_port, node_port = free_ports(3)
@@ -106,6 +106,7 @@ class RabbitMq:
         }
         (directory / "rabbitmq.conf").write_text("".join(f"{name} = {value}\n" for name, value in settings.items()))
         env = os.environ | {
+            "PATH": os.pathsep.join(filter(None, [os.environ.get("RABBITMQ_BIN_DIR"), os.environ["PATH"]])),
             "HOME": str(directory),
             "ERL_EPMD_ADDRESS": HOST,
             "ERL_EPMD_PORT": str(mapper_port),

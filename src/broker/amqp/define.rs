@@ -26,6 +26,10 @@ impl Broker {
         self.amqp.routes.queue(host, name).cloned()
     }
 
+    pub fn is_bound(&self, binding: &Arc<Binding>) -> bool {
+        self.store.catalog.topology.has(&Definition::Binding(binding.clone()))
+    }
+
     /// Starts an errand that makes a definition, unless there is one of its name. The clerk gives a queue its ID.
     pub fn define(&mut self, slot: Slot, definition: Definition) {
         let is_exclusive = matches!(&definition, Definition::Queue(queue) if queue.connection.is_some());

@@ -3,7 +3,9 @@
 use std::mem;
 use std::sync::Arc;
 
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use foldhash::HashMap;
+use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::Link;
 use super::fault::{Fault, fault};
@@ -35,6 +37,8 @@ pub struct Channel {
     pub fetchers: HashMap<(DurableId, bool), u64>,
     /// The queue behind direct reply-to, and its consumer.
     pub reply_queue: Option<(Arc<Queue>, u64)>,
+    /// The tags of its consumers of the queue that it is deleting. Clients expect to hear of them after delete-ok.
+    pub doomed_consumers: Vec<Box<[u8]>>,
     /// The auto-delete queues that it has left. Each may be gone, which all shards are to know before it goes on.
     pub left_queues: Vec<Arc<Queue>>,
 }
@@ -159,7 +163,8 @@ impl Turn<'_, '_> {
     pub fn make_name(&mut self, prefix: &str) -> String {
         self.link.serial += 1;
         let id = self.call.broker.connection_id(self.call.slot).0;
-        format!("{prefix}{:032x}", xxhash_rust::xxh3::xxh3_128_with_seed(&self.link.serial.to_le_bytes(), id))
+        let hash = xxh3_128_with_seed(&self.link.serial.to_le_bytes(), id);
+        format!("{prefix}{}", BASE64_URL_SAFE_NO_PAD.encode(hash.to_le_bytes()))
     }
 
     fn close(&mut self, is_asked: bool) -> Result<(), Fault> {

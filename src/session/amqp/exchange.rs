@@ -139,12 +139,13 @@ impl Turn<'_, '_> {
     pub fn unbind_queue(&mut self, unbind: &QueueUnbind<'_>, answer: Answer) -> Result<(), Fault> {
         let (key, source) =
             (self.binding_key(unbind.queue, unbind.routing_key)?, self.exchange_named(unbind.exchange)?);
-        match self.call.broker.find_queue(self.link.host, &self.queue_named(unbind.queue)?.name) {
-            Some(queue) if !is_done(answer)? => {
-                Err(self.unbind(binding(source, Destination::Queue(queue.id), &key, unbind.arguments)))
-            }
-            _ => self.reply(false, QueueUnbindOk {}),
+        let queue = self.call.broker.find_queue(self.link.host, &self.queue_named(unbind.queue)?.name);
+        let (Some(queue), false) = (queue, is_done(answer)?) else { return self.reply(false, QueueUnbindOk {}) };
+        let binding = binding(source, Destination::Queue(queue.id), &key, unbind.arguments);
+        if self.call.broker.is_bound(&binding) {
+            self.check_access(&queue)?;
         }
+        Err(self.unbind(binding))
     }
 
     /// With no queue named, an empty key is the name of the last one declared.

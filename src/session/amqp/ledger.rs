@@ -9,7 +9,7 @@ use foldhash::{HashMap, HashSet};
 
 use super::confirms::Confirms;
 use super::handshake::FIRST_FRAME_MAX;
-use crate::store::{MessageId, Queue};
+use crate::store::{DurableId, MessageId, Queue};
 
 pub struct Ledger {
     pub frame_max: usize,
@@ -84,6 +84,13 @@ impl Ledger {
     pub fn find_consumer(&mut self, channel: u16, tag: &[u8]) -> Option<(u64, Arc<Queue>)> {
         let serial = *self.book(channel).consumers.get(tag)?;
         Some((serial, self.subscriptions.get(&serial)?.queue.clone()))
+    }
+
+    /// Frees the tags of a channel's consumers of one queue, so that the encoder does not announce their end.
+    pub fn take_consumers(&mut self, channel: u16, queue: DurableId) -> Vec<Box<[u8]>> {
+        let is_its = |serial: &u64| self.subscriptions.get(serial).is_some_and(|it| it.queue.id == queue);
+        let consumers = self.books.get_mut(&channel).map(|book| book.consumers.extract_if(|_, serial| is_its(serial)));
+        consumers.into_iter().flatten().map(|(tag, _)| tag).collect()
     }
 
     pub fn remove(&mut self, serial: u64) {

@@ -203,7 +203,10 @@ fn check_properties(Envelope { properties, .. }: &Envelope<'_>) -> Result<(), Fa
             Ok(0..=MAX_MILLIS) => None,
             Ok(..0) => Some(format!("{{value_negative,{text}}}")),
             Ok(_) => Some(format!("{{value_too_large,{text}}}")),
-            Err(_) => Some("no_integer".into()),
+            Err(_) => Some(match text.trim_start_matches(|it: char| it.is_ascii_digit()) {
+                rest if rest.len() == text.len() || rest.is_empty() => "no_integer".into(),
+                rest => format!("{{leftover_string,\"{rest}\"}}"),
+            }),
         };
         why.map_or(Ok(()), |why| Err(fault!(PreconditionFailed, "invalid expiration '{text}': {why}")))?;
     }

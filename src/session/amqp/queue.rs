@@ -9,7 +9,9 @@ use super::fault::{Fault, Named, fault};
 use crate::broker::Reply;
 use crate::broker::amqp::Inquiry;
 use crate::store::{Definition, DurableId, Queue, Resource};
-use crate::wire::amqp::methods::{QueueDeclare, QueueDeclareOk, QueueDelete, QueueDeleteOk, QueuePurge, QueuePurgeOk};
+use crate::wire::amqp::methods::{
+    Cancel, QueueDeclare, QueueDeclareOk, QueueDelete, QueueDeleteOk, QueuePurge, QueuePurgeOk,
+};
 
 fn count(number: impl TryInto<u32>) -> u32 {
     number.try_into().unwrap_or(u32::MAX)
@@ -27,7 +29,7 @@ impl Turn<'_, '_> {
         queue.ok_or_else(|| fault!(NotFound, "no {}", Named("queue", resource)))
     }
 
-    fn check_access(&self, queue: &Queue) -> Result<(), Fault> {
+    pub fn check_access(&self, queue: &Queue) -> Result<(), Fault> {
         let own = self.call.broker.connection_id(self.call.slot);
         if queue.connection.is_none_or(|owner| owner == own) { Ok(()) } else { Err(locked(queue)) }
     }
@@ -96,14 +98,20 @@ impl Turn<'_, '_> {
     pub fn delete_queue(&mut self, delete: &QueueDelete<'_>, answer: Answer) -> Result<(), Fault> {
         let QueueDelete { queue: name, if_unused, if_empty, no_wait, .. } = *delete;
         let resource = self.queue_named(name)?;
-        match (answer, self.existing_queue(&resource)) {
-            (Some(Ok(Reply::Count(messages))), _) => self.reply(no_wait, QueueDeleteOk { messages: count(messages) }),
-            (Some(Err(error)), _) => Err(fault!(PreconditionFailed, "{} {error}", Named("queue", &resource))),
-            (_, Err(_)) => self.reply(no_wait, QueueDeleteOk { messages: 0 }),
+        let messages = match (answer, self.existing_queue(&resource)) {
+            (Some(Ok(Reply::Count(messages))), _) => count(messages),
+            (Some(Err(error)), _) => return Err(fault!(PreconditionFailed, "{} {error}", Named("queue", &resource))),
+            (_, Err(_)) => 0,
             (_, Ok(queue)) => {
                 self.check_access(&queue)?;
-                Err(self.inquire(queue, Inquiry::Delete { if_unused, if_empty }))
+                let own = self.link.ledger.borrow_mut().take_consumers(self.channel.number, queue.id);
+                self.channel.doomed_consumers.extend(own);
+                return Err(self.inquire(queue, Inquiry::Delete { if_unused, if_empty }));
             }
-        }
+        };
+        self.reply(no_wait, QueueDeleteOk { messages })?;
+        let is_unheard = !self.link.ledger.borrow().hears_of_cancels;
+        let tags = std::mem::take(&mut self.channel.doomed_consumers);
+        tags.iter().try_for_each(|consumer_tag| self.reply(is_unheard, Cancel { consumer_tag, no_wait: true }))
     }
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use super::amqp::Inquiry;
 use super::connection::Slot;
-use super::errand::{Asker, CatalogError, Outcome, Reply, Tally};
+use super::errand::{Asker, CatalogError, Outcome, Reply, Tallies, Tally};
 use super::mesh::Control;
 use super::placement::{ShardId, ShardSet};
 use super::takers::Rota;
@@ -114,7 +114,7 @@ impl Broker {
         &mut self,
         slot: Slot,
         request: impl FnOnce() -> Request,
-    ) -> Result<Result<Vec<(Arc<Durable>, Tally)>, CatalogError>, Wait> {
+    ) -> Result<Result<Tallies, CatalogError>, Wait> {
         let Some(outcome) = self.take_reply(slot)? else {
             self.ask_clerk(slot, request());
             return Err(self.wait(slot));

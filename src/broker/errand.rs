@@ -23,7 +23,7 @@ pub enum Reply {
     /// What the request was about has changed meanwhile. Look again, and ask anew.
     Stale,
     /// The durables that it was about, with their counts if it asked for a list.
-    Durables(Vec<(Arc<Durable>, Tally)>),
+    Durables(Tallies),
     /// The one of that name, new or not.
     Exchange(Arc<Exchange>),
     Queue {
@@ -36,6 +36,8 @@ pub enum Reply {
     /// There was no message to fetch.
     Empty,
 }
+
+pub type Tallies = Vec<(Arc<Durable>, Tally)>;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {

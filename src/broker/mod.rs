@@ -256,6 +256,13 @@ impl Broker {
         self.connections.budget.spend_on_input(bytes);
     }
 
+    /// Whether nothing is left of any subscription, backlog or message.
+    #[cfg(test)]
+    pub fn is_empty(&self) -> bool {
+        let is_unused = self.subscriptions.is_empty() && self.takers.is_empty() && self.audiences.is_empty();
+        is_unused && self.store.is_empty() && self.store.backlogs.is_empty() && self.flows.is_quiet()
+    }
+
     /// Gives `work` a turn's share of its own, for what must be done before something else can be decided.
     fn beyond_budget(&mut self, work: impl FnOnce(&mut Self)) {
         let before = std::mem::take(&mut self.connections.budget);

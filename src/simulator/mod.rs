@@ -2,6 +2,7 @@
 //!
 //! `CORECAST_SEEDS=17` replays a seed, and `CORECAST_SEEDS=0-9999` tries those.
 
+mod amqp;
 mod damage;
 mod disk;
 mod peer;
@@ -30,6 +31,12 @@ fn fails(seed: u64) -> bool {
 #[test]
 fn nothing_acknowledged_is_lost_repeated_or_reordered() {
     let failed: Vec<_> = seeds().filter(|&seed| fails(seed)).take(5).collect();
+    assert!(failed.is_empty(), "replay one with CORECAST_SEEDS=N: {failed:?}");
+}
+
+#[test]
+fn no_race_of_amqp_methods_panics_hangs_or_leaks() {
+    let failed: Vec<_> = seeds().filter(|&seed| catch_unwind(|| amqp::chaos::run(seed)).is_err()).take(5).collect();
     assert!(failed.is_empty(), "replay one with CORECAST_SEEDS=N: {failed:?}");
 }
 

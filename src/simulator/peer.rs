@@ -7,6 +7,7 @@ use fastrand::Rng;
 use super::server::{Server, Wire, Wires, take_some};
 use crate::client::engine::{Engine, Link};
 use crate::client::{Disconnect, Options};
+use crate::session::Protocol;
 
 pub struct Peer {
     pub engine: Engine,
@@ -25,7 +26,7 @@ impl Peer {
         let (Link::Open, Some(wire)) = (self.engine.link(), self.wire) else {
             self.wire.take().into_iter().for_each(|wire| wires[wire].is_hung_up = true);
             let (Link::Dial(_), Some(server)) = (self.engine.link(), server) else { return false };
-            server.accept(now, wires.len(), rng);
+            server.accept(now, Protocol::Native, wires.len(), rng);
             self.wire = Some(wires.len());
             wires.push(Wire::default());
             self.engine.opened();

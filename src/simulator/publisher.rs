@@ -30,7 +30,7 @@ pub struct Sent {
 #[derive(Default)]
 pub struct Model(pub BTreeMap<Stamp, Sent>);
 
-fn payload((publisher, serial): Stamp, len: usize) -> Vec<u8> {
+pub fn payload((publisher, serial): Stamp, len: usize) -> Vec<u8> {
     [&[publisher][..], &serial.to_le_bytes(), &vec![serial as u8; len]].concat()
 }
 

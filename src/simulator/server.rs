@@ -74,11 +74,16 @@ impl Server {
         Self { shards: setup.placement.shards().zip(stores).map(shard).collect(), clock }
     }
 
-    pub fn accept(&mut self, now: Instant, wire: usize, rng: &mut Rng) {
+    pub fn accept(&mut self, now: Instant, protocol: Protocol, wire: usize, rng: &mut Rng) {
         let (shard, address) = (rng.choice(&mut self.shards).unwrap(), ([127, 0, 0, 1], 1).into());
-        let slot = shard.sessions.open(now, Protocol::Native, Endpoints { local: address, peer: address });
+        let slot = shard.sessions.open(now, protocol, Endpoints { local: address, peer: address });
         shard.sockets.insert(slot, Socket { wire, ..Socket::default() });
         shard.has_news = true;
+    }
+
+    /// Whether no shard has a connection, a subscription or a message.
+    pub fn is_empty(&self) -> bool {
+        self.shards.iter().all(|shard| shard.sessions.is_empty() && shard.sessions.broker.is_empty())
     }
 
     /// Runs one of the disk's jobs, if there is any. Says whether there was.

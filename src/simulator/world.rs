@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
+use super::amqp::{Applications, PASSING};
 use super::disk::FakeDisk;
 use super::peer::Peer;
 use super::publisher::{Model, Publisher};
@@ -55,6 +56,8 @@ pub struct World {
     subscribers: Vec<Subscriber>,
     /// The subscribers that take nothing for now, so that their messages pin old segments.
     asleep: BTreeSet<usize>,
+    /// With odd seeds.
+    amqp: Option<Applications>,
 }
 
 impl World {
@@ -68,6 +71,7 @@ impl World {
                 .map(|(pattern, role)| Subscriber::new(Peer::new(now, &mut rng), pattern, role))
                 .into(),
             asleep: (0..SUBSCRIBERS.len()).filter(|_| rng.u8(..3) == 0).collect(),
+            amqp: (seed % 2 == 1).then(Applications::default),
             shards: rng.usize(1..=3),
             clock: Clock::new(now, Time(1_800_000_000_000)),
             disk: FakeDisk::default(),
@@ -85,6 +89,7 @@ impl World {
     pub fn run(mut self) {
         self.disk.state().fuse = Some(self.rng.u32(1..200));
         self.until("the durables are made", |world| world.subscribers.iter().all(Subscriber::is_subscribed));
+        self.until("the queues are made", |world| world.amqp.iter().all(|amqp| amqp.publisher.is_declared));
         let (trouble, may_fill) = (self.rng.choice([30, 100, 400]).unwrap(), self.rng.u8(..3) == 0);
         for _ in 0..STEPS {
             if self.rng.u32(..trouble) == 0 {
@@ -94,17 +99,21 @@ impl World {
                 let publisher = self.rng.choice(&mut self.publishers).unwrap();
                 (0..self.rng.u8(1..6)).for_each(|_| publisher.publish(&mut self.model, &mut self.rng));
             }
+            if let Some(amqp) = self.amqp.as_mut().filter(|_| self.rng.u8(..48) == 0) {
+                (0..self.rng.u8(1..6)).for_each(|_| amqp.publisher.publish(&mut self.rng));
+            }
             self.step();
             self.now += Duration::from_micros(self.rng.u64(..4000));
         }
 
         self.asleep.clear();
+        self.amqp.iter_mut().for_each(|amqp| amqp.consumer.is_asleep = false);
         self.disk.state().fuse.take_if(|left| *left > 0);
         for (index, wire) in self.wires.iter_mut().enumerate() {
             let mut peers = self.publishers.iter().map(|it| &it.peer).chain(self.subscribers.iter().map(|it| &it.peer));
-            wire.is_hung_up |= !peers.any(|peer| peer.is_on(index));
+            wire.is_hung_up |= !peers.any(|peer| peer.is_on(index)) && !self.amqp.iter().any(|amqp| amqp.is_on(index));
         }
-        // Only dead letters need room on the disk.
+        // Only dead letters, and what AMQP publishers have waiting, need room on the disk.
         self.until("all is delivered", |world| world.missing(|pattern| pattern != "dead").is_none());
         self.disk.state().capacity = None;
         self.until("all is dead-lettered", |world| world.missing(|_| true).is_none());
@@ -113,7 +122,9 @@ impl World {
 
     fn make_trouble(&mut self, may_fill: bool) {
         let (subscriber, mut disk) = (self.rng.usize(..self.subscribers.len()), self.disk.state());
-        match self.rng.u8(..10) {
+        match self.rng.u8(..if self.amqp.is_some() { 13 } else { 10 }) {
+            10 | 11 => self.amqp.iter_mut().for_each(|amqp| amqp.cut(&mut self.wires, &mut self.rng)),
+            12 => self.amqp.iter_mut().for_each(|amqp| amqp.consumer.is_asleep ^= true),
             0 | 1 => self.rng.choice(&mut self.publishers).unwrap().peer.cut(self.now, &mut self.wires, &mut self.rng),
             2 | 3 => self.subscribers[subscriber].peer.cut(self.now, &mut self.wires, &mut self.rng),
             4 => {
@@ -139,7 +150,8 @@ impl World {
             self.restart();
             return true;
         };
-        match rng.u8(..16) {
+        match rng.u8(..if self.amqp.is_some() { 18 } else { 16 }) {
+            16.. => self.amqp.as_mut().is_some_and(|amqp| amqp.step((*now, server, wires), self.was_full, rng)),
             0..6 => server.run_turn(*now, wires, rng),
             6..9 => server.run_job(&self.disk, rng).unwrap_or_else(|error| {
                 assert!(self.disk.state().is_blown(), "{error}");
@@ -165,6 +177,7 @@ impl World {
     fn restart(&mut self) {
         if self.server.take().is_some() || self.disk.state().is_blown() {
             self.wires.iter_mut().for_each(|wire| wire.is_closed = true);
+            self.amqp.iter_mut().for_each(|amqp| amqp.consumer.has_been_cut = false);
             let mut disk = self.disk.state();
             disk.recover(self.rng.u8(..3) > 0, &mut self.rng);
             disk.fuse = (self.rng.u8(..4) == 0).then(|| self.rng.u32(1..120));
@@ -196,6 +209,9 @@ impl World {
         if let Some(subscriber) = self.subscribers.iter().find(|it| counts(it.pattern) && !it.is_settled()) {
             return Some(format!("the confirmation of {}'s acknowledgements", subscriber.pattern));
         }
+        if let Some(due) = self.amqp.as_ref().filter(|_| counts("dead")).and_then(|amqp| amqp.missing(&self.model)) {
+            return Some(due);
+        }
         self.model.0.iter().filter(|(_, sent)| sent.answer == Some(true)).find_map(|(stamp, sent)| {
             let due: &[&str] = match sent.subject {
                 "a.x" => &["*.x", "a"],
@@ -218,11 +234,14 @@ impl World {
         }
         self.disk.state().fuse.take_if(|left| *left > 0);
         let quiet_at = self.now + Duration::from_secs(4);
-        self.until("it is quiet", |world| world.now > quiet_at && world.subscribers.iter().all(Subscriber::is_settled));
+        self.until("it is quiet", |world| world.now > quiet_at && world.missing(|_| true).is_none());
         self.disk.state().recover(true, &mut self.rng);
         let report = data_dir::check(&self.disk, &self.config.storage).unwrap();
         assert_eq!((report.damage, report.durables.len(), report.queues.len()), (vec![], 5, 0));
         assert!(report.durables.values().all(|&messages| messages == 0), "{:?}", report.durables);
+        let left =
+            report.amqp_queues.iter().filter(|(queue, _)| &*queue.name != PASSING).map(|(_, &messages)| messages);
+        assert_eq!(Vec::from_iter(left), vec![0; if self.amqp.is_some() { 8 } else { 0 }]);
         let used = self.disk.state().used();
         assert!(used <= report.shards * 20 * Storage::MIN_SEGMENT, "{used} bytes are left");
     }

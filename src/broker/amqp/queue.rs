@@ -199,7 +199,9 @@ impl Broker {
             self.remove_messages(key, &ids);
             let (position, flow) = (self.store.log.end(), self.queue_flow(key));
             flow.purges[0].count += ids.len() as u64;
-            if let Some(Purge { asker, count, .. }) = flow.purges.pop_front_if(|_| ids.len() < PURGE_STEP) {
+            if ids.len() < PURGE_STEP
+                && let Some(Purge { asker, count, .. }) = flow.purges.pop_front()
+            {
                 let position = if flow.queue.is_durable { position } else { 0 };
                 flow.answers.push_back(Answer { asker, reply: Reply::Count(count), departed: 0, position });
             }

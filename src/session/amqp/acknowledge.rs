@@ -24,15 +24,16 @@ fn take(unacknowledged: &mut BTreeMap<u64, Delivered>, method: Method<'_>, verdi
         _ => return Err(0),
     };
     if !is_multiple {
-        return Ok(verdicts.push((tag, unacknowledged.remove(&tag).ok_or(tag)?, verdict)));
+        verdicts.push((tag, unacknowledged.remove(&tag).ok_or(tag)?, verdict));
+        return Ok(());
     }
     let later = match tag {
         0 => BTreeMap::new(),
         _ if unacknowledged.contains_key(&tag) => unacknowledged.split_off(&(tag + 1)),
         _ => return Err(tag),
     };
-    Ok(verdicts
-        .extend(mem::replace(unacknowledged, later).into_iter().map(|(tag, delivered)| (tag, delivered, verdict))))
+    verdicts.extend(mem::replace(unacknowledged, later).into_iter().map(|(tag, delivered)| (tag, delivered, verdict)));
+    Ok(())
 }
 
 impl Turn<'_, '_> {

@@ -91,7 +91,10 @@ impl Turn<'_, '_> {
             Some(Method::ChannelOpen(_)) => Err(fault!(ChannelError, "second 'channel.open' seen")),
             Some(Method::ChannelClose(_)) if self.channel.content.is_none() => self.close(true),
             Some(Method::ChannelCloseOk(_)) if self.channel.state == State::Released => self.close(false),
-            _ if self.channel.state == State::Released => Ok(self.call.broker.count_input(frame.size())),
+            _ if self.channel.state == State::Released => {
+                self.call.broker.count_input(frame.size());
+                Ok(())
+            }
             _ if self.channel.content.is_some() => self.add_content(frame),
             None => Err(fault!(UnexpectedFrame, "expected method frame, got non method frame instead")),
             Some(Method::Publish(publish)) => self.start_content(&publish),

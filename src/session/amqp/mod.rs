@@ -15,8 +15,6 @@ mod handshake;
 mod ledger;
 mod publish;
 mod queue;
-#[cfg(test)]
-mod tests;
 mod transaction;
 
 use std::cell::RefCell;
@@ -193,7 +191,10 @@ impl Amqp {
             }
             _ if self.peer().is_none() => self.shake_hands(call, method),
             // The one password does not expire.
-            Method::UpdateSecret(_) => Ok(call.reply(|out| UpdateSecretOk {}.put(0, out))),
+            Method::UpdateSecret(_) => {
+                call.reply(|out| UpdateSecretOk {}.put(0, out));
+                Ok(())
+            }
             _ => Err(fault!(ChannelError, "unexpected method in connection state running")),
         }
     }
@@ -208,7 +209,8 @@ impl Amqp {
             Method::ChannelOpen(_) => {
                 self.channels.insert(number, Channel::new(number));
                 self.link.ledger.borrow_mut().open(number);
-                Ok(call.reply(|out| ChannelOpenOk::default().put(number, out)))
+                call.reply(|out| ChannelOpenOk::default().put(number, out));
+                Ok(())
             }
             // It answers a close of the broker's that crossed the client's own.
             Method::ChannelCloseOk(_) => Ok(()),

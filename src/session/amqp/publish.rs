@@ -85,7 +85,8 @@ impl Turn<'_, '_> {
         }
         content.missing = Some(missing);
         let Some(Content { bytes, is_mandatory, .. }) = self.channel.content.take_if(|_| missing == 0) else {
-            return Ok(broker.count_input(0));
+            broker.count_input(0);
+            return Ok(());
         };
         let message = Message::trusted(&bytes);
         let result = match self.channel.mode {
@@ -120,11 +121,13 @@ impl Turn<'_, '_> {
             let message =
                 bridge::from_amqp(message, &mut bridged).map_err(|error| fault!(PreconditionFailed, "{error}"))?;
             let report = self.expect(1);
-            return Ok(self.call.broker.publish_patiently(self.call.slot, report, message));
+            self.call.broker.publish_patiently(self.call.slot, report, message);
+            return Ok(());
         };
         let report = self.expect(shards.max(1));
         if shards > 0 {
-            return Ok(self.call.broker.enqueue(self.call.slot, report, message));
+            self.call.broker.enqueue(self.call.slot, report, message);
+            return Ok(());
         }
         self.call.broker.count_input(message.as_bytes().len());
         if is_mandatory {

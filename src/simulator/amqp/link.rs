@@ -1,0 +1,66 @@
+//! An AMQP client's connection, which is made anew whenever it breaks.
+
+use std::time::Instant;
+
+use fastrand::Rng;
+
+use crate::session::Protocol;
+use crate::simulator::server::{Server, Wire, Wires, take_some};
+use crate::wire::amqp::methods::{Open, StartOk, TuneOk};
+use crate::wire::amqp::{Frame, FrameError, Method, PREFACE};
+
+pub const FRAME_MAX: usize = 4096;
+
+#[derive(Default)]
+pub struct Link {
+    pub wire: Option<usize>,
+    pub output: Vec<u8>,
+    input: Vec<u8>,
+}
+
+pub enum Event {
+    Connected,
+    /// Whole frames, or none.
+    Received(Vec<u8>, bool),
+}
+
+impl Link {
+    pub fn send<'m>(&mut self, channel: u16, method: impl Into<Method<'m>>) {
+        method.into().put(channel, &mut self.output);
+    }
+
+    /// With what was received, it says whether any bytes moved.
+    pub fn drive(&mut self, (now, server, wires): (Instant, &mut Server, &mut Wires), rng: &mut Rng) -> Event {
+        let Some(wire) = self.wire.filter(|&wire| !(wires[wire].is_closed && wires[wire].to_client.is_empty())) else {
+            self.wire.into_iter().for_each(|wire| wires[wire].is_hung_up = true);
+            server.accept(now, Protocol::Amqp, wires.len(), rng);
+            *self = Self { wire: Some(wires.len()), output: PREFACE.into(), input: Vec::new() };
+            wires.push(Wire::default());
+            self.send(0, StartOk { mechanism: "ANONYMOUS", ..Default::default() });
+            self.send(0, TuneOk { frame_max: FRAME_MAX as u32, ..Default::default() });
+            self.send(0, Open { virtual_host: "/", ..Default::default() });
+            return Event::Connected;
+        };
+        let input = take_some(&mut wires[wire].to_client, rng);
+        let has_moved = !(input.is_empty() && self.output.is_empty());
+        wires[wire].to_broker.append(&mut self.output);
+        self.input.extend(input);
+        let whole: usize = frames(&self.input).map(|frame| frame.size()).sum();
+        Event::Received(self.input.drain(..whole).collect(), has_moved)
+    }
+
+    /// What was sent may still arrive, and the broker may not notice for a long time.
+    pub fn cut(&mut self, wires: &mut Wires, rng: &mut Rng) {
+        if let Some(wire) = self.wire.take().map(|wire| &mut wires[wire]) {
+            wire.to_broker = take_some(&mut wire.to_broker, rng);
+            wire.is_hung_up = rng.bool();
+        }
+    }
+}
+
+pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = Frame<'_>> {
+    std::iter::from_fn(move || match Frame::parse(bytes, FRAME_MAX) {
+        Err(FrameError::Need(_)) => None,
+        frame => Some(frame.unwrap()).inspect(|frame| bytes = &bytes[frame.size()..]),
+    })
+}

@@ -12,7 +12,7 @@ use super::window::Loan;
 use crate::address::Subject;
 use crate::message::Verdict;
 use crate::message::{Choices, Draft, Headers, Message, Parcel};
-use crate::store::{BacklogKey, Cause, DurableId, Key};
+use crate::store::{BacklogKey, Cause, DurableId, Key, Refusal};
 use crate::time::Time;
 
 const PREFIX: &str = "Corecast-Dead-";
@@ -57,7 +57,11 @@ impl Broker {
 
     /// Sends the condemned on to where the backlog's dead letters go, or without such a place removes them.
     pub(super) fn bury(&mut self, key: BacklogKey) {
-        self.flows[key].burials_at.take_if(|at| *at <= self.now);
+        // Starting again before all the answers are in would change the order.
+        let (is_answered, now) = (self.store.backlogs[key.index()].burying.is_empty(), self.now);
+        if self.flows[key].burials_at.is_some_and(|at| at <= now) {
+            self.flows[key].burials_at = (!is_answered).then(|| now + RETRY_AFTER);
+        }
         let condemned = &self.store.backlogs[key.index()].condemned;
         if condemned.is_empty() || self.flows[key].burials_at.is_some() {
             return;
@@ -105,6 +109,7 @@ impl Broker {
                 continue;
             }
             let backlog = &mut self.store.backlogs[key.index()];
+            let feed = self.flows[key].is_feed().then_some((self.shard, !backlog.burying.is_empty()));
             backlog.condemned.remove(id);
             backlog.burying.insert(id, cause);
             let is_shared = targets.len() > 1;
@@ -119,7 +124,11 @@ impl Broker {
                 let unique =
                     (id.is_persistent() || is_shared).then(|| Key::new(scope.as_flattened(), &id.0.to_le_bytes()));
                 self.flows.start_departure(len);
-                self.send_to(owner, Ticket::DeadLetter(Burial { backlog: key, id, len, key: unique, queue }), &letter);
+                self.send_to(
+                    owner,
+                    Ticket::DeadLetter(Burial { backlog: key, id, len, key: unique, queue, feed }),
+                    &letter,
+                );
             }
             if self.flows[key].burials_at.is_some() {
                 break;
@@ -134,20 +143,15 @@ impl Broker {
         ids.into_iter().for_each(|id| self.store.fetch(id));
     }
 
-    pub(super) fn on_buried(&mut self, Burial { backlog: key, id, len, .. }: Burial, mut is_stored: bool) {
+    pub(super) fn on_buried(&mut self, Burial { backlog: key, id, len, .. }: Burial, refusal: Option<Refusal>) {
         self.flows.end_departure(len);
         let Some(backlog) = self.store.backlogs.get_mut(key.index()).filter(|it| it.burying.contains_key(&id)) else {
             return;
         };
-        if let Some(graves) = self.flows[key].amqp.as_mut().map(|amqp| &mut amqp.graves)
-            && let Some((answers_due, was_refused)) = graves.remove(&id)
-        {
-            is_stored &= !was_refused;
-            if answers_due > 1 {
-                graves.insert(id, (answers_due - 1, !is_stored));
-                return;
-            }
-        }
+        let amqp = self.flows[key].amqp.as_mut();
+        let Some(is_stored) = amqp.map_or(Some(refusal.is_none()), |amqp| amqp.note_burial(id, refusal)) else {
+            return;
+        };
         if is_stored {
             self.remove_messages(key, &[id]);
         } else if let Some(cause) = backlog.burying.remove(&id) {

@@ -1,5 +1,6 @@
 //! An owner's part in a message that a backlog takes, or that must wait for the log.
 
+use std::collections::hash_map::Entry;
 use std::mem;
 
 use super::Broker;
@@ -210,6 +211,9 @@ impl Broker {
             }
             _ => None,
         };
+        if let Some(Entry::Occupied(refusal)) = self.break_in_feed(ticket) {
+            return Decision::answer(Err(*refusal.get()), 0);
+        }
         if let Some(outcome) = self.store.recall(self.now, claim.as_ref(), key) {
             // The first of it may not be committed yet.
             return Decision::answer(outcome, self.store.log.end());
@@ -228,6 +232,9 @@ impl Broker {
         decision.unwrap_or_else(|refusal| {
             if let Some(claim) = &claim {
                 self.store.refuse(claim, refusal);
+            }
+            if let Some(entry) = self.break_in_feed(ticket) {
+                entry.or_insert(refusal);
             }
             Decision::answer(Err(refusal), 0)
         })
@@ -248,8 +255,8 @@ impl Broker {
             keys.push(self.queue_for(address.as_bytes())?);
         } else {
             self.audiences.of(address).iter().for_each(|audience| keys.extend(&audience.durables));
-            // A feed may match by several bindings, and is left out while its queue refuses what it has.
-            keys.retain(|&key| !self.flows[key].is_feed() || self.flows[key].burials_at.is_none());
+            // A feed may match by several bindings, and is left out while its queue is full.
+            keys.retain(|&key| self.flows[key].amqp.as_ref().is_none_or(|feed| !feed.is_turned_away));
             keys.sort_unstable();
             keys.dedup();
         }

@@ -14,7 +14,7 @@ use super::window::{Loan, Receipt};
 use crate::address::Filter;
 use crate::message::{ConnectionId, Message, Verdict};
 use crate::message::{Held, LARGE, Parcel};
-use crate::store::LastValue;
+use crate::store::{LastValue, Refusal};
 
 /// Whom a message is for on the shard that it is sent to.
 #[derive(Clone, Copy, Debug)]
@@ -58,8 +58,8 @@ pub enum Control {
     Answer(Box<Answer>),
     /// From an owner: whether a message of this connection's transaction has been stored.
     Committed(ConnectionId, bool),
-    /// From a dead letter's owner: whether it has been stored.
-    Buried(Box<Burial>, bool),
+    /// From a dead letter's owner: why it has not been stored, if not.
+    Buried(Box<Burial>, Option<Refusal>),
     Loan(SubscriptionKey, Loan),
     Verdicts(Verdicts),
     /// To an owner: take back all that this subscription has, with this verdict, and give it no more.

@@ -43,6 +43,8 @@ pub struct Burial {
     pub key: Option<Key>,
     /// The AMQP queue that it goes to, rather than to its address.
     pub queue: Option<DurableId>,
+    /// From a feed: that one's shard, and whether it follows a message that has no answer yet.
+    pub feed: Option<(ShardId, bool)>,
 }
 
 /// What became of a publish, where [`Notice::Stored`] does not say enough.
@@ -120,7 +122,7 @@ impl Broker {
                 return self.tell(origin, Control::Committed(publisher, outcome.is_ok()));
             }
             (Ticket::DeadLetter(burial), _) => {
-                return self.tell(origin, Control::Buried(burial.into(), outcome.is_ok()));
+                return self.tell(origin, Control::Buried(burial.into(), outcome.err()));
             }
             (Ticket::Reply(request), _) => (AnswerKind::Reply, Some(request)),
             (Ticket::Plain(number), _) => (AnswerKind::Plain(number), message),

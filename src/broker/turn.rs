@@ -158,7 +158,7 @@ impl Broker {
             Control::NoResponders(request) => self.on_no_responders(request),
             Control::Stored(publisher, confirms) => self.on_stored(publisher, confirms),
             Control::Answer(answer) => self.on_answer(answer),
-            Control::Buried(burial, is_stored) => self.on_buried(*burial, is_stored),
+            Control::Buried(burial, refusal) => self.on_buried(*burial, refusal),
             Control::Loan(key, loan) => self.on_loan(from, key, loan),
             Control::Verdicts(verdicts) => self.on_verdicts(from, verdicts),
             Control::Abandon(key, verdict) => self.on_abandon(from, key, verdict),

@@ -1,12 +1,14 @@
 //! A message's path from its publisher's shard into its queues.
 
+use std::collections::hash_map::Entry;
 use std::mem;
 
 use super::{HostKey, QueueKind, Route};
 use crate::broker::connection::Slot;
 use crate::broker::intake::Targets;
 use crate::broker::outbox::Notice;
-use crate::broker::ticket::{Confirms, Report, Ticket};
+use crate::broker::placement::ShardId;
+use crate::broker::ticket::{Burial, Confirms, Report, Ticket};
 use crate::broker::{Broker, Wait};
 use crate::config::Overflow;
 use crate::message::amqp::Envelope;
@@ -76,6 +78,18 @@ impl Broker {
         if client.uncommitted == 0 {
             self.connections.wake(slot);
         }
+    }
+
+    /// Where a refusal is noted for a message from a feed. Those that follow it are refused too, to keep their order.
+    pub(in crate::broker) fn break_in_feed(&mut self, ticket: &Ticket) -> Option<Entry<'_, ShardId, Refusal>> {
+        let Ticket::DeadLetter(Burial { queue: Some(queue), feed: Some((shard, follows)), .. }) = *ticket else {
+            return None;
+        };
+        let broken = &mut self.queue_flow(self.store.durable(queue)?).broken_feeds;
+        if !follows {
+            broken.remove(&shard);
+        }
+        Some(broken.entry(shard))
     }
 
     /// As the owner. Each queue takes or refuses a message for itself; one that has been deleted does neither.

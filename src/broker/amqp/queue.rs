@@ -13,10 +13,11 @@ use crate::broker::clerk::{Post, Request};
 use crate::broker::connection::Slot;
 use crate::broker::errand::{Asker, CatalogError, Reply};
 use crate::broker::mesh::Control;
+use crate::broker::placement::ShardId;
 use crate::broker::subscription::SubscriptionKey;
 use crate::broker::takers::{Credit, Rota, TakerKey};
 use crate::config::Overflow;
-use crate::store::{BacklogKey, Cause, Definition, DurableId, MessageId, Queue};
+use crate::store::{BacklogKey, Cause, Definition, DurableId, MessageId, Queue, Refusal};
 use crate::time::Time;
 
 /// How far a queue may pass its limit while its consumers may yet take the excess.
@@ -53,6 +54,10 @@ pub struct QueueFlow {
     pub expires_at: Option<Time>,
     /// The dead letters that go to several queues: how many answers each is due, and whether any was a refusal.
     pub graves: HashMap<MessageId, (usize, bool)>,
+    /// The last that it sent on found a queue full.
+    pub is_turned_away: bool,
+    /// The shards whose feeds have had a message refused, and have not started again.
+    pub(super) broken_feeds: HashMap<ShardId, Refusal>,
     purges: VecDeque<Purge>,
     answers: VecDeque<Answer>,
 }
@@ -75,7 +80,7 @@ struct Answer {
 impl QueueFlow {
     pub fn new(queue: Arc<Queue>, is_feed: bool, now: Time) -> Self {
         let settings = if is_feed { Settings::default() } else { Settings::of(&queue) };
-        let (consumers, fetchers, graves, purges, answers) = Default::default();
+        let (consumers, fetchers, graves, is_turned_away, broken_feeds, purges, answers) = Default::default();
         let (expires_at, has_exclusive_consumer) = (settings.expires.map(|time| now + time), false);
         Self {
             queue,
@@ -86,9 +91,20 @@ impl QueueFlow {
             has_exclusive_consumer,
             expires_at,
             graves,
+            is_turned_away,
+            broken_feeds,
             purges,
             answers,
         }
+    }
+
+    /// Takes one queue's answer to a dead letter. With the last, says whether all have stored it.
+    pub fn note_burial(&mut self, id: MessageId, refusal: Option<Refusal>) -> Option<bool> {
+        self.is_turned_away = refusal == Some(Refusal::BacklogFull);
+        let (answers_due, was_refused) = self.graves.remove(&id).unwrap_or((1, false));
+        let is_refused = was_refused || refusal.is_some();
+        self.graves.extend((answers_due > 1).then(|| (id, (answers_due - 1, is_refused))));
+        (answers_due == 1).then_some(!is_refused)
     }
 
     /// Counts as use, which puts off its expiry.

@@ -93,8 +93,15 @@ impl Broker {
             let (publisher, flow) = (parcel.publisher, &self.flows[key]);
             let targets: Vec<(ShardId, Option<DurableId>)> = match (&flow.amqp, &flow.rules.dead_letter) {
                 (Some(amqp), _) => {
-                    let queues =
-                        self.amqp.address_letter(&self.placement, amqp, (parcel.message, cause, self.now), &mut bytes);
+                    let mut effort = 0;
+                    let queues = self.amqp.address_letter(
+                        &self.placement,
+                        amqp,
+                        (parcel.message, cause, self.now),
+                        &mut bytes,
+                        &mut effort,
+                    );
+                    self.connections.budget.spend_on_matching(effort);
                     queues.into_iter().map(|(owner, queue)| (owner, Some(queue))).collect()
                 }
                 (None, target) => {

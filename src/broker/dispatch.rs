@@ -55,7 +55,7 @@ impl Broker {
         let backlog = &self.store.backlogs[key.index()];
         let amqp = backlog.durable().and_then(|id| {
             let queue = self.store.catalog.topology.queue(id.queue()?).expect("a backlog's queue is in the catalog");
-            Some(Box::new(QueueFlow::new(queue.clone(), id.is_feed(), self.now)))
+            Some(Box::new(QueueFlow::new(queue.clone(), id.is_feed(), &self.policies, self.now)))
         });
         let rules = match (&backlog.purpose, &amqp) {
             (_, Some(amqp)) => amqp.settings.rules.clone(),

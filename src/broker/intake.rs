@@ -255,8 +255,7 @@ impl Broker {
             keys.push(self.queue_for(address.as_bytes())?);
         } else {
             self.audiences.of(address).iter().for_each(|audience| keys.extend(&audience.durables));
-            // A feed may match by several bindings, and is left out while its queue is full.
-            keys.retain(|&key| self.flows[key].amqp.as_ref().is_none_or(|feed| !feed.is_turned_away));
+            // A feed may match by several bindings.
             keys.sort_unstable();
             keys.dedup();
         }
@@ -268,7 +267,8 @@ impl Broker {
             // While its dead letters are refused, pushing a message out frees nothing.
             let makes_room =
                 rules.overflow == Some(Overflow::DropOldest) && rules.allow(1, len) && burials_at.is_none();
-            if !makes_room && !rules.allow(backlog.waiting + 1, backlog.waiting_bytes + len) {
+            let is_full = !makes_room && !rules.allow(backlog.waiting + 1, backlog.waiting_bytes + len);
+            if is_full || flow.amqp.as_ref().is_some_and(|feed| feed.is_clogged(backlog)) {
                 return Err(Refusal::BacklogFull);
             }
             // In a feed nothing overtakes or expires: that is for its queue.

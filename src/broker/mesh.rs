@@ -71,6 +71,8 @@ pub enum Control {
     /// From an owner: whether its disk is so far behind that persistent messages must wait at their publishers.
     BackedUp(bool),
     Alarm(Alarm),
+    /// From an owner: a message of this connection's waits for room on the disk.
+    Parked(ConnectionId),
     Catalog(Box<clerk::Post>),
     /// The sender is stopping, and publishes nothing more.
     Quiet,

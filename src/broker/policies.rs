@@ -4,12 +4,15 @@ use std::cmp::Reverse;
 
 use super::matcher::{FilterId, Matcher};
 use crate::address::{Address, Filter, Pattern, Step, Subject};
-use crate::config::{Policy, Rules};
+use crate::config::{Policy, Rules, Scope};
 use crate::message::Choices;
+use crate::store::Resource;
 
 pub struct Policies {
     /// The most specific first.
-    all: Vec<Policy>,
+    all: Vec<(Filter, Policy)>,
+    /// The last first.
+    for_queues: Vec<Policy>,
     matcher: Matcher,
     /// Scratch space: an address's policies, in order.
     matched: Vec<FilterId>,
@@ -28,10 +31,16 @@ fn specificity(filter: &Filter) -> usize {
 impl Policies {
     /// Of two that are as specific, the later wins. No two may have the same filter.
     pub fn new(policies: &[Policy]) -> Self {
-        let (mut all, mut matcher): (Vec<_>, _) = (policies.iter().rev().cloned().collect(), Matcher::default());
-        all.sort_by_key(|policy| Reverse(specificity(&policy.filter)));
-        (0..).zip(&all).for_each(|(id, policy)| matcher.insert(&policy.filter, id));
-        Self { all, matcher, matched: vec![] }
+        let (mut all, mut for_queues, mut matcher) = (Vec::new(), Vec::new(), Matcher::default());
+        for policy in policies.iter().rev().cloned() {
+            match policy.scope.clone() {
+                Scope::Addresses(filter) => all.push((filter, policy)),
+                Scope::Queues(..) => for_queues.push(policy),
+            }
+        }
+        all.sort_by_key(|(filter, _)| Reverse(specificity(filter)));
+        (0..).zip(&all).for_each(|(id, (filter, _))| matcher.insert(filter, id));
+        Self { all, for_queues, matcher, matched: vec![] }
     }
 
     #[inline]
@@ -43,7 +52,7 @@ impl Policies {
     fn of(&mut self, address: Address<'_>) -> impl Iterator<Item = &Policy> {
         self.matcher.matches(address).clone_into(&mut self.matched);
         self.matched.sort_unstable();
-        self.matched.iter().map(|&id| &self.all[id as usize])
+        self.matched.iter().map(|&id| &self.all[id as usize].1)
     }
 
     /// What a publisher chose, with the rest filled in.
@@ -59,7 +68,7 @@ impl Policies {
 
     /// Whether that may be so for any address that passes `filter`.
     pub fn may_offer_last_values(&self, filter: &Filter) -> bool {
-        self.all.iter().filter(|policy| policy.last_values == Some(true)).any(|policy| match (&policy.filter, filter) {
+        self.all.iter().filter(|(_, policy)| policy.last_values == Some(true)).any(|(own, _)| match (own, filter) {
             (Filter::Subjects(own), Filter::Subjects(other)) => {
                 own.literal_start().bytes().zip(other.literal_start().bytes()).all(|(a, b)| a == b)
             }
@@ -84,11 +93,22 @@ impl Policies {
     /// Those of the subject that the pattern starts with; or of `*`, if it starts with a wildcard.
     pub fn rules_for_durable(&mut self, pattern: &Pattern) -> Rules {
         let start = Subject::new(pattern.literal_start()).ok();
-        let applies = |policy: &&Policy| match &policy.filter {
+        let applies = |(filter, _): &&(Filter, Policy)| match filter {
             Filter::Subjects(own) => own == pattern || start.map_or(own.as_str() == "#", |start| own.matches(start)),
             Filter::Channels(_) => false,
         };
-        self.all.iter().filter(applies).fold(Rules::default(), |rules, policy| rules.or(&policy.rules))
+        self.all.iter().filter(applies).fold(Rules::default(), |rules, (_, policy)| rules.or(&policy.rules))
+    }
+
+    pub fn for_amqp_queue(&self, queue: &Resource) -> (Choices, Rules) {
+        let applies = |policy: &&Policy| {
+            matches!(&policy.scope, Scope::Queues(pattern, host)
+                if host.as_ref().is_none_or(|host| *host == *queue.host) && pattern.matches(&queue.name))
+        };
+        let add = |(choices, rules): (Choices, Rules), policy: &Policy| {
+            (choices.or(policy.defaults), rules.or(&policy.rules))
+        };
+        self.for_queues.iter().filter(applies).fold(Default::default(), add)
     }
 }
 

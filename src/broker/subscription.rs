@@ -148,6 +148,11 @@ pub struct Subscription {
 }
 
 impl Subscription {
+    /// Whether its session may have something to say of its messages after it has ended.
+    fn is_settled_by_session(&self) -> bool {
+        self.prefetch.is_some() || self.interest.filter().is_none()
+    }
+
     #[inline]
     pub fn count_delivery(&mut self, key: SubscriptionKey, connections: &mut Connections) {
         self.delivered += 1;
@@ -286,7 +291,7 @@ impl Broker {
         };
         connection.ending.insert(key);
         connection.stopping += 1;
-        if self.subscriptions[key.index()].prefetch.is_some() {
+        if self.subscriptions[key.index()].is_settled_by_session() {
             connection.settling.insert(label.clone(), key);
         }
         self.connections.outbox(slot).drop_snapshots(Some(&label));
@@ -426,6 +431,7 @@ impl Broker {
         if subscription.unregistered_due > 0 {
             return;
         }
+        subscription.window.iter_mut().for_each(|window| window.close());
         let (connection, label, place) =
             (subscription.connection, subscription.label.clone(), subscription.place.take());
         if let Some(moved) =
@@ -439,6 +445,7 @@ impl Broker {
             self.connections.end_fetch(slot, key, Reply::Stale);
             self.connections.wake(slot);
         }
+        self.list_window(key);
         self.free_if_done(key);
     }
 
@@ -449,7 +456,8 @@ impl Broker {
         {
             return;
         }
-        let Subscription { connection, label, interest, prefetch, pool, .. } = self.subscriptions.remove(key.index());
+        let is_settling = subscription.is_settled_by_session();
+        let Subscription { connection, label, interest, pool, .. } = self.subscriptions.remove(key.index());
         if let Some((slot, pool)) = connection.zip(pool) {
             self.leave_pool(slot, pool, key);
         }
@@ -457,7 +465,7 @@ impl Broker {
             connection.ending.remove(&key);
             connection.choked.remove(&key);
             connection.weight -= interest.weight();
-            if prefetch.is_some() {
+            if is_settling {
                 connection.settling.remove(&label);
             }
         }

@@ -12,7 +12,7 @@ use super::subscription::SubscriptionKey;
 use crate::message::ClientId;
 use crate::store::{BacklogKey, DurableId, MessageId};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TakerKey(pub u32);
 
 /// Takers that share messages in turn.

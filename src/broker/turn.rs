@@ -149,6 +149,7 @@ impl Broker {
             Control::Registered(key, values) => self.on_registered(from, key, values),
             Control::BackedUp(is_backed_up) => self.on_backed_up(from, is_backed_up),
             Control::Alarm(alarm) => self.on_alarm(from, alarm),
+            Control::Parked(publisher) => self.on_parked(publisher),
             Control::Ended(key) => self.end_deleted(key),
             Control::Committed(publisher, is_stored) => self.on_committed(publisher, is_stored),
             Control::Forget(filter) => self.on_forget(&filter),

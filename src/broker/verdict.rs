@@ -197,6 +197,9 @@ impl Broker {
             self.takers.release(TakerKey(out.taker), key, 1);
         }
         self.log_counted(key, counted);
+        if verdict == Verdict::Retry && !ids.is_empty() && self.flows[key].amqp.is_some() && self.is_serving() {
+            self.drop_head(key, false);
+        }
         self.flows.wake(key);
     }
 }

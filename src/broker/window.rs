@@ -71,6 +71,11 @@ impl Window {
         self.unsettled.is_empty()
     }
 
+    /// Forgets all credit, once every owner has let go of the subscription.
+    pub fn close(&mut self) {
+        *self = Self { unsettled: mem::take(&mut self.unsettled), ..Self::default() };
+    }
+
     /// What counts against its prefetch.
     pub fn in_use(&self) -> u32 {
         self.unsettled.len() as u32 + self.lent
@@ -222,8 +227,9 @@ impl Broker {
     pub(super) fn abandon(&mut self, key: SubscriptionKey, verdict: Verdict) -> ShardSet {
         let subscription = &mut self.subscriptions[key.index()];
         subscription.is_abandoned = true;
-        let owners =
-            subscription.window.take().map(|_| subscription.interest.owners(&self.placement)).unwrap_or_default();
+        // A fetched message may be on its way before there is a window.
+        let may_have_any = subscription.window.take().is_some() || subscription.interest.filter().is_none();
+        let owners = if may_have_any { subscription.interest.owners(&self.placement) } else { ShardSet::default() };
         owners.clone().for_each(|owner| self.tell(owner, Control::Abandon(key, verdict)));
         self.list_window(key);
         owners

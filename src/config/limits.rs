@@ -33,7 +33,7 @@ pub struct Limits {
     pub durables: usize,
     /// The most subjects with queue messages waiting, on each shard.
     pub queues: usize,
-    /// The most that AMQP's exchanges, queues and bindings take together, at 48 bytes beside their names and arguments.
+    /// The most that AMQP's exchanges, queues and bindings weigh together.
     #[serde(deserialize_with = "size")]
     pub definitions: usize,
     /// How long a new connection may take to introduce itself.

@@ -10,10 +10,10 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
 pub use limits::Limits;
-pub use policy::{Overflow, Policy, Rules};
+pub use policy::{Overflow, Policy, Rules, Scope};
 use serde::Deserialize;
 pub use storage::Storage;
-pub use values::Listen;
+pub use values::{Listen, NamePattern};
 
 use crate::address::Subject;
 use crate::wire::{amqp, native, nats};
@@ -75,9 +75,9 @@ impl Config {
         let text = text.ok_or_else(|| ConfigError("the file is not UTF-8 text; save it as UTF-8".into()))?;
         let config: Self = toml::from_str(text).map_err(|error| explain(&error, text))?;
         config.limits.check().and(config.storage.check()).map_err(|rule| ConfigError(rule.into()))?;
-        let mut filters = HashSet::new();
-        if let Some(policy) = config.policy.iter().find(|policy| !filters.insert(&policy.filter)) {
-            return Err(ConfigError(format!("two policies are for {}; merge them", policy.filter)));
+        let mut scopes = HashSet::new();
+        if let Some(policy) = config.policy.iter().find(|policy| !scopes.insert(policy.scope.to_string())) {
+            return Err(ConfigError(format!("two policies are for {}; merge them", policy.scope)));
         }
         if let Some(host) = config.virtual_hosts.iter().find(|host| !(1..=255).contains(&host.len())) {
             return Err(ConfigError(format!("virtual host {host:?} must have a name of 1 to 255 bytes")));

@@ -1,23 +1,43 @@
 //! A `[[policy]]` of the config file: defaults for some addresses' messages, and rules for their backlogs.
 
+use std::fmt;
 use std::num::{NonZeroU32, NonZeroU64};
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::values::{some_duration, some_level, some_size};
+use super::values::{NamePattern, some_duration, some_level, some_size};
 use crate::address::{ChannelSet, Filter, Pattern, Subject};
 use crate::message::{Choices, Level};
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "Written")]
 pub struct Policy {
-    pub filter: Filter,
+    pub scope: Scope,
     pub defaults: Choices,
     /// Whether every new subscriber gets the last values, asked for or not.
     pub last_values: Option<bool>,
     pub rules: Rules,
+}
+
+/// What a policy is for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Addresses(Filter),
+    /// AMQP queues, in one virtual host or in all.
+    Queues(NamePattern, Option<String>),
+}
+
+impl fmt::Display for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Addresses(Filter::Subjects(pattern)) => pattern.fmt(f),
+            Self::Addresses(Filter::Channels(set)) => write!(f, "the channels {set}"),
+            Self::Queues(pattern, None) => write!(f, "the queues {:?}", pattern.as_str()),
+            Self::Queues(pattern, Some(host)) => write!(f, "the queues {:?} in {host:?}", pattern.as_str()),
+        }
+    }
 }
 
 /// What is left out has no limit.
@@ -65,6 +85,8 @@ impl Rules {
 struct Written {
     subjects: Option<String>,
     channels: Option<String>,
+    queues: Option<NamePattern>,
+    virtual_host: Option<String>,
     queue: Option<bool>,
     persistent: Option<bool>,
     latest: Option<bool>,
@@ -89,12 +111,31 @@ impl TryFrom<Written> for Policy {
     type Error = String;
 
     fn try_from(written: Written) -> Result<Self, String> {
-        let filter = match (&written.subjects, &written.channels) {
-            (Some(pattern), None) => Pattern::new(pattern).map_err(|error| error.to_string())?.into(),
-            (None, Some(set)) => set.parse::<ChannelSet>().map_err(|error| error.to_string())?.into(),
-            _ => return Err("a policy needs either subjects or channels; give it one of the two".into()),
-        };
-        written.dead_letter.as_ref().map(Subject::new).transpose().map_err(|error| format!("dead_letter: {error}"))?;
+        let addresses = |filter: Result<Filter, String>| filter.map(Scope::Addresses);
+        let scope = match (&written.subjects, &written.channels, &written.queues) {
+            (_, _, None) if written.virtual_host.is_some() => {
+                Err("virtual_host is only for queues; leave it out".into())
+            }
+            (Some(pattern), None, None) => {
+                addresses(Pattern::new(pattern).map(Into::into).map_err(|it| it.to_string()))
+            }
+            (None, Some(set), None) => {
+                addresses(set.parse::<ChannelSet>().map(Into::into).map_err(|it| it.to_string()))
+            }
+            (None, None, Some(pattern)) => Ok(Scope::Queues(pattern.clone(), written.virtual_host)),
+            _ => Err("a policy needs either subjects, channels or queues; give it one of the three".into()),
+        }?;
+        match (&written.dead_letter, &scope) {
+            (Some(exchange), Scope::Queues(..))
+                if exchange.len() > 255 || ["amq.subjects", "amq.channels"].contains(&&**exchange) =>
+            {
+                return Err("dead_letter: name an exchange, other than a bridge, in at most 255 bytes".into());
+            }
+            (Some(subject), Scope::Addresses(_)) => {
+                _ = Subject::new(subject).map_err(|error| format!("dead_letter: {error}"))?
+            }
+            _ => {}
+        }
         let defaults = Choices::default()
             .maybe(Choices::with_queue, written.queue)
             .maybe(Choices::with_persistent, written.persistent)
@@ -114,6 +155,12 @@ impl TryFrom<Written> for Policy {
         {
             return Err("channels have no backlogs, and nothing on them is persistent; use subjects".into());
         }
-        Ok(Self { filter, defaults, last_values: written.last_values, rules })
+        let is_for_subjects = [written.queue, written.latest, written.last_values].iter().any(Option::is_some);
+        if written.queues.is_some() && (is_for_subjects || written.qos.is_some() || written.ack_timeout.is_some()) {
+            return Err(
+                "queue, latest, last_values, qos and ack_timeout mean nothing for AMQP queues; leave them out".into()
+            );
+        }
+        Ok(Self { scope, defaults, last_values: written.last_values, rules })
     }
 }

@@ -1,9 +1,10 @@
-//! Settings that are written for people: sizes, durations and listening addresses.
+//! Settings that are written for people: sizes, durations, patterns and listening addresses.
 
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use regex_lite::{Regex, RegexBuilder};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
@@ -32,6 +33,38 @@ pub fn some_duration<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Durat
 pub fn some_level<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Level>, D::Error> {
     u8::deserialize(value).map_or(Err(LevelError), Level::new).map(Some).map_err(D::Error::custom)
 }
+
+/// A regular expression for AMQP names. As in RabbitMQ it may match anywhere in one, and an empty one matches none.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct NamePattern(Regex);
+
+impl NamePattern {
+    pub fn as_str(&self) -> &str {
+        self.0.as_str()
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        !self.as_str().is_empty() && self.0.is_match(name)
+    }
+}
+
+impl TryFrom<String> for NamePattern {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let regex = RegexBuilder::new(&text).size_limit(256 * 1024).build();
+        regex.map(Self).map_err(|error| format!("{text:?} is not a usable regular expression: {error}"))
+    }
+}
+
+impl PartialEq for NamePattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_str() == other.as_str()
+    }
+}
+
+impl Eq for NamePattern {}
 
 /// Where to listen: `host:port`, or `off`.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]

@@ -132,6 +132,12 @@ impl Choices {
         self.level(PRIORITY)
     }
 
+    /// The priority's number, unless that is left open.
+    #[cfg(feature = "server")]
+    pub(crate) fn chosen_priority(self) -> Option<u8> {
+        (self.get(PRIORITY) > 0).then(|| self.priority().get())
+    }
+
     /// How long the message may wait, from when the broker took it.
     #[inline]
     pub fn ttl(self) -> Option<Duration> {

@@ -97,6 +97,14 @@ impl Definition {
         48 + resource.host.len() + resource.name.len() + arguments.as_table().as_bytes().len() + more
     }
 
+    /// What it counts for against the limit. Each word of a key may be a node in memory, and matching may come back to
+    /// one behind `#` for every word of a message's key.
+    pub fn weight(&self) -> usize {
+        let Self::Binding(binding) = self else { return self.size() };
+        let words = || binding.key.split('.');
+        self.size() + 64 * words().count() + 1024 * words().skip_while(|&word| word != "#").skip(1).count()
+    }
+
     /// Appends one that is stored, as `docs/storage.md` specifies it.
     pub(super) fn encode(&self, out: &mut Vec<u8>) {
         let mut start = |kind, resource: &Resource| {

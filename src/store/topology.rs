@@ -18,8 +18,8 @@ pub struct Topology {
     exclusive: BTreeSet<(ConnectionId, DurableId)>,
     from: BTreeMap<Resource, BTreeSet<Arc<Binding>>>,
     to: HashMap<Destination, BTreeSet<Arc<Binding>>>,
-    /// The sum of the definitions' sizes, and of those that are stored.
-    pub size: usize,
+    /// The sum of the definitions' weights, and of the sizes of those that are stored.
+    pub weight: usize,
     pub stored_size: usize,
 }
 
@@ -102,7 +102,7 @@ impl Topology {
                 self.to.entry(binding.destination.clone()).or_default().insert(binding);
             }
         }
-        self.size += definition.size();
+        self.weight += definition.weight();
         self.stored_size += if is_stored { definition.size() } else { 0 };
         true
     }
@@ -124,7 +124,7 @@ impl Topology {
         let bindings: Vec<_> = from.into_iter().chain(to).flatten().cloned().map(Definition::Binding).collect();
         let mut gone: Vec<_> = bindings.iter().flat_map(|binding| self.remove(binding)).collect();
 
-        self.size -= definition.size();
+        self.weight -= definition.weight();
         self.stored_size -= if self.is_stored(&definition) == Some(true) { definition.size() } else { 0 };
         match &definition {
             Definition::Exchange(exchange) => _ = self.exchanges.remove(&exchange.resource),

@@ -12,12 +12,10 @@ use crate::broker::mesh::Control;
 use crate::broker::outbox::Notice;
 use crate::broker::placement::ShardId;
 use crate::broker::ticket::Ticket;
-use crate::message::Parcel;
+use crate::message::{ConnectionId, Parcel};
 
 const MAX_PARKED: usize = 8 * 1024 * 1024;
 const RETRY_AFTER: Duration = Duration::from_millis(100);
-/// A connection that has published this lately is told of an alarm. Any other is told when it next does.
-const LATELY: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Alarm {
@@ -44,6 +42,11 @@ impl Broker {
     pub(in crate::broker) fn park(&mut self, origin: ShardId, ticket: Ticket, parcel: &Parcel<'_>) {
         self.amqp.parked_bytes += Gate::OVERHEAD + parcel.size();
         self.amqp.parked.push_back((origin, ticket, parcel.hold()));
+        self.update_alarm();
+        // Some clients send nothing at all while blocked, so no connection is told that has no message waiting.
+        if self.amqp.parked_publishers.insert(parcel.publisher) {
+            self.tell(origin, Control::Parked(parcel.publisher));
+        }
     }
 
     /// Stores what the disk now has room for, and tells every shard how things stand. Call once a turn.
@@ -62,13 +65,19 @@ impl Broker {
             self.has_more = true;
         }
         self.amqp.unpark_at = self.has_parked().then(|| self.now + RETRY_AFTER);
+        self.update_alarm();
+    }
+
+    fn update_alarm(&mut self) {
         let alarm = match self.amqp.parked_bytes {
             0 => Alarm::Clear,
             1..MAX_PARKED => Alarm::Short,
             _ => Alarm::Full,
         };
         if std::mem::replace(&mut self.amqp.alarm, alarm) != alarm {
-            self.amqp.parked.shrink_to_fit();
+            if alarm == Alarm::Clear {
+                (self.amqp.parked, self.amqp.parked_publishers) = Default::default();
+            }
             self.placement.shards().for_each(|shard| self.tell(shard, Control::Alarm(alarm)));
         }
     }
@@ -79,13 +88,17 @@ impl Broker {
         {
             if is_in { shards.insert(owner) } else { shards.remove(owner) }
         }
-        let is_concerned =
-            |client: &super::Client| client.is_blocked || client.published_at.is_some_and(|at| self.now < at + LATELY);
-        let concerned = self.connections.iter().filter(|(_, it)| it.amqp.as_deref().is_some_and(is_concerned));
+        let concerned = self.connections.iter().filter(|(_, it)| it.amqp.as_ref().is_some_and(|it| it.is_blocked));
         for slot in concerned.map(|(slot, _)| slot).collect::<Vec<_>>() {
             self.tell_of_alarm(slot);
         }
         self.wake_held_back();
+    }
+
+    pub(in crate::broker) fn on_parked(&mut self, publisher: ConnectionId) {
+        if let Some(slot) = self.connections.find(publisher) {
+            self.tell_of_alarm(slot);
+        }
     }
 
     pub(super) fn tell_of_alarm(&mut self, slot: Slot) {

@@ -78,11 +78,11 @@ impl Broker {
             return self.send_reply(Some(asker), Err(CatalogError::InExclusiveUse));
         }
         let taker = self.takers.add(asker.home, subscription, [None, None], consumer.priority);
-        let flow = self.queue_flow(key);
+        let (serial, flow) = (self.takers[taker].serial, self.queue_flow(key));
         if consumer.is_fetcher {
-            flow.fetchers.insert(taker);
+            flow.fetchers.insert(serial, taker);
         } else {
-            flow.consumers.insert(taker);
+            flow.consumers.insert(serial, taker);
             flow.has_exclusive_consumer = consumer.is_exclusive;
             flow.touch(now);
             if is_first || !is_single {
@@ -104,17 +104,18 @@ impl Broker {
     /// Call before the taker is removed.
     pub(in crate::broker) fn remove_consumer(&mut self, taker: TakerKey, consumer: &Consumer) {
         let Some(key) = self.store.durable(consumer.queue.id) else { return };
-        let (now, is_serving) = (self.now, self.is_serving());
+        let (now, is_serving, serial) = (self.now, self.is_serving(), self.takers[taker].serial);
         let flow = self.queue_flow(key);
-        let is_single = flow.settings.has_single_active_consumer;
-        let removed =
-            if is_single { flow.consumers.shift_remove_full(&taker) } else { flow.consumers.swap_remove_full(&taker) };
-        flow.fetchers.swap_remove(&taker);
-        let Some((place, _)) = removed else { return };
+        flow.fetchers.remove(&serial);
+        if flow.consumers.remove(&serial).is_none() {
+            return;
+        }
         flow.has_exclusive_consumer = false;
         flow.touch(now);
-        match flow.consumers.first() {
-            Some(&next) if is_single && place == 0 => self.activate(key, next),
+        match flow.consumers.first_key_value() {
+            Some((&later, &next)) if flow.settings.has_single_active_consumer && serial < later => {
+                self.activate(key, next)
+            }
             // Consumers that leave because the broker stops will be back.
             None if flow.queue.is_auto_delete && is_serving => self.delete_queue(key, None, Reply::Done),
             _ => self.flows.wake(key),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{QueueFlow, State, bridge};
 use crate::broker::placement::{Placement, ShardId};
 use crate::message::Message;
-use crate::message::amqp::{Envelope, Property, Table, TableBuilder, Value};
+use crate::message::amqp::{Envelope, Properties, Property, Table, TableBuilder, Value};
 use crate::store::{Cause, DurableId};
 use crate::time::Time;
 
@@ -17,6 +17,7 @@ impl State {
         flow: &QueueFlow,
         (message, cause, now): (Message<'_>, Cause, Time),
         out: &mut Vec<u8>,
+        effort: &mut usize,
     ) -> Vec<(ShardId, DurableId)> {
         let QueueFlow { queue, settings, .. } = flow;
         let Some(exchange) = settings.dead_letter_exchange.as_deref() else {
@@ -24,14 +25,20 @@ impl State {
             return vec![(placement.owner_of_queue(&queue.resource), queue.id)];
         };
         let (old, mut properties) = (Envelope::of(message), Vec::new());
-        let headers = with_death(&old, &queue.resource.name, reason(cause), now, settings.dead_letter_key.is_some());
+        let headers = with_death(&old, &queue.resource.name, reason(cause), now);
         let changes = [(Property::Headers, Some(headers.as_table().as_bytes())), (Property::Expiration, None)];
         let routing_key = settings.dead_letter_key.as_deref().unwrap_or(old.routing_key);
         let envelope = Envelope { exchange, routing_key, properties: old.properties.with(&changes, &mut properties) };
         envelope.encode(message.payload(), out);
 
         let host = self.routes.host_of(&queue.resource);
-        self.routes.route(host, &envelope, true, &mut 0);
+        // A dead-letter key replaces those in `CC` too, though the header stays.
+        let has_own_key = settings.dead_letter_key.is_some();
+        let others: TableBuilder =
+            headers.as_table().iter().filter(|(name, _)| !has_own_key || *name != b"CC").collect();
+        let mut bytes = Vec::new();
+        let properties = Properties::NONE.with(&[(Property::Headers, Some(others.as_table().as_bytes()))], &mut bytes);
+        self.routes.route(host, &Envelope { properties, ..envelope }, true, effort);
         // Going back to where it has died, with no consumer's say on the way, it would go round for ever.
         let since_rejection = deaths(headers.as_table()).take_while(|&death| text(death, "reason") != b"rejected");
         let names = since_rejection.filter_map(|death| str::from_utf8(text(death, "queue")).ok());
@@ -61,7 +68,7 @@ fn text<'a>(table: Table<'a>, name: &str) -> &'a [u8] {
 }
 
 /// A message's headers, with one more death. There is an entry for each queue and reason, which counts them.
-fn with_death(envelope: &Envelope<'_>, queue: &str, reason: &str, now: Time, drops_cc: bool) -> TableBuilder {
+fn with_death(envelope: &Envelope<'_>, queue: &str, reason: &str, now: Time) -> TableBuilder {
     let headers = envelope.properties.headers();
     let is_same =
         |death: &Table<'_>| text(*death, "queue") == queue.as_bytes() && text(*death, "reason") == reason.as_bytes();
@@ -85,8 +92,7 @@ fn with_death(envelope: &Envelope<'_>, queue: &str, reason: &str, now: Time, dro
                 .with_array("routing-keys", keys.map(Value::from_text))
         }
     };
-    let is_replaced =
-        |name: &[u8]| name == b"x-death" || name.starts_with(b"x-last-death-") || drops_cc && name == b"CC";
+    let is_replaced = |name: &[u8]| name == b"x-death" || name.starts_with(b"x-last-death-");
     let kept: TableBuilder = headers.iter().filter(|(name, _)| !is_replaced(name)).collect();
     let earlier = deaths(headers).filter(|death| !is_same(death)).map(Value::from_table);
     let mut new = kept.with_array("x-death", [latest.as_value()].into_iter().chain(earlier));

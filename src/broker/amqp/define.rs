@@ -74,7 +74,7 @@ impl Broker {
             Definition::Binding(_) if topology.has(wanted) => return Plan::reply(Ok(Reply::Done)),
             Definition::Binding(_) => (wanted.clone(), Reply::Done),
         };
-        if topology.size + definition.size() > self.limits.definitions {
+        if topology.weight + definition.weight() > self.limits.definitions {
             return Plan::reply(Err(CatalogError::TooManyDefinitions));
         }
         if !is_stored {

@@ -28,7 +28,7 @@ use super::Broker;
 use super::placement::{ShardId, ShardSet};
 use super::pool::Pool;
 use super::ticket::Ticket;
-use crate::message::Held;
+use crate::message::{ConnectionId, Held};
 use crate::store::BacklogKey;
 use crate::time::Time;
 
@@ -41,6 +41,7 @@ pub struct State {
     /// Messages that wait for room on the disk, and when to look for that again.
     parked: VecDeque<(ShardId, Ticket, Held)>,
     parked_bytes: usize,
+    parked_publishers: HashSet<ConnectionId>,
     pub unpark_at: Option<Time>,
     alarm: Alarm,
     /// The shards with any alarm, and with [`Alarm::Full`].
@@ -56,7 +57,6 @@ pub struct State {
 pub struct Client {
     /// By channel.
     pub pools: HashMap<u16, Pool>,
-    published_at: Option<Time>,
     is_blocked: bool,
     /// The answers that its transaction waits for, and whether any so far was a refusal.
     uncommitted: usize,

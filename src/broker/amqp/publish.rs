@@ -19,7 +19,6 @@ impl Broker {
     /// Call before publishing.
     #[inline]
     pub fn admit_amqp(&mut self, slot: Slot) -> Result<(), Wait> {
-        self.connections[slot].amqp().published_at = Some(self.now);
         if !(self.amqp.short.is_empty() && self.backed_up.is_empty()) {
             self.tell_of_alarm(slot);
             if !(self.amqp.full.is_empty() && self.backed_up.is_empty()) {
@@ -110,6 +109,13 @@ impl Broker {
                 self.beyond_budget(|broker| broker.serve_queue(key));
                 self.flows.wake(key);
             }
+            let is_clogged =
+                self.flows[key].amqp.as_ref().is_some_and(|it| it.is_clogged(&self.store.backlogs[key.index()]));
+            // Two queues that send each other dead letters must not both stop taking them.
+            if is_clogged && ticket.is_patient() {
+                targets.refusal = Some(Refusal::BacklogFull);
+                continue;
+            }
             let (is_refused, now) = (is_full(self), self.now);
             let flow = self.queue_flow(key);
             let settings = &flow.settings;
@@ -121,8 +127,13 @@ impl Broker {
                 }
                 targets.overflowing.push(key);
             }
-            let priority = if settings.max_priority > 0 { properties.priority().unwrap_or(0) } else { 0 };
-            targets.is_persistent |= flow.queue.is_durable && (is_persistent || settings.kind == QueueKind::Quorum);
+            let priority = if settings.max_priority > 0 {
+                properties.priority().or(settings.defaults.chosen_priority()).unwrap_or(0)
+            } else {
+                0
+            };
+            targets.is_persistent |= flow.queue.is_durable
+                && (is_persistent || settings.kind == QueueKind::Quorum || settings.defaults.is_persistent());
             targets.keys.push(key);
             targets.holders.push(Holder {
                 durable: Some(id),

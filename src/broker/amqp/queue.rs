@@ -1,11 +1,10 @@
 //! A queue on its owner: questions about it, its length limit, and its end.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
-use foldhash::fast::RandomState;
-use indexmap::IndexSet;
 
 use super::Settings;
 use crate::broker::Broker;
@@ -14,15 +13,19 @@ use crate::broker::connection::Slot;
 use crate::broker::errand::{Asker, CatalogError, Reply};
 use crate::broker::mesh::Control;
 use crate::broker::placement::ShardId;
+use crate::broker::policies::Policies;
 use crate::broker::subscription::SubscriptionKey;
 use crate::broker::takers::{Credit, Rota, TakerKey};
 use crate::config::Overflow;
-use crate::store::{BacklogKey, Cause, Definition, DurableId, MessageId, Queue, Refusal};
+use crate::store::{Backlog, BacklogKey, Cause, Definition, DurableId, MessageId, Queue, Refusal};
 use crate::time::Time;
 
 /// How far a queue may pass its limit while its consumers may yet take the excess.
 const GRACE_MESSAGES: u64 = 16 * 1024;
 const GRACE_BYTES: u64 = 32 * 1024 * 1024;
+/// How long messages may outlive their TTL likewise.
+const GRACE_TIME: Duration = Duration::from_millis(10);
+const MAX_TURNED_AWAY: usize = 16 * 1024;
 /// The most that one record removes.
 const PURGE_STEP: usize = 1024;
 /// What removing a message costs, in steps of matching.
@@ -47,15 +50,17 @@ pub struct QueueFlow {
     pub queue: Arc<Queue>,
     pub settings: Settings,
     pub is_feed: bool,
-    /// Oldest first. If only one is active, it is the first.
-    pub(super) consumers: IndexSet<TakerKey, RandomState>,
-    pub(super) fetchers: IndexSet<TakerKey, RandomState>,
+    /// By serial number. If only one is active, it is the first.
+    pub(super) consumers: BTreeMap<u64, TakerKey>,
+    pub(super) fetchers: BTreeMap<u64, TakerKey>,
     pub(super) has_exclusive_consumer: bool,
     pub expires_at: Option<Time>,
     /// The dead letters that go to several queues: how many answers each is due, and whether any was a refusal.
     pub graves: HashMap<MessageId, (usize, bool)>,
     /// The last that it sent on found a queue full.
-    pub is_turned_away: bool,
+    is_turned_away: bool,
+    /// Since when its messages have waited for a consumer that has room, and do not expire.
+    offered_at: Option<Time>,
     /// The shards whose feeds have had a message refused, and have not started again.
     pub(super) broken_feeds: HashMap<ShardId, Refusal>,
     purges: VecDeque<Purge>,
@@ -78,8 +83,12 @@ struct Answer {
 }
 
 impl QueueFlow {
-    pub fn new(queue: Arc<Queue>, is_feed: bool, now: Time) -> Self {
-        let settings = if is_feed { Settings::default() } else { Settings::of(&queue) };
+    pub fn new(queue: Arc<Queue>, is_feed: bool, policies: &Policies, now: Time) -> Self {
+        let settings = if is_feed {
+            Settings::default()
+        } else {
+            Settings::of(&queue).with_policy(policies.for_amqp_queue(&queue.resource))
+        };
         let (consumers, fetchers, graves, is_turned_away, broken_feeds, purges, answers) = Default::default();
         let (expires_at, has_exclusive_consumer) = (settings.expires.map(|time| now + time), false);
         Self {
@@ -92,10 +101,16 @@ impl QueueFlow {
             expires_at,
             graves,
             is_turned_away,
+            offered_at: None,
             broken_feeds,
             purges,
             answers,
         }
+    }
+
+    /// Whether so much waits for a full queue that it takes no more itself.
+    pub fn is_clogged(&self, backlog: &Backlog) -> bool {
+        self.is_turned_away && backlog.condemned.len() >= MAX_TURNED_AWAY
     }
 
     /// Takes one queue's answer to a dead letter. With the last, says whether all have stored it.
@@ -181,7 +196,7 @@ impl Broker {
         let QueueFlow { consumers, fetchers, purges, answers, .. } = *self.close_flow(key).expect("it is AMQP's");
         self.store.delete(id);
         self.amqp.feeding.remove(&key);
-        for taker in consumers.into_iter().chain(fetchers) {
+        for taker in consumers.into_values().chain(fetchers.into_values()) {
             self.dismiss(taker, None);
             self.tell(self.takers[taker].home, Control::Ended(self.takers[taker].subscription));
         }
@@ -196,12 +211,24 @@ impl Broker {
                 self.store.condemn(key, id, Cause::Fed);
                 self.connections.budget.spend_on_matching(COST);
             }
-        // A TTL of 0 lets a message go to a consumer that is ready, and no further.
-        } else if self.purge(key) && self.expire(key, Time(self.now.0.saturating_sub(1))) {
-            self.assign(key);
-            self.expire(key, self.now);
-            self.drop_head(key);
+            return;
         }
+        // A TTL of 0 lets a message go to a consumer that has room, and no further.
+        let (now, offered_at) = (self.now, self.queue_flow(key).offered_at);
+        let (is_in_time, start) = (offered_at.is_none_or(|at| now < at + GRACE_TIME), offered_at.unwrap_or(now));
+        if !(self.purge(key) && self.expire(key, Time(if is_in_time { start } else { now }.0.saturating_sub(1)))) {
+            return;
+        }
+        self.assign(key);
+        let first =
+            self.takers.first_ready(&[Rota::Backlog(key)]).filter(|_| self.store.backlogs[key.index()].waiting > 0);
+        let is_offered =
+            first.is_some_and(|(_, taker, _)| self.is_busy() || self.takers[taker].credit == Credit::Asked);
+        self.queue_flow(key).offered_at = (is_offered && is_in_time).then_some(start);
+        if !(is_offered && is_in_time) {
+            self.expire(key, now);
+        }
+        self.drop_head(key, is_offered);
     }
 
     /// Says whether no purge is left.
@@ -225,16 +252,12 @@ impl Broker {
         true
     }
 
-    /// Pushes the oldest messages out of a queue that is over its limit.
-    fn drop_head(&mut self, key: BacklogKey) {
-        let (rules, backlog) = (&self.flows[key].rules, &self.store.backlogs[key.index()]);
-        if rules.overflow != Some(Overflow::DropOldest) || rules.allow(backlog.waiting, backlog.waiting_bytes) {
+    /// Pushes the oldest messages out of a queue that is over its limit. They may be on offer to a consumer with room.
+    pub(in crate::broker) fn drop_head(&mut self, key: BacklogKey, is_offered: bool) {
+        if self.flows[key].rules.overflow != Some(Overflow::DropOldest) {
             return;
         }
-        // A consumer with room has been passed over only for now.
-        let first = self.takers.first_ready(&[Rota::Backlog(key)]);
-        let may_take = first.is_some_and(|(_, taker, _)| self.is_busy() || self.takers[taker].credit == Credit::Asked);
-        let (messages, bytes) = if may_take { (GRACE_MESSAGES, GRACE_BYTES) } else { (0, 0) };
+        let (messages, bytes) = if is_offered { (GRACE_MESSAGES, GRACE_BYTES) } else { (0, 0) };
         while let backlog = &self.store.backlogs[key.index()]
             && !self.flows[key]
                 .rules

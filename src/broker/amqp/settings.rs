@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use crate::config::{Overflow, Rules};
+use crate::message::Choices;
 use crate::message::amqp::{Table, Value};
 use crate::store::{Exchange, Queue};
 
@@ -29,6 +30,8 @@ pub struct Settings {
     pub ttl: Option<Duration>,
     pub expires: Option<Duration>,
     pub max_priority: u8,
+    /// For the messages that do not say.
+    pub defaults: Choices,
     pub dead_letter_exchange: Option<Box<[u8]>>,
     pub dead_letter_key: Option<Box<[u8]>>,
     pub has_single_active_consumer: bool,
@@ -55,7 +58,6 @@ impl Settings {
     /// An error has the argument's name, and what is wrong with it.
     pub fn read(arguments: Table<'_>) -> Result<Self, (&'static str, String)> {
         let (mut settings, millis) = (Self::default(), |it| Duration::from_millis(it as u64));
-        settings.rules.overflow = Some(Overflow::DropOldest);
         for name in Self::NAMES.into_iter().chain(["x-queue-type"]) {
             let Some(value) = arguments.get(name) else { continue };
             let mut read = || {
@@ -74,7 +76,7 @@ impl Settings {
                         settings.max_priority = max.try_into().map_err(|_| format!("{{max_value_exceeded,{max}}}"))?;
                     }
                     "x-overflow" => match text(value)? {
-                        b"drop-head" => {}
+                        b"drop-head" => settings.rules.overflow = Some(Overflow::DropOldest),
                         mode @ (b"reject-publish" | b"reject-publish-dlx") => {
                             settings.rules.overflow = Some(Overflow::Refuse);
                             settings.buries_refused = mode.ends_with(b"-dlx");
@@ -112,6 +114,25 @@ impl Settings {
     /// Of a queue that has been declared.
     pub fn of(queue: &Queue) -> Self {
         Self::read(queue.arguments.as_table()).unwrap_or_default()
+    }
+
+    /// Adds what policies say. Of two limits the lower holds, and otherwise the argument.
+    pub fn with_policy(self, (defaults, policy): (Choices, Rules)) -> Self {
+        fn lower<T: Ord>(own: Option<T>, other: Option<T>) -> Option<T> {
+            own.into_iter().chain(other).min()
+        }
+        let own = &self.rules;
+        // A client that sets a limit expects RabbitMQ's default, and an operator that of other policies.
+        let usual = if own.max_messages.or(own.max_bytes).is_some() { Overflow::DropOldest } else { Overflow::Refuse };
+        let rules = Rules {
+            max_messages: lower(own.max_messages, policy.max_messages),
+            max_bytes: lower(own.max_bytes, policy.max_bytes),
+            max_deliveries: lower(own.max_deliveries, policy.max_deliveries),
+            overflow: own.overflow.or(policy.overflow).or(Some(usual)),
+            ..Rules::default()
+        };
+        let dead_letter_exchange = self.dead_letter_exchange.or(policy.dead_letter.map(|it| it.as_bytes().into()));
+        Self { rules, defaults, dead_letter_exchange, ttl: lower(self.ttl, defaults.ttl()), ..self }
     }
 }
 

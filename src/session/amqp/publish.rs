@@ -10,9 +10,12 @@ use super::handshake::USER;
 use crate::broker::Report;
 use crate::broker::amqp::{MAX_MILLIS, Route, bridge};
 use crate::message::Message;
-use crate::message::amqp::{Envelope, Property, TableBuilder};
+use crate::message::amqp::{Envelope, Properties, Property, TableBuilder};
 use crate::wire::amqp::methods::{ConfirmSelectOk, Publish, Return};
 use crate::wire::amqp::{BASIC, BODY, Code, Frame, HEADER, Header, put_content};
+
+/// The most routing keys in one header.
+const MAX_KEYS: usize = 1024;
 
 /// A message in the broker's encoding, as far as it has come.
 pub struct Content {
@@ -101,7 +104,10 @@ impl Turn<'_, '_> {
     #[inline]
     fn route(&mut self, message: Message<'_>) -> Result<Route, Fault> {
         let envelope = Envelope::of(message);
-        let route = self.call.broker.route_amqp(self.link.host, &envelope);
+        let checked = check_properties(&envelope);
+        // RabbitMQ names a missing exchange first, so a bad message is routed too, though only by its own key.
+        let properties = if checked.is_ok() { envelope.properties } else { Properties::NONE };
+        let route = self.call.broker.route_amqp(self.link.host, &Envelope { properties, ..envelope });
         if let Route::NoExchange | Route::Internal = route {
             let resource = self.resource(&String::from_utf8_lossy(envelope.exchange));
             return Err(match (route, Named("exchange", &resource)) {
@@ -109,7 +115,7 @@ impl Turn<'_, '_> {
                 (_, exchange) => fault!(NotFound, "no {exchange}"),
             });
         }
-        check_properties(&envelope).map(|()| route)
+        checked.map(|()| route)
     }
 
     /// Call once the broker has admitted it.
@@ -222,6 +228,12 @@ fn check_properties(Envelope { properties, .. }: &Envelope<'_>) -> Result<(), Fa
             return Err(fault!(
                 PreconditionFailed,
                 "invalid message: {{unacceptable_type_in_header,\"{name}\",{kind}}}"
+            ));
+        }
+        if matches!(name, b"CC" | b"BCC") && value.items().nth(MAX_KEYS).is_some() {
+            return Err(fault!(
+                PreconditionFailed,
+                "a CC or BCC header has over {MAX_KEYS} keys; use a fanout exchange"
             ));
         }
     }

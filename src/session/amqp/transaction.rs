@@ -21,6 +21,8 @@ pub struct Transaction {
     /// With whether each is mandatory.
     publishes: VecDeque<(Box<[u8]>, bool)>,
     pub bytes: usize,
+    /// Why the commit fails, once the messages that have gone have their answers.
+    fault: Option<Fault>,
     /// With each one's delivery tag.
     pub verdicts: Vec<(u64, Delivered, Verdict)>,
 }
@@ -66,10 +68,15 @@ impl Turn<'_, '_> {
             let transaction = self.transaction()?;
             let Some((bytes, is_mandatory)) = transaction.publishes.pop_front() else { break };
             transaction.bytes -= OVERHEAD + bytes.len();
-            self.publish(Message::trusted(&bytes), is_mandatory)?;
+            if let Err(fault) = self.publish(Message::trusted(&bytes), is_mandatory) {
+                let transaction = self.transaction()?;
+                (transaction.publishes, transaction.bytes, transaction.fault) = (VecDeque::new(), 0, Some(fault));
+            }
         }
         self.flush()?;
-        if !self.call.broker.finish_commit(self.call.slot)? {
+        let is_stored = self.call.broker.finish_commit(self.call.slot)?;
+        self.transaction()?.fault.take().map_or(Ok(()), Err)?;
+        if !is_stored {
             return Err(fault!(PreconditionFailed, "partial tx completion"));
         }
         let verdicts = mem::take(self.transaction()?).verdicts;

@@ -323,7 +323,9 @@ class Generator:
                 shows_order = self.model.consumers(queue) or self.plan.drops_messages(queue)
             else:
                 shows_order = "x-dead-letter-exchange" in self.plan.arguments(queue)
-            if len(batches) > 1 and shows_order:
+            # corecast dead-letters a batch in the order of publishing, which priorities make another than the tags'.
+            is_reordered = kind == "discard" and "x-max-priority" in self.plan.arguments(queue)
+            if shows_order and (len(batches) > 1 or is_reordered):
                 return False
         return True
 

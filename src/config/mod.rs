@@ -176,7 +176,7 @@ mod tests {
         assert!(error("[family.a]\nspread = \"2\"").ends_with("write a whole number above 0"));
         assert!(error("[storage]\nsync = \"never\"").contains(r#"write "always""#));
         assert!(error("[storage]\nsegment = \"3 MiB\"").contains("power of two"));
-        assert!(error("[[policy]]\nttl = \"1s\"").contains("either subjects or channels"));
+        assert!(error("[[policy]]\nttl = \"1s\"").contains("either subjects, channels or queues"));
         assert!(error("[[policy]]\nsubjects = \"a\"\nqos = 10").contains("from 0 to 9"));
         assert!(error("[[policy]]\nchannels = \"a\"\npersistent = true").contains("use subjects"));
         assert!(error("[[policy]]\nsubjects = \"a\"\ndead_letter = \"b.*\"").contains("dead_letter: subject"));

@@ -33,9 +33,8 @@ impl State {
 
         let host = self.routes.host_of(&queue.resource);
         // A dead-letter key replaces those in `CC` too, though the header stays.
-        let has_own_key = settings.dead_letter_key.is_some();
-        let others: TableBuilder =
-            headers.as_table().iter().filter(|(name, _)| !has_own_key || *name != b"CC").collect();
+        let uses_cc = settings.dead_letter_key.is_none() && is_cc_in_force(&old);
+        let others: TableBuilder = headers.as_table().iter().filter(|(name, _)| uses_cc || *name != b"CC").collect();
         let mut bytes = Vec::new();
         let properties = Properties::NONE.with(&[(Property::Headers, Some(others.as_table().as_bytes()))], &mut bytes);
         self.routes.route(host, &Envelope { properties, ..envelope }, true, effort);
@@ -63,6 +62,13 @@ fn deaths(headers: Table<'_>) -> impl Iterator<Item = Table<'_>> {
     headers.get("x-death").into_iter().flat_map(Value::items).filter_map(Value::table)
 }
 
+/// Whether no dead-letter key has replaced the message's keys.
+fn is_cc_in_force(envelope: &Envelope<'_>) -> bool {
+    let keys = [envelope.routing_key].into_iter().chain(envelope.keys_in("CC"));
+    let at_last_death = deaths(envelope.properties.headers()).next().and_then(|death| death.get("routing-keys"));
+    at_last_death.is_none_or(|earlier| earlier.items().filter_map(Value::text).eq(keys))
+}
+
 fn text<'a>(table: Table<'a>, name: &str) -> &'a [u8] {
     table.get(name).and_then(Value::text).unwrap_or_default()
 }
@@ -80,7 +86,8 @@ fn with_death(envelope: &Envelope<'_>, queue: &str, reason: &str, now: Time) -> 
         }
         None => {
             let expiration = envelope.properties.get(Property::Expiration);
-            let keys = [envelope.routing_key].into_iter().chain(envelope.keys_in("CC"));
+            let keys =
+                [envelope.routing_key].into_iter().chain(envelope.keys_in("CC").filter(|_| is_cc_in_force(envelope)));
             expiration
                 .into_iter()
                 .fold(TableBuilder::default(), |death, it| death.with_text("original-expiration", it))

@@ -224,11 +224,11 @@ impl Broker {
             self.takers.first_ready(&[Rota::Backlog(key)]).filter(|_| self.store.backlogs[key.index()].waiting > 0);
         let is_offered =
             first.is_some_and(|(_, taker, _)| self.is_busy() || self.takers[taker].credit == Credit::Asked);
+        self.drop_head(key, is_offered);
         self.queue_flow(key).offered_at = (is_offered && is_in_time).then_some(start);
         if !(is_offered && is_in_time) {
             self.expire(key, now);
         }
-        self.drop_head(key, is_offered);
     }
 
     /// Says whether no purge is left.

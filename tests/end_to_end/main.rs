@@ -1,5 +1,6 @@
 //! The real binary, over real sockets.
 
+mod amqp;
 mod cli;
 mod cli_delivery;
 mod client;

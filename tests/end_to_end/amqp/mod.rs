@@ -1,5 +1,9 @@
 //! AMQP 0-9-1, through lapin, and through a bare socket where lapin cannot send or show something.
 
+mod confirms;
+mod content;
+mod dead_letters;
 mod peer;
 mod recovery;
+mod routing;
 mod socket;

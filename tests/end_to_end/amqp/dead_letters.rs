@@ -1,0 +1,176 @@
+//! Messages that expire, are rejected or fail too often.
+
+use super::peer::*;
+use crate::clients::numbered;
+
+fn lasting(millis: &str) -> lapin::BasicProperties {
+    persistent().with_expiration(millis.into())
+}
+
+#[test]
+fn a_message_expires_unprompted_however_the_one_ahead_of_it_left() {
+    with_peers("", async |_, peer| {
+        peer.queue("q", TO_DEAD).await;
+        peer.queue("dead", "").await;
+        // Only this consumer is watched, since a look at the queue itself would prompt it.
+        let mut dead = peer.consume("dead", "").await;
+        for ahead in [persistent(), lasting("3600000")] {
+            peer.send("", "q", "A", ahead).await;
+            peer.send("", "q", "B", lasting("200")).await;
+            let first = peer.get("q").await;
+            assert_eq!(body(&first), "A");
+            peer.ack(&first).await;
+            assert_eq!(bodies(&receive(&mut dead, 1).await), ["B"]);
+        }
+        for (body, millis) in [("1", "20"), ("2", "100"), ("3", "200")] {
+            peer.send("", "q", body, lasting(millis)).await;
+        }
+        assert_eq!(bodies(&receive(&mut dead, 3).await), ["1", "2", "3"]);
+    });
+}
+
+#[test]
+fn a_message_expires_unprompted_after_a_requeue_and_after_a_restart() {
+    with_peers("", async |broker, peer| {
+        peer.queue("q", &format!("x-message-ttl=300 {TO_DEAD}")).await;
+        peer.queue("dead", "").await;
+        let holder = peer.sibling().await;
+        let mut held = holder.consume("q", "").await;
+        peer.publish("", "q", ["requeued", "recovered"]).await;
+        let deliveries = receive(&mut held, 2).await;
+        holder.cancel(held).await;
+        holder.requeue(&deliveries[0]).await;
+        peer.await_count("dead", 1).await;
+        broker.stop();
+
+        let peer = Peer::after_restart(broker).await;
+        peer.await_count("dead", 2).await;
+        assert_eq!(peer.drain("dead").await, ["requeued", "recovered"]);
+    });
+}
+
+#[test]
+fn a_retry_loop_goes_round_as_often_as_it_is_rejected_and_counts() {
+    with_peers("", async |_, peer| {
+        peer.queue("work", "x-dead-letter-exchange= x-dead-letter-routing-key=wait").await;
+        peer.queue("wait", "x-dead-letter-exchange= x-dead-letter-routing-key=work x-message-ttl=20").await;
+        let mut work = peer.consume("work", "").await;
+        peer.publish("", "work", ["job"]).await;
+        let mut job = receive(&mut work, 1).await.remove(0);
+        for round in 1..=5 {
+            peer.reject(&job).await;
+            job = receive(&mut work, 1).await.remove(0);
+            assert_eq!(deaths(&job), [format!("wait expired {round}"), format!("work rejected {round}")]);
+        }
+    });
+}
+
+#[test]
+fn a_cycle_without_a_rejection_ends_and_other_queues_still_get_the_letter() {
+    with_peers("", async |_, peer| {
+        peer.queue("a", "x-dead-letter-exchange= x-dead-letter-routing-key=b x-message-ttl=1").await;
+        peer.queue("b", "x-dead-letter-exchange=amq.fanout x-message-ttl=1").await;
+        peer.queue("witness", "").await;
+        for queue in ["a", "witness"] {
+            peer.bind(queue, "amq.fanout", "").await;
+        }
+        let mut witness = peer.consume("witness", "").await;
+        // A message that went round again would come before the next one.
+        for sent in numbered(3, 1) {
+            peer.publish("", "a", [&sent]).await;
+            let letter = receive(&mut witness, 1).await.remove(0);
+            assert_eq!(body(&letter), sent);
+            assert_eq!(deaths(&letter), ["b expired 1", "a expired 1"]);
+        }
+    });
+}
+
+#[test]
+fn a_delivery_limit_counts_requeues_and_closed_channels() {
+    with_peers("", async |_, peer| {
+        peer.queue("q", &format!("x-queue-type=quorum x-delivery-limit=2 {TO_DEAD}")).await;
+        peer.queue("dead", "").await;
+        peer.publish("", "q", ["poison", "next"]).await;
+        peer.requeue(&peer.get("q").await).await;
+        let crashing = peer.sibling().await;
+        assert_eq!(body(&crashing.get("q").await), "poison");
+        crashing.close().await;
+        let last = peer.get("q").await;
+        assert_eq!(last.properties.headers(), &Some(table("x-delivery-count=2")));
+        peer.requeue(&last).await;
+        assert_eq!(deaths(&peer.await_get("dead").await), ["q delivery_limit 1"]);
+        assert_eq!(peer.drain("q").await, ["next"]);
+    });
+}
+
+/// Makes `source`, whose dead letters go to all of [`QUEUES`]. `q3` has `arguments`.
+async fn bury_in_all(peer: &Peer, arguments: &str) {
+    peer.queue("source", "x-dead-letter-exchange=amq.fanout").await;
+    for queue in QUEUES {
+        peer.queue(queue, if queue == "q3" { arguments } else { "" }).await;
+        peer.bind(queue, "amq.fanout", "").await;
+    }
+}
+
+#[test]
+fn dead_letters_reach_several_queues_once_in_order_and_durably() {
+    with_peers("", async |broker, peer| {
+        bury_in_all(&peer, "").await;
+        peer.publish("", "source", numbered(200, 3)).await;
+        let mut consumer = peer.consume("source", "").await;
+        let last = receive(&mut consumer, 200).await[199].delivery_tag;
+        peer.basic_nack(last, BasicNackOptions { multiple: true, requeue: false }).await.unwrap();
+        for queue in QUEUES {
+            peer.await_count(queue, 200).await;
+        }
+        broker.stop();
+        let peer = Peer::after_restart(broker).await;
+        assert_eq!(peer.count("source").await, 0);
+        for queue in QUEUES {
+            assert_eq!(peer.drain(queue).await, numbered(200, 3), "{queue}");
+        }
+    });
+}
+
+#[test]
+fn a_dead_letter_waits_at_its_source_while_its_queue_is_full_and_arrives_once() {
+    for restarts in [false, true] {
+        with_peers("", async |broker, mut peer| {
+            peer.queue("source", TO_DEAD).await;
+            peer.queue("dead", "x-max-length=1 x-overflow=reject-publish").await;
+            peer.publish("", "dead", ["in the way"]).await;
+            peer.publish("", "source", ["letter", "alive"]).await;
+            peer.reject(&peer.get("source").await).await;
+            assert_eq!([peer.count("source").await, peer.count("dead").await], [1, 1]);
+            if restarts {
+                broker.stop();
+                peer = Peer::after_restart(broker).await;
+            }
+            assert_eq!(body(&peer.get("dead").await), "in the way");
+            let letter = peer.await_get("dead").await;
+            assert_eq!((body(&letter), deaths(&letter)), ("letter", vec!["source rejected 1".into()]));
+            // A repeat would come before this one.
+            peer.reject(&peer.get("source").await).await;
+            assert_eq!(body(&peer.await_get("dead").await), "alive");
+        });
+    }
+}
+
+#[test]
+fn a_full_queue_among_several_does_not_make_the_others_get_a_dead_letter_twice() {
+    with_peers("", async |_, peer| {
+        bury_in_all(&peer, "x-max-length=1 x-overflow=reject-publish").await;
+        peer.publish("", "q3", ["in the way"]).await;
+        peer.publish("", "source", ["letter", "end"]).await;
+        peer.reject(&peer.get("source").await).await;
+        assert_eq!(body(&peer.await_get("q0").await), "letter");
+        assert_eq!(body(&peer.get("q3").await), "in the way");
+        assert_eq!(body(&peer.await_get("q3").await), "letter");
+        peer.reject(&peer.get("source").await).await;
+        assert_eq!(body(&peer.await_get("q3").await), "end");
+        assert_eq!(body(&peer.await_get("q0").await), "end");
+        for queue in QUEUES.into_iter().filter(|queue| !["q0", "q3"].contains(queue)) {
+            assert_eq!(bodies(&[peer.await_get(queue).await, peer.await_get(queue).await]), ["letter", "end"]);
+        }
+    });
+}

@@ -1,6 +1,8 @@
 //! AMQP 0-9-1, through lapin, and through a bare socket where lapin cannot send or show something.
 
+mod bad_input;
 mod confirms;
+mod connections;
 mod content;
 mod dead_letters;
 mod peer;

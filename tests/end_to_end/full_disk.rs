@@ -16,7 +16,7 @@ use crate::tool::Tool;
 
 const FAMILIES: [&str; 4] = ["a", "b", "c", "d"];
 
-fn on_small_disk(test: impl FnOnce()) {
+pub fn on_small_disk(test: impl FnOnce()) {
     if env::var_os("CORECAST_SMALL_DISK").is_some() {
         return test();
     }
@@ -71,7 +71,7 @@ fn by_family(mut payloads: Vec<String>) -> Vec<String> {
 }
 
 /// Takes all the space that is left, until it is dropped.
-fn ballast() -> NamedTempFile {
+pub fn ballast() -> NamedTempFile {
     let mut file = NamedTempFile::new().unwrap();
     let error = std::iter::repeat_with(|| file.write_all(&[1; 4096])).find_map(Result::err).unwrap();
     assert_eq!(error.kind(), io::ErrorKind::StorageFull);

@@ -1,5 +1,6 @@
 //! AMQP 0-9-1, through lapin, and through a bare socket where lapin cannot send or show something.
 
+mod alarm;
 mod bad_input;
 mod confirms;
 mod connections;

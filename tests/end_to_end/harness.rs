@@ -86,6 +86,11 @@ impl Broker {
         }
     }
 
+    /// The lines of the log that are still unread. It ends once the broker has.
+    pub fn rest_of_log(&self) -> impl Iterator<Item = String> {
+        self.log.iter()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(self.pid(), signal).unwrap();
     }

@@ -2,6 +2,7 @@
 
 mod alarm;
 mod bad_input;
+mod bridge;
 mod confirms;
 mod connections;
 mod consumers;

@@ -22,7 +22,7 @@ const CONFIG: &str = r#"
 "#;
 const CELLS: [&str; 4] = ["ais.a", "ais.b", "ais.c", "ais.d"];
 
-fn unpack(mut packed: &[u8]) -> Vec<u8> {
+pub fn unpack(mut packed: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
     while let Some((len, rest)) = packed.split_first_chunk() {
         let block;
@@ -32,7 +32,7 @@ fn unpack(mut packed: &[u8]) -> Vec<u8> {
     bytes
 }
 
-fn convert(from: &Path, to: &Path, change: fn(&[u8]) -> Vec<u8>) {
+pub fn convert(from: &Path, to: &Path, change: fn(&[u8]) -> Vec<u8>) {
     for (path, _) in files_in(from) {
         let copy = to.join(path.strip_prefix(from).unwrap());
         fs::create_dir_all(copy.parent().unwrap()).unwrap();
@@ -41,7 +41,7 @@ fn convert(from: &Path, to: &Path, change: fn(&[u8]) -> Vec<u8>) {
 }
 
 /// The kinds of record in a directory's segments, read as `docs/storage.md` says.
-fn record_kinds(broker: &Broker) -> BTreeSet<u8> {
+pub fn record_kinds(broker: &Broker) -> BTreeSet<u8> {
     let segments = broker.files().into_iter().filter(|(path, _)| path.extension().is_some_and(|it| it == "segment"));
     let bytes = Vec::from_iter(segments.flat_map(|(path, _)| fs::read(path).unwrap()));
     let number = |at: usize| u32::from_le_bytes(bytes[at..at + 4].try_into().unwrap()) as usize;

@@ -8,6 +8,7 @@ mod connections;
 mod consumers;
 mod content;
 mod dead_letters;
+mod fixture;
 mod peer;
 mod queues;
 mod recovery;

@@ -271,7 +271,7 @@ class Generator:
         method = Basic.Consume(
             queue=self.spelling(place, queue),
             consumer_tag=f"c{self.consumed}" if dice.chance(0.8) else "",
-            no_ack=dice.chance(0.2),
+            no_ack=dice.chance(0.2) and not state.qos_is_global,
             exclusive=dice.chance(0.1),
             arguments={"x-priority": priority} if priority else {},
         )

@@ -8,6 +8,7 @@ from pika.spec import Basic
 
 GENERATED_NAME = re.compile(r"amq\.(gen|ctag)-[\w.-]+")
 DEATH_TIME = re.compile(r"'time': T:\d+")
+DEATH_KEYS = re.compile(r"(?<='routing-keys': \[)[^]]*")
 
 
 class Aliases:
@@ -58,6 +59,8 @@ class Outcome:
         for place, commands in self.received.items():
             for command in commands:
                 text = DEATH_TIME.sub("'time': T:*", aliases.hide(str(command)))
+                # RabbitMQ's order of these depends on why the message died.
+                text = DEATH_KEYS.sub(lambda keys: ", ".join(sorted(keys[0].split(", "))), text)
                 # RabbitMQ has both wordings, and picks one by the word that was sent as the type.
                 text = text.replace("invalid exchange type", "unknown exchange type")
                 lanes[f"{place} {lane(command.method)}"].append(text)

@@ -41,6 +41,9 @@ pub mod store;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod time;
+#[cfg(feature = "pem")]
+#[doc(hidden)]
+pub mod transport;
 #[doc(hidden)]
 pub mod wire;
 

@@ -167,6 +167,10 @@ impl Connections {
         &self[slot].outbox
     }
 
+    pub fn hold_output(&mut self, slot: Slot, bytes: usize) {
+        self[slot].outbox.hold_copy(bytes);
+    }
+
     /// A connection's outbox, to put something in it.
     #[inline]
     pub fn outbox(&mut self, slot: Slot) -> &mut Outbox {

@@ -51,7 +51,7 @@ use mesh::Outgoing;
 use meter::Meter;
 pub use outbox::{Encoder, Losses, Notice};
 use outbox::{Label, Outbox};
-pub use output::Output;
+pub use output::{Output, OutputPool};
 pub use placement::{MAX_SHARDS, Placement, ShardId, ShardSet};
 use policies::Policies;
 use pressure::Pressure;
@@ -220,6 +220,11 @@ impl Broker {
     /// Counts what a session holds of frames that are not yet whole against the memory budget.
     pub fn hold_input(&mut self, slot: Slot, bytes: usize) {
         self.connections[slot].input.set(bytes);
+    }
+
+    /// Counts a copy of the output that is being sent against the memory budget, until [`Broker::sent`].
+    pub fn hold_output(&mut self, slot: Slot, bytes: usize) {
+        self.connections.hold_output(slot, bytes);
     }
 
     /// Whether a socket has not yet taken the connection's last output.

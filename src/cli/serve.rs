@@ -20,6 +20,7 @@ use crate::log::Disk;
 use crate::session::Protocol;
 use crate::shard::{Listener, Shards, default_shard_count};
 use crate::store::Store;
+use crate::transport::tls::Tls;
 
 /// Log lines that may wait for a slow stderr. More are dropped, since a shard must never wait for it.
 const LOG_BACKLOG: usize = 8192;
@@ -68,6 +69,7 @@ pub fn run(args: Args) -> Result<()> {
     abort_on_panic();
     let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP]).context("cannot catch signals")?;
 
+    let tls = config.tls.as_ref().map(Tls::load).transpose()?;
     let listeners = bind(&config)?;
     let addresses: String = listeners.iter().map(|it| format!(" {}={}", it.protocol, it.address)).collect();
     let disk: Arc<dyn Disk> = Arc::new(Files::create(&config.data_dir)?);
@@ -90,6 +92,7 @@ pub fn run(args: Args) -> Result<()> {
         stores,
         &disk,
         listeners,
+        tls,
     )?;
     info!(target: ALWAYS, shards = count, boot, messages, "ready{addresses}");
     notify(NotifyState::Ready);

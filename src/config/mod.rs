@@ -4,6 +4,7 @@ mod limits;
 mod memory;
 mod policy;
 mod storage;
+mod tls;
 mod values;
 
 use std::collections::{BTreeMap, HashSet};
@@ -13,6 +14,7 @@ pub use limits::Limits;
 pub use policy::{Overflow, Policy, Rules, Scope};
 use serde::Deserialize;
 pub use storage::Storage;
+pub use tls::{Plain, Tls};
 pub use values::{Listen, NamePattern};
 
 use crate::address::Subject;
@@ -33,6 +35,7 @@ pub struct Config {
     pub log_level: String,
     pub limits: Limits,
     pub storage: Storage,
+    pub tls: Option<Tls>,
     pub policy: Vec<Policy>,
     /// By a subject's first word.
     pub family: BTreeMap<String, Family>,
@@ -62,6 +65,7 @@ impl Default for Config {
             log_level: "info".into(),
             limits: Limits::default(),
             storage: Storage::default(),
+            tls: None,
             policy: Vec::new(),
             family: BTreeMap::new(),
         }
@@ -144,7 +148,7 @@ mod tests {
         assert_eq!((shown.spreads(), shown.policy.len()), ([("ais".into(), 2)].into(), 1));
         let limits = Limits { memory: Limits::default().memory, last_values: None, ..shown.limits };
         assert_eq!(
-            Config { shards: None, limits, family: BTreeMap::new(), policy: vec![], ..shown },
+            Config { shards: None, limits, family: BTreeMap::new(), policy: vec![], tls: None, ..shown },
             Config::default()
         );
     }

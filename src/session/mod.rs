@@ -10,6 +10,7 @@ mod native;
 mod nats;
 #[cfg(test)]
 mod tests;
+mod transport;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fmt::{self, Display};
@@ -22,6 +23,7 @@ use input::Input;
 use tracing::{info, warn};
 
 use crate::broker::{Broker, Output, Overrun, Slot};
+use crate::transport::tls::Tls;
 use crate::wire::native::CloseReason;
 
 /// How long to go on reading after the last write. Closing with input unread resets the connection, which can
@@ -86,6 +88,8 @@ pub enum Action {
 
 pub struct Sessions {
     pub broker: Broker,
+    /// What new connections are offered.
+    pub tls: Option<Tls>,
     sessions: Vec<Option<Session>>,
     open: usize,
     deadlines: BTreeSet<(Instant, Slot)>,
@@ -127,7 +131,7 @@ enum Stage {
 impl Sessions {
     pub fn new(broker: Broker) -> Self {
         let (sessions, deadlines, actions, scratch) = Default::default();
-        Self { broker, sessions, open: 0, deadlines, actions, scratch, stopping: false, probe_at: None }
+        Self { broker, tls: None, sessions, open: 0, deadlines, actions, scratch, stopping: false, probe_at: None }
     }
 
     pub fn open(&mut self, now: Instant, protocol: Protocol, endpoints: Endpoints) -> Slot {
@@ -135,7 +139,8 @@ impl Sessions {
             Protocol::Native => (Box::<native::Native>::default(), self.broker.open(Box::new(native::NativeEncoder))),
             Protocol::Nats => {
                 let slot = self.broker.open(Box::<nats::NatsEncoder>::default());
-                nats::greet(&mut Call { broker: &mut self.broker, slot, scratch: &mut self.scratch }, endpoints);
+                let mut call = Call { broker: &mut self.broker, slot, scratch: &mut self.scratch };
+                nats::greet(&mut call, endpoints, self.tls.as_ref());
                 (Box::<nats::Nats>::default(), slot)
             }
             Protocol::Amqp => {

@@ -12,12 +12,15 @@ use io_uring::cqueue;
 use super::acceptor::Acceptor;
 use super::buffers::{Buffers, Filled};
 use super::disk::DiskThreads;
+use super::layer::{Layer, Layers};
 use super::mesh::{Mail, Mesh};
 use super::ring::{Completion, Ring, Token};
 use super::socket::Socket;
 use crate::broker::{ShardId, Slot};
 use crate::session::{Action, Endpoints, Protocol, Sessions};
 use crate::time::Clock;
+use crate::transport::Transport;
+use crate::transport::tls::Tls;
 
 const ACCEPTING_SHARD: ShardId = ShardId(0);
 /// How soon to try a full channel again.
@@ -34,6 +37,7 @@ pub struct EventLoop {
     acceptor: Acceptor,
     sessions: Sessions,
     sockets: Vec<Option<Socket>>,
+    layers: Layers,
     /// Connections with input, in the order of their turns.
     inputs: VecDeque<(Slot, Input)>,
     /// Connections that wait for a receive buffer, in the order of their turns.
@@ -70,9 +74,14 @@ impl EventLoop {
         sessions: Sessions,
         clock: Clock,
     ) -> Self {
-        let (sockets, inputs, starved) = Default::default();
+        let (sockets, layers, inputs, starved) = Default::default();
         let (stage, now) = (Stage::Serving, Instant::now());
-        Self { ring, buffers, mesh, disk, acceptor, sessions, sockets, inputs, starved, stage, now, clock }
+        Self { ring, buffers, mesh, disk, acceptor, sessions, sockets, layers, inputs, starved, stage, now, clock }
+    }
+
+    /// Connections that are open keep the settings that they were accepted with.
+    pub fn set_tls(&mut self, tls: Option<Tls>) {
+        self.sessions.tls = tls;
     }
 
     pub async fn run(mut self) {
@@ -131,11 +140,12 @@ impl EventLoop {
             }
             Token::Receive(slot) => self.on_received(slot, done),
             Token::Send(slot) => {
-                if let Some((output, is_sent)) = socket(&mut self.sockets, slot).on_sent(&mut self.ring, done.result())
-                {
+                let socket = socket(&mut self.sockets, slot);
+                let Some(sent) = socket.on_sent(&mut self.ring, done.result()) else { return };
+                if let Some((output, is_sent)) = self.layers.on_sent(socket, &mut self.ring, sent) {
                     self.sessions.sent(self.now, slot, output, is_sent);
-                    self.release_if_done(slot);
                 }
+                self.release_if_done(slot);
             }
         }
     }
@@ -186,7 +196,8 @@ impl EventLoop {
         if self.sockets.len() <= slot.index() {
             self.sockets.resize_with(slot.index() + 1, || None);
         }
-        self.sockets[slot.index()] = Some(Socket::new(stream, slot));
+        let layer = self.sessions.tls.as_ref().map(|tls| Layer::new(Transport::new(tls, peer.ip())));
+        self.sockets[slot.index()] = Some(Socket::new(stream, slot, layer));
     }
 
     fn read_inputs(&mut self) {
@@ -195,10 +206,14 @@ impl EventLoop {
             socket(&mut self.sockets, slot).reading = false;
             match input {
                 Input::Received(filled) => {
-                    self.sessions.receive(self.now, slot, self.buffers.bytes(&filled));
+                    let (socket, bytes) = (socket(&mut self.sockets, slot), self.buffers.bytes(&filled));
+                    self.layers.receive(self.now, socket, &mut self.ring, &mut self.sessions, bytes);
                     self.buffers.give_back(filled);
                 }
-                Input::Kept => self.sessions.receive(self.now, slot, &[]),
+                Input::Kept => {
+                    let socket = socket(&mut self.sockets, slot);
+                    self.layers.receive(self.now, socket, &mut self.ring, &mut self.sessions, &[]);
+                }
                 Input::Ended(None) => self.sessions.hang_up(self.now, slot, "closed by the client"),
                 Input::Ended(Some(error)) => self.sessions.hang_up(self.now, slot, error),
             }
@@ -223,9 +238,9 @@ impl EventLoop {
     fn flush(&mut self) {
         self.sessions.broker.end_turn();
         while let Some((slot, output)) = self.sessions.broker.next_output() {
-            match socket(&mut self.sockets, slot) {
-                socket if output.is_empty() || socket.is_aborted() => self.sessions.sent(self.now, slot, output, false),
-                socket => socket.send(&mut self.ring, output),
+            let socket = socket(&mut self.sockets, slot);
+            if let Some(unsent) = self.layers.send(socket, &mut self.ring, &mut self.sessions.broker, output) {
+                self.sessions.sent(self.now, slot, unsent, false);
             }
         }
         self.act();
@@ -262,9 +277,9 @@ impl EventLoop {
                     self.sessions.hang_up(self.now, slot, "closed by the client while it was blocked");
                 }
                 Action::Probe => {}
-                Action::Finish => socket.finish(),
+                Action::Finish => self.layers.finish(socket, &mut self.ring),
                 Action::Abort => {
-                    socket.abort();
+                    Layers::abort(socket);
                     self.release_if_done(slot);
                 }
             }

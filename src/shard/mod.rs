@@ -9,6 +9,7 @@ mod buffers;
 mod disk;
 mod event_loop;
 mod host;
+mod layer;
 mod mesh;
 mod ring;
 mod socket;
@@ -32,6 +33,7 @@ use crate::log::Disk;
 use crate::session::Sessions;
 use crate::store::Store;
 use crate::time::Clock;
+use crate::transport::tls::Tls;
 
 /// The running shards.
 pub struct Shards {
@@ -49,6 +51,7 @@ struct Start {
     store: Store,
     disk: DiskThreads,
     clock: Clock,
+    tls: Option<Tls>,
 }
 
 impl Shards {
@@ -58,6 +61,7 @@ impl Shards {
         stores: Vec<Store>,
         disk: &Arc<dyn Disk>,
         mut listeners: Vec<Listener>,
+        tls: Option<Tls>,
     ) -> Result<Self, StartError> {
         let (count, clock) = (setup.placement.shard_count(), Clock::start());
         host::raise_limits(count)?;
@@ -70,7 +74,8 @@ impl Shards {
             // The first shard takes the listeners.
             let (listeners, disk) =
                 (std::mem::take(&mut listeners), DiskThreads::new(shard, disk.clone(), bells.clone()));
-            let start = Start { shard, core, ends, listeners, setup: setup.clone(), store, disk, clock };
+            let start =
+                Start { shard, core, ends, listeners, setup: setup.clone(), store, disk, clock, tls: tls.clone() };
             let report = report.clone();
             let thread = thread::Builder::new().name(format!("shard-{shard}")).spawn(move || {
                 if let Err(error) = start.run(|| _ = report.send(Ok(()))) {
@@ -113,7 +118,9 @@ impl Start {
             let sessions =
                 Sessions::new(Broker::new(self.shard, self.setup, self.store, self.clock.time(Instant::now())));
             ready();
-            EventLoop::new(ring, buffers, mesh, self.disk, acceptor, sessions, self.clock).run().await;
+            let mut event_loop = EventLoop::new(ring, buffers, mesh, self.disk, acceptor, sessions, self.clock);
+            event_loop.set_tls(self.tls);
+            event_loop.run().await;
         });
         Ok(())
     }

@@ -8,8 +8,10 @@ use io_uring::opcode;
 use io_uring::squeue::Flags;
 use io_uring::types::Fd;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use socket2::SockRef;
 
 use super::buffers::{BUFFER_BYTES, GROUP};
+use super::layer::Layer;
 use super::ring::{Ring, Token};
 use crate::broker::{Output, Slot};
 
@@ -27,6 +29,8 @@ pub struct Socket {
     pub reading: bool,
     /// The last receive left data in the socket.
     pub has_more: bool,
+    /// A plain connection has none.
+    pub layer: Option<Box<Layer>>,
     sending: Option<Sending>,
     aborted: bool,
 }
@@ -39,8 +43,12 @@ struct Sending {
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream, slot: Slot) -> Self {
-        Self { stream, slot, reading: false, has_more: true, sending: None, aborted: false }
+    pub fn new(stream: TcpStream, slot: Slot, layer: Option<Box<Layer>>) -> Self {
+        Self { stream, slot, reading: false, has_more: true, layer, sending: None, aborted: false }
+    }
+
+    pub fn slot(&self) -> Slot {
+        self.slot
     }
 
     pub fn receive(&mut self, ring: &mut Ring) {
@@ -86,6 +94,22 @@ impl Socket {
         };
         // SAFETY: the bytes and the header are on the heap, and `self.sending` keeps them until `on_sent`.
         unsafe { ring.push(Token::Send(self.slot), entry) };
+    }
+
+    pub fn is_sending(&self) -> bool {
+        self.sending.is_some()
+    }
+
+    /// Sends as much of a few last bytes as there is room for now.
+    pub fn try_send(&self, bytes: &[u8]) {
+        if !bytes.is_empty() {
+            _ = SockRef::from(&self.stream).send_with_flags(bytes, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+        }
+    }
+
+    /// Makes a receive that finds nothing report the end of the input.
+    pub fn stop_receiving(&self) {
+        let _ = self.stream.shutdown(Shutdown::Read);
     }
 
     pub fn finish(&self) {

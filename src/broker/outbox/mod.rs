@@ -146,6 +146,11 @@ impl Outbox {
         self.sending.bytes() + self.sending_large
     }
 
+    /// Counts `bytes` more with the buffer that the socket has.
+    pub fn hold_copy(&mut self, bytes: usize) {
+        self.sending.set(self.sending.bytes() + bytes);
+    }
+
     pub fn losses(&self) -> Losses {
         let (old, new) = (self.losses, self.queue.as_ref().map(|queue| queue.line.losses).unwrap_or_default());
         Losses { shed: old.shed + new.shed, expired: old.expired + new.expired, replaced: old.replaced + new.replaced }

@@ -133,6 +133,7 @@ impl Conversation for Amqp {
     fn farewell(&self, close: &Close, out: &mut Vec<u8>) {
         let code = match close.reason {
             CloseReason::SHUTDOWN => Code::ConnectionForced,
+            CloseReason::TLS_REQUIRED => Code::AccessRefused,
             CloseReason::SLOW_CONSUMER => Code::ResourceError,
             CloseReason::LIMIT => Code::NotAllowed,
             // A protocol error has had its method, and a silent client would not read one.

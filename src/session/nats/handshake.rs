@@ -7,6 +7,7 @@ use crate::message::ConnectionId;
 use crate::session::Endpoints;
 use crate::session::conversation::{Call, Halt, Peer};
 use crate::session::input::Stop;
+use crate::transport::tls::Tls;
 
 /// What CONNECT can set. The defaults are nats-server's.
 #[derive(Clone, Copy)]
@@ -25,19 +26,19 @@ impl Default for Options {
 }
 
 /// Sends INFO, which a client waits for before it says anything.
-pub fn greet(call: &mut Call<'_>, endpoints: Endpoints) {
+pub fn greet(call: &mut Call<'_>, endpoints: Endpoints, tls: Option<&Tls>) {
     let (id, max_payload) = (call.broker.connection_id(call.slot), call.broker.limits().max_payload);
-    call.reply(|out| put_info(id, endpoints, max_payload, out));
+    call.reply(|out| put_info(id, endpoints, max_payload, tls, out));
 }
 
 /// An INFO for a client that is turned away, which would not read the reason without one.
 pub fn put_bare_greeting(out: &mut Vec<u8>) {
     let nowhere = ([0, 0, 0, 0], 0).into();
-    put_info(ConnectionId(0), Endpoints { local: nowhere, peer: nowhere }, 0, out);
+    put_info(ConnectionId(0), Endpoints { local: nowhere, peer: nowhere }, 0, None, out);
 }
 
-fn put_info(id: ConnectionId, endpoints: Endpoints, max_payload: usize, out: &mut Vec<u8>) {
-    let info = json!({
+fn put_info(id: ConnectionId, endpoints: Endpoints, max_payload: usize, tls: Option<&Tls>, out: &mut Vec<u8>) {
+    let mut info = json!({
         "server_id": format!("corecast-{}", id.0 >> ConnectionId::SERIAL_BITS),
         "server_name": "corecast",
         "version": env!("CARGO_PKG_VERSION"),
@@ -51,6 +52,10 @@ fn put_info(id: ConnectionId, endpoints: Endpoints, max_payload: usize, out: &mu
         "client_id": id.0,
         "client_ip": endpoints.peer.ip(),
     });
+    if let Some(tls) = tls {
+        info[if tls.allows_plain(endpoints.peer.ip()) { "tls_available" } else { "tls_required" }] = true.into();
+        info["tls_verify"] = tls.verifies_clients().into();
+    }
     out.extend_from_slice(format!("INFO {info}\r\n").as_bytes());
 }
 

@@ -76,6 +76,7 @@ impl Conversation for Nats {
         match close.reason {
             CloseReason::HANDSHAKE_TIMEOUT | CloseReason::HEARTBEAT_TIMEOUT => put_error("Stale Connection", out),
             CloseReason::LIMIT => put_error("maximum connections exceeded", out),
+            CloseReason::TLS_REQUIRED => put_error("Secure Connection - TLS Required", out),
             CloseReason::SLOW_CONSUMER => put_error("Slow Consumer", out),
             // A protocol error has had its -ERR. After one at shutdown, clients would not reconnect.
             _ => {}

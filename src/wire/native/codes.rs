@@ -71,5 +71,7 @@ codes! {
         SLOW_CONSUMER = 6, "slow-consumer";
         /// The broker has as many connections as it may.
         LIMIT = 7, "limit";
+        /// The client connected without TLS, and may not.
+        TLS_REQUIRED = 8, "tls-required";
     }
 }

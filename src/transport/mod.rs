@@ -1,0 +1,17 @@
+//! What lies between a socket's bytes and a protocol's, and the files that set it up.
+//!
+//! A connection's transport turns bytes into bytes: it owns no socket, reads no clock and knows no protocol.
+
+#[cfg(feature = "server")]
+mod connection;
+pub mod pem;
+#[cfg(feature = "server")]
+mod records;
+#[cfg(all(test, feature = "server"))]
+mod tests;
+#[cfg(feature = "server")]
+pub mod tls;
+pub mod trust;
+
+#[cfg(feature = "server")]
+pub use connection::{End, Scratch, Transport};

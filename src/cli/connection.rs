@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -14,14 +15,29 @@ const FIRST_CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Server {
-    /// The broker, as corecast://[user:password@]host[:port]; or several, with commas
+    /// The broker, as corecast[+tls]://[user:password@]host[:port]; or several, with commas
     #[arg(long, value_name = "URL", env = "CORECAST_URL", hide_env_values = true)]
     #[arg(default_value = "corecast://127.0.0.1:7400")]
     server: String,
+    /// For corecast+tls://, trust the CAs in this PEM file [default: the system's]
+    #[arg(long, value_name = "FILE", env = "CORECAST_CA")]
+    ca: Option<PathBuf>,
+    /// For corecast+tls://, a client certificate in PEM
+    #[arg(long, value_name = "FILE", requires = "key")]
+    cert: Option<PathBuf>,
+    /// The private key of --cert, in PEM
+    #[arg(long, value_name = "FILE", requires = "cert")]
+    key: Option<PathBuf>,
 }
 
 impl Server {
-    pub async fn connect(&self, options: Options) -> anyhow::Result<Client> {
+    pub async fn connect(&self, mut options: Options) -> anyhow::Result<Client> {
+        if let Some(ca) = &self.ca {
+            options = options.ca_file(ca);
+        }
+        if let (Some(certificate), Some(key)) = (&self.cert, &self.key) {
+            options = options.client_certificate(certificate, key);
+        }
         Ok(options.retry_first_connect(FIRST_CONNECT_PATIENCE).connect(&self.server).await?)
     }
 }

@@ -1,17 +1,20 @@
 //! The task that gives the engine its sockets and its clock.
 
+use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Instant;
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::{TcpSocket, TcpStream, lookup_host};
 use tokio::time::{Sleep, sleep_until};
 
 use super::Disconnect;
 use super::engine::{Link, ServerUrl};
 use super::shared::Shared;
+use super::tls::{Connector, TlsStream};
 
 const READ_BYTES: usize = 128 * 1024;
 
@@ -23,22 +26,36 @@ pub(super) fn now() -> Instant {
 pub(super) struct Driver {
     shared: Arc<Shared>,
     timer: Pin<Box<Sleep>>,
+    /// There is one if any server needs it.
+    tls: Option<Arc<Connector>>,
+}
+
+enum Socket {
+    Plain(TcpStream),
+    Tls(Box<TlsStream>),
 }
 
 impl Driver {
-    pub fn new(shared: Arc<Shared>) -> Self {
-        Self { shared, timer: Box::pin(sleep_until(now().into())) }
+    pub fn new(shared: Arc<Shared>, tls: Option<Connector>) -> Self {
+        Self { shared, timer: Box::pin(sleep_until(now().into())), tls: tls.map(Arc::new) }
     }
 
     pub async fn run(mut self) {
         loop {
             match self.tick() {
-                (Link::Dial(server), deadline) => {
-                    if let Some(mut socket) = self.dial(&server, deadline).await {
+                (Link::Dial(server), deadline) => match self.dial(&server, deadline).await {
+                    Some(Socket::Plain(mut socket)) => {
                         let (reader, writer) = socket.split();
                         self.converse(reader, writer).await;
                     }
-                }
+                    Some(Socket::Tls(mut socket)) => {
+                        let (reader, writer) = tokio::io::split(&mut socket);
+                        self.converse(reader, writer).await;
+                        // close_notify goes if there is room for it now.
+                        _ = Pin::new(&mut socket).poll_shutdown(&mut Context::from_waker(Waker::noop()));
+                    }
+                    None => {}
+                },
                 (Link::Finished, _) => return,
                 (Link::Idle | Link::Open, deadline) => self.wait(deadline).await,
             }
@@ -64,9 +81,16 @@ impl Driver {
     }
 
     /// Opens a socket, unless that fails or the engine stops wanting it.
-    async fn dial(&mut self, server: &ServerUrl, deadline: Option<Instant>) -> Option<TcpStream> {
+    async fn dial(&mut self, server: &ServerUrl, deadline: Option<Instant>) -> Option<Socket> {
         let buffer = self.shared.lock().engine.socket_buffer();
-        let mut opening = pin!(open(server, buffer));
+        let tls = server.is_tls.then(|| self.tls.clone().expect("a client with a TLS server has a connector"));
+        let mut opening = pin!(async {
+            let stream = open(server, buffer).await?;
+            io::Result::Ok(match tls {
+                Some(tls) => Socket::Tls(Box::new(tls.connect(server, stream, read_bytes(buffer)).await?)),
+                None => Socket::Plain(stream),
+            })
+        });
         let opened = loop {
             tokio::select! {
                 opened = &mut opening => break opened,
@@ -89,17 +113,11 @@ impl Driver {
 
     /// Carries bytes both ways until the connection ends. Neither way waits for the other.
     async fn converse(&mut self, mut reader: impl AsyncRead + Unpin, mut writer: impl AsyncWrite + Unpin) {
-        let mut input = vec![
-            0;
-            self.shared
-                .lock()
-                .engine
-                .socket_buffer()
-                .map_or(READ_BYTES, |it| READ_BYTES.min(it.max(1024) as usize))
-        ];
+        let mut input = vec![0; read_bytes(self.shared.lock().engine.socket_buffer())];
         let (mut output, mut written) = (Vec::new(), 0);
         // After a failed write, what is left to read may hold messages, and the broker's reason.
         let mut writable = true;
+        let mut is_flushed = true;
         loop {
             let wants = self.shared.drive(|engine| {
                 let now = now();
@@ -111,15 +129,16 @@ impl Driver {
                 (engine.link() == Link::Open).then(|| (engine.wants_input(), engine.deadline()))
             });
             let Some((wants_input, deadline)) = wants else { return };
+            let has_output = written < output.len() || !is_flushed;
             tokio::select! {
                 read = reader.read(&mut input), if wants_input || !writable => self.shared.drive(|engine| match read {
                     Ok(0) => engine.failed(now(), Disconnect::Ended),
                     Ok(len) => engine.receive(now(), &input[..len]),
                     Err(error) => engine.failed(now(), error.into()),
                 }),
-                wrote = writer.write(&output[written..]), if writable && written < output.len() => match wrote {
-                    Ok(len @ 1..) => written += len,
-                    _ => writable = false,
+                wrote = write(&mut writer, &output[written..]), if writable && has_output => match wrote {
+                    Ok((len, flushed)) => (written, is_flushed) = (written + len, flushed),
+                    Err(_) => writable = false,
                 },
                 () = self.wait(deadline) => {}
             }
@@ -132,6 +151,26 @@ impl Drop for Driver {
     fn drop(&mut self) {
         self.shared.drive(|engine| engine.abort());
     }
+}
+
+fn read_bytes(socket_buffer: Option<u32>) -> usize {
+    socket_buffer.map_or(READ_BYTES, |bytes| READ_BYTES.min(bytes.max(1024) as usize))
+}
+
+/// Writes some of `bytes`, and says how many, and whether the socket has them all: TLS takes more than it can pass on.
+/// With no bytes, it waits until the socket has the rest. Cancelling it loses nothing.
+async fn write(writer: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Result<(usize, bool)> {
+    let mut writer = Pin::new(writer);
+    poll_fn(|context| {
+        if bytes.is_empty() {
+            return writer.as_mut().poll_flush(context).map_ok(|()| (0, true));
+        }
+        Poll::Ready(match ready!(writer.as_mut().poll_write(context, bytes))? {
+            0 => Err(io::ErrorKind::WriteZero.into()),
+            len => Ok((len, writer.as_mut().poll_flush(context)?.is_ready())),
+        })
+    })
+    .await
 }
 
 /// With a small `buffer`, what a slow application has not read waits in the broker, which can still replace it.

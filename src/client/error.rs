@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{CloseReason, ErrorCode, HeaderError, LevelError, Options, UrlError};
+use super::{CloseReason, ErrorCode, HeaderError, LevelError, Options, TlsError, UrlError};
 use crate::address::{ChannelError, SubjectError};
 
 /// Why there is no connection to any server.
@@ -20,6 +20,16 @@ pub enum ConnectError {
     #[non_exhaustive]
     Unreachable {
         /// Each server's `host:port`, and how the last attempt on it failed.
+        failures: Vec<(String, Disconnect)>,
+    },
+    /// A CA file, certificate or key cannot be used.
+    #[error(transparent)]
+    TlsFile(#[from] TlsError),
+    /// With every server, a certificate was not accepted or TLS was required. Trying again would not help.
+    #[error("cannot connect to {}", list(failures))]
+    #[non_exhaustive]
+    Tls {
+        /// Each server's `host:port`, and what is wrong.
         failures: Vec<(String, Disconnect)>,
     },
     /// The tokio runtime stopped first.
@@ -62,11 +72,25 @@ pub enum Disconnect {
     /// What came is not the native protocol.
     #[error("not the corecast protocol: {0}")]
     Protocol(String),
+    /// One side did not accept the other's certificate. The text has the cause and the remedy.
+    #[error("{0}")]
+    Certificate(String),
+}
+
+impl Disconnect {
+    /// Whether it lasts until one side's TLS settings are changed.
+    pub(super) fn needs_other_tls(&self) -> bool {
+        matches!(self, Self::Certificate(_) | Self::Broker { reason: CloseReason::TLS_REQUIRED, .. })
+    }
 }
 
 impl From<std::io::Error> for Disconnect {
     fn from(error: std::io::Error) -> Self {
-        Self::Io { kind: error.kind(), text: error.to_string() }
+        match error.kind() {
+            // TLS ended without close_notify. Frames have lengths, so one that is cut short is never used.
+            std::io::ErrorKind::UnexpectedEof => Self::Ended,
+            kind => super::tls::explain(&error).unwrap_or_else(|| Self::Io { kind, text: error.to_string() }),
+        }
     }
 }
 

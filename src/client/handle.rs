@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::driver::{Driver, now};
-use super::engine::{Engine, Errand};
+use super::engine::{Engine, Errand, ServerUrl};
 use super::shared::Shared;
+use super::tls::Connector;
 use super::{
     Closed, ConnectError, ConnectionId, Durable, Event, Events, FlushError, Forget, IntoAddress, Message, Options,
     Publish, PublishError, Request, RequestError, Subscribe,
@@ -33,6 +34,7 @@ impl Client {
     /// Connects to the first of `urls` that answers, with the default [`Options`].
     ///
     /// A URL is `corecast://[user:password@]host[:port]`, or just `host[:port]`. Commas separate several.
+    /// `corecast+tls://` is the same over TLS, verified against the system's roots.
     ///
     /// # Panics
     ///
@@ -45,8 +47,10 @@ impl Client {
         // The standard library keys its hashers from the operating system, so no two clients share an ID.
         let keys = RandomState::new();
         let seed = u128::from(keys.hash_one(0)) << 64 | u128::from(keys.hash_one(1));
+        let needs_tls = ServerUrl::parse_list(urls)?.iter().any(|server| server.is_tls);
+        let tls = needs_tls.then(|| Connector::load(&options)).transpose()?;
         let shared = Arc::new(Shared::new(Engine::new(now(), urls, options, seed)?));
-        tokio::spawn(Driver::new(shared.clone()).run());
+        tokio::spawn(Driver::new(shared.clone(), tls).run());
         let client = Self { shared: Arc::new(KeepOpen(shared)), reported: AtomicU64::new(0) };
         match client.events().next().await {
             Some(Event::Closed { cause: Closed::GaveUp(error) }) => Err(error),

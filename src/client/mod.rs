@@ -34,6 +34,7 @@ mod request;
 mod server_url;
 mod shared;
 mod subscription;
+mod tls;
 
 pub use error::{
     Closed, ConnectError, Disconnect, FlushError, PublishError, Refused, RequestError, StoreError, SubscribeError,
@@ -50,4 +51,5 @@ pub use server_url::UrlError;
 pub use subscription::{Durable, Subscribe, Subscription, SubscriptionId};
 
 pub use crate::message::{Choices, ConnectionId, HeaderError, Headers, HeadersRef, Level, LevelError};
+pub use crate::transport::pem::TlsError;
 pub use crate::wire::native::{CloseReason, ErrorCode};

@@ -1,5 +1,6 @@
 //! The settings of a client.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{Client, ConnectError};
@@ -23,6 +24,8 @@ pub struct Options {
     pub(super) send_buffer: usize,
     pub(super) receive_buffer: usize,
     pub(super) subscription_limit: usize,
+    pub(super) ca_file: Option<PathBuf>,
+    pub(super) client_certificate: Option<(PathBuf, PathBuf)>,
 }
 
 impl Default for Options {
@@ -36,6 +39,8 @@ impl Default for Options {
             send_buffer: 1 << 20,
             receive_buffer: 1 << 20,
             subscription_limit: 64 << 20,
+            ca_file: None,
+            client_certificate: None,
         }
     }
 }
@@ -95,6 +100,18 @@ impl Options {
     /// The default is 64 MiB.
     pub fn subscription_limit(mut self, bytes: usize) -> Self {
         self.subscription_limit = bytes.max(1);
+        self
+    }
+
+    /// Trusts the CAs in this PEM file for `corecast+tls://` servers, in place of the system's roots.
+    pub fn ca_file(mut self, path: impl Into<PathBuf>) -> Self {
+        self.ca_file = Some(path.into());
+        self
+    }
+
+    /// Shows this certificate to a `corecast+tls://` server that asks for one. Both files are PEM.
+    pub fn client_certificate(mut self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        self.client_certificate = Some((certificate.into(), key.into()));
         self
     }
 

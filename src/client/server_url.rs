@@ -1,4 +1,4 @@
-//! Server URLs: `corecast://[user:password@]host[:port]`, or a bare `host[:port]`.
+//! Server URLs: `corecast[+tls]://[user:password@]host[:port]`, or a bare `host[:port]`.
 
 use std::fmt;
 
@@ -17,6 +17,8 @@ pub struct ServerUrl {
     pub host: String,
     /// The TCP port.
     pub port: u16,
+    /// Whether the scheme is `corecast+tls`.
+    pub is_tls: bool,
     pub(super) user: Option<String>,
     pub(super) password: Option<String>,
 }
@@ -36,9 +38,9 @@ pub struct UrlError {
 enum Rule {
     #[error("has no host; write corecast://host:port")]
     NoHost,
-    #[error("asks for corecast+{0}, which this version does not have; use corecast://")]
+    #[error("asks for corecast+{0}, which this version does not have; use corecast:// or corecast+tls://")]
     Transport(&'static str),
-    #[error("has an unknown scheme; start it with corecast://")]
+    #[error("has an unknown scheme; start it with corecast:// or corecast+tls://")]
     Scheme,
     #[error("has a bad port; use 1 to 65535, put an IPv6 host in [ ], and percent-encode , / ? # in a password")]
     Port,
@@ -57,11 +59,11 @@ impl ServerUrl {
     }
 
     fn parse(text: &str) -> Result<Self, Rule> {
-        let rest = match text.split_once("://") {
-            Some((scheme, rest)) => check_scheme(&scheme.to_ascii_lowercase()).map(|()| rest)?,
+        let (is_tls, rest) = match text.split_once("://") {
+            Some((scheme, rest)) => (is_tls(&scheme.to_ascii_lowercase())?, rest),
             // This may be the tail of a password with a comma, whose head would pass for a host and be shown.
             None if text.contains('@') => return Err(Rule::Shape),
-            None => text,
+            None => (false, text),
         };
         let url = Url::parse(&format!("corecast://{rest}")).map_err(|error| match error {
             ParseError::EmptyHost => Rule::NoHost,
@@ -76,16 +78,15 @@ impl ServerUrl {
             host => host.to_string(),
         };
         let port = Some(url.port().unwrap_or(DEFAULT_PORT)).filter(|&port| port != 0).ok_or(Rule::Port)?;
-        Ok(Self { host, port, user: decode(url.username())?, password: decode(url.password().unwrap_or(""))? })
+        Ok(Self { host, port, is_tls, user: decode(url.username())?, password: decode(url.password().unwrap_or(""))? })
     }
 }
 
-fn check_scheme(scheme: &str) -> Result<(), Rule> {
-    if scheme == "corecast" {
-        return Ok(());
+fn is_tls(scheme: &str) -> Result<bool, Rule> {
+    if let "corecast" | "corecast+tls" = scheme {
+        return Ok(scheme != "corecast");
     }
-    let transport =
-        ["tls", "udp", "ws", "wss"].into_iter().find(|&name| scheme.strip_prefix("corecast+") == Some(name));
+    let transport = ["udp", "ws", "wss"].into_iter().find(|&name| scheme.strip_prefix("corecast+") == Some(name));
     Err(transport.map_or(Rule::Scheme, Rule::Transport))
 }
 
@@ -124,11 +125,17 @@ mod tests {
     }
 
     #[test]
+    fn only_its_scheme_asks_for_tls() {
+        let servers = ServerUrl::parse_list("Corecast+TLS://a,corecast://b,c").unwrap();
+        assert_eq!(servers.iter().map(|server| server.is_tls).collect::<Vec<_>>(), [true, false, false]);
+    }
+
+    #[test]
     fn each_broken_rule_is_named() {
         let rule = |text: &str| ServerUrl::parse_list(text).unwrap_err().rule;
         assert_eq!(rule(""), Rule::NoHost);
         assert_eq!(rule("corecast://:7400"), Rule::NoHost);
-        assert_eq!(rule("corecast+tls://a"), Rule::Transport("tls"));
+        assert_eq!(rule("corecast+udp://a"), Rule::Transport("udp"));
         assert_eq!(rule("nats://a"), Rule::Scheme);
         assert_eq!(rule("a:70000"), Rule::Port);
         assert_eq!(rule("a:0"), Rule::Port);

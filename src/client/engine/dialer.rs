@@ -16,13 +16,14 @@ pub struct Dialer {
     failures: Vec<(String, Disconnect)>,
     pause: Duration,
     give_up_at: Option<Instant>,
+    has_connected: bool,
     random: fastrand::Rng,
 }
 
 impl Dialer {
     pub fn new(now: Instant, servers: Vec<ServerUrl>, patience: Duration, random: fastrand::Rng) -> Self {
         let give_up_at = now.checked_add(patience);
-        Self { servers, current: 0, failures: Vec::new(), pause: FIRST_PAUSE, give_up_at, random }
+        Self { servers, current: 0, failures: Vec::new(), pause: FIRST_PAUSE, give_up_at, has_connected: false, random }
     }
 
     /// The server in use, or the one to try.
@@ -37,6 +38,10 @@ impl Dialer {
         if self.failures.len() < self.servers.len() {
             return Ok(now);
         }
+        // Later, a bad certificate may be a mistake on the broker that is about to be mended.
+        if !self.has_connected && self.failures.iter().all(|(_, reason)| reason.needs_other_tls()) {
+            return Err(ConnectError::Tls { failures: std::mem::take(&mut self.failures) });
+        }
         if self.give_up_at.is_some_and(|limit| now >= limit) {
             return Err(ConnectError::Unreachable { failures: std::mem::take(&mut self.failures) });
         }
@@ -45,6 +50,7 @@ impl Dialer {
 
     /// Starts afresh with the next server, and says when to try.
     pub fn connection_lost(&mut self, now: Instant, patience: Duration) -> Instant {
+        self.has_connected = true;
         (self.pause, self.give_up_at) = (FIRST_PAUSE, now.checked_add(patience));
         self.move_on();
         self.start_round(now)

@@ -1,0 +1,76 @@
+//! TLS for `corecast+tls://` servers, and what its failures mean.
+
+use std::io::{self, ErrorKind};
+
+use rustls::pki_types::ServerName;
+use rustls::{AlertDescription as Alert, CertificateError as Invalid, Error, InvalidMessage};
+use tokio::io::BufReader;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::engine::ServerUrl;
+use super::{Disconnect, Options, TlsError};
+use crate::transport::trust;
+
+/// rustls asks for 4 KiB at a time, and the buffer saves it most of those system calls.
+pub(super) type TlsStream = tokio_rustls::client::TlsStream<BufReader<TcpStream>>;
+
+pub(super) struct Connector(TlsConnector);
+
+impl Connector {
+    pub fn load(options: &Options) -> Result<Self, TlsError> {
+        let identity = options.client_certificate.as_ref().map(|(chain, key)| (chain.as_path(), key.as_path()));
+        Ok(Self(trust::client_config(options.ca_file.as_deref(), identity)?.into()))
+    }
+
+    pub async fn connect(&self, server: &ServerUrl, stream: TcpStream, read_bytes: usize) -> io::Result<TlsStream> {
+        let name =
+            ServerName::try_from(server.host.clone()).map_err(|it| io::Error::new(ErrorKind::InvalidInput, it))?;
+        self.0.connect(name, BufReader::with_capacity(read_bytes, stream)).await
+    }
+}
+
+/// The cause and the remedy, if the error is one of TLS that has them.
+pub(super) fn explain(error: &io::Error) -> Option<Disconnect> {
+    let text = match error.get_ref()?.downcast_ref()? {
+        Error::InvalidCertificate(why) => format!("the broker's certificate {}", explain_certificate(why)),
+        Error::AlertReceived(Alert::CertificateRequired) => {
+            "the broker requires a client certificate; give one with its key (--cert and --key)".into()
+        }
+        Error::AlertReceived(
+            alert @ (Alert::UnknownCA
+            | Alert::BadCertificate
+            | Alert::DecryptError
+            | Alert::CertificateExpired
+            | Alert::CertificateUnknown
+            | Alert::UnsupportedCertificate),
+        ) => {
+            format!("the broker refused the client certificate ({alert:?}); give a valid one that its client CA signed")
+        }
+        // A broker that is full says so without TLS, so this may pass.
+        Error::InvalidMessage(InvalidMessage::InvalidContentType) => {
+            let text = "the answer is not TLS: the broker has no [tls] settings, or too many connections".into();
+            return Some(Disconnect::Io { kind: error.kind(), text });
+        }
+        _ => return None,
+    };
+    Some(Disconnect::Certificate(text))
+}
+
+fn explain_certificate(why: &Invalid) -> String {
+    match why {
+        Invalid::UnknownIssuer | Invalid::BadSignature => {
+            "is not signed by a trusted CA; give the file of the CA that signed it (--ca)".into()
+        }
+        Invalid::NotValidForName | Invalid::NotValidForNameContext { .. } => {
+            format!("is for another name: {why}; connect by a name that is in it, or issue it for this one")
+        }
+        Invalid::Expired
+        | Invalid::ExpiredContext { .. }
+        | Invalid::NotValidYet
+        | Invalid::NotValidYetContext { .. } => {
+            format!("is not valid now: {why}; renew it, or correct this machine's clock")
+        }
+        _ => format!("cannot be used: {why}; issue it for a server, with a subjectAltName and CA:FALSE"),
+    }
+}

@@ -1,6 +1,7 @@
 //! The real binary, over real sockets.
 
 mod amqp;
+mod certificates;
 mod cli;
 mod cli_delivery;
 mod client;
@@ -23,4 +24,6 @@ mod queues;
 mod raw;
 mod serve;
 mod storage;
+mod tls;
+mod tls_load;
 mod tool;

@@ -9,8 +9,8 @@ use corecast::wire::native::{BrokerFrame, ClientFrame, FilterKind, Hello, PREFAC
 
 use crate::harness::{Broker, PATIENCE};
 
-pub struct Raw {
-    stream: BufReader<TcpStream>,
+pub struct Raw<S = TcpStream> {
+    stream: BufReader<S>,
     frame: Vec<u8>,
     pub id: ConnectionId,
 }
@@ -29,14 +29,6 @@ impl Raw {
         Self::open(broker).greet()
     }
 
-    pub fn greet(mut self) -> Self {
-        self.write(PREFACE);
-        self.send(ClientFrame::Hello(Hello { heartbeat_ms: 3_600_000, ..Hello::default() }));
-        let Some(BrokerFrame::Welcome(welcome)) = self.next() else { panic!("no WELCOME") };
-        self.id = welcome.connection;
-        self
-    }
-
     pub fn subscriber(broker: &Broker, pattern: &str) -> Self {
         let mut raw = Self::connect(broker);
         raw.send(ClientFrame::Subscribe(Subscribe::new(1, FilterKind::Pattern, pattern.as_bytes())));
@@ -47,6 +39,21 @@ impl Raw {
     /// Stops the kernel from growing the receive buffer, so that it holds at most 128 KiB.
     pub fn with_fixed_buffer(self) -> Self {
         socket2::SockRef::from(self.stream.get_ref()).set_recv_buffer_size(64 * 1024).unwrap();
+        self
+    }
+
+    /// Puts something, such as TLS, between it and its socket.
+    pub fn over<S: Read>(self, wrap: impl FnOnce(TcpStream) -> S) -> Raw<S> {
+        Raw { stream: BufReader::new(wrap(self.stream.into_inner())), frame: self.frame, id: self.id }
+    }
+}
+
+impl<S: Read + Write> Raw<S> {
+    pub fn greet(mut self) -> Self {
+        self.write(PREFACE);
+        self.send(ClientFrame::Hello(Hello { heartbeat_ms: 3_600_000, ..Hello::default() }));
+        let Some(BrokerFrame::Welcome(welcome)) = self.next() else { panic!("no WELCOME") };
+        self.id = welcome.connection;
         self
     }
 

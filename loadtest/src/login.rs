@@ -1,4 +1,4 @@
-//! The user, password and virtual host of an `amqp://` URL.
+//! The user, password and virtual host of a URL.
 
 use anyhow::{Context, Result, ensure};
 
@@ -9,15 +9,22 @@ pub struct Login {
     pub user: String,
     pub password: String,
     pub vhost: String,
+    /// Whether the URL names a user. Only AMQP logs in without one.
+    is_given: bool,
 }
 
 impl Default for Login {
     fn default() -> Self {
-        Self { user: "guest".into(), password: "guest".into(), vhost: DEFAULT_VHOST.into() }
+        Self { user: "guest".into(), password: "guest".into(), vhost: DEFAULT_VHOST.into(), is_given: false }
     }
 }
 
 impl Login {
+    /// The user and password, if the URL has them.
+    pub fn given(&self) -> Option<(&str, &str)> {
+        self.is_given.then_some((&self.user, &self.password))
+    }
+
     /// Reads `[user:password@]address[/vhost]`, and returns the address too.
     pub fn split_from(text: &str) -> Result<(Self, &str)> {
         ensure!(!text.contains('?'), "the URL takes no options; in a password or virtual host, write ? as %3F");
@@ -26,6 +33,7 @@ impl Login {
         if let Some(credentials) = credentials {
             let (user, password) = credentials.split_once(':').context("write USER:PASSWORD@ before the host")?;
             (login.user, login.password) = (unescape(user)?, unescape(password)?);
+            login.is_given = true;
         }
         let (address, vhost) = rest.split_once('/').unwrap_or((rest, ""));
         if !vhost.is_empty() {

@@ -1,14 +1,17 @@
 //! A server to measure: its URL, and where that leads.
 
 use std::fmt;
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{TcpStream, ToSocketAddrs};
+use std::path::Path;
 use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use corecast::wire::native::DEFAULT_PORT;
 
 use crate::login::{DEFAULT_VHOST, Login};
 use crate::measure::Process;
+use crate::net::{Connector, Target};
 
 /// How long to keep trying a server that may still be starting.
 const STARTUP: Duration = Duration::from_secs(5);
@@ -21,50 +24,63 @@ pub enum Scheme {
     Amqp,
 }
 
+/// Each way to start a URL, whether it means TLS, and its default port.
+const SCHEMES: [(&str, Scheme, bool, u16); 6] = [
+    ("corecast", Scheme::Corecast, false, DEFAULT_PORT),
+    ("corecast+tls", Scheme::Corecast, true, DEFAULT_PORT),
+    ("nats", Scheme::Nats, false, 4222),
+    ("tls", Scheme::Nats, true, 4222),
+    ("amqp", Scheme::Amqp, false, 5672),
+    ("amqps", Scheme::Amqp, true, 5671),
+];
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Url {
     pub scheme: Scheme,
+    prefix: &'static str,
+    is_tls: bool,
     host: String,
     port: u16,
-    /// Only AMQP uses it.
-    pub login: Login,
+    login: Login,
+}
+
+impl Url {
+    /// The host, without an IPv6 address's brackets.
+    pub fn bare_host(&self) -> &str {
+        self.host.trim_matches(['[', ']'])
+    }
 }
 
 impl FromStr for Url {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (scheme, default_port, rest) = match text.split_once("://") {
-            Some(("corecast", rest)) => (Scheme::Corecast, corecast::wire::native::DEFAULT_PORT, rest),
-            Some(("nats", rest)) => (Scheme::Nats, 4222, rest),
-            Some(("amqp", rest)) => (Scheme::Amqp, 5672, rest),
-            _ => {
-                bail!("write corecast://HOST[:PORT], nats://HOST[:PORT] or amqp://[USER:PASSWORD@]HOST[:PORT][/VHOST]")
-            }
+        let (start, rest) = text.split_once("://").unwrap_or_default();
+        let Some((prefix, scheme, is_tls, default_port)) = SCHEMES.into_iter().find(|known| known.0 == start) else {
+            bail!(
+                "write corecast://, nats:// or amqp://, or for TLS corecast+tls://, tls:// or amqps://, before the host"
+            )
         };
         ensure!(!rest.contains("://"), "give each server its own --server");
-        let (login, rest) = if scheme == Scheme::Amqp { Login::split_from(rest)? } else { (Login::default(), rest) };
-        ensure!(!rest.contains('@'), "the load generator logs in only on amqp://; leave out the user and password");
+        let (login, rest) = Login::split_from(rest)?;
+        ensure!(
+            scheme == Scheme::Amqp || login.vhost == DEFAULT_VHOST,
+            "only AMQP has virtual hosts; leave out the path"
+        );
         ensure!(!rest.contains(','), "give each server its own --server");
-        let rest = rest.trim_end_matches('/');
         let (host, port) = match rest.rsplit_once(':').filter(|_| !rest.ends_with(']')) {
             Some((host, port)) => (host, port.parse().map_err(|_| anyhow!("the port must be a number up to 65535"))?),
             None => (rest, default_port),
         };
         ensure!(!host.is_empty(), "name a host, such as 127.0.0.1");
-        Ok(Self { scheme, host: host.to_owned(), port, login })
+        Ok(Self { scheme, prefix, is_tls, host: host.to_owned(), port, login })
     }
 }
 
 /// Leaves out the user and password, since reports get passed around.
 impl fmt::Display for Url {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scheme = match self.scheme {
-            Scheme::Corecast => "corecast",
-            Scheme::Nats => "nats",
-            Scheme::Amqp => "amqp",
-        };
-        write!(f, "{scheme}://{}:{}", self.host, self.port)?;
+        write!(f, "{}://{}:{}", self.prefix, self.host, self.port)?;
         match self.login.vhost.as_str() {
             DEFAULT_VHOST => Ok(()),
             vhost => write!(f, "/{vhost}"),
@@ -74,14 +90,15 @@ impl fmt::Display for Url {
 
 pub struct Server {
     pub url: Url,
-    pub address: SocketAddr,
+    pub target: Target,
     /// The broker's process, if it is on this machine and known.
     pub process: Option<Process>,
 }
 
 impl Server {
     /// Finds an address of the URL that answers, and the process behind it unless `pid` says.
-    pub fn find(url: &Url, pid: Option<i32>, timeout: Duration) -> Result<Self> {
+    pub fn find(url: &Url, pid: Option<i32>, ca: Option<&Path>, timeout: Duration) -> Result<Self> {
+        let tls = url.is_tls.then(|| Connector::new(url, ca)).transpose()?;
         let probe = connect(url, timeout.min(STARTUP))?;
         let address = probe.peer_addr()?;
         let is_local = address.ip().is_loopback() || address.ip() == probe.local_addr()?.ip();
@@ -90,12 +107,12 @@ impl Server {
             None if is_local => Process::listening_on(address),
             None => None,
         };
-        Ok(Self { url: url.clone(), address, process })
+        Ok(Self { url: url.clone(), target: Target { address, login: url.login.clone(), tls }, process })
     }
 }
 
 fn connect(url: &Url, patience: Duration) -> Result<TcpStream> {
-    let resolved = (url.host.trim_matches(['[', ']']), url.port).to_socket_addrs();
+    let resolved = (url.bare_host(), url.port).to_socket_addrs();
     let addresses: Vec<_> = resolved.context("cannot resolve the host; check its name")?.collect();
     let deadline = Instant::now() + patience;
     for (address, attempt) in addresses.iter().cycle().zip(1..) {
@@ -122,6 +139,8 @@ mod tests {
         assert_eq!(read("nats://[::1]/"), "nats://[::1]:4222");
         assert_eq!(read("nats://[::1]:9"), "nats://[::1]:9");
         assert_eq!(read("amqp://broker/"), "amqp://broker:5672");
+        assert_eq!(read("amqps://broker"), "amqps://broker:5671");
+        assert_eq!(read("tls://me:secret@broker"), "tls://broker:4222");
     }
 
     #[test]
@@ -134,7 +153,7 @@ mod tests {
         assert!(read("broker:7400").starts_with("write corecast://"));
         assert!(read("nats://broker:70000").contains("port"));
         assert!(read("nats://:1").contains("name a host"));
-        assert!(read("nats://me:secret@broker").contains("leave out the user"));
+        assert!(read("nats://broker/test").contains("leave out the path"));
         assert!(read("nats://a,nats://b").contains("its own --server"));
     }
 }

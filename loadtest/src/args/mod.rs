@@ -3,6 +3,7 @@
 mod kept;
 mod latest;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -190,8 +191,8 @@ pub struct Traffic {
 #[derive(Args, Serialize)]
 #[command(next_help_heading = "Options of every scenario")]
 pub struct Common {
-    /// corecast://HOST[:PORT], nats://HOST[:PORT] or amqp://[USER:PASSWORD@]HOST[:PORT][/VHOST]; repeat it to
-    /// compare servers with the last
+    /// SCHEME://[USER:PASSWORD@]HOST[:PORT][/VHOST], with corecast, nats or amqp, or for TLS corecast+tls, tls or
+    /// amqps; repeat it to compare servers with the last
     #[arg(long = "server", value_name = "URL", default_value = "corecast://127.0.0.1:7400")]
     #[serde(skip)]
     pub servers: Vec<Url>,
@@ -199,6 +200,10 @@ pub struct Common {
     #[arg(long = "pid", value_name = "PID", value_parser = value_parser!(i32).range(1..))]
     #[serde(skip)]
     pub pids: Vec<i32>,
+    /// For TLS, trust the CAs in this PEM file [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    pub ca: Option<PathBuf>,
     /// Bytes in each payload, at least 16
     #[arg(long, value_name = "BYTES", default_value_t = 128)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(Stamp::SIZE as u64..))]

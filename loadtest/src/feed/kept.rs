@@ -37,9 +37,9 @@ pub struct KeptFeed<P: Keeping> {
 impl<P: Keeping> KeptFeed<P> {
     /// Connects the publisher, and changes nothing on the server.
     pub fn new(backlog: Backlog, in_flight: u64, settings: Settings) -> Result<Self> {
-        let Settings { address, size, window, timeout, .. } = settings;
+        let Settings { size, window, timeout, .. } = settings;
         let ledger = Rc::new(RefCell::new(Ledger::new(backlog.clone(), size)));
-        let mut network = Network::new(address, 1 + backlog.consumers as usize, timeout)?.with_login(&settings.login);
+        let mut network = Network::new(&settings.target, 1 + backlog.consumers as usize, timeout)?;
         let publisher = network.connect_saying(Party::new(&ledger), P::introduce)?;
         network.flush_and_wait(&[publisher])?;
         let product = settings.check_greeting(&network.heard)?;

@@ -6,7 +6,6 @@ mod ledger;
 mod plan;
 mod window;
 
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -17,16 +16,14 @@ pub use plan::{Plan, unique_word};
 use window::Window;
 
 use crate::check::Checker;
-use crate::login::Login;
-use crate::net::{ClientId, HANDSHAKES, Heard, Network, TICK};
+use crate::net::{ClientId, HANDSHAKES, Heard, Network, TICK, Target};
 use crate::protocol::Protocol;
 
 /// The ID of the one subscription through which a connection receives the feed.
 pub const SUBSCRIPTION: u32 = 0;
 
 pub struct Settings {
-    pub address: SocketAddr,
-    pub login: Login,
+    pub target: Target,
     pub size: usize,
     pub window: u64,
     pub timeout: Duration,
@@ -80,9 +77,8 @@ pub struct Feed<P> {
 impl<P: Protocol> Feed<P> {
     /// Connects the publishers.
     pub fn new(plan: Plan, settings: Settings) -> Result<Self> {
-        let Settings { address, size, window, timeout, other_connections, .. } = settings;
-        let mut network =
-            Network::new(address, plan.connections() + other_connections, timeout)?.with_login(&settings.login);
+        let Settings { size, window, timeout, other_connections, .. } = settings;
+        let mut network = Network::new(&settings.target, plan.connections() + other_connections, timeout)?;
         let hello = if plan.is_latest { P::hello_for_latest } else { P::hello };
         let publish = match (plan.is_latest, plan.has_wildcards()) {
             (true, _) => P::publish_latest,

@@ -1,7 +1,6 @@
 //! Subscribers that read slowly, or not at all. Their sockets are always readable, so a clock serves them, not epoll.
 
 use std::marker::PhantomData;
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -9,7 +8,7 @@ use humantime::format_duration;
 
 use super::session::Session;
 use super::socket::Socket;
-use super::{Heard, Listener, READ_BYTES};
+use super::{Heard, Listener, READ_BYTES, Target};
 use crate::check::Board;
 use crate::measure::Latencies;
 use crate::protocol::{Protocol, Setback};
@@ -58,12 +57,13 @@ impl<P: Protocol> Laggards<P> {
     }
 
     /// Adds one, which sends `subscribe`. It is live once [`Self::catch_up`] has returned.
-    pub fn connect(&mut self, address: SocketAddr, timeout: Duration, board: Board, subscribe: &[u8]) -> Result<()> {
-        let mut socket = Socket::connect_with_buffer(address, timeout, RECEIVE_BUFFER).with_context(|| {
+    pub fn connect(&mut self, target: &Target, timeout: Duration, board: Board, subscribe: &[u8]) -> Result<()> {
+        let mut socket = Socket::connect_with_buffer(target.address, timeout, RECEIVE_BUFFER).with_context(|| {
             format!("cannot connect with {} slow ones open; check the server's limits", self.all.len())
         })?;
+        socket.start(target.tls.as_ref(), timeout)?;
         let (mut session, mut out) = (Session::new(board, Instant::now()), Vec::new());
-        P::hello(&mut out);
+        P::hello(&target.login, &mut out);
         out.extend_from_slice(subscribe);
         session.flush::<P>(Instant::now(), &mut out);
         socket.send(&out);

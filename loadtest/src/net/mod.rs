@@ -5,6 +5,7 @@ mod laggards;
 mod poller;
 mod session;
 mod socket;
+mod tls;
 
 use std::marker::PhantomData;
 use std::net::SocketAddr;
@@ -20,6 +21,7 @@ use session::Session;
 pub use session::{Heard, Listener};
 use slab::Slab;
 use socket::Socket;
+pub use tls::Connector;
 
 use crate::check::Checker;
 use crate::login::Login;
@@ -35,6 +37,14 @@ pub const TICK: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ClientId(usize);
 
+/// Where connections go, and how they get in.
+#[derive(Clone)]
+pub struct Target {
+    pub address: SocketAddr,
+    pub login: Login,
+    pub tls: Option<Connector>,
+}
+
 struct Client<L> {
     socket: Socket,
     session: Session<L>,
@@ -42,7 +52,7 @@ struct Client<L> {
 
 /// Sends what it is told to, and checks whatever comes. What to send, and when, is left to the feed.
 pub struct Network<P, L = Checker> {
-    address: SocketAddr,
+    target: Target,
     /// Each connection starts with a copy.
     handshake: Handshake,
     timeout: Duration,
@@ -66,11 +76,11 @@ impl<P: Protocol> Network<P> {
 
 impl<P: Protocol, L: Listener<P>> Network<P, L> {
     /// Makes sure that the process may hold that many `connections`, and opens none yet.
-    pub fn new(address: SocketAddr, connections: usize, timeout: Duration) -> Result<Self> {
+    pub fn new(target: &Target, connections: usize, timeout: Duration) -> Result<Self> {
         allow_descriptors(connections)?;
         Ok(Self {
-            address,
-            handshake: Handshake::default(),
+            target: target.clone(),
+            handshake: Handshake::new(P::handshake(&target.login)),
             timeout,
             clients: Slab::new(),
             poller: Poller::new().context("cannot set up epoll")?,
@@ -83,25 +93,23 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
         })
     }
 
-    /// Has its connections log in, if the protocol does that.
-    pub fn with_login(self, login: &Login) -> Self {
-        Self { handshake: Handshake::new(P::handshake(login)), ..self }
-    }
-
     /// Opens a connection and says hello, without waiting for the answer.
     pub fn connect(&mut self, listener: L) -> Result<ClientId> {
         self.connect_saying(listener, P::hello)
     }
 
     /// The same with another hello.
-    pub fn connect_saying(&mut self, listener: L, hello: fn(&mut Vec<u8>)) -> Result<ClientId> {
-        let socket = Socket::connect(self.address, self.timeout).with_context(|| {
+    pub fn connect_saying(&mut self, listener: L, hello: fn(&Login, &mut Vec<u8>)) -> Result<ClientId> {
+        let mut socket = Socket::connect(self.target.address, self.timeout).with_context(|| {
             let open = self.clients.len();
             format!("cannot connect with {open} open; check the server's limits and net.ipv4.ip_local_port_range")
         })?;
+        socket.start(self.target.tls.as_ref(), self.timeout)?;
         self.poller.add(&socket, self.clients.vacant_key())?;
         let id = ClientId(self.clients.insert(Client { socket, session: Session::new(listener, Instant::now()) }));
-        self.say(id, hello)?;
+        let mut out = Vec::new();
+        hello(&self.target.login, &mut out);
+        self.send(id, &out)?;
         self.clients[id.0].session.handshake = self.handshake.clone();
         Ok(id)
     }

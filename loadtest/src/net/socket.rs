@@ -10,10 +10,12 @@ use nix::libc::linger;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, connect, setsockopt, socket, sockopt};
 use nix::sys::time::{TimeVal, TimeValLike};
 
+use super::tls::{Connector, Tls};
 use crate::protocol::Setback;
 
 pub struct Socket {
     stream: TcpStream,
+    tls: Option<Tls>,
     /// The start of a frame whose end has not come.
     partial: Vec<u8>,
     /// What the kernel had no room for.
@@ -37,8 +39,16 @@ impl Socket {
 
     fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        stream.set_nonblocking(true)?;
-        Ok(Self { stream, partial: Vec::new(), unsent: Vec::new() })
+        Ok(Self { stream, tls: None, partial: Vec::new(), unsent: Vec::new() })
+    }
+
+    /// Waits for the TLS handshake, if there is to be one. After this, nothing blocks.
+    pub fn start(&mut self, tls: Option<&Connector>, timeout: Duration) -> Result<()> {
+        if let Some(connector) = tls {
+            let (tls, greeting) = connector.connect(&mut self.stream, timeout)?;
+            (self.tls, self.partial) = (Some(tls), greeting);
+        }
+        Ok(self.stream.set_nonblocking(true)?)
     }
 
     /// Whether bytes are waiting for [`Self::resume`].
@@ -52,7 +62,15 @@ impl Socket {
     }
 
     pub fn send(&mut self, bytes: &[u8]) {
-        let written = if self.is_blocked() { 0 } else { self.write(bytes) };
+        let was_blocked = self.is_blocked();
+        if let Some(tls) = &mut self.tls {
+            tls.encrypt(bytes, &mut self.unsent);
+            if !was_blocked {
+                self.resume();
+            }
+            return;
+        }
+        let written = if was_blocked { 0 } else { self.write(bytes) };
         self.unsent.extend_from_slice(&bytes[written..]);
     }
 
@@ -81,13 +99,23 @@ impl Socket {
         buffer: &mut [u8],
         consume: impl FnOnce(&mut &[u8]) -> Result<()>,
     ) -> Result<usize> {
+        // Records are read into a part of their own, so small that what they hold always fits in the rest.
+        let records_len = if self.tls.is_some() { buffer.len() / 3 - Tls::RECORD_BYTES } else { 0 };
+        let (records, buffer) = buffer.split_at_mut(records_len);
         // A large frame is gathered where it is; moving it back and forth for each read would be quadratic.
         let is_large = self.partial.len() > buffer.len() / 2;
         let start = if is_large { 0 } else { self.partial.len() };
         let room = most.min(buffer.len() - start);
-        let end = match self.stream.read(&mut buffer[start..][..room]) {
-            Ok(0) => bail!(Setback::Closed("the server closed a connection without saying why; see its log".into())),
-            Ok(count) => start + count,
+        let read = match &mut self.tls {
+            None => self.stream.read(&mut buffer[start..][..room]).map(|count| (count, count)),
+            Some(tls) => (self.stream.read(&mut records[..most.min(records_len)]))
+                .and_then(|count| Ok((count, tls.decrypt(&records[..count], &mut buffer[start..])?))),
+        };
+        let (count, end) = match read {
+            Ok((0, _)) => {
+                bail!(Setback::Closed("the server closed a connection without saying why; see its log".into()))
+            }
+            Ok((count, len)) => (count, start + len),
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(0),
             Err(error) => bail!(Setback::Closed(format!("a connection broke; see the server's log: {error}"))),
         };
@@ -103,7 +131,7 @@ impl Socket {
             consume(&mut unread)?;
             unread.clone_into(&mut self.partial);
         }
-        Ok(end - start)
+        Ok(count)
     }
 
     /// Closes with a TCP reset, as a crashed client's host does.

@@ -9,8 +9,9 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use super::nats::{payload_size, split_line};
+use super::nats::{connect, payload_size, split_line};
 use super::{Backlog, Event, Keeping, Kind, Nats, Request, Template};
+use crate::login::Login;
 
 const INBOX: &str = "_LOAD";
 /// Enough for a year at a million a second.
@@ -25,11 +26,8 @@ impl Keeping for Nats {
     /// The frames that acknowledge them.
     type Receipts = Vec<u8>;
 
-    fn introduce(out: &mut Vec<u8>) {
-        let name = env!("CARGO_PKG_NAME");
-        let options =
-            json!({ "verbose": false, "pedantic": false, "name": name, "headers": true, "no_responders": true });
-        out.extend(format!("CONNECT {options}\r\n").bytes());
+    fn introduce(login: &Login, out: &mut Vec<u8>) {
+        connect(login, json!({ "headers": true, "no_responders": true }), out);
     }
 
     fn request(request: Request, backlog: &Backlog) -> Vec<Vec<u8>> {

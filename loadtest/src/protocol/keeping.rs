@@ -5,6 +5,7 @@ use clap::ValueEnum;
 use serde::Serialize;
 
 use super::{Protocol, Template};
+use crate::login::Login;
 
 /// Where the server keeps a run's messages.
 #[derive(Clone)]
@@ -73,7 +74,7 @@ pub trait Keeping: Protocol {
     type Receipts: Default;
 
     /// In place of [`Protocol::hello`].
-    fn introduce(out: &mut Vec<u8>);
+    fn introduce(login: &Login, out: &mut Vec<u8>);
 
     /// The steps of a request; none if it does not apply. Each is sent once the one before has had its answer.
     fn request(request: Request, backlog: &Backlog) -> Vec<Vec<u8>>;

@@ -24,11 +24,11 @@ use crate::login::Login;
 /// The encoders append to `out`. The decoders take one frame off the front of `input`, or leave it as it is.
 pub trait Protocol {
     /// The first bytes of a connection.
-    fn hello(out: &mut Vec<u8>);
+    fn hello(login: &Login, out: &mut Vec<u8>);
 
     /// The same for a connection that will use [`Self::publish_latest`].
-    fn hello_for_latest(out: &mut Vec<u8>) {
-        Self::hello(out);
+    fn hello_for_latest(login: &Login, out: &mut Vec<u8>) {
+        Self::hello(login, out);
     }
 
     /// The steps that follow a hello, in a protocol that has to wait for the server between them. The greeting lets

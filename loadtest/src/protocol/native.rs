@@ -4,19 +4,25 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use corecast::address::Subject;
-use corecast::message::{Choices, Draft, Message};
+use corecast::message::{Choices, Draft, Identity, Message};
 use corecast::wire::native::{BrokerFrame, ClientFrame, FilterKind, Head, Hello, PREFACE, Subscribe, encode_publish};
 
 use super::{Greeting, Notice, Protocol, Setback, Template};
+use crate::login::Login;
 
 const NOT_NATIVE: &str = "the server does not speak corecast's protocol; check the URL's scheme and port";
 
 pub struct Native;
 
+pub(super) fn greet(login: &Login, identity: Option<Identity>, out: &mut Vec<u8>) {
+    let (name, (user, password)) = (Some(env!("CARGO_PKG_NAME")), login.given().unzip());
+    out.extend_from_slice(PREFACE);
+    ClientFrame::Hello(Hello { name, user, password, identity, ..Hello::default() }).encode(out);
+}
+
 impl Protocol for Native {
-    fn hello(out: &mut Vec<u8>) {
-        out.extend_from_slice(PREFACE);
-        ClientFrame::Hello(Hello { name: Some(env!("CARGO_PKG_NAME")), ..Hello::default() }).encode(out);
+    fn hello(login: &Login, out: &mut Vec<u8>) {
+        greet(login, None, out);
     }
 
     fn subscribe(id: u32, pattern: &str, out: &mut Vec<u8>) {

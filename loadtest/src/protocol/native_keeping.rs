@@ -3,11 +3,11 @@
 use anyhow::{Context, Result, ensure};
 use corecast::address::Subject;
 use corecast::message::{Choices, ClientId, Draft, Identity, Message, Verdict};
-use corecast::wire::native::{
-    BrokerFrame, ClientFrame, FilterKind, Head, Hello, MAX_CONTROL_LEN, PREFACE, Subscribe, encode_store,
-};
+use corecast::wire::native::{BrokerFrame, ClientFrame, FilterKind, Head, MAX_CONTROL_LEN, Subscribe, encode_store};
 
+use super::native::greet;
 use super::{Backlog, Event, Keeping, Kind, Native, Request, Template};
+use crate::login::Login;
 
 const SUBSCRIPTION: u32 = 0;
 /// As many IDs as fit, beside the rest of the frame.
@@ -17,10 +17,9 @@ impl Keeping for Native {
     /// The IDs to settle, end to end.
     type Receipts = Vec<u8>;
 
-    fn introduce(out: &mut Vec<u8>) {
+    fn introduce(login: &Login, out: &mut Vec<u8>) {
         let identity = Some(Identity { client: ClientId(fastrand::u128(..).to_le_bytes()), epoch: 1 });
-        out.extend_from_slice(PREFACE);
-        ClientFrame::Hello(Hello { name: Some(env!("CARGO_PKG_NAME")), identity, ..Hello::default() }).encode(out);
+        greet(login, identity, out);
     }
 
     fn request(request: Request, backlog: &Backlog) -> Vec<Vec<u8>> {

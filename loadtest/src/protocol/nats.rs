@@ -6,8 +6,10 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
+use serde_json::{Value, json};
 
 use super::{Greeting, Notice, Protocol, Setback, Template};
+use crate::login::Login;
 
 /// No server sends a longer line, even an INFO that lists a cluster.
 const MAX_LINE: usize = 64 * 1024;
@@ -17,13 +19,13 @@ const LATEST: &str = "NATS/1.0\r\nCorecast-Latest: true\r\n\r\n";
 pub struct Nats;
 
 impl Protocol for Nats {
-    fn hello(out: &mut Vec<u8>) {
-        connect(false, out);
+    fn hello(login: &Login, out: &mut Vec<u8>) {
+        connect(login, json!({ "headers": false }), out);
     }
 
     /// Subscribers go on without headers, so the server strips them, and they still get MSG.
-    fn hello_for_latest(out: &mut Vec<u8>) {
-        connect(true, out);
+    fn hello_for_latest(login: &Login, out: &mut Vec<u8>) {
+        connect(login, json!({ "headers": true }), out);
     }
 
     fn subscribe(id: u32, pattern: &str, out: &mut Vec<u8>) {
@@ -83,9 +85,13 @@ impl Protocol for Nats {
     }
 }
 
-fn connect(headers: bool, out: &mut Vec<u8>) {
-    let name = env!("CARGO_PKG_NAME");
-    let options = serde_json::json!({ "verbose": false, "pedantic": false, "headers": headers, "name": name });
+/// Sends `options`, and those that every connection has.
+pub(super) fn connect(login: &Login, mut options: Value, out: &mut Vec<u8>) {
+    (options["verbose"], options["pedantic"]) = (false.into(), false.into());
+    options["name"] = env!("CARGO_PKG_NAME").into();
+    if let Some((user, password)) = login.given() {
+        (options["user"], options["pass"]) = (user.into(), password.into());
+    }
     out.extend(format!("CONNECT {options}\r\n").bytes());
 }
 
@@ -129,7 +135,7 @@ fn greeting(json: &str) -> Result<Greeting> {
     }
 
     let info: Info = serde_json::from_str(json).context("the server sent a bad INFO")?;
-    ensure!(!info.tls_required, "the server requires TLS; measure it on a plain port");
+    ensure!(!info.tls_required, "the server requires TLS; use tls://");
     Ok(Greeting { product: format!("NATS {}", info.version), max_payload: info.max_payload, heartbeat: None })
 }
 

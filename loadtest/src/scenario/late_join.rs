@@ -78,7 +78,7 @@ fn fill(run: &Run, feed: &mut Feed<Native>, total: u64) -> Result<()> {
 fn join(run: &Run, args: &LateJoin, feed: &mut Feed<Native>) -> Result<Measurement> {
     run.progress.begin("measuring");
     let (timeout, duration) = (run.options.timeout, run.options.duration);
-    let mut network = Network::<Native, Joiner>::new(run.server.address, 2, timeout)?;
+    let mut network = Network::<Native, Joiner>::new(&run.server.target, 2, timeout)?;
     let joiner = Joiner { join: Join::new(args.subjects, run.options.size), first_value: None, progress: 0, live: 0 };
     let id = network.connect(joiner)?;
 

@@ -36,7 +36,7 @@ impl Run<'_> {
 
     /// On a new connection, since the old ones may be broken.
     fn forget(&self, pattern: &str) -> Result<()> {
-        let mut network = Network::<Native>::new(self.server.address, 1, self.options.timeout)?;
+        let mut network = Network::<Native>::new(&self.server.target, 1, self.options.timeout)?;
         let id = network.connect(Checker::from_start(0..0, 0))?;
         network.say(id, |out| Native::forget(pattern, out))?;
         network.flush_and_wait(&[id])

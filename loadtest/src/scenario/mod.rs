@@ -67,8 +67,7 @@ impl Run<'_> {
 
     fn settings(&self) -> Settings {
         let Common { size, window, timeout, .. } = *self.options;
-        let login = self.server.url.login.clone();
-        Settings { address: self.server.address, login, size, window, timeout, other_connections: 0 }
+        Settings { target: self.server.target.clone(), size, window, timeout, other_connections: 0 }
     }
 
     /// A feed with all its subscribers live.

@@ -125,13 +125,13 @@ fn publish<P: Protocol>(
 fn join<P: Protocol>(run: &Run, args: &Slow, feed: &mut Feed<P>, slow: &mut Laggards<P>) -> Result<()> {
     run.progress.begin("connecting");
     feed.finish()?;
-    let Settings { address, timeout, size, .. } = feed.settings;
+    let Settings { timeout, size, .. } = feed.settings;
     let mut subscribe = Vec::new();
     P::subscribe(SUBSCRIPTION, &feed.plan.patterns[0], &mut subscribe);
     // Those that never read have nothing to follow.
     let lanes = if args.read_rate > 0 { args.subjects } else { 0 };
     for count in 1..=args.slow {
-        slow.connect(address, timeout, Board::new(lanes, feed.sent(), size), &subscribe)?;
+        slow.connect(&feed.settings.target, timeout, Board::new(lanes, feed.sent(), size), &subscribe)?;
         if count == args.slow || (count as usize).is_multiple_of(HANDSHAKES) {
             slow.catch_up(timeout, |deadline| feed.turn(deadline))?;
             if let Some(why) = slow.first_close() {

@@ -8,6 +8,7 @@ use super::field::{EMPTY_TABLE, Fields, RESERVED, short_string, table, text_valu
 use super::frame::{Frame, METHOD, method, method_frame, put_frame};
 use super::notice::CUT_SHORT;
 use super::{Amqp, CHANNEL, SIDE_CHANNEL, cancel_consumer, declare, declare_queue, open_channel, start_consumer};
+use crate::login::Login;
 use crate::protocol::{Backlog, Event, Keeping, Protocol, QueueType, Request, Template};
 
 const CONSUMER: u32 = 0;
@@ -28,8 +29,8 @@ pub struct Receipts {
 impl Keeping for Amqp {
     type Receipts = Receipts;
 
-    fn introduce(out: &mut Vec<u8>) {
-        Self::hello(out);
+    fn introduce(login: &Login, out: &mut Vec<u8>) {
+        Self::hello(login, out);
     }
 
     fn request(request: Request, backlog: &Backlog) -> Vec<Vec<u8>> {

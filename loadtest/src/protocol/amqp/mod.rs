@@ -46,7 +46,7 @@ const NO_WAIT: u8 = 1;
 pub struct Amqp;
 
 impl Protocol for Amqp {
-    fn hello(out: &mut Vec<u8>) {
+    fn hello(_: &Login, out: &mut Vec<u8>) {
         out.extend_from_slice(b"AMQP\x00\x00\x09\x01");
     }
 

@@ -3,6 +3,9 @@
 //! The public API is the `client` module and the [`address`] types that it takes. The hidden modules are the
 //! broker's own, exported for its benchmarks and load generator, and may change in any release.
 
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod access;
 pub mod address;
 #[cfg(feature = "server")]
 #[doc(hidden)]

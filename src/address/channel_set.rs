@@ -1,6 +1,7 @@
 //! Sets of channels.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use super::channel::{Channel, ChannelError, Rule, check_start, from_hex};
@@ -75,10 +76,21 @@ impl ChannelRange {
         &self.fixed[..self.fixed_len.into()]
     }
 
+    /// The values of the byte that follows those.
+    pub fn next_bytes(&self) -> RangeInclusive<u8> {
+        self.low..=self.high
+    }
+
+    /// Whether any channel starts with these bytes.
+    #[cfg(feature = "server")]
+    pub(crate) fn is_start(bytes: &[u8]) -> bool {
+        check_start(bytes).is_ok()
+    }
+
     /// Whether `channel` is in the range.
     pub fn contains(&self, channel: Channel) -> bool {
         let (start, rest) = channel.as_bytes().split_at(self.fixed_len.into());
-        start == self.fixed() && (self.low..=self.high).contains(&rest[0])
+        start == self.fixed() && self.next_bytes().contains(&rest[0])
     }
 
     /// The channel, if the range holds just one.

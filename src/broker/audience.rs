@@ -12,6 +12,7 @@ use slab::Slab;
 
 use super::matcher::{FilterId, Matcher};
 use super::placement::{ShardId, ShardSet};
+use super::rights::{inbox_in, inbox_of};
 use super::subscription::{Interest, SubscriptionKey};
 use super::takers::Rota;
 use crate::address::{Address, Filter};
@@ -21,6 +22,8 @@ use crate::store::BacklogKey;
 /// All that a shard knows of one filter's subscriptions, as their home and as an owner.
 pub struct Audience {
     filter: Filter,
+    /// Whether the filter stays within one inbox.
+    is_inbox: bool,
     /// This shard's own subscriptions that are in no group.
     pub listeners: Vec<SubscriptionKey>,
     /// The shards that have registered such subscriptions here, this one included.
@@ -62,6 +65,10 @@ pub struct Audiences {
     hasher: RandomState,
     matcher: Matcher,
     durables: usize,
+    /// Whether only filters that name an inbox match in it.
+    pub guards_inboxes: bool,
+    /// Scratch space: those.
+    of_inbox: Vec<FilterId>,
     /// How many of an audience's registrations do not take a publisher's messages.
     deaf: HashMap<(FilterId, ConnectionId), u32>,
     /// Scratch space: a message's groups, as an audience and an index in it.
@@ -79,7 +86,13 @@ pub struct Matched<'a> {
 impl Audiences {
     #[inline]
     pub fn of(&mut self, address: Address<'_>) -> Matched<'_> {
-        Matched { ids: self.matcher.matches(address), all: &mut self.all, deaf: &self.deaf, groups: &mut self.groups }
+        let mut ids = self.matcher.matches(address);
+        if self.guards_inboxes && inbox_of(address).is_some() {
+            self.of_inbox.clear();
+            self.of_inbox.extend(ids.iter().filter(|&&id| self.all[id as usize].is_inbox));
+            ids = &self.of_inbox;
+        }
+        Matched { ids, all: &mut self.all, deaf: &self.deaf, groups: &mut self.groups }
     }
 
     #[inline]
@@ -195,7 +208,7 @@ impl Audiences {
 impl Audience {
     fn new(filter: Filter) -> Self {
         let (listeners, shards, registrations, groups, durables) = Default::default();
-        Self { filter, listeners, shards, registrations, groups, takers: 0, durables }
+        Self { is_inbox: inbox_in(&filter).is_some(), filter, listeners, shards, registrations, groups, takers: 0, durables }
     }
 
     fn count_registration(&mut self, home: ShardId, change: i32) {

@@ -10,17 +10,20 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use foldhash::HashMap;
+
 use super::amqp::Inquiry;
 use super::connection::Slot;
 use super::errand::{Asker, CatalogError, Outcome, Reply, Tallies, Tally};
 use super::mesh::Control;
 use super::placement::{ShardId, ShardSet};
+use super::rights::Collector;
 use super::takers::Rota;
 use super::{Broker, Wait};
 use crate::address::{Pattern, quote};
 use crate::log::Room;
 use crate::message::ConnectionId;
-use crate::store::{Backlog, Definition, Durable, DurableId, DurableName, Queue, Record, Resource, Store};
+use crate::store::{Backlog, Definition, Durable, DurableId, DurableName, Queue, Record, Resource, Setting, SettingName, Store};
 
 const CLERK: ShardId = ShardId(Store::CATALOG_SHARD);
 
@@ -40,6 +43,10 @@ pub enum Request {
     },
     /// Deletes a connection's exclusive queues.
     Release(ConnectionId),
+    /// Adds a setting, or replaces the one of its name.
+    Set(Setting),
+    /// Removes a setting, if it is there. A user's durables go with it.
+    Unset(SettingName),
 }
 
 #[derive(Debug)]
@@ -58,6 +65,8 @@ pub enum News {
     Defined(Definition),
     /// Each binding comes ahead of its ends.
     Undefined(Arc<[Definition]>),
+    /// With `None` it is gone.
+    Setting(SettingName, Option<Setting>),
     /// Nothing has changed, and the counts are wanted.
     Census,
 }
@@ -67,6 +76,8 @@ pub enum Plan {
     Reply(Outcome),
     /// Someone else replies.
     PassedOn,
+    /// It is looked at again after these.
+    First(Vec<Request>),
     /// Once the log is synced, if it `is_logged`, one shard hears `first`, and then the rest.
     Announce {
         news: News,
@@ -89,7 +100,11 @@ pub struct Clerk {
     announcement: Option<Announcement>,
     /// A request has come since the clerk last looked.
     has_new_request: bool,
+    /// Where the replies go to requests that no connection has made.
+    operators: HashMap<ConnectionId, Operator>,
 }
+
+type Operator = Box<dyn FnOnce(Outcome) + Send>;
 
 struct Announcement {
     news: News,
@@ -128,6 +143,13 @@ impl Broker {
         self.tell_clerk(Some(asker), request);
     }
 
+    /// Makes a request for no connection.
+    pub fn ask_as_operator(&mut self, request: Request, answer: Operator) {
+        let id = self.make_id();
+        self.clerk.operators.insert(id, answer);
+        self.tell_clerk(Some(Asker { home: self.shard, id }), request);
+    }
+
     pub(super) fn tell_clerk(&mut self, asker: Option<Asker>, request: Request) {
         self.post(CLERK, Post::Ask(asker, request));
     }
@@ -160,6 +182,8 @@ impl Broker {
             Post::Reply(id, outcome) => {
                 if let Some(slot) = self.connections.find(id) {
                     self.connections.answer_errand(slot, outcome);
+                } else if let Some(answer) = self.clerk.operators.remove(&id) {
+                    answer(outcome);
                 }
             }
         }
@@ -177,6 +201,10 @@ impl Broker {
                     None => return,
                     Some(Plan::Reply(outcome)) => self.send_reply(asker, outcome),
                     Some(Plan::PassedOn) => {}
+                    Some(Plan::First(requests)) => {
+                        requests.into_iter().for_each(|request| self.clerk.requests.push_front((None, request)));
+                        continue;
+                    }
                     Some(Plan::Announce { news, is_logged, first, reply }) => {
                         let (position, untold) = ((!is_logged).then_some(0), self.placement.shards());
                         let (answers_due, tallies) = Default::default();
@@ -223,23 +251,30 @@ impl Broker {
         };
         let (news, reply) = match request {
             Request::Define(definition) => return self.plan_definition(asker, &definition),
+            Request::Undefine(Definition::Binding(binding), reply) => {
+                let bindings = catalog.topology.bindings_like(&binding).cloned().map(Definition::Binding);
+                return self.plan_removal(bindings.collect(), reply);
+            }
             Request::Undefine(definition, reply) => return self.plan_removal(vec![definition], reply),
             Request::DeleteExchange { resource, if_unused } => {
                 return self.plan_exchange_deletion(&resource, if_unused);
             }
             Request::Release(connection) => return self.plan_release(connection),
-            Request::List(user) => {
-                (News::Census, about(&Vec::from_iter(catalog.iter().filter(|it| it.name.user == user))))
-            }
+            Request::Set(setting) => return self.plan_setting(setting.name(), Some(setting)),
+            Request::Unset(name) => return self.plan_setting(name, None),
+            Request::List(user) => (News::Census, about(&Vec::from_iter(catalog.durables_of(&user)))),
             Request::Open(name, _) if !name.is_valid() => return fail(CatalogError::BadName),
+            Request::Open(name, pattern) if !self.may_collect(&name.user, &pattern.clone().into()) => {
+                return fail(CatalogError::Revoked);
+            }
             Request::Open(name, pattern) => match catalog.find(&name) {
                 Some(durable) if durable.pattern == pattern => return Plan::reply(Ok(about(&[durable]))),
                 Some(other) => {
                     let [name, pattern] = [&name.name, other.pattern.as_str()].map(|text| quote(text.as_bytes()));
                     return fail(CatalogError::OtherPattern(name, pattern));
                 }
-                None if catalog.iter().len() >= self.limits.durables => {
-                    return fail(CatalogError::TooMany(self.limits.durables));
+                None if catalog.iter().len() >= self.tuning.limits.durables => {
+                    return fail(CatalogError::TooMany(self.tuning.limits.durables));
                 }
                 None => {
                     let durable = Arc::new(Durable { id: DurableId(catalog.last_id + 1), name, pattern });
@@ -279,7 +314,7 @@ impl Broker {
             }
             News::Deleted(durable) => {
                 if let Some(key) = self.store.durable(durable.id) {
-                    self.audiences.remove_durable(&durable.pattern.clone().into(), key);
+                    self.remove_collector(&durable.name.user, Collector::Durable(durable.id));
                     self.close_flow(key);
                     self.takers.close_rota(Rota::Backlog(key));
                 }
@@ -288,6 +323,7 @@ impl Broker {
             }
             News::Defined(definition) => self.on_defined(&definition),
             News::Undefined(definitions) => definitions.iter().for_each(|definition| self.on_undefined(definition)),
+            News::Setting(name, setting) => self.on_setting(&name, setting),
             News::Census => {
                 let tally = |backlog: &Backlog| Tally {
                     waiting: backlog.waiting,

@@ -13,8 +13,11 @@ use super::errand::Errand;
 use super::meter::{Charge, Meter};
 use super::outbox::{Label, Outbox};
 use super::output::{Output, OutputPool};
+use super::rights::Login;
 use super::settle::Credit;
 use super::subscription::SubscriptionKey;
+use crate::address::Subject;
+use crate::config::Limits;
 use crate::message::{ConnectionId, Parcel};
 
 /// A connection's place on its shard. It is used again once the connection is gone.
@@ -30,6 +33,7 @@ impl Slot {
 
 pub struct Connection {
     pub id: ConnectionId,
+    pub login: Login,
     outbox: Outbox,
     pub credit: Credit,
     /// Its subscriptions, until it ends them.
@@ -69,11 +73,13 @@ impl Connection {
 
 /// Why a connection must be closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Overrun {
+pub enum Eviction {
     /// A message that may not be dropped has found no room in its outbox.
     Outbox,
     /// It holds the most of the memory budget, and nothing of that can be shed.
     Budget,
+    /// Its user may no longer log in, or open its virtual host.
+    Revoked,
 }
 
 /// A shard's connections, and which of them have something to send.
@@ -87,7 +93,7 @@ pub struct Connections {
     pub used_up: Vec<SubscriptionKey>,
     /// Connections whose outboxes messages from backlogs have filled beyond the limit.
     pub overfull: Vec<Slot>,
-    condemned: Vec<(ConnectionId, Overrun)>,
+    condemned: Vec<(ConnectionId, Eviction)>,
     /// Connections that have lately had last values.
     pub joining: HashSet<Slot>,
     pool: OutputPool,
@@ -127,6 +133,7 @@ impl Connections {
         let (weight, starting, stopping, is_overfull, waiting) = Default::default();
         let connection = Connection {
             id,
+            login: Login::default(),
             outbox,
             credit,
             subscriptions,
@@ -187,15 +194,33 @@ impl Connections {
     #[inline]
     pub fn deliver(&mut self, slot: Slot, label: &Label, parcel: &Parcel<'_>) {
         self.budget.spend_on_output(parcel.size());
+        self.note_reply(slot, parcel.message.reply());
         // Nothing may follow a message that was lost and should not have been.
         if !self[slot].is_condemned && self.outbox(slot).deliver(label, parcel).is_err() {
-            self.condemn(slot, Overrun::Outbox);
+            self.condemn(slot, Eviction::Outbox);
         }
+    }
+
+    /// Lets a connection answer a message that it is given.
+    #[inline]
+    pub fn note_reply(&mut self, slot: Slot, reply: Option<Subject<'_>>) {
+        if let Some(reply) = reply {
+            self.all[slot.index()].login.note_reply(reply, &self.meter);
+        }
+    }
+
+    pub fn count_inbox_listener(&mut self, slot: Slot, word: &[u8], has_started: bool) {
+        self.all[slot.index()].login.count_listener(word, has_started, &self.meter);
+    }
+
+    pub fn set_limits(&mut self, limits: &Limits) {
+        self.meter.set_max_payload(limits.max_payload);
+        self.all.iter_mut().for_each(|(_, connection)| connection.outbox.set_limit(limits.outbox));
     }
 
     /// Drops what waits for a connection, and has it closed. Gives the memory that closing will free besides.
     #[cold]
-    pub fn condemn(&mut self, slot: Slot, why: Overrun) -> usize {
+    pub fn condemn(&mut self, slot: Slot, why: Eviction) -> usize {
         let connection = &mut self.all[slot.index()];
         connection.outbox.clear();
         connection.is_condemned = true;
@@ -203,13 +228,13 @@ impl Connections {
         self.in_transit(slot)
     }
 
-    pub fn next_condemned(&mut self) -> Option<(Slot, Overrun)> {
+    pub fn next_condemned(&mut self) -> Option<(Slot, Eviction)> {
         std::iter::from_fn(|| self.condemned.pop()).find_map(|(id, why)| Some((*self.by_id.get(&id)?, why)))
     }
 
-    /// The memory that a connection holds in half-received and half-sent messages.
+    /// The memory that a connection holds and cannot shed: half-received and half-sent messages, and reply addresses.
     pub fn in_transit(&self, slot: Slot) -> usize {
-        self[slot].input.bytes() + self[slot].outbox.sending_bytes()
+        self[slot].input.bytes() + self[slot].outbox.sending_bytes() + self[slot].login.held_bytes()
     }
 
     /// All the memory that a connection keeps from being freed, shared or not.

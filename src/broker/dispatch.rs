@@ -9,6 +9,7 @@ use super::Broker;
 use super::amqp::QueueFlow;
 use super::flow::Departure;
 use super::mesh::{Control, Hop};
+use super::rights::Collector;
 use super::takers::{Credit, Rota, TakerKey};
 use super::window::{Loan, Receipt};
 use crate::address::Subject;
@@ -34,7 +35,7 @@ impl Broker {
         if let Some(key) = self.store.queue(subject) {
             return Ok(key);
         }
-        if self.store.queue_count() >= self.limits.queues {
+        if self.store.queue_count() >= self.tuning.limits.queues {
             return Err(Refusal::TooManyQueues);
         }
         let key = self.store.open_queue(subject);
@@ -53,24 +54,38 @@ impl Broker {
 
     pub(super) fn open_flow(&mut self, key: BacklogKey) {
         let backlog = &self.store.backlogs[key.index()];
-        let amqp = backlog.durable().and_then(|id| {
+        let (id, rejected) = (backlog.durable(), backlog.delivered(REJECTED));
+        let amqp = id.and_then(|id| {
             let queue = self.store.catalog.topology.queue(id.queue()?).expect("a backlog's queue is in the catalog");
-            Some(Box::new(QueueFlow::new(queue.clone(), id.is_feed(), &self.policies, self.now)))
+            Some(Box::new(QueueFlow::new(queue.clone(), id.is_feed(), self.now)))
         });
-        let rules = match (&backlog.purpose, &amqp) {
-            (_, Some(amqp)) => amqp.settings.rules.clone(),
+        self.flows.open(key, amqp);
+        if let Some(it) = id.and_then(|id| self.store.catalog.get(id)).cloned() {
+            self.add_collector(&it.name.user, Collector::Durable(it.id), it.pattern.clone().into(), key);
+        }
+        rejected.into_iter().for_each(|id| self.store.condemn(key, id, Cause::Rejected));
+        self.apply_policies(key);
+    }
+
+    /// Gives a backlog its rules, as the policies now have them.
+    pub(super) fn apply_policies(&mut self, key: BacklogKey) {
+        let (backlog, flow) = (&self.store.backlogs[key.index()], &mut self.flows[key]);
+        let rules = match (&backlog.purpose, &mut flow.amqp) {
+            (_, Some(amqp)) => amqp.apply_policies(&self.policies),
             (Purpose::Queue(subject), _) => self.policies.rules_for_queue(Subject::trusted(subject)),
             (Purpose::Durable(id), _) => {
                 let durable = self.store.catalog.get(*id).expect("a backlog's durable is in the catalog");
-                self.audiences.add_durable(&durable.pattern.clone().into(), key);
                 self.policies.rules_for_durable(&durable.pattern)
             }
         };
-        let [rejected, spent] =
-            [REJECTED, rules.max_deliveries.unwrap_or(REJECTED)].map(|times| backlog.delivered(times));
-        rejected.into_iter().for_each(|id| self.store.condemn(key, id, Cause::Rejected));
-        spent.into_iter().for_each(|id| self.store.condemn(key, id, Cause::MaxDeliveries));
-        self.flows.open(key, rules, amqp);
+        if rules.ack_timeout != flow.rules.ack_timeout && !backlog.out.is_empty() {
+            flow.timeouts_at = Some(self.now);
+        }
+        let spent = rules.max_deliveries.filter(|_| rules.max_deliveries != flow.rules.max_deliveries);
+        flow.rules = rules;
+        let spent = spent.map(|times| backlog.delivered(times));
+        spent.into_iter().flatten().for_each(|id| self.store.condemn(key, id, Cause::MaxDeliveries));
+        self.flows.wake(key);
     }
 
     /// Call before the store forgets the backlog.

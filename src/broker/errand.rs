@@ -8,13 +8,14 @@ use super::connection::{Connections, Slot};
 use super::placement::ShardId;
 use super::subscription::SubscriptionKey;
 use super::{Broker, Wait};
+use crate::access::{Admission, LoginError};
 use crate::message::ConnectionId;
 use crate::store::{Durable, DurableName, Exchange, Queue};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Asker {
     pub home: ShardId,
-    id: ConnectionId,
+    pub id: ConnectionId,
 }
 
 #[derive(Clone, Debug)]
@@ -35,6 +36,8 @@ pub enum Reply {
     Count(u64),
     /// There was no message to fetch.
     Empty,
+    /// The doorman's.
+    Admission(Result<Admission, LoginError>),
 }
 
 pub type Tallies = Vec<(Arc<Durable>, Tally)>;
@@ -56,10 +59,14 @@ pub enum CatalogError {
     NotFound(String),
     #[error("there are {0} durables, the limit; delete some, or raise limits.durables")]
     TooMany(usize),
-    #[error("the exchanges, queues and bindings are at their limit; delete some, or raise limits.definitions")]
+    #[error("the users, exchanges, queues and bindings are at their limit; delete some, or raise limits.definitions")]
     TooManyDefinitions,
     #[error("the broker's disk is full; consume or delete backlogs, or free some space")]
     DiskFull,
+    #[error("the user's rights have changed just now; try again")]
+    Revoked,
+    #[error("it is the last administrator who can log in; add another first")]
+    LastAdministrator,
     /// These follow the name of an exchange or a queue.
     #[error("in use")]
     InUse,
@@ -108,11 +115,6 @@ impl Broker {
                 Err(self.wait(slot))
             }
         }
-    }
-
-    /// Drops the reply to a request whose caller will not come back for it.
-    pub fn forget_errand(&mut self, slot: Slot) {
-        self.connections[slot].errand = Errand::None;
     }
 
     pub(super) fn start_errand(&mut self, slot: Slot) -> Asker {

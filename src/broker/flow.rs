@@ -74,17 +74,20 @@ pub struct Flows {
 }
 
 impl Flows {
-    pub fn open(&mut self, key: BacklogKey, rules: Rules, amqp: Option<Box<QueueFlow>>) {
+    pub fn open(&mut self, key: BacklogKey, amqp: Option<Box<QueueFlow>>) {
         if self.all.len() <= key.index() {
             self.all.resize_with(key.index() + 1, || None);
         }
-        self.all[key.index()] = Some(Flow { rules, amqp, ..Flow::default() });
-        self.wake(key);
+        self.all[key.index()] = Some(Flow { amqp, ..Flow::default() });
     }
 
     pub fn close(&mut self, key: BacklogKey) -> Flow {
         self.set_timer(key, None);
         self.all[key.index()].take().expect("the backlog is open")
+    }
+
+    pub fn is_open(&self, key: BacklogKey) -> bool {
+        self.all.get(key.index()).is_some_and(Option::is_some)
     }
 
     /// Whether no message is on its way out.

@@ -38,6 +38,8 @@ pub enum Control {
     Register(Arc<Interest>),
     /// From an owner: the subscription matches its messages from here on, and starts with these.
     Registered(SubscriptionKey, Vec<LastValue>),
+    /// From an owner, instead: the subscription's inbox is another user's.
+    Barred(SubscriptionKey),
     Unregister(Arc<Interest>),
     Unregistered(SubscriptionKey),
     /// To an owner: the member of this group that was chosen for the message has left, so choose another.

@@ -19,7 +19,7 @@ pub struct Meter {
     oversized: Cell<usize>,
     oversize: usize,
     /// How much of those is outside the budget, so that a message of any size gets through however small that is.
-    overdraft: usize,
+    overdraft: Cell<usize>,
     /// While the budget is short, no outbox takes sheddable messages beyond this.
     pub allowance: Cell<usize>,
     pub now: Cell<Time>,
@@ -48,16 +48,22 @@ pub struct Waiting {
 impl Meter {
     /// `share` is the shard's part of the budget.
     pub fn new(share: usize, max_payload: usize) -> Rc<Self> {
-        let (used, oversized, now, last, hasher) = Default::default();
+        let (used, oversized, overdraft, now, last, hasher) = Default::default();
+        let (oversize, allowance) = (share / 4, Cell::new(usize::MAX));
+        let meter = Self { used, oversized, oversize, overdraft, allowance, now, last, hasher };
+        meter.set_max_payload(max_payload);
+        Rc::new(meter)
+    }
+
+    pub fn set_max_payload(&self, bytes: usize) {
         // One that arrives, one that waits and one that leaves.
-        let (oversize, overdraft) = (share / 4, 3 * max_payload);
-        Rc::new(Self { used, oversized, oversize, overdraft, allowance: Cell::new(usize::MAX), now, last, hasher })
+        self.overdraft.set(3 * bytes);
     }
 
     /// What counts against the budget.
     #[inline]
     pub fn used(&self) -> usize {
-        self.used.get() - self.oversized.get().min(self.overdraft)
+        self.used.get() - self.oversized.get().min(self.overdraft.get())
     }
 
     /// A charge of nothing yet.

@@ -25,6 +25,8 @@ mod policies;
 mod pool;
 mod pressure;
 mod publish;
+mod rights;
+mod settings;
 mod settle;
 mod subscription;
 mod takers;
@@ -41,8 +43,8 @@ use audience::Audiences;
 use clerk::Clerk;
 pub use clerk::Request;
 use connection::Connections;
-pub use connection::{Overrun, Slot};
-pub use errand::{CatalogError, Reply, Tally};
+pub use connection::{Eviction, Slot};
+pub use errand::{CatalogError, Outcome, Reply, Tally};
 use flow::Flows;
 use foldhash::HashSet;
 use gate::Gate;
@@ -55,6 +57,9 @@ pub use output::{Output, OutputPool};
 pub use placement::{MAX_SHARDS, Placement, ShardId, ShardSet};
 use policies::Policies;
 use pressure::Pressure;
+pub use rights::Forbidden;
+use rights::Rights;
+pub use settings::Tuning;
 use settle::Rounds;
 use slab::Slab;
 pub use subscription::{SubscribeError, Wanted};
@@ -62,7 +67,7 @@ use subscription::{Subscription, SubscriptionKey};
 use takers::Takers;
 pub use ticket::{Answer, AnswerKind, Confirms, Report, Ticket};
 
-use crate::config::{Limits, Policy};
+use crate::config::Limits;
 use crate::message::ConnectionId;
 use crate::store::{BacklogKey, Store};
 use crate::time::Time;
@@ -75,18 +80,20 @@ pub struct Wait;
 #[derive(Clone)]
 pub struct Setup {
     pub placement: Placement,
-    pub limits: Limits,
-    pub policies: Vec<Policy>,
-    pub virtual_hosts: Vec<String>,
+    pub tuning: Tuning,
     /// The count of starts in this data directory, which keeps IDs unique.
     pub boot: u32,
+    /// Keeps the names that the broker makes up from being guessed.
+    pub secret: [u8; 16],
 }
 
 pub struct Broker {
     shard: ShardId,
     placement: Placement,
-    limits: Limits,
+    tuning: Tuning,
     policies: Policies,
+    rights: Rights,
+    secret: [u8; 16],
     now: Time,
 
     // As the home of its connections.
@@ -129,15 +136,15 @@ pub struct Broker {
 
 impl Broker {
     /// `store` is what the shard has recovered.
-    pub fn new(shard: ShardId, setup: Setup, mut store: Store, now: Time) -> Self {
-        let Setup { placement, limits, policies, virtual_hosts, boot } = setup;
-        let shards = placement.shard_count();
-        store.limit_memory(limits.last_value_bytes() / shards, limits.memory / shards / 4);
-        let meter = Meter::new(limits.memory / shards, limits.max_payload);
+    pub fn new(shard: ShardId, setup: Setup, store: Store, now: Time) -> Self {
+        let Setup { placement, tuning, boot, secret } = setup;
+        let meter = Meter::new(tuning.limits.memory / placement.shard_count(), tuning.limits.max_payload);
         let mut broker = Self {
             shard,
-            limits,
-            policies: Policies::new(&policies),
+            tuning: tuning.clone(),
+            policies: Policies::new(&[]),
+            rights: Rights::default(),
+            secret,
             now,
             next_id: ConnectionId(u64::from(boot) << ConnectionId::SERIAL_BITS | (u64::from(shard.0) + 1)),
             connections: Connections::new(meter),
@@ -167,28 +174,38 @@ impl Broker {
             forwarding: placement.shards(),
             placement,
         };
+        broker.retune(tuning);
+        broker.store.catalog.settings.clone().users().for_each(|user| broker.set_user(&user.name, Some(user.clone())));
         let recovered: Vec<_> = broker.store.backlogs.iter().map(|(key, _)| BacklogKey(key as u32)).collect();
         recovered.into_iter().for_each(|key| broker.open_flow(key));
         broker.store.catalog.clone().iter().for_each(|durable| broker.start_collecting(durable));
-        broker.start_amqp(&virtual_hosts);
+        broker.start_amqp();
         broker
     }
 
     /// A shard whose store has no disk behind it, for tests and benchmarks of all else.
     pub fn without_disk(shard: ShardId, placement: Placement, limits: Limits) -> Self {
-        let setup = Setup { placement, limits, policies: Vec::new(), virtual_hosts: vec!["/".into()], boot: 1 };
+        let setup = Setup { placement, tuning: Tuning { limits, ..Tuning::default() }, boot: 1, secret: [0; 16] };
         Self::new(shard, setup, Store::without_disk(shard.0), Time::default())
     }
 
     #[inline]
     pub fn limits(&self) -> &Limits {
-        &self.limits
+        &self.tuning.limits
     }
 
     pub fn open(&mut self, encoder: Box<dyn Encoder>) -> Slot {
-        let id = self.next_id;
-        self.next_id.0 += self.placement.shard_count() as u64;
-        self.connections.open(id, Outbox::new(encoder, self.limits.outbox, &self.connections.meter))
+        let id = self.make_id();
+        self.connections.open(id, Outbox::new(encoder, self.tuning.limits.outbox, &self.connections.meter))
+    }
+
+    fn make_id(&mut self) -> ConnectionId {
+        let next = ConnectionId(self.next_id.0 + self.placement.shard_count() as u64);
+        std::mem::replace(&mut self.next_id, next)
+    }
+
+    pub fn secret(&self) -> [u8; 16] {
+        self.secret
     }
 
     /// Replaces the encoder that the connection was opened with, for what is not yet encoded.
@@ -237,7 +254,7 @@ impl Broker {
     }
 
     /// A connection that must be closed.
-    pub fn next_condemned(&mut self) -> Option<(Slot, Overrun)> {
+    pub fn next_condemned(&mut self) -> Option<(Slot, Eviction)> {
         self.connections.next_condemned()
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::HashSet;
 
 use super::Broker;
-use super::connection::Overrun;
+use super::connection::Eviction;
 use crate::time::Time;
 
 /// No outbox is trimmed below this. If that is not enough, connections are closed.
@@ -40,7 +40,7 @@ impl Broker {
     /// Call once a turn.
     pub(super) fn watch_memory(&mut self) {
         let meter = self.connections.meter.clone();
-        let share = (self.limits.memory / self.placement.shard_count()).saturating_sub(self.store.cached_bytes());
+        let share = (self.tuning.limits.memory / self.placement.shard_count()).saturating_sub(self.store.cached_bytes());
         self.pressure.unrelieved = self.pressure.unrelieved.min(meter.used());
         if meter.used() > share.max(self.pressure.unrelieved + share / 32) {
             self.relieve(share);
@@ -88,7 +88,7 @@ impl Broker {
                 let is_above = self.connections.holding(slot).saturating_sub(fixed) > level;
                 if meter.used() > target && is_above && closed.insert(slot) {
                     // That much goes when the connection does.
-                    target += self.connections.condemn(slot, Overrun::Budget);
+                    target += self.connections.condemn(slot, Eviction::Budget);
                 }
             }
         }

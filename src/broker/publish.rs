@@ -34,7 +34,7 @@ impl Broker {
         if connection.credit.is_used_up() || connection.starting > 0 { Err(self.wait(slot)) } else { Ok(()) }
     }
 
-    /// Succeeds if [`Broker::publish`] would.
+    /// Succeeds if the connection may send this message now.
     #[inline]
     pub fn admit_message(&mut self, slot: Slot, message: Message<'_>) -> Result<(), Wait> {
         if !self.backed_up.is_empty()
@@ -63,14 +63,9 @@ impl Broker {
         }
     }
 
-    /// Publishes a message, unless the connection must wait first.
-    #[inline]
-    pub fn publish(&mut self, slot: Slot, ticket: Ticket, message: Message<'_>) -> Result<(), Wait> {
-        self.admit_message(slot, message).map(|()| self.publish_admitted(slot, ticket, message))
-    }
-
+    /// Call after [`Broker::admit_message`] and [`Broker::check_publish`].
     #[inline(always)]
-    pub(super) fn publish_admitted(&mut self, slot: Slot, ticket: Ticket, message: Message<'_>) {
+    pub fn publish(&mut self, slot: Slot, ticket: Ticket, message: Message<'_>) {
         if self.policies.is_empty() {
             return self.publish_as_it_is(slot, ticket, message);
         }

@@ -14,6 +14,7 @@ use super::last_values::Snapshot;
 use super::mesh::Control;
 use super::outbox::{Label, Notice};
 use super::placement::{Placement, ShardId, ShardSet};
+use super::rights::{Forbidden, inbox_in};
 use super::takers::Lineage;
 use super::window::Window;
 use super::{Broker, Wait};
@@ -78,6 +79,8 @@ pub struct Interest {
     /// On a durable: what it has in common with itself on its client's other connections, and this one's epoch.
     pub lineage: Option<(Lineage, u32)>,
     pub snapshot: Option<Snapshot>,
+    /// If it listens on an inbox: its user, who claims that.
+    pub claimant: Option<Arc<str>>,
 }
 
 #[derive(Debug)]
@@ -97,6 +100,11 @@ impl Interest {
             Source::Filter(filter) => placement.owners(filter),
             Source::Queue(consumer, _) => ShardSet::from_iter([placement.owner_of_queue(&consumer.queue.resource)]),
         }
+    }
+
+    /// The word of the inbox that it claims, and for whom.
+    fn claim(&self) -> Option<(&[u8], &Arc<str>)> {
+        self.claimant.as_ref().and_then(|user| Some((inbox_in(self.filter()?)?, user)))
     }
 
     fn weight(&self) -> usize {
@@ -140,6 +148,8 @@ pub struct Subscription {
     pub is_abandoned: bool,
     /// Its window lends nothing yet.
     pub is_paused: bool,
+    /// An owner has found that its inbox is another user's.
+    is_barred: bool,
     pub pool: Option<u16>,
     /// Its place among its filter's listeners, if it is one.
     place: Option<usize>,
@@ -183,6 +193,8 @@ pub enum SubscribeError {
     SharedLastValues,
     #[error("the durable has been deleted just now; subscribe again to make it anew")]
     Deleted,
+    #[error(transparent)]
+    Forbidden(#[from] Forbidden),
 }
 
 impl Broker {
@@ -198,13 +210,14 @@ impl Broker {
 
     /// Whether [`Broker::subscribe`] would succeed, once there is the durable if it `is_durable`.
     pub fn check_subscription(
-        &self,
+        &mut self,
         slot: Slot,
         label: &[u8],
         wanted: &Wanted<'_>,
         is_durable: bool,
     ) -> Result<(), SubscribeError> {
-        let (connection, limit) = (&self.connections[slot], self.limits.subscriptions);
+        self.check_read(slot, &wanted.filter, is_durable)?;
+        let (connection, limit) = (&self.connections[slot], self.tuning.limits.subscriptions);
         Err(if connection.subscriptions.contains_key(label) || connection.settling.contains_key(label) {
             SubscribeError::LabelInUse
         } else if wanted.group.is_some_and(|name| !(1..=MAX_GROUP_BYTES).contains(&name.len())) {
@@ -235,6 +248,7 @@ impl Broker {
         let is_offered = group.is_none() && durable.is_none() && self.policies.may_offer_last_values(&filter);
         let snapshot = last_values.then_some(Snapshot::Asked).or(is_offered.then_some(Snapshot::Offered));
         let lineage = durable.zip(identity).map(|(id, Identity { client, epoch })| ((client, id, label.into()), epoch));
+        let claimant = inbox_in(&filter).filter(|_| durable.is_none()).map(|_| self.user(slot).name.clone());
         let (key, label, source) = (self.vacant_subscription(), Label::from(label), Source::Filter(filter));
         let deaf_to = (!echo).then_some(self.connections[slot].id);
         if snapshot.is_some() {
@@ -242,7 +256,7 @@ impl Broker {
             self.connections.outbox(slot).start_snapshot(&label, last_values);
             self.connections.joining.insert(slot);
         }
-        let interest = Interest { key, source, group: group.map(Arc::from), deaf_to, durable, lineage, snapshot };
+        let interest = Interest { key, source, group: group.map(Arc::from), deaf_to, durable, lineage, snapshot, claimant };
         self.register(slot, label, interest, prefetch);
         Ok(())
     }
@@ -270,6 +284,7 @@ impl Broker {
             window: None,
             is_abandoned: false,
             is_paused: false,
+            is_barred: false,
             pool: None,
             place: interest.filter().filter(|_| interest.is_listener()).map(|it| self.audiences.add_listener(it, key)),
             registered_due: owners.len(),
@@ -368,10 +383,15 @@ impl Broker {
     }
 
     pub(super) fn end_deleted(&mut self, key: SubscriptionKey) {
+        self.end_with(key, Notice::Deleted);
+    }
+
+    /// Ends a subscription, unless it is ending already, and tells its connection why.
+    pub(super) fn end_with(&mut self, key: SubscriptionKey, notice: Notice) {
         let Subscription { connection, label, .. } = &self.subscriptions[key.index()];
         if let Some(slot) = connection.filter(|&slot| !self.connections[slot].ending.contains(&key)) {
             let label = label.clone();
-            self.connections.outbox(slot).notify(&label, Notice::Deleted);
+            self.connections.outbox(slot).notify(&label, notice);
             self.unsubscribe(slot, &label);
         }
     }
@@ -385,6 +405,9 @@ impl Broker {
 
     pub(super) fn on_register(&mut self, home: ShardId, interest: &Interest) {
         self.connections.budget.spend_on_subscription(interest.weight());
+        if interest.claim().is_some_and(|(word, user)| !self.rights.claims.claim(word, user, (home, interest.key))) {
+            return self.tell(home, Control::Barred(interest.key));
+        }
         match &interest.source {
             Source::Filter(filter) => {
                 let (id, is_first) = self.audiences.register(home, filter, interest);
@@ -401,26 +424,40 @@ impl Broker {
 
     pub(super) fn on_unregister(&mut self, home: ShardId, interest: &Interest) {
         self.connections.budget.spend_on_subscription(interest.weight());
-        self.remove_taker(home, interest);
-        if let Some(filter) = interest.filter() {
-            self.audiences.unregister(home, filter, interest);
+        if interest.claim().is_none_or(|(word, _)| self.rights.claims.release(word, (home, interest.key))) {
+            self.remove_taker(home, interest);
+            if let Some(filter) = interest.filter() {
+                self.audiences.unregister(home, filter, interest);
+            }
         }
         self.tell(home, Control::Unregistered(interest.key));
     }
 
+    pub(super) fn on_barred(&mut self, owner: ShardId, key: SubscriptionKey) {
+        self.subscriptions[key.index()].is_barred = true;
+        self.on_registered(owner, key, Vec::new());
+    }
+
     pub(super) fn on_registered(&mut self, owner: ShardId, key: SubscriptionKey, values: Vec<LastValue>) {
         let subscription = &mut self.subscriptions[key.index()];
-        subscription.owners.insert(owner);
+        if !subscription.is_barred {
+            subscription.owners.insert(owner);
+        }
         subscription.registered_due -= 1;
         if let (Some(_), Some(slot)) = (subscription.interest.snapshot, subscription.connection) {
             let is_whole = subscription.registered_due == 0;
             self.connections.outbox(slot).add_to_snapshot(&subscription.label, values, is_whole);
             self.connections[slot].is_taking_snapshot = !is_whole;
         }
-        if let (0, Some(slot)) = (subscription.registered_due, subscription.connection) {
-            self.connections.outbox(slot).notify(&subscription.label, Notice::Subscribed);
-            self.connections[slot].starting -= 1;
-            self.connections.wake(slot);
+        let (0, Some(slot)) = (subscription.registered_due, subscription.connection) else { return };
+        self.connections[slot].starting -= 1;
+        self.connections.wake(slot);
+        if let Some(filter) = subscription.interest.filter().filter(|_| subscription.is_barred).cloned() {
+            return self.forbid_inbox(slot, key, &filter);
+        }
+        self.connections.outbox(slot).notify(&subscription.label, Notice::Subscribed);
+        if let Some((word, _)) = subscription.interest.claim() {
+            self.connections.count_inbox_listener(slot, word, true);
         }
     }
 
@@ -432,6 +469,11 @@ impl Broker {
             return;
         }
         subscription.window.iter_mut().for_each(|window| window.close());
+        if let (Some(slot), Some((word, _)), false) =
+            (subscription.connection, subscription.interest.claim(), subscription.is_barred)
+        {
+            self.connections.count_inbox_listener(slot, word, false);
+        }
         let (connection, label, place) =
             (subscription.connection, subscription.label.clone(), subscription.place.take());
         if let Some(moved) =

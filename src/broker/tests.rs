@@ -48,7 +48,9 @@ impl Cluster {
     }
 
     fn connect(&mut self, shard: usize) -> Client {
-        (shard, self.shards[shard].open(Box::new(Transcript)))
+        let slot = self.shards[shard].open(Box::new(Transcript));
+        self.shards[shard].log_in(slot, [127, 0, 0, 1].into(), b"", b"").unwrap().unwrap();
+        (shard, slot)
     }
 
     /// A subject that `shard` owns.
@@ -63,7 +65,9 @@ impl Cluster {
     }
 
     fn send(&mut self, (shard, slot): Client, draft: Draft<'_>) -> Result<(), Wait> {
-        self.shards[shard].publish(slot, Ticket::Plain(0), draft.encode(&mut Vec::new()))
+        let (broker, mut bytes) = (&mut self.shards[shard], Vec::new());
+        let message = draft.encode(&mut bytes);
+        broker.admit_message(slot, message).map(|()| broker.publish(slot, Ticket::Plain(0), message))
     }
 
     fn publish(&mut self, client: Client, subject: &str, payload: &str) -> Result<(), Wait> {

@@ -147,6 +147,7 @@ impl Broker {
         match control {
             Control::Register(interest) => self.on_register(from, &interest),
             Control::Registered(key, values) => self.on_registered(from, key, values),
+            Control::Barred(key) => self.on_barred(from, key),
             Control::BackedUp(is_backed_up) => self.on_backed_up(from, is_backed_up),
             Control::Alarm(alarm) => self.on_alarm(from, alarm),
             Control::Parked(publisher) => self.on_parked(publisher),

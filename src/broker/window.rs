@@ -12,6 +12,7 @@ use std::mem;
 
 use foldhash::HashMap;
 
+use super::amqp::bridge;
 use super::connection::{Connections, Slot};
 use super::errand::{Errand, Reply};
 use super::mesh::Control;
@@ -128,6 +129,8 @@ pub fn receive(
     window.unsettled.insert(receipt.id, owner);
     subscription.count_delivery(key, connections);
     connections.budget.spend_on_output(parcel.size());
+    let is_amqp = subscription.interest.filter().is_none();
+    connections.note_reply(slot, if is_amqp { bridge::reply_of(parcel.message) } else { parcel.message.reply() });
     let settles_on_sending = subscription.prefetch.is_none().then_some(key);
     let outbox = connections.outbox(slot);
     outbox.deliver_kept(&subscription.label, parcel, receipt, settles_on_sending);

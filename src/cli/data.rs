@@ -23,7 +23,7 @@ pub struct Location {
 }
 
 impl Location {
-    pub fn read_config(self) -> Result<Config> {
+    pub fn read_config(&self) -> Result<Config> {
         let file = match &self.config {
             Some(path) => {
                 let bytes = fs::read(path).map_err(|error| anyhow!("cannot read {path:?}: {error}; check --config"))?;
@@ -31,7 +31,7 @@ impl Location {
             }
             None => Config::default(),
         };
-        Ok(Config { data_dir: self.data_dir.unwrap_or(file.data_dir), ..file })
+        Ok(Config { data_dir: self.data_dir.clone().unwrap_or(file.data_dir), ..file })
     }
 }
 

@@ -1,5 +1,6 @@
 //! The broker's settings, and reading them from TOML.
 
+mod anonymous;
 mod limits;
 mod memory;
 mod policy;
@@ -10,6 +11,7 @@ mod values;
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
+pub use anonymous::Anonymous;
 pub use limits::Limits;
 pub use policy::{Overflow, Policy, Rules, Scope};
 use serde::Deserialize;
@@ -33,6 +35,7 @@ pub struct Config {
     /// AMQP's, beside `/`.
     pub virtual_hosts: Vec<String>,
     pub log_level: String,
+    pub anonymous: Option<Anonymous>,
     pub limits: Limits,
     pub storage: Storage,
     pub tls: Option<Tls>,
@@ -63,6 +66,7 @@ impl Default for Config {
             amqp: Listen::loopback(amqp::DEFAULT_PORT),
             virtual_hosts: Vec::new(),
             log_level: "info".into(),
+            anonymous: None,
             limits: Limits::default(),
             storage: Storage::default(),
             tls: None,
@@ -96,10 +100,6 @@ impl Config {
             }
         }
         Ok(config)
-    }
-
-    pub fn virtual_hosts(&self) -> Vec<String> {
-        ["/".into()].into_iter().chain(self.virtual_hosts.iter().cloned()).collect()
     }
 
     pub fn spreads(&self) -> BTreeMap<String, usize> {

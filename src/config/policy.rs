@@ -5,9 +5,10 @@ use std::num::{NonZeroU32, NonZeroU64};
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde::ser::Error;
+use serde::{Deserialize, Serialize, Serializer};
 
-use super::values::{NamePattern, some_duration, some_level, some_size};
+use super::values::{NamePattern, put_duration, put_level, some_duration, some_level, some_size};
 use crate::address::{ChannelSet, Filter, Pattern, Subject};
 use crate::message::{Choices, Level};
 
@@ -19,6 +20,15 @@ pub struct Policy {
     /// Whether every new subscriber gets the last values, asked for or not.
     pub last_values: Option<bool>,
     pub rules: Rules,
+    written: Box<Written>,
+}
+
+/// With the keys that it was written with.
+impl Serialize for Policy {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let keys = serde_json::to_value(&self.written).map_err(S::Error::custom)?;
+        out.collect_map(keys.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()))
+    }
 }
 
 /// What a policy is for.
@@ -53,7 +63,7 @@ pub struct Rules {
 }
 
 /// What a full backlog does with another message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Overflow {
     Refuse,
@@ -80,7 +90,7 @@ impl Rules {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 struct Written {
     subjects: Option<String>,
@@ -91,18 +101,18 @@ struct Written {
     persistent: Option<bool>,
     latest: Option<bool>,
     last_values: Option<bool>,
-    #[serde(deserialize_with = "some_level")]
+    #[serde(deserialize_with = "some_level", serialize_with = "put_level")]
     qos: Option<Level>,
-    #[serde(deserialize_with = "some_level")]
+    #[serde(deserialize_with = "some_level", serialize_with = "put_level")]
     priority: Option<Level>,
-    #[serde(deserialize_with = "some_duration")]
+    #[serde(deserialize_with = "some_duration", serialize_with = "put_duration")]
     ttl: Option<Duration>,
     max_messages: Option<NonZeroU64>,
     #[serde(deserialize_with = "some_size")]
     max_bytes: Option<usize>,
     overflow: Option<Overflow>,
     max_deliveries: Option<NonZeroU32>,
-    #[serde(deserialize_with = "some_duration")]
+    #[serde(deserialize_with = "some_duration", serialize_with = "put_duration")]
     ack_timeout: Option<Duration>,
     dead_letter: Option<String>,
 }
@@ -122,7 +132,7 @@ impl TryFrom<Written> for Policy {
             (None, Some(set), None) => {
                 addresses(set.parse::<ChannelSet>().map(Into::into).map_err(|it| it.to_string()))
             }
-            (None, None, Some(pattern)) => Ok(Scope::Queues(pattern.clone(), written.virtual_host)),
+            (None, None, Some(pattern)) => Ok(Scope::Queues(pattern.clone(), written.virtual_host.clone())),
             _ => Err("a policy needs either subjects, channels or queues; give it one of the three".into()),
         }?;
         match (&written.dead_letter, &scope) {
@@ -149,7 +159,7 @@ impl TryFrom<Written> for Policy {
             overflow: written.overflow,
             max_deliveries: written.max_deliveries.map(Into::into),
             ack_timeout: written.ack_timeout.map(|timeout| timeout.max(Duration::from_millis(1))),
-            dead_letter: written.dead_letter.map(Into::into),
+            dead_letter: written.dead_letter.as_deref().map(Into::into),
         };
         if written.channels.is_some() && (defaults.is_queue() || defaults.is_persistent() || rules != Rules::default())
         {
@@ -161,6 +171,6 @@ impl TryFrom<Written> for Policy {
                 "queue, latest, last_values, qos and ack_timeout mean nothing for AMQP queues; leave them out".into()
             );
         }
-        Ok(Self { scope, defaults, last_values: written.last_values, rules })
+        Ok(Self { scope, defaults, last_values: written.last_values, rules, written: Box::new(written) })
     }
 }

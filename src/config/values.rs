@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use regex_lite::{Regex, RegexBuilder};
 use serde::de::Error;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::message::{Level, LevelError};
 
@@ -34,9 +34,17 @@ pub fn some_level<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Level>, 
     u8::deserialize(value).map_or(Err(LevelError), Level::new).map(Some).map_err(D::Error::custom)
 }
 
+pub fn put_duration<S: Serializer>(duration: &Option<Duration>, out: S) -> Result<S::Ok, S::Error> {
+    duration.map(|duration| humantime::format_duration(duration).to_string()).serialize(out)
+}
+
+pub fn put_level<S: Serializer>(level: &Option<Level>, out: S) -> Result<S::Ok, S::Error> {
+    level.map(Level::get).serialize(out)
+}
+
 /// A regular expression for AMQP names. As in RabbitMQ it may match anywhere in one, and an empty one matches none.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(try_from = "String", into = "String")]
 pub struct NamePattern(Regex);
 
 impl NamePattern {
@@ -55,6 +63,18 @@ impl TryFrom<String> for NamePattern {
     fn try_from(text: String) -> Result<Self, String> {
         let regex = RegexBuilder::new(&text).size_limit(256 * 1024).build();
         regex.map(Self).map_err(|error| format!("{text:?} is not a usable regular expression: {error}"))
+    }
+}
+
+impl From<NamePattern> for String {
+    fn from(pattern: NamePattern) -> Self {
+        pattern.as_str().into()
+    }
+}
+
+impl Default for NamePattern {
+    fn default() -> Self {
+        Self(Regex::new("").expect("it is a regular expression"))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -30,7 +30,8 @@ impl Files {
     pub fn create(path: &Path) -> Result<Self, DataDirError> {
         let failed = |error| DataDirError::Unusable(path.into(), error);
         let new: Vec<_> = path.ancestors().take_while(|dir| !dir.as_os_str().is_empty() && !dir.exists()).collect();
-        fs::create_dir_all(path).map_err(failed)?;
+        // It holds every message, and the hashes of passwords.
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed)?;
         for dir in new {
             File::open(dir.join("..")).and_then(|parent| parent.sync_all()).map_err(failed)?;
         }

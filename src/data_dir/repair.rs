@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::state::State;
 use super::{DataDirError, Scanned, read_manifest, rewrite, scan};
+use crate::access::User;
 use crate::address::Pattern;
 use crate::config::Storage;
 use crate::log::{Damage, Disk, DiskError, Manifest, Recovery};
@@ -97,7 +98,7 @@ fn adopt_orphans(shards: &mut [Scanned<'_>]) {
             let queue = Queue { id, resource, is_durable: true, is_auto_delete: false, connection: None, arguments };
             store.apply(Record::Defined(Definition::Queue(Arc::new(queue))), None);
         } else {
-            let name = DurableName::of_guest(&name);
+            let name = DurableName::new(User::GUEST, &name);
             // Its messages may be on any shard, and a pattern that starts with a wildcard reaches them all.
             let pattern = Pattern::new("*._RECOVERED").expect("it is a pattern");
             store.apply(Record::Declared(Arc::new(Durable { id, name, pattern })), None);

@@ -60,7 +60,7 @@ fn copy(disk: &dyn Disk, old: &Scanned<'_>, state: &State, new: &mut [Store]) ->
         // Any shard may now own the subject of a message that is sent again.
         let shards = match record {
             Record::Counters { carry: 0, last_durable: 0 } => &mut [],
-            Record::Declared(_) | Record::Defined(_) => {
+            Record::Set(_) | Record::Declared(_) | Record::Defined(_) => {
                 std::slice::from_mut(&mut new[usize::from(Store::CATALOG_SHARD)])
             }
             _ => &mut *new,

@@ -1,8 +1,11 @@
 //! What a protocol must provide to be served.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::input::Stop;
+use crate::access::LoginError;
+use crate::address::quote;
 use crate::broker::{Broker, Slot, Wait};
 use crate::message::Headers;
 use crate::wire::native::{CloseReason, MISSED_HEARTBEATS};
@@ -41,10 +44,22 @@ pub trait Conversation {
 pub struct Call<'a> {
     pub broker: &'a mut Broker,
     pub slot: Slot,
+    /// The client's address.
+    pub from: IpAddr,
     pub scratch: &'a mut Scratch,
 }
 
 impl Call<'_> {
+    /// A client that gives no name or password has an empty one. After [`Wait`], call again.
+    pub fn log_in(&mut self, name: &[u8], password: &[u8]) -> Result<Result<(), LoginError>, Wait> {
+        let outcome = self.broker.log_in(self.slot, self.from, name, password)?;
+        // A name that is nobody's may be a password in the wrong place.
+        if outcome.is_err() && str::from_utf8(name).is_ok_and(|name| self.broker.find_user(name).is_some()) {
+            tracing::warn!(id = %self.broker.connection_id(self.slot), "a login as {} has failed", quote(name));
+        }
+        Ok(outcome)
+    }
+
     /// Sends the bytes that `write` appends, after all that is already waiting for the connection.
     pub fn reply(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         self.broker.reply(self.slot, write);
@@ -106,6 +121,13 @@ pub struct Close {
 impl Close {
     pub fn new(reason: CloseReason, text: impl ToString) -> Self {
         Self { reason, text: text.to_string() }
+    }
+}
+
+impl From<LoginError> for Close {
+    fn from(error: LoginError) -> Self {
+        let is_final = matches!(error, LoginError::Wrong | LoginError::Missing);
+        Self::new(if is_final { CloseReason::LOGIN_REFUSED } else { CloseReason::LIMIT }, error)
     }
 }
 

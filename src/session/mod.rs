@@ -22,7 +22,7 @@ use conversation::{Call, Close, Conversation, Halt, Peer, Scratch};
 use input::Input;
 use tracing::{info, warn};
 
-use crate::broker::{Broker, Output, Overrun, Slot};
+use crate::broker::{Broker, Eviction, Output, Slot};
 use crate::transport::tls::Tls;
 use crate::wire::native::CloseReason;
 
@@ -139,12 +139,12 @@ impl Sessions {
             Protocol::Native => (Box::<native::Native>::default(), self.broker.open(Box::new(native::NativeEncoder))),
             Protocol::Nats => {
                 let slot = self.broker.open(Box::<nats::NatsEncoder>::default());
-                let mut call = Call { broker: &mut self.broker, slot, scratch: &mut self.scratch };
-                nats::greet(&mut call, endpoints, self.tls.as_ref());
+                let (broker, from, scratch) = (&mut self.broker, endpoints.peer.ip(), &mut self.scratch);
+                nats::greet(&mut Call { broker, slot, from, scratch }, endpoints, self.tls.as_ref());
                 (Box::<nats::Nats>::default(), slot)
             }
             Protocol::Amqp => {
-                let (conversation, encoder) = amqp::Amqp::new(endpoints.peer.ip().to_canonical().is_loopback());
+                let (conversation, encoder) = amqp::Amqp::new();
                 (Box::new(conversation), self.broker.open(Box::new(encoder)))
             }
         };
@@ -169,7 +169,7 @@ impl Sessions {
             _ => return self.actions.push_back((slot, Action::Read)),
         }
         session.silences = 0;
-        let mut call = Call { broker: &mut self.broker, slot, scratch: &mut self.scratch };
+        let mut call = Call { broker: &mut self.broker, slot, from: session.address.ip(), scratch: &mut self.scratch };
         let halt = session.input.feed(bytes, |bytes| session.conversation.receive(&mut call, bytes));
         self.scratch.tidy();
         self.broker.hold_input(slot, session.input.len() + session.conversation.held_bytes());
@@ -180,7 +180,8 @@ impl Sessions {
         }
         if let (Stage::Handshake, Some(peer)) = (session.stage, session.conversation.peer()) {
             let (id, heartbeat) = (self.broker.connection_id(slot), peer.heartbeat);
-            info!(%id, protocol = %session.protocol, from = %session.address, name = peer.name.as_deref(), "connected");
+            let user = &*self.broker.user(slot).name;
+            info!(%id, protocol = %session.protocol, from = %session.address, user, name = peer.name.as_deref(), "connected");
             session.stage = Stage::Open;
             // Clients that connect together, as after a restart, should not all be beaten for at one moment.
             self.set_deadline(slot, now + heartbeat - heartbeat * (slot.0 % 64) / 128);
@@ -228,7 +229,7 @@ impl Sessions {
     /// Acts on every deadline at or before `now`. `is_sending` says whether a socket still has bytes on their way.
     pub fn expire(&mut self, now: Instant, mut is_sending: impl FnMut(Slot) -> bool) {
         while let Some((slot, why)) = self.broker.next_condemned() {
-            self.close_overrun(now, slot, why);
+            self.evict(now, slot, why);
         }
         if self.probe_at.take_if(|at| *at <= now).is_some() {
             self.probe_blocked();
@@ -329,18 +330,22 @@ impl Sessions {
         }
     }
 
-    fn close_overrun(&mut self, now: Instant, slot: Slot, why: Overrun) {
+    fn evict(&mut self, now: Instant, slot: Slot, why: Eviction) {
         let text = match why {
-            Overrun::Outbox => {
+            Eviction::Revoked => {
+                let text = "this login is no longer valid; log in again, as a user who has the right to";
+                return self.close(now, slot, &Close::new(CloseReason::LOGIN_REFUSED, text));
+            }
+            Eviction::Outbox => {
                 "a persistent, latest or QoS 9 message found the outbox full; read faster, use a durable \
                  subscription, or raise limits.outbox"
             }
-            Overrun::Budget => {
+            Eviction::Budget => {
                 "memory is short, and this connection holds the most; read and write faster, or raise limits.memory"
             }
         };
         self.close(now, slot, &Close::new(CloseReason::SLOW_CONSUMER, text));
-        if why == Overrun::Budget && self.broker.is_sending(slot) {
+        if why == Eviction::Budget && self.broker.is_sending(slot) {
             self.abort(slot);
         }
     }

@@ -57,9 +57,10 @@ pub struct Acceptor {
     listeners: Vec<Listener>,
     /// How many connections each shard has.
     loads: Vec<usize>,
-    /// How many more there may be.
+    /// How many there are, and how many there are descriptors for.
+    count: usize,
     room: usize,
-    limit: usize,
+    pub limit: usize,
     /// The listeners that are not accepting, and when to try them again.
     resting: Vec<u32>,
     retry_at: Option<Instant>,
@@ -68,10 +69,14 @@ pub struct Acceptor {
 }
 
 impl Acceptor {
-    pub fn new(listeners: Vec<Listener>, shards: usize, limit: usize, now: Instant) -> Self {
+    pub fn new(listeners: Vec<Listener>, shards: usize, limit: usize) -> Self {
         let resting = (0..listeners.len() as u32).collect();
-        let (loads, room) = (vec![0; shards], room_for_connections(shards).min(limit));
-        Self { listeners, loads, room, limit, resting, retry_at: Some(now), warned_at: None, closed: false }
+        let (loads, room) = (vec![0; shards], room_for_connections(shards));
+        Self { listeners, loads, count: 0, room, limit, resting, retry_at: None, warned_at: None, closed: false }
+    }
+
+    pub fn start(&mut self, now: Instant) {
+        self.retry_at = (!self.closed).then_some(now);
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -106,7 +111,7 @@ impl Acceptor {
             self.retry_at = Some(if accepted.is_ok() { now } else { now + RETRY_AFTER });
         }
         let stream = accepted.inspect_err(|error| self.warn(now, error)).ok()?;
-        if self.room == 0 {
+        if self.count >= self.room.min(self.limit) {
             let words = self.listeners[index as usize]
                 .protocol
                 .turn_away("the broker has too many connections; try again later");
@@ -115,7 +120,7 @@ impl Acceptor {
             self.warn(now, &io::Error::from_raw_os_error(libc::EMFILE));
             return None;
         }
-        self.room -= 1;
+        self.count += 1;
         let (shard, load) = self.loads.iter_mut().enumerate().min_by_key(|(_, load)| **load)?;
         *load += 1;
         Some((ShardId(shard as u8), stream, self.listeners[index as usize].protocol))
@@ -123,7 +128,7 @@ impl Acceptor {
 
     pub fn on_closed(&mut self, shard: ShardId) {
         self.loads[shard.index()] -= 1;
-        self.room += 1;
+        self.count -= 1;
     }
 
     /// Stops listening.
@@ -140,7 +145,7 @@ impl Acceptor {
         }
         self.warned_at = Some(now);
         match error.raw_os_error() {
-            _ if self.loads.iter().sum::<usize>() >= self.limit => {
+            _ if self.count >= self.limit => {
                 warn!("there are {} connections, so new ones are closed; raise limits.connections", self.limit);
             }
             Some(libc::EMFILE) => warn!(

@@ -4,19 +4,20 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use io_uring::cqueue;
 
 use super::acceptor::Acceptor;
 use super::buffers::{Buffers, Filled};
+use super::controls::Desk;
 use super::disk::DiskThreads;
 use super::layer::{Layer, Layers};
 use super::mesh::{Mail, Mesh};
 use super::ring::{Completion, Ring, Token};
 use super::socket::Socket;
-use crate::broker::{ShardId, Slot};
+use crate::broker::{ShardId, Slot, Tuning};
 use crate::session::{Action, Endpoints, Protocol, Sessions};
 use crate::time::Clock;
 use crate::transport::Transport;
@@ -79,12 +80,21 @@ impl EventLoop {
         Self { ring, buffers, mesh, disk, acceptor, sessions, sockets, layers, inputs, starved, stage, now, clock }
     }
 
-    /// Connections that are open keep the settings that they were accepted with.
-    pub fn set_tls(&mut self, tls: Option<Tls>) {
-        self.sessions.tls = tls;
+    pub fn sessions(&mut self) -> &mut Sessions {
+        &mut self.sessions
     }
 
-    pub async fn run(mut self) {
+    /// Connections that are open keep the TLS settings that they were accepted with.
+    pub fn retune(&mut self, tuning: Tuning, tls: Option<Tls>) {
+        (self.sessions.tls, self.acceptor.limit) = (tls, tuning.limits.connections);
+        self.sessions.broker.retune(tuning);
+    }
+
+    pub fn start_accepting(&mut self) {
+        self.acceptor.start(self.now);
+    }
+
+    pub async fn run(mut self, desk: Desk) {
         let (mut completions, mut mail) = (Vec::new(), Vec::new());
         self.mesh.bell().listen(&mut self.ring);
         while self.stage != Stage::Stopped || self.mesh.is_behind() {
@@ -99,8 +109,10 @@ impl EventLoop {
             while let Some(done) = self.disk.next_done() {
                 self.sessions.broker.job_done(done);
             }
+            desk.receive(&mut self);
             self.act();
             self.read_inputs();
+            desk.send_knocks(&mut self.sessions.broker);
             self.sessions.expire(self.now, |slot| socket(&mut self.sockets, slot).is_unacknowledged());
             self.acceptor.expire(self.now, &mut self.ring);
             self.advance_stop();
@@ -191,7 +203,9 @@ impl EventLoop {
             return;
         }
         // A client that has reset the connection has no address any more, but what it sent can still be read.
-        let [local, peer] = [stream.local_addr(), stream.peer_addr()].map(|it| it.unwrap_or(([0, 0, 0, 0], 0).into()));
+        let unknown = SocketAddr::from(([0, 0, 0, 0], 0));
+        let local = stream.local_addr().unwrap_or(unknown);
+        let peer = stream.peer_addr().unwrap_or(if local.ip().is_loopback() { (local.ip(), 0).into() } else { unknown });
         let slot = self.sessions.open(self.now, protocol, Endpoints { local, peer });
         if self.sockets.len() <= slot.index() {
             self.sockets.resize_with(slot.index() + 1, || None);

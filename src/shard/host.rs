@@ -12,7 +12,7 @@ const MIN_MEMLOCK: u64 = 512 * 1024;
 const MEMLOCK_PER_SHARD: u64 = 256 * 1024;
 /// Its rings and bells, and a file for each lane of its log.
 const FILES_PER_SHARD: u64 = 13;
-const OTHER_FILES: u64 = 16;
+const OTHER_FILES: u64 = 24;
 
 /// Why the broker could not start.
 #[derive(Debug, thiserror::Error)]
@@ -91,6 +91,12 @@ pub fn give_memory_back() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it takes no pointer, and may be called on any thread at any time.
     drop(std::thread::Builder::new().spawn(|| unsafe { libc::malloc_trim(0) }));
+}
+
+/// Has this thread give way at once to any other. If that is refused, it runs like the rest.
+pub fn run_only_when_idle() {
+    // SAFETY: the parameters outlive the call.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_IDLE, &libc::sched_param { sched_priority: 0 }) };
 }
 
 /// The cores that the process may run on.

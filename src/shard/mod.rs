@@ -6,6 +6,7 @@
 mod acceptor;
 mod bell;
 mod buffers;
+mod controls;
 mod disk;
 mod event_loop;
 mod host;
@@ -22,23 +23,26 @@ use acceptor::Acceptor;
 pub use acceptor::Listener;
 use bell::Bell;
 use buffers::Buffers;
+pub use controls::{Controls, Stopped};
+use controls::Desk;
 use disk::DiskThreads;
 use event_loop::EventLoop;
 use glommio::{LocalExecutorBuilder, PoolPlacement};
-pub use host::{StartError, default_shard_count};
+pub use host::{StartError, default_shard_count, run_only_when_idle};
 use ring::Ring;
 
+use crate::access::Doorman;
 use crate::broker::{Broker, Setup, ShardId};
 use crate::log::Disk;
 use crate::session::Sessions;
 use crate::store::Store;
 use crate::time::Clock;
-use crate::transport::tls::Tls;
 
 /// The running shards.
 pub struct Shards {
     threads: Vec<JoinHandle<()>>,
     bells: Arc<[Bell]>,
+    pub controls: Controls,
 }
 
 /// All that one shard's thread starts from.
@@ -51,17 +55,17 @@ struct Start {
     store: Store,
     disk: DiskThreads,
     clock: Clock,
-    tls: Option<Tls>,
+    desk: Desk,
 }
 
 impl Shards {
-    /// Returns once every shard is serving. After an error the process must exit: some threads may wait for ever.
+    /// Returns once every shard runs. After an error the process must exit: some threads may wait for ever.
     pub fn start(
         setup: &Setup,
         stores: Vec<Store>,
         disk: &Arc<dyn Disk>,
         mut listeners: Vec<Listener>,
-        tls: Option<Tls>,
+        doorman: &Doorman,
     ) -> Result<Self, StartError> {
         let (count, clock) = (setup.placement.shard_count(), Clock::start());
         host::raise_limits(count)?;
@@ -69,13 +73,14 @@ impl Shards {
             (0..count).map(|_| Bell::new(count)).collect::<Result<_, _>>().map_err(StartError::explain)?;
         let (report, reports) = mpsc::channel();
         let mut threads = Vec::new();
-        let parts = setup.placement.shards().zip(mesh::weave(&bells)).zip(stores);
-        for (((shard, ends), store), core) in parts.zip(host::cores().into_iter().cycle()) {
+        let (controls, desks) = Controls::new(&bells, doorman);
+        let parts = setup.placement.shards().zip(mesh::weave(&bells)).zip(stores.into_iter().zip(desks));
+        for (((shard, ends), (store, desk)), core) in parts.zip(host::cores().into_iter().cycle()) {
             // The first shard takes the listeners.
             let (listeners, disk) =
                 (std::mem::take(&mut listeners), DiskThreads::new(shard, disk.clone(), bells.clone()));
             let start =
-                Start { shard, core, ends, listeners, setup: setup.clone(), store, disk, clock, tls: tls.clone() };
+                Start { shard, core, ends, listeners, setup: setup.clone(), store, disk, clock, desk };
             let report = report.clone();
             let thread = thread::Builder::new().name(format!("shard-{shard}")).spawn(move || {
                 if let Err(error) = start.run(|| _ = report.send(Ok(()))) {
@@ -85,7 +90,7 @@ impl Shards {
             threads.push(thread.map_err(StartError::explain)?);
         }
         reports.iter().take(count).collect::<Result<(), _>>()?;
-        Ok(Self { threads, bells })
+        Ok(Self { threads, bells, controls })
     }
 
     /// Stops listening, sends what is pending within the drain timeout, and closes every connection.
@@ -112,15 +117,12 @@ impl Start {
             let acceptor = Acceptor::new(
                 self.listeners,
                 self.setup.placement.shard_count(),
-                self.setup.limits.connections,
-                Instant::now(),
+                self.setup.tuning.limits.connections,
             );
             let sessions =
                 Sessions::new(Broker::new(self.shard, self.setup, self.store, self.clock.time(Instant::now())));
             ready();
-            let mut event_loop = EventLoop::new(ring, buffers, mesh, self.disk, acceptor, sessions, self.clock);
-            event_loop.set_tls(self.tls);
-            event_loop.run().await;
+            EventLoop::new(ring, buffers, mesh, self.disk, acceptor, sessions, self.clock).run(self.desk).await;
         });
         Ok(())
     }

@@ -59,13 +59,7 @@ pub fn take_some(bytes: &mut Vec<u8>, rng: &mut Rng) -> Vec<u8> {
 
 impl Server {
     pub fn new(Opened { boot, placement, stores }: Opened, config: &Config, clock: Clock, now: Instant) -> Self {
-        let setup = Setup {
-            placement,
-            limits: config.limits.clone(),
-            policies: config.policy.clone(),
-            virtual_hosts: config.virtual_hosts(),
-            boot,
-        };
+        let setup = Setup { placement, tuning: config.into(), boot, secret: [0; 16] };
         let shard = |(id, store)| {
             let (sessions, (sockets, mail, jobs, done)) =
                 (Sessions::new(Broker::new(id, setup.clone(), store, clock.time(now))), Default::default());

@@ -55,6 +55,8 @@ impl Store {
                 self.catalog.topology.insert(&definition);
             }
             Record::Undefined(definition) => _ = self.catalog.topology.remove(&definition),
+            Record::Set(setting) => self.catalog.settings.insert(setting),
+            Record::Unset(name) => self.catalog.settings.remove(&name),
             Record::Deleted(id) => {
                 self.catalog.remove(id);
                 if let Some(key) = self.durable(id) {

@@ -1,8 +1,9 @@
-//! The durable subscriptions and AMQP's topology. Every shard has a copy, and shard 0 logs it.
+//! The settings, durable subscriptions and AMQP's topology. Every shard has a copy, and shard 0 logs it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::setting::Settings;
 use super::topology::Topology;
 use crate::address::Pattern;
 
@@ -56,12 +57,10 @@ pub struct DurableName {
 }
 
 impl DurableName {
-    /// The one user that there is.
-    pub const GUEST: &str = "guest";
     pub const MAX_BYTES: usize = 255;
 
-    pub fn of_guest(name: &str) -> Self {
-        Self { user: Self::GUEST.into(), name: name.into() }
+    pub fn new(user: &str, name: &str) -> Self {
+        Self { user: user.into(), name: name.into() }
     }
 
     pub fn is_valid(&self) -> bool {
@@ -88,6 +87,7 @@ pub struct Catalog {
     durables: BTreeMap<DurableId, Arc<Durable>>,
     by_name: BTreeMap<DurableName, DurableId>,
     pub topology: Topology,
+    pub settings: Settings,
     /// The highest number that there has been in an ID.
     pub last_id: u64,
     size: usize,
@@ -107,9 +107,14 @@ impl Catalog {
         self.by_name.values().map(|id| &self.durables[id])
     }
 
+    pub fn durables_of(&self, user: &str) -> impl Iterator<Item = &Arc<Durable>> {
+        let own = self.by_name.range(DurableName::new(user, "")..).take_while(move |(name, _)| *name.user == *user);
+        own.map(|(_, id)| &self.durables[id])
+    }
+
     /// The most that all of it takes in a checkpoint.
     pub fn size(&self) -> usize {
-        self.size + self.topology.stored_size
+        self.size + self.topology.stored_size + self.settings.size
     }
 
     /// Whether there is still someone to keep messages for under this ID.

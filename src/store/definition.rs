@@ -10,6 +10,7 @@ use crate::message::{ConnectionId, Reader};
 const EXCHANGE: u8 = 1;
 const QUEUE: u8 = 2;
 const BINDING: u8 = 3;
+const USERS_BINDING: u8 = 4;
 
 /// A name in a virtual host.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -74,6 +75,8 @@ pub struct Binding {
     pub key: Box<str>,
     /// In the order of their names.
     pub arguments: TableBuilder,
+    /// From a bridge: whose read list it depends on, if not guest's.
+    pub user: Option<Arc<str>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,7 +94,7 @@ impl Definition {
             Self::Queue(queue) => (&queue.resource, &queue.arguments, 0),
             Self::Binding(binding) => {
                 let name = if let Destination::Exchange(it) = &binding.destination { it.name.len() } else { 0 };
-                (&binding.source, &binding.arguments, binding.key.len() + name)
+                (&binding.source, &binding.arguments, binding.key.len() + name + binding.user.as_deref().map_or(0, str::len))
             }
         };
         48 + resource.host.len() + resource.name.len() + arguments.as_table().as_bytes().len() + more
@@ -125,7 +128,8 @@ impl Definition {
                 &queue.arguments
             }
             Self::Binding(binding) => {
-                start(BINDING, &binding.source);
+                start(if binding.user.is_some() { USERS_BINDING } else { BINDING }, &binding.source);
+                binding.user.iter().for_each(|user| put_text(out, user));
                 match &binding.destination {
                     Destination::Queue(id) => put(out, id.0),
                     Destination::Exchange(exchange) => {
@@ -160,7 +164,8 @@ impl Definition {
                 connection: None,
                 arguments: arguments(reader)?,
             })),
-            BINDING => Self::Binding(Arc::new(Binding {
+            BINDING | USERS_BINDING => Self::Binding(Arc::new(Binding {
+                user: if kind == BINDING { None } else { Some(text(reader)?.into()) },
                 destination: match number(reader)? {
                     0 => Destination::Exchange(Resource { host: resource.host.clone(), name: text(reader)?.into() }),
                     id => Destination::Queue(DurableId(id)),
@@ -191,7 +196,22 @@ impl Exchange {
     }
 }
 
+impl Binding {
+    /// Whether the two differ at most in their users.
+    pub fn is_like(&self, Self { source, destination, key, arguments, .. }: &Self) -> bool {
+        (&self.source, &self.destination, &self.key, &self.arguments) == (source, destination, key, arguments)
+    }
+}
+
 impl Resource {
+    /// Consuming from this makes an exclusive queue whose name starts so, and `reply_to` then stands for that.
+    pub const REPLY_TO: &str = "amq.rabbitmq.reply-to";
+
+    /// Whether it is such a queue.
+    pub fn is_for_replies(&self) -> bool {
+        self.name.strip_prefix(Self::REPLY_TO).is_some_and(|rest| rest.starts_with('.'))
+    }
+
     /// Whether no client may make or delete an exchange or a queue of this name.
     pub fn is_reserved(&self) -> bool {
         self.name.starts_with("amq.")

@@ -14,6 +14,7 @@ mod last_values;
 mod producers;
 mod reclaim;
 mod record;
+mod setting;
 mod topology;
 
 use std::collections::BTreeMap;
@@ -36,6 +37,8 @@ pub use producers::{Claim, Outcome, Refusal};
 use producers::{Producers, Run};
 use reclaim::Reclaimer;
 pub use record::{Holder, Kept, Record};
+#[doc(inline)]
+pub use setting::{Setting, SettingName};
 use slab::Slab;
 pub use topology::Topology;
 
@@ -321,6 +324,12 @@ impl Store {
     /// Logs that a stored definition is gone.
     pub fn log_undefined(&mut self, definition: Definition) {
         self.append_in_time(&Record::Undefined(definition));
+    }
+
+    /// Logs that a setting is gone. Like any removal, it needs no room on the disk.
+    pub fn log_unset(&mut self, name: SettingName) {
+        self.catalog.settings.remove(&name);
+        self.append_in_time(&Record::Unset(name));
     }
 
     /// Every message that has been kept so far has this ID or a lower one.

@@ -56,6 +56,7 @@ impl Store {
     pub fn checkpoint(&self) -> Vec<Record<'static>> {
         let mut records = vec![Record::Counters { carry: self.ids.carry, last_durable: self.catalog.last_id }];
         if self.shard == Self::CATALOG_SHARD {
+            records.extend(self.catalog.settings.iter().cloned().map(Record::Set));
             records.extend(self.catalog.iter().cloned().map(Record::Declared));
             let topology = &self.catalog.topology;
             records.extend(topology.iter().filter(|it| topology.is_stored(it) == Some(true)).map(Record::Defined));

@@ -7,7 +7,7 @@ use super::catalog::{Durable, DurableId, DurableName};
 use super::keys::{Key, Sighting};
 use super::last_values::Name;
 use super::producers::{Claim, Refusal, Run};
-use super::{Definition, MessageId};
+use super::{Definition, MessageId, Setting, SettingName};
 use crate::address::{Address, Pattern};
 use crate::message::ClientId;
 use crate::message::{ConnectionId, Message, Reader};
@@ -25,6 +25,8 @@ const LAST_VALUE: u8 = 9;
 const FORGOTTEN: u8 = 10;
 const DEFINED: u8 = 11;
 const UNDEFINED: u8 = 12;
+const SET: u8 = 13;
+const UNSET: u8 = 14;
 
 const HAS_CLAIM: u8 = 1;
 const HAS_KEY: u8 = 2;
@@ -60,6 +62,9 @@ pub enum Record<'a> {
     Defined(Definition),
     /// The bindings that depend on it go with it.
     Undefined(Definition),
+    /// It replaces any earlier one of its name.
+    Set(Setting),
+    Unset(SettingName),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -220,6 +225,8 @@ impl<'a> Record<'a> {
                 head.push(if let Self::Defined(_) = self { DEFINED } else { UNDEFINED });
                 definition.encode(head);
             }
+            Self::Set(setting) => put_json(head, SET, setting),
+            Self::Unset(name) => put_json(head, UNSET, name),
             Self::Deleted(id) => {
                 head.push(DELETED);
                 put(head, id.0);
@@ -257,9 +264,16 @@ impl<'a> Record<'a> {
             DELETED => Self::Deleted(backlog(reader)??),
             DEFINED => Self::Defined(Definition::decode(reader)?),
             UNDEFINED => Self::Undefined(Definition::decode(reader)?),
+            SET => Self::Set(serde_json::from_slice(reader.rest()).ok()?),
+            UNSET => Self::Unset(serde_json::from_slice(reader.rest()).ok()?),
             _ => return None,
         })
     }
+}
+
+fn put_json(out: &mut Vec<u8>, kind: u8, value: &impl serde::Serialize) {
+    out.push(kind);
+    serde_json::to_writer(out, value).expect("a setting is JSON");
 }
 
 fn run(reader: &mut Reader<'_>) -> Option<Run> {
@@ -338,6 +352,9 @@ mod tests {
             let run = Run { first: big, last: big + 1, outcome: Ok(small) };
             let name = DurableName { user: "guest".into(), name: text.as_str().into() };
             let declared = Arc::new(Durable { id: durable, name, pattern: Pattern::new(&text).unwrap() });
+            let user = Setting::User(Arc::new(crate::access::User::administrator(&text)));
+            let policy = serde_json::json!({ "subjects": text, "qos": 3, "ttl": format!("{small}ms"), "max_bytes": "1 KiB" });
+            let policy = Setting::Policy(serde_json::from_value(policy).unwrap());
             for (record, size) in [
                 (Record::Message(kept), Kept::size(2, message)),
                 (Record::Message(Kept { claim: None, key: None, holders: &[], ..kept }), Kept::size(0, message)),
@@ -348,6 +365,9 @@ mod tests {
                 (Record::Counters { carry: small, last_durable: big }, 99),
                 (Record::Declared(declared.clone()), declared.size()),
                 (Record::Deleted(durable), 99),
+                (Record::Set(user.clone()), user.size()),
+                (Record::Set(policy.clone()), policy.size()),
+                (Record::Unset(policy.name()), policy.size()),
                 (Record::LastValue { publisher: kept.publisher, deadline: holder.deadline, message }, Kept::size(0, message)),
                 (Record::Forgotten(vec![(true, id[..4].into()), (false, text.as_bytes().into())]), 99),
             ] {
@@ -360,7 +380,7 @@ mod tests {
         }
 
         #[test]
-        fn whatever_decodes_can_be_read(kind in 0..12u8, body in proptest::collection::vec(prop_oneof![0..4u8, Just(0xff)], 0..60)) {
+        fn whatever_decodes_can_be_read(kind in 0..15u8, body in proptest::collection::vec(prop_oneof![0..4u8, Just(0xff)], 0..60)) {
             let bytes = [&[kind], &body[..]].concat();
             if let Some(Record::Message(kept)) = Record::decode(&bytes, &mut Vec::new()) {
                 prop_assert!(bytes.ends_with(kept.message.payload()));

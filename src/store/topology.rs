@@ -53,6 +53,13 @@ impl Topology {
         self.from.contains_key(exchange)
     }
 
+    /// The bindings that are like this one, whoever made them.
+    pub fn bindings_like(&self, binding: &Binding) -> impl Iterator<Item = &Arc<Binding>> {
+        let first = Binding { user: None, ..binding.clone() };
+        let from_first = self.from.get(&binding.source).map(|all| all.range::<Binding, _>(first..));
+        from_first.into_iter().flatten().take_while(|other| other.is_like(binding))
+    }
+
     /// Every definition, with the bindings last.
     pub fn iter(&self) -> impl Iterator<Item = Definition> {
         let exchanges = self.exchanges.values().cloned().map(Definition::Exchange);

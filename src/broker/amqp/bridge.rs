@@ -56,6 +56,14 @@ pub fn from_amqp<'o>(message: Message<'_>, out: &'o mut Vec<u8>) -> Result<Messa
     Ok(Draft { address, choices, reply, headers: headers.as_ref(), payload: message.payload() }.encode(out))
 }
 
+/// The reply address of a queue's message, if it has come from a subject or a channel.
+#[inline]
+pub fn reply_of(message: Message<'_>) -> Option<Subject<'_>> {
+    let Envelope { exchange, properties, .. } = Envelope::of(message);
+    let is_bridged = [Exchange::SUBJECTS, Exchange::CHANNELS].map(str::as_bytes).contains(&exchange);
+    Subject::new(is_bridged.then(|| properties.get(Property::ReplyTo))??).ok()
+}
+
 /// Replaces `out` with a subject's or a channel's message, as a queue gets it.
 pub(super) fn to_amqp(message: Message<'_>, out: &mut Vec<u8>) {
     let (choices, mut table, mut set) = (message.choices(), TableBuilder::default(), Vec::new());

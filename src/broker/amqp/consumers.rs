@@ -35,12 +35,13 @@ impl Broker {
         prefetch: Option<u32>,
         pool: Option<u16>,
     ) -> Result<(), SubscribeError> {
-        if self.connections[slot].weight >= self.limits.subscriptions {
-            return Err(SubscribeError::TooMany(self.limits.subscriptions));
+        if self.connections[slot].weight >= self.tuning.limits.subscriptions {
+            return Err(SubscribeError::TooMany(self.tuning.limits.subscriptions));
         }
         let (key, durable) = (self.vacant_subscription(), Some(consumer.queue.id));
         let source = Source::Queue(consumer, self.start_errand(slot));
-        let interest = Interest { key, source, group: None, deaf_to: None, durable, lineage: None, snapshot: None };
+        let (group, deaf_to, lineage, snapshot, claimant) = Default::default();
+        let interest = Interest { key, source, group, deaf_to, durable, lineage, snapshot, claimant };
         self.register(slot, label.into(), interest, prefetch);
         self.subscriptions[key.index()].is_paused = true;
         if let Some(pool) = pool {

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use tracing::warn;
 
 use super::{HostKey, Inquiry, QueueKind, Settings, bridge};
+use crate::access::User;
 use crate::broker::Broker;
 use crate::broker::clerk::{News, Plan, Request};
 use crate::broker::connection::Slot;
 use crate::broker::errand::{Asker, CatalogError, Reply};
+use crate::broker::rights::Collector;
 use crate::message::ConnectionId;
 use crate::store::{Binding, Definition, Destination, DurableId, Exchange, Queue, Record, Resource};
 
@@ -26,8 +28,8 @@ impl Broker {
         self.amqp.routes.queue(host, name).cloned()
     }
 
-    pub fn is_bound(&self, binding: &Arc<Binding>) -> bool {
-        self.store.catalog.topology.has(&Definition::Binding(binding.clone()))
+    pub fn is_bound(&self, binding: &Binding) -> bool {
+        self.store.catalog.topology.bindings_like(binding).next().is_some()
     }
 
     /// Starts an errand that makes a definition, unless there is one of its name. The clerk gives a queue its ID.
@@ -74,7 +76,7 @@ impl Broker {
             Definition::Binding(_) if topology.has(wanted) => return Plan::reply(Ok(Reply::Done)),
             Definition::Binding(_) => (wanted.clone(), Reply::Done),
         };
-        if topology.weight + definition.weight() > self.limits.definitions {
+        if topology.weight + self.store.catalog.settings.size + definition.weight() > self.tuning.limits.definitions {
             return Plan::reply(Err(CatalogError::TooManyDefinitions));
         }
         if !is_stored {
@@ -165,15 +167,12 @@ impl Broker {
     }
 
     /// Has a queue's feed collect what a binding matches, or no longer. What it has collected still goes on.
-    fn bind_feed(&mut self, binding: &Binding, is_bound: bool) {
+    fn bind_feed(&mut self, binding: &Arc<Binding>, is_bound: bool) {
         let (Destination::Queue(queue), Ok(filter)) = (&binding.destination, bridge::filter(binding)) else { return };
         if self.placement.owners(&filter).contains(self.shard) {
+            let (user, collector) = (binding.user.as_deref().unwrap_or(User::GUEST), Collector::Binding(binding.clone()));
             let key = self.open_backlog(queue.feed());
-            if is_bound {
-                self.audiences.add_durable(&filter, key)
-            } else {
-                self.audiences.remove_durable(&filter, key)
-            }
+            if is_bound { self.add_collector(user, collector, filter, key) } else { self.remove_collector(user, collector) }
         }
     }
 }

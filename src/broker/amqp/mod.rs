@@ -15,6 +15,7 @@ mod routes;
 mod settings;
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 pub use alarm::Alarm;
 pub use consumers::Consumer;
@@ -28,6 +29,7 @@ use super::Broker;
 use super::placement::{ShardId, ShardSet};
 use super::pool::Pool;
 use super::ticket::Ticket;
+use crate::access::Patterns;
 use crate::message::{ConnectionId, Held};
 use crate::store::BacklogKey;
 use crate::time::Time;
@@ -55,6 +57,10 @@ pub struct State {
 /// What the broker holds for an AMQP connection.
 #[derive(Default)]
 pub struct Client {
+    /// Its virtual host, and its user's rights there.
+    pub host: Option<(Arc<str>, Arc<Patterns>)>,
+    /// Names that it has been found to have the write right to.
+    pub writable: HashSet<Box<[u8]>>,
     /// By channel.
     pub pools: HashMap<u16, Pool>,
     is_blocked: bool,
@@ -64,10 +70,16 @@ pub struct Client {
     has_exclusive_queues: bool,
 }
 
+impl State {
+    /// Lets clients connect to these virtual hosts. Says whether that shuts any other.
+    pub fn admit_only(&mut self, hosts: &[Arc<str>]) -> bool {
+        self.routes.admit_only(hosts)
+    }
+}
+
 impl Broker {
-    /// Sets up what the catalog has, and the configured virtual hosts.
-    pub(super) fn start_amqp(&mut self, hosts: &[String]) {
-        hosts.iter().for_each(|host| self.amqp.routes.admit(host));
+    /// Sets up what the catalog has.
+    pub(super) fn start_amqp(&mut self) {
         let definitions: Vec<_> = self.store.catalog.topology.iter().collect();
         definitions.iter().for_each(|definition| self.on_defined(definition));
     }

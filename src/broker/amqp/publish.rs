@@ -54,7 +54,7 @@ impl Broker {
     /// Publishes a message to its own address. It gets one answer.
     pub fn publish_patiently(&mut self, slot: Slot, report: Report, message: Message<'_>) {
         self.connections[slot].amqp().uncommitted += usize::from(report == Report::Commit);
-        self.publish_admitted(slot, Ticket::Patient(report, Default::default()), message);
+        self.publish(slot, Ticket::Patient(report, Default::default()), message);
     }
 
     /// Confirms a message that went to no queue.

@@ -16,7 +16,7 @@ use crate::broker::placement::ShardId;
 use crate::broker::policies::Policies;
 use crate::broker::subscription::SubscriptionKey;
 use crate::broker::takers::{Credit, Rota, TakerKey};
-use crate::config::Overflow;
+use crate::config::{Overflow, Rules};
 use crate::store::{Backlog, BacklogKey, Cause, Definition, DurableId, MessageId, Queue, Refusal};
 use crate::time::Time;
 
@@ -83,12 +83,16 @@ struct Answer {
 }
 
 impl QueueFlow {
-    pub fn new(queue: Arc<Queue>, is_feed: bool, policies: &Policies, now: Time) -> Self {
-        let settings = if is_feed {
-            Settings::default()
-        } else {
-            Settings::of(&queue).with_policy(policies.for_amqp_queue(&queue.resource))
-        };
+    /// Gives the rules that come of them.
+    pub fn apply_policies(&mut self, policies: &Policies) -> Rules {
+        if !self.is_feed {
+            self.settings = Settings::of(&self.queue).with_policy(policies.for_amqp_queue(&self.queue.resource));
+        }
+        self.settings.rules.clone()
+    }
+
+    pub fn new(queue: Arc<Queue>, is_feed: bool, now: Time) -> Self {
+        let settings = if is_feed { Settings::default() } else { Settings::of(&queue) };
         let (consumers, fetchers, graves, is_turned_away, broken_feeds, purges, answers) = Default::default();
         let (expires_at, has_exclusive_consumer) = (settings.expires.map(|time| now + time), false);
         Self {

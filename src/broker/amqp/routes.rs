@@ -83,9 +83,11 @@ fn steps(key: &str) -> impl Iterator<Item = Step<'_>> {
 }
 
 impl Routes {
-    /// Lets clients connect to a virtual host.
-    pub fn admit(&mut self, name: &str) {
-        self.host(&name.into()).is_configured = true;
+    /// `names` are sorted. Says whether any other was open.
+    pub fn admit_only(&mut self, names: &[Arc<str>]) -> bool {
+        names.iter().for_each(|name| self.host(name).is_configured = true);
+        let others = self.hosts.iter_mut().filter(|(name, _)| names.binary_search(name).is_err());
+        others.fold(false, |was_open, (_, host)| mem::take(&mut host.is_configured) || was_open)
     }
 
     pub fn find_host(&self, name: &str) -> Option<(HostKey, Arc<str>)> {
@@ -273,6 +275,7 @@ mod tests {
 
     fn bind(routes: &mut Routes, source: &str, key: &str, destination: Destination) -> Arc<Binding> {
         let binding = Arc::new(Binding {
+            user: None,
             source: resource(source),
             destination,
             key: key.into(),

@@ -17,6 +17,7 @@ use queue::{Next, Note, Queue};
 use super::meter::{Charge, Meter};
 use super::output::Output;
 use super::subscription::SubscriptionKey;
+use super::rights::Forbidden;
 use super::ticket::{Answer, Confirms};
 use super::window::Receipt;
 use crate::message::{Delivery, Held, LARGE, Parcel};
@@ -40,6 +41,8 @@ pub enum Notice {
     NoResponders(Held),
     /// Its durable or queue has been deleted. [`Notice::Unsubscribed`] follows.
     Deleted,
+    /// Its user may not have it. [`Notice::Unsubscribed`] follows.
+    Forbidden(Box<Forbidden>),
     /// The message that it has fetched leaves so many waiting.
     Left(u64),
     /// Whether the connection's publishes wait for room on the disk. It has no label.
@@ -101,6 +104,10 @@ impl Outbox {
             sending_large: 0,
             losses,
         }
+    }
+
+    pub fn set_limit(&mut self, limit: usize) {
+        self.limit = limit;
     }
 
     pub fn set_encoder(&mut self, encoder: Box<dyn Encoder>) {

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use foldhash::HashMap;
-use xxhash_rust::xxh3::xxh3_128_with_seed;
+use sha2::{Digest, Sha256};
 
 use super::Link;
-use super::fault::{Fault, fault};
+use super::fault::{Fault, Named, fault};
 use super::publish::Content;
 use super::transaction::Transaction;
+use crate::access::Right;
 use crate::broker::amqp::Inquiry;
 use crate::broker::{CatalogError, Reply};
 use crate::message::Verdict;
@@ -162,12 +163,24 @@ impl Turn<'_, '_> {
         Resource { host: self.link.host_name.clone(), name: name.replace(['\r', '\n'], "").into() }
     }
 
-    /// A name that nothing else has had in this data directory.
+    /// Succeeds if the user has a right to the exchange or the queue of this name.
+    #[inline]
+    pub fn require(&mut self, right: Right, kind: &'static str, name: impl AsRef<[u8]>) -> Result<(), Fault> {
+        let name = Some(name.as_ref()).filter(|name| !name.is_empty()).unwrap_or(b"amq.default");
+        if self.call.broker.has_right(self.call.slot, right, name) {
+            return Ok(());
+        }
+        let (resource, user) = (self.resource(&String::from_utf8_lossy(name)), self.call.broker.user(self.call.slot));
+        Err(fault!(AccessRefused, "{right} access to {} refused for user '{}'", Named(kind, &resource), user.name))
+    }
+
+    /// A name that nothing else has had in this data directory, and that nobody can guess.
     pub fn make_name(&mut self, prefix: &str) -> String {
         self.link.serial += 1;
         let id = self.call.broker.connection_id(self.call.slot).0;
-        let hash = xxh3_128_with_seed(&self.link.serial.to_le_bytes(), id);
-        format!("{prefix}{}", BASE64_URL_SAFE_NO_PAD.encode(hash.to_le_bytes()))
+        let numbers = [id, self.link.serial].map(u64::to_le_bytes);
+        let hash = Sha256::new_with_prefix(self.call.broker.secret()).chain_update(numbers.as_flattened()).finalize();
+        format!("{prefix}{}", BASE64_URL_SAFE_NO_PAD.encode(&hash[..16]))
     }
 
     fn close(&mut self, is_asked: bool) -> Result<(), Fault> {

@@ -6,13 +6,13 @@ use super::Progress;
 use super::channel::{Answer, Turn};
 use super::fault::{Fault, Named, fault};
 use super::ledger::{Role, Subscription};
+use crate::access::Right;
 use crate::broker::Reply;
 use crate::broker::amqp::{Consumer, Inquiry, QueueKind, Settings};
-use crate::store::{Definition, DurableId, Queue};
+use crate::store::{Definition, DurableId, Queue, Resource};
 use crate::wire::amqp::methods::{Cancel, CancelOk, Consume, ConsumeOk, Get, GetEmpty, Qos, QosOk};
 
-/// Consuming from this makes an exclusive queue whose name starts so, and `reply_to` then stands for that.
-pub const REPLY_TO: &str = "amq.rabbitmq.reply-to";
+const REPLY_TO: &str = Resource::REPLY_TO;
 /// The most unacknowledged messages of a consumer without a prefetch.
 const UNLIMITED: u32 = 1 << 20;
 
@@ -93,7 +93,7 @@ impl Turn<'_, '_> {
                 String::from_utf8_lossy(consumer_tag)
             ));
         }
-        let queue = if name == REPLY_TO { self.make_reply_queue(no_ack, answer)? } else { self.usable_queue(name)? };
+        let queue = if name == REPLY_TO { self.make_reply_queue(no_ack, answer)? } else { self.usable_queue(name, Right::Read)? };
         let invalid = |name, why: &str| {
             fault!(PreconditionFailed, "invalid arg '{name}' for {}: {why}", Named("queue", &queue.resource))
         };
@@ -163,7 +163,7 @@ impl Turn<'_, '_> {
             Some(_) => return self.reply(false, GetEmpty::default()),
             None => {}
         }
-        let queue = self.usable_queue(name)?;
+        let queue = self.usable_queue(name, Right::Read)?;
         match self.channel.fetchers.get(&(queue.id, no_ack)) {
             Some(serial) if self.call.broker.fetch(self.call.slot, &serial.to_le_bytes()) => Err(Fault::Again),
             _ => Err(self.subscribe(Consumer { queue, is_fetcher: true, is_exclusive: false, priority: 0 }, no_ack)),

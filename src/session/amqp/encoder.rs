@@ -75,7 +75,7 @@ impl Encoder for AmqpEncoder {
                     fetcher.role = Role::Fetcher(left.try_into().unwrap_or(u32::MAX));
                 }
             }
-            Notice::Deleted => {
+            Notice::Deleted | Notice::Forbidden(_) => {
                 if let Some(Subscription { channel, role: Role::Consumer(tag), .. }) =
                     ledger.subscriptions.get(&serial_of(label))
                     && let Some(book) =

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use super::channel::{Answer, Turn};
 use super::equivalence::{check_new_exchange, check_same_exchange};
 use super::fault::{Fault, Named, fault};
-use crate::broker::amqp::{Matching, bridge};
+use crate::access::{Right, User};
+use crate::broker::amqp::{Matching, alternate_of, bridge};
 use crate::broker::{CatalogError, Reply, Request};
-use crate::message::amqp::Table;
+use crate::message::amqp::{Table, Value};
 use crate::store::{Binding, Definition, Destination, Exchange, ExchangeKind, Resource};
 use crate::wire::amqp::methods::*;
 
@@ -22,6 +23,7 @@ fn binding(source: Resource, destination: Destination, key: &str, arguments: Tab
         destination,
         key: key.into(),
         arguments: arguments.sorted_fields().into_iter().collect(),
+        user: None,
     })
 }
 
@@ -48,6 +50,7 @@ impl Turn<'_, '_> {
         if passive {
             return self.existing(&resource).and_then(|_| self.reply(no_wait, ExchangeDeclareOk {}));
         }
+        self.require(Right::Configure, "exchange", &*resource.name)?;
         let known_kind = ExchangeKind::ALL.into_iter().find(|known| known.name() == kind);
         let exchange = Exchange {
             resource,
@@ -57,6 +60,10 @@ impl Turn<'_, '_> {
             is_internal: internal,
             arguments: arguments.into(),
         };
+        if let Some(alternate) = alternate_of(&exchange).and_then(Value::text) {
+            self.require(Right::Read, "exchange", &*exchange.resource.name)?;
+            self.require(Right::Write, "exchange", alternate)?;
+        }
         let current = match (answer, check_new_exchange(&exchange)) {
             (Some(Ok(Reply::Exchange(current))), _) => current,
             (Some(Err(error)), _) => return Err(fault!(PreconditionFailed, "{error}")),
@@ -80,6 +87,7 @@ impl Turn<'_, '_> {
 
     pub fn delete_exchange(&mut self, delete: &ExchangeDelete<'_>, answer: Answer) -> Result<(), Fault> {
         let resource = self.exchange_named(delete.exchange)?;
+        self.require(Right::Configure, "exchange", &*resource.name)?;
         let exchange = Named("exchange", &resource);
         match answer {
             _ if resource.is_reserved() => Err(fault!(AccessRefused, "deletion of system {exchange} not allowed")),
@@ -89,13 +97,24 @@ impl Turn<'_, '_> {
         }
     }
 
-    fn bind(&mut self, source: &Exchange, binding: Arc<Binding>) -> Fault {
+    fn bind(&mut self, source: &Exchange, mut binding: Arc<Binding>) -> Fault {
         let checked = match source.kind {
-            _ if source.resource.is_bridge() => bridge::filter(&binding).map(drop).map_err(|error| error.to_string()),
-            ExchangeKind::Headers => Matching::read(binding.arguments.as_table()).map(drop),
+            _ if source.resource.is_bridge() => self.claim_binding(Arc::make_mut(&mut binding)),
+            ExchangeKind::Headers => {
+                Matching::read(binding.arguments.as_table()).map(drop).map_err(|why| fault!(PreconditionFailed, "{why}"))
+            }
             _ => Ok(()),
         };
-        checked.map_or_else(|why| fault!(PreconditionFailed, "{why}"), |()| self.define(Definition::Binding(binding)))
+        checked.err().unwrap_or_else(|| self.define(Definition::Binding(binding)))
+    }
+
+    /// Makes a binding to a bridge the user's, if it may read all that the key matches.
+    fn claim_binding(&mut self, binding: &mut Binding) -> Result<(), Fault> {
+        let (filter, broker) = (bridge::filter(binding), &mut *self.call.broker);
+        let filter = filter.map_err(|error| fault!(PreconditionFailed, "{error}"))?;
+        broker.check_read(self.call.slot, &filter, true).map_err(|forbidden| fault!(AccessRefused, "{forbidden}"))?;
+        binding.user = Some(broker.user(self.call.slot).name.clone()).filter(|name| &**name != User::GUEST);
+        Ok(())
     }
 
     fn unbind(&mut self, binding: Arc<Binding>) -> Fault {
@@ -106,7 +125,7 @@ impl Turn<'_, '_> {
         if is_done(answer)? {
             return self.reply(bind.no_wait, ExchangeBindOk {});
         }
-        let (from, to) = (self.exchange_named(bind.source)?, self.exchange_named(bind.destination)?);
+        let (from, to) = self.ends_of_binding(bind.source, bind.destination)?;
         let (source, _) = (self.existing(&from)?, self.existing(&to)?);
         if let Some(bridge) = [&from, &to].into_iter().find(|it| it.is_bridge()) {
             let bridge = Named("exchange", bridge);
@@ -122,7 +141,7 @@ impl Turn<'_, '_> {
         if is_done(answer)? {
             return self.reply(unbind.no_wait, ExchangeUnbindOk {});
         }
-        let (from, to) = (self.exchange_named(unbind.source)?, self.exchange_named(unbind.destination)?);
+        let (from, to) = self.ends_of_binding(unbind.source, unbind.destination)?;
         Err(self.unbind(binding(from, Destination::Exchange(to), unbind.routing_key, unbind.arguments)))
     }
 
@@ -131,14 +150,15 @@ impl Turn<'_, '_> {
             return self.reply(bind.no_wait, QueueBindOk {});
         }
         let key = self.binding_key(bind.queue, bind.routing_key)?;
-        let source = self.existing(&self.exchange_named(bind.exchange)?)?;
-        let queue = Destination::Queue(self.usable_queue(bind.queue)?.id);
+        let source = self.source_for_queue(bind.exchange, bind.queue)?;
+        let source = self.existing(&source)?;
+        let queue = Destination::Queue(self.usable_queue(bind.queue, Right::Write)?.id);
         Err(self.bind(&source, binding(source.resource.clone(), queue, &key, bind.arguments)))
     }
 
     pub fn unbind_queue(&mut self, unbind: &QueueUnbind<'_>, answer: Answer) -> Result<(), Fault> {
         let (key, source) =
-            (self.binding_key(unbind.queue, unbind.routing_key)?, self.exchange_named(unbind.exchange)?);
+            (self.binding_key(unbind.queue, unbind.routing_key)?, self.source_for_queue(unbind.exchange, unbind.queue)?);
         let queue = self.call.broker.find_queue(self.link.host, &self.queue_named(unbind.queue)?.name);
         let (Some(queue), false) = (queue, is_done(answer)?) else { return self.reply(false, QueueUnbindOk {}) };
         let binding = binding(source, Destination::Queue(queue.id), &key, unbind.arguments);
@@ -146,6 +166,23 @@ impl Turn<'_, '_> {
             self.check_access(&queue)?;
         }
         Err(self.unbind(binding))
+    }
+
+    /// Gives two exchanges, if the user may bind and unbind them.
+    fn ends_of_binding(&mut self, source: &str, destination: &str) -> Result<(Resource, Resource), Fault> {
+        let (from, to) = (self.exchange_named(source)?, self.exchange_named(destination)?);
+        self.require(Right::Write, "exchange", &*to.name)?;
+        self.require(Right::Read, "exchange", &*from.name).map(|()| (from, to))
+    }
+
+    /// Gives an exchange, if the user may bind and unbind the queue. A bridge goes by the read list instead.
+    fn source_for_queue(&mut self, exchange: &str, queue: &str) -> Result<Resource, Fault> {
+        let source = self.exchange_named(exchange)?;
+        self.require(Right::Write, "queue", &*self.queue_named(queue)?.name)?;
+        if !source.is_bridge() {
+            self.require(Right::Read, "exchange", &*source.name)?;
+        }
+        Ok(source)
     }
 
     /// With no queue named, an empty key is the name of the last one declared.

@@ -5,16 +5,14 @@ use std::time::Duration;
 
 use super::Amqp;
 use super::fault::{Fault, fault};
+use crate::access::LoginError;
 use crate::message::amqp::{Table, TableBuilder, Value};
 use crate::session::conversation::{Call, Close, Halt, Peer};
 use crate::session::input::Stop;
-use crate::store::DurableName;
 use crate::wire::amqp::methods::{OpenOk, Start, StartOk, Tune, TuneOk};
 use crate::wire::amqp::{Long, MIN_FRAME, Method, PREFACE};
 use crate::wire::native::CloseReason;
 
-/// The one user, whose password is the same.
-pub const USER: &[u8] = DurableName::GUEST.as_bytes();
 const OFFER: Tune = Tune { channel_max: 2047, frame_max: 131_072, heartbeat: 60 };
 /// The largest frame before the two sides have agreed.
 pub const FIRST_FRAME_MAX: usize = 16 * 1024;
@@ -72,15 +70,18 @@ impl Amqp {
     pub(super) fn shake_hands(&mut self, call: &mut Call<'_>, method: Method<'_>) -> Result<(), Fault> {
         self.stage = match (mem::replace(&mut self.stage, Stage::StartOk), method) {
             (Stage::StartOk, Method::StartOk(login)) => {
-                self.log_in(&login)?;
+                self.log_in(call, &login)?;
                 call.reply(|out| OFFER.put(0, out));
                 Stage::TuneOk(login.properties.get("connection_name").and_then(Value::plain))
             }
             (Stage::TuneOk(name), Method::TuneOk(tuning)) => Stage::ConnectionOpen(self.tune(tuning, name.as_deref())?),
             (Stage::ConnectionOpen(peer), Method::Open(open)) => {
                 let name = open.virtual_host;
-                let host = call.broker.find_host(name).ok_or_else(|| fault!(NotAllowed, "vhost {name} not found"))?;
-                (self.link.host, self.link.host_name) = host;
+                call.broker.find_host(name).ok_or_else(|| fault!(NotAllowed, "vhost {name} not found"))?;
+                (self.link.host, self.link.host_name) = call.broker.open_host(call.slot, name).ok_or_else(|| {
+                    let user = &call.broker.user(call.slot).name;
+                    fault!(NotAllowed, "access to vhost '{name}' refused for user '{user}'")
+                })?;
                 call.reply(|out| OpenOk::default().put(0, out));
                 Stage::Open(peer)
             }
@@ -91,6 +92,7 @@ impl Amqp {
 
     fn log_in(
         &mut self,
+        call: &mut Call<'_>,
         &StartOk { properties, mechanism, response: Long(response), .. }: &StartOk<'_>,
     ) -> Result<(), Fault> {
         let login = match mechanism {
@@ -101,15 +103,15 @@ impl Amqp {
             "AMQPLAIN" => {
                 Table::parse(response).ok().and_then(|it| it.get("LOGIN")?.text().zip(it.get("PASSWORD")?.text()))
             }
-            "ANONYMOUS" => Some((USER, USER)),
+            "ANONYMOUS" => Some(Default::default()),
             _ => return Err(fault!(CommandInvalid, "unknown authentication mechanism '{mechanism}'; use PLAIN")),
         };
-        if login != Some((USER, USER)) || !self.is_local {
-            return Err(fault!(
-                AccessRefused,
-                "Login was refused using authentication mechanism {mechanism}. The one user is guest, with the password \
-                 guest, from the broker's own machine."
-            ));
+        match login.map_or(Ok(Err(LoginError::Wrong)), |(user, password)| call.log_in(user, password))? {
+            Ok(()) => {}
+            Err(error @ (LoginError::Wrong | LoginError::Missing)) => {
+                return Err(fault!(AccessRefused, "Login was refused using authentication mechanism {mechanism}. {error}"));
+            }
+            Err(error) => return Err(fault!(NotAllowed, "connection refused: {error}")),
         }
         let capabilities = properties.get("capabilities").and_then(Value::table).unwrap_or_default();
         let has = |name| capabilities.get(name).and_then(Value::boolean) == Some(true);

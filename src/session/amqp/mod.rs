@@ -42,8 +42,6 @@ const PUBLISH: (u16, u16) = (BASIC, 40);
 #[derive(Default)]
 pub struct Amqp {
     stage: Stage,
-    /// Whether the client is on this machine.
-    is_local: bool,
     link: Link,
     channels: HashMap<u16, Channel>,
     channel_max: u16,
@@ -78,8 +76,8 @@ enum Progress {
 }
 
 impl Amqp {
-    pub fn new(is_local: bool) -> (Self, AmqpEncoder) {
-        let conversation = Self { is_local, ..Self::default() };
+    pub fn new() -> (Self, AmqpEncoder) {
+        let conversation = Self::default();
         let encoder = AmqpEncoder(conversation.link.ledger.clone());
         (conversation, encoder)
     }
@@ -132,7 +130,7 @@ impl Conversation for Amqp {
 
     fn farewell(&self, close: &Close, out: &mut Vec<u8>) {
         let code = match close.reason {
-            CloseReason::SHUTDOWN => Code::ConnectionForced,
+            CloseReason::SHUTDOWN | CloseReason::LOGIN_REFUSED => Code::ConnectionForced,
             CloseReason::TLS_REQUIRED => Code::AccessRefused,
             CloseReason::SLOW_CONSUMER => Code::ResourceError,
             CloseReason::LIMIT => Code::NotAllowed,
@@ -191,7 +189,7 @@ impl Amqp {
                 Err(Stop::Halt(Halt::Done).into())
             }
             _ if self.peer().is_none() => self.shake_hands(call, method),
-            // The one password does not expire.
+            // A password does not expire.
             Method::UpdateSecret(_) => {
                 call.reply(|out| UpdateSecretOk {}.put(0, out));
                 Ok(())

@@ -4,13 +4,13 @@ use std::mem;
 
 use super::channel::{Mode, Turn};
 use super::confirms::Confirms;
-use super::consume::REPLY_TO;
 use super::fault::{Fault, Named, fault};
-use super::handshake::USER;
+use crate::access::Right;
 use crate::broker::Report;
 use crate::broker::amqp::{MAX_MILLIS, Route, bridge};
 use crate::message::Message;
 use crate::message::amqp::{Envelope, Properties, Property, TableBuilder};
+use crate::store::Resource;
 use crate::wire::amqp::methods::{ConfirmSelectOk, Publish, Return};
 use crate::wire::amqp::{BASIC, BODY, Code, Frame, HEADER, Header, put_content};
 
@@ -93,21 +93,32 @@ impl Turn<'_, '_> {
         };
         let message = Message::trusted(&bytes);
         let result = match self.channel.mode {
-            Mode::Transactional(_) => self.route(message).and_then(|_| self.defer_publish(message, is_mandatory)),
+            Mode::Transactional(_) => self.check(message).and_then(|()| self.defer_publish(message, is_mandatory)),
             _ => self.publish(message, is_mandatory),
         };
         self.call.scratch.message = bytes;
         result
     }
 
+    /// A transaction's message is refused when it comes, rather than halfway through the commit.
+    fn check(&mut self, message: Message<'_>) -> Result<(), Fault> {
+        match self.route(message)? {
+            Route::Bridge => self.cross_bridge(message, &mut Vec::new()).map(drop),
+            _ => Ok(()),
+        }
+    }
+
     /// Checks a message, and finds where it goes.
     #[inline]
     fn route(&mut self, message: Message<'_>) -> Result<Route, Fault> {
         let envelope = Envelope::of(message);
-        let checked = check_properties(&envelope);
+        let checked = check_properties(&envelope, &self.call.broker.user(self.call.slot).name);
         // RabbitMQ names a missing exchange first, so a bad message is routed too, though only by its own key.
         let properties = if checked.is_ok() { envelope.properties } else { Properties::NONE };
         let route = self.call.broker.route_amqp(self.link.host, &Envelope { properties, ..envelope });
+        if route != Route::Bridge {
+            self.require(Right::Write, "exchange", envelope.exchange)?;
+        }
         if let Route::NoExchange | Route::Internal = route {
             let resource = self.resource(&String::from_utf8_lossy(envelope.exchange));
             return Err(match (route, Named("exchange", &resource)) {
@@ -124,8 +135,7 @@ impl Turn<'_, '_> {
         let (route, mut rewritten, mut bridged) = (self.route(message)?, Vec::new(), Vec::new());
         let message = self.rewrite(message, &mut rewritten)?;
         let Route::Shards(shards) = route else {
-            let message =
-                bridge::from_amqp(message, &mut bridged).map_err(|error| fault!(PreconditionFailed, "{error}"))?;
+            let message = self.cross_bridge(message, &mut bridged)?;
             let report = self.expect(1);
             self.call.broker.publish_patiently(self.call.slot, report, message);
             return Ok(());
@@ -143,6 +153,13 @@ impl Turn<'_, '_> {
             self.call.broker.confirm_unrouted(self.call.slot, number);
         }
         Ok(())
+    }
+
+    /// Replaces `out` with a message as its address's subscribers get it, if the user may send that.
+    fn cross_bridge<'m>(&mut self, message: Message<'_>, out: &'m mut Vec<u8>) -> Result<Message<'m>, Fault> {
+        let message = bridge::from_amqp(message, out).map_err(|error| fault!(PreconditionFailed, "{error}"))?;
+        let checked = self.call.broker.check_publish(self.call.slot, message);
+        checked.map(|()| message).map_err(|forbidden| fault!(AccessRefused, "{forbidden}"))
     }
 
     #[inline]
@@ -164,7 +181,7 @@ impl Turn<'_, '_> {
     fn rewrite<'m>(&self, message: Message<'m>, out: &'m mut Vec<u8>) -> Result<Message<'m>, Fault> {
         let envelope @ Envelope { properties, .. } = Envelope::of(message);
         let has_bcc = properties.headers().get("BCC").is_some();
-        let is_request = properties.get(Property::ReplyTo) == Some(REPLY_TO.as_bytes());
+        let is_request = properties.get(Property::ReplyTo) == Some(Resource::REPLY_TO.as_bytes());
         if !has_bcc && !is_request {
             return Ok(message);
         }
@@ -206,7 +223,7 @@ fn read_header(payload: &[u8], max: usize) -> Result<Header<'_>, Fault> {
 }
 
 #[inline]
-fn check_properties(Envelope { properties, .. }: &Envelope<'_>) -> Result<(), Fault> {
+fn check_properties(Envelope { properties, .. }: &Envelope<'_>, user: &str) -> Result<(), Fault> {
     if let Some(text) = properties.get(Property::Expiration).map(String::from_utf8_lossy) {
         let why = match text.parse() {
             Ok(0..=MAX_MILLIS) => None,
@@ -219,8 +236,8 @@ fn check_properties(Envelope { properties, .. }: &Envelope<'_>) -> Result<(), Fa
         };
         why.map_or(Ok(()), |why| Err(fault!(PreconditionFailed, "invalid expiration '{text}': {why}")))?;
     }
-    if let Some(user) = properties.get(Property::UserId).filter(|&user| user != USER).map(String::from_utf8_lossy) {
-        return Err(fault!(PreconditionFailed, "user_id property set to '{user}' but authenticated user was 'guest'"));
+    if let Some(id) = properties.get(Property::UserId).filter(|&id| id != user.as_bytes()).map(String::from_utf8_lossy) {
+        return Err(fault!(PreconditionFailed, "user_id property set to '{id}' but authenticated user was '{user}'"));
     }
     for (name, value) in properties.headers().iter() {
         if matches!(name, b"CC" | b"BCC") && !value.is_array() {

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use super::channel::{Answer, Turn};
-use super::consume::REPLY_TO;
 use super::equivalence::{check_new_queue, check_not_reserved, check_same_queue, locked};
 use super::fault::{Fault, Named, fault};
+use crate::access::Right;
 use crate::broker::Reply;
 use crate::broker::amqp::Inquiry;
+use crate::message::amqp::Value;
 use crate::store::{Definition, DurableId, Queue, Resource};
 use crate::wire::amqp::methods::{
     Cancel, QueueDeclare, QueueDeclareOk, QueueDelete, QueueDeleteOk, QueuePurge, QueuePurgeOk,
@@ -34,8 +35,11 @@ impl Turn<'_, '_> {
         if queue.connection.is_none_or(|owner| owner == own) { Ok(()) } else { Err(locked(queue)) }
     }
 
-    pub fn usable_queue(&self, name: &str) -> Result<Arc<Queue>, Fault> {
-        let queue = self.existing_queue(&self.queue_named(name)?)?;
+    /// Gives a queue that is not another connection's, and that the user has this right to.
+    pub fn usable_queue(&mut self, name: &str, right: Right) -> Result<Arc<Queue>, Fault> {
+        let resource = self.queue_named(name)?;
+        self.require(right, "queue", &*resource.name)?;
+        let queue = self.existing_queue(&resource)?;
         self.check_access(&queue).map(|()| queue)
     }
 
@@ -46,7 +50,7 @@ impl Turn<'_, '_> {
 
     pub fn declare_queue(&mut self, declare: &QueueDeclare<'_>, answer: Answer) -> Result<(), Fault> {
         let QueueDeclare { queue: name, passive, durable, exclusive, auto_delete, no_wait, arguments, .. } = *declare;
-        if name == REPLY_TO {
+        if name == Resource::REPLY_TO {
             return self.reply(no_wait, QueueDeclareOk { queue: name, messages: 0, consumers: 1 });
         }
         let mut wanted = Queue {
@@ -58,7 +62,7 @@ impl Turn<'_, '_> {
             arguments: arguments.into(),
         };
         // A responder may look whether its requester is still there.
-        let is_inbox = name.strip_prefix(REPLY_TO).is_some_and(|rest| rest.starts_with('.'));
+        let is_inbox = wanted.resource.is_for_replies();
         match answer {
             Some(Ok(Reply::Queue { queue, messages, consumers })) => {
                 match passive {
@@ -77,6 +81,11 @@ impl Turn<'_, '_> {
                 if wanted.resource.name.is_empty() {
                     wanted.resource.name = self.make_name("amq.gen-").into();
                 }
+                self.require(Right::Configure, "queue", &*wanted.resource.name)?;
+                if let Some(exchange) = arguments.get("x-dead-letter-exchange").and_then(Value::text) {
+                    self.require(Right::Read, "queue", &*wanted.resource.name)?;
+                    self.require(Right::Write, "exchange", exchange)?;
+                }
                 Err(match check_new_queue(&wanted) {
                     Ok(()) => self.define(Definition::Queue(Arc::new(wanted))),
                     // If it is there, the client hears how the two differ.
@@ -91,13 +100,14 @@ impl Turn<'_, '_> {
     pub fn purge_queue(&mut self, purge: &QueuePurge<'_>, answer: Answer) -> Result<(), Fault> {
         match answer {
             Some(Ok(Reply::Count(messages))) => self.reply(purge.no_wait, QueuePurgeOk { messages: count(messages) }),
-            _ => Err(self.inquire(self.usable_queue(purge.queue)?, Inquiry::Purge)),
+            _ => self.usable_queue(purge.queue, Right::Read).and_then(|queue| Err(self.inquire(queue, Inquiry::Purge))),
         }
     }
 
     pub fn delete_queue(&mut self, delete: &QueueDelete<'_>, answer: Answer) -> Result<(), Fault> {
         let QueueDelete { queue: name, if_unused, if_empty, no_wait, .. } = *delete;
         let resource = self.queue_named(name)?;
+        self.require(Right::Configure, "queue", &*resource.name)?;
         let messages = match (answer, self.existing_queue(&resource)) {
             (Some(Ok(Reply::Count(messages))), _) => count(messages),
             (Some(Err(error)), _) => return Err(fault!(PreconditionFailed, "{} {error}", Named("queue", &resource))),

@@ -34,6 +34,10 @@ impl Encoder for NativeEncoder {
                 let (what, text) = (Refusal::Subscribe { id: id_of(label) }, "the durable has been deleted");
                 BrokerFrame::Refused { what, code: ErrorCode::NOT_FOUND, text }.encode(out);
             }
+            Notice::Forbidden(forbidden) => {
+                let (what, text) = (Refusal::Subscribe { id: id_of(label) }, &forbidden.to_string());
+                BrokerFrame::Refused { what, code: ErrorCode::FORBIDDEN, text }.encode(out);
+            }
             &Notice::Stored(Confirms { first, count, backlogs }) => {
                 BrokerFrame::Stored { first, count, backlogs }.encode(out)
             }

@@ -141,13 +141,15 @@ impl Native {
     }
 }
 
-fn welcome(call: &mut Call<'_>, hello: &Hello<'_>) -> Result<Peer, Close> {
+fn welcome(call: &mut Call<'_>, hello: &Hello<'_>) -> Result<Peer, Stop<Halt>> {
     let Hello { min_version, max_version, .. } = *hello;
     if !(min_version..=max_version).contains(&VERSION) {
         let text =
             format!("the client speaks versions {min_version} to {max_version}, and the broker {VERSION}; upgrade");
-        return Err(Close::new(CloseReason::UNSUPPORTED_VERSION, text));
+        return Err(Close::new(CloseReason::UNSUPPORTED_VERSION, text).into());
     }
+    let [user, password] = [hello.user, hello.password].map(|text| text.unwrap_or_default().as_bytes());
+    call.log_in(user, password)?.map_err(Close::from)?;
     let heartbeat = match hello.heartbeat_ms {
         0 => call.broker.limits().heartbeat,
         ms => Duration::from_millis(ms.into()).clamp(Limits::MIN_HEARTBEAT, Limits::MAX_DURATION),

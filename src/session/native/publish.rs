@@ -22,10 +22,15 @@ impl Native {
                 self.refuse_oversized(call, sequence, message.payload().len());
             }
             Ok(message) => {
+                call.broker.admit_message(call.slot, message)?;
+                if let Err(forbidden) = call.broker.check_publish(call.slot, message) {
+                    refuse(call, self.refused(sequence), ErrorCode::FORBIDDEN, forbidden);
+                    return Ok(());
+                }
                 let ticket = numbers.map_or(Ticket::Plain(self.published + 1), |(sequence, floor)| {
                     Ticket::Confirm(sequence, self.identity.map(|it| Claim { producer: it.client, sequence, floor }))
                 });
-                call.broker.publish(call.slot, ticket, message)?;
+                call.broker.publish(call.slot, ticket, message);
                 self.published += u64::from(numbers.is_none());
             }
             Err(error) => {

@@ -22,7 +22,11 @@ impl Native {
     pub(super) fn forget(&mut self, call: &mut Call<'_>, request: &Subscribe<'_>) -> Result<(), Wait> {
         // First for the values that the connection has published, and then for their deletion.
         call.broker.flush(call.slot)?;
-        match read_filter(request) {
+        let check = |filter| match call.broker.check_forget(call.slot, &filter) {
+            Ok(()) => Ok(filter),
+            Err(forbidden) => Err((ErrorCode::FORBIDDEN, forbidden.to_string())),
+        };
+        match read_filter(request).and_then(check) {
             Ok(filter) if !self.is_forgetting => {
                 call.broker.forget_last_values(call.slot, filter);
                 self.is_forgetting = true;
@@ -43,11 +47,12 @@ impl Native {
         };
         // A durable must not be made for a subscription that is then refused.
         if let Err(error) = call.broker.check_subscription(call.slot, &label, &wanted, request.durable.is_some()) {
-            call.broker.forget_errand(call.slot);
+            call.broker.take_reply(call.slot)?;
             return Ok(Err(explain_subscribe(&error)));
         }
         if let (Some(name), Filter::Subjects(pattern)) = (request.durable, &wanted.filter) {
-            match call.broker.ask_catalog(call.slot, || Request::Open(DurableName::of_guest(name), pattern.clone()))? {
+            let name = DurableName::new(&call.broker.user(call.slot).name, name);
+            match call.broker.ask_catalog(call.slot, || Request::Open(name, pattern.clone()))? {
                 Ok(durables) => wanted.durable = durables.first().map(|(durable, _)| durable.id),
                 Err(error) => return Ok(Err(explain(&error))),
             }
@@ -58,8 +63,8 @@ impl Native {
 
 /// Lists the durables, or with a name deletes that one.
 pub(super) fn manage_durables(call: &mut Call<'_>, token: u32, name: Option<&str>) -> Result<(), Wait> {
-    let request =
-        || name.map_or(Request::List(DurableName::GUEST.into()), |name| Request::Delete(DurableName::of_guest(name)));
+    let user = call.broker.user(call.slot).name.clone();
+    let request = || name.map_or(Request::List((*user).into()), |name| Request::Delete(DurableName::new(&user, name)));
     match call.broker.ask_catalog(call.slot, request)? {
         Ok(durables) => call.reply(|out| {
             for (durable, Tally { waiting, waiting_bytes, unsettled }) in
@@ -92,6 +97,7 @@ fn read_filter(request: &Subscribe<'_>) -> Result<Filter, Refused> {
 fn explain_subscribe(error: &SubscribeError) -> Refused {
     let code = match error {
         SubscribeError::TooMany(_) => ErrorCode::LIMIT,
+        SubscribeError::Forbidden(_) => ErrorCode::FORBIDDEN,
         SubscribeError::Deleted => ErrorCode::NOT_FOUND,
         _ => ErrorCode::BAD_SUBSCRIPTION,
     };
@@ -102,6 +108,7 @@ fn explain(error: &CatalogError) -> Refused {
     let code = match error {
         CatalogError::NotFound(_) => ErrorCode::NOT_FOUND,
         CatalogError::TooMany(_) => ErrorCode::LIMIT,
+        CatalogError::Revoked => ErrorCode::FORBIDDEN,
         CatalogError::DiskFull => ErrorCode::DISK_FULL,
         _ => ErrorCode::BAD_SUBSCRIPTION,
     };

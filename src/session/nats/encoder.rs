@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::handshake::Options;
 use crate::address::{Address, Subject};
-use crate::broker::{Answer, AnswerKind, Encoder, Notice, Output};
+use crate::broker::{Answer, AnswerKind, Encoder, Forbidden, Notice, Output};
 use crate::message::{Delivery, Message, Parcel};
 use crate::wire::nats::{CRLF, MessageLine, choices, headers, put_error, subject};
 
@@ -72,10 +72,17 @@ impl Encoder for NatsEncoder {
                     out.extend_from_slice(CRLF);
                 }
             }
+            Notice::Forbidden(forbidden) => put_forbidden_subscription(forbidden, out),
             Notice::Answer(answer) => put_answer(sid, answer, out),
             _ => {}
         }
     }
+}
+
+/// Clients find the subscription by the subject in the text.
+pub fn put_forbidden_subscription(forbidden: &Forbidden, out: &mut Vec<u8>) {
+    let subject = forbidden.filter.as_ref().map(subject::text_of).unwrap_or_default();
+    put_error(format_args!("Permissions Violation for Subscription to \"{subject}\": {forbidden}"), out);
 }
 
 /// Answers a reply address as JetStream would, so that its clients' `publish` understands.

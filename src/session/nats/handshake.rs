@@ -5,7 +5,7 @@ use serde_json::{Map, Value, json};
 use super::{Nats, NatsEncoder, fail};
 use crate::message::ConnectionId;
 use crate::session::Endpoints;
-use crate::session::conversation::{Call, Halt, Peer};
+use crate::session::conversation::{Call, Close, Halt, Peer};
 use crate::session::input::Stop;
 use crate::transport::tls::Tls;
 
@@ -28,16 +28,17 @@ impl Default for Options {
 /// Sends INFO, which a client waits for before it says anything.
 pub fn greet(call: &mut Call<'_>, endpoints: Endpoints, tls: Option<&Tls>) {
     let (id, max_payload) = (call.broker.connection_id(call.slot), call.broker.limits().max_payload);
-    call.reply(|out| put_info(id, endpoints, max_payload, tls, out));
+    let wants_password = call.broker.wants_password(call.from);
+    call.reply(|out| put_info(id, endpoints, max_payload, wants_password, tls, out));
 }
 
 /// An INFO for a client that is turned away, which would not read the reason without one.
 pub fn put_bare_greeting(out: &mut Vec<u8>) {
     let nowhere = ([0, 0, 0, 0], 0).into();
-    put_info(ConnectionId(0), Endpoints { local: nowhere, peer: nowhere }, 0, None, out);
+    put_info(ConnectionId(0), Endpoints { local: nowhere, peer: nowhere }, 0, false, None, out);
 }
 
-fn put_info(id: ConnectionId, endpoints: Endpoints, max_payload: usize, tls: Option<&Tls>, out: &mut Vec<u8>) {
+fn put_info(id: ConnectionId, endpoints: Endpoints, max_payload: usize, wants_password: bool, tls: Option<&Tls>, out: &mut Vec<u8>) {
     let mut info = json!({
         "server_id": format!("corecast-{}", id.0 >> ConnectionId::SERIAL_BITS),
         "server_name": "corecast",
@@ -49,6 +50,8 @@ fn put_info(id: ConnectionId, endpoints: Endpoints, max_payload: usize, tls: Opt
         "port": endpoints.local.port(),
         "headers": true,
         "max_payload": max_payload,
+        // Some clients keep their password to themselves without it.
+        "auth_required": wants_password,
         "client_id": id.0,
         "client_ip": endpoints.peer.ip(),
     });
@@ -59,12 +62,16 @@ fn put_info(id: ConnectionId, endpoints: Endpoints, max_payload: usize, tls: Opt
     out.extend_from_slice(format!("INFO {info}\r\n").as_bytes());
 }
 
+pub fn log_in(call: &mut Call<'_>, user: &str, password: &str) -> Result<(), Stop<Halt>> {
+    Ok(call.log_in(user.as_bytes(), password.as_bytes())?.map_err(Close::from)?)
+}
+
 impl Nats {
     pub(super) fn connect(&mut self, call: &mut Call<'_>, json: &[u8]) -> Result<(), Stop<Halt>> {
         call.broker.count_input(json.len());
         let fields = serde_json::from_slice::<Option<Map<String, Value>>>(json)
             .map_err(|error| fail(call, "Parser Error", format_args!("CONNECT needs a JSON object: {error}")))?;
-        let (options, mut name) = (&mut self.options, None);
+        let (options, mut name, mut user, mut password) = (&mut self.options, None, "", "");
         // nats-server takes keys in any letter case, and null for any value.
         for (key, value) in fields.iter().flatten().filter(|(_, value)| !value.is_null()) {
             match (key.to_ascii_lowercase().as_str(), value) {
@@ -74,7 +81,9 @@ impl Nats {
                 ("headers", &Value::Bool(on)) => options.headers = on,
                 ("no_responders", &Value::Bool(on)) => options.no_responders = on,
                 ("name", Value::String(text)) => name = Some(text.as_str()).filter(|text| !text.is_empty()),
-                (key @ ("verbose" | "pedantic" | "echo" | "headers" | "no_responders" | "name"), _) => {
+                ("user", Value::String(text)) => user = text,
+                ("pass", Value::String(text)) => password = text,
+                (key @ ("verbose" | "pedantic" | "echo" | "headers" | "no_responders" | "name" | "user" | "pass"), _) => {
                     return Err(fail(call, "Parser Error", format_args!("CONNECT's {key} has the wrong JSON type")));
                 }
                 ("protocol", _) if !matches!(value.as_u64(), Some(0 | 1)) => {
@@ -86,6 +95,10 @@ impl Nats {
         if options.no_responders && !options.headers {
             let why = "CONNECT asks for no_responders without headers; ask for both";
             return Err(fail(call, "no responders requires headers support", why));
+        }
+        // A connection stays the user that it began as.
+        if self.peer.is_none() {
+            log_in(call, user, password)?;
         }
         call.broker.set_encoder(call.slot, Box::new(NatsEncoder::new(*options)));
         self.peer = Some(Peer::new(name, call.broker.limits().heartbeat));

@@ -7,7 +7,7 @@ mod publish;
 use std::fmt::Display;
 
 pub use encoder::NatsEncoder;
-use handshake::Options;
+use handshake::{Options, log_in};
 pub use handshake::{greet, put_bare_greeting};
 
 use super::conversation::{Call, Close, Conversation, Halt, Peer};
@@ -41,7 +41,8 @@ impl Conversation for Nats {
         if call.broker.is_busy() {
             return Err(Stop::Halt(Halt::Yield));
         }
-        if self.peer.is_none() {
+        if self.peer.is_none() && !matches!(command, Command::Connect(_)) {
+            log_in(call, "", "")?;
             self.peer = Some(Peer::new(None, call.broker.limits().heartbeat));
         }
         match command {
@@ -77,6 +78,7 @@ impl Conversation for Nats {
             CloseReason::HANDSHAKE_TIMEOUT | CloseReason::HEARTBEAT_TIMEOUT => put_error("Stale Connection", out),
             CloseReason::LIMIT => put_error("maximum connections exceeded", out),
             CloseReason::TLS_REQUIRED => put_error("Secure Connection - TLS Required", out),
+            CloseReason::LOGIN_REFUSED => put_error("Authorization Violation", out),
             CloseReason::SLOW_CONSUMER => put_error("Slow Consumer", out),
             // A protocol error has had its -ERR. After one at shutdown, clients would not reconnect.
             _ => {}
@@ -95,6 +97,7 @@ impl Nats {
         match call.broker.subscribe(call.slot, sid, wanted) {
             // nats-server, too, keeps the first subscription and says nothing.
             Ok(()) | Err(SubscribeError::LabelInUse) => self.owes_ok = self.options.verbose,
+            Err(SubscribeError::Forbidden(it)) => call.reply(|out| encoder::put_forbidden_subscription(&it, out)),
             Err(error @ SubscribeError::TooMany(_)) => refuse(call, "maximum subscriptions exceeded", error),
             Err(error) => refuse(call, "Invalid Subscription", error),
         }

@@ -21,7 +21,7 @@ impl Nats {
         if publish.headers.is_some() && !self.options.headers {
             return Err(fail(call, "Parser Error", "HPUB needs headers; ask for them in CONNECT"));
         }
-        let Call { broker, slot, scratch: Scratch { message: bytes, headers } } = call;
+        let Call { broker, slot, scratch: Scratch { message: bytes, headers }, .. } = call;
         let mut draft = match self.read(publish, headers) {
             Ok(draft) => draft,
             Err((start, why)) => {
@@ -39,6 +39,11 @@ impl Nats {
         }
         let message = encode(&draft, bytes);
         broker.admit_message(*slot, message)?;
+        if !is_jetstream_call && let Err(forbidden) = broker.check_publish(*slot, message) {
+            let subject = String::from_utf8_lossy(publish.subject);
+            refuse(call, &format!("Permissions Violation for Publish to \"{subject}\""), forbidden);
+            return Ok(());
+        }
         if self.options.verbose {
             broker.reply(*slot, |out| out.extend_from_slice(super::OK));
         }
@@ -46,7 +51,7 @@ impl Nats {
             // A wildcard subscriber would otherwise leave the caller waiting for its timeout.
             broker.turn_away(*slot, message);
         } else {
-            broker.publish(*slot, ticket, message)?;
+            broker.publish(*slot, ticket, message);
         }
         Ok(())
     }

@@ -51,6 +51,8 @@ codes! {
         DISK_FULL = 8, "disk-full";
         /// There is no such durable subscription, or it has been deleted.
         NOT_FOUND = 9, "not-found";
+        /// The user has no right to do that.
+        FORBIDDEN = 10, "forbidden";
     }
 }
 
@@ -73,5 +75,7 @@ codes! {
         LIMIT = 7, "limit";
         /// The client connected without TLS, and may not.
         TLS_REQUIRED = 8, "tls-required";
+        /// The user or password is wrong or missing, or the user may no longer log in.
+        LOGIN_REFUSED = 9, "login-refused";
     }
 }

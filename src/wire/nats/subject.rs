@@ -34,6 +34,14 @@ pub fn filter(text: &[u8]) -> Result<Filter, Invalid> {
     })
 }
 
+/// A filter that [`filter`] has read, as a client would write it.
+pub fn text_of(filter: &Filter) -> String {
+    match filter {
+        Filter::Subjects(pattern) => pattern.as_str().replace("*.#", ">"),
+        Filter::Channels(set) => format!("$CH.{}", set.to_string().replace(EVERY_CHANNEL, ">")),
+    }
+}
+
 /// Appends an address, in a form that [`address`] reads back.
 #[inline]
 pub fn put(address: Address<'_>, out: &mut Vec<u8>) {

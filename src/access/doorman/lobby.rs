@@ -1,0 +1,216 @@
+//! Which login is checked next, and when each is answered. It has no thread and reads no clock.
+//!
+//! A source that keeps failing is slowed, and never shut out: a password that was right before passes without a check,
+//! and other checks take turns by source and name.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use sha2::{Digest, Sha256};
+
+use super::{Admission, Knock, LoginError, Seat};
+use crate::access::{Password, PasswordHash, User};
+
+/// No refusal comes sooner, so its time does not tell what kind of hash was checked.
+pub const REFUSAL_DELAY: Duration = Duration::from_millis(250);
+/// No answer to a suspect comes sooner, so that it cannot tell a wrong guess early.
+pub const SUSPECT_DELAY: Duration = Duration::from_secs(1);
+/// A source is a suspect from this many failures, until it has had none for a while.
+pub const MAX_FAILURES: u32 = 5;
+pub const FORGIVE_AFTER: Duration = Duration::from_secs(60);
+/// How long a check may wait for its turn, and how many of one source's logins may wait for checks.
+pub const PATIENCE: Duration = Duration::from_secs(8);
+pub const MAX_WAITING: usize = 4096;
+
+/// Stands for a name, a stored hash and a password. Only the holder of the secret can make one.
+pub type Key = [u8; 32];
+/// The checks that were ahead when it came, for its name from its source and for its source; and its number.
+type Turn = (usize, usize, u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Trusted,
+    /// It gets only the CPU time that nothing else wants.
+    Suspect,
+}
+
+pub struct Check {
+    pub key: Key,
+    password: Password,
+    hash: Option<PasswordHash>,
+}
+
+impl Check {
+    /// It takes as long without a user as with one.
+    pub fn run(&self) -> bool {
+        let Some(hash) = &self.hash else {
+            std::hint::black_box(self.password.hash());
+            return false;
+        };
+        hash.is_of(&self.password)
+    }
+}
+
+/// `T` is what an answer goes to.
+pub struct Lobby<T> {
+    secret: [u8; 32],
+    /// By user: the login that was last found right.
+    known: HashMap<Arc<str>, Key>,
+    seats: HashMap<Arc<str>, Seat>,
+    sources: HashMap<IpAddr, Source>,
+    /// The size at which to look for sources that can be forgotten.
+    sweep_at: usize,
+    /// All who wait for one check.
+    parties: HashMap<Key, Vec<Guest<T>>>,
+    lanes: [BTreeMap<Turn, (IpAddr, Check)>; 2],
+    /// When each check that has been queued is given up, in order.
+    limits: VecDeque<(Instant, Turn)>,
+    answers: BTreeMap<(Instant, u64), (Guest<T>, Result<(), LoginError>)>,
+    serial: u64,
+}
+
+#[derive(Default)]
+struct Source {
+    failures: u32,
+    failed_at: Option<Instant>,
+    /// Its logins that wait for a check, in all and by name.
+    waiting: usize,
+    names: HashMap<Box<str>, usize>,
+}
+
+struct Guest<T> {
+    came: Instant,
+    source: IpAddr,
+    name: Box<str>,
+    user: Option<Arc<User>>,
+    takes_seat: bool,
+    answer: T,
+}
+
+impl Source {
+    fn failures(&self, now: Instant) -> u32 {
+        if self.failed_at.is_some_and(|at| now < at + FORGIVE_AFTER) { self.failures } else { 0 }
+    }
+}
+
+/// One machine may have a whole /64.
+fn source_of(address: IpAddr) -> IpAddr {
+    match address.to_canonical() {
+        IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() & (u128::MAX << 64)).into(),
+        address => address,
+    }
+}
+
+impl<T> Lobby<T> {
+    pub fn new(secret: [u8; 32]) -> Self {
+        let (known, seats, sources, parties, lanes, limits, answers) = Default::default();
+        Self { secret, known, seats, sources, sweep_at: 0, parties, lanes, limits, answers, serial: 0 }
+    }
+
+    pub fn knock(&mut self, now: Instant, Knock { from, name, user, password, takes_seat }: Knock, answer: T) {
+        let user = user.filter(|user| !user.disabled);
+        let hash = user.as_ref().and_then(|user| user.password_hash.clone());
+        let parts = [name.as_bytes(), hash.as_ref().map_or(&[], |it| it.as_str().as_bytes()), password.as_bytes()];
+        let add = |sum: Sha256, part: &&[u8]| sum.chain_update(part.len().to_le_bytes()).chain_update(part);
+        let key: Key = parts.iter().fold(Sha256::new_with_prefix(self.secret), add).finalize().into();
+        let guest = Guest { came: now, source: source_of(from), name, user, takes_seat, answer };
+        if self.known.get(&*guest.name) == Some(&key) {
+            return self.conclude(now, guest, Ok(()));
+        }
+        self.sweep(now);
+        let source = self.sources.entry(guest.source).or_default();
+        if source.waiting >= MAX_WAITING {
+            return self.conclude(now, guest, Err(LoginError::Busy));
+        }
+        let of_name = source.names.entry(guest.name.clone()).or_default();
+        self.serial += 1;
+        let turn = (*of_name, source.waiting, self.serial);
+        (*of_name, source.waiting) = (*of_name + 1, source.waiting + 1);
+        let party = self.parties.entry(key).or_default();
+        if party.is_empty() {
+            self.lanes[Lane::Trusted as usize].insert(turn, (guest.source, Check { key, password, hash }));
+            self.limits.push_back((now + PATIENCE, turn));
+        }
+        party.push(guest);
+    }
+
+    /// Give its result to [`Lobby::checked`].
+    pub fn next_check(&mut self, now: Instant, lane: Lane) -> Option<Check> {
+        while let Some((turn, (source, check))) = self.lanes[lane as usize].pop_first() {
+            if lane == Lane::Suspect || !self.is_suspect(now, source) {
+                return Some(check);
+            }
+            self.lanes[Lane::Suspect as usize].insert(turn, (source, check));
+        }
+        None
+    }
+
+    pub fn checked(&mut self, now: Instant, key: Key, is_right: bool) {
+        if let Some(guest) = self.parties.get(&key).and_then(|party| party.first()).filter(|_| is_right) {
+            self.known.insert((*guest.name).into(), key);
+        }
+        self.dismiss(now, key, if is_right { Ok(()) } else { Err(LoginError::Wrong) });
+    }
+
+    pub fn next_answer(&mut self, now: Instant) -> Option<(T, Result<Admission, LoginError>)> {
+        while let Some((_, turn)) = self.limits.front().copied().filter(|&(at, _)| at <= now) {
+            self.limits.pop_front();
+            if let Some((_, check)) = self.lanes.iter_mut().find_map(|lane| lane.remove(&turn)) {
+                self.dismiss(now, check.key, Err(LoginError::Busy));
+            }
+        }
+        let (guest, outcome) = self.answers.first_entry().filter(|first| first.key().0 <= now)?.remove();
+        Some((guest.answer, outcome.and_then(|()| self.admit(guest.user.as_deref(), guest.takes_seat))))
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.answers.keys().next().map(|key| key.0).into_iter().chain(self.limits.front().map(|limit| limit.0)).min()
+    }
+
+    fn is_suspect(&self, now: Instant, source: IpAddr) -> bool {
+        self.sources.get(&source).is_some_and(|source| source.failures(now) >= MAX_FAILURES)
+    }
+
+    fn dismiss(&mut self, now: Instant, key: Key, outcome: Result<(), LoginError>) {
+        for guest in self.parties.remove(&key).unwrap_or_default() {
+            let source = self.sources.entry(guest.source).or_default();
+            source.waiting -= 1;
+            if let Some(count @ 2..) = source.names.remove(&guest.name) {
+                source.names.insert(guest.name.clone(), count - 1);
+            }
+            if outcome == Err(LoginError::Wrong) {
+                (source.failures, source.failed_at) = (source.failures(now).saturating_add(1), Some(now));
+            }
+            self.conclude(now, guest, outcome.clone());
+        }
+    }
+
+    fn conclude(&mut self, now: Instant, guest: Guest<T>, outcome: Result<(), LoginError>) {
+        let delay = match outcome {
+            _ if self.is_suspect(now, guest.source) => SUSPECT_DELAY,
+            Ok(()) => Duration::ZERO,
+            Err(_) => REFUSAL_DELAY,
+        };
+        self.serial += 1;
+        self.answers.insert((guest.came + delay, self.serial), (guest, outcome));
+    }
+
+    fn admit(&mut self, user: Option<&User>, takes_seat: bool) -> Result<Admission, LoginError> {
+        let (user, hash) = user.and_then(|it| Some((it, it.password_hash.clone()?))).ok_or(LoginError::Wrong)?;
+        let seat = takes_seat.then(|| &*self.seats.entry(user.name.clone()).or_default());
+        match seat.zip(user.max_connections) {
+            // One of the count is the lobby's own.
+            Some((seat, max)) if Arc::strong_count(&seat.0) > max.get() => Err(LoginError::TooManyConnections(max.get())),
+            _ => Ok(Admission { hash, seat: seat.cloned() }),
+        }
+    }
+
+    fn sweep(&mut self, now: Instant) {
+        if self.sources.len() >= self.sweep_at {
+            self.sources.retain(|_, source| source.waiting > 0 || source.failures(now) > 0);
+            self.sweep_at = 1024 + 2 * self.sources.len();
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Who may do what: users, their lists and passwords, and the checking of logins.
+
+mod cover;
+mod doorman;
+mod list;
+mod password;
+mod user;
+
+pub use doorman::{Admission, Doorman, Knock, LoginError, Seat};
+pub use list::{AccessList, Hint, ListError};
+pub use password::{Password, PasswordError, PasswordHash, RabbitAlgorithm};
+pub use user::{Patterns, Right, User};
+
+/// Bytes that nobody can guess.
+pub fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the kernel gives random bytes");
+    bytes
+}

@@ -1,0 +1,181 @@
+//! `corecast serve`.
+
+mod logging;
+mod reload;
+
+use std::sync::Arc;
+use std::{panic, process};
+
+use anyhow::{Context, Result, ensure};
+use logging::{ALWAYS, Log};
+use sd_notify::NotifyState;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+use tracing::{info, warn};
+
+use super::data::{Location, random_seed};
+use crate::access::{Doorman, random_bytes};
+use crate::broker::{MAX_SHARDS, Setup, ShardId};
+use crate::config::{Config, Listen};
+use crate::data_dir::{self, Files, Layout, Opened};
+use crate::log::Disk;
+use crate::session::Protocol;
+use crate::shard::{Controls, Listener, Shards, default_shard_count};
+use crate::store::Store;
+use crate::transport::tls::Tls;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    location: Location,
+    /// How many pinned threads to run [default: as the data directory has; in a new one, one for each core]
+    #[arg(long, env = "CORECAST_SHARDS", value_name = "N")]
+    shards: Option<usize>,
+    /// The native protocol's host:port, or off [default: 127.0.0.1:7400]
+    #[arg(long, env = "CORECAST_LISTEN", value_name = "ADDR")]
+    listen: Option<Listen>,
+    /// The NATS protocol's host:port, or off [default: 127.0.0.1:4222]
+    #[arg(long, env = "CORECAST_NATS", value_name = "ADDR")]
+    nats: Option<Listen>,
+    /// AMQP's host:port, or off [default: 127.0.0.1:5672]
+    #[arg(long, env = "CORECAST_AMQP", value_name = "ADDR")]
+    amqp: Option<Listen>,
+    /// error, warn, info, debug or trace [default: info]
+    #[arg(long, env = "CORECAST_LOG_LEVEL", value_name = "LEVEL")]
+    log_level: Option<String>,
+    /// Check the settings and the files that they name, and do not start
+    #[arg(long)]
+    check: bool,
+}
+
+/// The settings, and the files that they name, all found to be good.
+struct Loaded {
+    config: Config,
+    log_level: LevelFilter,
+    tls: Option<Tls>,
+}
+
+impl Args {
+    fn load(&self) -> Result<Loaded> {
+        let file = self.location.read_config()?;
+        let config = Config {
+            shards: self.shards.or(file.shards),
+            listen: self.listen.clone().unwrap_or(file.listen),
+            nats: self.nats.clone().unwrap_or(file.nats),
+            amqp: self.amqp.clone().unwrap_or(file.amqp),
+            log_level: self.log_level.clone().unwrap_or(file.log_level),
+            ..file
+        };
+        if let Some(count) = config.shards {
+            ensure!((1..=MAX_SHARDS).contains(&count), "cannot run {count} shards; use 1 to {MAX_SHARDS}");
+        }
+        let is_on = listeners_of(&config).iter().any(|(_, listen, _)| **listen != Listen::Off);
+        ensure!(is_on, "every listener is off; give --listen an address");
+        let (log_level, tls) = (logging::level(&config.log_level)?, config.tls.as_ref().map(Tls::load).transpose()?);
+        Ok(Loaded { config, log_level, tls })
+    }
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let loaded = args.load()?;
+    if args.check {
+        println!("the settings are valid");
+        return Ok(());
+    }
+    let log = Log::start(loaded.log_level);
+    abort_on_panic();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.context("cannot start the control thread; raise the limit on open files with `ulimit -n`")?;
+    runtime.block_on(control(&args, &loaded, &log))
+}
+
+/// The control thread's life: it starts the shards, and then serves signals.
+async fn control(args: &Args, Loaded { config, tls, .. }: &Loaded, log: &Log) -> Result<()> {
+    let catch = |kind| signal(kind).context("cannot catch signals");
+    let (mut term, mut int) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
+    let mut hup = catch(SignalKind::hangup())?;
+
+    let listeners = bind(config)?;
+    let addresses: String = listeners.iter().map(|it| format!(" {}={}", it.protocol, it.address)).collect();
+    let is_public = listeners.iter().any(|it| !it.address.ip().is_loopback());
+    let disk: Arc<dyn Disk> = Arc::new(Files::create(&config.data_dir)?);
+    let layout = Layout { shards: config.shards, default_shards: default_shard_count(), spreads: config.spreads() };
+    let Opened { boot, placement, stores } = data_dir::open(&*disk, &layout, &config.storage, random_seed())?;
+    if let Some(interval) = config.storage.sync {
+        warn!(
+            "a power cut may lose what was acknowledged in the last {interval:?}; set storage.sync to \"always\" to lose nothing"
+        );
+    }
+    let (count, messages) = (stores.len(), stores.iter().map(Store::len).sum::<usize>());
+    let setup = Setup { placement, tuning: config.into(), boot, secret: random_bytes() };
+    let doorman = Doorman::start().context("cannot start the threads that check logins; raise the limit on threads")?;
+    let shards = Shards::start(&setup, stores, &disk, listeners, &doorman)?;
+    shards.controls.retune(&setup.tuning, tls.as_ref()).await?;
+    if is_public {
+        advise(config, &shards.controls).await?;
+    }
+    shards.controls.start_accepting();
+    info!(target: ALWAYS, shards = count, boot, messages, "ready{addresses}");
+    notify(NotifyState::Ready);
+
+    loop {
+        tokio::select! {
+            _ = hup.recv() => reload::reload(args, config, log, &shards.controls).await,
+            _ = term.recv() => break,
+            _ = int.recv() => break,
+        }
+    }
+    info!("stopping");
+    notify(NotifyState::Stopping);
+    shards.stop();
+    Ok(())
+}
+
+/// Each with the flag that sets it.
+fn listeners_of(config: &Config) -> [(Protocol, &Listen, &'static str); 3] {
+    [
+        (Protocol::Native, &config.listen, "--listen"),
+        (Protocol::Nats, &config.nats, "--nats"),
+        (Protocol::Amqp, &config.amqp, "--amqp"),
+    ]
+}
+
+fn bind(config: &Config) -> Result<Vec<Listener>> {
+    let mut listeners = Vec::new();
+    for (protocol, listen, flag) in listeners_of(config) {
+        if let Listen::On(address) = listen {
+            listeners.push(Listener::bind(protocol, address, flag)?);
+        }
+    }
+    Ok(listeners)
+}
+
+/// Says what is left to do for a broker that other machines can reach.
+async fn advise(config: &Config, controls: &Controls) -> Result<()> {
+    let has_users = controls.visit(ShardId(0), |it| it.broker.catalog().settings.users().next().is_some()).await?;
+    if !has_users && config.anonymous.is_none() {
+        warn!(
+            "there are no users, so only clients on this machine get in; here, run `corecast user add NAME --admin`, \
+             and then add a user for each application"
+        );
+    }
+    if config.tls.is_none() {
+        warn!("passwords and messages cross the network in the clear; give the config file a [tls] table");
+    }
+    Ok(())
+}
+
+/// A panic would end one shard's thread, and leave the others waiting for it for ever.
+fn abort_on_panic() {
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        process::abort();
+    }));
+}
+
+fn notify(state: NotifyState<'_>) {
+    if let Err(error) = sd_notify::notify(false, &[state]) {
+        warn!("cannot notify systemd: {error}; check NOTIFY_SOCKET");
+    }
+}

@@ -1,0 +1,42 @@
+//! What SIGHUP does.
+
+use anyhow::Result;
+use tracing::{error, info, warn};
+
+use super::logging::{ALWAYS, Log};
+use super::{Args, Loaded};
+use crate::config::Config;
+use crate::shard::Controls;
+
+/// `started` is what the broker started with.
+pub async fn reload(args: &Args, started: &Config, log: &Log, controls: &Controls) {
+    match apply(args, started, log, controls).await {
+        Ok(()) => info!(target: ALWAYS, "reloaded"),
+        Err(error) => error!(target: ALWAYS, "not reloaded, so the old settings stay: {error:#}"),
+    }
+}
+
+/// Nothing changes until all has been read and found good.
+async fn apply(args: &Args, started: &Config, log: &Log, controls: &Controls) -> Result<()> {
+    let Loaded { config, log_level, tls } = args.load()?;
+    log.set_level(log_level);
+    controls.retune(&(&config).into(), tls.as_ref()).await?;
+    for key in needing_restart(started, &config) {
+        warn!(target: ALWAYS, "{key} has changed, and takes effect only after a restart");
+    }
+    Ok(())
+}
+
+fn needing_restart(old: &Config, new: &Config) -> impl Iterator<Item = &'static str> {
+    let Config { data_dir, shards, listen, nats, amqp, storage, family, .. } = new;
+    let changes = [
+        ("data_dir", *data_dir != old.data_dir),
+        ("shards", *shards != old.shards),
+        ("listen", *listen != old.listen),
+        ("nats", *nats != old.nats),
+        ("amqp", *amqp != old.amqp),
+        ("[storage]", *storage != old.storage),
+        ("[family]", *family != old.family),
+    ];
+    changes.into_iter().filter_map(|(key, has_changed)| has_changed.then_some(key))
+}

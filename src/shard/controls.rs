@@ -1,0 +1,107 @@
+//! How other threads reach the shards: each sends a visit, which the shard takes within a turn.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+
+use tokio::sync::oneshot;
+
+use super::bell::Bell;
+use super::event_loop::EventLoop;
+use crate::access::Doorman;
+use crate::broker::{Broker, Outcome, Request, ShardId, Tuning};
+use crate::session::Sessions;
+use crate::store::Store;
+use crate::transport::tls::Tls;
+
+type Visit = Box<dyn FnOnce(&mut EventLoop) + Send>;
+
+/// A shard's end.
+pub struct Desk {
+    shard: ShardId,
+    visits: Receiver<Visit>,
+    controls: Controls,
+    doorman: Doorman,
+}
+
+impl Desk {
+    pub fn receive(&self, event_loop: &mut EventLoop) {
+        self.visits.try_iter().for_each(|visit| visit(event_loop));
+    }
+
+    /// Passes the turn's logins to the doorman, whose answers come as visits.
+    pub fn send_knocks(&self, broker: &mut Broker) {
+        for (id, knock) in broker.take_knocks() {
+            let (shard, controls) = (self.shard, self.controls.clone());
+            self.doorman.knock(knock, move |admission| {
+                controls.send(shard, move |it| it.sessions().broker.on_admission(id, admission));
+            });
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Controls {
+    visits: Arc<[Sender<Visit>]>,
+    bells: Arc<[Bell]>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the broker is stopping; try again once it has started")]
+pub struct Stopped;
+
+impl Controls {
+    pub(super) fn new(bells: &Arc<[Bell]>, doorman: &Doorman) -> (Self, Vec<Desk>) {
+        let (senders, receivers): (Vec<_>, Vec<_>) = bells.iter().map(|_| mpsc::channel()).unzip();
+        let controls = Self { visits: senders.into(), bells: bells.clone() };
+        let desk = |(shard, visits)| Desk { shard, visits, controls: controls.clone(), doorman: doorman.clone() };
+        let desks = controls.shards().zip(receivers).map(desk).collect();
+        (controls, desks)
+    }
+
+    pub fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
+        (0..self.visits.len()).map(|index| ShardId(index as u8))
+    }
+
+    fn send(&self, shard: ShardId, visit: impl FnOnce(&mut EventLoop) + Send + 'static) {
+        if self.visits[shard.index()].send(Box::new(visit)).is_ok() {
+            self.bells[shard.index()].sound_alarm();
+        }
+    }
+
+    /// Runs `visit` on a shard's thread, and gives its result. The shard does nothing else meanwhile, so keep it short.
+    pub async fn visit<T: Send + 'static>(
+        &self,
+        shard: ShardId,
+        visit: impl FnOnce(&mut Sessions) -> T + Send + 'static,
+    ) -> Result<T, Stopped> {
+        let (sender, result) = oneshot::channel();
+        self.send(shard, move |it| _ = sender.send(visit(it.sessions())));
+        result.await.map_err(|_| Stopped)
+    }
+
+    /// Makes a request of the catalog's clerk. A change is synced, and in force on every shard, once this returns.
+    pub async fn ask(&self, request: Request) -> Result<Outcome, Stopped> {
+        let (sender, outcome) = oneshot::channel();
+        let answer = Box::new(move |outcome| _ = sender.send(outcome));
+        self.send(ShardId(Store::CATALOG_SHARD), move |it| it.sessions().broker.ask_as_operator(request, answer));
+        outcome.await.map_err(|_| Stopped)
+    }
+
+    /// Returns once every shard has the new settings.
+    pub async fn retune(&self, tuning: &Tuning, tls: Option<&Tls>) -> Result<(), Stopped> {
+        for shard in self.shards() {
+            let (tuning, tls, (sender, done)) = (tuning.clone(), tls.cloned(), oneshot::channel());
+            self.send(shard, move |it| {
+ it.retune(tuning, tls);
+ _ = sender.send(());
+ });
+            done.await.map_err(|_| Stopped)?;
+        }
+        Ok(())
+    }
+
+    /// Until this is called, new connections wait in the kernel.
+    pub fn start_accepting(&self) {
+        self.shards().for_each(|shard| self.send(shard, EventLoop::start_accepting));
+    }
+}

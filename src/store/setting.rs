@@ -1,0 +1,75 @@
+//! What an administrator keeps in the catalog: users, virtual hosts and policies.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::access::User;
+use crate::config::Policy;
+
+/// It is stored as JSON.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Setting {
+    User(Arc<User>),
+    VirtualHost(Arc<str>),
+    Policy(Arc<Policy>),
+}
+
+/// Two settings never have the same.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SettingName {
+    User(Arc<str>),
+    VirtualHost(Arc<str>),
+    /// What it is for.
+    Policy(Arc<str>),
+}
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    all: BTreeMap<SettingName, Setting>,
+    /// The most that all of them take in records.
+    pub size: usize,
+}
+
+impl Setting {
+    pub fn name(&self) -> SettingName {
+        match self {
+            Self::User(user) => SettingName::User(user.name.clone()),
+            Self::VirtualHost(host) => SettingName::VirtualHost(host.clone()),
+            Self::Policy(policy) => SettingName::Policy(policy.scope.to_string().into()),
+        }
+    }
+
+    /// The most that it takes in a record.
+    pub fn size(&self) -> usize {
+        32 + serde_json::to_vec(self).expect("a setting is JSON").len()
+    }
+}
+
+impl Settings {
+    pub fn get(&self, name: &SettingName) -> Option<&Setting> {
+        self.all.get(name)
+    }
+
+    /// In the order of their kinds and names.
+    pub fn iter(&self) -> impl Iterator<Item = &Setting> {
+        self.all.values()
+    }
+
+    pub fn users(&self) -> impl Iterator<Item = &Arc<User>> {
+        self.iter().map_while(|setting| if let Setting::User(user) = setting { Some(user) } else { None })
+    }
+
+    pub fn insert(&mut self, setting: Setting) {
+        self.remove(&setting.name());
+        self.size += setting.size();
+        self.all.insert(setting.name(), setting);
+    }
+
+    pub fn remove(&mut self, name: &SettingName) {
+        self.size -= self.all.remove(name).map_or(0, |setting| setting.size());
+    }
+}

@@ -15,7 +15,8 @@ pub fn patterns_cover<'a>(items: impl Iterator<Item = &'a Pattern>, pattern: &Pa
     let items: Vec<Vec<_>> = items.map(|item| item.steps().collect()).collect();
     // A subject has at least one word.
     let first = pattern.steps().all(|step| step == Step::Many).then_some(Step::One);
-    let (mut cases, limit) = (BTreeSet::from([widen(&items, (0..items.len()).map(|item| (item, 0)))]), *effort + MAX_EFFORT);
+    let (mut cases, limit) =
+        (BTreeSet::from([widen(&items, (0..items.len()).map(|item| (item, 0)))]), *effort + MAX_EFFORT);
     for step in first.into_iter().chain(pattern.steps()) {
         let mut ahead = Vec::from_iter(cases.iter().cloned());
         if step != Step::Many {
@@ -69,5 +70,7 @@ fn cover_beneath(items: &[ChannelRange], start: &[u8], next: impl Iterator<Item 
         }
     }
     let mut rest = next.filter(|&byte| !is_taken[usize::from(byte)]).map(|byte| [start, &[byte]].concat());
-    rest.all(|start| !ChannelRange::is_start(&start) || start.len() < 4 && cover_beneath(items, &start, 0..=255, effort))
+    rest.all(|start| {
+        !ChannelRange::is_start(&start) || start.len() < 4 && cover_beneath(items, &start, 0..=255, effort)
+    })
 }

@@ -156,7 +156,8 @@ mod tests {
 
     #[test]
     fn the_hash_in_rabbitmqs_manual_takes_its_password() {
-        let hash = PasswordHash::of_rabbitmq(RabbitAlgorithm::Sha256, "kI3GCqW5JLMJa4iX1lo7X4D6XbYqlLgxIs30+P6tENUV2POR");
+        let hash =
+            PasswordHash::of_rabbitmq(RabbitAlgorithm::Sha256, "kI3GCqW5JLMJa4iX1lo7X4D6XbYqlLgxIs30+P6tENUV2POR");
         let takes = |password: &[u8]| hash.as_ref().unwrap().is_of(&Password::new(password).unwrap());
         assert!(takes(b"test12") && !takes(b"test13"));
     }
@@ -167,6 +168,9 @@ mod tests {
         for text in ["", "secret", "$rabbitmq-sha512$kI3GCqW5", "$argon2id$v=19$m=19456,t=2,p=1$c29tZXNhbHQ"] {
             assert_eq!(read(text), PasswordError::UnknownHash);
         }
-        assert_eq!(read("$argon2id$v=19$m=4000000,t=2,p=1$c29tZXNhbHQ$c29tZXNhbHRzb21lc2FsdA"), PasswordError::CostlyHash);
+        assert_eq!(
+            read("$argon2id$v=19$m=4000000,t=2,p=1$c29tZXNhbHQ$c29tZXNhbHRzb21lc2FsdA"),
+            PasswordError::CostlyHash
+        );
     }
 }

@@ -208,7 +208,16 @@ impl Audiences {
 impl Audience {
     fn new(filter: Filter) -> Self {
         let (listeners, shards, registrations, groups, durables) = Default::default();
-        Self { is_inbox: inbox_in(&filter).is_some(), filter, listeners, shards, registrations, groups, takers: 0, durables }
+        Self {
+            is_inbox: inbox_in(&filter).is_some(),
+            filter,
+            listeners,
+            shards,
+            registrations,
+            groups,
+            takers: 0,
+            durables,
+        }
     }
 
     fn count_registration(&mut self, home: ShardId, change: i32) {

@@ -23,7 +23,9 @@ use super::{Broker, Wait};
 use crate::address::{Pattern, quote};
 use crate::log::Room;
 use crate::message::ConnectionId;
-use crate::store::{Backlog, Definition, Durable, DurableId, DurableName, Queue, Record, Resource, Setting, SettingName, Store};
+use crate::store::{
+    Backlog, Definition, Durable, DurableId, DurableName, Queue, Record, Resource, Setting, SettingName, Store,
+};
 
 const CLERK: ShardId = ShardId(Store::CATALOG_SHARD);
 

@@ -40,7 +40,8 @@ impl Broker {
     /// Call once a turn.
     pub(super) fn watch_memory(&mut self) {
         let meter = self.connections.meter.clone();
-        let share = (self.tuning.limits.memory / self.placement.shard_count()).saturating_sub(self.store.cached_bytes());
+        let share =
+            (self.tuning.limits.memory / self.placement.shard_count()).saturating_sub(self.store.cached_bytes());
         self.pressure.unrelieved = self.pressure.unrelieved.min(meter.used());
         if meter.used() > share.max(self.pressure.unrelieved + share / 32) {
             self.relieve(share);

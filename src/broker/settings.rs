@@ -81,7 +81,9 @@ impl Broker {
     fn review_policies(&mut self) {
         self.policies = Policies::new(&self.policies());
         let keys = self.store.backlogs.iter().map(|(key, _)| BacklogKey(key as u32));
-        Vec::from_iter(keys.filter(|&key| self.flows.is_open(key))).into_iter().for_each(|key| self.apply_policies(key));
+        Vec::from_iter(keys.filter(|&key| self.flows.is_open(key)))
+            .into_iter()
+            .for_each(|key| self.apply_policies(key));
     }
 
     /// As the clerk. `None` if it must wait for the log.

@@ -256,7 +256,8 @@ impl Broker {
             self.connections.outbox(slot).start_snapshot(&label, last_values);
             self.connections.joining.insert(slot);
         }
-        let interest = Interest { key, source, group: group.map(Arc::from), deaf_to, durable, lineage, snapshot, claimant };
+        let interest =
+            Interest { key, source, group: group.map(Arc::from), deaf_to, durable, lineage, snapshot, claimant };
         self.register(slot, label, interest, prefetch);
         Ok(())
     }

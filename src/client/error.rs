@@ -32,6 +32,13 @@ pub enum ConnectError {
         /// Each server's `host:port`, and what is wrong.
         failures: Vec<(String, Disconnect)>,
     },
+    /// Every server has refused the user and password, or their absence. Trying again would not help.
+    #[error("cannot log in to {}", list(failures))]
+    #[non_exhaustive]
+    LoginRefused {
+        /// Each server's `host:port`, and its answer.
+        failures: Vec<(String, Disconnect)>,
+    },
     /// The tokio runtime stopped first.
     #[error("the tokio runtime stopped before the client connected; keep it running")]
     RuntimeStopped,
@@ -78,6 +85,10 @@ pub enum Disconnect {
 }
 
 impl Disconnect {
+    pub(super) fn is_refused_login(&self) -> bool {
+        matches!(self, Self::Broker { reason: CloseReason::LOGIN_REFUSED, .. })
+    }
+
     /// Whether it lasts until one side's TLS settings are changed.
     pub(super) fn needs_other_tls(&self) -> bool {
         matches!(self, Self::Certificate(_) | Self::Broker { reason: CloseReason::TLS_REQUIRED, .. })

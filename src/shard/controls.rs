@@ -92,9 +92,9 @@ impl Controls {
         for shard in self.shards() {
             let (tuning, tls, (sender, done)) = (tuning.clone(), tls.cloned(), oneshot::channel());
             self.send(shard, move |it| {
- it.retune(tuning, tls);
- _ = sender.send(());
- });
+                it.retune(tuning, tls);
+                _ = sender.send(());
+            });
             done.await.map_err(|_| Stopped)?;
         }
         Ok(())

@@ -205,7 +205,8 @@ impl EventLoop {
         // A client that has reset the connection has no address any more, but what it sent can still be read.
         let unknown = SocketAddr::from(([0, 0, 0, 0], 0));
         let local = stream.local_addr().unwrap_or(unknown);
-        let peer = stream.peer_addr().unwrap_or(if local.ip().is_loopback() { (local.ip(), 0).into() } else { unknown });
+        let peer =
+            stream.peer_addr().unwrap_or(if local.ip().is_loopback() { (local.ip(), 0).into() } else { unknown });
         let slot = self.sessions.open(self.now, protocol, Endpoints { local, peer });
         if self.sockets.len() <= slot.index() {
             self.sockets.resize_with(slot.index() + 1, || None);

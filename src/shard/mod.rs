@@ -23,8 +23,8 @@ use acceptor::Acceptor;
 pub use acceptor::Listener;
 use bell::Bell;
 use buffers::Buffers;
-pub use controls::{Controls, Stopped};
 use controls::Desk;
+pub use controls::{Controls, Stopped};
 use disk::DiskThreads;
 use event_loop::EventLoop;
 use glommio::{LocalExecutorBuilder, PoolPlacement};
@@ -79,8 +79,7 @@ impl Shards {
             // The first shard takes the listeners.
             let (listeners, disk) =
                 (std::mem::take(&mut listeners), DiskThreads::new(shard, disk.clone(), bells.clone()));
-            let start =
-                Start { shard, core, ends, listeners, setup: setup.clone(), store, disk, clock, desk };
+            let start = Start { shard, core, ends, listeners, setup: setup.clone(), store, disk, clock, desk };
             let report = report.clone();
             let thread = thread::Builder::new().name(format!("shard-{shard}")).spawn(move || {
                 if let Err(error) = start.run(|| _ = report.send(Ok(()))) {
@@ -114,11 +113,8 @@ impl Start {
             .map_err(|error| StartError::explain(error.into()))?;
         executor.run(async move {
             let mesh = self.ends.connect().await;
-            let acceptor = Acceptor::new(
-                self.listeners,
-                self.setup.placement.shard_count(),
-                self.setup.tuning.limits.connections,
-            );
+            let acceptor =
+                Acceptor::new(self.listeners, self.setup.placement.shard_count(), self.setup.tuning.limits.connections);
             let sessions =
                 Sessions::new(Broker::new(self.shard, self.setup, self.store, self.clock.time(Instant::now())));
             ready();

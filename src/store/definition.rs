@@ -94,7 +94,11 @@ impl Definition {
             Self::Queue(queue) => (&queue.resource, &queue.arguments, 0),
             Self::Binding(binding) => {
                 let name = if let Destination::Exchange(it) = &binding.destination { it.name.len() } else { 0 };
-                (&binding.source, &binding.arguments, binding.key.len() + name + binding.user.as_deref().map_or(0, str::len))
+                (
+                    &binding.source,
+                    &binding.arguments,
+                    binding.key.len() + name + binding.user.as_deref().map_or(0, str::len),
+                )
             }
         };
         48 + resource.host.len() + resource.name.len() + arguments.as_table().as_bytes().len() + more

@@ -202,7 +202,9 @@ impl<T> Lobby<T> {
         let seat = takes_seat.then(|| &*self.seats.entry(user.name.clone()).or_default());
         match seat.zip(user.max_connections) {
             // One of the count is the lobby's own.
-            Some((seat, max)) if Arc::strong_count(&seat.0) > max.get() => Err(LoginError::TooManyConnections(max.get())),
+            Some((seat, max)) if Arc::strong_count(&seat.0) > max.get() => {
+                Err(LoginError::TooManyConnections(max.get()))
+            }
             _ => Ok(Admission { hash, seat: seat.cloned() }),
         }
     }

@@ -74,7 +74,8 @@ impl Doorman {
         let (events, received) = mpsc::channel();
         let count = thread::available_parallelism().map_or(1, usize::from).div_ceil(2).min(MAX_HASHERS);
         let lanes = std::iter::repeat_n(Lane::Trusted, count).chain([Lane::Suspect]).enumerate();
-        let hashers = lanes.map(|(index, lane)| Hasher::start(index, lane, events.clone())).collect::<Result<_, _>>()?;
+        let hashers =
+            lanes.map(|(index, lane)| Hasher::start(index, lane, events.clone())).collect::<Result<_, _>>()?;
         thread::Builder::new().name("doorman".into()).spawn(move || decide(&received, hashers))?;
         Ok(Self(events))
     }

@@ -14,7 +14,8 @@ struct Rig {
 
 impl Rig {
     fn new() -> Self {
-        let hash = PasswordHash::of_rabbitmq(RabbitAlgorithm::Sha256, "kI3GCqW5JLMJa4iX1lo7X4D6XbYqlLgxIs30+P6tENUV2POR");
+        let hash =
+            PasswordHash::of_rabbitmq(RabbitAlgorithm::Sha256, "kI3GCqW5JLMJa4iX1lo7X4D6XbYqlLgxIs30+P6tENUV2POR");
         let user = Arc::new(User { password_hash: hash.ok(), ..User::new("ann") });
         Self { lobby: Lobby::new([0; 32]), now: Instant::now(), user }
     }

@@ -170,9 +170,14 @@ impl Broker {
     fn bind_feed(&mut self, binding: &Arc<Binding>, is_bound: bool) {
         let (Destination::Queue(queue), Ok(filter)) = (&binding.destination, bridge::filter(binding)) else { return };
         if self.placement.owners(&filter).contains(self.shard) {
-            let (user, collector) = (binding.user.as_deref().unwrap_or(User::GUEST), Collector::Binding(binding.clone()));
+            let (user, collector) =
+                (binding.user.as_deref().unwrap_or(User::GUEST), Collector::Binding(binding.clone()));
             let key = self.open_backlog(queue.feed());
-            if is_bound { self.add_collector(user, collector, filter, key) } else { self.remove_collector(user, collector) }
+            if is_bound {
+                self.add_collector(user, collector, filter, key)
+            } else {
+                self.remove_collector(user, collector)
+            }
         }
     }
 }

@@ -16,8 +16,8 @@ use queue::{Next, Note, Queue};
 
 use super::meter::{Charge, Meter};
 use super::output::Output;
-use super::subscription::SubscriptionKey;
 use super::rights::Forbidden;
+use super::subscription::SubscriptionKey;
 use super::ticket::{Answer, Confirms};
 use super::window::Receipt;
 use crate::message::{Delivery, Held, LARGE, Parcel};

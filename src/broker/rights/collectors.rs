@@ -27,7 +27,13 @@ impl Broker {
         self.rights.holder(user).is_some_and(|user| self.rights.check_filter(user, filter, true, &mut 0).is_ok())
     }
 
-    pub(in crate::broker) fn add_collector(&mut self, user: &str, collector: Collector, filter: Filter, backlog: BacklogKey) {
+    pub(in crate::broker) fn add_collector(
+        &mut self,
+        user: &str,
+        collector: Collector,
+        filter: Filter,
+        backlog: BacklogKey,
+    ) {
         let is_allowed = self.may_collect(user, &filter);
         if is_allowed {
             self.audiences.add_durable(&filter, backlog);

@@ -109,7 +109,8 @@ struct Claim {
 impl Claims {
     /// Says whether the inbox is this user's now.
     pub fn claim(&mut self, word: &[u8], user: &Arc<str>, listener: (ShardId, SubscriptionKey)) -> bool {
-        let claim = self.0.entry(word.into()).or_insert_with(|| Claim { user: user.clone(), listeners: HashSet::default() });
+        let claim =
+            self.0.entry(word.into()).or_insert_with(|| Claim { user: user.clone(), listeners: HashSet::default() });
         claim.user == *user && claim.listeners.insert(listener)
     }
 

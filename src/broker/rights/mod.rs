@@ -75,7 +75,9 @@ impl Rights {
     /// `collects` says whether it is for a durable or a binding, which outlasts any claim to an inbox.
     fn check_filter(&self, user: &User, filter: &Filter, collects: bool, effort: &mut usize) -> Result<(), Forbidden> {
         let why = match (inbox_in(filter), inboxes::is_in_inboxes(filter) && self.guards_inboxes()) {
-            (Some(_), true) if collects => "only a plain subscription may listen on an inbox; use another subject".into(),
+            (Some(_), true) if collects => {
+                "only a plain subscription may listen on an inbox; use another subject".into()
+            }
             (Some(_), _) => return Ok(()),
             (None, true) => "each inbox is its user's alone; name one, as in _INBOX.mine".into(),
             (None, false) if user.read.covers(filter, effort) => return Ok(()),

@@ -33,7 +33,8 @@ impl Broker {
 
     /// Gives some users' connections their rights as they now are.
     pub(in crate::broker) fn review_connections(&mut self, is_affected: impl Fn(&User) -> bool) {
-        let affected = self.connections.iter().filter(|(_, it)| !it.login.user.name.is_empty() && is_affected(&it.login.user));
+        let affected =
+            self.connections.iter().filter(|(_, it)| !it.login.user.name.is_empty() && is_affected(&it.login.user));
         for slot in Vec::from_iter(affected.map(|(slot, _)| slot)) {
             let old = self.user(slot);
             let user = match &*old.name {
@@ -67,7 +68,8 @@ impl Broker {
                 Source::Queue(consumer, _) => {
                     let queue = &consumer.queue.resource;
                     let may_read = queue.is_for_replies() || self.has_right(slot, Right::Read, queue.name.as_bytes());
-                    (!may_read).then(|| *Forbidden::new(self.user(slot), "read", &queue.name, "its rights have changed"))
+                    (!may_read)
+                        .then(|| *Forbidden::new(self.user(slot), "read", &queue.name, "its rights have changed"))
                 }
             };
             if let Some(forbidden) = forbidden {
@@ -78,7 +80,8 @@ impl Broker {
 
     /// Ends a subscription to an inbox that its owner has found to be another user's.
     pub(in crate::broker) fn forbid_inbox(&mut self, slot: Slot, key: SubscriptionKey, filter: &Filter) {
-        let forbidden = Forbidden::filter(self.user(slot), filter, "that inbox is another user's; choose a random word");
+        let forbidden =
+            Forbidden::filter(self.user(slot), filter, "that inbox is another user's; choose a random word");
         self.log_refusal(slot, &forbidden);
         self.forbid(key, forbidden);
     }

@@ -38,6 +38,9 @@ impl Dialer {
         if self.failures.len() < self.servers.len() {
             return Ok(now);
         }
+        if self.failures.iter().all(|(_, reason)| reason.is_refused_login()) {
+            return Err(ConnectError::LoginRefused { failures: std::mem::take(&mut self.failures) });
+        }
         // Later, a bad certificate may be a mistake on the broker that is about to be mended.
         if !self.has_connected && self.failures.iter().all(|(_, reason)| reason.needs_other_tls()) {
             return Err(ConnectError::Tls { failures: std::mem::take(&mut self.failures) });

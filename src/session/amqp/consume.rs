@@ -93,7 +93,11 @@ impl Turn<'_, '_> {
                 String::from_utf8_lossy(consumer_tag)
             ));
         }
-        let queue = if name == REPLY_TO { self.make_reply_queue(no_ack, answer)? } else { self.usable_queue(name, Right::Read)? };
+        let queue = if name == REPLY_TO {
+            self.make_reply_queue(no_ack, answer)?
+        } else {
+            self.usable_queue(name, Right::Read)?
+        };
         let invalid = |name, why: &str| {
             fault!(PreconditionFailed, "invalid arg '{name}' for {}: {why}", Named("queue", &queue.resource))
         };

@@ -100,9 +100,9 @@ impl Turn<'_, '_> {
     fn bind(&mut self, source: &Exchange, mut binding: Arc<Binding>) -> Fault {
         let checked = match source.kind {
             _ if source.resource.is_bridge() => self.claim_binding(Arc::make_mut(&mut binding)),
-            ExchangeKind::Headers => {
-                Matching::read(binding.arguments.as_table()).map(drop).map_err(|why| fault!(PreconditionFailed, "{why}"))
-            }
+            ExchangeKind::Headers => Matching::read(binding.arguments.as_table())
+                .map(drop)
+                .map_err(|why| fault!(PreconditionFailed, "{why}")),
             _ => Ok(()),
         };
         checked.err().unwrap_or_else(|| self.define(Definition::Binding(binding)))
@@ -157,8 +157,10 @@ impl Turn<'_, '_> {
     }
 
     pub fn unbind_queue(&mut self, unbind: &QueueUnbind<'_>, answer: Answer) -> Result<(), Fault> {
-        let (key, source) =
-            (self.binding_key(unbind.queue, unbind.routing_key)?, self.source_for_queue(unbind.exchange, unbind.queue)?);
+        let (key, source) = (
+            self.binding_key(unbind.queue, unbind.routing_key)?,
+            self.source_for_queue(unbind.exchange, unbind.queue)?,
+        );
         let queue = self.call.broker.find_queue(self.link.host, &self.queue_named(unbind.queue)?.name);
         let (Some(queue), false) = (queue, is_done(answer)?) else { return self.reply(false, QueueUnbindOk {}) };
         let binding = binding(source, Destination::Queue(queue.id), &key, unbind.arguments);

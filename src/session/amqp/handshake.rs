@@ -109,7 +109,10 @@ impl Amqp {
         match login.map_or(Ok(Err(LoginError::Wrong)), |(user, password)| call.log_in(user, password))? {
             Ok(()) => {}
             Err(error @ (LoginError::Wrong | LoginError::Missing)) => {
-                return Err(fault!(AccessRefused, "Login was refused using authentication mechanism {mechanism}. {error}"));
+                return Err(fault!(
+                    AccessRefused,
+                    "Login was refused using authentication mechanism {mechanism}. {error}"
+                ));
             }
             Err(error) => return Err(fault!(NotAllowed, "connection refused: {error}")),
         }

@@ -236,7 +236,8 @@ fn check_properties(Envelope { properties, .. }: &Envelope<'_>, user: &str) -> R
         };
         why.map_or(Ok(()), |why| Err(fault!(PreconditionFailed, "invalid expiration '{text}': {why}")))?;
     }
-    if let Some(id) = properties.get(Property::UserId).filter(|&id| id != user.as_bytes()).map(String::from_utf8_lossy) {
+    if let Some(id) = properties.get(Property::UserId).filter(|&id| id != user.as_bytes()).map(String::from_utf8_lossy)
+    {
         return Err(fault!(PreconditionFailed, "user_id property set to '{id}' but authenticated user was '{user}'"));
     }
     for (name, value) in properties.headers().iter() {

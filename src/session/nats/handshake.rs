@@ -38,7 +38,14 @@ pub fn put_bare_greeting(out: &mut Vec<u8>) {
     put_info(ConnectionId(0), Endpoints { local: nowhere, peer: nowhere }, 0, false, None, out);
 }
 
-fn put_info(id: ConnectionId, endpoints: Endpoints, max_payload: usize, wants_password: bool, tls: Option<&Tls>, out: &mut Vec<u8>) {
+fn put_info(
+    id: ConnectionId,
+    endpoints: Endpoints,
+    max_payload: usize,
+    wants_password: bool,
+    tls: Option<&Tls>,
+    out: &mut Vec<u8>,
+) {
     let mut info = json!({
         "server_id": format!("corecast-{}", id.0 >> ConnectionId::SERIAL_BITS),
         "server_name": "corecast",
@@ -83,7 +90,10 @@ impl Nats {
                 ("name", Value::String(text)) => name = Some(text.as_str()).filter(|text| !text.is_empty()),
                 ("user", Value::String(text)) => user = text,
                 ("pass", Value::String(text)) => password = text,
-                (key @ ("verbose" | "pedantic" | "echo" | "headers" | "no_responders" | "name" | "user" | "pass"), _) => {
+                (
+                    key @ ("verbose" | "pedantic" | "echo" | "headers" | "no_responders" | "name" | "user" | "pass"),
+                    _,
+                ) => {
                     return Err(fail(call, "Parser Error", format_args!("CONNECT's {key} has the wrong JSON type")));
                 }
                 ("protocol", _) if !matches!(value.as_u64(), Some(0 | 1)) => {

@@ -159,7 +159,9 @@ impl FromStr for AccessList {
                 return Err(refuse("write * for every subject, and a.# for a and all beneath it".into()));
             }
             if is_channel_set(item) {
-                let why = |error| refuse(format!("it reads as channels, and {error}; for subjects, write {item}.#"));
+                let as_subjects = quote(format!("{item}.#").as_bytes());
+                let why =
+                    |error| refuse(format!("it reads as channels, and {error}; for subjects, write {as_subjects}"));
                 list.channels.extend(item.parse::<ChannelSet>().map_err(why)?.ranges());
             } else {
                 let pattern = Pattern::new(item).map_err(|error| refuse(error.to_string()))?;
@@ -205,10 +207,10 @@ mod tests {
     }
 
     /// Every sequence of 1 to `longest` of these parts.
-    fn sequences<T: Clone>(parts: &[T], longest: usize) -> Vec<Vec<T>> {
+    fn sequences<T: Copy>(parts: &[T], longest: usize) -> Vec<Vec<T>> {
         let (mut all, mut last) = (Vec::new(), vec![Vec::new()]);
         for _ in 0..longest {
-            last = last.iter().flat_map(|start| parts.iter().map(|it| [&start[..], &[it.clone()]].concat())).collect();
+            last = last.iter().flat_map(|start| parts.iter().map(|it| [&start[..], &[*it]].concat())).collect();
             all.extend(last.clone());
         }
         all
@@ -234,7 +236,7 @@ mod tests {
     #[test]
     fn a_bad_item_is_named_with_its_remedy() {
         let error = |text: &str| text.parse::<AccessList>().unwrap_err().to_string();
-        assert!(error("a.b,xml").contains("for subjects, write xml.#"));
+        assert!(error("a.b,xml").contains(r##"for subjects, write "xml.#""##));
         assert!(error("a..b").starts_with(r#"item "a..b""#));
         assert!(error("orders.>").contains("write * for every subject"));
         assert!(error(&"a.b,".repeat(1025)).contains("at most 1024 items"));

@@ -93,7 +93,7 @@ impl Broker {
         if old == setting.as_ref() {
             return Plan::reply(Ok(Reply::Done));
         }
-        let is_administrator = |setting| matches!(setting, Some(&Setting::User(ref user)) if user.can_administer());
+        let is_administrator = |it: Option<&Setting>| matches!(it, Some(Setting::User(user)) if user.can_administer());
         let administrators = || settings.users().filter(|user| user.can_administer()).count();
         if is_administrator(old) && !is_administrator(setting.as_ref()) && administrators() == 1 {
             return Plan::reply(Err(CatalogError::LastAdministrator));

@@ -28,6 +28,7 @@ pub const MAX_WAITING: usize = 4096;
 pub type Key = [u8; 32];
 /// The checks that were ahead when it came, for its name from its source and for its source; and its number.
 type Turn = (usize, usize, u64);
+type Outcome = Result<(), LoginError>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
@@ -63,11 +64,11 @@ pub struct Lobby<T> {
     /// The size at which to look for sources that can be forgotten.
     sweep_at: usize,
     /// All who wait for one check.
-    parties: HashMap<Key, Vec<Guest<T>>>,
+    parties: HashMap<Key, Vec<Caller<T>>>,
     lanes: [BTreeMap<Turn, (IpAddr, Check)>; 2],
     /// When each check that has been queued is given up, in order.
     limits: VecDeque<(Instant, Turn)>,
-    answers: BTreeMap<(Instant, u64), (Guest<T>, Result<(), LoginError>)>,
+    answers: BTreeMap<(Instant, u64), (Caller<T>, Outcome)>,
     serial: u64,
 }
 
@@ -80,7 +81,7 @@ struct Source {
     names: HashMap<Box<str>, usize>,
 }
 
-struct Guest<T> {
+struct Caller<T> {
     came: Instant,
     source: IpAddr,
     name: Box<str>,
@@ -115,25 +116,25 @@ impl<T> Lobby<T> {
         let parts = [name.as_bytes(), hash.as_ref().map_or(&[], |it| it.as_str().as_bytes()), password.as_bytes()];
         let add = |sum: Sha256, part: &&[u8]| sum.chain_update(part.len().to_le_bytes()).chain_update(part);
         let key: Key = parts.iter().fold(Sha256::new_with_prefix(self.secret), add).finalize().into();
-        let guest = Guest { came: now, source: source_of(from), name, user, takes_seat, answer };
-        if self.known.get(&*guest.name) == Some(&key) {
-            return self.conclude(now, guest, Ok(()));
+        let caller = Caller { came: now, source: source_of(from), name, user, takes_seat, answer };
+        if self.known.get(&*caller.name) == Some(&key) {
+            return self.conclude(now, caller, Ok(()));
         }
         self.sweep(now);
-        let source = self.sources.entry(guest.source).or_default();
+        let source = self.sources.entry(caller.source).or_default();
         if source.waiting >= MAX_WAITING {
-            return self.conclude(now, guest, Err(LoginError::Busy));
+            return self.conclude(now, caller, Err(LoginError::Busy));
         }
-        let of_name = source.names.entry(guest.name.clone()).or_default();
+        let of_name = source.names.entry(caller.name.clone()).or_default();
         self.serial += 1;
         let turn = (*of_name, source.waiting, self.serial);
         (*of_name, source.waiting) = (*of_name + 1, source.waiting + 1);
         let party = self.parties.entry(key).or_default();
         if party.is_empty() {
-            self.lanes[Lane::Trusted as usize].insert(turn, (guest.source, Check { key, password, hash }));
+            self.lanes[Lane::Trusted as usize].insert(turn, (caller.source, Check { key, password, hash }));
             self.limits.push_back((now + PATIENCE, turn));
         }
-        party.push(guest);
+        party.push(caller);
     }
 
     /// Give its result to [`Lobby::checked`].
@@ -148,8 +149,8 @@ impl<T> Lobby<T> {
     }
 
     pub fn checked(&mut self, now: Instant, key: Key, is_right: bool) {
-        if let Some(guest) = self.parties.get(&key).and_then(|party| party.first()).filter(|_| is_right) {
-            self.known.insert((*guest.name).into(), key);
+        if let Some(caller) = self.parties.get(&key).and_then(|party| party.first()).filter(|_| is_right) {
+            self.known.insert((*caller.name).into(), key);
         }
         self.dismiss(now, key, if is_right { Ok(()) } else { Err(LoginError::Wrong) });
     }
@@ -161,8 +162,8 @@ impl<T> Lobby<T> {
                 self.dismiss(now, check.key, Err(LoginError::Busy));
             }
         }
-        let (guest, outcome) = self.answers.first_entry().filter(|first| first.key().0 <= now)?.remove();
-        Some((guest.answer, outcome.and_then(|()| self.admit(guest.user.as_deref(), guest.takes_seat))))
+        let (caller, outcome) = self.answers.first_entry().filter(|first| first.key().0 <= now)?.remove();
+        Some((caller.answer, outcome.and_then(|()| self.admit(caller.user.as_deref(), caller.takes_seat))))
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -173,28 +174,28 @@ impl<T> Lobby<T> {
         self.sources.get(&source).is_some_and(|source| source.failures(now) >= MAX_FAILURES)
     }
 
-    fn dismiss(&mut self, now: Instant, key: Key, outcome: Result<(), LoginError>) {
-        for guest in self.parties.remove(&key).unwrap_or_default() {
-            let source = self.sources.entry(guest.source).or_default();
+    fn dismiss(&mut self, now: Instant, key: Key, outcome: Outcome) {
+        for caller in self.parties.remove(&key).unwrap_or_default() {
+            let source = self.sources.entry(caller.source).or_default();
             source.waiting -= 1;
-            if let Some(count @ 2..) = source.names.remove(&guest.name) {
-                source.names.insert(guest.name.clone(), count - 1);
+            if let Some(count @ 2..) = source.names.remove(&caller.name) {
+                source.names.insert(caller.name.clone(), count - 1);
             }
             if outcome == Err(LoginError::Wrong) {
                 (source.failures, source.failed_at) = (source.failures(now).saturating_add(1), Some(now));
             }
-            self.conclude(now, guest, outcome.clone());
+            self.conclude(now, caller, outcome.clone());
         }
     }
 
-    fn conclude(&mut self, now: Instant, guest: Guest<T>, outcome: Result<(), LoginError>) {
+    fn conclude(&mut self, now: Instant, caller: Caller<T>, outcome: Outcome) {
         let delay = match outcome {
-            _ if self.is_suspect(now, guest.source) => SUSPECT_DELAY,
+            _ if self.is_suspect(now, caller.source) => SUSPECT_DELAY,
             Ok(()) => Duration::ZERO,
             Err(_) => REFUSAL_DELAY,
         };
         self.serial += 1;
-        self.answers.insert((guest.came + delay, self.serial), (guest, outcome));
+        self.answers.insert((caller.came + delay, self.serial), (caller, outcome));
     }
 
     fn admit(&mut self, user: Option<&User>, takes_seat: bool) -> Result<Admission, LoginError> {

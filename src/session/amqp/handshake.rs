@@ -111,7 +111,7 @@ impl Amqp {
             Err(error @ (LoginError::Wrong | LoginError::Missing)) => {
                 return Err(fault!(
                     AccessRefused,
-                    "Login was refused using authentication mechanism {mechanism}. {error}"
+                    "Login was refused using authentication mechanism {mechanism}: {error}"
                 ));
             }
             Err(error) => return Err(fault!(NotAllowed, "connection refused: {error}")),

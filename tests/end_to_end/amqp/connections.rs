@@ -23,7 +23,7 @@ fn a_wrong_user_or_password_is_refused_in_each_mechanism() {
         let fields = TableBuilder::default().with_text("LOGIN", "guest").with_text("PASSWORD", "wrong");
         for (mechanism, response) in [
             ("PLAIN", &b"\0guest\0wrong"[..]),
-            ("PLAIN", b"\0guest\0"),
+            ("PLAIN", b"\0admin\0"),
             ("PLAIN", b"\0admin\0guest"),
             ("PLAIN", b""),
             ("AMQPLAIN", fields.as_table().as_bytes()),

@@ -9,6 +9,9 @@ pub mod access;
 pub mod address;
 #[cfg(feature = "server")]
 #[doc(hidden)]
+pub mod backoffice;
+#[cfg(feature = "server")]
+#[doc(hidden)]
 pub mod broker;
 #[cfg(feature = "cli")]
 #[doc(hidden)]

@@ -11,7 +11,7 @@ use tokio::task::JoinHandle;
 use crate::client::{Client, Event, Events, Options, Refused};
 
 /// Long enough for a broker that was started on the line before.
-const FIRST_CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+pub const FIRST_CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Server {
@@ -45,7 +45,7 @@ impl Server {
 /// Runs a command on this thread and its connection on another.
 ///
 /// So a command may block on stdin or stdout, while its messages and heartbeats still go out.
-pub fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+pub fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
     let runtime = runtime.context("cannot start the connection's thread; check the limits on threads and files")?;
     let outcome = runtime.block_on(command);

@@ -1,5 +1,6 @@
 //! The `corecast` command.
 
+mod admin;
 mod choices;
 mod connection;
 mod data;
@@ -36,6 +37,8 @@ enum Command {
     Durables(durables::Args),
     /// Delete the last values that match a pattern
     Forget(forget::Args),
+    /// Add, list, change or remove users
+    User(admin::user::Args),
     /// Read a stopped broker's data directory, and report what it holds and any damage
     Check(data::Location),
     /// Save all that is whole in a damaged data directory, and list the rest
@@ -51,6 +54,7 @@ pub fn main() -> ExitCode {
         Command::Request(args) => request::run(args),
         Command::Durables(args) => durables::run(args),
         Command::Forget(args) => forget::run(args),
+        Command::User(args) => admin::user::run(args),
         Command::Check(location) => data::check(location),
         Command::Repair(location) => data::repair(location),
     };

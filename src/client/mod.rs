@@ -34,7 +34,7 @@ mod request;
 mod server_url;
 mod shared;
 mod subscription;
-mod tls;
+pub(crate) mod tls;
 
 pub use error::{
     Closed, ConnectError, Disconnect, FlushError, PublishError, Refused, RequestError, StoreError, SubscribeError,

@@ -31,7 +31,7 @@ impl Connector {
 }
 
 /// The cause and the remedy, if the error is one of TLS that has them.
-pub(super) fn explain(error: &io::Error) -> Option<Disconnect> {
+pub(crate) fn explain(error: &io::Error) -> Option<Disconnect> {
     let text = match error.get_ref()?.downcast_ref()? {
         Error::InvalidCertificate(why) => format!("the broker's certificate {}", explain_certificate(why)),
         Error::AlertReceived(Alert::CertificateRequired) => {

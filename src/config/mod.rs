@@ -22,6 +22,8 @@ pub use values::{Listen, NamePattern};
 use crate::address::Subject;
 use crate::wire::{amqp, native, nats};
 
+pub const DEFAULT_HTTP_PORT: u16 = 7480;
+
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
@@ -32,6 +34,9 @@ pub struct Config {
     pub listen: Listen,
     pub nats: Listen,
     pub amqp: Listen,
+    pub http: Listen,
+    /// The names that HTTP clients may know the broker by, beside `localhost` and the one in `http`.
+    pub http_hosts: Vec<String>,
     /// AMQP's, beside `/`.
     pub virtual_hosts: Vec<String>,
     pub log_level: String,
@@ -64,6 +69,8 @@ impl Default for Config {
             listen: Listen::loopback(native::DEFAULT_PORT),
             nats: Listen::loopback(nats::DEFAULT_PORT),
             amqp: Listen::loopback(amqp::DEFAULT_PORT),
+            http: Listen::loopback(DEFAULT_HTTP_PORT),
+            http_hosts: Vec::new(),
             virtual_hosts: Vec::new(),
             log_level: "info".into(),
             anonymous: None,
@@ -89,6 +96,13 @@ impl Config {
         }
         if let Some(host) = config.virtual_hosts.iter().find(|host| !(1..=255).contains(&host.len())) {
             return Err(ConfigError(format!("virtual host {host:?} must have a name of 1 to 255 bytes")));
+        }
+        let is_name =
+            |host: &str| !host.is_empty() && host.bytes().all(|it| it.is_ascii_alphanumeric() || b"-._".contains(&it));
+        if let Some(host) = config.http_hosts.iter().find(|host| !is_name(host)) {
+            return Err(ConfigError(format!(
+                "http_hosts: {host:?} is not a host's name; leave out any scheme, port or *"
+            )));
         }
         for (word, family) in &config.family {
             let subject = Subject::new(word).map_err(|error| ConfigError(format!("[family]: {error}")))?;
@@ -172,6 +186,7 @@ mod tests {
     #[test]
     fn a_bad_value_is_named_with_its_remedy() {
         assert!(error("listen = \"7400\"").contains("write host:port"));
+        assert!(error("http_hosts = ['broker:7480']").contains("leave out any scheme, port"));
         assert!(error("[limits]\nheartbeat = 30").starts_with("line 2: not a duration"));
         assert!(error("[limits]\noutbox = \"lots\"").starts_with("line 2: not a size"));
         assert!(error("[limits]\nmax_payload = \"2 GiB\"").contains("1 byte to 1 GiB"));

@@ -32,25 +32,29 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// `flag` is the option that would change `address`, for the error message.
     pub fn bind(protocol: Protocol, address: &str, flag: &'static str) -> Result<Self, StartError> {
-        let bind = || {
-            let address = address.to_socket_addrs()?.next().ok_or(io::ErrorKind::AddrNotAvailable)?;
-            let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-            socket.set_reuse_address(true)?;
-            // Accepted sockets inherit these.
-            socket.set_tcp_nodelay(true)?;
-            socket.set_tcp_notsent_lowat(UNSENT_BYTES)?;
-            socket.bind(&address.into())?;
-            socket.listen(BACKLOG)?;
-            let address = socket.local_addr()?.as_socket().unwrap_or(address);
-            Ok(Self { socket, protocol, address })
-        };
-        while_busy(|error| error.kind() == io::ErrorKind::AddrInUse, bind).map_err(|cause| match cause.kind() {
-            io::ErrorKind::AddrInUse => StartError::PortInUse { address: address.into(), flag },
-            _ => StartError::Listen { address: address.into(), flag, cause },
-        })
+        bind_socket(address, flag).map(|(socket, address)| Self { socket, protocol, address })
     }
+}
+
+/// `flag` is the option that would change `address`, for the error message.
+pub fn bind_socket(address: &str, flag: &'static str) -> Result<(Socket, SocketAddr), StartError> {
+    let bind = || {
+        let address = address.to_socket_addrs()?.next().ok_or(io::ErrorKind::AddrNotAvailable)?;
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        // Accepted sockets inherit these.
+        socket.set_tcp_nodelay(true)?;
+        socket.set_tcp_notsent_lowat(UNSENT_BYTES)?;
+        socket.bind(&address.into())?;
+        socket.listen(BACKLOG)?;
+        let address = socket.local_addr()?.as_socket().unwrap_or(address);
+        Ok((socket, address))
+    };
+    while_busy(|error| error.kind() == io::ErrorKind::AddrInUse, bind).map_err(|cause| match cause.kind() {
+        io::ErrorKind::AddrInUse => StartError::PortInUse { address: address.into(), flag },
+        _ => StartError::Listen { address: address.into(), flag, cause },
+    })
 }
 
 pub struct Acceptor {

@@ -77,10 +77,15 @@ pub fn raise_limits(shards: usize) -> Result<(), StartError> {
     Ok(())
 }
 
-/// How many connections leave the logs the descriptors that they need.
+/// How many connections the HTTP API may have. Their descriptors are set aside, and one more for accepting.
+pub fn room_for_http() -> usize {
+    (limit(Resource::Nofile) / 32).clamp(2, 256) as usize
+}
+
+/// How many connections leave the logs and the HTTP API the descriptors that they need.
 pub fn room_for_connections(shards: usize) -> usize {
     limit(Resource::Nofile)
-        .saturating_sub(OTHER_FILES + shards as u64 * FILES_PER_SHARD)
+        .saturating_sub(OTHER_FILES + shards as u64 * FILES_PER_SHARD + room_for_http() as u64 + 1)
         .try_into()
         .unwrap_or(usize::MAX)
 }

@@ -20,7 +20,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use acceptor::Acceptor;
-pub use acceptor::Listener;
+pub use acceptor::{Listener, bind_socket};
 use bell::Bell;
 use buffers::Buffers;
 use controls::Desk;
@@ -28,7 +28,7 @@ pub use controls::{Controls, Stopped};
 use disk::DiskThreads;
 use event_loop::EventLoop;
 use glommio::{LocalExecutorBuilder, PoolPlacement};
-pub use host::{StartError, default_shard_count, run_only_when_idle};
+pub use host::{StartError, default_shard_count, room_for_http, run_only_when_idle};
 use ring::Ring;
 
 use crate::access::Doorman;

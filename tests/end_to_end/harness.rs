@@ -40,6 +40,7 @@ pub struct Broker {
     pub address: String,
     pub nats: String,
     pub amqp: String,
+    pub http: String,
 }
 
 impl Broker {
@@ -56,8 +57,9 @@ impl Broker {
         let dir = TempDir::new().unwrap();
         fs::write(dir.path().join("corecast.toml"), config).unwrap();
         let address = format!("{}:0", private_host());
-        let (process, log) = spawn(command, &dir, shards, [&address; 3]);
-        let mut broker = Self { process, log, dir, shards, nats: address.clone(), amqp: address.clone(), address };
+        let (process, log) = spawn(command, &dir, shards, [&address; 4]);
+        let [address, nats, amqp, http] = Default::default();
+        let mut broker = Self { process, log, dir, shards, address, nats, amqp, http };
         broker.await_ready();
         broker
     }
@@ -114,7 +116,8 @@ impl Broker {
     /// The same, without waiting until it is ready.
     pub fn respawn(&mut self) {
         self.kill();
-        (self.process, self.log) = spawn(corecast(), &self.dir, self.shards, [&self.address, &self.nats, &self.amqp]);
+        let addresses = [&self.address, &self.nats, &self.amqp, &self.http].map(String::as_str);
+        (self.process, self.log) = spawn(corecast(), &self.dir, self.shards, addresses);
     }
 
     /// Stops it cleanly.
@@ -147,7 +150,7 @@ impl Broker {
     fn await_ready(&mut self) {
         let line = self.await_log("ready");
         let address = |key| line.split(' ').find_map(|word| word.strip_prefix(key)).unwrap().into();
-        [self.address, self.nats, self.amqp] = ["native=", "nats=", "amqp="].map(address);
+        [self.address, self.nats, self.amqp, self.http] = ["native=", "nats=", "amqp=", "http="].map(address);
     }
 }
 
@@ -169,10 +172,10 @@ fn spawn(
     mut command: Command,
     dir: &TempDir,
     shards: usize,
-    [native, nats, amqp]: [&str; 3],
+    [native, nats, amqp, http]: [&str; 4],
 ) -> (Child, Receiver<String>) {
     command.current_dir(dir).args(["serve", "--config", "corecast.toml", "--data-dir", "data"]);
-    command.args(["--listen", native, "--nats", nats, "--amqp", amqp]);
+    command.args(["--listen", native, "--nats", nats, "--amqp", amqp, "--http", http]);
     let mut process = command.args(["--shards", &shards.to_string()]).stderr(Stdio::piped()).spawn().unwrap();
     let (lines, log) = mpsc::channel();
     let stderr = BufReader::new(process.stderr.take().unwrap());

@@ -1,6 +1,7 @@
 //! The real binary, over real sockets.
 
 mod amqp;
+mod backoffice;
 mod certificates;
 mod cli;
 mod cli_delivery;
@@ -12,6 +13,7 @@ mod durables;
 mod fixture;
 mod full_disk;
 mod harness;
+mod http;
 mod kill;
 mod last_values;
 mod memory;

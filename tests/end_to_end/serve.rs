@@ -25,6 +25,7 @@ fn refusal(mut command: Command, args: &[&str]) -> String {
     let output = command
         .current_dir(&dir)
         .envs([("CORECAST_LISTEN", "127.0.0.1:0"), ("CORECAST_NATS", "off"), ("CORECAST_AMQP", "off")])
+        .env("CORECAST_HTTP", "off")
         .arg("serve")
         .args(args)
         .output()
@@ -86,6 +87,7 @@ fn connections_are_shared_evenly_among_the_shards() {
 fn a_second_broker_is_refused_the_port_and_the_directory() {
     let broker = Broker::start(1);
     assert!(refusal(corecast(), &["--listen", &broker.address]).contains("is in use; stop the program"));
+    assert!(refusal(corecast(), &["--http", &broker.http]).contains("another address with --http"));
     let data_dir = broker.data_dir();
     assert!(refusal(corecast(), &["--data-dir", data_dir.to_str().unwrap()]).contains("another broker is using"));
 }

@@ -32,7 +32,7 @@ impl Tool {
     pub fn with_reader(broker: &Broker, args: &str, lines: usize) -> Self {
         let mut command = corecast();
         command.args(args.split(' ')).env("CORECAST_URL", broker.url());
-        command.env("CORECAST_DATA_DIR", broker.data_dir());
+        command.env("CORECAST_DATA_DIR", broker.data_dir()).env("CORECAST_HTTP_URL", format!("http://{}", broker.http));
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let stdout = read_lines(process.stdout.take().unwrap(), lines);
         let stderr = read_lines(process.stderr.take().unwrap(), usize::MAX);

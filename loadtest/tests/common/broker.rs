@@ -43,6 +43,7 @@ impl Broker {
         std::fs::write(dir.join("config.toml"), config).unwrap();
         let mut serve = Command::new(&*CORECAST);
         serve.args(["serve", "--listen", "127.0.0.1:0", "--nats", "127.0.0.1:0", "--amqp", "127.0.0.1:0"]);
+        serve.args(["--http", "off"]);
         serve.args(["--shards", &shards.to_string()]);
         serve.arg("--config").arg(dir.join("config.toml")).arg("--data-dir").arg(dir.join("data"));
         let mut process = serve.stderr(Stdio::piped()).spawn().unwrap();

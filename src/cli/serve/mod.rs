@@ -15,6 +15,7 @@ use tracing::{info, warn};
 
 use super::data::{Location, random_seed};
 use crate::access::{Doorman, random_bytes};
+use crate::backoffice::{self, Office, Settings};
 use crate::broker::{MAX_SHARDS, Setup, ShardId};
 use crate::config::{Config, Listen};
 use crate::data_dir::{self, Files, Layout, Opened};
@@ -40,6 +41,9 @@ pub struct Args {
     /// AMQP's host:port, or off [default: 127.0.0.1:5672]
     #[arg(long, env = "CORECAST_AMQP", value_name = "ADDR")]
     amqp: Option<Listen>,
+    /// The HTTP API's host:port, or off [default: 127.0.0.1:7480]
+    #[arg(long, env = "CORECAST_HTTP", value_name = "ADDR")]
+    http: Option<Listen>,
     /// error, warn, info, debug or trace [default: info]
     #[arg(long, env = "CORECAST_LOG_LEVEL", value_name = "LEVEL")]
     log_level: Option<String>,
@@ -63,6 +67,7 @@ impl Args {
             listen: self.listen.clone().unwrap_or(file.listen),
             nats: self.nats.clone().unwrap_or(file.nats),
             amqp: self.amqp.clone().unwrap_or(file.amqp),
+            http: self.http.clone().unwrap_or(file.http),
             log_level: self.log_level.clone().unwrap_or(file.log_level),
             ..file
         };
@@ -89,15 +94,18 @@ pub fn run(args: Args) -> Result<()> {
     runtime.block_on(control(&args, &loaded, &log))
 }
 
-/// The control thread's life: it starts the shards, and then serves signals.
+/// The control thread's life: it starts the shards, and then serves signals and the HTTP API.
 async fn control(args: &Args, Loaded { config, tls, .. }: &Loaded, log: &Log) -> Result<()> {
     let catch = |kind| signal(kind).context("cannot catch signals");
     let (mut term, mut int) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
     let mut hup = catch(SignalKind::hangup())?;
 
     let listeners = bind(config)?;
-    let addresses: String = listeners.iter().map(|it| format!(" {}={}", it.protocol, it.address)).collect();
-    let is_public = listeners.iter().any(|it| !it.address.ip().is_loopback());
+    let http = if let Listen::On(address) = &config.http { Some(backoffice::Listener::bind(address)?) } else { None };
+    let mut addresses: String = listeners.iter().map(|it| format!(" {}={}", it.protocol, it.address)).collect();
+    addresses.extend(http.iter().map(|it| format!(" http={}", it.address)));
+    let is_public =
+        listeners.iter().map(|it| it.address).chain(http.iter().map(|it| it.address)).any(|it| !it.ip().is_loopback());
     let disk: Arc<dyn Disk> = Arc::new(Files::create(&config.data_dir)?);
     let layout = Layout { shards: config.shards, default_shards: default_shard_count(), spreads: config.spreads() };
     let Opened { boot, placement, stores } = data_dir::open(&*disk, &layout, &config.storage, random_seed())?;
@@ -111,16 +119,20 @@ async fn control(args: &Args, Loaded { config, tls, .. }: &Loaded, log: &Log) ->
     let doorman = Doorman::start().context("cannot start the threads that check logins; raise the limit on threads")?;
     let shards = Shards::start(&setup, stores, &disk, listeners, &doorman)?;
     shards.controls.retune(&setup.tuning, tls.as_ref()).await?;
+    let office = Office::new(shards.controls.clone(), doorman, Settings::new(&config.http, config, tls.as_ref()));
     if is_public {
         advise(config, &shards.controls).await?;
     }
     shards.controls.start_accepting();
+    if let Some(listener) = http {
+        tokio::spawn(listener.serve(office.clone()));
+    }
     info!(target: ALWAYS, shards = count, boot, messages, "ready{addresses}");
     notify(NotifyState::Ready);
 
     loop {
         tokio::select! {
-            _ = hup.recv() => reload::reload(args, config, log, &shards.controls).await,
+            _ = hup.recv() => reload::reload(args, config, log, &shards.controls, &office).await,
             _ = term.recv() => break,
             _ = int.recv() => break,
         }

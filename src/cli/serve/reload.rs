@@ -5,22 +5,24 @@ use tracing::{error, info, warn};
 
 use super::logging::{ALWAYS, Log};
 use super::{Args, Loaded};
+use crate::backoffice::{Office, Settings};
 use crate::config::Config;
 use crate::shard::Controls;
 
 /// `started` is what the broker started with.
-pub async fn reload(args: &Args, started: &Config, log: &Log, controls: &Controls) {
-    match apply(args, started, log, controls).await {
+pub async fn reload(args: &Args, started: &Config, log: &Log, controls: &Controls, office: &Office) {
+    match apply(args, started, log, controls, office).await {
         Ok(()) => info!(target: ALWAYS, "reloaded"),
         Err(error) => error!(target: ALWAYS, "not reloaded, so the old settings stay: {error:#}"),
     }
 }
 
 /// Nothing changes until all has been read and found good.
-async fn apply(args: &Args, started: &Config, log: &Log, controls: &Controls) -> Result<()> {
+async fn apply(args: &Args, started: &Config, log: &Log, controls: &Controls, office: &Office) -> Result<()> {
     let Loaded { config, log_level, tls } = args.load()?;
     log.set_level(log_level);
     controls.retune(&(&config).into(), tls.as_ref()).await?;
+    office.retune(Settings::new(&started.http, &config, tls.as_ref()));
     for key in needing_restart(started, &config) {
         warn!(target: ALWAYS, "{key} has changed, and takes effect only after a restart");
     }
@@ -28,13 +30,14 @@ async fn apply(args: &Args, started: &Config, log: &Log, controls: &Controls) ->
 }
 
 fn needing_restart(old: &Config, new: &Config) -> impl Iterator<Item = &'static str> {
-    let Config { data_dir, shards, listen, nats, amqp, storage, family, .. } = new;
+    let Config { data_dir, shards, listen, nats, amqp, http, storage, family, .. } = new;
     let changes = [
         ("data_dir", *data_dir != old.data_dir),
         ("shards", *shards != old.shards),
         ("listen", *listen != old.listen),
         ("nats", *nats != old.nats),
         ("amqp", *amqp != old.amqp),
+        ("http", *http != old.http),
         ("[storage]", *storage != old.storage),
         ("[family]", *family != old.family),
     ];

@@ -10,7 +10,7 @@ import { createInterface } from "node:readline";
 
 const BINARY = process.env.CORECAST_BIN ?? join(import.meta.dirname, "../../../target/debug/corecast");
 const ANY_PORT = "127.0.0.1:0";
-const LISTENERS = { native: "--listen", nats: "--nats", amqp: "--amqp" };
+const LISTENERS = { native: "--listen", nats: "--nats", amqp: "--amqp", http: "--http" };
 
 // Shards that share a core are preempted mid-step, which shows races.
 export const SHARD_COUNTS = [1, Math.max(3, availableParallelism() + 1)];

@@ -59,7 +59,7 @@ class Process:
 class Broker:
     """corecast. `ports` has the port of each protocol, by its name in the `ready` line."""
 
-    LISTENERS = (("native", "--listen"), ("nats", "--nats"), ("amqp", "--amqp"))
+    LISTENERS = (("native", "--listen"), ("nats", "--nats"), ("amqp", "--amqp"), ("http", "--http"))
 
     def __init__(self, data_dir, shards):
         binary = os.environ.get("CORECAST_BIN", ROOT / "target/debug/corecast")

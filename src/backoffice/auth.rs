@@ -1,0 +1,101 @@
+//! Who makes a request, and whether they may.
+
+use std::fmt::Display;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use axum::extract::FromRequestParts;
+use axum::http::header::AUTHORIZATION;
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use tokio::sync::oneshot;
+use tracing::{info, warn};
+
+use super::Office;
+use super::error::ApiError;
+use super::listener::Peer;
+use crate::access::{Knock, LoginError, PasswordHash, User};
+use crate::broker::Broker;
+use crate::shard::Stopped;
+
+/// A user who has logged in, with any rights or none.
+pub struct Caller {
+    user: Arc<User>,
+    from: SocketAddr,
+}
+
+/// A caller who may change anything.
+pub struct Administrator(Caller);
+
+impl FromRequestParts<Office> for Caller {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, office: &Office) -> Result<Self, ApiError> {
+        let from = Peer::of(&parts.extensions).address;
+        let (name, password) = credentials(&parts.headers)?;
+        let user = match office.look(move |broker| broker.identify(from.ip(), &name, &password)).await?? {
+            Ok(user) if &*user.name == User::ANONYMOUS => return Err(LoginError::Missing.into()),
+            Ok(guest) => guest,
+            Err(knock) => verify(office, knock).await.inspect_err(|why| warn!(%from, "HTTP login refused: {why}"))?,
+        };
+        Ok(Self { user, from })
+    }
+}
+
+impl FromRequestParts<Office> for Administrator {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, office: &Office) -> Result<Self, ApiError> {
+        let caller = Caller::from_request_parts(parts, office).await?;
+        if !caller.user.admin {
+            let name = &caller.user.name;
+            return Err(ApiError::forbidden(format_args!("user {name:?} is not an administrator; log in as one")));
+        }
+        Ok(Self(caller))
+    }
+}
+
+impl Administrator {
+    /// Succeeds if the login would still be an administrator's.
+    pub async fn confirm(&self, office: &Office) -> Result<(), ApiError> {
+        let user = self.0.user.clone();
+        let is_still = move |broker: &Broker| match &user.password_hash {
+            Some(hash) => admitted(broker, &user.name, hash).is_some_and(|user| user.admin),
+            // Only guest gets in without one.
+            None => !broker.has_administrator(),
+        };
+        let why = "the caller's rights have changed just now; log in again as an administrator";
+        office.look(is_still).await?.then_some(()).ok_or_else(|| ApiError::forbidden(why))
+    }
+
+    /// Logs what it has done.
+    pub fn did(&self, action: impl Display) {
+        info!(by = ?self.0.user.name, from = %self.0.from, "{action}");
+    }
+}
+
+/// The name and the password of the Basic scheme. Both are empty if there are none.
+fn credentials(headers: &HeaderMap) -> Result<(Vec<u8>, Vec<u8>), ApiError> {
+    let Some(header) = headers.get(AUTHORIZATION) else { return Ok(Default::default()) };
+    let read = || {
+        let (_, encoded) = header.to_str().ok()?.split_once(' ').filter(|it| it.0.eq_ignore_ascii_case("basic"))?;
+        let both = BASE64_STANDARD.decode(encoded.trim()).ok()?;
+        let colon = memchr::memchr(b':', &both)?;
+        Some((both[..colon].to_vec(), both[colon + 1..].to_vec()))
+    };
+    let why = "the Authorization header cannot be read; send Basic, and the base64 of user:password";
+    read().ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, why))
+}
+
+async fn verify(office: &Office, knock: Knock) -> Result<Arc<User>, ApiError> {
+    let (name, (sender, answer)) = (knock.name.clone(), oneshot::channel());
+    office.doorman.knock(Knock { takes_seat: false, ..knock }, |admission| _ = sender.send(admission));
+    let hash = answer.await.map_err(|_| Stopped)??.hash;
+    Ok(office.look(move |broker| admitted(broker, &name, &hash)).await?.ok_or(LoginError::Wrong)?)
+}
+
+/// The user as it is now, if a password that was right for `hash` still lets it in.
+fn admitted(broker: &Broker, name: &str, hash: &PasswordHash) -> Option<Arc<User>> {
+    broker.find_user(name).filter(|user| user.password_hash.as_ref() == Some(hash) && !user.disabled).cloned()
+}

@@ -1,0 +1,66 @@
+//! Why a request is refused.
+
+use std::fmt::Display;
+
+use axum::Json;
+use axum::http::header::WWW_AUTHENTICATE;
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use serde_json::json;
+
+use crate::access::LoginError;
+use crate::broker::CatalogError;
+use crate::shard::Stopped;
+
+/// It is sent as `{"error": reason}`. The reason names the cause and the remedy, and never a secret.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{reason}")]
+pub struct ApiError {
+    status: StatusCode,
+    reason: String,
+}
+
+impl ApiError {
+    pub fn new(status: StatusCode, reason: impl Display) -> Self {
+        Self { status, reason: reason.to_string() }
+    }
+
+    pub fn bad_request(reason: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, reason)
+    }
+
+    pub fn forbidden(reason: impl Display) -> Self {
+        Self::new(StatusCode::FORBIDDEN, reason)
+    }
+}
+
+impl From<Stopped> for ApiError {
+    fn from(stopped: Stopped) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, stopped)
+    }
+}
+
+impl From<LoginError> for ApiError {
+    fn from(error: LoginError) -> Self {
+        let is_busy = error == LoginError::Busy;
+        Self::new(if is_busy { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::UNAUTHORIZED }, error)
+    }
+}
+
+impl From<CatalogError> for ApiError {
+    fn from(error: CatalogError) -> Self {
+        let is_full = error == CatalogError::DiskFull;
+        Self::new(if is_full { StatusCode::INSUFFICIENT_STORAGE } else { StatusCode::CONFLICT }, error)
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(json!({ "error": self.reason }))).into_response();
+        if self.status == StatusCode::UNAUTHORIZED {
+            let challenge = HeaderValue::from_static(r#"Basic realm="corecast", charset="UTF-8""#);
+            response.headers_mut().insert(WWW_AUTHENTICATE, challenge);
+        }
+        response
+    }
+}

@@ -1,0 +1,144 @@
+//! Accepts connections, tells TLS from plain, and bounds what a client can hold.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use axum::Router;
+use axum::http::{Extensions, Request};
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use socket2::SockRef;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio_rustls::TlsAcceptor;
+use tracing::{debug, warn};
+
+use super::{Office, Settings};
+use crate::shard::{StartError, bind_socket, room_for_http};
+
+/// For a request's line and headers.
+const MAX_HEAD_BYTES: usize = 32 * 1024;
+/// The first byte of a TLS handshake. No method starts with it.
+const TLS_HANDSHAKE: u8 = 0x16;
+/// How long a client may leave what it is sent unread.
+const SEND_TIMEOUT: Duration = Duration::from_secs(30);
+const LINGER: Duration = Duration::from_secs(2);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+pub struct Listener {
+    socket: TcpListener,
+    pub address: SocketAddr,
+}
+
+/// The other end of a request's connection.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    pub address: SocketAddr,
+    pub is_tls: bool,
+}
+
+impl Peer {
+    pub fn of(extensions: &Extensions) -> Self {
+        *extensions.get().expect("the listener gives every request its peer")
+    }
+}
+
+impl Listener {
+    /// Connections wait in the kernel until [`Listener::serve`].
+    pub fn bind(listen: &str) -> Result<Self, StartError> {
+        let (socket, address) = bind_socket(listen, "--http")?;
+        let socket = socket.set_nonblocking(true).and_then(|()| TcpListener::from_std(socket.into()));
+        let socket = socket.map_err(|cause| StartError::Listen { address: listen.into(), flag: "--http", cause })?;
+        Ok(Self { socket, address })
+    }
+
+    /// Never returns.
+    pub async fn serve(self, office: Office) {
+        let (router, room) = (office.router(), room_for_http());
+        let mut open: Vec<(IpAddr, JoinHandle<()>)> = Vec::new();
+        loop {
+            let (stream, address) = match self.socket.accept().await {
+                Ok(accepted) => accepted,
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
+                Err(error) => {
+                    warn!("cannot accept an HTTP connection: {error}; check the limit on open files");
+                    sleep(RETRY_AFTER).await;
+                    continue;
+                }
+            };
+            open.retain(|(_, task)| !task.is_finished());
+            // Refusing the new one would let any client keep the administrators out.
+            if open.len() >= room {
+                let (_, task) = open.remove(oldest_of_busiest(open.iter().map(|(source, _)| *source)));
+                task.abort();
+                _ = task.await;
+            }
+            let (router, settings) = (router.clone(), office.settings.borrow().clone());
+            open.push((address.ip(), tokio::spawn(attend(stream, address, router, settings))));
+        }
+    }
+}
+
+/// The place of the first connection from the source that has the most.
+fn oldest_of_busiest(mut sources: impl Iterator<Item = IpAddr> + Clone) -> usize {
+    let mut counts = HashMap::<_, usize>::new();
+    sources.clone().for_each(|source| *counts.entry(source).or_default() += 1);
+    let most = counts.values().max();
+    sources.position(|source| counts.get(&source) == most).unwrap_or(0)
+}
+
+async fn attend(mut stream: TcpStream, address: SocketAddr, router: Router, settings: Settings) {
+    if let Err(error) = converse(&mut stream, address, router, settings).await {
+        debug!(from = %address, "HTTP connection ended: {error}");
+    }
+    // Closing with a body unread would reset the connection, and the client might never see why it was refused.
+    _ = stream.shutdown().await;
+    _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
+}
+
+async fn converse(stream: &mut TcpStream, address: SocketAddr, router: Router, settings: Settings) -> io::Result<()> {
+    SockRef::from(&*stream).set_tcp_user_timeout(Some(SEND_TIMEOUT))?;
+    let (mut first, deadline) = ([0], Instant::now() + settings.patience);
+    timeout_at(deadline, stream.peek(&mut first)).await??;
+    match settings.tls.filter(|_| first == [TLS_HANDSHAKE]) {
+        Some(tls) => {
+            let stream = timeout_at(deadline, TlsAcceptor::from(tls.server_config()).accept(stream)).await??;
+            answer(stream, Peer { address, is_tls: true }, router, settings.patience).await
+        }
+        None => answer(stream, Peer { address, is_tls: false }, router, settings.patience).await,
+    }
+}
+
+async fn answer(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    peer: Peer,
+    router: Router,
+    patience: Duration,
+) -> io::Result<()> {
+    let routes = TowerToHyperService::new(router);
+    let service = service_fn(move |mut request: Request<_>| {
+        request.extensions_mut().insert(peer);
+        routes.call(request)
+    });
+    let mut http = http1::Builder::new();
+    // The timeout also runs between requests, and so ends an idle connection.
+    http.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(MAX_HEAD_BYTES);
+    http.serve_connection(TokioIo::new(stream), service).await.map_err(io::Error::other)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_source_with_the_most_connections_loses_its_oldest() {
+        let place = |sources: &[u8]| oldest_of_busiest(sources.iter().map(|&last| IpAddr::from([127, 0, 0, last])));
+        assert_eq!([place(&[1, 2, 3, 2]), place(&[1, 2, 3]), place(&[1, 2, 1, 3, 3, 3])], [1, 0, 3]);
+    }
+}

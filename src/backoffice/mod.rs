@@ -1,0 +1,107 @@
+//! The HTTP API. It runs on the control thread, and reaches the shards only through [`Controls`].
+//!
+//! A request passes the [listener], the [guard] and a route. A route names who may use it by an extractor from [auth].
+
+mod auth;
+mod error;
+mod guard;
+mod json;
+mod listener;
+mod users;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use auth::Administrator;
+use axum::http::StatusCode;
+use axum::routing::{get, put};
+use axum::{Router, middleware};
+use error::ApiError;
+pub use listener::Listener;
+use tokio::sync::{Mutex, watch};
+
+use crate::access::Doorman;
+use crate::broker::{Broker, ShardId};
+use crate::config::{Config, Listen};
+use crate::shard::{Controls, Stopped};
+use crate::store::Store;
+use crate::transport::tls::Tls;
+
+/// What every request shares.
+#[derive(Clone)]
+pub struct Office {
+    controls: Controls,
+    doorman: Doorman,
+    settings: watch::Sender<Settings>,
+    /// Held from reading the catalog to writing it, so that no change undoes another.
+    pen: Arc<Mutex<()>>,
+}
+
+/// What a reload may change.
+#[derive(Clone)]
+pub struct Settings {
+    /// The names that a request's Host may have, beside `localhost` and IP addresses.
+    hosts: Vec<String>,
+    /// How long a client may keep the broker waiting.
+    patience: Duration,
+    tls: Option<Tls>,
+}
+
+impl Settings {
+    /// `listen` is what the listener was opened with.
+    pub fn new(listen: &Listen, config: &Config, tls: Option<&Tls>) -> Self {
+        let own = listen.to_string().rsplit_once(':').map(|(host, _)| host.to_owned());
+        let hosts = config.http_hosts.iter().cloned().chain(own).collect();
+        Self { hosts, patience: config.limits.handshake_timeout, tls: tls.cloned() }
+    }
+}
+
+impl Office {
+    pub fn new(controls: Controls, doorman: Doorman, settings: Settings) -> Self {
+        Self { controls, doorman, settings: watch::Sender::new(settings), pen: Arc::default() }
+    }
+
+    pub fn retune(&self, settings: Settings) {
+        self.settings.send_replace(settings);
+    }
+
+    fn router(&self) -> Router {
+        let no_route = ApiError::new(StatusCode::NOT_FOUND, "there is no such route; docs/api.md lists them");
+        let no_method = "this route does not take that method; use one that the Allow header names";
+        Router::new()
+            .route("/api/users", get(users::list).post(users::create))
+            .route("/api/users/{name}", get(users::show).patch(users::change).delete(users::remove))
+            .route("/api/users/{name}/password", put(users::set_password))
+            .fallback(async || no_route)
+            .method_not_allowed_fallback(async move || ApiError::new(StatusCode::METHOD_NOT_ALLOWED, no_method))
+            .layer(middleware::from_fn_with_state(self.clone(), guard::guard))
+            .with_state(self.clone())
+    }
+
+    /// Looks at the shard that keeps the catalog, which does nothing else meanwhile.
+    async fn look<T: Send + 'static>(&self, look: impl FnOnce(&Broker) -> T + Send + 'static) -> Result<T, Stopped> {
+        self.controls.visit(ShardId(Store::CATALOG_SHARD), |it| look(&it.broker)).await
+    }
+
+    /// Makes a change with no other under way. Once begun, it is finished and logged even if its client goes away.
+    async fn change<T: Send + 'static, F: Future<Output = Result<T, ApiError>> + Send + 'static>(
+        &self,
+        by: Administrator,
+        change: impl FnOnce(Self, Administrator) -> F,
+    ) -> Result<T, ApiError> {
+        let pen = self.pen.clone().lock_owned().await;
+        // The request's body, or the changes ahead of it, may have outlasted the caller's rights.
+        by.confirm(self).await?;
+        let change = change(self.clone(), by);
+        let task = tokio::spawn(async move {
+            let _pen = pen;
+            change.await
+        });
+        task.await.map_err(|_| Stopped)?
+    }
+}
+
+/// Runs work that would hold up the control thread on another.
+async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Stopped> {
+    tokio::task::spawn_blocking(work).await.map_err(|_| Stopped)
+}

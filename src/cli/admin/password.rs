@@ -1,0 +1,59 @@
+//! Where a new password comes from. It is never an argument, which other users of the machine could see.
+
+use std::io::{self, IsTerminal, Read, Write};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::access::{Password, random_bytes};
+
+#[derive(clap::Args)]
+pub struct Source {
+    /// Read the password from stdin [default: ask on a terminal, or else make one and print it]
+    #[arg(long)]
+    password_stdin: bool,
+}
+
+pub struct NewPassword {
+    pub text: String,
+    is_generated: bool,
+}
+
+impl Source {
+    pub fn get(&self) -> Result<NewPassword> {
+        let (text, is_generated) = match (io::stdin().is_terminal(), self.password_stdin) {
+            (true, _) => (prompt()?, false),
+            (false, true) => (read(io::stdin())?, false),
+            // Hex needs no quoting in a URL or a shell.
+            (false, false) => (format!("{:032x}", u128::from_le_bytes(random_bytes())), true),
+        };
+        Password::new(text.as_bytes())?;
+        Ok(NewPassword { text, is_generated })
+    }
+}
+
+impl NewPassword {
+    /// Prints it if nobody knows it yet. Call it once the broker has taken it.
+    pub fn hand_over(&self) -> Result<()> {
+        if self.is_generated {
+            let lost = "cannot write the password to stdout; set another with `corecast user passwd`";
+            writeln!(io::stdout(), "{}", self.text).context(lost)?;
+        }
+        Ok(())
+    }
+}
+
+fn prompt() -> Result<String> {
+    let ask =
+        |prompt| rpassword::prompt_password(prompt).context("cannot ask for a password; pipe it to --password-stdin");
+    let password = ask("New password: ")?;
+    ensure!(password == ask("Once more: ")?, "the two passwords differ; try again");
+    Ok(password)
+}
+
+fn read(input: impl Read) -> Result<String> {
+    let text = io::read_to_string(input.take(2 * Password::MAX_BYTES as u64));
+    let text = text.context("cannot read the password from stdin; give it as UTF-8 text")?;
+    let line = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
+    ensure!(!line.contains('\n'), "stdin has several lines; give only the password");
+    Ok(line.into())
+}

@@ -1,0 +1,206 @@
+//! `corecast user`
+
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+
+use anyhow::{Result, ensure};
+use hyper::Method;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::GUEST_ENDED;
+use super::api::Api;
+use super::password::Source;
+use crate::cli::connection::note;
+use crate::cli::output::forgive_closed_pipe;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    api: Api,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Add a user
+    Add {
+        name: String,
+        #[command(flatten)]
+        rights: Rights,
+        #[command(flatten)]
+        password: Source,
+    },
+    /// List the users
+    List {
+        /// Print a JSON object for each
+        #[arg(long)]
+        json: bool,
+    },
+    /// Change a user's rights. What is not named stays as it is
+    Set {
+        name: String,
+        #[command(flatten)]
+        rights: Rights,
+        /// Make it an ordinary user
+        #[arg(long, conflicts_with = "admin")]
+        no_admin: bool,
+        /// Let it log in again
+        #[arg(long, conflicts_with = "disable")]
+        enable: bool,
+        /// Take away its rights in an AMQP virtual host
+        #[arg(long, value_name = "VHOST")]
+        no_amqp: Vec<String>,
+    },
+    /// Give a user a new password
+    Passwd {
+        name: String,
+        #[command(flatten)]
+        password: Source,
+    },
+    /// Remove a user, and its durable subscriptions
+    Remove { name: String },
+}
+
+#[derive(clap::Args)]
+struct Rights {
+    /// What it may subscribe to: subject patterns and channel sets with commas, * for every subject, - for nothing
+    #[arg(long, value_name = "LIST", allow_hyphen_values = true)]
+    read: Option<String>,
+    /// What it may publish to, likewise
+    #[arg(long, value_name = "LIST", allow_hyphen_values = true)]
+    write: Option<String>,
+    /// Make it an administrator. A new one has every right that other flags do not narrow
+    #[arg(long)]
+    admin: bool,
+    /// Its regular expressions for AMQP names in a virtual host, or in * for all. May be repeated
+    #[arg(long, num_args = 4, value_names = ["VHOST", "CONFIGURE", "WRITE", "READ"])]
+    amqp: Vec<String>,
+    /// How many connections it may have, or none for no limit
+    #[arg(long, value_name = "N", value_parser = connection_limit)]
+    max_connections: Option<Value>,
+    /// Keep it from logging in, and close its connections
+    #[arg(long)]
+    disable: bool,
+}
+
+#[derive(Deserialize)]
+struct Listing {
+    users: Vec<Value>,
+}
+
+fn connection_limit(text: &str) -> Result<Value, &'static str> {
+    match text.parse::<NonZeroUsize>() {
+        Ok(limit) => Ok(json!(limit)),
+        Err(_) if text == "none" => Ok(Value::Null),
+        Err(_) => Err("write a whole number above 0, or none"),
+    }
+}
+
+impl Rights {
+    /// The API's fields for the flags that were given.
+    fn fields(self) -> Value {
+        let flags = [
+            ("read", self.read.map(Value::from)),
+            ("write", self.write.map(Value::from)),
+            ("admin", self.admin.then_some(json!(true))),
+            ("disabled", self.disable.then_some(json!(true))),
+            ("max_connections", self.max_connections),
+        ];
+        let mut fields = Value::from_iter(flags.into_iter().filter_map(|(key, value)| Some((key, value?))));
+        for [host, configure, write, read] in self.amqp.as_chunks().0 {
+            fields["amqp"][host] = json!({ "configure": configure, "write": write, "read": read });
+        }
+        fields
+    }
+}
+
+pub fn run(Args { action, api }: Args) -> Result<()> {
+    let path = |name: &str| format!("/api/users/{}", utf8_percent_encode(name, NON_ALPHANUMERIC));
+    let send = |method, path: &str, fields: Value| api.ask::<Value>(method, path, fields.to_string().into());
+    match action {
+        Action::Add { name, rights, password } => {
+            let (mut fields, password) = (rights.fields(), password.get()?);
+            (fields["name"], fields["password"]) = (json!(name), json!(password.text));
+            describe("added", &send(Method::POST, "/api/users", fields)?);
+            password.hand_over()
+        }
+        Action::List { json } => {
+            let Listing { users } = api.ask(Method::GET, "/api/users", Vec::new())?;
+            forgive_closed_pipe(print(&users, json))
+        }
+        Action::Set { name, rights, no_admin, enable, no_amqp } => {
+            let mut fields = rights.fields();
+            for (key, _) in [("admin", no_admin), ("disabled", enable)].into_iter().filter(|(_, is_off)| *is_off) {
+                fields[key] = json!(false);
+            }
+            no_amqp.iter().for_each(|host| fields["amqp"][host] = Value::Null);
+            ensure!(fields != json!({}), "nothing to change; give a flag such as --read or --write");
+            send(Method::PATCH, &path(&name), fields).map(|user| describe("changed", &user))
+        }
+        Action::Passwd { name, password } => {
+            let password = password.get()?;
+            let user = send(Method::PUT, &(path(&name) + "/password"), json!({ "password": password.text }))?;
+            note(format_args!("changed the password of user {}", user["name"]));
+            if user["guest_ended"] == true {
+                note(GUEST_ENDED);
+            }
+            password.hand_over()
+        }
+        Action::Remove { name } => {
+            api.call(Method::DELETE, &path(&name), Vec::new()).map(|_| note(format_args!("removed user {name:?}")))
+        }
+    }
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+fn role(user: &Value) -> String {
+    let marks = [("disabled", true, ", disabled"), ("has_password", false, ", no password")];
+    let role = String::from(if user["admin"] == true { "administrator" } else { "user" });
+    marks.iter().filter(|(key, value, _)| user[key] == *value).fold(role, |role, (.., mark)| role + mark)
+}
+
+/// A short item may be read as channels where subjects were meant, so every change shows how the lists were read.
+fn describe(verb: &str, user: &Value) {
+    note(format_args!("{verb} {} ({})", user["name"], role(user)));
+    note(format_args!("  read:  {}", text(&user["read_as"])));
+    note(format_args!("  write: {}", text(&user["write_as"])));
+    for (host, patterns) in user["amqp"].as_object().into_iter().flatten() {
+        let [configure, write, read] = ["configure", "write", "read"].map(|right| text(&patterns[right]));
+        note(format_args!("  AMQP in {host:?}: configure '{configure}', write '{write}', read '{read}'"));
+    }
+    if let Some(limit) = user["max_connections"].as_u64() {
+        note(format_args!("  connections: at most {limit}"));
+    }
+    if user["guest_ended"] == true {
+        note(GUEST_ENDED);
+    }
+}
+
+fn print(users: &[Value], json: bool) -> io::Result<()> {
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    if json {
+        return users.iter().try_for_each(|user| writeln!(out, "{user}")).and_then(|()| out.flush());
+    }
+    let row = |user: &Value| {
+        let limit = user["max_connections"].as_u64().map_or("any".into(), |limit| limit.to_string());
+        let hosts = user["amqp"].as_object().into_iter().flatten().map(|(host, _)| host.escape_debug().to_string());
+        let hosts = hosts.reduce(|all, host| all + "," + &host).unwrap_or_else(|| "-".into());
+        let [name, read, write] = ["name", "read_as", "write_as"].map(|key| text(&user[key]).to_owned());
+        [name, role(user), limit, hosts, read, write]
+    };
+    let heading = ["NAME", "ROLE", "CONNECTIONS", "VHOSTS", "READ", "WRITE"].map(String::from);
+    let rows = Vec::from_iter([heading].into_iter().chain(users.iter().map(row)));
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; 5] = std::array::from_fn(width);
+    for [cells @ .., last] in &rows {
+        cells.iter().zip(widths).try_for_each(|(cell, width)| write!(out, "{cell:width$}  "))?;
+        writeln!(out, "{last}")?;
+    }
+    out.flush()
+}

@@ -38,6 +38,11 @@ pub trait Conversation {
 
     /// Appends the last words of the connection.
     fn farewell(&self, close: &Close, out: &mut Vec<u8>);
+
+    /// What a client says to those. If the connection ends first, some report that and not the reason.
+    fn answer_to_farewell(&self) -> Option<&'static [u8]> {
+        None
+    }
 }
 
 /// What a conversation works with while it has its turn.

@@ -111,6 +111,8 @@ struct Session {
     waiting: bool,
     /// Heartbeat intervals that have begun since it was last heard.
     silences: u32,
+    /// Its side stays open until the client has answered its last words, or has had time to.
+    awaits_answer: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -152,8 +154,17 @@ impl Sessions {
             self.sessions.resize_with(slot.index() + 1, || None);
         }
         let (address, input, stage) = (endpoints.peer, Input::default(), Stage::Handshake);
-        self.sessions[slot.index()] =
-            Some(Session { conversation, protocol, address, input, stage, deadline: now, waiting: false, silences: 0 });
+        self.sessions[slot.index()] = Some(Session {
+            conversation,
+            protocol,
+            address,
+            input,
+            stage,
+            deadline: now,
+            waiting: false,
+            silences: 0,
+            awaits_answer: false,
+        });
         self.open += 1;
         self.set_deadline(slot, now + self.broker.limits().handshake_timeout);
         self.actions.push_back((slot, Action::Read));
@@ -166,7 +177,16 @@ impl Sessions {
         match session.stage {
             Stage::Handshake | Stage::Open if !self.stopping => {}
             Stage::Aborted => return,
-            _ => return self.actions.push_back((slot, Action::Read)),
+            stage => {
+                let answer = session.conversation.answer_to_farewell();
+                if answer.is_some_and(|answer| memchr::memmem::find(bytes, answer).is_some())
+                    && mem::take(&mut session.awaits_answer)
+                    && matches!(stage, Stage::Lingering { .. })
+                {
+                    self.actions.push_back((slot, Action::Finish));
+                }
+                return self.actions.push_back((slot, Action::Read));
+            }
         }
         session.silences = 0;
         let mut call = Call { broker: &mut self.broker, slot, from: session.address.ip(), scratch: &mut self.scratch };
@@ -360,6 +380,7 @@ impl Sessions {
             warn!(%id, from = %session.address, reason = %close.reason, "closing: {}{}", close.text, self.broker.losses(slot));
         }
         self.broker.reply(slot, |out| session.conversation.farewell(close, out));
+        session.awaits_answer = session.conversation.answer_to_farewell().is_some();
         if mem::take(&mut session.waiting) {
             self.actions.push_back((slot, Action::Read));
         }
@@ -387,7 +408,9 @@ impl Sessions {
         }
         self.session(slot).stage = Stage::Lingering { limit: deadline };
         self.set_deadline(slot, deadline.min(now + LINGER));
-        self.actions.push_back((slot, Action::Finish));
+        if !self.session(slot).awaits_answer {
+            self.actions.push_back((slot, Action::Finish));
+        }
     }
 
     fn abort(&mut self, slot: Slot) {

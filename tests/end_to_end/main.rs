@@ -24,6 +24,8 @@ mod policies;
 mod protocol;
 mod queues;
 mod raw;
+mod reload;
+mod rights;
 mod serve;
 mod storage;
 mod tls;

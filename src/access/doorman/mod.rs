@@ -70,12 +70,14 @@ struct Hasher {
 }
 
 impl Doorman {
-    pub fn start() -> io::Result<Self> {
+    /// `give_way` is called on the thread that hashes for suspects, to lower its priority.
+    pub fn start(give_way: fn()) -> io::Result<Self> {
         let (events, received) = mpsc::channel();
         let count = thread::available_parallelism().map_or(1, usize::from).div_ceil(2).min(MAX_HASHERS);
         let lanes = std::iter::repeat_n(Lane::Trusted, count).chain([Lane::Suspect]).enumerate();
-        let hashers =
-            lanes.map(|(index, lane)| Hasher::start(index, lane, events.clone())).collect::<Result<_, _>>()?;
+        let hashers = lanes
+            .map(|(index, lane)| Hasher::start(index, lane, give_way, events.clone()))
+            .collect::<Result<_, _>>()?;
         thread::Builder::new().name("doorman".into()).spawn(move || decide(&received, hashers))?;
         Ok(Self(events))
     }
@@ -87,11 +89,11 @@ impl Doorman {
 }
 
 impl Hasher {
-    fn start(hasher: usize, lane: Lane, events: Sender<Event>) -> io::Result<Self> {
+    fn start(hasher: usize, lane: Lane, give_way: fn(), events: Sender<Event>) -> io::Result<Self> {
         let (checks, received) = mpsc::channel::<Check>();
         thread::Builder::new().name(format!("hasher-{hasher}")).spawn(move || {
             if lane == Lane::Suspect {
-                crate::shard::run_only_when_idle();
+                give_way();
             }
             for check in received {
                 _ = events.send(Event::Checked { hasher, key: check.key, is_right: check.run() });

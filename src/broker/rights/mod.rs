@@ -79,7 +79,7 @@ impl Rights {
                 "only a plain subscription may listen on an inbox; use another subject".into()
             }
             (Some(_), _) => return Ok(()),
-            (None, true) => "each inbox is its user's alone; name one, as in _INBOX.mine".into(),
+            (None, true) => "an inbox is private; name one of your own, as in _INBOX.mine".into(),
             (None, false) if user.read.covers(filter, effort) => return Ok(()),
             (None, false) => format!("it may read {}", user.read.summary()),
         };

@@ -80,8 +80,7 @@ impl Broker {
 
     /// Ends a subscription to an inbox that its owner has found to be another user's.
     pub(in crate::broker) fn forbid_inbox(&mut self, slot: Slot, key: SubscriptionKey, filter: &Filter) {
-        let forbidden =
-            Forbidden::filter(self.user(slot), filter, "that inbox is another user's; choose a random word");
+        let forbidden = Forbidden::filter(self.user(slot), filter, "another user has that inbox; choose a random word");
         self.log_refusal(slot, &forbidden);
         self.forbid(key, forbidden);
     }

@@ -21,7 +21,7 @@ use crate::config::{Config, Listen};
 use crate::data_dir::{self, Files, Layout, Opened};
 use crate::log::Disk;
 use crate::session::Protocol;
-use crate::shard::{Controls, Listener, Shards, default_shard_count};
+use crate::shard::{Controls, Listener, Shards, default_shard_count, run_only_when_idle};
 use crate::store::Store;
 use crate::transport::tls::Tls;
 
@@ -116,7 +116,8 @@ async fn control(args: &Args, Loaded { config, tls, .. }: &Loaded, log: &Log) ->
     }
     let (count, messages) = (stores.len(), stores.iter().map(Store::len).sum::<usize>());
     let setup = Setup { placement, tuning: config.into(), boot, secret: random_bytes() };
-    let doorman = Doorman::start().context("cannot start the threads that check logins; raise the limit on threads")?;
+    let doorman = Doorman::start(run_only_when_idle)
+        .context("cannot start the threads that check logins; raise the limit on threads")?;
     let shards = Shards::start(&setup, stores, &disk, listeners, &doorman)?;
     shards.controls.retune(&setup.tuning, tls.as_ref()).await?;
     let office = Office::new(shards.controls.clone(), doorman, Settings::new(&config.http, config, tls.as_ref()));

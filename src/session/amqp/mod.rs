@@ -139,6 +139,11 @@ impl Conversation for Amqp {
         };
         put_close(&Complaint::new(code, &close.text), out);
     }
+
+    fn answer_to_farewell(&self) -> Option<&'static [u8]> {
+        const CLOSE_OK: &[u8] = b"\x01\0\0\0\0\0\x04\0\x0a\0\x33\xce";
+        (!matches!(self.stage, Stage::Preface)).then_some(CLOSE_OK)
+    }
 }
 
 impl Amqp {

@@ -10,6 +10,7 @@ import threading
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
+BINARY = os.environ.get("CORECAST_BIN", ROOT / "target/debug/corecast")
 HOST = "127.0.0.1"
 # Shards that share a core are preempted mid-step, which shows races.
 SHARD_COUNTS = [1, max(3, len(os.sched_getaffinity(0)) + 1)]
@@ -61,9 +62,9 @@ class Broker:
 
     LISTENERS = (("native", "--listen"), ("nats", "--nats"), ("amqp", "--amqp"), ("http", "--http"))
 
-    def __init__(self, data_dir, shards):
-        binary = os.environ.get("CORECAST_BIN", ROOT / "target/debug/corecast")
-        self._command = [binary, "serve", "--data-dir", data_dir, "--shards", str(shards), "--log-level", "info"]
+    def __init__(self, data_dir, shards, *flags):
+        self._command = [BINARY, "serve", "--data-dir", data_dir, "--shards", str(shards), "--log-level", "info"]
+        self._command += flags
         self.ports = {}
         self.start()
 

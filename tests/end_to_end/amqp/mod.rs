@@ -9,7 +9,7 @@ mod consumers;
 mod content;
 mod dead_letters;
 mod fixture;
-mod peer;
+pub mod peer;
 mod queues;
 mod recovery;
 mod routing;

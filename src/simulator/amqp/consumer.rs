@@ -34,6 +34,8 @@ pub struct Consumer {
 
 #[derive(Default)]
 struct Connection {
+    /// The broker that it is to has had no other, so all comes in order.
+    is_alone: bool,
     arriving: Arriving,
     latest: BTreeMap<(&'static str, u8), u32>,
     /// With each one's channel and tag.
@@ -65,7 +67,7 @@ impl Consumer {
 
     pub fn step(&mut self, place: (Instant, &mut Server, &mut Wires), was_full: bool, rng: &mut Rng) -> bool {
         let Event::Received(bytes, has_moved) = self.link.drive(place, rng) else {
-            self.connection = Connection::default();
+            self.connection = Connection { is_alone: !self.has_been_cut, ..Connection::default() };
             for (channel, queue) in (1..).zip(QUEUES) {
                 self.link.send(channel, ChannelOpen::default());
                 self.link.send(
@@ -119,7 +121,7 @@ impl Consumer {
         assert!(!self.done.contains(&sighting), "{sighting:?} came after its acknowledgement was confirmed");
         assert!(self.seen.insert(sighting) || is_redelivery || was_full, "{sighting:?} came again, unmarked");
         let earlier = self.connection.latest.insert((queue, stamp.0), stamp.1);
-        let is_ordered = source.is_empty() && !self.has_been_cut;
+        let is_ordered = source.is_empty() && self.connection.is_alone;
         assert!(!is_ordered || earlier < Some(stamp.1), "{sighting:?} came after {earlier:?}");
     }
 

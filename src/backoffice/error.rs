@@ -29,6 +29,11 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, reason)
     }
 
+    /// Puts what was being done ahead of the reason.
+    pub fn within(self, context: &str) -> Self {
+        Self::new(self.status, format_args!("{context}: {}", self.reason))
+    }
+
     pub fn forbidden(reason: impl Display) -> Self {
         Self::new(StatusCode::FORBIDDEN, reason)
     }

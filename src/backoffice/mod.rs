@@ -3,6 +3,7 @@
 //! A request passes the [listener], the [guard] and a route. A route names who may use it by an extractor from [auth].
 
 mod auth;
+mod definitions;
 mod error;
 mod guard;
 mod json;
@@ -16,13 +17,14 @@ use auth::Administrator;
 use axum::http::StatusCode;
 use axum::routing::{get, put};
 use axum::{Router, middleware};
+pub use definitions::{Definitions, Report};
 use error::ApiError;
 pub use listener::Listener;
 use tokio::sync::{Mutex, watch};
 
 use crate::access::Doorman;
 use crate::broker::{Broker, ShardId};
-use crate::config::{Config, Listen};
+use crate::config::{Config, Listen, Scope};
 use crate::shard::{Controls, Stopped};
 use crate::store::Store;
 use crate::transport::tls::Tls;
@@ -35,6 +37,8 @@ pub struct Office {
     settings: watch::Sender<Settings>,
     /// Held from reading the catalog to writing it, so that no change undoes another.
     pen: Arc<Mutex<()>>,
+    /// Held while a file of definitions is made or read, which takes much memory.
+    transfer: Arc<Mutex<()>>,
 }
 
 /// What a reload may change.
@@ -45,6 +49,8 @@ pub struct Settings {
     /// How long a client may keep the broker waiting.
     patience: Duration,
     tls: Option<Tls>,
+    /// What the config file has policies for. They would hide any of the catalog's.
+    policy_scopes: Arc<[Scope]>,
 }
 
 impl Settings {
@@ -52,13 +58,20 @@ impl Settings {
     pub fn new(listen: &Listen, config: &Config, tls: Option<&Tls>) -> Self {
         let own = listen.to_string().rsplit_once(':').map(|(host, _)| host.to_owned());
         let hosts = config.http_hosts.iter().cloned().chain(own).collect();
-        Self { hosts, patience: config.limits.handshake_timeout, tls: tls.cloned() }
+        let policy_scopes = config.policy.iter().map(|policy| policy.scope.clone()).collect();
+        Self { hosts, policy_scopes, patience: config.limits.handshake_timeout, tls: tls.cloned() }
     }
 }
 
 impl Office {
     pub fn new(controls: Controls, doorman: Doorman, settings: Settings) -> Self {
-        Self { controls, doorman, settings: watch::Sender::new(settings), pen: Arc::default() }
+        Self {
+            controls,
+            doorman,
+            settings: watch::Sender::new(settings),
+            pen: Arc::default(),
+            transfer: Arc::default(),
+        }
     }
 
     pub fn retune(&self, settings: Settings) {
@@ -72,6 +85,7 @@ impl Office {
             .route("/api/users", get(users::list).post(users::create))
             .route("/api/users/{name}", get(users::show).patch(users::change).delete(users::remove))
             .route("/api/users/{name}/password", put(users::set_password))
+            .route("/api/definitions", get(definitions::export).post(definitions::import))
             .fallback(async || no_route)
             .method_not_allowed_fallback(async move || ApiError::new(StatusCode::METHOD_NOT_ALLOWED, no_method))
             .layer(middleware::from_fn_with_state(self.clone(), guard::guard))

@@ -39,6 +39,8 @@ enum Command {
     Forget(forget::Args),
     /// Add, list, change or remove users
     User(admin::user::Args),
+    /// Export or import users, policies and AMQP's topology
+    Definitions(admin::definitions::Args),
     /// Read a stopped broker's data directory, and report what it holds and any damage
     Check(data::Location),
     /// Save all that is whole in a damaged data directory, and list the rest
@@ -55,6 +57,7 @@ pub fn main() -> ExitCode {
         Command::Durables(args) => durables::run(args),
         Command::Forget(args) => forget::run(args),
         Command::User(args) => admin::user::run(args),
+        Command::Definitions(args) => admin::definitions::run(args),
         Command::Check(location) => data::check(location),
         Command::Repair(location) => data::repair(location),
     };

@@ -39,6 +39,8 @@ pub struct Config {
     pub http_hosts: Vec<String>,
     /// AMQP's, beside `/`.
     pub virtual_hosts: Vec<String>,
+    /// A file to import at each start.
+    pub definitions: Option<PathBuf>,
     pub log_level: String,
     pub anonymous: Option<Anonymous>,
     pub limits: Limits,
@@ -72,6 +74,7 @@ impl Default for Config {
             http: Listen::loopback(DEFAULT_HTTP_PORT),
             http_hosts: Vec::new(),
             virtual_hosts: Vec::new(),
+            definitions: None,
             log_level: "info".into(),
             anonymous: None,
             limits: Limits::default(),
@@ -162,7 +165,15 @@ mod tests {
         assert_eq!((shown.spreads(), shown.policy.len()), ([("ais".into(), 2)].into(), 1));
         let limits = Limits { memory: Limits::default().memory, last_values: None, ..shown.limits };
         assert_eq!(
-            Config { shards: None, limits, family: BTreeMap::new(), policy: vec![], tls: None, ..shown },
+            Config {
+                shards: None,
+                definitions: None,
+                limits,
+                family: BTreeMap::new(),
+                policy: vec![],
+                tls: None,
+                ..shown
+            },
             Config::default()
         );
     }

@@ -18,6 +18,7 @@ use std::mem;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+pub(crate) use amqp::equivalence as declaration;
 use conversation::{Call, Close, Conversation, Halt, Peer, Scratch};
 use input::Input;
 use tracing::{info, warn};

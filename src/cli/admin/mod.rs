@@ -1,6 +1,7 @@
 //! The commands that use the HTTP API.
 
 mod api;
+pub mod definitions;
 mod password;
 pub mod user;
 

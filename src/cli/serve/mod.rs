@@ -3,19 +3,21 @@
 mod logging;
 mod reload;
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{panic, process};
+use std::{fs, panic, process};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use logging::{ALWAYS, Log};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing::{info, warn};
 
+use super::connection::note;
 use super::data::{Location, random_seed};
 use crate::access::{Doorman, random_bytes};
-use crate::backoffice::{self, Office, Settings};
+use crate::backoffice::{self, Definitions, Office, Settings};
 use crate::broker::{MAX_SHARDS, Setup, ShardId};
 use crate::config::{Config, Listen};
 use crate::data_dir::{self, Files, Layout, Opened};
@@ -44,6 +46,9 @@ pub struct Args {
     /// The HTTP API's host:port, or off [default: 127.0.0.1:7480]
     #[arg(long, env = "CORECAST_HTTP", value_name = "ADDR")]
     http: Option<Listen>,
+    /// Import this file of definitions, corecast's or RabbitMQ's, before any client gets in
+    #[arg(long, env = "CORECAST_DEFINITIONS", value_name = "FILE")]
+    definitions: Option<PathBuf>,
     /// error, warn, info, debug or trace [default: info]
     #[arg(long, env = "CORECAST_LOG_LEVEL", value_name = "LEVEL")]
     log_level: Option<String>,
@@ -68,6 +73,7 @@ impl Args {
             nats: self.nats.clone().unwrap_or(file.nats),
             amqp: self.amqp.clone().unwrap_or(file.amqp),
             http: self.http.clone().unwrap_or(file.http),
+            definitions: self.definitions.clone().or(file.definitions),
             log_level: self.log_level.clone().unwrap_or(file.log_level),
             ..file
         };
@@ -83,7 +89,9 @@ impl Args {
 
 pub fn run(args: Args) -> Result<()> {
     let loaded = args.load()?;
+    let definitions = loaded.config.definitions.as_deref().map(read_definitions).transpose()?;
     if args.check {
+        definitions.iter().flat_map(|it| &it.skipped).for_each(note);
         println!("the settings are valid");
         return Ok(());
     }
@@ -91,11 +99,23 @@ pub fn run(args: Args) -> Result<()> {
     abort_on_panic();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.context("cannot start the control thread; raise the limit on open files with `ulimit -n`")?;
-    runtime.block_on(control(&args, &loaded, &log))
+    runtime.block_on(control(&args, &loaded, definitions, &log))
+}
+
+fn read_definitions(path: &Path) -> Result<Definitions> {
+    let bytes = fs::read(path).map_err(|error| {
+        anyhow!("the definitions file {path:?} cannot be read: {error}; check the path, and that this user may read it")
+    })?;
+    Definitions::parse(&bytes).map_err(|why| anyhow!("the definitions file {path:?}: {why}"))
 }
 
 /// The control thread's life: it starts the shards, and then serves signals and the HTTP API.
-async fn control(args: &Args, Loaded { config, tls, .. }: &Loaded, log: &Log) -> Result<()> {
+async fn control(
+    args: &Args,
+    Loaded { config, tls, .. }: &Loaded,
+    definitions: Option<Definitions>,
+    log: &Log,
+) -> Result<()> {
     let catch = |kind| signal(kind).context("cannot catch signals");
     let (mut term, mut int) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
     let mut hup = catch(SignalKind::hangup())?;
@@ -121,6 +141,11 @@ async fn control(args: &Args, Loaded { config, tls, .. }: &Loaded, log: &Log) ->
     let shards = Shards::start(&setup, stores, &disk, listeners, &doorman)?;
     shards.controls.retune(&setup.tuning, tls.as_ref()).await?;
     let office = Office::new(shards.controls.clone(), doorman, Settings::new(&config.http, config, tls.as_ref()));
+    if let Some(definitions) = definitions {
+        let report = definitions.import(&office).await.context("cannot import the definitions file")?;
+        report.skipped.iter().for_each(|skipped| warn!("{skipped}"));
+        info!("imported definitions: {report}");
+    }
     if is_public {
         advise(config, &shards.controls).await?;
     }

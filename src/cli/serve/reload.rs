@@ -30,7 +30,7 @@ async fn apply(args: &Args, started: &Config, log: &Log, controls: &Controls, of
 }
 
 fn needing_restart(old: &Config, new: &Config) -> impl Iterator<Item = &'static str> {
-    let Config { data_dir, shards, listen, nats, amqp, http, storage, family, .. } = new;
+    let Config { data_dir, shards, listen, nats, amqp, http, definitions, storage, family, .. } = new;
     let changes = [
         ("data_dir", *data_dir != old.data_dir),
         ("shards", *shards != old.shards),
@@ -38,6 +38,7 @@ fn needing_restart(old: &Config, new: &Config) -> impl Iterator<Item = &'static 
         ("nats", *nats != old.nats),
         ("amqp", *amqp != old.amqp),
         ("http", *http != old.http),
+        ("definitions", *definitions != old.definitions),
         ("[storage]", *storage != old.storage),
         ("[family]", *family != old.family),
     ];

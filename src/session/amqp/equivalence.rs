@@ -3,9 +3,10 @@
 use std::fmt::Display;
 
 use super::fault::{Fault, Named, fault};
-use crate::broker::amqp::{QueueKind, Settings, alternate_of};
+use crate::address::Filter;
+use crate::broker::amqp::{Matching, QueueKind, Settings, alternate_of, bridge};
 use crate::message::amqp::{Table, Value};
-use crate::store::{Exchange, Queue, Resource};
+use crate::store::{Binding, Exchange, ExchangeKind, Queue, Resource};
 
 fn differs(what: Named<'_>, name: &str, received: impl Display, current: impl Display) -> Fault {
     fault!(PreconditionFailed, "inequivalent arg '{name}' for {what}: received {received} but current is {current}")
@@ -76,6 +77,28 @@ fn check_exchange_name(what: Named<'_>, name: &str, value: Option<Value<'_>>) ->
         true => Err(fault!(PreconditionFailed, "invalid arg '{name}' for {what}: only clients may publish to {value}")),
         false => Ok(()),
     }
+}
+
+pub fn kind_named(name: &str) -> Result<ExchangeKind, Fault> {
+    let kind = ExchangeKind::ALL.into_iter().find(|kind| kind.name() == name);
+    kind.ok_or_else(|| fault!(PreconditionFailed, "invalid exchange type '{name}'"))
+}
+
+/// Of a binding between two exchanges.
+pub fn check_not_bridges(from: &Resource, to: &Resource) -> Result<(), Fault> {
+    let Some(bridge) = [from, to].into_iter().find(|it| it.is_bridge()) else { return Ok(()) };
+    let bridge = Named("exchange", bridge);
+    Err(fault!(AccessRefused, "{bridge} cannot be bound to an exchange; bind a queue, or publish to it"))
+}
+
+/// Gives what the binding subscribes to, if its source is a bridge.
+pub fn check_binding(source: &Exchange, binding: &Binding) -> Result<Option<Filter>, Fault> {
+    let checked = match source.kind {
+        _ if source.resource.is_bridge() => bridge::filter(binding).map(Some).map_err(|error| error.to_string()),
+        ExchangeKind::Headers => Matching::read(binding.arguments.as_table()).map(|_| None),
+        _ => Ok(None),
+    };
+    checked.map_err(|why| fault!(PreconditionFailed, "{why}"))
 }
 
 pub fn check_new_exchange(exchange: &Exchange) -> Result<(), Fault> {

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use super::channel::{Answer, Turn};
-use super::equivalence::{check_new_exchange, check_same_exchange};
+use super::equivalence::{check_binding, check_new_exchange, check_not_bridges, check_same_exchange, kind_named};
 use super::fault::{Fault, Named, fault};
 use crate::access::{Right, User};
-use crate::broker::amqp::{Matching, alternate_of, bridge};
+use crate::address::Filter;
+use crate::broker::amqp::alternate_of;
 use crate::broker::{CatalogError, Reply, Request};
 use crate::message::amqp::{Table, Value};
-use crate::store::{Binding, Definition, Destination, Exchange, ExchangeKind, Resource};
+use crate::store::{Binding, Definition, Destination, Exchange, Resource};
 use crate::wire::amqp::methods::*;
 
 /// Succeeds if the clerk has done it. Otherwise it is time to ask.
@@ -51,10 +52,9 @@ impl Turn<'_, '_> {
             return self.existing(&resource).and_then(|_| self.reply(no_wait, ExchangeDeclareOk {}));
         }
         self.require(Right::Configure, "exchange", &*resource.name)?;
-        let known_kind = ExchangeKind::ALL.into_iter().find(|known| known.name() == kind);
         let exchange = Exchange {
             resource,
-            kind: known_kind.ok_or_else(|| fault!(PreconditionFailed, "invalid exchange type '{kind}'"))?,
+            kind: kind_named(kind)?,
             is_durable: durable,
             is_auto_delete: auto_delete,
             is_internal: internal,
@@ -98,21 +98,16 @@ impl Turn<'_, '_> {
     }
 
     fn bind(&mut self, source: &Exchange, mut binding: Arc<Binding>) -> Fault {
-        let checked = match source.kind {
-            _ if source.resource.is_bridge() => self.claim_binding(Arc::make_mut(&mut binding)),
-            ExchangeKind::Headers => Matching::read(binding.arguments.as_table())
-                .map(drop)
-                .map_err(|why| fault!(PreconditionFailed, "{why}")),
-            _ => Ok(()),
-        };
+        let checked = check_binding(source, &binding).and_then(|filter| {
+            filter.map_or(Ok(()), |filter| self.claim_binding(Arc::make_mut(&mut binding), &filter))
+        });
         checked.err().unwrap_or_else(|| self.define(Definition::Binding(binding)))
     }
 
     /// Makes a binding to a bridge the user's, if it may read all that the key matches.
-    fn claim_binding(&mut self, binding: &mut Binding) -> Result<(), Fault> {
-        let (filter, broker) = (bridge::filter(binding), &mut *self.call.broker);
-        let filter = filter.map_err(|error| fault!(PreconditionFailed, "{error}"))?;
-        broker.check_read(self.call.slot, &filter, true).map_err(|forbidden| fault!(AccessRefused, "{forbidden}"))?;
+    fn claim_binding(&mut self, binding: &mut Binding, filter: &Filter) -> Result<(), Fault> {
+        let broker = &mut *self.call.broker;
+        broker.check_read(self.call.slot, filter, true).map_err(|forbidden| fault!(AccessRefused, "{forbidden}"))?;
         binding.user = Some(broker.user(self.call.slot).name.clone()).filter(|name| &**name != User::GUEST);
         Ok(())
     }
@@ -127,13 +122,7 @@ impl Turn<'_, '_> {
         }
         let (from, to) = self.ends_of_binding(bind.source, bind.destination)?;
         let (source, _) = (self.existing(&from)?, self.existing(&to)?);
-        if let Some(bridge) = [&from, &to].into_iter().find(|it| it.is_bridge()) {
-            let bridge = Named("exchange", bridge);
-            return Err(fault!(
-                AccessRefused,
-                "{bridge} cannot be bound to an exchange; bind a queue, or publish to it"
-            ));
-        }
+        check_not_bridges(&from, &to)?;
         Err(self.bind(&source, binding(from, Destination::Exchange(to), bind.routing_key, bind.arguments)))
     }
 

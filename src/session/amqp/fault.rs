@@ -41,6 +41,14 @@ macro_rules! fault {
 }
 pub(super) use fault;
 
+/// The text of a check's refusal, for those who do not speak AMQP.
+impl From<Fault> for String {
+    fn from(fault: Fault) -> Self {
+        let Fault::Error(complaint) = fault else { unreachable!("a check waits for nothing") };
+        complaint.text.split_once(" - ").map_or(&*complaint.text, |(_code, text)| text).into()
+    }
+}
+
 impl From<Stop<Halt>> for Fault {
     fn from(stop: Stop<Halt>) -> Self {
         Self::Stop(Box::new(stop))

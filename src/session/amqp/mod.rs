@@ -8,7 +8,7 @@ mod channel;
 mod confirms;
 mod consume;
 mod encoder;
-mod equivalence;
+pub mod equivalence;
 mod exchange;
 mod fault;
 mod handshake;

@@ -1,0 +1,110 @@
+//! AMQP's field tables as JSON objects.
+//!
+//! A value that JSON has no type for, such as a timestamp, is `{"$amqp": base64}` of its type letter and its bytes.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value as Json, json};
+
+use super::MAX_NAME_BYTES;
+use crate::message::amqp::{Table, TableBuilder, Value};
+
+const RAW: &str = "$amqp";
+/// What a client could send in a frame.
+const MAX_BYTES: usize = 128 * 1024;
+
+/// In the order of their names.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(try_from = "Json")]
+pub struct Arguments(pub Map<String, Json>);
+
+impl TryFrom<Json> for Arguments {
+    type Error = &'static str;
+
+    /// Erlang does not tell an empty object from an empty list, nor an object from a list of pairs.
+    fn try_from(json: Json) -> Result<Self, Self::Error> {
+        let fields = match json {
+            Json::Object(fields) => Some(fields),
+            Json::Null => Some(Map::new()),
+            pairs => serde_json::from_value::<Vec<(String, Json)>>(pairs).ok().map(Map::from_iter),
+        };
+        fields.map(Self).ok_or("wrong value; write an object")
+    }
+}
+
+impl From<&TableBuilder> for Arguments {
+    fn from(table: &TableBuilder) -> Self {
+        Self(object_of(table.as_table()))
+    }
+}
+
+impl Arguments {
+    pub fn to_table(&self) -> Result<TableBuilder, String> {
+        let bytes = fields_of(&self.0)?;
+        if bytes.len() > MAX_BYTES {
+            return Err("its arguments take more than 128 KiB; shorten them".into());
+        }
+        let table = Table::parse(&bytes).map_err(|error| error.to_string())?;
+        Ok(table.sorted_fields().into_iter().collect())
+    }
+}
+
+fn object_of(table: Table<'_>) -> Map<String, Json> {
+    let mut object = Map::new();
+    for (name, value) in table.iter() {
+        object.entry(String::from_utf8_lossy(name)).or_insert_with(|| json_of(value));
+    }
+    object
+}
+
+fn json_of(value: Value<'_>) -> Json {
+    let plain = (value.is_void().then_some(Json::Null))
+        .or_else(|| value.boolean().map(Json::from))
+        .or_else(|| value.integer().map(Json::from))
+        .or_else(|| value.float().filter(|number| number.is_finite()).map(Json::from))
+        .or_else(|| str::from_utf8(value.text()?).ok().map(Json::from))
+        .or_else(|| value.table().filter(|table| table.get(RAW).is_none()).map(|table| object_of(table).into()))
+        .or_else(|| value.is_array().then(|| value.items().map(json_of).collect()));
+    plain.unwrap_or_else(|| {
+        let nameless = TableBuilder::default().with("", value);
+        json!({ RAW: BASE64_STANDARD.encode(&nameless.as_table().as_bytes()[1..]) })
+    })
+}
+
+fn fields_of(object: &Map<String, Json>) -> Result<Vec<u8>, String> {
+    let mut bytes = Vec::new();
+    for (name, value) in object {
+        if name.len() > MAX_NAME_BYTES {
+            return Err("an argument's name has more than 255 bytes; shorten it".into());
+        }
+        bytes.extend([&[name.len() as u8][..], name.as_bytes(), &bytes_of(value)?].concat());
+    }
+    Ok(bytes)
+}
+
+/// With its type letter.
+fn bytes_of(json: &Json) -> Result<Vec<u8>, String> {
+    let fixed = |letter: u8, bytes: &[u8]| [&[letter], bytes].concat();
+    let sized = |letter: u8, bytes: &[u8]| [&[letter], &(bytes.len() as u32).to_be_bytes()[..], bytes].concat();
+    Ok(match json {
+        Json::Null => fixed(b'V', &[]),
+        Json::Bool(is_true) => fixed(b't', &[u8::from(*is_true)]),
+        Json::Number(number) => match (number.as_i64(), number.as_f64().filter(|_| number.is_f64())) {
+            (Some(integer), _) => fixed(b'l', &integer.to_be_bytes()),
+            (_, Some(float)) => fixed(b'd', &float.to_be_bytes()),
+            _ => return Err("an argument is too large for a signed 64-bit integer; lower it".into()),
+        },
+        Json::String(text) => sized(b'S', text.as_bytes()),
+        Json::Array(items) => sized(b'A', &items.iter().map(bytes_of).collect::<Result<Vec<_>, _>>()?.concat()),
+        Json::Object(object) => match object.get(RAW) {
+            Some(raw) => raw_bytes(raw).ok_or("an argument's $amqp is not the base64 of one value; export it again")?,
+            None => sized(b'F', &fields_of(object)?),
+        },
+    })
+}
+
+fn raw_bytes(raw: &Json) -> Option<Vec<u8>> {
+    let bytes = BASE64_STANDARD.decode(raw.as_str()?).ok()?;
+    let is_one_value = Table::parse(&[&[0], &bytes[..]].concat()).is_ok_and(|table| table.iter().count() == 1);
+    is_one_value.then_some(bytes)
+}

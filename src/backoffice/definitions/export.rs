@@ -1,0 +1,73 @@
+//! What a broker has, as a file.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::entries::{BindingEntry, ExchangeEntry, QueueEntry};
+use super::own::{File, VERSION};
+use crate::access::User;
+use crate::broker::Broker;
+use crate::config::Policy;
+use crate::store::{Definition, Destination, Resource};
+
+/// It shares the catalog's values, so taking one holds the shard up only briefly.
+pub struct Snapshot {
+    pub users: Vec<Arc<User>>,
+    /// Sorted. These and the policies include the config file's.
+    pub virtual_hosts: Vec<Arc<str>>,
+    pub policies: Vec<Policy>,
+    /// With the bindings last.
+    pub topology: Vec<Definition>,
+}
+
+impl Snapshot {
+    pub fn take(broker: &Broker) -> Self {
+        Self {
+            users: broker.catalog().settings.users().cloned().collect(),
+            virtual_hosts: broker.virtual_hosts(),
+            policies: broker.policies(),
+            topology: broker.catalog().topology.iter().collect(),
+        }
+    }
+
+    /// What outlasts a restart, in the hosts that can be opened. The order depends on nothing but the content.
+    pub fn into_file(self) -> File {
+        let Self { users, virtual_hosts, mut policies, topology } = self;
+        let is_open = |resource: &Resource| virtual_hosts.binary_search(&resource.host).is_ok();
+        let (mut exchanges, mut queues, mut bindings) = (HashMap::new(), HashMap::new(), Vec::new());
+        for definition in &topology {
+            match definition {
+                Definition::Exchange(it) if it.is_durable && is_open(&it.resource) => {
+                    _ = exchanges.insert(&it.resource, it)
+                }
+                Definition::Queue(it) if it.is_durable && is_open(&it.resource) => _ = queues.insert(it.id, it),
+                Definition::Binding(binding) => {
+                    let is_kept = |end: &Resource| exchanges.contains_key(end) || end.is_reserved() && is_open(end);
+                    let to = if let Destination::Exchange(to) = &binding.destination { Some(to) } else { None };
+                    if is_kept(&binding.source) && to.is_none_or(is_kept) {
+                        bindings.extend(BindingEntry::of(binding, |id| Some(queues.get(&id)?.resource.name.clone())));
+                    }
+                }
+                _ => {}
+            }
+        }
+        policies.sort_by_cached_key(|policy| policy.scope.to_string());
+        File {
+            corecast_definitions: VERSION,
+            users: users.into_iter().map(Arc::unwrap_or_clone).collect(),
+            exchanges: sorted(exchanges.values().map(|it| ExchangeEntry::of(it)).collect()),
+            queues: sorted(queues.values().map(|it| QueueEntry::of(it)).collect()),
+            bindings: sorted(bindings),
+            virtual_hosts,
+            policies,
+        }
+    }
+}
+
+/// By their text, and each once: two bindings may differ only in the width of a number.
+fn sorted<T: Serialize>(entries: Vec<T>) -> Vec<T> {
+    let with_text = entries.into_iter().map(|entry| (serde_json::to_string(&entry).expect("it is JSON"), entry));
+    BTreeMap::from_iter(with_text).into_values().collect()
+}

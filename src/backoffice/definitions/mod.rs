@@ -1,0 +1,156 @@
+//! Users, virtual hosts, policies, exchanges, queues and bindings as one file: `/api/definitions`.
+//!
+//! A file is read whole before anything changes. One of the wrong shape is refused; in any other, what corecast cannot
+//! have is skipped and listed.
+
+mod arguments;
+mod entries;
+mod export;
+mod import;
+mod own;
+mod rabbitmq;
+#[cfg(test)]
+mod tests;
+
+use std::fmt::{self, Display};
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use entries::{BindingEntry, ExchangeEntry, QueueEntry};
+use export::Snapshot;
+pub use import::Report;
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
+
+use super::auth::Administrator;
+use super::error::ApiError;
+use super::{Office, aside, json};
+use crate::access::User;
+use crate::address::quote;
+use crate::config::Policy;
+use crate::store::{Exchange, Queue};
+
+const MAX_BODY_BYTES: usize = 64 * 1024 * 1024;
+/// Of any of AMQP's names.
+const MAX_NAME_BYTES: usize = 255;
+
+/// A file that has been read, and checked as far as it can be without a broker.
+#[derive(Debug, Default)]
+pub struct Definitions {
+    users: Vec<User>,
+    rabbitmq_users: Vec<rabbitmq::Account>,
+    virtual_hosts: Vec<Arc<str>>,
+    policies: Vec<Policy>,
+    exchanges: Vec<Exchange>,
+    queues: Vec<Queue>,
+    bindings: Vec<BindingEntry>,
+    pub skipped: Vec<Skipped>,
+}
+
+/// Something in a file that is not carried over.
+#[derive(Debug, Deserialize, Serialize)]
+pub struct Skipped {
+    what: String,
+    why: String,
+}
+
+impl Skipped {
+    fn new(what: impl Display, why: impl Display) -> Self {
+        let one_line = |text: String| text.replace(char::is_control, " ");
+        Self { what: one_line(what.to_string()), why: one_line(why.to_string()) }
+    }
+}
+
+impl Display for Skipped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "not imported: {}: {}", self.what, self.why)
+    }
+}
+
+/// For [`Skipped`].
+fn named(kind: &str, name: &str) -> String {
+    format!("{kind} {}", quote(name.as_bytes()))
+}
+
+fn named_in(kind: &str, name: &str, host: &str) -> String {
+    named(&format!("{} in", named(kind, name)), host)
+}
+
+impl Definitions {
+    /// Reads corecast's format or RabbitMQ's. An error is one line, with no secret in it.
+    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Mark {
+            corecast_definitions: Option<u64>,
+            #[serde(rename = "virtual_hosts")]
+            own_key: Option<IgnoredAny>,
+        }
+        match json::parse(bytes)? {
+            Mark { corecast_definitions: Some(own::VERSION), .. } => json::parse::<own::File>(bytes)?.read(),
+            Mark { corecast_definitions: Some(version), .. } => {
+                Err(format!("the definitions are in format {version}, which this release cannot read; upgrade it"))
+            }
+            Mark { own_key: Some(_), .. } => Err(own::UNMARKED.into()),
+            _ => json::parse::<rabbitmq::File>(bytes)?.read(),
+        }
+    }
+
+    fn skip(&mut self, what: impl Display, why: impl Display) {
+        self.skipped.push(Skipped::new(what, why));
+    }
+
+    fn add_virtual_host(&mut self, name: &str) {
+        match name {
+            User::EVERY_HOST => self.skip(named("virtual host", name), "in rights, * stands for every host; rename it"),
+            _ if (1..=MAX_NAME_BYTES).contains(&name.len()) => self.virtual_hosts.push(name.into()),
+            _ => self.skip(named("virtual host", name), "its name must have 1 to 255 bytes; rename it"),
+        }
+    }
+
+    fn add_topology(&mut self, exchanges: Vec<ExchangeEntry>, queues: Vec<QueueEntry>, bindings: Vec<BindingEntry>) {
+        for entry in exchanges {
+            match entry.read() {
+                Ok(exchange) => self.exchanges.push(exchange),
+                Err(why) => self.skip(entry, why),
+            }
+        }
+        for entry in queues {
+            match entry.read() {
+                Ok(queue) => self.queues.push(queue),
+                Err(why) => self.skip(entry, why),
+            }
+        }
+        self.bindings = bindings;
+    }
+}
+
+pub(super) async fn export(State(office): State<Office>, by: Administrator) -> Result<impl IntoResponse, ApiError> {
+    let _turn = office.transfer.lock().await;
+    let snapshot = office.look(Snapshot::take).await?;
+    let text = aside(move || serde_json::to_string_pretty(&snapshot.into_file()).expect("it is JSON") + "\n").await?;
+    by.did("exported the definitions");
+    Ok(([(CONTENT_TYPE, "application/json")], text))
+}
+
+pub(super) async fn import(
+    State(office): State<Office>,
+    by: Administrator,
+    request: Request,
+) -> Result<Json<Report>, ApiError> {
+    let turn = office.transfer.clone().lock_owned().await;
+    let bytes = json::read(&office, request, MAX_BODY_BYTES).await?;
+    let (definitions, turn) = aside(move || (Definitions::parse(&bytes), turn)).await?;
+    let definitions = definitions.map_err(ApiError::bad_request)?;
+    let import = async move |office: Office, by: Administrator| {
+        let (outcome, _turn) = (definitions.import(&office).await, turn);
+        match &outcome {
+            Ok(report) => by.did(format_args!("imported definitions: {report}")),
+            Err(error) => by.did(format_args!("imported definitions in part: {error}")),
+        }
+        outcome.map(Json)
+    };
+    office.change(by, import).await
+}

@@ -1,0 +1,46 @@
+//! corecast's own format.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::entries::{BindingEntry, ExchangeEntry, QueueEntry};
+use super::{Definitions, named};
+use crate::access::User;
+use crate::config::Policy;
+
+pub const VERSION: u64 = 1;
+pub const UNMARKED: &str =
+    r#"the file has keys of corecast's format, but does not say so; add "corecast_definitions": 1"#;
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct File {
+    pub corecast_definitions: u64,
+    pub users: Vec<User>,
+    pub virtual_hosts: Vec<Arc<str>>,
+    pub policies: Vec<Policy>,
+    pub exchanges: Vec<ExchangeEntry>,
+    pub queues: Vec<QueueEntry>,
+    pub bindings: Vec<BindingEntry>,
+}
+
+impl File {
+    pub fn read(self) -> Result<Definitions, String> {
+        let (mut names, mut scopes) = (HashSet::new(), HashSet::new());
+        for (index, user) in self.users.iter().enumerate() {
+            User::check_name(&user.name).map_err(|why| format!("users[{index}]: {why}"))?;
+            if !names.insert(&user.name) {
+                return Err(format!("{} is there twice; merge the two", named("user", &user.name)));
+            }
+        }
+        if let Some(index) = self.policies.iter().position(|policy| !scopes.insert(policy.scope.to_string())) {
+            return Err(format!("policies[{index}] is for the same as an earlier one; merge the two"));
+        }
+        let mut definitions = Definitions { users: self.users, policies: self.policies, ..Definitions::default() };
+        self.virtual_hosts.iter().for_each(|name| definitions.add_virtual_host(name));
+        definitions.add_topology(self.exchanges, self.queues, self.bindings);
+        Ok(definitions)
+    }
+}

@@ -1,0 +1,186 @@
+//! RabbitMQ's users and their permissions.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+use crate::access::{Password, PasswordHash, Patterns, RabbitAlgorithm, User};
+use crate::backoffice::definitions::arguments::Arguments;
+use crate::backoffice::definitions::entries::default_host;
+use crate::backoffice::definitions::{Definitions, MAX_NAME_BYTES, named, named_in, own};
+use crate::config::NamePattern;
+
+#[derive(Deserialize)]
+pub struct Entry {
+    name: Arc<str>,
+    password: Option<String>,
+    password_hash: Option<String>,
+    hashing_algorithm: Option<String>,
+    tags: Option<Tags>,
+    #[serde(default)]
+    limits: Arguments,
+    /// Ignoring one of corecast's keys would give the user other rights than were meant.
+    admin: Option<IgnoredAny>,
+    disabled: Option<IgnoredAny>,
+    read: Option<IgnoredAny>,
+    write: Option<IgnoredAny>,
+    amqp: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "wrong value; write a list of strings")]
+enum Tags {
+    List(Vec<String>),
+    /// As older releases write them.
+    WithCommas(String),
+}
+
+#[derive(Deserialize)]
+pub struct Permission {
+    user: Arc<str>,
+    #[serde(default = "default_host")]
+    vhost: Arc<str>,
+    configure: String,
+    write: String,
+    read: String,
+}
+
+/// What a file says of a user. RabbitMQ knows nothing of read and write lists, so a user that exists keeps its own.
+#[derive(Debug)]
+pub struct Account {
+    pub name: Arc<str>,
+    /// `None` if the file has only permissions for it.
+    profile: Option<Profile>,
+    amqp: BTreeMap<String, Arc<Patterns>>,
+}
+
+#[derive(Debug)]
+struct Profile {
+    secret: Secret,
+    admin: bool,
+    max_connections: Option<usize>,
+}
+
+#[derive(Debug)]
+enum Secret {
+    None,
+    /// It cannot be carried over, so a password that has been set since stays.
+    Unusable,
+    Hash(PasswordHash),
+    Plain(Password),
+}
+
+pub fn read(users: Vec<Entry>, permissions: Vec<Permission>, all: &mut Definitions) -> Result<(), String> {
+    let mut accounts = BTreeMap::new();
+    let account = |name: &Arc<str>, profile| Account { name: name.clone(), profile, amqp: BTreeMap::new() };
+    for user in users {
+        if [user.admin, user.disabled, user.read, user.write, user.amqp].iter().any(Option::is_some) {
+            return Err(own::UNMARKED.into());
+        }
+        if let Err(why) = User::check_name(&user.name) {
+            all.skip(named("user", &user.name), why);
+        } else if accounts.insert(user.name.clone(), account(&user.name, Some(user.profile(all)))).is_some() {
+            return Err(format!("{} is there twice; merge the two", named("user", &user.name)));
+        }
+    }
+    for Permission { user, vhost, configure, write, read } in permissions {
+        if &*vhost == User::EVERY_HOST || !(1..=MAX_NAME_BYTES).contains(&vhost.len()) {
+            all.skip(named_in("the permissions of user", &user, &vhost), "no virtual host can have that name");
+            continue;
+        }
+        let mut pattern = |right: &str, text: String| {
+            NamePattern::try_from(text).unwrap_or_else(|why| {
+                let what = named_in(&format!("the {right} permission of user"), &user, &vhost);
+                all.skip(what, format_args!("{why}; it allows nothing until you give another"));
+                NamePattern::default()
+            })
+        };
+        let patterns = Patterns {
+            configure: pattern("configure", configure),
+            write: pattern("write", write),
+            read: pattern("read", read),
+        };
+        let account = accounts.entry(user.clone()).or_insert_with(|| account(&user, None));
+        account.amqp.insert(vhost.to_string(), Arc::new(patterns));
+    }
+    all.rabbitmq_users = accounts.into_values().collect();
+    Ok(())
+}
+
+impl Entry {
+    fn profile(&self, all: &mut Definitions) -> Profile {
+        let mut skip = |part: String, why: &str| all.skip(named(&format!("{part} of user"), &self.name), why);
+        let secret = self.secret().unwrap_or_else(|why| {
+            skip("the password".into(), &format!("{why}; set one with `corecast user passwd`"));
+            Secret::Unusable
+        });
+        let tags = match &self.tags {
+            Some(Tags::List(tags)) => tags.iter().map(String::as_str).collect(),
+            Some(Tags::WithCommas(tags)) => tags.split(',').map(str::trim).collect(),
+            None => Vec::new(),
+        };
+        let admin = tags.contains(&"administrator");
+        for tag in tags.iter().filter(|tag| !admin && !tag.is_empty()) {
+            skip(named("the tag", tag), "only administrator means something here");
+        }
+        let mut max_connections = None;
+        for (name, limit) in &self.limits.0 {
+            match (name.as_str(), limit.as_i64()) {
+                // A negative limit is none.
+                ("max-connections", Some(limit)) => max_connections = usize::try_from(limit).ok(),
+                _ => skip(named("the limit", name), "only a whole number of max-connections means something here"),
+            }
+        }
+        Profile { secret, admin, max_connections }
+    }
+
+    fn secret(&self) -> Result<Secret, &'static str> {
+        let hash = match (self.password_hash.as_deref().unwrap_or(""), self.password.as_deref().unwrap_or("")) {
+            ("", "") => return Ok(Secret::None),
+            ("", plain) => {
+                return Password::new(plain.as_bytes()).map(Secret::Plain).or(Err("it is too long, or has a NUL"));
+            }
+            (hash, _) => hash,
+        };
+        let algorithm = self.hashing_algorithm.as_deref().unwrap_or("sha256").to_ascii_lowercase();
+        let algorithm = match algorithm.trim_start_matches("rabbit_password_hashing_") {
+            "sha256" => RabbitAlgorithm::Sha256,
+            "sha512" => RabbitAlgorithm::Sha512,
+            "md5" => return Err("its hash is MD5, which is too weak"),
+            _ => return Err("its hash is not SHA-256 or SHA-512"),
+        };
+        PasswordHash::of_rabbitmq(algorithm, hash).map(Secret::Hash).or(Err("its hash is damaged, or of another kind"))
+    }
+}
+
+impl Account {
+    /// `None` if there is no such user. It may hash a password, which is slow.
+    pub fn into_user(self, old: Option<&User>) -> Option<User> {
+        let mut user = match (old, &self.profile) {
+            (Some(old), _) => old.clone(),
+            (None, Some(Profile { admin: true, .. })) => {
+                User { amqp: BTreeMap::new(), ..User::administrator(&self.name) }
+            }
+            (None, Some(_)) => User { name: self.name, ..User::default() },
+            (None, None) => return None,
+        };
+        user.amqp.extend(self.amqp);
+        let Some(Profile { secret, admin, max_connections }) = self.profile else { return Some(user) };
+        user.admin = admin;
+        match max_connections.map(NonZeroUsize::new) {
+            Some(None) => user.disabled = true,
+            limit => user.max_connections = limit.unwrap_or(user.max_connections),
+        }
+        user.password_hash = match secret {
+            Secret::None => None,
+            Secret::Unusable => user.password_hash,
+            Secret::Hash(hash) => Some(hash),
+            // A new salt would make every import a change.
+            Secret::Plain(plain) => user.password_hash.filter(|hash| hash.is_of(&plain)).or_else(|| Some(plain.hash())),
+        };
+        Some(user)
+    }
+}

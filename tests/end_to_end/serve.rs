@@ -13,7 +13,7 @@ use crate::harness::{Broker, PATIENCE, corecast, shard_counts, without_settings}
 use crate::raw::Raw;
 
 /// The binary, under a shell's `ulimit` options.
-fn limited(options: &str) -> Command {
+pub fn limited(options: &str) -> Command {
     let mut shell = without_settings(Command::new("sh"));
     shell.args(["-c", &format!("ulimit {options} && exec \"$@\""), "sh", env!("CARGO_BIN_EXE_corecast")]);
     shell

@@ -19,6 +19,9 @@ pub struct User {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub password_hash: Option<PasswordHash>,
     pub admin: bool,
+    /// It may look at the broker over HTTP, but not at messages, and may change nothing.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub monitor: bool,
     pub disabled: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_connections: Option<NonZeroUsize>,
@@ -80,6 +83,10 @@ impl User {
 
     pub fn can_administer(&self) -> bool {
         self.admin && !self.disabled && self.password_hash.is_some()
+    }
+
+    pub fn may_monitor(&self) -> bool {
+        self.admin || self.monitor
     }
 
     pub fn patterns(&self, host: &str) -> Option<&Arc<Patterns>> {

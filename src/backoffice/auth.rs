@@ -25,6 +25,9 @@ pub struct Caller {
     from: SocketAddr,
 }
 
+/// A caller who may look: a monitor or an administrator.
+pub struct Monitor;
+
 /// A caller who may change anything.
 pub struct Administrator(Caller);
 
@@ -40,6 +43,21 @@ impl FromRequestParts<Office> for Caller {
             Err(knock) => verify(office, knock).await.inspect_err(|why| warn!(%from, "HTTP login refused: {why}"))?,
         };
         Ok(Self { user, from })
+    }
+}
+
+impl FromRequestParts<Office> for Monitor {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, office: &Office) -> Result<Self, ApiError> {
+        Caller::from_request_parts(parts, office).await?.check_monitor().map(|()| Self)
+    }
+}
+
+impl Caller {
+    fn check_monitor(&self) -> Result<(), ApiError> {
+        let why = || format!("user {:?} is not an administrator or a monitor; log in as one", self.user.name);
+        self.user.may_monitor().then_some(()).ok_or_else(|| ApiError::forbidden(why()))
     }
 }
 

@@ -8,6 +8,7 @@ mod error;
 mod guard;
 mod json;
 mod listener;
+mod page;
 mod users;
 
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use axum::{Router, middleware};
 pub use definitions::{Definitions, Report};
 use error::ApiError;
 pub use listener::Listener;
+pub use page::Page;
 use tokio::sync::{Mutex, watch};
 
 use crate::access::Doorman;

@@ -9,11 +9,12 @@ use axum::extract::{FromRequestParts, Path, State};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::auth::Administrator;
+use super::auth::{Administrator, Monitor};
 use super::error::ApiError;
 use super::json::Body;
+use super::page::{Listing, Page};
 use super::{Office, aside};
 use crate::access::{AccessList, Password, Patterns, User};
 use crate::address::quote;
@@ -25,6 +26,7 @@ use crate::store::{Setting, SettingName};
 pub struct View {
     name: Arc<str>,
     admin: bool,
+    monitor: bool,
     disabled: bool,
     has_password: bool,
     max_connections: Option<NonZeroUsize>,
@@ -45,6 +47,7 @@ pub struct Fields {
     name: Option<String>,
     password: Option<String>,
     admin: Option<bool>,
+    monitor: Option<bool>,
     disabled: Option<bool>,
     /// `null` lifts the limit.
     #[serde(deserialize_with = "given")]
@@ -82,6 +85,7 @@ impl From<&User> for View {
         Self {
             name: user.name.clone(),
             admin: user.admin,
+            monitor: user.monitor,
             disabled: user.disabled,
             has_password: user.password_hash.is_some(),
             max_connections: user.max_connections,
@@ -97,7 +101,7 @@ impl From<&User> for View {
 
 impl Fields {
     async fn apply(self, mut user: User) -> Result<User, ApiError> {
-        let Self { name, password, admin, disabled, max_connections, read, write, amqp } = self;
+        let Self { name, password, admin, monitor, disabled, max_connections, read, write, amqp } = self;
         if name.is_some_and(|name| name != *user.name) {
             return Err(ApiError::bad_request("a user cannot be renamed; add another, and remove this one"));
         }
@@ -116,6 +120,7 @@ impl Fields {
         }
         Ok(User {
             admin: admin.unwrap_or(user.admin),
+            monitor: monitor.unwrap_or(user.monitor),
             disabled: disabled.unwrap_or(user.disabled),
             max_connections: max_connections.unwrap_or(user.max_connections),
             read: read.unwrap_or(user.read),
@@ -125,9 +130,10 @@ impl Fields {
     }
 }
 
-pub async fn list(State(office): State<Office>, _: Administrator) -> Result<Json<Value>, ApiError> {
+pub async fn list(State(office): State<Office>, _: Monitor, page: Page) -> Result<Json<Listing<View>>, ApiError> {
     let users = office.look(|broker| Vec::from_iter(broker.catalog().settings.users().cloned())).await?;
-    Ok(Json(aside(move || json!({ "users": Vec::from_iter(users.iter().map(|it| View::from(&**it))) })).await?))
+    let listing = page.of(users.into_iter().filter(|user| page.matches(&[&user.name])));
+    Ok(Json(aside(move || listing.map(|user| View::from(&*user))).await?))
 }
 
 pub async fn show(State(office): State<Office>, _: Administrator, Name(name): Name) -> Result<Json<View>, ApiError> {
@@ -214,7 +220,8 @@ async fn store(office: &Office, user: User) -> Result<View, ApiError> {
 }
 
 /// For the log.
-fn rights(View { admin, disabled, max_connections, read, write, amqp, .. }: &View) -> String {
+fn rights(View { admin, monitor, disabled, max_connections, read, write, amqp, .. }: &View) -> String {
     let (limit, amqp) = (json!(max_connections), json!(amqp));
-    format!("admin={admin} disabled={disabled} max_connections={limit} read={read:?} write={write:?} amqp={amqp}")
+    let state = format!("admin={admin} monitor={monitor} disabled={disabled}");
+    format!("{state} max_connections={limit} read={read:?} write={write:?} amqp={amqp}")
 }

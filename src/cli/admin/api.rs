@@ -14,6 +14,7 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use percent_encoding::percent_decode_str;
 use rustls::pki_types::ServerName;
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -22,6 +23,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_rustls::TlsConnector;
 use url::Url;
 
+use crate::backoffice::Page;
 use crate::cli::connection::{FIRST_CONNECT_PATIENCE, block_on};
 use crate::client::tls::explain;
 use crate::config::DEFAULT_HTTP_PORT;
@@ -135,6 +137,25 @@ impl Api {
     pub fn ask<T: DeserializeOwned>(&self, method: Method, path: &str, body: Vec<u8>) -> Result<T> {
         let reply = serde_json::from_slice(&self.call(method, path, body)?).ok();
         reply.context("the answer is not corecast's; check that --http names the broker's HTTP port")
+    }
+
+    /// Every item of a list, page by page. `path` may have a query.
+    pub fn list(&self, path: &str) -> Result<Vec<Value>> {
+        #[derive(Deserialize)]
+        struct Listing {
+            items: Vec<Value>,
+            total: usize,
+        }
+        let (mut all, joint) = (Vec::new(), if path.contains('?') { '&' } else { '?' });
+        loop {
+            let page = format!("{path}{joint}limit={}&offset={}", Page::MAX_LIMIT, all.len());
+            let Listing { items, total } = self.ask(Method::GET, &page, Vec::new())?;
+            let is_last = items.is_empty() || all.len() + items.len() >= total;
+            all.extend(items);
+            if is_last {
+                return Ok(all);
+            }
+        }
     }
 
     async fn send(&self, target: &Target, request: Request<Full<Bytes>>) -> Result<Response<Bytes>> {

@@ -6,7 +6,6 @@ use std::num::NonZeroUsize;
 use anyhow::{Result, ensure};
 use hyper::Method;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::GUEST_ENDED;
@@ -44,9 +43,12 @@ enum Action {
         name: String,
         #[command(flatten)]
         rights: Rights,
-        /// Make it an ordinary user
+        /// Make it an administrator no longer
         #[arg(long, conflicts_with = "admin")]
         no_admin: bool,
+        /// Make it a monitor no longer
+        #[arg(long, conflicts_with = "monitor")]
+        no_monitor: bool,
         /// Let it log in again
         #[arg(long, conflicts_with = "disable")]
         enable: bool,
@@ -75,6 +77,9 @@ struct Rights {
     /// Make it an administrator. A new one has every right that other flags do not narrow
     #[arg(long)]
     admin: bool,
+    /// Make it a monitor, who may look at the console and the metrics, but not at messages, and may change nothing
+    #[arg(long)]
+    monitor: bool,
     /// Its regular expressions for AMQP names in a virtual host, or in * for all. May be repeated
     #[arg(long, num_args = 4, value_names = ["VHOST", "CONFIGURE", "WRITE", "READ"])]
     amqp: Vec<String>,
@@ -84,11 +89,6 @@ struct Rights {
     /// Keep it from logging in, and close its connections
     #[arg(long)]
     disable: bool,
-}
-
-#[derive(Deserialize)]
-struct Listing {
-    users: Vec<Value>,
 }
 
 fn connection_limit(text: &str) -> Result<Value, &'static str> {
@@ -106,6 +106,7 @@ impl Rights {
             ("read", self.read.map(Value::from)),
             ("write", self.write.map(Value::from)),
             ("admin", self.admin.then_some(json!(true))),
+            ("monitor", self.monitor.then_some(json!(true))),
             ("disabled", self.disable.then_some(json!(true))),
             ("max_connections", self.max_connections),
         ];
@@ -127,13 +128,11 @@ pub fn run(Args { action, api }: Args) -> Result<()> {
             describe("added", &send(Method::POST, "/api/users", fields)?);
             password.hand_over()
         }
-        Action::List { json } => {
-            let Listing { users } = api.ask(Method::GET, "/api/users", Vec::new())?;
-            forgive_closed_pipe(print(&users, json))
-        }
-        Action::Set { name, rights, no_admin, enable, no_amqp } => {
+        Action::List { json } => forgive_closed_pipe(print(&api.list("/api/users")?, json)),
+        Action::Set { name, rights, no_admin, no_monitor, enable, no_amqp } => {
             let mut fields = rights.fields();
-            for (key, _) in [("admin", no_admin), ("disabled", enable)].into_iter().filter(|(_, is_off)| *is_off) {
+            let switches = [("admin", no_admin), ("monitor", no_monitor), ("disabled", enable)];
+            for (key, _) in switches.into_iter().filter(|(_, is_off)| *is_off) {
                 fields[key] = json!(false);
             }
             no_amqp.iter().for_each(|host| fields["amqp"][host] = Value::Null);
@@ -161,7 +160,8 @@ fn text(value: &Value) -> &str {
 
 fn role(user: &Value) -> String {
     let marks = [("disabled", true, ", disabled"), ("has_password", false, ", no password")];
-    let role = String::from(if user["admin"] == true { "administrator" } else { "user" });
+    let roles = [("admin", "administrator"), ("monitor", "monitor")];
+    let role = String::from(roles.iter().find(|(key, _)| user[key] == true).map_or("user", |(_, role)| role));
     marks.iter().filter(|(key, value, _)| user[key] == *value).fold(role, |role, (.., mark)| role + mark)
 }
 

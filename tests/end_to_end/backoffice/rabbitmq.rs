@@ -23,7 +23,6 @@ fn a_real_export_imports_with_its_passwords_routes_and_policies_and_the_rest_is_
             r#"the limits of virtual host "shop""#,
             r#"the password of user "legacy": its hash is MD5"#,
             r#"the limit "max-channels" of user "shop""#,
-            r#"the tag "monitoring" of user "watcher""#,
             r#"the permissions of user "watcher" in "*""#,
             r#"the read permission of user "shop" in "shop""#,
             r#"the key "expires" of policy "short""#,

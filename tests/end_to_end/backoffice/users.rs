@@ -17,13 +17,14 @@ fn a_user_is_added_shown_changed_and_removed_and_each_change_is_logged_without_s
         let added = api.add_user(json!({ "name": "a/ü", "password": "first-secret", "read": "ICE, ICE.A" }));
         let server_named = json!({ "configure": r"^amq\.gen-", "write": r"^amq\.gen-", "read": r"^amq\.gen-" });
         let expected = json!({
-            "name": "a/ü", "admin": false, "disabled": false, "has_password": true, "max_connections": null,
+            "name": "a/ü", "admin": false, "monitor": false, "disabled": false, "has_password": true,
+            "max_connections": null,
             "read": "ICE,ICE.A", "read_as": "channels starting with ICE; subject ICE.A and all beneath it",
             "write": "-", "write_as": "nothing", "amqp": { "/": server_named },
         });
         let (name, path) = ("a%2F%C3%BC", "/api/users/a%2F%C3%BC");
         assert_eq!(added, expected);
-        assert_eq!((&api.get(path).ok(), &api.get("/api/users").ok()["users"][0]), (&expected, &expected));
+        assert_eq!((&api.get(path).ok(), &api.get("/api/users").ok()["items"][0]), (&expected, &expected));
 
         let fields = json!({ "write": "*", "max_connections": 2, "amqp": { "/": null, "shop": { "read": "x" } } });
         let changed = api.change_user(name, fields);

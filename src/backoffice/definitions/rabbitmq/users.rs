@@ -24,6 +24,7 @@ pub struct Entry {
     limits: Arguments,
     /// Ignoring one of corecast's keys would give the user other rights than were meant.
     admin: Option<IgnoredAny>,
+    monitor: Option<IgnoredAny>,
     disabled: Option<IgnoredAny>,
     read: Option<IgnoredAny>,
     write: Option<IgnoredAny>,
@@ -61,6 +62,7 @@ pub struct Account {
 struct Profile {
     secret: Secret,
     admin: bool,
+    monitor: bool,
     max_connections: Option<usize>,
 }
 
@@ -77,7 +79,7 @@ pub fn read(users: Vec<Entry>, permissions: Vec<Permission>, all: &mut Definitio
     let mut accounts = BTreeMap::new();
     let account = |name: &Arc<str>, profile| Account { name: name.clone(), profile, amqp: BTreeMap::new() };
     for user in users {
-        if [user.admin, user.disabled, user.read, user.write, user.amqp].iter().any(Option::is_some) {
+        if [user.admin, user.monitor, user.disabled, user.read, user.write, user.amqp].iter().any(Option::is_some) {
             return Err(own::UNMARKED.into());
         }
         if let Err(why) = User::check_name(&user.name) {
@@ -122,9 +124,11 @@ impl Entry {
             Some(Tags::WithCommas(tags)) => tags.split(',').map(str::trim).collect(),
             None => Vec::new(),
         };
-        let admin = tags.contains(&"administrator");
-        for tag in tags.iter().filter(|tag| !admin && !tag.is_empty()) {
-            skip(named("the tag", tag), "only administrator means something here");
+        let (admin, monitor) = (tags.contains(&"administrator"), tags.contains(&"monitoring"));
+        // In RabbitMQ, monitoring includes management.
+        let is_covered = |tag: &str| admin || tag.is_empty() || monitor && ["monitoring", "management"].contains(&tag);
+        for tag in tags.iter().filter(|tag| !is_covered(tag)) {
+            skip(named("the tag", tag), "only administrator and monitoring mean something here");
         }
         let mut max_connections = None;
         for (name, limit) in &self.limits.0 {
@@ -134,7 +138,7 @@ impl Entry {
                 _ => skip(named("the limit", name), "only a whole number of max-connections means something here"),
             }
         }
-        Profile { secret, admin, max_connections }
+        Profile { secret, admin, monitor, max_connections }
     }
 
     fn secret(&self) -> Result<Secret, &'static str> {
@@ -168,8 +172,8 @@ impl Account {
             (None, None) => return None,
         };
         user.amqp.extend(self.amqp);
-        let Some(Profile { secret, admin, max_connections }) = self.profile else { return Some(user) };
-        user.admin = admin;
+        let Some(Profile { secret, admin, monitor, max_connections }) = self.profile else { return Some(user) };
+        (user.admin, user.monitor) = (admin, monitor);
         match max_connections.map(NonZeroUsize::new) {
             Some(None) => user.disabled = true,
             limit => user.max_connections = limit.unwrap_or(user.max_connections),

@@ -8,7 +8,7 @@ from pika.spec import Basic
 
 GENERATED_NAME = re.compile(r"amq\.(gen|ctag)-[\w.-]+")
 DEATH_TIME = re.compile(r"'time': T:\d+")
-DEATH_KEYS = re.compile(r"(?<='routing-keys': \[)[^]]*")
+DEATH_KEYS = re.compile(r"(?<='routing-keys': A:\[)[^]]*")
 
 
 class Aliases:

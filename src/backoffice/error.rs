@@ -11,6 +11,7 @@ use serde_json::json;
 use crate::access::LoginError;
 use crate::broker::CatalogError;
 use crate::shard::Stopped;
+use crate::store::Refusal;
 
 /// It is sent as `{"error": reason}`. The reason names the cause and the remedy, and never a secret.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -54,8 +55,12 @@ impl From<LoginError> for ApiError {
 
 impl From<CatalogError> for ApiError {
     fn from(error: CatalogError) -> Self {
-        let is_full = error == CatalogError::DiskFull;
-        Self::new(if is_full { StatusCode::INSUFFICIENT_STORAGE } else { StatusCode::CONFLICT }, error)
+        let status = match error {
+            CatalogError::DiskFull | CatalogError::Refused(Refusal::DiskFull) => StatusCode::INSUFFICIENT_STORAGE,
+            CatalogError::Refused(Refusal::NotOnChannels) => StatusCode::BAD_REQUEST,
+            _ => StatusCode::CONFLICT,
+        };
+        Self::new(status, error)
     }
 }
 

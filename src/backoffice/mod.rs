@@ -2,14 +2,24 @@
 //!
 //! A request passes the [listener], the [guard] and a route. A route names who may use it by an extractor from [auth].
 
+mod alarms;
 mod auth;
+mod backlogs;
+mod connections;
 mod definitions;
 mod error;
 mod guard;
 mod json;
 mod listener;
+mod message;
+mod overview;
 mod page;
+mod publish;
+mod sample;
+mod subjects;
+mod survey;
 mod users;
+mod waiting;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,8 +37,10 @@ use tokio::sync::{Mutex, watch};
 use crate::access::Doorman;
 use crate::broker::{Broker, ShardId};
 use crate::config::{Config, Listen, Scope};
+use crate::log::Disk;
 use crate::shard::{Controls, Stopped};
 use crate::store::Store;
+use crate::time::Time;
 use crate::transport::tls::Tls;
 
 /// What every request shares.
@@ -39,6 +51,9 @@ pub struct Office {
     settings: watch::Sender<Settings>,
     /// Held from reading the catalog to writing it, so that no change undoes another.
     pen: Arc<Mutex<()>>,
+    disk: Arc<dyn Disk>,
+    started_at: Time,
+    history: watch::Sender<sample::History>,
     /// Held while a file of definitions is made or read, which takes much memory.
     transfer: Arc<Mutex<()>>,
 }
@@ -66,12 +81,16 @@ impl Settings {
 }
 
 impl Office {
-    pub fn new(controls: Controls, doorman: Doorman, settings: Settings) -> Self {
+    pub fn new(controls: Controls, doorman: Doorman, disk: Arc<dyn Disk>, settings: Settings) -> Self {
+        let (started_at, history) = (controls.now(), watch::Sender::default());
         Self {
             controls,
             doorman,
             settings: watch::Sender::new(settings),
             pen: Arc::default(),
+            disk,
+            started_at,
+            history,
             transfer: Arc::default(),
         }
     }
@@ -88,6 +107,12 @@ impl Office {
             .route("/api/users/{name}", get(users::show).patch(users::change).delete(users::remove))
             .route("/api/users/{name}/password", put(users::set_password))
             .route("/api/definitions", get(definitions::export).post(definitions::import))
+            .merge(overview::routes())
+            .merge(connections::routes())
+            .merge(subjects::routes())
+            .merge(publish::routes())
+            .merge(backlogs::routes())
+            .merge(waiting::routes())
             .fallback(async || no_route)
             .method_not_allowed_fallback(async move || ApiError::new(StatusCode::METHOD_NOT_ALLOWED, no_method))
             .layer(middleware::from_fn_with_state(self.clone(), guard::guard))

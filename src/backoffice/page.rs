@@ -1,6 +1,6 @@
 //! Query strings, and the paging that all lists share.
 
-use axum::extract::FromRequestParts;
+use axum::extract::{FromRequestParts, Path};
 use axum::http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
@@ -11,6 +11,9 @@ use crate::address::quote;
 
 /// A request's query string. Parameters that `T` does not have are ignored, so a route may take several of these.
 pub struct Params<T>(pub T);
+
+/// What stands for the names in a route's path.
+pub struct Segments<T>(pub T);
 
 /// The part of a list that a request asks for. It is an extractor itself.
 #[derive(Deserialize)]
@@ -24,7 +27,7 @@ pub struct Page {
     pub search: String,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Listing<T> {
     pub items: Vec<T>,
     /// Of all pages.
@@ -36,6 +39,15 @@ impl<S: Sync, T: DeserializeOwned> FromRequestParts<S> for Params<T> {
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {
         parse(parts.uri.query().unwrap_or("")).map(Self).map_err(ApiError::bad_request)
+    }
+}
+
+impl<S: Send + Sync, T: DeserializeOwned + Send> FromRequestParts<S> for Segments<T> {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let segments = Path::from_request_parts(parts, state).await.map(|Path(segments)| Self(segments));
+        segments.map_err(|_| ApiError::bad_request("the name in the path is not UTF-8; percent-encode its UTF-8 bytes"))
     }
 }
 
@@ -112,13 +124,16 @@ impl Page {
     /// Counts the items, and keeps those of this page.
     pub fn of<T>(&self, all: impl Iterator<Item = T>) -> Listing<T> {
         let mut listing = Listing { items: Vec::new(), total: 0 };
-        for item in all {
-            if listing.total >= self.offset && listing.items.len() < self.limit {
-                listing.items.push(item);
-            }
-            listing.total += 1;
-        }
+        all.for_each(|item| self.add(&mut listing, || item));
         listing
+    }
+
+    /// The same, for one more.
+    pub fn add<T>(&self, listing: &mut Listing<T>, item: impl FnOnce() -> T) {
+        if listing.total >= self.offset && listing.items.len() < self.limit {
+            listing.items.push(item());
+        }
+        listing.total += 1;
     }
 }
 

@@ -246,7 +246,12 @@ impl Matched<'_> {
         self.iter().any(|audience| !audience.shards.is_empty() || !audience.groups.is_empty())
     }
 
-    /// Those who would share a queue message.
+    /// How many subscriptions would share a queue message.
+    pub fn takers(&self) -> usize {
+        self.iter().map(|audience| audience.takers as usize).sum()
+    }
+
+    /// Those who would.
     pub fn rotas(&self) -> impl Iterator<Item = Rota> {
         self.ids.iter().filter(|&&id| self.all[id as usize].takers > 0).map(|&id| Rota::Filter(id))
     }

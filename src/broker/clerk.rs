@@ -10,8 +10,6 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use foldhash::HashMap;
-
 use super::amqp::Inquiry;
 use super::connection::Slot;
 use super::errand::{Asker, CatalogError, Outcome, Reply, Tallies, Tally};
@@ -102,11 +100,7 @@ pub struct Clerk {
     announcement: Option<Announcement>,
     /// A request has come since the clerk last looked.
     has_new_request: bool,
-    /// Where the replies go to requests that no connection has made.
-    operators: HashMap<ConnectionId, Operator>,
 }
-
-type Operator = Box<dyn FnOnce(Outcome) + Send>;
 
 struct Announcement {
     news: News,
@@ -145,13 +139,6 @@ impl Broker {
         self.tell_clerk(Some(asker), request);
     }
 
-    /// Makes a request for no connection.
-    pub fn ask_as_operator(&mut self, request: Request, answer: Operator) {
-        let id = self.make_id();
-        self.clerk.operators.insert(id, answer);
-        self.tell_clerk(Some(Asker { home: self.shard, id }), request);
-    }
-
     pub(super) fn tell_clerk(&mut self, asker: Option<Asker>, request: Request) {
         self.post(CLERK, Post::Ask(asker, request));
     }
@@ -184,8 +171,8 @@ impl Broker {
             Post::Reply(id, outcome) => {
                 if let Some(slot) = self.connections.find(id) {
                     self.connections.answer_errand(slot, outcome);
-                } else if let Some(answer) = self.clerk.operators.remove(&id) {
-                    answer(outcome);
+                } else if let Some(operator) = self.operators.remove(&id) {
+                    operator(outcome);
                 }
             }
         }

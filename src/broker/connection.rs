@@ -16,6 +16,7 @@ use super::output::{Output, OutputPool};
 use super::rights::Login;
 use super::settle::Credit;
 use super::subscription::SubscriptionKey;
+use super::survey::Rate;
 use crate::address::Subject;
 use crate::config::Limits;
 use crate::message::{ConnectionId, Parcel};
@@ -62,6 +63,8 @@ pub struct Connection {
     /// Its session was told to wait.
     pub waiting: bool,
     pub amqp: Option<Box<Client>>,
+    pub published: u64,
+    pub publishes: Rate,
 }
 
 impl Connection {
@@ -80,6 +83,7 @@ pub enum Eviction {
     Budget,
     /// Its user may no longer log in, or open its virtual host.
     Revoked,
+    Operator,
 }
 
 /// A shard's connections, and which of them have something to send.
@@ -150,6 +154,8 @@ impl Connections {
             is_condemned: false,
             waiting,
             amqp: None,
+            published: 0,
+            publishes: Rate::default(),
         };
         let slot = Slot(self.all.insert(connection) as u32);
         self.by_id.insert(id, slot);

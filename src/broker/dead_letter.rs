@@ -4,18 +4,23 @@ use std::mem;
 use std::time::Duration;
 
 use super::Broker;
+use super::counters::Counter;
 use super::mesh::Control;
 use super::placement::ShardId;
 use super::takers::TakerKey;
 use super::ticket::{Burial, Ticket};
 use super::window::Loan;
+use crate::access::User;
 use crate::address::Subject;
 use crate::message::Verdict;
 use crate::message::{Choices, Draft, Headers, Message, Parcel};
-use crate::store::{BacklogKey, Cause, DurableId, Key, Refusal};
+use crate::store::{BacklogKey, Cause, DurableId, DurableName, Key, MessageId, Refusal};
 use crate::time::Time;
 
-const PREFIX: &str = "Corecast-Dead-";
+pub const PREFIX: &str = "Corecast-Dead-";
+pub const SUBJECT: &str = "Corecast-Dead-Subject";
+pub const DURABLE: &str = "Corecast-Dead-Durable";
+pub const USER: &str = "Corecast-Dead-User";
 const REASON: &str = "Corecast-Dead-Reason";
 /// How long to wait after a dead letter is refused.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -72,7 +77,7 @@ impl Broker {
         if flow.rules.dead_letter.is_none() && !has_exchange {
             let ids: Vec<_> = condemned.iter().take(AT_ONCE).map(|(id, _)| id).collect();
             self.connections.budget.spend_on_matching(COST * ids.len());
-            return self.remove_messages(key, &ids);
+            return self.remove_dead(key, &ids);
         }
         let (mut holders, mut bytes) = (mem::take(&mut self.scratch.holders), Vec::new());
         while let backlog = &self.store.backlogs[key.index()]
@@ -105,14 +110,14 @@ impl Broker {
                     queues.into_iter().map(|(owner, queue)| (owner, Some(queue))).collect()
                 }
                 (None, target) => {
-                    let name = durable.and_then(|id| self.store.catalog.get(id)).map(|durable| &*durable.name.name);
+                    let name = durable.and_then(|id| self.store.catalog.get(id)).map(|durable| &durable.name);
                     let target = Subject::trusted(target.as_deref().unwrap_or_default().as_bytes());
                     let goes_on = dead_letter(parcel.message, target, cause, name, &mut bytes);
                     goes_on.then(|| (self.placement.owner(target.into()), None)).into_iter().collect()
                 }
             };
             if targets.is_empty() {
-                self.remove_messages(key, &[id]);
+                self.remove_dead(key, &[id]);
                 continue;
             }
             let backlog = &mut self.store.backlogs[key.index()];
@@ -144,6 +149,12 @@ impl Broker {
         self.scratch.holders = holders;
     }
 
+    fn remove_dead(&mut self, key: BacklogKey, ids: &[MessageId]) {
+        let causes = ids.iter().filter_map(|&id| self.store.backlogs[key.index()].cause(id));
+        causes.filter_map(Counter::of_death).for_each(|counter| self.count(counter, 1));
+        self.remove_messages(key, ids);
+    }
+
     fn fetch_condemned(&mut self, key: BacklogKey) {
         self.flows.stall(key);
         let ids: Vec<_> = self.store.backlogs[key.index()].condemned.iter().take(AT_ONCE).map(|(id, _)| id).collect();
@@ -160,7 +171,7 @@ impl Broker {
             return;
         };
         if is_stored {
-            self.remove_messages(key, &[id]);
+            self.remove_dead(key, &[id]);
         } else if let Some(cause) = backlog.burying.remove(&id) {
             backlog.condemned.insert(id, cause);
             self.flows[key].burials_at = Some(self.now + RETRY_AFTER);
@@ -175,7 +186,7 @@ fn dead_letter(
     message: Message<'_>,
     target: Subject<'_>,
     cause: Cause,
-    durable: Option<&str>,
+    durable: Option<&DurableName>,
     out: &mut Vec<u8>,
 ) -> bool {
     let reason = match cause {
@@ -189,8 +200,10 @@ fn dead_letter(
     for (name, value) in message.headers().iter().filter(|(name, _)| !name.starts_with(PREFIX)) {
         _ = headers.append(name, value);
     }
-    for (name, value) in [("Subject", Some(&*address)), ("Reason", Some(reason)), ("Durable", durable)] {
-        _ = value.map(|value| headers.append(format!("{PREFIX}{name}"), value));
+    let (user, durable) = durable.map(|it| (&*it.user, &*it.name)).unzip();
+    let user = user.filter(|&user| user != User::GUEST);
+    for (name, value) in [(SUBJECT, Some(&*address)), (REASON, Some(reason)), (DURABLE, durable), (USER, user)] {
+        _ = value.map(|value| headers.append(name, value));
     }
     let old = message.choices();
     let choices =

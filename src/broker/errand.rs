@@ -10,7 +10,7 @@ use super::subscription::SubscriptionKey;
 use super::{Broker, Wait};
 use crate::access::{Admission, LoginError};
 use crate::message::ConnectionId;
-use crate::store::{Durable, DurableName, Exchange, Queue};
+use crate::store::{Durable, DurableName, Exchange, Queue, Refusal};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Asker {
@@ -32,7 +32,7 @@ pub enum Reply {
         messages: u64,
         consumers: usize,
     },
-    /// So many waiting messages have been removed.
+    /// So many waiting messages have been removed, or backlogs have taken an operator's.
     Count(u64),
     /// There was no message to fetch.
     Empty,
@@ -67,6 +67,11 @@ pub enum CatalogError {
     Revoked,
     #[error("it is the last administrator who can log in; add another first")]
     LastAdministrator,
+    /// These two are about an operator's publish.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("{0}")]
+    Closed(String),
     /// These follow the name of an exchange or a queue.
     #[error("in use")]
     InUse,

@@ -5,6 +5,7 @@ use std::mem;
 use std::ops::{Index, IndexMut};
 
 use super::amqp::QueueFlow;
+use super::survey::Rate;
 use super::takers::{Seat, TakerKey};
 use crate::config::Rules;
 use crate::log::Place;
@@ -29,6 +30,10 @@ pub struct Flow {
     pub timeouts_at: Option<Time>,
     /// When to try again with dead letters, after one was refused.
     pub burials_at: Option<Time>,
+    /// If it is a durable's.
+    pub subscribers: usize,
+    pub arrivals: Rate,
+    pub removals: Rate,
     timer: Option<Time>,
     is_due: bool,
     is_stalled: bool,

@@ -206,6 +206,8 @@ impl Broker {
         let (message, claim) = (parcel.message, ticket.claim());
         let key = match ticket {
             Ticket::DeadLetter(burial) => burial.key,
+            // A dead letter that is sent back is no repeat, though its ID is known.
+            Ticket::Operator(_) => None,
             _ if message.choices().is_persistent() => {
                 message.own_id().map(|id| Key::new(message.address().as_bytes(), id))
             }
@@ -247,11 +249,13 @@ impl Broker {
         holders.clear();
         overflowing.clear();
         (*is_persistent, *refusal) = (choices.is_persistent(), None);
-        if !ticket.queues().is_empty() {
+        if ticket.queues().first().is_some_and(|id| id.queue().is_some()) {
             self.find_queues(ticket, parcel, targets);
             return targets.refusal.filter(|_| targets.keys.is_empty()).map_or(Ok(()), Err);
         }
-        if choices.is_queue() {
+        if let &[durable] = ticket.queues() {
+            keys.extend(self.store.durable(durable));
+        } else if choices.is_queue() {
             keys.push(self.queue_for(address.as_bytes())?);
         } else {
             self.audiences.of(address).iter().for_each(|audience| keys.extend(&audience.durables));
@@ -283,6 +287,7 @@ impl Broker {
         targets.overflowing.iter().for_each(|&key| self.store.condemn(key, id, Cause::Overflow));
         for &key in &targets.keys {
             self.flows.wake(key);
+            self.flows[key].arrivals.count(self.now, 1);
             if is_for_address && self.flows[key].is_feed() {
                 self.amqp.feeding.insert(key);
             }

@@ -1,4 +1,4 @@
-//! Counts the memory that a shard holds for its connections.
+//! What all of a shard's outboxes share: the count of their memory, the counters and the time.
 
 use std::cell::{Cell, RefCell};
 use std::hash::BuildHasher;
@@ -6,13 +6,13 @@ use std::rc::{Rc, Weak};
 
 use foldhash::fast::RandomState;
 
+use super::counters::Counters;
 use crate::message::{Choices, Held, Parcel};
 use crate::time::Time;
 
 /// What a waiting message costs beside its bytes.
 const WAITING_OVERHEAD: usize = 128;
 
-/// All of a shard's outboxes share it.
 pub struct Meter {
     used: Cell<usize>,
     /// The part of that in messages of at least `oversize` bytes.
@@ -23,6 +23,9 @@ pub struct Meter {
     /// While the budget is short, no outbox takes sheddable messages beyond this.
     pub allowance: Cell<usize>,
     pub now: Cell<Time>,
+    pub counters: Counters,
+    /// How many outboxes have a queue.
+    pub queues: Cell<usize>,
     /// The message at hand, if an outbox has had to keep it.
     last: RefCell<Weak<Waiting>>,
     hasher: RandomState,
@@ -40,6 +43,7 @@ pub struct Charge {
 pub struct Waiting {
     pub held: Held,
     pub choices: Choices,
+    pub since: Time,
     pub deadline: Option<Time>,
     pub address_hash: u64,
     _charge: Charge,
@@ -48,9 +52,9 @@ pub struct Waiting {
 impl Meter {
     /// `share` is the shard's part of the budget.
     pub fn new(share: usize, max_payload: usize) -> Rc<Self> {
-        let (used, oversized, overdraft, now, last, hasher) = Default::default();
+        let (used, oversized, overdraft, now, counters, queues, last, hasher) = Default::default();
         let (oversize, allowance) = (share / 4, Cell::new(usize::MAX));
-        let meter = Self { used, oversized, oversize, overdraft, allowance, now, last, hasher };
+        let meter = Self { used, oversized, oversize, overdraft, allowance, now, counters, queues, last, hasher };
         meter.set_max_payload(max_payload);
         Rc::new(meter)
     }
@@ -86,6 +90,7 @@ impl Meter {
         let waiting = Rc::new(Waiting {
             held: parcel.hold(),
             choices,
+            since: self.now.get(),
             deadline: choices.ttl().map(|ttl| self.now.get() + ttl),
             address_hash: if choices.is_latest() { self.hasher.hash_one(parcel.message.address()) } else { 0 },
             _charge: self.charge_for_message(WAITING_OVERHEAD + parcel.size()),

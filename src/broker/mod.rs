@@ -8,6 +8,7 @@ mod audience;
 mod budget;
 mod clerk;
 mod connection;
+mod counters;
 mod dead_letter;
 mod dispatch;
 mod errand;
@@ -18,6 +19,7 @@ mod last_values;
 pub mod matcher;
 mod mesh;
 mod meter;
+mod operator;
 mod outbox;
 mod output;
 mod placement;
@@ -26,9 +28,11 @@ mod pool;
 mod pressure;
 mod publish;
 mod rights;
+mod send_back;
 mod settings;
 mod settle;
 mod subscription;
+mod survey;
 mod takers;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -44,13 +48,15 @@ use clerk::Clerk;
 pub use clerk::Request;
 use connection::Connections;
 pub use connection::{Eviction, Slot};
+pub use counters::{Counter, Counts};
 pub use errand::{CatalogError, Outcome, Reply, Tally};
 use flow::Flows;
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use gate::Gate;
 pub use mesh::Batch;
 use mesh::Outgoing;
 use meter::Meter;
+pub use operator::Operator;
 pub use outbox::{Encoder, Losses, Notice};
 use outbox::{Label, Outbox};
 pub use output::{Output, OutputPool};
@@ -59,11 +65,16 @@ use policies::Policies;
 use pressure::Pressure;
 pub use rights::Forbidden;
 use rights::Rights;
+pub use send_back::Origin;
 pub use settings::Tuning;
 use settle::Rounds;
 use slab::Slab;
 pub use subscription::{SubscribeError, Wanted};
 use subscription::{Subscription, SubscriptionKey};
+pub use survey::{
+    BacklogId, BacklogRow, Catch, ConnectionState, FamilyRow, PART, Part, SubscriptionRow, Summary, Title, Waiter,
+};
+use survey::{Families, Tap};
 use takers::Takers;
 pub use ticket::{Answer, AnswerKind, Confirms, Report, Ticket};
 
@@ -110,6 +121,8 @@ pub struct Broker {
     no_label: Label,
     /// Scratch space: a message with its policies' defaults.
     completed: Vec<u8>,
+    /// Those whose errands are under way.
+    operators: HashMap<ConnectionId, Operator>,
 
     // As the owner of its families.
     audiences: Audiences,
@@ -126,6 +139,8 @@ pub struct Broker {
     has_more: bool,
     clerk: Clerk,
     amqp: amqp::State,
+    families: Families,
+    taps: Vec<Tap>,
 
     incoming: VecDeque<(ShardId, Batch)>,
     outgoing: Outgoing,
@@ -156,6 +171,7 @@ impl Broker {
             held_back: HashSet::default(),
             no_label: Label::default(),
             completed: Vec::new(),
+            operators: HashMap::default(),
             audiences: Audiences::default(),
             store,
             gate: Gate::default(),
@@ -168,6 +184,8 @@ impl Broker {
             has_more: true,
             clerk: Clerk::default(),
             amqp: amqp::State::default(),
+            families: Families::default(),
+            taps: Vec::new(),
             incoming: VecDeque::new(),
             outgoing: Outgoing::new(placement.shard_count()),
             publishing: placement.shards(),
@@ -196,6 +214,7 @@ impl Broker {
 
     pub fn open(&mut self, encoder: Box<dyn Encoder>) -> Slot {
         let id = self.make_id();
+        self.count(Counter::ConnectionsOpened, 1);
         self.connections.open(id, Outbox::new(encoder, self.tuning.limits.outbox, &self.connections.meter))
     }
 

@@ -141,7 +141,7 @@ impl Placement {
     }
 
     #[inline]
-    fn family<'a>(&self, subject: Subject<'a>) -> &'a [u8] {
+    pub fn family<'a>(&self, subject: Subject<'a>) -> &'a [u8] {
         let mut words = subject.words();
         let first = words.next().unwrap_or_default();
         let more: usize = words.take(self.spread(first) - 1).map(|word| 1 + word.len()).sum();

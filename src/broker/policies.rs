@@ -13,6 +13,8 @@ pub struct Policies {
     all: Vec<(Filter, Policy)>,
     /// The last first.
     for_queues: Vec<Policy>,
+    /// Whether any may refuse a publish.
+    pub closes_any: bool,
     matcher: Matcher,
     /// Scratch space: an address's policies, in order.
     matched: Vec<FilterId>,
@@ -40,7 +42,8 @@ impl Policies {
         }
         all.sort_by_key(|(filter, _)| Reverse(specificity(filter)));
         (0..).zip(&all).for_each(|(id, (filter, _))| matcher.insert(filter, id));
-        Self { all, for_queues, matcher, matched: vec![] }
+        let closes_any = all.iter().any(|(_, policy)| policy.disabled == Some(true) || policy.declared.is_some());
+        Self { all, for_queues, closes_any, matcher, matched: vec![] }
     }
 
     #[inline]
@@ -59,6 +62,19 @@ impl Policies {
     #[inline]
     pub fn complete(&mut self, address: Address<'_>, chosen: Choices) -> Choices {
         self.of(address).fold(chosen, |choices, policy| choices.or(policy.defaults))
+    }
+
+    /// Says why nothing may be published to an address, if so.
+    pub fn check_open(&mut self, address: Address<'_>) -> Result<(), String> {
+        if let Some(policy) = self.of(address).find(|it| it.disabled.is_some()).filter(|it| it.disabled == Some(true)) {
+            return Err(format!("the policy for {} has disabled it; change that policy", policy.scope));
+        }
+        match self.of(address).find_map(|policy| Some((policy, policy.declared.as_ref()?))) {
+            Some((policy, declared)) if !declared.contains(address.as_bytes()) => {
+                Err(format!("the policy for {} takes only declared addresses; declare it there", policy.scope))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Whether every new subscriber gets an address's last value.

@@ -66,6 +66,7 @@ impl Broker {
     /// Call after [`Broker::admit_message`] and [`Broker::check_publish`].
     #[inline(always)]
     pub fn publish(&mut self, slot: Slot, ticket: Ticket, message: Message<'_>) {
+        self.count_publish(slot, message.payload().len());
         if self.policies.is_empty() {
             return self.publish_as_it_is(slot, ticket, message);
         }
@@ -173,6 +174,7 @@ impl Broker {
     /// The owner's part. Says whether the message may still be on its way.
     #[inline]
     fn route(&mut self, origin: ShardId, ticket: Ticket, parcel: &Parcel<'_>) -> bool {
+        self.observe(&ticket, parcel);
         if self.is_plain(&ticket, parcel) {
             return self.forward(origin, parcel, false);
         }

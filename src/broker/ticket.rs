@@ -3,6 +3,8 @@
 use smallvec::SmallVec;
 
 use super::Broker;
+use super::counters::Counter;
+use super::errand::{Asker, Reply};
 use super::mesh::Control;
 use super::outbox::{Label, Notice};
 use super::placement::ShardId;
@@ -19,6 +21,8 @@ pub enum Ticket {
     /// It hears either way, through its subscription to the reply address of this request.
     Reply(Held),
     DeadLetter(Burial),
+    /// It ends an operator's errand. It goes to this durable or AMQP queue alone, or with none to its address.
+    Operator(Option<DurableId>),
     /// An AMQP publisher's, which waits out a full disk. It goes to these queues, or with none to its address.
     Patient(Report, SmallVec<[DurableId; 2]>),
 }
@@ -83,7 +87,7 @@ impl Ticket {
     pub fn queues(&self) -> &[DurableId] {
         match self {
             Self::Patient(_, queues) => queues,
-            Self::DeadLetter(burial) => burial.queue.as_slice(),
+            Self::DeadLetter(Burial { queue: only, .. }) | Self::Operator(only) => only.as_slice(),
             _ => &[],
         }
     }
@@ -113,7 +117,14 @@ impl Broker {
         outcome: Outcome,
         message: Option<Held>,
     ) {
+        if let (Err(refusal), false) = (outcome, matches!(ticket, Ticket::DeadLetter(_))) {
+            self.count(Counter::of_refusal(refusal), 1);
+        }
         let (kind, message) = match (ticket, outcome) {
+            (Ticket::Operator(_), _) => {
+                let outcome = outcome.map(|backlogs| Reply::Count(backlogs.into())).map_err(Into::into);
+                return self.send_reply(Some(Asker { home: origin, id: publisher }), outcome);
+            }
             (Ticket::Plain(_), Ok(_)) | (Ticket::Patient(Report::Never, _), _) => return,
             (Ticket::Confirm(number, _) | Ticket::Patient(Report::Confirm(number), _), Ok(backlogs)) => {
                 return self.confirm(origin, publisher, number, backlogs);

@@ -17,6 +17,7 @@ impl Broker {
     pub fn start_turn(&mut self, now: Time) {
         self.now = now;
         self.connections.meter.now.set(now);
+        self.tick_survey();
         self.connections.turn = self.connections.turn.wrapping_add(1);
         self.connections.budget.renew();
         while let Some((from, mut batch)) = self.incoming.pop_front() {

@@ -29,6 +29,7 @@ impl Broker {
         let Some(Filter::Subjects(pattern)) = interest.filter() else { return };
         let durable = interest.durable.and_then(|id| self.store.durable(id));
         let key = self.takers.add(home, interest.key, [Some(Rota::Filter(filter)), durable.map(Rota::Backlog)], 0);
+        durable.into_iter().for_each(|backlog| self.flows[backlog].subscribers += 1);
         self.takers.take_waiting_for_any().for_each(|queue| self.flows.wake(queue));
         if is_first {
             for (subject, queue) in self.store.queues_from(pattern.literal_start().as_bytes()) {
@@ -61,6 +62,8 @@ impl Broker {
         self.dismiss(key, None);
         if let Source::Queue(consumer, _) = &interest.source {
             self.remove_consumer(key, consumer);
+        } else if let Some(backlog) = interest.durable.and_then(|id| self.store.durable(id)) {
+            self.flows[backlog].subscribers = self.flows[backlog].subscribers.saturating_sub(1);
         }
         self.takers[key].is_registered = false;
         self.takers.remove_if_done(key);
@@ -161,13 +164,15 @@ impl Broker {
 
     /// Removes messages from a backlog for good.
     pub(super) fn remove_messages(&mut self, key: BacklogKey, ids: &[MessageId]) {
-        let (mut logged, mut takers) = (mem::take(&mut self.scratch.ids), Vec::new());
+        let (mut logged, mut takers, mut count) = (mem::take(&mut self.scratch.ids), Vec::new(), 0);
         for &id in ids {
             if let Some(taker) = self.store.remove(key, id) {
                 logged.extend(id.is_persistent().then_some(id));
                 takers.extend(taker);
+                count += 1;
             }
         }
+        self.flows[key].removals.count(self.now, count);
         for same in takers.chunk_by(|a, b| a == b) {
             self.takers.release(TakerKey(same[0]), key, same.len() as u32);
         }

@@ -72,6 +72,10 @@ impl Window {
         self.unsettled.is_empty()
     }
 
+    pub fn unsettled(&self) -> usize {
+        self.unsettled.len()
+    }
+
     /// Forgets all credit, once every owner has let go of the subscription.
     pub fn close(&mut self) {
         *self = Self { unsettled: mem::take(&mut self.unsettled), ..Self::default() };

@@ -17,7 +17,7 @@ pub use policy::{Overflow, Policy, Rules, Scope};
 use serde::Deserialize;
 pub use storage::Storage;
 pub use tls::{Plain, Tls};
-pub use values::{Listen, NamePattern};
+pub use values::{Listen, NamePattern, some_duration, some_level};
 
 use crate::address::Subject;
 use crate::wire::{amqp, native, nats};

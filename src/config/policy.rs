@@ -5,11 +5,12 @@ use std::num::{NonZeroU32, NonZeroU64};
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashSet;
 use serde::ser::Error;
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::values::{NamePattern, put_duration, put_level, some_duration, some_level, some_size};
-use crate::address::{ChannelSet, Filter, Pattern, Subject};
+use crate::address::{Address, Channel, ChannelSet, Filter, Pattern, Subject};
 use crate::message::{Choices, Level};
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -19,6 +20,10 @@ pub struct Policy {
     pub defaults: Choices,
     /// Whether every new subscriber gets the last values, asked for or not.
     pub last_values: Option<bool>,
+    /// Whether every publish is refused.
+    pub disabled: Option<bool>,
+    /// The bytes of the only addresses that may be published to.
+    pub declared: Option<Arc<HashSet<Box<[u8]>>>>,
     pub rules: Rules,
     written: Box<Written>,
 }
@@ -101,6 +106,8 @@ struct Written {
     persistent: Option<bool>,
     latest: Option<bool>,
     last_values: Option<bool>,
+    disabled: Option<bool>,
+    declared: Option<Vec<String>>,
     #[serde(deserialize_with = "some_level", serialize_with = "put_level")]
     qos: Option<Level>,
     #[serde(deserialize_with = "some_level", serialize_with = "put_level")]
@@ -115,6 +122,17 @@ struct Written {
     #[serde(deserialize_with = "some_duration", serialize_with = "put_duration")]
     ack_timeout: Option<Duration>,
     dead_letter: Option<String>,
+}
+
+fn read_declared(filter: &Filter, text: &str) -> Result<Box<[u8]>, String> {
+    let address = match filter {
+        Filter::Subjects(_) => Subject::new(text).map(Address::from).map_err(|error| error.to_string()),
+        Filter::Channels(_) => text.parse::<Channel>().map(Address::from).map_err(|error| error.to_string()),
+    };
+    match address.map_err(|error| format!("declared: {error}"))? {
+        address if filter.matches(address) => Ok(address.as_bytes().into()),
+        _ => Err(format!("declared: {text:?} is not in {filter}; write each address in full")),
+    }
 }
 
 impl TryFrom<Written> for Policy {
@@ -171,6 +189,23 @@ impl TryFrom<Written> for Policy {
                 "queue, latest, last_values, qos and ack_timeout mean nothing for AMQP queues; leave them out".into()
             );
         }
-        Ok(Self { scope, defaults, last_values: written.last_values, rules, written: Box::new(written) })
+        let declared = match (&scope, &written.declared) {
+            (Scope::Addresses(filter), Some(all)) => {
+                Some(Arc::new(all.iter().map(|text| read_declared(filter, text)).collect::<Result<_, _>>()?))
+            }
+            (Scope::Queues(..), declared) if declared.is_some() || written.disabled.is_some() => {
+                return Err("declared and disabled are only for subjects and channels; leave them out".into());
+            }
+            _ => None,
+        };
+        Ok(Self {
+            scope,
+            defaults,
+            disabled: written.disabled,
+            declared,
+            last_values: written.last_values,
+            rules,
+            written: Box::new(written),
+        })
     }
 }

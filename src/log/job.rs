@@ -60,6 +60,10 @@ impl Job {
         }
     }
 
+    pub fn syncs(&self) -> bool {
+        matches!(self.work, Work::Write { sync_from: Some(_), .. })
+    }
+
     /// After an error the log must not be used again: a sync that has failed once cannot be believed on a retry.
     pub fn run(self, disk: &dyn Disk) -> Result<Done, DiskError> {
         let segments = &self.segments;

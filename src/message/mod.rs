@@ -61,6 +61,17 @@ impl fmt::Display for ConnectionId {
     }
 }
 
+impl std::str::FromStr for ConnectionId {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        let (boot, serial) = text.split_once('-').ok_or(())?;
+        let (boot, serial): (u64, u64) = boot.parse().ok().zip(serial.parse().ok()).ok_or(())?;
+        let fits = boot >> (64 - Self::SERIAL_BITS) == 0 && serial >> Self::SERIAL_BITS == 0;
+        fits.then_some(Self(boot << Self::SERIAL_BITS | serial)).ok_or(())
+    }
+}
+
 /// Why some bytes are not a message.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum MessageError {

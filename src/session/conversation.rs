@@ -1,12 +1,13 @@
 //! What a protocol must provide to be served.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::input::Stop;
 use crate::access::LoginError;
 use crate::address::quote;
-use crate::broker::{Broker, Slot, Wait};
+use crate::broker::{Broker, Counter, Slot, Wait};
 use crate::message::Headers;
 use crate::wire::native::{CloseReason, MISSED_HEARTBEATS};
 
@@ -58,6 +59,7 @@ impl Call<'_> {
     /// A client that gives no name or password has an empty one. After [`Wait`], call again.
     pub fn log_in(&mut self, name: &[u8], password: &[u8]) -> Result<Result<(), LoginError>, Wait> {
         let outcome = self.broker.log_in(self.slot, self.from, name, password)?;
+        self.broker.count(Counter::LoginsFailed, outcome.is_err().into());
         // A name that is nobody's may be a password in the wrong place.
         if outcome.is_err() && str::from_utf8(name).is_ok_and(|name| self.broker.find_user(name).is_some()) {
             tracing::warn!(id = %self.broker.connection_id(self.slot), "a login as {} has failed", quote(name));
@@ -91,7 +93,7 @@ impl Scratch {
 
 /// What a handshake settles.
 pub struct Peer {
-    pub name: Option<Box<str>>,
+    pub name: Option<Arc<str>>,
     pub heartbeat: Duration,
     /// For how many of those intervals the client may be silent.
     pub patience: u32,

@@ -8,6 +8,7 @@ mod conversation;
 mod input;
 mod native;
 mod nats;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod transport;
@@ -21,9 +22,12 @@ use std::time::{Duration, Instant};
 pub(crate) use amqp::equivalence as declaration;
 use conversation::{Call, Close, Conversation, Halt, Peer, Scratch};
 use input::Input;
+use survey::Departures;
+pub use survey::{ConnectionRow, Departure};
 use tracing::{info, warn};
 
-use crate::broker::{Broker, Eviction, Output, Slot};
+use crate::broker::{Broker, Counter, Eviction, Output, Slot};
+use crate::time::Time;
 use crate::transport::tls::Tls;
 use crate::wire::native::CloseReason;
 
@@ -96,6 +100,7 @@ pub struct Sessions {
     deadlines: BTreeSet<(Instant, Slot)>,
     actions: VecDeque<(Slot, Action)>,
     scratch: Scratch,
+    departures: Departures,
     stopping: bool,
     /// While publishers are blocked: when next to look for those that have gone.
     probe_at: Option<Instant>,
@@ -105,6 +110,7 @@ struct Session {
     conversation: Box<dyn Conversation>,
     protocol: Protocol,
     address: SocketAddr,
+    connected_at: Time,
     input: Input,
     stage: Stage,
     deadline: Instant,
@@ -133,8 +139,19 @@ enum Stage {
 
 impl Sessions {
     pub fn new(broker: Broker) -> Self {
-        let (sessions, deadlines, actions, scratch) = Default::default();
-        Self { broker, tls: None, sessions, open: 0, deadlines, actions, scratch, stopping: false, probe_at: None }
+        let (sessions, deadlines, actions, scratch, departures) = Default::default();
+        Self {
+            broker,
+            tls: None,
+            sessions,
+            open: 0,
+            deadlines,
+            actions,
+            scratch,
+            departures,
+            stopping: false,
+            probe_at: None,
+        }
     }
 
     pub fn open(&mut self, now: Instant, protocol: Protocol, endpoints: Endpoints) -> Slot {
@@ -159,6 +176,7 @@ impl Sessions {
             conversation,
             protocol,
             address,
+            connected_at: self.broker.now(),
             input,
             stage,
             deadline: now,
@@ -231,6 +249,7 @@ impl Sessions {
     fn log_departure(&mut self, slot: Slot, why: impl Display) {
         if self.session(slot).stage == Stage::Open {
             info!(id = %self.broker.connection_id(slot), reason = %why, "disconnected{}", self.broker.losses(slot));
+            self.note_departure(slot, None, why);
         }
     }
 
@@ -352,20 +371,23 @@ impl Sessions {
     }
 
     fn evict(&mut self, now: Instant, slot: Slot, why: Eviction) {
-        let text = match why {
-            Eviction::Revoked => {
-                let text = "this login is no longer valid; log in again, as a user who has the right to";
-                return self.close(now, slot, &Close::new(CloseReason::LOGIN_REFUSED, text));
-            }
-            Eviction::Outbox => {
+        let (reason, text) = match why {
+            Eviction::Revoked => (
+                CloseReason::LOGIN_REFUSED,
+                "this login is no longer valid; log in again, as a user who has the right to",
+            ),
+            Eviction::Operator => (CloseReason::KICKED, "an operator has closed the connection"),
+            Eviction::Outbox => (
+                CloseReason::SLOW_CONSUMER,
                 "a persistent, latest or QoS 9 message found the outbox full; read faster, use a durable \
-                 subscription, or raise limits.outbox"
-            }
-            Eviction::Budget => {
-                "memory is short, and this connection holds the most; read and write faster, or raise limits.memory"
-            }
+                 subscription, or raise limits.outbox",
+            ),
+            Eviction::Budget => (
+                CloseReason::SLOW_CONSUMER,
+                "memory is short, and this connection holds the most; read and write faster, or raise limits.memory",
+            ),
         };
-        self.close(now, slot, &Close::new(CloseReason::SLOW_CONSUMER, text));
+        self.close(now, slot, &Close::new(reason, text));
         if why == Eviction::Budget && self.broker.is_sending(slot) {
             self.abort(slot);
         }
@@ -385,6 +407,8 @@ impl Sessions {
         if mem::take(&mut session.waiting) {
             self.actions.push_back((slot, Action::Read));
         }
+        self.broker.count(Counter::ConnectionsEvicted, (close.reason != CloseReason::SHUTDOWN).into());
+        self.note_departure(slot, Some(close.reason), &close.text);
         self.drain(now, slot, false);
     }
 

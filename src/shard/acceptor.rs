@@ -79,6 +79,11 @@ impl Acceptor {
         Self { listeners, loads, count: 0, room, limit, resting, retry_at: None, warned_at: None, closed: false }
     }
 
+    /// How many connections there may be.
+    pub fn most(&self) -> usize {
+        self.room.min(self.limit)
+    }
+
     pub fn start(&mut self, now: Instant) {
         self.retry_at = (!self.closed).then_some(now);
     }
@@ -115,7 +120,7 @@ impl Acceptor {
             self.retry_at = Some(if accepted.is_ok() { now } else { now + RETRY_AFTER });
         }
         let stream = accepted.inspect_err(|error| self.warn(now, error)).ok()?;
-        if self.count >= self.room.min(self.limit) {
+        if self.count >= self.most() {
             let words = self.listeners[index as usize]
                 .protocol
                 .turn_away("the broker has too many connections; try again later");

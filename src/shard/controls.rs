@@ -1,16 +1,21 @@
 //! How other threads reach the shards: each sends a visit, which the shard takes within a turn.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::task::{Context, Poll};
+use std::time::Instant;
 
 use tokio::sync::oneshot;
 
 use super::bell::Bell;
 use super::event_loop::EventLoop;
+use super::vitals::Vitals;
 use crate::access::Doorman;
-use crate::broker::{Broker, Outcome, Request, ShardId, Tuning};
+use crate::broker::{Broker, Operator, Outcome, Request, ShardId, Tuning};
 use crate::session::Sessions;
 use crate::store::Store;
+use crate::time::{Clock, Time};
 use crate::transport::tls::Tls;
 
 type Visit = Box<dyn FnOnce(&mut EventLoop) + Send>;
@@ -43,19 +48,35 @@ impl Desk {
 pub struct Controls {
     visits: Arc<[Sender<Visit>]>,
     bells: Arc<[Bell]>,
+    clock: Clock,
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("the broker is stopping; try again once it has started")]
 pub struct Stopped;
 
+/// The result of a visit that has been sent already. One shard takes its visits in order.
+pub struct Pending<T>(oneshot::Receiver<T>);
+
+impl<T> Future for Pending<T> {
+    type Output = Result<T, Stopped>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.0).poll(context).map_err(|_| Stopped)
+    }
+}
+
 impl Controls {
-    pub(super) fn new(bells: &Arc<[Bell]>, doorman: &Doorman) -> (Self, Vec<Desk>) {
+    pub(super) fn new(bells: &Arc<[Bell]>, clock: Clock, doorman: &Doorman) -> (Self, Vec<Desk>) {
         let (senders, receivers): (Vec<_>, Vec<_>) = bells.iter().map(|_| mpsc::channel()).unzip();
-        let controls = Self { visits: senders.into(), bells: bells.clone() };
+        let controls = Self { visits: senders.into(), bells: bells.clone(), clock };
         let desk = |(shard, visits)| Desk { shard, visits, controls: controls.clone(), doorman: doorman.clone() };
         let desks = controls.shards().zip(receivers).map(desk).collect();
         (controls, desks)
+    }
+
+    pub fn now(&self) -> Time {
+        self.clock.time(Instant::now())
     }
 
     pub fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
@@ -68,34 +89,47 @@ impl Controls {
         }
     }
 
+    fn enter<T: Send + 'static, F: FnOnce(&mut EventLoop) -> T + Send + 'static>(
+        &self,
+        shard: ShardId,
+        visit: F,
+    ) -> Pending<T> {
+        let (sender, result) = oneshot::channel();
+        self.send(shard, move |it| _ = sender.send(visit(it)));
+        Pending(result)
+    }
+
     /// Runs `visit` on a shard's thread, and gives its result. The shard does nothing else meanwhile, so keep it short.
-    pub async fn visit<T: Send + 'static>(
+    pub fn visit<T: Send + 'static>(
         &self,
         shard: ShardId,
         visit: impl FnOnce(&mut Sessions) -> T + Send + 'static,
-    ) -> Result<T, Stopped> {
-        let (sender, result) = oneshot::channel();
-        self.send(shard, move |it| _ = sender.send(visit(it.sessions())));
-        result.await.map_err(|_| Stopped)
+    ) -> Pending<T> {
+        self.enter(shard, |it| visit(it.sessions()))
     }
 
-    /// Makes a request of the catalog's clerk. A change is synced, and in force on every shard, once this returns.
-    pub async fn ask(&self, request: Request) -> Result<Outcome, Stopped> {
+    pub fn vitals(&self, shard: ShardId) -> Pending<Vitals> {
+        self.enter(shard, |it| it.vitals())
+    }
+
+    /// Has `start` begin an errand on the shard that keeps the catalog, and gives its outcome.
+    pub fn errand(&self, start: impl FnOnce(&mut Broker, Operator) + Send + 'static) -> Pending<Outcome> {
         let (sender, outcome) = oneshot::channel();
-        let answer = Box::new(move |outcome| _ = sender.send(outcome));
-        self.send(ShardId(Store::CATALOG_SHARD), move |it| it.sessions().broker.ask_as_operator(request, answer));
-        outcome.await.map_err(|_| Stopped)
+        let operator = Box::new(move |outcome| _ = sender.send(outcome));
+        self.send(ShardId(Store::CATALOG_SHARD), move |it| start(&mut it.sessions().broker, operator));
+        Pending(outcome)
+    }
+
+    /// Makes a request of the catalog's clerk. A change is synced, and in force on every shard, once it has its outcome.
+    pub fn ask(&self, request: Request) -> Pending<Outcome> {
+        self.errand(|broker, operator| broker.ask_as_operator(request, operator))
     }
 
     /// Returns once every shard has the new settings.
     pub async fn retune(&self, tuning: &Tuning, tls: Option<&Tls>) -> Result<(), Stopped> {
         for shard in self.shards() {
-            let (tuning, tls, (sender, done)) = (tuning.clone(), tls.cloned(), oneshot::channel());
-            self.send(shard, move |it| {
-                it.retune(tuning, tls);
-                _ = sender.send(());
-            });
-            done.await.map_err(|_| Stopped)?;
+            let (tuning, tls) = (tuning.clone(), tls.cloned());
+            self.enter(shard, |it| it.retune(tuning, tls)).await?;
         }
         Ok(())
     }

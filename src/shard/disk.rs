@@ -5,9 +5,11 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use super::bell::Bell;
+use super::vitals::Syncs;
 use crate::broker::ShardId;
 use crate::log::{Disk, Done, Job, Lane};
 
@@ -16,15 +18,17 @@ pub struct DiskThreads {
     disk: Arc<dyn Disk>,
     bells: Arc<[Bell]>,
     lanes: Vec<(Lane, Sender<Job>)>,
-    report: Sender<Done>,
-    results: Receiver<Done>,
+    /// With the time that it took, if it synced.
+    report: Sender<(Done, Option<Duration>)>,
+    results: Receiver<(Done, Option<Duration>)>,
     under_way: usize,
+    pub syncs: Syncs,
 }
 
 impl DiskThreads {
     pub fn new(shard: ShardId, disk: Arc<dyn Disk>, bells: Arc<[Bell]>) -> Self {
         let (report, results) = mpsc::channel();
-        Self { shard, disk, bells, lanes: Vec::new(), report, results, under_way: 0 }
+        Self { shard, disk, bells, lanes: Vec::new(), report, results, under_way: 0, syncs: Syncs::default() }
     }
 
     pub fn start(&mut self, job: Job) {
@@ -36,7 +40,10 @@ impl DiskThreads {
 
     #[inline]
     pub fn next_done(&mut self) -> Option<Done> {
-        if self.under_way == 0 { None } else { self.results.try_recv().ok().inspect(|_| self.under_way -= 1) }
+        let (done, sync_time) = (self.under_way > 0).then(|| self.results.try_recv().ok())??;
+        self.under_way -= 1;
+        sync_time.into_iter().for_each(|time| self.syncs.note(time));
+        Some(done)
     }
 
     fn open_lane(&mut self, lane: Lane) -> usize {
@@ -44,7 +51,9 @@ impl DiskThreads {
         let (shard, disk, bells, report) = (self.shard, self.disk.clone(), self.bells.clone(), self.report.clone());
         let work = move || {
             for job in to_do {
-                _ = report.send(job.run(&*disk).unwrap_or_else(|error| stop(error)));
+                let start = job.syncs().then(Instant::now);
+                let done = job.run(&*disk).unwrap_or_else(|error| stop(error));
+                _ = report.send((done, start.map(|start| start.elapsed())));
                 bells[shard.index()].sound_alarm();
             }
         };

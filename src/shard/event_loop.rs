@@ -8,6 +8,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use io_uring::cqueue;
+use rustix::time::{ClockId, clock_gettime};
 
 use super::acceptor::Acceptor;
 use super::buffers::{Buffers, Filled};
@@ -17,6 +18,7 @@ use super::layer::{Layer, Layers};
 use super::mesh::{Mail, Mesh};
 use super::ring::{Completion, Ring, Token};
 use super::socket::Socket;
+use super::vitals::Vitals;
 use crate::broker::{ShardId, Slot, Tuning};
 use crate::session::{Action, Endpoints, Protocol, Sessions};
 use crate::time::Clock;
@@ -88,6 +90,15 @@ impl EventLoop {
     pub fn retune(&mut self, tuning: Tuning, tls: Option<Tls>) {
         (self.sessions.tls, self.acceptor.limit) = (tls, tuning.limits.connections);
         self.sessions.broker.retune(tuning);
+    }
+
+    pub fn vitals(&self) -> Vitals {
+        Vitals {
+            summary: self.sessions.broker.summary(),
+            cpu: clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default(),
+            syncs: self.disk.syncs,
+            connection_limit: self.acceptor.most(),
+        }
     }
 
     pub fn start_accepting(&mut self) {

@@ -14,6 +14,7 @@ mod layer;
 mod mesh;
 mod ring;
 mod socket;
+mod vitals;
 
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -24,12 +25,13 @@ pub use acceptor::{Listener, bind_socket};
 use bell::Bell;
 use buffers::Buffers;
 use controls::Desk;
-pub use controls::{Controls, Stopped};
+pub use controls::{Controls, Pending, Stopped};
 use disk::DiskThreads;
 use event_loop::EventLoop;
 use glommio::{LocalExecutorBuilder, PoolPlacement};
 pub use host::{StartError, default_shard_count, room_for_http, run_only_when_idle};
 use ring::Ring;
+pub use vitals::{Syncs, Vitals};
 
 use crate::access::Doorman;
 use crate::broker::{Broker, Setup, ShardId};
@@ -73,7 +75,7 @@ impl Shards {
             (0..count).map(|_| Bell::new(count)).collect::<Result<_, _>>().map_err(StartError::explain)?;
         let (report, reports) = mpsc::channel();
         let mut threads = Vec::new();
-        let (controls, desks) = Controls::new(&bells, doorman);
+        let (controls, desks) = Controls::new(&bells, clock, doorman);
         let parts = setup.placement.shards().zip(mesh::weave(&bells)).zip(stores.into_iter().zip(desks));
         for (((shard, ends), (store, desk)), core) in parts.zip(host::cores().into_iter().cycle()) {
             // The first shard takes the listeners.

@@ -110,7 +110,7 @@ impl Backlog {
 
     /// How often a message has been delivered, if it is here at all.
     pub fn deliveries(&self, id: MessageId) -> Option<u32> {
-        match self.condemned.get(id).or_else(|| self.burying.get(&id)) {
+        match self.cause(id) {
             Some(Cause::Rejected) => Some(REJECTED),
             Some(Cause::MaxDeliveries) => Some(REJECTED - 1),
             Some(_) => Some(0),
@@ -162,6 +162,19 @@ impl Backlog {
 
     pub fn waiting_through(&self, last: MessageId) -> impl Iterator<Item = MessageId> {
         self.lanes.values().flat_map(move |lane| lane.iter().map(|(id, ())| id).take_while(move |&id| id <= last))
+    }
+
+    /// The first `most` waiting messages from this ID on, oldest first.
+    pub fn waiting_from(&self, first: MessageId, most: usize) -> Vec<MessageId> {
+        let mut ids = Vec::from_iter(self.lanes.values().flat_map(|lane| lane.ids_from(first).take(most)));
+        ids.sort_unstable();
+        ids.truncate(most);
+        ids
+    }
+
+    /// Why a message will not be delivered again, if that is so.
+    pub fn cause(&self, id: MessageId) -> Option<Cause> {
+        self.condemned.get(id).or_else(|| self.burying.get(&id)).copied()
     }
 
     /// The oldest message that has been condemned and is still here.

@@ -61,6 +61,12 @@ impl<V> IdMap<V> {
         self.chunks.iter().flat_map(|(&key, chunk)| chunk.iter().map(move |(low, value)| (joined(key, *low), value)))
     }
 
+    pub fn ids_from(&self, first: MessageId) -> impl Iterator<Item = MessageId> {
+        let start = self.chunks.range(..=first.0).next_back().map_or(0, |(&key, _)| key);
+        let ids = self.chunks.range(start..).flat_map(|(&key, chunk)| chunk.iter().map(move |it| joined(key, it.0)));
+        ids.skip_while(move |&id| id < first)
+    }
+
     #[inline]
     pub fn get(&self, id: MessageId) -> Option<&V> {
         let (_, chunk) = self.chunks.range(..=id.0).next_back().filter(|&(&key, _)| same_high(key, id))?;

@@ -102,12 +102,22 @@ pub fn name_of(address: Address<'_>) -> Name {
 impl LastValues {
     /// At least those that match, in the order of their addresses.
     pub fn near<'a>(&'a self, filter: &'a Filter) -> impl Iterator<Item = &'a LastValue> {
+        self.near_after(filter, &[])
+    }
+
+    /// Those whose addresses come after these bytes.
+    pub fn near_after<'a>(&'a self, filter: &'a Filter, after: &[u8]) -> impl Iterator<Item = &'a LastValue> + use<'a> {
         let (entries, start) = match filter {
             Filter::Subjects(pattern) => (&self.entries[0], pattern.literal_start().as_bytes()),
             Filter::Channels(set) => (&self.entries[1], if let [only] = set.ranges() { only.fixed() } else { &[] }),
         };
-        let from_start = entries.range::<[u8], _>((Bound::Included(start), Bound::Unbounded));
+        let first = if after < start { Bound::Included(start) } else { Bound::Excluded(after) };
+        let from_start = entries.range::<[u8], _>((first, Bound::Unbounded));
         from_start.take_while(move |(address, _)| address.starts_with(start)).map(|(_, entry)| &entry.value)
+    }
+
+    pub fn count(&self) -> usize {
+        self.entries.iter().map(BTreeMap::len).sum()
     }
 
     #[inline]
@@ -154,7 +164,7 @@ impl Store {
         let expired =
             all().filter(|it| !it.is_current(now)).map(|it| name_of(it.message.parcel().message.address())).collect();
         let first_deadline = all().filter_map(|value| value.deadline).filter(|&deadline| now < deadline).min();
-        let count = values.entries.iter().map(BTreeMap::len).sum::<usize>() as u32;
+        let count = values.count() as u32;
         (values.first_deadline, values.next_sweep) = (first_deadline, now + (SWEEP_EVERY.0 + SWEEP_EVERY.1 * count));
         self.forget(expired);
     }

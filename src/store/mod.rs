@@ -15,6 +15,7 @@ mod producers;
 mod reclaim;
 mod record;
 mod setting;
+mod timeline;
 mod topology;
 
 use std::collections::BTreeMap;
@@ -40,6 +41,7 @@ pub use record::{Holder, Kept, Record};
 #[doc(inline)]
 pub use setting::{Setting, SettingName};
 use slab::Slab;
+use timeline::Timeline;
 pub use topology::Topology;
 
 use crate::log::{self, BLOCK, Log, Manifest, Place, RECORD_HEAD, Room};
@@ -60,6 +62,7 @@ pub struct Store {
     pub catalog: Catalog,
     pub backlogs: Slab<Backlog>,
     pub last_values: LastValues,
+    pub timeline: Timeline,
     shard: u8,
     boot: u32,
     settings: Settings,
@@ -101,6 +104,7 @@ impl Store {
             catalog: Catalog::default(),
             backlogs: Slab::new(),
             last_values: LastValues::default(),
+            timeline: Timeline::default(),
             shard,
             boot,
             settings,
@@ -265,6 +269,7 @@ impl Store {
     pub fn keep(&mut self, now: Time, arrival: &Arrival<'_>) -> MessageId {
         let Arrival { parcel, is_persistent, claim, key, holders } = *arrival;
         let id = self.ids.take(is_persistent);
+        self.timeline.note(now, id);
         let kept = Kept {
             id,
             publisher: parcel.publisher,

@@ -39,7 +39,7 @@ impl Topology {
         self.queue(*self.queue_names.get(resource)?)
     }
 
-    pub fn queues(&self) -> impl Iterator<Item = &Arc<Queue>> {
+    pub fn queues(&self) -> impl ExactSizeIterator<Item = &Arc<Queue>> {
         self.queues.values()
     }
 

@@ -57,7 +57,7 @@ fn object_of(table: Table<'_>) -> Map<String, Json> {
     object
 }
 
-fn json_of(value: Value<'_>) -> Json {
+pub fn json_of(value: Value<'_>) -> Json {
     let plain = (value.is_void().then_some(Json::Null))
         .or_else(|| value.boolean().map(Json::from))
         .or_else(|| value.integer().map(Json::from))

@@ -4,6 +4,7 @@
 //! have is skipped and listed.
 
 mod arguments;
+pub use arguments::json_of;
 mod entries;
 mod export;
 mod import;

@@ -9,7 +9,7 @@ use crate::broker::intake::Targets;
 use crate::broker::outbox::Notice;
 use crate::broker::placement::ShardId;
 use crate::broker::ticket::{Burial, Confirms, Report, Ticket};
-use crate::broker::{Broker, Wait};
+use crate::broker::{Broker, Counter, Wait};
 use crate::config::Overflow;
 use crate::message::amqp::Envelope;
 use crate::message::{ConnectionId, Message, Parcel};
@@ -41,6 +41,7 @@ impl Broker {
     /// Sends a message to the queues that were found last. Each of their shards answers once.
     #[inline]
     pub fn enqueue(&mut self, slot: Slot, report: Report, message: Message<'_>) {
+        self.count_publish(slot, message.payload().len());
         let (found, parcel) = (mem::take(&mut self.amqp.routes.found), Parcel::new(self.connections[slot].id, message));
         for same_owner in found.chunk_by(|a, b| a.0 == b.0) {
             let (owner, queues) = (same_owner[0].0, same_owner.iter().map(|&(_, id)| id).collect());
@@ -57,7 +58,14 @@ impl Broker {
         self.publish(slot, Ticket::Patient(report, Default::default()), message);
     }
 
-    /// Confirms a message that went to no queue.
+    /// Counts a message that goes to no queue.
+    pub fn count_unrouted(&mut self, slot: Slot, message: Message<'_>) {
+        self.count_input(message.as_bytes().len());
+        self.count_publish(slot, message.payload().len());
+        self.count(Counter::Unroutable, 1);
+    }
+
+    /// Confirms one.
     pub fn confirm_unrouted(&mut self, slot: Slot, number: u64) {
         let confirms = Confirms { first: number, count: 1, backlogs: 0 };
         self.connections.outbox(slot).notify(&self.no_label, Notice::Stored(confirms));
@@ -122,7 +130,7 @@ impl Broker {
             if is_refused {
                 targets.refusal = Some(Refusal::BacklogFull);
                 // A dead letter stays with its source.
-                if !settings.buries_refused || matches!(ticket, Ticket::DeadLetter(_)) {
+                if !settings.buries_refused || !ticket.is_patient() {
                     continue;
                 }
                 targets.overflowing.push(key);

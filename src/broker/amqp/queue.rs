@@ -112,6 +112,10 @@ impl QueueFlow {
         }
     }
 
+    pub fn consumer_count(&self) -> usize {
+        self.consumers.len()
+    }
+
     /// Whether so much waits for a full queue that it takes no more itself.
     pub fn is_clogged(&self, backlog: &Backlog) -> bool {
         self.is_turned_away && backlog.condemned.len() >= MAX_TURNED_AWAY
@@ -139,7 +143,7 @@ impl Broker {
         self.send_inquiry(Some(asker), queue, inquiry);
     }
 
-    pub(super) fn send_inquiry(&mut self, asker: Option<Asker>, queue: Arc<Queue>, inquiry: Inquiry) {
+    pub(in crate::broker) fn send_inquiry(&mut self, asker: Option<Asker>, queue: Arc<Queue>, inquiry: Inquiry) {
         self.post(self.placement.owner_of_queue(&queue.resource), Post::Inquire(asker, queue, inquiry));
     }
 

@@ -74,6 +74,12 @@ pub struct Losses {
     pub replaced: u64,
 }
 
+impl Losses {
+    pub fn missed(&self) -> u64 {
+        self.shed + self.expired
+    }
+}
+
 /// The end of a log line, if there were any.
 impl fmt::Display for Losses {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -135,6 +141,11 @@ impl Line {
         // A hash table is at most seven eighths full, and a B-tree's nodes may be half empty.
         let latest = self.latest.capacity() * (size_of::<(u64, Spot)>() + 1) / 7 * 8;
         self.len * OVERHEAD + latest + self.deadlines.len() * 2 * size_of::<(Time, Spot)>()
+    }
+
+    /// When the oldest entry came.
+    pub fn since(&self) -> Option<Time> {
+        self.fronts().map(|front| self.get(front).message.since).min()
     }
 
     /// Whether any entry up to `number` still waits.

@@ -14,6 +14,7 @@ use line::Entry;
 pub use line::{Losses, NoRoom};
 use queue::{Next, Note, Queue};
 
+use super::counters::Counter;
 use super::meter::{Charge, Meter};
 use super::output::Output;
 use super::rights::Forbidden;
@@ -22,6 +23,7 @@ use super::ticket::{Answer, Confirms};
 use super::window::Receipt;
 use crate::message::{Delivery, Held, LARGE, Parcel};
 use crate::store::LastValue;
+use crate::time::Time;
 
 /// A session's name for one of its subscriptions. The broker only hands it back.
 pub type Label = Rc<[u8]>;
@@ -74,6 +76,9 @@ pub struct Outbox {
     sending_large: usize,
     /// Of the queues that are gone.
     losses: Losses,
+    pub delivered: u64,
+    /// When the socket got its last buffer, and how long that was.
+    handed_over: (Time, usize),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -103,6 +108,8 @@ impl Outbox {
             sending: meter.charge(),
             sending_large: 0,
             losses,
+            delivered: 0,
+            handed_over: Default::default(),
         }
     }
 
@@ -151,6 +158,17 @@ impl Outbox {
 
     pub fn sending_bytes(&self) -> usize {
         self.sending.bytes() + self.sending_large
+    }
+
+    /// The length of the buffer that the socket has not wholly taken.
+    pub fn unsent_bytes(&self) -> usize {
+        if matches!(self.stage, Stage::Sending(_)) { self.handed_over.1 } else { 0 }
+    }
+
+    /// Since when the oldest of what is unsent has waited.
+    pub fn behind_since(&self) -> Option<Time> {
+        let in_socket = matches!(self.stage, Stage::Sending(_)).then_some(self.handed_over.0);
+        in_socket.into_iter().chain(self.queue.as_ref().and_then(|queue| queue.line.since())).min()
     }
 
     /// Counts `bytes` more with the buffer that the socket has.
@@ -228,6 +246,10 @@ impl Outbox {
     #[inline]
     fn encode(&mut self, label: &[u8], parcel: &Parcel<'_>, delivery: &Delivery) {
         self.encoder.message(label, parcel, delivery, &mut self.buffer);
+        self.delivered += 1;
+        let counters = &self.sending.meter().counters;
+        counters.add(Counter::MessagesOut, 1);
+        counters.add(Counter::BytesOut, parcel.message.payload().len() as u64);
         if parcel.size() >= LARGE {
             self.buffer.large.push(self.sending.meter().hold(parcel));
         }
@@ -303,7 +325,7 @@ impl Outbox {
                 (self.losses, self.queue) = (self.losses(), None);
             }
         }
-        self.stage = Stage::Sending(turn);
+        (self.stage, self.handed_over) = (Stage::Sending(turn), (self.sending.meter().now.get(), self.buffer.len()));
         self.sending.set(self.buffer.capacity());
         self.sending_large = self.buffer.large.iter().map(|message| message.held.as_bytes().len()).sum();
         Some(mem::take(&mut self.buffer))

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use super::line::{self, Entry, Line};
+use super::line::{self, Entry, Line, Losses};
 use super::{Label, Notice};
+use crate::broker::counters::Counter;
 use crate::broker::meter::Charge;
 use crate::store::LastValue;
 use crate::time::Time;
@@ -65,13 +66,34 @@ pub struct Queue {
     snapshot_bytes: usize,
     catching_up_until: Option<Time>,
     charge: Charge,
+    /// The line's losses, as far as the shard's counters have them.
+    counted: Losses,
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.charge.meter().queues.update(|count| count - 1);
+    }
 }
 
 impl Queue {
     pub fn new(charge: Charge) -> Self {
         let (line, urgent, behind, snapshots) = Default::default();
         let (note_bytes, snapshot_values, snapshot_bytes, catching_up_until) = Default::default();
-        Self { line, urgent, behind, note_bytes, snapshots, snapshot_values, snapshot_bytes, catching_up_until, charge }
+        charge.meter().queues.update(|count| count + 1);
+        let counted = Losses::default();
+        Self {
+            line,
+            urgent,
+            behind,
+            note_bytes,
+            snapshots,
+            snapshot_values,
+            snapshot_bytes,
+            catching_up_until,
+            charge,
+            counted,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -93,6 +115,11 @@ impl Queue {
     pub fn recharge(&mut self) {
         let own = self.bytes() - self.line.bytes + self.line.own_bytes();
         self.charge.set(size_of::<Self>() + own);
+        let (now, counters) = (self.line.losses, &self.charge.meter().counters);
+        let before = mem::replace(&mut self.counted, now);
+        counters.add(Counter::Shed, now.shed - before.shed);
+        counters.add(Counter::Expired, now.expired - before.expired);
+        counters.add(Counter::Replaced, now.replaced - before.replaced);
     }
 
     pub fn note(&mut self, note: Note, is_urgent: bool) {

@@ -17,6 +17,7 @@ use tracing::warn;
 
 use super::Broker;
 use super::connection::Slot;
+use super::counters::Counter;
 use crate::access::{Hint, Knock, Right, User};
 use crate::address::{Filter, quote};
 use crate::message::{ConnectionId, Message};
@@ -104,13 +105,13 @@ impl Broker {
     #[inline]
     pub fn check_publish(&mut self, slot: Slot, message: Message<'_>) -> Result<(), Box<Forbidden>> {
         let Login { user, hint, .. } = &mut self.connections[slot].login;
-        if user.write.allows(message.address(), hint) && message.reply().is_none() {
+        if user.write.allows(message.address(), hint) && message.reply().is_none() && !self.policies.closes_any {
             return Ok(());
         }
-        self.check_request_or_answer(slot, message)
+        self.check_publish_in_full(slot, message)
     }
 
-    fn check_request_or_answer(&mut self, slot: Slot, message: Message<'_>) -> Result<(), Box<Forbidden>> {
+    fn check_publish_in_full(&mut self, slot: Slot, message: Message<'_>) -> Result<(), Box<Forbidden>> {
         let (address, choices) = (message.address(), message.choices());
         let Login { user, hint, inboxes, .. } = &mut self.connections[slot].login;
         let was_asked = |address| inboxes.as_ref().is_some_and(|it| it.was_asked(address));
@@ -128,8 +129,13 @@ impl Broker {
             {
                 Forbidden::new(user, "ask for an answer on", reply, "subscribe to that inbox on this connection first")
             }
+            _ if self.policies.closes_any => match self.policies.check_open(address) {
+                Ok(()) => return Ok(()),
+                Err(why) => Forbidden::new(user, "publish to", address, &why),
+            },
             _ => return Ok(()),
         };
+        self.count(Counter::RefusedForbidden, 1);
         self.log_refusal(slot, &forbidden);
         Err(forbidden)
     }

@@ -33,8 +33,10 @@ impl Broker {
 
     /// Gives some users' connections their rights as they now are.
     pub(in crate::broker) fn review_connections(&mut self, is_affected: impl Fn(&User) -> bool) {
-        let affected =
-            self.connections.iter().filter(|(_, it)| !it.login.user.name.is_empty() && is_affected(&it.login.user));
+        let affected = self
+            .connections
+            .iter()
+            .filter(|(_, it)| !it.login.user.disabled && !it.login.user.name.is_empty() && is_affected(&it.login.user));
         for slot in Vec::from_iter(affected.map(|(slot, _)| slot)) {
             let old = self.user(slot);
             let user = match &*old.name {
@@ -42,7 +44,8 @@ impl Broker {
                 User::ANONYMOUS => self.rights.anonymous.as_ref(),
                 name => self.find_user(name).filter(|user| !user.disabled),
             };
-            let (user, is_welcome) = user.map_or_else(|| (Arc::default(), false), |user| (user.clone(), true));
+            let nobody = Arc::new(User { name: old.name.clone(), disabled: true, ..User::default() });
+            let (user, is_welcome) = (user.unwrap_or(&nobody).clone(), user.is_some());
             let connection = &mut self.connections[slot];
             (connection.login.user, connection.login.hint) = (user, Hint::default());
             let host = connection.amqp.as_mut().and_then(|client| {
@@ -52,7 +55,7 @@ impl Broker {
             if is_welcome && host.is_none_or(|(name, _)| self.open_host(slot, &name).is_some()) {
                 self.review_subscriptions(slot);
             } else {
-                self.connections[slot].login.user = Arc::default();
+                self.connections[slot].login.user = nobody;
                 self.connections.condemn(slot, Eviction::Revoked);
             }
         }

@@ -140,7 +140,7 @@ async fn control(
         .context("cannot start the threads that check logins; raise the limit on threads")?;
     let shards = Shards::start(&setup, stores, &disk, listeners, &doorman)?;
     shards.controls.retune(&setup.tuning, tls.as_ref()).await?;
-    let office = Office::new(shards.controls.clone(), doorman, Settings::new(&config.http, config, tls.as_ref()));
+    let office = Office::new(shards.controls.clone(), doorman, disk, Settings::new(&config.http, config, tls.as_ref()));
     if let Some(definitions) = definitions {
         let report = definitions.import(&office).await.context("cannot import the definitions file")?;
         report.skipped.iter().for_each(|skipped| warn!("{skipped}"));
@@ -151,6 +151,7 @@ async fn control(
     }
     shards.controls.start_accepting();
     if let Some(listener) = http {
+        tokio::spawn(office.clone().keep_history());
         tokio::spawn(listener.serve(office.clone()));
     }
     info!(target: ALWAYS, shards = count, boot, messages, "ready{addresses}");

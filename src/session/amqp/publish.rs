@@ -145,7 +145,7 @@ impl Turn<'_, '_> {
             self.call.broker.enqueue(self.call.slot, report, message);
             return Ok(());
         }
-        self.call.broker.count_input(message.as_bytes().len());
+        self.call.broker.count_unrouted(self.call.slot, message);
         if is_mandatory {
             self.send_back(message);
         }

@@ -77,5 +77,7 @@ codes! {
         TLS_REQUIRED = 8, "tls-required";
         /// The user or password is wrong or missing, or the user may no longer log in.
         LOGIN_REFUSED = 9, "login-refused";
+        /// An operator has closed it.
+        KICKED = 10, "kicked";
     }
 }

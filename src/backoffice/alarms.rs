@@ -1,0 +1,204 @@
+//! What is wrong, in words.
+
+use bytesize::ByteSize;
+use serde::Serialize;
+
+use super::connections::Row;
+use super::sample::Sample;
+use super::survey::seconds_since;
+use crate::broker::{BacklogRow, Counter};
+use crate::time::Time;
+
+/// How long a receiver may be behind, and a message may wait with no consumer, before that is worth an alarm.
+const SLOW_SECONDS: f64 = 2.0;
+const UNATTENDED_SECONDS: f64 = 60.0;
+const LOW_DISK_BYTES: u64 = 1 << 30;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Level {
+    Critical,
+    Warning,
+    Notice,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Alarm {
+    level: Level,
+    kind: &'static str,
+    text: String,
+    remedy: &'static str,
+}
+
+pub struct Evidence<'a> {
+    pub now: &'a Sample,
+    /// A few seconds earlier.
+    pub before: &'a Sample,
+    /// The slowest first, and the largest.
+    pub slow: &'a [Row],
+    pub backlogs: &'a [BacklogRow],
+    pub memory_budget: usize,
+    pub has_administrator: bool,
+    pub started_at: Time,
+}
+
+impl Evidence<'_> {
+    /// The worst first.
+    pub fn alarms(&self) -> Vec<Alarm> {
+        use Level::*;
+        let all = [
+            (
+                Critical,
+                "disk_full",
+                self.disk_full(),
+                "Consume, purge or delete the largest backlogs, or free some space.",
+            ),
+            (
+                Critical,
+                "connections",
+                self.connections(),
+                "Close connections that have leaked, or raise limits.connections and the limit on open files.",
+            ),
+            (
+                Critical,
+                "refusing",
+                self.refusing(),
+                "Consume from the backlog or purge it, or raise its policy's limit.",
+            ),
+            (Warning, "memory", self.memory(), "Close the slowest receivers, or raise limits.memory."),
+            (Warning, "slow_receivers", self.slow_receivers(), "Look at that client and its network, or close it."),
+            (
+                Warning,
+                "dropping",
+                self.dropping(),
+                "Find the receivers that miss the most. They need to read faster, or a durable subscription.",
+            ),
+            (Warning, "disk_low", self.disk_low(), "Consume or purge the largest backlogs, or free some space."),
+            (Warning, "disk_behind", self.disk_behind(), "Look for other load on the disk, or use a faster one."),
+            (
+                Warning,
+                "shard_busy",
+                self.shard_busy(),
+                "Find its busiest family, and spread that or slow its publisher.",
+            ),
+            (Warning, "backlog_unattended", self.unattended(), "Start its consumer, or delete it if nobody needs it."),
+            (Notice, "no_administrator", self.guest(), "Add an administrator."),
+        ];
+        all.into_iter()
+            .filter_map(|(level, kind, text, remedy)| Some(Alarm { level, kind, text: text?, remedy }))
+            .collect()
+    }
+
+    fn lately(&self, counter: Counter) -> u64 {
+        self.now.counts[counter].saturating_sub(self.before.counts[counter])
+    }
+
+    fn seconds(&self) -> f64 {
+        seconds_since(self.before.at, self.now.at)
+    }
+
+    fn disk_full(&self) -> Option<String> {
+        let is_full = self.now.shards.iter().any(|it| it.summary.is_disk_full);
+        is_full.then(|| "The disk is full. Persistent messages are refused, and AMQP publishers are blocked.".into())
+    }
+
+    /// A small disk that the broker hardly uses is no cause for alarm.
+    fn disk_low(&self) -> Option<String> {
+        let (free, used) = (self.now.disk_free_bytes, self.now.sum(|it| it.disk_bytes));
+        let is_low = free < LOW_DISK_BYTES.min(4 * used).max(used / 9) && self.disk_full().is_none();
+        is_low.then(|| format!("Only {} of the disk is free.", ByteSize(free)))
+    }
+
+    fn disk_behind(&self) -> Option<String> {
+        let shard = self.now.shards.iter().position(|it| it.summary.is_disk_behind)?;
+        Some(format!("Persistent messages come to shard {shard} faster than the disk takes them, so publishers wait."))
+    }
+
+    fn memory(&self) -> Option<String> {
+        let share = self.memory_budget / self.now.shards.len();
+        let shard = self.now.shards.iter().position(|it| it.summary.memory_bytes > share / 8 * 7)?;
+        Some(format!(
+            "Shard {shard} is at its share of the memory budget, so slow receivers lose messages or are closed."
+        ))
+    }
+
+    fn connections(&self) -> Option<String> {
+        let (count, limit) = (self.now.sum(|it| it.connections), self.now.shards[0].connection_limit);
+        (count >= limit - limit / 20).then(|| format!("There are {count} connections, and at most {limit} are taken."))
+    }
+
+    fn slow_receivers(&self) -> Option<String> {
+        let behind = |(_, row): &Row| row.state.behind_since.map_or(0.0, |since| seconds_since(since, self.now.at));
+        let count = self.slow.iter().filter(|row| behind(row) >= SLOW_SECONDS).count();
+        let slowest @ (_, row) = self.slow.first().filter(|_| count > 0)?;
+        let name = row.name.as_ref().map(|name| format!(" {name:?}")).unwrap_or_default();
+        Some(format!(
+            "Connection {}{name}, of user {:?} at {}, is {:.0} s behind.{}",
+            row.state.id,
+            row.state.user.name,
+            row.address.ip(),
+            behind(slowest),
+            others(count, "receiver is slow", "receivers are slow"),
+        ))
+    }
+
+    fn dropping(&self) -> Option<String> {
+        let count = self.lately(Counter::Shed) + self.lately(Counter::Expired);
+        (count > 0)
+            .then(|| format!("Slow receivers have missed {} in the last {:.0} s.", messages(count), self.seconds()))
+    }
+
+    fn refusing(&self) -> Option<String> {
+        let count = Some(self.lately(Counter::RefusedBacklogFull)).filter(|&count| count > 0)?;
+        let is_full = |it: &&BacklogRow| {
+            it.max_messages.is_some_and(|max| it.waiting >= max)
+                || it.max_bytes.is_some_and(|max| it.waiting_bytes > max / 8 * 7)
+        };
+        let which = self.backlogs.iter().find(is_full).map_or("a backlog".into(), |it| it.title.place().to_string());
+        Some(format!(
+            "In the last {:.0} s the broker has refused {}, because {which} is full.",
+            self.seconds(),
+            messages(count)
+        ))
+    }
+
+    fn shard_busy(&self) -> Option<String> {
+        let mut spent =
+            self.now.shards.iter().zip(&self.before.shards).map(|(now, before)| now.cpu.saturating_sub(before.cpu));
+        let shard = spent.position(|cpu| self.seconds() >= 5.0 && cpu.as_secs_f64() > 0.95 * self.seconds())?;
+        Some(format!("Shard {shard} uses all of its core."))
+    }
+
+    /// One that only keeps what it has, such as old dead letters, is no news.
+    fn unattended(&self) -> Option<String> {
+        let age =
+            |it: &BacklogRow| it.oldest.map_or(0.0, |at| seconds_since(at.unwrap_or(self.started_at), self.now.at));
+        let all =
+            || self.backlogs.iter().filter(|it| it.consumers == 0 && it.in_rate > 0.0 && age(it) >= UNATTENDED_SECONDS);
+        let largest = all().next()?;
+        let more = others(all().count(), "backlog grows so", "backlogs grow so");
+        Some(format!(
+            "Nobody consumes {}, which has {} and grows.{more}",
+            largest.title.place(),
+            messages(largest.waiting)
+        ))
+    }
+
+    fn guest(&self) -> Option<String> {
+        (!self.has_administrator)
+            .then(|| "There is no administrator, so any program on this machine has every right.".into())
+    }
+}
+
+fn messages(count: u64) -> String {
+    format!("{count} message{}", if count == 1 { "" } else { "s" })
+}
+
+/// A sentence about all but the first of `count`.
+fn others(count: usize, one: &str, several: &str) -> String {
+    match count - 1 {
+        0 => String::new(),
+        1 => format!(" One more {one}."),
+        more => format!(" {more} more {several}."),
+    }
+}

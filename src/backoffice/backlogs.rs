@@ -1,0 +1,190 @@
+//! `/api/backlogs`: the queues of subjects, durables, and AMQP queues.
+
+use std::cmp::Reverse;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::get;
+use axum::{Json, Router};
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::Office;
+use super::auth::{Administrator, Monitor};
+use super::error::ApiError;
+use super::message::{from_hex, hex};
+use super::page::{Listing, Page, Params, Segments};
+use super::survey::{rounded, seconds_since};
+use crate::broker::{BacklogId, BacklogRow, Request, Title};
+use crate::shard::Stopped;
+use crate::store::DurableId;
+
+pub fn routes() -> Router<Office> {
+    Router::new().route("/api/backlogs", get(list)).route("/api/backlogs/{id}", get(show).delete(delete))
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Sort {
+    #[default]
+    Waiting,
+    Name,
+    Bytes,
+    Oldest,
+    InRate,
+    Consumers,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Kind {
+    Queue,
+    Durable,
+    Amqp,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Query {
+    sort: Sort,
+    kind: Option<Kind>,
+    name: Option<String>,
+}
+
+fn kind_of(title: &Title) -> Kind {
+    match title {
+        Title::Subject(_) => Kind::Queue,
+        Title::Durable(_) => Kind::Durable,
+        Title::Amqp(_) => Kind::Amqp,
+    }
+}
+
+pub fn view(office: &Office, row: &BacklogRow) -> Value {
+    let oldest = row.oldest.map(|at| seconds_since(at.unwrap_or(office.started_at), office.now()));
+    let mut view = json!({
+        "id": match row.title.id() {
+            BacklogId::Subject(subject) => format!("s{}", hex(&subject)),
+            BacklogId::Numbered(id) => format!("n{}", id.0),
+        },
+        "kind": kind_of(&row.title),
+        "name": row.title.name(),
+        "waiting": row.waiting,
+        "waiting_bytes": row.waiting_bytes,
+        "unacknowledged": row.unacknowledged,
+        "leaving": row.leaving,
+        "consumers": row.consumers,
+        "oldest_seconds": oldest,
+        "oldest_is_before_start": row.oldest == Some(None),
+        "in_rate": rounded(row.in_rate),
+        "out_rate": rounded(row.out_rate),
+        "max_messages": row.max_messages,
+        "max_bytes": row.max_bytes,
+    });
+    match &row.title {
+        Title::Subject(_) => {}
+        Title::Durable(it) => (view["user"], view["pattern"]) = (json!(it.name.user), json!(it.pattern.as_str())),
+        Title::Amqp(it) => (view["virtual_host"], view["durable"]) = (json!(it.resource.host), json!(it.is_durable)),
+    }
+    view
+}
+
+/// Those that are not empty, the largest first.
+pub async fn largest(office: &Office) -> Result<Vec<BacklogRow>, Stopped> {
+    gather(office, Sort::Waiting, true, |_| true).await
+}
+
+/// Those that are wanted, each with all its shards' shares.
+async fn gather(
+    office: &Office,
+    by: Sort,
+    only_busy: bool,
+    is_wanted: impl Fn(&Title) -> bool,
+) -> Result<Vec<BacklogRow>, Stopped> {
+    let (mut rows, mut places) = (Vec::<BacklogRow>::new(), HashMap::default());
+    let take = |_, row: BacklogRow| {
+        if is_wanted(&row.title) {
+            let place = *places.entry(row.title.id()).or_insert(rows.len());
+            match rows.get_mut(place) {
+                Some(known) => known.merge(&row),
+                None => rows.push(row),
+            }
+        }
+    };
+    office.scan(move |sessions, from| sessions.broker.survey_backlogs(from, only_busy), take).await?;
+    let size = |row: &BacklogRow| match by {
+        Sort::Waiting => (row.waiting, row.unacknowledged as u64),
+        Sort::Name => (0, 0),
+        Sort::Bytes => (row.waiting_bytes, 0),
+        Sort::Oldest => (row.oldest.map_or(0, |at| u64::MAX - at.unwrap_or_default().0), 0),
+        Sort::InRate => (row.in_rate.ceil() as u64, 0),
+        Sort::Consumers => (row.consumers as u64, 0),
+    };
+    rows.sort_by(|a, b| Reverse(size(a)).cmp(&Reverse(size(b))).then_with(|| a.title.name().cmp(b.title.name())));
+    Ok(rows)
+}
+
+async fn list(
+    _: Monitor,
+    State(office): State<Office>,
+    page: Page,
+    Params(query): Params<Query>,
+) -> Result<Json<Listing<Value>>, ApiError> {
+    let is_wanted = |title: &Title| {
+        let others = match title {
+            Title::Subject(_) => ["", ""],
+            Title::Durable(it) => [&it.name.user, it.pattern.as_str()],
+            Title::Amqp(it) => [&it.resource.host, ""],
+        };
+        query.kind.is_none_or(|kind| kind == kind_of(title))
+            && query.name.as_ref().is_none_or(|name| name == title.name())
+            && (page.matches(&[title.name()]) || page.matches(&others))
+    };
+    let rows = gather(&office, query.sort, false, is_wanted).await?;
+    Ok(Json(page.of(rows.iter()).map(|row| view(&office, row))))
+}
+
+pub async fn find(office: &Office, id: &str) -> Result<BacklogRow, ApiError> {
+    let id = match id.split_at_checked(1) {
+        Some(("s", subject)) => from_hex(subject).map(|subject| BacklogId::Subject(subject.into())),
+        Some(("n", number)) => number.parse().ok().map(|number| BacklogId::Numbered(DurableId(number))),
+        _ => None,
+    };
+    let id = id.ok_or_else(|| ApiError::bad_request("that is not a backlog's ID; take one from /api/backlogs"))?;
+    let shares = office.on_all(move |it| it.broker.survey_backlog(&id)).await?.concat();
+    let whole = shares.into_iter().reduce(|mut whole, share| {
+        whole.merge(&share);
+        whole
+    });
+    let gone =
+        "there is no such backlog: it has been deleted, or is a subject's queue and empty; list those that there are";
+    whole.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, gone))
+}
+
+async fn show(
+    _: Monitor,
+    State(office): State<Office>,
+    Segments(id): Segments<String>,
+) -> Result<Json<Value>, ApiError> {
+    Ok(Json(view(&office, &find(&office, &id).await?)))
+}
+
+async fn delete(
+    by: Administrator,
+    State(office): State<Office>,
+    Segments(id): Segments<String>,
+) -> Result<StatusCode, ApiError> {
+    let change = async move |office: Office, by: Administrator| {
+        let BacklogRow { title, waiting, .. } = find(&office, &id).await?;
+        match title.clone() {
+            Title::Subject(_) => _ = super::waiting::purge_all(&office, title.id()).await?,
+            Title::Durable(durable) => _ = office.controls.ask(Request::Delete(durable.name.clone())).await??,
+            Title::Amqp(queue) => {
+                _ = office.controls.errand(|broker, it| broker.delete_queue_as_operator(queue, it)).await??
+            }
+        }
+        by.did(format_args!("deleted {}, with {waiting} waiting message(s)", title.place()));
+        Ok(StatusCode::NO_CONTENT)
+    };
+    office.change(by, change).await
+}

@@ -1,0 +1,94 @@
+//! `/api/publish`
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::routing::post;
+use axum::{Json, Router};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Office;
+use super::auth::Administrator;
+use super::error::ApiError;
+use super::json::Body;
+use crate::address::{Address, Channel, Subject};
+use crate::broker::Reply;
+use crate::config::{some_duration, some_level};
+use crate::message::{Choices, Draft, Headers, Level, Message};
+
+pub fn routes() -> Router<Office> {
+    Router::new().route("/api/publish", post(publish))
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Fields {
+    subject: Option<String>,
+    channel: Option<String>,
+    payload: Option<String>,
+    payload_base64: Option<String>,
+    headers: BTreeMap<String, String>,
+    persistent: Option<bool>,
+    queue: Option<bool>,
+    latest: Option<bool>,
+    #[serde(deserialize_with = "some_level")]
+    qos: Option<Level>,
+    #[serde(deserialize_with = "some_level")]
+    priority: Option<Level>,
+    #[serde(deserialize_with = "some_duration")]
+    ttl: Option<Duration>,
+}
+
+impl Fields {
+    fn encode(&self, max_payload: usize) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
+        let address: Address<'_> = match (&self.subject, &self.channel) {
+            (Some(subject), None) => Subject::new(subject)?.into(),
+            (None, Some(channel)) => channel.parse::<Channel>()?.into(),
+            _ => return Err("a message needs either a subject or a channel; give it one of the two".into()),
+        };
+        let payload = match (&self.payload, &self.payload_base64) {
+            (text, None) => text.clone().unwrap_or_default().into_bytes(),
+            (None, Some(text)) => {
+                BASE64_STANDARD.decode(text).map_err(|_| "payload_base64 is not base64; correct it")?
+            }
+            _ => return Err("payload and payload_base64 are both there; leave one out".into()),
+        };
+        if payload.len() > max_payload {
+            return Err(
+                format!("the payload is over {max_payload} bytes; shorten it, or raise limits.max_payload").into()
+            );
+        }
+        let (mut headers, mut bytes) = (Headers::new(), Vec::new());
+        self.headers.iter().try_for_each(|(name, value)| headers.append(name, value))?;
+        let choices = Choices::default()
+            .maybe(Choices::with_persistent, self.persistent)
+            .maybe(Choices::with_queue, self.queue)
+            .maybe(Choices::with_latest, self.latest)
+            .maybe(Choices::with_qos, self.qos)
+            .maybe(Choices::with_priority, self.priority)
+            .maybe(Choices::with_ttl, self.ttl);
+        Draft { choices, headers: headers.as_ref(), ..Draft::new(address, &payload) }.encode(&mut bytes);
+        Ok(bytes)
+    }
+}
+
+async fn publish(
+    by: Administrator,
+    State(office): State<Office>,
+    Body(fields): Body<Fields>,
+) -> Result<Json<Value>, ApiError> {
+    let max_payload = office.look(|broker| broker.limits().max_payload).await?;
+    let bytes = fields.encode(max_payload).map_err(ApiError::bad_request)?;
+    let change = async move |office: Office, by: Administrator| {
+        let what = format!("published a message to {:?}", Message::trusted(&bytes).address().to_string());
+        let errand =
+            office.controls.errand(move |broker, it| broker.publish_as_operator(Message::trusted(&bytes), None, it));
+        let backlogs = if let Reply::Count(backlogs) = errand.await?? { backlogs } else { 0 };
+        by.did(what);
+        Ok(Json(json!({ "backlogs": backlogs })))
+    };
+    office.change(by, change).await
+}

@@ -1,0 +1,105 @@
+//! The whole broker's figures at one moment, and those of the last quarter of an hour.
+
+use std::collections::VecDeque;
+use std::fs;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::Office;
+use crate::broker::{Counter, Counts, Summary};
+use crate::shard::{Stopped, Vitals};
+use crate::time::Time;
+
+const EVERY: Duration = Duration::from_secs(5);
+const KEPT: usize = 181;
+
+pub struct Sample {
+    pub at: Time,
+    pub shards: Vec<Vitals>,
+    /// Of all shards.
+    pub counts: Counts,
+    pub resident_bytes: u64,
+    pub disk_free_bytes: u64,
+}
+
+/// The oldest first.
+pub type History = VecDeque<Arc<Sample>>;
+
+impl Office {
+    pub(super) async fn sample(&self) -> Result<Sample, Stopped> {
+        let (mut shards, mut counts) = (Vec::new(), Counts::default());
+        for vitals in Vec::from_iter(self.controls.shards().map(|shard| self.controls.vitals(shard))) {
+            shards.push(vitals.await?);
+        }
+        shards.iter().for_each(|shard| counts += shard.summary.counts);
+        let (resident_bytes, disk_free_bytes) = (resident_bytes().unwrap_or(0), self.disk.free_space().unwrap_or(0));
+        Ok(Sample { at: self.now(), shards, counts, resident_bytes, disk_free_bytes })
+    }
+
+    /// So that a console that is opened after the trouble began can show its beginning.
+    pub async fn keep_history(self) {
+        while let Ok(sample) = self.sample().await {
+            self.history.send_modify(|history| {
+                history.drain(..history.len().saturating_sub(KEPT - 1));
+                history.push_back(Arc::new(sample));
+            });
+            tokio::time::sleep(EVERY).await;
+        }
+    }
+}
+
+fn resident_bytes() -> Option<u64> {
+    let pages: u64 = fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(1)?.parse().ok()?;
+    Some(pages * rustix::param::page_size() as u64)
+}
+
+impl Sample {
+    pub fn sum<T: std::iter::Sum>(&self, figure: impl Fn(&Summary) -> T) -> T {
+        self.shards.iter().map(|shard| figure(&shard.summary)).sum()
+    }
+
+    pub fn backlogs(&self) -> usize {
+        self.sum(|it| it.subject_queues) + self.shards[0].summary.durables + self.shards[0].summary.amqp_queues
+    }
+
+    pub fn view(&self) -> Value {
+        use Counter::*;
+        let shard = |Vitals { summary, cpu, .. }: &Vitals| {
+            json!({
+                "cpu_seconds": cpu.as_secs_f64(),
+                "connections": summary.connections,
+                "messages_routed": summary.counts[Routed],
+                "memory_bytes": summary.memory_bytes,
+            })
+        };
+        let of =
+            |counters: &[(&str, Counter)]| Value::from_iter(counters.iter().map(|&(key, it)| (key, self.counts[it])));
+        json!({
+            "at": self.at.0,
+            "messages_in": self.counts[MessagesIn],
+            "bytes_in": self.counts[BytesIn],
+            "messages_out": self.counts[MessagesOut],
+            "bytes_out": self.counts[BytesOut],
+            "dropped": of(&Counter::DROPPED),
+            "dead": of(&Counter::DEAD),
+            "refused": of(&Counter::REFUSED),
+            "connections": self.sum(|it| it.connections),
+            "congested_connections": self.sum(|it| it.congested),
+            "subscriptions": self.sum(|it| it.subscriptions),
+            "backlogs": self.backlogs(),
+            "waiting": self.sum(|it| it.waiting),
+            "waiting_bytes": self.sum(|it| it.waiting_bytes),
+            "unacknowledged": self.sum(|it| it.unacknowledged),
+            "last_values": self.sum(|it| it.last_values),
+            "memory_bytes": self.sum(|it| it.memory_bytes),
+            "resident_bytes": self.resident_bytes,
+            "disk_bytes": self.sum(|it| it.disk_bytes),
+            "disk_free_bytes": self.disk_free_bytes,
+            "syncs": self.shards.iter().map(|it| it.syncs.count()).sum::<u64>(),
+            "sync_seconds": self.shards.iter().map(|it| it.syncs.total).sum::<Duration>().as_secs_f64(),
+            "shards": Vec::from_iter(self.shards.iter().map(shard)),
+        })
+    }
+}

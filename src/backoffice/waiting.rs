@@ -1,0 +1,232 @@
+//! A backlog's waiting messages: reading, removing and sending back.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::{delete, get, post};
+use axum::{Json, Router};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Office;
+use super::auth::Administrator;
+use super::backlogs::find;
+use super::error::ApiError;
+use super::json::Body;
+use super::message::{Detail, MAX_REPLY_BYTES};
+use super::page::{Page, Params, Segments};
+use super::survey::DISK_PAUSE;
+use crate::broker::{BacklogId, Origin, Reply, ShardId, Title, Waiter};
+use crate::message::Message;
+use crate::shard::Stopped;
+use crate::store::MessageId;
+
+/// How many are sent back at once.
+const BATCH: usize = 256;
+
+pub fn routes() -> Router<Office> {
+    Router::new()
+        .route("/api/backlogs/{id}/messages", get(peek).delete(purge))
+        .route("/api/backlogs/{id}/messages/{message}", delete(remove))
+        .route("/api/backlogs/{id}/send-back", post(send_back))
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Query {
+    after: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Choice {
+    message: Option<String>,
+}
+
+fn read_id(text: &str) -> Result<MessageId, ApiError> {
+    text.parse().map(MessageId).map_err(|_| ApiError::bad_request("that is not a message's ID; take one from the list"))
+}
+
+fn not_waiting() -> ApiError {
+    ApiError::new(
+        StatusCode::NOT_FOUND,
+        "that message is not waiting: a consumer has it, or it is gone; read the list again",
+    )
+}
+
+/// The next few of one shard's, and where to go on. It waits for the disk if it must.
+async fn read(
+    office: &Office,
+    shard: ShardId,
+    backlog: &BacklogId,
+    from: MessageId,
+    most: usize,
+) -> Result<(Vec<Waiter>, Option<MessageId>), Stopped> {
+    loop {
+        let backlog = backlog.clone();
+        let part = office.controls.visit(shard, move |it| it.broker.peek(&backlog, from, most)).await?;
+        if !part.rows.is_empty() || part.next.is_none() {
+            return Ok((part.rows, part.next));
+        }
+        tokio::time::sleep(DISK_PAUSE).await;
+    }
+}
+
+fn host_of(title: &Title) -> Option<&Arc<str>> {
+    if let Title::Amqp(queue) = title { Some(&queue.resource.host) } else { None }
+}
+
+fn view(title: &Title, Waiter { id, deliveries, message }: &Waiter, detail: Detail) -> Value {
+    let (parcel, host) = (message.parcel(), host_of(title));
+    let mut view = if host.is_some() { detail.view_amqp(&parcel) } else { detail.view(&parcel) };
+    (view["id"], view["deliveries"]) = (json!(id.0.to_string()), json!(deliveries));
+    view["returns_to"] = json!(Origin::of(parcel.message, host, &mut Vec::new()).map(|origin| origin.to_string()));
+    view
+}
+
+async fn peek(
+    by: Administrator,
+    State(office): State<Office>,
+    Segments(id): Segments<String>,
+    page: Page,
+    Params(query): Params<Query>,
+    Params(detail): Params<Detail>,
+) -> Result<Json<Value>, ApiError> {
+    let after = query.after.as_deref().map(read_id).transpose()?;
+    let (title, first) = (find(&office, &id).await?.title, MessageId(after.map_or(0, |id| id.0.saturating_add(1))));
+    // No message may be left out between two that are shown, so the page ends where any shard's part of it does.
+    let (mut found, mut end) = (Vec::new(), None);
+    for shard in office.controls.shards() {
+        let (mut next, mut due, mut bytes) = (Some(first), page.limit.max(1), 0);
+        while let Some(from) = next.filter(|_| due > 0 && bytes < MAX_REPLY_BYTES) {
+            let waiters;
+            (waiters, next) = read(&office, shard, &title.id(), from, due).await?;
+            due -= waiters.len();
+            bytes += waiters.iter().map(|it| detail.size_of(&it.message.parcel())).sum::<usize>();
+            found.extend(waiters.iter().map(|waiter| (waiter.id, view(&title, waiter, detail))));
+        }
+        end = end.into_iter().chain(next).min();
+    }
+    found.sort_by_key(|(id, _)| *id);
+    let count = found.partition_point(|(id, _)| end.is_none_or(|end| *id < end)).min(page.limit);
+    let next = found[..count].last().filter(|_| end.is_some() || count < found.len()).map(|(id, _)| id.0.to_string());
+    by.did(format_args!("read {count} message(s) of {}", title.place()));
+    Ok(Json(json!({ "items": Vec::from_iter(found.into_iter().take(count).map(|(_, view)| view)), "next": next })))
+}
+
+async fn remove(
+    by: Administrator,
+    State(office): State<Office>,
+    Segments((id, message)): Segments<(String, String)>,
+) -> Result<StatusCode, ApiError> {
+    let message = read_id(&message)?;
+    let change = async move |office: Office, by: Administrator| {
+        let title = find(&office, &id).await?.title;
+        let backlog = title.id();
+        if !office.on_all(move |it| it.broker.remove_waiting(&backlog, &[message])).await?.contains(&1) {
+            return Err(not_waiting());
+        }
+        office.commit().await?;
+        by.did(format_args!("removed message {} from {}", message.0, title.place()));
+        Ok(StatusCode::NO_CONTENT)
+    };
+    office.change(by, change).await
+}
+
+/// Removes all that waits now, and says how many.
+pub async fn purge_all(office: &Office, backlog: BacklogId) -> Result<usize, Stopped> {
+    let (newest, mut removed) = (office.on_all(|it| it.broker.newest_message()).await?, 0);
+    for (shard, last) in office.controls.shards().zip(newest) {
+        let step = |backlog: BacklogId| office.controls.visit(shard, move |it| it.broker.purge_some(&backlog, last));
+        while let count @ 1.. = step(backlog.clone()).await? {
+            removed += count;
+        }
+    }
+    office.commit().await.map(|()| removed)
+}
+
+async fn purge(
+    by: Administrator,
+    State(office): State<Office>,
+    Segments(id): Segments<String>,
+) -> Result<Json<Value>, ApiError> {
+    let change = async move |office: Office, by: Administrator| {
+        let title = find(&office, &id).await?.title;
+        let removed = purge_all(&office, title.id()).await?;
+        by.did(format_args!("purged {removed} message(s) from {}", title.place()));
+        Ok(Json(json!({ "removed": removed })))
+    };
+    office.change(by, change).await
+}
+
+#[derive(Default, serde::Serialize)]
+struct Report {
+    sent: usize,
+    left: usize,
+    /// Why the first of those was left.
+    reason: Option<String>,
+}
+
+async fn send_back(
+    by: Administrator,
+    State(office): State<Office>,
+    Segments(id): Segments<String>,
+    Body(choice): Body<Choice>,
+) -> Result<Json<Report>, ApiError> {
+    let only = choice.message.as_deref().map(read_id).transpose()?;
+    let change = async move |office: Office, by: Administrator| {
+        let (title, mut report) = (find(&office, &id).await?.title, Report::default());
+        // One that dies again meanwhile is newer, and does not go round once more.
+        for (shard, newest) in office.controls.shards().zip(office.on_all(|it| it.broker.newest_message()).await?) {
+            let (mut next, last, most) = only.map_or((Some(MessageId(0)), newest, BATCH), |id| (Some(id), id, 1));
+            while let Some(from) = next.filter(|&from| from <= last) {
+                let mut letters;
+                (letters, next) = read(&office, shard, &title.id(), from, most).await?;
+                letters.retain(|letter| letter.id <= last);
+                let (sent, backlog) = (return_to_origins(&office, &title, &letters, &mut report).await?, title.id());
+                office.controls.visit(shard, move |it| it.broker.remove_waiting(&backlog, &sent)).await?;
+            }
+        }
+        if only.is_some() && report.sent + report.left == 0 {
+            return Err(not_waiting());
+        }
+        office.commit().await?;
+        by.did(format_args!("sent {} dead letter(s) back from {}", report.sent, title.place()));
+        Ok(Json(report))
+    };
+    office.change(by, change).await
+}
+
+/// Gives those that are safely back, and may be removed.
+async fn return_to_origins(
+    office: &Office,
+    title: &Title,
+    letters: &[Waiter],
+    report: &mut Report,
+) -> Result<Vec<MessageId>, Stopped> {
+    let start = |letter: &Waiter| {
+        let mut bytes = Vec::new();
+        let origin = Origin::of(letter.message.parcel().message, host_of(title), &mut bytes)?;
+        let place = origin.to_string();
+        Some((place, office.controls.errand(move |broker, it| broker.send_back(&origin, Message::trusted(&bytes), it))))
+    };
+    let mut sent = Vec::new();
+    for (letter, errand) in letters.iter().zip(Vec::from_iter(letters.iter().map(start))) {
+        let reason = match errand {
+            None => "it is no dead letter; consume or remove it".into(),
+            Some((place, outcome)) => match outcome.await? {
+                Ok(Reply::Count(1..)) => {
+                    sent.push(letter.id);
+                    continue;
+                }
+                Ok(_) => format!("{place} is gone; make it again, or remove the message"),
+                Err(error) => format!("{place}: {error}"),
+            },
+        };
+        report.left += 1;
+        report.reason.get_or_insert(reason);
+    }
+    report.sent += sent.len();
+    Ok(sent)
+}

@@ -1,0 +1,112 @@
+//! What a shard counts. Each counter only rises, from 0 at the start.
+
+use std::cell::Cell;
+use std::ops::{AddAssign, Index};
+
+use crate::store::{Cause, Refusal};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Counter {
+    /// Publishes that this shard's connections were allowed to make, and the bytes of their payloads.
+    MessagesIn,
+    BytesIn,
+    /// Deliveries that have been encoded for its connections, likewise.
+    MessagesOut,
+    BytesOut,
+    /// Messages that have come to it as their owner.
+    Routed,
+    /// These three have left an outbox unsent.
+    Shed,
+    Expired,
+    Replaced,
+    /// AMQP messages that went to no queue.
+    Unroutable,
+    /// These four have left a backlog undelivered, as dead letters or for good.
+    DeadExpired,
+    DeadMaxDeliveries,
+    DeadRejected,
+    DeadOverflow,
+    /// These four are publishes.
+    RefusedForbidden,
+    RefusedBacklogFull,
+    RefusedDiskFull,
+    RefusedOther,
+    ConnectionsOpened,
+    /// By the broker, other than for stopping.
+    ConnectionsEvicted,
+    LoginsFailed,
+}
+
+const COUNT: usize = Counter::LoginsFailed as usize + 1;
+
+#[derive(Default)]
+pub struct Counters([Cell<u64>; COUNT]);
+
+/// The counters at one moment, of one shard or of several together.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts([u64; COUNT]);
+
+impl Counter {
+    /// These three name the counters that differ only in their reasons.
+    pub const DROPPED: [(&str, Self); 4] = [
+        ("shed", Self::Shed),
+        ("expired", Self::Expired),
+        ("replaced", Self::Replaced),
+        ("unroutable", Self::Unroutable),
+    ];
+    pub const DEAD: [(&str, Self); 4] = [
+        ("expired", Self::DeadExpired),
+        ("max_deliveries", Self::DeadMaxDeliveries),
+        ("rejected", Self::DeadRejected),
+        ("overflow", Self::DeadOverflow),
+    ];
+    pub const REFUSED: [(&str, Self); 4] = [
+        ("forbidden", Self::RefusedForbidden),
+        ("backlog_full", Self::RefusedBacklogFull),
+        ("disk_full", Self::RefusedDiskFull),
+        ("other", Self::RefusedOther),
+    ];
+
+    pub fn of_refusal(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::BacklogFull => Self::RefusedBacklogFull,
+            Refusal::DiskFull => Self::RefusedDiskFull,
+            _ => Self::RefusedOther,
+        }
+    }
+
+    pub fn of_death(cause: Cause) -> Option<Self> {
+        match cause {
+            Cause::Expired => Some(Self::DeadExpired),
+            Cause::MaxDeliveries => Some(Self::DeadMaxDeliveries),
+            Cause::Rejected => Some(Self::DeadRejected),
+            Cause::Overflow => Some(Self::DeadOverflow),
+            Cause::Fed => None,
+        }
+    }
+}
+
+impl Counters {
+    #[inline]
+    pub fn add(&self, counter: Counter, count: u64) {
+        self.0[counter as usize].update(|sum| sum + count);
+    }
+
+    pub fn read(&self) -> Counts {
+        Counts(self.0.each_ref().map(Cell::get))
+    }
+}
+
+impl Index<Counter> for Counts {
+    type Output = u64;
+
+    fn index(&self, counter: Counter) -> &u64 {
+        &self.0[counter as usize]
+    }
+}
+
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(sum, count)| *sum += count);
+    }
+}

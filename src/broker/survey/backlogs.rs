@@ -1,0 +1,172 @@
+//! An owner's backlogs, and the messages that wait in them.
+
+use std::sync::Arc;
+
+use super::{PART, Part};
+use crate::address::Subject;
+use crate::broker::{Broker, Origin};
+use crate::message::Held;
+use crate::store::{BacklogKey, Durable, DurableId, MessageId, Purpose, Queue};
+use crate::time::Time;
+
+/// The most bytes of messages in one part.
+const PART_BYTES: usize = 1024 * 1024;
+
+/// The same on every shard. A feed goes under its queue's.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum BacklogId {
+    Subject(Box<[u8]>),
+    Numbered(DurableId),
+}
+
+/// Whose a backlog is.
+#[derive(Clone)]
+pub enum Title {
+    Subject(Box<[u8]>),
+    Durable(Arc<Durable>),
+    Amqp(Arc<Queue>),
+}
+
+/// One shard's share of a backlog, or several shards' together.
+#[derive(Clone)]
+pub struct BacklogRow {
+    pub title: Title,
+    pub waiting: u64,
+    pub waiting_bytes: u64,
+    pub unacknowledged: usize,
+    /// Dead letters, and what a feed holds.
+    pub leaving: usize,
+    pub consumers: usize,
+    /// When the oldest that waits came; `Some(None)` if that was before the broker started.
+    pub oldest: Option<Option<Time>>,
+    pub in_rate: f64,
+    pub out_rate: f64,
+    pub max_messages: Option<u64>,
+    pub max_bytes: Option<u64>,
+}
+
+/// A copy of a waiting message.
+pub struct Waiter {
+    pub id: MessageId,
+    pub deliveries: u32,
+    pub message: Held,
+}
+
+impl Title {
+    pub fn id(&self) -> BacklogId {
+        match self {
+            Self::Subject(subject) => BacklogId::Subject(subject.clone()),
+            Self::Durable(durable) => BacklogId::Numbered(durable.id),
+            Self::Amqp(queue) => BacklogId::Numbered(queue.id),
+        }
+    }
+
+    pub fn place(&self) -> Origin {
+        match self {
+            Self::Subject(_) => Origin::Subject(self.name().into()),
+            Self::Durable(durable) => Origin::Durable(durable.name.clone()),
+            Self::Amqp(queue) => Origin::Amqp(queue.resource.clone()),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Subject(subject) => Subject::trusted(subject).as_str(),
+            Self::Durable(durable) => &durable.name.name,
+            Self::Amqp(queue) => &queue.resource.name,
+        }
+    }
+}
+
+impl BacklogRow {
+    pub fn merge(&mut self, other: &Self) {
+        self.waiting += other.waiting;
+        self.waiting_bytes += other.waiting_bytes;
+        self.unacknowledged += other.unacknowledged;
+        self.leaving += other.leaving;
+        // Each consumer is known to every shard that has a share.
+        self.consumers = self.consumers.max(other.consumers);
+        self.oldest = self.oldest.into_iter().chain(other.oldest).min();
+        self.in_rate += other.in_rate;
+        self.out_rate += other.out_rate;
+        (self.max_messages, self.max_bytes) =
+            (self.max_messages.or(other.max_messages), self.max_bytes.or(other.max_bytes));
+    }
+}
+
+impl Broker {
+    pub(in crate::broker) fn backlog_key(&self, id: &BacklogId) -> Option<BacklogKey> {
+        match id {
+            BacklogId::Subject(subject) => self.store.queue(subject),
+            BacklogId::Numbered(id) => self.store.durable(*id).filter(|_| !id.is_feed()),
+        }
+    }
+
+    /// With `only_busy`, just the shares that are not empty.
+    pub fn survey_backlogs(&mut self, from: usize, only_busy: bool) -> Part<BacklogRow> {
+        let (all, end) = (self.store.backlogs.capacity(), self.store.backlogs.capacity().min(from + PART));
+        let row = |index| {
+            let is_wanted = !(only_busy && self.store.backlogs.get(index)?.is_empty());
+            is_wanted.then(|| self.backlog_row(BacklogKey(index as u32)))?
+        };
+        let rows = (from..end).filter_map(row).collect();
+        Part { rows, next: (end < all).then_some(end) }
+    }
+
+    /// This shard's share of one, and of its feed.
+    pub fn survey_backlog(&mut self, id: &BacklogId) -> Vec<BacklogRow> {
+        let queue = if let BacklogId::Numbered(id) = id { id.queue().filter(|queue| queue == id) } else { None };
+        let keys = [self.backlog_key(id), queue.and_then(|queue| self.store.durable(queue.feed()))];
+        keys.into_iter().filter_map(|key| self.backlog_row(key?)).collect()
+    }
+
+    fn backlog_row(&mut self, key: BacklogKey) -> Option<BacklogRow> {
+        let backlog = self.store.backlogs.get(key.index())?;
+        let flow = &self.flows[key];
+        let (title, consumers) = match (&backlog.purpose, &flow.amqp) {
+            (_, Some(amqp)) => (Title::Amqp(amqp.queue.clone()), amqp.consumer_count()),
+            (Purpose::Durable(id), _) => (Title::Durable(self.store.catalog.get(*id)?.clone()), flow.subscribers),
+            (Purpose::Queue(subject), _) => {
+                (Title::Subject(subject.clone()), self.audiences.of(Subject::trusted(subject).into()).takers())
+            }
+        };
+        let own = |count: u64| if flow.is_feed() { 0 } else { count };
+        let [in_rate, out_rate] = [flow.arrivals, flow.removals].map(|it| own(1) as f64 * it.per_second(self.now));
+        Some(BacklogRow {
+            title,
+            waiting: own(backlog.waiting),
+            waiting_bytes: own(backlog.waiting_bytes),
+            unacknowledged: backlog.out.len(),
+            leaving: backlog.len() - backlog.out.len() - own(backlog.waiting) as usize,
+            consumers,
+            oldest: backlog.oldest().filter(|_| !flow.is_feed()).map(|id| self.store.timeline.time_of(id)),
+            in_rate,
+            out_rate,
+            max_messages: flow.rules.max_messages,
+            max_bytes: flow.rules.max_bytes,
+        })
+    }
+
+    /// Up to `most` waiting messages, oldest first, from the ID `from` on.
+    ///
+    /// One that is not in memory ends the part, and is read meanwhile.
+    pub fn peek(&mut self, backlog: &BacklogId, from: MessageId, most: usize) -> Part<Waiter, MessageId> {
+        let (mut rows, mut holders, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let Some(key) = self.backlog_key(backlog) else { return Part { rows, next: None } };
+        let ids = self.store.backlogs[key.index()].waiting_from(from, most + 1);
+        for (place, &id) in ids.iter().enumerate() {
+            if place == most || bytes > PART_BYTES {
+                return Part { rows, next: Some(id) };
+            }
+            let Some(parcel) = self.store.load(id, None, &mut holders) else {
+                self.store.log.commit(self.store.log.end());
+                ids[place..].iter().take(64).for_each(|&id| self.store.fetch(id));
+                return Part { rows, next: Some(id) };
+            };
+            bytes += parcel.size();
+            let deliveries = self.store.backlogs[key.index()].deliveries(id).unwrap_or(0);
+            rows.push(Waiter { id, deliveries, message: parcel.hold() });
+        }
+        Part { rows, next: None }
+    }
+}

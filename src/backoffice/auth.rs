@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use axum::extract::FromRequestParts;
 use axum::http::header::AUTHORIZATION;
@@ -13,15 +14,17 @@ use tokio::sync::oneshot;
 use tracing::{info, warn};
 
 use super::Office;
+use super::cookie::Cookie;
 use super::error::ApiError;
 use super::listener::Peer;
+use super::sessions::{Holder, Sessions};
 use crate::access::{Knock, LoginError, PasswordHash, User};
 use crate::broker::Broker;
 use crate::shard::Stopped;
 
 /// A user who has logged in, with any rights or none.
 pub struct Caller {
-    user: Arc<User>,
+    pub user: Arc<User>,
     from: SocketAddr,
 }
 
@@ -36,13 +39,14 @@ impl FromRequestParts<Office> for Caller {
 
     async fn from_request_parts(parts: &mut Parts, office: &Office) -> Result<Self, ApiError> {
         let from = Peer::of(&parts.extensions).address;
+        // The session comes first, since a browser cannot be made to forget a Basic login.
+        if let Some(holder) = Cookie::of(parts).key.and_then(|key| office.sessions().find(Instant::now(), key))
+            && let Some(user) = office.look(move |broker| signed_in(broker, &holder)).await?
+        {
+            return Ok(Self { user, from });
+        }
         let (name, password) = credentials(&parts.headers)?;
-        let user = match office.look(move |broker| broker.identify(from.ip(), &name, &password)).await?? {
-            Ok(user) if &*user.name == User::ANONYMOUS => return Err(LoginError::Missing.into()),
-            Ok(guest) => guest,
-            Err(knock) => verify(office, knock).await.inspect_err(|why| warn!(%from, "HTTP login refused: {why}"))?,
-        };
-        Ok(Self { user, from })
+        Self::log_in(office, from, name, password).await
     }
 }
 
@@ -55,7 +59,16 @@ impl FromRequestParts<Office> for Monitor {
 }
 
 impl Caller {
-    fn check_monitor(&self) -> Result<(), ApiError> {
+    pub async fn log_in(office: &Office, from: SocketAddr, name: Vec<u8>, password: Vec<u8>) -> Result<Self, ApiError> {
+        let user = match office.look(move |broker| broker.identify(from.ip(), &name, &password)).await?? {
+            Ok(user) if &*user.name == User::ANONYMOUS => return Err(LoginError::Missing.into()),
+            Ok(guest) => guest,
+            Err(knock) => verify(office, knock).await.inspect_err(|why| warn!(%from, "HTTP login refused: {why}"))?,
+        };
+        Ok(Self { user, from })
+    }
+
+    pub fn check_monitor(&self) -> Result<(), ApiError> {
         let why = || format!("user {:?} is not an administrator or a monitor; log in as one", self.user.name);
         self.user.may_monitor().then_some(()).ok_or_else(|| ApiError::forbidden(why()))
     }
@@ -91,6 +104,29 @@ impl Administrator {
     pub fn did(&self, action: impl Display) {
         info!(by = ?self.0.user.name, from = %self.0.from, "{action}");
     }
+}
+
+impl Office {
+    pub(super) fn sessions(&self) -> MutexGuard<'_, Sessions> {
+        self.sessions.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Ends the sessions that no longer let their users in, so that undoing a change does not bring them back.
+    pub(super) async fn review_sessions(&self) -> Result<(), Stopped> {
+        let mut holders = self.sessions().holders();
+        let ended = move |broker: &Broker| {
+            holders.retain(|(_, holder)| signed_in(broker, holder).is_none());
+            holders
+        };
+        for (key, _) in self.look(ended).await? {
+            self.sessions().close(key);
+        }
+        Ok(())
+    }
+}
+
+fn signed_in(broker: &Broker, holder: &Holder) -> Option<Arc<User>> {
+    admitted(broker, &holder.name, &holder.hash).filter(|user| user.may_monitor())
 }
 
 /// The name and the password of the Basic scheme. Both are empty if there are none.

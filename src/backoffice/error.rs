@@ -30,6 +30,10 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, reason)
     }
 
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+
     /// Puts what was being done ahead of the reason.
     pub fn within(self, context: &str) -> Self {
         Self::new(self.status, format_args!("{context}: {}", self.reason))

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use axum::extract::{Request, State};
-use axum::http::header::{CACHE_CONTROL, HOST, ORIGIN, X_CONTENT_TYPE_OPTIONS};
+use axum::http::header::{CACHE_CONTROL, HOST, ORIGIN, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue};
 use axum::middleware::Next;
@@ -16,13 +16,22 @@ use crate::address::quote;
 
 pub async fn guard(State(office): State<Office>, request: Request, next: Next) -> Response {
     let checked = check(&office.settings.borrow(), Peer::of(request.extensions()), request.headers());
+    let is_from_console = is_from_console(request.headers());
     let mut response = match checked {
         Ok(()) => next.run(request).await,
         Err(error) => error.into_response(),
     };
+    // The challenge would bring up the browser's own dialog.
+    if is_from_console {
+        response.headers_mut().remove(WWW_AUTHENTICATE);
+    }
     response.headers_mut().entry(CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
     response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
+}
+
+pub fn is_from_console(headers: &HeaderMap) -> bool {
+    headers.get("x-requested-with").is_some_and(|sender| sender == "corecast")
 }
 
 fn check(settings: &Settings, peer: Peer, headers: &HeaderMap) -> Result<(), ApiError> {
@@ -50,7 +59,7 @@ fn check(settings: &Settings, peer: Peer, headers: &HeaderMap) -> Result<(), Api
     Ok(())
 }
 
-fn host_of(headers: &HeaderMap) -> Option<Authority> {
+pub fn host_of(headers: &HeaderMap) -> Option<Authority> {
     let mut all = headers.get_all(HOST).iter();
     let only = all.next().filter(|host| all.next().is_none() && !host.as_bytes().contains(&b'@'))?;
     Authority::try_from(only.as_bytes()).ok()

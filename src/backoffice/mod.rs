@@ -6,16 +6,20 @@ mod alarms;
 mod auth;
 mod backlogs;
 mod connections;
+mod cookie;
 mod definitions;
 mod error;
 mod guard;
 mod json;
 mod listener;
+mod lists;
 mod message;
 mod overview;
 mod page;
 mod publish;
 mod sample;
+mod sessions;
+mod sign_in;
 mod subjects;
 mod survey;
 mod users;
@@ -56,6 +60,7 @@ pub struct Office {
     history: watch::Sender<sample::History>,
     /// Held while a file of definitions is made or read, which takes much memory.
     transfer: Arc<Mutex<()>>,
+    sessions: Arc<std::sync::Mutex<sessions::Sessions>>,
 }
 
 /// What a reload may change.
@@ -92,6 +97,7 @@ impl Office {
             started_at,
             history,
             transfer: Arc::default(),
+            sessions: Arc::default(),
         }
     }
 
@@ -103,6 +109,8 @@ impl Office {
         let no_route = ApiError::new(StatusCode::NOT_FOUND, "there is no such route; docs/api.md lists them");
         let no_method = "this route does not take that method; use one that the Allow header names";
         Router::new()
+            .merge(sign_in::routes())
+            .merge(lists::routes())
             .route("/api/users", get(users::list).post(users::create))
             .route("/api/users/{name}", get(users::show).patch(users::change).delete(users::remove))
             .route("/api/users/{name}/password", put(users::set_password))
@@ -133,10 +141,12 @@ impl Office {
         let pen = self.pen.clone().lock_owned().await;
         // The request's body, or the changes ahead of it, may have outlasted the caller's rights.
         by.confirm(self).await?;
-        let change = change(self.clone(), by);
+        let (change, office) = (change(self.clone(), by), self.clone());
         let task = tokio::spawn(async move {
             let _pen = pen;
-            change.await
+            let outcome = change.await;
+            _ = office.review_sessions().await;
+            outcome
         });
         task.await.map_err(|_| Stopped)?
     }

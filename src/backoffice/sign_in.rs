@@ -1,0 +1,89 @@
+//! `/api/session`
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::IntoResponse;
+use axum::routing::get;
+use axum::{Json, Router};
+use serde::{Deserialize, Serialize};
+use tracing::{info, warn};
+
+use super::auth::Caller;
+use super::cookie::Cookie;
+use super::error::ApiError;
+use super::guard::is_from_console;
+use super::listener::Peer;
+use super::sessions::{Holder, MAX_AGE};
+use super::{Office, json};
+use crate::broker::Broker;
+
+/// Anyone may send this body. It holds the longest name and password with every byte escaped.
+const MAX_BODY_BYTES: usize = 8 * 1024;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Login {
+    name: String,
+    password: String,
+}
+
+#[derive(Serialize)]
+struct View {
+    name: Arc<str>,
+    role: &'static str,
+    /// Whether there is no administrator yet.
+    guest: bool,
+}
+
+pub fn routes() -> Router<Office> {
+    Router::new().route("/api/session", get(show).post(sign_in).delete(sign_out))
+}
+
+async fn view(office: &Office, caller: &Caller) -> Result<View, ApiError> {
+    caller.check_monitor()?;
+    let role = if caller.user.admin { "administrator" } else { "monitor" };
+    Ok(View { name: caller.user.name.clone(), role, guest: !office.look(Broker::has_administrator).await? })
+}
+
+async fn show(
+    State(office): State<Office>,
+    headers: HeaderMap,
+    caller: Result<Caller, ApiError>,
+) -> Result<Json<Option<View>>, ApiError> {
+    match caller {
+        // A browser reports every 401 as a fault of the page.
+        Err(error) if error.status() == StatusCode::UNAUTHORIZED && is_from_console(&headers) => Ok(Json(None)),
+        caller => Ok(Json(Some(view(&office, &caller?).await?))),
+    }
+}
+
+async fn sign_in(
+    State(office): State<Office>,
+    cookie: Cookie,
+    request: Request,
+) -> Result<impl IntoResponse, ApiError> {
+    let from = Peer::of(request.extensions()).address;
+    let body = json::read(&office, request, MAX_BODY_BYTES).await?;
+    let Login { name, password } = json::parse(&body).map_err(ApiError::bad_request)?;
+    let caller = Caller::log_in(&office, from, name.into(), password.into()).await?;
+    let view = view(&office, &caller).await.inspect_err(|why| warn!(%from, "HTTP login refused: {why}"))?;
+    let mut sessions = office.sessions();
+    cookie.key.and_then(|old| sessions.close(old));
+    let header = match caller.user.password_hash.clone() {
+        Some(hash) => cookie.set(&sessions.open(Instant::now(), Holder { name: view.name.clone(), hash }), MAX_AGE),
+        // Guest needs no session, and must have none that outlasts it.
+        None => cookie.set("", Duration::ZERO),
+    };
+    info!(by = ?view.name, %from, "signed in as {}", view.role);
+    Ok((header, Json(view)))
+}
+
+async fn sign_out(State(office): State<Office>, cookie: Cookie, request: Request) -> impl IntoResponse {
+    if let Some(holder) = cookie.key.and_then(|key| office.sessions().close(key)) {
+        info!(by = ?holder.name, from = %Peer::of(request.extensions()).address, "signed out");
+    }
+    (StatusCode::NO_CONTENT, cookie.set("", Duration::ZERO))
+}

@@ -1,9 +1,12 @@
 //! The HTTP API, and the commands on top of it.
 
+mod backlogs;
 mod commands;
+mod connections;
 mod definitions;
 mod guards;
 mod rabbitmq;
+mod subjects;
 mod users;
 
 use corecast::client::Client;
@@ -36,4 +39,9 @@ fn changes(report: &Value) -> u64 {
 fn skipped(report: &Value) -> Vec<String> {
     let line = |it: &Value| ["what", "why"].map(|key| it[key].as_str().unwrap()).join(": ");
     report["skipped"].as_array().unwrap().iter().map(line).collect()
+}
+
+#[track_caller]
+fn items(api: &Api, path: &str) -> Vec<Value> {
+    api.get(path).ok()["items"].as_array().unwrap().clone()
 }

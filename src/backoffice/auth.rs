@@ -100,6 +100,10 @@ impl Administrator {
         office.look(is_still).await?.then_some(()).ok_or_else(|| ApiError::forbidden(why))
     }
 
+    pub fn name(&self) -> &Arc<str> {
+        &self.0.user.name
+    }
+
     /// Logs what it has done.
     pub fn did(&self, action: impl Display) {
         info!(by = ?self.0.user.name, from = %self.0.from, "{action}");

@@ -3,6 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::definitions::arguments::json_of;
 use crate::address::Address;
 use crate::message::Parcel;
 use crate::message::amqp::{Envelope, Property};
@@ -81,9 +82,10 @@ impl Detail {
             view["reply"] = text(reply).into();
         }
         let named = SHOWN_PROPERTIES.iter().filter_map(|&(it, name)| Some(json!([name, text(properties.get(it)?)])));
-        let headers = properties.headers().iter().map(|(name, value)| {
-            json!([text(name), value.text().map_or_else(|| super::definitions::json_of(value).to_string(), text)])
-        });
+        let headers = properties
+            .headers()
+            .iter()
+            .map(|(name, value)| json!([text(name), value.text().map_or_else(|| json_of(value).to_string(), text)]));
         view["headers"] = named.chain(headers).collect();
         view["persistent"] = properties.is_persistent().into();
         view["priority"] = properties.priority().unwrap_or(0).into();

@@ -3,6 +3,7 @@
 //! A request passes the [listener], the [guard] and a route. A route names who may use it by an extractor from [auth].
 
 mod alarms;
+mod amqp;
 mod auth;
 mod backlogs;
 mod connections;
@@ -10,12 +11,14 @@ mod cookie;
 mod definitions;
 mod error;
 mod guard;
+mod id;
 mod json;
 mod listener;
 mod lists;
 mod message;
 mod overview;
 mod page;
+mod policies;
 mod publish;
 mod sample;
 mod sessions;
@@ -111,6 +114,8 @@ impl Office {
         Router::new()
             .merge(sign_in::routes())
             .merge(lists::routes())
+            .merge(policies::routes())
+            .merge(amqp::routes())
             .route("/api/users", get(users::list).post(users::create))
             .route("/api/users/{name}", get(users::show).patch(users::change).delete(users::remove))
             .route("/api/users/{name}/password", put(users::set_password))

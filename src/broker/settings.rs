@@ -62,6 +62,11 @@ impl Broker {
         hosts
     }
 
+    /// What the config file says.
+    pub fn configured(&self) -> &Tuning {
+        &self.tuning
+    }
+
     pub fn retune(&mut self, tuning: Tuning) {
         self.tuning = tuning;
         let (limits, shards) = (&self.tuning.limits, self.placement.shard_count());

@@ -31,6 +31,11 @@ impl Topology {
         self.exchanges.get(resource).cloned()
     }
 
+    /// Those that have been declared.
+    pub fn exchanges(&self) -> impl Iterator<Item = &Arc<Exchange>> {
+        self.exchanges.values()
+    }
+
     pub fn queue(&self, id: DurableId) -> Option<&Arc<Queue>> {
         self.queues.get(&id)
     }
@@ -51,6 +56,26 @@ impl Topology {
 
     pub fn is_source(&self, exchange: &Resource) -> bool {
         self.from.contains_key(exchange)
+    }
+
+    /// The exchanges that bindings start from.
+    pub fn sources(&self) -> impl Iterator<Item = &Resource> {
+        self.from.keys()
+    }
+
+    /// One of each set that differ only in their users, which only those from a bridge have.
+    pub fn bindings_from(&self, exchange: &Resource) -> impl Iterator<Item = &Arc<Binding>> {
+        let (is_bridge, mut last) = (exchange.is_bridge(), None);
+        let all = self.from.get(exchange).into_iter().flatten();
+        all.filter(move |&binding| !is_bridge || last.replace(binding).is_none_or(|last| !last.is_like(binding)))
+    }
+
+    /// How many [`Topology::bindings_from`] gives.
+    pub fn count_from(&self, exchange: &Resource) -> usize {
+        match exchange.is_bridge() {
+            true => self.bindings_from(exchange).count(),
+            false => self.from.get(exchange).map_or(0, BTreeSet::len),
+        }
     }
 
     /// The bindings that are like this one, whoever made them.

@@ -14,7 +14,7 @@ use crate::session::declaration::{
 use crate::store::{Binding, Destination, DurableId, Exchange, Queue, Resource};
 
 /// What is meant if a file does not say.
-fn durable() -> bool {
+pub fn durable() -> bool {
     true
 }
 
@@ -26,54 +26,54 @@ pub fn default_host() -> Arc<str> {
 #[derive(Debug, Deserialize, Serialize)]
 pub struct ExchangeEntry {
     #[serde(default = "default_host")]
-    vhost: Arc<str>,
-    name: Arc<str>,
+    pub vhost: Arc<str>,
+    pub name: Arc<str>,
     #[serde(rename = "type")]
-    kind: String,
+    pub kind: String,
     #[serde(default = "durable")]
-    durable: bool,
+    pub durable: bool,
     #[serde(default)]
-    auto_delete: bool,
+    pub auto_delete: bool,
     #[serde(default)]
-    internal: bool,
+    pub internal: bool,
     #[serde(default)]
-    arguments: Arguments,
+    pub arguments: Arguments,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct QueueEntry {
     #[serde(default = "default_host")]
-    vhost: Arc<str>,
-    name: Arc<str>,
+    pub vhost: Arc<str>,
+    pub name: Arc<str>,
     /// RabbitMQ's, where a virtual host's default has decided it.
     #[serde(rename = "type", skip_serializing)]
-    kind: Option<String>,
+    pub kind: Option<String>,
     #[serde(default = "durable")]
-    durable: bool,
+    pub durable: bool,
     #[serde(default)]
-    auto_delete: bool,
+    pub auto_delete: bool,
     #[serde(default)]
-    arguments: Arguments,
+    pub arguments: Arguments,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
 pub struct BindingEntry {
     #[serde(default = "default_host")]
-    vhost: Arc<str>,
-    source: Arc<str>,
-    destination: Arc<str>,
-    destination_type: End,
+    pub vhost: Arc<str>,
+    pub source: Arc<str>,
+    pub destination: Arc<str>,
+    pub destination_type: End,
     #[serde(default)]
-    routing_key: Box<str>,
+    pub routing_key: Box<str>,
     #[serde(default)]
-    arguments: Arguments,
+    pub arguments: Arguments,
     #[serde(skip_serializing_if = "Option::is_none")]
-    user: Option<Arc<str>>,
+    pub user: Option<Arc<str>>,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum End {
+pub enum End {
     Queue,
     Exchange,
 }

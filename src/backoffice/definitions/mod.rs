@@ -3,9 +3,8 @@
 //! A file is read whole before anything changes. One of the wrong shape is refused; in any other, what corecast cannot
 //! have is skipped and listed.
 
-mod arguments;
-pub use arguments::json_of;
-mod entries;
+pub(super) mod arguments;
+pub(super) mod entries;
 mod export;
 mod import;
 mod own;
@@ -71,13 +70,21 @@ impl Display for Skipped {
     }
 }
 
-/// For [`Skipped`].
-fn named(kind: &str, name: &str) -> String {
+/// For [`Skipped`], errors and the log.
+pub(super) fn named(kind: &str, name: &str) -> String {
     format!("{kind} {}", quote(name.as_bytes()))
 }
 
-fn named_in(kind: &str, name: &str, host: &str) -> String {
+pub(super) fn named_in(kind: &str, name: &str, host: &str) -> String {
     named(&format!("{} in", named(kind, name)), host)
+}
+
+pub(super) fn check_host_name(name: &str) -> Result<(), &'static str> {
+    match name {
+        User::EVERY_HOST => Err("in rights, * stands for every host; rename it"),
+        _ if (1..=MAX_NAME_BYTES).contains(&name.len()) => Ok(()),
+        _ => Err("its name must have 1 to 255 bytes; rename it"),
+    }
 }
 
 impl Definitions {
@@ -104,10 +111,9 @@ impl Definitions {
     }
 
     fn add_virtual_host(&mut self, name: &str) {
-        match name {
-            User::EVERY_HOST => self.skip(named("virtual host", name), "in rights, * stands for every host; rename it"),
-            _ if (1..=MAX_NAME_BYTES).contains(&name.len()) => self.virtual_hosts.push(name.into()),
-            _ => self.skip(named("virtual host", name), "its name must have 1 to 255 bytes; rename it"),
+        match check_host_name(name) {
+            Ok(()) => self.virtual_hosts.push(name.into()),
+            Err(why) => self.skip(named("virtual host", name), why),
         }
     }
 

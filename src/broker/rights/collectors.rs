@@ -23,7 +23,7 @@ pub struct Collecting {
 }
 
 impl Broker {
-    pub(in crate::broker) fn may_collect(&self, user: &str, filter: &Filter) -> bool {
+    pub fn may_collect(&self, user: &str, filter: &Filter) -> bool {
         self.rights.holder(user).is_some_and(|user| self.rights.check_filter(user, filter, true, &mut 0).is_ok())
     }
 

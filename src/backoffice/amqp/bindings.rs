@@ -1,0 +1,191 @@
+//! `/api/bindings`
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::get;
+use axum::{Json, Router};
+use serde::{Deserialize, Serialize};
+
+use super::{changed_meanwhile, check_host, conflict, not_found, passes};
+use crate::backoffice::auth::{Administrator, Monitor};
+use crate::backoffice::definitions::arguments::Arguments;
+use crate::backoffice::definitions::entries::{BindingEntry, End, default_host};
+use crate::backoffice::definitions::named_in;
+use crate::backoffice::error::ApiError;
+use crate::backoffice::id::{ById, id_of};
+use crate::backoffice::json::Body;
+use crate::backoffice::page::{Listing, Page, Params};
+use crate::backoffice::{Office, aside};
+use crate::broker::amqp::bridge;
+use crate::broker::{Broker, Reply, Request};
+use crate::store::{Binding, Definition, Destination, Queue, Resource};
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct Fields {
+    #[serde(default = "default_host")]
+    virtual_host: Arc<str>,
+    source: Arc<str>,
+    destination: Arc<str>,
+    destination_type: End,
+    #[serde(default)]
+    routing_key: Box<str>,
+    #[serde(default)]
+    arguments: Arguments,
+}
+
+#[derive(Serialize)]
+struct View {
+    id: String,
+    #[serde(flatten)]
+    fields: Fields,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Filter {
+    virtual_host: String,
+    source: String,
+    destination: String,
+}
+
+/// A binding, and the name of its destination.
+struct Row {
+    binding: Arc<Binding>,
+    destination: Arc<str>,
+}
+
+struct Snapshot {
+    bindings: Vec<Arc<Binding>>,
+    queues: Vec<Arc<Queue>>,
+}
+
+pub fn routes() -> Router<Office> {
+    Router::new().route("/api/bindings", get(list).post(create).delete(remove))
+}
+
+impl Snapshot {
+    fn take(broker: &Broker, filter: &Filter) -> Self {
+        let topology = &broker.catalog().topology;
+        let is_wanted = |it: &&Resource| passes(&filter.virtual_host, &it.host) && passes(&filter.source, &it.name);
+        let sources = topology.sources().filter(is_wanted).filter(|it| broker.find_host(&it.host).is_some());
+        let bindings = sources.flat_map(|source| topology.bindings_from(source)).cloned().collect();
+        Self { bindings, queues: topology.queues().cloned().collect() }
+    }
+
+    fn rows(self) -> impl Iterator<Item = Row> {
+        let names: HashMap<_, _> = self.queues.iter().map(|queue| (queue.id, queue.resource.name.clone())).collect();
+        self.bindings.into_iter().filter_map(move |binding| {
+            let destination = match &binding.destination {
+                Destination::Queue(id) => names.get(id)?.clone(),
+                Destination::Exchange(exchange) => exchange.name.clone(),
+            };
+            Some(Row { binding, destination })
+        })
+    }
+}
+
+impl Row {
+    fn id(&self) -> String {
+        let Binding { source, destination, key, arguments, .. } = &*self.binding;
+        let is_to_queue = [u8::from(matches!(destination, Destination::Queue(_)))];
+        let [host, from, to, key] = [&*source.host, &source.name, &self.destination, key].map(str::as_bytes);
+        id_of(&[host, from, &is_to_queue, to, key, arguments.as_table().as_bytes()])
+    }
+
+    fn entry(&self) -> BindingEntry {
+        BindingEntry::of(&self.binding, |_| Some(self.destination.clone())).expect("its queue has a name")
+    }
+
+    fn view(self) -> View {
+        let BindingEntry { vhost, source, destination, destination_type, routing_key, arguments, .. } = self.entry();
+        let fields = Fields { virtual_host: vhost, source, destination, destination_type, routing_key, arguments };
+        View { id: self.id(), fields }
+    }
+
+    fn rank(&self) -> (&Resource, &str, &str) {
+        (&self.binding.source, &self.destination, &self.binding.key)
+    }
+}
+
+async fn list(
+    State(office): State<Office>,
+    _: Monitor,
+    page: Page,
+    Params(filter): Params<Filter>,
+) -> Result<Json<Listing<View>>, ApiError> {
+    let wanted = filter.destination.clone();
+    let snapshot = office.look(move |broker| Snapshot::take(broker, &filter)).await?;
+    let select = move || {
+        let is_found = |it: &Row| page.matches(&[&it.binding.source.name, &it.destination, &it.binding.key]);
+        let mut rows = Vec::from_iter(snapshot.rows().filter(|it| passes(&wanted, &it.destination) && is_found(it)));
+        rows.sort_by(|one, other| one.rank().cmp(&other.rank()));
+        page.of(rows.into_iter()).map(Row::view)
+    };
+    Ok(Json(aside(select).await?))
+}
+
+async fn create(
+    State(office): State<Office>,
+    by: Administrator,
+    Body(fields): Body<Fields>,
+) -> Result<(StatusCode, Json<View>), ApiError> {
+    let create = async move |office: Office, by: Administrator| {
+        check_host(&office, &fields.virtual_host).await?;
+        let user = by.name().clone();
+        let row = office.look(move |broker| read(broker, fields, &user)).await??;
+        if let Reply::Stale = office.controls.ask(Request::Define(Definition::Binding(row.binding.clone()))).await?? {
+            return Err(changed_meanwhile());
+        }
+        by.did(format_args!("added {}", row.entry()));
+        Ok((StatusCode::CREATED, Json(row.view())))
+    };
+    office.change(by, create).await
+}
+
+/// Gives the binding that `user` asks for, if it is new and both its ends are there.
+fn read(broker: &Broker, fields: Fields, user: &Arc<str>) -> Result<Row, ApiError> {
+    let Fields { virtual_host: vhost, source, destination, destination_type, routing_key, arguments } = fields;
+    let topology = &broker.catalog().topology;
+    let [from, to] = [&source, &destination].map(|name| Resource { host: vhost.clone(), name: name.clone() });
+    let missing = |kind, end: &Resource| not_found(named_in(kind, &end.name, &end.host));
+    topology.exchange(&from).ok_or_else(|| missing("exchange", &from))?;
+    match destination_type {
+        End::Exchange => _ = topology.exchange(&to).ok_or_else(|| missing("exchange", &to))?,
+        End::Queue if topology.find_queue(&to).ok_or_else(|| missing("queue", &to))?.connection.is_some() => {
+            return Err(conflict("the queue is exclusive to a connection; bind it from there"));
+        }
+        End::Queue => {}
+    }
+    let owner = from.is_bridge().then(|| user.clone());
+    let entry = BindingEntry { vhost, source, destination, destination_type, routing_key, arguments, user: owner };
+    let binding = entry.read(|name| topology.exchange(name), |name| Some(topology.find_queue(name)?.id));
+    let binding = Arc::new(binding.map_err(ApiError::bad_request)?);
+    if from.is_bridge() && bridge::filter(&binding).is_ok_and(|filter| !broker.may_collect(user, &filter)) {
+        let why = format!("user {user:?} may not collect all that the key matches; narrow it, or widen the read list");
+        return Err(ApiError::forbidden(why));
+    }
+    if topology.has(&Definition::Binding(binding.clone())) {
+        return Err(conflict(format_args!("{entry} is there already; use it, or choose another key")));
+    }
+    Ok(Row { binding, destination: entry.destination })
+}
+
+async fn remove(
+    State(office): State<Office>,
+    by: Administrator,
+    Params(ById { id }): Params<ById>,
+) -> Result<StatusCode, ApiError> {
+    let remove = async move |office: Office, by: Administrator| {
+        let snapshot = office.look(|broker| Snapshot::take(broker, &Filter::default())).await?;
+        let row = aside(move || snapshot.rows().find(|row| row.id() == id)).await?;
+        let row = row.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "no binding has that ID; list them again"))?;
+        office.controls.ask(Request::Undefine(Definition::Binding(row.binding.clone()), Reply::Done)).await??;
+        by.did(format_args!("removed {}", row.entry()));
+        Ok(StatusCode::NO_CONTENT)
+    };
+    office.change(by, remove).await
+}

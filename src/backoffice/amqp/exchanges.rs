@@ -1,0 +1,136 @@
+//! `/api/exchanges`
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::get;
+use axum::{Json, Router};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{check_host, conflict, not_found, passes, taken};
+use crate::backoffice::auth::{Administrator, Monitor};
+use crate::backoffice::definitions::arguments::Arguments;
+use crate::backoffice::definitions::entries::{ExchangeEntry, default_host, durable};
+use crate::backoffice::definitions::named_in;
+use crate::backoffice::error::ApiError;
+use crate::backoffice::json::Body;
+use crate::backoffice::page::{Listing, Page, Params};
+use crate::backoffice::{Office, aside};
+use crate::broker::{Broker, Reply, Request};
+use crate::store::{Definition, Exchange, Resource};
+
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct Fields {
+    #[serde(default = "default_host")]
+    virtual_host: Arc<str>,
+    name: Arc<str>,
+    #[serde(rename = "type")]
+    kind: String,
+    #[serde(default = "durable")]
+    durable: bool,
+    #[serde(default)]
+    auto_delete: bool,
+    #[serde(default)]
+    internal: bool,
+    #[serde(default)]
+    arguments: Arguments,
+}
+
+#[derive(Serialize)]
+struct View {
+    #[serde(flatten)]
+    fields: Fields,
+    built_in: bool,
+    /// Those that it is the source of.
+    bindings: usize,
+}
+
+#[derive(Deserialize)]
+struct Filter {
+    #[serde(default)]
+    virtual_host: String,
+}
+
+#[derive(Deserialize)]
+struct Name {
+    virtual_host: Arc<str>,
+    name: Arc<str>,
+}
+
+pub fn routes() -> Router<Office> {
+    Router::new().route("/api/exchanges", get(list).post(create).delete(remove))
+}
+
+impl View {
+    fn of(exchange: &Exchange, bindings: usize) -> Self {
+        let ExchangeEntry { vhost, name, kind, durable, auto_delete, internal, arguments } =
+            ExchangeEntry::of(exchange);
+        let fields = Fields { virtual_host: vhost, name, kind, durable, auto_delete, internal, arguments };
+        Self { fields, built_in: exchange.resource.is_reserved(), bindings }
+    }
+}
+
+async fn list(
+    State(office): State<Office>,
+    _: Monitor,
+    page: Page,
+    Params(filter): Params<Filter>,
+) -> Result<Json<Listing<View>>, ApiError> {
+    let take = |it: &Broker| (it.virtual_hosts(), Vec::from_iter(it.catalog().topology.exchanges().cloned()));
+    let (mut hosts, mut exchanges) = office.look(take).await?;
+    let select = move || {
+        hosts.retain(|host| passes(&filter.virtual_host, host));
+        exchanges.retain(|exchange| hosts.binary_search(&exchange.resource.host).is_ok());
+        exchanges.extend(hosts.iter().flat_map(Exchange::built_in));
+        exchanges.sort_by(|one, other| one.resource.cmp(&other.resource));
+        page.of(exchanges.into_iter().filter(|exchange| page.matches(&[&exchange.resource.name])))
+    };
+    let listing = aside(select).await?;
+    let count = |it: &Broker| listing.map(|exchange| (it.catalog().topology.count_from(&exchange.resource), exchange));
+    let listing = office.look(count).await?;
+    Ok(Json(aside(|| listing.map(|(bindings, exchange)| View::of(&exchange, bindings))).await?))
+}
+
+async fn create(
+    State(office): State<Office>,
+    by: Administrator,
+    Body(fields): Body<Fields>,
+) -> Result<(StatusCode, Json<View>), ApiError> {
+    let Fields { virtual_host, name, kind, durable, auto_delete, internal, arguments } = fields;
+    let entry = ExchangeEntry { vhost: virtual_host, name, kind, durable, auto_delete, internal, arguments };
+    let exchange = Arc::new(entry.read().map_err(ApiError::bad_request)?);
+    let create = async move |office: Office, by: Administrator| {
+        check_host(&office, &entry.vhost).await?;
+        match office.controls.ask(Request::Define(Definition::Exchange(exchange.clone()))).await?? {
+            // The clerk answers with the one that was there, if any.
+            Reply::Exchange(made) if Arc::ptr_eq(&made, &exchange) => {}
+            _ => return Err(taken(entry)),
+        }
+        by.did(format_args!("added {entry}: {}", json!(entry)));
+        Ok((StatusCode::CREATED, Json(View::of(&exchange, 0))))
+    };
+    office.change(by, create).await
+}
+
+async fn remove(
+    State(office): State<Office>,
+    by: Administrator,
+    Params(Name { virtual_host, name }): Params<Name>,
+) -> Result<StatusCode, ApiError> {
+    let (what, resource) = (named_in("exchange", &name, &virtual_host), Resource { host: virtual_host, name });
+    let remove = async move |office: Office, by: Administrator| {
+        check_host(&office, &resource.host).await?;
+        let exchange = office.look(move |broker| broker.catalog().topology.exchange(&resource)).await?;
+        let resource = exchange.ok_or_else(|| not_found(&what))?.resource.clone();
+        if resource.is_reserved() {
+            return Err(conflict(format_args!("{what} is built in, and stays; delete its bindings instead")));
+        }
+        office.controls.ask(Request::DeleteExchange { resource, if_unused: false }).await??;
+        by.did(format_args!("removed {what}"));
+        Ok(StatusCode::NO_CONTENT)
+    };
+    office.change(by, remove).await
+}

@@ -1,0 +1,63 @@
+//! `/api/queues`. Queues are listed and deleted as backlogs.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::post;
+use axum::{Json, Router};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{changed_meanwhile, check_host, taken};
+use crate::backoffice::Office;
+use crate::backoffice::auth::Administrator;
+use crate::backoffice::definitions::arguments::Arguments;
+use crate::backoffice::definitions::entries::{QueueEntry, default_host, durable};
+use crate::backoffice::error::ApiError;
+use crate::backoffice::json::Body;
+use crate::broker::{Reply, Request};
+use crate::session::declaration::{check_not_reserved, check_same_queue};
+use crate::store::Definition;
+
+#[derive(Clone, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+struct Fields {
+    #[serde(default = "default_host")]
+    virtual_host: Arc<str>,
+    name: Arc<str>,
+    #[serde(default = "durable")]
+    durable: bool,
+    #[serde(default)]
+    arguments: Arguments,
+}
+
+pub fn routes() -> Router<Office> {
+    Router::new().route("/api/queues", post(create))
+}
+
+async fn create(
+    State(office): State<Office>,
+    by: Administrator,
+    Body(fields): Body<Fields>,
+) -> Result<(StatusCode, Json<Fields>), ApiError> {
+    let Fields { virtual_host, name, durable, arguments } = fields.clone();
+    let entry = QueueEntry { vhost: virtual_host, name, kind: None, durable, auto_delete: false, arguments };
+    let queue = Arc::new(entry.read().map_err(ApiError::bad_request)?);
+    // A file may have names that the broker has made up.
+    check_not_reserved("queue", &queue.resource).map_err(|fault| ApiError::bad_request(String::from(fault)))?;
+    let create = async move |office: Office, by: Administrator| {
+        check_host(&office, &entry.vhost).await?;
+        let resource = queue.resource.clone();
+        if office.look(move |broker| broker.catalog().topology.find_queue(&resource).is_some()).await? {
+            return Err(taken(entry));
+        }
+        match office.controls.ask(Request::Define(Definition::Queue(queue.clone()))).await?? {
+            Reply::Queue { queue: made, .. } if check_same_queue(&queue, &made).is_ok() => {}
+            _ => return Err(changed_meanwhile()),
+        }
+        by.did(format_args!("added {entry}: {}", json!(entry)));
+        Ok((StatusCode::CREATED, Json(fields)))
+    };
+    office.change(by, create).await
+}

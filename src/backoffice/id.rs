@@ -1,0 +1,17 @@
+//! IDs for what has no short name of its own.
+
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+
+/// The query of a request for one thing.
+#[derive(Deserialize)]
+pub struct ById {
+    pub id: String,
+}
+
+/// The same parts give the same ID, also after a restart, and no client can make another thing that has it.
+pub fn id_of(parts: &[&[u8]]) -> String {
+    let add = |digest: Sha256, part: &&[u8]| digest.chain_update((part.len() as u32).to_be_bytes()).chain_update(part);
+    let digest = parts.iter().fold(Sha256::new(), add).finalize();
+    format!("{:032x}", u128::from_be_bytes(*digest.first_chunk().expect("it has 32 bytes")))
+}

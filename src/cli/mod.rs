@@ -39,6 +39,8 @@ enum Command {
     Forget(forget::Args),
     /// Add, list, change or remove users
     User(admin::user::Args),
+    /// List, set or remove policies: defaults and limits for subjects, channels and queues
+    Policy(admin::policy::Args),
     /// Export or import users, policies and AMQP's topology
     Definitions(admin::definitions::Args),
     /// Read a stopped broker's data directory, and report what it holds and any damage
@@ -57,6 +59,7 @@ pub fn main() -> ExitCode {
         Command::Durables(args) => durables::run(args),
         Command::Forget(args) => forget::run(args),
         Command::User(args) => admin::user::run(args),
+        Command::Policy(args) => admin::policy::run(args),
         Command::Definitions(args) => admin::definitions::run(args),
         Command::Check(location) => data::check(location),
         Command::Repair(location) => data::repair(location),

@@ -1,6 +1,6 @@
 //! `corecast user`
 
-use std::io::{self, Write};
+use std::io;
 use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::GUEST_ENDED;
 use super::api::Api;
+use super::columns;
 use super::password::Source;
 use crate::cli::connection::note;
 use crate::cli::output::forgive_closed_pipe;
@@ -183,10 +184,6 @@ fn describe(verb: &str, user: &Value) {
 }
 
 fn print(users: &[Value], json: bool) -> io::Result<()> {
-    let mut out = io::BufWriter::new(io::stdout().lock());
-    if json {
-        return users.iter().try_for_each(|user| writeln!(out, "{user}")).and_then(|()| out.flush());
-    }
     let row = |user: &Value| {
         let limit = user["max_connections"].as_u64().map_or("any".into(), |limit| limit.to_string());
         let hosts = user["amqp"].as_object().into_iter().flatten().map(|(host, _)| host.escape_debug().to_string());
@@ -194,13 +191,5 @@ fn print(users: &[Value], json: bool) -> io::Result<()> {
         let [name, read, write] = ["name", "read_as", "write_as"].map(|key| text(&user[key]).to_owned());
         [name, role(user), limit, hosts, read, write]
     };
-    let heading = ["NAME", "ROLE", "CONNECTIONS", "VHOSTS", "READ", "WRITE"].map(String::from);
-    let rows = Vec::from_iter([heading].into_iter().chain(users.iter().map(row)));
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: [usize; 5] = std::array::from_fn(width);
-    for [cells @ .., last] in &rows {
-        cells.iter().zip(widths).try_for_each(|(cell, width)| write!(out, "{cell:width$}  "))?;
-        writeln!(out, "{last}")?;
-    }
-    out.flush()
+    columns::print(users, json, ["NAME", "ROLE", "CONNECTIONS", "VHOSTS", "READ", "WRITE"], row)
 }

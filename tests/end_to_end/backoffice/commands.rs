@@ -13,7 +13,7 @@ use crate::tool::Tool;
 
 /// Gives stdout and stderr, having checked for exit 0.
 #[track_caller]
-fn run(broker: &Broker, args: &str, input: &str) -> (Vec<String>, String) {
+pub fn run(broker: &Broker, args: &str, input: &str) -> (Vec<String>, String) {
     let outcome = Tool::start(broker, args).feed(input).finish();
     assert_eq!(outcome.code, Some(0), "{outcome:?}");
     (outcome.stdout, outcome.stderr.join("\n"))

@@ -37,7 +37,7 @@ fn a_page_of_another_origin_is_refused_and_the_brokers_own_is_not() {
     }
     let answer = api.with("Origin", &own).with("Sec-Fetch-Site", "same-origin").get("/api/users");
     assert!(answer.head.contains("cache-control: no-store"));
-    assert_eq!(answer.ok(), json!({ "users": [] }));
+    assert_eq!(answer.ok(), json!({ "items": [], "total": 0 }));
 }
 
 #[test]

@@ -1,11 +1,15 @@
 //! The HTTP API, and the commands on top of it.
 
+mod amqp;
 mod backlogs;
 mod commands;
 mod connections;
 mod definitions;
 mod guards;
+mod monitors;
+mod policies;
 mod rabbitmq;
+mod sessions;
 mod subjects;
 mod users;
 
@@ -20,6 +24,12 @@ use crate::http::Api;
 fn gets_in(broker: &Broker, name: &str, password: &str) -> bool {
     let url = format!("corecast://{name}:{password}@{}", broker.address);
     Runtime::new().unwrap().block_on(Client::connect(&url)).is_ok()
+}
+
+/// One field of each item on a page of a list.
+#[track_caller]
+fn column(api: &Api, path: &str, key: &str) -> Value {
+    api.get(path).ok()["items"].as_array().unwrap().iter().map(|item| item[key].clone()).collect()
 }
 
 fn export(api: &Api) -> Value {

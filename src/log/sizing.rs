@@ -59,12 +59,12 @@ impl Log {
         self.space.checkpoint = size as u64;
     }
 
-    /// The first position that is kept, or will be once the last release has taken effect.
     /// What its segments take on the disk, used or not.
     pub fn file_bytes(&self) -> u64 {
         self.space.manifest.end - self.start() / self.segment_size() * self.segment_size()
     }
 
+    /// The first position that is kept, or will be once the last release has taken effect.
     pub fn start(&self) -> u64 {
         self.release.map_or(self.space.manifest.start, |(start, _)| start)
     }

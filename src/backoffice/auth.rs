@@ -29,7 +29,9 @@ pub struct Caller {
 }
 
 /// A caller who may look: a monitor or an administrator.
-pub struct Monitor;
+pub struct Monitor {
+    pub is_administrator: bool,
+}
 
 /// A caller who may change anything.
 pub struct Administrator(Caller);
@@ -54,7 +56,8 @@ impl FromRequestParts<Office> for Monitor {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, office: &Office) -> Result<Self, ApiError> {
-        Caller::from_request_parts(parts, office).await?.check_monitor().map(|()| Self)
+        let caller = Caller::from_request_parts(parts, office).await?;
+        caller.check_monitor().map(|()| Self { is_administrator: caller.user.admin })
     }
 }
 

@@ -89,9 +89,9 @@ pub fn view(office: &Office, row: &BacklogRow) -> Value {
     view
 }
 
-/// Those that are not empty, the largest first.
+/// Those that are not empty and that a monitor may see, the largest first.
 pub async fn largest(office: &Office) -> Result<Vec<BacklogRow>, Stopped> {
-    gather(office, Sort::Waiting, true, |_| true).await
+    gather(office, Sort::Waiting, true, |title| !title.is_in_inbox()).await
 }
 
 /// Those that are wanted, each with all its shards' shares.
@@ -125,7 +125,7 @@ async fn gather(
 }
 
 async fn list(
-    _: Monitor,
+    by: Monitor,
     State(office): State<Office>,
     page: Page,
     Params(query): Params<Query>,
@@ -136,7 +136,8 @@ async fn list(
             Title::Durable(it) => [&it.name.user, it.pattern.as_str()],
             Title::Amqp(it) => [&it.resource.host, ""],
         };
-        query.kind.is_none_or(|kind| kind == kind_of(title))
+        (by.is_administrator || !title.is_in_inbox())
+            && query.kind.is_none_or(|kind| kind == kind_of(title))
             && query.name.as_ref().is_none_or(|name| name == title.name())
             && (page.matches(&[title.name()]) || page.matches(&others))
     };

@@ -74,6 +74,8 @@ fn explain(error: &serde_json::Error, path: impl ToString) -> String {
     if error.classify() != Category::Data {
         return format!("this is not valid JSON: {message}; correct it");
     }
+    // The path says where, also to someone who has not written the JSON itself.
+    let message = message.rsplit_once(" at line ").map_or(&*message, |(message, _)| message).to_owned();
     let quotes_value = ["invalid type", "invalid value", "unknown variant"].iter().any(|it| message.starts_with(it));
     let message = match message.rsplit_once(", expected ") {
         Some((_, wanted)) if quotes_value => {

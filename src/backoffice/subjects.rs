@@ -117,7 +117,7 @@ async fn subscriptions(
 }
 
 async fn last_values(
-    _: Administrator,
+    by: Administrator,
     State(office): State<Office>,
     page: Page,
     Params(query): Params<Query>,
@@ -146,6 +146,7 @@ async fn last_values(
         has_room
     });
     let items = Vec::from_iter(fitting.map(|value| detail.view(&value.message.parcel())));
+    by.did(format_args!("read {} last value(s) of {:?}", items.len(), filter.to_string()));
     let last = all[..items.len()].last().filter(|_| items.len() < all.len());
     Ok(Json(json!({ "next": last.map(|value| hex(value.message.address_bytes().1)), "items": items })))
 }
@@ -179,10 +180,11 @@ async fn tail(
         None => Some(random_bytes()),
     };
     let id = id.ok_or_else(|| ApiError::bad_request("the parameter tail: give the `tail` of an earlier reply"))?;
-    if query.tail.is_none() {
-        by.did(format_args!("started a tail of {:?}", filter.to_string()));
-    }
+    let pattern = filter.to_string();
     let catches = office.on_all(move |it| it.broker.empty_tap(u64::from_le_bytes(id), filter)).await?;
+    if catches.iter().any(|catch| catch.is_new) {
+        by.did(format_args!("started a tail of {pattern:?}"));
+    }
     let mut messages = Vec::from_iter(catches.iter().flat_map(|catch| &catch.messages));
     messages.sort_by_key(|(at, _)| *at);
     let items = messages.into_iter().map(|(at, message)| {

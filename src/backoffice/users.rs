@@ -5,16 +5,15 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::{FromRequestParts, Path, State};
+use axum::extract::State;
 use axum::http::StatusCode;
-use axum::http::request::Parts;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::json;
 
 use super::auth::{Administrator, Monitor};
 use super::error::ApiError;
 use super::json::Body;
-use super::page::{Listing, Page};
+use super::page::{Listing, Page, Segments};
 use super::{Office, aside};
 use crate::access::{AccessList, Password, Patterns, User};
 use crate::address::quote;
@@ -62,18 +61,6 @@ pub struct Fields {
 #[serde(deny_unknown_fields)]
 pub struct NewPassword {
     password: String,
-}
-
-/// The user that the path names.
-pub struct Name(String);
-
-impl FromRequestParts<Office> for Name {
-    type Rejection = ApiError;
-
-    async fn from_request_parts(parts: &mut Parts, office: &Office) -> Result<Self, ApiError> {
-        let name = Path::from_request_parts(parts, office).await.map(|Path(name)| Self(name));
-        name.map_err(|_| ApiError::bad_request("the name in the path is not UTF-8; percent-encode its UTF-8 bytes"))
-    }
 }
 
 fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(value: D) -> Result<Option<T>, D::Error> {
@@ -136,7 +123,11 @@ pub async fn list(State(office): State<Office>, _: Monitor, page: Page) -> Resul
     Ok(Json(aside(move || listing.map(|user| View::from(&*user))).await?))
 }
 
-pub async fn show(State(office): State<Office>, _: Administrator, Name(name): Name) -> Result<Json<View>, ApiError> {
+pub async fn show(
+    State(office): State<Office>,
+    _: Monitor,
+    Segments(name): Segments<String>,
+) -> Result<Json<View>, ApiError> {
     Ok(Json(View::from(&*existing(&office, &name).await?)))
 }
 
@@ -155,7 +146,8 @@ pub async fn create(
             return Err(ApiError::new(StatusCode::CONFLICT, why));
         }
         let mut user = if fields.admin == Some(true) { User::administrator(&name) } else { User::new(&name) };
-        if fields.amqp.is_some() {
+        // A monitor sees the names of others' server-named queues, which the default would let it use.
+        if fields.amqp.is_some() || fields.monitor == Some(true) && !user.admin {
             user.amqp.clear();
         }
         let view = store(&office, fields.apply(user).await?).await?;
@@ -168,7 +160,7 @@ pub async fn create(
 pub async fn change(
     State(office): State<Office>,
     by: Administrator,
-    Name(name): Name,
+    Segments(name): Segments<String>,
     Body(fields): Body<Fields>,
 ) -> Result<Json<View>, ApiError> {
     let change = async move |office: Office, by: Administrator| {
@@ -184,13 +176,17 @@ pub async fn change(
 pub async fn set_password(
     office: State<Office>,
     by: Administrator,
-    name: Name,
+    name: Segments<String>,
     Body(NewPassword { password }): Body<NewPassword>,
 ) -> Result<Json<View>, ApiError> {
     change(office, by, name, Body(Fields { password: Some(password), ..Fields::default() })).await
 }
 
-pub async fn remove(State(office): State<Office>, by: Administrator, Name(name): Name) -> Result<StatusCode, ApiError> {
+pub async fn remove(
+    State(office): State<Office>,
+    by: Administrator,
+    Segments(name): Segments<String>,
+) -> Result<StatusCode, ApiError> {
     let remove = async move |office: Office, by: Administrator| {
         let user = existing(&office, &name).await?;
         office.controls.ask(Request::Unset(SettingName::User(user.name.clone()))).await??;

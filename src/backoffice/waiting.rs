@@ -1,5 +1,6 @@
 //! A backlog's waiting messages: reading, removing and sending back.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use axum::extract::State;
@@ -166,6 +167,8 @@ struct Report {
     left: usize,
     /// Why the first of those was left.
     reason: Option<String>,
+    /// How many went to each backlog.
+    to: BTreeMap<String, usize>,
 }
 
 async fn send_back(
@@ -192,7 +195,7 @@ async fn send_back(
             return Err(not_waiting());
         }
         office.commit().await?;
-        by.did(format_args!("sent {} dead letter(s) back from {}", report.sent, title.place()));
+        by.did(format_args!("sent dead letters back from {}: {:?}", title.place(), report.to));
         Ok(Json(report))
     };
     office.change(by, change).await
@@ -218,6 +221,7 @@ async fn return_to_origins(
             Some((place, outcome)) => match outcome.await? {
                 Ok(Reply::Count(1..)) => {
                     sent.push(letter.id);
+                    *report.to.entry(place).or_default() += 1;
                     continue;
                 }
                 Ok(_) => format!("{place} is gone; make it again, or remove the message"),

@@ -86,13 +86,24 @@ pub struct Matched<'a> {
 impl Audiences {
     #[inline]
     pub fn of(&mut self, address: Address<'_>) -> Matched<'_> {
-        let mut ids = self.matcher.matches(address);
-        if self.guards_inboxes && inbox_of(address).is_some() {
+        let (is_private, mut ids) = (self.is_private(address), self.matcher.matches(address));
+        if is_private {
             self.of_inbox.clear();
             self.of_inbox.extend(ids.iter().filter(|&&id| self.all[id as usize].is_inbox));
             ids = &self.of_inbox;
         }
         Matched { ids, all: &mut self.all, deaf: &self.deaf, groups: &mut self.groups }
+    }
+
+    /// Whether [`Audiences::of`] would give this filter's audience.
+    #[inline]
+    pub fn reaches(&self, filter: &Filter, address: Address<'_>) -> bool {
+        filter.matches(address) && (!self.is_private(address) || inbox_in(filter).is_some())
+    }
+
+    #[inline]
+    pub fn is_private(&self, address: Address<'_>) -> bool {
+        self.guards_inboxes && inbox_of(address).is_some()
     }
 
     #[inline]

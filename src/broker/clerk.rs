@@ -43,9 +43,11 @@ pub enum Request {
     },
     /// Deletes a connection's exclusive queues.
     Release(ConnectionId),
+    /// Removes just these, and not what is like them.
+    Remove(Vec<Definition>),
     /// Adds a setting, or replaces the one of its name.
     Set(Setting),
-    /// Removes a setting, if it is there. A user's durables go with it.
+    /// Removes a setting, if it is there. A user's durables and bindings to the bridge go with it.
     Unset(SettingName),
 }
 
@@ -249,6 +251,7 @@ impl Broker {
                 return self.plan_exchange_deletion(&resource, if_unused);
             }
             Request::Release(connection) => return self.plan_release(connection),
+            Request::Remove(definitions) => return self.plan_removal(definitions, Reply::Done),
             Request::Set(setting) => return self.plan_setting(setting.name(), Some(setting)),
             Request::Unset(name) => return self.plan_setting(name, None),
             Request::List(user) => (News::Census, about(&Vec::from_iter(catalog.durables_of(&user)))),

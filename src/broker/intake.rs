@@ -136,7 +136,9 @@ impl Broker {
         while let Some(Decided { position, step, .. }) = self.gate.front() {
             let is_safe = match step {
                 // Its source forgets it on the strength of this answer.
-                Step::Message { ticket: Ticket::DeadLetter(_), .. } => self.store.log.sync(*position),
+                Step::Message { ticket: Ticket::DeadLetter(_) | Ticket::Operator(_), .. } => {
+                    self.store.log.sync(*position)
+                }
                 _ => self.store.log.commit(*position),
             };
             if !is_safe || self.is_busy() {

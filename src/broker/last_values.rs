@@ -8,7 +8,6 @@ use std::sync::Arc;
 use super::Broker;
 use super::connection::Slot;
 use super::mesh::Control;
-use super::rights::{inbox_in, inbox_of};
 use super::subscription::Interest;
 use crate::address::Filter;
 use crate::store::LastValue;
@@ -39,12 +38,11 @@ impl Broker {
 
     pub(super) fn take_last_values(&mut self, filter: &Filter, interest: &Interest) -> Vec<LastValue> {
         let Some(snapshot) = interest.snapshot else { return Vec::new() };
-        let (mut values, sees_inboxes) = (Vec::new(), !self.audiences.guards_inboxes || inbox_in(filter).is_some());
+        let mut values = Vec::new();
         for value in self.store.last_values.near(filter) {
             self.connections.budget.spend_on_matching(4);
             let message = value.message.parcel().message;
-            if filter.matches(message.address())
-                && (sees_inboxes || inbox_of(message.address()).is_none())
+            if self.audiences.reaches(filter, message.address())
                 && value.is_current(self.now)
                 && Some(value.message.parcel().publisher) != interest.deaf_to
                 && (snapshot == Snapshot::Asked || self.policies.offers_last_value(message.address()))

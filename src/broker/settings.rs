@@ -9,7 +9,7 @@ use super::errand::{CatalogError, Reply};
 use super::policies::Policies;
 use crate::access::User;
 use crate::config::{Config, Limits, Policy};
-use crate::store::{BacklogKey, Catalog, Record, Setting, SettingName};
+use crate::store::{BacklogKey, Catalog, Definition, Record, Setting, SettingName};
 
 /// The part of the config file that can change without a restart.
 #[derive(Clone, Default)]
@@ -104,22 +104,36 @@ impl Broker {
             return Plan::reply(Err(CatalogError::LastAdministrator));
         }
         match (&name, &setting) {
-            (_, Some(setting)) => {
-                if old.is_none() && topology.weight + settings.size + setting.size() > self.limits().definitions {
+            (_, Some(setting)) if old.is_none() => {
+                if topology.weight + settings.size + setting.size() > self.limits().definitions {
                     return Plan::reply(Err(CatalogError::TooManyDefinitions));
                 }
                 if let Err(error) = self.commit_to_catalog(Record::Set(setting.clone()))? {
                     return Plan::reply(Err(error));
                 }
             }
-            // They go first, so that no crash leaves them to a later user of that name.
-            (SettingName::User(user), None) if self.store.catalog.durables_of(user).next().is_some() => {
-                let durables = self.store.catalog.durables_of(user);
-                return Some(Plan::First(durables.map(|it| Request::Delete(it.name.clone())).collect()));
+            // It must be possible to stop the user who has filled the disk.
+            (_, Some(setting)) => self.store.commit_in_time(Record::Set(setting.clone())),
+            (name, None) => {
+                // They go first, so that no crash leaves them to a later user of that name.
+                let first = if let SettingName::User(user) = name { self.belongings_of(user) } else { Vec::new() };
+                if !first.is_empty() {
+                    return Some(Plan::First(first));
+                }
+                self.store.commit_in_time(Record::Unset(name.clone()));
             }
-            (_, None) => self.store.log_unset(name.clone()),
         }
         Some(Plan::Announce { news: News::Setting(name, setting), is_logged: true, first: None, reply: Reply::Done })
+    }
+
+    /// The requests that remove a user's durables, and its bindings to the bridge.
+    fn belongings_of(&self, user: &str) -> Vec<Request> {
+        let catalog = &self.store.catalog;
+        let bridges = catalog.topology.sources().filter(|source| source.is_bridge());
+        let own = bridges.flat_map(|it| catalog.topology.bindings_from(it)).filter(|it| it.maker() == user);
+        let bindings = Vec::from_iter(own.cloned().map(Definition::Binding));
+        let durables = catalog.durables_of(user).map(|durable| Request::Delete(durable.name.clone()));
+        durables.chain((!bindings.is_empty()).then_some(Request::Remove(bindings))).collect()
     }
 
     pub(super) fn on_setting(&mut self, name: &SettingName, setting: Option<Setting>) {

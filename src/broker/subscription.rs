@@ -150,6 +150,8 @@ pub struct Subscription {
     pub is_paused: bool,
     /// An owner has found that its inbox is another user's.
     is_barred: bool,
+    /// Its user may not have it, so it settles only the messages that it has had.
+    pub is_forbidden: bool,
     pub pool: Option<u16>,
     /// Its place among its filter's listeners, if it is one.
     place: Option<usize>,
@@ -286,6 +288,7 @@ impl Broker {
             is_abandoned: false,
             is_paused: false,
             is_barred: false,
+            is_forbidden: false,
             pool: None,
             place: interest.filter().filter(|_| interest.is_listener()).map(|it| self.audiences.add_listener(it, key)),
             registered_due: owners.len(),

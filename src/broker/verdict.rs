@@ -128,7 +128,9 @@ impl Broker {
             rest = others;
             let Some(key) = key else { continue };
             let backlog = &self.store.backlogs[key.index()];
-            let is_its_own = |subject| interest.filter().is_some_and(|it| it.matches(Subject::trusted(subject).into()));
+            let is_its_own = |subject| {
+                interest.filter().is_some_and(|it| self.audiences.reaches(it, Subject::trusted(subject).into()))
+            };
             match verdict {
                 _ if matches!(&backlog.purpose, Purpose::Queue(subject) if !is_its_own(subject)) => {}
                 // These count whoever has the message now: they may come from a new connection, or after a timeout.

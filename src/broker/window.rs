@@ -171,7 +171,11 @@ impl Broker {
         let Some(&key) = connection.subscriptions.get(label).or_else(|| connection.settling.get(label)) else {
             return self.count_input(8 * ids.count());
         };
-        for (owner, bytes) in self.pass_on(key, verdict, ids, verdict.is_final()) {
+        let subscription = &self.subscriptions[key.index()];
+        // An inbox that it has left may be another user's by now.
+        let has_lost_right =
+            subscription.is_forbidden || subscription.interest.claimant.is_some() && connection.ending.contains(&key);
+        for (owner, bytes) in self.pass_on(key, verdict, ids, verdict.is_final() && !has_lost_right) {
             self.charge_for_verdicts(slot, owner, bytes);
         }
     }

@@ -164,6 +164,9 @@ impl TryFrom<Written> for Policy {
             }
             _ => {}
         }
+        if written.ack_timeout.is_some_and(|timeout| timeout < Duration::from_millis(1)) {
+            return Err("an ack_timeout must be at least 1ms; leave it out to have none".into());
+        }
         let defaults = Choices::default()
             .maybe(Choices::with_queue, written.queue)
             .maybe(Choices::with_persistent, written.persistent)
@@ -176,7 +179,7 @@ impl TryFrom<Written> for Policy {
             max_bytes: written.max_bytes.map(|bytes| bytes as u64),
             overflow: written.overflow,
             max_deliveries: written.max_deliveries.map(Into::into),
-            ack_timeout: written.ack_timeout.map(|timeout| timeout.max(Duration::from_millis(1))),
+            ack_timeout: written.ack_timeout,
             dead_letter: written.dead_letter.as_deref().map(Into::into),
         };
         if written.channels.is_some() && (defaults.is_queue() || defaults.is_persistent() || rules != Rules::default())

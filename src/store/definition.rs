@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::DurableId;
 use super::record::{number, put, put_text, text};
+use crate::access::User;
 use crate::message::amqp::{Table, TableBuilder};
 use crate::message::{ConnectionId, Reader};
 
@@ -201,6 +202,11 @@ impl Exchange {
 }
 
 impl Binding {
+    /// Of one from a bridge.
+    pub fn maker(&self) -> &str {
+        self.user.as_deref().unwrap_or(User::GUEST)
+    }
+
     /// Whether the two differ at most in their users.
     pub fn is_like(&self, Self { source, destination, key, arguments, .. }: &Self) -> bool {
         (&self.source, &self.destination, &self.key, &self.arguments) == (source, destination, key, arguments)

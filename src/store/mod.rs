@@ -331,10 +331,10 @@ impl Store {
         self.append_in_time(&Record::Undefined(definition));
     }
 
-    /// Logs that a setting is gone. Like any removal, it needs no room on the disk.
-    pub fn log_unset(&mut self, name: SettingName) {
-        self.catalog.settings.remove(&name);
-        self.append_in_time(&Record::Unset(name));
+    /// Like [`Store::commit`] for a record that adds nothing to keep, and so need not wait for room on the disk.
+    pub fn commit_in_time(&mut self, record: Record<'_>) {
+        self.append_in_time(&record);
+        self.apply(record, None);
     }
 
     /// Every message that has been kept so far has this ID or a lower one.

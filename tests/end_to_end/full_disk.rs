@@ -9,9 +9,11 @@ use std::process::Command;
 use std::{env, thread};
 
 use corecast::client::{Client, ErrorCode, FlushError, StoreError, SubscribeError};
+use serde_json::json;
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::clients::*;
+use crate::http::Api;
 use crate::tool::Tool;
 
 const FAMILIES: [&str; 4] = ["a", "b", "c", "d"];
@@ -182,6 +184,22 @@ fn moving_to_other_shards_without_room_changes_nothing() {
             assert!(broker.refusal().contains("the data is unchanged"));
             broker.reconfigure(1, "");
             assert!(by_family(drain(&restart(broker).await, "d", "*").await) == stored);
+        })
+    });
+}
+
+#[test]
+fn a_user_can_be_disabled_for_good() {
+    on_small_disk(|| {
+        with_brokers("", async |broker, client| {
+            let api = Api::of(broker);
+            api.add_user(json!({ "name": "ann", "password": "secret" }));
+            declare(&client, "d", "*").await;
+            fill(&client, 1).await;
+            let _ballast = ballast();
+            api.change_user("ann", json!({ "disabled": true }));
+            broker.restart();
+            assert_eq!(api.get("/api/users/ann").ok()["disabled"], true);
         })
     });
 }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use tracing::warn;
 
 use super::{HostKey, Inquiry, QueueKind, Settings, bridge};
-use crate::access::User;
 use crate::broker::Broker;
 use crate::broker::clerk::{News, Plan, Request};
 use crate::broker::connection::Slot;
@@ -170,8 +169,7 @@ impl Broker {
     fn bind_feed(&mut self, binding: &Arc<Binding>, is_bound: bool) {
         let (Destination::Queue(queue), Ok(filter)) = (&binding.destination, bridge::filter(binding)) else { return };
         if self.placement.owners(&filter).contains(self.shard) {
-            let (user, collector) =
-                (binding.user.as_deref().unwrap_or(User::GUEST), Collector::Binding(binding.clone()));
+            let (user, collector) = (binding.maker(), Collector::Binding(binding.clone()));
             let key = self.open_backlog(queue.feed());
             if is_bound {
                 self.add_collector(user, collector, filter, key)

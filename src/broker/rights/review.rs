@@ -62,10 +62,11 @@ impl Broker {
     }
 
     fn review_subscriptions(&mut self, slot: Slot) {
-        let mut keys = Vec::from_iter(self.connections[slot].subscriptions.values().copied());
+        let connection = &self.connections[slot];
+        let mut keys = Vec::from_iter(connection.subscriptions.values().chain(&connection.ending).copied());
         keys.sort_unstable_by_key(|key| key.0);
         for key in keys {
-            let interest = self.subscriptions[key.index()].interest.clone();
+            let Some(interest) = self.subscriptions.get(key.index()).map(|it| it.interest.clone()) else { continue };
             let forbidden = match &interest.source {
                 Source::Filter(filter) => self.check_read(slot, filter, interest.durable.is_some()).err(),
                 Source::Queue(consumer, _) => {
@@ -91,7 +92,7 @@ impl Broker {
     /// What is on its way from other shards is not delivered either.
     fn forbid(&mut self, key: SubscriptionKey, forbidden: Forbidden) {
         let subscription = &mut self.subscriptions[key.index()];
-        subscription.max = subscription.delivered;
+        (subscription.max, subscription.is_forbidden) = (subscription.delivered, true);
         self.end_with(key, Notice::Forbidden(Box::new(forbidden)));
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{PART, Part};
 use crate::address::Subject;
+use crate::broker::rights::inbox_of;
 use crate::broker::{Broker, Origin};
 use crate::message::Held;
 use crate::store::{BacklogKey, Durable, DurableId, MessageId, Purpose, Queue};
@@ -59,6 +60,11 @@ impl Title {
             Self::Durable(durable) => BacklogId::Numbered(durable.id),
             Self::Amqp(queue) => BacklogId::Numbered(queue.id),
         }
+    }
+
+    /// Whether its name would give an inbox away.
+    pub fn is_in_inbox(&self) -> bool {
+        matches!(self, Self::Subject(subject) if inbox_of(Subject::trusted(subject).into()).is_some())
     }
 
     pub fn place(&self) -> Origin {

@@ -223,7 +223,7 @@ impl Broker {
         let mut rows = Vec::new();
         for (seen, value) in (1..).zip(self.store.last_values.near_after(filter, after)) {
             let address = value.message.parcel().message.address();
-            let is_private = self.audiences.guards_inboxes && inbox_of(address).is_some();
+            let is_private = self.audiences.is_private(address);
             rows.extend((filter.matches(address) && value.is_current(self.now) && !is_private).then(|| value.clone()));
             if rows.len() == most || seen == 4 * PART {
                 return Part { rows, next: Some(address.as_bytes().into()) };

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use crate::address::Filter;
 use crate::broker::Broker;
-use crate::broker::rights::inbox_of;
 use crate::message::{Held, Parcel};
 use crate::time::Time;
 
@@ -28,6 +27,8 @@ pub struct Catch {
     pub messages: Vec<(Time, Held)>,
     /// It was full, and let messages pass unseen.
     pub is_partial: bool,
+    /// The tap has been made just now.
+    pub is_new: bool,
 }
 
 impl Broker {
@@ -39,13 +40,13 @@ impl Broker {
         }
         let catch = old.filter(|tap| tap.filter == filter).map(|mut tap| mem::take(&mut tap.catch));
         self.taps.push(Tap { id, filter, ends: self.now + LIFE, catch: Catch::default(), bytes: 0 });
-        catch.unwrap_or_default()
+        catch.unwrap_or(Catch { is_new: true, ..Catch::default() })
     }
 
     pub(super) fn feed_taps(&mut self, parcel: &Parcel<'_>) {
         let address = parcel.message.address();
         for tap in self.taps.iter_mut().filter(|tap| !tap.catch.is_partial) {
-            if !tap.filter.matches(address) || self.audiences.guards_inboxes && inbox_of(address).is_some() {
+            if !tap.filter.matches(address) || self.audiences.is_private(address) {
                 continue;
             }
             tap.catch.is_partial = tap.catch.messages.len() == MAX_MESSAGES || tap.bytes > MAX_BYTES;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, panic, process};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use logging::{ALWAYS, Log};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
@@ -82,6 +82,13 @@ impl Args {
         }
         let is_on = listeners_of(&config).iter().any(|(_, listen, _)| **listen != Listen::Off);
         ensure!(is_on, "every listener is off; give --listen an address");
+        let fixed = listeners_of(&config).map(|(_, listen, _)| listen).into_iter().chain([&config.http]);
+        let fixed = Vec::from_iter(fixed.filter(|it| matches!(it, Listen::On(address) if !address.ends_with(":0"))));
+        if let Some((_, twice)) = fixed.iter().enumerate().find(|(place, it)| fixed[..*place].contains(it)) {
+            bail!("two listeners have the address {twice}; give each a port of its own");
+        }
+        let dir = &config.data_dir;
+        ensure!(dir.is_dir() || !dir.exists(), "the data directory {dir:?} is not a directory; check --data-dir");
         let (log_level, tls) = (logging::level(&config.log_level)?, config.tls.as_ref().map(Tls::load).transpose()?);
         Ok(Loaded { config, log_level, tls })
     }

@@ -136,7 +136,11 @@ fn read_verb(bytes: &[u8]) -> Result<Option<(Verb, usize)>, Violation> {
     let same = |(&wanted, &byte): (&u8, &u8)| wanted == if byte == b'\t' { b' ' } else { byte.to_ascii_lowercase() };
     match VERBS.into_iter().find(|(name, _)| name.iter().zip(bytes).all(same)) {
         Some((name, verb)) => Ok((name.len() <= bytes.len()).then_some((verb, name.len()))),
-        None => Err(Violation::UnknownVerb(quote(bytes.split(|byte| CRLF.contains(byte)).next().unwrap_or(bytes)))),
+        None => {
+            // Another protocol's greeting may go on to a password.
+            let letters = bytes.iter().take(16).take_while(|byte| byte.is_ascii_alphabetic()).count();
+            Err(Violation::UnknownVerb(quote(&bytes[..letters.max(1)])))
+        }
     }
 }
 

@@ -133,7 +133,10 @@ fn a_dead_letter_goes_back_to_its_own_backlog_and_no_other() {
             ("kept".into(), 1, 1)
         );
         let report = send_back(&api, "dead", json!({}));
-        assert_eq!(report, json!({ "sent": 1, "left": 1, "reason": "it is no dead letter; consume or remove it" }));
+        assert_eq!(
+            report,
+            json!({ "sent": 1, "left": 1, "reason": "it is no dead letter; consume or remove it", "to": { "the queue of \"a.job\"": 1 } })
+        );
         assert_eq!(failing.next().await.unwrap().address().to_string(), "a.job");
         assert_eq!(payloads(&peek(&api, "dead")), ["stray"]);
     });
@@ -165,8 +168,9 @@ fn an_amqp_dead_letter_goes_back_to_its_queue_or_stays_if_that_is_full_or_gone()
 fn a_monitor_sees_figures_but_no_message_and_changes_nothing() {
     with_brokers("", async |broker, client| {
         enqueue(&client, "jobs", ["secret"]).await;
+        enqueue(&client, "_INBOX.word.1", ["private"]).await;
         let admin = Api::of(broker).add_administrator();
-        admin.add_user(json!({ "name": "eye", "password": "eye", "monitor": true }));
+        assert_eq!(admin.add_user(json!({ "name": "eye", "password": "eye", "monitor": true }))["amqp"], json!({}));
         let (monitor, path) = (admin.as_user("eye", "eye"), path_of(&admin, "jobs"));
         for path in [
             "/api/overview",
@@ -188,5 +192,8 @@ fn a_monitor_sees_figures_but_no_message_and_changes_nothing() {
             monitor.call(method, path, "{}").refused(403, "administrator");
         }
         assert_eq!(payloads(&peek(&admin, "jobs")), ["secret"]);
+        let names_inbox = |api: &Api, path| api.get(path).ok().to_string().contains("_INBOX.word");
+        assert!(names_inbox(&admin, "/api/backlogs"));
+        assert!(!["/api/backlogs", "/api/overview", "/api/families"].iter().any(|path| names_inbox(&monitor, path)));
     });
 }

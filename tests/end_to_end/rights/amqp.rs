@@ -171,5 +171,10 @@ fn a_binding_to_the_bridge_collects_only_while_its_maker_may_read_it_even_after_
 
         admin.unbind("q", "amq.subjects", "feeds.#").await;
         assert_eq!(site.admin.publish("feeds.a", "").persistent().await.unwrap().backlogs, 0);
+
+        open(site, ("ann", PASSWORD), "%2f").await.unwrap().bind("q", "amq.subjects", "feeds.#").await;
+        admin.bind("q", "amq.subjects", "feeds.#").await;
+        site.api.call("DELETE", "/api/users/ann", "").ok();
+        assert_eq!(site.api.get("/api/bindings?source=amq.subjects").ok()["total"], 1);
     });
 }

@@ -1,11 +1,13 @@
 //! What a change to a user does to all that is open.
 
 use corecast::client::Event;
+use corecast::message::Verdict;
+use corecast::wire::native::{BrokerFrame, ClientFrame, FilterKind, Subscribe};
 use serde_json::json;
 
 use super::actor::{Actor, PROTOCOLS, Protocol};
 use super::{PASSWORD, assert_refused, with_sites};
-use crate::clients::{declare, drain, store};
+use crate::clients::{declare, drain, enqueue, store};
 
 #[test]
 fn narrower_rights_end_the_subscriptions_that_need_more_and_leave_the_rest() {
@@ -86,5 +88,32 @@ fn a_durable_collects_only_while_its_user_may_read_it_and_goes_with_its_user() {
         site.restart().await;
         site.add("ann", json!({ "read": "feeds" }));
         assert_eq!(site.client("ann").await.durables().await.unwrap().len(), 0);
+    });
+}
+
+#[test]
+fn nobody_acknowledges_away_a_message_that_it_could_not_be_given() {
+    with_sites("", async |site| {
+        site.add("ann", json!({ "read": "*" }));
+        let Ok(Actor::Native(mut ann, _)) = Actor::log_in(site.broker, Protocol::Native, "ann", PASSWORD).await else {
+            panic!()
+        };
+        enqueue(&site.admin, "jobs.a.1", ["held"]).await;
+        ann.send(ClientFrame::Subscribe(Subscribe {
+            prefetch: Some(1),
+            ..Subscribe::new(1, FilterKind::Pattern, b"*.a.1")
+        }));
+        while !matches!(ann.next().unwrap(), BrokerFrame::Message { .. }) {}
+        for (subject, read) in [("_INBOX.a.1", "*"), ("jobs.a.1", "-")] {
+            site.api.change_user("ann", json!({ "read": read }));
+            enqueue(&site.admin, subject, ["kept"]).await;
+            let backlog = site.api.get(&format!("/api/backlogs?name={subject}")).ok()["items"][0]["id"].clone();
+            let waiting = || site.api.get(&format!("/api/backlogs/{}/messages", backlog.as_str().unwrap())).ok();
+            let id: u64 = waiting()["items"][0]["id"].as_str().unwrap().parse().unwrap();
+            ann.send(ClientFrame::Settle { id: 1, verdict: Verdict::Ack, messages: &[id.to_le_bytes()] });
+            ann.send(ClientFrame::Flush { token: 9 });
+            while !matches!(ann.next().unwrap(), BrokerFrame::Flushed { .. }) {}
+            assert_eq!(waiting()["items"][0]["payload"], "kept");
+        }
     });
 }

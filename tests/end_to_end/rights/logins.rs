@@ -1,5 +1,6 @@
 //! Who gets in.
 
+use corecast::client::Client;
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -34,7 +35,7 @@ fn guest_gets_in_until_there_is_an_administrator_and_a_user_of_that_name_takes_i
 
         api.add_user(json!({ "name": "guest", "password": PASSWORD, "read": "feeds" }));
         let url = format!("corecast://guest:{PASSWORD}@{}", broker.address);
-        assert_eq!(drain(&corecast::client::Client::connect(&url).await.unwrap(), "old", "feeds").await, ["kept"]);
+        assert_eq!(drain(&Client::connect(&url).await.unwrap(), "old", "feeds").await, ["kept"]);
     });
 }
 
@@ -47,6 +48,9 @@ fn an_unknown_user_and_a_wrong_password_get_the_same_words_and_no_password_is_lo
             assert_eq!(Actor::log_in(site.broker, protocol, "ann", "my-secret").await.err(), Some(unknown));
         }
         Actor::log_in(site.broker, Protocol::Native, "ann", PASSWORD).await.unwrap();
+        for port in [&site.broker.nats, &site.broker.amqp, &site.broker.http] {
+            assert!(Client::connect(&format!("corecast://ann:my-secret@{port}")).await.is_err());
+        }
         site.admin.close().await.unwrap();
         site.broker.stop();
         let log: String = site.broker.rest_of_log().collect();

@@ -225,7 +225,7 @@ fn a_forbidden_subject_is_named_and_the_connection_goes_on() {
 fn a_malformed_command_gets_nats_servers_error_and_the_log_gets_the_cause() {
     let broker = Broker::with_config(1, "limits.max_payload = 1000");
     for (bytes, error, cause) in [
-        ("GET / HTTP/1.1", "Unknown Protocol Operation", r#""GET / HTTP/1.1" is not a NATS command"#),
+        ("GET / HTTP/1.1", "Unknown Protocol Operation", r#""GET" is not a NATS command"#),
         ("PUB a 1\r\nhi\r\n", "Unknown Protocol Operation", "count bytes"),
         ("PUB a 1001\r\n", "Maximum Payload Violation", "over the limit of 1000"),
         (&format!("SUB {}", "a".repeat(5000)), "maximum control line exceeded", "4096"),

@@ -17,8 +17,9 @@ use crate::address::quote;
 pub async fn guard(State(office): State<Office>, request: Request, next: Next) -> Response {
     let checked = check(&office.settings.borrow(), Peer::of(request.extensions()), request.headers());
     let mut response = match checked {
-        Ok(()) => next.run(request).await,
-        Err(error) => error.into_response(),
+        // A load balancer's probe has a Host of its own and no certificate, and this route gives nothing away.
+        Err(error) if request.uri().path() != super::health::PATH => error.into_response(),
+        _ => next.run(request).await,
     };
     response.headers_mut().entry(CACHE_CONTROL).or_insert(HeaderValue::from_static("no-store"));
     response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));

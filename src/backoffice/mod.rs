@@ -9,9 +9,11 @@ mod connections;
 mod definitions;
 mod error;
 mod guard;
+mod health;
 mod json;
 mod listener;
 mod message;
+mod metrics;
 mod overview;
 mod page;
 mod publish;
@@ -108,6 +110,8 @@ impl Office {
             .route("/api/users/{name}/password", put(users::set_password))
             .route("/api/definitions", get(definitions::export).post(definitions::import))
             .merge(overview::routes())
+            .merge(metrics::routes())
+            .merge(health::routes())
             .merge(connections::routes())
             .merge(subjects::routes())
             .merge(publish::routes())

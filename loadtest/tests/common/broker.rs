@@ -27,6 +27,8 @@ pub struct Broker {
     pub url: String,
     pub nats_url: String,
     pub amqp_url: String,
+    #[allow(dead_code, reason = "only some of the test programs ask it")]
+    pub http: String,
     _data: Option<TempDir>,
 }
 
@@ -43,13 +45,13 @@ impl Broker {
         std::fs::write(dir.join("config.toml"), config).unwrap();
         let mut serve = Command::new(&*CORECAST);
         serve.args(["serve", "--listen", "127.0.0.1:0", "--nats", "127.0.0.1:0", "--amqp", "127.0.0.1:0"]);
-        serve.args(["--http", "off"]);
+        serve.args(["--http", "127.0.0.1:0"]);
         serve.args(["--shards", &shards.to_string()]);
         serve.arg("--config").arg(dir.join("config.toml")).arg("--data-dir").arg(dir.join("data"));
         let mut process = serve.stderr(Stdio::piped()).spawn().unwrap();
         let mut log = BufReader::new(process.stderr.take().unwrap());
-        let mut broker =
-            Self { process, url: String::new(), nats_url: String::new(), amqp_url: String::new(), _data: None };
+        let [url, nats_url, amqp_url, http] = Default::default();
+        let mut broker = Self { process, url, nats_url, amqp_url, http, _data: None };
 
         let mut lines = (&mut log).lines().map(Result::unwrap).inspect(|line| eprintln!("{line}"));
         let ready = lines.find(|line| line.contains("ready")).expect("the broker starts");
@@ -57,6 +59,7 @@ impl Broker {
         broker.url = format!("corecast://{}", address("native="));
         broker.nats_url = format!("nats://{}", address("nats="));
         broker.amqp_url = format!("amqp://{}", address("amqp="));
+        broker.http = address("http=").into();
         // A full pipe would stop the broker.
         std::thread::spawn(move || io::copy(&mut log, &mut io::sink()));
         broker

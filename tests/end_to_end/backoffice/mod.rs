@@ -3,6 +3,7 @@
 mod commands;
 mod definitions;
 mod guards;
+mod metrics;
 mod rabbitmq;
 mod users;
 

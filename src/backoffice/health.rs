@@ -1,0 +1,83 @@
+//! `/healthz`, for load balancers. Anyone may ask, so it tells only whether the shards answer.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::get;
+use axum::{Json, Router};
+use serde_json::json;
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+
+use super::Office;
+use super::error::ApiError;
+use crate::shard::Stopped;
+
+pub const PATH: &str = "/healthz";
+const PATIENCE: Duration = Duration::from_secs(3);
+
+pub fn routes() -> Router<Office> {
+    let probe = Arc::new(Probe(Mutex::default()));
+    let check = async move |State(Office { controls, .. }): State<Office>| {
+        let ask = || Vec::from_iter(controls.shards().map(|shard| controls.visit(shard, |_| ())));
+        probe.check(PATIENCE, ask).await.map(|()| Json(json!({ "status": "ok" })))
+    };
+    Router::new().route(PATH, get(check))
+}
+
+/// Holds the questions that are still open. No others are asked meanwhile, or they would pile up at a stuck shard.
+struct Probe<F>(Mutex<Vec<F>>);
+
+impl<F: Future<Output = Result<(), Stopped>> + Unpin> Probe<F> {
+    async fn check(&self, patience: Duration, ask: impl FnOnce() -> Vec<F>) -> Result<(), ApiError> {
+        let round = async {
+            let mut open = self.0.lock().await;
+            Self::hear(&mut open).await?;
+            *open = ask();
+            Self::hear(&mut open).await
+        };
+        let why = "a shard does not answer; look at the broker's log and its machine's load, or restart it";
+        Ok(timeout(patience, round).await.map_err(|_| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, why))??)
+    }
+
+    async fn hear(open: &mut Vec<F>) -> Result<(), Stopped> {
+        while let Some(question) = open.last_mut() {
+            let answer = question.await;
+            open.pop();
+            answer?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::ready;
+
+    use axum::response::IntoResponse;
+    use futures_lite::FutureExt;
+    use futures_lite::future::Boxed;
+    use tokio::sync::oneshot;
+
+    use super::*;
+
+    type Question = Boxed<Result<(), Stopped>>;
+
+    async fn status(probe: &Probe<Question>, ask: impl FnOnce() -> Vec<Question>) -> u16 {
+        probe.check(Duration::from_millis(10), ask).await.into_response().status().as_u16()
+    }
+
+    #[tokio::test]
+    async fn a_stuck_shard_fails_the_check_and_is_asked_no_more_until_it_answers() {
+        let (probe, (answer, stuck)) = (Probe(Mutex::default()), oneshot::channel());
+        let stuck = async { stuck.await.unwrap() }.boxed();
+        assert_eq!(status(&probe, || vec![stuck, ready(Ok(())).boxed()]).await, 503);
+        assert_eq!(status(&probe, || panic!("it was asked again")).await, 503);
+
+        answer.send(Ok(())).unwrap();
+        assert_eq!(status(&probe, || vec![ready(Err(Stopped)).boxed()]).await, 503);
+        assert_eq!(status(&probe, || vec![ready(Ok(())).boxed()]).await, 200);
+    }
+}

@@ -37,6 +37,18 @@ enum Command {
     Durables(durables::Args),
     /// Delete the last values that match a pattern
     Forget(forget::Args),
+    /// Show the alarms, the rates and the load of a running broker
+    Status(admin::status::Args),
+    /// List the connections, the slowest first, or those that were closed lately
+    Connections(admin::connections::Args),
+    /// Close a connection
+    Kick(admin::connections::KickArgs),
+    /// List the queues, durable subscriptions and AMQP queues, the largest first
+    Backlogs(admin::backlogs::Args),
+    /// Print a backlog's waiting messages, without taking them
+    Peek(admin::waiting::PeekArgs),
+    /// Remove all of a backlog's waiting messages
+    Purge(admin::waiting::PurgeArgs),
     /// Add, list, change or remove users
     User(admin::user::Args),
     /// Export or import users, policies and AMQP's topology
@@ -56,6 +68,12 @@ pub fn main() -> ExitCode {
         Command::Request(args) => request::run(args),
         Command::Durables(args) => durables::run(args),
         Command::Forget(args) => forget::run(args),
+        Command::Status(args) => admin::status::run(args),
+        Command::Connections(args) => admin::connections::run(args),
+        Command::Kick(args) => admin::connections::kick(args),
+        Command::Backlogs(args) => admin::backlogs::run(args),
+        Command::Peek(args) => admin::waiting::peek(args),
+        Command::Purge(args) => admin::waiting::purge(args),
         Command::User(args) => admin::user::run(args),
         Command::Definitions(args) => admin::definitions::run(args),
         Command::Check(location) => data::check(location),

@@ -1,9 +1,15 @@
 //! The commands that use the HTTP API.
 
 mod api;
+pub mod backlogs;
+pub mod connections;
 pub mod definitions;
+mod listing;
 mod password;
+mod screen;
+pub mod status;
 pub mod user;
+pub mod waiting;
 
 const GUEST_ENDED: &str = "guest has ended: now that there is an administrator, clients on the broker's machine must \
                            log in too; put a user and its password in CORECAST_URL and CORECAST_HTTP_URL";

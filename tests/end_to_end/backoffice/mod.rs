@@ -4,6 +4,7 @@ mod commands;
 mod definitions;
 mod guards;
 mod metrics;
+mod operating;
 mod rabbitmq;
 mod users;
 

@@ -3,21 +3,28 @@
 //! A request passes the [listener], the [guard] and a route. A route names who may use it by an extractor from [auth].
 
 mod alarms;
+mod amqp;
 mod auth;
 mod backlogs;
 mod connections;
+mod cookie;
 mod definitions;
 mod error;
 mod guard;
 mod health;
+mod id;
 mod json;
 mod listener;
+mod lists;
 mod message;
 mod metrics;
 mod overview;
 mod page;
+mod policies;
 mod publish;
 mod sample;
+mod sessions;
+mod sign_in;
 mod subjects;
 mod survey;
 mod users;
@@ -58,6 +65,7 @@ pub struct Office {
     history: watch::Sender<sample::History>,
     /// Held while a file of definitions is made or read, which takes much memory.
     transfer: Arc<Mutex<()>>,
+    sessions: Arc<std::sync::Mutex<sessions::Sessions>>,
 }
 
 /// What a reload may change.
@@ -94,6 +102,7 @@ impl Office {
             started_at,
             history,
             transfer: Arc::default(),
+            sessions: Arc::default(),
         }
     }
 
@@ -105,6 +114,10 @@ impl Office {
         let no_route = ApiError::new(StatusCode::NOT_FOUND, "there is no such route; docs/api.md lists them");
         let no_method = "this route does not take that method; use one that the Allow header names";
         Router::new()
+            .merge(sign_in::routes())
+            .merge(lists::routes())
+            .merge(policies::routes())
+            .merge(amqp::routes())
             .route("/api/users", get(users::list).post(users::create))
             .route("/api/users/{name}", get(users::show).patch(users::change).delete(users::remove))
             .route("/api/users/{name}/password", put(users::set_password))
@@ -137,10 +150,12 @@ impl Office {
         let pen = self.pen.clone().lock_owned().await;
         // The request's body, or the changes ahead of it, may have outlasted the caller's rights.
         by.confirm(self).await?;
-        let change = change(self.clone(), by);
+        let (change, office) = (change(self.clone(), by), self.clone());
         let task = tokio::spawn(async move {
             let _pen = pen;
-            change.await
+            let outcome = change.await;
+            _ = office.review_sessions().await;
+            outcome
         });
         task.await.map_err(|_| Stopped)?
     }

@@ -51,6 +51,8 @@ enum Command {
     Purge(admin::waiting::PurgeArgs),
     /// Add, list, change or remove users
     User(admin::user::Args),
+    /// List, set or remove policies: defaults and limits for subjects, channels and queues
+    Policy(admin::policy::Args),
     /// Export or import users, policies and AMQP's topology
     Definitions(admin::definitions::Args),
     /// Read a stopped broker's data directory, and report what it holds and any damage
@@ -75,6 +77,7 @@ pub fn main() -> ExitCode {
         Command::Peek(args) => admin::waiting::peek(args),
         Command::Purge(args) => admin::waiting::purge(args),
         Command::User(args) => admin::user::run(args),
+        Command::Policy(args) => admin::policy::run(args),
         Command::Definitions(args) => admin::definitions::run(args),
         Command::Check(location) => data::check(location),
         Command::Repair(location) => data::repair(location),

@@ -2,10 +2,12 @@
 
 mod api;
 pub mod backlogs;
+mod columns;
 pub mod connections;
 pub mod definitions;
 mod listing;
 mod password;
+pub mod policy;
 mod screen;
 pub mod status;
 pub mod user;

@@ -1,11 +1,18 @@
 //! The HTTP API, and the commands on top of it.
 
+mod amqp;
+mod backlogs;
 mod commands;
+mod connections;
 mod definitions;
 mod guards;
 mod metrics;
+mod monitors;
 mod operating;
+mod policies;
 mod rabbitmq;
+mod sessions;
+mod subjects;
 mod users;
 
 use corecast::client::Client;
@@ -19,6 +26,12 @@ use crate::http::Api;
 fn gets_in(broker: &Broker, name: &str, password: &str) -> bool {
     let url = format!("corecast://{name}:{password}@{}", broker.address);
     Runtime::new().unwrap().block_on(Client::connect(&url)).is_ok()
+}
+
+/// One field of each item on a page of a list.
+#[track_caller]
+fn column(api: &Api, path: &str, key: &str) -> Value {
+    api.get(path).ok()["items"].as_array().unwrap().iter().map(|item| item[key].clone()).collect()
 }
 
 fn export(api: &Api) -> Value {
@@ -38,4 +51,9 @@ fn changes(report: &Value) -> u64 {
 fn skipped(report: &Value) -> Vec<String> {
     let line = |it: &Value| ["what", "why"].map(|key| it[key].as_str().unwrap()).join(": ");
     report["skipped"].as_array().unwrap().iter().map(line).collect()
+}
+
+#[track_caller]
+fn items(api: &Api, path: &str) -> Vec<Value> {
+    api.get(path).ok()["items"].as_array().unwrap().clone()
 }

@@ -55,6 +55,17 @@ fn all_backlogs_count_in_the_totals_and_only_the_twenty_largest_have_series() {
 }
 
 #[test]
+fn no_label_gives_an_inboxs_word_away() {
+    with_brokers("", async |broker, client| {
+        enqueue(&client, "_INBOX.secret1.a", ["a", "b"]).await;
+        enqueue(&client, "_INBOX.secret2.a", ["c"]).await;
+        let metrics = scrape(&Api::of(broker));
+        assert!(!metrics.keys().any(|series| series.contains("secret")), "{metrics:#?}");
+        assert_eq!(metrics[r#"corecast_backlog_waiting_messages{kind="queue",name="_INBOX"}"#], 2.0);
+    });
+}
+
+#[test]
 fn metrics_need_a_monitor_and_a_known_host_and_health_needs_neither() {
     for shards in shard_counts() {
         let broker = Broker::start(shards);

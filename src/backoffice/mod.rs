@@ -18,6 +18,7 @@ mod listener;
 mod lists;
 mod message;
 mod metrics;
+mod openapi;
 mod overview;
 mod page;
 mod policies;
@@ -125,6 +126,7 @@ impl Office {
             .merge(overview::routes())
             .merge(metrics::routes())
             .merge(health::routes())
+            .merge(openapi::routes())
             .merge(connections::routes())
             .merge(subjects::routes())
             .merge(publish::routes())

@@ -127,7 +127,7 @@ fn add_backlogs(scrape: &mut Scrape, sample: &Sample, largest: &[BacklogRow], st
 
     let mut named = Vec::<(Labels, &BacklogRow)>::new();
     for (labels, row) in largest.iter().take(NAMED).map(|row| (labels_of(&row.title), row)) {
-        // Inboxes share their labels, and one that is made again while the shards are asked comes twice.
+        // One that is deleted and made again while the shards are asked comes twice.
         if named.iter().all(|(known, _)| *known != labels) {
             named.push((labels, row));
         }
@@ -149,7 +149,5 @@ fn labels_of(title: &Title) -> Labels {
         Title::Durable(it) => ("durable", Some(("user", it.name.user.to_string()))),
         Title::Amqp(it) => ("amqp", Some(("virtual_host", it.resource.host.to_string()))),
     };
-    // An inbox's word is its user's secret.
-    let name = if kind == "queue" && title.name().starts_with("_INBOX.") { "_INBOX" } else { title.name() };
-    [("kind", kind.into()), ("name", name.into())].into_iter().chain(owner).collect()
+    [("kind", kind.into()), ("name", title.name().into())].into_iter().chain(owner).collect()
 }

@@ -61,7 +61,7 @@ fn no_label_gives_an_inboxs_word_away() {
         enqueue(&client, "_INBOX.secret2.a", ["c"]).await;
         let metrics = scrape(&Api::of(broker));
         assert!(!metrics.keys().any(|series| series.contains("secret")), "{metrics:#?}");
-        assert_eq!(metrics[r#"corecast_backlog_waiting_messages{kind="queue",name="_INBOX"}"#], 2.0);
+        assert_eq!(metrics["corecast_waiting_messages"], 3.0);
     });
 }
 

@@ -18,8 +18,9 @@ pub async fn guard(State(office): State<Office>, request: Request, next: Next) -
     let checked = check(&office.settings.borrow(), Peer::of(request.extensions()), request.headers());
     let is_from_console = is_from_console(request.headers());
     let mut response = match checked {
-        Ok(()) => next.run(request).await,
-        Err(error) => error.into_response(),
+        // A load balancer's probe has a Host of its own and no certificate, and this route gives nothing away.
+        Err(error) if request.uri().path() != super::health::PATH => error.into_response(),
+        _ => next.run(request).await,
     };
     // The challenge would bring up the browser's own dialog.
     if is_from_console {

@@ -11,11 +11,14 @@ mod cookie;
 mod definitions;
 mod error;
 mod guard;
+mod health;
 mod id;
 mod json;
 mod listener;
 mod lists;
 mod message;
+mod metrics;
+mod openapi;
 mod overview;
 mod page;
 mod policies;
@@ -121,6 +124,9 @@ impl Office {
             .route("/api/users/{name}/password", put(users::set_password))
             .route("/api/definitions", get(definitions::export).post(definitions::import))
             .merge(overview::routes())
+            .merge(metrics::routes())
+            .merge(health::routes())
+            .merge(openapi::routes())
             .merge(connections::routes())
             .merge(subjects::routes())
             .merge(publish::routes())

@@ -11,12 +11,12 @@ use axum::response::{IntoResponse, Response};
 
 use super::error::ApiError;
 use super::listener::Peer;
-use super::{Office, Settings};
+use super::{Office, Settings, console};
 use crate::address::quote;
 
 pub async fn guard(State(office): State<Office>, request: Request, next: Next) -> Response {
-    let checked = check(&office.settings.borrow(), Peer::of(request.extensions()), request.headers());
     let is_from_console = is_from_console(request.headers());
+    let checked = check(&office.settings.borrow(), &request);
     let mut response = match checked {
         Ok(()) => next.run(request).await,
         Err(error) => error.into_response(),
@@ -34,7 +34,8 @@ pub fn is_from_console(headers: &HeaderMap) -> bool {
     headers.get("x-requested-with").is_some_and(|sender| sender == "corecast")
 }
 
-fn check(settings: &Settings, peer: Peer, headers: &HeaderMap) -> Result<(), ApiError> {
+fn check(settings: &Settings, request: &Request) -> Result<(), ApiError> {
+    let (peer, headers) = (Peer::of(request.extensions()), request.headers());
     if !peer.is_tls && settings.tls.as_ref().is_some_and(|tls| !tls.allows_plain(peer.address.ip())) {
         return Err(ApiError::forbidden("the broker requires TLS; use https:// with the same port"));
     }
@@ -52,7 +53,8 @@ fn check(settings: &Settings, peer: Peer, headers: &HeaderMap) -> Result<(), Api
         schemes.iter().any(|scheme| origin.as_bytes().eq_ignore_ascii_case(format!("{scheme}://{host}").as_bytes()))
     };
     // `none` is an address that the user has typed.
-    let is_from_here = |site: &HeaderValue| site == "same-origin" || site == "none";
+    let is_from_here =
+        |site: &HeaderValue| site == "same-origin" || site == "none" || console::is_being_opened(request);
     if !(headers.get_all(ORIGIN).iter().all(is_same) && headers.get_all("sec-fetch-site").iter().all(is_from_here)) {
         return Err(ApiError::forbidden("the request comes from a page of another origin; open the broker directly"));
     }

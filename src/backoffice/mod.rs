@@ -7,6 +7,7 @@ mod amqp;
 mod auth;
 mod backlogs;
 mod connections;
+mod console;
 mod cookie;
 mod definitions;
 mod error;
@@ -126,6 +127,7 @@ impl Office {
             .merge(publish::routes())
             .merge(backlogs::routes())
             .merge(waiting::routes())
+            .merge(console::routes())
             .fallback(async || no_route)
             .method_not_allowed_fallback(async move || ApiError::new(StatusCode::METHOD_NOT_ALLOWED, no_method))
             .layer(middleware::from_fn_with_state(self.clone(), guard::guard))

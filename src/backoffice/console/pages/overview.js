@@ -1,0 +1,165 @@
+// What is wrong and who causes it, and then the figures.
+
+import { get } from "../api.js";
+import { h, patch } from "../dom.js";
+import { byteRate, bytes, count, duration, percent, plural, rate, sentence, short } from "../format.js";
+import { filter } from "../list.js";
+import { backlogHref, connectionHref, href, parameter } from "../route.js";
+import { isAdministrator } from "../session.js";
+import { table } from "../table.js";
+import { callout, card, emptyState, figure, gauge, tile } from "../widgets.js";
+import { BACKLOG_COLUMNS } from "./backlogs.js";
+import { CONNECTION_COLUMNS, connectionName } from "./connections.js";
+import { overviewCharts, timeline } from "./overview-charts.js";
+
+/** @import { Alarm, Column, Overview, View } from "../types.js" */
+/** @import { Point } from "./overview-charts.js" */
+/** @typedef {{index: number, load: number, routed: number, connections: number, memory: number}} ShardRow */
+
+const LEVELS = ["critical", "warning", "notice"];
+const MINUTES = { "": "Last 5 minutes", 15: "Last 15 minutes" };
+
+/** @type {Column<ShardRow>[]} */
+const SHARD_COLUMNS = [
+  { title: "Shard", cell: (it) => `Shard ${it.index}` },
+  { title: "Load", kind: "wide", cell: (it) => h("div", { class: "load" }, percent(it.load), gauge(it.load)) },
+  { title: "Routed", kind: "number", cell: (it) => figure(it.routed, rate) },
+  { title: "Connections", kind: "number", cell: (it) => figure(it.connections, count) },
+  { title: "Memory", kind: "number", cell: (it) => figure(it.memory, bytes) },
+];
+
+/**
+ * Where to go about an alarm: to the likeliest culprit, or else to the list that has it.
+ * @param {Alarm} alarm
+ * @param {Overview} overview
+ * @returns {[target: string, text: string] | undefined}
+ */
+function lead({ kind }, { slowest, largest }) {
+  switch (kind) {
+    case "slow_receivers":
+    case "dropping":
+    case "memory":
+      if (slowest[0]) return [connectionHref(slowest[0].id), `Inspect ${connectionName(slowest[0])}`];
+      return [href("connections", { sort: "missed" }), "See connections"];
+    case "backlog_unattended": {
+      const backlog = largest.find((it) => it.consumers === 0);
+      return backlog ? [backlogHref(backlog), `Inspect ${backlog.name}`] : [href("backlogs"), "See backlogs"];
+    }
+    case "disk_full":
+    case "disk_low":
+      return [href("backlogs", { sort: "bytes" }), "See the largest backlogs"];
+    case "refusing":
+      return [href("backlogs"), "See backlogs"];
+    case "disk_behind":
+      return [href("connections", { sort: "publishing" }), "See the busiest publishers"];
+    case "connections":
+      return [href("connections"), "See connections"];
+    case "shard_busy":
+      return [href("families"), "See the busiest families"];
+    case "no_administrator":
+      return isAdministrator() ? [href("users"), "Add an administrator"] : undefined;
+  }
+}
+
+/** @param {Overview} overview */
+function alarmList(overview) {
+  const alarms = overview.alarms.toSorted((a, b) => LEVELS.indexOf(a.level) - LEVELS.indexOf(b.level));
+  const callouts = alarms.map((alarm) => {
+    const [target, text] = lead(alarm, overview) ?? [];
+    const action = target && h("a", { class: "button", href: target }, text);
+    const element = callout(alarm.level, sentence(alarm.text), sentence(alarm.remedy), action);
+    element.dataset.key = alarm.kind;
+    return element;
+  });
+  return [alarms.every(({ level }) => level === "notice") && callout("good", "No alarms"), callouts];
+}
+
+/**
+ * @param {Overview} overview
+ * @param {Point} point
+ */
+function tiles({ now, limits }, point) {
+  const behind = now.congested_connections;
+  const memoryShare = now.memory_bytes / limits.memory_bytes;
+  const diskShare = now.disk_bytes / (now.disk_bytes + now.disk_free_bytes);
+  return [
+    tile("Messages in", rate(point.rate((it) => it.messages_in)), byteRate(point.rate((it) => it.bytes_in))),
+    tile("Messages out", rate(point.rate((it) => it.messages_out)), byteRate(point.rate((it) => it.bytes_out))),
+    tile(
+      "Connections",
+      count(now.connections),
+      behind ? figure(behind, (it) => `${count(it)} behind`, "warning") : plural(now.subscriptions, "subscription"),
+    ),
+    tile("Waiting", short(now.waiting), `${bytes(now.waiting_bytes)} in ${plural(now.backlogs, "backlog")}`),
+    tile("Memory", bytes(now.memory_bytes), `of a ${bytes(limits.memory_bytes)} budget`, memoryShare),
+    tile("Disk", bytes(now.disk_bytes), `${bytes(now.disk_free_bytes)} free`, diskShare),
+  ];
+}
+
+/**
+ * @param {Point} point
+ * @returns {ShardRow[]}
+ */
+function shardRows({ sample, rate }) {
+  return sample.shards.map((shard, index) => ({
+    index,
+    load: rate((it) => it.shards[index].cpu_seconds),
+    routed: rate((it) => it.shards[index].messages_routed),
+    connections: shard.connections,
+    memory: shard.memory_bytes,
+  }));
+}
+
+/** @returns {View} */
+export function overviewPage() {
+  const about = h("p", { class: "about" });
+  const alarms = h("section", { class: "alarms", "aria-label": "Alarms" });
+  const figures = h("div", { class: "tiles" });
+  const slowest = table({
+    label: "Slowest receivers",
+    columns: [
+      CONNECTION_COLUMNS.client,
+      CONNECTION_COLUMNS.behind,
+      CONNECTION_COLUMNS.outbox,
+      CONNECTION_COLUMNS.missed,
+    ],
+    key: (it) => it.id,
+    empty: () => emptyState("Every receiver keeps up", "One that falls behind will be named here."),
+  });
+  const largest = table({
+    label: "Largest backlogs",
+    columns: [BACKLOG_COLUMNS.name, BACKLOG_COLUMNS.waiting, BACKLOG_COLUMNS.oldest, BACKLOG_COLUMNS.consumers],
+    key: (it) => it.id,
+    empty: () => emptyState("No messages wait", "A queue or a durable that fills up will be named here."),
+  });
+  const shards = table({ label: "Shards", columns: SHARD_COLUMNS, key: (it) => String(it.index), empty: () => null });
+  const charts = overviewCharts();
+  const extend = timeline();
+
+  /** @param {boolean} afresh */
+  async function refresh(afresh) {
+    /** @type {Overview} */
+    const overview = await get("overview");
+    const points = await extend(overview);
+    const latest = points[points.length - 1];
+    patch(about, `corecast ${overview.version} · up ${duration((overview.now.at - overview.started_at) / 1000)}`);
+    patch(alarms, alarmList(overview));
+    patch(figures, tiles(overview, latest));
+    slowest.show(overview.slowest, afresh);
+    largest.show(overview.largest, afresh);
+    shards.show(shardRows(latest), afresh);
+    for (const chart of charts) chart.show(points, (parameter("minutes") === "15" ? 15 : 5) * 60_000);
+  }
+
+  const chartElements = charts.map((chart) => chart.element);
+  const content = [
+    about,
+    alarms,
+    figures,
+    h("div", { class: "pair" }, card("Slowest receivers", slowest.element), card("Largest backlogs", largest.element)),
+    h("div", { class: "heading" }, h("h2", {}, "History"), filter("Time span", "minutes", MINUTES)),
+    h("div", { class: "charts" }, chartElements),
+    card("Shards", shards.element),
+  ];
+  return { content, refresh };
+}

@@ -1,0 +1,140 @@
+// The form for a policy. It offers only the keys that the chosen kind of scope takes.
+
+import { send } from "../api.js";
+import { edit } from "../dialog.js";
+import { field, fieldGroup, fieldRow, input, select, textArea } from "../forms.js";
+
+/** @import { PolicyKeys } from "../types.js" */
+/**
+ * @typedef {object} Key
+ * @property {string} name
+ * @property {string} label
+ * @property {"flag" | "number" | "size" | "text" | "overflow" | "list"} type
+ * @property {string[]} scopes the kinds that take it
+ * @property {string} [hint]
+ */
+
+const KINDS = { subjects: "Subjects", channels: "Channels", queues: "AMQP queues" };
+/** @type {Record<string, string>} */
+const EXAMPLES = { subjects: "orders.*.eu", channels: "abcd,0x61-0x66", queues: "^orders\\." };
+const ALL = Object.keys(KINDS);
+const ADDRESSES = ["subjects", "channels"];
+const KEPT = ["subjects", "queues"];
+
+/** @type {Record<string, Key[]>} */
+const GROUPS = {
+  "Defaults for messages": [
+    { name: "queue", label: "Queue", type: "flag", scopes: ["subjects"] },
+    { name: "persistent", label: "Persistent", type: "flag", scopes: KEPT },
+    { name: "latest", label: "Latest", type: "flag", scopes: ADDRESSES },
+    { name: "last_values", label: "Send last values", type: "flag", scopes: ADDRESSES },
+    { name: "qos", label: "QoS", type: "number", scopes: ADDRESSES, hint: "0 to 9" },
+    { name: "priority", label: "Priority", type: "number", scopes: ALL, hint: "0 to 9" },
+    { name: "ttl", label: "Time to live", type: "text", scopes: ALL, hint: "Such as 30s" },
+  ],
+  "Rules for backlogs": [
+    { name: "max_messages", label: "Most messages", type: "number", scopes: KEPT, hint: "On each shard" },
+    { name: "max_bytes", label: "Most bytes", type: "size", scopes: KEPT, hint: "Such as 10 GiB" },
+    { name: "overflow", label: "When full", type: "overflow", scopes: KEPT },
+    { name: "max_deliveries", label: "Most deliveries", type: "number", scopes: KEPT },
+    { name: "ack_timeout", label: "Ack timeout", type: "text", scopes: ["subjects"], hint: "Such as 5m" },
+    { name: "dead_letter", label: "Dead letters go to", type: "text", scopes: KEPT, hint: "A subject, or an exchange" },
+  ],
+  "What may be published": [
+    { name: "disabled", label: "Disabled", type: "flag", scopes: ADDRESSES, hint: "Yes refuses every publish." },
+    {
+      name: "declared",
+      label: "Declared addresses",
+      type: "list",
+      scopes: ADDRESSES,
+      hint: "One on each line. All others are refused.",
+    },
+  ],
+};
+
+/** @param {PolicyKeys} policy */
+export const scopeKind = (policy) => ALL.find((kind) => kind in policy) ?? "subjects";
+
+/**
+ * The keys that do not say what it applies to.
+ * @param {PolicyKeys} policy
+ */
+export function settingsOf(policy) {
+  return Object.fromEntries(Object.entries(policy).filter(([name]) => !(name in KINDS) && name !== "virtual_host"));
+}
+
+/** @param {Key["type"]} type */
+function controlFor(type) {
+  if (type === "flag") return select({ "": "Not set", true: "Yes", false: "No" });
+  if (type === "overflow") return select({ "": "Not set", refuse: "Refuse", "drop-oldest": "Drop the oldest" });
+  if (type === "list") return textArea({ rows: 2 });
+  return input(type === "number" ? { type: "number", min: 0 } : {});
+}
+
+/**
+ * @param {Key["type"]} type
+ * @param {string} text not empty
+ */
+function parse(type, text) {
+  if (type === "flag") return text === "true";
+  if (type === "list") return text.split(/\s*\n\s*/);
+  return type === "number" || (type === "size" && /^\d+$/.test(text)) ? Number(text) : text;
+}
+
+/**
+ * @param {Key} key
+ * @param {PolicyKeys[string] | undefined} old
+ */
+function keyEditor(key, old) {
+  const control = controlFor(key.type);
+  const oldText = Array.isArray(old) ? old.join("\n") : String(old ?? "");
+  control.value = oldText;
+  const value = () => {
+    const text = control.value.trim();
+    // An empty list looks like none, but refuses everything.
+    if (text === oldText) return old;
+    return text ? parse(key.type, text) : undefined;
+  };
+  return { key, value, element: field(key.label, control, key.hint) };
+}
+
+/** @param {PolicyKeys} [existing] */
+export function editPolicy(existing) {
+  const old = existing ?? {};
+  const kind = select(KINDS, scopeKind(old));
+  const pattern = input({ required: true, value: old[kind.value]?.toString() });
+  const host = input({ placeholder: "every one", value: old.virtual_host?.toString() });
+  const hostField = field("Virtual host", host);
+  // Another scope would be another policy.
+  kind.disabled = pattern.disabled = host.disabled = Boolean(existing);
+  const groups = Object.entries(GROUPS).map(([legend, keys]) => {
+    const editors = keys.map((key) => keyEditor(key, old[key.name]));
+    return { editors, element: fieldGroup(legend, fieldRow(editors.map((it) => it.element))) };
+  });
+
+  function offerKeys() {
+    pattern.placeholder = EXAMPLES[kind.value];
+    hostField.hidden = kind.value !== "queues";
+    for (const group of groups) {
+      for (const { key, element } of group.editors) element.hidden = !key.scopes.includes(kind.value);
+      group.element.hidden = group.editors.every(({ element }) => element.hidden);
+    }
+  }
+  kind.onchange = offerKeys;
+  offerKeys();
+
+  async function run() {
+    const offered = groups.flatMap((group) => group.editors).filter(({ element }) => !element.hidden);
+    const saved = await send("PUT", "policies", {
+      [kind.value]: pattern.value,
+      virtual_host: (!hostField.hidden && host.value) || undefined,
+      ...Object.fromEntries(offered.map(({ key, value }) => [key.name, value()])),
+    });
+    return `Saved the policy for ${saved.scope}`;
+  }
+
+  const hint = !existing && "Replaces any stored policy for the same.";
+  const scope = fieldRow(field("Applies to", kind), field("Pattern", pattern, hint), hostField);
+  const content = [scope, groups.map((group) => group.element)];
+  edit({ title: existing ? "Edit policy" : "Add policy", content, verb: "Save policy", run });
+}

@@ -1,0 +1,27 @@
+// Light or dark: as the system is, unless the user has chosen.
+
+import { select } from "./forms.js";
+
+const KEY = "corecast-theme";
+
+/** A browser that blocks storage throws, and the choice then lasts until the page is closed. */
+function storage() {
+  try {
+    return localStorage;
+  } catch {
+    return null;
+  }
+}
+
+const { dataset } = document.documentElement;
+dataset.theme = storage()?.getItem(KEY) ?? "system";
+
+export function themeSwitch() {
+  const control = select({ system: "System theme", light: "Light", dark: "Dark" }, dataset.theme);
+  control.ariaLabel = "Theme";
+  control.onchange = () => {
+    dataset.theme = control.value;
+    storage()?.setItem(KEY, control.value);
+  };
+  return control;
+}

@@ -85,7 +85,7 @@ scenario("an AMQP queue that is added and bound collects a test message, and is 
   await scene.fill({ Name: "work", Arguments: '{"x-max-length": 5}' });
   await scene.answer("Add queue");
   await scene.link("work").click();
-  await scene.sees("at most 5 messages");
+  await scene.sees("limit 5");
   await scene.link("Bindings").click();
   await scene.button("Add binding").click();
   await scene.fill({ "From exchange": "amq.subjects", "Routing key": "orders.#" });

@@ -2,7 +2,7 @@
 
 import { get } from "../api.js";
 import { h, patch } from "../dom.js";
-import { bytes, count, plural, rate } from "../format.js";
+import { bytes, count, rate } from "../format.js";
 import { cursorList } from "../list.js";
 import { MESSAGE_COLUMNS, readButton } from "../message.js";
 import { refresh } from "../poll.js";
@@ -33,16 +33,16 @@ function finder() {
 
 /** @param {Backlog} it */
 function tiles(it) {
-  const limits = [it.max_messages && plural(it.max_messages, "message"), it.max_bytes && bytes(it.max_bytes)];
+  const limits = [it.max_messages && count(it.max_messages), it.max_bytes && bytes(it.max_bytes)];
   const limit = limits.filter(Boolean).join(" or ");
-  const trend = it.in_rate > it.out_rate ? "growing" : it.in_rate < it.out_rate ? "draining" : "steady";
+  const lag = it.in_rate > it.out_rate && "less than comes in";
   return [
-    tile("Waiting", figure(it.waiting, count), limit ? `at most ${limit}` : "no limit", fullness(it)),
+    tile("Waiting", figure(it.waiting, count), limit ? `limit ${limit}` : "no limit", fullness(it)),
     tile("Size", figure(it.waiting_bytes, bytes), it.leaving > 0 && `${count(it.leaving)} more on their way out`),
     tile("Oldest", oldestAge(it)),
     tile("Consumers", figure(it.consumers, count), `${count(it.unacknowledged)} unacknowledged`),
     tile("In", figure(it.in_rate, rate)),
-    tile("Out", figure(it.out_rate, rate), trend),
+    tile("Out", figure(it.out_rate, rate), lag),
   ];
 }
 

@@ -7,7 +7,7 @@ import { byteRate, bytes, duration, rate, short } from "../format.js";
 /** @import { ChartOptions } from "../chart.js" */
 /** @import { Overview, Sample } from "../types.js" */
 /** @typedef {(sample: Sample) => number} Reading */
-/** @typedef {{at: number, sample: Sample, rate: (counter: Reading) => number}} Point */
+/** @typedef {{at: number, sample: Sample, limits: Overview["limits"], rate: (counter: Reading) => number}} Point */
 
 const KEPT_MS = 16 * 60_000;
 /** Rates are over at least this long, so that live points are as smooth as the broker's own, which are 5 s apart. */
@@ -15,8 +15,11 @@ const RATE_SPAN_MS = 4000;
 /** A longer gap, as after the tab was hidden, is filled from the broker's history. */
 const GAP_MS = 10_000;
 
-/** @param {Sample[]} samples */
-function pointsOf(samples) {
+/**
+ * @param {Sample[]} samples
+ * @param {Overview["limits"]} limits
+ */
+function pointsOf(samples, limits) {
   let start = 0;
   const points = samples.map((sample) => {
     while (sample.at - samples[start + 1]?.at >= RATE_SPAN_MS) start++;
@@ -24,7 +27,7 @@ function pointsOf(samples) {
     const seconds = (sample.at - before.at) / 1000;
     /** @param {Reading} counter */
     const rate = (counter) => (seconds > 0 ? Math.max(counter(sample) - counter(before), 0) / seconds : 0);
-    return { at: sample.at, sample, rate };
+    return { at: sample.at, sample, limits, rate };
   });
   // The first has nothing to take a difference from.
   return points.length > 1 ? points.slice(1) : points;
@@ -38,11 +41,11 @@ export function timeline() {
    * @param {Overview} overview
    * @returns {Promise<Point[]>} at least one
    */
-  return async ({ now, started_at: startedAt }) => {
+  return async ({ now, limits, started_at: startedAt }) => {
     const lastAt = samples.at(-1)?.at ?? 0;
     if (lastAt < startedAt || now.at - lastAt > GAP_MS) samples = (await get("history")).items;
     samples = [...samples.filter(({ at }) => at < now.at && at > now.at - KEPT_MS), now];
-    return pointsOf(samples);
+    return pointsOf(samples, limits);
   };
 }
 
@@ -119,7 +122,8 @@ const CHARTS = [
     title: "Memory",
     ...IN_BYTES,
     series: [
-      level("Of the budget", "blue", (it) => it.memory_bytes),
+      level("Used", "blue", (it) => it.memory_bytes),
+      { name: "Budget", colour: "limit", value: (it) => it.limits.memory_bytes },
       level("Whole process", "violet", (it) => it.resident_bytes),
     ],
   },

@@ -17,7 +17,7 @@ import { overviewCharts, timeline } from "./overview-charts.js";
 /** @typedef {{index: number, load: number, routed: number, connections: number, memory: number}} ShardRow */
 
 const LEVELS = ["critical", "warning", "notice"];
-const MINUTES = { "": "Last 5 minutes", 15: "Last 15 minutes" };
+const SPANS = { "": "Last 5 minutes", "15m": "Last 15 minutes" };
 
 /** @type {Column<ShardRow>[]} */
 const SHARD_COLUMNS = [
@@ -148,7 +148,7 @@ export function overviewPage() {
     slowest.show(overview.slowest, afresh);
     largest.show(overview.largest, afresh);
     shards.show(shardRows(latest), afresh);
-    for (const chart of charts) chart.show(points, (parameter("minutes") === "15" ? 15 : 5) * 60_000);
+    for (const chart of charts) chart.show(points, (parameter("span") === "15m" ? 15 : 5) * 60_000);
   }
 
   const chartElements = charts.map((chart) => chart.element);
@@ -157,7 +157,7 @@ export function overviewPage() {
     alarms,
     figures,
     h("div", { class: "pair" }, card("Slowest receivers", slowest.element), card("Largest backlogs", largest.element)),
-    h("div", { class: "heading" }, h("h2", {}, "History"), filter("Time span", "minutes", MINUTES)),
+    h("div", { class: "heading" }, h("h2", {}, "History"), filter("Time span", "span", SPANS)),
     h("div", { class: "charts" }, chartElements),
     card("Shards", shards.element),
   ];

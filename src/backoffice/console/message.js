@@ -65,7 +65,6 @@ export function patternBar(buttons, submit) {
   const pattern = input({ required: true, "aria-label": "Pattern", value: parameter("pattern") ?? "*" });
   const read = () => ({ pattern: pattern.value.trim(), channel: kind.value === "true" });
   kind.ariaLabel = "Kind of address";
-  kind.onchange = () => (pattern.value = read().channel ? "0x01-0xff" : "*");
   const bar = { element: h("form", { class: "toolbar" }, kind, pattern, buttons), chosen: read() };
   bar.element.onsubmit = (event) => {
     event.preventDefault();

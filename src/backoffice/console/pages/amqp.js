@@ -121,7 +121,7 @@ const HOST_COLUMNS = [
 
 /** @returns {View} */
 export function virtualHostsPage() {
-  const consequence = "Its exchanges, queues and messages go with it, and no client can open it any more.";
+  const consequence = "Its connections are closed. Its exchanges and queues must have been deleted first.";
   /** @param {VirtualHost} host */
   const buttons = ({ source, name }) =>
     source === "stored" && deleteButton(`the virtual host ${name}`, consequence, "virtual-hosts", { name });

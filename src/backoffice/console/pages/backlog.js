@@ -15,6 +15,8 @@ import { describeBacklog, fullness, oldestAge } from "./backlogs.js";
 
 /** @import { Backlog, Column, List, View, WaitingMessage } from "../types.js" */
 
+const PAGE_MESSAGES = 20;
+
 /** @type {Column<WaitingMessage>[]} */
 const COLUMNS = [
   ...MESSAGE_COLUMNS,
@@ -81,7 +83,7 @@ function messageList(backlog) {
   const list = cursorList({
     label: "Waiting messages",
     async read(after) {
-      const page = await get(messagesPath(backlog), { after });
+      const page = await get(messagesPath(backlog), { after, limit: PAGE_MESSAGES });
       shown = page.items;
       return page;
     },

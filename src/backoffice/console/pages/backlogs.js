@@ -30,16 +30,18 @@ export function fullness({ waiting, waiting_bytes: size, max_messages: most, max
   return Math.max(most ? waiting / most : 0, largest ? size / largest : 0);
 }
 
+/**
+ * Payloads seldom add up to a limit on bytes exactly.
+ * @param {Backlog} backlog
+ */
+export const isFull = (backlog) => (fullness(backlog) ?? 0) >= 0.98;
+
 /** @satisfies {Record<string, Column<Backlog>>} */
 export const BACKLOG_COLUMNS = {
   name: {
     title: "Backlog",
     sort: "name",
-    cell: (it) => [
-      link(backlogHref(it), it.name),
-      (fullness(it) ?? 0) >= 1 && badge("full", "critical"),
-      describeBacklog(it),
-    ],
+    cell: (it) => [link(backlogHref(it), it.name), isFull(it) && badge("full", "critical"), describeBacklog(it)],
   },
   waiting: { title: "Waiting", kind: "number", sort: "waiting", cell: (it) => figure(it.waiting, count) },
   size: { title: "Size", kind: "number", sort: "bytes", cell: (it) => figure(it.waiting_bytes, bytes) },

@@ -2,21 +2,21 @@
 
 import { get } from "../api.js";
 import { h, patch } from "../dom.js";
-import { byteRate, bytes, count, duration, percent, plural, rate, sentence, short } from "../format.js";
+import { byteRate, bytes, count, duration, percent, plural, rate, short } from "../format.js";
 import { filter } from "../list.js";
 import { backlogHref, connectionHref, href, parameter } from "../route.js";
 import { isAdministrator } from "../session.js";
 import { table } from "../table.js";
 import { callout, card, emptyState, figure, gauge, tile } from "../widgets.js";
-import { BACKLOG_COLUMNS } from "./backlogs.js";
+import { BACKLOG_COLUMNS, isFull } from "./backlogs.js";
 import { CONNECTION_COLUMNS, connectionName } from "./connections.js";
 import { overviewCharts, timeline } from "./overview-charts.js";
 
-/** @import { Alarm, Column, Overview, View } from "../types.js" */
+/** @import { Alarm, Backlog, Column, Connection, Overview, View } from "../types.js" */
 /** @import { Point } from "./overview-charts.js" */
+/** @typedef {[target: string, text: string]} Lead */
 /** @typedef {{index: number, load: number, routed: number, connections: number, memory: number}} ShardRow */
 
-const LEVELS = ["critical", "warning", "notice"];
 const SPANS = { "": "Last 5 minutes", "15m": "Last 15 minutes" };
 
 /** @type {Column<ShardRow>[]} */
@@ -29,27 +29,46 @@ const SHARD_COLUMNS = [
 ];
 
 /**
+ * @param {Connection | undefined} culprit
+ * @param {string} sort the order in which to look for it otherwise
+ * @returns {Lead}
+ */
+function toConnection(culprit, sort) {
+  if (!culprit) return [href("connections", { sort }), "See connections"];
+  return [connectionHref(culprit.id), `Inspect ${connectionName(culprit)}`];
+}
+
+/**
+ * @param {Backlog | undefined} culprit
+ * @returns {Lead}
+ */
+function toBacklog(culprit) {
+  return culprit ? [backlogHref(culprit), `Inspect ${culprit.name}`] : [href("backlogs"), "See backlogs"];
+}
+
+/**
  * Where to go about an alarm: to the likeliest culprit, or else to the list that has it.
  * @param {Alarm} alarm
  * @param {Overview} overview
- * @returns {[target: string, text: string] | undefined}
+ * @returns {Lead | undefined}
  */
 function lead({ kind }, { slowest, largest }) {
   switch (kind) {
     case "slow_receivers":
-    case "dropping":
     case "memory":
-      if (slowest[0]) return [connectionHref(slowest[0].id), `Inspect ${connectionName(slowest[0])}`];
-      return [href("connections", { sort: "missed" }), "See connections"];
-    case "backlog_unattended": {
-      const backlog = largest.find((it) => it.consumers === 0);
-      return backlog ? [backlogHref(backlog), `Inspect ${backlog.name}`] : [href("backlogs"), "See backlogs"];
-    }
+      return toConnection(slowest[0], "slowest");
+    case "dropping":
+      return toConnection(
+        slowest.find((it) => it.missed > 0),
+        "missed",
+      );
+    case "backlog_unattended":
+      return toBacklog(largest.find((it) => it.consumers === 0 && it.in_rate > 0));
+    case "refusing":
+      return toBacklog(largest.find(isFull));
     case "disk_full":
     case "disk_low":
       return [href("backlogs", { sort: "bytes" }), "See the largest backlogs"];
-    case "refusing":
-      return [href("backlogs"), "See backlogs"];
     case "disk_behind":
       return [href("connections", { sort: "publishing" }), "See the busiest publishers"];
     case "connections":
@@ -63,11 +82,11 @@ function lead({ kind }, { slowest, largest }) {
 
 /** @param {Overview} overview */
 function alarmList(overview) {
-  const alarms = overview.alarms.toSorted((a, b) => LEVELS.indexOf(a.level) - LEVELS.indexOf(b.level));
+  const { alarms } = overview;
   const callouts = alarms.map((alarm) => {
     const [target, text] = lead(alarm, overview) ?? [];
     const action = target && h("a", { class: "button", href: target }, text);
-    const element = callout(alarm.level, sentence(alarm.text), sentence(alarm.remedy), action);
+    const element = callout(alarm.level, alarm.text, alarm.remedy, action);
     element.dataset.key = alarm.kind;
     return element;
   });

@@ -1,6 +1,6 @@
 // Messages as they pass, newest first.
 
-import { get, Refused } from "../api.js";
+import { get } from "../api.js";
 import { h, patch } from "../dom.js";
 import { clock } from "../format.js";
 import { submitButton } from "../forms.js";
@@ -12,17 +12,15 @@ import { badge, button, emptyState } from "../widgets.js";
 
 /** @import { Column, TailedMessage, View } from "../types.js" */
 /** @typedef {TailedMessage & {serial: number}} Row */
-/** @typedef {{id?: string, calledAt: number, isSampled: boolean}} Tail */
+/** @typedef {{id?: string, isSampled: boolean}} Tail */
 
 const KEPT_ROWS = 100;
-/** The broker ends a tail 10 s after its last call, as when the tab was hidden. */
-const LAPSE_MS = 8000;
 
 /** @type {Column<Row>[]} */
 const COLUMNS = [...MESSAGE_COLUMNS, { title: "Time", kind: "number", cell: (it) => clock(it.at) }];
 
 /** @returns {Tail} */
-const newTail = () => ({ calledAt: 0, isSampled: false });
+const newTail = () => ({ isSampled: false });
 
 /** @returns {View} */
 export function tailPage() {
@@ -53,16 +51,11 @@ export function tailPage() {
 
   /** @param {Tail} mine */
   async function collect(mine) {
-    if (Date.now() - mine.calledAt > LAPSE_MS) mine.id = undefined;
-    mine.calledAt = Date.now();
     /** @type {{tail: string, items: TailedMessage[], sampled: boolean}} */
-    const answer = await get("tail", { ...bar.chosen, tail: mine.id }).catch((error) => {
-      if (error instanceof Refused) mine.id = undefined;
-      throw error;
-    });
+    const answer = await get("tail", { ...bar.chosen, tail: mine.id });
     if (mine !== tail) return;
     [mine.id, mine.isSampled] = [answer.tail, answer.sampled];
-    const fresh = answer.items.toSorted((a, b) => a.at - b.at).map((it) => ({ ...it, serial: serial++ }));
+    const fresh = answer.items.map((it) => ({ ...it, serial: serial++ }));
     rows = [...fresh.reverse(), ...rows].slice(0, KEPT_ROWS);
   }
 

@@ -10,7 +10,7 @@ import { clock } from "./format.js";
  * @property {(value: number) => string} format
  * @property {number} least the lowest that the top of the axis goes
  * @property {boolean} [isBytes] whether round numbers are powers of two
- * @property {{name: string, value: (point: P) => number, colour: string}[]} series
+ * @property {{name: string, value: (point: P) => number, colour: string, isLimit?: boolean}[]} series
  */
 
 /** The lines are drawn in a square of this side, which is stretched to fit. */
@@ -33,6 +33,8 @@ function axisTop(peak, isBytes) {
  * @param {ChartOptions<P>} options
  */
 export function chart({ title, format, least, isBytes, series }) {
+  // A distant limit would flatten the rest, so it is drawn only once they come near.
+  const measured = series.filter(({ isLimit }) => !isLimit);
   const moment = h("time");
   const legend = h("ul", { class: "legend" });
   const plot = svg("svg", { class: "plot", tabindex: 0, role: "img" });
@@ -75,7 +77,8 @@ export function chart({ title, format, least, isBytes, series }) {
   /** @param {number} top */
   function lines(top) {
     const xs = points.map((point) => (across(point.at) * SIDE).toFixed(1));
-    const drawn = series.map(({ value, colour }) => {
+    const inRange = series.filter(({ value }) => value(points[0]) <= top);
+    const drawn = inRange.map(({ value, colour }) => {
       const line = points.map((point, index) => `${xs[index]},${((1 - value(point) / top) * SIDE).toFixed(1)}`);
       const area = svg("polygon", { points: [`${xs[0]},${SIDE}`, ...line, `${SIDE},${SIDE}`].join(" ") });
       const isFlat = points.every((point) => value(point) === 0);
@@ -90,7 +93,7 @@ export function chart({ title, format, least, isBytes, series }) {
    */
   function marks(point, top) {
     const x = `${across(point.at) * 100}%`;
-    const dots = series.map(({ value, colour }) =>
+    const dots = measured.map(({ value, colour }) =>
       svg("circle", { class: colour, cx: x, cy: `${(1 - value(point) / top) * 100}%`, r: 3.5 }),
     );
     return svg("g", { class: "cursor" }, svg("line", { x1: x, x2: x, y2: "100%" }), dots);
@@ -98,7 +101,7 @@ export function chart({ title, format, least, isBytes, series }) {
 
   function draw() {
     if (points.length === 0) return;
-    const top = axisTop(Math.max(least, ...series.flatMap(({ value }) => points.map(value))), isBytes);
+    const top = axisTop(Math.max(least, ...measured.flatMap(({ value }) => points.map(value))), isBytes);
     const point = points[nearest(cursor ?? 1)];
     const entries = series.map(({ name, value, colour }) =>
       h("li", { class: colour }, `${name} `, h("b", { class: !value(point) && "muted" }, format(value(point)))),

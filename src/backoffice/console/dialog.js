@@ -1,6 +1,7 @@
 // Modal dialogs, and the line that says what came of one.
 
 import { h, put, reveal } from "./dom.js";
+import { reasonOf } from "./format.js";
 import { form, submitButton } from "./forms.js";
 import { button } from "./widgets.js";
 
@@ -45,8 +46,14 @@ function open(title, size, build) {
 function ask({ title, content, verb, run }, isDestructive) {
   open(title, isDestructive ? "small" : "large", (close) => {
     const submit = async () => {
-      toast(await run());
-      close();
+      try {
+        toast(await run());
+        close();
+      } catch (error) {
+        if (cancel.isConnected) throw error;
+        // The user has closed the dialog meanwhile, and must still hear of it.
+        toast(reasonOf(error));
+      }
     };
     const cancel = button("Cancel", close);
     // So that a stray Enter destroys nothing.

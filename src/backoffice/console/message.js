@@ -24,7 +24,10 @@ function preview({ payload, payload_hex: hex }) {
 export const MESSAGE_COLUMNS = [
   {
     title: "Address",
-    cell: (it) => [code(addressOf(it)), it.exchange != null && detail(`exchange ${exchangeName(it.exchange)}`)],
+    cell: (it) => [
+      code(addressOf(it)),
+      detail(it.exchange != null && `exchange ${exchangeName(it.exchange)}`, it.returns_to && `from ${it.returns_to}`),
+    ],
   },
   { title: "Payload", kind: "wide", cell: (it) => h("div", { class: "preview" }, preview(it)) },
   { title: "Size", kind: "number", cell: (it) => bytes(it.size) },

@@ -103,9 +103,10 @@ export interface Message {
   priority: number;
   publisher: string | null;
   deliveries?: number;
+  returns_to?: string | null;
 }
 
-export type WaitingMessage = Message & { id: string; deliveries: number; returns_to: string | null };
+export type WaitingMessage = Message & { id: string; deliveries: number };
 export type TailedMessage = Message & { at: number };
 
 export interface Backlog {

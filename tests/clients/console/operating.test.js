@@ -177,3 +177,38 @@ scenario("a banner says that the broker is away, until it is back", async (scene
   await scene.page.getByText("The broker cannot be reached").waitFor({ state: "detached" });
   scene.expectErrors(/net::ERR_|503/);
 });
+
+scenario("only the last values that match the typed pattern are forgotten", async (scene) => {
+  for (const subject of ["quotes.ACME", "rates.EUR"]) {
+    await scene.api("POST", "publish", { subject, payload: "1", latest: true });
+  }
+  await scene.open("last-values");
+  await scene.row("rates.EUR").waitFor();
+  await scene.fill({ Pattern: "quotes" });
+  await scene.button("Forget all that match").click();
+  await scene.answer("Forget values");
+  await scene.sees("No last values match");
+  assert.deepEqual(
+    (await scene.api("GET", "last-values")).items.map(({ subject }) => subject),
+    ["rates.EUR"],
+  );
+});
+
+scenario("a hidden tab asks for nothing, and catches up when it is shown", async (scene) => {
+  const { page } = scene;
+  // A headless browser hides no tab, so the page is told that it has.
+  const setHidden = (value) =>
+    page.evaluate(`Object.defineProperty(document, "hidden", { value: ${value}, configurable: true });
+      document.dispatchEvent(new Event("visibilitychange"))`);
+  await page.clock.install();
+  await scene.open("backlogs");
+  await scene.sees("No backlogs");
+  await setHidden(true);
+  await page.evaluate("{ const real = fetch; window.calls = 0; fetch = (...all) => (calls++, real(...all)); } 0");
+  await scene.api("POST", "publish", { subject: "jobs", payload: "x", queue: true });
+  await page.clock.runFor("01:00");
+  assert.equal(await page.evaluate("calls"), 0);
+  await setHidden(false);
+  await scene.link("jobs").waitFor();
+  assert.ok((await page.evaluate("calls")) > 0);
+});

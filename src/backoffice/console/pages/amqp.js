@@ -116,7 +116,11 @@ const HOST_COLUMNS = [
     kind: "number",
     cell: (it) => link(href("exchanges", { virtual_host: it.name }), count(it.exchanges)),
   },
-  { title: "Queues", kind: "number", cell: (it) => link(href("backlogs", { kind: "amqp" }), count(it.queues)) },
+  {
+    title: "Queues",
+    kind: "number",
+    cell: (it) => link(href("backlogs", { kind: "amqp", search: it.name }), count(it.queues)),
+  },
 ];
 
 /** @returns {View} */

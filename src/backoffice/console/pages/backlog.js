@@ -37,9 +37,10 @@ function finder() {
 function tiles(it) {
   const limits = [it.max_messages && count(it.max_messages), it.max_bytes && bytes(it.max_bytes)];
   const limit = limits.filter(Boolean).join(" or ");
+  const scope = it.kind === "durable" ? " on each shard" : "";
   const lag = it.in_rate > it.out_rate && "less than comes in";
   return [
-    tile("Waiting", figure(it.waiting, count), limit ? `limit ${limit}` : "no limit", fullness(it)),
+    tile("Waiting", figure(it.waiting, count), limit ? `limit ${limit}${scope}` : "no limit", fullness(it)),
     tile("Size", figure(it.waiting_bytes, bytes), it.leaving > 0 && `${count(it.leaving)} more on their way out`),
     tile("Oldest", oldestAge(it)),
     tile("Consumers", figure(it.consumers, count), `${count(it.unacknowledged)} unacknowledged`),

@@ -29,7 +29,7 @@ function summary(it) {
     h(
       "div",
       { class: "tiles", "data-key": "tiles" },
-      tile("Behind by", age, "the oldest in its outbox"),
+      tile("Behind by", age, "its oldest message"),
       tile("Outbox", figure(it.outbox_bytes, bytes), "waiting to be sent"),
       tile("Missed", figure(it.missed, count, "critical"), `and ${count(it.replaced)} replaced`),
       tile("Unacknowledged", figure(it.unacknowledged, count), "from backlogs"),

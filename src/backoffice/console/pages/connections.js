@@ -60,7 +60,7 @@ const CLOSED_COLUMNS = [
   { title: "Client", cell: (it) => [connectionName(it), detail(it.user, it.address)] },
   { title: "ID", cell: (it) => [it.id, detail(protocolName(it.protocol))] },
   { title: "Closed by", cell: (it) => badge(it.by, it.by === "broker" ? "warning" : "plain") },
-  { title: "Reason", kind: "wide", cell: (it) => [sentence(it.text), detail(it.reason)] },
+  { title: "Reason", kind: "wide", cell: (it) => [sentence(it.text), it.by === "broker" && detail(it.reason)] },
   { title: "Missed", kind: "number", cell: (it) => figure(it.missed, count, "critical") },
   { title: "When", kind: "number", cell: (it) => date(it.closed_at) },
 ];

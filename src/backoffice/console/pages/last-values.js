@@ -27,7 +27,13 @@ function forget(chosen) {
 
 /** @returns {View} */
 export function lastValuesPage() {
-  const forgetButton = button("Forget all that match", () => forget(bar.chosen), "danger");
+  function forgetTyped() {
+    // Or a narrow pattern that is typed but not yet shown would leave the wider one to be forgotten.
+    bar.element.requestSubmit();
+    if (bar.element.checkValidity()) forget(bar.chosen);
+  }
+
+  const forgetButton = button("Forget all that match", forgetTyped, "danger");
   const bar = patternBar([submitButton("Show"), h("div", { class: "buttons" }, forgetButton)], () => {
     list.rewind();
     refresh();

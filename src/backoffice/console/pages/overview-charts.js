@@ -123,7 +123,7 @@ const CHARTS = [
     ...IN_BYTES,
     series: [
       level("Used", "blue", (it) => it.memory_bytes),
-      { name: "Budget", colour: "limit", value: (it) => it.limits.memory_bytes },
+      { name: "Budget", colour: "limit", isLimit: true, value: (it) => it.limits.memory_bytes },
       level("Whole process", "violet", (it) => it.resident_bytes),
     ],
   },

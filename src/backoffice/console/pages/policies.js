@@ -2,6 +2,7 @@
 
 import { remove } from "../api.js";
 import { confirm } from "../dialog.js";
+import { bytes } from "../format.js";
 import { pagedList } from "../list.js";
 import { actions } from "../table.js";
 import { adminButton, badge, button, code, detail, emptyState, muted, settingList } from "../widgets.js";
@@ -16,10 +17,16 @@ function scope({ policy }) {
   return [code(String(policy[kind])), policy.disabled === true && badge("disabled", "critical"), about];
 }
 
+/** @param {Policy} item */
+function settings({ policy }) {
+  const size = typeof policy.max_bytes === "number" && { max_bytes: bytes(policy.max_bytes) };
+  return settingList({ ...settingsOf(policy), ...size });
+}
+
 /** @type {Column<Policy>[]} */
 const COLUMNS = [
   { title: "Applies to", cell: scope },
-  { title: "Settings", kind: "wide", cell: (it) => settingList(settingsOf(it.policy)) },
+  { title: "Settings", kind: "wide", cell: settings },
   {
     title: "Source",
     cell: (it) => (it.overridden ? badge("overridden by the config file", "warning") : badge(it.source)),

@@ -2,8 +2,8 @@
 
 import { remove } from "../api.js";
 import { confirm } from "../dialog.js";
-import { h } from "../dom.js";
-import { plural } from "../format.js";
+import { h, reveal } from "../dom.js";
+import { count, plural } from "../format.js";
 import { pagedList } from "../list.js";
 import { loadSession, session } from "../session.js";
 import { actions } from "../table.js";
@@ -12,11 +12,18 @@ import { editUser, roleOf, userPath } from "./user-editor.js";
 
 /** @import { Column, User, View } from "../types.js" */
 
+const SHOWN_ITEMS = 12;
+
 /**
  * @param {string} list
  * @param {string} reading
  */
-const accessList = (list, reading) => (list === "-" ? muted("nothing") : [code(list), detail(reading)]);
+function accessList(list, reading) {
+  if (list === "-") return muted("nothing");
+  const items = list.split(",");
+  const more = items.length > SHOWN_ITEMS && muted(`and ${count(items.length - SHOWN_ITEMS)} more`);
+  return h("span", { class: "chips", title: reveal(reading) }, items.slice(0, SHOWN_ITEMS).map(code), more);
+}
 
 /** @param {User} user */
 function hosts({ amqp }) {

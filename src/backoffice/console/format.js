@@ -4,7 +4,7 @@ const WHOLE = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
 const ROUGH = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 3 });
 const SHORT = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 3, notation: "compact" });
 const CLOCK = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
-const DATE = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: "medium" });
+const DAY = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium" });
 const BYTE_UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
 
 /** @param {number} number */
@@ -23,7 +23,7 @@ export const percent = (share) => `${count(share * 100)}%`;
 export const clock = (at) => CLOCK.format(at);
 
 /** @param {number} at milliseconds since 1970 */
-export const date = (at) => DATE.format(at);
+export const day = (at) => DAY.format(at);
 
 /**
  * @param {number} number

@@ -1,4 +1,4 @@
-// Signing in, users, and what each role is shown.
+// Signing in, users, and what each role and screen is shown.
 
 import assert from "node:assert/strict";
 import { readFile } from "node:fs/promises";
@@ -126,4 +126,15 @@ scenario("an export brings back a user that has been removed", async (scene) => 
   await scene.answer("Import definitions");
   await scene.sees("Changed users: 1");
   assert.equal((await scene.api("GET", "users/feed")).write, "quotes");
+});
+
+scenario("the theme follows the system until one is chosen, which outlasts a reload", async (scene) => {
+  const background = () => scene.page.evaluate("getComputedStyle(document.body).backgroundColor");
+  await scene.open("users");
+  const light = await background();
+  await scene.page.emulateMedia({ colorScheme: "dark" });
+  assert.notEqual(await background(), light);
+  await scene.field("Theme").selectOption("light");
+  await scene.page.reload();
+  assert.equal(await background(), light);
 });

@@ -212,3 +212,24 @@ scenario("a hidden tab asks for nothing, and catches up when it is shown", async
   await scene.link("jobs").waitFor();
   assert.ok((await page.evaluate("calls")) > 0);
 });
+
+scenario("a virtual host and its exchange are added and deleted, and a refusal stays in its dialog", async (scene) => {
+  await scene.open("virtual-hosts");
+  await scene.button("Add virtual host").click();
+  await scene.fill({ Name: "a&b" });
+  await scene.answer("Add virtual host");
+  await scene.row("a&b").getByRole("link").first().click();
+  await scene.button("Add exchange").click();
+  await scene.fill({ Name: "events", Arguments: "{" });
+  await scene.button("Add exchange", scene.dialog).click();
+  await scene.dialog.getByText("The arguments are not JSON").waitFor();
+  await scene.fill({ Arguments: "" });
+  await scene.answer("Add exchange");
+
+  await scene.button("Delete", scene.row("events").filter({ hasText: "in a&b" })).click();
+  await scene.answer("Delete");
+  await scene.link("Virtual hosts").click();
+  await scene.button("Delete", scene.row("a&b")).click();
+  await scene.answer("Delete");
+  assert.equal((await scene.api("GET", "virtual-hosts")).total, 1);
+});

@@ -2,7 +2,7 @@
 
 import { get, Refused } from "../api.js";
 import { h, patch } from "../dom.js";
-import { bytes, count, date, duration, protocolName, rate } from "../format.js";
+import { bytes, clock, count, day, duration, protocolName, rate } from "../format.js";
 import { go, href, parameter } from "../route.js";
 import { callout, detail, figure, tile } from "../widgets.js";
 import { closeButton, connectionName, isBehind } from "./connections.js";
@@ -18,7 +18,7 @@ function summary(it) {
     it.address,
     protocolName(it.protocol),
     `shard ${it.shard}`,
-    `since ${date(it.connected_at)}`,
+    `since ${day(it.connected_at)}, ${clock(it.connected_at)}`,
   );
   const close = closeButton(it, () => go(href("connections")));
   const advice = "It slows nobody else. Fix the client or its link, or close it to free its outbox.";

@@ -2,7 +2,7 @@
 
 import { remove } from "../api.js";
 import { confirm } from "../dialog.js";
-import { bytes, count, date, duration, protocolName, rate, sentence } from "../format.js";
+import { bytes, clock, count, day, duration, protocolName, rate, sentence } from "../format.js";
 import { filter, pagedList } from "../list.js";
 import { connectionHref, parameter } from "../route.js";
 import { actions } from "../table.js";
@@ -62,7 +62,7 @@ const CLOSED_COLUMNS = [
   { title: "Closed by", cell: (it) => badge(it.by, it.by === "broker" ? "warning" : "plain") },
   { title: "Reason", kind: "wide", cell: (it) => [sentence(it.text), it.by === "broker" && detail(it.reason)] },
   { title: "Missed", kind: "number", cell: (it) => figure(it.missed, count, "critical") },
-  { title: "When", kind: "number", cell: (it) => date(it.closed_at) },
+  { title: "When", kind: "number", cell: (it) => [clock(it.closed_at), detail(day(it.closed_at))] },
 ];
 
 /**

@@ -12,7 +12,7 @@ async function tour({ page }, look) {
   const visit = async (link) => {
     await link.click();
     await link.and(page.locator("[aria-current]")).waitFor();
-    await page.waitForFunction('!document.body.innerText.includes("Loading…")');
+    await page.getByText("Loading…").first().waitFor({ state: "detached" });
     assert.equal(await page.locator(".banner").innerText(), "");
     titles.push((await page.title()).replace(" · corecast", ""));
     await look();

@@ -73,6 +73,7 @@ impl Evidence<'_> {
                 self.dropping(),
                 "Find the receivers that miss the most. They need to read faster, or a durable subscription.",
             ),
+            (Warning, "overflowing", self.overflowing(), "Consume from the backlog, or raise its limit."),
             (Warning, "disk_low", self.disk_low(), "Consume or purge the largest backlogs, or free some space."),
             (Warning, "disk_behind", self.disk_behind(), "Look for other load on the disk, or use a faster one."),
             (
@@ -149,17 +150,27 @@ impl Evidence<'_> {
     }
 
     fn refusing(&self) -> Option<String> {
-        let count = Some(self.lately(Counter::RefusedBacklogFull)).filter(|&count| count > 0)?;
+        self.at_limit(Counter::RefusedBacklogFull, "refused")
+    }
+
+    fn overflowing(&self) -> Option<String> {
+        self.at_limit(Counter::DeadOverflow, "pushed out")
+    }
+
+    fn at_limit(&self, counter: Counter, done: &str) -> Option<String> {
+        let count = Some(self.lately(counter)).filter(|&count| count > 0).map(messages)?;
         let is_full = |it: &&BacklogRow| {
             it.max_messages.is_some_and(|max| it.waiting >= max)
                 || it.max_bytes.is_some_and(|max| it.waiting_bytes > max / 8 * 7)
         };
-        let which = self.backlogs.iter().find(is_full).map_or("a backlog".into(), |it| it.title.place().to_string());
-        Some(format!(
-            "In the last {:.0} s the broker has refused {}, because {which} is full.",
-            self.seconds(),
-            messages(count)
-        ))
+        // One that refuses takes nothing in, and one that pushes out does.
+        let likeliest = self
+            .backlogs
+            .iter()
+            .filter(is_full)
+            .min_by_key(|it| (it.in_rate > 0.0) != (counter == Counter::DeadOverflow));
+        let which = likeliest.map_or("a backlog".into(), |it| it.title.place().to_string());
+        Some(format!("In the last {:.0} s the broker has {done} {count}, because {which} is full.", self.seconds()))
     }
 
     fn shard_busy(&self) -> Option<String> {
@@ -191,7 +202,9 @@ impl Evidence<'_> {
 }
 
 fn messages(count: u64) -> String {
-    format!("{count} message{}", if count == 1 { "" } else { "s" })
+    let digits = count.to_string();
+    let groups = Vec::from_iter(digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy));
+    format!("{} message{}", groups.join(","), if count == 1 { "" } else { "s" })
 }
 
 /// A sentence about all but the first of `count`.

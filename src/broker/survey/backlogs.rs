@@ -86,6 +86,11 @@ impl Title {
 
 impl BacklogRow {
     pub fn merge(&mut self, other: &Self) {
+        // A limit is for each shard, so it counts once for each that has messages.
+        let are_both_used = self.waiting > 0 && other.waiting > 0;
+        for (own, other) in [(&mut self.max_messages, other.max_messages), (&mut self.max_bytes, other.max_bytes)] {
+            *own = own.iter().copied().chain(other).reduce(if are_both_used { u64::saturating_add } else { u64::max });
+        }
         self.waiting += other.waiting;
         self.waiting_bytes += other.waiting_bytes;
         self.unacknowledged += other.unacknowledged;
@@ -95,8 +100,6 @@ impl BacklogRow {
         self.oldest = self.oldest.into_iter().chain(other.oldest).min();
         self.in_rate += other.in_rate;
         self.out_rate += other.out_rate;
-        (self.max_messages, self.max_bytes) =
-            (self.max_messages.or(other.max_messages), self.max_bytes.or(other.max_bytes));
     }
 }
 

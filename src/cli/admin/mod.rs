@@ -2,7 +2,6 @@
 
 mod api;
 pub mod backlogs;
-mod columns;
 pub mod connections;
 pub mod definitions;
 mod listing;

@@ -5,9 +5,8 @@ use hyper::Method;
 use serde_json::{Map, Value};
 
 use super::api::Api;
-use super::columns;
+use super::screen::{self, Column, cell};
 use crate::cli::connection::note;
-use crate::cli::output::forgive_closed_pipe;
 use crate::config::Policy;
 
 const PATH: &str = "/api/policies";
@@ -92,10 +91,7 @@ fn find(api: &Api, scope: &str) -> Result<Option<Value>> {
 
 pub fn run(Args { action, api }: Args) -> Result<()> {
     match action {
-        Action::List { json } => {
-            let heading = ["SCOPE", "SOURCE", "SETTINGS"];
-            forgive_closed_pipe(columns::print(&api.list(PATH)?, json, heading, row))
-        }
+        Action::List { json } => screen::print_items(&COLUMNS, &api.list(PATH)?, json),
         Action::Set { scope, settings } => {
             let (keys, scope) = scope.read()?;
             let mut policy = find(&api, &scope)?.and_then(|it| it["policy"].as_object().cloned()).unwrap_or(keys);
@@ -121,10 +117,11 @@ pub fn run(Args { action, api }: Args) -> Result<()> {
     }
 }
 
-fn row(item: &Value) -> [String; 3] {
-    let [scope, source] = ["scope", "source"].map(|key| item[key].as_str().unwrap_or_default().to_owned());
-    [scope, source + if item["overridden"] == true { ", overridden" } else { "" }, settings_of(item)]
-}
+const COLUMNS: [Column; 3] = [
+    Column::Left("SCOPE", |item| cell(&item["scope"])),
+    Column::Left("SOURCE", |item| cell(&item["source"]) + if item["overridden"] == true { ", overridden" } else { "" }),
+    Column::Left("SETTINGS", settings_of),
+];
 
 /// As `set` takes them.
 fn settings_of(item: &Value) -> String {

@@ -1,6 +1,5 @@
 //! `corecast user`
 
-use std::io;
 use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
@@ -10,10 +9,9 @@ use serde_json::{Value, json};
 
 use super::GUEST_ENDED;
 use super::api::Api;
-use super::columns;
 use super::password::Source;
+use super::screen::{self, Column, cell};
 use crate::cli::connection::note;
-use crate::cli::output::forgive_closed_pipe;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -129,7 +127,7 @@ pub fn run(Args { action, api }: Args) -> Result<()> {
             describe("added", &send(Method::POST, "/api/users", fields)?);
             password.hand_over()
         }
-        Action::List { json } => forgive_closed_pipe(print(&api.list("/api/users")?, json)),
+        Action::List { json } => screen::print_items(&COLUMNS, &api.list("/api/users")?, json),
         Action::Set { name, rights, no_admin, no_monitor, enable, no_amqp } => {
             let mut fields = rights.fields();
             let switches = [("admin", no_admin), ("monitor", no_monitor), ("disabled", enable)];
@@ -183,13 +181,16 @@ fn describe(verb: &str, user: &Value) {
     }
 }
 
-fn print(users: &[Value], json: bool) -> io::Result<()> {
-    let row = |user: &Value| {
-        let limit = user["max_connections"].as_u64().map_or("any".into(), |limit| limit.to_string());
-        let hosts = user["amqp"].as_object().into_iter().flatten().map(|(host, _)| host.escape_debug().to_string());
-        let hosts = hosts.reduce(|all, host| all + "," + &host).unwrap_or_else(|| "-".into());
-        let [name, read, write] = ["name", "read_as", "write_as"].map(|key| text(&user[key]).to_owned());
-        [name, role(user), limit, hosts, read, write]
-    };
-    columns::print(users, json, ["NAME", "ROLE", "CONNECTIONS", "VHOSTS", "READ", "WRITE"], row)
-}
+const COLUMNS: [Column; 6] = [
+    Column::Left("NAME", |user| cell(&user["name"])),
+    Column::Left("ROLE", role),
+    Column::Left("CONNECTIONS", |user| {
+        user["max_connections"].as_u64().map_or("any".into(), |limit| limit.to_string())
+    }),
+    Column::Left("VHOSTS", |user| {
+        let hosts = user["amqp"].as_object().into_iter().flatten().map(|(host, _)| host.clone());
+        hosts.reduce(|all, host| all + "," + &host).unwrap_or_else(|| "-".into())
+    }),
+    Column::Left("READ", |user| cell(&user["read_as"])),
+    Column::Left("WRITE", |user| cell(&user["write_as"])),
+];

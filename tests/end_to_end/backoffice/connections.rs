@@ -113,3 +113,12 @@ fn the_overview_counts_what_came_went_and_was_refused_and_names_the_full_backlog
         );
     });
 }
+
+#[test]
+fn a_backlog_that_pushes_messages_out_is_an_alarm() {
+    with_brokers("[[policy]]\nsubjects = 'a'\nmax_messages = 1\noverflow = 'drop-oldest'", async |broker, client| {
+        enqueue(&client, "a", ["x"; 1235]).await;
+        let says = "pushed out 1,234 messages, because the queue of \"a\" is full";
+        eventually(says, async || alarm(&Api::of(broker), "overflowing").is_some_and(|it| it.contains(says))).await;
+    });
+}

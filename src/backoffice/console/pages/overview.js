@@ -64,6 +64,8 @@ function lead({ kind }, { slowest, largest }) {
       );
     case "backlog_unattended":
       return toBacklog(largest.find((it) => it.consumers === 0 && it.in_rate > 0));
+    case "overflowing":
+      return toBacklog(largest.find((it) => isFull(it) && it.in_rate > 0));
     case "refusing":
       return toBacklog(largest.find(isFull));
     case "disk_full":

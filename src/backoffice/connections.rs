@@ -58,13 +58,14 @@ enum Closer {
 pub type Row = (ShardId, ConnectionRow);
 
 pub fn view((shard, row): &Row, now: Time) -> Value {
-    let ConnectionRow { state, name, address, protocol, connected_at, is_blocked } = row;
+    let ConnectionRow { state, name, address, protocol, carrier, connected_at, is_blocked } = row;
     json!({
         "id": state.id.to_string(),
         "name": name,
         "user": state.user.name,
         "address": address,
         "protocol": protocol.to_string(),
+        "transport": carrier.name(),
         "shard": shard.0,
         "connected_at": connected_at.0,
         "subscriptions": state.subscriptions,

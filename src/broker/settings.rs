@@ -8,7 +8,7 @@ use super::clerk::{News, Plan, Request};
 use super::errand::{CatalogError, Reply};
 use super::policies::Policies;
 use crate::access::User;
-use crate::config::{Config, Limits, Policy};
+use crate::config::{Config, Limits, Origins, Policy};
 use crate::store::{BacklogKey, Catalog, Definition, Record, Setting, SettingName};
 
 /// The part of the config file that can change without a restart.
@@ -19,6 +19,7 @@ pub struct Tuning {
     /// Beside `/`.
     pub virtual_hosts: Vec<String>,
     pub anonymous: Option<Arc<User>>,
+    pub websocket_origins: Origins,
 }
 
 impl From<&Config> for Tuning {
@@ -28,6 +29,7 @@ impl From<&Config> for Tuning {
             policies: config.policy.clone(),
             virtual_hosts: config.virtual_hosts.clone(),
             anonymous: config.anonymous.as_ref().map(|anonymous| Arc::new(anonymous.user())),
+            websocket_origins: config.websocket_origins.clone(),
         }
     }
 }

@@ -19,10 +19,10 @@ pub struct Server {
     #[arg(long, value_name = "URL", env = "CORECAST_URL", hide_env_values = true)]
     #[arg(default_value = "corecast://127.0.0.1:7400")]
     server: String,
-    /// For corecast+tls://, trust the CAs in this PEM file [default: the system's]
+    /// For corecast+tls:// and +wss://, trust the CAs in this PEM file [default: the system's]
     #[arg(long, value_name = "FILE", env = "CORECAST_CA")]
     ca: Option<PathBuf>,
-    /// For corecast+tls://, a client certificate in PEM
+    /// For corecast+tls:// and +wss://, a client certificate in PEM
     #[arg(long, value_name = "FILE", requires = "key")]
     cert: Option<PathBuf>,
     /// The private key of --cert, in PEM

@@ -15,6 +15,7 @@ use super::Disconnect;
 use super::engine::{Link, ServerUrl};
 use super::shared::Shared;
 use super::tls::{Connector, TlsStream};
+use super::websocket::WebSocket;
 
 const READ_BYTES: usize = 128 * 1024;
 
@@ -33,6 +34,7 @@ pub(super) struct Driver {
 enum Socket {
     Plain(TcpStream),
     Tls(Box<TlsStream>),
+    Web(Box<WebSocket>),
 }
 
 impl Driver {
@@ -48,12 +50,8 @@ impl Driver {
                         let (reader, writer) = socket.split();
                         self.converse(reader, writer).await;
                     }
-                    Some(Socket::Tls(mut socket)) => {
-                        let (reader, writer) = tokio::io::split(&mut socket);
-                        self.converse(reader, writer).await;
-                        // close_notify goes if there is room for it now.
-                        _ = Pin::new(&mut socket).poll_shutdown(&mut Context::from_waker(Waker::noop()));
-                    }
+                    Some(Socket::Tls(socket)) => self.converse_and_close(socket).await,
+                    Some(Socket::Web(socket)) => self.converse_and_close(socket).await,
                     None => {}
                 },
                 (Link::Finished, _) => return,
@@ -87,6 +85,11 @@ impl Driver {
         let mut opening = pin!(async {
             let stream = open(server, buffer).await?;
             io::Result::Ok(match tls {
+                Some(tls) if server.is_websocket => {
+                    let stream = tls.connect(server, stream, read_bytes(buffer)).await?;
+                    Socket::Web(WebSocket::connect(server, stream).await?)
+                }
+                None if server.is_websocket => Socket::Web(WebSocket::connect(server, stream).await?),
                 Some(tls) => Socket::Tls(Box::new(tls.connect(server, stream, read_bytes(buffer)).await?)),
                 None => Socket::Plain(stream),
             })
@@ -109,6 +112,13 @@ impl Driver {
                 None
             }
         })
+    }
+
+    async fn converse_and_close(&mut self, mut socket: impl AsyncRead + AsyncWrite + Unpin) {
+        let (reader, writer) = tokio::io::split(&mut socket);
+        self.converse(reader, writer).await;
+        // A close frame and close_notify go if there is room for them now.
+        _ = Pin::new(&mut socket).poll_shutdown(&mut Context::from_waker(Waker::noop()));
     }
 
     /// Carries bytes both ways until the connection ends. Neither way waits for the other.

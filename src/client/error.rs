@@ -100,7 +100,9 @@ impl From<std::io::Error> for Disconnect {
         match error.kind() {
             // TLS ended without close_notify. Frames have lengths, so one that is cut short is never used.
             std::io::ErrorKind::UnexpectedEof => Self::Ended,
-            kind => super::tls::explain(&error).unwrap_or_else(|| Self::Io { kind, text: error.to_string() }),
+            kind => super::tls::explain(&error)
+                .or_else(|| super::websocket::explain(&error))
+                .unwrap_or_else(|| Self::Io { kind, text: error.to_string() }),
         }
     }
 }

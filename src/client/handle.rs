@@ -34,7 +34,8 @@ impl Client {
     /// Connects to the first of `urls` that answers, with the default [`Options`].
     ///
     /// A URL is `corecast://[user:password@]host[:port]`, or just `host[:port]`. Commas separate several.
-    /// `corecast+tls://` is the same over TLS, verified against the system's roots.
+    /// `corecast+tls://` is the same over TLS, verified against the system's roots. `corecast+ws://` and
+    /// `corecast+wss://` are those two over WebSocket.
     ///
     /// # Panics
     ///

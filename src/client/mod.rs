@@ -35,6 +35,7 @@ mod server_url;
 mod shared;
 mod subscription;
 pub(crate) mod tls;
+mod websocket;
 
 pub use error::{
     Closed, ConnectError, Disconnect, FlushError, PublishError, Refused, RequestError, StoreError, SubscribeError,

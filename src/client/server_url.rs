@@ -1,4 +1,4 @@
-//! Server URLs: `corecast[+tls]://[user:password@]host[:port]`, or a bare `host[:port]`.
+//! Server URLs: `corecast[+tls|+ws|+wss]://[user:password@]host[:port]`, or a bare `host[:port]`.
 
 use std::fmt;
 
@@ -17,8 +17,10 @@ pub struct ServerUrl {
     pub host: String,
     /// The TCP port.
     pub port: u16,
-    /// Whether the scheme is `corecast+tls`.
+    /// Whether the scheme is `corecast+tls` or `corecast+wss`.
     pub is_tls: bool,
+    /// Whether it is `corecast+ws` or `corecast+wss`.
+    pub is_websocket: bool,
     pub(super) user: Option<String>,
     pub(super) password: Option<String>,
 }
@@ -40,7 +42,7 @@ enum Rule {
     NoHost,
     #[error("asks for corecast+{0}, which this version does not have; use corecast:// or corecast+tls://")]
     Transport(&'static str),
-    #[error("has an unknown scheme; start it with corecast:// or corecast+tls://")]
+    #[error("has an unknown scheme; start it with corecast://, corecast+tls://, corecast+ws:// or corecast+wss://")]
     Scheme,
     #[error("has a bad port; use 1 to 65535, put an IPv6 host in [ ], and percent-encode , / ? # in a password")]
     Port,
@@ -59,11 +61,19 @@ impl ServerUrl {
     }
 
     fn parse(text: &str) -> Result<Self, Rule> {
-        let (is_tls, rest) = match text.split_once("://") {
-            Some((scheme, rest)) => (is_tls(&scheme.to_ascii_lowercase())?, rest),
+        let (scheme, rest) = match text.split_once("://") {
+            Some((scheme, rest)) => (scheme.to_ascii_lowercase(), rest),
             // This may be the tail of a password with a comma, whose head would pass for a host and be shown.
             None if text.contains('@') => return Err(Rule::Shape),
-            None => (false, text),
+            None => ("corecast".into(), text),
+        };
+        let (is_tls, is_websocket, default_port) = match &*scheme {
+            "corecast" => (false, false, DEFAULT_PORT),
+            "corecast+tls" => (true, false, DEFAULT_PORT),
+            "corecast+ws" => (false, true, 80),
+            "corecast+wss" => (true, true, 443),
+            "corecast+udp" => return Err(Rule::Transport("udp")),
+            _ => return Err(Rule::Scheme),
         };
         let url = Url::parse(&format!("corecast://{rest}")).map_err(|error| match error {
             ParseError::EmptyHost => Rule::NoHost,
@@ -77,17 +87,16 @@ impl ServerUrl {
             Host::Ipv6(address) => address.to_string(),
             host => host.to_string(),
         };
-        let port = Some(url.port().unwrap_or(DEFAULT_PORT)).filter(|&port| port != 0).ok_or(Rule::Port)?;
-        Ok(Self { host, port, is_tls, user: decode(url.username())?, password: decode(url.password().unwrap_or(""))? })
+        let port = Some(url.port().unwrap_or(default_port)).filter(|&port| port != 0).ok_or(Rule::Port)?;
+        Ok(Self {
+            host,
+            port,
+            is_tls,
+            is_websocket,
+            user: decode(url.username())?,
+            password: decode(url.password().unwrap_or(""))?,
+        })
     }
-}
-
-fn is_tls(scheme: &str) -> Result<bool, Rule> {
-    if let "corecast" | "corecast+tls" = scheme {
-        return Ok(scheme != "corecast");
-    }
-    let transport = ["udp", "ws", "wss"].into_iter().find(|&name| scheme.strip_prefix("corecast+") == Some(name));
-    Err(transport.map_or(Rule::Scheme, Rule::Transport))
 }
 
 fn decode(credential: &str) -> Result<Option<String>, Rule> {
@@ -128,6 +137,13 @@ mod tests {
     fn only_its_scheme_asks_for_tls() {
         let servers = ServerUrl::parse_list("Corecast+TLS://a,corecast://b,c").unwrap();
         assert_eq!(servers.iter().map(|server| server.is_tls).collect::<Vec<_>>(), [true, false, false]);
+    }
+
+    #[test]
+    fn websocket_has_the_webs_ports() {
+        let servers = ServerUrl::parse_list("corecast+ws://a,corecast+wss://a,corecast+ws://a:1").unwrap();
+        let read = Vec::from_iter(servers.iter().map(|it| (it.is_websocket, it.is_tls, it.port)));
+        assert_eq!(read, [(true, false, 80), (true, true, 443), (true, false, 1)]);
     }
 
     #[test]

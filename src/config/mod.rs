@@ -3,6 +3,7 @@
 mod anonymous;
 mod limits;
 mod memory;
+mod origins;
 mod policy;
 mod storage;
 mod tls;
@@ -13,6 +14,7 @@ use std::path::PathBuf;
 
 pub use anonymous::Anonymous;
 pub use limits::Limits;
+pub use origins::Origins;
 pub use policy::{Overflow, Policy, Rules, Scope};
 use serde::Deserialize;
 pub use storage::Storage;
@@ -37,6 +39,8 @@ pub struct Config {
     pub http: Listen,
     /// The names that HTTP clients may know the broker by, beside `localhost` and the one in `http`.
     pub http_hosts: Vec<String>,
+    pub websocket: Listen,
+    pub websocket_origins: Origins,
     /// AMQP's, beside `/`.
     pub virtual_hosts: Vec<String>,
     /// A file to import at each start.
@@ -73,6 +77,8 @@ impl Default for Config {
             amqp: Listen::loopback(amqp::DEFAULT_PORT),
             http: Listen::loopback(DEFAULT_HTTP_PORT),
             http_hosts: Vec::new(),
+            websocket: Listen::Off,
+            websocket_origins: Origins::default(),
             virtual_hosts: Vec::new(),
             definitions: None,
             log_level: "info".into(),
@@ -168,6 +174,7 @@ mod tests {
             Config {
                 shards: None,
                 definitions: None,
+                anonymous: None,
                 limits,
                 family: BTreeMap::new(),
                 policy: vec![],

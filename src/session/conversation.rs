@@ -133,7 +133,7 @@ impl Close {
 
 impl From<LoginError> for Close {
     fn from(error: LoginError) -> Self {
-        let is_final = matches!(error, LoginError::Wrong | LoginError::Missing);
+        let is_final = matches!(error, LoginError::Wrong | LoginError::Missing | LoginError::NoGuest);
         Self::new(if is_final { CloseReason::LOGIN_REFUSED } else { CloseReason::LIMIT }, error)
     }
 }

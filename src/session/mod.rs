@@ -28,6 +28,7 @@ use tracing::{info, warn};
 
 use crate::broker::{Broker, Counter, Eviction, Output, Slot};
 use crate::time::Time;
+use crate::transport::Carrier;
 use crate::transport::tls::Tls;
 use crate::wire::native::CloseReason;
 
@@ -109,6 +110,7 @@ pub struct Sessions {
 struct Session {
     conversation: Box<dyn Conversation>,
     protocol: Protocol,
+    carrier: Carrier,
     address: SocketAddr,
     connected_at: Time,
     input: Input,
@@ -175,6 +177,7 @@ impl Sessions {
         self.sessions[slot.index()] = Some(Session {
             conversation,
             protocol,
+            carrier: Carrier::Tcp,
             address,
             connected_at: self.broker.now(),
             input,

@@ -9,6 +9,7 @@ use super::{Protocol, Sessions, Stage};
 use crate::broker::{ConnectionState, PART, Part, Slot, SubscriptionRow};
 use crate::message::ConnectionId;
 use crate::time::Time;
+use crate::transport::Carrier;
 use crate::wire::native::CloseReason;
 
 /// How many a shard remembers of those that it has closed, and of those that have left.
@@ -19,6 +20,7 @@ pub struct ConnectionRow {
     pub name: Option<Arc<str>>,
     pub address: SocketAddr,
     pub protocol: Protocol,
+    pub carrier: Carrier,
     pub connected_at: Time,
     /// It is not being read.
     pub is_blocked: bool,
@@ -50,6 +52,7 @@ impl Sessions {
             name: self.name_of(slot),
             address: session.address,
             protocol: session.protocol,
+            carrier: session.carrier,
             connected_at: session.connected_at,
             is_blocked: session.waiting,
         })

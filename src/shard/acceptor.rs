@@ -11,12 +11,11 @@ use rustix::process::{Resource, getrlimit};
 use socket2::{Domain, SockRef, Socket, Type};
 use tracing::warn;
 
-use super::StartError;
 use super::host::room_for_connections;
 use super::ring::{Completion, Ring, Token};
+use super::{Service, StartError};
 use crate::broker::ShardId;
 use crate::patience::while_busy;
-use crate::session::Protocol;
 
 /// The kernel cuts this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
@@ -27,13 +26,13 @@ const WARN_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Listener {
     socket: Socket,
-    pub protocol: Protocol,
+    pub service: Service,
     pub address: SocketAddr,
 }
 
 impl Listener {
-    pub fn bind(protocol: Protocol, address: &str, flag: &'static str) -> Result<Self, StartError> {
-        bind_socket(address, flag).map(|(socket, address)| Self { socket, protocol, address })
+    pub fn bind(service: Service, address: &str, flag: &'static str) -> Result<Self, StartError> {
+        bind_socket(address, flag).map(|(socket, address)| Self { socket, service, address })
     }
 }
 
@@ -109,7 +108,7 @@ impl Acceptor {
         now: Instant,
         index: u32,
         done: &Completion,
-    ) -> Option<(ShardId, TcpStream, Protocol)> {
+    ) -> Option<(ShardId, TcpStream, Service)> {
         // SAFETY: the result of an accept is a new descriptor, which nothing else owns.
         let accepted = done.result().map(|fd| unsafe { TcpStream::from_raw_fd(fd as RawFd) });
         if self.closed {
@@ -122,7 +121,7 @@ impl Acceptor {
         let stream = accepted.inspect_err(|error| self.warn(now, error)).ok()?;
         if self.count >= self.most() {
             let words = self.listeners[index as usize]
-                .protocol
+                .service
                 .turn_away("the broker has too many connections; try again later");
             // A new socket has room for this, and nothing is lost if it is broken.
             _ = SockRef::from(&stream).send_with_flags(&words, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
@@ -132,7 +131,7 @@ impl Acceptor {
         self.count += 1;
         let (shard, load) = self.loads.iter_mut().enumerate().min_by_key(|(_, load)| **load)?;
         *load += 1;
-        Some((ShardId(shard as u8), stream, self.listeners[index as usize].protocol))
+        Some((ShardId(shard as u8), stream, self.listeners[index as usize].service))
     }
 
     pub fn on_closed(&mut self, shard: ShardId) {

@@ -17,12 +17,12 @@ use super::disk::DiskThreads;
 use super::layer::{Layer, Layers};
 use super::mesh::{Mail, Mesh};
 use super::ring::{Completion, Ring, Token};
+use super::service::Service;
 use super::socket::Socket;
 use super::vitals::Vitals;
 use crate::broker::{ShardId, Slot, Tuning};
-use crate::session::{Action, Endpoints, Protocol, Sessions};
+use crate::session::{Action, Endpoints, Sessions};
 use crate::time::Clock;
-use crate::transport::Transport;
 use crate::transport::tls::Tls;
 
 const ACCEPTING_SHARD: ShardId = ShardId(0);
@@ -157,8 +157,8 @@ impl EventLoop {
             Token::Bell if !cqueue::more(done.flags) => self.mesh.bell().listen(&mut self.ring),
             Token::Bell => {}
             Token::Accept(listener) => {
-                if let Some((shard, stream, protocol)) = self.acceptor.on_accepted(self.now, listener, done) {
-                    self.post(shard, Mail::Connection(stream, protocol));
+                if let Some((shard, stream, service)) = self.acceptor.on_accepted(self.now, listener, done) {
+                    self.post(shard, Mail::Connection(stream, service));
                 }
             }
             Token::Receive(slot) => self.on_received(slot, done),
@@ -204,12 +204,12 @@ impl EventLoop {
     fn on_mail(&mut self, from: ShardId, mail: Mail) {
         match mail {
             Mail::Batch(batch) => self.sessions.broker.accept_batch(from, batch),
-            Mail::Connection(stream, protocol) => self.adopt(stream, protocol),
+            Mail::Connection(stream, service) => self.adopt(stream, service),
             Mail::Closed => self.acceptor.on_closed(from),
         }
     }
 
-    fn adopt(&mut self, stream: TcpStream, protocol: Protocol) {
+    fn adopt(&mut self, stream: TcpStream, service: Service) {
         if self.stage != Stage::Serving {
             return;
         }
@@ -218,11 +218,11 @@ impl EventLoop {
         let local = stream.local_addr().unwrap_or(unknown);
         let peer =
             stream.peer_addr().unwrap_or(if local.ip().is_loopback() { (local.ip(), 0).into() } else { unknown });
-        let slot = self.sessions.open(self.now, protocol, Endpoints { local, peer });
+        let slot = self.sessions.open(self.now, service.protocol(), Endpoints { local, peer });
         if self.sockets.len() <= slot.index() {
             self.sockets.resize_with(slot.index() + 1, || None);
         }
-        let layer = self.sessions.tls.as_ref().map(|tls| Layer::new(Transport::new(tls, peer.ip())));
+        let layer = service.transport(&self.sessions, peer.ip()).map(Layer::new);
         self.sockets[slot.index()] = Some(Socket::new(stream, slot, layer));
     }
 

@@ -55,6 +55,10 @@ impl Layers {
         let slot = socket.slot();
         let Some(mut layer) = socket.layer.take() else { return sessions.receive(now, slot, bytes) };
         let (plain, end) = layer.transport.receive(bytes, &mut self.scratch);
+        sessions.set_carrier(slot, layer.transport.carrier());
+        if let Some(route) = layer.transport.take_route() {
+            sessions.upgrade(slot, route, socket.local_address());
+        }
         sessions.receive(now, slot, plain);
         match end {
             // The session may not have used all its input yet. It hears of the end when it next asks to read.

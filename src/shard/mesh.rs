@@ -8,9 +8,9 @@ use futures_lite::future::poll_once;
 use glommio::channels::shared_channel::{self, ConnectedReceiver, ConnectedSender, SharedReceiver, SharedSender};
 use glommio::{GlommioError, ResourceType};
 
+use super::Service;
 use super::bell::Bell;
 use crate::broker::{Batch, ShardId, ShardSet};
-use crate::session::Protocol;
 
 /// Items, not bytes: the publishers' credit bounds those.
 const CAPACITY: usize = 128;
@@ -18,7 +18,7 @@ const CAPACITY: usize = 128;
 pub enum Mail {
     Batch(Batch),
     /// From the acceptor: a connection to serve.
-    Connection(TcpStream, Protocol),
+    Connection(TcpStream, Service),
     /// To the acceptor: one of the sender's connections has ended.
     Closed,
 }

@@ -13,6 +13,7 @@ mod host;
 mod layer;
 mod mesh;
 mod ring;
+mod service;
 mod socket;
 mod vitals;
 
@@ -31,6 +32,7 @@ use event_loop::EventLoop;
 use glommio::{LocalExecutorBuilder, PoolPlacement};
 pub use host::{StartError, default_shard_count, room_for_http, run_only_when_idle};
 use ring::Ring;
+pub use service::Service;
 pub use vitals::{Syncs, Vitals};
 
 use crate::access::Doorman;

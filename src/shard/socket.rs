@@ -1,7 +1,7 @@
 //! One connection's socket, and the operations that are under way on it.
 
 use std::io;
-use std::net::{Shutdown, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::AsRawFd;
 
 use io_uring::opcode;
@@ -49,6 +49,10 @@ impl Socket {
 
     pub fn slot(&self) -> Slot {
         self.slot
+    }
+
+    pub fn local_address(&self) -> SocketAddr {
+        self.stream.local_addr().unwrap_or(([0, 0, 0, 0], 0).into())
     }
 
     pub fn receive(&mut self, ring: &mut Ring) {

@@ -1,4 +1,4 @@
-//! One connection's transport, which the client's first byte chooses.
+//! One connection's transport: TLS if the client's first byte asks for it, and above that WebSocket on its own port.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -7,11 +7,38 @@ use rustls::ServerConfig;
 
 use super::records::Records;
 use super::tls::Tls;
+use super::websocket::{self, Frames, Refusal, Route};
+use crate::config::Origins;
 
 /// The type of a TLS handshake record. No protocol of the broker's starts with it.
 const TLS_HANDSHAKE: u8 = 0x16;
+/// How much of a WebSocket frame is copied behind its head, so that the head needs no TLS record of its own.
+const FIRST_RECORD_BYTES: usize = 2048;
 
-pub struct Transport(State);
+pub struct Transport {
+    state: State,
+    websocket: Option<Box<websocket::Server>>,
+}
+
+/// What a connection's bytes travel in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Carrier {
+    Tcp,
+    Tls,
+    Ws,
+    Wss,
+}
+
+impl Carrier {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::Tls => "tls",
+            Self::Ws => "ws",
+            Self::Wss => "wss",
+        }
+    }
+}
 
 enum State {
     /// What the broker says before the client does, such as NATS's INFO, goes as it is.
@@ -45,24 +72,44 @@ pub struct Scratch {
 
 impl Transport {
     pub fn new(tls: &Tls, peer: IpAddr) -> Self {
-        Self(State::Undecided { config: tls.server_config(), allows_plain: tls.allows_plain(peer) })
+        let state = State::Undecided { config: tls.server_config(), allows_plain: tls.allows_plain(peer) };
+        Self { state, websocket: None }
+    }
+
+    pub fn websocket(tls: Option<&Tls>, peer: IpAddr, origins: Origins) -> Self {
+        let state = tls.map_or(State::Plain, |tls| Self::new(tls, peer).state);
+        Self { state, websocket: Some(Box::new(websocket::Server::new(origins))) }
+    }
+
+    pub fn carrier(&self) -> Carrier {
+        match (&self.state, &self.websocket) {
+            (State::Tls(_), None) => Carrier::Tls,
+            (State::Tls(_), Some(_)) => Carrier::Wss,
+            (_, None) => Carrier::Tcp,
+            (_, Some(_)) => Carrier::Ws,
+        }
+    }
+
+    /// The protocol that a WebSocket request has asked for. It is given once, before any of that protocol's bytes.
+    pub fn take_route(&mut self) -> Option<Route> {
+        self.websocket.as_mut()?.take_route()
     }
 
     /// Whether it will never again change a byte, so that it may be dropped.
     pub fn is_plain(&self) -> bool {
-        matches!(self.0, State::Plain)
+        matches!(self.state, State::Plain) && self.websocket.is_none()
     }
 
     /// Whether output has to go through [`Transport::wrap`].
     pub fn wraps(&self) -> bool {
-        matches!(self.0, State::Tls(_))
+        self.carrier() != Carrier::Tcp
     }
 
     /// Takes the socket's bytes, split anywhere. Gives the protocol's, and what came after those.
     pub fn receive<'a>(&mut self, bytes: &'a [u8], scratch: &'a mut Scratch) -> (&'a [u8], Option<End>) {
         let mut end = None;
-        if let (State::Undecided { config, allows_plain }, Some(&first)) = (&self.0, bytes.first()) {
-            (self.0, end) = match first {
+        if let (State::Undecided { config, allows_plain }, Some(&first)) = (&self.state, bytes.first()) {
+            (self.state, end) = match first {
                 TLS_HANDSHAKE => match Records::new(config.clone()) {
                     Ok(records) => (State::Tls(Box::new(records)), None),
                     Err(end) => (State::Refused, Some(end)),
@@ -71,51 +118,79 @@ impl Transport {
                 _ => (State::Refused, Some(End::PlainRefused)),
             };
         }
-        match &mut self.0 {
-            State::Plain => (bytes, None),
-            State::Undecided { .. } | State::Refused => (&[], end),
-            State::Tls(records) => {
-                let end = records.receive(bytes, scratch);
-                (&scratch.plain, end)
+        match (&mut self.state, &mut self.websocket) {
+            (State::Plain, None) => return (bytes, None),
+            (State::Plain, Some(_)) => bytes.clone_into(&mut scratch.plain),
+            (State::Tls(records), _) => end = records.receive(bytes, scratch),
+            (State::Undecided { .. } | State::Refused, websocket) => {
+                if let (Some(websocket), Some(End::PlainRefused)) = (websocket, &end) {
+                    websocket.refuse(&Refusal::Plain);
+                }
+                return (&[], end);
             }
         }
+        let inner_end = self.websocket.as_mut().and_then(|websocket| websocket.receive(&mut scratch.plain));
+        (&scratch.plain, inner_end.or(end))
     }
 
     /// What it keeps between calls: input that is not yet whole, and its own bytes.
     pub fn held_bytes(&self) -> usize {
-        if let State::Tls(records) = &self.0 { records.held_bytes() } else { 0 }
+        let inner = self.websocket.as_ref().map_or(0, |websocket| websocket.held_bytes());
+        inner + if let State::Tls(records) = &self.state { records.held_bytes() } else { 0 }
     }
 
     /// Whether it has bytes of its own to send, such as its part of a handshake.
     pub fn has_own_bytes(&self) -> bool {
-        matches!(&self.0, State::Tls(records) if records.has_own_bytes())
+        matches!(&self.state, State::Tls(records) if records.has_own_bytes())
+            || self.websocket.as_ref().is_some_and(|websocket| websocket.has_own_bytes())
     }
 
     /// Moves those bytes to `out`.
     pub fn take_own_bytes(&mut self, out: &mut Vec<u8>) {
-        if let State::Tls(records) = &mut self.0 {
+        if let State::Tls(records) = &mut self.state {
             records.take_own_bytes(out);
+        }
+        if let Some(websocket) = self.websocket.as_mut().filter(|websocket| websocket.has_own_bytes()) {
+            self.state.wrap(&websocket.take_own_bytes(), out);
         }
     }
 
     /// Appends `bytes` to `out` as the socket is to have them. Returns false if they cannot be sent: before a
     /// handshake is done, and after a failure or [`Transport::close`].
     pub fn wrap(&mut self, bytes: &[u8], out: &mut Vec<u8>) -> bool {
-        match &mut self.0 {
-            State::Tls(records) => records.encrypt(bytes, out),
-            _ => {
-                out.extend_from_slice(bytes);
-                true
-            }
+        let Some(websocket) = &self.websocket else { return self.state.wrap(bytes, out) };
+        if !websocket.is_open() {
+            return false;
         }
+        let mut first = [0; FIRST_RECORD_BYTES];
+        let head_len = Frames::server_head(bytes.len(), &mut first);
+        let (start, rest) = bytes.split_at(bytes.len().min(first.len() - head_len));
+        first[head_len..][..start.len()].copy_from_slice(start);
+        self.state.wrap(&first[..head_len + start.len()], out) && (rest.is_empty() || self.state.wrap(rest, out))
     }
 
     /// Ends both directions. That may leave it with bytes of its own.
     pub fn close(&mut self) {
-        match &mut self.0 {
+        if let Some(websocket) = &mut self.websocket {
+            websocket.close();
+            if let (State::Tls(records), true) = (&mut self.state, websocket.has_own_bytes()) {
+                records.encrypt_as_own(&websocket.take_own_bytes());
+            }
+        }
+        match &mut self.state {
             State::Tls(records) => records.close(),
-            State::Undecided { .. } => self.0 = State::Refused,
+            State::Undecided { .. } => self.state = State::Refused,
             State::Plain | State::Refused => {}
         }
+    }
+}
+
+impl State {
+    fn wrap(&mut self, bytes: &[u8], out: &mut Vec<u8>) -> bool {
+        if let Self::Tls(records) = self {
+            return records.encrypt(bytes, out);
+        }
+        out.extend_from_slice(bytes);
+        true
     }
 }

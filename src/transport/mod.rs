@@ -12,6 +12,8 @@ mod tests;
 #[cfg(feature = "server")]
 pub mod tls;
 pub mod trust;
+#[cfg(feature = "websocket")]
+pub mod websocket;
 
 #[cfg(feature = "server")]
-pub use connection::{End, Scratch, Transport};
+pub use connection::{Carrier, End, Scratch, Transport};

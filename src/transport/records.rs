@@ -107,6 +107,13 @@ impl Records {
         self.write(room, out, |traffic, space| traffic.encrypt(bytes, space))
     }
 
+    /// Adds the records for `bytes` to its own bytes.
+    pub fn encrypt_as_own(&mut self, bytes: &[u8]) {
+        let mut own = Vec::new();
+        self.encrypt(bytes, &mut own);
+        self.own = own;
+    }
+
     /// Adds close_notify to its own bytes, once. Later input is ignored.
     pub fn close(&mut self) {
         let mut own = mem::take(&mut self.own);

@@ -46,6 +46,11 @@ pub enum LoginError {
     Wrong,
     #[error("the broker needs a user and a password; give them, or have an administrator run `corecast user add`")]
     Missing,
+    #[error(
+        "guest does not get in over WebSocket; log in as a user (`corecast user add`), or give the config file an \
+         [anonymous] table"
+    )]
+    NoGuest,
     #[error("user connection limit ({0}) is reached; close some, or raise it with `corecast user set`")]
     TooManyConnections(usize),
     #[error("the broker has too many logins to check; try again later")]

@@ -18,6 +18,7 @@ pub struct Login {
     pub(super) hint: Hint,
     pub(super) inboxes: Option<Box<Inboxes>>,
     pub(super) was_refused: bool,
+    bars_guest: bool,
     _seat: Option<Seat>,
 }
 
@@ -61,6 +62,15 @@ impl Broker {
         Ok(Err(Knock { from, name: name.into(), user, password, takes_seat: true }))
     }
 
+    /// For a connection that a web page may have made, which comes from loopback whoever wrote the page.
+    pub fn bar_guest(&mut self, slot: Slot) {
+        self.connections[slot].login.bars_guest = true;
+    }
+
+    pub fn bars_guest(&self, slot: Slot) -> bool {
+        self.connections[slot].login.bars_guest
+    }
+
     /// After [`Wait`], call again with the same.
     pub fn log_in(
         &mut self,
@@ -74,7 +84,12 @@ impl Broker {
             Some(Ok(Reply::Admission(Ok(admission)))) => Some(admission),
             _ => None,
         };
-        let (user, seat) = match (self.identify(from, name, password), admission) {
+        let identity = match (self.bars_guest(slot), name, password) {
+            (true, [], []) => self.rights.anonymous.clone().map(Ok).ok_or(LoginError::NoGuest),
+            (true, ..) if name == User::GUEST.as_bytes() => Err(LoginError::NoGuest),
+            _ => self.identify(from, name, password),
+        };
+        let (user, seat) = match (identity, admission) {
             (Err(error), _) => return Ok(Err(error)),
             (Ok(Ok(user)), _) => (user, None),
             // The user may have changed while the password was being checked.

@@ -23,7 +23,7 @@ use crate::config::{Config, Listen};
 use crate::data_dir::{self, Files, Layout, Opened};
 use crate::log::Disk;
 use crate::session::Protocol;
-use crate::shard::{Controls, Listener, Shards, default_shard_count, run_only_when_idle};
+use crate::shard::{Controls, Listener, Service, Shards, default_shard_count, run_only_when_idle};
 use crate::store::Store;
 use crate::transport::tls::Tls;
 
@@ -46,6 +46,9 @@ pub struct Args {
     /// The HTTP API's host:port, or off [default: 127.0.0.1:7480]
     #[arg(long, env = "CORECAST_HTTP", value_name = "ADDR")]
     http: Option<Listen>,
+    /// The host:port for WebSocket, which carries all three protocols [default: off]
+    #[arg(long, env = "CORECAST_WEBSOCKET", value_name = "ADDR")]
+    websocket: Option<Listen>,
     /// Import this file of definitions, corecast's or RabbitMQ's, before any client gets in
     #[arg(long, env = "CORECAST_DEFINITIONS", value_name = "FILE")]
     definitions: Option<PathBuf>,
@@ -73,6 +76,7 @@ impl Args {
             nats: self.nats.clone().unwrap_or(file.nats),
             amqp: self.amqp.clone().unwrap_or(file.amqp),
             http: self.http.clone().unwrap_or(file.http),
+            websocket: self.websocket.clone().unwrap_or(file.websocket),
             definitions: self.definitions.clone().or(file.definitions),
             log_level: self.log_level.clone().unwrap_or(file.log_level),
             ..file
@@ -129,7 +133,7 @@ async fn control(
 
     let listeners = bind(config)?;
     let http = if let Listen::On(address) = &config.http { Some(backoffice::Listener::bind(address)?) } else { None };
-    let mut addresses: String = listeners.iter().map(|it| format!(" {}={}", it.protocol, it.address)).collect();
+    let mut addresses: String = listeners.iter().map(|it| format!(" {}={}", it.service, it.address)).collect();
     addresses.extend(http.iter().map(|it| format!(" http={}", it.address)));
     let is_public =
         listeners.iter().map(|it| it.address).chain(http.iter().map(|it| it.address)).any(|it| !it.ip().is_loopback());
@@ -156,6 +160,12 @@ async fn control(
     if is_public {
         advise(config, &shards.controls).await?;
     }
+    if config.websocket != Listen::Off && !has_logins(config, &shards.controls).await? {
+        warn!(
+            "nobody gets in over WebSocket, which never admits guest; run `corecast user add`, or give the config \
+             file an [anonymous] table"
+        );
+    }
     shards.controls.start_accepting();
     if let Some(listener) = http {
         tokio::spawn(office.clone().keep_history());
@@ -178,28 +188,34 @@ async fn control(
 }
 
 /// Each with the flag that sets it.
-fn listeners_of(config: &Config) -> [(Protocol, &Listen, &'static str); 3] {
+fn listeners_of(config: &Config) -> [(Service, &Listen, &'static str); 4] {
     [
-        (Protocol::Native, &config.listen, "--listen"),
-        (Protocol::Nats, &config.nats, "--nats"),
-        (Protocol::Amqp, &config.amqp, "--amqp"),
+        (Service::Bare(Protocol::Native), &config.listen, "--listen"),
+        (Service::Bare(Protocol::Nats), &config.nats, "--nats"),
+        (Service::Bare(Protocol::Amqp), &config.amqp, "--amqp"),
+        (Service::WebSocket, &config.websocket, "--websocket"),
     ]
 }
 
 fn bind(config: &Config) -> Result<Vec<Listener>> {
     let mut listeners = Vec::new();
-    for (protocol, listen, flag) in listeners_of(config) {
+    for (service, listen, flag) in listeners_of(config) {
         if let Listen::On(address) = listen {
-            listeners.push(Listener::bind(protocol, address, flag)?);
+            listeners.push(Listener::bind(service, address, flag)?);
         }
     }
     Ok(listeners)
 }
 
+/// Whether anyone but guest can log in.
+async fn has_logins(config: &Config, controls: &Controls) -> Result<bool> {
+    let has_users = controls.visit(ShardId(0), |it| it.broker.catalog().settings.users().next().is_some()).await?;
+    Ok(has_users || config.anonymous.is_some())
+}
+
 /// Says what is left to do for a broker that other machines can reach.
 async fn advise(config: &Config, controls: &Controls) -> Result<()> {
-    let has_users = controls.visit(ShardId(0), |it| it.broker.catalog().settings.users().next().is_some()).await?;
-    if !has_users && config.anonymous.is_none() {
+    if !has_logins(config, controls).await? {
         warn!(
             "there are no users, so only clients on this machine get in; here, run `corecast user add NAME --admin`, \
              and then add a user for each application"

@@ -38,6 +38,7 @@ fn needing_restart(old: &Config, new: &Config) -> impl Iterator<Item = &'static 
         ("nats", *nats != old.nats),
         ("amqp", *amqp != old.amqp),
         ("http", *http != old.http),
+        ("websocket", new.websocket != old.websocket),
         ("definitions", *definitions != old.definitions),
         ("[storage]", *storage != old.storage),
         ("[family]", *family != old.family),

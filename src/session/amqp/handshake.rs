@@ -108,7 +108,7 @@ impl Amqp {
         };
         match login.map_or(Ok(Err(LoginError::Wrong)), |(user, password)| call.log_in(user, password))? {
             Ok(()) => {}
-            Err(error @ (LoginError::Wrong | LoginError::Missing)) => {
+            Err(error @ (LoginError::Wrong | LoginError::Missing | LoginError::NoGuest)) => {
                 return Err(fault!(
                     AccessRefused,
                     "Login was refused using authentication mechanism {mechanism}: {error}"

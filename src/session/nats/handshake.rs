@@ -28,7 +28,7 @@ impl Default for Options {
 /// Sends INFO, which a client waits for before it says anything.
 pub fn greet(call: &mut Call<'_>, endpoints: Endpoints, tls: Option<&Tls>) {
     let (id, max_payload) = (call.broker.connection_id(call.slot), call.broker.limits().max_payload);
-    let wants_password = call.broker.wants_password(call.from);
+    let wants_password = call.broker.wants_password(call.from) || call.broker.bars_guest(call.slot);
     call.reply(|out| put_info(id, endpoints, max_payload, wants_password, tls, out));
 }
 

@@ -1,17 +1,18 @@
-//! The Rust client against a real broker.
+//! The Rust client against a real broker, over each carrier.
 
 use std::time::Duration;
 
 use corecast::address::Channel;
 use corecast::client::{
-    Client, CloseReason, Closed, ConnectError, Disconnect, ErrorCode, Event, Events, FlushError, Headers, Options,
-    PublishError, RequestError, SubscribeError, Subscription,
+    CloseReason, Closed, ConnectError, Disconnect, ErrorCode, Event, Events, FlushError, Headers, PublishError,
+    RequestError, SubscribeError, Subscription,
 };
 use futures_lite::StreamExt;
 use rustix::process::Signal;
 
-use crate::clients::{connect, with_brokers};
-use crate::harness::{Broker, PATIENCE};
+use crate::carriers::with_carriers;
+use crate::clients::connect;
+use crate::harness::PATIENCE;
 
 /// Ends a subscription, and gives each message that was on its way as `address payload`.
 async fn drain(subscription: Subscription) -> Vec<String> {
@@ -31,12 +32,12 @@ async fn await_connect(events: &mut Events) -> String {
 
 #[test]
 fn each_publishers_order_holds_and_all_subscribers_see_one_order() {
-    with_brokers("", async |broker, client| {
+    with_carriers("", async |broker, client| {
         let subscriptions = [client.subscribe("feed").await, connect(broker).await.subscribe("feed.*").await];
         let mut publishers = tokio::task::JoinSet::new();
         for subject in ["feed.a", "feed.b"] {
             // The small buffer makes publishing wait again and again.
-            let publisher = Options::new().send_buffer(1000).connect(&broker.url()).await.unwrap();
+            let publisher = broker.options().send_buffer(1000).connect(&broker.url()).await.unwrap();
             publishers.spawn(async move {
                 for number in 0..10_000 {
                     publisher.publish(subject, &number.to_string()).await.unwrap();
@@ -58,7 +59,7 @@ fn each_publishers_order_holds_and_all_subscribers_see_one_order() {
 
 #[test]
 fn trees_exact_subjects_and_channels_each_get_their_own() {
-    with_brokers("", async |_, client| {
+    with_carriers("", async |_, client| {
         let tree = client.subscribe("abcd").await.unwrap();
         let exact = client.subscribe("abcd").exact().await.unwrap();
         let channels = client.subscribe_channels("abcd-f").await.unwrap();
@@ -78,7 +79,7 @@ fn trees_exact_subjects_and_channels_each_get_their_own() {
 
 #[test]
 fn a_message_arrives_with_its_headers_its_reply_address_and_its_publisher() {
-    with_brokers("", async |broker, client| {
+    with_carriers("", async |broker, client| {
         let mut subscription = connect(broker).await.subscribe("行情").await.unwrap();
         let mut headers = Headers::new();
         headers.append("Trace", b"\xff1").unwrap();
@@ -94,7 +95,7 @@ fn a_message_arrives_with_its_headers_its_reply_address_and_its_publisher() {
 
 #[test]
 fn payloads_from_empty_to_the_limit_arrive_and_a_larger_one_is_refused() {
-    with_brokers("", async |_, client| {
+    with_carriers("", async |_, client| {
         let mut subscription = client.subscribe("a").await.unwrap();
         let mut bytes = vec![0; client.max_payload() + 1];
         fastrand::Rng::with_seed(1).fill(&mut bytes);
@@ -110,7 +111,7 @@ fn payloads_from_empty_to_the_limit_arrive_and_a_larger_one_is_refused() {
 
 #[test]
 fn each_job_goes_to_one_member_of_a_group() {
-    with_brokers("", async |broker, client| {
+    with_carriers("", async |broker, client| {
         let mut workers = Vec::new();
         for _ in 0..3 {
             workers.push(connect(broker).await.subscribe("jobs").group("workers").await.unwrap());
@@ -134,7 +135,7 @@ fn each_job_goes_to_one_member_of_a_group() {
 
 #[test]
 fn concurrent_requests_each_get_their_own_answer() {
-    with_brokers("", async |broker, client| {
+    with_carriers("", async |broker, client| {
         let service = connect(broker).await;
         let mut requests = service.subscribe("echo").await.unwrap();
         tokio::spawn(async move {
@@ -156,7 +157,7 @@ fn concurrent_requests_each_get_their_own_answer() {
 
 #[test]
 fn a_request_times_out_on_a_mute_subscriber_and_has_no_responders_once_that_is_dropped() {
-    with_brokers("", async |_, client| {
+    with_carriers("", async |_, client| {
         let (mute, brief) = (client.subscribe("service").await.unwrap(), Duration::from_millis(20));
         assert_eq!(client.request("service", "").timeout(brief).await, Err(RequestError::TimedOut(brief)));
         drop(mute);
@@ -167,8 +168,8 @@ fn a_request_times_out_on_a_mute_subscriber_and_has_no_responders_once_that_is_d
 
 #[test]
 fn a_subscription_that_is_not_read_holds_up_no_other_and_counts_what_it_missed() {
-    with_brokers("", async |broker, client| {
-        let options = Options::new().receive_buffer(10_000).subscription_limit(1_000_000);
+    with_carriers("", async |broker, client| {
+        let options = broker.options().receive_buffer(10_000).subscription_limit(1_000_000);
         let subscriber = options.connect(&broker.url()).await.unwrap();
         let neglected = subscriber.subscribe("feed.bulk").await.unwrap();
         let mut watched = subscriber.subscribe("feed.end").await.unwrap();
@@ -192,7 +193,7 @@ fn a_subscription_that_is_not_read_holds_up_no_other_and_counts_what_it_missed()
 
 #[test]
 fn a_subscription_over_the_brokers_limit_is_refused() {
-    with_brokers("limits.subscriptions = 1", async |_, client| {
+    with_carriers("limits.subscriptions = 1", async |_, client| {
         let _first = client.subscribe("a").await.unwrap();
         let error = client.subscribe("b").await.unwrap_err();
         assert!(matches!(&error, SubscribeError::Refused(refused) if refused.code == ErrorCode::LIMIT), "{error}");
@@ -201,7 +202,7 @@ fn a_subscription_over_the_brokers_limit_is_refused() {
 
 #[test]
 fn after_a_restart_subscriptions_are_live_again_and_buffered_messages_arrive() {
-    with_brokers("", async |broker, client| {
+    with_carriers("", async |broker, client| {
         let subscription = client.subscribe("a").await.unwrap();
         let (mut events, first_id) = (client.events(), client.connection_id());
         broker.signal(Signal::TERM);
@@ -211,7 +212,7 @@ fn after_a_restart_subscriptions_are_live_again_and_buffered_messages_arrive() {
         client.publish("a", "buffered").await.unwrap();
         broker.restart();
         client.flush().await.unwrap();
-        assert_eq!(await_connect(&mut events).await, broker.address);
+        assert_eq!(await_connect(&mut events).await, broker.endpoint);
         assert!(client.connection_id() > first_id);
         assert_eq!(drain(subscription).await, ["a buffered"]);
     });
@@ -219,8 +220,8 @@ fn after_a_restart_subscriptions_are_live_again_and_buffered_messages_arrive() {
 
 #[test]
 fn a_loss_fails_one_flush_of_every_clone() {
-    with_brokers("", async |broker, _| {
-        let client = Options::new().send_buffer(1).connect(&broker.url()).await.unwrap();
+    with_carriers("", async |broker, _| {
+        let client = broker.options().send_buffer(1).connect(&broker.url()).await.unwrap();
         let (other, mut events) = (client.clone(), client.events());
         broker.signal(Signal::STOP);
         // The second finds room only once the first has gone to the socket.
@@ -237,27 +238,27 @@ fn a_loss_fails_one_flush_of_every_clone() {
 
 #[test]
 fn a_client_fails_over_to_its_second_server() {
-    with_brokers("", async |standby, publisher| {
-        let mut primary = Broker::start(1);
-        let urls = format!("{},{}", primary.url(), standby.address);
-        let client = Client::connect(&urls).await.unwrap();
+    with_carriers("", async |standby, publisher| {
+        let mut primary = standby.sibling();
+        let urls = format!("{},{}", primary.url(), standby.url());
+        let client = standby.options().connect(&urls).await.unwrap();
         let (mut subscription, mut events) = (client.subscribe("a").await.unwrap(), client.events());
-        assert_eq!(await_connect(&mut events).await, primary.address);
+        assert_eq!(await_connect(&mut events).await, primary.endpoint);
 
         primary.kill();
-        assert_eq!(await_connect(&mut events).await, standby.address);
+        assert_eq!(await_connect(&mut events).await, standby.endpoint);
         publisher.publish("a", "by the standby").await.unwrap();
         assert_eq!(subscription.next().await.unwrap().payload(), b"by the standby");
 
-        let latecomer = Client::connect(&urls).await.unwrap();
-        assert_eq!(await_connect(&mut latecomer.events()).await, standby.address);
-        assert!(matches!(Client::connect(&primary.url()).await, Err(ConnectError::Unreachable { .. })));
+        let latecomer = standby.options().connect(&urls).await.unwrap();
+        assert_eq!(await_connect(&mut latecomer.events()).await, standby.endpoint);
+        assert!(matches!(standby.options().connect(&primary.url()).await, Err(ConnectError::Unreachable { .. })));
     });
 }
 
 #[test]
 fn closing_ends_subscriptions_and_refuses_further_work() {
-    with_brokers("", async |_, client| {
+    with_carriers("", async |_, client| {
         let mut subscription = client.subscribe("a").await.unwrap();
         client.clone().close().await.unwrap();
         assert_eq!(subscription.next().await, None);
@@ -268,7 +269,7 @@ fn closing_ends_subscriptions_and_refuses_further_work() {
 
 #[test]
 fn a_dropped_client_still_sends_what_it_buffered() {
-    with_brokers("", async |broker, client| {
+    with_carriers("", async |broker, client| {
         let mut subscription = connect(broker).await.subscribe("a").await.unwrap();
         client.publish("a", "last words").await.unwrap();
         drop(client);

@@ -18,7 +18,10 @@ pub fn with_brokers(config: &str, test: impl AsyncFn(&mut Broker, Client)) {
 
 pub fn with_broker(shards: usize, config: &str, test: impl AsyncFnOnce(&mut Broker, Client)) {
     eprintln!("on {shards} shard(s)");
-    let mut broker = Broker::with_config(shards, config);
+    with_started(Broker::with_config(shards, config), test);
+}
+
+pub fn with_started(mut broker: Broker, test: impl AsyncFnOnce(&mut Broker, Client)) {
     let run = async {
         let client = connect(&broker).await;
         tokio::time::timeout(PATIENCE, test(&mut broker, client)).await
@@ -27,7 +30,7 @@ pub fn with_broker(shards: usize, config: &str, test: impl AsyncFnOnce(&mut Brok
 }
 
 pub async fn connect(broker: &Broker) -> Client {
-    Client::connect(&broker.url()).await.unwrap()
+    broker.options().connect(&broker.url()).await.unwrap()
 }
 
 /// Kills the broker and starts it again. A new client need not wait to reconnect, and hides no repeats.

@@ -2,11 +2,13 @@
 
 use corecast::client::{ErrorCode, RequestError, SubscribeError};
 
+use crate::carriers::with_carriers;
 use crate::clients::*;
+use crate::http::Api;
 
 #[test]
 fn a_durable_collects_while_away_and_resumes_behind_what_was_acknowledged() {
-    with_brokers("", async |broker, client| {
+    with_carriers("", async |broker, client| {
         assert_eq!(client.publish("orders.a", "too early").persistent().await.unwrap().backlogs, 0);
         declare(&client, "billing", "orders").await;
         declare(&client, "audit", "*").await;
@@ -86,7 +88,7 @@ fn the_list_adds_up_all_shards_and_a_deleted_durable_stays_deleted() {
 
 #[test]
 fn a_live_subscriber_is_not_shown_again_what_it_has_yet_to_acknowledge() {
-    with_brokers("", async |broker, client| {
+    with_carriers("", async |broker, client| {
         let mut orders = client.subscribe("orders").durable("d").await.unwrap();
         store(&client, "orders", ["a", "b"]).await;
         let taken = take(&mut orders, 2).await;
@@ -99,6 +101,30 @@ fn a_live_subscriber_is_not_shown_again_what_it_has_yet_to_acknowledge() {
         orders.ack(&taken[1]);
         client.flush().await.unwrap();
         assert_eq!(held(&client, "d").await, 0);
+    });
+}
+
+#[test]
+fn messages_come_once_and_in_order_though_connections_are_cut_in_mid_flow() {
+    with_carriers("", async |broker, publisher| {
+        let (subscriber, sent) = (connect(broker).await, numbered(600, 500));
+        let mut orders = subscriber.subscribe("orders").durable("d").await.unwrap();
+        let (mut receipts, mut seen) = (Vec::new(), Vec::new());
+        for (batch, victim) in sent.chunks(300).zip([&publisher, &subscriber]) {
+            let id = victim.connection_id().unwrap();
+            for payload in batch {
+                receipts.push(publisher.publish("orders", payload).persistent().send().await.unwrap());
+            }
+            seen.extend(consume(&mut orders, 10).await);
+            assert_eq!(Api::of(broker).call("DELETE", &format!("/api/connections/{id}"), "").status, 204);
+        }
+        seen.extend(consume(&mut orders, sent.len() - seen.len()).await);
+        for receipt in receipts {
+            assert_eq!(receipt.await.unwrap().backlogs, 1);
+        }
+        store(&publisher, "orders", ["end"]).await;
+        assert!(seen == sent);
+        assert_eq!(consume(&mut orders, 1).await, ["end"]);
     });
 }
 
@@ -120,7 +146,7 @@ fn a_rejection_that_was_flushed_survives_a_crash() {
 
 #[test]
 fn an_own_id_is_taken_once_for_each_subject_through_restarts_of_both_sides() {
-    with_brokers("", async |broker, client| {
+    with_carriers("", async |broker, client| {
         declare(&client, "d", "orders").await;
         client.publish("orders.a", "first").persistent().id("7").await.unwrap();
         assert_eq!(drain(&client, "d", "orders").await, ["first"]);

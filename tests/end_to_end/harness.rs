@@ -3,12 +3,17 @@
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 use std::{fs, thread};
 
+use corecast::client::Options;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
+
+use crate::carriers::{Carrier, TCP};
+use crate::certificates::Authority;
 
 /// How long a test waits for something that must happen. It only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -41,6 +46,13 @@ pub struct Broker {
     pub nats: String,
     pub amqp: String,
     pub http: String,
+    carrier: Carrier,
+    /// The `host:port` in its URL.
+    pub endpoint: String,
+    /// What signed its certificate, if the carrier needs one.
+    pub ca: Option<Arc<Authority>>,
+    /// The carrier's part of the config file.
+    carrier_config: String,
 }
 
 impl Broker {
@@ -54,18 +66,38 @@ impl Broker {
 
     /// `command` runs the binary with the arguments that are added to it.
     pub fn with_command(shards: usize, config: &str, command: Command) -> Self {
-        let dir = TempDir::new().unwrap();
-        fs::write(dir.path().join("corecast.toml"), config).unwrap();
-        let address = format!("{}:0", private_host());
-        let (process, log) = spawn(command, &dir, shards, [&address; 4]);
-        let [address, nats, amqp, http] = Default::default();
-        let mut broker = Self { process, log, dir, shards, address, nats, amqp, http };
+        Self::launch(TCP, None, shards, config, command)
+    }
+
+    /// One whose [`Broker::url`] and [`Broker::options`] lead over `carrier`.
+    pub fn over(carrier: Carrier, shards: usize, config: &str) -> Self {
+        Self::launch(carrier, carrier.is_secure.then(|| Arc::new(Authority::new())), shards, config, corecast())
+    }
+
+    /// Another, which a client with the same options can reach.
+    pub fn sibling(&self) -> Self {
+        Self::launch(self.carrier, self.ca.clone(), 1, "", corecast())
+    }
+
+    fn launch(carrier: Carrier, ca: Option<Arc<Authority>>, shards: usize, config: &str, command: Command) -> Self {
+        let (dir, host) = (TempDir::new().unwrap(), private_host());
+        let carrier_config = ca.as_ref().map(|ca| ca.issue(&host).config()).unwrap_or_default() + carrier.config;
+        fs::write(dir.path().join("corecast.toml"), carrier_config.clone() + config).unwrap();
+        let address = format!("{host}:0");
+        let (process, log) = spawn(command, &dir, shards, [&address; 4], carrier.listener.zip(Some(&address)));
+        let [address, nats, amqp, http, endpoint] = Default::default();
+        let mut broker =
+            Self { process, log, dir, shards, address, nats, amqp, http, carrier, endpoint, ca, carrier_config };
         broker.await_ready();
         broker
     }
 
     pub fn url(&self) -> String {
-        format!("corecast://{}", self.address)
+        format!("{}://{}", self.carrier.scheme, self.endpoint)
+    }
+
+    pub fn options(&self) -> Options {
+        self.ca.iter().fold(Options::new(), |options, ca| options.ca_file(&ca.file))
     }
 
     pub fn data_dir(&self) -> PathBuf {
@@ -117,7 +149,8 @@ impl Broker {
     pub fn respawn(&mut self) {
         self.kill();
         let addresses = [&self.address, &self.nats, &self.amqp, &self.http].map(String::as_str);
-        (self.process, self.log) = spawn(corecast(), &self.dir, self.shards, addresses);
+        let extra = self.carrier.listener.zip(Some(&*self.endpoint));
+        (self.process, self.log) = spawn(corecast(), &self.dir, self.shards, addresses, extra);
     }
 
     /// Stops it cleanly.
@@ -129,7 +162,7 @@ impl Broker {
     /// Changes the settings of the next start.
     pub fn reconfigure(&mut self, shards: usize, config: &str) {
         self.shards = shards;
-        fs::write(self.dir.path().join("corecast.toml"), config).unwrap();
+        fs::write(self.dir.path().join("corecast.toml"), self.carrier_config.clone() + config).unwrap();
     }
 
     /// Starts it again, expects it to refuse, and gives its reason.
@@ -149,8 +182,9 @@ impl Broker {
 
     fn await_ready(&mut self) {
         let line = self.await_log("ready");
-        let address = |key| line.split(' ').find_map(|word| word.strip_prefix(key)).unwrap().into();
+        let address = |key: &str| line.split(' ').find_map(|word| word.strip_prefix(key)).unwrap().into();
         [self.address, self.nats, self.amqp, self.http] = ["native=", "nats=", "amqp=", "http="].map(address);
+        self.endpoint = address(&format!("{}=", self.carrier.listener.unwrap_or("native")));
     }
 }
 
@@ -173,9 +207,11 @@ fn spawn(
     dir: &TempDir,
     shards: usize,
     [native, nats, amqp, http]: [&str; 4],
+    extra: Option<(&str, &str)>,
 ) -> (Child, Receiver<String>) {
     command.current_dir(dir).args(["serve", "--config", "corecast.toml", "--data-dir", "data"]);
     command.args(["--listen", native, "--nats", nats, "--amqp", amqp, "--http", http]);
+    command.args(extra.map(|(listener, address)| format!("--{listener}={address}")));
     let mut process = command.args(["--shards", &shards.to_string()]).stderr(Stdio::piped()).spawn().unwrap();
     let (lines, log) = mpsc::channel();
     let stderr = BufReader::new(process.stderr.take().unwrap());

@@ -9,8 +9,9 @@ use corecast::client::{Client, Subscription};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use crate::carriers::{Carrier, TCP, runs};
 use crate::clients::*;
-use crate::harness::{Broker, PATIENCE, shard_counts};
+use crate::harness::{Broker, PATIENCE};
 
 const FAMILIES: [&str; 5] = ["a", "b", "c", "d", "e"];
 const PUBLISHERS: usize = 2;
@@ -53,8 +54,8 @@ async fn receive(mut subscription: Subscription, seen: watch::Sender<Counts>) {
     }
 }
 
-async fn run(shards: usize, rounds: usize) {
-    let mut broker = Broker::with_config(shards, &format!("{SMALL_SEGMENTS}storage.cache = \"256 KiB\""));
+async fn run(carrier: Carrier, shards: usize, rounds: usize) {
+    let mut broker = Broker::over(carrier, shards, &format!("{SMALL_SEGMENTS}storage.cache = \"256 KiB\""));
     let (subscriber, stop) = (connect(&broker).await, Arc::new(AtomicBool::new(false)));
     // Its messages stay live throughout, so reclaiming has to copy them.
     declare(&subscriber, "absent", "*.pinned").await;
@@ -104,7 +105,8 @@ async fn run(shards: usize, rounds: usize) {
 #[tokio::test(flavor = "multi_thread")]
 async fn nothing_acknowledged_is_lost_repeated_or_out_of_order() {
     let rounds = std::env::var("CORECAST_KILL_ROUNDS").map_or(4, |rounds| rounds.parse().unwrap());
-    for shards in shard_counts() {
-        run(shards, rounds).await;
+    for (carrier, shards) in runs() {
+        eprintln!("over {}", carrier.scheme);
+        run(carrier, shards, if carrier == TCP { rounds } else { usize::div_ceil(rounds, 2) }).await;
     }
 }

@@ -2,6 +2,7 @@
 
 mod amqp;
 mod backoffice;
+mod carriers;
 mod certificates;
 mod cli;
 mod cli_delivery;
@@ -31,3 +32,4 @@ mod storage;
 mod tls;
 mod tls_load;
 mod tool;
+mod websocket;

@@ -22,7 +22,7 @@ impl Raw {
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream.set_write_timeout(Some(PATIENCE)).unwrap();
         stream.set_nodelay(true).unwrap();
-        Self { stream: BufReader::new(stream), frame: Vec::new(), id: ConnectionId(0) }
+        Self::on(stream)
     }
 
     pub fn connect(broker: &Broker) -> Self {
@@ -49,6 +49,10 @@ impl Raw {
 }
 
 impl<S: Read + Write> Raw<S> {
+    pub fn on(stream: S) -> Self {
+        Self { stream: BufReader::new(stream), frame: Vec::new(), id: ConnectionId(0) }
+    }
+
     pub fn greet(mut self) -> Self {
         self.write(PREFACE);
         self.send(ClientFrame::Hello(Hello { heartbeat_ms: 3_600_000, ..Hello::default() }));

@@ -92,7 +92,7 @@ fn nats_info(stream: &TcpStream) -> Value {
 }
 
 /// The type and payload of the next frame.
-fn amqp_frame(stream: &mut impl Read) -> (u8, Vec<u8>) {
+pub fn amqp_frame(stream: &mut impl Read) -> (u8, Vec<u8>) {
     let mut head = [0; 7];
     stream.read_exact(&mut head).unwrap();
     let mut payload = vec![0; u32::from_be_bytes(*head.last_chunk().unwrap()) as usize + 1];

@@ -11,7 +11,7 @@ use corecast::wire::native::DEFAULT_PORT;
 
 use crate::login::{DEFAULT_VHOST, Login};
 use crate::measure::Process;
-use crate::net::{Connector, Target};
+use crate::net::{Connector, Target, Upgrade};
 
 /// How long to keep trying a server that may still be starting.
 const STARTUP: Duration = Duration::from_secs(5);
@@ -25,13 +25,17 @@ pub enum Scheme {
 }
 
 /// Each way to start a URL, whether it means TLS, and its default port.
-const SCHEMES: [(&str, Scheme, bool, u16); 6] = [
+const SCHEMES: [(&str, Scheme, bool, u16); 10] = [
     ("corecast", Scheme::Corecast, false, DEFAULT_PORT),
     ("corecast+tls", Scheme::Corecast, true, DEFAULT_PORT),
     ("nats", Scheme::Nats, false, 4222),
     ("tls", Scheme::Nats, true, 4222),
     ("amqp", Scheme::Amqp, false, 5672),
     ("amqps", Scheme::Amqp, true, 5671),
+    ("corecast+ws", Scheme::Corecast, false, 80),
+    ("corecast+wss", Scheme::Corecast, true, 443),
+    ("ws", Scheme::Nats, false, 80),
+    ("wss", Scheme::Nats, true, 443),
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,6 +53,15 @@ impl Url {
     pub fn bare_host(&self) -> &str {
         self.host.trim_matches(['[', ']'])
     }
+
+    pub fn is_websocket(&self) -> bool {
+        matches!(self.prefix.rsplit('+').next(), Some("ws" | "wss"))
+    }
+
+    fn upgrade(&self) -> Option<Upgrade> {
+        let path = if self.scheme == Scheme::Nats { "/" } else { "/corecast" };
+        self.is_websocket().then(|| Upgrade { authority: format!("{}:{}", self.host, self.port), path })
+    }
 }
 
 impl FromStr for Url {
@@ -58,7 +71,8 @@ impl FromStr for Url {
         let (start, rest) = text.split_once("://").unwrap_or_default();
         let Some((prefix, scheme, is_tls, default_port)) = SCHEMES.into_iter().find(|known| known.0 == start) else {
             bail!(
-                "write corecast://, nats:// or amqp://, or for TLS corecast+tls://, tls:// or amqps://, before the host"
+                "write corecast://, nats:// or amqp://, for TLS corecast+tls://, tls:// or amqps://, or for \
+                 WebSocket corecast+ws://, corecast+wss://, ws:// or wss://, before the host"
             )
         };
         ensure!(!rest.contains("://"), "give each server its own --server");
@@ -107,7 +121,11 @@ impl Server {
             None if is_local => Process::listening_on(address),
             None => None,
         };
-        Ok(Self { url: url.clone(), target: Target { address, login: url.login.clone(), tls }, process })
+        Ok(Self {
+            url: url.clone(),
+            target: Target { address, login: url.login.clone(), tls, websocket: url.upgrade() },
+            process,
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-//! TLS against the real broker, and logins against a listener that only listens.
+//! TLS and WebSocket against the real broker, and logins against a listener that only listens.
 
 #[path = "common/broker.rs"]
 mod broker;
@@ -46,6 +46,26 @@ fn scenarios_run_over_tls_in_every_protocol() {
     assert!(failure(&format!("one-to-one --server {}", broker.nats_url)).contains("use tls://"));
     let other = Authority::new();
     assert!(failure(&format!("one-to-one --server {} --ca {}", urls[0], other.file.display())).contains("--ca"));
+}
+
+#[test]
+fn scenarios_run_over_websocket_with_and_without_tls() {
+    let (ca, dir) = (Authority::new(), TempDir::new().unwrap());
+    let config = "websocket = '127.0.0.1:0'\nanonymous = { read = '*', write = '*' }";
+    let broker = Broker::start_in(dir.path(), 2, &(ca.issue("127.0.0.1").config() + config));
+    let address = broker.websocket.as_ref().unwrap();
+    let servers = ["corecast+ws", "corecast+wss", "ws", "wss"].map(|scheme| format!("--server {scheme}://{address}"));
+    for scenario in [
+        "fan-out --subscribers 3 --messages 2000",
+        "one-to-one --size 1000000 --messages 3",
+        "slow --subscribers 2 --slow 2 --read-rate 100 --subjects 10 --duration 100ms",
+    ] {
+        let (servers, ca) = (servers.join(" "), ca.file.display());
+        let output = loadtest(&format!("{scenario} {servers} --ca {ca} --warm-up 20ms --timeout 60s"));
+        assert!(output.status.success(), "{scenario}: {}", String::from_utf8_lossy(&output.stderr));
+    }
+    let wrong_port = broker.nats_url.replace("nats:", "ws:");
+    assert!(failure(&format!("one-to-one --server {wrong_port}")).contains("--websocket"));
 }
 
 #[test]

@@ -191,8 +191,8 @@ pub struct Traffic {
 #[derive(Args, Serialize)]
 #[command(next_help_heading = "Options of every scenario")]
 pub struct Common {
-    /// SCHEME://[USER:PASSWORD@]HOST[:PORT][/VHOST], with corecast, nats or amqp, or for TLS corecast+tls, tls or
-    /// amqps; repeat it to compare servers with the last
+    /// SCHEME://[USER:PASSWORD@]HOST[:PORT][/VHOST], with corecast, nats or amqp, for TLS corecast+tls, tls or
+    /// amqps, or for WebSocket corecast+ws[s] or NATS's ws[s]; repeat it to compare servers with the last
     #[arg(long = "server", value_name = "URL", default_value = "corecast://127.0.0.1:7400")]
     #[serde(skip)]
     pub servers: Vec<Url>,

@@ -61,7 +61,7 @@ impl<P: Protocol> Laggards<P> {
         let mut socket = Socket::connect_with_buffer(target.address, timeout, RECEIVE_BUFFER).with_context(|| {
             format!("cannot connect with {} slow ones open; check the server's limits", self.all.len())
         })?;
-        socket.start(target.tls.as_ref(), timeout)?;
+        socket.start(target, timeout)?;
         let (mut session, mut out) = (Session::new(board, Instant::now()), Vec::new());
         P::hello(&target.login, &mut out);
         out.extend_from_slice(subscribe);

@@ -6,6 +6,7 @@ mod poller;
 mod session;
 mod socket;
 mod tls;
+mod websocket;
 
 use std::marker::PhantomData;
 use std::net::SocketAddr;
@@ -22,6 +23,7 @@ pub use session::{Heard, Listener};
 use slab::Slab;
 use socket::Socket;
 pub use tls::Connector;
+pub use websocket::Upgrade;
 
 use crate::check::Checker;
 use crate::login::Login;
@@ -43,6 +45,7 @@ pub struct Target {
     pub address: SocketAddr,
     pub login: Login,
     pub tls: Option<Connector>,
+    pub websocket: Option<Upgrade>,
 }
 
 struct Client<L> {
@@ -104,7 +107,7 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
             let open = self.clients.len();
             format!("cannot connect with {open} open; check the server's limits and net.ipv4.ip_local_port_range")
         })?;
-        socket.start(self.target.tls.as_ref(), self.timeout)?;
+        socket.start(&self.target, self.timeout)?;
         self.poller.add(&socket, self.clients.vacant_key())?;
         let id = ClientId(self.clients.insert(Client { socket, session: Session::new(listener, Instant::now()) }));
         let mut out = Vec::new();

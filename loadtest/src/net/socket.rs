@@ -5,17 +5,20 @@ use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use nix::libc::linger;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, connect, setsockopt, socket, sockopt};
 use nix::sys::time::{TimeVal, TimeValLike};
 
-use super::tls::{Connector, Tls};
+use super::Target;
+use super::tls::Tls;
+use super::websocket::WebSocket;
 use crate::protocol::Setback;
 
 pub struct Socket {
     stream: TcpStream,
     tls: Option<Tls>,
+    websocket: Option<WebSocket>,
     /// The start of a frame whose end has not come.
     partial: Vec<u8>,
     /// What the kernel had no room for.
@@ -39,16 +42,33 @@ impl Socket {
 
     fn new(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
-        Ok(Self { stream, tls: None, partial: Vec::new(), unsent: Vec::new() })
+        Ok(Self { stream, tls: None, websocket: None, partial: Vec::new(), unsent: Vec::new() })
     }
 
-    /// Waits for the TLS handshake, if there is to be one. After this, nothing blocks.
-    pub fn start(&mut self, tls: Option<&Connector>, timeout: Duration) -> Result<()> {
-        if let Some(connector) = tls {
+    /// Waits for the handshakes of TLS and WebSocket, if there are to be any. After this, nothing blocks.
+    pub fn start(&mut self, target: &Target, timeout: Duration) -> Result<()> {
+        if let Some(connector) = &target.tls {
             let (tls, greeting) = connector.connect(&mut self.stream, timeout)?;
             (self.tls, self.partial) = (Some(tls), greeting);
         }
+        if let Some(upgrade) = &target.websocket {
+            self.stream.set_read_timeout(Some(timeout))?;
+            let (websocket, early) = upgrade.connect(|request| self.exchange(request))?;
+            (self.websocket, self.partial) = (Some(websocket), early);
+        }
         Ok(self.stream.set_nonblocking(true)?)
+    }
+
+    /// Sends `bytes`, and gives what comes next. The stream must still block.
+    fn exchange(&mut self, bytes: &[u8]) -> Result<Vec<u8>> {
+        self.send(bytes);
+        let (mut buffer, mut answer) = (vec![0; 4 * Tls::RECORD_BYTES], Vec::new());
+        let count = self.receive_at_most(usize::MAX, &mut buffer, |input| {
+            answer.extend_from_slice(std::mem::take(input));
+            Ok(())
+        })?;
+        ensure!(count > 0, "no answer came to the request for WebSocket; check the URL's scheme and port");
+        Ok(answer)
     }
 
     /// Whether bytes are waiting for [`Self::resume`].
@@ -62,7 +82,8 @@ impl Socket {
     }
 
     pub fn send(&mut self, bytes: &[u8]) {
-        let was_blocked = self.is_blocked();
+        let frames = self.websocket.as_mut().map(|websocket| websocket.wrap(bytes));
+        let (bytes, was_blocked) = (frames.as_deref().unwrap_or(bytes), self.is_blocked());
         if let Some(tls) = &mut self.tls {
             tls.encrypt(bytes, &mut self.unsent);
             if !was_blocked {
@@ -111,6 +132,10 @@ impl Socket {
             Some(tls) => (self.stream.read(&mut records[..most.min(records_len)]))
                 .and_then(|count| Ok((count, tls.decrypt(&records[..count], &mut buffer[start..])?))),
         };
+        let read = read.and_then(|(count, len)| match &mut self.websocket {
+            None => Ok((count, len)),
+            Some(websocket) => Ok((count, websocket.unwrap(&mut buffer[start..][..len])?)),
+        });
         let (count, end) = match read {
             Ok((0, _)) => {
                 bail!(Setback::Closed("the server closed a connection without saying why; see its log".into()))

@@ -32,7 +32,7 @@ impl Connector {
         // Each connection stands for a client of its own.
         config.resumption = Resumption::disabled();
         let name = ServerName::try_from(url.bare_host().to_owned()).context("no certificate can name this host")?;
-        Ok(Self { config: Arc::new(config), name, follows_info: url.scheme == Scheme::Nats })
+        Ok(Self { config: Arc::new(config), name, follows_info: url.scheme == Scheme::Nats && !url.is_websocket() })
     }
 
     /// Shakes hands on a blocking stream. Also gives what the server said before that.

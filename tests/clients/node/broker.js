@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
 import { once } from "node:events";
-import { mkdtempSync, rmSync } from "node:fs";
+import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
 import { availableParallelism, tmpdir } from "node:os";
 import { join } from "node:path";
 import { createInterface } from "node:readline";
@@ -18,20 +18,23 @@ export const SHARD_COUNTS = [1, Math.max(3, availableParallelism() + 1)];
 export class Broker {
   /** The `host:port` of each protocol, by its name in the `ready` line. */
   addresses = {};
-  #dataDir = mkdtempSync(join(tmpdir(), "corecast-"));
+  #dir = mkdtempSync(join(tmpdir(), "corecast-"));
   #shards;
   #child;
   #closed;
   #log = "";
 
-  constructor(shards) {
+  /** `config` is the text of its config file. */
+  constructor(shards, config = "") {
     this.#shards = shards;
+    writeFileSync(join(this.#dir, "corecast.toml"), config);
   }
 
   /** After `stop`, starts again on the same ports. */
   async start() {
     const listeners = Object.entries(LISTENERS).flatMap(([name, flag]) => [flag, this.addresses[name] ?? ANY_PORT]);
-    const settings = ["--data-dir", this.#dataDir, "--shards", this.#shards, "--log-level", "info"];
+    const files = ["--config", join(this.#dir, "corecast.toml"), "--data-dir", join(this.#dir, "data")];
+    const settings = [...files, "--shards", this.#shards, "--log-level", "info"];
     this.#child = spawn(BINARY, ["serve", ...settings, ...listeners], { stdio: ["ignore", "ignore", "pipe"] });
     this.#closed = once(this.#child, "close");
     const ready = await new Promise((resolve, reject) => {
@@ -53,6 +56,6 @@ export class Broker {
   }
 
   async remove() {
-    await this.stop().finally(() => rmSync(this.#dataDir, { recursive: true }));
+    await this.stop().finally(() => rmSync(this.#dir, { recursive: true }));
   }
 }

@@ -18,7 +18,7 @@ use crate::store::{BacklogKey, Cause, DurableId, DurableName, Key, MessageId, Re
 use crate::time::Time;
 
 pub const PREFIX: &str = "Corecast-Dead-";
-pub const SUBJECT: &str = "Corecast-Dead-Subject";
+pub const SUBJECT: &str = crate::message::DEAD_SUBJECT_HEADER;
 pub const DURABLE: &str = "Corecast-Dead-Durable";
 pub const USER: &str = "Corecast-Dead-User";
 const REASON: &str = "Corecast-Dead-Reason";

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{CloseReason, ErrorCode, HeaderError, LevelError, Options, TlsError, UrlError};
+use super::{CloseReason, ErrorCode, HeaderError, LevelError, Options, TlsError, Unopened, UrlError};
 use crate::address::{ChannelError, SubjectError};
 
 /// Why there is no connection to any server.
@@ -147,6 +147,9 @@ pub enum PublishError {
     /// The message to be answered has no reply address.
     #[error("the message has no reply address; answer only those whose `reply_to` is set")]
     NotARequest,
+    /// A message to a subject was to be packed.
+    #[error("only channels can be packed; publish to a channel, or to the subject without packing")]
+    PackedSubject,
     /// The payload is over the broker's limit.
     #[error("the payload is {len} bytes, over the broker's limit of {max}; split it, or raise max_payload there")]
     #[non_exhaustive]
@@ -252,6 +255,9 @@ pub enum RequestError {
     /// The broker refused it, or the subscription for its answer.
     #[error("the broker refused the request: {0}")]
     Refused(Refused),
+    /// It was scrambled, and its answer cannot be opened.
+    #[error("cannot open the reply: {}", .0.cause())]
+    Unopened(Unopened),
     /// The client stopped while it waited.
     #[error(transparent)]
     Closed(#[from] Closed),

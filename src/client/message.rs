@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{Choices, ConnectionId, HeadersRef};
 use crate::address::{Address, Subject};
-use crate::message::{Delivery, Message as Encoded};
+use crate::message::{Delivery, Draft, Message as Encoded};
 
 /// A received message.
 ///
@@ -29,6 +29,13 @@ impl Message {
     #[inline]
     fn encoded(&self) -> Encoded<'_> {
         Encoded::trusted(&self.encoded)
+    }
+
+    /// The same message, with what its payload held.
+    pub(super) fn with_payload(&self, payload: &[u8]) -> Self {
+        let mut encoded = Vec::with_capacity(self.encoded.len() - self.payload().len() + payload.len());
+        Draft { payload, ..self.encoded().draft() }.encode(&mut encoded);
+        Self { encoded: encoded.into(), ..*self }
     }
 
     /// The subject or channel that it was published to.

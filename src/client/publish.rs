@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use super::protection::Protection;
 use super::shared::{Shared, State, Waiter};
 use super::{Choices, HeadersRef, Level, Persistent, PublishError};
 use crate::address::{Address, Channel, Subject, SubjectError};
@@ -50,14 +51,16 @@ impl<'a> IntoAddress<'a> for Address<'a> {
 #[must_use = "nothing is published until this is awaited"]
 pub struct Publish<'a> {
     pub(super) shared: &'a Shared,
-    draft: Result<Draft<'a>, PublishError>,
-    waiter: Waiter,
+    pub(super) draft: Result<Draft<'a>, PublishError>,
+    pub(super) waiter: Waiter,
+    pub(super) protection: Protection<'a>,
 }
 
 impl<'a> Publish<'a> {
     #[inline]
     pub(super) fn new(shared: &'a Shared, address: Result<Address<'a>, PublishError>, payload: &'a [u8]) -> Self {
-        Self { shared, draft: address.map(|address| Draft::new(address, payload)), waiter: Waiter::default() }
+        let draft = address.map(|address| Draft::new(address, payload));
+        Self { shared, draft, waiter: Waiter::default(), protection: Protection::default() }
     }
 
     /// Sends headers with it: a `&Headers`, or those of another message.
@@ -134,13 +137,8 @@ impl<'a> Publish<'a> {
         send: impl FnOnce(&mut State, &Draft<'_>) -> Result<T, PublishError>,
     ) -> Poll<Result<T, PublishError>> {
         let draft = self.draft.as_ref().map_err(Clone::clone)?;
-        self.shared.update(|state| {
-            if state.engine.has_room() {
-                return Poll::Ready(send(state, draft));
-            }
-            state.publishers.add(&mut self.waiter, context);
-            Poll::Pending
-        })
+        let draft = if self.protection.is_wanted() { &self.protection.apply(draft, self.shared)? } else { draft };
+        self.shared.poll_room(&mut self.waiter, context, |state| send(state, draft))
     }
 }
 
@@ -149,6 +147,9 @@ impl Future for Publish<'_> {
 
     #[inline]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        if self.protection.is_packed() {
+            return self.get_mut().poll_pack(context);
+        }
         self.get_mut().poll_send(context, |state, draft| state.engine.publish(draft))
     }
 }

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use super::shared::Shared;
-use super::{HeadersRef, Message, Publish, RequestError};
+use super::{HeadersRef, Keys, Message, Publish, RequestError};
 
 /// A request about to be made. Add to it, and await it.
 #[derive(Debug)]
@@ -23,6 +23,11 @@ impl<'a> Request<'a> {
     /// Sends headers with it: a `&Headers`, or those of another message.
     pub fn headers(self, headers: impl Into<HeadersRef<'a>>) -> Self {
         Self { publish: self.publish.headers(headers), ..self }
+    }
+
+    /// Seals it as [`Publish::scramble`] does, and opens the answer, which must be scrambled with one of `keys`.
+    pub fn scramble(self, keys: &'a Keys) -> Self {
+        Self { publish: self.publish.scramble(keys), ..self }
     }
 
     /// Limits the whole wait, for room and a connection as well as for the answer. The default is 5 s.
@@ -52,7 +57,7 @@ async fn ask(mut publish: Publish<'_>) -> Result<Message, RequestError> {
     })
     .await?;
     let _pending = Pending { shared: publish.shared, number };
-    answer.await
+    publish.protection.open_reply(answer.await?)
 }
 
 /// Forgets a request when its task stops waiting, for whatever reason.

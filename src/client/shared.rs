@@ -75,6 +75,23 @@ impl Shared {
         result
     }
 
+    /// Makes the change once the send buffer has room.
+    #[inline]
+    pub fn poll_room<T>(
+        &self,
+        waiter: &mut Waiter,
+        context: &Context<'_>,
+        send: impl FnOnce(&mut State) -> T,
+    ) -> Poll<T> {
+        self.update(|state| {
+            if state.engine.has_room() {
+                return Poll::Ready(send(state));
+            }
+            state.publishers.add(waiter, context);
+            Poll::Pending
+        })
+    }
+
     /// Changes the engine for the driver, which needs no waking.
     pub fn drive<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> T {
         let mut state = self.lock();

@@ -117,9 +117,9 @@ impl<'a> IntoFuture for Subscribe<'a> {
 /// It lasts through reconnections. It ends after [`unsubscribe`](Self::unsubscribe), when the client closes, or if a
 /// broker refuses it on a new connection.
 pub struct Subscription {
-    shared: Arc<KeepOpen>,
+    pub(super) shared: Arc<KeepOpen>,
     id: SubscriptionId,
-    manual_ack: bool,
+    pub(super) manual_ack: bool,
     /// Messages are taken from the engine many at a time, so that most need no lock.
     batch: Batch,
 }

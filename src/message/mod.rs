@@ -38,6 +38,8 @@ const KNOWN_FLAGS: u8 = CHANNEL | REPLY | HEADERS | CHOICES;
 
 /// The header in which a publisher gives a persistent message an ID of its own.
 pub const ID_HEADER: &str = "Corecast-Id";
+/// The header in which a dead letter has the subject that it was published to.
+pub const DEAD_SUBJECT_HEADER: &str = "Corecast-Dead-Subject";
 
 /// The highest that a broker's limit on payloads can be set.
 pub const MAX_PAYLOAD: usize = 1 << 30;

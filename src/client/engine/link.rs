@@ -152,7 +152,7 @@ impl Engine {
         match &self.phase {
             Phase::Waiting { until } => Some(*until),
             Phase::Dialing { since } | Phase::Greeting { since, .. } => since.checked_add(self.options.connect_timeout),
-            Phase::Online { pulse, .. } => Some(pulse.deadline()),
+            Phase::Online { pulse, .. } => self.packs.deadline().into_iter().chain([pulse.deadline()]).min(),
             Phase::Closed(_) => None,
         }
     }
@@ -171,6 +171,7 @@ impl Engine {
                 if let Some(silence) = pulse.silence(now, listening) {
                     return self.failed(now, Disconnect::Silence(silence));
                 }
+                self.packs.expire(now, &mut self.outgoing);
                 let is_due = pulse.confirmation_due(now) || self.outgoing.needs_flush_now();
                 if is_due && self.outgoing.needs_flush() && !self.outgoing.is_flushing() {
                     self.outgoing.flush(None);
@@ -221,6 +222,7 @@ impl Engine {
         self.partial = Vec::new();
         self.requests.fail_through(u64::MAX, cause.clone().into(), &mut self.notices);
         self.errands.fail_all(&cause.clone().into(), &mut self.notices);
+        self.packs.close_all(&mut self.outgoing);
         self.outgoing.abandon(&cause, &mut self.notices);
         self.subscriptions.end_all(&cause, &mut self.notices);
         self.tell(Event::Closed { cause });

@@ -1,4 +1,5 @@
 //! A client's protocol state. It owns no socket, reads no clock, and takes its randomness from a seed.
+//! Only the nonces of sealed packs come from the operating system.
 //!
 //! The application's calls are in this file. A driver does what [`Engine::link`] asks, feeds in bytes and the time,
 //! and hands each [`Notice`] to whoever waits for it. This is not public API, and may change in any release.
@@ -8,6 +9,7 @@ mod errands;
 mod incoming;
 mod link;
 mod outgoing;
+mod packs;
 mod pulse;
 mod queue;
 mod requests;
@@ -31,6 +33,7 @@ use self::dialer::Dialer;
 use self::errands::Errands;
 use self::link::Phase;
 use self::outgoing::Outgoing;
+use self::packs::Packs;
 use self::requests::Requests;
 use self::subscriptions::{INBOX, Subscriptions};
 use self::verdicts::Settlement;
@@ -68,6 +71,7 @@ pub struct Engine {
     dialer: Dialer,
     max_payload: usize,
     outgoing: Outgoing,
+    packs: Packs,
     /// The start of a frame whose end has not come.
     partial: Vec<u8>,
     subscriptions: Subscriptions,
@@ -92,6 +96,7 @@ impl Engine {
             dialer: Dialer::new(now, ServerUrl::parse_list(urls)?, options.retry_first_connect, random),
             max_payload: 0,
             outgoing: Outgoing::default(),
+            packs: Packs::default(),
             partial: Vec::new(),
             subscriptions: Subscriptions::new(options.subscription_limit),
             notices: Notices::new(),
@@ -126,6 +131,7 @@ impl Engine {
     #[inline]
     pub fn publish(&mut self, draft: &Draft<'_>) -> Result<(), PublishError> {
         self.check_publish(draft)?;
+        self.packs.make_way(draft.address, &mut self.outgoing);
         self.outgoing.publish(draft);
         Ok(())
     }
@@ -166,6 +172,7 @@ impl Engine {
         if !self.subscriptions.contains(INBOX) {
             self.add_subscription(INBOX, self.requests.interest());
         }
+        self.packs.make_way(draft.address, &mut self.outgoing);
         let number = self.outgoing.next_number();
         let reply = self.requests.add(number);
         self.outgoing.publish(&Draft { reply: Some(Subject::trusted(reply.as_bytes())), ..*draft });
@@ -179,6 +186,7 @@ impl Engine {
 
     /// [`Notice::Flushed`] follows, with the token given here. It fails on any fault after the serial `reported`.
     pub fn flush(&mut self, reported: u64) -> u32 {
+        self.packs.close_all(&mut self.outgoing);
         let token = self.outgoing.flush(Some(reported));
         if !self.is_online() {
             self.outgoing.answer_offline(&mut self.notices);
@@ -242,6 +250,7 @@ impl Engine {
     /// Takes no more work, and closes once what was published is confirmed or there is no connection.
     pub fn close(&mut self) {
         self.closing = true;
+        self.packs.close_all(&mut self.outgoing);
         if self.is_online() && self.outgoing.needs_flush() {
             self.outgoing.flush(None);
         }

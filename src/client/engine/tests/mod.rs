@@ -2,6 +2,7 @@
 
 mod connecting;
 mod once;
+mod packing;
 mod publishing;
 mod receiving;
 mod requesting;

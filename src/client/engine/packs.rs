@@ -1,0 +1,144 @@
+//! The packs that are being filled, one for each channel, and when they close.
+//!
+//! Publishing reads no clock. A pause shows when [`Engine::expire`] finds that nothing was added since it last looked.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::time::{Duration, Instant};
+
+use super::Engine;
+use super::outgoing::Outgoing;
+use crate::address::{Address, Channel};
+use crate::client::protection::pack::{self, Contents, PER_PAYLOAD};
+use crate::client::{Keys, PublishError};
+use crate::message::{Draft, Message as Encoded};
+
+pub const PAUSE: Duration = Duration::from_millis(1);
+/// A trickle with no pause in it would take too long to fill a pack.
+pub const MAX_WAIT: Duration = Duration::from_millis(20);
+/// The most memory in all the open packs together.
+pub const MAX_BYTES: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Packs {
+    open: BTreeMap<Channel, Pack>,
+    bytes: usize,
+    has_grown: bool,
+    watch: Option<Watch>,
+}
+
+/// When the open packs were first seen, and when they were last seen to have grown.
+struct Watch {
+    first: Instant,
+    grown: Instant,
+}
+
+struct Pack {
+    /// A message without a payload: the choices, reply address and headers that all in the pack have.
+    common: Vec<u8>,
+    keys: Option<Keys>,
+    contents: Contents,
+}
+
+impl Pack {
+    fn new(draft: &Draft<'_>, keys: Option<&Keys>) -> Self {
+        let mut common = Vec::new();
+        Draft { payload: &[], ..*draft }.encode(&mut common);
+        Self { common, keys: keys.cloned(), contents: Contents::default() }
+    }
+
+    fn suits(&self, draft: &Draft<'_>, keys: Option<&Keys>) -> bool {
+        let common = Encoded::trusted(&self.common);
+        let has_same_keys = match (&self.keys, keys) {
+            (Some(own), Some(keys)) => own.is_clone_of(keys),
+            (own, keys) => own.is_none() && keys.is_none(),
+        };
+        has_same_keys
+            && (common.choices(), common.reply(), common.headers()) == (draft.choices, draft.reply, draft.headers)
+    }
+
+    fn bytes(&self) -> usize {
+        size_of::<Self>() + self.common.len() + self.contents.len()
+    }
+}
+
+impl Packs {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.watch.as_ref().map(|watch| (watch.grown + PAUSE).min(watch.first + MAX_WAIT))
+    }
+
+    pub fn expire(&mut self, now: Instant, outgoing: &mut Outgoing) {
+        if mem::take(&mut self.has_grown) {
+            self.watch.get_or_insert(Watch { first: now, grown: now }).grown = now;
+        }
+        if self.deadline().is_some_and(|deadline| deadline <= now) {
+            self.close_all(outgoing);
+        }
+    }
+
+    /// Keeps a message that is in no pack from overtaking those that are.
+    #[inline]
+    pub fn make_way(&mut self, address: Address<'_>, outgoing: &mut Outgoing) {
+        if let (false, Address::Channel(channel)) = (self.is_empty(), address) {
+            self.close(channel, outgoing);
+        }
+    }
+
+    pub fn close_all(&mut self, outgoing: &mut Outgoing) {
+        while let Some((&channel, _)) = self.open.first_key_value() {
+            self.close(channel, outgoing);
+        }
+    }
+
+    fn close(&mut self, channel: Channel, outgoing: &mut Outgoing) {
+        let Some(pack) = self.open.remove(&channel) else { return };
+        self.bytes -= pack.bytes();
+        if self.is_empty() {
+            (self.watch, self.has_grown) = (None, false);
+        }
+        let payload = pack.contents.pack(channel, pack.keys.as_ref());
+        outgoing.publish(&Draft { payload: &payload, ..Encoded::trusted(&pack.common).draft() });
+    }
+}
+
+impl Engine {
+    pub fn has_open_packs(&self) -> bool {
+        !self.packs.is_empty()
+    }
+
+    /// Adds a message to its channel's pack. Call [`Engine::expire`] once there is an open pack.
+    pub fn pack(&mut self, draft: &Draft<'_>, keys: Option<&Keys>) -> Result<(), PublishError> {
+        let Address::Channel(channel) = draft.address else { return Err(PublishError::PackedSubject) };
+        self.check_open()?;
+        let (size, capacity) = (PER_PAYLOAD + draft.payload.len(), pack::capacity(self.max_payload));
+        // A last value is one message, and not those that happened to come before it.
+        if size > capacity || draft.choices.is_latest() {
+            let payload = pack::alone(channel, keys, draft.payload, self.max_payload)?;
+            return self.publish(&Draft { payload: &payload, ..*draft });
+        }
+        let packs = &mut self.packs;
+        if packs
+            .open
+            .get(&channel)
+            .is_some_and(|pack| pack.contents.len() + size > capacity || !pack.suits(draft, keys))
+        {
+            packs.close(channel, &mut self.outgoing);
+        }
+        let pack = packs.open.entry(channel).or_insert_with(|| {
+            let pack = Pack::new(draft, keys);
+            packs.bytes += pack.bytes();
+            pack
+        });
+        pack.contents.push(draft.payload);
+        (packs.bytes, packs.has_grown) = (packs.bytes + size, true);
+        if packs.bytes >= MAX_BYTES {
+            packs.close_all(&mut self.outgoing);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,136 @@
+//! Keys, and the file that holds them: `ID:SECRET` on each line, as 8 and 64 hex digits.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use chacha20poly1305::{KeyInit, XChaCha20Poly1305};
+
+use super::KeyError;
+
+const MAX_FILE_BYTES: usize = 1 << 20;
+
+/// The name of a key. It is not secret: every message that the key seals carries it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct KeyId(pub(super) [u8; 4]);
+
+/// One or more keys. The first seals, and any of them opens. Clones share them.
+///
+/// Read them from a [file](Self::load), or [parse](str::parse) the same text.
+#[derive(Clone)]
+pub struct Keys(Arc<[Key]>);
+
+pub(super) struct Key {
+    pub id: KeyId,
+    pub cipher: XChaCha20Poly1305,
+}
+
+impl Keys {
+    /// Reads a key file: a key on each line, with any blank lines and `#` comments.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, KeyError> {
+        let path = path.as_ref();
+        let keys = read(path).and_then(|text| text.parse());
+        // Errors name the file, and so would show such a key.
+        if keys.is_err() && path.to_string_lossy().parse::<Self>().is_ok() {
+            return Err(KeyError::KeyAsPath);
+        }
+        keys.map_err(|cause| KeyError::File { path: path.into(), cause: cause.into() })
+    }
+
+    /// Makes a random key, as a line for a key file without its line end.
+    ///
+    /// # Panics
+    ///
+    /// If the operating system has no random numbers.
+    pub fn generate() -> String {
+        let secret: String = random::<32>().iter().map(|byte| format!("{byte:02x}")).collect();
+        format!("{}:{secret}", KeyId(random()))
+    }
+
+    /// Their IDs, starting with that of the key which seals.
+    pub fn ids(&self) -> impl Iterator<Item = KeyId> {
+        self.0.iter().map(|key| key.id)
+    }
+
+    pub(super) fn sealing(&self) -> &Key {
+        &self.0[0]
+    }
+
+    pub(super) fn find(&self, id: KeyId) -> Option<&Key> {
+        self.0.iter().find(|key| key.id == id)
+    }
+
+    /// Whether one is a clone of the other.
+    pub(in crate::client) fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl FromStr for Keys {
+    type Err = KeyError;
+
+    fn from_str(text: &str) -> Result<Self, KeyError> {
+        let mut keys: Vec<(KeyId, [u8; 32])> = Vec::new();
+        for (line, text) in (1..).zip(text.lines()) {
+            // Files that were joined with `cat` have byte order marks on later lines too.
+            let text = text.split_once('#').map_or(text, |(key, _)| key).trim_start_matches('\u{feff}').trim();
+            if text.is_empty() {
+                continue;
+            }
+            let key = text.split_once(':').and_then(|(id, secret)| Some((KeyId(from_hex(id)?), from_hex(secret)?)));
+            let (id, secret) = key.ok_or(KeyError::Malformed(line))?;
+            match keys.iter().find(|earlier| earlier.0 == id) {
+                Some(earlier) if earlier.1 != secret => return Err(KeyError::SameId { line, id }),
+                Some(_) => {}
+                None => keys.push((id, secret)),
+            }
+        }
+        if keys.is_empty() {
+            return Err(KeyError::Empty);
+        }
+        Ok(Self(
+            keys.iter().map(|(id, secret)| Key { id: *id, cipher: XChaCha20Poly1305::new(secret.into()) }).collect(),
+        ))
+    }
+}
+
+fn read(path: &Path) -> Result<String, KeyError> {
+    let text = File::open(path).and_then(|file| io::read_to_string(file.take(MAX_FILE_BYTES as u64 + 1)));
+    let text = text.map_err(|error| KeyError::Unreadable(error.to_string()))?;
+    if text.len() > MAX_FILE_BYTES { Err(KeyError::TooLarge) } else { Ok(text) }
+}
+
+pub(super) fn from_hex<const N: usize>(text: &str) -> Option<[u8; N]> {
+    let digit = |byte: u8| char::from(byte).to_digit(16);
+    let (pairs, []) = text.as_bytes().as_chunks() else { return None };
+    let bytes = pairs.iter().map(|&[high, low]| Some((digit(high)? << 4 | digit(low)?) as u8));
+    bytes.collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+/// Asks the operating system each time, so that neither a fork nor a restored snapshot repeats a nonce.
+pub(super) fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the operating system gives random numbers");
+    bytes
+}
+
+impl fmt::Display for KeyId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:08x}", u32::from_be_bytes(self.0))
+    }
+}
+
+impl fmt::Debug for KeyId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "KeyId({self})")
+    }
+}
+
+impl fmt::Debug for Keys {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Keys").field(&Vec::from_iter(self.ids())).finish()
+    }
+}

@@ -1,0 +1,17 @@
+//! Protection from publisher to subscriber: scrambling for subjects, and packing for channels.
+//!
+//! Both formats lie wholly in the payload, so the broker and every protocol pass them on like any other.
+
+mod error;
+mod keys;
+mod opened;
+pub(super) mod pack;
+mod seal;
+mod sending;
+#[cfg(test)]
+mod tests;
+
+pub use error::{KeyError, OpenError, Unopened};
+pub use keys::{KeyId, Keys};
+pub use opened::Opened;
+pub(super) use sending::Protection;

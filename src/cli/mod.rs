@@ -11,6 +11,7 @@ mod headers;
 mod json;
 mod lines;
 mod output;
+mod protection;
 mod publish;
 mod receipts;
 mod request;
@@ -33,6 +34,8 @@ enum Command {
     Sub(subscribe::Args),
     /// Send a request and print the reply
     Request(request::Args),
+    /// Print a new key for --key-file
+    Keygen,
     /// List the durable subscriptions, or delete one
     Durables(durables::Args),
     /// Delete the last values that match a pattern
@@ -68,6 +71,7 @@ pub fn main() -> ExitCode {
         Command::Pub(args) => publish::run(args),
         Command::Sub(args) => subscribe::run(args),
         Command::Request(args) => request::run(args),
+        Command::Keygen => protection::keygen(),
         Command::Durables(args) => durables::run(args),
         Command::Forget(args) => forget::run(args),
         Command::Status(args) => admin::status::run(args),

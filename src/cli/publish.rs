@@ -11,6 +11,7 @@ use super::connection::{self, Server};
 use super::headers::HeaderFlags;
 use super::json::{self, Record};
 use super::lines::Lines;
+use super::protection::{SealFlags, Sealer};
 use super::receipts::Receipts;
 use crate::address::{Address, Subject};
 use crate::client::{Choices, Client, FlushError, Headers, Options, Publish};
@@ -37,16 +38,22 @@ pub struct Args {
     #[command(flatten)]
     headers: HeaderFlags,
     #[command(flatten)]
+    protection: SealFlags,
+    #[command(flatten)]
     server: Server,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let headers = args.headers.parse()?;
+    let sealer = args.protection.load()?;
     let address = match &args.address {
         Some(channel) if args.channel => Some(Address::Channel(channel.parse()?)),
         Some(subject) => Some(Subject::new(subject)?.into()),
         None => None,
     };
+    if let Some(address) = address {
+        sealer.check(address)?;
+    }
     connection::block_on(async {
         let client =
             args.server.connect(Options::new().name("corecast pub").retry_reconnect(RECONNECT_PATIENCE)).await?;
@@ -55,6 +62,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             client: &client,
             headers: &headers,
             choices: args.choices.choices(),
+            sealer,
             receipts: Receipts::default(),
         };
         let published = match (address, &args.message) {
@@ -84,6 +92,7 @@ struct Publisher<'a> {
     /// From the flags.
     headers: &'a Headers,
     choices: Choices,
+    sealer: Sealer,
     receipts: Receipts,
 }
 
@@ -132,7 +141,7 @@ impl Publisher<'_> {
     /// The flags win over a message's `own` choices.
     async fn send(&mut self, line: u64, publish: Publish<'_>, own: Choices) -> anyhow::Result<()> {
         let choices = self.choices.or(own);
-        let publish = publish.choices(choices);
+        let publish = self.sealer.apply(publish.choices(choices));
         if choices.is_persistent() {
             self.receipts.add(line, publish.persistent().send().await?).await;
         } else {

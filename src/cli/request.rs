@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::connection::{self, Server};
 use super::headers::HeaderFlags;
 use super::output::{self, Output};
+use super::protection::KeyFile;
 use crate::address::Subject;
 use crate::client::Options;
 
@@ -22,15 +23,22 @@ pub struct Args {
     #[command(flatten)]
     headers: HeaderFlags,
     #[command(flatten)]
+    keys: KeyFile,
+    #[command(flatten)]
     server: Server,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     let (subject, headers) = (Subject::new(&args.subject)?, args.headers.parse()?);
     let payload = args.message.unwrap_or_default();
+    let keys = args.keys.load()?;
     connection::block_on(async {
         let client = args.server.connect(Options::new().name("corecast request")).await?;
-        let reply = client.request(subject, payload.as_encoded_bytes()).headers(&headers).timeout(args.timeout).await?;
+        let mut request = client.request(subject, payload.as_encoded_bytes()).headers(&headers).timeout(args.timeout);
+        if let Some(keys) = &keys {
+            request = request.scramble(keys);
+        }
+        let reply = request.await?;
         let mut output = Output::new(false);
         output::forgive_closed_pipe(output.print(&reply).and_then(|()| output.flush()))
     })

@@ -10,7 +10,8 @@ use tokio::time::timeout;
 use super::connection::{self, Server};
 use super::filter::FilterArgs;
 use super::output::{self, Output};
-use crate::client::{Client, FlushError, Message, Options, Subscribe, SubscribeError, Subscription};
+use super::protection::OpenFlags;
+use crate::client::{Client, FlushError, Message, Opened, Options, Subscribe, SubscribeError, Subscription, Unopened};
 
 /// Long enough for a broker to restart.
 const CONFIRM_PATIENCE: Duration = Duration::from_secs(30);
@@ -42,6 +43,8 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    protection: OpenFlags,
+    #[command(flatten)]
     server: Server,
 }
 
@@ -72,14 +75,15 @@ impl Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     args.filter.check()?;
+    let open = args.protection.load()?;
     connection::block_on(async {
         let client = args.server.connect(Options::new().name("corecast sub")).await?;
-        let mut subscription = args.subscribe(&client).await?;
+        let mut subscription = open(args.subscribe(&client).await?);
         connection::note("subscribed");
 
         let reporter = connection::report(client.events());
-        let mut has_acked = false;
-        let printed = print_messages(&mut subscription, &args, &mut has_acked).await;
+        let (mut has_acked, mut unopened) = (false, None);
+        let printed = print_messages(&mut subscription, &args, &mut has_acked, &mut unopened).await;
         // While the subscription lasts, its acknowledgements are sent again after a lost connection.
         let mut confirmed = Ok(());
         if has_acked {
@@ -89,14 +93,21 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         // This returns what was taken ahead. If it fails, the broker takes that back by itself.
         _ = timeout(CLOSE_PATIENCE, client.close()).await;
         drop(client);
-        match timeout(CLOSE_PATIENCE, reporter).await.unwrap_or(Ok(None))? {
-            Some(refusal) => Err(SubscribeError::Refused(refusal).into()),
-            None => output::forgive_closed_pipe(printed).and(confirmed.map_err(Into::into)),
+        match (timeout(CLOSE_PATIENCE, reporter).await.unwrap_or(Ok(None))?, unopened) {
+            (Some(refusal), _) => Err(SubscribeError::Refused(refusal).into()),
+            (None, Some(unopened)) => Err(unopened.into()),
+            (None, None) => output::forgive_closed_pipe(printed).and(confirmed.map_err(Into::into)),
         }
     })
 }
 
-async fn print_messages(subscription: &mut Subscription, args: &Args, has_acked: &mut bool) -> io::Result<()> {
+/// It stops at a message that cannot be opened, and leaves that in `unopened`.
+async fn print_messages(
+    subscription: &mut Opened,
+    args: &Args,
+    has_acked: &mut bool,
+    unopened: &mut Option<Unopened>,
+) -> io::Result<()> {
     let (mut output, mut printed) = (Output::new(args.json), Vec::new());
     let mut reader_gone = pin!(output::reader_gone());
     let mut left = args.count.unwrap_or(u64::MAX);
@@ -106,6 +117,7 @@ async fn print_messages(subscription: &mut Subscription, args: &Args, has_acked:
             connection::note("caught up");
             break;
         };
+        let Ok(value) = value.map_err(|error| *unopened = Some(error)) else { return output.flush() };
         output.print(&value)?;
         left -= 1;
     }
@@ -122,7 +134,7 @@ async fn print_messages(subscription: &mut Subscription, args: &Args, has_acked:
                 }
             }
         };
-        let Some(message) = next else { break };
+        let Some(Ok(message)) = next.map(|next| next.map_err(|error| *unopened = Some(error))) else { break };
         output.print(&message)?;
         *has_acked |= message.id().is_some();
         printed.extend(message.id().map(|_| message));

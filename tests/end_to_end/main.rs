@@ -21,6 +21,7 @@ mod nats;
 mod nats_congestion;
 mod nats_delivery;
 mod policies;
+mod protection;
 mod protocol;
 mod queues;
 mod raw;

@@ -86,7 +86,7 @@ impl AccessList {
         parts.reduce(|text, part| text + "; " + &part).unwrap_or_else(|| "nothing".into())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn allows(&self, address: Address<'_>, hint: &mut Hint) -> bool {
         match address {
             Address::Subject(subject) => {

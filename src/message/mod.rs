@@ -255,7 +255,7 @@ impl<'a> Message<'a> {
 
     #[inline]
     pub fn payload(self) -> &'a [u8] {
-        self.parts().payload
+        if self.0[0] & !CHANNEL == 0 { &self.0[2 + usize::from(self.0[1])..] } else { self.parts().payload }
     }
 
     #[inline(always)]

@@ -243,7 +243,7 @@ impl Outbox {
         self.buffer.receipts.extend(key.map(|key| (key, id)));
     }
 
-    #[inline]
+    #[inline(always)]
     fn encode(&mut self, label: &[u8], parcel: &Parcel<'_>, delivery: &Delivery) {
         self.encoder.message(label, parcel, delivery, &mut self.buffer);
         self.delivered += 1;

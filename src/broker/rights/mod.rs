@@ -102,7 +102,7 @@ impl Forbidden {
 
 impl Broker {
     /// Call between [`Broker::admit_message`] and publishing to a subject or a channel.
-    #[inline]
+    #[inline(always)]
     pub fn check_publish(&mut self, slot: Slot, message: Message<'_>) -> Result<(), Box<Forbidden>> {
         let Login { user, hint, .. } = &mut self.connections[slot].login;
         if user.write.allows(message.address(), hint) && message.reply().is_none() && !self.policies.closes_any {

@@ -47,7 +47,10 @@ fn measure(scenario: &Scenario) -> Result<String> {
 
     let mut results = Vec::new();
     for (index, url) in options.servers.iter().enumerate() {
-        let server = Server::find(url, options.pids.get(index).copied(), options.ca.as_deref(), options.timeout);
+        let server = match url.is_udp() {
+            true => Server::find_udp(url, options.pids.get(index).copied(), options),
+            false => Server::find(url, options.pids.get(index).copied(), options.ca.as_deref(), options.timeout),
+        };
         results.push((server.with_context(|| url.to_string())?, Vec::new()));
     }
 

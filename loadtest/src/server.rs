@@ -7,11 +7,14 @@ use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use corecast::client::Options;
+use corecast::client::udp::Trust;
 use corecast::wire::native::DEFAULT_PORT;
 
+use crate::args::Common;
 use crate::login::{DEFAULT_VHOST, Login};
 use crate::measure::Process;
-use crate::net::{Connector, Target, Upgrade};
+use crate::net::{Connector, Dialer, Target, Upgrade};
 
 /// How long to keep trying a server that may still be starting.
 const STARTUP: Duration = Duration::from_secs(5);
@@ -25,9 +28,10 @@ pub enum Scheme {
 }
 
 /// Each way to start a URL, whether it means TLS, and its default port.
-const SCHEMES: [(&str, Scheme, bool, u16); 10] = [
+const SCHEMES: [(&str, Scheme, bool, u16); 11] = [
     ("corecast", Scheme::Corecast, false, DEFAULT_PORT),
     ("corecast+tls", Scheme::Corecast, true, DEFAULT_PORT),
+    ("corecast+udp", Scheme::Corecast, false, DEFAULT_PORT),
     ("nats", Scheme::Nats, false, 4222),
     ("tls", Scheme::Nats, true, 4222),
     ("amqp", Scheme::Amqp, false, 5672),
@@ -49,6 +53,10 @@ pub struct Url {
 }
 
 impl Url {
+    pub fn is_udp(&self) -> bool {
+        self.prefix == "corecast+udp"
+    }
+
     /// The host, without an IPv6 address's brackets.
     pub fn bare_host(&self) -> &str {
         self.host.trim_matches(['[', ']'])
@@ -123,9 +131,34 @@ impl Server {
         };
         Ok(Self {
             url: url.clone(),
-            target: Target { address, login: url.login.clone(), tls, websocket: url.upgrade() },
+            target: Target { address, login: url.login.clone(), tls, websocket: url.upgrade(), udp: None },
             process,
         })
+    }
+
+    /// The same for `corecast+udp://`.
+    pub fn find_udp(url: &Url, pid: Option<i32>, options: &Common) -> Result<Self> {
+        let trust = options.ca.iter().fold(Options::new(), Options::ca_file);
+        let trust = Trust::new(&options.fingerprint.into_iter().fold(trust, Options::fingerprint));
+        let resolved = (url.bare_host(), url.port).to_socket_addrs();
+        let addresses: Vec<_> = resolved.context("cannot resolve the host; check its name")?.collect();
+        let (patience, start) = (options.timeout.min(STARTUP), Instant::now());
+        for (&address, attempt) in addresses.iter().cycle().zip(1..) {
+            let dialer = Dialer { tls: trust.load(address.ip().is_loopback())?, name: url.bare_host().into() };
+            let is_local = match dialer.connect(address, patience) {
+                Ok(probe) => address.ip().is_loopback() || address.ip() == probe.pipe.socket().local_addr()?.ip(),
+                Err(_) if attempt < addresses.len() || start.elapsed() < patience => {
+                    std::thread::sleep(RETRY_PAUSE);
+                    continue;
+                }
+                Err(error) => return Err(error).context("cannot connect"),
+            };
+            let process =
+                pid.map(Process::new).transpose()?.or_else(|| is_local.then(|| Process::bound_to(address))?);
+            let target = Target { address, login: url.login.clone(), tls: None, websocket: None, udp: Some(dialer) };
+            return Ok(Self { url: url.clone(), target, process });
+        }
+        bail!("the host has no address; check its name")
     }
 }
 

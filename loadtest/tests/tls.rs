@@ -1,4 +1,4 @@
-//! TLS and WebSocket against the real broker, and logins against a listener that only listens.
+//! TLS, WebSocket and UDP against the real broker, and logins against a listener that only listens.
 
 #[path = "common/broker.rs"]
 mod broker;
@@ -46,6 +46,24 @@ fn scenarios_run_over_tls_in_every_protocol() {
     assert!(failure(&format!("one-to-one --server {}", broker.nats_url)).contains("use tls://"));
     let other = Authority::new();
     assert!(failure(&format!("one-to-one --server {} --ca {}", urls[0], other.file.display())).contains("--ca"));
+}
+
+#[test]
+fn scenarios_run_over_udp_and_a_lossy_run_counts_its_losses() {
+    let dir = TempDir::new().unwrap();
+    let broker = Broker::start_in(dir.path(), 2, "udp = '127.0.0.1:0'");
+    let server = format!("--server corecast+udp://{} --warm-up 20ms --timeout 60s", broker.udp.as_ref().unwrap());
+    for scenario in [
+        "fan-out --subscribers 3 --messages 2000",
+        "one-to-one --size 1000000 --messages 3",
+        "one-to-one --lossy --messages 20000",
+        "latency --lossy --rate 1000 --messages 50",
+    ] {
+        let output = loadtest(&format!("{scenario} {server}"));
+        assert!(output.status.success(), "{scenario}: {}", String::from_utf8_lossy(&output.stderr));
+        assert_eq!(String::from_utf8_lossy(&output.stdout).contains("deliveries lost"), scenario.contains("lossy"));
+    }
+    assert!(failure(&format!("queue --lossy {server}")).contains("leave it out"));
 }
 
 #[test]

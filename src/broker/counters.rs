@@ -21,6 +21,8 @@ pub enum Counter {
     Replaced,
     /// AMQP messages that went to no queue.
     Unroutable,
+    /// Lossy publishes that did not arrive.
+    Lost,
     /// These four have left a backlog undelivered, as dead letters or for good.
     DeadExpired,
     DeadMaxDeliveries,
@@ -48,11 +50,12 @@ pub struct Counts([u64; COUNT]);
 
 impl Counter {
     /// These three name the counters that differ only in their reasons.
-    pub const DROPPED: [(&str, Self); 4] = [
+    pub const DROPPED: [(&str, Self); 5] = [
         ("shed", Self::Shed),
         ("expired", Self::Expired),
         ("replaced", Self::Replaced),
         ("unroutable", Self::Unroutable),
+        ("lost", Self::Lost),
     ];
     pub const DEAD: [(&str, Self); 4] = [
         ("expired", Self::DeadExpired),

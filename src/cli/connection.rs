@@ -8,21 +8,24 @@ use std::time::Duration;
 use anyhow::Context;
 use tokio::task::JoinHandle;
 
-use crate::client::{Client, Event, Events, Options, Refused};
+use crate::client::{Client, Event, Events, Fingerprint, Options, Refused};
 
 /// Long enough for a broker that was started on the line before.
 pub const FIRST_CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Server {
-    /// The broker, as corecast[+tls]://[user:password@]host[:port]; or several, with commas
+    /// The broker, as corecast[+tls|+udp]://[user:password@]host[:port]; or several, with commas
     #[arg(long, value_name = "URL", env = "CORECAST_URL", hide_env_values = true)]
     #[arg(default_value = "corecast://127.0.0.1:7400")]
     server: String,
-    /// For corecast+tls:// and +wss://, trust the CAs in this PEM file [default: the system's]
+    /// For TLS and UDP, trust the CAs in this PEM file [default: the system's]
     #[arg(long, value_name = "FILE", env = "CORECAST_CA")]
     ca: Option<PathBuf>,
-    /// For corecast+tls:// and +wss://, a client certificate in PEM
+    /// For TLS and UDP, trust only the certificate with this SHA-256 hash, which a broker with --udp logs
+    #[arg(long, value_name = "HEX", env = "CORECAST_FINGERPRINT")]
+    fingerprint: Option<Fingerprint>,
+    /// For TLS and UDP, a client certificate in PEM
     #[arg(long, value_name = "FILE", requires = "key")]
     cert: Option<PathBuf>,
     /// The private key of --cert, in PEM
@@ -34,6 +37,9 @@ impl Server {
     pub async fn connect(&self, mut options: Options) -> anyhow::Result<Client> {
         if let Some(ca) = &self.ca {
             options = options.ca_file(ca);
+        }
+        if let Some(fingerprint) = self.fingerprint {
+            options = options.fingerprint(fingerprint);
         }
         if let (Some(certificate), Some(key)) = (&self.cert, &self.key) {
             options = options.client_certificate(certificate, key);
@@ -49,8 +55,8 @@ pub fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
     let runtime = runtime.context("cannot start the connection's thread; check the limits on threads and files")?;
     let outcome = runtime.block_on(command);
-    // A name lookup that hangs must not hold up the exit.
-    runtime.shutdown_background();
+    // A UDP connection says goodbye as it is dropped. A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_timeout(Duration::from_millis(200));
     outcome
 }
 
@@ -72,7 +78,8 @@ pub fn report(mut events: Events) -> JoinHandle<Option<Refused>> {
                 Event::Connected { server, connection } if was_lost => {
                     note(format_args!("reconnected to {server} as connection {connection}"));
                 }
-                Event::Missed { count, .. } => note(format_args!("missed {count} message(s) by reading too slowly")),
+                Event::Missed { count, .. } => note(format_args!("missed {count} message(s), read too slowly or lost")),
+                Event::Lost { count } => note(format_args!("lost {count} lossy message(s) on the way to the broker")),
                 Event::Skipped { count } => note(format_args!("left out {count} report(s) like these")),
                 Event::Refused { subscription: Some(_), error } => refusal = Some(error),
                 _ => {}

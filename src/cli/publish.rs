@@ -33,6 +33,9 @@ pub struct Args {
     /// Read addresses and payloads from stdin, as `sub --json` prints them
     #[arg(long, conflicts_with_all = ["address", "channel"])]
     json: bool,
+    /// Over UDP, send transient messages as datagrams: a lost one is counted, and delays no other
+    #[arg(long)]
+    lossy: bool,
     #[command(flatten)]
     choices: ChoiceFlags,
     #[command(flatten)]
@@ -63,6 +66,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             headers: &headers,
             choices: args.choices.choices(),
             sealer,
+            is_lossy: args.lossy,
             receipts: Receipts::default(),
         };
         let published = match (address, &args.message) {
@@ -93,6 +97,7 @@ struct Publisher<'a> {
     headers: &'a Headers,
     choices: Choices,
     sealer: Sealer,
+    is_lossy: bool,
     receipts: Receipts,
 }
 
@@ -144,6 +149,8 @@ impl Publisher<'_> {
         let publish = self.sealer.apply(publish.choices(choices));
         if choices.is_persistent() {
             self.receipts.add(line, publish.persistent().send().await?).await;
+        } else if self.is_lossy {
+            publish.lossy().await?;
         } else {
             publish.await?;
         }

@@ -33,6 +33,9 @@ pub struct Args {
     /// How many messages from queues and durables to take ahead of printing them [default: 256; with --durable, 8192]
     #[arg(long, value_name = "N")]
     prefetch: Option<u32>,
+    /// Over UDP, take transient messages as datagrams: a lost one is counted, and delays no other
+    #[arg(long)]
+    lossy: bool,
     /// Exit after this many messages
     #[arg(long, value_name = "N")]
     count: Option<u64>,
@@ -63,6 +66,9 @@ impl Args {
         }
         if self.last_values {
             subscribe = subscribe.last_values();
+        }
+        if self.lossy {
+            subscribe = subscribe.lossy();
         }
         subscribe.manual_ack().prefetch(self.prefetch())
     }

@@ -1,5 +1,7 @@
 //! The task that gives the engine its sockets and its clock.
 
+mod udp;
+
 use std::future::poll_fn;
 use std::io;
 use std::pin::{Pin, pin};
@@ -15,6 +17,7 @@ use super::Disconnect;
 use super::engine::{Link, ServerUrl};
 use super::shared::Shared;
 use super::tls::{Connector, TlsStream};
+use super::udp::Trust;
 use super::websocket::WebSocket;
 
 const READ_BYTES: usize = 128 * 1024;
@@ -29,17 +32,20 @@ pub(super) struct Driver {
     timer: Pin<Box<Sleep>>,
     /// There is one if any server needs it.
     tls: Option<Arc<Connector>>,
+    /// For UDP servers.
+    trust: Trust,
 }
 
 enum Socket {
     Plain(TcpStream),
     Tls(Box<TlsStream>),
     Web(Box<WebSocket>),
+    Udp(Box<udp::Udp>),
 }
 
 impl Driver {
-    pub fn new(shared: Arc<Shared>, tls: Option<Connector>) -> Self {
-        Self { shared, timer: Box::pin(sleep_until(now().into())), tls: tls.map(Arc::new) }
+    pub fn new(shared: Arc<Shared>, tls: Option<Connector>, trust: Trust) -> Self {
+        Self { shared, timer: Box::pin(sleep_until(now().into())), tls: tls.map(Arc::new), trust }
     }
 
     pub async fn run(mut self) {
@@ -52,6 +58,7 @@ impl Driver {
                     }
                     Some(Socket::Tls(socket)) => self.converse_and_close(socket).await,
                     Some(Socket::Web(socket)) => self.converse_and_close(socket).await,
+                    Some(Socket::Udp(socket)) => self.converse_over_udp(socket).await,
                     None => {}
                 },
                 (Link::Finished, _) => return,
@@ -82,9 +89,13 @@ impl Driver {
     async fn dial(&mut self, server: &ServerUrl, deadline: Option<Instant>) -> Option<Socket> {
         let buffer = self.shared.lock().engine.socket_buffer();
         let tls = server.is_tls.then(|| self.tls.clone().expect("a client with a TLS server has a connector"));
+        let trust = self.trust.clone();
         let mut opening = pin!(async {
+            if server.is_udp {
+                return Ok(Socket::Udp(Box::new(udp::Udp::connect(server, &trust, buffer).await?)));
+            }
             let stream = open(server, buffer).await?;
-            io::Result::Ok(match tls {
+            Ok::<_, Disconnect>(match tls {
                 Some(tls) if server.is_websocket => {
                     let stream = tls.connect(server, stream, read_bytes(buffer)).await?;
                     Socket::Web(WebSocket::connect(server, stream).await?)
@@ -108,7 +119,7 @@ impl Driver {
                 Some(socket)
             }
             Err(error) => {
-                engine.failed(now(), error.into());
+                engine.failed(now(), error);
                 None
             }
         })

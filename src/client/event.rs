@@ -30,11 +30,18 @@ pub enum Event {
         /// Why.
         reason: Disconnect,
     },
-    /// A subscription fell so far behind that messages were dropped, by the broker or by the client.
+    /// A subscription fell so far behind that messages were dropped, by the broker or by the client; or it is lossy,
+    /// and they were lost on the way.
     #[non_exhaustive]
     Missed {
         /// Which. Answers to requests come by a subscription of the client's own, which may be the one.
         subscription: SubscriptionId,
+        /// How many, since the last such event.
+        count: u64,
+    },
+    /// Messages that were published as [lossy](super::Publish::lossy) have not reached the broker.
+    #[non_exhaustive]
+    Lost {
         /// How many, since the last such event.
         count: u64,
     },

@@ -10,6 +10,7 @@ use super::driver::{Driver, now};
 use super::engine::{Engine, Errand, ServerUrl};
 use super::shared::Shared;
 use super::tls::Connector;
+use super::udp::Trust;
 use super::{
     Closed, ConnectError, ConnectionId, Durable, Event, Events, FlushError, Forget, IntoAddress, Message, Options,
     Publish, PublishError, Request, RequestError, Subscribe,
@@ -35,7 +36,7 @@ impl Client {
     ///
     /// A URL is `corecast://[user:password@]host[:port]`, or just `host[:port]`. Commas separate several.
     /// `corecast+tls://` is the same over TLS, verified against the system's roots. `corecast+ws://` and
-    /// `corecast+wss://` are those two over WebSocket.
+    /// `corecast+wss://` are those two over WebSocket, and `corecast+udp://` is QUIC.
     ///
     /// # Panics
     ///
@@ -50,8 +51,13 @@ impl Client {
         let seed = u128::from(keys.hash_one(0)) << 64 | u128::from(keys.hash_one(1));
         let needs_tls = ServerUrl::parse_list(urls)?.iter().any(|server| server.is_tls);
         let tls = needs_tls.then(|| Connector::load(&options)).transpose()?;
+        let trust = Trust::new(&options);
+        if ServerUrl::parse_list(urls)?.iter().any(|server| server.is_udp) {
+            // A bad file should fail now, and not at each attempt.
+            trust.load(true)?;
+        }
         let shared = Arc::new(Shared::new(Engine::new(now(), urls, options, seed)?));
-        tokio::spawn(Driver::new(shared.clone(), tls).run());
+        tokio::spawn(Driver::new(shared.clone(), tls, trust).run());
         let client = Self { shared: Arc::new(KeepOpen(shared)), reported: AtomicU64::new(0) };
         match client.events().next().await {
             Some(Event::Closed { cause: Closed::GaveUp(error) }) => Err(error),

@@ -36,6 +36,8 @@ mod server_url;
 mod shared;
 mod subscription;
 pub(crate) mod tls;
+#[doc(hidden)]
+pub mod udp;
 mod websocket;
 
 pub use error::{
@@ -55,4 +57,5 @@ pub use subscription::{Durable, Subscribe, Subscription, SubscriptionId};
 
 pub use crate::message::{Choices, ConnectionId, HeaderError, Headers, HeadersRef, Level, LevelError};
 pub use crate::transport::pem::TlsError;
+pub use crate::transport::pin::{Fingerprint, FingerprintError};
 pub use crate::wire::native::{CloseReason, ErrorCode};

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{Client, ConnectError};
+use super::{Client, ConnectError, Fingerprint};
 
 /// How to connect. [`Client::connect`] uses the defaults.
 ///
@@ -25,6 +25,7 @@ pub struct Options {
     pub(super) receive_buffer: usize,
     pub(super) subscription_limit: usize,
     pub(super) ca_file: Option<PathBuf>,
+    pub(super) fingerprint: Option<Fingerprint>,
     pub(super) client_certificate: Option<(PathBuf, PathBuf)>,
 }
 
@@ -40,6 +41,7 @@ impl Default for Options {
             receive_buffer: 1 << 20,
             subscription_limit: 64 << 20,
             ca_file: None,
+            fingerprint: None,
             client_certificate: None,
         }
     }
@@ -103,13 +105,21 @@ impl Options {
         self
     }
 
-    /// Trusts the CAs in this PEM file for `corecast+tls://` servers, in place of the system's roots.
+    /// Trusts the CAs in this PEM file for TLS and UDP servers, in place of the system's roots.
     pub fn ca_file(mut self, path: impl Into<PathBuf>) -> Self {
         self.ca_file = Some(path.into());
         self
     }
 
-    /// Shows this certificate to a `corecast+tls://` server that asks for one. Both files are PEM.
+    /// Trusts only the certificate with this fingerprint, whoever signed it and whatever names and dates it has.
+    ///
+    /// A broker that serves UDP logs its fingerprint. This wins over [`Options::ca_file`].
+    pub fn fingerprint(mut self, fingerprint: Fingerprint) -> Self {
+        self.fingerprint = Some(fingerprint);
+        self
+    }
+
+    /// Shows this certificate to a TLS or UDP server that asks for one. Both files are PEM.
     pub fn client_certificate(mut self, certificate: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
         self.client_certificate = Some((certificate.into(), key.into()));
         self

@@ -54,13 +54,14 @@ pub struct Publish<'a> {
     pub(super) draft: Result<Draft<'a>, PublishError>,
     pub(super) waiter: Waiter,
     pub(super) protection: Protection<'a>,
+    is_lossy: bool,
 }
 
 impl<'a> Publish<'a> {
     #[inline]
     pub(super) fn new(shared: &'a Shared, address: Result<Address<'a>, PublishError>, payload: &'a [u8]) -> Self {
         let draft = address.map(|address| Draft::new(address, payload));
-        Self { shared, draft, waiter: Waiter::default(), protection: Protection::default() }
+        Self { shared, draft, waiter: Waiter::default(), protection: Protection::default(), is_lossy: false }
     }
 
     /// Sends headers with it: a `&Headers`, or those of another message.
@@ -107,6 +108,16 @@ impl<'a> Publish<'a> {
         self.choose(|choices| Ok(choices.with_latest(true)))
     }
 
+    /// Over UDP, sends it as a datagram if it fits in a packet and is not persistent, packed or for a queue.
+    ///
+    /// If it is lost, it delays none behind it, and [`Event::Lost`](super::Event::Lost) says so. Over other transports
+    /// this changes nothing.
+    #[inline]
+    pub fn lossy(mut self) -> Self {
+        self.is_lossy = true;
+        self
+    }
+
     /// Makes all the choices that `choices` has, such as those of another message.
     #[inline]
     pub fn choices(self, choices: Choices) -> Self {
@@ -150,7 +161,11 @@ impl Future for Publish<'_> {
         if self.protection.is_packed() {
             return self.get_mut().poll_pack(context);
         }
-        self.get_mut().poll_send(context, |state, draft| state.engine.publish(draft))
+        let is_lossy = self.is_lossy;
+        self.get_mut().poll_send(context, |state, draft| match is_lossy {
+            true => state.engine.publish_lossy(draft),
+            false => state.engine.publish(draft),
+        })
     }
 }
 

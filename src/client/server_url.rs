@@ -1,4 +1,4 @@
-//! Server URLs: `corecast[+tls|+ws|+wss]://[user:password@]host[:port]`, or a bare `host[:port]`.
+//! Server URLs: `corecast[+tls|+ws|+wss|+udp]://[user:password@]host[:port]`, or a bare `host[:port]`.
 
 use std::fmt;
 
@@ -15,12 +15,14 @@ const MAX_CREDENTIAL_BYTES: usize = 1024;
 pub struct ServerUrl {
     /// A name or an IP address, without brackets.
     pub host: String,
-    /// The TCP port.
+    /// The TCP or UDP port.
     pub port: u16,
     /// Whether the scheme is `corecast+tls` or `corecast+wss`.
     pub is_tls: bool,
     /// Whether it is `corecast+ws` or `corecast+wss`.
     pub is_websocket: bool,
+    /// Whether it is `corecast+udp`.
+    pub is_udp: bool,
     pub(super) user: Option<String>,
     pub(super) password: Option<String>,
 }
@@ -40,9 +42,7 @@ pub struct UrlError {
 enum Rule {
     #[error("has no host; write corecast://host:port")]
     NoHost,
-    #[error("asks for corecast+{0}, which this version does not have; use corecast:// or corecast+tls://")]
-    Transport(&'static str),
-    #[error("has an unknown scheme; start it with corecast://, corecast+tls://, corecast+ws:// or corecast+wss://")]
+    #[error("has an unknown scheme; start it with corecast://, or that with +tls, +udp, +ws or +wss")]
     Scheme,
     #[error("has a bad port; use 1 to 65535, put an IPv6 host in [ ], and percent-encode , / ? # in a password")]
     Port,
@@ -68,11 +68,10 @@ impl ServerUrl {
             None => ("corecast".into(), text),
         };
         let (is_tls, is_websocket, default_port) = match &*scheme {
-            "corecast" => (false, false, DEFAULT_PORT),
+            "corecast" | "corecast+udp" => (false, false, DEFAULT_PORT),
             "corecast+tls" => (true, false, DEFAULT_PORT),
             "corecast+ws" => (false, true, 80),
             "corecast+wss" => (true, true, 443),
-            "corecast+udp" => return Err(Rule::Transport("udp")),
             _ => return Err(Rule::Scheme),
         };
         let url = Url::parse(&format!("corecast://{rest}")).map_err(|error| match error {
@@ -93,6 +92,7 @@ impl ServerUrl {
             port,
             is_tls,
             is_websocket,
+            is_udp: scheme == "corecast+udp",
             user: decode(url.username())?,
             password: decode(url.password().unwrap_or(""))?,
         })
@@ -151,7 +151,6 @@ mod tests {
         let rule = |text: &str| ServerUrl::parse_list(text).unwrap_err().rule;
         assert_eq!(rule(""), Rule::NoHost);
         assert_eq!(rule("corecast://:7400"), Rule::NoHost);
-        assert_eq!(rule("corecast+udp://a"), Rule::Transport("udp"));
         assert_eq!(rule("nats://a"), Rule::Scheme);
         assert_eq!(rule("a:70000"), Rule::Port);
         assert_eq!(rule("a:0"), Rule::Port);

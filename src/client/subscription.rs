@@ -46,11 +46,22 @@ pub struct Subscribe<'a> {
     prefetch: u32,
     manual_ack: bool,
     last_values: bool,
+    lossy: bool,
 }
 
 impl<'a> Subscribe<'a> {
     pub(super) fn new(client: &'a Client, kind: FilterKind, filter: &'a str) -> Self {
-        Self { client, kind, filter, group: None, durable: None, prefetch: 1024, manual_ack: false, last_values: false }
+        Self {
+            client,
+            kind,
+            filter,
+            group: None,
+            durable: None,
+            prefetch: 1024,
+            manual_ack: false,
+            last_values: false,
+            lossy: false,
+        }
     }
 
     /// Makes a pattern without wildcards match that subject alone, and none beneath it. It changes no channel set.
@@ -63,6 +74,14 @@ impl<'a> Subscribe<'a> {
     /// The live messages follow them with no gap and no repeat.
     pub fn last_values(self) -> Self {
         Self { last_values: true, ..self }
+    }
+
+    /// Over UDP, has transient messages that fit in a packet come as datagrams, which are never sent again.
+    ///
+    /// A lost one delays none behind it, and counts as [missed](Subscription::missed). This changes nothing over other
+    /// transports, or for a durable subscription.
+    pub fn lossy(self) -> Self {
+        Self { lossy: true, ..self }
     }
 
     /// Shares the messages: of the subscriptions with this group name, on any connection, just one gets each.
@@ -93,6 +112,7 @@ impl<'a> Subscribe<'a> {
     async fn start(self) -> Result<Subscription, SubscribeError> {
         let mut interest = Interest::new(self.kind, self.filter, self.group)?.settling(self.durable, self.prefetch)?;
         interest.last_values = self.last_values;
+        interest.lossy = self.lossy;
         let shared = self.client.shared.clone();
         let (id, confirmed) =
             shared.update(|state| state.engine.subscribe(interest).map(|id| (id, state.subscribes.make(id))))?;

@@ -9,8 +9,8 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::engine::ServerUrl;
+use super::udp::Trust;
 use super::{Disconnect, Options, TlsError};
-use crate::transport::trust;
 
 /// rustls asks for 4 KiB at a time, and the buffer saves it most of those system calls.
 pub(super) type TlsStream = tokio_rustls::client::TlsStream<BufReader<TcpStream>>;
@@ -19,8 +19,7 @@ pub(super) struct Connector(TlsConnector);
 
 impl Connector {
     pub fn load(options: &Options) -> Result<Self, TlsError> {
-        let identity = options.client_certificate.as_ref().map(|(chain, key)| (chain.as_path(), key.as_path()));
-        Ok(Self(trust::client_config(options.ca_file.as_deref(), identity)?.into()))
+        Ok(Self(Trust::new(options).load(false)?.into()))
     }
 
     pub async fn connect(&self, server: &ServerUrl, stream: TcpStream, read_bytes: usize) -> io::Result<TlsStream> {
@@ -61,6 +60,9 @@ fn explain_certificate(why: &Invalid) -> String {
     match why {
         Invalid::UnknownIssuer | Invalid::BadSignature => {
             "is not signed by a trusted CA; give the file of the CA that signed it (--ca)".into()
+        }
+        Invalid::ApplicationVerificationFailure => {
+            "does not have the pinned fingerprint; give the one in its log (--fingerprint)".into()
         }
         Invalid::NotValidForName | Invalid::NotValidForNameContext { .. } => {
             format!("is for another name: {why}; connect by a name that is in it, or issue it for this one")

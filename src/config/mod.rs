@@ -37,6 +37,8 @@ pub struct Config {
     pub nats: Listen,
     pub amqp: Listen,
     pub http: Listen,
+    /// The native protocol over QUIC.
+    pub udp: Listen,
     /// The names that HTTP clients may know the broker by, beside `localhost` and the one in `http`.
     pub http_hosts: Vec<String>,
     pub websocket: Listen,
@@ -76,6 +78,7 @@ impl Default for Config {
             nats: Listen::loopback(nats::DEFAULT_PORT),
             amqp: Listen::loopback(amqp::DEFAULT_PORT),
             http: Listen::loopback(DEFAULT_HTTP_PORT),
+            udp: Listen::Off,
             http_hosts: Vec::new(),
             websocket: Listen::Off,
             websocket_origins: Origins::default(),

@@ -6,6 +6,7 @@ mod files;
 mod repair;
 mod rewrite;
 mod state;
+pub mod udp;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

@@ -134,6 +134,22 @@ impl Acceptor {
         Some((ShardId(shard as u8), stream, self.listeners[index as usize].service))
     }
 
+    /// Counts a connection that came straight to a shard, if there is room for it.
+    pub fn admit(&mut self, now: Instant, shard: ShardId) -> bool {
+        if self.count >= self.most() {
+            self.warn(now, &io::Error::from_raw_os_error(libc::EMFILE));
+            return false;
+        }
+        self.count += 1;
+        self.loads[shard.index()] += 1;
+        true
+    }
+
+    /// Leaves that many more descriptors for other uses.
+    pub fn set_aside(&mut self, descriptors: usize) {
+        self.room = self.room.saturating_sub(descriptors);
+    }
+
     pub fn on_closed(&mut self, shard: ShardId) {
         self.loads[shard.index()] -= 1;
         self.count -= 1;

@@ -39,11 +39,11 @@ fn map<T>(bytes: usize) -> io::Result<NonNull<T>> {
 }
 
 impl Buffers {
-    pub fn register(ring: &Ring) -> io::Result<Self> {
+    pub fn register(ring: &Ring, group: u16) -> io::Result<Self> {
         let entries = map::<BufRingEntry>(usize::from(MAX_BUFFERS) * size_of::<BufRingEntry>())?;
         let memory = map(usize::from(MAX_BUFFERS) * BUFFER_BYTES)?;
         // SAFETY: the entries are page-aligned, zeroed, as many as stated, and never unmapped.
-        unsafe { ring.submitter().register_buf_ring_with_flags(entries.as_ptr() as u64, MAX_BUFFERS, GROUP, 0) }?;
+        unsafe { ring.submitter().register_buf_ring_with_flags(entries.as_ptr() as u64, MAX_BUFFERS, group, 0) }?;
         let mut buffers = Self { entries, memory, tail: 0, in_use: 0, with_kernel: 0 };
         buffers.grow();
         Ok(buffers)

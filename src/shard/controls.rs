@@ -6,11 +6,13 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
+use quinn_proto::ServerConfig;
 use tokio::sync::oneshot;
 
 use super::bell::Bell;
 use super::event_loop::EventLoop;
 use super::vitals::Vitals;
+use super::{StartError, UdpPort};
 use crate::access::Doorman;
 use crate::broker::{Broker, Operator, Outcome, Request, ShardId, Tuning};
 use crate::session::Sessions;
@@ -132,6 +134,21 @@ impl Controls {
             self.enter(shard, |it| it.retune(tuning, tls)).await?;
         }
         Ok(())
+    }
+
+    /// Returns once every shard serves `port`, with these settings for new connections.
+    pub async fn serve_udp(
+        &self,
+        port: &UdpPort,
+        config: &Arc<ServerConfig>,
+    ) -> Result<Result<(), StartError>, Stopped> {
+        for shard in self.shards() {
+            let (port, config) = (port.clone(), config.clone());
+            if let Err(error) = self.enter(shard, |it| it.serve_udp(port, config)).await? {
+                return Ok(Err(StartError::explain(error)));
+            }
+        }
+        Ok(Ok(()))
     }
 
     /// Until this is called, new connections wait in the kernel.

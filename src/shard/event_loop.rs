@@ -2,6 +2,8 @@
 //! one batch for each peer, one send for each connection, and one write to the log. Batches grow with the load; there
 //! is no linger timer.
 
+mod udp;
+
 use std::collections::VecDeque;
 use std::io;
 use std::net::{SocketAddr, TcpStream};
@@ -19,6 +21,7 @@ use super::mesh::{Mail, Mesh};
 use super::ring::{Completion, Ring, Token};
 use super::service::Service;
 use super::socket::Socket;
+use super::udp::Udp;
 use super::vitals::Vitals;
 use crate::broker::{ShardId, Slot, Tuning};
 use crate::session::{Action, Endpoints, Sessions};
@@ -41,6 +44,9 @@ pub struct EventLoop {
     sessions: Sessions,
     sockets: Vec<Option<Socket>>,
     layers: Layers,
+    /// Its connections have slots, and no sockets.
+    udp: Option<Box<Udp>>,
+    udp_input: Vec<u8>,
     /// Connections with input, in the order of their turns.
     inputs: VecDeque<(Slot, Input)>,
     /// Connections that wait for a receive buffer, in the order of their turns.
@@ -55,6 +61,7 @@ enum Input {
     /// What the session has kept from before.
     Kept,
     Ended(Option<io::Error>),
+    Udp,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -77,9 +84,25 @@ impl EventLoop {
         sessions: Sessions,
         clock: Clock,
     ) -> Self {
-        let (sockets, layers, inputs, starved) = Default::default();
+        let (sockets, layers, udp, udp_input, inputs, starved) = Default::default();
         let (stage, now) = (Stage::Serving, Instant::now());
-        Self { ring, buffers, mesh, disk, acceptor, sessions, sockets, layers, inputs, starved, stage, now, clock }
+        Self {
+            ring,
+            buffers,
+            mesh,
+            disk,
+            acceptor,
+            sessions,
+            sockets,
+            layers,
+            udp,
+            udp_input,
+            inputs,
+            starved,
+            stage,
+            now,
+            clock,
+        }
     }
 
     pub fn sessions(&mut self) -> &mut Sessions {
@@ -108,7 +131,10 @@ impl EventLoop {
     pub async fn run(mut self, desk: Desk) {
         let (mut completions, mut mail) = (Vec::new(), Vec::new());
         self.mesh.bell().listen(&mut self.ring);
-        while self.stage != Stage::Stopped || self.mesh.is_behind() {
+        while self.stage != Stage::Stopped
+            || self.mesh.is_behind()
+            || self.udp.as_ref().is_some_and(|udp| udp.is_sending())
+        {
             self.enter_kernel();
             self.now = Instant::now();
             self.ring.reap(&mut completions);
@@ -122,9 +148,13 @@ impl EventLoop {
             }
             desk.receive(&mut self);
             self.act();
+            self.tend_udp();
             self.read_inputs();
             desk.send_knocks(&mut self.sessions.broker);
-            self.sessions.expire(self.now, |slot| socket(&mut self.sockets, slot).is_unacknowledged());
+            self.sessions.expire(self.now, |slot| match udp::peers_with(&mut self.udp, slot) {
+                Some(peers) => peers.is_unacknowledged(slot),
+                None => socket(&mut self.sockets, slot).is_unacknowledged(),
+            });
             self.acceptor.expire(self.now, &mut self.ring);
             self.advance_stop();
             self.flush();
@@ -138,11 +168,13 @@ impl EventLoop {
     fn enter_kernel(&mut self) {
         // The broker is drained by the end of a turn, which only the next one acts on.
         let can_close = matches!(self.stage, Stage::Stopping(_)) && self.sessions.broker.is_drained();
-        if self.inputs.is_empty() && self.starved.is_empty() && !self.sessions.broker.has_work() && !can_close {
+        let has_work = self.sessions.broker.has_work() || self.udp.as_ref().is_some_and(|udp| udp.has_work());
+        if self.inputs.is_empty() && self.starved.is_empty() && !has_work && !can_close {
             let deadlines = [
                 self.sessions.next_deadline().map(|deadline| deadline + TIMER_SLACK),
                 self.sessions.broker.next_deadline().and_then(|time| self.clock.instant(time)),
                 self.acceptor.next_deadline(),
+                self.udp.as_ref().and_then(|udp| udp.peers.next_deadline()),
                 self.mesh.is_behind().then(|| self.now + MESH_RETRY),
                 if let Stage::Stopping(deadline) = self.stage { Some(deadline) } else { None },
             ];
@@ -161,6 +193,8 @@ impl EventLoop {
                     self.post(shard, Mail::Connection(stream, service));
                 }
             }
+            Token::Packets => self.on_packets(done),
+            Token::PacketsSent(key) => self.udp.as_mut().expect("UDP is on").socket.on_sent(key, done.result()),
             Token::Receive(slot) => self.on_received(slot, done),
             Token::Send(slot) => {
                 let socket = socket(&mut self.sockets, slot);
@@ -206,6 +240,11 @@ impl EventLoop {
             Mail::Batch(batch) => self.sessions.broker.accept_batch(from, batch),
             Mail::Connection(stream, service) => self.adopt(stream, service),
             Mail::Closed => self.acceptor.on_closed(from),
+            Mail::AskForRoom(peer) => {
+                let has_room = self.acceptor.admit(self.now, from);
+                self.post(from, Mail::Room(peer, has_room));
+            }
+            Mail::Room(peer, has_room) => self.on_udp_answer(peer, has_room),
         }
     }
 
@@ -229,8 +268,14 @@ impl EventLoop {
     fn read_inputs(&mut self) {
         while !self.sessions.broker.is_busy() {
             let Some((slot, input)) = self.inputs.pop_front() else { break };
-            socket(&mut self.sockets, slot).reading = false;
+            if !matches!(input, Input::Udp) {
+                socket(&mut self.sockets, slot).reading = false;
+            }
             match input {
+                Input::Udp => {
+                    self.read_udp(slot);
+                    continue;
+                }
                 Input::Received(filled) => {
                     let (socket, bytes) = (socket(&mut self.sockets, slot), self.buffers.bytes(&filled));
                     self.layers.receive(self.now, socket, &mut self.ring, &mut self.sessions, bytes);
@@ -264,11 +309,16 @@ impl EventLoop {
     fn flush(&mut self) {
         self.sessions.broker.end_turn();
         while let Some((slot, output)) = self.sessions.broker.next_output() {
+            if let Some(peers) = udp::peers_with(&mut self.udp, slot) {
+                peers.send(slot, output);
+                continue;
+            }
             let socket = socket(&mut self.sockets, slot);
             if let Some(unsent) = self.layers.send(socket, &mut self.ring, &mut self.sessions.broker, output) {
                 self.sessions.sent(self.now, slot, unsent, false);
             }
         }
+        self.flush_udp();
         self.act();
         while let Some((to, batch)) = self.sessions.broker.next_batch() {
             self.mesh.send(to, Mail::Batch(batch));
@@ -287,6 +337,10 @@ impl EventLoop {
 
     fn act(&mut self) {
         while let Some((slot, action)) = self.sessions.next_action() {
+            if let Some(peers) = udp::peers_with(&mut self.udp, slot) {
+                udp::act(peers, slot, action);
+                continue;
+            }
             let socket = socket(&mut self.sockets, slot);
             match action {
                 Action::Read if self.starved.is_empty() => socket.receive(&mut self.ring),

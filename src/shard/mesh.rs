@@ -10,6 +10,7 @@ use glommio::{GlommioError, ResourceType};
 
 use super::Service;
 use super::bell::Bell;
+use super::udp::PeerId;
 use crate::broker::{Batch, ShardId, ShardSet};
 
 /// Items, not bytes: the publishers' credit bounds those.
@@ -21,6 +22,10 @@ pub enum Mail {
     Connection(TcpStream, Service),
     /// To the acceptor: one of the sender's connections has ended.
     Closed,
+    /// To the acceptor: may this UDP connection of the sender's stay?
+    AskForRoom(PeerId),
+    /// Its answer.
+    Room(PeerId, bool),
 }
 
 /// Boxed, to keep the channels of a large mesh small.

@@ -15,6 +15,7 @@ mod mesh;
 mod ring;
 mod service;
 mod socket;
+mod udp;
 mod vitals;
 
 use std::sync::{Arc, mpsc};
@@ -33,6 +34,7 @@ use glommio::{LocalExecutorBuilder, PoolPlacement};
 pub use host::{StartError, default_shard_count, room_for_http, run_only_when_idle};
 use ring::Ring;
 pub use service::Service;
+pub use udp::UdpPort;
 pub use vitals::{Syncs, Vitals};
 
 use crate::access::Doorman;
@@ -107,7 +109,7 @@ impl Start {
     fn run(self, ready: impl FnOnce()) -> Result<(), StartError> {
         // This ring comes first, since glommio panics where io_uring is blocked.
         let ring = Ring::new().map_err(StartError::explain)?;
-        let buffers = Buffers::register(&ring).map_err(StartError::explain)?;
+        let buffers = Buffers::register(&ring, buffers::GROUP).map_err(StartError::explain)?;
         // The executor does no I/O of its own, so it gets the least of locked memory that it accepts.
         let executor = LocalExecutorBuilder::new(glommio::Placement::Fixed(self.core))
             .blocking_thread_pool_placement(PoolPlacement::Unbound(1))

@@ -19,6 +19,9 @@ pub enum Token {
     Accept(u32),
     Receive(Slot),
     Send(Slot),
+    /// These two are for the UDP socket.
+    Packets,
+    PacketsSent(u32),
 }
 
 impl Token {
@@ -28,6 +31,8 @@ impl Token {
             Self::Accept(listener) => (1, listener),
             Self::Receive(slot) => (2, slot.0),
             Self::Send(slot) => (3, slot.0),
+            Self::Packets => (4, 0),
+            Self::PacketsSent(key) => (5, key),
         };
         kind << 32 | u64::from(index)
     }
@@ -37,7 +42,9 @@ impl Token {
             (0, _) => Self::Bell,
             (1, listener) => Self::Accept(listener),
             (2, slot) => Self::Receive(Slot(slot)),
-            (_, slot) => Self::Send(Slot(slot)),
+            (3, slot) => Self::Send(Slot(slot)),
+            (4, _) => Self::Packets,
+            (_, key) => Self::PacketsSent(key),
         }
     }
 }

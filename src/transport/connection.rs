@@ -27,6 +27,7 @@ pub enum Carrier {
     Tls,
     Ws,
     Wss,
+    Udp,
 }
 
 impl Carrier {
@@ -36,6 +37,7 @@ impl Carrier {
             Self::Tls => "tls",
             Self::Ws => "ws",
             Self::Wss => "wss",
+            Self::Udp => "udp",
         }
     }
 }

@@ -5,6 +5,9 @@
 #[cfg(feature = "server")]
 mod connection;
 pub mod pem;
+pub mod pin;
+#[cfg(any(feature = "client", feature = "server"))]
+pub mod quic;
 #[cfg(feature = "server")]
 mod records;
 #[cfg(all(test, feature = "server"))]

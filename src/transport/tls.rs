@@ -8,6 +8,7 @@ use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 
 use super::pem;
 pub use super::pem::TlsError;
+use super::pin::Fingerprint;
 use crate::config::{self, Plain};
 
 /// Clones share the certificates. A connection keeps the value that it was accepted with.
@@ -16,6 +17,7 @@ pub struct Tls {
     server: Arc<ServerConfig>,
     plain: Plain,
     verifies_clients: bool,
+    fingerprint: Fingerprint,
 }
 
 impl Tls {
@@ -35,7 +37,17 @@ impl Tls {
         // Resuming sessions would take a lock that all shards share.
         server.session_storage = Arc::new(NoServerSessionStorage {});
         server.send_tls13_tickets = 0;
-        Ok(Self { server: Arc::new(server), plain: config.plain, verifies_clients: config.client_ca.is_some() })
+        let fingerprint = Fingerprint::of(&pem::certificates("certificate", &config.certificate)?[0]);
+        Ok(Self {
+            server: Arc::new(server),
+            plain: config.plain,
+            verifies_clients: config.client_ca.is_some(),
+            fingerprint,
+        })
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        self.fingerprint
     }
 
     pub fn server_config(&self) -> Arc<ServerConfig> {

@@ -27,8 +27,9 @@ pub const TCP: Carrier = Carrier { scheme: "corecast", listener: None, is_secure
 pub const TLS: Carrier = Carrier { scheme: "corecast+tls", is_secure: true, ..TCP };
 pub const WS: Carrier = Carrier { scheme: "corecast+ws", listener: Some("websocket"), config: ANONYMOUS, ..TCP };
 pub const WSS: Carrier = Carrier { scheme: "corecast+wss", is_secure: true, ..WS };
+pub const UDP: Carrier = Carrier { scheme: "corecast+udp", listener: Some("udp"), ..TCP };
 
-const CARRIERS: &[Carrier] = &[TCP, TLS, WS, WSS];
+const CARRIERS: &[Carrier] = &[TCP, TLS, WS, WSS, UDP];
 
 /// Each carrier on many shards, and TCP on one too.
 pub fn runs() -> impl Iterator<Item = (Carrier, usize)> {

@@ -122,7 +122,7 @@ fn a_mistake_is_one_line_that_names_it() {
         ("sub --channel abcde", "is not an ID"),
         ("sub a --group=", "group name is empty"),
         ("request a.*", "holds '*'"),
-        (&format!("sub a --server corecast+udp://{}", broker.address), "asks for corecast+udp"),
+        (&format!("sub a --server corecast+sctp://{}", broker.address), "has an unknown scheme"),
     ] {
         Tool::start(&broker, args).fails_with(cause);
     }

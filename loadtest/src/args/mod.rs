@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, value_parser};
+use corecast::client::Fingerprint;
 pub use kept::{Backlog, Persistent, Queue};
 pub use latest::{LateJoin, Slow};
 use serde::{Serialize, Serializer};
@@ -74,6 +75,8 @@ impl Scenario {
     pub fn check(&self) -> Result<()> {
         let Common { servers, pids, .. } = self.common();
         ensure!(pids.is_empty() || pids.len() == servers.len(), "give one --pid for each --server, or none");
+        let is_native = servers.iter().all(|url| url.scheme == Scheme::Corecast);
+        ensure!(is_native || !self.common().lossy, "only corecast has --lossy; give a corecast+udp:// server");
         if let Self::Wildcards(Wildcards { subjects, subscribers, .. }) = self {
             ensure!(
                 subjects >= subscribers,
@@ -81,6 +84,7 @@ impl Scenario {
             );
         }
         if let Self::Slow(_) = self {
+            ensure!(!servers.iter().any(Url::is_udp), "slow stalls TCP sockets; give a corecast:// server");
             ensure!(
                 servers.iter().all(|url| url.scheme != Scheme::Amqp),
                 "slow measures what a server drops or replaces, and an AMQP queue keeps everything; \
@@ -204,6 +208,14 @@ pub struct Common {
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
     pub ca: Option<PathBuf>,
+    /// For corecast+udp, trust only the certificate with this SHA-256 hash
+    #[arg(long, value_name = "HEX")]
+    #[serde(skip)]
+    pub fingerprint: Option<Fingerprint>,
+    /// Publish and subscribe as lossy, and count what corecast+udp loses instead of failing
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lossy: bool,
     /// Bytes in each payload, at least 16
     #[arg(long, value_name = "BYTES", default_value_t = 128)]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(Stamp::SIZE as u64..))]

@@ -67,11 +67,19 @@ impl Checker {
 
     #[inline(always)]
     pub fn check(&mut self, payload: &[u8]) -> Result<Stamp, Fault> {
+        self.check_allowing(false, payload)
+    }
+
+    /// With `gaps`, a message need only be newer than those before it.
+    #[inline(always)]
+    pub fn check_allowing(&mut self, gaps: bool, payload: &[u8]) -> Result<Stamp, Fault> {
         let stamp = read_stamp(payload, self.size)?;
         let Stamp { lane, sequence: got, .. } = stamp;
         let next = self.next.get_mut(lane.wrapping_sub(self.first_lane) as usize).ok_or(Fault::Stray { lane })?;
         match *next {
-            Some(expected) if got != expected => return Err(out_of_turn(lane, expected, got)),
+            Some(expected) if got != expected && !(gaps && got.wrapping_sub(expected).cast_signed() > 0) => {
+                return Err(out_of_turn(lane, expected, got));
+            }
             _ => *next = Some(got.wrapping_add(1)),
         }
         self.received += 1;
@@ -125,6 +133,14 @@ mod tests {
     #[test]
     fn swapped_messages_are_caught() {
         assert_eq!(deliver(subscriber(), &[(4, 0), (4, 2), (4, 1)]), Err(Fault::Gap { lane: 4, expected: 1, got: 2 }));
+    }
+
+    #[test]
+    fn a_lossy_run_may_have_gaps_but_no_stale_message() {
+        let mut checker = subscriber();
+        let mut passes =
+            |sequence| checker.check_allowing(true, &Stamp { lane: 4, sequence, time: 9 }.to_bytes()).is_ok();
+        assert_eq!([1, 5, 5, 3, 6].map(&mut passes), [true, true, false, false, true]);
     }
 
     #[test]

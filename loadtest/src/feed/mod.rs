@@ -125,6 +125,15 @@ impl<P: Protocol> Feed<P> {
         self.window.sent()
     }
 
+    /// How many deliveries a lossy feed has lost, on the way to the server or from it.
+    pub fn lost(&self) -> u64 {
+        self.lost_by(&self.publishers) * u64::from(self.plan.subscribers_per_audience) + self.lost_by(&self.subscribers)
+    }
+
+    fn lost_by(&self, clients: &[ClientId]) -> u64 {
+        clients.iter().map(|&id| self.network.lost(id)).sum()
+    }
+
     /// Returns once every message has arrived: at the server, if the feed has no subscribers.
     pub fn drain(&mut self) -> Result<()> {
         if self.subscribers.is_empty() {
@@ -152,8 +161,10 @@ impl<P: Protocol> Feed<P> {
             return self.window.set_arrived(self.window.sent(), now);
         }
         let audiences = self.subscribers.chunks(self.plan.subscribers_per_audience as usize);
-        let slowest = |audience: &[ClientId]| audience.iter().map(|&id| self.network.received(id)).min();
-        self.window.set_arrived(audiences.filter_map(slowest).sum(), now);
+        // A loss that was reported is as good as an arrival. One that was not ends the run as a stall.
+        let settled = |&id: &ClientId| self.network.received(id) + self.network.lost(id);
+        let slowest = |audience: &[ClientId]| audience.iter().map(settled).min();
+        self.window.set_arrived(audiences.filter_map(slowest).sum::<u64>() + self.lost_by(&self.publishers), now);
     }
 }
 

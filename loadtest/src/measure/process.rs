@@ -24,14 +24,22 @@ impl Process {
 
     /// The process that listens on a local address, if we may see its descriptors.
     pub fn listening_on(address: SocketAddr) -> Option<Self> {
-        let serves = |bound: SocketAddr| {
-            bound.port() == address.port() && (bound.ip().is_unspecified() || bound.ip() == address.ip())
-        };
         let mut sockets = [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten();
-        let listener = sockets.find(|socket| socket.state == TcpState::Listen && serves(socket.local_address))?;
+        let listener =
+            sockets.find(|socket| socket.state == TcpState::Listen && serves(socket.local_address, address))?;
+        Self::holding(listener.inode)
+    }
+
+    /// The same for a UDP port.
+    pub fn bound_to(address: SocketAddr) -> Option<Self> {
+        let mut sockets = [procfs::net::udp(), procfs::net::udp6()].into_iter().flatten().flatten();
+        Self::holding(sockets.find(|socket| serves(socket.local_address, address))?.inode)
+    }
+
+    fn holding(inode: u64) -> Option<Self> {
         let holds_listener = |process: &process::Process| {
             let mut descriptors = process.fd().into_iter().flatten().flatten();
-            descriptors.any(|descriptor| descriptor.target == FDTarget::Socket(listener.inode))
+            descriptors.any(|descriptor| descriptor.target == FDTarget::Socket(inode))
         };
         // A supervisor that opened the socket holds it too, but it started first.
         let holders = process::all_processes().ok()?.flatten().filter(holds_listener);
@@ -80,4 +88,8 @@ impl Process {
     fn unreadable(&self, what: &str) -> String {
         format!("cannot read the {what} of process {}; check that it still runs, and as this user", self.pid())
     }
+}
+
+fn serves(bound: SocketAddr, address: SocketAddr) -> bool {
+    bound.port() == address.port() && (bound.ip().is_unspecified() || bound.ip() == address.ip())
 }

@@ -2,10 +2,12 @@
 
 mod handshake;
 mod laggards;
+mod line;
 mod poller;
 mod session;
 mod socket;
 mod tls;
+mod udp;
 mod websocket;
 
 use std::marker::PhantomData;
@@ -16,13 +18,14 @@ use anyhow::{Context, Result, ensure};
 use handshake::Handshake;
 use humantime::format_duration;
 pub use laggards::Laggards;
+use line::Line;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use poller::{Poller, Ready};
 use session::Session;
 pub use session::{Heard, Listener};
 use slab::Slab;
-use socket::Socket;
 pub use tls::Connector;
+pub use udp::Dialer;
 pub use websocket::Upgrade;
 
 use crate::check::Checker;
@@ -46,10 +49,11 @@ pub struct Target {
     pub login: Login,
     pub tls: Option<Connector>,
     pub websocket: Option<Upgrade>,
+    pub udp: Option<Dialer>,
 }
 
 struct Client<L> {
-    socket: Socket,
+    socket: Line,
     session: Session<L>,
 }
 
@@ -66,6 +70,8 @@ pub struct Network<P, L = Checker> {
     /// What a connection says to what it has just read.
     answers: Vec<u8>,
     next_tick: Instant,
+    /// No UDP connection has a deadline before this.
+    next_due: Option<Instant>,
     pub heard: Heard,
     protocol: PhantomData<P>,
 }
@@ -74,6 +80,11 @@ impl<P: Protocol> Network<P> {
     /// How many messages have come to a client and passed its checks.
     pub fn received(&self, id: ClientId) -> u64 {
         self.clients[id.0].session.listener.received()
+    }
+
+    /// How many lossy messages, from a client or for it, have not arrived.
+    pub fn lost(&self, id: ClientId) -> u64 {
+        self.clients[id.0].session.lost
     }
 }
 
@@ -91,6 +102,7 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
             buffer: vec![0; READ_BYTES].into(),
             answers: Vec::new(),
             next_tick: Instant::now(),
+            next_due: None,
             heard: Heard::default(),
             protocol: PhantomData,
         })
@@ -103,11 +115,13 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
 
     /// The same with another hello.
     pub fn connect_saying(&mut self, listener: L, hello: fn(&Login, &mut Vec<u8>)) -> Result<ClientId> {
-        let mut socket = Socket::connect(self.target.address, self.timeout).with_context(|| {
+        let mut socket = Line::connect(&self.target, self.timeout).with_context(|| {
             let open = self.clients.len();
             format!("cannot connect with {open} open; check the server's limits and net.ipv4.ip_local_port_range")
         })?;
-        socket.start(&self.target, self.timeout)?;
+        if let Line::Tcp(socket) = &mut socket {
+            socket.start(&self.target, self.timeout)?;
+        }
         self.poller.add(&socket, self.clients.vacant_key())?;
         let id = ClientId(self.clients.insert(Client { socket, session: Session::new(listener, Instant::now()) }));
         let mut out = Vec::new();
@@ -133,7 +147,11 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
     /// Sends at once what the socket has room for, and the rest in later turns. During a handshake, it all waits.
     pub fn send(&mut self, id: ClientId, bytes: &[u8]) -> Result<()> {
         let client = &mut self.clients[id.0];
-        if client.session.handshake.hold(bytes) { Ok(()) } else { client.send(id.0, bytes, &self.poller) }
+        if !client.session.handshake.hold(bytes) {
+            client.send(id.0, bytes, &self.poller)?;
+            client.note_deadline(&mut self.next_due);
+        }
+        Ok(())
     }
 
     /// Sends the frames that `encode` appends.
@@ -173,7 +191,7 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
 
     /// Waits for sockets until `deadline` at most, and serves each ready one once. Returns the time after that.
     pub fn turn(&mut self, deadline: Instant) -> Result<Instant> {
-        self.poller.wait(deadline.min(self.next_tick), &mut self.ready)?;
+        self.poller.wait(deadline.min(self.next_tick).min(self.next_due.unwrap_or(deadline)), &mut self.ready)?;
         for Ready { key, readable, writable } in self.ready.drain(..) {
             let client = &mut self.clients[key];
             if readable {
@@ -186,9 +204,18 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
             if writable {
                 client.resume(key, &self.poller)?;
             }
+            client.note_deadline(&mut self.next_due);
         }
 
         let now = Instant::now();
+        if self.next_due.take_if(|due| *due <= now).is_some() {
+            for (_, client) in &mut self.clients {
+                if client.socket.deadline().is_some_and(|due| due <= now) {
+                    client.socket.resume();
+                }
+                client.note_deadline(&mut self.next_due);
+            }
+        }
         if now >= self.next_tick {
             self.tick(now)?;
         }
@@ -208,6 +235,7 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
                 let mut out = Vec::new();
                 client.session.keep_alive::<P>(now, interval, &mut out);
                 client.send(key, &out, &self.poller)?;
+                client.note_deadline(&mut self.next_due);
             }
         }
         Ok(())
@@ -216,13 +244,17 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
 
 /// A socket is watched for room exactly while it is blocked.
 impl<L> Client<L> {
+    fn note_deadline(&self, next_due: &mut Option<Instant>) {
+        *next_due = self.socket.deadline().into_iter().chain(*next_due).min();
+    }
+
     fn send(&mut self, key: usize, bytes: &[u8], poller: &Poller) -> Result<()> {
         if bytes.is_empty() {
             return Ok(());
         }
-        let was_blocked = self.socket.is_blocked();
+        let was_blocked = self.socket.needs_room();
         self.socket.send(bytes);
-        if self.socket.is_blocked() && !was_blocked {
+        if self.socket.needs_room() && !was_blocked {
             poller.watch_writes(&self.socket, key, true)?;
         }
         Ok(())

@@ -27,7 +27,7 @@ impl<P: Protocol> Listener<P> for Checker {
     fn listen(&mut self, now: u64, input: &mut &[u8], latencies: &mut Latencies, _: &mut Vec<u8>) -> Result<()> {
         let mut rest = *input;
         while let Some(payload) = P::take_message(&mut rest) {
-            let stamp = self.check(payload)?;
+            let stamp = self.check_allowing(P::IS_LOSSY, payload)?;
             if stamp.time != Stamp::UNTIMED {
                 latencies.record(stamp.time, now);
             }
@@ -40,6 +40,8 @@ impl<P: Protocol> Listener<P> for Checker {
 pub struct Session<L = Checker> {
     pub listener: L,
     pub handshake: Handshake,
+    /// Lossy messages, from it or for it, that have not arrived.
+    pub lost: u64,
     unanswered_flushes: u32,
     /// When the wait for the next answer began.
     waiting_since: Instant,
@@ -51,6 +53,7 @@ impl<L> Session<L> {
         Self {
             listener,
             handshake: Handshake::default(),
+            lost: 0,
             unanswered_flushes: 0,
             waiting_since: now,
             last_heartbeat: now,
@@ -95,6 +98,7 @@ impl<L> Session<L> {
                     self.unanswered_flushes -= 1;
                     self.waiting_since = now;
                 }
+                Some(Notice::Lost(count)) => self.lost += count,
                 Some(Notice::Ping) => P::heartbeat(out),
                 Some(Notice::Other) => {}
             }

@@ -6,6 +6,7 @@ mod keeping;
 mod native;
 mod native_keeping;
 mod native_last_values;
+mod native_lossy;
 mod nats;
 
 use std::time::Duration;
@@ -15,6 +16,7 @@ use anyhow::Result;
 pub use keeping::{Backlog, Event, Keeping, Kind, QueueType, Request};
 pub use native::Native;
 pub use native_last_values::Joining;
+pub use native_lossy::Lossy;
 pub use nats::Nats;
 
 use crate::login::Login;
@@ -23,6 +25,9 @@ use crate::login::Login;
 ///
 /// The encoders append to `out`. The decoders take one frame off the front of `input`, or leave it as it is.
 pub trait Protocol {
+    /// Whether messages may be lost, so long as [`Notice::Lost`] counts them.
+    const IS_LOSSY: bool = false;
+
     /// The first bytes of a connection.
     fn hello(login: &Login, out: &mut Vec<u8>);
 
@@ -84,6 +89,8 @@ pub enum Notice {
     /// The server is ready for the next step of the handshake.
     Proceed,
     Flushed,
+    /// This many lossy messages, from the connection or for it, have not arrived.
+    Lost(u64),
     /// The server wants a heartbeat now.
     Ping,
     /// Nothing needs doing.

@@ -51,6 +51,7 @@ impl Report<'_> {
         let mut notes = match self.settings {
             Scenario::Backlog(args) if args.fill_only => "Every message was acknowledged; --drain-only checks them.\n",
             Scenario::Slow(_) => "No healthy subscriber had a message lost, repeated or out of order.\n",
+            any if any.common().lossy => "Every loss was reported, and no message was repeated or out of order.\n",
             _ => "No message was lost, repeated or out of order.\n",
         }
         .to_owned();

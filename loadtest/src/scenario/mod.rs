@@ -14,13 +14,13 @@ mod slow;
 mod throughput;
 mod visitors;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use crate::args::{Common, Scenario};
 use crate::feed::{Feed, Plan, Settings};
-use crate::measure::{Measurement, Meter, Process, Usage};
+use crate::measure::{Measurement, Meter, Metric, Process, Unit, Usage};
 use crate::progress::Progress;
-use crate::protocol::{Amqp, Keeping, Native, Nats, Protocol};
+use crate::protocol::{Amqp, Keeping, Lossy, Native, Nats, Protocol};
 use crate::server::{Scheme, Server};
 
 /// One server's turn in one round.
@@ -35,13 +35,15 @@ pub struct Run<'a> {
 impl Run<'_> {
     pub fn measure(&self, scenario: &Scenario) -> Result<Measurement> {
         match self.server.url.scheme {
+            Scheme::Corecast if self.options.lossy => self.measure_feed::<Lossy>(scenario),
             Scheme::Corecast => self.measure_in::<Native>(scenario),
             Scheme::Nats => self.measure_in::<Nats>(scenario),
             Scheme::Amqp => self.measure_in::<Amqp>(scenario),
         }
     }
 
-    fn measure_in<P: Keeping>(&self, scenario: &Scenario) -> Result<Measurement> {
+    /// The scenarios that may be lossy.
+    fn measure_feed<P: Protocol>(&self, scenario: &Scenario) -> Result<Measurement> {
         match scenario {
             Scenario::OneToOne(args) => {
                 throughput::measure::<P>(self, Plan::broadcast(args.traffic.publishers, 1), args.traffic.messages)
@@ -55,6 +57,15 @@ impl Run<'_> {
                 throughput::measure::<P>(self, plan, args.traffic.messages)
             }
             Scenario::Latency(args) => latency::measure::<P>(self, args),
+            _ => bail!("--lossy is for one-to-one, fan-out, wildcards and latency; leave it out"),
+        }
+    }
+
+    fn measure_in<P: Keeping>(&self, scenario: &Scenario) -> Result<Measurement> {
+        match scenario {
+            Scenario::OneToOne(_) | Scenario::FanOut(_) | Scenario::Wildcards(_) | Scenario::Latency(_) => {
+                self.measure_feed::<P>(scenario)
+            }
             Scenario::Idle(args) => idle::measure::<P>(self, args),
             Scenario::Churn(args) => churn::measure::<P>(self, args),
             Scenario::Persistent(args) => persistent::measure::<P>(self, args),
@@ -83,15 +94,16 @@ impl Run<'_> {
         feed.drain()?;
         feed.network.heard.latencies.clear();
         self.progress.begin("measuring");
-        let sent_before = feed.sent();
+        let (sent_before, lost_before) = (feed.sent(), feed.lost());
         let meter = Meter::start(self.generator, self.server.process.as_ref())?;
         drive(feed)?;
         feed.drain()?;
-        let publishes = feed.sent() - sent_before;
+        let (publishes, lost) = (feed.sent() - sent_before, feed.lost() - lost_before);
         Ok(Span {
             usage: meter.stop()?,
             publishes,
-            deliveries: publishes * u64::from(feed.plan.subscribers_per_audience),
+            deliveries: publishes * u64::from(feed.plan.subscribers_per_audience) - lost,
+            lost,
         })
     }
 }
@@ -101,6 +113,7 @@ struct Span {
     usage: Usage,
     publishes: u64,
     deliveries: u64,
+    lost: u64,
 }
 
 impl Span {
@@ -110,6 +123,9 @@ impl Span {
         let mut measurement = Measurement { product: feed.product, ..Measurement::default() };
         self.usage.report_rates(self.publishes, self.deliveries, &mut measurement);
         self.usage.report_cpu(self.deliveries, &mut measurement);
+        if P::IS_LOSSY {
+            measurement.add(Metric::new("lost_count", "deliveries lost", Unit::Count), self.lost as f64);
+        }
         feed.network.heard.latencies.report(&mut measurement);
         Ok(measurement)
     }

@@ -32,6 +32,9 @@ pub struct Broker {
     /// `host:port`, if its config turns that on.
     #[allow(dead_code, reason = "only some of the test programs ask it")]
     pub websocket: Option<String>,
+    /// Likewise.
+    #[allow(dead_code, reason = "not every test file asks for it")]
+    pub udp: Option<String>,
     _data: Option<TempDir>,
 }
 
@@ -54,7 +57,7 @@ impl Broker {
         let mut process = serve.stderr(Stdio::piped()).spawn().unwrap();
         let mut log = BufReader::new(process.stderr.take().unwrap());
         let [url, nats_url, amqp_url, http] = Default::default();
-        let mut broker = Self { process, url, nats_url, amqp_url, http, websocket: None, _data: None };
+        let mut broker = Self { process, url, nats_url, amqp_url, http, websocket: None, udp: None, _data: None };
 
         let mut lines = (&mut log).lines().map(Result::unwrap).inspect(|line| eprintln!("{line}"));
         let ready = lines.find(|line| line.contains("ready")).expect("the broker starts");
@@ -63,6 +66,7 @@ impl Broker {
         broker.nats_url = format!("nats://{}", address("nats="));
         broker.amqp_url = format!("amqp://{}", address("amqp="));
         broker.http = address("http=").into();
+        broker.udp = ready.contains("udp=").then(|| address("udp=").into());
         broker.websocket = ready.contains("websocket=").then(|| address("websocket=").into());
         // A full pipe would stop the broker.
         std::thread::spawn(move || io::copy(&mut log, &mut io::sink()));

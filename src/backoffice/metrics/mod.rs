@@ -61,11 +61,16 @@ fn add_counters(scrape: &mut Scrape, sample: &Sample) {
         scrape.one(name, help, sample.counts[counter] as f64);
     }
     for (name, help, reasons) in [
-        ("corecast_dropped_messages_total", "Messages that left an outbox unsent, or had no queue.", Counter::DROPPED),
-        ("corecast_dead_messages_total", "Messages that left a backlog undelivered.", Counter::DEAD),
-        ("corecast_refused_messages_total", "Publishes that were refused.", Counter::REFUSED),
+        (
+            "corecast_dropped_messages_total",
+            "Messages that left an outbox unsent, had no queue, or were lost.",
+            &Counter::DROPPED[..],
+        ),
+        ("corecast_dead_messages_total", "Messages that left a backlog undelivered.", &Counter::DEAD),
+        ("corecast_refused_messages_total", "Publishes that were refused.", &Counter::REFUSED),
     ] {
-        let series = reasons.map(|(reason, counter)| (vec![("reason", reason.into())], sample.counts[counter] as f64));
+        let series =
+            reasons.iter().map(|&(reason, counter)| (vec![("reason", reason.into())], sample.counts[counter] as f64));
         scrape.several(name, help, series);
     }
 }

@@ -2,6 +2,7 @@
 
 mod logging;
 mod reload;
+mod udp;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing::{info, warn};
+use udp::Udp;
 
 use super::connection::note;
 use super::data::{Location, random_seed};
@@ -49,6 +51,9 @@ pub struct Args {
     /// The host:port for WebSocket, which carries all three protocols [default: off]
     #[arg(long, env = "CORECAST_WEBSOCKET", value_name = "ADDR")]
     websocket: Option<Listen>,
+    /// The host:port of the native protocol over UDP (QUIC), or off [default: off]
+    #[arg(long, env = "CORECAST_UDP", value_name = "ADDR")]
+    udp: Option<Listen>,
     /// Import this file of definitions, corecast's or RabbitMQ's, before any client gets in
     #[arg(long, env = "CORECAST_DEFINITIONS", value_name = "FILE")]
     definitions: Option<PathBuf>,
@@ -77,6 +82,7 @@ impl Args {
             amqp: self.amqp.clone().unwrap_or(file.amqp),
             http: self.http.clone().unwrap_or(file.http),
             websocket: self.websocket.clone().unwrap_or(file.websocket),
+            udp: self.udp.clone().unwrap_or(file.udp),
             definitions: self.definitions.clone().or(file.definitions),
             log_level: self.log_level.clone().unwrap_or(file.log_level),
             ..file
@@ -85,7 +91,7 @@ impl Args {
             ensure!((1..=MAX_SHARDS).contains(&count), "cannot run {count} shards; use 1 to {MAX_SHARDS}");
         }
         let is_on = listeners_of(&config).iter().any(|(_, listen, _)| **listen != Listen::Off);
-        ensure!(is_on, "every listener is off; give --listen an address");
+        ensure!(is_on || config.udp != Listen::Off, "every listener is off; give --listen an address");
         let fixed = listeners_of(&config).map(|(_, listen, _)| listen).into_iter().chain([&config.http]);
         let fixed = Vec::from_iter(fixed.filter(|it| matches!(it, Listen::On(address) if !address.ends_with(":0"))));
         if let Some((_, twice)) = fixed.iter().enumerate().find(|(place, it)| fixed[..*place].contains(it)) {
@@ -146,6 +152,8 @@ async fn control(
         );
     }
     let (count, messages) = (stores.len(), stores.iter().map(Store::len).sum::<usize>());
+    let udp = Udp::bind(config, tls.as_ref(), count)?;
+    addresses.extend(udp.iter().map(|it| format!(" udp={}", it.port.address)));
     let setup = Setup { placement, tuning: config.into(), boot, secret: random_bytes() };
     let doorman = Doorman::start(run_only_when_idle)
         .context("cannot start the threads that check logins; raise the limit on threads")?;
@@ -157,8 +165,8 @@ async fn control(
         report.skipped.iter().for_each(|skipped| warn!("{skipped}"));
         info!("imported definitions: {report}");
     }
-    if is_public {
-        advise(config, &shards.controls).await?;
+    if is_public || udp.as_ref().is_some_and(|it| !it.port.address.ip().is_loopback()) {
+        advise(config, is_public, &shards.controls).await?;
     }
     if config.websocket != Listen::Off && !has_logins(config, &shards.controls).await? {
         warn!(
@@ -167,6 +175,9 @@ async fn control(
         );
     }
     shards.controls.start_accepting();
+    if let Some(udp) = &udp {
+        udp.serve(&shards.controls).await?;
+    }
     if let Some(listener) = http {
         tokio::spawn(office.clone().keep_history());
         tokio::spawn(listener.serve(office.clone()));
@@ -176,7 +187,7 @@ async fn control(
 
     loop {
         tokio::select! {
-            _ = hup.recv() => reload::reload(args, config, log, &shards.controls, &office).await,
+            _ = hup.recv() => reload::reload(args, config, log, &shards.controls, &office, udp.as_ref()).await,
             _ = term.recv() => break,
             _ = int.recv() => break,
         }
@@ -214,14 +225,14 @@ async fn has_logins(config: &Config, controls: &Controls) -> Result<bool> {
 }
 
 /// Says what is left to do for a broker that other machines can reach.
-async fn advise(config: &Config, controls: &Controls) -> Result<()> {
+async fn advise(config: &Config, is_tcp_public: bool, controls: &Controls) -> Result<()> {
     if !has_logins(config, controls).await? {
         warn!(
             "there are no users, so only clients on this machine get in; here, run `corecast user add NAME --admin`, \
              and then add a user for each application"
         );
     }
-    if config.tls.is_none() {
+    if is_tcp_public && config.tls.is_none() {
         warn!("passwords and messages cross the network in the clear; give the config file a [tls] table");
     }
     Ok(())

@@ -4,22 +4,33 @@ use anyhow::Result;
 use tracing::{error, info, warn};
 
 use super::logging::{ALWAYS, Log};
+use super::udp::Udp;
 use super::{Args, Loaded};
 use crate::backoffice::{Office, Settings};
 use crate::config::Config;
 use crate::shard::Controls;
 
 /// `started` is what the broker started with.
-pub async fn reload(args: &Args, started: &Config, log: &Log, controls: &Controls, office: &Office) {
-    match apply(args, started, log, controls, office).await {
+pub async fn reload(args: &Args, started: &Config, log: &Log, controls: &Controls, office: &Office, udp: Option<&Udp>) {
+    match apply(args, started, log, controls, office, udp).await {
         Ok(()) => info!(target: ALWAYS, "reloaded"),
         Err(error) => error!(target: ALWAYS, "not reloaded, so the old settings stay: {error:#}"),
     }
 }
 
 /// Nothing changes until all has been read and found good.
-async fn apply(args: &Args, started: &Config, log: &Log, controls: &Controls, office: &Office) -> Result<()> {
+async fn apply(
+    args: &Args,
+    started: &Config,
+    log: &Log,
+    controls: &Controls,
+    office: &Office,
+    udp: Option<&Udp>,
+) -> Result<()> {
     let Loaded { config, log_level, tls } = args.load()?;
+    if let Some(udp) = udp {
+        Udp::new(udp.port.clone(), &started.data_dir, tls.as_ref())?.serve(controls).await?;
+    }
     log.set_level(log_level);
     controls.retune(&(&config).into(), tls.as_ref()).await?;
     office.retune(Settings::new(&started.http, &config, tls.as_ref()));
@@ -30,7 +41,7 @@ async fn apply(args: &Args, started: &Config, log: &Log, controls: &Controls, of
 }
 
 fn needing_restart(old: &Config, new: &Config) -> impl Iterator<Item = &'static str> {
-    let Config { data_dir, shards, listen, nats, amqp, http, definitions, storage, family, .. } = new;
+    let Config { data_dir, shards, listen, nats, amqp, http, udp, definitions, storage, family, .. } = new;
     let changes = [
         ("data_dir", *data_dir != old.data_dir),
         ("shards", *shards != old.shards),
@@ -39,6 +50,7 @@ fn needing_restart(old: &Config, new: &Config) -> impl Iterator<Item = &'static 
         ("amqp", *amqp != old.amqp),
         ("http", *http != old.http),
         ("websocket", new.websocket != old.websocket),
+        ("udp", *udp != old.udp),
         ("definitions", *definitions != old.definitions),
         ("[storage]", *storage != old.storage),
         ("[family]", *family != old.family),

@@ -113,6 +113,7 @@ impl Engine {
             BrokerFrame::Missed { id, count } => self.subscriptions.miss(SubscriptionId(id), count),
             BrokerFrame::NoResponders { reply, .. } => self.answer(reply.as_bytes(), Err(RequestError::NoResponders)),
             BrokerFrame::Refused { what, code, text } => self.refused(what, Refused { code, text: text.into() }),
+            BrokerFrame::Lost { count } => self.tell(Event::Lost { count: count.into() }),
             BrokerFrame::Heartbeat => {}
         }
         Ok(())

@@ -136,6 +136,14 @@ impl Engine {
         Ok(())
     }
 
+    /// The same for a message that the transport may lose.
+    #[inline]
+    pub fn publish_lossy(&mut self, draft: &Draft<'_>) -> Result<(), PublishError> {
+        self.check_publish(draft)?;
+        self.outgoing.publish_lossy(draft);
+        Ok(())
+    }
+
     /// Buffers a persistent message, and keeps it until [`Notice::Stored`], which has the number given here.
     #[inline]
     pub fn store(&mut self, draft: &Draft<'_>) -> Result<u64, PublishError> {

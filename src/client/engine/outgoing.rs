@@ -17,7 +17,7 @@ use super::verdicts::{Settlement, Verdicts};
 use super::{Notice, Notices};
 use crate::client::{Closed, Disconnect, FlushError, Refused, StoreError, Stored};
 use crate::message::Draft;
-use crate::wire::native::{ClientFrame, Head, encode_publish};
+use crate::wire::native::{ClientFrame, Head, encode_lossy_publish, encode_publish};
 
 /// With this many verdicts that no flush covers, the client does not wait to ask for confirmation.
 const MAX_UNCOVERED_VERDICTS: u64 = 32 * 1024;
@@ -108,6 +108,12 @@ impl Outgoing {
     #[inline]
     pub fn publish(&mut self, draft: &Draft<'_>) {
         encode_publish(draft, &mut self.buffer);
+        self.published += 1;
+    }
+
+    #[inline]
+    pub fn publish_lossy(&mut self, draft: &Draft<'_>) {
+        encode_lossy_publish(draft, &mut self.buffer);
         self.published += 1;
     }
 

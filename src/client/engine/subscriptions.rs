@@ -27,6 +27,7 @@ pub struct Interest {
     durable: Option<String>,
     prefetch: Option<u32>,
     pub last_values: bool,
+    pub lossy: bool,
 }
 
 impl Interest {
@@ -45,6 +46,7 @@ impl Interest {
             durable: None,
             prefetch: None,
             last_values: false,
+            lossy: false,
         })
     }
 
@@ -69,6 +71,7 @@ impl Interest {
             durable,
             prefetch: self.prefetch,
             last_values: self.last_values,
+            lossy: self.lossy,
             ..subscribe
         })
     }

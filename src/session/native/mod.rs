@@ -14,8 +14,8 @@ use crate::config::Limits;
 use crate::message::{Identity, MAX_OVERHEAD, Reader, Verdict};
 use crate::store::MessageId;
 use crate::wire::native::{
-    BrokerFrame, ClientFrame, CloseReason, ErrorCode, Head, Hello, MAX_CONTROL_LEN, PREFACE, PUBLISH, Refusal, STORE,
-    Subscribe, VERSION, Welcome,
+    BrokerFrame, ClientFrame, CloseReason, ErrorCode, Head, Hello, MAX_CONTROL_LEN, PREFACE, PUBLISH, PUBLISH_LOSSY,
+    Refusal, STORE, Subscribe, VERSION, Welcome,
 };
 
 /// A STORE's sequence number and floor.
@@ -89,6 +89,7 @@ impl Conversation for Native {
             }
             (ClientFrame::ListDurables { token }, true) => subscribe::manage_durables(call, token, None)?,
             (ClientFrame::DeleteDurable { token, name }, true) => subscribe::manage_durables(call, token, Some(name))?,
+            (ClientFrame::Gap { count }, true) => self.note_gap(call, count),
             (ClientFrame::Heartbeat, true) => call.broker.count_input(head.size),
             (ClientFrame::Hello(hello), false) => {
                 (self.peer, self.identity) = (Some(welcome(call, &hello)?), hello.identity)
@@ -127,7 +128,7 @@ impl Native {
         Head { kind, size }: Head,
         bytes: &[u8],
     ) -> Result<bool, Stop<Halt>> {
-        if !matches!(kind, PUBLISH | STORE) || self.peer.is_none() {
+        if !matches!(kind, PUBLISH | PUBLISH_LOSSY | STORE) || self.peer.is_none() {
             let text = format!("a frame of type {kind:#04x} is {size} bytes, over the limit of {MAX_CONTROL_LEN}");
             return Err(protocol_error(text));
         }

@@ -1,11 +1,11 @@
 //! PUBLISH and STORE.
 
 use super::{Native, refuse};
-use crate::broker::{Ticket, Wait};
+use crate::broker::{Counter, Ticket, Wait};
 use crate::message::{Message, MessageError};
 use crate::session::conversation::Call;
 use crate::store::Claim;
-use crate::wire::native::{ErrorCode, Refusal};
+use crate::wire::native::{BrokerFrame, ErrorCode, Refusal};
 
 impl Native {
     /// `numbers` are the sequence number and the floor of a STORE.
@@ -45,6 +45,13 @@ impl Native {
             }
         }
         Ok(())
+    }
+
+    /// Lost publishes keep their numbers, so that a later refusal names the right one.
+    pub(super) fn note_gap(&mut self, call: &mut Call<'_>, count: u32) {
+        self.published += u64::from(count);
+        call.broker.count(Counter::Lost, count.into());
+        call.reply(|out| BrokerFrame::Lost { count }.encode(out));
     }
 
     #[cold]

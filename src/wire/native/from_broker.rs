@@ -5,9 +5,9 @@ use super::{CloseReason, ErrorCode, FrameError, frame};
 use crate::message::{ConnectionId, Delivery, Reader};
 
 const WELCOME: u8 = 0x81;
-const MESSAGE: u8 = 0x82;
+pub(super) const MESSAGE: u8 = 0x82;
 const SUBSCRIBED: u8 = 0x83;
-const UNSUBSCRIBED: u8 = 0x84;
+pub(super) const UNSUBSCRIBED: u8 = 0x84;
 const FLUSHED: u8 = 0x85;
 const HEARTBEAT: u8 = 0x86;
 const MISSED: u8 = 0x87;
@@ -18,6 +18,7 @@ const STORED: u8 = 0x8b;
 const DURABLE: u8 = 0x8c;
 const DONE: u8 = 0x8d;
 const CAUGHT_UP: u8 = 0x8e;
+const LOST: u8 = 0x8f;
 
 const REDELIVERED: u8 = 0x01;
 const TO_SETTLE: u8 = 0x02;
@@ -75,6 +76,10 @@ pub enum BrokerFrame<'a> {
     CaughtUp {
         id: u32,
     },
+    /// This many more of the connection's lossy publishes have not arrived.
+    Lost {
+        count: u32,
+    },
     /// The request with this token has succeeded.
     Done {
         token: u32,
@@ -123,7 +128,7 @@ impl<'a> BrokerFrame<'a> {
     /// Bytes after the fields that this version knows are ignored, so that a later one may add some.
     #[inline]
     pub fn decode(kind: u8, body: &'a [u8]) -> Result<Self, FrameError> {
-        if !(WELCOME..=CAUGHT_UP).contains(&kind) {
+        if !(WELCOME..=LOST).contains(&kind) {
             return Err(FrameError::UnknownType(kind));
         }
         Self::decode_known(kind, &mut Reader::new(body)).ok_or(FrameError::Malformed(kind))
@@ -148,6 +153,7 @@ impl<'a> BrokerFrame<'a> {
                 unsettled: reader.u64()?,
             }),
             CAUGHT_UP => Self::CaughtUp { id: reader.u32()? },
+            LOST => Self::Lost { count: reader.u32()? },
             DONE => Self::Done { token: reader.u32()? },
             WELCOME => Self::Welcome(Welcome::decode(reader)?),
             SUBSCRIBED => Self::Subscribed { id: reader.u32()? },
@@ -185,6 +191,7 @@ impl<'a> BrokerFrame<'a> {
                 })
             }
             Self::CaughtUp { id } => frame(out, CAUGHT_UP, |out| out.extend(id.to_le_bytes())),
+            Self::Lost { count } => frame(out, LOST, |out| out.extend(count.to_le_bytes())),
             Self::Done { token } => frame(out, DONE, |out| out.extend(token.to_le_bytes())),
             Self::Subscribed { id } => frame(out, SUBSCRIBED, |out| out.extend(id.to_le_bytes())),
             Self::Unsubscribed { id } => frame(out, UNSUBSCRIBED, |out| out.extend(id.to_le_bytes())),

@@ -7,7 +7,7 @@ use crate::message::{ClientId, Draft, Identity, Reader, Verdict};
 const HELLO: u8 = 0x01;
 /// With [`STORE`], the type of the client frames that may be large.
 pub const PUBLISH: u8 = 0x02;
-const SUBSCRIBE: u8 = 0x03;
+pub(super) const SUBSCRIBE: u8 = 0x03;
 const UNSUBSCRIBE: u8 = 0x04;
 const FLUSH: u8 = 0x05;
 const HEARTBEAT: u8 = 0x06;
@@ -16,6 +16,9 @@ const SETTLE: u8 = 0x08;
 const LIST_DURABLES: u8 = 0x09;
 const DELETE_DURABLE: u8 = 0x0a;
 const FORGET: u8 = 0x0b;
+/// A [`PUBLISH`] that a transport may send as a datagram.
+pub const PUBLISH_LOSSY: u8 = 0x0c;
+const GAP: u8 = 0x0d;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ClientFrame<'a> {
@@ -52,6 +55,10 @@ pub enum ClientFrame<'a> {
         token: u32,
         name: &'a str,
     },
+    /// Stands for this many lossy publishes that did not arrive.
+    Gap {
+        count: u32,
+    },
     /// Deletes the last values that match.
     Forget {
         token: u32,
@@ -82,6 +89,8 @@ pub struct Subscribe<'a> {
     /// How many messages from backlogs may be unsettled. Without it, sending one settles it.
     pub prefetch: Option<u32>,
     pub last_values: bool,
+    /// Whether a transport may send its transient messages as datagrams.
+    pub lossy: bool,
     /// The tag of a field that this version does not know. Ignoring it could change what is delivered.
     pub unknown_field: Option<u8>,
 }
@@ -106,7 +115,7 @@ impl<'a> ClientFrame<'a> {
     pub fn decode(kind: u8, body: &'a [u8]) -> Result<Self, FrameError> {
         let mut reader = Reader::new(body);
         let frame = match kind {
-            PUBLISH => return Ok(Self::Publish(body)),
+            PUBLISH | PUBLISH_LOSSY => return Ok(Self::Publish(body)),
             HELLO => Hello::decode(&mut reader).map(Self::Hello),
             SUBSCRIBE => Subscribe::decode(&mut reader).map(Self::Subscribe),
             STORE => {
@@ -125,6 +134,7 @@ impl<'a> ClientFrame<'a> {
                 .u32()
                 .zip(reader.bytes16().and_then(text))
                 .map(|(token, name)| Self::DeleteDurable { token, name }),
+            GAP => reader.u32().map(|count| Self::Gap { count }),
             FLUSH => reader.u32().map(|token| Self::Flush { token }),
             HEARTBEAT => Some(Self::Heartbeat),
             _ => return Err(FrameError::UnknownType(kind)),
@@ -168,6 +178,7 @@ impl<'a> ClientFrame<'a> {
                 put_bytes16(out, name.as_bytes());
             }),
             Self::Flush { token } => frame(out, FLUSH, |out| out.extend(token.to_le_bytes())),
+            Self::Gap { count } => frame(out, GAP, |out| out.extend(count.to_le_bytes())),
             Self::Heartbeat => frame(out, HEARTBEAT, |_| ()),
         }
     }
@@ -177,6 +188,14 @@ impl<'a> ClientFrame<'a> {
 #[inline]
 pub fn encode_publish(draft: &Draft<'_>, out: &mut Vec<u8>) {
     frame(out, PUBLISH, |out| {
+        draft.encode(out);
+    });
+}
+
+/// The same for a PUBLISH_LOSSY frame.
+#[inline]
+pub fn encode_lossy_publish(draft: &Draft<'_>, out: &mut Vec<u8>) {
+    frame(out, PUBLISH_LOSSY, |out| {
         draft.encode(out);
     });
 }
@@ -253,9 +272,20 @@ impl<'a> Subscribe<'a> {
     const DURABLE: u8 = 2;
     const PREFETCH: u8 = 3;
     const LAST_VALUES: u8 = 4;
+    const LOSSY: u8 = 5;
 
     pub fn new(id: u32, kind: FilterKind, filter: &'a [u8]) -> Self {
-        Self { id, kind, filter, group: None, durable: None, prefetch: None, last_values: false, unknown_field: None }
+        Self {
+            id,
+            kind,
+            filter,
+            group: None,
+            durable: None,
+            prefetch: None,
+            last_values: false,
+            lossy: false,
+            unknown_field: None,
+        }
     }
 
     fn decode(reader: &mut Reader<'a>) -> Option<Self> {
@@ -273,6 +303,7 @@ impl<'a> Subscribe<'a> {
                 Self::DURABLE => subscribe.durable = Some(text(value)?),
                 Self::PREFETCH => subscribe.prefetch = Some(u32::from_le_bytes(value.try_into().ok()?)),
                 Self::LAST_VALUES => subscribe.last_values = true,
+                Self::LOSSY => subscribe.lossy = true,
                 _ => subscribe.unknown_field = Some(tag),
             }
             Some(())
@@ -288,6 +319,7 @@ impl<'a> Subscribe<'a> {
         fields::put(out, Self::DURABLE, self.durable);
         fields::put(out, Self::PREFETCH, self.prefetch.map(u32::to_le_bytes));
         fields::put(out, Self::LAST_VALUES, self.last_values.then_some(b""));
+        fields::put(out, Self::LOSSY, self.lossy.then_some(b""));
         if let Some(tag) = self.unknown_field {
             fields::put(out, tag, Some(b""));
         }

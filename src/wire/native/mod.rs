@@ -8,12 +8,18 @@ mod codes;
 mod fields;
 mod from_broker;
 mod from_client;
+pub mod lossy;
 #[cfg(test)]
 mod tests;
 
 pub use codes::{CloseReason, ErrorCode};
 pub use from_broker::{BrokerFrame, DurableReport, Refusal, Welcome, encode_message_head};
-pub use from_client::{ClientFrame, FilterKind, Hello, PUBLISH, STORE, Subscribe, encode_publish, encode_store};
+use from_broker::{MESSAGE, UNSUBSCRIBED};
+use from_client::SUBSCRIBE;
+pub use from_client::{
+    ClientFrame, FilterKind, Hello, PUBLISH, PUBLISH_LOSSY, STORE, Subscribe, encode_lossy_publish, encode_publish,
+    encode_store,
+};
 
 /// What a client sends before its first frame.
 pub const PREFACE: &[u8; 8] = b"CORECAST";

@@ -133,6 +133,7 @@ fn describe(frame: ClientFrame<'_>) -> String {
         ClientFrame::Subscribe(subscribe) => format!("subscribe {}", subscribe.filter.escape_ascii()),
         ClientFrame::Unsubscribe { .. } => "unsubscribe".into(),
         ClientFrame::Flush { .. } => "flush".into(),
+        ClientFrame::Gap { .. } => "gap".into(),
         ClientFrame::Heartbeat => "heartbeat".into(),
         ClientFrame::Store { sequence, floor, .. } => format!("store {sequence} from {floor}"),
         ClientFrame::Settle { verdict, messages, .. } => {

@@ -1,0 +1,47 @@
+//! Opening the UDP port, and choosing its certificate.
+
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use tracing::info;
+
+use super::logging::ALWAYS;
+use crate::config::{self, Config, Listen, Plain};
+use crate::data_dir;
+use crate::shard::{Controls, UdpPort};
+use crate::transport::quic::server;
+use crate::transport::tls::Tls;
+
+/// The port, if it is on, and the certificate to show there.
+pub struct Udp {
+    pub port: UdpPort,
+    tls: Tls,
+}
+
+impl Udp {
+    /// The data directory must be locked.
+    pub fn bind(config: &Config, tls: Option<&Tls>, shards: usize) -> Result<Option<Self>> {
+        let Listen::On(address) = &config.udp else { return Ok(None) };
+        let port = UdpPort::bind(address, shards, data_dir::udp::reset_key(&config.data_dir)?)?;
+        Self::new(port, &config.data_dir, tls).map(Some)
+    }
+
+    /// Without `tls`, it takes the broker's own certificate.
+    pub fn new(port: UdpPort, data_dir: &Path, tls: Option<&Tls>) -> Result<Self> {
+        Ok(Self { port, tls: tls.cloned().map_or_else(|| own_certificate(data_dir), Ok)? })
+    }
+
+    pub async fn serve(&self, controls: &Controls) -> Result<()> {
+        controls.serve_udp(&self.port, &server::config(&self.tls)).await??;
+        info!(target: ALWAYS, "UDP clients may pin the certificate with --fingerprint {}", self.tls.fingerprint());
+        Ok(())
+    }
+}
+
+fn own_certificate(data_dir: &Path) -> Result<Tls> {
+    let file = data_dir::udp::certificate(data_dir)?;
+    let files = config::Tls { certificate: file.clone(), key: file.clone(), client_ca: None, plain: Plain::default() };
+    Tls::load(&files).map_err(|_| {
+        anyhow!("{file:?} is damaged or cannot be read; restore it, or remove it and give clients the new fingerprint")
+    })
+}

@@ -1,0 +1,47 @@
+//! The secrets of the UDP transport, which are made once and kept beside the logs.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+
+use rcgen::generate_simple_self_signed;
+
+use super::DataDirError;
+use crate::access::random_bytes;
+use crate::transport::quic::server::ResetKey;
+
+const RESET_KEY: &str = "udp-reset.key";
+const CERTIFICATE: &str = "udp-certificate.pem";
+
+/// A damaged one is replaced: that only makes old clients wait for their timeouts.
+pub fn reset_key(dir: &Path) -> Result<ResetKey, DataDirError> {
+    if let Some(key) = fs::read(dir.join(RESET_KEY)).ok().and_then(|bytes| bytes.try_into().ok()) {
+        return Ok(key);
+    }
+    let key = random_bytes();
+    keep(dir, RESET_KEY, &key).map(|()| key)
+}
+
+/// A PEM file with a certificate of the broker's own, and its key. Clients pin it, so it is never replaced.
+pub fn certificate(dir: &Path) -> Result<PathBuf, DataDirError> {
+    let path = dir.join(CERTIFICATE);
+    if !path.try_exists().map_err(|error| DataDirError::Unusable(dir.into(), error))? {
+        let made = generate_simple_self_signed(["localhost".into()]).expect("ring makes and signs with P-256 keys");
+        keep(dir, CERTIFICATE, (made.cert.pem() + &made.signing_key.serialize_pem()).as_bytes())?;
+    }
+    Ok(path)
+}
+
+/// The file appears whole or not at all, and only its owner may read it.
+fn keep(dir: &Path, name: &str, bytes: &[u8]) -> Result<(), DataDirError> {
+    let write = || -> io::Result<()> {
+        let new = dir.join(format!("{name}.new"));
+        let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&new)?;
+        file.write_all(bytes)?;
+        file.sync_all()?;
+        fs::rename(new, dir.join(name))?;
+        File::open(dir)?.sync_all()
+    };
+    write().map_err(|error| DataDirError::Unusable(dir.into(), error))
+}

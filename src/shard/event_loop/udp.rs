@@ -1,0 +1,127 @@
+//! The part of a turn that joins UDP connections to their sessions.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use quinn_proto::{ConnectionError, ServerConfig};
+
+use super::{ACCEPTING_SHARD, EventLoop, Input, Stage};
+use crate::broker::Slot;
+use crate::session::{Action, Endpoints, Protocol};
+use crate::shard::mesh::Mail;
+use crate::shard::ring::Completion;
+use crate::shard::udp::{News, PeerId, Peers, Udp, UdpPort};
+use crate::transport::Carrier;
+use crate::transport::quic::End;
+use crate::wire::native::CloseReason;
+
+/// The UDP connections, if that slot's is one of them.
+#[inline]
+pub(super) fn peers_with(udp: &mut Option<Box<Udp>>, slot: Slot) -> Option<&mut Peers> {
+    udp.as_mut().map(|udp| &mut udp.peers).filter(|peers| peers.has(slot))
+}
+
+pub(super) fn act(peers: &mut Peers, slot: Slot, action: Action) {
+    match action {
+        Action::Read => peers.ask_for_input(slot),
+        Action::Resume => peers.resume(slot),
+        // Only AMQP's connections are probed.
+        Action::Probe => {}
+        Action::Finish => peers.finish(slot),
+        Action::Abort => peers.abort(slot),
+    }
+}
+
+impl EventLoop {
+    /// Starts serving on `port`, or changes the settings of new connections.
+    pub fn serve_udp(&mut self, port: UdpPort, config: Arc<ServerConfig>) -> io::Result<()> {
+        match &mut self.udp {
+            Some(udp) => udp.peers.retune(config),
+            None => {
+                self.acceptor.set_aside(port.socket_count());
+                self.udp = Some(Box::new(Udp::open(port, self.mesh.shard(), config, &mut self.ring)?));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_packets(&mut self, done: &Completion) {
+        let deadline = self.now + self.sessions.broker.limits().handshake_timeout;
+        let udp = self.udp.as_mut().expect("UDP is on");
+        if self.stage == Stage::Stopped {
+            // Or whoever kept sending would keep the shard answering.
+            return udp.socket.on_received(done, |_| ());
+        }
+        udp.on_received(self.now, deadline, &mut self.ring, done);
+    }
+
+    pub(super) fn on_udp_answer(&mut self, id: PeerId, has_room: bool) {
+        let Udp { socket, peers } = &mut **self.udp.as_mut().expect("UDP is on");
+        if self.stage != Stage::Serving {
+            peers.turn_away(self.now, id, CloseReason::SHUTDOWN, "the broker is stopping; reconnect");
+        } else if has_room {
+            let ((peer, ip), bound) = (peers.addresses(id), socket.port.address);
+            let local = SocketAddr::new(ip.unwrap_or(bound.ip()), bound.port());
+            let slot = self.sessions.open(self.now, Protocol::Native, Endpoints { local, peer });
+            self.sessions.set_carrier(slot, Carrier::Udp);
+            peers.open(id, slot);
+        } else {
+            peers.turn_away(self.now, id, CloseReason::LIMIT, "the broker has too many connections; try again later");
+        }
+    }
+
+    /// Acts on QUIC's deadlines, and on what packets have brought.
+    pub(super) fn tend_udp(&mut self) {
+        let Some(udp) = &mut self.udp else { return };
+        udp.peers.expire(self.now);
+        self.take_udp_news();
+        // A new session asks for its first input.
+        self.act();
+        self.take_udp_news();
+    }
+
+    pub(super) fn read_udp(&mut self, slot: Slot) {
+        let Some(peers) = peers_with(&mut self.udp, slot) else { return };
+        self.udp_input.clear();
+        match peers.read(slot, &mut self.udp_input) {
+            Ok(held) => {
+                self.sessions.receive(self.now, slot, &self.udp_input);
+                self.sessions.hold_for_transport(slot, held);
+            }
+            Err(End::Finished | End::Lost(ConnectionError::ApplicationClosed(_))) => {
+                self.sessions.hang_up(self.now, slot, "closed by the client");
+            }
+            // Its text may hold the client's own words.
+            Err(End::Lost(error)) => self.sessions.hang_up(self.now, slot, error.to_string().escape_debug()),
+        }
+    }
+
+    pub(super) fn flush_udp(&mut self) {
+        if self.udp.is_none() {
+            return;
+        }
+        // An aborted session must have had its last action before its connection is let go.
+        self.act();
+        let udp = self.udp.as_mut().expect("UDP is on");
+        udp.flush(self.now, &mut self.ring);
+        self.take_udp_news();
+        if let (Stage::Closing, true, Some(udp)) = (self.stage, self.sessions.is_empty(), &mut self.udp) {
+            udp.peers.close_all(self.now);
+        }
+    }
+
+    fn take_udp_news(&mut self) {
+        while let Some(news) = self.udp.as_mut().and_then(|udp| udp.peers.next_news()) {
+            match news {
+                News::Arrived(id) => self.post(ACCEPTING_SHARD, Mail::AskForRoom(id)),
+                News::Input(slot) => self.inputs.push_back((slot, Input::Udp)),
+                News::Sent(slot, output, is_sent) => self.sessions.sent(self.now, slot, output, is_sent),
+                News::Released(slot) => {
+                    self.sessions.release(slot);
+                    self.post(ACCEPTING_SHARD, Mail::Closed);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! One QUIC connection as a pipe for native frames.
+
+use std::mem;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use quinn_proto::{
+    Connection, ConnectionError, Dir, Event, ReadError, StreamEvent, StreamId, Transmit, VarInt, WriteError,
+};
+
+use super::{UNSENT_BYTES, WINDOW_BYTES};
+use crate::wire::native::lossy::{Item, Merger, Sender, Splitter};
+
+/// How long the loss of the last datagrams before a pause may go untold.
+const MARK_AFTER: Duration = Duration::from_millis(50);
+/// The most that is kept for sending again, however wide the path is.
+const MAX_UNACKNOWLEDGED: u64 = 4 * 1024 * 1024;
+
+/// Why nothing more will come.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum End {
+    /// The peer has ended its stream.
+    Finished,
+    Lost(ConnectionError),
+}
+
+pub struct Link {
+    pub connection: Connection,
+    stream: Option<StreamId>,
+    splitter: Splitter,
+    merger: Merger,
+    /// What the stream had no room for.
+    unwritten: Bytes,
+    /// The room for datagrams while none waits.
+    empty_space: usize,
+    mark_at: Option<Instant>,
+    is_readable: bool,
+    is_finishing: bool,
+    /// The stream is finished, or stopped by the peer.
+    is_shut: bool,
+    is_delivered: bool,
+    lost: Option<ConnectionError>,
+}
+
+impl Link {
+    pub fn new(mut connection: Connection) -> Self {
+        let (own, peer) = match connection.side().is_client() {
+            true => (Sender::Client, Sender::Broker),
+            false => (Sender::Broker, Sender::Client),
+        };
+        Self {
+            empty_space: connection.datagrams().send_buffer_space(),
+            connection,
+            stream: None,
+            splitter: Splitter::new(own),
+            merger: Merger::new(peer, WINDOW_BYTES as usize),
+            unwritten: Bytes::new(),
+            mark_at: None,
+            is_readable: false,
+            is_finishing: false,
+            is_shut: false,
+            is_delivered: false,
+            lost: None,
+        }
+    }
+
+    /// Takes note of what packets and timeouts have brought.
+    pub fn poll(&mut self) {
+        while let Some(event) = self.connection.poll() {
+            match event {
+                Event::Stream(StreamEvent::Finished { .. } | StreamEvent::Stopped { .. }) => self.is_delivered = true,
+                Event::Stream(StreamEvent::Opened { .. } | StreamEvent::Readable { .. }) | Event::DatagramReceived => {
+                    self.is_readable = true;
+                }
+                Event::ConnectionLost { reason } => (self.lost, self.is_readable) = (Some(reason), true),
+                _ => {}
+            }
+        }
+        if self.stream.is_none() && self.is_established() {
+            let is_client = self.connection.side().is_client();
+            let mut streams = self.connection.streams();
+            self.stream = if is_client { streams.open(Dir::Bi) } else { streams.accept(Dir::Bi) };
+        }
+    }
+
+    pub fn is_established(&self) -> bool {
+        !self.connection.is_handshaking() && !self.connection.is_closed()
+    }
+
+    pub fn lost(&self) -> Option<&ConnectionError> {
+        self.lost.as_ref()
+    }
+
+    /// Whether [`Link::read`] may have something.
+    pub fn is_readable(&self) -> bool {
+        self.is_readable
+    }
+
+    /// The memory of datagrams that wait for the stream.
+    pub fn held_bytes(&self) -> usize {
+        self.merger.held_bytes()
+    }
+
+    /// Appends the datagrams that have come, and up to `most` bytes of the stream. It fails only with nothing to add.
+    pub fn read(&mut self, mut most: usize, out: &mut Vec<u8>) -> Result<(), End> {
+        let (start, mut end) = (out.len(), self.lost.clone().map(End::Lost));
+        // These come first, or a MARK that was sent behind them would write them off.
+        while let Some(datagram) = self.connection.datagrams().recv() {
+            self.merger.take_datagram(&datagram, out);
+        }
+        if let Some(id) = self.stream {
+            match self.connection.recv_stream(id).read(true) {
+                Ok(mut chunks) => {
+                    while most > 0 {
+                        match chunks.next(most) {
+                            Ok(Some(chunk)) => {
+                                most -= chunk.bytes.len();
+                                self.merger.take_stream(&chunk.bytes, out, |id| self.splitter.want(id));
+                            }
+                            Err(ReadError::Blocked) => break,
+                            Ok(None) | Err(ReadError::Reset(_)) => {
+                                end = Some(End::Finished);
+                                break;
+                            }
+                        }
+                    }
+                    // The caller transmits after every read.
+                    let _ = chunks.finalize();
+                }
+                Err(_) => end = Some(End::Finished),
+            }
+        }
+        self.is_readable = most == 0 || end.is_some();
+        end.filter(|_| out.len() == start && most > 0).map_or(Ok(()), Err)
+    }
+
+    /// Takes frames, cut anywhere. They are copied, so give no more while [`Link::is_backed_up`].
+    pub fn send(&mut self, now: Instant, bytes: &[u8]) {
+        let room = self.connection.datagrams().max_size().unwrap_or(0);
+        self.splitter.feed(bytes, room);
+        if self.splitter.needs_mark() {
+            self.mark_at.get_or_insert(now + MARK_AFTER);
+        }
+        self.push();
+    }
+
+    /// Whether QUIC has yet to take some of what was sent.
+    pub fn is_backed_up(&self) -> bool {
+        !self.unwritten.is_empty() || self.splitter.peek().is_some()
+    }
+
+    /// Whether nothing more can be sent.
+    pub fn is_broken(&self) -> bool {
+        self.is_shut || self.connection.is_closed()
+    }
+
+    /// Ends the stream, behind what was sent.
+    pub fn finish(&mut self) {
+        self.splitter.mark();
+        self.is_finishing = true;
+    }
+
+    /// Whether the peer may still be missing some of the stream, or its end.
+    pub fn is_unacknowledged(&self) -> bool {
+        self.stream.is_some() && !self.is_delivered && !self.connection.is_closed()
+    }
+
+    /// Gives up all that has not arrived. `code` is 0, or a reason as in CLOSING.
+    pub fn close(&mut self, now: Instant, code: u16, text: &'static str) {
+        self.connection.close(now, VarInt::from(code), Bytes::from_static(text.as_bytes()));
+    }
+
+    /// Puts up to `segments` packets of one size in `buffer`, which must be empty.
+    pub fn transmit(&mut self, now: Instant, segments: usize, buffer: &mut Vec<u8>) -> Option<Transmit> {
+        self.push();
+        self.connection.poll_transmit(now, segments, buffer)
+    }
+
+    pub fn deadline(&mut self) -> Option<Instant> {
+        self.connection.poll_timeout().into_iter().chain(self.mark_at).min()
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        if self.mark_at.take_if(|at| *at <= now).is_some() {
+            self.splitter.mark();
+        }
+        self.connection.handle_timeout(now);
+    }
+
+    /// Hands QUIC what it can send soon.
+    pub fn push(&mut self) {
+        let Some(id) = self.stream.filter(|_| !self.is_broken()) else { return };
+        // The window counts what is in flight too, so this leaves only a little that is not.
+        let in_flight = self.connection.congestion_state().window().min(MAX_UNACKNOWLEDGED);
+        self.connection.set_send_window(in_flight + UNSENT_BYTES as u64);
+        while self.write_rest(id) {
+            let space = self.connection.datagrams().send_buffer_space();
+            match self.splitter.peek() {
+                // QUIC fills the gaps between datagrams from the stream, which would then overtake them.
+                Some(Item::Stream(_)) if space < self.empty_space => return,
+                Some(Item::Datagram(datagram)) if space < datagram.len() => return,
+                _ => {}
+            }
+            match self.splitter.pop() {
+                Some(Item::Stream(bytes)) => self.unwritten = bytes.into(),
+                // If the path has narrowed since it was made, it is one more loss.
+                Some(Item::Datagram(datagram)) => _ = self.connection.datagrams().send(datagram.into(), false),
+                None if self.is_finishing => {
+                    self.is_shut = true;
+                    self.is_delivered |= self.connection.send_stream(id).finish().is_err();
+                    return;
+                }
+                None => return,
+            }
+        }
+    }
+
+    /// Says whether the stream has taken it all.
+    fn write_rest(&mut self, id: StreamId) -> bool {
+        if !self.unwritten.is_empty() {
+            let mut chunks = [mem::take(&mut self.unwritten)];
+            let outcome = self.connection.send_stream(id).write_chunks(&mut chunks);
+            self.is_shut = matches!(outcome, Err(WriteError::Stopped(_) | WriteError::ClosedStream));
+            [self.unwritten] = chunks;
+        }
+        self.unwritten.is_empty()
+    }
+}

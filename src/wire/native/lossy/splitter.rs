@@ -1,0 +1,190 @@
+//! The sending half: which frames go as datagrams.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::mem;
+
+use super::cutter::{Cutter, Piece};
+use super::{DATAGRAM_HEAD, MARK, PUBLISHES, Sender};
+use crate::message::{Delivery, Message};
+use crate::wire::native::{BrokerFrame, ClientFrame, Head, PUBLISH_LOSSY, Refusal, frame};
+
+/// Beyond this many unanswered requests for a lossy subscription, further ones get the stream.
+const MAX_WANTED: usize = 16 * 1024;
+
+/// Something to send. Stream bytes must not leave before the datagrams ahead of them have.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Item {
+    Stream(Vec<u8>),
+    Datagram(Vec<u8>),
+}
+
+pub struct Splitter {
+    cutter: Cutter,
+    sorter: Sorter,
+}
+
+struct Sorter {
+    sender: Sender,
+    items: VecDeque<Item>,
+    /// The stream's length so far.
+    offset: u64,
+    lanes: BTreeMap<u32, Lane>,
+    /// The lanes with datagrams that no MARK covers.
+    unmarked: BTreeSet<u32>,
+    /// Subscriptions that asked to be lossy, and have no answer yet.
+    wanted: BTreeSet<u32>,
+}
+
+#[derive(Default)]
+struct Lane {
+    next: u64,
+    /// Where its latest frame on the stream ends.
+    after: u64,
+}
+
+impl Splitter {
+    pub fn new(sender: Sender) -> Self {
+        let lanes = (sender == Sender::Client).then(|| (PUBLISHES, Lane::default())).into_iter().collect();
+        let (items, unmarked, wanted) = Default::default();
+        let sorter = Sorter { sender, items, offset: 0, lanes, unmarked, wanted };
+        Self { cutter: Cutter::new(sender.preface_len()), sorter }
+    }
+
+    /// Makes a subscription lossy from its SUBSCRIBED on.
+    pub fn want(&mut self, id: u32) {
+        if self.sorter.wanted.len() < MAX_WANTED {
+            self.sorter.wanted.insert(id);
+        }
+    }
+
+    /// Takes frames, cut anywhere. No datagram gets more than `room` bytes.
+    pub fn feed(&mut self, bytes: &[u8], room: usize) {
+        self.cutter.feed(bytes, |piece| match piece {
+            Piece::Front(head, front) if self.sorter.sender == Sender::Client => {
+                self.sorter.sort_clients(head, front, room);
+            }
+            Piece::Front(head, front) => self.sorter.sort_brokers(head, front, room),
+            Piece::Rest(rest) => self.sorter.stream(rest),
+        });
+    }
+
+    /// Whether the loss of the latest datagrams would go unnoticed until [`Splitter::mark`].
+    pub fn needs_mark(&self) -> bool {
+        !self.sorter.unmarked.is_empty() && self.cutter.is_between_frames()
+    }
+
+    pub fn mark(&mut self) {
+        if self.needs_mark() {
+            self.sorter.mark_all();
+        }
+    }
+
+    pub fn peek(&self) -> Option<&Item> {
+        self.sorter.items.front()
+    }
+
+    pub fn pop(&mut self) -> Option<Item> {
+        self.sorter.items.pop_front()
+    }
+}
+
+impl Sorter {
+    fn sort_clients(&mut self, head: Head, front: &[u8], room: usize) {
+        let body = &front[Head::SIZE..];
+        if head.kind == PUBLISH_LOSSY && fits(head, front, room) && is_transient(body) {
+            return self.datagram(PUBLISHES, front, room);
+        }
+        self.mark_all();
+        let frame = ClientFrame::decode(head.kind, body);
+        if !matches!(frame, Ok(ClientFrame::Heartbeat | ClientFrame::Flush { .. } | ClientFrame::Settle { .. })) {
+            self.hold_back(PUBLISHES, head);
+        }
+        self.stream(front);
+    }
+
+    fn sort_brokers(&mut self, head: Head, front: &[u8], room: usize) {
+        if self.lanes.is_empty() && self.wanted.is_empty() {
+            return self.stream(front);
+        }
+        match BrokerFrame::decode(head.kind, &front[Head::SIZE..]) {
+            Ok(BrokerFrame::Message { id, .. }) if !self.lanes.contains_key(&id) => {}
+            Ok(BrokerFrame::Message { id, delivery, message, .. })
+                if delivery == Delivery::default() && fits(head, front, room) && is_transient(message) =>
+            {
+                return self.datagram(id, front, room);
+            }
+            Ok(BrokerFrame::Message { id, .. } | BrokerFrame::CaughtUp { id }) => {
+                if self.unmarked.remove(&id) {
+                    self.mark(id);
+                }
+                self.hold_back(id, head);
+            }
+            Ok(BrokerFrame::Subscribed { id }) if self.wanted.remove(&id) => {
+                self.lanes.entry(id).or_default();
+                self.mark(id);
+                self.hold_back(id, head);
+            }
+            Ok(BrokerFrame::Refused { what: Refusal::Subscribe { id }, .. }) => {
+                self.mark_all();
+                self.wanted.remove(&id);
+            }
+            Ok(BrokerFrame::Unsubscribed { id }) => {
+                self.mark_all();
+                self.lanes.remove(&id);
+                self.wanted.remove(&id);
+            }
+            _ => self.mark_all(),
+        }
+        self.stream(front);
+    }
+
+    /// Keeps a lane's later datagrams behind the frame that is about to go on the stream.
+    fn hold_back(&mut self, id: u32, head: Head) {
+        if let Some(lane) = self.lanes.get_mut(&id) {
+            lane.after = self.offset + head.size as u64;
+        }
+    }
+
+    fn mark_all(&mut self) {
+        mem::take(&mut self.unmarked).into_iter().for_each(|id| self.mark(id));
+    }
+
+    fn mark(&mut self, id: u32) {
+        let mut mark = Vec::new();
+        frame(&mut mark, MARK, |out| {
+            out.extend(id.to_le_bytes().into_iter().chain(self.lanes[&id].next.to_le_bytes()))
+        });
+        self.stream(&mark);
+    }
+
+    fn stream(&mut self, bytes: &[u8]) {
+        self.offset += bytes.len() as u64;
+        match self.items.back_mut() {
+            Some(Item::Stream(last)) => last.extend_from_slice(bytes),
+            _ => self.items.push_back(Item::Stream(bytes.into())),
+        }
+    }
+
+    fn datagram(&mut self, id: u32, frame: &[u8], room: usize) {
+        let lane = self.lanes.get_mut(&id).expect("the lane is open");
+        match self.items.back_mut() {
+            Some(Item::Datagram(last)) if last.starts_with(&id.to_le_bytes()) && last.len() + frame.len() <= room => {
+                last.extend_from_slice(frame);
+            }
+            _ => {
+                let parts = [&id.to_le_bytes()[..], &lane.next.to_le_bytes(), &lane.after.to_le_bytes(), frame];
+                self.items.push_back(Item::Datagram(parts.concat()));
+            }
+        }
+        lane.next += 1;
+        self.unmarked.insert(id);
+    }
+}
+
+fn fits(head: Head, front: &[u8], room: usize) -> bool {
+    head.size == front.len() && DATAGRAM_HEAD + head.size <= room
+}
+
+fn is_transient(message: &[u8]) -> bool {
+    Message::framed(message).is_some_and(|it| !it.choices().is_persistent() && !it.choices().is_queue())
+}

@@ -16,7 +16,8 @@ START = b"\xc0CS\x01"
 
 def read_keys(path: Path) -> dict[bytes, bytes]:
     """Gives each secret by its ID."""
-    lines = (line.partition("#")[0].strip() for line in path.read_text(encoding="utf-8-sig").splitlines())
+    text = path.read_text(encoding="utf-8").replace("\ufeff", "")
+    lines = (line.partition("#")[0].strip() for line in text.splitlines())
     return {bytes.fromhex(line[:8]): bytes.fromhex(line[9:]) for line in lines if line}
 
 

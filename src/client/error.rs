@@ -149,6 +149,10 @@ pub enum PublishError {
     /// The message to be answered has no reply address.
     #[error("the message has no reply address; answer only those whose `reply_to` is set")]
     NotARequest,
+    /// A scrambled reply was to go to a subject that others may follow. A reply address is not sealed, so whoever
+    /// replays a request could have a message sealed for a subject of their choice.
+    #[error("a scrambled reply goes only to an inbox; have the requester name a reply address under _INBOX")]
+    NotAnInbox,
     /// A message to a subject was to be packed.
     #[error("only channels can be packed; publish to a channel, or to the subject without packing")]
     PackedSubject,

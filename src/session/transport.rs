@@ -1,10 +1,11 @@
 //! What a connection's transport means for its session.
 
+use std::mem;
 use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::conversation::{Call, Close};
-use super::{Endpoints, Protocol, Sessions, Stage, amqp, nats};
+use super::{Action, Endpoints, Protocol, Sessions, Stage, amqp, nats};
 use crate::broker::Slot;
 use crate::transport::Carrier;
 use crate::transport::websocket::{Route, TLS_REQUIRED};
@@ -59,5 +60,10 @@ impl Sessions {
     /// Closes a connection whose transport carries nothing more. `why` is for the log.
     pub fn transport_failed(&mut self, now: Instant, slot: Slot, why: &str) {
         self.close(now, slot, &Close::new(CloseReason::PROTOCOL_ERROR, why));
+        // No answer to its last words can arrive.
+        let session = self.session(slot);
+        if mem::take(&mut session.awaits_answer) && matches!(session.stage, Stage::Lingering { .. }) {
+            self.actions.push_back((slot, Action::Finish));
+        }
     }
 }

@@ -30,6 +30,9 @@ pub enum KeyError {
     /// This line, counted from 1, is not a key, a comment or blank.
     #[error("line {0} is not a key (8 hex digits, a colon and 64 more); make one with `corecast keygen`")]
     Malformed(usize),
+    /// A key was appended to this line, which had no line end.
+    #[error("line {0} ends in a key that is joined to the text before it; give that key a line of its own")]
+    Joined(usize),
     /// Two different keys have one ID.
     #[error("line {line} has the ID {id} of an earlier, different key; remove one of them")]
     #[non_exhaustive]

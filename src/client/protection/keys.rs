@@ -12,6 +12,7 @@ use chacha20poly1305::{KeyInit, XChaCha20Poly1305};
 use super::KeyError;
 
 const MAX_FILE_BYTES: usize = 1 << 20;
+const KEY_BYTES: usize = 8 + 1 + 64;
 
 /// The name of a key. It is not secret: every message that the key seals carries it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -34,7 +35,7 @@ impl Keys {
         let path = path.as_ref();
         let keys = read(path).and_then(|text| text.parse());
         // Errors name the file, and so would show such a key.
-        if keys.is_err() && path.to_string_lossy().parse::<Self>().is_ok() {
+        if matches!(keys, Err(KeyError::Unreadable(_))) && looks_secret(path) {
             return Err(KeyError::KeyAsPath);
         }
         keys.map_err(|cause| KeyError::File { path: path.into(), cause: cause.into() })
@@ -74,14 +75,16 @@ impl FromStr for Keys {
 
     fn from_str(text: &str) -> Result<Self, KeyError> {
         let mut keys: Vec<(KeyId, [u8; 32])> = Vec::new();
-        for (line, text) in (1..).zip(text.lines()) {
+        for (line, text) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
+            if ends_in_joined_key(text) {
+                return Err(KeyError::Joined(line));
+            }
             // Files that were joined with `cat` have byte order marks on later lines too.
             let text = text.split_once('#').map_or(text, |(key, _)| key).trim_start_matches('\u{feff}').trim();
             if text.is_empty() {
                 continue;
             }
-            let key = text.split_once(':').and_then(|(id, secret)| Some((KeyId(from_hex(id)?), from_hex(secret)?)));
-            let (id, secret) = key.ok_or(KeyError::Malformed(line))?;
+            let (id, secret) = parse_key(text).ok_or(KeyError::Malformed(line))?;
             match keys.iter().find(|earlier| earlier.0 == id) {
                 Some(earlier) if earlier.1 != secret => return Err(KeyError::SameId { line, id }),
                 Some(_) => {}
@@ -95,6 +98,23 @@ impl FromStr for Keys {
             keys.iter().map(|(id, secret)| Key { id: *id, cipher: XChaCha20Poly1305::new(secret.into()) }).collect(),
         ))
     }
+}
+
+fn parse_key(text: &str) -> Option<(KeyId, [u8; 32])> {
+    let (id, secret) = text.split_once(':')?;
+    Some((KeyId(from_hex(id)?), from_hex(secret)?))
+}
+
+/// What `keygen >> FILE` leaves when the last line had no line end. In a comment, the key would be lost unnoticed.
+fn ends_in_joined_key(line: &str) -> bool {
+    let Some((before, key)) = line.split_at_checked(line.len().saturating_sub(KEY_BYTES)) else { return false };
+    before.ends_with(|last: char| !last.is_whitespace() && !"#\u{feff}".contains(last)) && parse_key(key).is_some()
+}
+
+/// Whether a file's name holds half a secret or more.
+fn looks_secret(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    name.split(|byte| !byte.is_ascii_hexdigit()).any(|digits| digits.len() >= 32)
 }
 
 fn read(path: &Path) -> Result<String, KeyError> {

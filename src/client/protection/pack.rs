@@ -136,7 +136,11 @@ fn unpack(pack: &[u8], max: usize) -> Result<Payloads, OpenError> {
     // The subscriber gets all of a pack or none of it.
     let mut reader = Reader::new(&contents);
     while !reader.is_empty() {
-        reader.u32().and_then(|len| reader.take(len as usize)).ok_or(OpenError::Damaged)?;
+        let payload = reader.u32().and_then(|len| reader.take(len as usize)).ok_or(OpenError::Damaged)?;
+        // Otherwise one small pack could open into millions of empty messages.
+        if len > FULL && PER_PAYLOAD + payload.len() < len {
+            return Err(OpenError::Damaged);
+        }
     }
     Ok(Payloads(contents.into()))
 }

@@ -14,6 +14,8 @@ use crate::message::Draft;
 pub struct Protection<'a> {
     keys: Option<&'a Keys>,
     is_packed: bool,
+    /// Someone else chose its address.
+    pub is_reply: bool,
     /// Made once, however often the message has to wait for room.
     payload: Option<Vec<u8>>,
 }
@@ -33,7 +35,12 @@ impl Protection<'_> {
     pub fn apply<'d>(&'d mut self, draft: &Draft<'d>, shared: &Shared) -> Result<Draft<'d>, PublishError> {
         let payload = match (self.payload.take(), draft.address, self.keys) {
             (Some(payload), ..) => payload,
-            (None, Address::Subject(subject), Some(keys)) if !self.is_packed => keys.scramble(subject, draft.payload),
+            (None, Address::Subject(subject), Some(keys)) if !self.is_packed => {
+                if self.is_reply && !subject.as_bytes().starts_with(b"_INBOX.") {
+                    return Err(PublishError::NotAnInbox);
+                }
+                keys.scramble(subject, draft.payload)
+            }
             (None, Address::Subject(_), _) => return Err(PublishError::PackedSubject),
             (None, Address::Channel(channel), keys) => {
                 let max = shared.lock().engine.max_payload();

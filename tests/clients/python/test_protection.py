@@ -9,7 +9,7 @@ from servers import BINARY, HOST, ROOT
 def test_the_example_opens_what_pub_scrambles_and_reports_the_rest(broker, tmp_path):
     old, new, other = (subprocess.check_output([BINARY, "keygen"], text=True).strip() for _ in range(3))
     held = tmp_path / "held.key"
-    held.write_bytes(f"\ufeff# orders\r\n{new}\r\n\r\n{old} # until May\r\n".encode())
+    held.write_bytes(f"\ufeff# orders\r\n{new}\r\n\r\n\ufeff{old} # until May\r\n".encode())
 
     def publish(payload, key):
         command = [BINARY, "pub", "orders.台積電", payload, "--server", f"{HOST}:{broker.ports['native']}"]

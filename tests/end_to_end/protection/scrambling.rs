@@ -159,6 +159,20 @@ fn a_scrambled_request_takes_only_a_scrambled_reply() {
 }
 
 #[test]
+fn a_replayed_request_cannot_have_a_message_sealed_for_another_subject() {
+    with_brokers("", async |_, client| {
+        let keys = new_keys();
+        let mut requests = client.subscribe("echo").await.unwrap().unscramble(&keys);
+        let recorded = keys.scramble(Subject::new("echo").unwrap(), b"sell");
+        client.publish("echo", &recorded).reply_to("orders.new").await.unwrap();
+        let request = next(&mut requests).await;
+        let sent = client.reply(&request, request.payload()).scramble(&keys).await;
+        assert_eq!(sent, Err(corecast::client::PublishError::NotAnInbox));
+        assert_eq!(client.reply(&request, "plain").await, Ok(()));
+    });
+}
+
+#[test]
 fn a_scrambled_payload_passes_through_nats_and_amqp() {
     with_peers("", async |broker, peer| {
         let (keys, subject) = (new_keys(), Subject::new("orders.new").unwrap());

@@ -20,6 +20,10 @@ fn each_fault_is_named() {
     for bad in [&KEY[1..], &KEY[..72], &KEY[9..], &KEY.replace("0a", "+a"), &format!("{KEY} {KEY}"), "é:é"] {
         assert_eq!(error(&format!("{KEY}\n\n{bad}")), KeyError::Malformed(3), "{bad}");
     }
+    for unended in [KEY, "# until May"] {
+        assert_eq!(error(&format!("{KEY}\n{unended}{KEY}\n")), KeyError::Joined(2));
+    }
+    assert_eq!(error(&format!("#{KEY}\n# old: {KEY}")), KeyError::Empty);
     let twin = KEY.replace("1f", "20");
     assert_eq!(error(&format!("{KEY}\n{twin}")), KeyError::SameId { line: 2, id: KeyId([1, 2, 3, 4]) });
     assert_eq!(format!("{KEY}\n{KEY}").parse::<Keys>().unwrap().ids().count(), 1);
@@ -41,7 +45,9 @@ fn a_file_that_is_no_key_file_is_named_with_the_cause() {
 #[test]
 fn neither_debug_output_nor_a_key_given_as_a_path_shows_the_secret() {
     assert_eq!(format!("{:?}", keys()), "Keys([KeyId(01020304)])");
-    assert_eq!(Keys::load(KEY).unwrap_err(), KeyError::KeyAsPath);
+    for path in [KEY, &KEY[9..], &format!("\"{KEY}\"")] {
+        assert_eq!(Keys::load(path).unwrap_err(), KeyError::KeyAsPath);
+    }
 }
 
 proptest! {
@@ -52,7 +58,7 @@ proptest! {
         secrets in vec("[0-9a-fA-F]{64}", 1..4),
         before in "\u{feff}?(# [ -~電]{0,9}\r?\n|[ \t]?\r?\n){0,2}[ \t]{0,2}",
         after in "[ \t]{0,2}(#[ -~]{0,9})?",
-        end in "\r?\n",
+        end in "\r?\n|\r",
         ends_last_line: bool,
     ) {
         let lines = Vec::from_iter(secrets.iter().zip(0..).map(|(secret, id)| format!("{id:08x}:{secret}")));

@@ -73,6 +73,12 @@ fn a_pack_is_refused_by_the_length_that_it_claims() {
 }
 
 #[test]
+fn only_a_pack_of_one_payload_may_be_more_than_full() {
+    let count = |payloads| open(&packed(&vec![b""; payloads], None), None, MAX).map(|opened| opened.len());
+    assert_eq!((count(16_384), count(16_385)), (Ok(16_384), Err(OpenError::Damaged)));
+}
+
+#[test]
 fn the_most_compressible_pack_still_opens() {
     let payload = vec![0; MAX - 4];
     assert!(open(&packed(&[&payload], None), None, MAX).unwrap() == [payload]);

@@ -21,9 +21,22 @@ impl Timeline {
     #[cold]
     fn mark(&mut self, now: Time, id: MessageId) {
         if self.0.len() == MAX_MARKS {
-            self.0.dedup_by(|(_, later), (_, earlier)| later.0 - earlier.0 < (now.0 - later.0) / 256);
+            self.thin(now);
         }
         self.0.push((id, now));
+    }
+
+    /// Drops each mark whose neighbours are close enough for their age.
+    fn thin(&mut self, now: Time) {
+        let mut kept = 0;
+        for at in 1..self.0.len() {
+            let (_, before) = self.0[kept];
+            if self.0.get(at + 1).is_none_or(|(_, after)| after.0 - before.0 > (now.0 - after.0) / 128) {
+                kept += 1;
+                self.0[kept] = self.0[at];
+            }
+        }
+        self.0.truncate(kept + 1);
     }
 
     pub fn time_of(&self, id: MessageId) -> Option<Time> {

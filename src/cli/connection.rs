@@ -3,15 +3,23 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
+use std::process;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::Context;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
+use tokio::time::timeout;
 
 use crate::client::{Client, Event, Events, Fingerprint, Options, Refused};
 
 /// Long enough for a broker that was started on the line before.
 pub const FIRST_CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
+
+/// The exit status that a signal has called for.
+static SIGNALLED: OnceLock<i32> = OnceLock::new();
 
 #[derive(clap::Args)]
 pub struct Server {
@@ -44,8 +52,28 @@ impl Server {
         if let (Some(certificate), Some(key)) = (&self.cert, &self.key) {
             options = options.client_certificate(certificate, key);
         }
-        Ok(options.retry_first_connect(FIRST_CONNECT_PATIENCE).connect(&self.server).await?)
+        let client = options.retry_first_connect(FIRST_CONNECT_PATIENCE).connect(&self.server).await?;
+        if self.server.to_ascii_lowercase().contains("+udp://") {
+            close_at_signal(client.clone()).context("cannot watch for signals; check the limit on open files")?;
+        }
+        Ok(client)
     }
+}
+
+/// The kernel ends a dead process's TCP connections. Over UDP, the broker would go on giving it messages.
+fn close_at_signal(client: Client) -> io::Result<()> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    tokio::spawn(async move {
+        let kind = tokio::select! {
+            _ = interrupt.recv() => SignalKind::interrupt(),
+            _ = terminate.recv() => SignalKind::terminate(),
+        };
+        let status = *SIGNALLED.get_or_init(|| 128 + kind.as_raw_value());
+        _ = timeout(GOODBYE_PATIENCE, client.close()).await;
+        // The command may be blocked on stdin or stdout.
+        process::exit(status)
+    });
+    Ok(())
 }
 
 /// Runs a command on this thread and its connection on another.
@@ -57,7 +85,7 @@ pub fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::
     let outcome = runtime.block_on(command);
     // A UDP connection says goodbye as it is dropped. A name lookup that hangs must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_millis(200));
-    outcome
+    SIGNALLED.get().map_or(outcome, |&status| process::exit(status))
 }
 
 /// Writes a line to stderr in one piece. If nobody reads it, the command goes on.

@@ -45,7 +45,7 @@ impl Trust {
     }
 }
 
-/// Dropping it tells the broker.
+/// Dropping it tells the broker, unless that packet is lost or held back by congestion.
 pub struct Pipe {
     socket: UdpSocket,
     state: UdpSocketState,
@@ -80,12 +80,14 @@ impl Pipe {
         let mut tls = tls.clone();
         tls.alpn_protocols = vec![ALPN.into()];
         let mut config = ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).map_err(io::Error::other)?));
-        let mut transport = transport_config(window.map_or(WINDOW_BYTES, |bytes| bytes.max(MIN_WINDOW)), 0);
+        let window = window.map_or(WINDOW_BYTES, |bytes| bytes.max(MIN_WINDOW));
+        let mut transport = transport_config(window, 0);
         transport.keep_alive_interval(Some(KEEP_ALIVE));
         config.transport_config(Arc::new(transport));
         let mut endpoint = Endpoint::new(Arc::default(), None, !state.may_fragment(), None);
         let (handle, connection) = endpoint.connect(now, config, address, name).map_err(io::Error::other)?;
-        Ok(Self { socket, state, endpoint, handle, link: Link::new(connection), packets: Vec::new(), refusal: None })
+        let link = Link::new(connection, window);
+        Ok(Self { socket, state, endpoint, handle, link, packets: Vec::new(), refusal: None })
     }
 
     /// To wait on.

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use corecast::client::udp::{Pipe, Trust};
 use corecast::client::{Client, CloseReason, ConnectError, Disconnect, Event, Events, Fingerprint, Options};
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 use tokio::net::UdpSocket;
+use tokio::time::timeout;
 
 use crate::carriers::UDP;
 use crate::certificates::Authority;
@@ -244,6 +245,26 @@ fn a_stopping_broker_sends_what_is_pending_and_says_why_it_closes() {
         let reason = disconnect(&mut events).await;
         assert!(matches!(reason, Disconnect::Broker { reason: CloseReason::SHUTDOWN, .. }), "{reason:?}");
         assert!(broker.wait().success());
+    });
+}
+
+#[test]
+fn an_interrupted_command_leaves_its_group_at_once() {
+    with_udp("", async |broker, client| {
+        let mut stays = client.subscribe("jobs").group("workers").await.unwrap();
+        for (signal, status) in [(Signal::INT, 130), (Signal::TERM, 143)] {
+            let leaves = Tool::start(broker, "sub jobs --group workers").subscribed();
+            kill_process(Pid::from_child(&leaves.process), signal).unwrap();
+            assert_eq!(leaves.finish().code, Some(status));
+        }
+        // The broker may be a moment behind them. One that it took for alive would get its share for good.
+        let mut run = 0;
+        let deadline = Instant::now() + PATIENCE;
+        while run < 20 {
+            client.publish("jobs", "x").await.unwrap();
+            run = if timeout(Duration::from_millis(500), stays.next()).await.is_ok() { run + 1 } else { 0 };
+            assert!(Instant::now() < deadline, "a member that has left still gets messages");
+        }
     });
 }
 

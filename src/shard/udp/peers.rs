@@ -15,7 +15,7 @@ use quinn_proto::{ConnectionHandle, DatagramEvent, Endpoint, EndpointEvent, Inco
 
 use super::socket::Packet;
 use crate::broker::{Output, Slot};
-use crate::transport::quic::{End, Link};
+use crate::transport::quic::{End, Link, WINDOW_BYTES};
 use crate::wire::native::CloseReason;
 
 /// With this many connections that have no session, a client must prove its address before anything is kept for it.
@@ -62,6 +62,8 @@ struct Peer {
     address: SocketAddr,
     timer: Option<Instant>,
     is_stirred: bool,
+    /// QUIC is done with it. Its own word for that does not last: a bad packet would take it back, for good.
+    is_drained: bool,
 }
 
 enum Stage {
@@ -116,7 +118,10 @@ impl Peers {
         // The copy is the packet's own size, so that nothing which waits pins a large buffer.
         let answer = match self.endpoint.handle(now, packet.from, packet.to, None, packet.bytes.into(), &mut bytes) {
             Some(DatagramEvent::ConnectionEvent(ConnectionHandle(id), event)) => {
-                self.peer(PeerId(id)).link.connection.handle_event(event);
+                let peer = self.peer(PeerId(id));
+                if !peer.is_drained {
+                    peer.link.connection.handle_event(event);
+                }
                 return self.tend(now, PeerId(id));
             }
             Some(DatagramEvent::NewConnection(incoming)) => self.accept(now, deadline, incoming, &mut bytes),
@@ -137,8 +142,9 @@ impl Peers {
         let address = incoming.remote_address();
         match self.endpoint.accept(incoming, now, bytes, None) {
             Ok((ConnectionHandle(id), connection)) => {
-                let (link, stage) = (Link::new(connection), Stage::Handshake { until });
-                self.all.insert(PeerId(id), Box::new(Peer { link, stage, address, timer: None, is_stirred: false }));
+                let (link, stage) = (Link::new(connection, WINDOW_BYTES), Stage::Handshake { until });
+                let peer = Peer { link, stage, address, timer: None, is_stirred: false, is_drained: false };
+                self.all.insert(PeerId(id), Box::new(peer));
                 self.handshakes += 1;
                 self.tend(now, PeerId(id));
                 None
@@ -262,7 +268,7 @@ impl Peers {
             let peer = self.peer(id);
             peer.is_stirred = false;
             let until = match peer.stage {
-                Stage::Leaving { .. } if peer.link.connection.is_drained() => {
+                Stage::Leaving { .. } if peer.is_drained => {
                     self.forget(id);
                     continue;
                 }
@@ -310,12 +316,12 @@ impl Peers {
 
     /// Acts on what a packet or a timeout has changed.
     fn tend(&mut self, now: Instant, id: PeerId) {
-        let Peer { link, stage, .. } = &mut **self.all.get_mut(&id).expect("the connection is known");
+        let Peer { link, stage, is_drained, .. } = &mut **self.all.get_mut(&id).expect("the connection is known");
         while let Some(event) = link.connection.poll_endpoint_events() {
             // The endpoint would give the ID to another connection, while a session may still have this one.
-            if !event.is_drained()
-                && let Some(answer) = self.endpoint.handle_event(ConnectionHandle(id.0), event)
-            {
+            if event.is_drained() {
+                *is_drained = true;
+            } else if let Some(answer) = self.endpoint.handle_event(ConnectionHandle(id.0), event) {
                 link.connection.handle_event(answer);
             }
         }

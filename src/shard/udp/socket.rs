@@ -135,8 +135,9 @@ impl Socket {
     /// To QUIC, a send that failed is a loss like any other.
     pub fn on_sent(&mut self, key: u32, result: io::Result<usize>) {
         let sent = self.sends.remove(key as usize);
+        // Any other error may be one peer's doing, such as a port of 0.
         if sent.is_segmented
-            && result.is_err_and(|error| matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL)))
+            && result.is_err_and(|error| error.raw_os_error() == Some(libc::EIO))
             && mem::take(&mut self.port.can_segment)
         {
             info!("a network device cannot cut up UDP sends, so this shard's packets now go one by one");

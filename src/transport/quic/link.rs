@@ -1,5 +1,6 @@
 //! One QUIC connection as a pipe for native frames.
 
+use std::collections::VecDeque;
 use std::mem;
 use std::time::{Duration, Instant};
 
@@ -29,6 +30,7 @@ pub struct Link {
     stream: Option<StreamId>,
     splitter: Splitter,
     merger: Merger,
+    unread: Unread,
     /// What the stream had no room for.
     unwritten: Bytes,
     /// The room for datagrams while none waits.
@@ -42,8 +44,33 @@ pub struct Link {
     lost: Option<ConnectionError>,
 }
 
+/// Copies of the datagrams that wait to be read. In QUIC's own queue, each would keep its whole packet.
+struct Unread {
+    datagrams: VecDeque<Box<[u8]>>,
+    bytes: usize,
+    max_bytes: usize,
+}
+
+impl Unread {
+    /// What keeping one costs beside its bytes.
+    const OVERHEAD: usize = 48;
+
+    fn push(&mut self, datagram: &[u8]) {
+        self.bytes += datagram.len() + Self::OVERHEAD;
+        self.datagrams.push_back(datagram.into());
+        while self.bytes > self.max_bytes {
+            self.pop();
+        }
+    }
+
+    fn pop(&mut self) -> Option<Box<[u8]>> {
+        self.datagrams.pop_front().inspect(|datagram| self.bytes -= datagram.len() + Self::OVERHEAD)
+    }
+}
+
 impl Link {
-    pub fn new(mut connection: Connection) -> Self {
+    /// Beyond `window` bytes of unread datagrams, the oldest are lost.
+    pub fn new(mut connection: Connection, window: u32) -> Self {
         let (own, peer) = match connection.side().is_client() {
             true => (Sender::Client, Sender::Broker),
             false => (Sender::Broker, Sender::Client),
@@ -54,6 +81,7 @@ impl Link {
             stream: None,
             splitter: Splitter::new(own),
             merger: Merger::new(peer, WINDOW_BYTES as usize),
+            unread: Unread { datagrams: VecDeque::new(), bytes: 0, max_bytes: window as usize },
             unwritten: Bytes::new(),
             mark_at: None,
             is_readable: false,
@@ -75,6 +103,9 @@ impl Link {
                 Event::ConnectionLost { reason } => (self.lost, self.is_readable) = (Some(reason), true),
                 _ => {}
             }
+        }
+        while let Some(datagram) = self.connection.datagrams().recv() {
+            self.unread.push(&datagram);
         }
         if self.stream.is_none() && self.is_established() {
             let is_client = self.connection.side().is_client();
@@ -105,7 +136,7 @@ impl Link {
     pub fn read(&mut self, mut most: usize, out: &mut Vec<u8>) -> Result<(), End> {
         let (start, mut end) = (out.len(), self.lost.clone().map(End::Lost));
         // These come first, or a MARK that was sent behind them would write them off.
-        while let Some(datagram) = self.connection.datagrams().recv() {
+        while let Some(datagram) = self.unread.pop() {
             self.merger.take_datagram(&datagram, out);
         }
         if let Some(id) = self.stream {
@@ -224,5 +255,18 @@ impl Link {
             [self.unwritten] = chunks;
         }
         self.unwritten.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_oldest_unread_datagrams_give_way_however_small_they_are() {
+        let mut unread = Unread { datagrams: VecDeque::new(), bytes: 0, max_bytes: 150 };
+        (0..=u8::MAX).for_each(|number| unread.push(&[number]));
+        let kept = Vec::from_iter(std::iter::from_fn(|| unread.pop()).map(|datagram| datagram[0]));
+        assert_eq!((kept, unread.bytes), (vec![253, 254, 255], 0));
     }
 }

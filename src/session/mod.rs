@@ -199,13 +199,10 @@ impl Sessions {
         match session.stage {
             Stage::Handshake | Stage::Open if !self.stopping => {}
             Stage::Aborted => return,
-            stage => {
+            _ => {
                 let answer = session.conversation.answer_to_farewell();
-                if answer.is_some_and(|answer| memchr::memmem::find(bytes, answer).is_some())
-                    && mem::take(&mut session.awaits_answer)
-                    && matches!(stage, Stage::Lingering { .. })
-                {
-                    self.actions.push_back((slot, Action::Finish));
+                if answer.is_some_and(|answer| memchr::memmem::find(bytes, answer).is_some()) {
+                    self.stop_awaiting_answer(slot);
                 }
                 return self.actions.push_back((slot, Action::Read));
             }
@@ -437,6 +434,13 @@ impl Sessions {
         self.session(slot).stage = Stage::Lingering { limit: deadline };
         self.set_deadline(slot, deadline.min(now + LINGER));
         if !self.session(slot).awaits_answer {
+            self.actions.push_back((slot, Action::Finish));
+        }
+    }
+
+    fn stop_awaiting_answer(&mut self, slot: Slot) {
+        let session = self.session(slot);
+        if mem::take(&mut session.awaits_answer) && matches!(session.stage, Stage::Lingering { .. }) {
             self.actions.push_back((slot, Action::Finish));
         }
     }

@@ -1,11 +1,10 @@
 //! What a connection's transport means for its session.
 
-use std::mem;
 use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::conversation::{Call, Close};
-use super::{Action, Endpoints, Protocol, Sessions, Stage, amqp, nats};
+use super::{Endpoints, Protocol, Sessions, Stage, amqp, nats};
 use crate::broker::Slot;
 use crate::transport::Carrier;
 use crate::transport::websocket::{Route, TLS_REQUIRED};
@@ -61,9 +60,6 @@ impl Sessions {
     pub fn transport_failed(&mut self, now: Instant, slot: Slot, why: &str) {
         self.close(now, slot, &Close::new(CloseReason::PROTOCOL_ERROR, why));
         // No answer to its last words can arrive.
-        let session = self.session(slot);
-        if mem::take(&mut session.awaits_answer) && matches!(session.stage, Stage::Lingering { .. }) {
-            self.actions.push_back((slot, Action::Finish));
-        }
+        self.stop_awaiting_answer(slot);
     }
 }

@@ -22,7 +22,7 @@ const CONFIG: &str = r#"
 "#;
 const CELLS: [&str; 4] = ["ais.a", "ais.b", "ais.c", "ais.d"];
 
-pub fn unpack(mut packed: &[u8]) -> Vec<u8> {
+fn unpack(mut packed: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
     while let Some((len, rest)) = packed.split_first_chunk() {
         let block;
@@ -32,7 +32,7 @@ pub fn unpack(mut packed: &[u8]) -> Vec<u8> {
     bytes
 }
 
-pub fn convert(from: &Path, to: &Path, change: fn(&[u8]) -> Vec<u8>) {
+fn convert(from: &Path, to: &Path, change: fn(&[u8]) -> Vec<u8>) {
     for (path, _) in files_in(from) {
         let copy = to.join(path.strip_prefix(from).unwrap());
         fs::create_dir_all(copy.parent().unwrap()).unwrap();
@@ -56,6 +56,13 @@ pub fn record_kinds(broker: &Broker) -> BTreeSet<u8> {
     kinds
 }
 
+/// Kills the broker, and puts a stored directory in the place of its own.
+pub fn replace_data(broker: &mut Broker, stored: &str) {
+    broker.kill();
+    fs::remove_dir_all(broker.data_dir()).unwrap();
+    convert(Path::new(stored), &broker.data_dir(), unpack);
+}
+
 fn large() -> String {
     format!("start{}end", "\0".repeat(70_000))
 }
@@ -65,9 +72,7 @@ fn format_1_opens_whole_on_its_own_shards_and_on_others() {
     for shards in [2, 1, 3] {
         with_broker(shards, CONFIG, async |broker, client| {
             drop(client);
-            broker.kill();
-            fs::remove_dir_all(broker.data_dir()).unwrap();
-            convert(Path::new(STORED), &broker.data_dir(), unpack);
+            replace_data(broker, STORED);
             assert_eq!(record_kinds(broker), (1..=8).collect());
             let report = Tool::start(broker, "check").finish();
             let expected = [

@@ -101,6 +101,33 @@ pub fn amqp_frame(stream: &mut impl Read) -> (u8, Vec<u8>) {
     (head[0], payload)
 }
 
+pub fn amqp_login(mechanism: &str, response: &[u8]) -> Vec<u8> {
+    let mut out = amqp::PREFACE.to_vec();
+    StartOk { mechanism, response: amqp::Long(response), ..Default::default() }.put(0, &mut out);
+    out
+}
+
+/// Sends a message of many frames behind `login`, and checks that it comes back whole.
+pub fn assert_amqp_echo(mut stream: impl Read + Write, login: Vec<u8>) {
+    const FRAME_MAX: usize = 128 * 1024;
+    let (mut out, sent) = (login, Vec::from_iter((0..1_000_000).map(|n| (n % 251) as u8)));
+    TuneOk { frame_max: FRAME_MAX as u32, ..Default::default() }.put(0, &mut out);
+    Open { virtual_host: "/", ..Default::default() }.put(0, &mut out);
+    ChannelOpen::default().put(1, &mut out);
+    QueueDeclare { queue: "q", ..Default::default() }.put(1, &mut out);
+    Consume { queue: "q", no_ack: true, ..Default::default() }.put(1, &mut out);
+    Publish { routing_key: b"q", ..Default::default() }.put(1, &mut out);
+    amqp::put_content(1, Properties::parse(&[0, 0]).unwrap(), &sent, FRAME_MAX, &mut out);
+    stream.write_all(&out).unwrap();
+    let mut received = Vec::new();
+    while received.len() < sent.len() {
+        if let (amqp::BODY, part) = amqp_frame(&mut stream) {
+            received.extend(part);
+        }
+    }
+    assert!(received == sent);
+}
+
 #[test]
 fn tls_and_plain_clients_of_native_and_nats_share_the_ports() {
     with_secured("", async |it| {
@@ -134,25 +161,8 @@ fn a_nats_client_upgrades_by_itself_when_tls_is_required() {
 
 #[test]
 fn an_amqp_client_gets_its_message_back() {
-    const FRAME_MAX: usize = 128 * 1024;
     with_secured(NEVER_PLAIN, async |it| {
-        let (mut out, sent) = (amqp::PREFACE.to_vec(), Vec::from_iter((0..1_000_000).map(|n| (n % 251) as u8)));
-        StartOk { mechanism: "PLAIN", response: amqp::Long(b"\0guest\0guest"), ..Default::default() }.put(0, &mut out);
-        TuneOk { frame_max: FRAME_MAX as u32, ..Default::default() }.put(0, &mut out);
-        Open { virtual_host: "/", ..Default::default() }.put(0, &mut out);
-        ChannelOpen::default().put(1, &mut out);
-        QueueDeclare { queue: "q", ..Default::default() }.put(1, &mut out);
-        Consume { queue: "q", no_ack: true, ..Default::default() }.put(1, &mut out);
-        Publish { routing_key: b"q", ..Default::default() }.put(1, &mut out);
-        amqp::put_content(1, Properties::parse(&[0, 0]).unwrap(), &sent, FRAME_MAX, &mut out);
-        let (mut stream, mut received) = (it.wrap(open(&it.broker.amqp)), Vec::new());
-        stream.write_all(&out).unwrap();
-        while received.len() < sent.len() {
-            if let (amqp::BODY, part) = amqp_frame(&mut stream) {
-                received.extend(part);
-            }
-        }
-        assert!(received == sent);
+        assert_amqp_echo(it.wrap(open(&it.broker.amqp)), amqp_login("PLAIN", b"\0guest\0guest"));
     });
 }
 

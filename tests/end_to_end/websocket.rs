@@ -5,10 +5,8 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 
 use corecast::client::{Client, ConnectError};
-use corecast::message::amqp::Properties;
 use corecast::transport::trust;
 use corecast::wire::amqp;
-use corecast::wire::amqp::methods::{ChannelOpen, Consume, Open, Publish, QueueDeclare, StartOk, TuneOk};
 use corecast::wire::native::{BrokerFrame, ClientFrame, FilterKind, Subscribe};
 use rustix::process::Signal;
 use rustls::{ClientConnection, StreamOwned};
@@ -23,7 +21,7 @@ use crate::harness::Broker;
 use crate::http::Api;
 use crate::last_values::set;
 use crate::raw::Raw;
-use crate::tls::{NEVER_PLAIN, amqp_frame, open};
+use crate::tls::{NEVER_PLAIN, amqp_frame, amqp_login, assert_amqp_echo, open};
 use crate::tool::Tool;
 
 const WITHOUT_ANONYMOUS: Carrier = Carrier { config: "", ..WS };
@@ -107,12 +105,6 @@ fn assert_refused(broker: &Broker, request: impl AsRef<[u8]>, status: u16, remed
     assert!(head.starts_with(&format!("HTTP/1.1 {status} ")) && body.contains(remedy), "{head}{body}");
 }
 
-fn amqp_login(mechanism: &str, response: &[u8]) -> Vec<u8> {
-    let mut out = amqp::PREFACE.to_vec();
-    StartOk { mechanism, response: amqp::Long(response), ..Default::default() }.put(0, &mut out);
-    out
-}
-
 #[test]
 fn a_nats_client_at_the_bare_url_may_send_text_cut_anywhere() {
     with_both("", async |broker, client| {
@@ -130,25 +122,7 @@ fn a_nats_client_at_the_bare_url_may_send_text_cut_anywhere() {
 
 #[test]
 fn an_amqp_client_at_rabbitmqs_path_gets_its_message_back() {
-    const FRAME_MAX: usize = 128 * 1024;
-    with_both("", async |broker, _| {
-        let (mut out, sent) = (amqp_login("ANONYMOUS", b""), Vec::from_iter((0..1_000_000).map(|n| (n % 251) as u8)));
-        TuneOk { frame_max: FRAME_MAX as u32, ..Default::default() }.put(0, &mut out);
-        Open { virtual_host: "/", ..Default::default() }.put(0, &mut out);
-        ChannelOpen::default().put(1, &mut out);
-        QueueDeclare { queue: "q", ..Default::default() }.put(1, &mut out);
-        Consume { queue: "q", no_ack: true, ..Default::default() }.put(1, &mut out);
-        Publish { routing_key: b"q", ..Default::default() }.put(1, &mut out);
-        amqp::put_content(1, Properties::parse(&[0, 0]).unwrap(), &sent, FRAME_MAX, &mut out);
-        let (mut pipe, mut received) = (Pipe::open(broker, "/ws"), Vec::new());
-        pipe.write_all(&out).unwrap();
-        while received.len() < sent.len() {
-            if let (amqp::BODY, part) = amqp_frame(&mut pipe) {
-                received.extend(part);
-            }
-        }
-        assert!(received == sent);
-    });
+    with_both("", async |broker, _| assert_amqp_echo(Pipe::open(broker, "/ws"), amqp_login("ANONYMOUS", b"")));
 }
 
 #[test]

@@ -1,14 +1,11 @@
 //! A data directory with AMQP's definitions and messages, which every later build must open whole. Never make it
 //! again; add another. It is packed as [`crate::fixture`] says.
 
-use std::fs;
-use std::path::Path;
-
 use lapin::BasicProperties;
 
 use super::peer::*;
 use crate::clients::{connect, store, with_broker};
-use crate::fixture::{convert, record_kinds, unpack};
+use crate::fixture::{record_kinds, replace_data};
 use crate::tool::Tool;
 
 const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1-amqp");
@@ -87,9 +84,7 @@ fn stored_definitions_messages_and_feeds_open_whole_on_their_own_shards_and_on_o
     for shards in [2, 1, 3] {
         with_broker(shards, CONFIG, async |broker, client| {
             drop(client);
-            broker.kill();
-            fs::remove_dir_all(broker.data_dir()).unwrap();
-            convert(Path::new(STORED), &broker.data_dir(), unpack);
+            replace_data(broker, STORED);
             assert_eq!(record_kinds(broker), [1, 2, 3, 6, 8, 11, 12].into());
             let report = Tool::start(broker, "check").finish();
             let expected = [

@@ -102,6 +102,9 @@ impl Broker {
     /// Serves the backlogs that need it, for a turn's share.
     pub(super) fn dispatch(&mut self) {
         self.flows.expire(self.now);
+        if mem::take(&mut self.takers.has_successor) {
+            self.takers.take_waiting_for_any().for_each(|queue| self.flows.wake(queue));
+        }
         while !self.is_busy()
             && let Some(key) = self.takers.next_roused().or_else(|| self.flows.next_due())
         {

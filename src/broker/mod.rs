@@ -223,6 +223,10 @@ impl Broker {
         std::mem::replace(&mut self.next_id, next)
     }
 
+    pub fn directory_id(&self) -> u64 {
+        self.store.directory_id
+    }
+
     pub fn secret(&self) -> [u8; 16] {
         self.secret
     }

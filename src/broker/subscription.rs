@@ -50,6 +50,10 @@ pub struct Wanted<'a> {
     pub identity: Option<Identity>,
     /// Whether it starts with the last values of all that matches.
     pub last_values: bool,
+    /// Whether it takes queue messages only while it is the oldest such subscription with its filter.
+    pub is_single_active: bool,
+    /// Whether it takes queue messages and no others.
+    pub is_queue_only: bool,
 }
 
 impl Wanted<'_> {
@@ -62,6 +66,8 @@ impl Wanted<'_> {
             prefetch: None,
             identity: None,
             last_values: false,
+            is_single_active: false,
+            is_queue_only: false,
         }
     }
 }
@@ -76,7 +82,10 @@ pub struct Interest {
     pub deaf_to: Option<ConnectionId>,
     /// The durable or the AMQP queue that it takes messages from.
     pub durable: Option<DurableId>,
-    /// On a durable: what it has in common with itself on its client's other connections, and this one's epoch.
+    pub is_single_active: bool,
+    pub is_queue_only: bool,
+    /// On a durable, or if single-active: what it has in common with itself on its client's other connections, and
+    /// this one's epoch.
     pub lineage: Option<(Lineage, u32)>,
     pub snapshot: Option<Snapshot>,
     /// If it listens on an inbox: its user, who claims that.
@@ -113,7 +122,7 @@ impl Interest {
 
     /// Whether it gets all that matches, as it is published.
     pub fn is_listener(&self) -> bool {
-        self.group.is_none() && self.durable.is_none()
+        self.group.is_none() && self.durable.is_none() && !self.is_queue_only
     }
 }
 
@@ -162,7 +171,7 @@ pub struct Subscription {
 impl Subscription {
     /// Whether its session may have something to say of its messages after it has ended.
     fn is_settled_by_session(&self) -> bool {
-        self.prefetch.is_some() || self.interest.filter().is_none()
+        self.prefetch.is_some() || self.interest.filter().is_none() || self.interest.is_queue_only
     }
 
     #[inline]
@@ -193,6 +202,8 @@ pub enum SubscribeError {
     DurableInGroup,
     #[error("last values are only for subscribers who get every message; leave out the group or the durable")]
     SharedLastValues,
+    #[error("only queue messages can have a single active subscriber; use subjects, and leave out the durable")]
+    NotSingleActive,
     #[error("the durable has been deleted just now; subscribe again to make it anew")]
     Deleted,
     #[error(transparent)]
@@ -232,6 +243,8 @@ impl Broker {
             SubscribeError::DurableInGroup
         } else if wanted.last_values && (is_durable || wanted.group.is_some()) {
             SubscribeError::SharedLastValues
+        } else if wanted.is_single_active && (is_durable || matches!(wanted.filter, Filter::Channels(_))) {
+            SubscribeError::NotSingleActive
         } else if wanted.durable.is_some_and(|id| self.store.catalog.get(id).is_none()) {
             SubscribeError::Deleted
         } else if connection.weight + weight(&wanted.filter) > limit {
@@ -246,10 +259,13 @@ impl Broker {
         self.connections.budget.spend_on_subscription(weight(&wanted.filter));
         self.check_subscription(slot, label, &wanted, wanted.durable.is_some())?;
 
-        let Wanted { filter, group, echo, durable, prefetch, identity, last_values } = wanted;
-        let is_offered = group.is_none() && durable.is_none() && self.policies.may_offer_last_values(&filter);
+        let Wanted { filter, group, echo, durable, prefetch, identity, last_values, is_single_active, is_queue_only } =
+            wanted;
+        let is_offered =
+            group.is_none() && durable.is_none() && !is_queue_only && self.policies.may_offer_last_values(&filter);
         let snapshot = last_values.then_some(Snapshot::Asked).or(is_offered.then_some(Snapshot::Offered));
-        let lineage = durable.zip(identity).map(|(id, Identity { client, epoch })| ((client, id, label.into()), epoch));
+        let lineage = identity.filter(|_| durable.is_some() || is_single_active);
+        let lineage = lineage.map(|Identity { client, epoch }| ((client, durable, label.into()), epoch));
         let claimant = inbox_in(&filter).filter(|_| durable.is_none()).map(|_| self.user(slot).name.clone());
         let (key, label, source) = (self.vacant_subscription(), Label::from(label), Source::Filter(filter));
         let deaf_to = (!echo).then_some(self.connections[slot].id);
@@ -258,8 +274,18 @@ impl Broker {
             self.connections.outbox(slot).start_snapshot(&label, last_values);
             self.connections.joining.insert(slot);
         }
-        let interest =
-            Interest { key, source, group: group.map(Arc::from), deaf_to, durable, lineage, snapshot, claimant };
+        let interest = Interest {
+            key,
+            source,
+            group: group.map(Arc::from),
+            deaf_to,
+            durable,
+            is_single_active,
+            is_queue_only,
+            lineage,
+            snapshot,
+            claimant,
+        };
         self.register(slot, label, interest, prefetch);
         Ok(())
     }

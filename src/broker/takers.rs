@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -77,10 +78,12 @@ pub struct Taker {
     pub is_registered: bool,
     /// The high bits of its numbers in line, so that a higher priority always comes first.
     rank: u64,
+    /// If it is single-active, its pattern.
+    succession: Option<Arc<str>>,
 }
 
 /// One subscription of a client, through all its connections.
-pub type Lineage = (ClientId, DurableId, Box<[u8]>);
+pub type Lineage = (ClientId, Option<DurableId>, Box<[u8]>);
 
 #[derive(Default)]
 pub struct Takers {
@@ -88,6 +91,8 @@ pub struct Takers {
     by_subscription: HashMap<(ShardId, SubscriptionKey), TakerKey>,
     /// The latest taker of each lineage, and its connection's epoch.
     pub lineages: HashMap<Lineage, (u32, TakerKey)>,
+    /// The single-active takers by pattern and serial number, with their rotas. Only each pattern's first has joined.
+    successions: BTreeMap<(Arc<str>, u64), (TakerKey, Rota)>,
     /// The takers that may have room.
     ready: BTreeMap<Seat, TakerKey>,
     /// The backlogs that have found none.
@@ -96,6 +101,8 @@ pub struct Takers {
     roused: VecDeque<Rota>,
     /// Those whose homes want their unused credit back.
     pub recalled: Vec<(ShardId, SubscriptionKey)>,
+    /// A single-active taker has joined its rota, which the backlogs that wait for any taker are yet to hear.
+    pub has_successor: bool,
     numbers: u64,
 }
 
@@ -114,7 +121,18 @@ impl Takers {
         let (serial, rotas) = (self.number(), rotas.map(|rota| rota.map(|rota| (rota, None))));
         let (holdings, waiters, credit) = (HashMap::default(), Vec::new(), Credit::None);
         let rank = u64::from(i16::MAX.abs_diff(priority)) << 48;
-        let taker = Taker { home, subscription, serial, credit, rotas, holdings, waiters, is_registered: true, rank };
+        let taker = Taker {
+            home,
+            subscription,
+            serial,
+            credit,
+            rotas,
+            holdings,
+            waiters,
+            is_registered: true,
+            rank,
+            succession: None,
+        };
         let key = TakerKey(self.all.insert(taker) as u32);
         self.by_subscription.insert((home, subscription), key);
         self.line_up(key);
@@ -138,6 +156,7 @@ impl Takers {
         held.count -= count;
         if held.count == 0 {
             holdings.remove(&backlog);
+            self.step_down_if_done(key);
             self.remove_if_done(key);
         }
     }
@@ -153,6 +172,39 @@ impl Takers {
     pub fn join(&mut self, key: TakerKey, rota: Rota) {
         self[key].rotas[0] = Some((rota, None));
         self.line_up(key);
+    }
+
+    /// Has a taker that has no rota join one, once the earlier ones with its pattern have gone.
+    pub fn join_in_succession(&mut self, key: TakerKey, rota: Rota, pattern: Arc<str>) {
+        if self.first_in_succession(&pattern).is_none() {
+            self.join(key, rota);
+        }
+        self.successions.insert((pattern.clone(), self[key].serial), (key, rota));
+        self[key].succession = Some(pattern);
+    }
+
+    fn first_in_succession(&self, pattern: &Arc<str>) -> Option<(TakerKey, Rota)> {
+        self.successions.range((pattern.clone(), 0)..=(pattern.clone(), u64::MAX)).next().map(|(_, &first)| first)
+    }
+
+    /// Gives a taker nothing more, ever.
+    pub fn end(&mut self, key: TakerKey) {
+        self[key].credit = Credit::Ended;
+        self.leave_lines(key);
+        self.step_down_if_done(key);
+    }
+
+    /// A successor must not get later messages while earlier ones may still come back.
+    fn step_down_if_done(&mut self, key: TakerKey) {
+        let is_done = self[key].credit == Credit::Ended && self[key].holdings.is_empty();
+        let Some(pattern) = self[key].succession.take_if(|_| is_done) else { return };
+        self.successions.remove(&(pattern.clone(), self[key].serial));
+        if let Some((next, rota)) = self.first_in_succession(&pattern)
+            && self[next].rotas[0].is_none()
+        {
+            self.join(next, rota);
+            self.has_successor = true;
+        }
     }
 
     /// Puts a taker at the end of those of its lines that it is not in.
@@ -231,7 +283,7 @@ impl Takers {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.roused.is_empty() || !self.recalled.is_empty()
+        !self.roused.is_empty() || !self.recalled.is_empty() || self.has_successor
     }
 
     fn rouse(&mut self, key: TakerKey) {
@@ -249,7 +301,7 @@ impl Takers {
 
     #[cfg(test)]
     pub fn is_empty(&self) -> bool {
-        self.all.is_empty() && self.ready.is_empty() && self.lineages.is_empty()
+        self.all.is_empty() && self.ready.is_empty() && self.lineages.is_empty() && self.successions.is_empty()
     }
 }
 

@@ -28,7 +28,11 @@ impl Broker {
     pub(super) fn add_taker(&mut self, home: ShardId, interest: &Interest, filter: FilterId, is_first: bool) {
         let Some(Filter::Subjects(pattern)) = interest.filter() else { return };
         let durable = interest.durable.and_then(|id| self.store.durable(id));
-        let key = self.takers.add(home, interest.key, [Some(Rota::Filter(filter)), durable.map(Rota::Backlog)], 0);
+        let rotas = [(!interest.is_single_active).then_some(Rota::Filter(filter)), durable.map(Rota::Backlog)];
+        let key = self.takers.add(home, interest.key, rotas, 0);
+        if interest.is_single_active {
+            self.takers.join_in_succession(key, Rota::Filter(filter), pattern.as_str().into());
+        }
         durable.into_iter().for_each(|backlog| self.flows[backlog].subscribers += 1);
         self.takers.take_waiting_for_any().for_each(|queue| self.flows.wake(queue));
         if is_first {
@@ -77,8 +81,7 @@ impl Broker {
 
     /// Gives a taker nothing more, and takes back what has not departed; with a verdict, all else too.
     pub(super) fn dismiss(&mut self, key: TakerKey, verdict: Option<Verdict>) {
-        self.takers[key].credit = Credit::Ended;
-        self.takers.leave_lines(key);
+        self.takers.end(key);
         self.wake_waiters(key);
         let mut held = Vec::new();
         for (&backlog, holding) in &mut self.takers[key].holdings {

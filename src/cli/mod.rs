@@ -1,10 +1,12 @@
 //! The `corecast` command.
 
 mod admin;
+mod bars;
 mod choices;
 mod connection;
 mod data;
 mod durables;
+mod files;
 mod filter;
 mod forget;
 mod headers;
@@ -34,6 +36,10 @@ enum Command {
     Sub(subscribe::Args),
     /// Send a request and print the reply
     Request(request::Args),
+    /// Send a file, a folder or stdin to one receiver, who may come later
+    SendFile(files::SendArgs),
+    /// Receive files and folders, and print the path of each
+    RecvFile(files::ReceiveArgs),
     /// Print a new key for --key-file
     Keygen,
     /// List the durable subscriptions, or delete one
@@ -71,6 +77,8 @@ pub fn main() -> ExitCode {
         Command::Pub(args) => publish::run(args),
         Command::Sub(args) => subscribe::run(args),
         Command::Request(args) => request::run(args),
+        Command::SendFile(args) => files::send(args),
+        Command::RecvFile(args) => files::receive(args),
         Command::Keygen => protection::keygen(),
         Command::Durables(args) => durables::run(args),
         Command::Forget(args) => forget::run(args),

@@ -177,6 +177,11 @@ impl Client {
     pub fn max_payload(&self) -> usize {
         self.shared.lock().engine.max_payload()
     }
+
+    /// The ID of the latest broker's data. It lasts through restarts, and changes with a repair or a restored backup.
+    pub fn directory_id(&self) -> u64 {
+        self.shared.lock().engine.directory_id()
+    }
 }
 
 impl Clone for Client {

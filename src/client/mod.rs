@@ -24,6 +24,7 @@ mod driver;
 pub mod engine;
 mod error;
 mod event;
+pub mod files;
 mod forget;
 mod handle;
 mod message;

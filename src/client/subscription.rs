@@ -47,6 +47,7 @@ pub struct Subscribe<'a> {
     manual_ack: bool,
     last_values: bool,
     lossy: bool,
+    single_active: bool,
 }
 
 impl<'a> Subscribe<'a> {
@@ -61,6 +62,7 @@ impl<'a> Subscribe<'a> {
             manual_ack: false,
             last_values: false,
             lossy: false,
+            single_active: false,
         }
     }
 
@@ -89,6 +91,12 @@ impl<'a> Subscribe<'a> {
         Self { group: Some(name), ..self }
     }
 
+    /// Takes queue messages only while it is the oldest such subscription with its pattern, so that they are worked
+    /// on in order. The next takes over once this one has ended, and all that it had is settled or returned.
+    pub fn single_active(self) -> Self {
+        Self { single_active: true, ..self }
+    }
+
     /// Makes or resumes a durable subscription, which collects what matches also while nobody is subscribed.
     ///
     /// Each message comes until it is acknowledged with [`Subscription::ack`], and this client shows it only once.
@@ -113,6 +121,7 @@ impl<'a> Subscribe<'a> {
         let mut interest = Interest::new(self.kind, self.filter, self.group)?.settling(self.durable, self.prefetch)?;
         interest.last_values = self.last_values;
         interest.lossy = self.lossy;
+        interest.single_active = self.single_active;
         let shared = self.client.shared.clone();
         let (id, confirmed) =
             shared.update(|state| state.engine.subscribe(interest).map(|id| (id, state.subscribes.make(id))))?;

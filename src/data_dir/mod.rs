@@ -82,6 +82,10 @@ pub fn open(disk: &dyn Disk, layout: &Layout, storage: &Storage, seed: u64) -> R
         return Err(DataDirError::WornOut(disk.show(State::FILE)));
     }
     state.boot += 1;
+    if state.id == 0 {
+        // TOML's integers are signed.
+        state.id = seed >> 1 | 1;
+    }
     let mut shards = recover(disk, &state, storage)?;
 
     let (old_count, count) = (state.shards, layout.shards.unwrap_or(state.shards));
@@ -121,7 +125,7 @@ fn recover<'a>(disk: &'a dyn Disk, state: &State, storage: &Storage) -> Result<V
     for Scanned { recovery, ending, store, .. } in &mut shards {
         recovery.settle(ending)?;
         store.log.resume(ending);
-        store.catalog = catalog.clone();
+        (store.catalog, store.directory_id) = (catalog.clone(), state.id);
         // The catalog has a deletion before the other shards do.
         store.discard_unneeded();
     }

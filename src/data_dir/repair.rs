@@ -41,7 +41,7 @@ pub fn repair(disk: &dyn Disk, storage: &Storage, seed: u64) -> Result<Report, D
         return Ok(report);
     }
     let era = shards.iter().map(|shard| shard.era).max().unwrap_or(0);
-    let state = State { boot: old.boot.max(era) + MARGIN, ..old.next() };
+    let state = State { id: 0, boot: old.boot.max(era) + MARGIN, ..old.next() };
     rewrite::rewrite(disk, shards, &state, storage, &mut fastrand::Rng::with_seed(seed))?;
     state.switch_to(disk)?;
     Ok(Report { old_logs: Some(disk.show(&old.dir())), ..report })

@@ -17,6 +17,9 @@ const LOGS: &str = "logs-";
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct State {
     pub format: u32,
+    /// Random, and new whenever acknowledged messages may be gone. A start gives one to a directory that has 0.
+    #[serde(default)]
+    pub id: u64,
     /// The count of starts.
     pub boot: u32,
     /// Names the directory of the logs. Rewriting them makes the next.
@@ -31,7 +34,7 @@ impl State {
     pub const FILE: &str = "state";
 
     pub fn new(shards: usize, spreads: BTreeMap<String, usize>) -> Self {
-        Self { format: FORMAT, boot: 0, generation: 1, obsolete: None, shards, spreads }
+        Self { format: FORMAT, id: 0, boot: 0, generation: 1, obsolete: None, shards, spreads }
     }
 
     /// `None` if the directory is new.

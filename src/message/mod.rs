@@ -12,6 +12,7 @@
 
 #[cfg(feature = "server")]
 pub mod amqp;
+pub mod choice_headers;
 mod choices;
 mod delivery;
 mod headers;

@@ -63,6 +63,8 @@ pub struct Store {
     pub backlogs: Slab<Backlog>,
     pub last_values: LastValues,
     pub timeline: Timeline,
+    /// Tells clients whether this is the data that they knew.
+    pub directory_id: u64,
     shard: u8,
     boot: u32,
     settings: Settings,
@@ -105,6 +107,7 @@ impl Store {
             backlogs: Slab::new(),
             last_values: LastValues::default(),
             timeline: Timeline::default(),
+            directory_id: 0,
             shard,
             boot,
             settings,

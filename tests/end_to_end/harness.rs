@@ -104,6 +104,11 @@ impl Broker {
         self.dir.path().join("data")
     }
 
+    /// Where its clients keep what they know of their transfers.
+    pub fn state_dir(&self) -> PathBuf {
+        self.dir.path().join("state")
+    }
+
     pub fn pid(&self) -> Pid {
         Pid::from_child(&self.process)
     }

@@ -11,6 +11,7 @@ mod clients;
 mod congestion;
 mod damage;
 mod durables;
+mod files;
 mod fixture;
 mod full_disk;
 mod harness;

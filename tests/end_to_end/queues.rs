@@ -150,3 +150,30 @@ fn the_number_of_queues_is_limited_until_one_is_emptied() {
         assert_eq!(consume(&mut jobs, 1).await, ["c"]);
     });
 }
+
+#[test]
+fn of_single_active_subscribers_the_oldest_gets_all_and_the_next_goes_on_in_order() {
+    with_brokers("", async |broker, client| {
+        let mut receivers = Vec::new();
+        for _ in 0..3 {
+            let client = connect(broker).await;
+            receivers.push(client.subscribe("jobs").single_active().manual_ack().prefetch(4).await.unwrap());
+        }
+        let [mut first, second, mut third] = receivers.try_into().unwrap();
+        let all = numbered(20, 2);
+        enqueue(&client, "jobs.x", &all).await;
+        assert_eq!(consume(&mut first, 10).await, all[..10]);
+
+        // What it holds after it has left still keeps the others waiting.
+        drop(second);
+        let held = take(&mut first, 4).await;
+        first.unsubscribe();
+        assert_eq!(first.next().await, None);
+        first.ack(&held[0]);
+        drop(first);
+        assert_eq!(consume(&mut third, 9).await, all[11..]);
+
+        let refused = client.subscribe("jobs").single_active().durable("d").await.unwrap_err();
+        assert!(refused.to_string().contains("leave out the durable"), "{refused}");
+    });
+}

@@ -31,7 +31,7 @@ impl Tool {
     /// Closes stdout after that many lines, as `head` does.
     pub fn with_reader(broker: &Broker, args: &str, lines: usize) -> Self {
         let mut command = corecast();
-        command.args(args.split(' ')).env("CORECAST_URL", broker.url());
+        command.args(args.split(' ')).env("CORECAST_URL", broker.url()).env("CORECAST_STATE_DIR", broker.state_dir());
         command.env("CORECAST_DATA_DIR", broker.data_dir()).env("CORECAST_HTTP_URL", format!("http://{}", broker.http));
         let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let stdout = read_lines(process.stdout.take().unwrap(), lines);

@@ -3,9 +3,9 @@
 use std::error::Error;
 use std::time::Duration;
 
-use crate::address::{Address, Channel, ChannelSet, Filter, Pattern, Subject};
+use crate::address::{Address, Channel, ChannelSet, Filter, Pattern, Subject, SubjectError};
 use crate::message::amqp::{Envelope, Properties, Property, TableBuilder};
-use crate::message::{Choices, Draft, Headers, Level, Message};
+use crate::message::{Choices, Draft, Headers, Level, Message, choice_headers};
 use crate::store::{Binding, Exchange, Refusal};
 
 /// The properties that are headers elsewhere.
@@ -18,14 +18,23 @@ const NAMED: [(Property, &str); 6] = [
     (Property::AppId, "App-Id"),
 ];
 
-/// What a binding to a bridge subscribes to. As in any topic exchange, a key without wildcards is exact.
+/// What a binding to a bridge subscribes to.
 pub fn filter(binding: &Binding) -> Result<Filter, Box<dyn Error>> {
     Ok(match (&*binding.source.name, &*binding.key) {
         (Exchange::CHANNELS, "#") => "0x01-0xff".parse::<ChannelSet>()?.into(),
         (Exchange::CHANNELS, set) => set.parse::<ChannelSet>()?.into(),
-        (_, "*") => Pattern::trusted("*").into(),
-        (_, pattern) => Pattern::exact(pattern)?.into(),
+        (_, key) => subjects(key)?.into(),
     })
+}
+
+/// The pattern in the name of a queue that stands for subjects' own queues, such as `amq.subjects.jobs.#`.
+pub fn pattern_in(queue: &str) -> Option<&str> {
+    queue.strip_prefix(Exchange::SUBJECTS)?.strip_prefix('.')
+}
+
+/// As in any topic exchange, a key without wildcards is exact.
+pub fn subjects(key: &str) -> Result<Pattern, SubjectError> {
+    if key == "*" { Ok(Pattern::trusted("*")) } else { Pattern::exact(key) }
 }
 
 /// Replaces `out` with a message that was published to a bridge, as its address's subscribers get it.
@@ -44,13 +53,15 @@ pub fn from_amqp<'o>(message: Message<'_>, out: &'o mut Vec<u8>) -> Result<Messa
     for (name, value) in NAMED.iter().filter_map(|&(property, name)| Some((name, properties.get(property)?))) {
         _ = headers.append(name, value);
     }
-    for (name, value) in properties.headers().iter().filter_map(|(name, value)| Some((name, value.plain()?))) {
-        _ = headers.append(name, value);
-    }
-    let choices = Choices::default()
+    let mut choices = Choices::default()
         .maybe(Choices::with_persistent, properties.is_persistent().then_some(true))
         .maybe(Choices::with_priority, properties.priority().map(|it| Level::new(it).unwrap_or(Level::MAX)))
         .maybe(Choices::with_ttl, properties.ttl());
+    for (name, value) in properties.headers().iter().filter_map(|(name, value)| Some((name, value.plain()?))) {
+        if !choice_headers::read(name, value.as_bytes(), &mut choices)? {
+            _ = headers.append(name, value);
+        }
+    }
     let reply = properties.get(Property::ReplyTo).and_then(|reply| Subject::new(reply).ok());
     out.clear();
     Ok(Draft { address, choices, reply, headers: headers.as_ref(), payload: message.payload() }.encode(out))
@@ -66,6 +77,12 @@ pub fn reply_of(message: Message<'_>) -> Option<Subject<'_>> {
 
 /// Replaces `out` with a subject's or a channel's message, as a queue gets it.
 pub(super) fn to_amqp(message: Message<'_>, out: &mut Vec<u8>) {
+    envelope_for(message, out);
+    out.extend_from_slice(message.payload());
+}
+
+/// The same without its payload.
+pub fn envelope_for<'o>(message: Message<'_>, out: &'o mut Vec<u8>) -> Message<'o> {
     let (choices, mut table, mut set) = (message.choices(), TableBuilder::default(), Vec::new());
     for (name, value) in message.headers().iter() {
         let property = NAMED.iter().find(|(_, known)| known.eq_ignore_ascii_case(name)).map(|named| named.0);
@@ -88,6 +105,5 @@ pub(super) fn to_amqp(message: Message<'_>, out: &mut Vec<u8>) {
         Address::Channel(channel) => (Exchange::CHANNELS, channel.to_string()),
     };
     let (exchange, routing_key, mut bytes) = (exchange.as_bytes(), address.as_bytes(), Vec::new());
-    Envelope { exchange, routing_key, properties: Properties::NONE.with(&set, &mut bytes) }
-        .encode(message.payload(), out);
+    Envelope { exchange, routing_key, properties: Properties::NONE.with(&set, &mut bytes) }.encode(&[], out)
 }

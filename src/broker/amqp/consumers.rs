@@ -7,7 +7,7 @@ use crate::broker::Broker;
 use crate::broker::connection::Slot;
 use crate::broker::errand::{Asker, CatalogError, Reply};
 use crate::broker::mesh::Control;
-use crate::broker::subscription::{Interest, Source, SubscribeError, SubscriptionKey};
+use crate::broker::subscription::{Interest, Source, SubscribeError, SubscriptionKey, Wanted};
 use crate::broker::takers::{Credit, Rota, TakerKey};
 use crate::broker::window::Loan;
 use crate::store::{BacklogKey, Queue};
@@ -40,22 +40,54 @@ impl Broker {
         }
         let (key, durable) = (self.vacant_subscription(), Some(consumer.queue.id));
         let source = Source::Queue(consumer, self.start_errand(slot));
-        let (group, deaf_to, lineage, snapshot, claimant) = Default::default();
-        let interest = Interest { key, source, group, deaf_to, durable, lineage, snapshot, claimant };
+        let (group, deaf_to, is_single_active, is_queue_only, lineage, snapshot, claimant) = Default::default();
+        let interest = Interest {
+            key,
+            source,
+            group,
+            deaf_to,
+            durable,
+            is_single_active,
+            is_queue_only,
+            lineage,
+            snapshot,
+            claimant,
+        };
         self.register(slot, label.into(), interest, prefetch);
-        self.subscriptions[key.index()].is_paused = true;
-        if let Some(pool) = pool {
-            self.join_pool(slot, pool, key);
+        self.pause(slot, key, pool);
+        Ok(())
+    }
+
+    /// The same for the queue messages of subjects. There is no errand: flush, and then resume.
+    pub fn consume_subjects(
+        &mut self,
+        slot: Slot,
+        label: &[u8],
+        wanted: Wanted<'_>,
+        pool: Option<u16>,
+    ) -> Result<(), SubscribeError> {
+        let key = self.vacant_subscription();
+        self.subscribe(slot, label, Wanted { is_queue_only: true, ..wanted })?;
+        // It may have been refused already, for an inbox that is another user's.
+        if self.subscriptions.contains(key.index()) {
+            self.pause(slot, key, pool);
         }
         Ok(())
     }
 
-    /// Lets messages come from the end of the turn on. Gives the queue, unless the subscription has ended.
-    pub fn resume(&mut self, slot: Slot, label: &[u8]) -> Option<Arc<Queue>> {
-        let (key, queue) = self.find_consumer(slot, label)?;
+    fn pause(&mut self, slot: Slot, key: SubscriptionKey, pool: Option<u16>) {
+        self.subscriptions[key.index()].is_paused = true;
+        if let Some(pool) = pool {
+            self.join_pool(slot, pool, key);
+        }
+    }
+
+    /// Lets messages come from the end of the turn on. Unless the subscription has ended, gives its queue if it has one.
+    pub fn resume(&mut self, slot: Slot, label: &[u8]) -> Option<Option<Arc<Queue>>> {
+        let key = *self.connections[slot].subscriptions.get(label)?;
         self.subscriptions[key.index()].is_paused = false;
         self.list_window(key);
-        Some(queue)
+        Some(self.find_consumer(slot, label).map(|(_, queue)| queue))
     }
 
     fn find_consumer(&self, slot: Slot, label: &[u8]) -> Option<(SubscriptionKey, Arc<Queue>)> {

@@ -7,7 +7,7 @@ pub mod definitions;
 mod listing;
 mod password;
 pub mod policy;
-mod screen;
+pub(super) mod screen;
 pub mod status;
 pub mod user;
 pub mod waiting;

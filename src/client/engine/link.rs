@@ -188,6 +188,7 @@ impl Engine {
         let pulse = Pulse::new(now, Duration::from_millis(welcome.heartbeat_ms.into()));
         self.phase = Phase::Online { connection: welcome.connection, pulse, announced: false };
         self.max_payload = welcome.max_payload as usize;
+        self.directory_id = welcome.directory;
         let mut first = self.subscriptions.renew();
         self.errands.encode(&mut first);
         self.outgoing.start_connection(&first);

@@ -70,6 +70,7 @@ pub struct Engine {
     identity: Identity,
     dialer: Dialer,
     max_payload: usize,
+    directory_id: u64,
     outgoing: Outgoing,
     packs: Packs,
     /// The start of a frame whose end has not come.
@@ -95,6 +96,7 @@ impl Engine {
             errands: Errands::default(),
             dialer: Dialer::new(now, ServerUrl::parse_list(urls)?, options.retry_first_connect, random),
             max_payload: 0,
+            directory_id: 0,
             outgoing: Outgoing::default(),
             packs: Packs::default(),
             partial: Vec::new(),
@@ -119,6 +121,10 @@ impl Engine {
     /// The latest broker's limit; 0 before the first connection.
     pub fn max_payload(&self) -> usize {
         self.max_payload
+    }
+
+    pub fn directory_id(&self) -> u64 {
+        self.directory_id
     }
 
     /// Whether a publish should go ahead rather than wait. On a closed client it should, to get its error.
@@ -296,7 +302,7 @@ impl Engine {
     }
 
     #[inline]
-    fn check_open(&self) -> Result<(), Closed> {
+    pub fn check_open(&self) -> Result<(), Closed> {
         match &self.phase {
             Phase::Closed(cause) => Err(cause.clone()),
             _ if self.closing => Err(Closed::ByApplication),

@@ -28,6 +28,7 @@ pub struct Interest {
     prefetch: Option<u32>,
     pub last_values: bool,
     pub lossy: bool,
+    pub single_active: bool,
 }
 
 impl Interest {
@@ -47,6 +48,7 @@ impl Interest {
             prefetch: None,
             last_values: false,
             lossy: false,
+            single_active: false,
         })
     }
 
@@ -72,6 +74,7 @@ impl Interest {
             prefetch: self.prefetch,
             last_values: self.last_values,
             lossy: self.lossy,
+            single_active: self.single_active,
             ..subscribe
         })
     }

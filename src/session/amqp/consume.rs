@@ -7,8 +7,9 @@ use super::channel::{Answer, Turn};
 use super::fault::{Fault, Named, fault};
 use super::ledger::{Role, Subscription};
 use crate::access::Right;
-use crate::broker::Reply;
-use crate::broker::amqp::{Consumer, Inquiry, QueueKind, Settings};
+use crate::broker::amqp::{Consumer, Inquiry, QueueKind, Settings, bridge};
+use crate::broker::{Reply, SubscribeError, Wanted};
+use crate::message::MAX_PREFETCH;
 use crate::store::{Definition, DurableId, Queue, Resource};
 use crate::wire::amqp::methods::{Cancel, CancelOk, Consume, ConsumeOk, Get, GetEmpty, Qos, QosOk};
 
@@ -39,18 +40,46 @@ impl Turn<'_, '_> {
         self.reply(false, QosOk {})
     }
 
+    /// The prefetch and the pool of a new consumer.
+    fn windows(&self, no_ack: bool) -> (Option<u32>, Option<u16>) {
+        (!no_ack).then(|| (window(self.channel.prefetch), self.channel.number)).unzip()
+    }
+
     /// Starts a subscription, whose answer is for [`Turn::finish_subscribing`].
     fn subscribe(&mut self, consumer: Consumer, no_ack: bool) -> Fault {
         self.link.serial += 1;
-        let (prefetch, pool) = match consumer.is_fetcher {
-            _ if no_ack => (None, None),
-            true => (Some(UNLIMITED), None),
-            false => (Some(window(self.channel.prefetch)), Some(self.channel.number)),
-        };
+        let (prefetch, pool) =
+            if consumer.is_fetcher && !no_ack { (Some(UNLIMITED), None) } else { self.windows(no_ack) };
         self.link.progress = Progress::Subscribing(self.link.serial);
         match self.call.broker.consume(self.call.slot, &self.link.serial.to_le_bytes(), consumer, prefetch, pool) {
             Ok(()) => Fault::Again,
             Err(error) => fault!(PreconditionFailed, "{error}"),
+        }
+    }
+
+    /// Starts a subscription to the queue messages of subjects, which is live after a flush.
+    fn subscribe_to_subjects(&mut self, key: &str, consume: &Consume<'_>) -> Result<u64, Fault> {
+        let pattern = bridge::subjects(key).map_err(|error| fault!(PreconditionFailed, "{error}"))?;
+        self.link.serial += 1;
+        let (serial, (prefetch, pool)) = (self.link.serial, self.windows(consume.no_ack));
+        let prefetch = prefetch.map(|it| it.min(MAX_PREFETCH));
+        let wanted = Wanted { prefetch, is_single_active: consume.exclusive, ..Wanted::new(pattern) };
+        match self.call.broker.consume_subjects(self.call.slot, &serial.to_le_bytes(), wanted, pool) {
+            Ok(()) => self.link.progress = Progress::Subscribing(serial),
+            Err(SubscribeError::Forbidden(forbidden)) => return Err(fault!(AccessRefused, "{forbidden}")),
+            Err(error) => return Err(fault!(PreconditionFailed, "{error}")),
+        }
+        self.flush().map(|()| serial)
+    }
+
+    fn consume_subjects(&mut self, key: &str, consume: &Consume<'_>) -> Result<(), Fault> {
+        let serial = match self.link.progress {
+            Progress::Subscribing(serial) => serial,
+            _ => self.check_tag(consume.consumer_tag).and_then(|()| self.subscribe_to_subjects(key, consume))?,
+        };
+        match self.call.broker.resume(self.call.slot, &serial.to_le_bytes()) {
+            Some(_) => self.enter_consumer(serial, None, consume),
+            None => Err(fault!(AccessRefused, "the user may not read '{key}'; choose other subjects")),
         }
     }
 
@@ -60,7 +89,7 @@ impl Turn<'_, '_> {
         let (broker, slot, label) = (&mut *self.call.broker, self.call.slot, serial.to_le_bytes());
         self.link.progress = Progress::Fresh;
         let answer = answer.take();
-        if let Some(queue) = matches!(answer, Some(Ok(_))).then(|| broker.resume(slot, &label)).flatten() {
+        if let Some(queue) = matches!(answer, Some(Ok(_))).then(|| broker.resume(slot, &label)?).flatten() {
             return Ok(Some((serial, queue)));
         }
         broker.unsubscribe(slot, &label);
@@ -70,29 +99,40 @@ impl Turn<'_, '_> {
         }
     }
 
-    fn enter(&mut self, serial: u64, queue: Arc<Queue>, role: Role) {
-        let (channel, counts_deliveries) = (self.channel.number, Settings::of(&queue).kind == QueueKind::Quorum);
+    fn enter(&mut self, serial: u64, queue: Option<Arc<Queue>>, role: Role) {
+        let counts_deliveries = queue.as_ref().is_some_and(|queue| Settings::of(queue).kind == QueueKind::Quorum);
+        let channel = self.channel.number;
         self.link.ledger.borrow_mut().add(serial, Subscription { channel, queue, counts_deliveries, role });
     }
 
+    fn enter_consumer(&mut self, serial: u64, queue: Option<Arc<Queue>>, consume: &Consume<'_>) -> Result<(), Fault> {
+        let tag = match consume.consumer_tag {
+            [] => self.make_name("amq.ctag-").into_bytes(),
+            tag => tag.into(),
+        };
+        self.enter(serial, queue, Role::Consumer(tag[..].into()));
+        self.reply(consume.no_wait, ConsumeOk { consumer_tag: &tag })
+    }
+
+    fn check_tag(&mut self, tag: &[u8]) -> Result<(), Fault> {
+        match self.link.ledger.borrow_mut().book(self.channel.number).consumers.contains_key(tag) {
+            true => Err(fault!(NotAllowed, "attempt to reuse consumer tag '{}'", String::from_utf8_lossy(tag))),
+            false => Ok(()),
+        }
+    }
+
     pub fn consume(&mut self, consume: &Consume<'_>, mut answer: Answer) -> Result<(), Fault> {
-        let Consume { queue: name, consumer_tag, no_ack, exclusive, no_wait, arguments, .. } = *consume;
+        let Consume { queue: name, consumer_tag, no_ack, exclusive, arguments, .. } = *consume;
+        if let Some(key) = bridge::pattern_in(name).filter(|_| &*self.link.host_name == "/") {
+            return self.consume_subjects(key, consume);
+        }
         if let Some((serial, queue)) = self.finish_subscribing(&mut answer, name)? {
-            let tag =
-                if consumer_tag.is_empty() { self.make_name("amq.ctag-").into_bytes() } else { consumer_tag.into() };
             if name == REPLY_TO {
                 self.channel.reply_queue = Some((queue.clone(), serial));
             }
-            self.enter(serial, queue, Role::Consumer(tag[..].into()));
-            return self.reply(no_wait, ConsumeOk { consumer_tag: &tag });
+            return self.enter_consumer(serial, Some(queue), consume);
         }
-        if self.link.ledger.borrow_mut().book(self.channel.number).consumers.contains_key(consumer_tag) {
-            return Err(fault!(
-                NotAllowed,
-                "attempt to reuse consumer tag '{}'",
-                String::from_utf8_lossy(consumer_tag)
-            ));
-        }
+        self.check_tag(consumer_tag)?;
         let queue = if name == REPLY_TO {
             self.make_reply_queue(no_ack, answer)?
         } else {
@@ -137,14 +177,14 @@ impl Turn<'_, '_> {
     pub fn cancel(&mut self, &Cancel { consumer_tag, no_wait }: &Cancel<'_>) -> Result<(), Fault> {
         let consumer = self.link.ledger.borrow_mut().find_consumer(self.channel.number, consumer_tag);
         if let Some((serial, queue)) = consumer {
-            if self.link.progress == Progress::Fresh {
+            if let (Progress::Fresh, Some(queue)) = (self.link.progress, &queue) {
                 self.link.progress = Progress::Applied;
-                return Err(self.inquire(queue, Inquiry::Count));
+                return Err(self.inquire(queue.clone(), Inquiry::Count));
             }
             self.link.ledger.borrow_mut().book(self.channel.number).consumers.remove(consumer_tag);
             self.call.broker.unsubscribe(self.call.slot, &serial.to_le_bytes());
             self.channel.reply_queue.take_if(|(_, consumer)| *consumer == serial);
-            self.channel.left_queues.extend(queue.is_auto_delete.then_some(queue));
+            self.channel.left_queues.extend(queue.filter(|queue| queue.is_auto_delete));
         }
         self.await_leaving()?;
         self.reply(no_wait, CancelOk { consumer_tag })
@@ -159,7 +199,7 @@ impl Turn<'_, '_> {
             }
             fetchers.insert((queue.id, no_ack), serial);
             drop(ledger);
-            self.enter(serial, queue, Role::Fetcher(0));
+            self.enter(serial, Some(queue), Role::Fetcher(0));
         }
         match answer {
             // The encoder has had the message.

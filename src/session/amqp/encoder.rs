@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use super::confirms::channel_of;
 use super::ledger::{Delivered, Ledger, Role, Subscription};
+use crate::broker::amqp::bridge;
 use crate::broker::{AnswerKind, Confirms, Encoder, Notice, Output};
 use crate::message::amqp::{Envelope, Properties, Property, TableBuilder};
 use crate::message::{Delivery, Parcel};
@@ -25,7 +26,7 @@ impl Encoder for AmqpEncoder {
     fn message(&mut self, label: &[u8], parcel: &Parcel<'_>, delivery: &Delivery, out: &mut Output) {
         let (Ledger { books, subscriptions, frame_max, .. }, serial) = (&mut *self.0.borrow_mut(), serial_of(label));
         // If its channel has closed, the message has gone back to its queue.
-        let Some(&Subscription { channel, counts_deliveries, ref role, .. }) = subscriptions.get(&serial) else {
+        let Some(&Subscription { channel, counts_deliveries, ref role, ref queue }) = subscriptions.get(&serial) else {
             return;
         };
         let Some(book) = books.get_mut(&channel) else { return };
@@ -35,7 +36,11 @@ impl Encoder for AmqpEncoder {
             book.unacknowledged.insert(tag, Delivered { subscription: serial, id: MessageId(id) });
         }
 
-        let Envelope { exchange, routing_key, properties } = Envelope::of(parcel.message);
+        let mut bridged = Vec::new();
+        let Envelope { exchange, routing_key, properties } = Envelope::of(match queue {
+            Some(_) => parcel.message,
+            None => bridge::envelope_for(parcel.message, &mut bridged),
+        });
         match *role {
             Role::Consumer(ref consumer_tag) => {
                 Deliver { consumer_tag, tag, redelivered, exchange, routing_key }.put(channel, out.bytes())

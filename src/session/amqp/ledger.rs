@@ -42,7 +42,8 @@ pub struct Delivered {
 
 pub struct Subscription {
     pub channel: u16,
-    pub queue: Arc<Queue>,
+    /// `None` if it takes the queue messages of subjects.
+    pub queue: Option<Arc<Queue>>,
     /// Whether a redelivery says in a header how many came before it.
     pub counts_deliveries: bool,
     pub role: Role,
@@ -81,14 +82,15 @@ impl Ledger {
         self.subscriptions.insert(serial, subscription);
     }
 
-    pub fn find_consumer(&mut self, channel: u16, tag: &[u8]) -> Option<(u64, Arc<Queue>)> {
+    pub fn find_consumer(&mut self, channel: u16, tag: &[u8]) -> Option<(u64, Option<Arc<Queue>>)> {
         let serial = *self.book(channel).consumers.get(tag)?;
         Some((serial, self.subscriptions.get(&serial)?.queue.clone()))
     }
 
     /// Frees the tags of a channel's consumers of one queue, so that the encoder does not announce their end.
     pub fn take_consumers(&mut self, channel: u16, queue: DurableId) -> Vec<Box<[u8]>> {
-        let is_its = |serial: &u64| self.subscriptions.get(serial).is_some_and(|it| it.queue.id == queue);
+        let is_its =
+            |serial: &u64| self.subscriptions.get(serial).and_then(|it| Some(it.queue.as_ref()?.id)) == Some(queue);
         let consumers = self.books.get_mut(&channel).map(|book| book.consumers.extract_if(|_, serial| is_its(serial)));
         consumers.into_iter().flatten().map(|(tag, _)| tag).collect()
     }
@@ -107,7 +109,7 @@ impl Ledger {
         all.extend(book.unacknowledged.values().map(|delivered| (delivered.subscription, None)));
         for serial in book.subscriptions {
             let consumer = self.subscriptions.remove(&serial).filter(|it| matches!(it.role, Role::Consumer(_)));
-            all.insert(serial, consumer.map(|consumer| consumer.queue));
+            all.insert(serial, consumer.and_then(|consumer| consumer.queue));
         }
         all
     }

@@ -161,6 +161,7 @@ fn welcome(call: &mut Call<'_>, hello: &Hello<'_>) -> Result<Peer, Stop<Halt>> {
         max_payload: call.broker.limits().max_payload as u32,
         heartbeat_ms: heartbeat.as_millis() as u32,
         server: Some(concat!("corecast ", env!("CARGO_PKG_VERSION"))),
+        directory: call.broker.directory_id(),
     };
     call.reply(|out| BrokerFrame::Welcome(welcome).encode(out));
     Ok(Peer::new(hello.name, heartbeat))

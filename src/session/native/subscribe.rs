@@ -40,9 +40,17 @@ impl Native {
     }
 
     fn try_subscribe(&self, call: &mut Call<'_>, request: &Subscribe<'_>) -> Result<Result<(), Refused>, Wait> {
-        let (label, Subscribe { group, prefetch, last_values, .. }) = (request.id.to_le_bytes(), *request);
+        let (label, Subscribe { group, prefetch, last_values, single_active: is_single_active, .. }) =
+            (request.id.to_le_bytes(), *request);
         let mut wanted = match read_filter(request) {
-            Ok(filter) => Wanted { group, prefetch, last_values, identity: self.identity, ..Wanted::new(filter) },
+            Ok(filter) => Wanted {
+                group,
+                prefetch,
+                last_values,
+                is_single_active,
+                identity: self.identity,
+                ..Wanted::new(filter)
+            },
             Err(refused) => return Ok(Err(refused)),
         };
         // A durable must not be made for a subscription that is then refused.

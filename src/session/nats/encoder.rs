@@ -6,8 +6,8 @@ use serde_json::json;
 use super::handshake::Options;
 use crate::address::{Address, Subject};
 use crate::broker::{Answer, AnswerKind, Encoder, Forbidden, Notice, Output};
-use crate::message::{Delivery, Message, Parcel};
-use crate::wire::nats::{CRLF, MessageLine, choices, headers, put_error, subject};
+use crate::message::{Delivery, Message, Parcel, choice_headers};
+use crate::wire::nats::{CRLF, MessageLine, headers, put_error, subject};
 
 const MISSED: &str = "Corecast-Missed";
 const REDELIVERED: &str = "Corecast-Redelivered";
@@ -38,7 +38,10 @@ impl NatsEncoder {
             |name: &str| ![MISSED, REDELIVERED, LAST_VALUE].iter().any(|reserved| reserved.eq_ignore_ascii_case(name));
         let own = message.headers().iter().filter(|(name, _)| is_own(name));
         headers::put(
-            own.chain(choices::headers(message.choices(), &mut ttl)).chain(redelivered).chain(last_value).chain(missed),
+            own.chain(choice_headers::headers(message.choices(), &mut ttl))
+                .chain(redelivered)
+                .chain(last_value)
+                .chain(missed),
             out,
         );
     }

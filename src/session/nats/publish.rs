@@ -5,10 +5,10 @@ use std::error::Error;
 use super::{Nats, fail, refuse};
 use crate::address::{Address, Subject, quote};
 use crate::broker::Ticket;
-use crate::message::{Choices, Draft, Headers, Message, Parcel};
+use crate::message::{Choices, Draft, Headers, Message, Parcel, choice_headers};
 use crate::session::conversation::{Call, Halt, Scratch};
 use crate::session::input::Stop;
-use crate::wire::nats::{Publish, choices, headers, subject};
+use crate::wire::nats::{Publish, headers, subject};
 
 const JETSTREAM_API: &[u8] = b"$JS.API.";
 
@@ -69,7 +69,7 @@ impl Nats {
         let mut choices = Choices::default();
         if let Some(block) = publish.headers {
             let take = |name: &[u8], value| -> Result<(), Box<dyn Error>> {
-                if !choices::read(name, value, &mut choices)? {
+                if !choice_headers::read(name, value, &mut choices)? {
                     list.append(name, value)?;
                 }
                 Ok(())

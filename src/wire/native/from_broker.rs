@@ -103,6 +103,8 @@ pub struct Welcome<'a> {
     pub heartbeat_ms: u32,
     /// The broker's product and release, for people to read.
     pub server: Option<&'a str>,
+    /// The ID of its data directory, or 0.
+    pub directory: u64,
 }
 
 /// What the broker refused.
@@ -238,18 +240,21 @@ pub fn encode_message_head(id: u32, publisher: ConnectionId, delivery: Delivery,
 
 impl<'a> Welcome<'a> {
     const SERVER: u8 = 1;
+    const DIRECTORY: u8 = 2;
 
     fn decode(reader: &mut Reader<'a>) -> Option<Self> {
         let (version, connection) = (reader.u16()?, ConnectionId(reader.u64()?));
         let (max_payload, heartbeat_ms) = (reader.u32()?, reader.u32()?);
-        let mut server = None;
+        let (mut server, mut directory) = (None, 0);
         fields::read(reader, |tag, value| {
-            if tag == Self::SERVER {
-                server = Some(text(value)?);
+            match tag {
+                Self::SERVER => server = Some(text(value)?),
+                Self::DIRECTORY => directory = u64::from_le_bytes(value.try_into().ok()?),
+                _ => {}
             }
             Some(())
         })?;
-        Some(Self { version, connection, max_payload, heartbeat_ms, server })
+        Some(Self { version, connection, max_payload, heartbeat_ms, server, directory })
     }
 
     fn encode(&self, out: &mut Vec<u8>) {
@@ -258,6 +263,7 @@ impl<'a> Welcome<'a> {
         out.extend(self.max_payload.to_le_bytes());
         out.extend(self.heartbeat_ms.to_le_bytes());
         fields::put(out, Self::SERVER, self.server);
+        fields::put(out, Self::DIRECTORY, Some(self.directory.to_le_bytes()));
     }
 }
 

@@ -91,6 +91,7 @@ pub struct Subscribe<'a> {
     pub last_values: bool,
     /// Whether a transport may send its transient messages as datagrams.
     pub lossy: bool,
+    pub single_active: bool,
     /// The tag of a field that this version does not know. Ignoring it could change what is delivered.
     pub unknown_field: Option<u8>,
 }
@@ -273,6 +274,7 @@ impl<'a> Subscribe<'a> {
     const PREFETCH: u8 = 3;
     const LAST_VALUES: u8 = 4;
     const LOSSY: u8 = 5;
+    const SINGLE_ACTIVE: u8 = 6;
 
     pub fn new(id: u32, kind: FilterKind, filter: &'a [u8]) -> Self {
         Self {
@@ -284,6 +286,7 @@ impl<'a> Subscribe<'a> {
             prefetch: None,
             last_values: false,
             lossy: false,
+            single_active: false,
             unknown_field: None,
         }
     }
@@ -304,6 +307,7 @@ impl<'a> Subscribe<'a> {
                 Self::PREFETCH => subscribe.prefetch = Some(u32::from_le_bytes(value.try_into().ok()?)),
                 Self::LAST_VALUES => subscribe.last_values = true,
                 Self::LOSSY => subscribe.lossy = true,
+                Self::SINGLE_ACTIVE => subscribe.single_active = true,
                 _ => subscribe.unknown_field = Some(tag),
             }
             Some(())
@@ -320,6 +324,7 @@ impl<'a> Subscribe<'a> {
         fields::put(out, Self::PREFETCH, self.prefetch.map(u32::to_le_bytes));
         fields::put(out, Self::LAST_VALUES, self.last_values.then_some(b""));
         fields::put(out, Self::LOSSY, self.lossy.then_some(b""));
+        fields::put(out, Self::SINGLE_ACTIVE, self.single_active.then_some(b""));
         if let Some(tag) = self.unknown_field {
             fields::put(out, tag, Some(b""));
         }

@@ -55,7 +55,7 @@ proptest! {
             ClientFrame::Publish(bytes),
             ClientFrame::Subscribe(Subscribe { group: option, ..Subscribe::new(id, FilterKind::ChannelSet, bytes) }),
             ClientFrame::Hello(Hello { identity: Some(Identity { client: ClientId([7; 16]), epoch: id }), ..Hello::default() }),
-            ClientFrame::Subscribe(Subscribe { durable: option, prefetch: Some(id), last_values: true, lossy: true, ..Subscribe::new(id, FilterKind::Pattern, bytes) }),
+            ClientFrame::Subscribe(Subscribe { durable: option, prefetch: Some(id), last_values: true, lossy: true, single_active: true, ..Subscribe::new(id, FilterKind::Pattern, bytes) }),
             ClientFrame::Unsubscribe { id, give_back: option.is_some() },
             ClientFrame::Store { sequence: id.into(), floor: 3, message: bytes },
             ClientFrame::Settle { id, verdict: Verdict::Reject, messages: &[[1; 8], [2; 8]] },
@@ -79,7 +79,7 @@ proptest! {
         let delivery = Delivery { redelivered: true, to_settle: Some((count, id)), last_value: Some(false) };
         for frame in [
             BrokerFrame::Welcome(
-                Welcome { version: code, connection, max_payload: id, heartbeat_ms: !id, server: Some(text) },
+                Welcome { version: code, connection, max_payload: id, heartbeat_ms: !id, server: Some(text), directory: count },
             ),
             BrokerFrame::Message { id, publisher: connection, delivery: Delivery::default(), message: text.as_bytes() },
             BrokerFrame::Message { id, publisher: connection, delivery, message: text.as_bytes() },

@@ -1,6 +1,5 @@
 //! The core NATS client protocol: lines of text, with counted payloads after some of them.
 
-pub mod choices;
 mod command;
 pub mod headers;
 mod reply;

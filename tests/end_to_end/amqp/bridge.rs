@@ -247,3 +247,28 @@ fn a_get_straight_after_an_unconfirmed_publish_to_a_subject_sees_it() {
         }
     });
 }
+
+#[test]
+fn a_consumer_takes_the_queue_messages_of_subjects_and_no_others() {
+    with_peers("", async |broker, peer| {
+        let client = connect(broker).await;
+        let as_job = || BasicProperties::default().with_delivery_mode(2).with_headers(table("Corecast-Queue=true"));
+        assert!(peer.offer(SUBJECTS, "a.jobs", "first", as_job()).await);
+        let sibling = peer.sibling().await;
+        let mut consumer = sibling.consume("amq.subjects.*.jobs", "").await;
+        client.publish("a.jobs", "for all").await.unwrap();
+        client.publish("a.jobs", "second").queue().priority(4).await.unwrap();
+
+        let deliveries = receive(&mut consumer, 2).await;
+        assert_eq!(bodies(&deliveries), ["first", "second"]);
+        assert_eq!((deliveries[0].exchange.as_str(), deliveries[0].routing_key.as_str()), (SUBJECTS, "a.jobs"));
+        sibling.ack(&deliveries[0]).await;
+        assert_eq!(sibling.cancel(consumer).await.len(), 0);
+        sibling.close().await;
+
+        let returned = client.subscribe("a.jobs").await.unwrap().next().await.unwrap();
+        assert_eq!((text(&returned), returned.is_redelivery()), ("second".into(), true));
+        let bad = peer.basic_consume("amq.subjects.a..b".into(), "".into(), Default::default(), table("")).await;
+        assert!(bad.unwrap_err().to_string().contains("PRECONDITION_FAILED"));
+    });
+}

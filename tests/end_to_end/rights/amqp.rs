@@ -178,3 +178,15 @@ fn a_binding_to_the_bridge_collects_only_while_its_maker_may_read_it_even_after_
         assert_eq!(site.api.get("/api/bindings?source=amq.subjects").ok()["total"], 1);
     });
 }
+
+#[test]
+fn consuming_the_queue_messages_of_subjects_goes_by_the_read_list() {
+    with_sites("", async |site| {
+        let mut rights = patterns("", "", ".*");
+        rights["read"] = json!("jobs.mine");
+        site.add("ann", rights);
+        let peer = open(site, ("ann", PASSWORD), "%2f").await.unwrap();
+        act(&peer, "consume amq.subjects.jobs.mine.#").await.unwrap();
+        super::assert_refused(act(&peer, "consume amq.subjects.jobs.#").await, "ACCESS_REFUSED");
+    });
+}

@@ -43,6 +43,7 @@ impl Rig {
         self.engine.opened();
         assert_eq!(self.sent(), ["hello"]);
         self.hear(BrokerFrame::Welcome(Welcome {
+            directory: 1,
             version: VERSION,
             connection: ConnectionId(1),
             max_payload: MAX_PAYLOAD as u32,

@@ -1,0 +1,63 @@
+//! Judges a transfer's chunks, in order, before anything of them is written.
+
+use super::chunk::{Chunk, Entry, Transfer};
+use super::tally::Tally;
+use super::{Flaw, name};
+
+pub struct Checker {
+    /// It has its hash once the last chunk has passed.
+    pub transfer: Transfer,
+    pub tally: Tally,
+}
+
+impl Checker {
+    pub fn new(offered: &Transfer) -> Result<Self, Flaw> {
+        name::check(&offered.name).map_err(|why| Flaw::Name(name::shorten(&offered.name), why))?;
+        Ok(Self { transfer: Transfer { sha256: Vec::new(), ..offered.clone() }, tally: Tally::default() })
+    }
+
+    pub fn has_ended(&self) -> bool {
+        !self.transfer.sha256.is_empty()
+    }
+
+    pub fn check(&mut self, chunk: &Chunk) -> Result<(), Flaw> {
+        let malformed = |why| Flaw::Malformed(chunk.number, why);
+        if chunk.data.iter().map(|piece| piece.content.len()).sum::<usize>() != chunk.length as usize {
+            return Err(malformed("does not have the length that it gives"));
+        }
+        for piece in &chunk.data {
+            if let Some(entry) = &piece.entry {
+                name::check_path(&entry.path).map_err(|why| Flaw::Name(name::shorten(&entry.path), why))?;
+                if !self.transfer.is_folder || !may_follow(self.tally.count.entry.as_ref(), entry) {
+                    return Err(malformed("has an entry out of its place"));
+                }
+                self.tally.begin(entry.clone());
+            }
+            let is_in_folder = self.tally.count.entry.as_ref().map_or(self.transfer.is_folder, |it| it.is_folder);
+            if is_in_folder && !piece.content.is_empty() {
+                return Err(malformed("has bytes that belong to no file"));
+            }
+            self.tally.add(&piece.content);
+        }
+        let bytes = self.tally.count.bytes;
+        if self.transfer.size.is_some_and(|size| bytes > size || chunk.end && bytes < size) {
+            return Err(Flaw::WrongHash);
+        }
+        if chunk.end {
+            let claimed = chunk.transfer().ok_or(malformed("is the last, and has no hash"))?;
+            if claimed.size != Some(bytes) || claimed.sha256 != self.tally.sum(self.transfer.is_folder) {
+                return Err(Flaw::WrongHash);
+            }
+            (self.transfer.size, self.transfer.sha256) = (claimed.size, claimed.sha256.clone());
+        }
+        Ok(())
+    }
+}
+
+/// This order means that no path comes twice, and that each one's folder is there.
+fn may_follow(previous: Option<&Entry>, entry: &Entry) -> bool {
+    let names = Vec::from_iter(entry.path.split('/'));
+    let before = Vec::from_iter(previous.iter().flat_map(|it| it.path.split('/')));
+    let open_folders = &before[..before.len() - usize::from(previous.is_some_and(|it| !it.is_folder))];
+    before < names && open_folders.starts_with(&names[..names.len() - 1])
+}

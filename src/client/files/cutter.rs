@@ -1,0 +1,67 @@
+//! Cuts a transfer into chunks. The same source always gives the same chunks, which is what lets a sender resume.
+
+use std::mem;
+
+use bytes::Bytes;
+
+use super::TransferId;
+use super::chunk::{Chunk, Entry, PIECE_OVERHEAD, Piece, Transfer};
+use super::tally::Tally;
+
+pub struct Cutter {
+    id: TransferId,
+    transfer: Transfer,
+    chunk_size: usize,
+    tally: Tally,
+    chunk: Chunk,
+    /// Its content, and what its entries take.
+    filled: usize,
+}
+
+impl Cutter {
+    pub fn new(id: TransferId, transfer: Transfer, chunk_size: usize) -> Self {
+        let mut chunk = Chunk::new(id, 0);
+        chunk.header.get_or_insert_default().transfer = Some(transfer.clone());
+        Self { id, transfer, chunk_size, tally: Tally::default(), chunk, filled: 0 }
+    }
+
+    /// How much [`Cutter::add`] may be given; at least 1.
+    pub fn room(&self) -> usize {
+        self.chunk_size.saturating_sub(self.filled).max(1)
+    }
+
+    /// Starts a folder's next entry. Gives the chunk before it, if that has no room for it.
+    pub fn begin(&mut self, entry: Entry) -> Option<Chunk> {
+        let size = PIECE_OVERHEAD + entry.path.len();
+        let full = (self.filled > 0 && size >= self.room()).then(|| self.take());
+        self.filled += size;
+        self.tally.begin(entry.clone());
+        self.chunk.data.push(Piece { entry: Some(entry), content: Bytes::new() });
+        full
+    }
+
+    /// Takes as much as there is room for, or the rest of a file. Gives the chunk if it is full.
+    pub fn add(&mut self, content: Bytes) -> Option<Chunk> {
+        self.tally.add(&content);
+        self.filled += content.len();
+        self.chunk.length += content.len() as u32;
+        match self.chunk.data.last_mut() {
+            _ if content.is_empty() => return None,
+            Some(piece) if piece.content.is_empty() => piece.content = content,
+            _ => self.chunk.data.push(Piece { entry: None, content }),
+        }
+        (self.filled >= self.chunk_size).then(|| self.take())
+    }
+
+    pub fn finish(mut self) -> Chunk {
+        let (size, sha256) = (Some(self.tally.count.bytes), self.tally.sum(self.transfer.is_folder));
+        self.chunk.header.get_or_insert_default().transfer = Some(Transfer { size, sha256, ..self.transfer });
+        Chunk { end: true, ..self.chunk }
+    }
+
+    fn take(&mut self) -> Chunk {
+        let next = Chunk::new(self.id, self.chunk.number + 1);
+        self.filled = 0;
+        mem::replace(&mut self.chunk, next)
+    }
+}

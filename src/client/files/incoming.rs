@@ -1,0 +1,209 @@
+//! A receiver's two kinds of subscription: to the offers, and to one transfer's chunks.
+
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::Poll;
+use std::time::Duration;
+
+use futures_core::Stream;
+use tokio::time::{Instant, timeout};
+
+use super::chunk::{Chunk, Transfer};
+use super::order::Order;
+use super::{DEFAULT_TTL, Flaw, TransferError, TransferId, WINDOW};
+use crate::address::Subject;
+use crate::client::{Client, Message, Subscription};
+
+/// Room for the chunks that are out of order, for a batch that is being synced, and for the next.
+const PREFETCH: u32 = 3 * WINDOW as u32;
+/// How many chunks to write before they are made safe, if more keep coming.
+pub const BATCH: u64 = WINDOW;
+/// What waits in a queue has come by then.
+pub const DRAINED: Duration = Duration::from_secs(1);
+/// Longer than a sender pauses between attempts to reconnect.
+const STALLED: Duration = Duration::from_secs(5);
+
+/// The first chunk of a transfer.
+pub struct Offer {
+    pub id: TransferId,
+    pub chunk: Chunk,
+    pub transfer: Transfer,
+    pub ttl: Duration,
+    message: Message,
+}
+
+/// While it lasts it may hold an offer, which no other receiver then gets.
+pub struct Offers {
+    client: Client,
+    subscription: Subscription,
+}
+
+impl Offers {
+    pub async fn open(client: &Client, subject: &str) -> Result<Self, TransferError> {
+        let subscribe = client.subscribe(Subject::new(subject).map(|_| subject)?).exact().manual_ack().prefetch(1);
+        Ok(Self { client: client.clone(), subscription: subscribe.await? })
+    }
+
+    /// Cancelling it loses none.
+    pub async fn next(&mut self) -> Result<Offer, TransferError> {
+        let message = next_kept(&self.client, &mut self.subscription).await?;
+        let offer = Chunk::parse(message.clone().into_payload()).filter(|(_, chunk)| chunk.number == 0);
+        let offer = offer.and_then(|(id, chunk)| Some((id, chunk.transfer()?.clone(), chunk)));
+        let (id, transfer, chunk) = offer.ok_or_else(|| TransferError::NotAnOffer(message.address().to_string()))?;
+        Ok(Offer { id, chunk, transfer, ttl: message.choices().ttl().unwrap_or(DEFAULT_TTL), message })
+    }
+
+    /// Call once the offer is safely written. No other receiver gets the transfer after this.
+    pub async fn accept(&self, offer: &Offer) -> Result<(), TransferError> {
+        self.subscription.ack(&offer.message);
+        confirm(&self.client).await
+    }
+
+    pub async fn reject(&self, offer: &Offer) -> Result<(), TransferError> {
+        self.subscription.reject(&offer.message);
+        confirm(&self.client).await
+    }
+
+    pub fn pass_on(&self, offer: &Offer) {
+        self.subscription.retry(&offer.message);
+    }
+}
+
+/// One transfer's chunks, in order and once each.
+///
+/// A break while an offer is accepted can give two receivers the transfer. Only one at a time gets chunks, and each
+/// acknowledges only what it has written with all before it. So one can always finish, and the other misses a chunk.
+pub struct Chunks {
+    client: Client,
+    subscription: Subscription,
+    id: TransferId,
+    name: String,
+    order: Order,
+    unacknowledged: BTreeMap<u64, Message>,
+    ttl: Duration,
+    last_heard: Instant,
+    /// How long nothing had come before that.
+    silent_before: Duration,
+}
+
+impl Chunks {
+    pub async fn open(
+        client: &Client,
+        subject: &str,
+        id: TransferId,
+        name: &str,
+        next: u64,
+    ) -> Result<Self, TransferError> {
+        let queue = id.queue(subject);
+        let subscription = client.subscribe(&queue).exact().manual_ack().single_active().prefetch(PREFETCH).await?;
+        Ok(Self {
+            client: client.clone(),
+            subscription,
+            id,
+            name: name.into(),
+            order: Order::new(next),
+            unacknowledged: BTreeMap::new(),
+            ttl: DEFAULT_TTL,
+            last_heard: Instant::now(),
+            silent_before: Duration::ZERO,
+        })
+    }
+
+    /// Has the transfer expire after a silence of `ttl`, of which `silent` has passed.
+    pub fn expiring(self, ttl: Duration, silent: Duration) -> Self {
+        Self { ttl, silent_before: silent, ..self }
+    }
+
+    /// The next chunks, or none if the sender has stalled. Cancelling it loses none.
+    pub async fn next(&mut self) -> Result<Vec<Chunk>, TransferError> {
+        loop {
+            let connection = self.client.connection_id();
+            match timeout(STALLED.min(self.ttl.max(DRAINED)), self.next_batch()).await {
+                Ok(batch) => {
+                    return batch.inspect(|_| (self.last_heard, self.silent_before) = (Instant::now(), Duration::ZERO));
+                }
+                // The silence was not the sender's.
+                Err(_) if connection.is_none() || connection != self.client.connection_id() => {}
+                Err(_) if self.silent_before + self.last_heard.elapsed() < self.ttl => return Ok(Vec::new()),
+                Err(_) => return Err(Flaw::Expired.of(&self.name)),
+            }
+        }
+    }
+
+    async fn next_batch(&mut self) -> Result<Vec<Chunk>, TransferError> {
+        let mut batch: Vec<Chunk> = Vec::new();
+        // A few at a time, so that they are written while they are in the processor's cache.
+        while batch.len() < 8 && batch.last().is_none_or(|last| !last.end) {
+            if let Some(chunk) = self.order.pop() {
+                batch.push(chunk);
+                continue;
+            }
+            let message = match batch.is_empty() {
+                true => next_kept(&self.client, &mut self.subscription).await?,
+                false => match poll_fn(|it| Poll::Ready(Pin::new(&mut self.subscription).poll_next(it))).await {
+                    Poll::Ready(Some(message)) if message.id().is_some() => message,
+                    _ => break,
+                },
+            };
+            self.add(message).map_err(|flaw| flaw.of(&self.name))?;
+        }
+        Ok(batch)
+    }
+
+    fn add(&mut self, message: Message) -> Result<(), Flaw> {
+        let Some((_, chunk)) = Chunk::parse(message.clone().into_payload()).filter(|(id, _)| *id == self.id) else {
+            return Err(Flaw::Malformed(self.order.next(), "is too large, or no chunk of this transfer"));
+        };
+        let number = chunk.number;
+        let added = self.order.add(chunk);
+        match added {
+            // The first copy is safely written, or still the broker's.
+            Ok(false) => self.subscription.ack(&message),
+            _ => _ = self.unacknowledged.insert(number, message),
+        }
+        added.map(drop)
+    }
+
+    /// Call once the chunks below this number are safely written.
+    pub fn acknowledge(&mut self, below: u64) {
+        while let Some(oldest) = self.unacknowledged.first_entry().filter(|it| *it.key() < below) {
+            self.subscription.ack(&oldest.remove());
+        }
+    }
+
+    /// Drops the repeats that wait in the queue of a transfer which is complete.
+    pub async fn drain(&mut self) {
+        _ = timeout(DRAINED, self.next_batch()).await;
+    }
+
+    /// Ends after `outcome`. The chunks of a broken transfer are dropped, unless they may be another receiver's.
+    pub async fn close<T>(self, outcome: Result<T, TransferError>) -> Result<T, TransferError> {
+        match &outcome {
+            Err(TransferError::Broken { flaw, .. }) if !matches!(flaw, Flaw::Missing(_)) => {
+                self.unacknowledged.values().for_each(|message| self.subscription.ack(message));
+            }
+            Err(_) => return outcome,
+            Ok(_) => {}
+        }
+        confirm(&self.client).await.and(outcome)
+    }
+}
+
+/// The next message from a queue. What is only published to the subject is no part of a transfer.
+async fn next_kept(client: &Client, subscription: &mut Subscription) -> Result<Message, TransferError> {
+    while let Some(message) = subscription.next().await {
+        if message.id().is_some() {
+            return Ok(message);
+        }
+    }
+    client.shared.lock().engine.check_open()?;
+    Err(TransferError::Ended)
+}
+
+/// Waits until the broker has the verdicts so far on its disk.
+async fn confirm(client: &Client) -> Result<(), TransferError> {
+    // Each failure is told once, and may be about anything that the application does with the client.
+    while client.flush().await.is_err() {}
+    Ok(client.shared.lock().engine.check_open()?)
+}

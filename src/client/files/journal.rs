@@ -1,0 +1,79 @@
+//! What lets a sender go on after it was killed: a bookmark for each unfinished transfer.
+//!
+//! It is never synced. An old one only makes the sender repeat chunks, which the receiver drops.
+
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+use std::{fs, io};
+
+use ring::digest::{SHA256, digest};
+
+use super::TransferId;
+use super::bookmark::Bookmark;
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Sending {
+    #[prost(bytes = "vec", tag = "1")]
+    id: Vec<u8>,
+    #[prost(uint32, tag = "2")]
+    pub chunk_size: u32,
+    /// Of the source, when the transfer began.
+    #[prost(bytes = "vec", tag = "3")]
+    pub fingerprint: Vec<u8>,
+    /// In milliseconds since 1970. The first chunk may be gone from then on.
+    #[prost(uint64, tag = "4")]
+    expires: u64,
+    /// The broker has all the chunks below this number, with this many bytes.
+    #[prost(uint64, tag = "5")]
+    pub stored: u64,
+    #[prost(uint64, tag = "6")]
+    pub bytes: u64,
+}
+
+impl Sending {
+    pub fn new(chunk_size: usize, fingerprint: Vec<u8>, ttl: Duration) -> Self {
+        let (id, expires) = (TransferId::random().0.into(), since_1970(ttl));
+        Self { id, chunk_size: chunk_size as u32, fingerprint, expires, stored: 0, bytes: 0 }
+    }
+
+    pub fn id(&self) -> TransferId {
+        TransferId(self.id[..].try_into().unwrap_or_default())
+    }
+
+    fn has_expired(&self) -> bool {
+        self.expires <= since_1970(Duration::ZERO)
+    }
+}
+
+fn since_1970(from_now: Duration) -> u64 {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    now.saturating_add(from_now).as_millis().try_into().unwrap_or(u64::MAX)
+}
+
+/// Takes a bookmark for the transfer that `what` describes, and gives what an earlier run has left in it.
+pub fn open(folder: &Path, what: &str) -> io::Result<(Bookmark, Option<Sending>)> {
+    fs::create_dir_all(folder)?;
+    remove_expired(folder)?;
+    let hash = digest(&SHA256, what.as_bytes());
+    let key = TransferId(*hash.as_ref().first_chunk().expect("a hash is longer than an ID"));
+    // Senders of one file at one time make a transfer each.
+    for sender in 0_u32.. {
+        if let Some(taken) = Bookmark::take(&folder.join(format!("{key}-{sender}.sending")))? {
+            return Ok(taken);
+        }
+    }
+    unreachable!("there are fewer processes than numbers")
+}
+
+fn remove_expired(folder: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.extension().is_some_and(|it| it == "sending")
+            && Bookmark::peek(&path).is_some_and(|it: Sending| it.has_expired())
+            && let Some((bookmark, _)) = Bookmark::take::<Sending>(&path)?
+        {
+            bookmark.remove()?;
+        }
+    }
+    Ok(())
+}

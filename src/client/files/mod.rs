@@ -1,0 +1,72 @@
+//! Files, folders and streams of any size, as persistent queue messages.
+//!
+//! ```text
+//! SUBJECT        chunk 0 of each transfer, its *offer*: whoever acknowledges that has the transfer
+//! SUBJECT.<ID>   the other chunks, in a queue of the transfer's own
+//! ```
+//!
+//! ```no_run
+//! # async fn run(client: corecast::client::Client) -> Result<(), corecast::client::files::TransferError> {
+//! client.send_file("files.in", "report.pdf").await?;
+//!
+//! let mut receiver = client.receive_files("files.in", "inbox").await?;
+//! while let Some(received) = receiver.next().await {
+//!     println!("{}", received?.name);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+
+mod bookmark;
+mod checker;
+pub mod chunk;
+mod cutter;
+mod disk;
+mod download;
+mod error;
+mod flight;
+mod incoming;
+mod journal;
+mod name;
+mod order;
+mod progress;
+mod receive;
+mod send;
+mod source;
+mod staging;
+mod stream;
+mod tally;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+pub use error::{Flaw, TransferError};
+pub use progress::{Progress, Stage, TransferId, Transferred};
+pub use receive::{ReceiveFiles, Receiver};
+pub use send::SendFile;
+pub use stream::ReceiveStream;
+
+/// The bytes in a chunk, unless [`SendFile::chunk_size`] says otherwise.
+pub const DEFAULT_CHUNK_SIZE: usize = 128 * 1024;
+/// The most bytes in a chunk.
+pub const MAX_CHUNK_SIZE: usize = 1024 * 1024;
+/// How long a transfer waits, unless [`SendFile::ttl`] says otherwise.
+pub const DEFAULT_TTL: Duration = Duration::from_secs(7 * 24 * 60 * 60);
+
+/// A chunk is sent only once all that are this far behind it are stored. So a receiver knows when one is missing.
+const WINDOW: u64 = 32;
+
+/// Runs work that blocks on a thread for such.
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    joined(tokio::task::spawn_blocking(work).await).await
+}
+
+/// A task's panic goes on in the caller. Only a runtime that is stopping cancels one, and it drops the caller next.
+async fn joined<T>(outcome: Result<T, tokio::task::JoinError>) -> T {
+    match outcome.map_err(tokio::task::JoinError::try_into_panic) {
+        Ok(value) => value,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        Err(Err(_)) => std::future::pending().await,
+    }
+}

@@ -1,0 +1,238 @@
+//! Receiving transfers into a folder: which offers to accept, and when.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tokio::task::{JoinHandle, JoinSet};
+use tokio::time::{sleep, timeout};
+
+use super::checker::Checker;
+use super::download::Download;
+use super::error::writing;
+use super::incoming::{DRAINED, Offer, Offers};
+use super::progress::{Reporter, Watcher};
+use super::staging::{self, Staging};
+use super::{Progress, TransferError, TransferId, Transferred, blocking, disk, joined};
+use crate::client::Client;
+
+/// No offer is accepted while this many transfers move. Each holds a prefetch of chunks in memory.
+const MAX_MOVING: usize = 3;
+/// Nor while this many are open, stalled or not. Each holds two descriptors.
+const MAX_OPEN: usize = 256;
+/// How often to look whether a transfer has stalled.
+const GLANCE: Duration = Duration::from_millis(500);
+
+type Outcome = Result<Transferred, TransferError>;
+
+/// A receiver about to be started. Add to it, and await it.
+#[must_use = "nothing is received until this is awaited"]
+pub struct ReceiveFiles(Settings);
+
+pub(super) struct Settings {
+    pub client: Client,
+    pub subject: String,
+    pub overwrite: bool,
+    folder: PathBuf,
+    count: u64,
+    watcher: Watcher,
+}
+
+/// Receives transfers in the background. Dropping it leaves the unfinished ones for the next receiver in its folder.
+#[derive(Debug)]
+pub struct Receiver {
+    outcomes: mpsc::Receiver<Outcome>,
+    task: JoinHandle<()>,
+}
+
+impl Client {
+    /// Starts to receive the files and folders that are sent to a subject into `folder`, when awaited.
+    ///
+    /// It goes on with the transfers that earlier receivers have left unfinished there.
+    pub fn receive_files(&self, subject: &str, folder: impl Into<PathBuf>) -> ReceiveFiles {
+        let (client, subject, folder) = (self.clone(), subject.into(), folder.into());
+        ReceiveFiles(Settings { client, subject, overwrite: false, folder, count: u64::MAX, watcher: None })
+    }
+}
+
+impl ReceiveFiles {
+    /// Replaces a file that has a transfer's name, and merges a folder into one.
+    pub fn overwrite(self) -> Self {
+        Self(Settings { overwrite: true, ..self.0 })
+    }
+
+    /// Ends after this many transfers, and leaves the rest to others. Those that their senders give up do not count.
+    pub fn count(self, transfers: u64) -> Self {
+        Self(Settings { count: transfers, ..self.0 })
+    }
+
+    /// Has `watcher` called as each transfer goes on. It must not block.
+    pub fn on_progress(self, watcher: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Self {
+        Self(Settings { watcher: Some(Arc::new(watcher)), ..self.0 })
+    }
+
+    async fn start(self) -> Result<Receiver, TransferError> {
+        let (settings, (sender, outcomes)) = (Arc::new(self.0), mpsc::channel(1));
+        let offers = Offers::open(&settings.client, &settings.subject).await?;
+        let shared = settings.clone();
+        let left = blocking(move || {
+            disk::make_folder(&shared.folder).map_err(writing(&shared.folder))?;
+            staging::find(&shared.folder, &shared.subject)
+        });
+        let left = left.await?;
+        let mut desk =
+            Desk { due: settings.count, settings, downloads: JoinSet::new(), open: HashMap::new(), outcomes: sender };
+        let task = tokio::spawn(async move {
+            if let Err(error) = desk.run(offers, left).await {
+                desk.downloads.shutdown().await;
+                _ = desk.outcomes.send(Err(error)).await;
+            }
+        });
+        Ok(Receiver { outcomes, task })
+    }
+}
+
+impl IntoFuture for ReceiveFiles {
+    type Output = Result<Receiver, TransferError>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.start())
+    }
+}
+
+impl fmt::Debug for ReceiveFiles {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ReceiveFiles").field("subject", &self.0.subject).field("folder", &self.0.folder).finish()
+    }
+}
+
+impl Receiver {
+    /// Waits until a transfer has its name in the folder, or has failed. Cancelling it loses none.
+    ///
+    /// It ends after its count, and after any error but [`TransferError::Broken`].
+    pub async fn next(&mut self) -> Option<Result<Transferred, TransferError>> {
+        self.outcomes.recv().await
+    }
+}
+
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+struct Desk {
+    settings: Arc<Settings>,
+    /// What is left of the count.
+    due: u64,
+    downloads: JoinSet<(TransferId, Outcome)>,
+    /// Whether each of those is stalled.
+    open: HashMap<TransferId, Arc<AtomicBool>>,
+    outcomes: mpsc::Sender<Outcome>,
+}
+
+impl Desk {
+    async fn run(&mut self, offers: Offers, left: Vec<Staging>) -> Result<(), TransferError> {
+        let mut offers = self.resume(offers, left).await?;
+        while self.due > 0 {
+            let moving = self.open.values().filter(|is_stalled| !is_stalled.load(Relaxed)).count();
+            if moving >= MAX_MOVING || moving as u64 >= self.due || self.open.len() >= MAX_OPEN {
+                offers = None;
+            } else if offers.is_none() {
+                offers = Some(Offers::open(&self.settings.client, &self.settings.subject).await?);
+            }
+            tokio::select! {
+                biased;
+                Some(ended) = self.downloads.join_next() => {
+                    let (id, outcome) = joined(ended).await;
+                    self.open.remove(&id);
+                    self.report(outcome).await?;
+                }
+                Some(offer) = async { Some(offers.as_mut()?.next().await) } => {
+                    let offers = offers.as_ref().expect("it has given the offer");
+                    if let Err(error) = self.consider(offers, offer?).await {
+                        self.report(Err(error)).await?;
+                    }
+                }
+                () = sleep(GLANCE), if !self.open.is_empty() => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// An offer whose acknowledgement an earlier run did not see confirmed may be back, at the front of the queue.
+    async fn resume(&mut self, mut offers: Offers, mut left: Vec<Staging>) -> Result<Option<Offers>, TransferError> {
+        let is_any_in_doubt = left.iter().any(|staging| !staging.is_accepted);
+        while left.iter().any(|staging| !staging.is_accepted)
+            && let Ok(Ok(offer)) = timeout(DRAINED, offers.next()).await
+            && let Some(staging) = left.iter_mut().find(|staging| staging.id == offer.id)
+        {
+            offers.accept(&offer).await?;
+            staging.is_accepted = true;
+        }
+        left.into_iter().for_each(|staging| self.download(staging, true));
+        Ok((!is_any_in_doubt).then_some(offers))
+    }
+
+    async fn consider(&mut self, offers: &Offers, offer: Offer) -> Result<(), TransferError> {
+        let (settings, id, offer) = (self.settings.clone(), offer.id, Arc::new(offer));
+        let shared = offer.clone();
+        match blocking(move || stage(&settings, &shared)).await {
+            Ok(Some(mut staging)) => {
+                offers.accept(&offer).await?;
+                staging.is_accepted = true;
+                self.download(staging, false);
+            }
+            Ok(None) if staging::has_offer(&self.settings.folder, id) => offers.accept(&offer).await?,
+            Ok(None) => {
+                offers.pass_on(&offer);
+                sleep(GLANCE).await;
+            }
+            Err(broken @ TransferError::Broken { .. }) => return offers.reject(&offer).await.and(Err(broken)),
+            Err(other) => return Err(other),
+        }
+        Ok(())
+    }
+
+    fn download(&mut self, staging: Staging, is_resumed: bool) {
+        let (id, Checker { transfer, tally }) = (staging.id, &staging.checker);
+        let from = if is_resumed { tally.count.bytes } else { 0 };
+        let reporter = Reporter::start(self.settings.watcher.clone(), id, transfer, from);
+        let is_stalled = self.open.entry(id).or_default().clone();
+        let download = Download { settings: self.settings.clone(), reporter, is_resumed, is_stalled };
+        self.downloads.spawn(async move { (id, download.run(staging).await) });
+    }
+
+    /// Gives an error back if it ends the receiver.
+    async fn report(&mut self, outcome: Outcome) -> Result<(), TransferError> {
+        match &outcome {
+            Err(TransferError::Broken { flaw, .. }) if flaw.is_withdrawal() => {}
+            Ok(_) | Err(TransferError::Broken { .. }) => self.due -= 1,
+            Err(_) => return outcome.map(drop),
+        }
+        _ = self.outcomes.send(outcome).await;
+        Ok(())
+    }
+}
+
+/// Writes an offer safely, or leaves nothing of it. `None` if its transfer is in the folder already. This blocks.
+fn stage(settings: &Settings, offer: &Offer) -> Result<Option<Staging>, TransferError> {
+    let Settings { folder, subject, overwrite, .. } = settings;
+    let checker = Checker::new(&offer.transfer).map_err(|flaw| flaw.of(&offer.transfer.name))?;
+    let Some(mut staging) = Staging::create(folder, subject, offer.id, checker, offer.ttl)? else { return Ok(None) };
+    let target = folder.join(staging.name());
+    let written = match !overwrite && disk::is_taken(&target) {
+        true => Err(TransferError::Exists(target)),
+        false => staging.append(&offer.chunk).and_then(|()| staging.checkpoint().make_safe()),
+    };
+    match written {
+        Ok(_) => Ok(Some(staging)),
+        Err(error) => staging.discard().and(Err(error)),
+    }
+}

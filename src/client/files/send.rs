@@ -1,0 +1,217 @@
+//! Sending a file, a folder or a stream.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::sync::mpsc;
+
+use super::bookmark::Bookmark;
+use super::chunk::{self, Chunk, Transfer};
+use super::cutter::Cutter;
+use super::error::{reading, writing};
+use super::flight::{Flight, Route};
+use super::journal::{self, Sending};
+use super::progress::{Reporter, Watcher};
+use super::source::Source;
+use super::{
+    DEFAULT_CHUNK_SIZE, DEFAULT_TTL, MAX_CHUNK_SIZE, Progress, TransferError, TransferId, Transferred, blocking, name,
+};
+use crate::address::Subject;
+use crate::client::Client;
+
+const CHANGED: &str = "the source has changed";
+
+type Reader<'a> = Pin<Box<dyn AsyncRead + Send + 'a>>;
+
+/// A transfer about to be sent. Await it to wait until the broker has stored all of it.
+///
+/// It goes on through lost connections and restarts of the broker, and waits while the backlog is full. Such refusals
+/// show in the client's events, and in its next `flush`.
+#[must_use = "nothing is sent until this is awaited"]
+pub struct SendFile<'a> {
+    plan: Plan<'a>,
+    reader: Option<Reader<'a>>,
+}
+
+struct Plan<'a> {
+    route: Route<'a>,
+    /// For a stream, its name.
+    path: PathBuf,
+    name: Option<String>,
+    chunk_size: usize,
+    journal: Option<PathBuf>,
+    watcher: Watcher,
+}
+
+impl Client {
+    /// Sends a file, or a folder with all that it holds, to one of a subject's receivers, when awaited.
+    pub fn send_file<'a>(&'a self, subject: &'a str, path: impl Into<PathBuf>) -> SendFile<'a> {
+        let (route, (name, journal, watcher)) = (Route { client: self, subject, ttl: DEFAULT_TTL }, Default::default());
+        let plan = Plan { route, path: path.into(), name, chunk_size: DEFAULT_CHUNK_SIZE, journal, watcher };
+        SendFile { plan, reader: None }
+    }
+
+    /// Sends all that `reader` gives as a file of this name, when awaited.
+    pub fn send_stream<'a>(&'a self, subject: &'a str, name: &str, reader: impl AsyncRead + Send + 'a) -> SendFile<'a> {
+        SendFile { reader: Some(Box::pin(reader)), ..self.send_file(subject, name).name(name) }
+    }
+}
+
+impl SendFile<'_> {
+    /// The name that it arrives under, in place of its own.
+    pub fn name(mut self, name: &str) -> Self {
+        self.plan.name = Some(name.into());
+        self
+    }
+
+    /// The bytes in a chunk. It is cut to [`MAX_CHUNK_SIZE`], and to what the broker takes.
+    pub fn chunk_size(mut self, bytes: usize) -> Self {
+        self.plan.chunk_size = bytes;
+        self
+    }
+
+    /// How long a chunk waits for a receiver, and a receiver for the next chunk.
+    pub fn ttl(mut self, ttl: Duration) -> Self {
+        self.plan.route.ttl = ttl;
+        self
+    }
+
+    /// Keeps a note in this folder of how far a file or a folder is, and goes on from a note that is there.
+    pub fn resume_with(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.plan.journal = Some(folder.into());
+        self
+    }
+
+    /// Has `watcher` called as the transfer goes on. It must not block.
+    pub fn on_progress(mut self, watcher: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Self {
+        self.plan.watcher = Some(Arc::new(watcher));
+        self
+    }
+}
+
+impl<'a> Plan<'a> {
+    async fn run(mut self, mut reader: Option<Reader<'a>>) -> Result<Transferred, TransferError> {
+        Subject::new(self.route.subject)?;
+        Subject::new(&TransferId::random().queue(self.route.subject))?;
+        let most = self.route.client.max_payload().saturating_sub(chunk::OVERHEAD).min(MAX_CHUNK_SIZE);
+        self.chunk_size = self.chunk_size.min(most).max(1);
+        if reader.is_none() {
+            let about = tokio::fs::metadata(&self.path).await.map_err(reading(&self.path))?;
+            if !about.is_file() && !about.is_dir() {
+                reader = Some(Box::pin(tokio::fs::File::open(&self.path).await.map_err(reading(&self.path))?));
+            }
+        }
+        let name = self.checked_name().await?;
+        match reader {
+            Some(reader) => self.send_stream(name, reader).await,
+            None => self.send_source(name).await,
+        }
+    }
+
+    async fn checked_name(&mut self) -> Result<String, TransferError> {
+        let own = |path: &Path| Some(path.file_name()?.to_str().map(String::from));
+        let name = match self.name.take().map(Some).or_else(|| own(&self.path)) {
+            Some(name) => name,
+            // Such as `.`
+            None => own(&tokio::fs::canonicalize(&self.path).await.map_err(reading(&self.path))?).flatten(),
+        };
+        let name =
+            name.ok_or_else(|| TransferError::Unsendable(self.path.clone(), "it has no UTF-8 name; give it one"))?;
+        name::check(&name).map_err(|why| TransferError::Unsendable(name.clone().into(), why))?;
+        Ok(name)
+    }
+
+    async fn send_stream(self, name: String, mut reader: Reader<'_>) -> Result<Transferred, TransferError> {
+        let (sending, path) = (Sending::new(self.chunk_size, Vec::new(), self.route.ttl), self.path.clone());
+        self.send(Transfer { name, ..Transfer::default() }, sending, None, async move |mut cutter, chunks| {
+            loop {
+                let mut content = Vec::with_capacity(cutter.room());
+                let mut part = reader.as_mut().take(cutter.room() as u64);
+                part.read_to_end(&mut content).await.map_err(reading(&path))?;
+                match cutter.add(content.into()) {
+                    Some(chunk) => _ = chunks.send(chunk).await,
+                    None => return Ok(_ = chunks.send(cutter.finish()).await),
+                }
+            }
+        })
+        .await
+    }
+
+    async fn send_source(self, name: String) -> Result<Transferred, TransferError> {
+        let path = self.path.clone();
+        let source = blocking(move || Source::survey(&path)).await?;
+        let (bookmark, sending) = self.find_place(&name, &source).await?;
+        self.send(Transfer { name, ..source.transfer.clone() }, sending, bookmark, async move |cutter, chunks| {
+            blocking(move || source.read(cutter, |chunk| chunks.blocking_send(chunk).is_ok())).await
+        })
+        .await
+    }
+
+    /// Starts a transfer, or takes up the one that an earlier run has left.
+    async fn find_place(&self, name: &str, source: &Source) -> Result<(Option<Bookmark>, Sending), TransferError> {
+        let fresh = Sending::new(self.chunk_size, source.fingerprint.clone(), self.route.ttl);
+        let Some(folder) = self.journal.clone() else { return Ok((None, fresh)) };
+        let path = tokio::fs::canonicalize(&self.path).await.map_err(reading(&self.path))?;
+        let what = format!("{:?}", (self.route.client.directory_id(), self.route.subject, name, path));
+        let (mut bookmark, earlier) = blocking(move || journal::open(&folder, &what).map_err(writing(&folder))).await?;
+        match earlier {
+            Some(earlier) if earlier.fingerprint == fresh.fingerprint => return Ok((Some(bookmark), earlier)),
+            Some(earlier) => {
+                self.route.cancel(earlier.id(), CHANGED).await;
+                if earlier.stored > 0 {
+                    bookmark.remove().map_err(writing(bookmark.path()))?;
+                    return Err(TransferError::Changed(self.path.clone()));
+                }
+            }
+            None => {}
+        }
+        bookmark.save(&fresh).map_err(writing(bookmark.path()))?;
+        Ok((Some(bookmark), fresh))
+    }
+
+    /// `read` runs beside the publishing, so that neither waits for the other.
+    async fn send(
+        &self,
+        transfer: Transfer,
+        sending: Sending,
+        bookmark: Option<Bookmark>,
+        read: impl AsyncFnOnce(Cutter, mpsc::Sender<Chunk>) -> Result<(), TransferError>,
+    ) -> Result<Transferred, TransferError> {
+        let (id, (sender, chunks)) = (sending.id(), mpsc::channel(4));
+        let reporter = Reporter::start(self.watcher.clone(), id, &transfer, sending.bytes);
+        let cutter = Cutter::new(id, transfer, sending.chunk_size as usize);
+        let mut flight = Flight { route: self.route, sending, bookmark, reporter, unanswered: VecDeque::new() };
+        let outcome = tokio::try_join!(read(cutter, sender), flight.store(chunks));
+
+        let is_changed = matches!(outcome, Err(TransferError::Changed(_)));
+        let is_resumable = flight.bookmark.is_some() && !is_changed;
+        let has_begun = flight.sending.stored > 0 || !flight.unanswered.is_empty();
+        if outcome.is_err() && !is_resumable && has_begun {
+            self.route.cancel(id, if is_changed { CHANGED } else { "the sender has failed" }).await;
+        }
+        if let Some(bookmark) = flight.bookmark.filter(|_| outcome.is_ok() || !is_resumable) {
+            bookmark.remove().map_err(writing(bookmark.path()))?;
+        }
+        outcome.map(|((), transfer)| Transferred::new(id, transfer.expect("a reader ends with the last chunk")))
+    }
+}
+
+impl<'a> IntoFuture for SendFile<'a> {
+    type Output = Result<Transferred, TransferError>;
+    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send + 'a>>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(self.plan.run(self.reader))
+    }
+}
+
+impl fmt::Debug for SendFile<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SendFile").field("subject", &self.plan.route.subject).field("path", &self.plan.path).finish()
+    }
+}

@@ -1,0 +1,63 @@
+//! The size and the hash of a transfer so far, which both ends keep.
+
+use ring::digest::{Context, SHA256};
+
+use super::chunk::Entry;
+
+/// All of a [`Tally`] but the hash of the present file, which reading that file again restores.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Count {
+    #[prost(uint64, tag = "1")]
+    pub bytes: u64,
+    /// In a folder, the present entry.
+    #[prost(message, optional, tag = "2")]
+    pub entry: Option<Entry>,
+    #[prost(uint64, tag = "3")]
+    pub file_bytes: u64,
+    /// The hash of the entries before it.
+    #[prost(bytes = "vec", tag = "4")]
+    chain: Vec<u8>,
+}
+
+pub struct Tally {
+    pub count: Count,
+    /// Of the present file.
+    pub hash: Context,
+}
+
+impl Default for Tally {
+    fn default() -> Self {
+        Self::from(Count { chain: vec![0; SHA256.output_len()], ..Count::default() })
+    }
+}
+
+impl From<Count> for Tally {
+    fn from(count: Count) -> Self {
+        Self { count, hash: Context::new(&SHA256) }
+    }
+}
+
+impl Tally {
+    pub fn begin(&mut self, entry: Entry) {
+        *self = Count { chain: self.sum(true), entry: Some(entry), file_bytes: 0, bytes: self.count.bytes }.into();
+    }
+
+    pub fn add(&mut self, content: &[u8]) {
+        self.hash.update(content);
+        self.count.bytes += content.len() as u64;
+        self.count.file_bytes += content.len() as u64;
+    }
+
+    /// The transfer's hash, if it ends here.
+    pub fn sum(&self, is_folder: bool) -> Vec<u8> {
+        let file = self.hash.clone().finish();
+        match &self.count.entry {
+            _ if !is_folder => file.as_ref().into(),
+            None => self.count.chain.clone(),
+            Some(Entry { path, is_folder, .. }) => {
+                let link = [&self.count.chain, &[u8::from(*is_folder)][..], file.as_ref(), path.as_bytes()].concat();
+                ring::digest::digest(&SHA256, &link).as_ref().into()
+            }
+        }
+    }
+}

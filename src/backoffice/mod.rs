@@ -6,6 +6,7 @@ mod alarms;
 mod amqp;
 mod auth;
 mod backlogs;
+mod backup;
 mod connections;
 mod console;
 mod cookie;
@@ -67,6 +68,8 @@ pub struct Office {
     history: watch::Sender<sample::History>,
     /// Held while a file of definitions is made or read, which takes much memory.
     transfer: Arc<Mutex<()>>,
+    /// Held while a backup is taken.
+    backup: Arc<Mutex<()>>,
     sessions: Arc<std::sync::Mutex<sessions::Sessions>>,
 }
 
@@ -104,6 +107,7 @@ impl Office {
             started_at,
             history,
             transfer: Arc::default(),
+            backup: Arc::default(),
             sessions: Arc::default(),
         }
     }
@@ -124,6 +128,7 @@ impl Office {
             .route("/api/users/{name}", get(users::show).patch(users::change).delete(users::remove))
             .route("/api/users/{name}/password", put(users::set_password))
             .route("/api/definitions", get(definitions::export).post(definitions::import))
+            .route("/api/backup", get(backup::download))
             .merge(overview::routes())
             .merge(metrics::routes())
             .merge(health::routes())

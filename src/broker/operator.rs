@@ -91,6 +91,11 @@ impl Broker {
         self.on_forget(filter);
     }
 
+    /// For a backup.
+    pub fn log(&mut self) -> &mut crate::log::Log {
+        &mut self.store.log
+    }
+
     /// Says whether the log has committed up to `position`. If not, gives the position to ask about next.
     pub fn commit_as_operator(&mut self, position: Option<u64>) -> Result<(), Option<u64>> {
         let log = &mut self.store.log;

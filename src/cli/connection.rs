@@ -76,12 +76,16 @@ fn close_at_signal(client: Client) -> io::Result<()> {
     Ok(())
 }
 
+pub fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
+    runtime.context("cannot start the connection's thread; check the limits on threads and files")
+}
+
 /// Runs a command on this thread and its connection on another.
 ///
 /// So a command may block on stdin or stdout, while its messages and heartbeats still go out.
 pub fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build();
-    let runtime = runtime.context("cannot start the connection's thread; check the limits on threads and files")?;
+    let runtime = runtime()?;
     let outcome = runtime.block_on(command);
     // A UDP connection says goodbye as it is dropped. A name lookup that hangs must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_millis(200));

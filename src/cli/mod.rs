@@ -64,6 +64,8 @@ enum Command {
     Policy(admin::policy::Args),
     /// Export or import users, policies and AMQP's topology
     Definitions(admin::definitions::Args),
+    /// Make a data directory that is a consistent copy of a running broker's
+    Backup(admin::backup::Args),
     /// Read a stopped broker's data directory, and report what it holds and any damage
     Check(data::Location),
     /// Save all that is whole in a damaged data directory, and list the rest
@@ -91,6 +93,7 @@ pub fn main() -> ExitCode {
         Command::User(args) => admin::user::run(args),
         Command::Policy(args) => admin::policy::run(args),
         Command::Definitions(args) => admin::definitions::run(args),
+        Command::Backup(args) => admin::backup::run(args),
         Command::Check(location) => data::check(location),
         Command::Repair(location) => data::repair(location),
     };

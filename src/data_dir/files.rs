@@ -13,7 +13,6 @@ use super::DataDirError;
 use crate::log::Disk;
 use crate::patience::while_busy;
 
-const LOCK_FILE: &str = "lock";
 /// Messages are for the broker's user, and for its group to back up.
 const FILE_MODE: u32 = 0o640;
 
@@ -26,6 +25,8 @@ pub struct Files {
 }
 
 impl Files {
+    pub const LOCK: &str = "lock";
+
     /// Makes the directory if need be.
     pub fn create(path: &Path) -> Result<Self, DataDirError> {
         let failed = |error| DataDirError::Unusable(path.into(), error);
@@ -35,13 +36,13 @@ impl Files {
         for dir in new {
             File::open(dir.join("..")).and_then(|parent| parent.sync_all()).map_err(failed)?;
         }
-        Self::lock(path, File::options().create(true).append(true).open(path.join(LOCK_FILE)).map_err(failed)?)
+        Self::lock(path, File::options().create(true).append(true).open(path.join(Self::LOCK)).map_err(failed)?)
     }
 
     /// Takes a directory that exists, and changes nothing in it.
     pub fn open(path: &Path) -> Result<Self, DataDirError> {
         // A copy of a directory may have been made without its lock file.
-        match File::open(path.join(LOCK_FILE)).or_else(|_| File::open(path)) {
+        match File::open(path.join(Self::LOCK)).or_else(|_| File::open(path)) {
             Ok(lock) => Self::lock(path, lock),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(DataDirError::Absent(path.into())),
             Err(error) => Err(DataDirError::Unusable(path.into(), error)),
@@ -121,6 +122,10 @@ impl Disk for Files {
 
     fn read(&self, file: &str, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
         self.transfer(file, File::options().read(true), |file| file.read_exact_at(bytes, offset))
+    }
+
+    fn read_whole(&self, file: &str) -> io::Result<Vec<u8>> {
+        fs::read(self.root.join(file))
     }
 
     fn write(&self, file: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {

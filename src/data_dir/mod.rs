@@ -2,6 +2,7 @@
 //!
 //! All of this blocks, and happens before any client is served.
 
+pub mod backup;
 mod files;
 mod repair;
 mod rewrite;

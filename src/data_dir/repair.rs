@@ -3,16 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::state::State;
+use super::state::{ID_MARGIN, State};
 use super::{DataDirError, Scanned, read_manifest, rewrite, scan};
 use crate::access::User;
 use crate::address::Pattern;
 use crate::config::Storage;
 use crate::log::{Damage, Disk, DiskError, Manifest, Recovery};
 use crate::store::{Definition, Durable, DurableName, Purpose, Queue, Record, Resource, Store};
-
-/// How far to skip ahead in a counter whose last value may be lost, so that no ID is used again.
-const MARGIN: u32 = 1024;
 
 /// What a data directory holds.
 #[derive(Debug, Default)]
@@ -41,7 +38,7 @@ pub fn repair(disk: &dyn Disk, storage: &Storage, seed: u64) -> Result<Report, D
         return Ok(report);
     }
     let era = shards.iter().map(|shard| shard.era).max().unwrap_or(0);
-    let state = State { id: 0, boot: old.boot.max(era) + MARGIN, ..old.next() };
+    let state = State { id: 0, boot: old.boot.max(era) + ID_MARGIN, ..old.next() };
     rewrite::rewrite(disk, shards, &state, storage, &mut fastrand::Rng::with_seed(seed))?;
     state.switch_to(disk)?;
     Ok(Report { old_logs: Some(disk.show(&old.dir())), ..report })
@@ -104,7 +101,7 @@ fn adopt_orphans(shards: &mut [Scanned<'_>]) {
             store.apply(Record::Declared(Arc::new(Durable { id, name, pattern })), None);
         }
     }
-    store.catalog.last_id += u64::from(MARGIN);
+    store.catalog.last_id += u64::from(ID_MARGIN);
 }
 
 fn tally(shards: &mut [Scanned<'_>], report: &mut Report) {

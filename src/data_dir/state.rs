@@ -11,6 +11,8 @@ use crate::log::{Disk, DiskError, Segments, register};
 pub const FORMAT: u32 = 1;
 /// Half of what IDs have room for. The rest is for the carries of long runs.
 pub const MAX_BOOT: u32 = 1 << 23;
+/// How far to skip ahead in a counter whose last value is not known, so that no ID is used again.
+pub const ID_MARGIN: u32 = 1024;
 const ROOT: &str = ".";
 const LOGS: &str = "logs-";
 

@@ -13,6 +13,7 @@ use crate::transport::quic::server::ResetKey;
 
 const RESET_KEY: &str = "udp-reset.key";
 const CERTIFICATE: &str = "udp-certificate.pem";
+pub(super) const FILES: [&str; 2] = [RESET_KEY, CERTIFICATE];
 
 /// A damaged one is replaced: that only makes old clients wait for their timeouts.
 pub fn reset_key(dir: &Path) -> Result<ResetKey, DataDirError> {

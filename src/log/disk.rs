@@ -21,6 +21,11 @@ pub trait Disk: Send + Sync {
     /// Makes the file if need be, and sets aside its first `len` bytes, so that writing them needs no more space.
     fn allocate(&self, file: &str, len: u64) -> io::Result<()>;
     fn read(&self, file: &str, offset: u64, bytes: &mut [u8]) -> io::Result<()>;
+    /// For a small file of any length.
+    fn read_whole(&self, file: &str) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; self.len(file)? as usize];
+        self.read(file, 0, &mut bytes).map(|()| bytes)
+    }
     fn write(&self, file: &str, offset: u64, bytes: &[u8]) -> io::Result<()>;
     fn sync(&self, file: &str) -> io::Result<()>;
     fn write_and_sync(&self, file: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {

@@ -5,6 +5,7 @@
 
 mod blocks;
 mod cache;
+mod copying;
 mod disk;
 mod format;
 mod job;
@@ -88,6 +89,9 @@ pub struct Log {
     resizing: bool,
     /// A new start, and the position that must be synced before it takes effect.
     release: Option<(u64, u64)>,
+    /// The start, once the resizing that is under way has ended.
+    moving_start: u64,
+    hold: Option<copying::Hold>,
     /// The end that a waiting record needs.
     wanted_end: u64,
     /// Set while the disk refuses new segments: when to ask again.
@@ -126,6 +130,8 @@ impl Log {
             damaged_at: None,
             resizing: false,
             release: None,
+            moving_start: start,
+            hold: None,
             wanted_end: 0,
             retry_at: None,
             stage: Stage::Open,
@@ -180,7 +186,9 @@ impl Log {
 
     /// When [`Log::next_job`] may have something new, if nothing else happens.
     pub fn next_deadline(&self) -> Option<Time> {
-        let writes = [self.write_at, self.sync_at, self.seal_at].into_iter().filter(|_| self.writing.is_none());
+        let writes = [self.write_at, self.sync_at, self.seal_at]
+            .into_iter()
+            .filter(|_| self.writing.is_none() && !self.is_paused());
         writes.chain([self.retry_at.filter(|_| self.owes() && !self.resizing)]).flatten().min()
     }
 

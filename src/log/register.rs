@@ -28,9 +28,21 @@ fn decode<T: DeserializeOwned>(half: &[u8]) -> Option<T> {
     (u32::from_str_radix(crc, 16) == Ok(crc32c::crc32c(text.as_bytes()))).then(|| toml::from_str(text).ok())?
 }
 
+fn half_len(text: &str) -> usize {
+    (text.len() + SLACK).next_multiple_of(BLOCK)
+}
+
+/// The bytes of a new register.
+pub fn contents(value: &impl Serialize) -> Vec<u8> {
+    let text = encode(value);
+    let mut half = vec![0; half_len(&text)];
+    half[..text.len()].copy_from_slice(text.as_bytes());
+    half.repeat(2)
+}
+
 /// Makes the register, or replaces it by one rename. Sync its directory afterwards.
 pub fn create(disk: &dyn Disk, file: &str, value: &impl Serialize) -> Result<(), DiskError> {
-    let (draft, len) = (format!("{file}.new"), 2 * (encode(value).len() + SLACK).next_multiple_of(BLOCK));
+    let (draft, len) = (format!("{file}.new"), 2 * half_len(&encode(value)));
     if disk.find(&draft)?.is_some() {
         disk.attempt("remove", &draft, Disk::remove)?;
     }

@@ -108,7 +108,7 @@ impl Log {
         let mut new = Manifest { synced: self.synced, ..old };
         if let Some((start, appended)) = self.release {
             let is_being_read = self.reading.is_some_and(|position| position < start);
-            if self.sync(appended) && !is_being_read {
+            if self.sync(appended) && !is_being_read && self.may_give_up(start) {
                 new.start = start;
             } else if self.writing.is_none() && appended > self.synced {
                 return self.next_write(now);
@@ -131,7 +131,7 @@ impl Log {
         new.end = old.end.clamp(ample, ample + size);
         // The room beyond a lowered end may not be used while its files are being removed.
         self.space.manifest.end = old.end.min(new.end);
-        (self.resizing, self.wanted_end) = (true, 0);
+        (self.resizing, self.wanted_end, self.moving_start) = (true, 0, new.start);
         Some(Work::Resize { old, new })
     }
 

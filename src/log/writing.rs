@@ -69,7 +69,7 @@ impl Log {
 
     pub(super) fn next_write(&mut self, now: Time) -> Option<Work> {
         self.pay_what_is_owed();
-        if self.writing.is_some() {
+        if self.writing.is_some() || self.is_paused() {
             return None;
         }
         let is_due = |at: Option<Time>| at.is_some_and(|at| at <= now);

@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
+use hyper::http::response::Parts;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use percent_encoding::percent_decode_str;
@@ -19,12 +21,13 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio::runtime::Runtime;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_rustls::TlsConnector;
 use url::Url;
 
 use crate::backoffice::Page;
-use crate::cli::connection::{FIRST_CONNECT_PATIENCE, block_on};
+use crate::cli::connection::{FIRST_CONNECT_PATIENCE, block_on, runtime};
 use crate::client::tls::explain;
 use crate::config::DEFAULT_HTTP_PORT;
 use crate::transport::trust;
@@ -90,6 +93,10 @@ impl Target {
         }
     }
 
+    async fn read(&self, body: Incoming) -> Result<Bytes> {
+        Ok(body.collect().await.map_err(|it| self.explain(&it))?.to_bytes())
+    }
+
     fn explain(&self, error: &(dyn Error + 'static)) -> anyhow::Error {
         let causes = || std::iter::successors(Some(error), |&error| error.source());
         match causes().find_map(|cause| explain(cause.downcast_ref::<io::Error>()?)) {
@@ -105,24 +112,40 @@ impl Target {
 impl Api {
     /// Gives a successful reply's body.
     pub fn call(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Bytes> {
-        let target = Target::parse(&self.http).context(
+        let (target, patience) =
+            (self.target()?, PATIENCE_PER_BYTE.saturating_mul(body.len().try_into().unwrap_or(u32::MAX)));
+        let exchange = async { target.read(self.open(&target, method, path, body).await?).await };
+        let late = || format!("no answer from {} in time; see whether the change was made", target.address);
+        block_on(async { timeout(PATIENCE + patience, exchange).await.ok().with_context(late)? })
+    }
+
+    /// The same, for a long reply to a GET.
+    pub fn download(&self, path: &str) -> Result<Download> {
+        let (target, runtime) = (self.target()?, runtime()?);
+        let opened =
+            runtime.block_on(async { timeout(PATIENCE, self.open(&target, Method::GET, path, Vec::new())).await });
+        let body = opened.ok().with_context(|| format!("no answer from {} in time; try again", target.address))??;
+        Ok(Download { runtime, body, part: Bytes::new(), failure: None })
+    }
+
+    fn target(&self) -> Result<Target> {
+        Target::parse(&self.http).context(
             "the HTTP URL is not http[s]://[user:password@]host[:port]; percent-encode any / ? # in the password",
-        )?;
-        let patience = PATIENCE + PATIENCE_PER_BYTE.saturating_mul(body.len().try_into().unwrap_or(u32::MAX));
+        )
+    }
+
+    /// Gives a successful reply's body as it comes.
+    async fn open(&self, target: &Target, method: Method, path: &str, body: Vec<u8>) -> Result<Incoming> {
         let mut request = Request::builder().method(method).uri(path).header(HOST, &target.address);
         if let Some(authorization) = &target.authorization {
             request = request.header(AUTHORIZATION, authorization);
         }
         let request = request.header(CONTENT_TYPE, "application/json").body(Full::from(body))?;
-        let response = block_on(async {
-            let late = || format!("no answer from {} in time; see whether the change was made", target.address);
-            timeout(patience, self.send(&target, request)).await.ok().with_context(late)?
-        })?;
-        let status = response.status();
+        let (Parts { status, .. }, body) = self.send(target, request).await?.into_parts();
         if status.is_success() {
-            return Ok(response.into_body());
+            return Ok(body);
         }
-        match serde_json::from_slice::<Value>(response.body()).unwrap_or_default()["error"].as_str() {
+        match serde_json::from_slice::<Value>(&target.read(body).await?).unwrap_or_default()["error"].as_str() {
             Some(_) if status == StatusCode::UNAUTHORIZED && target.authorization.is_none() => bail!(
                 "the broker needs an administrator's login; give it in --http or CORECAST_HTTP_URL, as \
                  http[s]://user:password@{}",
@@ -158,7 +181,7 @@ impl Api {
         }
     }
 
-    async fn send(&self, target: &Target, request: Request<Full<Bytes>>) -> Result<Response<Bytes>> {
+    async fn send(&self, target: &Target, request: Request<Full<Bytes>>) -> Result<Response<Incoming>> {
         if !target.is_tls {
             return exchange(target.connect().await?, request).await.map_err(|it| target.explain(&it));
         }
@@ -172,16 +195,46 @@ impl Api {
 async fn exchange(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     request: Request<Full<Bytes>>,
-) -> hyper::Result<Response<Bytes>> {
+) -> hyper::Result<Response<Incoming>> {
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
     let response = sender.send_request(request);
     let connection = tokio::spawn(connection);
-    let (head, body) = match response.await {
-        Ok(response) => response.into_parts(),
-        Err(error) if error.is_canceled() => return Err(connection.await.ok().and_then(Result::err).unwrap_or(error)),
-        Err(error) => return Err(error),
-    };
-    Ok(Response::from_parts(head, body.collect().await?.to_bytes()))
+    match response.await {
+        Err(error) if error.is_canceled() => Err(connection.await.ok().and_then(Result::err).unwrap_or(error)),
+        response => response,
+    }
+}
+
+/// A reply's body, to be read as it comes.
+pub struct Download {
+    runtime: Runtime,
+    body: Incoming,
+    part: Bytes,
+    failure: Option<String>,
+}
+
+impl Download {
+    /// Tells a failure of the reply from one of whatever has read it.
+    pub fn finish(self) -> Result<()> {
+        self.failure.map_or(Ok(()), |why| bail!("the broker's answer broke off ({why}); see its log, and try again"))
+    }
+}
+
+impl io::Read for Download {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.part.is_empty() {
+            let frame = match self.runtime.block_on(async { timeout(PATIENCE, self.body.frame()).await }) {
+                Ok(None) => return Ok(0),
+                Ok(Some(frame)) => frame.map_err(|error| error.to_string()),
+                Err(late) => Err(late.to_string()),
+            };
+            self.part = frame
+                .map_err(|why| io::Error::other(self.failure.insert(why).clone()))?
+                .into_data()
+                .unwrap_or_default();
+        }
+        io::Read::read(&mut (&mut self.part).reader(), buffer)
+    }
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod api;
 pub mod backlogs;
+pub mod backup;
 pub mod connections;
 pub mod definitions;
 mod listing;

@@ -23,7 +23,7 @@ def call(broker, method, path, body=None, headers=None):
         text = None if body is None else json.dumps(body)
         connection.request(method, path, text, {"Content-Type": "application/json", **(headers or {})})
         response = connection.getresponse()
-        return Reply(response.status, response.headers, response.read().decode())
+        return Reply(response.status, response.headers, response.read().decode(errors="replace"))
     finally:
         connection.close()
 

@@ -188,5 +188,6 @@ def visit_overview(tour):
     assert overview["version"] == SPEC["info"]["version"]
     tour.first("getHistory")
     tour("getMetrics")
+    tour("backUp")
     tour("getHealth")
     assert tour("getDescription") == json.loads(TEXT)

@@ -124,7 +124,7 @@ fn send_through_kills(broker: &mut Broker, ends: &Ends, name: &str, moments: &[D
 fn a_transfer_arrives_whole_whoever_is_killed_and_whenever() {
     let rounds = std::env::var("CORECAST_FILE_ROUNDS").ok().map(|rounds| rounds.parse().unwrap());
     let (size, files) = if rounds.is_some() { (100_000_000, 10_000) } else { (10_000_000, 1000) };
-    let [file, folder, empty] = [(); 3].map(|()| Ends::new());
+    let [file, folder, empty] = [Ends::new(), Ends::in_memory(), Ends::new()];
     file.write("a", &noise(size));
     (0..files).for_each(|number| _ = folder.write(&format!("a/第 {} 組/{number}", number % 9), &noise(number % 5000)));
     empty.write("a", b"");

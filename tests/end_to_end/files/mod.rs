@@ -27,6 +27,11 @@ impl Ends {
         Self(TempDir::new().unwrap())
     }
 
+    /// For many files. A disk that is told of each freed block takes minutes to remove them.
+    fn in_memory() -> Self {
+        TempDir::new_in("/dev/shm").map_or_else(|_| Self::new(), Self)
+    }
+
     fn source(&self, name: &str) -> PathBuf {
         self.0.path().join("from").join(name)
     }

@@ -31,7 +31,7 @@ fn files_wait_through_a_restart_for_a_receiver_and_leave_nothing_behind() {
 
 #[test]
 fn ten_thousand_small_files_share_chunks_and_keep_their_names_and_modes() {
-    let (broker, ends) = (Broker::start(shard_counts()[1]), Ends::new());
+    let (broker, ends) = (Broker::start(shard_counts()[1]), Ends::in_memory());
     for number in 0..10_000 {
         ends.write(&format!("資料/第 {} 組/報告 {number}.txt", number % 7), &noise(number % 200));
     }
@@ -64,7 +64,7 @@ fn a_file_larger_than_the_backlog_streams_through_once_a_receiver_comes() {
     with_ends(SMALL_BACKLOG, |broker, ends| {
         ends.write("large", &noise(100 * CHUNK));
         let sender = ends.send(broker, "large");
-        assert!(sender.next_note().starts_with("waiting for a receiver to make room: a backlog"));
+        assert!(sender.next_note().starts_with("waiting for a receiver to make room: files."));
         ends.receive(broker, "--count 1").succeeds();
         sender.succeeds();
         ends.assert_equal();

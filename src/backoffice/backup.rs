@@ -1,0 +1,125 @@
+//! `GET /api/backup`: a consistent copy of the data directory, as a tar archive, while the broker serves.
+
+use std::io;
+
+use anyhow::{Context, ensure};
+use axum::body::{Body, Bytes};
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
+use futures_lite::stream;
+use tar::{EntryType, Header};
+use tokio::sync::{OwnedMutexGuard, mpsc};
+use tracing::warn;
+
+use super::auth::Administrator;
+use super::error::ApiError;
+use super::survey::DISK_PAUSE;
+use super::{Office, aside};
+use crate::broker::ShardId;
+use crate::data_dir::backup::{self, Cut, Plan};
+use crate::log::Manifest;
+use crate::shard::Stopped;
+
+const PART: u64 = 1024 * 1024;
+const TAR_BLOCK: usize = 512;
+
+pub async fn download(by: Administrator, State(office): State<Office>) -> Result<Response, ApiError> {
+    let busy = |_| ApiError::new(StatusCode::CONFLICT, "another backup is being taken; try again once it has ended");
+    let (turn, (parts, mut body)) = (office.backup.clone().try_lock_owned().map_err(busy)?, mpsc::channel(2));
+    // Only a task of its own is sure to let the logs go again.
+    tokio::spawn(Backup { office, parts, _turn: turn }.run(by));
+    let body = Body::from_stream(stream::poll_fn(move |context| body.poll_recv(context)));
+    Ok(([(CONTENT_TYPE, "application/x-tar")], body).into_response())
+}
+
+struct Backup {
+    office: Office,
+    /// An error makes the response break off, so that no client takes a part for the whole.
+    parts: mpsc::Sender<io::Result<Bytes>>,
+    _turn: OwnedMutexGuard<()>,
+}
+
+impl Backup {
+    async fn run(self, by: Administrator) {
+        let outcome = self.copy().await;
+        _ = self.office.on_all(|it| it.broker.log().end_copy()).await;
+        match outcome {
+            Ok(()) => by.did("took a backup"),
+            Err(error) => {
+                warn!(by = ?by.name(), "backup failed: {error:#}");
+                _ = self.parts.send(Err(io::Error::other(error))).await;
+            }
+        }
+    }
+
+    async fn copy(&self) -> anyhow::Result<()> {
+        let (manifests, disk) = (self.cut().await?, self.office.disk.clone());
+        let Plan { logs, cuts, small_files } = aside(move || backup::plan(&*disk, manifests)).await??;
+        self.send(self.head(&logs, EntryType::Directory, 0)?).await?;
+        // The logs take turns, so that each can soon let its oldest segments go.
+        let mut left =
+            Vec::from_iter(self.office.controls.shards().zip(&cuts).map(|(it, cut)| (it, cut, cut.numbers())));
+        while !left.is_empty() {
+            for (shard, cut, numbers) in &mut left {
+                if let Some(number) = numbers.next() {
+                    self.copy_segment(*shard, cut, number).await?;
+                }
+                if numbers.is_empty() {
+                    self.office.controls.visit(*shard, |it| it.broker.log().end_copy()).await?;
+                }
+            }
+            left.retain(|(.., numbers)| !numbers.is_empty());
+        }
+        for (path, mut content) in small_files {
+            self.send(self.head(&path, EntryType::Regular, content.len() as u64)?).await?;
+            content.resize(content.len().next_multiple_of(TAR_BLOCK), 0);
+            self.send(content).await?;
+        }
+        self.send(vec![0; 2 * TAR_BLOCK]).await
+    }
+
+    /// Cuts all the logs at one moment, and waits until the disk has them that far.
+    async fn cut(&self) -> Result<Vec<Manifest>, Stopped> {
+        let manifests = self.office.on_all(|it| it.broker.log().pause_for_copy()).await?;
+        self.office.on_all(|it| it.broker.log().unpause()).await?;
+        for (shard, manifest) in self.office.controls.shards().zip(&manifests) {
+            while self.office.controls.visit(shard, |it| it.broker.log().written()).await? < manifest.synced {
+                tokio::time::sleep(DISK_PAUSE).await;
+            }
+        }
+        Ok(manifests)
+    }
+
+    async fn copy_segment(&self, shard: ShardId, cut: &Cut, number: u64) -> anyhow::Result<()> {
+        let size = cut.segments.size;
+        self.send(self.head(&cut.segments.path(number), EntryType::Regular, size)?).await?;
+        for from in (number * size..(number + 1) * size).step_by(PART as usize) {
+            let (cut, disk, to) = (cut.clone(), self.office.disk.clone(), from + PART.min(size));
+            let part = aside(move || cut.read(&*disk, from..to)).await?;
+            let was_kept = self.office.controls.visit(shard, move |it| it.broker.log().advance_copy(to)).await?;
+            ensure!(was_kept, "the disk is full, and has needed room that the backup held; free some, and try again");
+            self.send(part?).await?;
+        }
+        Ok(())
+    }
+
+    /// Only the owner may read the files, which have every message and the hashes of passwords.
+    fn head(&self, path: &str, kind: EntryType, size: u64) -> io::Result<Vec<u8>> {
+        let mut header = Header::new_ustar();
+        header.set_path(path)?;
+        header.set_entry_type(kind);
+        header.set_size(size);
+        header.set_mode(if kind.is_dir() { 0o700 } else { 0o600 });
+        header.set_uid(rustix::process::getuid().as_raw().into());
+        header.set_gid(rustix::process::getgid().as_raw().into());
+        header.set_mtime(self.office.now().0 / 1000);
+        header.set_cksum();
+        Ok(header.as_bytes().into())
+    }
+
+    async fn send(&self, bytes: Vec<u8>) -> anyhow::Result<()> {
+        self.parts.send(Ok(bytes.into())).await.ok().context("its client has gone")
+    }
+}

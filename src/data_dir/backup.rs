@@ -1,0 +1,62 @@
+//! The files of a backup: a data directory as a crash would have left it at one moment.
+
+use std::io::ErrorKind;
+use std::ops::Range;
+
+use super::state::{ID_MARGIN, State};
+use super::{DataDirError, udp};
+use crate::log::{Disk, DiskError, Manifest, Segments, register};
+
+/// One shard's log, up to where it was cut for the backup.
+#[derive(Clone)]
+pub struct Cut {
+    pub segments: Segments,
+    manifest: Manifest,
+}
+
+pub struct Plan {
+    /// The directory of the logs.
+    pub logs: String,
+    pub cuts: Vec<Cut>,
+    /// The other files, each with its content. They make it a data directory, and so are to be written last.
+    pub small_files: Vec<(String, Vec<u8>)>,
+}
+
+/// `manifests` has one for each shard, from [`Log::pause_for_copy`](crate::log::Log::pause_for_copy).
+pub fn plan(disk: &dyn Disk, manifests: Vec<Manifest>) -> Result<Plan, DataDirError> {
+    let state = State::read(disk)?.ok_or_else(|| DataDirError::Absent(disk.show(".").into()))?;
+    let (logs, mut cuts, mut small_files) = (state.dir(), Vec::new(), Vec::new());
+    for (shard, manifest) in manifests.into_iter().enumerate() {
+        small_files.push((Segments::manifest_path(&logs, shard), register::contents(&manifest)));
+        cuts.push(Cut { segments: Segments { dir: logs.clone(), shard, size: manifest.segment_size }, manifest });
+    }
+    for name in udp::FILES {
+        let content = disk.attempt("read", name, |disk, name| match disk.read_whole(name) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            content => content.map(Some),
+        });
+        small_files.extend(content?.map(|content| (name.into(), content)));
+    }
+    // The original goes on, and a client may meet both.
+    let state = State { id: 0, boot: state.boot + ID_MARGIN, obsolete: None, ..state };
+    small_files.push((State::FILE.into(), register::contents(&state)));
+    Ok(Plan { logs, cuts, small_files })
+}
+
+impl Cut {
+    /// The numbers of its segments.
+    pub fn numbers(&self) -> Range<u64> {
+        self.manifest.start / self.segments.size..self.manifest.end / self.segments.size
+    }
+
+    /// The bytes at these positions, which are whole blocks. Those outside the cut are zeros.
+    pub fn read(&self, disk: &dyn Disk, range: Range<u64>) -> Result<Vec<u8>, DiskError> {
+        let (from, to) = (range.start.max(self.manifest.start), range.end.min(self.manifest.synced));
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        if from < to {
+            let part = (from - range.start) as usize..(to - range.start) as usize;
+            bytes[part].copy_from_slice(&self.segments.read(disk, from..to)?);
+        }
+        Ok(bytes)
+    }
+}

@@ -3,10 +3,11 @@
 use std::fs;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 
+use super::exit::{Status, WithStatus};
 use super::output::forgive_closed_pipe;
 use crate::config::Config;
 use crate::data_dir::{self, Files, Report};
@@ -25,14 +26,16 @@ pub struct Location {
 impl Location {
     pub fn read_config(&self) -> Result<Config> {
         let file = match &self.config {
-            Some(path) => {
-                let bytes = fs::read(path).map_err(|error| anyhow!("cannot read {path:?}: {error}; check --config"))?;
-                Config::parse(&bytes).with_context(|| format!("{path:?}"))?
-            }
+            Some(path) => read_file(path).with_status(Status::Settings)?,
             None => Config::default(),
         };
         Ok(Config { data_dir: self.data_dir.clone().unwrap_or(file.data_dir), ..file })
     }
+}
+
+fn read_file(path: &Path) -> Result<Config> {
+    let bytes = fs::read(path).map_err(|error| anyhow!("cannot read {path:?}: {error}; check --config"))?;
+    Config::parse(&bytes).with_context(|| format!("{path:?}"))
 }
 
 /// The standard library keys its hashers from the operating system.
@@ -44,10 +47,10 @@ pub fn check(location: Location) -> Result<()> {
     let config = location.read_config()?;
     let report = data_dir::check(&Files::open(&config.data_dir)?, &config.storage)?;
     forgive_closed_pipe(print(&report))?;
-    ensure!(
-        report.damage.is_empty(),
-        "the data is damaged; restore it from a backup, or save the rest with `corecast repair`"
-    );
+    if !report.damage.is_empty() {
+        let why = anyhow!("the data is damaged; restore it from a backup, or save the rest with `corecast repair`");
+        return Err(why).with_status(Status::Data);
+    }
     eprintln!("no damage");
     Ok(())
 }

@@ -4,12 +4,15 @@ mod admin;
 mod choices;
 mod connection;
 mod data;
+mod doctor;
 mod durables;
+mod exit;
 mod filter;
 mod forget;
 mod headers;
 mod json;
 mod lines;
+mod manual;
 mod output;
 mod protection;
 mod publish;
@@ -62,6 +65,14 @@ enum Command {
     Check(data::Location),
     /// Save all that is whole in a damaged data directory, and list the rest
     Repair(data::Location),
+    /// Check that this machine suits the broker, and say what to change
+    Doctor(doctor::Args),
+    /// Read a password from stdin, and print its hash for --admin-hash or a definitions file
+    HashPassword,
+    /// Print a shell's completions
+    Completions(manual::CompletionsArgs),
+    /// Write a man page for each command
+    ManPages(manual::PagesArgs),
 }
 
 /// Runs the command that the process's arguments name.
@@ -85,12 +96,10 @@ pub fn main() -> ExitCode {
         Command::Definitions(args) => admin::definitions::run(args),
         Command::Check(location) => data::check(location),
         Command::Repair(location) => data::repair(location),
+        Command::Doctor(args) => doctor::run(args),
+        Command::HashPassword => admin::password::print_hash(),
+        Command::Completions(args) => manual::completions(args),
+        Command::ManPages(args) => manual::pages(args),
     };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("corecast: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    result.map_or_else(|error| exit::fail(&error), |()| ExitCode::SUCCESS)
 }

@@ -1,8 +1,10 @@
 //! How much memory the process may use.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
+
+use super::cgroup;
 
 /// If the system does not say.
 const GUESS: usize = 4 << 30;
@@ -14,22 +16,13 @@ pub fn available() -> usize {
 }
 
 fn lowest_limit(read: impl Fn(&Path) -> Option<String>) -> usize {
-    let [machine, cgroups] = ["/proc/meminfo", "/proc/self/cgroup"].map(|path| read(path.as_ref()).unwrap_or_default());
+    let machine = read("/proc/meminfo".as_ref()).unwrap_or_default();
     let total =
         machine.lines().find_map(|line| line.strip_prefix("MemTotal:")?.strip_suffix("kB")?.trim().parse().ok());
-    let mut lowest = total.map_or(GUESS, |kilobytes: usize| kilobytes.saturating_mul(1024));
-    for (controllers, cgroup) in cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/")) {
-        let (root, files): (_, &[_]) = match controllers {
-            "" => ("/sys/fs/cgroup", &["memory.max", "memory.high"]),
-            "memory" => ("/sys/fs/cgroup/memory", &["memory.limit_in_bytes"]),
-            _ => continue,
-        };
-        let paths = Path::new(cgroup)
-            .ancestors()
-            .flat_map(|dir| files.iter().map(move |file| Path::new(root).join(dir).join(file)));
-        lowest = paths.filter_map(|path| read(&path)?.trim().parse().ok()).fold(lowest, usize::min);
-    }
-    lowest
+    let total = total.map_or(GUESS, |kilobytes: usize| kilobytes.saturating_mul(1024));
+    let files = |dir: PathBuf| ["memory.max", "memory.high", "memory.limit_in_bytes"].map(|file| dir.join(file));
+    let paths = cgroup::dirs("memory", &read).into_iter().flat_map(files);
+    paths.filter_map(|path| read(&path)?.trim().parse().ok()).fold(total, usize::min)
 }
 
 #[cfg(test)]

@@ -1,7 +1,9 @@
 //! The broker's settings, and reading them from TOML.
 
 mod anonymous;
+pub mod cgroup;
 mod limits;
+mod log_format;
 mod memory;
 mod origins;
 mod policy;
@@ -14,6 +16,7 @@ use std::path::PathBuf;
 
 pub use anonymous::Anonymous;
 pub use limits::Limits;
+pub use log_format::LogFormat;
 pub use origins::Origins;
 pub use policy::{Overflow, Policy, Rules, Scope};
 use serde::Deserialize;
@@ -48,6 +51,7 @@ pub struct Config {
     /// A file to import at each start.
     pub definitions: Option<PathBuf>,
     pub log_level: String,
+    pub log_format: LogFormat,
     pub anonymous: Option<Anonymous>,
     pub limits: Limits,
     pub storage: Storage,
@@ -85,6 +89,7 @@ impl Default for Config {
             virtual_hosts: Vec::new(),
             definitions: None,
             log_level: "info".into(),
+            log_format: LogFormat::default(),
             anonymous: None,
             limits: Limits::default(),
             storage: Storage::default(),

@@ -10,6 +10,7 @@ use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
 
 use super::DataDirError;
+use super::state::State;
 use crate::log::Disk;
 use crate::patience::while_busy;
 
@@ -35,6 +36,10 @@ impl Files {
         for dir in new {
             File::open(dir.join("..")).and_then(|parent| parent.sync_all()).map_err(failed)?;
         }
+        // A later release's directory must not even gain a lock file.
+        if let Err(newer @ DataDirError::Newer(..)) = State::read(&Self::unlocked(path)?) {
+            return Err(newer);
+        }
         Self::lock(path, File::options().create(true).append(true).open(path.join(LOCK_FILE)).map_err(failed)?)
     }
 
@@ -46,6 +51,17 @@ impl Files {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(DataDirError::Absent(path.into())),
             Err(error) => Err(DataDirError::Unusable(path.into(), error)),
         }
+    }
+
+    /// For reading `state`, which is safe while a broker runs.
+    pub(super) fn unlocked(path: &Path) -> Result<Self, DataDirError> {
+        let dir = File::open(path).map_err(|error| DataDirError::Unusable(path.into(), error))?;
+        Ok(Self { root: path.into(), _lock: dir, is_direct: AtomicBool::new(true) })
+    }
+
+    /// Whether the file system has taken direct I/O so far.
+    pub(super) fn is_direct(&self) -> bool {
+        self.is_direct.load(Relaxed)
     }
 
     fn lock(path: &Path, lock: File) -> Result<Self, DataDirError> {

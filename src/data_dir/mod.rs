@@ -3,6 +3,7 @@
 //! All of this blocks, and happens before any client is served.
 
 mod files;
+pub mod probe;
 mod repair;
 mod rewrite;
 mod state;

@@ -22,8 +22,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use blocks::BLOCK;
-use blocks::Blocks;
+pub use blocks::{BLOCK, Blocks};
 use cache::Cache;
 pub use disk::{Damage, Disk, DiskError};
 pub use format::RECORD_HEAD;

@@ -13,6 +13,9 @@ use super::vitals::Syncs;
 use crate::broker::ShardId;
 use crate::log::{Disk, Done, Job, Lane};
 
+/// The log target of the reason why the process ends. Such a line must be written out before the call returns.
+pub const LAST_WORDS: &str = "last_words";
+
 pub struct DiskThreads {
     shard: ShardId,
     disk: Arc<dyn Disk>,
@@ -68,6 +71,6 @@ impl DiskThreads {
 
 /// Nothing more may be acknowledged, and no later sync could be believed. The next start recovers what is safe.
 fn stop(error: impl std::fmt::Display) -> ! {
-    eprintln!("corecast: {error}");
+    tracing::error!(target: LAST_WORDS, "{error}");
     process::exit(1)
 }

@@ -5,6 +5,8 @@ use std::io;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CpuSet, capabilities, sched_getaffinity};
 
+use super::buffers::{self, Buffers};
+use super::ring::Ring;
 use crate::broker::MAX_SHARDS;
 
 /// glommio refuses to start with less.
@@ -60,17 +62,42 @@ fn limit(resource: Resource) -> u64 {
     getrlimit(resource).current.unwrap_or(u64::MAX)
 }
 
-/// Raises the limits as far as the process may, and refuses those at which glommio would panic.
-pub fn raise_limits(shards: usize) -> Result<(), StartError> {
+/// In bytes.
+pub fn memlock_limit() -> u64 {
+    limit(Resource::Memlock)
+}
+
+/// A shard's ring, with all the features that it needs.
+pub(super) fn make_ring() -> Result<(Ring, Buffers), StartError> {
+    let ring = Ring::new().map_err(StartError::explain)?;
+    let buffers = Buffers::register(&ring, buffers::GROUP).map_err(StartError::explain)?;
+    Ok((ring, buffers))
+}
+
+pub fn check_io_uring() -> Result<(), StartError> {
+    make_ring().map(drop)
+}
+
+/// Raises the limits as far as the process may.
+pub fn raise_limits() {
     for resource in [Resource::Nofile, Resource::Memlock] {
         let maximum = getrlimit(resource).maximum;
-        // If this is refused, the checks below judge the limit that remains.
+        // If this is refused, the checks judge the limit that remains.
         let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
     }
+}
+
+/// Refuses a limit at which glommio would panic.
+pub fn check_memlock(shards: usize) -> Result<(), StartError> {
     let is_exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
     if limit(Resource::Memlock) < MIN_MEMLOCK.max(if is_exempt { 0 } else { shards as u64 * MEMLOCK_PER_SHARD }) {
         return Err(StartError::Memlock);
     }
+    Ok(())
+}
+
+/// Likewise.
+pub fn check_files(shards: usize) -> Result<(), StartError> {
     if limit(Resource::Nofile) <= OTHER_FILES + shards as u64 * FILES_PER_SHARD {
         return Err(StartError::Files);
     }

@@ -9,7 +9,7 @@ mod buffers;
 mod controls;
 mod disk;
 mod event_loop;
-mod host;
+pub mod host;
 mod layer;
 mod mesh;
 mod ring;
@@ -25,14 +25,13 @@ use std::time::Instant;
 use acceptor::Acceptor;
 pub use acceptor::{Listener, bind_socket};
 use bell::Bell;
-use buffers::Buffers;
 use controls::Desk;
 pub use controls::{Controls, Pending, Stopped};
 use disk::DiskThreads;
+pub use disk::LAST_WORDS;
 use event_loop::EventLoop;
 use glommio::{LocalExecutorBuilder, PoolPlacement};
 pub use host::{StartError, default_shard_count, room_for_http, run_only_when_idle};
-use ring::Ring;
 pub use service::Service;
 pub use udp::UdpPort;
 pub use vitals::{Syncs, Vitals};
@@ -74,7 +73,8 @@ impl Shards {
         doorman: &Doorman,
     ) -> Result<Self, StartError> {
         let (count, clock) = (setup.placement.shard_count(), Clock::start());
-        host::raise_limits(count)?;
+        host::raise_limits();
+        host::check_memlock(count).and(host::check_files(count))?;
         let bells: Arc<[Bell]> =
             (0..count).map(|_| Bell::new(count)).collect::<Result<_, _>>().map_err(StartError::explain)?;
         let (report, reports) = mpsc::channel();
@@ -108,8 +108,7 @@ impl Shards {
 impl Start {
     fn run(self, ready: impl FnOnce()) -> Result<(), StartError> {
         // This ring comes first, since glommio panics where io_uring is blocked.
-        let ring = Ring::new().map_err(StartError::explain)?;
-        let buffers = Buffers::register(&ring, buffers::GROUP).map_err(StartError::explain)?;
+        let (ring, buffers) = host::make_ring()?;
         // The executor does no I/O of its own, so it gets the least of locked memory that it accepts.
         let executor = LocalExecutorBuilder::new(glommio::Placement::Fixed(self.core))
             .blocking_thread_pool_placement(PoolPlacement::Unbound(1))

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use corecast::client::Client;
 
 use crate::clients::*;
-use crate::harness::Broker;
+use crate::harness::{BAD_DATA, Broker};
 use crate::tool::Tool;
 
 const COUNT: usize = 300;
@@ -43,10 +43,10 @@ fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
 async fn refuse_and_repair(broker: &mut Broker, path: &Path, what: &str) -> Client {
     let (before, name) = (contents(broker), path.file_name().unwrap().to_str().unwrap());
     let names_it = |line: &str| line.contains(name) && line.contains(what);
-    let refusal = broker.refusal();
+    let refusal = broker.refusal(BAD_DATA);
     assert!(names_it(&refusal) && refusal.contains("corecast repair"), "{refusal}");
     let check = Tool::start(broker, "check").finish();
-    assert!(check.code == Some(1) && names_it(&check.stdout[0]), "{check:?}");
+    assert!(check.code == Some(BAD_DATA) && names_it(&check.stdout[0]), "{check:?}");
     assert!(contents(broker) == before, "the directory was changed");
 
     let repair = Tool::start(broker, "repair").finish();

@@ -13,6 +13,7 @@ use serde_json::json;
 use tempfile::{NamedTempFile, TempDir};
 
 use crate::clients::*;
+use crate::harness::BAD_SETTINGS;
 use crate::http::Api;
 use crate::tool::Tool;
 
@@ -181,7 +182,7 @@ fn moving_to_other_shards_without_room_changes_nothing() {
             declare(&client, "d", "*").await;
             let stored = fill(&client, 1).await;
             broker.reconfigure(2, "");
-            assert!(broker.refusal().contains("the data is unchanged"));
+            assert!(broker.refusal(BAD_SETTINGS).contains("the data is unchanged"));
             broker.reconfigure(1, "");
             assert!(by_family(drain(&restart(broker).await, "d", "*").await) == stored);
         })

@@ -18,6 +18,10 @@ use crate::certificates::Authority;
 /// How long a test waits for something that must happen. It only turns a hang into a failure.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
+/// The exit statuses after which a restart would not help.
+pub const BAD_DATA: i32 = 65;
+pub const BAD_SETTINGS: i32 = 78;
+
 /// One shard, and more shards than cores.
 pub fn shard_counts() -> [usize; 2] {
     [1, thread::available_parallelism().unwrap().get() + 1]
@@ -141,16 +145,24 @@ impl Broker {
 
     /// Kills the broker if it is running, and starts it again on the same address and directory.
     pub fn restart(&mut self) {
-        self.respawn();
+        self.restart_with(corecast());
+    }
+
+    pub fn restart_with(&mut self, command: Command) {
+        self.respawn_with(command);
         self.await_ready();
     }
 
     /// The same, without waiting until it is ready.
     pub fn respawn(&mut self) {
+        self.respawn_with(corecast());
+    }
+
+    fn respawn_with(&mut self, command: Command) {
         self.kill();
         let addresses = [&self.address, &self.nats, &self.amqp, &self.http].map(String::as_str);
         let extra = self.carrier.listener.zip(Some(&*self.endpoint));
-        (self.process, self.log) = spawn(corecast(), &self.dir, self.shards, addresses, extra);
+        (self.process, self.log) = spawn(command, &self.dir, self.shards, addresses, extra);
     }
 
     /// Stops it cleanly.
@@ -165,11 +177,11 @@ impl Broker {
         fs::write(self.dir.path().join("corecast.toml"), self.carrier_config.clone() + config).unwrap();
     }
 
-    /// Starts it again, expects it to refuse, and gives its reason.
-    pub fn refusal(&mut self) -> String {
+    /// Starts it again, expects it to refuse with this exit status, and gives its reason.
+    pub fn refusal(&mut self, status: i32) -> String {
         self.respawn();
         let line = self.await_log("corecast: ");
-        assert_eq!(self.wait().code(), Some(1));
+        assert_eq!(self.wait().code(), Some(status));
         line
     }
 

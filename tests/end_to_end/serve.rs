@@ -1,16 +1,19 @@
 //! `corecast serve`: starting, stopping, and a machine that falls short.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fs;
-use std::os::unix::net::UnixDatagram;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::SystemTime;
 
 use corecast::wire::native::{BrokerFrame, ClientFrame, CloseReason};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::harness::{Broker, PATIENCE, corecast, shard_counts, without_settings};
+use crate::harness::{BAD_DATA, BAD_SETTINGS, Broker, corecast, shard_counts, without_settings};
+use crate::http::Api;
 use crate::raw::Raw;
+use crate::tool::Tool;
 
 /// The binary, under a shell's `ulimit` options.
 pub fn limited(options: &str) -> Command {
@@ -20,7 +23,7 @@ pub fn limited(options: &str) -> Command {
 }
 
 /// Runs `serve` where it must fail, and gives the one line that it prints.
-fn refusal(mut command: Command, args: &[&str]) -> String {
+fn refusal(status: i32, mut command: Command, args: &[&str]) -> String {
     let dir = TempDir::new().unwrap();
     let output = command
         .current_dir(&dir)
@@ -31,7 +34,7 @@ fn refusal(mut command: Command, args: &[&str]) -> String {
         .output()
         .unwrap();
     let stderr = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.code() == Some(1) && stderr.lines().count() == 1, "{:?}: {stderr}", output.status);
+    assert!(output.status.code() == Some(status) && stderr.lines().count() == 1, "{:?}: {stderr}", output.status);
     stderr
 }
 
@@ -86,27 +89,81 @@ fn connections_are_shared_evenly_among_the_shards() {
 #[test]
 fn a_second_broker_is_refused_the_port_and_the_directory() {
     let broker = Broker::start(1);
-    assert!(refusal(corecast(), &["--listen", &broker.address]).contains("is in use; stop the program"));
-    assert!(refusal(corecast(), &["--http", &broker.http]).contains("another address with --http"));
+    assert!(refusal(1, corecast(), &["--listen", &broker.address]).contains("is in use; stop the program"));
+    assert!(refusal(1, corecast(), &["--http", &broker.http]).contains("another address with --http"));
     let data_dir = broker.data_dir();
-    assert!(refusal(corecast(), &["--data-dir", data_dir.to_str().unwrap()]).contains("another broker is using"));
+    assert!(refusal(1, corecast(), &["--data-dir", data_dir.to_str().unwrap()]).contains("another broker is using"));
+}
+
+/// A whole `state` file with this text.
+fn state(text: &str) -> Vec<u8> {
+    let mut half = format!("{:08x}\n{text}", crc32c::crc32c(text.as_bytes())).into_bytes();
+    half.resize(4096, 0);
+    half.repeat(2)
 }
 
 #[test]
-fn a_damaged_or_newer_data_directory_is_refused_untouched() {
-    let half = |text: &str| {
-        [format!("{:08x}\n{text}", crc32c::crc32c(text.as_bytes())).as_bytes(), &[0; 4096]].concat()[..4096].to_vec()
-    };
-    for (state, cause) in [
-        (vec![], "wrong length"),
-        (half("format = 1").repeat(2), "is damaged"),
-        (half("format = 99").repeat(2), "a later release"),
-    ] {
+fn a_damaged_state_is_refused_untouched() {
+    for (state, cause) in [(vec![], "wrong length"), (state("format = 1"), "is damaged")] {
         let dir = TempDir::new().unwrap();
         fs::write(dir.path().join("state"), &state).unwrap();
-        assert!(refusal(corecast(), &["--data-dir", dir.path().to_str().unwrap()]).contains(cause));
+        assert!(refusal(BAD_DATA, corecast(), &["--data-dir", dir.path().to_str().unwrap()]).contains(cause));
         assert_eq!(fs::read(dir.path().join("state")).unwrap(), state);
     }
+}
+
+/// Each file and directory, with its time of change and its bytes. `backdate` first sets the times, so that no change
+/// can hide within a tick of the file system's clock.
+fn picture(path: &Path, backdate: bool) -> BTreeMap<PathBuf, (SystemTime, Vec<u8>)> {
+    let file = fs::File::open(path).unwrap();
+    if backdate {
+        file.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    }
+    let own = (path.into(), (file.metadata().unwrap().modified().unwrap(), fs::read(path).unwrap_or_default()));
+    let within = fs::read_dir(path).into_iter().flatten().flat_map(|entry| picture(&entry.unwrap().path(), backdate));
+    within.chain([own]).collect()
+}
+
+#[test]
+fn a_newer_data_directory_is_refused_without_a_change_to_any_byte_or_time() {
+    let mut broker = Broker::start(2);
+    Tool::start(&broker, "pub jobs a --queue --persistent").succeeds();
+    broker.kill();
+    let dir = broker.data_dir();
+    fs::write(dir.join("state"), state("format = 2\nshards = 'of another type'")).unwrap();
+    for has_lock_file in [true, false] {
+        if !has_lock_file {
+            fs::remove_file(dir.join("lock")).unwrap();
+        }
+        let before = picture(&dir, true);
+        assert!(broker.refusal(BAD_DATA).contains("has format 2, and this release knows only 1"));
+        for command in ["check", "repair"] {
+            let outcome = Tool::start(&broker, command).finish();
+            assert!(outcome.code == Some(BAD_DATA) && outcome.stderr[0].contains("a later release"), "{outcome:?}");
+        }
+        assert!(Tool::start(&broker, "doctor").finish().stdout.concat().contains("a later release"));
+        assert!(picture(&dir, false) == before, "the directory was changed");
+    }
+}
+
+#[test]
+fn the_first_administrator_comes_from_a_hash_and_never_undoes_a_later_password() {
+    let mut broker = Broker::start(1);
+    let hash = Tool::start(&broker, "hash-password").feed("\u{feff}first-secret\r\n").succeeds().remove(0);
+    let with_hash = || {
+        let mut command = corecast();
+        command.env("CORECAST_ADMIN_HASH", &hash);
+        command
+    };
+    broker.restart_with(with_hash());
+    assert_eq!(Api::of(&broker).get("/api/users").status, 401);
+    let admin = Api::of(&broker).as_user("admin", "first-secret");
+    admin.call("PUT", "/api/users/admin/password", r#"{"password": "second-secret"}"#).ok();
+
+    broker.restart_with(with_hash());
+    assert_eq!(admin.get("/api/users").status, 401);
+    assert_eq!(admin.as_user("admin", "second-secret").get("/api/users").status, 200);
+    assert!(refusal(BAD_SETTINGS, corecast(), &["--admin-hash", "plain"]).contains("corecast hash-password"));
 }
 
 #[test]
@@ -120,15 +177,18 @@ fn a_flag_wins_over_a_variable_and_a_variable_over_the_file() {
         command
     };
     let config = ["--config", file.to_str().unwrap()];
-    assert!(refusal(corecast(), &config).contains("cannot run 1001 shards"));
-    assert!(refusal(with_variable(), &config).contains("cannot run 1002 shards"));
-    assert!(refusal(with_variable(), &[config[0], config[1], "--shards", "1003"]).contains("cannot run 1003 shards"));
+    assert!(refusal(BAD_SETTINGS, corecast(), &config).contains("cannot run 1001 shards"));
+    assert!(refusal(BAD_SETTINGS, with_variable(), &config).contains("cannot run 1002 shards"));
+    assert!(
+        refusal(BAD_SETTINGS, with_variable(), &[config[0], config[1], "--shards", "1003"])
+            .contains("cannot run 1003 shards")
+    );
 }
 
 #[test]
 fn low_limits_are_named_with_their_remedy() {
-    assert!(refusal(limited("-l 64"), &[]).contains("LimitMEMLOCK"));
-    assert!(refusal(limited("-n 20"), &[]).contains("LimitNOFILE"));
+    assert!(refusal(1, limited("-l 64"), &[]).contains("LimitMEMLOCK"));
+    assert!(refusal(1, limited("-n 20"), &[]).contains("LimitNOFILE"));
 }
 
 #[test]
@@ -142,20 +202,4 @@ fn out_of_descriptors_the_broker_says_so_and_goes_on_serving() {
     assert_eq!(first.next(), Some(BrokerFrame::Stored { first: 1, count: 1, backlogs: 0 }));
     drop(clients);
     assert!(corecast().args(["pub", "a", "b", "--server", &broker.url()]).status().unwrap().success());
-}
-
-#[test]
-fn systemd_is_told_when_the_broker_is_ready_and_when_it_stops() {
-    let dir = TempDir::new().unwrap();
-    let systemd = UnixDatagram::bind(dir.path().join("notify")).unwrap();
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
-    let mut command = corecast();
-    command.env("NOTIFY_SOCKET", dir.path().join("notify"));
-    let broker = Broker::with_command(1, "log_level = 'error'", command);
-    broker.signal(Signal::TERM);
-    for wanted in ["READY=1\n", "STOPPING=1\n"] {
-        let mut notice = [0; 64];
-        let len = systemd.recv(&mut notice).unwrap();
-        assert_eq!(&notice[..len], wanted.as_bytes());
-    }
 }

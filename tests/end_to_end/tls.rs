@@ -17,7 +17,7 @@ use tokio::runtime::Runtime;
 
 use crate::certificates::{Authority, Identity};
 use crate::clients::text;
-use crate::harness::{Broker, PATIENCE, shard_counts};
+use crate::harness::{BAD_SETTINGS, Broker, PATIENCE, shard_counts};
 use crate::tool::Tool;
 
 pub const NEVER_PLAIN: &str = "tls.plain = \"never\"\n";
@@ -250,7 +250,7 @@ fn the_commands_verify_by_default_and_take_a_ca_and_a_certificate() {
 fn a_broker_with_the_wrong_key_does_not_start() {
     let mut it = Secured::start(1, "");
     fs::copy(it.ca.issue("other").key, &it.identity.key).unwrap();
-    let why = it.broker.refusal();
+    let why = it.broker.refusal(BAD_SETTINGS);
     assert!(why.contains(&format!("the key file {:?} does not match", it.identity.key)), "{why}");
 }
 

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use crate::carriers::UDP;
 use crate::certificates::Authority;
 use crate::clients::{connect, take, text, with_started};
-use crate::harness::{Broker, PATIENCE, corecast, shard_counts};
+use crate::harness::{BAD_DATA, Broker, PATIENCE, corecast, shard_counts};
 use crate::relay::Relay;
 use crate::tool::Tool;
 
@@ -298,7 +298,7 @@ fn the_brokers_own_certificate_is_private_lasts_and_can_be_pinned() {
         Tool::start(broker, &format!("pub a hi --fingerprint {pin}")).succeeds();
         Tool::start(broker, &format!("pub a hi --fingerprint {}", Fingerprint::of(b"other"))).fails_with("not trusted");
         fs::write(broker.data_dir().join("udp-certificate.pem"), "cut").unwrap();
-        assert!(broker.refusal().contains("udp-certificate.pem\" is damaged"));
+        assert!(broker.refusal(BAD_DATA).contains("udp-certificate.pem\" is damaged"));
     });
 }
 

@@ -42,6 +42,12 @@ impl NewPassword {
     }
 }
 
+/// `corecast hash-password`
+pub fn print_hash() -> Result<()> {
+    let password = Password::new(Source { password_stdin: true }.get()?.text.as_bytes())?;
+    super::screen::print([password.hash().as_str().into()])
+}
+
 fn prompt() -> Result<String> {
     let ask =
         |prompt| rpassword::prompt_password(prompt).context("cannot ask for a password; pipe it to --password-stdin");

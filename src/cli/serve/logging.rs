@@ -1,20 +1,29 @@
-//! The broker's log, on stderr.
+//! The broker's log, on stderr: as text or JSON, and with priorities if stderr is the journal.
 
 use std::io::{self, IsTerminal};
+use std::{env, fmt};
 
 use anyhow::{Result, anyhow};
 use tracing::level_filters::LevelFilter;
+use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::{Format, Json, JsonFields, Writer};
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
+use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::{Registry, reload};
+
+use crate::cli::admin::screen;
+use crate::config::LogFormat;
+use crate::shard::LAST_WORDS;
 
 /// The target of the lines that scripts wait for. No level hides them.
 pub const ALWAYS: &str = "always";
 /// Lines that may wait for a slow stderr. More are dropped, since a shard must never wait for it.
 const BACKLOG: usize = 8192;
 
-/// Dropping it writes out what is left.
+/// Dropping it writes out what is left. Only [`LAST_WORDS`] are written after that.
 pub struct Log {
     filter: reload::Handle<Targets, Registry>,
     _writer: WorkerGuard,
@@ -25,19 +34,74 @@ pub fn level(text: &str) -> Result<LevelFilter> {
 }
 
 fn targets(level: LevelFilter) -> Targets {
-    Targets::new().with_target(env!("CARGO_CRATE_NAME"), level).with_target(ALWAYS, LevelFilter::INFO)
+    let always = [(ALWAYS, LevelFilter::INFO), (LAST_WORDS, LevelFilter::ERROR)];
+    Targets::new().with_target(env!("CARGO_CRATE_NAME"), level).with_targets(always)
 }
 
 impl Log {
-    pub fn start(level: LevelFilter) -> Self {
-        let (layer, filter) = reload::Layer::new(targets(level));
-        let (writer, _writer) = NonBlockingBuilder::default().buffered_lines_limit(BACKLOG).finish(io::stderr());
-        let lines = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false);
-        tracing_subscriber::registry().with(layer).with(lines.with_ansi(io::stderr().is_terminal())).init();
+    pub fn start(format: LogFormat) -> Self {
+        let (layer, filter) = reload::Layer::new(targets(LevelFilter::INFO));
+        let (queue, _writer) = NonBlockingBuilder::default().buffered_lines_limit(BACKLOG).finish(io::stderr());
+        let writer = io::stderr.with_filter(is_last_words).or_else(queue);
+        let plain = Format::default().with_target(false);
+        let json = plain.clone().json().flatten_event(true);
+        let lines = Lines { format, is_journal: is_journal(), text: plain, json };
+        let output = tracing_subscriber::fmt::layer().with_writer(writer).with_ansi(false);
+        let output = match format {
+            LogFormat::Text => output.with_ansi(io::stderr().is_terminal()).event_format(lines).boxed(),
+            LogFormat::Json => output.fmt_fields(JsonFields::new()).event_format(lines).boxed(),
+        };
+        tracing_subscriber::registry().with(layer).with(output).init();
         Self { filter, _writer }
     }
 
     pub fn set_level(&self, level: LevelFilter) {
         self.filter.reload(targets(level)).expect("the subscriber lasts as long as the process");
+    }
+}
+
+fn is_last_words(about: &Metadata<'_>) -> bool {
+    about.target() == LAST_WORDS
+}
+
+/// The variable alone does not tell, since a process inherits it even if its stderr is led elsewhere.
+fn is_journal() -> bool {
+    let stderr = rustix::fs::fstat(io::stderr()).map(|stat| format!("{}:{}", stat.st_dev, stat.st_ino));
+    stderr.is_ok_and(|stderr| env::var("JOURNAL_STREAM") == Ok(stderr))
+}
+
+/// As in syslog.
+fn priority(level: Level) -> u8 {
+    match level {
+        Level::ERROR => 3,
+        Level::WARN => 4,
+        Level::INFO => 6,
+        _ => 7,
+    }
+}
+
+struct Lines {
+    format: LogFormat,
+    is_journal: bool,
+    text: Format,
+    json: Format<Json>,
+}
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Lines {
+    fn format_event(&self, context: &FmtContext<'_, S, N>, mut out: Writer<'_>, event: &Event<'_>) -> fmt::Result {
+        if self.is_journal {
+            // The journal takes this off the line. It adds the time by itself.
+            write!(out, "<{}>", priority(*event.metadata().level()))?;
+        }
+        match self.format {
+            LogFormat::Json => self.json.format_event(context, out, event),
+            LogFormat::Text if self.is_journal || is_last_words(event.metadata()) => {
+                let mut line = String::from(if self.is_journal { "" } else { "corecast: " });
+                context.format_fields(Writer::new(&mut line), event)?;
+                // A line break in a client's text would let it forge an entry, of any priority.
+                writeln!(out, "{}", screen::plain(&line))
+            }
+            LogFormat::Text => self.text.format_event(context, out, event),
+        }
     }
 }

@@ -1,7 +1,9 @@
 //! `corecast serve`.
 
+mod first_admin;
 mod logging;
 mod reload;
+mod systemd;
 mod udp;
 
 use std::path::{Path, PathBuf};
@@ -10,7 +12,6 @@ use std::{fs, panic, process};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use logging::{ALWAYS, Log};
-use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing::{info, warn};
@@ -18,10 +19,11 @@ use udp::Udp;
 
 use super::connection::note;
 use super::data::{Location, random_seed};
+use super::exit::{Status, WithStatus};
 use crate::access::{Doorman, random_bytes};
-use crate::backoffice::{self, Definitions, Office, Settings};
+use crate::backoffice::{self, Definitions, Office, Report, Settings};
 use crate::broker::{MAX_SHARDS, Setup, ShardId};
-use crate::config::{Config, Listen};
+use crate::config::{Config, Listen, LogFormat};
 use crate::data_dir::{self, Files, Layout, Opened};
 use crate::log::Disk;
 use crate::session::Protocol;
@@ -60,6 +62,12 @@ pub struct Args {
     /// error, warn, info, debug or trace [default: info]
     #[arg(long, env = "CORECAST_LOG_LEVEL", value_name = "LEVEL")]
     log_level: Option<String>,
+    /// text or json [default: text]
+    #[arg(long, env = "CORECAST_LOG_FORMAT", value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
+    /// If there is no administrator, add one named admin with this hash from `corecast hash-password`
+    #[arg(long, env = "CORECAST_ADMIN_HASH", hide_env_values = true, value_name = "HASH")]
+    admin_hash: Option<String>,
     /// Check the settings and the files that they name, and do not start
     #[arg(long)]
     check: bool,
@@ -85,11 +93,10 @@ impl Args {
             udp: self.udp.clone().unwrap_or(file.udp),
             definitions: self.definitions.clone().or(file.definitions),
             log_level: self.log_level.clone().unwrap_or(file.log_level),
+            log_format: self.log_format.unwrap_or(file.log_format),
             ..file
         };
-        if let Some(count) = config.shards {
-            ensure!((1..=MAX_SHARDS).contains(&count), "cannot run {count} shards; use 1 to {MAX_SHARDS}");
-        }
+        config.shards.map(check_shard_count).transpose()?;
         let is_on = listeners_of(&config).iter().any(|(_, listen, _)| **listen != Listen::Off);
         ensure!(is_on || config.udp != Listen::Off, "every listener is off; give --listen an address");
         let fixed = listeners_of(&config).map(|(_, listen, _)| listen).into_iter().chain([&config.http]);
@@ -104,19 +111,44 @@ impl Args {
     }
 }
 
+/// What is put into the catalog before any client gets in.
+struct Imports {
+    definitions: Option<Definitions>,
+    first_admin: Option<Definitions>,
+}
+
+impl Imports {
+    fn read(args: &Args, config: &Config) -> Result<Self> {
+        Ok(Self {
+            definitions: config.definitions.as_deref().map(read_definitions).transpose()?,
+            first_admin: args.admin_hash.as_deref().map(first_admin::define).transpose()?,
+        })
+    }
+}
+
+pub(super) fn check_shard_count(count: usize) -> Result<()> {
+    ensure!((1..=MAX_SHARDS).contains(&count), "cannot run {count} shards; use 1 to {MAX_SHARDS}");
+    Ok(())
+}
+
 pub fn run(args: Args) -> Result<()> {
-    let loaded = args.load()?;
-    let definitions = loaded.config.definitions.as_deref().map(read_definitions).transpose()?;
+    let settings = args.load().and_then(|loaded| Ok((Imports::read(&args, &loaded.config)?, loaded)));
+    // The log starts even if the settings are bad, so that it says so in its own format.
+    let log = Log::start(match &settings {
+        Ok((_, loaded)) => loaded.config.log_format,
+        Err(_) => args.log_format.or_else(|| Some(args.location.read_config().ok()?.log_format)).unwrap_or_default(),
+    });
+    let (imports, loaded) = settings.with_status(Status::Settings)?;
     if args.check {
-        definitions.iter().flat_map(|it| &it.skipped).for_each(note);
+        imports.definitions.iter().flat_map(|it| &it.skipped).for_each(note);
         println!("the settings are valid");
         return Ok(());
     }
-    let log = Log::start(loaded.log_level);
+    log.set_level(loaded.log_level);
     abort_on_panic();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.context("cannot start the control thread; raise the limit on open files with `ulimit -n`")?;
-    runtime.block_on(control(&args, &loaded, definitions, &log))
+    runtime.block_on(control(&args, &loaded, imports, &log))
 }
 
 fn read_definitions(path: &Path) -> Result<Definitions> {
@@ -127,12 +159,7 @@ fn read_definitions(path: &Path) -> Result<Definitions> {
 }
 
 /// The control thread's life: it starts the shards, and then serves signals and the HTTP API.
-async fn control(
-    args: &Args,
-    Loaded { config, tls, .. }: &Loaded,
-    definitions: Option<Definitions>,
-    log: &Log,
-) -> Result<()> {
+async fn control(args: &Args, Loaded { config, tls, .. }: &Loaded, imports: Imports, log: &Log) -> Result<()> {
     let catch = |kind| signal(kind).context("cannot catch signals");
     let (mut term, mut int) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
     let mut hup = catch(SignalKind::hangup())?;
@@ -160,10 +187,13 @@ async fn control(
     let shards = Shards::start(&setup, stores, &disk, listeners, &doorman)?;
     shards.controls.retune(&setup.tuning, tls.as_ref()).await?;
     let office = Office::new(shards.controls.clone(), doorman, disk, Settings::new(&config.http, config, tls.as_ref()));
-    if let Some(definitions) = definitions {
-        let report = definitions.import(&office).await.context("cannot import the definitions file")?;
+    if let Some(definitions) = imports.definitions {
+        let report = import(definitions, &office).await.context("cannot import the definitions file")?;
         report.skipped.iter().for_each(|skipped| warn!("{skipped}"));
         info!("imported definitions: {report}");
+    }
+    if let Some(admin) = imports.first_admin {
+        first_admin::add(admin, &shards.controls, &office).await?;
     }
     if is_public || udp.as_ref().is_some_and(|it| !it.port.address.ip().is_loopback()) {
         advise(config, is_public, &shards.controls).await?;
@@ -183,7 +213,8 @@ async fn control(
         tokio::spawn(listener.serve(office.clone()));
     }
     info!(target: ALWAYS, shards = count, boot, messages, "ready{addresses}");
-    notify(NotifyState::Ready);
+    systemd::ready();
+    tokio::spawn(systemd::feed_watchdog(shards.controls.clone()));
 
     loop {
         tokio::select! {
@@ -193,9 +224,16 @@ async fn control(
         }
     }
     info!("stopping");
-    notify(NotifyState::Stopping);
+    systemd::stopping();
     shards.stop();
     Ok(())
+}
+
+async fn import(definitions: Definitions, office: &Office) -> Result<Report> {
+    match definitions.import(office).await {
+        Err(refusal) if refusal.status().is_client_error() => Err(refusal.into()).with_status(Status::Settings),
+        outcome => Ok(outcome?),
+    }
 }
 
 /// Each with the flag that sets it.
@@ -245,10 +283,4 @@ fn abort_on_panic() {
         report(panic);
         process::abort();
     }));
-}
-
-fn notify(state: NotifyState<'_>) {
-    if let Err(error) = sd_notify::notify(false, &[state]) {
-        warn!("cannot notify systemd: {error}; check NOTIFY_SOCKET");
-    }
 }

@@ -5,17 +5,19 @@ use tracing::{error, info, warn};
 
 use super::logging::{ALWAYS, Log};
 use super::udp::Udp;
-use super::{Args, Loaded};
+use super::{Args, Loaded, systemd};
 use crate::backoffice::{Office, Settings};
 use crate::config::Config;
 use crate::shard::Controls;
 
 /// `started` is what the broker started with.
 pub async fn reload(args: &Args, started: &Config, log: &Log, controls: &Controls, office: &Office, udp: Option<&Udp>) {
+    systemd::reloading();
     match apply(args, started, log, controls, office, udp).await {
         Ok(()) => info!(target: ALWAYS, "reloaded"),
         Err(error) => error!(target: ALWAYS, "not reloaded, so the old settings stay: {error:#}"),
     }
+    systemd::ready();
 }
 
 /// Nothing changes until all has been read and found good.
@@ -52,6 +54,7 @@ fn needing_restart(old: &Config, new: &Config) -> impl Iterator<Item = &'static 
         ("websocket", new.websocket != old.websocket),
         ("udp", *udp != old.udp),
         ("definitions", *definitions != old.definitions),
+        ("log_format", new.log_format != old.log_format),
         ("[storage]", *storage != old.storage),
         ("[family]", *family != old.family),
     ];

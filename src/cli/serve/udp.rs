@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow};
 use tracing::info;
 
 use super::logging::ALWAYS;
+use crate::cli::exit::{Status, WithStatus};
 use crate::config::{self, Config, Listen, Plain};
 use crate::data_dir;
 use crate::shard::{Controls, UdpPort};
@@ -41,7 +42,8 @@ impl Udp {
 fn own_certificate(data_dir: &Path) -> Result<Tls> {
     let file = data_dir::udp::certificate(data_dir)?;
     let files = config::Tls { certificate: file.clone(), key: file.clone(), client_ca: None, plain: Plain::default() };
-    Tls::load(&files).map_err(|_| {
+    let loaded = Tls::load(&files).map_err(|_| {
         anyhow!("{file:?} is damaged or cannot be read; restore it, or remove it and give clients the new fingerprint")
-    })
+    });
+    loaded.with_status(Status::Data)
 }

@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use super::{changes, export, gets_in, import, skipped};
 use crate::amqp::peer::*;
 use crate::clients::{store, with_brokers};
-use crate::harness::{Broker, corecast, shard_counts};
+use crate::harness::{BAD_SETTINGS, Broker, corecast, shard_counts};
 use crate::http::Api;
 
 fn file(mut parts: Value) -> Value {
@@ -188,7 +188,7 @@ fn a_file_is_imported_at_start_and_a_bad_one_fails_the_check_and_the_start() {
         assert!(broker.await_log("imported definitions").contains("0 user(s), 0 virtual host(s), 0 policy(ies)"));
 
         fs::write(&path, r#"{"users": [{}]}"#).unwrap();
-        assert!(broker.refusal().contains("users[0]: missing field `name`"));
-        assert_eq!(check().status.code(), Some(1));
+        assert!(broker.refusal(BAD_SETTINGS).contains("users[0]: missing field `name`"));
+        assert_eq!(check().status.code(), Some(BAD_SETTINGS));
     }
 }

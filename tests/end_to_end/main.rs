@@ -2,6 +2,7 @@
 
 mod amqp;
 mod backoffice;
+mod backup_job;
 mod carriers;
 mod certificates;
 mod cli;

@@ -4,6 +4,7 @@
 
 pub mod backup;
 mod files;
+pub mod probe;
 mod repair;
 mod rewrite;
 mod state;

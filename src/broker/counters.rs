@@ -72,7 +72,7 @@ impl Counter {
 
     pub fn of_refusal(refusal: Refusal) -> Self {
         match refusal {
-            Refusal::BacklogFull => Self::RefusedBacklogFull,
+            Refusal::BacklogFull | Refusal::OverMaxBytes => Self::RefusedBacklogFull,
             Refusal::DiskFull => Self::RefusedDiskFull,
             _ => Self::RefusedOther,
         }

@@ -270,9 +270,11 @@ impl Broker {
         for &key in keys.iter() {
             let (backlog, flow @ Flow { rules, burials_at, .. }) =
                 (&self.store.backlogs[key.index()], &self.flows[key]);
+            if !rules.allow(0, len) {
+                return Err(Refusal::OverMaxBytes);
+            }
             // While its dead letters are refused, pushing a message out frees nothing.
-            let makes_room =
-                rules.overflow == Some(Overflow::DropOldest) && rules.allow(1, len) && burials_at.is_none();
+            let makes_room = rules.overflow == Some(Overflow::DropOldest) && burials_at.is_none();
             let is_full = !makes_room && !rules.allow(backlog.waiting + 1, backlog.waiting_bytes + len);
             if is_full || flow.amqp.as_ref().is_some_and(|feed| feed.is_clogged(backlog)) {
                 return Err(Refusal::BacklogFull);

@@ -35,6 +35,9 @@ pub struct SendArgs {
     /// Where to note how far it is, so that it can go on after a kill [default: ~/.local/state/corecast]
     #[arg(long, value_name = "DIR", env = "CORECAST_STATE_DIR")]
     state_dir: Option<PathBuf>,
+    /// Cancel what an earlier run has left unfinished, and start anew
+    #[arg(long)]
+    restart: bool,
     #[command(flatten)]
     server: Server,
 }
@@ -92,6 +95,9 @@ pub fn send(args: SendArgs) -> anyhow::Result<()> {
         if let Some(name) = &args.name {
             send = send.name(name);
         }
+        if args.restart {
+            send = send.restart();
+        }
         if let Some(bytes) = args.chunk_size {
             send = send.chunk_size(bytes);
         }
@@ -139,6 +145,9 @@ async fn receive_into_folder(client: &Client, args: &ReceiveArgs) -> anyhow::Res
             Err(last) => return Err(last.into()),
         }
         ended += 1;
+    }
+    if let unfinished @ 1.. = receiver.unfinished().await {
+        note(format_args!("{unfinished} more transfer(s) are unfinished in {:?}; run again there to go on", args.dir));
     }
     if failed > 0 {
         bail!("{failed} of {ended} transfers have failed; have them sent again");

@@ -33,11 +33,20 @@ pub enum Refusal {
     NotOnChannels = 4,
     #[error("the sequence number is below the floor, or {MAX_UNANSWERED} above it; wait for answers")]
     OutOfWindow = 5,
+    #[error("the payload is larger than a backlog's max_bytes; split it, or raise that policy's limit")]
+    OverMaxBytes,
 }
 
 impl Refusal {
     pub fn from_number(number: u64) -> Option<Self> {
-        let all = [Self::BacklogFull, Self::DiskFull, Self::TooManyQueues, Self::NotOnChannels, Self::OutOfWindow];
+        let all = [
+            Self::BacklogFull,
+            Self::DiskFull,
+            Self::TooManyQueues,
+            Self::NotOnChannels,
+            Self::OutOfWindow,
+            Self::OverMaxBytes,
+        ];
         all.into_iter().find(|&refusal| refusal as u64 == number)
     }
 }

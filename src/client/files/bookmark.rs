@@ -57,6 +57,11 @@ impl Bookmark {
         self.file.sync_data()
     }
 
+    /// Makes it say nothing.
+    pub fn clear(&self) -> io::Result<()> {
+        self.file.set_len(0)
+    }
+
     pub fn remove(&self) -> io::Result<()> {
         fs::remove_file(&self.path)
     }

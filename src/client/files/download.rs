@@ -1,4 +1,4 @@
-//! One accepted transfer's way from the broker to its name in the receiver's folder.
+//! One accepted transfer's way from the broker to the receiver's folder.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use tokio::task::{JoinHandle, spawn_blocking};
 
-use super::incoming::{BATCH, Chunks};
+use super::incoming::{BATCH, Chunks, Silence};
 use super::progress::Reporter;
 use super::receive::Settings;
 use super::staging::Staging;
-use super::{TransferError, Transferred, blocking, joined};
+use super::{TransferError, blocking, joined};
 
 /// How long less than a batch of chunks stays unsynced.
 const LINGER: Duration = Duration::from_millis(100);
@@ -24,37 +24,51 @@ pub struct Download {
 }
 
 impl Download {
-    pub async fn run(mut self, staging: Staging) -> Result<Transferred, TransferError> {
-        let (id, overwrite, mut staging) = (staging.id, self.settings.overwrite, Some(staging));
+    /// Gives the transfer once it is whole and synced, and the broker has nothing left of it.
+    pub async fn run(mut self, staging: Staging) -> Result<Staging, TransferError> {
+        let mut staging = Some(staging);
         let outcome = self.fetch(&mut staging).await;
         let staging = staging.expect("it is away only during a call");
-        blocking(move || match outcome {
-            Ok(()) => staging.finish(overwrite).map(|transfer| Transferred::new(id, transfer)),
-            Err(broken @ TransferError::Broken { .. }) => staging.discard().and(Err(broken)),
-            Err(other) => Err(other),
-        })
-        .await
+        match outcome {
+            Err(broken @ TransferError::Broken { .. }) => blocking(|| staging.discard()).await.and(Err(broken)),
+            outcome => outcome.map(|()| staging),
+        }
     }
 
-    /// Ends once the broker has nothing left of the transfer.
     async fn fetch(&mut self, slot: &mut Option<Staging>) -> Result<(), TransferError> {
-        let Some(staging) = slot.as_ref().filter(|it| it.next > 1 || !it.checker.has_ended()) else { return Ok(()) };
-        let (Settings { client, subject, .. }, has_ended) = (&*self.settings, staging.checker.has_ended());
-        let chunks = Chunks::open(client, subject, staging.id, staging.name(), staging.next).await?;
-        let mut chunks = chunks.expiring(staging.ttl, staging.age);
-        if has_ended {
-            chunks.drain().await;
-            return chunks.close(Ok(())).await;
-        }
         if self.is_resumed {
             lend(slot, Staging::reopen).await?;
         }
-        let outcome = self.fill(slot, &mut chunks).await;
-        chunks.close(outcome).await
+        let Some(staging) = slot.as_ref().filter(|it| it.next > 1 || !it.checker.has_ended()) else { return Ok(()) };
+        let (settings, id, name) = (self.settings.clone(), staging.id, staging.name().to_owned());
+        let Settings { client, subject, turns, .. } = &*settings;
+        if staging.checker.has_ended() {
+            let _turn = turns.acquire().await;
+            let mut chunks = Chunks::open(client, subject, id, &name, staging.next).await?;
+            chunks.drain().await;
+            return chunks.close(Ok(())).await;
+        }
+        let (mut silence, mut may_be_idle) = (Silence::new(client, &name, staging.ttl, staging.age), self.is_resumed);
+        while let Some(next) = slot.as_ref().filter(|it| !it.checker.has_ended()).map(|it| it.next) {
+            if std::mem::replace(&mut may_be_idle, true) {
+                silence.end(subject, id, || self.is_stalled.store(true, Relaxed)).await?;
+            }
+            let _turn = turns.acquire().await;
+            let mut chunks = Chunks::open(client, subject, id, &name, next).await?;
+            let outcome = self.fill(slot, &mut chunks, &mut silence).await;
+            chunks.close(outcome).await?;
+        }
+        Ok(())
     }
 
-    /// Chunks are written while those before them are synced, and acknowledged after that.
-    async fn fill(&mut self, slot: &mut Option<Staging>, chunks: &mut Chunks) -> Result<(), TransferError> {
+    /// Chunks are written while those before them are synced, and acknowledged after that. It ends with the
+    /// last chunk, or when the sender stalls.
+    async fn fill(
+        &mut self,
+        slot: &mut Option<Staging>,
+        chunks: &mut Chunks,
+        silence: &mut Silence,
+    ) -> Result<(), TransferError> {
         let (mut syncing, mut is_quiet) = (None::<JoinHandle<_>>, false);
         while let Some(staging) = slot {
             let (has_ended, uncovered) = (staging.checker.has_ended(), staging.uncovered());
@@ -71,9 +85,12 @@ impl Download {
                     chunks.acknowledge(joined(safe).await?);
                     syncing = None;
                 }
-                batch = chunks.next(), if !has_ended => {
+                batch = chunks.next(silence), if !has_ended => {
                     let batch = batch?;
                     self.is_stalled.store(batch.is_empty(), Relaxed);
+                    if batch.is_empty() && syncing.is_none() && uncovered == 0 {
+                        break;
+                    }
                     let append = move |it: &mut Staging| {
                         batch.iter().try_for_each(|chunk| it.append(chunk)).map(|()| it.checker.tally.count.bytes)
                     };

@@ -25,12 +25,18 @@ pub enum TransferError {
     /// The broker has had no room for half of the transfer's TTL.
     #[error("no receiver has made room in time: {0}")]
     NoRoom(Refused),
+    /// A policy's `max_bytes` is less than a chunk of a stream.
+    #[error("the broker takes no chunk of this size; use a smaller --chunk-size: {0}")]
+    ChunkTooLarge(Refused),
     /// The broker has refused a chunk for good, or the client has stopped.
     #[error(transparent)]
     Store(#[from] StoreError),
     /// A file cannot be written.
     #[error("cannot write {0:?}: {1}; make room or give the right to, and run again to go on")]
     Write(PathBuf, io::Error),
+    /// What is to be received into is there, and is no folder.
+    #[error("{0:?} is not a folder; name one to receive into")]
+    NotAFolder(PathBuf),
     /// The writer has failed.
     #[error("cannot write the output: {0}; check where it leads, and have the file sent again")]
     Output(io::Error),
@@ -82,6 +88,9 @@ pub enum Flaw {
     /// What has come is not what the sender has read.
     #[error("its size or SHA-256 hash is wrong; have it sent again")]
     WrongHash,
+    /// What an earlier run had written is not as it left it.
+    #[error("its unfinished files have been changed or removed; have it sent again")]
+    Altered,
     /// The chunk with this number breaks this rule.
     #[error("chunk {0} {1}; check its sender against corecast_file.proto")]
     Malformed(u64, &'static str),

@@ -105,6 +105,9 @@ impl Flight<'_> {
         while let Err(error) = answer {
             let refused = match error {
                 StoreError::Refused(it) if [ErrorCode::BACKLOG_FULL, ErrorCode::DISK_FULL].contains(&it.code) => it,
+                StoreError::Refused(it) if it.code == ErrorCode::TOO_LARGE => {
+                    return Err(TransferError::ChunkTooLarge(it));
+                }
                 other => return Err(other.into()),
             };
             // Room that comes because the earlier chunks have expired is of no use.

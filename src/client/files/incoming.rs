@@ -81,10 +81,6 @@ pub struct Chunks {
     name: String,
     order: Order,
     unacknowledged: BTreeMap<u64, Message>,
-    ttl: Duration,
-    last_heard: Instant,
-    /// How long nothing had come before that.
-    silent_before: Duration,
 }
 
 impl Chunks {
@@ -95,40 +91,18 @@ impl Chunks {
         name: &str,
         next: u64,
     ) -> Result<Self, TransferError> {
-        let queue = id.queue(subject);
-        let subscription = client.subscribe(&queue).exact().manual_ack().single_active().prefetch(PREFETCH).await?;
-        Ok(Self {
-            client: client.clone(),
-            subscription,
-            id,
-            name: name.into(),
-            order: Order::new(next),
-            unacknowledged: BTreeMap::new(),
-            ttl: DEFAULT_TTL,
-            last_heard: Instant::now(),
-            silent_before: Duration::ZERO,
-        })
-    }
-
-    /// Has the transfer expire after a silence of `ttl`, of which `silent` has passed.
-    pub fn expiring(self, ttl: Duration, silent: Duration) -> Self {
-        Self { ttl, silent_before: silent, ..self }
+        let subscription = subscribe_to_chunks(client, subject, id, PREFETCH).await?;
+        let (client, order, unacknowledged) = (client.clone(), Order::new(next), BTreeMap::new());
+        Ok(Self { client, subscription, id, name: name.into(), order, unacknowledged })
     }
 
     /// The next chunks, or none if the sender has stalled. Cancelling it loses none.
-    pub async fn next(&mut self) -> Result<Vec<Chunk>, TransferError> {
-        loop {
-            let connection = self.client.connection_id();
-            match timeout(STALLED.min(self.ttl.max(DRAINED)), self.next_batch()).await {
-                Ok(batch) => {
-                    return batch.inspect(|_| (self.last_heard, self.silent_before) = (Instant::now(), Duration::ZERO));
-                }
-                // The silence was not the sender's.
-                Err(_) if connection.is_none() || connection != self.client.connection_id() => {}
-                Err(_) if self.silent_before + self.last_heard.elapsed() < self.ttl => return Ok(Vec::new()),
-                Err(_) => return Err(Flaw::Expired.of(&self.name)),
-            }
+    pub async fn next(&mut self, silence: &mut Silence) -> Result<Vec<Chunk>, TransferError> {
+        let batch = silence.wait(self.next_batch()).await?;
+        if batch.is_some() {
+            (silence.since, silence.before) = (Instant::now(), Duration::ZERO);
         }
+        Ok(batch.unwrap_or_default())
     }
 
     async fn next_batch(&mut self) -> Result<Vec<Chunk>, TransferError> {
@@ -188,6 +162,55 @@ impl Chunks {
         }
         confirm(&self.client).await.and(outcome)
     }
+}
+
+/// How long no chunk of a transfer has come.
+pub struct Silence {
+    client: Client,
+    name: String,
+    ttl: Duration,
+    since: Instant,
+    /// How long it had lasted by then.
+    before: Duration,
+}
+
+impl Silence {
+    pub fn new(client: &Client, name: &str, ttl: Duration, before: Duration) -> Self {
+        Self { client: client.clone(), name: name.into(), ttl, since: Instant::now(), before }
+    }
+
+    /// `None` if the sender has stalled, and an error once the transfer has expired.
+    async fn wait<T>(&self, next: impl Future<Output = Result<T, TransferError>>) -> Result<Option<T>, TransferError> {
+        let mut next = std::pin::pin!(next);
+        loop {
+            let connection = self.client.connection_id();
+            match timeout(self.ttl.clamp(DRAINED, STALLED), &mut next).await {
+                Ok(next) => return next.map(Some),
+                // The silence was not the sender's.
+                Err(_) if connection.is_none() || connection != self.client.connection_id() => {}
+                Err(_) if self.before.saturating_add(self.since.elapsed()) < self.ttl => return Ok(None),
+                Err(_) => return Err(Flaw::Expired.of(&self.name)),
+            }
+        }
+    }
+
+    /// Waits until a transfer's queue has something, and leaves that there. It holds one chunk at most.
+    pub async fn end(&self, subject: &str, id: TransferId, on_stall: impl Fn()) -> Result<(), TransferError> {
+        let mut subscription = subscribe_to_chunks(&self.client, subject, id, 1).await?;
+        while self.wait(next_kept(&self.client, &mut subscription)).await?.is_none() {
+            on_stall();
+        }
+        Ok(())
+    }
+}
+
+async fn subscribe_to_chunks(
+    client: &Client,
+    subject: &str,
+    id: TransferId,
+    prefetch: u32,
+) -> Result<Subscription, TransferError> {
+    Ok(client.subscribe(&id.queue(subject)).exact().manual_ack().single_active().prefetch(prefetch).await?)
 }
 
 /// The next message from a queue. What is only published to the subject is no part of a transfer.

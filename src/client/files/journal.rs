@@ -52,7 +52,6 @@ fn since_1970(from_now: Duration) -> u64 {
 
 /// Takes a bookmark for the transfer that `what` describes, and gives what an earlier run has left in it.
 pub fn open(folder: &Path, what: &str) -> io::Result<(Bookmark, Option<Sending>)> {
-    fs::create_dir_all(folder)?;
     remove_expired(folder)?;
     let hash = digest(&SHA256, what.as_bytes());
     let key = TransferId(*hash.as_ref().first_chunk().expect("a hash is longer than an ID"));

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use tokio::sync::mpsc;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
@@ -21,9 +21,9 @@ use super::staging::{self, Staging};
 use super::{Progress, TransferError, TransferId, Transferred, blocking, disk, joined};
 use crate::client::Client;
 
-/// No offer is accepted while this many transfers move. Each holds a prefetch of chunks in memory.
+/// The most transfers that move at once. Each holds a prefetch of chunks in memory.
 const MAX_MOVING: usize = 3;
-/// Nor while this many are open, stalled or not. Each holds two descriptors.
+/// The most that are open, stalled or not. Each holds two descriptors.
 const MAX_OPEN: usize = 256;
 /// How often to look whether a transfer has stalled.
 const GLANCE: Duration = Duration::from_millis(500);
@@ -37,7 +37,9 @@ pub struct ReceiveFiles(Settings);
 pub(super) struct Settings {
     pub client: Client,
     pub subject: String,
-    pub overwrite: bool,
+    /// One for each transfer that may move.
+    pub turns: Semaphore,
+    overwrite: bool,
     folder: PathBuf,
     count: u64,
     watcher: Watcher,
@@ -47,7 +49,8 @@ pub(super) struct Settings {
 #[derive(Debug)]
 pub struct Receiver {
     outcomes: mpsc::Receiver<Outcome>,
-    task: JoinHandle<()>,
+    /// It gives the number of transfers that it leaves unfinished.
+    task: JoinHandle<usize>,
 }
 
 impl Client {
@@ -56,7 +59,15 @@ impl Client {
     /// It goes on with the transfers that earlier receivers have left unfinished there.
     pub fn receive_files(&self, subject: &str, folder: impl Into<PathBuf>) -> ReceiveFiles {
         let (client, subject, folder) = (self.clone(), subject.into(), folder.into());
-        ReceiveFiles(Settings { client, subject, overwrite: false, folder, count: u64::MAX, watcher: None })
+        ReceiveFiles(Settings {
+            client,
+            subject,
+            turns: Semaphore::new(MAX_MOVING),
+            overwrite: false,
+            folder,
+            count: u64::MAX,
+            watcher: None,
+        })
     }
 }
 
@@ -81,6 +92,9 @@ impl ReceiveFiles {
         let offers = Offers::open(&settings.client, &settings.subject).await?;
         let shared = settings.clone();
         let left = blocking(move || {
+            if shared.folder.metadata().is_ok_and(|about| !about.is_dir()) {
+                return Err(TransferError::NotAFolder(shared.folder.clone()));
+            }
             disk::make_folder(&shared.folder).map_err(writing(&shared.folder))?;
             staging::find(&shared.folder, &shared.subject)
         });
@@ -88,10 +102,12 @@ impl ReceiveFiles {
         let mut desk =
             Desk { due: settings.count, settings, downloads: JoinSet::new(), open: HashMap::new(), outcomes: sender };
         let task = tokio::spawn(async move {
-            if let Err(error) = desk.run(offers, left).await {
-                desk.downloads.shutdown().await;
+            let outcome = desk.run(offers, left).await;
+            desk.downloads.shutdown().await;
+            if let Err(error) = outcome {
                 _ = desk.outcomes.send(Err(error)).await;
             }
+            desk.open.len()
         });
         Ok(Receiver { outcomes, task })
     }
@@ -119,6 +135,12 @@ impl Receiver {
     pub async fn next(&mut self) -> Option<Result<Transferred, TransferError>> {
         self.outcomes.recv().await
     }
+
+    /// Once it has ended: how many other transfers it had accepted, which wait for the next receiver in its folder.
+    pub async fn unfinished(mut self) -> usize {
+        self.outcomes.close();
+        (&mut self.task).await.unwrap_or(0)
+    }
 }
 
 impl Drop for Receiver {
@@ -131,35 +153,40 @@ struct Desk {
     settings: Arc<Settings>,
     /// What is left of the count.
     due: u64,
-    downloads: JoinSet<(TransferId, Outcome)>,
-    /// Whether each of those is stalled.
-    open: HashMap<TransferId, Arc<AtomicBool>>,
+    downloads: JoinSet<(TransferId, Result<Staging, TransferError>)>,
+    /// The name of each of those, and whether it is stalled.
+    open: HashMap<TransferId, (String, Arc<AtomicBool>)>,
     outcomes: mpsc::Sender<Outcome>,
 }
 
 impl Desk {
     async fn run(&mut self, offers: Offers, left: Vec<Staging>) -> Result<(), TransferError> {
-        let mut offers = self.resume(offers, left).await?;
+        let (mut offers, mut offer) = (self.resume(offers, left).await?, None::<Offer>);
         while self.due > 0 {
-            let moving = self.open.values().filter(|is_stalled| !is_stalled.load(Relaxed)).count();
-            if moving >= MAX_MOVING || moving as u64 >= self.due || self.open.len() >= MAX_OPEN {
-                offers = None;
+            let moving = Vec::from_iter(self.open.iter().filter(|(_, (_, is_stalled))| !is_stalled.load(Relaxed)));
+            // Two versions of a file must get its name in the order that they were sent.
+            let is_next = |offer: &mut Offer| {
+                moving.iter().all(|(id, (name, _))| **id == offer.id || *name != offer.transfer.name)
+            };
+            if moving.len() >= MAX_MOVING || moving.len() as u64 >= self.due || self.open.len() >= MAX_OPEN {
+                (offers, offer) = (None, None);
             } else if offers.is_none() {
                 offers = Some(Offers::open(&self.settings.client, &self.settings.subject).await?);
+            } else if let Some((offers, offer)) = offers.as_ref().zip(offer.take_if(is_next)) {
+                if let Err(error) = self.consider(offers, offer).await {
+                    self.report(Err(error)).await?;
+                }
+                continue;
             }
             tokio::select! {
                 biased;
                 Some(ended) = self.downloads.join_next() => {
-                    let (id, outcome) = joined(ended).await;
+                    let ((id, staging), overwrite) = (joined(ended).await, self.settings.overwrite);
                     self.open.remove(&id);
-                    self.report(outcome).await?;
+                    let transfer = blocking(move || staging?.finish(overwrite)).await;
+                    self.report(transfer.map(|transfer| Transferred::new(id, transfer))).await?;
                 }
-                Some(offer) = async { Some(offers.as_mut()?.next().await) } => {
-                    let offers = offers.as_ref().expect("it has given the offer");
-                    if let Err(error) = self.consider(offers, offer?).await {
-                        self.report(Err(error)).await?;
-                    }
-                }
+                Some(next) = async { Some(offers.as_mut()?.next().await) }, if offer.is_none() => offer = Some(next?),
                 () = sleep(GLANCE), if !self.open.is_empty() => {}
             }
         }
@@ -204,7 +231,8 @@ impl Desk {
         let (id, Checker { transfer, tally }) = (staging.id, &staging.checker);
         let from = if is_resumed { tally.count.bytes } else { 0 };
         let reporter = Reporter::start(self.settings.watcher.clone(), id, transfer, from);
-        let is_stalled = self.open.entry(id).or_default().clone();
+        let is_stalled = Arc::<AtomicBool>::default();
+        self.open.insert(id, (transfer.name.clone(), is_stalled.clone()));
         let download = Download { settings: self.settings.clone(), reporter, is_resumed, is_stalled };
         self.downloads.spawn(async move { (id, download.run(staging).await) });
     }

@@ -45,6 +45,7 @@ struct Plan<'a> {
     name: Option<String>,
     chunk_size: usize,
     journal: Option<PathBuf>,
+    restarts: bool,
     watcher: Watcher,
 }
 
@@ -52,7 +53,8 @@ impl Client {
     /// Sends a file, or a folder with all that it holds, to one of a subject's receivers, when awaited.
     pub fn send_file<'a>(&'a self, subject: &'a str, path: impl Into<PathBuf>) -> SendFile<'a> {
         let (route, (name, journal, watcher)) = (Route { client: self, subject, ttl: DEFAULT_TTL }, Default::default());
-        let plan = Plan { route, path: path.into(), name, chunk_size: DEFAULT_CHUNK_SIZE, journal, watcher };
+        let plan =
+            Plan { route, path: path.into(), name, chunk_size: DEFAULT_CHUNK_SIZE, journal, restarts: false, watcher };
         SendFile { plan, reader: None }
     }
 
@@ -87,6 +89,12 @@ impl SendFile<'_> {
         self
     }
 
+    /// Cancels the transfer that an earlier run has left, and starts anew.
+    pub fn restart(mut self) -> Self {
+        self.plan.restarts = true;
+        self
+    }
+
     /// Has `watcher` called as the transfer goes on. It must not block.
     pub fn on_progress(mut self, watcher: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Self {
         self.plan.watcher = Some(Arc::new(watcher));
@@ -109,7 +117,13 @@ impl<'a> Plan<'a> {
         let name = self.checked_name().await?;
         match reader {
             Some(reader) => self.send_stream(name, reader).await,
-            None => self.send_source(name).await,
+            None => loop {
+                match self.send_source(name.clone()).await {
+                    // Unlike a stream, it can be read again.
+                    Err(TransferError::ChunkTooLarge(_)) if self.chunk_size > 1024 => self.chunk_size /= 2,
+                    outcome => return outcome,
+                }
+            },
         }
     }
 
@@ -142,7 +156,7 @@ impl<'a> Plan<'a> {
         .await
     }
 
-    async fn send_source(self, name: String) -> Result<Transferred, TransferError> {
+    async fn send_source(&self, name: String) -> Result<Transferred, TransferError> {
         let path = self.path.clone();
         let source = blocking(move || Source::survey(&path)).await?;
         let (bookmark, sending) = self.find_place(&name, &source).await?;
@@ -157,18 +171,23 @@ impl<'a> Plan<'a> {
         let fresh = Sending::new(self.chunk_size, source.fingerprint.clone(), self.route.ttl);
         let Some(folder) = self.journal.clone() else { return Ok((None, fresh)) };
         let path = tokio::fs::canonicalize(&self.path).await.map_err(reading(&self.path))?;
+        tokio::fs::create_dir_all(&folder).await.map_err(writing(&folder))?;
+        if tokio::fs::canonicalize(&folder).await.is_ok_and(|folder| folder.starts_with(&path)) {
+            let why = "it holds the notes of its own transfer; name a --state-dir outside it";
+            return Err(TransferError::Unsendable(self.path.clone(), why));
+        }
         let what = format!("{:?}", (self.route.client.directory_id(), self.route.subject, name, path));
         let (mut bookmark, earlier) = blocking(move || journal::open(&folder, &what).map_err(writing(&folder))).await?;
-        match earlier {
-            Some(earlier) if earlier.fingerprint == fresh.fingerprint => return Ok((Some(bookmark), earlier)),
-            Some(earlier) => {
-                self.route.cancel(earlier.id(), CHANGED).await;
-                if earlier.stored > 0 {
-                    bookmark.remove().map_err(writing(bookmark.path()))?;
-                    return Err(TransferError::Changed(self.path.clone()));
-                }
+        if let Some(earlier) = earlier {
+            let is_changed = !self.restarts && earlier.fingerprint != fresh.fingerprint;
+            if !(self.restarts || is_changed) && earlier.chunk_size <= fresh.chunk_size {
+                return Ok((Some(bookmark), earlier));
             }
-            None => {}
+            self.route.cancel(earlier.id(), if is_changed { CHANGED } else { "it is sent anew" }).await;
+            if is_changed && earlier.stored > 0 {
+                bookmark.remove().map_err(writing(bookmark.path()))?;
+                return Err(TransferError::Changed(self.path.clone()));
+            }
         }
         bookmark.save(&fresh).map_err(writing(bookmark.path()))?;
         Ok((Some(bookmark), fresh))
@@ -189,8 +208,9 @@ impl<'a> Plan<'a> {
         let outcome = tokio::try_join!(read(cutter, sender), flight.store(chunks));
 
         let is_changed = matches!(outcome, Err(TransferError::Changed(_)));
-        let is_resumable = flight.bookmark.is_some() && !is_changed;
-        let has_begun = flight.sending.stored > 0 || !flight.unanswered.is_empty();
+        let is_too_large = matches!(outcome, Err(TransferError::ChunkTooLarge(_)));
+        let is_resumable = flight.bookmark.is_some() && !is_changed && !is_too_large;
+        let has_begun = flight.sending.stored > 0 || !flight.unanswered.is_empty() && !is_too_large;
         if outcome.is_err() && !is_resumable && has_begun {
             self.route.cancel(id, if is_changed { CHANGED } else { "the sender has failed" }).await;
         }

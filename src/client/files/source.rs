@@ -20,10 +20,10 @@ pub struct Source {
     pub fingerprint: Vec<u8>,
 }
 
-struct Found {
-    path: PathBuf,
+pub struct Found {
+    pub path: PathBuf,
     /// Its path is empty for the source itself.
-    entry: Entry,
+    pub entry: Entry,
     about: Metadata,
 }
 
@@ -45,7 +45,17 @@ impl Source {
     }
 
     /// Gives each chunk to `send`, for as long as that says yes. The last comes only if nothing has changed.
-    pub fn read(&self, mut cutter: Cutter, mut send: impl FnMut(Chunk) -> bool) -> Result<(), TransferError> {
+    pub fn read(&self, cutter: Cutter, send: impl FnMut(Chunk) -> bool) -> Result<(), TransferError> {
+        self.cut(cutter, send).map_err(|error| match error {
+            TransferError::Read(path, cause) if cause.kind() != std::io::ErrorKind::NotFound => {
+                TransferError::Read(path, cause)
+            }
+            // The survey had found it fit.
+            _ => TransferError::Changed(self.path.clone()),
+        })
+    }
+
+    fn cut(&self, mut cutter: Cutter, mut send: impl FnMut(Chunk) -> bool) -> Result<(), TransferError> {
         let changed = || TransferError::Changed(self.path.clone());
         for found in walk(&self.path) {
             let Found { path, entry, about } = found?;
@@ -81,7 +91,7 @@ impl Source {
 }
 
 /// The source, and then its entries in their order. A link to a file counts as that file.
-fn walk(root: &Path) -> impl Iterator<Item = Result<Found, TransferError>> {
+pub fn walk(root: &Path) -> impl Iterator<Item = Result<Found, TransferError>> {
     WalkDir::new(root).sort_by_file_name().into_iter().map(move |found| {
         let found = found.map_err(|error| {
             let path = error.path().unwrap_or(root).to_owned();

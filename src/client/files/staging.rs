@@ -18,8 +18,9 @@ use super::checker::Checker;
 use super::chunk::{Chunk, Transfer};
 use super::error::writing;
 use super::name::STAGED;
+use super::source::{self, Found};
 use super::tally::Count;
-use super::{TransferError, TransferId, disk};
+use super::{Flaw, TransferError, TransferId, disk};
 
 /// What the bookmark says.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -36,6 +37,8 @@ struct Saved {
     ttl_ms: u64,
     #[prost(bool, tag = "6")]
     is_accepted: bool,
+    #[prost(bool, tag = "7")]
+    is_placing: bool,
 }
 
 pub struct Staging {
@@ -46,6 +49,8 @@ pub struct Staging {
     pub age: Duration,
     /// Whether the broker is known to have the offer's acknowledgement.
     pub is_accepted: bool,
+    /// Whether some of it may have left for its name.
+    is_placing: bool,
     /// The number of the next chunk, and what that was at the last checkpoint.
     pub next: u64,
     checkpointed: u64,
@@ -87,7 +92,7 @@ pub fn find(folder: &Path, subject: &str) -> Result<Vec<Staging>, TransferError>
             path.metadata().and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok()).unwrap_or_default();
         match Bookmark::take(&path).map_err(writing(&path))? {
             Some((bookmark, Some(saved))) => found.push(Staging { age, ..Staging::new(folder, id, bookmark, saved) }),
-            // Its offer was never acknowledged.
+            // Its offer was never acknowledged, or it was being discarded.
             Some((bookmark, None)) => Staging::new(folder, id, bookmark, Saved::default()).discard()?,
             None => {}
         }
@@ -97,13 +102,14 @@ pub fn find(folder: &Path, subject: &str) -> Result<Vec<Staging>, TransferError>
 
 impl Staging {
     fn new(folder: &Path, id: TransferId, bookmark: Bookmark, saved: Saved) -> Self {
-        let Saved { subject, transfer, count, next, ttl_ms, is_accepted } = saved;
+        let Saved { subject, transfer, count, next, ttl_ms, is_accepted, is_placing } = saved;
         Self {
             id,
             checker: Checker { transfer, tally: count.into() },
             ttl: Duration::from_millis(ttl_ms),
             age: Duration::ZERO,
             is_accepted,
+            is_placing,
             next,
             checkpointed: next,
             subject,
@@ -135,22 +141,48 @@ impl Staging {
         self.folder.join(format!("{STAGED}{}.part", self.id))
     }
 
-    /// Cuts the present file back to what was synced, and reads that for its hash.
+    /// Reads all that an earlier run has synced, for the hash, and cuts the present file back to that.
     pub fn reopen(&mut self) -> Result<(), TransferError> {
-        let Count { entry, file_bytes, .. } = &self.checker.tally.count;
-        let path = match entry {
-            Some(entry) if !entry.is_folder => self.part().join(&entry.path),
-            None if !self.checker.transfer.is_folder => self.part(),
-            _ => return Ok(()),
-        };
-        // If the file was cut or removed meanwhile, the hash will say so.
-        let mut file = File::options().read(true).append(true).create(true).open(&path).map_err(writing(&path))?;
-        file.set_len(*file_bytes).map_err(writing(&path))?;
-        let mut buffer = vec![0; 128 * 1024];
-        while let len @ 1.. = file.read(&mut buffer).map_err(writing(&path))? {
-            self.checker.tally.hash.update(&buffer[..len]);
+        if self.is_placing {
+            return Ok(());
         }
-        self.file = Some((path, file));
+        let (saved, is_folder) = (mem::take(&mut self.checker.tally).count, self.checker.transfer.is_folder);
+        let last = saved.entry.as_ref().map_or("", |entry| &entry.path);
+        for found in source::walk(&self.part()) {
+            let Found { path, entry, .. } = match found {
+                Err(TransferError::Read(path, cause)) if cause.kind() != io::ErrorKind::NotFound => {
+                    return Err(writing(&path)(cause));
+                }
+                Err(_) => return Err(Flaw::Altered.of(self.name())),
+                Ok(found) => found,
+            };
+            let (is_last, is_file) = (entry.path == last, !entry.is_folder);
+            if !entry.path.is_empty() {
+                self.checker.tally.begin(entry);
+            }
+            if is_file {
+                self.reread(&path, is_last.then_some(saved.file_bytes)).map_err(writing(&path))?;
+            }
+            if is_last {
+                break;
+            }
+        }
+        let Checker { transfer, tally } = &self.checker;
+        let is_intact =
+            tally.is_level_with(&saved) && (!self.checker.has_ended() || tally.sum(is_folder) == transfer.sha256);
+        if is_intact { Ok(()) } else { Err(Flaw::Altered.of(self.name())) }
+    }
+
+    /// Adds a file to the tally, and makes it the present one.
+    fn reread(&mut self, path: &Path, most: Option<u64>) -> io::Result<()> {
+        let (mut file, mut buffer) = (File::options().read(true).append(true).open(path)?, [0; 64 * 1024]);
+        if let Some(most) = most {
+            file.set_len(most.min(file.metadata()?.len()))?;
+        }
+        while let len @ 1.. = file.read(&mut buffer)? {
+            self.checker.tally.add(&buffer[..len]);
+        }
+        self.file = Some((path.into(), file));
         Ok(())
     }
 
@@ -193,31 +225,34 @@ impl Staging {
             next: self.next,
             ttl_ms: self.ttl.as_millis() as u64,
             is_accepted: self.is_accepted,
+            is_placing: self.is_placing,
         };
         Checkpoint { unsynced: mem::take(&mut self.unsynced), bookmark: self.bookmark.clone(), saved }
     }
 
     /// Gives a transfer that is verified and synced its name.
     pub fn finish(mut self, overwrite: bool) -> Result<Transfer, TransferError> {
-        let (part, target) = (self.part(), self.folder.join(self.name()));
-        self.file = None;
+        let (part, target, was_placing) = (self.part(), self.folder.join(self.name()), self.is_placing);
+        (self.file, self.is_placing) = (None, true);
+        self.checkpoint().make_safe()?;
         // It is gone if an earlier run was killed just behind this.
-        if part.try_exists().map_err(writing(&part))? {
-            disk::place(&part, &target, overwrite)?;
+        if !was_placing || disk::is_taken(&part) {
+            let placed = disk::place(&part, &target, overwrite);
+            if let Err(TransferError::Exists(_)) = placed {
+                self.is_placing = was_placing;
+                self.checkpoint().make_safe()?;
+            }
+            placed?;
         }
         disk::sync(&self.folder).map_err(writing(&self.folder))?;
         self.remove_bookmark().map(|()| self.checker.transfer)
     }
 
+    /// If this is cut short, the next receiver goes on with it.
     pub fn discard(mut self) -> Result<(), TransferError> {
-        let part = self.part();
         self.file = None;
-        // A bookmark that outlasts its part must not pass for that of a finished transfer.
-        if self.checker.has_ended() {
-            self.remove_bookmark()?;
-            return disk::remove(&part).map_err(writing(&part));
-        }
-        disk::remove(&part).map_err(writing(&part))?;
+        with_bookmark(&self.bookmark, |bookmark| bookmark.clear())?;
+        disk::remove(&self.part()).map_err(writing(&self.part()))?;
         self.remove_bookmark()
     }
 

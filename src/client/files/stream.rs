@@ -9,7 +9,7 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 use super::checker::Checker;
 use super::chunk::Chunk;
-use super::incoming::{Chunks, Offers};
+use super::incoming::{Chunks, Offers, Silence};
 use super::progress::{Reporter, Watcher};
 use super::{Progress, TransferError, Transferred};
 use crate::client::Client;
@@ -56,11 +56,11 @@ impl ReceiveStream<'_> {
         drop(offers);
 
         if !checker.has_ended() {
-            let mut chunks =
-                Chunks::open(self.client, self.subject, id, name, 1).await?.expiring(offer.ttl, Duration::ZERO);
+            let mut chunks = Chunks::open(self.client, self.subject, id, name, 1).await?;
+            let mut silence = Silence::new(self.client, name, offer.ttl, Duration::ZERO);
             let copy = async {
                 while !checker.has_ended() {
-                    for chunk in chunks.next().await? {
+                    for chunk in chunks.next(&mut silence).await? {
                         checker.check(&chunk).map_err(|flaw| flaw.of(name))?;
                         self.write(&chunk).await?;
                         chunks.acknowledge(chunk.number + 1);

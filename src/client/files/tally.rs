@@ -4,7 +4,7 @@ use ring::digest::{Context, SHA256};
 
 use super::chunk::Entry;
 
-/// All of a [`Tally`] but the hash of the present file, which reading that file again restores.
+/// All of a [`Tally`] but the hash of the present file.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Count {
     #[prost(uint64, tag = "1")]
@@ -46,6 +46,12 @@ impl Tally {
         self.hash.update(content);
         self.count.bytes += content.len() as u64;
         self.count.file_bytes += content.len() as u64;
+    }
+
+    /// Whether both have had the same entries and bytes, as far as a [`Count`] can tell.
+    pub fn is_level_with(&self, other: &Count) -> bool {
+        let place = |count: &Count| (count.bytes, count.file_bytes, count.entry.as_ref().map(|it| it.path.clone()));
+        self.count.chain == other.chain && place(&self.count) == place(other)
     }
 
     /// The transfer's hash, if it ends here.

@@ -58,6 +58,7 @@ impl Encoder for NativeEncoder {
 fn code_of(refusal: store::Refusal) -> ErrorCode {
     match refusal {
         store::Refusal::BacklogFull => ErrorCode::BACKLOG_FULL,
+        store::Refusal::OverMaxBytes => ErrorCode::TOO_LARGE,
         store::Refusal::DiskFull => ErrorCode::DISK_FULL,
         store::Refusal::TooManyQueues | store::Refusal::OutOfWindow => ErrorCode::LIMIT,
         store::Refusal::NotOnChannels => ErrorCode::BAD_ADDRESS,

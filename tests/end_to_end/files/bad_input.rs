@@ -167,6 +167,10 @@ fn what_cannot_be_sent_is_refused_before_anything_is() {
     ends.send(&broker, "absent").fails_with("No such file");
     ends.send(&broker, "folder/a --name ../a").fails_with("could leave the target folder");
     Tool::start(&broker, "send-file files.* -").fails_with("holds '*'");
+    Tool::start(&broker, &format!("recv-file files {}", ends.source("folder/a").display()))
+        .fails_with("is not a folder");
+    fs::create_dir_all(ends.source("home")).unwrap();
+    ends.send(&broker, &format!("home --state-dir {}", ends.source("home/state").display())).fails_with("outside it");
     assert_eq!(waiting(&broker), 0);
 
     fs::remove_file(ends.source("folder/loop")).unwrap();

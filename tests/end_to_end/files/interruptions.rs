@@ -84,7 +84,8 @@ fn a_stalled_transfer_does_not_use_up_a_receivers_count() {
     drop(sender);
     ends.write("a", b"whole");
     ends.send(&broker, "a").succeeds();
-    assert!(ends.receive(&broker, "--count 1").succeeds()[0].ends_with("/a"));
+    let outcome = ends.receive(&broker, "--count 1").finish();
+    assert!(outcome.stdout[0].ends_with("/a") && outcome.stderr[0].starts_with("1 more transfer(s) are unfinished"));
 }
 
 /// Kills one of the three at random moments, and starts it again. Gives how often one was still at work.
@@ -141,5 +142,47 @@ fn a_transfer_arrives_whole_whoever_is_killed_and_whenever() {
             kills += send_through_kills(&mut brokers[round % 2], ends, "a", &moments);
         }
         eprintln!("{rounds} rounds of {usual:?}, with {kills} kills");
+    }
+}
+
+#[test]
+fn a_stream_that_has_stalled_goes_on_when_its_sender_does() {
+    let (broker, ends, content) = (Broker::start(1), Ends::new(), noise(4 * CHUNK));
+    let receiver = ends.receive(&broker, "--count 1");
+    let sender = Tool::start(&broker, "send-file files -").feed(&content[..2 * CHUNK]);
+    let subscriptions = || Api::of(&broker).get("/api/subscriptions").ok()["total"].clone();
+    await_that("it has begun", || ends.staged() == 2 * CHUNK && subscriptions() == 1);
+    await_that("the receiver looks for other offers", || subscriptions() == 2);
+    sender.feed(&content[2 * CHUNK..]).succeeds();
+    receiver.succeeds();
+    ends.write("stdin", &content);
+    ends.assert_equal();
+}
+
+#[test]
+fn unfinished_files_that_were_changed_never_get_their_name_and_a_restart_sends_them_anew() {
+    let spoilers: [fn(&Path) -> std::io::Result<()>; 3] = [
+        |part| fs::remove_file(part.join("1")),
+        |part| fs::write(part.join("0"), noise(CHUNK)),
+        |part| fs::remove_dir_all(part),
+    ];
+    for spoil in spoilers {
+        let (broker, ends) = (Broker::with_config(1, SMALL_BACKLOG), Ends::new());
+        (0..9).for_each(|name| _ = ends.write(&format!("a/{name}"), &noise(CHUNK)));
+        send_a_part(&ends, &broker, "a");
+        let receiver = ends.receive(&broker, "");
+        await_that("it is safe", || Api::of(&broker).get("/api/backlogs").ok()["total"] == 0);
+        drop(receiver);
+        spoil(&ends.inbox().read_dir().unwrap().map(|it| it.unwrap().path()).find(|it| it.is_dir()).unwrap()).unwrap();
+
+        let outcome = Tool::start(&broker, &format!("recv-file files {}", ends.inbox().display()));
+        assert!(
+            std::iter::repeat_with(|| outcome.next_note())
+                .take(3)
+                .any(|it| it.contains("have been changed or removed"))
+        );
+        assert_eq!(ends.send(&broker, "a --restart").finish().code, Some(0));
+        outcome.next_line();
+        ends.assert_equal();
     }
 }

@@ -138,3 +138,20 @@ fn a_terminal_shows_the_rate_and_the_time_left() {
     assert!(ends.receive(&broker, "--count 1").succeeds()[0].ends_with(r"a\u{1b}b"));
     assert!(sender.wait().unwrap().success());
 }
+
+#[test]
+fn versions_of_a_file_arrive_in_their_order_in_chunks_that_a_policy_allows() {
+    let (broker, ends) = (Broker::with_config(1, "[[policy]]\nsubjects = 'small'\nmax_bytes = 50000"), Ends::new());
+    for content in [noise(50 * CHUNK), noise(1)] {
+        ends.write("a", &content);
+        ends.send(&broker, "a").succeeds();
+    }
+    ends.receive(&broker, "--count 2 --overwrite").succeeds();
+    ends.assert_equal();
+
+    let receiver = Tool::start(&broker, &format!("recv-file small {} --count 1", ends.inbox().display())).subscribed();
+    let sender = Tool::start(&broker, &format!("send-file small {}", ends.write("b", &noise(3 * CHUNK)).display()));
+    assert_eq!((sender.finish().code, receiver.succeeds().len()), (Some(0), 1));
+    ends.assert_equal();
+    Tool::start(&broker, "send-file small -").feed(noise(60_000)).fails_with("use a smaller --chunk-size");
+}

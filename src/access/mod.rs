@@ -3,11 +3,13 @@
 mod cover;
 mod doorman;
 mod list;
+mod name_pattern;
 mod password;
 mod user;
 
 pub use doorman::{Admission, Doorman, Knock, LoginError, Seat};
 pub use list::{AccessList, Hint, ListError};
+pub use name_pattern::NamePattern;
 pub use password::{Password, PasswordError, PasswordHash, RabbitAlgorithm};
 pub use user::{Patterns, Right, User};
 

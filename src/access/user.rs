@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{AccessList, PasswordHash};
-use crate::config::NamePattern;
+use super::{AccessList, NamePattern, PasswordHash};
 
 /// The default has no rights.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]

@@ -45,6 +45,14 @@ impl<'a> Subject<'a> {
     pub const MAX_BYTES: usize = 255;
     /// The most characters in a subject or pattern.
     pub const MAX_CHARS: usize = 224;
+    /// The first word of the subjects that take replies.
+    pub const INBOX: &'static str = "_INBOX";
+
+    /// If it is beneath [`Subject::INBOX`], its next word, which names the inbox.
+    #[inline]
+    pub fn inbox(self) -> Option<&'a [u8]> {
+        self.0.strip_prefix(Self::INBOX.as_bytes())?.strip_prefix(b".")?.split(|&byte| byte == b'.').next()
+    }
 
     /// Checks `text` against the subject rules.
     #[inline]

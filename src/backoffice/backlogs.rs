@@ -26,7 +26,8 @@ pub fn routes() -> Router<Office> {
 
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Sort {
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+pub enum Sort {
     #[default]
     Waiting,
     Name,
@@ -38,9 +39,13 @@ enum Sort {
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
-enum Kind {
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+pub enum Kind {
+    /// The queue of a subject
     Queue,
+    /// A durable subscription
     Durable,
+    /// An AMQP queue
     Amqp,
 }
 

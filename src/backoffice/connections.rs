@@ -30,7 +30,8 @@ pub fn routes() -> Router<Office> {
 
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Sort {
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+pub enum Sort {
     #[default]
     Slowest,
     Id,

@@ -40,6 +40,8 @@ use auth::Administrator;
 use axum::http::StatusCode;
 use axum::routing::{get, put};
 use axum::{Router, middleware};
+pub use backlogs::{Kind as BacklogKind, Sort as BacklogOrder};
+pub use connections::Sort as ConnectionOrder;
 pub use definitions::{Definitions, Report};
 use error::ApiError;
 pub use listener::Listener;

@@ -10,10 +10,11 @@ use indexmap::set::Slice;
 use indexmap::{IndexMap, IndexSet};
 use slab::Slab;
 
+use super::interest::Interest;
 use super::matcher::{FilterId, Matcher};
 use super::placement::{ShardId, ShardSet};
 use super::rights::{inbox_in, inbox_of};
-use super::subscription::{Interest, SubscriptionKey};
+use super::subscription::SubscriptionKey;
 use super::takers::Rota;
 use crate::address::{Address, Filter};
 use crate::message::ConnectionId;

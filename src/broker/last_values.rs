@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::Broker;
 use super::connection::Slot;
+use super::interest::Interest;
 use super::mesh::Control;
-use super::subscription::Interest;
 use crate::address::Filter;
 use crate::store::LastValue;
 

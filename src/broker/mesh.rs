@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use super::amqp::Alarm;
 use super::clerk;
+use super::interest::Interest;
 use super::placement::{ShardId, ShardSet};
-use super::subscription::{Interest, SubscriptionKey};
+use super::subscription::SubscriptionKey;
 use super::ticket::{Answer, Burial, Confirms, Ticket};
 use super::verdict::Verdicts;
 use super::window::{Loan, Receipt};

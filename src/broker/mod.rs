@@ -15,6 +15,7 @@ mod errand;
 mod flow;
 mod gate;
 mod intake;
+mod interest;
 mod last_values;
 pub mod matcher;
 mod mesh;
@@ -38,6 +39,7 @@ mod takers;
 pub(crate) mod tests;
 mod ticket;
 mod turn;
+mod unsubscribe;
 mod verdict;
 mod window;
 
@@ -53,6 +55,7 @@ pub use errand::{CatalogError, Outcome, Reply, Tally};
 use flow::Flows;
 use foldhash::{HashMap, HashSet};
 use gate::Gate;
+pub use interest::Wanted;
 pub use mesh::Batch;
 use mesh::Outgoing;
 use meter::Meter;
@@ -69,7 +72,7 @@ pub use send_back::Origin;
 pub use settings::Tuning;
 use settle::Rounds;
 use slab::Slab;
-pub use subscription::{SubscribeError, Wanted};
+pub use subscription::SubscribeError;
 use subscription::{Subscription, SubscriptionKey};
 pub use survey::{
     BacklogId, BacklogRow, Catch, ConnectionState, FamilyRow, PART, Part, SubscriptionRow, Summary, Title, Waiter,

@@ -95,7 +95,7 @@ pub struct Placement {
 impl Placement {
     pub fn new<'a>(shards: usize, spreads: impl IntoIterator<Item = (&'a str, usize)>) -> Self {
         assert!((1..=MAX_SHARDS).contains(&shards));
-        let spreads = [("_INBOX", 2)].into_iter().chain(spreads);
+        let spreads = [(Subject::INBOX, 2)].into_iter().chain(spreads);
         Self { shards, spreads: spreads.map(|(word, words)| (word.as_bytes().into(), words)).collect() }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Broker;
 use super::clerk::{News, Plan, Request};
@@ -20,6 +21,7 @@ pub struct Tuning {
     pub virtual_hosts: Vec<String>,
     pub anonymous: Option<Arc<User>>,
     pub websocket_origins: Origins,
+    pub busy_poll: Duration,
 }
 
 impl From<&Config> for Tuning {
@@ -30,6 +32,7 @@ impl From<&Config> for Tuning {
             virtual_hosts: config.virtual_hosts.clone(),
             anonymous: config.anonymous.as_ref().map(|anonymous| Arc::new(anonymous.user())),
             websocket_origins: config.websocket_origins.clone(),
+            busy_poll: config.busy_poll,
         }
     }
 }

@@ -4,9 +4,10 @@ use std::mem;
 use std::sync::Arc;
 
 use super::Broker;
+use super::interest::{Interest, Source};
 use super::matcher::FilterId;
 use super::placement::ShardId;
-use super::subscription::{Interest, Source, SubscriptionKey};
+use super::subscription::SubscriptionKey;
 use super::takers::{Credit, Rota, TakerKey};
 use crate::address::{Filter, Subject};
 use crate::message::Verdict;

@@ -13,6 +13,7 @@ mod values;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub use anonymous::Anonymous;
 pub use limits::Limits;
@@ -22,7 +23,7 @@ pub use policy::{Overflow, Policy, Rules, Scope};
 use serde::Deserialize;
 pub use storage::Storage;
 pub use tls::{Plain, Tls};
-pub use values::{Listen, NamePattern, some_duration, some_level};
+pub use values::{Listen, some_duration, some_level};
 
 use crate::address::Subject;
 use crate::wire::{amqp, native, nats};
@@ -35,6 +36,9 @@ pub struct Config {
     pub data_dir: PathBuf,
     /// `None` is as many as the data directory has, or in a new one, one for each core that the process may use.
     pub shards: Option<usize>,
+    /// How long a shard without work looks for more before it sleeps.
+    #[serde(deserialize_with = "values::duration")]
+    pub busy_poll: Duration,
     /// The native protocol's listener.
     pub listen: Listen,
     pub nats: Listen,
@@ -78,6 +82,7 @@ impl Default for Config {
         Self {
             data_dir: "corecast-data".into(),
             shards: None,
+            busy_poll: Duration::ZERO,
             listen: Listen::loopback(native::DEFAULT_PORT),
             nats: Listen::loopback(nats::DEFAULT_PORT),
             amqp: Listen::loopback(amqp::DEFAULT_PORT),
@@ -107,6 +112,9 @@ impl Config {
         let text = text.ok_or_else(|| ConfigError("the file is not UTF-8 text; save it as UTF-8".into()))?;
         let config: Self = toml::from_str(text).map_err(|error| explain(&error, text))?;
         config.limits.check().and(config.storage.check()).map_err(|rule| ConfigError(rule.into()))?;
+        if config.busy_poll > Duration::from_secs(1) {
+            return Err(ConfigError(r#"busy_poll must be at most 1s; try "200us""#.into()));
+        }
         let mut scopes = HashSet::new();
         if let Some(policy) = config.policy.iter().find(|policy| !scopes.insert(policy.scope.to_string())) {
             return Err(ConfigError(format!("two policies are for {}; merge them", policy.scope)));
@@ -157,8 +165,6 @@ fn suggest(message: &str) -> Option<String> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use proptest::prelude::*;
 
     use super::*;
@@ -217,6 +223,7 @@ mod tests {
         assert!(error("[limits]\noutbox = \"lots\"").starts_with("line 2: not a size"));
         assert!(error("[limits]\nmax_payload = \"2 GiB\"").contains("1 byte to 1 GiB"));
         assert!(error("[family.\"a.b\"]\nspread = 2").contains("only a subject's first"));
+        assert!(error("busy_poll = '2s'").contains("at most 1s"));
         assert!(error("[family.a]\nspread = 0").contains("at least 1"));
         assert!(error("[family.a]\nspread = \"2\"").ends_with("write a whole number above 0"));
         assert!(error("[storage]\nsync = \"never\"").contains(r#"write "always""#));

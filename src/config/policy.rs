@@ -9,7 +9,8 @@ use foldhash::HashSet;
 use serde::ser::Error;
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::values::{NamePattern, put_duration, put_level, some_duration, some_level, some_size};
+use super::values::{put_duration, put_level, some_duration, some_level, some_size};
+use crate::access::NamePattern;
 use crate::address::{Address, Channel, ChannelSet, Filter, Pattern, Subject};
 use crate::message::{Choices, Level};
 

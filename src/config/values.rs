@@ -1,10 +1,9 @@
-//! Settings that are written for people: sizes, durations, patterns and listening addresses.
+//! Settings that are written for people: sizes, durations and listening addresses.
 
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
-use regex_lite::{Regex, RegexBuilder};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -41,50 +40,6 @@ pub fn put_duration<S: Serializer>(duration: &Option<Duration>, out: S) -> Resul
 pub fn put_level<S: Serializer>(level: &Option<Level>, out: S) -> Result<S::Ok, S::Error> {
     level.map(Level::get).serialize(out)
 }
-
-/// A regular expression for AMQP names. As in RabbitMQ it may match anywhere in one, and an empty one matches none.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(try_from = "String", into = "String")]
-pub struct NamePattern(Regex);
-
-impl NamePattern {
-    pub fn as_str(&self) -> &str {
-        self.0.as_str()
-    }
-
-    pub fn matches(&self, name: &str) -> bool {
-        !self.as_str().is_empty() && self.0.is_match(name)
-    }
-}
-
-impl TryFrom<String> for NamePattern {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        let regex = RegexBuilder::new(&text).size_limit(256 * 1024).build();
-        regex.map(Self).map_err(|error| format!("{text:?} is not a usable regular expression: {error}"))
-    }
-}
-
-impl From<NamePattern> for String {
-    fn from(pattern: NamePattern) -> Self {
-        pattern.as_str().into()
-    }
-}
-
-impl Default for NamePattern {
-    fn default() -> Self {
-        Self(Regex::new("").expect("it is a regular expression"))
-    }
-}
-
-impl PartialEq for NamePattern {
-    fn eq(&self, other: &Self) -> bool {
-        self.as_str() == other.as_str()
-    }
-}
-
-impl Eq for NamePattern {}
 
 /// Where to listen: `host:port`, or `off`.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]

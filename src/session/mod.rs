@@ -4,17 +4,18 @@
 //! the broker's outputs and batches.
 
 mod amqp;
+mod closing;
 mod conversation;
 mod input;
 mod native;
 mod nats;
+mod protocol;
 mod survey;
 #[cfg(test)]
 mod tests;
 mod transport;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::fmt::{self, Display};
 use std::mem;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
@@ -22,11 +23,12 @@ use std::time::{Duration, Instant};
 pub(crate) use amqp::equivalence as declaration;
 use conversation::{Call, Close, Conversation, Halt, Peer, Scratch};
 use input::Input;
+pub use protocol::Protocol;
 use survey::Departures;
 pub use survey::{ConnectionRow, Departure};
-use tracing::{info, warn};
+use tracing::info;
 
-use crate::broker::{Broker, Counter, Eviction, Output, Slot};
+use crate::broker::{Broker, Output, Slot};
 use crate::time::Time;
 use crate::transport::Carrier;
 use crate::transport::tls::Tls;
@@ -36,39 +38,6 @@ use crate::wire::native::CloseReason;
 /// destroy the error that was just sent.
 const LINGER: Duration = Duration::from_secs(1);
 const PROBE_EVERY: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Protocol {
-    Native,
-    Nats,
-    Amqp,
-}
-
-impl Protocol {
-    /// All that is said to a connection for which there is no room.
-    pub fn turn_away(self, text: &str) -> Vec<u8> {
-        let (close, mut bytes) = (Close::new(CloseReason::LIMIT, text), Vec::new());
-        match self {
-            Self::Native => native::Native::default().farewell(&close, &mut bytes),
-            Self::Nats => {
-                nats::put_bare_greeting(&mut bytes);
-                nats::Nats::default().farewell(&close, &mut bytes);
-            }
-            Self::Amqp => amqp::Amqp::default().farewell(&close, &mut bytes),
-        }
-        bytes
-    }
-}
-
-impl Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Native => "native",
-            Self::Nats => "nats",
-            Self::Amqp => "amqp",
-        })
-    }
-}
 
 /// The two ends of a connection.
 #[derive(Clone, Copy, Debug)]
@@ -236,23 +205,6 @@ impl Sessions {
         }
     }
 
-    /// The client has closed its side, or the connection is broken. It still gets the answers that it is due.
-    pub fn hang_up(&mut self, now: Instant, slot: Slot, why: impl Display) {
-        self.session(slot).waiting = false;
-        if let Stage::Lingering { .. } | Stage::Aborted = self.session(slot).stage {
-            return self.abort(slot);
-        }
-        self.log_departure(slot, why);
-        self.drain(now, slot, true);
-    }
-
-    fn log_departure(&mut self, slot: Slot, why: impl Display) {
-        if self.session(slot).stage == Stage::Open {
-            info!(id = %self.broker.connection_id(slot), reason = %why, "disconnected{}", self.broker.losses(slot));
-            self.note_departure(slot, None, why);
-        }
-    }
-
     /// The socket has taken all of `output` if it `is_sent`, and otherwise never will.
     pub fn sent(&mut self, now: Instant, slot: Slot, output: Output, is_sent: bool) {
         self.broker.sent(slot, output, is_sent);
@@ -311,20 +263,6 @@ impl Sessions {
         self.broker.stop();
     }
 
-    /// Closes each connection once it has been sent what is pending, or at `deadline`.
-    pub fn close_all(&mut self, now: Instant, deadline: Instant) {
-        let close = Close::new(CloseReason::SHUTDOWN, "the broker is stopping; reconnect");
-        let slots: Vec<_> = self.deadlines.iter().map(|&(_, slot)| slot).collect();
-        for slot in slots {
-            self.close(now, slot, &close);
-            if let Stage::Lingering { limit } = &mut self.session(slot).stage {
-                *limit = deadline.min(*limit);
-            }
-            let deadline = deadline.min(self.session(slot).deadline);
-            self.set_deadline(slot, deadline);
-        }
-    }
-
     pub fn is_empty(&self) -> bool {
         self.open == 0
     }
@@ -367,90 +305,6 @@ impl Sessions {
                 self.broker.reply_first(slot, |out| session.conversation.heartbeat(out));
             }
             self.actions.push_back((slot, Action::Probe));
-        }
-    }
-
-    fn evict(&mut self, now: Instant, slot: Slot, why: Eviction) {
-        let (reason, text) = match why {
-            Eviction::Revoked => (
-                CloseReason::LOGIN_REFUSED,
-                "this login is no longer valid; log in again, as a user who has the right to",
-            ),
-            Eviction::Operator => (CloseReason::KICKED, "an operator has closed the connection"),
-            Eviction::Outbox => (
-                CloseReason::SLOW_CONSUMER,
-                "a persistent, latest or QoS 9 message found the outbox full; read faster, use a durable \
-                 subscription, or raise limits.outbox",
-            ),
-            Eviction::Budget => (
-                CloseReason::SLOW_CONSUMER,
-                "memory is short, and this connection holds the most; read and write faster, or raise limits.memory",
-            ),
-        };
-        self.close(now, slot, &Close::new(reason, text));
-        if why == Eviction::Budget && self.broker.is_sending(slot) {
-            self.abort(slot);
-        }
-    }
-
-    fn close(&mut self, now: Instant, slot: Slot, close: &Close) {
-        let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
-        if !matches!(session.stage, Stage::Handshake | Stage::Open) {
-            return;
-        }
-        if close.reason != CloseReason::SHUTDOWN {
-            let id = self.broker.connection_id(slot);
-            warn!(%id, from = %session.address, reason = %close.reason, "closing: {}{}", close.text, self.broker.losses(slot));
-        }
-        self.broker.reply(slot, |out| session.conversation.farewell(close, out));
-        session.awaits_answer = session.conversation.answer_to_farewell().is_some();
-        if mem::take(&mut session.waiting) {
-            self.actions.push_back((slot, Action::Read));
-        }
-        self.broker.count(Counter::ConnectionsEvicted, (close.reason != CloseReason::SHUTDOWN).into());
-        self.note_departure(slot, Some(close.reason), &close.text);
-        self.drain(now, slot, false);
-    }
-
-    fn drain(&mut self, now: Instant, slot: Slot, hung_up: bool) {
-        self.broker.hold_input(slot, 0);
-        let session = self.session(slot);
-        session.input = Input::default();
-        if !matches!(mem::replace(&mut session.stage, Stage::Draining { hung_up }), Stage::Draining { .. }) {
-            self.broker.unsubscribe_all(slot);
-            self.set_deadline(slot, now + self.broker.limits().drain_timeout);
-        }
-        self.finish_if_drained(now, slot);
-    }
-
-    fn finish_if_drained(&mut self, now: Instant, slot: Slot) {
-        let Session { stage: Stage::Draining { hung_up }, deadline, .. } = *self.session(slot) else { return };
-        if !self.broker.has_sent_all(slot) {
-            return;
-        }
-        if hung_up {
-            return self.abort(slot);
-        }
-        self.session(slot).stage = Stage::Lingering { limit: deadline };
-        self.set_deadline(slot, deadline.min(now + LINGER));
-        if !self.session(slot).awaits_answer {
-            self.actions.push_back((slot, Action::Finish));
-        }
-    }
-
-    fn stop_awaiting_answer(&mut self, slot: Slot) {
-        let session = self.session(slot);
-        if mem::take(&mut session.awaits_answer) && matches!(session.stage, Stage::Lingering { .. }) {
-            self.actions.push_back((slot, Action::Finish));
-        }
-    }
-
-    fn abort(&mut self, slot: Slot) {
-        let session = self.session(slot);
-        let deadline = session.deadline;
-        if mem::replace(&mut session.stage, Stage::Aborted) != Stage::Aborted {
-            self.deadlines.remove(&(deadline, slot));
-            self.actions.push_back((slot, Action::Abort));
         }
     }
 }

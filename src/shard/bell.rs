@@ -58,11 +58,15 @@ impl Bell {
         ShardSet(senders).map(|sender| (sender, self.counts[sender.index()].swap(0, SeqCst)))
     }
 
+    pub fn is_rung(&self) -> bool {
+        self.senders.iter().any(|word| word.load(SeqCst) != 0)
+    }
+
     /// Runs `sleep`, unless there is mail. Mail that comes later sounds the alarm.
     pub fn sleep_unless_rung(&self, sleep: impl FnOnce()) {
         // Either the sender sees this flag, or the check below sees its mark.
         self.asleep.store(true, SeqCst);
-        if self.senders.iter().all(|word| word.load(SeqCst) == 0) {
+        if !self.is_rung() {
             sleep();
         }
         self.asleep.store(false, SeqCst);

@@ -2,29 +2,27 @@
 //! one batch for each peer, one send for each connection, and one write to the log. Batches grow with the load; there
 //! is no linger timer.
 
+mod tcp;
 mod udp;
 
 use std::collections::VecDeque;
-use std::io;
-use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use io_uring::cqueue;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::acceptor::Acceptor;
-use super::buffers::{Buffers, Filled};
+use super::buffers::Buffers;
 use super::controls::Desk;
 use super::disk::DiskThreads;
-use super::layer::{Layer, Layers};
+use super::layer::Layers;
 use super::mesh::{Mail, Mesh};
 use super::ring::{Completion, Ring, Token};
-use super::service::Service;
 use super::socket::Socket;
 use super::udp::Udp;
 use super::vitals::Vitals;
 use crate::broker::{ShardId, Slot, Tuning};
-use crate::session::{Action, Endpoints, Sessions};
+use crate::session::Sessions;
 use crate::time::Clock;
 use crate::transport::tls::Tls;
 
@@ -57,10 +55,7 @@ pub struct EventLoop {
 }
 
 enum Input {
-    Received(Filled),
-    /// What the session has kept from before.
-    Kept,
-    Ended(Option<io::Error>),
+    Tcp(tcp::Input),
     Udp,
 }
 
@@ -153,7 +148,7 @@ impl EventLoop {
             desk.send_knocks(&mut self.sessions.broker);
             self.sessions.expire(self.now, |slot| match udp::peers_with(&mut self.udp, slot) {
                 Some(peers) => peers.is_unacknowledged(slot),
-                None => socket(&mut self.sockets, slot).is_unacknowledged(),
+                None => tcp::socket(&mut self.sockets, slot).is_unacknowledged(),
             });
             self.acceptor.expire(self.now, &mut self.ring);
             self.advance_stop();
@@ -178,10 +173,32 @@ impl EventLoop {
                 self.mesh.is_behind().then(|| self.now + MESH_RETRY),
                 if let Stage::Stopping(deadline) = self.stage { Some(deadline) } else { None },
             ];
-            let timeout = deadlines.into_iter().flatten().min().map(|at| at.saturating_duration_since(self.now));
-            self.mesh.bell().sleep_unless_rung(|| self.ring.submit_and_wait(timeout));
+            let deadline = deadlines.into_iter().flatten().min();
+            if !self.poll_busily(deadline) {
+                let timeout = deadline.map(|at| at.saturating_duration_since(self.now));
+                self.mesh.bell().sleep_unless_rung(|| self.ring.submit_and_wait(timeout));
+            }
         }
         self.ring.submit();
+    }
+
+    /// Stays awake for the configured time, to save the next message a wake-up. Says whether there is work.
+    fn poll_busily(&mut self, deadline: Option<Instant>) -> bool {
+        let period = self.sessions.broker.configured().busy_poll;
+        if period.is_zero() {
+            return false;
+        }
+        self.ring.submit();
+        let until = Instant::now() + period;
+        while !(self.ring.has_news() || self.mesh.bell().is_rung()) {
+            self.now = Instant::now();
+            if self.now >= until || deadline.is_some_and(|at| self.now >= at) {
+                return false;
+            }
+            // The log's threads share the core.
+            std::thread::yield_now();
+        }
+        true
     }
 
     fn on_completion(&mut self, done: &Completion) {
@@ -196,39 +213,8 @@ impl EventLoop {
             Token::Packets => self.on_packets(done),
             Token::PacketsSent(key) => self.udp.as_mut().expect("UDP is on").socket.on_sent(key, done.result()),
             Token::Receive(slot) => self.on_received(slot, done),
-            Token::Send(slot) => {
-                let socket = socket(&mut self.sockets, slot);
-                let Some(sent) = socket.on_sent(&mut self.ring, done.result()) else { return };
-                if let Some((output, is_sent)) = self.layers.on_sent(socket, &mut self.ring, sent) {
-                    self.sessions.sent(self.now, slot, output, is_sent);
-                }
-                self.release_if_done(slot);
-            }
+            Token::Send(slot) => self.on_sent(slot, done),
         }
-    }
-
-    fn on_received(&mut self, slot: Slot, done: &Completion) {
-        let result = done.result();
-        let len = *result.as_ref().unwrap_or(&0);
-        // SAFETY: both come from this completion, which is handled once.
-        let filled = cqueue::buffer_select(done.flags).map(|id| unsafe { self.buffers.take(id, len) });
-        let input = match (filled, result) {
-            (Some(filled), Ok(1..)) => {
-                socket(&mut self.sockets, slot).has_more = cqueue::sock_nonempty(done.flags);
-                Input::Received(filled)
-            }
-            (_, Err(error)) if error.raw_os_error() == Some(libc::ENOBUFS) => {
-                self.buffers.grow();
-                return self.starved.push_back(slot);
-            }
-            (filled, result) => {
-                if let Some(filled) = filled {
-                    self.buffers.give_back(filled);
-                }
-                Input::Ended(result.err())
-            }
-        };
-        self.inputs.push_back((slot, input));
     }
 
     fn post(&mut self, to: ShardId, mail: Mail) {
@@ -248,47 +234,13 @@ impl EventLoop {
         }
     }
 
-    fn adopt(&mut self, stream: TcpStream, service: Service) {
-        if self.stage != Stage::Serving {
-            return;
-        }
-        // A client that has reset the connection has no address any more, but what it sent can still be read.
-        let unknown = SocketAddr::from(([0, 0, 0, 0], 0));
-        let local = stream.local_addr().unwrap_or(unknown);
-        let peer =
-            stream.peer_addr().unwrap_or(if local.ip().is_loopback() { (local.ip(), 0).into() } else { unknown });
-        let slot = self.sessions.open(self.now, service.protocol(), Endpoints { local, peer });
-        if self.sockets.len() <= slot.index() {
-            self.sockets.resize_with(slot.index() + 1, || None);
-        }
-        let layer = service.transport(&self.sessions, peer.ip()).map(Layer::new);
-        self.sockets[slot.index()] = Some(Socket::new(stream, slot, layer));
-    }
-
     fn read_inputs(&mut self) {
         while !self.sessions.broker.is_busy() {
-            let Some((slot, input)) = self.inputs.pop_front() else { break };
-            if !matches!(input, Input::Udp) {
-                socket(&mut self.sockets, slot).reading = false;
+            match self.inputs.pop_front() {
+                Some((slot, Input::Tcp(input))) => self.read_tcp(slot, input),
+                Some((slot, Input::Udp)) => self.read_udp(slot),
+                None => break,
             }
-            match input {
-                Input::Udp => {
-                    self.read_udp(slot);
-                    continue;
-                }
-                Input::Received(filled) => {
-                    let (socket, bytes) = (socket(&mut self.sockets, slot), self.buffers.bytes(&filled));
-                    self.layers.receive(self.now, socket, &mut self.ring, &mut self.sessions, bytes);
-                    self.buffers.give_back(filled);
-                }
-                Input::Kept => {
-                    let socket = socket(&mut self.sockets, slot);
-                    self.layers.receive(self.now, socket, &mut self.ring, &mut self.sessions, &[]);
-                }
-                Input::Ended(None) => self.sessions.hang_up(self.now, slot, "closed by the client"),
-                Input::Ended(Some(error)) => self.sessions.hang_up(self.now, slot, error),
-            }
-            self.release_if_done(slot);
         }
     }
 
@@ -309,13 +261,9 @@ impl EventLoop {
     fn flush(&mut self) {
         self.sessions.broker.end_turn();
         while let Some((slot, output)) = self.sessions.broker.next_output() {
-            if let Some(peers) = udp::peers_with(&mut self.udp, slot) {
-                peers.send(slot, output);
-                continue;
-            }
-            let socket = socket(&mut self.sockets, slot);
-            if let Some(unsent) = self.layers.send(socket, &mut self.ring, &mut self.sessions.broker, output) {
-                self.sessions.sent(self.now, slot, unsent, false);
+            match udp::peers_with(&mut self.udp, slot) {
+                Some(peers) => peers.send(slot, output),
+                None => self.send_tcp(slot, output),
             }
         }
         self.flush_udp();
@@ -330,50 +278,15 @@ impl EventLoop {
         while let Some(job) = self.sessions.broker.next_job() {
             self.disk.start(job);
         }
-        for slot in self.starved.drain(..self.starved.len().min(self.buffers.available())) {
-            socket(&mut self.sockets, slot).receive(&mut self.ring);
-        }
+        self.feed_starved();
     }
 
     fn act(&mut self) {
         while let Some((slot, action)) = self.sessions.next_action() {
-            if let Some(peers) = udp::peers_with(&mut self.udp, slot) {
-                udp::act(peers, slot, action);
-                continue;
-            }
-            let socket = socket(&mut self.sockets, slot);
-            match action {
-                Action::Read if self.starved.is_empty() => socket.receive(&mut self.ring),
-                // Or those that were just served would take every freed buffer straight back.
-                Action::Read => {
-                    socket.reading = true;
-                    self.starved.push_back(slot);
-                }
-                Action::Resume => {
-                    socket.reading = true;
-                    self.inputs.push_back((slot, Input::Kept));
-                }
-                Action::Probe if !socket.reading && socket.is_closed_by_peer() => {
-                    self.sessions.hang_up(self.now, slot, "closed by the client while it was blocked");
-                }
-                Action::Probe => {}
-                Action::Finish => self.layers.finish(socket, &mut self.ring),
-                Action::Abort => {
-                    Layers::abort(socket);
-                    self.release_if_done(slot);
-                }
+            match udp::peers_with(&mut self.udp, slot) {
+                Some(peers) => udp::act(peers, slot, action),
+                None => self.act_on_tcp(slot, action),
             }
         }
     }
-
-    fn release_if_done(&mut self, slot: Slot) {
-        if self.sockets[slot.index()].take_if(|socket| socket.is_done()).is_some() {
-            self.sessions.release(slot);
-            self.post(ACCEPTING_SHARD, Mail::Closed);
-        }
-    }
-}
-
-fn socket(sockets: &mut [Option<Socket>], slot: Slot) -> &mut Socket {
-    sockets[slot.index()].as_mut().expect("the slot is in use")
 }

@@ -111,6 +111,11 @@ impl Ring {
         });
     }
 
+    /// Whether something has completed, or would with the next [`Ring::submit`]. It makes no system call.
+    pub fn has_news(&mut self) -> bool {
+        self.0.submission().taskrun() || !self.0.completion().is_empty()
+    }
+
     pub fn reap(&mut self, completions: &mut Vec<Completion>) {
         completions.extend(self.0.completion().map(|entry| Completion {
             token: Token::unpack(entry.user_data()),

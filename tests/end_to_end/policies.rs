@@ -57,7 +57,7 @@ fn drop_oldest_makes_room_except_for_what_could_never_fit() {
     let config = r#"policy = [{ subjects = "jobs", max_bytes = 4, overflow = "drop-oldest", dead_letter = "dead" }]"#;
     with_brokers(config, async |_, client| {
         enqueue(&client, "jobs", ["aa", "bb", "c", "ddd"]).await;
-        assert_eq!(refusal_code(client.publish("jobs", "large").queue().persistent().await), ErrorCode::BACKLOG_FULL);
+        assert_eq!(refusal_code(client.publish("jobs", "large").queue().persistent().await), ErrorCode::TOO_LARGE);
         assert_eq!(consume(&mut client.subscribe("jobs").await.unwrap(), 2).await, ["c", "ddd"]);
         let letters = take(&mut client.subscribe("dead").await.unwrap(), 2).await;
         assert_eq!(Vec::from_iter(letters.iter().map(obituary)), ["aa jobs overflow", "bb jobs overflow"]);

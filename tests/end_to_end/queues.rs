@@ -177,3 +177,13 @@ fn of_single_active_subscribers_the_oldest_gets_all_and_the_next_goes_on_in_orde
         assert!(refused.to_string().contains("leave out the durable"), "{refused}");
     });
 }
+
+#[test]
+fn shards_that_poll_busily_still_hear_of_sockets_peers_the_disk_and_deadlines() {
+    with_brokers("busy_poll = '1s'\n[[policy]]\nsubjects = 'a'\ndead_letter = 'b'", async |broker, client| {
+        let mut dead = connect(broker).await.subscribe("b").await.unwrap();
+        client.publish("a", "late").queue().ttl(Duration::from_millis(50)).persistent().await.unwrap();
+        assert_eq!(consume(&mut dead, 1).await, ["late"]);
+        broker.stop();
+    });
+}

@@ -18,7 +18,6 @@ use crate::broker::meter::{Charge, Meter};
 use crate::broker::placement::ShardId;
 use crate::broker::subscription::SubscriptionKey;
 
-const START: &str = "_INBOX";
 /// A connection may answer at least so many of the last reply addresses that it was given, and at most twice as many.
 const REMEMBERED: usize = 28_000;
 
@@ -26,17 +25,17 @@ const REMEMBERED: usize = 28_000;
 #[inline]
 pub fn inbox_of(address: Address<'_>) -> Option<&[u8]> {
     let Address::Subject(subject) = address else { return None };
-    subject.as_bytes().strip_prefix(START.as_bytes())?.strip_prefix(b".")?.split(|&byte| byte == b'.').next()
+    subject.inbox()
 }
 
 /// The word of the one inbox that a filter stays within.
 pub fn inbox_in(filter: &Filter) -> Option<&[u8]> {
     let Filter::Subjects(pattern) = filter else { return None };
-    inbox_of(Subject::trusted(pattern.literal_start().as_bytes()).into())
+    Subject::trusted(pattern.literal_start().as_bytes()).inbox()
 }
 
 pub fn is_in_inboxes(filter: &Filter) -> bool {
-    matches!(filter, Filter::Subjects(pattern) if pattern.as_str().split_once('.').is_some_and(|it| it.0 == START))
+    matches!(filter, Filter::Subjects(pattern) if pattern.as_str().split_once('.').is_some_and(|it| it.0 == Subject::INBOX))
 }
 
 /// A connection's own inboxes, and the reply addresses that it has been given.

@@ -7,8 +7,9 @@ use crate::access::{Hint, Right, User};
 use crate::address::Filter;
 use crate::broker::Broker;
 use crate::broker::connection::{Eviction, Slot};
+use crate::broker::interest::Source;
 use crate::broker::outbox::Notice;
-use crate::broker::subscription::{Source, SubscriptionKey};
+use crate::broker::subscription::SubscriptionKey;
 
 impl Broker {
     /// Adds, replaces or with `None` removes a user, or anonymous access.

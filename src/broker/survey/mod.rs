@@ -14,8 +14,9 @@ pub use taps::{Catch, Tap};
 
 use super::connection::Slot;
 use super::counters::{Counter, Counts};
+use super::interest::{Interest, Source};
 use super::rights::inbox_of;
-use super::subscription::{Interest, Source, SubscriptionKey};
+use super::subscription::SubscriptionKey;
 use super::ticket::Ticket;
 use super::{Broker, Losses};
 use crate::access::User;
@@ -139,7 +140,7 @@ impl Broker {
         let address = ticket.queues().is_empty().then(|| parcel.message.address());
         let family = address.as_ref().map(|address| match address {
             // An inbox's word is its user's secret.
-            _ if inbox_of(*address).is_some() => (false, &b"_INBOX"[..]),
+            _ if inbox_of(*address).is_some() => (false, crate::address::Subject::INBOX.as_bytes()),
             Address::Subject(subject) => (false, self.placement.family(*subject)),
             Address::Channel(channel) => (true, &channel.as_bytes()[..]),
         });

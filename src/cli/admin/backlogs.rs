@@ -7,6 +7,7 @@ use super::api::Api;
 use super::listing::{Listing, path, word};
 use super::screen::Column::{self, Left, Right};
 use super::screen::{bytes, cell, plain, rate, span};
+use crate::backoffice::{BacklogKind as Kind, BacklogOrder as Sort};
 
 const ROUTE: &str = "/api/backlogs";
 /// How many of the backlogs that share a name an error lists.
@@ -38,26 +39,6 @@ pub struct Args {
     sort: Sort,
     #[command(flatten)]
     listing: Listing,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Kind {
-    /// The queue of a subject
-    Queue,
-    /// A durable subscription
-    Durable,
-    /// An AMQP queue
-    Amqp,
-}
-
-#[derive(Clone, clap::ValueEnum)]
-enum Sort {
-    Waiting,
-    Name,
-    Bytes,
-    Oldest,
-    InRate,
-    Consumers,
 }
 
 /// One backlog.

@@ -11,6 +11,7 @@ use super::api::Api;
 use super::listing::{Listing, word};
 use super::screen::Column::{self, Left, Right};
 use super::screen::{bytes, cell, number, rate, span};
+use crate::backoffice::ConnectionOrder as Sort;
 use crate::cli::connection::note;
 
 pub const COLUMNS: &[Column] = &[
@@ -52,17 +53,6 @@ pub struct Args {
     sort: Sort,
     #[command(flatten)]
     listing: Listing,
-}
-
-#[derive(Clone, clap::ValueEnum)]
-enum Sort {
-    Slowest,
-    Id,
-    Name,
-    Publishing,
-    Missed,
-    Unacknowledged,
-    Subscriptions,
 }
 
 #[derive(clap::Args)]

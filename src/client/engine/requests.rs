@@ -14,7 +14,7 @@ pub struct Requests {
 
 impl Requests {
     pub fn new(random: &mut fastrand::Rng) -> Self {
-        Self { inbox: format!("_INBOX.{:016x}", random.u64(..)), waiting: BTreeSet::new() }
+        Self { inbox: format!("{}.{:016x}", crate::address::Subject::INBOX, random.u64(..)), waiting: BTreeSet::new() }
     }
 
     /// The one subscription that all answers come by.

@@ -36,7 +36,7 @@ impl Protection<'_> {
         let payload = match (self.payload.take(), draft.address, self.keys) {
             (Some(payload), ..) => payload,
             (None, Address::Subject(subject), Some(keys)) if !self.is_packed => {
-                if self.is_reply && !subject.as_bytes().starts_with(b"_INBOX.") {
+                if self.is_reply && subject.inbox().is_none() {
                     return Err(PublishError::NotAnInbox);
                 }
                 keys.scramble(subject, draft.payload)

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use crate::access::NamePattern;
 use crate::access::{Password, PasswordHash, Patterns, RabbitAlgorithm, User};
 use crate::backoffice::definitions::arguments::Arguments;
 use crate::backoffice::definitions::entries::default_host;
 use crate::backoffice::definitions::{Definitions, MAX_NAME_BYTES, named, named_in, own};
-use crate::config::NamePattern;
 
 #[derive(Deserialize)]
 pub struct Entry {

@@ -1,0 +1,130 @@
+//! How a connection ends: it drains, lingers, and is aborted.
+
+use std::fmt::Display;
+use std::mem;
+use std::time::Instant;
+
+use tracing::{info, warn};
+
+use super::conversation::Close;
+use super::input::Input;
+use super::{Action, LINGER, Session, Sessions, Stage};
+use crate::broker::{Counter, Eviction, Slot};
+use crate::wire::native::CloseReason;
+
+impl Sessions {
+    /// The client has closed its side, or the connection is broken. It still gets the answers that it is due.
+    pub fn hang_up(&mut self, now: Instant, slot: Slot, why: impl Display) {
+        self.session(slot).waiting = false;
+        if let Stage::Lingering { .. } | Stage::Aborted = self.session(slot).stage {
+            return self.abort(slot);
+        }
+        self.log_departure(slot, why);
+        self.drain(now, slot, true);
+    }
+
+    pub(super) fn log_departure(&mut self, slot: Slot, why: impl Display) {
+        if self.session(slot).stage == Stage::Open {
+            info!(id = %self.broker.connection_id(slot), reason = %why, "disconnected{}", self.broker.losses(slot));
+            self.note_departure(slot, None, why);
+        }
+    }
+
+    /// Closes each connection once it has been sent what is pending, or at `deadline`.
+    pub fn close_all(&mut self, now: Instant, deadline: Instant) {
+        let close = Close::new(CloseReason::SHUTDOWN, "the broker is stopping; reconnect");
+        let slots: Vec<_> = self.deadlines.iter().map(|&(_, slot)| slot).collect();
+        for slot in slots {
+            self.close(now, slot, &close);
+            if let Stage::Lingering { limit } = &mut self.session(slot).stage {
+                *limit = deadline.min(*limit);
+            }
+            let deadline = deadline.min(self.session(slot).deadline);
+            self.set_deadline(slot, deadline);
+        }
+    }
+
+    pub(super) fn evict(&mut self, now: Instant, slot: Slot, why: Eviction) {
+        let (reason, text) = match why {
+            Eviction::Revoked => (
+                CloseReason::LOGIN_REFUSED,
+                "this login is no longer valid; log in again, as a user who has the right to",
+            ),
+            Eviction::Operator => (CloseReason::KICKED, "an operator has closed the connection"),
+            Eviction::Outbox => (
+                CloseReason::SLOW_CONSUMER,
+                "a persistent, latest or QoS 9 message found the outbox full; read faster, use a durable \
+                 subscription, or raise limits.outbox",
+            ),
+            Eviction::Budget => (
+                CloseReason::SLOW_CONSUMER,
+                "memory is short, and this connection holds the most; read and write faster, or raise limits.memory",
+            ),
+        };
+        self.close(now, slot, &Close::new(reason, text));
+        if why == Eviction::Budget && self.broker.is_sending(slot) {
+            self.abort(slot);
+        }
+    }
+
+    pub(super) fn close(&mut self, now: Instant, slot: Slot, close: &Close) {
+        let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
+        if !matches!(session.stage, Stage::Handshake | Stage::Open) {
+            return;
+        }
+        if close.reason != CloseReason::SHUTDOWN {
+            let id = self.broker.connection_id(slot);
+            warn!(%id, from = %session.address, reason = %close.reason, "closing: {}{}", close.text, self.broker.losses(slot));
+        }
+        self.broker.reply(slot, |out| session.conversation.farewell(close, out));
+        session.awaits_answer = session.conversation.answer_to_farewell().is_some();
+        if mem::take(&mut session.waiting) {
+            self.actions.push_back((slot, Action::Read));
+        }
+        self.broker.count(Counter::ConnectionsEvicted, (close.reason != CloseReason::SHUTDOWN).into());
+        self.note_departure(slot, Some(close.reason), &close.text);
+        self.drain(now, slot, false);
+    }
+
+    pub(super) fn drain(&mut self, now: Instant, slot: Slot, hung_up: bool) {
+        self.broker.hold_input(slot, 0);
+        let session = self.session(slot);
+        session.input = Input::default();
+        if !matches!(mem::replace(&mut session.stage, Stage::Draining { hung_up }), Stage::Draining { .. }) {
+            self.broker.unsubscribe_all(slot);
+            self.set_deadline(slot, now + self.broker.limits().drain_timeout);
+        }
+        self.finish_if_drained(now, slot);
+    }
+
+    pub(super) fn finish_if_drained(&mut self, now: Instant, slot: Slot) {
+        let Session { stage: Stage::Draining { hung_up }, deadline, .. } = *self.session(slot) else { return };
+        if !self.broker.has_sent_all(slot) {
+            return;
+        }
+        if hung_up {
+            return self.abort(slot);
+        }
+        self.session(slot).stage = Stage::Lingering { limit: deadline };
+        self.set_deadline(slot, deadline.min(now + LINGER));
+        if !self.session(slot).awaits_answer {
+            self.actions.push_back((slot, Action::Finish));
+        }
+    }
+
+    pub(super) fn stop_awaiting_answer(&mut self, slot: Slot) {
+        let session = self.session(slot);
+        if mem::take(&mut session.awaits_answer) && matches!(session.stage, Stage::Lingering { .. }) {
+            self.actions.push_back((slot, Action::Finish));
+        }
+    }
+
+    pub(super) fn abort(&mut self, slot: Slot) {
+        let session = self.session(slot);
+        let deadline = session.deadline;
+        if mem::replace(&mut session.stage, Stage::Aborted) != Stage::Aborted {
+            self.deadlines.remove(&(deadline, slot));
+            self.actions.push_back((slot, Action::Abort));
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! The part of a turn that joins sockets to their sessions.
+
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+
+use io_uring::cqueue;
+
+use super::{ACCEPTING_SHARD, EventLoop, Stage};
+use crate::broker::{Output, Slot};
+use crate::session::{Action, Endpoints};
+use crate::shard::Service;
+use crate::shard::buffers::Filled;
+use crate::shard::layer::{Layer, Layers};
+use crate::shard::mesh::Mail;
+use crate::shard::ring::Completion;
+use crate::shard::socket::Socket;
+
+pub(super) enum Input {
+    Received(Filled),
+    /// What the session has kept from before.
+    Kept,
+    Ended(Option<io::Error>),
+}
+
+impl EventLoop {
+    pub(super) fn on_received(&mut self, slot: Slot, done: &Completion) {
+        let result = done.result();
+        let len = *result.as_ref().unwrap_or(&0);
+        // SAFETY: both come from this completion, which is handled once.
+        let filled = cqueue::buffer_select(done.flags).map(|id| unsafe { self.buffers.take(id, len) });
+        let input = match (filled, result) {
+            (Some(filled), Ok(1..)) => {
+                socket(&mut self.sockets, slot).has_more = cqueue::sock_nonempty(done.flags);
+                Input::Received(filled)
+            }
+            (_, Err(error)) if error.raw_os_error() == Some(libc::ENOBUFS) => {
+                self.buffers.grow();
+                return self.starved.push_back(slot);
+            }
+            (filled, result) => {
+                if let Some(filled) = filled {
+                    self.buffers.give_back(filled);
+                }
+                Input::Ended(result.err())
+            }
+        };
+        self.inputs.push_back((slot, super::Input::Tcp(input)));
+    }
+
+    pub(super) fn adopt(&mut self, stream: TcpStream, service: Service) {
+        if self.stage != Stage::Serving {
+            return;
+        }
+        // A client that has reset the connection has no address any more, but what it sent can still be read.
+        let unknown = SocketAddr::from(([0, 0, 0, 0], 0));
+        let local = stream.local_addr().unwrap_or(unknown);
+        let peer =
+            stream.peer_addr().unwrap_or(if local.ip().is_loopback() { (local.ip(), 0).into() } else { unknown });
+        let slot = self.sessions.open(self.now, service.protocol(), Endpoints { local, peer });
+        if self.sockets.len() <= slot.index() {
+            self.sockets.resize_with(slot.index() + 1, || None);
+        }
+        let layer = service.transport(&self.sessions, peer.ip()).map(Layer::new);
+        self.sockets[slot.index()] = Some(Socket::new(stream, slot, layer));
+    }
+
+    pub(super) fn read_tcp(&mut self, slot: Slot, input: Input) {
+        let socket = socket(&mut self.sockets, slot);
+        socket.reading = false;
+        match input {
+            Input::Received(filled) => {
+                self.layers.receive(self.now, socket, &mut self.ring, &mut self.sessions, self.buffers.bytes(&filled));
+                self.buffers.give_back(filled);
+            }
+            Input::Kept => self.layers.receive(self.now, socket, &mut self.ring, &mut self.sessions, &[]),
+            Input::Ended(None) => self.sessions.hang_up(self.now, slot, "closed by the client"),
+            Input::Ended(Some(error)) => self.sessions.hang_up(self.now, slot, error),
+        }
+        self.release_if_done(slot);
+    }
+
+    pub(super) fn send_tcp(&mut self, slot: Slot, output: Output) {
+        let socket = socket(&mut self.sockets, slot);
+        if let Some(unsent) = self.layers.send(socket, &mut self.ring, &mut self.sessions.broker, output) {
+            self.sessions.sent(self.now, slot, unsent, false);
+        }
+    }
+
+    pub(super) fn on_sent(&mut self, slot: Slot, done: &Completion) {
+        let socket = socket(&mut self.sockets, slot);
+        let Some(sent) = socket.on_sent(&mut self.ring, done.result()) else { return };
+        if let Some((output, is_sent)) = self.layers.on_sent(socket, &mut self.ring, sent) {
+            self.sessions.sent(self.now, slot, output, is_sent);
+        }
+        self.release_if_done(slot);
+    }
+
+    pub(super) fn act_on_tcp(&mut self, slot: Slot, action: Action) {
+        let socket = socket(&mut self.sockets, slot);
+        match action {
+            Action::Read if self.starved.is_empty() => socket.receive(&mut self.ring),
+            // Or those that were just served would take every freed buffer straight back.
+            Action::Read => {
+                socket.reading = true;
+                self.starved.push_back(slot);
+            }
+            Action::Resume => {
+                socket.reading = true;
+                self.inputs.push_back((slot, super::Input::Tcp(Input::Kept)));
+            }
+            Action::Probe if !socket.reading && socket.is_closed_by_peer() => {
+                self.sessions.hang_up(self.now, slot, "closed by the client while it was blocked");
+            }
+            Action::Probe => {}
+            Action::Finish => self.layers.finish(socket, &mut self.ring),
+            Action::Abort => {
+                Layers::abort(socket);
+                self.release_if_done(slot);
+            }
+        }
+    }
+
+    pub(super) fn feed_starved(&mut self) {
+        for slot in self.starved.drain(..self.starved.len().min(self.buffers.available())) {
+            socket(&mut self.sockets, slot).receive(&mut self.ring);
+        }
+    }
+
+    fn release_if_done(&mut self, slot: Slot) {
+        if self.sockets[slot.index()].take_if(|socket| socket.is_done()).is_some() {
+            self.sessions.release(slot);
+            self.post(ACCEPTING_SHARD, Mail::Closed);
+        }
+    }
+}
+
+pub(super) fn socket(sockets: &mut [Option<Socket>], slot: Slot) -> &mut Socket {
+    sockets[slot.index()].as_mut().expect("the slot is in use")
+}

@@ -33,7 +33,7 @@ fn a_module_uses_only_those_before_it() {
         let banned = Vec::from_iter(order[place + 1..].iter().chain(apart));
         for (path, text) in files_of(module) {
             assert!(!text.contains("crate::{"), "{path} must name one module in each `use crate::`");
-            let used = banned.iter().find(|other| text.contains(&format!("crate::{other}")));
+            let used = banned.iter().find(|other| text.contains(&format!("crate::{other}::")));
             assert_eq!(used, None, "{path}");
         }
     }

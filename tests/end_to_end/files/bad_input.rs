@@ -173,7 +173,7 @@ fn what_cannot_be_sent_is_refused_before_anything_is() {
     ends.send(&broker, &format!("home --state-dir {}", ends.source("home/state").display())).fails_with("outside it");
     assert_eq!(waiting(&broker), 0);
 
-    fs::remove_file(ends.source("folder/loop")).unwrap();
+    fs::remove_file(ends.source("folder/loop")).and_then(|()| fs::remove_dir_all(ends.source("home"))).unwrap();
     ends.send(&broker, "folder").succeeds();
     Tool::start(&broker, "recv-file files -").fails_with("is a folder");
     ends.receive(&broker, "--count 1").succeeds();

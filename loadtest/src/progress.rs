@@ -17,6 +17,10 @@ impl Progress {
         Self(bar.with_prefix(title))
     }
 
+    pub fn hidden() -> Self {
+        Self(ProgressBar::hidden())
+    }
+
     pub fn begin(&self, phase: &'static str) {
         self.0.set_position(0);
         self.0.set_message(phase);

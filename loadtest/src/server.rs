@@ -25,10 +25,11 @@ pub enum Scheme {
     Corecast,
     Nats,
     Amqp,
+    Relay,
 }
 
 /// Each way to start a URL, whether it means TLS, and its default port.
-const SCHEMES: [(&str, Scheme, bool, u16); 11] = [
+const SCHEMES: [(&str, Scheme, bool, u16); 12] = [
     ("corecast", Scheme::Corecast, false, DEFAULT_PORT),
     ("corecast+tls", Scheme::Corecast, true, DEFAULT_PORT),
     ("corecast+udp", Scheme::Corecast, false, DEFAULT_PORT),
@@ -40,6 +41,7 @@ const SCHEMES: [(&str, Scheme, bool, u16); 11] = [
     ("corecast+wss", Scheme::Corecast, true, 443),
     ("ws", Scheme::Nats, false, 80),
     ("wss", Scheme::Nats, true, 443),
+    ("relay", Scheme::Relay, false, 7399),
 ];
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -2,17 +2,19 @@
 
 mod kept;
 mod latest;
+mod tools;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, value_parser};
 use corecast::client::Fingerprint;
 pub use kept::{Backlog, Persistent, Queue};
 pub use latest::{LateJoin, Slow};
 use serde::{Serialize, Serializer};
+pub use tools::{Compare, Relay, Soak};
 
 use crate::check::Stamp;
 use crate::server::{Scheme, Url};
@@ -25,8 +27,20 @@ const MAX_RATE: u64 = 1_000_000_000;
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// Measures corecast, NATS and AMQP servers, and checks every message for loss, repeats and order.
-#[derive(Parser, Serialize)]
+#[derive(Parser)]
 #[command(version, subcommand_value_name = "SCENARIO", subcommand_help_heading = "Scenarios")]
+pub enum Command {
+    #[command(flatten)]
+    Scenario(Box<Scenario>),
+    /// Many scenarios on many servers, from a plan, as a Markdown table and a chart
+    Compare(Compare),
+    /// Serve as relay://, which only copies bytes between two sockets
+    Relay(Relay),
+    /// Run a broker under all protocols, with restarts, and fail if it leaks or loses anything
+    Soak(Soak),
+}
+
+#[derive(Parser, Serialize)]
 #[serde(tag = "scenario", rename_all = "kebab-case")]
 pub enum Scenario {
     /// Throughput to one subscriber
@@ -52,9 +66,19 @@ pub enum Scenario {
     Slow(Slow),
     /// Joining a live feed with its last values, on corecast:// only
     LateJoin(LateJoin),
+    /// CPU per message on each shard that a message passes, on corecast:// only
+    Hops(Hops),
 }
 
 impl Scenario {
+    /// Reads a command line without the program's name.
+    pub fn from_words<'a>(words: impl IntoIterator<Item = &'a str>) -> Result<Self> {
+        Self::try_parse_from([env!("CARGO_PKG_NAME")].into_iter().chain(words)).map_err(|error| {
+            let text = error.to_string();
+            anyhow!("{}; see --help", text.lines().next().unwrap_or_default().trim_start_matches("error: "))
+        })
+    }
+
     pub fn common(&self) -> &Common {
         match self {
             Self::OneToOne(OneToOne { common, .. })
@@ -67,6 +91,7 @@ impl Scenario {
             | Self::Queue(Queue { common, .. })
             | Self::Backlog(Backlog { common, .. })
             | Self::Slow(Slow { common, .. })
+            | Self::Hops(Hops { common, .. })
             | Self::LateJoin(LateJoin { common, .. }) => common,
         }
     }
@@ -77,7 +102,24 @@ impl Scenario {
         ensure!(pids.is_empty() || pids.len() == servers.len(), "give one --pid for each --server, or none");
         let is_native = servers.iter().all(|url| url.scheme == Scheme::Corecast);
         ensure!(is_native || !self.common().lossy, "only corecast has --lossy; give a corecast+udp:// server");
-        if let Self::Wildcards(Wildcards { subjects, subscribers, .. }) = self {
+        let is_one_to_one = matches!(
+            self,
+            Self::OneToOne(OneToOne { traffic: Traffic { publishers: 1, .. }, .. })
+                | Self::Latency(Latency { subscribers: 1, traffic: Traffic { publishers: 1, .. }, .. })
+        );
+        ensure!(
+            is_one_to_one || servers.iter().all(|url| url.scheme != Scheme::Relay),
+            "a relay joins one publisher to one subscriber; use it in one-to-one or latency"
+        );
+        if let Self::Hops(_) = self {
+            let is_placed = is_native && !servers.iter().any(Url::is_udp);
+            ensure!(is_placed, "hops chooses the shards of TCP connections; give a corecast:// server");
+        }
+        if let Self::Wildcards(Wildcards { subjects, subscribers, subscriptions, .. }) = self {
+            ensure!(
+                subscriptions.is_none_or(|count| count >= *subjects),
+                "some subjects would have no subscription; raise --subscriptions to {subjects}"
+            );
             ensure!(
                 subjects >= subscribers,
                 "some subscribers would have no subject; raise --subjects to {subscribers}"
@@ -132,9 +174,23 @@ pub struct Wildcards {
     /// Subscribers, each with a pattern that matches its share of the subjects
     #[arg(long, value_name = "N", default_value_t = 20, value_parser = value_parser!(u32).range(1..=MAX_CLIENTS))]
     pub subscribers: u32,
+    /// Instead of patterns, subscribe to this many subjects by name; the first --subjects of them get messages
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_SUBJECTS))]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subscriptions: Option<u32>,
     #[command(flatten)]
     #[serde(flatten)]
     pub traffic: Traffic,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args, Serialize)]
+pub struct Hops {
+    /// How often a message changes shards: 2 sets publisher, owner and subscriber apart, and 1 only the subscriber
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u8).range(0..=2))]
+    pub hops: u8,
     #[command(flatten)]
     #[serde(flatten)]
     pub common: Common,
@@ -282,6 +338,7 @@ mod tests {
             "backlog",
             "slow",
             "late-join",
+            "hops",
         ] {
             parse(scenario).unwrap();
         }
@@ -298,6 +355,9 @@ mod tests {
         assert!(error("late-join --server nats://127.0.0.1").contains("give a corecast:// server"));
         assert!(error("late-join --server amqp://127.0.0.1").contains("give a corecast:// server"));
         assert!(error("slow --server amqp://127.0.0.1").contains("give a corecast:// or nats:// server"));
+        assert!(error("wildcards --subscriptions 30").contains("raise --subscriptions to 10000"));
+        assert!(error("fan-out --server relay://127.0.0.1").contains("use it in one-to-one or latency"));
+        assert!(error("hops --server nats://127.0.0.1").contains("give a corecast:// server"));
         assert!(error("backlog --fill-only").contains("--name"));
         assert!(error("backlog --name a.b").contains("letters, digits"));
         assert!(error("backlog --name a --drain-only --rounds 2").contains("cannot be used with"));

@@ -70,6 +70,11 @@ impl<P: Keeping> KeptFeed<P> {
         self.unanswered.sent()
     }
 
+    /// How many of them the server has acknowledged.
+    pub fn stored(&self) -> u64 {
+        self.ledger.borrow().stored
+    }
+
     pub fn create(&mut self) -> Result<()> {
         self.request(self.publisher, Request::Create).map(drop)
     }

@@ -4,6 +4,7 @@ mod batch;
 mod kept;
 mod ledger;
 mod plan;
+mod seat;
 mod window;
 
 use std::time::{Duration, Instant};
@@ -12,14 +13,14 @@ use anyhow::{Context, Result, ensure};
 use batch::Batcher;
 use humantime::format_duration;
 pub use kept::KeptFeed;
-pub use plan::{Plan, unique_word};
+pub use plan::{Plan, Seats, unique_word};
 use window::Window;
 
 use crate::check::Checker;
 use crate::net::{ClientId, HANDSHAKES, Heard, Network, TICK, Target};
 use crate::protocol::Protocol;
 
-/// The ID of the one subscription through which a connection receives the feed.
+/// The ID of the first subscription through which a connection receives the feed.
 pub const SUBSCRIPTION: u32 = 0;
 
 pub struct Settings {
@@ -87,7 +88,9 @@ impl<P: Protocol> Feed<P> {
         };
         let mut publishers = Vec::new();
         for _ in 0..plan.publishers {
-            let publisher = network.connect_saying(Checker::from_start(0..0, size), hello)?;
+            let seat = plan.seats.map(|seats| (seats.publishers, seats.shards));
+            let publisher =
+                seat::take(&mut network, seat, |it| it.connect_saying(Checker::from_start(0..0, size), hello))?;
             network.flush_and_wait(&[publisher])?;
             publishers.push(publisher);
         }
@@ -106,8 +109,17 @@ impl<P: Protocol> Feed<P> {
         let total = self.plan.patterns.len() * per_audience;
         for first in (0..total).step_by(HANDSHAKES) {
             for audience in (first..total).take(HANDSHAKES).map(|number| number / per_audience) {
-                let id = self.network.connect(Checker::from_start(self.plan.lanes_of(audience), self.settings.size))?;
-                self.network.say(id, |out| P::subscribe(SUBSCRIPTION, &self.plan.patterns[audience], out))?;
+                let (plan, size) = (&self.plan, self.settings.size);
+                let seat = plan.seats.map(|seats| (seats.subscribers, seats.shards));
+                let id = seat::take(&mut self.network, seat, |it| {
+                    it.connect(Checker::from_start(plan.lanes_of(audience), size))
+                })?;
+                let filters = plan.filters_of(audience).zip(SUBSCRIPTION..);
+                self.network.say(id, |out| filters.for_each(|(filter, id)| P::subscribe(id, filter, out)))?;
+                if !plan.names.is_empty() {
+                    // All of them together might outlast the timeout.
+                    self.network.flush_and_wait(&[id])?;
+                }
                 self.subscribers.push(id);
             }
             self.network.flush_and_wait(&self.subscribers[first..])?;

@@ -12,10 +12,22 @@ pub struct Plan {
     pub subjects: Vec<Route>,
     /// What each audience subscribes to.
     pub patterns: Vec<String>,
+    /// If there are any, each audience subscribes to its share of these, dealt in turn, instead.
+    pub names: Vec<String>,
+    /// Where the connections must be, if that matters.
+    pub seats: Option<Seats>,
     pub subscribers_per_audience: u32,
     pub is_latest: bool,
     /// How many lanes each publisher has to each audience.
     lanes: u32,
+}
+
+/// Shards of a corecast broker.
+#[derive(Clone, Copy)]
+pub struct Seats {
+    pub shards: usize,
+    pub publishers: usize,
+    pub subscribers: usize,
 }
 
 pub struct Route {
@@ -35,6 +47,8 @@ impl Plan {
             publishers,
             patterns: vec![subject.clone()],
             subjects: vec![Route { subject, lane: 0 }],
+            names: Vec::new(),
+            seats: None,
             subscribers_per_audience: subscribers,
             is_latest: false,
             lanes: 1,
@@ -55,10 +69,26 @@ impl Plan {
             publishers,
             subjects: (0..subjects).map(route).collect(),
             patterns: (0..subscribers).map(|audience| format!("*.{}.*", audience_word(audience))).collect(),
+            names: Vec::new(),
+            seats: None,
             subscribers_per_audience: 1,
             is_latest: false,
             lanes: FAMILIES,
         }
+    }
+
+    /// The same with a subscription to each of `subscriptions` subjects, of which only the first get messages.
+    pub fn named(publishers: u32, subjects: u32, subscribers: u32, subscriptions: u32) -> Self {
+        let mut plan = Self::partitioned(publishers, subscriptions, subscribers);
+        plan.names = plan.subjects.iter().map(|route| route.subject.clone()).collect();
+        plan.subjects.truncate(subjects as usize);
+        plan
+    }
+
+    /// All that an audience subscribes to.
+    pub fn filters_of(&self, audience: usize) -> impl Iterator<Item = &String> {
+        let filters = if self.names.is_empty() { &self.patterns } else { &self.names };
+        filters.iter().skip(audience).step_by(self.patterns.len())
     }
 
     /// `latest` messages from one publisher to `load<family>.<run>.<number>`, all of which every subscriber receives.
@@ -74,6 +104,8 @@ impl Plan {
             publishers: 1,
             subjects: (0..subjects).map(route).collect(),
             patterns: vec![format!("*.{run}.*")],
+            names: Vec::new(),
+            seats: None,
             subscribers_per_audience: subscribers,
             is_latest: true,
             lanes: subjects,
@@ -81,7 +113,7 @@ impl Plan {
     }
 
     pub fn has_wildcards(&self) -> bool {
-        self.patterns.iter().any(|pattern| pattern.contains('*'))
+        self.names.is_empty() && self.patterns.iter().any(|pattern| pattern.contains('*'))
     }
 
     pub fn connections(&self) -> usize {

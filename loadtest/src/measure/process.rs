@@ -1,6 +1,6 @@
 //! What Linux knows of a process on this machine.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -63,6 +63,20 @@ impl Process {
             Some((task.tid, Duration::from_nanos(times.sum_exec_runtime + times.run_delay)))
         };
         self.0.tasks().into_iter().flatten().flatten().filter_map(busy_time).collect()
+    }
+
+    /// For each shard of a corecast broker, by its number, how long it has been running.
+    pub fn shard_times(&self) -> BTreeMap<usize, Duration> {
+        let shard_time = |task: process::Task| {
+            let shard = task.stat().ok()?.comm.strip_prefix("shard-")?.parse().ok()?;
+            Some((shard, Duration::from_nanos(task.schedstat().ok()?.sum_exec_runtime)))
+        };
+        let mut times = BTreeMap::new();
+        // A shard's helpers inherit its name.
+        for (shard, time) in self.0.tasks().into_iter().flatten().flatten().filter_map(shard_time) {
+            *times.entry(shard).or_default() += time;
+        }
+        times
     }
 
     /// How many cores its main thread may run on.

@@ -103,7 +103,7 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
             answers: Vec::new(),
             next_tick: Instant::now(),
             next_due: None,
-            heard: Heard::default(),
+            heard: Heard { greeting: P::silent_greeting(), ..Heard::default() },
             protocol: PhantomData,
         })
     }

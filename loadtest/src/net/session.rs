@@ -65,6 +65,9 @@ impl<L> Session<L> {
     }
 
     pub fn flush<P: Protocol>(&mut self, now: Instant, out: &mut Vec<u8>) {
+        if P::silent_greeting().is_some() {
+            return;
+        }
         if self.is_flushed() {
             self.waiting_since = now;
         }

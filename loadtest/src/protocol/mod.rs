@@ -1,6 +1,7 @@
 //! What the load generator needs of a wire protocol. Nothing here does I/O.
 
 mod amqp;
+mod bare;
 mod jetstream;
 mod keeping;
 mod native;
@@ -13,6 +14,8 @@ use std::time::Duration;
 
 pub use amqp::Amqp;
 use anyhow::Result;
+pub use bare::Bare;
+use corecast::message::ConnectionId;
 pub use keeping::{Backlog, Event, Keeping, Kind, QueueType, Request};
 pub use native::Native;
 pub use native_last_values::Joining;
@@ -27,6 +30,11 @@ use crate::login::Login;
 pub trait Protocol {
     /// Whether messages may be lost, so long as [`Notice::Lost`] counts them.
     const IS_LOSSY: bool = false;
+
+    /// What stands in for the greeting of a server that says nothing of its own, and so answers no flush either.
+    fn silent_greeting() -> Option<Greeting> {
+        None
+    }
 
     /// The first bytes of a connection.
     fn hello(login: &Login, out: &mut Vec<u8>);
@@ -113,4 +121,5 @@ pub struct Greeting {
     pub max_payload: usize,
     /// How often the server expects a heartbeat that it has not asked for.
     pub heartbeat: Option<Duration>,
+    pub connection: Option<ConnectionId>,
 }

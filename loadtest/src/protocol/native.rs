@@ -79,6 +79,7 @@ impl Protocol for Native {
                 product: welcome.server.unwrap_or("corecast").to_owned(),
                 max_payload: welcome.max_payload as usize,
                 heartbeat: Some(Duration::from_millis(welcome.heartbeat_ms.into())),
+                connection: Some(welcome.connection),
             }),
             BrokerFrame::Flushed { .. } => Notice::Flushed,
             BrokerFrame::Message { .. } => bail!("the server sent a malformed message"),

@@ -136,7 +136,12 @@ fn greeting(json: &str) -> Result<Greeting> {
 
     let info: Info = serde_json::from_str(json).context("the server sent a bad INFO")?;
     ensure!(!info.tls_required, "the server requires TLS; use tls://");
-    Ok(Greeting { product: format!("NATS {}", info.version), max_payload: info.max_payload, heartbeat: None })
+    Ok(Greeting {
+        product: format!("NATS {}", info.version),
+        max_payload: info.max_payload,
+        heartbeat: None,
+        connection: None,
+    })
 }
 
 #[cfg(test)]
@@ -174,7 +179,7 @@ mod tests {
 
     fn any_frame() -> impl Strategy<Value = (Vec<u8>, Frame)> {
         let notice = |text: &str, notice| Just((text.as_bytes().to_vec(), Frame::Notice(notice)));
-        let greeting = Greeting { product: "NATS 2.1".into(), max_payload: 9, heartbeat: None };
+        let greeting = Greeting { product: "NATS 2.1".into(), max_payload: 9, heartbeat: None, connection: None };
         // Payloads that look like the protocol are the ones that could mislead a parser.
         let message =
             (r"[a-z0-9.]{1,40}[ \t]{1,2}[0-9]{1,4}( [a-z0-9]{1,9})?", r"(\r\n|PING|MSG a 1 |[0-9]|\x00){0,60}")

@@ -1,9 +1,14 @@
-//! Sums up the rounds, as a table or as JSON.
+//! Sums up the rounds, as a table or as JSON; or those of many scenarios, as Markdown and as a chart.
 
+mod chart;
+mod comparison;
 mod number;
 mod summary;
 mod table;
 
+pub use chart::chart;
+pub use comparison::{Comparison, markdown};
+pub use number::show;
 use serde::{Serialize, Serializer};
 use summary::Summary;
 

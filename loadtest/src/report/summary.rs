@@ -7,8 +7,8 @@ use crate::measure::Figure;
 #[derive(Serialize)]
 pub struct Summary {
     pub median: f64,
-    min: f64,
-    max: f64,
+    pub min: f64,
+    pub max: f64,
     rounds: Vec<f64>,
     /// The load generator was the limit in at least half of the rounds.
     pub lower_bound: bool,

@@ -35,7 +35,7 @@ impl Report<'_> {
     fn row(&self, metric: Metric) -> Row {
         let base = self.servers.last().and_then(|last| last.summary(metric));
         self.cells(metric.label, |column| match column.summary(metric) {
-            Some(summary) => [value(summary, metric.unit), ratio(summary, base).unwrap_or_default()],
+            Some(summary) => [value(summary, metric.unit), summary.ratio.and(ratio(summary, base)).unwrap_or_default()],
             None => ["-".to_owned(), String::new()],
         })
     }
@@ -65,13 +65,13 @@ impl Report<'_> {
     }
 }
 
-fn value(summary: &Summary, unit: Unit) -> String {
+pub(super) fn value(summary: &Summary, unit: Unit) -> String {
     let bound = if summary.lower_bound { "≥ " } else { "" };
     let spread = summary.spread().map(|spread| format!(" {:>5}", format!("±{:.0}%", spread * 100.0)));
     format!("{bound}{}{}", show(summary.median, unit), spread.unwrap_or_default())
 }
 
-fn ratio(summary: &Summary, base: Option<&Summary>) -> Option<String> {
+pub(super) fn ratio(summary: &Summary, base: Option<&Summary>) -> Option<String> {
     let bound = match (summary.lower_bound, base?.lower_bound) {
         (false, false) => "",
         (true, false) => "≥ ",
@@ -79,7 +79,7 @@ fn ratio(summary: &Summary, base: Option<&Summary>) -> Option<String> {
         // Two lower bounds say nothing of the ratio.
         (true, true) => return Some("?".to_owned()),
     };
-    Some(format!("{bound}{}×", significant(summary.ratio?)))
+    Some(format!("{bound}{}×", significant(summary.ratio_to(base?)?)))
 }
 
 fn timeline(samples: &[Sample]) -> String {
@@ -111,8 +111,10 @@ fn title(scenario: &Scenario) -> String {
         Scenario::FanOut(args) => (format!("fan-out: {}", count(args.subscribers, "subscriber")), Some(&args.traffic)),
         Scenario::Wildcards(args) => {
             let (subjects, subscribers) = (count(args.subjects, "subject"), count(args.subscribers, "subscriber"));
-            (format!("wildcards: {subjects}, {subscribers}"), Some(&args.traffic))
+            let names = args.subscriptions.map(|names| format!(", {}", count(names, "subscription")));
+            (format!("wildcards: {subjects}, {subscribers}{}", names.unwrap_or_default()), Some(&args.traffic))
         }
+        Scenario::Hops(args) => (format!("hops: {}, window {}", args.hops, args.common.window), None),
         Scenario::Latency(args) => {
             (format!("latency: {}/s, {}", args.rate, count(args.subscribers, "subscriber")), Some(&args.traffic))
         }

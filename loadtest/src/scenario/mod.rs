@@ -2,6 +2,7 @@
 
 mod backlog;
 mod churn;
+mod hops;
 mod idle;
 mod kept;
 mod late_join;
@@ -15,12 +16,14 @@ mod throughput;
 mod visitors;
 
 use anyhow::{Result, bail};
+pub use kept::random_name;
+pub use latency::publish as publish_at_rate;
 
 use crate::args::{Common, Scenario};
 use crate::feed::{Feed, Plan, Settings};
 use crate::measure::{Measurement, Meter, Metric, Process, Unit, Usage};
 use crate::progress::Progress;
-use crate::protocol::{Amqp, Keeping, Lossy, Native, Nats, Protocol};
+use crate::protocol::{Amqp, Bare, Keeping, Lossy, Native, Nats, Protocol};
 use crate::server::{Scheme, Server};
 
 /// One server's turn in one round.
@@ -39,6 +42,7 @@ impl Run<'_> {
             Scheme::Corecast => self.measure_in::<Native>(scenario),
             Scheme::Nats => self.measure_in::<Nats>(scenario),
             Scheme::Amqp => self.measure_in::<Amqp>(scenario),
+            Scheme::Relay => self.measure_feed::<Bare>(scenario),
         }
     }
 
@@ -53,7 +57,11 @@ impl Run<'_> {
                 throughput::measure::<P>(self, plan, args.traffic.messages)
             }
             Scenario::Wildcards(args) => {
-                let plan = Plan::partitioned(args.traffic.publishers, args.subjects, args.subscribers);
+                let (publishers, subjects, subscribers) = (args.traffic.publishers, args.subjects, args.subscribers);
+                let plan = match args.subscriptions {
+                    Some(subscriptions) => Plan::named(publishers, subjects, subscribers, subscriptions),
+                    None => Plan::partitioned(publishers, subjects, subscribers),
+                };
                 throughput::measure::<P>(self, plan, args.traffic.messages)
             }
             Scenario::Latency(args) => latency::measure::<P>(self, args),
@@ -73,10 +81,11 @@ impl Run<'_> {
             Scenario::Backlog(args) => backlog::measure::<P>(self, args),
             Scenario::Slow(args) => slow::measure::<P>(self, args),
             Scenario::LateJoin(args) => late_join::measure(self, args),
+            Scenario::Hops(args) => hops::measure(self, args),
         }
     }
 
-    fn settings(&self) -> Settings {
+    pub fn settings(&self) -> Settings {
         let Common { size, window, timeout, .. } = *self.options;
         Settings { target: self.server.target.clone(), size, window, timeout, other_connections: 0 }
     }

@@ -50,7 +50,7 @@ fn greeting(mut fields: Fields) -> Option<Greeting> {
     let (_version, properties) = (fields.bytes::<2>()?, fields.long_string()?);
     let name = find_text(properties, "product").unwrap_or("AMQP");
     let product = find_text(properties, "version").map_or(name.to_owned(), |version| format!("{name} {version}"));
-    Some(Greeting { product, max_payload: MAX_PAYLOAD, heartbeat: None })
+    Some(Greeting { product, max_payload: MAX_PAYLOAD, heartbeat: None, connection: None })
 }
 
 fn closed(what: &str, mut fields: Fields) -> Option<Setback> {

@@ -68,7 +68,7 @@ fn any_frames() -> impl Strategy<Value = (Vec<u8>, Heard)> {
         ("product", &text_value("Hare")),
     ]);
     let start = method_frame(0, method::CONNECTION_START, &[&[0, 9], &properties]);
-    let greeting = Greeting { product: "Hare 4.2".into(), max_payload: 512 << 20, heartbeat: None };
+    let greeting = Greeting { product: "Hare 4.2".into(), max_payload: 512 << 20, heartbeat: None, connection: None };
     // Payloads that look like framing are the ones that could mislead a parser.
     let payload = prop::collection::vec(prop::sample::select(&[0u8, 1, 2, 3, 60, 0xCE][..]), 0..100);
     let delivered = (any::<u64>(), "[a-z.]{0,30}", payload, CHECKED..120).prop_map(|(tag, key, payload, part)| {

@@ -37,8 +37,11 @@ pub fn filter(text: &[u8]) -> Result<Filter, Invalid> {
 /// A filter that [`filter`] has read, as a client would write it.
 pub fn text_of(filter: &Filter) -> String {
     match filter {
-        Filter::Subjects(pattern) => pattern.as_str().replace("*.#", ">"),
-        Filter::Channels(set) => format!("$CH.{}", set.to_string().replace(EVERY_CHANNEL, ">")),
+        Filter::Subjects(pattern) => {
+            pattern.as_str().strip_suffix("*.#").map_or_else(|| pattern.as_str().into(), |head| format!("{head}>"))
+        }
+        Filter::Channels(set) if set.to_string() == EVERY_CHANNEL => "$CH.>".into(),
+        Filter::Channels(set) => format!("$CH.{set}"),
     }
 }
 
@@ -92,6 +95,13 @@ mod tests {
         for text in ["a..b", "a.>.b", "a.#", "a%", "$CH.abcde"] {
             let error = filter(text.as_bytes()).unwrap_err().to_string();
             assert!(error.contains(text.trim_start_matches("$CH.")), "{error}");
+        }
+    }
+
+    #[test]
+    fn only_a_whole_tail_is_written_back_as_one() {
+        for text in ["a.>", ">", "*.#x", "a.*.#x.>", "$CH.>", "$CH.0x01-0xff,abcd"] {
+            assert_eq!(text_of(&filter(text.as_bytes()).unwrap()), text);
         }
     }
 

@@ -49,6 +49,8 @@ pub use handle::Client;
 pub use message::Message;
 pub use options::Options;
 pub use persistent::{Persistent, Receipt, Stored};
+#[doc(hidden)]
+pub use protection::pack;
 pub use protection::{KeyError, KeyId, Keys, OpenError, Opened, Unopened};
 pub use publish::{IntoAddress, Publish};
 pub use request::Request;

@@ -6,7 +6,7 @@
 mod blocks;
 mod cache;
 mod disk;
-mod format;
+pub mod format;
 mod job;
 mod reading;
 mod recovery;

@@ -5,7 +5,8 @@
 mod error;
 mod keys;
 mod opened;
-pub(super) mod pack;
+#[doc(hidden)]
+pub mod pack;
 mod seal;
 mod sending;
 #[cfg(test)]

@@ -41,6 +41,10 @@ impl Contents {
         self.0.len()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn push(&mut self, payload: &[u8]) {
         self.0.extend_from_slice(&(payload.len() as u32).to_le_bytes());
         self.0.extend_from_slice(payload);

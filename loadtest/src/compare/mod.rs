@@ -36,7 +36,10 @@ pub fn run(args: &Compare) -> Result<String> {
         chosen.extend((!sides.is_empty()).then_some((row, sides)));
     }
     ensure!(!chosen.is_empty(), "no row has its first server; give each as --server NAME=URL");
-    write_chart(args, &[])?;
+    if let Some(path) = &args.chart {
+        let file = fs::File::options().append(true).create(true).open(path);
+        file.with_context(|| format!("cannot write {path:?}; correct --chart"))?;
+    }
 
     let free = sched_getaffinity(THIS_THREAD)?;
     let mut comparisons = Vec::new();

@@ -51,7 +51,7 @@ pub fn chart(comparisons: &[Comparison]) -> String {
         MARGIN,
         canvas.y + 26.0,
         "dim",
-        "Medians. A thin line spans all rounds. ≥: the load generator was the limit.",
+        "Medians; thin lines span all rounds. A ratio is first bar to last. ≥: the load generator was the limit.",
     );
 
     let (body, height) = (canvas.body, canvas.y + 44.0);

@@ -4,7 +4,6 @@ mod broker;
 mod flatness;
 mod load;
 
-use std::fmt::Write;
 use std::path::Path;
 use std::sync::RwLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -51,13 +50,12 @@ fn soak(args: &Soak, dir: &Path) -> Result<String> {
         (samples, threads.map(|thread| thread.join().expect("no load panics")))
     });
 
-    let (samples, mut report) = (samples?, String::new());
+    let samples = samples?;
     for (load, tally) in LOADS.iter().zip(tallies) {
         let Tally { whole_runs, cut_runs, kept } = tally?;
         let kept = if kept > 0 { format!(", {kept} acknowledged messages read back") } else { String::new() };
-        writeln!(report, "{}: {whole_runs} whole runs, {cut_runs} cut by a restart{kept}", load.name())?;
+        eprintln!("{}: {whole_runs} whole runs, {cut_runs} cut by a restart{kept}", load.name());
     }
-    report += &flatness::judge(&samples)?;
 
     let mut broker = stage.broker.into_inner().expect("no restart panics");
     let (process, start) = (broker.process()?, Instant::now());
@@ -67,6 +65,7 @@ fn soak(args: &Soak, dir: &Path) -> Result<String> {
     let left = process.descriptors()?;
     ensure!(left <= idle + flatness::IDLE_DESCRIPTORS, "with no clients, descriptors grew from {idle} to {left}");
     broker.stop(Signal::SIGTERM)?;
+    let report = flatness::judge(&samples)?;
     Ok(format!(
         "{report}descriptors with no clients: {idle}, then {left}\nThe footprint was flat, and nothing was lost.\n"
     ))
@@ -91,7 +90,8 @@ fn direct(args: &Soak, stage: &Stage, is_over: &AtomicBool) -> Result<Vec<Sample
         eprintln!("{:5} s  restarted after {signal}", start.elapsed().as_secs());
     }
 
-    let (process, steady, length) = (stage.hold().process()?, Instant::now(), args.duration * 3 / 5);
+    let (process, steady) = (stage.hold().process()?, Instant::now());
+    let length = args.duration.saturating_sub(start.elapsed()).max(args.duration / 2);
     let (mut samples, mut lines) = (Vec::new(), 0);
     while steady.elapsed() < length && pause() {
         let (seconds, resident_bytes, descriptors) =

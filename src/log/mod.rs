@@ -7,7 +7,7 @@ mod blocks;
 mod cache;
 mod copying;
 mod disk;
-mod format;
+pub mod format;
 mod job;
 mod reading;
 mod recovery;

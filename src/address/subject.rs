@@ -59,11 +59,15 @@ impl<'a> Subject<'a> {
     pub fn new(text: &'a (impl AsRef<[u8]> + ?Sized)) -> Result<Self, SubjectError> {
         let text = text.as_ref();
         if !is_plain(text) {
-            check_text(text)
-                .and_then(|_| words(text).try_for_each(check_word))
-                .map_err(|rule| rule.broken_by("subject", text))?;
+            check_closely(text)?;
         }
         Ok(Self(text))
+    }
+
+    /// Quickly accepts most subjects. For any other text, ask [`Subject::new`].
+    #[inline(always)]
+    pub(crate) fn plain(text: &'a [u8]) -> Option<Self> {
+        is_plain(text).then_some(Self(text))
     }
 
     /// Wraps bytes that have passed [`Subject::new`] before.
@@ -107,36 +111,42 @@ fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     text.split(|&byte| byte == b'.')
 }
 
-/// Accepts the usual ASCII subject in one pass without branches. `false` only means "look closer".
-#[inline]
+/// Accepts the usual ASCII subject, many bytes at a time. `false` only means "look closer".
+#[inline(always)]
 fn is_plain(text: &[u8]) -> bool {
-    const DOT: u8 = 1;
-    const UNUSUAL: u8 = 2;
-    const CLASS: [u8; 256] = {
-        let mut class = [0; 256];
-        let mut byte = 0;
-        while byte < 256 {
-            class[byte] = match byte as u8 {
-                b'.' => DOT,
-                b'#' | 0x80.. => UNUSUAL,
-                other if is_forbidden(other) => UNUSUAL,
-                _ => 0,
-            };
-            byte += 1;
-        }
-        class
-    };
+    let [first, .., last] = *text else { return false };
+    let is_fit = !is_doubtful(b'.', first) && last != b'.';
+    match text.len() {
+        ..=8 => is_fit && are_pairs_plain::<1>(text),
+        9..=16 => is_fit && are_pairs_plain::<8>(text),
+        17..=Subject::MAX_CHARS => is_fit && are_pairs_plain::<16>(text),
+        _ => false,
+    }
+}
 
-    if text.len() > Subject::MAX_CHARS {
-        return false;
+/// All that a word may not hold is at most `,` as a signed byte, and so is all that is not ASCII.
+#[inline(always)]
+fn is_doubtful(before: u8, byte: u8) -> bool {
+    (byte as i8 <= b',' as i8) | (before == b'.') & (byte == b'.')
+}
+
+/// Looks at `N` neighbouring pairs at once, without a branch, so that the compiler uses vector instructions.
+#[inline(always)]
+fn are_pairs_plain<const N: usize>(text: &[u8]) -> bool {
+    let (last, mut doubts, mut start) = (text.len() - 1 - N, [0; N], 0);
+    loop {
+        let (before, bytes) = (&text[start..][..N], &text[start + 1..][..N]);
+        (0..N).for_each(|index| doubts[index] |= u8::from(is_doubtful(before[index], bytes[index])));
+        if start == last {
+            return doubts == [0; N];
+        }
+        start = last.min(start + N);
     }
-    let (mut previous, mut doubt) = (DOT, 0);
-    for &byte in text {
-        let class = CLASS[usize::from(byte)];
-        doubt |= class & (previous | UNUSUAL);
-        previous = class;
-    }
-    doubt | previous == 0
+}
+
+#[inline(never)]
+fn check_closely(text: &[u8]) -> Result<(), SubjectError> {
+    check_text(text).and_then(|_| words(text).try_for_each(check_word)).map_err(|rule| rule.broken_by("subject", text))
 }
 
 const fn is_forbidden(byte: u8) -> bool {
@@ -202,6 +212,18 @@ mod tests {
         assert_eq!(broken_rule("a".repeat(225)), Some(Rule::TooLong));
         assert_eq!(broken_rule("電".repeat(85)), None);
         assert_eq!(broken_rule("電".repeat(85) + "a"), Some(Rule::TooLong));
+    }
+
+    #[test]
+    fn the_quick_check_sees_a_fault_in_any_place_at_any_length() {
+        for (len, at) in (2..52).flat_map(|len| (0..len - 1).map(move |at| (len, at))) {
+            for pair in (0..=255).flat_map(|byte| [[byte, b'.'], [b'.', byte], [byte, b'a']]) {
+                let mut text = vec![b'a'; len];
+                text[at..][..2].copy_from_slice(&pair);
+                assert!(!is_plain(&text) || check_closely(&text).is_ok(), "{text:?}");
+            }
+            assert!(is_plain(&vec![b'a'; len]));
+        }
     }
 
     #[test]

@@ -85,13 +85,11 @@ pub struct Matched<'a> {
 }
 
 impl Audiences {
-    #[inline]
+    #[inline(always)]
     pub fn of(&mut self, address: Address<'_>) -> Matched<'_> {
         let (is_private, mut ids) = (self.is_private(address), self.matcher.matches(address));
         if is_private {
-            self.of_inbox.clear();
-            self.of_inbox.extend(ids.iter().filter(|&&id| self.all[id as usize].is_inbox));
-            ids = &self.of_inbox;
+            ids = only_inboxes(ids, &self.all, &mut self.of_inbox);
         }
         Matched { ids, all: &mut self.all, deaf: &self.deaf, groups: &mut self.groups }
     }
@@ -314,6 +312,13 @@ impl Matched<'_> {
         }
         effort
     }
+}
+
+#[inline(never)]
+fn only_inboxes<'a>(ids: &[FilterId], all: &Slab<Audience>, kept: &'a mut Vec<FilterId>) -> &'a [FilterId] {
+    kept.clear();
+    kept.extend(ids.iter().filter(|&&id| all[id as usize].is_inbox));
+    kept
 }
 
 fn group(all: &Slab<Audience>, (id, index): (FilterId, usize)) -> (&Arc<str>, &Group) {

@@ -185,19 +185,23 @@ impl Connections {
     }
 
     /// A connection's outbox, to put something in it.
-    #[inline]
+    #[inline(always)]
     pub fn outbox(&mut self, slot: Slot) -> &mut Outbox {
-        let outbox = &mut self.all[slot.index()].outbox;
-        if outbox.is_resting() {
-            outbox.start_filling(self.pool.take());
-            self.to_send.push_back(slot);
-            self.budget.add_receiver();
+        if self[slot].outbox.is_resting() {
+            self.start_filling(slot);
         }
-        outbox
+        &mut self[slot].outbox
+    }
+
+    #[inline(never)]
+    fn start_filling(&mut self, slot: Slot) {
+        self.all[slot.index()].outbox.start_filling(self.pool.take());
+        self.to_send.push_back(slot);
+        self.budget.add_receiver();
     }
 
     /// Puts a message in a connection's outbox, or has the connection closed.
-    #[inline]
+    #[inline(always)]
     pub fn deliver(&mut self, slot: Slot, label: &Label, parcel: &Parcel<'_>) {
         self.budget.spend_on_output(parcel.size());
         self.note_reply(slot, parcel.message.reply());

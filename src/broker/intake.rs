@@ -46,7 +46,7 @@ impl Decision {
 
 impl Broker {
     /// Whether a message can skip all of this.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_plain(&mut self, ticket: &Ticket, parcel: &Parcel<'_>) -> bool {
         let (address, choices) = (parcel.message.address(), parcel.message.choices());
         matches!(ticket, Ticket::Plain(_))
@@ -60,6 +60,7 @@ impl Broker {
         if ticket.queues().is_empty() { self.placement.family_hash(parcel.message.address()) } else { QUEUES }
     }
 
+    #[inline(never)]
     pub(super) fn take_in(&mut self, origin: ShardId, mut ticket: Ticket, parcel: &Parcel<'_>) {
         let family = self.family_of(&ticket, parcel);
         let may_pass = matches!(ticket, Ticket::Plain(_))

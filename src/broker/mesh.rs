@@ -116,7 +116,7 @@ impl Batch {
         self.posts.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self) -> Option<Item<'_>> {
         let mut ticket = |hop| if let Hop::Ticketed = hop { self.tickets.pop_front() } else { None };
         Some(match self.posts.pop_front()? {
@@ -147,7 +147,7 @@ impl Outgoing {
         Self { batches: (0..shards).map(|_| Batch::default()).collect(), filled: ShardSet::default(), spare: vec![] }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn message(&mut self, to: ShardId, hop: Hop, parcel: &Parcel<'_>) {
         let batch = self.batch(to);
         if parcel.size() < LARGE {
@@ -158,7 +158,7 @@ impl Outgoing {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn for_owner(&mut self, owner: ShardId, ticket: Ticket, parcel: &Parcel<'_>) {
         if let Ticket::Plain(number) = ticket {
             self.message(owner, Hop::Owner(number), parcel);
@@ -172,7 +172,7 @@ impl Outgoing {
         self.batch(to).posts.push_back(Post::Control(control));
     }
 
-    #[inline]
+    #[inline(always)]
     fn batch(&mut self, to: ShardId) -> &mut Batch {
         let batch = &mut self.batches[to.index()];
         if batch.is_empty() {

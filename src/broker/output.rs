@@ -35,19 +35,24 @@ impl Output {
     }
 
     /// Appends the last `len` bytes of a message: its payload, or all of it.
-    #[inline]
+    #[inline(always)]
     pub fn put_end_of(&mut self, parcel: &Parcel<'_>, len: usize) {
         self.put_part_of(parcel, parcel.size() - len..parcel.size());
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn put_part_of(&mut self, parcel: &Parcel<'_>, part: Range<usize>) {
         if part.len() < LARGE {
             self.bytes.extend_from_slice(&parcel.message.as_bytes()[part]);
         } else {
-            self.spliced_len += part.len();
-            self.splices.push(Splice { at: self.bytes.len(), message: parcel.hold(), part });
+            self.splice(parcel, part);
         }
+    }
+
+    #[inline(never)]
+    fn splice(&mut self, parcel: &Parcel<'_>, part: Range<usize>) {
+        self.spliced_len += part.len();
+        self.splices.push(Splice { at: self.bytes.len(), message: parcel.hold(), part });
     }
 
     #[inline]

@@ -58,6 +58,17 @@ impl ShardSet {
         self.0.iter().fold(0, |any, word| any | word) == 0
     }
 
+    /// Like iterating, and quicker since it changes nothing.
+    #[inline(always)]
+    pub fn visit(&self, mut visit: impl FnMut(ShardId)) {
+        for (index, mut word) in self.0.into_iter().enumerate() {
+            while word != 0 {
+                visit(ShardId((index * 64) as u8 + word.trailing_zeros() as u8));
+                word &= word - 1;
+            }
+        }
+    }
+
     pub fn len(&self) -> usize {
         self.0.iter().map(|word| word.count_ones() as usize).sum()
     }
@@ -90,13 +101,17 @@ impl FromIterator<ShardId> for ShardSet {
 pub struct Placement {
     shards: usize,
     spreads: HashMap<Box<[u8]>, usize>,
+    /// By a word's first byte, whether it may be one of those. It saves most messages a lookup.
+    may_spread: [bool; 256],
 }
 
 impl Placement {
     pub fn new<'a>(shards: usize, spreads: impl IntoIterator<Item = (&'a str, usize)>) -> Self {
         assert!((1..=MAX_SHARDS).contains(&shards));
         let spreads = [(Subject::INBOX, 2)].into_iter().chain(spreads);
-        Self { shards, spreads: spreads.map(|(word, words)| (word.as_bytes().into(), words)).collect() }
+        let spreads: HashMap<Box<[u8]>, _> = spreads.map(|(word, words)| (word.as_bytes().into(), words)).collect();
+        let may_spread = std::array::from_fn(|byte| spreads.keys().any(|word| word.first() == Some(&(byte as u8))));
+        Self { shards, spreads, may_spread }
     }
 
     pub fn shard_count(&self) -> usize {
@@ -107,7 +122,7 @@ impl Placement {
         (0..self.shards).map(|shard| ShardId(shard as u8)).collect()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn owner(&self, address: Address<'_>) -> ShardId {
         if self.shards == 1 { ShardId(0) } else { self.owner_of_family(self.family_hash(address)) }
     }
@@ -144,6 +159,9 @@ impl Placement {
     pub fn family<'a>(&self, subject: Subject<'a>) -> &'a [u8] {
         let mut words = subject.words();
         let first = words.next().unwrap_or_default();
+        if first.first().is_none_or(|&byte| !self.may_spread[usize::from(byte)]) {
+            return first;
+        }
         let more: usize = words.take(self.spread(first) - 1).map(|word| 1 + word.len()).sum();
         &subject.as_bytes()[..first.len() + more]
     }

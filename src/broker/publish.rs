@@ -27,7 +27,7 @@ struct Shared {
 
 impl Broker {
     /// Succeeds if the connection may send anything to an owner now.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&mut self, slot: Slot) -> Result<(), Wait> {
         let connection = &self.connections[slot];
         // A reply could overtake the subscription that is meant to catch it, had that not reached its owners.
@@ -35,16 +35,19 @@ impl Broker {
     }
 
     /// Succeeds if the connection may send this message now.
-    #[inline]
+    #[inline(always)]
     pub fn admit_message(&mut self, slot: Slot, message: Message<'_>) -> Result<(), Wait> {
-        if !self.backed_up.is_empty()
-            && self.backed_up.contains(self.placement.owner(message.address()))
-            && self.policies.complete(message.address(), message.choices()).is_persistent()
-        {
+        if !self.backed_up.is_empty() && self.is_for_a_backed_up_disk(message) {
             self.held_back.insert(self.connections[slot].id);
             return Err(self.wait(slot));
         }
         self.admit(slot)
+    }
+
+    #[cold]
+    fn is_for_a_backed_up_disk(&mut self, message: Message<'_>) -> bool {
+        self.backed_up.contains(self.placement.owner(message.address()))
+            && self.policies.complete(message.address(), message.choices()).is_persistent()
     }
 
     pub(super) fn on_backed_up(&mut self, owner: ShardId, is_backed_up: bool) {
@@ -68,8 +71,14 @@ impl Broker {
     pub fn publish(&mut self, slot: Slot, ticket: Ticket, message: Message<'_>) {
         self.count_publish(slot, message.payload().len());
         if self.policies.is_empty() {
-            return self.publish_as_it_is(slot, ticket, message);
+            self.publish_as_it_is(slot, ticket, message)
+        } else {
+            self.publish_with_defaults(slot, ticket, message)
         }
+    }
+
+    #[inline(never)]
+    fn publish_with_defaults(&mut self, slot: Slot, ticket: Ticket, message: Message<'_>) {
         let (choices, mut bytes) =
             (self.policies.complete(message.address(), message.choices()), mem::take(&mut self.completed));
         bytes.clear();
@@ -121,7 +130,7 @@ impl Broker {
         self.on_no_responders(addresses_of(&Parcel::new(self.connections[slot].id, request)));
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_message(&mut self, from: ShardId, hop: Hop, ticket: Option<Ticket>, parcel: &Parcel<'_>) {
         self.connections.budget.spend_on_input(parcel.size());
         match hop {
@@ -163,7 +172,7 @@ impl Broker {
         self.after_message();
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn after_message(&mut self) {
         self.connections.budget.spend_on_matching(self.audiences.take_effort());
         if !self.connections.used_up.is_empty() {
@@ -172,9 +181,9 @@ impl Broker {
     }
 
     /// The owner's part. Says whether the message may still be on its way.
-    #[inline]
+    #[inline(always)]
     fn route(&mut self, origin: ShardId, ticket: Ticket, parcel: &Parcel<'_>) -> bool {
-        self.observe(&ticket, parcel);
+        self.observe(ticket.queues().is_empty(), parcel);
         if self.is_plain(&ticket, parcel) {
             return self.forward(origin, parcel, false);
         }
@@ -185,22 +194,23 @@ impl Broker {
     /// Passes a message to those who are online. Says whether it went on to another shard.
     ///
     /// A request that `is_kept` for a durable may yet be answered.
-    #[inline]
+    #[inline(always)]
     pub(super) fn forward(&mut self, origin: ShardId, parcel: &Parcel<'_>, is_kept: bool) -> bool {
         if parcel.message.choices().is_latest() {
             self.store.keep_last_value(self.now, parcel);
         }
         let matched = self.audiences.of(parcel.message.address());
+        deliver_to_listeners(&matched, self.shard, parcel, &mut self.subscriptions, &mut self.connections);
         let (mut shards, mut crossed) = (ShardSet::default(), false);
-        matched.iter().for_each(|audience| shards.insert_all(&audience.shards));
-        for shard in shards {
-            if shard == self.shard {
-                deliver_to_listeners(&matched, shard, parcel, &mut self.subscriptions, &mut self.connections);
-            } else {
-                self.outgoing.message(shard, Hop::Subscribers, parcel);
-                self.rounds.unprobed.insert(shard);
-                crossed = true;
-            }
+        if self.placement.shard_count() > 1 {
+            matched.iter().for_each(|audience| shards.insert_all(&audience.shards));
+            shards.visit(|shard| {
+                if shard != self.shard {
+                    self.outgoing.message(shard, Hop::Subscribers, parcel);
+                    self.rounds.unprobed.insert(shard);
+                    crossed = true;
+                }
+            });
         }
         let unheard = parcel.message.reply().is_some() && !matched.has_listener_for(parcel.publisher);
         let shared = if matched.has_groups() { self.share(parcel, None) } else { Shared::default() };
@@ -211,6 +221,7 @@ impl Broker {
     }
 
     /// Gives a message to one member of each group that matches, or of `only` one.
+    #[inline(never)]
     fn share(&mut self, parcel: &Parcel<'_>, only: Option<&str>) -> Shared {
         let mut shared = Shared::default();
         let effort = self.audiences.of(parcel.message.address()).choose_members(parcel.publisher, only, |member| {
@@ -228,7 +239,7 @@ impl Broker {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn deliver_to_listeners(
     matched: &Matched<'_>,
     owner: ShardId,
@@ -249,7 +260,7 @@ fn deliver_to_listeners(
 }
 
 /// Says whether the subscription still took the message.
-#[inline]
+#[inline(always)]
 fn deliver(
     key: SubscriptionKey,
     subscription: &mut Subscription,

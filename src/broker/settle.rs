@@ -73,7 +73,7 @@ impl Broker {
     }
 
     /// Counts a message that went to `owner`, or on from it, against its publisher's credit.
-    #[inline]
+    #[inline(always)]
     pub(super) fn charge(&mut self, slot: Slot, owner: ShardId, bytes: usize) {
         let credit = &mut self.connections[slot].credit;
         credit.unasked += bytes + POST_OVERHEAD;

@@ -117,7 +117,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Appends the encoding to `out`, and returns it as a message.
-    #[inline]
+    #[inline(always)]
     pub fn encode<'o>(&self, out: &'o mut Vec<u8>) -> Message<'o> {
         let (start, address, headers) = (out.len(), self.address.as_bytes(), self.headers.as_bytes());
         let flag = |flag, set| if set { flag } else { 0 };
@@ -176,8 +176,16 @@ impl<'a> Parts<'a> {
 
 impl<'a> Message<'a> {
     /// Checks bytes that came from outside against every rule.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Result<Self, MessageError> {
+        match bytes {
+            [0, len, rest @ ..] if rest.get(..usize::from(*len)).and_then(Subject::plain).is_some() => Ok(Self(bytes)),
+            _ => Self::parse_parts(bytes).map(|()| Self(bytes)),
+        }
+    }
+
+    #[inline(never)]
+    fn parse_parts(bytes: &[u8]) -> Result<(), MessageError> {
         if let Some(unknown @ 1..) = bytes.first().map(|flags| flags & !KNOWN_FLAGS) {
             return Err(MessageError::UnknownFlags(unknown));
         }
@@ -196,7 +204,7 @@ impl<'a> Message<'a> {
         if !parts.headers.is_empty() {
             HeadersRef::parse(parts.headers)?;
         }
-        Ok(Self(bytes))
+        Ok(())
     }
 
     /// Wraps bytes that came from [`Message::as_bytes`]. On any others, the methods may panic.
@@ -223,7 +231,7 @@ impl<'a> Message<'a> {
         self.0
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn address(self) -> Address<'a> {
         let address = &self.0[2..2 + usize::from(self.0[1])];
         match address.try_into() {
@@ -232,17 +240,17 @@ impl<'a> Message<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn choices(self) -> Choices {
         Choices::trusted(if self.0[0] & CHOICES == 0 { 0 } else { self.parts().choices })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn reply(self) -> Option<Subject<'a>> {
         if self.0[0] & REPLY == 0 { None } else { self.parts().reply.map(Subject::trusted) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn headers(self) -> HeadersRef<'a> {
         HeadersRef::trusted(if self.0[0] & HEADERS == 0 { &[] } else { self.parts().headers })
     }
@@ -254,7 +262,7 @@ impl<'a> Message<'a> {
         self.headers().iter().find(|(name, value)| is_id(name) && !value.is_empty()).map(|(_, id)| id)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn payload(self) -> &'a [u8] {
         if self.0[0] & !CHANNEL == 0 { &self.0[2 + usize::from(self.0[1])..] } else { self.parts().payload }
     }

@@ -10,11 +10,20 @@ use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
 
 use super::ring::Ring;
 
-pub const GROUP: u16 = 0;
-pub const BUFFER_BYTES: usize = 64 * 1024;
-const MAX_BUFFERS: u16 = 256;
-/// The kernel takes buffers in rotation, so the fewer there are, the warmer they stay in the cache.
-const FIRST_BUFFERS: u16 = 4;
+/// A set of buffers of one size.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Group {
+    pub id: u16,
+    pub buffer_bytes: usize,
+    most: u16,
+    /// How many are added at a time. The kernel takes them in rotation, so the fewer, the warmer they stay in the cache.
+    step: u16,
+}
+
+pub const USUAL: Group = Group { id: 0, buffer_bytes: 64 * 1024, most: 256, step: 4 };
+pub const PACKETS: Group = Group { id: 1, ..USUAL };
+/// For a socket that has more waiting than a usual buffer takes. A larger turn means fewer sends for each message.
+pub const BULK: Group = Group { id: 2, buffer_bytes: 224 * 1024, most: 8, step: 1 };
 
 /// A buffer that the kernel has filled. Give it back with [`Buffers::give_back`].
 pub struct Filled {
@@ -24,6 +33,7 @@ pub struct Filled {
 
 /// Its memory is never unmapped: the kernel may hold a buffer for as long as the ring lives.
 pub struct Buffers {
+    group: Group,
     entries: NonNull<BufRingEntry>,
     memory: NonNull<u8>,
     tail: u16,
@@ -39,12 +49,12 @@ fn map<T>(bytes: usize) -> io::Result<NonNull<T>> {
 }
 
 impl Buffers {
-    pub fn register(ring: &Ring, group: u16) -> io::Result<Self> {
-        let entries = map::<BufRingEntry>(usize::from(MAX_BUFFERS) * size_of::<BufRingEntry>())?;
-        let memory = map(usize::from(MAX_BUFFERS) * BUFFER_BYTES)?;
+    pub fn register(ring: &Ring, group: Group) -> io::Result<Self> {
+        let entries = map::<BufRingEntry>(usize::from(group.most) * size_of::<BufRingEntry>())?;
+        let memory = map(usize::from(group.most) * group.buffer_bytes)?;
         // SAFETY: the entries are page-aligned, zeroed, as many as stated, and never unmapped.
-        unsafe { ring.submitter().register_buf_ring_with_flags(entries.as_ptr() as u64, MAX_BUFFERS, group, 0) }?;
-        let mut buffers = Self { entries, memory, tail: 0, in_use: 0, with_kernel: 0 };
+        unsafe { ring.submitter().register_buf_ring_with_flags(entries.as_ptr() as u64, group.most, group.id, 0) }?;
+        let mut buffers = Self { group, entries, memory, tail: 0, in_use: 0, with_kernel: 0 };
         buffers.grow();
         Ok(buffers)
     }
@@ -52,7 +62,7 @@ impl Buffers {
     /// Brings more buffers into use, up to the limit.
     pub fn grow(&mut self) {
         let from = self.in_use;
-        self.in_use = (from + FIRST_BUFFERS).min(MAX_BUFFERS);
+        self.in_use = (from + self.group.step).min(self.group.most);
         (from..self.in_use).for_each(|id| self.offer(id));
     }
 
@@ -80,14 +90,14 @@ impl Buffers {
     }
 
     fn start_of(&self, id: u16) -> *mut u8 {
-        self.memory.as_ptr().wrapping_add(usize::from(id) * BUFFER_BYTES)
+        self.memory.as_ptr().wrapping_add(usize::from(id) * self.group.buffer_bytes)
     }
 
     fn offer(&mut self, id: u16) {
         // SAFETY: the index is within the ring. It has an entry for every buffer, so the one at the tail is free.
-        let entry = unsafe { self.entries.add((self.tail % MAX_BUFFERS).into()).as_mut() };
+        let entry = unsafe { self.entries.add((self.tail % self.group.most).into()).as_mut() };
         entry.set_addr(self.start_of(id) as u64);
-        entry.set_len(BUFFER_BYTES as u32);
+        entry.set_len(self.group.buffer_bytes as u32);
         entry.set_bid(id);
         self.tail = self.tail.wrapping_add(1);
         self.with_kernel += 1;

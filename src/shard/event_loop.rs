@@ -35,6 +35,7 @@ const TIMER_SLACK: Duration = Duration::from_millis(20);
 pub struct EventLoop {
     ring: Ring,
     buffers: Buffers,
+    bulk: Buffers,
     mesh: Mesh,
     disk: DiskThreads,
     /// It has listeners only on the accepting shard.
@@ -72,7 +73,7 @@ enum Stage {
 impl EventLoop {
     pub fn new(
         ring: Ring,
-        buffers: Buffers,
+        [buffers, bulk]: [Buffers; 2],
         mesh: Mesh,
         disk: DiskThreads,
         acceptor: Acceptor,
@@ -84,6 +85,7 @@ impl EventLoop {
         Self {
             ring,
             buffers,
+            bulk,
             mesh,
             disk,
             acceptor,

@@ -68,9 +68,10 @@ pub fn memlock_limit() -> u64 {
 }
 
 /// A shard's ring, with all the features that it needs.
-pub(super) fn make_ring() -> Result<(Ring, Buffers), StartError> {
+pub(super) fn make_ring() -> Result<(Ring, [Buffers; 2]), StartError> {
     let ring = Ring::new().map_err(StartError::explain)?;
-    let buffers = Buffers::register(&ring, buffers::GROUP).map_err(StartError::explain)?;
+    let register = |group| Buffers::register(&ring, group).map_err(StartError::explain);
+    let buffers = [register(buffers::USUAL)?, register(buffers::BULK)?];
     Ok((ring, buffers))
 }
 

@@ -10,7 +10,7 @@ use io_uring::types::Fd;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::SockRef;
 
-use super::buffers::{BUFFER_BYTES, GROUP};
+use super::buffers::{BULK, Group, USUAL};
 use super::layer::Layer;
 use super::ring::{Ring, Token};
 use crate::broker::{Output, Slot};
@@ -28,7 +28,9 @@ pub struct Socket {
     /// A receive is with the kernel, or input waits for its turn.
     pub reading: bool,
     /// The last receive left data in the socket.
-    pub has_more: bool,
+    has_more: bool,
+    /// Where its next receive, or the one under way, takes its buffer.
+    pub group: Group,
     /// A plain connection has none.
     pub layer: Option<Box<Layer>>,
     sending: Option<Sending>,
@@ -44,7 +46,7 @@ struct Sending {
 
 impl Socket {
     pub fn new(stream: TcpStream, slot: Slot, layer: Option<Box<Layer>>) -> Self {
-        Self { stream, slot, reading: false, has_more: true, layer, sending: None, aborted: false }
+        Self { stream, slot, reading: false, has_more: true, group: USUAL, layer, sending: None, aborted: false }
     }
 
     pub fn slot(&self) -> Slot {
@@ -57,11 +59,16 @@ impl Socket {
 
     pub fn receive(&mut self, ring: &mut Ring) {
         self.reading = true;
-        let receive = opcode::Recv::new(Fd(self.stream.as_raw_fd()), std::ptr::null_mut(), BUFFER_BYTES as u32)
-            .buf_group(GROUP)
-            .ioprio(if self.has_more { 0 } else { POLL_FIRST });
+        let receive =
+            opcode::Recv::new(Fd(self.stream.as_raw_fd()), std::ptr::null_mut(), self.group.buffer_bytes as u32)
+                .buf_group(self.group.id)
+                .ioprio(if self.has_more { 0 } else { POLL_FIRST });
         // SAFETY: the kernel picks the buffer, and the socket is kept while `reading`.
         unsafe { ring.push(Token::Receive(self.slot), receive.build().flags(Flags::BUFFER_SELECT)) };
+    }
+
+    pub fn on_received(&mut self, len: usize, has_more: bool) {
+        (self.has_more, self.group) = (has_more, if len >= USUAL.buffer_bytes { BULK } else { USUAL });
     }
 
     pub fn send(&mut self, ring: &mut Ring, output: Output) {

@@ -13,14 +13,22 @@ use crate::address::{Address, Filter};
 const MAX_ENTRIES: usize = 48 * 1024;
 const MAX_ADDRESS_BYTES: usize = 4 * 1024 * 1024;
 const MAX_RESULTS: usize = 1024 * 1024;
+const MAX_TURNED_AWAY: usize = 16 * MAX_ENTRIES;
 const PREFIX_BUCKETS: usize = 4096;
 
-/// Addresses and results lie in two shared arrays, so that a miss allocates nothing. A full cache starts again.
+/// Addresses and results lie in two shared arrays, so that a miss allocates nothing. A full cache takes no more for
+/// a while, since filling it costs more than it gives if few addresses come twice, and then starts again.
 ///
 /// A filter that comes or goes outdates only the addresses beneath its literal prefix: churn in one family leaves
 /// the others cached.
 pub struct Cache {
-    entries: HashTable<Entry>,
+    entries: Vec<Entry>,
+    /// Places among the entries. It is small, to stay in the processor's cache while messages stream through that.
+    places: HashTable<u32>,
+    /// The place that was found last. Messages often come in runs.
+    last: usize,
+    /// The misses since it became full.
+    turned_away: usize,
     addresses: Vec<u8>,
     results: Vec<FilterId>,
     found: Vec<FilterId>,
@@ -45,7 +53,8 @@ struct Changes {
 impl Default for Cache {
     fn default() -> Self {
         let changes = Changes { now: 0, by_prefix: vec![0; PREFIX_BUCKETS].into(), hasher: RandomState::default() };
-        Self { entries: HashTable::new(), addresses: vec![], results: vec![], found: vec![], changes }
+        let (entries, places, last, turned_away, addresses, results, found) = Default::default();
+        Self { entries, places, last, turned_away, addresses, results, found, changes }
     }
 }
 
@@ -68,51 +77,88 @@ impl Cache {
     }
 
     /// The result for `address`. If it is not known, `find` writes it into an empty list.
-    #[inline]
+    #[inline(always)]
     pub fn get_or_find(&mut self, address: Address<'_>, find: impl FnOnce(&mut Vec<FilterId>)) -> &[FilterId] {
-        let (bytes, is_channel) = (address.as_bytes(), matches!(address, Address::Channel(_)));
-        let hash = self.changes.hasher.hash_one(bytes);
-        let is_it = |entry: &Entry| entry.is_channel == is_channel && part(&self.addresses, &entry.address) == bytes;
-        let mut stale = None;
-        if let Ok(mut slot) = self.entries.find_entry(hash, is_it) {
-            let entry = slot.get_mut();
-            if entry.checked_at == self.changes.now || self.changes.latest(address) <= entry.checked_at {
-                entry.checked_at = self.changes.now;
-                return part(&self.results, &entry.result);
+        let is_it = |entry: &Entry| {
+            entry.is_channel == matches!(address, Address::Channel(_))
+                && is_same(part(&self.addresses, &entry.address), address.as_bytes())
+        };
+        if !self.entries.get(self.last).is_some_and(is_it) {
+            let hash = self.changes.hasher.hash_one(address.as_bytes());
+            match self.places.find(hash, |&place| is_it(&self.entries[place as usize])) {
+                Some(&place) => self.last = place as usize,
+                None => return self.add(hash, address, find),
             }
-            stale = Some(slot.remove().0);
         }
-        self.found.clear();
-        find(&mut self.found);
-        self.remember(hash, address, stale);
-        &self.found
+        if self.entries[self.last].checked_at != self.changes.now {
+            return self.check_last(address, find);
+        }
+        part(&self.results, &self.entries[self.last].result)
     }
 
-    fn remember(&mut self, hash: u64, address: Address<'_>, mut stale: Option<Entry>) {
+    #[inline(never)]
+    fn add(&mut self, hash: u64, address: Address<'_>, find: impl FnOnce(&mut Vec<FilterId>)) -> &[FilterId] {
+        self.found.clear();
+        find(&mut self.found);
         if self.entries.len() >= MAX_ENTRIES
             || self.addresses.len() >= MAX_ADDRESS_BYTES
             || self.results.len() >= MAX_RESULTS
         {
-            self.entries.clear();
-            self.addresses.clear();
-            self.results.clear();
-            stale = None;
-        }
-        let result = match &stale {
-            Some(Entry { result, .. }) if result.len() >= self.found.len() => {
-                self.results[result.start as usize..][..self.found.len()].copy_from_slice(&self.found);
-                result.start..result.start + self.found.len() as u32
+            self.turned_away += 1;
+            if self.turned_away >= MAX_TURNED_AWAY {
+                self.clear();
             }
-            _ => append(&mut self.results, &self.found),
-        };
-        let entry = Entry {
+            return &self.found;
+        }
+        self.last = self.entries.len();
+        self.entries.push(Entry {
             hash,
-            address: stale.map_or_else(|| append(&mut self.addresses, address.as_bytes()), |entry| entry.address),
+            address: append(&mut self.addresses, address.as_bytes()),
             is_channel: matches!(address, Address::Channel(_)),
-            result,
+            result: append(&mut self.results, &self.found),
             checked_at: self.changes.now,
-        };
-        self.entries.insert_unique(hash, entry, |entry| entry.hash);
+        });
+        self.places.insert_unique(hash, self.last as u32, |&place| self.entries[place as usize].hash);
+        &self.found
+    }
+
+    /// For an entry that has not been used since some filter came or went.
+    #[inline(never)]
+    fn check_last(&mut self, address: Address<'_>, find: impl FnOnce(&mut Vec<FilterId>)) -> &[FilterId] {
+        let entry = &mut self.entries[self.last];
+        if self.changes.latest(address) <= std::mem::replace(&mut entry.checked_at, self.changes.now) {
+            return part(&self.results, &self.entries[self.last].result);
+        }
+        self.found.clear();
+        find(&mut self.found);
+        if self.found.len() <= entry.result.len() {
+            self.results[entry.result.start as usize..][..self.found.len()].copy_from_slice(&self.found);
+            entry.result.end = entry.result.start + self.found.len() as u32;
+        } else if self.results.len() < MAX_RESULTS {
+            entry.result = append(&mut self.results, &self.found);
+        } else {
+            self.clear();
+        }
+        &self.found
+    }
+
+    fn clear(&mut self) {
+        self.entries.clear();
+        self.places.clear();
+        self.addresses.clear();
+        self.results.clear();
+        self.turned_away = 0;
+    }
+}
+
+/// Subjects differ most at their ends, and this saves a call for those of the usual lengths.
+#[inline(always)]
+fn is_same(one: &[u8], other: &[u8]) -> bool {
+    match one.len() {
+        len if len != other.len() => false,
+        8..=16 => one.last_chunk::<8>() == other.last_chunk() && one.first_chunk::<8>() == other.first_chunk(),
+        17..=32 => one.last_chunk::<16>() == other.last_chunk() && one.first_chunk::<16>() == other.first_chunk(),
+        _ => one == other,
     }
 }
 
@@ -166,11 +212,23 @@ mod tests {
     }
 
     #[test]
+    fn addresses_of_any_length_differ_by_any_one_byte() {
+        for (len, at) in (1..40).flat_map(|len| (0..len).map(move |at| (len, at))) {
+            let (one, mut other) = (vec![b'a'; len], vec![b'a'; len]);
+            assert!(is_same(&one, &other) && !is_same(&one, &other[1..]));
+            other[at] = b'b';
+            assert!(!is_same(&one, &other));
+        }
+    }
+
+    #[test]
     fn the_cache_stays_bounded_however_many_addresses_pass() {
         let mut cache = Cache::default();
         for n in 0..3 * MAX_ENTRIES {
             assert!(misses(&mut cache, &format!("s.{n}")));
         }
         assert!(cache.entries.len() <= MAX_ENTRIES && cache.results.len() <= MAX_ENTRIES);
+        assert!(!misses(&mut cache, "s.0"));
+        assert!((0..=MAX_TURNED_AWAY).any(|_| !misses(&mut cache, "newly.busy")));
     }
 }

@@ -42,7 +42,7 @@ impl Matcher {
     }
 
     /// The filters that `address` passes, each once.
-    #[inline]
+    #[inline(always)]
     pub fn matches(&mut self, address: Address<'_>) -> &[FilterId] {
         let found = self.cache.get_or_find(address, |found| {
             self.effort += match address {

@@ -74,8 +74,10 @@ impl Trie {
             visited += self.reached.len();
             for index in 0..self.reached.len() {
                 let at = self.reached[index];
-                let Node { one, repeats, .. } = *self.node(at);
-                self.reach(self.child_by_word(at, word));
+                let Node { one, many, children, repeats, .. } = *self.node(at);
+                if children > u32::from(one.is_some()) + u32::from(many.is_some()) {
+                    self.reach(self.child_by_word(at, word));
+                }
                 self.reach(one);
                 self.reach(repeats.then_some(at));
             }

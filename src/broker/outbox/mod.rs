@@ -202,7 +202,7 @@ impl Outbox {
     }
 
     /// After an error the receiver must be closed.
-    #[inline]
+    #[inline(always)]
     pub fn deliver(&mut self, label: &Label, parcel: &Parcel<'_>) -> Result<(), NoRoom> {
         if !self.flows() {
             return self.deliver_later(label, parcel);
@@ -211,6 +211,7 @@ impl Outbox {
         Ok(())
     }
 
+    #[inline(never)]
     fn deliver_later(&mut self, label: &Label, parcel: &Parcel<'_>) -> Result<(), NoRoom> {
         let (choices, limit) = (parcel.message.choices(), self.limit);
         self.change(|queue, meter| {

@@ -17,10 +17,9 @@ use super::counters::{Counter, Counts};
 use super::interest::{Interest, Source};
 use super::rights::inbox_of;
 use super::subscription::SubscriptionKey;
-use super::ticket::Ticket;
 use super::{Broker, Losses};
 use crate::access::User;
-use crate::address::{Address, Filter};
+use crate::address::{Address, Filter, Subject};
 use crate::message::{ConnectionId, Parcel};
 use crate::store::{Durable, LastValue};
 use crate::time::Time;
@@ -107,7 +106,7 @@ impl Broker {
     }
 
     /// Counts a publish that a connection was allowed to make.
-    #[inline]
+    #[inline(always)]
     pub(super) fn count_publish(&mut self, slot: Slot, payload_len: usize) {
         let connection = &mut self.connections[slot];
         connection.published += 1;
@@ -124,23 +123,23 @@ impl Broker {
     }
 
     /// Takes note of a message, as its owner.
-    #[inline]
-    pub(super) fn observe(&mut self, ticket: &Ticket, parcel: &Parcel<'_>) {
+    #[inline(always)]
+    pub(super) fn observe(&mut self, has_address: bool, parcel: &Parcel<'_>) {
         self.count(Counter::Routed, 1);
         if self.families.is_due() {
-            self.sample(ticket, parcel);
+            self.sample(has_address, parcel);
         }
-        if !self.taps.is_empty() && ticket.queues().is_empty() {
+        if !self.taps.is_empty() && has_address {
             self.feed_taps(parcel);
         }
     }
 
     #[cold]
-    fn sample(&mut self, ticket: &Ticket, parcel: &Parcel<'_>) {
-        let address = ticket.queues().is_empty().then(|| parcel.message.address());
+    fn sample(&mut self, has_address: bool, parcel: &Parcel<'_>) {
+        let address = has_address.then(|| parcel.message.address());
         let family = address.as_ref().map(|address| match address {
             // An inbox's word is its user's secret.
-            _ if inbox_of(*address).is_some() => (false, crate::address::Subject::INBOX.as_bytes()),
+            _ if inbox_of(*address).is_some() => (false, Subject::INBOX.as_bytes()),
             Address::Subject(subject) => (false, self.placement.family(*subject)),
             Address::Channel(channel) => (true, &channel.as_bytes()[..]),
         });

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Interest, Notice, Notices};
+use crate::address::Subject;
 use crate::client::{Message, RequestError};
 use crate::wire::native::FilterKind;
 
@@ -14,7 +15,7 @@ pub struct Requests {
 
 impl Requests {
     pub fn new(random: &mut fastrand::Rng) -> Self {
-        Self { inbox: format!("{}.{:016x}", crate::address::Subject::INBOX, random.u64(..)), waiting: BTreeSet::new() }
+        Self { inbox: format!("{}.{:016x}", Subject::INBOX, random.u64(..)), waiting: BTreeSet::new() }
     }
 
     /// The one subscription that all answers come by.

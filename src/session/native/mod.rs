@@ -34,6 +34,7 @@ pub struct Native {
     is_forgetting: bool,
 }
 
+#[cold]
 fn protocol_error(text: impl ToString) -> Stop<Halt> {
     Close::new(CloseReason::PROTOCOL_ERROR, text).into()
 }
@@ -44,7 +45,7 @@ fn refuse(call: &mut Call<'_>, what: Refusal, code: ErrorCode, text: impl ToStri
 }
 
 impl Conversation for Native {
-    #[inline]
+    #[inline(always)]
     fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
         if !self.has_preface {
             return self.read_preface(bytes);
@@ -63,6 +64,31 @@ impl Conversation for Native {
         if call.broker.is_busy() {
             return Err(Stop::Halt(Halt::Yield));
         }
+        if head.kind == PUBLISH && self.peer.is_some() {
+            self.publish(call, None, body)?;
+        } else {
+            self.act_on(call, head, body)?;
+        }
+        Ok(head.size)
+    }
+
+    fn peer(&self) -> Option<&Peer> {
+        self.peer.as_ref()
+    }
+
+    fn heartbeat(&self, out: &mut Vec<u8>) {
+        BrokerFrame::Heartbeat.encode(out);
+    }
+
+    fn farewell(&self, close: &Close, out: &mut Vec<u8>) {
+        BrokerFrame::Closing { reason: close.reason, text: &close.text }.encode(out);
+    }
+}
+
+impl Native {
+    /// Apart from [`Conversation::step`], to keep the loop over a feed's frames small.
+    #[inline(never)]
+    fn act_on(&mut self, call: &mut Call<'_>, head: Head, body: &[u8]) -> Result<(), Stop<Halt>> {
         match (ClientFrame::decode(head.kind, body).map_err(protocol_error)?, self.peer.is_some()) {
             (ClientFrame::Publish(message), true) => self.publish(call, None, message)?,
             (ClientFrame::Store { sequence, floor, message }, true) => {
@@ -96,23 +122,10 @@ impl Conversation for Native {
             }
             _ => return Err(protocol_error("HELLO must be the first frame, and come only once")),
         }
-        Ok(head.size)
+        Ok(())
     }
 
-    fn peer(&self) -> Option<&Peer> {
-        self.peer.as_ref()
-    }
-
-    fn heartbeat(&self, out: &mut Vec<u8>) {
-        BrokerFrame::Heartbeat.encode(out);
-    }
-
-    fn farewell(&self, close: &Close, out: &mut Vec<u8>) {
-        BrokerFrame::Closing { reason: close.reason, text: &close.text }.encode(out);
-    }
-}
-
-impl Native {
+    #[cold]
     fn read_preface(&mut self, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
         if !PREFACE.starts_with(&bytes[..bytes.len().min(PREFACE.len())]) {
             return Err(protocol_error("this port speaks corecast's native protocol, which starts with CORECAST"));
@@ -122,6 +135,7 @@ impl Native {
     }
 
     /// Judges a long frame before the rest of it is buffered, and refuses a message that is over the limit.
+    #[inline(never)]
     fn is_too_large(
         &mut self,
         call: &mut Call<'_>,

@@ -9,7 +9,7 @@ use crate::wire::native::{BrokerFrame, ErrorCode, Refusal};
 
 impl Native {
     /// `numbers` are the sequence number and the floor of a STORE.
-    #[inline]
+    #[inline(always)]
     pub(super) fn publish(
         &mut self,
         call: &mut Call<'_>,
@@ -33,18 +33,19 @@ impl Native {
                 call.broker.publish(call.slot, ticket, message);
                 self.published += u64::from(numbers.is_none());
             }
-            Err(error) => {
-                let code = match error {
-                    MessageError::Subject(_) | MessageError::Channel(_) | MessageError::Reply(_) => {
-                        ErrorCode::BAD_ADDRESS
-                    }
-                    MessageError::Truncated | MessageError::Header(_) => ErrorCode::BAD_MESSAGE,
-                    MessageError::UnknownFlags(_) | MessageError::Choices => ErrorCode::UNSUPPORTED,
-                };
-                refuse(call, self.refused(sequence), code, error);
-            }
+            Err(error) => self.refuse_malformed(call, sequence, &error),
         }
         Ok(())
+    }
+
+    #[cold]
+    fn refuse_malformed(&mut self, call: &mut Call<'_>, sequence: Option<u64>, error: &MessageError) {
+        let code = match error {
+            MessageError::Subject(_) | MessageError::Channel(_) | MessageError::Reply(_) => ErrorCode::BAD_ADDRESS,
+            MessageError::Truncated | MessageError::Header(_) => ErrorCode::BAD_MESSAGE,
+            MessageError::UnknownFlags(_) | MessageError::Choices => ErrorCode::UNSUPPORTED,
+        };
+        refuse(call, self.refused(sequence), code, error);
     }
 
     /// Lost publishes keep their numbers, so that a later refusal names the right one.

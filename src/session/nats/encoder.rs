@@ -27,6 +27,7 @@ impl NatsEncoder {
         Self { options, missed: HashMap::default() }
     }
 
+    #[inline(never)]
     fn put_headers(&mut self, sid: &[u8], message: Message<'_>, delivery: &Delivery, out: &mut Vec<u8>) {
         let (mut digits, mut ttl) = (itoa::Buffer::new(), String::new());
         let redelivered = delivery.redelivered.then_some((REDELIVERED, &b"true"[..]));

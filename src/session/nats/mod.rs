@@ -14,7 +14,7 @@ use super::conversation::{Call, Close, Conversation, Halt, Peer};
 use super::input::Stop;
 use crate::broker::{SubscribeError, Wanted};
 use crate::wire::native::CloseReason;
-use crate::wire::nats::{Command, OK, PING, PONG, Parsed, put_error, subject};
+use crate::wire::nats::{Command, OK, PING, PONG, Parsed, Publish, put_error, subject};
 
 #[derive(Default)]
 pub struct Nats {
@@ -26,8 +26,41 @@ pub struct Nats {
 }
 
 impl Conversation for Nats {
-    #[inline]
+    #[inline(always)]
     fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
+        match Publish::bare(bytes, call.broker.limits().max_payload) {
+            Some((publish, size)) if self.peer.is_some() && !self.owes_ok && !call.broker.is_busy() => {
+                self.publish(call, &publish).map(|()| size)
+            }
+            _ => self.act_on_command(call, bytes),
+        }
+    }
+
+    fn peer(&self) -> Option<&Peer> {
+        self.peer.as_ref()
+    }
+
+    fn heartbeat(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(PING);
+    }
+
+    fn farewell(&self, close: &Close, out: &mut Vec<u8>) {
+        match close.reason {
+            CloseReason::HANDSHAKE_TIMEOUT | CloseReason::HEARTBEAT_TIMEOUT => put_error("Stale Connection", out),
+            CloseReason::LIMIT => put_error("maximum connections exceeded", out),
+            CloseReason::TLS_REQUIRED => put_error("Secure Connection - TLS Required", out),
+            CloseReason::LOGIN_REFUSED => put_error("Authorization Violation", out),
+            CloseReason::SLOW_CONSUMER => put_error("Slow Consumer", out),
+            // A protocol error has had its -ERR. After one at shutdown, clients would not reconnect.
+            _ => {}
+        }
+    }
+}
+
+impl Nats {
+    /// Apart from [`Conversation::step`], to keep the loop over a feed's commands small.
+    #[inline(never)]
+    fn act_on_command(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
         if self.owes_ok {
             call.broker.flush(call.slot)?;
             self.owes_ok = false;
@@ -65,28 +98,6 @@ impl Conversation for Nats {
         Ok(size)
     }
 
-    fn peer(&self) -> Option<&Peer> {
-        self.peer.as_ref()
-    }
-
-    fn heartbeat(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(PING);
-    }
-
-    fn farewell(&self, close: &Close, out: &mut Vec<u8>) {
-        match close.reason {
-            CloseReason::HANDSHAKE_TIMEOUT | CloseReason::HEARTBEAT_TIMEOUT => put_error("Stale Connection", out),
-            CloseReason::LIMIT => put_error("maximum connections exceeded", out),
-            CloseReason::TLS_REQUIRED => put_error("Secure Connection - TLS Required", out),
-            CloseReason::LOGIN_REFUSED => put_error("Authorization Violation", out),
-            CloseReason::SLOW_CONSUMER => put_error("Slow Consumer", out),
-            // A protocol error has had its -ERR. After one at shutdown, clients would not reconnect.
-            _ => {}
-        }
-    }
-}
-
-impl Nats {
     fn subscribe(&mut self, call: &mut Call<'_>, subject: &[u8], group: Option<&[u8]>, sid: &[u8]) {
         let filter = match subject::filter(subject) {
             Ok(filter) => filter,

@@ -16,7 +16,7 @@ const JETSTREAM_API: &[u8] = b"$JS.API.";
 type Refusal = (&'static str, String);
 
 impl Nats {
-    #[inline]
+    #[inline(always)]
     pub(super) fn publish(&self, call: &mut Call<'_>, publish: &Publish<'_>) -> Result<(), Stop<Halt>> {
         if publish.headers.is_some() && !self.options.headers {
             return Err(fail(call, "Parser Error", "HPUB needs headers; ask for them in CONNECT"));
@@ -56,7 +56,7 @@ impl Nats {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn read<'a>(&self, publish: &Publish<'a>, list: &'a mut Headers) -> Result<Draft<'a>, Refusal> {
         const BAD_SUBJECT: &str = "Invalid Publish Subject";
         let address = subject::address(publish.subject).map_err(|error| (BAD_SUBJECT, error.to_string()))?;
@@ -80,7 +80,7 @@ impl Nats {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn encode<'a>(draft: &Draft<'_>, scratch: &'a mut Vec<u8>) -> Message<'a> {
     scratch.clear();
     draft.encode(scratch)

@@ -9,14 +9,14 @@ use super::{ACCEPTING_SHARD, EventLoop, Stage};
 use crate::broker::{Output, Slot};
 use crate::session::{Action, Endpoints};
 use crate::shard::Service;
-use crate::shard::buffers::Filled;
+use crate::shard::buffers::{BULK, Filled, Group, USUAL};
 use crate::shard::layer::{Layer, Layers};
 use crate::shard::mesh::Mail;
 use crate::shard::ring::Completion;
 use crate::shard::socket::Socket;
 
 pub(super) enum Input {
-    Received(Filled),
+    Received(Group, Filled),
     /// What the session has kept from before.
     Kept,
     Ended(Option<io::Error>),
@@ -26,20 +26,23 @@ impl EventLoop {
     pub(super) fn on_received(&mut self, slot: Slot, done: &Completion) {
         let result = done.result();
         let len = *result.as_ref().unwrap_or(&0);
-        // SAFETY: both come from this completion, which is handled once.
-        let filled = cqueue::buffer_select(done.flags).map(|id| unsafe { self.buffers.take(id, len) });
+        let socket = socket(&mut self.sockets, slot);
+        let (group, buffers) = (socket.group, if socket.group == BULK { &mut self.bulk } else { &mut self.buffers });
+        // SAFETY: both come from this completion, which is handled once, of a receive in that group.
+        let filled = cqueue::buffer_select(done.flags).map(|id| unsafe { buffers.take(id, len) });
         let input = match (filled, result) {
             (Some(filled), Ok(1..)) => {
-                socket(&mut self.sockets, slot).has_more = cqueue::sock_nonempty(done.flags);
-                Input::Received(filled)
+                socket.on_received(len, cqueue::sock_nonempty(done.flags));
+                Input::Received(group, filled)
             }
             (_, Err(error)) if error.raw_os_error() == Some(libc::ENOBUFS) => {
-                self.buffers.grow();
+                buffers.grow();
+                socket.group = USUAL;
                 return self.starved.push_back(slot);
             }
             (filled, result) => {
                 if let Some(filled) = filled {
-                    self.buffers.give_back(filled);
+                    buffers.give_back(filled);
                 }
                 Input::Ended(result.err())
             }
@@ -68,9 +71,10 @@ impl EventLoop {
         let socket = socket(&mut self.sockets, slot);
         socket.reading = false;
         match input {
-            Input::Received(filled) => {
-                self.layers.receive(self.now, socket, &mut self.ring, &mut self.sessions, self.buffers.bytes(&filled));
-                self.buffers.give_back(filled);
+            Input::Received(group, filled) => {
+                let buffers = if group == BULK { &mut self.bulk } else { &mut self.buffers };
+                self.layers.receive(self.now, socket, &mut self.ring, &mut self.sessions, buffers.bytes(&filled));
+                buffers.give_back(filled);
             }
             Input::Kept => self.layers.receive(self.now, socket, &mut self.ring, &mut self.sessions, &[]),
             Input::Ended(None) => self.sessions.hang_up(self.now, slot, "closed by the client"),

@@ -14,12 +14,11 @@ use tracing::info;
 use super::UdpPort;
 use super::ancillary::{CONTROL_BYTES, Control, read_address};
 use crate::broker::ShardId;
-use crate::shard::buffers::Buffers;
+use crate::shard::buffers::{Buffers, PACKETS};
 use crate::shard::ring::{Completion, Ring, Token};
 use crate::transport::quic::MAX_SEGMENTS;
 
 /// Buffers of its own, so that a flood of datagrams takes none from TCP.
-const GROUP: u16 = 1;
 const MAX_SENDS: usize = 256;
 const MAX_SPARE: usize = 32;
 
@@ -60,14 +59,14 @@ impl Socket {
     pub fn open(port: UdpPort, shard: ShardId, ring: &Ring) -> io::Result<Self> {
         let mut layout = Box::new(empty_header());
         (layout.msg_namelen, layout.msg_controllen) = (size_of::<libc::sockaddr_in6>() as _, CONTROL_BYTES as _);
-        let (fd, buffers) = (Fd(port.sockets[shard.index()].as_raw_fd()), Buffers::register(ring, GROUP)?);
+        let (fd, buffers) = (Fd(port.sockets[shard.index()].as_raw_fd()), Buffers::register(ring, PACKETS)?);
         Ok(Self { port, fd, buffers, layout, is_receiving: false, sends: Slab::new(), spare: Vec::new() })
     }
 
     /// Has packets complete on `ring`, until the buffers run out. That bounds a turn's share of them.
     pub fn receive(&mut self, ring: &mut Ring) {
         if !mem::replace(&mut self.is_receiving, true) {
-            let receive = opcode::RecvMsgMulti::new(self.fd, &raw const *self.layout, GROUP).build();
+            let receive = opcode::RecvMsgMulti::new(self.fd, &raw const *self.layout, PACKETS.id).build();
             // SAFETY: the kernel picks the buffers, which are never unmapped, and copies the layout at submission.
             // That and the socket are kept for as long as the shard runs.
             unsafe { ring.push(Token::Packets, receive) };

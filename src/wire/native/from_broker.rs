@@ -221,7 +221,7 @@ impl<'a> BrokerFrame<'a> {
 }
 
 /// Appends a MESSAGE frame up to the message itself, whose `len` bytes must follow.
-#[inline]
+#[inline(always)]
 pub fn encode_message_head(id: u32, publisher: ConnectionId, delivery: Delivery, len: usize, out: &mut Vec<u8>) {
     let mut head = [0; 18];
     head[..4].copy_from_slice(&((delivery.to_settle.map_or(14, |_| 26) + len) as u32).to_le_bytes());

@@ -127,6 +127,36 @@ impl<'a> Command<'a> {
     }
 }
 
+impl<'a> Publish<'a> {
+    /// Quickly reads a whole `PUB subject length`, and gives its size. For anything else, ask [`Command::parse`].
+    #[inline(always)]
+    pub fn bare(bytes: &'a [u8], max_payload: usize) -> Option<(Self, usize)> {
+        let rest = bytes.strip_prefix(b"PUB ")?;
+        let (subject, rest) = rest.split_at(word_len(rest).filter(|&len| len > 0)?);
+        let (mut rest, mut len) = (rest.strip_prefix(b" ")?, 0);
+        let digits = rest.iter().take(9).take_while(|byte| byte.is_ascii_digit());
+        for digit in digits {
+            (len, rest) = (10 * len + usize::from(digit - b'0'), &rest[1..]);
+        }
+        let has_digits = bytes.len() - rest.len() > 5 + subject.len();
+        let (payload, rest) = rest.strip_prefix(CRLF)?.split_at_checked(len)?;
+        let size = bytes.len() - rest.strip_prefix(CRLF)?.len();
+        (has_digits && len <= max_payload).then_some((Self { subject, reply: None, headers: None, payload }, size))
+    }
+}
+
+/// The place of the first blank or control character, if it is near the start. It looks at eight bytes at a time.
+#[inline(always)]
+fn word_len(bytes: &[u8]) -> Option<usize> {
+    const ONES: u64 = u64::from_le_bytes([1; 8]);
+    bytes.as_chunks().0.iter().take(32).enumerate().find_map(|(index, &eight)| {
+        let eight = u64::from_le_bytes(eight);
+        // Only a byte below 0x21 borrows, and the lowest to do so is the first to get its top bit.
+        let marks = eight.wrapping_sub(0x21 * ONES) & !eight & (0x80 * ONES);
+        (marks != 0).then(|| 8 * index + marks.trailing_zeros() as usize / 8)
+    })
+}
+
 /// The verb and its length; `None` if `bytes` end within it.
 #[inline]
 fn read_verb(bytes: &[u8]) -> Result<Option<(Verb, usize)>, Violation> {
@@ -247,6 +277,19 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_quick_reading_of_a_publish_agrees_with_the_full_one(
+            line in "PUB [a.電!]{0,20}[ \t\r\x01]?( [ab])? {1,2}0?[0-4]?x?\r?\n", payload in "[a\r]{0,4}",
+        ) {
+            let bytes = format!("{line}{payload}\r\nPING\r\n").into_bytes();
+            if let Some((publish, size)) = Publish::bare(&bytes, 3) {
+                prop_assert_eq!(Command::parse(&bytes, 3), Ok(Parsed::Whole(Command::Publish(publish), size)));
+            }
+            let usual = format!("PUB quotes.{} {}\r\n{payload}\r\nPING\r\n", line.len(), payload.len()).into_bytes();
+            let (publish, size) = Publish::bare(&usual, 4).unwrap();
+            prop_assert_eq!(Command::parse(&usual, 4), Ok(Parsed::Whole(Command::Publish(publish), size)));
+        }
 
         #[test]
         fn a_publish_reads_back_and_every_start_of_it_asks_for_more(

@@ -19,7 +19,7 @@ pub struct MessageLine<'a> {
 }
 
 impl MessageLine<'_> {
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self, out: &mut Vec<u8>) {
         if self.headers_len > 0 {
             out.push(b'H');
@@ -42,9 +42,16 @@ impl MessageLine<'_> {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn put_number(number: u64, out: &mut Vec<u8>) {
-    out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+    let digit = |unit: u64| b'0' + (number / unit % 10) as u8;
+    // A copy of a known length needs no call.
+    match number {
+        ..10 => out.push(digit(1)),
+        10..100 => out.extend_from_slice(&[digit(10), digit(1)]),
+        100..1000 => out.extend_from_slice(&[digit(100), digit(10), digit(1)]),
+        _ => out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()),
+    }
 }
 
 /// Appends an -ERR. Whatever `text` holds, it stays one line, and within its quotes.

@@ -17,8 +17,14 @@ pub enum Invalid {
 }
 
 /// Reads the subject of a PUB.
-#[inline]
+#[inline(always)]
 pub fn address(text: &[u8]) -> Result<Address<'_>, Invalid> {
+    Subject::plain(text).map_or_else(|| unusual_address(text), |subject| Ok(subject.into()))
+}
+
+/// A channel's is one, since it starts with `$`.
+#[inline(never)]
+fn unusual_address(text: &[u8]) -> Result<Address<'_>, Invalid> {
     Ok(match text.strip_prefix(CHANNELS) {
         Some(channel) => Address::Channel(String::from_utf8_lossy(channel).parse()?),
         None => Address::Subject(Subject::new(text)?),
@@ -46,7 +52,7 @@ pub fn text_of(filter: &Filter) -> String {
 }
 
 /// Appends an address, in a form that [`address`] reads back.
-#[inline]
+#[inline(always)]
 pub fn put(address: Address<'_>, out: &mut Vec<u8>) {
     match address {
         Address::Subject(subject) => out.extend_from_slice(subject.as_bytes()),

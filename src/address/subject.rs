@@ -111,37 +111,33 @@ fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     text.split(|&byte| byte == b'.')
 }
 
-/// Accepts the usual ASCII subject, many bytes at a time. `false` only means "look closer".
+/// Accepts the usual ASCII subject, eight bytes at a time. `false` only means "look closer".
 #[inline(always)]
 fn is_plain(text: &[u8]) -> bool {
-    let [first, .., last] = *text else { return false };
-    let is_fit = !is_doubtful(b'.', first) && last != b'.';
-    match text.len() {
-        ..=8 => is_fit && are_pairs_plain::<1>(text),
-        9..=16 => is_fit && are_pairs_plain::<8>(text),
-        17..=Subject::MAX_CHARS => is_fit && are_pairs_plain::<16>(text),
-        _ => false,
+    let mut doubt = match text.last_chunk() {
+        Some(&last) => doubts(u64::from_le_bytes(last)),
+        None => doubts(text.iter().fold(b'a' as u64 * ONES, |eight, &byte| eight << 8 | u64::from(byte))),
+    };
+    let mut rest = text;
+    while let Some(&eight) = rest.first_chunk().filter(|_| rest.len() > 8) {
+        doubt |= doubts(u64::from_le_bytes(eight));
+        // They overlap, so that every two neighbours are in one.
+        rest = &rest[7..];
     }
+    doubt == 0 && (1..=Subject::MAX_CHARS).contains(&text.len()) && text[0] != b'.' && text[text.len() - 1] != b'.'
 }
 
-/// All that a word may not hold is at most `,` as a signed byte, and so is all that is not ASCII.
-#[inline(always)]
-fn is_doubtful(before: u8, byte: u8) -> bool {
-    (byte as i8 <= b',' as i8) | (before == b'.') & (byte == b'.')
-}
+/// A 1 in each byte.
+const ONES: u64 = u64::MAX / 255;
 
-/// Looks at `N` neighbouring pairs at once, without a branch, so that the compiler uses vector instructions.
+/// 0 if eight bytes are ASCII from `-` up, which is above all that a word may not hold, and have no two dots in a row.
 #[inline(always)]
-fn are_pairs_plain<const N: usize>(text: &[u8]) -> bool {
-    let (last, mut doubts, mut start) = (text.len() - 1 - N, [0; N], 0);
-    loop {
-        let (before, bytes) = (&text[start..][..N], &text[start + 1..][..N]);
-        (0..N).for_each(|index| doubts[index] |= u8::from(is_doubtful(before[index], bytes[index])));
-        if start == last {
-            return doubts == [0; N];
-        }
-        start = last.min(start + N);
-    }
+fn doubts(eight: u64) -> u64 {
+    // Subtracting sets the top bit of a byte that is too small.
+    let unusual = eight | eight.wrapping_sub(b'-' as u64 * ONES);
+    let but_dots = eight ^ (b'.' as u64 * ONES);
+    let but_pairs = but_dots | but_dots >> 8 | 1 << 56;
+    (unusual | but_pairs.wrapping_sub(ONES)) & (0x80 * ONES)
 }
 
 #[inline(never)]

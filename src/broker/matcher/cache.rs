@@ -79,13 +79,13 @@ impl Cache {
     /// The result for `address`. If it is not known, `find` writes it into an empty list.
     #[inline(always)]
     pub fn get_or_find(&mut self, address: Address<'_>, find: impl FnOnce(&mut Vec<FilterId>)) -> &[FilterId] {
-        let is_it = |entry: &Entry| {
-            entry.is_channel == matches!(address, Address::Channel(_))
-                && is_same(part(&self.addresses, &entry.address), address.as_bytes())
-        };
-        if !self.entries.get(self.last).is_some_and(is_it) {
+        if !self.is_at(self.last, address) {
             let hash = self.changes.hasher.hash_one(address.as_bytes());
-            match self.places.find(hash, |&place| is_it(&self.entries[place as usize])) {
+            match self.places.find(
+                hash,
+                #[inline(always)]
+                |&place| self.is_at(place as usize, address),
+            ) {
                 Some(&place) => self.last = place as usize,
                 None => return self.add(hash, address, find),
             }
@@ -94,6 +94,13 @@ impl Cache {
             return self.check_last(address, find);
         }
         part(&self.results, &self.entries[self.last].result)
+    }
+
+    #[inline(always)]
+    fn is_at(&self, place: usize, address: Address<'_>) -> bool {
+        let Some(entry) = self.entries.get(place) else { return false };
+        entry.is_channel == matches!(address, Address::Channel(_))
+            && is_same(part(&self.addresses, &entry.address), address.as_bytes())
     }
 
     #[inline(never)]

@@ -8,13 +8,14 @@
 //! the fronts of a few lanes.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::{fmt, mem};
 
 use foldhash::HashMap;
 
 use super::Label;
+use super::lane::Lane;
 use crate::broker::meter::Waiting;
 use crate::broker::subscription::SubscriptionKey;
 use crate::broker::window::Receipt;
@@ -98,7 +99,7 @@ pub struct NoRoom;
 
 #[derive(Default)]
 pub struct Line {
-    lanes: Vec<(LaneId, BTreeMap<u64, Entry>)>,
+    lanes: Vec<(LaneId, Lane<Entry>)>,
     latest: HashMap<u64, Spot>,
     deadlines: BTreeSet<(Time, Spot)>,
     /// The bytes at each QoS, and last those that are pinned.
@@ -205,10 +206,10 @@ impl Line {
         self.latest.extend(entry.key().filter(|_| !self.keeps_all).map(|key| (key, spot)));
         self.count(spot, &entry);
         let index = self.lanes.iter().position(|(id, _)| *id == spot.lane).unwrap_or_else(|| {
-            self.lanes.push((spot.lane, BTreeMap::new()));
+            self.lanes.push((spot.lane, Lane::default()));
             self.lanes.len() - 1
         });
-        self.lanes[index].1.insert(spot.number, entry);
+        self.lanes[index].1.push(spot.number, entry);
     }
 
     /// The next to send. Call [`Line::expire`] first.
@@ -250,7 +251,7 @@ impl Line {
             return;
         }
         let spots = self.lanes.iter().flat_map(|&(lane, ref entries)| {
-            entries.iter().filter_map(move |(&number, entry)| Some((Spot { lane, number }, entry.key()?)))
+            entries.iter().filter_map(move |(number, entry)| Some((Spot { lane, number }, entry.key()?)))
         });
         let mut spots: Vec<_> = spots.collect();
         spots.sort_unstable_by_key(|(spot, _)| spot.number);
@@ -309,7 +310,7 @@ impl Line {
 
     #[inline]
     fn fronts(&self) -> impl Iterator<Item = Spot> {
-        self.lanes.iter().filter_map(|&(lane, ref entries)| Some(Spot { lane, number: *entries.first_key_value()?.0 }))
+        self.lanes.iter().filter_map(|&(lane, ref entries)| Some(Spot { lane, number: entries.first()? }))
     }
 
     #[inline]
@@ -319,14 +320,14 @@ impl Line {
 
     #[inline]
     fn get(&self, spot: Spot) -> &Entry {
-        &self.lanes[self.lane_index(spot)].1[&spot.number]
+        self.lanes[self.lane_index(spot)].1.get(spot.number).expect("the spot is taken")
     }
 
     #[inline]
     fn replace(&mut self, spot: Spot, entry: Entry) {
         let (index, deadline) = (self.lane_index(spot), entry.deadline());
         self.count(spot, &entry);
-        let old = self.lanes[index].1.insert(spot.number, entry).expect("the spot is taken");
+        let old = mem::replace(self.lanes[index].1.get_mut(spot.number).expect("the spot is taken"), entry);
         self.uncount(spot, &old, old.deadline() != deadline);
         self.losses.replaced += 1;
     }
@@ -334,8 +335,8 @@ impl Line {
     #[inline]
     fn remove(&mut self, spot: Spot) -> Entry {
         let index = self.lane_index(spot);
-        let entry = self.lanes[index].1.remove(&spot.number).expect("the spot is taken");
-        if self.lanes[index].1.is_empty() {
+        let entry = self.lanes[index].1.remove(spot.number).expect("the spot is taken");
+        if self.lanes[index].1.first().is_none() {
             self.lanes.swap_remove(index);
         }
         if let Some(key) = entry.key().filter(|key| self.latest.get(key) == Some(&spot)) {

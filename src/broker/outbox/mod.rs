@@ -2,6 +2,7 @@
 //!
 //! While the socket keeps up there is no queue, and a message is encoded straight into the buffer.
 
+mod lane;
 mod line;
 mod queue;
 #[cfg(test)]
@@ -9,6 +10,7 @@ mod tests;
 
 use std::mem;
 use std::rc::Rc;
+use std::time::Duration;
 
 use line::Entry;
 pub use line::{Losses, NoRoom};
@@ -67,9 +69,11 @@ pub struct Outbox {
     stage: Stage,
     queue: Option<Box<Queue>>,
     limit: usize,
-    /// How much to take from the queue for one send. It is small while the socket blocks, since what is encoded can
+    /// How much to take from the queue for one send. It is small while the socket is slow, since what is encoded can
     /// no longer be overtaken, replaced or shed.
     refill: usize,
+    /// The last send took more than a turn, and the next will see how long that was.
+    has_blocked: bool,
     /// The buffer, while the socket has it.
     sending: Charge,
     /// The large messages that go with it. They count by themselves.
@@ -95,6 +99,8 @@ impl Outbox {
     /// The buffer takes no more once it holds this much.
     pub const BUFFER_BYTES: usize = 512 * 1024;
     const MIN_REFILL: usize = 4 * 1024;
+    /// A socket that blocks for no longer has a fast reader. With small sends, its queue would never empty again.
+    const HICCUP: Duration = Duration::from_millis(5);
 
     pub fn new(encoder: Box<dyn Encoder>, limit: usize, meter: &Rc<Meter>) -> Self {
         let (buffer, queue, losses) = Default::default();
@@ -105,6 +111,7 @@ impl Outbox {
             queue,
             limit,
             refill: Self::BUFFER_BYTES,
+            has_blocked: false,
             sending: meter.charge(),
             sending_large: 0,
             losses,
@@ -317,6 +324,9 @@ impl Outbox {
         if self.stage != Stage::Filling {
             return None;
         }
+        if mem::take(&mut self.has_blocked) && self.sending.meter().now.get() > self.handed_over.0 + Self::HICCUP {
+            self.refill = Self::MIN_REFILL;
+        }
         if let Some(mut queue) = self.queue.take() {
             self.take_from(&mut queue, most.min(self.refill));
             queue.recharge();
@@ -360,8 +370,10 @@ impl Outbox {
 
     /// The socket has taken the buffer. If that took until a later turn, it had blocked.
     pub fn sent(&mut self, turn: u32) {
-        let was_prompt = mem::replace(&mut self.stage, Stage::Resting) == Stage::Sending(turn);
-        self.refill = if was_prompt { (2 * self.refill).min(Self::BUFFER_BYTES) } else { Self::MIN_REFILL };
+        self.has_blocked = mem::replace(&mut self.stage, Stage::Resting) != Stage::Sending(turn);
+        if !self.has_blocked {
+            self.refill = (2 * self.refill).min(Self::BUFFER_BYTES);
+        }
         self.sending.set(0);
         self.sending_large = 0;
     }

@@ -80,6 +80,18 @@ fn replies_overrun_the_outbox_rather_than_being_dropped_and_do_not_multiply_the_
 }
 
 #[test]
+fn sends_stay_large_after_a_hiccup_and_become_small_for_a_slow_socket() {
+    for (millis, sent) in [(5, 50_000..60_000), (6, 4096..6000)] {
+        let mut rig = Rig::new(1 << 20);
+        (0..50).for_each(|_| rig.deliver("a", &"x".repeat(1000), Choices::default()).unwrap());
+        rig.outbox.sent(1);
+        rig.meter.now.set(Time(millis));
+        rig.outbox.start_filling(Output::default());
+        assert!(sent.contains(&rig.outbox.start_sending(usize::MAX, 2).unwrap().len()));
+    }
+}
+
+#[test]
 fn a_message_that_waits_in_many_outboxes_counts_once() {
     let (mut rig, bytes) = (Rig::new(1 << 20), held("a", &"x".repeat(100_000), latest()));
     let mut other = Outbox::new(Box::new(Transcript), 1 << 20, &rig.meter);

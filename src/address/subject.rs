@@ -64,7 +64,7 @@ impl<'a> Subject<'a> {
         Ok(Self(text))
     }
 
-    /// Quickly accepts most subjects. For any other text, ask [`Subject::new`].
+    /// Quickly accepts most subjects, but none with a `$`. For any other text, ask [`Subject::new`].
     #[inline(always)]
     pub(crate) fn plain(text: &'a [u8]) -> Option<Self> {
         is_plain(text).then_some(Self(text))
@@ -135,9 +135,10 @@ const ONES: u64 = u64::MAX / 255;
 fn doubts(eight: u64) -> u64 {
     // Subtracting sets the top bit of a byte that is too small.
     let unusual = eight | eight.wrapping_sub(b'-' as u64 * ONES);
-    let but_dots = eight ^ (b'.' as u64 * ONES);
-    let but_pairs = but_dots | but_dots >> 8 | 1 << 56;
-    (unusual | but_pairs.wrapping_sub(ONES)) & (0x80 * ONES)
+    let zero_at_dots = eight ^ (b'.' as u64 * ONES);
+    // The top byte has no neighbour here, so it is never zero.
+    let zero_at_pairs = zero_at_dots | zero_at_dots >> 8 | 1 << 56;
+    (unusual | zero_at_pairs.wrapping_sub(ONES)) & (0x80 * ONES)
 }
 
 #[inline(never)]

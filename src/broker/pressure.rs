@@ -37,11 +37,19 @@ impl Broker {
         std::mem::take(&mut self.pressure.is_burst_over)
     }
 
+    /// Whether so little of the budget is in use that speed may be bought with it.
+    pub fn has_memory_to_spare(&self) -> bool {
+        self.connections.meter.used() < self.memory_share() / 4
+    }
+
+    fn memory_share(&self) -> usize {
+        (self.tuning.limits.memory / self.placement.shard_count()).saturating_sub(self.store.cached_bytes())
+    }
+
     /// Call once a turn.
     pub(super) fn watch_memory(&mut self) {
         let meter = self.connections.meter.clone();
-        let share =
-            (self.tuning.limits.memory / self.placement.shard_count()).saturating_sub(self.store.cached_bytes());
+        let share = self.memory_share();
         self.pressure.unrelieved = self.pressure.unrelieved.min(meter.used());
         if meter.used() > share.max(self.pressure.unrelieved + share / 32) {
             self.relieve(share);

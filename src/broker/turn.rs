@@ -13,10 +13,15 @@ impl Broker {
         self.incoming.push_back((from, batch));
     }
 
-    /// Works through a share of the peers' batches. The connections then get a share of their own.
-    pub fn start_turn(&mut self, now: Time) {
+    /// Call after a sleep, before [`Broker::sent`], which goes by how long a send took.
+    pub fn set_time(&mut self, now: Time) {
         self.now = now;
         self.connections.meter.now.set(now);
+    }
+
+    /// Works through a share of the peers' batches. The connections then get a share of their own.
+    pub fn start_turn(&mut self, now: Time) {
+        self.set_time(now);
         self.tick_survey();
         self.connections.turn = self.connections.turn.wrapping_add(1);
         self.connections.budget.renew();

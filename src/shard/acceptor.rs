@@ -12,6 +12,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 use tracing::warn;
 
 use super::host::room_for_connections;
+use super::pace::UNSENT_BYTES;
 use super::ring::{Completion, Ring, Token};
 use super::{Service, StartError};
 use crate::broker::ShardId;
@@ -19,8 +20,6 @@ use crate::patience::while_busy;
 
 /// The kernel cuts this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
-/// The most that may wait unsent in a socket. The rest waits in the outbox, where QoS, priority and `latest` act.
-const UNSENT_BYTES: u32 = 32 * 1024;
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 const WARN_EVERY: Duration = Duration::from_secs(10);
 

@@ -134,12 +134,14 @@ impl EventLoop {
         {
             self.enter_kernel();
             self.now = Instant::now();
+            let time = self.clock.time(self.now);
+            self.sessions.broker.set_time(time);
             self.ring.reap(&mut completions);
             completions.drain(..).for_each(|completion| self.on_completion(&completion));
             self.mesh.receive(&mut mail).await;
             mail.drain(..).for_each(|(from, mail)| self.on_mail(from, mail));
 
-            self.sessions.broker.start_turn(self.clock.time(self.now));
+            self.sessions.broker.start_turn(time);
             while let Some(done) = self.disk.next_done() {
                 self.sessions.broker.job_done(done);
             }

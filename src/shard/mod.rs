@@ -12,6 +12,7 @@ mod event_loop;
 pub mod host;
 mod layer;
 mod mesh;
+mod pace;
 mod ring;
 mod service;
 mod socket;

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::os::fd::AsRawFd;
+use std::time::Instant;
 
 use io_uring::opcode;
 use io_uring::squeue::Flags;
@@ -10,8 +11,9 @@ use io_uring::types::Fd;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::SockRef;
 
-use super::buffers::{BULK, Group, USUAL};
+use super::buffers::{Group, USUAL};
 use super::layer::Layer;
+use super::pace::Pace;
 use super::ring::{Ring, Token};
 use crate::broker::{Output, Slot};
 
@@ -28,11 +30,12 @@ pub struct Socket {
     /// A receive is with the kernel, or input waits for its turn.
     pub reading: bool,
     /// The last receive left data in the socket.
-    has_more: bool,
+    pub has_more: bool,
     /// Where its next receive, or the one under way, takes its buffer.
     pub group: Group,
     /// A plain connection has none.
     pub layer: Option<Box<Layer>>,
+    pace: Pace,
     sending: Option<Sending>,
     aborted: bool,
 }
@@ -45,8 +48,18 @@ struct Sending {
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream, slot: Slot, layer: Option<Box<Layer>>) -> Self {
-        Self { stream, slot, reading: false, has_more: true, group: USUAL, layer, sending: None, aborted: false }
+    pub fn new(now: Instant, stream: TcpStream, slot: Slot, layer: Option<Box<Layer>>) -> Self {
+        Self {
+            stream,
+            slot,
+            reading: false,
+            has_more: true,
+            group: USUAL,
+            layer,
+            pace: Pace::new(now),
+            sending: None,
+            aborted: false,
+        }
     }
 
     pub fn slot(&self) -> Slot {
@@ -67,18 +80,18 @@ impl Socket {
         unsafe { ring.push(Token::Receive(self.slot), receive.build().flags(Flags::BUFFER_SELECT)) };
     }
 
-    pub fn on_received(&mut self, len: usize, has_more: bool) {
-        (self.has_more, self.group) = (has_more, if len >= USUAL.buffer_bytes { BULK } else { USUAL });
-    }
-
     pub fn send(&mut self, ring: &mut Ring, output: Output) {
         assert!(self.sending.is_none(), "one send at a time");
         self.send_from(ring, output, 0);
     }
 
     /// Takes a send's result. Gives the output back once none of it is left to send, and whether all of it went.
-    pub fn on_sent(&mut self, ring: &mut Ring, result: io::Result<usize>) -> Option<(Output, bool)> {
+    pub fn on_sent(&mut self, now: Instant, ring: &mut Ring, result: io::Result<usize>) -> Option<(Output, bool)> {
         let Sending { output, sent, .. } = self.sending.take()?;
+        if let Some(unsent) = self.pace.count(now, *result.as_ref().unwrap_or(&0)) {
+            // A socket that refuses keeps its limit, and works as before.
+            let _ = socket2::SockRef::from(&self.stream).set_tcp_notsent_lowat(unsent);
+        }
         match result {
             Ok(more @ 1..) if sent + more < output.len() => {
                 self.send_from(ring, output, sent + more);

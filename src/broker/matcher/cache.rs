@@ -13,7 +13,9 @@ use crate::address::{Address, Filter};
 const MAX_ENTRIES: usize = 48 * 1024;
 const MAX_ADDRESS_BYTES: usize = 4 * 1024 * 1024;
 const MAX_RESULTS: usize = 1024 * 1024;
-const MAX_TURNED_AWAY: usize = 16 * MAX_ENTRIES;
+/// A miss counts as at least this many steps of matching.
+const STEPS_OF_A_MISS: usize = 16;
+const MAX_STEPS_WHILE_FULL: usize = 16 * MAX_ENTRIES * STEPS_OF_A_MISS;
 const PREFIX_BUCKETS: usize = 4096;
 
 /// Addresses and results lie in two shared arrays, so that a miss allocates nothing. A full cache takes no more for
@@ -27,13 +29,18 @@ pub struct Cache {
     places: HashTable<u32>,
     /// The place that was found last. Messages often come in runs.
     last: usize,
-    /// The misses since it became full.
+    /// The steps that misses have taken since it became full.
     turned_away: usize,
     addresses: Vec<u8>,
     results: Vec<FilterId>,
     found: Vec<FilterId>,
     changes: Changes,
 }
+
+/// Writes an address's result into an empty list, and says how many steps that took.
+pub trait Find: FnOnce(&mut Vec<FilterId>) -> usize {}
+
+impl<F: FnOnce(&mut Vec<FilterId>) -> usize> Find for F {}
 
 struct Entry {
     hash: u64,
@@ -76,9 +83,9 @@ impl Cache {
         }
     }
 
-    /// The result for `address`. If it is not known, `find` writes it into an empty list.
+    /// The result for `address`. `find` is called only if it is not known.
     #[inline(always)]
-    pub fn get_or_find(&mut self, address: Address<'_>, find: impl FnOnce(&mut Vec<FilterId>)) -> &[FilterId] {
+    pub fn get_or_find(&mut self, address: Address<'_>, find: impl Find) -> &[FilterId] {
         if !self.is_at(self.last, address) {
             let hash = self.changes.hasher.hash_one(address.as_bytes());
             match self.places.find(
@@ -104,15 +111,15 @@ impl Cache {
     }
 
     #[inline(never)]
-    fn add(&mut self, hash: u64, address: Address<'_>, find: impl FnOnce(&mut Vec<FilterId>)) -> &[FilterId] {
+    fn add(&mut self, hash: u64, address: Address<'_>, find: impl Find) -> &[FilterId] {
         self.found.clear();
-        find(&mut self.found);
+        let steps = find(&mut self.found);
         if self.entries.len() >= MAX_ENTRIES
             || self.addresses.len() >= MAX_ADDRESS_BYTES
             || self.results.len() >= MAX_RESULTS
         {
-            self.turned_away += 1;
-            if self.turned_away >= MAX_TURNED_AWAY {
+            self.turned_away += steps.max(STEPS_OF_A_MISS);
+            if self.turned_away >= MAX_STEPS_WHILE_FULL {
                 self.clear();
             }
             return &self.found;
@@ -131,7 +138,7 @@ impl Cache {
 
     /// For an entry that has not been used since some filter came or went.
     #[inline(never)]
-    fn check_last(&mut self, address: Address<'_>, find: impl FnOnce(&mut Vec<FilterId>)) -> &[FilterId] {
+    fn check_last(&mut self, address: Address<'_>, find: impl Find) -> &[FilterId] {
         let entry = &mut self.entries[self.last];
         if self.changes.latest(address) <= std::mem::replace(&mut entry.checked_at, self.changes.now) {
             return part(&self.results, &self.entries[self.last].result);
@@ -199,6 +206,7 @@ mod tests {
         let result = cache.get_or_find(Subject::new(subject).unwrap().into(), |found| {
             missed = true;
             found.push(subject.len() as u32);
+            subject.len()
         });
         assert_eq!(result, [subject.len() as u32]);
         missed
@@ -236,6 +244,14 @@ mod tests {
         }
         assert!(cache.entries.len() <= MAX_ENTRIES && cache.results.len() <= MAX_ENTRIES);
         assert!(!misses(&mut cache, "s.0"));
-        assert!((0..=MAX_TURNED_AWAY).any(|_| !misses(&mut cache, "newly.busy")));
+        assert!((0..=MAX_STEPS_WHILE_FULL / STEPS_OF_A_MISS).any(|_| !misses(&mut cache, "newly.busy")));
+    }
+
+    #[test]
+    fn a_full_cache_starts_again_sooner_for_an_address_that_is_costly_to_match() {
+        let mut cache = Cache::default();
+        (0..MAX_ENTRIES).for_each(|n| assert!(misses(&mut cache, &format!("s.{n}"))));
+        cache.get_or_find(Subject::new("costly").unwrap().into(), |_| MAX_STEPS_WHILE_FULL);
+        assert_eq!([(); 2].map(|()| misses(&mut cache, "costly")), [true, false]);
     }
 }

@@ -45,10 +45,12 @@ impl Matcher {
     #[inline(always)]
     pub fn matches(&mut self, address: Address<'_>) -> &[FilterId] {
         let found = self.cache.get_or_find(address, |found| {
-            self.effort += match address {
+            let steps = match address {
                 Address::Subject(subject) => self.subjects.find(subject.words(), found),
                 Address::Channel(channel) => self.channels.find(channel, found),
-            }
+            };
+            self.effort += steps;
+            steps
         });
         self.effort += found.len();
         found

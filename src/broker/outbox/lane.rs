@@ -18,6 +18,7 @@ impl<T> Default for Lane<T> {
 impl<T> Lane<T> {
     #[inline]
     pub fn push(&mut self, number: u64, item: T) {
+        debug_assert!(self.places.back().is_none_or(|last| last.0 < number));
         self.places.push_back((number, Some(item)));
     }
 
@@ -51,7 +52,8 @@ impl<T> Lane<T> {
             self.places.pop_front();
             self.holes -= 1;
         }
-        if self.holes > self.places.len() / 8 || self.places.len() + 16 < self.places.capacity() / 4 {
+        // The memory budget reckons with about two places for each item.
+        if self.holes > self.places.len() / 8 || self.places.len() + 16 < self.places.capacity() / 2 {
             self.tidy();
         }
         Some(item)
@@ -95,6 +97,7 @@ mod tests {
                 prop_assert!(lane.iter().eq(map.iter().map(|(&number, item)| (number, item))));
                 prop_assert_eq!(lane.first(), map.keys().next().copied());
                 prop_assert!(lane.places.len() <= map.len() * 8 / 7 + 1);
+                prop_assert!(lane.places.capacity() <= 2 * lane.places.len() + 33);
             }
         }
     }

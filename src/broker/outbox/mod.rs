@@ -72,8 +72,6 @@ pub struct Outbox {
     /// How much to take from the queue for one send. It is small while the socket is slow, since what is encoded can
     /// no longer be overtaken, replaced or shed.
     refill: usize,
-    /// The last send took more than a turn, and the next will see how long that was.
-    has_blocked: bool,
     /// The buffer, while the socket has it.
     sending: Charge,
     /// The large messages that go with it. They count by themselves.
@@ -111,7 +109,6 @@ impl Outbox {
             queue,
             limit,
             refill: Self::BUFFER_BYTES,
-            has_blocked: false,
             sending: meter.charge(),
             sending_large: 0,
             losses,
@@ -324,9 +321,6 @@ impl Outbox {
         if self.stage != Stage::Filling {
             return None;
         }
-        if mem::take(&mut self.has_blocked) && self.sending.meter().now.get() > self.handed_over.0 + Self::HICCUP {
-            self.refill = Self::MIN_REFILL;
-        }
         if let Some(mut queue) = self.queue.take() {
             self.take_from(&mut queue, most.min(self.refill));
             queue.recharge();
@@ -370,10 +364,9 @@ impl Outbox {
 
     /// The socket has taken the buffer. If that took until a later turn, it had blocked.
     pub fn sent(&mut self, turn: u32) {
-        self.has_blocked = mem::replace(&mut self.stage, Stage::Resting) != Stage::Sending(turn);
-        if !self.has_blocked {
-            self.refill = (2 * self.refill).min(Self::BUFFER_BYTES);
-        }
+        let had_blocked = mem::replace(&mut self.stage, Stage::Resting) != Stage::Sending(turn);
+        let is_slow = had_blocked && self.sending.meter().now.get() > self.handed_over.0 + Self::HICCUP;
+        self.refill = if is_slow { Self::MIN_REFILL } else { (2 * self.refill).min(Self::BUFFER_BYTES) };
         self.sending.set(0);
         self.sending_large = 0;
     }

@@ -84,11 +84,26 @@ fn sends_stay_large_after_a_hiccup_and_become_small_for_a_slow_socket() {
     for (millis, sent) in [(5, 50_000..60_000), (6, 4096..6000)] {
         let mut rig = Rig::new(1 << 20);
         (0..50).for_each(|_| rig.deliver("a", &"x".repeat(1000), Choices::default()).unwrap());
-        rig.outbox.sent(1);
         rig.meter.now.set(Time(millis));
+        rig.outbox.sent(1);
+        // The time without a send does not count.
+        rig.meter.now.set(Time(100));
         rig.outbox.start_filling(Output::default());
         assert!(sent.contains(&rig.outbox.start_sending(usize::MAX, 2).unwrap().len()));
     }
+}
+
+#[test]
+fn sends_grow_again_after_a_stall_even_if_each_blocks_briefly() {
+    let mut rig = Rig::new(1 << 20);
+    (0..500).for_each(|_| rig.deliver("a", &"x".repeat(1000), Choices::default()).unwrap());
+    let sizes = [1, 2, 3, 4].map(|turn| {
+        rig.meter.now.set(Time(100 + u64::from(turn)));
+        rig.outbox.sent(turn);
+        rig.outbox.start_filling(Output::default());
+        rig.outbox.start_sending(usize::MAX, turn).unwrap().len() / 1024
+    });
+    assert_eq!(sizes, [4, 8, 16, 32]);
 }
 
 #[test]

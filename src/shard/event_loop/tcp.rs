@@ -32,13 +32,17 @@ impl EventLoop {
         let filled = cqueue::buffer_select(done.flags).map(|id| unsafe { buffers.take(id, len) });
         let input = match (filled, result) {
             (Some(filled), Ok(1..)) => {
-                socket.on_received(len, cqueue::sock_nonempty(done.flags));
+                socket.has_more = cqueue::sock_nonempty(done.flags);
+                // A session that must wait keeps the rest of what was read.
+                let is_bulk = len >= USUAL.buffer_bytes && self.sessions.broker.has_memory_to_spare();
+                socket.group = if is_bulk { BULK } else { USUAL };
                 Input::Received(group, filled)
             }
             (_, Err(error)) if error.raw_os_error() == Some(libc::ENOBUFS) => {
                 buffers.grow();
                 socket.group = USUAL;
-                return self.starved.push_back(slot);
+                // The few large buffers often run out, which must not hold up anybody else.
+                return if group == BULK { self.act_on_tcp(slot, Action::Read) } else { self.starved.push_back(slot) };
             }
             (filled, result) => {
                 if let Some(filled) = filled {
@@ -64,7 +68,7 @@ impl EventLoop {
             self.sockets.resize_with(slot.index() + 1, || None);
         }
         let layer = service.transport(&self.sessions, peer.ip()).map(Layer::new);
-        self.sockets[slot.index()] = Some(Socket::new(stream, slot, layer));
+        self.sockets[slot.index()] = Some(Socket::new(self.now, stream, slot, layer));
     }
 
     pub(super) fn read_tcp(&mut self, slot: Slot, input: Input) {
@@ -92,7 +96,7 @@ impl EventLoop {
 
     pub(super) fn on_sent(&mut self, slot: Slot, done: &Completion) {
         let socket = socket(&mut self.sockets, slot);
-        let Some(sent) = socket.on_sent(&mut self.ring, done.result()) else { return };
+        let Some(sent) = socket.on_sent(self.now, &mut self.ring, done.result()) else { return };
         if let Some((output, is_sent)) = self.layers.on_sent(socket, &mut self.ring, sent) {
             self.sessions.sent(self.now, slot, output, is_sent);
         }

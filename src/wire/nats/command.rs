@@ -134,11 +134,11 @@ impl<'a> Publish<'a> {
         let rest = bytes.strip_prefix(b"PUB ")?;
         let (subject, rest) = rest.split_at(word_len(rest).filter(|&len| len > 0)?);
         let (mut rest, mut len) = (rest.strip_prefix(b" ")?, 0);
+        let has_digits = rest.first()?.is_ascii_digit();
         let digits = rest.iter().take(9).take_while(|byte| byte.is_ascii_digit());
         for digit in digits {
             (len, rest) = (10 * len + usize::from(digit - b'0'), &rest[1..]);
         }
-        let has_digits = bytes.len() - rest.len() > 5 + subject.len();
         let (payload, rest) = rest.strip_prefix(CRLF)?.split_at_checked(len)?;
         let size = bytes.len() - rest.strip_prefix(CRLF)?.len();
         (has_digits && len <= max_payload).then_some((Self { subject, reply: None, headers: None, payload }, size))
@@ -273,6 +273,13 @@ mod tests {
         assert!(matches!(whole(&line(MAX_CONTROL_LINE)), Command::Subscribe { .. }));
         assert_eq!(refusal(&line(MAX_CONTROL_LINE + 1)), "maximum control line exceeded");
         assert_eq!(refusal(line(2 * MAX_CONTROL_LINE).trim_end()), "maximum control line exceeded");
+    }
+
+    #[test]
+    fn the_quick_reading_leaves_a_missing_or_long_length_to_the_full_one() {
+        assert!(Publish::bare(b"PUB abc 000000001\r\nx\r\nPING\r\n", 9).is_some());
+        assert!(Publish::bare(b"PUB abc 0000000001\r\nx\r\nPING\r\n", 9).is_none());
+        assert!(Publish::bare(b"PUB abc \r\n\r\nPING\r\n", 9).is_none());
     }
 
     proptest! {

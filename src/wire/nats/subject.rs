@@ -22,7 +22,7 @@ pub fn address(text: &[u8]) -> Result<Address<'_>, Invalid> {
     Subject::plain(text).map_or_else(|| unusual_address(text), |subject| Ok(subject.into()))
 }
 
-/// A channel's is one, since it starts with `$`.
+/// Every channel comes here, since a plain subject has no `$`.
 #[inline(never)]
 fn unusual_address(text: &[u8]) -> Result<Address<'_>, Invalid> {
     Ok(match text.strip_prefix(CHANNELS) {

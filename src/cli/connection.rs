@@ -23,7 +23,7 @@ static SIGNALLED: OnceLock<i32> = OnceLock::new();
 
 #[derive(clap::Args)]
 pub struct Server {
-    /// The broker, as corecast[+tls|+udp]://[user:password@]host[:port]; or several, with commas
+    /// The broker, as corecast[+tls|+ws|+wss|+udp]://[user:password@]host[:port]; or several, with commas
     #[arg(long, value_name = "URL", env = "CORECAST_URL", hide_env_values = true)]
     #[arg(default_value = "corecast://127.0.0.1:7400")]
     server: String,

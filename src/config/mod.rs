@@ -160,7 +160,8 @@ fn suggest(message: &str) -> Option<String> {
     let known: Vec<_> = expected.split('`').skip(1).step_by(2).collect();
     let likeness = |key: &str| strsim::jaro_winkler(&unknown.to_lowercase(), key);
     let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
-    Some(format!("unknown key {unknown:?}; did you mean {nearest:?}? The keys here are {}", known.join(", ")))
+    let guess = if likeness(nearest) > 0.7 { format!("; did you mean {nearest:?}?") } else { ".".into() };
+    Some(format!("unknown key {unknown:?}{guess} The keys here are {}", known.join(", ")))
 }
 
 #[cfg(test)]
@@ -212,6 +213,7 @@ mod tests {
     fn an_unknown_key_is_an_error_that_suggests_the_nearest() {
         assert!(error("\nshard = 2").starts_with(r#"line 2: unknown key "shard"; did you mean "shards"?"#));
         assert!(error("[limits]\nMax-Payload = 2").contains(r#"did you mean "max_payload"?"#));
+        assert!(error("foo = 1").starts_with(r#"line 1: unknown key "foo". The keys here are "#));
         assert!(error("[family.a]\nspred = 2").contains(r#"did you mean "spread"?"#));
     }
 

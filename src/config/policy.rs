@@ -66,6 +66,8 @@ pub struct Rules {
     pub max_deliveries: Option<u32>,
     pub ack_timeout: Option<Duration>,
     pub dead_letter: Option<Arc<str>>,
+    /// Whether subscribers that cannot acknowledge may take any of a subject's queue messages.
+    pub auto_ack: Option<bool>,
 }
 
 /// What a full backlog does with another message.
@@ -86,6 +88,7 @@ impl Rules {
             max_deliveries: self.max_deliveries.or(general.max_deliveries),
             ack_timeout: self.ack_timeout.or(general.ack_timeout),
             dead_letter: self.dead_letter.or_else(|| general.dead_letter.clone()),
+            auto_ack: self.auto_ack.or(general.auto_ack),
         }
     }
 
@@ -123,6 +126,7 @@ struct Written {
     #[serde(deserialize_with = "some_duration", serialize_with = "put_duration")]
     ack_timeout: Option<Duration>,
     dead_letter: Option<String>,
+    auto_ack: Option<bool>,
 }
 
 fn read_declared(filter: &Filter, text: &str) -> Result<Box<[u8]>, String> {
@@ -182,15 +186,18 @@ impl TryFrom<Written> for Policy {
             max_deliveries: written.max_deliveries.map(Into::into),
             ack_timeout: written.ack_timeout,
             dead_letter: written.dead_letter.as_deref().map(Into::into),
+            auto_ack: written.auto_ack,
         };
         if written.channels.is_some() && (defaults.is_queue() || defaults.is_persistent() || rules != Rules::default())
         {
             return Err("channels have no backlogs, and nothing on them is persistent; use subjects".into());
         }
-        let is_for_subjects = [written.queue, written.latest, written.last_values].iter().any(Option::is_some);
+        let is_for_subjects =
+            [written.queue, written.latest, written.last_values, written.auto_ack].iter().any(Option::is_some);
         if written.queues.is_some() && (is_for_subjects || written.qos.is_some() || written.ack_timeout.is_some()) {
             return Err(
-                "queue, latest, last_values, qos and ack_timeout mean nothing for AMQP queues; leave them out".into()
+                "queue, latest, last_values, qos, ack_timeout and auto_ack mean nothing for AMQP queues; leave them out"
+                    .into(),
             );
         }
         let declared = match (&scope, &written.declared) {

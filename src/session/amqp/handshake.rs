@@ -16,6 +16,9 @@ use crate::wire::native::CloseReason;
 const OFFER: Tune = Tune { channel_max: 2047, frame_max: 131_072, heartbeat: 60 };
 /// The largest frame before the two sides have agreed.
 pub const FIRST_FRAME_MAX: usize = 16 * 1024;
+/// The release of RabbitMQ that corecast is compatible with. Clients compare `version` with RabbitMQ's releases to
+/// decide which features to use.
+const RABBITMQ_VERSION: &str = "4.2.5";
 const CAPABILITIES: [&str; 9] = [
     "publisher_confirms",
     "exchange_exchange_bindings",
@@ -35,10 +38,14 @@ pub enum Stage {
     Preface,
     StartOk,
     /// With the connection's name.
-    TuneOk(Option<String>),
-    ConnectionOpen(Peer),
+    TuneOk(Option<String>, Admission),
+    ConnectionOpen(Peer, Admission),
     Open(Peer),
 }
+
+/// An error says why there is no room for the connection. It is held back until connection.open, because clients
+/// take an earlier refusal for a wrong password, and do not try again.
+type Admission = Result<(), String>;
 
 impl Amqp {
     pub(super) fn read_preface(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
@@ -56,9 +63,10 @@ impl Amqp {
         let properties = TableBuilder::default()
             .with("capabilities", capabilities.as_value())
             .with_text("cluster_name", "corecast")
+            .with_text("corecast_version", env!("CARGO_PKG_VERSION"))
             .with_text("platform", "Rust")
             .with_text("product", "corecast")
-            .with_text("version", env!("CARGO_PKG_VERSION"));
+            .with_text("version", RABBITMQ_VERSION);
         let (mechanisms, locales) = (Long(b"PLAIN AMQPLAIN ANONYMOUS"), Long(b"en_US"));
         call.reply(|out| {
             Start { major: 0, minor: 9, properties: properties.as_table(), mechanisms, locales }.put(0, out)
@@ -70,12 +78,15 @@ impl Amqp {
     pub(super) fn shake_hands(&mut self, call: &mut Call<'_>, method: Method<'_>) -> Result<(), Fault> {
         self.stage = match (mem::replace(&mut self.stage, Stage::StartOk), method) {
             (Stage::StartOk, Method::StartOk(login)) => {
-                self.log_in(call, &login)?;
+                let admission = self.log_in(call, &login)?;
                 call.reply(|out| OFFER.put(0, out));
-                Stage::TuneOk(login.properties.get("connection_name").and_then(Value::plain))
+                Stage::TuneOk(login.properties.get("connection_name").and_then(Value::plain), admission)
             }
-            (Stage::TuneOk(name), Method::TuneOk(tuning)) => Stage::ConnectionOpen(self.tune(tuning, name.as_deref())?),
-            (Stage::ConnectionOpen(peer), Method::Open(open)) => {
+            (Stage::TuneOk(name, admission), Method::TuneOk(tuning)) => {
+                Stage::ConnectionOpen(self.tune(tuning, name.as_deref())?, admission)
+            }
+            (Stage::ConnectionOpen(peer, admission), Method::Open(open)) => {
+                admission.map_err(|why| fault!(NotAllowed, "{why}"))?;
                 let name = open.virtual_host;
                 call.broker.find_host(name).ok_or_else(|| fault!(NotAllowed, "vhost {name} not found"))?;
                 (self.link.host, self.link.host_name) = call.broker.open_host(call.slot, name).ok_or_else(|| {
@@ -94,7 +105,7 @@ impl Amqp {
         &mut self,
         call: &mut Call<'_>,
         &StartOk { properties, mechanism, response: Long(response), .. }: &StartOk<'_>,
-    ) -> Result<(), Fault> {
+    ) -> Result<Admission, Fault> {
         let login = match mechanism {
             "PLAIN" => {
                 let mut parts = response.split(|&byte| byte == 0).skip(1);
@@ -114,14 +125,19 @@ impl Amqp {
                     "Login was refused using authentication mechanism {mechanism}: {error}"
                 ));
             }
-            Err(error) => return Err(fault!(NotAllowed, "connection refused: {error}")),
+            Err(error @ LoginError::TooManyConnections(_)) => {
+                let user = String::from_utf8_lossy(login.unwrap_or_default().0);
+                return Ok(Err(format!("connection refused for user '{user}': {error}")));
+            }
+            // The name has not been checked, and may be a password in the wrong place, so it stays out of the log.
+            Err(error) => return Ok(Err(format!("connection refused: {error}"))),
         }
         let capabilities = properties.get("capabilities").and_then(Value::table).unwrap_or_default();
         let has = |name| capabilities.get(name).and_then(Value::boolean) == Some(true);
         let mut ledger = self.link.ledger.borrow_mut();
         (ledger.hears_of_cancels, ledger.hears_of_blocking) =
             (has("consumer_cancel_notify"), has("connection.blocked"));
-        Ok(())
+        Ok(Ok(()))
     }
 
     /// A client's 0 is no limit of its own.

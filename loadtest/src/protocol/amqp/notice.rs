@@ -49,7 +49,9 @@ fn read(method: u32, mut fields: Fields) -> Result<Notice> {
 fn greeting(mut fields: Fields) -> Option<Greeting> {
     let (_version, properties) = (fields.bytes::<2>()?, fields.long_string()?);
     let name = find_text(properties, "product").unwrap_or("AMQP");
-    let product = find_text(properties, "version").map_or(name.to_owned(), |version| format!("{name} {version}"));
+    // In `version`, corecast gives the release of RabbitMQ that it is compatible with.
+    let version = find_text(properties, "corecast_version").or_else(|| find_text(properties, "version"));
+    let product = version.map_or(name.to_owned(), |version| format!("{name} {version}"));
     Some(Greeting { product, max_payload: MAX_PAYLOAD, heartbeat: None, connection: None })
 }
 

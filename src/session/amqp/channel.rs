@@ -15,6 +15,7 @@ use crate::access::Right;
 use crate::broker::amqp::Inquiry;
 use crate::broker::{CatalogError, Reply};
 use crate::message::Verdict;
+use crate::message::amqp::Value;
 use crate::session::conversation::Call;
 use crate::store::{DurableId, Queue, Resource};
 use crate::wire::amqp::Frame;
@@ -172,6 +173,25 @@ impl Turn<'_, '_> {
         }
         let (resource, user) = (self.resource(&String::from_utf8_lossy(name)), self.call.broker.user(self.call.slot));
         Err(fault!(AccessRefused, "{right} access to {} refused for user '{}'", Named(kind, &resource), user.name))
+    }
+
+    /// Succeeds if the user has any right to the exchange or the queue of this name, and so may know of it.
+    pub fn require_any(&mut self, kind: &'static str, name: &str) -> Result<(), Fault> {
+        self.require(Right::Read, kind, name)
+            .or_else(|_| self.require(Right::Write, kind, name))
+            .or_else(|_| self.require(Right::Configure, kind, name))
+    }
+
+    /// Succeeds if the user may make a queue or an exchange that passes messages on to `target`, if it has one.
+    pub fn require_forwarding(
+        &mut self,
+        kind: &'static str,
+        name: &str,
+        target: Option<Value<'_>>,
+    ) -> Result<(), Fault> {
+        let Some(target) = target.and_then(Value::text) else { return Ok(()) };
+        self.require(Right::Read, kind, name)?;
+        self.require(Right::Write, "exchange", target)
     }
 
     /// A name that nothing else has had in this data directory, and that nobody can guess.

@@ -9,7 +9,7 @@ use crate::access::{Right, User};
 use crate::address::Filter;
 use crate::broker::amqp::alternate_of;
 use crate::broker::{CatalogError, Reply, Request};
-use crate::message::amqp::{Table, Value};
+use crate::message::amqp::Table;
 use crate::store::{Binding, Definition, Destination, Exchange, Resource};
 use crate::wire::amqp::methods::*;
 
@@ -49,6 +49,10 @@ impl Turn<'_, '_> {
         } = *declare;
         let resource = self.exchange_named(name)?;
         if passive {
+            // The bridge goes by the read and write lists, so its users need no right to its exchanges.
+            if !resource.is_bridge() {
+                self.require_any("exchange", &resource.name)?;
+            }
             return self.existing(&resource).and_then(|_| self.reply(no_wait, ExchangeDeclareOk {}));
         }
         self.require(Right::Configure, "exchange", &*resource.name)?;
@@ -60,11 +64,8 @@ impl Turn<'_, '_> {
             is_internal: internal,
             arguments: arguments.into(),
         };
-        if let Some(alternate) = alternate_of(&exchange).and_then(Value::text) {
-            self.require(Right::Read, "exchange", &*exchange.resource.name)?;
-            self.require(Right::Write, "exchange", alternate)?;
-        }
-        let current = match (answer, check_new_exchange(&exchange)) {
+        let may_make = self.require_forwarding("exchange", &exchange.resource.name, alternate_of(&exchange));
+        let current = match (answer, may_make.and_then(|()| check_new_exchange(&exchange))) {
             (Some(Ok(Reply::Exchange(current))), _) => current,
             (Some(Err(error)), _) => return Err(fault!(PreconditionFailed, "{error}")),
             // What could not be made may be there all the same.

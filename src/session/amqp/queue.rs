@@ -8,7 +8,6 @@ use super::fault::{Fault, Named, fault};
 use crate::access::Right;
 use crate::broker::Reply;
 use crate::broker::amqp::Inquiry;
-use crate::message::amqp::Value;
 use crate::store::{Definition, DurableId, Queue, Resource};
 use crate::wire::amqp::methods::{
     Cancel, QueueDeclare, QueueDeclareOk, QueueDelete, QueueDeleteOk, QueuePurge, QueuePurgeOk,
@@ -75,20 +74,23 @@ impl Turn<'_, '_> {
                 self.reply(no_wait, QueueDeclareOk { queue: &queue.resource.name, messages, consumers })
             }
             Some(Err(error)) => Err(fault!(PreconditionFailed, "{error}")),
-            _ if passive || is_inbox => Err(self.inquire(self.existing_queue(&wanted.resource)?, Inquiry::Count)),
+            _ if passive || is_inbox => {
+                if !is_inbox {
+                    self.require_any("queue", &wanted.resource.name)?;
+                }
+                Err(self.inquire(self.existing_queue(&wanted.resource)?, Inquiry::Count))
+            }
             _ => {
                 check_not_reserved("queue", &wanted.resource)?;
                 if wanted.resource.name.is_empty() {
                     wanted.resource.name = self.make_name("amq.gen-").into();
                 }
                 self.require(Right::Configure, "queue", &*wanted.resource.name)?;
-                if let Some(exchange) = arguments.get("x-dead-letter-exchange").and_then(Value::text) {
-                    self.require(Right::Read, "queue", &*wanted.resource.name)?;
-                    self.require(Right::Write, "exchange", exchange)?;
-                }
-                Err(match check_new_queue(&wanted) {
+                let may_make =
+                    self.require_forwarding("queue", &wanted.resource.name, arguments.get("x-dead-letter-exchange"));
+                Err(match may_make.and_then(|()| check_new_queue(&wanted)) {
                     Ok(()) => self.define(Definition::Queue(Arc::new(wanted))),
-                    // If it is there, the client hears how the two differ.
+                    // What could not be made may be there all the same. If the two differ, the client hears how.
                     Err(fault) => {
                         self.inquire(self.existing_queue(&wanted.resource).map_err(|_| fault)?, Inquiry::Count)
                     }

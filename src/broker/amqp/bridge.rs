@@ -1,11 +1,12 @@
 //! Between AMQP and subjects or channels: how addresses, properties and headers translate.
 
+use std::borrow::Cow;
 use std::error::Error;
 use std::time::Duration;
 
 use crate::address::{Address, Channel, ChannelSet, Filter, Pattern, Subject, SubjectError};
 use crate::message::amqp::{Envelope, Properties, Property, TableBuilder};
-use crate::message::{Choices, Draft, Headers, Level, Message, choice_headers};
+use crate::message::{Choices, Draft, HeaderError, Headers, Level, Message, choice_headers};
 use crate::store::{Binding, Exchange, Refusal};
 
 /// The properties that are headers elsewhere.
@@ -39,7 +40,7 @@ pub fn subjects(key: &str) -> Result<Pattern, SubjectError> {
 
 /// Replaces `out` with a message that was published to a bridge, as its address's subscribers get it.
 ///
-/// Headers that text cannot hold are left out.
+/// Headers that text cannot hold are left out. If the others are too large, that is an error.
 pub fn from_amqp<'o>(message: Message<'_>, out: &'o mut Vec<u8>) -> Result<Message<'o>, Box<dyn Error>> {
     let Envelope { exchange, routing_key, properties } = Envelope::of(message);
     let address: Address<'_> = if exchange == Exchange::SUBJECTS.as_bytes() {
@@ -57,9 +58,14 @@ pub fn from_amqp<'o>(message: Message<'_>, out: &'o mut Vec<u8>) -> Result<Messa
         .maybe(Choices::with_persistent, properties.is_persistent().then_some(true))
         .maybe(Choices::with_priority, properties.priority().map(|it| Level::new(it).unwrap_or(Level::MAX)))
         .maybe(Choices::with_ttl, properties.ttl());
-    for (name, value) in properties.headers().iter().filter_map(|(name, value)| Some((name, value.plain()?))) {
-        if !choice_headers::read(name, value.as_bytes(), &mut choices)? {
-            _ = headers.append(name, value);
+    for (name, value) in properties.headers().iter() {
+        // A string keeps its bytes, which need not be UTF-8.
+        let value = value.text().map(Cow::from).or_else(|| value.plain().map(|text| text.into_bytes().into()));
+        if let Some(value) = value
+            && !choice_headers::read(name, &value, &mut choices)?
+            && let Err(error @ HeaderError::TooLarge) = headers.append(name, value)
+        {
+            return Err(error.into());
         }
     }
     let reply = properties.get(Property::ReplyTo).and_then(|reply| Subject::new(reply).ok());

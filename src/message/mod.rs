@@ -2,13 +2,14 @@
 //!
 //! ```text
 //! flags u8 | address length u8 | address | [choices] | [reply length u8 | reply] | [headers length u16 | headers]
-//!          | [envelope length u32 | envelope] | payload
+//!          | [envelope length u32 | envelope] | [notes length u32 | notes] | payload
 //! ```
 //!
 //! Flags say which of the optional parts are there, and whether the address is a channel. The payload runs to the
 //! end, so whatever carries a message also gives its length. Passing one on is a single copy.
 //!
 //! A message in an AMQP queue has an [`amqp::Envelope`] and an empty address. It never reaches the native wire.
+//! Nor do the notes, which are the broker's own.
 
 #[cfg(feature = "server")]
 pub mod amqp;
@@ -16,6 +17,8 @@ pub mod choice_headers;
 mod choices;
 mod delivery;
 mod headers;
+#[cfg(feature = "server")]
+mod notes;
 mod parcel;
 mod reader;
 
@@ -24,6 +27,8 @@ use std::fmt;
 pub use choices::{Choices, Level, LevelError};
 pub use delivery::{ClientId, Delivery, Identity, MAX_PREFETCH, MAX_UNANSWERED, Verdict};
 pub use headers::{HeaderError, Headers, HeadersRef};
+#[cfg(feature = "server")]
+pub use notes::Notes;
 pub use parcel::{Held, LARGE, Parcel};
 pub(crate) use reader::Reader;
 
@@ -33,6 +38,7 @@ const CHANNEL: u8 = 0x01;
 const REPLY: u8 = 0x02;
 const HEADERS: u8 = 0x04;
 const CHOICES: u8 = 0x08;
+const NOTES: u8 = 0x40;
 const ENVELOPE: u8 = 0x80;
 /// Those that a client may set.
 const KNOWN_FLAGS: u8 = CHANNEL | REPLY | HEADERS | CHOICES;
@@ -156,6 +162,8 @@ struct Parts<'a> {
     headers: &'a [u8],
     #[cfg_attr(not(feature = "server"), expect(dead_code))]
     envelope: &'a [u8],
+    #[cfg_attr(not(feature = "server"), expect(dead_code))]
+    notes: &'a [u8],
     payload: &'a [u8],
 }
 
@@ -170,7 +178,8 @@ impl<'a> Parts<'a> {
         let headers = if flags & HEADERS != 0 { reader.bytes16()? } else { &[] };
         let envelope =
             if flags & ENVELOPE != 0 { reader.u32().and_then(|len| reader.take(len as usize))? } else { &[] };
-        Some(Self { flags, address, choices, reply, headers, envelope, payload: reader.rest() })
+        let notes = if flags & NOTES != 0 { reader.u32().and_then(|len| reader.take(len as usize))? } else { &[] };
+        Some(Self { flags, address, choices, reply, headers, envelope, notes, payload: reader.rest() })
     }
 }
 

@@ -8,8 +8,8 @@ use super::fault::{Fault, Named, fault};
 use crate::access::Right;
 use crate::broker::Report;
 use crate::broker::amqp::{MAX_MILLIS, Route, bridge};
-use crate::message::Message;
 use crate::message::amqp::{Envelope, Properties, Property, TableBuilder};
+use crate::message::{Message, Notes};
 use crate::store::Resource;
 use crate::wire::amqp::methods::{ConfirmSelectOk, Publish, Return};
 use crate::wire::amqp::{BASIC, BODY, Code, Frame, HEADER, Header, put_content};
@@ -176,7 +176,7 @@ impl Turn<'_, '_> {
         }
     }
 
-    /// Takes the header `BCC` out, and puts the true name of direct reply-to in. Most messages stay as they are.
+    /// Moves the header `BCC` to the notes, and puts the true name of direct reply-to in. Most messages stay as they are.
     #[inline]
     fn rewrite<'m>(&self, message: Message<'m>, out: &'m mut Vec<u8>) -> Result<Message<'m>, Fault> {
         let envelope @ Envelope { properties, .. } = Envelope::of(message);
@@ -192,8 +192,8 @@ impl Turn<'_, '_> {
             let (queue, _) = inbox.ok_or_else(|| fault!(PreconditionFailed, "fast reply consumer does not exist"))?;
             changes.push((Property::ReplyTo, Some(queue.resource.name.as_bytes())));
         }
-        Ok(Envelope { properties: properties.with(&changes, &mut Vec::new()), ..envelope }
-            .encode(message.payload(), out))
+        Envelope { properties: properties.with(&changes, &mut Vec::new()), ..envelope }.encode(&[], out);
+        Ok(Notes { bcc: envelope.keys_in("BCC").collect(), ..Notes::default() }.finish(message.payload(), out))
     }
 
     /// It goes ahead of all that waits, as confirms do, so that it comes before its own.

@@ -2,7 +2,7 @@
 
 use crate::address::Subject;
 use crate::broker::{AnswerKind, Confirms, Encoder, Notice, Output};
-use crate::message::{Delivery, Parcel};
+use crate::message::{Delivery, Draft, Parcel};
 use crate::store;
 use crate::wire::native::{BrokerFrame, ErrorCode, Refusal, encode_message_head};
 
@@ -16,6 +16,9 @@ fn id_of(label: &[u8]) -> u32 {
 
 impl Encoder for NativeEncoder {
     fn message(&mut self, label: &[u8], parcel: &Parcel<'_>, delivery: &Delivery, out: &mut Output) {
+        if parcel.message.has_notes() {
+            return put_without_notes(id_of(label), parcel, *delivery, out);
+        }
         encode_message_head(id_of(label), parcel.publisher, *delivery, parcel.size(), out.bytes());
         out.put_end_of(parcel, parcel.size());
     }
@@ -53,6 +56,15 @@ impl Encoder for NativeEncoder {
             }
         }
     }
+}
+
+#[cold]
+fn put_without_notes(id: u32, parcel: &Parcel<'_>, delivery: Delivery, out: &mut Output) {
+    let (len, mut start) = (parcel.message.payload().len(), Vec::new());
+    Draft { payload: &[], ..parcel.message.draft() }.encode(&mut start);
+    encode_message_head(id, parcel.publisher, delivery, start.len() + len, out.bytes());
+    out.bytes().extend_from_slice(&start);
+    out.put_end_of(parcel, len);
 }
 
 fn code_of(refusal: store::Refusal) -> ErrorCode {

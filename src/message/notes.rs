@@ -1,0 +1,84 @@
+//! What the broker records with a message. No client can set it, and none is sent it.
+//!
+//! Headers are the publisher's to choose, so nothing that the broker must be sure of is read from them.
+
+use super::amqp::{Table, TableBuilder, Value};
+use super::{Message, NOTES};
+
+/// They are encoded as an AMQP field table, with a field for each that is not empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Notes<'a> {
+    /// The subject or the AMQP queue where the broker gave the message up, if it is a dead letter.
+    pub source: Option<&'a str>,
+    /// The user and the name of the durable that gave it up, if one did.
+    pub durable: Option<(&'a str, &'a str)>,
+    /// The subjects whose full queues have pushed it out, with no other cause of death since.
+    pub overflowed: Vec<&'a [u8]>,
+    /// The routing keys of its header `BCC`, which receivers must not see.
+    pub bcc: Vec<&'a [u8]>,
+}
+
+impl<'a> Notes<'a> {
+    pub fn of(message: Message<'a>) -> Self {
+        let table = Table::trusted(message.parts().notes);
+        let text = |name| str::from_utf8(table.get(name)?.text()?).ok();
+        let list = |name| table.get(name).into_iter().flat_map(Value::items).filter_map(Value::text).collect();
+        Self {
+            source: text("source"),
+            durable: text("user").zip(text("durable")),
+            overflowed: list("overflowed"),
+            bcc: list("bcc"),
+        }
+    }
+
+    /// Completes the message in `out`, which has been encoded with no payload.
+    pub fn finish<'o>(&self, payload: &[u8], out: &'o mut Vec<u8>) -> Message<'o> {
+        let (user, durable) = self.durable.unzip();
+        let mut table: TableBuilder = [("source", self.source), ("user", user), ("durable", durable)]
+            .into_iter()
+            .filter_map(|(name, text)| Some((name.as_bytes(), Value::from_text(text?))))
+            .collect();
+        for (name, list) in [("overflowed", &self.overflowed), ("bcc", &self.bcc)] {
+            if !list.is_empty() {
+                table = table.with_array(name, list.iter().map(Value::from_text));
+            }
+        }
+        if let bytes @ [_, ..] = table.as_table().as_bytes() {
+            out[0] |= NOTES;
+            out.extend_from_slice(&(bytes.len() as u32).to_le_bytes());
+            out.extend_from_slice(bytes);
+        }
+        out.extend_from_slice(payload);
+        Message::trusted(out)
+    }
+}
+
+impl Message<'_> {
+    #[inline(always)]
+    pub fn has_notes(self) -> bool {
+        self.0[0] & NOTES != 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::address::Subject;
+    use crate::message::{Draft, MessageError};
+
+    #[test]
+    fn notes_read_back_whole_and_a_client_cannot_send_any() {
+        let (subject, mut out) = (Subject::new("dead").unwrap(), Vec::new());
+        let notes = Notes {
+            source: Some("jobs"),
+            durable: Some(("ann", "billing")),
+            overflowed: vec![b"a", b"b"],
+            bcc: vec![b""],
+        };
+        Draft { reply: Some(subject), ..Draft::new(subject, &[]) }.encode(&mut out);
+        let message = notes.finish(b"payload", &mut out);
+        assert_eq!((Notes::of(message), message.reply(), message.payload()), (notes, Some(subject), &b"payload"[..]));
+        assert_eq!(Message::parse(message.as_bytes()), Err(MessageError::UnknownFlags(NOTES)));
+        assert_eq!(Notes::of(message.draft().encode(&mut Vec::new())), Notes::default());
+    }
+}

@@ -14,7 +14,7 @@ use crate::address::{Address, ChannelRange, ChannelSet, Filter, Pattern, Step, S
 /// | item | grants |
 /// | --- | --- |
 /// | `-` | nothing |
-/// | `*` | every subject |
+/// | `*` or `>` | every subject |
 /// | up to 4 characters without a dot, `0x…`, or a range | a channel set |
 /// | anything else | a subject pattern |
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -99,7 +99,7 @@ impl AccessList {
 
     fn find(&self, subject: Subject<'_>) -> Option<u16> {
         let bytes = subject.as_bytes();
-        let ends = memchr::memchr_iter(b'.', bytes).chain([bytes.len(), 0]);
+        let ends = memchr::memchr_iter(b'.', bytes).chain([bytes.len(), 0]).filter(|&end| end <= Subject::MAX_BYTES);
         let mut places = ends.filter_map(|end| self.by_start.get(&bytes[..end])).flatten().copied();
         places.find(|&place| self.subjects[usize::from(place)].matches(subject))
     }
@@ -140,7 +140,7 @@ impl Item {
 fn is_channel_set(item: &str) -> bool {
     let is_range = matches!(item.as_bytes(), [fixed @ .., low, b'-', high] if fixed.len() < 4 && low <= high);
     let is_hex = item.get(..2).is_some_and(|start| start.eq_ignore_ascii_case("0x"));
-    item != "*" && !item.contains('.') && (item.chars().count() <= 4 || is_hex || is_range)
+    !matches!(item, "*" | ">") && !item.contains('.') && (item.chars().count() <= 4 || is_hex || is_range)
 }
 
 impl FromStr for AccessList {
@@ -154,8 +154,8 @@ impl FromStr for AccessList {
         let mut list = Self { written: Vec::from_iter(items()).join(",").into(), ..Self::default() };
         for item in items() {
             let refuse = |why: String| ListError(format!("item {}: {why}", quote(item.as_bytes())));
-            // As written they would be a channel or a plain word, which nobody means by them.
-            if item == "#" || item == ">" || item.ends_with(".>") {
+            // As written it would be a channel, which nobody means by it.
+            if item == "#" {
                 return Err(refuse("write * for every subject, and a.# for a and all beneath it".into()));
             }
             if is_channel_set(item) {
@@ -164,7 +164,10 @@ impl FromStr for AccessList {
                     |error| refuse(format!("it reads as channels, and {error}; for subjects, write {as_subjects}"));
                 list.channels.extend(item.parse::<ChannelSet>().map_err(why)?.ranges());
             } else {
-                let pattern = Pattern::new(item).map_err(|error| refuse(error.to_string()))?;
+                // A stored list may grant the word `>` and all beneath it, and must not come to grant more.
+                let pattern =
+                    if item.ends_with(">.#") { Pattern::without_tail(item.as_bytes()) } else { Pattern::new(item) };
+                let pattern = pattern.map_err(|error| refuse(error.to_string()))?;
                 let places = list.by_start.entry(pattern.literal_start().as_bytes().into()).or_default();
                 places.push(list.subjects.len() as u16);
                 list.subjects.push(Item::new(pattern));
@@ -225,6 +228,8 @@ mod tests {
             ("ICE.#,orders", "subject ICE and all beneath it; subject orders and all beneath it"),
             ("abcd-f,a.*.c", "channels abcd-f; subjects a.*.c"),
             ("team-a", "subject team-a and all beneath it"),
+            ("orders.>,>", "subjects orders.>; subjects >"),
+            ("a.>.#", "subject a.> and all beneath it"),
             ("-", "nothing"),
             ("", "nothing"),
         ] {
@@ -238,7 +243,7 @@ mod tests {
         let error = |text: &str| text.parse::<AccessList>().unwrap_err().to_string();
         assert!(error("a.b,xml").contains(r##"for subjects, write "xml.#""##));
         assert!(error("a..b").starts_with(r#"item "a..b""#));
-        assert!(error("orders.>").contains("write * for every subject"));
+        assert!(error("#").contains("write * for every subject"));
         assert!(error(&"a.b,".repeat(1025)).contains("at most 1024 items"));
     }
 

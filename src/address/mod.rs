@@ -5,6 +5,7 @@
 
 mod channel;
 mod channel_set;
+pub(crate) mod escape;
 mod pattern;
 mod subject;
 

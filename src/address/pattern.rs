@@ -1,7 +1,9 @@
 //! Subject patterns.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 
+use super::escape;
 use super::subject::{Rule, Subject, SubjectError, check_text, check_word};
 
 /// A set of subjects.
@@ -11,10 +13,35 @@ use super::subject::{Rule, Subject, SubjectError, check_text, check_word};
 /// | `ICE.A` | `ICE.A` and all beneath it; with [`Pattern::exact`], itself alone |
 /// | `*` alone | every subject |
 /// | with `*` or `#` as a word | just as written: `*` is one word, `#` none or more |
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// | with `>` as the last word | as in NATS: one or more words there |
+///
+/// A word may have the escapes of [`Subject::escaped`].
+#[derive(Clone, Debug, Eq)]
 pub struct Pattern {
     /// Every wildcard is spelled out here: `ICE.A` is held as `ICE.A.#`, and `*` alone means one word.
     steps: Box<str>,
+    /// Whether its last `*.#` was written as `>`. That changes only how it is shown.
+    has_tail: bool,
+}
+
+/// The steps that a last `>` stands for.
+const TAIL: &str = "*.#";
+
+impl PartialEq for Pattern {
+    fn eq(&self, other: &Self) -> bool {
+        self.steps == other.steps
+    }
+}
+
+impl Hash for Pattern {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.steps.hash(state);
+    }
+}
+
+/// If `text` ends with these whole words, gives what is ahead of them, with its dot.
+fn ahead_of<'a>(text: &'a str, words: &str) -> Option<&'a str> {
+    text.strip_suffix(words).filter(|head| head.is_empty() || head.ends_with('.'))
 }
 
 /// One word of a [`Pattern`].
@@ -43,38 +70,57 @@ impl Pattern {
     pub fn new(text: &(impl AsRef<[u8]> + ?Sized)) -> Result<Self, SubjectError> {
         let pattern = Self::exact(text)?;
         if pattern.steps().all(|step| matches!(step, Step::Word(_))) {
-            return Ok(Self { steps: format!("{}.#", pattern.steps).into() });
+            return Ok(Self::of_steps(format!("{}.#", pattern.steps)));
         }
         Ok(pattern)
     }
 
     /// Reads a pattern. One without wildcards matches that subject alone.
     pub fn exact(text: &(impl AsRef<[u8]> + ?Sized)) -> Result<Self, SubjectError> {
-        let bytes = text.as_ref();
+        Self::without_tail(text.as_ref()).map(Self::read_tail)
+    }
+
+    /// Like [`Pattern::exact`], with `>` as an ordinary word.
+    pub(crate) fn without_tail(bytes: &[u8]) -> Result<Self, SubjectError> {
         let refuse = |rule: Rule| rule.broken_by("pattern", bytes);
         let text = check_text(bytes).map_err(refuse)?;
-        for word in text.split('.').filter(|word| !matches!(*word, "*" | "#")) {
-            check_word(word.as_bytes()).map_err(refuse)?;
+        for word in text.split('.').filter(|word| !matches!(*word, "*" | "#")).map(str::as_bytes) {
+            check_word(word).or_else(|rule| escape::raw_len(word).map(drop).ok_or(rule)).map_err(refuse)?;
         }
-        Ok(Self { steps: if text == "*" { "#" } else { text }.into() })
+        Ok(Self::of_steps(if text == "*" { "#" } else { text }))
     }
 
     /// Reads a pattern as NATS writes it: a literal is exact, `*` is one word, and a last `>` is one or more.
     pub(crate) fn nats(bytes: &[u8]) -> Result<Self, SubjectError> {
-        let refuse = |rule: Rule| rule.broken_by("pattern", bytes);
-        let text = check_text(bytes).map_err(refuse)?;
-        let head = text.strip_suffix('>').filter(|head| head.is_empty() || head.ends_with('.'));
-        let steps = head.map_or_else(|| text.to_owned(), |head| format!("{head}*"));
-        for word in steps.split('.').filter(|&word| word != "*") {
-            if word == ">" { Err(Rule::InnerTail) } else { check_word(word.as_bytes()) }.map_err(refuse)?;
+        let (mut steps, mut words) = (Vec::new(), bytes.split(|&byte| byte == b'.').peekable());
+        while let Some(word) = words.next() {
+            match (word, words.peek()) {
+                (b"", _) => return Err(Rule::EmptyWord.broken_by("pattern", bytes)),
+                (b">", Some(_)) => return Err(Rule::InnerTail.broken_by("pattern", bytes)),
+                (b"*", _) => steps.push(b'*'),
+                _ => escape::escape_word(word, &mut steps),
+            }
+            steps.extend(words.peek().map(|_| b'.'));
         }
-        Ok(Self { steps: if head.is_some() { steps + ".#" } else { steps }.into() })
+        Ok(Self::of_steps(String::from_utf8(steps).expect("escaping leaves UTF-8")).read_tail())
     }
 
     /// Wraps text that came from [`Pattern::as_str`].
     #[cfg(feature = "server")]
     pub(crate) fn trusted(steps: &str) -> Self {
-        Self { steps: steps.into() }
+        Self::of_steps(steps).read_tail()
+    }
+
+    fn of_steps(steps: impl Into<Box<str>>) -> Self {
+        Self { steps: steps.into(), has_tail: false }
+    }
+
+    /// Makes a last `>` a wildcard. So is the one in `a.>.#`, which is how data directories may have `a.>` stored.
+    fn read_tail(self) -> Self {
+        match ahead_of(&self.steps, ">").or_else(|| ahead_of(&self.steps, ">.#")) {
+            Some(head) => Self { steps: format!("{head}{TAIL}").into(), has_tail: true },
+            None => self,
+        }
     }
 
     /// The text with every wildcard shown: the pattern written `ICE.A` is `ICE.A.#`.
@@ -123,7 +169,10 @@ impl Pattern {
 
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.steps)
+        match self.steps.strip_suffix(TAIL).filter(|_| self.has_tail) {
+            Some(head) => write!(f, "{head}>"),
+            None => f.write_str(&self.steps),
+        }
     }
 }
 
@@ -154,6 +203,25 @@ mod tests {
         let subjects = ["usd.stock", "eur.stock.db", "stock.nasdaq"];
         assert_eq!(matching(&Pattern::new("*.stock.#").unwrap(), &subjects), subjects[..2]);
         assert_eq!(matching(&Pattern::new("*.stock").unwrap(), &subjects), subjects[..1]);
+    }
+
+    #[test]
+    fn a_last_angle_bracket_is_one_or_more_words() {
+        let subjects = ["a", "a.b", "a.>", "a.>.c", "a.b.c", "a>"];
+        for pattern in [Pattern::new("a.>"), Pattern::exact("a.>"), Pattern::nats(b"a.>"), Pattern::new("a.>.#")] {
+            let pattern = pattern.unwrap();
+            assert_eq!(matching(&pattern, &subjects), subjects[1..5]);
+            assert_eq!((pattern.to_string(), pattern), ("a.>".into(), Pattern::new("a.*.#").unwrap()));
+        }
+        assert_eq!(matching(&Pattern::new(">").unwrap(), &subjects), subjects);
+        assert_eq!(matching(&Pattern::new("a.>.c").unwrap(), &subjects), ["a.>.c"]);
+        assert_eq!(matching(&Pattern::new("a>").unwrap(), &subjects), ["a>"]);
+    }
+
+    #[test]
+    fn a_word_may_be_written_as_its_subscribers_see_it() {
+        assert_eq!(Pattern::exact("a%2Cb.*.%23").unwrap(), Pattern::nats(b"a,b.*.#").unwrap());
+        assert!(["5%", "a,b", "a%2Eb", "%61"].iter().all(|text| Pattern::new(text).is_err()));
     }
 
     #[test]

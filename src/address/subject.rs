@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::quote;
+use super::{escape, quote};
 
 /// Words joined by `.`, such as `ICE.A` or `行情.台積電`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -31,6 +31,20 @@ pub(super) enum Rule {
     InnerTail,
     #[error("holds {0:?}; a word may not hold * % , space, tab, CR, LF or NUL")]
     Forbidden(char),
+    #[error(
+        "is shortened, and no header has the whole of it; send its Corecast-Subject or Corecast-Reply-To header too"
+    )]
+    Shortened,
+}
+
+impl SubjectError {
+    pub(crate) fn empty_word(text: &[u8]) -> Self {
+        Rule::EmptyWord.broken_by("subject", text)
+    }
+
+    pub(crate) fn shortened(text: &[u8]) -> Self {
+        Rule::Shortened.broken_by("subject", text)
+    }
 }
 
 impl Rule {
@@ -45,6 +59,8 @@ impl<'a> Subject<'a> {
     pub const MAX_BYTES: usize = 255;
     /// The most characters in a subject or pattern.
     pub const MAX_CHARS: usize = 224;
+    /// The most bytes in a NATS subject, before it is escaped.
+    pub(crate) const MAX_NATS_BYTES: usize = 4096;
     /// The first word of the subjects that take replies.
     pub const INBOX: &'static str = "_INBOX";
 
@@ -62,6 +78,35 @@ impl<'a> Subject<'a> {
             check_closely(text)?;
         }
         Ok(Self(text))
+    }
+
+    /// Like [`Subject::new`], and also takes the form in which a NATS client's subject arrives if it breaks the rules.
+    ///
+    /// That form has `%` and two capital hex digits for each byte that a word may not hold, so `a,b` is `a%2Cb`. It may
+    /// be longer than [`Subject::MAX_BYTES`].
+    #[inline]
+    pub fn escaped(text: &'a (impl AsRef<[u8]> + ?Sized)) -> Result<Self, SubjectError> {
+        let text = text.as_ref();
+        if is_plain(text) || is_escaped(text) { Ok(Self(text)) } else { Self::new(text) }
+    }
+
+    /// Whether it is too long for a message's field, and so is shortened there.
+    #[inline(always)]
+    pub(crate) fn is_long(self) -> bool {
+        self.0.len() > Self::MAX_BYTES
+    }
+
+    /// Whether it holds a `%`. It looks at eight bytes at a time, since it runs for each delivery to a NATS client.
+    #[inline(always)]
+    pub(crate) fn has_escapes(self) -> bool {
+        let has_one = |&eight: &[u8; 8]| {
+            let zero_at_it = u64::from_le_bytes(eight) ^ (b'%' as u64 * ONES);
+            zero_at_it.wrapping_sub(ONES) & !zero_at_it & (0x80 * ONES) != 0
+        };
+        match self.0.last_chunk() {
+            Some(last) => has_one(last) || self.0.as_chunks().0.iter().any(has_one),
+            None => self.0.contains(&b'%'),
+        }
     }
 
     /// Quickly accepts most subjects, but none with a `$`. For any other text, ask [`Subject::new`].
@@ -146,7 +191,15 @@ fn check_closely(text: &[u8]) -> Result<(), SubjectError> {
     check_text(text).and_then(|_| words(text).try_for_each(check_word)).map_err(|rule| rule.broken_by("subject", text))
 }
 
-const fn is_forbidden(byte: u8) -> bool {
+#[inline(never)]
+fn is_escaped(text: &[u8]) -> bool {
+    let may_be = text.len() > Subject::MAX_CHARS || Subject(text).has_escapes();
+    may_be
+        && text.len() <= 3 * Subject::MAX_NATS_BYTES
+        && escape::raw_len(text).is_some_and(|len| len <= Subject::MAX_NATS_BYTES)
+}
+
+pub(super) const fn is_forbidden(byte: u8) -> bool {
     matches!(byte, b'*' | b'%' | b',' | b' ' | b'\t' | b'\r' | b'\n' | 0)
 }
 
@@ -220,6 +273,27 @@ mod tests {
                 assert!(!is_plain(&text) || check_closely(&text).is_ok(), "{text:?}");
             }
             assert!(is_plain(&vec![b'a'; len]));
+        }
+    }
+
+    #[test]
+    fn escapes_and_long_subjects_are_taken_only_where_they_are_asked_for() {
+        for text in ["a%2Cb".into(), "a".repeat(225), "%25".repeat(4096)] {
+            assert!(Subject::escaped(&text).is_ok() && Subject::new(&text).is_err(), "{text}");
+        }
+        for text in ["5%".into(), "a,b".into(), "a%20b".into(), "a".repeat(4097)] {
+            assert_eq!(Subject::escaped(&text).err(), Some(Subject::new(&text).unwrap_err()));
+        }
+    }
+
+    #[test]
+    fn an_escape_is_seen_in_any_place_at_any_length() {
+        for (len, at) in (1..40).flat_map(|len| (0..len).map(move |at| (len, at))) {
+            for byte in 0..=255 {
+                let mut text = vec![b'&'; len];
+                text[at] = byte;
+                assert_eq!(Subject(&text).has_escapes(), byte == b'%', "{text:?}");
+            }
         }
     }
 

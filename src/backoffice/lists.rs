@@ -55,11 +55,13 @@ impl Question {
 }
 
 fn allows(list: &AccessList, address: &str, is_channel: bool) -> Result<bool, String> {
-    let filter: Filter = match Subject::new(address) {
+    let filter: Filter = match Subject::escaped(address) {
         _ if is_channel => address.parse::<ChannelSet>().map_err(|error| error.to_string())?.into(),
         // As a pattern it would stand for all beneath it too.
-        Ok(subject) => return Ok(list.allows(subject.into(), &mut Hint::default())),
-        Err(_) => Pattern::new(address).map_err(|error| error.to_string())?.into(),
+        Ok(subject) if subject.words().last() != Some(b">") => {
+            return Ok(list.allows(subject.into(), &mut Hint::default()));
+        }
+        _ => Pattern::new(address).map_err(|error| error.to_string())?.into(),
     };
     Ok(list.covers(&filter, &mut 0))
 }

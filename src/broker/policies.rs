@@ -2,6 +2,8 @@
 
 use std::cmp::Reverse;
 
+use foldhash::HashMap;
+
 use super::matcher::{FilterId, Matcher};
 use crate::address::{Address, Filter, Pattern, Step, Subject};
 use crate::config::{Policy, Rules, Scope};
@@ -16,6 +18,8 @@ pub struct Policies {
     /// Whether any may refuse a publish.
     pub closes_any: bool,
     matcher: Matcher,
+    /// The matcher has each filter once. These are the further policies for one, each behind the ID that it has there.
+    sharing: Vec<(FilterId, FilterId)>,
     /// Scratch space: an address's policies, in order.
     matched: Vec<FilterId>,
 }
@@ -31,7 +35,7 @@ fn specificity(filter: &Filter) -> usize {
 }
 
 impl Policies {
-    /// Of two that are as specific, the later wins. No two may have the same filter.
+    /// Of two that are as specific, the later wins. Two may have one filter, as `a.>` and `a.*.#` do.
     pub fn new(policies: &[Policy]) -> Self {
         let (mut all, mut for_queues, mut matcher) = (Vec::new(), Vec::new(), Matcher::default());
         for policy in policies.iter().rev().cloned() {
@@ -41,9 +45,15 @@ impl Policies {
             }
         }
         all.sort_by_key(|(filter, _)| Reverse(specificity(filter)));
-        (0..).zip(&all).for_each(|(id, (filter, _))| matcher.insert(filter, id));
+        let (mut firsts, mut sharing) = (HashMap::default(), Vec::new());
+        for (id, (filter, _)) in (0..).zip(&all) {
+            match *firsts.entry(filter).or_insert(id) {
+                first if first == id => matcher.insert(filter, id),
+                first => sharing.push((first, id)),
+            }
+        }
         let closes_any = all.iter().any(|(_, policy)| policy.disabled == Some(true) || policy.declared.is_some());
-        Self { all, for_queues, closes_any, matcher, matched: vec![] }
+        Self { all, for_queues, closes_any, matcher, sharing, matched: vec![] }
     }
 
     #[inline]
@@ -54,6 +64,11 @@ impl Policies {
     #[inline]
     fn of(&mut self, address: Address<'_>) -> impl Iterator<Item = &Policy> {
         self.matcher.matches(address).clone_into(&mut self.matched);
+        for (first, further) in &self.sharing {
+            if self.matched.contains(first) {
+                self.matched.push(*further);
+            }
+        }
         self.matched.sort_unstable();
         self.matched.iter().map(|&id| &self.all[id as usize].1)
     }
@@ -108,9 +123,11 @@ impl Policies {
 
     /// Those of the subject that the pattern starts with; or of `*`, if it starts with a wildcard.
     pub fn rules_for_durable(&mut self, pattern: &Pattern) -> Rules {
-        let start = Subject::new(pattern.literal_start()).ok();
+        let start = Subject::escaped(pattern.literal_start()).ok();
         let applies = |(filter, _): &&(Filter, Policy)| match filter {
-            Filter::Subjects(own) => own == pattern || start.map_or(own.as_str() == "#", |start| own.matches(start)),
+            Filter::Subjects(own) => {
+                own == pattern || start.map_or(matches!(own.as_str(), "#" | "*.#"), |start| own.matches(start))
+            }
             Filter::Channels(_) => false,
         };
         self.all.iter().filter(applies).fold(Rules::default(), |rules, (_, policy)| rules.or(&policy.rules))
@@ -132,6 +149,14 @@ impl Policies {
 mod tests {
     use super::*;
     use crate::config::Config;
+
+    #[test]
+    fn two_spellings_of_one_pattern_both_count() {
+        let text = r#"policy = [{ subjects = "a.*.#", priority = 1, qos = 1 }, { subjects = "a.>", priority = 7 }]"#;
+        let mut policies = Policies::new(&Config::parse(text.as_bytes()).unwrap().policy);
+        let choices = ["a.b", "a"].map(|it| policies.complete(Subject::new(it).unwrap().into(), Choices::default()));
+        assert_eq!(choices.map(|it| (it.priority().get(), it.qos().get())), [(7, 1), (4, 4)]);
+    }
 
     #[test]
     fn each_setting_comes_from_the_most_specific_policy_that_has_it() {

@@ -4,7 +4,7 @@ use crate::address::{ChannelSet, Pattern};
 
 #[derive(clap::Args)]
 pub struct FilterArgs {
-    /// A subject and all beneath it, or a pattern with * (one word) and # (any words); with --channel, a channel set
+    /// A subject and all beneath it, or a pattern with * (one word), # (any words) or a last > (one or more); with --channel, a channel set
     pub pattern: String,
     /// PATTERN is a channel set, such as abcd or ab,news,0x01-0x1f
     #[arg(long)]

@@ -131,7 +131,7 @@ struct Written {
 
 fn read_declared(filter: &Filter, text: &str) -> Result<Box<[u8]>, String> {
     let address = match filter {
-        Filter::Subjects(_) => Subject::new(text).map(Address::from).map_err(|error| error.to_string()),
+        Filter::Subjects(_) => Subject::escaped(text).map(Address::from).map_err(|error| error.to_string()),
         Filter::Channels(_) => text.parse::<Channel>().map(Address::from).map_err(|error| error.to_string()),
     };
     match address.map_err(|error| format!("declared: {error}"))? {

@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use super::conversation::{Close, Conversation};
-use super::{amqp, native, nats};
+use super::{Endpoints, Sessions, amqp, native, nats};
 use crate::wire::native::CloseReason;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,12 +15,12 @@ pub enum Protocol {
 
 impl Protocol {
     /// All that is said to a connection for which there is no room.
-    pub fn turn_away(self, text: &str) -> Vec<u8> {
+    pub fn turn_away(self, sessions: &Sessions, endpoints: Endpoints, text: &str) -> Vec<u8> {
         let (close, mut bytes) = (Close::new(CloseReason::LIMIT, text), Vec::new());
         match self {
             Self::Native => native::Native::default().farewell(&close, &mut bytes),
             Self::Nats => {
-                nats::put_bare_greeting(&mut bytes);
+                nats::put_greeting_without_room(&sessions.broker, endpoints, sessions.tls.as_ref(), &mut bytes);
                 nats::Nats::default().farewell(&close, &mut bytes);
             }
             Self::Amqp => amqp::Amqp::default().farewell(&close, &mut bytes),

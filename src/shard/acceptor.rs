@@ -17,6 +17,7 @@ use super::ring::{Completion, Ring, Token};
 use super::{Service, StartError};
 use crate::broker::ShardId;
 use crate::patience::while_busy;
+use crate::session::{Endpoints, Sessions};
 
 /// The kernel cuts this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
@@ -107,6 +108,7 @@ impl Acceptor {
         now: Instant,
         index: u32,
         done: &Completion,
+        sessions: &Sessions,
     ) -> Option<(ShardId, TcpStream, Service)> {
         // SAFETY: the result of an accept is a new descriptor, which nothing else owns.
         let accepted = done.result().map(|fd| unsafe { TcpStream::from_raw_fd(fd as RawFd) });
@@ -119,11 +121,13 @@ impl Acceptor {
         }
         let stream = accepted.inspect_err(|error| self.warn(now, error)).ok()?;
         if self.count >= self.most() {
-            let words = self.listeners[index as usize]
-                .service
-                .turn_away("the broker has too many connections; try again later");
-            // A new socket has room for this, and nothing is lost if it is broken.
-            _ = SockRef::from(&stream).send_with_flags(&words, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+            if let (Ok(local), Ok(peer)) = (stream.local_addr(), stream.peer_addr()) {
+                let (service, endpoints) = (self.listeners[index as usize].service, Endpoints { local, peer });
+                let words =
+                    service.turn_away(sessions, endpoints, "the broker has too many connections; try again later");
+                // A new socket has room for this, and nothing is lost if it is broken.
+                _ = SockRef::from(&stream).send_with_flags(&words, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
+            }
             self.warn(now, &io::Error::from_raw_os_error(libc::EMFILE));
             return None;
         }

@@ -210,7 +210,9 @@ impl EventLoop {
             Token::Bell if !cqueue::more(done.flags) => self.mesh.bell().listen(&mut self.ring),
             Token::Bell => {}
             Token::Accept(listener) => {
-                if let Some((shard, stream, service)) = self.acceptor.on_accepted(self.now, listener, done) {
+                if let Some((shard, stream, service)) =
+                    self.acceptor.on_accepted(self.now, listener, done, &self.sessions)
+                {
                     self.post(shard, Mail::Connection(stream, service));
                 }
             }

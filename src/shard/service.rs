@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use crate::session::{Protocol, Sessions};
+use crate::session::{Endpoints, Protocol, Sessions};
 use crate::transport::Transport;
 use crate::transport::websocket::Refusal;
 
@@ -32,9 +32,9 @@ impl Service {
     }
 
     /// All that is said to a connection for which there is no room.
-    pub(super) fn turn_away(self, text: &'static str) -> Vec<u8> {
+    pub(super) fn turn_away(self, sessions: &Sessions, endpoints: Endpoints, text: &'static str) -> Vec<u8> {
         match self {
-            Self::Bare(protocol) => protocol.turn_away(text),
+            Self::Bare(protocol) => protocol.turn_away(sessions, endpoints, text),
             Self::WebSocket => Refusal::Full(text).response(),
         }
     }

@@ -8,7 +8,7 @@ use hashbrown::HashTable;
 
 use super::FilterId;
 use super::channels::start_of;
-use crate::address::{Address, Filter};
+use crate::address::{Address, Filter, Subject};
 
 const MAX_ENTRIES: usize = 48 * 1024;
 const MAX_ADDRESS_BYTES: usize = 4 * 1024 * 1024;
@@ -178,7 +178,8 @@ fn is_same(one: &[u8], other: &[u8]) -> bool {
 
 impl Changes {
     fn bucket(&self, prefix: &[u8]) -> usize {
-        self.hasher.hash_one(prefix) as usize % PREFIX_BUCKETS
+        // Hashing every prefix of a long NATS subject in full would take the square of its length.
+        self.hasher.hash_one(&prefix[..prefix.len().min(Subject::MAX_BYTES)]) as usize % PREFIX_BUCKETS
     }
 
     fn note(&mut self, prefix: &[u8]) {

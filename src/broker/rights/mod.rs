@@ -45,6 +45,8 @@ pub struct Rights {
 pub struct Forbidden {
     /// If it is a subscription's.
     pub filter: Option<Filter>,
+    /// The group of a subscription that it has ended.
+    pub group: Option<Arc<str>>,
     text: String,
 }
 
@@ -92,7 +94,7 @@ impl Forbidden {
     #[cold]
     fn new(user: &User, action: &str, what: impl ToString, why: &str) -> Box<Self> {
         let [user, what] = [&*user.name, &what.to_string()].map(|text| quote(text.as_bytes()));
-        Box::new(Self { filter: None, text: format!("user {user} may not {action} {what}; {why}") })
+        Box::new(Self { filter: None, group: None, text: format!("user {user} may not {action} {what}; {why}") })
     }
 
     fn filter(user: &User, filter: &Filter, why: &str) -> Self {

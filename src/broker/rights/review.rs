@@ -94,6 +94,7 @@ impl Broker {
     fn forbid(&mut self, key: SubscriptionKey, forbidden: Forbidden) {
         let subscription = &mut self.subscriptions[key.index()];
         (subscription.max, subscription.is_forbidden) = (subscription.delivered, true);
-        self.end_with(key, Notice::Forbidden(Box::new(forbidden)));
+        let group = subscription.interest.group.clone();
+        self.end_with(key, Notice::Forbidden(Box::new(Forbidden { group, ..forbidden })));
     }
 }

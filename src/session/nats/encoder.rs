@@ -1,11 +1,13 @@
 //! Deliveries as MSG and HMSG.
 
+use std::fmt::Display;
+
 use foldhash::HashMap;
 use serde_json::json;
 
 use super::handshake::Options;
 use crate::address::{Address, Subject};
-use crate::broker::{Answer, AnswerKind, Encoder, Forbidden, Notice, Output};
+use crate::broker::{Answer, AnswerKind, Encoder, Notice, Output};
 use crate::message::{Delivery, Message, Parcel, choice_headers};
 use crate::wire::nats::{CRLF, MessageLine, headers, put_error, subject};
 
@@ -35,8 +37,8 @@ impl NatsEncoder {
             delivery.last_value.map(|is_final| (LAST_VALUE, if is_final { "end" } else { "true" }.as_bytes()));
         let missed = self.missed.remove(sid).map(|count| (MISSED, digits.format(count).as_bytes()));
         // Only the broker may say these things.
-        let is_own =
-            |name: &str| ![MISSED, REDELIVERED, LAST_VALUE].iter().any(|reserved| reserved.eq_ignore_ascii_case(name));
+        let reserved = [MISSED, REDELIVERED, LAST_VALUE];
+        let is_own = |name: &str| !reserved.iter().any(|reserved| reserved.eq_ignore_ascii_case(name));
         let own = message.headers().iter().filter(|(name, _)| is_own(name));
         headers::put(
             own.chain(choice_headers::headers(message.choices(), &mut ttl))
@@ -76,17 +78,30 @@ impl Encoder for NatsEncoder {
                     out.extend_from_slice(CRLF);
                 }
             }
-            Notice::Forbidden(forbidden) => put_forbidden_subscription(forbidden, out),
+            Notice::Forbidden(forbidden) => {
+                let subject = forbidden.filter.as_ref().map(subject::text_of).unwrap_or_default();
+                put_error(refused_subscription(&subject, forbidden.group.as_deref(), forbidden), out);
+            }
             Notice::Answer(answer) => put_answer(sid, answer, out),
             _ => {}
         }
     }
 }
 
-/// Clients find the subscription by the subject in the text.
-pub fn put_forbidden_subscription(forbidden: &Forbidden, out: &mut Vec<u8>) {
-    let subject = forbidden.filter.as_ref().map(subject::text_of).unwrap_or_default();
-    put_error(format_args!("Permissions Violation for Subscription to \"{subject}\": {forbidden}"), out);
+/// The text of an -ERR. Clients find the subscription by the subject and the group in it.
+///
+/// A permissions violation is the only -ERR after which every client keeps its connection, so it is used for any cause.
+pub fn refused_subscription(subject: &str, group: Option<&str>, why: impl Display) -> String {
+    let group = group.map(|name| format!(" using queue \"{name}\"")).unwrap_or_default();
+    format!("Permissions Violation for Subscription to \"{subject}\"{group}: {why}")
+}
+
+/// Like [`refused_subscription`], it is a permissions violation whatever the cause.
+pub fn put_refused_publish(subject: &[u8], why: impl Display, out: &mut Vec<u8>) {
+    put_error(
+        format_args!("Permissions Violation for Publish to \"{}\": {why}", String::from_utf8_lossy(subject)),
+        out,
+    );
 }
 
 /// Answers a reply address as JetStream would, so that its clients' `publish` understands.
@@ -94,8 +109,9 @@ fn put_answer(sid: &[u8], answer: &Answer, out: &mut Vec<u8>) {
     let message = answer.message.parcel().message;
     let Some(inbox) = message.reply().filter(|_| answer.kind == AnswerKind::Reply) else {
         if let Err(refusal) = answer.outcome {
-            // This is the only -ERR after which every client keeps its connection.
-            put_error(format_args!("Permissions Violation for Publish to \"{}\": {refusal}", message.address()), out);
+            let mut subject = Vec::new();
+            subject::put(message.address(), &mut subject);
+            put_refused_publish(&subject, refusal, out);
         }
         return;
     };

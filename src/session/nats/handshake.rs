@@ -2,12 +2,14 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{Nats, NatsEncoder, fail};
+use super::{Nats, NatsEncoder};
+use crate::broker::Broker;
 use crate::message::ConnectionId;
 use crate::session::Endpoints;
 use crate::session::conversation::{Call, Close, Halt, Peer};
 use crate::session::input::Stop;
 use crate::transport::tls::Tls;
+use crate::wire::nats::{COMPATIBLE_VERSION, PARSER_ERROR};
 
 /// What CONNECT can set. The defaults are nats-server's.
 #[derive(Clone, Copy)]
@@ -32,10 +34,10 @@ pub fn greet(call: &mut Call<'_>, endpoints: Endpoints, tls: Option<&Tls>) {
     call.reply(|out| put_info(id, endpoints, max_payload, wants_password, tls, out));
 }
 
-/// An INFO for a client that is turned away, which would not read the reason without one.
-pub fn put_bare_greeting(out: &mut Vec<u8>) {
-    let nowhere = ([0, 0, 0, 0], 0).into();
-    put_info(ConnectionId(0), Endpoints { local: nowhere, peer: nowhere }, 0, false, None, out);
+/// The INFO for a client that is turned away. It decides by that whether its password may go without TLS.
+pub fn put_greeting_without_room(broker: &Broker, endpoints: Endpoints, tls: Option<&Tls>, out: &mut Vec<u8>) {
+    let (max_payload, wants_password) = (broker.limits().max_payload, broker.wants_password(endpoints.peer.ip()));
+    put_info(ConnectionId(0), endpoints, max_payload, wants_password, tls, out);
 }
 
 fn put_info(
@@ -49,7 +51,8 @@ fn put_info(
     let mut info = json!({
         "server_id": format!("corecast-{}", id.0 >> ConnectionId::SERIAL_BITS),
         "server_name": "corecast",
-        "version": env!("CARGO_PKG_VERSION"),
+        "version": COMPATIBLE_VERSION,
+        "corecast_version": env!("CARGO_PKG_VERSION"),
         // Some clients insist on this key.
         "go": "",
         "proto": 1,
@@ -77,8 +80,8 @@ impl Nats {
     pub(super) fn connect(&mut self, call: &mut Call<'_>, json: &[u8]) -> Result<(), Stop<Halt>> {
         call.broker.count_input(json.len());
         let fields = serde_json::from_slice::<Option<Map<String, Value>>>(json)
-            .map_err(|error| fail(call, "Parser Error", format_args!("CONNECT needs a JSON object: {error}")))?;
-        let (options, mut name, mut user, mut password) = (&mut self.options, None, "", "");
+            .map_err(|error| self.fail(call, PARSER_ERROR, format_args!("CONNECT needs a JSON object: {error}")))?;
+        let (mut options, mut name, mut user, mut password) = (self.options, None, "", "");
         // nats-server takes keys in any letter case, and null for any value.
         for (key, value) in fields.iter().flatten().filter(|(_, value)| !value.is_null()) {
             match (key.to_ascii_lowercase().as_str(), value) {
@@ -94,23 +97,24 @@ impl Nats {
                     key @ ("verbose" | "pedantic" | "echo" | "headers" | "no_responders" | "name" | "user" | "pass"),
                     _,
                 ) => {
-                    return Err(fail(call, "Parser Error", format_args!("CONNECT's {key} has the wrong JSON type")));
+                    return Err(self.fail(call, PARSER_ERROR, format_args!("CONNECT's {key} has the wrong JSON type")));
                 }
                 ("protocol", _) if !matches!(value.as_u64(), Some(0 | 1)) => {
-                    return Err(fail(call, "invalid client protocol", "CONNECT's protocol must be 0 or 1"));
+                    return Err(self.fail(call, "invalid client protocol", "CONNECT's protocol must be 0 or 1"));
                 }
                 _ => {}
             }
         }
         if options.no_responders && !options.headers {
             let why = "CONNECT asks for no_responders without headers; ask for both";
-            return Err(fail(call, "no responders requires headers support", why));
+            return Err(self.fail(call, "no responders requires headers support", why));
         }
         // A connection stays the user that it began as.
         if self.peer.is_none() {
             log_in(call, user, password)?;
         }
-        call.broker.set_encoder(call.slot, Box::new(NatsEncoder::new(*options)));
+        self.options = options;
+        call.broker.set_encoder(call.slot, Box::new(NatsEncoder::new(options)));
         self.peer = Some(Peer::new(name, call.broker.limits().heartbeat));
         self.confirm(call);
         Ok(())

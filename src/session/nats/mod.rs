@@ -7,14 +7,16 @@ mod publish;
 use std::fmt::Display;
 
 pub use encoder::NatsEncoder;
+use encoder::refused_subscription;
 use handshake::{Options, log_in};
-pub use handshake::{greet, put_bare_greeting};
+pub use handshake::{greet, put_greeting_without_room};
 
 use super::conversation::{Call, Close, Conversation, Halt, Peer};
 use super::input::Stop;
 use crate::broker::{SubscribeError, Wanted};
 use crate::wire::native::CloseReason;
-use crate::wire::nats::{Command, OK, PING, PONG, Parsed, Publish, put_error, subject};
+use crate::wire::nats::subject::Invalid;
+use crate::wire::nats::{Command, OK, PARSER_ERROR, PING, PONG, Parsed, Publish, put_error, subject};
 
 #[derive(Default)]
 pub struct Nats {
@@ -69,7 +71,7 @@ impl Nats {
         let (command, size) = match Command::parse(bytes, call.broker.limits().max_payload) {
             Ok(Parsed::Whole(command, size)) => (command, size),
             Ok(Parsed::Need(need)) => return Err(Stop::Need(need)),
-            Err(violation) => return Err(fail(call, violation.nats_text(), violation)),
+            Err(violation) => return Err(self.fail(call, violation.nats_text(), violation)),
         };
         if call.broker.is_busy() {
             return Err(Stop::Halt(Halt::Yield));
@@ -99,19 +101,32 @@ impl Nats {
     }
 
     fn subscribe(&mut self, call: &mut Call<'_>, subject: &[u8], group: Option<&[u8]>, sid: &[u8]) {
+        let group = group.map(String::from_utf8_lossy);
+        let refusal =
+            |why: &dyn Display| refused_subscription(&String::from_utf8_lossy(subject), group.as_deref(), why);
         let filter = match subject::filter(subject) {
             Ok(filter) => filter,
-            Err(error) => return refuse(call, "Invalid Subject", error),
+            Err(Invalid::Subject(error)) => return refuse(call, "Invalid Subject", error),
+            Err(Invalid::Channel(error)) => return call.reply(|out| put_error(refusal(&error), out)),
         };
-        let group = group.map(String::from_utf8_lossy);
         let wanted = Wanted { group: group.as_deref(), echo: self.options.echo, ..Wanted::new(filter) };
         match call.broker.subscribe(call.slot, sid, wanted) {
             // nats-server, too, keeps the first subscription and says nothing.
             Ok(()) | Err(SubscribeError::LabelInUse) => self.owes_ok = self.options.verbose,
-            Err(SubscribeError::Forbidden(it)) => call.reply(|out| encoder::put_forbidden_subscription(&it, out)),
-            Err(error @ SubscribeError::TooMany(_)) => refuse(call, "maximum subscriptions exceeded", error),
-            Err(error) => refuse(call, "Invalid Subscription", error),
+            // nats.go knows the start, and the other clients find the permissions violation behind it.
+            Err(error @ SubscribeError::TooMany(_)) => refuse(call, "maximum subscriptions exceeded", refusal(&error)),
+            Err(error) => call.reply(|out| put_error(refusal(&error), out)),
         }
+    }
+
+    /// Ends the connection. The client gets nats-server's exact text, and the log gets the cause.
+    #[cold]
+    fn fail(&self, call: &mut Call<'_>, nats_text: &str, why: impl Display) -> Stop<Halt> {
+        // A client that is connected would never come back after this -ERR, as it does after nats-server's bare close.
+        if nats_text != PARSER_ERROR || self.peer.is_none() {
+            call.reply(|out| put_error(nats_text, out));
+        }
+        Close::new(CloseReason::PROTOCOL_ERROR, why).into()
     }
 
     #[inline]
@@ -126,11 +141,4 @@ impl Nats {
 #[cold]
 fn refuse(call: &mut Call<'_>, start: &str, why: impl Display) {
     call.reply(|out| put_error(format_args!("{start}: {why}"), out));
-}
-
-/// Ends the connection. The client gets nats-server's exact text, and the log gets the cause.
-#[cold]
-fn fail(call: &mut Call<'_>, nats_text: &str, why: impl Display) -> Stop<Halt> {
-    call.reply(|out| put_error(nats_text, out));
-    Close::new(CloseReason::PROTOCOL_ERROR, why).into()
 }

@@ -2,13 +2,13 @@
 
 use std::error::Error;
 
-use super::{Nats, fail, refuse};
+use super::{Nats, refuse};
 use crate::address::{Address, Subject, quote};
 use crate::broker::Ticket;
 use crate::message::{Choices, Draft, Headers, Message, Parcel, choice_headers};
 use crate::session::conversation::{Call, Halt, Scratch};
 use crate::session::input::Stop;
-use crate::wire::nats::{Publish, headers, subject};
+use crate::wire::nats::{PARSER_ERROR, Publish, headers, subject};
 
 const JETSTREAM_API: &[u8] = b"$JS.API.";
 
@@ -19,7 +19,7 @@ impl Nats {
     #[inline(always)]
     pub(super) fn publish(&self, call: &mut Call<'_>, publish: &Publish<'_>) -> Result<(), Stop<Halt>> {
         if publish.headers.is_some() && !self.options.headers {
-            return Err(fail(call, "Parser Error", "HPUB needs headers; ask for them in CONNECT"));
+            return Err(self.fail(call, PARSER_ERROR, "HPUB needs headers; ask for them in CONNECT"));
         }
         let Call { broker, slot, scratch: Scratch { message: bytes, headers }, .. } = call;
         let mut draft = match self.read(publish, headers) {

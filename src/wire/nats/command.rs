@@ -1,6 +1,6 @@
 //! Commands from a client. What is accepted, and what is not, follows nats-server.
 
-use super::{CRLF, MAX_CONTROL_LINE};
+use super::{CRLF, MAX_CONTROL_LINE, PARSER_ERROR};
 use crate::address::quote;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +64,7 @@ impl Violation {
             Self::UnknownVerb(_) | Self::WrongCount => "Unknown Protocol Operation",
             Self::LineTooLong => "maximum control line exceeded",
             Self::TooLarge { .. } => "Maximum Payload Violation",
-            Self::Arguments(_) | Self::ClientError(_) => "Parser Error",
+            Self::Arguments(_) | Self::ClientError(_) => PARSER_ERROR,
         }
     }
 }

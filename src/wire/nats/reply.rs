@@ -30,7 +30,7 @@ impl MessageLine<'_> {
         out.extend_from_slice(self.sid);
         out.push(b' ');
         if let Some(reply) = self.reply {
-            out.extend_from_slice(reply.as_bytes());
+            subject::put(reply.into(), out);
             out.push(b' ');
         }
         if self.headers_len > 0 {
@@ -54,9 +54,11 @@ pub fn put_number(number: u64, out: &mut Vec<u8>) {
     }
 }
 
-/// Appends an -ERR. Whatever `text` holds, it stays one line, and within its quotes.
+/// Appends an -ERR. Whatever `text` holds, it stays one line.
+///
+/// Clients strip only the outer quotes, and compare a subject in the text with their own, so inner quotes stay.
 pub fn put_error(text: impl Display, out: &mut Vec<u8>) {
-    let text = text.to_string().replace(CRLF.map(char::from), " ").replace('\'', "\"");
+    let text = text.to_string().replace(CRLF.map(char::from), " ");
     out.extend_from_slice(format!("-ERR '{text}'\r\n").as_bytes());
 }
 
@@ -77,6 +79,6 @@ mod tests {
     fn an_error_cannot_forge_a_command() {
         let mut out = Vec::new();
         put_error("a'\r\nPING", &mut out);
-        assert_eq!(out, b"-ERR 'a\"  PING'\r\n");
+        assert_eq!(out, b"-ERR 'a'  PING'\r\n");
     }
 }

@@ -98,7 +98,7 @@ mod tests {
 
     #[test]
     fn a_forbidden_subject_is_named() {
-        for text in ["a..b", "a.>.b", "a.#", "a%", "$CH.abcde"] {
+        for text in ["a..b", "a.>.b", "$CH.abcde"] {
             let error = filter(text.as_bytes()).unwrap_err().to_string();
             assert!(error.contains(text.trim_start_matches("$CH.")), "{error}");
         }

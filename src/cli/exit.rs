@@ -44,7 +44,7 @@ pub fn fail(error: &anyhow::Error) -> ExitCode {
 }
 
 fn status(cause: &(dyn Error + 'static)) -> Option<Status> {
-    use DataDirError::{Disk, Newer, NotMoved, WornOut};
+    use DataDirError::{Disk, Newer, NotMoved, UnfinishedBackup, WornOut};
     if let Some(StartError::Blocked(_) | StartError::TooOld(_)) = cause.downcast_ref() {
         return Some(Status::Kernel);
     }
@@ -52,6 +52,7 @@ fn status(cause: &(dyn Error + 'static)) -> Option<Status> {
         Some(Newer(..) | WornOut(_) | Disk(DiskError::Damaged(_)) | NotMoved(DiskError::Damaged(_))) => {
             Some(Status::Data)
         }
+        Some(UnfinishedBackup(_)) => Some(Status::Data),
         // Each restart would copy the data until the disk is full again.
         Some(NotMoved(_)) => Some(Status::Settings),
         _ => cause.downcast_ref().map(|Marked(status, _)| *status),

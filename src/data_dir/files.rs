@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use rustix::fs::{FallocateFlags, fallocate, statvfs};
 use rustix::io::Errno;
 
-use super::DataDirError;
 use super::state::State;
+use super::{DataDirError, landing};
 use crate::log::Disk;
 use crate::patience::while_busy;
 
@@ -37,6 +37,7 @@ impl Files {
         for dir in new {
             File::open(dir.join("..")).and_then(|parent| parent.sync_all()).map_err(failed)?;
         }
+        landing::settle(path)?;
         // A later release's directory must not even gain a lock file.
         if let Err(newer @ DataDirError::Newer(..)) = State::read(&Self::unlocked(path)?) {
             return Err(newer);
@@ -44,8 +45,9 @@ impl Files {
         Self::lock(path, File::options().create(true).append(true).open(path.join(Self::LOCK)).map_err(failed)?)
     }
 
-    /// Takes a directory that exists, and changes nothing in it.
+    /// Takes a directory that exists, and changes no data in it.
     pub fn open(path: &Path) -> Result<Self, DataDirError> {
+        landing::settle(path)?;
         // A copy of a directory may have been made without its lock file.
         match File::open(path.join(Self::LOCK)).or_else(|_| File::open(path)) {
             Ok(lock) => Self::lock(path, lock),

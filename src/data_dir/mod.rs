@@ -4,6 +4,7 @@
 
 pub mod backup;
 mod files;
+pub mod landing;
 pub mod probe;
 mod repair;
 mod rewrite;
@@ -30,6 +31,10 @@ pub enum DataDirError {
     Locked(PathBuf),
     #[error("{0:?} is not a data directory; name one with --data-dir")]
     Absent(PathBuf),
+    #[error(
+        "{0:?} holds only an unfinished backup; take the backup again, or choose another directory with --data-dir"
+    )]
+    UnfinishedBackup(PathBuf),
     #[error("cannot use {0:?}: {1}; make it a writable directory, or choose another with --data-dir")]
     Unusable(PathBuf, io::Error),
     #[error("{0} has format {1}, and this release knows only {FORMAT}; run a later release")]

@@ -15,7 +15,7 @@ use crate::amqp::peer::{Peer, persistent};
 use crate::carriers::UDP;
 use crate::clients::*;
 use crate::full_disk::on_small_disk;
-use crate::harness::{Broker, files_in, shard_counts};
+use crate::harness::{BAD_DATA, Broker, files_in, shard_counts};
 use crate::http::Api;
 use crate::tool::Tool;
 
@@ -117,7 +117,46 @@ fn a_backup_that_fails_leaves_nothing_and_none_replaces_anything() {
     fs::remove_dir_all(&target).unwrap();
     Api::of(&broker).add_administrator();
     Tool::start(&broker, &args).fails_with("needs an administrator's login");
+    Tool::start(&broker, &format!("{args}/of/monday")).fails_with("needs an administrator's login");
     assert_eq!(dir.path().read_dir().unwrap().count(), 0);
+}
+
+/// Leaves the broker's data directory as a backup into it would if it were killed with only `moved` in their places.
+fn interrupt(broker: &Broker, staging: &str, moved: &[&str]) {
+    let (dir, aside) = (broker.data_dir(), broker.data_dir().with_extension("aside"));
+    fs::rename(&dir, &aside).unwrap();
+    fs::create_dir(&dir).unwrap();
+    moved.iter().for_each(|name| fs::rename(aside.join(name), dir.join(name)).unwrap());
+    fs::rename(aside, dir.join(staging)).unwrap();
+}
+
+#[test]
+fn a_backup_that_is_killed_while_it_moves_into_a_directory_is_whole_or_absent() {
+    shard_counts().into_iter().for_each(|shards| {
+        with_broker(shards, "", async |source, client| {
+            declare(&client, "audit", "orders").await;
+            store(&client, "orders.new", ["tea"]).await;
+            let dir = TempDir::new().unwrap().keep();
+            back_up(source, &dir);
+            let mut copy = restore(&dir, shards, "");
+            let names = ["lock", "logs-1", "state"];
+            for moved in (0..=names.len()).map(|count| &names[..count]) {
+                copy.kill();
+                interrupt(&copy, ".whole", moved);
+                assert!(Tool::start(&copy, "check").finish().stdout.concat().contains("\"audit\": 1 messages"));
+                interrupt(&copy, ".whole", moved);
+                assert_eq!(held(&restart(&mut copy).await, "audit").await, 1);
+                assert!(!copy.data_dir().join(".whole").exists());
+            }
+
+            copy.kill();
+            interrupt(&copy, ".partial", &[]);
+            assert!(copy.refusal(BAD_DATA).contains("only an unfinished backup"));
+            assert_eq!(Tool::start(&copy, "repair").finish().code, Some(BAD_DATA));
+            back_up(source, &copy.data_dir());
+            assert_eq!(drain(&restart(&mut copy).await, "audit", "orders").await, ["tea"]);
+        })
+    });
 }
 
 /// A backup of which next to nothing is read, so that it holds the log.

@@ -1,9 +1,10 @@
 //! `corecast backup`
 
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
@@ -11,7 +12,10 @@ use bytesize::ByteSize;
 use super::api::Api;
 use crate::cli::connection::note;
 use crate::config::Storage;
+use crate::data_dir::landing::{self, PARTIAL};
 use crate::data_dir::{self, Files};
+
+const WRITE_BYTES: usize = 1024 * 1024;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,18 +25,15 @@ pub struct Args {
     api: Api,
 }
 
-/// Within a directory that exists, which may be a mount point and so cannot be replaced.
-const PARTIAL: &str = ".partial";
-
 pub fn run(Args { dir, api }: Args) -> Result<()> {
+    landing::finish(&dir).with_context(|| format!("cannot use {dir:?}; name a new directory"))?;
     let partial = partial_path(&dir)?;
-    let files = Files::create(&partial).map_err(|error| match error {
-        data_dir::DataDirError::Locked(_) => anyhow!("another backup is writing to {dir:?}; wait, or choose another"),
-        data_dir::DataDirError::Unusable(_, cause) => anyhow!("cannot make {dir:?}: {cause}; choose another place"),
-        other => other.into(),
-    })?;
-    let taken = take(&api, &partial, &files).inspect_err(|_| _ = fs::remove_dir_all(&partial));
-    let (messages, bytes) = taken?;
+    let new_dirs = Vec::from_iter(partial.ancestors().take_while(|dir| !dir.as_os_str().is_empty() && !dir.exists()));
+    let taken = lock(&partial, &dir).and_then(|files| {
+        take(&api, &partial, &files).map(|counts| (files, counts)).inspect_err(|_| _ = fs::remove_dir_all(&partial))
+    });
+    // Only empty directories go, so nothing that another program has put there meanwhile is touched.
+    let (_lock, (messages, bytes)) = taken.inspect_err(|_| new_dirs.iter().for_each(|dir| _ = fs::remove_dir(dir)))?;
     place(&partial, &dir)
         .with_context(|| format!("cannot move the backup from {partial:?} to {dir:?}; do so yourself"))?;
     note(format_args!(
@@ -40,6 +41,14 @@ pub fn run(Args { dir, api }: Args) -> Result<()> {
         ByteSize(bytes).display().si()
     ));
     Ok(())
+}
+
+fn lock(partial: &Path, dir: &Path) -> Result<Files> {
+    Files::create(partial).map_err(|error| match error {
+        data_dir::DataDirError::Locked(_) => anyhow!("another backup is writing to {dir:?}; wait, or choose another"),
+        data_dir::DataDirError::Unusable(_, cause) => anyhow!("cannot make {dir:?}: {cause}; choose another place"),
+        other => other.into(),
+    })
 }
 
 fn partial_path(dir: &Path) -> Result<PathBuf> {
@@ -59,15 +68,22 @@ fn names_in(dir: &Path) -> io::Result<Vec<OsString>> {
 
 /// Fills `partial` with a copy that is checked and synced. Gives its messages and its size.
 fn take(api: &Api, partial: &Path, files: &Files) -> Result<(usize, u64)> {
-    let unwritable = || format!("cannot write to {partial:?}; make room there, or choose another place");
+    let unwritable = |cause: io::Error| {
+        let remedy = match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "make room there",
+            io::ErrorKind::PermissionDenied => "check this user's rights there, and any seccomp profile",
+            _ => "try again",
+        };
+        anyhow!("cannot write to {partial:?}: {cause}; {remedy}, or choose another place")
+    };
     // A run that was killed may have left some.
     for path in names_in(partial)?.into_iter().filter(|name| name != Files::LOCK).map(|name| partial.join(name)) {
-        if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }.with_context(unwritable)?;
+        if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }.map_err(unwritable)?;
     }
     let mut download = api.download("/api/backup")?;
     let unpacked = unpack(&mut download, partial);
     download.finish()?;
-    let bytes = unpacked.with_context(unwritable)?;
+    let bytes = unpacked.map_err(unwritable)?;
 
     let report = data_dir::check(files, &Storage::default())?;
     ensure!(
@@ -78,16 +94,25 @@ fn take(api: &Api, partial: &Path, files: &Files) -> Result<(usize, u64)> {
     Ok((report.durables.values().chain(report.queues.values()).chain(report.amqp_queues.values()).sum(), bytes))
 }
 
+/// Each file is made with its mode. The tar crate's own unpacking would set modes and times afterwards, which
+/// `deploy/seccomp.json` does not allow.
 fn unpack(archive: &mut impl Read, dir: &Path) -> io::Result<u64> {
     let (mut bytes, mut folders) = (0, vec![dir.to_owned()]);
     for entry in tar::Archive::new(&mut *archive).entries()? {
         let mut entry = entry?;
-        let (path, kind) = (dir.join(entry.path()?), entry.header().entry_type());
-        if !(kind.is_file() || kind.is_dir()) || !entry.unpack_in(dir)? {
+        let (name, kind) = (entry.path()?.into_owned(), entry.header().entry_type());
+        let (path, is_within) = (dir.join(&name), name.components().all(|it| matches!(it, Component::Normal(_))));
+        if is_within && kind.is_dir() {
+            DirBuilder::new().mode(0o700).create(&path)?;
+            folders.push(path);
+        } else if is_within && kind.is_file() {
+            let file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+            let mut file = io::BufWriter::with_capacity(WRITE_BYTES, file);
+            bytes += io::copy(&mut entry, &mut file)?;
+            file.into_inner()?.sync_all()?;
+        } else {
             return Err(io::Error::other("the archive has what no backup does"));
         }
-        bytes += entry.size();
-        if kind.is_dir() { folders.push(path) } else { sync(&path)? }
     }
     io::copy(archive, &mut io::sink())?;
     folders.iter().try_for_each(|folder| sync(folder)).map(|()| bytes)
@@ -97,11 +122,7 @@ fn place(partial: &Path, dir: &Path) -> io::Result<()> {
     if partial.file_name().is_some_and(|name| name != PARTIAL) {
         return fs::rename(partial, dir).and_then(|()| sync(&dir.join("..")));
     }
-    // In this order the logs are there before `state` is, and a broker refuses logs without it.
-    let mut names = names_in(partial)?;
-    names.sort();
-    names.iter().try_for_each(|name| fs::rename(partial.join(name), dir.join(name)))?;
-    fs::remove_dir(partial).and_then(|()| sync(dir))
+    landing::commit(dir)
 }
 
 fn sync(path: &Path) -> io::Result<()> {

@@ -1,6 +1,7 @@
 //! The notify protocol, with the test in systemd's place.
 
-use std::os::unix::net::UnixDatagram;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::process::Command;
 use std::time::Duration;
 use std::{fs, io, ptr};
@@ -8,7 +9,7 @@ use std::{fs, io, ptr};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use crate::harness::{Broker, PATIENCE, without_settings};
+use crate::harness::{Broker, PATIENCE, corecast, without_settings};
 
 const WATCHDOG: Duration = Duration::from_millis(200);
 const FED: &str = "WATCHDOG=1\n";
@@ -89,6 +90,16 @@ fn systemd_hears_of_the_start_each_reload_and_the_stop_and_nothing_of_a_watchdog
     assert_eq!(it.within(WATCHDOG), None);
     it.broker.signal(Signal::TERM);
     assert_eq!(it.next(), "STOPPING=1\n");
+}
+
+#[test]
+fn a_socket_in_the_abstract_namespace_is_notified() {
+    let name = format!("corecast-test-{}", fastrand::u64(..));
+    let socket = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
+    let mut command = corecast();
+    command.env("NOTIFY_SOCKET", format!("@{name}"));
+    let it = Supervised { broker: Broker::with_command(1, "", command), socket, _dir: TempDir::new().unwrap() };
+    assert_eq!(it.next(), "READY=1\n");
 }
 
 #[test]

@@ -1,6 +1,11 @@
 //! What the broker tells its service manager. Without `NOTIFY_SOCKET`, none of this does anything.
 
+use std::ffi::OsStr;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Duration;
+use std::{env, io};
 
 use sd_notify::NotifyState;
 use tracing::warn;
@@ -40,7 +45,15 @@ pub async fn feed_watchdog(controls: Controls) {
 }
 
 fn notify(states: &[NotifyState<'_>]) {
-    if let Err(error) = sd_notify::notify(false, states) {
+    if let Some(Err(error)) = env::var_os("NOTIFY_SOCKET").map(|socket| send(&socket, states)) {
         warn!("cannot notify systemd: {error}; check NOTIFY_SOCKET");
     }
+}
+
+/// `sd_notify::notify` takes every address for a path, but one that starts with `@` is in the abstract namespace.
+fn send(socket: &OsStr, states: &[NotifyState<'_>]) -> io::Result<usize> {
+    let name = socket.as_bytes().strip_prefix(b"@");
+    let address = name.map_or_else(|| SocketAddr::from_pathname(socket), SocketAddr::from_abstract_name)?;
+    let lines = states.iter().fold(String::new(), |lines, state| format!("{lines}{state}\n"));
+    UnixDatagram::unbound()?.send_to_addr(lines.as_bytes(), &address)
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal, Read, Write};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::access::{Password, random_bytes};
 
@@ -61,5 +61,39 @@ fn read(input: impl Read) -> Result<String> {
     let text = text.context("cannot read the password from stdin; give it as UTF-8 text")?;
     let line = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
     ensure!(!line.contains('\n'), "stdin has several lines; give only the password");
+    // Such a character is nearly always left by an editor, and nobody would think of typing it to log in.
+    let is_unseen = |it: char| it.is_control() || matches!(it, '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}');
+    let unseen = line.chars().enumerate().find(|(_, it)| is_unseen(*it));
+    if let Some((index, unseen)) = unseen {
+        let (code, place) = (u32::from(unseen), index + 1);
+        bail!(
+            "the password on stdin has the invisible U+{code:04X} as character {place}; remove it, and save as UTF-8"
+        );
+    }
+    ensure!(line.trim_start() == line, "the password on stdin starts with a blank; remove that from the file");
+    ensure!(line.trim_end() == line, "the password on stdin ends with a blank; remove that from the file");
     Ok(line.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_password_is_read_less_its_line_end_and_what_cannot_be_seen_is_refused() {
+        for text in ["a b", "a b\n", "\u{feff}a b\r\n\r\n"] {
+            assert_eq!(read(text.as_bytes()).unwrap(), "a b");
+        }
+        for (text, cause) in [
+            ("secret \n", "ends with a blank"),
+            ("secret\u{a0}", "ends with a blank"),
+            (" secret", "starts with a blank"),
+            ("secret\t\r\n", "U+0009 as character 7"),
+            ("\u{200b}secret", "U+200B as character 1"),
+            ("s\0e\0", "save as UTF-8"),
+        ] {
+            let error = read(text.as_bytes()).unwrap_err().to_string();
+            assert!(error.contains(cause) && !error.contains("secret"), "{error}");
+        }
+    }
 }

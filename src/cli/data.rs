@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow};
 
 use super::exit::{Status, WithStatus};
 use super::output::forgive_closed_pipe;
-use crate::config::Config;
+use crate::config::{Config, line_of};
 use crate::data_dir::{self, Files, Report};
 
 /// Where a broker's settings and data are.
@@ -30,6 +30,15 @@ impl Location {
             None => Config::default(),
         };
         Ok(Config { data_dir: self.data_dir.clone().unwrap_or(file.data_dir), ..file })
+    }
+
+    /// Puts the file, the line and `key` ahead of an error about a setting, if the config file is where it came from.
+    pub fn blame(&self, key: &str, error: impl Into<anyhow::Error>) -> anyhow::Error {
+        let place = self.config.as_ref().filter(|_| key != "data_dir" || self.data_dir.is_none()).and_then(|path| {
+            let line = line_of(&fs::read_to_string(path).ok()?, &Vec::from_iter(key.split('.')))?;
+            Some(format!("{path:?}: line {line}: {key}"))
+        });
+        place.into_iter().fold(error.into(), anyhow::Error::context)
     }
 }
 

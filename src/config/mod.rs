@@ -2,8 +2,10 @@
 
 mod anonymous;
 pub mod cgroup;
+mod error;
 mod limits;
 mod log_format;
+mod log_level;
 mod memory;
 mod origins;
 mod policy;
@@ -16,8 +18,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use anonymous::Anonymous;
+pub use error::{ConfigError, line_of};
 pub use limits::Limits;
 pub use log_format::LogFormat;
+pub use log_level::LogLevel;
 pub use origins::Origins;
 pub use policy::{Overflow, Policy, Rules, Scope};
 use serde::Deserialize;
@@ -54,7 +58,7 @@ pub struct Config {
     pub virtual_hosts: Vec<String>,
     /// A file to import at each start.
     pub definitions: Option<PathBuf>,
-    pub log_level: String,
+    pub log_level: LogLevel,
     pub log_format: LogFormat,
     pub anonymous: Option<Anonymous>,
     pub limits: Limits,
@@ -72,11 +76,6 @@ pub struct Family {
     pub spread: usize,
 }
 
-/// What is wrong with a config file, and on which line if that is known.
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct ConfigError(String);
-
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -93,7 +92,7 @@ impl Default for Config {
             websocket_origins: Origins::default(),
             virtual_hosts: Vec::new(),
             definitions: None,
-            log_level: "info".into(),
+            log_level: LogLevel::default(),
             log_format: LogFormat::default(),
             anonymous: None,
             limits: Limits::default(),
@@ -110,58 +109,55 @@ impl Config {
     pub fn parse(bytes: &[u8]) -> Result<Self, ConfigError> {
         let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
         let text = text.ok_or_else(|| ConfigError("the file is not UTF-8 text; save it as UTF-8".into()))?;
-        let config: Self = toml::from_str(text).map_err(|error| explain(&error, text))?;
-        config.limits.check().and(config.storage.check()).map_err(|rule| ConfigError(rule.into()))?;
-        if config.busy_poll > Duration::from_secs(1) {
-            return Err(ConfigError(r#"busy_poll must be at most 1s; try "200us""#.into()));
+        let reader = toml::de::Deserializer::parse(text).map_err(|error| ConfigError::of_syntax(text, &error))?;
+        let config: Self = serde_path_to_error::deserialize(reader).map_err(|it| ConfigError::of_value(text, &it))?;
+        config.check(text).map(|()| config)
+    }
+
+    /// Checks the rules that a value's type does not. `text` is the file, for the line of the first that is broken.
+    fn check(&self, text: &str) -> Result<(), ConfigError> {
+        let fail = |path: &[&str], why: &str| Err(ConfigError::at(text, path, why));
+        if let Err(rule) = self.limits.check().and(self.storage.check()) {
+            // Each of these rules starts with its key.
+            return fail(&Vec::from_iter(rule.split(['.', ' ']).take(2)), rule);
+        }
+        if self.busy_poll > Duration::from_secs(1) {
+            return fail(&["busy_poll"], r#"busy_poll must be at most 1s; try "200us""#);
         }
         let mut scopes = HashSet::new();
-        if let Some(policy) = config.policy.iter().find(|policy| !scopes.insert(policy.scope.to_string())) {
-            return Err(ConfigError(format!("two policies are for {}; merge them", policy.scope)));
+        if let Some(at) = self.policy.iter().position(|policy| !scopes.insert(policy.scope.to_string())) {
+            let why = format!("policy: two policies are for {}; merge them", self.policy[at].scope);
+            return fail(&["policy", &at.to_string()], &why);
         }
-        if let Some(host) = config.virtual_hosts.iter().find(|host| !(1..=255).contains(&host.len())) {
-            return Err(ConfigError(format!("virtual host {host:?} must have a name of 1 to 255 bytes")));
+        if let Some(at) = self.virtual_hosts.iter().position(|host| !(1..=255).contains(&host.len())) {
+            let why = format!("virtual_hosts: {:?} must be a name of 1 to 255 bytes", self.virtual_hosts[at]);
+            return fail(&["virtual_hosts", &at.to_string()], &why);
         }
         let is_name =
             |host: &str| !host.is_empty() && host.bytes().all(|it| it.is_ascii_alphanumeric() || b"-._".contains(&it));
-        if let Some(host) = config.http_hosts.iter().find(|host| !is_name(host)) {
-            return Err(ConfigError(format!(
-                "http_hosts: {host:?} is not a host's name; leave out any scheme, port or *"
-            )));
+        if let Some((at, host)) = self.http_hosts.iter().enumerate().find(|(_, host)| !is_name(host)) {
+            let why = format!("http_hosts: {host:?} is not a host's name; leave out any scheme, port or *");
+            return fail(&["http_hosts", &at.to_string()], &why);
         }
-        for (word, family) in &config.family {
-            let subject = Subject::new(word).map_err(|error| ConfigError(format!("[family]: {error}")))?;
-            if subject.words().count() > 1 {
-                return Err(ConfigError(format!("family {word:?} has several words; name only a subject's first")));
-            }
-            if family.spread == 0 {
-                return Err(ConfigError(format!("the spread of family {word:?} must be at least 1")));
+        for (word, family) in &self.family {
+            match Subject::new(word).map(|subject| subject.words().count()) {
+                Err(error) => return fail(&["family", word], &format!("family: {error}")),
+                Ok(2..) => {
+                    let why = format!("family {word:?} has several words; name only a subject's first");
+                    return fail(&["family", word], &why);
+                }
+                Ok(_) if family.spread == 0 => {
+                    return fail(&["family", word, "spread"], &format!("family.{word}.spread must be at least 1"));
+                }
+                Ok(_) => {}
             }
         }
-        Ok(config)
+        Ok(())
     }
 
     pub fn spreads(&self) -> BTreeMap<String, usize> {
         self.family.iter().map(|(word, family)| (word.clone(), family.spread)).collect()
     }
-}
-
-fn explain(error: &toml::de::Error, text: &str) -> ConfigError {
-    let line = error.span().map_or(1, |span| 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count());
-    let message = suggest(error.message()).unwrap_or_else(|| error.message().replace('\n', "; "));
-    let numbers = ["usize", "a nonzero u64", "a nonzero u32"].map(|kind| format!("expected {kind}"));
-    let message = numbers.iter().fold(message, |message, rust| message.replace(rust, "write a whole number above 0"));
-    ConfigError(format!("line {line}: {message}"))
-}
-
-/// Rewrites serde's "unknown field `a`, expected one of `b`, `c`" to name the nearest key.
-fn suggest(message: &str) -> Option<String> {
-    let (unknown, expected) = message.strip_prefix("unknown field `")?.rsplit_once("`, expected")?;
-    let known: Vec<_> = expected.split('`').skip(1).step_by(2).collect();
-    let likeness = |key: &str| strsim::jaro_winkler(&unknown.to_lowercase(), key);
-    let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
-    let guess = if likeness(nearest) > 0.7 { format!("; did you mean {nearest:?}?") } else { ".".into() };
-    Some(format!("unknown key {unknown:?}{guess} The keys here are {}", known.join(", ")))
 }
 
 #[cfg(test)]
@@ -221,8 +217,8 @@ mod tests {
     fn a_bad_value_is_named_with_its_remedy() {
         assert!(error("listen = \"7400\"").contains("write host:port"));
         assert!(error("http_hosts = ['broker:7480']").contains("leave out any scheme, port"));
-        assert!(error("[limits]\nheartbeat = 30").starts_with("line 2: not a duration"));
-        assert!(error("[limits]\noutbox = \"lots\"").starts_with("line 2: not a size"));
+        assert!(error("[limits]\nheartbeat = 30").starts_with("line 2: limits.heartbeat: not a duration"));
+        assert!(error("[limits]\noutbox = \"lots\"").starts_with("line 2: limits.outbox: not a size"));
         assert!(error("[limits]\nmax_payload = \"2 GiB\"").contains("1 byte to 1 GiB"));
         assert!(error("[family.\"a.b\"]\nspread = 2").contains("only a subject's first"));
         assert!(error("busy_poll = '2s'").contains("at most 1s"));
@@ -235,6 +231,39 @@ mod tests {
         assert!(error("[[policy]]\nchannels = \"a\"\npersistent = true").contains("use subjects"));
         assert!(error("[[policy]]\nsubjects = \"a\"\ndead_letter = \"b.*\"").contains("dead_letter: subject"));
         assert!(error(&"[[policy]]\nsubjects = \"a\"\n".repeat(2)).contains("merge them"));
+    }
+
+    #[test]
+    fn every_bad_value_is_named_by_its_line_and_key() {
+        for (text, start) in [
+            ("\nlog_level = 'loud'", "line 2: log_level: log level"),
+            ("\nlog_level = ''", "line 2: log_level: log level"),
+            ("\nlog_level = info", "line 2: log_level: "),
+            ("\u{feff}\r\nlog_format = 1", "line 2: log_format: "),
+            ("shards = 1\nshards = 2", "line 2: shards: "),
+            ("\nlimits = 1", "line 2: limits: invalid type: integer `1`; write a table"),
+            ("\nbusy_poll = '2s'", "line 2: busy_poll must"),
+            ("virtual_hosts = [\n'a',\n'']", "line 3: virtual_hosts: "),
+            ("http_hosts = [\n'a',\n'b:1']", "line 3: http_hosts: "),
+            ("\nwebsocket_origins = ['a']", "line 2: websocket_origins: "),
+            ("[limits]\n\nmemory = 1", "line 3: limits.memory must"),
+            ("\nstorage.segment = 3", "line 2: storage.segment must"),
+            ("[family.a]\nspread = 0", "line 2: family.a.spread must"),
+            ("\n[family.'a b']\nspread = 1", "line 2: family: "),
+            ("[tls]\nplain = 'sometimes'", "line 2: tls.plain: "),
+            ("\n[tls]\nkey = 'a'", "line 2: tls: missing field `certificate`"),
+            ("[anonymous]\nread = 'a..b'", "line 2: anonymous.read: "),
+            ("[[policy]]\nsubjects = 'a'\n[[policy]]\nsubjects = 'a'", "line 3: policy: two"),
+            ("[[policy]]\nsubjects = 'a'\nqueue = 'yes'", "line 3: policy.queue: "),
+            ("[[policy]]\nttl = '1s'\nsubjects = 'ttl..b'", "line 3: policy.subjects: "),
+            (
+                "[[policy]]\nsubjects = 'a'\n[[policy]]\nsubjects = 'b'\ndead_letter = '*'",
+                "line 5: policy.dead_letter: ",
+            ),
+            ("[[policy]]\nsubjects = 'a'\nack_timeout = '0s'", "line 3: policy.ack_timeout: "),
+        ] {
+            assert!(error(text).starts_with(start), "{text:?}: {}", error(text));
+        }
     }
 
     proptest! {

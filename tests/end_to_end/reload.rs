@@ -96,7 +96,7 @@ fn check_judges_the_settings_and_their_files_and_starts_nothing() {
         ("nats = '127.0.0.1:7400'", "two listeners"),
         ("data_dir = 'c.toml'", "not a directory"),
         ("policy = [{ subjects = 'a', ack_timeout = '0s' }]", "at least 1ms"),
-        ("[anonymous]\nread = 'a..b'", "line 2: item \"a..b\""),
+        ("[anonymous]\nread = 'a..b'", "line 2: anonymous.read: item \"a..b\""),
         ("tls = { certificate = 'none.pem', key = 'none.key' }", "none.pem"),
     ] {
         let (is_valid, text) = check(config);

@@ -95,6 +95,31 @@ fn a_second_broker_is_refused_the_port_and_the_directory() {
     assert!(refusal(1, corecast(), &["--data-dir", data_dir.to_str().unwrap()]).contains("another broker is using"));
 }
 
+#[test]
+fn a_bad_setting_is_named_by_its_file_line_and_key_unless_a_flag_gave_it() {
+    let dir = TempDir::new().unwrap();
+    let file = dir.path().join("broker.toml");
+    let identity = crate::certificates::Authority::new();
+    let refused = |text: &str, flags: &[&str]| {
+        fs::write(&file, text).unwrap();
+        refusal(BAD_SETTINGS, corecast(), &[&["--config", file.to_str().unwrap()], flags].concat())
+    };
+    for (text, place) in [
+        ("\nlog_level = 'loud'".to_owned(), "line 2: log_level: "),
+        ("\nshards = 0".into(), "line 2: shards: "),
+        ("\ndefinitions = 'missing.json'".into(), "line 2: definitions: "),
+        (format!("\ndata_dir = {file:?}"), "line 2: data_dir: "),
+        ("[tls]\nkey = 'a'\ncertificate = 'b'".into(), "line 3: tls.certificate: "),
+        (format!("[tls]\ncertificate = {:?}\nkey = 'a'", identity.file), "line 3: tls.key: "),
+        ("[tls]\nkey = 'a'\ncertificate = 'b'\nclient_ca = 'c'".into(), "line 4: tls.client_ca: "),
+    ] {
+        let line = refused(&text, &[]);
+        assert!(line.contains(&format!("broker.toml\": {place}")), "{line}");
+    }
+    assert!(refused("websocket = 'localhost:1'", &["--nats", "localhost:1"]).contains("line 1: websocket: two"));
+    assert!(!refused("shards = 1", &["--shards", "0"]).contains("broker.toml"));
+}
+
 /// A whole `state` file with this text.
 fn state(text: &str) -> Vec<u8> {
     let mut half = format!("{:08x}\n{text}", crc32c::crc32c(text.as_bytes())).into_bytes();

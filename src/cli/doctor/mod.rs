@@ -27,7 +27,8 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let file = args.location.read_config()?;
     let config = Config { shards: args.shards.or(file.shards), ..file };
-    config.shards.map(check_shard_count).transpose().with_status(Status::Settings)?;
+    let blame = |error| if args.shards.is_some() { error } else { args.location.blame("shards", error) };
+    config.shards.map(check_shard_count).transpose().map_err(blame).with_status(Status::Settings)?;
     let findings = examine(&config);
     screen::print(findings.iter().flat_map(|(name, finding)| lines(name, finding)))?;
     let failed = Vec::from_iter(findings.iter().filter(|it| it.1.verdict == Verdict::Fail).map(|it| it.0));

@@ -3,7 +3,6 @@
 use std::io::{self, IsTerminal};
 use std::{env, fmt};
 
-use anyhow::{Result, anyhow};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber};
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
@@ -27,10 +26,6 @@ const BACKLOG: usize = 8192;
 pub struct Log {
     filter: reload::Handle<Targets, Registry>,
     _writer: WorkerGuard,
-}
-
-pub fn level(text: &str) -> Result<LevelFilter> {
-    text.parse().map_err(|_| anyhow!("log level {text:?} is not known; use error, warn, info, debug or trace"))
 }
 
 fn targets(level: LevelFilter) -> Targets {

@@ -10,10 +10,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, panic, process};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use logging::{ALWAYS, Log};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::level_filters::LevelFilter;
 use tracing::{info, warn};
 use udp::Udp;
 
@@ -23,12 +22,13 @@ use super::exit::{Status, WithStatus};
 use crate::access::{Doorman, random_bytes};
 use crate::backoffice::{self, Definitions, Office, Report, Settings};
 use crate::broker::{MAX_SHARDS, Setup, ShardId};
-use crate::config::{Config, Listen, LogFormat};
+use crate::config::{Config, Listen, LogFormat, LogLevel};
 use crate::data_dir::{self, Files, Layout, Opened};
 use crate::log::Disk;
 use crate::session::Protocol;
 use crate::shard::{Controls, Listener, Service, Shards, default_shard_count, run_only_when_idle};
 use crate::store::Store;
+use crate::transport::pem::TlsError;
 use crate::transport::tls::Tls;
 
 #[derive(clap::Args)]
@@ -61,7 +61,7 @@ pub struct Args {
     definitions: Option<PathBuf>,
     /// error, warn, info, debug or trace [default: info]
     #[arg(long, env = "CORECAST_LOG_LEVEL", value_name = "LEVEL")]
-    log_level: Option<String>,
+    log_level: Option<LogLevel>,
     /// text or json [default: text]
     #[arg(long, env = "CORECAST_LOG_FORMAT", value_name = "FORMAT")]
     log_format: Option<LogFormat>,
@@ -76,7 +76,6 @@ pub struct Args {
 /// The settings, and the files that they name, all found to be good.
 struct Loaded {
     config: Config,
-    log_level: LevelFilter,
     tls: Option<Tls>,
 }
 
@@ -92,23 +91,58 @@ impl Args {
             websocket: self.websocket.clone().unwrap_or(file.websocket),
             udp: self.udp.clone().unwrap_or(file.udp),
             definitions: self.definitions.clone().or(file.definitions),
-            log_level: self.log_level.clone().unwrap_or(file.log_level),
+            log_level: self.log_level.unwrap_or(file.log_level),
             log_format: self.log_format.unwrap_or(file.log_format),
             ..file
         };
-        config.shards.map(check_shard_count).transpose()?;
+        config.shards.map(check_shard_count).transpose().map_err(|error| self.blame("shards", error))?;
         let is_on = listeners_of(&config).iter().any(|(_, listen, _)| **listen != Listen::Off);
-        ensure!(is_on || config.udp != Listen::Off, "every listener is off; give --listen an address");
-        let fixed = listeners_of(&config).map(|(_, listen, _)| listen).into_iter().chain([&config.http]);
-        let fixed = Vec::from_iter(fixed.filter(|it| matches!(it, Listen::On(address) if !address.ends_with(":0"))));
-        if let Some((_, twice)) = fixed.iter().enumerate().find(|(place, it)| fixed[..*place].contains(it)) {
-            bail!("two listeners have the address {twice}; give each a port of its own");
+        if !is_on && config.udp == Listen::Off {
+            return Err(self.blame("listen", anyhow!("every listener is off; give --listen an address")));
+        }
+        let all = listeners_of(&config).map(|(_, listen, flag)| (listen, key_of(flag)));
+        let is_fixed = |listen: &Listen| matches!(listen, Listen::On(address) if !address.ends_with(":0"));
+        let fixed = Vec::from_iter(all.into_iter().chain([(&config.http, "http")]).filter(|it| is_fixed(it.0)));
+        for (place, &(twice, second)) in fixed.iter().enumerate() {
+            if let Some(&(_, first)) = fixed[..place].iter().find(|(other, _)| *other == twice) {
+                let why = anyhow!("two listeners have the address {twice}; give each a port of its own");
+                return Err(self.blame(first, self.blame(second, why)));
+            }
         }
         let dir = &config.data_dir;
-        ensure!(dir.is_dir() || !dir.exists(), "the data directory {dir:?} is not a directory; check --data-dir");
-        let (log_level, tls) = (logging::level(&config.log_level)?, config.tls.as_ref().map(Tls::load).transpose()?);
-        Ok(Loaded { config, log_level, tls })
+        if dir.exists() && !dir.is_dir() {
+            let why = anyhow!("the data directory {dir:?} is not a directory; check --data-dir");
+            return Err(self.blame("data_dir", why));
+        }
+        let tls = config.tls.as_ref().map(Tls::load).transpose().map_err(|it| self.blame(tls_key_of(&it), it))?;
+        Ok(Loaded { config, tls })
     }
+
+    /// As [`Location::blame`], unless a flag or a variable has replaced the file's setting.
+    fn blame(&self, key: &str, error: impl Into<anyhow::Error>) -> anyhow::Error {
+        let given = [
+            ("shards", self.shards.is_some()),
+            ("listen", self.listen.is_some()),
+            ("nats", self.nats.is_some()),
+            ("amqp", self.amqp.is_some()),
+            ("http", self.http.is_some()),
+            ("websocket", self.websocket.is_some()),
+            ("udp", self.udp.is_some()),
+            ("definitions", self.definitions.is_some()),
+        ];
+        if given.contains(&(key, true)) { error.into() } else { self.location.blame(key, error) }
+    }
+}
+
+/// A listener's key in the config file.
+fn key_of(flag: &str) -> &str {
+    flag.trim_start_matches('-')
+}
+
+/// The setting that names the file which an error is about.
+fn tls_key_of(error: &TlsError) -> &'static str {
+    let keys = [("the key ", "tls.key"), ("the CA ", "tls.client_ca")];
+    keys.into_iter().find(|(start, _)| error.to_string().starts_with(start)).map_or("tls.certificate", |it| it.1)
 }
 
 /// What is put into the catalog before any client gets in.
@@ -119,8 +153,9 @@ struct Imports {
 
 impl Imports {
     fn read(args: &Args, config: &Config) -> Result<Self> {
+        let definitions = config.definitions.as_deref().map(read_definitions).transpose();
         Ok(Self {
-            definitions: config.definitions.as_deref().map(read_definitions).transpose()?,
+            definitions: definitions.map_err(|error| args.blame("definitions", error))?,
             first_admin: args.admin_hash.as_deref().map(first_admin::define).transpose()?,
         })
     }
@@ -144,7 +179,7 @@ pub fn run(args: Args) -> Result<()> {
         println!("the settings are valid");
         return Ok(());
     }
-    log.set_level(loaded.log_level);
+    log.set_level(loaded.config.log_level.0);
     abort_on_panic();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.context("cannot start the control thread; raise the limit on open files with `ulimit -n`")?;
@@ -159,18 +194,19 @@ fn read_definitions(path: &Path) -> Result<Definitions> {
 }
 
 /// The control thread's life: it starts the shards, and then serves signals and the HTTP API.
-async fn control(args: &Args, Loaded { config, tls, .. }: &Loaded, imports: Imports, log: &Log) -> Result<()> {
+async fn control(args: &Args, Loaded { config, tls }: &Loaded, imports: Imports, log: &Log) -> Result<()> {
     let catch = |kind| signal(kind).context("cannot catch signals");
     let (mut term, mut int) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
     let mut hup = catch(SignalKind::hangup())?;
 
-    let listeners = bind(config)?;
-    let http = if let Listen::On(address) = &config.http { Some(backoffice::Listener::bind(address)?) } else { None };
+    let listeners = bind(args, config)?;
+    let http = if let Listen::On(address) = &config.http { Some(backoffice::Listener::bind(address)) } else { None };
+    let http = http.transpose().map_err(|error| args.blame("http", error))?;
     let mut addresses: String = listeners.iter().map(|it| format!(" {}={}", it.service, it.address)).collect();
     addresses.extend(http.iter().map(|it| format!(" http={}", it.address)));
     let is_public =
         listeners.iter().map(|it| it.address).chain(http.iter().map(|it| it.address)).any(|it| !it.ip().is_loopback());
-    let disk: Arc<dyn Disk> = Arc::new(Files::create(&config.data_dir)?);
+    let disk: Arc<dyn Disk> = Arc::new(Files::create(&config.data_dir).map_err(|it| args.blame("data_dir", it))?);
     let layout = Layout { shards: config.shards, default_shards: default_shard_count(), spreads: config.spreads() };
     let Opened { boot, placement, stores } = data_dir::open(&*disk, &layout, &config.storage, random_seed())?;
     if let Some(interval) = config.storage.sync {
@@ -179,7 +215,7 @@ async fn control(args: &Args, Loaded { config, tls, .. }: &Loaded, imports: Impo
         );
     }
     let (count, messages) = (stores.len(), stores.iter().map(Store::len).sum::<usize>());
-    let udp = Udp::bind(config, tls.as_ref(), count)?;
+    let udp = Udp::bind(config, tls.as_ref(), count).map_err(|error| args.blame("udp", error))?;
     addresses.extend(udp.iter().map(|it| format!(" udp={}", it.port.address)));
     let setup = Setup { placement, tuning: config.into(), boot, secret: random_bytes() };
     let doorman = Doorman::start(run_only_when_idle)
@@ -246,11 +282,11 @@ fn listeners_of(config: &Config) -> [(Service, &Listen, &'static str); 4] {
     ]
 }
 
-fn bind(config: &Config) -> Result<Vec<Listener>> {
+fn bind(args: &Args, config: &Config) -> Result<Vec<Listener>> {
     let mut listeners = Vec::new();
     for (service, listen, flag) in listeners_of(config) {
         if let Listen::On(address) = listen {
-            listeners.push(Listener::bind(service, address, flag)?);
+            listeners.push(Listener::bind(service, address, flag).map_err(|it| args.blame(key_of(flag), it))?);
         }
     }
     Ok(listeners)

@@ -29,11 +29,11 @@ async fn apply(
     office: &Office,
     udp: Option<&Udp>,
 ) -> Result<()> {
-    let Loaded { config, log_level, tls } = args.load()?;
+    let Loaded { config, tls } = args.load()?;
     if let Some(udp) = udp {
         Udp::new(udp.port.clone(), &started.data_dir, tls.as_ref())?.serve(controls).await?;
     }
-    log.set_level(log_level);
+    log.set_level(config.log_level.0);
     controls.retune(&(&config).into(), tls.as_ref()).await?;
     office.retune(Settings::new(&started.http, &config, tls.as_ref()));
     for key in needing_restart(started, &config) {

@@ -1,9 +1,9 @@
 //! NATS commands, header blocks and subjects.
 #![no_main]
 
-use corecast::message::Headers;
+use corecast::message::{Draft, Headers, Message};
 use corecast::wire::nats::headers::{self, BlockError};
-use corecast::wire::nats::{Command, Parsed, subject};
+use corecast::wire::nats::{Command, MAX_CONTROL_LINE, Parsed, subject};
 
 const MAX_PAYLOAD: usize = 64;
 
@@ -30,12 +30,23 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         headers::put(all.as_ref().iter(), &mut block);
         assert_eq!(read_headers(&block).unwrap().as_ref().iter().count(), all.as_ref().iter().count());
     }
-    if let Ok(address) = subject::address(input) {
-        let mut text = Vec::new();
-        subject::put(address, &mut text);
-        assert_eq!(subject::address(&text).ok(), Some(address));
+    // The parser hands on no subject that is empty, is longer than a line, or holds a blank.
+    if !(1..=MAX_CONTROL_LINE).contains(&input.len()) || input.iter().any(|byte| b" \t\r\n".contains(byte)) {
+        return;
     }
-    if let Ok(filter) = subject::filter(input) {
+    let [mut room, mut reply_room, mut text, mut bytes, mut again] = Default::default();
+    let reply = subject::reply(input, &mut reply_room);
+    subject::put(reply.into(), &mut text);
+    assert_eq!(text, input);
+    if let Ok(address) = subject::address(input, &mut room) {
+        Draft { reply: Some(reply), ..Draft::new(address, b"") }.encode(&mut bytes);
+        let message = Message::parse(&bytes).unwrap();
+        assert_eq!((message.address(), message.reply()), (address, Some(reply)));
+        text.clear();
+        subject::put(address, &mut text);
+        assert_eq!(subject::address(&text, &mut again).ok(), Some(address));
+    }
+    if let (Ok(filter), Ok(_)) = (subject::filter(input), str::from_utf8(input)) {
         assert_eq!(subject::filter(subject::text_of(&filter).as_bytes()).ok(), Some(filter));
     }
 });

@@ -29,6 +29,8 @@ pub(super) enum Rule {
     WildcardWord,
     #[error("has words after \">\"; make it the last word, or use \"*\"")]
     InnerTail,
+    #[error("ends with \">\", which is a wildcard there; name one subject")]
+    Tail,
     #[error("holds {0:?}; a word may not hold * % , space, tab, CR, LF or NUL")]
     Forbidden(char),
     #[error(
@@ -88,6 +90,13 @@ impl<'a> Subject<'a> {
     pub fn escaped(text: &'a (impl AsRef<[u8]> + ?Sized)) -> Result<Self, SubjectError> {
         let text = text.as_ref();
         if is_plain(text) || is_escaped(text) { Ok(Self(text)) } else { Self::new(text) }
+    }
+
+    /// Checks that `text` is a subject which, as an exact pattern, matches only itself.
+    #[cfg(feature = "client")]
+    pub(crate) fn check_literal(text: &'a str) -> Result<(), SubjectError> {
+        let is_tail = Self::new(text)?.words().last() == Some(b">");
+        if is_tail { Err(Rule::Tail.broken_by("subject", text.as_bytes())) } else { Ok(()) }
     }
 
     /// Whether it is too long for a message's field, and so is shortened there.
@@ -284,6 +293,14 @@ mod tests {
         for text in ["5%".into(), "a,b".into(), "a%20b".into(), "a".repeat(4097)] {
             assert_eq!(Subject::escaped(&text).err(), Some(Subject::new(&text).unwrap_err()));
         }
+    }
+
+    #[test]
+    fn a_subject_that_would_be_a_wildcard_in_a_pattern_is_not_literal() {
+        assert_eq!(
+            ["a.>", ">", "a>", "a.>.b"].map(|text| Subject::check_literal(text).is_ok()),
+            [false, false, true, true]
+        );
     }
 
     #[test]

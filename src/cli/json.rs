@@ -8,10 +8,13 @@ use anyhow::{Context, anyhow, bail};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::address::{Address, Subject};
 use crate::client::{Choices, Headers, Level};
-use crate::message::{Draft, MAX_OVERHEAD};
+use crate::message::{Draft, MAX_OVERHEAD, REPLY_HEADER, SUBJECT_HEADER, read_subject};
+
+const EXAMPLE: &str = r#"{"subject":"a.b","payload":"text"}"#;
 
 /// The longest line that a message can need. JSON spells a byte in at most six.
 pub fn longest_line(max_payload: usize) -> usize {
@@ -34,22 +37,23 @@ pub struct Record<'a> {
     payload: Option<Text<'a>>,
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
     payload_base64: Option<Text<'a>>,
+    // The choices are any JSON here, since other tools write 7 as 7.0 or "7", and true as "true".
     #[serde(skip_serializing_if = "Option::is_none")]
-    queue: Option<bool>,
+    queue: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    persistent: Option<bool>,
+    persistent: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    latest: Option<bool>,
+    latest: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    qos: Option<u8>,
+    qos: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    priority: Option<u8>,
+    priority: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    ttl_ms: Option<u64>,
+    ttl_ms: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    redelivered: Option<bool>,
+    redelivered: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    last_value: Option<bool>,
+    last_value: Option<Value>,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -83,9 +87,10 @@ impl<'a> Record<'a> {
         let choices = message.choices;
         let [queue, persistent, latest, redelivered] =
             [choices.is_queue(), choices.is_persistent(), choices.is_latest(), is_redelivery]
-                .map(|on| on.then_some(true));
-        let [qos, priority] = [choices.qos(), choices.priority()].map(|it| (it != Level::DEFAULT).then_some(it.get()));
-        let ttl_ms = choices.ttl().map(|ttl| ttl.as_millis() as u64);
+                .map(|on| on.then_some(true.into()));
+        let [qos, priority] =
+            [choices.qos(), choices.priority()].map(|it| (it != Level::DEFAULT).then_some(it.get().into()));
+        let ttl_ms = choices.ttl().map(|ttl| (ttl.as_millis() as u64).into());
         Self {
             subject,
             channel,
@@ -100,7 +105,7 @@ impl<'a> Record<'a> {
             priority,
             ttl_ms,
             redelivered,
-            last_value: is_last_value.then_some(true),
+            last_value: is_last_value.then_some(true.into()),
         }
     }
 
@@ -114,33 +119,46 @@ impl<'a> Record<'a> {
             bail!(super::lines::LineError::WideText);
         }
         let line = str::from_utf8(line).ok().context("it is not UTF-8; convert the input, or use payload_base64")?;
-        serde_json::from_str(line).map_err(|error| {
-            // serde_json counts lines too, and to it each is the first.
-            let cause = error.to_string().replace(" at line 1 column ", " at column ");
-            anyhow!(r#"{}; write one object a line, like {{"subject":"a.b","payload":"text"}}"#, one_short_line(&cause))
-        })
+        if line.trim_start().starts_with('[') {
+            bail!("it starts a JSON array; write one object a line, as `jq -c '.[]'` does with an array");
+        }
+        serde_json::from_str(line).map_err(|error| explain(line, &error))
     }
 
+    /// The whole of it, if the line has it shortened.
     pub fn address(&self) -> anyhow::Result<Address<'_>> {
         match (&self.subject, &self.channel) {
-            (Some(Text(subject)), None) => Ok(Subject::new(subject.as_bytes())?.into()),
+            (Some(Text(subject)), None) => Ok(read_subject(subject.as_bytes(), || self.header(SUBJECT_HEADER))?.into()),
             (None, Some(Text(channel))) => Ok(Address::Channel(channel.parse()?)),
             _ => bail!(r#"it needs "subject" or "channel"; give just one of them"#),
         }
     }
 
     pub fn choices(&self) -> anyhow::Result<Choices> {
+        let switch = |key, value| read_choice(key, value, "true or false", |text| text.to_lowercase().parse().ok());
+        let level = |key, value| {
+            let read = |text: &str| Level::new(whole_number(text)?.try_into().ok()?).ok();
+            read_choice(key, value, "a whole number from 0 to 9", read)
+        };
+        let ttl = read_choice("ttl_ms", &self.ttl_ms, "a whole number of milliseconds", whole_number)?;
         Ok(Choices::default()
-            .maybe(Choices::with_queue, self.queue)
-            .maybe(Choices::with_persistent, self.persistent)
-            .maybe(Choices::with_latest, self.latest)
-            .maybe(Choices::with_qos, self.qos.map(Level::new).transpose()?)
-            .maybe(Choices::with_priority, self.priority.map(Level::new).transpose()?)
-            .maybe(Choices::with_ttl, self.ttl_ms.map(Duration::from_millis)))
+            .maybe(Choices::with_queue, switch("queue", &self.queue)?)
+            .maybe(Choices::with_persistent, switch("persistent", &self.persistent)?)
+            .maybe(Choices::with_latest, switch("latest", &self.latest)?)
+            .maybe(Choices::with_qos, level("qos", &self.qos)?)
+            .maybe(Choices::with_priority, level("priority", &self.priority)?)
+            .maybe(Choices::with_ttl, ttl.map(Duration::from_millis)))
     }
 
+    /// The whole of it, if the line has it shortened. Publishing checks it.
     pub fn reply(&self) -> Option<&str> {
-        self.reply.as_ref().map(|Text(reply)| &**reply)
+        let Text(reply) = self.reply.as_ref()?;
+        Some(read_subject(reply.as_bytes(), || self.header(REPLY_HEADER)).map_or(reply, Subject::as_str))
+    }
+
+    fn header(&self, name: &str) -> Option<&[u8]> {
+        let header = self.headers.iter().flatten().find(|header| header.name.0 == name)?;
+        header.value.as_ref().map(|Text(value)| value.as_bytes())
     }
 
     pub fn append_headers(&self, headers: &mut Headers) -> anyhow::Result<()> {
@@ -153,6 +171,35 @@ impl<'a> Record<'a> {
     pub fn payload(&self) -> anyhow::Result<Cow<'_, [u8]>> {
         unspell("payload", &self.payload, &self.payload_base64)
     }
+}
+
+/// Says why a line is no record. It reads the line again to find the key, which would slow the reading of good lines.
+fn explain(line: &str, error: &serde_json::Error) -> anyhow::Error {
+    if error.is_eof() {
+        return anyhow!("it ends inside its object; write each object on one line, as `jq -c .` does");
+    }
+    let traced = serde_path_to_error::deserialize::<_, Record<'_>>(&mut serde_json::Deserializer::from_str(line));
+    let key = traced.err().filter(|it| it.path().iter().len() > 0).map(|it| format!(r#""{}": "#, it.path()));
+    // serde_json counts lines too, and to it each is the first.
+    let cause = key.unwrap_or_default() + &error.to_string().replace(" at line 1 column ", " at column ");
+    anyhow!("{}; write one object a line, like {EXAMPLE}", one_short_line(&cause))
+}
+
+/// Reads a choice from its text, whether or not that is in quotes.
+fn read_choice<T>(
+    key: &str,
+    value: &Option<Value>,
+    expected: &str,
+    read: impl Fn(&str) -> Option<T>,
+) -> anyhow::Result<Option<T>> {
+    let Some(value) = value else { return Ok(None) };
+    let choice = value.as_str().map_or_else(|| read(&value.to_string()), |text| read(text.trim()));
+    choice.map(Some).with_context(|| format!(r#""{key}" is {}; write {expected}"#, one_short_line(&value.to_string())))
+}
+
+/// One zero may follow a point. More could be meant as thousands, as in "1.000".
+fn whole_number(text: &str) -> Option<u64> {
+    text.strip_suffix(".0").unwrap_or(text).parse().ok()
 }
 
 /// Bytes as text if they are UTF-8, and otherwise as base64.
@@ -194,7 +241,7 @@ mod tests {
     }
 
     fn error(line: impl AsRef<[u8]>) -> String {
-        let check = |record: Record<'_>| record.address().and(record.payload()).map(drop);
+        let check = |record: Record<'_>| record.address().and(record.choices()).and(record.payload()).map(drop);
         Record::parse(line.as_ref()).and_then(check).unwrap_err().to_string()
     }
 
@@ -217,8 +264,10 @@ mod tests {
     #[test]
     fn each_fault_is_named() {
         assert!(error("hello").starts_with("expected value at column 1; write one object a line"));
-        assert!(error(r#"{"subject":"a","pay\nload":""}"#).starts_with("unknown field `pay load`"));
-        assert!(error(r#"{"subject":"a","payload":5}"#).contains("expected a string"));
+        assert!(error(r#"{"subject":"a","pay\nload":""}"#).contains("unknown field `pay load`"));
+        let not_text = r#""payload": invalid type: integer `5`, expected a string at column 26"#;
+        assert!(error(r#"{"subject":"a","payload":5}"#).starts_with(not_text));
+        assert!(error(r#"{"headers":[{"name":"a","value":1}]}"#).starts_with(r#""headers[0].value": invalid type"#));
         assert!(error(r#"{"payload":""}"#).contains(r#""subject" or "channel""#));
         assert!(error(r#"{"subject":"a","channel":"abcd","payload":""}"#).contains("just one"));
         assert!(error(r#"{"subject":"a"}"#).contains(r#""payload" or "payload_base64""#));
@@ -226,6 +275,37 @@ mod tests {
         assert!(error(r#"{"subject":"a b","payload":""}"#).contains("holds ' '"));
         assert!(error(b"{\"subject\":\"\xe9\"}").contains("not UTF-8"));
         assert!(error(b"{\0\"\0").contains("UTF-16"));
+    }
+
+    #[test]
+    fn a_choice_reads_the_same_however_its_value_is_spelled() {
+        let choices = |keys: &str| Record::parse(format!("{{{keys}}}").as_bytes()).unwrap().choices().unwrap();
+        let usual = choices(r#""priority":7,"qos":0,"ttl_ms":1500,"queue":true"#);
+        assert_eq!((usual.priority().get(), usual.ttl()), (7, Some(Duration::from_millis(1500))));
+        assert_eq!(choices(r#""priority":7.0,"qos":0.0,"ttl_ms":1.5e3,"queue":"True","latest":null"#), usual);
+        assert_eq!(choices(r#""priority":"7","qos":" 0","ttl_ms":"1500.0","queue":"true""#), usual);
+    }
+
+    #[test]
+    fn a_choice_that_cannot_be_read_is_named_with_its_value() {
+        for (key, value, expected) in [
+            ("priority", "7.5", "a whole number from 0 to 9"),
+            ("qos", "256", "a whole number from 0 to 9"),
+            ("qos", "-1", "a whole number from 0 to 9"),
+            ("ttl_ms", r#""1.000""#, "a whole number of milliseconds"),
+            ("persistent", r#""yes""#, "true or false"),
+        ] {
+            let line = format!(r#"{{"subject":"a","payload":"","{key}":{value}}}"#);
+            assert_eq!(error(line), format!(r#""{key}" is {value}; write {expected}"#));
+        }
+    }
+
+    #[test]
+    fn an_array_or_an_indented_object_is_named_with_the_command_that_converts_it() {
+        for line in ["[", r#" [{"subject":"a","payload":""}]"#] {
+            assert!(error(line).contains("JSON array; write one object a line, as `jq -c '.[]'`"), "{line}");
+        }
+        assert!(error("{").contains("on one line, as `jq -c .`"));
     }
 
     proptest! {

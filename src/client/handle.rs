@@ -81,7 +81,7 @@ impl Client {
 
     /// Publishes to the reply address of `request`, when awaited.
     pub fn reply<'a>(&'a self, request: &'a Message, payload: &'a (impl AsRef<[u8]> + ?Sized)) -> Publish<'a> {
-        let address = request.reply_to().map(Address::Subject).ok_or(PublishError::NotARequest);
+        let address = request.whole_reply_to().map(Address::Subject).ok_or(PublishError::NotARequest);
         let mut reply = Publish::new(&self.shared, address, payload.as_ref());
         reply.protection.is_reply = true;
         reply

@@ -39,8 +39,15 @@ impl Message {
     }
 
     /// The subject or channel that it was published to.
+    ///
+    /// A NATS client's subject may be [escaped](Subject::escaped), and past 255 bytes it is shortened.
     #[inline]
     pub fn address(&self) -> Address<'_> {
+        self.encoded().short_address()
+    }
+
+    /// Like [`Message::address`], and never shortened.
+    pub fn whole_address(&self) -> Address<'_> {
         self.encoded().address()
     }
 
@@ -64,6 +71,12 @@ impl Message {
     /// Where the publisher wants an answer. [`Client::reply`](super::Client::reply) sends one.
     #[inline]
     pub fn reply_to(&self) -> Option<Subject<'_>> {
+        self.encoded().short_reply()
+    }
+
+    /// Like [`Message::reply_to`], and never shortened, so that it can be published to.
+    #[inline]
+    pub fn whole_reply_to(&self) -> Option<Subject<'_>> {
         self.encoded().reply()
     }
 

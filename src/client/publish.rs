@@ -75,7 +75,7 @@ impl<'a> Publish<'a> {
 
     /// Names a subject for answers. [`Client::request`](super::Client::request) does that by itself.
     pub fn reply_to(mut self, subject: &'a str) -> Self {
-        match (&mut self.draft, Subject::new(subject)) {
+        match (&mut self.draft, Subject::escaped(subject)) {
             (Ok(draft), Ok(subject)) => draft.reply = Some(subject),
             (Ok(_), Err(error)) => self.draft = Err(PublishError::ReplyTo(error)),
             (Err(_), _) => {}

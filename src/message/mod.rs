@@ -17,6 +17,7 @@ pub mod choice_headers;
 mod choices;
 mod delivery;
 mod headers;
+mod long_subjects;
 #[cfg(feature = "server")]
 mod notes;
 mod parcel;
@@ -27,6 +28,7 @@ use std::fmt;
 pub use choices::{Choices, Level, LevelError};
 pub use delivery::{ClientId, Delivery, Identity, MAX_PREFETCH, MAX_UNANSWERED, Verdict};
 pub use headers::{HeaderError, Headers, HeadersRef};
+pub use long_subjects::{REPLY_HEADER, SUBJECT_HEADER, read_subject};
 #[cfg(feature = "server")]
 pub use notes::Notes;
 pub use parcel::{Held, LARGE, Parcel};
@@ -125,6 +127,9 @@ impl<'a> Draft<'a> {
     /// Appends the encoding to `out`, and returns it as a message.
     #[inline(always)]
     pub fn encode<'o>(&self, out: &'o mut Vec<u8>) -> Message<'o> {
+        if self.has_long_subject() {
+            return self.encode_shortened(out);
+        }
         let (start, address, headers) = (out.len(), self.address.as_bytes(), self.headers.as_bytes());
         let flag = |flag, set| if set { flag } else { 0 };
         let flags = flag(CHANNEL, matches!(self.address, Address::Channel(_)))
@@ -199,19 +204,17 @@ impl<'a> Message<'a> {
             return Err(MessageError::UnknownFlags(unknown));
         }
         let Some(parts) = Parts::split(bytes) else { return Err(MessageError::Truncated) };
+        let headers = HeadersRef::parse(parts.headers)?;
         if parts.flags & CHANNEL != 0 {
             Channel::from_bytes(parts.address)?;
         } else {
-            Subject::new(parts.address)?;
+            read_subject(parts.address, || headers.get(SUBJECT_HEADER))?;
         }
         if parts.choices != 0 {
             Choices::parse(parts.choices).ok_or(MessageError::Choices)?;
         }
         if let Some(reply) = parts.reply {
-            Subject::new(reply).map_err(MessageError::Reply)?;
-        }
-        if !parts.headers.is_empty() {
-            HeadersRef::parse(parts.headers)?;
+            read_subject(reply, || headers.get(REPLY_HEADER)).map_err(MessageError::Reply)?;
         }
         Ok(())
     }
@@ -240,8 +243,18 @@ impl<'a> Message<'a> {
         self.0
     }
 
+    /// The whole address, by which it is matched and kept.
     #[inline(always)]
     pub fn address(self) -> Address<'a> {
+        match self.short_address() {
+            Address::Subject(subject) => self.whole(subject, SUBJECT_HEADER).into(),
+            channel => channel,
+        }
+    }
+
+    /// The address as its field has it, in at most [`Subject::MAX_BYTES`].
+    #[inline(always)]
+    pub fn short_address(self) -> Address<'a> {
         let address = &self.0[2..2 + usize::from(self.0[1])];
         match address.try_into() {
             Ok(id) if self.0[0] & CHANNEL != 0 => Address::Channel(Channel::trusted(id)),
@@ -256,6 +269,12 @@ impl<'a> Message<'a> {
 
     #[inline(always)]
     pub fn reply(self) -> Option<Subject<'a>> {
+        self.short_reply().map(|reply| self.whole(reply, REPLY_HEADER))
+    }
+
+    /// The reply address as its field has it, in at most [`Subject::MAX_BYTES`].
+    #[inline(always)]
+    pub fn short_reply(self) -> Option<Subject<'a>> {
         if self.0[0] & REPLY == 0 { None } else { self.parts().reply.map(Subject::trusted) }
     }
 

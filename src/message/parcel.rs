@@ -3,7 +3,8 @@
 use std::cell::OnceCell;
 use std::sync::Arc;
 
-use super::{ConnectionId, Message};
+use super::{ConnectionId, Message, SUBJECT_HEADER};
+use crate::address::Subject;
 
 /// From this size up, sharing a message costs less than copying it.
 pub const LARGE: usize = 16 * 1024;
@@ -56,7 +57,8 @@ impl Held {
     /// Whether its address is a channel, and that address's bytes.
     #[inline]
     pub fn address_bytes(&self) -> (bool, &[u8]) {
-        (self.bytes[0] & super::CHANNEL != 0, &self.bytes[2..][..self.bytes[1].into()])
+        let field = Subject::trusted(&self.bytes[2..][..self.bytes[1].into()]);
+        (self.bytes[0] & super::CHANNEL != 0, Message::trusted(&self.bytes).whole(field, SUBJECT_HEADER).as_bytes())
     }
 
     #[inline]

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::access::User;
+use crate::address::Pattern;
 use crate::config::Policy;
 
 /// It is stored as JSON.
@@ -32,6 +33,18 @@ pub struct Settings {
     all: BTreeMap<SettingName, Setting>,
     /// The most that all of them take in records.
     pub size: usize,
+}
+
+impl SettingName {
+    /// A log may name the policy for `a.>` as `a.>.#`. Unless that is read as its name, a removed policy comes back.
+    pub(super) fn current(self) -> Self {
+        match &self {
+            Self::Policy(scope) if scope.ends_with(">.#") => {
+                Pattern::exact(&**scope).map_or(self.clone(), |pattern| Self::Policy(pattern.to_string().into()))
+            }
+            _ => self,
+        }
+    }
 }
 
 impl Setting {

@@ -1,6 +1,7 @@
 //! The real binary, over real sockets.
 
 mod amqp;
+mod angle_wildcard;
 mod backoffice;
 mod backup;
 mod backup_job;
@@ -26,6 +27,8 @@ mod memory;
 mod nats;
 mod nats_congestion;
 mod nats_delivery;
+mod nats_errors;
+mod nats_subjects;
 mod policies;
 mod protection;
 mod protocol;

@@ -144,6 +144,13 @@ impl Telnet {
         telnet
     }
 
+    pub fn log_in(broker: &Broker, user: &str, password: &str) -> Self {
+        let mut telnet = Self::open(broker);
+        let options = format!(r#"{{"verbose":false,"headers":true,"user":"{user}","pass":"{password}"}}"#);
+        assert_eq!(telnet.ask(&format!("CONNECT {options}")), "");
+        telnet
+    }
+
     pub fn send(&mut self, bytes: impl AsRef<[u8]>) {
         self.0.get_mut().write_all(bytes.as_ref()).unwrap();
     }
@@ -165,7 +172,7 @@ impl Telnet {
         lines.collect::<String>().replace("\r\n", "|")
     }
 
-    fn until_closed(mut self) -> String {
+    pub fn until_closed(mut self) -> String {
         let mut text = String::new();
         self.0.read_to_string(&mut text).unwrap();
         text
@@ -210,11 +217,10 @@ fn a_forbidden_subject_is_named_and_the_connection_goes_on() {
     let mut client = Telnet::connect(&broker);
     for (lines, start) in [
         ("SUB a..b 1", r#"-ERR 'Invalid Subject: pattern "a..b" has an empty word"#),
-        ("PUB 5% 0|", r#"-ERR 'Invalid Publish Subject: subject "5%" holds"#),
+        ("PUB a. 0|", r#"-ERR 'Invalid Publish Subject: subject "a." has an empty word"#),
         ("PUB a.> 0|", r#"-ERR 'Invalid Publish Subject: subject "a.>" has a wildcard"#),
-        ("PUB a r,s 0|", r#"-ERR 'Invalid Publish Subject: reply subject "r,s""#),
+        ("PUB a.* 0|", r#"-ERR 'Invalid Publish Subject: subject "a.*" has a wildcard"#),
         ("PUB $CH.xabc 0|", r#"-ERR 'Invalid Publish Subject: channel "xabc""#),
-        ("HPUB a 2 2|hi", "-ERR 'Invalid Headers: headers must start with NATS/1.0"),
     ] {
         let answer = client.ask(lines);
         assert!(answer.starts_with(start) && answer.ends_with("'|"), "{answer}");

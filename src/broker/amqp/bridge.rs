@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use crate::address::{Address, Channel, ChannelSet, Filter, Pattern, Subject, SubjectError};
 use crate::message::amqp::{Envelope, Properties, Property, TableBuilder};
-use crate::message::{Choices, Draft, HeaderError, Headers, Level, Message, choice_headers};
+use crate::message::{
+    Choices, Draft, HeaderError, Headers, Level, Message, REPLY_HEADER, SUBJECT_HEADER, choice_headers, read_subject,
+};
 use crate::store::{Binding, Exchange, Refusal};
 
 /// The properties that are headers elsewhere.
@@ -44,7 +46,7 @@ pub fn subjects(key: &str) -> Result<Pattern, SubjectError> {
 pub fn from_amqp<'o>(message: Message<'_>, out: &'o mut Vec<u8>) -> Result<Message<'o>, Box<dyn Error>> {
     let Envelope { exchange, routing_key, properties } = Envelope::of(message);
     let address: Address<'_> = if exchange == Exchange::SUBJECTS.as_bytes() {
-        Subject::new(routing_key)?.into()
+        read_subject(routing_key, || properties.headers().get(SUBJECT_HEADER)?.text())?.into()
     } else if properties.is_persistent() {
         return Err(Refusal::NotOnChannels.into());
     } else {
@@ -68,7 +70,7 @@ pub fn from_amqp<'o>(message: Message<'_>, out: &'o mut Vec<u8>) -> Result<Messa
             return Err(error.into());
         }
     }
-    let reply = properties.get(Property::ReplyTo).and_then(|reply| Subject::new(reply).ok());
+    let reply = reply_in(properties);
     out.clear();
     Ok(Draft { address, choices, reply, headers: headers.as_ref(), payload: message.payload() }.encode(out))
 }
@@ -78,7 +80,11 @@ pub fn from_amqp<'o>(message: Message<'_>, out: &'o mut Vec<u8>) -> Result<Messa
 pub fn reply_of(message: Message<'_>) -> Option<Subject<'_>> {
     let Envelope { exchange, properties, .. } = Envelope::of(message);
     let is_bridged = [Exchange::SUBJECTS, Exchange::CHANNELS].map(str::as_bytes).contains(&exchange);
-    Subject::new(is_bridged.then(|| properties.get(Property::ReplyTo))??).ok()
+    is_bridged.then(|| reply_in(properties))?
+}
+
+fn reply_in(properties: Properties<'_>) -> Option<Subject<'_>> {
+    read_subject(properties.get(Property::ReplyTo)?, || properties.headers().get(REPLY_HEADER)?.text()).ok()
 }
 
 /// Replaces `out` with a subject's or a channel's message, as a queue gets it.
@@ -103,10 +109,10 @@ pub fn envelope_for<'o>(message: Message<'_>, out: &'o mut Vec<u8>) -> Message<'
         (Property::Headers, Some(table.as_table().as_bytes()).filter(|bytes| !bytes.is_empty())),
         (Property::DeliveryMode, Some(&mode[..])),
         (Property::Priority, Some(&priority[..])),
-        (Property::ReplyTo, message.reply().map(Subject::as_bytes)),
+        (Property::ReplyTo, message.short_reply().map(Subject::as_bytes)),
         (Property::Expiration, expiration.as_ref().map(String::as_bytes)),
     ]);
-    let (exchange, address) = match message.address() {
+    let (exchange, address) = match message.short_address() {
         Address::Subject(subject) => (Exchange::SUBJECTS, subject.to_string()),
         Address::Channel(channel) => (Exchange::CHANNELS, channel.to_string()),
     };

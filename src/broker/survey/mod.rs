@@ -136,7 +136,7 @@ impl Broker {
 
     #[cold]
     fn sample(&mut self, has_address: bool, parcel: &Parcel<'_>) {
-        let address = has_address.then(|| parcel.message.address());
+        let address = has_address.then(|| parcel.message.short_address());
         let family = address.as_ref().map(|address| match address {
             // An inbox's word is its user's secret.
             _ if inbox_of(*address).is_some() => (false, Subject::INBOX.as_bytes()),

@@ -41,7 +41,8 @@ pub struct Offers {
 
 impl Offers {
     pub async fn open(client: &Client, subject: &str) -> Result<Self, TransferError> {
-        let subscribe = client.subscribe(Subject::new(subject).map(|_| subject)?).exact().manual_ack().prefetch(1);
+        Subject::check_literal(subject)?;
+        let subscribe = client.subscribe(subject).exact().manual_ack().prefetch(1);
         Ok(Self { client: client.clone(), subscription: subscribe.await? })
     }
 

@@ -104,7 +104,7 @@ impl SendFile<'_> {
 
 impl<'a> Plan<'a> {
     async fn run(mut self, mut reader: Option<Reader<'a>>) -> Result<Transferred, TransferError> {
-        Subject::new(self.route.subject)?;
+        Subject::check_literal(self.route.subject)?;
         Subject::new(&TransferId::random().queue(self.route.subject))?;
         let most = self.route.client.max_payload().saturating_sub(chunk::OVERHEAD).min(MAX_CHUNK_SIZE);
         self.chunk_size = self.chunk_size.min(most).max(1);

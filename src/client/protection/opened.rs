@@ -117,7 +117,7 @@ impl Opened {
             None => open(message.address()),
             // No other subject is tried, since the application will believe the header.
             Some(former) if self.opens_dead_letters => {
-                open(Subject::new(former).map_err(|_| OpenError::Damaged)?.into())
+                open(Subject::escaped(former).map_err(|_| OpenError::Damaged)?.into())
             }
             Some(_) => open(message.address()).map_err(|cause| match cause {
                 OpenError::NotAuthentic(_) => OpenError::DeadLetter,

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::handshake::Options;
 use crate::address::{Address, Subject};
 use crate::broker::{Answer, AnswerKind, Encoder, Notice, Output};
-use crate::message::{Delivery, Message, Parcel, choice_headers};
+use crate::message::{Delivery, Message, Parcel, REPLY_HEADER, SUBJECT_HEADER, choice_headers};
 use crate::wire::nats::{CRLF, MessageLine, headers, put_error, subject};
 
 const MISSED: &str = "Corecast-Missed";
@@ -37,7 +37,7 @@ impl NatsEncoder {
             delivery.last_value.map(|is_final| (LAST_VALUE, if is_final { "end" } else { "true" }.as_bytes()));
         let missed = self.missed.remove(sid).map(|count| (MISSED, digits.format(count).as_bytes()));
         // Only the broker may say these things.
-        let reserved = [MISSED, REDELIVERED, LAST_VALUE];
+        let reserved = [MISSED, REDELIVERED, LAST_VALUE, SUBJECT_HEADER, REPLY_HEADER];
         let is_own = |name: &str| !reserved.iter().any(|reserved| reserved.eq_ignore_ascii_case(name));
         let own = message.headers().iter().filter(|(name, _)| is_own(name));
         headers::put(

@@ -2,18 +2,22 @@
 
 use std::error::Error;
 
+use super::encoder::put_refused_publish;
 use super::{Nats, refuse};
 use crate::address::{Address, Subject, quote};
 use crate::broker::Ticket;
-use crate::message::{Choices, Draft, Headers, Message, Parcel, choice_headers};
+use crate::message::{Choices, Draft, Headers, Message, Parcel, REPLY_HEADER, SUBJECT_HEADER, choice_headers};
 use crate::session::conversation::{Call, Halt, Scratch};
 use crate::session::input::Stop;
 use crate::wire::nats::{PARSER_ERROR, Publish, headers, subject};
 
 const JETSTREAM_API: &[u8] = b"$JS.API.";
 
-/// The start of an -ERR, and its cause.
-type Refusal = (&'static str, String);
+/// Why a message is not taken.
+enum Refusal {
+    Subject(String),
+    Headers(String),
+}
 
 impl Nats {
     #[inline(always)]
@@ -22,11 +26,11 @@ impl Nats {
             return Err(self.fail(call, PARSER_ERROR, "HPUB needs headers; ask for them in CONNECT"));
         }
         let Call { broker, slot, scratch: Scratch { message: bytes, headers }, .. } = call;
-        let mut draft = match self.read(publish, headers) {
+        let subjects = &mut Default::default();
+        let mut draft = match self.read(publish, headers, subjects) {
             Ok(draft) => draft,
-            Err((start, why)) => {
-                call.broker.count_input(publish.payload.len());
-                refuse(call, start, why);
+            Err(refusal) => {
+                self.refuse_publish(call, publish, refusal);
                 return Ok(());
             }
         };
@@ -40,8 +44,7 @@ impl Nats {
         let message = encode(&draft, bytes);
         broker.admit_message(*slot, message)?;
         if !is_jetstream_call && let Err(forbidden) = broker.check_publish(*slot, message) {
-            let subject = String::from_utf8_lossy(publish.subject);
-            refuse(call, &format!("Permissions Violation for Publish to \"{subject}\""), forbidden);
+            call.reply(|out| put_refused_publish(publish.subject, forbidden, out));
             return Ok(());
         }
         if self.options.verbose {
@@ -56,25 +59,46 @@ impl Nats {
         Ok(())
     }
 
-    #[inline(always)]
-    fn read<'a>(&self, publish: &Publish<'a>, list: &'a mut Headers) -> Result<Draft<'a>, Refusal> {
-        const BAD_SUBJECT: &str = "Invalid Publish Subject";
-        let address = subject::address(publish.subject).map_err(|error| (BAD_SUBJECT, error.to_string()))?;
-        if self.options.pedantic && matches!(address, Address::Subject(it) if it.words().any(|word| word == b">")) {
-            return Err((BAD_SUBJECT, format!("subject {} has a wildcard; use a literal", quote(publish.subject))));
+    #[cold]
+    fn refuse_publish(&self, call: &mut Call<'_>, publish: &Publish<'_>, refusal: Refusal) {
+        call.broker.count_input(publish.subject.len() + publish.headers.map_or(0, <[u8]>::len) + publish.payload.len());
+        match refusal {
+            // Some clients close for good at this text, so as on nats-server only those that ask for it get it.
+            Refusal::Subject(why) if self.options.pedantic => refuse(call, "Invalid Publish Subject", why),
+            Refusal::Subject(why) | Refusal::Headers(why) => {
+                call.reply(|out| put_refused_publish(publish.subject, why, out))
+            }
         }
-        let reply = publish.reply.map(Subject::new).transpose();
-        let reply = reply.map_err(|error| (BAD_SUBJECT, format!("reply {error}")))?;
+    }
+
+    #[inline(always)]
+    fn read<'a>(
+        &self,
+        publish: &Publish<'a>,
+        list: &'a mut Headers,
+        [subject_room, reply_room]: &'a mut [Vec<u8>; 2],
+    ) -> Result<Draft<'a>, Refusal> {
+        let address = subject::address(publish.subject, subject_room).map_err(|it| Refusal::Subject(it.to_string()))?;
+        let is_wildcard = |word: &[u8]| matches!(word, b">" | b"%2A");
+        if self.options.pedantic && matches!(address, Address::Subject(it) if it.words().any(is_wildcard)) {
+            return Err(Refusal::Subject(format!("subject {} has a wildcard; use a literal", quote(publish.subject))));
+        }
+        let reply = publish.reply.map(|text| subject::reply(text, reply_room));
         list.clear();
         let mut choices = Choices::default();
         if let Some(block) = publish.headers {
+            // These go in first, so that a message which has no room for them is refused, and loses no header.
+            let subjects = [(SUBJECT_HEADER, address.as_bytes()), (REPLY_HEADER, reply.map_or(&[], Subject::as_bytes))];
+            for (name, whole) in subjects.into_iter().filter(|(_, whole)| whole.len() > Subject::MAX_BYTES) {
+                list.append(name, whole).map_err(|error| Refusal::Headers(error.to_string()))?;
+            }
             let take = |name: &[u8], value| -> Result<(), Box<dyn Error>> {
                 if !choice_headers::read(name, value, &mut choices)? {
                     list.append(name, value)?;
                 }
                 Ok(())
             };
-            headers::read(block, take).map_err(|error| ("Invalid Headers", error.to_string()))?;
+            headers::read(block, take).map_err(|error| Refusal::Headers(error.to_string()))?;
         }
         Ok(Draft { address, choices, reply, headers: Headers::as_ref(list), payload: publish.payload })
     }

@@ -1,13 +1,16 @@
 //! NATS subjects as corecast's addresses and filters. The channel `abcd` is the subject `$CH.abcd`.
+//!
+//! A subject that breaks the native rules is escaped on its way in, and unescaped on its way out.
 
 use std::io::Write;
 
+use crate::address::escape::{escape, unescape};
 use crate::address::{Address, ChannelError, Filter, Pattern, Subject, SubjectError};
 
 const CHANNELS: &[u8] = b"$CH.";
 const EVERY_CHANNEL: &str = "0x01-0xff";
 
-/// A subject that corecast's rules forbid.
+/// A subject that has an empty word or a misplaced `>`, or that is beneath `$CH` and names no channel.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Invalid {
     #[error(transparent)]
@@ -16,19 +19,35 @@ pub enum Invalid {
     Channel(#[from] ChannelError),
 }
 
-/// Reads the subject of a PUB.
+/// Reads the subject of a PUB. `room` is for its escaped form.
 #[inline(always)]
-pub fn address(text: &[u8]) -> Result<Address<'_>, Invalid> {
-    Subject::plain(text).map_or_else(|| unusual_address(text), |subject| Ok(subject.into()))
+pub fn address<'a>(text: &'a [u8], room: &'a mut Vec<u8>) -> Result<Address<'a>, Invalid> {
+    Subject::plain(text).map_or_else(|| unusual_address(text, room), |subject| Ok(subject.into()))
 }
 
 /// Every channel comes here, since a plain subject has no `$`.
 #[inline(never)]
-fn unusual_address(text: &[u8]) -> Result<Address<'_>, Invalid> {
+fn unusual_address<'a>(text: &'a [u8], room: &'a mut Vec<u8>) -> Result<Address<'a>, Invalid> {
     Ok(match text.strip_prefix(CHANNELS) {
         Some(channel) => Address::Channel(String::from_utf8_lossy(channel).parse()?),
-        None => Address::Subject(Subject::new(text)?),
+        None if text.split(|&byte| byte == b'.').any(<[u8]>::is_empty) => {
+            return Err(SubjectError::empty_word(text).into());
+        }
+        None => Address::Subject(escaped(text, room)),
     })
+}
+
+/// Reads a reply subject, which nats-server passes on whatever it holds. `room` is for its escaped form.
+#[inline(always)]
+pub fn reply<'a>(text: &'a [u8], room: &'a mut Vec<u8>) -> Subject<'a> {
+    Subject::plain(text).unwrap_or_else(|| escaped(text, room))
+}
+
+#[inline(never)]
+fn escaped<'a>(text: &[u8], room: &'a mut Vec<u8>) -> Subject<'a> {
+    room.clear();
+    escape(text, room);
+    Subject::trusted(room)
 }
 
 /// Reads the subject of a SUB.
@@ -44,7 +63,9 @@ pub fn filter(text: &[u8]) -> Result<Filter, Invalid> {
 pub fn text_of(filter: &Filter) -> String {
     match filter {
         Filter::Subjects(pattern) => {
-            pattern.as_str().strip_suffix("*.#").map_or_else(|| pattern.as_str().into(), |head| format!("{head}>"))
+            let mut text = Vec::new();
+            unescape(pattern.to_string().as_bytes(), &mut text);
+            String::from_utf8_lossy(&text).into()
         }
         Filter::Channels(set) if set.to_string() == EVERY_CHANNEL => "$CH.>".into(),
         Filter::Channels(set) => format!("$CH.{set}"),
@@ -55,6 +76,7 @@ pub fn text_of(filter: &Filter) -> String {
 #[inline(always)]
 pub fn put(address: Address<'_>, out: &mut Vec<u8>) {
     match address {
+        Address::Subject(subject) if subject.has_escapes() => unescape(subject.as_bytes(), out),
         Address::Subject(subject) => out.extend_from_slice(subject.as_bytes()),
         Address::Channel(channel) => {
             out.extend_from_slice(CHANNELS);
@@ -77,7 +99,7 @@ mod tests {
     fn matching(subscription: &str) -> Vec<&'static str> {
         let filter = filter(subscription.as_bytes()).unwrap();
         let subjects = ["a", "a.b", "a.b.c", "$CH.abcd", "$CH.0x01020304"];
-        subjects.into_iter().filter(|text| filter.matches(address(text.as_bytes()).unwrap())).collect()
+        subjects.into_iter().filter(|text| filter.matches(address(text.as_bytes(), &mut Vec::new()).unwrap())).collect()
     }
 
     #[test]
@@ -106,7 +128,7 @@ mod tests {
 
     #[test]
     fn only_a_whole_tail_is_written_back_as_one() {
-        for text in ["a.>", ">", "*.#x", "a.*.#x.>", "$CH.>", "$CH.0x01-0xff,abcd"] {
+        for text in ["a.>", ">", "*.#x", "a.*.#x.>", "a.*.#", "5%,*.>", "$CH.>", "$CH.0x01-0xff,abcd"] {
             assert_eq!(text_of(&filter(text.as_bytes()).unwrap()), text);
         }
     }
@@ -120,8 +142,25 @@ mod tests {
                 let mut text = Vec::new();
                 put(channel.into(), &mut text);
                 prop_assert!(text[CHANNELS.len()..].iter().all(u8::is_ascii_alphanumeric));
-                prop_assert_eq!(address(&text), Ok(channel.into()));
+                let mut room = Vec::new();
+                prop_assert_eq!(address(&text, &mut room), Ok(channel.into()));
             }
+        }
+
+        #[test]
+        fn escaping_changes_neither_what_matches_nor_what_a_subscriber_reads(
+            wanted in prop::collection::vec("[*#,%]|%2C|a\\*", 1..4),
+            has_tail: bool,
+            words in prop::collection::vec("[*#,%>]|%2C|a\\*", 1..4),
+        ) {
+            let (pattern, text) = (wanted.join(".") + if has_tail { ".>" } else { "" }, words.join("."));
+            let fits = if has_tail { words.len() > wanted.len() } else { words.len() == wanted.len() };
+            let is_wanted = fits && wanted.iter().zip(&words).all(|(wanted, word)| wanted == "*" || wanted == word);
+            let (mut room, mut written) = (Vec::new(), Vec::new());
+            let address = address(text.as_bytes(), &mut room).unwrap();
+            prop_assert_eq!(filter(pattern.as_bytes()).unwrap().matches(address), is_wanted);
+            put(address, &mut written);
+            prop_assert_eq!(written, text.as_bytes());
         }
     }
 }

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from .outcome import matches
 
-FIRST_WORDS = ["a", "b", "c", "é"]
-LATER_WORDS = ["x", "y"]
+# Some break corecast's native rules, and so are escaped or shortened on their way through it.
+FIRST_WORDS = ["a", "b", "c", "é", '{"a":1,"b":2}', "L" * 250]
+LATER_WORDS = ["x", "y", "x", "y", "#", "x*", "%2A", "long," * 60]
 HEADER_BLOCKS = [
     b"NATS/1.0\r\nKey: value\r\n\r\n",
     b"NATS/1.0\r\nTag: one\r\nother: a: b\r\nTag: two\r\n\r\n",

@@ -28,9 +28,11 @@ impl ConfigError {
 
     pub(super) fn of_syntax(text: &str, error: &toml::de::Error) -> Self {
         let line = line_at(text, error.span().map_or(0, |span| span.start));
-        let start = text.lines().nth(line - 1).and_then(|line| line.split_once('='));
-        let key = start.map(|(key, _)| key.trim_start_matches('\u{feff}').trim());
-        Self::new(line, key.unwrap_or_default(), error.message())
+        let written = text.lines().nth(line - 1).unwrap_or_default();
+        let key = written.split_once('=').map_or("", |(key, _)| key.trim_start_matches('\u{feff}').trim());
+        let odd_blank = written.chars().find(|it| it.is_whitespace() && !it.is_ascii()).map(u32::from);
+        let advice = odd_blank.map(|code| format!("; replace the line's U+{code:04X} with a plain space"));
+        Self::new(line, key, &(error.message().to_owned() + &advice.unwrap_or_default()))
     }
 
     pub(super) fn of_value(text: &str, error: &serde_path_to_error::Error<toml::de::Error>) -> Self {

@@ -221,6 +221,7 @@ mod tests {
         assert!(error("[limits]\noutbox = \"lots\"").starts_with("line 2: limits.outbox: not a size"));
         assert!(error("[limits]\nmax_payload = \"2 GiB\"").contains("1 byte to 1 GiB"));
         assert!(error("[family.\"a.b\"]\nspread = 2").contains("only a subject's first"));
+        assert!(error("shards =\u{a0}2").ends_with("U+00A0 with a plain space"));
         assert!(error("busy_poll = '2s'").contains("at most 1s"));
         assert!(error("[family.a]\nspread = 0").contains("at least 1"));
         assert!(error("[family.a]\nspread = \"2\"").ends_with("write a whole number above 0"));

@@ -59,8 +59,9 @@ fn prompt() -> Result<String> {
 fn read(input: impl Read) -> Result<String> {
     let text = io::read_to_string(input.take(2 * Password::MAX_BYTES as u64));
     let text = text.context("cannot read the password from stdin; give it as UTF-8 text")?;
-    let line = text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']);
-    ensure!(!line.contains('\n'), "stdin has several lines; give only the password");
+    let mut lines = text.trim_start_matches('\u{feff}').split('\n');
+    let line = lines.next().unwrap_or_default().trim_end_matches('\r');
+    ensure!(lines.all(|line| line.trim().is_empty()), "stdin has several lines; give only the password");
     // Such a character is nearly always left by an editor, and nobody would think of typing it to log in.
     let is_unseen = |it: char| it.is_control() || matches!(it, '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}');
     let unseen = line.chars().enumerate().find(|(_, it)| is_unseen(*it));
@@ -81,7 +82,7 @@ mod tests {
 
     #[test]
     fn a_password_is_read_less_its_line_end_and_what_cannot_be_seen_is_refused() {
-        for text in ["a b", "a b\n", "\u{feff}a b\r\n\r\n"] {
+        for text in ["a b", "a b\n", "a b\n  \n", "\u{feff}a b\r\n\r\n"] {
             assert_eq!(read(text.as_bytes()).unwrap(), "a b");
         }
         for (text, cause) in [

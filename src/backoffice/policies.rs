@@ -7,14 +7,14 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::get;
 use axum::{Json, Router};
-use serde::Serialize;
-use serde_json::json;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
 use super::Office;
 use super::auth::{Administrator, Monitor};
 use super::error::ApiError;
 use super::id::{ById, id_of};
-use super::json::Body;
+use super::json::{self, Body};
 use super::page::{Listing, Page, Params};
 use crate::broker::{Broker, Request};
 use crate::config::Policy;
@@ -37,8 +37,14 @@ enum Source {
     Stored,
 }
 
+/// The policy to change. Without an ID the body is a whole policy, which is added or merged into the one for its scope.
+#[derive(Deserialize)]
+struct Target {
+    id: Option<String>,
+}
+
 pub fn routes() -> Router<Office> {
-    Router::new().route("/api/policies", get(list).put(set).delete(remove))
+    Router::new().route("/api/policies", get(list).put(set).patch(change).delete(remove))
 }
 
 impl View {
@@ -79,16 +85,55 @@ async fn set(
     by: Administrator,
     Body(policy): Body<Policy>,
 ) -> Result<Json<View>, ApiError> {
-    let set = async move |office: Office, by: Administrator| {
-        let view = View::stored(Arc::new(policy));
-        if office.settings.borrow().policy_scopes.contains(&view.policy.scope) {
-            return Err(in_config_file(&view));
+    office.change(by, async move |office: Office, by: Administrator| store(&office, &by, policy).await).await
+}
+
+/// Changes the keys that are given, and takes out those that are `null`. The others stay as they are now.
+async fn change(
+    State(office): State<Office>,
+    by: Administrator,
+    Params(Target { id }): Params<Target>,
+    Body(changes): Body<Map<String, Value>>,
+) -> Result<Json<View>, ApiError> {
+    let change = async move |office: Office, by: Administrator| {
+        let old = match id {
+            Some(id) => stored(&office, &id).await?.policy,
+            None => {
+                let new = View::stored(Arc::new(read(changes.clone())?));
+                all(&office).await?.into_iter().find(|view| view.id == new.id).unwrap_or(new).policy
+            }
+        };
+        let mut keys = json!(old).as_object().cloned().unwrap_or_default();
+        keys.extend(changes);
+        let policy = read(keys)?;
+        if policy.scope.to_string() != old.scope.to_string() {
+            return Err(ApiError::bad_request("a policy's scope cannot be changed; add another, and remove this one"));
         }
-        office.controls.ask(Request::Set(Setting::Policy(view.policy.clone()))).await??;
-        by.did(format_args!("set the policy for {}: {}", view.scope, json!(view.policy)));
-        Ok(Json(view))
+        store(&office, &by, policy).await
     };
-    office.change(by, set).await
+    office.change(by, change).await
+}
+
+fn read(mut keys: Map<String, Value>) -> Result<Policy, ApiError> {
+    keys.retain(|_, value| !value.is_null());
+    json::parse(Value::from(keys).to_string().as_bytes()).map_err(ApiError::bad_request)
+}
+
+async fn store(office: &Office, by: &Administrator, policy: Policy) -> Result<Json<View>, ApiError> {
+    let view = View::stored(Arc::new(policy));
+    if office.settings.borrow().policy_scopes.contains(&view.policy.scope) {
+        return Err(in_config_file(&view));
+    }
+    office.controls.ask(Request::Set(Setting::Policy(view.policy.clone()))).await??;
+    by.did(format_args!("set the policy for {}: {}", view.scope, json!(view.policy)));
+    Ok(Json(view))
+}
+
+async fn stored(office: &Office, id: &str) -> Result<View, ApiError> {
+    let view = all(office).await?.into_iter().find(|view| view.id == id).ok_or_else(|| {
+        ApiError::new(StatusCode::NOT_FOUND, "no policy has that ID; list them with `corecast policy list`")
+    })?;
+    if view.source == Source::Config { Err(in_config_file(&view)) } else { Ok(view) }
 }
 
 async fn remove(
@@ -97,13 +142,7 @@ async fn remove(
     Params(ById { id }): Params<ById>,
 ) -> Result<StatusCode, ApiError> {
     let remove = async move |office: Office, by: Administrator| {
-        let view = all(&office).await?.into_iter().find(|view| view.id == id);
-        let view = view.ok_or_else(|| {
-            ApiError::new(StatusCode::NOT_FOUND, "no policy has that ID; list them with `corecast policy list`")
-        })?;
-        if view.source == Source::Config {
-            return Err(in_config_file(&view));
-        }
+        let view = stored(&office, &id).await?;
         office.controls.ask(Request::Unset(SettingName::Policy(view.scope.as_str().into()))).await??;
         by.did(format_args!("removed the policy for {}", view.scope));
         Ok(StatusCode::NO_CONTENT)

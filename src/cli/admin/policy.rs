@@ -89,20 +89,24 @@ fn find(api: &Api, scope: &str) -> Result<Option<Value>> {
     Ok(api.list(PATH)?.into_iter().filter(|item| item["scope"] == scope).max_by_key(|it| it["source"] == "stored"))
 }
 
+fn path_of(item: &Value) -> String {
+    format!("{PATH}?id={}", item["id"].as_str().unwrap_or_default())
+}
+
 pub fn run(Args { action, api }: Args) -> Result<()> {
     match action {
         Action::List { json } => screen::print_items(&COLUMNS, &api.list(PATH)?, json),
         Action::Set { scope, settings } => {
             let (keys, scope) = scope.read()?;
-            let mut policy = find(&api, &scope)?.and_then(|it| it["policy"].as_object().cloned()).unwrap_or(keys);
-            for (key, value) in settings {
-                if value.is_null() {
-                    ensure!(policy.remove(&key).is_some(), "the policy for {scope} has no key {key:?} to take out");
-                } else {
-                    policy.insert(key, value);
-                }
+            let old = find(&api, &scope)?;
+            for (key, _) in settings.iter().filter(|(_, value)| value.is_null()) {
+                let has_it = old.as_ref().is_some_and(|item| item["policy"].get(key).is_some());
+                ensure!(has_it, "the policy for {scope} has no key {key:?} to take out");
             }
-            let item = api.ask(Method::PUT, PATH, Value::from(policy).to_string().into())?;
+            // The broker merges the keys, so that what somebody else has changed meanwhile stays.
+            let (path, mut changes) = old.map_or((PATH.into(), keys), |item| (path_of(&item), Map::new()));
+            changes.extend(settings);
+            let item = api.ask(Method::PATCH, &path, Value::from(changes).to_string().into())?;
             note(format_args!("set the policy for {scope}: {}", settings_of(&item)));
             Ok(())
         }
@@ -110,7 +114,7 @@ pub fn run(Args { action, api }: Args) -> Result<()> {
             let (_, scope) = scope.read()?;
             let missing = || format!("there is no policy for {scope}; list them with `corecast policy list`");
             let item = find(&api, &scope)?.with_context(missing)?;
-            api.call(Method::DELETE, &format!("{PATH}?id={}", item["id"].as_str().unwrap_or_default()), Vec::new())?;
+            api.call(Method::DELETE, &path_of(&item), Vec::new())?;
             note(format_args!("removed the policy for {scope}"));
             Ok(())
         }

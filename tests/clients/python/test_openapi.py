@@ -168,6 +168,7 @@ def visit_amqp(tour):
 
 def visit_settings(tour):
     tour("setPolicy", {"subjects": "a", "declared": ["a.b"], "max_bytes": "1 MiB", "ack_timeout": "5s", "qos": 1})
+    tour("changePolicy", {"qos": None, "ttl": "1m"}, id=tour.first("listPolicies")["id"])
     tour("deletePolicy", id=tour.first("listPolicies")["id"])
     tour("addUser", {"name": "eye", "password": "p", "monitor": True, "amqp": {"/": {"read": ".*"}}})
     tour.first("listUsers")

@@ -45,6 +45,23 @@ fn a_stored_policy_takes_effect_at_once_and_survives_a_kill() {
 }
 
 #[test]
+fn a_patch_changes_only_its_keys_and_never_brings_back_a_policy_that_was_removed() {
+    for shards in shard_counts() {
+        let broker = Broker::start(shards);
+        let api = Api::of(&broker);
+        let path = path_of(&api.call("PATCH", PATH, json!({ "subjects": "a", "qos": 1, "ttl": "1s" })).ok());
+        api.call("PATCH", PATH, json!({ "subjects": "a.#", "disabled": true })).ok();
+        let changed = api.call("PATCH", &path, json!({ "qos": 2, "ttl": null })).ok();
+        assert_eq!(changed["policy"], json!({ "subjects": "a.#", "disabled": true, "qos": 2 }));
+        api.call("PATCH", &path, json!({ "subjects": "b" })).refused(400, "scope cannot be changed");
+        api.call("PATCH", &path, json!({ "qos": 10 })).refused(400, "qos: ");
+        assert_eq!(api.get(PATH).ok()["items"], json!([changed]));
+        api.call("DELETE", &path, "").ok();
+        api.call("PATCH", &path, json!({ "qos": 3 })).refused(404, "no policy has that ID");
+    }
+}
+
+#[test]
 fn the_config_files_policy_hides_a_stored_one_and_cannot_be_changed() {
     let mut broker = Broker::start(2);
     let (api, policy) = (Api::of(&broker), json!({ "subjects": "a.b", "ttl": "1s" }));

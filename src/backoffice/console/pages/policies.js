@@ -43,7 +43,7 @@ function buttons(item) {
     run: () => remove("policies", { id: item.id }).then(() => `Deleted the policy for ${item.scope}`),
   };
   return [
-    !item.overridden && button("Edit", () => editPolicy(item.policy)),
+    !item.overridden && button("Edit", () => editPolicy(item)),
     button("Delete", () => confirm(question), "danger"),
   ];
 }

@@ -1,10 +1,10 @@
 // The form for a policy. It offers only the keys that the chosen kind of scope takes.
 
-import { send } from "../api.js";
+import { send, withQuery } from "../api.js";
 import { edit } from "../dialog.js";
 import { field, fieldGroup, fieldRow, input, select, textArea } from "../forms.js";
 
-/** @import { PolicyKeys } from "../types.js" */
+/** @import { Policy, PolicyKeys } from "../types.js" */
 /**
  * @typedef {object} Key
  * @property {string} name
@@ -89,18 +89,18 @@ function keyEditor(key, old) {
   const control = controlFor(key.type);
   const oldText = Array.isArray(old) ? old.join("\n") : String(old ?? "");
   control.value = oldText;
-  const value = () => {
+  /** Gives undefined if it is as it was, and null if it has been emptied. */
+  const change = () => {
     const text = control.value.trim();
-    // An empty list looks like none, but refuses everything.
-    if (text === oldText) return old;
-    return text ? parse(key.type, text) : undefined;
+    if (text === oldText.trim()) return undefined;
+    return text ? parse(key.type, text) : null;
   };
-  return { key, value, element: field(key.label, control, key.hint) };
+  return { key, change, element: field(key.label, control, key.hint) };
 }
 
-/** @param {PolicyKeys} [existing] */
+/** @param {Policy} [existing] */
 export function editPolicy(existing) {
-  const old = existing ?? {};
+  const old = existing?.policy ?? {};
   const kind = select(KINDS, scopeKind(old));
   const pattern = input({ required: true, value: old[kind.value]?.toString() });
   const host = input({ placeholder: "every one", value: old.virtual_host?.toString() });
@@ -125,16 +125,17 @@ export function editPolicy(existing) {
 
   async function run() {
     const offered = groups.flatMap((group) => group.editors).filter(({ element }) => !element.hidden);
-    const saved = await send("PUT", "policies", {
-      [kind.value]: pattern.value,
-      virtual_host: (!hostField.hidden && host.value) || undefined,
-      ...Object.fromEntries(offered.map(({ key, value }) => [key.name, value()])),
-    });
+    const changes = offered.map(({ key, change }) => [key.name, change()]);
+    const scope = { [kind.value]: pattern.value, virtual_host: (!hostField.hidden && host.value) || undefined };
+    // Sending only what was edited keeps the keys that this form lacks, and those that have changed since it opened.
+    const saved = await (existing
+      ? send("PATCH", withQuery("policies", { id: existing.id }), Object.fromEntries(changes))
+      : send("PUT", "policies", { ...scope, ...Object.fromEntries(changes.filter(([, value]) => value !== null)) }));
     return `Saved the policy for ${saved.scope}`;
   }
 
   const hint = !existing && "Replaces any stored policy for the same.";
-  const scope = fieldRow(field("Applies to", kind), field("Pattern", pattern, hint), hostField);
-  const content = [scope, groups.map((group) => group.element)];
+  const scopeRow = fieldRow(field("Applies to", kind), field("Pattern", pattern, hint), hostField);
+  const content = [scopeRow, groups.map((group) => group.element)];
   edit({ title: existing ? "Edit policy" : "Add policy", content, verb: "Save policy", run });
 }

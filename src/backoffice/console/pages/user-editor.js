@@ -1,12 +1,13 @@
 // The form for a user.
 
-import { send } from "../api.js";
+import { get, send } from "../api.js";
 import { edit } from "../dialog.js";
 import { checkbox, field, fieldGroup, fieldRow, input, numberIn, select } from "../forms.js";
 import { loadSession, session, signIn } from "../session.js";
 import { listsEditor, patternsEditor } from "./permissions.js";
 
 /** @import { Patterns, User } from "../types.js" */
+/** @typedef {Pick<User, "read" | "write" | "amqp">} Rights */
 
 const ROLES = { client: "Client: no console", monitor: "Monitor: may look", administrator: "Administrator" };
 
@@ -16,15 +17,63 @@ const ROLES = { client: "Client: no console", monitor: "Monitor: may look", admi
  */
 const allThree = (regex) => ({ configure: regex, write: regex, read: regex });
 
-/** What the broker gives a new user of each kind. */
-const CLIENT_RIGHTS = { read: "-", write: "-", amqp: { "/": allThree("^amq\\.gen-") } };
-const ADMINISTRATOR_RIGHTS = { read: "0x01-0xff,*", write: "0x01-0xff,*", amqp: { "*": allThree(".*") } };
+/**
+ * What the broker gives a new user of each role.
+ * @type {Record<string, Rights>}
+ */
+const DEFAULT_RIGHTS = {
+  client: { read: "-", write: "-", amqp: { "/": allThree("^amq\\.gen-") } },
+  monitor: { read: "-", write: "-", amqp: {} },
+  administrator: { read: "0x01-0xff,*", write: "0x01-0xff,*", amqp: { "*": allThree(".*") } },
+};
 
 /** @param {string} name */
 export const userPath = (name) => `users/${encodeURIComponent(name)}`;
 
 /** @param {User} user */
 export const roleOf = (user) => (user.admin ? "administrator" : user.monitor ? "monitor" : "client");
+
+/**
+ * The entries of `now` that differ from those of `before`.
+ * @param {Record<string, unknown>} before
+ * @param {Record<string, unknown>} now
+ */
+const changed = (before, now) => Object.fromEntries(Object.entries(now).filter(([key, it]) => it !== before[key]));
+
+/**
+ * @param {Patterns} one
+ * @param {Patterns | undefined} other
+ */
+const isSame = (one, other) => other && Object.keys(changed(other, one)).length === 0;
+
+/**
+ * The rights that the broker leaves a user in a role, if the request names none.
+ * @param {User | undefined} user
+ * @param {string} role
+ * @returns {Rights}
+ */
+function rightsAs(user, role) {
+  if (!user || (user.admin && role !== "administrator")) return DEFAULT_RIGHTS[role];
+  if (role !== "monitor" || user.monitor) return user;
+  const given = Object.entries(user.amqp).filter(([host, it]) => !isSame(it, DEFAULT_RIGHTS.client.amqp[host]));
+  return { ...user, amqp: Object.fromEntries(given) };
+}
+
+/**
+ * The `amqp` of a request that makes the form's edits, and no other change. The API replaces a host's three patterns
+ * together, so those that were not edited are taken from the user as it is now.
+ * @param {Rights["amqp"]} shown
+ * @param {Rights["amqp"]} edited
+ * @param {Rights["amqp"]} current
+ */
+function hostChanges(shown, edited, current) {
+  const withdrawn = Object.keys(shown).filter((host) => !Object.hasOwn(edited, host));
+  const touched = Object.entries(edited).filter(([host, it]) => !isSame(it, shown[host]));
+  return Object.fromEntries([
+    ...withdrawn.map((host) => [host, null]),
+    ...touched.map(([host, it]) => [host, { ...current[host], ...changed(shown[host] ?? {}, it) }]),
+  ]);
+}
 
 /** @param {User} [existing] */
 export function editUser(existing) {
@@ -35,32 +84,46 @@ export function editUser(existing) {
   const disabled = checkbox(existing?.disabled);
   const [lists, patterns] = [listsEditor(), patternsEditor()];
 
-  // A new user's rights follow its role, except for those that have been edited.
+  // The rights follow the role, except for those that have been edited.
   function suggestRights() {
-    const rights = existing ?? (role.value === "administrator" ? ADMINISTRATOR_RIGHTS : CLIENT_RIGHTS);
+    const rights = rightsAs(existing, role.value);
     lists.suggest(rights);
     patterns.suggest(rights.amqp);
   }
   role.onchange = suggestRights;
   suggestRights();
 
+  const roleFields = () => ({ admin: role.value === "administrator", monitor: role.value === "monitor" });
+  const otherFields = () => ({
+    password: password.value || undefined,
+    disabled: disabled.checked,
+    max_connections: numberIn(limit) ?? null,
+    ...lists.value(),
+  });
+
+  const add = () =>
+    send("POST", "users", { name: name.value, ...roleFields(), ...otherFields(), amqp: patterns.value() });
+
+  /**
+   * Sends only what was edited, so that what somebody else has changed since the form opened stays.
+   * @param {User} user
+   */
+  async function change(user) {
+    const [path, shown] = [userPath(user.name), rightsAs(user, role.value)];
+    const [isNewRole, now] = [role.value !== roleOf(user), await get(path)];
+    return send("PATCH", path, {
+      ...(isNewRole && roleFields()),
+      ...changed({ ...user, read: shown.read, write: shown.write }, otherFields()),
+      amqp: hostChanges(shown.amqp, patterns.value(), (isNewRole ? rightsAs(now, role.value) : now).amqp),
+    });
+  }
+
   async function run() {
-    const withdrawn = Object.fromEntries(Object.keys(existing?.amqp ?? {}).map((host) => [host, null]));
-    const fields = {
-      name: name.value,
-      password: password.value || undefined,
-      admin: role.value === "administrator",
-      monitor: role.value === "monitor",
-      disabled: disabled.checked,
-      max_connections: numberIn(limit) ?? null,
-      ...lists.value(),
-      amqp: { ...withdrawn, ...patterns.value() },
-    };
     /** @type {User} */
-    const saved = await (existing ? send("PATCH", userPath(existing.name), fields) : send("POST", "users", fields));
+    const saved = await (existing ? change(existing) : add());
     // The change may have ended the session that made it.
     const isOwnLogin = saved.guest_ended || saved.name === session?.name;
-    const maySignIn = fields.password && !saved.disabled && roleOf(saved) !== "client";
+    const maySignIn = password.value && !saved.disabled && roleOf(saved) !== "client";
     await (isOwnLogin && maySignIn ? signIn(saved.name, password.value) : loadSession());
     return `${existing ? "Saved" : "Added"} ${saved.name}`;
   }

@@ -64,6 +64,28 @@ impl AccessList {
         self.subjects.iter().map(|item| &item.pattern)
     }
 
+    /// What to write instead of each item that was read as channels, but may have been meant for subjects.
+    pub fn doubts(&self) -> impl Iterator<Item = String> {
+        self.written.split(',').filter_map(|item| self.doubt(item))
+    }
+
+    fn doubt(&self, item: &str) -> Option<String> {
+        let is_word = item.chars().count() <= 4 && !item.to_ascii_lowercase().starts_with("0x");
+        (is_word && is_channel_set(item) && self.find(Subject::new(item).ok()?).is_none()).then(|| {
+            let [item, tree] = [item, &format!("{item}.#")].map(|text| quote(text.as_bytes()));
+            format!("{item} is read as channels; for subjects, write {tree}")
+        })
+    }
+
+    /// The [summary](Self::summary) for a refusal of this subject or pattern, with the item that was likely meant for it.
+    pub fn summary_for(&self, subject: Option<&[u8]>) -> String {
+        let first_word = subject.and_then(|subject| subject.split(|&byte| byte == b'.').next());
+        // A client can cause a refusal with every message, so the list is searched only for a word that may be in it.
+        let word = first_word.and_then(|word| str::from_utf8(word).ok()).filter(|word| is_channel_set(word));
+        let doubt = word.and_then(|word| self.doubt(self.written.split(',').find(|item| *item == word)?));
+        doubt.into_iter().fold(self.summary(), |summary, advice| format!("{summary}; {advice}"))
+    }
+
     /// How it was read, in few enough words for an error message.
     pub fn summary(&self) -> String {
         self.describe(8)
@@ -245,6 +267,15 @@ mod tests {
         assert!(error("a..b").starts_with(r#"item "a..b""#));
         assert!(error("#").contains("write * for every subject"));
         assert!(error(&"a.b,".repeat(1025)).contains("at most 1024 items"));
+    }
+
+    #[test]
+    fn a_word_that_is_read_as_channels_gets_advice_unless_its_subjects_are_granted_too() {
+        let advice = r##""ais" is read as channels; for subjects, write "ais.#""##;
+        assert_eq!(Vec::from_iter(list("ais,0x61,abcd-f,news,news.#,quotes").doubts()), [advice]);
+        assert_eq!(["-", "ais,*"].map(|text| list(text).doubts().count()), [0, 0]);
+        assert_eq!(list("ais").summary_for(Some(b"ais.x")), format!("channels starting with ais; {advice}"));
+        assert_eq!(list("ais").summary_for(Some(b"air.x")), "channels starting with ais");
     }
 
     #[test]

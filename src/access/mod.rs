@@ -5,6 +5,7 @@ mod doorman;
 mod list;
 mod name_pattern;
 mod password;
+mod role;
 mod user;
 
 pub use doorman::{Admission, Doorman, Knock, LoginError, Seat};

@@ -92,6 +92,7 @@ impl Fields {
         if name.is_some_and(|name| name != *user.name) {
             return Err(ApiError::bad_request("a user cannot be renamed; add another, and remove this one"));
         }
+        user.change_role(admin.unwrap_or(user.admin), monitor.unwrap_or(user.monitor));
         for (host, patterns) in amqp.unwrap_or_default() {
             match patterns {
                 None => user.amqp.remove(&host),
@@ -106,8 +107,6 @@ impl Fields {
             user.password_hash = Some(aside(move || password.hash()).await?);
         }
         Ok(User {
-            admin: admin.unwrap_or(user.admin),
-            monitor: monitor.unwrap_or(user.monitor),
             disabled: disabled.unwrap_or(user.disabled),
             max_connections: max_connections.unwrap_or(user.max_connections),
             read: read.unwrap_or(user.read),
@@ -145,9 +144,8 @@ pub async fn create(
             let why = format!("there is a user {name:?} already; change it with `corecast user set`");
             return Err(ApiError::new(StatusCode::CONFLICT, why));
         }
-        let mut user = if fields.admin == Some(true) { User::administrator(&name) } else { User::new(&name) };
-        // A monitor sees the names of others' server-named queues, which the default would let it use.
-        if fields.amqp.is_some() || fields.monitor == Some(true) && !user.admin {
+        let mut user = User::with_role(&name, fields.admin == Some(true), fields.monitor == Some(true));
+        if fields.amqp.is_some() {
             user.amqp.clear();
         }
         let view = store(&office, fields.apply(user).await?).await?;

@@ -22,7 +22,7 @@ use crate::address::{Pattern, quote};
 use crate::log::Room;
 use crate::message::ConnectionId;
 use crate::store::{
-    Backlog, Definition, Durable, DurableId, DurableName, Queue, Record, Resource, Setting, SettingName, Store,
+    Backlog, Binding, Definition, Durable, DurableId, DurableName, Queue, Record, Resource, Setting, SettingName, Store,
 };
 
 const CLERK: ShardId = ShardId(Store::CATALOG_SHARD);
@@ -45,6 +45,8 @@ pub enum Request {
     Release(ConnectionId),
     /// Removes just these, and not what is like them.
     Remove(Vec<Definition>),
+    /// Gives the administrators a binding like this one, or if they have that, removes this one.
+    HandOver(Arc<Binding>),
     /// Adds a setting, or replaces the one of its name.
     Set(Setting),
     /// Removes a setting, if it is there. A user's durables and bindings to the bridge go with it.
@@ -241,6 +243,13 @@ impl Broker {
             Reply::Durables(durables.iter().map(|&it| (it.clone(), Tally::default())).collect())
         };
         let (news, reply) = match request {
+            // Its user has been removed while it was on its way, and a later user of that name must not inherit it.
+            Request::Define(Definition::Binding(binding))
+                if binding.user.as_ref().is_some_and(|user| self.is_gone(user))
+                    && asker.is_some_and(|asker| !self.operators.contains_key(&asker.id)) =>
+            {
+                return fail(CatalogError::Revoked);
+            }
             Request::Define(definition) => return self.plan_definition(asker, &definition),
             Request::Undefine(Definition::Binding(binding), reply) => {
                 let bindings = catalog.topology.bindings_like(&binding).cloned().map(Definition::Binding);
@@ -252,6 +261,7 @@ impl Broker {
             }
             Request::Release(connection) => return self.plan_release(connection),
             Request::Remove(definitions) => return self.plan_removal(definitions, Reply::Done),
+            Request::HandOver(binding) => return self.plan_handover(binding),
             Request::Set(setting) => return self.plan_setting(setting.name(), Some(setting)),
             Request::Unset(name) => return self.plan_setting(name, None),
             Request::List(user) => (News::Census, about(&Vec::from_iter(catalog.durables_of(&user)))),

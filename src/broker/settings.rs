@@ -108,6 +108,10 @@ impl Broker {
         if is_administrator(old) && !is_administrator(setting.as_ref()) && administrators() == 1 {
             return Plan::reply(Err(CatalogError::LastAdministrator));
         }
+        let handovers = self.handovers(&name, setting.as_ref());
+        if !handovers.is_empty() {
+            return Some(Plan::First(handovers));
+        }
         match (&name, &setting) {
             (_, Some(setting)) if old.is_none() => {
                 if topology.weight + settings.size + setting.size() > self.limits().definitions {
@@ -134,9 +138,7 @@ impl Broker {
     /// The requests that remove a user's durables, and its bindings to the bridge.
     fn belongings_of(&self, user: &str) -> Vec<Request> {
         let catalog = &self.store.catalog;
-        let bridges = catalog.topology.sources().filter(|source| source.is_bridge());
-        let own = bridges.flat_map(|it| catalog.topology.bindings_from(it)).filter(|it| it.maker() == user);
-        let bindings = Vec::from_iter(own.cloned().map(Definition::Binding));
+        let bindings = Vec::from_iter(catalog.topology.bindings_of(user).cloned().map(Definition::Binding));
         let durables = catalog.durables_of(user).map(|durable| Request::Delete(durable.name.clone()));
         durables.chain((!bindings.is_empty()).then_some(Request::Remove(bindings))).collect()
     }

@@ -393,3 +393,27 @@ fn a_second_unsubscribe_is_not_answered_before_the_first() {
     cluster.insist(client, |cluster| cluster.shards[0].admit_unsubscribe(client.1, b"s"));
     assert_eq!(cluster.read(client), ["s Unsubscribed"]);
 }
+
+#[test]
+fn a_binding_that_reaches_the_clerk_after_its_user_has_gone_is_refused() {
+    use crate::store::{Binding, Definition, Destination, DurableId, Queue, Resource};
+    let mut cluster = Cluster::new(2, 0);
+    let (shard, slot) = cluster.connect(1);
+    let mut define = |definition| {
+        cluster.shards[shard].ask_clerk(slot, Request::Define(definition));
+        cluster.settle();
+        cluster.shards[shard].take_reply(slot).unwrap().unwrap()
+    };
+    let named = |name: &str| Resource { host: "/".into(), name: name.into() };
+    let (is_durable, is_auto_delete, connection, arguments) = Default::default();
+    let queue = Queue { id: DurableId(0), resource: named("q"), is_durable, is_auto_delete, connection, arguments };
+    let Ok(Reply::Queue { queue, .. }) = define(Definition::Queue(queue.into())) else { panic!("there is no queue") };
+    let binding = Binding {
+        source: named("amq.subjects"),
+        destination: Destination::Queue(queue.id),
+        key: "a.#".into(),
+        arguments: Default::default(),
+        user: Some("bob".into()),
+    };
+    assert_eq!(define(Definition::Binding(binding.into())).err(), Some(CatalogError::Revoked));
+}

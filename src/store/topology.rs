@@ -70,6 +70,12 @@ impl Topology {
         all.filter(move |&binding| !is_bridge || last.replace(binding).is_none_or(|last| !last.is_like(binding)))
     }
 
+    /// The bindings to the bridges that this user has made, whether or not others have made the same.
+    pub fn bindings_of(&self, user: &str) -> impl Iterator<Item = &Arc<Binding>> {
+        let bridges = self.from.iter().filter(|(source, _)| source.is_bridge());
+        bridges.flat_map(|(_, bindings)| bindings).filter(move |binding| binding.maker() == user)
+    }
+
     /// How many [`Topology::bindings_from`] gives.
     pub fn count_from(&self, exchange: &Resource) -> usize {
         match exchange.is_bridge() {

@@ -27,6 +27,11 @@ impl Broker {
         self.rights.holder(user).is_some_and(|user| self.rights.check_filter(user, filter, true, &mut 0).is_ok())
     }
 
+    /// Whether nobody can use this name, since its user has been removed or disabled.
+    pub(in crate::broker) fn is_gone(&self, user: &str) -> bool {
+        self.rights.holder(user).is_none()
+    }
+
     pub(in crate::broker) fn add_collector(
         &mut self,
         user: &str,

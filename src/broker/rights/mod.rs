@@ -1,6 +1,7 @@
 //! Who a connection is, and what it may do. Every protocol asks here.
 
 mod collectors;
+mod handover;
 mod inboxes;
 mod login;
 mod review;
@@ -19,7 +20,7 @@ use super::Broker;
 use super::connection::Slot;
 use super::counters::Counter;
 use crate::access::{Hint, Knock, Right, User};
-use crate::address::{Filter, quote};
+use crate::address::{Address, Filter, quote};
 use crate::message::{ConnectionId, Message};
 
 /// How many names an AMQP connection is remembered to have the write right to.
@@ -68,6 +69,7 @@ impl Rights {
     fn holder(&self, name: &str) -> Option<&Arc<User>> {
         let user = match name {
             User::ANONYMOUS => self.anonymous.as_ref(),
+            User::ADMINISTRATORS => Some(&self.guest),
             // What guest has made goes on collecting, for a user of that name to take over.
             User::GUEST => self.users.get(name).or(Some(&self.guest)),
             _ => self.users.get(name),
@@ -84,10 +86,14 @@ impl Rights {
             (Some(_), _) => return Ok(()),
             (None, true) => "an inbox is private; name one of your own, as in _INBOX.mine".into(),
             (None, false) if user.read.covers(filter, effort) => return Ok(()),
-            (None, false) => format!("it may read {}", user.read.summary()),
+            (None, false) => format!("it may read {}", user.read.summary_for(pattern_in(filter))),
         };
         Err(Forbidden::filter(user, filter, &why))
     }
+}
+
+fn pattern_in(filter: &Filter) -> Option<&[u8]> {
+    if let Filter::Subjects(pattern) = filter { Some(pattern.as_str().as_bytes()) } else { None }
 }
 
 impl Forbidden {
@@ -121,7 +127,13 @@ impl Broker {
         let is_answer = || was_asked(address) && !choices.is_queue() && !choices.is_latest();
         let forbidden = match message.reply() {
             _ if !user.write.allows(address, hint) && !is_answer() => {
-                Forbidden::new(user, "publish to", address, &format!("it may write {}", user.write.summary()))
+                let subject = matches!(address, Address::Subject(_)).then(|| address.as_bytes());
+                Forbidden::new(
+                    user,
+                    "publish to",
+                    address,
+                    &format!("it may write {}", user.write.summary_for(subject)),
+                )
             }
             // Or it could have any inbox written to, by itself or by a responder.
             Some(reply)
@@ -155,7 +167,7 @@ impl Broker {
         let (user, mut effort) = (self.user(slot).clone(), 0);
         let is_allowed = user.write.covers(filter, &mut effort);
         self.connections.budget.spend_on_matching(effort);
-        let why = || format!("it may write {}", user.write.summary());
+        let why = || format!("it may write {}", user.write.summary_for(pattern_in(filter)));
         is_allowed.then_some(()).ok_or_else(|| Forbidden::new(&user, "delete the last values of", filter, &why()))
     }
 

@@ -11,6 +11,7 @@ use super::GUEST_ENDED;
 use super::api::Api;
 use super::password::Source;
 use super::screen::{self, Column, cell};
+use crate::access::AccessList;
 use crate::cli::connection::note;
 
 #[derive(clap::Args)]
@@ -42,7 +43,7 @@ enum Action {
         name: String,
         #[command(flatten)]
         rights: Rights,
-        /// Make it an administrator no longer
+        /// Make it an administrator no longer. It loses every right that other flags do not give
         #[arg(long, conflicts_with = "admin")]
         no_admin: bool,
         /// Make it a monitor no longer
@@ -175,6 +176,10 @@ fn describe(verb: &str, user: &Value) {
     }
     if let Some(limit) = user["max_connections"].as_u64() {
         note(format_args!("  connections: at most {limit}"));
+    }
+    for right in ["read", "write"] {
+        let list: AccessList = text(&user[right]).parse().unwrap_or_default();
+        list.doubts().for_each(|advice| note(format_args!("note: in --{right}, {advice}")));
     }
     if user["guest_ended"] == true {
         note(GUEST_ENDED);

@@ -25,6 +25,7 @@ fn users_are_managed_from_the_command_line() {
         let broker = Broker::start(shards);
         let (out, notes) = run(&broker, "user add feed --read - --write ICE,ICE.A", "");
         assert!(notes.contains("read:  nothing\n  write: channels starting with ICE; subject ICE.A and"), "{notes}");
+        assert!(notes.contains(r##""ICE" is read as channels; for subjects, write "ICE.#""##), "{notes}");
         assert!(out.len() == 1 && gets_in(&broker, "feed", &out[0]) && !notes.contains("guest"));
 
         let (out, notes) = run(&broker, "user add root --admin --password-stdin", "\u{feff}p/w d\r\n");
@@ -39,7 +40,7 @@ fn users_are_managed_from_the_command_line() {
         assert_eq!(cells[..5], ["feed", "administrator, disabled", "3", "shop", "subject quotes and all beneath it"]);
         assert!(table.len() == 3 && table[0].starts_with("NAME  ROLE"));
 
-        root("user set feed --enable --no-admin --max-connections none", "");
+        root("user set feed --enable --no-admin --read quotes --max-connections none", "");
         let feed: Value = serde_json::from_str(&root("user list --json", "").0[0]).unwrap();
         assert_eq!(json!([feed["admin"], feed["max_connections"], feed["read"]]), json!([false, null, "quotes"]));
         root("user passwd feed --password-stdin", "new\n");
@@ -55,6 +56,7 @@ fn a_failure_is_one_line_that_never_holds_the_password() {
     Tool::start(&broker, "user add a --read a.>").fails_with("read: item");
     Tool::start(&broker, "user add a --password-stdin").feed("\n").fails_with("1 to 1024 bytes");
     Tool::start(&broker, "user add a --password-stdin").feed("a\nb\n").fails_with("several lines");
+    Tool::start(&broker, "user add a --password-stdin").feed("a \n").fails_with("ends with a blank");
     Tool::start(&broker, "user set a").fails_with("nothing to change");
     Tool::start(&broker, "user remove a/b").fails_with("there is no user \"a/b\"");
     Tool::start(&broker, "definitions import no-such-file").fails_with("check the path");

@@ -2,9 +2,11 @@
 
 mod actor;
 mod amqp;
+mod bindings;
 mod changes;
 mod inboxes;
 mod logins;
+mod roles;
 mod table;
 
 use corecast::client::Client;

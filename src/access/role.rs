@@ -1,0 +1,63 @@
+//! What a user's role does to its rights to messages.
+
+use super::User;
+
+impl User {
+    /// Whose a binding to a bridge is once it has outlived its administrator's rights. No user's name has a colon.
+    pub const ADMINISTRATORS: &str = ":administrators";
+
+    /// One with the rights that a new user of this role has. A monitor has none: it sees the names of others'
+    /// server-named queues, which a client's rights would let it use.
+    pub fn with_role(name: &str, admin: bool, monitor: bool) -> Self {
+        match (admin, monitor) {
+            (true, _) => Self { monitor, ..Self::administrator(name) },
+            (false, true) => Self { name: name.into(), monitor, ..Self::default() },
+            (false, false) => Self::new(name),
+        }
+    }
+
+    /// Takes away the rights that came with the old role, and gives none that an administrator has.
+    pub fn change_role(&mut self, admin: bool, monitor: bool) {
+        if self.admin && !admin {
+            let Self { read, write, amqp, .. } = Self::with_role(&self.name, admin, monitor);
+            (self.read, self.write, self.amqp) = (read, write, amqp);
+        } else if monitor && !self.monitor && !admin {
+            let defaults = Self::new(&self.name).amqp;
+            self.amqp.retain(|host, patterns| defaults.get(host) != Some(patterns));
+        }
+        (self.admin, self.monitor) = (admin, monitor);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn changed(mut user: User, admin: bool, monitor: bool) -> User {
+        user.change_role(admin, monitor);
+        user
+    }
+
+    #[test]
+    fn a_demoted_administrator_has_the_rights_of_a_new_user_of_its_role() {
+        for (was_monitor, monitor) in [(false, false), (false, true), (true, true)] {
+            let user = changed(User::with_role("a", true, was_monitor), false, monitor);
+            assert_eq!(user, User::with_role("a", false, monitor));
+        }
+    }
+
+    #[test]
+    fn a_client_that_becomes_a_monitor_keeps_only_the_rights_that_it_was_given() {
+        let mut client = User { read: "quotes".parse().unwrap(), ..User::new("a") };
+        client.amqp.insert("shop".into(), client.amqp["/"].clone());
+        let monitor = changed(client.clone(), false, true);
+        assert_eq!((&monitor.read, Vec::from_iter(monitor.amqp.keys())), (&client.read, vec![&"shop".into()]));
+        assert_eq!(changed(client.clone(), true, false), User { admin: true, ..client });
+    }
+
+    #[test]
+    fn a_role_that_stays_takes_nothing_away() {
+        let monitor = User { monitor: true, ..User::new("a") };
+        assert_eq!(changed(monitor.clone(), false, true), monitor);
+    }
+}

@@ -20,7 +20,7 @@ use super::subject::{Rule, Subject, SubjectError, check_text, check_word};
 pub struct Pattern {
     /// Every wildcard is spelled out here: `ICE.A` is held as `ICE.A.#`, and `*` alone means one word.
     steps: Box<str>,
-    /// Whether its last `*.#` was written as `>`. That changes only how it is shown.
+    /// Whether its last `*.#` was written as `>`. It matches the same subjects either way.
     has_tail: bool,
 }
 
@@ -135,6 +135,11 @@ impl Pattern {
         &self.steps[..words.sum::<usize>().saturating_sub(1)]
     }
 
+    /// If it was written with a last `>`, gives what is ahead of that, with its dot.
+    pub(crate) fn ahead_of_tail(&self) -> Option<&str> {
+        self.steps.strip_suffix(TAIL).filter(|_| self.has_tail)
+    }
+
     /// The words and wildcards, with nothing left implied.
     pub fn steps(&self) -> impl Iterator<Item = Step<'_>> + Clone {
         self.steps.split('.').map(Step::from)
@@ -169,7 +174,7 @@ impl Pattern {
 
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.steps.strip_suffix(TAIL).filter(|_| self.has_tail) {
+        match self.ahead_of_tail() {
             Some(head) => write!(f, "{head}>"),
             None => f.write_str(&self.steps),
         }

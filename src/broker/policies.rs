@@ -126,7 +126,10 @@ impl Policies {
         let start = Subject::escaped(pattern.literal_start()).ok();
         let applies = |(filter, _): &&(Filter, Policy)| match filter {
             Filter::Subjects(own) => {
-                own == pattern || start.map_or(matches!(own.as_str(), "#" | "*.#"), |start| own.matches(start))
+                own == pattern
+                    || start.map_or(own.as_str() == "#", |start| own.matches(start))
+                    // The policy for `a.>` does not match `a`, and is still meant for a durable on `a.*`.
+                    || own.ahead_of_tail().is_some_and(|head| pattern.as_str().starts_with(head))
             }
             Filter::Channels(_) => false,
         };
@@ -156,6 +159,15 @@ mod tests {
         let mut policies = Policies::new(&Config::parse(text.as_bytes()).unwrap().policy);
         let choices = ["a.b", "a"].map(|it| policies.complete(Subject::new(it).unwrap().into(), Choices::default()));
         assert_eq!(choices.map(|it| (it.priority().get(), it.qos().get())), [(7, 1), (4, 4)]);
+    }
+
+    #[test]
+    fn a_policy_that_ends_in_an_angle_bracket_has_the_durables_beneath_it() {
+        let text = r#"policy = [{ subjects = ">", max_deliveries = 1 }, { subjects = "a.>", max_deliveries = 2 }]"#;
+        let mut policies = Policies::new(&Config::parse(text.as_bytes()).unwrap().policy);
+        let rules =
+            ["a.*", "a.b.>", "a", "ab.*", "*.a"].map(|it| policies.rules_for_durable(&Pattern::new(it).unwrap()));
+        assert_eq!(rules.map(|rules| rules.max_deliveries.unwrap()), [2, 2, 2, 1, 1]);
     }
 
     #[test]

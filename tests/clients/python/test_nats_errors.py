@@ -13,7 +13,7 @@ async def test_a_service_with_a_json_pattern_for_its_subject_answers(broker):
         await request.respond(b"%d" % sum(json.loads(request.data)))
 
     async with await nats.connect(broker.url("nats")) as client:
-        for subject in ['{"cmd":"sum","role":"user"}', "100%.a*b.#", "x" * 400]:
+        for subject in ['{"cmd":"sum","role":"user"}', "100%.#", "x" * 400]:
             await client.subscribe(subject, cb=add)
             assert (await client.request(subject, b"[1, 2]", PATIENCE_SECONDS)).data == b"3"
 

@@ -68,6 +68,21 @@ fn the_journal_gets_priorities_no_times_and_one_line_for_whatever_a_client_says(
 }
 
 #[test]
+fn lines_that_a_stalled_stderr_has_no_room_for_are_counted_in_the_log() {
+    let mut broker = Logging::start(false, "--shards 1");
+    let ready = broker.next();
+    let address = ready.split(' ').find_map(|word| word.strip_prefix("native=")).unwrap();
+    // Each client is two lines.
+    Runtime::new().unwrap().block_on(async {
+        for _ in 0..5000 {
+            Options::new().connect(address).await.unwrap().close().await.unwrap();
+        }
+    });
+    let written = (0..).position(|_| broker.next().contains("lines of this log were dropped")).unwrap();
+    assert!((8192..10_000).contains(&written), "{written}");
+}
+
+#[test]
 fn an_inherited_journal_variable_changes_nothing() {
     assert!(Logging::start(false, "--shards 1").next().contains("Z  INFO ready native="));
 }

@@ -1,11 +1,12 @@
 //! The broker's log, on stderr: as text or JSON, and with priorities if stderr is the journal.
 
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
+use std::sync::{Arc, OnceLock};
 use std::{env, fmt};
 
 use tracing::level_filters::LevelFilter;
-use tracing::{Event, Level, Metadata, Subscriber};
-use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing::{Event, Level, Metadata, Subscriber, warn};
+use tracing_appender::non_blocking::{ErrorCounter, NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::{Format, Json, JsonFields, Writer};
 use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
@@ -19,7 +20,7 @@ use crate::shard::LAST_WORDS;
 
 /// The target of the lines that scripts wait for. No level hides them.
 pub const ALWAYS: &str = "always";
-/// Lines that may wait for a slow stderr. More are dropped, since a shard must never wait for it.
+/// Lines that may wait for a slow stderr. More are dropped and counted, since a shard must never wait for it.
 const BACKLOG: usize = 8192;
 
 /// Dropping it writes out what is left. Only [`LAST_WORDS`] are written after that.
@@ -36,7 +37,10 @@ fn targets(level: LevelFilter) -> Targets {
 impl Log {
     pub fn start(format: LogFormat) -> Self {
         let (layer, filter) = reload::Layer::new(targets(LevelFilter::INFO));
-        let (queue, _writer) = NonBlockingBuilder::default().buffered_lines_limit(BACKLOG).finish(io::stderr());
+        let dropped = Arc::<OnceLock<ErrorCounter>>::default();
+        let stderr = Stderr { dropped: dropped.clone(), reported: 0 };
+        let (queue, _writer) = NonBlockingBuilder::default().buffered_lines_limit(BACKLOG).finish(stderr);
+        dropped.get_or_init(|| queue.error_counter());
         let writer = io::stderr.with_filter(is_last_words).or_else(queue);
         let plain = Format::default().with_target(false);
         let json = plain.clone().json().flatten_event(true);
@@ -52,6 +56,28 @@ impl Log {
 
     pub fn set_level(&self, level: LevelFilter) {
         self.filter.reload(targets(level)).expect("the subscriber lasts as long as the process");
+    }
+}
+
+/// The end of the queue of lines. Once it has caught up, it logs how many there was no room for.
+struct Stderr {
+    dropped: Arc<OnceLock<ErrorCounter>>,
+    reported: usize,
+}
+
+impl Write for Stderr {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        io::stderr().write(bytes)
+    }
+
+    /// The queue's thread calls this whenever the queue is empty.
+    fn flush(&mut self) -> io::Result<()> {
+        let dropped = self.dropped.get().map_or(0, ErrorCounter::dropped_lines);
+        let count = dropped - std::mem::replace(&mut self.reported, dropped);
+        if count > 0 {
+            warn!(target: ALWAYS, "{count} lines of this log were dropped; read stderr faster, or lower log_level");
+        }
+        Ok(())
     }
 }
 

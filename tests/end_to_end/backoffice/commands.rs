@@ -53,7 +53,7 @@ fn users_are_managed_from_the_command_line() {
 #[test]
 fn a_failure_is_one_line_that_never_holds_the_password() {
     let broker = Broker::start(1);
-    Tool::start(&broker, "user add a --read a.>").fails_with("read: item");
+    Tool::start(&broker, "user add a --read a..b").fails_with("read: item");
     Tool::start(&broker, "user add a --password-stdin").feed("\n").fails_with("1 to 1024 bytes");
     Tool::start(&broker, "user add a --password-stdin").feed("a\nb\n").fails_with("several lines");
     Tool::start(&broker, "user add a --password-stdin").feed("a \n").fails_with("ends with a blank");

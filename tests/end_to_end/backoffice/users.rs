@@ -121,7 +121,7 @@ fn a_bad_request_names_its_cause_quotes_no_password_and_changes_nothing() {
         (r#"{"name": "a", "password": ""}"#, "1 to 1024 bytes"),
         (r#"{"name": "a:b", "password": "4242"}"#, "no colon"),
         (r#"{"name": "anonymous", "password": "4242"}"#, "choose another"),
-        (r#"{"name": "a", "password": "4242", "read": "a.>"}"#, "read: item"),
+        (r#"{"name": "a", "password": "4242", "read": "a..b"}"#, "read: item"),
         (r#"{"name": "a", "password": "4242", "max_connections": 0}"#, "a whole number above 0"),
         (r#"{"name": "a", "password": "4242", "amqp": {"/": {"read": "("}}}"#, "regular expression"),
         (r#"{"name": "a", "password": "4242", "amqp": {"": {}}}"#, "name a virtual host"),

@@ -70,6 +70,7 @@ const PARTS: &[File] = &embed![
     "style/frame.css",
     "style/overview.css",
     "style/tables.css",
+    "storage.js",
     "table.js",
     "theme.js",
     "widgets.js",

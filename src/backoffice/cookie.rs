@@ -12,11 +12,17 @@ use super::guard::host_of;
 use super::listener::Peer;
 use super::sessions::Key;
 
+/// A browser gives the cookie to every program on the host that it visits, whatever the port. So the console also keeps
+/// a secret where only its own origin can read it, and a session that was opened with this header needs it each time.
+const SECRET: &str = "x-session-secret";
+
 pub struct Cookie {
     name: String,
     is_secure: bool,
     /// Of the token that the request has.
     pub key: Option<Key>,
+    /// It is empty if the request has none.
+    pub secret: Vec<u8>,
 }
 
 impl Cookie {
@@ -30,7 +36,8 @@ impl Cookie {
         let token = pairs.find_map(|pair| pair.trim_ascii().strip_prefix(name.as_bytes())?.strip_prefix(b"="));
         // A proxy in front may have taken TLS off.
         let is_secure = is_tls || parts.headers.get(ORIGIN).is_some_and(|it| it.as_bytes().starts_with(b"https://"));
-        Self { key: token.map(Key::of), name, is_secure }
+        let secret = parts.headers.get(SECRET).map_or_else(Vec::new, |secret| secret.as_bytes().into());
+        Self { key: token.map(|token| Key::of(token, &secret)), secret, name, is_secure }
     }
 
     pub fn set(&self, token: &str, age: Duration) -> [(HeaderName, String); 1] {

@@ -34,8 +34,9 @@ struct Session {
 pub struct Sessions(HashMap<Key, Session>);
 
 impl Key {
-    pub fn of(token: &[u8]) -> Self {
-        Self(Sha256::digest(token).into())
+    /// No header can hold a line feed, so no other pair gives the same bytes.
+    pub fn of(token: &[u8], secret: &[u8]) -> Self {
+        Self(Sha256::digest([token, b"\n", secret].concat()).into())
     }
 }
 
@@ -46,14 +47,14 @@ impl Session {
 }
 
 impl Sessions {
-    /// Gives the new session's token.
-    pub fn open(&mut self, now: Instant, holder: Holder) -> String {
+    /// Gives the new session's token, which works only together with `secret`.
+    pub fn open(&mut self, now: Instant, holder: Holder, secret: &[u8]) -> String {
         self.0.retain(|_, session| session.is_live(now));
         if self.0.len() >= MAX_SESSIONS {
             self.make_room();
         }
         let token = BASE64_URL_SAFE_NO_PAD.encode(random_bytes::<32>());
-        self.0.insert(Key::of(token.as_bytes()), Session { holder, opened: now, used: now });
+        self.0.insert(Key::of(token.as_bytes(), secret), Session { holder, opened: now, used: now });
         token
     }
 
@@ -92,7 +93,9 @@ mod tests {
 
     fn opener() -> impl Fn(&mut Sessions, Instant, &str) -> Key {
         let hash = Password::new(b"p").unwrap().hash();
-        move |all, now, name| Key::of(all.open(now, Holder { name: name.into(), hash: hash.clone() }).as_bytes())
+        move |all, now, name| {
+            Key::of(all.open(now, Holder { name: name.into(), hash: hash.clone() }, b"").as_bytes(), b"")
+        }
     }
 
     #[test]

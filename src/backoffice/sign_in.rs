@@ -73,7 +73,8 @@ async fn sign_in(
     let mut sessions = office.sessions();
     cookie.key.and_then(|old| sessions.close(old));
     let header = match caller.user.password_hash.clone() {
-        Some(hash) => cookie.set(&sessions.open(Instant::now(), Holder { name: view.name.clone(), hash }), MAX_AGE),
+        Some(hash) => cookie
+            .set(&sessions.open(Instant::now(), Holder { name: view.name.clone(), hash }, &cookie.secret), MAX_AGE),
         // Guest needs no session, and must have none that outlasts it.
         None => cookie.set("", Duration::ZERO),
     };

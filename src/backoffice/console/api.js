@@ -1,9 +1,17 @@
 // Calls the broker's JSON API.
 
+import { storage } from "./storage.js";
+
 /** @import { Query } from "./types.js" */
 
 /** A read that takes longer counts as no answer. A change may take as long as it needs. */
 const READ_PATIENCE_MS = 8000;
+
+const SECRET_KEY = "corecast-session-secret";
+
+/** Other programs on the broker's host are sent its cookie too, but cannot read this, which the session also needs. */
+const secret = storage()?.getItem(SECRET_KEY) ?? crypto.getRandomValues(new Uint32Array(8)).join("-");
+storage()?.setItem(SECRET_KEY, secret);
 
 /** The broker has answered, and refused. */
 export class Refused extends Error {
@@ -40,7 +48,7 @@ export function withQuery(path, query) {
  */
 export async function exchangeText(method, path, body) {
   // The first header keeps the browser's own login dialog away.
-  const headers = { "X-Requested-With": "corecast", "Content-Type": "application/json" };
+  const headers = { "X-Requested-With": "corecast", "X-Session-Secret": secret, "Content-Type": "application/json" };
   const signal = method === "GET" ? AbortSignal.timeout(READ_PATIENCE_MS) : null;
   let response, text;
   try {

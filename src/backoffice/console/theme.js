@@ -1,17 +1,9 @@
 // Light or dark: as the system is, unless the user has chosen.
 
 import { select } from "./forms.js";
+import { storage } from "./storage.js";
 
 const KEY = "corecast-theme";
-
-/** A browser that blocks storage throws, and the choice then lasts until the page is closed. */
-function storage() {
-  try {
-    return localStorage;
-  } catch {
-    return null;
-  }
-}
 
 const { dataset } = document.documentElement;
 dataset.theme = storage()?.getItem(KEY) ?? "system";

@@ -91,9 +91,11 @@ scenario("a monitor is offered no change and no message, and is refused one", as
   await scene.sees("This page is for administrators");
 
   const [{ id }] = (await scene.api("GET", "backlogs")).items;
-  const headers = { "X-Requested-With": "corecast" };
-  const refusal = await scene.page.request.delete(`${scene.url}api/backlogs/${id}`, { headers });
-  assert.equal(refusal.status(), 403);
+  const secret = await scene.page.evaluate('localStorage.getItem("corecast-session-secret")');
+  const status = async (headers) =>
+    (await scene.page.request.delete(`${scene.url}api/backlogs/${id}`, { headers })).status();
+  assert.equal(await status({ "X-Session-Secret": secret }), 403);
+  assert.equal(await status({}), 401, "the cookie alone is no login");
 });
 
 scenario("every page opens, and fits a narrow screen", async (scene) => {

@@ -24,6 +24,17 @@ fn browser(api: &Api, answer: &Answer) -> Api {
 }
 
 #[test]
+fn the_cookie_of_a_session_that_was_opened_with_a_secret_is_useless_without_it() {
+    let broker = Broker::start(1);
+    let nobody = Api::of(&broker);
+    nobody.add_administrator();
+    let other_port = browser(&nobody, &sign_in(&nobody.with("X-Session-Secret", "own"), ADMIN.0, ADMIN.1));
+    other_port.get("/api/users").refused(401, "needs a user");
+    other_port.with("X-Session-Secret", "guess").get("/api/users").refused(401, "needs a user");
+    other_port.with("X-Session-Secret", "own").get("/api/users").ok();
+}
+
+#[test]
 fn a_cookie_lets_in_until_sign_out_and_both_are_logged() {
     for shards in shard_counts() {
         let mut broker = Broker::start(shards);

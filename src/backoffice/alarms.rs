@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::connections::Row;
 use super::sample::Sample;
 use super::survey::seconds_since;
-use crate::broker::{BacklogRow, Counter};
+use crate::broker::{BacklogRow, Counter, PassedOver, Title};
 use crate::time::Time;
 
 /// How long a receiver may be behind, and a message may wait with no consumer, before that is worth an alarm.
@@ -65,6 +65,18 @@ impl Evidence<'_> {
                 self.refusing(),
                 "Consume from the backlog or purge it, or raise its policy's limit.",
             ),
+            (
+                Critical,
+                "backlog_missing",
+                self.missing(),
+                "Consume from it, delete it if nobody needs it, or give it more room in its policy or on the disk.",
+            ),
+            (
+                Warning,
+                "jobs_unacknowledgeable",
+                self.passed_over(PassedOver::CannotAcknowledge),
+                PassedOver::CannotAcknowledge.remedy(),
+            ),
             (Warning, "memory", self.memory(), "Close the slowest receivers, or raise limits.memory."),
             (Warning, "slow_receivers", self.slow_receivers(), "Look at that client and its network, or close it."),
             (
@@ -83,6 +95,7 @@ impl Evidence<'_> {
                 "Find its busiest family, and spread that or slow its publisher.",
             ),
             (Warning, "backlog_unattended", self.unattended(), "Start its consumer, or delete it if nobody needs it."),
+            (Notice, "jobs_not_asked_for", self.passed_over(PassedOver::NotAsked), PassedOver::NotAsked.remedy()),
             (Notice, "no_administrator", self.guest(), "Add an administrator."),
         ];
         all.into_iter()
@@ -151,6 +164,31 @@ impl Evidence<'_> {
 
     fn refusing(&self) -> Option<String> {
         self.at_limit(Counter::RefusedBacklogFull, "refused")
+    }
+
+    /// A durable's count ends when its subscriber is told. An AMQP queue has nobody to tell, so its count never does.
+    fn missing(&self) -> Option<String> {
+        let lately = self.lately(Counter::NoRoomInBacklog);
+        let all =
+            || self.backlogs.iter().filter(|it| it.missed > 0 && (lately > 0 || matches!(it.title, Title::Durable(_))));
+        let Some(worst) = all().max_by_key(|it| it.missed) else {
+            let text =
+                || format!("Full durables have missed {} in the last {:.0} s.", messages(lately), self.seconds());
+            return (lately > 0).then(text);
+        };
+        let more = others(all().count(), "backlog has missed some", "backlogs have missed some");
+        Some(format!(
+            "There was no room in {} for {}, which it has missed.{more}",
+            worst.title.place(),
+            messages(worst.missed)
+        ))
+    }
+
+    fn passed_over(&self, why: PassedOver) -> Option<String> {
+        let all = || self.backlogs.iter().filter(|it| it.passed_over == Some(why));
+        let largest = all().next()?;
+        let (place, more) = (largest.title.place(), others(all().count(), "queue waits so", "queues wait so"));
+        Some(format!("Nobody takes the {} in {place}, because {}.{more}", messages(largest.waiting), why.cause()))
     }
 
     fn overflowing(&self) -> Option<String> {

@@ -79,6 +79,7 @@ pub fn view(office: &Office, row: &BacklogRow) -> Value {
         "unacknowledged": row.unacknowledged,
         "leaving": row.leaving,
         "consumers": row.consumers,
+        "missed": row.missed,
         "oldest_seconds": oldest,
         "oldest_is_before_start": row.oldest == Some(None),
         "in_rate": rounded(row.in_rate),

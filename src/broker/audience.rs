@@ -10,7 +10,7 @@ use indexmap::set::Slice;
 use indexmap::{IndexMap, IndexSet};
 use slab::Slab;
 
-use super::interest::Interest;
+use super::interest::{Interest, Takes};
 use super::matcher::{FilterId, Matcher};
 use super::placement::{ShardId, ShardSet};
 use super::rights::{inbox_in, inbox_of};
@@ -32,8 +32,8 @@ pub struct Audience {
     registrations: Vec<(ShardId, u32)>,
     /// The groups that have registered members here.
     groups: IndexMap<Arc<str>, Group, RandomState>,
-    /// All the subscriptions that have registered here, of any kind. Each may take queue messages.
-    takers: u32,
+    /// How many subscriptions of any kind have registered here, by what they take of queue messages.
+    takers: [u32; Takes::Copies as usize + 1],
     /// The durables and feeds that collect what matches.
     pub durables: Vec<BacklogKey>,
 }
@@ -66,6 +66,7 @@ pub struct Audiences {
     hasher: RandomState,
     matcher: Matcher,
     durables: usize,
+    tails: usize,
     /// Whether only filters that name an inbox match in it.
     pub guards_inboxes: bool,
     /// Scratch space: those.
@@ -126,7 +127,7 @@ impl Audiences {
         })
     }
 
-    /// Gives the filter's ID, and whether this is its first registration.
+    /// Gives the filter's ID, and whether no other registration of it takes the same queue messages.
     pub fn register(&mut self, home: ShardId, filter: &Filter, interest: &Interest) -> (FilterId, bool) {
         let registered = self.change(filter, |audience, id| {
             if let Some(name) = &interest.group {
@@ -134,15 +135,18 @@ impl Audiences {
             } else if interest.is_listener() {
                 audience.count_registration(home, 1);
             }
-            audience.takers += 1;
-            (id, audience.takers == 1)
+            let count = &mut audience.takers[interest.takes() as usize];
+            *count += 1;
+            (id, *count == 1)
         });
         self.count_deaf(filter, interest, 1);
+        self.tails += usize::from(interest.is_tail());
         registered
     }
 
     pub fn unregister(&mut self, home: ShardId, filter: &Filter, interest: &Interest) {
         self.count_deaf(filter, interest, -1);
+        self.tails -= usize::from(interest.is_tail());
         self.change(filter, |audience, _| {
             if let Some(name) = &interest.group {
                 let members = &mut audience.groups[name].members;
@@ -153,7 +157,7 @@ impl Audiences {
             } else if interest.is_listener() {
                 audience.count_registration(home, -1);
             }
-            audience.takers -= 1;
+            audience.takers[interest.takes() as usize] -= 1;
         });
     }
 
@@ -175,8 +179,13 @@ impl Audiences {
         self.durables > 0 && self.of(address).iter().any(|audience| !audience.durables.is_empty())
     }
 
+    #[inline]
+    pub fn has_tails_for(&mut self, address: Address<'_>) -> bool {
+        self.tails > 0 && self.of(address).iter().any(|audience| audience.tails() > 0)
+    }
+
     fn count_deaf(&mut self, filter: &Filter, interest: &Interest, change: i32) {
-        let (Some(publisher), true) = (interest.deaf_to, interest.is_listener()) else { return };
+        let (Some(publisher), true) = (interest.deaf_to, interest.is_listener() && !interest.is_tail()) else { return };
         let is_it = |&id: &FilterId| self.all[id as usize].filter == *filter;
         let Some(&id) = self.by_filter.find(self.hasher.hash_one(filter), is_it) else { return };
         let count = self.deaf.entry((id, publisher)).or_default();
@@ -201,7 +210,10 @@ impl Audiences {
         let id = *entry.get();
         let audience = &mut self.all[id as usize];
         let result = change(audience, id);
-        if audience.listeners.is_empty() && audience.takers == 0 && audience.durables.is_empty() {
+        if audience.listeners.is_empty()
+            && audience.takers.iter().all(|&count| count == 0)
+            && audience.durables.is_empty()
+        {
             entry.remove();
             self.all.remove(id as usize);
             self.matcher.remove(filter, id);
@@ -225,9 +237,13 @@ impl Audience {
             shards,
             registrations,
             groups,
-            takers: 0,
+            takers: Default::default(),
             durables,
         }
+    }
+
+    fn tails(&self) -> u32 {
+        self.takers[Takes::Copies as usize]
     }
 
     fn count_registration(&mut self, home: ShardId, change: i32) {
@@ -256,21 +272,30 @@ impl Matched<'_> {
         self.iter().any(|audience| !audience.shards.is_empty() || !audience.groups.is_empty())
     }
 
-    /// How many subscriptions would share a queue message.
-    pub fn takers(&self) -> usize {
-        self.iter().map(|audience| audience.takers as usize).sum()
+    /// How many of the subscriptions take so much of the queue messages.
+    pub fn takers(&self, takes: Takes) -> usize {
+        self.iter().map(|audience| audience.takers[takes as usize] as usize).sum()
     }
 
-    /// Those who would.
-    pub fn rotas(&self) -> impl Iterator<Item = Rota> {
-        self.ids.iter().filter(|&&id| self.all[id as usize].takers > 0).map(|&id| Rota::Filter(id))
+    /// The rotas in which those subscriptions take turns.
+    pub fn rotas(&self, takes: Takes) -> impl Iterator<Item = Rota> {
+        let ids = self.ids.iter().filter(move |&&id| self.all[id as usize].takers[takes as usize] > 0);
+        ids.map(move |&id| Rota::Filter(id, takes))
     }
 
-    /// Whether some subscription that is in no group takes the message from `publisher`.
+    /// The shards that may have a tail for the address.
+    #[inline]
+    pub fn tail_shards(&self) -> ShardSet {
+        let mut shards = ShardSet::default();
+        self.iter().filter(|audience| audience.tails() > 0).for_each(|audience| shards.insert_all(&audience.shards));
+        shards
+    }
+
+    /// Whether some subscription that is in no group, and is no tail, takes the message from `publisher`.
     pub fn has_listener_for(&self, publisher: ConnectionId) -> bool {
         self.ids.iter().any(|&id| {
             let listeners: u32 = self.all[id as usize].registrations.iter().map(|(_, count)| count).sum();
-            listeners > self.deaf.get(&(id, publisher)).copied().unwrap_or(0)
+            listeners - self.all[id as usize].tails() > self.deaf.get(&(id, publisher)).copied().unwrap_or(0)
         })
     }
 

@@ -19,6 +19,8 @@ pub enum Counter {
     Shed,
     Expired,
     Replaced,
+    /// Transient messages that a durable or a feed has missed.
+    NoRoomInBacklog,
     /// AMQP messages that went to no queue.
     Unroutable,
     /// Lossy publishes that did not arrive.
@@ -50,10 +52,11 @@ pub struct Counts([u64; COUNT]);
 
 impl Counter {
     /// These three name the counters that differ only in their reasons.
-    pub const DROPPED: [(&str, Self); 5] = [
+    pub const DROPPED: [(&str, Self); 6] = [
         ("shed", Self::Shed),
         ("expired", Self::Expired),
         ("replaced", Self::Replaced),
+        ("backlog_full", Self::NoRoomInBacklog),
         ("unroutable", Self::Unroutable),
         ("lost", Self::Lost),
     ];

@@ -8,6 +8,7 @@ use std::mem;
 use super::Broker;
 use super::amqp::QueueFlow;
 use super::flow::Departure;
+use super::interest::Takes;
 use super::mesh::{Control, Hop};
 use super::rights::Collector;
 use super::takers::{Credit, Rota, TakerKey};
@@ -130,6 +131,7 @@ impl Broker {
             self.serve_queue(key);
             self.bury(key);
         } else if is_serving && self.expire(key, self.now) {
+            self.report_missed_to_next(key);
             self.assign(key);
             self.bury(key);
         }
@@ -161,19 +163,44 @@ impl Broker {
         }
         let mut rotas = mem::take(&mut self.scratch.rotas);
         rotas.clear();
-        match &backlog.purpose {
-            Purpose::Durable(_) => rotas.push(Rota::Backlog(key)),
-            Purpose::Queue(subject) => rotas.extend(self.audiences.of(Subject::trusted(subject).into()).rotas()),
-        }
+        // The rotas up to this index may take any message, and the rest only transient ones.
+        let unrestricted = match &backlog.purpose {
+            Purpose::Durable(_) => {
+                rotas.push(Rota::Backlog(key));
+                1
+            }
+            Purpose::Queue(subject) => {
+                let matched = self.audiences.of(Subject::trusted(subject).into());
+                rotas.extend(matched.rotas(Takes::All));
+                let workers = rotas.len();
+                rotas.extend(matched.rotas(Takes::Transient));
+                if self.flows[key].rules.auto_ack == Some(true) {
+                    rotas.extend(matched.rotas(Takes::OnlyWithAutoAck));
+                    rotas.len()
+                } else {
+                    workers
+                }
+            }
+        };
         let (first_new, mut counted) = (self.flows[key].departures.len(), 0);
-        while self.store.backlogs[key.index()].waiting > 0 && !self.is_busy() && self.flows.may_depart(key) {
+        while let backlog = &self.store.backlogs[key.index()]
+            && backlog.waiting > 0
+            && !self.is_busy()
+            && self.flows.may_depart(key)
+        {
             self.connections.budget.spend_on_matching(rotas.len());
-            let Some((seat, taker, is_alone)) = self.takers.first_ready(&rotas) else {
-                self.flows[key].waits = self.takers.wait(&rotas, key);
+            let is_open_to_all = unrestricted == rotas.len() || backlog.next_transient().is_some();
+            let able = if is_open_to_all { &rotas[..] } else { &rotas[..unrestricted] };
+            let Some((seat, taker, is_alone)) = self.takers.first_ready(able) else {
+                self.flows[key].waits = self.takers.wait(able, key);
+                if able.is_empty() {
+                    self.warn_of_waiting_jobs(key);
+                }
                 break;
             };
             if let Credit::Held { .. } = self.takers[taker].credit {
-                self.assign_to(key, taker, if is_alone { u32::MAX } else { 1 }, &mut counted);
+                let only_transient = rotas[unrestricted..].contains(&seat.0);
+                self.assign_to(key, (taker, only_transient), if is_alone { u32::MAX } else { 1 }, &mut counted);
                 self.takers.take_turn(seat);
             } else {
                 self.ask(taker);
@@ -191,7 +218,7 @@ impl Broker {
     pub(super) fn assign_one(&mut self, key: BacklogKey, taker: TakerKey) {
         let (first_new, mut counted) = (self.flows[key].departures.len(), 0);
         self.takers[taker].credit = Credit::Held { messages: u32::MAX, bytes: usize::MAX };
-        self.assign_to(key, taker, 1, &mut counted);
+        self.assign_to(key, (taker, false), 1, &mut counted);
         self.takers[taker].credit = Credit::None;
         self.finish_assigning(key, first_new, counted);
     }
@@ -206,12 +233,12 @@ impl Broker {
         }
     }
 
-    /// Assigns up to `most` messages. Persistent ones gather in the scratch space, all with the count `counted`.
-    fn assign_to(&mut self, key: BacklogKey, taker: TakerKey, most: u32, counted: &mut u32) {
+    /// Assigns up to `most` messages. Logged ones gather in the scratch space, all with the count `counted`.
+    fn assign_to(&mut self, key: BacklogKey, (taker, only_transient): (TakerKey, bool), most: u32, counted: &mut u32) {
         let Credit::Held { mut messages, mut bytes } = self.takers[taker].credit else { return };
         let (serial, mut assigned) = (self.takers[taker].serial, 0);
-        while let Some((id, place, len, deliveries)) = self.store.assign_next(key, taker.0) {
-            if id.is_persistent() {
+        while let Some((id, place, len, deliveries)) = self.store.assign_next(key, taker.0, only_transient) {
+            if self.store.is_logged(key, id) {
                 if *counted != deliveries {
                     self.log_counted(key, mem::replace(counted, deliveries));
                 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
 use std::ops::{Index, IndexMut};
+use std::time::Duration;
 
 use super::amqp::QueueFlow;
 use super::survey::Rate;
@@ -34,6 +35,8 @@ pub struct Flow {
     pub subscribers: usize,
     pub arrivals: Rate,
     pub removals: Rate,
+    /// The log says nothing more about the backlog until then.
+    quiet_until: Time,
     timer: Option<Time>,
     is_due: bool,
     is_stalled: bool,
@@ -76,6 +79,8 @@ pub struct Flows {
     crowded_out: Vec<BacklogKey>,
     timers: BTreeSet<(Time, BacklogKey)>,
     departing: usize,
+    /// The second of the latest warning about any backlog, and how many there have been in it.
+    warnings: (u64, u32),
 }
 
 impl Flows {
@@ -157,6 +162,17 @@ impl Flows {
                 self.wake(key);
             }
         }
+    }
+
+    /// Says whether to log a warning about a backlog: once a minute for each, and ten a second for all together.
+    pub fn may_warn(&mut self, key: BacklogKey, now: Time) -> bool {
+        let second = now.0 / 1000;
+        let count = if self.warnings.0 == second { self.warnings.1 } else { 0 };
+        let may = count < 10 && self[key].quiet_until <= now;
+        if may {
+            (self.warnings, self[key].quiet_until) = ((second, count + 1), now + Duration::from_secs(60));
+        }
+        may
     }
 
     pub fn set_timer(&mut self, key: BacklogKey, at: Option<Time>) {

@@ -32,6 +32,7 @@ pub enum Step {
     Message {
         ticket: Ticket,
         outcome: Outcome,
+        is_unroutable: bool,
         message: Option<Held>,
     },
     Settle,

@@ -27,6 +27,8 @@ pub struct Targets {
     pub refusal: Option<Refusal>,
     /// Those that take it only as a dead letter.
     pub overflowing: Vec<BacklogKey>,
+    /// The durables and feeds that have no room for a transient message, and why.
+    missing: Vec<(BacklogKey, Refusal)>,
 }
 
 /// What is to become of a message.
@@ -34,7 +36,7 @@ struct Decision {
     outcome: Outcome,
     /// It may be answered once the log has committed this far.
     position: u64,
-    /// Whether it goes on to the subscribers that are online.
+    /// Whether it goes on to the subscribers that are online. A queue message goes on only to tails.
     is_forwarded: bool,
 }
 
@@ -90,14 +92,35 @@ impl Broker {
             self.gate.enter(Some(family), parcel.publisher);
             return self.hold_until_committed(origin, ticket, parcel, decision);
         }
+        let is_unroutable = self.is_unroutable(&ticket, parcel, outcome, is_forwarded);
         if is_forwarded {
-            self.forward(origin, parcel, outcome != Ok(0));
+            self.pass_to_subscribers(origin, parcel, outcome != Ok(0));
         }
         let may_gather = ticket.is_patient();
-        self.answer(origin, parcel.publisher, ticket, outcome, outcome.is_err().then(|| addresses_of(parcel)));
+        let addresses = outcome.is_err().then(|| addresses_of(parcel));
+        self.answer(origin, parcel.publisher, ticket, (outcome, is_unroutable), addresses);
         if !may_gather {
             self.send_confirms();
         }
+    }
+
+    #[inline]
+    fn pass_to_subscribers(&mut self, origin: ShardId, parcel: &Parcel<'_>, is_kept: bool) {
+        if parcel.message.choices().is_queue() {
+            self.copy_to_tails(parcel);
+        } else {
+            self.forward(origin, parcel, is_kept);
+        }
+    }
+
+    /// Whether a publisher that waits for a confirm is to hear that nobody gets the message, and nothing keeps it.
+    #[inline]
+    fn is_unroutable(&mut self, ticket: &Ticket, parcel: &Parcel<'_>, outcome: Outcome, is_forwarded: bool) -> bool {
+        if outcome != Ok(0) || !matches!(ticket, Ticket::Confirm(..)) || parcel.message.choices().is_latest() {
+            return false;
+        }
+        let matched = self.audiences.of(parcel.message.address());
+        !(is_forwarded && (matched.has_groups() || matched.has_listener_for(parcel.publisher)))
     }
 
     /// A message that is parked takes its ticket along, and leaves one that asks for nothing.
@@ -147,17 +170,19 @@ impl Broker {
                 break;
             }
             let Some(Decided { origin, publisher, step, .. }) = self.gate.leave() else { break };
-            let Step::Message { ticket, outcome, message } = step else {
+            let Step::Message { ticket, outcome, mut is_unroutable, message } = step else {
                 self.send_confirms();
                 self.on_settle(origin, publisher);
                 continue;
             };
             if let (Ok(backlogs), Some(message)) = (outcome, &message) {
                 self.connections.budget.spend_on_input(message.as_bytes().len());
-                self.forward(origin, &message.parcel(), backlogs > 0);
+                // Its subscribers may have left while it waited for the disk.
+                is_unroutable = self.is_unroutable(&ticket, &message.parcel(), outcome, true);
+                self.pass_to_subscribers(origin, &message.parcel(), backlogs > 0);
                 self.after_message();
             }
-            self.answer(origin, publisher, ticket, outcome, message);
+            self.answer(origin, publisher, ticket, (outcome, is_unroutable), message);
         }
         self.send_confirms();
         self.store.log.commit(self.gate.last_position());
@@ -192,7 +217,9 @@ impl Broker {
             Ok(_) => (is_forwarded && self.is_awaited(parcel)).then(|| parcel.hold()),
             Err(_) => Some(addresses_of(parcel)),
         };
-        let (position, step) = (position.max(self.gate.last_position()), Step::Message { ticket, outcome, message });
+        let is_unroutable = self.is_unroutable(&ticket, parcel, outcome, is_forwarded);
+        let step = Step::Message { ticket, outcome, is_unroutable, message };
+        let position = position.max(self.gate.last_position());
         self.gate.decide(Decided { position, origin, publisher: parcel.publisher, step });
     }
 
@@ -204,7 +231,9 @@ impl Broker {
             || self.audiences.of(parcel.message.address()).has_subscribers()
     }
 
-    /// Puts a message in all its address's backlogs or in none, or in its queues. `None` if it must wait for the log.
+    /// Puts a message in its address's backlogs, or in its queues. `None` if it must wait for the log.
+    ///
+    /// A persistent or queue message enters all of its address's backlogs or none. Any other enters those with room.
     fn decide(&mut self, ticket: &Ticket, parcel: &Parcel<'_>) -> Option<Decision> {
         let (message, claim) = (parcel.message, ticket.claim());
         let key = match ticket {
@@ -225,13 +254,14 @@ impl Broker {
         }
         let mut targets = mem::take(&mut self.targets);
         let decision = self.find_targets(ticket, parcel, &mut targets).and_then(|()| {
-            let arrival =
-                Arrival { parcel, is_persistent: targets.is_persistent, claim, key, holders: &targets.holders };
-            match self.store.room_for(self.now, &arrival) {
-                Room::Ready => Ok(Some(self.keep(ticket, &arrival, &targets))),
-                Room::Soon => Ok(None),
-                Room::None => Err(Refusal::DiskFull),
+            let arrival = Arrival { parcel, is_persistent: targets.is_persistent, claim, key, holders: &[] };
+            match self.store.room_for(self.now, &Arrival { holders: &targets.holders, ..arrival }) {
+                Room::Ready => {}
+                Room::Soon => return Ok(None),
+                Room::None if may_be_missed(ticket, parcel) => self.leave_out_large_backlogs(parcel, &mut targets),
+                Room::None => return Err(Refusal::DiskFull),
             }
+            Ok(Some(self.keep(ticket, &Arrival { holders: &targets.holders, ..arrival }, &targets)))
         });
         self.targets = targets;
         decision.unwrap_or_else(|refusal| {
@@ -247,10 +277,11 @@ impl Broker {
 
     fn find_targets(&mut self, ticket: &Ticket, parcel: &Parcel<'_>, targets: &mut Targets) -> Result<(), Refusal> {
         let (address, choices) = (parcel.message.address(), parcel.message.choices());
-        let Targets { keys, holders, is_persistent, refusal, overflowing } = targets;
+        let Targets { keys, holders, is_persistent, refusal, overflowing, missing } = targets;
         keys.clear();
         holders.clear();
         overflowing.clear();
+        missing.clear();
         (*is_persistent, *refusal) = (choices.is_persistent(), None);
         if ticket.queues().first().is_some_and(|id| id.queue().is_some()) {
             self.find_queues(ticket, parcel, targets);
@@ -271,24 +302,44 @@ impl Broker {
         for &key in keys.iter() {
             let (backlog, flow @ Flow { rules, burials_at, .. }) =
                 (&self.store.backlogs[key.index()], &self.flows[key]);
-            if !rules.allow(0, len) {
-                return Err(Refusal::OverMaxBytes);
-            }
             // While its dead letters are refused, pushing a message out frees nothing.
             let makes_room = rules.overflow == Some(Overflow::DropOldest) && burials_at.is_none();
             let is_full = !makes_room && !rules.allow(backlog.waiting + 1, backlog.waiting_bytes + len);
-            if is_full || flow.amqp.as_ref().is_some_and(|feed| feed.is_clogged(backlog)) {
-                return Err(Refusal::BacklogFull);
+            let is_too_large = !rules.allow(0, len);
+            if is_too_large || is_full || flow.amqp.as_ref().is_some_and(|feed| feed.is_clogged(backlog)) {
+                let why = if is_too_large { Refusal::OverMaxBytes } else { Refusal::BacklogFull };
+                if !may_be_missed(ticket, parcel) {
+                    return Err(why);
+                }
+                missing.push((key, why));
+                continue;
             }
             // In a feed nothing overtakes or expires: that is for its queue.
             let (priority, deadline) = if flow.is_feed() { (0, None) } else { (choices.priority().get(), deadline) };
             holders.push(Holder { durable: backlog.durable(), priority, deadline, deliveries: 0 });
         }
+        if !missing.is_empty() {
+            keys.retain(|key| missing.binary_search_by_key(key, |&(key, _)| key).is_err());
+        }
         Ok(())
+    }
+
+    /// On a full disk, keeps only the targets that hold little. A forgotten durable then costs the others nothing.
+    #[cold]
+    fn leave_out_large_backlogs(&self, parcel: &Parcel<'_>, targets: &mut Targets) {
+        for (key, holder) in mem::take(&mut targets.keys).into_iter().zip(mem::take(&mut targets.holders)) {
+            if self.store.has_spare_memory_for(key, parcel.size()) {
+                targets.keys.push(key);
+                targets.holders.push(holder);
+            } else {
+                targets.missing.push((key, Refusal::DiskFull));
+            }
+        }
     }
 
     fn keep(&mut self, ticket: &Ticket, arrival: &Arrival<'_>, targets: &Targets) -> Decision {
         let (id, is_for_address) = (self.store.keep(self.now, arrival), ticket.queues().is_empty());
+        targets.missing.iter().for_each(|&(key, why)| self.count_missed(key, why));
         targets.overflowing.iter().for_each(|&key| self.store.condemn(key, id, Cause::Overflow));
         for &key in &targets.keys {
             self.flows.wake(key);
@@ -305,10 +356,19 @@ impl Broker {
                 self.store.condemn(key, oldest, Cause::Overflow);
             }
         }
+        let message = arrival.parcel.message;
         Decision {
             outcome: targets.refusal.map_or(Ok(targets.keys.len() as u32), Err),
             position: if arrival.is_persistent { self.store.log.end() } else { 0 },
-            is_forwarded: is_for_address && !arrival.parcel.message.choices().is_queue(),
+            is_forwarded: is_for_address
+                && (!message.choices().is_queue() || self.audiences.has_tails_for(message.address())),
         }
     }
+}
+
+/// Whether a backlog without room goes without the message, rather than have it refused for all.
+#[inline]
+fn may_be_missed(ticket: &Ticket, parcel: &Parcel<'_>) -> bool {
+    let choices = parcel.message.choices();
+    ticket.queues().is_empty() && !choices.is_persistent() && !choices.is_queue()
 }

@@ -30,9 +30,40 @@ pub struct Wanted<'a> {
     pub is_single_active: bool,
     /// Whether it takes queue messages and no others.
     pub is_queue_only: bool,
+    /// Whether it takes queue messages even if its pattern starts with a wildcard.
+    pub asks_for_queue: bool,
+    /// Whether it only watches: it gets a copy of queue messages too, and is no responder to a request.
+    pub is_tail: bool,
+}
+
+/// Which of the queue messages that match a subscription it may take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Takes {
+    All,
+    /// It cannot acknowledge, so it takes persistent ones only where a policy has `auto_ack`.
+    Transient,
+    /// It cannot acknowledge and its pattern starts with a wildcard, so it takes any only where a policy has `auto_ack`.
+    OnlyWithAutoAck,
+    /// Its pattern starts with a wildcard, and it has not asked for them.
+    Nothing,
+    /// It is a tail, which gets a copy of each and takes none.
+    Copies,
 }
 
 impl Wanted<'_> {
+    pub fn takes(&self) -> Takes {
+        let is_narrow = matches!(&self.filter, Filter::Subjects(pattern) if !pattern.literal_start().is_empty());
+        let asks = is_narrow || self.asks_for_queue || self.is_single_active || self.is_queue_only;
+        // An AMQP consumer that does not acknowledge has chosen that itself.
+        match (asks, self.prefetch.is_some() || self.is_queue_only) {
+            _ if self.is_tail => Takes::Copies,
+            (true, true) => Takes::All,
+            (true, false) => Takes::Transient,
+            (false, false) => Takes::OnlyWithAutoAck,
+            (false, true) => Takes::Nothing,
+        }
+    }
+
     pub fn new(filter: impl Into<Filter>) -> Self {
         Self {
             filter: filter.into(),
@@ -44,6 +75,8 @@ impl Wanted<'_> {
             last_values: false,
             is_single_active: false,
             is_queue_only: false,
+            asks_for_queue: false,
+            is_tail: false,
         }
     }
 }
@@ -70,19 +103,27 @@ pub struct Interest {
 
 #[derive(Debug)]
 pub enum Source {
-    Filter(Filter),
+    Filter(Filter, Takes),
     /// With who waits to hear whether the owner takes it.
     Queue(Consumer, Asker),
 }
 
 impl Interest {
     pub fn filter(&self) -> Option<&Filter> {
-        if let Source::Filter(filter) = &self.source { Some(filter) } else { None }
+        if let Source::Filter(filter, _) = &self.source { Some(filter) } else { None }
+    }
+
+    pub fn takes(&self) -> Takes {
+        if let Source::Filter(_, takes) = self.source { takes } else { Takes::All }
+    }
+
+    pub fn is_tail(&self) -> bool {
+        self.takes() == Takes::Copies
     }
 
     pub fn owners(&self, placement: &Placement) -> ShardSet {
         match &self.source {
-            Source::Filter(filter) => placement.owners(filter),
+            Source::Filter(filter, _) => placement.owners(filter),
             Source::Queue(consumer, _) => ShardSet::from_iter([placement.owner_of_queue(&consumer.queue.resource)]),
         }
     }

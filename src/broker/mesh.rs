@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::amqp::Alarm;
 use super::clerk;
+use super::discards::Counts;
 use super::interest::Interest;
 use super::placement::{ShardId, ShardSet};
 use super::subscription::SubscriptionKey;
@@ -13,7 +14,7 @@ use super::ticket::{Answer, Burial, Confirms, Ticket};
 use super::verdict::Verdicts;
 use super::window::{Loan, Receipt};
 use crate::address::Filter;
-use crate::message::{ConnectionId, Message, Verdict};
+use crate::message::{ClientId, ConnectionId, Message, Verdict};
 use crate::message::{Held, LARGE, Parcel};
 use crate::store::{LastValue, Refusal};
 
@@ -28,6 +29,8 @@ pub enum Hop {
     Backlog(SubscriptionKey, Receipt),
     /// From its owner, for all the subscriptions there that match and are in no group.
     Subscribers,
+    /// From its owner, a copy of a queue message for the tails there that match.
+    Tails,
     /// From its owner, for the chosen member of a group.
     Member(SubscriptionKey),
 }
@@ -67,6 +70,10 @@ pub enum Control {
     Verdicts(Verdicts),
     /// To an owner: take back all that this subscription has, with this verdict, and give it no more.
     Abandon(SubscriptionKey, Verdict),
+    /// From an owner: this subscription's durable has had no room for so many messages.
+    Discarded(SubscriptionKey, u64),
+    /// To every shard: these are now the counts that a closed client is to be told when it returns.
+    Untold(ClientId, Counts),
     /// From an owner: this subscription's queue has been deleted.
     Ended(SubscriptionKey),
     /// To an owner: delete the last values that match.

@@ -20,8 +20,8 @@ pub struct Meter {
     oversize: usize,
     /// How much of those is outside the budget, so that a message of any size gets through however small that is.
     overdraft: Cell<usize>,
-    /// While the budget is short, no outbox takes sheddable messages beyond this.
-    pub allowance: Cell<usize>,
+    /// While the budget is short, the outboxes that it has trimmed may not grow again.
+    pub is_short: Cell<bool>,
     pub now: Cell<Time>,
     pub counters: Counters,
     /// How many outboxes have a queue.
@@ -53,8 +53,8 @@ impl Meter {
     /// `share` is the shard's part of the budget.
     pub fn new(share: usize, max_payload: usize) -> Rc<Self> {
         let (used, oversized, overdraft, now, counters, queues, last, hasher) = Default::default();
-        let (oversize, allowance) = (share / 4, Cell::new(usize::MAX));
-        let meter = Self { used, oversized, oversize, overdraft, allowance, now, counters, queues, last, hasher };
+        let (oversize, is_short) = (share / 4, Cell::new(false));
+        let meter = Self { used, oversized, oversize, overdraft, is_short, now, counters, queues, last, hasher };
         meter.set_max_payload(max_payload);
         Rc::new(meter)
     }

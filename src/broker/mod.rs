@@ -10,6 +10,7 @@ mod clerk;
 mod connection;
 mod counters;
 mod dead_letter;
+mod discards;
 mod dispatch;
 mod errand;
 mod flow;
@@ -20,9 +21,11 @@ mod last_values;
 pub mod matcher;
 mod mesh;
 mod meter;
+mod missed;
 mod operator;
 mod outbox;
 mod output;
+mod passed_over;
 mod placement;
 mod policies;
 mod pool;
@@ -51,6 +54,7 @@ pub use clerk::Request;
 use connection::Connections;
 pub use connection::{Eviction, Slot};
 pub use counters::{Counter, Counts};
+use discards::UntoldDiscards;
 pub use errand::{CatalogError, Outcome, Reply, Tally};
 use flow::Flows;
 use foldhash::{HashMap, HashSet};
@@ -63,6 +67,7 @@ pub use operator::Operator;
 pub use outbox::{Encoder, Losses, Notice};
 use outbox::{Label, Outbox};
 pub use output::{Output, OutputPool};
+pub use passed_over::PassedOver;
 pub use placement::{MAX_SHARDS, Placement, ShardId, ShardSet};
 use policies::Policies;
 use pressure::Pressure;
@@ -118,6 +123,7 @@ pub struct Broker {
     windows: Vec<SubscriptionKey>,
     pools: Vec<(ConnectionId, u16)>,
     pressure: Pressure,
+    untold_discards: UntoldDiscards,
     /// The owners whose disks are far behind, and the connections that wait for them.
     backed_up: ShardSet,
     held_back: HashSet<ConnectionId>,
@@ -170,6 +176,7 @@ impl Broker {
             windows: Vec::new(),
             pools: Vec::new(),
             pressure: Pressure::default(),
+            untold_discards: UntoldDiscards::default(),
             backed_up: ShardSet::default(),
             held_back: HashSet::default(),
             no_label: Label::default(),

@@ -6,11 +6,14 @@ use std::time::Duration;
 use foldhash::HashSet;
 
 use super::Broker;
-use super::connection::Eviction;
+use super::connection::{Eviction, Slot};
 use crate::time::Time;
 
 /// No outbox is trimmed below this. If that is not enough, connections are closed.
 const MIN_ALLOWANCE: usize = 8 * 1024;
+/// Receivers that have been behind for the first of these times are trimmed first, and for the next only if that is not
+/// enough. A healthy receiver in a burst may hold more than each of a thousand that have stopped reading.
+const TIMES_BEHIND: [Duration; 3] = [Duration::from_secs(1), Duration::from_millis(100), Duration::ZERO];
 /// How often to look whether a burst is over.
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
 /// Less than this is not worth giving back.
@@ -55,7 +58,7 @@ impl Broker {
             self.relieve(share);
             self.pressure.unrelieved = meter.used();
         } else if meter.used() < share / 4 * 3 {
-            meter.allowance.set(meter.allowance.get().saturating_add(meter.allowance.get() / 8));
+            meter.is_short.set(false);
         }
 
         let in_use = meter.used()
@@ -78,28 +81,48 @@ impl Broker {
         }
     }
 
-    /// Lowers the allowance step by step, so that the worst laggards give way first: by shedding, or else by closing.
+    /// Frees memory at the expense of those that are furthest behind: by dropping messages, or else by closing.
     #[cold]
     fn relieve(&mut self, share: usize) {
+        self.connections.meter.is_short.set(true);
+        let mut relief = Relief { target: share - share / 16, closed: HashSet::default() };
+        for time in TIMES_BEHIND {
+            let is_behind = |slot| {
+                time.is_zero()
+                    || self.connections.peek_outbox(slot).behind_since().is_some_and(|since| since + time <= self.now)
+            };
+            // One that holds much of the share is the cause of the shortage, however lately it fell behind.
+            let laggards = self.connections.holders().filter(|&(slot, bytes)| bytes > share / 4 || is_behind(slot));
+            self.trim_laggards(laggards.collect(), time.is_zero(), &mut relief);
+        }
+    }
+
+    /// Lowers an allowance step by step, so that those that hold the most give way first.
+    fn trim_laggards(&mut self, mut laggards: Vec<(Slot, usize)>, is_last_resort: bool, relief: &mut Relief) {
         let meter = self.connections.meter.clone();
-        let mut laggards: Vec<_> = self.connections.holders().collect();
         laggards.sort_unstable_by_key(|&(slot, bytes)| (Reverse(bytes), slot));
-        let Some(&(_, most)) = laggards.first() else { return };
-        let (mut target, mut level, mut closed) = (share - share / 16, most, HashSet::default());
-        while meter.used() > target && level > MIN_ALLOWANCE {
+        let Some(&(_, mut level)) = laggards.first() else { return };
+        while meter.used() > relief.target && level > MIN_ALLOWANCE {
             level = (level - level / 8).max(MIN_ALLOWANCE);
-            meter.allowance.set(meter.allowance.get().min(level));
             let above = &laggards[..laggards.partition_point(|&(_, bytes)| bytes > level)];
             above.iter().for_each(|&(slot, _)| self.connections.trim(slot, level));
             for &(slot, _) in above {
-                // What is in transit cannot be shed, and goes only when nothing else is left.
-                let fixed = if level > MIN_ALLOWANCE { self.connections.in_transit(slot) } else { 0 };
+                // What is in transit cannot be dropped, and goes only when nothing else is left.
+                let is_fixed = level > MIN_ALLOWANCE || !is_last_resort;
+                let fixed = if is_fixed { self.connections.in_transit(slot) } else { 0 };
                 let is_above = self.connections.holding(slot).saturating_sub(fixed) > level;
-                if meter.used() > target && is_above && closed.insert(slot) {
+                if meter.used() > relief.target && is_above && relief.closed.insert(slot) {
                     // That much goes when the connection does.
-                    target += self.connections.condemn(slot, Eviction::Budget);
+                    relief.target += self.connections.condemn(slot, Eviction::Budget);
                 }
             }
         }
     }
+}
+
+/// The progress of one attempt to free memory.
+struct Relief {
+    /// How many bytes may stay in use.
+    target: usize,
+    closed: HashSet<Slot>,
 }

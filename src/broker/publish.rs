@@ -101,7 +101,7 @@ impl Broker {
                 self.shard,
                 parcel.publisher,
                 ticket,
-                Err(Refusal::NotOnChannels),
+                (Err(Refusal::NotOnChannels), false),
                 Some(addresses_of(&parcel)),
             );
         }
@@ -152,6 +152,7 @@ impl Broker {
                 let matched = self.audiences.of(parcel.message.address());
                 deliver_to_listeners(&matched, from, parcel, &mut self.subscriptions, &mut self.connections);
             }
+            Hop::Tails => self.deliver_to_tails(from, parcel),
             Hop::Member(key) => {
                 let member = &mut self.subscriptions[key.index()];
                 if !deliver(key, member, parcel, &mut self.connections)
@@ -218,6 +219,30 @@ impl Broker {
             self.tell(origin, Control::NoResponders(addresses_of(parcel)));
         }
         crossed || shared.crossed
+    }
+
+    /// Passes a copy of a queue message to the tails that match it.
+    #[cold]
+    pub(super) fn copy_to_tails(&mut self, parcel: &Parcel<'_>) {
+        for shard in self.audiences.of(parcel.message.address()).tail_shards() {
+            if shard == self.shard {
+                self.deliver_to_tails(shard, parcel);
+            } else {
+                self.outgoing.message(shard, Hop::Tails, parcel);
+                self.rounds.unprobed.insert(shard);
+            }
+        }
+    }
+
+    #[cold]
+    fn deliver_to_tails(&mut self, owner: ShardId, parcel: &Parcel<'_>) {
+        for &key in self.audiences.of(parcel.message.address()).iter().flat_map(|audience| &audience.listeners) {
+            let subscription = &mut self.subscriptions[key.index()];
+            self.connections.budget.spend_on_matching(1);
+            if subscription.interest.is_tail() && subscription.owners.contains(owner) {
+                deliver(key, subscription, parcel, &mut self.connections);
+            }
+        }
     }
 
     /// Gives a message to one member of each group that matches, or of `only` one.

@@ -100,6 +100,8 @@ pub enum SubscribeError {
     SharedLastValues,
     #[error("only queue messages can have a single active subscriber; use subjects, and leave out the durable")]
     NotSingleActive,
+    #[error("a tail only watches, so it cannot take queue messages, or be durable or in a group; leave those out")]
+    NotOnlyTail,
     #[error("the durable has been deleted just now; subscribe again to make it anew")]
     Deleted,
     #[error(transparent)]
@@ -141,6 +143,10 @@ impl Broker {
             SubscribeError::SharedLastValues
         } else if wanted.is_single_active && (is_durable || matches!(wanted.filter, Filter::Channels(_))) {
             SubscribeError::NotSingleActive
+        } else if wanted.is_tail
+            && (is_durable || wanted.group.is_some() || wanted.is_single_active || wanted.asks_for_queue)
+        {
+            SubscribeError::NotOnlyTail
         } else if wanted.durable.is_some_and(|id| self.store.catalog.get(id).is_none()) {
             SubscribeError::Deleted
         } else if connection.weight + weight(&wanted.filter) > limit {
@@ -155,15 +161,16 @@ impl Broker {
         self.connections.budget.spend_on_subscription(weight(&wanted.filter));
         self.check_subscription(slot, label, &wanted, wanted.durable.is_some())?;
 
-        let Wanted { filter, group, echo, durable, prefetch, identity, last_values, is_single_active, is_queue_only } =
-            wanted;
-        let is_offered =
-            group.is_none() && durable.is_none() && !is_queue_only && self.policies.may_offer_last_values(&filter);
+        let takes = wanted.takes();
+        let Wanted { is_single_active, is_queue_only, is_tail, .. } = wanted;
+        let Wanted { filter, group, echo, durable, prefetch, identity, last_values, .. } = wanted;
+        let is_plain = group.is_none() && durable.is_none() && !is_queue_only && !is_tail;
+        let is_offered = is_plain && self.policies.may_offer_last_values(&filter);
         let snapshot = last_values.then_some(Snapshot::Asked).or(is_offered.then_some(Snapshot::Offered));
         let lineage = identity.filter(|_| durable.is_some() || is_single_active);
         let lineage = lineage.map(|Identity { client, epoch }| ((client, durable, label.into()), epoch));
         let claimant = inbox_in(&filter).filter(|_| durable.is_none()).map(|_| self.user(slot).name.clone());
-        let (key, label, source) = (self.vacant_subscription(), Label::from(label), Source::Filter(filter));
+        let (key, label, source) = (self.vacant_subscription(), Label::from(label), Source::Filter(filter, takes));
         let deaf_to = (!echo).then_some(self.connections[slot].id);
         if snapshot.is_some() {
             self.connections[slot].is_taking_snapshot = true;
@@ -227,7 +234,7 @@ impl Broker {
             return self.tell(home, Control::Barred(interest.key));
         }
         match &interest.source {
-            Source::Filter(filter) => {
+            Source::Filter(filter, _) => {
                 let (id, is_first) = self.audiences.register(home, filter, interest);
                 self.add_taker(home, interest, id, is_first);
                 let values = self.take_last_values(filter, interest);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use slab::Slab;
 
+use super::interest::Takes;
 use super::matcher::FilterId;
 use super::placement::ShardId;
 use super::subscription::SubscriptionKey;
@@ -19,8 +20,8 @@ pub struct TakerKey(pub u32);
 /// Takers that share messages in turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rota {
-    /// All with one filter, for the queue messages that match it.
-    Filter(FilterId),
+    /// All with one filter that may take the same of the queue messages that match it.
+    Filter(FilterId, Takes),
     /// All on one durable.
     Backlog(BacklogKey),
     /// It has no takers. A queue that matches very many filters waits here for any taker at all.

@@ -17,6 +17,10 @@ impl Encoder for Transcript {
         out.bytes().push(b'\n');
     }
 
+    fn reports_discards(&self) -> bool {
+        true
+    }
+
     fn notice(&mut self, label: &[u8], notice: &Notice, out: &mut Vec<u8>) {
         let label = label.escape_ascii();
         match notice {

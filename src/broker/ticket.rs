@@ -75,6 +75,8 @@ pub struct Confirms {
     pub count: u32,
     /// How many backlogs took each message.
     pub backlogs: u32,
+    /// Whether each reached no subscriber, and nothing keeps it.
+    pub is_unroutable: bool,
 }
 
 impl Ticket {
@@ -114,7 +116,7 @@ impl Broker {
         origin: ShardId,
         publisher: ConnectionId,
         ticket: Ticket,
-        outcome: Outcome,
+        (outcome, is_unroutable): (Outcome, bool),
         message: Option<Held>,
     ) {
         if let (Err(refusal), false) = (outcome, matches!(ticket, Ticket::DeadLetter(_))) {
@@ -127,7 +129,7 @@ impl Broker {
             }
             (Ticket::Plain(_), Ok(_)) | (Ticket::Patient(Report::Never, _), _) => return,
             (Ticket::Confirm(number, _) | Ticket::Patient(Report::Confirm(number), _), Ok(backlogs)) => {
-                return self.confirm(origin, publisher, number, backlogs);
+                return self.confirm(origin, publisher, Confirms { first: number, count: 1, backlogs, is_unroutable });
             }
             (Ticket::Patient(Report::Commit, _), _) => {
                 return self.tell(origin, Control::Committed(publisher, outcome.is_ok()));
@@ -147,18 +149,18 @@ impl Broker {
     }
 
     #[inline]
-    fn confirm(&mut self, origin: ShardId, publisher: ConnectionId, number: u64, backlogs: u32) {
+    fn confirm(&mut self, origin: ShardId, publisher: ConnectionId, next: Confirms) {
         match &mut self.confirms {
             Some((_, to, run))
                 if *to == publisher
-                    && run.backlogs == backlogs
-                    && run.first.checked_add(run.count.into()) == Some(number) =>
+                    && (run.backlogs, run.is_unroutable) == (next.backlogs, next.is_unroutable)
+                    && run.first.checked_add(run.count.into()) == Some(next.first) =>
             {
                 run.count += 1;
             }
             _ => {
                 self.send_confirms();
-                self.confirms = Some((origin, publisher, Confirms { first: number, count: 1, backlogs }));
+                self.confirms = Some((origin, publisher, next));
             }
         }
     }
@@ -198,6 +200,8 @@ impl Broker {
         let matched = self.audiences.of(request.message.reply()?.into());
         let listeners = matched.iter().flat_map(|audience| &audience.listeners);
         let mut subscriptions = listeners.map(|key| &self.subscriptions[key.index()]);
-        subscriptions.find(|it| it.connection == Some(slot)).map(|inbox| (slot, inbox.label.clone()))
+        subscriptions
+            .find(|it| it.connection == Some(slot) && !it.interest.is_tail())
+            .map(|inbox| (slot, inbox.label.clone()))
     }
 }

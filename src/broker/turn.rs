@@ -5,6 +5,7 @@ use tracing::warn;
 use super::mesh::{Batch, Control, Item};
 use super::{Broker, Output, ShardId, Slot};
 use crate::log::{Done, Job, Room};
+use crate::store::Store;
 use crate::time::Time;
 
 impl Broker {
@@ -131,15 +132,20 @@ impl Broker {
         self.forwarding.is_empty()
     }
 
-    /// Saves the last values and syncs the log. Says whether that is done; until then, go on with turns and jobs.
+    /// Saves what is only in memory, and syncs the log. Says whether that is done; until then, go on with turns and jobs.
     pub fn close(&mut self) -> bool {
-        match self.store.save_last_values(self.now) {
-            Room::Soon => return false,
-            Room::None => {
-                warn!(shard = %self.shard, "the disk is full, so some last values are not saved; free some space")
+        let saves: [(fn(&mut Store, Time) -> Room, _); 2] =
+            [(Store::save_resident, "transient messages of backlogs"), (Store::save_last_values, "last values")];
+        for (save, what) in saves {
+            match save(&mut self.store, self.now) {
+                Room::Soon => return false,
+                Room::None => {
+                    warn!(shard = %self.shard, "the disk is full, so some {what} are not saved; free some space")
+                }
+                Room::Ready => {}
             }
-            Room::Ready => {}
         }
+        self.store.save_missed();
         self.store.log.close();
         self.store.log.is_closed()
     }
@@ -157,6 +163,8 @@ impl Broker {
             Control::BackedUp(is_backed_up) => self.on_backed_up(from, is_backed_up),
             Control::Alarm(alarm) => self.on_alarm(from, alarm),
             Control::Parked(publisher) => self.on_parked(publisher),
+            Control::Discarded(key, count) => self.on_discarded(key, count),
+            Control::Untold(client, counts) => self.untold_discards.set(client, counts),
             Control::Ended(key) => self.end_deleted(key),
             Control::Committed(publisher, is_stored) => self.on_committed(publisher, is_stored),
             Control::Forget(filter) => self.on_forget(&filter),

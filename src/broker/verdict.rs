@@ -4,7 +4,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::Broker;
-use super::interest::{Interest, Source};
+use super::interest::{Interest, Source, Takes};
 use super::matcher::FilterId;
 use super::placement::ShardId;
 use super::subscription::SubscriptionKey;
@@ -25,16 +25,21 @@ pub struct Verdicts {
 }
 
 impl Broker {
-    /// `is_first` says that no other taker has the filter.
+    /// `is_first` says that no other taker is in its rota.
     pub(super) fn add_taker(&mut self, home: ShardId, interest: &Interest, filter: FilterId, is_first: bool) {
-        let Some(Filter::Subjects(pattern)) = interest.filter() else { return };
+        let Some(Filter::Subjects(pattern)) = interest.filter().filter(|_| !interest.is_tail()) else { return };
         let durable = interest.durable.and_then(|id| self.store.durable(id));
-        let rotas = [(!interest.is_single_active).then_some(Rota::Filter(filter)), durable.map(Rota::Backlog)];
+        let rota = Rota::Filter(filter, interest.takes());
+        let joins_now = !interest.is_single_active && interest.takes() != Takes::Nothing;
+        let rotas = [joins_now.then_some(rota), durable.map(Rota::Backlog)];
         let key = self.takers.add(home, interest.key, rotas, 0);
         if interest.is_single_active {
-            self.takers.join_in_succession(key, Rota::Filter(filter), pattern.as_str().into());
+            self.takers.join_in_succession(key, rota, pattern.as_str().into());
         }
-        durable.into_iter().for_each(|backlog| self.flows[backlog].subscribers += 1);
+        if let Some(backlog) = durable {
+            self.flows[backlog].subscribers += 1;
+            self.report_missed(backlog, key);
+        }
         self.takers.take_waiting_for_any().for_each(|queue| self.flows.wake(queue));
         if is_first {
             for (subject, queue) in self.store.queues_from(pattern.literal_start().as_bytes()) {
@@ -133,7 +138,8 @@ impl Broker {
             let Some(key) = key else { continue };
             let backlog = &self.store.backlogs[key.index()];
             let is_its_own = |subject| {
-                interest.filter().is_some_and(|it| self.audiences.reaches(it, Subject::trusted(subject).into()))
+                !matches!(interest.takes(), Takes::Nothing | Takes::Copies)
+                    && interest.filter().is_some_and(|it| self.audiences.reaches(it, Subject::trusted(subject).into()))
             };
             match verdict {
                 _ if matches!(&backlog.purpose, Purpose::Queue(subject) if !is_its_own(subject)) => {}
@@ -172,8 +178,9 @@ impl Broker {
     pub(super) fn remove_messages(&mut self, key: BacklogKey, ids: &[MessageId]) {
         let (mut logged, mut takers, mut count) = (mem::take(&mut self.scratch.ids), Vec::new(), 0);
         for &id in ids {
+            let is_logged = self.store.is_logged(key, id);
             if let Some(taker) = self.store.remove(key, id) {
-                logged.extend(id.is_persistent().then_some(id));
+                logged.extend(is_logged.then_some(id));
                 takers.extend(taker);
                 count += 1;
             }
@@ -199,7 +206,7 @@ impl Broker {
                 Some(cause) => _ = backlog.condemned.insert(id, cause),
                 None => backlog.put_back(id, &out),
             }
-            if verdict == Verdict::Unseen && id.is_persistent() {
+            if verdict == Verdict::Unseen && self.store.is_logged(key, id) {
                 if counted != out.deliveries {
                     self.log_counted(key, mem::replace(&mut counted, out.deliveries));
                 }

@@ -12,7 +12,7 @@ pub struct ChoiceFlags {
     /// Each message is on the broker's disk before it is acknowledged, and is taken once through any restart
     #[arg(long)]
     persistent: bool,
-    /// 0 to 9: lower levels are shed first for a slow subscriber [default: 4]
+    /// 0 to 8 lets a slow subscriber miss the message, the lowest level first; 9 never does [default: none, so it waits]
     #[arg(long, value_name = "N")]
     qos: Option<Level>,
     /// 0 to 9: higher levels overtake wherever messages wait [default: 4]

@@ -3,23 +3,18 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::process;
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::Context;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinHandle;
-use tokio::time::timeout;
 
+use super::signals;
 use crate::client::{Client, Event, Events, Fingerprint, Options, Refused};
 
 /// Long enough for a broker that was started on the line before.
 pub const FIRST_CONNECT_PATIENCE: Duration = Duration::from_secs(5);
-const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
-
-/// The exit status that a signal has called for.
-static SIGNALLED: OnceLock<i32> = OnceLock::new();
+/// How long a command may take after a signal to write out and acknowledge what it has.
+const TIME_TO_FINISH: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Server {
@@ -42,7 +37,23 @@ pub struct Server {
 }
 
 impl Server {
-    pub async fn connect(&self, mut options: Options) -> anyhow::Result<Client> {
+    pub async fn connect(&self, options: Options) -> anyhow::Result<Client> {
+        let client = self.dial(options).await?;
+        // The kernel ends a dead process's TCP connections. Over UDP, the broker would go on giving it messages.
+        if self.server.to_ascii_lowercase().contains("+udp://") {
+            signals::watch(client.clone(), Duration::ZERO)?;
+        }
+        Ok(client)
+    }
+
+    /// The same for a command that looks at [`signals::is_raised`], and then ends by itself.
+    pub async fn connect_until_signal(&self, options: Options) -> anyhow::Result<Client> {
+        let client = self.dial(options).await?;
+        signals::watch(client.clone(), TIME_TO_FINISH)?;
+        Ok(client)
+    }
+
+    async fn dial(&self, mut options: Options) -> anyhow::Result<Client> {
         if let Some(ca) = &self.ca {
             options = options.ca_file(ca);
         }
@@ -52,28 +63,8 @@ impl Server {
         if let (Some(certificate), Some(key)) = (&self.cert, &self.key) {
             options = options.client_certificate(certificate, key);
         }
-        let client = options.retry_first_connect(FIRST_CONNECT_PATIENCE).connect(&self.server).await?;
-        if self.server.to_ascii_lowercase().contains("+udp://") {
-            close_at_signal(client.clone()).context("cannot watch for signals; check the limit on open files")?;
-        }
-        Ok(client)
+        Ok(options.retry_first_connect(FIRST_CONNECT_PATIENCE).connect(&self.server).await?)
     }
-}
-
-/// The kernel ends a dead process's TCP connections. Over UDP, the broker would go on giving it messages.
-fn close_at_signal(client: Client) -> io::Result<()> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    tokio::spawn(async move {
-        let kind = tokio::select! {
-            _ = interrupt.recv() => SignalKind::interrupt(),
-            _ = terminate.recv() => SignalKind::terminate(),
-        };
-        let status = *SIGNALLED.get_or_init(|| 128 + kind.as_raw_value());
-        _ = timeout(GOODBYE_PATIENCE, client.close()).await;
-        // The command may be blocked on stdin or stdout.
-        process::exit(status)
-    });
-    Ok(())
 }
 
 pub fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {
@@ -89,7 +80,8 @@ pub fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::
     let outcome = runtime.block_on(command);
     // A UDP connection says goodbye as it is dropped. A name lookup that hangs must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_millis(200));
-    SIGNALLED.get().map_or(outcome, |&status| process::exit(status))
+    signals::exit_if_raised(outcome.is_err());
+    outcome
 }
 
 /// Writes a line to stderr in one piece. If nobody reads it, the command goes on.
@@ -110,7 +102,9 @@ pub fn report(mut events: Events) -> JoinHandle<Option<Refused>> {
                 Event::Connected { server, connection } if was_lost => {
                     note(format_args!("reconnected to {server} as connection {connection}"));
                 }
-                Event::Missed { count, .. } => note(format_args!("missed {count} message(s), read too slowly or lost")),
+                Event::Missed { count, .. } => {
+                    note(format_args!("missed {count} message(s), which were read too slowly or lost"))
+                }
                 Event::Lost { count } => note(format_args!("lost {count} lossy message(s) on the way to the broker")),
                 Event::Skipped { count } => note(format_args!("left out {count} report(s) like these")),
                 Event::Refused { subscription: Some(_), error } => refusal = Some(error),

@@ -1,6 +1,7 @@
 //! The arguments that name a set of addresses.
 
 use crate::address::{ChannelSet, Pattern};
+use crate::client::{Client, Subscribe};
 
 #[derive(clap::Args)]
 pub struct FilterArgs {
@@ -15,6 +16,12 @@ pub struct FilterArgs {
 }
 
 impl FilterArgs {
+    pub fn subscribe<'a>(&'a self, client: &'a Client) -> Subscribe<'a> {
+        let subscribe =
+            if self.channel { client.subscribe_channels(&self.pattern) } else { client.subscribe(&self.pattern) };
+        if self.exact { subscribe.exact() } else { subscribe }
+    }
+
     /// A mistake here should not have to wait for a broker.
     pub fn check(&self) -> anyhow::Result<()> {
         if self.channel {

@@ -24,6 +24,9 @@ pub fn longest_line(max_payload: usize) -> usize {
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "an object")]
 pub struct Record<'a> {
+    /// When `tail` saw the message. It is ignored in the input, so that a tail's output can be published again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub time: Option<String>,
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
     subject: Option<Text<'a>>,
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
@@ -88,10 +91,11 @@ impl<'a> Record<'a> {
         let [queue, persistent, latest, redelivered] =
             [choices.is_queue(), choices.is_persistent(), choices.is_latest(), is_redelivery]
                 .map(|on| on.then_some(true.into()));
-        let [qos, priority] =
-            [choices.qos(), choices.priority()].map(|it| (it != Level::DEFAULT).then_some(it.get().into()));
+        let priority = Some(choices.priority()).filter(|&level| level != Level::DEFAULT);
+        let [qos, priority] = [choices.chosen_qos(), priority].map(|level| level.map(|it| it.get().into()));
         let ttl_ms = choices.ttl().map(|ttl| (ttl.as_millis() as u64).into());
         Self {
+            time: None,
             subject,
             channel,
             reply,

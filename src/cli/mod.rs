@@ -16,12 +16,15 @@ mod json;
 mod lines;
 mod manual;
 mod output;
+mod printer;
 mod protection;
 mod publish;
 mod receipts;
 mod request;
 mod serve;
+mod signals;
 mod subscribe;
+mod tail;
 
 use std::process::ExitCode;
 
@@ -37,6 +40,8 @@ enum Command {
     Pub(publish::Args),
     /// Print the messages that match a pattern
     Sub(subscribe::Args),
+    /// Watch all that passes a pattern, queue messages too, without taking any
+    Tail(tail::Args),
     /// Send a request and print the reply
     Request(request::Args),
     /// Send a file, a folder or stdin to one receiver, who may come later
@@ -89,6 +94,7 @@ pub fn main() -> ExitCode {
         Command::Serve(args) => serve::run(args),
         Command::Pub(args) => publish::run(args),
         Command::Sub(args) => subscribe::run(args),
+        Command::Tail(args) => tail::run(args),
         Command::Request(args) => request::run(args),
         Command::SendFile(args) => files::send(args),
         Command::RecvFile(args) => files::receive(args),

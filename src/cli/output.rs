@@ -2,6 +2,7 @@
 
 use std::future::pending;
 use std::io::{self, BufWriter, ErrorKind, StdoutLock, Write};
+use std::time::SystemTime;
 
 use anyhow::Context;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -15,19 +16,37 @@ use crate::message::Draft;
 pub struct Output {
     stdout: BufWriter<StdoutLock<'static>>,
     json: bool,
+    /// Whether each line has the time and the address, and the payload is escaped so that it stays on that line.
+    is_tail: bool,
 }
 
 impl Output {
     pub fn new(json: bool) -> Self {
-        Self { stdout: BufWriter::with_capacity(64 * 1024, io::stdout().lock()), json }
+        Self { stdout: BufWriter::with_capacity(64 * 1024, io::stdout().lock()), json, is_tail: false }
+    }
+
+    pub fn for_tail(json: bool) -> Self {
+        Self { is_tail: true, ..Self::new(json) }
+    }
+
+    pub fn is_tail(&self) -> bool {
+        self.is_tail
     }
 
     pub fn print(&mut self, message: &Message) -> io::Result<()> {
         let payload = message.payload();
+        let time = self.is_tail.then(|| humantime::format_rfc3339_millis(SystemTime::now()).to_string());
         if self.json {
             let (address, choices) = (message.address(), message.choices());
             let parts = Draft { address, choices, reply: message.reply_to(), headers: message.headers(), payload };
-            Record::new(&parts, message.is_redelivery(), message.is_last_value()).write(&mut self.stdout)?;
+            let mut record = Record::new(&parts, message.is_redelivery(), message.is_last_value());
+            record.time = time;
+            record.write(&mut self.stdout)?;
+        } else if let Some(time) = time {
+            write!(self.stdout, "{time} ")?;
+            write_escaped(&mut self.stdout, message.whole_address().to_string().as_bytes())?;
+            self.stdout.write_all(b" ")?;
+            write_escaped(&mut self.stdout, payload)?;
         } else {
             self.stdout.write_all(payload)?;
         }
@@ -37,6 +56,19 @@ impl Output {
     pub fn flush(&mut self) -> io::Result<()> {
         self.stdout.flush()
     }
+}
+
+/// Writes text as it is, and escapes backslashes, control characters and bytes that are not UTF-8.
+fn write_escaped(out: &mut impl Write, bytes: &[u8]) -> io::Result<()> {
+    let is_special = |character: char| character.is_control() || character == '\\';
+    for chunk in bytes.utf8_chunks() {
+        for part in chunk.valid().split_inclusive(is_special) {
+            let plain = part.strip_suffix(is_special).unwrap_or(part);
+            write!(out, "{plain}{}", part.as_bytes()[plain.len()..].escape_ascii())?;
+        }
+        write!(out, "{}", chunk.invalid().escape_ascii())?;
+    }
+    Ok(())
 }
 
 /// Returns when stdout is a pipe whose reader has gone, without a write to find that out.

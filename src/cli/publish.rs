@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader};
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, anyhow, bail};
 
 use super::choices::ChoiceFlags;
 use super::connection::{self, Server};
@@ -81,12 +81,17 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let finished = finish(&client).await;
         reporter.await?;
         // Where several failed for one cause, the receipts say best what was left.
-        stored?;
-        match (published, finished) {
+        let unroutable = stored?;
+        let outcome = match (published, finished) {
             (published, Ok(())) => published,
             // Publishing stopped for the same cause, and this error also says how much was left.
             (Ok(()), Err(loss)) | (Err(_), Err(loss @ FlushError::Abandoned { .. })) => Err(loss.into()),
-            (Err(error), Err(loss)) => bail!("{error:#}; and before that, {loss}"),
+            (Err(error), Err(loss)) => Err(anyhow!("{error:#}; and before that, {loss}")),
+        };
+        match (outcome, unroutable) {
+            (outcome, None) => outcome,
+            (Ok(()), Some(unroutable)) => bail!(unroutable),
+            (Err(error), Some(unroutable)) => bail!("{error:#}; besides, {unroutable}"),
         }
     })
 }

@@ -2,10 +2,9 @@
 
 use std::collections::VecDeque;
 
-use anyhow::anyhow;
+use anyhow::bail;
 use futures_lite::future::poll_once;
 
-use super::connection::note;
 use crate::client::{Receipt, StoreError, Stored};
 
 #[derive(Default)]
@@ -13,8 +12,9 @@ pub struct Receipts {
     /// With each one's line of the input, which is 0 for a message from the command line.
     pending: VecDeque<(u64, Receipt)>,
     stored: u64,
-    /// Stored, and kept for nobody.
-    unkept: u64,
+    /// How many nobody will ever get, and the line of the first of those.
+    unroutable: u64,
+    first_unroutable: Option<u64>,
     failed: u64,
     first_failure: Option<(u64, StoreError)>,
 }
@@ -35,32 +35,40 @@ impl Receipts {
         self.first_failure.is_some()
     }
 
-    /// Waits for the rest.
-    pub async fn finish(mut self) -> anyhow::Result<()> {
+    /// Waits for the rest, and fails if one was not stored. Otherwise it describes those that nobody will get, if any.
+    pub async fn finish(mut self) -> anyhow::Result<Option<String>> {
         while let Some((line, receipt)) = self.pending.pop_front() {
             self.count(line, receipt.await);
         }
-        let Self { stored, unkept, failed, .. } = self;
-        if unkept > 0 {
-            note(format_args!(
-                "warning: no durable subscription or queue keeps {unkept} persistent message(s); \
+        let Self { stored, failed, .. } = self;
+        let unroutable = self.first_unroutable.map(|line| {
+            let which = match line {
+                0 => "the persistent message".into(),
+                _ => format!("{} persistent message(s), the first on line {line},", self.unroutable),
+            };
+            format!(
+                "{which} reached no subscriber, and went into no durable subscription or queue; \
                  make a durable first with `corecast sub --durable NAME`, or use --queue"
-            ));
-        }
-        match self.first_failure {
-            None => Ok(()),
-            Some((0, error)) => Err(error.into()),
-            Some((line, error)) => {
-                Err(anyhow!("line {line}: {error}; {stored} message(s) were stored, and {failed} not"))
-            }
+            )
+        });
+        let refused = self.first_failure.map(|(line, error)| match line {
+            0 => error.to_string(),
+            _ => format!("line {line}: {error}; {stored} message(s) were stored, and {failed} not"),
+        });
+        match (refused, unroutable) {
+            (None, unroutable) => Ok(unroutable),
+            (Some(refused), Some(unroutable)) => bail!("{refused}; besides, {unroutable}"),
+            (Some(refused), None) => bail!(refused),
         }
     }
 
     fn count(&mut self, line: u64, answer: Result<Stored, StoreError>) {
         match answer {
-            Ok(Stored { backlogs, .. }) => {
-                (self.stored, self.unkept) = (self.stored + 1, self.unkept + u64::from(backlogs == 0))
+            Ok(Stored { is_unroutable: true, .. }) => {
+                self.unroutable += 1;
+                self.first_unroutable.get_or_insert(line);
             }
+            Ok(_) => self.stored += 1,
             Err(error) => {
                 self.failed += 1;
                 self.first_failure.get_or_insert((line, error));

@@ -30,8 +30,8 @@ pub enum Event {
         /// Why.
         reason: Disconnect,
     },
-    /// A subscription fell so far behind that messages were dropped, by the broker or by the client; or it is lossy,
-    /// and they were lost on the way.
+    /// A subscription fell so far behind that messages were dropped, by the broker or by the client; or its durable had
+    /// no room for them; or it is lossy, and they were lost on the way.
     #[non_exhaustive]
     Missed {
         /// Which. Answers to requests come by a subscription of the client's own, which may be the one.

@@ -25,6 +25,10 @@ pub struct Persistent<'a> {
 pub struct Stored {
     /// How many durables, or for a queue message 1, keep it. With 0, only subscribers who were online have got it.
     pub backlogs: u32,
+    /// Whether it reached no subscriber, and neither a backlog nor a last value keeps it. So nobody will ever get it.
+    ///
+    /// For a repeat, the broker does not know who got the first, and goes only by what keeps it.
+    pub is_unroutable: bool,
 }
 
 /// The answer to a persistent message that is on its way. Await it.

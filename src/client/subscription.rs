@@ -48,6 +48,9 @@ pub struct Subscribe<'a> {
     last_values: bool,
     lossy: bool,
     single_active: bool,
+    take_queue: bool,
+    tail: bool,
+    allow_gaps: bool,
 }
 
 impl<'a> Subscribe<'a> {
@@ -63,6 +66,9 @@ impl<'a> Subscribe<'a> {
             last_values: false,
             lossy: false,
             single_active: false,
+            take_queue: false,
+            tail: false,
+            allow_gaps: false,
         }
     }
 
@@ -97,6 +103,22 @@ impl<'a> Subscribe<'a> {
         Self { single_active: true, ..self }
     }
 
+    /// Takes queue messages although the pattern starts with a wildcard. Any other pattern takes them unasked.
+    pub fn take_queue(self) -> Self {
+        Self { take_queue: true, ..self }
+    }
+
+    /// Only watches: it gets a copy of all that passes, queue messages too, and takes none of them from their workers.
+    /// A request that only it sees has no responders.
+    pub fn tail(self) -> Self {
+        Self { tail: true, ..self }
+    }
+
+    /// Goes on after messages have been [discarded](Subscription::discarded). Otherwise the stream ends there.
+    pub fn allow_gaps(self) -> Self {
+        Self { allow_gaps: true, ..self }
+    }
+
     /// Makes or resumes a durable subscription, which collects what matches also while nobody is subscribed.
     ///
     /// Each message comes until it is acknowledged with [`Subscription::ack`], and this client shows it only once.
@@ -105,7 +127,10 @@ impl<'a> Subscribe<'a> {
         Self { durable: Some(name), manual_ack: true, ..self }
     }
 
-    /// Leaves queue messages for [`Subscription::ack`]. Otherwise each is acknowledged as the stream gives it.
+    /// Leaves queue messages for [`Subscription::ack`].
+    ///
+    /// Otherwise each is acknowledged when the program asks for the next message, unsubscribes, closes the client, or
+    /// drops the subscription without a panic. A program that dies on a message therefore does not lose it.
     pub fn manual_ack(self) -> Self {
         Self { manual_ack: true, ..self }
     }
@@ -122,11 +147,16 @@ impl<'a> Subscribe<'a> {
         interest.last_values = self.last_values;
         interest.lossy = self.lossy;
         interest.single_active = self.single_active;
+        interest.take_queue = self.take_queue;
+        interest.tail = self.tail;
+        // A full durable makes room only by being read, so ending its stream would make it miss more.
+        interest.ends_at_gap = !self.allow_gaps && self.durable.is_none();
         let shared = self.client.shared.clone();
         let (id, confirmed) =
             shared.update(|state| state.engine.subscribe(interest).map(|id| (id, state.subscribes.make(id))))?;
         // Made before the wait, so that cancelling the wait unsubscribes.
-        let subscription = Subscription { shared, id, manual_ack: self.manual_ack, batch: Batch::default() };
+        let subscription =
+            Subscription { shared, id, manual_ack: self.manual_ack, has_in_hand: false, batch: Batch::default() };
         confirmed.await.map(|()| subscription)
     }
 }
@@ -143,12 +173,14 @@ impl<'a> IntoFuture for Subscribe<'a> {
 /// A stream of the messages that match a pattern or a channel set. Dropping it unsubscribes, and returns the
 /// messages that it has not acknowledged.
 ///
-/// It lasts through reconnections. It ends after [`unsubscribe`](Self::unsubscribe), when the client closes, or if a
-/// broker refuses it on a new connection.
+/// It lasts through reconnections. It ends after [`unsubscribe`](Self::unsubscribe), when the client closes, if a
+/// broker refuses it on a new connection, or before a gap that [`discarded`](Self::discarded) messages have left.
 pub struct Subscription {
     pub(super) shared: Arc<KeepOpen>,
     id: SubscriptionId,
-    pub(super) manual_ack: bool,
+    manual_ack: bool,
+    /// The last message that it gave is a queue message, to be acknowledged when the next is asked for.
+    has_in_hand: bool,
     /// Messages are taken from the engine many at a time, so that most need no lock.
     batch: Batch,
 }
@@ -203,12 +235,28 @@ impl Subscription {
 
     /// Asks the broker to stop. The stream gives all that was on its way, and then ends.
     pub fn unsubscribe(&self) {
-        self.shared.update(|state| state.engine.unsubscribe(self.id));
+        self.shared.update(|state| {
+            state.engine.hand_over(self.id, None);
+            state.engine.unsubscribe(self.id);
+        });
     }
 
     /// How many messages have been dropped because this subscription was too far behind.
     pub fn missed(&self) -> u64 {
         self.shared.lock().engine.missed(self.id)
+    }
+
+    /// How many of the [missed](Self::missed) messages were dropped although nobody had chosen a QoS or a TTL for that.
+    ///
+    /// The stream gives nothing from beyond the first such gap, and ends, unless it is durable or
+    /// [allows gaps](Subscribe::allow_gaps).
+    pub fn discarded(&self) -> u64 {
+        self.shared.lock().engine.discarded(self.id)
+    }
+
+    /// Keeps the last message that the stream gave from being acknowledged for the program.
+    pub(super) fn withhold_ack(&self) {
+        self.shared.lock().engine.withhold_ack(self.id);
     }
 
     /// Its name in the client's events.
@@ -236,11 +284,13 @@ impl Stream for Subscription {
     #[inline]
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Message>> {
         loop {
-            if let Some(message) = self.batch.next() {
-                if !self.manual_ack {
-                    self.ack(&message);
-                }
-                return Poll::Ready(Some(message));
+            let message = self.batch.next();
+            let in_hand = message.as_ref().and_then(Message::id).filter(|_| !self.manual_ack);
+            if std::mem::replace(&mut self.has_in_hand, in_hand.is_some()) || in_hand.is_some() {
+                self.shared.update(|state| state.engine.hand_over(self.id, in_hand));
+            }
+            if message.is_some() {
+                return Poll::Ready(message);
             }
             match ready!(self.poll_batch(context, false)) {
                 Some(batch) => self.batch = batch,
@@ -254,6 +304,9 @@ impl Drop for Subscription {
     fn drop(&mut self) {
         let unread = std::mem::take(&mut self.batch);
         self.shared.update(|state| {
+            if !std::thread::panicking() {
+                state.engine.hand_over(self.id, None);
+            }
             state.engine.forget_subscription(self.id, unread);
             state.subscribes.withdraw(self.id);
             state.readers.remove(&self.id);

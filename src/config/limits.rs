@@ -16,9 +16,9 @@ pub struct Limits {
     /// The most bytes in a message's payload.
     #[serde(deserialize_with = "size")]
     pub max_payload: usize,
-    /// The most bytes that wait for one receiver.
-    #[serde(deserialize_with = "size")]
-    pub outbox: usize,
+    /// The most bytes that wait for one receiver. With `None`, only the memory budget limits them.
+    #[serde(deserialize_with = "some_size")]
+    pub outbox: Option<usize>,
     /// The budget for outboxes, half-received messages, caches and last values. Each shard has an equal share.
     #[serde(deserialize_with = "size")]
     pub memory: usize,
@@ -60,7 +60,7 @@ impl Limits {
         let in_range = |duration| (Self::MIN_HEARTBEAT..=Self::MAX_DURATION).contains(duration);
         let rules = [
             ((1..=MAX_PAYLOAD).contains(&self.max_payload), "limits.max_payload must be from 1 byte to 1 GiB"),
-            (self.outbox >= 64 * 1024, "limits.outbox must be at least 64 KiB"),
+            (self.outbox.is_none_or(|bytes| bytes >= 64 * 1024), "limits.outbox must be at least 64 KiB"),
             (self.memory >= MIB, "limits.memory must be at least 1 MiB"),
             (self.last_value_bytes() <= self.memory / 2, "limits.last_values must be at most half of limits.memory"),
             (self.connections > 0, "limits.connections must be at least 1"),
@@ -77,7 +77,7 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             max_payload: 16 * MIB,
-            outbox: 32 * MIB,
+            outbox: None,
             memory: memory::available() / 4,
             last_values: None,
             connections: 1_000_000,

@@ -201,7 +201,7 @@ mod tests {
         let text = "\u{feff}listen = \"OFF\"\r\n\r\n[limits]\r\noutbox = \"1 mib\"\r\nheartbeat = \"2m\"\r\n";
         let config = Config::parse(text.as_bytes()).unwrap();
         assert_eq!(config.listen, Listen::Off);
-        assert_eq!((config.limits.outbox, config.limits.heartbeat), (1 << 20, Duration::from_secs(120)));
+        assert_eq!((config.limits.outbox, config.limits.heartbeat), (Some(1 << 20), Duration::from_secs(120)));
         assert!(Config::parse(b"\xff\xfes\0h\0").unwrap_err().to_string().contains("save it as UTF-8"));
     }
 

@@ -37,7 +37,7 @@ pub enum DataDirError {
     UnfinishedBackup(PathBuf),
     #[error("cannot use {0:?}: {1}; make it a writable directory, or choose another with --data-dir")]
     Unusable(PathBuf, io::Error),
-    #[error("{0} has format {1}, and this release knows only {FORMAT}; run a later release")]
+    #[error("{0} has format {1}, and this release knows only up to {FORMAT}; run a later release")]
     Newer(String, u32),
     #[error("{0} counts {MAX_BOOT} starts, and has no IDs left; choose another directory with --data-dir")]
     WornOut(String),

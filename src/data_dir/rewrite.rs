@@ -56,7 +56,17 @@ pub fn rewrite(
 }
 
 fn copy(disk: &dyn Disk, old: &Scanned<'_>, state: &State, new: &mut [Store]) -> Result<(), DiskError> {
+    let placement = state.placement();
     for record in old.store.checkpoint() {
+        // Only one shard may have this count, and it must be one that the durable's subscribers register with.
+        if let Record::Missed(id, count) = record {
+            let durable = old.store.catalog.get(id);
+            if let Some(owner) = durable.and_then(|it| placement.owners(&it.pattern.clone().into()).next()) {
+                let record = new[owner.index()].more_missed(id, count);
+                import(disk, state, &mut new[owner.index()], record)?;
+            }
+            continue;
+        }
         // Any shard may now own the subject of a message that is sent again.
         let shards = match record {
             Record::Counters { carry: 0, last_durable: 0 } => &mut [],
@@ -67,7 +77,7 @@ fn copy(disk: &dyn Disk, old: &Scanned<'_>, state: &State, new: &mut [Store]) ->
         };
         shards.iter_mut().try_for_each(|store| import(disk, state, store, record.clone()))?;
     }
-    let (placement, mut listed, mut holders) = (state.placement(), Vec::new(), Vec::new());
+    let (mut listed, mut holders) = (Vec::new(), Vec::new());
     old.recovery.scan(&mut |found| {
         if let Found::Record(place, bytes) = found
             && let Some(record) = Record::decode(bytes, &mut listed)

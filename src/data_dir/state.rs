@@ -8,7 +8,8 @@ use super::DataDirError;
 use crate::broker::Placement;
 use crate::log::{Disk, DiskError, Segments, register};
 
-pub const FORMAT: u32 = 1;
+/// Each format only adds to the one before it, so an older directory is read as it is.
+pub const FORMAT: u32 = 2;
 /// Half of what IDs have room for. The rest is for the carries of long runs.
 pub const MAX_BOOT: u32 = 1 << 23;
 /// How far to skip ahead in a counter whose last value is not known, so that no ID is used again.
@@ -39,7 +40,7 @@ impl State {
         Self { format: FORMAT, id: 0, boot: 0, generation: 1, obsolete: None, shards, spreads }
     }
 
-    /// `None` if the directory is new.
+    /// `None` if the directory is new. An older one gets this release's format, which takes effect when it is saved.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>, DataDirError> {
         #[derive(Deserialize)]
         struct Version {
@@ -50,7 +51,7 @@ impl State {
         }
         match register::read(disk, Self::FILE)? {
             Version { format } if format > FORMAT => Err(DataDirError::Newer(disk.show(ROOT), format)),
-            _ => Ok(Some(register::read(disk, Self::FILE)?)),
+            _ => Ok(Some(Self { format: FORMAT, ..register::read(disk, Self::FILE)? })),
         }
     }
 

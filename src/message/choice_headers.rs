@@ -51,14 +51,14 @@ pub fn read(name: &[u8], value: &[u8], choices: &mut Choices) -> Result<bool, Ba
 pub fn headers(choices: Choices, ttl: &mut String) -> impl Iterator<Item = (&str, &[u8])> {
     const DIGITS: &[u8; 10] = b"0123456789";
     let switch = |on: bool| on.then_some(&b"true"[..]);
-    let level = |level: Level| (level != Level::DEFAULT).then(|| &DIGITS[level.get().into()..][..1]);
+    let digit = |level: Level| &DIGITS[level.get().into()..][..1];
     *ttl = choices.ttl().map(show).unwrap_or_default();
     let all = [
         ("Corecast-Queue", switch(choices.is_queue())),
         ("Corecast-Persistent", switch(choices.is_persistent())),
         ("Corecast-Latest", switch(choices.is_latest())),
-        ("Corecast-QoS", level(choices.qos())),
-        ("Corecast-Priority", level(choices.priority())),
+        ("Corecast-QoS", choices.chosen_qos().map(digit)),
+        ("Corecast-Priority", Some(choices.priority()).filter(|&level| level != Level::DEFAULT).map(digit)),
         ("Corecast-TTL", Some(ttl.as_bytes()).filter(|text| !text.is_empty())),
     ];
     all.into_iter().filter_map(|(name, value)| Some((name, value?)))

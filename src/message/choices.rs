@@ -120,10 +120,22 @@ impl Choices {
         self.get(LATEST) == 2
     }
 
-    /// Lower levels are shed first from a full outbox.
+    /// Lower levels are shed first from a full outbox. A message with none chosen shows the default, and is not shed.
     #[inline]
     pub fn qos(self) -> Level {
         self.level(QOS)
+    }
+
+    /// The [`qos`](Self::qos), unless that is left open.
+    #[inline]
+    pub fn chosen_qos(self) -> Option<Level> {
+        (self.get(QOS) > 0).then(|| self.qos())
+    }
+
+    /// Whether the message may be shed for a slow receiver: it has a QoS below 9, and is neither latest nor persistent.
+    #[inline]
+    pub fn is_sheddable(self) -> bool {
+        self.chosen_qos().is_some_and(|qos| qos < Level::MAX) && !self.is_latest() && !self.is_persistent()
     }
 
     /// Higher levels overtake lower ones wherever messages wait.

@@ -53,8 +53,8 @@ impl Sessions {
             Eviction::Operator => (CloseReason::KICKED, "an operator has closed the connection"),
             Eviction::Outbox => (
                 CloseReason::SLOW_CONSUMER,
-                "a persistent, latest or QoS 9 message found the outbox full; read faster, use a durable \
-                 subscription, or raise limits.outbox",
+                "a message that may not be shed found the outbox full; read faster, use a durable subscription, or \
+                 raise limits.outbox",
             ),
             Eviction::Budget => (
                 CloseReason::SLOW_CONSUMER,
@@ -71,6 +71,11 @@ impl Sessions {
         let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
         if !matches!(session.stage, Stage::Handshake | Stage::Open) {
             return;
+        }
+        if let Some(client) = session.conversation.client_id()
+            && matches!(close.reason, CloseReason::SLOW_CONSUMER | CloseReason::HEARTBEAT_TIMEOUT)
+        {
+            self.broker.discard_outbox(slot, client);
         }
         if close.reason != CloseReason::SHUTDOWN {
             let id = self.broker.connection_id(slot);

@@ -8,7 +8,7 @@ use super::input::Stop;
 use crate::access::LoginError;
 use crate::address::quote;
 use crate::broker::{Broker, Counter, Slot, Wait};
-use crate::message::Headers;
+use crate::message::{ClientId, Headers};
 use crate::wire::native::{CloseReason, MISSED_HEARTBEATS};
 
 /// One connection's conversation: frames in, broker calls and replies out.
@@ -28,6 +28,11 @@ pub trait Conversation {
 
     /// Who the client is, once the handshake is done.
     fn peer(&self) -> Option<&Peer>;
+
+    /// The ID by which the client is known on its next connection, if it has one.
+    fn client_id(&self) -> Option<ClientId> {
+        None
+    }
 
     /// The memory that it holds of what the client has sent.
     fn held_bytes(&self) -> usize {

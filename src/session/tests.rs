@@ -165,7 +165,7 @@ fn a_client_that_hangs_up_is_still_sent_its_answers() {
 
 #[test]
 fn a_client_that_asks_and_never_reads_is_closed_as_a_slow_consumer() {
-    let mut rig = Rig::greeted(1, Limits { outbox: 64 * 1024, ..Limits::default() });
+    let mut rig = Rig::greeted(1, Limits { outbox: Some(64 * 1024), ..Limits::default() });
     rig.receive(&encode(&[ClientFrame::Flush { token: 0 }]));
     let (slot, unread) = rig.sessions.broker.next_output().unwrap();
     (0..100).for_each(|_| _ = rig.receive(&encode(&[ClientFrame::Flush { token: 0 }; 100])));

@@ -3,9 +3,9 @@
 use super::bodies::Body;
 use super::id::Ids;
 use super::keys::Sighting;
-use super::{BacklogKey, Definition, DurableId, Kept, LastValue, MessageId, Record, Store};
+use super::{BacklogKey, Definition, DurableId, Holder, Kept, LastValue, MessageId, Record, Store};
 use crate::log::Place;
-use crate::message::Parcel;
+use crate::message::{Message, Parcel};
 
 impl Store {
     /// `place` is where the record is in the log, if it is there.
@@ -14,8 +14,6 @@ impl Store {
     #[inline]
     pub fn apply(&mut self, record: Record<'_>, place: Option<Place>) {
         match record {
-            // Only the run that wrote it had a use for the body of a transient message.
-            Record::Message(kept) if place.is_some() && !kept.id.is_persistent() => {}
             Record::Message(kept) => self.add(&kept, place),
             Record::Removed(durable, ids) => {
                 for &id in ids.iter() {
@@ -57,7 +55,10 @@ impl Store {
             Record::Undefined(definition) => _ = self.catalog.topology.remove(&definition),
             Record::Set(setting) => self.catalog.settings.insert(setting),
             Record::Unset(name) => self.catalog.settings.remove(&name),
+            Record::Missed(id, 0) => _ = self.missed.remove(&id),
+            Record::Missed(id, count) => _ = self.missed.insert(id, count),
             Record::Deleted(id) => {
+                self.missed.remove(&id);
                 self.catalog.remove(id);
                 if let Some(key) = self.durable(id) {
                     self.discard(key);
@@ -88,10 +89,7 @@ impl Store {
             body.move_to(place);
         }
         for holder in holders {
-            let key = match holder.durable {
-                Some(id) => self.open_durable(id),
-                None => self.open_queue(message.address().as_bytes()),
-            };
+            let key = self.open_holder(holder, message);
             if self.backlogs[key.index()].add(id, body.len, holder) {
                 body.add_holder(holder, key);
             }
@@ -100,6 +98,14 @@ impl Store {
             self.log.hold(place);
         }
         self.bodies.insert(id, body);
+    }
+
+    #[inline]
+    pub(super) fn open_holder(&mut self, holder: &Holder, message: Message<'_>) -> BacklogKey {
+        match holder.durable {
+            Some(id) => self.open_durable(id),
+            None => self.open_queue(message.address().as_bytes()),
+        }
     }
 
     /// The backlog that a record means, for one of its messages.
@@ -125,7 +131,7 @@ impl Store {
     pub(super) fn let_go(&mut self, id: MessageId) {
         match self.bodies.remove_if(id, Body::remove_holder).map(|body| body.place()) {
             Some(Some(place)) => self.log.let_go(place),
-            Some(None) => _ = self.resident.remove(id),
+            Some(None) => self.resident.remove(id),
             None => {}
         }
     }

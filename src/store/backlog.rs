@@ -67,8 +67,9 @@ pub struct Out {
 
 pub struct Backlog {
     pub purpose: Purpose,
-    /// The waiting messages by priority. An ID is a message's place in line, also when it comes back.
-    lanes: BTreeMap<u8, IdMap<()>>,
+    /// The waiting messages by priority, and by whether they are persistent, since some subscribers take only those
+    /// that are not. An ID is a message's place in line, also when it comes back.
+    lanes: BTreeMap<(u8, bool), IdMap<()>>,
     pub waiting: u64,
     /// Of the waiting messages' payloads.
     pub waiting_bytes: u64,
@@ -157,7 +158,19 @@ impl Backlog {
     /// The message whose turn it is.
     #[inline]
     pub fn next(&self) -> Option<MessageId> {
-        self.lanes.last_key_value()?.1.first().map(|(id, ())| id)
+        let mut fronts = self.lanes.iter().rev().filter_map(|(&(priority, _), lane)| Some((priority, lane.first()?.0)));
+        let (priority, id) = fronts.next()?;
+        let other = fronts.next().filter(|&(other, _)| other == priority);
+        Some(other.map_or(id, |(_, other)| id.min(other)))
+    }
+
+    /// The message whose turn it is among the transient ones.
+    pub fn next_transient(&self) -> Option<MessageId> {
+        self.lanes.iter().rfind(|((_, is_persistent), _)| !is_persistent)?.1.first().map(|(id, ())| id)
+    }
+
+    pub fn has_persistent_waiting(&self) -> bool {
+        self.lanes.keys().any(|&(_, is_persistent)| is_persistent)
     }
 
     pub fn waiting_through(&self, last: MessageId) -> impl Iterator<Item = MessageId> {
@@ -237,7 +250,7 @@ impl Backlog {
 
     #[inline]
     fn line_up(&mut self, id: MessageId, priority: u8, len: u32) -> bool {
-        let is_new = self.lanes.entry(priority).or_default().insert(id, ()).is_none();
+        let is_new = self.lanes.entry((priority, id.is_persistent())).or_default().insert(id, ()).is_none();
         if is_new {
             self.waiting += 1;
             self.waiting_bytes += u64::from(len);
@@ -249,10 +262,10 @@ impl Backlog {
     #[inline]
     fn leave_line(&mut self, id: MessageId, len: u32) -> Option<(u8, u32)> {
         let mut lanes = self.lanes.iter_mut().rev();
-        let (priority, is_empty) =
-            lanes.find_map(|(&priority, lane)| lane.remove(id).map(|()| (priority, lane.is_empty())))?;
+        let (key @ (priority, _), is_empty) =
+            lanes.find_map(|(&key, lane)| lane.remove(id).map(|()| (key, lane.is_empty())))?;
         if is_empty {
-            self.lanes.remove(&priority);
+            self.lanes.remove(&key);
         }
         self.waiting -= 1;
         self.waiting_bytes -= u64::from(len);

@@ -1,11 +1,10 @@
 //! Where each kept message is. It is stored once, however many backlogs hold it.
 
-use super::id_map::IdMap;
-use super::record::{Holder, Kept, Record};
+use super::record::{Holder, Record};
+use super::resident::keeps_transient;
 use super::{BacklogKey, MessageId, Store};
-use crate::log::{Place, Room};
-use crate::message::{Held, Parcel};
-use crate::time::Time;
+use crate::log::Place;
+use crate::message::Parcel;
 
 /// 20 bytes: with the 4 of its ID here and 4 in each backlog, all that a waiting message costs in memory.
 #[derive(Clone, Copy)]
@@ -56,27 +55,6 @@ impl Body {
     }
 }
 
-/// The transient messages that are in memory only. The oldest go to the log when there are too many.
-#[derive(Default)]
-pub struct Resident {
-    messages: IdMap<Held>,
-    pub bytes: usize,
-}
-
-impl Resident {
-    /// What a message costs beside its bytes.
-    const OVERHEAD: usize = 64;
-
-    pub fn insert(&mut self, id: MessageId, message: Held) {
-        self.bytes += Self::OVERHEAD + message.as_bytes().len();
-        self.messages.insert(id, message);
-    }
-
-    pub fn remove(&mut self, id: MessageId) -> Option<Held> {
-        self.messages.remove(id).inspect(|message| self.bytes -= Self::OVERHEAD + message.as_bytes().len())
-    }
-}
-
 impl Store {
     #[inline]
     pub fn body(&self, id: MessageId) -> Option<&Body> {
@@ -90,7 +68,7 @@ impl Store {
     pub fn load<'a>(&'a self, id: MessageId, hint: Option<Place>, holders: &'a mut Vec<Holder>) -> Option<Parcel<'a>> {
         let bytes = match hint.and_then(|place| self.log.record(place)) {
             Some(bytes) => bytes,
-            None => match self.resident.messages.get(id) {
+            None => match self.resident.get(id) {
                 Some(message) => return Some(message.parcel()),
                 None => self.log.record(self.body(id)?.place()?)?,
             },
@@ -105,23 +83,10 @@ impl Store {
         }
     }
 
-    /// Makes room in memory for a transient message of `size` bytes. One always fits, however large.
-    pub(super) fn make_resident_room(&mut self, now: Time, size: usize) -> Room {
-        while self.resident.bytes + size > self.settings.resident_bytes
-            && let Some((id, oldest)) = self.resident.messages.first()
-        {
-            let Parcel { publisher, message, .. } = oldest.parcel();
-            match self.log.room_to_publish(now, Kept::size(0, message)) {
-                Room::Ready => {}
-                other => return other,
-            }
-            let record = Record::Message(Kept { id, publisher, claim: None, key: None, holders: &[], message });
-            let end = record.encode(&mut self.head);
-            let place = self.log.append(&[&self.head, end]);
-            self.log.hold(place);
-            self.bodies.get_mut(id).expect("a resident message has a body").move_to(place);
-            self.resident.remove(id);
-        }
-        Room::Ready
+    /// Whether the log has a message as one of this backlog's, so that what becomes of it must be logged too.
+    #[inline]
+    pub fn is_logged(&self, key: BacklogKey, id: MessageId) -> bool {
+        id.is_persistent()
+            || keeps_transient(self.backlogs[key.index()].durable()) && self.body(id).and_then(Body::place).is_some()
     }
 }

@@ -11,9 +11,11 @@ mod id;
 mod id_map;
 mod keys;
 mod last_values;
+mod missed;
 mod producers;
 mod reclaim;
 mod record;
+mod resident;
 mod setting;
 mod timeline;
 mod topology;
@@ -23,7 +25,7 @@ use std::ops::Bound;
 use std::time::Duration;
 
 pub use backlog::{Backlog, BacklogKey, Cause, Out, Purpose, REJECTED};
-use bodies::{Body, Resident};
+use bodies::Body;
 pub use catalog::{Catalog, Durable, DurableId, DurableName};
 pub use definition::{Binding, Definition, Destination, Exchange, ExchangeKind, Queue, Resource};
 use foldhash::HashMap;
@@ -38,6 +40,7 @@ pub use producers::{Claim, Outcome, Refusal};
 use producers::{Producers, Run};
 use reclaim::Reclaimer;
 pub use record::{Holder, Kept, Record};
+use resident::Resident;
 #[doc(inline)]
 pub use setting::{Setting, SettingName};
 use slab::Slab;
@@ -74,6 +77,9 @@ pub struct Store {
     durables: HashMap<DurableId, BacklogKey>,
     /// By subject.
     queues: BTreeMap<Box<[u8]>, BacklogKey>,
+    /// How many transient messages each durable or feed has had no room for, since a subscriber was last told.
+    missed: HashMap<DurableId, u64>,
+    has_saved_missed: bool,
     producers: Producers,
     keys: Keys,
     reclaimer: Reclaimer,
@@ -116,6 +122,8 @@ impl Store {
             resident: Resident::default(),
             durables: HashMap::default(),
             queues: BTreeMap::new(),
+            missed: HashMap::default(),
+            has_saved_missed: false,
             producers: Producers::default(),
             keys: Keys::new(settings.id_window),
             reclaimer: Reclaimer::new(log.start()),
@@ -211,13 +219,19 @@ impl Store {
         let keys: Vec<_> =
             self.backlogs.iter().filter(|(_, backlog)| is_unneeded(backlog)).map(|(key, _)| key).collect();
         keys.into_iter().for_each(|key| self.discard(BacklogKey(key as u32)));
+        self.missed.retain(|&id, _| self.catalog.has(id));
     }
 
     /// Gives the next message in line to a taker: its ID, its place, its payload's length and which delivery it is.
     #[inline]
-    pub fn assign_next(&mut self, key: BacklogKey, taker: u32) -> Option<(MessageId, Option<Place>, u32, u32)> {
+    pub fn assign_next(
+        &mut self,
+        key: BacklogKey,
+        taker: u32,
+        only_transient: bool,
+    ) -> Option<(MessageId, Option<Place>, u32, u32)> {
         let backlog = &mut self.backlogs[key.index()];
-        let id = backlog.next()?;
+        let id = if only_transient { backlog.next_transient() } else { backlog.next() }?;
         let body = self.bodies.get(id).expect("a waiting message has a body");
         Some((id, body.place(), body.len, backlog.take(id, body.len, taker)?))
     }
@@ -233,7 +247,7 @@ impl Store {
     pub fn reject(&mut self, key: BacklogKey, ids: &[MessageId]) {
         let backlog = &self.backlogs[key.index()];
         let logged: Vec<_> =
-            ids.iter().copied().filter(|&id| id.is_persistent() && backlog.deliveries(id).is_some()).collect();
+            ids.iter().copied().filter(|&id| self.is_logged(key, id) && backlog.deliveries(id).is_some()).collect();
         if !logged.is_empty() {
             self.append_in_time(&Record::Counted(backlog.durable(), REJECTED, logged.into()));
         }
@@ -283,7 +297,7 @@ impl Store {
         };
         if !id.is_persistent() {
             if !holders.is_empty() {
-                self.resident.insert(id, parcel.hold());
+                self.make_resident(id, parcel, holders);
             }
             self.apply(Record::Message(kept), None);
             return id;
@@ -351,7 +365,7 @@ impl Store {
 
     /// Deletes the messages that this shard keeps under an ID, and the durable if it is one's.
     pub fn delete(&mut self, id: DurableId) {
-        let has_records = |key: BacklogKey| self.backlogs[key.index()].ids().any(MessageId::is_persistent);
+        let has_records = |key: BacklogKey| self.backlogs[key.index()].ids().any(|id| self.is_logged(key, id));
         let is_cataloged = self.shard == Self::CATALOG_SHARD && self.catalog.get(id).is_some();
         if is_cataloged || self.durable(id).is_some_and(has_records) {
             self.append_in_time(&Record::Deleted(id));

@@ -48,7 +48,7 @@ impl Store {
     /// With room for padding.
     pub fn checkpoint_size(&self) -> usize {
         let catalog = if self.shard == Self::CATALOG_SHARD { self.catalog.size() } else { 0 };
-        let size = catalog + self.producers.size() + self.keys.size();
+        let size = catalog + self.producers.size() + self.keys.size() + 32 * self.missed.len();
         BLOCK + size + size / 4
     }
 
@@ -61,6 +61,7 @@ impl Store {
             let topology = &self.catalog.topology;
             records.extend(topology.iter().filter(|it| topology.is_stored(it) == Some(true)).map(Record::Defined));
         }
+        records.extend(self.missed.iter().map(|(&id, &count)| Record::Missed(id, count)));
         records.extend(self.producers.by_age().into_iter().map(|(producer, known)| Record::Outcomes {
             producer,
             floor: known.floor,

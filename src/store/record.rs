@@ -27,6 +27,7 @@ const DEFINED: u8 = 11;
 const UNDEFINED: u8 = 12;
 const SET: u8 = 13;
 const UNSET: u8 = 14;
+const MISSED: u8 = 15;
 
 const HAS_CLAIM: u8 = 1;
 const HAS_KEY: u8 = 2;
@@ -65,6 +66,8 @@ pub enum Record<'a> {
     /// It replaces any earlier one of its name.
     Set(Setting),
     Unset(SettingName),
+    /// A durable or a feed has now missed this many messages that no subscriber has been told of.
+    Missed(DurableId, u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -227,6 +230,11 @@ impl<'a> Record<'a> {
             }
             Self::Set(setting) => put_json(head, SET, setting),
             Self::Unset(name) => put_json(head, UNSET, name),
+            Self::Missed(id, count) => {
+                head.push(MISSED);
+                put(head, id.0);
+                put(head, *count);
+            }
             Self::Deleted(id) => {
                 head.push(DELETED);
                 put(head, id.0);
@@ -262,6 +270,7 @@ impl<'a> Record<'a> {
             },
             FORGOTTEN => Self::Forgotten(rest(reader, |reader| Some((reader.u8()? != 0, reader.bytes8()?.into())))?),
             DELETED => Self::Deleted(backlog(reader)??),
+            MISSED => Self::Missed(backlog(reader)??, number(reader)?),
             DEFINED => Self::Defined(Definition::decode(reader)?),
             UNDEFINED => Self::Undefined(Definition::decode(reader)?),
             SET => Self::Set(serde_json::from_slice(reader.rest()).ok()?),
@@ -365,6 +374,7 @@ mod tests {
                 (Record::Counters { carry: small, last_durable: big }, 99),
                 (Record::Declared(declared.clone()), declared.size()),
                 (Record::Deleted(durable), 99),
+                (Record::Missed(durable, big), 32),
                 (Record::Set(user.clone()), user.size()),
                 (Record::Set(policy.clone()), policy.size()),
                 (Record::Unset(policy.name()), policy.size()),
@@ -380,7 +390,7 @@ mod tests {
         }
 
         #[test]
-        fn whatever_decodes_can_be_read(kind in 0..15u8, body in proptest::collection::vec(prop_oneof![0..4u8, Just(0xff)], 0..60)) {
+        fn whatever_decodes_can_be_read(kind in 0..16u8, body in proptest::collection::vec(prop_oneof![0..4u8, Just(0xff)], 0..60)) {
             let bytes = [&[kind], &body[..]].concat();
             if let Some(Record::Message(kept)) = Record::decode(&bytes, &mut Vec::new()) {
                 prop_assert!(bytes.ends_with(kept.message.payload()));

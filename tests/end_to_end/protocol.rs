@@ -73,7 +73,7 @@ fn a_stalled_receiver_holds_nobody_up_and_is_told_what_it_missed() {
         let (mut received, mut missed) = (Vec::new(), 0);
         while received.len() as u64 + missed < SENT {
             match stalled.next().unwrap() {
-                BrokerFrame::Missed { id: 1, count } => missed += count,
+                BrokerFrame::Missed { id: 1, count, .. } => missed += count,
                 BrokerFrame::Message { message, .. } => {
                     received.push(u64::from_le_bytes(*message.last_chunk().unwrap()))
                 }

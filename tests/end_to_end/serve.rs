@@ -155,13 +155,13 @@ fn a_newer_data_directory_is_refused_without_a_change_to_any_byte_or_time() {
     Tool::start(&broker, "pub jobs a --queue --persistent").succeeds();
     broker.kill();
     let dir = broker.data_dir();
-    fs::write(dir.join("state"), state("format = 2\nshards = 'of another type'")).unwrap();
+    fs::write(dir.join("state"), state("format = 3\nshards = 'of another type'")).unwrap();
     for has_lock_file in [true, false] {
         if !has_lock_file {
             fs::remove_file(dir.join("lock")).unwrap();
         }
         let before = picture(&dir, true);
-        assert!(broker.refusal(BAD_DATA).contains("has format 2, and this release knows only 1"));
+        assert!(broker.refusal(BAD_DATA).contains("has format 3, and this release knows only up to 2"));
         for command in ["check", "repair"] {
             let outcome = Tool::start(&broker, command).finish();
             assert!(outcome.code == Some(BAD_DATA) && outcome.stderr[0].contains("a later release"), "{outcome:?}");
@@ -224,7 +224,7 @@ fn out_of_descriptors_the_broker_says_so_and_goes_on_serving() {
     assert!(broker.await_log("out of file descriptors").contains("ulimit -n"));
     // The log still has descriptors of its own.
     first.send(ClientFrame::Store { sequence: 1, floor: 1, message: b"\x08\x01a\x08\0\0\0\0\0\0\0" });
-    assert_eq!(first.next(), Some(BrokerFrame::Stored { first: 1, count: 1, backlogs: 0 }));
+    assert_eq!(first.next(), Some(BrokerFrame::Stored { first: 1, count: 1, backlogs: 0, is_unroutable: true }));
     drop(clients);
     assert!(corecast().args(["pub", "a", "b", "--server", &broker.url()]).status().unwrap().success());
 }

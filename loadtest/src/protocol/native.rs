@@ -148,7 +148,9 @@ mod tests {
             delivery: Delivery::default(),
             message: b"\x00\x09a",
         };
-        assert!(error(&encoded(BrokerFrame::Missed { id: 1, count: 7 })).contains("dropped 7 messages"));
+        assert!(
+            error(&encoded(BrokerFrame::Missed { id: 1, count: 7, is_discarded: true })).contains("dropped 7 messages")
+        );
         assert!(error(&encoded(refused)).ends_with("(limit): full"));
         assert!(error(&encoded(closing)).ends_with("(shutdown): bye"));
         assert!(error(&encoded(cut_short)).contains("malformed"));

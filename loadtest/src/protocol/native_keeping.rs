@@ -73,7 +73,7 @@ impl Keeping for Native {
                 receipts.extend_from_slice(&id.to_le_bytes());
                 Event::Delivery(Message::framed(message).context("the server sent a malformed message")?.payload())
             }
-            BrokerFrame::Stored { first, count, backlogs } => {
+            BrokerFrame::Stored { first, count, backlogs, .. } => {
                 ensure!(
                     backlogs > 0,
                     "messages were lost: the server acknowledged number {first}, but no backlog took it"

@@ -67,7 +67,7 @@ impl Broker {
 
     /// Confirms one.
     pub fn confirm_unrouted(&mut self, slot: Slot, number: u64) {
-        let confirms = Confirms { first: number, count: 1, backlogs: 0 };
+        let confirms = Confirms { first: number, count: 1, backlogs: 0, is_unroutable: true };
         self.connections.outbox(slot).notify(&self.no_label, Notice::Stored(confirms));
     }
 

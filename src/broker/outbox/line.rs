@@ -1,10 +1,11 @@
 //! The messages that wait in one outbox, under the three rules of congestion.
 //!
 //! 1. A `latest` message replaces the waiting one of its address, in that one's place.
-//! 2. If there is no room, a newcomer evicts the oldest of the lowest strictly lower QoS, or else is dropped.
+//! 2. If there is no room, a newcomer evicts the oldest sheddable ones of the lowest QoS, or else is dropped. A
+//!    sheddable newcomer evicts only those of a strictly lower QoS.
 //! 3. It goes ahead of lower priorities, and last in its own.
 //!
-//! There is a first-in, first-out *lane* for each priority and QoS in use, so sending and evicting each look only at
+//! There is a first-in, first-out *lane* for each priority and rank in use, so sending and evicting each look only at
 //! the fronts of a few lanes.
 
 use std::cmp::Reverse;
@@ -24,8 +25,18 @@ use crate::time::Time;
 
 /// What a message costs in one outbox beside its bytes, which it shares.
 pub const OVERHEAD: usize = 80;
-/// In place of a QoS: never shed.
+/// A sheddable message's rank is its QoS, from 0 to 8. This is the rank of a message that has no QoS: no newcomer
+/// evicts it, and if it has to be dropped all the same, it counts as *discarded*.
+const DISCARDABLE: u8 = 9;
+/// The rank of a message that is never dropped for lack of room. Its receiver is closed instead.
 const PINNED: u8 = 10;
+
+/// How many bytes may wait in a line.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub sheddable: usize,
+    pub total: usize,
+}
 
 pub struct Entry {
     pub label: Label,
@@ -63,12 +74,13 @@ struct Spot {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct LaneId {
     priority: u8,
-    qos: u8,
+    rank: u8,
 }
 
 /// Why messages did not reach a receiver.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Losses {
+    /// Dropped for lack of room, whether they were sheddable or had to be discarded.
     pub shed: u64,
     pub expired: u64,
     /// By a later `latest` message. These are not missed: the receiver gets a newer value.
@@ -102,35 +114,45 @@ pub struct Line {
     lanes: Vec<(LaneId, Lane<Entry>)>,
     latest: HashMap<u64, Spot>,
     deadlines: BTreeSet<(Time, Spot)>,
-    /// The bytes at each QoS, and last those that are pinned.
-    bytes_by_qos: [usize; PINNED as usize + 1],
+    bytes_by_rank: [usize; PINNED as usize + 1],
     pub bytes: usize,
     pub len: usize,
     last_number: u64,
     /// While set, `latest` messages replace none.
     keeps_all: bool,
-    /// What each subscription has not yet been told of.
+    /// Whether the receiver's protocol can report a discarded message. If not, none is discardable.
+    may_discard: bool,
+    /// How many shed and expired messages each subscription has not yet been told of.
     pub missed: HashMap<Label, u64>,
+    /// The same for discarded messages.
+    pub discarded: HashMap<Label, u64>,
     pub losses: Losses,
 }
 
-/// The QoS by which a message may be shed, and the one below which it may shed others.
 #[inline]
-fn ranks(choices: Choices) -> (u8, u8) {
-    match choices.qos().get() {
-        _ if choices.is_latest() => (PINNED, PINNED),
-        qos if choices.is_persistent() => (PINNED, qos),
-        qos => (qos, qos),
+fn count_one(counts: &mut HashMap<Label, u64>, label: &Label) {
+    match counts.get_mut(label) {
+        Some(count) => *count += 1,
+        None => _ = counts.insert(label.clone(), 1),
     }
 }
 
-/// Whether a receiver is closed rather than have it dropped for lack of room.
-#[inline]
-pub fn is_essential(choices: Choices) -> bool {
-    choices.is_latest() || choices.is_persistent() || choices.qos() == Level::MAX
-}
-
 impl Line {
+    pub fn new(may_discard: bool) -> Self {
+        Self { may_discard, ..Self::default() }
+    }
+
+    #[inline]
+    fn rank(&self, choices: Choices) -> u8 {
+        if choices.is_sheddable() {
+            choices.qos().get()
+        } else if choices.is_latest() || choices.is_persistent() || choices.qos() == Level::MAX || !self.may_discard {
+            PINNED
+        } else {
+            DISCARDABLE
+        }
+    }
+
     /// The number of the last entry so far.
     pub fn last_number(&self) -> u64 {
         self.last_number
@@ -155,38 +177,37 @@ impl Line {
     }
 
     /// Places a message of `size` bytes, or drops it. `hold` is called only if it is placed.
+    ///
+    /// `allowance` is a further limit on the total, which binds only a message that may be dropped.
     #[inline]
     pub fn offer(
         &mut self,
-        now: Time,
-        limit: usize,
+        (room, allowance): (Room, usize),
         label: &Label,
         choices: Choices,
         size: usize,
         hold: impl FnOnce() -> Rc<Waiting>,
     ) -> Result<(), NoRoom> {
         let entry = || Entry { label: label.clone(), message: hold(), kept: None };
-        self.expire(now);
         if choices.is_latest() {
-            return self.offer_latest(limit, entry());
+            return self.offer_latest(room, entry());
         }
-        if self.make_room(limit, OVERHEAD + size, 0, ranks(choices).1) {
+        let rank = self.rank(choices);
+        let room = if rank == PINNED { room } else { Room { total: room.total.min(allowance), ..room } };
+        if self.make_room(room, OVERHEAD + size, 0, rank) {
             self.push(entry());
-        } else if is_essential(choices) {
-            return Err(NoRoom);
-        } else {
-            self.losses.shed += 1;
-            self.miss(label);
+            return Ok(());
         }
-        Ok(())
+        self.count_dropped(label, choices);
+        if rank == PINNED { Err(NoRoom) } else { Ok(()) }
     }
 
-    fn offer_latest(&mut self, limit: usize, entry: Entry) -> Result<(), NoRoom> {
-        if self.keeps_all && self.bytes + entry.size() > limit / 2 {
+    fn offer_latest(&mut self, room: Room, entry: Entry) -> Result<(), NoRoom> {
+        if self.keeps_all && self.bytes + entry.size() > room.sheddable / 2 {
             self.keep_all(false);
         }
         let earlier = self.earlier(&entry);
-        if !self.make_room(limit, entry.size(), earlier.map_or(0, |(_, size)| size), PINNED) {
+        if !self.make_room(room, entry.size(), earlier.map_or(0, |(_, size)| size), PINNED) {
             return Err(NoRoom);
         }
         match earlier {
@@ -200,9 +221,9 @@ impl Line {
     #[inline]
     pub fn push(&mut self, entry: Entry) {
         let choices = entry.message.choices;
-        let qos = if entry.kept.is_some() { PINNED } else { ranks(choices).0 };
+        let rank = if entry.kept.is_some() { PINNED } else { self.rank(choices) };
         self.last_number += 1;
-        let spot = Spot { lane: LaneId { priority: choices.priority().get(), qos }, number: self.last_number };
+        let spot = Spot { lane: LaneId { priority: choices.priority().get(), rank }, number: self.last_number };
         self.latest.extend(entry.key().filter(|_| !self.keeps_all).map(|key| (key, spot)));
         self.count(spot, &entry);
         let index = self.lanes.iter().position(|(id, _)| *id == spot.lane).unwrap_or_else(|| {
@@ -224,22 +245,21 @@ impl Line {
         while let Some(&(_, spot)) = self.deadlines.first().filter(|&&(deadline, _)| deadline <= now) {
             let entry = self.remove(spot);
             self.losses.expired += 1;
-            self.miss(&entry.label);
+            count_one(&mut self.missed, &entry.label);
         }
     }
 
-    /// Sheds all but the highest QoS, lowest first, until at most `bytes` wait.
+    /// Drops the oldest of the lowest rank until at most `bytes` wait, or only pinned messages are left.
     pub fn trim(&mut self, bytes: usize) {
         self.keep_all(false);
-        while self.bytes > bytes && self.shed_one(Level::MAX.get()) {}
+        while self.bytes > bytes && self.drop_one(PINNED) {}
     }
 
     /// Drops everything. Messages from backlogs go back there, and are not missed.
     pub fn clear(&mut self) {
         while let Some(entry) = self.pop() {
             if entry.kept.is_none() {
-                self.losses.shed += 1;
-                self.miss(&entry.label);
+                self.count_dropped(&entry.label, entry.message.choices);
             }
         }
         self.latest = HashMap::default();
@@ -277,35 +297,45 @@ impl Line {
         is_same.then(|| (spot, earlier.size()))
     }
 
-    /// Makes room for `size` bytes in place of `replaced`, by evicting what is below `qos`: enough, or nothing.
+    /// Makes room for `size` bytes of this rank in place of `replaced`, by evicting enough or nothing.
     ///
-    /// A message that would be alone always has room.
+    /// A message that would be alone under a limit always has room under it.
     #[inline]
-    fn make_room(&mut self, limit: usize, size: usize, replaced: usize, qos: u8) -> bool {
-        let fits = |bytes: usize| bytes == replaced || size <= replaced || bytes - replaced + size <= limit;
-        if fits(self.bytes) {
+    fn make_room(&mut self, room: Room, size: usize, replaced: usize, rank: u8) -> bool {
+        let is_within = |bytes: usize, limit| bytes == replaced || size <= replaced || bytes - replaced + size <= limit;
+        let fits = |line: &Self, evicted: usize| {
+            is_within(line.bytes - evicted, room.total)
+                && (rank >= DISCARDABLE || is_within(line.bytes_below(DISCARDABLE) - evicted, room.sheddable))
+        };
+        if fits(self, 0) {
             return true;
         }
-        let can_fit = fits(self.bytes - self.bytes_by_qos[..qos.into()].iter().sum::<usize>());
-        while can_fit && !fits(self.bytes) && self.shed_one(qos) {}
+        let below = rank.min(DISCARDABLE);
+        let can_fit = fits(self, self.bytes_below(below));
+        while can_fit && !fits(self, 0) && self.drop_one(below) {}
         can_fit
     }
 
-    fn shed_one(&mut self, below: u8) -> bool {
-        let lowest = self.fronts().min_by_key(|front| (front.lane.qos, front.number));
-        let Some(spot) = lowest.filter(|spot| spot.lane.qos < below) else { return false };
+    #[inline]
+    fn bytes_below(&self, rank: u8) -> usize {
+        self.bytes_by_rank[..rank.into()].iter().sum()
+    }
+
+    fn drop_one(&mut self, below: u8) -> bool {
+        let lowest = self.fronts().min_by_key(|front| (front.lane.rank, front.number));
+        let Some(spot) = lowest.filter(|spot| spot.lane.rank < below) else { return false };
         let entry = self.remove(spot);
-        self.losses.shed += 1;
-        self.miss(&entry.label);
+        self.count_dropped(&entry.label, entry.message.choices);
         true
     }
 
+    /// A `latest` message is dropped only as its receiver is closed. It does not count as discarded, since the last
+    /// values make up for it.
     #[inline]
-    fn miss(&mut self, label: &Label) {
-        match self.missed.get_mut(label) {
-            Some(count) => *count += 1,
-            None => _ = self.missed.insert(label.clone(), 1),
-        }
+    fn count_dropped(&mut self, label: &Label, choices: Choices) {
+        self.losses.shed += 1;
+        let is_discarded = !choices.is_sheddable() && !choices.is_latest();
+        count_one(if is_discarded { &mut self.discarded } else { &mut self.missed }, label);
     }
 
     #[inline]
@@ -349,7 +379,7 @@ impl Line {
     #[inline]
     fn count(&mut self, spot: Spot, entry: &Entry) {
         self.deadlines.extend(entry.deadline().map(|deadline| (deadline, spot)));
-        self.bytes_by_qos[usize::from(spot.lane.qos)] += entry.size();
+        self.bytes_by_rank[usize::from(spot.lane.rank)] += entry.size();
         (self.bytes, self.len) = (self.bytes + entry.size(), self.len + 1);
     }
 
@@ -358,7 +388,7 @@ impl Line {
         if let Some(deadline) = entry.deadline().filter(|_| with_deadline) {
             self.deadlines.remove(&(deadline, spot));
         }
-        self.bytes_by_qos[usize::from(spot.lane.qos)] -= entry.size();
+        self.bytes_by_rank[usize::from(spot.lane.rank)] -= entry.size();
         (self.bytes, self.len) = (self.bytes - entry.size(), self.len - 1);
     }
 }

@@ -12,7 +12,8 @@ use std::mem;
 use std::rc::Rc;
 use std::time::Duration;
 
-use line::Entry;
+use foldhash::HashMap;
+use line::{Entry, Line, Room};
 pub use line::{Losses, NoRoom};
 use queue::{Next, Note, Queue};
 
@@ -39,8 +40,10 @@ pub enum Notice {
     CaughtUp,
     /// Nothing more will come for it.
     Unsubscribed,
-    /// This many more of its messages have been dropped.
+    /// This many more of its messages have been shed or have expired, as their publishers or policies allowed.
     Missed(u64),
+    /// This many more of its messages have been dropped, though nobody allowed that.
+    Discarded(u64),
     /// Nobody was subscribed to this request, of which only the addresses are kept.
     NoResponders(Held),
     /// Its durable or queue has been deleted. [`Notice::Unsubscribed`] follows.
@@ -60,6 +63,11 @@ pub enum Notice {
 pub trait Encoder {
     fn message(&mut self, label: &[u8], parcel: &Parcel<'_>, delivery: &Delivery, out: &mut Output);
     fn notice(&mut self, label: &[u8], notice: &Notice, out: &mut Vec<u8>);
+
+    /// Whether every client of the protocol notices [`Notice::Discarded`]. If not, the connection is closed instead.
+    fn reports_discards(&self) -> bool {
+        false
+    }
 }
 
 /// Notices, replies and messages from backlogs are never dropped.
@@ -68,7 +76,8 @@ pub struct Outbox {
     buffer: Output,
     stage: Stage,
     queue: Option<Box<Queue>>,
-    limit: usize,
+    /// The operator's cap on all that waits.
+    limit: Option<usize>,
     /// How much to take from the queue for one send. It is small while the socket is slow, since what is encoded can
     /// no longer be overtaken, replaced or shed.
     refill: usize,
@@ -96,11 +105,13 @@ enum Stage {
 impl Outbox {
     /// The buffer takes no more once it holds this much.
     pub const BUFFER_BYTES: usize = 512 * 1024;
+    /// How many bytes of sheddable messages may wait, unless the operator has set a limit.
+    const SHEDDABLE_BYTES: usize = 32 * 1024 * 1024;
     const MIN_REFILL: usize = 4 * 1024;
     /// A socket that blocks for no longer has a fast reader. With small sends, its queue would never empty again.
     const HICCUP: Duration = Duration::from_millis(5);
 
-    pub fn new(encoder: Box<dyn Encoder>, limit: usize, meter: &Rc<Meter>) -> Self {
+    pub fn new(encoder: Box<dyn Encoder>, limit: Option<usize>, meter: &Rc<Meter>) -> Self {
         let (buffer, queue, losses) = Default::default();
         Self {
             encoder,
@@ -117,8 +128,13 @@ impl Outbox {
         }
     }
 
-    pub fn set_limit(&mut self, limit: usize) {
+    pub fn set_limit(&mut self, limit: Option<usize>) {
         self.limit = limit;
+    }
+
+    #[inline]
+    fn room(&self) -> Room {
+        Room { sheddable: self.limit.unwrap_or(Self::SHEDDABLE_BYTES), total: self.limit.unwrap_or(usize::MAX) }
     }
 
     pub fn set_encoder(&mut self, encoder: Box<dyn Encoder>) {
@@ -143,17 +159,18 @@ impl Outbox {
 
     /// Whether the client has left so many answers unread that it must be closed.
     pub fn is_overrun(&self) -> bool {
-        self.queue.as_ref().is_some_and(|queue| queue.note_bytes > self.limit)
+        self.queue.as_ref().is_some_and(|queue| queue.note_bytes > self.room().sheddable)
     }
 
     /// Whether backlogs had better keep their messages for now.
     pub fn is_congested(&self) -> bool {
-        self.queue.as_ref().is_some_and(|queue| queue.line.bytes > (self.limit / 2).min(self.refill.max(64 * 1024) * 2))
+        let most = (self.room().sheddable / 2).min(self.refill.max(64 * 1024) * 2);
+        self.queue.as_ref().is_some_and(|queue| queue.line.bytes > most)
     }
 
     #[inline]
     pub fn is_overfull(&self) -> bool {
-        self.queue.as_ref().is_some_and(|queue| queue.line.bytes > self.limit)
+        self.queue.as_ref().is_some_and(|queue| queue.line.bytes > self.room().sheddable)
     }
 
     pub fn queued_bytes(&self) -> usize {
@@ -199,7 +216,8 @@ impl Outbox {
     #[inline]
     fn change<T>(&mut self, change: impl FnOnce(&mut Queue, &Rc<Meter>) -> T) -> T {
         let meter = self.sending.meter();
-        let queue = self.queue.get_or_insert_with(|| Box::new(Queue::new(meter.charge())));
+        let new = || Box::new(Queue::new(meter.charge(), Line::new(self.encoder.reports_discards())));
+        let queue = self.queue.get_or_insert_with(new);
         let result = change(queue, meter);
         queue.recharge();
         result
@@ -217,10 +235,11 @@ impl Outbox {
 
     #[inline(never)]
     fn deliver_later(&mut self, label: &Label, parcel: &Parcel<'_>) -> Result<(), NoRoom> {
-        let (choices, limit) = (parcel.message.choices(), self.limit);
+        let (choices, room) = (parcel.message.choices(), self.room());
         self.change(|queue, meter| {
-            let limit = if line::is_essential(choices) { limit } else { limit.min(meter.allowance.get()) };
-            queue.line.offer(meter.now.get(), limit, label, choices, parcel.size(), || meter.hold(parcel))
+            let allowance = if meter.is_short.get() { queue.allowance } else { usize::MAX };
+            queue.line.expire(meter.now.get());
+            queue.line.offer((room, allowance), label, choices, parcel.size(), || meter.hold(parcel))
         })
     }
 
@@ -269,6 +288,19 @@ impl Outbox {
         self.change(|queue, _| queue.note(Note::Notice(label.clone(), notice), is_urgent));
     }
 
+    /// Tells a subscription of messages that were discarded elsewhere. Counts that wait are added up.
+    pub fn report_discarded(&mut self, label: &Label, count: u64) {
+        if self.flows() {
+            return self.notify(label, Notice::Discarded(count));
+        }
+        self.change(|queue, _| *queue.line.discarded.entry(label.clone()).or_default() += count);
+    }
+
+    /// Takes the counts of discarded messages that have not been sent, so that they can be told in another way.
+    pub fn take_discarded(&mut self) -> HashMap<Label, u64> {
+        self.change_if_queued(|queue, _| mem::take(&mut queue.line.discarded))
+    }
+
     /// Adds the bytes that `write` appends: behind all that is waiting, or if it `is_urgent`, ahead of it.
     pub fn reply(&mut self, is_urgent: bool, write: impl FnOnce(&mut Vec<u8>)) {
         if self.flows() {
@@ -298,11 +330,12 @@ impl Outbox {
         self.change_if_queued(|queue, meter| queue.age(meter.now.get()))
     }
 
-    /// Sheds messages until at most `bytes` of them wait, as far as the rules allow.
+    /// Drops messages until at most `bytes` of them wait, as far as the rules allow.
     pub fn trim(&mut self, bytes: usize) {
         self.change_if_queued(|queue, meter| {
             queue.line.expire(meter.now.get());
             queue.line.trim(bytes);
+            queue.allowance = bytes;
         });
     }
 

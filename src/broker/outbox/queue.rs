@@ -65,6 +65,8 @@ pub struct Queue {
     /// Its share of the values that are held only for snapshots, when that was last looked at.
     snapshot_bytes: usize,
     catching_up_until: Option<Time>,
+    /// The bytes that the memory budget last trimmed the line to. It grows no further while memory is short.
+    pub allowance: usize,
     charge: Charge,
     /// The line's losses, as far as the shard's counters have them.
     counted: Losses,
@@ -77,8 +79,8 @@ impl Drop for Queue {
 }
 
 impl Queue {
-    pub fn new(charge: Charge) -> Self {
-        let (line, urgent, behind, snapshots) = Default::default();
+    pub fn new(charge: Charge, line: Line) -> Self {
+        let (urgent, behind, snapshots) = Default::default();
         let (note_bytes, snapshot_values, snapshot_bytes, catching_up_until) = Default::default();
         charge.meter().queues.update(|count| count + 1);
         let counted = Losses::default();
@@ -91,13 +93,19 @@ impl Queue {
             snapshot_values,
             snapshot_bytes,
             catching_up_until,
+            allowance: usize::MAX,
             charge,
             counted,
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.line.len == 0 && self.note_bytes == 0 && self.snapshots.is_empty() && self.line.missed.is_empty()
+        self.line.len == 0 && self.note_bytes == 0 && self.snapshots.is_empty() && !self.has_untold_losses()
+    }
+
+    #[inline]
+    fn has_untold_losses(&self) -> bool {
+        !self.line.missed.is_empty() || !self.line.discarded.is_empty()
     }
 
     /// Whether [`Queue::next`] has anything, rather than wait for an owner's last values.
@@ -193,7 +201,10 @@ impl Queue {
             }
         }
         // A receiver hears of its losses as soon as it reads, which may be long before it comes to the gap.
-        if !self.line.missed.is_empty() {
+        if self.has_untold_losses() {
+            for (label, count) in mem::take(&mut self.line.discarded) {
+                self.note(Note::Notice(label, Notice::Discarded(count)), true);
+            }
             for (label, count) in mem::take(&mut self.line.missed) {
                 self.note(Note::Notice(label, Notice::Missed(count)), true);
             }

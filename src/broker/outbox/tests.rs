@@ -18,9 +18,9 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(limit: usize) -> Self {
+    fn new(limit: impl Into<Option<usize>>) -> Self {
         let meter = Meter::new(usize::MAX, 0);
-        let mut outbox = Outbox::new(Box::new(Transcript), limit, &meter);
+        let mut outbox = Outbox::new(Box::new(Transcript), limit.into(), &meter);
         outbox.start_filling(Output::default());
         outbox.start_sending(0, 0).unwrap();
         Self { outbox, meter, labels: [b"x"[..].into(), b"y"[..].into()] }
@@ -51,6 +51,10 @@ fn latest() -> Choices {
     Choices::default().with_latest(true)
 }
 
+fn qos(level: u8) -> Choices {
+    Choices::default().with_qos(Level::new(level).unwrap())
+}
+
 fn priority(level: u8) -> Choices {
     Choices::default().with_priority(Level::new(level).unwrap())
 }
@@ -76,7 +80,31 @@ fn replies_overrun_the_outbox_rather_than_being_dropped_and_do_not_multiply_the_
         rig.outbox.reply(false, |out| out.extend(b"+\n"));
     }
     assert!(rig.outbox.is_overrun());
-    assert_eq!(rig.read(999), ["x Missed(4)", "x a 1", "x a 1", "+", "+", "+"]);
+    assert_eq!(rig.read(999), ["x Discarded(4)", "x a 1", "x a 1", "+", "+", "+"]);
+}
+
+#[test]
+fn without_a_limit_only_messages_with_a_chosen_qos_are_shed_and_only_they_count() {
+    let (mut rig, payload) = (Rig::new(None), "x".repeat((1 << 20) - 200));
+    for choices in [Choices::default(), qos(9), qos(4), Choices::default()] {
+        (0..40).for_each(|_| rig.deliver("a", &payload, choices).unwrap());
+    }
+    assert_eq!(rig.outbox.losses().shed, 8);
+    assert_eq!(rig.outbox.queued_bytes() >> 20, 3 * 40 + 32 - 1);
+    assert_eq!(rig.read(1), ["x Missed(8)"]);
+}
+
+#[test]
+fn a_trimmed_outbox_grows_again_only_once_memory_is_no_longer_short() {
+    let mut rig = Rig::new(None);
+    ["1", "2", "3"].iter().for_each(|payload| rig.deliver("a", payload, Choices::default()).unwrap());
+    rig.deliver("a", "4", qos(8)).unwrap();
+    rig.meter.is_short.set(true);
+    rig.outbox.trim(2 * (OVERHEAD + 4));
+    rig.deliver("a", "5", Choices::default()).unwrap();
+    rig.meter.is_short.set(false);
+    rig.deliver("a", "6", Choices::default()).unwrap();
+    assert_eq!(rig.read(999), ["x Discarded(2)", "x Missed(1)", "x a 2", "x a 3", "x a 6"]);
 }
 
 #[test]
@@ -109,7 +137,7 @@ fn sends_grow_again_after_a_stall_even_if_each_blocks_briefly() {
 #[test]
 fn a_message_that_waits_in_many_outboxes_counts_once() {
     let (mut rig, bytes) = (Rig::new(1 << 20), held("a", &"x".repeat(100_000), latest()));
-    let mut other = Outbox::new(Box::new(Transcript), 1 << 20, &rig.meter);
+    let mut other = Outbox::new(Box::new(Transcript), None, &rig.meter);
     let parcel = Parcel::new(ConnectionId(1), bytes.parcel().message);
     [&mut rig.outbox, &mut other].into_iter().for_each(|outbox| outbox.deliver(&rig.labels[0], &parcel).unwrap());
     assert!((100_000..102_000).contains(&rig.meter.used()));
@@ -141,7 +169,8 @@ fn live_messages_wait_whole_behind_last_values_until_the_receiver_proves_slow() 
 struct Model {
     /// In the order of sending.
     waiting: Vec<Modeled>,
-    missed: [u64; 2],
+    /// For each subscription: the shed or expired, and the discarded.
+    missed: [[u64; 2]; 2],
 }
 
 #[derive(Clone, Debug)]
@@ -163,15 +192,19 @@ impl Modeled {
     }
 
     fn may_be_shed_for(&self, newcomer: &Self) -> bool {
-        let is_sheddable = !(self.is_kept || self.choices.is_latest() || self.choices.is_persistent());
-        is_sheddable && (newcomer.choices.is_latest() || self.choices.qos() < newcomer.choices.qos())
+        self.is_sheddable() && (!newcomer.is_sheddable() || self.choices.qos() < newcomer.choices.qos())
+    }
+
+    fn is_sheddable(&self) -> bool {
+        let is_essential = self.is_kept || self.choices.is_latest() || self.choices.is_persistent();
+        !is_essential && self.choices.chosen_qos().is_some_and(|qos| qos.get() < 9)
     }
 }
 
 impl Model {
     fn expire(&mut self, now: Time) {
         let expired = self.waiting.extract_if(.., |it| it.deadline.is_some_and(|deadline| deadline <= now));
-        expired.for_each(|it| self.missed[it.label] += 1);
+        expired.for_each(|it| self.missed[it.label][0] += 1);
     }
 
     fn offer(&mut self, new: Modeled, limit: usize) -> Result<(), NoRoom> {
@@ -188,16 +221,15 @@ impl Model {
             let victims = (0..rest.len()).filter(|&index| rest[index].may_be_shed_for(&new));
             match victims.min_by_key(|&index| (rest[index].choices.qos(), rest[index].age)) {
                 Some(index) => evicted.push(rest.remove(index)),
-                None if new.choices.is_latest() || new.choices.is_persistent() || new.choices.qos() == Level::MAX => {
-                    return Err(NoRoom);
-                }
+                None if new.choices.is_latest() => return Err(NoRoom),
                 None => {
-                    self.missed[new.label] += 1;
-                    return Ok(());
+                    self.missed[new.label][usize::from(!new.is_sheddable())] += 1;
+                    let is_essential = new.choices.is_persistent() || new.choices.qos() == Level::MAX;
+                    return if is_essential { Err(NoRoom) } else { Ok(()) };
                 }
             }
         }
-        evicted.iter().for_each(|it| self.missed[it.label] += 1);
+        evicted.iter().for_each(|it| self.missed[it.label][0] += 1);
         match rest.iter_mut().find(|it| is_replaced(it)) {
             Some(old) => *old = Modeled { age: old.age, priority: old.priority, ..new },
             None => rest.insert(rest.partition_point(|it| it.priority >= new.priority), new),
@@ -217,10 +249,19 @@ enum Event {
 fn event() -> impl Strategy<Value = Event> {
     let level = || prop::sample::select(vec![0, 4, 5, 9]).prop_map(|level| Level::new(level).unwrap());
     let rare = || prop::bool::weighted(0.15);
-    let choices = (level(), level(), prop::bool::weighted(0.3), rare(), prop::option::weighted(0.3, 1..4u64));
+    let choices = (
+        prop::option::weighted(0.7, level()),
+        level(),
+        prop::bool::weighted(0.3),
+        rare(),
+        prop::option::weighted(0.3, 1..4u64),
+    );
     let choices = choices.prop_map(|(qos, priority, latest, persistent, ttl)| {
-        let choices =
-            Choices::default().with_qos(qos).with_priority(priority).with_latest(latest).with_persistent(persistent);
+        let choices = Choices::default()
+            .maybe(Choices::with_qos, qos)
+            .with_priority(priority)
+            .with_latest(latest)
+            .with_persistent(persistent);
         choices.maybe(Choices::with_ttl, ttl.map(Duration::from_millis))
     });
     let offer = (
@@ -245,7 +286,7 @@ proptest! {
 
     #[test]
     fn the_outbox_follows_a_plain_model_of_the_rules(events in prop::collection::vec(event(), 0..120), limit in 300..1200usize) {
-        let (mut rig, mut model, mut told) = (Rig::new(limit), Model::default(), [0; 2]);
+        let (mut rig, mut model, mut told) = (Rig::new(limit), Model::default(), [[0; 2]; 2]);
         for (age, event) in events.into_iter().chain(vec![Event::Read; 130]).enumerate() {
             let now = rig.meter.now.get();
             match event {
@@ -263,8 +304,8 @@ proptest! {
                 Event::Read => {
                     model.expire(now);
                     let mut line = rig.read(1).pop();
-                    while let Some((label, count)) = line.as_ref().and_then(|line| line.split_once(" Missed(")) {
-                        told[usize::from(label == "y")] += count.trim_end_matches(')').parse::<u64>().unwrap();
+                    while let Some((label, count)) = line.as_ref().and_then(|line| line.split_once('(')) {
+                        told[usize::from(label.starts_with('y'))][usize::from(label.ends_with("Discarded"))] += count.trim_end_matches(')').parse::<u64>().unwrap();
                         line = rig.read(1).pop();
                     }
                     let next = (!model.waiting.is_empty()).then(|| model.waiting.remove(0));
@@ -275,6 +316,6 @@ proptest! {
             }
         }
         prop_assert!(rig.outbox.queue.is_none());
-        prop_assert_eq!(rig.outbox.losses().shed + rig.outbox.losses().expired, told[0] + told[1]);
+        prop_assert_eq!(rig.outbox.losses().shed + rig.outbox.losses().expired, told.as_flattened().iter().sum::<u64>());
     }
 }

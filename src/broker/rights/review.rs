@@ -69,7 +69,7 @@ impl Broker {
         for key in keys {
             let Some(interest) = self.subscriptions.get(key.index()).map(|it| it.interest.clone()) else { continue };
             let forbidden = match &interest.source {
-                Source::Filter(filter) => self.check_read(slot, filter, interest.durable.is_some()).err(),
+                Source::Filter(filter, _) => self.check_read(slot, filter, interest.durable.is_some()).err(),
                 Source::Queue(consumer, _) => {
                     let queue = &consumer.queue.resource;
                     let may_read = queue.is_for_replies() || self.has_right(slot, Right::Read, queue.name.as_bytes());

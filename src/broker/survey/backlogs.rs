@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{PART, Part};
 use crate::address::Subject;
 use crate::broker::rights::inbox_of;
-use crate::broker::{Broker, Origin};
+use crate::broker::{Broker, Origin, PassedOver};
 use crate::message::Held;
 use crate::store::{BacklogKey, Durable, DurableId, MessageId, Purpose, Queue};
 use crate::time::Time;
@@ -38,6 +38,9 @@ pub struct BacklogRow {
     /// Dead letters, and what a feed holds.
     pub leaving: usize,
     pub consumers: usize,
+    pub passed_over: Option<PassedOver>,
+    /// The transient messages that it has had no room for, and that no subscriber has been told of.
+    pub missed: u64,
     /// When the oldest that waits came; `Some(None)` if that was before the broker started.
     pub oldest: Option<Option<Time>>,
     pub in_rate: f64,
@@ -95,6 +98,7 @@ impl BacklogRow {
         self.waiting_bytes += other.waiting_bytes;
         self.unacknowledged += other.unacknowledged;
         self.leaving += other.leaving;
+        self.missed += other.missed;
         // Each consumer is known to every shard that has a share.
         self.consumers = self.consumers.max(other.consumers);
         self.oldest = self.oldest.into_iter().chain(other.oldest).min();
@@ -111,12 +115,13 @@ impl Broker {
         }
     }
 
-    /// With `only_busy`, just the shares that are not empty.
+    /// With `only_busy`, just the shares that have messages or have missed some.
     pub fn survey_backlogs(&mut self, from: usize, only_busy: bool) -> Part<BacklogRow> {
         let (all, end) = (self.store.backlogs.capacity(), self.store.backlogs.capacity().min(from + PART));
         let row = |index| {
-            let is_wanted = !(only_busy && self.store.backlogs.get(index)?.is_empty());
-            is_wanted.then(|| self.backlog_row(BacklogKey(index as u32)))?
+            let key = BacklogKey(index as u32);
+            let is_idle = self.store.backlogs.get(index)?.is_empty() && self.store.missed(key) == 0;
+            (!(only_busy && is_idle)).then(|| self.backlog_row(key))?
         };
         let rows = (from..end).filter_map(row).collect();
         Part { rows, next: (end < all).then_some(end) }
@@ -129,16 +134,22 @@ impl Broker {
         keys.into_iter().filter_map(|key| self.backlog_row(key?)).collect()
     }
 
+    pub(in crate::broker) fn title_of(&self, key: BacklogKey) -> Option<Title> {
+        Some(match (&self.store.backlogs.get(key.index())?.purpose, &self.flows[key].amqp) {
+            (_, Some(amqp)) => Title::Amqp(amqp.queue.clone()),
+            (Purpose::Durable(id), _) => Title::Durable(self.store.catalog.get(*id)?.clone()),
+            (Purpose::Queue(subject), _) => Title::Subject(subject.clone()),
+        })
+    }
+
     fn backlog_row(&mut self, key: BacklogKey) -> Option<BacklogRow> {
-        let backlog = self.store.backlogs.get(key.index())?;
-        let flow = &self.flows[key];
-        let (title, consumers) = match (&backlog.purpose, &flow.amqp) {
-            (_, Some(amqp)) => (Title::Amqp(amqp.queue.clone()), amqp.consumer_count()),
-            (Purpose::Durable(id), _) => (Title::Durable(self.store.catalog.get(*id)?.clone()), flow.subscribers),
-            (Purpose::Queue(subject), _) => {
-                (Title::Subject(subject.clone()), self.audiences.of(Subject::trusted(subject).into()).takers())
-            }
+        let title = self.title_of(key)?;
+        let (consumers, passed_over) = match (&title, &self.flows[key].amqp) {
+            (_, Some(amqp)) => (amqp.consumer_count(), None),
+            (Title::Subject(_), _) => self.queue_consumers(key),
+            _ => (self.flows[key].subscribers, None),
         };
+        let (backlog, flow) = (&self.store.backlogs[key.index()], &self.flows[key]);
         let own = |count: u64| if flow.is_feed() { 0 } else { count };
         let [in_rate, out_rate] = [flow.arrivals, flow.removals].map(|it| own(1) as f64 * it.per_second(self.now));
         Some(BacklogRow {
@@ -148,6 +159,8 @@ impl Broker {
             unacknowledged: backlog.out.len(),
             leaving: backlog.len() - backlog.out.len() - own(backlog.waiting) as usize,
             consumers,
+            passed_over,
+            missed: self.store.missed(key),
             oldest: backlog.oldest().filter(|_| !flow.is_feed()).map(|id| self.store.timeline.time_of(id)),
             in_rate,
             out_rate,

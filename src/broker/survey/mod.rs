@@ -85,7 +85,7 @@ impl SubscriptionRow {
     /// Its filter, or else the name of its AMQP queue.
     pub fn source(&self) -> Result<&Filter, &str> {
         match &self.interest.source {
-            Source::Filter(filter) => Ok(filter),
+            Source::Filter(filter, _) => Ok(filter),
             Source::Queue(consumer, _) => Err(&consumer.queue.resource.name),
         }
     }

@@ -23,6 +23,9 @@ impl Engine {
         }
         let outcome = self.take_frames(now, bytes);
         self.subscriptions.tell_missed(&mut self.notices);
+        while let Some(id) = self.subscriptions.next_at_gap() {
+            self.unsubscribe(id);
+        }
         if let Err(reason) = outcome {
             self.failed(now, reason);
         } else if self.closing && !self.outgoing.is_unfinished() {
@@ -102,15 +105,17 @@ impl Engine {
             BrokerFrame::Flushed { token } => {
                 self.outgoing.flushed(token, &mut self.notices).for_each(|it| self.subscriptions.forget_message(&it));
             }
-            BrokerFrame::Stored { first, count, backlogs } => {
+            BrokerFrame::Stored { first, count, backlogs, is_unroutable } => {
                 for sequence in (first..=u64::MAX).take(count.min(MAX_UNANSWERED as u32) as usize) {
-                    self.outgoing.answered(sequence, Ok(Stored { backlogs }), &mut self.notices);
+                    self.outgoing.answered(sequence, Ok(Stored { backlogs, is_unroutable }), &mut self.notices);
                 }
             }
             BrokerFrame::CaughtUp { id } => self.subscriptions.caught_up(SubscriptionId(id), &mut self.notices),
             BrokerFrame::Durable(report) => self.errands.list(report),
             BrokerFrame::Done { token } => self.errands.finish(token, Ok(()), &mut self.notices),
-            BrokerFrame::Missed { id, count } => self.subscriptions.miss(SubscriptionId(id), count),
+            BrokerFrame::Missed { id, count, is_discarded } => {
+                self.subscriptions.miss(SubscriptionId(id), count, is_discarded)
+            }
             BrokerFrame::NoResponders { reply, .. } => self.answer(reply.as_bytes(), Err(RequestError::NoResponders)),
             BrokerFrame::Refused { what, code, text } => self.refused(what, Refused { code, text: text.into() }),
             BrokerFrame::Lost { count } => self.tell(Event::Lost { count: count.into() }),

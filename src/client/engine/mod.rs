@@ -169,6 +169,19 @@ impl Engine {
         }
     }
 
+    /// Acknowledges the message that the application was working on, if any, and notes that it now has `next`.
+    #[inline]
+    pub fn hand_over(&mut self, subscription: SubscriptionId, next: Option<u64>) {
+        if let Some(done) = self.subscriptions.replace_in_hand(subscription, next) {
+            self.settle(subscription, done, Verdict::Ack);
+        }
+    }
+
+    /// Leaves the message that the application has for a verdict of its own.
+    pub fn withhold_ack(&mut self, subscription: SubscriptionId) {
+        self.subscriptions.replace_in_hand(subscription, None);
+    }
+
     /// [`Notice::Done`] follows, with the token given here.
     pub fn run_errand(&mut self, errand: Errand) -> Result<u32, Closed> {
         self.check_open()?;
@@ -236,6 +249,10 @@ impl Engine {
         self.subscriptions.missed(id)
     }
 
+    pub fn discarded(&self, id: SubscriptionId) -> u64 {
+        self.subscriptions.discarded(id)
+    }
+
     /// Ends a subscription after the messages that are on their way.
     pub fn unsubscribe(&mut self, id: SubscriptionId) {
         if !self.is_online() {
@@ -263,6 +280,7 @@ impl Engine {
 
     /// Takes no more work, and closes once what was published is confirmed or there is no connection.
     pub fn close(&mut self) {
+        self.subscriptions.ids().into_iter().for_each(|id| self.hand_over(id, None));
         self.closing = true;
         self.packs.close_all(&mut self.outgoing);
         if self.is_online() && self.outgoing.needs_flush() {

@@ -29,6 +29,10 @@ pub struct Interest {
     pub last_values: bool,
     pub lossy: bool,
     pub single_active: bool,
+    pub take_queue: bool,
+    pub tail: bool,
+    /// Whether the subscription ends once a message has been discarded, so that the application cannot overlook that.
+    pub ends_at_gap: bool,
 }
 
 impl Interest {
@@ -49,6 +53,9 @@ impl Interest {
             last_values: false,
             lossy: false,
             single_active: false,
+            take_queue: false,
+            tail: false,
+            ends_at_gap: false,
         })
     }
 
@@ -75,6 +82,8 @@ impl Interest {
             last_values: self.last_values,
             lossy: self.lossy,
             single_active: self.single_active,
+            take_queue: self.take_queue,
+            tail: self.tail,
             ..subscribe
         })
     }
@@ -96,6 +105,10 @@ struct Entry {
     stage: Stage,
     queue: Queue,
     missed: u64,
+    /// How many of the missed messages nobody had allowed to be dropped.
+    discarded: u64,
+    /// The queue message that the application is working on, which is acknowledged for it when it is done.
+    in_hand: Option<u64>,
     /// The subscriber's half of once-only: the messages from backlogs that have come, until the broker has committed
     /// their verdicts. One that comes again meanwhile is hidden.
     ledger: HashMap<u64, Option<Verdict>>,
@@ -118,12 +131,14 @@ pub struct Subscriptions {
     starved: BTreeSet<SubscriptionId>,
     /// Missed counts, gathered so that a flood of drops makes one event.
     untold: BTreeMap<SubscriptionId, u64>,
+    /// Those that have come to a gap, and are yet to be ended for it.
+    at_gap: BTreeSet<SubscriptionId>,
 }
 
 impl Subscriptions {
     pub fn new(limit: usize) -> Self {
-        let (entries, unanswered, starved, untold) = Default::default();
-        Self { entries, last_id: 0, limit, unread: 0, unanswered, starved, untold }
+        let (entries, unanswered, starved, untold, at_gap) = Default::default();
+        Self { entries, last_id: 0, limit, unread: 0, unanswered, starved, untold, at_gap }
     }
 
     #[inline]
@@ -149,6 +164,20 @@ impl Subscriptions {
         self.entries.get(&id).map_or(0, |entry| entry.missed)
     }
 
+    pub fn discarded(&self, id: SubscriptionId) -> u64 {
+        self.entries.get(&id).map_or(0, |entry| entry.discarded)
+    }
+
+    /// Sets the message that the application is working on, and gives the one before it.
+    #[inline]
+    pub fn replace_in_hand(&mut self, id: SubscriptionId, message: Option<u64>) -> Option<u64> {
+        mem::replace(&mut self.entries.get_mut(&id)?.in_hand, message)
+    }
+
+    pub fn ids(&self) -> Vec<SubscriptionId> {
+        self.entries.keys().copied().collect()
+    }
+
     /// IDs go round all of `u32`, so a late message for a forgotten subscription finds no new one in its place.
     pub fn unused_id(&mut self) -> SubscriptionId {
         loop {
@@ -163,7 +192,20 @@ impl Subscriptions {
     pub fn add(&mut self, id: SubscriptionId, interest: Interest) {
         let stage = if id == INBOX { Stage::Live } else { Stage::New };
         let ((queue, ledger), is_caught_up) = (Default::default(), !interest.last_values);
-        self.entries.insert(id, Entry { interest, stage, queue, missed: 0, ledger, is_cut_off: false, is_caught_up });
+        self.entries.insert(
+            id,
+            Entry {
+                interest,
+                stage,
+                queue,
+                missed: 0,
+                discarded: 0,
+                in_hand: None,
+                ledger,
+                is_cut_off: false,
+                is_caught_up,
+            },
+        );
         self.unanswered.insert(id);
     }
 
@@ -228,8 +270,8 @@ impl Subscriptions {
                 Vacant(new) => _ = new.insert(None),
             },
             // Messages from backlogs are never dropped: the prefetch limits them.
-            None if entry.queue.len() >= self.limit => {
-                self.miss(id, 1);
+            None if entry.queue.len() >= self.limit || entry.discarded > 0 && entry.interest.ends_at_gap => {
+                self.miss(id, 1, !message.choices().is_sheddable());
                 return None;
             }
             None => {}
@@ -246,6 +288,7 @@ impl Subscriptions {
     pub fn settle(&mut self, id: SubscriptionId, message: u64, verdict: Verdict) -> Option<bool> {
         let entry = self.entries.get_mut(&id)?;
         *entry.ledger.get_mut(&message).filter(|earlier| earlier.is_none())? = Some(verdict);
+        entry.in_hand.take_if(|in_hand| *in_hand == message);
         if verdict == Verdict::Retry {
             // It is meant to be seen again.
             entry.ledger.remove(&message);
@@ -291,12 +334,23 @@ impl Subscriptions {
         self.entries.values_mut().for_each(|entry| entry.is_cut_off = entry.stage == Stage::Ended);
     }
 
-    pub fn miss(&mut self, id: SubscriptionId, count: u64) {
+    pub fn miss(&mut self, id: SubscriptionId, count: u64, is_discarded: bool) {
         if let Some(entry) = self.entries.get_mut(&id) {
+            if is_discarded {
+                self.at_gap.extend((entry.discarded == 0 && entry.interest.ends_at_gap).then_some(id));
+                entry.discarded = entry.discarded.saturating_add(count);
+            }
             entry.missed = entry.missed.saturating_add(count);
             let untold = self.untold.entry(id).or_default();
             *untold = untold.saturating_add(count);
         }
+    }
+
+    /// A subscription that is to end because it has come to a gap. One that is new waits for its confirmation first.
+    #[inline]
+    pub fn next_at_gap(&mut self) -> Option<SubscriptionId> {
+        let is_new = |id: &SubscriptionId| self.entries.get(id).is_some_and(|entry| entry.stage == Stage::New);
+        self.at_gap.extract_if(.., |id| !is_new(id)).next()
     }
 
     pub fn tell_missed(&mut self, notices: &mut Notices) {
@@ -342,7 +396,7 @@ impl Subscriptions {
         for id in self.in_stage(Stage::New) {
             notices.push_back(Notice::Subscribed(id, Err(cause.clone().into())));
         }
-        for id in self.entries.keys().copied().collect::<Vec<_>>() {
+        for id in self.ids() {
             self.end(id, notices);
         }
     }

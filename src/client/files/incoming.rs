@@ -42,7 +42,7 @@ pub struct Offers {
 impl Offers {
     pub async fn open(client: &Client, subject: &str) -> Result<Self, TransferError> {
         Subject::check_literal(subject)?;
-        let subscribe = client.subscribe(subject).exact().manual_ack().prefetch(1);
+        let subscribe = client.subscribe(subject).exact().manual_ack().allow_gaps().prefetch(1);
         Ok(Self { client: client.clone(), subscription: subscribe.await? })
     }
 
@@ -211,7 +211,14 @@ async fn subscribe_to_chunks(
     id: TransferId,
     prefetch: u32,
 ) -> Result<Subscription, TransferError> {
-    Ok(client.subscribe(&id.queue(subject)).exact().manual_ack().single_active().prefetch(prefetch).await?)
+    Ok(client
+        .subscribe(&id.queue(subject))
+        .exact()
+        .manual_ack()
+        .allow_gaps()
+        .single_active()
+        .prefetch(prefetch)
+        .await?)
 }
 
 /// The next message from a queue. What is only published to the subject is no part of a transfer.

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::future::poll_fn;
-use std::mem;
 use std::ops::Deref;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -25,8 +24,6 @@ pub struct Opened {
     keys: Option<Keys>,
     unpacks: bool,
     opens_dead_letters: bool,
-    /// Taken over from the subscription, which would acknowledge a message before it is opened.
-    acknowledges: bool,
     /// The pack that is being handed out, and what is left of it.
     pack: Option<(Message, Payloads)>,
 }
@@ -45,9 +42,8 @@ impl Subscription {
 }
 
 impl Opened {
-    pub(crate) fn new(mut subscription: Subscription, keys: Option<Keys>, unpacks: bool) -> Self {
-        let acknowledges = !mem::replace(&mut subscription.manual_ack, true);
-        Self { subscription, keys, unpacks, opens_dead_letters: false, acknowledges, pack: None }
+    pub(crate) fn new(subscription: Subscription, keys: Option<Keys>, unpacks: bool) -> Self {
+        Self { subscription, keys, unpacks, opens_dead_letters: false, pack: None }
     }
 
     /// Opens a dead letter for the subject in its `Corecast-Dead-Subject` header.
@@ -90,11 +86,11 @@ impl Opened {
     fn open(&mut self, message: Message) -> Result<Message, Unopened> {
         let is_plain = self.keys.is_none()
             && !(self.unpacks && matches!(message.address(), Address::Channel(_)) && pack::is_pack(message.payload()));
-        let message = if is_plain { message } else { self.open_protected(message)? };
-        if self.acknowledges {
-            self.subscription.ack(&message);
+        if is_plain {
+            Ok(message)
+        } else {
+            self.open_protected(message).inspect_err(|_| self.subscription.withhold_ack())
         }
-        Ok(message)
     }
 
     fn open_protected(&mut self, message: Message) -> Result<Message, Unopened> {

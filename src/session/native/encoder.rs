@@ -23,12 +23,19 @@ impl Encoder for NativeEncoder {
         out.put_end_of(parcel, parcel.size());
     }
 
+    fn reports_discards(&self) -> bool {
+        true
+    }
+
     fn notice(&mut self, label: &[u8], notice: &Notice, out: &mut Vec<u8>) {
         match notice {
             Notice::Subscribed => BrokerFrame::Subscribed { id: id_of(label) }.encode(out),
             Notice::CaughtUp => BrokerFrame::CaughtUp { id: id_of(label) }.encode(out),
             Notice::Unsubscribed => BrokerFrame::Unsubscribed { id: id_of(label) }.encode(out),
-            Notice::Missed(count) => BrokerFrame::Missed { id: id_of(label), count: *count }.encode(out),
+            &Notice::Missed(count) => BrokerFrame::Missed { id: id_of(label), count, is_discarded: false }.encode(out),
+            &Notice::Discarded(count) => {
+                BrokerFrame::Missed { id: id_of(label), count, is_discarded: true }.encode(out)
+            }
             Notice::NoResponders(request) => {
                 let reply = request.parcel().message.reply().map_or("", Subject::as_str);
                 BrokerFrame::NoResponders { id: id_of(label), reply }.encode(out);
@@ -41,8 +48,8 @@ impl Encoder for NativeEncoder {
                 let (what, text) = (Refusal::Subscribe { id: id_of(label) }, &forbidden.to_string());
                 BrokerFrame::Refused { what, code: ErrorCode::FORBIDDEN, text }.encode(out);
             }
-            &Notice::Stored(Confirms { first, count, backlogs }) => {
-                BrokerFrame::Stored { first, count, backlogs }.encode(out)
+            &Notice::Stored(Confirms { first, count, backlogs, is_unroutable }) => {
+                BrokerFrame::Stored { first, count, backlogs, is_unroutable }.encode(out)
             }
             Notice::Left(_) | Notice::Blocked(_) => {}
             Notice::Answer(answer) => {

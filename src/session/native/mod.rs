@@ -11,7 +11,7 @@ pub use encoder::NativeEncoder;
 use super::conversation::{Call, Close, Conversation, Halt, Peer};
 use super::input::Stop;
 use crate::config::Limits;
-use crate::message::{Identity, MAX_OVERHEAD, Reader, Verdict};
+use crate::message::{ClientId, Identity, MAX_OVERHEAD, Reader, Verdict};
 use crate::store::MessageId;
 use crate::wire::native::{
     BrokerFrame, ClientFrame, CloseReason, ErrorCode, Head, Hello, MAX_CONTROL_LEN, PREFACE, PUBLISH, PUBLISH_LOSSY,
@@ -74,6 +74,10 @@ impl Conversation for Native {
 
     fn peer(&self) -> Option<&Peer> {
         self.peer.as_ref()
+    }
+
+    fn client_id(&self) -> Option<ClientId> {
+        self.identity.map(|identity| identity.client)
     }
 
     fn heartbeat(&self, out: &mut Vec<u8>) {
@@ -178,5 +182,8 @@ fn welcome(call: &mut Call<'_>, hello: &Hello<'_>) -> Result<Peer, Stop<Halt>> {
         directory: call.broker.directory_id(),
     };
     call.reply(|out| BrokerFrame::Welcome(welcome).encode(out));
+    if let Some(Identity { client, .. }) = hello.identity {
+        call.broker.report_earlier_discards(call.slot, client);
+    }
     Ok(Peer::new(hello.name, heartbeat))
 }

@@ -48,6 +48,8 @@ impl Native {
                 prefetch,
                 last_values,
                 is_single_active,
+                asks_for_queue: request.take_queue,
+                is_tail: request.tail,
                 identity: self.identity,
                 ..Wanted::new(filter)
             },

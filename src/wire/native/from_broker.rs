@@ -48,6 +48,8 @@ pub enum BrokerFrame<'a> {
     Missed {
         id: u32,
         count: u64,
+        /// Nobody had allowed that, as a publisher does with a QoS or a TTL.
+        is_discarded: bool,
     },
     /// Nobody was subscribed to a request whose reply address this subscription listens on.
     NoResponders {
@@ -69,6 +71,8 @@ pub enum BrokerFrame<'a> {
         first: u64,
         count: u32,
         backlogs: u32,
+        /// No subscriber got them, and nothing keeps them.
+        is_unroutable: bool,
     },
     /// One line of the answer to LIST_DURABLES.
     Durable(DurableReport<'a>),
@@ -146,7 +150,12 @@ impl<'a> BrokerFrame<'a> {
                 let delivery = Delivery { redelivered: flags & REDELIVERED != 0, to_settle, last_value };
                 Self::Message { id, publisher, delivery, message: reader.rest() }
             }
-            STORED => Self::Stored { first: reader.u64()?, count: reader.u32()?, backlogs: reader.u32()? },
+            STORED => Self::Stored {
+                first: reader.u64()?,
+                count: reader.u32()?,
+                backlogs: reader.u32()?,
+                is_unroutable: reader.u8() == Some(1),
+            },
             DURABLE => Self::Durable(DurableReport {
                 name: text(reader.bytes16()?)?,
                 pattern: text(reader.bytes16()?)?,
@@ -162,7 +171,7 @@ impl<'a> BrokerFrame<'a> {
             UNSUBSCRIBED => Self::Unsubscribed { id: reader.u32()? },
             FLUSHED => Self::Flushed { token: reader.u32()? },
             HEARTBEAT => Self::Heartbeat,
-            MISSED => Self::Missed { id: reader.u32()?, count: reader.u64()? },
+            MISSED => Self::Missed { id: reader.u32()?, count: reader.u64()?, is_discarded: reader.u8() == Some(1) },
             NO_RESPONDERS => Self::NoResponders { id: reader.u32()?, reply: text(reader.bytes16()?)? },
             REFUSED => Self::Refused {
                 what: Refusal::decode(reader)?,
@@ -182,9 +191,10 @@ impl<'a> BrokerFrame<'a> {
                 encode_message_head(id, publisher, delivery, message.len(), out);
                 out.extend_from_slice(message);
             }
-            Self::Stored { first, count, backlogs } => frame(out, STORED, |out| {
+            Self::Stored { first, count, backlogs, is_unroutable } => frame(out, STORED, |out| {
                 out.extend(first.to_le_bytes());
                 out.extend([count, backlogs].map(u32::to_le_bytes).as_flattened());
+                out.extend(is_unroutable.then_some(1));
             }),
             Self::Durable(DurableReport { name, pattern, waiting, waiting_bytes, unsettled }) => {
                 frame(out, DURABLE, |out| {
@@ -199,9 +209,10 @@ impl<'a> BrokerFrame<'a> {
             Self::Unsubscribed { id } => frame(out, UNSUBSCRIBED, |out| out.extend(id.to_le_bytes())),
             Self::Flushed { token } => frame(out, FLUSHED, |out| out.extend(token.to_le_bytes())),
             Self::Heartbeat => frame(out, HEARTBEAT, |_| ()),
-            Self::Missed { id, count } => frame(out, MISSED, |out| {
+            Self::Missed { id, count, is_discarded } => frame(out, MISSED, |out| {
                 out.extend(id.to_le_bytes());
                 out.extend(count.to_le_bytes());
+                out.extend(is_discarded.then_some(1));
             }),
             Self::NoResponders { id, reply } => frame(out, NO_RESPONDERS, |out| {
                 out.extend(id.to_le_bytes());

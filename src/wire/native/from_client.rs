@@ -92,6 +92,10 @@ pub struct Subscribe<'a> {
     /// Whether a transport may send its transient messages as datagrams.
     pub lossy: bool,
     pub single_active: bool,
+    /// Whether it takes queue messages although its pattern starts with a wildcard.
+    pub take_queue: bool,
+    /// Whether it gets a copy of every message, and takes none.
+    pub tail: bool,
     /// The tag of a field that this version does not know. Ignoring it could change what is delivered.
     pub unknown_field: Option<u8>,
 }
@@ -275,6 +279,8 @@ impl<'a> Subscribe<'a> {
     const LAST_VALUES: u8 = 4;
     const LOSSY: u8 = 5;
     const SINGLE_ACTIVE: u8 = 6;
+    const TAKE_QUEUE: u8 = 7;
+    const TAIL: u8 = 8;
 
     pub fn new(id: u32, kind: FilterKind, filter: &'a [u8]) -> Self {
         Self {
@@ -287,6 +293,8 @@ impl<'a> Subscribe<'a> {
             last_values: false,
             lossy: false,
             single_active: false,
+            take_queue: false,
+            tail: false,
             unknown_field: None,
         }
     }
@@ -308,6 +316,8 @@ impl<'a> Subscribe<'a> {
                 Self::LAST_VALUES => subscribe.last_values = true,
                 Self::LOSSY => subscribe.lossy = true,
                 Self::SINGLE_ACTIVE => subscribe.single_active = true,
+                Self::TAKE_QUEUE => subscribe.take_queue = true,
+                Self::TAIL => subscribe.tail = true,
                 _ => subscribe.unknown_field = Some(tag),
             }
             Some(())
@@ -325,6 +335,8 @@ impl<'a> Subscribe<'a> {
         fields::put(out, Self::LAST_VALUES, self.last_values.then_some(b""));
         fields::put(out, Self::LOSSY, self.lossy.then_some(b""));
         fields::put(out, Self::SINGLE_ACTIVE, self.single_active.then_some(b""));
+        fields::put(out, Self::TAKE_QUEUE, self.take_queue.then_some(b""));
+        fields::put(out, Self::TAIL, self.tail.then_some(b""));
         if let Some(tag) = self.unknown_field {
             fields::put(out, tag, Some(b""));
         }

@@ -17,17 +17,20 @@ fn unanswered_messages_go_again_ahead_of_new_ones_and_a_flush_waits_for_them() {
     (0..3).for_each(|_| _ = rig.engine.store(&draft("a", b"")));
     let token = rig.engine.flush(0);
     rig.sent();
-    rig.hear(BrokerFrame::Stored { first: 2, count: 1, backlogs: 4 });
+    rig.hear(BrokerFrame::Stored { first: 2, count: 1, backlogs: 4, is_unroutable: false });
     rig.engine.store(&draft("a", b"")).unwrap();
     rig.cut();
-    assert_eq!(rig.notices(), [Notice::Stored(2, Ok(Stored { backlogs: 4 })), disconnected(Disconnect::Ended)]);
+    assert_eq!(
+        rig.notices(),
+        [Notice::Stored(2, Ok(Stored { backlogs: 4, is_unroutable: false })), disconnected(Disconnect::Ended)]
+    );
 
     // A connection that is lost before it sends anything changes nothing.
     rig.accept();
     rig.cut();
     rig.accept();
     assert_eq!(rig.sent(), ["store 1 from 1", "store 3 from 1", "store 4 from 1", "flush"]);
-    rig.hear(BrokerFrame::Stored { first: 1, count: 4, backlogs: 4 });
+    rig.hear(BrokerFrame::Stored { first: 1, count: 4, backlogs: 4, is_unroutable: false });
     rig.hear(BrokerFrame::Flushed { token });
     assert_eq!(rig.notices().last(), Some(&Notice::Flushed(token, Ok(()))));
     rig.engine.store(&draft("a", b"")).unwrap();

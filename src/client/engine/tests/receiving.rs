@@ -92,12 +92,33 @@ fn past_its_limit_a_subscription_drops_new_messages_and_counts_them_with_the_bro
     let (mut rig, id) = lagging();
     let flood: Vec<u8> = (1..=9).flat_map(|n| message_frame(id, "a", &[n; 1000])).collect();
     rig.engine.receive(rig.now, &flood);
-    rig.hear(BrokerFrame::Missed { id: id.0, count: 100 });
+    rig.hear(BrokerFrame::Missed { id: id.0, count: 100, is_discarded: false });
 
     let missed = |count| Notice::Event(Event::Missed { subscription: id, count });
     assert_eq!(rig.notices(), [missed(7), missed(100)]);
-    assert_eq!(rig.engine.missed(id), 107);
+    assert_eq!((rig.engine.missed(id), rig.engine.discarded(id)), (107, 7));
     assert_eq!(rig.drain(id), [[0; 1000], [1; 1000], [2; 1000]]);
+}
+
+#[test]
+fn a_subscription_goes_on_after_shed_messages_and_ends_before_discarded_ones() {
+    let mut rig = Rig::online(Options::new());
+    let mut interest = interest("a");
+    interest.ends_at_gap = true;
+    let id = rig.engine.subscribe(interest).unwrap();
+    rig.sent();
+    rig.hear(BrokerFrame::Subscribed { id: id.0 });
+    rig.hear(BrokerFrame::Missed { id: id.0, count: 3, is_discarded: false });
+    rig.hear_message(id, "a", b"before");
+    assert!(rig.sent().is_empty());
+
+    rig.hear(BrokerFrame::Missed { id: id.0, count: 5, is_discarded: true });
+    rig.hear_message(id, "a", b"beyond");
+    assert_eq!(rig.sent(), ["unsubscribe"]);
+    rig.hear(BrokerFrame::Unsubscribed { id: id.0 });
+    assert_eq!(rig.drain(id), [b"before"]);
+    assert_eq!(rig.engine.read(id), Poll::Ready(None));
+    assert_eq!((rig.engine.missed(id), rig.engine.discarded(id)), (9, 6));
 }
 
 #[test]

@@ -143,7 +143,7 @@ impl Lanes {
         lane.next = number;
         match self.sender {
             Sender::Client => ClientFrame::Gap { count }.encode(out),
-            Sender::Broker => BrokerFrame::Missed { id, count: count.into() }.encode(out),
+            Sender::Broker => BrokerFrame::Missed { id, count: count.into(), is_discarded: false }.encode(out),
         }
     }
 }

@@ -100,7 +100,7 @@ proptest! {
                     next[id as usize] += 1;
                     large += usize::from(message.len() > ROOM);
                 }
-                BrokerFrame::Missed { id: id @ (1 | 2), count } => next[id as usize] += count as usize,
+                BrokerFrame::Missed { id: id @ (1 | 2), count, .. } => next[id as usize] += count as usize,
                 frame => prop_assert!(matches!(frame, BrokerFrame::Subscribed { .. }), "{frame:?}"),
             }
         }
@@ -180,8 +180,12 @@ fn a_late_datagram_never_reaches_a_new_subscription_with_its_id() {
 
     let out = carry(Sender::Broker, items(&mut splitter), 999, &[Some(0), Some(5)]);
     let subscribed = BrokerFrame::Subscribed { id: 1 };
-    let expected =
-        [subscribed, BrokerFrame::Missed { id: 1, count: 1 }, BrokerFrame::Unsubscribed { id: 1 }, subscribed];
+    let expected = [
+        subscribed,
+        BrokerFrame::Missed { id: 1, count: 1, is_discarded: false },
+        BrokerFrame::Unsubscribed { id: 1 },
+        subscribed,
+    ];
     assert_eq!(out, expected.map(encoded).concat());
 }
 

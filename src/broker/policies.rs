@@ -1,6 +1,7 @@
 //! Which policies bear on an address. For each setting, the most specific one that has it wins.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 
@@ -17,6 +18,8 @@ pub struct Policies {
     for_queues: Vec<Policy>,
     /// Whether any may refuse a publish.
     pub closes_any: bool,
+    /// For each dead-letter subject, the patterns of the policies that name it.
+    sources: HashMap<Arc<str>, Vec<Pattern>>,
     matcher: Matcher,
     /// The matcher has each filter once. These are the further policies for one, each behind the ID that it has there.
     sharing: Vec<(FilterId, FilterId)>,
@@ -32,6 +35,20 @@ fn specificity(filter: &Filter) -> usize {
             set.ranges().iter().map(|range| range.only().map_or(range.fixed().len(), |_| 4)).min().unwrap_or(0)
         }
     }
+}
+
+/// Whether a policy for `own` is meant for all of `pattern`.
+fn covers(own: &Filter, pattern: &Pattern) -> bool {
+    let Filter::Subjects(own) = own else { return false };
+    own == pattern
+        || Subject::escaped(pattern.literal_start()).map_or(own.as_str() == "#", |start| own.matches(start))
+        // The policy for `a.>` does not match `a`, and is still meant for a durable on `a.*`.
+        || own.ahead_of_tail().is_some_and(|head| pattern.as_str().starts_with(head))
+}
+
+/// Whether a policy for `own` names this very subject, and does not merely match it.
+fn is_written_for(own: &Filter, subject: Subject<'_>) -> bool {
+    matches!(own, Filter::Subjects(own) if own.literal_start() == subject.as_str())
 }
 
 impl Policies {
@@ -53,7 +70,13 @@ impl Policies {
             }
         }
         let closes_any = all.iter().any(|(_, policy)| policy.disabled == Some(true) || policy.declared.is_some());
-        Self { all, for_queues, closes_any, matcher, sharing, matched: vec![] }
+        let mut sources = HashMap::<_, Vec<_>>::default();
+        for (filter, policy) in &all {
+            if let (Filter::Subjects(pattern), Some(target)) = (filter, &policy.rules.dead_letter) {
+                sources.entry(target.clone()).or_default().push(pattern.clone());
+            }
+        }
+        Self { all, for_queues, closes_any, sources, matcher, sharing, matched: vec![] }
     }
 
     #[inline]
@@ -63,6 +86,13 @@ impl Policies {
 
     #[inline]
     fn of(&mut self, address: Address<'_>) -> impl Iterator<Item = &Policy> {
+        self.find(address);
+        self.matched.iter().map(|&id| &self.all[id as usize].1)
+    }
+
+    /// Leaves an address's policies in `matched`.
+    #[inline]
+    fn find(&mut self, address: Address<'_>) {
         self.matcher.matches(address).clone_into(&mut self.matched);
         for (first, further) in &self.sharing {
             if self.matched.contains(first) {
@@ -70,7 +100,6 @@ impl Policies {
             }
         }
         self.matched.sort_unstable();
-        self.matched.iter().map(|&id| &self.all[id as usize].1)
     }
 
     /// What a publisher chose, with the rest filled in.
@@ -111,7 +140,18 @@ impl Policies {
         if self.is_empty() {
             return Rules::default();
         }
-        let rules = self.of(subject.into()).fold(Rules::default(), |rules, policy| rules.or(&policy.rules));
+        self.find(subject.into());
+        let sources = self.sources.get(subject.as_str()).map_or(&[][..], Vec::as_slice);
+        let mut rules = Rules::default();
+        for (own, policy) in self.matched.iter().map(|&id| &self.all[id as usize]) {
+            // The limits that gave a message up would give its dead letter up as well.
+            rules = if sources.iter().any(|source| covers(own, source)) && !is_written_for(own, subject) {
+                let Rules { ack_timeout, dead_letter, .. } = policy.rules.clone();
+                rules.or(&Rules { ack_timeout, dead_letter, ..Rules::default() })
+            } else {
+                rules.or(&policy.rules)
+            };
+        }
         match &rules.dead_letter {
             // Dead letters stay where they are, however often they are looked at.
             Some(target) if target.as_bytes() == subject.as_bytes() => {
@@ -123,17 +163,8 @@ impl Policies {
 
     /// Those of the subject that the pattern starts with; or of `*`, if it starts with a wildcard.
     pub fn rules_for_durable(&mut self, pattern: &Pattern) -> Rules {
-        let start = Subject::escaped(pattern.literal_start()).ok();
-        let applies = |(filter, _): &&(Filter, Policy)| match filter {
-            Filter::Subjects(own) => {
-                own == pattern
-                    || start.map_or(own.as_str() == "#", |start| own.matches(start))
-                    // The policy for `a.>` does not match `a`, and is still meant for a durable on `a.*`.
-                    || own.ahead_of_tail().is_some_and(|head| pattern.as_str().starts_with(head))
-            }
-            Filter::Channels(_) => false,
-        };
-        self.all.iter().filter(applies).fold(Rules::default(), |rules, (_, policy)| rules.or(&policy.rules))
+        let covering = self.all.iter().filter(|(own, _)| covers(own, pattern));
+        covering.fold(Rules::default(), |rules, (_, policy)| rules.or(&policy.rules))
     }
 
     pub fn for_amqp_queue(&self, queue: &Resource) -> (Choices, Rules) {
@@ -185,6 +216,26 @@ mod tests {
         let durables = ["a.b.*", "a", "a.*.c", "*.b"].map(|it| policies.rules_for_durable(&Pattern::new(it).unwrap()));
         assert_eq!(queues.each_ref().map(|rules| rules.max_deliveries), [Some(2), Some(5), None, None]);
         assert_eq!(durables.each_ref().map(|rules| rules.max_deliveries), [Some(2), Some(5), Some(5), None]);
-        assert!(queues.iter().chain(&durables).all(|rules| rules.max_messages == Some(9)));
+        assert_eq!(queues.each_ref().map(|rules| rules.max_messages), [Some(9), Some(9), None, Some(9)]);
+        assert!(durables.iter().all(|rules| rules.max_messages == Some(9)));
+    }
+
+    #[test]
+    fn a_dead_letter_subject_takes_limits_only_from_policies_that_are_not_for_its_source() {
+        let text = r#"policy = [
+            { subjects = "*", max_messages = 1, max_deliveries = 1, ack_timeout = "1s" },
+            { subjects = "a.>", max_messages = 2, dead_letter = "a.dead" },
+            { subjects = "b", dead_letter = "elsewhere" },
+            { subjects = "c", max_messages = 3, dead_letter = "c.dead" },
+            { subjects = "c.dead", max_messages = 4 },
+            { subjects = "d", dead_letter = "dead.d" },
+            { subjects = "dead", max_messages = 5 },
+            { subjects = "e", max_messages = 6, dead_letter = "e" },
+        ]"#;
+        let mut policies = Policies::new(&Config::parse(text.as_bytes()).unwrap().policy);
+        let subjects = ["a.dead", "elsewhere", "c.dead", "dead.d", "e"];
+        let rules = subjects.map(|it| policies.rules_for_queue(Subject::new(it).unwrap()));
+        assert_eq!(rules.each_ref().map(|rules| rules.max_messages), [None, None, Some(4), Some(5), Some(6)]);
+        assert!(rules.iter().all(|rules| rules.max_deliveries.is_none() && rules.ack_timeout.is_some()));
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use corecast::client::Headers;
 use futures_lite::StreamExt;
 use lapin::BasicProperties;
+use lapin::types::AMQPValue;
 
 use super::peer::*;
 use crate::clients::{connect, consume, declare, drain, header, numbered, restart, store, take, text};
@@ -270,5 +271,32 @@ fn a_consumer_takes_the_queue_messages_of_subjects_and_no_others() {
         assert_eq!((text(&returned), returned.is_redelivery()), ("second".into(), true));
         let bad = peer.basic_consume("amq.subjects.a..b".into(), "".into(), Default::default(), table("")).await;
         assert!(bad.unwrap_err().to_string().contains("PRECONDITION_FAILED"));
+    });
+}
+
+#[test]
+fn headers_that_are_too_large_for_a_subject_or_a_channel_are_refused_and_others_keep_their_bytes() {
+    with_peers("", async |broker, peer| {
+        let with_headers = |values: &[&[u8]]| {
+            let mut headers = table("");
+            for (name, &value) in ["A", "B"].into_iter().zip(values) {
+                headers.insert(name.into(), AMQPValue::LongString(value.into()));
+            }
+            BasicProperties::default().with_headers(headers)
+        };
+        let client = connect(broker).await;
+        let mut subscription = client.subscribe("a").await.unwrap();
+        let large = [b'x'; 70_000];
+        for (exchange, key) in [(SUBJECTS, "a"), (CHANNELS, "abcd")] {
+            for values in [&[&large[..]][..], &[&large[..35_000], &large[..35_000]]] {
+                let peer = Peer::connect(broker).await;
+                let confirm = peer.send(exchange, key, "refused", with_headers(values)).await;
+                assert_refused(confirm.await, 406, "headers take more than 65535 bytes");
+            }
+        }
+        assert!(peer.offer(SUBJECTS, "a", "taken", with_headers(&[&large[..65_000], b"\xff"])).await);
+        let message = subscription.next().await.unwrap();
+        let headers = Vec::from_iter(message.headers().iter());
+        assert!(text(&message) == "taken" && headers == [("A", &large[..65_000]), ("B", b"\xff")]);
     });
 }

@@ -6,12 +6,14 @@ use std::thread;
 use std::time::Duration;
 
 use corecast::message::amqp::TableBuilder;
-use corecast::wire::amqp::HEARTBEAT;
 use corecast::wire::amqp::methods::*;
+use corecast::wire::amqp::{HEARTBEAT, PREFACE};
+use serde_json::json;
 
 use super::peer::*;
-use super::socket::{FRAME_MAX, Socket, frame};
+use super::socket::{FRAME_MAX, Socket, frame, frame_of};
 use crate::harness::Broker;
+use crate::http::Api;
 
 async fn enter(broker: &Broker, host: &str) -> lapin::Result<Peer> {
     Peer::open(&format!("amqp://{}/{host}", broker.amqp)).await
@@ -36,6 +38,32 @@ fn a_wrong_user_or_password_is_refused_in_each_mechanism() {
         }
         assert_refused(Peer::open(&format!("amqp://guest:wrong@{}/%2f", broker.amqp)).await, 403, "Login was refused");
     });
+}
+
+#[test]
+fn a_user_at_its_cap_gets_through_the_login_and_is_refused_at_connection_open() {
+    with_peers("", async |broker, _| {
+        let api = Api::of(broker).add_administrator();
+        api.add_user(json!({ "name": "ann", "password": "open-sesame", "max_connections": 1 }));
+        let _seated = Peer::open(&format!("amqp://ann:open-sesame@{}/%2f", broker.amqp)).await.unwrap();
+        let mut socket = Socket::greeted(broker);
+        socket.log_in("PLAIN", b"\0ann\0open-sesame");
+        assert!(matches!(socket.method(), Method::Tune(_)));
+        socket.write(&frame_of(0, TuneOk::default()));
+        socket.write(&frame_of(0, Open { virtual_host: "/", ..Open::default() }));
+        let (code, text) = socket.farewell();
+        assert!(code == 530 && text.contains("refused for user 'ann': user connection limit (1)"), "{code} {text}");
+    });
+}
+
+#[test]
+fn the_greeting_has_the_compatible_release_of_rabbitmq_as_its_version_and_its_own_beside_it() {
+    let broker = Broker::start(1);
+    let mut socket = Socket::open(&broker);
+    socket.write(PREFACE);
+    let Method::Start(Start { properties, .. }) = socket.method() else { panic!("expected connection.start") };
+    let fields = ["version", "product", "corecast_version"].map(|name| properties.get(name).unwrap().to_string());
+    assert_eq!(fields, ["4.2.5", "corecast", env!("CARGO_PKG_VERSION")]);
 }
 
 #[test]

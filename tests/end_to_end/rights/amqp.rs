@@ -5,7 +5,7 @@ use lapin::BasicProperties;
 use serde_json::{Value, json};
 
 use super::{PASSWORD, Site, with_sites};
-use crate::amqp::peer::{Peer, QueueDeclareOptions, assert_refused, durable_exchange, table};
+use crate::amqp::peer::{ExchangeDeclareOptions, Peer, QueueDeclareOptions, assert_refused, durable_exchange, table};
 use crate::clients::store;
 use crate::http::ADMIN;
 
@@ -24,6 +24,10 @@ async fn act(peer: &Peer, action: &str) -> lapin::Result<()> {
         ["queue", name, ref arguments @ ..] => peer.queue_with(name, durable, &arguments.join(" ")).await,
         ["exchange", name, ref rest @ ..] => {
             peer.exchange_with(name, "fanout", durable_exchange(), &rest.join(" ")).await
+        }
+        ["find-queue", name] => peer.queue_with(name, durable.passive(), "").await,
+        ["find-exchange", name] => {
+            peer.exchange_with(name, "fanout", ExchangeDeclareOptions { passive: true, ..durable_exchange() }, "").await
         }
         ["delete-queue", name] => peer.queue_delete(name.into(), Default::default()).await.map(drop),
         ["delete-exchange", name] => peer.exchange_delete(name.into(), Default::default()).await,
@@ -103,6 +107,44 @@ fn each_method_needs_the_rights_that_it_needs_on_rabbitmq() {
         assert!(ann.offer("w", "", "", BasicProperties::default().with_user_id("ann".into())).await);
         let forged = ann.send("w", "", "", BasicProperties::default().with_user_id("guest".into())).await;
         assert_refused(forged.await, 406, "authenticated user was 'ann'");
+    });
+}
+
+#[test]
+fn the_rights_to_a_dead_letter_or_alternate_exchange_are_needed_only_to_make_what_has_one() {
+    with_sites("", async |site| {
+        site.add("ann", patterns("^c", "", ""));
+        let (admin, ann) =
+            (open(site, ADMIN, "%2f").await.unwrap(), open(site, ("ann", PASSWORD), "%2f").await.unwrap());
+        for declaration in ["queue c x-dead-letter-exchange=x", "exchange c alternate-exchange=x"] {
+            assert_refused(act(&ann, declaration).await, 403, "read access");
+            act(&admin, declaration).await.unwrap();
+            act(&ann, declaration).await.unwrap();
+            assert_refused(act(&ann, &format!("{declaration}2")).await, 406, "inequivalent arg");
+        }
+    });
+}
+
+#[test]
+fn a_passive_declare_needs_any_one_right_whether_or_not_the_name_is_in_use() {
+    with_sites("", async |site| {
+        site.add("ann", patterns("^c$", "^w$", "^r$"));
+        let (admin, ann) =
+            (open(site, ADMIN, "%2f").await.unwrap(), open(site, ("ann", PASSWORD), "%2f").await.unwrap());
+        for kind in ["queue", "exchange"] {
+            act(&admin, &format!("{kind} other")).await.unwrap();
+            for name in ["other", "missing"] {
+                let refusal = format!("configure access to {kind} '{name}' in vhost '/' refused for user 'ann'");
+                assert_refused(act(&ann, &format!("find-{kind} {name}")).await, 403, &refusal);
+            }
+            for name in ["c", "w", "r"] {
+                assert_refused(act(&ann, &format!("find-{kind} {name}")).await, 404, "NOT_FOUND");
+                act(&admin, &format!("{kind} {name}")).await.unwrap();
+                act(&ann, &format!("find-{kind} {name}")).await.unwrap();
+            }
+        }
+        act(&ann, "find-exchange amq.subjects").await.unwrap();
+        act(&ann, "find-queue amq.rabbitmq.reply-to").await.unwrap();
     });
 }
 

@@ -36,7 +36,7 @@ impl Broker {
         if let Some(key) = self.store.queue(subject) {
             return Ok(key);
         }
-        if self.store.queue_count() >= self.tuning.limits.queues {
+        if self.store.queue_weight() >= self.tuning.limits.queues {
             return Err(Refusal::TooManyQueues);
         }
         let key = self.store.open_queue(subject);

@@ -150,7 +150,7 @@ pub fn weight(filter: &Filter) -> usize {
         // Matching may come back to a word behind `#` for every word of a subject.
         Filter::Subjects(pattern) => {
             let ahead = pattern.steps().take_while(|&step| step != Step::Many).count();
-            1 + ahead / 16 + pattern.steps().count().saturating_sub(ahead + 1)
+            1 + (ahead / 16).max(pattern.as_str().len() / 512) + pattern.steps().count().saturating_sub(ahead + 1)
         }
     }
 }

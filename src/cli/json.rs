@@ -9,6 +9,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_path_to_error::{Path, Segment};
 
 use crate::address::{Address, Subject};
 use crate::client::{Choices, Headers, Level};
@@ -183,7 +184,8 @@ fn explain(line: &str, error: &serde_json::Error) -> anyhow::Error {
         return anyhow!("it ends inside its object; write each object on one line, as `jq -c .` does");
     }
     let traced = serde_path_to_error::deserialize::<_, Record<'_>>(&mut serde_json::Deserializer::from_str(line));
-    let key = traced.err().filter(|it| it.path().iter().len() > 0).map(|it| format!(r#""{}": "#, it.path()));
+    let is_known = |path: &Path| !matches!(path.iter().next_back(), None | Some(Segment::Unknown));
+    let key = traced.err().filter(|it| is_known(it.path())).map(|it| format!(r#""{}": "#, it.path()));
     // serde_json counts lines too, and to it each is the first.
     let cause = key.unwrap_or_default() + &error.to_string().replace(" at line 1 column ", " at column ");
     anyhow!("{}; write one object a line, like {EXAMPLE}", one_short_line(&cause))
@@ -272,6 +274,7 @@ mod tests {
         let not_text = r#""payload": invalid type: integer `5`, expected a string at column 26"#;
         assert!(error(r#"{"subject":"a","payload":5}"#).starts_with(not_text));
         assert!(error(r#"{"headers":[{"name":"a","value":1}]}"#).starts_with(r#""headers[0].value": invalid type"#));
+        assert!(error(r#"{"subject":"a",}"#).starts_with("trailing comma at column 16"));
         assert!(error(r#"{"payload":""}"#).contains(r#""subject" or "channel""#));
         assert!(error(r#"{"subject":"a","channel":"abcd","payload":""}"#).contains("just one"));
         assert!(error(r#"{"subject":"a"}"#).contains(r#""payload" or "payload_base64""#));

@@ -83,6 +83,8 @@ impl Call<'_> {
 pub struct Scratch {
     pub message: Vec<u8>,
     pub headers: Headers,
+    /// For the escaped forms of a NATS message's subject and reply subject.
+    pub subjects: [Vec<u8>; 2],
 }
 
 impl Scratch {

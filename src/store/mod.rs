@@ -77,6 +77,7 @@ pub struct Store {
     durables: HashMap<DurableId, BacklogKey>,
     /// By subject.
     queues: BTreeMap<Box<[u8]>, BacklogKey>,
+    queue_weight: usize,
     /// How many transient messages each durable or feed has had no room for, since a subscriber was last told.
     missed: HashMap<DurableId, u64>,
     has_saved_missed: bool,
@@ -94,6 +95,11 @@ pub struct Arrival<'a> {
     pub claim: Option<Claim>,
     pub key: Option<Key>,
     pub holders: &'a [Holder],
+}
+
+/// The limit on queues bounds their memory, so one with a long NATS subject counts for several.
+fn weight_of_queue(subject: &[u8]) -> usize {
+    1 + subject.len() / 256
 }
 
 /// A queue message goes to one receiver, so it is nobody else's last value.
@@ -122,6 +128,7 @@ impl Store {
             resident: Resident::default(),
             durables: HashMap::default(),
             queues: BTreeMap::new(),
+            queue_weight: 0,
             missed: HashMap::default(),
             has_saved_missed: false,
             producers: Producers::default(),
@@ -188,12 +195,18 @@ impl Store {
         self.queue(subject).unwrap_or_else(|| {
             let key = BacklogKey(self.backlogs.insert(Backlog::new(Purpose::Queue(subject.into()))) as u32);
             self.queues.insert(subject.into(), key);
+            self.queue_weight += weight_of_queue(subject);
             key
         })
     }
 
     pub fn queue_count(&self) -> usize {
         self.queues.len()
+    }
+
+    /// What the subjects' queues count for against their limit.
+    pub fn queue_weight(&self) -> usize {
+        self.queue_weight
     }
 
     /// The queues whose subjects start with these bytes.
@@ -207,7 +220,10 @@ impl Store {
         let backlog = self.backlogs.remove(key.index());
         backlog.ids().for_each(|id| self.let_go(id));
         match &backlog.purpose {
-            Purpose::Queue(subject) => self.queues.remove(subject),
+            Purpose::Queue(subject) => {
+                self.queue_weight -= weight_of_queue(subject);
+                self.queues.remove(subject)
+            }
             Purpose::Durable(id) => self.durables.remove(id),
         };
     }

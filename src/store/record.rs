@@ -148,6 +148,16 @@ fn rest<'a, T>(reader: &mut Reader<'a>, read: impl Fn(&mut Reader<'a>) -> Option
     std::iter::from_fn(|| (!reader.is_empty()).then(|| read(reader))).collect()
 }
 
+/// Stands where a forgotten name says whether it is a channel's, if its length takes two bytes.
+const LONG_SUBJECT: u8 = 2;
+
+fn name(reader: &mut Reader<'_>) -> Option<Name> {
+    Some(match reader.u8()? {
+        LONG_SUBJECT => (false, reader.bytes16()?.into()),
+        is_channel => (is_channel != 0, reader.bytes8()?.into()),
+    })
+}
+
 fn ids(reader: &mut Reader<'_>) -> Option<Cow<'static, [MessageId]>> {
     let (ids, left_over) = reader.rest().as_chunks();
     left_over.is_empty().then(|| ids.iter().map(|&id| MessageId(u64::from_le_bytes(id))).collect())
@@ -220,7 +230,10 @@ impl<'a> Record<'a> {
             Self::Forgotten(names) => {
                 head.push(FORGOTTEN);
                 for (is_channel, address) in names {
-                    head.extend([u8::from(*is_channel), address.len() as u8]);
+                    match u8::try_from(address.len()) {
+                        Ok(len) => head.extend([u8::from(*is_channel), len]),
+                        Err(_) => head.extend([LONG_SUBJECT].into_iter().chain((address.len() as u16).to_le_bytes())),
+                    }
                     head.extend_from_slice(address);
                 }
             }
@@ -268,13 +281,13 @@ impl<'a> Record<'a> {
                 deadline: deadline(reader)?,
                 message: Message::framed(reader.rest())?,
             },
-            FORGOTTEN => Self::Forgotten(rest(reader, |reader| Some((reader.u8()? != 0, reader.bytes8()?.into())))?),
+            FORGOTTEN => Self::Forgotten(rest(reader, name)?),
             DELETED => Self::Deleted(backlog(reader)??),
             MISSED => Self::Missed(backlog(reader)??, number(reader)?),
             DEFINED => Self::Defined(Definition::decode(reader)?),
             UNDEFINED => Self::Undefined(Definition::decode(reader)?),
             SET => Self::Set(serde_json::from_slice(reader.rest()).ok()?),
-            UNSET => Self::Unset(serde_json::from_slice(reader.rest()).ok()?),
+            UNSET => Self::Unset(serde_json::from_slice(reader.rest()).map(SettingName::current).ok()?),
             _ => return None,
         })
     }

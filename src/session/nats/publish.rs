@@ -25,8 +25,7 @@ impl Nats {
         if publish.headers.is_some() && !self.options.headers {
             return Err(self.fail(call, PARSER_ERROR, "HPUB needs headers; ask for them in CONNECT"));
         }
-        let Call { broker, slot, scratch: Scratch { message: bytes, headers }, .. } = call;
-        let subjects = &mut Default::default();
+        let Call { broker, slot, scratch: Scratch { message: bytes, headers, subjects }, .. } = call;
         let mut draft = match self.read(publish, headers, subjects) {
             Ok(draft) => draft,
             Err(refusal) => {

@@ -6,12 +6,14 @@ mod list;
 mod name_pattern;
 mod password;
 mod role;
+mod topic;
 mod user;
 
 pub use doorman::{Admission, Doorman, Knock, LoginError, Seat};
 pub use list::{AccessList, Hint, ListError};
 pub use name_pattern::NamePattern;
 pub use password::{Password, PasswordError, PasswordHash, RabbitAlgorithm};
+pub use topic::{TopicPatterns, Topics};
 pub use user::{Patterns, Right, User};
 
 /// Bytes that nobody can guess.

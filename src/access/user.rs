@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{AccessList, NamePattern, PasswordHash};
+use super::{AccessList, NamePattern, PasswordHash, TopicPatterns, Topics};
 
 /// The default has no rights.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -28,6 +28,9 @@ pub struct User {
     pub write: AccessList,
     /// By virtual host, or [`User::EVERY_HOST`]. It may open no other.
     pub amqp: BTreeMap<String, Arc<Patterns>>,
+    /// Its topic permissions, by virtual host likewise. They are apart from `amqp`, so that a change there keeps them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub topics: BTreeMap<String, Topics>,
 }
 
 /// The names of the exchanges and queues that a user has each of RabbitMQ's rights to.
@@ -90,6 +93,10 @@ impl User {
 
     pub fn patterns(&self, host: &str) -> Option<&Arc<Patterns>> {
         self.amqp.get(host).or_else(|| self.amqp.get(Self::EVERY_HOST))
+    }
+
+    pub fn topic_patterns(&self, host: &str, exchange: &str) -> Option<&TopicPatterns> {
+        [host, Self::EVERY_HOST].into_iter().find_map(|host| self.topics.get(host)?.get(exchange))
     }
 }
 

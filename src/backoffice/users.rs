@@ -15,7 +15,7 @@ use super::error::ApiError;
 use super::json::Body;
 use super::page::{Listing, Page, Segments};
 use super::{Office, aside};
-use crate::access::{AccessList, Password, Patterns, User};
+use crate::access::{AccessList, Password, Patterns, Topics, User};
 use crate::address::quote;
 use crate::broker::{Broker, Request};
 use crate::store::{Setting, SettingName};
@@ -34,6 +34,7 @@ pub struct View {
     write: String,
     write_as: String,
     amqp: BTreeMap<String, Arc<Patterns>>,
+    topics: BTreeMap<String, Topics>,
     /// Whether this request has made the first administrator.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     guest_ended: bool,
@@ -55,6 +56,8 @@ pub struct Fields {
     write: Option<AccessList>,
     /// `null` takes a virtual host away.
     amqp: Option<BTreeMap<String, Option<Arc<Patterns>>>>,
+    /// `null` lifts the topic permissions in a virtual host.
+    topics: Option<BTreeMap<String, Option<Topics>>>,
 }
 
 #[derive(Deserialize)]
@@ -81,6 +84,7 @@ impl From<&User> for View {
             write: user.write.as_str().into(),
             write_as: user.write.to_string(),
             amqp: user.amqp.clone(),
+            topics: user.topics.clone(),
             guest_ended: false,
         }
     }
@@ -88,7 +92,7 @@ impl From<&User> for View {
 
 impl Fields {
     async fn apply(self, mut user: User) -> Result<User, ApiError> {
-        let Self { name, password, admin, monitor, disabled, max_connections, read, write, amqp } = self;
+        let Self { name, password, admin, monitor, disabled, max_connections, read, write, amqp, topics } = self;
         if name.is_some_and(|name| name != *user.name) {
             return Err(ApiError::bad_request("a user cannot be renamed; add another, and remove this one"));
         }
@@ -100,6 +104,12 @@ impl Fields {
                 Some(_) => {
                     return Err(ApiError::bad_request("amqp: name a virtual host in 1 to 255 bytes, or write *"));
                 }
+            };
+        }
+        for (host, topics) in topics.unwrap_or_default() {
+            match topics.filter(|topics| !topics.is_empty()) {
+                None => user.topics.remove(&host),
+                Some(topics) => user.topics.insert(host, topics),
             };
         }
         if let Some(password) = password {
@@ -214,8 +224,8 @@ async fn store(office: &Office, user: User) -> Result<View, ApiError> {
 }
 
 /// For the log.
-fn rights(View { admin, monitor, disabled, max_connections, read, write, amqp, .. }: &View) -> String {
+fn rights(View { admin, monitor, disabled, max_connections, read, write, amqp, topics, .. }: &View) -> String {
     let (limit, amqp) = (json!(max_connections), json!(amqp));
     let state = format!("admin={admin} monitor={monitor} disabled={disabled}");
-    format!("{state} max_connections={limit} read={read:?} write={write:?} amqp={amqp}")
+    format!("{state} max_connections={limit} read={read:?} write={write:?} amqp={amqp} topics={}", json!(topics))
 }

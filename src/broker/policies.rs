@@ -5,17 +5,16 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use super::amqp::AmqpPolicies;
 use super::matcher::{FilterId, Matcher};
 use crate::address::{Address, Filter, Pattern, Step, Subject};
 use crate::config::{Policy, Rules, Scope};
 use crate::message::Choices;
-use crate::store::Resource;
 
 pub struct Policies {
     /// The most specific first.
     all: Vec<(Filter, Policy)>,
-    /// The last first.
-    for_queues: Vec<Policy>,
+    pub amqp: AmqpPolicies,
     /// Whether any may refuse a publish.
     pub closes_any: bool,
     /// For each dead-letter subject, the patterns of the policies that name it.
@@ -54,11 +53,10 @@ fn is_written_for(own: &Filter, subject: Subject<'_>) -> bool {
 impl Policies {
     /// Of two that are as specific, the later wins. Two may have one filter, as `a.>` and `a.*.#` do.
     pub fn new(policies: &[Policy]) -> Self {
-        let (mut all, mut for_queues, mut matcher) = (Vec::new(), Vec::new(), Matcher::default());
-        for policy in policies.iter().rev().cloned() {
-            match policy.scope.clone() {
-                Scope::Addresses(filter) => all.push((filter, policy)),
-                Scope::Queues(..) => for_queues.push(policy),
+        let (mut all, mut matcher) = (Vec::new(), Matcher::default());
+        for policy in policies.iter().rev() {
+            if let Scope::Addresses(filter) = &policy.scope {
+                all.push((filter.clone(), policy.clone()));
             }
         }
         all.sort_by_key(|(filter, _)| Reverse(specificity(filter)));
@@ -76,7 +74,7 @@ impl Policies {
                 sources.entry(target.clone()).or_default().push(pattern.clone());
             }
         }
-        Self { all, for_queues, closes_any, sources, matcher, sharing, matched: vec![] }
+        Self { all, amqp: AmqpPolicies::new(policies), closes_any, sources, matcher, sharing, matched: vec![] }
     }
 
     #[inline]
@@ -165,17 +163,6 @@ impl Policies {
     pub fn rules_for_durable(&mut self, pattern: &Pattern) -> Rules {
         let covering = self.all.iter().filter(|(own, _)| covers(own, pattern));
         covering.fold(Rules::default(), |rules, (_, policy)| rules.or(&policy.rules))
-    }
-
-    pub fn for_amqp_queue(&self, queue: &Resource) -> (Choices, Rules) {
-        let applies = |policy: &&Policy| {
-            matches!(&policy.scope, Scope::Queues(pattern, host)
-                if host.as_ref().is_none_or(|host| *host == *queue.host) && pattern.matches(&queue.name))
-        };
-        let add = |(choices, rules): (Choices, Rules), policy: &Policy| {
-            (choices.or(policy.defaults), rules.or(&policy.rules))
-        };
-        self.for_queues.iter().filter(applies).fold(Default::default(), add)
     }
 }
 

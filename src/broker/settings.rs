@@ -86,10 +86,13 @@ impl Broker {
         if self.amqp.admit_only(&self.virtual_hosts()) {
             self.review_connections(|_| true);
         }
+        // A new host has its built-in exchanges.
+        self.amqp.apply_policies(&self.policies.amqp);
     }
 
     fn review_policies(&mut self) {
         self.policies = Policies::new(&self.policies());
+        self.amqp.apply_policies(&self.policies.amqp);
         let keys = self.store.backlogs.iter().map(|(key, _)| BacklogKey(key as u32));
         Vec::from_iter(keys.filter(|&key| self.flows.is_open(key)))
             .into_iter()
@@ -124,8 +127,15 @@ impl Broker {
             // It must be possible to stop the user who has filled the disk.
             (_, Some(setting)) => self.store.commit_in_time(Record::Set(setting.clone())),
             (name, None) => {
-                // They go first, so that no crash leaves them to a later user of that name.
-                let first = if let SettingName::User(user) = name { self.belongings_of(user) } else { Vec::new() };
+                // They go first, so that no crash leaves them to a later user or host of that name.
+                let first = match name {
+                    SettingName::User(user) => self.belongings_of(user),
+                    SettingName::VirtualHost(host) => {
+                        let own = Some(SettingName::DefaultQueueType(host.clone()));
+                        Vec::from_iter(own.filter(|name| settings.get(name).is_some()).map(Request::Unset))
+                    }
+                    _ => Vec::new(),
+                };
                 if !first.is_empty() {
                     return Some(Plan::First(first));
                 }
@@ -153,6 +163,7 @@ impl Broker {
             (SettingName::User(name), _) => self.set_user(name, None),
             (SettingName::VirtualHost(_), _) => self.review_hosts(),
             (SettingName::Policy(_), _) => self.review_policies(),
+            (SettingName::DefaultQueueType(_), _) => {}
         }
     }
 }

@@ -1,5 +1,6 @@
 //! The broker's settings, and reading them from TOML.
 
+mod amqp_policy;
 mod anonymous;
 pub mod cgroup;
 mod error;
@@ -17,6 +18,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use amqp_policy::{AmqpScope, QueueKind, Rank, Target};
 pub use anonymous::Anonymous;
 pub use error::{ConfigError, line_of};
 pub use limits::Limits;

@@ -1,14 +1,17 @@
 //! A `[[policy]]` of the config file: defaults for some addresses' messages, and rules for their backlogs.
 
+use std::cmp::Ordering;
 use std::fmt;
-use std::num::{NonZeroU32, NonZeroU64};
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashSet;
 use serde::ser::Error;
 use serde::{Deserialize, Serialize, Serializer};
+use serde_json::Number;
 
+use super::amqp_policy::{AmqpRules, AmqpScope, QueueKind, Rank, Target};
 use super::values::{put_duration, put_level, some_duration, some_level, some_size};
 use crate::access::NamePattern;
 use crate::address::{Address, Channel, ChannelSet, Filter, Pattern, Subject};
@@ -26,7 +29,51 @@ pub struct Policy {
     /// The bytes of the only addresses that may be published to.
     pub declared: Option<Arc<HashSet<Box<[u8]>>>>,
     pub rules: Rules,
+    pub amqp: AmqpRules,
+    /// Of the policies with a rank that match a queue or an exchange, only the highest applies, as in RabbitMQ.
+    pub rank: Option<Rank>,
     written: Box<Written>,
+}
+
+impl Policy {
+    /// Puts the highest rank first, and the policies that have none last.
+    pub fn precedence(&self, other: &Self) -> Ordering {
+        match (&self.rank, &other.rank) {
+            (Some(own), Some(other)) => own.precedence(other),
+            (own, other) => own.is_none().cmp(&other.is_none()),
+        }
+    }
+
+    /// The same scope and rank with no settings. It keeps the policies of lower ranks from what it matches.
+    pub fn without_settings(&self) -> Self {
+        let Written {
+            subjects,
+            channels,
+            queues,
+            exchanges,
+            virtual_host,
+            queue_type,
+            operator,
+            rank,
+            order,
+            name,
+            ..
+        } = *self.written.clone();
+        let written = Written {
+            subjects,
+            channels,
+            queues,
+            exchanges,
+            virtual_host,
+            queue_type,
+            operator,
+            rank,
+            order,
+            name,
+            ..Written::default()
+        };
+        written.try_into().expect("a policy needs no settings")
+    }
 }
 
 /// With the keys that it was written with.
@@ -41,8 +88,7 @@ impl Serialize for Policy {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Scope {
     Addresses(Filter),
-    /// AMQP queues, in one virtual host or in all.
-    Queues(NamePattern, Option<String>),
+    Amqp(AmqpScope),
 }
 
 impl fmt::Display for Scope {
@@ -50,8 +96,7 @@ impl fmt::Display for Scope {
         match self {
             Self::Addresses(Filter::Subjects(pattern)) => pattern.fmt(f),
             Self::Addresses(Filter::Channels(set)) => write!(f, "the channels {set}"),
-            Self::Queues(pattern, None) => write!(f, "the queues {:?}", pattern.as_str()),
-            Self::Queues(pattern, Some(host)) => write!(f, "the queues {:?} in {host:?}", pattern.as_str()),
+            Self::Amqp(scope) => scope.fmt(f),
         }
     }
 }
@@ -105,7 +150,13 @@ struct Written {
     subjects: Option<String>,
     channels: Option<String>,
     queues: Option<NamePattern>,
+    exchanges: Option<NamePattern>,
     virtual_host: Option<String>,
+    queue_type: Option<QueueKind>,
+    operator: Option<bool>,
+    rank: Option<Number>,
+    order: Option<u32>,
+    name: Option<String>,
     queue: Option<bool>,
     persistent: Option<bool>,
     latest: Option<bool>,
@@ -118,7 +169,7 @@ struct Written {
     priority: Option<Level>,
     #[serde(deserialize_with = "some_duration", serialize_with = "put_duration")]
     ttl: Option<Duration>,
-    max_messages: Option<NonZeroU64>,
+    max_messages: Option<u64>,
     #[serde(deserialize_with = "some_size")]
     max_bytes: Option<usize>,
     overflow: Option<Overflow>,
@@ -127,6 +178,88 @@ struct Written {
     ack_timeout: Option<Duration>,
     dead_letter: Option<String>,
     auto_ack: Option<bool>,
+    dead_letter_key: Option<String>,
+    dead_letter_refused: Option<bool>,
+    #[serde(deserialize_with = "some_duration", serialize_with = "put_duration")]
+    expires: Option<Duration>,
+    alternate_exchange: Option<String>,
+}
+
+impl Written {
+    fn amqp_scope(&self, target: Target, pattern: &NamePattern) -> Scope {
+        let (host, is_operator) = (self.virtual_host.clone(), self.operator == Some(true));
+        Scope::Amqp(AmqpScope { target, pattern: pattern.clone(), host, is_operator })
+    }
+
+    /// Operator policies and those for exchanges always have one.
+    fn rank(&self) -> Option<Rank> {
+        let is_ranked = self.operator == Some(true) || self.exchanges.is_some();
+        let number = self.rank.clone().or_else(|| is_ranked.then(|| 0.into()))?;
+        Some(Rank { number, order: self.order.unwrap_or_default(), name: self.name.clone() })
+    }
+
+    fn amqp_rules(&self) -> Result<AmqpRules, String> {
+        let for_queues = [
+            ("queue_type", self.queue_type.is_some()),
+            ("operator", self.operator.is_some()),
+            ("expires", self.expires.is_some()),
+            ("dead_letter_key", self.dead_letter_key.is_some()),
+            ("dead_letter_refused", self.dead_letter_refused.is_some()),
+            ("a max_messages of 0", self.max_messages == Some(0)),
+            ("rank", self.rank.is_some() && self.exchanges.is_none()),
+        ];
+        if let Some((key, _)) = for_queues.iter().find(|(_, is_given)| *is_given && self.queues.is_none()) {
+            return Err(format!("{key} is only for AMQP queues; leave it out"));
+        }
+        let Self { exchanges, virtual_host, rank, order, name, alternate_exchange, .. } = self.clone();
+        let for_exchanges = Self { exchanges, virtual_host, rank, order, name, alternate_exchange, ..Self::default() };
+        let buries_refused = self.dead_letter_refused == Some(true);
+        let faults = [
+            (
+                self.exchanges.is_some() && *self != for_exchanges,
+                "the only setting for exchanges is alternate_exchange; leave the others out",
+            ),
+            (
+                self.exchanges.is_none() && self.alternate_exchange.is_some(),
+                "alternate_exchange is only for exchanges; leave it out",
+            ),
+            (
+                self.alternate_exchange.as_deref().is_some_and(|name| !may_pass_on_to(name)),
+                "alternate_exchange: name an exchange, other than a bridge, in at most 255 bytes",
+            ),
+            (
+                (self.name.is_some() || self.order.is_some()) && self.rank().is_none(),
+                "name and order are only for a policy with a rank; give it one, or leave them out",
+            ),
+            (
+                self.dead_letter_key.as_ref().is_some_and(|key| key.len() > 255),
+                "dead_letter_key has more than 255 bytes; shorten it",
+            ),
+            (
+                buries_refused && self.overflow != Some(Overflow::Refuse),
+                "dead_letter_refused needs overflow = \"refuse\"; add that",
+            ),
+            (
+                self.expires.is_some_and(|time| time < Duration::from_millis(1)),
+                "expires must be at least 1ms; leave it out to keep the queue",
+            ),
+        ];
+        if let Some((_, why)) = faults.into_iter().find(|(is_faulty, _)| *is_faulty) {
+            return Err(why.into());
+        }
+        Ok(AmqpRules {
+            ttl: self.ttl,
+            expires: self.expires,
+            dead_letter_key: self.dead_letter_key.clone(),
+            buries_refused,
+            alternate_exchange: for_exchanges.alternate_exchange,
+        })
+    }
+}
+
+/// Whether the broker may send dead or unroutable messages to an exchange of this name.
+fn may_pass_on_to(exchange: &str) -> bool {
+    exchange.len() <= 255 && !["amq.subjects", "amq.channels"].contains(&exchange)
 }
 
 fn read_declared(filter: &Filter, text: &str) -> Result<Box<[u8]>, String> {
@@ -145,23 +278,26 @@ impl TryFrom<Written> for Policy {
 
     fn try_from(written: Written) -> Result<Self, String> {
         let addresses = |filter: Result<Filter, String>| filter.map(Scope::Addresses);
-        let scope = match (&written.subjects, &written.channels, &written.queues) {
-            (_, _, None) if written.virtual_host.is_some() => {
-                Err("virtual_host is only for queues; leave it out".into())
+        let scope = match (&written.subjects, &written.channels, &written.queues, &written.exchanges) {
+            (_, _, None, None) if written.virtual_host.is_some() => {
+                Err("virtual_host is only for queues and exchanges; leave it out".into())
             }
-            (Some(pattern), None, None) => {
+            (Some(pattern), None, None, None) => {
                 addresses(Pattern::new(pattern).map(Into::into).map_err(|it| it.to_string()))
             }
-            (None, Some(set), None) => {
+            (None, Some(set), None, None) => {
                 addresses(set.parse::<ChannelSet>().map(Into::into).map_err(|it| it.to_string()))
             }
-            (None, None, Some(pattern)) => Ok(Scope::Queues(pattern.clone(), written.virtual_host.clone())),
-            _ => Err("a policy needs either subjects, channels or queues; give it one of the three".into()),
+            (None, None, Some(pattern), None) => Ok(written.amqp_scope(Target::Queues(written.queue_type), pattern)),
+            (None, None, None, Some(pattern)) => Ok(written.amqp_scope(Target::Exchanges, pattern)),
+            _ => {
+                Err("a policy needs either subjects, channels or queues, or else exchanges; give it one of the four"
+                    .into())
+            }
         }?;
+        let amqp = written.amqp_rules()?;
         match (&written.dead_letter, &scope) {
-            (Some(exchange), Scope::Queues(..))
-                if exchange.len() > 255 || ["amq.subjects", "amq.channels"].contains(&&**exchange) =>
-            {
+            (Some(exchange), Scope::Amqp(_)) if !may_pass_on_to(exchange) => {
                 return Err("dead_letter: name an exchange, other than a bridge, in at most 255 bytes".into());
             }
             (Some(subject), Scope::Addresses(_)) => {
@@ -180,7 +316,7 @@ impl TryFrom<Written> for Policy {
             .maybe(Choices::with_priority, written.priority)
             .maybe(Choices::with_ttl, written.ttl);
         let rules = Rules {
-            max_messages: written.max_messages.map(Into::into),
+            max_messages: written.max_messages,
             max_bytes: written.max_bytes.map(|bytes| bytes as u64),
             overflow: written.overflow,
             max_deliveries: written.max_deliveries.map(Into::into),
@@ -204,7 +340,7 @@ impl TryFrom<Written> for Policy {
             (Scope::Addresses(filter), Some(all)) => {
                 Some(Arc::new(all.iter().map(|text| read_declared(filter, text)).collect::<Result<_, _>>()?))
             }
-            (Scope::Queues(..), declared) if declared.is_some() || written.disabled.is_some() => {
+            (Scope::Amqp(_), declared) if declared.is_some() || written.disabled.is_some() => {
                 return Err("declared and disabled are only for subjects and channels; leave them out".into());
             }
             _ => None,
@@ -216,6 +352,8 @@ impl TryFrom<Written> for Policy {
             declared,
             last_values: written.last_values,
             rules,
+            amqp,
+            rank: written.rank(),
             written: Box::new(written),
         })
     }

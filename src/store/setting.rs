@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::access::User;
 use crate::address::Pattern;
-use crate::config::Policy;
+use crate::config::{Policy, QueueKind};
 
 /// It is stored as JSON.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -16,6 +16,8 @@ pub enum Setting {
     User(Arc<User>),
     VirtualHost(Arc<str>),
     Policy(Arc<Policy>),
+    /// The type of the queues that are declared in a virtual host without one.
+    DefaultQueueType(Arc<str>, QueueKind),
 }
 
 /// Two settings never have the same.
@@ -26,6 +28,7 @@ pub enum SettingName {
     VirtualHost(Arc<str>),
     /// What it is for.
     Policy(Arc<str>),
+    DefaultQueueType(Arc<str>),
 }
 
 #[derive(Clone, Default)]
@@ -52,6 +55,7 @@ impl Setting {
         match self {
             Self::User(user) => SettingName::User(user.name.clone()),
             Self::VirtualHost(host) => SettingName::VirtualHost(host.clone()),
+            Self::DefaultQueueType(host, _) => SettingName::DefaultQueueType(host.clone()),
             Self::Policy(policy) => SettingName::Policy(policy.scope.to_string().into()),
         }
     }
@@ -74,6 +78,21 @@ impl Settings {
 
     pub fn users(&self) -> impl Iterator<Item = &Arc<User>> {
         self.iter().map_while(|setting| if let Setting::User(user) = setting { Some(user) } else { None })
+    }
+
+    pub fn default_queue_type(&self, host: &Arc<str>) -> QueueKind {
+        match self.all.get(&SettingName::DefaultQueueType(host.clone())) {
+            Some(Setting::DefaultQueueType(_, kind)) => *kind,
+            _ => QueueKind::default(),
+        }
+    }
+
+    /// Those of the virtual hosts that have been given one.
+    pub fn default_queue_types(&self) -> impl Iterator<Item = (Arc<str>, QueueKind)> {
+        self.iter().filter_map(|setting| match setting {
+            Setting::DefaultQueueType(host, kind) => Some((host.clone(), *kind)),
+            _ => None,
+        })
     }
 
     pub fn insert(&mut self, setting: Setting) {

@@ -16,7 +16,7 @@ use crate::backoffice::definitions::arguments::Arguments;
 use crate::backoffice::definitions::entries::{QueueEntry, default_host, durable};
 use crate::backoffice::error::ApiError;
 use crate::backoffice::json::Body;
-use crate::broker::{Reply, Request};
+use crate::broker::{Broker, Reply, Request};
 use crate::session::declaration::{check_not_reserved, check_same_queue};
 use crate::store::Definition;
 
@@ -42,8 +42,8 @@ async fn create(
     Body(fields): Body<Fields>,
 ) -> Result<(StatusCode, Json<Fields>), ApiError> {
     let Fields { virtual_host, name, durable, arguments } = fields.clone();
-    let entry = QueueEntry { vhost: virtual_host, name, kind: None, durable, auto_delete: false, arguments };
-    let queue = Arc::new(entry.read().map_err(ApiError::bad_request)?);
+    let entry = QueueEntry { vhost: virtual_host, name, durable, auto_delete: false, arguments };
+    let mut queue = entry.read().map_err(ApiError::bad_request)?;
     // A file may have names that the broker has made up.
     check_not_reserved("queue", &queue.resource).map_err(|fault| ApiError::bad_request(String::from(fault)))?;
     let create = async move |office: Office, by: Administrator| {
@@ -52,6 +52,11 @@ async fn create(
         if office.look(move |broker| broker.catalog().topology.find_queue(&resource).is_some()).await? {
             return Err(taken(entry));
         }
+        let typed = move |broker: &Broker| {
+            broker.give_default_type(&mut queue);
+            Arc::new(queue)
+        };
+        let queue = office.look(typed).await?;
         match office.controls.ask(Request::Define(Definition::Queue(queue.clone()))).await?? {
             Reply::Queue { queue: made, .. } if check_same_queue(&queue, &made).is_ok() => {}
             _ => return Err(changed_meanwhile()),

@@ -171,6 +171,7 @@ export interface User {
   write: string;
   write_as: string;
   amqp: Record<string, Patterns>;
+  topics: Record<string, Record<string, { write: string; read: string }>>;
   guest_ended?: boolean;
 }
 
@@ -180,6 +181,7 @@ export interface ImportReport {
   changed: Record<string, number>;
   unchanged: number;
   skipped: { what: string; why: string }[];
+  notices: string[];
   guest_ended?: boolean;
 }
 

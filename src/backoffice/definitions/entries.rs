@@ -18,7 +18,7 @@ pub fn durable() -> bool {
     true
 }
 
-/// RabbitMQ's export of one virtual host does not name it.
+/// The host of an entry that names none.
 pub fn default_host() -> Arc<str> {
     "/".into()
 }
@@ -40,14 +40,12 @@ pub struct ExchangeEntry {
     pub arguments: Arguments,
 }
 
+/// RabbitMQ's exports also give a queue's `type`. Like RabbitMQ, an import goes only by the argument `x-queue-type`.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct QueueEntry {
     #[serde(default = "default_host")]
     pub vhost: Arc<str>,
     pub name: Arc<str>,
-    /// RabbitMQ's, where a virtual host's default has decided it.
-    #[serde(rename = "type", skip_serializing)]
-    pub kind: Option<String>,
     #[serde(default = "durable")]
     pub durable: bool,
     #[serde(default)]
@@ -119,7 +117,6 @@ impl QueueEntry {
         Self {
             vhost: queue.resource.host.clone(),
             name: queue.resource.name.clone(),
-            kind: None,
             durable: queue.is_durable,
             auto_delete: queue.is_auto_delete,
             arguments: (&queue.arguments).into(),
@@ -131,9 +128,6 @@ impl QueueEntry {
         let mut arguments = self.arguments.clone();
         // Some releases of RabbitMQ write this for a queue that was declared with none.
         arguments.0.retain(|name, value| name != TYPE || value != "undefined");
-        if let Some(kind) = self.kind.as_deref().filter(|&kind| kind != "classic") {
-            arguments.0.entry(TYPE).or_insert(kind.into());
-        }
         let queue = Queue {
             id: DurableId(0),
             resource: resource(&self.vhost, &self.name)?,

@@ -9,7 +9,7 @@ use super::entries::{BindingEntry, ExchangeEntry, QueueEntry};
 use super::own::{File, VERSION};
 use crate::access::User;
 use crate::broker::Broker;
-use crate::config::Policy;
+use crate::config::{Policy, QueueKind};
 use crate::store::{Definition, Destination, Resource};
 
 /// It shares the catalog's values, so taking one holds the shard up only briefly.
@@ -18,6 +18,8 @@ pub struct Snapshot {
     /// Sorted. These and the policies include the config file's.
     pub virtual_hosts: Vec<Arc<str>>,
     pub policies: Vec<Policy>,
+    /// Only the hosts whose default is not classic are here.
+    pub default_queue_types: BTreeMap<Arc<str>, QueueKind>,
     /// With the bindings last.
     pub topology: Vec<Definition>,
 }
@@ -28,13 +30,15 @@ impl Snapshot {
             users: broker.catalog().settings.users().cloned().collect(),
             virtual_hosts: broker.virtual_hosts(),
             policies: broker.policies(),
+            default_queue_types: broker.catalog().settings.default_queue_types().collect(),
             topology: broker.catalog().topology.iter().collect(),
         }
     }
 
     /// What outlasts a restart, in the hosts that can be opened. The order depends on nothing but the content.
     pub fn into_file(self) -> File {
-        let Self { users, virtual_hosts, mut policies, topology } = self;
+        let Self { users, virtual_hosts, mut policies, mut default_queue_types, topology } = self;
+        default_queue_types.retain(|host, _| virtual_hosts.binary_search(host).is_ok());
         let is_open = |resource: &Resource| virtual_hosts.binary_search(&resource.host).is_ok();
         let (mut exchanges, mut queues, mut bindings) = (HashMap::new(), HashMap::new(), Vec::new());
         for definition in &topology {
@@ -61,6 +65,7 @@ impl Snapshot {
             queues: sorted(queues.values().map(|it| QueueEntry::of(it)).collect()),
             bindings: sorted(bindings),
             virtual_hosts,
+            default_queue_types,
             policies,
         }
     }

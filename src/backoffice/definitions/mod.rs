@@ -9,9 +9,11 @@ mod export;
 mod import;
 mod own;
 mod rabbitmq;
+mod ranking;
 #[cfg(test)]
 mod tests;
 
+use std::collections::{BTreeMap, HashSet};
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
@@ -30,8 +32,8 @@ use super::error::ApiError;
 use super::{Office, aside, json};
 use crate::access::User;
 use crate::address::quote;
-use crate::config::Policy;
-use crate::store::{Exchange, Queue};
+use crate::config::{Policy, QueueKind};
+use crate::store::{Exchange, Queue, Resource};
 
 const MAX_BODY_BYTES: usize = 64 * 1024 * 1024;
 /// Of any of AMQP's names.
@@ -43,9 +45,14 @@ pub struct Definitions {
     users: Vec<User>,
     rabbitmq_users: Vec<rabbitmq::Account>,
     virtual_hosts: Vec<Arc<str>>,
+    default_queue_types: BTreeMap<Arc<str>, QueueKind>,
     policies: Vec<Policy>,
     exchanges: Vec<Exchange>,
     queues: Vec<Queue>,
+    /// RabbitMQ imports a queue as a client would declare it, while our own export has each queue's type as it is.
+    queues_take_default_type: bool,
+    /// The queues that are left out, which a policy may need for its dead letters.
+    lost_queues: HashSet<Resource>,
     bindings: Vec<BindingEntry>,
     pub skipped: Vec<Skipped>,
 }
@@ -102,7 +109,7 @@ impl Definitions {
                 Err(format!("the definitions are in format {version}, which this release cannot read; upgrade it"))
             }
             Mark { own_key: Some(_), .. } => Err(own::UNMARKED.into()),
-            _ => json::parse::<rabbitmq::File>(bytes)?.read(),
+            _ => rabbitmq::read(bytes),
         }
     }
 
@@ -127,7 +134,10 @@ impl Definitions {
         for entry in queues {
             match entry.read() {
                 Ok(queue) => self.queues.push(queue),
-                Err(why) => self.skip(entry, why),
+                Err(why) => {
+                    self.lost_queues.insert(Resource { host: entry.vhost.clone(), name: entry.name.clone() });
+                    self.skip(entry, why);
+                }
             }
         }
         self.bindings = bindings;

@@ -1,6 +1,6 @@
 //! corecast's own format.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::entries::{BindingEntry, ExchangeEntry, QueueEntry};
 use super::{Definitions, named};
 use crate::access::User;
-use crate::config::Policy;
+use crate::config::{Policy, QueueKind};
 
 pub const VERSION: u64 = 1;
 pub const UNMARKED: &str =
@@ -20,6 +20,8 @@ pub struct File {
     pub corecast_definitions: u64,
     pub users: Vec<User>,
     pub virtual_hosts: Vec<Arc<str>>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub default_queue_types: BTreeMap<Arc<str>, QueueKind>,
     pub policies: Vec<Policy>,
     pub exchanges: Vec<ExchangeEntry>,
     pub queues: Vec<QueueEntry>,
@@ -38,7 +40,8 @@ impl File {
         if let Some(index) = self.policies.iter().position(|policy| !scopes.insert(policy.scope.to_string())) {
             return Err(format!("policies[{index}] is for the same as an earlier one; merge the two"));
         }
-        let mut definitions = Definitions { users: self.users, policies: self.policies, ..Definitions::default() };
+        let Self { users, default_queue_types, policies, .. } = self;
+        let mut definitions = Definitions { users, default_queue_types, policies, ..Definitions::default() };
         self.virtual_hosts.iter().for_each(|name| definitions.add_virtual_host(name));
         definitions.add_topology(self.exchanges, self.queues, self.bindings);
         Ok(definitions)

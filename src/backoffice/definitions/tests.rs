@@ -60,6 +60,9 @@ fn a_file_of_the_wrong_kind_is_refused_with_its_remedy() {
         (json!({ "users": [user, user] }), "twice"),
         (json!({ "users": [{ "name": "a", "disabled": true }] }), "add \"corecast_definitions\""),
         (json!({ "virtual_hosts": [] }), "add \"corecast_definitions\""),
+        (json!({ "rabbit_version": "3.13.7", "queues": [{ "name": "q" }] }), "add \"original_vhost_name\""),
+        (json!({ "original_vhost_name": "a", "queues": [{ "name": "q", "vhost": "b" }] }), "make the two agree"),
+        (json!({ "parameters": [{ "component": "operator_policy", "name": "p" }] }), "parameters[0].value: missing"),
         (json!({ "queues": [{}] }), "queues[0]: missing field `name`"),
     ] {
         let error = parse(&file).unwrap_err();
@@ -67,25 +70,114 @@ fn a_file_of_the_wrong_kind_is_refused_with_its_remedy() {
     }
 }
 
+fn policy(name: &str, pattern: &str, priority: i8, definition: Value) -> Value {
+    json!({ "name": name, "pattern": pattern, "priority": priority, "definition": definition })
+}
+
+/// Each policy's name, and the keys that it has beside its pattern, host and rank.
+fn settings(read: &Definitions) -> Value {
+    let entry = |policy| {
+        let mut keys = json!(policy).as_object().unwrap().clone();
+        keys.retain(|key, _| !["queues", "virtual_host", "rank", "order"].contains(&key.as_str()));
+        (keys.remove("name").unwrap().as_str().unwrap().to_owned(), Value::from(keys))
+    };
+    read.policies.iter().map(entry).collect()
+}
+
+#[track_caller]
+fn assert_listed(read: &Definitions, expected: &[&str]) {
+    let lines = Vec::from_iter(read.skipped.iter().map(ToString::to_string));
+    assert!(
+        lines.len() == expected.len() && lines.iter().zip(expected).all(|(it, part)| it.contains(part)),
+        "{lines:#?}"
+    );
+}
+
 #[test]
 fn rabbitmqs_policies_keep_their_meaning_or_are_listed() {
-    let policy = |name: &str, pattern: &str, priority: u8, definition: Value| json!({ "name": name, "pattern": pattern, "priority": priority, "definition": definition });
     let read = parse(&json!({ "policies": [
-        policy("outranked", "^a", 0, json!({ "max-length": 1 })),
-        policy("a", "^a", 1, json!({ "max-length-bytes": 9, "delivery-limit": 2, "message-ttl": 0 })),
+        policy("a", "^replaced", 0, json!({ "max-length": 1 })),
+        policy("outranked", "^b", 0, json!({ "max-length": 1 })),
+        policy("b", "^b", 1, json!({ "max-length-bytes": "9", "overflow": "reject-publish-dlx", "expires": 1000.0 })),
+        policy("a", "^a", 2, json!({ "delivery-limit": 2, "message-ttl": 0 })),
         policy("all", "", 0, json!({ "overflow": "reject-publish", "max-length": 0, "ha-mode": "all" })),
-        policy("lookahead", "^(?!amq)", 0, json!({ "max-length": 1 })),
-        { "name": "typed", "pattern": "b", "apply-to": "quorum_queues", "definition": { "max-length": 1 } },
+        policy("unlimited", "^(?!amq)", 3, json!({ "delivery-limit": -1 })),
+        policy("neither", "c", -1, json!({ "delivery-limit": 1, "queue-mode": "lazy" })),
+        { "name": "streams", "pattern": "s", "priority": -2, "apply-to": "streams", "definition": { "max-age": "1D" } },
     ] }))
     .unwrap();
-    let expected = json!([
-        { "queues": "^a", "virtual_host": "/", "max_bytes": 9, "max_deliveries": 3, "overflow": "drop-oldest" },
-        { "queues": ".*", "virtual_host": "/", "overflow": "refuse" },
-    ]);
-    assert_eq!(json!(read.policies), expected);
-    let listed = ["message-ttl", "outranked", "ha-mode", "max-length", "lookahead", "typed", "priorities"];
-    assert_eq!(read.skipped.len(), listed.len());
-    assert!(read.skipped.iter().zip(listed).all(|(it, word)| it.what.contains(word)), "{:#?}", read.skipped);
+    let expected = json!({
+        "a": { "queue_type": "quorum", "max_deliveries": 3, "ttl": "0s" },
+        "all": { "queue_type": "classic", "overflow": "refuse", "max_messages": 0 },
+        "b": { "max_bytes": 9, "overflow": "refuse", "dead_letter_refused": true, "expires": "1s" },
+        "unlimited": { "queue_type": "quorum" },
+    });
+    assert_eq!(settings(&read), expected);
+    assert_listed(&read, &["the same name", "ha-mode", "\"b\" always comes before", "ignores it too", "no streams"]);
+}
+
+#[test]
+fn a_policy_is_left_out_whole_and_so_is_each_that_could_then_drop_its_messages() {
+    let operator = json!({ "pattern": "", "definition": [["max-length", 1]] });
+    let read = parse(&json!({
+        "policies": [
+            policy("high", "^h", 9, json!({ "max-length": 1 })),
+            policy("plugin", "^p", 8, json!({ "max-length": 1, "x-unknown": 1, "dead-letter-exchange": "d" })),
+            policy("negative", "^n", 7, json!({ "max-length": -1, "message-ttl": 1 })),
+            policy("unreadable", r"\Qa.b\E", 5, json!({ "max-length": 9 })),
+            policy("ttl", ".*", 0, json!({ "message-ttl": 1 })),
+            policy("harmless", "^x", 0, json!({ "dead-letter-exchange": "d" })),
+            { "vhost": "other", "name": "elsewhere", "pattern": ".*", "definition": { "max-length": 1 } },
+        ],
+        "parameters": [{ "component": "operator_policy", "name": "cap", "value": operator }],
+    }))
+    .unwrap();
+    let expected = json!({
+        "high": { "max_messages": 1 }, "plugin": {}, "negative": {}, "ttl": {}, "cap": { "operator": true },
+        "harmless": { "dead_letter": "d" }, "elsewhere": { "max_messages": 1 },
+    });
+    assert_eq!(settings(&read), expected);
+    assert_listed(
+        &read,
+        &[
+            r#""plugin" in "/": its key "x-unknown" is not one"#,
+            r#""negative" in "/": its key "max-length" must be a whole number"#,
+            "not a usable regular expression",
+            r#""ttl" in "/": it could drop messages that policy "unreadable""#,
+            r#"operator policy "cap" in "/": it could drop messages that policy "plugin""#,
+        ],
+    );
+}
+
+#[test]
+fn a_priority_is_read_however_it_is_written_or_is_refused_in_plain_words() {
+    let rank = |priority: Value| {
+        let file = json!({ "policies": [{ "name": "p", "pattern": "a", "priority": priority, "definition": {} }] });
+        parse(&file).map(|read| json!(read.policies[0])["rank"].to_string())
+    };
+    for (written, read) in
+        [(json!(0.0), "0"), (json!("0"), "0"), (json!(null), "0"), (json!(" -2"), "-2"), (json!(1.5), "1.5")]
+    {
+        assert_eq!(rank(written).as_deref(), Ok(read));
+    }
+    assert_eq!(rank(json!("high")).unwrap_err(), "policies[0].priority: wrong value; write a number, such as 0");
+}
+
+#[test]
+fn a_hash_that_cannot_be_used_is_listed_with_its_cause() {
+    const MD5: &str = "1O4+8yuZ5qS6uv+IdKEjHhxCgCY=";
+    const SHA256: &str = "kI3GCqW5JLMJa4iX1lo7X4D6XbYqlLgxIs30+P6tENUV2POR";
+    for (hash, algorithm, cause) in [
+        (MD5, json!(null), "is MD5"),
+        (MD5, json!("rabbit_password_hashing_md5"), "is MD5"),
+        (MD5, json!("rabbit_password_hashing_sha256"), "is MD5"),
+        (SHA256, json!("rabbit_password_hashing_sha512"), "not made with its hashing_algorithm"),
+        (&SHA256[4..], json!(null), "length of neither"),
+        ("$2b$10$", json!(null), "not base64"),
+    ] {
+        let user = json!({ "name": "a", "password_hash": hash, "hashing_algorithm": algorithm });
+        assert_listed(&parse(&json!({ "users": [user] })).unwrap(), &[cause]);
+    }
 }
 
 proptest! {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tracing::warn;
 
-use super::{HostKey, Inquiry, QueueKind, Settings, bridge};
+use super::{HostKey, Inquiry, QueueKind, Settings, bridge, give_default_type};
 use crate::broker::Broker;
 use crate::broker::clerk::{News, Plan, Request};
 use crate::broker::connection::Slot;
@@ -25,6 +25,13 @@ impl Broker {
 
     pub fn find_queue(&self, host: HostKey, name: &str) -> Option<Arc<Queue>> {
         self.amqp.routes.queue(host, name).cloned()
+    }
+
+    /// Gives a declaration that names no type the default of its virtual host.
+    pub fn give_default_type(&self, wanted: &mut Queue) {
+        let default = self.store.catalog.settings.default_queue_type(&wanted.resource.host);
+        let existing = self.store.catalog.topology.find_queue(&wanted.resource);
+        give_default_type(wanted, default, existing.map(|queue| &**queue));
     }
 
     pub fn is_bound(&self, binding: &Binding) -> bool {
@@ -136,7 +143,9 @@ impl Broker {
     pub(in crate::broker) fn on_defined(&mut self, definition: &Definition) {
         self.store.catalog.topology.insert(definition);
         match definition {
-            Definition::Exchange(exchange) => self.amqp.routes.add_exchange(exchange.clone()),
+            Definition::Exchange(exchange) => {
+                self.amqp.routes.add_exchange(exchange.clone(), self.policies.amqp.alternate_of(&exchange.resource))
+            }
             Definition::Queue(queue) => {
                 let owner = self.placement.owner_of_queue(&queue.resource);
                 self.amqp.routes.add_queue(queue, owner);

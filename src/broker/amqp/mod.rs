@@ -9,6 +9,7 @@ pub mod bridge;
 mod consumers;
 mod death;
 mod define;
+mod policies;
 mod publish;
 mod queue;
 mod routes;
@@ -20,16 +21,19 @@ use std::sync::Arc;
 pub use alarm::Alarm;
 pub use consumers::Consumer;
 use foldhash::{HashMap, HashSet};
+pub use policies::AmqpPolicies;
 pub use queue::{Inquiry, QueueFlow};
 use routes::Routes;
 pub use routes::{HostKey, Route};
-pub use settings::{MAX_MILLIS, Matching, QueueKind, Settings, alternate_of};
+pub use settings::{MAX_MILLIS, Matching, Settings, alternate_of, give_default_type};
 
 use super::Broker;
 use super::placement::{ShardId, ShardSet};
 use super::pool::Pool;
+use super::rights::KeyPatterns;
 use super::ticket::Ticket;
 use crate::access::Patterns;
+pub use crate::config::QueueKind;
 use crate::message::{ConnectionId, Held};
 use crate::store::BacklogKey;
 use crate::time::Time;
@@ -61,6 +65,7 @@ pub struct Client {
     pub host: Option<(Arc<str>, Arc<Patterns>)>,
     /// Names that it has been found to have the write right to.
     pub writable: HashSet<Box<[u8]>>,
+    pub key_patterns: KeyPatterns,
     /// By channel.
     pub pools: HashMap<u16, Pool>,
     is_blocked: bool,
@@ -74,6 +79,11 @@ impl State {
     /// Lets clients connect to these virtual hosts. Says whether that shuts any other.
     pub fn admit_only(&mut self, hosts: &[Arc<str>]) -> bool {
         self.routes.admit_only(hosts)
+    }
+
+    /// Gives each exchange the alternate exchange that the policies now have for it.
+    pub fn apply_policies(&mut self, policies: &AmqpPolicies) {
+        self.routes.set_alternates(|exchange| policies.alternate_of(exchange));
     }
 }
 

@@ -86,7 +86,8 @@ impl QueueFlow {
     /// Gives the rules that come of them.
     pub fn apply_policies(&mut self, policies: &Policies) -> Rules {
         if !self.is_feed {
-            self.settings = Settings::of(&self.queue).with_policy(policies.for_amqp_queue(&self.queue.resource));
+            let old = std::mem::replace(&mut self.settings, policies.amqp.settings_of(&self.queue));
+            self.expires_at = self.expires_at.filter(|_| old.expires == self.settings.expires);
         }
         self.settings.rules.clone()
     }
@@ -290,7 +291,11 @@ impl Broker {
             let Some(Answer { asker, reply, .. }) = self.queue_flow(key).answers.pop_front() else { break };
             self.send_reply(asker, Ok(reply));
         }
-        let now = self.now;
+        let (now, flow) = (self.now, self.queue_flow(key));
+        // When a policy changes how long it may be unused, that time starts anew.
+        if flow.expires_at.is_none() {
+            flow.touch(now);
+        }
         let has_expired = is_serving && self.queue_flow(key).expires_at.is_some_and(|at| at <= now);
         if has_expired {
             self.delete_queue(key, None, Reply::Done);

@@ -54,6 +54,8 @@ struct Host {
 struct Node {
     exchange: Arc<Exchange>,
     is_bridge: bool,
+    /// The alternate exchange that a policy gives it. Its own argument comes first.
+    alternate: Option<Box<[u8]>>,
     /// The bindings that match together: those of one key, or all where the key means nothing.
     lists: Slab<List>,
     by_key: HashMap<Box<[u8]>, usize>,
@@ -99,7 +101,7 @@ impl Routes {
         if !self.hosts.contains_key(name) {
             self.hosts.insert(name.clone(), Host::default());
             for exchange in Exchange::built_in(name) {
-                self.add_exchange(exchange);
+                self.add_exchange(exchange, None);
             }
         }
         &mut self.hosts[name]
@@ -117,12 +119,23 @@ impl Routes {
         self.hosts[host.0].queues.get(name.as_bytes()).map(|(queue, _)| queue)
     }
 
-    pub fn add_exchange(&mut self, exchange: Arc<Exchange>) {
+    pub fn add_exchange(&mut self, exchange: Arc<Exchange>, alternate: Option<Box<[u8]>>) {
         let (resource, topics) = (exchange.resource.clone(), (exchange.kind == ExchangeKind::Topic).then(Box::default));
         let (lists, by_key) = Default::default();
-        let node =
-            self.nodes.insert(Node { is_bridge: resource.is_bridge(), exchange, lists, by_key, topics, stamp: 0 });
+        let node = self.nodes.insert(Node {
+            is_bridge: resource.is_bridge(),
+            alternate,
+            exchange,
+            lists,
+            by_key,
+            topics,
+            stamp: 0,
+        });
         self.host(&resource.host).exchanges.insert(resource.name.as_bytes().into(), node);
+    }
+
+    pub fn set_alternates(&mut self, alternate_of: impl Fn(&Resource) -> Option<Box<[u8]>>) {
+        self.nodes.iter_mut().for_each(|(_, node)| node.alternate = alternate_of(&node.exchange.resource));
     }
 
     /// Its bindings, in both directions, have gone already.
@@ -230,7 +243,7 @@ impl Routes {
                 }
             }
             if self.found.len() + self.ahead.len() == before {
-                match alternate_of(&node.exchange).and_then(Value::text) {
+                match alternate_of(&node.exchange).and_then(Value::text).or(node.alternate.as_deref()) {
                     Some([]) => self.route_by_name(host, envelope),
                     name => self.ahead.extend(name.and_then(|name| self.hosts[host.0].exchanges.get(name))),
                 }

@@ -4,21 +4,13 @@
 
 use std::time::Duration;
 
-use crate::config::{Overflow, Rules};
+use crate::config::{Overflow, Policy, QueueKind, Rules};
 use crate::message::Choices;
 use crate::message::amqp::{Table, Value};
 use crate::store::{Exchange, Queue};
 
 /// Ten years: the longest TTL.
 pub const MAX_MILLIS: i64 = 315_360_000_000;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum QueueKind {
-    #[default]
-    Classic,
-    /// It makes every message persistent.
-    Quorum,
-}
 
 /// A queue's arguments.
 #[derive(Clone, Debug, Default)]
@@ -116,23 +108,73 @@ impl Settings {
         Self::read(queue.arguments.as_table()).unwrap_or_default()
     }
 
-    /// Adds what policies say. Of two limits the lower holds, and otherwise the argument.
-    pub fn with_policy(self, (defaults, policy): (Choices, Rules)) -> Self {
-        fn lower<T: Ord>(own: Option<T>, other: Option<T>) -> Option<T> {
-            own.into_iter().chain(other).min()
+    /// Adds what a queue's ranked policies say, by RabbitMQ's rules, and then what its other policies say.
+    pub(super) fn with_policies(mut self, mut ranked: Self, others: Self) -> Self {
+        // A quorum queue of RabbitMQ's prefers its policy's overflow, and takes `reject-publish-dlx` for `drop-head`.
+        if self.kind == QueueKind::Quorum && ranked.rules.overflow.is_some() {
+            let overflow = if ranked.buries_refused { Some(Overflow::DropOldest) } else { ranked.rules.overflow };
+            (self.rules.overflow, self.buries_refused, ranked.buries_refused) = (overflow, false, false);
         }
-        let own = &self.rules;
-        // A client that sets a limit expects RabbitMQ's default, and an operator that of other policies.
-        let usual = if own.max_messages.or(own.max_bytes).is_some() { Overflow::DropOldest } else { Overflow::Refuse };
-        let rules = Rules {
-            max_messages: lower(own.max_messages, policy.max_messages),
-            max_bytes: lower(own.max_bytes, policy.max_bytes),
-            max_deliveries: lower(own.max_deliveries, policy.max_deliveries),
-            overflow: own.overflow.or(policy.overflow).or(Some(usual)),
-            ..Rules::default()
-        };
-        let dead_letter_exchange = self.dead_letter_exchange.or(policy.dead_letter.map(|it| it.as_bytes().into()));
-        Self { rules, defaults, dead_letter_exchange, ttl: lower(self.ttl, defaults.ttl()), ..self }
+        let own = self.limited_by(ranked);
+        // A limit in RabbitMQ's style comes with RabbitMQ's default, and any other with that of other policies.
+        let has_limit = own.rules.max_messages.or(own.rules.max_bytes).is_some();
+        let mut all = own.limited_by(others);
+        all.rules.overflow.get_or_insert(if has_limit { Overflow::DropOldest } else { Overflow::Refuse });
+        all
+    }
+
+    /// Takes what is left out here from `other`.
+    pub(super) fn or(self, other: Self) -> Self {
+        Self {
+            buries_refused: if self.rules.overflow.is_some() { self.buries_refused } else { other.buries_refused },
+            rules: self.rules.or(&other.rules),
+            ttl: self.ttl.or(other.ttl),
+            expires: self.expires.or(other.expires),
+            defaults: self.defaults.or(other.defaults),
+            dead_letter_exchange: self.dead_letter_exchange.or(other.dead_letter_exchange),
+            dead_letter_key: self.dead_letter_key.or(other.dead_letter_key),
+            ..self
+        }
+    }
+
+    /// The same, but of two limits the lower holds.
+    pub(super) fn limited_by(mut self, other: Self) -> Self {
+        fn lower<T: Ord + Copy>(own: &mut Option<T>, other: Option<T>) {
+            *own = own.iter().copied().chain(other).min();
+        }
+        lower(&mut self.rules.max_messages, other.rules.max_messages);
+        lower(&mut self.rules.max_bytes, other.rules.max_bytes);
+        lower(&mut self.rules.max_deliveries, other.rules.max_deliveries);
+        lower(&mut self.ttl, other.ttl);
+        lower(&mut self.expires, other.expires);
+        self.or(other)
+    }
+}
+
+impl From<&Policy> for Settings {
+    fn from(Policy { defaults, rules, amqp, .. }: &Policy) -> Self {
+        let capped = |time: Duration| time.min(Duration::from_millis(MAX_MILLIS as u64));
+        Self {
+            rules: Rules { dead_letter: None, ..rules.clone() },
+            buries_refused: amqp.buries_refused,
+            ttl: amqp.ttl.map(capped),
+            expires: amqp.expires.map(capped),
+            defaults: *defaults,
+            dead_letter_exchange: rules.dead_letter.as_ref().map(|name| name.as_bytes().into()),
+            dead_letter_key: amqp.dead_letter_key.as_ref().map(|key| key.as_bytes().into()),
+            ..Self::default()
+        }
+    }
+}
+
+/// Gives a declaration that names no type its virtual host's default, if a queue of that type can be so declared.
+///
+/// An `existing` queue that has no type is older than the default, and its clients may go on declaring it as they did.
+pub fn give_default_type(wanted: &mut Queue, default: QueueKind, existing: Option<&Queue>) {
+    let has_type = |queue: &Queue| queue.arguments.as_table().get("x-queue-type").is_some();
+    let can_be_quorum = wanted.is_durable && !wanted.is_auto_delete && wanted.connection.is_none();
+    if default == QueueKind::Quorum && can_be_quorum && !has_type(wanted) && existing.is_none_or(has_type) {
+        wanted.arguments = std::mem::take(&mut wanted.arguments).with_text("x-queue-type", "quorum");
     }
 }
 

@@ -125,6 +125,7 @@ impl Broker {
         let client = self.connections[slot].amqp();
         client.host = Some((name.clone(), patterns));
         client.writable.clear();
+        client.key_patterns = Default::default();
         Some((key, name))
     }
 }

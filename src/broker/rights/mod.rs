@@ -5,6 +5,7 @@ mod handover;
 mod inboxes;
 mod login;
 mod review;
+mod topics;
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use foldhash::HashMap;
 use inboxes::Claims;
 pub use inboxes::{inbox_in, inbox_of};
 pub use login::Login;
+pub use topics::KeyPatterns;
 use tracing::warn;
 
 use super::Broker;
@@ -178,15 +180,15 @@ impl Broker {
         if right == Right::Write && client.writable.contains(name) {
             return true;
         }
-        self.connections.budget.spend_on_matching(64 + name.len());
-        let client = self.connections[slot].amqp();
-        let has_it = client.host.as_ref().is_some_and(|(_, it)| it.of(right).matches(&String::from_utf8_lossy(name)));
+        let Some(pattern) = client.host.as_ref().map(|(_, patterns)| patterns.of(right)) else { return false };
+        let (has_it, effort) = (pattern.matches(&String::from_utf8_lossy(name)), pattern.cost(name.len()));
         if has_it && right == Right::Write {
             if client.writable.len() == MAX_WRITABLE {
                 client.writable.clear();
             }
             client.writable.insert(name.into());
         }
+        self.connections.budget.spend_on_matching(effort);
         has_it
     }
 

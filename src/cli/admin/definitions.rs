@@ -46,6 +46,7 @@ pub fn run(Args { action, api }: Args) -> Result<()> {
             let bytes = read(&file).with_context(|| format!("cannot read {file:?}; check the path"))?;
             let report: Report = api.ask(Method::POST, ROUTE, bytes)?;
             report.skipped.iter().for_each(note);
+            report.notices.iter().for_each(note);
             note(&report);
             if report.guest_ended {
                 note(GUEST_ENDED);

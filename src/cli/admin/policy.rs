@@ -10,7 +10,8 @@ use crate::cli::connection::note;
 use crate::config::Policy;
 
 const PATH: &str = "/api/policies";
-const SCOPE_KEYS: [&str; 4] = ["subjects", "channels", "queues", "virtual_host"];
+const SCOPE_KEYS: [&str; 7] = ["subjects", "channels", "queues", "exchanges", "virtual_host", "queue_type", "operator"];
+const NOT_QUEUES: [&str; 3] = ["subjects", "channels", "exchanges"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -55,9 +56,18 @@ struct Scope {
     /// The policy for the AMQP queues whose names match this regular expression
     #[arg(long, value_name = "REGEX", group = "kind")]
     queues: Option<String>,
-    /// With --queues, in this virtual host [default: in all]
+    /// The policy for the AMQP exchanges whose names match this regular expression
+    #[arg(long, value_name = "REGEX", group = "kind")]
+    exchanges: Option<String>,
+    /// With --queues or --exchanges, in this virtual host [default: in all]
     #[arg(long, value_name = "VHOST", conflicts_with_all = ["subjects", "channels"])]
     virtual_host: Option<String>,
+    /// With --queues, only those of this type [default: both]
+    #[arg(long, value_name = "TYPE", value_parser = ["classic", "quorum"], conflicts_with_all = NOT_QUEUES)]
+    queue_type: Option<String>,
+    /// With --queues, the operator policy, which applies beside a queue's ranked one
+    #[arg(long, conflicts_with_all = NOT_QUEUES)]
+    operator: bool,
 }
 
 /// The broker knows the keys and their types, so a value goes by its looks alone.
@@ -77,8 +87,10 @@ fn setting(text: &str) -> Result<(String, Value), String> {
 impl Scope {
     /// Its keys, and the text that the broker knows it by, however it is spelled.
     fn read(self) -> Result<(Map<String, Value>, String)> {
-        let given = SCOPE_KEYS.into_iter().zip([self.subjects, self.channels, self.queues, self.virtual_host]);
-        let keys = Map::from_iter(given.filter_map(|(key, value)| Some((key.into(), value?.into()))));
+        let texts = [self.subjects, self.channels, self.queues, self.exchanges, self.virtual_host, self.queue_type];
+        let values = texts.into_iter().map(|text| text.map(Value::from)).chain([self.operator.then_some(true.into())]);
+        let given = SCOPE_KEYS.into_iter().zip(values);
+        let keys = Map::from_iter(given.filter_map(|(key, value)| Some((key.into(), value?))));
         let policy: Policy = serde_json::from_value(keys.clone().into())?;
         Ok((keys, policy.scope.to_string()))
     }

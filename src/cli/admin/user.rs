@@ -174,6 +174,12 @@ fn describe(verb: &str, user: &Value) {
         let [configure, write, read] = ["configure", "write", "read"].map(|right| text(&patterns[right]));
         note(format_args!("  AMQP in {host:?}: configure '{configure}', write '{write}', read '{read}'"));
     }
+    for (host, topics) in user["topics"].as_object().into_iter().flatten() {
+        for (exchange, patterns) in topics.as_object().into_iter().flatten() {
+            let [write, read] = ["write", "read"].map(|right| text(&patterns[right]));
+            note(format_args!("  routing keys on {exchange:?} in {host:?}: write '{write}', read '{read}'"));
+        }
+    }
     if let Some(limit) = user["max_connections"].as_u64() {
         note(format_args!("  connections: at most {limit}"));
     }

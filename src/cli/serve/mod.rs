@@ -226,6 +226,7 @@ async fn control(args: &Args, Loaded { config, tls }: &Loaded, imports: Imports,
     if let Some(definitions) = imports.definitions {
         let report = import(definitions, &office).await.context("cannot import the definitions file")?;
         report.skipped.iter().for_each(|skipped| warn!("{skipped}"));
+        report.notices.iter().for_each(|notice| warn!("{notice}"));
         info!("imported definitions: {report}");
     }
     if let Some(admin) = imports.first_admin {

@@ -122,6 +122,7 @@ impl Turn<'_, '_> {
             return self.reply(bind.no_wait, ExchangeBindOk {});
         }
         let (from, to) = self.ends_of_binding(bind.source, bind.destination)?;
+        self.require_key(Right::Read, &from.name, bind.routing_key)?;
         let (source, _) = (self.existing(&from)?, self.existing(&to)?);
         check_not_bridges(&from, &to)?;
         Err(self.bind(&source, binding(from, Destination::Exchange(to), bind.routing_key, bind.arguments)))
@@ -132,6 +133,7 @@ impl Turn<'_, '_> {
             return self.reply(unbind.no_wait, ExchangeUnbindOk {});
         }
         let (from, to) = self.ends_of_binding(unbind.source, unbind.destination)?;
+        self.require_key(Right::Read, &from.name, unbind.routing_key)?;
         Err(self.unbind(binding(from, Destination::Exchange(to), unbind.routing_key, unbind.arguments)))
     }
 
@@ -141,6 +143,7 @@ impl Turn<'_, '_> {
         }
         let key = self.binding_key(bind.queue, bind.routing_key)?;
         let source = self.source_for_queue(bind.exchange, bind.queue)?;
+        self.require_key(Right::Read, &source.name, &*key)?;
         let source = self.existing(&source)?;
         let queue = Destination::Queue(self.usable_queue(bind.queue, Right::Write)?.id);
         Err(self.bind(&source, binding(source.resource.clone(), queue, &key, bind.arguments)))
@@ -151,6 +154,7 @@ impl Turn<'_, '_> {
             self.binding_key(unbind.queue, unbind.routing_key)?,
             self.source_for_queue(unbind.exchange, unbind.queue)?,
         );
+        self.require_key(Right::Read, &source.name, &*key)?;
         let queue = self.call.broker.find_queue(self.link.host, &self.queue_named(unbind.queue)?.name);
         let (Some(queue), false) = (queue, is_done(answer)?) else { return self.reply(false, QueueUnbindOk {}) };
         let binding = binding(source, Destination::Queue(queue.id), &key, unbind.arguments);

@@ -15,6 +15,7 @@ mod handshake;
 mod ledger;
 mod publish;
 mod queue;
+mod topic;
 mod transaction;
 
 use std::cell::RefCell;

@@ -126,7 +126,8 @@ impl Turn<'_, '_> {
                 (_, exchange) => fault!(NotFound, "no {exchange}"),
             });
         }
-        checked.map(|()| route)
+        checked?;
+        self.require_keys(&envelope).map(|()| route)
     }
 
     /// Call once the broker has admitted it.

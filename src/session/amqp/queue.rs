@@ -60,6 +60,7 @@ impl Turn<'_, '_> {
             connection: exclusive.then(|| self.call.broker.connection_id(self.call.slot)),
             arguments: arguments.into(),
         };
+        self.call.broker.give_default_type(&mut wanted);
         // A responder may look whether its requester is still there.
         let is_inbox = wanted.resource.is_for_replies();
         match answer {

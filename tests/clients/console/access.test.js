@@ -130,6 +130,30 @@ scenario("an export brings back a user that has been removed", async (scene) => 
   assert.equal((await scene.api("GET", "users/feed")).write, "quotes");
 });
 
+scenario("an import that ends the session of guest still shows what it skipped, and the new guest", async (scene) => {
+  const buffer = await readFile(new URL("../../end_to_end/backoffice/rabbitmq-4.2.5.json", import.meta.url));
+  await scene.open("definitions");
+  await scene.field("Definitions file").setInputFiles({ name: "rabbit.json", mimeType: "application/json", buffer });
+  await scene.button("Import").click();
+  await scene.button("Import definitions", scene.dialog).click();
+  await scene.dialog.getByText('the administrator "guest"').waitFor();
+  await scene.dialog.getByText("its hash is MD5").waitFor();
+  await scene.answer("Done");
+  await scene.signIn({ name: "ops", password: "ops-secret" });
+  await scene.button("Export").waitFor();
+  await scene.sees("its hash is MD5");
+
+  await scene.open("policies");
+  await scene.button("Edit", scene.row("^events")).click();
+  assert.equal(await scene.field("Alternate exchange").inputValue(), "dead");
+  await scene.fill({ Rank: "-1.5" });
+  await scene.answer("Save policy");
+  await scene.row("^events").filter({ hasText: "-1.5" }).waitFor();
+  await scene.link("Users").click();
+  await scene.button("Edit", scene.row("ops")).click();
+  await scene.dialog.getByText("events in shop: write ^a, read ^a").waitFor();
+});
+
 scenario("the theme follows the system until one is chosen, which outlasts a reload", async (scene) => {
   const background = () => scene.page.evaluate("getComputedStyle(document.body).backgroundColor");
   await scene.open("users");

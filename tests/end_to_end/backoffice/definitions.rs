@@ -110,7 +110,6 @@ fn what_a_client_could_not_declare_is_listed_and_the_rest_is_imported() {
         "reserved prefix",
         "invalid arg 'x-message-ttl'",
         "1 to 255 bytes",
-        "the config file has another",
         "inequivalent arg 'type'",
         "inequivalent arg 'x-max-length'",
         "no virtual host \"nowhere\"",
@@ -119,6 +118,7 @@ fn what_a_client_could_not_declare_is_listed_and_the_rest_is_imported() {
         "Invalid x-match",
         "cannot be bound to an exchange",
         "only a binding to a bridge has a user",
+        "the config file has another",
         "last administrator",
     ];
     let listed = skipped(&report);

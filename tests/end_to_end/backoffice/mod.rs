@@ -11,6 +11,8 @@ mod monitors;
 mod operating;
 mod policies;
 mod rabbitmq;
+mod rabbitmq_policies;
+mod rabbitmq_rights;
 mod sessions;
 mod subjects;
 mod users;

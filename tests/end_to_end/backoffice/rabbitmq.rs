@@ -16,7 +16,7 @@ fn a_real_export_imports_with_its_passwords_routes_and_policies_and_the_rest_is_
     with_brokers("", async |broker, _| {
         let report = import(&Api::of(broker), format!("\u{feff}{}", EXPORT.replace('\n', "\r\n")));
         let changed =
-            json!({ "users": 5, "virtual_hosts": 1, "policies": 1, "exchanges": 2, "queues": 2, "bindings": 1 });
+            json!({ "users": 5, "virtual_hosts": 1, "policies": 2, "exchanges": 2, "queues": 2, "bindings": 1 });
         assert_eq!((&report["changed"], &report["guest_ended"]), (&changed, &json!(true)));
         let expected = [
             r#"virtual host "*""#,
@@ -24,14 +24,10 @@ fn a_real_export_imports_with_its_passwords_routes_and_policies_and_the_rest_is_
             r#"the password of user "legacy": its hash is MD5"#,
             r#"the limit "max-channels" of user "shop""#,
             r#"the permissions of user "watcher" in "*""#,
-            r#"the read permission of user "shop" in "shop""#,
-            r#"the key "expires" of policy "short""#,
-            r#"policy "ae""#,
+            "vhost-limits parameter",
             r#"exchange "amq.rabbitmq.log""#,
             r#"exchange "dice""#,
             r#"queue "history""#,
-            r#"the topic permission of "ops""#,
-            "vhost-limits parameter",
             "global parameter",
             r#"binding "audit.#""#,
             r#"binding "" from "sorted""#,

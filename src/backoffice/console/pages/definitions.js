@@ -1,14 +1,17 @@
 // Export and import of users, policies and AMQP's topology.
 
 import { exchangeText } from "../api.js";
-import { confirm } from "../dialog.js";
+import { confirm, inform } from "../dialog.js";
 import { h, put } from "../dom.js";
-import { count, plural } from "../format.js";
+import { count, plural, sentence } from "../format.js";
 import { field, form, submitButton } from "../forms.js";
 import { loadSession } from "../session.js";
 import { callout, card, facts } from "../widgets.js";
 
 /** @import { ImportReport, View } from "../types.js" */
+
+/** It outlives the page, so that it is still there after the sign-in that an import may call for. */
+const report = h("div", { class: "stack", role: "status" });
 
 async function download() {
   const file = new Blob([await exchangeText("GET", "definitions")], { type: "application/json" });
@@ -18,11 +21,12 @@ async function download() {
 }
 
 /** @param {ImportReport} report */
-function outcome({ changed, unchanged, skipped }) {
+function outcome({ changed, unchanged, skipped, notices }) {
   const kinds = Object.entries(changed).filter(([, number]) => number > 0);
   const changes = kinds.map(([kind, number]) => `${kind.replace("_", " ")}: ${count(number)}`).join(", ");
   return [
     callout("good", changes ? `Changed ${changes}` : "Nothing changed", `Already as in the file: ${count(unchanged)}`),
+    notices.map((notice) => callout("warning", "Needs your attention", sentence(notice))),
     skipped.length > 0 && [
       callout("warning", `Skipped ${plural(skipped.length, "item")}`),
       facts(skipped.map(({ what, why }) => [what, why])),
@@ -33,7 +37,6 @@ function outcome({ changed, unchanged, skipped }) {
 /** @returns {View} */
 export function definitionsPage() {
   const chooser = h("input", { type: "file", accept: ".json,application/json", required: true });
-  const report = h("div", { class: "stack", role: "status" });
 
   async function askToImport() {
     const [file] = chooser.files ?? [];
@@ -42,8 +45,12 @@ export function definitionsPage() {
       content: "Users and policies that are in the file replace those here, passwords included. Nothing is removed.",
       verb: "Import definitions",
       async run() {
-        put(report, outcome(JSON.parse(await exchangeText("POST", "definitions", await file.text()))));
+        put(report);
+        const result = JSON.parse(await exchangeText("POST", "definitions", await file.text()));
+        put(report, outcome(result));
         await loadSession();
+        // An import that makes the first administrator ends the session of guest, and with it this page.
+        if (!report.isConnected) inform(`Imported ${file.name}`, h("div", { class: "stack" }, outcome(result)));
         return `Imported ${file.name}`;
       },
     });

@@ -6,14 +6,14 @@ import { bytes } from "../format.js";
 import { pagedList } from "../list.js";
 import { actions } from "../table.js";
 import { adminButton, badge, button, code, detail, emptyState, muted, settingList } from "../widgets.js";
-import { editPolicy, scopeKind, settingsOf } from "./policy-editor.js";
+import { AMQP, editPolicy, scopeKind, settingsOf } from "./policy-editor.js";
 
 /** @import { Column, Policy, View } from "../types.js" */
 
 /** @param {Policy} item */
 function scope({ policy }) {
   const kind = scopeKind(policy);
-  const about = detail(kind === "queues" ? "AMQP queues" : kind, policy.virtual_host?.toString());
+  const about = detail(AMQP.includes(kind) ? `AMQP ${kind}` : kind, policy.virtual_host?.toString());
   return [code(String(policy[kind])), policy.disabled === true && badge("disabled", "critical"), about];
 }
 

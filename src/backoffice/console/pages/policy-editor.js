@@ -9,15 +9,17 @@ import { field, fieldGroup, fieldRow, input, select, textArea } from "../forms.j
  * @typedef {object} Key
  * @property {string} name
  * @property {string} label
- * @property {"flag" | "number" | "size" | "text" | "overflow" | "list"} type
+ * @property {"flag" | "number" | "rank" | "size" | "text" | "overflow" | "list"} type
  * @property {string[]} scopes the kinds that take it
  * @property {string} [hint]
  */
 
-const KINDS = { subjects: "Subjects", channels: "Channels", queues: "AMQP queues" };
+const KINDS = { subjects: "Subjects", channels: "Channels", queues: "AMQP queues", exchanges: "AMQP exchanges" };
 /** @type {Record<string, string>} */
-const EXAMPLES = { subjects: "orders.*.eu", channels: "abcd,0x61-0x66", queues: "^orders\\." };
-const ALL = Object.keys(KINDS);
+const EXAMPLES = { subjects: "orders.*.eu", channels: "abcd,0x61-0x66", queues: "^orders\\.", exchanges: "^events$" };
+const ALL = ["subjects", "channels", "queues"];
+export const AMQP = ["queues", "exchanges"];
+const QUEUE_TYPES = { "": "Both", classic: "Classic", quorum: "Quorum" };
 const ADDRESSES = ["subjects", "channels"];
 const KEPT = ["subjects", "queues"];
 
@@ -40,6 +42,13 @@ const GROUPS = {
     { name: "ack_timeout", label: "Ack timeout", type: "text", scopes: ["subjects"], hint: "Such as 5m" },
     { name: "dead_letter", label: "Dead letters go to", type: "text", scopes: KEPT, hint: "A subject, or an exchange" },
   ],
+  AMQP: [
+    { name: "rank", label: "Rank", type: "rank", scopes: AMQP, hint: "Of those with one, only the highest applies." },
+    { name: "dead_letter_key", label: "Dead letters' routing key", type: "text", scopes: ["queues"] },
+    { name: "dead_letter_refused", label: "Refused are dead letters", type: "flag", scopes: ["queues"] },
+    { name: "expires", label: "Delete when unused for", type: "text", scopes: ["queues"], hint: "Such as 1d" },
+    { name: "alternate_exchange", label: "Alternate exchange", type: "text", scopes: ["exchanges"] },
+  ],
   "What may be published": [
     { name: "disabled", label: "Disabled", type: "flag", scopes: ADDRESSES, hint: "Yes refuses every publish." },
     {
@@ -53,7 +62,7 @@ const GROUPS = {
 };
 
 /** @param {PolicyKeys} policy */
-export const scopeKind = (policy) => ALL.find((kind) => kind in policy) ?? "subjects";
+export const scopeKind = (policy) => Object.keys(KINDS).find((kind) => kind in policy) ?? "subjects";
 
 /**
  * The keys that do not say what it applies to.
@@ -68,6 +77,7 @@ function controlFor(type) {
   if (type === "flag") return select({ "": "Not set", true: "Yes", false: "No" });
   if (type === "overflow") return select({ "": "Not set", refuse: "Refuse", "drop-oldest": "Drop the oldest" });
   if (type === "list") return textArea({ rows: 2 });
+  if (type === "rank") return input({ type: "number", step: "any" });
   return input(type === "number" ? { type: "number", min: 0 } : {});
 }
 
@@ -78,7 +88,7 @@ function controlFor(type) {
 function parse(type, text) {
   if (type === "flag") return text === "true";
   if (type === "list") return text.split(/\s*\n\s*/);
-  return type === "number" || (type === "size" && /^\d+$/.test(text)) ? Number(text) : text;
+  return type === "number" || type === "rank" || (type === "size" && /^\d+$/.test(text)) ? Number(text) : text;
 }
 
 /**
@@ -105,8 +115,10 @@ export function editPolicy(existing) {
   const pattern = input({ required: true, value: old[kind.value]?.toString() });
   const host = input({ placeholder: "every one", value: old.virtual_host?.toString() });
   const hostField = field("Virtual host", host);
+  const queueType = select(QUEUE_TYPES, old.queue_type?.toString());
+  const typeField = field("Queue type", queueType);
   // Another scope would be another policy.
-  kind.disabled = pattern.disabled = host.disabled = Boolean(existing);
+  kind.disabled = pattern.disabled = host.disabled = queueType.disabled = Boolean(existing);
   const groups = Object.entries(GROUPS).map(([legend, keys]) => {
     const editors = keys.map((key) => keyEditor(key, old[key.name]));
     return { editors, element: fieldGroup(legend, fieldRow(editors.map((it) => it.element))) };
@@ -114,7 +126,8 @@ export function editPolicy(existing) {
 
   function offerKeys() {
     pattern.placeholder = EXAMPLES[kind.value];
-    hostField.hidden = kind.value !== "queues";
+    hostField.hidden = !AMQP.includes(kind.value);
+    typeField.hidden = kind.value !== "queues";
     for (const group of groups) {
       for (const { key, element } of group.editors) element.hidden = !key.scopes.includes(kind.value);
       group.element.hidden = group.editors.every(({ element }) => element.hidden);
@@ -126,7 +139,11 @@ export function editPolicy(existing) {
   async function run() {
     const offered = groups.flatMap((group) => group.editors).filter(({ element }) => !element.hidden);
     const changes = offered.map(({ key, change }) => [key.name, change()]);
-    const scope = { [kind.value]: pattern.value, virtual_host: (!hostField.hidden && host.value) || undefined };
+    const scope = {
+      [kind.value]: pattern.value,
+      virtual_host: (!hostField.hidden && host.value) || undefined,
+      queue_type: (!typeField.hidden && queueType.value) || undefined,
+    };
     // Sending only what was edited keeps the keys that this form lacks, and those that have changed since it opened.
     const saved = await (existing
       ? send("PATCH", withQuery("policies", { id: existing.id }), Object.fromEntries(changes))
@@ -135,7 +152,7 @@ export function editPolicy(existing) {
   }
 
   const hint = !existing && "Replaces any stored policy for the same.";
-  const scopeRow = fieldRow(field("Applies to", kind), field("Pattern", pattern, hint), hostField);
+  const scopeRow = fieldRow(field("Applies to", kind), field("Pattern", pattern, hint), hostField, typeField);
   const content = [scopeRow, groups.map((group) => group.element)];
   edit({ title: existing ? "Edit policy" : "Add policy", content, verb: "Save policy", run });
 }

@@ -2,8 +2,10 @@
 
 import { get, send } from "../api.js";
 import { edit } from "../dialog.js";
+import { h } from "../dom.js";
 import { checkbox, field, fieldGroup, fieldRow, input, numberIn, select } from "../forms.js";
 import { loadSession, session, signIn } from "../session.js";
+import { code } from "../widgets.js";
 import { listsEditor, patternsEditor } from "./permissions.js";
 
 /** @import { Patterns, User } from "../types.js" */
@@ -75,6 +77,19 @@ function hostChanges(shown, edited, current) {
   ]);
 }
 
+/**
+ * They are shown because they can explain a refusal. Saving leaves them as they are.
+ * @param {User} user
+ */
+function topicPermissions({ topics }) {
+  const lines = Object.entries(topics).flatMap(([host, exchanges]) =>
+    Object.entries(exchanges).map(([exchange, { write, read }]) =>
+      h("p", {}, code(exchange), " in ", code(host), ": write ", code(write || "^$"), ", read ", code(read || "^$")),
+    ),
+  );
+  return lines.length > 0 && fieldGroup("Topic permissions", lines);
+}
+
 /** @param {User} [existing] */
 export function editUser(existing) {
   const name = input({ required: true, value: existing?.name, disabled: Boolean(existing) });
@@ -134,6 +149,7 @@ export function editUser(existing) {
     existing && field("Disabled", disabled, "Closes its connections, and stops its durables from collecting."),
     fieldGroup("Subjects and channels", lists.content),
     fieldGroup("AMQP", patterns.content),
+    existing && topicPermissions(existing),
   ];
   edit({ title: existing ? `Edit ${existing.name}` : "Add user", content, verb: "Save user", run });
 }

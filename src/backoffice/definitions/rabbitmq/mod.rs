@@ -2,6 +2,7 @@
 
 mod policies;
 mod users;
+mod values;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,7 +14,9 @@ pub use users::Account;
 
 use super::arguments::Arguments;
 use super::entries::{BindingEntry, ExchangeEntry, QueueEntry, default_host};
-use super::{Definitions, named, named_in};
+use super::{Definitions, check_host_name, named, named_in};
+use crate::backoffice::json;
+use crate::config::QueueKind;
 
 /// Keys that say where a file is from, and define nothing.
 const REMARKS: [&str; 8] = [
@@ -23,30 +26,36 @@ const REMARKS: [&str; 8] = [
     "product_version",
     "rabbitmq_definition_format",
     "original_cluster_name",
-    "original_vhost_name",
     "explanation",
+    "description",
 ];
+const UNNAMED_HOST: &str = "this is an export of one virtual host, and does not say of which; add \
+                            \"original_vhost_name\": \"NAME\" to it, with / for the default host";
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct File {
+struct File {
     users: Option<Vec<users::Entry>>,
     permissions: Option<Vec<users::Permission>>,
+    topic_permissions: Option<Vec<users::TopicPermission>>,
     vhosts: Option<Vec<VirtualHost>>,
     policies: Option<Vec<policies::Entry>>,
     exchanges: Option<Vec<ExchangeEntry>>,
     queues: Option<Vec<QueueEntry>>,
     bindings: Option<Vec<BindingEntry>>,
-    topic_permissions: Vec<TopicPermission>,
-    parameters: Vec<Parameter>,
-    global_parameters: Vec<Parameter>,
+    parameters: Option<Vec<Parameter>>,
+    global_parameters: Option<Vec<Parameter>>,
+    /// An export of one virtual host describes that host with these three.
+    original_vhost_name: Option<Arc<str>>,
+    limits: Arguments,
+    metadata: Arguments,
     #[serde(flatten)]
     others: BTreeMap<String, IgnoredAny>,
 }
 
 #[derive(Deserialize)]
 struct VirtualHost {
-    name: String,
+    name: Arc<str>,
     #[serde(default)]
     limits: Arguments,
     #[serde(default)]
@@ -55,50 +64,110 @@ struct VirtualHost {
 }
 
 #[derive(Deserialize)]
-struct TopicPermission {
-    user: String,
-    #[serde(default = "default_host")]
-    vhost: Arc<str>,
-    exchange: String,
-}
-
-/// Its value is not read: a shovel's holds passwords.
-#[derive(Deserialize)]
 struct Parameter {
     name: String,
     #[serde(default)]
     component: String,
     #[serde(default = "default_host")]
     vhost: Arc<str>,
+    /// Only an operator policy's is used, and no other is ever quoted, since a shovel's holds passwords.
+    #[serde(default)]
+    value: Value,
+}
+
+pub fn read(bytes: &[u8]) -> Result<Definitions, String> {
+    let mut file: File = json::parse(bytes)?;
+    let is_export = file.others.contains_key("rabbit_version") && file.vhosts.is_none();
+    match file.original_vhost_name.take() {
+        Some(host) => file.move_into(host)?,
+        // Its policies would act on the queues of whichever host it was taken for.
+        None if is_export && has_entry_without_host(bytes)? => return Err(UNNAMED_HOST.into()),
+        None => {}
+    }
+    file.read()
+}
+
+fn has_entry_without_host(bytes: &[u8]) -> Result<bool, String> {
+    #[derive(Deserialize)]
+    struct Entry {
+        vhost: Option<IgnoredAny>,
+    }
+    #[derive(Deserialize)]
+    struct Lists {
+        policies: Option<Vec<Entry>>,
+        parameters: Option<Vec<Entry>>,
+        exchanges: Option<Vec<Entry>>,
+        queues: Option<Vec<Entry>>,
+        bindings: Option<Vec<Entry>>,
+    }
+    let Lists { policies, parameters, exchanges, queues, bindings } = json::parse(bytes)?;
+    Ok([policies, parameters, exchanges, queues, bindings].iter().flatten().flatten().any(|it| it.vhost.is_none()))
 }
 
 impl File {
-    pub fn read(self) -> Result<Definitions, String> {
-        let Self { users, permissions, vhosts, policies, exchanges, queues, bindings, .. } = self;
-        let has_settings = users.is_some() || permissions.is_some() || vhosts.is_some() || policies.is_some();
+    /// Adds the host that an export of one virtual host is from, and puts all its entries there.
+    fn move_into(&mut self, name: Arc<str>) -> Result<(), String> {
+        check_host_name(&name).map_err(|why| format!("original_vhost_name: {why}"))?;
+        let hosts = (self.policies.iter_mut().flatten().map(|it| &mut it.vhost))
+            .chain(self.parameters.iter_mut().flatten().map(|it| &mut it.vhost))
+            .chain(self.exchanges.iter_mut().flatten().map(|it| &mut it.vhost))
+            .chain(self.queues.iter_mut().flatten().map(|it| &mut it.vhost))
+            .chain(self.bindings.iter_mut().flatten().map(|it| &mut it.vhost))
+            .chain(self.permissions.iter_mut().flatten().map(|it| &mut it.vhost))
+            .chain(self.topic_permissions.iter_mut().flatten().map(|it| &mut it.vhost));
+        for host in hosts {
+            if *host != name && *host != default_host() {
+                let (own, other) = (named("virtual host", &name), named("virtual host", host));
+                return Err(format!("this is an export of {own}, but an entry is for {other}; make the two agree"));
+            }
+            *host = name.clone();
+        }
+        let (limits, metadata) = (self.limits.clone(), self.metadata.clone());
+        self.vhosts.get_or_insert_default().push(VirtualHost { name, limits, metadata, default_queue_type: None });
+        Ok(())
+    }
+
+    fn read(self) -> Result<Definitions, String> {
+        let Self { users, permissions, topic_permissions, vhosts, policies, exchanges, queues, bindings, .. } = self;
+        let has_users = users.is_some() || permissions.is_some() || topic_permissions.is_some();
+        let has_settings = has_users || vhosts.is_some() || policies.is_some() || self.parameters.is_some();
         if !has_settings && exchanges.is_none() && queues.is_none() && bindings.is_none() {
             return Err("there are no definitions in it; give an export of corecast's or of RabbitMQ's".into());
         }
-        let mut all = Definitions::default();
+        let mut all = Definitions { queues_take_default_type: true, ..Definitions::default() };
         vhosts.into_iter().flatten().for_each(|host| host.read(&mut all));
-        users::read(users.unwrap_or_default(), permissions.unwrap_or_default(), &mut all)?;
-        policies::read(policies.unwrap_or_default(), &mut all);
+        let topics = topic_permissions.unwrap_or_default();
+        users::read(users.unwrap_or_default(), permissions.unwrap_or_default(), topics, &mut all)?;
+        let mut policies = policies.unwrap_or_default();
+        for (index, parameter) in self.parameters.into_iter().flatten().enumerate() {
+            policies.extend(parameter.read(&mut all).map_err(|why| format!("parameters[{index}].value: {why}"))?);
+        }
+        policies::read(policies, &mut all);
         all.add_topology(exchanges.unwrap_or_default(), queues.unwrap_or_default(), bindings.unwrap_or_default());
-        for TopicPermission { user, vhost, exchange } in self.topic_permissions {
-            let what = format!("{} {}", named("the topic permission of", &user), named_in("on", &exchange, &vhost));
-            all.skip(what, "corecast has none, so the user may use every routing key there; narrow its patterns");
-        }
-        for Parameter { name, component, vhost } in self.parameters {
-            let why = "corecast has no shovels, federation, operator policies or limits for a virtual host";
-            all.skip(named_in(&format!("{component} parameter"), &name, &vhost), why);
-        }
-        for Parameter { name, .. } in self.global_parameters {
+        for Parameter { name, .. } in self.global_parameters.into_iter().flatten() {
             all.skip(named("global parameter", &name), "corecast has none");
         }
         for key in self.others.keys().filter(|key| !REMARKS.contains(&key.as_str())) {
             all.skip(named("key", key), "it is not known");
         }
         Ok(all)
+    }
+}
+
+impl Parameter {
+    /// Gives an operator policy, and lists any other kind.
+    fn read(self, all: &mut Definitions) -> Result<Option<policies::Entry>, String> {
+        let Self { name, component, vhost, value } = self;
+        if component != "operator_policy" {
+            let why = "corecast has no shovels, federation or limits for a virtual host";
+            all.skip(named_in(&format!("{component} parameter"), &name, &vhost), why);
+            return Ok(None);
+        }
+        let Arguments(mut fields) = value.try_into()?;
+        fields.extend([("name".into(), name.into()), ("vhost".into(), (*vhost).into())]);
+        let mut entry: policies::Entry = json::parse(Value::from(fields).to_string().as_bytes())?;
+        entry.is_operator = true;
+        Ok(Some(entry))
     }
 }
 
@@ -109,9 +178,17 @@ impl VirtualHost {
             all.skip(named("the limits of virtual host", &self.name), "corecast's are for the broker; see [limits]");
         }
         let kind = self.metadata.0.get("default_queue_type").and_then(Value::as_str);
-        if kind.or(self.default_queue_type.as_deref()).is_some_and(|kind| !matches!(kind, "classic" | "undefined")) {
-            let why = "a queue is classic unless it says otherwise; have clients declare x-queue-type";
-            all.skip(named("the default queue type of virtual host", &self.name), why);
+        let kind = match kind.or(self.default_queue_type.as_deref()) {
+            None | Some("undefined") => return,
+            Some("classic" | "rabbit_classic_queue") => QueueKind::Classic,
+            Some("quorum" | "rabbit_quorum_queue") => QueueKind::Quorum,
+            Some(_) => {
+                let why = "corecast has only classic and quorum queues; make it one of those";
+                return all.skip(named("the default queue type of virtual host", &self.name), why);
+            }
+        };
+        if check_host_name(&self.name).is_ok() {
+            all.default_queue_types.insert(self.name, kind);
         }
     }
 }

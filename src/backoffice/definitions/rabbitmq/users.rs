@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::access::NamePattern;
-use crate::access::{Password, PasswordHash, Patterns, RabbitAlgorithm, User};
+use super::values::{pattern, whole_number};
+use crate::access::{Password, PasswordHash, Patterns, RabbitAlgorithm, TopicPatterns, Topics, User};
 use crate::backoffice::definitions::arguments::Arguments;
 use crate::backoffice::definitions::entries::default_host;
-use crate::backoffice::definitions::{Definitions, MAX_NAME_BYTES, named, named_in, own};
+use crate::backoffice::definitions::{Definitions, check_host_name, named, named_in, own};
 
 #[derive(Deserialize)]
 pub struct Entry {
@@ -29,6 +30,7 @@ pub struct Entry {
     read: Option<IgnoredAny>,
     write: Option<IgnoredAny>,
     amqp: Option<IgnoredAny>,
+    topics: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -43,8 +45,18 @@ enum Tags {
 pub struct Permission {
     user: Arc<str>,
     #[serde(default = "default_host")]
-    vhost: Arc<str>,
+    pub vhost: Arc<str>,
     configure: String,
+    write: String,
+    read: String,
+}
+
+#[derive(Deserialize)]
+pub struct TopicPermission {
+    user: Arc<str>,
+    #[serde(default = "default_host")]
+    pub vhost: Arc<str>,
+    exchange: String,
     write: String,
     read: String,
 }
@@ -56,6 +68,7 @@ pub struct Account {
     /// `None` if the file has only permissions for it.
     profile: Option<Profile>,
     amqp: BTreeMap<String, Arc<Patterns>>,
+    topics: BTreeMap<String, Topics>,
 }
 
 #[derive(Debug)]
@@ -75,11 +88,24 @@ enum Secret {
     Plain(Password),
 }
 
-pub fn read(users: Vec<Entry>, permissions: Vec<Permission>, all: &mut Definitions) -> Result<(), String> {
+pub fn read(
+    users: Vec<Entry>,
+    permissions: Vec<Permission>,
+    topics: Vec<TopicPermission>,
+    all: &mut Definitions,
+) -> Result<(), String> {
     let mut accounts = BTreeMap::new();
-    let account = |name: &Arc<str>, profile| Account { name: name.clone(), profile, amqp: BTreeMap::new() };
+    let account = |name: &Arc<str>, profile| Account {
+        name: name.clone(),
+        profile,
+        amqp: BTreeMap::new(),
+        topics: BTreeMap::new(),
+    };
     for user in users {
-        if [user.admin, user.monitor, user.disabled, user.read, user.write, user.amqp].iter().any(Option::is_some) {
+        if [user.admin, user.monitor, user.disabled, user.read, user.write, user.amqp, user.topics]
+            .iter()
+            .any(Option::is_some)
+        {
             return Err(own::UNMARKED.into());
         }
         if let Err(why) = User::check_name(&user.name) {
@@ -88,25 +114,35 @@ pub fn read(users: Vec<Entry>, permissions: Vec<Permission>, all: &mut Definitio
             return Err(format!("{} is there twice; merge the two", named("user", &user.name)));
         }
     }
+    // Rights that cannot be read are stored as none, or the user would keep the wider ones that it may have.
     for Permission { user, vhost, configure, write, read } in permissions {
-        if &*vhost == User::EVERY_HOST || !(1..=MAX_NAME_BYTES).contains(&vhost.len()) {
-            all.skip(named_in("the permissions of user", &user, &vhost), "no virtual host can have that name");
+        let what = named_in("the permissions of user", &user, &vhost);
+        if check_host_name(&vhost).is_err() {
+            all.skip(what, "no virtual host can have that name");
             continue;
         }
-        let mut pattern = |right: &str, text: String| {
-            NamePattern::try_from(text).unwrap_or_else(|why| {
-                let what = named_in(&format!("the {right} permission of user"), &user, &vhost);
-                all.skip(what, format_args!("{why}; it allows nothing until you give another"));
-                NamePattern::default()
-            })
-        };
-        let patterns = Patterns {
-            configure: pattern("configure", configure),
-            write: pattern("write", write),
-            read: pattern("read", read),
-        };
+        let read_all =
+            || Ok(Patterns { configure: pattern(&configure)?, write: pattern(&write)?, read: pattern(&read)? });
+        let patterns = read_all().unwrap_or_else(|why: String| {
+            all.skip(what, format_args!("{why}; the user has no right there until you correct it"));
+            Patterns::default()
+        });
         let account = accounts.entry(user.clone()).or_insert_with(|| account(&user, None));
         account.amqp.insert(vhost.to_string(), Arc::new(patterns));
+    }
+    for TopicPermission { user, vhost, exchange, write, read } in topics {
+        let what = format!("{} {}", named("the topic permission of", &user), named_in("on", &exchange, &vhost));
+        if check_host_name(&vhost).is_err() {
+            all.skip(what, "no virtual host can have that name");
+            continue;
+        }
+        let read_both = || Ok(TopicPatterns { write: pattern(&write)?, read: pattern(&read)? });
+        let patterns = read_both().unwrap_or_else(|why: String| {
+            all.skip(what, format_args!("{why}; the user may use no routing key there until you correct it"));
+            TopicPatterns::closed()
+        });
+        let account = accounts.entry(user.clone()).or_insert_with(|| account(&user, None));
+        account.topics.entry(vhost.to_string()).or_default().insert(exchange, patterns);
     }
     all.rabbitmq_users = accounts.into_values().collect();
     Ok(())
@@ -132,7 +168,7 @@ impl Entry {
         }
         let mut max_connections = None;
         for (name, limit) in &self.limits.0 {
-            match (name.as_str(), limit.as_i64()) {
+            match (name.as_str(), whole_number(limit)) {
                 // A negative limit is none.
                 ("max-connections", Some(limit)) => max_connections = usize::try_from(limit).ok(),
                 _ => skip(named("the limit", name), "only a whole number of max-connections means something here"),
@@ -149,14 +185,17 @@ impl Entry {
             }
             (hash, _) => hash,
         };
-        let algorithm = self.hashing_algorithm.as_deref().unwrap_or("sha256").to_ascii_lowercase();
-        let algorithm = match algorithm.trim_start_matches("rabbit_password_hashing_") {
-            "sha256" => RabbitAlgorithm::Sha256,
-            "sha512" => RabbitAlgorithm::Sha512,
-            "md5" => return Err("its hash is MD5, which is too weak"),
-            _ => return Err("its hash is not SHA-256 or SHA-512"),
+        // A hash is 4 bytes of salt and a digest, so its length tells the algorithm where the file does not.
+        let (name, algorithm) = match BASE64_STANDARD.decode(hash).or(Err("its hash is not base64"))?.len() {
+            20 => return Err("its hash is MD5, which is too weak"),
+            36 => ("sha256", RabbitAlgorithm::Sha256),
+            68 => ("sha512", RabbitAlgorithm::Sha512),
+            _ => return Err("its hash has the length of neither SHA-256 nor SHA-512"),
         };
-        PasswordHash::of_rabbitmq(algorithm, hash).map(Secret::Hash).or(Err("its hash is damaged, or of another kind"))
+        if self.hashing_algorithm.as_ref().is_some_and(|named| !named.to_ascii_lowercase().ends_with(name)) {
+            return Err("its hash was not made with its hashing_algorithm, or that is not SHA-256 or SHA-512");
+        }
+        PasswordHash::of_rabbitmq(algorithm, hash).map(Secret::Hash).or(Err("its hash is damaged"))
     }
 }
 
@@ -171,9 +210,19 @@ impl Account {
             (None, Some(_)) => User { name: self.name, ..User::default() },
             (None, None) => return None,
         };
+        if let Some(Profile { admin, monitor, .. }) = self.profile {
+            let is_demoted = user.admin && !admin;
+            user.change_role(admin, monitor);
+            // RabbitMQ gives a user no patterns but those in the file, not even for server-named queues.
+            if is_demoted {
+                user.amqp.clear();
+            }
+        }
         user.amqp.extend(self.amqp);
-        let Some(Profile { secret, admin, monitor, max_connections }) = self.profile else { return Some(user) };
-        (user.admin, user.monitor) = (admin, monitor);
+        for (host, topics) in self.topics {
+            user.topics.entry(host).or_default().extend(topics);
+        }
+        let Some(Profile { secret, max_connections, .. }) = self.profile else { return Some(user) };
         match max_connections.map(NonZeroUsize::new) {
             Some(None) => user.disabled = true,
             limit => user.max_connections = limit.unwrap_or(user.max_connections),

@@ -1,6 +1,8 @@
-//! Makes a broker have what a file has. Nothing is removed, and what is there already costs no write.
+//! Makes a broker have what a file has. Nothing else is removed, and what is there already costs no write.
 
-use std::collections::{HashMap, HashSet};
+mod policies;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
@@ -11,14 +13,15 @@ use super::entries::BindingEntry;
 use super::export::Snapshot;
 use super::rabbitmq::Account;
 use super::{Definitions, Skipped, named, named_in};
-use crate::access::User;
+use crate::access::{Password, User};
 use crate::backoffice::error::ApiError;
 use crate::backoffice::{Office, aside};
+use crate::broker::amqp::{Settings, alternate_of, give_default_type};
 use crate::broker::{Broker, CatalogError, Outcome, Reply, Request};
-use crate::config::Policy;
+use crate::config::{Policy, QueueKind};
 use crate::session::declaration::{check_same_exchange, check_same_queue};
 use crate::shard::Stopped;
-use crate::store::{Binding, Definition, Exchange, Queue, Resource, Setting};
+use crate::store::{Binding, Definition, Exchange, Queue, Resource, Setting, SettingName};
 
 /// How many requests wait at the clerk at once. A client's declaration may have to wait behind as many.
 const WINDOW: usize = 64;
@@ -31,6 +34,9 @@ pub struct Report {
     /// How many definitions were there already.
     unchanged: usize,
     pub skipped: Vec<Skipped>,
+    /// What the administrator should know about things that were carried over.
+    #[serde(default)]
+    pub notices: Vec<String>,
     /// Whether it has made the first administrator.
     pub guest_ended: bool,
 }
@@ -63,6 +69,7 @@ impl Display for Report {
 struct Known {
     users: HashMap<Arc<str>, Arc<User>>,
     hosts: HashSet<Arc<str>>,
+    default_queue_types: BTreeMap<Arc<str>, QueueKind>,
     policies: HashMap<String, Policy>,
     exchanges: HashMap<Resource, Arc<Exchange>>,
     queues: HashMap<Resource, Arc<Queue>>,
@@ -73,6 +80,9 @@ struct Known {
 struct Import<'o> {
     office: &'o Office,
     known: Known,
+    /// The exchanges that lead nowhere because all their bindings were left out.
+    dead_ends: HashSet<Resource>,
+    lost_queues: HashSet<Resource>,
     report: Report,
 }
 
@@ -81,6 +91,7 @@ impl From<Snapshot> for Known {
         let mut known = Self {
             users: snapshot.users.into_iter().map(|user| (user.name.clone(), user)).collect(),
             hosts: snapshot.virtual_hosts.into_iter().collect(),
+            default_queue_types: snapshot.default_queue_types,
             policies: snapshot.policies.into_iter().map(|policy| (policy.scope.to_string(), policy)).collect(),
             ..Self::default()
         };
@@ -115,12 +126,20 @@ impl Definitions {
     pub async fn import(self, office: &Office) -> Result<Report, ApiError> {
         let (snapshot, had_administrator) = office.look(|it| (Snapshot::take(it), it.has_administrator())).await?;
         let report = Report { skipped: self.skipped, ..Report::default() };
-        let mut import = Import { office, known: aside(|| snapshot.into()).await?, report };
-        import.virtual_hosts(self.virtual_hosts).await?;
-        import.policies(self.policies).await?;
+        let mut import = Import {
+            office,
+            known: aside(|| snapshot.into()).await?,
+            dead_ends: HashSet::new(),
+            lost_queues: self.lost_queues,
+            report,
+        };
+        import.virtual_hosts(self.virtual_hosts, self.default_queue_types).await?;
         import.exchanges(self.exchanges).await?;
-        import.queues(self.queues).await?;
+        import.queues(self.queues, self.queues_take_default_type).await?;
         import.bindings(self.bindings).await?;
+        import.note_dead_ends();
+        // A policy may make dead letters of waiting messages at once, so their way must be there first.
+        import.policies(self.policies).await?;
         // These come last, so that an import that ends part way leaves its caller able to repeat it.
         import.users(self.users, self.rabbitmq_users).await?;
         let guest_ended = !had_administrator && office.look(Broker::has_administrator).await?;
@@ -162,22 +181,32 @@ impl Import<'_> {
         Ok(items.into_iter().zip(outcomes).collect())
     }
 
-    async fn virtual_hosts(&mut self, mut hosts: Vec<Arc<str>>) -> Result<(), ApiError> {
-        self.report.unchanged += hosts.extract_if(.., |host| !self.known.hosts.insert(host.clone())).count();
-        let set = self.ask_all(hosts, |host| Request::Set(Setting::VirtualHost(host.clone()))).await?;
-        self.report.changed.virtual_hosts = set.len();
-        Ok(())
-    }
-
-    async fn policies(&mut self, mut policies: Vec<Policy>) -> Result<(), ApiError> {
-        let is_in_force = |policy: &mut Policy| self.known.policies.get(&policy.scope.to_string()) == Some(policy);
-        self.report.unchanged += policies.extract_if(.., is_in_force).count();
-        let configured = self.office.settings.borrow().policy_scopes.clone();
-        for policy in policies.extract_if(.., |policy| configured.contains(&policy.scope)) {
-            self.skip(format_args!("policy for {}", policy.scope), "the config file has another; take that out");
+    async fn virtual_hosts(
+        &mut self,
+        mut hosts: Vec<Arc<str>>,
+        types: BTreeMap<Arc<str>, QueueKind>,
+    ) -> Result<(), ApiError> {
+        let there = Vec::from_iter(hosts.extract_if(.., |host| !self.known.hosts.insert(host.clone())));
+        let added = self.ask_all(hosts, |host| Request::Set(Setting::VirtualHost(host.clone()))).await?;
+        let mut retyped = Vec::new();
+        for (host, kind) in types {
+            if !self.known.hosts.contains(&host) {
+                self.skip(
+                    named("the default queue type of virtual host", &host),
+                    "there is no such host; add it to the file",
+                );
+            } else if self.known.default_queue_types.insert(host.clone(), kind).unwrap_or_default() != kind {
+                retyped.push((host, kind));
+            }
         }
-        let set = self.ask_all(policies, |policy| Request::Set(Setting::Policy(Arc::new(policy.clone())))).await?;
-        self.report.changed.policies = set.len();
+        let retyped = self.ask_all(retyped, |(host, kind)| match kind {
+            QueueKind::Classic => Request::Unset(SettingName::DefaultQueueType(host.clone())),
+            QueueKind::Quorum => Request::Set(Setting::DefaultQueueType(host.clone(), *kind)),
+        });
+        let retyped = retyped.await?.into_iter().map(|((host, _), _)| host);
+        let changed: HashSet<_> = added.into_iter().map(|(host, _)| host).chain(retyped).collect();
+        self.report.unchanged += there.iter().filter(|host| !changed.contains(*host)).count();
+        self.report.changed.virtual_hosts = changed.len();
         Ok(())
     }
 
@@ -207,10 +236,15 @@ impl Import<'_> {
         Ok(())
     }
 
-    async fn queues(&mut self, queues: Vec<Queue>) -> Result<(), ApiError> {
+    async fn queues(&mut self, queues: Vec<Queue>, take_default_type: bool) -> Result<(), ApiError> {
         let mut new = Vec::new();
-        for queue in queues.into_iter().map(Arc::new) {
-            match (self.known.check_host(&queue.resource), self.known.queues.get(&queue.resource).cloned()) {
+        for mut queue in queues {
+            let existing = self.known.queues.get(&queue.resource).cloned();
+            if take_default_type && let Some(&kind) = self.known.default_queue_types.get(&queue.resource.host) {
+                give_default_type(&mut queue, kind, existing.as_deref());
+            }
+            let queue = Arc::new(queue);
+            match (self.known.check_host(&queue.resource), existing) {
                 (Ok(()), None) => {
                     self.known.queues.insert(queue.resource.clone(), queue.clone());
                     new.push(queue);
@@ -241,11 +275,15 @@ impl Import<'_> {
             match entry.read(|name| self.known.exchange(name), queue) {
                 Ok(binding) if self.known.bindings.insert(binding.clone()) => new.push((entry, Arc::new(binding))),
                 Ok(_) => self.report.unchanged += 1,
-                Err(why) => self.skip(entry, why),
+                Err(why) => {
+                    self.dead_ends.insert(Resource { host: entry.vhost.clone(), name: entry.source.clone() });
+                    self.skip(entry, why);
+                }
             }
             // Other requests and signals need this thread too.
             tokio::task::consume_budget().await;
         }
+        self.known.bindings.iter().for_each(|binding| _ = self.dead_ends.remove(&binding.source));
         let define = |(_, binding): &(_, Arc<Binding>)| Request::Define(Definition::Binding(binding.clone()));
         for ((entry, _), outcome) in self.ask_all(new, define).await? {
             match outcome? {
@@ -254,6 +292,24 @@ impl Import<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Names the queues and exchanges whose own arguments pass messages to an exchange that now leads nowhere.
+    fn note_dead_ends(&mut self) {
+        let Known { queues, exchanges, .. } = &self.known;
+        let queues = queues.values().map(|it| ("queue", &it.resource, Settings::of(it).dead_letter_exchange));
+        let exchanges = exchanges
+            .values()
+            .map(|it| ("exchange", &it.resource, alternate_of(it).and_then(|name| Some(name.text()?.into()))));
+        let mut notices = Vec::from_iter(queues.chain(exchanges).filter_map(|(kind, Resource { host, name }, next)| {
+            let next = Resource { host: host.clone(), name: String::from_utf8_lossy(&next?).into() };
+            self.dead_ends.contains(&next).then(|| {
+                let (what, next) = (named_in(kind, name, host), named("exchange", &next.name));
+                format!("what {what} passes on to {next} is dropped, since that exchange's bindings were not imported; correct them before clients publish")
+            })
+        }));
+        notices.sort();
+        self.report.notices.extend(notices);
     }
 
     async fn users(&mut self, mut users: Vec<User>, accounts: Vec<Account>) -> Result<(), ApiError> {
@@ -265,6 +321,8 @@ impl Import<'_> {
                 None => self.skip(what, "there is no such user; add it to the file"),
             }
         }
+        let guest = users.iter().find(|user| &*user.name == User::GUEST && !user.disabled).cloned();
+        self.report.notices.extend(aside(move || notice_of_guest(&guest?)).await?);
         let is_there = |user: &mut User| self.known.users.get(&user.name).is_some_and(|old| **old == *user);
         self.report.unchanged += users.extract_if(.., is_there).count();
         // A new administrator must be there before the last of the old ones can be demoted.
@@ -277,6 +335,17 @@ impl Import<'_> {
         }
         Ok(())
     }
+}
+
+/// Most of RabbitMQ's exports still have its default user. This checks a password, which may be slow.
+fn notice_of_guest(guest: &User) -> Option<String> {
+    let is_well_known = guest.password_hash.as_ref()?.is_of(&Password::new(User::GUEST.as_bytes()).ok()?);
+    let role = if guest.admin { "the administrator" } else { "the user" };
+    let password = if is_well_known { "the well-known password \"guest\"" } else { "the password that it had" };
+    Some(format!(
+        "the file has {role} \"guest\", who can log in from the broker's machine with {password}; change it with \
+         `corecast user passwd guest`, or remove the user"
+    ))
 }
 
 fn differs(how: impl Into<String>) -> String {

@@ -1,0 +1,86 @@
+//! Importing policies into a broker that has some already, and queues with messages.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::Import;
+use crate::backoffice::definitions::ranking::{self, Gap, describe, ranked_scope};
+use crate::backoffice::definitions::{named, named_in};
+use crate::backoffice::error::ApiError;
+use crate::broker::Request;
+use crate::config::Policy;
+use crate::store::{Resource, Setting, SettingName};
+
+/// What RabbitMQ knows a policy by: its name, its virtual host, and whether it is an operator policy.
+fn identity(policy: &Policy) -> Option<(String, Option<String>, bool)> {
+    let scope = ranked_scope(policy)?;
+    Some((policy.rank.as_ref()?.name.clone()?, scope.host.clone(), scope.is_operator))
+}
+
+impl Import<'_> {
+    pub(super) async fn policies(&mut self, mut policies: Vec<Policy>) -> Result<(), ApiError> {
+        let names: HashSet<_> = policies.iter().filter_map(identity).collect();
+        let is_in_file = |policy: &Policy| identity(policy).is_some_and(|it| names.contains(&it));
+        let scopes: HashSet<_> = policies.iter().map(|policy| policy.scope.to_string()).collect();
+        let configured = self.office.settings.borrow().policy_scopes.clone();
+        let mut gaps = Vec::new();
+        policies.retain_mut(|policy| {
+            let Some(old) = self.known.policies.get(&policy.scope.to_string()).filter(|old| *old != policy) else {
+                return true;
+            };
+            let why = if configured.contains(&policy.scope) {
+                gaps.extend(Gap::of(policy, false));
+                "the config file has another; take that out".into()
+            } else if identity(old).and(identity(policy)).is_some() && !is_in_file(old) && is_higher(old, policy) {
+                format!("{} always comes before it for {}", describe(old), policy.scope)
+            } else {
+                return true;
+            };
+            self.skip(describe(policy), why);
+            false
+        });
+        gaps.extend(policies.iter_mut().filter_map(|policy| self.empty_if_dead_end(policy)));
+        self.report.skipped.extend(ranking::empty_dependents(&mut policies, gaps));
+
+        let is_in_force = |policy: &mut Policy| self.known.policies.get(&policy.scope.to_string()) == Some(policy);
+        self.report.unchanged += policies.extract_if(.., is_in_force).count();
+        ranking::sort_for_import(&mut policies);
+        let set = self.ask_all(policies, |policy| Request::Set(Setting::Policy(Arc::new(policy.clone())))).await?;
+        // A policy whose pattern has changed in the file replaces the one of its name, as it does in RabbitMQ.
+        let mut replaced = Vec::from_iter(self.known.policies.values().filter(|old| {
+            is_in_file(old) && !scopes.contains(&old.scope.to_string()) && !configured.contains(&old.scope)
+        }));
+        // The lowest goes first, or it would act for a moment on the queues of those above it.
+        replaced.sort_by(|a, b| b.precedence(a));
+        self.ask_all(replaced, |old| Request::Unset(SettingName::Policy(old.scope.to_string().into()))).await?;
+        self.report.changed.policies = set.len();
+        Ok(())
+    }
+
+    /// Takes all the settings out of a policy that would make dead letters for an exchange that leads nowhere.
+    fn empty_if_dead_end(&mut self, policy: &mut Policy) -> Option<Gap> {
+        let (host, name) = (ranked_scope(policy)?.host.as_deref()?.into(), policy.rules.dead_letter.clone()?);
+        let target = Resource { host, name };
+        let lost_way = match policy.amqp.dead_letter_key.as_deref() {
+            Some(queue) if target.name.is_empty() => {
+                let queue = Resource { name: queue.into(), ..target };
+                let is_lost = self.lost_queues.contains(&queue) && !self.known.queues.contains_key(&queue);
+                is_lost.then(|| named("queue", &queue.name))
+            }
+            _ => self
+                .dead_ends
+                .contains(&target)
+                .then(|| named_in("the bindings of exchange", &target.name, &target.host)),
+        };
+        let why =
+            format!("its dead letters need {}, which could not be imported; correct that, and import again", lost_way?);
+        let gap = Gap::of(policy, true);
+        self.skip(describe(policy), why);
+        *policy = policy.without_settings();
+        gap
+    }
+}
+
+fn is_higher(policy: &Policy, other: &Policy) -> bool {
+    policy.rank.as_ref().zip(other.rank.as_ref()).is_some_and(|(own, other)| own.level() > other.level())
+}

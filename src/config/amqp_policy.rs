@@ -1,0 +1,101 @@
+//! The parts of a policy that are only for AMQP's queues and exchanges.
+
+use std::cmp::Ordering;
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Number;
+
+use crate::access::NamePattern;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum QueueKind {
+    #[default]
+    Classic,
+    /// It makes every message persistent.
+    Quorum,
+}
+
+/// The queues or exchanges that a policy is for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AmqpScope {
+    pub target: Target,
+    pub pattern: NamePattern,
+    /// Without one, it is for every virtual host.
+    pub host: Option<String>,
+    /// Operator policies are ranked apart from the others, so that a queue can have one of each.
+    pub is_operator: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// The queues of one type, or of both.
+    Queues(Option<QueueKind>),
+    Exchanges,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct AmqpRules {
+    /// Unlike a message's own, it may be 0.
+    pub ttl: Option<Duration>,
+    pub expires: Option<Duration>,
+    pub dead_letter_key: Option<String>,
+    /// Whether a message that a full queue refuses is a dead letter too.
+    pub buries_refused: bool,
+    pub alternate_exchange: Option<String>,
+}
+
+/// A policy's place among those of which only one applies.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rank {
+    pub number: Number,
+    /// Of two with the same number, the one with the lower order applies.
+    pub order: u32,
+    /// It lets an import know a policy whose pattern has changed.
+    pub name: Option<String>,
+}
+
+impl Rank {
+    pub fn level(&self) -> f64 {
+        self.number.as_f64().unwrap_or_default()
+    }
+
+    /// Puts the highest first, and equals by their order.
+    pub fn precedence(&self, other: &Self) -> Ordering {
+        other.level().total_cmp(&self.level()).then(self.order.cmp(&other.order))
+    }
+}
+
+impl AmqpScope {
+    /// Whether it takes in a queue of this type, or without a type an exchange. `None` if the name takes too long to
+    /// match.
+    pub fn covers(&self, host: &str, name: &str, kind: Option<QueueKind>) -> Option<bool> {
+        let is_target = match (self.target, kind) {
+            (Target::Queues(wanted), Some(kind)) => wanted.is_none_or(|wanted| wanted == kind),
+            (target, kind) => target == Target::Exchanges && kind.is_none(),
+        };
+        if is_target && self.host.as_deref().is_none_or(|own| own == host) {
+            self.pattern.try_match(name)
+        } else {
+            Some(false)
+        }
+    }
+}
+
+impl fmt::Display for AmqpScope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let target = match self.target {
+            Target::Queues(None) => "queues",
+            Target::Queues(Some(QueueKind::Classic)) => "classic queues",
+            Target::Queues(Some(QueueKind::Quorum)) => "quorum queues",
+            Target::Exchanges => "exchanges",
+        };
+        write!(f, "the {target} {:?}", self.pattern.as_str())?;
+        if let Some(host) = &self.host {
+            write!(f, " in {host:?}")?;
+        }
+        f.write_str(if self.is_operator { " (operator)" } else { "" })
+    }
+}

@@ -84,6 +84,13 @@ groups:
           summary: Slow receivers of {{ $labels.instance }} miss {{ $value | humanize }} messages a second.
           remedy: Find them with `corecast connections --sort missed`. They need to read faster, or a durable subscription.
 
+      - alert: CorecastBacklogMissesMessages
+        expr: rate(corecast_dropped_messages_total{reason="backlog_full"}[2m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: Full durables of {{ $labels.instance }} miss {{ $value | humanize }} messages a second.
+          remedy: Find the durable with `corecast status`. Consume from it, delete it, or give it more room.
+
       - alert: CorecastBacklogFull
         expr: rate(corecast_refused_messages_total{reason="backlog_full"}[2m]) > 0
         for: 3m

@@ -358,7 +358,11 @@ fn a_queue_that_matches_very_many_filters_still_finds_the_one_taker_with_room() 
         let words = (0..5).map(|word| if label >> word & 1 == 1 { "a." } else { "*." });
         let pattern = Pattern::new(&(words.collect::<String>() + "*")).unwrap();
         cluster.shards[0]
-            .subscribe(client.1, &[b'A' + label], Wanted { prefetch: Some(1), ..Wanted::new(pattern) })
+            .subscribe(
+                client.1,
+                &[b'A' + label],
+                Wanted { prefetch: Some(1), asks_for_queue: true, ..Wanted::new(pattern) },
+            )
             .unwrap();
     }
     (0..40).for_each(|_| cluster.insist(client, |cluster| cluster.send(client, queued(subject))));

@@ -102,9 +102,7 @@ pub fn report(mut events: Events) -> JoinHandle<Option<Refused>> {
                 Event::Connected { server, connection } if was_lost => {
                     note(format_args!("reconnected to {server} as connection {connection}"));
                 }
-                Event::Missed { count, .. } => {
-                    note(format_args!("missed {count} message(s), which were read too slowly or lost"))
-                }
+                Event::Missed { count, .. } => note(format_args!("missed {count} message(s), read too slowly or lost")),
                 Event::Lost { count } => note(format_args!("lost {count} lossy message(s) on the way to the broker")),
                 Event::Skipped { count } => note(format_args!("left out {count} report(s) like these")),
                 Event::Refused { subscription: Some(_), error } => refusal = Some(error),

@@ -99,6 +99,7 @@ impl Options {
     }
 
     /// Drops a subscription's new messages, and counts them as missed, while it holds this many unread bytes.
+    /// Unless they have a QoS below 9, they are [discarded](super::Subscription::discarded), which ends the stream.
     /// The default is 64 MiB.
     pub fn subscription_limit(mut self, bytes: usize) -> Self {
         self.subscription_limit = bytes.max(1);

@@ -93,7 +93,8 @@ impl<'a> Publish<'a> {
         self.choose(|choices| Ok(choices.with_priority(Level::new(level)?)))
     }
 
-    /// From 0 to 9, and 4 by default. Lower levels are shed first for a subscriber who is too slow.
+    /// From 0 to 9. A level below 9 lets the broker shed the message for a subscriber who is too slow, the lowest
+    /// first. Without a level, the message waits for as long as the broker has memory.
     pub fn qos(self, level: u8) -> Self {
         self.choose(|choices| Ok(choices.with_qos(Level::new(level)?)))
     }

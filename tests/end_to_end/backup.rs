@@ -38,7 +38,7 @@ fn restore(dir: &std::path::Path, shards: usize, config: &str) -> Broker {
 
 /// Numbers from 0, each stored before the next is sent, beside traffic that is consumed and so frees segments.
 async fn publish(client: Client, acknowledged: Arc<AtomicUsize>) {
-    let mut passing = client.subscribe("*.passing").await.unwrap();
+    let mut passing = client.subscribe("*.passing").take_queue().await.unwrap();
     for number in 0.. {
         let family = FAMILIES[number % FAMILIES.len()];
         let stored = client.publish(&format!("{family}.kept"), &number.to_string()).queue().persistent().await;
@@ -70,7 +70,7 @@ fn a_backup_under_load_has_every_message_that_was_acknowledged_before_it_with_an
             let restored = restore(&dir, shards, &moving.concat());
             let client = connect(&restored).await;
             let (mut kept, mut missing) =
-                (client.subscribe("*.moved").await.unwrap(), BTreeSet::from_iter(0..acknowledged));
+                (client.subscribe("*.moved").take_queue().await.unwrap(), BTreeSet::from_iter(0..acknowledged));
             while !missing.is_empty() {
                 missing.remove(&text(&kept.next().await.unwrap()).parse().unwrap());
             }

@@ -27,11 +27,18 @@ fn pub_and_sub_ride_out_a_restart() {
 }
 
 #[test]
-fn pub_warns_when_nobody_keeps_a_message_and_fails_when_it_is_refused() {
+fn pub_fails_when_nobody_will_get_a_message_or_it_is_refused() {
     for shards in shard_counts() {
         let broker = Broker::with_config(shards, r#"policy = [{ subjects = "jobs", max_messages = 2 }]"#);
-        let outcome = Tool::start(&broker, "pub orders a --persistent").finish();
-        assert!(outcome.code == Some(0) && outcome.stderr[0].starts_with("warning: no durable"), "{outcome:?}");
+        Tool::start(&broker, "pub orders a --persistent").fails_with("reached no subscriber");
+        Tool::start(&broker, "pub orders a --persistent --latest").succeeds();
+        let subs = ["orders.a", "orders.b --group g"]
+            .map(|it| Tool::start(&broker, &format!("sub {it} --count 1")).subscribed());
+        let input =
+            ["a", "nobody", "nobody", "b"].map(|word| format!(r#"{{"subject":"orders.{word}","payload":"x"}}"#));
+        let publisher = Tool::start(&broker, "pub --json --persistent").feed(lines(&input));
+        publisher.fails_with("2 persistent message(s), the first on line 2, reached no subscriber");
+        subs.into_iter().for_each(|sub| assert_eq!(sub.succeeds(), ["x"]));
 
         let line = Tool::start(&broker, "pub jobs --queue --persistent").feed("a\nb\nc\n").fails_with("backlog-full");
         assert!(line.contains("line 3") && line.contains("2 message(s) were stored, and 1 not"), "{line}");

@@ -171,7 +171,7 @@ fn a_subscription_that_is_not_read_holds_up_no_other_and_counts_what_it_missed()
     with_carriers("", async |broker, client| {
         let options = broker.options().receive_buffer(10_000).subscription_limit(1_000_000);
         let subscriber = options.connect(&broker.url()).await.unwrap();
-        let neglected = subscriber.subscribe("feed.bulk").await.unwrap();
+        let neglected = subscriber.subscribe("feed.bulk").allow_gaps().await.unwrap();
         let mut watched = subscriber.subscribe("feed.end").await.unwrap();
         for _ in 0..3000 {
             client.publish("feed.bulk", &[b'x'; 1000]).await.unwrap();

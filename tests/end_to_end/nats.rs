@@ -256,7 +256,7 @@ fn a_client_that_ignores_pings_is_closed_as_stale() {
 
 #[test]
 fn a_slow_subscriber_learns_from_a_header_how_many_it_missed() {
-    let broker = Broker::with_config(1, "limits.outbox = \"64 KiB\"");
+    let broker = Broker::with_config(1, "limits.outbox = '64 KiB'\npolicy = [{ subjects = 'a', qos = 4 }]");
     let (mut slow, mut publisher) = (Telnet::connect(&broker), Telnet::connect(&broker));
     slow.ask("SUB a 1");
     (0..2000).for_each(|_| publisher.send(format!("PUB a 10000\r\n{}\r\n", "x".repeat(10_000))));

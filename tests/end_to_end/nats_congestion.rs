@@ -16,10 +16,10 @@ use crate::nats_delivery::headers;
 const POLICY: &str = r#"policy = [{ subjects = "quotes", latest = true, last_values = true }]"#;
 
 /// A NATS client that reads only when the test says so.
-struct Plain(BufReader<TcpStream>);
+pub struct Plain(pub BufReader<TcpStream>);
 
 impl Plain {
-    fn connect(broker: &Broker, takes_headers: bool) -> Self {
+    pub fn connect(broker: &Broker, takes_headers: bool) -> Self {
         let stream = TcpStream::connect(&broker.nats).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         socket2::SockRef::from(&stream).set_recv_buffer_size(64 * 1024).unwrap();
@@ -29,7 +29,7 @@ impl Plain {
     }
 
     /// Sends commands and PING. Gives the subject, and the headers and payload, of each message ahead of PONG.
-    fn run(&mut self, commands: &str) -> Vec<(String, String)> {
+    pub fn run(&mut self, commands: &str) -> Vec<(String, String)> {
         self.0.get_mut().write_all(format!("{commands}PING\r\n").as_bytes()).unwrap();
         let mut messages = Vec::new();
         loop {

@@ -32,7 +32,7 @@ fn the_reply_acknowledges_a_persistent_message_or_refuses_it() {
 
 #[test]
 fn sending_a_queue_message_to_a_nats_subscriber_settles_it() {
-    with_brokers("", async |broker, client| {
+    with_brokers(r#"policy = [{ subjects = "jobs", auto_ack = true }]"#, async |broker, client| {
         let nats = async_nats::connect(&broker.nats).await.unwrap();
         for (payload, priority) in [("low", "1"), ("high", "9")] {
             let choices =

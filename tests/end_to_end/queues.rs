@@ -14,7 +14,7 @@ fn queue_messages_wait_and_come_by_priority_and_then_oldest_first() {
             client.publish("jobs.x", payload).queue().priority(priority).await.unwrap();
         }
         client.flush().await.unwrap();
-        let mut jobs = client.subscribe("*.x").await.unwrap();
+        let mut jobs = client.subscribe("*.x").take_queue().await.unwrap();
         assert_eq!(consume(&mut jobs, 6).await, ["high", "high too", "a", "b", "c", "low"]);
     });
 }

@@ -32,7 +32,7 @@ fn other_shard_counts_and_spreads_keep_messages_order_counts_and_ids() {
         }
         let client = connect(broker).await;
         assert_eq!(held(&client, "d").await, 480);
-        let all = consume(&mut client.subscribe("*").durable("d").await.unwrap(), 481).await;
+        let all = consume(&mut client.subscribe("*").durable("d").take_queue().await.unwrap(), 481).await;
         for subject in subjects {
             let own = all.iter().filter_map(|payload| payload.strip_prefix(subject)?.strip_prefix(' '));
             assert!(own.eq(&numbered(80, 1000)), "{subject}");

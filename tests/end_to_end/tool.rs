@@ -5,6 +5,8 @@ use std::process::{Child, ChildStdin, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use crate::harness::{Broker, PATIENCE, corecast};
 
 /// A running command. Dropping it kills it.
@@ -47,6 +49,10 @@ impl Tool {
     pub fn feed(mut self, input: impl AsRef<[u8]>) -> Self {
         self.stdin.as_mut().unwrap().write_all(input.as_ref()).unwrap();
         self
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.process), signal).unwrap();
     }
 
     pub fn next_line(&self) -> String {

@@ -63,7 +63,7 @@ fn add_counters(scrape: &mut Scrape, sample: &Sample) {
     for (name, help, reasons) in [
         (
             "corecast_dropped_messages_total",
-            "Messages that left an outbox unsent, had no queue, or were lost.",
+            "Messages that left an outbox unsent, found a durable full, had no queue, or were lost.",
             &Counter::DROPPED[..],
         ),
         ("corecast_dead_messages_total", "Messages that left a backlog undelivered.", &Counter::DEAD),

@@ -58,7 +58,7 @@ fn last_values_are_paged_in_order_across_shards_and_deleted_for_good() {
 #[test]
 fn a_test_message_arrives_as_it_was_described_and_a_bad_one_not_at_all() {
     with_brokers("", async |broker, client| {
-        let (api, mut all) = (Api::of(broker), client.subscribe("*").await.unwrap());
+        let (api, mut all) = (Api::of(broker), client.subscribe("*").take_queue().await.unwrap());
         for (fields, cause) in [
             (json!({ "payload": "x" }), "either a subject or a channel"),
             (json!({ "subject": "a.*" }), "a.*"),

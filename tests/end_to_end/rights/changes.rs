@@ -101,6 +101,7 @@ fn nobody_acknowledges_away_a_message_that_it_could_not_be_given() {
         enqueue(&site.admin, "jobs.a.1", ["held"]).await;
         ann.send(ClientFrame::Subscribe(Subscribe {
             prefetch: Some(1),
+            take_queue: true,
             ..Subscribe::new(1, FilterKind::Pattern, b"*.a.1")
         }));
         while !matches!(ann.next().unwrap(), BrokerFrame::Message { .. }) {}

@@ -64,6 +64,11 @@ function lead({ kind }, { slowest, largest }) {
       );
     case "backlog_unattended":
       return toBacklog(largest.find((it) => it.consumers === 0 && it.in_rate > 0));
+    case "backlog_missing":
+      return toBacklog(largest.find((it) => it.missed > 0));
+    case "jobs_unacknowledgeable":
+    case "jobs_not_asked_for":
+      return toBacklog(largest.find((it) => it.kind === "queue" && it.consumers === 0));
     case "overflowing":
       return toBacklog(largest.find((it) => isFull(it) && it.in_rate > 0));
     case "refusing":

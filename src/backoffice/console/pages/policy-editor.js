@@ -30,7 +30,7 @@ const GROUPS = {
     { name: "persistent", label: "Persistent", type: "flag", scopes: KEPT },
     { name: "latest", label: "Latest", type: "flag", scopes: ADDRESSES },
     { name: "last_values", label: "Send last values", type: "flag", scopes: ADDRESSES },
-    { name: "qos", label: "QoS", type: "number", scopes: ADDRESSES, hint: "0 to 9" },
+    { name: "qos", label: "QoS", type: "number", scopes: ADDRESSES, hint: "0 to 9. Below 9 may be shed." },
     { name: "priority", label: "Priority", type: "number", scopes: ALL, hint: "0 to 9" },
     { name: "ttl", label: "Time to live", type: "text", scopes: ALL, hint: "Such as 30s" },
   ],
@@ -40,6 +40,7 @@ const GROUPS = {
     { name: "overflow", label: "When full", type: "overflow", scopes: KEPT },
     { name: "max_deliveries", label: "Most deliveries", type: "number", scopes: KEPT },
     { name: "ack_timeout", label: "Ack timeout", type: "text", scopes: ["subjects"], hint: "Such as 5m" },
+    { name: "auto_ack", label: "Auto ack", type: "flag", scopes: ["subjects"], hint: "Yes gives NATS clients jobs." },
     { name: "dead_letter", label: "Dead letters go to", type: "text", scopes: KEPT, hint: "A subject, or an exchange" },
   ],
   AMQP: [

@@ -69,7 +69,7 @@ export function publishPage() {
         field("Latest", latest, "Kept as the last value."),
       ),
       fieldRow(
-        field("QoS", qos, "0 to 9. The lowest is shed first."),
+        field("QoS", qos, "0 to 9. Below 9 may be shed, the lowest first."),
         field("Priority", priority, "0 to 9. The highest is sent first."),
         field("Time to live", ttl, "Such as 30s or 5m."),
       ),

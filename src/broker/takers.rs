@@ -172,7 +172,16 @@ impl Takers {
     /// Gives a taker that has no rota one.
     pub fn join(&mut self, key: TakerKey, rota: Rota) {
         self[key].rotas[0] = Some((rota, None));
-        self.line_up(key);
+        // One that has no room lines up when its home lends again.
+        if self[key].credit != Credit::Refused {
+            self.line_up(key);
+        }
+    }
+
+    /// Takes a taker out of the rota that it has joined. It keeps its messages and its credit, and may join again.
+    pub fn leave(&mut self, key: TakerKey) {
+        self.leave_lines(key);
+        self[key].rotas[0] = None;
     }
 
     /// Has a taker that has no rota join one, once the earlier ones with its pattern have gone.

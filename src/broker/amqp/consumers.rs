@@ -1,8 +1,9 @@
 //! Subscriptions to a queue, on their home and on the queue's owner.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
-use super::Inquiry;
+use super::{Inquiry, QueueFlow, QueueKind};
 use crate::broker::Broker;
 use crate::broker::connection::Slot;
 use crate::broker::errand::{Asker, CatalogError, Reply};
@@ -21,6 +22,17 @@ pub struct Consumer {
     pub is_exclusive: bool,
     /// A lower one gets messages only while no higher one has room.
     pub priority: i16,
+}
+
+impl QueueFlow {
+    /// A consumer's place in line to be the single active one. As on RabbitMQ, only a quorum queue goes by priority.
+    fn rank(&self, consumer: &Consumer, serial: u64) -> (Reverse<i16>, u64) {
+        (Reverse(if self.settings.kind == QueueKind::Quorum { consumer.priority } else { 0 }), serial)
+    }
+
+    fn first_consumer(&self) -> Option<TakerKey> {
+        self.consumers.values().next().copied()
+    }
 }
 
 impl Broker {
@@ -116,11 +128,18 @@ impl Broker {
         if consumer.is_fetcher {
             flow.fetchers.insert(serial, taker);
         } else {
-            flow.consumers.insert(serial, taker);
+            flow.consumers.insert(flow.rank(consumer, serial), taker);
             flow.has_exclusive_consumer = consumer.is_exclusive;
             flow.touch(now);
-            if is_first || !is_single {
-                self.activate(key, taker);
+            match flow.active {
+                _ if !is_single => self.activate(key, taker),
+                None => self.activate_first(key),
+                Some(active) if flow.first_consumer() == Some(taker) => {
+                    flow.is_handing_over = true;
+                    self.takers.leave(active);
+                    self.finish_handover(key);
+                }
+                Some(_) => {}
             }
         }
         self.send_reply(Some(asker), Ok(Reply::Done));
@@ -130,8 +149,29 @@ impl Broker {
         // Its connection may be closing.
         if self.takers[taker].credit != Credit::Ended {
             self.takers.join(taker, Rota::Backlog(key));
-            // So that the first message finds credit standing.
+        }
+        // Asking now lets the first message find credit standing. One that was active before has asked already.
+        if self.takers[taker].credit == Credit::None {
             self.ask(taker);
+        }
+    }
+
+    /// Makes the first in line the single active consumer.
+    fn activate_first(&mut self, key: BacklogKey) {
+        let flow = self.queue_flow(key);
+        (flow.active, flow.is_handing_over) = (flow.first_consumer(), false);
+        if let Some(first) = flow.active {
+            self.activate(key, first);
+        }
+        self.flows.wake(key);
+    }
+
+    /// Lets a consumer with a higher priority take over, once no earlier message can come back from the active one.
+    #[inline]
+    pub(super) fn finish_handover(&mut self, key: BacklogKey) {
+        let flow = self.queue_flow(key);
+        if flow.active.filter(|_| flow.is_handing_over).is_some_and(|active| self.takers[active].holdings.is_empty()) {
+            self.activate_first(key);
         }
     }
 
@@ -141,18 +181,18 @@ impl Broker {
         let (now, is_serving, serial) = (self.now, self.is_serving(), self.takers[taker].serial);
         let flow = self.queue_flow(key);
         flow.fetchers.remove(&serial);
-        if flow.consumers.remove(&serial).is_none() {
+        if flow.consumers.remove(&flow.rank(consumer, serial)).is_none() {
             return;
         }
         flow.has_exclusive_consumer = false;
         flow.touch(now);
-        match flow.consumers.first_key_value() {
-            Some((&later, &next)) if flow.settings.has_single_active_consumer && serial < later => {
-                self.activate(key, next)
-            }
-            // Consumers that leave because the broker stops will be back.
-            None if flow.queue.is_auto_delete && is_serving => self.delete_queue(key, None, Reply::Done),
-            _ => self.flows.wake(key),
+        // Consumers that leave because the broker stops will be back.
+        if flow.consumers.is_empty() && flow.queue.is_auto_delete && is_serving {
+            self.delete_queue(key, None, Reply::Done);
+        } else if flow.active == Some(taker) {
+            self.activate_first(key);
+        } else {
+            self.flows.wake(key);
         }
     }
 

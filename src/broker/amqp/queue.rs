@@ -1,5 +1,6 @@
 //! A queue on its owner: questions about it, its length limit, and its end.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
@@ -50,8 +51,12 @@ pub struct QueueFlow {
     pub queue: Arc<Queue>,
     pub settings: Settings,
     pub is_feed: bool,
-    /// By serial number. If only one is active, it is the first.
-    pub(super) consumers: BTreeMap<u64, TakerKey>,
+    /// In the order in which they become active, if only one may be. See [`QueueFlow::rank`].
+    pub(super) consumers: BTreeMap<(Reverse<i16>, u64), TakerKey>,
+    /// The single active consumer, if the queue has one.
+    pub(super) active: Option<TakerKey>,
+    /// That consumer gets no more messages, and another takes over once it has settled those that it has.
+    pub(super) is_handing_over: bool,
     pub(super) fetchers: BTreeMap<u64, TakerKey>,
     pub(super) has_exclusive_consumer: bool,
     pub expires_at: Option<Time>,
@@ -101,6 +106,8 @@ impl QueueFlow {
             settings,
             is_feed,
             consumers,
+            active: None,
+            is_handing_over: false,
             fetchers,
             has_exclusive_consumer,
             expires_at,
@@ -222,6 +229,7 @@ impl Broker {
             }
             return;
         }
+        self.finish_handover(key);
         // A TTL of 0 lets a message go to a consumer that has room, and no further.
         let (now, offered_at) = (self.now, self.queue_flow(key).offered_at);
         let (is_in_time, start) = (offered_at.is_none_or(|at| now < at + GRACE_TIME), offered_at.unwrap_or(now));

@@ -161,6 +161,68 @@ fn a_single_active_consumer_gets_everything_and_the_oldest_other_takes_over() {
 }
 
 #[test]
+fn a_higher_priority_takes_over_a_single_active_quorum_queue_once_the_active_consumer_has_settled() {
+    with_peers("", async |broker, peer| {
+        peer.queue("q", "x-queue-type=quorum x-single-active-consumer=true").await;
+        let (low, high) = (Peer::connect(broker).await, Peer::connect(broker).await);
+        let mut first = low.consume("q", "").await;
+        peer.publish("", "q", ["1"]).await;
+        let held = receive(&mut first, 1).await.remove(0);
+        let mut second = high.consume("q", "x-priority=5").await;
+        peer.publish("", "q", ["2"]).await;
+        assert_eq!(peer.count("q").await, 1, "neither gets it while an earlier one may come back");
+        low.requeue(&held).await;
+        let taken = receive(&mut second, 2).await;
+        assert_eq!(bodies(&taken), ["1", "2"]);
+
+        let mut lesser = low.consume("q", "x-priority=3").await;
+        let mut equal = low.consume("q", "x-priority=5").await;
+        peer.publish("", "q", ["3"]).await;
+        assert_eq!(bodies(&receive(&mut second, 1).await), ["3"]);
+        assert_eq!(high.cancel(second).await.len(), 0);
+        peer.publish("", "q", ["4"]).await;
+        assert_eq!(bodies(&receive(&mut equal, 1).await), ["4"]);
+        assert_eq!(low.cancel(equal).await.len(), 0);
+        peer.publish("", "q", ["5"]).await;
+        low.ack(&receive(&mut lesser, 1).await[0]).await;
+
+        // An idle consumer is replaced at once.
+        let mut highest = high.consume("q", "x-priority=9").await;
+        peer.publish("", "q", ["6"]).await;
+        assert_eq!(bodies(&receive(&mut highest, 1).await), ["6"]);
+        assert_eq!([low.cancel(first).await.len(), low.cancel(lesser).await.len()], [0, 0]);
+    });
+}
+
+#[test]
+fn a_single_active_consumer_goes_on_with_its_whole_prefetch_after_a_higher_one_has_come_and_gone() {
+    with_peers("", async |broker, peer| {
+        peer.queue("q", "x-queue-type=quorum x-single-active-consumer=true").await;
+        let (low, high) = (Peer::connect(broker).await, Peer::connect(broker).await);
+        low.prefetch(2, false).await;
+        let mut consumer = low.consume("q", "").await;
+        peer.publish("", "q", numbered(8, 1)).await;
+        for pair in numbered(8, 1).chunks(2) {
+            let held = receive(&mut consumer, 2).await;
+            assert_eq!(bodies(&held), pair);
+            assert_eq!(high.cancel(high.consume("q", "x-priority=5").await).await.len(), 0);
+            low.basic_ack(held[1].delivery_tag, BasicAckOptions { multiple: true }).await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_single_active_classic_queue_does_not_go_by_priority() {
+    with_peers("", async |_, peer| {
+        peer.queue("q", "x-single-active-consumer=true").await;
+        let (mut first, second) = (peer.consume("q", "").await, peer.consume("q", "x-priority=5").await);
+        peer.publish("", "q", ["1"]).await;
+        assert_eq!(bodies(&receive(&mut first, 1).await), ["1"]);
+        assert_eq!(peer.cancel(second).await.len(), 0);
+    });
+}
+
+#[test]
 fn direct_reply_to_brings_each_requester_its_own_answers_while_it_consumes() {
     const REPLY_TO: &str = "amq.rabbitmq.reply-to";
     with_peers("", async |broker, server| {

@@ -55,6 +55,7 @@ impl Broker {
         let entered = self.gate.entered;
         self.connections.budget.renew();
         self.dispatch();
+        debug_assert!(self.connections.used_up.is_empty(), "`after_message` follows every delivery");
         self.send_confirms();
         self.start_rounds();
         self.watch_memory();
@@ -134,6 +135,7 @@ impl Broker {
 
     /// Saves what is only in memory, and syncs the log. Says whether that is done; until then, go on with turns and jobs.
     pub fn close(&mut self) -> bool {
+        self.drop_parked();
         let saves: [(fn(&mut Store, Time) -> Room, _); 2] =
             [(Store::save_resident, "transient messages of backlogs"), (Store::save_last_values, "last values")];
         for (save, what) in saves {

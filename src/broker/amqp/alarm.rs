@@ -5,6 +5,8 @@
 
 use std::time::Duration;
 
+use tracing::warn;
+
 use crate::broker::Broker;
 use crate::broker::connection::Slot;
 use crate::broker::gate::Gate;
@@ -61,11 +63,19 @@ impl Broker {
                 self.amqp.parked.push_front((origin, ticket, message));
                 break;
             }
+            self.after_message();
             self.amqp.parked_bytes -= Gate::OVERHEAD + message.as_bytes().len();
             self.has_more = true;
         }
         self.amqp.unpark_at = self.has_parked().then(|| self.now + RETRY_AFTER);
         self.update_alarm();
+    }
+
+    /// Gives up the messages that the disk still has no room for, as the broker stops.
+    pub(in crate::broker) fn drop_parked(&mut self) {
+        if let count @ 1.. = std::mem::take(&mut self.amqp.parked).len() {
+            warn!(shard = %self.shard, "the disk is full, so {count} unconfirmed AMQP message(s) are lost; free some space");
+        }
     }
 
     fn update_alarm(&mut self) {

@@ -10,9 +10,11 @@ use tempfile::NamedTempFile;
 
 use super::peer::*;
 use super::socket::{PERSISTENT, Socket, frame_of};
-use crate::clients::numbered;
+use crate::clients::{eventually, numbered};
 use crate::full_disk::{ballast, on_small_disk};
 use crate::harness::Broker;
+use crate::http::Api;
+use crate::nats::Telnet;
 
 const LEN: usize = 10_000;
 
@@ -155,6 +157,39 @@ fn a_commit_and_a_publish_to_a_subject_wait_out_the_alarm() {
             assert_eq!(next, Some(Method::id(&answer)));
         }
         peer.await_count("other", 2).await;
+    });
+}
+
+#[test]
+fn a_message_that_has_waited_out_the_alarm_ends_a_subscription_at_its_maximum() {
+    with_queue(async |broker, peer| {
+        let mut subscriber = Telnet::connect(broker);
+        assert_eq!(subscriber.ask("SUB a 1|UNSUB 1 1"), "");
+        let first_ballast = ballast();
+        let (mut publisher, second_ballast) = Publisher::fill(broker, false);
+        // On one shard, it waits behind the persistent messages.
+        publisher.socket.publish("amq.subjects", "a", b"\0\0", b"last");
+        publisher.socket.send(Qos::default());
+        while !matches!(publisher.hear(), Method::QosOk(_)) {}
+        drop((first_ballast, second_ballast));
+        assert_eq!([subscriber.line(), subscriber.line()], ["MSG a 1 4\r\n", "last\r\n"]);
+        drop(subscriber);
+
+        let api = Api::of(broker);
+        let has_left = async || !api.get("/api/connections").ok().to_string().contains("\"nats\"");
+        eventually("the subscriber has left", has_left).await;
+        peer.publish("amq.subjects", "a", ["after"]).await;
+        peer.await_count("q", publisher.sent).await;
+    });
+}
+
+#[test]
+fn a_stop_on_a_full_disk_logs_how_many_waiting_messages_are_lost() {
+    with_queue(async |broker, _| {
+        let (publisher, _ballast) = Publisher::fill(broker, true);
+        drop(publisher);
+        broker.stop();
+        broker.await_log("unconfirmed AMQP message(s) are lost");
     });
 }
 

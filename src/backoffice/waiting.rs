@@ -25,6 +25,8 @@ use crate::store::MessageId;
 
 /// How many are sent back at once.
 const BATCH: usize = 256;
+const NO_ORIGIN: &str = "the broker has no record of where it came from, since a client published it here or an \
+                         earlier release stored it; consume or remove it";
 
 pub fn routes() -> Router<Office> {
     Router::new()
@@ -217,7 +219,7 @@ async fn return_to_origins(
     let mut sent = Vec::new();
     for (letter, errand) in letters.iter().zip(Vec::from_iter(letters.iter().map(start))) {
         let reason = match errand {
-            None => "it is no dead letter; consume or remove it".into(),
+            None => NO_ORIGIN.into(),
             Some((place, outcome)) => match outcome.await? {
                 Ok(Reply::Count(1..)) => {
                     sent.push(letter.id);

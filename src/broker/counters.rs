@@ -21,8 +21,10 @@ pub enum Counter {
     Replaced,
     /// Transient messages that a durable or a feed has missed.
     NoRoomInBacklog,
-    /// AMQP messages that went to no queue.
+    /// AMQP messages that went to no queue, dead letters among them.
     Unroutable,
+    /// Dead letters that were kept from a queue, because they would have gone round for ever.
+    Cycle,
     /// Lossy publishes that did not arrive.
     Lost,
     /// These four have left a backlog undelivered, as dead letters or for good.
@@ -52,12 +54,13 @@ pub struct Counts([u64; COUNT]);
 
 impl Counter {
     /// These three name the counters that differ only in their reasons.
-    pub const DROPPED: [(&str, Self); 6] = [
+    pub const DROPPED: [(&str, Self); 7] = [
         ("shed", Self::Shed),
         ("expired", Self::Expired),
         ("replaced", Self::Replaced),
         ("backlog_full", Self::NoRoomInBacklog),
         ("unroutable", Self::Unroutable),
+        ("cycle", Self::Cycle),
         ("lost", Self::Lost),
     ];
     pub const DEAD: [(&str, Self); 4] = [

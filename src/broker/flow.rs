@@ -31,6 +31,9 @@ pub struct Flow {
     pub timeouts_at: Option<Time>,
     /// When to try again with dead letters, after one was refused.
     pub burials_at: Option<Time>,
+    /// Whether the log has said that it drops dead letters from a cycle, and that it drops some that have no queue.
+    pub has_logged_cycle: bool,
+    pub has_logged_unroutable: bool,
     /// If it is a durable's.
     pub subscribers: usize,
     pub arrivals: Rate,

@@ -113,10 +113,11 @@ impl Broker {
         }
     }
 
-    /// Whether a publisher that waits for a confirm is to hear that nobody gets the message, and nothing keeps it.
+    /// Whether a publisher that has asked is to hear that nobody gets the message, and nothing keeps it.
     #[inline]
     fn is_unroutable(&mut self, ticket: &Ticket, parcel: &Parcel<'_>, outcome: Outcome, is_forwarded: bool) -> bool {
-        if outcome != Ok(0) || !matches!(ticket, Ticket::Confirm(..)) || parcel.message.choices().is_latest() {
+        let wants_to_know = matches!(ticket, Ticket::Confirm(..) | Ticket::Mandatory(..));
+        if outcome != Ok(0) || !wants_to_know || parcel.message.choices().is_latest() {
             return false;
         }
         let matched = self.audiences.of(parcel.message.address());

@@ -3,15 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::dead_letter::{DURABLE, PREFIX, SUBJECT, USER};
+use super::dead_letter::own_headers;
 use super::{Broker, Operator, Reply};
-use crate::access::User;
 use crate::address::{Filter, Subject};
-use crate::message::amqp::{Envelope, Value};
-use crate::message::{Draft, Headers, Message};
+use crate::message::amqp::Envelope;
+use crate::message::{Draft, Message, Notes};
 use crate::store::{Durable, DurableName, Resource};
 
-/// A backlog by its name, as a dead letter's headers have it.
+/// A backlog by its name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Origin {
     /// The queue of its subject.
@@ -22,27 +21,29 @@ pub enum Origin {
 
 impl Origin {
     /// Replaces `out` with the message as it was. `host` is that of the AMQP queue that it is in, if it is in one.
+    ///
+    /// It goes by the broker's notes, so a message that only has a dead letter's headers has no origin.
     pub fn of(letter: Message<'_>, host: Option<&Arc<str>>, out: &mut Vec<u8>) -> Option<Self> {
-        let text = |bytes| str::from_utf8(bytes).ok();
+        let Notes { source, durable, bcc, .. } = Notes::of(letter);
+        let source = source?;
         if let Some(host) = host {
+            // The broker wrote the whole `x-death` of a message that has a source.
             let envelope = Envelope::of(letter);
             let death = envelope.properties.headers().get("x-death")?.items().next()?.table()?;
-            let name = |value: Option<Value<'_>>| value?.text().filter(|it| it.len() <= 255).map(<[u8]>::to_vec);
-            let (exchange, key) = (name(death.get("exchange"))?, name(death.get("routing-keys")?.items().next())?);
-            Envelope { exchange: &exchange, routing_key: &key, ..envelope }.encode(letter.payload(), out);
-            return Some(Self::Amqp(Resource { host: host.clone(), name: text(death.get("queue")?.text()?)?.into() }));
+            let (exchange, routing_key) =
+                (death.get("exchange")?.text()?, death.get("routing-keys")?.items().next()?.text()?);
+            Envelope { exchange, routing_key, ..envelope }.encode(&[], out);
+            Notes { bcc, ..Notes::default() }.finish(letter.payload(), out);
+            return Some(Self::Amqp(Resource { host: host.clone(), name: source.into() }));
         }
-        let (all, mut own) = (letter.headers(), Headers::new());
-        let (subject, durable) = (Subject::new(all.get(SUBJECT)?).ok()?, all.get(DURABLE).and_then(text));
-        all.iter()
-            .filter(|(name, _)| !name.starts_with(PREFIX))
-            .try_for_each(|(name, it)| own.append(name, it))
-            .ok()?;
+        let (address, headers) = (Subject::trusted(source.as_bytes()).into(), own_headers(letter));
         let choices = letter.choices().with_queue(durable.is_none());
         out.clear();
-        Draft { address: subject.into(), choices, headers: own.as_ref(), ..letter.draft() }.encode(out);
-        let user = all.get(USER).and_then(text).unwrap_or(User::GUEST);
-        Some(durable.map_or(Self::Subject(subject.as_str().into()), |name| Self::Durable(DurableName::new(user, name))))
+        Draft { address, choices, headers: headers.as_ref(), ..letter.draft() }.encode(out);
+        Some(match durable {
+            Some((user, name)) => Self::Durable(DurableName::new(user, name)),
+            None => Self::Subject(source.into()),
+        })
     }
 }
 

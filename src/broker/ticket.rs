@@ -25,6 +25,9 @@ pub enum Ticket {
     Operator(Option<DurableId>),
     /// An AMQP publisher's, which waits out a full disk. It goes to these queues, or with none to its address.
     Patient(Report, SmallVec<[DurableId; 2]>),
+    /// The same to its address. If nobody gets it and nothing keeps it, the channel with this number is given back
+    /// this message, which is the one that it published.
+    Mandatory(Report, u16, Held),
 }
 
 /// How an AMQP publisher hears of a message.
@@ -49,6 +52,8 @@ pub struct Burial {
     pub queue: Option<DurableId>,
     /// From a feed: that one's shard, and whether it follows a message that has no answer yet.
     pub feed: Option<(ShardId, bool)>,
+    /// Another queue does not get the letter, because it would go round for ever.
+    pub has_cycle: bool,
 }
 
 /// What became of a publish, where [`Notice::Stored`] does not say enough.
@@ -66,6 +71,8 @@ pub enum AnswerKind {
     Plain(u64),
     Confirm(u64),
     Reply,
+    /// The message is whole, and goes back to the AMQP channel with this number.
+    Return(u16),
 }
 
 /// Confirms in a row for one connection.
@@ -96,7 +103,7 @@ impl Ticket {
 
     #[inline]
     pub fn is_patient(&self) -> bool {
-        matches!(self, Self::Patient(..))
+        matches!(self, Self::Patient(..) | Self::Mandatory(..))
     }
 }
 
@@ -122,16 +129,27 @@ impl Broker {
         if let (Err(refusal), false) = (outcome, matches!(ticket, Ticket::DeadLetter(_))) {
             self.count(Counter::of_refusal(refusal), 1);
         }
+        if let Ticket::Mandatory(_, channel, published) = &ticket
+            && is_unroutable
+        {
+            self.return_to_publisher(origin, *channel, published.clone());
+        }
         let (kind, message) = match (ticket, outcome) {
             (Ticket::Operator(_), _) => {
                 let outcome = outcome.map(|backlogs| Reply::Count(backlogs.into())).map_err(Into::into);
                 return self.send_reply(Some(Asker { home: origin, id: publisher }), outcome);
             }
-            (Ticket::Plain(_), Ok(_)) | (Ticket::Patient(Report::Never, _), _) => return,
-            (Ticket::Confirm(number, _) | Ticket::Patient(Report::Confirm(number), _), Ok(backlogs)) => {
+            (Ticket::Plain(_), Ok(_))
+            | (Ticket::Patient(Report::Never, _) | Ticket::Mandatory(Report::Never, ..), _) => return,
+            (
+                Ticket::Confirm(number, _)
+                | Ticket::Patient(Report::Confirm(number), _)
+                | Ticket::Mandatory(Report::Confirm(number), ..),
+                Ok(backlogs),
+            ) => {
                 return self.confirm(origin, publisher, Confirms { first: number, count: 1, backlogs, is_unroutable });
             }
-            (Ticket::Patient(Report::Commit, _), _) => {
+            (Ticket::Patient(Report::Commit, _) | Ticket::Mandatory(Report::Commit, ..), _) => {
                 return self.tell(origin, Control::Committed(publisher, outcome.is_ok()));
             }
             (Ticket::DeadLetter(burial), _) => {
@@ -139,13 +157,24 @@ impl Broker {
             }
             (Ticket::Reply(request), _) => (AnswerKind::Reply, Some(request)),
             (Ticket::Plain(number), _) => (AnswerKind::Plain(number), message),
-            (Ticket::Confirm(number, _) | Ticket::Patient(Report::Confirm(number), _), _) => {
-                (AnswerKind::Confirm(number), message)
-            }
+            (
+                Ticket::Confirm(number, _)
+                | Ticket::Patient(Report::Confirm(number), _)
+                | Ticket::Mandatory(Report::Confirm(number), ..),
+                _,
+            ) => (AnswerKind::Confirm(number), message),
         };
         let message = message.expect("a refusal has its message's addresses");
         self.send_confirms();
         self.tell(origin, Control::Answer(Box::new(Answer { kind, message, outcome })));
+    }
+
+    /// The return reaches the publisher ahead of the message's confirm.
+    #[cold]
+    fn return_to_publisher(&mut self, origin: ShardId, channel: u16, message: Held) {
+        self.count(Counter::Unroutable, 1);
+        let answer = Answer { kind: AnswerKind::Return(channel), message, outcome: Ok(0) };
+        self.tell(origin, Control::Answer(Box::new(answer)));
     }
 
     #[inline]

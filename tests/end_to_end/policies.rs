@@ -5,6 +5,7 @@ use std::time::Duration;
 use corecast::client::{Choices, ErrorCode, FlushError, Headers, Message};
 
 use crate::clients::*;
+use crate::http::Api;
 
 /// A dead letter's payload, first subject and reason.
 fn obituary(letter: &Message) -> String {
@@ -130,7 +131,7 @@ fn dead_letter_subjects_that_overflow_into_each_other_come_to_rest() {
         { subjects = "a", max_messages = 1, overflow = "drop-oldest", dead_letter = "b" },
         { subjects = "b", max_messages = 1, overflow = "drop-oldest", dead_letter = "a" },
     ]"#;
-    with_broker(1, config, async |_, client| {
+    with_broker(1, config, async |broker, client| {
         enqueue(&client, "a", ["1", "2", "3"]).await;
         // Every letter takes a new ID, so the next one shows how many there have been.
         let mut probes = client.subscribe("probe").await.unwrap();
@@ -140,5 +141,33 @@ fn dead_letter_subjects_that_overflow_into_each_other_come_to_rest() {
             ids.push(probes.next().await.unwrap().id().unwrap());
         }
         assert_eq!((ids[19] - ids[18]) >> 9, 1, "dead letters still go round");
+        broker.await_log("in a cycle");
+        assert_eq!(Api::of(broker).get("/api/overview").ok()["now"]["dropped"]["cycle"], 1);
+    });
+}
+
+#[test]
+fn a_dead_letter_subject_under_its_sources_policy_keeps_every_letter() {
+    let config =
+        r#"policy = [{ subjects = "tasks", max_messages = 2, overflow = "drop-oldest", dead_letter = "tasks.dead" }]"#;
+    with_brokers(config, async |broker, client| {
+        enqueue(&client, "tasks", numbered(10, 1)).await;
+        let api = Api::of(broker);
+        let waiting = || api.get("/api/backlogs?name=tasks.dead").ok()["items"][0]["waiting"].clone();
+        eventually("all the letters wait", async || waiting() == 8).await;
+        assert_eq!(consume(&mut client.subscribe("tasks.dead").await.unwrap(), 8).await, numbered(8, 1));
+    });
+}
+
+#[test]
+fn a_dead_letter_passes_through_a_chain_of_full_queues() {
+    let config = r#"policy = [
+        { subjects = "a", max_messages = 1, overflow = "drop-oldest", dead_letter = "b" },
+        { subjects = "b", max_messages = 1, overflow = "drop-oldest", dead_letter = "c" },
+    ]"#;
+    with_brokers(config, async |_, client| {
+        enqueue(&client, "a", ["1", "2", "3", "4"]).await;
+        let letters = take(&mut client.subscribe("c").await.unwrap(), 2).await;
+        assert_eq!(Vec::from_iter(letters.iter().map(obituary)), ["1 b overflow", "2 b overflow"]);
     });
 }

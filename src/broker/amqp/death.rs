@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::{QueueFlow, State, bridge};
-use crate::broker::placement::{Placement, ShardId};
-use crate::message::Message;
+use crate::broker::dead_letter::Recipients;
+use crate::broker::placement::Placement;
 use crate::message::amqp::{Envelope, Properties, Property, Table, TableBuilder, Value};
-use crate::store::{Cause, DurableId};
+use crate::message::{Message, Notes};
+use crate::store::Cause;
 use crate::time::Time;
 
 impl State {
@@ -18,24 +19,35 @@ impl State {
         (message, cause, now): (Message<'_>, Cause, Time),
         out: &mut Vec<u8>,
         effort: &mut usize,
-    ) -> Vec<(ShardId, DurableId)> {
+    ) -> Recipients {
         let QueueFlow { queue, settings, .. } = flow;
         let Some(exchange) = settings.dead_letter_exchange.as_deref() else {
             bridge::to_amqp(message, out);
-            return vec![(placement.owner_of_queue(&queue.resource), queue.id)];
+            let targets = vec![(placement.owner_of_queue(&queue.resource), Some(queue.id))];
+            return Recipients { targets, has_cycle: false };
         };
-        let (old, mut properties) = (Envelope::of(message), Vec::new());
-        let headers = with_death(&old, &queue.resource.name, reason(cause), now);
+        let (mut old, notes, mut cleaned) = (Envelope::of(message), Notes::of(message), Vec::new());
+        // A publisher's account of earlier deaths may be made up, or copied from a delivery, so the history starts again.
+        if notes.source.is_none() && old.properties.headers().iter().any(|(name, _)| is_history(name)) {
+            let own: TableBuilder = old.properties.headers().iter().filter(|(name, _)| !is_history(name)).collect();
+            old.properties = old.properties.with(&[(Property::Headers, Some(own.as_table().as_bytes()))], &mut cleaned);
+        }
+        let (headers, mut properties) = (with_death(&old, &queue.resource.name, reason(cause), now), Vec::new());
         let changes = [(Property::Headers, Some(headers.as_table().as_bytes())), (Property::Expiration, None)];
         let routing_key = settings.dead_letter_key.as_deref().unwrap_or(old.routing_key);
         let envelope = Envelope { exchange, routing_key, properties: old.properties.with(&changes, &mut properties) };
-        envelope.encode(message.payload(), out);
-
-        let host = self.routes.host_of(&queue.resource);
-        // A dead-letter key replaces those in `CC` too, though the header stays.
+        // A dead-letter key replaces those in `BCC` and `CC` too, though the header `CC` stays.
+        let bcc = if settings.dead_letter_key.is_none() { notes.bcc } else { Vec::new() };
         let uses_cc = settings.dead_letter_key.is_none() && is_cc_in_force(&old);
-        let others: TableBuilder = headers.as_table().iter().filter(|(name, _)| uses_cc || *name != b"CC").collect();
-        let mut bytes = Vec::new();
+        let mut others: TableBuilder =
+            headers.as_table().iter().filter(|(name, _)| uses_cc || *name != b"CC").collect();
+        if !bcc.is_empty() {
+            others = others.with_array("BCC", bcc.iter().map(Value::from_text));
+        }
+        envelope.encode(&[], out);
+        Notes { source: Some(&queue.resource.name), bcc, ..Notes::default() }.finish(message.payload(), out);
+
+        let (host, mut bytes) = (self.routes.host_of(&queue.resource), Vec::new());
         let properties = Properties::NONE.with(&[(Property::Headers, Some(others.as_table().as_bytes()))], &mut bytes);
         self.routes.route(host, &Envelope { properties, ..envelope }, true, effort);
         // Going back to where it has died, with no consumer's say on the way, it would go round for ever.
@@ -44,8 +56,15 @@ impl State {
         let mut cycle: Vec<_> =
             names.filter_map(|name| self.routes.queue(host, name)).map(|it: &Arc<_>| it.id).collect();
         cycle.sort_unstable();
-        self.routes.found.iter().copied().filter(|(_, id)| cycle.binary_search(id).is_err()).collect()
+        let onward = self.routes.found.iter().filter(|(_, id)| cycle.binary_search(id).is_err());
+        let targets = Vec::from_iter(onward.map(|&(owner, id)| (owner, Some(id))));
+        Recipients { has_cycle: targets.len() < self.routes.found.len(), targets }
     }
+}
+
+/// Whether a header is one of those in which the broker tells of a message's deaths.
+fn is_history(name: &[u8]) -> bool {
+    name == b"x-death" || name.starts_with(b"x-first-death-") || name.starts_with(b"x-last-death-")
 }
 
 fn reason(cause: Cause) -> &'static str {

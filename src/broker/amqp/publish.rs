@@ -53,9 +53,23 @@ impl Broker {
     }
 
     /// Publishes a message to its own address. It gets one answer.
-    pub fn publish_patiently(&mut self, slot: Slot, report: Report, message: Message<'_>) {
+    ///
+    /// `mandatory` is a channel's number, and the message to return to it if nobody gets this one and nothing keeps it.
+    pub fn publish_patiently(
+        &mut self,
+        slot: Slot,
+        report: Report,
+        message: Message<'_>,
+        mandatory: Option<(u16, Message<'_>)>,
+    ) {
         self.connections[slot].amqp().uncommitted += usize::from(report == Report::Commit);
-        self.publish(slot, Ticket::Patient(report, Default::default()), message);
+        let ticket = match mandatory {
+            Some((channel, published)) => {
+                Ticket::Mandatory(report, channel, Parcel::new(self.connections[slot].id, published).hold())
+            }
+            None => Ticket::Patient(report, Default::default()),
+        };
+        self.publish(slot, ticket, message);
     }
 
     /// Counts a message that goes to no queue.

@@ -8,10 +8,10 @@ use super::ledger::{Delivered, Ledger, Role, Subscription};
 use crate::broker::amqp::bridge;
 use crate::broker::{AnswerKind, Confirms, Encoder, Notice, Output};
 use crate::message::amqp::{Envelope, Properties, Property, TableBuilder};
-use crate::message::{Delivery, Parcel};
+use crate::message::{Delivery, Message, Parcel};
 use crate::store::MessageId;
-use crate::wire::amqp::methods::{Blocked, Cancel, Deliver, GetOk, Unblocked};
-use crate::wire::amqp::{BODY, END, Frame, Header};
+use crate::wire::amqp::methods::{Blocked, Cancel, Deliver, GetOk, Return, Unblocked};
+use crate::wire::amqp::{BODY, Code, END, Frame, Header, put_content};
 
 const DELIVERY_COUNT: &str = "x-delivery-count";
 
@@ -70,11 +70,13 @@ impl Encoder for AmqpEncoder {
         let ledger = &mut *self.0.borrow_mut();
         match *notice {
             Notice::Stored(Confirms { first, count, .. }) => confirm(ledger, first, count, true, out),
-            Notice::Answer(ref answer) => {
-                if let AnswerKind::Confirm(number) = answer.kind {
-                    confirm(ledger, number, 1, answer.outcome.is_ok(), out);
+            Notice::Answer(ref answer) => match answer.kind {
+                AnswerKind::Confirm(number) => confirm(ledger, number, 1, answer.outcome.is_ok(), out),
+                AnswerKind::Return(channel) if ledger.books.contains_key(&channel) => {
+                    put_return(channel, answer.message.parcel().message, ledger.frame_max, out)
                 }
-            }
+                _ => {}
+            },
             Notice::Left(left) => {
                 if let Some(fetcher) = ledger.subscriptions.get_mut(&serial_of(label)) {
                     fetcher.role = Role::Fetcher(left.try_into().unwrap_or(u32::MAX));
@@ -98,6 +100,13 @@ impl Encoder for AmqpEncoder {
             _ => {}
         }
     }
+}
+
+/// Appends basic.return, with a mandatory message that has gone nowhere.
+pub fn put_return(channel: u16, message: Message<'_>, frame_max: usize, out: &mut Vec<u8>) {
+    let Envelope { exchange, routing_key, properties } = Envelope::of(message);
+    Return { code: Code::NoRoute as u16, text: Code::NoRoute.name(), exchange, routing_key }.put(channel, out);
+    put_content(channel, properties, message.payload(), frame_max, out);
 }
 
 fn confirm(ledger: &mut Ledger, first: u64, count: u32, is_stored: bool, out: &mut Vec<u8>) {

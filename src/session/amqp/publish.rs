@@ -4,6 +4,7 @@ use std::mem;
 
 use super::channel::{Mode, Turn};
 use super::confirms::Confirms;
+use super::encoder::put_return;
 use super::fault::{Fault, Named, fault};
 use crate::access::Right;
 use crate::broker::Report;
@@ -11,8 +12,8 @@ use crate::broker::amqp::{MAX_MILLIS, Route, bridge};
 use crate::message::amqp::{Envelope, Properties, Property, TableBuilder};
 use crate::message::{Message, Notes};
 use crate::store::Resource;
-use crate::wire::amqp::methods::{ConfirmSelectOk, Publish, Return};
-use crate::wire::amqp::{BASIC, BODY, Code, Frame, HEADER, Header, put_content};
+use crate::wire::amqp::methods::{ConfirmSelectOk, Publish};
+use crate::wire::amqp::{BASIC, BODY, Frame, HEADER, Header};
 
 /// The most routing keys in one header.
 const MAX_KEYS: usize = 1024;
@@ -136,9 +137,10 @@ impl Turn<'_, '_> {
         let (route, mut rewritten, mut bridged) = (self.route(message)?, Vec::new(), Vec::new());
         let message = self.rewrite(message, &mut rewritten)?;
         let Route::Shards(shards) = route else {
+            let mandatory = is_mandatory.then_some((self.channel.number, message));
             let message = self.cross_bridge(message, &mut bridged)?;
             let report = self.expect(1);
-            self.call.broker.publish_patiently(self.call.slot, report, message);
+            self.call.broker.publish_patiently(self.call.slot, report, message, mandatory);
             return Ok(());
         };
         let report = self.expect(shards.max(1));
@@ -199,12 +201,8 @@ impl Turn<'_, '_> {
 
     /// It goes ahead of all that waits, as confirms do, so that it comes before its own.
     fn send_back(&mut self, message: Message<'_>) {
-        let Envelope { exchange, routing_key, properties } = Envelope::of(message);
         let (channel, frame_max) = (self.channel.number, self.link.ledger.borrow().frame_max);
-        self.call.broker.reply_first(self.call.slot, |out| {
-            Return { code: Code::NoRoute as u16, text: Code::NoRoute.name(), exchange, routing_key }.put(channel, out);
-            put_content(channel, properties, message.payload(), frame_max, out);
-        });
+        self.call.broker.reply_first(self.call.slot, |out| put_return(channel, message, frame_max, out));
     }
 }
 

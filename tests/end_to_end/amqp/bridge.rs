@@ -3,11 +3,15 @@
 use std::time::Duration;
 
 use corecast::client::Headers;
+use corecast::message::amqp::Properties;
+use corecast::wire::amqp::methods::{Method, Publish, TxCommit, TxCommitOk, TxSelect, TxSelectOk};
+use corecast::wire::amqp::put_content;
 use futures_lite::StreamExt;
-use lapin::BasicProperties;
 use lapin::types::AMQPValue;
+use lapin::{BasicProperties, Confirmation};
 
 use super::peer::*;
+use super::socket::{FRAME_MAX, PERSISTENT, Socket, frame_of};
 use crate::clients::{connect, consume, declare, drain, header, numbered, restart, store, take, text};
 
 const SUBJECTS: &str = "amq.subjects";
@@ -298,5 +302,51 @@ fn headers_that_are_too_large_for_a_subject_or_a_channel_are_refused_and_others_
         let message = subscription.next().await.unwrap();
         let headers = Vec::from_iter(message.headers().iter());
         assert!(text(&message) == "taken" && headers == [("A", &large[..65_000]), ("B", b"\xff")]);
+    });
+}
+
+#[test]
+fn a_mandatory_message_comes_back_if_no_subscriber_gets_it_and_nothing_keeps_it() {
+    with_peers("", async |broker, peer| {
+        let mandatory = BasicPublishOptions { mandatory: true, immediate: false };
+        for (family, mode) in FAMILIES.into_iter().zip([1, 2, 1, 2]) {
+            let properties = BasicProperties::default().with_delivery_mode(mode).with_headers(table("count=3"));
+            let confirm = peer.basic_publish(SUBJECTS.into(), family.into(), mandatory, b"lonely", properties.clone());
+            let Confirmation::Ack(Some(returned)) = confirm.await.unwrap().await.unwrap() else { panic!("it stayed") };
+            assert_eq!((returned.reply_code, returned.routing_key.as_str()), (312, family));
+            assert_eq!((body(&returned), &returned.properties), ("lonely", &properties));
+        }
+        assert!(!peer.is_routed(CHANNELS, "abcd").await);
+
+        let client = connect(broker).await;
+        let mut live = client.subscribe("a").await.unwrap();
+        declare(&client, "away", "b").await;
+        peer.queue("q", "").await;
+        peer.bind("q", SUBJECTS, "c").await;
+        for family in FAMILIES {
+            assert_eq!(peer.is_routed(SUBJECTS, family).await, family != "d", "{family}");
+        }
+        assert_eq!(text(&live.next().await.unwrap()), "probe");
+        let job = BasicProperties::default().with_headers(table("Corecast-Queue=true"));
+        let confirm = peer.basic_publish(SUBJECTS.into(), "d".into(), mandatory, b"waits", job);
+        assert!(matches!(confirm.await.unwrap().await.unwrap(), Confirmation::Ack(None)));
+    });
+}
+
+#[test]
+fn a_mandatory_message_comes_back_without_confirms_and_ahead_of_its_commit() {
+    with_peers("", async |broker, _| {
+        let publish =
+            Publish { exchange: SUBJECTS.as_bytes(), routing_key: b"a", mandatory: true, ..Publish::default() };
+        let mut frames = frame_of(1, publish);
+        put_content(1, Properties::parse(PERSISTENT).unwrap(), b"lonely", FRAME_MAX, &mut frames);
+        let mut socket = Socket::connect(broker);
+        socket.write(&frames);
+        assert!(matches!(socket.method(), Method::Return(_)) && socket.content().1 == b"lonely");
+
+        assert_eq!(socket.call(TxSelect {}), TxSelectOk {}.into());
+        socket.write(&frames);
+        assert!(matches!(socket.call(TxCommit {}), Method::Return(_)) && socket.content().1 == b"lonely");
+        assert_eq!(socket.method(), TxCommitOk {}.into());
     });
 }

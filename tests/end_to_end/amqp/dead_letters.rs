@@ -1,7 +1,11 @@
 //! Messages that expire, are rejected or fail too often.
 
+use lapin::types::AMQPValue;
+
 use super::peer::*;
-use crate::clients::numbered;
+use crate::clients::{eventually, numbered};
+use crate::harness::Broker;
+use crate::http::Api;
 
 fn lasting(millis: &str) -> lapin::BasicProperties {
     persistent().with_expiration(millis.into())
@@ -67,7 +71,7 @@ fn a_retry_loop_goes_round_as_often_as_it_is_rejected_and_counts() {
 
 #[test]
 fn a_cycle_without_a_rejection_ends_and_other_queues_still_get_the_letter() {
-    with_peers("", async |_, peer| {
+    with_peers("", async |broker, peer| {
         peer.queue("a", "x-dead-letter-exchange= x-dead-letter-routing-key=b x-message-ttl=1").await;
         peer.queue("b", "x-dead-letter-exchange=amq.fanout x-message-ttl=1").await;
         peer.queue("witness", "").await;
@@ -82,6 +86,7 @@ fn a_cycle_without_a_rejection_ends_and_other_queues_still_get_the_letter() {
             assert_eq!(body(&letter), sent);
             assert_eq!(deaths(&letter), ["b expired 1", "a expired 1"]);
         }
+        eventually("each copy that was kept from `a` is counted", async || drops(broker) == [3, 0]).await;
     });
 }
 
@@ -172,5 +177,72 @@ fn a_full_queue_among_several_does_not_make_the_others_get_a_dead_letter_twice()
         for queue in QUEUES.into_iter().filter(|queue| !["q0", "q3"].contains(queue)) {
             assert_eq!(bodies(&[peer.await_get(queue).await, peer.await_get(queue).await]), ["letter", "end"]);
         }
+    });
+}
+
+/// The broker's counts of dead letters that it has dropped, as `[cycle, unroutable]`.
+fn drops(broker: &Broker) -> [u64; 2] {
+    let overview = Api::of(broker).get("/api/overview").ok();
+    ["cycle", "unroutable"].map(|reason| overview["now"]["dropped"][reason].as_u64().unwrap())
+}
+
+#[test]
+fn a_task_that_is_published_again_with_its_headers_goes_down_a_ladder_of_ttl_queues_every_time() {
+    with_peers("", async |broker, peer| {
+        peer.queue("work", "x-queue-type=quorum").await;
+        for (rung, next) in [("upper", "lower"), ("lower", "work")] {
+            let onward = format!("x-dead-letter-exchange= x-dead-letter-routing-key={next}");
+            peer.queue(rung, &format!("x-queue-type=quorum x-message-ttl=1 {onward}")).await;
+        }
+        let (mut work, mut properties) = (peer.consume("work", "").await, persistent().with_headers(table("own=1")));
+        for start in ["upper", "upper", "lower", "upper"] {
+            assert!(peer.offer("", start, "task", properties).await);
+            let task = receive(&mut work, 1).await.remove(0);
+            assert_eq!(deaths(&task), ["lower expired 1", "upper expired 1"][..if start == "upper" { 2 } else { 1 }]);
+            let headers = task.properties.headers().as_ref().unwrap().inner();
+            assert_eq!(headers["x-first-death-queue"].as_long_string().unwrap().to_string(), start);
+            assert!(headers.contains_key("own"));
+            peer.ack(&task).await;
+            properties = task.properties;
+        }
+        assert_eq!(drops(broker), [0, 0]);
+    });
+}
+
+#[test]
+fn dead_letters_that_are_dropped_are_all_counted_and_the_first_is_logged() {
+    with_peers("", async |broker, peer| {
+        peer.queue("loop", "x-message-ttl=0 x-dead-letter-exchange= x-dead-letter-routing-key=loop").await;
+        peer.queue("astray", "x-message-ttl=0 x-dead-letter-exchange=missing").await;
+        peer.publish("", "loop", ["1", "2", "3"]).await;
+        peer.publish("", "astray", ["1", "2"]).await;
+        eventually("all are counted", async || drops(broker) == [3, 2]).await;
+        broker.stop();
+        let log = Vec::from_iter(broker.rest_of_log().filter(|line| line.contains("dropping dead letters")));
+        let has = |queue: &str, cause: &str| log.iter().any(|line| line.contains(queue) && line.contains(cause));
+        assert!(log.len() == 2 && has("loop", "in a cycle") && has("astray", "exchange is missing"), "{log:#?}");
+    });
+}
+
+#[test]
+fn a_dead_letter_is_routed_by_its_bcc_keys_too_even_after_a_restart_and_does_not_show_them() {
+    with_peers("", async |broker, peer| {
+        peer.queue("source", "x-dead-letter-exchange=amq.direct").await;
+        peer.queue("hidden", "x-dead-letter-exchange=amq.direct x-dead-letter-routing-key=replaced").await;
+        peer.queue("last", "").await;
+        peer.bind("hidden", "amq.direct", "secret").await;
+        peer.bind("last", "amq.direct", "replaced").await;
+        let mut headers = table("");
+        headers.insert("BCC".into(), AMQPValue::FieldArray(vec![AMQPValue::LongString("secret".into())].into()));
+        assert!(peer.offer("", "source", "letter", persistent().with_headers(headers)).await);
+
+        let peer = Peer::after_restart(broker).await;
+        peer.reject(&peer.get("source").await).await;
+        let letter = peer.await_get("hidden").await;
+        assert_eq!((body(&letter), letter.routing_key.as_str()), ("letter", "source"));
+        assert!(!letter.properties.headers().as_ref().unwrap().inner().contains_key("BCC"));
+        peer.reject(&letter).await;
+        assert_eq!(deaths(&peer.await_get("last").await), ["hidden rejected 1", "source rejected 1"]);
+        assert_eq!(peer.count("hidden").await, 0);
     });
 }

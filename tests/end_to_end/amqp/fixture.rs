@@ -6,6 +6,7 @@ use lapin::BasicProperties;
 use super::peer::*;
 use crate::clients::{connect, store, with_broker};
 use crate::fixture::{record_kinds, replace_data};
+use crate::http::Api;
 use crate::tool::Tool;
 
 const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1-amqp");
@@ -77,6 +78,19 @@ async fn check_definitions(peer: &Peer) {
     }
     assert_eq!(peer.drain("routed").await, ["key", "in.a", "abcd"]);
     assert_eq!(peer.drain("q0").await, ["unbound"], "through the alternate exchange");
+}
+
+#[test]
+fn a_stored_dead_letter_has_no_record_of_its_origin_so_it_is_not_sent_back_and_stays() {
+    with_broker(2, CONFIG, async |broker, client| {
+        drop(client);
+        replace_data(broker, STORED);
+        let (peer, api) = (Peer::after_restart(broker).await, Api::of(broker));
+        let id = api.get("/api/backlogs?name=dead").ok()["items"][0]["id"].clone();
+        let report = api.call("POST", &format!("/api/backlogs/{}/send-back", id.as_str().unwrap()), "{}").ok();
+        assert!(report["left"] == 1 && report["reason"].as_str().unwrap().contains("earlier release"), "{report}");
+        assert_eq!(body(&peer.get("dead").await), "buried");
+    });
 }
 
 #[test]

@@ -133,10 +133,8 @@ fn a_dead_letter_goes_back_to_its_own_backlog_and_no_other() {
             ("kept".into(), 1, 1)
         );
         let report = send_back(&api, "dead", json!({}));
-        assert_eq!(
-            report,
-            json!({ "sent": 1, "left": 1, "reason": "it is no dead letter; consume or remove it", "to": { "the queue of \"a.job\"": 1 } })
-        );
+        assert_eq!((&report["left"], &report["to"]), (&json!(1), &json!({ "the queue of \"a.job\"": 1 })));
+        assert!(report["sent"] == 1 && report["reason"].as_str().unwrap().contains("no record"), "{report}");
         assert_eq!(failing.next().await.unwrap().address().to_string(), "a.job");
         assert_eq!(payloads(&peek(&api, "dead")), ["stray"]);
     });
@@ -161,6 +159,59 @@ fn an_amqp_dead_letter_goes_back_to_its_queue_or_stays_if_that_is_full_or_gone()
         peer.delete("work").await;
         assert!(send_back(&api, "dead", json!({}))["reason"].as_str().unwrap().contains("is gone"));
         assert_eq!(peer.drain("dead").await, ["3"]);
+    });
+}
+
+/// The payload of each message that waits, and where sending it back would put it.
+fn origins(api: &Api, name: &str) -> Value {
+    peek(api, name).iter().map(|it| json!([it["payload"], it["returns_to"]])).collect()
+}
+
+#[test]
+fn a_copy_of_a_dead_letters_headers_sends_nothing_back_while_the_letter_goes_back_even_after_a_restart() {
+    with_brokers("[[policy]]\nsubjects = 'a'\ndead_letter = 'dead'", async |broker, client| {
+        let mut failing = client.subscribe("a").durable("failing").await.unwrap();
+        let mut dead = client.subscribe("dead").manual_ack().await.unwrap();
+        store(&client, "a", ["real"]).await;
+        let message = failing.next().await.unwrap();
+        failing.reject(&message);
+        let letter = dead.next().await.unwrap();
+        client.publish("dead", "copy").headers(letter.headers()).queue().persistent().await.unwrap();
+        broker.kill();
+        drop((failing, dead, client));
+
+        let (client, api) = (restart(broker).await, Api::of(broker));
+        assert_eq!(origins(&api, "dead"), json!([["real", "durable \"failing\" of user \"guest\""], ["copy", null]]));
+        let report = send_back(&api, "dead", json!({}));
+        assert!(report["sent"] == 1 && report["left"] == 1, "{report}");
+        assert_eq!(drain(&client, "failing", "a").await, ["real"]);
+        assert_eq!(payloads(&peek(&api, "dead")), ["copy"]);
+    });
+}
+
+#[test]
+fn a_copy_of_x_death_sends_nothing_back_and_does_not_steer_a_later_death() {
+    with_brokers("", async |broker, _| {
+        let peer = Peer::connect(broker).await;
+        peer.queue("dead", "").await;
+        peer.queue("work", TO_DEAD).await;
+        peer.bind("work", "amq.direct", "trusted").await;
+        peer.publish("amq.direct", "trusted", ["real"]).await;
+        peer.reject(&peer.get("work").await).await;
+        let letter = peer.await_get("dead").await;
+        assert!(peer.offer("", "dead", "copy", letter.properties.clone()).await);
+        assert!(peer.offer("", "work", "rejected copy", letter.properties.clone()).await);
+        peer.reject(&peer.get("work").await).await;
+        peer.await_count("dead", 2).await;
+
+        let (peer, api) = (Peer::after_restart(broker).await, Api::of(broker));
+        let work = "AMQP queue \"work\" in \"/\"";
+        assert_eq!(origins(&api, "dead"), json!([["real", work], ["copy", null], ["rejected copy", work]]));
+        let report = send_back(&api, "dead", json!({}));
+        assert!(report["sent"] == 2 && report["left"] == 1, "{report}");
+        let back = Value::from_iter(peek(&api, "work").iter().map(|it| json!([it["routing_key"], it["returns_to"]])));
+        assert_eq!(back, json!([["trusted", null], ["work", null]]));
+        assert_eq!(peer.drain("dead").await, ["copy"]);
     });
 }
 

@@ -82,7 +82,7 @@ const CHARTS = [
     series: [
       counter("Shed", "red", (it) => it.dropped.shed),
       counter("Expired", "amber", (it) => it.dropped.expired),
-      counter("Unroutable", "violet", (it) => it.dropped.unroutable),
+      counter("Unroutable, or in a cycle", "violet", (it) => it.dropped.unroutable + it.dropped.cycle),
       counter("Replaced, no loss", "blue", (it) => it.dropped.replaced),
     ],
   },

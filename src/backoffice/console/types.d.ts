@@ -22,7 +22,7 @@ export interface Sample {
   bytes_in: number;
   messages_out: number;
   bytes_out: number;
-  dropped: Record<"shed" | "expired" | "replaced" | "backlog_full" | "unroutable" | "lost", number>;
+  dropped: Record<"shed" | "expired" | "replaced" | "backlog_full" | "unroutable" | "cycle" | "lost", number>;
   dead: Record<"expired" | "max_deliveries" | "rejected" | "overflow", number>;
   refused: Record<"forbidden" | "backlog_full" | "disk_full" | "other", number>;
   connections: number;

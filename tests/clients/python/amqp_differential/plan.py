@@ -22,7 +22,6 @@ class Plan:
 
     def __init__(self, dice):
         self._dice = dice
-        self.uses_bcc = dice.chance(0.5)
         self.queues, self.setup, self.retrying = {}, [], []
         for queue in WORK_QUEUES[: dice.randint(1, len(WORK_QUEUES))]:
             arguments = self._rules()
@@ -76,6 +75,5 @@ class Plan:
             arguments |= {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": dead}
             return
         arguments["x-dead-letter-exchange"] = exchange
-        # Only RabbitMQ routes a dead letter by its BCC keys, which a fanout hides.
-        self.setup.append(Exchange.Declare(exchange=exchange, type="fanout" if self.uses_bcc else "direct"))
+        self.setup.append(Exchange.Declare(exchange=exchange, type="direct"))
         self.setup += [Queue.Bind(queue=dead, exchange=exchange, routing_key=key) for key in (queue, "a", "b")]

@@ -20,7 +20,7 @@ fn a_user_is_added_shown_changed_and_removed_and_each_change_is_logged_without_s
             "name": "a/ü", "admin": false, "monitor": false, "disabled": false, "has_password": true,
             "max_connections": null,
             "read": "ICE,ICE.A", "read_as": "channels starting with ICE; subject ICE.A and all beneath it",
-            "write": "-", "write_as": "nothing", "amqp": { "/": server_named },
+            "write": "-", "write_as": "nothing", "amqp": { "/": server_named }, "topics": {},
         });
         let (name, path) = ("a%2F%C3%BC", "/api/users/a%2F%C3%BC");
         assert_eq!(added, expected);

@@ -51,7 +51,8 @@ fn is_written_for(own: &Filter, subject: Subject<'_>) -> bool {
 }
 
 impl Policies {
-    /// Of two that are as specific, the later wins. Two may have one filter, as `a.>` and `a.*.#` do.
+    /// Of two that are as specific, the one with the lower order wins, and then the later. Two may have one filter, as
+    /// `a.>` and `a.*.#` do.
     pub fn new(policies: &[Policy]) -> Self {
         let (mut all, mut matcher) = (Vec::new(), Matcher::default());
         for policy in policies.iter().rev() {
@@ -59,7 +60,7 @@ impl Policies {
                 all.push((filter.clone(), policy.clone()));
             }
         }
-        all.sort_by_key(|(filter, _)| Reverse(specificity(filter)));
+        all.sort_by_key(|(filter, policy)| (Reverse(specificity(filter)), policy.order()));
         let (mut firsts, mut sharing) = (HashMap::default(), Vec::new());
         for (id, (filter, _)) in (0..).zip(&all) {
             match *firsts.entry(filter).or_insert(id) {

@@ -51,8 +51,6 @@ pub struct AmqpRules {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rank {
     pub number: Number,
-    /// Of two with the same number, the one with the lower order applies.
-    pub order: u32,
     /// It lets an import know a policy whose pattern has changed.
     pub name: Option<String>,
 }
@@ -62,9 +60,9 @@ impl Rank {
         self.number.as_f64().unwrap_or_default()
     }
 
-    /// Puts the highest first, and equals by their order.
+    /// Puts the highest first.
     pub fn precedence(&self, other: &Self) -> Ordering {
-        other.level().total_cmp(&self.level()).then(self.order.cmp(&other.order))
+        other.level().total_cmp(&self.level())
     }
 }
 

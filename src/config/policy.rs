@@ -36,12 +36,23 @@ pub struct Policy {
 }
 
 impl Policy {
-    /// Puts the highest rank first, and the policies that have none last.
+    /// Of two policies that are otherwise equal, the one with the lower order wins.
+    pub fn order(&self) -> i32 {
+        self.written.order.unwrap_or_default()
+    }
+
+    pub fn with_order(mut self, order: i32) -> Self {
+        self.written.order = Some(order).filter(|&order| order != 0);
+        self
+    }
+
+    /// Puts the highest rank first, the policies that have none last, and equals by their order.
     pub fn precedence(&self, other: &Self) -> Ordering {
-        match (&self.rank, &other.rank) {
+        let by_rank = match (&self.rank, &other.rank) {
             (Some(own), Some(other)) => own.precedence(other),
             (own, other) => own.is_none().cmp(&other.is_none()),
-        }
+        };
+        by_rank.then(self.order().cmp(&other.order()))
     }
 
     /// The same scope and rank with no settings. It keeps the policies of lower ranks from what it matches.
@@ -155,7 +166,7 @@ struct Written {
     queue_type: Option<QueueKind>,
     operator: Option<bool>,
     rank: Option<Number>,
-    order: Option<u32>,
+    order: Option<i32>,
     name: Option<String>,
     queue: Option<bool>,
     persistent: Option<bool>,
@@ -195,7 +206,7 @@ impl Written {
     fn rank(&self) -> Option<Rank> {
         let is_ranked = self.operator == Some(true) || self.exchanges.is_some();
         let number = self.rank.clone().or_else(|| is_ranked.then(|| 0.into()))?;
-        Some(Rank { number, order: self.order.unwrap_or_default(), name: self.name.clone() })
+        Some(Rank { number, name: self.name.clone() })
     }
 
     fn amqp_rules(&self) -> Result<AmqpRules, String> {
@@ -228,8 +239,8 @@ impl Written {
                 "alternate_exchange: name an exchange, other than a bridge, in at most 255 bytes",
             ),
             (
-                (self.name.is_some() || self.order.is_some()) && self.rank().is_none(),
-                "name and order are only for a policy with a rank; give it one, or leave them out",
+                self.name.is_some() && self.rank().is_none(),
+                "only a policy with a rank has a name; give it a rank, or leave the name out",
             ),
             (
                 self.dead_letter_key.as_ref().is_some_and(|key| key.len() > 255),

@@ -1,5 +1,6 @@
 //! What a broker has, as a file.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use super::entries::{BindingEntry, ExchangeEntry, QueueEntry};
 use super::own::{File, VERSION};
 use crate::access::User;
 use crate::broker::Broker;
-use crate::config::{Policy, QueueKind};
+use crate::config::{Policy, QueueKind, Scope};
 use crate::store::{Definition, Destination, Resource};
 
 /// It shares the catalog's values, so taking one holds the shard up only briefly.
@@ -37,7 +38,7 @@ impl Snapshot {
 
     /// What outlasts a restart, in the hosts that can be opened. The order depends on nothing but the content.
     pub fn into_file(self) -> File {
-        let Self { users, virtual_hosts, mut policies, mut default_queue_types, topology } = self;
+        let Self { users, virtual_hosts, policies, mut default_queue_types, topology } = self;
         default_queue_types.retain(|host, _| virtual_hosts.binary_search(host).is_ok());
         let is_open = |resource: &Resource| virtual_hosts.binary_search(&resource.host).is_ok();
         let (mut exchanges, mut queues, mut bindings) = (HashMap::new(), HashMap::new(), Vec::new());
@@ -57,6 +58,7 @@ impl Snapshot {
                 _ => {}
             }
         }
+        let mut policies = with_orders(policies);
         policies.sort_by_cached_key(|policy| policy.scope.to_string());
         File {
             corecast_definitions: VERSION,
@@ -69,6 +71,22 @@ impl Snapshot {
             policies,
         }
     }
+}
+
+/// Gives an order to each policy that wins ties by its position, since stored policies go by their scopes instead.
+fn with_orders(mut policies: Vec<Policy>) -> Vec<Policy> {
+    policies.sort_by_key(|policy| Reverse(policy.order()));
+    // Two policies can tie only if both are for addresses or both for AMQP, and they have the same rank.
+    let mut weaker = HashMap::<_, (i32, String)>::new();
+    let ordered = policies.into_iter().map(|policy| {
+        let group = (matches!(policy.scope, Scope::Amqp(_)), policy.rank.as_ref().map(|rank| rank.level().to_bits()));
+        let scope = policy.scope.to_string();
+        let most = weaker.get(&group).map(|(order, last)| order.saturating_sub(i32::from(scope < *last)));
+        let order = policy.order().min(most.unwrap_or(i32::MAX));
+        weaker.insert(group, (order, scope));
+        if order == policy.order() { policy } else { policy.with_order(order) }
+    });
+    ordered.collect()
 }
 
 /// By their text, and each once: two bindings may differ only in the width of a number.

@@ -28,7 +28,7 @@ impl AmqpPolicies {
             };
             list.push((scope.clone(), policy.clone()));
         }
-        for list in [&mut all.ranked, &mut all.operator, &mut all.exchanges] {
+        for list in [&mut all.merging, &mut all.ranked, &mut all.operator, &mut all.exchanges] {
             list.sort_by(|(_, a), (_, b)| a.precedence(b));
         }
         all

@@ -75,6 +75,28 @@ fn an_export_imports_into_an_empty_broker_as_the_same_and_into_its_own_as_no_cha
 }
 
 #[test]
+fn the_policy_that_wins_a_tie_in_the_config_file_still_wins_after_an_export_and_an_import() {
+    let config = "policy = [
+        { queues = 'b', max_messages = 1 }, { queues = 'a', max_messages = 2 },
+        { subjects = 'x.*', disabled = true }, { subjects = '*.y', disabled = false },
+    ]";
+    with_brokers(config, async |broker, _| {
+        let (exported, copy) = (export(&Api::of(broker)), Broker::start(2));
+        let again = import(&Api::of(broker), &exported);
+        assert_eq!((changes(&again), skipped(&again)), (0, vec![]));
+        import(&Api::of(&copy), &exported);
+        assert_eq!(export(&Api::of(&copy)), exported);
+        for broker in [&*broker, &copy] {
+            let peer = Peer::connect(broker).await;
+            peer.queue("ab", "").await;
+            peer.publish("", "ab", ["1", "2"]).await;
+            assert!(!peer.offer("", "ab", "3", persistent()).await);
+            Api::of(broker).call("POST", "/api/publish", json!({ "subject": "x.y", "payload": "m" })).ok();
+        }
+    });
+}
+
+#[test]
 fn what_a_client_could_not_declare_is_listed_and_the_rest_is_imported() {
     let broker = Broker::with_config(2, "policy = [{ subjects = 'a', qos = 1 }]");
     let api = Api::of(&broker).add_administrator();

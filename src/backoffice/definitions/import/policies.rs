@@ -23,6 +23,12 @@ impl Import<'_> {
         let is_in_file = |policy: &Policy| identity(policy).is_some_and(|it| names.contains(&it));
         let scopes: HashSet<_> = policies.iter().map(|policy| policy.scope.to_string()).collect();
         let configured = self.office.settings.borrow().policy_scopes.clone();
+        // An export gives the config file's policies an order, in place of their position in that file.
+        let is_configured_alike = |policy: &mut Policy| {
+            let old = self.known.policies.get(&policy.scope.to_string()).filter(|_| configured.contains(&policy.scope));
+            old.is_some_and(|old| old.clone().with_order(0) == policy.clone().with_order(0))
+        };
+        self.report.unchanged += policies.extract_if(.., is_configured_alike).count();
         let mut gaps = Vec::new();
         policies.retain_mut(|policy| {
             let Some(old) = self.known.policies.get(&policy.scope.to_string()).filter(|old| *old != policy) else {

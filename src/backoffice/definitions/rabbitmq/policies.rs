@@ -91,7 +91,7 @@ impl Entry {
     }
 
     fn rank(&self) -> Rank {
-        Rank { number: self.priority.0.clone(), order: self.order, name: Some(self.name.clone()) }
+        Rank { number: self.priority.0.clone(), name: Some(self.name.clone()) }
     }
 
     fn has(&self, key: &str) -> bool {

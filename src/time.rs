@@ -3,7 +3,13 @@
 use std::ops::Add;
 use std::time::{Duration, Instant, SystemTime};
 
-/// Milliseconds since 1970, so that a deadline means the same after a restart.
+/// Readings of the system's clock that differ by no more than this show no step.
+const MAX_DRIFT_MILLIS: u64 = 250;
+/// A reading that takes longer was interrupted, and would look like a step.
+const MAX_READ_TIME: Duration = Duration::from_millis(10);
+
+/// Milliseconds since 1970, less every step that the system's clock has taken while a broker ran on this data. So a
+/// deadline means the same after a step, and after a restart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Time(pub u64);
 
@@ -16,7 +22,27 @@ impl Add<Duration> for Time {
     }
 }
 
-/// Reads the system's clock once, and from then on only counts. Setting the clock expires nothing while running.
+/// What the system's clock showed at one moment of the broker's time. The default says that the two are the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reading {
+    pub time: Time,
+    pub wall: Time,
+}
+
+impl Reading {
+    /// What the system's clock shows at `time`, for a timestamp that people read.
+    pub fn wall_at(self, time: Time) -> Time {
+        Time(self.wall.0.saturating_add(time.0).saturating_sub(self.time.0))
+    }
+
+    /// Whether the system's clock has been set between the two.
+    #[inline]
+    pub fn disagrees_with(self, later: Self) -> bool {
+        self.wall_at(later.time).0.abs_diff(later.wall.0) > MAX_DRIFT_MILLIS
+    }
+}
+
+/// It only counts, so setting the system's clock moves no deadline.
 #[derive(Clone, Copy)]
 pub struct Clock {
     started: Instant,
@@ -24,8 +50,20 @@ pub struct Clock {
 }
 
 impl Clock {
-    pub fn start() -> Self {
-        Self::new(Instant::now(), Time(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+    /// `last` is the latest reading in the logs.
+    pub fn start(last: Reading) -> Self {
+        let (started, wall) = read_both();
+        Self::resume(last, started, wall)
+    }
+
+    /// Adds the time that the system's clock says has passed since `last`.
+    pub fn resume(last: Reading, started: Instant, wall: Time) -> Self {
+        Self::new(started, Time(last.time.0.saturating_add(wall.0.saturating_sub(last.wall.0))))
+    }
+
+    pub fn read(&self) -> Reading {
+        let (instant, wall) = read_both();
+        Reading { time: self.time(instant), wall }
     }
 
     pub fn new(started: Instant, at: Time) -> Self {
@@ -39,5 +77,15 @@ impl Clock {
 
     pub fn instant(&self, time: Time) -> Option<Instant> {
         self.started.checked_add(Duration::from_millis(time.0.saturating_sub(self.at.0)))
+    }
+}
+
+/// The monotonic clock and the system's, at one moment.
+fn read_both() -> (Instant, Time) {
+    loop {
+        let (instant, wall) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        if instant.elapsed() <= MAX_READ_TIME {
+            return (instant, Time(0) + wall);
+        }
     }
 }

@@ -114,7 +114,7 @@ impl Backup {
         header.set_mode(if kind.is_dir() { 0o700 } else { 0o600 });
         header.set_uid(rustix::process::getuid().as_raw().into());
         header.set_gid(rustix::process::getgid().as_raw().into());
-        header.set_mtime(self.office.now().0 / 1000);
+        header.set_mtime(self.office.timestamp(self.office.now()) / 1000);
         header.set_cksum();
         Ok(header.as_bytes().into())
     }

@@ -58,7 +58,7 @@ enum Closer {
 
 pub type Row = (ShardId, ConnectionRow);
 
-pub fn view((shard, row): &Row, now: Time) -> Value {
+pub fn view(office: &Office, (shard, row): &Row, now: Time) -> Value {
     let ConnectionRow { state, name, address, protocol, carrier, connected_at, is_blocked } = row;
     json!({
         "id": state.id.to_string(),
@@ -68,7 +68,7 @@ pub fn view((shard, row): &Row, now: Time) -> Value {
         "protocol": protocol.to_string(),
         "transport": carrier.name(),
         "shard": shard.0,
-        "connected_at": connected_at.0,
+        "connected_at": office.timestamp(*connected_at),
         "subscriptions": state.subscriptions,
         "outbox_bytes": state.outbox_bytes,
         "outbox_age_seconds": state.behind_since.map_or(0.0, |since| seconds_since(since, now)),
@@ -128,7 +128,7 @@ async fn list(
     office.scan(|sessions, from| sessions.survey_connections(from, false), take).await?;
     let now = office.now();
     sort(&mut rows, query.sort, now);
-    Ok(Json(page.of(rows.iter()).map(|row| view(row, now))))
+    Ok(Json(page.of(rows.iter()).map(|row| view(&office, row, now))))
 }
 
 pub fn read_id(text: &str) -> Result<ConnectionId, ApiError> {
@@ -149,7 +149,7 @@ async fn show(
     State(office): State<Office>,
     Segments(id): Segments<String>,
 ) -> Result<Json<Value>, ApiError> {
-    Ok(Json(view(&find(&office, read_id(&id)?).await?, office.now())))
+    Ok(Json(view(&office, &find(&office, read_id(&id)?).await?, office.now())))
 }
 
 async fn kick(
@@ -189,7 +189,7 @@ async fn list_closed(
             "user": Some(&it.user).filter(|user| !user.is_empty()),
             "address": it.address,
             "protocol": it.protocol.to_string(),
-            "closed_at": it.at.0,
+            "closed_at": office.timestamp(it.at),
             "by": closer(it),
             "reason": reason(it),
             "text": it.text,

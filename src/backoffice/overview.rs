@@ -35,15 +35,15 @@ async fn overview(_: Monitor, State(office): State<Office>) -> Result<Json<Value
     };
     Ok(Json(json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "started_at": office.started_at.0,
+        "started_at": office.timestamp(office.started_at),
         "alarms": evidence.alarms(),
-        "slowest": Vec::from_iter(slow.iter().take(NAMED).map(|row| connections::view(row, now.at))),
+        "slowest": Vec::from_iter(slow.iter().take(NAMED).map(|row| connections::view(&office, row, now.at))),
         "largest": Vec::from_iter(backlogs.iter().take(NAMED).map(|row| backlogs::view(&office, row))),
         "limits": { "memory_bytes": memory_budget, "connections": now.shards[0].connection_limit },
-        "now": now.view(),
+        "now": now.view(&office),
     })))
 }
 
 async fn history(_: Monitor, State(office): State<Office>) -> Json<Value> {
-    Json(json!({ "items": Vec::from_iter(office.history.borrow().iter().map(|sample| sample.view())) }))
+    Json(json!({ "items": Vec::from_iter(office.history.borrow().iter().map(|sample| sample.view(&office))) }))
 }

@@ -64,7 +64,7 @@ impl Sample {
         self.sum(|it| it.subject_queues) + self.shards[0].summary.durables + self.shards[0].summary.amqp_queues
     }
 
-    pub fn view(&self) -> Value {
+    pub fn view(&self, office: &Office) -> Value {
         use Counter::*;
         let shard = |Vitals { summary, cpu, .. }: &Vitals| {
             json!({
@@ -77,7 +77,7 @@ impl Sample {
         let of =
             |counters: &[(&str, Counter)]| Value::from_iter(counters.iter().map(|&(key, it)| (key, self.counts[it])));
         json!({
-            "at": self.at.0,
+            "at": office.timestamp(self.at),
             "messages_in": self.counts[MessagesIn],
             "bytes_in": self.counts[BytesIn],
             "messages_out": self.counts[MessagesOut],

@@ -189,7 +189,7 @@ async fn tail(
     messages.sort_by_key(|(at, _)| *at);
     let items = messages.into_iter().map(|(at, message)| {
         let mut view = detail.view(&message.parcel());
-        view["at"] = at.0.into();
+        view["at"] = office.timestamp(*at).into();
         view
     });
     let is_partial = catches.iter().any(|catch| catch.is_partial);

@@ -57,6 +57,11 @@ impl Office {
     pub(super) fn now(&self) -> Time {
         self.controls.now()
     }
+
+    /// Milliseconds since 1970 by the system's clock, as it is set now.
+    pub(super) fn timestamp(&self, time: Time) -> u64 {
+        self.controls.reading().wall_at(time).0
+    }
 }
 
 pub fn seconds_since(then: Time, now: Time) -> f64 {

@@ -11,6 +11,7 @@ use super::policies::Policies;
 use crate::access::User;
 use crate::config::{Config, Limits, Origins, Policy};
 use crate::store::{BacklogKey, Catalog, Definition, Record, Setting, SettingName};
+use crate::time::Reading;
 
 /// The part of the config file that can change without a restart.
 #[derive(Clone, Default)]
@@ -65,6 +66,12 @@ impl Broker {
         hosts.sort_unstable();
         hosts.dedup();
         hosts
+    }
+
+    /// See [`Store::note_clock`](crate::store::Store::note_clock).
+    #[inline]
+    pub fn note_clock(&mut self, reading: Reading) {
+        self.store.note_clock(reading);
     }
 
     /// What the config file says.

@@ -1,8 +1,8 @@
 //! How other threads reach the shards: each sends a visit, which the shard takes within a turn.
 
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
@@ -17,7 +17,7 @@ use crate::access::Doorman;
 use crate::broker::{Broker, Operator, Outcome, Request, ShardId, Tuning};
 use crate::session::Sessions;
 use crate::store::Store;
-use crate::time::{Clock, Time};
+use crate::time::{Clock, Reading, Time};
 use crate::transport::tls::Tls;
 
 type Visit = Box<dyn FnOnce(&mut EventLoop) + Send>;
@@ -51,6 +51,8 @@ pub struct Controls {
     visits: Arc<[Sender<Visit>]>,
     bells: Arc<[Bell]>,
     clock: Clock,
+    /// It changes only when the system's clock is set, so that one time always gives one timestamp.
+    reading: Arc<Mutex<Reading>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -71,7 +73,8 @@ impl<T> Future for Pending<T> {
 impl Controls {
     pub(super) fn new(bells: &Arc<[Bell]>, clock: Clock, doorman: &Doorman) -> (Self, Vec<Desk>) {
         let (senders, receivers): (Vec<_>, Vec<_>) = bells.iter().map(|_| mpsc::channel()).unzip();
-        let controls = Self { visits: senders.into(), bells: bells.clone(), clock };
+        let controls =
+            Self { visits: senders.into(), bells: bells.clone(), clock, reading: Arc::new(clock.read().into()) };
         let desk = |(shard, visits)| Desk { shard, visits, controls: controls.clone(), doorman: doorman.clone() };
         let desks = controls.shards().zip(receivers).map(desk).collect();
         (controls, desks)
@@ -79,6 +82,15 @@ impl Controls {
 
     pub fn now(&self) -> Time {
         self.clock.time(Instant::now())
+    }
+
+    /// How the shards' time stands to the system's clock.
+    pub fn reading(&self) -> Reading {
+        let (mut known, new) = (self.reading.lock().unwrap_or_else(PoisonError::into_inner), self.clock.read());
+        if known.disagrees_with(new) {
+            *known = new;
+        }
+        *known
     }
 
     pub fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {

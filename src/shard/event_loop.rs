@@ -127,6 +127,7 @@ impl EventLoop {
 
     pub async fn run(mut self, desk: Desk) {
         let (mut completions, mut mail) = (Vec::new(), Vec::new());
+        let mut reading = self.clock.read();
         self.mesh.bell().listen(&mut self.ring);
         while self.stage != Stage::Stopped
             || self.mesh.is_behind()
@@ -144,6 +145,13 @@ impl EventLoop {
             self.sessions.broker.start_turn(time);
             while let Some(done) = self.disk.next_done() {
                 self.sessions.broker.job_done(done);
+            }
+            // The system's clock is read at most once in a millisecond, however short the turns are.
+            if reading.time < time {
+                reading = self.clock.read();
+            }
+            if matches!(self.stage, Stage::Serving | Stage::Stopping(_)) {
+                self.sessions.broker.note_clock(reading);
             }
             desk.receive(&mut self);
             self.act();

@@ -73,7 +73,7 @@ impl Shards {
         mut listeners: Vec<Listener>,
         doorman: &Doorman,
     ) -> Result<Self, StartError> {
-        let (count, clock) = (setup.placement.shard_count(), Clock::start());
+        let (count, clock) = (setup.placement.shard_count(), Clock::start(Store::last_reading(&stores)));
         host::raise_limits();
         host::check_memlock(count).and(host::check_files(count))?;
         let bells: Arc<[Bell]> =

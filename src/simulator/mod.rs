@@ -3,6 +3,7 @@
 //! `CORECAST_SEEDS=17` replays a seed, and `CORECAST_SEEDS=0-9999` tries those.
 
 mod amqp;
+mod clock;
 mod damage;
 mod disk;
 mod peer;

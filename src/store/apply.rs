@@ -57,6 +57,8 @@ impl Store {
             Record::Unset(name) => self.catalog.settings.remove(&name),
             Record::Missed(id, 0) => _ = self.missed.remove(&id),
             Record::Missed(id, count) => _ = self.missed.insert(id, count),
+            Record::Clock(reading) if reading.time >= self.clock.time => self.clock = reading,
+            Record::Clock(_) => {}
             Record::Deleted(id) => {
                 self.missed.remove(&id);
                 self.catalog.remove(id);

@@ -6,6 +6,7 @@ mod apply;
 mod backlog;
 mod bodies;
 mod catalog;
+mod clock;
 mod definition;
 mod id;
 mod id_map;
@@ -49,7 +50,7 @@ pub use topology::Topology;
 
 use crate::log::{self, BLOCK, Log, Manifest, Place, RECORD_HEAD, Room};
 use crate::message::Parcel;
-use crate::time::Time;
+use crate::time::{Reading, Time};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -66,6 +67,8 @@ pub struct Store {
     pub backlogs: Slab<Backlog>,
     pub last_values: LastValues,
     pub timeline: Timeline,
+    /// The latest in this shard's log.
+    pub clock: Reading,
     /// Tells clients whether this is the data that they knew.
     pub directory_id: u64,
     shard: u8,
@@ -119,6 +122,7 @@ impl Store {
             backlogs: Slab::new(),
             last_values: LastValues::default(),
             timeline: Timeline::default(),
+            clock: Reading::default(),
             directory_id: 0,
             shard,
             boot,

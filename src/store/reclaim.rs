@@ -9,7 +9,7 @@ use std::mem;
 use super::last_values::name_of;
 use super::{Holder, Kept, Record, Store};
 use crate::log::{BLOCK, Cursor, Place, Step};
-use crate::time::Time;
+use crate::time::{Reading, Time};
 
 /// The least to go through in a turn. Beyond it, copying keeps ahead of what the turn has appended.
 const STEP_BYTES: u64 = 32 * 1024;
@@ -55,6 +55,7 @@ impl Store {
     /// The records that stand for all but the messages.
     pub fn checkpoint(&self) -> Vec<Record<'static>> {
         let mut records = vec![Record::Counters { carry: self.ids.carry, last_durable: self.catalog.last_id }];
+        records.extend((self.clock != Reading::default()).then_some(Record::Clock(self.clock)));
         if self.shard == Self::CATALOG_SHARD {
             records.extend(self.catalog.settings.iter().cloned().map(Record::Set));
             records.extend(self.catalog.iter().cloned().map(Record::Declared));

@@ -11,7 +11,7 @@ use super::{Definition, MessageId, Setting, SettingName};
 use crate::address::{Address, Pattern};
 use crate::message::ClientId;
 use crate::message::{ConnectionId, Message, Reader};
-use crate::time::Time;
+use crate::time::{Reading, Time};
 
 const MESSAGE: u8 = 1;
 const REMOVED: u8 = 2;
@@ -28,6 +28,7 @@ const UNDEFINED: u8 = 12;
 const SET: u8 = 13;
 const UNSET: u8 = 14;
 const MISSED: u8 = 15;
+const CLOCK: u8 = 16;
 
 const HAS_CLAIM: u8 = 1;
 const HAS_KEY: u8 = 2;
@@ -66,6 +67,8 @@ pub enum Record<'a> {
     /// It replaces any earlier one of its name.
     Set(Setting),
     Unset(SettingName),
+    /// The system's clock has been set. The latest of all shards' readings counts.
+    Clock(Reading),
     /// A durable or a feed has now missed this many messages that no subscriber has been told of.
     Missed(DurableId, u64),
 }
@@ -248,6 +251,11 @@ impl<'a> Record<'a> {
                 put(head, id.0);
                 put(head, *count);
             }
+            Self::Clock(Reading { time, wall }) => {
+                head.push(CLOCK);
+                put(head, time.0);
+                put(head, wall.0);
+            }
             Self::Deleted(id) => {
                 head.push(DELETED);
                 put(head, id.0);
@@ -282,6 +290,7 @@ impl<'a> Record<'a> {
                 message: Message::framed(reader.rest())?,
             },
             FORGOTTEN => Self::Forgotten(rest(reader, name)?),
+            CLOCK => Self::Clock(Reading { time: Time(number(reader)?), wall: Time(number(reader)?) }),
             DELETED => Self::Deleted(backlog(reader)??),
             MISSED => Self::Missed(backlog(reader)??, number(reader)?),
             DEFINED => Self::Defined(Definition::decode(reader)?),
@@ -387,6 +396,7 @@ mod tests {
                 (Record::Counters { carry: small, last_durable: big }, 99),
                 (Record::Declared(declared.clone()), declared.size()),
                 (Record::Deleted(durable), 99),
+                (Record::Clock(Reading { time: Time(big), wall: Time(big / 2) }), 32),
                 (Record::Missed(durable, big), 32),
                 (Record::Set(user.clone()), user.size()),
                 (Record::Set(policy.clone()), policy.size()),
@@ -403,7 +413,7 @@ mod tests {
         }
 
         #[test]
-        fn whatever_decodes_can_be_read(kind in 0..16u8, body in proptest::collection::vec(prop_oneof![0..4u8, Just(0xff)], 0..60)) {
+        fn whatever_decodes_can_be_read(kind in 0..17u8, body in proptest::collection::vec(prop_oneof![0..4u8, Just(0xff)], 0..60)) {
             let bytes = [&[kind], &body[..]].concat();
             if let Some(Record::Message(kept)) = Record::decode(&bytes, &mut Vec::new()) {
                 prop_assert!(bytes.ends_with(kept.message.payload()));

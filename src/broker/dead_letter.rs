@@ -112,7 +112,7 @@ impl Broker {
                     let recipients = self.amqp.address_letter(
                         &self.placement,
                         amqp,
-                        (parcel.message, cause, self.now),
+                        (parcel.message, cause, self.store.clock.wall_at(self.now)),
                         &mut bytes,
                         &mut effort,
                     );

@@ -186,7 +186,7 @@ impl BindingEntry {
         }
         match self.user.as_deref() {
             Some(_) if !from.is_bridge() => return Err("only a binding to a bridge has a user; leave it out".into()),
-            None | Some(User::ANONYMOUS) => {}
+            None | Some(User::ANONYMOUS | User::ADMINISTRATORS) => {}
             Some(name) => User::check_name(name)?,
         }
         let (key, user) = (self.routing_key.clone(), self.user.clone().filter(|name| &**name != User::GUEST));

@@ -41,7 +41,7 @@ async fn metrics(_: Monitor, State(office): State<Office>) -> Result<impl IntoRe
         add_shards(&mut scrape, &sample, memory_budget);
         add_disk(&mut scrape, &sample);
         add_backlogs(&mut scrape, &sample, &largest, started_at);
-        process::add(&mut scrape, started_at, sample.resident_bytes);
+        process::add(&mut scrape, Time(office.timestamp(started_at)), sample.resident_bytes);
         scrape.encode()
     });
     Ok(([(CONTENT_TYPE, FORMAT)], text.await?))

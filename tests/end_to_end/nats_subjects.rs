@@ -114,7 +114,7 @@ fn an_amqp_consumer_gets_it_escaped_and_shortened_and_can_answer() {
 }
 
 #[test]
-fn long_subjects_are_kept_apart_and_forgotten_across_restarts() {
+fn long_subjects_are_kept_forgotten_and_sent_back_by_their_whole() {
     let config = r#"policy = [
         { subjects = "jobs", queue = true, persistent = true, dead_letter = "dead" },
         { subjects = "quotes", latest = true, persistent = true, last_values = true },
@@ -132,8 +132,11 @@ fn long_subjects_are_kept_apart_and_forgotten_across_restarts() {
         let job = take(&mut jobs, 1).await.remove(0);
         assert_eq!(job.whole_address().to_string(), escaped(&subjects[1]));
         jobs.reject(&job);
-        let letter = take(&mut client.subscribe("dead").await.unwrap(), 1).await.remove(0);
-        assert_eq!(header(&letter, "Corecast-Dead-Subject"), Some(escaped(&subjects[1])));
+        let api = Api::of(broker);
+        let dead = || api.get("/api/backlogs?name=dead").ok()["items"][0].clone();
+        eventually("it is a dead letter", async || dead()["waiting"] == 1).await;
+        api.call("POST", &format!("/api/backlogs/{}/send-back", dead()["id"].as_str().unwrap()), "{}").ok();
+        assert_eq!(take(&mut jobs, 1).await[0].whole_address(), job.whole_address());
     });
 }
 

@@ -216,7 +216,7 @@ class Generator:
             copies = [queue for queue in self.plan.queues if queue not in DEAD_QUEUES]
         else:
             method.exchange, method.routing_key, copies = self.exchange()[0], dice.choice(KEYS), KEYS
-        for header in ["CC", "BCC"]:
+        for header in ["CC", "BCC"] if self.plan.uses_bcc else ["CC"]:
             if dice.chance(0.15):
                 properties.setdefault("headers", {})[header] = dice.choices(copies, k=dice.randint(0, 2))
         if dice.chance(0.03):

@@ -22,6 +22,7 @@ class Plan:
 
     def __init__(self, dice):
         self._dice = dice
+        self.uses_bcc = dice.chance(0.5)
         self.queues, self.setup, self.retrying = {}, [], []
         for queue in WORK_QUEUES[: dice.randint(1, len(WORK_QUEUES))]:
             arguments = self._rules()

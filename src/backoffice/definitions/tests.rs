@@ -113,7 +113,7 @@ fn rabbitmqs_policies_keep_their_meaning_or_are_listed() {
         "unlimited": { "queue_type": "quorum" },
     });
     assert_eq!(settings(&read), expected);
-    assert_listed(&read, &["the same name", "ha-mode", "\"b\" always comes before", "ignores it too", "no streams"]);
+    assert_listed(&read, &["the same name", "\"b\" always comes before", "ha-mode", "ignores it too", "no streams"]);
 }
 
 #[test]

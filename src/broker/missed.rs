@@ -12,7 +12,7 @@ impl Broker {
     #[cold]
     pub(super) fn count_missed(&mut self, key: BacklogKey, why: Refusal) {
         self.count(Counter::NoRoomInBacklog, 1);
-        self.store.count_missed(key);
+        self.store.count_missed(self.now, key);
         self.flows.wake(key);
         if self.flows.may_warn(key, self.now)
             && let Some(title) = self.title_of(key)
@@ -23,7 +23,7 @@ impl Broker {
 
     /// Tells one of a durable's subscribers how many messages the durable has missed since one was last told.
     pub(super) fn report_missed(&mut self, key: BacklogKey, taker: TakerKey) {
-        if let count @ 1.. = self.store.take_missed(key) {
+        if let count @ 1.. = self.store.take_missed(self.now, key) {
             self.tell(self.takers[taker].home, Control::Discarded(self.takers[taker].subscription, count));
         }
     }

@@ -136,8 +136,12 @@ impl Broker {
     /// Saves what is only in memory, and syncs the log. Says whether that is done; until then, go on with turns and jobs.
     pub fn close(&mut self) -> bool {
         self.drop_parked();
-        let saves: [(fn(&mut Store, Time) -> Room, _); 2] =
-            [(Store::save_resident, "transient messages of backlogs"), (Store::save_last_values, "last values")];
+        type Save = fn(&mut Store, Time) -> Room;
+        let saves: [(Save, _); 3] = [
+            (Store::save_resident, "transient messages of backlogs"),
+            (Store::save_last_values, "last values"),
+            (Store::save_missed, "counts of missed messages"),
+        ];
         for (save, what) in saves {
             match save(&mut self.store, self.now) {
                 Room::Soon => return false,
@@ -147,7 +151,6 @@ impl Broker {
                 Room::Ready => {}
             }
         }
-        self.store.save_missed();
         self.store.log.close();
         self.store.log.is_closed()
     }

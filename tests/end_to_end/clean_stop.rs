@@ -16,7 +16,7 @@ fn they_come_once_and_in_order_through_stops_crashes_and_a_change_of_shards() {
         }
         for (number, payload) in payloads.iter().enumerate() {
             let publish = client.publish("feed", payload);
-            if number % 50 == 0 { drop(publish.persistent().await.unwrap()) } else { publish.await.unwrap() }
+            if number % 50 == 0 { _ = publish.persistent().await.unwrap() } else { publish.await.unwrap() }
         }
         enqueue(&client, "jobs", &payloads).await;
         let (mut client, mut done) = (client, 0);
@@ -71,6 +71,7 @@ fn a_subscriber_that_rides_out_the_stop_sees_none_twice() {
     with_brokers("", async |broker, client| {
         let mut durable = client.subscribe("feed").durable("d").await.unwrap();
         client.publish("feed", "unacknowledged").await.unwrap();
+        client.flush().await.unwrap();
         let first = durable.next().await.unwrap();
         broker.stop();
         let publisher = restart(broker).await;

@@ -36,7 +36,7 @@ fn defaults_fill_in_what_the_publisher_left_open() {
 }
 
 #[test]
-fn a_full_backlog_refuses_for_all_and_later_publishes_go_on() {
+fn a_full_backlog_refuses_a_persistent_message_for_all_and_later_publishes_go_on() {
     with_brokers(r#"policy = [{ subjects = "orders", max_messages = 2 }]"#, async |broker, client| {
         declare(&client, "limited", "orders").await;
         declare(&client, "unlimited", "*").await;
@@ -48,7 +48,7 @@ fn a_full_backlog_refuses_for_all_and_later_publishes_go_on() {
 
         assert_eq!(drain(&client, "limited", "orders").await, ["a", "b"]);
         store(&client, "orders", ["d"]).await;
-        assert_eq!(consume(&mut online, 3).await, ["a", "b", "d"]);
+        assert_eq!(consume(&mut online, 4).await, ["a", "b", "transient", "d"]);
         assert_eq!(drain(&restart(broker).await, "unlimited", "*").await, ["a", "b", "d"]);
     });
 }

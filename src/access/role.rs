@@ -1,6 +1,12 @@
 //! What a user's role does to its rights to messages.
 
-use super::User;
+use std::sync::Arc;
+
+use super::{NamePattern, Patterns, User};
+
+/// A pattern that takes both the bare prefix and every character that may follow it is taken to cover all such names.
+const SERVER_NAMES: [&str; 2] =
+    ["amq.gen-", "amq.gen-0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ-abcdefghijklmnopqrstuvwxyz_"];
 
 impl User {
     /// Whose a binding to a bridge is once it has outlived its administrator's rights. No user's name has a colon.
@@ -16,16 +22,32 @@ impl User {
         }
     }
 
-    /// Takes away the rights that came with the old role, and gives none that an administrator has.
+    /// Takes away the rights that came with the old role, and gives none that the user did not have.
     pub fn change_role(&mut self, admin: bool, monitor: bool) {
         if self.admin && !admin {
             let Self { read, write, amqp, .. } = Self::with_role(&self.name, admin, monitor);
-            (self.read, self.write, self.amqp) = (read, write, amqp);
+            let kept = amqp.into_iter().filter_map(|(host, default)| {
+                let patterns = held_part(&default, self.patterns(&host)?);
+                (patterns != Patterns::default()).then(|| (host, Arc::new(patterns)))
+            });
+            (self.read, self.write, self.amqp) = (read, write, kept.collect());
         } else if monitor && !self.monitor && !admin {
             let defaults = Self::new(&self.name).amqp;
             self.amqp.retain(|host, patterns| defaults.get(host) != Some(patterns));
         }
         (self.admin, self.monitor) = (admin, monitor);
+    }
+}
+
+/// Those of a new user's rights to server-named queues that `old` gives too.
+fn held_part(default: &Patterns, old: &Patterns) -> Patterns {
+    let held = |default: &NamePattern, old: &NamePattern| {
+        if SERVER_NAMES.iter().all(|name| old.matches(name)) { default.clone() } else { NamePattern::default() }
+    };
+    Patterns {
+        configure: held(&default.configure, &old.configure),
+        write: held(&default.write, &old.write),
+        read: held(&default.read, &old.read),
     }
 }
 

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{PASSWORD, Site, with_sites};
-use crate::amqp::peer::Peer;
+use crate::amqp::peer::{Peer, QueueDeclareOptions};
 use crate::clients::{store, with_brokers};
 use crate::http::{ADMIN, Api};
 
@@ -50,7 +50,7 @@ fn an_administrators_binding_collects_on_whatever_becomes_of_the_account() {
             ("removed", "DELETE", json!({})),
             ("disabled", "PATCH", json!({ "disabled": true })),
             ("demoted", "PATCH", json!({ "admin": false, "monitor": true })),
-            ("narrowed", "PATCH", json!({ "read": "-" })),
+            ("client", "PATCH", json!({ "admin": false })),
         ];
         for (name, method, change) in &fates {
             site.add(name, json!({ "admin": true }));
@@ -77,5 +77,44 @@ fn guests_binding_outlives_a_user_that_takes_its_name() {
         api.call("DELETE", "/api/users/guest", "").ok();
         store(&client, "ticks.a", ["tick"]).await;
         assert_eq!(Peer::connect(broker).await.await_get("ticks").await.data, b"tick");
+    });
+}
+
+#[test]
+fn an_administrator_gets_nothing_through_its_bindings_that_it_may_no_longer_read() {
+    with_sites("", async |site| {
+        let reads = |pattern| json!({ "admin": false, "amqp": { "/": { "read": pattern } } });
+        let changes = [
+            ("narrowed", json!({ "read": "public.#" })),
+            ("reader", reads("^reader$")),
+            ("sexton", reads("^graves$")),
+            ("paused", json!({ "disabled": true, "read": "-" })),
+        ];
+        for (name, change) in changes {
+            site.add(name, json!({ "admin": true }));
+            let peer = open(site, (name, PASSWORD)).await;
+            peer.queue("graves", "").await;
+            peer.bind("graves", "amq.fanout", "").await;
+            peer.queue(name, "x-dead-letter-exchange=amq.fanout").await;
+            peer.bind(name, "amq.subjects", "secret.#").await;
+            site.api.change_user(name, change);
+            assert_eq!(site.admin.publish("secret.x", "").persistent().await.unwrap().backlogs, 0, "{name}");
+        }
+    });
+}
+
+#[test]
+fn the_bindings_of_an_administrators_private_queues_stay_its_own() {
+    with_sites("", async |site| {
+        site.add("a1", json!({ "admin": true }));
+        let (peer, plain) = (open(site, ("a1", PASSWORD)).await, QueueDeclareOptions::default());
+        let (exclusive, durable) = (QueueDeclareOptions { exclusive: true, ..plain }, QueueDeclareOptions::durable());
+        for (name, options) in [("", exclusive), ("", durable), ("own", exclusive), ("brief", durable.auto_delete())] {
+            let queue = peer.queue_declare(name.into(), options, Default::default()).await.unwrap();
+            peer.bind(queue.name().as_str(), "amq.subjects", "secret.#").await;
+        }
+        assert_eq!(site.admin.publish("secret.x", "").persistent().await.unwrap().backlogs, 4);
+        site.api.change_user("a1", json!({ "admin": false, "read": "-" }));
+        assert_eq!(site.admin.publish("secret.x", "").persistent().await.unwrap().backlogs, 0);
     });
 }

@@ -38,3 +38,19 @@ fn a_short_word_in_a_list_gets_the_same_advice_from_the_command_and_from_a_refus
         assert_refused(feed.subscribe("ais.*").await, advice);
     });
 }
+
+#[test]
+fn demotion_gives_no_right_that_the_administrator_lacked() {
+    with_sites("", async |site| {
+        let all = json!({ "configure": ".*", "write": ".*", "read": ".*" });
+        let only_read = json!({ "/": { "configure": "", "write": "", "read": r"^amq\.gen-" } });
+        for (name, amqp, left) in [
+            ("elsewhere", json!({ "*": null, "/": null, "shop": all }), json!({})),
+            ("shut-out", json!({ "/": { "read": "^orders$" } }), json!({})),
+            ("reader", json!({ "/": { "read": ".*" } }), only_read),
+        ] {
+            site.add(name, json!({ "admin": true, "amqp": amqp }));
+            assert_eq!(site.api.change_user(name, json!({ "admin": false }))["amqp"], left, "{name}");
+        }
+    });
+}

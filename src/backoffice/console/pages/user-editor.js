@@ -49,13 +49,35 @@ const changed = (before, now) => Object.fromEntries(Object.entries(now).filter((
 const isSame = (one, other) => other && Object.keys(changed(other, one)).length === 0;
 
 /**
+ * Those of a new client's patterns whose rights an administrator has already.
+ * @param {User} user
+ * @returns {Rights["amqp"]}
+ */
+function keptOnDemotion({ amqp }) {
+  const old = amqp["/"] ?? amqp["*"] ?? allThree("");
+  const names = ["amq.gen-", "amq.gen-0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ-abcdefghijklmnopqrstuvwxyz_"];
+  /** @param {string} regex */
+  function kept(regex) {
+    try {
+      return regex && names.every((name) => new RegExp(regex).test(name)) ? "^amq\\.gen-" : "";
+    } catch {
+      // The browser cannot read every pattern that the broker can, and the broker decides.
+      return "";
+    }
+  }
+  const patterns = { configure: kept(old.configure), write: kept(old.write), read: kept(old.read) };
+  return Object.values(patterns).some(Boolean) ? { "/": patterns } : {};
+}
+
+/**
  * The rights that the broker leaves a user in a role, if the request names none.
  * @param {User | undefined} user
  * @param {string} role
  * @returns {Rights}
  */
 function rightsAs(user, role) {
-  if (!user || (user.admin && role !== "administrator")) return DEFAULT_RIGHTS[role];
+  if (user?.admin && role === "client") return { ...DEFAULT_RIGHTS.client, amqp: keptOnDemotion(user) };
+  if (!user || (user.admin && role === "monitor")) return DEFAULT_RIGHTS[role];
   if (role !== "monitor" || user.monitor) return user;
   const given = Object.entries(user.amqp).filter(([host, it]) => !isSame(it, DEFAULT_RIGHTS.client.amqp[host]));
   return { ...user, amqp: Object.fromEntries(given) };

@@ -1,7 +1,14 @@
 //! Ranked policies depend on each other: without one of them, another may drop messages that it would not have.
 
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::json;
+
 use super::{Skipped, named_in};
+use crate::broker::Request;
 use crate::config::{AmqpScope, Overflow, Policy, Scope};
+use crate::store::{Setting, SettingName};
 
 /// A ranked policy that is left out.
 pub struct Gap {
@@ -45,7 +52,7 @@ pub fn ranked_scope(policy: &Policy) -> Option<&AmqpScope> {
     }
 }
 
-pub fn drops_messages(Policy { rules, amqp, .. }: &Policy) -> bool {
+fn drops_messages(Policy { rules, amqp, .. }: &Policy) -> bool {
     let has_limit = rules.max_messages.or(rules.max_bytes).is_some() && rules.overflow != Some(Overflow::Refuse);
     has_limit || rules.max_deliveries.is_some() || amqp.ttl.or(amqp.expires).is_some()
 }
@@ -79,12 +86,52 @@ pub fn empty_dependents(policies: &mut [Policy], mut gaps: Vec<Gap>) -> Vec<Skip
     skipped
 }
 
-/// Orders policies so that none drops a waiting message while another, which would prevent that, is still to come.
-pub fn sort_for_import(policies: &mut [Policy]) {
-    let stage = |policy: &Policy| match ranked_scope(policy) {
-        Some(scope) if scope.is_operator && !drops_messages(policy) => 0,
-        Some(scope) if !scope.is_operator => 1,
-        _ => 2,
+/// The same policy with limits that no backlog reaches. Without them, it would let another policy's limits act.
+fn with_limits_lifted(policy: &Policy) -> Policy {
+    const TEN_YEARS: &str = "315360000s";
+    let mut lifted =
+        vec![("max_messages", json!(i64::MAX)), ("max_bytes", json!(i64::MAX)), ("max_deliveries", json!(i32::MAX))];
+    // A subject's TTL is only a default for new messages, and drops none that waits.
+    if matches!(policy.scope, Scope::Amqp(_)) {
+        lifted.extend([("ttl", json!(TEN_YEARS)), ("expires", json!(TEN_YEARS))]);
+    }
+    let mut keys = json!(policy);
+    for (key, value) in lifted {
+        if let Some(limit) = keys.get_mut(key) {
+            *limit = value;
+        }
+    }
+    Policy::deserialize(keys).expect("a higher limit is as valid as a lower one")
+}
+
+/// A stored policy and the one that takes its scope. Either may be missing.
+pub type Change<'p> = (Option<&'p Policy>, Option<&'p Policy>);
+
+/// Gives the requests that make these changes, in stages, each of which must be done before the next starts.
+///
+/// Policies change one at a time and act at once, so no state in between may drop what the old and the new ones keep.
+/// Their limits are therefore lifted until all are in their places. Those that are new or rise go there highest first,
+/// and then the others lowest first, which takes each queue straight from its old policy to its new one.
+pub fn stages(changes: &[Change<'_>]) -> [Vec<Request>; 4] {
+    let set = |policy: Policy| Request::Set(Setting::Policy(Arc::new(policy)));
+    let has_limits = |policy: &&Policy| with_limits_lifted(policy) != **policy;
+    let (mut rising, mut others) = (Vec::new(), Vec::new());
+    for &change in changes {
+        match change {
+            (Some(old), new) if new.is_none_or(|new| new.precedence(old).is_ge()) => others.push((old, new)),
+            (_, new) => rising.extend(new),
+        }
+    }
+    rising.sort_by(|a, b| a.precedence(b));
+    others.sort_by(|(a, _), (b, _)| b.precedence(a));
+    let replace = |(old, new): (&Policy, Option<&Policy>)| match new {
+        Some(new) => set(with_limits_lifted(new)),
+        None => Request::Unset(SettingName::Policy(old.scope.to_string().into())),
     };
-    policies.sort_by(|a, b| stage(a).cmp(&stage(b)).then_with(|| a.precedence(b)));
+    [
+        changes.iter().filter_map(|(old, _)| old.filter(has_limits)).map(with_limits_lifted).map(set).collect(),
+        rising.into_iter().map(with_limits_lifted).map(set).collect(),
+        others.into_iter().map(replace).collect(),
+        changes.iter().filter_map(|(_, new)| new.filter(has_limits)).cloned().map(set).collect(),
+    ]
 }

@@ -181,7 +181,7 @@ impl Broker {
             return true;
         }
         let Some(pattern) = client.host.as_ref().map(|(_, patterns)| patterns.of(right)) else { return false };
-        let (has_it, effort) = (pattern.matches(&String::from_utf8_lossy(name)), pattern.cost(name.len()));
+        let (has_it, effort) = (pattern.matches(name), pattern.cost(name.len()));
         if has_it && right == Right::Write {
             if client.writable.len() == MAX_WRITABLE {
                 client.writable.clear();

@@ -45,7 +45,7 @@ impl Broker {
             effort += COMPILE_COST;
         }
         let pattern = if right == Right::Write { &known[name].write } else { &known[name].read };
-        let has_it = key.len() <= MAX_KEY_BYTES && pattern.matches(&String::from_utf8_lossy(key));
+        let has_it = key.len() <= MAX_KEY_BYTES && pattern.matches(key);
         effort += pattern.cost(key.len());
         self.connections.budget.spend_on_matching(effort);
         has_it

@@ -266,3 +266,64 @@ fn a_queue_without_the_argument_has_its_hosts_default_type_whatever_the_files_ty
         assert_eq!(export(&Api::of(&copy)), exported);
     });
 }
+
+#[test]
+fn importing_again_drops_nothing_that_both_the_old_and_the_new_policies_keep() {
+    let limit = |name, pattern, priority, max: u32| policy(name, pattern, priority, json!({ "max-length": max }));
+    let pair =
+        |dead, high, all, low| json!({ "policies": [limit("dead", dead, high, 1000), limit("all", all, low, 1)] });
+    let unranked = |pattern, max: u32, order: u8| json!({ "queues": pattern, "virtual_host": "/", "max_messages": max, "order": order });
+    let with_operator = |overflow, max| {
+        let own = policy("dead", "^dead$", 0, json!({ "max-length": max, "overflow": overflow }));
+        let value = json!({ "pattern": ".*", "definition": { "max-length": max }, "apply-to": "queues" });
+        json!({ "policies": [own], "parameters": [{ "component": "operator_policy", "vhost": "/", "name": "o", "value": value }] })
+    };
+    let histories = [
+        vec![
+            pair("^dead$", 20, ".*", 10),
+            pair("^dead$", 2, ".*", 1),
+            pair("^dead$", 20, ".*", 10),
+            pair("^dead$", 2, "^.*", 1),
+        ],
+        vec![
+            json!({ "corecast_definitions": 1, "policies": [unranked("^dead$", 1000, 0), unranked(".*", 1, 1)] }),
+            pair("^dead$", 2, ".*", 1),
+        ],
+        vec![with_operator("drop-head", 1000), with_operator("reject-publish", 1), with_operator("drop-head", 1000)],
+    ];
+    for files in histories {
+        with_peers("", async |broker, peer| {
+            import_whole(broker, files[0].clone());
+            assert_eq!(kept_of_eight(&peer, "dead", "").await, 8, "{}", files[0]);
+            for file in &files[1..] {
+                import_whole(broker, file.clone());
+                assert_eq!(peer.count("dead").await, 8, "{file}");
+            }
+        });
+    }
+}
+
+#[test]
+fn a_policy_is_left_out_whole_if_a_key_that_decides_what_is_kept_cannot_be_carried_over() {
+    with_peers("", async |broker, peer| {
+        for (key, value, arguments, listed, kept) in [
+            ("dead-letter-strategy", json!("at-least-once"), QUORUM, 1, 8),
+            ("dead-letter-strategy", json!("at-most-once"), QUORUM, 0, 2),
+            ("max-priority", json!(3), "", 1, 8),
+        ] {
+            let definition = json!({ "max-length": 2, "dead-letter-exchange": "amq.direct", key: value });
+            let report = import(&Api::of(broker), json!({ "policies": [policy("p", "^q$", 0, definition)] }));
+            assert_eq!(skipped(&report).iter().filter(|it| it.contains(key)).count(), listed, "{report}");
+            assert_eq!(kept_of_eight(&peer, "q", arguments).await, kept, "{value}");
+            peer.delete("q").await;
+        }
+    });
+}
+
+#[test]
+fn a_policy_matches_the_bytes_of_a_name() {
+    with_peers("", async |broker, peer| {
+        import_whole(broker, json!({ "policies": [policy("p", "^u.$", 0, json!({ "max-length": 1 }))] }));
+        assert_eq!([kept_of_eight(&peer, "ue", "").await, kept_of_eight(&peer, "ué", "").await], [1, 8]);
+    });
+}

@@ -148,3 +148,20 @@ fn an_import_says_that_it_brings_a_guest_administrator() {
     let said = format!("{:?}", outcome.stderr);
     assert!(outcome.code == Some(0) && said.contains("the administrator") && said.contains("well-known"), "{said}");
 }
+
+#[test]
+fn a_permission_matches_the_bytes_of_a_name_or_is_listed() {
+    with_peers("", async |broker, _| {
+        for (pattern, name, listed) in [
+            ("^.{1,3}$", "ééé", 0),
+            ("^[^é]+$", "è", 0),
+            (r"^\W+$", "é", 0),
+            (r"^(?!\w)", "ê", 0),
+            ("^a{ 2}$", "aa", 1),
+        ] {
+            assert_eq!(skipped(&import(&Api::of(broker), file_for("app", pattern, json!([])))).len(), listed);
+            let declared = log_in(broker, "app").await.queue_with(name, QueueDeclareOptions::durable(), "").await;
+            assert_refused(declared, 403, "configure access");
+        }
+    });
+}

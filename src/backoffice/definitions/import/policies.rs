@@ -1,7 +1,6 @@
 //! Importing policies into a broker that has some already, and queues with messages.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use super::Import;
 use crate::backoffice::definitions::ranking::{self, Gap, describe, ranked_scope};
@@ -9,7 +8,7 @@ use crate::backoffice::definitions::{named, named_in};
 use crate::backoffice::error::ApiError;
 use crate::broker::Request;
 use crate::config::Policy;
-use crate::store::{Resource, Setting, SettingName};
+use crate::store::Resource;
 
 /// What RabbitMQ knows a policy by: its name, its virtual host, and whether it is an operator policy.
 fn identity(policy: &Policy) -> Option<(String, Option<String>, bool)> {
@@ -50,16 +49,15 @@ impl Import<'_> {
 
         let is_in_force = |policy: &mut Policy| self.known.policies.get(&policy.scope.to_string()) == Some(policy);
         self.report.unchanged += policies.extract_if(.., is_in_force).count();
-        ranking::sort_for_import(&mut policies);
-        let set = self.ask_all(policies, |policy| Request::Set(Setting::Policy(Arc::new(policy.clone())))).await?;
         // A policy whose pattern has changed in the file replaces the one of its name, as it does in RabbitMQ.
-        let mut replaced = Vec::from_iter(self.known.policies.values().filter(|old| {
+        let replaced = self.known.policies.values().filter(|old| {
             is_in_file(old) && !scopes.contains(&old.scope.to_string()) && !configured.contains(&old.scope)
-        }));
-        // The lowest goes first, or it would act for a moment on the queues of those above it.
-        replaced.sort_by(|a, b| b.precedence(a));
-        self.ask_all(replaced, |old| Request::Unset(SettingName::Policy(old.scope.to_string().into()))).await?;
-        self.report.changed.policies = set.len();
+        });
+        let set = policies.iter().map(|new| (self.known.policies.get(&new.scope.to_string()), Some(new)));
+        for stage in ranking::stages(&Vec::from_iter(set.chain(replaced.map(|old| (Some(old), None))))) {
+            self.ask_all(stage, Request::clone).await?;
+        }
+        self.report.changed.policies = policies.len();
         Ok(())
     }
 

@@ -209,8 +209,7 @@ fn why_needless(key: &str) -> Option<&'static str> {
     Some(match key {
         "consumer-timeout" => "corecast lets AMQP consumers take as long as they need; the other keys apply",
         "federation-upstream" | "federation-upstream-set" => "corecast has no federation; the other keys apply",
-        "dead-letter-strategy" => "here a dead letter is always stored before it leaves; the other keys apply",
-        "delivery-limit" => return None,
+        "delivery-limit" | "dead-letter-strategy" | "max-priority" => return None,
         "ha-sync-batch-size" | "queue-leader-locator" | "queue-version" | "stream-filter-size-bytes" => STORAGE,
         _ if NOT_FOR_CLASSIC.iter().chain(&NOT_FOR_QUORUM).chain(&ONLY_FOR_STREAMS).any(|it| *it == key) => STORAGE,
         _ => return None,
@@ -243,6 +242,17 @@ fn translate(name: &str, value: &Value) -> Result<Vec<(&'static str, Value)>, &'
             Some("reject-publish-dlx") => vec![("overflow", "refuse".into()), ("dead_letter_refused", true.into())],
             _ => return Err("must be drop-head, reject-publish or reject-publish-dlx"),
         },
+        "dead-letter-strategy" => match value.as_str() {
+            Some("at-most-once") => Vec::new(),
+            Some("at-least-once") => {
+                return Err(
+                    "has RabbitMQ hold dead letters that have no route, which corecast drops; bind a queue to \
+                            the dead-letter exchange, and take the key out",
+                );
+            }
+            _ => return Err("must be at-most-once or at-least-once"),
+        },
+        "max-priority" => return Err("is not one that RabbitMQ takes in a policy; use the queue's x-max-priority"),
         _ => return Err("is not one that corecast knows"),
     })
 }

@@ -3,6 +3,8 @@
 use serde::Deserialize;
 use serde_json::{Number, Value};
 
+use crate::access::NamePattern;
+
 /// A policy's priority. RabbitMQ takes fractions too, and a policy without one has 0.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "Value")]
@@ -46,31 +48,30 @@ pub fn pattern<T: TryFrom<String, Error = String>>(text: &str) -> Result<T, Stri
 fn ambiguous_part(text: &str) -> Option<&'static str> {
     // The names that a topic permission puts in are no repetitions.
     let text = text.replace("{username}", "u").replace("{vhost}", "v");
-    let (mut rest, mut is_in_class) = (text.as_bytes(), false);
-    while !rest.is_empty() {
-        let len = match (is_in_class, rest) {
-            (_, [b'\\', b'<' | b'>' | b'h' | b'H' | b'v', ..]) => return Some(r"an escape such as \< or \h"),
-            (_, [b'\\', _, ..]) => 2,
-            (false, [b'*' | b'+' | b'?' | b'}', b'+', ..]) => return Some("a possessive repetition such as *+"),
-            (false, [b'{', b',', ..]) => return Some("a repetition without a lower bound"),
-            (false, [b'[', after @ ..]) => {
-                is_in_class = true;
-                let start = if after.starts_with(b"^") { 2 } else { 1 };
-                start + usize::from(rest.get(start) == Some(&b']'))
+    let has_high_bytes = !text.is_ascii() || text.contains(r"\x");
+    NamePattern::tokens(&text).find_map(|(is_in_class, token, rest)| {
+        let run = |from: usize, of: fn(&char) -> bool| rest[from..].chars().take_while(of);
+        Some(match (is_in_class, rest.as_bytes()) {
+            (_, [b'\\', b'<' | b'>', ..]) => r"\< or \>",
+            (_, [b'\\', letter, ..]) if letter.is_ascii_alphabetic() && !b"AdDfnrsStwWxz".contains(letter) => {
+                r"an escape such as \b or \h"
             }
-            (true, [b'[', b':', ..]) => rest.iter().position(|&byte| byte == b']').map_or(1, |end| end + 1),
+            (false, [b'*' | b'+' | b'?' | b'}', b'+', ..]) => "a possessive repetition such as *+",
+            (false, [b'{', b',', ..]) => "a repetition without a lower bound",
+            (false, [b'{', ..]) if run(1, |it| *it != '}').any(char::is_whitespace) => "a blank between braces",
+            (false, [b'(', b'?', ..]) => run(2, |it| "imsxRuU-".contains(*it)).find_map(|flag| match flag {
+                'i' => has_high_bytes.then_some("the flag i with characters beyond ASCII"),
+                's' | 'U' | '-' => None,
+                _ => Some("a flag other than i, s or U"),
+            })?,
+            (true, _) if ["[:digit:]", "[:xdigit:]"].contains(&token) => return None,
+            (true, [b'[', b':', ..]) => "a class such as [:alpha:]",
             (true, [b'[', ..] | [b'&', b'&', ..] | [b'-', b'-', ..] | [b'~', b'~', ..]) => {
-                return Some("a [, &&, -- or ~~ between brackets");
+                "a [, &&, -- or ~~ between brackets"
             }
-            (true, [b']', ..]) => {
-                is_in_class = false;
-                1
-            }
-            _ => 1,
-        };
-        rest = &rest[len..];
-    }
-    None
+            _ => return None,
+        })
+    })
 }
 
 #[cfg(test)]
@@ -82,7 +83,13 @@ mod tests {
         for text in [r"\<a", r"a\h", "a*+a", "a{1,2}+", "a{,2}", "[a&&b]", "[^[a]]", "[+--]"] {
             assert!(ambiguous_part(text).is_some(), "{text}");
         }
-        for text in [r"^(?!amq\.).*", r"\\h", r"\++", "[*+]+", "[]a]--", "[[:alpha:]_-]+", "a--b", "{username}+", "[^"]
+        for text in ["^a{ 2}$", "a{1, 2}", r"a\b", r"a\Z", "[[:alpha:]]", "(?i)é", "(?x)[ a]", "(?R)"] {
+            assert!(ambiguous_part(text).is_some(), "{text}");
+        }
+        for text in [r"(?i)^\w{1,2} a", "é[é]", "(?<name>a)(?:b)", r"\é"] {
+            assert_eq!(ambiguous_part(text), None, "{text}");
+        }
+        for text in [r"^(?!amq\.).*", r"\\h", r"\++", "[*+]+", "[]a]--", "[[:digit:]_-]+", "a--b", "{username}+", "[^"]
         {
             assert_eq!(ambiguous_part(text), None, "{text}");
         }

@@ -38,11 +38,13 @@ struct Decision {
     position: u64,
     /// Whether it goes on to the subscribers that are online. A queue message goes on only to tails.
     is_forwarded: bool,
+    /// Whether it repeats the ID of a message that somebody has got, or that is kept.
+    is_duplicate: bool,
 }
 
 impl Decision {
     fn answer(outcome: Outcome, position: u64) -> Option<Self> {
-        Some(Self { outcome, position, is_forwarded: false })
+        Some(Self { outcome, position, is_forwarded: false, is_duplicate: false })
     }
 }
 
@@ -86,13 +88,13 @@ impl Broker {
 
     #[inline]
     fn carry_out(&mut self, origin: ShardId, family: u64, ticket: Ticket, parcel: &Parcel<'_>, decision: Decision) {
-        let Decision { outcome, position, is_forwarded } = decision;
+        let Decision { outcome, position, is_forwarded, is_duplicate } = decision;
         // A queue keeps its own order, so only the answer to its message may have to wait.
         if position > 0 || ticket.queues().is_empty() && self.gate.holds_family(family) {
             self.gate.enter(Some(family), parcel.publisher);
             return self.hold_until_committed(origin, ticket, parcel, decision);
         }
-        let is_unroutable = self.is_unroutable(&ticket, parcel, outcome, is_forwarded);
+        let is_unroutable = !is_duplicate && self.is_unroutable(&ticket, parcel, outcome, is_forwarded);
         if is_forwarded {
             self.pass_to_subscribers(origin, parcel, outcome != Ok(0));
         }
@@ -120,8 +122,12 @@ impl Broker {
         if outcome != Ok(0) || !wants_to_know || parcel.message.choices().is_latest() {
             return false;
         }
+        !(is_forwarded && self.has_receiver(parcel))
+    }
+
+    fn has_receiver(&mut self, parcel: &Parcel<'_>) -> bool {
         let matched = self.audiences.of(parcel.message.address());
-        !(is_forwarded && (matched.has_groups() || matched.has_listener_for(parcel.publisher)))
+        matched.has_groups() || matched.has_listener_for(parcel.publisher)
     }
 
     /// A message that is parked takes its ticket along, and leaves one that asks for nothing.
@@ -213,12 +219,12 @@ impl Broker {
 
     #[inline]
     fn hold_until_committed(&mut self, origin: ShardId, ticket: Ticket, parcel: &Parcel<'_>, decision: Decision) {
-        let Decision { outcome, position, is_forwarded } = decision;
+        let Decision { outcome, position, is_forwarded, is_duplicate } = decision;
         let message = match outcome {
             Ok(_) => (is_forwarded && self.is_awaited(parcel)).then(|| parcel.hold()),
             Err(_) => Some(addresses_of(parcel)),
         };
-        let is_unroutable = self.is_unroutable(&ticket, parcel, outcome, is_forwarded);
+        let is_unroutable = !is_duplicate && self.is_unroutable(&ticket, parcel, outcome, is_forwarded);
         let step = Step::Message { ticket, outcome, is_unroutable, message };
         let position = position.max(self.gate.last_position());
         self.gate.decide(Decided { position, origin, publisher: parcel.publisher, step });
@@ -251,10 +257,14 @@ impl Broker {
         }
         if let Some(outcome) = self.store.recall(self.now, claim.as_ref(), key) {
             // The first of it may not be committed yet.
-            return Decision::answer(outcome, self.store.log.end());
+            let is_duplicate = self.store.recall(self.now, None, key).is_some();
+            return Some(Decision { outcome, position: self.store.log.end(), is_forwarded: false, is_duplicate });
         }
         let mut targets = mem::take(&mut self.targets);
         let decision = self.find_targets(ticket, parcel, &mut targets).and_then(|()| {
+            // A message that nobody gets must not use up its ID, or sending it again could never succeed.
+            let key =
+                key.filter(|_| !targets.keys.is_empty() || message.choices().is_latest() || self.has_receiver(parcel));
             let arrival = Arrival { parcel, is_persistent: targets.is_persistent, claim, key, holders: &[] };
             match self.store.room_for(self.now, &Arrival { holders: &targets.holders, ..arrival }) {
                 Room::Ready => {}
@@ -329,7 +339,7 @@ impl Broker {
     #[cold]
     fn leave_out_large_backlogs(&self, parcel: &Parcel<'_>, targets: &mut Targets) {
         for (key, holder) in mem::take(&mut targets.keys).into_iter().zip(mem::take(&mut targets.holders)) {
-            if self.store.has_spare_memory_for(key, parcel.size()) {
+            if self.store.has_spare_memory_for(key, parcel.size(), self.flows[key].subscribers > 0) {
                 targets.keys.push(key);
                 targets.holders.push(holder);
             } else {
@@ -359,6 +369,7 @@ impl Broker {
         }
         let message = arrival.parcel.message;
         Decision {
+            is_duplicate: false,
             outcome: targets.refusal.map_or(Ok(targets.keys.len() as u32), Err),
             position: if arrival.is_persistent { self.store.log.end() } else { 0 },
             is_forwarded: is_for_address

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use super::amqp::Alarm;
 use super::clerk;
-use super::discards::Counts;
 use super::interest::Interest;
 use super::placement::{ShardId, ShardSet};
 use super::subscription::SubscriptionKey;
@@ -16,7 +15,7 @@ use super::window::{Loan, Receipt};
 use crate::address::Filter;
 use crate::message::{ClientId, ConnectionId, Message, Verdict};
 use crate::message::{Held, LARGE, Parcel};
-use crate::store::{LastValue, Refusal};
+use crate::store::{LastValue, LossCounts, Refusal};
 
 /// Whom a message is for on the shard that it is sent to.
 #[derive(Clone, Copy, Debug)]
@@ -73,7 +72,7 @@ pub enum Control {
     /// From an owner: this subscription's durable has had no room for so many messages.
     Discarded(SubscriptionKey, u64),
     /// To every shard: these are now the counts that a closed client is to be told when it returns.
-    Untold(ClientId, Counts),
+    Untold(ClientId, LossCounts),
     /// From an owner: this subscription's queue has been deleted.
     Ended(SubscriptionKey),
     /// To an owner: delete the last values that match.

@@ -208,6 +208,7 @@ impl Broker {
         recovered.into_iter().for_each(|key| broker.open_flow(key));
         broker.store.catalog.clone().iter().for_each(|durable| broker.start_collecting(durable));
         broker.start_amqp();
+        broker.recover_untold_discards();
         broker
     }
 

@@ -136,11 +136,13 @@ impl Broker {
     /// Saves what is only in memory, and syncs the log. Says whether that is done; until then, go on with turns and jobs.
     pub fn close(&mut self) -> bool {
         self.drop_parked();
+        self.hand_over_untold_discards();
         type Save = fn(&mut Store, Time) -> Room;
-        let saves: [(Save, _); 3] = [
+        let saves: [(Save, _); 4] = [
             (Store::save_resident, "transient messages of backlogs"),
             (Store::save_last_values, "last values"),
-            (Store::save_missed, "counts of missed messages"),
+            (Store::save_missed, "counts of durables' missed messages"),
+            (Store::save_untold, "counts of clients' missed messages"),
         ];
         for (save, what) in saves {
             match save(&mut self.store, self.now) {
@@ -169,7 +171,7 @@ impl Broker {
             Control::Alarm(alarm) => self.on_alarm(from, alarm),
             Control::Parked(publisher) => self.on_parked(publisher),
             Control::Discarded(key, count) => self.on_discarded(key, count),
-            Control::Untold(client, counts) => self.untold_discards.set(client, counts),
+            Control::Untold(client, counts) => self.untold_discards.set(client, counts, from == self.shard),
             Control::Ended(key) => self.end_deleted(key),
             Control::Committed(publisher, is_stored) => self.on_committed(publisher, is_stored),
             Control::Forget(filter) => self.on_forget(&filter),

@@ -87,6 +87,7 @@ impl Broker {
         connection.amqp.iter_mut().for_each(|client| client.pools.clear());
         if self.connections.peek_outbox(slot).queued_bytes() > 0 || self.connections.joining.contains(&slot) {
             self.connections.outbox(slot).drop_snapshots(None);
+            self.connections.outbox(slot).drop_unacknowledgeable();
         }
         for (key, is_live) in keys {
             self.subscriptions[key.index()].connection = None;

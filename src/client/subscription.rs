@@ -246,7 +246,7 @@ impl Subscription {
         self.shared.lock().engine.missed(self.id)
     }
 
-    /// How many of the [missed](Self::missed) messages were dropped although nobody had chosen a QoS or a TTL for that.
+    /// How many of the [missed](Self::missed) messages were dropped for lack of room, without a QoS that allows it.
     ///
     /// The stream gives nothing from beyond the first such gap, and ends, unless it is durable or
     /// [allows gaps](Subscribe::allow_gaps).

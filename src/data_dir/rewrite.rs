@@ -57,6 +57,9 @@ pub fn rewrite(
 
 fn copy(disk: &dyn Disk, old: &Scanned<'_>, state: &State, new: &mut [Store]) -> Result<(), DiskError> {
     let placement = state.placement();
+    for untold in &old.store.untold {
+        import(disk, state, &mut new[0], Record::Untold(untold.clone()))?;
+    }
     for record in old.store.checkpoint() {
         // Only one shard may have this count, and it must be one that the durable's subscribers register with.
         if let Record::Missed(id, count) = record {

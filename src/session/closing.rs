@@ -72,7 +72,7 @@ impl Sessions {
         if !matches!(session.stage, Stage::Handshake | Stage::Open) {
             return;
         }
-        if let Some(client) = session.conversation.client_id()
+        if let client @ Some(_) = session.conversation.client_id()
             && matches!(close.reason, CloseReason::SLOW_CONSUMER | CloseReason::HEARTBEAT_TIMEOUT)
         {
             self.broker.discard_outbox(slot, client);
@@ -115,6 +115,19 @@ impl Sessions {
         if !self.session(slot).awaits_answer {
             self.actions.push_back((slot, Action::Finish));
         }
+    }
+
+    /// Ends a connection whose time is up. If the broker was closing it, what is still unsent is counted as discarded.
+    pub(super) fn give_up(&mut self, slot: Slot) {
+        if self.session(slot).stage == (Stage::Draining { hung_up: false }) {
+            let (client, before) = (self.session(slot).conversation.client_id(), self.broker.losses(slot).shed);
+            self.broker.discard_outbox(slot, client);
+            if let count @ 1.. = self.broker.losses(slot).shed - before {
+                let id = self.broker.connection_id(slot);
+                warn!(%id, "closed with {count} message(s) unsent; read faster, or raise limits.drain_timeout");
+            }
+        }
+        self.abort(slot);
     }
 
     pub(super) fn stop_awaiting_answer(&mut self, slot: Slot) {

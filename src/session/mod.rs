@@ -239,7 +239,7 @@ impl Sessions {
                 Stage::Lingering { limit } if now < limit && is_sending(slot) => {
                     self.set_deadline(slot, limit.min(now + LINGER));
                 }
-                _ => self.abort(slot),
+                _ => self.give_up(slot),
             }
         }
     }

@@ -59,6 +59,9 @@ impl Store {
             Record::Missed(id, count) => _ = self.missed.insert(id, count),
             Record::Clock(reading) if reading.time >= self.clock.time => self.clock = reading,
             Record::Clock(_) => {}
+            Record::Untold(untold) => {
+                self.untold.extend((untold.boot.checked_add(1) == Some(self.boot)).then_some(untold))
+            }
             Record::Deleted(id) => {
                 self.missed.remove(&id);
                 self.catalog.remove(id);

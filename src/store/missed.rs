@@ -5,7 +5,7 @@ use crate::log::Room;
 use crate::time::Time;
 
 /// The most that one count takes in the log.
-const RECORD_BYTES: usize = 32;
+pub const RECORD_BYTES: usize = 32;
 
 impl Store {
     #[inline]

@@ -20,6 +20,7 @@ mod resident;
 mod setting;
 mod timeline;
 mod topology;
+mod untold;
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
@@ -47,6 +48,7 @@ pub use setting::{Setting, SettingName};
 use slab::Slab;
 use timeline::Timeline;
 pub use topology::Topology;
+pub use untold::{LossCounts, Untold};
 
 use crate::log::{self, BLOCK, Log, Manifest, Place, RECORD_HEAD, Room};
 use crate::message::Parcel;
@@ -67,6 +69,8 @@ pub struct Store {
     pub backlogs: Slab<Backlog>,
     pub last_values: LastValues,
     pub timeline: Timeline,
+    /// At the start, what the last run has handed over. At the stop, what is still to be logged for the next.
+    pub untold: Vec<Untold>,
     /// The latest in this shard's log.
     pub clock: Reading,
     /// Tells clients whether this is the data that they knew.
@@ -123,6 +127,7 @@ impl Store {
             last_values: LastValues::default(),
             timeline: Timeline::default(),
             clock: Reading::default(),
+            untold: Vec::new(),
             directory_id: 0,
             shard,
             boot,

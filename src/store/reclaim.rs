@@ -7,7 +7,7 @@
 use std::mem;
 
 use super::last_values::name_of;
-use super::{Holder, Kept, Record, Store};
+use super::{Holder, Kept, Record, Store, missed};
 use crate::log::{BLOCK, Cursor, Place, Step};
 use crate::time::{Reading, Time};
 
@@ -48,7 +48,7 @@ impl Store {
     /// With room for padding.
     pub fn checkpoint_size(&self) -> usize {
         let catalog = if self.shard == Self::CATALOG_SHARD { self.catalog.size() } else { 0 };
-        let size = catalog + self.producers.size() + self.keys.size() + 32 * self.missed.len();
+        let size = catalog + self.producers.size() + self.keys.size() + missed::RECORD_BYTES * self.missed.len();
         BLOCK + size + size / 4
     }
 

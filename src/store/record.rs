@@ -7,7 +7,7 @@ use super::catalog::{Durable, DurableId, DurableName};
 use super::keys::{Key, Sighting};
 use super::last_values::Name;
 use super::producers::{Claim, Refusal, Run};
-use super::{Definition, MessageId, Setting, SettingName};
+use super::{Definition, MessageId, Setting, SettingName, Untold};
 use crate::address::{Address, Pattern};
 use crate::message::ClientId;
 use crate::message::{ConnectionId, Message, Reader};
@@ -29,6 +29,7 @@ const SET: u8 = 13;
 const UNSET: u8 = 14;
 const MISSED: u8 = 15;
 const CLOCK: u8 = 16;
+const UNTOLD: u8 = 17;
 
 const HAS_CLAIM: u8 = 1;
 const HAS_KEY: u8 = 2;
@@ -69,6 +70,7 @@ pub enum Record<'a> {
     Unset(SettingName),
     /// The system's clock has been set. The latest of all shards' readings counts.
     Clock(Reading),
+    Untold(Untold),
     /// A durable or a feed has now missed this many messages that no subscriber has been told of.
     Missed(DurableId, u64),
 }
@@ -251,6 +253,16 @@ impl<'a> Record<'a> {
                 put(head, id.0);
                 put(head, *count);
             }
+            Self::Untold(Untold { boot, client, counts }) => {
+                head.push(UNTOLD);
+                put(head, (*boot).into());
+                head.extend(client.0);
+                for (label, count) in counts.iter() {
+                    put(head, label.len() as u64);
+                    head.extend_from_slice(label);
+                    put(head, *count);
+                }
+            }
             Self::Clock(Reading { time, wall }) => {
                 head.push(CLOCK);
                 put(head, time.0);
@@ -290,6 +302,14 @@ impl<'a> Record<'a> {
                 message: Message::framed(reader.rest())?,
             },
             FORGOTTEN => Self::Forgotten(rest(reader, name)?),
+            UNTOLD => Self::Untold(Untold {
+                boot: number(reader)?,
+                client: ClientId(reader.array()?),
+                counts: rest(reader, |reader| {
+                    Some((number(reader).and_then(|len| reader.take(len))?.into(), number(reader)?))
+                })?
+                .into(),
+            }),
             CLOCK => Self::Clock(Reading { time: Time(number(reader)?), wall: Time(number(reader)?) }),
             DELETED => Self::Deleted(backlog(reader)??),
             MISSED => Self::Missed(backlog(reader)??, number(reader)?),
@@ -398,6 +418,7 @@ mod tests {
                 (Record::Deleted(durable), 99),
                 (Record::Clock(Reading { time: Time(big), wall: Time(big / 2) }), 32),
                 (Record::Missed(durable, big), 32),
+                (Record::Untold(Untold { boot: small, client: ClientId(id), counts: [(id[..4].into(), big)].into() }), 99),
                 (Record::Set(user.clone()), user.size()),
                 (Record::Set(policy.clone()), policy.size()),
                 (Record::Unset(policy.name()), policy.size()),
@@ -413,7 +434,7 @@ mod tests {
         }
 
         #[test]
-        fn whatever_decodes_can_be_read(kind in 0..17u8, body in proptest::collection::vec(prop_oneof![0..4u8, Just(0xff)], 0..60)) {
+        fn whatever_decodes_can_be_read(kind in 0..18u8, body in proptest::collection::vec(prop_oneof![0..4u8, Just(0xff)], 0..60)) {
             let bytes = [&[kind], &body[..]].concat();
             if let Some(Record::Message(kept)) = Record::decode(&bytes, &mut Vec::new()) {
                 prop_assert!(bytes.ends_with(kept.message.payload()));

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::id_map::IdMap;
-use super::{BacklogKey, DurableId, Holder, Kept, MessageId, Record, Store};
+use super::{Backlog, BacklogKey, DurableId, Holder, Kept, MessageId, Record, Store};
 use crate::log::Room;
 use crate::message::{Held, Parcel};
 use crate::time::Time;
@@ -77,9 +77,11 @@ impl Store {
 
     /// Whether a backlog may take a transient message although the usual memory is full, and so is the disk.
     ///
-    /// Half as much again is spare for that, and no backlog gets more than a quarter of it.
-    pub fn has_spare_memory_for(&self, key: BacklogKey, size: usize) -> bool {
+    /// Half as much again is spare for that, and no backlog gets more than a quarter of it. Beyond that, a backlog that
+    /// `has_subscriber` and nothing waiting may overdraw it by one message of any size.
+    pub fn has_spare_memory_for(&self, key: BacklogKey, size: usize, has_subscriber: bool) -> bool {
         let (backlog, spare) = (&self.backlogs[key.index()], self.settings.resident_bytes / 2);
+        let size = if has_subscriber && backlog.waiting == 0 { 0 } else { size };
         self.resident.bytes + size <= self.settings.resident_bytes + spare
             && backlog.waiting_bytes as usize + OVERHEAD * backlog.len() + size <= spare / 4
     }
@@ -94,9 +96,19 @@ impl Store {
                 Room::Ready => self.resident.saved_to = id.0 + 1,
                 Room::Soon => return Room::Soon,
                 Room::None => {
+                    self.count_unsaved_as_missed();
                     self.resident.saved_to = u64::MAX;
                     return Room::None;
                 }
+            }
+        }
+    }
+
+    fn count_unsaved_as_missed(&mut self) {
+        for (id, entry) in self.resident.messages.iter() {
+            let backlogs = entry.backlogs.iter().filter_map(|key| self.backlogs.get(key.index()));
+            for durable in backlogs.filter(|backlog| backlog.deliveries(id).is_some()).filter_map(Backlog::durable) {
+                *self.missed.entry(durable).or_default() += 1;
             }
         }
     }

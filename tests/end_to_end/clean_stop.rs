@@ -1,8 +1,13 @@
 //! A clean stop keeps the transient messages of durables and of subjects' queues.
 
+use std::io::BufRead;
 use std::time::Duration;
 
+use rustix::process::Signal;
+
 use crate::clients::*;
+use crate::http::Api;
+use crate::nats_congestion::Plain;
 
 /// So small that most of the messages below are in the log before the stop, and the rest only in memory.
 const SMALL_CACHE: &str = "storage.cache = \"1 MiB\"\nstorage.segment = \"64 KiB\"";
@@ -80,5 +85,24 @@ fn a_subscriber_that_rides_out_the_stop_sees_none_twice() {
         durable.ack(&first);
         client.flush().await.unwrap();
         assert_eq!(held(&publisher, "d").await, 0);
+    });
+}
+
+#[test]
+fn jobs_that_go_back_to_their_queue_at_the_stop_are_not_sent_to_a_slow_nats_worker_too() {
+    with_brokers("", async |broker, client| {
+        let mut worker = Plain::connect(broker, false);
+        worker.run("SUB jobs 1\r\n");
+        enqueue(&client, "jobs", numbered(6000, 1000)).await;
+        broker.signal(Signal::TERM);
+        while client.connection_id().is_some() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        let sent = worker.0.lines().map_while(Result::ok).filter(|line| line.len() == 1000).count() as u64;
+        assert!(broker.wait().success());
+        broker.restart();
+        let waiting = Api::of(broker).get("/api/overview").ok()["now"]["waiting"].as_u64().unwrap();
+        // Only the write that was under way, of up to 512 KiB, may come twice.
+        assert!((6000..6600).contains(&(sent + waiting)), "{sent} were sent, and {waiting} wait");
     });
 }

@@ -80,3 +80,16 @@ fn durables_are_listed_and_deleted() {
         Tool::start(&broker, "durables --delete billing").fails_with("there is no durable");
     }
 }
+
+#[test]
+fn a_message_that_nobody_got_leaves_its_id_free_and_a_repeat_of_one_that_somebody_got_succeeds() {
+    for shards in shard_counts() {
+        let broker = Broker::start(shards);
+        let publish = || Tool::start(&broker, "pub orders tea --persistent --header Nats-Msg-Id:1");
+        publish().fails_with("reached no subscriber");
+        let sub = Tool::start(&broker, "sub orders --count 1").subscribed();
+        publish().succeeds();
+        assert_eq!(sub.succeeds(), ["tea"]);
+        publish().succeeds();
+    }
+}

@@ -158,3 +158,34 @@ fn the_subscription_limit_ends_the_plain_loop_unless_gaps_are_allowed_or_a_qos_w
         }
     });
 }
+
+#[test]
+fn a_sub_that_cannot_read_its_outbox_before_a_stop_is_told_after_the_restart() {
+    const CONFIG: &str = "limits.drain_timeout = '100ms'";
+    with_brokers(CONFIG, async |broker, client| {
+        let sub = Tool::start(broker, "sub a").subscribed();
+        sub.signal(Signal::STOP);
+        publish(&client, &numbered(30_000, 1000)).await;
+        broker.stop();
+        let line = broker.await_log("message(s) unsent");
+        broker.reconfigure(2, CONFIG);
+        broker.restart();
+        sub.signal(Signal::CONT);
+        while !sub.next_note().starts_with("missed ") {}
+        sub.signal(Signal::INT);
+        let outcome = sub.finish();
+        assert!(outcome.code == Some(1) && line.contains(&format!(" {} ", lacking(&outcome.stderr))), "{line}");
+    });
+}
+
+#[test]
+fn a_sub_that_was_paused_past_its_heartbeats_still_prints_what_its_socket_holds() {
+    with_brokers("limits.heartbeat = '400ms'", async |broker, client| {
+        let (sub, payloads) = (Tool::start(broker, "sub a --count 20").subscribed(), numbered(20, 100));
+        sub.signal(Signal::STOP);
+        publish(&client, &payloads).await;
+        broker.await_log("heartbeat-timeout");
+        sub.signal(Signal::CONT);
+        assert_eq!(sub.finish().stdout, payloads);
+    });
+}

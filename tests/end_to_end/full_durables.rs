@@ -69,10 +69,32 @@ fn a_forgotten_durable_that_has_filled_the_disk_costs_the_others_nothing() {
                 assert!(consume(&mut live, 5).await == payloads && consume(&mut attended, 5).await == payloads);
                 client.flush().await.unwrap();
             }
+            client.publish("feed", &[0; 1 << 20]).await.unwrap();
+            assert_eq!(attended.next().await.unwrap().payload().len(), 1 << 20);
             assert!(alarm(broker, "backlog_missing").is_some());
             let kept = held(&client, "forgotten").await as u64;
             let returned = client.subscribe("feed").durable("forgotten").await.unwrap();
-            assert!(kept < 2000 && kept + returned.discarded() == 2000, "{kept} and {}", returned.discarded());
+            assert!(kept < 2000 && kept + returned.discarded() == 2001, "{kept} and {}", returned.discarded());
+        })
+    });
+}
+
+#[test]
+fn what_a_stop_cannot_save_on_a_full_disk_counts_as_missed() {
+    on_small_disk(|| {
+        with_broker(1, "storage.cache = \"4 MiB\"", async |broker, client| {
+            declare(&client, "d", "feed").await;
+            let _ballast = ballast();
+            for payload in numbered(2000, 5000) {
+                client.publish("feed", &payload).await.unwrap();
+            }
+            client.flush().await.unwrap();
+            let before = held(&client, "d").await as u64;
+            broker.stop();
+            let client = restart(broker).await;
+            let kept = held(&client, "d").await as u64;
+            let missed = client.subscribe("feed").durable("d").await.unwrap().discarded();
+            assert!(kept < before && kept + missed == 2000, "{before}, and then {kept} and {missed}");
         })
     });
 }

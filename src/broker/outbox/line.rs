@@ -265,6 +265,16 @@ impl Line {
         self.latest = HashMap::default();
     }
 
+    /// Drops the messages from backlogs that sending would settle.
+    pub fn drop_unacknowledgeable(&mut self) {
+        let spots = self.lanes.iter().filter(|(lane, _)| lane.rank == PINNED).flat_map(|&(lane, ref entries)| {
+            let settled_by_sending =
+                entries.iter().filter(|(_, it)| it.kept.as_ref().is_some_and(|kept| kept.1.is_some()));
+            settled_by_sending.map(move |(number, _)| Spot { lane, number })
+        });
+        Vec::from_iter(spots).into_iter().for_each(|spot| _ = self.remove(spot));
+    }
+
     /// Suspends the first rule, or applies it to all that has gathered since.
     pub fn keep_all(&mut self, on: bool) {
         if !mem::replace(&mut self.keeps_all, on) || on {

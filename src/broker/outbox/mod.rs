@@ -339,6 +339,12 @@ impl Outbox {
         });
     }
 
+    /// Call as the connection's subscriptions are abandoned. Their messages go back to their backlogs, so a receiver
+    /// that cannot acknowledge must not get them too.
+    pub fn drop_unacknowledgeable(&mut self) {
+        self.change_if_queued(|queue, _| queue.line.drop_unacknowledgeable());
+    }
+
     /// Drops every waiting message.
     pub fn clear(&mut self) {
         self.drop_snapshots(None);

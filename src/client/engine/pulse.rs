@@ -11,6 +11,9 @@ pub const CONFIRM_AFTER: Duration = Duration::from_secs(1);
 /// The shortest interval that the protocol allows.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 
+/// A timer that is later than this shows that the process was paused.
+const PAUSE: Duration = Duration::from_millis(250);
+
 pub struct Pulse {
     interval: Duration,
     last_sent: Instant,
@@ -35,7 +38,9 @@ impl Pulse {
 
     /// How long the broker has been silent, if that is too long.
     pub fn silence(&mut self, now: Instant, listening: bool) -> Option<Duration> {
-        self.silent_since = listening.then(|| self.silent_since.unwrap_or(now));
+        // A process that was paused has not listened, and its socket may be full of messages.
+        let since = self.silent_since.filter(|_| now <= self.deadline() + PAUSE);
+        self.silent_since = listening.then(|| since.unwrap_or(now));
         (now >= self.silent_since? + self.patience()).then(|| self.patience())
     }
 

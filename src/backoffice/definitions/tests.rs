@@ -142,7 +142,7 @@ fn a_policy_is_left_out_whole_and_so_is_each_that_could_then_drop_its_messages()
         &[
             r#""plugin" in "/": its key "x-unknown" is not one"#,
             r#""negative" in "/": its key "max-length" must be a whole number"#,
-            "not a usable regular expression",
+            "an escape such as",
             r#""ttl" in "/": it could drop messages that policy "unreadable""#,
             r#"operator policy "cap" in "/": it could drop messages that policy "plugin""#,
         ],

@@ -54,7 +54,7 @@ fn ambiguous_part(text: &str) -> Option<&'static str> {
         Some(match (is_in_class, rest.as_bytes()) {
             (_, [b'\\', b'<' | b'>', ..]) => r"\< or \>",
             (_, [b'\\', letter, ..]) if letter.is_ascii_alphabetic() && !b"AdDfnrsStwWxz".contains(letter) => {
-                r"an escape such as \b or \h"
+                r"an escape such as \Q, \b or \h"
             }
             (false, [b'*' | b'+' | b'?' | b'}', b'+', ..]) => "a possessive repetition such as *+",
             (false, [b'{', b',', ..]) => "a repetition without a lower bound",

@@ -5,7 +5,7 @@
 
 use percent_encoding::{percent_decode, percent_encode_byte};
 
-use super::subject::is_forbidden;
+use super::subject::{Rule, SubjectError, is_forbidden};
 
 /// Appends the escaped form of a NATS subject. A dot is escaped only where it would leave a word empty.
 pub fn escape(mut raw: &[u8], out: &mut Vec<u8>) {
@@ -19,16 +19,18 @@ pub fn escape(mut raw: &[u8], out: &mut Vec<u8>) {
 
 /// Appends the escaped form of one word.
 pub fn escape_word(word: &[u8], out: &mut Vec<u8>) {
-    for chunk in word.utf8_chunks() {
-        for byte in chunk.valid().bytes() {
-            if is_forbidden(byte) || byte == b'.' || word == b"#" {
-                out.extend_from_slice(percent_encode_byte(byte).as_bytes());
-            } else {
-                out.push(byte);
-            }
+    for &byte in word {
+        if is_forbidden(byte) || byte == b'.' || word == b"#" {
+            out.extend_from_slice(percent_encode_byte(byte).as_bytes());
+        } else {
+            out.push(byte);
         }
-        chunk.invalid().iter().for_each(|&byte| out.extend_from_slice(percent_encode_byte(byte).as_bytes()));
     }
+}
+
+/// Refuses a NATS subject that is not UTF-8. It has no escaped form, since nats-py stops reading for good at one.
+pub fn check_utf8(what: &'static str, raw: &[u8]) -> Result<(), SubjectError> {
+    str::from_utf8(raw).map(drop).map_err(|_| Rule::NotUtf8.broken_by(what, raw))
 }
 
 /// Appends the NATS subject that `text` stands for.
@@ -43,7 +45,7 @@ pub(super) fn raw_len(text: &[u8]) -> Option<usize> {
     escape(&raw, &mut again);
     // A blank would end the subject in a NATS subscriber's line, and so let a publisher forge the rest of that line.
     let has_blank = raw.iter().any(|byte| matches!(byte, b' ' | b'\t' | b'\r' | b'\n'));
-    (again == text && !raw.is_empty() && !has_blank).then_some(raw.len())
+    (again == text && !raw.is_empty() && !has_blank && str::from_utf8(&raw).is_ok()).then_some(raw.len())
 }
 
 #[cfg(test)]
@@ -62,7 +64,7 @@ mod tests {
     fn only_what_a_word_may_not_hold_is_escaped() {
         assert_eq!(escaped(r#"{"cmd":"sum","role":"user"}"#), r#"{"cmd":"sum"%2C"role":"user"}"#);
         assert_eq!(escaped("5%.a*b.#.c#.電.>"), "5%25.a%2Ab.%23.c#.電.>");
-        assert_eq!(escaped(b"a\0.\xe9"), "a%00.%E9");
+        assert_eq!(escaped("a\0.é"), "a%00.é");
         assert_eq!([".", ".a", "a.", "a..b"].map(escaped), ["%2E", "%2Ea", "a%2E", "a.%2Eb"]);
     }
 
@@ -71,6 +73,7 @@ mod tests {
         for text in ["", "5%", "a%2cb", "a,b", "%61", "a%2Eb", "a%20b", "a%0D%0Ab", "c%23", "%C3%A9", "a..b", "a.#"] {
             assert_eq!(raw_len(text.as_bytes()), None, "{text:?}");
         }
+        assert_eq!([raw_len(b"p.%FF"), raw_len(b"%2C.\xff")], [None, None]);
     }
 
     proptest! {
@@ -78,7 +81,7 @@ mod tests {
 
         #[test]
         fn every_nats_subject_reads_back_and_has_no_empty_word(
-            raw in prop::collection::vec(prop::sample::select(&b"a2C.#*%,>\0\xc3\xa9\xff"[..]), 1..12),
+            raw in "[a2C.#*%,>\\x00é]{1,11}".prop_map(String::into_bytes),
         ) {
             let (text, mut back) = (escaped(&raw), Vec::new());
             unescape(text.as_bytes(), &mut back);

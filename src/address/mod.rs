@@ -34,6 +34,15 @@ impl Address<'_> {
             Self::Channel(channel) => channel.as_bytes(),
         }
     }
+
+    /// The steps to charge for trying one filter on it. A long subject may have a word in every two bytes.
+    #[cfg(feature = "server")]
+    pub(crate) fn matching_steps(self) -> usize {
+        match self {
+            Self::Subject(subject) if subject.is_long() => subject.as_bytes().len() / 2,
+            _ => 4,
+        }
+    }
 }
 
 impl<'a> From<Subject<'a>> for Address<'a> {

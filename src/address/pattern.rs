@@ -1,5 +1,6 @@
 //! Subject patterns.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
@@ -65,6 +66,12 @@ impl<'a> From<&'a str> for Step<'a> {
     }
 }
 
+impl Step<'_> {
+    fn takes(self, word: &[u8]) -> bool {
+        !matches!(self, Self::Word(wanted) if wanted.as_bytes() != word)
+    }
+}
+
 impl Pattern {
     /// Reads a pattern. One without wildcards takes in all the subjects beneath it too.
     pub fn new(text: &(impl AsRef<[u8]> + ?Sized)) -> Result<Self, SubjectError> {
@@ -90,8 +97,16 @@ impl Pattern {
         Ok(Self::of_steps(if text == "*" { "#" } else { text }))
     }
 
+    /// The pattern for a subject as operators are shown it, which may be longer than any other pattern.
+    #[cfg(any(feature = "client", feature = "server"))]
+    pub(crate) fn of_subject(text: &[u8], is_exact: bool) -> Option<Self> {
+        let subject = Subject::escaped(text).ok().filter(|it| it.words().last() != Some(b">"))?;
+        Some(Self::of_steps(if is_exact { subject.to_string() } else { format!("{subject}.#") }))
+    }
+
     /// Reads a pattern as NATS writes it: a literal is exact, `*` is one word, and a last `>` is one or more.
     pub(crate) fn nats(bytes: &[u8]) -> Result<Self, SubjectError> {
+        escape::check_utf8("pattern", bytes)?;
         let (mut steps, mut words) = (Vec::new(), bytes.split(|&byte| byte == b'.').peekable());
         while let Some(word) = words.next() {
             match (word, words.peek()) {
@@ -147,6 +162,9 @@ impl Pattern {
 
     /// Whether `subject` is in the set.
     pub fn matches(&self, subject: Subject<'_>) -> bool {
+        if subject.is_long() {
+            return self.matches_without_backtracking(subject);
+        }
         let (mut steps, mut words) = (self.steps(), subject.words());
         // Only the latest `#` is ever worth widening, which keeps this free of exponential backtracking.
         let mut retry = None;
@@ -170,6 +188,47 @@ impl Pattern {
             }
         }
     }
+
+    /// Reads each word at most once, since backtracking over thousands of them would hold up a shard.
+    #[cold]
+    #[inline(never)]
+    fn matches_without_backtracking(&self, subject: Subject<'_>) -> bool {
+        let mut steps = self.steps.split('.').map(Step::from);
+        let mut words = subject.as_bytes().split(|&byte| byte == b'.');
+        loop {
+            match steps.next() {
+                None => return words.next().is_none(),
+                Some(Step::Many) => break,
+                Some(step) if words.next().is_some_and(|word| step.takes(word)) => {}
+                Some(_) => return false,
+            }
+        }
+        let mut tail = steps.by_ref().rev().take_while(|&step| step != Step::Many);
+        if !tail.all(|step| words.next_back().is_some_and(|word| step.takes(word))) {
+            return false;
+        }
+        // What is left lies between two `#`, so the first place where a run fits is as good as any.
+        Vec::from_iter(steps).split(|&step| step == Step::Many).all(|run| skip_past(run, &mut words))
+    }
+}
+
+/// Takes words up to the end of the first place where `run` fits, by the shift-and method. Says whether there is one.
+///
+/// A run has a bit for each step. Only a pattern within [`Subject::MAX_CHARS`] can have two `#`, so 128 are enough.
+fn skip_past<'a>(run: &[Step<'_>], words: &mut impl Iterator<Item = &'a [u8]>) -> bool {
+    let Some(last) = run.len().checked_sub(1) else { return true };
+    let (mut any, mut by_word) = (0_u128, BTreeMap::<&[u8], u128>::new());
+    for (place, step) in run.iter().enumerate() {
+        match step {
+            Step::Word(word) => *by_word.entry(word.as_bytes()).or_default() |= 1 << place,
+            Step::One | Step::Many => any |= 1 << place,
+        }
+    }
+    let mut fitting = 0_u128;
+    words.any(|word| {
+        fitting = (fitting << 1 | 1) & (any | by_word.get(word).unwrap_or(&0));
+        fitting >> last != 0
+    })
 }
 
 impl fmt::Display for Pattern {
@@ -241,6 +300,13 @@ mod tests {
         assert!(!pattern.matches(Subject::new(&["a"; 110].join(".")).unwrap()));
     }
 
+    #[test]
+    fn the_longest_run_between_two_hashes_is_found_in_a_long_subject() {
+        let pattern = Pattern::new(&format!("#.{}z.#", "a.".repeat(109))).unwrap();
+        let subjects = [108, 109].map(|run| format!("{}b.{}z.b", "a.".repeat(1800), "a.".repeat(run)));
+        assert_eq!(subjects.map(|it| pattern.matches(Subject::escaped(&it).unwrap())), [false, true]);
+    }
+
     fn by_recursion(steps: &[&str], words: &[&str]) -> bool {
         match (steps, words) {
             ([], _) => words.is_empty(),
@@ -261,6 +327,19 @@ mod tests {
             let (steps, words): (Vec<_>, Vec<_>) = (pattern.split('.').collect(), subject.split('.').collect());
             let matched = Pattern::exact(&pattern).unwrap().matches(Subject::new(&subject).unwrap());
             prop_assert_eq!(matched, by_recursion(&steps, &words));
+        }
+
+        #[test]
+        fn matching_without_backtracking_agrees_with_it_too(
+            patterns in prop::collection::vec(r"[ab*#](\.[ab*#]){1,4}|#(\.[ab*#]){1,5}\.#(\.[ab*])?", 20),
+            subject in r"[ab](\.[ab]){0,8}",
+        ) {
+            for pattern in patterns {
+                let (steps, words): (Vec<_>, Vec<_>) = (pattern.split('.').collect(), subject.split('.').collect());
+                let subject = Subject::new(&subject).unwrap();
+                let matched = Pattern::exact(&pattern).unwrap().matches_without_backtracking(subject);
+                prop_assert_eq!(matched, by_recursion(&steps, &words), "{}", pattern);
+            }
         }
     }
 }

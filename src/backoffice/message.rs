@@ -3,9 +3,9 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::definitions::arguments::json_of;
 use crate::address::Address;
 use crate::message::Parcel;
+use crate::message::amqp::json::json_of;
 use crate::message::amqp::{Envelope, Property};
 
 /// A page of messages ends once it has this much from one shard.

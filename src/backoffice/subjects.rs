@@ -42,7 +42,10 @@ impl Query {
     /// Without a pattern, everything.
     fn filter(&self) -> Result<Filter, ApiError> {
         match (self.pattern.as_deref().unwrap_or("*"), self.channel) {
-            (pattern, false) => Pattern::new(pattern).map(Into::into).map_err(ApiError::bad_request),
+            (pattern, false) => Pattern::new(pattern)
+                .or_else(|error| Pattern::of_subject(pattern.as_bytes(), false).ok_or(error))
+                .map(Into::into)
+                .map_err(ApiError::bad_request),
             (set, true) => {
                 let set = if set == "*" { "0x01-0xff" } else { set };
                 set.parse::<ChannelSet>().map(Into::into).map_err(ApiError::bad_request)

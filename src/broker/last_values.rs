@@ -33,15 +33,15 @@ impl Broker {
 
     pub(super) fn on_forget(&mut self, filter: &Filter) {
         let effort = self.store.forget_last_values(filter);
-        self.connections.budget.spend_on_matching(4 * effort);
+        self.connections.budget.spend_on_matching(effort);
     }
 
     pub(super) fn take_last_values(&mut self, filter: &Filter, interest: &Interest) -> Vec<LastValue> {
         let Some(snapshot) = interest.snapshot else { return Vec::new() };
         let mut values = Vec::new();
         for value in self.store.last_values.near(filter) {
-            self.connections.budget.spend_on_matching(4);
             let message = value.message.parcel().message;
+            self.connections.budget.spend_on_matching(message.address().matching_steps());
             if self.audiences.reaches(filter, message.address())
                 && value.is_current(self.now)
                 && Some(value.message.parcel().publisher) != interest.deaf_to

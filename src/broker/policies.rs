@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::amqp::AmqpPolicies;
 use super::matcher::{FilterId, Matcher};
@@ -48,6 +48,35 @@ fn covers(own: &Filter, pattern: &Pattern) -> bool {
 /// Whether a policy for `own` names this very subject, and does not merely match it.
 fn is_written_for(own: &Filter, subject: Subject<'_>) -> bool {
     matches!(own, Filter::Subjects(own) if own.literal_start() == subject.as_str())
+}
+
+/// Whether some subject other than `except` passes both `own` and `other`.
+fn overlaps(own: &Filter, other: &Pattern, except: Subject<'_>) -> bool {
+    let Filter::Subjects(own) = own else { return false };
+    let (own, other) = (Vec::from_iter(own.steps()), Vec::from_iter(other.steps()));
+    let except = Vec::from_iter(except.words());
+    // A state has a place in each pattern, and the number of words so far for as long as they are those of `except`.
+    let (mut pending, mut seen) = (vec![(0, 0, Some(0))], HashSet::default());
+    while let Some(state @ (left, right, same)) = pending.pop() {
+        if !seen.insert(state) {
+            continue;
+        }
+        let steps = [own.get(left), other.get(right)];
+        let [left_repeats, right_repeats] = steps.map(|step| step == Some(&Step::Many));
+        pending.extend(left_repeats.then_some((left + 1, right, same)));
+        pending.extend(right_repeats.then_some((left, right + 1, same)));
+        let same = match steps {
+            [None, None] if same != Some(0) && same != Some(except.len()) => return true,
+            [None, _] | [_, None] => continue,
+            [Some(Step::Word(a)), Some(Step::Word(b))] if a != b => continue,
+            [Some(Step::Word(word)), _] | [_, Some(Step::Word(word))] => {
+                same.filter(|&count| except.get(count) == Some(&word.as_bytes())).map(|count| count + 1)
+            }
+            _ => None,
+        };
+        pending.push((left + usize::from(!left_repeats), right + usize::from(!right_repeats), same));
+    }
+    false
 }
 
 impl Policies {
@@ -144,7 +173,7 @@ impl Policies {
         let mut rules = Rules::default();
         for (own, policy) in self.matched.iter().map(|&id| &self.all[id as usize]) {
             // The limits that gave a message up would give its dead letter up as well.
-            rules = if sources.iter().any(|source| covers(own, source)) && !is_written_for(own, subject) {
+            rules = if sources.iter().any(|source| overlaps(own, source, subject)) && !is_written_for(own, subject) {
                 let Rules { ack_timeout, dead_letter, .. } = policy.rules.clone();
                 rules.or(&Rules { ack_timeout, dead_letter, ..Rules::default() })
             } else {
@@ -225,5 +254,29 @@ mod tests {
         let rules = subjects.map(|it| policies.rules_for_queue(Subject::new(it).unwrap()));
         assert_eq!(rules.each_ref().map(|rules| rules.max_messages), [None, None, Some(4), Some(5), Some(6)]);
         assert!(rules.iter().all(|rules| rules.max_deliveries.is_none() && rules.ack_timeout.is_some()));
+    }
+
+    #[test]
+    fn a_limit_on_any_of_its_sources_spares_a_dead_letter_subject_whichever_policy_names_that() {
+        for (source, limited, is_limited) in [
+            ("*", "tasks", false),
+            ("tasks", "tasks.*", false),
+            ("tasks", "*.*", false),
+            ("*.a", "tasks.>", false),
+            ("*", "tasks.dead", true),
+            ("tasks.*", "*.dead", true),
+            ("tasks.*.*", "tasks.*", true),
+            ("jobs", "tasks", true),
+        ] {
+            let text = format!(
+                r#"policy = [
+                    {{ subjects = "{source}", dead_letter = "tasks.dead" }},
+                    {{ subjects = "{limited}", max_messages = 2 }},
+                ]"#
+            );
+            let mut policies = Policies::new(&Config::parse(text.as_bytes()).unwrap().policy);
+            let rules = policies.rules_for_queue(Subject::new("tasks.dead").unwrap());
+            assert_eq!(rules.max_messages.is_some(), is_limited, "{source} and {limited}");
+        }
     }
 }

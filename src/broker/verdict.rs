@@ -9,7 +9,7 @@ use super::matcher::FilterId;
 use super::placement::ShardId;
 use super::subscription::SubscriptionKey;
 use super::takers::{Credit, Rota, TakerKey};
-use crate::address::{Filter, Subject};
+use crate::address::{Address, Filter, Subject};
 use crate::message::Verdict;
 use crate::store::{BacklogKey, Cause, MessageId, Out, Purpose};
 
@@ -43,8 +43,9 @@ impl Broker {
         self.takers.take_waiting_for_any().for_each(|queue| self.flows.wake(queue));
         if is_first {
             for (subject, queue) in self.store.queues_from(pattern.literal_start().as_bytes()) {
-                self.connections.budget.spend_on_matching(4);
-                if pattern.matches(Subject::trusted(subject)) {
+                let subject = Subject::trusted(subject);
+                self.connections.budget.spend_on_matching(Address::from(subject).matching_steps());
+                if pattern.matches(subject) {
                     self.flows.wake(queue);
                 }
             }

@@ -2,6 +2,7 @@
 
 use super::connection::{self, Server};
 use super::filter::FilterArgs;
+use crate::address::Pattern;
 use crate::client::Options;
 
 #[derive(clap::Args)]
@@ -13,7 +14,9 @@ pub struct Args {
 }
 
 pub fn run(Args { filter, server }: Args) -> anyhow::Result<()> {
-    filter.check()?;
+    if filter.channel || Pattern::of_subject(filter.pattern.as_bytes(), filter.exact).is_none() {
+        filter.check()?;
+    }
     connection::block_on(async {
         let client = server.connect(Options::new().name("corecast forget")).await?;
         let forget =

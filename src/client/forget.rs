@@ -28,7 +28,7 @@ impl<'a> IntoFuture for Forget<'a> {
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
-            let interest = Interest::new(self.kind, self.filter, None).map_err(RequestError::Filter)?;
+            let interest = Interest::to_forget(self.kind, self.filter).map_err(RequestError::Filter)?;
             self.client.run(Errand::ForgetLastValues(interest)).await.map(drop)
         })
     }

@@ -185,11 +185,11 @@ impl Store {
         self.forget(names);
     }
 
-    /// Deletes the values that match. Says how many it looked at.
+    /// Deletes the values that match. Says how many steps of matching that took.
     pub fn forget_last_values(&mut self, filter: &Filter) -> usize {
         let mut effort = 0;
-        let addresses =
-            self.last_values.near(filter).inspect(|_| effort += 1).map(|it| it.message.parcel().message.address());
+        let addresses = self.last_values.near(filter).map(|it| it.message.parcel().message.address());
+        let addresses = addresses.inspect(|address| effort += address.matching_steps());
         let names = addresses.filter(|&address| filter.matches(address)).map(name_of).collect();
         self.forget(names);
         effort

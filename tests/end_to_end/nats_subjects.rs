@@ -141,6 +141,33 @@ fn long_subjects_are_kept_forgotten_and_sent_back_by_their_whole() {
 }
 
 #[test]
+fn forget_takes_a_long_subject_as_it_is_shown() {
+    with_brokers(r#"policy = [{ subjects = "q", latest = true, last_values = true }]"#, async |broker, _| {
+        let subjects = ["a", "a.kept", "b", "b.beneath"].map(|end| long("q", end));
+        Telnet::connect(broker).ask(&subjects.each_ref().map(|it| format!("PUB {it} 0|")).join("|"));
+        Tool::start(broker, &format!("forget --exact {}", escaped(&subjects[0]))).succeeds();
+        Tool::start(broker, &format!("forget {}", escaped(&subjects[2]))).succeeds();
+        let values = Telnet::connect(broker).ask("SUB q.> 1");
+        assert!(values.starts_with(&format!("HMSG {} 1 ", subjects[1])), "{values}");
+        assert_eq!(values.matches("MSG").count(), 1);
+    });
+}
+
+#[test]
+fn a_subject_that_is_not_utf8_is_refused_and_the_connection_goes_on() {
+    with_brokers("", async |broker, _| {
+        let mut nats = Telnet::connect(broker);
+        nats.ask("SUB p.> 1");
+        for command in [&b"PUB p.\xff 0\r\n\r\n"[..], b"PUB p.a r.\xff 0\r\n\r\n", b"SUB p.\xff 2\r\n"] {
+            nats.send(command);
+            let answer = nats.ask("PUB p.ok 0|");
+            assert!(answer.starts_with("-ERR 'Permissions Violation for ") && answer.contains("not UTF-8"), "{answer}");
+            assert!(answer.ends_with("'|MSG p.ok 1 0||") && answer.matches("MSG").count() == 1, "{answer}");
+        }
+    });
+}
+
+#[test]
 fn a_long_subjects_queue_counts_for_several_against_the_limit() {
     with_broker(1, "limits.queues = 3", async |broker, _| {
         let mut nats = Telnet::connect(broker);

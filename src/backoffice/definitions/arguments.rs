@@ -1,15 +1,13 @@
-//! AMQP's field tables as JSON objects.
-//!
-//! A value that JSON has no type for, such as a timestamp, is `{"$amqp": base64}` of its type letter and its bytes.
+//! The arguments of queues, exchanges and bindings, as JSON objects.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value as Json, json};
+use serde_json::{Map, Value as Json};
 
 use super::MAX_NAME_BYTES;
-use crate::message::amqp::{Table, TableBuilder, Value};
+use crate::message::amqp::json::{RAW, object_of};
+use crate::message::amqp::{Table, TableBuilder};
 
-const RAW: &str = "$amqp";
 /// What a client could send in a frame.
 const MAX_BYTES: usize = 128 * 1024;
 
@@ -47,28 +45,6 @@ impl Arguments {
         let table = Table::parse(&bytes).map_err(|error| error.to_string())?;
         Ok(table.sorted_fields().into_iter().collect())
     }
-}
-
-fn object_of(table: Table<'_>) -> Map<String, Json> {
-    let mut object = Map::new();
-    for (name, value) in table.iter() {
-        object.entry(String::from_utf8_lossy(name)).or_insert_with(|| json_of(value));
-    }
-    object
-}
-
-pub fn json_of(value: Value<'_>) -> Json {
-    let plain = (value.is_void().then_some(Json::Null))
-        .or_else(|| value.boolean().map(Json::from))
-        .or_else(|| value.integer().map(Json::from))
-        .or_else(|| value.float().filter(|number| number.is_finite()).map(Json::from))
-        .or_else(|| str::from_utf8(value.text()?).ok().map(Json::from))
-        .or_else(|| value.table().filter(|table| table.get(RAW).is_none()).map(|table| object_of(table).into()))
-        .or_else(|| value.is_array().then(|| value.items().map(json_of).collect()));
-    plain.unwrap_or_else(|| {
-        let nameless = TableBuilder::default().with("", value);
-        json!({ RAW: BASE64_STANDARD.encode(&nameless.as_table().as_bytes()[1..]) })
-    })
 }
 
 fn fields_of(object: &Map<String, Json>) -> Result<Vec<u8>, String> {

@@ -4,8 +4,12 @@ use std::borrow::Cow;
 use std::error::Error;
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+
+use crate::address::escape::{check_utf8, unescape};
 use crate::address::{Address, Channel, ChannelSet, Filter, Pattern, Subject, SubjectError};
-use crate::message::amqp::{Envelope, Properties, Property, TableBuilder};
+use crate::message::amqp::json::json_of;
+use crate::message::amqp::{Envelope, Properties, Property, TableBuilder, Value};
 use crate::message::{
     Choices, Draft, HeaderError, Headers, Level, Message, REPLY_HEADER, SUBJECT_HEADER, choice_headers, read_subject,
 };
@@ -20,6 +24,9 @@ const NAMED: [(Property, &str); 6] = [
     (Property::Type, "Message-Type"),
     (Property::AppId, "App-Id"),
 ];
+
+/// The ASCII that a header's name may not hold.
+const NOT_IN_NAMES: &AsciiSet = &CONTROLS.add(b' ').add(b':');
 
 /// What a binding to a bridge subscribes to.
 pub fn filter(binding: &Binding) -> Result<Filter, Box<dyn Error>> {
@@ -42,7 +49,7 @@ pub fn subjects(key: &str) -> Result<Pattern, SubjectError> {
 
 /// Replaces `out` with a message that was published to a bridge, as its address's subscribers get it.
 ///
-/// Headers that text cannot hold are left out. If the others are too large, that is an error.
+/// Headers that are too large, as they came or as text, are an error.
 pub fn from_amqp<'o>(message: Message<'_>, out: &'o mut Vec<u8>) -> Result<Message<'o>, Box<dyn Error>> {
     let Envelope { exchange, routing_key, properties } = Envelope::of(message);
     let address: Address<'_> = if exchange == Exchange::SUBJECTS.as_bytes() {
@@ -52,27 +59,42 @@ pub fn from_amqp<'o>(message: Message<'_>, out: &'o mut Vec<u8>) -> Result<Messa
     } else {
         String::from_utf8_lossy(routing_key).parse::<Channel>()?.into()
     };
+    if properties.headers().as_bytes().len() > Headers::MAX_BYTES {
+        return Err(HeaderError::TooLarge.into());
+    }
     let mut headers = Headers::new();
     for (name, value) in NAMED.iter().filter_map(|&(property, name)| Some((name, properties.get(property)?))) {
-        _ = headers.append(name, value);
+        headers.append(name, one_line(Value::from_text(value)))?;
     }
     let mut choices = Choices::default()
         .maybe(Choices::with_persistent, properties.is_persistent().then_some(true))
         .maybe(Choices::with_priority, properties.priority().map(|it| Level::new(it).unwrap_or(Level::MAX)))
         .maybe(Choices::with_ttl, properties.ttl());
     for (name, value) in properties.headers().iter() {
-        // A string keeps its bytes, which need not be UTF-8.
-        let value = value.text().map(Cow::from).or_else(|| value.plain().map(|text| text.into_bytes().into()));
-        if let Some(value) = value
-            && !choice_headers::read(name, &value, &mut choices)?
-            && let Err(error @ HeaderError::TooLarge) = headers.append(name, value)
-        {
-            return Err(error.into());
+        // No receiver may see who else got a blind copy, and a void must not become a choice or a message's ID.
+        if value.is_void() || (name == b"BCC" && value.is_array()) {
+            continue;
+        }
+        let value = one_line(value);
+        if !choice_headers::read(name, &value, &mut choices)? {
+            headers.append(&*Cow::from(percent_encode(name, NOT_IN_NAMES)), value)?;
         }
     }
     let reply = reply_in(properties);
+    if let (None, Some(text)) = (reply, properties.get(Property::ReplyTo)) {
+        let mut raw = Vec::new();
+        unescape(text, &mut raw);
+        check_utf8("reply subject", &raw)?;
+    }
     out.clear();
     Ok(Draft { address, choices, reply, headers: headers.as_ref(), payload: message.payload() }.encode(out))
+}
+
+/// A header's value: as it is if one line can hold that, and otherwise as JSON.
+fn one_line(value: Value<'_>) -> Cow<'_, [u8]> {
+    let plain = value.bytes().map(Cow::from).or_else(|| value.plain().map(|text| text.into_bytes().into()));
+    let plain = plain.filter(|bytes| memchr::memchr2(b'\r', b'\n', bytes).is_none());
+    plain.unwrap_or_else(|| json_of(value).to_string().into_bytes().into())
 }
 
 /// The reply address of a queue's message, if it has come from a subject or a channel.

@@ -2,6 +2,7 @@
 
 mod cache;
 mod channels;
+mod positions;
 mod trie;
 
 use cache::Cache;
@@ -46,6 +47,7 @@ impl Matcher {
     pub fn matches(&mut self, address: Address<'_>) -> &[FilterId] {
         let found = self.cache.get_or_find(address, |found| {
             let steps = match address {
+                Address::Subject(subject) if subject.is_long() => self.subjects.find_long(subject.words(), found),
                 Address::Subject(subject) => self.subjects.find(subject.words(), found),
                 Address::Channel(channel) => self.channels.find(channel, found),
             };
@@ -77,6 +79,23 @@ mod tests {
         ]
     }
 
+    #[test]
+    fn a_long_subject_takes_no_more_steps_than_the_longest_native_one() {
+        for (run, end) in [("*.", "z"), ("*.", "z.#"), ("a.", "z.#")] {
+            let mut matcher = Matcher::default();
+            for id in 0..64 {
+                let start = String::from_iter((0..6).map(|bit| if id >> bit & 1 == 1 { "a." } else { "*." }));
+                matcher.insert(&Pattern::exact(&format!("{start}#.{}{end}", run.repeat(100))).unwrap().into(), id);
+            }
+            let [native, long] = [111, 2040].map(|words| {
+                let subject = "a.".repeat(words) + "z";
+                assert_eq!(matcher.matches(Subject::escaped(&subject).unwrap().into()).len(), 64);
+                matcher.take_effort()
+            });
+            assert!(long <= native, "{long} steps against {native}");
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 
@@ -84,9 +103,10 @@ mod tests {
         fn matching_agrees_with_trying_every_filter_as_they_come_and_go(
             toggled in proptest::collection::vec(filter(), 1..30),
             subjects in proptest::collection::vec(r"[ab](\.[ab]){0,4}", 6),
+            long_subjects in proptest::collection::vec(r"([ab]\.){0,3}([abc]\.){126,130}[ab]|([ab]\.){0,3}c{256}", 3),
             channels in proptest::collection::vec("[abc]{4}", 6),
         ) {
-            let subjects = subjects.iter().map(|text| Address::from(Subject::new(text).unwrap()));
+            let subjects = subjects.iter().chain(&long_subjects).map(|text| Address::from(Subject::escaped(text).unwrap()));
             let addresses: Vec<_> =
                 subjects.chain(channels.iter().map(|text| text.parse::<Channel>().unwrap().into())).collect();
             let (mut matcher, mut present) = (Matcher::default(), Vec::<(FilterId, &Filter)>::new());

@@ -1,13 +1,15 @@
 //! Subject patterns, or the keys of a topic exchange, as a tree of their words.
 
 use std::hash::BuildHasher;
-use std::mem;
+use std::{iter, mem};
 
+use foldhash::HashMap;
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use slab::Slab;
 
 use super::FilterId;
+use super::positions::Positions;
 use crate::address::Step;
 
 type NodeId = u32;
@@ -18,6 +20,8 @@ pub struct Trie {
     nodes: Slab<Node>,
     /// Every node that a literal word leads to, by parent and word. One table keeps a node small.
     words: HashTable<NodeId>,
+    /// By node. Only long subjects read them, so they stay out of the nodes.
+    links: Vec<Links>,
     hasher: RandomState,
     /// Counts the words ever walked, to mark the nodes already reached by the current one.
     steps: u64,
@@ -39,11 +43,27 @@ struct Node {
     reached_at: u64,
 }
 
+/// Chains the children that literal words lead to. The root is no child, so it stands for none.
+#[derive(Clone, Copy, Default)]
+struct Links {
+    first_child: NodeId,
+    before: NodeId,
+    after: NodeId,
+}
+
 impl Default for Trie {
     fn default() -> Self {
         let mut nodes = Slab::new();
         nodes.insert(Node::default());
-        Self { nodes, words: HashTable::new(), hasher: RandomState::default(), steps: 0, reached: vec![], next: vec![] }
+        Self {
+            nodes,
+            words: HashTable::new(),
+            links: vec![Links::default()],
+            hasher: RandomState::default(),
+            steps: 0,
+            reached: vec![],
+            next: vec![],
+        }
     }
 }
 
@@ -86,6 +106,49 @@ impl Trie {
         visited
     }
 
+    /// Like [`Trie::find`], which may visit a node behind a `#` again for each of a long subject's thousands of words.
+    ///
+    /// This visits each node once, with all the places in the subject at which it is reached.
+    #[cold]
+    #[inline(never)]
+    pub fn find_long<'a>(&self, words: impl Iterator<Item = &'a [u8]>, found: &mut Vec<FilterId>) -> usize {
+        let words = Vec::from_iter(words);
+        let (end, mut steps) = (words.len(), words.len());
+        let (mut start, mut of_any, mut of_word) = (Positions::new(end), Positions::new(end), HashMap::default());
+        for (place, &word) in words.iter().enumerate() {
+            of_any.insert(place);
+            of_word.entry(word).or_insert_with(|| Positions::new(end)).insert(place);
+        }
+        start.insert(0);
+        let (mut pending, mut children) = (vec![(ROOT, start)], Vec::new());
+        while let Some((at, places)) = pending.pop() {
+            let Node { one, many, filter, children: count, .. } = self.nodes[at as usize];
+            found.extend(filter.filter(|_| places.contains(end)));
+            pending.extend(many.and_then(|many| Some((many, Positions::onwards(places.iter().next()?, end)))));
+            pending.extend(one.and_then(|one| Some((one, places.advance(&of_any)?))));
+            // A node may have far more children than places, or the reverse, so this goes through the fewer.
+            let tries = places.count().min(count as usize);
+            if tries == count as usize {
+                children.extend(self.children_by_word(at));
+            } else {
+                children.extend(places.iter().filter_map(|place| self.child_by_word(at, words.get(place)?)));
+                children.sort_unstable();
+                children.dedup();
+            }
+            for child in children.drain(..) {
+                let starts = of_word.get(&*self.nodes[child as usize].word);
+                pending.extend(starts.and_then(|starts| Some((child, places.advance(starts)?))));
+            }
+            steps += 1 + tries + end / 256;
+        }
+        steps
+    }
+
+    fn children_by_word(&self, parent: NodeId) -> impl Iterator<Item = NodeId> {
+        let first = self.links[parent as usize].first_child;
+        iter::successors(Some(first), |&at| Some(self.links[at as usize].after)).take_while(|&at| at != ROOT)
+    }
+
     /// Adds a node to the next set, with every `#` behind it, since those may match no word.
     #[inline]
     fn reach(&mut self, mut target: Option<NodeId>) {
@@ -120,10 +183,14 @@ impl Trie {
     fn grow(&mut self, parent: NodeId, step: Step<'_>) -> NodeId {
         let child = self.nodes.insert(Node { parent, repeats: step == Step::Many, ..Node::default() }) as NodeId;
         self.node(parent).children += 1;
+        self.links.resize(self.links.len().max(child as usize + 1), Links::default());
         match step {
             Step::One => self.node(parent).one = Some(child),
             Step::Many => self.node(parent).many = Some(child),
             Step::Word(word) => {
+                let after = mem::replace(&mut self.links[parent as usize].first_child, child);
+                self.links[child as usize].after = after;
+                self.links[after as usize].before = child;
                 self.node(child).word = word.as_bytes().into();
                 let hash = |&id: &NodeId| self.hasher.hash_one(self.nodes[id as usize].edge());
                 self.words.insert_unique(hash(&child), child, hash);
@@ -137,6 +204,12 @@ impl Trie {
         let node = self.nodes.remove(leaf as usize);
         if let Ok(entry) = self.words.find_entry(self.hasher.hash_one(node.edge()), |&id| id == leaf) {
             entry.remove();
+            let Links { before, after, .. } = mem::take(&mut self.links[leaf as usize]);
+            self.links[after as usize].before = before;
+            match before {
+                ROOT => self.links[node.parent as usize].first_child = after,
+                _ => self.links[before as usize].after = after,
+            }
         }
         let parent = self.node(node.parent);
         parent.children -= 1;

@@ -44,7 +44,19 @@ impl Interest {
         if group.is_some_and(|name| !(1..=255).contains(&name.len())) {
             return Err(SubscribeError::GroupName);
         }
-        Ok(Self {
+        Ok(Self::unchecked(kind, filter, group))
+    }
+
+    /// Like [`Interest::new`], and also takes a whole subject that is too long to subscribe to.
+    pub fn to_forget(kind: FilterKind, filter: &str) -> Result<Self, SubscribeError> {
+        if kind != FilterKind::ChannelSet && Pattern::of_subject(filter.as_bytes(), true).is_some() {
+            return Ok(Self::unchecked(kind, filter, None));
+        }
+        Self::new(kind, filter, None)
+    }
+
+    fn unchecked(kind: FilterKind, filter: &str, group: Option<&str>) -> Self {
+        Self {
             kind,
             filter: filter.into(),
             group: group.map(Into::into),
@@ -56,7 +68,7 @@ impl Interest {
             take_queue: false,
             tail: false,
             ends_at_gap: false,
-        })
+        }
     }
 
     /// Has the application settle the messages that come from backlogs, with this many unsettled at most.

@@ -1,6 +1,7 @@
 //! What an AMQP message has beside its body. All of it is kept as it came, in AMQP's own encoding.
 
 mod fields;
+pub(crate) mod json;
 mod properties;
 mod table;
 

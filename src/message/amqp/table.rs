@@ -109,6 +109,11 @@ impl<'a> Value<'a> {
         (self.0 == b'S').then_some(self.1)
     }
 
+    /// Those of a string or a byte array.
+    pub fn bytes(self) -> Option<&'a [u8]> {
+        b"Sx".contains(&self.0).then_some(self.1)
+    }
+
     pub fn boolean(self) -> Option<bool> {
         (self.0 == b't').then(|| self.1 != [0])
     }

@@ -26,7 +26,9 @@ impl Native {
             Ok(()) => Ok(filter),
             Err(forbidden) => Err((ErrorCode::FORBIDDEN, forbidden.to_string())),
         };
-        match read_filter(request).and_then(check) {
+        let subject = Pattern::of_subject(request.filter, request.kind == FilterKind::ExactPattern);
+        let subject = subject.filter(|_| request.kind != FilterKind::ChannelSet);
+        match subject.map_or_else(|| read_filter(request), |pattern| Ok(pattern.into())).and_then(check) {
             Ok(filter) if !self.is_forgetting => {
                 call.broker.forget_last_values(call.slot, filter);
                 self.is_forgetting = true;

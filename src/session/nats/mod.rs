@@ -107,7 +107,7 @@ impl Nats {
         let filter = match subject::filter(subject) {
             Ok(filter) => filter,
             Err(Invalid::Subject(error)) => return refuse(call, "Invalid Subject", error),
-            Err(Invalid::Channel(error)) => return call.reply(|out| put_error(refusal(&error), out)),
+            Err(error) => return call.reply(|out| put_error(refusal(&error), out)),
         };
         let wanted = Wanted { group: group.as_deref(), echo: self.options.echo, ..Wanted::new(filter) };
         match call.broker.subscribe(call.slot, sid, wanted) {

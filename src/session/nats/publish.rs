@@ -16,7 +16,18 @@ const JETSTREAM_API: &[u8] = b"$JS.API.";
 /// Why a message is not taken.
 enum Refusal {
     Subject(String),
+    Encoding(String),
     Headers(String),
+}
+
+impl From<subject::Invalid> for Refusal {
+    #[cold]
+    fn from(invalid: subject::Invalid) -> Self {
+        match invalid {
+            subject::Invalid::Encoding(error) => Self::Encoding(error.to_string()),
+            other => Self::Subject(other.to_string()),
+        }
+    }
 }
 
 impl Nats {
@@ -64,7 +75,7 @@ impl Nats {
         match refusal {
             // Some clients close for good at this text, so as on nats-server only those that ask for it get it.
             Refusal::Subject(why) if self.options.pedantic => refuse(call, "Invalid Publish Subject", why),
-            Refusal::Subject(why) | Refusal::Headers(why) => {
+            Refusal::Subject(why) | Refusal::Encoding(why) | Refusal::Headers(why) => {
                 call.reply(|out| put_refused_publish(publish.subject, why, out))
             }
         }
@@ -77,12 +88,12 @@ impl Nats {
         list: &'a mut Headers,
         [subject_room, reply_room]: &'a mut [Vec<u8>; 2],
     ) -> Result<Draft<'a>, Refusal> {
-        let address = subject::address(publish.subject, subject_room).map_err(|it| Refusal::Subject(it.to_string()))?;
+        let address = subject::address(publish.subject, subject_room)?;
         let is_wildcard = |word: &[u8]| matches!(word, b">" | b"%2A");
         if self.options.pedantic && matches!(address, Address::Subject(it) if it.words().any(is_wildcard)) {
             return Err(Refusal::Subject(format!("subject {} has a wildcard; use a literal", quote(publish.subject))));
         }
-        let reply = publish.reply.map(|text| subject::reply(text, reply_room));
+        let reply = publish.reply.map(|text| subject::reply(text, reply_room)).transpose()?;
         list.clear();
         let mut choices = Choices::default();
         if let Some(block) = publish.headers {

@@ -4,17 +4,19 @@
 
 use std::io::Write;
 
-use crate::address::escape::{escape, unescape};
+use crate::address::escape::{check_utf8, escape, unescape};
 use crate::address::{Address, ChannelError, Filter, Pattern, Subject, SubjectError};
 
 const CHANNELS: &[u8] = b"$CH.";
 const EVERY_CHANNEL: &str = "0x01-0xff";
 
-/// A subject that has an empty word or a misplaced `>`, or that is beneath `$CH` and names no channel.
+/// A subject that has an empty word or a misplaced `>`, is not UTF-8, or is beneath `$CH` and names no channel.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Invalid {
     #[error(transparent)]
     Subject(#[from] SubjectError),
+    #[error(transparent)]
+    Encoding(SubjectError),
     #[error(transparent)]
     Channel(#[from] ChannelError),
 }
@@ -33,25 +35,27 @@ fn unusual_address<'a>(text: &'a [u8], room: &'a mut Vec<u8>) -> Result<Address<
         None if text.split(|&byte| byte == b'.').any(<[u8]>::is_empty) => {
             return Err(SubjectError::empty_word(text).into());
         }
-        None => Address::Subject(escaped(text, room)),
+        None => Address::Subject(escaped("subject", text, room)?),
     })
 }
 
-/// Reads a reply subject, which nats-server passes on whatever it holds. `room` is for its escaped form.
+/// Reads a reply subject, which may have empty words, as on nats-server. `room` is for its escaped form.
 #[inline(always)]
-pub fn reply<'a>(text: &'a [u8], room: &'a mut Vec<u8>) -> Subject<'a> {
-    Subject::plain(text).unwrap_or_else(|| escaped(text, room))
+pub fn reply<'a>(text: &'a [u8], room: &'a mut Vec<u8>) -> Result<Subject<'a>, Invalid> {
+    Subject::plain(text).map_or_else(|| escaped("reply subject", text, room), Ok)
 }
 
 #[inline(never)]
-fn escaped<'a>(text: &[u8], room: &'a mut Vec<u8>) -> Subject<'a> {
+fn escaped<'a>(what: &'static str, text: &[u8], room: &'a mut Vec<u8>) -> Result<Subject<'a>, Invalid> {
+    check_utf8(what, text).map_err(Invalid::Encoding)?;
     room.clear();
     escape(text, room);
-    Subject::trusted(room)
+    Ok(Subject::trusted(room))
 }
 
 /// Reads the subject of a SUB.
 pub fn filter(text: &[u8]) -> Result<Filter, Invalid> {
+    check_utf8("subject", text).map_err(Invalid::Encoding)?;
     Ok(match text.strip_prefix(CHANNELS) {
         Some(b"*" | b">") => Filter::Channels(EVERY_CHANNEL.parse()?),
         Some(set) => Filter::Channels(String::from_utf8_lossy(set).parse()?),

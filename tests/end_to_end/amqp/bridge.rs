@@ -306,6 +306,64 @@ fn headers_that_are_too_large_for_a_subject_or_a_channel_are_refused_and_others_
 }
 
 #[test]
+fn headers_of_any_type_are_refused_if_too_large_and_otherwise_cross_as_one_line() {
+    with_peers("", async |broker, peer| {
+        let with_headers = |fields: Vec<(&str, AMQPValue)>| {
+            let mut headers = table("");
+            for (name, value) in fields {
+                headers.insert(name.into(), value);
+            }
+            BasicProperties::default().with_headers(headers)
+        };
+        let string = |text: &str| AMQPValue::LongString(text.into());
+        let bytes = |text: &str| AMQPValue::ByteArray(text.as_bytes().into());
+        let list = |item| AMQPValue::FieldArray(vec![item].into());
+        let large = "x".repeat(70_000);
+        // The last is too large only as JSON.
+        for value in [string(&format!("{large}\n")), bytes(&large), list(string(&large)), string(&"\n".repeat(40_000))]
+        {
+            let peer = Peer::connect(broker).await;
+            let confirm = peer.send(SUBJECTS, "a", "refused", with_headers(vec![("A", value)])).await;
+            assert_refused(confirm.await, 406, "headers take more than 65535 bytes");
+        }
+        let client = connect(broker).await;
+        let mut subscription = client.subscribe("a").await.unwrap();
+        let properties = with_headers(vec![
+            ("BCC", list(string("secret"))),
+            ("Corecast-Id", AMQPValue::Void),
+            ("a b:", string("name")),
+            ("bytes", bytes("raw")),
+            ("lines", string("a\nb")),
+            ("raw-lines", bytes("\n")),
+            ("x-death", list(AMQPValue::FieldTable(table("count=3")))),
+        ]);
+        assert!(peer.offer(SUBJECTS, "a", "taken", properties.with_type("c\rd".into())).await);
+        let message = subscription.next().await.unwrap();
+        let headers = message.headers().iter().map(|(name, value)| (name, str::from_utf8(value).unwrap()));
+        let wanted = [
+            ("Message-Type", r#""c\rd""#),
+            ("a%20b%3A", "name"),
+            ("bytes", "raw"),
+            ("lines", r#""a\nb""#),
+            ("raw-lines", r#"{"$amqp":"eAAAAAEK"}"#),
+            ("x-death", r#"[{"count":3}]"#),
+        ];
+        assert_eq!(Vec::from_iter(headers), wanted);
+    });
+}
+
+#[test]
+fn a_key_or_a_reply_address_that_stands_for_no_utf8_is_refused() {
+    with_peers("", async |broker, _| {
+        for (key, reply, why) in [("p.%FF", "r", "holds '%'"), ("p", "r.%FF", "is not UTF-8")] {
+            let peer = Peer::connect(broker).await;
+            let confirm = peer.send(SUBJECTS, key, "", BasicProperties::default().with_reply_to(reply.into())).await;
+            assert_refused(confirm.await, 406, why);
+        }
+    });
+}
+
+#[test]
 fn a_mandatory_message_comes_back_if_no_subscriber_gets_it_and_nothing_keeps_it() {
     with_peers("", async |broker, peer| {
         let mandatory = BasicPublishOptions { mandatory: true, immediate: false };

@@ -48,6 +48,10 @@ CASES = {
         {f'corecast_dropped_messages_total{{reason="{reason}"}}': "0+60x40" for reason in ["shed", "replaced"]},
         {'corecast_dropped_messages_total{reason="shed"}': "9x40"},
     ),
+    "CorecastBacklogMissesMessages": (
+        {f'corecast_dropped_messages_total{{reason="{reason}"}}': "0+1x40" for reason in ["backlog_full", "shed"]},
+        {'corecast_dropped_messages_total{reason="backlog_full"}': "9x40"},
+    ),
     "CorecastBacklogFull": (
         {f'corecast_refused_messages_total{{reason="{reason}"}}': "0+1x40" for reason in ["backlog_full", "forbidden"]},
         {'corecast_refused_messages_total{reason="backlog_full"}': "9x40"},

@@ -71,7 +71,14 @@ impl Actor {
                     Some(_) => format!("amqp://{user}:{password}@{}/%2f", broker.amqp),
                     None => format!("amqp://{}/%2f?auth_mechanism=anonymous", broker.amqp),
                 };
-                let peer = Peer::open(&url).await.map_err(text)?;
+                let mut opened = Peer::open(&url).await.map_err(text);
+                // On a busy machine, lapin sometimes reports the end of a refused connection instead of the reason.
+                for _ in 0..3 {
+                    if opened.as_ref().is_err_and(|error| error.contains("connection aborted")) {
+                        opened = Peer::open(&url).await.map_err(text);
+                    }
+                }
+                let peer = opened?;
                 let queue = peer.queue_declare("".into(), QueueDeclareOptions::exclusive(), table("")).await.unwrap();
                 let consumer = peer.consume(queue.name().as_str(), "").await;
                 Ok(Self::Amqp(peer, Box::new(consumer)))

@@ -35,7 +35,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         return;
     }
     let [mut room, mut reply_room, mut text, mut bytes, mut again] = Default::default();
-    let reply = subject::reply(input, &mut reply_room);
+    let Ok(reply) = subject::reply(input, &mut reply_room) else { return };
     subject::put(reply.into(), &mut text);
     assert_eq!(text, input);
     if let Ok(address) = subject::address(input, &mut room) {

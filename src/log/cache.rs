@@ -18,6 +18,8 @@ pub struct Cache {
     order: VecDeque<(u64, Arc<Blocks>)>,
     pub bytes: usize,
     pub limit: usize,
+    /// What the limit returns to when the memory budget allows.
+    pub configured_limit: usize,
     /// The last job's reads stay until the next one's come, so that they are used however small the cache is.
     last_read: Vec<(u64, Arc<Blocks>)>,
     wanted: Vec<Range<u64>>,
@@ -27,7 +29,7 @@ pub struct Cache {
 impl Cache {
     pub fn new(limit: usize) -> Self {
         let (extents, order, last_read, wanted) = Default::default();
-        Self { extents, order, bytes: 0, limit, last_read, wanted, wanted_bytes: 0 }
+        Self { extents, order, bytes: 0, limit, configured_limit: limit, last_read, wanted, wanted_bytes: 0 }
     }
 
     /// The bytes from `position` to the end of the extent that holds it.

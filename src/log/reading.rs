@@ -110,8 +110,9 @@ impl Log {
         Step::Fetching
     }
 
+    /// Keeps the cache within `bytes`, and within the size that the log was opened with.
     pub fn limit_cache(&mut self, bytes: usize) {
-        self.cache.limit = self.cache.limit.min(bytes);
+        self.cache.limit = self.cache.configured_limit.min(bytes);
     }
 
     pub fn cached_bytes(&self) -> usize {

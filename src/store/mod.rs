@@ -81,6 +81,8 @@ pub struct Store {
     ids: Ids,
     bodies: IdMap<Body>,
     resident: Resident,
+    /// The setting for resident messages, or less if the memory budget is small.
+    resident_limit: usize,
     durables: HashMap<DurableId, BacklogKey>,
     /// By subject.
     queues: BTreeMap<Box<[u8]>, BacklogKey>,
@@ -135,6 +137,7 @@ impl Store {
             ids: Ids::new(shard, boot, 0),
             bodies: IdMap::default(),
             resident: Resident::default(),
+            resident_limit: settings.resident_bytes,
             durables: HashMap::default(),
             queues: BTreeMap::new(),
             queue_weight: 0,
@@ -162,7 +165,7 @@ impl Store {
     /// Keeps the caches within a shard's share of the memory budget.
     pub fn limit_memory(&mut self, last_value_bytes: usize, cache_bytes: usize) {
         self.settings.last_value_bytes = last_value_bytes;
-        self.settings.resident_bytes = self.settings.resident_bytes.min(cache_bytes / 2);
+        self.resident_limit = self.settings.resident_bytes.min(cache_bytes / 2);
         self.log.limit_cache(cache_bytes / 2);
         if self.last_values.bytes > last_value_bytes {
             self.evict_last_values(Time::default());

@@ -64,7 +64,7 @@ impl Store {
 
     /// Makes room in memory for a transient message of `size` bytes. One always fits, however large.
     pub(super) fn make_resident_room(&mut self, now: Time, size: usize) -> Room {
-        while self.resident.bytes + size > self.settings.resident_bytes
+        while self.resident.bytes + size > self.resident_limit
             && let Some((oldest, _)) = self.resident.messages.first()
         {
             match self.move_to_log(now, oldest) {
@@ -80,9 +80,9 @@ impl Store {
     /// Half as much again is spare for that, and no backlog gets more than a quarter of it. Beyond that, a backlog that
     /// `has_subscriber` and nothing waiting may overdraw it by one message of any size.
     pub fn has_spare_memory_for(&self, key: BacklogKey, size: usize, has_subscriber: bool) -> bool {
-        let (backlog, spare) = (&self.backlogs[key.index()], self.settings.resident_bytes / 2);
+        let (backlog, spare) = (&self.backlogs[key.index()], self.resident_limit / 2);
         let size = if has_subscriber && backlog.waiting == 0 { 0 } else { size };
-        self.resident.bytes + size <= self.settings.resident_bytes + spare
+        self.resident.bytes + size <= self.resident_limit + spare
             && backlog.waiting_bytes as usize + OVERHEAD * backlog.len() + size <= spare / 4
     }
 

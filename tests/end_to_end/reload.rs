@@ -7,8 +7,9 @@ use rustix::process::Signal;
 use tempfile::TempDir;
 
 use crate::certificates::Authority;
-use crate::clients::{connect, declare, numbered, refusal_code, store, take, text, with_brokers};
+use crate::clients::{connect, declare, enqueue, numbered, refusal_code, store, take, text, with_brokers};
 use crate::harness::{Broker, corecast};
+use crate::http::Api;
 use crate::tls::with_secured;
 
 fn reload(broker: &mut Broker, config: &str, line: &str) -> String {
@@ -103,4 +104,14 @@ fn check_judges_the_settings_and_their_files_and_starts_nothing() {
         assert!(!is_valid && text.contains(cause), "{text}");
     }
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 1);
+}
+
+#[test]
+fn the_caches_grow_again_when_the_memory_budget_does() {
+    with_brokers("", async |broker, client| {
+        reload(broker, "limits.memory = '4 MiB'", "reloaded");
+        reload(broker, "limits.memory = '1 GiB'", "reloaded");
+        enqueue(&client, "jobs", numbered(500, 10_000)).await;
+        assert_eq!(Api::of(broker).get("/api/overview").ok()["now"]["disk_bytes"], 0, "5 MB fit in the cache");
+    });
 }

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use foldhash::HashMap;
+use tracing::warn;
 
 use super::{Record, Store};
 use crate::address::{Address, Filter};
@@ -20,6 +21,8 @@ use crate::time::Time;
 const OVERHEAD: usize = 160;
 /// The least time between two searches for expired values, and how much longer it is for each value.
 const SWEEP_EVERY: (Duration, Duration) = (Duration::from_secs(5), Duration::from_micros(100));
+/// The least time between two warnings that values were evicted, since every message may evict one.
+const WARN_EVERY: Duration = Duration::from_secs(60);
 
 /// A snapshot refers to it, on whichever shard, and may outlast its place in the store.
 #[derive(Clone, Debug)]
@@ -91,6 +94,7 @@ pub struct LastValues {
     /// When some value may have expired, and when to look at the earliest.
     first_deadline: Option<Time>,
     next_sweep: Time,
+    next_warning: Time,
     /// While stopping: those that are still to be saved.
     unsaved: Option<Vec<LastValue>>,
 }
@@ -181,7 +185,13 @@ impl Store {
             bytes -= entry.value.size();
             is_over
         });
+        let mut evicts_current = false;
+        let doomed = doomed.inspect(|entry| evicts_current |= entry.value.is_current(now));
         let names = doomed.map(|entry| name_of(entry.value.message.parcel().message.address())).collect();
+        if evicts_current && now >= self.last_values.next_warning {
+            self.last_values.next_warning = now + WARN_EVERY;
+            warn!("the longest unchanged last values were deleted to make room; raise limits.last_values to keep them");
+        }
         self.forget(names);
     }
 

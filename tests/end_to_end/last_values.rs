@@ -145,7 +145,7 @@ fn a_value_expires_also_across_a_restart() {
 
 #[test]
 fn at_the_memory_limit_the_longest_unchanged_go() {
-    with_brokers("limits.last_values = \"512 KiB\"", async |_, client| {
+    with_brokers("limits.last_values = \"512 KiB\"", async |broker, client| {
         for n in 0..1000 {
             client.publish(&format!("a.{n}"), &"x".repeat(1000)).latest().await.unwrap();
             client.publish("a.busy", "1").latest().await.unwrap();
@@ -155,6 +155,7 @@ fn at_the_memory_limit_the_longest_unchanged_go() {
         let mut kept = values(&client, "a").await;
         assert!(kept.remove("a.busy").is_some() && (1..512).contains(&kept.len()), "{}", kept.len());
         assert!((1000 - kept.len()..1000).all(|n| kept.contains_key(&format!("a.{n}"))));
+        broker.await_log("raise limits.last_values");
     });
 }
 

@@ -93,9 +93,19 @@ fn a_silent_broker_is_given_up_after_three_intervals_and_no_sooner() {
     let mut rig = Rig::online(Options::new());
     rig.advance(HEARTBEAT);
     rig.hear(BrokerFrame::Heartbeat);
-    rig.advance(3 * HEARTBEAT - MOMENT);
+    rig.wait(3 * HEARTBEAT - MOMENT);
     assert_eq!(rig.engine.link(), Link::Open);
     assert_eq!(rig.next_deadline(), MOMENT);
+    assert_eq!(rig.notices(), [disconnected(Disconnect::Silence(3 * HEARTBEAT))]);
+}
+
+#[test]
+fn a_pause_of_the_process_does_not_count_as_the_brokers_silence() {
+    let mut rig = Rig::online(Options::new());
+    rig.advance(10 * HEARTBEAT);
+    rig.wait(3 * HEARTBEAT - MOMENT);
+    assert_eq!(rig.engine.link(), Link::Open);
+    rig.wait(MOMENT);
     assert_eq!(rig.notices(), [disconnected(Disconnect::Silence(3 * HEARTBEAT))]);
 }
 

@@ -61,6 +61,15 @@ impl Rig {
         self.engine.expire(self.now);
     }
 
+    /// Lets time pass with each timer firing on time. One long `advance` looks like a pause of the process.
+    fn wait(&mut self, time: Duration) {
+        let end = self.now + time;
+        while self.engine.deadline().is_some_and(|deadline| deadline < end) {
+            self.next_deadline();
+        }
+        self.advance(end - self.now);
+    }
+
     /// Jumps to the next deadline, and says how far that was.
     fn next_deadline(&mut self) -> Duration {
         let wait = self.engine.deadline().unwrap() - self.now;

@@ -44,9 +44,9 @@ fn a_client_that_is_not_reading_sends_heartbeats_and_does_not_blame_the_broker()
     }
     rig.drain(id);
     rig.advance(Duration::ZERO);
-    rig.advance(2 * HEARTBEAT);
+    rig.wait(2 * HEARTBEAT);
     assert_eq!(rig.engine.link(), Link::Open);
-    rig.advance(HEARTBEAT);
+    rig.wait(HEARTBEAT);
     assert_eq!(rig.engine.link(), Link::Idle);
 }
 

@@ -68,7 +68,7 @@ impl Broker {
         hosts
     }
 
-    /// See [`Store::note_clock`](crate::store::Store::note_clock).
+    /// Passes a reading of the clocks to the store, so that setting the system's clock changes no stored deadline.
     #[inline]
     pub fn note_clock(&mut self, reading: Reading) {
         self.store.note_clock(reading);

@@ -33,7 +33,7 @@ impl Positions {
         self.0.iter().map(|block| block.count_ones() as usize).sum()
     }
 
-    /// In rising order.
+    /// Gives the places that are in the set, lowest first.
     pub fn iter(&self) -> impl Iterator<Item = usize> {
         self.0.iter().enumerate().flat_map(|(index, &block)| {
             let rests = iter::successors(Some(block), |rest| Some(rest & rest.wrapping_sub(1)));

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::quote;
+use super::quote::quote;
 
 /// Four bytes, written as 4 ASCII characters (`1234`) or as `0x` and 8 hex digits (`0x31323334`).
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -28,8 +28,8 @@ pub(super) enum Rule {
     LeadingX,
     #[error("is not an ID (abcd), a prefix (abc) or a rising range on the last byte (abcd-f, 0x01-0xff)")]
     NotAnItem,
-    #[error("is too long; use at most {} bytes, with prefixes and ranges", super::ChannelSet::MAX_BYTES)]
-    SetTooLong,
+    #[error("is too long; use at most {max} bytes, with prefixes and ranges")]
+    SetTooLong { max: usize },
 }
 
 impl Rule {

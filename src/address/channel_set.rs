@@ -51,7 +51,7 @@ impl FromStr for ChannelSet {
 
     fn from_str(text: &str) -> Result<Self, ChannelError> {
         if text.len() > Self::MAX_BYTES {
-            return Err(Rule::SetTooLong.broken_by("channel set", text.as_bytes()));
+            return Err(Rule::SetTooLong { max: Self::MAX_BYTES }.broken_by("channel set", text.as_bytes()));
         }
         let read = |item| ChannelRange::read(item).map_err(|rule| rule.broken_by("channel set item", item.as_bytes()));
         let mut ranges = text.split(',').map(str::trim_ascii).map(read).collect::<Result<Vec<_>, _>>()?;

@@ -5,7 +5,7 @@
 
 use percent_encoding::{percent_decode, percent_encode_byte};
 
-use super::subject::{Rule, SubjectError, is_forbidden};
+use super::rules::{Rule, SubjectError, is_forbidden};
 
 /// Appends the escaped form of a NATS subject. A dot is escaped only where it would leave a word empty.
 pub fn escape(mut raw: &[u8], out: &mut Vec<u8>) {

@@ -7,6 +7,8 @@ mod channel;
 mod channel_set;
 pub(crate) mod escape;
 mod pattern;
+mod quote;
+mod rules;
 mod subject;
 
 use std::fmt;
@@ -14,7 +16,9 @@ use std::fmt;
 pub use channel::{Channel, ChannelError};
 pub use channel_set::{ChannelRange, ChannelSet};
 pub use pattern::{Pattern, Step};
-pub use subject::{Subject, SubjectError};
+pub(crate) use quote::quote;
+pub use rules::SubjectError;
+pub use subject::Subject;
 
 /// The destination of one message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -104,15 +108,5 @@ impl fmt::Display for Filter {
             Self::Subjects(pattern) => pattern.fmt(f),
             Self::Channels(set) => set.fmt(f),
         }
-    }
-}
-
-/// Quotes a user's text for an error message: escaped, so that it stays on one line, and cut short.
-pub(crate) fn quote(text: &[u8]) -> String {
-    const SHOWN: usize = 64;
-    let head = String::from_utf8_lossy(&text[..text.len().min(4 * SHOWN + 4)]);
-    match head.char_indices().nth(SHOWN) {
-        Some((cut, _)) => format!("{:?}...", &head[..cut]),
-        None => format!("{head:?}"),
     }
 }

@@ -5,7 +5,8 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 
 use super::escape;
-use super::subject::{Rule, Subject, SubjectError, check_text, check_word};
+use super::rules::{Rule, SubjectError, check_text, check_word};
+use super::subject::Subject;
 
 /// A set of subjects.
 ///

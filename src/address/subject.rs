@@ -2,65 +2,18 @@
 
 use std::fmt;
 
-use super::{escape, quote};
+use super::escape;
+use super::rules::{self, SubjectError, check_text, check_word};
 
 /// Words joined by `.`, such as `ICE.A` or `行情.台積電`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Subject<'a>(&'a [u8]);
 
-/// A subject or pattern that breaks a rule.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{what} {text} {rule}")]
-pub struct SubjectError {
-    what: &'static str,
-    text: String,
-    rule: Rule,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(super) enum Rule {
-    #[error("is too long; use at most {} characters and {} bytes", Subject::MAX_CHARS, Subject::MAX_BYTES)]
-    TooLong,
-    #[error("is not UTF-8; encode it as UTF-8")]
-    NotUtf8,
-    #[error("has an empty word; put a word on each side of every dot")]
-    EmptyWord,
-    #[error("has the word \"#\", which is a wildcard; use another word")]
-    WildcardWord,
-    #[error("has words after \">\"; make it the last word, or use \"*\"")]
-    InnerTail,
-    #[error("ends with \">\", which is a wildcard there; name one subject")]
-    Tail,
-    #[error("holds {0:?}; a word may not hold * % , space, tab, CR, LF or NUL")]
-    Forbidden(char),
-    #[error(
-        "is shortened, and no header has the whole of it; send its Corecast-Subject or Corecast-Reply-To header too"
-    )]
-    Shortened,
-}
-
-impl SubjectError {
-    pub(crate) fn empty_word(text: &[u8]) -> Self {
-        Rule::EmptyWord.broken_by("subject", text)
-    }
-
-    pub(crate) fn shortened(text: &[u8]) -> Self {
-        Rule::Shortened.broken_by("subject", text)
-    }
-}
-
-impl Rule {
-    #[cold]
-    pub(super) fn broken_by(self, what: &'static str, text: &[u8]) -> SubjectError {
-        SubjectError { what, text: quote(text), rule: self }
-    }
-}
-
 impl<'a> Subject<'a> {
     /// The most bytes in a subject or pattern.
-    pub const MAX_BYTES: usize = 255;
+    pub const MAX_BYTES: usize = rules::MAX_BYTES;
     /// The most characters in a subject or pattern.
-    pub const MAX_CHARS: usize = 224;
+    pub const MAX_CHARS: usize = rules::MAX_CHARS;
     /// The most bytes in a NATS subject, before it is escaped.
     pub(crate) const MAX_NATS_BYTES: usize = 4096;
     /// The first word of the subjects that take replies.
@@ -96,7 +49,7 @@ impl<'a> Subject<'a> {
     #[cfg(feature = "client")]
     pub(crate) fn check_literal(text: &'a str) -> Result<(), SubjectError> {
         let is_tail = Self::new(text)?.words().last() == Some(b">");
-        if is_tail { Err(Rule::Tail.broken_by("subject", text.as_bytes())) } else { Ok(()) }
+        if is_tail { Err(rules::Rule::Tail.broken_by("subject", text.as_bytes())) } else { Ok(()) }
     }
 
     /// Whether it is too long for a message's field, and so is shortened there.
@@ -208,38 +161,11 @@ fn is_escaped(text: &[u8]) -> bool {
         && escape::raw_len(text).is_some_and(|len| len <= Subject::MAX_NATS_BYTES)
 }
 
-pub(super) const fn is_forbidden(byte: u8) -> bool {
-    matches!(byte, b'*' | b'%' | b',' | b' ' | b'\t' | b'\r' | b'\n' | 0)
-}
-
-/// The rules for a whole subject or pattern.
-pub(super) fn check_text(text: &[u8]) -> Result<&str, Rule> {
-    if text.len() > Subject::MAX_BYTES {
-        return Err(Rule::TooLong);
-    }
-    let text = str::from_utf8(text).map_err(|_| Rule::NotUtf8)?;
-    if text.chars().count() > Subject::MAX_CHARS {
-        return Err(Rule::TooLong);
-    }
-    Ok(text)
-}
-
-/// The rules for a word that is not a wildcard.
-pub(super) fn check_word(word: &[u8]) -> Result<(), Rule> {
-    match word {
-        b"" => Err(Rule::EmptyWord),
-        b"#" => Err(Rule::WildcardWord),
-        _ => match word.iter().find(|&&byte| is_forbidden(byte)) {
-            Some(&byte) => Err(Rule::Forbidden(byte.into())),
-            None => Ok(()),
-        },
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
 
+    use super::rules::Rule;
     use super::*;
 
     fn broken_rule(text: impl AsRef<[u8]>) -> Option<Rule> {

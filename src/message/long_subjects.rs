@@ -5,8 +5,7 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Draft, Headers, Message};
-use crate::address::{Address, Subject, SubjectError};
+use crate::address::{Subject, SubjectError};
 
 /// The header in which a message has the whole of its shortened subject.
 pub const SUBJECT_HEADER: &str = "Corecast-Subject";
@@ -19,7 +18,7 @@ const END_BYTES: usize = MARK.len() + 16;
 /// The start is cut ahead of a character or an escape, either of which leaves out at most 3 more bytes.
 const SHORTEST: usize = Subject::MAX_BYTES - 3;
 
-fn shorten(whole: Subject<'_>) -> String {
+pub(super) fn shorten(whole: Subject<'_>) -> String {
     let text = whole.as_str();
     let head = &text[..text.floor_char_boundary(Subject::MAX_BYTES - END_BYTES)];
     let cut = head.rfind('%').filter(|percent| percent + 3 > head.len()).unwrap_or(head.len());
@@ -27,7 +26,7 @@ fn shorten(whole: Subject<'_>) -> String {
 }
 
 #[inline(always)]
-fn is_shortened(field: &[u8]) -> bool {
+pub(super) fn is_shortened(field: &[u8]) -> bool {
     field.len() >= SHORTEST && field[field.len() - END_BYTES..].starts_with(MARK.as_bytes())
 }
 
@@ -45,51 +44,12 @@ pub fn read_subject<'a>(
     whole.filter(|&it| it.is_long() && shorten(it).as_bytes() == field).ok_or_else(|| SubjectError::shortened(field))
 }
 
-impl<'a> Message<'a> {
-    /// Gives the subject in one of its fields, or if that is shortened the whole from the header `name`.
-    #[inline(always)]
-    pub(super) fn whole(self, field: Subject<'a>, name: &str) -> Subject<'a> {
-        if is_shortened(field.as_bytes()) { self.subject_in_header(name).unwrap_or(field) } else { field }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn subject_in_header(self, name: &str) -> Option<Subject<'a>> {
-        self.headers().get(name).map(Subject::trusted)
-    }
-}
-
-impl Draft<'_> {
-    #[inline(always)]
-    pub(super) fn has_long_subject(&self) -> bool {
-        matches!(self.address, Address::Subject(subject) if subject.is_long())
-            || self.reply.is_some_and(Subject::is_long)
-    }
-
-    /// The headers with the whole subjects come first. Any of its own for which they leave no room is left out.
-    #[cold]
-    #[inline(never)]
-    pub(super) fn encode_shortened<'o>(self, out: &'o mut Vec<u8>) -> Message<'o> {
-        let subject = if let Address::Subject(subject) = self.address { Some(subject) } else { None };
-        let long = [subject, self.reply].map(|it| it.filter(|it| it.is_long()));
-        let wholes = [SUBJECT_HEADER, REPLY_HEADER].into_iter().zip(long);
-        let wholes = wholes.filter_map(|(name, whole)| Some((name, whole?.as_bytes())));
-        let own = self.headers.iter().filter(|&(name, _)| wholes.clone().all(|(taken, _)| taken != name));
-        let mut headers = Headers::new();
-        wholes.clone().chain(own).for_each(|(name, value)| _ = headers.append(name, value));
-
-        let short = long.map(|it| it.map(shorten));
-        let [subject, reply] = short.each_ref().map(|it| it.as_ref().map(|it| Subject::trusted(it.as_bytes())));
-        let (address, reply) = (subject.map_or(self.address, Into::into), reply.or(self.reply));
-        Draft { address, reply, headers: headers.as_ref(), ..self }.encode(out)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::message::{Draft, Headers, Message};
 
     fn with_header(field: &str, header: Option<&str>) -> Result<String, String> {
         let (mut headers, mut bytes) = (Headers::new(), Vec::new());

@@ -15,7 +15,9 @@
 pub mod amqp;
 pub mod choice_headers;
 mod choices;
+mod connection_id;
 mod delivery;
+mod draft;
 mod headers;
 mod long_subjects;
 #[cfg(feature = "server")]
@@ -23,10 +25,10 @@ mod notes;
 mod parcel;
 mod reader;
 
-use std::fmt;
-
 pub use choices::{Choices, Level, LevelError};
+pub use connection_id::ConnectionId;
 pub use delivery::{ClientId, Delivery, Identity, MAX_PREFETCH, MAX_UNANSWERED, Verdict};
+pub use draft::Draft;
 pub use headers::{HeaderError, Headers, HeadersRef};
 pub use long_subjects::{REPLY_HEADER, SUBJECT_HEADER, read_subject};
 #[cfg(feature = "server")]
@@ -55,34 +57,6 @@ pub const MAX_PAYLOAD: usize = 1 << 30;
 /// The most bytes that a message takes beside its payload.
 pub const MAX_OVERHEAD: usize = 1 + Choices::SIZE + 2 * (1 + Subject::MAX_BYTES) + 2 + Headers::MAX_BYTES;
 
-/// Names a connection. No other has had it in the broker's data directory.
-///
-/// It is shown as `boot-serial`: the broker's start, counted from 1, and a number unique within that run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ConnectionId(pub u64);
-
-impl ConnectionId {
-    /// How many of the low bits hold the serial number.
-    pub const SERIAL_BITS: u32 = 40;
-}
-
-impl fmt::Display for ConnectionId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{}", self.0 >> Self::SERIAL_BITS, self.0 & ((1 << Self::SERIAL_BITS) - 1))
-    }
-}
-
-impl std::str::FromStr for ConnectionId {
-    type Err = ();
-
-    fn from_str(text: &str) -> Result<Self, ()> {
-        let (boot, serial) = text.split_once('-').ok_or(())?;
-        let (boot, serial): (u64, u64) = boot.parse().ok().zip(serial.parse().ok()).ok_or(())?;
-        let fits = boot >> (64 - Self::SERIAL_BITS) == 0 && serial >> Self::SERIAL_BITS == 0;
-        fits.then_some(Self(boot << Self::SERIAL_BITS | serial)).ok_or(())
-    }
-}
-
 /// Why some bytes are not a message.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum MessageError {
@@ -100,58 +74,6 @@ pub enum MessageError {
     Reply(SubjectError),
     #[error(transparent)]
     Header(#[from] HeaderError),
-}
-
-/// The parts of a message that is yet to be encoded.
-#[derive(Clone, Copy, Debug)]
-pub struct Draft<'a> {
-    pub address: Address<'a>,
-    pub choices: Choices,
-    pub reply: Option<Subject<'a>>,
-    pub headers: HeadersRef<'a>,
-    pub payload: &'a [u8],
-}
-
-impl<'a> Draft<'a> {
-    #[inline]
-    pub fn new(address: impl Into<Address<'a>>, payload: &'a [u8]) -> Self {
-        Self {
-            address: address.into(),
-            choices: Choices::default(),
-            reply: None,
-            headers: HeadersRef::default(),
-            payload,
-        }
-    }
-
-    /// Appends the encoding to `out`, and returns it as a message.
-    #[inline(always)]
-    pub fn encode<'o>(&self, out: &'o mut Vec<u8>) -> Message<'o> {
-        if self.has_long_subject() {
-            return self.encode_shortened(out);
-        }
-        let (start, address, headers) = (out.len(), self.address.as_bytes(), self.headers.as_bytes());
-        let flag = |flag, set| if set { flag } else { 0 };
-        let flags = flag(CHANNEL, matches!(self.address, Address::Channel(_)))
-            | flag(CHOICES, !self.choices.is_empty())
-            | flag(REPLY, self.reply.is_some())
-            | flag(HEADERS, !headers.is_empty());
-        out.extend_from_slice(&[flags, address.len() as u8]);
-        out.extend_from_slice(address);
-        if !self.choices.is_empty() {
-            out.extend_from_slice(&self.choices.bits().to_le_bytes());
-        }
-        if let Some(reply) = self.reply {
-            out.push(reply.as_bytes().len() as u8);
-            out.extend_from_slice(reply.as_bytes());
-        }
-        if !headers.is_empty() {
-            out.extend_from_slice(&(headers.len() as u16).to_le_bytes());
-            out.extend_from_slice(headers);
-        }
-        out.extend_from_slice(self.payload);
-        Message::trusted(&out[start..])
-    }
 }
 
 /// An encoded message that is known to be valid.
@@ -231,12 +153,6 @@ impl<'a> Message<'a> {
         Parts::split(bytes).map(|_| Self(bytes))
     }
 
-    /// The parts, to encode again with changes.
-    pub fn draft(self) -> Draft<'a> {
-        let (address, choices) = (self.address(), self.choices());
-        Draft { address, choices, reply: self.reply(), headers: self.headers(), payload: self.payload() }
-    }
-
     /// The whole encoding.
     #[inline]
     pub fn as_bytes(self) -> &'a [u8] {
@@ -296,6 +212,27 @@ impl<'a> Message<'a> {
     }
 
     #[inline(always)]
+    pub fn has_notes(self) -> bool {
+        self.0[0] & NOTES != 0
+    }
+
+    /// Gives the subject in one of its fields, or if that is shortened the whole from the header `name`.
+    #[inline(always)]
+    fn whole(self, field: Subject<'a>, name: &str) -> Subject<'a> {
+        if long_subjects::is_shortened(field.as_bytes()) {
+            self.subject_in_header(name).unwrap_or(field)
+        } else {
+            field
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn subject_in_header(self, name: &str) -> Option<Subject<'a>> {
+        self.headers().get(name).map(Subject::trusted)
+    }
+
+    #[inline(always)]
     fn parts(self) -> Parts<'a> {
         Parts::split(self.0).expect("a message is valid")
     }
@@ -306,11 +243,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-
-    #[test]
-    fn a_connection_id_shows_its_boot_and_serial() {
-        assert_eq!(ConnectionId(3 << 40 | 17).to_string(), "3-17");
-    }
 
     #[test]
     fn each_fault_is_named() {

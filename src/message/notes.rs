@@ -53,13 +53,6 @@ impl<'a> Notes<'a> {
     }
 }
 
-impl Message<'_> {
-    #[inline(always)]
-    pub fn has_notes(self) -> bool {
-        self.0[0] & NOTES != 0
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

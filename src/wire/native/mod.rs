@@ -14,8 +14,6 @@ mod tests;
 
 pub use codes::{CloseReason, ErrorCode};
 pub use from_broker::{BrokerFrame, DurableReport, Refusal, Welcome, encode_message_head};
-use from_broker::{MESSAGE, UNSUBSCRIBED};
-use from_client::SUBSCRIBE;
 pub use from_client::{
     ClientFrame, FilterKind, Hello, PUBLISH, PUBLISH_LOSSY, STORE, Subscribe, encode_lossy_publish, encode_publish,
     encode_store,

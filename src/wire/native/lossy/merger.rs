@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use super::cutter::{Cutter, Piece};
 use super::{MARK, PUBLISHES, Sender};
 use crate::message::Reader;
-use crate::wire::native::{BrokerFrame, ClientFrame, Head, MESSAGE, PUBLISH_LOSSY, SUBSCRIBE, UNSUBSCRIBED};
+use crate::wire::native::Head;
+use crate::wire::native::from_broker::{BrokerFrame, MESSAGE, UNSUBSCRIBED};
+use crate::wire::native::from_client::{ClientFrame, PUBLISH_LOSSY, SUBSCRIBE};
 
 /// What keeping a datagram costs beside its frames.
 const HELD_OVERHEAD: usize = 96;

@@ -39,10 +39,10 @@ use self::subscriptions::{INBOX, Subscriptions};
 use self::verdicts::Settlement;
 pub use super::server_url::ServerUrl;
 use super::{
-    Closed, ConnectError, ConnectionId, Durable, Event, FlushError, Message, Options, PublishError, RequestError,
-    StoreError, Stored, SubscribeError, SubscriptionId,
+    Closed, ConnectError, ConnectionId, Durable, Event, FlushError, Keys, Message, Options, PublishError, RequestError,
+    StoreError, Stored, SubscribeError, SubscriptionId, pack,
 };
-use crate::address::Subject;
+use crate::address::{Address, Subject};
 use crate::message::{ClientId, Draft, Identity, Verdict};
 use crate::wire::native::ClientFrame;
 
@@ -148,6 +148,24 @@ impl Engine {
         self.check_publish(draft)?;
         self.outgoing.publish_lossy(draft);
         Ok(())
+    }
+
+    /// Adds a message to its channel's pack. Call [`Engine::expire`] once there is an open pack.
+    pub fn pack(&mut self, draft: &Draft<'_>, keys: Option<&Keys>) -> Result<(), PublishError> {
+        let Address::Channel(channel) = draft.address else { return Err(PublishError::PackedSubject) };
+        self.check_open()?;
+        let capacity = pack::capacity(self.max_payload);
+        // A `latest` message gets a pack of its own, because the broker keeps the whole pack as the last value.
+        if pack::PER_PAYLOAD + draft.payload.len() > capacity || draft.choices.is_latest() {
+            let payload = pack::alone(channel, keys, draft.payload, self.max_payload)?;
+            return self.publish(&Draft { payload: &payload, ..*draft });
+        }
+        self.packs.add(channel, draft, keys, capacity, &mut self.outgoing);
+        Ok(())
+    }
+
+    pub fn has_open_packs(&self) -> bool {
+        !self.packs.is_empty()
     }
 
     /// Buffers a persistent message, and keeps it until [`Notice::Stored`], which has the number given here.

@@ -1,16 +1,15 @@
 //! The packs that are being filled, one for each channel, and when they close.
 //!
-//! Publishing reads no clock. A pause shows when [`Engine::expire`] finds that nothing was added since it last looked.
+//! Publishing reads no clock. A pause shows when [`Packs::expire`] finds that nothing was added since it last looked.
 
 use std::collections::BTreeMap;
 use std::mem;
 use std::time::{Duration, Instant};
 
-use super::Engine;
 use super::outgoing::Outgoing;
 use crate::address::{Address, Channel};
-use crate::client::protection::pack::{self, Contents, PER_PAYLOAD};
-use crate::client::{Keys, PublishError};
+use crate::client::Keys;
+use crate::client::protection::pack::{Contents, PER_PAYLOAD};
 use crate::message::{Draft, Message as Encoded};
 
 pub const PAUSE: Duration = Duration::from_millis(1);
@@ -81,6 +80,33 @@ impl Packs {
         }
     }
 
+    /// Adds a message to its channel's pack. If that pack would exceed `capacity`, or is for messages with other
+    /// headers, choices or keys, it is sent first and a new one is started.
+    pub fn add(
+        &mut self,
+        channel: Channel,
+        draft: &Draft<'_>,
+        keys: Option<&Keys>,
+        capacity: usize,
+        outgoing: &mut Outgoing,
+    ) {
+        let size = PER_PAYLOAD + draft.payload.len();
+        if self.open.get(&channel).is_some_and(|pack| pack.contents.len() + size > capacity || !pack.suits(draft, keys))
+        {
+            self.close(channel, outgoing);
+        }
+        let pack = self.open.entry(channel).or_insert_with(|| {
+            let pack = Pack::new(draft, keys);
+            self.bytes += pack.bytes();
+            pack
+        });
+        pack.contents.push(draft.payload);
+        (self.bytes, self.has_grown) = (self.bytes + size, true);
+        if self.bytes >= MAX_BYTES {
+            self.close_all(outgoing);
+        }
+    }
+
     /// Keeps a message that is in no pack from overtaking those that are.
     #[inline]
     pub fn make_way(&mut self, address: Address<'_>, outgoing: &mut Outgoing) {
@@ -103,42 +129,5 @@ impl Packs {
         }
         let payload = pack.contents.pack(channel, pack.keys.as_ref());
         outgoing.publish(&Draft { payload: &payload, ..Encoded::trusted(&pack.common).draft() });
-    }
-}
-
-impl Engine {
-    pub fn has_open_packs(&self) -> bool {
-        !self.packs.is_empty()
-    }
-
-    /// Adds a message to its channel's pack. Call [`Engine::expire`] once there is an open pack.
-    pub fn pack(&mut self, draft: &Draft<'_>, keys: Option<&Keys>) -> Result<(), PublishError> {
-        let Address::Channel(channel) = draft.address else { return Err(PublishError::PackedSubject) };
-        self.check_open()?;
-        let (size, capacity) = (PER_PAYLOAD + draft.payload.len(), pack::capacity(self.max_payload));
-        // A last value is one message, and not those that happened to come before it.
-        if size > capacity || draft.choices.is_latest() {
-            let payload = pack::alone(channel, keys, draft.payload, self.max_payload)?;
-            return self.publish(&Draft { payload: &payload, ..*draft });
-        }
-        let packs = &mut self.packs;
-        if packs
-            .open
-            .get(&channel)
-            .is_some_and(|pack| pack.contents.len() + size > capacity || !pack.suits(draft, keys))
-        {
-            packs.close(channel, &mut self.outgoing);
-        }
-        let pack = packs.open.entry(channel).or_insert_with(|| {
-            let pack = Pack::new(draft, keys);
-            packs.bytes += pack.bytes();
-            pack
-        });
-        pack.contents.push(draft.payload);
-        (packs.bytes, packs.has_grown) = (packs.bytes + size, true);
-        if packs.bytes >= MAX_BYTES {
-            packs.close_all(&mut self.outgoing);
-        }
-        Ok(())
     }
 }

@@ -39,6 +39,7 @@ mod tally;
 #[cfg(test)]
 mod tests;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 pub use error::{Flaw, TransferError};
@@ -46,6 +47,9 @@ pub use progress::{Progress, Stage, TransferId, Transferred};
 pub use receive::{ReceiveFiles, Receiver};
 pub use send::SendFile;
 pub use stream::ReceiveStream;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use super::Client;
 
 /// The bytes in a chunk, unless [`SendFile::chunk_size`] says otherwise.
 pub const DEFAULT_CHUNK_SIZE: usize = 128 * 1024;
@@ -56,6 +60,30 @@ pub const DEFAULT_TTL: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
 /// A chunk is sent only once all that are this far behind it are stored. So a receiver knows when one is missing.
 const WINDOW: u64 = 32;
+
+impl Client {
+    /// Sends a file, or a folder with all that it holds, to one of a subject's receivers, when awaited.
+    pub fn send_file<'a>(&'a self, subject: &'a str, path: impl Into<PathBuf>) -> SendFile<'a> {
+        SendFile::new(self, subject, path.into(), None)
+    }
+
+    /// Sends all that `reader` gives as a file of this name, when awaited.
+    pub fn send_stream<'a>(&'a self, subject: &'a str, name: &str, reader: impl AsyncRead + Send + 'a) -> SendFile<'a> {
+        SendFile::new(self, subject, name.into(), Some(Box::pin(reader))).name(name)
+    }
+
+    /// Starts to receive the files and folders that are sent to a subject into `folder`, when awaited.
+    ///
+    /// It goes on with the transfers that earlier receivers have left unfinished there.
+    pub fn receive_files(&self, subject: &str, folder: impl Into<PathBuf>) -> ReceiveFiles {
+        ReceiveFiles::new(self.clone(), subject.into(), folder.into())
+    }
+
+    /// Writes the next file that is sent to a subject to `writer`, when awaited.
+    pub fn receive_stream<'a>(&'a self, subject: &'a str, writer: impl AsyncWrite + Send + 'a) -> ReceiveStream<'a> {
+        ReceiveStream::new(self, subject, writer)
+    }
+}
 
 /// Runs work that blocks on a thread for such.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {

@@ -53,25 +53,12 @@ pub struct Receiver {
     task: JoinHandle<usize>,
 }
 
-impl Client {
-    /// Starts to receive the files and folders that are sent to a subject into `folder`, when awaited.
-    ///
-    /// It goes on with the transfers that earlier receivers have left unfinished there.
-    pub fn receive_files(&self, subject: &str, folder: impl Into<PathBuf>) -> ReceiveFiles {
-        let (client, subject, folder) = (self.clone(), subject.into(), folder.into());
-        ReceiveFiles(Settings {
-            client,
-            subject,
-            turns: Semaphore::new(MAX_MOVING),
-            overwrite: false,
-            folder,
-            count: u64::MAX,
-            watcher: None,
-        })
-    }
-}
-
 impl ReceiveFiles {
+    pub(super) fn new(client: Client, subject: String, folder: PathBuf) -> Self {
+        let turns = Semaphore::new(MAX_MOVING);
+        Self(Settings { client, subject, turns, overwrite: false, folder, count: u64::MAX, watcher: None })
+    }
+
     /// Replaces a file that has a transfer's name, and merges a folder into one.
     pub fn overwrite(self) -> Self {
         Self(Settings { overwrite: true, ..self.0 })

@@ -49,22 +49,13 @@ struct Plan<'a> {
     watcher: Watcher,
 }
 
-impl Client {
-    /// Sends a file, or a folder with all that it holds, to one of a subject's receivers, when awaited.
-    pub fn send_file<'a>(&'a self, subject: &'a str, path: impl Into<PathBuf>) -> SendFile<'a> {
-        let (route, (name, journal, watcher)) = (Route { client: self, subject, ttl: DEFAULT_TTL }, Default::default());
-        let plan =
-            Plan { route, path: path.into(), name, chunk_size: DEFAULT_CHUNK_SIZE, journal, restarts: false, watcher };
-        SendFile { plan, reader: None }
+impl<'a> SendFile<'a> {
+    pub(super) fn new(client: &'a Client, subject: &'a str, path: PathBuf, reader: Option<Reader<'a>>) -> Self {
+        let (route, (name, journal, watcher)) = (Route { client, subject, ttl: DEFAULT_TTL }, Default::default());
+        let plan = Plan { route, path, name, chunk_size: DEFAULT_CHUNK_SIZE, journal, restarts: false, watcher };
+        Self { plan, reader }
     }
 
-    /// Sends all that `reader` gives as a file of this name, when awaited.
-    pub fn send_stream<'a>(&'a self, subject: &'a str, name: &str, reader: impl AsyncRead + Send + 'a) -> SendFile<'a> {
-        SendFile { reader: Some(Box::pin(reader)), ..self.send_file(subject, name).name(name) }
-    }
-}
-
-impl SendFile<'_> {
     /// The name that it arrives under, in place of its own.
     pub fn name(mut self, name: &str) -> Self {
         self.plan.name = Some(name.into());

@@ -26,14 +26,11 @@ pub struct ReceiveStream<'a> {
     watcher: Watcher,
 }
 
-impl Client {
-    /// Writes the next file that is sent to a subject to `writer`, when awaited.
-    pub fn receive_stream<'a>(&'a self, subject: &'a str, writer: impl AsyncWrite + Send + 'a) -> ReceiveStream<'a> {
-        ReceiveStream { client: self, subject, writer: Box::pin(writer), watcher: None }
+impl<'a> ReceiveStream<'a> {
+    pub(super) fn new(client: &'a Client, subject: &'a str, writer: impl AsyncWrite + Send + 'a) -> Self {
+        Self { client, subject, writer: Box::pin(writer), watcher: None }
     }
-}
 
-impl ReceiveStream<'_> {
     /// Has `watcher` called as the transfer goes on. It must not block.
     pub fn on_progress(self, watcher: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Self {
         Self { watcher: Some(Arc::new(watcher)), ..self }

@@ -1,35 +1,26 @@
 //! What was lately written or read, and what is wanted from the disk.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
 use std::sync::Arc;
 
-use super::blocks::{Blocks, round_down, round_up};
-
-/// Reading this much that nobody wants costs less than a second read.
-const JOIN_GAP: u64 = 32 * 1024;
-/// The most that one job reads, unless a record is larger.
-const READ_BYTES: u64 = 2 * 1024 * 1024;
-const READ_RANGES: usize = 32;
+use super::blocks::Blocks;
 
 pub struct Cache {
     extents: BTreeMap<u64, Arc<Blocks>>,
     /// Oldest first.
     order: VecDeque<(u64, Arc<Blocks>)>,
-    pub bytes: usize,
-    pub limit: usize,
+    bytes: usize,
+    limit: usize,
     /// What the limit returns to when the memory budget allows.
-    pub configured_limit: usize,
+    configured_limit: usize,
     /// The last job's reads stay until the next one's come, so that they are used however small the cache is.
     last_read: Vec<(u64, Arc<Blocks>)>,
-    wanted: Vec<Range<u64>>,
-    wanted_bytes: u64,
 }
 
 impl Cache {
     pub fn new(limit: usize) -> Self {
-        let (extents, order, last_read, wanted) = Default::default();
-        Self { extents, order, bytes: 0, limit, configured_limit: limit, last_read, wanted, wanted_bytes: 0 }
+        let (extents, order, last_read) = Default::default();
+        Self { extents, order, bytes: 0, limit, configured_limit: limit, last_read }
     }
 
     /// The bytes from `position` to the end of the extent that holds it.
@@ -82,27 +73,13 @@ impl Cache {
         }
     }
 
-    /// Adds a range to the next read, unless that is full. Says which.
-    pub fn want(&mut self, range: Range<u64>) -> bool {
-        let (start, end) = (round_down(range.start), round_up(range.end));
-        if self.wanted_bytes >= READ_BYTES || self.wanted.len() >= READ_RANGES {
-            return false;
-        }
-        match self.wanted.iter_mut().rev().find(|wanted| (wanted.start..=wanted.end + JOIN_GAP).contains(&start)) {
-            Some(wanted) => {
-                self.wanted_bytes += end.saturating_sub(wanted.end);
-                wanted.end = wanted.end.max(end);
-            }
-            None => {
-                self.wanted_bytes += end - start;
-                self.wanted.push(start..end);
-            }
-        }
-        true
+    /// The memory that counts against the limit.
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
-    pub fn take_wanted(&mut self) -> Vec<Range<u64>> {
-        self.wanted_bytes = 0;
-        std::mem::take(&mut self.wanted)
+    /// Keeps the cache within `bytes`, and within the limit that it was made with.
+    pub fn set_limit(&mut self, bytes: usize) {
+        self.limit = self.configured_limit.min(bytes);
     }
 }

@@ -14,6 +14,20 @@ const MAGIC: [u8; 4] = *b"CCL\x01";
 pub const GROUP_HEAD: usize = 40;
 pub const RECORD_HEAD: usize = 8;
 
+/// A record's position in the log, and its size including its head.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub position: u64,
+    pub size: u32,
+}
+
+impl Place {
+    #[inline]
+    pub fn end(self) -> u64 {
+        self.position + u64::from(self.size)
+    }
+}
+
 /// Records that are recovered all together, or not at all. A group starts on a fresh block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Group {

@@ -42,9 +42,9 @@ pub enum Lane {
     Files,
 }
 
-pub struct Done(pub(super) Outcome);
+pub struct Done(pub(super) JobResult);
 
-pub(super) enum Outcome {
+pub(super) enum JobResult {
     Written { synced: bool },
     Read(Vec<(u64, Blocks)>),
     Resized(Resized),
@@ -78,14 +78,14 @@ impl Job {
                     segments.write(disk, end, &Blocks::zeroed(zeros))?;
                     sync_from_here.map_or(Ok(()), |from| segments.sync(disk, from..end + zeros as u64))?;
                 }
-                Outcome::Written { synced: sync_from.is_some() }
+                JobResult::Written { synced: sync_from.is_some() }
             }
             Work::Read(ranges) => {
                 let read = |range: Range<u64>| Ok((range.start, segments.read(disk, range)?));
-                Outcome::Read(ranges.into_iter().map(read).collect::<Result<_, DiskError>>()?)
+                JobResult::Read(ranges.into_iter().map(read).collect::<Result<_, DiskError>>()?)
             }
-            Work::Resize { old, new } => Outcome::Resized(segments.resize(disk, old, new)?),
-            Work::Close(manifest) => segments.save(disk, &manifest).map(|()| Outcome::Closed)?,
+            Work::Resize { old, new } => JobResult::Resized(segments.resize(disk, old, new)?),
+            Work::Close(manifest) => segments.save(disk, &manifest).map(|()| JobResult::Closed)?,
             Work::Fail { position } => return Err(segments.damage(disk, position, "has a damaged record").into()),
         }))
     }

@@ -1,100 +1,74 @@
 //! A shard's append-only log of records, with group commit.
 //!
-//! [`Log`] does no I/O and reads no clock. It hands out [`Job`]s, which block, and takes their results. It knows
-//! where records are and which are live, and nothing of what they say.
+//! [`Log`] does no I/O and reads no clock. It hands out blocking [`Job`]s and takes their results. It knows where
+//! records are and which are live, and leaves their meaning to its owner. It is made of these parts:
+//!
+//! | part | owns |
+//! | --- | --- |
+//! | `writer` | the records that are not yet on disk, and when to write and sync them |
+//! | `cache` and `fetcher` | the written bytes that are in memory, and the reads of those that are not |
+//! | `space` | the live bytes of each segment, and the room that is reserved behind the last record |
+//! | `resizer` | adding and deleting segments, and the state of a full disk |
+//! | `backup` | the segments that a backup has yet to copy |
 
+mod backup;
 mod blocks;
 mod cache;
-mod copying;
+mod cursor;
 mod disk;
+mod fetcher;
 pub mod format;
 mod job;
-mod reading;
 mod recovery;
 pub mod register;
+mod resizer;
 mod segments;
-mod sizing;
 mod space;
 mod tail;
 mod window;
-mod writing;
+mod writer;
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use backup::Backup;
 pub use blocks::{BLOCK, Blocks};
 use cache::Cache;
+use cursor::Blocked;
+pub use cursor::{Cursor, Step};
 pub use disk::{Damage, Disk, DiskError};
-pub use format::RECORD_HEAD;
+use fetcher::Fetcher;
+pub use format::{Place, RECORD_HEAD};
 pub use job::{Done, Job, Lane};
-use job::{Outcome, Work};
-pub use reading::{Cursor, Step};
+use job::{JobResult, Work};
 pub use recovery::{Ending, Found, Recovery};
+pub use resizer::Room;
+use resizer::{Release, Resizer};
 pub use segments::{Manifest, Segments};
-pub use sizing::Room;
 use space::Space;
-use tail::Tail;
+use writer::Writer;
 
+use crate::sabotage::Sabotage;
 use crate::time::Time;
 
-/// Where a record is, and its size with its head.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
-    pub position: u64,
-    pub size: u32,
-}
-
-impl Place {
-    #[inline]
-    pub fn end(self) -> u64 {
-        self.position + u64::from(self.size)
-    }
-}
+/// How many bytes are read at once for a [`Cursor`], which is likely to need the records that follow too.
+const CURSOR_READ: u64 = 512 * 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
-    /// If set, a record counts as committed once it is written, and is synced within this time.
+    /// If this is set, a record is committed once it is written, and is synced within this time.
     pub sync_interval: Option<Duration>,
     pub cache_bytes: usize,
 }
 
 pub struct Log {
     segments: Arc<Segments>,
-    settings: Settings,
     space: Space,
-    tail: Tail,
+    writer: Writer,
     cache: Cache,
-    /// Bookkeeping that found no room, oldest first.
-    owed: VecDeque<Box<[u8]>>,
-
-    /// The write that is under way. It starts at `written`.
-    writing: Option<Arc<Blocks>>,
-    written: u64,
-    synced: u64,
-    /// The blocks before this have been written to, if only with zeros.
-    cleared: u64,
-    /// Someone waits for what is in the tail, or waits for it to be synced whatever the interval.
-    hurried: bool,
-    must_sync: bool,
-    write_at: Option<Time>,
-    sync_at: Option<Time>,
-    seal_at: Option<Time>,
-
-    /// The lowest position of the read that is under way.
-    reading: Option<u64>,
-    damaged_at: Option<u64>,
-
-    resizing: bool,
-    /// A new start, and the position that must be synced before it takes effect.
-    release: Option<(u64, u64)>,
-    /// The start, once the resizing that is under way has ended.
-    moving_start: u64,
-    hold: Option<copying::Hold>,
-    /// The end that a waiting record needs.
-    wanted_end: u64,
-    /// Set while the disk refuses new segments: when to ask again.
-    retry_at: Option<Time>,
+    fetcher: Fetcher,
+    resizer: Resizer,
+    backup: Backup,
     stage: Stage,
 }
 
@@ -105,93 +79,69 @@ enum Stage {
     Closed,
 }
 
+/// Opening the log, running its jobs and closing it.
 impl Log {
-    /// A log that is about to be recovered. An empty one is ready for use.
+    /// Makes a log that is about to be recovered. An empty log is ready for use at once.
     pub fn new(dir: &str, shard: usize, manifest: Manifest, settings: Settings) -> Self {
-        let Manifest { salt, segment_size, start, .. } = manifest;
         Self {
-            segments: Arc::new(Segments { dir: dir.into(), shard, size: segment_size }),
-            settings,
+            segments: Arc::new(Segments { dir: dir.into(), shard, size: manifest.segment_size }),
             space: Space::new(manifest),
-            tail: Tail::new(salt, segment_size, start),
+            writer: Writer::new(&manifest, manifest.start, settings.sync_interval),
             cache: Cache::new(settings.cache_bytes),
-            owed: VecDeque::new(),
-            writing: None,
-            written: start,
-            synced: start,
-            cleared: start,
-            hurried: false,
-            must_sync: false,
-            write_at: None,
-            sync_at: None,
-            seal_at: None,
-            reading: None,
-            damaged_at: None,
-            resizing: false,
-            release: None,
-            moving_start: start,
-            hold: None,
-            wanted_end: 0,
-            retry_at: None,
+            fetcher: Fetcher::default(),
+            resizer: Resizer::new(manifest.start),
+            backup: Backup::default(),
             stage: Stage::Open,
         }
     }
 
-    /// Takes note of a group that recovery has found, ahead of its records.
+    /// Notes a group that recovery has found. Call it before any of that group's records is held.
     pub fn recover_group(&mut self, position: u64) {
         self.space.note_group(position);
     }
 
-    /// Goes on from where recovery ended.
+    /// Makes the log go on from where recovery has ended.
     pub fn resume(&mut self, ending: &Ending) {
-        (self.tail.position, self.written, self.synced) = (ending.position, ending.position, ending.position);
+        self.writer.resume_at(ending.position);
         self.space.manifest = ending.manifest;
     }
 
-    /// Counts a record as live, which keeps its segment.
-    #[inline]
-    pub fn hold(&mut self, place: Place) {
-        self.space.hold(place);
-    }
-
-    #[inline]
-    pub fn let_go(&mut self, place: Place) {
-        self.space.let_go(place);
-    }
-
-    /// The next piece of blocking work. Run it, on another thread, and give the result to [`Log::done`].
+    /// Returns the next piece of blocking work. Run it on another thread, and give the result to [`Log::done`].
     pub fn next_job(&mut self, now: Time) -> Option<Job> {
         if self.stage == Stage::Closed {
             return None;
         }
-        let work = self.next_write(now).or_else(|| self.next_read()).or_else(|| self.next_resize(now))?;
+        let work = self.next_write(now).or_else(|| self.fetcher.next_read()).or_else(|| self.next_resize(now))?;
         Some(Job { segments: self.segments.clone(), work })
     }
 
     pub fn done(&mut self, now: Time, done: Done) {
         match done.0 {
-            Outcome::Written { synced } => self.on_written(now, synced),
-            Outcome::Read(extents) => {
-                self.reading = None;
+            JobResult::Written { synced } => {
+                let (position, blocks) = self.writer.on_written(now, synced);
+                if !blocks.is_empty() {
+                    self.cache.keep_written(position, blocks);
+                }
+            }
+            JobResult::Read(extents) => {
+                self.fetcher.on_read();
                 self.cache.keep_read(extents);
             }
-            Outcome::Resized(resized) => {
-                self.on_resized(now, resized);
-                self.pay_what_is_owed();
+            JobResult::Resized(resized) => {
+                self.resizer.on_resized(now, self.segments.shard, resized, &mut self.space);
+                self.writer.append_deferred(&mut self.space);
             }
-            Outcome::Closed => self.stage = Stage::Closed,
+            JobResult::Closed => self.stage = Stage::Closed,
         }
     }
 
-    /// When [`Log::next_job`] may have something new, if nothing else happens.
+    /// The time at which [`Log::next_job`] may have something new, if nothing else happens before.
     pub fn next_deadline(&self) -> Option<Time> {
-        let writes = [self.write_at, self.sync_at, self.seal_at]
-            .into_iter()
-            .filter(|_| self.writing.is_none() && !self.is_paused());
-        writes.chain([self.retry_at.filter(|_| self.owes() && !self.resizing)]).flatten().min()
+        let write = self.writer.next_deadline().filter(|_| !self.is_paused());
+        write.into_iter().chain(self.resizer.retry_at().filter(|_| self.owes() && !self.resizer.is_busy())).min()
     }
 
-    /// Syncs all that is appended, and marks a clean stop.
+    /// Starts a clean stop, whose jobs sync everything that is appended and then save the manifest.
     pub fn close(&mut self) {
         if self.stage == Stage::Open {
             self.stage = Stage::Closing;
@@ -200,5 +150,272 @@ impl Log {
 
     pub fn is_closed(&self) -> bool {
         self.stage == Stage::Closed
+    }
+
+    fn next_write(&mut self, now: Time) -> Option<Work> {
+        self.writer.append_deferred(&mut self.space);
+        if self.is_paused() {
+            return None;
+        }
+        self.writer.next_write(now, self.stage == Stage::Closing, &mut self.space)
+    }
+
+    fn next_resize(&mut self, now: Time) -> Option<Work> {
+        if self.resizer.is_busy() {
+            return None;
+        }
+        let mut new = Manifest { synced: self.writer.synced(), ..self.space.manifest };
+        if let Some(Release { start, after }) = self.resizer.pending_release() {
+            let (is_synced, is_disk_full) = (self.writer.sync(after), self.is_short_of_space());
+            if is_synced && !self.fetcher.is_reading_before(start) && self.backup.allows_release(start, is_disk_full) {
+                new.start = start;
+            } else if !is_synced && !self.writer.is_writing() {
+                return self.next_write(now);
+            }
+        }
+        if self.stage == Stage::Closing && new.start == self.space.manifest.start {
+            return (new.synced == self.end() && !self.writer.is_writing()).then(|| self.resizer.close(new));
+        }
+        self.resizer.next_resize(now, new, self.writer.end(), self.writer.deferred_size(), &mut self.space)
+    }
+}
+
+/// Appending and committing.
+impl Log {
+    /// Returns whether a record of `size` bytes that adds to what is stored may be appended. If not, the log grows.
+    #[inline]
+    pub fn room_to_publish(&mut self, now: Time, size: usize) -> Room {
+        let needed = self.space.end_for_publish(self.end(), size as u64);
+        if needed <= self.space.manifest.end && !self.owes() {
+            return if self.writer.is_backed_up() { Room::Soon } else { Room::Ready };
+        }
+        self.resizer.grow_to(now, needed)
+    }
+
+    /// Whether a bookkeeping record of `size` bytes, such as an acknowledgement, may be appended.
+    #[inline]
+    pub fn has_bookkeeping_room(&self, size: usize) -> bool {
+        self.writer.has_bookkeeping_room(size, &self.space)
+    }
+
+    /// Whether `size` bytes may be appended in order to free an older segment.
+    pub fn has_room_to_copy(&self, size: usize) -> bool {
+        self.space.end_for_copy(self.end(), size as u64) <= self.space.manifest.end && !self.writer.is_backed_up()
+    }
+
+    /// Appends a record made of `parts`. The caller must have checked that there is room.
+    #[inline]
+    pub fn append(&mut self, parts: &[&[u8]]) -> Place {
+        self.writer.append(parts, &mut self.space)
+    }
+
+    /// Appends a bookkeeping record as soon as there is room for it, which is nearly always at once.
+    ///
+    /// Copies of older records may get ahead of it, so applying it twice, or late, must do no harm.
+    pub fn append_in_time(&mut self, record: &[u8]) {
+        self.writer.append_or_defer(record, &mut self.space);
+    }
+
+    /// Whether a record that was given to [`Log::append_in_time`] still waits for room.
+    #[inline]
+    pub fn owes(&self) -> bool {
+        self.writer.deferred_size().is_some()
+    }
+
+    /// The position after the last record.
+    #[inline]
+    pub fn end(&self) -> u64 {
+        self.writer.end()
+    }
+
+    /// The position up to which the disk has finished writing.
+    pub fn written(&self) -> u64 {
+        self.writer.written()
+    }
+
+    /// Returns whether everything before `position` may be acknowledged. If not, it is written without delay.
+    #[inline]
+    pub fn commit(&mut self, position: u64) -> bool {
+        self.writer.commit(position)
+    }
+
+    /// Like [`Log::commit`], but waits for a sync even if a sync interval is set.
+    pub fn sync(&mut self, position: u64) -> bool {
+        self.writer.sync(position)
+    }
+}
+
+/// Reading records back. What is not in memory is fetched, and the caller asks again after the next job is done.
+impl Log {
+    /// Returns a record's body if it is in memory, and otherwise the caller should call [`Log::fetch`].
+    ///
+    /// The checksum is verified each time, since the disk may have changed the record.
+    #[inline]
+    pub fn record(&self, place: Place) -> Option<&[u8]> {
+        let bytes = self.bytes_from(place.position).get(..place.size as usize)?;
+        format::open_record(self.space.manifest.salt, place.position, bytes)
+            .filter(|body| body.len() + RECORD_HEAD == bytes.len())
+    }
+
+    /// Asks for a record that [`Log::record`] did not return. If the record is damaged, the next job fails.
+    pub fn fetch(&mut self, place: Place) {
+        if !self.has(place) {
+            self.read_ahead(place.position, place.size.into());
+        } else if self.record(place).is_none() {
+            self.report_damage(place.position);
+        }
+    }
+
+    /// Whether a record is in memory.
+    #[inline]
+    pub fn has(&self, place: Place) -> bool {
+        self.bytes_from(place.position).len() >= place.size as usize
+    }
+
+    /// Asks for bytes that will soon be needed, unless they are in memory or deleted. Returns false once the next read
+    /// can take no more.
+    #[inline]
+    pub fn read_ahead(&mut self, position: u64, len: u64) -> bool {
+        let written = self.writer.written();
+        let is_needed = (self.start()..written).contains(&position) && (self.bytes_from(position).len() as u64) < len;
+        !is_needed || self.fetcher.want(position..written.min(position + len))
+    }
+
+    /// Keeps about `len` bytes from `position` on in memory.
+    pub fn stay_ahead(&mut self, position: u64, len: u64) {
+        let in_memory = self.bytes_from(position).len() as u64;
+        if in_memory < len / 2 {
+            // The read overlaps by a block, for the record that is cut off at the end of what is in memory.
+            self.read_ahead(position + in_memory.saturating_sub(BLOCK as u64), len);
+        }
+    }
+
+    /// Returns what is at a cursor, whose position must be written already.
+    pub fn step(&mut self, cursor: Cursor) -> Step {
+        match cursor.step(self.bytes_from(cursor.position)) {
+            Ok(step) => return step,
+            Err(Blocked::Needs(size)) => _ = self.read_ahead(cursor.position, CURSOR_READ.max(size as u64)),
+            Err(Blocked::Damaged) => self.report_damage(cursor.position),
+        }
+        Step::Fetching
+    }
+
+    /// Makes the next read job fail, which stops the broker.
+    pub fn report_damage(&mut self, position: u64) {
+        self.fetcher.report_damage(position);
+    }
+
+    /// Keeps the cache within `bytes`, and within the size that the log was opened with.
+    pub fn limit_cache(&mut self, bytes: usize) {
+        self.cache.set_limit(bytes);
+    }
+
+    pub fn cached_bytes(&self) -> usize {
+        self.cache.bytes()
+    }
+
+    /// The bytes from `position` on, as far as they are contiguous in memory.
+    #[inline]
+    fn bytes_from(&self, position: u64) -> &[u8] {
+        self.writer.unwritten_from(position).or_else(|| self.cache.from(position)).unwrap_or_default()
+    }
+}
+
+/// Counting live records, and giving disk space back.
+impl Log {
+    /// Counts a record as live, which keeps its segment on disk.
+    #[inline]
+    pub fn hold(&mut self, place: Place) {
+        self.space.hold(place);
+    }
+
+    /// Counts a record that was held as dead.
+    #[inline]
+    pub fn let_go(&mut self, place: Place) {
+        self.space.let_go(place);
+    }
+
+    pub fn live_bytes(&self) -> u64 {
+        self.space.live
+    }
+
+    /// The bytes that the segments take on the disk, used or not.
+    pub fn file_bytes(&self) -> u64 {
+        self.space.manifest.end - self.start() / self.segment_size() * self.segment_size()
+    }
+
+    pub fn segment_size(&self) -> u64 {
+        self.segments.size
+    }
+
+    /// Whether the disk has refused the last segment that was asked for.
+    #[inline]
+    pub fn is_short_of_space(&self) -> bool {
+        self.resizer.retry_at().is_some()
+    }
+
+    /// Keeps room for a checkpoint of this size.
+    pub fn reserve_checkpoint(&mut self, size: usize) {
+        self.space.checkpoint = size as u64;
+    }
+
+    /// The first position that is kept, or that will be once the last release has taken effect.
+    pub fn start(&self) -> u64 {
+        self.resizer.pending_release().map_or(self.space.manifest.start, |release| release.start)
+    }
+
+    /// Returns where the log could start: at the oldest segment with a live record, or at the segment of `limit` if
+    /// that is older.
+    ///
+    /// Segments are deleted only from the front, because a later one may hold the acknowledgement of an older message.
+    pub fn oldest_needed(&self, limit: u64) -> u64 {
+        let (mut oldest, last) = (self.start(), limit / self.segments.size);
+        for (group, is_live) in self.space.groups_from(oldest).take_while(|(at, _)| at / self.segments.size <= last) {
+            oldest = group;
+            if is_live && !Sabotage::ReclaimOutOfOrder.is_on() {
+                break;
+            }
+        }
+        oldest
+    }
+
+    /// Deletes everything before `start`, once all that has been appended by now is synced.
+    pub fn release(&mut self, start: u64) {
+        self.resizer.release(Release { start, after: self.end() });
+    }
+
+    pub fn is_releasing(&self) -> bool {
+        self.resizer.pending_release().is_some()
+    }
+}
+
+/// Letting a backup copy the log while it is in use.
+impl Log {
+    /// Returns the manifest of a log that ends with the writes so far, and starts no write until [`Log::unpause`].
+    ///
+    /// If every shard pauses before any goes on, their copies together are as a crash would have left them.
+    pub fn pause_for_copy(&mut self) -> Manifest {
+        let (start, end) = (self.resizer.next_start(), self.writer.submitted());
+        self.backup = Backup::paused_at(start);
+        Manifest { start, synced: end, end: end.next_multiple_of(self.segments.size), ..self.space.manifest }
+    }
+
+    pub fn unpause(&mut self) {
+        self.backup.unpause();
+    }
+
+    /// Notes that the backup has copied everything before `from`. Returns false if a full disk has cancelled the
+    /// backup, whose copy is then worthless.
+    pub fn advance_copy(&mut self, from: u64) -> bool {
+        self.backup.advance(from)
+    }
+
+    pub fn end_copy(&mut self) {
+        self.backup = Backup::default();
+    }
+
+    #[inline]
+    fn is_paused(&self) -> bool {
+        self.backup.is_paused() && self.stage == Stage::Open
     }
 }

@@ -8,10 +8,9 @@ use std::thread;
 
 use tracing::warn;
 
-use super::Place;
 use super::blocks::{BLOCK, Blocks, round_down, round_up};
 use super::disk::{Damage, Disk, DiskError};
-use super::format::{self, GROUP_HEAD, Group, RECORD_HEAD};
+use super::format::{self, GROUP_HEAD, Group, Place, RECORD_HEAD};
 use super::segments::{Manifest, Segments};
 use super::window::{Files, Window};
 

@@ -10,8 +10,8 @@
 
 use std::collections::VecDeque;
 
-use super::Place;
 use super::blocks::BLOCK;
+use super::format::Place;
 use super::segments::Manifest;
 
 /// The most that padding and a group's head add to a record.

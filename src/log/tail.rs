@@ -2,9 +2,8 @@
 
 use std::mem;
 
-use super::Place;
 use super::blocks::Blocks;
-use super::format::{self, GROUP_HEAD, Group, RECORD_HEAD};
+use super::format::{self, GROUP_HEAD, Group, Place, RECORD_HEAD};
 
 /// Recovery holds a whole group in memory, and repair loses less in a small one.
 const GROUP_BYTES: u32 = 1024 * 1024;

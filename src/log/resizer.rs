@@ -1,0 +1,133 @@
+//! Decides when the log adds segments at its end and gives up segments at its start, and notices a full disk.
+//!
+//! It runs one job on the log's files at a time. [`Space`] says how much room is needed, and the log's owner says
+//! which records are.
+
+use std::time::Duration;
+
+use tracing::{info, warn};
+
+use super::job::Work;
+use super::segments::{Manifest, Resized};
+use super::space::Space;
+use crate::time::Time;
+
+/// How long the log waits before it asks a full disk for a segment again.
+const RETRY_AFTER: Duration = Duration::from_millis(250);
+
+/// Whether the log has room for a publish.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Room {
+    Ready,
+    /// Ask again after the next job is done.
+    Soon,
+    /// The disk is full.
+    None,
+}
+
+/// A request to delete everything before a new start.
+#[derive(Clone, Copy)]
+pub struct Release {
+    pub start: u64,
+    /// The log must be synced up to this position first, since the records before it replace those that are deleted.
+    pub after: u64,
+}
+
+pub struct Resizer {
+    is_busy: bool,
+    release: Option<Release>,
+    /// The log's start once the job that is under way has ended.
+    next_start: u64,
+    /// The end that the log must reach for a waiting publish to fit.
+    wanted_end: u64,
+    /// While the disk refuses new segments, the time at which to ask it again.
+    retry_at: Option<Time>,
+}
+
+impl Resizer {
+    pub fn new(start: u64) -> Self {
+        Self { is_busy: false, release: None, next_start: start, wanted_end: 0, retry_at: None }
+    }
+
+    /// Whether a job on the log's files is under way.
+    pub fn is_busy(&self) -> bool {
+        self.is_busy
+    }
+
+    pub fn next_start(&self) -> u64 {
+        self.next_start
+    }
+
+    #[inline]
+    pub fn retry_at(&self) -> Option<Time> {
+        self.retry_at
+    }
+
+    /// The release that has been asked for and has not yet taken effect.
+    #[inline]
+    pub fn pending_release(&self) -> Option<Release> {
+        self.release
+    }
+
+    pub fn release(&mut self, release: Release) {
+        self.release = Some(release);
+    }
+
+    /// Asks for the log to reach `end`, unless the disk has lately refused a segment.
+    #[inline]
+    pub fn grow_to(&mut self, now: Time, end: u64) -> Room {
+        if self.retry_at.is_some_and(|at| now < at) {
+            return Room::None;
+        }
+        self.wanted_end = self.wanted_end.max(end);
+        Room::Soon
+    }
+
+    /// Starts the last job, which saves the manifest of a clean stop.
+    pub fn close(&mut self, manifest: Manifest) -> Work {
+        self.is_busy = true;
+        Work::Close(manifest)
+    }
+
+    /// Starts a job if the start moves to that of `new`, or if the room behind `tail` is running low.
+    ///
+    /// `deferred` is the size of a bookkeeping record that waits for room.
+    pub fn next_resize(
+        &mut self,
+        now: Time,
+        mut new: Manifest,
+        tail: u64,
+        deferred: Option<u64>,
+        space: &mut Space,
+    ) -> Option<Work> {
+        let old = space.manifest;
+        // A log that has never been written to takes no space.
+        let is_in_use = tail > 0;
+        let least = if is_in_use { space.end_for_publish(tail, deferred.unwrap_or(0)) } else { 0 }.max(self.wanted_end);
+        let ahead = if least > 0 { space.ahead(tail) } else { 0 };
+        let may_grow = self.retry_at.is_none_or(|at| at <= now);
+        if new.start == old.start && !(may_grow && old.end < least + ahead / 2) {
+            return None;
+        }
+        let ample = (least + ahead).next_multiple_of(old.segment_size);
+        new.end = old.end.clamp(ample, ample + old.segment_size);
+        // The room beyond a lowered end may not be used while its files are being removed.
+        space.manifest.end = old.end.min(new.end);
+        (self.is_busy, self.wanted_end, self.next_start) = (true, 0, new.start);
+        Some(Work::Resize { old, new })
+    }
+
+    pub fn on_resized(&mut self, now: Time, shard: usize, Resized { manifest, refusal }: Resized, space: &mut Space) {
+        match (&refusal, self.retry_at) {
+            (Some(cause), None) => {
+                warn!(shard, "the log cannot grow: {cause}; free some space, or publishes are refused")
+            }
+            (None, Some(_)) => info!(shard, "the log can grow again"),
+            _ => {}
+        }
+        self.retry_at = refusal.map(|_| now + RETRY_AFTER);
+        self.release.take_if(|release| release.start <= manifest.start);
+        space.resized(manifest);
+        self.is_busy = false;
+    }
+}

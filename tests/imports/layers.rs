@@ -1,14 +1,14 @@
-//! Imports point one way. docs/architecture.md says why.
+//! Checks that the top-level modules import in one direction, and that the core does no I/O.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-/// A module may use only those before it.
+/// The top-level modules in order. A module may use only the modules that come before it.
 const ORDER: &str = "time patience sabotage address message wire access config transport log store broker session \
                      shard data_dir backoffice client cli simulator";
 
-/// What a module must not name, though the order would allow it.
+/// For some modules, the earlier modules that they must not use although the order would allow it.
 const APART: [(&str, &[&str]); 4] = [
     ("broker", &["wire", "transport"]),
     ("log", &["access", "config", "transport", "wire"]),

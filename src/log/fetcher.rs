@@ -69,6 +69,6 @@ impl Fetcher {
     }
 
     pub fn on_read(&mut self) {
-        self.reading_from = None;
+        self.reading_from.take().expect("a read was under way");
     }
 }

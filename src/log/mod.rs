@@ -112,6 +112,8 @@ impl Log {
             return None;
         }
         let work = self.next_write(now).or_else(|| self.fetcher.next_read()).or_else(|| self.next_resize(now))?;
+        self.writer.assert_invariants(&self.space.manifest);
+        self.assert_is_safe(&work);
         Some(Job { segments: self.segments.clone(), work })
     }
 
@@ -133,6 +135,7 @@ impl Log {
             }
             JobResult::Closed => self.stage = Stage::Closed,
         }
+        self.writer.assert_invariants(&self.space.manifest);
     }
 
     /// The time at which [`Log::next_job`] may have something new, if nothing else happens before.
@@ -150,6 +153,26 @@ impl Log {
 
     pub fn is_closed(&self) -> bool {
         self.stage == Stage::Closed
+    }
+
+    /// Panics if a job would touch bytes outside the segments, overwrite written bytes, or delete unsynced ones.
+    fn assert_is_safe(&self, work: &Work) {
+        let (Manifest { start, end, segment_size, .. }, written) = (self.space.manifest, self.writer.written());
+        match work {
+            Work::Write { position, blocks, zeros, .. } => {
+                assert_eq!(*position, written, "a write must start where the last one ended");
+                assert!(position + (blocks.len() + zeros) as u64 <= end, "a write runs past the last segment");
+            }
+            Work::Read(ranges) => {
+                assert!(ranges.iter().all(|it| start <= it.start && it.end <= written), "a read is outside the log");
+            }
+            Work::Resize { old, new } => {
+                assert!((old.start..=new.synced).contains(&new.start), "the start moves back, or past what is synced");
+                assert!(new.end >= self.end() && new.end % segment_size == 0, "the new end cuts a record or a segment");
+            }
+            Work::Close(manifest) => assert_eq!(manifest.synced, self.end(), "a clean stop leaves records unsynced"),
+            Work::Fail { .. } => {}
+        }
     }
 
     fn next_write(&mut self, now: Time) -> Option<Work> {
@@ -326,6 +349,7 @@ impl Log {
     /// Counts a record as live, which keeps its segment on disk.
     #[inline]
     pub fn hold(&mut self, place: Place) {
+        debug_assert!(place.position >= self.start(), "a record in a released segment was held");
         self.space.hold(place);
     }
 
@@ -381,6 +405,7 @@ impl Log {
 
     /// Deletes everything before `start`, once all that has been appended by now is synced.
     pub fn release(&mut self, start: u64) {
+        assert!((self.start()..=self.end()).contains(&start), "the log's start only moves forward, and within the log");
         self.resizer.release(Release { start, after: self.end() });
     }
 

@@ -118,6 +118,7 @@ impl Resizer {
     }
 
     pub fn on_resized(&mut self, now: Time, shard: usize, Resized { manifest, refusal }: Resized, space: &mut Space) {
+        assert!(self.is_busy && manifest.start == self.next_start, "this is not the resize that was under way");
         match (&refusal, self.retry_at) {
             (Some(cause), None) => {
                 warn!(shard, "the log cannot grow: {cause}; free some space, or publishes are refused")

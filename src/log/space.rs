@@ -13,6 +13,7 @@ use std::collections::VecDeque;
 use super::blocks::BLOCK;
 use super::format::Place;
 use super::segments::Manifest;
+use crate::sabotage::Sabotage;
 
 /// The most that padding and a group's head add to a record.
 const FRAMING: u64 = 3 * BLOCK as u64;
@@ -45,6 +46,7 @@ impl Space {
 
     #[inline]
     fn index(&self, position: u64) -> usize {
+        debug_assert!(position >= self.manifest.start, "the position is in a deleted segment");
         let shift = self.manifest.segment_size.trailing_zeros();
         ((position >> shift) - (self.manifest.start >> shift)) as usize
     }
@@ -72,6 +74,7 @@ impl Space {
     pub fn let_go(&mut self, place: Place) {
         let index = self.index(place.position);
         let usage = &mut self.usage[index];
+        debug_assert!(usage.live >= u64::from(place.size), "a record was let go that was not held");
         usage.live -= u64::from(place.size);
         self.live -= u64::from(place.size);
         if usage.live == 0 {
@@ -87,7 +90,18 @@ impl Space {
 
     /// Takes the manifest that is now on disk.
     pub fn resized(&mut self, manifest: Manifest) {
-        self.usage.drain(..self.index(manifest.start).min(self.usage.len()));
+        assert!(manifest.start >= self.manifest.start, "the log's start only moves forward");
+        assert!(manifest.end >= self.manifest.end, "room that was reserved has been taken away");
+        let deleted = self.usage.drain(..self.index(manifest.start).min(self.usage.len()));
+        let lost: u64 = deleted.map(|usage| usage.live).sum();
+        // The planted fault is left for the simulator's own checks to find.
+        assert!(lost == 0 || Sabotage::ReclaimOutOfOrder.is_on(), "a segment with live records was deleted");
+        assert_eq!(
+            lost + self.usage.iter().map(|usage| usage.live).sum::<u64>(),
+            self.live,
+            "live bytes are miscounted"
+        );
+        self.live -= lost;
         self.largest = self.usage.iter().map(|usage| usage.largest).max().unwrap_or(0).into();
         self.manifest = manifest;
     }

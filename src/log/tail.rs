@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::blocks::Blocks;
+use super::blocks::{BLOCK, Blocks};
 use super::format::{self, GROUP_HEAD, Group, Place, RECORD_HEAD};
 
 /// Recovery holds a whole group in memory, and repair loses less in a small one.
@@ -36,7 +36,8 @@ impl Tail {
     #[inline]
     pub fn append(&mut self, parts: &[&[u8]]) -> (Place, u64) {
         let size = RECORD_HEAD + parts.iter().map(|part| part.len()).sum::<usize>();
-        let segment_end = |group: &Group| (group.position | (self.segment_size - 1)) + 1;
+        let offset_mask = self.segment_size - 1;
+        let segment_end = |group: &Group| (group.position | offset_mask) + 1;
         let fits = |group: &Group| group.len < GROUP_BYTES && group.end() + size as u64 <= segment_end(group);
         if !(self.open && self.groups.last().is_some_and(fits)) {
             self.start_group();
@@ -47,6 +48,9 @@ impl Tail {
         let record = &mut self.blocks[start..];
         format::seal_record(self.salt, position, record);
         let group = self.groups.last_mut().expect("a group is open");
+        debug_assert!(size > RECORD_HEAD, "recovery takes an empty record for the end of its group");
+        debug_assert_eq!(position, group.end(), "a group's records must be contiguous");
+        debug_assert!(position < segment_end(group), "a record must start in the segment of its group");
         group.len += size as u32;
         group.digest = format::digest(group.digest, record);
         (Place { position, size: size as u32 }, group.position)
@@ -69,6 +73,10 @@ impl Tail {
     pub fn take(&mut self, synced: u64) -> Blocks {
         self.blocks.pad();
         for group in self.groups.drain(..) {
+            assert!(
+                synced <= group.position && group.position % BLOCK as u64 == 0,
+                "a group must start on a fresh block"
+            );
             let start = (group.position - self.position) as usize;
             self.blocks[start..][..GROUP_HEAD].copy_from_slice(&Group { synced, ..group }.encode());
         }

@@ -12,7 +12,7 @@ use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::blocks::Blocks;
+use super::blocks::{BLOCK, Blocks};
 use super::format::{Place, RECORD_HEAD};
 use super::job::Work;
 use super::segments::Manifest;
@@ -75,7 +75,19 @@ impl Writer {
 
     /// Moves to the position where recovery has found the log to end.
     pub fn resume_at(&mut self, position: u64) {
+        assert!(self.tail.blocks.is_empty() && !self.is_writing(), "the log was appended to during recovery");
         (self.tail.position, self.written, self.synced) = (position, position, position);
+    }
+
+    /// Panics unless the positions are in order, and within the segments that `manifest` names.
+    pub fn assert_invariants(&self, manifest: &Manifest) {
+        let positions = [manifest.start, self.synced, self.written, self.tail.position, self.end(), manifest.end];
+        assert!(positions.is_sorted(), "the log's positions are out of order: {positions:?}");
+        assert!(manifest.synced <= self.synced, "the manifest claims more than was synced");
+        assert_eq!(self.tail.position % BLOCK as u64, 0, "a write must start on a fresh block");
+        let in_flight = self.writing.as_ref().map_or(0, |blocks| blocks.len() as u64);
+        assert_eq!(self.written + in_flight, self.tail.position, "the writes must leave no gap");
+        assert!(self.sync_interval.is_some() || self.synced == self.written, "a commit must include its sync");
     }
 
     /// The position after the last record.

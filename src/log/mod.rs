@@ -25,6 +25,8 @@ mod resizer;
 mod segments;
 mod space;
 mod tail;
+#[cfg(test)]
+mod tests;
 mod window;
 mod writer;
 

@@ -101,8 +101,8 @@ impl Resizer {
         space: &mut Space,
     ) -> Option<Work> {
         let old = space.manifest;
-        // A log that has never been written to takes no space.
-        let is_in_use = tail > 0;
+        // A log takes no space until it has a record to write.
+        let is_in_use = tail > 0 || deferred.is_some();
         let least = if is_in_use { space.end_for_publish(tail, deferred.unwrap_or(0)) } else { 0 }.max(self.wanted_end);
         let ahead = if least > 0 { space.ahead(tail) } else { 0 };
         let may_grow = self.retry_at.is_none_or(|at| at <= now);

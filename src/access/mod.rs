@@ -1,7 +1,7 @@
 //! Who may do what: users, their lists and passwords, and the checking of logins.
 
+mod authenticator;
 mod cover;
-mod doorman;
 mod list;
 mod name_pattern;
 mod password;
@@ -9,7 +9,7 @@ mod role;
 mod topic;
 mod user;
 
-pub use doorman::{Admission, Doorman, Knock, LoginError, Seat};
+pub use authenticator::{Admission, Authenticator, LoginError, LoginRequest, Seat};
 pub use list::{AccessList, Hint, ListError};
 pub use name_pattern::NamePattern;
 pub use password::{Password, PasswordError, PasswordHash, RabbitAlgorithm};

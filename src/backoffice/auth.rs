@@ -18,7 +18,7 @@ use super::cookie::Cookie;
 use super::error::ApiError;
 use super::listener::Peer;
 use super::sessions::{Holder, Sessions};
-use crate::access::{Knock, LoginError, PasswordHash, User};
+use crate::access::{LoginError, LoginRequest, PasswordHash, User};
 use crate::broker::Broker;
 use crate::shard::Stopped;
 
@@ -66,7 +66,7 @@ impl Caller {
         let user = match office.look(move |broker| broker.identify(from.ip(), &name, &password)).await?? {
             Ok(user) if &*user.name == User::ANONYMOUS => return Err(LoginError::Missing.into()),
             Ok(guest) => guest,
-            Err(knock) => verify(office, knock).await.inspect_err(|why| warn!(%from, "HTTP login refused: {why}"))?,
+            Err(login) => verify(office, login).await.inspect_err(|why| warn!(%from, "HTTP login refused: {why}"))?,
         };
         Ok(Self { user, from })
     }
@@ -149,9 +149,9 @@ fn credentials(headers: &HeaderMap) -> Result<(Vec<u8>, Vec<u8>), ApiError> {
     read().ok_or_else(|| ApiError::new(StatusCode::UNAUTHORIZED, why))
 }
 
-async fn verify(office: &Office, knock: Knock) -> Result<Arc<User>, ApiError> {
-    let (name, (sender, answer)) = (knock.name.clone(), oneshot::channel());
-    office.doorman.knock(Knock { takes_seat: false, ..knock }, |admission| _ = sender.send(admission));
+async fn verify(office: &Office, request: LoginRequest) -> Result<Arc<User>, ApiError> {
+    let (name, (sender, answer)) = (request.name.clone(), oneshot::channel());
+    office.authenticator.submit(LoginRequest { takes_seat: false, ..request }, |admission| _ = sender.send(admission));
     let hash = answer.await.map_err(|_| Stopped)??.hash;
     Ok(office.look(move |broker| admitted(broker, &name, &hash)).await?.ok_or(LoginError::Wrong)?)
 }

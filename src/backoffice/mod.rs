@@ -48,7 +48,7 @@ pub use listener::Listener;
 pub use page::Page;
 use tokio::sync::{Mutex, watch};
 
-use crate::access::Doorman;
+use crate::access::Authenticator;
 use crate::broker::{Broker, ShardId};
 use crate::config::{Config, Listen, Scope};
 use crate::log::Disk;
@@ -61,7 +61,7 @@ use crate::transport::tls::Tls;
 #[derive(Clone)]
 pub struct Office {
     controls: Controls,
-    doorman: Doorman,
+    authenticator: Authenticator,
     settings: watch::Sender<Settings>,
     /// Held from reading the catalog to writing it, so that no change undoes another.
     pen: Arc<Mutex<()>>,
@@ -98,11 +98,11 @@ impl Settings {
 }
 
 impl Office {
-    pub fn new(controls: Controls, doorman: Doorman, disk: Arc<dyn Disk>, settings: Settings) -> Self {
+    pub fn new(controls: Controls, authenticator: Authenticator, disk: Arc<dyn Disk>, settings: Settings) -> Self {
         let (started_at, history) = (controls.now(), watch::Sender::default());
         Self {
             controls,
-            doorman,
+            authenticator,
             settings: watch::Sender::new(settings),
             pen: Arc::default(),
             disk,

@@ -36,7 +36,7 @@ pub enum Reply {
     Count(u64),
     /// There was no message to fetch.
     Empty,
-    /// The doorman's.
+    /// The authenticator's.
     Admission(Result<Admission, LoginError>),
 }
 

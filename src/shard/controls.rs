@@ -13,7 +13,7 @@ use super::bell::Bell;
 use super::event_loop::EventLoop;
 use super::vitals::Vitals;
 use super::{StartError, UdpPort};
-use crate::access::Doorman;
+use crate::access::Authenticator;
 use crate::broker::{Broker, Operator, Outcome, Request, ShardId, Tuning};
 use crate::session::Sessions;
 use crate::store::Store;
@@ -27,7 +27,7 @@ pub struct Desk {
     shard: ShardId,
     visits: Receiver<Visit>,
     controls: Controls,
-    doorman: Doorman,
+    authenticator: Authenticator,
 }
 
 impl Desk {
@@ -35,11 +35,11 @@ impl Desk {
         self.visits.try_iter().for_each(|visit| visit(event_loop));
     }
 
-    /// Passes the turn's logins to the doorman, whose answers come as visits.
-    pub fn send_knocks(&self, broker: &mut Broker) {
-        for (id, knock) in broker.take_knocks() {
+    /// Passes the turn's logins to the authenticator, whose answers come as visits.
+    pub fn send_login_requests(&self, broker: &mut Broker) {
+        for (id, request) in broker.take_login_requests() {
             let (shard, controls) = (self.shard, self.controls.clone());
-            self.doorman.knock(knock, move |admission| {
+            self.authenticator.submit(request, move |admission| {
                 controls.send(shard, move |it| it.sessions().broker.on_admission(id, admission));
             });
         }
@@ -71,11 +71,12 @@ impl<T> Future for Pending<T> {
 }
 
 impl Controls {
-    pub(super) fn new(bells: &Arc<[Bell]>, clock: Clock, doorman: &Doorman) -> (Self, Vec<Desk>) {
+    pub(super) fn new(bells: &Arc<[Bell]>, clock: Clock, authenticator: &Authenticator) -> (Self, Vec<Desk>) {
         let (senders, receivers): (Vec<_>, Vec<_>) = bells.iter().map(|_| mpsc::channel()).unzip();
         let controls =
             Self { visits: senders.into(), bells: bells.clone(), clock, reading: Arc::new(clock.read().into()) };
-        let desk = |(shard, visits)| Desk { shard, visits, controls: controls.clone(), doorman: doorman.clone() };
+        let desk =
+            |(shard, visits)| Desk { shard, visits, controls: controls.clone(), authenticator: authenticator.clone() };
         let desks = controls.shards().zip(receivers).map(desk).collect();
         (controls, desks)
     }

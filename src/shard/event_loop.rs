@@ -157,7 +157,7 @@ impl EventLoop {
             self.act();
             self.tend_udp();
             self.read_inputs();
-            desk.send_knocks(&mut self.sessions.broker);
+            desk.send_login_requests(&mut self.sessions.broker);
             self.sessions.expire(self.now, |slot| match udp::peers_with(&mut self.udp, slot) {
                 Some(peers) => peers.is_unacknowledged(slot),
                 None => tcp::socket(&mut self.sockets, slot).is_unacknowledged(),

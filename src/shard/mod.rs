@@ -37,7 +37,7 @@ pub use service::Service;
 pub use udp::UdpPort;
 pub use vitals::{Syncs, Vitals};
 
-use crate::access::Doorman;
+use crate::access::Authenticator;
 use crate::broker::{Broker, Setup, ShardId};
 use crate::log::Disk;
 use crate::session::Sessions;
@@ -71,7 +71,7 @@ impl Shards {
         stores: Vec<Store>,
         disk: &Arc<dyn Disk>,
         mut listeners: Vec<Listener>,
-        doorman: &Doorman,
+        authenticator: &Authenticator,
     ) -> Result<Self, StartError> {
         let (count, clock) = (setup.placement.shard_count(), Clock::start(Store::last_reading(&stores)));
         host::raise_limits();
@@ -80,7 +80,7 @@ impl Shards {
             (0..count).map(|_| Bell::new(count)).collect::<Result<_, _>>().map_err(StartError::explain)?;
         let (report, reports) = mpsc::channel();
         let mut threads = Vec::new();
-        let (controls, desks) = Controls::new(&bells, clock, doorman);
+        let (controls, desks) = Controls::new(&bells, clock, authenticator);
         let parts = setup.placement.shards().zip(mesh::weave(&bells)).zip(stores.into_iter().zip(desks));
         for (((shard, ends), (store, desk)), core) in parts.zip(host::cores().into_iter().cycle()) {
             // The first shard takes the listeners.

@@ -1,10 +1,10 @@
-//! Logging in. A password goes to the doorman, and its connection waits.
+//! Logging in. A password goes to the authenticator, and its connection waits.
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::inboxes::Inboxes;
-use crate::access::{Admission, Hint, Knock, LoginError, Password, Seat, User};
+use crate::access::{Admission, Hint, LoginError, LoginRequest, Password, Seat, User};
 use crate::broker::amqp::HostKey;
 use crate::broker::connection::Slot;
 use crate::broker::errand::Reply;
@@ -45,8 +45,13 @@ impl Broker {
         is_guest.then_some(&self.rights.guest).or(self.rights.anonymous.as_ref())
     }
 
-    /// Who a client is without the doorman, or else what to ask it. A client that gives no name has an empty one.
-    pub fn identify(&self, from: IpAddr, name: &[u8], password: &[u8]) -> Result<Result<Arc<User>, Knock>, LoginError> {
+    /// Who a client is without the authenticator, or else what to ask it. A client that gives no name has an empty one.
+    pub fn identify(
+        &self,
+        from: IpAddr,
+        name: &[u8],
+        password: &[u8],
+    ) -> Result<Result<Arc<User>, LoginRequest>, LoginError> {
         let is_guest = name == User::GUEST.as_bytes();
         match self.without_password(from) {
             user if name.is_empty() && password.is_empty() => return user.cloned().map(Ok).ok_or(LoginError::Missing),
@@ -59,7 +64,7 @@ impl Broker {
         let (name, password) = name.zip(Password::new(password).ok()).ok_or(LoginError::Wrong)?;
         // Everyone knows the password that a user named guest is likely to have.
         let user = self.find_user(name).filter(|_| !is_guest || from.to_canonical().is_loopback()).cloned();
-        Ok(Err(Knock { from, name: name.into(), user, password, takes_seat: true }))
+        Ok(Err(LoginRequest { from, name: name.into(), user, password, takes_seat: true }))
     }
 
     /// For a connection that a web page may have made, which comes from loopback whoever wrote the page.
@@ -93,14 +98,14 @@ impl Broker {
             (Err(error), _) => return Ok(Err(error)),
             (Ok(Ok(user)), _) => (user, None),
             // The user may have changed while the password was being checked.
-            (Ok(Err(Knock { user: Some(user), .. })), Some(Admission { hash, seat }))
+            (Ok(Err(LoginRequest { user: Some(user), .. })), Some(Admission { hash, seat }))
                 if user.password_hash.as_ref() == Some(&hash) && !user.disabled =>
             {
                 (user, seat)
             }
-            (Ok(Err(knock)), _) => {
+            (Ok(Err(request)), _) => {
                 self.start_errand(slot);
-                self.rights.knocks.push((self.connections[slot].id, knock));
+                self.rights.login_requests.push((self.connections[slot].id, request));
                 return Err(self.wait(slot));
             }
         };
@@ -108,9 +113,9 @@ impl Broker {
         Ok(Ok(()))
     }
 
-    /// The logins for the doorman. Give each answer to [`Broker::on_admission`].
-    pub fn take_knocks(&mut self) -> impl Iterator<Item = (ConnectionId, Knock)> {
-        self.rights.knocks.drain(..)
+    /// The logins for the authenticator. Give each answer to [`Broker::on_admission`].
+    pub fn take_login_requests(&mut self) -> impl Iterator<Item = (ConnectionId, LoginRequest)> {
+        self.rights.login_requests.drain(..)
     }
 
     pub fn on_admission(&mut self, id: ConnectionId, admission: Result<Admission, LoginError>) {

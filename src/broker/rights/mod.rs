@@ -21,7 +21,7 @@ use tracing::warn;
 use super::Broker;
 use super::connection::Slot;
 use super::counters::Counter;
-use crate::access::{Hint, Knock, Right, User};
+use crate::access::{Hint, LoginRequest, Right, User};
 use crate::address::{Address, Filter, quote};
 use crate::message::{ConnectionId, Message};
 
@@ -35,8 +35,8 @@ pub struct Rights {
     /// Stands in for a user of that name until there is an administrator.
     guest: Arc<User>,
     anonymous: Option<Arc<User>>,
-    /// Logins for the doorman.
-    knocks: Vec<(ConnectionId, Knock)>,
+    /// Logins for the authenticator.
+    login_requests: Vec<(ConnectionId, LoginRequest)>,
     /// As the owner of inboxes.
     pub claims: Claims,
     collectors: Collectors,
@@ -55,9 +55,9 @@ pub struct Forbidden {
 
 impl Default for Rights {
     fn default() -> Self {
-        let (users, administrators, anonymous, knocks, claims, collectors) = Default::default();
+        let (users, administrators, anonymous, login_requests, claims, collectors) = Default::default();
         let guest = Arc::new(User::administrator(User::GUEST));
-        Self { users, administrators, guest, anonymous, knocks, claims, collectors }
+        Self { users, administrators, guest, anonymous, login_requests, claims, collectors }
     }
 }
 

@@ -19,7 +19,7 @@ use udp::Udp;
 use super::connection::note;
 use super::data::{Location, random_seed};
 use super::exit::{Status, WithStatus};
-use crate::access::{Doorman, random_bytes};
+use crate::access::{Authenticator, random_bytes};
 use crate::backoffice::{self, Definitions, Office, Report, Settings};
 use crate::broker::{MAX_SHARDS, Setup, ShardId};
 use crate::config::{Config, Listen, LogFormat, LogLevel};
@@ -218,11 +218,12 @@ async fn control(args: &Args, Loaded { config, tls }: &Loaded, imports: Imports,
     let udp = Udp::bind(config, tls.as_ref(), count).map_err(|error| args.blame("udp", error))?;
     addresses.extend(udp.iter().map(|it| format!(" udp={}", it.port.address)));
     let setup = Setup { placement, tuning: config.into(), boot, secret: random_bytes() };
-    let doorman = Doorman::start(run_only_when_idle)
+    let authenticator = Authenticator::start(run_only_when_idle)
         .context("cannot start the threads that check logins; raise the limit on threads")?;
-    let shards = Shards::start(&setup, stores, &disk, listeners, &doorman)?;
+    let shards = Shards::start(&setup, stores, &disk, listeners, &authenticator)?;
     shards.controls.retune(&setup.tuning, tls.as_ref()).await?;
-    let office = Office::new(shards.controls.clone(), doorman, disk, Settings::new(&config.http, config, tls.as_ref()));
+    let office =
+        Office::new(shards.controls.clone(), authenticator, disk, Settings::new(&config.http, config, tls.as_ref()));
     if let Some(definitions) = imports.definitions {
         let report = import(definitions, &office).await.context("cannot import the definitions file")?;
         report.skipped.iter().for_each(|skipped| warn!("{skipped}"));

@@ -1,6 +1,6 @@
 //! Checks logins away from the shards: one thread that decides, and a few that hash.
 
-mod lobby;
+mod login_queue;
 #[cfg(test)]
 mod tests;
 
@@ -10,7 +10,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use lobby::{Check, Key, Lane, Lobby};
+use login_queue::{Check, Key, Lane, LoginQueue};
 
 use super::{Password, PasswordHash, User};
 
@@ -18,7 +18,7 @@ use super::{Password, PasswordHash, User};
 const MAX_HASHERS: usize = 4;
 
 /// An attempt to log in.
-pub struct Knock {
+pub struct LoginRequest {
     pub from: IpAddr,
     pub name: Box<str>,
     /// The user of that name, if there is one.
@@ -57,16 +57,16 @@ pub enum LoginError {
     Busy,
 }
 
-type Answer = Box<dyn FnOnce(Result<Admission, LoginError>) + Send>;
+type Callback = Box<dyn FnOnce(Result<Admission, LoginError>) + Send>;
 
 enum Event {
-    Knock(Knock, Answer),
+    LoginRequest(LoginRequest, Callback),
     Checked { hasher: usize, key: Key, is_right: bool },
 }
 
 /// Its threads last as long as the process.
 #[derive(Clone)]
-pub struct Doorman(Sender<Event>);
+pub struct Authenticator(Sender<Event>);
 
 struct Hasher {
     lane: Lane,
@@ -74,7 +74,7 @@ struct Hasher {
     is_free: bool,
 }
 
-impl Doorman {
+impl Authenticator {
     /// `give_way` is called on the thread that hashes for suspects, to lower its priority.
     pub fn start(give_way: fn()) -> io::Result<Self> {
         let (events, received) = mpsc::channel();
@@ -83,13 +83,13 @@ impl Doorman {
         let hashers = lanes
             .map(|(index, lane)| Hasher::start(index, lane, give_way, events.clone()))
             .collect::<Result<_, _>>()?;
-        thread::Builder::new().name("doorman".into()).spawn(move || decide(&received, hashers))?;
+        thread::Builder::new().name("authenticator".into()).spawn(move || decide(&received, hashers))?;
         Ok(Self(events))
     }
 
     /// Never waits. `answer` is called once, on another thread.
-    pub fn knock(&self, knock: Knock, answer: impl FnOnce(Result<Admission, LoginError>) + Send + 'static) {
-        _ = self.0.send(Event::Knock(knock, Box::new(answer)));
+    pub fn submit(&self, request: LoginRequest, answer: impl FnOnce(Result<Admission, LoginError>) + Send + 'static) {
+        _ = self.0.send(Event::LoginRequest(request, Box::new(answer)));
     }
 }
 
@@ -109,24 +109,24 @@ impl Hasher {
 }
 
 fn decide(events: &Receiver<Event>, mut hashers: Vec<Hasher>) {
-    let mut lobby = Lobby::<Answer>::new(super::random_bytes());
+    let mut queue = LoginQueue::<Callback>::new(super::random_bytes());
     loop {
-        let wait = lobby.next_deadline().map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
+        let wait = queue.next_deadline().map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
         match events.recv_timeout(wait) {
-            Ok(Event::Knock(knock, answer)) => lobby.knock(Instant::now(), knock, answer),
+            Ok(Event::LoginRequest(request, answer)) => queue.submit(Instant::now(), request, answer),
             Ok(Event::Checked { hasher, key, is_right }) => {
                 hashers[hasher].is_free = true;
-                lobby.checked(Instant::now(), key, is_right);
+                queue.checked(Instant::now(), key, is_right);
             }
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => return,
         }
         let now = Instant::now();
-        while let Some((answer, outcome)) = lobby.next_answer(now) {
+        while let Some((answer, outcome)) = queue.next_answer(now) {
             answer(outcome);
         }
         for hasher in hashers.iter_mut().filter(|hasher| hasher.is_free) {
-            if let Some(check) = lobby.next_check(now, hasher.lane) {
+            if let Some(check) = queue.next_check(now, hasher.lane) {
                 hasher.is_free = hasher.checks.send(check).is_err();
             }
         }

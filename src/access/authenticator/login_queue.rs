@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use sha2::{Digest, Sha256};
 
-use super::{Admission, Knock, LoginError, Seat};
+use super::{Admission, LoginError, LoginRequest, Seat};
 use crate::access::{Password, PasswordHash, User};
 
 /// No refusal comes sooner, so its time does not tell what kind of hash was checked.
@@ -28,7 +28,7 @@ pub const MAX_WAITING: usize = 4096;
 pub type Key = [u8; 32];
 /// The checks that were ahead when it came, for its name from its source and for its source; and its number.
 type Turn = (usize, usize, u64);
-type Outcome = Result<(), LoginError>;
+type CheckResult = Result<(), LoginError>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
@@ -55,7 +55,7 @@ impl Check {
 }
 
 /// `T` is what an answer goes to.
-pub struct Lobby<T> {
+pub struct LoginQueue<T> {
     secret: [u8; 32],
     /// By user: the login that was last found right.
     known: HashMap<Arc<str>, Key>,
@@ -68,7 +68,7 @@ pub struct Lobby<T> {
     lanes: [BTreeMap<Turn, (IpAddr, Check)>; 2],
     /// When each check that has been queued is given up, in order.
     limits: VecDeque<(Instant, Turn)>,
-    answers: BTreeMap<(Instant, u64), (Caller<T>, Outcome)>,
+    answers: BTreeMap<(Instant, u64), (Caller<T>, CheckResult)>,
     serial: u64,
 }
 
@@ -104,13 +104,18 @@ fn source_of(address: IpAddr) -> IpAddr {
     }
 }
 
-impl<T> Lobby<T> {
+impl<T> LoginQueue<T> {
     pub fn new(secret: [u8; 32]) -> Self {
         let (known, seats, sources, parties, lanes, limits, answers) = Default::default();
         Self { secret, known, seats, sources, sweep_at: 0, parties, lanes, limits, answers, serial: 0 }
     }
 
-    pub fn knock(&mut self, now: Instant, Knock { from, name, user, password, takes_seat }: Knock, answer: T) {
+    pub fn submit(
+        &mut self,
+        now: Instant,
+        LoginRequest { from, name, user, password, takes_seat }: LoginRequest,
+        answer: T,
+    ) {
         let user = user.filter(|user| !user.disabled);
         let hash = user.as_ref().and_then(|user| user.password_hash.clone());
         let parts = [name.as_bytes(), hash.as_ref().map_or(&[], |it| it.as_str().as_bytes()), password.as_bytes()];
@@ -137,7 +142,7 @@ impl<T> Lobby<T> {
         party.push(caller);
     }
 
-    /// Give its result to [`Lobby::checked`].
+    /// Give its result to [`LoginQueue::checked`].
     pub fn next_check(&mut self, now: Instant, lane: Lane) -> Option<Check> {
         while let Some((turn, (source, check))) = self.lanes[lane as usize].pop_first() {
             if lane == Lane::Suspect || !self.is_suspect(now, source) {
@@ -174,7 +179,7 @@ impl<T> Lobby<T> {
         self.sources.get(&source).is_some_and(|source| source.failures(now) >= MAX_FAILURES)
     }
 
-    fn dismiss(&mut self, now: Instant, key: Key, outcome: Outcome) {
+    fn dismiss(&mut self, now: Instant, key: Key, outcome: CheckResult) {
         for caller in self.parties.remove(&key).unwrap_or_default() {
             let source = self.sources.entry(caller.source).or_default();
             source.waiting -= 1;
@@ -188,7 +193,7 @@ impl<T> Lobby<T> {
         }
     }
 
-    fn conclude(&mut self, now: Instant, caller: Caller<T>, outcome: Outcome) {
+    fn conclude(&mut self, now: Instant, caller: Caller<T>, outcome: CheckResult) {
         let delay = match outcome {
             _ if self.is_suspect(now, caller.source) => SUSPECT_DELAY,
             Ok(()) => Duration::ZERO,
@@ -202,7 +207,7 @@ impl<T> Lobby<T> {
         let (user, hash) = user.and_then(|it| Some((it, it.password_hash.clone()?))).ok_or(LoginError::Wrong)?;
         let seat = takes_seat.then(|| &*self.seats.entry(user.name.clone()).or_default());
         match seat.zip(user.max_connections) {
-            // One of the count is the lobby's own.
+            // One of the count is the login queue's own.
             Some((seat, max)) if Arc::strong_count(&seat.0) > max.get() => {
                 Err(LoginError::TooManyConnections(max.get()))
             }

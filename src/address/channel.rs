@@ -104,11 +104,7 @@ pub(super) fn check_start(bytes: &[u8]) -> Result<(), Rule> {
 /// Reads `0x` and one to four pairs of hex digits.
 pub(super) fn from_hex(text: &str) -> Option<Vec<u8>> {
     let digits = text.strip_prefix("0x").or_else(|| text.strip_prefix("0X"))?;
-    if !matches!(digits.len(), 2 | 4 | 6 | 8) || !digits.bytes().all(|digit| digit.is_ascii_hexdigit()) {
-        return None;
-    }
-    let value = u32::from_str_radix(digits, 16).ok()?;
-    Some(value.to_be_bytes()[4 - digits.len() / 2..].to_vec())
+    hex::decode(digits).ok().filter(|bytes| (1..=4).contains(&bytes.len()))
 }
 
 #[cfg(test)]

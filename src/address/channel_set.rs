@@ -139,8 +139,7 @@ impl fmt::Display for ChannelRange {
         if legible {
             write!(f, "{}", start.escape_ascii())?;
         } else {
-            f.write_str("0x")?;
-            start.iter().try_for_each(|byte| write!(f, "{byte:02x}"))?;
+            write!(f, "0x{}", hex::encode(&start))?;
         }
         match self.high {
             high if high == self.low => Ok(()),

@@ -101,7 +101,7 @@ impl Pattern {
     /// The pattern for a subject as operators are shown it, which may be longer than any other pattern.
     #[cfg(any(feature = "client", feature = "server"))]
     pub(crate) fn of_subject(text: &[u8], is_exact: bool) -> Option<Self> {
-        let subject = Subject::escaped(text).ok().filter(|it| it.words().last() != Some(b">"))?;
+        let subject = Subject::escaped(text).ok().filter(|it| it.is_literal())?;
         Some(Self::of_steps(if is_exact { subject.to_string() } else { format!("{subject}.#") }))
     }
 

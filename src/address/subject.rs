@@ -48,8 +48,17 @@ impl<'a> Subject<'a> {
     /// Checks that `text` is a subject which, as an exact pattern, matches only itself.
     #[cfg(feature = "client")]
     pub(crate) fn check_literal(text: &'a str) -> Result<(), SubjectError> {
-        let is_tail = Self::new(text)?.words().last() == Some(b">");
-        if is_tail { Err(rules::Rule::Tail.broken_by("subject", text.as_bytes())) } else { Ok(()) }
+        if Self::new(text)?.is_literal() {
+            Ok(())
+        } else {
+            Err(rules::Rule::Tail.broken_by("subject", text.as_bytes()))
+        }
+    }
+
+    /// Whether its text, read as an exact pattern, matches only itself. A last word `>` would be a wildcard there.
+    #[cfg(any(feature = "client", feature = "server"))]
+    pub(super) fn is_literal(self) -> bool {
+        self.words().last() != Some(b">")
     }
 
     /// Whether it is too long for a message's field, and so is shortened there.

@@ -1,7 +1,6 @@
 //! The application's handle on a connection.
 
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -46,9 +45,8 @@ impl Client {
     }
 
     pub(super) async fn start(urls: &str, options: Options) -> Result<Self, ConnectError> {
-        // The standard library keys its hashers from the operating system, so no two clients share an ID.
-        let keys = RandomState::new();
-        let seed = u128::from(keys.hash_one(0)) << 64 | u128::from(keys.hash_one(1));
+        let mut seed = [0; 16];
+        getrandom::fill(&mut seed).expect("the operating system gives random numbers");
         let needs_tls = ServerUrl::parse_list(urls)?.iter().any(|server| server.is_tls);
         let tls = needs_tls.then(|| Connector::load(&options)).transpose()?;
         let trust = Trust::new(&options);
@@ -56,7 +54,7 @@ impl Client {
             // A bad file should fail now, and not at each attempt.
             trust.load(true)?;
         }
-        let shared = Arc::new(Shared::new(Engine::new(now(), urls, options, seed)?));
+        let shared = Arc::new(Shared::new(Engine::new(now(), urls, options, u128::from_le_bytes(seed))?));
         tokio::spawn(Driver::new(shared.clone(), tls, trust).run());
         let client = Self { shared: Arc::new(KeepOpen(shared)), reported: AtomicU64::new(0) };
         match client.events().next().await {

@@ -8,6 +8,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use chacha20poly1305::{KeyInit, XChaCha20Poly1305};
+use hex::FromHex;
 
 use super::KeyError;
 
@@ -47,8 +48,7 @@ impl Keys {
     ///
     /// If the operating system has no random numbers.
     pub fn generate() -> String {
-        let secret: String = random::<32>().iter().map(|byte| format!("{byte:02x}")).collect();
-        format!("{}:{secret}", KeyId(random()))
+        format!("{}:{}", KeyId(random()), hex::encode(random::<32>()))
     }
 
     /// Their IDs, starting with that of the key which seals.
@@ -102,7 +102,7 @@ impl FromStr for Keys {
 
 fn parse_key(text: &str) -> Option<(KeyId, [u8; 32])> {
     let (id, secret) = text.split_once(':')?;
-    Some((KeyId(from_hex(id)?), from_hex(secret)?))
+    Some((KeyId(FromHex::from_hex(id).ok()?), FromHex::from_hex(secret).ok()?))
 }
 
 /// What `keygen >> FILE` leaves when the last line had no line end. In a comment, the key would be lost unnoticed.
@@ -121,13 +121,6 @@ fn read(path: &Path) -> Result<String, KeyError> {
     let text = File::open(path).and_then(|file| io::read_to_string(file.take(MAX_FILE_BYTES as u64 + 1)));
     let text = text.map_err(|error| KeyError::Unreadable(error.to_string()))?;
     if text.len() > MAX_FILE_BYTES { Err(KeyError::TooLarge) } else { Ok(text) }
-}
-
-pub(super) fn from_hex<const N: usize>(text: &str) -> Option<[u8; N]> {
-    let digit = |byte: u8| char::from(byte).to_digit(16);
-    let (pairs, []) = text.as_bytes().as_chunks() else { return None };
-    let bytes = pairs.iter().map(|&[high, low]| Some((digit(high)? << 4 | digit(low)?) as u8));
-    bytes.collect::<Option<Vec<_>>>()?.try_into().ok()
 }
 
 /// Asks the operating system each time, so that neither a fork nor a restored snapshot repeats a nonce.

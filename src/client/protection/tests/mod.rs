@@ -7,7 +7,6 @@ mod scrambling;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::keys::from_hex;
 use super::*;
 
 const KEY: &str = "01020304:000102030405060708090a0b0c0d0e0f101112131415161718191a1b1c1d1e1f";
@@ -23,7 +22,7 @@ fn vector(name: &str) -> Vec<u8> {
     let mut lines = page.lines().skip_while(|line| line.strip_suffix(':') != Some(name)).skip(1).peekable();
     assert!(lines.peek().is_some(), "the page has no vector {name:?}");
     let digits: String = lines.take_while(|line| line.starts_with("  ")).flat_map(str::split_whitespace).collect();
-    (0..digits.len()).step_by(2).map(|at| from_hex::<1>(&digits[at..at + 2]).unwrap()[0]).collect()
+    hex::decode(digits).unwrap()
 }
 
 fn nonce() -> [u8; 24] {

@@ -11,7 +11,7 @@ use quinn_proto::{ClientConfig, ConnectionError, ConnectionHandle, DatagramEvent
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 
 use super::{CloseReason, Disconnect, Fingerprint, Options, TlsError};
-use crate::transport::quic::{ALPN, End, Link, MAX_SEGMENTS, SOCKET_BYTES, WINDOW_BYTES, transport_config};
+use crate::transport::quic::{ALPN, End, Link, MAX_SEGMENTS, Pools, SOCKET_BYTES, WINDOW_BYTES, transport_config};
 use crate::transport::{pin, trust};
 
 /// A broker that has restarted can say so only in answer to a packet. This also keeps a NAT's mapping.
@@ -86,7 +86,7 @@ impl Pipe {
         config.transport_config(Arc::new(transport));
         let mut endpoint = Endpoint::new(Arc::default(), None, !state.may_fragment(), None);
         let (handle, connection) = endpoint.connect(now, config, address, name).map_err(io::Error::other)?;
-        let link = Link::new(connection, window);
+        let link = Link::new(connection, window, &Pools::unlimited());
         Ok(Self { socket, state, endpoint, handle, link, packets: Vec::new(), refusal: None })
     }
 

@@ -2,6 +2,7 @@
 
 #[path = "../../tests/end_to_end/certificates.rs"]
 mod certificates;
+mod quic;
 
 use std::fs;
 use std::io::{Read, Write};

@@ -47,12 +47,14 @@ impl EventLoop {
     }
 
     pub(super) fn on_packets(&mut self, done: &Completion) {
-        let deadline = self.now + self.sessions.broker.limits().handshake_timeout;
+        let limits = self.sessions.broker.limits();
+        let deadline = self.now + limits.handshake_timeout;
         let udp = self.udp.as_mut().expect("UDP is on");
         if self.stage == Stage::Stopped {
             // Or whoever kept sending would keep the shard answering.
             return udp.socket.on_received(done, |_| ());
         }
+        udp.peers.limit_buffers(limits.memory / udp.socket.port.socket_count());
         udp.on_received(self.now, deadline, &mut self.ring, done);
     }
 
@@ -84,7 +86,7 @@ impl EventLoop {
     pub(super) fn read_udp(&mut self, slot: Slot) {
         let Some(peers) = peers_with(&mut self.udp, slot) else { return };
         self.udp_input.clear();
-        match peers.read(slot, &mut self.udp_input) {
+        match peers.read(self.now, slot, &mut self.udp_input) {
             Ok(held) => {
                 self.sessions.receive(self.now, slot, &self.udp_input);
                 self.sessions.hold_for_transport(slot, held);

@@ -15,7 +15,7 @@ use quinn_proto::{ConnectionHandle, DatagramEvent, Endpoint, EndpointEvent, Inco
 
 use super::socket::Packet;
 use crate::broker::{Output, Slot};
-use crate::transport::quic::{End, Link, WINDOW_BYTES};
+use crate::transport::quic::{End, Link, Pools, WINDOW_BYTES};
 use crate::wire::native::CloseReason;
 
 /// With this many connections that have no session, a client must prove its address before anything is kept for it.
@@ -44,6 +44,7 @@ pub enum News {
 
 pub struct Peers {
     endpoint: Endpoint,
+    pools: Pools,
     all: HashMap<PeerId, Box<Peer>>,
     slots: HashMap<Slot, PeerId>,
     handshakes: usize,
@@ -100,13 +101,18 @@ enum Reading {
 
 impl Peers {
     pub fn new(endpoint: Endpoint) -> Self {
-        let (all, slots, timers, stirred, news, answers) = Default::default();
-        Self { endpoint, all, slots, handshakes: 0, timers, stirred, news, answers }
+        let (pools, all, slots, timers, stirred, news, answers) = Default::default();
+        Self { endpoint, pools, all, slots, handshakes: 0, timers, stirred, news, answers }
     }
 
     /// Connections that are open keep the settings that they were accepted with.
     pub fn retune(&mut self, config: Arc<ServerConfig>) {
         self.endpoint.set_server_config(Some(config));
+    }
+
+    /// Sizes the pools of QUIC's buffers for a shard that has this share of `limits.memory`.
+    pub fn limit_buffers(&self, memory: usize) {
+        self.pools.limit(memory);
     }
 
     pub fn receive(&mut self, now: Instant, deadline: Instant, packet: Packet<'_>) {
@@ -142,7 +148,7 @@ impl Peers {
         let address = incoming.remote_address();
         match self.endpoint.accept(incoming, now, bytes, None) {
             Ok((ConnectionHandle(id), connection)) => {
-                let (link, stage) = (Link::new(connection, WINDOW_BYTES), Stage::Handshake { until });
+                let (link, stage) = (Link::new(connection, WINDOW_BYTES, &self.pools), Stage::Handshake { until });
                 let peer = Peer { link, stage, address, timer: None, is_stirred: false, is_drained: false };
                 self.all.insert(PeerId(id), Box::new(peer));
                 self.handshakes += 1;
@@ -189,11 +195,12 @@ impl Peers {
     }
 
     /// Appends a connection's input to `out`. Gives the memory of what it still holds.
-    pub fn read(&mut self, slot: Slot, out: &mut Vec<u8>) -> Result<usize, End> {
+    pub fn read(&mut self, now: Instant, slot: Slot, out: &mut Vec<u8>) -> Result<usize, End> {
         self.stir(self.slots[&slot]);
         let (link, open) = self.session(slot);
         if mem::replace(&mut open.reading, Reading::No) == Reading::Due {
             link.read(STEP_BYTES, out).inspect_err(|_| open.has_hung_up = true)?;
+            link.tune_receive_window(now);
         }
         Ok(link.held_bytes())
     }

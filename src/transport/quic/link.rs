@@ -1,7 +1,7 @@
 //! One QUIC connection as a pipe for native frames.
 
 use std::collections::VecDeque;
-use std::mem;
+use std::slice;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -9,6 +9,7 @@ use quinn_proto::{
     Connection, ConnectionError, Dir, Event, ReadError, StreamEvent, StreamId, Transmit, VarInt, WriteError,
 };
 
+use super::buffers::{BASE_BYTES, Lease, Pools, ReceiveWindow};
 use super::{UNSENT_BYTES, WINDOW_BYTES};
 use crate::wire::native::lossy::{Item, Merger, Sender, Splitter};
 
@@ -31,6 +32,9 @@ pub struct Link {
     splitter: Splitter,
     merger: Merger,
     unread: Unread,
+    receive_window: ReceiveWindow,
+    /// The lease that covers the stream data which QUIC keeps until it is acknowledged.
+    unacknowledged: Lease,
     /// What the stream had no room for.
     unwritten: Bytes,
     /// The room for datagrams while none waits.
@@ -49,18 +53,36 @@ struct Unread {
     datagrams: VecDeque<Box<[u8]>>,
     bytes: usize,
     max_bytes: usize,
+    lease: Lease,
 }
 
 impl Unread {
     /// What keeping one costs beside its bytes.
     const OVERHEAD: usize = 48;
 
+    /// How many entries an emptied queue keeps room for.
+    const KEPT_ENTRIES: usize = 256;
+
+    fn new(max_bytes: usize, pools: &Pools) -> Self {
+        Self { datagrams: VecDeque::new(), bytes: 0, max_bytes, lease: Lease::new(&pools.datagrams) }
+    }
+
     fn push(&mut self, datagram: &[u8]) {
         self.bytes += datagram.len() + Self::OVERHEAD;
         self.datagrams.push_back(datagram.into());
-        while self.bytes > self.max_bytes {
+        while self.bytes > self.max_bytes.min(self.lease.max_size()) {
             self.pop();
         }
+        self.lease.resize(self.bytes);
+    }
+
+    /// Gives each datagram to `take`, oldest first, and returns their memory to the pool.
+    fn drain(&mut self, mut take: impl FnMut(&[u8])) {
+        while let Some(datagram) = self.pop() {
+            take(&datagram);
+        }
+        self.datagrams.shrink_to(Self::KEPT_ENTRIES);
+        self.lease.resize(0);
     }
 
     fn pop(&mut self) -> Option<Box<[u8]>> {
@@ -70,7 +92,7 @@ impl Unread {
 
 impl Link {
     /// Beyond `window` bytes of unread datagrams, the oldest are lost.
-    pub fn new(mut connection: Connection, window: u32) -> Self {
+    pub fn new(mut connection: Connection, window: u32, pools: &Pools) -> Self {
         let (own, peer) = match connection.side().is_client() {
             true => (Sender::Client, Sender::Broker),
             false => (Sender::Broker, Sender::Client),
@@ -81,7 +103,9 @@ impl Link {
             stream: None,
             splitter: Splitter::new(own),
             merger: Merger::new(peer, WINDOW_BYTES as usize),
-            unread: Unread { datagrams: VecDeque::new(), bytes: 0, max_bytes: window as usize },
+            unread: Unread::new(window as usize, pools),
+            receive_window: ReceiveWindow::new(&pools.receive),
+            unacknowledged: Lease::new(&pools.send),
             unwritten: Bytes::new(),
             mark_at: None,
             is_readable: false,
@@ -136,9 +160,7 @@ impl Link {
     pub fn read(&mut self, mut most: usize, out: &mut Vec<u8>) -> Result<(), End> {
         let (start, mut end) = (out.len(), self.lost.clone().map(End::Lost));
         // These come first, or a MARK that was sent behind them would write them off.
-        while let Some(datagram) = self.unread.pop() {
-            self.merger.take_datagram(&datagram, out);
-        }
+        self.unread.drain(|datagram| self.merger.take_datagram(datagram, out));
         if let Some(id) = self.stream {
             match self.connection.recv_stream(id).read(true) {
                 Ok(mut chunks) => {
@@ -146,6 +168,7 @@ impl Link {
                         match chunks.next(most) {
                             Ok(Some(chunk)) => {
                                 most -= chunk.bytes.len();
+                                self.receive_window.on_read(chunk.bytes.len());
                                 self.merger.take_stream(&chunk.bytes, out, |id| self.splitter.want(id));
                             }
                             Err(ReadError::Blocked) => break,
@@ -163,6 +186,13 @@ impl Link {
         }
         self.is_readable = most == 0 || end.is_some();
         end.filter(|_| out.len() == start && most > 0).map_or(Ok(()), Err)
+    }
+
+    /// Fits the connection's receive window to the rate of reading. The broker calls this after each [`Link::read`].
+    pub fn tune_receive_window(&mut self, now: Instant) {
+        if let Some(size) = self.receive_window.next_size(now, self.connection.rtt(), WINDOW_BYTES as usize) {
+            self.connection.set_receive_window(VarInt::from_u32(size as u32));
+        }
     }
 
     /// Takes frames, cut anywhere. They are copied, so give no more while [`Link::is_backed_up`].
@@ -221,9 +251,6 @@ impl Link {
     /// Hands QUIC what it can send soon.
     pub fn push(&mut self) {
         let Some(id) = self.stream.filter(|_| !self.is_broken()) else { return };
-        // The window counts what is in flight too, so this leaves only a little that is not.
-        let in_flight = self.connection.congestion_state().window().min(MAX_UNACKNOWLEDGED);
-        self.connection.set_send_window(in_flight + UNSENT_BYTES as u64);
         while self.write_rest(id) {
             let space = self.connection.datagrams().send_buffer_space();
             match self.splitter.peek() {
@@ -246,13 +273,26 @@ impl Link {
         }
     }
 
-    /// Says whether the stream has taken it all.
+    /// Writes as much of `unwritten` as the stream takes, and returns whether that was all of it.
+    ///
+    /// quinn takes bytes only while it holds less than its send window. So the smallest window under which it takes
+    /// some is a bound on what it holds, and that is what is leased.
     fn write_rest(&mut self, id: StreamId) -> bool {
-        if !self.unwritten.is_empty() {
-            let mut chunks = [mem::take(&mut self.unwritten)];
-            let outcome = self.connection.send_stream(id).write_chunks(&mut chunks);
-            self.is_shut = matches!(outcome, Err(WriteError::Stopped(_) | WriteError::ClosedStream));
-            [self.unwritten] = chunks;
+        // The send window includes what is in flight, so only `UNSENT_BYTES` can wait in quinn without being sent.
+        let in_flight = self.connection.congestion_state().window().min(MAX_UNACKNOWLEDGED) as usize;
+        let largest = (in_flight + UNSENT_BYTES).min(self.unacknowledged.max_size());
+        let mut window = 0;
+        while !self.unwritten.is_empty() && window < largest {
+            window = (2 * window).max(BASE_BYTES).min(largest);
+            self.connection.set_send_window(window as u64);
+            match self.connection.send_stream(id).write_chunks(slice::from_mut(&mut self.unwritten)) {
+                Ok(_) => self.unacknowledged.resize(window),
+                Err(WriteError::Blocked) => {}
+                Err(WriteError::Stopped(_) | WriteError::ClosedStream) => {
+                    self.is_shut = true;
+                    break;
+                }
+            }
         }
         self.unwritten.is_empty()
     }
@@ -264,9 +304,23 @@ mod tests {
 
     #[test]
     fn the_oldest_unread_datagrams_give_way_however_small_they_are() {
-        let mut unread = Unread { datagrams: VecDeque::new(), bytes: 0, max_bytes: 150 };
+        let mut unread = Unread::new(150, &Pools::default());
         (0..=u8::MAX).for_each(|number| unread.push(&[number]));
         let kept = Vec::from_iter(std::iter::from_fn(|| unread.pop()).map(|datagram| datagram[0]));
         assert_eq!((kept, unread.bytes), (vec![253, 254, 255], 0));
+    }
+
+    #[test]
+    fn unread_datagrams_share_a_pool_and_reading_them_refills_it() {
+        let pools = Pools::default();
+        pools.limit(16 * 2 * BASE_BYTES);
+        let [mut first, mut second] = [(); 2].map(|()| Unread::new(WINDOW_BYTES as usize, &pools));
+        let flood = |unread: &mut Unread| {
+            (0..500).for_each(|_| unread.push(&[0; 1024 - Unread::OVERHEAD]));
+            unread.bytes / BASE_BYTES
+        };
+        assert_eq!((flood(&mut first), flood(&mut second)), (3, 1));
+        first.drain(|_| ());
+        assert_eq!(flood(&mut second), 3);
     }
 }

@@ -1,11 +1,13 @@
 //! The native protocol over QUIC, for both ends. It owns no socket and reads no clock.
 
+mod buffers;
 mod link;
 #[cfg(feature = "server")]
 pub mod server;
 
 use std::time::Duration;
 
+pub use buffers::{BASE_BYTES, Pools};
 pub use link::{End, Link};
 use quinn_proto::{AckFrequencyConfig, TransportConfig, VarInt};
 

@@ -9,7 +9,7 @@ use ring::hmac;
 use ring::rand::{SystemRandom, generate};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{ALPN, WINDOW_BYTES, transport_config};
+use super::{ALPN, BASE_BYTES, WINDOW_BYTES, transport_config};
 use crate::transport::tls::Tls;
 
 /// It outlasts a restart, so that the broker can prove to its old clients that their connections are gone.
@@ -20,7 +20,10 @@ pub fn config(tls: &Tls) -> Arc<ServerConfig> {
     tls.alpn_protocols = vec![ALPN.into()];
     let crypto = QuicServerConfig::try_from(tls).expect("ring has the cipher that QUIC starts with");
     let mut config = ServerConfig::with_crypto(Arc::new(crypto));
-    config.transport_config(Arc::new(transport_config(WINDOW_BYTES, 1)));
+    let mut transport = transport_config(WINDOW_BYTES, 1);
+    // The stream's window is fixed by the handshake, so it is the connection's window that grows with a lease.
+    transport.receive_window((BASE_BYTES as u32).into());
+    config.transport_config(Arc::new(transport));
     Arc::new(config)
 }
 

@@ -1,4 +1,4 @@
-//! Waiting for what is taken only for a moment.
+//! Retries taking a port or a file lock that a broker which has just ended may still hold.
 
 use std::time::{Duration, Instant};
 use std::{io, thread};

@@ -1,11 +1,12 @@
-//! The broker's time.
+//! The broker's time, which does not jump when the system's clock is set. The shards read the clock, and the core is
+//! only given the time.
 
 use std::ops::Add;
 use std::time::{Duration, Instant, SystemTime};
 
-/// Readings of the system's clock that differ by no more than this show no step.
+/// The system's clock counts as having been set once it differs from the broker's by more than this.
 const MAX_DRIFT_MILLIS: u64 = 250;
-/// A reading that takes longer was interrupted, and would look like a step.
+/// A reading of both clocks that takes longer than this is repeated, since it would look as if one had been set.
 const MAX_READ_TIME: Duration = Duration::from_millis(10);
 
 /// Milliseconds since 1970, less every step that the system's clock has taken while a broker ran on this data. So a
@@ -35,14 +36,14 @@ impl Reading {
         Time(self.wall.0.saturating_add(time.0).saturating_sub(self.time.0))
     }
 
-    /// Whether the system's clock has been set between the two.
+    /// Whether the system's clock has been set between this reading and a later one.
     #[inline]
     pub fn disagrees_with(self, later: Self) -> bool {
         self.wall_at(later.time).0.abs_diff(later.wall.0) > MAX_DRIFT_MILLIS
     }
 }
 
-/// It only counts, so setting the system's clock moves no deadline.
+/// Derives the broker's time from the monotonic clock, so that setting the system's clock moves no deadline.
 #[derive(Clone, Copy)]
 pub struct Clock {
     started: Instant,
@@ -50,13 +51,13 @@ pub struct Clock {
 }
 
 impl Clock {
-    /// `last` is the latest reading in the logs.
+    /// Starts the clock from `last`, which is the latest reading in the logs.
     pub fn start(last: Reading) -> Self {
         let (started, wall) = read_both();
         Self::resume(last, started, wall)
     }
 
-    /// Adds the time that the system's clock says has passed since `last`.
+    /// Makes a clock that goes on from `last`, plus the time that the system's clock says has passed since.
     pub fn resume(last: Reading, started: Instant, wall: Time) -> Self {
         Self::new(started, Time(last.time.0.saturating_add(wall.0.saturating_sub(last.wall.0))))
     }
@@ -80,7 +81,7 @@ impl Clock {
     }
 }
 
-/// The monotonic clock and the system's, at one moment.
+/// Reads the monotonic clock and the system's at the same moment.
 fn read_both() -> (Instant, Time) {
     loop {
         let (instant, wall) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());

@@ -1,4 +1,4 @@
-//! Whether the items of a list, together, take in all that a filter does.
+//! Decides whether the items of an access list, taken together, match every address that a filter matches.
 
 use std::collections::BTreeSet;
 
@@ -7,10 +7,13 @@ use crate::address::{ChannelRange, Pattern, Step};
 /// A pattern that takes more steps than this to decide is refused. Only several `#` on both sides come near it.
 const MAX_EFFORT: usize = 200_000;
 
-/// For each way in which an item can have matched the words so far: the item, and its next step.
+/// The ways in which the items can have matched the words so far. Each is an item's index and the index of its next
+/// step.
 type Places = Vec<(usize, usize)>;
 
-/// A word that no item names is the hardest to match, so it stands for every word that a wildcard may be.
+/// Returns whether every subject that matches `pattern` also matches one of `items`, and adds the work to `effort`.
+///
+/// A word that no item names is the hardest to match, so one such word stands for every word that a wildcard may be.
 pub fn patterns_cover<'a>(items: impl Iterator<Item = &'a Pattern>, pattern: &Pattern, effort: &mut usize) -> bool {
     let items: Vec<Vec<_>> = items.map(|item| item.steps().collect()).collect();
     // A subject has at least one word.
@@ -36,7 +39,7 @@ pub fn patterns_cover<'a>(items: impl Iterator<Item = &'a Pattern>, pattern: &Pa
     cases.iter().all(|places| places.iter().any(|&(item, at)| at == items[item].len()))
 }
 
-/// Takes one more word.
+/// Returns the places that the items reach after matching one more word.
 fn advance(items: &[Vec<Step<'_>>], places: &Places, word: Step<'_>) -> Places {
     let next = places.iter().filter_map(|&(item, at)| match *items[item].get(at)? {
         Step::Many => Some((item, at)),
@@ -58,7 +61,7 @@ pub fn channels_cover(items: &[ChannelRange], range: &ChannelRange, effort: &mut
     cover_beneath(items, range.fixed(), range.next_bytes(), effort)
 }
 
-/// Whether they have every channel that starts with `start` and then one of `next`.
+/// Whether the items hold every channel that starts with `start` and then one of the bytes in `next`.
 fn cover_beneath(items: &[ChannelRange], start: &[u8], next: impl Iterator<Item = u8>, effort: &mut usize) -> bool {
     *effort += items.len();
     let mut is_taken = [false; 256];

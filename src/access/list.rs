@@ -1,4 +1,4 @@
-//! A read or write list, in iPush's notation.
+//! Parses a user's read or write list, in iPush's notation, and decides which addresses and filters it allows.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::cover::{channels_cover, patterns_cover};
 use crate::address::{Address, ChannelRange, ChannelSet, Filter, Pattern, Step, Subject, quote};
 
-/// Items with commas between them:
+/// A list of items, separated by commas:
 ///
 /// | item | grants |
 /// | --- | --- |
@@ -23,18 +23,18 @@ pub struct AccessList {
     written: Box<str>,
     channels: Vec<ChannelRange>,
     subjects: Vec<Item>,
-    /// The places in `subjects`, by the words ahead of their first wildcard.
+    /// The indexes into `subjects`, by the words before each pattern's first wildcard.
     by_start: HashMap<Box<[u8]>, Vec<u16>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct Item {
     pattern: Pattern,
-    /// If the pattern is some words and all beneath them: the length of those.
+    /// If the pattern matches one subject and all beneath it, the length of that subject.
     tree: Option<usize>,
 }
 
-/// The item that allowed a connection's last subject, which most likely allows its next.
+/// The index of the item that allowed a connection's last subject, which most likely allows its next one too.
 #[derive(Clone, Copy, Default)]
 pub struct Hint(u16);
 
@@ -49,7 +49,7 @@ impl AccessList {
         "0x01-0xff,*".parse().expect("it is a list")
     }
 
-    /// As it was written.
+    /// The list as it was written.
     pub fn as_str(&self) -> &str {
         if self.written.is_empty() { "-" } else { &self.written }
     }
@@ -64,7 +64,7 @@ impl AccessList {
         self.subjects.iter().map(|item| &item.pattern)
     }
 
-    /// What to write instead of each item that was read as channels, but may have been meant for subjects.
+    /// Returns advice for each item that was read as channels but may have been meant for subjects.
     pub fn doubts(&self) -> impl Iterator<Item = String> {
         self.written.split(',').filter_map(|item| self.doubt(item))
     }
@@ -77,7 +77,8 @@ impl AccessList {
         })
     }
 
-    /// The [summary](Self::summary) for a refusal of this subject or pattern, with the item that was likely meant for it.
+    /// The [summary](Self::summary) for a refusal of this subject or pattern, with advice on any item that was likely
+    /// meant to allow it.
     pub fn summary_for(&self, subject: Option<&[u8]>) -> String {
         let first_word = subject.and_then(|subject| subject.split(|&byte| byte == b'.').next());
         // A client can cause a refusal with every message, so the list is searched only for a word that may be in it.
@@ -86,7 +87,7 @@ impl AccessList {
         doubt.into_iter().fold(self.summary(), |summary, advice| format!("{summary}; {advice}"))
     }
 
-    /// How it was read, in few enough words for an error message.
+    /// Describes how the list was read, briefly enough for an error message.
     pub fn summary(&self) -> String {
         self.describe(8)
     }
@@ -158,7 +159,8 @@ impl Item {
     }
 }
 
-/// A range is up to four characters, a hyphen, and a last one that is no lower than the one before the hyphen.
+/// Whether an item is read as channels. A range is up to four characters, a hyphen, and a last character that is no
+/// lower than the one before the hyphen.
 fn is_channel_set(item: &str) -> bool {
     let is_range = matches!(item.as_bytes(), [fixed @ .., low, b'-', high] if fixed.len() < 4 && low <= high);
     let is_hex = item.get(..2).is_some_and(|start| start.eq_ignore_ascii_case("0x"));
@@ -176,7 +178,7 @@ impl FromStr for AccessList {
         let mut list = Self { written: Vec::from_iter(items()).join(",").into(), ..Self::default() };
         for item in items() {
             let refuse = |why: String| ListError(format!("item {}: {why}", quote(item.as_bytes())));
-            // As written it would be a channel, which nobody means by it.
+            // A lone `#` would be read as a channel prefix, which is never what its writer means.
             if item == "#" {
                 return Err(refuse("write * for every subject, and a.# for a and all beneath it".into()));
             }
@@ -186,7 +188,8 @@ impl FromStr for AccessList {
                     |error| refuse(format!("it reads as channels, and {error}; for subjects, write {as_subjects}"));
                 list.channels.extend(item.parse::<ChannelSet>().map_err(why)?.ranges());
             } else {
-                // A stored list may grant the word `>` and all beneath it, and must not come to grant more.
+                // A stored list may grant the literal word `>` and all beneath it. Reading that as a wildcard would
+                // grant more.
                 let pattern =
                     if item.ends_with(">.#") { Pattern::without_tail(item.as_bytes()) } else { Pattern::new(item) };
                 let pattern = pattern.map_err(|error| refuse(error.to_string()))?;
@@ -213,7 +216,7 @@ impl From<AccessList> for String {
     }
 }
 
-/// How it was read, such as `channels starting with ICE; subjects a.*.c`.
+/// Describes how the list was read, such as `channels starting with ICE; subjects a.*.c`.
 impl fmt::Display for AccessList {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.describe(Self::MAX_ITEMS))

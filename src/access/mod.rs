@@ -1,4 +1,5 @@
-//! Who may do what: users, their lists and passwords, and the checking of logins.
+//! Users, their rights and passwords, and the threads that check logins. Storing users and enforcing their rights are
+//! left to the broker.
 
 mod authenticator;
 mod cover;
@@ -16,7 +17,7 @@ pub use password::{Password, PasswordError, PasswordHash, RabbitAlgorithm};
 pub use topic::{TopicPatterns, Topics};
 pub use user::{Patterns, Right, User};
 
-/// Bytes that nobody can guess.
+/// Returns random bytes from the operating system, which are fit for secrets.
 pub fn random_bytes<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("the kernel gives random bytes");

@@ -1,4 +1,4 @@
-//! The patterns that AMQP's permissions and policies choose names by.
+//! The regular expressions by which AMQP's permissions and policies select names. They match as RabbitMQ's do.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -10,8 +10,8 @@ const MAX_COMPILED_BYTES: usize = 256 * 1024;
 /// How often one match may backtrack. The usual patterns need a few steps for each of a name's 255 bytes.
 const MAX_BACKTRACKS: usize = 4096;
 
-/// The bytes of `\w` and of `\W` in Erlang, which counts the letters of Latin-1. Each has a class at both ends, so that
-/// a hyphen beside it makes no range.
+/// The bytes of `\w` and of `\W` in Erlang, which counts Latin-1's letters as word characters. Each list has a class at
+/// both ends, so that a hyphen beside it does not form a range.
 const WORD: &str = r"\w\xAA\xB5\xBA\xC0-\xD6\xD8-\xF6\xF8-\xFF\d";
 const NOT_WORD: &str = r"\s\x00-\x2F\x3A-\x40\x5B-\x5E\x60\x7B-\xA9\xAB-\xB4\xB6-\xB9\xBB-\xBF\xD7\xF7\s";
 
@@ -26,9 +26,9 @@ pub struct NamePattern {
 
 #[derive(Clone, Debug)]
 enum Engine {
-    /// It takes linear time and never gives up, so it gets every pattern that it can read.
+    /// This engine takes linear time and never gives up, so it is used for every pattern that it can read.
     Linear(regex_lite::Regex),
-    /// It gets the patterns that have lookaround or a backreference.
+    /// This engine is used for the patterns that have lookaround or a backreference.
     Backtracking(Arc<fancy_regex::Regex>),
 }
 
@@ -37,7 +37,7 @@ impl NamePattern {
         &self.text
     }
 
-    /// A name that cannot be decided does not match, so that it gains no right.
+    /// Whether a name matches. A name that cannot be decided does not match, so that it gains no right.
     pub fn matches(&self, name: impl AsRef<[u8]>) -> bool {
         self.try_match(name).unwrap_or(false)
     }
@@ -53,8 +53,8 @@ impl NamePattern {
         }
     }
 
-    /// Splits a pattern into escapes, openings and single characters. Each comes with whether it is between brackets,
-    /// and with the text from its start on.
+    /// Splits a pattern into escapes, openings of groups and classes, and single characters. Each item is whether the
+    /// token is inside brackets, the token, and the pattern's text from the token on.
     pub fn tokens(mut rest: &str) -> impl Iterator<Item = (bool, &str, &str)> {
         let mut is_in_class = false;
         std::iter::from_fn(move || {
@@ -82,7 +82,7 @@ impl NamePattern {
         })
     }
 
-    /// What matching a name of this length counts for against a turn's budget, in steps of matching.
+    /// The steps to charge to a turn's budget for matching a name of this length.
     pub fn cost(&self, len: usize) -> usize {
         64 + len + if matches!(self.engine, Engine::Backtracking(_)) { MAX_BACKTRACKS } else { 0 }
     }
@@ -93,7 +93,7 @@ fn as_latin1(name: &[u8]) -> Cow<'_, str> {
     if name.is_ascii() { String::from_utf8_lossy(name) } else { name.iter().copied().map(char::from).collect() }
 }
 
-/// Writes a pattern so that it says of each byte what it says in RabbitMQ.
+/// Rewrites a pattern so that it treats each byte as RabbitMQ does.
 fn for_bytes(text: &str) -> String {
     let rewrite = |(is_in_class, token, _): (bool, &str, &str)| match token {
         r"\w" | r"\W" => {
@@ -111,7 +111,7 @@ impl TryFrom<String> for NamePattern {
 
     fn try_from(text: String) -> Result<Self, String> {
         let rewritten = for_bytes(&text);
-        // A character is up to four bytes, and that must not make a stored pattern too large to load.
+        // Rewriting turns a character into up to four bytes, which must not make a stored pattern too large to load.
         let limit = if rewritten == text { MAX_COMPILED_BYTES } else { 4 * MAX_COMPILED_BYTES };
         if let Ok(regex) = regex_lite::RegexBuilder::new(&rewritten).size_limit(limit).build() {
             return Ok(Self { text: text.into(), engine: Engine::Linear(regex) });

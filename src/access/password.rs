@@ -1,4 +1,4 @@
-//! Passwords and their hashes. Neither is ever shown by `Debug`.
+//! Hashes and verifies passwords. `Debug` never shows a password or a hash.
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,15 +10,17 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256, Sha512};
 use subtle::ConstantTimeEq;
 
-/// The most that checking an imported hash may cost: KiB, and KiB times passes.
+/// The most memory, in KiB, that checking an imported hash may take.
 const MAX_MEMORY: u32 = 256 * 1024;
+/// The most work, in KiB times passes, that checking an imported hash may take.
 const MAX_WORK: u64 = 1024 * 1024;
 const RABBIT_SALT_BYTES: usize = 4;
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Password(Box<[u8]>);
 
-/// An argon2 hash in the PHC format; or one of RabbitMQ's, as `$rabbitmq-sha256$` and its base64.
+/// An argon2 hash in the PHC format, or one of RabbitMQ's hashes as a prefix such as `$rabbitmq-sha256$` and its
+/// base64.
 #[derive(Clone, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct PasswordHash(Arc<str>);
@@ -42,7 +44,7 @@ pub enum PasswordError {
 impl Password {
     pub const MAX_BYTES: usize = 1024;
 
-    /// AMQP's PLAIN could not carry a NUL.
+    /// Checks a password's length, and that it has no NUL, which AMQP's PLAIN mechanism could not carry.
     pub fn new(bytes: &[u8]) -> Result<Self, PasswordError> {
         let is_usable = (1..=Self::MAX_BYTES).contains(&bytes.len()) && !bytes.contains(&0);
         if is_usable { Ok(Self(bytes.into())) } else { Err(PasswordError::Unusable) }
@@ -52,7 +54,8 @@ impl Password {
         &self.0
     }
 
-    /// With argon2id, 19 MiB and 2 passes. It takes tens of milliseconds, so no shard may call it.
+    /// Hashes the password with argon2id, 19 MiB and 2 passes. That takes tens of milliseconds, so no shard may call
+    /// it.
     pub fn hash(&self) -> PasswordHash {
         let salt = SaltString::encode_b64(&super::random_bytes::<16>()).expect("16 bytes are a salt");
         let hash = Argon2::default().hash_password(&self.0, &salt).expect("the parameters are the crate's own");
@@ -77,7 +80,7 @@ impl RabbitAlgorithm {
 }
 
 impl PasswordHash {
-    /// From the `password_hash` of RabbitMQ's definitions.
+    /// Reads the `password_hash` of a user in RabbitMQ's definitions.
     pub fn of_rabbitmq(algorithm: RabbitAlgorithm, base64: &str) -> Result<Self, PasswordError> {
         format!("{}{base64}", algorithm.prefix()).try_into()
     }
@@ -86,7 +89,7 @@ impl PasswordHash {
         &self.0
     }
 
-    /// As slow as [`Password::hash`].
+    /// Whether this is the hash of `password`. It is as slow as [`Password::hash`], so no shard may call it.
     pub fn is_of(&self, password: &Password) -> bool {
         if let Some((algorithm, bytes)) = self.read_rabbitmq() {
             let (salt, digest) = bytes.split_at(RABBIT_SALT_BYTES);

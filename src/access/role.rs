@@ -1,18 +1,20 @@
-//! What a user's role does to its rights to messages.
+//! The rights that each role starts with, and those that a user loses when its role changes.
 
 use std::sync::Arc;
 
 use super::{NamePattern, Patterns, User};
 
-/// A pattern that takes both the bare prefix and every character that may follow it is taken to cover all such names.
+/// Two samples of server-named queues: the bare prefix, and the prefix with every character that may follow it. A
+/// pattern that matches both is assumed to match all such names.
 const SERVER_NAMES: [&str; 2] =
     ["amq.gen-", "amq.gen-0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ-abcdefghijklmnopqrstuvwxyz_"];
 
 impl User {
-    /// Whose a binding to a bridge is once it has outlived its administrator's rights. No user's name has a colon.
+    /// The owner of a binding to a bridge that has outlived its administrator's rights. The colon keeps it apart from
+    /// every user's name.
     pub const ADMINISTRATORS: &str = ":administrators";
 
-    /// One with the rights that a new user of this role has. A monitor has none: it sees the names of others'
+    /// Makes a user with the default rights of this role. A monitor gets none, because it sees the names of others'
     /// server-named queues, which a client's rights would let it use.
     pub fn with_role(name: &str, admin: bool, monitor: bool) -> Self {
         match (admin, monitor) {
@@ -39,7 +41,7 @@ impl User {
     }
 }
 
-/// Those of a new user's rights to server-named queues that `old` gives too.
+/// Returns those of a new user's rights to server-named queues that `old` grants too.
 fn held_part(default: &Patterns, old: &Patterns) -> Patterns {
     let held = |default: &NamePattern, old: &NamePattern| {
         if SERVER_NAMES.iter().all(|name| old.matches(name)) { default.clone() } else { NamePattern::default() }

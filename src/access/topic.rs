@@ -1,4 +1,4 @@
-//! Topic permissions: the routing keys that a user may use on a topic exchange.
+//! Topic permissions, which limit the routing keys that a user may use on a topic exchange.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::NamePattern;
 
-/// A user's topic permissions in one virtual host, by exchange. An exchange that is not named takes every key.
+/// A user's topic permissions in one virtual host, by exchange. On an exchange that is not named, every key is allowed.
 pub type Topics = BTreeMap<String, TopicPatterns>;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
@@ -25,7 +25,7 @@ pub struct TopicPatterns {
 pub struct KeyPattern(Arc<str>);
 
 impl TopicPatterns {
-    /// They allow no key, not even the empty one.
+    /// Makes permissions that allow no key, not even the empty one.
     pub fn closed() -> Self {
         let nothing = KeyPattern(r"[^\s\S]".into());
         Self { write: nothing.clone(), read: nothing }
@@ -33,7 +33,8 @@ impl TopicPatterns {
 }
 
 impl KeyPattern {
-    /// Puts the names in, as plain text. As in RabbitMQ, an empty pattern matches only the empty key.
+    /// Substitutes the user's and the host's names, as literal text. As in RabbitMQ, an empty pattern matches only the
+    /// empty key.
     pub fn expand(&self, user: &str, host: &str) -> Result<NamePattern, String> {
         let text = if self.0.is_empty() { "^$" } else { &self.0 };
         text.replace("{username}", &regex_lite::escape(user)).replace("{vhost}", &regex_lite::escape(host)).try_into()

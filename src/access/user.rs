@@ -1,4 +1,4 @@
-//! A user, as the catalog has it.
+//! A user and its rights, as the catalog stores them.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,16 +9,16 @@ use serde::{Deserialize, Serialize};
 
 use super::{AccessList, NamePattern, PasswordHash, TopicPatterns, Topics};
 
-/// The default has no rights.
+/// An account. The default value has no rights.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct User {
     pub name: Arc<str>,
-    /// Without one, nobody can log in as it.
+    /// Without a hash, nobody can log in as this user.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub password_hash: Option<PasswordHash>,
     pub admin: bool,
-    /// It may look at the broker over HTTP, but not at messages, and may change nothing.
+    /// Whether the user may inspect the broker over HTTP. A monitor cannot see messages there, or change anything.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub monitor: bool,
     pub disabled: bool,
@@ -26,14 +26,14 @@ pub struct User {
     pub max_connections: Option<NonZeroUsize>,
     pub read: AccessList,
     pub write: AccessList,
-    /// By virtual host, or [`User::EVERY_HOST`]. It may open no other.
+    /// The AMQP rights by virtual host, or for [`User::EVERY_HOST`]. The user may open no other host.
     pub amqp: BTreeMap<String, Arc<Patterns>>,
-    /// Its topic permissions, by virtual host likewise. They are apart from `amqp`, so that a change there keeps them.
+    /// The topic permissions, keyed as `amqp` is. They are a separate field so that a change to `amqp` keeps them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub topics: BTreeMap<String, Topics>,
 }
 
-/// The names of the exchanges and queues that a user has each of RabbitMQ's rights to.
+/// For each of RabbitMQ's three rights, the names of the exchanges and queues that a user has it for.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Patterns {
@@ -50,27 +50,27 @@ pub enum Right {
 }
 
 impl User {
-    /// Who a client on the broker's machine is, until there is an administrator.
+    /// The user that a client on the broker's machine logs in as, until there is an administrator.
     pub const GUEST: &str = "guest";
-    /// Who a client without a password is, if the config file lets it in.
+    /// The user that a client without a password logs in as, if the config file allows that.
     pub const ANONYMOUS: &str = "anonymous";
     pub const EVERY_HOST: &str = "*";
     pub const MAX_NAME_BYTES: usize = 255;
 
-    /// One with empty lists, who may use the bridge from AMQP with server-named queues.
+    /// Makes a user with empty lists, who may use the bridge from AMQP with server-named queues.
     pub fn new(name: &str) -> Self {
         let amqp = [("/".into(), Patterns::all(r"^amq\.gen-"))].into();
         Self { name: name.into(), amqp, ..Self::default() }
     }
 
-    /// One with every right.
+    /// Makes a user with every right.
     pub fn administrator(name: &str) -> Self {
         let (read, write) = (AccessList::everything(), AccessList::everything());
         let amqp = [(Self::EVERY_HOST.into(), Patterns::all(".*"))].into();
         Self { name: name.into(), admin: true, read, write, amqp, ..Self::default() }
     }
 
-    /// Says why no stored user may have this name, if so.
+    /// Checks that a stored user may have this name.
     pub fn check_name(name: &str) -> Result<(), &'static str> {
         if name == Self::ANONYMOUS {
             return Err("the name anonymous is kept for clients without a password; choose another");

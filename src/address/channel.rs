@@ -1,4 +1,4 @@
-//! Channels.
+//! Channels, which are addresses of four bytes: their rules and their two written forms.
 
 use std::fmt;
 use std::str::FromStr;
@@ -73,7 +73,7 @@ impl FromStr for Channel {
     }
 }
 
-/// As characters where they can be read, else in hex. `{:#}` is always hex.
+/// Shows the channel as characters if they are all printable, and otherwise in hex. `{:#}` always shows hex.
 impl fmt::Display for Channel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match str::from_utf8(&self.0) {
@@ -89,7 +89,7 @@ impl fmt::Debug for Channel {
     }
 }
 
-/// The rules for a channel's first bytes, or all of them.
+/// Checks a whole channel, or its first bytes, against the rules.
 #[inline]
 pub(super) fn check_start(bytes: &[u8]) -> Result<(), Rule> {
     if bytes.iter().any(|byte| matches!(byte, 0x00 | 0x0a)) {

@@ -1,4 +1,4 @@
-//! Sets of channels.
+//! Sets of channels, which subscriptions and rights are written in. Indexing many sets is left to the broker's matcher.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -11,7 +11,7 @@ use super::channel::{Channel, ChannelError, Rule, check_start, from_hex};
 /// An item that can be read as a range is one, so write an ID such as `ab-d` in hex.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ChannelSet {
-    /// Sorted, without repeats, and never empty.
+    /// The ranges are sorted and without repeats, and there is at least one.
     ranges: Box<[ChannelRange]>,
 }
 
@@ -33,7 +33,7 @@ impl ChannelSet {
         self.ranges.iter().any(|range| range.contains(channel))
     }
 
-    /// The items. They may overlap.
+    /// The set's items, which may overlap.
     pub fn ranges(&self) -> &[ChannelRange] {
         &self.ranges
     }
@@ -76,7 +76,7 @@ impl ChannelRange {
         &self.fixed[..self.fixed_len.into()]
     }
 
-    /// The values of the byte that follows those.
+    /// The values that the byte after the fixed ones may have.
     pub fn next_bytes(&self) -> RangeInclusive<u8> {
         self.low..=self.high
     }
@@ -122,7 +122,7 @@ fn split_hex(item: &str) -> Option<(Vec<u8>, u8)> {
     (end_fixed.is_empty() || end_fixed == &start[..start.len() - 1]).then_some((start, high))
 }
 
-/// Does the same for an item in characters.
+/// Splits an item in characters into its first bytes and the top of the last one's range.
 fn split_text(item: &str) -> Option<(Vec<u8>, u8)> {
     match item.as_bytes() {
         _ if !item.is_ascii() => None,

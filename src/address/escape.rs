@@ -1,4 +1,4 @@
-//! Escapes, which let a subject stand for a NATS subject that the rules for words forbid.
+//! Escapes NATS subjects that break the rules for words, so that they can be held as ordinary subjects.
 //!
 //! A byte that a word may not hold is written as `%` and two capital hex digits, so `a,b` is `a%2Cb`. Nothing else is
 //! escaped, so each NATS subject has exactly one escaped form, and no escape can hide a dot or a name from a rights list.

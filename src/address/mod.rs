@@ -1,4 +1,5 @@
-//! Where a message goes, and what a subscriber listens to.
+//! Addresses, which say where a message goes, and filters, which say what a subscriber wants. This module parses,
+//! checks and matches them one at a time, and leaves indexing them to the broker.
 //!
 //! A message has an [`Address`]: a subject or a [`Channel`]. A subscription has a [`Filter`]: a subject
 //! [`Pattern`] or a [`ChannelSet`]. The caller always says which kind it means; the two never meet.
@@ -39,7 +40,8 @@ impl Address<'_> {
         }
     }
 
-    /// The steps to charge for trying one filter on it. A long subject may have a word in every two bytes.
+    /// The steps to charge to a turn's budget for trying one filter on this address. A long subject may have a word in
+    /// every two bytes.
     #[cfg(feature = "server")]
     pub(crate) fn matching_steps(self) -> usize {
         match self {

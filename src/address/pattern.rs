@@ -1,4 +1,4 @@
-//! Subject patterns.
+//! Parses subject patterns, in corecast's and in NATS's notation, and matches one subject against one pattern.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -41,7 +41,7 @@ impl Hash for Pattern {
     }
 }
 
-/// If `text` ends with these whole words, gives what is ahead of them, with its dot.
+/// If `text` ends with these whole words, returns the text before them, including its dot.
 fn ahead_of<'a>(text: &'a str, words: &str) -> Option<&'a str> {
     text.strip_suffix(words).filter(|head| head.is_empty() || head.ends_with('.'))
 }
@@ -98,7 +98,8 @@ impl Pattern {
         Ok(Self::of_steps(if text == "*" { "#" } else { text }))
     }
 
-    /// The pattern for a subject as operators are shown it, which may be longer than any other pattern.
+    /// Makes the pattern for a subject in the form that operators are shown, which may be longer than other patterns
+    /// may be.
     #[cfg(any(feature = "client", feature = "server"))]
     pub(crate) fn of_subject(text: &[u8], is_exact: bool) -> Option<Self> {
         let subject = Subject::escaped(text).ok().filter(|it| it.is_literal())?;
@@ -131,7 +132,8 @@ impl Pattern {
         Self { steps: steps.into(), has_tail: false }
     }
 
-    /// Makes a last `>` a wildcard. So is the one in `a.>.#`, which is how data directories may have `a.>` stored.
+    /// Turns a last `>` into a wildcard. `a.>.#` is read as `a.>` too, because data directories may have it stored that
+    /// way.
     fn read_tail(self) -> Self {
         match ahead_of(&self.steps, ">").or_else(|| ahead_of(&self.steps, ">.#")) {
             Some(head) => Self { steps: format!("{head}{TAIL}").into(), has_tail: true },
@@ -151,7 +153,7 @@ impl Pattern {
         &self.steps[..words.sum::<usize>().saturating_sub(1)]
     }
 
-    /// If it was written with a last `>`, gives what is ahead of that, with its dot.
+    /// If the pattern was written with a last `>`, returns the text before that, including its dot.
     pub(crate) fn ahead_of_tail(&self) -> Option<&str> {
         self.steps.strip_suffix(TAIL).filter(|_| self.has_tail)
     }
@@ -190,7 +192,8 @@ impl Pattern {
         }
     }
 
-    /// Reads each word at most once, since backtracking over thousands of them would hold up a shard.
+    /// Matches a long subject by reading each word at most once, since backtracking over thousands of words would hold
+    /// up a shard.
     #[cold]
     #[inline(never)]
     fn matches_without_backtracking(&self, subject: Subject<'_>) -> bool {
@@ -208,12 +211,13 @@ impl Pattern {
         if !tail.all(|step| words.next_back().is_some_and(|word| step.takes(word))) {
             return false;
         }
-        // What is left lies between two `#`, so the first place where a run fits is as good as any.
+        // The remaining runs of steps each lie between two `#`, so the first place where a run fits is as good as any.
         Vec::from_iter(steps).split(|&step| step == Step::Many).all(|run| skip_past(run, &mut words))
     }
 }
 
-/// Takes words up to the end of the first place where `run` fits, by the shift-and method. Says whether there is one.
+/// Consumes words up to the end of the first place where `run` fits, by the shift-and method. Returns whether there is
+/// such a place.
 ///
 /// A run has a bit for each step. Only a pattern within [`Subject::MAX_CHARS`] can have two `#`, so 128 are enough.
 fn skip_past<'a>(run: &[Step<'_>], words: &mut impl Iterator<Item = &'a [u8]>) -> bool {

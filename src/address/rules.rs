@@ -57,7 +57,7 @@ pub(super) const fn is_forbidden(byte: u8) -> bool {
     matches!(byte, b'*' | b'%' | b',' | b' ' | b'\t' | b'\r' | b'\n' | 0)
 }
 
-/// The rules for a whole subject or pattern.
+/// Checks the length and the encoding of a whole subject or pattern.
 pub(super) fn check_text(text: &[u8]) -> Result<&str, Rule> {
     if text.len() > MAX_BYTES {
         return Err(Rule::TooLong);
@@ -69,7 +69,7 @@ pub(super) fn check_text(text: &[u8]) -> Result<&str, Rule> {
     Ok(text)
 }
 
-/// The rules for a word that is not a wildcard.
+/// Checks a word that is not a wildcard.
 pub(super) fn check_word(word: &[u8]) -> Result<(), Rule> {
     match word {
         b"" => Err(Rule::EmptyWord),

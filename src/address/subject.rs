@@ -1,4 +1,4 @@
-//! Subjects, and the rules for their words.
+//! Subjects, with the quick checks that nearly every published subject passes. The full rules are in `rules`.
 
 use std::fmt;
 
@@ -19,7 +19,7 @@ impl<'a> Subject<'a> {
     /// The first word of the subjects that take replies.
     pub const INBOX: &'static str = "_INBOX";
 
-    /// If it is beneath [`Subject::INBOX`], its next word, which names the inbox.
+    /// If the subject is beneath [`Subject::INBOX`], returns its second word, which names the inbox.
     #[inline]
     pub fn inbox(self) -> Option<&'a [u8]> {
         self.0.strip_prefix(Self::INBOX.as_bytes())?.strip_prefix(b".")?.split(|&byte| byte == b'.').next()
@@ -127,7 +127,7 @@ fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     text.split(|&byte| byte == b'.')
 }
 
-/// Accepts the usual ASCII subject, eight bytes at a time. `false` only means "look closer".
+/// Accepts the usual ASCII subject, eight bytes at a time. `false` only means that the full check must decide.
 #[inline(always)]
 fn is_plain(text: &[u8]) -> bool {
     let mut doubt = match text.last_chunk() {
@@ -137,16 +137,17 @@ fn is_plain(text: &[u8]) -> bool {
     let mut rest = text;
     while let Some(&eight) = rest.first_chunk().filter(|_| rest.len() > 8) {
         doubt |= doubts(u64::from_le_bytes(eight));
-        // They overlap, so that every two neighbours are in one.
+        // The groups of eight overlap by a byte, so that every two adjacent bytes are checked together.
         rest = &rest[7..];
     }
     doubt == 0 && (1..=Subject::MAX_CHARS).contains(&text.len()) && text[0] != b'.' && text[text.len() - 1] != b'.'
 }
 
-/// A 1 in each byte.
+/// A number with a 1 in each byte. Multiplying a byte by it repeats that byte eight times.
 const ONES: u64 = u64::MAX / 255;
 
-/// 0 if eight bytes are ASCII from `-` up, which is above all that a word may not hold, and have no two dots in a row.
+/// Returns 0 if eight bytes have no two dots in a row and are all ASCII from `-` up, which excludes every forbidden
+/// byte.
 #[inline(always)]
 fn doubts(eight: u64) -> u64 {
     // Subtracting sets the top bit of a byte that is too small.

@@ -1,4 +1,5 @@
-//! The task that gives the engine its sockets and its clock.
+//! The tokio task that does the engine's I/O. It opens sockets, moves bytes and runs timers, and leaves every decision
+//! to the engine.
 
 mod udp;
 
@@ -22,7 +23,7 @@ use super::websocket::WebSocket;
 
 const READ_BYTES: usize = 128 * 1024;
 
-/// Tokio's clock, so that an application's tests can pause it.
+/// Reads tokio's clock rather than the system's, so that an application's tests can pause it.
 pub(super) fn now() -> Instant {
     tokio::time::Instant::now().into_std()
 }
@@ -30,9 +31,9 @@ pub(super) fn now() -> Instant {
 pub(super) struct Driver {
     shared: Arc<Shared>,
     timer: Pin<Box<Sleep>>,
-    /// There is one if any server needs it.
+    /// The TLS settings, if any of the servers needs them.
     tls: Option<Arc<Connector>>,
-    /// For UDP servers.
+    /// The certificates to trust and to show for UDP servers.
     trust: Trust,
 }
 
@@ -128,11 +129,11 @@ impl Driver {
     async fn converse_and_close(&mut self, mut socket: impl AsyncRead + AsyncWrite + Unpin) {
         let (reader, writer) = tokio::io::split(&mut socket);
         self.converse(reader, writer).await;
-        // A close frame and close_notify go if there is room for them now.
+        // A close frame and close_notify are sent only if the socket has room for them now.
         _ = Pin::new(&mut socket).poll_shutdown(&mut Context::from_waker(Waker::noop()));
     }
 
-    /// Carries bytes both ways until the connection ends. Neither way waits for the other.
+    /// Carries bytes in both directions until the connection ends. Neither direction waits for the other.
     async fn converse(&mut self, mut reader: impl AsyncRead + Unpin, mut writer: impl AsyncWrite + Unpin) {
         let mut input = vec![0; read_bytes(self.shared.lock().engine.socket_buffer())];
         let (mut output, mut written) = (Vec::new(), 0);
@@ -167,7 +168,7 @@ impl Driver {
     }
 }
 
-/// If the runtime stops, nothing is left waiting for a driver that has gone.
+/// Aborts the engine, so that no task is left waiting for the driver if the runtime stops.
 impl Drop for Driver {
     fn drop(&mut self) {
         self.shared.drive(|engine| engine.abort());
@@ -178,8 +179,8 @@ fn read_bytes(socket_buffer: Option<u32>) -> usize {
     socket_buffer.map_or(READ_BYTES, |bytes| READ_BYTES.min(bytes.max(1024) as usize))
 }
 
-/// Writes some of `bytes`, and says how many, and whether the socket has them all: TLS takes more than it can pass on.
-/// With no bytes, it waits until the socket has the rest. Cancelling it loses nothing.
+/// Writes some of `bytes`. Returns how many, and whether they have all reached the socket, since TLS may buffer them.
+/// With no bytes, it waits until that buffer is flushed. Cancelling it loses nothing.
 async fn write(writer: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Result<(usize, bool)> {
     let mut writer = Pin::new(writer);
     poll_fn(|context| {
@@ -194,7 +195,8 @@ async fn write(writer: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> io::Resu
     .await
 }
 
-/// With a small `buffer`, what a slow application has not read waits in the broker, which can still replace it.
+/// Opens a TCP connection. A small receive `buffer` makes a slow application's messages wait in the broker, which can
+/// still replace or shed them.
 async fn open(server: &ServerUrl, buffer: Option<u32>) -> io::Result<TcpStream> {
     let mut failure = io::Error::new(io::ErrorKind::NotFound, "the name has no address");
     for address in lookup_host((server.host.as_str(), server.port)).await? {

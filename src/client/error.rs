@@ -1,4 +1,4 @@
-//! What can go wrong, one type for each operation.
+//! The client's errors, with one type for each operation.
 
 use std::time::Duration;
 
@@ -52,7 +52,7 @@ fn list(failures: &[(String, Disconnect)]) -> String {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Disconnect {
-    /// The broker ended it, and said why.
+    /// The broker closed the connection, and said why.
     #[error("{reason}: {text}")]
     #[non_exhaustive]
     Broker {
@@ -61,7 +61,7 @@ pub enum Disconnect {
         /// The reason, for people.
         text: String,
     },
-    /// The other side closed it without a word.
+    /// The other side closed the connection without giving a reason.
     #[error("closed by the other side")]
     Ended,
     /// The network or the operating system reported an error.
@@ -73,10 +73,10 @@ pub enum Disconnect {
         /// The error, for people.
         text: String,
     },
-    /// Nothing came for this long.
+    /// Nothing arrived for this long.
     #[error("no answer for {0:?}")]
     Silence(Duration),
-    /// What came is not the native protocol.
+    /// The bytes that arrived are not the native protocol.
     #[error("not the corecast protocol: {0}")]
     Protocol(String),
     /// One side did not accept the other's certificate. The text has the cause and the remedy.
@@ -89,7 +89,7 @@ impl Disconnect {
         matches!(self, Self::Broker { reason: CloseReason::LOGIN_REFUSED, .. })
     }
 
-    /// Whether it lasts until one side's TLS settings are changed.
+    /// Whether the failure will last until one side's TLS settings are changed.
     pub(super) fn needs_other_tls(&self) -> bool {
         matches!(self, Self::Certificate(_) | Self::Broker { reason: CloseReason::TLS_REQUIRED, .. })
     }
@@ -174,13 +174,13 @@ pub enum PublishError {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum StoreError {
-    /// It was not sent.
+    /// The message was not sent.
     #[error(transparent)]
     Publish(#[from] PublishError),
-    /// It was not stored, and never will be.
+    /// The broker has refused the message, and will never store it.
     #[error("the broker refused the message: {0}")]
     Refused(Refused),
-    /// The client stopped before the answer came. It may have been stored.
+    /// The client stopped before the answer came. The message may have been stored.
     #[error("it is not known whether the message was stored: {0}")]
     Unanswered(Closed),
 }
@@ -195,16 +195,16 @@ pub enum FlushError {
     Unconfirmed {
         /// How many. Any of them may have arrived.
         count: u64,
-        /// Why it broke.
+        /// Why the connection broke.
         reason: Disconnect,
     },
     /// The client stopped with messages still in its buffer.
     #[error("{count} message(s) were not delivered, or not confirmed: {cause}")]
     #[non_exhaustive]
     Abandoned {
-        /// How many.
+        /// How many messages were not sent, or not confirmed.
         count: u64,
-        /// Why it stopped.
+        /// Why the client stopped.
         cause: Closed,
     },
     /// The broker refused a message.
@@ -231,7 +231,7 @@ pub enum SubscribeError {
     /// The durable's name is empty or too long.
     #[error("the durable's name is empty or too long; use 1 to 255 bytes")]
     DurableName,
-    /// The broker refused it.
+    /// The broker refused the subscription.
     #[error("the broker refused the subscription: {0}")]
     Refused(Refused),
     /// The client has stopped.
@@ -243,28 +243,28 @@ pub enum SubscribeError {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum RequestError {
-    /// It could not be published.
+    /// The request could not be published.
     #[error(transparent)]
     Publish(#[from] PublishError),
-    /// Its pattern or channel set breaks a rule.
+    /// The request's pattern or channel set breaks a rule.
     #[error(transparent)]
     Filter(SubscribeError),
-    /// No subscription matched it.
+    /// No subscription matched the request.
     #[error("no responders: nobody is subscribed to the request's address; check it, or start the service")]
     NoResponders,
     /// No answer came within this time. The request may still be acted on.
     #[error("no reply within {0:?}; check that the subscriber replies, or allow a longer timeout")]
     TimedOut(Duration),
-    /// The connection broke after it was sent. It may have been acted on.
+    /// The connection broke after the request was sent. It may have been acted on.
     #[error("the connection broke ({0}) before the reply came; ask again if that is safe")]
     Disconnected(Disconnect),
-    /// The broker refused it, or the subscription for its answer.
+    /// The broker refused the request, or the subscription for its answer.
     #[error("the broker refused the request: {0}")]
     Refused(Refused),
-    /// It was scrambled, and its answer cannot be opened.
+    /// The request was scrambled, and its answer cannot be opened.
     #[error("cannot open the reply: {}", .0.cause())]
     Unopened(Unopened),
-    /// The client stopped while it waited.
+    /// The client stopped while the request waited.
     #[error(transparent)]
     Closed(#[from] Closed),
 }

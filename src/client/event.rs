@@ -1,4 +1,4 @@
-//! What happens to a client in the background.
+//! The events that tell an application what happens in the background, and the stream that delivers them.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -27,42 +27,42 @@ pub enum Event {
     /// The connection is lost. Subscriptions miss what is published until the next one, and no count says how much.
     #[non_exhaustive]
     Disconnected {
-        /// Why.
+        /// Why the connection was lost.
         reason: Disconnect,
     },
     /// A subscription fell so far behind that messages were dropped, by the broker or by the client; or its durable had
     /// no room for them; or it is lossy, and they were lost on the way.
     #[non_exhaustive]
     Missed {
-        /// Which. Answers to requests come by a subscription of the client's own, which may be the one.
+        /// The subscription that missed them. It may be the client's own, which receives the answers to requests.
         subscription: SubscriptionId,
-        /// How many, since the last such event.
+        /// How many messages were missed since the last such event.
         count: u64,
     },
     /// Messages that were published as [lossy](super::Publish::lossy) have not reached the broker.
     #[non_exhaustive]
     Lost {
-        /// How many, since the last such event.
+        /// How many messages were lost since the last such event.
         count: u64,
     },
     /// The broker refused a message, or a subscription that was made again on a new connection.
     #[non_exhaustive]
     Refused {
-        /// The subscription, which has ended; or none, for a message.
+        /// The subscription that was refused and has ended, or `None` if a message was refused.
         subscription: Option<SubscriptionId>,
-        /// Why.
+        /// The broker's reason.
         error: Refused,
     },
     /// The reader of this stream fell behind, and some events are no longer kept.
     #[non_exhaustive]
     Skipped {
-        /// How many.
+        /// How many events were skipped.
         count: u64,
     },
     /// The client has stopped for good. This is the last event.
     #[non_exhaustive]
     Closed {
-        /// Why.
+        /// Why the client has stopped.
         cause: Closed,
     },
 }
@@ -71,7 +71,7 @@ pub enum Event {
 #[derive(Default)]
 pub(super) struct EventLog {
     kept: VecDeque<Event>,
-    /// The number of the oldest that is kept.
+    /// The number of the oldest event that is kept.
     first: u64,
 }
 
@@ -86,7 +86,8 @@ impl EventLog {
         self.kept.push_back(event);
     }
 
-    /// Where a new reader starts: at the latest connection, so that it learns the present state.
+    /// The number at which a new reader starts. That is the latest connection, so that the reader learns the present
+    /// state.
     fn start(&self) -> u64 {
         self.first + self.kept.iter().rposition(|event| matches!(event, Event::Connected { .. })).unwrap_or(0) as u64
     }

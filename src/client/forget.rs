@@ -1,4 +1,4 @@
-//! Deleting last values.
+//! The builder of a request to delete last values.
 
 use std::pin::Pin;
 

@@ -1,4 +1,4 @@
-//! The application's handle on a connection.
+//! The application's handle on a connection. It starts the driver, and makes the builders for each operation.
 
 use std::fmt;
 use std::ops::Deref;
@@ -51,7 +51,7 @@ impl Client {
         let tls = needs_tls.then(|| Connector::load(&options)).transpose()?;
         let trust = Trust::new(&options);
         if ServerUrl::parse_list(urls)?.iter().any(|server| server.is_udp) {
-            // A bad file should fail now, and not at each attempt.
+            // The files are loaded here so that a bad one fails at once, and not at each attempt to connect.
             trust.load(true)?;
         }
         let shared = Arc::new(Shared::new(Engine::new(now(), urls, options, u128::from_le_bytes(seed))?));
@@ -117,7 +117,7 @@ impl Client {
         Forget { client: self, kind: FilterKind::ChannelSet, filter: set }
     }
 
-    /// The durable subscriptions that there are.
+    /// Lists the durable subscriptions.
     pub async fn durables(&self) -> Result<Vec<Durable>, RequestError> {
         self.run(Errand::ListDurables).await
     }

@@ -1,4 +1,4 @@
-//! A received message.
+//! A received message, and the accessors for its parts.
 
 use std::fmt;
 
@@ -31,7 +31,7 @@ impl Message {
         Encoded::trusted(&self.encoded)
     }
 
-    /// The same message, with what its payload held.
+    /// Returns a copy of the message with another payload, such as the unscrambled one.
     pub(super) fn with_payload(&self, payload: &[u8]) -> Self {
         let mut encoded = Vec::with_capacity(self.encoded.len() - self.payload().len() + payload.len());
         Draft { payload, ..self.encoded().draft() }.encode(&mut encoded);
@@ -80,7 +80,7 @@ impl Message {
         self.encoded().reply()
     }
 
-    /// What its publisher chose, with the defaults of the broker's policies.
+    /// The choices that the publisher made, with the defaults of the broker's policies filled in.
     #[inline]
     pub fn choices(&self) -> Choices {
         self.encoded().choices()
@@ -103,7 +103,7 @@ impl Message {
         self.delivery.last_value.is_some()
     }
 
-    /// Which delivery of it this is, from 1.
+    /// The message's delivery count, which is 1 for the first delivery.
     pub fn deliveries(&self) -> u32 {
         self.delivery.to_settle.map_or(1 + u32::from(self.is_redelivery()), |(_, deliveries)| deliveries)
     }

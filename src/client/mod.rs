@@ -1,4 +1,4 @@
-//! The client: publish, subscribe and request, on tokio.
+//! The client, which publishes, subscribes and makes requests on tokio.
 //!
 //! ```no_run
 //! use corecast::client::Client;

@@ -50,7 +50,7 @@ impl Default for Options {
 impl Options {
     pub(super) const MAX_NAME_BYTES: usize = 255;
 
-    /// The defaults.
+    /// Makes the default settings.
     pub fn new() -> Self {
         Self::default()
     }
@@ -61,7 +61,7 @@ impl Options {
         self
     }
 
-    /// Asks for a heartbeat interval; three of silence end a connection. By default the broker chooses.
+    /// Asks for a heartbeat interval. Three intervals of silence end a connection. By default the broker chooses.
     pub fn heartbeat(mut self, interval: Duration) -> Self {
         self.heartbeat = Some(interval);
         self

@@ -1,4 +1,4 @@
-//! Publishing messages that must not be lost.
+//! Publishes persistent messages, which the broker acknowledges once they are on its disk.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -19,15 +19,16 @@ pub struct Persistent<'a> {
     id: Option<&'a str>,
 }
 
-/// The broker's word that a message is on its disk.
+/// The broker's confirmation that a message is on its disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stored {
-    /// How many durables, or for a queue message 1, keep it. With 0, only subscribers who were online have got it.
+    /// How many durables keep the message, or 1 for a queue message. With 0, only subscribers who were online have got
+    /// it.
     pub backlogs: u32,
     /// Whether it reached no subscriber, and neither a backlog nor a last value keeps it. So nobody will ever get it.
     ///
-    /// For a repeat, the broker does not know who got the first, and goes only by what keeps it.
+    /// For a repeated message the broker does not know who got the first copy, and goes only by what keeps it.
     pub is_unroutable: bool,
 }
 

@@ -1,4 +1,4 @@
-//! Publishing.
+//! The builder of a publish, and the future that waits for room in the send buffer.
 
 use std::fmt;
 use std::pin::Pin;
@@ -11,7 +11,7 @@ use super::{Choices, HeadersRef, Level, Persistent, PublishError};
 use crate::address::{Address, Channel, Subject, SubjectError};
 use crate::message::Draft;
 
-/// What can be published to: text, which is always a subject, or a [`Subject`], [`Channel`] or [`Address`].
+/// A value that can be published to: text, which is always a subject, or a [`Subject`], [`Channel`] or [`Address`].
 pub trait IntoAddress<'a> {
     /// Checks text against the subject rules.
     fn into_address(self) -> Result<Address<'a>, SubjectError>;
@@ -88,13 +88,13 @@ impl<'a> Publish<'a> {
         self.choose(|choices| Ok(choices.with_queue(true)))
     }
 
-    /// From 0 to 9, and 4 by default. Higher levels overtake lower ones wherever messages wait.
+    /// Sets the priority, from 0 to 9 and 4 by default. Higher levels overtake lower ones wherever messages wait.
     pub fn priority(self, level: u8) -> Self {
         self.choose(|choices| Ok(choices.with_priority(Level::new(level)?)))
     }
 
-    /// From 0 to 9. A level below 9 lets the broker shed the message for a subscriber who is too slow, the lowest
-    /// first. Without a level, the message waits for as long as the broker has memory.
+    /// Sets the QoS, from 0 to 9. A level below 9 lets the broker shed the message for a subscriber who is too slow,
+    /// the lowest level first. Without a level, the message waits for as long as the broker has memory.
     pub fn qos(self, level: u8) -> Self {
         self.choose(|choices| Ok(choices.with_qos(Level::new(level)?)))
     }
@@ -125,7 +125,7 @@ impl<'a> Publish<'a> {
         self.choose(|earlier| Ok(choices.or(earlier)))
     }
 
-    /// Has it synced to the broker's disk, and acknowledged. This comes after the other choices.
+    /// Has the broker sync the message to its disk and acknowledge it. Call this after the other choices.
     pub fn persistent(self) -> Persistent<'a> {
         Persistent::new(self)
     }

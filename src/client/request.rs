@@ -1,4 +1,4 @@
-//! Asking, and waiting for the answer.
+//! The builder of a request, and the future that waits for its answer.
 
 use std::future::poll_fn;
 use std::pin::Pin;

@@ -1,4 +1,4 @@
-//! Server URLs: `corecast[+tls|+ws|+wss|+udp]://[user:password@]host[:port]`, or a bare `host[:port]`.
+//! Parses server URLs, which are `corecast[+tls|+ws|+wss|+udp]://[user:password@]host[:port]` or a bare `host[:port]`.
 
 use std::fmt;
 
@@ -7,10 +7,10 @@ use url::{Host, ParseError, Url};
 
 use crate::wire::native::DEFAULT_PORT;
 
-/// Keeps HELLO within the size of a control frame.
+/// The longest user or password. The limit keeps HELLO within the size of a control frame.
 const MAX_CREDENTIAL_BYTES: usize = 1024;
 
-/// One broker's address, and who to be there. It is shown as `host:port`, never with the password.
+/// One broker's address, and the credentials for it. It is shown as `host:port`, never with the password.
 #[derive(Clone, PartialEq, Eq)]
 pub struct ServerUrl {
     /// A name or an IP address, without brackets.
@@ -19,9 +19,9 @@ pub struct ServerUrl {
     pub port: u16,
     /// Whether the scheme is `corecast+tls` or `corecast+wss`.
     pub is_tls: bool,
-    /// Whether it is `corecast+ws` or `corecast+wss`.
+    /// Whether the scheme is `corecast+ws` or `corecast+wss`.
     pub is_websocket: bool,
-    /// Whether it is `corecast+udp`.
+    /// Whether the scheme is `corecast+udp`.
     pub is_udp: bool,
     pub(super) user: Option<String>,
     pub(super) password: Option<String>,
@@ -33,7 +33,7 @@ pub struct ServerUrl {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{} {rule}", place.map_or("the server URL".into(), |place| format!("server URL {place}")))]
 pub struct UrlError {
-    /// Counted from 1, if there are several.
+    /// The URL's place in the list, counted from 1, if there are several.
     place: Option<usize>,
     rule: Rule,
 }

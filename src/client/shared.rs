@@ -1,4 +1,4 @@
-//! The engine behind a lock, and the tasks that wait on it.
+//! Shares the engine between the application's tasks and the driver. It owns the lock, and wakes the tasks that wait.
 
 use std::hash::Hash;
 use std::pin::Pin;
@@ -12,7 +12,7 @@ use super::engine::{Engine, Fault, Notice};
 use super::event::EventLog;
 use super::{Durable, Message, RequestError, StoreError, Stored, SubscribeError, SubscriptionId};
 
-/// What a client's handles and its driver have in common.
+/// The state that a client's handles and its driver share.
 pub(super) struct Shared {
     state: Mutex<State>,
     /// Tells the driver that the engine wants something new of it.
@@ -23,7 +23,7 @@ pub(super) struct State {
     pub engine: Engine,
     pub events: EventLog,
     pub event_readers: WaitList,
-    /// Those that wait for room in the send buffer.
+    /// The tasks that wait for room in the send buffer.
     pub publishers: WaitList,
     pub readers: HashMap<SubscriptionId, Waker>,
     pub subscribes: Promises<SubscriptionId, Result<(), SubscribeError>>,
@@ -53,10 +53,10 @@ impl Shared {
         Self { state: Mutex::new(state), work: Notify::new() }
     }
 
-    /// For what leaves the engine as it is.
+    /// Locks the state without waking anyone afterwards. Use [`Shared::update`] for a change that a task may wait for.
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, State> {
-        // Destructors come here too, and must not turn one panic into an abort.
+        // Poisoning is ignored, because destructors lock too and must not turn one panic into an abort.
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -128,7 +128,7 @@ impl State {
     }
 }
 
-/// Outcomes that tasks wait for. The engine gives each one in the end, at the latest when it closes.
+/// The results that tasks wait for, by key. The engine gives each in the end, at the latest when it closes.
 pub(super) struct Promises<K, T>(HashMap<K, oneshot::Sender<T>>);
 
 impl<K: Eq + Hash, T> Promises<K, T> {

@@ -1,4 +1,4 @@
-//! Subscribing, and reading what comes.
+//! The builder of a subscription, and the stream of its messages.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -22,15 +22,15 @@ pub struct SubscriptionId(pub(super) u32);
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Durable {
-    /// Its name.
+    /// The durable's name.
     pub name: String,
-    /// What it collects, with every wildcard shown.
+    /// The pattern that the durable collects, with every wildcard shown.
     pub pattern: String,
     /// How many messages wait for a subscriber.
     pub waiting: u64,
-    /// The bytes of their payloads.
+    /// The bytes of the waiting messages' payloads.
     pub waiting_bytes: u64,
-    /// How many are with subscribers.
+    /// How many messages have been delivered and are not yet settled.
     pub unsettled: u64,
 }
 
@@ -135,9 +135,9 @@ impl<'a> Subscribe<'a> {
         Self { manual_ack: true, ..self }
     }
 
-    /// How many messages from queues and durables may be unacknowledged: 1 to 65,535, and 1,024 by default.
+    /// Sets how many messages from queues and durables may be unacknowledged, from 1 to 65,535 and 1,024 by default.
     ///
-    /// More is faster. Fewer shares slow work more evenly.
+    /// A larger prefetch is faster, and a smaller one shares slow work more evenly.
     pub fn prefetch(self, messages: u32) -> Self {
         Self { prefetch: messages, ..self }
     }
@@ -154,7 +154,7 @@ impl<'a> Subscribe<'a> {
         let shared = self.client.shared.clone();
         let (id, confirmed) =
             shared.update(|state| state.engine.subscribe(interest).map(|id| (id, state.subscribes.make(id))))?;
-        // Made before the wait, so that cancelling the wait unsubscribes.
+        // The subscription is made before the wait, so that cancelling the wait drops it and unsubscribes.
         let subscription =
             Subscription { shared, id, manual_ack: self.manual_ack, has_in_hand: false, batch: Batch::default() };
         confirmed.await.map(|()| subscription)
@@ -179,7 +179,7 @@ pub struct Subscription {
     pub(super) shared: Arc<KeepOpen>,
     id: SubscriptionId,
     manual_ack: bool,
-    /// The last message that it gave is a queue message, to be acknowledged when the next is asked for.
+    /// Whether the last message that was returned is a queue message, to be acknowledged when the next is asked for.
     has_in_hand: bool,
     /// Messages are taken from the engine many at a time, so that most need no lock.
     batch: Batch,
@@ -208,9 +208,10 @@ impl Subscription {
         .await
     }
 
-    /// Says that one of its messages is done with. [`Client::flush`] waits until the broker has that on disk.
+    /// Acknowledges one of its messages. [`Client::flush`] waits until the broker has that on disk.
     ///
-    /// This and the next two do nothing for a message that is not from a queue or a durable, or has had a verdict.
+    /// Like [`retry`](Self::retry) and [`reject`](Self::reject), this does nothing for a message that is not from a
+    /// queue or a durable, or is already settled.
     #[inline]
     pub fn ack(&self, message: &Message) {
         self.settle(message, Verdict::Ack);
@@ -259,7 +260,7 @@ impl Subscription {
         self.shared.lock().engine.withhold_ack(self.id);
     }
 
-    /// Its name in the client's events.
+    /// The ID by which the client's events name this subscription.
     pub fn id(&self) -> SubscriptionId {
         self.id
     }

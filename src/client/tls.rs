@@ -1,4 +1,4 @@
-//! TLS for `corecast+tls://` servers, and what its failures mean.
+//! Opens TLS connections to `corecast+tls://` servers, and explains their failures.
 
 use std::io::{self, ErrorKind};
 
@@ -12,7 +12,7 @@ use super::engine::ServerUrl;
 use super::udp::Trust;
 use super::{Disconnect, Options, TlsError};
 
-/// rustls asks for 4 KiB at a time, and the buffer saves it most of those system calls.
+/// A TLS connection. rustls reads 4 KiB at a time, and the buffer saves most of those system calls.
 pub(super) type TlsStream = tokio_rustls::client::TlsStream<BufReader<TcpStream>>;
 
 pub(super) struct Connector(TlsConnector);
@@ -29,7 +29,7 @@ impl Connector {
     }
 }
 
-/// The cause and the remedy, if the error is one of TLS that has them.
+/// Returns the cause and the remedy of a TLS error, if it is one of those that have a known remedy.
 pub(crate) fn explain(error: &io::Error) -> Option<Disconnect> {
     let text = match error.get_ref()?.downcast_ref()? {
         Error::InvalidCertificate(why) => format!("the broker's certificate {}", explain_certificate(why)),
@@ -46,7 +46,8 @@ pub(crate) fn explain(error: &io::Error) -> Option<Disconnect> {
         ) => {
             format!("the broker refused the client certificate ({alert:?}); give a valid one that its client CA signed")
         }
-        // A broker that is full says so without TLS, so this may pass.
+        // This is not reported as a certificate error, because a full broker refuses without TLS, and may have room
+        // later.
         Error::InvalidMessage(InvalidMessage::InvalidContentType) => {
             let text = "the answer is not TLS: the broker has no [tls] settings, or too many connections".into();
             return Some(Disconnect::Io { kind: error.kind(), text });

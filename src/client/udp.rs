@@ -14,14 +14,15 @@ use super::{CloseReason, Disconnect, Fingerprint, Options, TlsError};
 use crate::transport::quic::{ALPN, End, Link, MAX_SEGMENTS, Pools, SOCKET_BYTES, WINDOW_BYTES, transport_config};
 use crate::transport::{pin, trust};
 
-/// A broker that has restarted can say so only in answer to a packet. This also keeps a NAT's mapping.
+/// How often an idle client sends a packet. A broker that has restarted can say so only in answer to one, and it also
+/// keeps a NAT's mapping alive.
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
-/// Room for a few packets, and for any datagram.
+/// The smallest receive window, which has room for a few packets and for any datagram.
 const MIN_WINDOW: u32 = 8 * 1024;
 /// The size of the buffer for [`Pipe::receive`]: the most that the kernel joins into one read.
 pub const PACKET_BYTES: usize = 64 * 1024;
 
-/// Whom a client trusts, and what it shows.
+/// The certificates that a client trusts, and the one that it shows.
 #[derive(Clone)]
 pub struct Trust {
     ca_file: Option<PathBuf>,
@@ -35,7 +36,8 @@ impl Trust {
         Self { ca_file: options.ca_file.clone(), fingerprint: options.fingerprint, identity }
     }
 
-    /// Unless told whom to trust, it takes any certificate from this machine, as plain TCP would need none.
+    /// Loads the TLS settings. With no CA or fingerprint, any certificate on a loopback address is trusted, since plain
+    /// TCP would need none there.
     pub fn load(&self, is_loopback: bool) -> Result<Arc<rustls::ClientConfig>, TlsError> {
         let identity = self.identity.as_ref().map(|(chain, key)| (chain.as_path(), key.as_path()));
         if self.fingerprint.is_some() || (is_loopback && self.ca_file.is_none()) {
@@ -45,7 +47,8 @@ impl Trust {
     }
 }
 
-/// Dropping it tells the broker, unless that packet is lost or held back by congestion.
+/// A QUIC connection and its socket. Dropping it tells the broker, unless that packet is lost or held back by
+/// congestion.
 pub struct Pipe {
     socket: UdpSocket,
     state: UdpSocketState,
@@ -53,7 +56,7 @@ pub struct Pipe {
     handle: ConnectionHandle,
     pub link: Link,
     packets: Vec<u8>,
-    /// Nothing listens at the broker's address any more.
+    /// The error to report once the system has said that nothing listens at the broker's address.
     refusal: Option<Disconnect>,
 }
 
@@ -68,12 +71,13 @@ impl Pipe {
     ) -> io::Result<Self> {
         let any = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
         let socket = UdpSocket::bind(SocketAddr::new(any, 0))?;
-        // A connected socket hears that a port is closed. Other systems refuse it a send that names its address.
+        // Only a connected socket is told that a port is closed. Systems other than Linux refuse it a send that names
+        // an address.
         if cfg!(target_os = "linux") {
             socket.connect(address)?;
         }
         let state = UdpSocketState::new((&socket).into())?;
-        // Smaller buffers only lose more in a burst.
+        // A failure is ignored, since smaller buffers only lose more packets in a burst.
         _ = state.set_recv_buffer_size((&socket).into(), SOCKET_BYTES);
         _ = state.set_send_buffer_size((&socket).into(), SOCKET_BYTES);
 
@@ -90,12 +94,12 @@ impl Pipe {
         Ok(Self { socket, state, endpoint, handle, link, packets: Vec::new(), refusal: None })
     }
 
-    /// To wait on.
+    /// The socket, for the caller to wait on.
     pub fn socket(&self) -> &UdpSocket {
         &self.socket
     }
 
-    /// Takes what has come, up to a limit. It fails only with `WouldBlock`, if there was nothing.
+    /// Reads the packets that have arrived, up to a limit. It fails only with `WouldBlock`, if there were none.
     pub fn receive(&mut self, now: Instant, buffer: &mut [u8]) -> io::Result<()> {
         for round in 0..32 {
             let mut meta = [RecvMeta::default()];
@@ -119,7 +123,8 @@ impl Pipe {
         }
     }
 
-    /// Acts on deadlines, and sends what there is. Call it after anything else, and at the time that it gives.
+    /// Acts on deadlines, and sends the packets that are ready. Call it after every other call, and at the time that it
+    /// returns.
     pub fn flush(&mut self, now: Instant) -> Option<Instant> {
         if self.link.deadline().is_some_and(|deadline| deadline <= now) {
             self.link.expire(now);
@@ -153,7 +158,7 @@ impl Pipe {
         }
     }
 
-    /// Whether the handshake is done, or why it never will be.
+    /// Returns whether the handshake is done, or the reason why it never will be.
     pub fn is_open(&self) -> Result<bool, Disconnect> {
         self.link.lost().map(explain).or_else(|| self.refusal.clone()).map_or(Ok(self.link.is_established()), Err)
     }
@@ -167,7 +172,7 @@ impl Pipe {
         self.link.poll();
     }
 
-    /// To QUIC, any other error is a lost packet.
+    /// Records a socket error that means a closed port. QUIC treats any other error as a lost packet.
     fn note(&mut self, error: io::Error) {
         if error.kind() == ErrorKind::ConnectionRefused {
             let text = "nothing listens for UDP there; the broker needs --udp".into();

@@ -12,7 +12,7 @@ use super::engine::ServerUrl;
 use super::{CloseReason, Disconnect};
 use crate::transport::websocket::{Dial, DialError, Ending, Frames, Role, TLS_REQUIRED};
 
-/// The most to copy and mask ahead of the socket.
+/// The most bytes that are copied and masked before the socket takes them.
 const FRAME_BYTES: usize = 128 * 1024;
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
@@ -22,7 +22,7 @@ impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for S {}
 pub(super) struct WebSocket {
     stream: Box<dyn Stream>,
     frames: Frames,
-    /// What came behind the handshake.
+    /// The bytes that arrived together with the end of the handshake.
     early: Vec<u8>,
     output: Vec<u8>,
     written: usize,
@@ -112,7 +112,7 @@ impl AsyncWrite for WebSocket {
     }
 }
 
-/// A demand for TLS, as the broker would have made it without WebSocket.
+/// Reports an HTTP refusal that demands TLS as the same error that the broker gives without WebSocket.
 pub(super) fn explain(error: &io::Error) -> Option<Disconnect> {
     let DialError::Refused { reason: text, .. } = error.get_ref()?.downcast_ref()? else { return None };
     (text == TLS_REQUIRED).then(|| Disconnect::Broker { reason: CloseReason::TLS_REQUIRED, text: text.clone() })

@@ -1,4 +1,4 @@
-//! Memory that is aligned for direct I/O.
+//! Buffers that are aligned for direct I/O, and the rounding of positions to whole blocks.
 
 use std::ops::{Deref, DerefMut};
 
@@ -16,7 +16,7 @@ pub fn round_down(position: u64) -> u64 {
 /// Bytes that start at a multiple of [`BLOCK`] in memory.
 #[derive(Default)]
 pub struct Blocks {
-    /// It never grows in place, since that could move it.
+    /// The vector never grows in place, since a reallocation could break the alignment.
     bytes: Vec<u8>,
     start: usize,
 }
@@ -36,7 +36,7 @@ impl Blocks {
         Self { bytes, start }
     }
 
-    /// The memory that it takes.
+    /// The memory that the buffer takes, in bytes.
     pub fn capacity(&self) -> usize {
         self.bytes.capacity()
     }

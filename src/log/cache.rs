@@ -1,4 +1,4 @@
-//! What was lately written or read, and what is wanted from the disk.
+//! Keeps the extents that were lately written or read in memory, within a limit. The fetcher decides what to read.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -6,14 +6,16 @@ use std::sync::Arc;
 use super::blocks::Blocks;
 
 pub struct Cache {
+    /// The extents by their first position, for look-ups.
     extents: BTreeMap<u64, Arc<Blocks>>,
-    /// Oldest first.
+    /// The extents that count against the limit, oldest first, which is the order of eviction.
     order: VecDeque<(u64, Arc<Blocks>)>,
     bytes: usize,
     limit: usize,
-    /// What the limit returns to when the memory budget allows.
+    /// The value that the limit returns to when the memory budget allows.
     configured_limit: usize,
-    /// The last job's reads stay until the next one's come, so that they are used however small the cache is.
+    /// The extents of the last read job. They stay until the next job's arrive, so that they can be used however small
+    /// the cache is.
     last_read: Vec<(u64, Arc<Blocks>)>,
 }
 
@@ -46,7 +48,8 @@ impl Cache {
         }
     }
 
-    /// No extent lies within another, so the one that starts last before a position reaches furthest.
+    /// Makes an extent findable. No indexed extent lies within another, so the one that starts last before a position
+    /// also reaches furthest.
     fn index(&mut self, position: u64, blocks: &Arc<Blocks>) {
         let end = position + blocks.len() as u64;
         if self.from(position).is_some_and(|known| known.len() > blocks.len()) {

@@ -1,4 +1,4 @@
-//! What the log needs of a file system.
+//! The file system calls that the log needs, as a trait, and their errors. `data_dir` and the simulator implement it.
 
 use std::io;
 
@@ -7,7 +7,7 @@ use std::io;
 /// Nothing is safe from a power cut until it is synced: contents and length by [`Disk::sync`], and names by
 /// [`Disk::sync_dir`]. Reads and writes are of whole blocks, in aligned memory.
 pub trait Disk: Send + Sync {
-    /// How to name a path to an operator.
+    /// Returns a path as an operator should see it in a message.
     fn show(&self, path: &str) -> String;
     fn free_space(&self) -> io::Result<u64>;
 
@@ -21,7 +21,7 @@ pub trait Disk: Send + Sync {
     /// Makes the file if need be, and sets aside its first `len` bytes, so that writing them needs no more space.
     fn allocate(&self, file: &str, len: u64) -> io::Result<()>;
     fn read(&self, file: &str, offset: u64, bytes: &mut [u8]) -> io::Result<()>;
-    /// For a small file of any length.
+    /// Reads a small file, whose length need not be whole blocks.
     fn read_whole(&self, file: &str) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; self.len(file)? as usize];
         self.read(file, 0, &mut bytes).map(|()| bytes)
@@ -44,7 +44,7 @@ pub enum DiskError {
     Damaged(Damage),
 }
 
-/// Something that was synced, and is not as it was.
+/// Data that was synced and has since been changed or lost.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{path} {what}")]
 pub struct Damage {
@@ -61,7 +61,7 @@ fn remedy(cause: &io::Error) -> &'static str {
 }
 
 impl dyn Disk + '_ {
-    /// Makes a call on `path`, and says what it was if it fails.
+    /// Makes a call on `path`, and names the action and the path in its error.
     pub fn attempt<T>(
         &self,
         action: &'static str,

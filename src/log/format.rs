@@ -1,4 +1,4 @@
-//! The log's bytes, as `docs/storage.md` specifies them.
+//! Encodes and checks the log's groups and records, as `docs/storage.md` specifies them. Record bodies are opaque here.
 //!
 //! ```text
 //! group:   "CCL" version u8 | CRC u32 | salt u64 | position u64 | synced u64 | length u32 | digest u32 | records
@@ -33,11 +33,11 @@ impl Place {
 pub struct Group {
     pub salt: u64,
     pub position: u64,
-    /// All before this position was synced when the group was written.
+    /// Everything before this position was synced when the group was written.
     pub synced: u64,
-    /// With the head, and without padding.
+    /// The group's size, including its head and excluding its padding.
     pub len: u32,
-    /// Ties the records to this head, and not to one that was torn at the same position.
+    /// A digest of the records' CRCs. It ties them to this head, and not to an earlier, torn one at the same position.
     pub digest: u32,
 }
 
@@ -61,7 +61,7 @@ impl Group {
         head
     }
 
-    /// Reads a head of any log that was written for `position`.
+    /// Reads a group's head that was written for `position`. The caller must check that the salt is its log's.
     pub fn decode(bytes: &[u8], position: u64) -> Option<Self> {
         let mut reader = Reader::new(bytes.strip_prefix(&MAGIC)?.get(4..)?);
         let (salt, _, synced) = (reader.u64()?, reader.u64()?, reader.u64()?);

@@ -1,4 +1,4 @@
-//! The blocking work that a log hands to other threads, and what comes back.
+//! The blocking work that a log hands to other threads, and the results that come back. The shard owns those threads.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,7 +14,8 @@ pub struct Job {
 }
 
 pub(super) enum Work {
-    /// `zeros` bytes are cleared behind the blocks. With `sync_from`, all from there on is synced afterwards.
+    /// Writes the blocks and then `zeros` zero bytes. With `sync_from`, everything from that position on is then
+    /// synced.
     Write {
         position: u64,
         blocks: Arc<Blocks>,
@@ -26,9 +27,9 @@ pub(super) enum Work {
         old: Manifest,
         new: Manifest,
     },
-    /// Marks a clean stop.
+    /// Saves the manifest of a clean stop.
     Close(Manifest),
-    /// A record that was read back is not what was written.
+    /// Fails with an error, because a record that was read back is not what was written.
     Fail {
         position: u64,
     },
@@ -64,7 +65,8 @@ impl Job {
         matches!(self.work, Work::Write { sync_from: Some(_), .. })
     }
 
-    /// After an error the log must not be used again: a sync that has failed once cannot be believed on a retry.
+    /// Does the work. After an error the log must not be used again, since a sync that has failed once may falsely
+    /// succeed on a retry.
     pub fn run(self, disk: &dyn Disk) -> Result<Done, DiskError> {
         let segments = &self.segments;
         Ok(Done(match self.work {

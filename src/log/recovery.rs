@@ -1,4 +1,4 @@
-//! Reading a log through at start, and telling a torn write from damage.
+//! Scans a log at start, and tells a torn write from damage. The caller interprets the records that are found.
 //!
 //! The log ends at the first group that is not whole. If the manifest or a later group says that this one was synced,
 //! it is damage. Otherwise it was never acknowledged, and is cut off.
@@ -14,15 +14,16 @@ use super::format::{self, GROUP_HEAD, Group, Place, RECORD_HEAD};
 use super::segments::{Manifest, Segments};
 use super::window::{Files, Window};
 
-/// In damaged bytes, only records up to this size are searched for, since trying one costs its CRC.
+/// In damaged bytes, only records up to this size are searched for, since each attempt costs a CRC of that size.
 const SEARCHED_RECORD: usize = 64 * 1024;
-/// How far past damage to search for records. No group holds more, beside one large record.
+/// How far past damage to search for records. No group is larger, except by one large record.
 const SEARCHED_BYTES: u64 = 2 * 1024 * 1024;
 
+/// Something that a scan has found, for its visitor.
 pub enum Found<'a> {
     Group(u64),
     Record(Place, &'a [u8]),
-    /// The scan goes on past it, with the records that are whole, unless the visitor fails.
+    /// Bytes that were synced are damaged. Unless the visitor fails, the scan goes on with the records that are whole.
     Damage(Damage),
 }
 
@@ -30,13 +31,13 @@ pub enum Found<'a> {
 pub struct Ending {
     pub position: u64,
     pub manifest: Manifest,
-    /// All before this is known to have been synced.
+    /// Everything before this position is known to have been synced.
     synced: u64,
-    /// The heads of groups that were never synced.
+    /// The positions of the groups that were never synced.
     pub torn: Vec<u64>,
 }
 
-/// A log's files, before it is in use.
+/// A log's files while they are being recovered, before the log is in use.
 pub struct Recovery<'a> {
     disk: &'a dyn Disk,
     pub segments: Segments,
@@ -54,7 +55,7 @@ impl<'a> Recovery<'a> {
         Ok(Self { disk, segments, manifest, lengths })
     }
 
-    /// Works out what a lost manifest said from the segments themselves; `None` if they hold nothing.
+    /// Reconstructs a lost manifest from the segments themselves. Returns `None` if they hold no group.
     pub fn without_manifest(disk: &'a dyn Disk, dir: &str, shard: usize) -> Result<Option<Self>, DiskError> {
         let mut recovery = Self::new(disk, dir, shard, Manifest::EMPTY)?;
         let size = recovery.lengths.values().fold(BLOCK as u64, |size, len| size.max(len.next_power_of_two()));
@@ -67,7 +68,7 @@ impl<'a> Recovery<'a> {
         }))
     }
 
-    /// Shows `visit` all that the log holds, in order. Nothing is changed.
+    /// Shows `visit` everything that the log holds, in order, and changes no file.
     pub fn scan(&self, visit: &mut Visit<'_>) -> Result<Ending, DiskError> {
         self.with_window(|window| {
             let (mut position, mut known, mut heads) = (self.manifest.start, self.manifest.start, None);
@@ -98,10 +99,10 @@ impl<'a> Recovery<'a> {
         })
     }
 
-    /// Makes a log that was scanned without damage fit for writing, and all that was found in it safe.
+    /// Makes a log that was scanned without damage ready for writing: syncs what was found, and erases torn groups.
     pub fn settle(&mut self, ending: &mut Ending) -> Result<(), DiskError> {
         let Self { disk, segments, .. } = &*self;
-        // After kill -9 the last writes may be whole in memory only.
+        // After kill -9, the last writes may be whole only in the page cache.
         segments.sync(*disk, ending.synced..ending.position)?;
         for &head in &ending.torn {
             segments.write(*disk, head, &Blocks::zeroed(BLOCK))?;
@@ -111,7 +112,7 @@ impl<'a> Recovery<'a> {
             let Damage { path, what } = segments.damage(*disk, ending.position, "ends in an unfinished write");
             warn!("{path} {what}, which was never acknowledged and is cut off");
         }
-        // Empty segments that have lost their length or their name are made again, here or later.
+        // Empty segments that have lost their length or their name are allocated again, here or by the next resize.
         if let Some(short) = self.missing_from(ending.position) {
             ending.manifest.end = ending.position.max(short - short % segments.size).next_multiple_of(segments.size);
             if short < ending.manifest.end {
@@ -121,15 +122,16 @@ impl<'a> Recovery<'a> {
             }
         }
         ending.manifest.synced = ending.position;
-        // This also makes safe what was read of the manifest, before files go on the strength of it.
+        // Saving also syncs the manifest that was read, which must be durable before files are renamed or removed on
+        // its word.
         segments.save(*disk, &ending.manifest)?;
         self.use_leftovers(&mut ending.manifest)?;
         *self = Self::new(*disk, &segments.dir, segments.shard, ending.manifest)?;
         Ok(())
     }
 
-    /// Files outside the manifest were on their way to its end. On a full disk they are the log's reserve, and could
-    /// not be had again if they were removed.
+    /// Adds the segment files that a crash has left outside the manifest to the log's end. On a full disk they are the
+    /// log's reserve, and could not be allocated again if they were removed.
     fn use_leftovers(&self, manifest: &mut Manifest) -> Result<(), DiskError> {
         let (disk, segments, old_end) = (self.disk, &self.segments, manifest.end);
         let (after, before) =
@@ -169,7 +171,7 @@ impl<'a> Recovery<'a> {
         })
     }
 
-    /// What is wrong with the files where the log seems to end, which no power cut explains.
+    /// Describes a fault in the files, at the position where the log seems to end, that no power cut could have caused.
     fn fault_at(&self, position: u64, head: Option<&Group>) -> Option<Damage> {
         let reach = head.filter(|head| head.position == position).map_or(position + 1, Group::end);
         if let Some(missing) = self.missing_from(position).filter(|&missing| missing < reach) {
@@ -268,7 +270,7 @@ impl<'a> Recovery<'a> {
         damage.what += &format!(", which costs up to {} bytes of the log", (to - from).saturating_sub(saved));
         visit(Found::Damage(damage))?;
         for place in whole {
-            // A record's own segment may have no group that was found.
+            // The record's segment may have no whole group, so the record stands in for one.
             visit(Found::Group(place.position))?;
             visit(Found::Record(place, &bytes[(place.position - from) as usize..][RECORD_HEAD..place.size as usize]))?;
         }

@@ -1,4 +1,4 @@
-//! A small file that is updated in place, so that it needs no space on a full disk.
+//! A register is a small file that is updated in place, so that it needs no free space on a full disk.
 //!
 //! ```text
 //! CRC32C in hex, LF | TOML | zeros        twice; each half is whole blocks
@@ -13,9 +13,9 @@ use serde::de::DeserializeOwned;
 use super::blocks::{BLOCK, Blocks};
 use super::disk::{Disk, DiskError};
 
-/// More than any register needs, and the most that is read of a file that is none.
+/// The largest file that is read as a register. No real one comes near it.
 const MAX_BYTES: u64 = 64 * 1024 * 1024;
-/// Room for the numbers in a register to grow.
+/// Spare bytes in each half, so that the numbers in a register can grow.
 const SLACK: usize = 256;
 
 fn encode(value: &impl Serialize) -> String {
@@ -51,12 +51,12 @@ pub fn create(disk: &dyn Disk, file: &str, value: &impl Serialize) -> Result<(),
     disk.attempt("rename", &draft, |disk, draft| disk.rename(draft, file))
 }
 
-/// Only numbers may differ from what the register was made with.
+/// Updates a register in place. Only numbers may differ from the value that it was created with, so that it still fits.
 pub fn update(disk: &dyn Disk, file: &str, value: &impl Serialize) -> Result<(), DiskError> {
     let (text, len) = (encode(value), disk.attempt("read", file, Disk::len)?);
     let mut half = Blocks::zeroed(len as usize / 2);
     disk.attempt("read", file, |disk, file| disk.read(file, 0, &mut half))?;
-    // The half that counts is written last if it is the only whole one.
+    // One whole half must exist at every moment, so the first half is written last if it is whole.
     let order = if decode::<toml::Table>(&half).is_some() { [len / 2, 0] } else { [0, len / 2] };
     half.fill(0);
     half[..text.len()].copy_from_slice(text.as_bytes());

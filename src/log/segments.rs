@@ -1,4 +1,5 @@
-//! A log's files: a manifest, and numbered segments of one size that together hold one long run of bytes.
+//! Reads, writes and resizes a log's files: a manifest, and numbered segments of one size that together hold one long
+//! run of bytes. Every call blocks, and the log decides when to make it.
 
 use std::io;
 use std::ops::Range;
@@ -9,25 +10,26 @@ use super::blocks::{BLOCK, Blocks};
 use super::disk::{Damage, Disk, DiskError};
 use super::register;
 
-/// Which part of the run is the log.
+/// Says which part of that run of bytes belongs to the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
-    /// Random, and below 2^63.
+    /// A random number below 2^63. Every checksum covers it, so that no block of another log passes as one of this log.
     pub salt: u64,
     pub segment_size: u64,
-    /// The first group.
+    /// The position of the first group.
     pub start: u64,
-    /// All before this was synced. After a clean stop that is everything.
+    /// Everything before this position was synced. After a clean stop, that is the whole log.
     pub synced: u64,
     /// The end of the last segment, which may still be empty.
     pub end: u64,
 }
 
 impl Manifest {
-    /// Of a log that has no segments.
+    /// The manifest of a log that has no segments.
     pub const EMPTY: Self = Self { salt: 0, segment_size: BLOCK as u64, start: 0, synced: 0, end: 0 };
 }
 
+/// The names and the size of one shard's segment files.
 #[derive(Clone, Debug)]
 pub struct Segments {
     pub dir: String,
@@ -35,10 +37,10 @@ pub struct Segments {
     pub size: u64,
 }
 
-/// What came of [`Segments::resize`].
+/// The result of [`Segments::resize`].
 pub struct Resized {
     pub manifest: Manifest,
-    /// Why it ends sooner than was asked.
+    /// The error with which the disk refused a segment, if the log ends sooner than was asked.
     pub refusal: Option<io::Error>,
 }
 
@@ -57,7 +59,7 @@ impl Segments {
         shard.parse().ok().zip(number.parse().ok())
     }
 
-    /// The numbers of the files that there are, in order.
+    /// Returns the numbers of the segment files that exist, in order.
     pub fn list(&self, disk: &dyn Disk) -> Result<Vec<u64>, DiskError> {
         let names = disk.attempt("list", &self.dir, Disk::list)?;
         let own = names.iter().filter_map(|name| Self::parse_name(name)).filter(|&(shard, _)| shard == self.shard);
@@ -70,7 +72,8 @@ impl Segments {
         disk.damage(&self.path(position / self.size), format!("{what} at offset {}", position % self.size))
     }
 
-    /// Cuts a range of positions at the ends of segments: each piece's file, offset, and place within the range.
+    /// Splits a range of positions at the ends of segments. Yields each piece's file, its offset there, and its place
+    /// within the range.
     fn pieces(&self, range: Range<u64>) -> impl Iterator<Item = (String, u64, Range<usize>)> {
         let end = if range.is_empty() { 0 } else { range.end.div_ceil(self.size) };
         (range.start / self.size..end).map(move |number| {
@@ -110,9 +113,10 @@ impl Segments {
         register::update(disk, &Self::manifest_path(&self.dir, self.shard), manifest)
     }
 
-    /// Moves the log's start and end. The manifest names a file only while that is whole, and safe under its name.
+    /// Moves the log's start and end. The manifest names a file only while that file is whole and its name is synced.
     ///
-    /// Files that leave become the new ones. That needs no free space, and writing over old blocks syncs faster.
+    /// Files that leave the log are renamed to become its new segments. That needs no free space, and overwriting old
+    /// blocks syncs faster.
     pub fn resize(&self, disk: &dyn Disk, old: Manifest, new: Manifest) -> Result<Resized, DiskError> {
         let mut manifest = Manifest { end: old.end.min(new.end), ..new };
         let numbers = |from: u64, to: u64| from / self.size..to / self.size;

@@ -1,4 +1,5 @@
-//! How much of each segment is still needed, and how much room is set aside beyond the tail.
+//! Counts the live bytes of each segment, and says how much room must be reserved behind the tail. The resizer acts on
+//! that.
 //!
 //! ```text
 //! start                          tail                                          end
@@ -24,18 +25,18 @@ const MAX_AHEAD: u64 = 4;
 struct Usage {
     /// The bytes of the live records that start in the segment.
     live: u64,
-    /// The largest that has been live since there were none.
+    /// The size of the largest record that has been live since the segment last had none.
     largest: u32,
     first_group: Option<u64>,
 }
 
 pub struct Space {
     pub manifest: Manifest,
-    /// From the segment of the manifest's start on.
+    /// The usage of each segment, beginning with the one that holds the manifest's start.
     usage: VecDeque<Usage>,
     pub live: u64,
     largest: u64,
-    /// The size of a checkpoint, which must be written before the last one can go.
+    /// The size of a checkpoint. A new one must be written before the last one can be deleted.
     pub checkpoint: u64,
 }
 
@@ -82,13 +83,14 @@ impl Space {
         }
     }
 
-    /// The first group of each segment that has one, from the segment of `position` on, and whether it is needed.
+    /// Yields the first group of each segment that has one, from the segment of `position` on, and whether that segment
+    /// has live records.
     pub fn groups_from(&self, position: u64) -> impl Iterator<Item = (u64, bool)> {
         let usage = self.usage.range(self.index(position).min(self.usage.len())..);
         usage.filter_map(|usage| Some((usage.first_group?, usage.live > 0)))
     }
 
-    /// Takes the manifest that is now on disk.
+    /// Adopts the manifest that is now on disk, and forgets the segments before its start.
     pub fn resized(&mut self, manifest: Manifest) {
         assert!(manifest.start >= self.manifest.start, "the log's start only moves forward");
         assert!(manifest.end >= self.manifest.end, "room that was reserved has been taken away");
@@ -112,7 +114,7 @@ impl Space {
         tail + size + FRAMING
     }
 
-    /// The same for bookkeeping, which leaves room to copy one segment.
+    /// Where the log must end for `size` bytes of bookkeeping to fit, and to leave room for copying one segment.
     #[inline]
     pub fn end_for_bookkeeping(&self, tail: u64, size: u64) -> u64 {
         self.end_for_copy(tail, size) + self.checkpoint + self.segment_copy().min(2 * self.live)
@@ -124,7 +126,8 @@ impl Space {
         self.manifest.segment_size * 3 / 2 + self.largest
     }
 
-    /// The same for a publish. It leaves bookkeeping more room in a long log, where copying takes longer to gain any.
+    /// Where the log must end for a publish of `size` bytes to fit, and to leave room for bookkeeping and copying. A
+    /// long log reserves more for bookkeeping, since copying takes longer to free space there.
     #[inline]
     pub fn end_for_publish(&self, tail: u64, size: u64) -> u64 {
         let bookkeeping = (self.manifest.segment_size / 2).max((tail - self.manifest.start) / 128);
@@ -132,7 +135,7 @@ impl Space {
         self.end_for_copy(tail, size) + copying + bookkeeping
     }
 
-    /// How much room to prepare for publishes: more for a log that has shown that it grows.
+    /// How much room to allocate ahead for publishes. A log that has grown more gets more.
     pub fn ahead(&self, tail: u64) -> u64 {
         let size = self.manifest.segment_size;
         (tail - self.manifest.start).clamp(size / 2, MAX_AHEAD * size)

@@ -1,4 +1,4 @@
-//! The records that gather for the next write.
+//! Gathers records into groups for the next write. The writer decides when that write starts.
 
 use std::mem;
 
@@ -8,7 +8,8 @@ use super::format::{self, GROUP_HEAD, Group, Place, RECORD_HEAD};
 /// Recovery holds a whole group in memory, and repair loses less in a small one.
 const GROUP_BYTES: u32 = 1024 * 1024;
 
-/// All of a group's records start in the segment where it does, so a log can be cut at any segment's first group.
+/// The groups that are not yet being written. All of a group's records start in the same segment as the group, so a log
+/// can be cut at any segment's first group.
 pub struct Tail {
     salt: u64,
     segment_size: u64,
@@ -32,7 +33,7 @@ impl Tail {
         self.position + self.blocks.len() as u64
     }
 
-    /// Appends a record made of `parts`. Gives its place, and the position of its group.
+    /// Appends a record made of `parts`. Returns its place, and the position of its group.
     #[inline]
     pub fn append(&mut self, parts: &[&[u8]]) -> (Place, u64) {
         let size = RECORD_HEAD + parts.iter().map(|part| part.len()).sum::<usize>();
@@ -56,7 +57,7 @@ impl Tail {
         (Place { position, size: size as u32 }, group.position)
     }
 
-    /// Gives the new group's position.
+    /// Starts a group on a fresh block, and returns its position.
     pub fn start_group(&mut self) -> u64 {
         if self.blocks.capacity() == 0 {
             self.blocks = Blocks::with_capacity(self.usual_len);
@@ -69,7 +70,7 @@ impl Tail {
         position
     }
 
-    /// Gives the blocks to write at the old [`Tail::position`].
+    /// Fills in the groups' heads, and returns the blocks to write at what was [`Tail::position`] before this call.
     pub fn take(&mut self, synced: u64) -> Blocks {
         self.blocks.pad();
         for group in self.groups.drain(..) {

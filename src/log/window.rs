@@ -1,4 +1,4 @@
-//! Reads through a log's files from start to end, on a second thread that stays ahead.
+//! Reads a log's files from start to end for recovery, with threads that read ahead. It does not interpret the bytes.
 
 use std::collections::BTreeMap;
 use std::mem;
@@ -16,15 +16,15 @@ const DEPTH: u64 = 3;
 
 type Chunk = Result<Blocks, DiskError>;
 
-/// What is missing from the files reads as zeros.
+/// A reader of ranges of the log. Bytes that are missing from the files read as zeros.
 pub struct Window<'scope, 'env> {
     files: Files<'env>,
     scope: &'scope Scope<'scope, 'env>,
-    /// The chunk at hand, by its number.
+    /// The chunk that is being read from, with its number.
     current: Option<(u64, Blocks)>,
     coming: BTreeMap<u64, ScopedJoinHandle<'scope, Chunk>>,
     spare: Blocks,
-    /// A range that spans chunks.
+    /// A copy of the last range that spanned chunks.
     joined: Vec<u8>,
 }
 
@@ -32,7 +32,7 @@ pub struct Window<'scope, 'env> {
 pub struct Files<'a> {
     pub disk: &'a dyn Disk,
     pub segments: &'a Segments,
-    /// The length of each segment that there is.
+    /// The length of each segment file that exists, by its number.
     pub lengths: &'a BTreeMap<u64, u64>,
 }
 
@@ -41,7 +41,7 @@ impl Files<'_> {
         CHUNK.min(self.segments.size)
     }
 
-    /// How much of a chunk there is.
+    /// How many bytes of a chunk exist in the files.
     fn present(&self, chunk: u64) -> usize {
         let (position, size) = (chunk * self.chunk_size(), self.segments.size);
         let len = self.lengths.get(&(position / size)).map_or(0, |&len| round_down(len));
@@ -84,7 +84,7 @@ impl<'scope, 'env> Window<'scope, 'env> {
         }
         if self.current.is_none() {
             let files = self.files;
-            // Small segments are not worth a thread.
+            // Only full-sized chunks are read ahead, since smaller ones are not worth a thread.
             for later in (chunk + 1..=chunk + DEPTH).filter(|&later| files.present(later) as u64 == CHUNK) {
                 self.coming.entry(later).or_insert_with(|| {
                     let spare = mem::take(&mut self.spare);

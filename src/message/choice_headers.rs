@@ -1,4 +1,5 @@
-//! A publisher's choices as headers, such as `Corecast-Priority: 9`.
+//! Converts a publisher's choices to and from headers such as `Corecast-Priority: 9`, for protocols that have no field
+//! for them.
 
 use std::time::Duration;
 
@@ -16,7 +17,7 @@ pub struct BadChoice {
     expected: &'static str,
 }
 
-/// Adds a header to `choices` if it is one of them, in any letter case. Says whether it was.
+/// Adds a header to `choices` if it names a choice, in any letter case. Returns whether it did.
 #[inline]
 pub fn read(name: &[u8], value: &[u8], choices: &mut Choices) -> Result<bool, BadChoice> {
     let Some((_, choice)) =
@@ -47,7 +48,7 @@ pub fn read(name: &[u8], value: &[u8], choices: &mut Choices) -> Result<bool, Ba
     Ok(true)
 }
 
-/// The headers for the choices that differ from the defaults. `ttl` is room for that one's text.
+/// Returns the headers for the choices that differ from the defaults. `ttl` is a buffer for the text of the TTL header.
 pub fn headers(choices: Choices, ttl: &mut String) -> impl Iterator<Item = (&str, &[u8])> {
     const DIGITS: &[u8; 10] = b"0123456789";
     let switch = |on: bool| on.then_some(&b"true"[..]);

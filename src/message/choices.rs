@@ -1,4 +1,4 @@
-//! What a publisher chooses for a message.
+//! The delivery options that a publisher chooses for a message, packed into eight bytes. The broker acts on them.
 //!
 //! ```text
 //! switches u8 | levels u8 | TTL in milliseconds u48
@@ -25,15 +25,15 @@ pub struct LevelError;
 impl Level {
     /// The level of a message that has none chosen.
     pub const DEFAULT: Self = Self(4);
-    /// The highest.
+    /// The highest level, which is 9.
     pub const MAX: Self = Self(9);
 
-    /// Checks a number.
+    /// Makes a level from a number, which must be from 0 to 9.
     pub fn new(level: u8) -> Result<Self, LevelError> {
         if level <= Self::MAX.0 { Ok(Self(level)) } else { Err(LevelError) }
     }
 
-    /// The number.
+    /// The level as a number from 0 to 9.
     #[inline]
     pub fn get(self) -> u8 {
         self.0
@@ -120,7 +120,8 @@ impl Choices {
         self.get(LATEST) == 2
     }
 
-    /// Lower levels are shed first from a full outbox. A message with none chosen shows the default, and is not shed.
+    /// The QoS. Lower levels are shed first from a full outbox. A message with none chosen shows the default, and is
+    /// not shed.
     #[inline]
     pub fn qos(self) -> Level {
         self.level(QOS)
@@ -138,7 +139,7 @@ impl Choices {
         self.chosen_qos().is_some_and(|qos| qos < Level::MAX) && !self.is_latest() && !self.is_persistent()
     }
 
-    /// Higher levels overtake lower ones wherever messages wait.
+    /// The priority. Higher levels overtake lower ones wherever messages wait.
     #[inline]
     pub fn priority(self) -> Level {
         self.level(PRIORITY)
@@ -186,12 +187,12 @@ impl Choices {
         self.set(TTL, ttl.as_millis().clamp(1, (mask(TTL) >> TTL.0).into()) as u64)
     }
 
-    /// Makes `choose` if there is a value for it.
+    /// Applies `choose` if there is a value for it, and otherwise changes nothing.
     pub fn maybe<T>(self, choose: fn(Self, T) -> Self, value: Option<T>) -> Self {
         value.map_or(self, |value| choose(self, value))
     }
 
-    /// Takes what is left open here from `defaults`.
+    /// Fills in each choice that is left open here from `defaults`.
     #[inline]
     pub fn or(self, defaults: Self) -> Self {
         let open = [QUEUE, PERSISTENT, LATEST, QOS, PRIORITY, TTL].into_iter().filter(|&field| self.get(field) == 0);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// Names a connection. No other has had it in the broker's data directory.
+/// Identifies a connection. No other connection to a broker with the same data directory has had the same ID.
 ///
 /// It is shown as `boot-serial`: the broker's start, counted from 1, and a number unique within that run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

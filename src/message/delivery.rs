@@ -1,18 +1,20 @@
-//! What clients and the broker say of messages that must not be lost, whatever the protocol.
+//! The terms of reliable delivery that the client and the broker share, whatever the protocol: identities, delivery
+//! counts and acknowledgements.
 
 /// How far a publish's sequence number may be ahead of the lowest that has no answer yet.
 pub const MAX_UNANSWERED: u64 = 65_536;
 /// The most messages that a subscription may have unsettled.
 pub const MAX_PREFETCH: u32 = 65_535;
 
-/// Random, and the same through all of one client's connections.
+/// A random ID that a client keeps through all its connections, so that the broker can recognise a repeated publish.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ClientId(pub [u8; 16]);
 
+/// Identifies one connection of a client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Identity {
     pub client: ClientId,
-    /// Rises with each of its connections.
+    /// A number that rises with each of the client's connections, so that a newer one can be told from an older.
     pub epoch: u32,
 }
 
@@ -20,22 +22,22 @@ pub struct Identity {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Delivery {
     pub redelivered: bool,
-    /// If the receiver must settle it: its ID, and which delivery this is.
+    /// The message's ID and its delivery count, if the receiver must settle it.
     pub to_settle: Option<(u64, u32)>,
-    /// If it is a last value: whether it is the final one of its subscription's.
+    /// If the message is a last value, this says whether it is the final one for its subscription.
     pub last_value: Option<bool>,
 }
 
-/// What a receiver says of a message from a backlog.
+/// The disposition that a receiver gives a message from a backlog.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// It is done with.
+    /// The message has been processed.
     Ack = 0,
-    /// It failed, and is to be delivered again.
+    /// Processing has failed, and the message is to be delivered again.
     Retry = 1,
-    /// It can never succeed, and is a dead letter.
+    /// Processing can never succeed, and the message becomes a dead letter.
     Reject = 2,
-    /// Nobody has looked at it, so this delivery does not count.
+    /// The application has not seen the message, so this delivery does not count.
     Unseen = 3,
 }
 

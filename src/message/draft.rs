@@ -61,7 +61,8 @@ impl<'a> Draft<'a> {
             || self.reply.is_some_and(Subject::is_long)
     }
 
-    /// The headers with the whole subjects come first. Any of its own for which they leave no room is left out.
+    /// Encodes a draft with shortened subjects. The headers with the whole subjects come first, and any of the draft's
+    /// own headers that no longer fits is left out.
     #[cold]
     #[inline(never)]
     fn encode_shortened<'o>(self, out: &'o mut Vec<u8>) -> Message<'o> {
@@ -81,7 +82,7 @@ impl<'a> Draft<'a> {
 }
 
 impl<'a> Message<'a> {
-    /// The parts, to encode again with changes.
+    /// Returns the message's parts, so that it can be encoded again with changes.
     pub fn draft(self) -> Draft<'a> {
         let (address, choices) = (self.address(), self.choices());
         Draft { address, choices, reply: self.reply(), headers: self.headers(), payload: self.payload() }

@@ -1,4 +1,4 @@
-//! A message's headers: an ordered list of `name length u8 | name | value length u16 | value`.
+//! Builds, checks and reads a message's headers. Each is encoded as `name length u8 | name | value length u16 | value`.
 //!
 //! The rules keep every header safe to write out in a text protocol.
 
@@ -109,7 +109,7 @@ impl<'a> HeadersRef<'a> {
         self.0
     }
 
-    /// Whether there are none.
+    /// Whether there are no headers.
     #[inline]
     pub fn is_empty(self) -> bool {
         self.0.is_empty()

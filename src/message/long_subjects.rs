@@ -1,7 +1,7 @@
-//! How a message holds a subject that is longer than its field, which only a NATS client can make.
+//! Shortens a subject that is longer than a message's field for it. Only a NATS client can publish such a subject.
 //!
-//! The field has the subject's start, `%~` and a hash, and a header has the whole. Matching, rights and backlogs go by
-//! the whole, and the shortened form is only what native and AMQP subscribers see first.
+//! The field holds the subject's start, `%~` and a hash, and a header holds the whole subject. Matching, rights and
+//! backlogs use the whole subject. Only native and AMQP subscribers see the shortened form.
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -12,10 +12,11 @@ pub const SUBJECT_HEADER: &str = "Corecast-Subject";
 /// The header in which a message has the whole of its shortened reply address.
 pub const REPLY_HEADER: &str = "Corecast-Reply-To";
 
-/// No escape starts like this, so no other subject looks shortened.
+/// The mark that precedes the hash. No escape starts like this, so no other subject looks shortened.
 const MARK: &str = "%~";
 const END_BYTES: usize = MARK.len() + 16;
-/// The start is cut ahead of a character or an escape, either of which leaves out at most 3 more bytes.
+/// The least length of a shortened subject. The cut never splits a character or an escape, which drops at most 3 more
+/// bytes.
 const SHORTEST: usize = Subject::MAX_BYTES - 3;
 
 pub(super) fn shorten(whole: Subject<'_>) -> String {
@@ -30,7 +31,7 @@ pub(super) fn is_shortened(field: &[u8]) -> bool {
     field.len() >= SHORTEST && field[field.len() - END_BYTES..].starts_with(MARK.as_bytes())
 }
 
-/// Checks a subject as a subscriber gets it: perhaps escaped, and perhaps shortened. Gives the whole of it.
+/// Checks a subject as a subscriber gets it, which may be escaped or shortened, and returns the whole subject.
 ///
 /// `header` gives the value of [`SUBJECT_HEADER`], or for a reply address that of [`REPLY_HEADER`].
 pub fn read_subject<'a>(

@@ -1,4 +1,5 @@
-//! A message, in the one encoding that it has on the native wire, between shards and in queues.
+//! A message, in the one encoding that it has on the native wire, between shards and in queues. This module builds,
+//! checks and reads that encoding, and leaves frames to `wire`.
 //!
 //! ```text
 //! flags u8 | address length u8 | address | [choices] | [reply length u8 | reply] | [headers length u16 | headers]
@@ -44,7 +45,7 @@ const HEADERS: u8 = 0x04;
 const CHOICES: u8 = 0x08;
 const NOTES: u8 = 0x40;
 const ENVELOPE: u8 = 0x80;
-/// Those that a client may set.
+/// The flags that a client may set.
 const KNOWN_FLAGS: u8 = CHANNEL | REPLY | HEADERS | CHOICES;
 
 /// The header in which a publisher gives a persistent message an ID of its own.
@@ -199,7 +200,7 @@ impl<'a> Message<'a> {
         HeadersRef::trusted(if self.0[0] & HEADERS == 0 { &[] } else { self.parts().headers })
     }
 
-    /// The ID that its publisher gave it, also in the header that JetStream's clients use.
+    /// The ID that the publisher gave the message, in [`ID_HEADER`] or in the header that JetStream's clients use.
     #[inline]
     pub fn own_id(self) -> Option<&'a [u8]> {
         let is_id = |name: &str| [ID_HEADER, "Nats-Msg-Id"].iter().any(|known| known.eq_ignore_ascii_case(name));
@@ -216,7 +217,8 @@ impl<'a> Message<'a> {
         self.0[0] & NOTES != 0
     }
 
-    /// Gives the subject in one of its fields, or if that is shortened the whole from the header `name`.
+    /// Returns the subject in one of the message's fields or, if that is shortened, the whole subject from the header
+    /// `name`.
     #[inline(always)]
     fn whole(self, field: Subject<'a>, name: &str) -> Subject<'a> {
         if long_subjects::is_shortened(field.as_bytes()) {

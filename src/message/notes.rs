@@ -1,20 +1,21 @@
-//! What the broker records with a message. No client can set it, and none is sent it.
+//! The notes that the broker records with a message. No client can set them, and none is sent them.
 //!
 //! Headers are the publisher's to choose, so nothing that the broker must be sure of is read from them.
 
 use super::amqp::{Table, TableBuilder, Value};
 use super::{Message, NOTES};
 
-/// They are encoded as an AMQP field table, with a field for each that is not empty.
+/// A message's notes. They are encoded as an AMQP field table, with a field for each note that is not empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Notes<'a> {
-    /// The subject or the AMQP queue where the broker gave the message up, if it is a dead letter.
+    /// If the message is a dead letter, the subject or the AMQP queue where it became one.
     pub source: Option<&'a str>,
-    /// The user and the name of the durable that gave it up, if one did.
+    /// The user and the name of the durable that dead-lettered the message, if one did.
     pub durable: Option<(&'a str, &'a str)>,
-    /// The subjects whose full queues have pushed it out, with no other cause of death since.
+    /// The subjects whose full queues have dead-lettered the message since it was last dead-lettered for another
+    /// reason.
     pub overflowed: Vec<&'a [u8]>,
-    /// The routing keys of its header `BCC`, which receivers must not see.
+    /// The routing keys of the message's header `BCC`, which receivers must not see.
     pub bcc: Vec<&'a [u8]>,
 }
 

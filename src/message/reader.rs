@@ -1,4 +1,4 @@
-//! Reading little-endian fields from a slice.
+//! Reads little-endian fields from a slice without copying, for the codecs of messages, frames and records.
 
 /// Takes fields off the front of a slice. Each method gives `None` if the slice ends first.
 #[derive(Clone, Debug)]
@@ -50,14 +50,14 @@ impl<'a> Reader<'a> {
         self.array().map(u64::from_le_bytes)
     }
 
-    /// Bytes behind a one-byte length.
+    /// Reads a one-byte length and then that many bytes.
     #[inline]
     pub fn bytes8(&mut self) -> Option<&'a [u8]> {
         let len = self.u8()?;
         self.take(len.into())
     }
 
-    /// Bytes behind a two-byte length.
+    /// Reads a two-byte length and then that many bytes.
     #[inline]
     pub fn bytes16(&mut self) -> Option<&'a [u8]> {
         let len = self.u16()?;

@@ -1,4 +1,5 @@
-//! One connection's transport: TLS if the client's first byte asks for it, and above that WebSocket on its own port.
+//! One TCP connection's transport on the broker. It uses TLS if the client's first byte asks for that, and on the
+//! WebSocket port it adds WebSocket above. The shard owns the socket.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -20,7 +21,7 @@ pub struct Transport {
     websocket: Option<Box<websocket::Server>>,
 }
 
-/// What a connection's bytes travel in.
+/// The kind of transport that carries a connection's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Carrier {
     Tcp,
@@ -43,13 +44,13 @@ impl Carrier {
 }
 
 enum State {
-    /// What the broker says before the client does, such as NATS's INFO, goes as it is.
+    /// The client has sent nothing yet. What the broker sends first, such as NATS's INFO, is not encrypted.
     Undecided {
         config: Arc<ServerConfig>,
         allows_plain: bool,
     },
     Plain,
-    /// Input is ignored, and the last words go as they are.
+    /// The connection is refused. Input is ignored, and the reason is sent without encryption.
     Refused,
     Tls(Box<Records>),
 }
@@ -61,11 +62,12 @@ pub enum End {
     Closed,
     /// The client speaks without TLS, and may not.
     PlainRefused,
-    /// The cause and the remedy, for the log.
+    /// TLS or WebSocket has failed. The text has the cause and the remedy, for the log.
     Failed(String),
 }
 
-/// Room to unwrap input in. A shard has one, so that an idle connection needs none.
+/// Buffers for decrypting and unmasking input. A shard's connections share one set, so that an idle connection needs
+/// none.
 #[derive(Default)]
 pub struct Scratch {
     pub(super) wrapped: Vec<u8>,
@@ -97,7 +99,7 @@ impl Transport {
         self.websocket.as_mut()?.take_route()
     }
 
-    /// Whether it will never again change a byte, so that it may be dropped.
+    /// Whether the transport will never again change a byte, so that the caller may drop it.
     pub fn is_plain(&self) -> bool {
         matches!(self.state, State::Plain) && self.websocket.is_none()
     }
@@ -107,7 +109,8 @@ impl Transport {
         self.carrier() != Carrier::Tcp
     }
 
-    /// Takes the socket's bytes, split anywhere. Gives the protocol's, and what came after those.
+    /// Takes the socket's bytes, which may be split anywhere. Returns the protocol's bytes, and the reason if the input
+    /// ends after them.
     pub fn receive<'a>(&mut self, bytes: &'a [u8], scratch: &'a mut Scratch) -> (&'a [u8], Option<End>) {
         let mut end = None;
         if let (State::Undecided { config, allows_plain }, Some(&first)) = (&self.state, bytes.first()) {
@@ -135,19 +138,19 @@ impl Transport {
         (&scratch.plain, inner_end.or(end))
     }
 
-    /// What it keeps between calls: input that is not yet whole, and its own bytes.
+    /// The memory that the transport keeps between calls: incomplete input, and its own bytes that wait for the socket.
     pub fn held_bytes(&self) -> usize {
         let inner = self.websocket.as_ref().map_or(0, |websocket| websocket.held_bytes());
         inner + if let State::Tls(records) = &self.state { records.held_bytes() } else { 0 }
     }
 
-    /// Whether it has bytes of its own to send, such as its part of a handshake.
+    /// Whether the transport has bytes of its own to send, such as its part of a handshake.
     pub fn has_own_bytes(&self) -> bool {
         matches!(&self.state, State::Tls(records) if records.has_own_bytes())
             || self.websocket.as_ref().is_some_and(|websocket| websocket.has_own_bytes())
     }
 
-    /// Moves those bytes to `out`.
+    /// Moves the transport's own bytes to `out`.
     pub fn take_own_bytes(&mut self, out: &mut Vec<u8>) {
         if let State::Tls(records) = &mut self.state {
             records.take_own_bytes(out);
@@ -171,7 +174,7 @@ impl Transport {
         self.state.wrap(&first[..head_len + start.len()], out) && (rest.is_empty() || self.state.wrap(rest, out))
     }
 
-    /// Ends both directions. That may leave it with bytes of its own.
+    /// Ends both directions. The transport may then have bytes of its own to send, such as a close frame.
     pub fn close(&mut self) {
         if let Some(websocket) = &mut self.websocket {
             websocket.close();

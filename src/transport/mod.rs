@@ -1,4 +1,5 @@
-//! What lies between a socket's bytes and a protocol's, and the files that set it up.
+//! The layers between a socket's bytes and a protocol's, which are TLS, WebSocket and QUIC, and the certificate files
+//! that set them up.
 //!
 //! A connection's transport turns bytes into bytes: it owns no socket, reads no clock and knows no protocol.
 

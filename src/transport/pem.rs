@@ -22,7 +22,7 @@ impl TlsError {
     }
 }
 
-/// ring's algorithms, with the fastest cipher first.
+/// Returns ring's algorithms, with the fastest cipher first.
 pub(super) fn provider() -> Arc<CryptoProvider> {
     #[allow(deprecated, reason = "ring has no post-quantum key exchange, but is small and builds anywhere")]
     let mut provider = ring::default_provider();
@@ -30,7 +30,7 @@ pub(super) fn provider() -> Arc<CryptoProvider> {
     Arc::new(provider)
 }
 
-/// A certificate chain, and the key that belongs to its first certificate.
+/// Reads a certificate chain, and the key that belongs to its first certificate.
 pub(super) fn identity(certificate: &Path, key: &Path) -> Result<Arc<SingleCertAndKey>, TlsError> {
     let chain = certificates("certificate", certificate)?;
     match CertifiedKey::from_der(chain, private_key(key)?, &provider()) {
@@ -88,7 +88,7 @@ fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, TlsError> {
     Err(TlsError::new("key", path, problem))
 }
 
-/// The parser's own errors quote the file.
+/// The text for a file that cannot be parsed. The parser's own errors are not shown, since they quote the file.
 const DAMAGED: &str = "is damaged or cut short; copy it again, with its BEGIN and END lines";
 
 fn read(what: &str, path: &Path) -> Result<Vec<u8>, TlsError> {
@@ -102,6 +102,6 @@ fn read(what: &str, path: &Path) -> Result<Vec<u8>, TlsError> {
             format_args!("cannot be read: {error}; check the path, and that this user may read it"),
         )
     })?;
-    // Files that were joined may each have brought a byte order mark.
+    // A file that was concatenated from several may have a byte order mark from each.
     Ok(String::from_utf8_lossy(&bytes).replace('\u{feff}', "").into_bytes())
 }

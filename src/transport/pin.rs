@@ -1,4 +1,4 @@
-//! Trusting one certificate by its hash, whoever signed it.
+//! Pins a certificate, which means trusting it by its hash, whoever signed it.
 
 use std::fmt;
 use std::path::Path;
@@ -44,7 +44,8 @@ impl fmt::Display for Fingerprint {
     }
 }
 
-/// Trusts only the certificate with that fingerprint, or without one, any. `identity` is a certificate and its key.
+/// Makes client settings that trust only the certificate with the fingerprint `pin`, or any certificate if that is
+/// `None`. `identity` names the client's own certificate and key.
 pub fn client_config(
     pin: Option<Fingerprint>,
     identity: Option<(&Path, &Path)>,

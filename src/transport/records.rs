@@ -1,4 +1,4 @@
-//! The server's side of one TLS connection. It is rustls's unbuffered kind, so it holds no buffer while it is idle.
+//! The broker's side of one TLS connection. It uses rustls's unbuffered API, so it holds no buffer while it is idle.
 
 use std::mem;
 use std::sync::Arc;
@@ -12,14 +12,15 @@ use rustls::{Error, ServerConfig};
 use super::{End, Scratch};
 
 const RECORD_BYTES: usize = 16 * 1024;
-/// No cipher adds more to a record.
+/// The most bytes that any cipher adds to a record.
 const RECORD_OVERHEAD: usize = 32;
-/// For what waits in each direction. The largest handshake message and the start of one more record fit.
+/// The most bytes that may wait in each direction. The largest handshake message and the start of one more record fit.
 const MAX_HELD: usize = 96 * 1024;
 
 pub struct Records {
     connection: UnbufferedServerConnection,
-    /// The start of a record or of a handshake message. rustls remembers places in it.
+    /// The start of an incomplete record or handshake message. rustls keeps offsets into it, so it must be passed again
+    /// unchanged.
     partial: Vec<u8>,
     /// Handshake messages and alerts that wait for the socket.
     own: Vec<u8>,
@@ -59,7 +60,7 @@ impl Records {
         Some(end)
     }
 
-    /// Gives what is left of `wrapped`, or `None` at the client's close_notify.
+    /// Decrypts the whole records into `plain`. Returns the rest of `wrapped`, or `None` at the client's close_notify.
     fn decrypt<'a>(&mut self, mut wrapped: &'a mut [u8], plain: &mut Vec<u8>) -> Result<Option<&'a [u8]>, Error> {
         loop {
             let UnbufferedStatus { mut discard, state } = self.connection.process_tls_records(wrapped);
@@ -79,7 +80,7 @@ impl Records {
         }
     }
 
-    /// After an error, rustls has an alert that tells the client why.
+    /// Queues the alert with which rustls tells the client about an error.
     fn collect_alert(&mut self) {
         while self.connection.wants_write()
             && let Ok(ConnectionState::EncodeTlsData(mut data)) = self.connection.process_tls_records(&mut []).state
@@ -122,14 +123,15 @@ impl Records {
         (self.partial, self.is_reading) = (Vec::new(), false);
     }
 
-    /// Appends what `put` writes, for which `room` is a first guess. Nothing follows bytes that could not be written.
+    /// Appends what `put` writes, and uses `room` as a first guess at its size. After a failure, nothing more is
+    /// written.
     fn write(
         &mut self,
         mut room: usize,
         out: &mut Vec<u8>,
         put: impl Fn(&mut WriteTraffic<'_, ServerConnectionData>, &mut [u8]) -> Result<usize, EncryptError>,
     ) -> bool {
-        // `receive` has used all that was whole, so this takes no input.
+        // `receive` has consumed every whole record, so this call consumes no input.
         if self.is_writing
             && let Ok(ConnectionState::WriteTraffic(mut traffic)) =
                 self.connection.process_tls_records(&mut self.partial).state

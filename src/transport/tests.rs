@@ -1,4 +1,4 @@
-//! A transport against rustls's own client, with no socket between them; and the files that set one up.
+//! Tests of a transport against rustls's own client, with no socket between them, and of the files that set one up.
 
 #[path = "../../tests/end_to_end/certificates.rs"]
 mod certificates;

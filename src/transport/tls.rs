@@ -1,4 +1,4 @@
-//! The broker's TLS settings, loaded and ready for connections.
+//! Loads the broker's TLS settings, and says which clients may connect without TLS.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ pub use super::pem::TlsError;
 use super::pin::Fingerprint;
 use crate::config::{self, Plain};
 
-/// Clones share the certificates. A connection keeps the value that it was accepted with.
+/// The loaded settings. Clones share the certificates, and a connection keeps the settings that it was accepted with.
 #[derive(Clone)]
 pub struct Tls {
     server: Arc<ServerConfig>,
@@ -21,7 +21,7 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// Reads the files, so it is not for a shard's thread.
+    /// Reads the certificate and key files. That blocks, so no shard may call it.
     pub fn load(config: &config::Tls) -> Result<Self, TlsError> {
         let verifier = match &config.client_ca {
             Some(path) => WebPkiClientVerifier::builder_with_provider(pem::authorities(path)?.into(), pem::provider())

@@ -1,4 +1,4 @@
-//! A TLS client's settings: whom it trusts, and what it shows.
+//! Builds the settings of a TLS client that trusts certificate authorities. Trusting one certificate is left to `pin`.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -7,7 +7,8 @@ use rustls::{ClientConfig, RootCertStore};
 
 use super::pem::{self, TlsError};
 
-/// Trusts only `ca`, or without one, the system's roots. `identity` is a certificate and its key.
+/// Makes client settings that trust only the CAs in the file `ca`, or the system's roots if that is `None`. `identity`
+/// names the client's own certificate and key.
 pub fn client_config(ca: Option<&Path>, identity: Option<(&Path, &Path)>) -> Result<Arc<ClientConfig>, TlsError> {
     let builder = ClientConfig::builder_with_provider(pem::provider())
         .with_safe_default_protocol_versions()

@@ -1,7 +1,7 @@
-//! Which login is checked next, and when each is answered. It has no thread and reads no clock.
+//! Decides which login is checked next, and when each gets its reply. It has no thread and reads no clock.
 //!
-//! A source that keeps failing is slowed, and never shut out: a password that was right before passes without a check,
-//! and other checks take turns by source and name.
+//! An address that keeps failing is slowed, but never locked out. A password that was right before passes without a
+//! check, and the other checks take turns by address and name.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::{IpAddr, Ipv6Addr};
@@ -13,27 +13,29 @@ use sha2::{Digest, Sha256};
 use super::{Admission, LoginError, LoginRequest, Seat};
 use crate::access::{Password, PasswordHash, User};
 
-/// No refusal comes sooner, so its time does not tell what kind of hash was checked.
+/// The least time before a refusal is sent, so that its timing does not reveal what kind of hash was checked.
 pub const REFUSAL_DELAY: Duration = Duration::from_millis(250);
-/// No answer to a suspect comes sooner, so that it cannot tell a wrong guess early.
+/// The least time before a suspect source gets any reply, so that it cannot recognise a wrong guess early.
 pub const SUSPECT_DELAY: Duration = Duration::from_secs(1);
-/// A source is a suspect from this many failures, until it has had none for a while.
+/// A source is a suspect once it has this many failures, until it has had none for [`FORGIVE_AFTER`].
 pub const MAX_FAILURES: u32 = 5;
 pub const FORGIVE_AFTER: Duration = Duration::from_secs(60);
-/// How long a check may wait for its turn, and how many of one source's logins may wait for checks.
+/// The longest that a check may wait for a hashing thread.
 pub const PATIENCE: Duration = Duration::from_secs(8);
+/// The most logins from one source that may wait for checks.
 pub const MAX_WAITING: usize = 4096;
 
-/// Stands for a name, a stored hash and a password. Only the holder of the secret can make one.
+/// A keyed hash of a name, a stored hash and a password, by which equal attempts are recognised.
 pub type Key = [u8; 32];
-/// The checks that were ahead when it came, for its name from its source and for its source; and its number.
+/// A check's place in its lane, lowest first: how many logins were waiting for its name from its source, how many for
+/// its source in all, and its serial number.
 type Turn = (usize, usize, u64);
 type CheckResult = Result<(), LoginError>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     Trusted,
-    /// It gets only the CPU time that nothing else wants.
+    /// The lane of suspect sources, which gets only the CPU time that nothing else wants.
     Suspect,
 }
 
@@ -44,7 +46,8 @@ pub struct Check {
 }
 
 impl Check {
-    /// It takes as long without a user as with one.
+    /// Returns whether the password is right. It takes as long for an unknown user, so that timing does not reveal
+    /// which users exist.
     pub fn run(&self) -> bool {
         let Some(hash) = &self.hash else {
             std::hint::black_box(self.password.hash());
@@ -54,19 +57,19 @@ impl Check {
     }
 }
 
-/// `T` is what an answer goes to.
+/// The logins that wait for a check or for their reply. `T` is the recipient of a reply.
 pub struct LoginQueue<T> {
     secret: [u8; 32],
-    /// By user: the login that was last found right.
+    /// For each user, the key of the login that was last found right.
     known: HashMap<Arc<str>, Key>,
     seats: HashMap<Arc<str>, Seat>,
     sources: HashMap<IpAddr, Source>,
-    /// The size at which to look for sources that can be forgotten.
+    /// The number of sources at which to look for some that can be forgotten.
     sweep_at: usize,
-    /// All who wait for one check.
+    /// For each check, the logins that wait for its result.
     parties: HashMap<Key, Vec<Caller<T>>>,
     lanes: [BTreeMap<Turn, (IpAddr, Check)>; 2],
-    /// When each check that has been queued is given up, in order.
+    /// The time at which each queued check times out, earliest first.
     limits: VecDeque<(Instant, Turn)>,
     answers: BTreeMap<(Instant, u64), (Caller<T>, CheckResult)>,
     serial: u64,
@@ -76,7 +79,7 @@ pub struct LoginQueue<T> {
 struct Source {
     failures: u32,
     failed_at: Option<Instant>,
-    /// Its logins that wait for a check, in all and by name.
+    /// How many of the source's logins wait for a check. `names` has the same count for each name.
     waiting: usize,
     names: HashMap<Box<str>, usize>,
 }
@@ -96,7 +99,7 @@ impl Source {
     }
 }
 
-/// One machine may have a whole /64.
+/// Returns the source that an address counts as. One machine may have a whole IPv6 /64, so that is one source.
 fn source_of(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(address) => Ipv6Addr::from_bits(address.to_bits() & (u128::MAX << 64)).into(),
@@ -142,7 +145,7 @@ impl<T> LoginQueue<T> {
         party.push(caller);
     }
 
-    /// Give its result to [`LoginQueue::checked`].
+    /// Returns the next check for a thread of this lane. Give its result to [`LoginQueue::checked`].
     pub fn next_check(&mut self, now: Instant, lane: Lane) -> Option<Check> {
         while let Some((turn, (source, check))) = self.lanes[lane as usize].pop_first() {
             if lane == Lane::Suspect || !self.is_suspect(now, source) {
@@ -207,7 +210,7 @@ impl<T> LoginQueue<T> {
         let (user, hash) = user.and_then(|it| Some((it, it.password_hash.clone()?))).ok_or(LoginError::Wrong)?;
         let seat = takes_seat.then(|| &*self.seats.entry(user.name.clone()).or_default());
         match seat.zip(user.max_connections) {
-            // One of the count is the login queue's own.
+            // The count includes the queue's own reference.
             Some((seat, max)) if Arc::strong_count(&seat.0) > max.get() => {
                 Err(LoginError::TooManyConnections(max.get()))
             }

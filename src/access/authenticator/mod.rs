@@ -1,4 +1,5 @@
-//! Checks logins away from the shards: one thread that decides, and a few that hash.
+//! Checks logins away from the shards, on one thread that runs the login queue and a few threads that hash. The caller
+//! looks the user up, and acts on the result.
 
 mod login_queue;
 #[cfg(test)]
@@ -14,7 +15,7 @@ use login_queue::{Check, Key, Lane, LoginQueue};
 
 use super::{Password, PasswordHash, User};
 
-/// The most threads that hash for sources with no failures behind them. Each takes 19 MiB while it does.
+/// The most threads that hash for sources that are not suspects. Each takes 19 MiB while it hashes.
 const MAX_HASHERS: usize = 4;
 
 /// An attempt to log in.
@@ -24,24 +25,25 @@ pub struct LoginRequest {
     /// The user of that name, if there is one.
     pub user: Option<Arc<User>>,
     pub password: Password,
-    /// Whether it counts against the user's connections.
+    /// Whether the login counts against the user's limit on connections.
     pub takes_seat: bool,
 }
 
+/// The result of a successful login.
 #[derive(Clone, Debug)]
 pub struct Admission {
-    /// The password is right for this hash.
+    /// The hash that the password was checked against. The caller must make sure that the user still has it.
     pub hash: PasswordHash,
     pub seat: Option<Seat>,
 }
 
-/// One of a user's connections, for as long as this lives.
+/// Counts as one of a user's connections until it is dropped.
 #[derive(Clone, Debug, Default)]
 pub struct Seat(Arc<()>);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LoginError {
-    /// It does not say which, nor that the user is disabled.
+    /// The error does not say which of the two is wrong, nor whether the user is disabled.
     #[error("the user or the password is wrong; check both")]
     Wrong,
     #[error("the broker needs a user and a password; give them, or have an administrator run `corecast user add`")]
@@ -64,7 +66,7 @@ enum Event {
     Checked { hasher: usize, key: Key, is_right: bool },
 }
 
-/// Its threads last as long as the process.
+/// A handle on the threads that check logins. They last as long as the process.
 #[derive(Clone)]
 pub struct Authenticator(Sender<Event>);
 
@@ -75,7 +77,7 @@ struct Hasher {
 }
 
 impl Authenticator {
-    /// `give_way` is called on the thread that hashes for suspects, to lower its priority.
+    /// Starts the threads. `give_way` is called on the one that hashes for suspects, to lower its priority.
     pub fn start(give_way: fn()) -> io::Result<Self> {
         let (events, received) = mpsc::channel();
         let count = thread::available_parallelism().map_or(1, usize::from).div_ceil(2).min(MAX_HASHERS);
@@ -87,7 +89,7 @@ impl Authenticator {
         Ok(Self(events))
     }
 
-    /// Never waits. `answer` is called once, on another thread.
+    /// Queues a login without waiting. `answer` is called once with the result, on another thread.
     pub fn submit(&self, request: LoginRequest, answer: impl FnOnce(Result<Admission, LoginError>) + Send + 'static) {
         _ = self.0.send(Event::LoginRequest(request, Box::new(answer)));
     }

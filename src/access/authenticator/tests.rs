@@ -20,7 +20,7 @@ impl Rig {
         Self { queue: LoginQueue::new([0; 32]), now: Instant::now(), user }
     }
 
-    /// Its answer goes to its name.
+    /// Submits a login, with its name as the recipient of the reply.
     fn submit(&mut self, from: u8, name: &'static str, password: &str) {
         let (from, password) = ([10, 0, 0, from].into(), Password::new(password.as_bytes()).unwrap());
         let user = (name == "ann").then(|| self.user.clone());

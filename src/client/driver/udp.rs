@@ -1,4 +1,4 @@
-//! Driving a `corecast+udp://` connection.
+//! Does the engine's I/O for a `corecast+udp://` connection.
 
 use std::io;
 use std::net::SocketAddr;
@@ -16,7 +16,7 @@ use crate::client::udp::{PACKET_BYTES, Pipe, Trust};
 
 pub struct Udp {
     pipe: Pipe,
-    /// The pipe's socket, as tokio knows it.
+    /// A clone of the pipe's socket that is registered with tokio, to wait for packets.
     watch: UdpSocket,
     buffer: Vec<u8>,
 }
@@ -56,7 +56,7 @@ impl Udp {
         }
     }
 
-    /// Cancelling it loses nothing.
+    /// Waits for packets and gives them to the pipe. Cancelling it loses nothing.
     async fn receive(&mut self) -> io::Result<()> {
         self.watch.async_io(Interest::READABLE | Interest::ERROR, || self.pipe.receive(now(), &mut self.buffer)).await
     }
@@ -92,7 +92,8 @@ impl Driver {
     }
 }
 
-/// Says whether the engine wants input, and gives its deadline, unless the connection has ended.
+/// Gives the engine what was read, and takes its output. Returns whether it wants more input and its next deadline, or
+/// `None` if the connection has ended.
 fn step(
     engine: &mut Engine,
     read: Result<&[u8], Disconnect>,

@@ -1,4 +1,4 @@
-//! Which server to try next, and when.
+//! Decides which server to try next, and when. The driver opens the sockets.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use crate::client::{ConnectError, Disconnect};
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
-/// Goes round the servers in order, with a pause after each round that doubles up to a limit.
+/// Tries the servers in turn. After each round it pauses, for a time that doubles up to a limit.
 pub struct Dialer {
     servers: Vec<ServerUrl>,
     current: usize,
@@ -31,7 +31,8 @@ impl Dialer {
         &self.servers[self.current]
     }
 
-    /// Moves on, and says when to try. It gives up only at the end of a round, so every server has its chance.
+    /// Moves to the next server, and returns when to try it. It gives up only at the end of a round, so that every
+    /// server is tried.
     pub fn attempt_failed(&mut self, now: Instant, reason: Disconnect) -> Result<Instant, ConnectError> {
         self.failures.push((self.server().to_string(), reason));
         self.move_on();
@@ -41,7 +42,8 @@ impl Dialer {
         if self.failures.iter().all(|(_, reason)| reason.is_refused_login()) {
             return Err(ConnectError::LoginRefused { failures: std::mem::take(&mut self.failures) });
         }
-        // Later, a bad certificate may be a mistake on the broker that is about to be mended.
+        // A certificate error is final only before the first connection. Later it may be a mistake on the broker that
+        // is about to be fixed.
         if !self.has_connected && self.failures.iter().all(|(_, reason)| reason.needs_other_tls()) {
             return Err(ConnectError::Tls { failures: std::mem::take(&mut self.failures) });
         }
@@ -51,7 +53,7 @@ impl Dialer {
         Ok(self.start_round(now))
     }
 
-    /// Starts afresh with the next server, and says when to try.
+    /// Starts a new round with the next server, and returns when to try it.
     pub fn connection_lost(&mut self, now: Instant, patience: Duration) -> Instant {
         self.has_connected = true;
         (self.pause, self.give_up_at) = (FIRST_PAUSE, now.checked_add(patience));
@@ -63,7 +65,7 @@ impl Dialer {
         self.current = (self.current + 1) % self.servers.len();
     }
 
-    /// The jitter keeps a restarted broker's clients from all coming back at once.
+    /// Returns when the next round starts. The jitter keeps a restarted broker's clients from all coming back at once.
     fn start_round(&mut self, now: Instant) -> Instant {
         let start = now + self.pause.mul_f64(0.5 + self.random.f64() / 2.0);
         self.pause = LONGEST_PAUSE.min(self.pause * 2);

@@ -1,4 +1,4 @@
-//! Requests to the broker itself, each known by its token.
+//! Tracks the pending requests that the broker itself answers, such as listing durables. Each is identified by a token.
 
 use std::collections::BTreeMap;
 
@@ -17,7 +17,8 @@ impl Errand {
         match self {
             Self::ListDurables => ClientFrame::ListDurables { token },
             Self::DeleteDurable(name) => {
-                // No durable has a longer name, and the broker says so.
+                // The name is cut to fit in a control frame. No durable has such a long name, so the broker still
+                // refuses it.
                 ClientFrame::DeleteDurable { token, name: &name[..name.floor_char_boundary(1024)] }
             }
             Self::ForgetLastValues(interest) => interest.forget_frame(token),
@@ -29,7 +30,7 @@ impl Errand {
 pub struct Errands {
     waiting: BTreeMap<u32, Errand>,
     last_token: u32,
-    /// The answer that is coming. The broker finishes one before it starts the next.
+    /// The durables of the listing that is arriving. The broker finishes one listing before it starts the next.
     listed: Vec<Durable>,
 }
 
@@ -39,13 +40,13 @@ impl Errands {
         !self.waiting.is_empty()
     }
 
-    /// Gives the token, and the frame to send.
+    /// Registers a request, and returns its token and the frame to send.
     pub fn add(&mut self, errand: Errand) -> (u32, ClientFrame<'_>) {
         self.last_token = self.last_token.wrapping_add(1);
         (self.last_token, self.waiting.entry(self.last_token).or_insert(errand).frame(self.last_token))
     }
 
-    /// Appends the frames of those that were made without a connection.
+    /// Appends the frames of all pending requests, which were made while there was no connection.
     pub fn encode(&self, out: &mut Vec<u8>) {
         self.waiting.iter().for_each(|(&token, errand)| errand.frame(token).encode(out));
     }

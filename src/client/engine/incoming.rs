@@ -1,4 +1,4 @@
-//! Bytes from the broker: cutting them into frames, and acting on each.
+//! The engine's input: it splits the broker's bytes into frames, and acts on each.
 
 use std::mem;
 use std::time::Instant;
@@ -12,7 +12,7 @@ use crate::client::{ConnectionId, Disconnect, Event, Message, Refused, RequestEr
 use crate::message::{Delivery, MAX_OVERHEAD, MAX_PAYLOAD, MAX_UNANSWERED, Message as Encoded};
 use crate::wire::native::{BrokerFrame, Head, MAX_CONTROL_LEN, Refusal, VERSION};
 
-/// The most memory kept for split frames between them.
+/// The most capacity that the buffer for split frames keeps while it is empty.
 const PARTIAL_KEPT: usize = 64 * 1024;
 
 impl Engine {
@@ -37,7 +37,7 @@ impl Engine {
         }
     }
 
-    /// Reads frames where they lie, and copies only one that is split.
+    /// Reads whole frames in place, and copies only a frame that is split between two reads.
     fn take_frames(&mut self, now: Instant, mut bytes: &[u8]) -> Result<(), Disconnect> {
         while !self.partial.is_empty() && !bytes.is_empty() {
             let mut partial = mem::take(&mut self.partial);
@@ -67,10 +67,10 @@ impl Engine {
         Ok(Some(head.size))
     }
 
-    /// Judges a frame's size before any more of it is buffered.
+    /// Reads a frame's head, and checks its size before any more of the frame is buffered.
     #[inline]
     fn head(&self, bytes: &[u8]) -> Result<Option<Head>, Disconnect> {
-        // A kept message may be from a time when the broker's limit was higher.
+        // The broker's present limit is not used, since a stored message may be from a time when it was higher.
         let room_for_message = if self.is_online() { MAX_PAYLOAD + MAX_OVERHEAD } else { 0 };
         match Head::peek(bytes).map_err(violation)? {
             Some(head) if head.size.saturating_sub(room_for_message) > 4 + MAX_CONTROL_LEN => match self.is_online() {
@@ -156,7 +156,7 @@ impl Engine {
                 self.errands.finish(token, Err(RequestError::Refused(error)), &mut self.notices)
             }
             Refusal::Subscribe { id } if id == INBOX.0 => {
-                // The next request asks for it again.
+                // The next request subscribes to the inbox again.
                 self.subscriptions.remove(INBOX);
                 self.requests.fail_through(u64::MAX, RequestError::Refused(error), &mut self.notices);
             }

@@ -1,4 +1,4 @@
-//! The life of a connection: the driver's side of the engine.
+//! The life of a connection, and the calls that the driver makes on the engine.
 //!
 //! ```text
 //! Dialing ──► Greeting ──► Online        a failure in any of these leads to Waiting, and then to Dialing;
@@ -15,13 +15,13 @@ use crate::wire::native::{ClientFrame, Hello, PREFACE, Welcome};
 /// What the driver should be doing about a transport.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Link {
-    /// Have none.
+    /// The driver should have no transport for now.
     Idle,
-    /// Open one, and report [`Engine::opened`] or [`Engine::failed`].
+    /// The driver should open a transport, and then call [`Engine::opened`] or [`Engine::failed`].
     Dial(ServerUrl),
-    /// Carry bytes on the one that is open.
+    /// The driver should carry bytes on the open transport.
     Open,
-    /// Have none ever again.
+    /// The client has closed, and the driver should end.
     Finished,
 }
 
@@ -40,7 +40,7 @@ pub(super) enum Phase {
     Online {
         connection: ConnectionId,
         pulse: Pulse,
-        /// Whether the application has been told, which waits until its subscriptions are live.
+        /// Whether the application has been told of the connection, which happens once its subscriptions are live.
         announced: bool,
     },
     Closed(Closed),
@@ -66,7 +66,7 @@ impl Engine {
         matches!(self.phase, Phase::Online { .. })
     }
 
-    /// The transport that [`Link::Dial`] asked for is open.
+    /// Reports that the transport which [`Link::Dial`] asked for is open.
     pub fn opened(&mut self) {
         let Phase::Dialing { since } = self.phase else { return };
         self.identity.epoch = self.identity.epoch.saturating_add(1);
@@ -85,7 +85,7 @@ impl Engine {
         self.phase = Phase::Greeting { since, hello };
     }
 
-    /// The transport could not be opened, or has broken.
+    /// Reports that the transport could not be opened, or has broken.
     pub fn failed(&mut self, now: Instant, reason: Disconnect) {
         self.partial = Vec::new();
         let retry = match self.phase {
@@ -116,10 +116,11 @@ impl Engine {
         }
     }
 
-    /// Replaces `output` with all that is waiting to be sent. Those bytes are for this transport, and for no other.
+    /// Replaces `output` with all that is waiting to be sent. If this transport fails, the driver must not send those
+    /// bytes on another.
     pub fn transmit(&mut self, now: Instant, output: &mut Vec<u8>) {
         output.clear();
-        // The two buffers take turns, and one huge message should not leave either huge.
+        // This buffer and the send buffer are swapped, and one huge message should not leave either of them huge.
         output.shrink_to(self.options.send_buffer.saturating_mul(2));
         match &mut self.phase {
             Phase::Greeting { hello, .. } => output.append(hello),
@@ -133,8 +134,8 @@ impl Engine {
 
     /// Whether the driver should read.
     ///
-    /// While the application lags, its backlog is better left with the broker. But whatever else it waits for is
-    /// behind that backlog, so then reading goes on.
+    /// While the application lags, reading stops, so that its messages wait in the broker. But any reply that it waits
+    /// for is behind those messages, so reading goes on while it waits for one.
     #[inline]
     pub fn wants_input(&self) -> bool {
         self.subscriptions.unread() < self.options.receive_buffer
@@ -195,7 +196,7 @@ impl Engine {
         self.announce();
     }
 
-    /// Tells of a new connection, once every subscription has been answered on it.
+    /// Emits [`Event::Connected`] once the broker has answered every subscription on the new connection.
     pub(super) fn announce(&mut self) {
         if let Phase::Online { connection, announced: announced @ false, .. } = &mut self.phase
             && self.subscriptions.all_answered()
@@ -206,7 +207,7 @@ impl Engine {
         }
     }
 
-    /// Settles all that went with a connection.
+    /// Fails all that was in flight on a connection that has ended.
     fn write_off(&mut self, reason: &Disconnect) {
         self.requests.fail_through(self.outgoing.sent(), RequestError::Disconnected(reason.clone()), &mut self.notices);
         self.errands.fail_all(&RequestError::Disconnected(reason.clone()), &mut self.notices);

@@ -46,7 +46,7 @@ use crate::address::{Address, Subject};
 use crate::message::{ClientId, Draft, Identity, Verdict};
 use crate::wire::native::ClientFrame;
 
-/// Something that the application should hear of.
+/// Something that the driver must pass on to the application.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Notice {
     Event(Event),
@@ -65,7 +65,7 @@ type Notices = VecDeque<Notice>;
 pub struct Engine {
     options: Options,
     phase: Phase,
-    /// The application has closed the client, and only the last flush is awaited.
+    /// Whether the application has closed the client, which then only waits for the last flush.
     closing: bool,
     identity: Identity,
     dialer: Dialer,
@@ -118,7 +118,7 @@ impl Engine {
         }
     }
 
-    /// The latest broker's limit; 0 before the first connection.
+    /// The limit on payloads that the latest broker gave, or 0 before the first connection.
     pub fn max_payload(&self) -> usize {
         self.max_payload
     }
@@ -127,7 +127,8 @@ impl Engine {
         self.directory_id
     }
 
-    /// Whether a publish should go ahead rather than wait. On a closed client it should, to get its error.
+    /// Whether a publish should go ahead rather than wait for room. On a closed client it goes ahead, so that it gets
+    /// its error.
     #[inline]
     pub fn has_room(&self) -> bool {
         self.outgoing.has_room(self.options.send_buffer) || self.closing || self.is_closed()
@@ -142,7 +143,7 @@ impl Engine {
         Ok(())
     }
 
-    /// The same for a message that the transport may lose.
+    /// Like [`Engine::publish`], for a message that the transport may lose.
     #[inline]
     pub fn publish_lossy(&mut self, draft: &Draft<'_>) -> Result<(), PublishError> {
         self.check_publish(draft)?;
@@ -168,14 +169,15 @@ impl Engine {
         !self.packs.is_empty()
     }
 
-    /// Buffers a persistent message, and keeps it until [`Notice::Stored`], which has the number given here.
+    /// Buffers a persistent message, and keeps it until the broker answers. Returns the number that its
+    /// [`Notice::Stored`] will have.
     #[inline]
     pub fn store(&mut self, draft: &Draft<'_>) -> Result<u64, PublishError> {
         self.check_publish(draft)?;
         Ok(self.outgoing.store(&Draft { choices: draft.choices.with_persistent(true), ..*draft }))
     }
 
-    /// Says what became of a message that came from a backlog. Only the first verdict on it counts.
+    /// Gives a message from a backlog its disposition. Only the first disposition of a message counts.
     #[inline]
     pub fn settle(&mut self, subscription: SubscriptionId, message: u64, verdict: Verdict) {
         match self.subscriptions.settle(subscription, message, verdict) {
@@ -195,12 +197,12 @@ impl Engine {
         }
     }
 
-    /// Leaves the message that the application has for a verdict of its own.
+    /// Keeps the message that the application is working on from being acknowledged automatically.
     pub fn withhold_ack(&mut self, subscription: SubscriptionId) {
         self.subscriptions.replace_in_hand(subscription, None);
     }
 
-    /// [`Notice::Done`] follows, with the token given here.
+    /// Sends a request to the broker itself. Returns the token that its [`Notice::Done`] will have.
     pub fn run_errand(&mut self, errand: Errand) -> Result<u32, Closed> {
         self.check_open()?;
         let is_online = self.is_online();
@@ -211,7 +213,7 @@ impl Engine {
         Ok(token)
     }
 
-    /// Publishes with a reply address in the inbox. [`Notice::Answered`] follows, with the number given here.
+    /// Publishes with a reply address in the inbox. Returns the number that its [`Notice::Answered`] will have.
     pub fn request(&mut self, draft: &Draft<'_>) -> Result<u64, PublishError> {
         self.check_publish(draft)?;
         if !self.subscriptions.contains(INBOX) {
@@ -229,7 +231,8 @@ impl Engine {
         self.requests.remove(number);
     }
 
-    /// [`Notice::Flushed`] follows, with the token given here. It fails on any fault after the serial `reported`.
+    /// Starts a flush, and returns the token that its [`Notice::Flushed`] will have. The flush fails if there is a
+    /// fault whose serial is above `reported`.
     pub fn flush(&mut self, reported: u64) -> u32 {
         self.packs.close_all(&mut self.outgoing);
         let token = self.outgoing.flush(Some(reported));
@@ -239,7 +242,7 @@ impl Engine {
         token
     }
 
-    /// [`Notice::Subscribed`] follows.
+    /// Starts a subscription. A [`Notice::Subscribed`] will say whether the broker has accepted it.
     pub fn subscribe(&mut self, interest: Interest) -> Result<SubscriptionId, SubscribeError> {
         self.check_open()?;
         let id = self.subscriptions.unused_id();
@@ -247,7 +250,8 @@ impl Engine {
         Ok(id)
     }
 
-    /// Takes a subscription's oldest messages; `None` once it has ended. [`Notice::Readable`] follows `Pending`.
+    /// Takes a subscription's oldest messages, or returns `None` once it has ended. After `Pending`, a
+    /// [`Notice::Readable`] says when to try again.
     pub fn read(&mut self, id: SubscriptionId) -> Poll<Option<Batch>> {
         self.subscriptions.read(id)
     }
@@ -283,7 +287,8 @@ impl Engine {
 
     /// Ends a subscription now. `unread` is what the application had taken from it and not looked at.
     ///
-    /// Messages from backlogs go back. Those that it has seen count as failed deliveries, and the rest as none.
+    /// Messages from backlogs return there. Those that the application has seen count as failed deliveries, and the
+    /// others as never delivered.
     pub fn forget_subscription(&mut self, id: SubscriptionId, unread: Batch) {
         if let Some(seen) = self.subscriptions.seen_and_unsettled(id, unread).filter(|_| self.is_online()) {
             seen.into_iter().for_each(|message| self.settle(id, message, Verdict::Retry));
@@ -309,12 +314,13 @@ impl Engine {
         }
     }
 
-    /// Closes now.
+    /// Closes at once, and abandons all that is unconfirmed.
     pub fn abort(&mut self) {
         self.shut_down(Closed::ByApplication);
     }
 
-    /// Without a connection: fails the next flush if an acknowledgement has no subscription left to be sent again for.
+    /// Fails the next flush if an unconfirmed acknowledgement cannot be sent again, because its subscription has ended.
+    /// Call it while there is no connection.
     fn check_acks(&mut self) {
         self.subscriptions.cut_off_ended();
         let is_lost = |it: &Settlement| it.verdict.is_final() && !self.subscriptions.is_renewed(it.subscription);

@@ -1,4 +1,4 @@
-//! The send buffer, and what is known of the fate of all that left it.
+//! Owns the send buffer, and tracks which of the sent messages and dispositions the broker has confirmed.
 //!
 //! Transient messages are numbered from 1, through all of a client's connections:
 //!
@@ -7,7 +7,8 @@
 //!                   settled^                    sent^      published^
 //! ```
 //!
-//! They are never sent twice. Persistent messages and verdicts are, until the broker confirms them.
+//! A transient message is never sent twice. Persistent messages and dispositions are sent again until the broker
+//! confirms them.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -19,13 +20,13 @@ use crate::client::{Closed, Disconnect, FlushError, Refused, StoreError, Stored}
 use crate::message::Draft;
 use crate::wire::native::{ClientFrame, Head, encode_lossy_publish, encode_publish};
 
-/// With this many verdicts that no flush covers, the client does not wait to ask for confirmation.
+/// Once this many dispositions are covered by no flush, the client flushes at once, to bound its memory.
 const MAX_UNCOVERED_VERDICTS: u64 = 32 * 1024;
 
-/// Something that went wrong with published messages, or with verdicts.
+/// A failure of published messages or of dispositions, which a flush reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fault {
-    /// Counts a client's faults from 1.
+    /// The fault's number among the client's faults, counted from 1.
     pub serial: u64,
     pub error: FlushError,
 }
@@ -48,11 +49,14 @@ pub struct Outgoing {
 
 struct Flush {
     token: u32,
-    /// How many transient messages and verdicts are before it, and the sequence number that is next after it.
+    /// How many transient messages were published before the flush.
     published: u64,
+    /// How many dispositions were given before the flush.
     verdicts: u64,
+    /// The sequence number of the first persistent message after the flush.
     sequence: u64,
-    /// The latest fault that its caller knows of; `None` if it is the client's own, and nobody waits for it.
+    /// The serial of the latest fault that the caller knows of, or `None` if the client flushes by itself and nobody
+    /// waits.
     reported: Option<u64>,
 }
 
@@ -62,7 +66,8 @@ impl Outgoing {
         self.buffer.is_empty() && !self.verdicts.has_unsent()
     }
 
-    /// Unanswered messages may take several buffers' worth, so that a sync's time is bridged.
+    /// Whether another message may be buffered. Unanswered persistent messages may take eight buffers' worth, so that
+    /// publishing goes on while the broker syncs.
     #[inline]
     pub fn has_room(&self, send_buffer: usize) -> bool {
         self.buffer.len() < send_buffer && self.unanswered.has_room(send_buffer.saturating_mul(8))
@@ -76,7 +81,7 @@ impl Outgoing {
         self.sent
     }
 
-    /// Whether there are transient messages or verdicts that no flush covers.
+    /// Whether there are transient messages or dispositions that no flush covers.
     pub fn needs_flush(&self) -> bool {
         self.published > self.flushes.back().map_or(self.settled, |flush| flush.published)
             || self.uncovered_verdicts() > 0
@@ -117,13 +122,13 @@ impl Outgoing {
         self.published += 1;
     }
 
-    /// Gives the sequence number.
+    /// Buffers a persistent message, and returns its sequence number.
     #[inline]
     pub fn store(&mut self, draft: &Draft<'_>) -> u64 {
         self.unanswered.add(draft, &mut self.buffer)
     }
 
-    /// Adds a frame, behind the verdicts so far.
+    /// Buffers a frame that carries no message, behind all the dispositions so far.
     pub fn control(&mut self, frame: ClientFrame<'_>) {
         self.verdicts.encode(&mut self.buffer);
         frame.encode(&mut self.buffer);
@@ -146,7 +151,7 @@ impl Outgoing {
         self.unanswered.mark_sent();
     }
 
-    /// Gives the verdicts that are now committed.
+    /// Handles the broker's answer to a flush. Returns the dispositions that are now committed.
     pub fn flushed(&mut self, token: u32, notices: &mut Notices) -> impl Iterator<Item = Settlement> {
         let mut verdicts = 0;
         if self.flushes.front().is_some_and(|flush| flush.token == token)
@@ -164,7 +169,7 @@ impl Outgoing {
         self.connection_start.saturating_add(nth)
     }
 
-    /// Takes the answer to a persistent message. Says whether one was awaited.
+    /// Handles the broker's answer to a persistent message. Returns whether that message was still unanswered.
     #[inline]
     pub fn answered(&mut self, sequence: u64, outcome: Result<Stored, Refused>, notices: &mut Notices) -> bool {
         let is_awaited = self.unanswered.answer(sequence);
@@ -177,7 +182,7 @@ impl Outgoing {
         is_awaited
     }
 
-    /// Fills the buffer for a new connection: `first`, what must be sent again, and what was waiting.
+    /// Fills the buffer for a new connection with `first`, then what must be sent again, and then what was waiting.
     pub fn start_connection(&mut self, first: &[u8]) {
         self.connection_start = self.sent;
         let waiting = mem::replace(&mut self.buffer, first.to_vec());
@@ -187,7 +192,7 @@ impl Outgoing {
         let mut rest = &waiting[..];
         while let Ok(Some(head)) = Head::peek(rest) {
             let (frame, after) = rest.split_at(head.size);
-            // Other frames were about the old connection, or are made anew here.
+            // Only unsent messages are kept. Other frames were about the old connection, or are encoded again here.
             let is_new = match ClientFrame::decode(head.kind, &frame[Head::SIZE..]) {
                 Ok(ClientFrame::Store { sequence, .. }) => self.unanswered.is_unsent(sequence),
                 other => matches!(other, Ok(ClientFrame::Publish(_))),
@@ -200,7 +205,8 @@ impl Outgoing {
         self.flushes.iter().for_each(|flush| ClientFrame::Flush { token: flush.token }.encode(&mut self.buffer));
     }
 
-    /// Writes off the transient messages that the transport was given, since any of them may have arrived.
+    /// Reports the unconfirmed transient messages that the transport was given as a fault. They are not sent again,
+    /// since any of them may have arrived.
     pub fn end_connection(&mut self, reason: &Disconnect, notices: &mut Notices) {
         if self.sent > self.settled {
             self.record(FlushError::Unconfirmed { count: self.sent - self.settled, reason: reason.clone() });
@@ -209,7 +215,7 @@ impl Outgoing {
         self.answer_offline(notices);
     }
 
-    /// Writes off everything.
+    /// Reports all that is unconfirmed or unsent as a fault, because the client is closing.
     pub fn abandon(&mut self, cause: &Closed, notices: &mut Notices) {
         let unanswered = self.unanswered.give_up();
         let count = self.published - self.settled + unanswered.len() as u64;
@@ -224,7 +230,7 @@ impl Outgoing {
         self.answer_offline(notices);
     }
 
-    /// Answers the flushes that a connection could add nothing to: those that must fail, or have nothing to confirm.
+    /// Answers the flushes that need no connection, because they must fail or have nothing to confirm.
     pub fn answer_offline(&mut self, notices: &mut Notices) {
         let fault = self.latest_fault.as_ref();
         self.flushes.retain(|flush| {
@@ -249,7 +255,7 @@ impl Outgoing {
 }
 
 impl Flush {
-    /// The fault, if the caller has yet to hear of it.
+    /// Returns the fault if the flush's caller has not yet been told of it.
     fn news<'a>(&self, fault: Option<&'a Fault>) -> Option<&'a Fault> {
         fault.filter(|fault| self.reported.is_some_and(|reported| fault.serial > reported))
     }

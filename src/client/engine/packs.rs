@@ -1,4 +1,4 @@
-//! The packs that are being filled, one for each channel, and when they close.
+//! Fills one pack for each channel, and decides when each is sent. The format is left to `protection::pack`.
 //!
 //! Publishing reads no clock. A pause shows when [`Packs::expire`] finds that nothing was added since it last looked.
 
@@ -12,8 +12,9 @@ use crate::client::Keys;
 use crate::client::protection::pack::{Contents, PER_PAYLOAD};
 use crate::message::{Draft, Message as Encoded};
 
+/// The open packs are sent once nothing has been added to them for this long.
 pub const PAUSE: Duration = Duration::from_millis(1);
-/// A trickle with no pause in it would take too long to fill a pack.
+/// The open packs are sent after this long in any case, since a steady trickle would take too long to fill them.
 pub const MAX_WAIT: Duration = Duration::from_millis(20);
 /// The most memory in all the open packs together.
 pub const MAX_BYTES: usize = 1 << 20;
@@ -33,7 +34,7 @@ struct Watch {
 }
 
 struct Pack {
-    /// A message without a payload: the choices, reply address and headers that all in the pack have.
+    /// A message without a payload, which holds the choices, reply address and headers that the pack's messages share.
     common: Vec<u8>,
     keys: Option<Keys>,
     contents: Contents,
@@ -107,7 +108,7 @@ impl Packs {
         }
     }
 
-    /// Keeps a message that is in no pack from overtaking those that are.
+    /// Sends the open pack of this address, if there is one, so that an unpacked message cannot overtake it.
     #[inline]
     pub fn make_way(&mut self, address: Address<'_>, outgoing: &mut Outgoing) {
         if let (false, Address::Channel(channel)) = (self.is_empty(), address) {

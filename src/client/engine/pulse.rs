@@ -1,4 +1,4 @@
-//! The timers of an established connection.
+//! The timers of an established connection, for sending heartbeats, noticing a silent broker and confirming messages.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +17,8 @@ const PAUSE: Duration = Duration::from_millis(250);
 pub struct Pulse {
     interval: Duration,
     last_sent: Instant,
-    /// Since when the client has listened and heard nothing. Time spent not reading is not the broker's fault.
+    /// The time since which the client has been reading and has received nothing. Time spent not reading does not count
+    /// against the broker.
     silent_since: Option<Instant>,
     confirm_at: Option<Instant>,
 }
@@ -44,7 +45,7 @@ impl Pulse {
         (now >= self.silent_since? + self.patience()).then(|| self.patience())
     }
 
-    /// True once for each interval in which nothing was sent.
+    /// Returns true once for each interval in which nothing was sent.
     pub fn heartbeat_due(&mut self, now: Instant) -> bool {
         let due = now >= self.last_sent + self.interval;
         if due {
@@ -53,7 +54,7 @@ impl Pulse {
         due
     }
 
-    /// True once, when messages have been unconfirmed for [`CONFIRM_AFTER`].
+    /// Returns true once, when messages have been unconfirmed for [`CONFIRM_AFTER`].
     pub fn confirmation_due(&mut self, now: Instant) -> bool {
         self.confirm_at.take_if(|at| now >= *at).is_some()
     }

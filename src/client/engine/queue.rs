@@ -1,4 +1,5 @@
-//! One subscription's unread messages, packed as `length u32 | publisher u64 | deliveries u32 | [ID u64] | message`.
+//! Queues one subscription's unread messages, each packed as `length u32 | publisher u64 | deliveries u32 | [ID u64] |
+//! message`.
 //!
 //! They are copied out of the socket's buffer. A slice of it would let a few unread messages pin all the bytes that
 //! came around them, and no limit on unread bytes would then limit memory.
@@ -14,9 +15,9 @@ use crate::message::{Delivery, Message as Encoded};
 /// The size of a batch, unless one message is larger.
 const BATCH_BYTES: usize = 64 * 1024;
 const RECORD_HEAD: usize = 4 + 8 + 4;
-/// In `deliveries`, for a message that has no ID to settle it by.
+/// A flag in `deliveries` for a message that has no ID to settle it by.
 const UNTRACKED: u32 = 1 << 31;
-/// Beside that.
+/// With [`UNTRACKED`], the low bits of `deliveries` hold these flags in place of a count.
 const REDELIVERED: u32 = 1;
 const LAST_VALUE: u32 = 2;
 
@@ -32,7 +33,7 @@ pub struct Queue {
 pub struct Batch(Bytes);
 
 impl Queue {
-    /// The bytes held.
+    /// The bytes that the unread messages take.
     #[inline]
     pub fn len(&self) -> usize {
         self.len
@@ -70,7 +71,7 @@ impl Queue {
         let bytes = match self.full.pop_front() {
             Some(bytes) => bytes,
             None if self.filling.is_empty() => return None,
-            // A buffer that grew for one large message goes with it; an ordinary one is used again.
+            // A buffer that grew for one large message is given away with it, and an ordinary buffer is used again.
             None if self.filling.len() > BATCH_BYTES => mem::take(&mut self.filling).freeze(),
             None => self.filling.split().freeze(),
         };

@@ -1,4 +1,5 @@
-//! Requests that wait for an answer. Each is known by its message's number, which ends its reply address.
+//! Tracks the application's requests until their replies arrive. Each is identified by its message's number, which is
+//! the last word of its reply address.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +9,7 @@ use crate::client::{Message, RequestError};
 use crate::wire::native::FilterKind;
 
 pub struct Requests {
-    /// `_INBOX.<random word>`
+    /// The subject beneath which replies arrive, as `_INBOX.<random word>`.
     inbox: String,
     waiting: BTreeSet<u64>,
 }
@@ -18,7 +19,7 @@ impl Requests {
         Self { inbox: format!("{}.{:016x}", Subject::INBOX, random.u64(..)), waiting: BTreeSet::new() }
     }
 
-    /// The one subscription that all answers come by.
+    /// The one subscription that receives all the replies.
     pub fn interest(&self) -> Interest {
         Interest::new(FilterKind::Pattern, &self.inbox, None).expect("an inbox is a pattern")
     }
@@ -43,7 +44,7 @@ impl Requests {
         str::from_utf8(reply).ok()?.strip_prefix(&self.inbox)?.strip_prefix('.')?.parse().ok()
     }
 
-    /// Only a request's first outcome counts, and only while it is awaited.
+    /// Completes a request. Only its first result counts, and only while it is awaited.
     pub fn settle(&mut self, number: u64, outcome: Result<Message, RequestError>, notices: &mut Notices) {
         if self.waiting.remove(&number) {
             notices.push_back(Notice::Answered(number, outcome));

@@ -1,4 +1,4 @@
-//! A client's subscriptions, which outlast its connections.
+//! Owns a client's subscriptions and their unread messages, which outlast its connections.
 
 use std::collections::hash_map::Entry::{Occupied, Vacant};
 use std::collections::{BTreeMap, BTreeSet};
@@ -47,7 +47,7 @@ impl Interest {
         Ok(Self::unchecked(kind, filter, group))
     }
 
-    /// Like [`Interest::new`], and also takes a whole subject that is too long to subscribe to.
+    /// Like [`Interest::new`], for deleting last values. It also accepts a subject that is too long to subscribe to.
     pub fn to_forget(kind: FilterKind, filter: &str) -> Result<Self, SubscribeError> {
         if kind != FilterKind::ChannelSet && Pattern::of_subject(filter.as_bytes(), true).is_some() {
             return Ok(Self::unchecked(kind, filter, None));
@@ -79,7 +79,7 @@ impl Interest {
         Ok(Self { durable: durable.map(Into::into), prefetch: Some(prefetch), ..self })
     }
 
-    /// The frame that deletes the last values which it matches.
+    /// The frame that deletes the last values which match this filter.
     pub(super) fn forget_frame(&self, token: u32) -> ClientFrame<'_> {
         ClientFrame::Forget { token, kind: self.kind, filter: self.filter.as_bytes() }
     }
@@ -108,7 +108,7 @@ enum Stage {
     Live,
     /// UNSUBSCRIBE is sent, and messages may still come.
     Leaving,
-    /// Only what is queued is left.
+    /// No more messages will come, and only the queued ones are left to read.
     Ended,
 }
 
@@ -117,16 +117,16 @@ struct Entry {
     stage: Stage,
     queue: Queue,
     missed: u64,
-    /// How many of the missed messages nobody had allowed to be dropped.
+    /// How many of the missed messages were dropped without a QoS that allows it.
     discarded: u64,
     /// The queue message that the application is working on, which is acknowledged for it when it is done.
     in_hand: Option<u64>,
-    /// The subscriber's half of once-only: the messages from backlogs that have come, until the broker has committed
-    /// their verdicts. One that comes again meanwhile is hidden.
+    /// The messages from backlogs that have arrived, each with its disposition, until the broker has committed that. A
+    /// message that arrives again meanwhile is hidden, so that the application sees it only once.
     ledger: HashMap<u64, Option<Verdict>>,
-    /// It had ended when a connection was lost, so no broker knows it any more.
+    /// Whether the subscription had ended when a connection was lost, so that no broker knows it any more.
     is_cut_off: bool,
-    /// No last values are still to come on this connection.
+    /// Whether all the last values have arrived on this connection.
     is_caught_up: bool,
 }
 
@@ -135,15 +135,16 @@ pub struct Subscriptions {
     last_id: u32,
     /// The most unread bytes in one queue.
     limit: usize,
-    /// The unread bytes in all of them.
+    /// The unread bytes in all the queues.
     unread: usize,
-    /// Those that the broker has yet to confirm on this connection.
+    /// The subscriptions that the broker has yet to confirm on this connection.
     unanswered: BTreeSet<SubscriptionId>,
-    /// Those that the application has found empty.
+    /// The subscriptions that the application has found empty, and waits on.
     starved: BTreeSet<SubscriptionId>,
-    /// Missed counts, gathered so that a flood of drops makes one event.
+    /// The counts of missed messages that are not yet reported. They are gathered so that a flood of drops makes one
+    /// event.
     untold: BTreeMap<SubscriptionId, u64>,
-    /// Those that have come to a gap, and are yet to be ended for it.
+    /// The subscriptions that must be ended because a message has been discarded.
     at_gap: BTreeSet<SubscriptionId>,
 }
 
@@ -190,7 +191,8 @@ impl Subscriptions {
         self.entries.keys().copied().collect()
     }
 
-    /// IDs go round all of `u32`, so a late message for a forgotten subscription finds no new one in its place.
+    /// Returns an ID for a new subscription. IDs cycle through all of `u32`, so a late message for a forgotten
+    /// subscription cannot reach a new one.
     pub fn unused_id(&mut self) -> SubscriptionId {
         loop {
             self.last_id = self.last_id.wrapping_add(1);
@@ -265,7 +267,8 @@ impl Subscriptions {
         self.end(id, notices);
     }
 
-    /// Gives the verdict to send again, if the message is a repeat of one that has had it.
+    /// Queues a message for the application. If it repeats one that already has a disposition, returns that to be sent
+    /// again.
     #[inline]
     pub fn deliver(
         &mut self,
@@ -295,20 +298,21 @@ impl Subscriptions {
         None
     }
 
-    /// Notes a message's first verdict, and says whether a broker can be told of it.
+    /// Records a message's disposition, and returns whether the broker can be told of it. Returns `None` if the message
+    /// is unknown or already has one.
     #[inline]
     pub fn settle(&mut self, id: SubscriptionId, message: u64, verdict: Verdict) -> Option<bool> {
         let entry = self.entries.get_mut(&id)?;
         *entry.ledger.get_mut(&message).filter(|earlier| earlier.is_none())? = Some(verdict);
         entry.in_hand.take_if(|in_hand| *in_hand == message);
         if verdict == Verdict::Retry {
-            // It is meant to be seen again.
+            // The message is forgotten, so that its redelivery is not hidden.
             entry.ledger.remove(&message);
         }
         Some(!entry.is_cut_off)
     }
 
-    /// The broker has committed a verdict, and will not send its message again.
+    /// Forgets a message whose disposition the broker has committed, since it will not be sent again.
     #[inline]
     pub fn forget_message(&mut self, settlement: &Settlement) {
         let ledger = self.entries.get_mut(&settlement.subscription).map(|entry| &mut entry.ledger);
@@ -358,7 +362,8 @@ impl Subscriptions {
         }
     }
 
-    /// A subscription that is to end because it has come to a gap. One that is new waits for its confirmation first.
+    /// Returns a subscription that must end because a message was discarded. A new one is returned only after its
+    /// confirmation.
     #[inline]
     pub fn next_at_gap(&mut self) -> Option<SubscriptionId> {
         let is_new = |id: &SubscriptionId| self.entries.get(id).is_some_and(|entry| entry.stage == Stage::New);
@@ -382,7 +387,7 @@ impl Subscriptions {
         Poll::Ready(batch)
     }
 
-    /// Starts to end a subscription, and says whether the broker needs telling.
+    /// Starts to end a subscription. Returns whether the broker must be told.
     pub fn leave(&mut self, id: SubscriptionId) -> bool {
         let active = self.entries.get_mut(&id).filter(|entry| matches!(entry.stage, Stage::New | Stage::Live));
         active.map(|entry| entry.stage = Stage::Leaving).is_some()

@@ -1,19 +1,19 @@
-//! The publisher's half of once-only: persistent messages are kept, and sent again, until the broker has answered.
+//! Keeps persistent messages until the broker has answered them, so that they can be sent again on a new connection.
 
 use std::collections::VecDeque;
 
 use crate::message::Draft;
 use crate::wire::native::encode_store;
 
-/// How far the newest may be ahead of the oldest.
+/// The most that the newest sequence number may be ahead of the oldest unanswered one.
 const MAX_SPAN: usize = 16 * 1024;
 
 pub struct Unanswered {
-    /// STORE frames from the floor on; `None` where the answer has come, since owners answer in any order.
+    /// The STORE frames from `floor` on. An answered one is `None`, since answers may arrive in any order.
     frames: VecDeque<Option<Box<[u8]>>>,
     /// The lowest sequence number that has no answer.
     floor: u64,
-    /// The first that no transport has seen.
+    /// The first sequence number that has not been given to any transport.
     unsent: u64,
     bytes: usize,
 }
@@ -66,7 +66,7 @@ impl Unanswered {
         self.frames.iter().take((self.unsent - self.floor) as usize).flatten().map(|frame| &frame[..])
     }
 
-    /// Forgets a message. Says whether it was still unanswered.
+    /// Forgets a message. Returns whether it was still unanswered.
     #[inline]
     pub fn answer(&mut self, sequence: u64) -> bool {
         let index = sequence.checked_sub(self.floor).filter(|_| sequence < self.unsent);
@@ -79,7 +79,7 @@ impl Unanswered {
         true
     }
 
-    /// Forgets them all, and gives their sequence numbers.
+    /// Forgets all the messages, and returns their sequence numbers.
     pub fn give_up(&mut self) -> Vec<u64> {
         let sequences = (self.floor..).zip(&self.frames).filter(|(_, frame)| frame.is_some()).map(|it| it.0).collect();
         let next = self.next_sequence();

@@ -1,4 +1,5 @@
-//! What the application has said of its messages, kept until a flush shows that the broker has committed it.
+//! Keeps the application's acknowledgements, retries and rejections until a flush shows that the broker has committed
+//! them.
 
 use std::collections::VecDeque;
 
@@ -19,9 +20,9 @@ pub struct Settlement {
 #[derive(Default)]
 pub struct Verdicts {
     unconfirmed: VecDeque<Settlement>,
-    /// How many at the front have been encoded for this connection.
+    /// How many dispositions at the front have been encoded for this connection.
     encoded: usize,
-    /// How many have ever left the front.
+    /// How many dispositions the broker has confirmed in all.
     confirmed: u64,
 }
 
@@ -40,7 +41,7 @@ impl Verdicts {
         self.confirmed
     }
 
-    /// How many there have ever been.
+    /// How many dispositions there have been in all, confirmed or not.
     pub fn total(&self) -> u64 {
         self.confirmed + self.unconfirmed.len() as u64
     }
@@ -49,7 +50,7 @@ impl Verdicts {
         self.unconfirmed.iter()
     }
 
-    /// Appends frames for those that this connection has not been given.
+    /// Appends frames for the dispositions that have not been sent on this connection.
     pub fn encode(&mut self, out: &mut Vec<u8>) {
         let mut ids = Vec::new();
         while let Some(&Settlement { subscription, verdict, .. }) = self.unconfirmed.get(self.encoded) {
@@ -62,12 +63,12 @@ impl Verdicts {
         }
     }
 
-    /// Has them all encoded again, for a new connection.
+    /// Marks all the unconfirmed dispositions as unsent, for a new connection.
     pub fn rewind(&mut self) {
         self.encoded = 0;
     }
 
-    /// Lets go of all up to a [`Verdicts::total`].
+    /// Removes and returns the dispositions up to an earlier value of [`Verdicts::total`].
     pub fn confirm(&mut self, total: u64) -> impl Iterator<Item = Settlement> {
         let count = total.saturating_sub(self.confirmed) as usize;
         (self.confirmed, self.encoded) = (self.confirmed + count as u64, self.encoded.saturating_sub(count));

@@ -1,4 +1,4 @@
-//! A small file that says how far a transfer is, and that one process has at a time.
+//! A small file that records a transfer's progress. A lock keeps it to one process at a time.
 //!
 //! It has two slots, written in turn, so that one is whole after any crash:
 //!
@@ -21,11 +21,12 @@ pub struct Bookmark {
 }
 
 impl Bookmark {
-    /// Opens or makes it, and gives what it says. `None` if another process has it.
+    /// Opens or creates the file, locks it, and returns it with its contents. Returns `None` if another process has the
+    /// lock.
     pub fn take<T: Message + Default>(path: &Path) -> io::Result<Option<(Self, Option<T>)>> {
         let mut file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
         match file.try_lock() {
-            // Whoever had it may have finished, and removed it, since it was opened.
+            // The last holder of the lock may have finished, and removed the file, since it was opened here.
             Ok(()) if !path.try_exists()? => return Ok(None),
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => return Ok(None),
@@ -35,7 +36,7 @@ impl Bookmark {
         Ok(Some((Self { path: path.into(), file, serial: serial.unwrap_or(0) }, saved)))
     }
 
-    /// What it says, whoever has it.
+    /// Reads the file's contents without taking the lock.
     pub fn peek<T: Message + Default>(path: &Path) -> Option<T> {
         File::open(path).and_then(|mut file| read(&mut file)).ok()?.map(|(_, saved)| saved)
     }
@@ -57,7 +58,7 @@ impl Bookmark {
         self.file.sync_data()
     }
 
-    /// Makes it say nothing.
+    /// Empties the file, so that it reads as having no contents.
     pub fn clear(&self) -> io::Result<()> {
         self.file.set_len(0)
     }

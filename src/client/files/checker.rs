@@ -1,11 +1,11 @@
-//! Judges a transfer's chunks, in order, before anything of them is written.
+//! Validates a transfer's chunks, in order, before any of their content is written.
 
 use super::chunk::{Chunk, Entry, Transfer};
 use super::tally::Tally;
 use super::{Flaw, name};
 
 pub struct Checker {
-    /// It has its hash once the last chunk has passed.
+    /// The transfer's description. Its hash is filled in once the last chunk has passed.
     pub transfer: Transfer,
     pub tally: Tally,
 }
@@ -54,7 +54,8 @@ impl Checker {
     }
 }
 
-/// This order means that no path comes twice, and that each one's folder is there.
+/// Whether `entry` may follow `previous`. Entries must be sorted and follow their folders, so that no path comes twice
+/// and each one's folder exists.
 fn may_follow(previous: Option<&Entry>, entry: &Entry) -> bool {
     let names = Vec::from_iter(entry.path.split('/'));
     let before = Vec::from_iter(previous.iter().flat_map(|it| it.path.split('/')));

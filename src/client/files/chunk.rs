@@ -9,7 +9,7 @@ use super::{MAX_CHUNK_SIZE, TransferId};
 pub const VERSION: u32 = 1;
 /// The most bytes that a chunk takes beside its pieces.
 pub(super) const OVERHEAD: usize = 512;
-/// The most that a piece takes beside its content and its path.
+/// The most bytes that a piece takes beside its content and its path.
 pub(super) const PIECE_OVERHEAD: usize = 32;
 
 #[derive(Clone, PartialEq, Message)]
@@ -71,7 +71,7 @@ pub struct Entry {
 }
 
 impl Chunk {
-    /// One without data.
+    /// Makes a chunk without data.
     pub(super) fn new(id: TransferId, number: u64) -> Self {
         let header = Some(Header { version: VERSION, ..Header::default() });
         Self { header, transfer_id: Bytes::copy_from_slice(&id.0), number, ..Self::default() }
@@ -82,7 +82,8 @@ impl Chunk {
         Self { header, end: true, ..Self::new(id, u64::MAX) }
     }
 
-    /// `None` unless the payload is a chunk of this version, and within the limits. It shares the payload's memory.
+    /// Decodes a chunk, which shares the payload's memory. Returns `None` unless it is of this version and within the
+    /// limits.
     pub fn parse(payload: Bytes) -> Option<(TransferId, Self)> {
         let chunk = Self::decode(Some(payload).filter(|it| it.len() <= MAX_CHUNK_SIZE + 8 * OVERHEAD)?).ok()?;
         let is_known = chunk.header.as_ref()?.version == VERSION && chunk.data.len() <= MAX_CHUNK_SIZE / PIECE_OVERHEAD;

@@ -14,7 +14,7 @@ pub struct Cutter {
     chunk_size: usize,
     tally: Tally,
     chunk: Chunk,
-    /// Its content, and what its entries take.
+    /// How much of the chunk size is used by the present chunk's content and entries.
     filled: usize,
 }
 
@@ -25,12 +25,12 @@ impl Cutter {
         Self { id, transfer, chunk_size, tally: Tally::default(), chunk, filled: 0 }
     }
 
-    /// How much [`Cutter::add`] may be given; at least 1.
+    /// How many bytes [`Cutter::add`] may be given, which is at least 1.
     pub fn room(&self) -> usize {
         self.chunk_size.saturating_sub(self.filled).max(1)
     }
 
-    /// Starts a folder's next entry. Gives the chunk before it, if that has no room for it.
+    /// Starts a folder's next entry. Returns the present chunk if that has no room for the entry.
     pub fn begin(&mut self, entry: Entry) -> Option<Chunk> {
         let size = PIECE_OVERHEAD + entry.path.len();
         let full = (self.filled > 0 && size >= self.room()).then(|| self.take());
@@ -40,7 +40,7 @@ impl Cutter {
         full
     }
 
-    /// Takes as much as there is room for, or the rest of a file. Gives the chunk if it is full.
+    /// Adds content, which must fill the room or end a file. Returns the chunk if it is full.
     pub fn add(&mut self, content: Bytes) -> Option<Chunk> {
         self.tally.add(&content);
         self.filled += content.len();

@@ -8,14 +8,14 @@ use std::path::{Path, PathBuf};
 use super::TransferError;
 use super::error::writing;
 
-/// Makes a folder, or makes or empties a file and gives it. Either may be there from an earlier run.
+/// Makes a folder, or makes or empties a file and returns it. Either may exist from an earlier run.
 #[cfg_attr(not(unix), expect(unused))]
 pub fn create(path: &Path, is_folder: bool, mode: u32) -> io::Result<Option<File>> {
     let (mut folder, mut file) = (DirBuilder::new(), File::options());
     #[cfg(unix)]
     if mode != 0 {
         use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-        // The owner must be able to come back to it. The umask applies.
+        // The owner always gets access, so that a later run can resume. The umask still applies.
         folder.mode(mode & 0o777 | 0o700);
         file.mode(mode & 0o777 | 0o600);
     }
@@ -25,7 +25,7 @@ pub fn create(path: &Path, is_folder: bool, mode: u32) -> io::Result<Option<File
     }
 }
 
-/// Makes a folder that outlasts a power cut, unless it is there.
+/// Makes a folder if it is missing, and syncs its name so that it outlasts a power cut.
 pub fn make_folder(path: &Path) -> io::Result<()> {
     let new = Vec::from_iter(path.ancestors().take_while(|it| !it.as_os_str().is_empty() && !it.exists()));
     fs::create_dir_all(path)?;
@@ -56,12 +56,12 @@ pub fn remove(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Whether anything has this name, be it a link that leads nowhere.
+/// Whether anything has this name, even a dangling link.
 pub fn is_taken(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
 }
 
-/// Renames. With `overwrite` a file is replaced, and a folder keeps what `from` does not have. No link is followed.
+/// Renames `from` to `to`, and follows no link. With `overwrite`, a file is replaced and a folder is merged.
 pub fn place(from: &Path, to: &Path, overwrite: bool) -> Result<(), TransferError> {
     let is_folder = |path: &Path| path.symlink_metadata().is_ok_and(|about| about.is_dir());
     if overwrite && is_folder(from) && is_folder(to) {
@@ -85,7 +85,7 @@ fn merge(from: &Path, to: &Path) -> Result<(), TransferError> {
 fn rename_unless_taken(from: &Path, to: &Path) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     match rustix::fs::renameat_with(rustix::fs::CWD, from, rustix::fs::CWD, to, rustix::fs::RenameFlags::NOREPLACE) {
-        // The file system cannot do it in one step.
+        // This file system cannot check and rename in one step.
         Err(rustix::io::Errno::INVAL | rustix::io::Errno::NOSYS) => {}
         outcome => return Ok(outcome?),
     }

@@ -1,4 +1,5 @@
-//! One accepted transfer's way from the broker to the receiver's folder.
+//! Downloads one accepted transfer from the broker into its staging files. Giving it its final name is left to the
+//! receiver.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -12,19 +13,19 @@ use super::receive::Settings;
 use super::staging::Staging;
 use super::{TransferError, blocking, joined};
 
-/// How long less than a batch of chunks stays unsynced.
+/// How long fewer chunks than a batch may stay unsynced.
 const LINGER: Duration = Duration::from_millis(100);
 
 pub struct Download {
     pub settings: Arc<Settings>,
     pub reporter: Reporter,
     pub is_resumed: bool,
-    /// Its sender has been silent for a while.
+    /// Whether the transfer's sender has been silent for a while.
     pub is_stalled: Arc<AtomicBool>,
 }
 
 impl Download {
-    /// Gives the transfer once it is whole and synced, and the broker has nothing left of it.
+    /// Returns the transfer once it is whole and synced, and the broker has nothing left of it.
     pub async fn run(mut self, staging: Staging) -> Result<Staging, TransferError> {
         let mut staging = Some(staging);
         let outcome = self.fetch(&mut staging).await;
@@ -61,8 +62,8 @@ impl Download {
         Ok(())
     }
 
-    /// Chunks are written while those before them are synced, and acknowledged after that. It ends with the
-    /// last chunk, or when the sender stalls.
+    /// Writes chunks until the last has come or the sender stalls. Chunks are written while earlier ones are synced,
+    /// and each is acknowledged after its sync.
     async fn fill(
         &mut self,
         slot: &mut Option<Staging>,

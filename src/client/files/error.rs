@@ -1,4 +1,4 @@
-//! What can go wrong with a transfer.
+//! The errors of sending and receiving files.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -19,7 +19,7 @@ pub enum TransferError {
     /// The source cannot be read.
     #[error("cannot read {0:?}: {1}; check that it is there, and readable")]
     Read(PathBuf, io::Error),
-    /// The source is not what it was when its transfer began. The transfer is cancelled.
+    /// The source has changed since its transfer began, so the transfer is cancelled.
     #[error("{0:?} has changed since its transfer began, so that is cancelled; send it again once it is at rest")]
     Changed(PathBuf),
     /// The broker has had no room for half of the transfer's TTL.
@@ -34,13 +34,13 @@ pub enum TransferError {
     /// A file cannot be written.
     #[error("cannot write {0:?}: {1}; make room or give the right to, and run again to go on")]
     Write(PathBuf, io::Error),
-    /// What is to be received into is there, and is no folder.
+    /// The path to receive into exists, and is not a folder.
     #[error("{0:?} is not a folder; name one to receive into")]
     NotAFolder(PathBuf),
     /// The writer has failed.
     #[error("cannot write the output: {0}; check where it leads, and have the file sent again")]
     Output(io::Error),
-    /// The transfer's name is taken. It waits, in the broker or beside that name.
+    /// The transfer's name is taken. The transfer waits, in the broker or in staging files beside that name.
     #[error("{0:?} exists, and a transfer of that name waits; move it away, or allow overwriting with --overwrite")]
     Exists(PathBuf),
     /// Overwriting would replace a folder with a file, or anything else with a folder. The transfer waits beside it.
@@ -61,7 +61,7 @@ pub enum TransferError {
     Broken {
         /// The name of its file or folder.
         name: String,
-        /// Why.
+        /// Why the transfer cannot be completed.
         flaw: Flaw,
     },
     /// The broker has refused a subscription.
@@ -85,10 +85,10 @@ pub enum Flaw {
     /// The chunk with this number will not come.
     #[error("chunk {0} is missing, since it has expired or another subscriber has taken it; have it sent again")]
     Missing(u64),
-    /// What has come is not what the sender has read.
+    /// The size or the hash of what has arrived differs from what the sender has read.
     #[error("its size or SHA-256 hash is wrong; have it sent again")]
     WrongHash,
-    /// What an earlier run had written is not as it left it.
+    /// The files that an earlier run left unfinished have been changed or removed.
     #[error("its unfinished files have been changed or removed; have it sent again")]
     Altered,
     /// The chunk with this number breaks this rule.

@@ -1,4 +1,5 @@
-//! A sender's chunks, from their publishing until the broker has stored them.
+//! Publishes a sender's chunks, and repeats each until the broker has stored it. Reading the source is left to the
+//! caller.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -16,11 +17,11 @@ use crate::client::{Client, ErrorCode, Receipt, StoreError, Stored};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
-/// A receiver that is online has made room by then, so a shorter wait is no news.
+/// The application is told of a wait for room only after this long, since an online receiver makes room sooner.
 const NOTABLE_WAIT: Duration = Duration::from_secs(1);
 const CANCEL_PATIENCE: Duration = Duration::from_secs(5);
 
-/// Where a sender's chunks go.
+/// The client, the subject and the TTL with which a sender's chunks are published.
 #[derive(Clone, Copy)]
 pub struct Route<'a> {
     pub client: &'a Client,
@@ -33,11 +34,13 @@ impl Route<'_> {
         let subject = if chunk.number == 0 { self.subject.into() } else { id.queue(self.subject) };
         let (payload, own_id) = (chunk.encode_to_vec(), format!("{id}-{}", chunk.number));
         let publish = self.client.publish(&subject, &payload).queue().ttl(self.ttl).persistent();
-        // A repeat of one of these could come when its receiver has finished, and so is the broker's to drop.
+        // The first and the last chunk get IDs, so that the broker drops repeats. A repeat of those could arrive after
+        // the receiver has finished.
         Ok(if chunk.number == 0 || chunk.end { publish.id(&own_id) } else { publish }.send().await?)
     }
 
-    /// Tells the receiver, if the broker takes that now. Otherwise the transfer expires.
+    /// Tells the receiver that the transfer is cancelled. If the broker does not take that in time, the transfer is
+    /// left to expire.
     pub async fn cancel(&self, id: TransferId, why: &str) {
         let tell = async { self.publish(id, &Chunk::cancelling(id, why)).await?.await };
         _ = tokio::time::timeout(CANCEL_PATIENCE, tell).await;
@@ -53,7 +56,8 @@ pub struct Flight<'a> {
 }
 
 impl Flight<'_> {
-    /// Has the broker store those of the chunks that it lacks. Gives the transfer, if they have included the last.
+    /// Publishes the chunks that the broker does not yet have. Returns the transfer's description if the last chunk was
+    /// among them.
     pub async fn store(&mut self, mut chunks: mpsc::Receiver<Chunk>) -> Result<Option<Transfer>, TransferError> {
         loop {
             let has_room = (self.unanswered.len() as u64) < WINDOW;
@@ -61,7 +65,8 @@ impl Flight<'_> {
             tokio::select! {
                 biased;
                 Some(answer) = async { Some((&mut oldest?.1).await) } => {
-                    // More chunks would only be refused as well.
+                    // After a refusal, the chunks in flight are finished first, since more would only be refused as
+                    // well.
                     if self.settle_oldest(answer).await? {
                         self.settle_all().await?;
                     }
@@ -98,7 +103,8 @@ impl Flight<'_> {
         Ok(())
     }
 
-    /// Sends the oldest chunk again for as long as the broker has no room. Says whether that was needed.
+    /// Waits until the oldest chunk is stored, and sends it again while the broker has no room. Returns whether it had
+    /// to be sent again.
     async fn settle_oldest(&mut self, mut answer: Result<Stored, StoreError>) -> Result<bool, TransferError> {
         let Some((chunk, _)) = self.unanswered.pop_front() else { return Ok(false) };
         let (was_refused, since, mut pause, mut has_told) = (answer.is_err(), Instant::now(), Duration::ZERO, false);
@@ -110,7 +116,7 @@ impl Flight<'_> {
                 }
                 other => return Err(other.into()),
             };
-            // Room that comes because the earlier chunks have expired is of no use.
+            // Waiting ends well before the TTL, since room that comes from the earlier chunks expiring is of no use.
             if since.elapsed() > self.route.ttl / 2 {
                 return Err(TransferError::NoRoom(refused));
             }
@@ -125,7 +131,7 @@ impl Flight<'_> {
         }
         self.sending.stored += 1;
         self.sending.bytes += u64::from(chunk.length);
-        // Without the bookmark the transfer is as good, and only a later run would repeat more.
+        // A failure to save the progress does no harm, except that a later run repeats more chunks.
         _ = self.bookmark.as_mut().map(|bookmark| bookmark.save(&self.sending));
         self.reporter.moved(self.sending.bytes);
         Ok(was_refused)

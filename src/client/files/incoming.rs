@@ -15,13 +15,14 @@ use super::{DEFAULT_TTL, Flaw, TransferError, TransferId, WINDOW};
 use crate::address::Subject;
 use crate::client::{Client, Message, Subscription};
 
-/// Room for the chunks that are out of order, for a batch that is being synced, and for the next.
+/// The prefetch leaves room for the chunks that are out of order, for a batch that is being synced, and for the next
+/// batch.
 const PREFETCH: u32 = 3 * WINDOW as u32;
-/// How many chunks to write before they are made safe, if more keep coming.
+/// How many chunks are written between two syncs while more keep coming.
 pub const BATCH: u64 = WINDOW;
-/// What waits in a queue has come by then.
+/// A queue counts as empty if no message arrives from it within this time.
 pub const DRAINED: Duration = Duration::from_secs(1);
-/// Longer than a sender pauses between attempts to reconnect.
+/// A sender counts as stalled after this much silence, which is longer than its pause between attempts to reconnect.
 const STALLED: Duration = Duration::from_secs(5);
 
 /// The first chunk of a transfer.
@@ -33,7 +34,7 @@ pub struct Offer {
     message: Message,
 }
 
-/// While it lasts it may hold an offer, which no other receiver then gets.
+/// The subscription to a subject's offers. It may hold one offer, which no other receiver gets meanwhile.
 pub struct Offers {
     client: Client,
     subscription: Subscription,
@@ -46,7 +47,7 @@ impl Offers {
         Ok(Self { client: client.clone(), subscription: subscribe.await? })
     }
 
-    /// Cancelling it loses none.
+    /// Waits for the next offer. Cancelling it loses none.
     pub async fn next(&mut self) -> Result<Offer, TransferError> {
         let message = next_kept(&self.client, &mut self.subscription).await?;
         let offer = Chunk::parse(message.clone().into_payload()).filter(|(_, chunk)| chunk.number == 0);
@@ -55,7 +56,7 @@ impl Offers {
         Ok(Offer { id, chunk, transfer, ttl: message.choices().ttl().unwrap_or(DEFAULT_TTL), message })
     }
 
-    /// Call once the offer is safely written. No other receiver gets the transfer after this.
+    /// Acknowledges an offer, which must be synced to disk first. No other receiver gets the transfer after this.
     pub async fn accept(&self, offer: &Offer) -> Result<(), TransferError> {
         self.subscription.ack(&offer.message);
         confirm(&self.client).await
@@ -73,8 +74,9 @@ impl Offers {
 
 /// One transfer's chunks, in order and once each.
 ///
-/// A break while an offer is accepted can give two receivers the transfer. Only one at a time gets chunks, and each
-/// acknowledges only what it has written with all before it. So one can always finish, and the other misses a chunk.
+/// If a connection breaks while an offer is accepted, two receivers may both have the transfer. Only one at a time gets
+/// chunks, and each acknowledges a chunk only once it has written that and all before it. So one can always finish, and
+/// the other misses a chunk.
 pub struct Chunks {
     client: Client,
     subscription: Subscription,
@@ -97,7 +99,7 @@ impl Chunks {
         Ok(Self { client, subscription, id, name: name.into(), order, unacknowledged })
     }
 
-    /// The next chunks, or none if the sender has stalled. Cancelling it loses none.
+    /// Waits for the next chunks, and returns none if the sender has stalled. Cancelling it loses none.
     pub async fn next(&mut self, silence: &mut Silence) -> Result<Vec<Chunk>, TransferError> {
         let batch = silence.wait(self.next_batch()).await?;
         if batch.is_some() {
@@ -108,7 +110,7 @@ impl Chunks {
 
     async fn next_batch(&mut self) -> Result<Vec<Chunk>, TransferError> {
         let mut batch: Vec<Chunk> = Vec::new();
-        // A few at a time, so that they are written while they are in the processor's cache.
+        // Batches are small, so that chunks are written while they are still in the processor's cache.
         while batch.len() < 8 && batch.last().is_none_or(|last| !last.end) {
             if let Some(chunk) = self.order.pop() {
                 batch.push(chunk);
@@ -133,14 +135,14 @@ impl Chunks {
         let number = chunk.number;
         let added = self.order.add(chunk);
         match added {
-            // The first copy is safely written, or still the broker's.
+            // A repeat can be acknowledged at once, since the first copy is either synced or still unacknowledged.
             Ok(false) => self.subscription.ack(&message),
             _ => _ = self.unacknowledged.insert(number, message),
         }
         added.map(drop)
     }
 
-    /// Call once the chunks below this number are safely written.
+    /// Acknowledges the chunks below this number, which must be synced to disk first.
     pub fn acknowledge(&mut self, below: u64) {
         while let Some(oldest) = self.unacknowledged.first_entry().filter(|it| *it.key() < below) {
             self.subscription.ack(&oldest.remove());
@@ -152,7 +154,8 @@ impl Chunks {
         _ = timeout(DRAINED, self.next_batch()).await;
     }
 
-    /// Ends after `outcome`. The chunks of a broken transfer are dropped, unless they may be another receiver's.
+    /// Ends the subscription, and passes `outcome` on. The chunks of a broken transfer are dropped, unless they may be
+    /// another receiver's.
     pub async fn close<T>(self, outcome: Result<T, TransferError>) -> Result<T, TransferError> {
         match &outcome {
             Err(TransferError::Broken { flaw, .. }) if !matches!(flaw, Flaw::Missing(_)) => {
@@ -165,13 +168,13 @@ impl Chunks {
     }
 }
 
-/// How long no chunk of a transfer has come.
+/// Measures how long no chunk of a transfer has arrived, to notice a stalled or an expired transfer.
 pub struct Silence {
     client: Client,
     name: String,
     ttl: Duration,
     since: Instant,
-    /// How long it had lasted by then.
+    /// How long the transfer had already been idle at `since`.
     before: Duration,
 }
 
@@ -180,14 +183,14 @@ impl Silence {
         Self { client: client.clone(), name: name.into(), ttl, since: Instant::now(), before }
     }
 
-    /// `None` if the sender has stalled, and an error once the transfer has expired.
+    /// Waits for `next`. Returns `None` if the sender has stalled, and an error once the transfer has expired.
     async fn wait<T>(&self, next: impl Future<Output = Result<T, TransferError>>) -> Result<Option<T>, TransferError> {
         let mut next = std::pin::pin!(next);
         loop {
             let connection = self.client.connection_id();
             match timeout(self.ttl.clamp(DRAINED, STALLED), &mut next).await {
                 Ok(next) => return next.map(Some),
-                // The silence was not the sender's.
+                // The client itself was disconnected, so the silence says nothing about the sender.
                 Err(_) if connection.is_none() || connection != self.client.connection_id() => {}
                 Err(_) if self.before.saturating_add(self.since.elapsed()) < self.ttl => return Ok(None),
                 Err(_) => return Err(Flaw::Expired.of(&self.name)),
@@ -195,7 +198,7 @@ impl Silence {
         }
     }
 
-    /// Waits until a transfer's queue has something, and leaves that there. It holds one chunk at most.
+    /// Waits until a transfer's queue has a chunk, and leaves it there. At most one chunk is held in memory meanwhile.
     pub async fn end(&self, subject: &str, id: TransferId, on_stall: impl Fn()) -> Result<(), TransferError> {
         let mut subscription = subscribe_to_chunks(&self.client, subject, id, 1).await?;
         while self.wait(next_kept(&self.client, &mut subscription)).await?.is_none() {
@@ -221,7 +224,7 @@ async fn subscribe_to_chunks(
         .await?)
 }
 
-/// The next message from a queue. What is only published to the subject is no part of a transfer.
+/// Waits for the next queue message. Plain messages to the subject are no part of a transfer, and are skipped.
 async fn next_kept(client: &Client, subscription: &mut Subscription) -> Result<Message, TransferError> {
     while let Some(message) = subscription.next().await {
         if message.id().is_some() {
@@ -232,9 +235,10 @@ async fn next_kept(client: &Client, subscription: &mut Subscription) -> Result<M
     Err(TransferError::Ended)
 }
 
-/// Waits until the broker has the verdicts so far on its disk.
+/// Waits until the broker has all the dispositions so far on its disk.
 async fn confirm(client: &Client) -> Result<(), TransferError> {
-    // Each failure is told once, and may be about anything that the application does with the client.
+    // A flush reports each failure only once, and the failure may concern any other use of the client, so it is
+    // repeated.
     while client.flush().await.is_err() {}
     Ok(client.shared.lock().engine.check_open()?)
 }

@@ -1,6 +1,6 @@
-//! What lets a sender go on after it was killed: a bookmark for each unfinished transfer.
+//! Lets a sender resume after it was killed, by keeping a state file for each unfinished transfer.
 //!
-//! It is never synced. An old one only makes the sender repeat chunks, which the receiver drops.
+//! The files are never synced. A stale one only makes the sender repeat chunks, which the receiver drops.
 
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -17,13 +17,13 @@ pub struct Sending {
     id: Vec<u8>,
     #[prost(uint32, tag = "2")]
     pub chunk_size: u32,
-    /// Of the source, when the transfer began.
+    /// The source's fingerprint when the transfer began.
     #[prost(bytes = "vec", tag = "3")]
     pub fingerprint: Vec<u8>,
-    /// In milliseconds since 1970. The first chunk may be gone from then on.
+    /// The time at which the first chunk may expire, in milliseconds since 1970.
     #[prost(uint64, tag = "4")]
     expires: u64,
-    /// The broker has all the chunks below this number, with this many bytes.
+    /// The broker has stored all the chunks below this number. `bytes` is the size of their content.
     #[prost(uint64, tag = "5")]
     pub stored: u64,
     #[prost(uint64, tag = "6")]
@@ -50,12 +50,12 @@ fn since_1970(from_now: Duration) -> u64 {
     now.saturating_add(from_now).as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-/// Takes a bookmark for the transfer that `what` describes, and gives what an earlier run has left in it.
+/// Locks a state file for the transfer that `what` describes, and returns it with what an earlier run has left in it.
 pub fn open(folder: &Path, what: &str) -> io::Result<(Bookmark, Option<Sending>)> {
     remove_expired(folder)?;
     let hash = digest(&SHA256, what.as_bytes());
     let key = TransferId(*hash.as_ref().first_chunk().expect("a hash is longer than an ID"));
-    // Senders of one file at one time make a transfer each.
+    // Processes that send the same file at the same time each get a state file, and a transfer, of their own.
     for sender in 0_u32.. {
         if let Some(taken) = Bookmark::take(&folder.join(format!("{key}-{sender}.sending")))? {
             return Ok(taken);

@@ -1,4 +1,5 @@
-//! Files, folders and streams of any size, as persistent queue messages.
+//! Sends and receives files, folders and streams of any size, as persistent queue messages. The broker treats those
+//! like any others.
 //!
 //! ```text
 //! SUBJECT        chunk 0 of each transfer, its *offer*: whoever acknowledges that has the transfer
@@ -58,7 +59,8 @@ pub const MAX_CHUNK_SIZE: usize = 1024 * 1024;
 /// How long a transfer waits, unless [`SendFile::ttl`] says otherwise.
 pub const DEFAULT_TTL: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 
-/// A chunk is sent only once all that are this far behind it are stored. So a receiver knows when one is missing.
+/// A chunk is sent only once the chunks that are this far behind it are stored, so that a receiver can tell when one is
+/// missing.
 const WINDOW: u64 = 32;
 
 impl Client {
@@ -85,12 +87,13 @@ impl Client {
     }
 }
 
-/// Runs work that blocks on a thread for such.
+/// Runs blocking work on tokio's pool of threads for that.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     joined(tokio::task::spawn_blocking(work).await).await
 }
 
-/// A task's panic goes on in the caller. Only a runtime that is stopping cancels one, and it drops the caller next.
+/// Returns a task's result, or resumes its panic. A task is cancelled only by a runtime that is stopping, which is
+/// about to drop the caller too.
 async fn joined<T>(outcome: Result<T, tokio::task::JoinError>) -> T {
     match outcome.map_err(tokio::task::JoinError::try_into_panic) {
         Ok(value) => value,

@@ -1,11 +1,11 @@
-//! The names that a transfer may have, and hold.
+//! Checks the name of a transfer and the paths within it, so that none can lead out of the receiver's folder.
 
 use std::path::{Component, Path};
 
-/// What a receiver's unfinished files start with.
+/// The prefix of the names of a receiver's unfinished files.
 pub const STAGED: &str = ".corecast-";
 const MAX_NAME_BYTES: usize = 255;
-/// Half of what Linux allows, so that any receiver's folder fits ahead of it.
+/// The longest path within a transfer. It is half of what Linux allows, so that the receiver's folder fits before it.
 const MAX_PATH_BYTES: usize = 2048;
 
 /// Checks the name of a transfer.
@@ -25,7 +25,7 @@ pub fn check_path(path: &str) -> Result<(), &'static str> {
 }
 
 fn check_part(name: &str) -> Result<(), &'static str> {
-    // This system's own reading decides, so that `\` and `C:` are refused where they mean something.
+    // The local system's own parser decides, so that `\` and `C:` are refused where they have a meaning.
     let is_plain = matches!(Path::new(name).components().next(), Some(Component::Normal(part)) if part == name);
     if !is_plain || name.contains('\0') || cfg!(windows) && name.contains(':') {
         Err("it is no plain file name, and could leave the target folder; use another")
@@ -36,7 +36,7 @@ fn check_part(name: &str) -> Result<(), &'static str> {
     }
 }
 
-/// As much of a sender's text as an error shows.
+/// Cuts a sender's text to the length that an error shows.
 pub fn shorten(text: &str) -> String {
     text[..text.floor_char_boundary(MAX_NAME_BYTES)].into()
 }

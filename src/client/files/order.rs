@@ -1,4 +1,5 @@
-//! Puts chunks in order. They come out of it when a full backlog has refused some, and twice when a sender resumes.
+//! Puts chunks in order and drops repeats. Chunks arrive out of order when a full backlog has refused some, and twice
+//! when a sender resumes.
 
 use std::collections::BTreeMap;
 
@@ -15,14 +16,14 @@ impl Order {
         Self { next, ahead: BTreeMap::new() }
     }
 
-    /// Call only while [`Order::pop`] has nothing. Says whether the chunk is new.
+    /// Adds a chunk, and returns whether it is new. Call it only while [`Order::pop`] has nothing.
     pub fn add(&mut self, chunk: Chunk) -> Result<bool, Flaw> {
         if let Some(why) = chunk.cancelled() {
             return Err(Flaw::Cancelled(super::name::shorten(why)));
         }
         match chunk.number.checked_sub(self.next).filter(|_| !self.ahead.contains_key(&chunk.number)) {
             None => Ok(false),
-            // The last is sent only once all the others are stored.
+            // The last chunk is sent only once all the others are stored, so a gap before it is a loss.
             Some(gap) if gap >= WINDOW || gap > 0 && chunk.end => Err(Flaw::Missing(self.next)),
             Some(_) => Ok(self.ahead.insert(chunk.number, chunk).is_none()),
         }

@@ -1,4 +1,4 @@
-//! What an application is told of a transfer.
+//! Reports a transfer's progress and result to the application.
 
 use std::fmt;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ impl TransferId {
         Some(Self(u128::from_str_radix(text, 16).ok()?.to_be_bytes())).filter(|id| id.to_string() == text)
     }
 
-    /// Where its chunks wait, but for the first.
+    /// The subject of the queue in which all the transfer's chunks but the first wait.
     pub(super) fn queue(self, subject: &str) -> String {
         format!("{subject}.{self}")
     }
@@ -37,7 +37,7 @@ impl fmt::Display for TransferId {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Transferred {
-    /// Its ID.
+    /// The transfer's ID.
     pub id: TransferId,
     /// The name of its file or folder.
     pub name: String,
@@ -57,13 +57,13 @@ impl Transferred {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress<'a> {
-    /// Its ID.
+    /// The transfer's ID.
     pub id: TransferId,
     /// The name of its file or folder. A sender chooses it, so escape it for a terminal.
     pub name: &'a str,
-    /// How much is stored, or written.
+    /// How many bytes the broker has stored, or the receiver has written.
     pub bytes: u64,
-    /// The bytes in all, unless it is a stream.
+    /// The transfer's whole size, unless it is a stream.
     pub size: Option<u64>,
     /// What has happened.
     pub stage: Stage<'a>,
@@ -73,13 +73,13 @@ pub struct Progress<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Stage<'a> {
-    /// It begins, or with some `bytes` goes on from an earlier run.
+    /// The transfer begins, or resumes from an earlier run if `bytes` is above 0.
     Started,
-    /// There are more `bytes`.
+    /// More bytes have been stored or written.
     Moved,
     /// The broker has no room, and the sender waits for a receiver to make some.
     Waiting(&'a Refused),
-    /// It has succeeded, failed or been left.
+    /// The transfer has succeeded, failed or been left unfinished.
     Over,
 }
 

@@ -1,4 +1,5 @@
-//! Receiving transfers into a folder: which offers to accept, and when.
+//! Receives transfers into a folder. It decides which offers to accept and when, and leaves fetching the chunks to
+//! `download`.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -21,9 +22,9 @@ use super::staging::{self, Staging};
 use super::{Progress, TransferError, TransferId, Transferred, blocking, disk, joined};
 use crate::client::Client;
 
-/// The most transfers that move at once. Each holds a prefetch of chunks in memory.
+/// The most transfers that download at once. Each holds a prefetch of chunks in memory.
 const MAX_MOVING: usize = 3;
-/// The most that are open, stalled or not. Each holds two descriptors.
+/// The most transfers that are open, stalled or not. Each holds two file descriptors.
 const MAX_OPEN: usize = 256;
 /// How often to look whether a transfer has stalled.
 const GLANCE: Duration = Duration::from_millis(500);
@@ -37,7 +38,7 @@ pub struct ReceiveFiles(Settings);
 pub(super) struct Settings {
     pub client: Client,
     pub subject: String,
-    /// One for each transfer that may move.
+    /// One permit for each transfer that may download at once.
     pub turns: Semaphore,
     overwrite: bool,
     folder: PathBuf,
@@ -49,7 +50,7 @@ pub(super) struct Settings {
 #[derive(Debug)]
 pub struct Receiver {
     outcomes: mpsc::Receiver<Outcome>,
-    /// It gives the number of transfers that it leaves unfinished.
+    /// The background task. It returns the number of transfers that it leaves unfinished.
     task: JoinHandle<usize>,
 }
 
@@ -123,7 +124,8 @@ impl Receiver {
         self.outcomes.recv().await
     }
 
-    /// Once it has ended: how many other transfers it had accepted, which wait for the next receiver in its folder.
+    /// Returns how many other transfers the receiver had accepted, which wait for the next receiver in its folder. Call
+    /// it once the receiver has ended.
     pub async fn unfinished(mut self) -> usize {
         self.outcomes.close();
         (&mut self.task).await.unwrap_or(0)
@@ -136,12 +138,13 @@ impl Drop for Receiver {
     }
 }
 
+/// Accepts offers and runs their downloads.
 struct Desk {
     settings: Arc<Settings>,
-    /// What is left of the count.
+    /// How many more transfers to finish before the receiver ends.
     due: u64,
     downloads: JoinSet<(TransferId, Result<Staging, TransferError>)>,
-    /// The name of each of those, and whether it is stalled.
+    /// The name of each download, and whether it is stalled.
     open: HashMap<TransferId, (String, Arc<AtomicBool>)>,
     outcomes: mpsc::Sender<Outcome>,
 }
@@ -180,7 +183,8 @@ impl Desk {
         Ok(())
     }
 
-    /// An offer whose acknowledgement an earlier run did not see confirmed may be back, at the front of the queue.
+    /// Resumes the transfers that an earlier run has left. If that run did not see its acknowledgement of an offer
+    /// confirmed, the offer may be back at the front of the queue, and is accepted again.
     async fn resume(&mut self, mut offers: Offers, mut left: Vec<Staging>) -> Result<Option<Offers>, TransferError> {
         let is_any_in_doubt = left.iter().any(|staging| !staging.is_accepted);
         while left.iter().any(|staging| !staging.is_accepted)
@@ -224,7 +228,7 @@ impl Desk {
         self.downloads.spawn(async move { (id, download.run(staging).await) });
     }
 
-    /// Gives an error back if it ends the receiver.
+    /// Passes a transfer's result to the application. An error that ends the receiver is returned instead.
     async fn report(&mut self, outcome: Outcome) -> Result<(), TransferError> {
         match &outcome {
             Err(TransferError::Broken { flaw, .. }) if flaw.is_withdrawal() => {}
@@ -236,7 +240,8 @@ impl Desk {
     }
 }
 
-/// Writes an offer safely, or leaves nothing of it. `None` if its transfer is in the folder already. This blocks.
+/// Writes and syncs an offer, or leaves nothing of it. Returns `None` if its transfer is already in the folder. This
+/// blocks.
 fn stage(settings: &Settings, offer: &Offer) -> Result<Option<Staging>, TransferError> {
     let Settings { folder, subject, overwrite, .. } = settings;
     let checker = Checker::new(&offer.transfer).map_err(|flaw| flaw.of(&offer.transfer.name))?;

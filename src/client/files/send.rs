@@ -1,4 +1,4 @@
-//! Sending a file, a folder or a stream.
+//! Sends a file, a folder or a stream, and decides whether to resume an earlier transfer of it.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -40,7 +40,7 @@ pub struct SendFile<'a> {
 
 struct Plan<'a> {
     route: Route<'a>,
-    /// For a stream, its name.
+    /// The source's path, or the name of a stream.
     path: PathBuf,
     name: Option<String>,
     chunk_size: usize,
@@ -56,25 +56,25 @@ impl<'a> SendFile<'a> {
         Self { plan, reader }
     }
 
-    /// The name that it arrives under, in place of its own.
+    /// Sets the name that the transfer arrives under, in place of the source's own.
     pub fn name(mut self, name: &str) -> Self {
         self.plan.name = Some(name.into());
         self
     }
 
-    /// The bytes in a chunk. It is cut to [`MAX_CHUNK_SIZE`], and to what the broker takes.
+    /// Sets the bytes in a chunk. It is limited to [`MAX_CHUNK_SIZE`], and to what the broker takes.
     pub fn chunk_size(mut self, bytes: usize) -> Self {
         self.plan.chunk_size = bytes;
         self
     }
 
-    /// How long a chunk waits for a receiver, and a receiver for the next chunk.
+    /// Sets how long a chunk waits for a receiver, and a receiver for the next chunk.
     pub fn ttl(mut self, ttl: Duration) -> Self {
         self.plan.route.ttl = ttl;
         self
     }
 
-    /// Keeps a note in this folder of how far a file or a folder is, and goes on from a note that is there.
+    /// Records the progress of a file or a folder in this folder, and resumes from any record that is there.
     pub fn resume_with(mut self, folder: impl Into<PathBuf>) -> Self {
         self.plan.journal = Some(folder.into());
         self
@@ -110,7 +110,7 @@ impl<'a> Plan<'a> {
             Some(reader) => self.send_stream(name, reader).await,
             None => loop {
                 match self.send_source(name.clone()).await {
-                    // Unlike a stream, it can be read again.
+                    // A file or a folder can be read again with smaller chunks, which a stream cannot.
                     Err(TransferError::ChunkTooLarge(_)) if self.chunk_size > 1024 => self.chunk_size /= 2,
                     outcome => return outcome,
                 }
@@ -122,7 +122,7 @@ impl<'a> Plan<'a> {
         let own = |path: &Path| Some(path.file_name()?.to_str().map(String::from));
         let name = match self.name.take().map(Some).or_else(|| own(&self.path)) {
             Some(name) => name,
-            // Such as `.`
+            // A path such as `.` has a name only once it is resolved.
             None => own(&tokio::fs::canonicalize(&self.path).await.map_err(reading(&self.path))?).flatten(),
         };
         let name =
@@ -184,7 +184,8 @@ impl<'a> Plan<'a> {
         Ok((Some(bookmark), fresh))
     }
 
-    /// `read` runs beside the publishing, so that neither waits for the other.
+    /// Sends the chunks that `read` makes. Reading and publishing run side by side, so that neither waits for the
+    /// other.
     async fn send(
         &self,
         transfer: Transfer,

@@ -1,4 +1,4 @@
-//! Reading a file or a folder for sending. All of this blocks.
+//! Reads a file or a folder for sending, and notices if it changes meanwhile. All of this blocks.
 
 use std::fs::{File, Metadata};
 use std::io::Read;
@@ -14,21 +14,21 @@ use super::{TransferError, name};
 
 pub struct Source {
     path: PathBuf,
-    /// It has no name.
+    /// The transfer's description, without its name.
     pub transfer: Transfer,
-    /// It differs once anything in the source has been written, added or removed.
+    /// A hash that changes once anything in the source has been written, added or removed.
     pub fingerprint: Vec<u8>,
 }
 
 pub struct Found {
     pub path: PathBuf,
-    /// Its path is empty for the source itself.
+    /// The entry for the transfer. Its path is empty for the source itself.
     pub entry: Entry,
     about: Metadata,
 }
 
 impl Source {
-    /// Looks at all that is to be sent, so that what cannot be is an error before anything is.
+    /// Walks the whole source, so that anything which cannot be sent is an error before the first chunk leaves.
     pub fn survey(path: &Path) -> Result<Self, TransferError> {
         let (mut transfer, mut size, mut hash) = (Transfer::default(), 0, Context::new(&SHA256));
         for found in walk(path) {
@@ -44,13 +44,14 @@ impl Source {
         Ok(Self { path: path.into(), transfer, fingerprint: hash.finish().as_ref().into() })
     }
 
-    /// Gives each chunk to `send`, for as long as that says yes. The last comes only if nothing has changed.
+    /// Gives each chunk to `send`, for as long as that returns true. The last chunk comes only if the source has not
+    /// changed.
     pub fn read(&self, cutter: Cutter, send: impl FnMut(Chunk) -> bool) -> Result<(), TransferError> {
         self.cut(cutter, send).map_err(|error| match error {
             TransferError::Read(path, cause) if cause.kind() != std::io::ErrorKind::NotFound => {
                 TransferError::Read(path, cause)
             }
-            // The survey had found it fit.
+            // The first walk found no such fault, so the source has changed since.
             _ => TransferError::Changed(self.path.clone()),
         })
     }
@@ -90,7 +91,7 @@ impl Source {
     }
 }
 
-/// The source, and then its entries in their order. A link to a file counts as that file.
+/// Yields the source itself, and then its entries in order. A link to a file counts as that file.
 pub fn walk(root: &Path) -> impl Iterator<Item = Result<Found, TransferError>> {
     WalkDir::new(root).sort_by_file_name().into_iter().map(move |found| {
         let found = found.map_err(|error| {
@@ -117,7 +118,7 @@ fn mode(about: &Metadata) -> u32 {
     std::os::unix::fs::MetadataExt::mode(about) & 0o777
 }
 
-/// What changes even if a writer puts the time of modification back.
+/// Returns the inode and its change time, which reveal a write even if the writer restores the modification time.
 #[cfg(unix)]
 fn identity(about: &Metadata) -> (u64, i64, i64) {
     use std::os::unix::fs::MetadataExt;

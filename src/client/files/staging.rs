@@ -1,4 +1,4 @@
-//! A transfer on the receiver's disk, until it has its name. All of this blocks.
+//! Keeps an unfinished transfer on the receiver's disk, until it is renamed to its final name. All of this blocks.
 //!
 //! ```text
 //! .corecast-<ID>.part    the file or the folder so far
@@ -22,7 +22,7 @@ use super::source::{self, Found};
 use super::tally::Count;
 use super::{Flaw, TransferError, TransferId, disk};
 
-/// What the bookmark says.
+/// The contents of a staged transfer's state file.
 #[derive(Clone, PartialEq, prost::Message)]
 struct Saved {
     #[prost(string, tag = "1")]
@@ -45,24 +45,25 @@ pub struct Staging {
     pub id: TransferId,
     pub checker: Checker,
     pub ttl: Duration,
-    /// How long it had lain here untouched when it was taken up.
+    /// How long the files had been untouched when this run resumed them.
     pub age: Duration,
     /// Whether the broker is known to have the offer's acknowledgement.
     pub is_accepted: bool,
-    /// Whether some of it may have left for its name.
+    /// Whether some of the files may already have been moved to their final names.
     is_placing: bool,
-    /// The number of the next chunk, and what that was at the last checkpoint.
+    /// The number of the next chunk.
     pub next: u64,
+    /// The value that `next` had at the last checkpoint.
     checkpointed: u64,
     subject: String,
     folder: PathBuf,
     bookmark: Arc<Mutex<Bookmark>>,
     file: Option<(PathBuf, File)>,
-    /// The files and folders that have been written since then.
+    /// The files and folders that have been written since the last checkpoint.
     unsynced: BTreeSet<PathBuf>,
 }
 
-/// Makes what has been written safe, while more is written.
+/// The work of syncing what has been written so far. It can run on another thread while more is written.
 pub struct Checkpoint {
     unsynced: BTreeSet<PathBuf>,
     bookmark: Arc<Mutex<Bookmark>>,
@@ -78,7 +79,7 @@ pub fn has_offer(folder: &Path, id: TransferId) -> bool {
     Bookmark::peek::<Saved>(&bookmark_path(folder, id)).is_some()
 }
 
-/// Takes up the transfers of a subject that earlier receivers have left.
+/// Finds and locks the transfers of a subject that earlier receivers have left unfinished.
 pub fn find(folder: &Path, subject: &str) -> Result<Vec<Staging>, TransferError> {
     let mut found = Vec::new();
     for entry in fs::read_dir(folder).map_err(writing(folder))? {
@@ -92,7 +93,8 @@ pub fn find(folder: &Path, subject: &str) -> Result<Vec<Staging>, TransferError>
             path.metadata().and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok()).unwrap_or_default();
         match Bookmark::take(&path).map_err(writing(&path))? {
             Some((bookmark, Some(saved))) => found.push(Staging { age, ..Staging::new(folder, id, bookmark, saved) }),
-            // Its offer was never acknowledged, or it was being discarded.
+            // An empty state file means that the offer was never acknowledged, or that the transfer was being
+            // discarded.
             Some((bookmark, None)) => Staging::new(folder, id, bookmark, Saved::default()).discard()?,
             None => {}
         }
@@ -120,7 +122,7 @@ impl Staging {
         }
     }
 
-    /// `None` if another receiver is at work on the transfer in this folder.
+    /// Starts to stage a transfer. Returns `None` if another receiver is at work on it in this folder.
     pub fn create(
         folder: &Path,
         subject: &str,
@@ -141,7 +143,8 @@ impl Staging {
         self.folder.join(format!("{STAGED}{}.part", self.id))
     }
 
-    /// Reads all that an earlier run has synced, for the hash, and cuts the present file back to that.
+    /// Reads all that an earlier run has synced, to rebuild the hash, and truncates the present file to its synced
+    /// length.
     pub fn reopen(&mut self) -> Result<(), TransferError> {
         if self.is_placing {
             return Ok(());
@@ -173,7 +176,7 @@ impl Staging {
         if is_intact { Ok(()) } else { Err(Flaw::Altered.of(self.name())) }
     }
 
-    /// Adds a file to the tally, and makes it the present one.
+    /// Adds a file to the checksum, and makes it the file that is appended to.
     fn reread(&mut self, path: &Path, most: Option<u64>) -> io::Result<()> {
         let (mut file, mut buffer) = (File::options().read(true).append(true).open(path)?, [0; 64 * 1024]);
         if let Some(most) = most {
@@ -186,7 +189,7 @@ impl Staging {
         Ok(())
     }
 
-    /// Takes the next chunk.
+    /// Validates and writes the next chunk.
     pub fn append(&mut self, chunk: &Chunk) -> Result<(), TransferError> {
         self.checker.check(chunk).map_err(|flaw| flaw.of(self.name()))?;
         if self.next == 0 {
@@ -230,12 +233,12 @@ impl Staging {
         Checkpoint { unsynced: mem::take(&mut self.unsynced), bookmark: self.bookmark.clone(), saved }
     }
 
-    /// Gives a transfer that is verified and synced its name.
+    /// Renames a transfer that is verified and synced to its final name.
     pub fn finish(mut self, overwrite: bool) -> Result<Transfer, TransferError> {
         let (part, target, was_placing) = (self.part(), self.folder.join(self.name()), self.is_placing);
         (self.file, self.is_placing) = (None, true);
         self.checkpoint().make_safe()?;
-        // It is gone if an earlier run was killed just behind this.
+        // The staged copy is already gone if an earlier run was killed just after the rename.
         if !was_placing || disk::is_taken(&part) {
             let placed = disk::place(&part, &target, overwrite);
             if let Err(TransferError::Exists(_)) = placed {
@@ -248,7 +251,7 @@ impl Staging {
         self.remove_bookmark().map(|()| self.checker.transfer)
     }
 
-    /// If this is cut short, the next receiver goes on with it.
+    /// Removes the transfer's files. If that is interrupted, the next receiver finishes it.
     pub fn discard(mut self) -> Result<(), TransferError> {
         self.file = None;
         with_bookmark(&self.bookmark, |bookmark| bookmark.clear())?;
@@ -262,7 +265,7 @@ impl Staging {
 }
 
 impl Checkpoint {
-    /// Gives the number below which all chunks are safe.
+    /// Syncs the files and then the state file. Returns the number below which all chunks are on disk.
     pub fn make_safe(self) -> Result<u64, TransferError> {
         disk::sync_all(&self.unsynced)?;
         with_bookmark(&self.bookmark, |bookmark| bookmark.save(&self.saved).and_then(|()| bookmark.sync()))?;

@@ -1,4 +1,4 @@
-//! Receiving one file as a stream.
+//! Receives one file into a writer, without staging it on disk.
 
 use std::fmt;
 use std::pin::Pin;

@@ -1,27 +1,27 @@
-//! The size and the hash of a transfer so far, which both ends keep.
+//! Computes a transfer's size and hash as its bytes pass. Both ends do so, and the receiver compares the results.
 
 use ring::digest::{Context, SHA256};
 
 use super::chunk::Entry;
 
-/// All of a [`Tally`] but the hash of the present file.
+/// The part of a [`Tally`] that can be saved, which is all but the hash of the present file.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Count {
     #[prost(uint64, tag = "1")]
     pub bytes: u64,
-    /// In a folder, the present entry.
+    /// The present entry, if the transfer is a folder.
     #[prost(message, optional, tag = "2")]
     pub entry: Option<Entry>,
     #[prost(uint64, tag = "3")]
     pub file_bytes: u64,
-    /// The hash of the entries before it.
+    /// The chained hash of the entries before the present one.
     #[prost(bytes = "vec", tag = "4")]
     chain: Vec<u8>,
 }
 
 pub struct Tally {
     pub count: Count,
-    /// Of the present file.
+    /// The hash of the present file so far.
     pub hash: Context,
 }
 

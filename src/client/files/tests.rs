@@ -13,7 +13,7 @@ use super::{Flaw, TransferId, WINDOW, name};
 
 const ID: TransferId = TransferId([7; 16]);
 
-/// An entry whose path ends in `/` is a folder, and one without a path is the only file.
+/// Cuts entries into chunks. An entry whose path ends in `/` is a folder, and one without a path is a single file.
 fn cut(entries: &[(&str, &[u8])], chunk_size: usize) -> Vec<Chunk> {
     let is_folder = entries.first().is_none_or(|(path, _)| !path.is_empty());
     let mut cutter = Cutter::new(ID, Transfer { name: "a".repeat(255), is_folder, ..Transfer::default() }, chunk_size);

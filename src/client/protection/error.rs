@@ -1,4 +1,4 @@
-//! Why keys cannot be read, or a message opened. No text here holds any part of a secret.
+//! The errors of reading keys and of opening messages. No text here holds any part of a secret.
 
 use std::path::PathBuf;
 
@@ -13,15 +13,15 @@ pub enum KeyError {
     #[error("key file {}: {cause}", path.display())]
     #[non_exhaustive]
     File {
-        /// Which.
+        /// The key file's path.
         path: PathBuf,
-        /// What.
+        /// What is wrong with the file.
         cause: Box<KeyError>,
     },
     /// The operating system gave this error, or the file is not UTF-8.
     #[error("cannot read it ({0}); check the path and its permissions, and that it is saved as UTF-8")]
     Unreadable(String),
-    /// What should be a file's name is a key.
+    /// A key was given in place of a file's name.
     #[error("a key was given in place of a key file's name; save it in a file, and name that")]
     KeyAsPath,
     /// The file is larger than any key file.
@@ -37,9 +37,9 @@ pub enum KeyError {
     #[error("line {line} has the ID {id} of an earlier, different key; remove one of them")]
     #[non_exhaustive]
     SameId {
-        /// The second one's line, counted from 1.
+        /// The line of the second key, counted from 1.
         line: usize,
-        /// The ID.
+        /// The ID that both keys have.
         id: KeyId,
     },
     /// There is no key.
@@ -54,32 +54,33 @@ pub enum OpenError {
     /// There are keys, and the payload is not sealed.
     #[error("it is not sealed, and a key is required; give its publisher the key, or receive without one")]
     NotSealed,
-    /// It is sealed with a key that the receiver does not have.
+    /// The payload is sealed with a key that the receiver does not have.
     #[error("it is sealed with the key {0}, which is not among those given; add that key to the key file")]
     UnknownKey(KeyId),
-    /// The seal does not hold. Nothing can tell which of the causes it was.
+    /// The payload was altered, was sealed for another address, or was sealed with another key of the same ID. These
+    /// cannot be told apart.
     #[error(
         "it was altered, was sealed for another address, or the key {0} is not its publisher's; compare the key files"
     )]
     NotAuthentic(KeyId),
-    /// It says that it is a dead letter, and so was sealed for another subject.
+    /// The message says that it is a dead letter, and so was sealed for another subject.
     #[error(
         "it is a dead letter, sealed for the subject that it had; ask for those with --dead-letters or `dead_letters`"
     )]
     DeadLetter,
-    /// It is in this version of a format.
+    /// The payload is in this unknown version of its format.
     #[error("it is in version {0} of the format, which this client does not know; upgrade the client")]
     Version(u8),
-    /// It is cut short, or a pack's checksum or lengths are wrong.
+    /// The payload is cut short, or a pack's checksum or lengths are wrong.
     #[error("it is cut short or altered; check what passes it on")]
     Damaged,
-    /// It is a pack that would unpack past the broker's limit on a payload.
+    /// The payload is a pack that would unpack past the broker's limit on a payload.
     #[error("it would unpack to {len} bytes, over the broker's limit of {max}; publish smaller packs")]
     #[non_exhaustive]
     TooLarge {
-        /// The bytes that it claims to hold.
+        /// The bytes that the pack claims to hold.
         len: usize,
-        /// The limit.
+        /// The broker's limit on a payload.
         max: usize,
     },
 }
@@ -94,12 +95,12 @@ impl Unopened {
         Self(Box::new((message, cause)))
     }
 
-    /// The message as it came, for a verdict or a log. Nothing in it can be trusted.
+    /// The message as it came, so that it can be rejected or logged. Nothing in it can be trusted.
     pub fn message(&self) -> &Message {
         &self.0.0
     }
 
-    /// What is wrong with it.
+    /// Why the message could not be opened.
     pub fn cause(&self) -> &OpenError {
         &self.0.1
     }

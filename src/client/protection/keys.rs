@@ -1,4 +1,4 @@
-//! Keys, and the file that holds them: `ID:SECRET` on each line, as 8 and 64 hex digits.
+//! Generates keys and reads key files. Each line of such a file is `ID:SECRET`, as 8 and 64 hex digits.
 
 use std::fmt;
 use std::fs::File;
@@ -35,7 +35,7 @@ impl Keys {
     pub fn load(path: impl AsRef<Path>) -> Result<Self, KeyError> {
         let path = path.as_ref();
         let keys = read(path).and_then(|text| text.parse());
-        // Errors name the file, and so would show such a key.
+        // The error would name the file, and so would reveal a key that was given as its name.
         if matches!(keys, Err(KeyError::Unreadable(_))) && looks_secret(path) {
             return Err(KeyError::KeyAsPath);
         }
@@ -51,7 +51,7 @@ impl Keys {
         format!("{}:{}", KeyId(random()), hex::encode(random::<32>()))
     }
 
-    /// Their IDs, starting with that of the key which seals.
+    /// The keys' IDs, starting with that of the key which seals.
     pub fn ids(&self) -> impl Iterator<Item = KeyId> {
         self.0.iter().map(|key| key.id)
     }
@@ -105,7 +105,8 @@ fn parse_key(text: &str) -> Option<(KeyId, [u8; 32])> {
     Some((KeyId(FromHex::from_hex(id).ok()?), FromHex::from_hex(secret).ok()?))
 }
 
-/// What `keygen >> FILE` leaves when the last line had no line end. In a comment, the key would be lost unnoticed.
+/// Whether a key is joined to the text before it, as `keygen >> FILE` leaves it when the last line had no line end. In
+/// a comment, that key would be lost unnoticed.
 fn ends_in_joined_key(line: &str) -> bool {
     let Some((before, key)) = line.split_at_checked(line.len().saturating_sub(KEY_BYTES)) else { return false };
     before.ends_with(|last: char| !last.is_whitespace() && !"#\u{feff}".contains(last)) && parse_key(key).is_some()
@@ -123,7 +124,8 @@ fn read(path: &Path) -> Result<String, KeyError> {
     if text.len() > MAX_FILE_BYTES { Err(KeyError::TooLarge) } else { Ok(text) }
 }
 
-/// Asks the operating system each time, so that neither a fork nor a restored snapshot repeats a nonce.
+/// Returns random bytes. It asks the operating system each time, so that neither a fork nor a restored snapshot repeats
+/// a nonce.
 pub(super) fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).expect("the operating system gives random numbers");

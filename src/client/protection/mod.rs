@@ -1,4 +1,4 @@
-//! Protection from publisher to subscriber: scrambling for subjects, and packing for channels.
+//! Protects payloads from publisher to subscriber, by scrambling on subjects and by packing on channels.
 //!
 //! Both formats lie wholly in the payload, so the broker and every protocol pass them on like any other.
 

@@ -1,4 +1,4 @@
-//! Opening what is received.
+//! Unscrambles and unpacks the messages of a subscription.
 
 use std::fmt;
 use std::future::poll_fn;
@@ -14,7 +14,7 @@ use crate::address::{Address, Subject};
 use crate::client::{Message, Subscription};
 use crate::message::DEAD_SUBJECT_HEADER;
 
-/// A [`Subscription`] whose messages come unscrambled and unpacked. It has that one's other methods too.
+/// A [`Subscription`] whose messages come unscrambled and unpacked. The subscription's other methods work on it too.
 ///
 /// A message that cannot be opened comes as an error, and the stream goes on. Such a message is never acknowledged
 /// for you: if it is from a queue or a durable, [`reject`](Subscription::reject) it, or drop the subscription to
@@ -81,7 +81,7 @@ impl Opened {
         message
     }
 
-    /// Gives the message in the clear, or the first of those in it.
+    /// Returns the message unscrambled or, if it is a pack, the first message in it.
     #[inline]
     fn open(&mut self, message: Message) -> Result<Message, Unopened> {
         let is_plain = self.keys.is_none()
@@ -143,7 +143,7 @@ impl Stream for Opened {
     }
 }
 
-/// Shared access only, so that no message can be read past the opening.
+/// Only shared access is given, so that no message can be read without being opened.
 impl Deref for Opened {
     type Target = Subscription;
 

@@ -1,4 +1,4 @@
-//! Packs: several payloads of one channel, compressed together.
+//! Encodes and decodes packs, which are several payloads of one channel that are compressed together.
 //!
 //! ```text
 //! pack:      mark [3] | version u8 | CRC-32C u32 | length of the contents u32 | contents, as one LZ4 block
@@ -18,9 +18,10 @@ use crate::message::Reader;
 
 const START: [u8; 4] = [0xc0, b'C', b'P', VERSION];
 const HEAD: usize = 12;
-/// What a payload takes in the contents beside its own bytes.
+/// The bytes that a payload takes in the contents beside its own.
 pub const PER_PAYLOAD: usize = 4;
-/// As far as LZ4 looks back. Larger packs would compress little better, and wait longer.
+/// The size of a full pack's contents, which is as far as LZ4 looks back. Larger packs would compress little better,
+/// and wait longer.
 const FULL: usize = 64 * 1024;
 /// No byte of an LZ4 block stands for more than this many.
 const MAX_RATIO: usize = 255;
@@ -50,7 +51,7 @@ impl Contents {
         self.0.extend_from_slice(payload);
     }
 
-    /// The payload that carries them.
+    /// Returns the pack as a message's payload, sealed if there are keys.
     pub fn pack(&self, channel: Channel, keys: Option<&Keys>) -> Vec<u8> {
         let len = (self.len() as u32).to_le_bytes();
         let mut pack = [&START[..], &[0; 4], &len, &lz4_flex::block::compress(&self.0)].concat();
@@ -63,7 +64,7 @@ impl Contents {
     }
 }
 
-/// A pack of one payload, unless subscribers would refuse it as too large.
+/// Makes a pack of one payload. It fails if subscribers would refuse that pack as too large.
 pub fn alone(channel: Channel, keys: Option<&Keys>, payload: &[u8], max: usize) -> Result<Vec<u8>, PublishError> {
     let len = PER_PAYLOAD + payload.len();
     if len > max {
@@ -137,11 +138,11 @@ fn unpack(pack: &[u8], max: usize) -> Result<Payloads, OpenError> {
     if lz4_flex::block::decompress_into(block, &mut contents).ok() != Some(len) {
         return Err(OpenError::Damaged);
     }
-    // The subscriber gets all of a pack or none of it.
+    // All the lengths are checked first, so that the subscriber gets all of a pack or none of it.
     let mut reader = Reader::new(&contents);
     while !reader.is_empty() {
         let payload = reader.u32().and_then(|len| reader.take(len as usize)).ok_or(OpenError::Damaged)?;
-        // Otherwise one small pack could open into millions of empty messages.
+        // Only a single payload may exceed a full pack, or one small pack could open into millions of empty messages.
         if len > FULL && PER_PAYLOAD + payload.len() < len {
             return Err(OpenError::Damaged);
         }

@@ -1,4 +1,4 @@
-//! Sealing with XChaCha20-Poly1305.
+//! Seals and opens payloads with XChaCha20-Poly1305.
 //!
 //! ```text
 //! mark [3] | version u8 | key ID [4] | nonce [24] | ciphertext | tag [16]
@@ -15,7 +15,7 @@ use crate::address::{Address, Subject};
 use crate::message::Reader;
 
 pub const VERSION: u8 = 1;
-/// No UTF-8 text holds the byte 0xc0.
+/// The marks start with the byte 0xc0, which no UTF-8 text holds, so that text is never taken for a sealed payload.
 const SUBJECT_MARK: [u8; 3] = *b"\xc0CS";
 pub const CHANNEL_MARK: [u8; 3] = *b"\xc0CC";
 const HEAD: usize = 8;
@@ -58,7 +58,7 @@ pub fn seal(keys: &Keys, address: Address<'_>, plain: &[u8], nonce: [u8; NONCE])
     sealed
 }
 
-/// Without `keys` it fails, and names the key that is needed.
+/// Opens a sealed payload. Without `keys` it fails with an error that names the key that is needed.
 pub fn open(keys: Option<&Keys>, address: Address<'_>, sealed: &[u8]) -> Result<Vec<u8>, OpenError> {
     let mut reader = Reader::new(sealed.strip_prefix(&mark(address)).ok_or(OpenError::NotSealed)?);
     match reader.u8().ok_or(OpenError::Damaged)? {

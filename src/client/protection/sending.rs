@@ -1,4 +1,4 @@
-//! Protecting what is published.
+//! Scrambles and packs the messages that are published.
 
 use std::task::{Context, Poll};
 
@@ -14,9 +14,9 @@ use crate::message::Draft;
 pub struct Protection<'a> {
     keys: Option<&'a Keys>,
     is_packed: bool,
-    /// Someone else chose its address.
+    /// Whether the message is a reply, whose address was chosen by the requester.
     pub is_reply: bool,
-    /// Made once, however often the message has to wait for room.
+    /// The protected payload. It is made only once, however often the message has to wait for room.
     payload: Option<Vec<u8>>,
 }
 
@@ -31,7 +31,7 @@ impl Protection<'_> {
         self.is_packed
     }
 
-    /// The message as it is sent when it shares no pack. The work is done outside the client's lock.
+    /// Returns the message as it is sent when it shares no pack. The work is done outside the client's lock.
     pub fn apply<'d>(&'d mut self, draft: &Draft<'d>, shared: &Shared) -> Result<Draft<'d>, PublishError> {
         let payload = match (self.payload.take(), draft.address, self.keys) {
             (Some(payload), ..) => payload,
@@ -50,7 +50,7 @@ impl Protection<'_> {
         Ok(Draft { payload: self.payload.insert(payload), ..*draft })
     }
 
-    /// The answer to a scrambled request must be scrambled too.
+    /// Opens the answer to a request. If the request was scrambled, the answer must be too.
     pub fn open_reply(&self, reply: Message) -> Result<Message, RequestError> {
         match self.keys {
             Some(keys) => open_reply(keys, reply).map_err(RequestError::Unopened),

@@ -1,13 +1,13 @@
-//! AMQP's numbers and strings.
+//! Reads and writes AMQP's big-endian numbers and length-prefixed strings.
 
 use crate::message::Reader;
 
-/// Reads in network byte order.
+/// Extends [`Reader`] to fields in network byte order.
 pub trait BigEndian<'a> {
     fn be_u16(&mut self) -> Option<u16>;
     fn be_u32(&mut self) -> Option<u32>;
     fn be_u64(&mut self) -> Option<u64>;
-    /// Bytes behind a four-byte length.
+    /// Reads a four-byte length and then that many bytes.
     fn long(&mut self) -> Option<&'a [u8]>;
 }
 

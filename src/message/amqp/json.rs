@@ -1,4 +1,4 @@
-//! AMQP's field tables as JSON objects.
+//! Converts AMQP's field tables to JSON objects, for the HTTP API and for definitions.
 //!
 //! A value that JSON has no type for, such as a timestamp, is `{"$amqp": base64}` of its type letter and its bytes.
 

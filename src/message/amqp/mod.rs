@@ -1,4 +1,5 @@
-//! What an AMQP message has beside its body. All of it is kept as it came, in AMQP's own encoding.
+//! The exchange, routing key and properties that an AMQP message has beside its body. They are kept as they came, in
+//! AMQP's own encoding. AMQP's frames are left to `wire`.
 
 mod fields;
 pub(crate) mod json;
@@ -11,6 +12,8 @@ pub use table::{MAX_DEPTH, Table, TableBuilder, TableError, Value};
 
 use super::{ENVELOPE, Message, Reader};
 
+/// An AMQP message's exchange, routing key and properties, which are encoded like this:
+///
 /// ```text
 /// exchange length u8 | exchange | routing key length u8 | routing key | properties
 /// ```
@@ -21,11 +24,11 @@ pub struct Envelope<'a> {
     pub properties: Properties<'a>,
 }
 
-/// The flags, an empty address, and the envelope's length.
+/// The size of what precedes the envelope in a message: the flags, an empty address, and the envelope's length.
 const HEAD: usize = 6;
 
 impl<'a> Envelope<'a> {
-    /// Of a message in an AMQP queue. Every such message has one, and no other has.
+    /// Reads the envelope of a message in an AMQP queue. Every such message has one, and this panics for any other.
     #[inline]
     pub fn of(message: Message<'a>) -> Self {
         let mut reader = Reader::new(message.parts().envelope);
@@ -57,7 +60,7 @@ impl<'a> Envelope<'a> {
         Message::trusted(out)
     }
 
-    /// Goes through the routing key, and those in the headers `CC` and `BCC`.
+    /// Calls `visit` with the routing key, and then with the keys in the headers `CC` and `BCC`.
     #[inline]
     pub fn for_each_key(&self, mut visit: impl FnMut(&'a [u8])) {
         visit(self.routing_key);

@@ -1,4 +1,5 @@
-//! A message's properties: `flags u16`, and then each property whose flag is set, from the highest bit down.
+//! Reads and changes an AMQP message's properties. They are encoded as `flags u16`, followed by each property whose
+//! flag is set, from the highest bit down.
 
 use std::time::Duration;
 
@@ -116,7 +117,8 @@ impl<'a> Properties<'a> {
         str::from_utf8(self.get(Expiration)?).ok()?.parse().ok().map(Duration::from_millis)
     }
 
-    /// Replaces `out` with a copy in which some properties are set, or with `None` left out.
+    /// Replaces `out` with a copy in which each property in `changes` is set to its value, or is left out if that is
+    /// `None`.
     pub fn with<'o>(self, changes: &[(Property, Option<&[u8]>)], out: &'o mut Vec<u8>) -> Properties<'o> {
         let mut flags = 0;
         out.clear();

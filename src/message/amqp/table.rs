@@ -1,4 +1,5 @@
-//! Field tables, with RabbitMQ's type letters: `name length u8 | name | type u8 | value`, again and again.
+//! Reads and builds AMQP's field tables, with RabbitMQ's type letters. Each field is encoded as `name length u8 | name
+//! | type u8 | value`.
 
 use std::fmt;
 
@@ -109,7 +110,7 @@ impl<'a> Value<'a> {
         (self.0 == b'S').then_some(self.1)
     }
 
-    /// Those of a string or a byte array.
+    /// The bytes of a string or a byte array.
     pub fn bytes(self) -> Option<&'a [u8]> {
         b"Sx".contains(&self.0).then_some(self.1)
     }
@@ -118,7 +119,7 @@ impl<'a> Value<'a> {
         (self.0 == b't').then(|| self.1 != [0])
     }
 
-    /// Of any width.
+    /// The value of an integer of any width.
     pub fn integer(self) -> Option<i64> {
         let is_signed = b"bsIlL".contains(&self.0);
         let sign = -i64::from(is_signed && self.1[0] >= 0x80);
@@ -145,13 +146,14 @@ impl<'a> Value<'a> {
         self.0 == b'A'
     }
 
-    /// Those of an array. Any other value has none.
+    /// The items of an array. Any other value has none.
     pub fn items(self) -> impl Iterator<Item = Self> {
         let mut reader = Reader::new(if self.is_array() { self.1 } else { &[] });
         std::iter::from_fn(move || Self::read(&mut reader).ok())
     }
 
-    /// Whether the two mean the same. Clients differ in how wide they make a number.
+    /// Whether the two values mean the same, since clients differ in the type that they choose for a number or a
+    /// string.
     pub fn is_like(self, other: Self) -> bool {
         self == other
             || self.integer().is_some_and(|it| Some(it) == other.integer())
@@ -159,7 +161,7 @@ impl<'a> Value<'a> {
             || b"Sx".contains(&self.0) && b"Sx".contains(&other.0) && self.1 == other.1
     }
 
-    /// What RabbitMQ's messages call its type.
+    /// The name that RabbitMQ's error messages have for the value's type.
     pub fn type_name(self) -> &'static str {
         match self.0 {
             b'V' => "void",
@@ -182,7 +184,7 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// As text, if it is a string, a number or a boolean.
+    /// The value as text, if it is a string, a number or a boolean.
     pub fn plain(self) -> Option<String> {
         let number = self.integer().map(|it| it.to_string()).or_else(|| self.float().map(|it| it.to_string()));
         number.or(self.boolean().map(|it| it.to_string())).or(self.text().map(|it| String::from_utf8_lossy(it).into()))
@@ -195,7 +197,7 @@ impl fmt::Display for Value<'_> {
     }
 }
 
-/// A table that owns its bytes. Fields go at the end.
+/// A table that owns its bytes. New fields are added at the end.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TableBuilder(Vec<u8>);
 

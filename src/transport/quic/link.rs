@@ -1,4 +1,4 @@
-//! One QUIC connection as a pipe for native frames.
+//! Sends and receives native frames over one QUIC connection. The caller moves the packets and supplies the time.
 
 use std::collections::VecDeque;
 use std::slice;
@@ -13,12 +13,12 @@ use super::buffers::{BASE_BYTES, Lease, Pools, ReceiveWindow};
 use super::{UNSENT_BYTES, WINDOW_BYTES};
 use crate::wire::native::lossy::{Item, Merger, Sender, Splitter};
 
-/// How long the loss of the last datagrams before a pause may go untold.
+/// The longest that the loss of the last datagrams before a pause may go unreported.
 const MARK_AFTER: Duration = Duration::from_millis(50);
-/// The most that is kept for sending again, however wide the path is.
+/// The most stream data that is kept for retransmission, however large the congestion window is.
 const MAX_UNACKNOWLEDGED: u64 = 4 * 1024 * 1024;
 
-/// Why nothing more will come.
+/// Why no more input will come.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum End {
     /// The peer has ended its stream.
@@ -35,15 +35,16 @@ pub struct Link {
     receive_window: ReceiveWindow,
     /// The lease that covers the stream data which QUIC keeps until it is acknowledged.
     unacknowledged: Lease,
-    /// What the stream had no room for.
+    /// The bytes that the stream has not yet had room for.
     unwritten: Bytes,
-    /// The room for datagrams while none waits.
+    /// The room in QUIC's queue of outgoing datagrams while it is empty, by which its emptiness is recognised.
     empty_space: usize,
     mark_at: Option<Instant>,
     is_readable: bool,
     is_finishing: bool,
-    /// The stream is finished, or stopped by the peer.
+    /// Whether the stream is finished, or has been stopped by the peer.
     is_shut: bool,
+    /// Whether the peer has acknowledged the whole stream, or wants no more of it.
     is_delivered: bool,
     lost: Option<ConnectionError>,
 }
@@ -57,7 +58,7 @@ struct Unread {
 }
 
 impl Unread {
-    /// What keeping one costs beside its bytes.
+    /// The memory that one datagram takes beside its bytes.
     const OVERHEAD: usize = 48;
 
     /// How many entries an emptied queue keeps room for.
@@ -91,7 +92,8 @@ impl Unread {
 }
 
 impl Link {
-    /// Beyond `window` bytes of unread datagrams, the oldest are lost.
+    /// Wraps a connection whose buffers are leased from `pools`. Beyond `window` bytes of unread datagrams, the oldest
+    /// are lost.
     pub fn new(mut connection: Connection, window: u32, pools: &Pools) -> Self {
         let (own, peer) = match connection.side().is_client() {
             true => (Sender::Client, Sender::Broker),
@@ -116,7 +118,7 @@ impl Link {
         }
     }
 
-    /// Takes note of what packets and timeouts have brought.
+    /// Processes the events that packets and timeouts have caused.
     pub fn poll(&mut self) {
         while let Some(event) = self.connection.poll() {
             match event {
@@ -156,10 +158,11 @@ impl Link {
         self.merger.held_bytes()
     }
 
-    /// Appends the datagrams that have come, and up to `most` bytes of the stream. It fails only with nothing to add.
+    /// Appends the datagrams that have arrived, and up to `most` bytes of the stream. An end is reported only once
+    /// there is nothing left to append.
     pub fn read(&mut self, mut most: usize, out: &mut Vec<u8>) -> Result<(), End> {
         let (start, mut end) = (out.len(), self.lost.clone().map(End::Lost));
-        // These come first, or a MARK that was sent behind them would write them off.
+        // Datagrams are read first, or a MARK that was sent behind them would declare them lost.
         self.unread.drain(|datagram| self.merger.take_datagram(datagram, out));
         if let Some(id) = self.stream {
             match self.connection.recv_stream(id).read(true) {
@@ -178,7 +181,7 @@ impl Link {
                             }
                         }
                     }
-                    // The caller transmits after every read.
+                    // The result only says whether to transmit, and the caller does that after every read.
                     let _ = chunks.finalize();
                 }
                 Err(_) => end = Some(End::Finished),
@@ -195,7 +198,7 @@ impl Link {
         }
     }
 
-    /// Takes frames, cut anywhere. They are copied, so give no more while [`Link::is_backed_up`].
+    /// Takes frames, which may be split anywhere. They are copied, so send no more while [`Link::is_backed_up`].
     pub fn send(&mut self, now: Instant, bytes: &[u8]) {
         let room = self.connection.datagrams().max_size().unwrap_or(0);
         self.splitter.feed(bytes, room);
@@ -226,7 +229,7 @@ impl Link {
         self.stream.is_some() && !self.is_delivered && !self.connection.is_closed()
     }
 
-    /// Gives up all that has not arrived. `code` is 0, or a reason as in CLOSING.
+    /// Closes the connection and abandons all that has not arrived. `code` is 0, or a reason as in CLOSING.
     pub fn close(&mut self, now: Instant, code: u16, text: &'static str) {
         self.connection.close(now, VarInt::from(code), Bytes::from_static(text.as_bytes()));
     }
@@ -261,7 +264,7 @@ impl Link {
             }
             match self.splitter.pop() {
                 Some(Item::Stream(bytes)) => self.unwritten = bytes.into(),
-                // If the path has narrowed since it was made, it is one more loss.
+                // If the path's MTU has shrunk since the datagram was made, sending fails, and that counts as a loss.
                 Some(Item::Datagram(datagram)) => _ = self.connection.datagrams().send(datagram.into(), false),
                 None if self.is_finishing => {
                     self.is_shut = true;

@@ -1,4 +1,5 @@
-//! The native protocol over QUIC, for both ends. It owns no socket and reads no clock.
+//! The native protocol over QUIC, for both ends. It owns no socket and reads no clock, and leaves QUIC itself to
+//! quinn-proto.
 
 mod buffers;
 mod link;
@@ -12,16 +13,16 @@ pub use link::{End, Link};
 use quinn_proto::{AckFrequencyConfig, TransportConfig, VarInt};
 
 pub const ALPN: &[u8] = b"corecast";
-/// How much a side takes unread, on the stream and again in datagrams.
+/// The most unread bytes that one end accepts on the stream, and again in datagrams.
 pub const WINDOW_BYTES: u32 = 1024 * 1024;
-/// The most packets in one send, where the kernel can cut it up.
+/// The most packets in one send, if the kernel has segmentation offload.
 pub const MAX_SEGMENTS: usize = 32;
-/// What is asked of the kernel for a socket, each way. It may give less.
+/// The socket buffer that is asked of the kernel for each direction. It may grant less.
 pub const SOCKET_BYTES: usize = 4 * 1024 * 1024;
 /// The most that may wait unsent in QUIC. The rest waits in the outbox, where QoS, priority and `latest` act.
 const UNSENT_BYTES: usize = 32 * 1024;
 
-/// What both ends set. `streams` is how many the peer may open.
+/// Returns the settings that both ends use. `streams` is how many streams the peer may open.
 pub fn transport_config(window: u32, streams: u8) -> TransportConfig {
     // A probe for a lost packet waits for this on top of the round trip, and the usual 25 ms would dwarf a LAN's.
     let mut acks = AckFrequencyConfig::default();
@@ -35,7 +36,7 @@ pub fn transport_config(window: u32, streams: u8) -> TransportConfig {
         .datagram_send_buffer_size(UNSENT_BYTES)
         .ack_frequency_config(Some(acks))
         .initial_rtt(Duration::from_millis(100))
-        // Heartbeats decide that, as over TCP.
+        // QUIC has no idle timeout, because heartbeats detect a dead peer, as they do over TCP.
         .max_idle_timeout(None);
     config
 }

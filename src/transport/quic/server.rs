@@ -12,7 +12,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{ALPN, BASE_BYTES, WINDOW_BYTES, transport_config};
 use crate::transport::tls::Tls;
 
-/// It outlasts a restart, so that the broker can prove to its old clients that their connections are gone.
+/// The key for stateless resets. It outlasts a restart, so that the broker can prove to its old clients that their
+/// connections are gone.
 pub type ResetKey = [u8; 32];
 
 pub fn config(tls: &Tls) -> Arc<ServerConfig> {
@@ -32,11 +33,14 @@ pub fn endpoint(config: Arc<ServerConfig>, key: &ResetKey, shard: usize, shards:
     let seed = u64::from_le_bytes(*hmac::sign(&key, b"check").as_ref().first_chunk().expect("a hash is 32 bytes"));
     let ids = Ids { shard, shards, seed };
     let mut settings = EndpointConfig::new(Arc::new(key));
-    // After a restart every client needs a reset. Each is smaller than what it answers, and strays get none.
+    // After a restart every client needs a reset, so their rate is not limited. That is safe because a reset is smaller
+    // than the packet that it answers, and stray packets get none.
     settings.cid_generator(move || Box::new(ids)).min_reset_interval(Duration::ZERO);
     Endpoint::new(Arc::new(settings), Some(config), true, None)
 }
 
+/// Generates connection IDs whose first byte names the shard, so that the kernel can route packets by it:
+///
 /// ```text
 /// shard u8 | 7 random bytes | check u32
 /// ```
@@ -48,7 +52,8 @@ struct Ids {
 }
 
 impl Ids {
-    /// It only tells this broker's IDs from noise; packets are authenticated by their keys.
+    /// Computes the check that tells this broker's IDs from noise. It need not be secure, since packets are
+    /// authenticated by their keys.
     fn check(&self, front: &[u8]) -> [u8; 4] {
         (xxh3_64_with_seed(front, self.seed) as u32).to_le_bytes()
     }
@@ -61,7 +66,7 @@ impl ConnectionIdGenerator for Ids {
         ConnectionId::new(&[&front[..], &self.check(&front)].concat())
     }
 
-    /// Only the shard that would have the connection may say that there is none.
+    /// Accepts only this shard's IDs, since no other shard may reset a connection that would be this one's.
     fn validate(&self, id: &ConnectionId) -> Result<(), InvalidCid> {
         let (front, check) = id.split_at_checked(8).ok_or(InvalidCid)?;
         let is_own = usize::from(front[0]) % self.shards == self.shard && check == self.check(front);

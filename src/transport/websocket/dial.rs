@@ -1,4 +1,4 @@
-//! A client's half of the handshake.
+//! The client's half of the WebSocket handshake.
 
 use httparse::{EMPTY_HEADER, Response, Status};
 use tungstenite::handshake::client::generate_key;
@@ -6,7 +6,7 @@ use tungstenite::handshake::derive_accept_key;
 
 use super::{MAX_HEAD_BYTES, MAX_HEADERS, is_upgrade, values};
 
-/// A longer body is some proxy's page, and not a reason.
+/// The longest body that is shown as the reason for a refusal. A longer one is probably a proxy's error page.
 const MAX_REASON_BYTES: usize = 512;
 
 pub struct Dial {
@@ -23,7 +23,7 @@ pub enum DialError {
 }
 
 impl Dial {
-    /// Also gives the request to send. `authority` is `host:port`.
+    /// Starts a handshake, and returns the request to send. `authority` is `host:port`.
     pub fn new(authority: &str, path: &str) -> (Self, Vec<u8>) {
         let key = generate_key();
         let request = format!(
@@ -33,7 +33,8 @@ impl Dial {
         (Self { accept: derive_accept_key(key.as_bytes()), answer: Vec::new() }, request.into())
     }
 
-    /// Takes the answer, split anywhere. Once the connection is open, gives the bytes that came behind it.
+    /// Takes the response, which may be split anywhere. Once the connection is open, returns the bytes that followed
+    /// the response.
     pub fn receive(&mut self, bytes: &[u8]) -> Result<Option<Vec<u8>>, DialError> {
         self.answer.extend_from_slice(bytes);
         let mut headers = [EMPTY_HEADER; MAX_HEADERS];

@@ -1,4 +1,5 @@
-//! One end of an open connection. Data passes through as it comes; only a frame's head or a control frame is kept.
+//! Reads and writes the frames of an open WebSocket connection, for either end. Data passes through as it arrives, and
+//! only a frame's head or a control frame is kept.
 //!
 //! ```text
 //! FIN:1 reserved:3 opcode:4 | MASK:1 length:7 | u16 if that is 126, u64 if 127 | key, 4 bytes, if MASK | payload
@@ -21,7 +22,7 @@ const PONG: u8 = 10;
 
 const NORMAL_CLOSURE: u16 = 1000;
 const MAX_CONTROL_BYTES: u64 = 125;
-/// Beyond this, only the latest ping is answered, as the RFC allows.
+/// Once this many bytes of pongs wait, only the latest ping is answered, as the RFC allows.
 const MAX_PONG_BYTES: usize = 1024;
 
 /// A client masks what it sends, and a server does not.
@@ -39,7 +40,7 @@ pub enum Ending {
     Failed(Fault),
 }
 
-/// Each text fits in a close frame.
+/// A violation of the WebSocket protocol. Each text is short enough for a close frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
     #[error("a frame has a reserved bit or opcode; use no extension")]
@@ -68,14 +69,14 @@ pub struct Frames {
     role: Role,
     head: [u8; Self::MAX_HEAD],
     head_len: usize,
-    /// The frame whose payload is passing.
+    /// The frame whose payload is being read.
     frame: Option<Frame>,
     /// The opcode of the message whose last fragment has not ended.
     message: Option<u8>,
     text: Text,
     control: Vec<u8>,
     ending: Option<Ending>,
-    /// Pongs and the close frame, until the socket has room.
+    /// The pongs and the close frame that wait for room in the socket.
     own: Vec<u8>,
     is_closed: bool,
 }
@@ -84,7 +85,7 @@ struct Frame {
     opcode: u8,
     is_final: bool,
     left: u64,
-    /// Turned so that it starts at the next byte.
+    /// The masking key, rotated so that its first byte applies to the next byte of the payload.
     key: Option<[u8; 4]>,
 }
 
@@ -139,7 +140,7 @@ impl Frames {
         }
     }
 
-    /// Gives the frame once its head is whole.
+    /// Adds a byte to the head that is being read, and returns the frame once its head is whole.
     fn add_to_head(&mut self, byte: u8) -> Result<Option<Frame>, Fault> {
         self.head[self.head_len] = byte;
         self.head_len += 1;
@@ -228,7 +229,7 @@ impl Frames {
         !self.own.is_empty()
     }
 
-    /// Whole frames, to be sent between two others.
+    /// Takes the pongs and the close frame. They are whole frames, and must be sent between two other frames.
     pub fn take_own_bytes(&mut self) -> Vec<u8> {
         mem::take(&mut self.own)
     }

@@ -1,4 +1,5 @@
-//! WebSocket (RFC 6455) as a stream of bytes. Where one message ends and the next begins means nothing.
+//! Carries a protocol's bytes in WebSocket (RFC 6455). The data is one stream, and the boundaries of messages mean
+//! nothing.
 
 mod dial;
 mod frames;
@@ -17,7 +18,7 @@ pub use request::{Refusal, Route};
 #[cfg(feature = "server")]
 pub(super) use server::Server;
 
-/// For the head of a request or a response.
+/// The limits on the head of a request or a response.
 const MAX_HEAD_BYTES: usize = 16 * 1024;
 const MAX_HEADERS: usize = 100;
 
@@ -29,7 +30,7 @@ fn values<'a>(headers: &[httparse::Header<'a>], name: &str) -> impl Iterator<Ite
     headers.iter().filter(move |header| header.name.eq_ignore_ascii_case(name)).map(|header| header.value.trim_ascii())
 }
 
-/// The same, split at commas.
+/// The values of all the headers of that name, split at commas.
 fn tokens<'a>(headers: &[httparse::Header<'a>], name: &str) -> impl Iterator<Item = &'a [u8]> {
     values(headers, name).flat_map(|value| value.split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
 }

@@ -1,4 +1,4 @@
-//! The broker's half of the handshake: whom it lets in, and to which protocol.
+//! The broker's half of the WebSocket handshake, which decides whether to accept a request and for which protocol.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use httparse::{EMPTY_HEADER, Header, Request, Status};
@@ -8,7 +8,7 @@ use super::{MAX_HEAD_BYTES, MAX_HEADERS, TLS_REQUIRED, is_upgrade, tokens, value
 use crate::address::quote;
 use crate::config::Origins;
 
-/// What a request asks to speak.
+/// The protocol that a request asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
     Native,
@@ -16,7 +16,7 @@ pub enum Route {
     Amqp,
 }
 
-/// Each is both a path and a subprotocol.
+/// The protocols' names. Each is both a path and a subprotocol.
 const NAMES: [(&str, Route); 3] = [("corecast", Route::Native), ("nats", Route::Nats), ("amqp", Route::Amqp)];
 
 pub struct Accepted {
@@ -74,7 +74,7 @@ impl Refusal {
     }
 }
 
-/// Judges the request at the start of `bytes`, or gives `None` if more of it is to come.
+/// Checks the request at the start of `bytes`. Returns `None` if it is incomplete.
 pub fn judge(bytes: &[u8], origins: &Origins) -> Result<Option<Accepted>, Refusal> {
     let mut headers = [EMPTY_HEADER; MAX_HEADERS];
     let mut request = Request::new(&mut headers);
@@ -109,7 +109,8 @@ pub fn judge(bytes: &[u8], origins: &Origins) -> Result<Option<Accepted>, Refusa
     Ok(Some(Accepted { route, response: response.into(), len }))
 }
 
-/// Also gives the subprotocol to confirm, if any was offered.
+/// Chooses the protocol by the path and the offered subprotocols. Also returns the subprotocol to confirm, if any was
+/// offered.
 fn choose(target: &str, headers: &[Header<'_>]) -> Result<(Route, Option<&'static str>), Refusal> {
     let named = |name: &[u8]| NAMES.into_iter().find(|known| known.0.as_bytes() == name);
     let path = target.split('?').next().unwrap_or_default().trim_matches('/');
@@ -119,7 +120,7 @@ fn choose(target: &str, headers: &[Header<'_>]) -> Result<(Route, Option<&'stati
         let chosen = offers.filter_map(named).find(|&(_, route)| by_path.is_none_or(|it| it == route));
         return chosen.map(|(name, route)| (route, Some(name))).ok_or(Refusal::Subprotocol);
     }
-    // These are where nats-server and RabbitMQ have their clients connect.
+    // These are the paths at which clients of nats-server and RabbitMQ connect.
     match path {
         "" => Ok((Route::Nats, None)),
         "ws" => Ok((Route::Amqp, None)),

@@ -1,4 +1,4 @@
-//! The broker's side of one connection, from the request to the close frame.
+//! The broker's side of one WebSocket connection, from the request to the close frame.
 
 use std::mem;
 
@@ -9,7 +9,7 @@ use crate::transport::End;
 
 pub struct Server {
     stage: Stage,
-    /// The answer to the request, until the socket has room.
+    /// The HTTP response, while it waits for room in the socket.
     response: Vec<u8>,
     route: Option<Route>,
 }
@@ -47,7 +47,7 @@ impl Server {
         })
     }
 
-    /// If the request ends in `bytes`, it leaves there what follows.
+    /// Gathers the HTTP request. If it ends within `bytes`, only the bytes after it are left there.
     fn read_request(&mut self, bytes: &mut Vec<u8>) -> Result<(), Refusal> {
         let Stage::Request { origins, partial } = &mut self.stage else { return Ok(()) };
         let before = partial.len();
@@ -66,7 +66,7 @@ impl Server {
         (self.stage, self.response) = (Stage::Refused, refusal.response());
     }
 
-    /// What the request has asked for, once.
+    /// Returns the protocol that the request has asked for, the first time that it is called after the handshake.
     pub fn take_route(&mut self) -> Option<Route> {
         self.route.take()
     }

@@ -1,4 +1,4 @@
-//! Frames against tungstenite's, and handshakes against each other.
+//! Tests of frames against tungstenite's, and of the two halves of the handshake against each other.
 
 use std::io::Cursor;
 
@@ -21,7 +21,7 @@ fn control(opcode: Control, payload: &[u8]) -> Vec<u8> {
     frame(OpCode::Control(opcode), true, payload)
 }
 
-/// Feeds `bytes` in pieces of these lengths, round and round, and gives the data.
+/// Feeds `bytes` in pieces whose lengths cycle through `cuts`, and returns the data.
 fn feed(frames: &mut Frames, mut bytes: &[u8], cuts: &[usize]) -> Vec<u8> {
     let (mut data, mut cuts) = (Vec::new(), cuts.iter().cycle());
     while !bytes.is_empty() {
@@ -91,7 +91,7 @@ proptest! {
         let [mut whole, mut cut] = [Role::Server; 2].map(Frames::new);
         let data = [feed(&mut whole, &bytes, &[usize::MAX]), feed(&mut cut, &bytes, &cuts)];
         prop_assert_eq!((whole.ending(), whole.take_own_bytes()), (cut.ending(), cut.take_own_bytes()));
-        // Text that is cut passes up to the piece that is bad.
+        // When bad text is split, the pieces before the bad one still pass, so the data may differ.
         prop_assert!(data[0] == data[1] || whole.ending() == Some(Ending::Failed(Fault::Text)));
     }
 

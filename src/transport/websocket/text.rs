@@ -1,6 +1,6 @@
 //! Checks that a text message is UTF-8, as its pieces pass.
 
-/// The start of a character whose end has not come.
+/// The state of the check, which is the start of a character whose end has not arrived.
 #[derive(Default)]
 pub struct Text {
     partial: [u8; 4],

@@ -1,4 +1,4 @@
-//! Reading and writing a method's arguments.
+//! Reads and writes the arguments of AMQP methods, one type at a time. `methods` lists each method's arguments.
 
 use crate::message::Reader;
 use crate::message::amqp::{BigEndian, Table, TableError, put_long, put_short};
@@ -19,9 +19,10 @@ pub enum MethodError {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Long<'a>(pub &'a [u8]);
 
-/// Booleans in a row share a byte, from its lowest bit up. This is the next one's bit, or 0 if it needs a new byte.
+/// The state for packing booleans. Consecutive booleans share a byte, from its lowest bit up.
 pub struct Bits {
     byte: u8,
+    /// The bit for the next boolean, or 0 if that needs a new byte.
     next: u8,
 }
 
@@ -137,7 +138,8 @@ impl<'a> Argument<'a> for Table<'a> {
     }
 }
 
-/// A short string for people. It may come in any encoding, and if too long is cut between two UTF-8 characters.
+/// A short string for people to read. It may arrive in any encoding. One that is too long to send is cut between two
+/// UTF-8 characters.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Words<'a>(pub &'a [u8]);
 

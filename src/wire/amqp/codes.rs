@@ -1,4 +1,4 @@
-//! Reply codes.
+//! AMQP's reply codes, which say why a channel or a connection is closed, or a message returned.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
@@ -19,7 +19,7 @@ pub enum Code {
 }
 
 impl Code {
-    /// What a reply's text starts with. Clients match on it.
+    /// The name that a reply's text starts with. Clients match on it.
     pub fn name(self) -> &'static str {
         match self {
             Self::NoRoute => "NO_ROUTE",

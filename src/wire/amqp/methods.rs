@@ -1,4 +1,4 @@
-//! Every method, with its class, number and arguments, and with RabbitMQ's extensions.
+//! Declares every AMQP method, including RabbitMQ's extensions, with its class, number and arguments.
 
 use super::codec::{self, Bits, Long, MethodError, Words};
 use super::{Frame, METHOD};
@@ -24,14 +24,14 @@ macro_rules! methods {
                 if reader.is_empty() { Ok(method) } else { Err(MethodError::TooLong) }
             }
 
-            /// Its class and number.
+            /// The method's class and number.
             pub fn id(&self) -> (u16, u16) {
                 match self {
                     $(Self::$name(_) => ($class, $number)),*
                 }
             }
 
-            /// Appends its frame.
+            /// Appends the method's frame.
             pub fn put(&self, channel: u16, out: &mut Vec<u8>) {
                 match self {
                     $(Self::$name(method) => method.put(channel, out)),*

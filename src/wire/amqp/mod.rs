@@ -1,4 +1,4 @@
-//! AMQP 0-9-1's frames.
+//! Encodes and decodes AMQP 0-9-1's frames. What they mean for a connection is left to the session.
 //!
 //! ```text
 //! type u8 | channel u16 | payload length u32 | payload | 0xce
@@ -20,7 +20,7 @@ use crate::message::Reader;
 use crate::message::amqp::{BigEndian, Properties, TableError};
 
 pub const DEFAULT_PORT: u16 = 5672;
-/// What a client sends first, and what it is told if it sends anything else.
+/// The bytes that a client sends first. The broker answers any other start with them.
 pub const PREFACE: &[u8] = b"AMQP\0\0\x09\x01";
 /// The least that the two sides may agree on as the size of a frame.
 pub const MIN_FRAME: usize = 4096;
@@ -30,7 +30,7 @@ pub const HEADER: u8 = 2;
 pub const BODY: u8 = 3;
 pub const HEARTBEAT: u8 = 8;
 pub const END: u8 = 0xce;
-/// The one class that has messages.
+/// The number of the class `basic`, which is the only one whose methods carry messages.
 pub const BASIC: u16 = 60;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +42,7 @@ pub struct Frame<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FrameError {
-    /// No error, if more bytes come.
+    /// The frame needs at least this many bytes. This is no error if more arrive.
     #[error("the frame is not whole")]
     Need(usize),
     #[error("type {0}: unknown_frame; use frame types 1, 2, 3 and 8")]
@@ -55,7 +55,7 @@ pub enum FrameError {
 
 impl<'a> Frame<'a> {
     const HEAD: usize = 7;
-    /// What a frame takes beside its payload.
+    /// The bytes that a frame takes beside its payload.
     pub const OVERHEAD: usize = Self::HEAD + 1;
 
     /// Reads the frame at the start of `bytes`. One of more than `max` bytes is refused by its head alone.

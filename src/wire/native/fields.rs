@@ -1,8 +1,8 @@
-//! The optional fields at the end of a frame: `tag u8 | length u16 | value`, repeated.
+//! Reads and writes the optional fields at the end of a frame. Each is encoded as `tag u8 | length u16 | value`.
 
 use crate::message::Reader;
 
-/// Appends `bytes` behind a two-byte length. Callers keep them within it.
+/// Appends a two-byte length and then `bytes`, which must be shorter than 64 KiB.
 pub fn put_bytes16(out: &mut Vec<u8>, bytes: &[u8]) {
     let len = u16::try_from(bytes.len()).expect("a field fits its length");
     out.extend_from_slice(&len.to_le_bytes());

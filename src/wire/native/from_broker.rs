@@ -1,4 +1,4 @@
-//! Frames from the broker to a client.
+//! Encodes and decodes the native frames that the broker sends to a client.
 
 use super::fields::{self, put_bytes16, text};
 use super::{CloseReason, ErrorCode, FrameError, frame};
@@ -48,7 +48,7 @@ pub enum BrokerFrame<'a> {
     Missed {
         id: u32,
         count: u64,
-        /// Nobody had allowed that, as a publisher does with a QoS or a TTL.
+        /// Whether they were dropped without the publisher's consent, which a QoS or a TTL would have given.
         is_discarded: bool,
     },
     /// Nobody was subscribed to a request whose reply address this subscription listens on.
@@ -71,12 +71,12 @@ pub enum BrokerFrame<'a> {
         first: u64,
         count: u32,
         backlogs: u32,
-        /// No subscriber got them, and nothing keeps them.
+        /// Whether no subscriber got them and nothing keeps them.
         is_unroutable: bool,
     },
     /// One line of the answer to LIST_DURABLES.
     Durable(DurableReport<'a>),
-    /// The last values that this subscription asked for have all come.
+    /// All the last values that this subscription asked for have been sent.
     CaughtUp {
         id: u32,
     },
@@ -107,14 +107,14 @@ pub struct Welcome<'a> {
     pub heartbeat_ms: u32,
     /// The broker's product and release, for people to read.
     pub server: Option<&'a str>,
-    /// The ID of its data directory, or 0.
+    /// The ID of the broker's data directory, or 0 if the frame has none.
     pub directory: u64,
 }
 
 /// What the broker refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    /// The connection's PUBLISH frames are numbered from 1.
+    /// A PUBLISH frame was refused. A connection's PUBLISH frames are numbered from 1.
     Publish {
         number: u64,
     },
@@ -124,14 +124,15 @@ pub enum Refusal {
     Store {
         sequence: u64,
     },
-    /// LIST_DURABLES, DELETE_DURABLE or FORGET.
+    /// A LIST_DURABLES, DELETE_DURABLE or FORGET frame was refused.
     Request {
         token: u32,
     },
 }
 
 impl<'a> BrokerFrame<'a> {
-    /// Bytes after the fields that this version knows are ignored, so that a later one may add some.
+    /// Decodes a frame. Bytes after the fields that this version knows are ignored, so that a later version may add
+    /// fields.
     #[inline]
     pub fn decode(kind: u8, body: &'a [u8]) -> Result<Self, FrameError> {
         if !(WELCOME..=LOST).contains(&kind) {

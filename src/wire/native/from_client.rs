@@ -1,11 +1,11 @@
-//! Frames from a client to the broker.
+//! Encodes and decodes the native frames that a client sends to the broker.
 
 use super::fields::{self, put_bytes16, text};
 use super::{FrameError, frame};
 use crate::message::{ClientId, Draft, Identity, Reader, Verdict};
 
 const HELLO: u8 = 0x01;
-/// With [`STORE`], the type of the client frames that may be large.
+/// The type of a PUBLISH frame. Only frames that carry a message, as this one does, may be large.
 pub const PUBLISH: u8 = 0x02;
 pub(super) const SUBSCRIBE: u8 = 0x03;
 const UNSUBSCRIBE: u8 = 0x04;
@@ -28,7 +28,7 @@ pub enum ClientFrame<'a> {
     Subscribe(Subscribe<'a>),
     Unsubscribe {
         id: u32,
-        /// Whether all that is not settled goes back at once, as never delivered.
+        /// Whether all unsettled messages return to their backlogs at once, without counting as delivered.
         give_back: bool,
     },
     Flush {
@@ -42,7 +42,7 @@ pub enum ClientFrame<'a> {
         floor: u64,
         message: &'a [u8],
     },
-    /// What became of some of a subscription's messages, by their IDs.
+    /// Gives one disposition to some of a subscription's messages, which are named by their IDs.
     Settle {
         id: u32,
         verdict: Verdict,
@@ -86,7 +86,7 @@ pub struct Subscribe<'a> {
     pub filter: &'a [u8],
     pub group: Option<&'a str>,
     pub durable: Option<&'a str>,
-    /// How many messages from backlogs may be unsettled. Without it, sending one settles it.
+    /// How many messages from backlogs may be unsettled. Without a prefetch, a message is settled when it is sent.
     pub prefetch: Option<u32>,
     pub last_values: bool,
     /// Whether a transport may send its transient messages as datagrams.
@@ -109,7 +109,7 @@ pub enum FilterKind {
 }
 
 impl FilterKind {
-    /// The same, except that a pattern without wildcards matches one subject.
+    /// Returns the kind in which a pattern without wildcards matches only one subject. A channel set stays as it is.
     pub fn exact(self) -> Self {
         if self == Self::Pattern { Self::ExactPattern } else { self }
     }
@@ -197,7 +197,7 @@ pub fn encode_publish(draft: &Draft<'_>, out: &mut Vec<u8>) {
     });
 }
 
-/// The same for a PUBLISH_LOSSY frame.
+/// Appends a PUBLISH_LOSSY frame straight from a message's parts.
 #[inline]
 pub fn encode_lossy_publish(draft: &Draft<'_>, out: &mut Vec<u8>) {
     frame(out, PUBLISH_LOSSY, |out| {
@@ -205,7 +205,7 @@ pub fn encode_lossy_publish(draft: &Draft<'_>, out: &mut Vec<u8>) {
     });
 }
 
-/// The same for a STORE frame.
+/// Appends a STORE frame straight from a message's parts.
 #[inline]
 pub fn encode_store(sequence: u64, floor: u64, draft: &Draft<'_>, out: &mut Vec<u8>) {
     frame(out, STORE, |out| {
@@ -265,7 +265,7 @@ impl Default for Hello<'_> {
     }
 }
 
-/// Leaves the password out.
+/// The password is left out, so that it cannot reach a log.
 impl std::fmt::Debug for Hello<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Hello").field("name", &self.name).field("user", &self.user).finish_non_exhaustive()

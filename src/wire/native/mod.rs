@@ -1,4 +1,5 @@
-//! The native protocol's frames, as `docs/protocol.md` specifies them.
+//! Encodes and decodes the native protocol's frames, as `docs/protocol.md` specifies them. What they mean for a
+//! connection is left to the session and the client.
 //!
 //! ```text
 //! length u32 | type u8 | body          little-endian; the length counts the type and the body
@@ -19,7 +20,7 @@ pub use from_client::{
     encode_store,
 };
 
-/// What a client sends before its first frame.
+/// The bytes that a client sends before its first frame.
 pub const PREFACE: &[u8; 8] = b"CORECAST";
 /// The version of the protocol that this build speaks.
 pub const VERSION: u16 = 1;
@@ -30,7 +31,7 @@ pub const MAX_CONTROL_LEN: usize = 16 * 1024;
 /// A peer that has sent nothing for this many heartbeat intervals is dead.
 pub const MISSED_HEARTBEATS: u32 = 3;
 
-/// The start of a frame, which is enough to judge its size before any more is buffered.
+/// The start of a frame, which is enough to check its size before any more is buffered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Head {
     pub kind: u8,
@@ -42,7 +43,7 @@ impl Head {
     /// The bytes that the length and the type take.
     pub const SIZE: usize = 5;
 
-    /// Reads the head at the start of `bytes`; `Ok(None)` if they end first.
+    /// Reads the head at the start of `bytes`. Returns `Ok(None)` if they end first.
     #[inline]
     pub fn peek(bytes: &[u8]) -> Result<Option<Self>, FrameError> {
         match *bytes {

@@ -10,7 +10,7 @@ fn whole(bytes: &[u8]) -> (u8, &[u8]) {
     (head.kind, head.body(bytes).unwrap())
 }
 
-/// These are the example in `docs/protocol.md`. Clients depend on them, so they may never change.
+/// These bytes are the example in `docs/protocol.md`. Clients depend on them, so they may never change.
 #[test]
 fn frames_have_the_documented_bytes() {
     let mut out = Vec::new();

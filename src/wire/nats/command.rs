@@ -1,11 +1,11 @@
-//! Commands from a client. What is accepted, and what is not, follows nats-server.
+//! Parses the commands that a NATS client sends. What is accepted, and what is not, follows nats-server.
 
 use super::{CRLF, MAX_CONTROL_LINE, PARSER_ERROR};
 use crate::address::quote;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command<'a> {
-    /// With its JSON.
+    /// A CONNECT, with its JSON text.
     Connect(&'a [u8]),
     Publish(Publish<'a>),
     Subscribe {
@@ -13,17 +13,18 @@ pub enum Command<'a> {
         group: Option<&'a [u8]>,
         sid: &'a [u8],
     },
-    /// `max` counts from the subscription's start. 0 is at once.
+    /// An UNSUB, which takes effect once `max` messages have been delivered since the subscription began. With 0 it
+    /// does so at once.
     Unsubscribe {
         sid: &'a [u8],
         max: u64,
     },
     Ping,
-    /// PONG, +OK or INFO: nothing but a sign of life.
+    /// A PONG, +OK or INFO, which only shows that the client is alive.
     Remark,
 }
 
-/// PUB or HPUB. Only its lengths are checked.
+/// A PUB or an HPUB. Only its lengths have been checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Publish<'a> {
     pub subject: &'a [u8],
@@ -81,7 +82,7 @@ enum Verb {
     Error,
 }
 
-/// A space stands for any blank. The busiest come first.
+/// The verbs, with the most frequent first. A space stands for a space or a tab.
 const VERBS: [(&[u8], Verb); 10] = [
     (b"pub ", Verb::Pub),
     (b"hpub ", Verb::Hpub),
@@ -128,7 +129,8 @@ impl<'a> Command<'a> {
 }
 
 impl<'a> Publish<'a> {
-    /// Quickly reads a whole `PUB subject length`, and gives its size. For anything else, ask [`Command::parse`].
+    /// Quickly reads a whole `PUB subject length` and its payload, and returns their size. For anything else, use
+    /// [`Command::parse`].
     #[inline(always)]
     pub fn bare(bytes: &'a [u8], max_payload: usize) -> Option<(Self, usize)> {
         let rest = bytes.strip_prefix(b"PUB ")?;
@@ -157,7 +159,7 @@ fn word_len(bytes: &[u8]) -> Option<usize> {
     })
 }
 
-/// The verb and its length; `None` if `bytes` end within it.
+/// Reads the verb and returns it with its length, or `None` if `bytes` end within it.
 #[inline]
 fn read_verb(bytes: &[u8]) -> Result<Option<(Verb, usize)>, Violation> {
     if bytes.starts_with(b"PUB ") {
@@ -167,14 +169,14 @@ fn read_verb(bytes: &[u8]) -> Result<Option<(Verb, usize)>, Violation> {
     match VERBS.into_iter().find(|(name, _)| name.iter().zip(bytes).all(same)) {
         Some((name, verb)) => Ok((name.len() <= bytes.len()).then_some((verb, name.len()))),
         None => {
-            // Another protocol's greeting may go on to a password.
+            // Only the first letters are quoted, because another protocol's greeting may go on to a password.
             let letters = bytes.iter().take(16).take_while(|byte| byte.is_ascii_alphabetic()).count();
             Err(Violation::UnknownVerb(quote(&bytes[..letters.max(1)])))
         }
     }
 }
 
-/// `start` is where the line ends in `bytes`.
+/// Reads the arguments and the payload of a PUB or an HPUB. `start` is where its line ends in `bytes`.
 #[inline]
 fn read_publish<'a>(
     verb: Verb,

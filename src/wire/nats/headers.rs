@@ -1,4 +1,4 @@
-//! The header block of HPUB and HMSG.
+//! Reads and writes the header block of HPUB and HMSG.
 //!
 //! ```text
 //! NATS/1.0[ status] CRLF   name: value CRLF ...   CRLF

@@ -1,4 +1,5 @@
-//! The core NATS client protocol: lines of text, with counted payloads after some of them.
+//! Encodes and decodes the core NATS client protocol, which is lines of text with counted payloads after some of them.
+//! Acting on commands is left to the session.
 
 mod command;
 pub mod headers;
@@ -12,7 +13,7 @@ pub use reply::{MessageLine, OK, PING, PONG, put_error, put_number};
 pub const DEFAULT_PORT: u16 = 4222;
 /// The most bytes in a command's line, after its verb.
 pub const MAX_CONTROL_LINE: usize = crate::address::Subject::MAX_NATS_BYTES;
-/// The -ERR for a malformed command at which nats-server closes the connection without one.
+/// The text of the -ERR for a malformed command. nats-server closes the connection there without sending one.
 pub const PARSER_ERROR: &str = "Parser Error";
 /// The release of nats-server whose core protocol this is. Clients compare it to decide which features to use.
 pub const COMPATIBLE_VERSION: &str = "2.15.1";

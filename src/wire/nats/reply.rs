@@ -1,4 +1,4 @@
-//! What a server says.
+//! Encodes the lines that a NATS server sends.
 
 use std::fmt::Display;
 
@@ -45,7 +45,7 @@ impl MessageLine<'_> {
 #[inline(always)]
 pub fn put_number(number: u64, out: &mut Vec<u8>) {
     let digit = |unit: u64| b'0' + (number / unit % 10) as u8;
-    // A copy of a known length needs no call.
+    // Copies of a fixed length are inlined, so the usual short numbers need no call to `memcpy`.
     match number {
         ..10 => out.push(digit(1)),
         10..100 => out.extend_from_slice(&[digit(10), digit(1)]),

@@ -1,4 +1,4 @@
-//! NATS subjects as corecast's addresses and filters. The channel `abcd` is the subject `$CH.abcd`.
+//! Converts between NATS subjects and corecast's addresses and filters. The channel `abcd` is the subject `$CH.abcd`.
 //!
 //! A subject that breaks the native rules is escaped on its way in, and unescaped on its way out.
 
@@ -21,13 +21,13 @@ pub enum Invalid {
     Channel(#[from] ChannelError),
 }
 
-/// Reads the subject of a PUB. `room` is for its escaped form.
+/// Reads the subject of a PUB. `room` is a buffer for its escaped form.
 #[inline(always)]
 pub fn address<'a>(text: &'a [u8], room: &'a mut Vec<u8>) -> Result<Address<'a>, Invalid> {
     Subject::plain(text).map_or_else(|| unusual_address(text, room), |subject| Ok(subject.into()))
 }
 
-/// Every channel comes here, since a plain subject has no `$`.
+/// Reads a subject that the quick check did not accept. That includes every channel, since the quick check refuses `$`.
 #[inline(never)]
 fn unusual_address<'a>(text: &'a [u8], room: &'a mut Vec<u8>) -> Result<Address<'a>, Invalid> {
     Ok(match text.strip_prefix(CHANNELS) {
@@ -39,7 +39,7 @@ fn unusual_address<'a>(text: &'a [u8], room: &'a mut Vec<u8>) -> Result<Address<
     })
 }
 
-/// Reads a reply subject, which may have empty words, as on nats-server. `room` is for its escaped form.
+/// Reads a reply subject, which may have empty words, as on nats-server. `room` is a buffer for its escaped form.
 #[inline(always)]
 pub fn reply<'a>(text: &'a [u8], room: &'a mut Vec<u8>) -> Result<Subject<'a>, Invalid> {
     Subject::plain(text).map_or_else(|| escaped("reply subject", text, room), Ok)
@@ -63,7 +63,7 @@ pub fn filter(text: &[u8]) -> Result<Filter, Invalid> {
     })
 }
 
-/// A filter that [`filter`] has read, as a client would write it.
+/// Returns a filter that [`filter`] has read, as a NATS client would write it.
 pub fn text_of(filter: &Filter) -> String {
     match filter {
         Filter::Subjects(pattern) => {

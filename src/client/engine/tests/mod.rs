@@ -1,4 +1,4 @@
-//! The engine against a scripted broker, on a clock that jumps.
+//! Tests of the engine against a scripted broker, on a clock that jumps.
 
 mod connecting;
 mod once;
@@ -92,7 +92,7 @@ impl Rig {
         Refused { code: ErrorCode::LIMIT, text: "no".into() }
     }
 
-    /// What the engine gives the transport, a few words for each frame.
+    /// Takes the engine's output, and describes each frame in a few words.
     fn sent(&mut self) -> Vec<String> {
         let mut output = Vec::new();
         self.engine.transmit(self.now, &mut output);

@@ -1,4 +1,4 @@
-//! Once-only: sending again until there is an answer, and hiding what comes again.
+//! Tests of once-only delivery, which sends again until there is an answer and hides what arrives again.
 
 use super::*;
 

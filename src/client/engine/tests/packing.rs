@@ -8,7 +8,7 @@ fn on<'a>(channel: &str, payload: &'a [u8]) -> Draft<'a> {
 }
 
 impl Rig {
-    /// The driver is woken, and looks.
+    /// Packs a message, and then runs the timers as the woken driver would.
     fn pack(&mut self, channel: &str, payload: &[u8]) {
         self.engine.pack(&on(channel, payload), None).unwrap();
         self.advance(Duration::ZERO);

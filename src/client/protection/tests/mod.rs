@@ -1,4 +1,4 @@
-//! The key file and the two formats.
+//! Tests of the key file, and of the formats of sealed payloads and packs.
 
 mod keys;
 mod packs;
@@ -15,7 +15,7 @@ fn keys() -> Keys {
     KEY.parse().unwrap()
 }
 
-/// A test vector, from the page that gives it to other implementers.
+/// Reads a test vector from the page that documents it for other implementers.
 fn vector(name: &str) -> Vec<u8> {
     let page = include_str!("../../../../docs/protection.md");
     assert!(page.contains(KEY));

@@ -18,7 +18,7 @@ fn open(pack: &[u8], keys: Option<&Keys>, max: usize) -> Result<Vec<Vec<u8>>, Op
     pack::open(news(), keys, pack, max).map(|payloads| payloads.map(Vec::from).collect())
 }
 
-/// A pack with a right checksum, whatever is in it.
+/// Makes a pack with a right checksum, whatever is in it.
 fn made_up(len: u32, block: &[u8]) -> Vec<u8> {
     let (start, len) = (&b"\xc0CP\x01"[..], len.to_le_bytes());
     let crc = crc32c::crc32c(&[start, &len, block].concat());

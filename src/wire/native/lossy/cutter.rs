@@ -1,21 +1,21 @@
-//! Finds the frames in a stream's bytes, without ever holding a large one.
+//! Finds where frames start in a stream's bytes, without ever holding a large frame whole.
 
 use std::mem;
 
 use crate::wire::native::Head;
 
-/// More than any datagram holds.
+/// How much of a frame is gathered before it is passed on. No datagram holds more.
 const FRONT_BYTES: usize = 2048;
 
 pub enum Piece<'a> {
     /// All of a frame, or the first [`FRONT_BYTES`] of a longer one.
     Front(Head, &'a [u8]),
-    /// More of a long frame, or bytes that are no frame.
+    /// The continuation of a long frame, or bytes that are not a frame.
     Rest(&'a [u8]),
 }
 
 pub struct Cutter {
-    /// A front that is not yet whole.
+    /// The start of a frame whose first [`FRONT_BYTES`] have not all arrived.
     partial: Vec<u8>,
     /// How many bytes are to come before the next frame.
     rest: usize,
@@ -56,7 +56,8 @@ impl Cutter {
 
     fn begin<'a>(&mut self, front: &'a [u8]) -> Piece<'a> {
         let head = Head::peek(front).ok().flatten();
-        // Whoever reads the frames will find the fault, and end the connection.
+        // Bytes that are not a frame pass through, since the reader of the frames will report them and end the
+        // connection.
         self.rest = head.map_or(usize::MAX, |head| head.size - front.len());
         head.map_or(Piece::Rest(front), |head| Piece::Front(head, front))
     }

@@ -1,4 +1,5 @@
-//! The receiving half: one run of frames again, with each loss told where it happened.
+//! Merges the stream and the datagrams back into one run of frames, and inserts a frame that reports each loss where it
+//! happened.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +10,7 @@ use crate::wire::native::Head;
 use crate::wire::native::from_broker::{BrokerFrame, MESSAGE, UNSUBSCRIBED};
 use crate::wire::native::from_client::{ClientFrame, PUBLISH_LOSSY, SUBSCRIBE};
 
-/// What keeping a datagram costs beside its frames.
+/// The memory that a waiting datagram takes beside its frames.
 const HELD_OVERHEAD: usize = 96;
 
 pub struct Merger {
@@ -20,7 +21,7 @@ pub struct Merger {
 struct Lanes {
     sender: Sender,
     open: BTreeMap<u32, Lane>,
-    /// How much of the stream has been passed on.
+    /// How many bytes of the stream have been passed on.
     offset: u64,
     /// The frames of datagrams that wait for the stream.
     held: BTreeMap<Place, Vec<u8>>,
@@ -30,12 +31,13 @@ struct Lanes {
 
 #[derive(Default)]
 struct Lane {
+    /// The number of the next message that is expected.
     next: u64,
     /// A datagram from before this offset is for an earlier subscription with the same ID.
     opened_at: u64,
 }
 
-/// A datagram's head, which sorts as a lane was sent.
+/// A datagram's head. Sorting by it puts a lane's datagrams in the order in which they were sent.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Place {
     after: u64,
@@ -44,7 +46,7 @@ struct Place {
 }
 
 impl Merger {
-    /// Datagrams that wait for the stream are lost beyond `max_held_bytes`.
+    /// Makes a merger that keeps at most `max_held_bytes` of datagrams that wait for the stream. Further ones are lost.
     pub fn new(sender: Sender, max_held_bytes: usize) -> Self {
         let open = (sender == Sender::Client).then(|| (PUBLISHES, Lane::default())).into_iter().collect();
         let lanes = Lanes { sender, open, offset: 0, held: BTreeMap::new(), held_bytes: 0, max_held_bytes };
@@ -68,8 +70,8 @@ impl Merger {
         }
     }
 
-    /// Appends the stream's next bytes to `out`, with the datagrams that waited for them. `want` hears of each
-    /// subscription that asks to be lossy.
+    /// Appends the stream's next bytes to `out`, with the datagrams that waited for them. `want` is called with the ID
+    /// of each subscription that asks to be lossy.
     pub fn take_stream(&mut self, bytes: &[u8], out: &mut Vec<u8>, mut want: impl FnMut(u32)) {
         let lanes = &mut self.lanes;
         self.cutter.feed(bytes, |piece| {
@@ -92,7 +94,7 @@ impl Merger {
 }
 
 impl Lanes {
-    /// Acts on what a frame means for the lanes, and says whether it is for the reader.
+    /// Opens, advances or closes a lane as a frame requires. Returns whether the frame is to be passed on.
     fn note(&mut self, head: Head, front: &[u8], out: &mut Vec<u8>, want: &mut impl FnMut(u32)) -> bool {
         let mut body = Reader::new(&front[Head::SIZE..]);
         match (head.kind, self.sender) {
@@ -138,7 +140,7 @@ impl Lanes {
         }
     }
 
-    /// Writes off a lane's messages below `number` that have not come.
+    /// Reports a lane's messages below `number` that have not arrived as lost.
     fn advance(&mut self, id: u32, number: u64, out: &mut Vec<u8>) {
         let Some(lane) = self.open.get_mut(&id).filter(|lane| lane.next < number) else { return };
         let count = u32::try_from(number - lane.next).unwrap_or(u32::MAX);
@@ -150,7 +152,7 @@ impl Lanes {
     }
 }
 
-/// `None` unless all are whole, and of that type.
+/// Counts a datagram's frames. Returns `None` unless they are all whole and of the type `kind`.
 fn count_frames(mut frames: &[u8], kind: u8) -> Option<u64> {
     let mut count = 0;
     while !frames.is_empty() {

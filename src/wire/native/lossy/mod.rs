@@ -1,4 +1,5 @@
-//! Lossy messages: how a run of native frames is split between a QUIC stream and datagrams, and merged again.
+//! Splits a run of native frames between a QUIC stream and datagrams, and merges them again. QUIC itself is left to
+//! `transport`.
 //!
 //! ```text
 //! datagram    lane u32 | number u64 | after u64 | whole frames
@@ -6,8 +7,8 @@
 //! ```
 //!
 //! A *lane* is a lossy subscription, or all that a client publishes. Its lossy messages are numbered from 0, which
-//! shows losses and late arrivals. `after` keeps a datagram behind the lane's earlier frames on the stream, and a
-//! MARK writes off the earlier datagrams before a later frame on the stream is used.
+//! shows losses and late arrivals. `after` keeps a datagram behind the lane's earlier frames on the stream. A MARK
+//! declares the earlier datagrams that have not arrived lost, before a later frame on the stream is used.
 
 mod cutter;
 mod merger;
@@ -21,11 +22,11 @@ pub use splitter::{Item, Splitter};
 use super::PREFACE;
 
 const MARK: u8 = 0x7f;
-/// The one lane from a client to the broker.
+/// The ID of the only lane from a client to the broker.
 const PUBLISHES: u32 = 0;
 const DATAGRAM_HEAD: usize = 20;
 
-/// Who sends a run of frames.
+/// The end of the connection that sends a run of frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sender {
     Client,
@@ -33,7 +34,7 @@ pub enum Sender {
 }
 
 impl Sender {
-    /// The bytes before its first frame.
+    /// How many bytes this end sends before its first frame.
     fn preface_len(self) -> usize {
         if self == Self::Client { PREFACE.len() } else { 0 }
     }

@@ -1,4 +1,4 @@
-//! The sending half: which frames go as datagrams.
+//! Decides which frames go as datagrams and which go on the stream, and numbers the datagrams.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
@@ -8,7 +8,7 @@ use super::{DATAGRAM_HEAD, MARK, PUBLISHES, Sender};
 use crate::message::{Delivery, Message};
 use crate::wire::native::{BrokerFrame, ClientFrame, Head, PUBLISH_LOSSY, Refusal, frame};
 
-/// Beyond this many unanswered requests for a lossy subscription, further ones get the stream.
+/// The most unanswered requests for a lossy subscription that are remembered. Further subscriptions use the stream.
 const MAX_WANTED: usize = 16 * 1024;
 
 /// Something to send. Stream bytes must not leave before the datagrams ahead of them have.
@@ -38,7 +38,7 @@ struct Sorter {
 #[derive(Default)]
 struct Lane {
     next: u64,
-    /// Where its latest frame on the stream ends.
+    /// The offset at which the lane's latest frame on the stream ends.
     after: u64,
 }
 
@@ -57,7 +57,7 @@ impl Splitter {
         }
     }
 
-    /// Takes frames, cut anywhere. No datagram gets more than `room` bytes.
+    /// Takes frames, which may be split anywhere. No datagram gets more than `room` bytes.
     pub fn feed(&mut self, bytes: &[u8], room: usize) {
         self.cutter.feed(bytes, |piece| match piece {
             Piece::Front(head, front) if self.sorter.sender == Sender::Client => {

@@ -37,7 +37,7 @@ fn items(splitter: &mut Splitter) -> Vec<Item> {
     std::iter::from_fn(|| splitter.pop()).collect()
 }
 
-/// A splitter with lossy subscription 1.
+/// Makes a splitter in which subscription 1 is lossy.
 fn subscribed() -> Splitter {
     let mut splitter = Splitter::new(Sender::Broker);
     splitter.want(1);
@@ -45,7 +45,8 @@ fn subscribed() -> Splitter {
     splitter
 }
 
-/// Each fate delays one piece by so many places, or if it is a datagram's, may lose it. The stream keeps its order.
+/// Carries items over a bad network and merges them. Each of `fates` delays one piece by that many places, or with
+/// `None` loses it if it is a datagram. The stream keeps its order.
 fn carry(sender: Sender, items: Vec<Item>, cut: usize, fates: &[Option<usize>]) -> Vec<u8> {
     let (mut fates, mut arrivals, mut stream_time) = (fates.iter().cycle(), Vec::new(), 0);
     for (time, item) in items.iter().enumerate() {
@@ -155,7 +156,7 @@ proptest! {
     ) {
         let mut splitter = Splitter::new(Sender::Client);
         bytes.chunks(cut).for_each(|piece| splitter.feed(piece, ROOM));
-        // Enough to finish any front.
+        // These bytes complete any frame start that the splitter still holds.
         splitter.feed(&[1; 2048], ROOM);
         prop_assert!(carry(Sender::Client, items(&mut splitter), cut, &[Some(0)]).starts_with(&bytes));
     }

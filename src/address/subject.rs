@@ -130,17 +130,17 @@ fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
 /// Accepts the usual ASCII subject, eight bytes at a time. `false` only means that the full check must decide.
 #[inline(always)]
 fn is_plain(text: &[u8]) -> bool {
-    let mut doubt = match text.last_chunk() {
-        Some(&last) => doubts(u64::from_le_bytes(last)),
-        None => doubts(text.iter().fold(b'a' as u64 * ONES, |eight, &byte| eight << 8 | u64::from(byte))),
+    let mut unusual = match text.last_chunk() {
+        Some(&last) => unusual_bytes(u64::from_le_bytes(last)),
+        None => unusual_bytes(text.iter().fold(b'a' as u64 * ONES, |eight, &byte| eight << 8 | u64::from(byte))),
     };
     let mut rest = text;
     while let Some(&eight) = rest.first_chunk().filter(|_| rest.len() > 8) {
-        doubt |= doubts(u64::from_le_bytes(eight));
+        unusual |= unusual_bytes(u64::from_le_bytes(eight));
         // The groups of eight overlap by a byte, so that every two adjacent bytes are checked together.
         rest = &rest[7..];
     }
-    doubt == 0 && (1..=Subject::MAX_CHARS).contains(&text.len()) && text[0] != b'.' && text[text.len() - 1] != b'.'
+    unusual == 0 && (1..=Subject::MAX_CHARS).contains(&text.len()) && text[0] != b'.' && text[text.len() - 1] != b'.'
 }
 
 /// A number with a 1 in each byte. Multiplying a byte by it repeats that byte eight times.
@@ -149,7 +149,7 @@ const ONES: u64 = u64::MAX / 255;
 /// Returns 0 if eight bytes have no two dots in a row and are all ASCII from `-` up, which excludes every forbidden
 /// byte.
 #[inline(always)]
-fn doubts(eight: u64) -> u64 {
+fn unusual_bytes(eight: u64) -> u64 {
     // Subtracting sets the top bit of a byte that is too small.
     let unusual = eight | eight.wrapping_sub(b'-' as u64 * ONES);
     let zero_at_dots = eight ^ (b'.' as u64 * ONES);

@@ -55,11 +55,11 @@ impl Driver {
                 (Link::Dial(server), deadline) => match self.dial(&server, deadline).await {
                     Some(Socket::Plain(mut socket)) => {
                         let (reader, writer) = socket.split();
-                        self.converse(reader, writer).await;
+                        self.run_connection(reader, writer).await;
                     }
-                    Some(Socket::Tls(socket)) => self.converse_and_close(socket).await,
-                    Some(Socket::Web(socket)) => self.converse_and_close(socket).await,
-                    Some(Socket::Udp(socket)) => self.converse_over_udp(socket).await,
+                    Some(Socket::Tls(socket)) => self.run_and_close(socket).await,
+                    Some(Socket::Web(socket)) => self.run_and_close(socket).await,
+                    Some(Socket::Udp(socket)) => self.run_udp_connection(socket).await,
                     None => {}
                 },
                 (Link::Finished, _) => return,
@@ -126,15 +126,15 @@ impl Driver {
         })
     }
 
-    async fn converse_and_close(&mut self, mut socket: impl AsyncRead + AsyncWrite + Unpin) {
+    async fn run_and_close(&mut self, mut socket: impl AsyncRead + AsyncWrite + Unpin) {
         let (reader, writer) = tokio::io::split(&mut socket);
-        self.converse(reader, writer).await;
+        self.run_connection(reader, writer).await;
         // A close frame and close_notify are sent only if the socket has room for them now.
         _ = Pin::new(&mut socket).poll_shutdown(&mut Context::from_waker(Waker::noop()));
     }
 
     /// Carries bytes in both directions until the connection ends. Neither direction waits for the other.
-    async fn converse(&mut self, mut reader: impl AsyncRead + Unpin, mut writer: impl AsyncWrite + Unpin) {
+    async fn run_connection(&mut self, mut reader: impl AsyncRead + Unpin, mut writer: impl AsyncWrite + Unpin) {
         let mut input = vec![0; read_bytes(self.shared.lock().engine.socket_buffer())];
         let (mut output, mut written) = (Vec::new(), 0);
         // After a failed write, what is left to read may hold messages, and the broker's reason.

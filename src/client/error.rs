@@ -193,7 +193,7 @@ pub enum FlushError {
     #[error("the connection broke ({reason}) with {count} message(s) unconfirmed; publish them again if they matter")]
     #[non_exhaustive]
     Unconfirmed {
-        /// How many. Any of them may have arrived.
+        /// How many messages are unconfirmed. Any of them may have arrived.
         count: u64,
         /// Why the connection broke.
         reason: Disconnect,

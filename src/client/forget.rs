@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 
-use super::engine::{Errand, Interest};
+use super::engine::{AdminRequest, Interest};
 use super::{Client, RequestError};
 use crate::wire::native::FilterKind;
 
@@ -29,7 +29,7 @@ impl<'a> IntoFuture for Forget<'a> {
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             let interest = Interest::to_forget(self.kind, self.filter).map_err(RequestError::Filter)?;
-            self.client.run(Errand::ForgetLastValues(interest)).await.map(drop)
+            self.client.run(AdminRequest::ForgetLastValues(interest)).await.map(drop)
         })
     }
 }

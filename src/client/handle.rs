@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::driver::{Driver, now};
-use super::engine::{Engine, Errand, ServerUrl};
+use super::engine::{AdminRequest, Engine, ServerUrl};
 use super::shared::Shared;
 use super::tls::Connector;
 use super::udp::Trust;
@@ -119,16 +119,18 @@ impl Client {
 
     /// Lists the durable subscriptions.
     pub async fn durables(&self) -> Result<Vec<Durable>, RequestError> {
-        self.run(Errand::ListDurables).await
+        self.run(AdminRequest::ListDurables).await
     }
 
     /// Deletes a durable subscription and all its messages. Its subscribers' streams end.
     pub async fn delete_durable(&self, name: &str) -> Result<(), RequestError> {
-        self.run(Errand::DeleteDurable(name.into())).await.map(drop)
+        self.run(AdminRequest::DeleteDurable(name.into())).await.map(drop)
     }
 
-    pub(super) async fn run(&self, errand: Errand) -> Result<Vec<Durable>, RequestError> {
-        self.shared.update(|state| state.engine.run_errand(errand).map(|token| state.errands.make(token)))?.await
+    pub(super) async fn run(&self, request: AdminRequest) -> Result<Vec<Durable>, RequestError> {
+        self.shared
+            .update(|state| state.engine.send_admin_request(request).map(|token| state.admin_requests.make(token)))?
+            .await
     }
 
     /// Waits until everything published so far, by any clone, is in its receivers' outboxes or stored, and every

@@ -74,14 +74,14 @@ impl Options {
     }
 
     /// Keeps trying for a first connection this long. By default each server is tried once.
-    pub fn retry_first_connect(mut self, patience: Duration) -> Self {
-        self.retry_first_connect = patience;
+    pub fn retry_first_connect(mut self, retry_for: Duration) -> Self {
+        self.retry_first_connect = retry_for;
         self
     }
 
     /// Keeps trying to replace a lost connection this long, and then closes the client. By default it never stops.
-    pub fn retry_reconnect(mut self, patience: Duration) -> Self {
-        self.retry_reconnect = patience;
+    pub fn retry_reconnect(mut self, retry_for: Duration) -> Self {
+        self.retry_reconnect = retry_for;
         self
     }
 

@@ -30,7 +30,7 @@ pub(super) struct State {
     pub flushes: Promises<u32, Result<(), Fault>>,
     pub requests: Promises<u64, Result<Message, RequestError>>,
     pub receipts: Promises<u64, Result<Stored, StoreError>>,
-    pub errands: Promises<u32, Result<Vec<Durable>, RequestError>>,
+    pub admin_requests: Promises<u32, Result<Vec<Durable>, RequestError>>,
     /// The latest fault that any flush has reported.
     pub reported: u64,
 }
@@ -47,7 +47,7 @@ impl Shared {
             flushes: Promises(HashMap::default()),
             requests: Promises(HashMap::default()),
             receipts: Promises(HashMap::default()),
-            errands: Promises(HashMap::default()),
+            admin_requests: Promises(HashMap::default()),
             reported: 0,
         };
         Self { state: Mutex::new(state), work: Notify::new() }
@@ -123,7 +123,7 @@ impl State {
             Notice::Flushed(token, outcome) => self.flushes.keep(token, outcome),
             Notice::Answered(number, outcome) => self.requests.keep(number, outcome),
             Notice::Stored(sequence, outcome) => self.receipts.keep(sequence, outcome),
-            Notice::Done(token, outcome) => self.errands.keep(token, outcome),
+            Notice::Done(token, outcome) => self.admin_requests.keep(token, outcome),
         }
     }
 }

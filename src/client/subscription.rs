@@ -156,7 +156,7 @@ impl<'a> Subscribe<'a> {
             shared.update(|state| state.engine.subscribe(interest).map(|id| (id, state.subscribes.make(id))))?;
         // The subscription is made before the wait, so that cancelling the wait drops it and unsubscribes.
         let subscription =
-            Subscription { shared, id, manual_ack: self.manual_ack, has_in_hand: false, batch: Batch::default() };
+            Subscription { shared, id, manual_ack: self.manual_ack, has_in_progress: false, batch: Batch::default() };
         confirmed.await.map(|()| subscription)
     }
 }
@@ -180,7 +180,7 @@ pub struct Subscription {
     id: SubscriptionId,
     manual_ack: bool,
     /// Whether the last message that was returned is a queue message, to be acknowledged when the next is asked for.
-    has_in_hand: bool,
+    has_in_progress: bool,
     /// Messages are taken from the engine many at a time, so that most need no lock.
     batch: Batch,
 }
@@ -237,7 +237,7 @@ impl Subscription {
     /// Asks the broker to stop. The stream gives all that was on its way, and then ends.
     pub fn unsubscribe(&self) {
         self.shared.update(|state| {
-            state.engine.hand_over(self.id, None);
+            state.engine.ack_and_advance(self.id, None);
             state.engine.unsubscribe(self.id);
         });
     }
@@ -286,9 +286,9 @@ impl Stream for Subscription {
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Message>> {
         loop {
             let message = self.batch.next();
-            let in_hand = message.as_ref().and_then(Message::id).filter(|_| !self.manual_ack);
-            if std::mem::replace(&mut self.has_in_hand, in_hand.is_some()) || in_hand.is_some() {
-                self.shared.update(|state| state.engine.hand_over(self.id, in_hand));
+            let in_progress = message.as_ref().and_then(Message::id).filter(|_| !self.manual_ack);
+            if std::mem::replace(&mut self.has_in_progress, in_progress.is_some()) || in_progress.is_some() {
+                self.shared.update(|state| state.engine.ack_and_advance(self.id, in_progress));
             }
             if message.is_some() {
                 return Poll::Ready(message);
@@ -306,7 +306,7 @@ impl Drop for Subscription {
         let unread = std::mem::take(&mut self.batch);
         self.shared.update(|state| {
             if !std::thread::panicking() {
-                state.engine.hand_over(self.id, None);
+                state.engine.ack_and_advance(self.id, None);
             }
             state.engine.forget_subscription(self.id, unread);
             state.subscribes.withdraw(self.id);

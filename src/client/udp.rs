@@ -110,7 +110,7 @@ impl Pipe {
                 Err(error) => self.note(error),
             }
         }
-        self.tend();
+        self.process_events();
         Ok(())
     }
 
@@ -128,7 +128,7 @@ impl Pipe {
     pub fn flush(&mut self, now: Instant) -> Option<Instant> {
         if self.link.deadline().is_some_and(|deadline| deadline <= now) {
             self.link.expire(now);
-            self.tend();
+            self.process_events();
         }
         loop {
             self.packets.clear();
@@ -163,7 +163,7 @@ impl Pipe {
         self.link.lost().map(explain).or_else(|| self.refusal.clone()).map_or(Ok(self.link.is_established()), Err)
     }
 
-    fn tend(&mut self) {
+    fn process_events(&mut self) {
         while let Some(event) = self.link.connection.poll_endpoint_events() {
             if let Some(answer) = self.endpoint.handle_event(self.handle, event) {
                 self.link.connection.handle_event(answer);

@@ -130,7 +130,7 @@ fn recover<'a>(disk: &'a dyn Disk, state: &State, storage: &Storage) -> Result<V
     state.remove_leftovers(disk)?;
     let catalog = shards[usize::from(Store::CATALOG_SHARD)].store.catalog.clone();
     for Scanned { recovery, ending, store, .. } in &mut shards {
-        recovery.settle(ending)?;
+        recovery.prepare_for_writes(ending)?;
         store.log.resume(ending);
         (store.catalog, store.directory_id) = (catalog.clone(), state.id);
         // The catalog has a deletion before the other shards do.

@@ -34,12 +34,12 @@ impl Cache {
 
     pub fn keep_written(&mut self, position: u64, blocks: Arc<Blocks>) {
         self.index(position, &blocks);
-        self.age(position, blocks);
+        self.enqueue(position, blocks);
     }
 
     pub fn keep_read(&mut self, extents: Vec<(u64, Blocks)>) {
         for (position, blocks) in std::mem::take(&mut self.last_read) {
-            self.age(position, blocks);
+            self.enqueue(position, blocks);
         }
         for (position, blocks) in extents {
             let blocks = Arc::new(blocks);
@@ -63,7 +63,7 @@ impl Cache {
         self.extents.insert(position, blocks.clone());
     }
 
-    fn age(&mut self, position: u64, blocks: Arc<Blocks>) {
+    fn enqueue(&mut self, position: u64, blocks: Arc<Blocks>) {
         self.bytes += blocks.capacity();
         self.order.push_back((position, blocks));
         while self.bytes > self.limit

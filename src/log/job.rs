@@ -43,6 +43,7 @@ pub enum Lane {
     Files,
 }
 
+/// The result of a [`Job`], to be given back to the log.
 pub struct Done(pub(super) JobResult);
 
 pub(super) enum JobResult {

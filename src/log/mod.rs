@@ -22,12 +22,12 @@ mod job;
 mod recovery;
 pub mod register;
 mod resizer;
+mod scanner;
 mod segments;
 mod space;
 mod tail;
 #[cfg(test)]
 mod tests;
-mod window;
 mod writer;
 
 use std::sync::Arc;

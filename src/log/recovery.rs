@@ -11,8 +11,8 @@ use tracing::warn;
 use super::blocks::{BLOCK, Blocks, round_down, round_up};
 use super::disk::{Damage, Disk, DiskError};
 use super::format::{self, GROUP_HEAD, Group, Place, RECORD_HEAD};
+use super::scanner::{Scanner, SegmentFiles};
 use super::segments::{Manifest, Segments};
-use super::window::{Files, Window};
 
 /// In damaged bytes, only records up to this size are searched for, since each attempt costs a CRC of that size.
 const SEARCHED_RECORD: usize = 64 * 1024;
@@ -61,7 +61,7 @@ impl<'a> Recovery<'a> {
         let size = recovery.lengths.values().fold(BLOCK as u64, |size, len| size.max(len.next_power_of_two()));
         recovery.segments.size = size;
         let end = recovery.files_end();
-        let first = recovery.with_window(|window| recovery.next_head(window, 0, |_| true))?;
+        let first = recovery.with_scanner(|scanner| recovery.next_head(scanner, 0, |_| true))?;
         Ok(first.map(|Group { salt, position: start, .. }| Self {
             manifest: Manifest { salt, segment_size: size, start, synced: start, end },
             ..recovery
@@ -70,15 +70,15 @@ impl<'a> Recovery<'a> {
 
     /// Shows `visit` everything that the log holds, in order, and changes no file.
     pub fn scan(&self, visit: &mut Visit<'_>) -> Result<Ending, DiskError> {
-        self.with_window(|window| {
+        self.with_scanner(|scanner| {
             let (mut position, mut known, mut heads) = (self.manifest.start, self.manifest.start, None);
             loop {
-                while let Some(group) = self.read_group(window, position, visit)? {
+                while let Some(group) = self.read_group(scanner, position, visit)? {
                     (position, known) = (round_up(group.end()), group.synced);
                 }
                 let heads = match &mut heads {
                     Some(heads) => heads,
-                    None => heads.insert(self.heads_from(window, position)?),
+                    None => heads.insert(self.heads_from(scanner, position)?),
                 };
                 heads.retain(|head| head.position >= position);
                 let synced = heads.iter().map(|head| head.synced).fold(self.manifest.synced, u64::max);
@@ -90,7 +90,7 @@ impl<'a> Recovery<'a> {
                 let next = heads.iter().map(|head| head.position).find(|&next| next > position);
                 let next = next.unwrap_or(synced.max(self.files_end()).max(self.manifest.end));
                 let damage = fault.unwrap_or_else(|| self.segments.damage(self.disk, position, "is damaged"));
-                self.salvage(window, position, next, damage, visit)?;
+                self.salvage(scanner, position, next, damage, visit)?;
                 if heads.iter().all(|head| head.position < next) {
                     return Ok(Ending { position: next, manifest: self.manifest, synced, torn: vec![] });
                 }
@@ -100,7 +100,7 @@ impl<'a> Recovery<'a> {
     }
 
     /// Makes a log that was scanned without damage ready for writing: syncs what was found, and erases torn groups.
-    pub fn settle(&mut self, ending: &mut Ending) -> Result<(), DiskError> {
+    pub fn prepare_for_writes(&mut self, ending: &mut Ending) -> Result<(), DiskError> {
         let Self { disk, segments, .. } = &*self;
         // After kill -9, the last writes may be whole only in the page cache.
         segments.sync(*disk, ending.synced..ending.position)?;
@@ -125,14 +125,14 @@ impl<'a> Recovery<'a> {
         // Saving also syncs the manifest that was read, which must be durable before files are renamed or removed on
         // its word.
         segments.save(*disk, &ending.manifest)?;
-        self.use_leftovers(&mut ending.manifest)?;
+        self.reuse_leftover_segments(&mut ending.manifest)?;
         *self = Self::new(*disk, &segments.dir, segments.shard, ending.manifest)?;
         Ok(())
     }
 
     /// Adds the segment files that a crash has left outside the manifest to the log's end. On a full disk they are the
     /// log's reserve, and could not be allocated again if they were removed.
-    fn use_leftovers(&self, manifest: &mut Manifest) -> Result<(), DiskError> {
+    fn reuse_leftover_segments(&self, manifest: &mut Manifest) -> Result<(), DiskError> {
         let (disk, segments, old_end) = (self.disk, &self.segments, manifest.end);
         let (after, before) =
             (self.lengths.range(old_end / segments.size..), self.lengths.range(..manifest.start / segments.size));
@@ -153,9 +153,9 @@ impl<'a> Recovery<'a> {
         Ok(())
     }
 
-    fn with_window<T>(&self, read: impl FnOnce(&mut Window<'_, '_>) -> T) -> T {
-        let files = Files { disk: self.disk, segments: &self.segments, lengths: &self.lengths };
-        thread::scope(|scope| read(&mut Window::new(files, scope)))
+    fn with_scanner<T>(&self, read: impl FnOnce(&mut Scanner<'_, '_>) -> T) -> T {
+        let files = SegmentFiles { disk: self.disk, segments: &self.segments, lengths: &self.lengths };
+        thread::scope(|scope| read(&mut Scanner::new(files, scope)))
     }
 
     fn files_end(&self) -> u64 {
@@ -188,14 +188,14 @@ impl<'a> Recovery<'a> {
     /// Visits the group at `position` if it is whole.
     fn read_group(
         &self,
-        window: &mut Window<'_, '_>,
+        scanner: &mut Scanner<'_, '_>,
         position: u64,
         visit: &mut Visit<'_>,
     ) -> Result<Option<Group>, DiskError> {
         let salt = self.manifest.salt;
-        let head = Group::decode(window.get(position..position + GROUP_HEAD as u64)?, position);
+        let head = Group::decode(scanner.get(position..position + GROUP_HEAD as u64)?, position);
         let Some(group) = head.filter(|group| group.salt == salt) else { return Ok(None) };
-        let bytes = window.get(position..group.end())?;
+        let bytes = scanner.get(position..group.end())?;
         let (mut at, mut digest) = (GROUP_HEAD, 0);
         while let Some(body) = format::open_record(salt, position + at as u64, &bytes[at..]) {
             digest = format::digest(digest, &bytes[at..]);
@@ -216,14 +216,14 @@ impl<'a> Recovery<'a> {
 
     fn next_head(
         &self,
-        window: &mut Window<'_, '_>,
+        scanner: &mut Scanner<'_, '_>,
         from: u64,
         is_wanted: impl Fn(&Group) -> bool,
     ) -> Result<Option<Group>, DiskError> {
         let size = self.segments.size;
         for (number, &len) in self.lengths.range(from / size..) {
             for position in (from.max(number * size)..number * size + len.min(size)).step_by(BLOCK) {
-                let head = Group::decode(window.get(position..position + GROUP_HEAD as u64)?, position);
+                let head = Group::decode(scanner.get(position..position + GROUP_HEAD as u64)?, position);
                 if let Some(head) = head.filter(&is_wanted) {
                     return Ok(Some(head));
                 }
@@ -232,9 +232,9 @@ impl<'a> Recovery<'a> {
         Ok(None)
     }
 
-    fn heads_from(&self, window: &mut Window<'_, '_>, mut from: u64) -> Result<Vec<Group>, DiskError> {
+    fn heads_from(&self, scanner: &mut Scanner<'_, '_>, mut from: u64) -> Result<Vec<Group>, DiskError> {
         let mut heads = Vec::new();
-        while let Some(head) = self.next_head(window, from, |head| head.salt == self.manifest.salt)? {
+        while let Some(head) = self.next_head(scanner, from, |head| head.salt == self.manifest.salt)? {
             heads.push(head);
             from = head.position + BLOCK as u64;
         }
@@ -244,13 +244,13 @@ impl<'a> Recovery<'a> {
     /// Reports the damage between two groups, and visits the whole records there.
     fn salvage(
         &self,
-        window: &mut Window<'_, '_>,
+        scanner: &mut Scanner<'_, '_>,
         from: u64,
         to: u64,
         mut damage: Damage,
         visit: &mut Visit<'_>,
     ) -> Result<(), DiskError> {
-        let bytes = window.get(from..to.min(from + SEARCHED_BYTES).max(from + BLOCK as u64))?;
+        let bytes = scanner.get(from..to.min(from + SEARCHED_BYTES).max(from + BLOCK as u64))?;
         let (mut at, mut whole, mut first_bad) = (GROUP_HEAD, Vec::new(), None);
         while let Some(size) = format::record_size(&bytes[at..]) {
             let is_worth_trying = first_bad.is_none() || size <= SEARCHED_RECORD;

@@ -17,11 +17,11 @@ use crate::access::{Password, PasswordHash, User};
 pub const REFUSAL_DELAY: Duration = Duration::from_millis(250);
 /// The least time before a suspect source gets any reply, so that it cannot recognise a wrong guess early.
 pub const SUSPECT_DELAY: Duration = Duration::from_secs(1);
-/// A source is a suspect once it has this many failures, until it has had none for [`FORGIVE_AFTER`].
+/// A source is a suspect once it has this many failures, until it has had none for [`FAILURE_WINDOW`].
 pub const MAX_FAILURES: u32 = 5;
-pub const FORGIVE_AFTER: Duration = Duration::from_secs(60);
+pub const FAILURE_WINDOW: Duration = Duration::from_secs(60);
 /// The longest that a check may wait for a hashing thread.
-pub const PATIENCE: Duration = Duration::from_secs(8);
+pub const QUEUE_TIMEOUT: Duration = Duration::from_secs(8);
 /// The most logins from one source that may wait for checks.
 pub const MAX_WAITING: usize = 4096;
 
@@ -29,7 +29,7 @@ pub const MAX_WAITING: usize = 4096;
 pub type Key = [u8; 32];
 /// A check's place in its lane, lowest first: how many logins were waiting for its name from its source, how many for
 /// its source in all, and its serial number.
-type Turn = (usize, usize, u64);
+type Rank = (usize, usize, u64);
 type CheckResult = Result<(), LoginError>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,11 +67,11 @@ pub struct LoginQueue<T> {
     /// The number of sources at which to look for some that can be forgotten.
     sweep_at: usize,
     /// For each check, the logins that wait for its result.
-    parties: HashMap<Key, Vec<Caller<T>>>,
-    lanes: [BTreeMap<Turn, (IpAddr, Check)>; 2],
+    waiters: HashMap<Key, Vec<Waiter<T>>>,
+    lanes: [BTreeMap<Rank, (IpAddr, Check)>; 2],
     /// The time at which each queued check times out, earliest first.
-    limits: VecDeque<(Instant, Turn)>,
-    answers: BTreeMap<(Instant, u64), (Caller<T>, CheckResult)>,
+    timeouts: VecDeque<(Instant, Rank)>,
+    replies: BTreeMap<(Instant, u64), (Waiter<T>, CheckResult)>,
     serial: u64,
 }
 
@@ -84,18 +84,18 @@ struct Source {
     names: HashMap<Box<str>, usize>,
 }
 
-struct Caller<T> {
+struct Waiter<T> {
     came: Instant,
     source: IpAddr,
     name: Box<str>,
     user: Option<Arc<User>>,
     takes_seat: bool,
-    answer: T,
+    recipient: T,
 }
 
 impl Source {
     fn failures(&self, now: Instant) -> u32 {
-        if self.failed_at.is_some_and(|at| now < at + FORGIVE_AFTER) { self.failures } else { 0 }
+        if self.failed_at.is_some_and(|at| now < at + FAILURE_WINDOW) { self.failures } else { 0 }
     }
 }
 
@@ -109,101 +109,101 @@ fn source_of(address: IpAddr) -> IpAddr {
 
 impl<T> LoginQueue<T> {
     pub fn new(secret: [u8; 32]) -> Self {
-        let (known, seats, sources, parties, lanes, limits, answers) = Default::default();
-        Self { secret, known, seats, sources, sweep_at: 0, parties, lanes, limits, answers, serial: 0 }
+        let (known, seats, sources, waiters, lanes, timeouts, replies) = Default::default();
+        Self { secret, known, seats, sources, sweep_at: 0, waiters, lanes, timeouts, replies, serial: 0 }
     }
 
     pub fn submit(
         &mut self,
         now: Instant,
         LoginRequest { from, name, user, password, takes_seat }: LoginRequest,
-        answer: T,
+        recipient: T,
     ) {
         let user = user.filter(|user| !user.disabled);
         let hash = user.as_ref().and_then(|user| user.password_hash.clone());
         let parts = [name.as_bytes(), hash.as_ref().map_or(&[], |it| it.as_str().as_bytes()), password.as_bytes()];
         let add = |sum: Sha256, part: &&[u8]| sum.chain_update(part.len().to_le_bytes()).chain_update(part);
         let key: Key = parts.iter().fold(Sha256::new_with_prefix(self.secret), add).finalize().into();
-        let caller = Caller { came: now, source: source_of(from), name, user, takes_seat, answer };
-        if self.known.get(&*caller.name) == Some(&key) {
-            return self.conclude(now, caller, Ok(()));
+        let waiter = Waiter { came: now, source: source_of(from), name, user, takes_seat, recipient };
+        if self.known.get(&*waiter.name) == Some(&key) {
+            return self.schedule_reply(now, waiter, Ok(()));
         }
         self.sweep(now);
-        let source = self.sources.entry(caller.source).or_default();
+        let source = self.sources.entry(waiter.source).or_default();
         if source.waiting >= MAX_WAITING {
-            return self.conclude(now, caller, Err(LoginError::Busy));
+            return self.schedule_reply(now, waiter, Err(LoginError::Busy));
         }
-        let of_name = source.names.entry(caller.name.clone()).or_default();
+        let of_name = source.names.entry(waiter.name.clone()).or_default();
         self.serial += 1;
-        let turn = (*of_name, source.waiting, self.serial);
+        let rank = (*of_name, source.waiting, self.serial);
         (*of_name, source.waiting) = (*of_name + 1, source.waiting + 1);
-        let party = self.parties.entry(key).or_default();
-        if party.is_empty() {
-            self.lanes[Lane::Trusted as usize].insert(turn, (caller.source, Check { key, password, hash }));
-            self.limits.push_back((now + PATIENCE, turn));
+        let waiters = self.waiters.entry(key).or_default();
+        if waiters.is_empty() {
+            self.lanes[Lane::Trusted as usize].insert(rank, (waiter.source, Check { key, password, hash }));
+            self.timeouts.push_back((now + QUEUE_TIMEOUT, rank));
         }
-        party.push(caller);
+        waiters.push(waiter);
     }
 
     /// Returns the next check for a thread of this lane. Give its result to [`LoginQueue::checked`].
     pub fn next_check(&mut self, now: Instant, lane: Lane) -> Option<Check> {
-        while let Some((turn, (source, check))) = self.lanes[lane as usize].pop_first() {
+        while let Some((rank, (source, check))) = self.lanes[lane as usize].pop_first() {
             if lane == Lane::Suspect || !self.is_suspect(now, source) {
                 return Some(check);
             }
-            self.lanes[Lane::Suspect as usize].insert(turn, (source, check));
+            self.lanes[Lane::Suspect as usize].insert(rank, (source, check));
         }
         None
     }
 
     pub fn checked(&mut self, now: Instant, key: Key, is_right: bool) {
-        if let Some(caller) = self.parties.get(&key).and_then(|party| party.first()).filter(|_| is_right) {
-            self.known.insert((*caller.name).into(), key);
+        if let Some(waiter) = self.waiters.get(&key).and_then(|waiters| waiters.first()).filter(|_| is_right) {
+            self.known.insert((*waiter.name).into(), key);
         }
-        self.dismiss(now, key, if is_right { Ok(()) } else { Err(LoginError::Wrong) });
+        self.finish_check(now, key, if is_right { Ok(()) } else { Err(LoginError::Wrong) });
     }
 
-    pub fn next_answer(&mut self, now: Instant) -> Option<(T, Result<Admission, LoginError>)> {
-        while let Some((_, turn)) = self.limits.front().copied().filter(|&(at, _)| at <= now) {
-            self.limits.pop_front();
-            if let Some((_, check)) = self.lanes.iter_mut().find_map(|lane| lane.remove(&turn)) {
-                self.dismiss(now, check.key, Err(LoginError::Busy));
+    pub fn next_reply(&mut self, now: Instant) -> Option<(T, Result<Admission, LoginError>)> {
+        while let Some((_, rank)) = self.timeouts.front().copied().filter(|&(at, _)| at <= now) {
+            self.timeouts.pop_front();
+            if let Some((_, check)) = self.lanes.iter_mut().find_map(|lane| lane.remove(&rank)) {
+                self.finish_check(now, check.key, Err(LoginError::Busy));
             }
         }
-        let (caller, outcome) = self.answers.first_entry().filter(|first| first.key().0 <= now)?.remove();
-        Some((caller.answer, outcome.and_then(|()| self.admit(caller.user.as_deref(), caller.takes_seat))))
+        let (waiter, outcome) = self.replies.first_entry().filter(|first| first.key().0 <= now)?.remove();
+        Some((waiter.recipient, outcome.and_then(|()| self.admit(waiter.user.as_deref(), waiter.takes_seat))))
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.answers.keys().next().map(|key| key.0).into_iter().chain(self.limits.front().map(|limit| limit.0)).min()
+        self.replies.keys().next().map(|key| key.0).into_iter().chain(self.timeouts.front().map(|limit| limit.0)).min()
     }
 
     fn is_suspect(&self, now: Instant, source: IpAddr) -> bool {
         self.sources.get(&source).is_some_and(|source| source.failures(now) >= MAX_FAILURES)
     }
 
-    fn dismiss(&mut self, now: Instant, key: Key, outcome: CheckResult) {
-        for caller in self.parties.remove(&key).unwrap_or_default() {
-            let source = self.sources.entry(caller.source).or_default();
+    fn finish_check(&mut self, now: Instant, key: Key, outcome: CheckResult) {
+        for waiter in self.waiters.remove(&key).unwrap_or_default() {
+            let source = self.sources.entry(waiter.source).or_default();
             source.waiting -= 1;
-            if let Some(count @ 2..) = source.names.remove(&caller.name) {
-                source.names.insert(caller.name.clone(), count - 1);
+            if let Some(count @ 2..) = source.names.remove(&waiter.name) {
+                source.names.insert(waiter.name.clone(), count - 1);
             }
             if outcome == Err(LoginError::Wrong) {
                 (source.failures, source.failed_at) = (source.failures(now).saturating_add(1), Some(now));
             }
-            self.conclude(now, caller, outcome.clone());
+            self.schedule_reply(now, waiter, outcome.clone());
         }
     }
 
-    fn conclude(&mut self, now: Instant, caller: Caller<T>, outcome: CheckResult) {
+    fn schedule_reply(&mut self, now: Instant, waiter: Waiter<T>, outcome: CheckResult) {
         let delay = match outcome {
-            _ if self.is_suspect(now, caller.source) => SUSPECT_DELAY,
+            _ if self.is_suspect(now, waiter.source) => SUSPECT_DELAY,
             Ok(()) => Duration::ZERO,
             Err(_) => REFUSAL_DELAY,
         };
         self.serial += 1;
-        self.answers.insert((caller.came + delay, self.serial), (caller, outcome));
+        self.replies.insert((waiter.came + delay, self.serial), (waiter, outcome));
     }
 
     fn admit(&mut self, user: Option<&User>, takes_seat: bool) -> Result<Admission, LoginError> {

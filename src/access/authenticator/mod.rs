@@ -77,30 +77,30 @@ struct Hasher {
 }
 
 impl Authenticator {
-    /// Starts the threads. `give_way` is called on the one that hashes for suspects, to lower its priority.
-    pub fn start(give_way: fn()) -> io::Result<Self> {
+    /// Starts the threads. `lower_priority` is called on the one that hashes for suspects, to lower its priority.
+    pub fn start(lower_priority: fn()) -> io::Result<Self> {
         let (events, received) = mpsc::channel();
         let count = thread::available_parallelism().map_or(1, usize::from).div_ceil(2).min(MAX_HASHERS);
         let lanes = std::iter::repeat_n(Lane::Trusted, count).chain([Lane::Suspect]).enumerate();
         let hashers = lanes
-            .map(|(index, lane)| Hasher::start(index, lane, give_way, events.clone()))
+            .map(|(index, lane)| Hasher::start(index, lane, lower_priority, events.clone()))
             .collect::<Result<_, _>>()?;
-        thread::Builder::new().name("authenticator".into()).spawn(move || decide(&received, hashers))?;
+        thread::Builder::new().name("authenticator".into()).spawn(move || run_queue(&received, hashers))?;
         Ok(Self(events))
     }
 
-    /// Queues a login without waiting. `answer` is called once with the result, on another thread.
-    pub fn submit(&self, request: LoginRequest, answer: impl FnOnce(Result<Admission, LoginError>) + Send + 'static) {
-        _ = self.0.send(Event::LoginRequest(request, Box::new(answer)));
+    /// Queues a login without waiting. `callback` is called once with the result, on another thread.
+    pub fn submit(&self, request: LoginRequest, callback: impl FnOnce(Result<Admission, LoginError>) + Send + 'static) {
+        _ = self.0.send(Event::LoginRequest(request, Box::new(callback)));
     }
 }
 
 impl Hasher {
-    fn start(hasher: usize, lane: Lane, give_way: fn(), events: Sender<Event>) -> io::Result<Self> {
+    fn start(hasher: usize, lane: Lane, lower_priority: fn(), events: Sender<Event>) -> io::Result<Self> {
         let (checks, received) = mpsc::channel::<Check>();
         thread::Builder::new().name(format!("hasher-{hasher}")).spawn(move || {
             if lane == Lane::Suspect {
-                give_way();
+                lower_priority();
             }
             for check in received {
                 _ = events.send(Event::Checked { hasher, key: check.key, is_right: check.run() });
@@ -110,12 +110,12 @@ impl Hasher {
     }
 }
 
-fn decide(events: &Receiver<Event>, mut hashers: Vec<Hasher>) {
+fn run_queue(events: &Receiver<Event>, mut hashers: Vec<Hasher>) {
     let mut queue = LoginQueue::<Callback>::new(super::random_bytes());
     loop {
         let wait = queue.next_deadline().map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
         match events.recv_timeout(wait) {
-            Ok(Event::LoginRequest(request, answer)) => queue.submit(Instant::now(), request, answer),
+            Ok(Event::LoginRequest(request, callback)) => queue.submit(Instant::now(), request, callback),
             Ok(Event::Checked { hasher, key, is_right }) => {
                 hashers[hasher].is_free = true;
                 queue.checked(Instant::now(), key, is_right);
@@ -124,8 +124,8 @@ fn decide(events: &Receiver<Event>, mut hashers: Vec<Hasher>) {
             Err(RecvTimeoutError::Disconnected) => return,
         }
         let now = Instant::now();
-        while let Some((answer, outcome)) = queue.next_answer(now) {
-            answer(outcome);
+        while let Some((callback, outcome)) = queue.next_reply(now) {
+            callback(outcome);
         }
         for hasher in hashers.iter_mut().filter(|hasher| hasher.is_free) {
             if let Some(check) = queue.next_check(now, hasher.lane) {

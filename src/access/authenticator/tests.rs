@@ -35,7 +35,7 @@ impl Rig {
 
     fn answers(&mut self, after: Duration) -> Vec<(&'static str, Result<Admission, LoginError>)> {
         self.now += after;
-        std::iter::from_fn(|| self.queue.next_answer(self.now)).collect()
+        std::iter::from_fn(|| self.queue.next_reply(self.now)).collect()
     }
 
     fn errors(&mut self, after: Duration) -> Vec<Option<LoginError>> {
@@ -88,7 +88,7 @@ fn a_source_that_keeps_failing_is_slowed_but_not_shut_out_and_holds_up_no_other(
     assert!(rig.errors(SUSPECT_DELAY / 2).contains(&None));
 
     assert_eq!(rig.check(Lane::Suspect, 100), 100 - MAX_FAILURES as usize);
-    rig.answers(FORGIVE_AFTER);
+    rig.answers(FAILURE_WINDOW);
     rig.submit(1, "ann", RIGHT);
     assert_eq!(rig.errors(Duration::ZERO), [None]);
 }
@@ -107,7 +107,7 @@ fn logins_that_wait_are_bounded_in_number_and_time() {
     let mut rig = Rig::new();
     (0..=MAX_WAITING).for_each(|guess| rig.submit(1, "ann", &guess.to_string()));
     assert_eq!(rig.errors(REFUSAL_DELAY), [Some(LoginError::Busy)]);
-    assert_eq!(rig.errors(PATIENCE), vec![Some(LoginError::Busy); MAX_WAITING]);
+    assert_eq!(rig.errors(QUEUE_TIMEOUT), vec![Some(LoginError::Busy); MAX_WAITING]);
     assert_eq!((rig.queue.next_deadline(), rig.check(Lane::Trusted, 1)), (None, 0));
 }
 

@@ -25,7 +25,7 @@ impl Udp {
     pub async fn connect(server: &ServerUrl, trust: &Trust, window: Option<u32>) -> Result<Self, Disconnect> {
         let mut failure = io::Error::new(io::ErrorKind::NotFound, "the name has no address").into();
         for address in lookup_host((server.host.as_str(), server.port)).await? {
-            match Self::shake_hands(address, &server.host, trust, window).await {
+            match Self::handshake(address, &server.host, trust, window).await {
                 Err(error @ Disconnect::Io { .. }) => failure = error,
                 outcome => return outcome,
             }
@@ -33,7 +33,7 @@ impl Udp {
         Err(failure)
     }
 
-    async fn shake_hands(
+    async fn handshake(
         address: SocketAddr,
         name: &str,
         trust: &Trust,
@@ -65,7 +65,7 @@ impl Udp {
 impl Driver {
     /// Carries frames both ways until the connection ends. Packets are taken and acknowledged even while the engine
     /// wants no input; QUIC's flow control then holds the broker back.
-    pub(super) async fn converse_over_udp(&mut self, mut udp: Box<Udp>) {
+    pub(super) async fn run_udp_connection(&mut self, mut udp: Box<Udp>) {
         let most = read_bytes(self.shared.lock().engine.socket_buffer());
         let (mut input, mut output, mut wants_input) = (Vec::new(), Vec::new(), true);
         loop {

@@ -21,8 +21,8 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    pub fn new(now: Instant, servers: Vec<ServerUrl>, patience: Duration, random: fastrand::Rng) -> Self {
-        let give_up_at = now.checked_add(patience);
+    pub fn new(now: Instant, servers: Vec<ServerUrl>, retry_for: Duration, random: fastrand::Rng) -> Self {
+        let give_up_at = now.checked_add(retry_for);
         Self { servers, current: 0, failures: Vec::new(), pause: FIRST_PAUSE, give_up_at, has_connected: false, random }
     }
 
@@ -54,9 +54,9 @@ impl Dialer {
     }
 
     /// Starts a new round with the next server, and returns when to try it.
-    pub fn connection_lost(&mut self, now: Instant, patience: Duration) -> Instant {
+    pub fn connection_lost(&mut self, now: Instant, retry_for: Duration) -> Instant {
         self.has_connected = true;
-        (self.pause, self.give_up_at) = (FIRST_PAUSE, now.checked_add(patience));
+        (self.pause, self.give_up_at) = (FIRST_PAUSE, now.checked_add(retry_for));
         self.move_on();
         self.start_round(now)
     }

@@ -22,7 +22,7 @@ impl Engine {
             return;
         }
         let outcome = self.take_frames(now, bytes);
-        self.subscriptions.tell_missed(&mut self.notices);
+        self.subscriptions.report_missed(&mut self.notices);
         while let Some(id) = self.subscriptions.next_at_gap() {
             self.unsubscribe(id);
         }
@@ -32,8 +32,8 @@ impl Engine {
             self.abort();
         }
         let listening = self.wants_input();
-        if let Phase::Online { pulse, .. } = &mut self.phase {
-            pulse.heard(now, listening);
+        if let Phase::Online { timers, .. } = &mut self.phase {
+            timers.heard(now, listening);
         }
     }
 
@@ -111,14 +111,14 @@ impl Engine {
                 }
             }
             BrokerFrame::CaughtUp { id } => self.subscriptions.caught_up(SubscriptionId(id), &mut self.notices),
-            BrokerFrame::Durable(report) => self.errands.list(report),
-            BrokerFrame::Done { token } => self.errands.finish(token, Ok(()), &mut self.notices),
+            BrokerFrame::Durable(report) => self.admin_requests.list(report),
+            BrokerFrame::Done { token } => self.admin_requests.finish(token, Ok(()), &mut self.notices),
             BrokerFrame::Missed { id, count, is_discarded } => {
                 self.subscriptions.miss(SubscriptionId(id), count, is_discarded)
             }
             BrokerFrame::NoResponders { reply, .. } => self.answer(reply.as_bytes(), Err(RequestError::NoResponders)),
             BrokerFrame::Refused { what, code, text } => self.refused(what, Refused { code, text: text.into() }),
-            BrokerFrame::Lost { count } => self.tell(Event::Lost { count: count.into() }),
+            BrokerFrame::Lost { count } => self.emit(Event::Lost { count: count.into() }),
             BrokerFrame::Heartbeat => {}
         }
         Ok(())
@@ -130,13 +130,13 @@ impl Engine {
             let answer = Message::trusted(publisher, delivery, Bytes::copy_from_slice(message.as_bytes()));
             self.answer(message.address().as_bytes(), Ok(answer));
         } else if let Some(again) = self.subscriptions.deliver(id, publisher, delivery, message, &mut self.notices) {
-            self.outgoing.verdicts.push(again);
+            self.outgoing.dispositions.push(again);
         }
     }
 
     fn answer(&mut self, reply: &[u8], outcome: Result<Message, RequestError>) {
         if let Some(number) = self.requests.number_in(reply) {
-            self.requests.settle(number, outcome, &mut self.notices);
+            self.requests.complete(number, outcome, &mut self.notices);
         }
     }
 
@@ -144,16 +144,16 @@ impl Engine {
         match what {
             Refusal::Publish { number } => {
                 let number = self.outgoing.refused(number, error.clone());
-                self.requests.settle(number, Err(RequestError::Refused(error.clone())), &mut self.notices);
-                self.tell(Event::Refused { subscription: None, error });
+                self.requests.complete(number, Err(RequestError::Refused(error.clone())), &mut self.notices);
+                self.emit(Event::Refused { subscription: None, error });
             }
             Refusal::Store { sequence } => {
                 if self.outgoing.answered(sequence, Err(error.clone()), &mut self.notices) {
-                    self.tell(Event::Refused { subscription: None, error });
+                    self.emit(Event::Refused { subscription: None, error });
                 }
             }
             Refusal::Request { token } => {
-                self.errands.finish(token, Err(RequestError::Refused(error)), &mut self.notices)
+                self.admin_requests.finish(token, Err(RequestError::Refused(error)), &mut self.notices)
             }
             Refusal::Subscribe { id } if id == INBOX.0 => {
                 // The next request subscribes to the inbox again.

@@ -7,7 +7,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::pulse::Pulse;
+use super::timers::Timers;
 use super::{Engine, ServerUrl};
 use crate::client::{Closed, ConnectionId, Disconnect, Event, RequestError};
 use crate::wire::native::{ClientFrame, Hello, PREFACE, Welcome};
@@ -39,7 +39,7 @@ pub(super) enum Phase {
     },
     Online {
         connection: ConnectionId,
-        pulse: Pulse,
+        timers: Timers,
         /// Whether the application has been told of the connection, which happens once its subscriptions are live.
         announced: bool,
     },
@@ -92,9 +92,9 @@ impl Engine {
             Phase::Waiting { .. } | Phase::Closed(_) => return,
             Phase::Dialing { .. } | Phase::Greeting { .. } => self.dialer.attempt_failed(now, reason),
             Phase::Online { announced, .. } => {
-                self.write_off(&reason);
+                self.fail_in_flight(&reason);
                 if announced {
-                    self.tell(Event::Disconnected { reason });
+                    self.emit(Event::Disconnected { reason });
                 }
                 Ok(self.dialer.connection_lost(now, self.options.retry_reconnect))
             }
@@ -124,9 +124,9 @@ impl Engine {
         output.shrink_to(self.options.send_buffer.saturating_mul(2));
         match &mut self.phase {
             Phase::Greeting { hello, .. } => output.append(hello),
-            Phase::Online { pulse, .. } if !self.outgoing.is_empty() => {
+            Phase::Online { timers, .. } if !self.outgoing.is_empty() => {
                 self.outgoing.swap(output);
-                pulse.sent(now, self.outgoing.needs_flush());
+                timers.sent(now, self.outgoing.needs_flush());
             }
             _ => {}
         }
@@ -145,7 +145,7 @@ impl Engine {
             || self.outgoing.is_awaited()
             || self.subscriptions.is_awaited()
             || self.requests.is_awaited()
-            || self.errands.is_awaited()
+            || self.admin_requests.is_awaited()
     }
 
     /// When to call [`Engine::expire`] next.
@@ -153,7 +153,7 @@ impl Engine {
         match &self.phase {
             Phase::Waiting { until } => Some(*until),
             Phase::Dialing { since } | Phase::Greeting { since, .. } => since.checked_add(self.options.connect_timeout),
-            Phase::Online { pulse, .. } => self.packs.deadline().into_iter().chain([pulse.deadline()]).min(),
+            Phase::Online { timers, .. } => self.packs.deadline().into_iter().chain([timers.deadline()]).min(),
             Phase::Closed(_) => None,
         }
     }
@@ -168,16 +168,16 @@ impl Engine {
             Phase::Dialing { .. } | Phase::Greeting { .. } if due => {
                 self.failed(now, Disconnect::Silence(self.options.connect_timeout));
             }
-            Phase::Online { pulse, .. } => {
-                if let Some(silence) = pulse.silence(now, listening) {
+            Phase::Online { timers, .. } => {
+                if let Some(silence) = timers.silence(now, listening) {
                     return self.failed(now, Disconnect::Silence(silence));
                 }
                 self.packs.expire(now, &mut self.outgoing);
-                let is_due = pulse.confirmation_due(now) || self.outgoing.needs_flush_now();
+                let is_due = timers.confirmation_due(now) || self.outgoing.needs_flush_now();
                 if is_due && self.outgoing.needs_flush() && !self.outgoing.is_flushing() {
                     self.outgoing.flush(None);
                 }
-                if pulse.heartbeat_due(now) && self.outgoing.is_empty() {
+                if timers.heartbeat_due(now) && self.outgoing.is_empty() {
                     self.outgoing.control(ClientFrame::Heartbeat);
                 }
             }
@@ -186,12 +186,12 @@ impl Engine {
     }
 
     pub(super) fn welcomed(&mut self, now: Instant, welcome: Welcome<'_>) {
-        let pulse = Pulse::new(now, Duration::from_millis(welcome.heartbeat_ms.into()));
-        self.phase = Phase::Online { connection: welcome.connection, pulse, announced: false };
+        let timers = Timers::new(now, Duration::from_millis(welcome.heartbeat_ms.into()));
+        self.phase = Phase::Online { connection: welcome.connection, timers, announced: false };
         self.max_payload = welcome.max_payload as usize;
         self.directory_id = welcome.directory;
         let mut first = self.subscriptions.renew();
-        self.errands.encode(&mut first);
+        self.admin_requests.encode(&mut first);
         self.outgoing.start_connection(&first);
         self.announce();
     }
@@ -203,15 +203,15 @@ impl Engine {
         {
             *announced = true;
             let event = Event::Connected { server: self.dialer.server().to_string(), connection: *connection };
-            self.tell(event);
+            self.emit(event);
         }
     }
 
     /// Fails all that was in flight on a connection that has ended.
-    fn write_off(&mut self, reason: &Disconnect) {
+    fn fail_in_flight(&mut self, reason: &Disconnect) {
         self.requests.fail_through(self.outgoing.sent(), RequestError::Disconnected(reason.clone()), &mut self.notices);
-        self.errands.fail_all(&RequestError::Disconnected(reason.clone()), &mut self.notices);
-        self.subscriptions.end_those_leaving(&mut self.notices);
+        self.admin_requests.fail_all(&RequestError::Disconnected(reason.clone()), &mut self.notices);
+        self.subscriptions.end_leaving(&mut self.notices);
         self.check_acks();
         self.outgoing.end_connection(reason, &mut self.notices);
     }
@@ -223,10 +223,10 @@ impl Engine {
         self.phase = Phase::Closed(cause.clone());
         self.partial = Vec::new();
         self.requests.fail_through(u64::MAX, cause.clone().into(), &mut self.notices);
-        self.errands.fail_all(&cause.clone().into(), &mut self.notices);
+        self.admin_requests.fail_all(&cause.clone().into(), &mut self.notices);
         self.packs.close_all(&mut self.outgoing);
         self.outgoing.abandon(&cause, &mut self.notices);
         self.subscriptions.end_all(&cause, &mut self.notices);
-        self.tell(Event::Closed { cause });
+        self.emit(Event::Closed { cause });
     }
 }

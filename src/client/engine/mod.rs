@@ -4,39 +4,39 @@
 //! The application's calls are in this file. A driver does what [`Engine::link`] asks, feeds in bytes and the time,
 //! and hands each [`Notice`] to whoever waits for it. This is not public API, and may change in any release.
 
+mod admin_requests;
 mod dialer;
-mod errands;
+mod dispositions;
 mod incoming;
 mod link;
 mod outgoing;
 mod packs;
-mod pulse;
 mod queue;
 mod requests;
 mod subscriptions;
 #[cfg(test)]
 mod tests;
+mod timers;
 mod unanswered;
-mod verdicts;
 
 use std::collections::VecDeque;
 use std::task::Poll;
 use std::time::Instant;
 
-pub use errands::Errand;
+pub use admin_requests::AdminRequest;
 pub use link::Link;
 pub use outgoing::Fault;
 pub use queue::Batch;
 pub use subscriptions::Interest;
 
+use self::admin_requests::AdminRequests;
 use self::dialer::Dialer;
-use self::errands::Errands;
+use self::dispositions::Settlement;
 use self::link::Phase;
 use self::outgoing::Outgoing;
 use self::packs::Packs;
 use self::requests::Requests;
 use self::subscriptions::{INBOX, Subscriptions};
-use self::verdicts::Settlement;
 pub use super::server_url::ServerUrl;
 use super::{
     Closed, ConnectError, ConnectionId, Durable, Event, FlushError, Keys, Message, Options, PublishError, RequestError,
@@ -77,7 +77,7 @@ pub struct Engine {
     partial: Vec<u8>,
     subscriptions: Subscriptions,
     requests: Requests,
-    errands: Errands,
+    admin_requests: AdminRequests,
     notices: Notices,
 }
 
@@ -93,7 +93,7 @@ impl Engine {
             closing: false,
             identity: Identity { client: ClientId(seed.to_le_bytes()), epoch: 0 },
             requests: Requests::new(&mut random),
-            errands: Errands::default(),
+            admin_requests: AdminRequests::default(),
             dialer: Dialer::new(now, ServerUrl::parse_list(urls)?, options.retry_first_connect, random),
             max_payload: 0,
             directory_id: 0,
@@ -138,7 +138,7 @@ impl Engine {
     #[inline]
     pub fn publish(&mut self, draft: &Draft<'_>) -> Result<(), PublishError> {
         self.check_publish(draft)?;
-        self.packs.make_way(draft.address, &mut self.outgoing);
+        self.packs.close_for(draft.address, &mut self.outgoing);
         self.outgoing.publish(draft);
         Ok(())
     }
@@ -182,7 +182,7 @@ impl Engine {
     pub fn settle(&mut self, subscription: SubscriptionId, message: u64, verdict: Verdict) {
         match self.subscriptions.settle(subscription, message, verdict) {
             Some(true) if !self.is_closed() => {
-                self.outgoing.verdicts.push(Settlement { subscription, verdict, message })
+                self.outgoing.dispositions.push(Settlement { subscription, verdict, message })
             }
             Some(_) => self.outgoing.record(FlushError::AcksLost),
             None => {}
@@ -191,22 +191,22 @@ impl Engine {
 
     /// Acknowledges the message that the application was working on, if any, and notes that it now has `next`.
     #[inline]
-    pub fn hand_over(&mut self, subscription: SubscriptionId, next: Option<u64>) {
-        if let Some(done) = self.subscriptions.replace_in_hand(subscription, next) {
+    pub fn ack_and_advance(&mut self, subscription: SubscriptionId, next: Option<u64>) {
+        if let Some(done) = self.subscriptions.replace_in_progress(subscription, next) {
             self.settle(subscription, done, Verdict::Ack);
         }
     }
 
     /// Keeps the message that the application is working on from being acknowledged automatically.
     pub fn withhold_ack(&mut self, subscription: SubscriptionId) {
-        self.subscriptions.replace_in_hand(subscription, None);
+        self.subscriptions.replace_in_progress(subscription, None);
     }
 
     /// Sends a request to the broker itself. Returns the token that its [`Notice::Done`] will have.
-    pub fn run_errand(&mut self, errand: Errand) -> Result<u32, Closed> {
+    pub fn send_admin_request(&mut self, request: AdminRequest) -> Result<u32, Closed> {
         self.check_open()?;
         let is_online = self.is_online();
-        let (token, frame) = self.errands.add(errand);
+        let (token, frame) = self.admin_requests.add(request);
         if is_online {
             self.outgoing.control(frame);
         }
@@ -219,7 +219,7 @@ impl Engine {
         if !self.subscriptions.contains(INBOX) {
             self.add_subscription(INBOX, self.requests.interest());
         }
-        self.packs.make_way(draft.address, &mut self.outgoing);
+        self.packs.close_for(draft.address, &mut self.outgoing);
         let number = self.outgoing.next_number();
         let reply = self.requests.add(number);
         self.outgoing.publish(&Draft { reply: Some(Subject::trusted(reply.as_bytes())), ..*draft });
@@ -303,7 +303,7 @@ impl Engine {
 
     /// Takes no more work, and closes once what was published is confirmed or there is no connection.
     pub fn close(&mut self) {
-        self.subscriptions.ids().into_iter().for_each(|id| self.hand_over(id, None));
+        self.subscriptions.ids().into_iter().for_each(|id| self.ack_and_advance(id, None));
         self.closing = true;
         self.packs.close_all(&mut self.outgoing);
         if self.is_online() && self.outgoing.needs_flush() {
@@ -324,7 +324,7 @@ impl Engine {
     fn check_acks(&mut self) {
         self.subscriptions.cut_off_ended();
         let is_lost = |it: &Settlement| it.verdict.is_final() && !self.subscriptions.is_renewed(it.subscription);
-        if self.outgoing.verdicts.iter().any(is_lost) {
+        if self.outgoing.dispositions.iter().any(is_lost) {
             self.outgoing.record(FlushError::AcksLost);
         }
     }
@@ -352,7 +352,7 @@ impl Engine {
         }
     }
 
-    fn tell(&mut self, event: Event) {
+    fn emit(&mut self, event: Event) {
         self.notices.push_back(Notice::Event(event));
     }
 }

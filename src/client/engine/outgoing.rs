@@ -3,7 +3,7 @@
 //! Transient messages are numbered from 1, through all of a client's connections:
 //!
 //! ```text
-//! confirmed or written off | given to the transport | in the buffer
+//! confirmed or in doubt    | given to the transport | in the buffer
 //!                   settled^                    sent^      published^
 //! ```
 //!
@@ -13,15 +13,15 @@
 use std::collections::VecDeque;
 use std::mem;
 
+use super::dispositions::{Dispositions, Settlement};
 use super::unanswered::Unanswered;
-use super::verdicts::{Settlement, Verdicts};
 use super::{Notice, Notices};
 use crate::client::{Closed, Disconnect, FlushError, Refused, StoreError, Stored};
 use crate::message::Draft;
 use crate::wire::native::{ClientFrame, Head, encode_lossy_publish, encode_publish};
 
 /// Once this many dispositions are covered by no flush, the client flushes at once, to bound its memory.
-const MAX_UNCOVERED_VERDICTS: u64 = 32 * 1024;
+const MAX_UNCOVERED_DISPOSITIONS: u64 = 32 * 1024;
 
 /// A failure of published messages or of dispositions, which a flush reports.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,7 +41,7 @@ pub struct Outgoing {
     /// What `sent` was when this connection began, since the broker numbers messages from there.
     connection_start: u64,
     unanswered: Unanswered,
-    pub verdicts: Verdicts,
+    pub dispositions: Dispositions,
     flushes: VecDeque<Flush>,
     last_token: u32,
     latest_fault: Option<Fault>,
@@ -52,7 +52,7 @@ struct Flush {
     /// How many transient messages were published before the flush.
     published: u64,
     /// How many dispositions were given before the flush.
-    verdicts: u64,
+    dispositions: u64,
     /// The sequence number of the first persistent message after the flush.
     sequence: u64,
     /// The serial of the latest fault that the caller knows of, or `None` if the client flushes by itself and nobody
@@ -63,7 +63,7 @@ struct Flush {
 impl Outgoing {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.buffer.is_empty() && !self.verdicts.has_unsent()
+        self.buffer.is_empty() && !self.dispositions.has_unsent()
     }
 
     /// Whether another message may be buffered. Unanswered persistent messages may take eight buffers' worth, so that
@@ -84,15 +84,16 @@ impl Outgoing {
     /// Whether there are transient messages or dispositions that no flush covers.
     pub fn needs_flush(&self) -> bool {
         self.published > self.flushes.back().map_or(self.settled, |flush| flush.published)
-            || self.uncovered_verdicts() > 0
+            || self.uncovered_dispositions() > 0
     }
 
     pub fn needs_flush_now(&self) -> bool {
-        self.uncovered_verdicts() >= MAX_UNCOVERED_VERDICTS
+        self.uncovered_dispositions() >= MAX_UNCOVERED_DISPOSITIONS
     }
 
-    fn uncovered_verdicts(&self) -> u64 {
-        self.verdicts.total() - self.flushes.back().map_or(self.verdicts.confirmed(), |flush| flush.verdicts)
+    fn uncovered_dispositions(&self) -> u64 {
+        self.dispositions.total()
+            - self.flushes.back().map_or(self.dispositions.confirmed(), |flush| flush.dispositions)
     }
 
     pub fn is_flushing(&self) -> bool {
@@ -130,7 +131,7 @@ impl Outgoing {
 
     /// Buffers a frame that carries no message, behind all the dispositions so far.
     pub fn control(&mut self, frame: ClientFrame<'_>) {
-        self.verdicts.encode(&mut self.buffer);
+        self.dispositions.encode(&mut self.buffer);
         frame.encode(&mut self.buffer);
     }
 
@@ -138,14 +139,15 @@ impl Outgoing {
         let token = self.last_token.wrapping_add(1);
         self.last_token = token;
         self.control(ClientFrame::Flush { token });
-        let (published, verdicts, sequence) = (self.published, self.verdicts.total(), self.unanswered.next_sequence());
-        self.flushes.push_back(Flush { token, published, verdicts, sequence, reported });
+        let (published, dispositions, sequence) =
+            (self.published, self.dispositions.total(), self.unanswered.next_sequence());
+        self.flushes.push_back(Flush { token, published, dispositions, sequence, reported });
         token
     }
 
     /// Exchanges the buffer for an empty one.
     pub fn swap(&mut self, empty: &mut Vec<u8>) {
-        self.verdicts.encode(&mut self.buffer);
+        self.dispositions.encode(&mut self.buffer);
         mem::swap(&mut self.buffer, empty);
         self.sent = self.published;
         self.unanswered.mark_sent();
@@ -153,14 +155,14 @@ impl Outgoing {
 
     /// Handles the broker's answer to a flush. Returns the dispositions that are now committed.
     pub fn flushed(&mut self, token: u32, notices: &mut Notices) -> impl Iterator<Item = Settlement> {
-        let mut verdicts = 0;
+        let mut dispositions = 0;
         if self.flushes.front().is_some_and(|flush| flush.token == token)
             && let Some(flush) = self.flushes.pop_front()
         {
-            (self.settled, verdicts) = (self.settled.max(flush.published), flush.verdicts);
+            (self.settled, dispositions) = (self.settled.max(flush.published), flush.dispositions);
             notices.extend(flush.notice(self.latest_fault.as_ref()));
         }
-        self.verdicts.confirm(verdicts)
+        self.dispositions.confirm(dispositions)
     }
 
     /// Notes the refusal of this connection's `nth` transient message, and gives that message's number.
@@ -186,8 +188,8 @@ impl Outgoing {
     pub fn start_connection(&mut self, first: &[u8]) {
         self.connection_start = self.sent;
         let waiting = mem::replace(&mut self.buffer, first.to_vec());
-        self.verdicts.rewind();
-        self.verdicts.encode(&mut self.buffer);
+        self.dispositions.rewind();
+        self.dispositions.encode(&mut self.buffer);
         self.unanswered.to_resend().for_each(|frame| self.buffer.extend_from_slice(frame));
         let mut rest = &waiting[..];
         while let Ok(Some(head)) = Head::peek(rest) {
@@ -219,7 +221,7 @@ impl Outgoing {
     pub fn abandon(&mut self, cause: &Closed, notices: &mut Notices) {
         let unanswered = self.unanswered.give_up();
         let count = self.published - self.settled + unanswered.len() as u64;
-        if self.verdicts.confirm(self.verdicts.total()).count() > 0 {
+        if self.dispositions.confirm(self.dispositions.total()).count() > 0 {
             self.record(FlushError::AcksLost);
         }
         if count > 0 {
@@ -235,9 +237,9 @@ impl Outgoing {
         let fault = self.latest_fault.as_ref();
         self.flushes.retain(|flush| {
             let is_covered = flush.published <= self.settled
-                && flush.verdicts <= self.verdicts.confirmed()
+                && flush.dispositions <= self.dispositions.confirmed()
                 && flush.sequence <= self.unanswered.floor();
-            let decided = is_covered || flush.news(fault).is_some();
+            let decided = is_covered || flush.unreported(fault).is_some();
             if decided {
                 notices.extend(flush.notice(fault));
             }
@@ -256,11 +258,11 @@ impl Outgoing {
 
 impl Flush {
     /// Returns the fault if the flush's caller has not yet been told of it.
-    fn news<'a>(&self, fault: Option<&'a Fault>) -> Option<&'a Fault> {
+    fn unreported<'a>(&self, fault: Option<&'a Fault>) -> Option<&'a Fault> {
         fault.filter(|fault| self.reported.is_some_and(|reported| fault.serial > reported))
     }
 
     fn notice(&self, fault: Option<&Fault>) -> Option<Notice> {
-        self.reported.map(|_| Notice::Flushed(self.token, self.news(fault).cloned().map_or(Ok(()), Err)))
+        self.reported.map(|_| Notice::Flushed(self.token, self.unreported(fault).cloned().map_or(Ok(()), Err)))
     }
 }

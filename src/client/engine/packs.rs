@@ -110,7 +110,7 @@ impl Packs {
 
     /// Sends the open pack of this address, if there is one, so that an unpacked message cannot overtake it.
     #[inline]
-    pub fn make_way(&mut self, address: Address<'_>, outgoing: &mut Outgoing) {
+    pub fn close_for(&mut self, address: Address<'_>, outgoing: &mut Outgoing) {
         if let (false, Address::Channel(channel)) = (self.is_empty(), address) {
             self.close(channel, outgoing);
         }

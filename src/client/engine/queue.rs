@@ -1,5 +1,8 @@
-//! Queues one subscription's unread messages, each packed as `length u32 | publisher u64 | deliveries u32 | [ID u64] |
-//! message`.
+//! Queues one subscription's unread messages, packed into batches.
+//!
+//! ```text
+//! length u32 | publisher u64 | deliveries u32 | [ID u64] | message
+//! ```
 //!
 //! They are copied out of the socket's buffer. A slice of it would let a few unread messages pin all the bytes that
 //! came around them, and no limit on unread bytes would then limit memory.

@@ -45,7 +45,7 @@ impl Requests {
     }
 
     /// Completes a request. Only its first result counts, and only while it is awaited.
-    pub fn settle(&mut self, number: u64, outcome: Result<Message, RequestError>, notices: &mut Notices) {
+    pub fn complete(&mut self, number: u64, outcome: Result<Message, RequestError>, notices: &mut Notices) {
         if self.waiting.remove(&number) {
             notices.push_back(Notice::Answered(number, outcome));
         }
@@ -54,7 +54,7 @@ impl Requests {
     /// Fails every request up to the number `last`.
     pub fn fail_through(&mut self, last: u64, error: RequestError, notices: &mut Notices) {
         while let Some(&number) = self.waiting.first().filter(|&&number| number <= last) {
-            self.settle(number, Err(error.clone()), notices);
+            self.complete(number, Err(error.clone()), notices);
         }
     }
 }

@@ -7,8 +7,8 @@ use std::task::Poll;
 
 use foldhash::HashMap;
 
+use super::dispositions::Settlement;
 use super::queue::{Batch, Queue};
-use super::verdicts::Settlement;
 use super::{Notice, Notices};
 use crate::address::{ChannelSet, Pattern};
 use crate::client::{Closed, ConnectionId, Event, Refused, SubscribeError, SubscriptionId};
@@ -120,10 +120,10 @@ struct Entry {
     /// How many of the missed messages were dropped without a QoS that allows it.
     discarded: u64,
     /// The queue message that the application is working on, which is acknowledged for it when it is done.
-    in_hand: Option<u64>,
+    in_progress: Option<u64>,
     /// The messages from backlogs that have arrived, each with its disposition, until the broker has committed that. A
     /// message that arrives again meanwhile is hidden, so that the application sees it only once.
-    ledger: HashMap<u64, Option<Verdict>>,
+    received: HashMap<u64, Option<Verdict>>,
     /// Whether the subscription had ended when a connection was lost, so that no broker knows it any more.
     is_cut_off: bool,
     /// Whether all the last values have arrived on this connection.
@@ -140,18 +140,18 @@ pub struct Subscriptions {
     /// The subscriptions that the broker has yet to confirm on this connection.
     unanswered: BTreeSet<SubscriptionId>,
     /// The subscriptions that the application has found empty, and waits on.
-    starved: BTreeSet<SubscriptionId>,
+    awaited: BTreeSet<SubscriptionId>,
     /// The counts of missed messages that are not yet reported. They are gathered so that a flood of drops makes one
     /// event.
-    untold: BTreeMap<SubscriptionId, u64>,
+    unreported_missed: BTreeMap<SubscriptionId, u64>,
     /// The subscriptions that must be ended because a message has been discarded.
     at_gap: BTreeSet<SubscriptionId>,
 }
 
 impl Subscriptions {
     pub fn new(limit: usize) -> Self {
-        let (entries, unanswered, starved, untold, at_gap) = Default::default();
-        Self { entries, last_id: 0, limit, unread: 0, unanswered, starved, untold, at_gap }
+        let (entries, unanswered, awaited, unreported_missed, at_gap) = Default::default();
+        Self { entries, last_id: 0, limit, unread: 0, unanswered, awaited, unreported_missed, at_gap }
     }
 
     #[inline]
@@ -162,7 +162,7 @@ impl Subscriptions {
     /// Whether the application waits for a confirmation or a message.
     #[inline]
     pub fn is_awaited(&self) -> bool {
-        !self.unanswered.is_empty() || !self.starved.is_empty()
+        !self.unanswered.is_empty() || !self.awaited.is_empty()
     }
 
     pub fn all_answered(&self) -> bool {
@@ -183,8 +183,8 @@ impl Subscriptions {
 
     /// Sets the message that the application is working on, and gives the one before it.
     #[inline]
-    pub fn replace_in_hand(&mut self, id: SubscriptionId, message: Option<u64>) -> Option<u64> {
-        mem::replace(&mut self.entries.get_mut(&id)?.in_hand, message)
+    pub fn replace_in_progress(&mut self, id: SubscriptionId, message: Option<u64>) -> Option<u64> {
+        mem::replace(&mut self.entries.get_mut(&id)?.in_progress, message)
     }
 
     pub fn ids(&self) -> Vec<SubscriptionId> {
@@ -205,7 +205,7 @@ impl Subscriptions {
 
     pub fn add(&mut self, id: SubscriptionId, interest: Interest) {
         let stage = if id == INBOX { Stage::Live } else { Stage::New };
-        let ((queue, ledger), is_caught_up) = (Default::default(), !interest.last_values);
+        let ((queue, received), is_caught_up) = (Default::default(), !interest.last_values);
         self.entries.insert(
             id,
             Entry {
@@ -214,8 +214,8 @@ impl Subscriptions {
                 queue,
                 missed: 0,
                 discarded: 0,
-                in_hand: None,
-                ledger,
+                in_progress: None,
+                received,
                 is_cut_off: false,
                 is_caught_up,
             },
@@ -226,7 +226,7 @@ impl Subscriptions {
     pub fn remove(&mut self, id: SubscriptionId) {
         self.unread -= self.entries.remove(&id).map_or(0, |entry| entry.queue.len());
         self.unanswered.remove(&id);
-        self.starved.remove(&id);
+        self.awaited.remove(&id);
     }
 
     /// The frames that make every subscription again on a new connection.
@@ -250,7 +250,7 @@ impl Subscriptions {
 
     pub fn caught_up(&mut self, id: SubscriptionId, notices: &mut Notices) {
         self.entries.entry(id).and_modify(|entry| entry.is_caught_up = true);
-        notices.extend(self.starved.remove(&id).then_some(Notice::Readable(id)));
+        notices.extend(self.awaited.remove(&id).then_some(Notice::Readable(id)));
     }
 
     /// Whether nothing is queued, and no last value is still to come.
@@ -280,7 +280,7 @@ impl Subscriptions {
     ) -> Option<Settlement> {
         let entry = self.entries.get_mut(&id)?;
         match delivery.to_settle {
-            Some((message, _)) => match entry.ledger.entry(message) {
+            Some((message, _)) => match entry.received.entry(message) {
                 Occupied(known) => return known.get().map(|verdict| Settlement { subscription: id, verdict, message }),
                 Vacant(new) => _ = new.insert(None),
             },
@@ -291,7 +291,7 @@ impl Subscriptions {
             }
             None => {}
         }
-        if entry.queue.len() == 0 && self.starved.remove(&id) {
+        if entry.queue.len() == 0 && self.awaited.remove(&id) {
             notices.push_back(Notice::Readable(id));
         }
         self.unread += entry.queue.push(publisher, delivery, message);
@@ -303,11 +303,11 @@ impl Subscriptions {
     #[inline]
     pub fn settle(&mut self, id: SubscriptionId, message: u64, verdict: Verdict) -> Option<bool> {
         let entry = self.entries.get_mut(&id)?;
-        *entry.ledger.get_mut(&message).filter(|earlier| earlier.is_none())? = Some(verdict);
-        entry.in_hand.take_if(|in_hand| *in_hand == message);
+        *entry.received.get_mut(&message).filter(|earlier| earlier.is_none())? = Some(verdict);
+        entry.in_progress.take_if(|in_progress| *in_progress == message);
         if verdict == Verdict::Retry {
             // The message is forgotten, so that its redelivery is not hidden.
-            entry.ledger.remove(&message);
+            entry.received.remove(&message);
         }
         Some(!entry.is_cut_off)
     }
@@ -315,8 +315,8 @@ impl Subscriptions {
     /// Forgets a message whose disposition the broker has committed, since it will not be sent again.
     #[inline]
     pub fn forget_message(&mut self, settlement: &Settlement) {
-        let ledger = self.entries.get_mut(&settlement.subscription).map(|entry| &mut entry.ledger);
-        if let Some(Occupied(known)) = ledger.map(|ledger| ledger.entry(settlement.message))
+        let received = self.entries.get_mut(&settlement.subscription).map(|entry| &mut entry.received);
+        if let Some(Occupied(known)) = received.map(|received| received.entry(settlement.message))
             && *known.get() == Some(settlement.verdict)
         {
             known.remove();
@@ -326,17 +326,17 @@ impl Subscriptions {
     /// The messages that the application has seen and not settled, if the broker still knows the subscription.
     pub fn seen_and_unsettled(&mut self, id: SubscriptionId, unread: Batch) -> Option<Vec<u64>> {
         let entry = self.entries.get_mut(&id).filter(|entry| !entry.is_cut_off)?;
-        if entry.ledger.is_empty() {
+        if entry.received.is_empty() {
             return (entry.stage != Stage::Ended).then(Vec::new);
         }
         self.unread -= entry.queue.len();
         for message in unread.chain(std::iter::from_fn(|| entry.queue.pop()).flatten()) {
             if let Some(id) = message.id() {
-                entry.ledger.remove(&id);
+                entry.received.remove(&id);
             }
         }
         let mut seen: Vec<_> =
-            entry.ledger.iter().filter(|(_, verdict)| verdict.is_none()).map(|(&id, _)| id).collect();
+            entry.received.iter().filter(|(_, verdict)| verdict.is_none()).map(|(&id, _)| id).collect();
         seen.sort_unstable();
         Some(seen)
     }
@@ -357,8 +357,8 @@ impl Subscriptions {
                 entry.discarded = entry.discarded.saturating_add(count);
             }
             entry.missed = entry.missed.saturating_add(count);
-            let untold = self.untold.entry(id).or_default();
-            *untold = untold.saturating_add(count);
+            let unreported_missed = self.unreported_missed.entry(id).or_default();
+            *unreported_missed = unreported_missed.saturating_add(count);
         }
     }
 
@@ -370,9 +370,11 @@ impl Subscriptions {
         self.at_gap.extract_if(.., |id| !is_new(id)).next()
     }
 
-    pub fn tell_missed(&mut self, notices: &mut Notices) {
-        let untold = mem::take(&mut self.untold).into_iter();
-        notices.extend(untold.map(|(subscription, count)| Notice::Event(Event::Missed { subscription, count })));
+    pub fn report_missed(&mut self, notices: &mut Notices) {
+        let unreported_missed = mem::take(&mut self.unreported_missed).into_iter();
+        notices.extend(
+            unreported_missed.map(|(subscription, count)| Notice::Event(Event::Missed { subscription, count })),
+        );
     }
 
     pub fn read(&mut self, id: SubscriptionId) -> Poll<Option<Batch>> {
@@ -381,7 +383,7 @@ impl Subscriptions {
         let batch = entry.queue.pop();
         self.unread -= before - entry.queue.len();
         if batch.is_none() && entry.stage != Stage::Ended {
-            self.starved.insert(id);
+            self.awaited.insert(id);
             return Poll::Pending;
         }
         Poll::Ready(batch)
@@ -398,12 +400,12 @@ impl Subscriptions {
             entry.stage = Stage::Ended;
         }
         self.unanswered.remove(&id);
-        if self.starved.remove(&id) {
+        if self.awaited.remove(&id) {
             notices.push_back(Notice::Readable(id));
         }
     }
 
-    pub fn end_those_leaving(&mut self, notices: &mut Notices) {
+    pub fn end_leaving(&mut self, notices: &mut Notices) {
         for id in self.in_stage(Stage::Leaving) {
             self.end(id, notices);
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::task::{JoinHandle, spawn_blocking};
 
-use super::incoming::{BATCH, Chunks, Silence};
+use super::incoming::{BATCH, Chunks, IdleTimer};
 use super::progress::Reporter;
 use super::receive::Settings;
 use super::staging::Staging;
@@ -40,23 +40,23 @@ impl Download {
         if self.is_resumed {
             lend(slot, Staging::reopen).await?;
         }
-        let Some(staging) = slot.as_ref().filter(|it| it.next > 1 || !it.checker.has_ended()) else { return Ok(()) };
+        let Some(staging) = slot.as_ref().filter(|it| it.next > 1 || !it.validator.has_ended()) else { return Ok(()) };
         let (settings, id, name) = (self.settings.clone(), staging.id, staging.name().to_owned());
-        let Settings { client, subject, turns, .. } = &*settings;
-        if staging.checker.has_ended() {
-            let _turn = turns.acquire().await;
+        let Settings { client, subject, permits, .. } = &*settings;
+        if staging.validator.has_ended() {
+            let _permit = permits.acquire().await;
             let mut chunks = Chunks::open(client, subject, id, &name, staging.next).await?;
             chunks.drain().await;
             return chunks.close(Ok(())).await;
         }
-        let (mut silence, mut may_be_idle) = (Silence::new(client, &name, staging.ttl, staging.age), self.is_resumed);
-        while let Some(next) = slot.as_ref().filter(|it| !it.checker.has_ended()).map(|it| it.next) {
+        let (mut idle, mut may_be_idle) = (IdleTimer::new(client, &name, staging.ttl, staging.age), self.is_resumed);
+        while let Some(next) = slot.as_ref().filter(|it| !it.validator.has_ended()).map(|it| it.next) {
             if std::mem::replace(&mut may_be_idle, true) {
-                silence.end(subject, id, || self.is_stalled.store(true, Relaxed)).await?;
+                idle.end(subject, id, || self.is_stalled.store(true, Relaxed)).await?;
             }
-            let _turn = turns.acquire().await;
+            let _permit = permits.acquire().await;
             let mut chunks = Chunks::open(client, subject, id, &name, next).await?;
-            let outcome = self.fill(slot, &mut chunks, &mut silence).await;
+            let outcome = self.fill(slot, &mut chunks, &mut idle).await;
             chunks.close(outcome).await?;
         }
         Ok(())
@@ -68,14 +68,14 @@ impl Download {
         &mut self,
         slot: &mut Option<Staging>,
         chunks: &mut Chunks,
-        silence: &mut Silence,
+        idle: &mut IdleTimer,
     ) -> Result<(), TransferError> {
         let (mut syncing, mut is_quiet) = (None::<JoinHandle<_>>, false);
         while let Some(staging) = slot {
-            let (has_ended, uncovered) = (staging.checker.has_ended(), staging.uncovered());
+            let (has_ended, uncovered) = (staging.validator.has_ended(), staging.uncovered());
             if syncing.is_none() && (uncovered >= BATCH || uncovered > 0 && (has_ended || is_quiet)) {
                 let checkpoint = staging.checkpoint();
-                (syncing, is_quiet) = (Some(spawn_blocking(|| checkpoint.make_safe())), false);
+                (syncing, is_quiet) = (Some(spawn_blocking(|| checkpoint.sync())), false);
             } else if syncing.is_none() && has_ended {
                 break;
             }
@@ -86,14 +86,14 @@ impl Download {
                     chunks.acknowledge(joined(safe).await?);
                     syncing = None;
                 }
-                batch = chunks.next(silence), if !has_ended => {
+                batch = chunks.next(idle), if !has_ended => {
                     let batch = batch?;
                     self.is_stalled.store(batch.is_empty(), Relaxed);
                     if batch.is_empty() && syncing.is_none() && uncovered == 0 {
                         break;
                     }
                     let append = move |it: &mut Staging| {
-                        batch.iter().try_for_each(|chunk| it.append(chunk)).map(|()| it.checker.tally.count.bytes)
+                        batch.iter().try_for_each(|chunk| it.append(chunk)).map(|()| it.validator.checksum.count.bytes)
                     };
                     self.reporter.moved(lend(slot, append).await?);
                 }

@@ -100,10 +100,10 @@ impl Chunks {
     }
 
     /// Waits for the next chunks, and returns none if the sender has stalled. Cancelling it loses none.
-    pub async fn next(&mut self, silence: &mut Silence) -> Result<Vec<Chunk>, TransferError> {
-        let batch = silence.wait(self.next_batch()).await?;
+    pub async fn next(&mut self, idle: &mut IdleTimer) -> Result<Vec<Chunk>, TransferError> {
+        let batch = idle.wait(self.next_batch()).await?;
         if batch.is_some() {
-            (silence.since, silence.before) = (Instant::now(), Duration::ZERO);
+            (idle.since, idle.before) = (Instant::now(), Duration::ZERO);
         }
         Ok(batch.unwrap_or_default())
     }
@@ -169,7 +169,7 @@ impl Chunks {
 }
 
 /// Measures how long no chunk of a transfer has arrived, to notice a stalled or an expired transfer.
-pub struct Silence {
+pub struct IdleTimer {
     client: Client,
     name: String,
     ttl: Duration,
@@ -178,7 +178,7 @@ pub struct Silence {
     before: Duration,
 }
 
-impl Silence {
+impl IdleTimer {
     pub fn new(client: &Client, name: &str, ttl: Duration, before: Duration) -> Self {
         Self { client: client.clone(), name: name.into(), ttl, since: Instant::now(), before }
     }

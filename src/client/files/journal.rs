@@ -9,7 +9,7 @@ use std::{fs, io};
 use ring::digest::{SHA256, digest};
 
 use super::TransferId;
-use super::bookmark::Bookmark;
+use super::state_file::StateFile;
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Sending {
@@ -51,13 +51,13 @@ fn since_1970(from_now: Duration) -> u64 {
 }
 
 /// Locks a state file for the transfer that `what` describes, and returns it with what an earlier run has left in it.
-pub fn open(folder: &Path, what: &str) -> io::Result<(Bookmark, Option<Sending>)> {
+pub fn open(folder: &Path, what: &str) -> io::Result<(StateFile, Option<Sending>)> {
     remove_expired(folder)?;
     let hash = digest(&SHA256, what.as_bytes());
     let key = TransferId(*hash.as_ref().first_chunk().expect("a hash is longer than an ID"));
     // Processes that send the same file at the same time each get a state file, and a transfer, of their own.
     for sender in 0_u32.. {
-        if let Some(taken) = Bookmark::take(&folder.join(format!("{key}-{sender}.sending")))? {
+        if let Some(taken) = StateFile::take(&folder.join(format!("{key}-{sender}.sending")))? {
             return Ok(taken);
         }
     }
@@ -68,10 +68,10 @@ fn remove_expired(folder: &Path) -> io::Result<()> {
     for entry in fs::read_dir(folder)? {
         let path = entry?.path();
         if path.extension().is_some_and(|it| it == "sending")
-            && Bookmark::peek(&path).is_some_and(|it: Sending| it.has_expired())
-            && let Some((bookmark, _)) = Bookmark::take::<Sending>(&path)?
+            && StateFile::peek(&path).is_some_and(|it: Sending| it.has_expired())
+            && let Some((state_file, _)) = StateFile::take::<Sending>(&path)?
         {
-            bookmark.remove()?;
+            state_file.remove()?;
         }
     }
     Ok(())

@@ -18,14 +18,12 @@
 //! # }
 //! ```
 
-mod bookmark;
-mod checker;
+mod checksum;
 pub mod chunk;
-mod cutter;
+mod chunker;
 mod disk;
 mod download;
 mod error;
-mod flight;
 mod incoming;
 mod journal;
 mod name;
@@ -35,10 +33,12 @@ mod receive;
 mod send;
 mod source;
 mod staging;
+mod state_file;
 mod stream;
-mod tally;
 #[cfg(test)]
 mod tests;
+mod upload;
+mod validator;
 
 use std::path::PathBuf;
 use std::time::Duration;

@@ -97,16 +97,16 @@ pub(super) struct Reporter {
 impl Reporter {
     pub fn start(watcher: Watcher, id: TransferId, transfer: &Transfer, bytes: u64) -> Self {
         let reporter = Self { watcher, id, name: transfer.name.clone(), size: transfer.size, bytes };
-        reporter.tell(Stage::Started);
+        reporter.report(Stage::Started);
         reporter
     }
 
     pub fn moved(&mut self, bytes: u64) {
         self.bytes = bytes;
-        self.tell(Stage::Moved);
+        self.report(Stage::Moved);
     }
 
-    pub fn tell(&self, stage: Stage<'_>) {
+    pub fn report(&self, stage: Stage<'_>) {
         if let Some(watcher) = &self.watcher {
             watcher(Progress { id: self.id, name: &self.name, bytes: self.bytes, size: self.size, stage });
         }
@@ -115,6 +115,6 @@ impl Reporter {
 
 impl Drop for Reporter {
     fn drop(&mut self) {
-        self.tell(Stage::Over);
+        self.report(Stage::Over);
     }
 }

@@ -13,12 +13,12 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{sleep, timeout};
 
-use super::checker::Checker;
 use super::download::Download;
 use super::error::writing;
 use super::incoming::{DRAINED, Offer, Offers};
 use super::progress::{Reporter, Watcher};
 use super::staging::{self, Staging};
+use super::validator::Validator;
 use super::{Progress, TransferError, TransferId, Transferred, blocking, disk, joined};
 use crate::client::Client;
 
@@ -27,9 +27,9 @@ const MAX_MOVING: usize = 3;
 /// The most transfers that are open, stalled or not. Each holds two file descriptors.
 const MAX_OPEN: usize = 256;
 /// How often to look whether a transfer has stalled.
-const GLANCE: Duration = Duration::from_millis(500);
+const STALL_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
-type Outcome = Result<Transferred, TransferError>;
+type TransferResult = Result<Transferred, TransferError>;
 
 /// A receiver about to be started. Add to it, and await it.
 #[must_use = "nothing is received until this is awaited"]
@@ -39,7 +39,7 @@ pub(super) struct Settings {
     pub client: Client,
     pub subject: String,
     /// One permit for each transfer that may download at once.
-    pub turns: Semaphore,
+    pub permits: Semaphore,
     overwrite: bool,
     folder: PathBuf,
     count: u64,
@@ -49,15 +49,15 @@ pub(super) struct Settings {
 /// Receives transfers in the background. Dropping it leaves the unfinished ones for the next receiver in its folder.
 #[derive(Debug)]
 pub struct Receiver {
-    outcomes: mpsc::Receiver<Outcome>,
+    outcomes: mpsc::Receiver<TransferResult>,
     /// The background task. It returns the number of transfers that it leaves unfinished.
     task: JoinHandle<usize>,
 }
 
 impl ReceiveFiles {
     pub(super) fn new(client: Client, subject: String, folder: PathBuf) -> Self {
-        let turns = Semaphore::new(MAX_MOVING);
-        Self(Settings { client, subject, turns, overwrite: false, folder, count: u64::MAX, watcher: None })
+        let permits = Semaphore::new(MAX_MOVING);
+        Self(Settings { client, subject, permits, overwrite: false, folder, count: u64::MAX, watcher: None })
     }
 
     /// Replaces a file that has a transfer's name, and merges a folder into one.
@@ -87,15 +87,20 @@ impl ReceiveFiles {
             staging::find(&shared.folder, &shared.subject)
         });
         let left = left.await?;
-        let mut desk =
-            Desk { due: settings.count, settings, downloads: JoinSet::new(), open: HashMap::new(), outcomes: sender };
+        let mut scheduler = Scheduler {
+            due: settings.count,
+            settings,
+            downloads: JoinSet::new(),
+            open: HashMap::new(),
+            outcomes: sender,
+        };
         let task = tokio::spawn(async move {
-            let outcome = desk.run(offers, left).await;
-            desk.downloads.shutdown().await;
+            let outcome = scheduler.run(offers, left).await;
+            scheduler.downloads.shutdown().await;
             if let Err(error) = outcome {
-                _ = desk.outcomes.send(Err(error)).await;
+                _ = scheduler.outcomes.send(Err(error)).await;
             }
-            desk.open.len()
+            scheduler.open.len()
         });
         Ok(Receiver { outcomes, task })
     }
@@ -139,17 +144,17 @@ impl Drop for Receiver {
 }
 
 /// Accepts offers and runs their downloads.
-struct Desk {
+struct Scheduler {
     settings: Arc<Settings>,
     /// How many more transfers to finish before the receiver ends.
     due: u64,
     downloads: JoinSet<(TransferId, Result<Staging, TransferError>)>,
     /// The name of each download, and whether it is stalled.
     open: HashMap<TransferId, (String, Arc<AtomicBool>)>,
-    outcomes: mpsc::Sender<Outcome>,
+    outcomes: mpsc::Sender<TransferResult>,
 }
 
-impl Desk {
+impl Scheduler {
     async fn run(&mut self, offers: Offers, left: Vec<Staging>) -> Result<(), TransferError> {
         let (mut offers, mut offer) = (self.resume(offers, left).await?, None::<Offer>);
         while self.due > 0 {
@@ -177,7 +182,7 @@ impl Desk {
                     self.report(transfer.map(|transfer| Transferred::new(id, transfer))).await?;
                 }
                 Some(next) = async { Some(offers.as_mut()?.next().await) }, if offer.is_none() => offer = Some(next?),
-                () = sleep(GLANCE), if !self.open.is_empty() => {}
+                () = sleep(STALL_CHECK_INTERVAL), if !self.open.is_empty() => {}
             }
         }
         Ok(())
@@ -210,7 +215,7 @@ impl Desk {
             Ok(None) if staging::has_offer(&self.settings.folder, id) => offers.accept(&offer).await?,
             Ok(None) => {
                 offers.pass_on(&offer);
-                sleep(GLANCE).await;
+                sleep(STALL_CHECK_INTERVAL).await;
             }
             Err(broken @ TransferError::Broken { .. }) => return offers.reject(&offer).await.and(Err(broken)),
             Err(other) => return Err(other),
@@ -219,8 +224,8 @@ impl Desk {
     }
 
     fn download(&mut self, staging: Staging, is_resumed: bool) {
-        let (id, Checker { transfer, tally }) = (staging.id, &staging.checker);
-        let from = if is_resumed { tally.count.bytes } else { 0 };
+        let (id, Validator { transfer, checksum }) = (staging.id, &staging.validator);
+        let from = if is_resumed { checksum.count.bytes } else { 0 };
         let reporter = Reporter::start(self.settings.watcher.clone(), id, transfer, from);
         let is_stalled = Arc::<AtomicBool>::default();
         self.open.insert(id, (transfer.name.clone(), is_stalled.clone()));
@@ -229,7 +234,7 @@ impl Desk {
     }
 
     /// Passes a transfer's result to the application. An error that ends the receiver is returned instead.
-    async fn report(&mut self, outcome: Outcome) -> Result<(), TransferError> {
+    async fn report(&mut self, outcome: TransferResult) -> Result<(), TransferError> {
         match &outcome {
             Err(TransferError::Broken { flaw, .. }) if flaw.is_withdrawal() => {}
             Ok(_) | Err(TransferError::Broken { .. }) => self.due -= 1,
@@ -244,12 +249,12 @@ impl Desk {
 /// blocks.
 fn stage(settings: &Settings, offer: &Offer) -> Result<Option<Staging>, TransferError> {
     let Settings { folder, subject, overwrite, .. } = settings;
-    let checker = Checker::new(&offer.transfer).map_err(|flaw| flaw.of(&offer.transfer.name))?;
-    let Some(mut staging) = Staging::create(folder, subject, offer.id, checker, offer.ttl)? else { return Ok(None) };
+    let validator = Validator::new(&offer.transfer).map_err(|flaw| flaw.of(&offer.transfer.name))?;
+    let Some(mut staging) = Staging::create(folder, subject, offer.id, validator, offer.ttl)? else { return Ok(None) };
     let target = folder.join(staging.name());
     let written = match !overwrite && disk::is_taken(&target) {
         true => Err(TransferError::Exists(target)),
-        false => staging.append(&offer.chunk).and_then(|()| staging.checkpoint().make_safe()),
+        false => staging.append(&offer.chunk).and_then(|()| staging.checkpoint().sync()),
     };
     match written {
         Ok(_) => Ok(Some(staging)),

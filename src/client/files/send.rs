@@ -10,14 +10,14 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::mpsc;
 
-use super::bookmark::Bookmark;
 use super::chunk::{self, Chunk, Transfer};
-use super::cutter::Cutter;
+use super::chunker::Chunker;
 use super::error::{reading, writing};
-use super::flight::{Flight, Route};
 use super::journal::{self, Sending};
 use super::progress::{Reporter, Watcher};
 use super::source::Source;
+use super::state_file::StateFile;
+use super::upload::{Route, Upload};
 use super::{
     DEFAULT_CHUNK_SIZE, DEFAULT_TTL, MAX_CHUNK_SIZE, Progress, TransferError, TransferId, Transferred, blocking, name,
 };
@@ -133,14 +133,14 @@ impl<'a> Plan<'a> {
 
     async fn send_stream(self, name: String, mut reader: Reader<'_>) -> Result<Transferred, TransferError> {
         let (sending, path) = (Sending::new(self.chunk_size, Vec::new(), self.route.ttl), self.path.clone());
-        self.send(Transfer { name, ..Transfer::default() }, sending, None, async move |mut cutter, chunks| {
+        self.send(Transfer { name, ..Transfer::default() }, sending, None, async move |mut chunker, chunks| {
             loop {
-                let mut content = Vec::with_capacity(cutter.room());
-                let mut part = reader.as_mut().take(cutter.room() as u64);
+                let mut content = Vec::with_capacity(chunker.room());
+                let mut part = reader.as_mut().take(chunker.room() as u64);
                 part.read_to_end(&mut content).await.map_err(reading(&path))?;
-                match cutter.add(content.into()) {
+                match chunker.add(content.into()) {
                     Some(chunk) => _ = chunks.send(chunk).await,
-                    None => return Ok(_ = chunks.send(cutter.finish()).await),
+                    None => return Ok(_ = chunks.send(chunker.finish()).await),
                 }
             }
         })
@@ -149,16 +149,20 @@ impl<'a> Plan<'a> {
 
     async fn send_source(&self, name: String) -> Result<Transferred, TransferError> {
         let path = self.path.clone();
-        let source = blocking(move || Source::survey(&path)).await?;
-        let (bookmark, sending) = self.find_place(&name, &source).await?;
-        self.send(Transfer { name, ..source.transfer.clone() }, sending, bookmark, async move |cutter, chunks| {
-            blocking(move || source.read(cutter, |chunk| chunks.blocking_send(chunk).is_ok())).await
+        let source = blocking(move || Source::scan(&path)).await?;
+        let (state_file, sending) = self.start_or_resume(&name, &source).await?;
+        self.send(Transfer { name, ..source.transfer.clone() }, sending, state_file, async move |chunker, chunks| {
+            blocking(move || source.read(chunker, |chunk| chunks.blocking_send(chunk).is_ok())).await
         })
         .await
     }
 
     /// Starts a transfer, or takes up the one that an earlier run has left.
-    async fn find_place(&self, name: &str, source: &Source) -> Result<(Option<Bookmark>, Sending), TransferError> {
+    async fn start_or_resume(
+        &self,
+        name: &str,
+        source: &Source,
+    ) -> Result<(Option<StateFile>, Sending), TransferError> {
         let fresh = Sending::new(self.chunk_size, source.fingerprint.clone(), self.route.ttl);
         let Some(folder) = self.journal.clone() else { return Ok((None, fresh)) };
         let path = tokio::fs::canonicalize(&self.path).await.map_err(reading(&self.path))?;
@@ -168,20 +172,21 @@ impl<'a> Plan<'a> {
             return Err(TransferError::Unsendable(self.path.clone(), why));
         }
         let what = format!("{:?}", (self.route.client.directory_id(), self.route.subject, name, path));
-        let (mut bookmark, earlier) = blocking(move || journal::open(&folder, &what).map_err(writing(&folder))).await?;
+        let (mut state_file, earlier) =
+            blocking(move || journal::open(&folder, &what).map_err(writing(&folder))).await?;
         if let Some(earlier) = earlier {
             let is_changed = !self.restarts && earlier.fingerprint != fresh.fingerprint;
             if !(self.restarts || is_changed) && earlier.chunk_size <= fresh.chunk_size {
-                return Ok((Some(bookmark), earlier));
+                return Ok((Some(state_file), earlier));
             }
             self.route.cancel(earlier.id(), if is_changed { CHANGED } else { "it is sent anew" }).await;
             if is_changed && earlier.stored > 0 {
-                bookmark.remove().map_err(writing(bookmark.path()))?;
+                state_file.remove().map_err(writing(state_file.path()))?;
                 return Err(TransferError::Changed(self.path.clone()));
             }
         }
-        bookmark.save(&fresh).map_err(writing(bookmark.path()))?;
-        Ok((Some(bookmark), fresh))
+        state_file.save(&fresh).map_err(writing(state_file.path()))?;
+        Ok((Some(state_file), fresh))
     }
 
     /// Sends the chunks that `read` makes. Reading and publishing run side by side, so that neither waits for the
@@ -190,24 +195,24 @@ impl<'a> Plan<'a> {
         &self,
         transfer: Transfer,
         sending: Sending,
-        bookmark: Option<Bookmark>,
-        read: impl AsyncFnOnce(Cutter, mpsc::Sender<Chunk>) -> Result<(), TransferError>,
+        state_file: Option<StateFile>,
+        read: impl AsyncFnOnce(Chunker, mpsc::Sender<Chunk>) -> Result<(), TransferError>,
     ) -> Result<Transferred, TransferError> {
         let (id, (sender, chunks)) = (sending.id(), mpsc::channel(4));
         let reporter = Reporter::start(self.watcher.clone(), id, &transfer, sending.bytes);
-        let cutter = Cutter::new(id, transfer, sending.chunk_size as usize);
-        let mut flight = Flight { route: self.route, sending, bookmark, reporter, unanswered: VecDeque::new() };
-        let outcome = tokio::try_join!(read(cutter, sender), flight.store(chunks));
+        let chunker = Chunker::new(id, transfer, sending.chunk_size as usize);
+        let mut upload = Upload { route: self.route, sending, state_file, reporter, unanswered: VecDeque::new() };
+        let outcome = tokio::try_join!(read(chunker, sender), upload.store(chunks));
 
         let is_changed = matches!(outcome, Err(TransferError::Changed(_)));
         let is_too_large = matches!(outcome, Err(TransferError::ChunkTooLarge(_)));
-        let is_resumable = flight.bookmark.is_some() && !is_changed && !is_too_large;
-        let has_begun = flight.sending.stored > 0 || !flight.unanswered.is_empty() && !is_too_large;
+        let is_resumable = upload.state_file.is_some() && !is_changed && !is_too_large;
+        let has_begun = upload.sending.stored > 0 || !upload.unanswered.is_empty() && !is_too_large;
         if outcome.is_err() && !is_resumable && has_begun {
             self.route.cancel(id, if is_changed { CHANGED } else { "the sender has failed" }).await;
         }
-        if let Some(bookmark) = flight.bookmark.filter(|_| outcome.is_ok() || !is_resumable) {
-            bookmark.remove().map_err(writing(bookmark.path()))?;
+        if let Some(state_file) = upload.state_file.filter(|_| outcome.is_ok() || !is_resumable) {
+            state_file.remove().map_err(writing(state_file.path()))?;
         }
         outcome.map(|((), transfer)| Transferred::new(id, transfer.expect("a reader ends with the last chunk")))
     }

@@ -8,7 +8,7 @@ use ring::digest::{Context, SHA256};
 use walkdir::WalkDir;
 
 use super::chunk::{Chunk, Entry, Transfer};
-use super::cutter::Cutter;
+use super::chunker::Chunker;
 use super::error::reading;
 use super::{TransferError, name};
 
@@ -29,7 +29,7 @@ pub struct Found {
 
 impl Source {
     /// Walks the whole source, so that anything which cannot be sent is an error before the first chunk leaves.
-    pub fn survey(path: &Path) -> Result<Self, TransferError> {
+    pub fn scan(path: &Path) -> Result<Self, TransferError> {
         let (mut transfer, mut size, mut hash) = (Transfer::default(), 0, Context::new(&SHA256));
         for found in walk(path) {
             let Found { entry, about, .. } = found?;
@@ -46,8 +46,8 @@ impl Source {
 
     /// Gives each chunk to `send`, for as long as that returns true. The last chunk comes only if the source has not
     /// changed.
-    pub fn read(&self, cutter: Cutter, send: impl FnMut(Chunk) -> bool) -> Result<(), TransferError> {
-        self.cut(cutter, send).map_err(|error| match error {
+    pub fn read(&self, chunker: Chunker, send: impl FnMut(Chunk) -> bool) -> Result<(), TransferError> {
+        self.cut(chunker, send).map_err(|error| match error {
             TransferError::Read(path, cause) if cause.kind() != std::io::ErrorKind::NotFound => {
                 TransferError::Read(path, cause)
             }
@@ -56,12 +56,12 @@ impl Source {
         })
     }
 
-    fn cut(&self, mut cutter: Cutter, mut send: impl FnMut(Chunk) -> bool) -> Result<(), TransferError> {
+    fn cut(&self, mut chunker: Chunker, mut send: impl FnMut(Chunk) -> bool) -> Result<(), TransferError> {
         let changed = || TransferError::Changed(self.path.clone());
         for found in walk(&self.path) {
             let Found { path, entry, about } = found?;
             let is_folder = entry.is_folder;
-            if !entry.path.is_empty() && !cutter.begin(entry).is_none_or(&mut send) {
+            if !entry.path.is_empty() && !chunker.begin(entry).is_none_or(&mut send) {
                 return Ok(());
             }
             if is_folder {
@@ -69,13 +69,13 @@ impl Source {
             }
             let (mut file, mut left) = (File::open(&path).map_err(reading(&path))?, about.len());
             while left > 0 {
-                let len = left.min(cutter.room() as u64);
+                let len = left.min(chunker.room() as u64);
                 let mut content = Vec::with_capacity(len as usize);
                 if (file.by_ref().take(len).read_to_end(&mut content).map_err(reading(&path))? as u64) < len {
                     return Err(changed());
                 }
                 left -= len;
-                if !cutter.add(content.into()).is_none_or(&mut send) {
+                if !chunker.add(content.into()).is_none_or(&mut send) {
                     return Ok(());
                 }
             }
@@ -83,10 +83,10 @@ impl Source {
                 return Err(changed());
             }
         }
-        if Self::survey(&self.path).ok().is_none_or(|now| now.fingerprint != self.fingerprint) {
+        if Self::scan(&self.path).ok().is_none_or(|now| now.fingerprint != self.fingerprint) {
             return Err(changed());
         }
-        send(cutter.finish());
+        send(chunker.finish());
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! .corecast-<ID>.part    the file or the folder so far
-//! .corecast-<ID>.state   a bookmark: how much of that is synced
+//! .corecast-<ID>.state   a state file: how much of that is synced
 //! ```
 
 use std::collections::BTreeSet;
@@ -13,13 +13,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use super::bookmark::Bookmark;
-use super::checker::Checker;
+use super::checksum::Count;
 use super::chunk::{Chunk, Transfer};
 use super::error::writing;
 use super::name::STAGED;
 use super::source::{self, Found};
-use super::tally::Count;
+use super::state_file::StateFile;
+use super::validator::Validator;
 use super::{Flaw, TransferError, TransferId, disk};
 
 /// The contents of a staged transfer's state file.
@@ -43,7 +43,7 @@ struct Saved {
 
 pub struct Staging {
     pub id: TransferId,
-    pub checker: Checker,
+    pub validator: Validator,
     pub ttl: Duration,
     /// How long the files had been untouched when this run resumed them.
     pub age: Duration,
@@ -57,7 +57,7 @@ pub struct Staging {
     checkpointed: u64,
     subject: String,
     folder: PathBuf,
-    bookmark: Arc<Mutex<Bookmark>>,
+    state_file: Arc<Mutex<StateFile>>,
     file: Option<(PathBuf, File)>,
     /// The files and folders that have been written since the last checkpoint.
     unsynced: BTreeSet<PathBuf>,
@@ -66,17 +66,17 @@ pub struct Staging {
 /// The work of syncing what has been written so far. It can run on another thread while more is written.
 pub struct Checkpoint {
     unsynced: BTreeSet<PathBuf>,
-    bookmark: Arc<Mutex<Bookmark>>,
+    state_file: Arc<Mutex<StateFile>>,
     saved: Saved,
 }
 
-fn bookmark_path(folder: &Path, id: TransferId) -> PathBuf {
+fn state_file_path(folder: &Path, id: TransferId) -> PathBuf {
     folder.join(format!("{STAGED}{id}.state"))
 }
 
 /// Whether some receiver has safely written a transfer's offer into this folder.
 pub fn has_offer(folder: &Path, id: TransferId) -> bool {
-    Bookmark::peek::<Saved>(&bookmark_path(folder, id)).is_some()
+    StateFile::peek::<Saved>(&state_file_path(folder, id)).is_some()
 }
 
 /// Finds and locks the transfers of a subject that earlier receivers have left unfinished.
@@ -86,16 +86,18 @@ pub fn find(folder: &Path, subject: &str) -> Result<Vec<Staging>, TransferError>
         let name = entry.map_err(writing(folder))?.file_name();
         let id = name.to_str().and_then(|it| TransferId::parse(it.strip_prefix(STAGED)?.strip_suffix(".state")?));
         let Some((id, path)) = id.map(|id| (id, folder.join(&name))) else { continue };
-        if Bookmark::peek(&path).is_some_and(|saved: Saved| saved.subject != subject) {
+        if StateFile::peek(&path).is_some_and(|saved: Saved| saved.subject != subject) {
             continue;
         }
         let age =
             path.metadata().and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok()).unwrap_or_default();
-        match Bookmark::take(&path).map_err(writing(&path))? {
-            Some((bookmark, Some(saved))) => found.push(Staging { age, ..Staging::new(folder, id, bookmark, saved) }),
+        match StateFile::take(&path).map_err(writing(&path))? {
+            Some((state_file, Some(saved))) => {
+                found.push(Staging { age, ..Staging::new(folder, id, state_file, saved) })
+            }
             // An empty state file means that the offer was never acknowledged, or that the transfer was being
             // discarded.
-            Some((bookmark, None)) => Staging::new(folder, id, bookmark, Saved::default()).discard()?,
+            Some((state_file, None)) => Staging::new(folder, id, state_file, Saved::default()).discard()?,
             None => {}
         }
     }
@@ -103,11 +105,11 @@ pub fn find(folder: &Path, subject: &str) -> Result<Vec<Staging>, TransferError>
 }
 
 impl Staging {
-    fn new(folder: &Path, id: TransferId, bookmark: Bookmark, saved: Saved) -> Self {
+    fn new(folder: &Path, id: TransferId, state_file: StateFile, saved: Saved) -> Self {
         let Saved { subject, transfer, count, next, ttl_ms, is_accepted, is_placing } = saved;
         Self {
             id,
-            checker: Checker { transfer, tally: count.into() },
+            validator: Validator { transfer, checksum: count.into() },
             ttl: Duration::from_millis(ttl_ms),
             age: Duration::ZERO,
             is_accepted,
@@ -116,7 +118,7 @@ impl Staging {
             checkpointed: next,
             subject,
             folder: folder.into(),
-            bookmark: Arc::new(Mutex::new(bookmark)),
+            state_file: Arc::new(Mutex::new(state_file)),
             file: None,
             unsynced: BTreeSet::new(),
         }
@@ -127,16 +129,23 @@ impl Staging {
         folder: &Path,
         subject: &str,
         id: TransferId,
-        checker: Checker,
+        validator: Validator,
         ttl: Duration,
     ) -> Result<Option<Self>, TransferError> {
-        let path = bookmark_path(folder, id);
-        let Some((bookmark, None::<Saved>)) = Bookmark::take(&path).map_err(writing(&path))? else { return Ok(None) };
-        Ok(Some(Self { checker, ttl, subject: subject.into(), ..Self::new(folder, id, bookmark, Saved::default()) }))
+        let path = state_file_path(folder, id);
+        let Some((state_file, None::<Saved>)) = StateFile::take(&path).map_err(writing(&path))? else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
+            validator,
+            ttl,
+            subject: subject.into(),
+            ..Self::new(folder, id, state_file, Saved::default())
+        }))
     }
 
     pub fn name(&self) -> &str {
-        &self.checker.transfer.name
+        &self.validator.transfer.name
     }
 
     fn part(&self) -> PathBuf {
@@ -149,7 +158,7 @@ impl Staging {
         if self.is_placing {
             return Ok(());
         }
-        let (saved, is_folder) = (mem::take(&mut self.checker.tally).count, self.checker.transfer.is_folder);
+        let (saved, is_folder) = (mem::take(&mut self.validator.checksum).count, self.validator.transfer.is_folder);
         let last = saved.entry.as_ref().map_or("", |entry| &entry.path);
         for found in source::walk(&self.part()) {
             let Found { path, entry, .. } = match found {
@@ -161,7 +170,7 @@ impl Staging {
             };
             let (is_last, is_file) = (entry.path == last, !entry.is_folder);
             if !entry.path.is_empty() {
-                self.checker.tally.begin(entry);
+                self.validator.checksum.begin(entry);
             }
             if is_file {
                 self.reread(&path, is_last.then_some(saved.file_bytes)).map_err(writing(&path))?;
@@ -170,9 +179,9 @@ impl Staging {
                 break;
             }
         }
-        let Checker { transfer, tally } = &self.checker;
+        let Validator { transfer, checksum } = &self.validator;
         let is_intact =
-            tally.is_level_with(&saved) && (!self.checker.has_ended() || tally.sum(is_folder) == transfer.sha256);
+            checksum.matches(&saved) && (!self.validator.has_ended() || checksum.sum(is_folder) == transfer.sha256);
         if is_intact { Ok(()) } else { Err(Flaw::Altered.of(self.name())) }
     }
 
@@ -183,7 +192,7 @@ impl Staging {
             file.set_len(most.min(file.metadata()?.len()))?;
         }
         while let len @ 1.. = file.read(&mut buffer)? {
-            self.checker.tally.add(&buffer[..len]);
+            self.validator.checksum.add(&buffer[..len]);
         }
         self.file = Some((path.into(), file));
         Ok(())
@@ -191,9 +200,9 @@ impl Staging {
 
     /// Validates and writes the next chunk.
     pub fn append(&mut self, chunk: &Chunk) -> Result<(), TransferError> {
-        self.checker.check(chunk).map_err(|flaw| flaw.of(self.name()))?;
+        self.validator.check(chunk).map_err(|flaw| flaw.of(self.name()))?;
         if self.next == 0 {
-            self.begin(self.part(), self.checker.transfer.is_folder, self.checker.transfer.mode)?;
+            self.begin(self.part(), self.validator.transfer.is_folder, self.validator.transfer.mode)?;
         }
         for piece in &chunk.data {
             if let Some(entry) = &piece.entry {
@@ -223,60 +232,60 @@ impl Staging {
         self.checkpointed = self.next;
         let saved = Saved {
             subject: self.subject.clone(),
-            transfer: self.checker.transfer.clone(),
-            count: self.checker.tally.count.clone(),
+            transfer: self.validator.transfer.clone(),
+            count: self.validator.checksum.count.clone(),
             next: self.next,
             ttl_ms: self.ttl.as_millis() as u64,
             is_accepted: self.is_accepted,
             is_placing: self.is_placing,
         };
-        Checkpoint { unsynced: mem::take(&mut self.unsynced), bookmark: self.bookmark.clone(), saved }
+        Checkpoint { unsynced: mem::take(&mut self.unsynced), state_file: self.state_file.clone(), saved }
     }
 
     /// Renames a transfer that is verified and synced to its final name.
     pub fn finish(mut self, overwrite: bool) -> Result<Transfer, TransferError> {
         let (part, target, was_placing) = (self.part(), self.folder.join(self.name()), self.is_placing);
         (self.file, self.is_placing) = (None, true);
-        self.checkpoint().make_safe()?;
+        self.checkpoint().sync()?;
         // The staged copy is already gone if an earlier run was killed just after the rename.
         if !was_placing || disk::is_taken(&part) {
             let placed = disk::place(&part, &target, overwrite);
             if let Err(TransferError::Exists(_)) = placed {
                 self.is_placing = was_placing;
-                self.checkpoint().make_safe()?;
+                self.checkpoint().sync()?;
             }
             placed?;
         }
         disk::sync(&self.folder).map_err(writing(&self.folder))?;
-        self.remove_bookmark().map(|()| self.checker.transfer)
+        self.remove_state_file().map(|()| self.validator.transfer)
     }
 
     /// Removes the transfer's files. If that is interrupted, the next receiver finishes it.
     pub fn discard(mut self) -> Result<(), TransferError> {
         self.file = None;
-        with_bookmark(&self.bookmark, |bookmark| bookmark.clear())?;
+        with_state_file(&self.state_file, |state_file| state_file.clear())?;
         disk::remove(&self.part()).map_err(writing(&self.part()))?;
-        self.remove_bookmark()
+        self.remove_state_file()
     }
 
-    fn remove_bookmark(&self) -> Result<(), TransferError> {
-        with_bookmark(&self.bookmark, |bookmark| bookmark.remove())
+    fn remove_state_file(&self) -> Result<(), TransferError> {
+        with_state_file(&self.state_file, |state_file| state_file.remove())
     }
 }
 
 impl Checkpoint {
     /// Syncs the files and then the state file. Returns the number below which all chunks are on disk.
-    pub fn make_safe(self) -> Result<u64, TransferError> {
+    pub fn sync(self) -> Result<u64, TransferError> {
         disk::sync_all(&self.unsynced)?;
-        with_bookmark(&self.bookmark, |bookmark| bookmark.save(&self.saved).and_then(|()| bookmark.sync()))?;
+        with_state_file(&self.state_file, |state_file| state_file.save(&self.saved).and_then(|()| state_file.sync()))?;
         Ok(self.saved.next)
     }
 }
 
-fn with_bookmark(
-    bookmark: &Mutex<Bookmark>,
-    work: impl FnOnce(&mut Bookmark) -> io::Result<()>,
+fn with_state_file(
+    state_file: &Mutex<StateFile>,
+    work: impl FnOnce(&mut StateFile) -> io::Result<()>,
 ) -> Result<(), TransferError> {
-    let mut bookmark = bookmark.lock().unwrap_or_else(PoisonError::into_inner);
-    work(&mut bookmark).map_err(writing(bookmark.path()))
+    let mut state_file = state_file.lock().unwrap_or_else(PoisonError::into_inner);
+    work(&mut state_file).map_err(writing(state_file.path()))
 }

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use super::checker::Checker;
 use super::chunk::Chunk;
-use super::incoming::{Chunks, Offers, Silence};
+use super::incoming::{Chunks, IdleTimer, Offers};
 use super::progress::{Reporter, Watcher};
+use super::validator::Validator;
 use super::{Progress, TransferError, Transferred};
 use crate::client::Client;
 
@@ -43,8 +43,9 @@ impl<'a> ReceiveStream<'a> {
         if offer.transfer.is_folder {
             return Err(TransferError::Folder(super::name::shorten(name)));
         }
-        let mut checker = match Checker::new(&offer.transfer).and_then(|mut it| it.check(&offer.chunk).map(|()| it)) {
-            Ok(checker) => checker,
+        let mut validator = match Validator::new(&offer.transfer).and_then(|mut it| it.check(&offer.chunk).map(|()| it))
+        {
+            Ok(validator) => validator,
             Err(flaw) => return offers.reject(&offer).await.and(Err(flaw.of(name))),
         };
         let mut reporter = Reporter::start(self.watcher.take(), id, &offer.transfer, 0);
@@ -52,24 +53,24 @@ impl<'a> ReceiveStream<'a> {
         offers.accept(&offer).await?;
         drop(offers);
 
-        if !checker.has_ended() {
+        if !validator.has_ended() {
             let mut chunks = Chunks::open(self.client, self.subject, id, name, 1).await?;
-            let mut silence = Silence::new(self.client, name, offer.ttl, Duration::ZERO);
+            let mut idle = IdleTimer::new(self.client, name, offer.ttl, Duration::ZERO);
             let copy = async {
-                while !checker.has_ended() {
-                    for chunk in chunks.next(&mut silence).await? {
-                        checker.check(&chunk).map_err(|flaw| flaw.of(name))?;
+                while !validator.has_ended() {
+                    for chunk in chunks.next(&mut idle).await? {
+                        validator.check(&chunk).map_err(|flaw| flaw.of(name))?;
                         self.write(&chunk).await?;
                         chunks.acknowledge(chunk.number + 1);
                     }
-                    reporter.moved(checker.tally.count.bytes);
+                    reporter.moved(validator.checksum.count.bytes);
                 }
                 Ok(())
             };
             let outcome = copy.await;
             chunks.close(outcome).await?;
         }
-        Ok(Transferred::new(id, checker.transfer))
+        Ok(Transferred::new(id, validator.transfer))
     }
 
     async fn write(&mut self, chunk: &Chunk) -> Result<(), TransferError> {

@@ -4,11 +4,11 @@ use bytes::Bytes;
 use proptest::prelude::*;
 use prost::Message;
 
-use super::bookmark::Bookmark;
-use super::checker::Checker;
 use super::chunk::{Chunk, Entry, OVERHEAD, Transfer};
-use super::cutter::Cutter;
+use super::chunker::Chunker;
 use super::order::Order;
+use super::state_file::StateFile;
+use super::validator::Validator;
 use super::{Flaw, TransferId, WINDOW, name};
 
 const ID: TransferId = TransferId([7; 16]);
@@ -16,23 +16,24 @@ const ID: TransferId = TransferId([7; 16]);
 /// Cuts entries into chunks. An entry whose path ends in `/` is a folder, and one without a path is a single file.
 fn cut(entries: &[(&str, &[u8])], chunk_size: usize) -> Vec<Chunk> {
     let is_folder = entries.first().is_none_or(|(path, _)| !path.is_empty());
-    let mut cutter = Cutter::new(ID, Transfer { name: "a".repeat(255), is_folder, ..Transfer::default() }, chunk_size);
+    let mut chunker =
+        Chunker::new(ID, Transfer { name: "a".repeat(255), is_folder, ..Transfer::default() }, chunk_size);
     let mut chunks = Vec::new();
     for &(path, mut content) in entries {
         let entry = Entry { path: path.trim_end_matches('/').into(), is_folder: path.ends_with('/'), mode: 0o777 };
-        chunks.extend(is_folder.then(|| cutter.begin(entry)).flatten());
+        chunks.extend(is_folder.then(|| chunker.begin(entry)).flatten());
         while !content.is_empty() {
-            let part = content.split_off(..cutter.room().min(content.len())).unwrap();
-            chunks.extend(cutter.add(Bytes::copy_from_slice(part)));
+            let part = content.split_off(..chunker.room().min(content.len())).unwrap();
+            chunks.extend(chunker.add(Bytes::copy_from_slice(part)));
         }
     }
-    chunks.push(cutter.finish());
+    chunks.push(chunker.finish());
     chunks
 }
 
 fn check(chunks: &[Chunk]) -> Result<Transfer, Flaw> {
-    let mut checker = Checker::new(chunks[0].transfer().unwrap())?;
-    chunks.iter().try_for_each(|chunk| checker.check(chunk)).map(|()| checker.transfer)
+    let mut validator = Validator::new(chunks[0].transfer().unwrap())?;
+    chunks.iter().try_for_each(|chunk| validator.check(chunk)).map(|()| validator.transfer)
 }
 
 fn numbered(number: u64) -> Chunk {
@@ -106,18 +107,18 @@ fn a_chunk_is_missing_once_the_last_or_one_a_window_later_has_come() {
 }
 
 #[test]
-fn a_torn_bookmark_gives_what_was_saved_before_and_only_one_process_has_it() {
+fn a_torn_state_file_gives_what_was_saved_before_and_only_one_process_has_it() {
     let dir = tempfile::tempdir().unwrap();
-    let path = dir.path().join("bookmark");
-    let (mut bookmark, None::<u64>) = Bookmark::take(&path).unwrap().unwrap() else { panic!("it is new") };
-    (1..=3_u64).for_each(|value| bookmark.save(&value).unwrap());
-    assert!(Bookmark::take::<u64>(&path).unwrap().is_none());
-    assert_eq!(Bookmark::peek(&path), Some(3_u64));
+    let path = dir.path().join("state_file");
+    let (mut state_file, None::<u64>) = StateFile::take(&path).unwrap().unwrap() else { panic!("it is new") };
+    (1..=3_u64).for_each(|value| state_file.save(&value).unwrap());
+    assert!(StateFile::take::<u64>(&path).unwrap().is_none());
+    assert_eq!(StateFile::peek(&path), Some(3_u64));
 
     let mut bytes = fs::read(&path).unwrap();
     bytes[14] ^= 4;
     fs::write(&path, bytes).unwrap();
-    assert_eq!(Bookmark::peek(&path), Some(2_u64));
+    assert_eq!(StateFile::peek(&path), Some(2_u64));
 }
 
 proptest! {

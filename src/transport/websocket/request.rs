@@ -75,7 +75,7 @@ impl Refusal {
 }
 
 /// Checks the request at the start of `bytes`. Returns `None` if it is incomplete.
-pub fn judge(bytes: &[u8], origins: &Origins) -> Result<Option<Accepted>, Refusal> {
+pub fn check_request(bytes: &[u8], origins: &Origins) -> Result<Option<Accepted>, Refusal> {
     let mut headers = [EMPTY_HEADER; MAX_HEADERS];
     let mut request = Request::new(&mut headers);
     let len = match request.parse(&bytes[..bytes.len().min(MAX_HEAD_BYTES)]) {

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use super::request::{Accepted, judge};
+use super::request::{Accepted, check_request};
 use super::{Ending, Frames, MAX_HEAD_BYTES, Refusal, Role, Route};
 use crate::config::Origins;
 use crate::transport::End;
@@ -54,7 +54,7 @@ impl Server {
         partial.extend_from_slice(&bytes[..bytes.len().min(MAX_HEAD_BYTES - before)]);
         // A request that comes byte by byte is not parsed again for each.
         if (before == 0 || partial.len() == MAX_HEAD_BYTES || partial[before..].contains(&b'\n'))
-            && let Some(Accepted { route, response, len }) = judge(partial, origins)?
+            && let Some(Accepted { route, response, len }) = check_request(partial, origins)?
         {
             bytes.drain(..len - before);
             *self = Self { stage: Stage::Open(Frames::new(Role::Server)), response, route: Some(route) };

@@ -150,7 +150,7 @@ fn describe(frame: ClientFrame<'_>) -> String {
             format!("{verdict:?} {:?}", Vec::from_iter(messages.iter().map(|&id| u64::from_le_bytes(id))))
         }
         ClientFrame::ListDurables { .. } | ClientFrame::DeleteDurable { .. } | ClientFrame::Forget { .. } => {
-            "errand".into()
+            "request".into()
         }
     }
 }

@@ -1,4 +1,4 @@
-use super::super::pulse::CONFIRM_AFTER;
+use super::super::timers::CONFIRM_AFTER;
 use super::*;
 
 #[test]

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::cutter::{Cutter, Piece};
+use super::scanner::{FrameScanner, Piece};
 use super::{MARK, PUBLISHES, Sender};
 use crate::message::Reader;
 use crate::wire::native::Head;
@@ -14,7 +14,7 @@ use crate::wire::native::from_client::{ClientFrame, PUBLISH_LOSSY, SUBSCRIBE};
 const HELD_OVERHEAD: usize = 96;
 
 pub struct Merger {
-    cutter: Cutter,
+    scanner: FrameScanner,
     lanes: Lanes,
 }
 
@@ -24,7 +24,7 @@ struct Lanes {
     /// How many bytes of the stream have been passed on.
     offset: u64,
     /// The frames of datagrams that wait for the stream.
-    held: BTreeMap<Place, Vec<u8>>,
+    held: BTreeMap<DatagramHead, Vec<u8>>,
     held_bytes: usize,
     max_held_bytes: usize,
 }
@@ -39,7 +39,7 @@ struct Lane {
 
 /// A datagram's head. Sorting by it puts a lane's datagrams in the order in which they were sent.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Place {
+struct DatagramHead {
     after: u64,
     lane: u32,
     number: u64,
@@ -50,7 +50,7 @@ impl Merger {
     pub fn new(sender: Sender, max_held_bytes: usize) -> Self {
         let open = (sender == Sender::Client).then(|| (PUBLISHES, Lane::default())).into_iter().collect();
         let lanes = Lanes { sender, open, offset: 0, held: BTreeMap::new(), held_bytes: 0, max_held_bytes };
-        Self { cutter: Cutter::new(sender.preface_len()), lanes }
+        Self { scanner: FrameScanner::new(sender.preface_len()), lanes }
     }
 
     pub fn held_bytes(&self) -> usize {
@@ -61,8 +61,8 @@ impl Merger {
     pub fn take_datagram(&mut self, datagram: &[u8], out: &mut Vec<u8>) {
         let (mut reader, lanes) = (Reader::new(datagram), &mut self.lanes);
         let (Some(lane), Some(number), Some(after)) = (reader.u32(), reader.u64(), reader.u64()) else { return };
-        let (place, frames) = (Place { after, lane, number }, reader.rest());
-        if after <= lanes.offset && self.cutter.is_between_frames() {
+        let (place, frames) = (DatagramHead { after, lane, number }, reader.rest());
+        if after <= lanes.offset && self.scanner.is_between_frames() {
             lanes.deliver(place, frames, out);
         } else if lanes.held_bytes + frames.len() <= lanes.max_held_bytes && !lanes.held.contains_key(&place) {
             lanes.held_bytes += frames.len() + HELD_OVERHEAD;
@@ -74,7 +74,7 @@ impl Merger {
     /// of each subscription that asks to be lossy.
     pub fn take_stream(&mut self, bytes: &[u8], out: &mut Vec<u8>, mut want: impl FnMut(u32)) {
         let lanes = &mut self.lanes;
-        self.cutter.feed(bytes, |piece| {
+        self.scanner.feed(bytes, |piece| {
             let (bytes, is_passed_on) = match piece {
                 Piece::Front(head, front) => {
                     lanes.release(out);
@@ -87,7 +87,7 @@ impl Merger {
                 out.extend_from_slice(bytes);
             }
         });
-        if self.cutter.is_between_frames() {
+        if self.scanner.is_between_frames() {
             lanes.release(out);
         }
     }
@@ -128,7 +128,7 @@ impl Lanes {
         }
     }
 
-    fn deliver(&mut self, place: Place, frames: &[u8], out: &mut Vec<u8>) {
+    fn deliver(&mut self, place: DatagramHead, frames: &[u8], out: &mut Vec<u8>) {
         let is_fresh = |lane: &Lane| lane.opened_at <= place.after && lane.next <= place.number;
         let kind = if self.sender == Sender::Client { PUBLISH_LOSSY } else { MESSAGE };
         if self.open.get(&place.lane).is_some_and(is_fresh)

@@ -10,8 +10,8 @@
 //! shows losses and late arrivals. `after` keeps a datagram behind the lane's earlier frames on the stream. A MARK
 //! declares the earlier datagrams that have not arrived lost, before a later frame on the stream is used.
 
-mod cutter;
 mod merger;
+mod scanner;
 mod splitter;
 #[cfg(test)]
 mod tests;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 
-use super::cutter::{Cutter, Piece};
+use super::scanner::{FrameScanner, Piece};
 use super::{DATAGRAM_HEAD, MARK, PUBLISHES, Sender};
 use crate::message::{Delivery, Message};
 use crate::wire::native::{BrokerFrame, ClientFrame, Head, PUBLISH_LOSSY, Refusal, frame};
@@ -19,11 +19,11 @@ pub enum Item {
 }
 
 pub struct Splitter {
-    cutter: Cutter,
-    sorter: Sorter,
+    scanner: FrameScanner,
+    router: Router,
 }
 
-struct Sorter {
+struct Router {
     sender: Sender,
     items: VecDeque<Item>,
     /// The stream's length so far.
@@ -46,50 +46,50 @@ impl Splitter {
     pub fn new(sender: Sender) -> Self {
         let lanes = (sender == Sender::Client).then(|| (PUBLISHES, Lane::default())).into_iter().collect();
         let (items, unmarked, wanted) = Default::default();
-        let sorter = Sorter { sender, items, offset: 0, lanes, unmarked, wanted };
-        Self { cutter: Cutter::new(sender.preface_len()), sorter }
+        let router = Router { sender, items, offset: 0, lanes, unmarked, wanted };
+        Self { scanner: FrameScanner::new(sender.preface_len()), router }
     }
 
     /// Makes a subscription lossy from its SUBSCRIBED on.
     pub fn want(&mut self, id: u32) {
-        if self.sorter.wanted.len() < MAX_WANTED {
-            self.sorter.wanted.insert(id);
+        if self.router.wanted.len() < MAX_WANTED {
+            self.router.wanted.insert(id);
         }
     }
 
     /// Takes frames, which may be split anywhere. No datagram gets more than `room` bytes.
     pub fn feed(&mut self, bytes: &[u8], room: usize) {
-        self.cutter.feed(bytes, |piece| match piece {
-            Piece::Front(head, front) if self.sorter.sender == Sender::Client => {
-                self.sorter.sort_clients(head, front, room);
+        self.scanner.feed(bytes, |piece| match piece {
+            Piece::Front(head, front) if self.router.sender == Sender::Client => {
+                self.router.route_client_frame(head, front, room);
             }
-            Piece::Front(head, front) => self.sorter.sort_brokers(head, front, room),
-            Piece::Rest(rest) => self.sorter.stream(rest),
+            Piece::Front(head, front) => self.router.route_broker_frame(head, front, room),
+            Piece::Rest(rest) => self.router.stream(rest),
         });
     }
 
     /// Whether the loss of the latest datagrams would go unnoticed until [`Splitter::mark`].
     pub fn needs_mark(&self) -> bool {
-        !self.sorter.unmarked.is_empty() && self.cutter.is_between_frames()
+        !self.router.unmarked.is_empty() && self.scanner.is_between_frames()
     }
 
     pub fn mark(&mut self) {
         if self.needs_mark() {
-            self.sorter.mark_all();
+            self.router.mark_all();
         }
     }
 
     pub fn peek(&self) -> Option<&Item> {
-        self.sorter.items.front()
+        self.router.items.front()
     }
 
     pub fn pop(&mut self) -> Option<Item> {
-        self.sorter.items.pop_front()
+        self.router.items.pop_front()
     }
 }
 
-impl Sorter {
-    fn sort_clients(&mut self, head: Head, front: &[u8], room: usize) {
+impl Router {
+    fn route_client_frame(&mut self, head: Head, front: &[u8], room: usize) {
         let body = &front[Head::SIZE..];
         if head.kind == PUBLISH_LOSSY && fits(head, front, room) && is_transient(body) {
             return self.datagram(PUBLISHES, front, room);
@@ -97,12 +97,12 @@ impl Sorter {
         self.mark_all();
         let frame = ClientFrame::decode(head.kind, body);
         if !matches!(frame, Ok(ClientFrame::Heartbeat | ClientFrame::Flush { .. } | ClientFrame::Settle { .. })) {
-            self.hold_back(PUBLISHES, head);
+            self.order_behind(PUBLISHES, head);
         }
         self.stream(front);
     }
 
-    fn sort_brokers(&mut self, head: Head, front: &[u8], room: usize) {
+    fn route_broker_frame(&mut self, head: Head, front: &[u8], room: usize) {
         if self.lanes.is_empty() && self.wanted.is_empty() {
             return self.stream(front);
         }
@@ -117,12 +117,12 @@ impl Sorter {
                 if self.unmarked.remove(&id) {
                     self.mark(id);
                 }
-                self.hold_back(id, head);
+                self.order_behind(id, head);
             }
             Ok(BrokerFrame::Subscribed { id }) if self.wanted.remove(&id) => {
                 self.lanes.entry(id).or_default();
                 self.mark(id);
-                self.hold_back(id, head);
+                self.order_behind(id, head);
             }
             Ok(BrokerFrame::Refused { what: Refusal::Subscribe { id }, .. }) => {
                 self.mark_all();
@@ -139,7 +139,7 @@ impl Sorter {
     }
 
     /// Keeps a lane's later datagrams behind the frame that is about to go on the stream.
-    fn hold_back(&mut self, id: u32, head: Head) {
+    fn order_behind(&mut self, id: u32, head: Head) {
         if let Some(lane) = self.lanes.get_mut(&id) {
             lane.after = self.offset + head.size as u64;
         }

@@ -1,19 +1,19 @@
 //! Validates a transfer's chunks, in order, before any of their content is written.
 
+use super::checksum::Checksum;
 use super::chunk::{Chunk, Entry, Transfer};
-use super::tally::Tally;
 use super::{Flaw, name};
 
-pub struct Checker {
+pub struct Validator {
     /// The transfer's description. Its hash is filled in once the last chunk has passed.
     pub transfer: Transfer,
-    pub tally: Tally,
+    pub checksum: Checksum,
 }
 
-impl Checker {
+impl Validator {
     pub fn new(offered: &Transfer) -> Result<Self, Flaw> {
         name::check(&offered.name).map_err(|why| Flaw::Name(name::shorten(&offered.name), why))?;
-        Ok(Self { transfer: Transfer { sha256: Vec::new(), ..offered.clone() }, tally: Tally::default() })
+        Ok(Self { transfer: Transfer { sha256: Vec::new(), ..offered.clone() }, checksum: Checksum::default() })
     }
 
     pub fn has_ended(&self) -> bool {
@@ -28,24 +28,24 @@ impl Checker {
         for piece in &chunk.data {
             if let Some(entry) = &piece.entry {
                 name::check_path(&entry.path).map_err(|why| Flaw::Name(name::shorten(&entry.path), why))?;
-                if !self.transfer.is_folder || !may_follow(self.tally.count.entry.as_ref(), entry) {
+                if !self.transfer.is_folder || !may_follow(self.checksum.count.entry.as_ref(), entry) {
                     return Err(malformed("has an entry out of its place"));
                 }
-                self.tally.begin(entry.clone());
+                self.checksum.begin(entry.clone());
             }
-            let is_in_folder = self.tally.count.entry.as_ref().map_or(self.transfer.is_folder, |it| it.is_folder);
+            let is_in_folder = self.checksum.count.entry.as_ref().map_or(self.transfer.is_folder, |it| it.is_folder);
             if is_in_folder && !piece.content.is_empty() {
                 return Err(malformed("has bytes that belong to no file"));
             }
-            self.tally.add(&piece.content);
+            self.checksum.add(&piece.content);
         }
-        let bytes = self.tally.count.bytes;
+        let bytes = self.checksum.count.bytes;
         if self.transfer.size.is_some_and(|size| bytes > size || chunk.end && bytes < size) {
             return Err(Flaw::WrongHash);
         }
         if chunk.end {
             let claimed = chunk.transfer().ok_or(malformed("is the last, and has no hash"))?;
-            if claimed.size != Some(bytes) || claimed.sha256 != self.tally.sum(self.transfer.is_folder) {
+            if claimed.size != Some(bytes) || claimed.sha256 != self.checksum.sum(self.transfer.is_folder) {
                 return Err(Flaw::WrongHash);
             }
             (self.transfer.size, self.transfer.sha256) = (claimed.size, claimed.sha256.clone());

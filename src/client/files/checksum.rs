@@ -4,7 +4,7 @@ use ring::digest::{Context, SHA256};
 
 use super::chunk::Entry;
 
-/// The part of a [`Tally`] that can be saved, which is all but the hash of the present file.
+/// The part of a [`Checksum`] that can be saved, which is all but the hash of the present file.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Count {
     #[prost(uint64, tag = "1")]
@@ -19,25 +19,25 @@ pub struct Count {
     chain: Vec<u8>,
 }
 
-pub struct Tally {
+pub struct Checksum {
     pub count: Count,
     /// The hash of the present file so far.
     pub hash: Context,
 }
 
-impl Default for Tally {
+impl Default for Checksum {
     fn default() -> Self {
         Self::from(Count { chain: vec![0; SHA256.output_len()], ..Count::default() })
     }
 }
 
-impl From<Count> for Tally {
+impl From<Count> for Checksum {
     fn from(count: Count) -> Self {
         Self { count, hash: Context::new(&SHA256) }
     }
 }
 
-impl Tally {
+impl Checksum {
     pub fn begin(&mut self, entry: Entry) {
         *self = Count { chain: self.sum(true), entry: Some(entry), file_bytes: 0, bytes: self.count.bytes }.into();
     }
@@ -49,7 +49,7 @@ impl Tally {
     }
 
     /// Whether both have had the same entries and bytes, as far as a [`Count`] can tell.
-    pub fn is_level_with(&self, other: &Count) -> bool {
+    pub fn matches(&self, other: &Count) -> bool {
         let place = |count: &Count| (count.bytes, count.file_bytes, count.entry.as_ref().map(|it| it.path.clone()));
         self.count.chain == other.chain && place(&self.count) == place(other)
     }

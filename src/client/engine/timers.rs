@@ -14,7 +14,7 @@ const MIN_INTERVAL: Duration = Duration::from_millis(100);
 /// A timer that is later than this shows that the process was paused.
 const PAUSE: Duration = Duration::from_millis(250);
 
-pub struct Pulse {
+pub struct Timers {
     interval: Duration,
     last_sent: Instant,
     /// The time since which the client has been reading and has received nothing. Time spent not reading does not count
@@ -23,7 +23,7 @@ pub struct Pulse {
     confirm_at: Option<Instant>,
 }
 
-impl Pulse {
+impl Timers {
     pub fn new(now: Instant, interval: Duration) -> Self {
         Self { interval: interval.max(MIN_INTERVAL), last_sent: now, silent_since: Some(now), confirm_at: None }
     }
@@ -42,7 +42,7 @@ impl Pulse {
         // A process that was paused has not listened, and its socket may be full of messages.
         let since = self.silent_since.filter(|_| now <= self.deadline() + PAUSE);
         self.silent_since = listening.then(|| since.unwrap_or(now));
-        (now >= self.silent_since? + self.patience()).then(|| self.patience())
+        (now >= self.silent_since? + self.timeout()).then(|| self.timeout())
     }
 
     /// Returns true once for each interval in which nothing was sent.
@@ -60,11 +60,11 @@ impl Pulse {
     }
 
     pub fn deadline(&self) -> Instant {
-        let give_up = self.silent_since.map(|since| since + self.patience());
+        let give_up = self.silent_since.map(|since| since + self.timeout());
         give_up.into_iter().chain(self.confirm_at).fold(self.last_sent + self.interval, Instant::min)
     }
 
-    fn patience(&self) -> Duration {
+    fn timeout(&self) -> Duration {
         self.interval * MISSED_HEARTBEATS
     }
 }

@@ -6,13 +6,13 @@ use super::{Interest, Notice, Notices};
 use crate::client::{Durable, RequestError};
 use crate::wire::native::{ClientFrame, DurableReport};
 
-pub enum Errand {
+pub enum AdminRequest {
     ListDurables,
     DeleteDurable(String),
     ForgetLastValues(Interest),
 }
 
-impl Errand {
+impl AdminRequest {
     pub(super) fn frame(&self, token: u32) -> ClientFrame<'_> {
         match self {
             Self::ListDurables => ClientFrame::ListDurables { token },
@@ -27,28 +27,28 @@ impl Errand {
 }
 
 #[derive(Default)]
-pub struct Errands {
-    waiting: BTreeMap<u32, Errand>,
+pub struct AdminRequests {
+    waiting: BTreeMap<u32, AdminRequest>,
     last_token: u32,
     /// The durables of the listing that is arriving. The broker finishes one listing before it starts the next.
     listed: Vec<Durable>,
 }
 
-impl Errands {
+impl AdminRequests {
     #[inline]
     pub fn is_awaited(&self) -> bool {
         !self.waiting.is_empty()
     }
 
     /// Registers a request, and returns its token and the frame to send.
-    pub fn add(&mut self, errand: Errand) -> (u32, ClientFrame<'_>) {
+    pub fn add(&mut self, request: AdminRequest) -> (u32, ClientFrame<'_>) {
         self.last_token = self.last_token.wrapping_add(1);
-        (self.last_token, self.waiting.entry(self.last_token).or_insert(errand).frame(self.last_token))
+        (self.last_token, self.waiting.entry(self.last_token).or_insert(request).frame(self.last_token))
     }
 
     /// Appends the frames of all pending requests, which were made while there was no connection.
     pub fn encode(&self, out: &mut Vec<u8>) {
-        self.waiting.iter().for_each(|(&token, errand)| errand.frame(token).encode(out));
+        self.waiting.iter().for_each(|(&token, request)| request.frame(token).encode(out));
     }
 
     pub fn list(&mut self, DurableReport { name, pattern, waiting, waiting_bytes, unsettled }: DurableReport<'_>) {

@@ -18,7 +18,7 @@ pub struct Settlement {
 }
 
 #[derive(Default)]
-pub struct Verdicts {
+pub struct Dispositions {
     unconfirmed: VecDeque<Settlement>,
     /// How many dispositions at the front have been encoded for this connection.
     encoded: usize,
@@ -26,7 +26,7 @@ pub struct Verdicts {
     confirmed: u64,
 }
 
-impl Verdicts {
+impl Dispositions {
     #[inline]
     pub fn push(&mut self, settlement: Settlement) {
         self.unconfirmed.push_back(settlement);
@@ -68,7 +68,7 @@ impl Verdicts {
         self.encoded = 0;
     }
 
-    /// Removes and returns the dispositions up to an earlier value of [`Verdicts::total`].
+    /// Removes and returns the dispositions up to an earlier value of [`Dispositions::total`].
     pub fn confirm(&mut self, total: u64) -> impl Iterator<Item = Settlement> {
         let count = total.saturating_sub(self.confirmed) as usize;
         (self.confirmed, self.encoded) = (self.confirmed + count as u64, self.encoded.saturating_sub(count));

@@ -8,10 +8,10 @@ use prost::Message;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
-use super::bookmark::Bookmark;
 use super::chunk::{Chunk, Transfer};
 use super::journal::Sending;
 use super::progress::{Reporter, Stage};
+use super::state_file::StateFile;
 use super::{TransferError, TransferId, WINDOW};
 use crate::client::{Client, ErrorCode, Receipt, StoreError, Stored};
 
@@ -19,7 +19,7 @@ const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// The application is told of a wait for room only after this long, since an online receiver makes room sooner.
 const NOTABLE_WAIT: Duration = Duration::from_secs(1);
-const CANCEL_PATIENCE: Duration = Duration::from_secs(5);
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The client, the subject and the TTL with which a sender's chunks are published.
 #[derive(Clone, Copy)]
@@ -43,19 +43,19 @@ impl Route<'_> {
     /// left to expire.
     pub async fn cancel(&self, id: TransferId, why: &str) {
         let tell = async { self.publish(id, &Chunk::cancelling(id, why)).await?.await };
-        _ = tokio::time::timeout(CANCEL_PATIENCE, tell).await;
+        _ = tokio::time::timeout(CANCEL_TIMEOUT, tell).await;
     }
 }
 
-pub struct Flight<'a> {
+pub struct Upload<'a> {
     pub route: Route<'a>,
     pub sending: Sending,
-    pub bookmark: Option<Bookmark>,
+    pub state_file: Option<StateFile>,
     pub reporter: Reporter,
     pub unanswered: VecDeque<(Chunk, Receipt)>,
 }
 
-impl Flight<'_> {
+impl Upload<'_> {
     /// Publishes the chunks that the broker does not yet have. Returns the transfer's description if the last chunk was
     /// among them.
     pub async fn store(&mut self, mut chunks: mpsc::Receiver<Chunk>) -> Result<Option<Transfer>, TransferError> {
@@ -67,8 +67,8 @@ impl Flight<'_> {
                 Some(answer) = async { Some((&mut oldest?.1).await) } => {
                     // After a refusal, the chunks in flight are finished first, since more would only be refused as
                     // well.
-                    if self.settle_oldest(answer).await? {
-                        self.settle_all().await?;
+                    if self.confirm_oldest(answer).await? {
+                        self.confirm_all().await?;
                     }
                 }
                 chunk = chunks.recv(), if has_room => match chunk {
@@ -82,9 +82,9 @@ impl Flight<'_> {
 
     async fn finish(&mut self, last: Chunk) -> Result<Option<Transfer>, TransferError> {
         let transfer = last.transfer().cloned();
-        self.settle_all().await?;
+        self.confirm_all().await?;
         self.publish(last).await?;
-        self.settle_all().await.map(|()| transfer)
+        self.confirm_all().await.map(|()| transfer)
     }
 
     async fn publish(&mut self, chunk: Chunk) -> Result<(), TransferError> {
@@ -95,17 +95,17 @@ impl Flight<'_> {
         Ok(())
     }
 
-    async fn settle_all(&mut self) -> Result<(), TransferError> {
+    async fn confirm_all(&mut self) -> Result<(), TransferError> {
         while let Some((_, receipt)) = self.unanswered.front_mut() {
             let answer = receipt.await;
-            self.settle_oldest(answer).await?;
+            self.confirm_oldest(answer).await?;
         }
         Ok(())
     }
 
     /// Waits until the oldest chunk is stored, and sends it again while the broker has no room. Returns whether it had
     /// to be sent again.
-    async fn settle_oldest(&mut self, mut answer: Result<Stored, StoreError>) -> Result<bool, TransferError> {
+    async fn confirm_oldest(&mut self, mut answer: Result<Stored, StoreError>) -> Result<bool, TransferError> {
         let Some((chunk, _)) = self.unanswered.pop_front() else { return Ok(false) };
         let (was_refused, since, mut pause, mut has_told) = (answer.is_err(), Instant::now(), Duration::ZERO, false);
         while let Err(error) = answer {
@@ -121,7 +121,7 @@ impl Flight<'_> {
                 return Err(TransferError::NoRoom(refused));
             }
             if since.elapsed() > NOTABLE_WAIT && !std::mem::replace(&mut has_told, true) {
-                self.reporter.tell(Stage::Waiting(&refused));
+                self.reporter.report(Stage::Waiting(&refused));
             }
             if !pause.is_zero() {
                 sleep(pause).await;
@@ -132,7 +132,7 @@ impl Flight<'_> {
         self.sending.stored += 1;
         self.sending.bytes += u64::from(chunk.length);
         // A failure to save the progress does no harm, except that a later run repeats more chunks.
-        _ = self.bookmark.as_mut().map(|bookmark| bookmark.save(&self.sending));
+        _ = self.state_file.as_mut().map(|state_file| state_file.save(&self.sending));
         self.reporter.moved(self.sending.bytes);
         Ok(was_refused)
     }

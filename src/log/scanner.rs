@@ -17,8 +17,8 @@ const DEPTH: u64 = 3;
 type Chunk = Result<Blocks, DiskError>;
 
 /// A reader of ranges of the log. Bytes that are missing from the files read as zeros.
-pub struct Window<'scope, 'env> {
-    files: Files<'env>,
+pub struct Scanner<'scope, 'env> {
+    files: SegmentFiles<'env>,
     scope: &'scope Scope<'scope, 'env>,
     /// The chunk that is being read from, with its number.
     current: Option<(u64, Blocks)>,
@@ -29,14 +29,14 @@ pub struct Window<'scope, 'env> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Files<'a> {
+pub struct SegmentFiles<'a> {
     pub disk: &'a dyn Disk,
     pub segments: &'a Segments,
     /// The length of each segment file that exists, by its number.
     pub lengths: &'a BTreeMap<u64, u64>,
 }
 
-impl Files<'_> {
+impl SegmentFiles<'_> {
     fn chunk_size(&self) -> u64 {
         CHUNK.min(self.segments.size)
     }
@@ -56,8 +56,8 @@ impl Files<'_> {
     }
 }
 
-impl<'scope, 'env> Window<'scope, 'env> {
-    pub fn new(files: Files<'env>, scope: &'scope Scope<'scope, 'env>) -> Self {
+impl<'scope, 'env> Scanner<'scope, 'env> {
+    pub fn new(files: SegmentFiles<'env>, scope: &'scope Scope<'scope, 'env>) -> Self {
         Self { files, scope, current: None, coming: BTreeMap::new(), spare: Blocks::default(), joined: vec![] }
     }
 

@@ -5,27 +5,27 @@ use std::mem;
 use bytes::Bytes;
 
 use super::TransferId;
+use super::checksum::Checksum;
 use super::chunk::{Chunk, Entry, PIECE_OVERHEAD, Piece, Transfer};
-use super::tally::Tally;
 
-pub struct Cutter {
+pub struct Chunker {
     id: TransferId,
     transfer: Transfer,
     chunk_size: usize,
-    tally: Tally,
+    checksum: Checksum,
     chunk: Chunk,
     /// How much of the chunk size is used by the present chunk's content and entries.
     filled: usize,
 }
 
-impl Cutter {
+impl Chunker {
     pub fn new(id: TransferId, transfer: Transfer, chunk_size: usize) -> Self {
         let mut chunk = Chunk::new(id, 0);
         chunk.header.get_or_insert_default().transfer = Some(transfer.clone());
-        Self { id, transfer, chunk_size, tally: Tally::default(), chunk, filled: 0 }
+        Self { id, transfer, chunk_size, checksum: Checksum::default(), chunk, filled: 0 }
     }
 
-    /// How many bytes [`Cutter::add`] may be given, which is at least 1.
+    /// How many bytes [`Chunker::add`] may be given, which is at least 1.
     pub fn room(&self) -> usize {
         self.chunk_size.saturating_sub(self.filled).max(1)
     }
@@ -35,14 +35,14 @@ impl Cutter {
         let size = PIECE_OVERHEAD + entry.path.len();
         let full = (self.filled > 0 && size >= self.room()).then(|| self.take());
         self.filled += size;
-        self.tally.begin(entry.clone());
+        self.checksum.begin(entry.clone());
         self.chunk.data.push(Piece { entry: Some(entry), content: Bytes::new() });
         full
     }
 
     /// Adds content, which must fill the room or end a file. Returns the chunk if it is full.
     pub fn add(&mut self, content: Bytes) -> Option<Chunk> {
-        self.tally.add(&content);
+        self.checksum.add(&content);
         self.filled += content.len();
         self.chunk.length += content.len() as u32;
         match self.chunk.data.last_mut() {
@@ -54,7 +54,7 @@ impl Cutter {
     }
 
     pub fn finish(mut self) -> Chunk {
-        let (size, sha256) = (Some(self.tally.count.bytes), self.tally.sum(self.transfer.is_folder));
+        let (size, sha256) = (Some(self.checksum.count.bytes), self.checksum.sum(self.transfer.is_folder));
         self.chunk.header.get_or_insert_default().transfer = Some(Transfer { size, sha256, ..self.transfer });
         Chunk { end: true, ..self.chunk }
     }

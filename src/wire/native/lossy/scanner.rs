@@ -14,14 +14,14 @@ pub enum Piece<'a> {
     Rest(&'a [u8]),
 }
 
-pub struct Cutter {
+pub struct FrameScanner {
     /// The start of a frame whose first [`FRONT_BYTES`] have not all arrived.
     partial: Vec<u8>,
     /// How many bytes are to come before the next frame.
     rest: usize,
 }
 
-impl Cutter {
+impl FrameScanner {
     pub fn new(preface_len: usize) -> Self {
         Self { partial: Vec::new(), rest: preface_len }
     }

@@ -14,13 +14,13 @@ use prost::Message;
 
 const SLOT: usize = 4096;
 
-pub struct Bookmark {
+pub struct StateFile {
     path: PathBuf,
     file: File,
     serial: u64,
 }
 
-impl Bookmark {
+impl StateFile {
     /// Opens or creates the file, locks it, and returns it with its contents. Returns `None` if another process has the
     /// lock.
     pub fn take<T: Message + Default>(path: &Path) -> io::Result<Option<(Self, Option<T>)>> {

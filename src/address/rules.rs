@@ -26,6 +26,7 @@ pub(super) enum Rule {
     WildcardWord,
     #[error("has words after \">\"; make it the last word, or use \"*\"")]
     InnerTail,
+    #[cfg(feature = "client")]
     #[error("ends with \">\", which is a wildcard there; name one subject")]
     Tail,
     #[error("holds {0:?}; a word may not hold * % , space, tab, CR, LF or NUL")]

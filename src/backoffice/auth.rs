@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 use tracing::{info, warn};
 
 use super::Office;
-use super::cookie::Cookie;
+use super::cookie::SessionCookie;
 use super::error::ApiError;
 use super::listener::Peer;
 use super::sessions::{Holder, Sessions};
@@ -42,7 +42,7 @@ impl FromRequestParts<Office> for Caller {
     async fn from_request_parts(parts: &mut Parts, office: &Office) -> Result<Self, ApiError> {
         let from = Peer::of(&parts.extensions).address;
         // The session comes first, since a browser cannot be made to forget a Basic login.
-        if let Some(holder) = Cookie::of(parts).key.and_then(|key| office.sessions().find(Instant::now(), key))
+        if let Some(holder) = SessionCookie::of(parts).key.and_then(|key| office.sessions().find(Instant::now(), key))
             && let Some(user) = office.look(move |broker| signed_in(broker, &holder)).await?
         {
             return Ok(Self { user, from });

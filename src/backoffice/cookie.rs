@@ -6,6 +6,7 @@ use axum::extract::FromRequestParts;
 use axum::http::HeaderName;
 use axum::http::header::{COOKIE, ORIGIN, SET_COOKIE};
 use axum::http::request::Parts;
+use cookie::{Cookie, SameSite};
 
 use super::error::ApiError;
 use super::guard::host_of;
@@ -16,7 +17,7 @@ use super::sessions::Key;
 /// a secret where only its own origin can read it, and a session that was opened with this header needs it each time.
 const SECRET: &str = "x-session-secret";
 
-pub struct Cookie {
+pub struct SessionCookie {
     name: String,
     is_secure: bool,
     /// Of the token that the request has.
@@ -25,28 +26,34 @@ pub struct Cookie {
     pub secret: Vec<u8>,
 }
 
-impl Cookie {
+impl SessionCookie {
     pub fn of(parts: &Parts) -> Self {
         let is_tls = Peer::of(&parts.extensions).is_tls;
         // A browser shares cookies between a host's ports. It is the port in Host that tells two tunnels apart.
         let port = host_of(&parts.headers).and_then(|host| host.port_u16()).unwrap_or(if is_tls { 443 } else { 80 });
         // The prefix keeps plain HTTP and other hosts of the domain from setting it.
         let name = format!("{}corecast-{port}", if is_tls { "__Host-" } else { "" });
-        let mut pairs = parts.headers.get_all(COOKIE).iter().flat_map(|all| all.as_bytes().split(|&it| it == b';'));
-        let token = pairs.find_map(|pair| pair.trim_ascii().strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+        // The bytes of another program's cookie need not be UTF-8, and must not hide this one.
+        let headers = parts.headers.get_all(COOKIE).iter().map(|header| String::from_utf8_lossy(header.as_bytes()));
+        let sent = headers.flat_map(Cookie::split_parse).flatten().find(|cookie| cookie.name() == name);
         // A proxy in front may have taken TLS off.
         let is_secure = is_tls || parts.headers.get(ORIGIN).is_some_and(|it| it.as_bytes().starts_with(b"https://"));
         let secret = parts.headers.get(SECRET).map_or_else(Vec::new, |secret| secret.as_bytes().into());
-        Self { key: token.map(|token| Key::of(token, &secret)), secret, name, is_secure }
+        Self { key: sent.map(|cookie| Key::of(cookie.value().as_bytes(), &secret)), secret, name, is_secure }
     }
 
     pub fn set(&self, token: &str, age: Duration) -> [(HeaderName, String); 1] {
-        let (name, age, secure) = (&self.name, age.as_secs(), if self.is_secure { "; Secure" } else { "" });
-        [(SET_COOKIE, format!("{name}={token}; Path=/; Max-Age={age}; HttpOnly; SameSite=Strict{secure}"))]
+        let cookie = Cookie::build((&self.name, token))
+            .path("/")
+            .max_age(age.try_into().expect("a session lasts for hours"))
+            .http_only(true)
+            .same_site(SameSite::Strict)
+            .secure(self.is_secure);
+        [(SET_COOKIE, cookie.to_string())]
     }
 }
 
-impl<S: Sync> FromRequestParts<S> for Cookie {
+impl<S: Sync> FromRequestParts<S> for SessionCookie {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, ApiError> {

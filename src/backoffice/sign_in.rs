@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use super::auth::Caller;
-use super::cookie::Cookie;
+use super::cookie::SessionCookie;
 use super::error::ApiError;
 use super::guard::is_from_console;
 use super::listener::Peer;
@@ -62,7 +62,7 @@ async fn show(
 
 async fn sign_in(
     State(office): State<Office>,
-    cookie: Cookie,
+    cookie: SessionCookie,
     request: Request,
 ) -> Result<impl IntoResponse, ApiError> {
     let from = Peer::of(request.extensions()).address;
@@ -82,7 +82,7 @@ async fn sign_in(
     Ok((header, Json(view)))
 }
 
-async fn sign_out(State(office): State<Office>, cookie: Cookie, request: Request) -> impl IntoResponse {
+async fn sign_out(State(office): State<Office>, cookie: SessionCookie, request: Request) -> impl IntoResponse {
     if let Some(holder) = cookie.key.and_then(|key| office.sessions().close(key)) {
         info!(by = ?holder.name, from = %Peer::of(request.extensions()).address, "signed out");
     }

@@ -18,6 +18,13 @@ fn set_cookie(answer: &Answer) -> &str {
     answer.head.lines().find_map(|line| line.strip_prefix("set-cookie: ")).expect("a cookie is set")
 }
 
+/// The attributes that follow a cookie's name and value, sorted.
+fn attributes(cookie: &str) -> Vec<&str> {
+    let mut attributes = Vec::from_iter(cookie.split("; ").skip(1));
+    attributes.sort();
+    attributes
+}
+
 /// A browser that has kept the answer's cookie, among others.
 fn browser(api: &Api, answer: &Answer) -> Api {
     api.with("Cookie", &format!("a=é; {}; b=2", set_cookie(answer).split(';').next().unwrap()))
@@ -43,7 +50,8 @@ fn a_cookie_lets_in_until_sign_out_and_both_are_logged() {
         let answer = sign_in(&nobody, ADMIN.0, ADMIN.1);
         let (cookie, own) = (set_cookie(&answer).to_owned(), browser(&nobody, &answer));
         let port = broker.http.rsplit_once(':').unwrap().1;
-        assert!(cookie.starts_with(&format!("corecast-{port}=")) && cookie.ends_with("; HttpOnly; SameSite=Strict"));
+        assert!(cookie.starts_with(&format!("corecast-{port}=")));
+        assert_eq!(attributes(&cookie), ["HttpOnly", "Max-Age=43200", "Path=/", "SameSite=Strict"]);
         let expected = json!({ "name": "admin", "role": "administrator", "guest": false });
         assert_eq!((&answer.body, &own.get(PATH).ok()), (&expected, &expected));
         own.add_user(json!({ "name": "a", "password": "p" }));
@@ -54,7 +62,7 @@ fn a_cookie_lets_in_until_sign_out_and_both_are_logged() {
         let renewed = browser(&nobody, &sign_in(&own, ADMIN.0, ADMIN.1));
         own.get(PATH).refused(401, "needs a user");
         let answer = renewed.call("DELETE", PATH, "");
-        assert!(answer.status == 204 && set_cookie(&answer).contains("Max-Age=0;"));
+        assert!(answer.status == 204 && attributes(set_cookie(&answer)).contains(&"Max-Age=0"));
         renewed.get("/api/users").refused(401, "needs a user");
         assert_eq!(other.get(PATH).ok(), expected);
 
@@ -129,10 +137,10 @@ fn over_tls_the_cookie_is_secure() {
     let body = json!({ "name": ADMIN.0, "password": ADMIN.1 }).to_string();
     let head = head_over_tls(api.head("POST", PATH, body.len()) + &body);
     let cookie = head.iter().find_map(|line| line.strip_prefix("set-cookie: ")).unwrap();
-    assert!(cookie.starts_with("__Host-corecast-") && cookie.ends_with("; Secure"), "{cookie}");
+    assert!(cookie.starts_with("__Host-corecast-") && attributes(cookie).contains(&"Secure"), "{cookie}");
     let own = api.with("Cookie", cookie.split(';').next().unwrap());
     assert_eq!(head_over_tls(own.head("GET", PATH, 0))[0], "HTTP/1.1 200 OK");
 
     let proxied = api.with("Origin", &format!("https://{}", secured.broker.http));
-    assert!(set_cookie(&sign_in(&proxied, ADMIN.0, ADMIN.1)).ends_with("; Secure"));
+    assert!(attributes(set_cookie(&sign_in(&proxied, ADMIN.0, ADMIN.1))).contains(&"Secure"));
 }

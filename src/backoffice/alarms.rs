@@ -2,6 +2,7 @@
 
 use bytesize::ByteSize;
 use serde::Serialize;
+use utoipa::ToSchema;
 
 use super::connections::Row;
 use super::sample::Sample;
@@ -14,18 +15,41 @@ const SLOW_SECONDS: f64 = 2.0;
 const UNATTENDED_SECONDS: f64 = 60.0;
 const LOW_DISK_BYTES: u64 = 1 << 30;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
+#[schema(as = AlarmLevel)]
 enum Level {
     Critical,
     Warning,
     Notice,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = AlarmKind)]
+enum Kind {
+    DiskFull,
+    Connections,
+    Refusing,
+    BacklogMissing,
+    JobsUnacknowledgeable,
+    Memory,
+    SlowReceivers,
+    Dropping,
+    Overflowing,
+    DiskLow,
+    DiskBehind,
+    ShardBusy,
+    BacklogUnattended,
+    JobsNotAskedFor,
+    NoAdministrator,
+}
+
+/// A problem that an operator should look at, with what to do about it.
+#[derive(Debug, Serialize, ToSchema)]
 pub struct Alarm {
     level: Level,
-    kind: &'static str,
+    kind: Kind,
     text: String,
     remedy: &'static str,
 }
@@ -49,54 +73,59 @@ impl Evidence<'_> {
         let all = [
             (
                 Critical,
-                "disk_full",
+                Kind::DiskFull,
                 self.disk_full(),
                 "Consume, purge or delete the largest backlogs, or free some space.",
             ),
             (
                 Critical,
-                "connections",
+                Kind::Connections,
                 self.connections(),
                 "Close connections that have leaked, or raise limits.connections and the limit on open files.",
             ),
             (
                 Critical,
-                "refusing",
+                Kind::Refusing,
                 self.refusing(),
                 "Consume from the backlog or purge it, or raise its policy's limit.",
             ),
             (
                 Critical,
-                "backlog_missing",
+                Kind::BacklogMissing,
                 self.missing(),
                 "Consume from it, delete it if nobody needs it, or give it more room in its policy or on the disk.",
             ),
             (
                 Warning,
-                "jobs_unacknowledgeable",
+                Kind::JobsUnacknowledgeable,
                 self.passed_over(PassedOver::CannotAcknowledge),
                 PassedOver::CannotAcknowledge.remedy(),
             ),
-            (Warning, "memory", self.memory(), "Close the slowest receivers, or raise limits.memory."),
-            (Warning, "slow_receivers", self.slow_receivers(), "Look at that client and its network, or close it."),
+            (Warning, Kind::Memory, self.memory(), "Close the slowest receivers, or raise limits.memory."),
+            (Warning, Kind::SlowReceivers, self.slow_receivers(), "Look at that client and its network, or close it."),
             (
                 Warning,
-                "dropping",
+                Kind::Dropping,
                 self.dropping(),
                 "Find the receivers that miss the most. They need to read faster, or a durable subscription.",
             ),
-            (Warning, "overflowing", self.overflowing(), "Consume from the backlog, or raise its limit."),
-            (Warning, "disk_low", self.disk_low(), "Consume or purge the largest backlogs, or free some space."),
-            (Warning, "disk_behind", self.disk_behind(), "Look for other load on the disk, or use a faster one."),
+            (Warning, Kind::Overflowing, self.overflowing(), "Consume from the backlog, or raise its limit."),
+            (Warning, Kind::DiskLow, self.disk_low(), "Consume or purge the largest backlogs, or free some space."),
+            (Warning, Kind::DiskBehind, self.disk_behind(), "Look for other load on the disk, or use a faster one."),
             (
                 Warning,
-                "shard_busy",
+                Kind::ShardBusy,
                 self.shard_busy(),
                 "Find its busiest family, and spread that or slow its publisher.",
             ),
-            (Warning, "backlog_unattended", self.unattended(), "Start its consumer, or delete it if nobody needs it."),
-            (Notice, "jobs_not_asked_for", self.passed_over(PassedOver::NotAsked), PassedOver::NotAsked.remedy()),
-            (Notice, "no_administrator", self.guest(), "Add an administrator."),
+            (
+                Warning,
+                Kind::BacklogUnattended,
+                self.unattended(),
+                "Start its consumer, or delete it if nobody needs it.",
+            ),
+            (Notice, Kind::JobsNotAskedFor, self.passed_over(PassedOver::NotAsked), PassedOver::NotAsked.remedy()),
+            (Notice, Kind::NoAdministrator, self.guest(), "Add an administrator."),
         ];
         all.into_iter()
             .filter_map(|(level, kind, text, remedy)| Some(Alarm { level, kind, text: text?, remedy }))

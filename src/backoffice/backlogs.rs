@@ -2,13 +2,14 @@
 
 use std::cmp::Reverse;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::get;
-use axum::{Json, Router};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::Office;
 use super::auth::{Administrator, Monitor};
@@ -20,13 +21,14 @@ use crate::broker::{BacklogId, BacklogRow, Request, Title};
 use crate::shard::Stopped;
 use crate::store::DurableId;
 
-pub fn routes() -> Router<Office> {
-    Router::new().route("/api/backlogs", get(list)).route("/api/backlogs/{id}", get(show).delete(delete))
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default().routes(routes!(list)).routes(routes!(show, delete))
 }
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[schema(default = "waiting")]
 pub enum Sort {
     #[default]
     Waiting,
@@ -37,9 +39,10 @@ pub enum Sort {
     Consumers,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[schema(as = BacklogKind)]
 pub enum Kind {
     /// The queue of a subject
     Queue,
@@ -49,12 +52,61 @@ pub enum Kind {
     Amqp,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
 #[serde(default)]
+#[into_params(parameter_in = Query)]
 struct Query {
+    #[param(inline)]
     sort: Sort,
+    /// Keeps only the backlogs of this kind.
+    #[param(inline)]
     kind: Option<Kind>,
+    /// Keeps only the backlogs that have exactly this name.
     name: Option<String>,
+}
+
+/// A subject's queue, a durable subscription or an AMQP queue. A subject's queue exists only while it has messages.
+#[derive(Serialize, ToSchema)]
+#[schema(as = Backlog)]
+pub struct BacklogView {
+    id: String,
+    kind: Kind,
+    name: String,
+    /// The user who owns a durable subscription.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    user: Option<String>,
+    /// The pattern of a durable subscription.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pattern: Option<String>,
+    /// The virtual host of an AMQP queue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    virtual_host: Option<String>,
+    /// Whether an AMQP queue outlasts a restart.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    durable: Option<bool>,
+    waiting: u64,
+    waiting_bytes: u64,
+    unacknowledged: usize,
+    /// The dead letters, and the messages from the bridge, that are on their way to another backlog.
+    leaving: usize,
+    consumers: usize,
+    /// The transient messages that it had no room for, and that no subscriber has been told of.
+    missed: u64,
+    /// The age of the oldest waiting message, or null if none waits.
+    #[schema(required)]
+    oldest_seconds: Option<f64>,
+    /// Whether that message is from before the broker started, and so at least that old.
+    oldest_is_before_start: bool,
+    in_rate: f64,
+    out_rate: f64,
+    #[schema(required)]
+    max_messages: Option<u64>,
+    #[schema(required)]
+    max_bytes: Option<u64>,
 }
 
 fn kind_of(title: &Title) -> Kind {
@@ -65,32 +117,40 @@ fn kind_of(title: &Title) -> Kind {
     }
 }
 
-pub fn view(office: &Office, row: &BacklogRow) -> Value {
+pub fn view(office: &Office, row: &BacklogRow) -> BacklogView {
     let oldest = row.oldest.map(|at| seconds_since(at.unwrap_or(office.started_at), office.now()));
-    let mut view = json!({
-        "id": match row.title.id() {
+    let mut view = BacklogView {
+        id: match row.title.id() {
             BacklogId::Subject(subject) => format!("s{}", hex(&subject)),
             BacklogId::Numbered(id) => format!("n{}", id.0),
         },
-        "kind": kind_of(&row.title),
-        "name": row.title.name(),
-        "waiting": row.waiting,
-        "waiting_bytes": row.waiting_bytes,
-        "unacknowledged": row.unacknowledged,
-        "leaving": row.leaving,
-        "consumers": row.consumers,
-        "missed": row.missed,
-        "oldest_seconds": oldest,
-        "oldest_is_before_start": row.oldest == Some(None),
-        "in_rate": rounded(row.in_rate),
-        "out_rate": rounded(row.out_rate),
-        "max_messages": row.max_messages,
-        "max_bytes": row.max_bytes,
-    });
+        kind: kind_of(&row.title),
+        name: row.title.name().into(),
+        user: None,
+        pattern: None,
+        virtual_host: None,
+        durable: None,
+        waiting: row.waiting,
+        waiting_bytes: row.waiting_bytes,
+        unacknowledged: row.unacknowledged,
+        leaving: row.leaving,
+        consumers: row.consumers,
+        missed: row.missed,
+        oldest_seconds: oldest,
+        oldest_is_before_start: row.oldest == Some(None),
+        in_rate: rounded(row.in_rate),
+        out_rate: rounded(row.out_rate),
+        max_messages: row.max_messages,
+        max_bytes: row.max_bytes,
+    };
     match &row.title {
         Title::Subject(_) => {}
-        Title::Durable(it) => (view["user"], view["pattern"]) = (json!(it.name.user), json!(it.pattern.as_str())),
-        Title::Amqp(it) => (view["virtual_host"], view["durable"]) = (json!(it.resource.host), json!(it.is_durable)),
+        Title::Durable(it) => {
+            (view.user, view.pattern) = (Some(it.name.user.to_string()), Some(it.pattern.as_str().into()))
+        }
+        Title::Amqp(it) => {
+            (view.virtual_host, view.durable) = (Some(it.resource.host.to_string()), Some(it.is_durable))
+        }
     }
     view
 }
@@ -130,12 +190,19 @@ async fn gather(
     Ok(rows)
 }
 
+/// List the subjects' queues, durable subscriptions and AMQP queues.
+#[utoipa::path(
+    get, path = "/api/backlogs", operation_id = "listBacklogs", tag = "backlogs",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    params(Page, Query),
+    responses((status = 200, description = "One page of the list.", body = inline(Listing<BacklogView>))),
+)]
 async fn list(
     by: Monitor,
     State(office): State<Office>,
     page: Page,
     Params(query): Params<Query>,
-) -> Result<Json<Listing<Value>>, ApiError> {
+) -> Result<Json<Listing<BacklogView>>, ApiError> {
     let is_wanted = |title: &Title| {
         let others = match title {
             Title::Subject(_) => ["", ""],
@@ -168,14 +235,27 @@ pub async fn find(office: &Office, id: &str) -> Result<BacklogRow, ApiError> {
     whole.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, gone))
 }
 
+/// Show a backlog.
+#[utoipa::path(
+    get, path = "/api/backlogs/{id}", operation_id = "getBacklog", tag = "backlogs",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    params(("id" = String, Path, description = "The ID that the list gives.")),
+    responses((status = 200, description = "The backlog.", body = BacklogView)),
+)]
 async fn show(
     _: Monitor,
     State(office): State<Office>,
     Segments(id): Segments<String>,
-) -> Result<Json<Value>, ApiError> {
+) -> Result<Json<BacklogView>, ApiError> {
     Ok(Json(view(&office, &find(&office, &id).await?)))
 }
 
+/// Delete a backlog and its messages.
+#[utoipa::path(
+    delete, path = "/api/backlogs/{id}", operation_id = "deleteBacklog", tag = "backlogs",
+    params(("id" = String, Path, description = "The ID that the list gives.")),
+    responses((status = 204, description = "The change is made.")),
+)]
 async fn delete(
     by: Administrator,
     State(office): State<Office>,

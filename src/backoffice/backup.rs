@@ -12,6 +12,8 @@ use futures_lite::stream;
 use tar::{EntryType, Header};
 use tokio::sync::{OwnedMutexGuard, mpsc};
 use tracing::warn;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::auth::Administrator;
 use super::error::ApiError;
@@ -25,7 +27,19 @@ use crate::shard::Stopped;
 const PART: u64 = 1024 * 1024;
 const TAR_BLOCK: usize = 512;
 
-pub async fn download(by: Administrator, State(office): State<Office>) -> Result<Response, ApiError> {
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default().routes(routes!(download))
+}
+
+/// Download a consistent copy of the data directory.
+#[utoipa::path(
+    get, path = "/api/backup", operation_id = "backUp", tag = "definitions",
+    responses((
+        status = 200, description = "A tar archive. If the copy fails, the response breaks off.",
+        content_type = "application/x-tar", body = String,
+    )),
+)]
+async fn download(by: Administrator, State(office): State<Office>) -> Result<Response, ApiError> {
     let busy = |_| ApiError::new(StatusCode::CONFLICT, "another backup is being taken; try again once it has ended");
     let (turn, (parts, mut body)) = (office.backup.clone().try_lock_owned().map_err(busy)?, mpsc::channel(2));
     // Only a task of its own is sure to let the logs go again.

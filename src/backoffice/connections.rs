@@ -1,13 +1,16 @@
 //! `/api/connections` and `/api/closed-connections`
 
 use std::cmp::Reverse;
+use std::net::SocketAddr;
+use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::get;
-use axum::{Json, Router};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::Office;
 use super::auth::{Administrator, Monitor};
@@ -17,20 +20,19 @@ use super::survey::{rounded, seconds_since};
 use crate::address::quote;
 use crate::broker::{ConnectionState, ShardId};
 use crate::message::ConnectionId;
-use crate::session::{ConnectionRow, Departure};
+use crate::session::{ConnectionRow, Departure, Protocol};
 use crate::shard::Stopped;
 use crate::time::Time;
+use crate::transport::Carrier;
 
-pub fn routes() -> Router<Office> {
-    Router::new()
-        .route("/api/connections", get(list))
-        .route("/api/connections/{id}", get(show).delete(kick))
-        .route("/api/closed-connections", get(list_closed))
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default().routes(routes!(list)).routes(routes!(show, kick)).routes(routes!(list_closed))
 }
 
-#[derive(Clone, Copy, Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
+#[schema(default = "slowest")]
 pub enum Sort {
     #[default]
     Slowest,
@@ -42,44 +44,145 @@ pub enum Sort {
     Subscriptions,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
 #[serde(default)]
+#[into_params(parameter_in = Query)]
 struct Query {
+    #[param(inline)]
     sort: Sort,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct ClosedQuery {
+    /// Keeps only the connections that this side closed.
+    #[param(inline)]
     by: Option<Closer>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Deserialize, serde::Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 enum Closer {
     Broker,
     Client,
 }
 
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[schema(as = Protocol)]
+enum ProtocolName {
+    Native,
+    Nats,
+    Amqp,
+}
+
+impl From<Protocol> for ProtocolName {
+    fn from(protocol: Protocol) -> Self {
+        match protocol {
+            Protocol::Native => Self::Native,
+            Protocol::Nats => Self::Nats,
+            Protocol::Amqp => Self::Amqp,
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+#[schema(as = Transport)]
+enum TransportName {
+    Tcp,
+    Tls,
+    Ws,
+    Wss,
+    Udp,
+}
+
+impl From<Carrier> for TransportName {
+    fn from(carrier: Carrier) -> Self {
+        match carrier {
+            Carrier::Tcp => Self::Tcp,
+            Carrier::Tls => Self::Tls,
+            Carrier::Ws => Self::Ws,
+            Carrier::Wss => Self::Wss,
+            Carrier::Udp => Self::Udp,
+        }
+    }
+}
+
+/// An open connection.
+#[derive(Serialize, ToSchema)]
+#[schema(as = Connection)]
+pub struct ConnectionView {
+    id: String,
+    /// The name that the client gave itself, if any.
+    #[schema(required)]
+    name: Option<Arc<str>>,
+    user: Arc<str>,
+    #[schema(value_type = String)]
+    address: SocketAddr,
+    protocol: ProtocolName,
+    transport: TransportName,
+    shard: usize,
+    connected_at: u64,
+    subscriptions: usize,
+    outbox_bytes: usize,
+    outbox_age_seconds: f64,
+    /// The messages that were shed, discarded or expired in its outbox.
+    missed: u64,
+    /// The messages in its outbox that later ones replaced, which is no loss.
+    replaced: u64,
+    unacknowledged: usize,
+    messages_in: u64,
+    messages_out: u64,
+    publish_rate: f64,
+    /// Whether the broker has stopped reading from it for now.
+    blocked: bool,
+}
+
+/// A connection that was closed lately.
+#[derive(Serialize, ToSchema)]
+struct ClosedConnection {
+    id: String,
+    /// The name that the client gave itself, if any.
+    #[schema(required)]
+    name: Option<Arc<str>>,
+    /// The user that it logged in as, or null if it never did.
+    #[schema(required)]
+    user: Option<Arc<str>>,
+    #[schema(value_type = String)]
+    address: SocketAddr,
+    protocol: ProtocolName,
+    closed_at: u64,
+    by: Closer,
+    reason: String,
+    text: String,
+    missed: u64,
+}
+
 pub type Row = (ShardId, ConnectionRow);
 
-pub fn view(office: &Office, (shard, row): &Row, now: Time) -> Value {
+pub fn view(office: &Office, (shard, row): &Row, now: Time) -> ConnectionView {
     let ConnectionRow { state, name, address, protocol, carrier, connected_at, is_blocked } = row;
-    json!({
-        "id": state.id.to_string(),
-        "name": name,
-        "user": state.user.name,
-        "address": address,
-        "protocol": protocol.to_string(),
-        "transport": carrier.name(),
-        "shard": shard.0,
-        "connected_at": office.timestamp(*connected_at),
-        "subscriptions": state.subscriptions,
-        "outbox_bytes": state.outbox_bytes,
-        "outbox_age_seconds": state.behind_since.map_or(0.0, |since| seconds_since(since, now)),
-        "missed": state.losses.missed(),
-        "replaced": state.losses.replaced,
-        "unacknowledged": state.unacknowledged,
-        "messages_in": state.messages_in,
-        "messages_out": state.messages_out,
-        "publish_rate": rounded(state.publish_rate),
-        "blocked": is_blocked,
-    })
+    ConnectionView {
+        id: state.id.to_string(),
+        name: name.clone(),
+        user: state.user.name.clone(),
+        address: *address,
+        protocol: (*protocol).into(),
+        transport: (*carrier).into(),
+        shard: shard.index(),
+        connected_at: office.timestamp(*connected_at),
+        subscriptions: state.subscriptions,
+        outbox_bytes: state.outbox_bytes,
+        outbox_age_seconds: state.behind_since.map_or(0.0, |since| seconds_since(since, now)),
+        missed: state.losses.missed(),
+        replaced: state.losses.replaced,
+        unacknowledged: state.unacknowledged,
+        messages_in: state.messages_in,
+        messages_out: state.messages_out,
+        publish_rate: rounded(state.publish_rate),
+        blocked: *is_blocked,
+    }
 }
 
 /// Those that have had something unsent for a second or more, the slowest first.
@@ -109,12 +212,19 @@ fn sort(rows: &mut [Row], by: Sort, now: Time) {
     rows.sort_by_cached_key(|(_, row)| (Reverse(size(&row.state)), name(row), row.state.id));
 }
 
+/// List the open connections.
+#[utoipa::path(
+    get, path = "/api/connections", operation_id = "listConnections", tag = "connections",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    params(Page, Query),
+    responses((status = 200, description = "One page of the list.", body = inline(Listing<ConnectionView>))),
+)]
 async fn list(
     _: Monitor,
     State(office): State<Office>,
     page: Page,
     Params(query): Params<Query>,
-) -> Result<Json<Listing<Value>>, ApiError> {
+) -> Result<Json<Listing<ConnectionView>>, ApiError> {
     let mut rows = Vec::new();
     let is_wanted = |ConnectionRow { state, name, address, protocol, .. }: &ConnectionRow| {
         page.search.is_empty()
@@ -144,14 +254,27 @@ async fn find(office: &Office, id: ConnectionId) -> Result<Row, ApiError> {
     office.controls.shards().zip(found).find_map(|(shard, row)| Some((shard, row?))).ok_or_else(gone)
 }
 
+/// Show a connection.
+#[utoipa::path(
+    get, path = "/api/connections/{id}", operation_id = "getConnection", tag = "connections",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    params(("id" = String, Path, description = "The ID that the list gives.")),
+    responses((status = 200, description = "The connection.", body = ConnectionView)),
+)]
 async fn show(
     _: Monitor,
     State(office): State<Office>,
     Segments(id): Segments<String>,
-) -> Result<Json<Value>, ApiError> {
+) -> Result<Json<ConnectionView>, ApiError> {
     Ok(Json(view(&office, &find(&office, read_id(&id)?).await?, office.now())))
 }
 
+/// Close a connection.
+#[utoipa::path(
+    delete, path = "/api/connections/{id}", operation_id = "closeConnection", tag = "connections",
+    params(("id" = String, Path, description = "The ID that the list gives.")),
+    responses((status = 204, description = "The change is made.")),
+)]
 async fn kick(
     by: Administrator,
     State(office): State<Office>,
@@ -167,12 +290,19 @@ async fn kick(
     office.change(by, change).await
 }
 
+/// List the connections that were closed lately, the newest first.
+#[utoipa::path(
+    get, path = "/api/closed-connections", operation_id = "listClosedConnections", tag = "connections",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    params(Page, ClosedQuery),
+    responses((status = 200, description = "One page of the list.", body = inline(Listing<ClosedConnection>))),
+)]
 async fn list_closed(
     _: Monitor,
     State(office): State<Office>,
     page: Page,
-    Params(query): Params<Query>,
-) -> Result<Json<Listing<Value>>, ApiError> {
+    Params(query): Params<ClosedQuery>,
+) -> Result<Json<Listing<ClosedConnection>>, ApiError> {
     let mut all = office.on_all(|sessions| sessions.departures()).await?.concat();
     all.sort_by_key(|it| Reverse((it.at, it.id)));
     let closer = |it: &Departure| if it.reason.is_some() { Closer::Broker } else { Closer::Client };
@@ -182,18 +312,16 @@ async fn list_closed(
         query.by.is_none_or(|by| by == closer(it))
             && page.matches(&[it.name.as_deref().unwrap_or_default(), &it.user, &it.text, &rest])
     });
-    Ok(Json(page.of(wanted).map(|it| {
-        json!({
-            "id": it.id.to_string(),
-            "name": it.name,
-            "user": Some(&it.user).filter(|user| !user.is_empty()),
-            "address": it.address,
-            "protocol": it.protocol.to_string(),
-            "closed_at": office.timestamp(it.at),
-            "by": closer(it),
-            "reason": reason(it),
-            "text": it.text,
-            "missed": it.missed,
-        })
+    Ok(Json(page.of(wanted).map(|it| ClosedConnection {
+        id: it.id.to_string(),
+        name: it.name.clone(),
+        user: Some(it.user.clone()).filter(|user| !user.is_empty()),
+        address: it.address,
+        protocol: it.protocol.into(),
+        closed_at: office.timestamp(it.at),
+        by: closer(it),
+        reason: reason(it),
+        text: it.text.clone(),
+        missed: it.missed,
     })))
 }

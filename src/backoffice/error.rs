@@ -6,7 +6,8 @@ use axum::Json;
 use axum::http::header::WWW_AUTHENTICATE;
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use serde_json::json;
+use serde::Serialize;
+use utoipa::ToSchema;
 
 use crate::access::LoginError;
 use crate::broker::CatalogError;
@@ -19,6 +20,14 @@ use crate::store::Refusal;
 pub struct ApiError {
     status: StatusCode,
     reason: String,
+}
+
+/// The body of every refusal.
+#[derive(Serialize, ToSchema)]
+#[schema(as = Error)]
+pub struct ErrorBody {
+    /// The cause, and after a semicolon the remedy.
+    error: String,
 }
 
 impl ApiError {
@@ -70,7 +79,7 @@ impl From<CatalogError> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        let mut response = (self.status, Json(json!({ "error": self.reason }))).into_response();
+        let mut response = (self.status, Json(ErrorBody { error: self.reason })).into_response();
         if self.status == StatusCode::UNAUTHORIZED {
             let challenge = HeaderValue::from_static(r#"Basic realm="corecast", charset="UTF-8""#);
             response.headers_mut().insert(WWW_AUTHENTICATE, challenge);

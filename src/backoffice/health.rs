@@ -5,11 +5,15 @@ use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::get;
-use axum::{Json, Router};
-use serde_json::json;
+use axum::{Extension, Json};
+use futures_lite::FutureExt;
+use futures_lite::future::Boxed;
+use serde::Serialize;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::Office;
 use super::error::ApiError;
@@ -18,13 +22,37 @@ use crate::shard::Stopped;
 pub const PATH: &str = "/healthz";
 const PATIENCE: Duration = Duration::from_secs(3);
 
-pub fn routes() -> Router<Office> {
-    let probe = Arc::new(Probe(Mutex::default()));
-    let check = async move |State(Office { controls, .. }): State<Office>| {
-        let ask = || Vec::from_iter(controls.shards().map(|shard| controls.visit(shard, |_| ())));
-        probe.check(PATIENCE, ask).await.map(|()| Json(json!({ "status": "ok" })))
-    };
-    Router::new().route(PATH, get(check))
+#[derive(Serialize, ToSchema)]
+struct Health {
+    #[schema(inline)]
+    status: Status,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum Status {
+    Ok,
+}
+
+/// The answer that a shard still owes to a health check.
+type Ping = Boxed<Result<(), Stopped>>;
+
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default().routes(routes!(check)).layer(Extension(Arc::new(Probe::<Ping>(Mutex::default()))))
+}
+
+/// Check that every shard answers within 3 s. The status is 503 if one does not.
+#[utoipa::path(
+    get, path = "/healthz", operation_id = "getHealth", tag = "overview",
+    security(),
+    responses((status = 200, description = "Every shard has answered.", body = Health)),
+)]
+async fn check(
+    State(Office { controls, .. }): State<Office>,
+    Extension(probe): Extension<Arc<Probe<Ping>>>,
+) -> Result<Json<Health>, ApiError> {
+    let ask = || Vec::from_iter(controls.shards().map(|shard| controls.visit(shard, |_| ()).boxed()));
+    probe.check(PATIENCE, ask).await.map(|()| Json(Health { status: Status::Ok }))
 }
 
 /// Holds the questions that are still open. No others are asked meanwhile, or they would pile up at a stuck shard.
@@ -57,15 +85,11 @@ mod tests {
     use std::future::ready;
 
     use axum::response::IntoResponse;
-    use futures_lite::FutureExt;
-    use futures_lite::future::Boxed;
     use tokio::sync::oneshot;
 
     use super::*;
 
-    type Question = Boxed<Result<(), Stopped>>;
-
-    async fn status(probe: &Probe<Question>, ask: impl FnOnce() -> Vec<Question>) -> u16 {
+    async fn status(probe: &Probe<Ping>, ask: impl FnOnce() -> Vec<Ping>) -> u16 {
         probe.check(Duration::from_millis(10), ask).await.into_response().status().as_u16()
     }
 

@@ -2,10 +2,13 @@
 
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
+use utoipa::IntoParams;
 
 /// The query of a request for one thing.
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub struct ById {
+    /// The ID that the list gives.
     pub id: String,
 }
 

@@ -1,8 +1,10 @@
 //! `/api/lists/read`: how a read or write list would be read, for an editor that asks while one types.
 
-use axum::routing::post;
-use axum::{Json, Router};
+use axum::Json;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::auth::Monitor;
 use super::error::ApiError;
@@ -11,33 +13,48 @@ use super::{Office, aside};
 use crate::access::{AccessList, Hint};
 use crate::address::{ChannelSet, Filter, Pattern, Subject};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct Question {
+struct ListCheck {
+    /// A read or write list, as a user would have it.
     list: String,
+    /// An address or a pattern to try against the list.
     address: Option<String>,
     #[serde(default)]
+    /// Whether the address is a channel set.
+    #[schema(default = false)]
     channel: bool,
 }
 
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, ToSchema)]
 struct Reading {
     read_as: String,
     channels: Vec<String>,
     subjects: Vec<String>,
+    /// Whether the list allows the address, or null if no valid one was given.
+    #[schema(required)]
     allows: Option<bool>,
+    /// Why the list or the address cannot be read.
+    #[schema(required)]
     error: Option<String>,
 }
 
-pub fn routes() -> Router<Office> {
-    Router::new().route("/api/lists/read", post(read))
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default().routes(routes!(read))
 }
 
-async fn read(_: Monitor, Body(question): Body<Question>) -> Result<Json<Reading>, ApiError> {
-    Ok(Json(aside(|| question.answer()).await?))
+/// Say how a read or write list would be read, and try an address against it.
+#[utoipa::path(
+    post, path = "/api/lists/read", operation_id = "readList", tag = "users",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    request_body = ListCheck,
+    responses((status = 200, description = "How the list is read.", body = Reading)),
+)]
+async fn read(_: Monitor, Body(check): Body<ListCheck>) -> Result<Json<Reading>, ApiError> {
+    Ok(Json(aside(|| check.answer()).await?))
 }
 
-impl Question {
+impl ListCheck {
     fn answer(self) -> Reading {
         let list = match self.list.parse::<AccessList>() {
             Ok(list) => list,

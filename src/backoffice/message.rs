@@ -1,7 +1,8 @@
 //! A message as the API shows it.
 
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use utoipa::openapi::ArrayBuilder;
+use utoipa::{IntoParams, PartialSchema, ToSchema};
 
 use crate::address::Address;
 use crate::message::Parcel;
@@ -22,9 +23,12 @@ const SHOWN_PROPERTIES: [(Property, &str); 8] = [
 ];
 
 /// How much of each message to show. It is part of a query string.
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, IntoParams)]
 #[serde(default)]
+#[into_params(parameter_in = Query)]
 pub struct Detail {
+    /// How many bytes of each payload to return.
+    #[param(default = 4096)]
     max_bytes: usize,
 }
 
@@ -32,6 +36,80 @@ impl Default for Detail {
     fn default() -> Self {
         Self { max_bytes: 4096 }
     }
+}
+
+/// A message. It has a subject, a channel, or an exchange and a routing key; and either payload or payload_hex.
+#[derive(Default, Serialize, ToSchema)]
+#[schema(as = Message)]
+pub struct MessageView {
+    /// The subject that it was published to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    subject: Option<String>,
+    /// The channel that it was published to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    channel: Option<String>,
+    /// The exchange that a message in an AMQP queue was published to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    exchange: Option<String>,
+    /// The routing key of a message in an AMQP queue.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    routing_key: Option<String>,
+    /// The address for replies.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    reply: Option<String>,
+    #[schema(schema_with = header_pairs)]
+    headers: Vec<[String; 2]>,
+    /// The size of the whole payload, in bytes.
+    size: usize,
+    /// The payload, if it is UTF-8 with no control characters other than blanks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    payload: Option<String>,
+    /// The payload in hex, if it is not such text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    payload_hex: Option<String>,
+    /// Whether the payload is cut off at max_bytes.
+    truncated: bool,
+    persistent: bool,
+    priority: u8,
+    /// The ID of the connection that published it.
+    publisher: String,
+    /// The ID of a message in a backlog.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub id: Option<String>,
+    /// How often a message in a backlog has been delivered.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub deliveries: Option<u32>,
+    /// In a backlog, where sending it back would put it, by the broker's own record. It is null if there is no record.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<String>)]
+    pub returns_to: Option<Option<String>>,
+    /// When a tail caught it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub at: Option<u64>,
+}
+
+/// One page of messages.
+#[derive(Serialize, ToSchema)]
+pub struct Messages {
+    pub items: Vec<MessageView>,
+    /// The `after` of the next page, or null if this is the last.
+    #[schema(required)]
+    pub next: Option<String>,
+}
+
+fn header_pairs() -> ArrayBuilder {
+    let pair = ArrayBuilder::new().items(String::schema()).min_items(Some(2)).max_items(Some(2));
+    ArrayBuilder::new().items(pair).description(Some("Pairs of a name and a value."))
 }
 
 pub fn hex(bytes: &[u8]) -> String {
@@ -60,39 +138,35 @@ impl Detail {
     }
 
     /// Of a subject's or a channel's message.
-    pub fn view(self, parcel: &Parcel<'_>) -> Value {
+    pub fn view(self, parcel: &Parcel<'_>) -> MessageView {
         let (message, mut view) = (parcel.message, self.start(parcel));
-        let kind = if let Address::Channel(_) = message.address() { "channel" } else { "subject" };
-        view[kind] = message.address().to_string().into();
-        if let Some(reply) = message.reply() {
-            view["reply"] = reply.as_str().into();
-        }
-        view["headers"] = message.headers().iter().map(|(name, value)| json!([name, text(value)])).collect();
-        view["persistent"] = message.choices().is_persistent().into();
-        view["priority"] = message.choices().priority().get().into();
+        let address = if let Address::Channel(_) = message.address() { &mut view.channel } else { &mut view.subject };
+        *address = Some(message.address().to_string());
+        view.reply = message.reply().map(|reply| reply.as_str().into());
+        view.headers = message.headers().iter().map(|(name, value)| [name.into(), text(value)]).collect();
+        view.persistent = message.choices().is_persistent();
+        view.priority = message.choices().priority().get();
         view
     }
 
     /// Of one in an AMQP queue. Its properties come ahead of its headers.
-    pub fn view_amqp(self, parcel: &Parcel<'_>) -> Value {
+    pub fn view_amqp(self, parcel: &Parcel<'_>) -> MessageView {
         let (Envelope { exchange, routing_key, properties }, mut view) =
             (Envelope::of(parcel.message), self.start(parcel));
-        (view["exchange"], view["routing_key"]) = (text(exchange).into(), text(routing_key).into());
-        if let Some(reply) = properties.get(Property::ReplyTo) {
-            view["reply"] = text(reply).into();
-        }
-        let named = SHOWN_PROPERTIES.iter().filter_map(|&(it, name)| Some(json!([name, text(properties.get(it)?)])));
+        (view.exchange, view.routing_key) = (Some(text(exchange)), Some(text(routing_key)));
+        view.reply = properties.get(Property::ReplyTo).map(text);
+        let named = SHOWN_PROPERTIES.iter().filter_map(|&(it, name)| Some([name.into(), text(properties.get(it)?)]));
         let headers = properties
             .headers()
             .iter()
-            .map(|(name, value)| json!([text(name), value.text().map_or_else(|| json_of(value).to_string(), text)]));
-        view["headers"] = named.chain(headers).collect();
-        view["persistent"] = properties.is_persistent().into();
-        view["priority"] = properties.priority().unwrap_or(0).into();
+            .map(|(name, value)| [text(name), value.text().map_or_else(|| json_of(value).to_string(), text)]);
+        view.headers = named.chain(headers).collect();
+        view.persistent = properties.is_persistent();
+        view.priority = properties.priority().unwrap_or(0);
         view
     }
 
-    fn start(self, parcel: &Parcel<'_>) -> Value {
+    fn start(self, parcel: &Parcel<'_>) -> MessageView {
         let payload = parcel.message.payload();
         let (shown, is_cut) = (&payload[..payload.len().min(self.max_bytes)], payload.len() > self.max_bytes);
         let readable = match str::from_utf8(shown) {
@@ -100,12 +174,15 @@ impl Detail {
             Err(error) if is_cut && error.error_len().is_none() => str::from_utf8(&shown[..error.valid_up_to()]).ok(),
             whole => whole.ok(),
         };
-        let (key, shown) =
-            match readable.filter(|text| !text.contains(|it: char| it.is_control() && !it.is_ascii_whitespace())) {
-                Some(text) => ("payload", text.into()),
-                None => ("payload_hex", hex(shown)),
-            };
-        json!({ key: shown, "size": payload.len(), "truncated": is_cut, "publisher": parcel.publisher.to_string() })
+        let readable = readable.filter(|text| !text.contains(|it: char| it.is_control() && !it.is_ascii_whitespace()));
+        MessageView {
+            payload: readable.map(Into::into),
+            payload_hex: readable.is_none().then(|| hex(shown)),
+            size: payload.len(),
+            truncated: is_cut,
+            publisher: parcel.publisher.to_string(),
+            ..MessageView::default()
+        }
     }
 }
 
@@ -127,7 +204,8 @@ mod tests {
         ] {
             let mut bytes = Vec::new();
             let message = Draft::new(Subject::new("a").unwrap(), payload).encode(&mut bytes);
-            assert_eq!(Detail { max_bytes: 4 }.view(&Parcel::new(ConnectionId(1), message))[key], shown);
+            let view = Detail { max_bytes: 4 }.view(&Parcel::new(ConnectionId(1), message));
+            assert_eq!(serde_json::json!(view)[key], shown);
         }
     }
 

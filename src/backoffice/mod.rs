@@ -38,7 +38,6 @@ use std::time::Duration;
 
 use auth::Administrator;
 use axum::http::StatusCode;
-use axum::routing::{get, put};
 use axum::{Router, middleware};
 pub use backlogs::{Kind as BacklogKind, Sort as BacklogOrder};
 pub use connections::Sort as ConnectionOrder;
@@ -47,6 +46,7 @@ use error::ApiError;
 pub use listener::Listener;
 pub use page::Page;
 use tokio::sync::{Mutex, watch};
+use utoipa_axum::router::OpenApiRouter;
 
 use crate::access::Authenticator;
 use crate::broker::{Broker, ShardId};
@@ -121,25 +121,7 @@ impl Office {
     fn router(&self) -> Router {
         let no_route = ApiError::new(StatusCode::NOT_FOUND, "there is no such route; docs/api.md lists them");
         let no_method = "this route does not take that method; use one that the Allow header names";
-        Router::new()
-            .merge(sign_in::routes())
-            .merge(lists::routes())
-            .merge(policies::routes())
-            .merge(amqp::routes())
-            .route("/api/users", get(users::list).post(users::create))
-            .route("/api/users/{name}", get(users::show).patch(users::change).delete(users::remove))
-            .route("/api/users/{name}/password", put(users::set_password))
-            .route("/api/definitions", get(definitions::export).post(definitions::import))
-            .route("/api/backup", get(backup::download))
-            .merge(overview::routes())
-            .merge(metrics::routes())
-            .merge(health::routes())
-            .merge(openapi::routes())
-            .merge(connections::routes())
-            .merge(subjects::routes())
-            .merge(publish::routes())
-            .merge(backlogs::routes())
-            .merge(waiting::routes())
+        Router::from(api_routes())
             .merge(console::routes())
             .fallback(async || no_route)
             .method_not_allowed_fallback(async move || ApiError::new(StatusCode::METHOD_NOT_ALLOWED, no_method))
@@ -170,6 +152,27 @@ impl Office {
         });
         task.await.map_err(|_| Stopped)?
     }
+}
+
+/// Every route of the API with its description. The router and the OpenAPI document are both made from this.
+fn api_routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default()
+        .merge(sign_in::routes())
+        .merge(lists::routes())
+        .merge(policies::routes())
+        .merge(amqp::routes())
+        .merge(users::routes())
+        .merge(definitions::routes())
+        .merge(backup::routes())
+        .merge(overview::routes())
+        .merge(metrics::routes())
+        .merge(health::routes())
+        .merge(openapi::routes())
+        .merge(connections::routes())
+        .merge(subjects::routes())
+        .merge(publish::routes())
+        .merge(backlogs::routes())
+        .merge(waiting::routes())
 }
 
 /// Runs work that would hold up the control thread on another.

@@ -1,23 +1,61 @@
 //! `/api/overview` and `/api/history`
 
+use axum::Json;
 use axum::extract::State;
-use axum::routing::get;
-use axum::{Json, Router};
-use serde_json::{Value, json};
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
-use super::alarms::Evidence;
+use super::alarms::{Alarm, Evidence};
 use super::auth::Monitor;
+use super::backlogs::BacklogView;
+use super::connections::ConnectionView;
 use super::error::ApiError;
+use super::sample::SampleView;
 use super::{Office, backlogs, connections};
 
 /// How many of the slowest connections and the largest backlogs are named.
 const NAMED: usize = 5;
 
-pub fn routes() -> Router<Office> {
-    Router::new().route("/api/overview", get(overview)).route("/api/history", get(history))
+#[derive(Serialize, ToSchema)]
+struct Overview {
+    version: &'static str,
+    started_at: u64,
+    /// The alarms, the worst first.
+    alarms: Vec<Alarm>,
+    /// The slowest of the connections that are behind.
+    #[schema(max_items = 5)]
+    slowest: Vec<ConnectionView>,
+    /// The largest of the backlogs that are not empty.
+    #[schema(max_items = 5)]
+    largest: Vec<BacklogView>,
+    limits: Limits,
+    now: SampleView,
 }
 
-async fn overview(_: Monitor, State(office): State<Office>) -> Result<Json<Value>, ApiError> {
+#[derive(Serialize, ToSchema)]
+struct Limits {
+    memory_bytes: usize,
+    connections: usize,
+}
+
+#[derive(Serialize, ToSchema)]
+struct History {
+    items: Vec<SampleView>,
+}
+
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default().routes(routes!(overview)).routes(routes!(history))
+}
+
+/// Get the alarms, the limits and the current figures.
+#[utoipa::path(
+    get, path = "/api/overview", operation_id = "getOverview", tag = "overview",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    responses((status = 200, description = "The state of the broker.", body = Overview)),
+)]
+async fn overview(_: Monitor, State(office): State<Office>) -> Result<Json<Overview>, ApiError> {
     let (now, slow, backlogs) =
         (office.sample().await?, connections::slow(&office).await?, backlogs::largest(&office).await?);
     let (memory_budget, has_administrator) = office.look(|it| (it.limits().memory, it.has_administrator())).await?;
@@ -33,17 +71,23 @@ async fn overview(_: Monitor, State(office): State<Office>) -> Result<Json<Value
         has_administrator,
         started_at: office.started_at,
     };
-    Ok(Json(json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "started_at": office.timestamp(office.started_at),
-        "alarms": evidence.alarms(),
-        "slowest": Vec::from_iter(slow.iter().take(NAMED).map(|row| connections::view(&office, row, now.at))),
-        "largest": Vec::from_iter(backlogs.iter().take(NAMED).map(|row| backlogs::view(&office, row))),
-        "limits": { "memory_bytes": memory_budget, "connections": now.shards[0].connection_limit },
-        "now": now.view(&office),
-    })))
+    Ok(Json(Overview {
+        version: env!("CARGO_PKG_VERSION"),
+        started_at: office.timestamp(office.started_at),
+        alarms: evidence.alarms(),
+        slowest: Vec::from_iter(slow.iter().take(NAMED).map(|row| connections::view(&office, row, now.at))),
+        largest: Vec::from_iter(backlogs.iter().take(NAMED).map(|row| backlogs::view(&office, row))),
+        limits: Limits { memory_bytes: memory_budget, connections: now.shards[0].connection_limit },
+        now: now.view(&office),
+    }))
 }
 
-async fn history(_: Monitor, State(office): State<Office>) -> Json<Value> {
-    Json(json!({ "items": Vec::from_iter(office.history.borrow().iter().map(|sample| sample.view(&office))) }))
+/// Get a sample for every 5 s of the last 15 minutes, the oldest first.
+#[utoipa::path(
+    get, path = "/api/history", operation_id = "getHistory", tag = "overview",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    responses((status = 200, description = "The samples.", body = History)),
+)]
+async fn history(_: Monitor, State(office): State<Office>) -> Json<History> {
+    Json(History { items: Vec::from_iter(office.history.borrow().iter().map(|sample| sample.view(&office))) })
 }

@@ -5,6 +5,7 @@ use axum::http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
 use super::error::ApiError;
 use crate::address::quote;
@@ -15,22 +16,41 @@ pub struct Params<T>(pub T);
 /// What stands for the names in a route's path.
 pub struct Segments<T>(pub T);
 
-/// The part of a list that a request asks for. It is an extractor itself.
-#[derive(Deserialize)]
+/// The part of a list that a request asks for. A handler takes it as an extractor.
+#[derive(Deserialize, IntoParams)]
 #[serde(default)]
+#[into_params(parameter_in = Query)]
 pub struct Page {
+    /// How many items to skip.
+    #[param(default = 0)]
     pub offset: usize,
+    /// The most items to return.
     #[serde(deserialize_with = "limit")]
+    #[param(default = 50, maximum = 1000)]
     pub limit: usize,
-    /// In lower case.
+    /// Keeps only the items that contain this text, in any case.
     #[serde(deserialize_with = "lower_case")]
     pub search: String,
 }
 
-#[derive(Default, Serialize)]
+/// The part of a list of messages that a request asks for. Messages come and go, so an offset would not do.
+#[derive(Deserialize, IntoParams)]
+#[serde(default)]
+#[into_params(parameter_in = Query)]
+pub struct Cursor {
+    /// The `next` of the previous page.
+    pub after: Option<String>,
+    /// The most messages to return.
+    #[serde(deserialize_with = "limit")]
+    #[param(default = 50, maximum = 1000)]
+    pub limit: usize,
+}
+
+/// One page of a list.
+#[derive(Serialize, ToSchema)]
 pub struct Listing<T> {
     pub items: Vec<T>,
-    /// Of all pages.
+    /// The number of items on all pages together.
     pub total: usize,
 }
 
@@ -108,6 +128,18 @@ impl Default for Page {
     }
 }
 
+impl Default for Cursor {
+    fn default() -> Self {
+        Self { after: None, limit: Page::default().limit }
+    }
+}
+
+impl<T> Default for Listing<T> {
+    fn default() -> Self {
+        Self { items: Vec::new(), total: 0 }
+    }
+}
+
 impl Page {
     pub const MAX_LIMIT: usize = 1000;
 
@@ -123,7 +155,7 @@ impl Page {
 
     /// Counts the items, and keeps those of this page.
     pub fn of<T>(&self, all: impl Iterator<Item = T>) -> Listing<T> {
-        let mut listing = Listing { items: Vec::new(), total: 0 };
+        let mut listing = Listing::default();
         all.for_each(|item| self.add(&mut listing, || item));
         listing
     }

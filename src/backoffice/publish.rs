@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use axum::Json;
 use axum::extract::State;
-use axum::routing::post;
-use axum::{Json, Router};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::Office;
 use super::auth::Administrator;
@@ -19,30 +20,42 @@ use crate::broker::Reply;
 use crate::config::{some_duration, some_level};
 use crate::message::{Choices, Draft, Headers, Level, Message};
 
-pub fn routes() -> Router<Office> {
-    Router::new().route("/api/publish", post(publish))
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default().routes(routes!(publish))
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct Fields {
+/// A message to publish. It needs a subject or a channel. Policies decide the choices that are left out.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Publication {
     subject: Option<String>,
     channel: Option<String>,
     payload: Option<String>,
+    /// The payload in base64, in place of payload.
     payload_base64: Option<String>,
+    #[serde(default)]
     headers: BTreeMap<String, String>,
     persistent: Option<bool>,
     queue: Option<bool>,
     latest: Option<bool>,
-    #[serde(deserialize_with = "some_level")]
+    #[serde(default, deserialize_with = "some_level")]
+    #[schema(value_type = u8, maximum = 9)]
     qos: Option<Level>,
-    #[serde(deserialize_with = "some_level")]
+    #[serde(default, deserialize_with = "some_level")]
+    #[schema(value_type = u8, maximum = 9)]
     priority: Option<Level>,
-    #[serde(deserialize_with = "some_duration")]
+    #[serde(default, deserialize_with = "some_duration")]
+    #[schema(value_type = String, examples("30s"))]
     ttl: Option<Duration>,
 }
 
-impl Fields {
+#[derive(Serialize, ToSchema)]
+struct Published {
+    /// How many backlogs have taken the message.
+    backlogs: u64,
+}
+
+impl Publication {
     fn encode(&self, max_payload: usize) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
         let address: Address<'_> = match (&self.subject, &self.channel) {
             (Some(subject), None) => Subject::new(subject)?.into(),
@@ -75,11 +88,17 @@ impl Fields {
     }
 }
 
+/// Publish a message.
+#[utoipa::path(
+    post, path = "/api/publish", operation_id = "publish", tag = "subjects",
+    request_body = Publication,
+    responses((status = 200, description = "The message is published.", body = Published)),
+)]
 async fn publish(
     by: Administrator,
     State(office): State<Office>,
-    Body(fields): Body<Fields>,
-) -> Result<Json<Value>, ApiError> {
+    Body(fields): Body<Publication>,
+) -> Result<Json<Published>, ApiError> {
     let max_payload = office.look(|broker| broker.limits().max_payload).await?;
     let bytes = fields.encode(max_payload).map_err(ApiError::bad_request)?;
     let change = async move |office: Office, by: Administrator| {
@@ -88,7 +107,7 @@ async fn publish(
             office.controls.errand(move |broker, it| broker.publish_as_operator(Message::trusted(&bytes), None, it));
         let backlogs = if let Reply::Count(backlogs) = errand.await?? { backlogs } else { 0 };
         by.did(what);
-        Ok(Json(json!({ "backlogs": backlogs })))
+        Ok(Json(Published { backlogs }))
     };
     office.change(by, change).await
 }

@@ -1,11 +1,13 @@
 //! The whole broker's figures at one moment, and those of the last quarter of an hour.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde::Serialize;
+use utoipa::openapi::ObjectBuilder;
+use utoipa::{PartialSchema, ToSchema};
 
 use super::Office;
 use crate::broker::{Counter, Counts, Summary};
@@ -26,6 +28,68 @@ pub struct Sample {
 
 /// The oldest first.
 pub type History = VecDeque<Arc<Sample>>;
+
+/// The broker's figures at one moment. Messages and bytes in and out, dropped, dead, refused, syncs, sync_seconds,
+/// cpu_seconds and messages_routed count from the broker's start.
+#[derive(Serialize, ToSchema)]
+#[schema(as = Sample)]
+pub struct SampleView {
+    at: u64,
+    messages_in: u64,
+    bytes_in: u64,
+    messages_out: u64,
+    bytes_out: u64,
+    #[schema(schema_with = dropped_schema)]
+    dropped: BTreeMap<&'static str, u64>,
+    #[schema(schema_with = dead_schema)]
+    dead: BTreeMap<&'static str, u64>,
+    #[schema(schema_with = refused_schema)]
+    refused: BTreeMap<&'static str, u64>,
+    connections: usize,
+    /// The connections that have messages in their outboxes.
+    congested_connections: usize,
+    subscriptions: usize,
+    backlogs: usize,
+    waiting: u64,
+    waiting_bytes: u64,
+    unacknowledged: u64,
+    last_values: usize,
+    /// The bytes that count against limits.memory_bytes.
+    memory_bytes: usize,
+    resident_bytes: u64,
+    disk_bytes: u64,
+    disk_free_bytes: u64,
+    syncs: u64,
+    sync_seconds: f64,
+    shards: Vec<ShardView>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Shard)]
+struct ShardView {
+    cpu_seconds: f64,
+    connections: usize,
+    messages_routed: u64,
+    memory_bytes: usize,
+}
+
+/// Describes an object that has a count for each of these reasons.
+fn reasons_schema(reasons: &[(&str, Counter)]) -> ObjectBuilder {
+    let add = |object: ObjectBuilder, &(name, _): &(&str, _)| object.property(name, u64::schema()).required(name);
+    reasons.iter().fold(ObjectBuilder::new(), add)
+}
+
+fn dropped_schema() -> ObjectBuilder {
+    reasons_schema(&Counter::DROPPED)
+}
+
+fn dead_schema() -> ObjectBuilder {
+    reasons_schema(&Counter::DEAD)
+}
+
+fn refused_schema() -> ObjectBuilder {
+    reasons_schema(&Counter::REFUSED)
+}
 
 impl Office {
     pub(super) async fn sample(&self) -> Result<Sample, Stopped> {
@@ -64,42 +128,41 @@ impl Sample {
         self.sum(|it| it.subject_queues) + self.shards[0].summary.durables + self.shards[0].summary.amqp_queues
     }
 
-    pub fn view(&self, office: &Office) -> Value {
+    pub fn view(&self, office: &Office) -> SampleView {
         use Counter::*;
-        let shard = |Vitals { summary, cpu, .. }: &Vitals| {
-            json!({
-                "cpu_seconds": cpu.as_secs_f64(),
-                "connections": summary.connections,
-                "messages_routed": summary.counts[Routed],
-                "memory_bytes": summary.memory_bytes,
-            })
+        let shard = |Vitals { summary, cpu, .. }: &Vitals| ShardView {
+            cpu_seconds: cpu.as_secs_f64(),
+            connections: summary.connections,
+            messages_routed: summary.counts[Routed],
+            memory_bytes: summary.memory_bytes,
         };
-        let of =
-            |counters: &[(&str, Counter)]| Value::from_iter(counters.iter().map(|&(key, it)| (key, self.counts[it])));
-        json!({
-            "at": office.timestamp(self.at),
-            "messages_in": self.counts[MessagesIn],
-            "bytes_in": self.counts[BytesIn],
-            "messages_out": self.counts[MessagesOut],
-            "bytes_out": self.counts[BytesOut],
-            "dropped": of(&Counter::DROPPED),
-            "dead": of(&Counter::DEAD),
-            "refused": of(&Counter::REFUSED),
-            "connections": self.sum(|it| it.connections),
-            "congested_connections": self.sum(|it| it.congested),
-            "subscriptions": self.sum(|it| it.subscriptions),
-            "backlogs": self.backlogs(),
-            "waiting": self.sum(|it| it.waiting),
-            "waiting_bytes": self.sum(|it| it.waiting_bytes),
-            "unacknowledged": self.sum(|it| it.unacknowledged),
-            "last_values": self.sum(|it| it.last_values),
-            "memory_bytes": self.sum(|it| it.memory_bytes),
-            "resident_bytes": self.resident_bytes,
-            "disk_bytes": self.sum(|it| it.disk_bytes),
-            "disk_free_bytes": self.disk_free_bytes,
-            "syncs": self.shards.iter().map(|it| it.syncs.count()).sum::<u64>(),
-            "sync_seconds": self.shards.iter().map(|it| it.syncs.total).sum::<Duration>().as_secs_f64(),
-            "shards": Vec::from_iter(self.shards.iter().map(shard)),
-        })
+        let of = |counters: &[(&'static str, Counter)]| {
+            BTreeMap::from_iter(counters.iter().map(|&(key, it)| (key, self.counts[it])))
+        };
+        SampleView {
+            at: office.timestamp(self.at),
+            messages_in: self.counts[MessagesIn],
+            bytes_in: self.counts[BytesIn],
+            messages_out: self.counts[MessagesOut],
+            bytes_out: self.counts[BytesOut],
+            dropped: of(&Counter::DROPPED),
+            dead: of(&Counter::DEAD),
+            refused: of(&Counter::REFUSED),
+            connections: self.sum(|it| it.connections),
+            congested_connections: self.sum(|it| it.congested),
+            subscriptions: self.sum(|it| it.subscriptions),
+            backlogs: self.backlogs(),
+            waiting: self.sum(|it| it.waiting),
+            waiting_bytes: self.sum(|it| it.waiting_bytes),
+            unacknowledged: self.sum(|it| it.unacknowledged),
+            last_values: self.sum(|it| it.last_values),
+            memory_bytes: self.sum(|it| it.memory_bytes),
+            resident_bytes: self.resident_bytes,
+            disk_bytes: self.sum(|it| it.disk_bytes),
+            disk_free_bytes: self.disk_free_bytes,
+            syncs: self.shards.iter().map(|it| it.syncs.count()).sum::<u64>(),
+            sync_seconds: self.shards.iter().map(|it| it.syncs.total).sum::<Duration>().as_secs_f64(),
+            shards: Vec::from_iter(self.shards.iter().map(shard)),
+        }
     }
 }

@@ -3,13 +3,15 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
-use axum::routing::get;
-use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::auth::Caller;
 use super::cookie::SessionCookie;
@@ -23,36 +25,50 @@ use crate::broker::Broker;
 /// Anyone may send this body. It holds the longest name and password with every byte escaped.
 const MAX_BODY_BYTES: usize = 8 * 1024;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 struct Login {
     name: String,
     password: String,
 }
 
-#[derive(Serialize)]
-struct View {
+#[derive(Serialize, ToSchema)]
+#[schema(as = Session)]
+struct SessionView {
     name: Arc<str>,
-    role: &'static str,
+    role: Role,
     /// Whether there is no administrator yet.
     guest: bool,
 }
 
-pub fn routes() -> Router<Office> {
-    Router::new().route("/api/session", get(show).post(sign_in).delete(sign_out))
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum Role {
+    Administrator,
+    Monitor,
 }
 
-async fn view(office: &Office, caller: &Caller) -> Result<View, ApiError> {
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default().routes(routes!(show, sign_in, sign_out))
+}
+
+async fn view(office: &Office, caller: &Caller) -> Result<SessionView, ApiError> {
     caller.check_monitor()?;
-    let role = if caller.user.admin { "administrator" } else { "monitor" };
-    Ok(View { name: caller.user.name.clone(), role, guest: !office.look(Broker::has_administrator).await? })
+    let role = if caller.user.admin { Role::Administrator } else { Role::Monitor };
+    Ok(SessionView { name: caller.user.name.clone(), role, guest: !office.look(Broker::has_administrator).await? })
 }
 
+/// Say who the caller is. With X-Requested-With: corecast, the reply is null in place of a 401.
+#[utoipa::path(
+    get, path = "/api/session", operation_id = "getSession", tag = "session",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    responses((status = 200, description = "The caller.", body = Option<SessionView>)),
+)]
 async fn show(
     State(office): State<Office>,
     headers: HeaderMap,
     caller: Result<Caller, ApiError>,
-) -> Result<Json<Option<View>>, ApiError> {
+) -> Result<Json<Option<SessionView>>, ApiError> {
     match caller {
         // A browser reports every 401 as a fault of the page.
         Err(error) if error.status() == StatusCode::UNAUTHORIZED && is_from_console(&headers) => Ok(Json(None)),
@@ -60,6 +76,13 @@ async fn show(
     }
 }
 
+/// Sign in, and get a cookie.
+#[utoipa::path(
+    post, path = "/api/session", operation_id = "signIn", tag = "session",
+    security(),
+    request_body = Login,
+    responses((status = 200, description = "The user who has signed in.", body = SessionView)),
+)]
 async fn sign_in(
     State(office): State<Office>,
     cookie: SessionCookie,
@@ -78,10 +101,16 @@ async fn sign_in(
         // Guest needs no session, and must have none that outlasts it.
         None => cookie.set("", Duration::ZERO),
     };
-    info!(by = ?view.name, %from, "signed in as {}", view.role);
+    info!(by = ?view.name, %from, "signed in as {}", if caller.user.admin { "administrator" } else { "monitor" });
     Ok((header, Json(view)))
 }
 
+/// Sign out.
+#[utoipa::path(
+    delete, path = "/api/session", operation_id = "signOut", tag = "session",
+    security(),
+    responses((status = 204, description = "The session has ended.")),
+)]
 async fn sign_out(State(office): State<Office>, cookie: SessionCookie, request: Request) -> impl IntoResponse {
     if let Some(holder) = cookie.key.and_then(|key| office.sessions().close(key)) {
         info!(by = ?holder.name, from = %Peer::of(request.extensions()).address, "signed out");

@@ -1,44 +1,116 @@
 //! `/api/families`, `/api/subscriptions`, `/api/last-values` and `/api/tail`
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::get;
-use axum::{Json, Router};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::Office;
 use super::auth::{Administrator, Monitor};
 use super::connections::read_id;
 use super::error::ApiError;
-use super::message::{Detail, MAX_REPLY_BYTES, from_hex, hex};
-use super::page::{Listing, Page, Params};
+use super::message::{Detail, MAX_REPLY_BYTES, MessageView, Messages, from_hex, hex};
+use super::page::{Cursor, Listing, Page, Params};
 use super::survey::rounded;
 use crate::access::random_bytes;
 use crate::address::{Channel, ChannelSet, Filter, Pattern, Subject};
 use crate::broker::SubscriptionRow;
 
-pub fn routes() -> Router<Office> {
-    Router::new()
-        .route("/api/families", get(families))
-        .route("/api/subscriptions", get(subscriptions))
-        .route("/api/last-values", get(last_values).delete(forget))
-        .route("/api/tail", get(tail))
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default()
+        .routes(routes!(families))
+        .routes(routes!(subscriptions))
+        .routes(routes!(last_values, forget))
+        .routes(routes!(tail))
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, IntoParams)]
 #[serde(default)]
-struct Query {
+#[into_params(parameter_in = Query)]
+struct FilterQuery {
+    /// A subject pattern, or with `channel` a channel set.
+    #[param(default = "*")]
     pattern: Option<String>,
+    /// Whether the pattern is a channel set.
+    #[param(default = false)]
     channel: bool,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct SubscriptionQuery {
+    /// Keeps only the subscriptions of the connection with this ID.
     connection: Option<String>,
-    after: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct TailQuery {
+    /// The `tail` of the first reply, to go on with that tail. The pattern must be the same.
     tail: Option<String>,
 }
 
-impl Query {
+/// The traffic of one family of subjects, or of one channel.
+#[derive(Serialize, ToSchema)]
+struct Family {
+    name: String,
+    kind: FamilyKind,
+    shard: usize,
+    message_rate: f64,
+    byte_rate: f64,
+}
+
+#[derive(PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum FamilyKind {
+    Channel,
+    Subject,
+}
+
+/// A subscription, or an AMQP consumer.
+#[derive(Serialize, ToSchema)]
+struct Subscription {
+    connection: String,
+    /// The name of the connection, if it has one.
+    #[schema(required)]
+    name: Option<Arc<str>>,
+    user: Arc<str>,
+    kind: SubscriptionKind,
+    /// A pattern, a channel set, or the name of an AMQP queue.
+    filter: String,
+    #[schema(required)]
+    group: Option<String>,
+    #[schema(required)]
+    durable: Option<String>,
+    delivered: u64,
+    unacknowledged: usize,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum SubscriptionKind {
+    Subjects,
+    Channels,
+    Queue,
+}
+
+/// The messages that a tail has caught since the previous request.
+#[derive(Serialize, ToSchema)]
+struct Tail {
+    /// The ID to send with the next request.
+    tail: String,
+    items: Vec<MessageView>,
+    /// Whether some messages were left out.
+    sampled: bool,
+}
+
+impl FilterQuery {
     /// Without a pattern, everything.
     fn filter(&self) -> Result<Filter, ApiError> {
         match (self.pattern.as_deref().unwrap_or("*"), self.channel) {
@@ -54,16 +126,23 @@ impl Query {
     }
 }
 
-async fn families(_: Monitor, State(office): State<Office>, page: Page) -> Result<Json<Listing<Value>>, ApiError> {
+/// List the busiest families and channels, from samples of the traffic.
+#[utoipa::path(
+    get, path = "/api/families", operation_id = "listFamilies", tag = "subjects",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    params(Page),
+    responses((status = 200, description = "One page of the list.", body = inline(Listing<Family>))),
+)]
+async fn families(_: Monitor, State(office): State<Office>, page: Page) -> Result<Json<Listing<Family>>, ApiError> {
     let mut all = HashMap::new();
     for (shard, rows) in office.controls.shards().zip(office.on_all(|it| it.broker.families()).await?) {
         for row in rows {
             let (kind, name) = match row.name {
                 (true, bytes) => (
-                    "channel",
+                    FamilyKind::Channel,
                     <[u8; 4]>::try_from(&*bytes).map(Channel::trusted).map(|it| it.to_string()).unwrap_or_default(),
                 ),
-                (false, bytes) => ("subject", Subject::trusted(&bytes).to_string()),
+                (false, bytes) => (FamilyKind::Subject, Subject::trusted(&bytes).to_string()),
             };
             // Only the inboxes, which count as one family, are on several shards.
             let (_, messages, bytes) = all.entry((name, kind)).or_insert((shard, 0.0, 0.0));
@@ -72,28 +151,39 @@ async fn families(_: Monitor, State(office): State<Office>, page: Page) -> Resul
     }
     let mut all = Vec::from_iter(all.into_iter().filter(|((name, _), _)| page.matches(&[name])));
     all.sort_by(|(a, (_, a_rate, _)), (b, (_, b_rate, _))| b_rate.total_cmp(a_rate).then_with(|| a.cmp(b)));
-    Ok(Json(page.of(all.into_iter()).map(|((name, kind), (shard, messages, bytes))| {
-        json!({ "name": name, "kind": kind, "shard": shard.0, "message_rate": rounded(messages), "byte_rate": rounded(bytes) })
+    Ok(Json(page.of(all.into_iter()).map(|((name, kind), (shard, messages, bytes))| Family {
+        name,
+        kind,
+        shard: shard.index(),
+        message_rate: rounded(messages),
+        byte_rate: rounded(bytes),
     })))
 }
 
+/// List the subscriptions and AMQP consumers.
+#[utoipa::path(
+    get, path = "/api/subscriptions", operation_id = "listSubscriptions", tag = "subjects",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    params(Page, SubscriptionQuery),
+    responses((status = 200, description = "One page of the list.", body = inline(Listing<Subscription>))),
+)]
 async fn subscriptions(
     _: Monitor,
     State(office): State<Office>,
     page: Page,
-    Params(query): Params<Query>,
-) -> Result<Json<Listing<Value>>, ApiError> {
+    Params(query): Params<SubscriptionQuery>,
+) -> Result<Json<Listing<Subscription>>, ApiError> {
     let (connection, mut listing) = (query.connection.as_deref().map(read_id).transpose()?, Listing::default());
     let source = |row: &SubscriptionRow| match row.source() {
         // An inbox's word is its user's secret.
         Ok(Filter::Subjects(pattern)) if pattern.literal_start().starts_with("_INBOX.") => {
-            ("subjects", "_INBOX.…".into())
+            (SubscriptionKind::Subjects, "_INBOX.…".into())
         }
-        Ok(Filter::Subjects(pattern)) => ("subjects", pattern.to_string()),
-        Ok(Filter::Channels(set)) => ("channels", set.to_string()),
-        Err(queue) => ("queue", queue.into()),
+        Ok(Filter::Subjects(pattern)) => (SubscriptionKind::Subjects, pattern.to_string()),
+        Ok(Filter::Channels(set)) => (SubscriptionKind::Channels, set.to_string()),
+        Err(queue) => (SubscriptionKind::Queue, queue.into()),
     };
-    let take = |_, (row, name): (SubscriptionRow, Option<std::sync::Arc<str>>)| {
+    let take = |_, (row, name): (SubscriptionRow, Option<Arc<str>>)| {
         let durable = row.durable.as_ref().map(|it| &*it.name.name);
         let others = [name.as_deref(), row.group(), durable, Some(&row.user.name)].map(Option::unwrap_or_default);
         if connection.is_none_or(|id| id == row.connection)
@@ -101,17 +191,17 @@ async fn subscriptions(
         {
             page.add(&mut listing, || {
                 let (kind, filter) = source(&row);
-                json!({
-                    "connection": row.connection.to_string(),
-                    "name": name,
-                    "user": row.user.name,
-                    "kind": kind,
-                    "filter": filter,
-                    "group": row.group(),
-                    "durable": durable,
-                    "delivered": row.delivered,
-                    "unacknowledged": row.unacknowledged,
-                })
+                Subscription {
+                    connection: row.connection.to_string(),
+                    name: name.clone(),
+                    user: row.user.name.clone(),
+                    kind,
+                    filter,
+                    group: row.group().map(Into::into),
+                    durable: durable.map(Into::into),
+                    delivered: row.delivered,
+                    unacknowledged: row.unacknowledged,
+                }
             });
         }
     };
@@ -119,15 +209,21 @@ async fn subscriptions(
     Ok(Json(listing))
 }
 
+/// Read last values, in the order of their addresses.
+#[utoipa::path(
+    get, path = "/api/last-values", operation_id = "listLastValues", tag = "subjects",
+    params(FilterQuery, Cursor, Detail),
+    responses((status = 200, description = "One page of last values.", body = Messages)),
+)]
 async fn last_values(
     by: Administrator,
     State(office): State<Office>,
-    page: Page,
-    Params(query): Params<Query>,
+    Params(page): Params<Cursor>,
+    Params(query): Params<FilterQuery>,
     Params(detail): Params<Detail>,
-) -> Result<Json<Value>, ApiError> {
+) -> Result<Json<Messages>, ApiError> {
     let (filter, mut all) = (query.filter()?, Vec::new());
-    let after = from_hex(query.after.as_deref().unwrap_or_default());
+    let after = from_hex(page.after.as_deref().unwrap_or_default());
     let after =
         after.ok_or_else(|| ApiError::bad_request("the parameter after: give the `next` of an earlier reply"))?;
     for shard in office.controls.shards() {
@@ -151,13 +247,22 @@ async fn last_values(
     let items = Vec::from_iter(fitting.map(|value| detail.view(&value.message.parcel())));
     by.did(format_args!("read {} last value(s) of {:?}", items.len(), filter.to_string()));
     let last = all[..items.len()].last().filter(|_| items.len() < all.len());
-    Ok(Json(json!({ "next": last.map(|value| hex(value.message.address_bytes().1)), "items": items })))
+    Ok(Json(Messages { next: last.map(|value| hex(value.message.address_bytes().1)), items }))
 }
 
+/// Delete the last values that match.
+#[utoipa::path(
+    delete, path = "/api/last-values", operation_id = "deleteLastValues", tag = "subjects",
+    params(
+        ("pattern" = String, Query, description = "A subject pattern or a channel set. Write * for all."),
+        ("channel" = Option<bool>, Query, description = "Whether the pattern is a channel set."),
+    ),
+    responses((status = 204, description = "The change is made.")),
+)]
 async fn forget(
     by: Administrator,
     State(office): State<Office>,
-    Params(query): Params<Query>,
+    Params(query): Params<FilterQuery>,
 ) -> Result<StatusCode, ApiError> {
     query.pattern.as_ref().ok_or_else(|| ApiError::bad_request("the parameter pattern is missing; write * for all"))?;
     let filter = query.filter()?;
@@ -171,14 +276,21 @@ async fn forget(
     office.change(by, change).await
 }
 
+/// Start a tail, or get what it has caught since the previous request.
+#[utoipa::path(
+    get, path = "/api/tail", operation_id = "tail", tag = "subjects",
+    params(FilterQuery, Detail, TailQuery),
+    responses((status = 200, description = "The messages that were caught.", body = Tail)),
+)]
 async fn tail(
     by: Administrator,
     State(office): State<Office>,
-    Params(query): Params<Query>,
+    Params(query): Params<FilterQuery>,
+    Params(TailQuery { tail }): Params<TailQuery>,
     Params(detail): Params<Detail>,
-) -> Result<Json<Value>, ApiError> {
+) -> Result<Json<Tail>, ApiError> {
     let filter = query.filter()?;
-    let id = match &query.tail {
+    let id = match &tail {
         Some(id) => from_hex(id).and_then(|bytes| bytes.try_into().ok()),
         None => Some(random_bytes()),
     };
@@ -192,9 +304,9 @@ async fn tail(
     messages.sort_by_key(|(at, _)| *at);
     let items = messages.into_iter().map(|(at, message)| {
         let mut view = detail.view(&message.parcel());
-        view["at"] = office.timestamp(*at).into();
+        view.at = Some(office.timestamp(*at));
         view
     });
     let is_partial = catches.iter().any(|catch| catch.is_partial);
-    Ok(Json(json!({ "tail": hex(&id), "items": Vec::from_iter(items), "sampled": is_partial })))
+    Ok(Json(Tail { tail: hex(&id), items: items.collect(), sampled: is_partial }))
 }

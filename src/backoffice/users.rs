@@ -9,6 +9,10 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::json;
+use utoipa::openapi::{AllOfBuilder, ObjectBuilder, Ref, RefOr, Schema};
+use utoipa::{PartialSchema, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::auth::{Administrator, Monitor};
 use super::error::ApiError;
@@ -20,57 +24,120 @@ use crate::address::quote;
 use crate::broker::{Broker, Request};
 use crate::store::{Setting, SettingName};
 
-/// A user as replies show it: with how each list was read, and without the hash.
-#[derive(Serialize)]
-pub struct View {
+/// A user. It shows how each list was read, and never the password's hash.
+#[derive(Serialize, ToSchema)]
+#[schema(as = User)]
+struct UserView {
     name: Arc<str>,
     admin: bool,
     monitor: bool,
     disabled: bool,
     has_password: bool,
+    #[schema(required, value_type = Option<usize>, minimum = 1)]
     max_connections: Option<NonZeroUsize>,
     read: String,
     read_as: String,
     write: String,
     write_as: String,
+    /// The AMQP permissions, by virtual host or under * for all.
+    #[schema(value_type = BTreeMap<String, PatternsSchema>)]
     amqp: BTreeMap<String, Arc<Patterns>>,
+    /// The topic permissions, by virtual host or under * for all, and then by exchange.
+    #[schema(value_type = BTreeMap<String, BTreeMap<String, TopicPatternsSchema>>)]
     topics: BTreeMap<String, Topics>,
     /// Whether this request has made the first administrator.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     guest_ended: bool,
 }
 
-/// What is left out stays as it is.
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Fields {
+/// The fields of a user that a request sets. A field that is left out stays as it is.
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct UserFields {
     name: Option<String>,
+    #[schema(write_only)]
     password: Option<String>,
     admin: Option<bool>,
     monitor: Option<bool>,
     disabled: Option<bool>,
-    /// `null` lifts the limit.
-    #[serde(deserialize_with = "given")]
+    /// The most connections that the user may have. A null lifts the limit.
+    #[serde(default, deserialize_with = "given")]
+    #[schema(value_type = Option<usize>, minimum = 1)]
     max_connections: Option<Option<NonZeroUsize>>,
+    #[schema(value_type = Option<String>)]
     read: Option<AccessList>,
+    #[schema(value_type = Option<String>)]
     write: Option<AccessList>,
-    /// `null` takes a virtual host away.
+    /// The AMQP permissions, by virtual host or under * for all.
+    #[schema(value_type = Option<BTreeMap<String, PatternsChange>>)]
     amqp: Option<BTreeMap<String, Option<Arc<Patterns>>>>,
-    /// `null` lifts the topic permissions in a virtual host.
+    /// The topic permissions, by virtual host or under * for all, and then by exchange. A null lifts all those of
+    /// that virtual host.
+    #[schema(value_type = Option<BTreeMap<String, Option<BTreeMap<String, TopicPatternsSchema>>>>)]
     topics: Option<BTreeMap<String, Option<Topics>>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub struct NewPassword {
+struct NewPassword {
     password: String,
+}
+
+/// Regular expressions for the names of the exchanges and queues that a user has each right to.
+#[derive(ToSchema)]
+#[schema(as = Patterns)]
+#[expect(dead_code, reason = "it only describes `Patterns`, whose module knows nothing of HTTP")]
+struct PatternsSchema {
+    #[schema(required = false)]
+    configure: String,
+    #[schema(required = false)]
+    write: String,
+    #[schema(required = false)]
+    read: String,
+}
+
+/// A user's new patterns in one virtual host, or null to take that virtual host away.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "utoipa needs a named type for a map's values that may be null")]
+struct PatternsChange(Option<PatternsSchema>);
+
+/// Regular expressions for the routing keys that a user may publish and bind with on one topic exchange.
+#[derive(ToSchema)]
+#[schema(as = TopicPatterns)]
+#[expect(dead_code, reason = "it only describes `TopicPatterns`, whose module knows nothing of HTTP")]
+struct TopicPatternsSchema {
+    #[schema(required = false)]
+    write: String,
+    #[schema(required = false)]
+    read: String,
+}
+
+/// The body that adds a user: [`UserFields`], of which the name and the password are required.
+#[derive(Deserialize)]
+#[serde(transparent)]
+struct NewUser(UserFields);
+
+impl PartialSchema for NewUser {
+    fn schema() -> RefOr<Schema> {
+        let required = ObjectBuilder::new().required("name").required("password");
+        AllOfBuilder::new().item(Ref::from_schema_name(UserFields::name())).item(required).into()
+    }
+}
+
+impl ToSchema for NewUser {}
+
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default()
+        .routes(routes!(list, create))
+        .routes(routes!(show, change, remove))
+        .routes(routes!(set_password))
 }
 
 fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(value: D) -> Result<Option<T>, D::Error> {
     T::deserialize(value).map(Some)
 }
 
-impl From<&User> for View {
+impl From<&User> for UserView {
     fn from(user: &User) -> Self {
         Self {
             name: user.name.clone(),
@@ -90,7 +157,7 @@ impl From<&User> for View {
     }
 }
 
-impl Fields {
+impl UserFields {
     async fn apply(self, mut user: User) -> Result<User, ApiError> {
         let Self { name, password, admin, monitor, disabled, max_connections, read, write, amqp, topics } = self;
         if name.is_some_and(|name| name != *user.name) {
@@ -126,25 +193,45 @@ impl Fields {
     }
 }
 
-pub async fn list(State(office): State<Office>, _: Monitor, page: Page) -> Result<Json<Listing<View>>, ApiError> {
+/// List the users, by name.
+#[utoipa::path(
+    get, path = "/api/users", operation_id = "listUsers", tag = "users",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    params(Page),
+    responses((status = 200, description = "One page of the list.", body = inline(Listing<UserView>))),
+)]
+async fn list(State(office): State<Office>, _: Monitor, page: Page) -> Result<Json<Listing<UserView>>, ApiError> {
     let users = office.look(|broker| Vec::from_iter(broker.catalog().settings.users().cloned())).await?;
     let listing = page.of(users.into_iter().filter(|user| page.matches(&[&user.name])));
-    Ok(Json(aside(move || listing.map(|user| View::from(&*user))).await?))
+    Ok(Json(aside(move || listing.map(|user| UserView::from(&*user))).await?))
 }
 
-pub async fn show(
+/// Show a user.
+#[utoipa::path(
+    get, path = "/api/users/{name}", operation_id = "getUser", tag = "users",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    params(("name" = String, Path)),
+    responses((status = 200, description = "The user.", body = UserView)),
+)]
+async fn show(
     State(office): State<Office>,
     _: Monitor,
     Segments(name): Segments<String>,
-) -> Result<Json<View>, ApiError> {
-    Ok(Json(View::from(&*existing(&office, &name).await?)))
+) -> Result<Json<UserView>, ApiError> {
+    Ok(Json(UserView::from(&*existing(&office, &name).await?)))
 }
 
-pub async fn create(
+/// Add a user.
+#[utoipa::path(
+    post, path = "/api/users", operation_id = "addUser", tag = "users",
+    request_body = NewUser,
+    responses((status = 201, description = "The new user.", body = UserView)),
+)]
+async fn create(
     State(office): State<Office>,
     by: Administrator,
-    Body(fields): Body<Fields>,
-) -> Result<(StatusCode, Json<View>), ApiError> {
+    Body(NewUser(fields)): Body<NewUser>,
+) -> Result<(StatusCode, Json<UserView>), ApiError> {
     let (Some(name), Some(_)) = (fields.name.clone(), &fields.password) else {
         return Err(ApiError::bad_request("a new user needs a name and a password; give both"));
     };
@@ -165,12 +252,19 @@ pub async fn create(
     office.change(by, create).await
 }
 
-pub async fn change(
+/// Change the fields of a user that the body has.
+#[utoipa::path(
+    patch, path = "/api/users/{name}", operation_id = "changeUser", tag = "users",
+    params(("name" = String, Path)),
+    request_body = UserFields,
+    responses((status = 200, description = "The changed user.", body = UserView)),
+)]
+async fn change(
     State(office): State<Office>,
     by: Administrator,
     Segments(name): Segments<String>,
-    Body(fields): Body<Fields>,
-) -> Result<Json<View>, ApiError> {
+    Body(fields): Body<UserFields>,
+) -> Result<Json<UserView>, ApiError> {
     let change = async move |office: Office, by: Administrator| {
         let what = if fields.password.is_some() { "the password of user" } else { "user" };
         let user = Arc::unwrap_or_clone(existing(&office, &name).await?);
@@ -181,16 +275,29 @@ pub async fn change(
     office.change(by, change).await
 }
 
-pub async fn set_password(
+/// Give a user a new password.
+#[utoipa::path(
+    put, path = "/api/users/{name}/password", operation_id = "setPassword", tag = "users",
+    params(("name" = String, Path)),
+    request_body = NewPassword,
+    responses((status = 200, description = "The changed user.", body = UserView)),
+)]
+async fn set_password(
     office: State<Office>,
     by: Administrator,
     name: Segments<String>,
     Body(NewPassword { password }): Body<NewPassword>,
-) -> Result<Json<View>, ApiError> {
-    change(office, by, name, Body(Fields { password: Some(password), ..Fields::default() })).await
+) -> Result<Json<UserView>, ApiError> {
+    change(office, by, name, Body(UserFields { password: Some(password), ..UserFields::default() })).await
 }
 
-pub async fn remove(
+/// Remove a user and its durable subscriptions.
+#[utoipa::path(
+    delete, path = "/api/users/{name}", operation_id = "deleteUser", tag = "users",
+    params(("name" = String, Path)),
+    responses((status = 204, description = "The change is made.")),
+)]
+async fn remove(
     State(office): State<Office>,
     by: Administrator,
     Segments(name): Segments<String>,
@@ -216,15 +323,15 @@ async fn existing(office: &Office, name: &str) -> Result<Arc<User>, ApiError> {
     })
 }
 
-async fn store(office: &Office, user: User) -> Result<View, ApiError> {
+async fn store(office: &Office, user: User) -> Result<UserView, ApiError> {
     let guest_ended = user.can_administer() && !office.look(Broker::has_administrator).await?;
-    let view = View { guest_ended, ..View::from(&user) };
+    let view = UserView { guest_ended, ..UserView::from(&user) };
     office.controls.ask(Request::Set(Setting::User(Arc::new(user)))).await??;
     Ok(view)
 }
 
 /// For the log.
-fn rights(View { admin, monitor, disabled, max_connections, read, write, amqp, topics, .. }: &View) -> String {
+fn rights(UserView { admin, monitor, disabled, max_connections, read, write, amqp, topics, .. }: &UserView) -> String {
     let (limit, amqp) = (json!(max_connections), json!(amqp));
     let state = format!("admin={admin} monitor={monitor} disabled={disabled}");
     format!("{state} max_connections={limit} read={read:?} write={write:?} amqp={amqp} topics={}", json!(topics))

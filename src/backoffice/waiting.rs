@@ -3,20 +3,21 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::{delete, get, post};
-use axum::{Json, Router};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::Office;
 use super::auth::Administrator;
 use super::backlogs::find;
 use super::error::ApiError;
 use super::json::Body;
-use super::message::{Detail, MAX_REPLY_BYTES};
-use super::page::{Page, Params, Segments};
+use super::message::{Detail, MAX_REPLY_BYTES, MessageView, Messages};
+use super::page::{Cursor, Params, Segments};
 use super::survey::DISK_PAUSE;
 use crate::broker::{BacklogId, Origin, Reply, ShardId, Title, Waiter};
 use crate::message::Message;
@@ -28,22 +29,20 @@ const BATCH: usize = 256;
 const NO_ORIGIN: &str = "the broker has no record of where it came from, since a client published it here or an \
                          earlier release stored it; consume or remove it";
 
-pub fn routes() -> Router<Office> {
-    Router::new()
-        .route("/api/backlogs/{id}/messages", get(peek).delete(purge))
-        .route("/api/backlogs/{id}/messages/{message}", delete(remove))
-        .route("/api/backlogs/{id}/send-back", post(send_back))
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default().routes(routes!(peek, purge)).routes(routes!(remove)).routes(routes!(send_back))
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Query {
-    after: Option<String>,
+#[derive(Serialize, ToSchema)]
+struct Purged {
+    /// How many messages were removed.
+    removed: usize,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct Choice {
+struct SendBack {
+    /// The ID of the one message to send back. Without it, all that wait are sent back.
     message: Option<String>,
 }
 
@@ -80,23 +79,28 @@ fn host_of(title: &Title) -> Option<&Arc<str>> {
     if let Title::Amqp(queue) = title { Some(&queue.resource.host) } else { None }
 }
 
-fn view(title: &Title, Waiter { id, deliveries, message }: &Waiter, detail: Detail) -> Value {
+fn view(title: &Title, Waiter { id, deliveries, message }: &Waiter, detail: Detail) -> MessageView {
     let (parcel, host) = (message.parcel(), host_of(title));
     let mut view = if host.is_some() { detail.view_amqp(&parcel) } else { detail.view(&parcel) };
-    (view["id"], view["deliveries"]) = (json!(id.0.to_string()), json!(deliveries));
-    view["returns_to"] = json!(Origin::of(parcel.message, host, &mut Vec::new()).map(|origin| origin.to_string()));
+    (view.id, view.deliveries) = (Some(id.0.to_string()), Some(*deliveries));
+    view.returns_to = Some(Origin::of(parcel.message, host, &mut Vec::new()).map(|origin| origin.to_string()));
     view
 }
 
+/// Read waiting messages, the oldest first, without taking them.
+#[utoipa::path(
+    get, path = "/api/backlogs/{id}/messages", operation_id = "peek", tag = "backlogs",
+    params(("id" = String, Path, description = "The ID that the list gives."), Cursor, Detail),
+    responses((status = 200, description = "One page of messages.", body = Messages)),
+)]
 async fn peek(
     by: Administrator,
     State(office): State<Office>,
     Segments(id): Segments<String>,
-    page: Page,
-    Params(query): Params<Query>,
+    Params(page): Params<Cursor>,
     Params(detail): Params<Detail>,
-) -> Result<Json<Value>, ApiError> {
-    let after = query.after.as_deref().map(read_id).transpose()?;
+) -> Result<Json<Messages>, ApiError> {
+    let after = page.after.as_deref().map(read_id).transpose()?;
     let (title, first) = (find(&office, &id).await?.title, MessageId(after.map_or(0, |id| id.0.saturating_add(1))));
     // No message may be left out between two that are shown, so the page ends where any shard's part of it does.
     let (mut found, mut end) = (Vec::new(), None);
@@ -115,9 +119,15 @@ async fn peek(
     let count = found.partition_point(|(id, _)| end.is_none_or(|end| *id < end)).min(page.limit);
     let next = found[..count].last().filter(|_| end.is_some() || count < found.len()).map(|(id, _)| id.0.to_string());
     by.did(format_args!("read {count} message(s) of {}", title.place()));
-    Ok(Json(json!({ "items": Vec::from_iter(found.into_iter().take(count).map(|(_, view)| view)), "next": next })))
+    Ok(Json(Messages { items: found.into_iter().take(count).map(|(_, view)| view).collect(), next }))
 }
 
+/// Remove one waiting message.
+#[utoipa::path(
+    delete, path = "/api/backlogs/{id}/messages/{message}", operation_id = "removeMessage", tag = "backlogs",
+    params(("id" = String, Path, description = "The ID that the list gives."), ("message" = String, Path)),
+    responses((status = 204, description = "The change is made.")),
+)]
 async fn remove(
     by: Administrator,
     State(office): State<Office>,
@@ -149,39 +159,54 @@ pub async fn purge_all(office: &Office, backlog: BacklogId) -> Result<usize, Sto
     office.commit().await.map(|()| removed)
 }
 
+/// Remove all waiting messages.
+#[utoipa::path(
+    delete, path = "/api/backlogs/{id}/messages", operation_id = "purge", tag = "backlogs",
+    params(("id" = String, Path, description = "The ID that the list gives.")),
+    responses((status = 200, description = "The messages are removed.", body = Purged)),
+)]
 async fn purge(
     by: Administrator,
     State(office): State<Office>,
     Segments(id): Segments<String>,
-) -> Result<Json<Value>, ApiError> {
+) -> Result<Json<Purged>, ApiError> {
     let change = async move |office: Office, by: Administrator| {
         let title = find(&office, &id).await?.title;
         let removed = purge_all(&office, title.id()).await?;
         by.did(format_args!("purged {removed} message(s) from {}", title.place()));
-        Ok(Json(json!({ "removed": removed })))
+        Ok(Json(Purged { removed }))
     };
     office.change(by, change).await
 }
 
-#[derive(Default, serde::Serialize)]
-struct Report {
+#[derive(Default, Serialize, ToSchema)]
+struct SendBackReport {
     sent: usize,
+    /// How many messages could not be sent back, and still wait here.
     left: usize,
-    /// Why the first of those was left.
+    /// Why the first message that was left could not be sent back.
+    #[schema(required)]
     reason: Option<String>,
-    /// How many went to each backlog.
+    /// How many messages went to each backlog.
     to: BTreeMap<String, usize>,
 }
 
+/// Send dead letters back to where they came from.
+#[utoipa::path(
+    post, path = "/api/backlogs/{id}/send-back", operation_id = "sendBack", tag = "backlogs",
+    params(("id" = String, Path, description = "The ID that the list gives.")),
+    request_body = SendBack,
+    responses((status = 200, description = "What was sent back, and what was left.", body = SendBackReport)),
+)]
 async fn send_back(
     by: Administrator,
     State(office): State<Office>,
     Segments(id): Segments<String>,
-    Body(choice): Body<Choice>,
-) -> Result<Json<Report>, ApiError> {
-    let only = choice.message.as_deref().map(read_id).transpose()?;
+    Body(request): Body<SendBack>,
+) -> Result<Json<SendBackReport>, ApiError> {
+    let only = request.message.as_deref().map(read_id).transpose()?;
     let change = async move |office: Office, by: Administrator| {
-        let (title, mut report) = (find(&office, &id).await?.title, Report::default());
+        let (title, mut report) = (find(&office, &id).await?.title, SendBackReport::default());
         // One that dies again meanwhile is newer, and does not go round once more.
         for (shard, newest) in office.controls.shards().zip(office.on_all(|it| it.broker.newest_message()).await?) {
             let (mut next, last, most) = only.map_or((Some(MessageId(0)), newest, BATCH), |id| (Some(id), id, 1));
@@ -208,7 +233,7 @@ async fn return_to_origins(
     office: &Office,
     title: &Title,
     letters: &[Waiter],
-    report: &mut Report,
+    report: &mut SendBackReport,
 ) -> Result<Vec<MessageId>, Stopped> {
     let start = |letter: &Waiter| {
         let mut bytes = Vec::new();

@@ -10,6 +10,9 @@ use foldhash::HashSet;
 use serde::ser::Error;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Number;
+use utoipa::openapi::schema::{SchemaType, Type};
+use utoipa::openapi::{ObjectBuilder, RefOr, Schema};
+use utoipa::{PartialSchema, ToSchema};
 
 use super::amqp_policy::{AmqpRules, AmqpScope, QueueKind, Rank, Target};
 use super::values::{put_duration, put_level, some_duration, some_level, some_size};
@@ -95,6 +98,18 @@ impl Serialize for Policy {
     }
 }
 
+impl PartialSchema for Policy {
+    fn schema() -> RefOr<Schema> {
+        Written::schema()
+    }
+}
+
+impl ToSchema for Policy {
+    fn schemas(schemas: &mut Vec<(String, RefOr<Schema>)>) {
+        Written::schemas(schemas);
+    }
+}
+
 /// What a policy is for.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Scope {
@@ -127,7 +142,7 @@ pub struct Rules {
 }
 
 /// What a full backlog does with another message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Overflow {
     Refuse,
@@ -155,16 +170,20 @@ impl Rules {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(default, deny_unknown_fields)]
+/// The keys of a policy. It needs one of subjects, channels, queues and exchanges. docs/delivery.md explains the keys.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
 struct Written {
     subjects: Option<String>,
     channels: Option<String>,
+    #[schema(value_type = Option<String>)]
     queues: Option<NamePattern>,
+    #[schema(value_type = Option<String>)]
     exchanges: Option<NamePattern>,
     virtual_host: Option<String>,
     queue_type: Option<QueueKind>,
     operator: Option<bool>,
+    #[schema(value_type = Option<f64>)]
     rank: Option<Number>,
     order: Option<i32>,
     name: Option<String>,
@@ -174,26 +193,37 @@ struct Written {
     last_values: Option<bool>,
     disabled: Option<bool>,
     declared: Option<Vec<String>>,
-    #[serde(deserialize_with = "some_level", serialize_with = "put_level")]
+    #[serde(default, deserialize_with = "some_level", serialize_with = "put_level")]
+    #[schema(value_type = u8, maximum = 9)]
     qos: Option<Level>,
-    #[serde(deserialize_with = "some_level", serialize_with = "put_level")]
+    #[serde(default, deserialize_with = "some_level", serialize_with = "put_level")]
+    #[schema(value_type = u8, maximum = 9)]
     priority: Option<Level>,
-    #[serde(deserialize_with = "some_duration", serialize_with = "put_duration")]
+    #[serde(default, deserialize_with = "some_duration", serialize_with = "put_duration")]
+    #[schema(value_type = String, examples("30s"))]
     ttl: Option<Duration>,
     max_messages: Option<u64>,
-    #[serde(deserialize_with = "some_size")]
+    #[serde(default, deserialize_with = "some_size")]
+    #[schema(schema_with = size_schema)]
     max_bytes: Option<usize>,
     overflow: Option<Overflow>,
+    #[schema(value_type = Option<u32>, minimum = 1)]
     max_deliveries: Option<NonZeroU32>,
-    #[serde(deserialize_with = "some_duration", serialize_with = "put_duration")]
+    #[serde(default, deserialize_with = "some_duration", serialize_with = "put_duration")]
+    #[schema(value_type = String, examples("30s"))]
     ack_timeout: Option<Duration>,
     dead_letter: Option<String>,
     auto_ack: Option<bool>,
     dead_letter_key: Option<String>,
     dead_letter_refused: Option<bool>,
-    #[serde(deserialize_with = "some_duration", serialize_with = "put_duration")]
+    #[serde(default, deserialize_with = "some_duration", serialize_with = "put_duration")]
+    #[schema(value_type = String, examples("30s"))]
     expires: Option<Duration>,
     alternate_exchange: Option<String>,
+}
+
+fn size_schema() -> ObjectBuilder {
+    ObjectBuilder::new().schema_type(SchemaType::from_iter([Type::Integer, Type::String])).examples(["10 GiB"])
 }
 
 impl Written {

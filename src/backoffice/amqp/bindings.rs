@@ -3,11 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::get;
-use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::{changed_meanwhile, check_host, conflict, not_found, passes};
 use crate::backoffice::auth::{Administrator, Monitor};
@@ -23,32 +25,43 @@ use crate::broker::amqp::bridge;
 use crate::broker::{Broker, Reply, Request};
 use crate::store::{Binding, Definition, Destination, Queue, Resource};
 
-#[derive(Deserialize, Serialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct Fields {
+struct NewBinding {
     #[serde(default = "default_host")]
+    #[schema(default = "/")]
     virtual_host: Arc<str>,
     source: Arc<str>,
     destination: Arc<str>,
     destination_type: End,
     #[serde(default)]
+    #[schema(default = "")]
     routing_key: Box<str>,
     #[serde(default)]
     arguments: Arguments,
 }
 
-#[derive(Serialize)]
-struct View {
+#[derive(Serialize, ToSchema)]
+#[schema(as = Binding)]
+struct BindingView {
     id: String,
-    #[serde(flatten)]
-    fields: Fields,
+    virtual_host: Arc<str>,
+    source: Arc<str>,
+    destination: Arc<str>,
+    destination_type: End,
+    routing_key: Box<str>,
+    arguments: Arguments,
 }
 
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, IntoParams)]
 #[serde(default)]
+#[into_params(parameter_in = Query)]
 struct Filter {
+    /// Keeps only the bindings in this virtual host.
     virtual_host: String,
+    /// Keeps only the bindings from this exchange.
     source: String,
+    /// Keeps only the bindings to the queue or exchange of this name.
     destination: String,
 }
 
@@ -63,8 +76,8 @@ struct Snapshot {
     queues: Vec<Arc<Queue>>,
 }
 
-pub fn routes() -> Router<Office> {
-    Router::new().route("/api/bindings", get(list).post(create).delete(remove))
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default().routes(routes!(list, create, remove))
 }
 
 impl Snapshot {
@@ -100,10 +113,17 @@ impl Row {
         BindingEntry::of(&self.binding, |_| Some(self.destination.clone())).expect("its queue has a name")
     }
 
-    fn view(self) -> View {
+    fn view(self) -> BindingView {
         let BindingEntry { vhost, source, destination, destination_type, routing_key, arguments, .. } = self.entry();
-        let fields = Fields { virtual_host: vhost, source, destination, destination_type, routing_key, arguments };
-        View { id: self.id(), fields }
+        BindingView {
+            id: self.id(),
+            virtual_host: vhost,
+            source,
+            destination,
+            destination_type,
+            routing_key,
+            arguments,
+        }
     }
 
     fn rank(&self) -> (&Resource, &str, &str) {
@@ -111,12 +131,19 @@ impl Row {
     }
 }
 
+/// List the bindings.
+#[utoipa::path(
+    get, path = "/api/bindings", operation_id = "listBindings", tag = "amqp",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    params(Page, Filter),
+    responses((status = 200, description = "One page of the list.", body = inline(Listing<BindingView>))),
+)]
 async fn list(
     State(office): State<Office>,
     _: Monitor,
     page: Page,
     Params(filter): Params<Filter>,
-) -> Result<Json<Listing<View>>, ApiError> {
+) -> Result<Json<Listing<BindingView>>, ApiError> {
     let wanted = filter.destination.clone();
     let snapshot = office.look(move |broker| Snapshot::take(broker, &filter)).await?;
     let select = move || {
@@ -128,11 +155,17 @@ async fn list(
     Ok(Json(aside(select).await?))
 }
 
+/// Add a binding.
+#[utoipa::path(
+    post, path = "/api/bindings", operation_id = "addBinding", tag = "amqp",
+    request_body = NewBinding,
+    responses((status = 201, description = "The new binding.", body = BindingView)),
+)]
 async fn create(
     State(office): State<Office>,
     by: Administrator,
-    Body(fields): Body<Fields>,
-) -> Result<(StatusCode, Json<View>), ApiError> {
+    Body(fields): Body<NewBinding>,
+) -> Result<(StatusCode, Json<BindingView>), ApiError> {
     let create = async move |office: Office, by: Administrator| {
         check_host(&office, &fields.virtual_host).await?;
         let user = by.name().clone();
@@ -147,8 +180,8 @@ async fn create(
 }
 
 /// Gives the binding that `user` asks for, if it is new and both its ends are there.
-fn read(broker: &Broker, fields: Fields, user: &Arc<str>) -> Result<Row, ApiError> {
-    let Fields { virtual_host: vhost, source, destination, destination_type, routing_key, arguments } = fields;
+fn read(broker: &Broker, fields: NewBinding, user: &Arc<str>) -> Result<Row, ApiError> {
+    let NewBinding { virtual_host: vhost, source, destination, destination_type, routing_key, arguments } = fields;
     let topology = &broker.catalog().topology;
     let [from, to] = [&source, &destination].map(|name| Resource { host: vhost.clone(), name: name.clone() });
     let missing = |kind, end: &Resource| not_found(named_in(kind, &end.name, &end.host));
@@ -174,6 +207,12 @@ fn read(broker: &Broker, fields: Fields, user: &Arc<str>) -> Result<Row, ApiErro
     Ok(Row { binding, destination: entry.destination })
 }
 
+/// Remove a binding.
+#[utoipa::path(
+    delete, path = "/api/bindings", operation_id = "deleteBinding", tag = "amqp",
+    params(ById),
+    responses((status = 204, description = "The change is made.")),
+)]
 async fn remove(
     State(office): State<Office>,
     by: Administrator,

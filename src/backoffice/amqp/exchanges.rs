@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::get;
-use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::{check_host, conflict, not_found, passes, taken};
 use crate::backoffice::auth::{Administrator, Monitor};
@@ -21,64 +23,86 @@ use crate::backoffice::{Office, aside};
 use crate::broker::{Broker, Reply, Request};
 use crate::store::{Definition, Exchange, Resource};
 
-#[derive(Deserialize, Serialize)]
+#[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct Fields {
+struct NewExchange {
     #[serde(default = "default_host")]
+    #[schema(default = "/")]
     virtual_host: Arc<str>,
     name: Arc<str>,
     #[serde(rename = "type")]
+    #[schema(examples("topic"))]
     kind: String,
     #[serde(default = "durable")]
+    #[schema(default = true)]
     durable: bool,
     #[serde(default)]
+    #[schema(default = false)]
     auto_delete: bool,
     #[serde(default)]
+    #[schema(default = false)]
     internal: bool,
     #[serde(default)]
     arguments: Arguments,
 }
 
-#[derive(Serialize)]
-struct View {
-    #[serde(flatten)]
-    fields: Fields,
+#[derive(Serialize, ToSchema)]
+#[schema(as = Exchange)]
+struct ExchangeView {
+    virtual_host: Arc<str>,
+    name: Arc<str>,
+    #[serde(rename = "type")]
+    kind: String,
+    durable: bool,
+    auto_delete: bool,
+    internal: bool,
+    arguments: Arguments,
     built_in: bool,
-    /// Those that it is the source of.
+    /// The number of bindings that it is the source of.
     bindings: usize,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 struct Filter {
+    /// Keeps only the exchanges in this virtual host.
     #[serde(default)]
     virtual_host: String,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 struct Name {
     virtual_host: Arc<str>,
     name: Arc<str>,
 }
 
-pub fn routes() -> Router<Office> {
-    Router::new().route("/api/exchanges", get(list).post(create).delete(remove))
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default().routes(routes!(list, create, remove))
 }
 
-impl View {
+impl ExchangeView {
     fn of(exchange: &Exchange, bindings: usize) -> Self {
         let ExchangeEntry { vhost, name, kind, durable, auto_delete, internal, arguments } =
             ExchangeEntry::of(exchange);
-        let fields = Fields { virtual_host: vhost, name, kind, durable, auto_delete, internal, arguments };
-        Self { fields, built_in: exchange.resource.is_reserved(), bindings }
+        let built_in = exchange.resource.is_reserved();
+        Self { virtual_host: vhost, name, kind, durable, auto_delete, internal, arguments, built_in, bindings }
     }
 }
 
+/// List the exchanges.
+#[utoipa::path(
+    get, path = "/api/exchanges", operation_id = "listExchanges", tag = "amqp",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    params(Page, Filter),
+    responses((status = 200, description = "One page of the list.", body = inline(Listing<ExchangeView>))),
+)]
 async fn list(
     State(office): State<Office>,
     _: Monitor,
     page: Page,
     Params(filter): Params<Filter>,
-) -> Result<Json<Listing<View>>, ApiError> {
+) -> Result<Json<Listing<ExchangeView>>, ApiError> {
     let take = |it: &Broker| (it.virtual_hosts(), Vec::from_iter(it.catalog().topology.exchanges().cloned()));
     let (mut hosts, mut exchanges) = office.look(take).await?;
     let select = move || {
@@ -91,15 +115,21 @@ async fn list(
     let listing = aside(select).await?;
     let count = |it: &Broker| listing.map(|exchange| (it.catalog().topology.count_from(&exchange.resource), exchange));
     let listing = office.look(count).await?;
-    Ok(Json(aside(|| listing.map(|(bindings, exchange)| View::of(&exchange, bindings))).await?))
+    Ok(Json(aside(|| listing.map(|(bindings, exchange)| ExchangeView::of(&exchange, bindings))).await?))
 }
 
+/// Add an exchange.
+#[utoipa::path(
+    post, path = "/api/exchanges", operation_id = "addExchange", tag = "amqp",
+    request_body = NewExchange,
+    responses((status = 201, description = "The new exchange.", body = ExchangeView)),
+)]
 async fn create(
     State(office): State<Office>,
     by: Administrator,
-    Body(fields): Body<Fields>,
-) -> Result<(StatusCode, Json<View>), ApiError> {
-    let Fields { virtual_host, name, kind, durable, auto_delete, internal, arguments } = fields;
+    Body(fields): Body<NewExchange>,
+) -> Result<(StatusCode, Json<ExchangeView>), ApiError> {
+    let NewExchange { virtual_host, name, kind, durable, auto_delete, internal, arguments } = fields;
     let entry = ExchangeEntry { vhost: virtual_host, name, kind, durable, auto_delete, internal, arguments };
     let exchange = Arc::new(entry.read().map_err(ApiError::bad_request)?);
     let create = async move |office: Office, by: Administrator| {
@@ -110,11 +140,17 @@ async fn create(
             _ => return Err(taken(entry)),
         }
         by.did(format_args!("added {entry}: {}", json!(entry)));
-        Ok((StatusCode::CREATED, Json(View::of(&exchange, 0))))
+        Ok((StatusCode::CREATED, Json(ExchangeView::of(&exchange, 0))))
     };
     office.change(by, create).await
 }
 
+/// Remove an exchange and its bindings.
+#[utoipa::path(
+    delete, path = "/api/exchanges", operation_id = "deleteExchange", tag = "amqp",
+    params(Name),
+    responses((status = 204, description = "The change is made.")),
+)]
 async fn remove(
     State(office): State<Office>,
     by: Administrator,

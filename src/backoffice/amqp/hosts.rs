@@ -3,11 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::get;
-use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::{conflict, not_found, taken};
 use crate::backoffice::Office;
@@ -19,35 +21,37 @@ use crate::backoffice::page::{Listing, Page, Params};
 use crate::broker::{Broker, Request};
 use crate::store::{Setting, SettingName};
 
-#[derive(Serialize)]
-struct View {
+#[derive(Serialize, ToSchema)]
+struct VirtualHost {
     name: Arc<str>,
     source: Source,
-    /// Beside the built-in ones.
+    /// The number of exchanges, not counting the built-in ones.
     exchanges: usize,
     queues: usize,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Serialize, ToSchema)]
 #[serde(rename_all = "kebab-case")]
+#[schema(as = VirtualHostSource)]
 enum Source {
     BuiltIn,
     Config,
     Stored,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct Name {
+#[into_params(parameter_in = Query)]
+struct HostName {
     name: Arc<str>,
 }
 
-pub fn routes() -> Router<Office> {
-    Router::new().route("/api/virtual-hosts", get(list).post(create).delete(remove))
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default().routes(routes!(list, create, remove))
 }
 
 /// In the order of their names.
-async fn all(office: &Office) -> Result<Vec<View>, ApiError> {
+async fn all(office: &Office) -> Result<Vec<VirtualHost>, ApiError> {
     let take = |broker: &Broker| {
         let topology = &broker.catalog().topology;
         let contents = (Vec::from_iter(topology.exchanges().cloned()), Vec::from_iter(topology.queues().cloned()));
@@ -64,24 +68,37 @@ async fn all(office: &Office) -> Result<Vec<View>, ApiError> {
             _ => Source::Stored,
         };
         let (exchanges, queues) = counts.get(&*name).copied().unwrap_or_default();
-        View { name, source, exchanges, queues }
+        VirtualHost { name, source, exchanges, queues }
     };
     Ok(names.into_iter().map(view).collect())
 }
 
-async fn find(office: &Office, name: &Arc<str>) -> Result<Option<View>, ApiError> {
+async fn find(office: &Office, name: &Arc<str>) -> Result<Option<VirtualHost>, ApiError> {
     Ok(all(office).await?.into_iter().find(|view| view.name == *name))
 }
 
-async fn list(State(office): State<Office>, _: Monitor, page: Page) -> Result<Json<Listing<View>>, ApiError> {
+/// List the virtual hosts.
+#[utoipa::path(
+    get, path = "/api/virtual-hosts", operation_id = "listVirtualHosts", tag = "amqp",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    params(Page),
+    responses((status = 200, description = "One page of the list.", body = inline(Listing<VirtualHost>))),
+)]
+async fn list(State(office): State<Office>, _: Monitor, page: Page) -> Result<Json<Listing<VirtualHost>>, ApiError> {
     Ok(Json(page.of(all(&office).await?.into_iter().filter(|view| page.matches(&[&view.name])))))
 }
 
+/// Add a virtual host.
+#[utoipa::path(
+    post, path = "/api/virtual-hosts", operation_id = "addVirtualHost", tag = "amqp",
+    request_body = HostName,
+    responses((status = 201, description = "The new virtual host.", body = VirtualHost)),
+)]
 async fn create(
     State(office): State<Office>,
     by: Administrator,
-    Body(Name { name }): Body<Name>,
-) -> Result<(StatusCode, Json<Option<View>>), ApiError> {
+    Body(HostName { name }): Body<HostName>,
+) -> Result<(StatusCode, Json<Option<VirtualHost>>), ApiError> {
     let what = named("virtual host", &name);
     check_host_name(&name).map_err(|why| ApiError::bad_request(why).within(&what))?;
     let create = async move |office: Office, by: Administrator| {
@@ -96,14 +113,21 @@ async fn create(
     office.change(by, create).await
 }
 
+/// Remove a stored virtual host that is empty.
+#[utoipa::path(
+    delete, path = "/api/virtual-hosts", operation_id = "deleteVirtualHost", tag = "amqp",
+    params(HostName),
+    responses((status = 204, description = "The change is made.")),
+)]
 async fn remove(
     State(office): State<Office>,
     by: Administrator,
-    Params(Name { name }): Params<Name>,
+    Params(HostName { name }): Params<HostName>,
 ) -> Result<StatusCode, ApiError> {
     let remove = async move |office: Office, by: Administrator| {
         let (what, host) = (named("virtual host", &name), name.clone());
-        let View { source, exchanges, queues, .. } = find(&office, &name).await?.ok_or_else(|| not_found(&what))?;
+        let VirtualHost { source, exchanges, queues, .. } =
+            find(&office, &name).await?.ok_or_else(|| not_found(&what))?;
         // Built-in exchanges may be bound to each other.
         let has_bindings = move |it: &Broker| it.catalog().topology.sources().any(|source| source.host == host);
         let obstacle = match source {

@@ -10,14 +10,14 @@ mod queues;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use axum::Router;
 use axum::http::StatusCode;
+use utoipa_axum::router::OpenApiRouter;
 
 use super::Office;
 use super::definitions::named;
 use super::error::ApiError;
 
-pub fn routes() -> Router<Office> {
+pub fn routes() -> OpenApiRouter<Office> {
     hosts::routes().merge(exchanges::routes()).merge(queues::routes()).merge(bindings::routes())
 }
 

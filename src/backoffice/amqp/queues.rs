@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::post;
-use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+use utoipa::ToSchema;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::{changed_meanwhile, check_host, taken};
 use crate::backoffice::Office;
@@ -20,28 +22,37 @@ use crate::broker::{Broker, Reply, Request};
 use crate::session::declaration::{check_not_reserved, check_same_queue};
 use crate::store::Definition;
 
-#[derive(Clone, Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct Fields {
+#[schema(as = Queue)]
+struct QueueFields {
     #[serde(default = "default_host")]
+    #[schema(default = "/")]
     virtual_host: Arc<str>,
     name: Arc<str>,
     #[serde(default = "durable")]
+    #[schema(default = true)]
     durable: bool,
     #[serde(default)]
     arguments: Arguments,
 }
 
-pub fn routes() -> Router<Office> {
-    Router::new().route("/api/queues", post(create))
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default().routes(routes!(create))
 }
 
+/// Add a queue, which is then listed and deleted as a backlog.
+#[utoipa::path(
+    post, path = "/api/queues", operation_id = "addQueue", tag = "amqp",
+    request_body = QueueFields,
+    responses((status = 201, description = "The new queue.", body = QueueFields)),
+)]
 async fn create(
     State(office): State<Office>,
     by: Administrator,
-    Body(fields): Body<Fields>,
-) -> Result<(StatusCode, Json<Fields>), ApiError> {
-    let Fields { virtual_host, name, durable, arguments } = fields.clone();
+    Body(fields): Body<QueueFields>,
+) -> Result<(StatusCode, Json<QueueFields>), ApiError> {
+    let QueueFields { virtual_host, name, durable, arguments } = fields.clone();
     let entry = QueueEntry { vhost: virtual_host, name, durable, auto_delete: false, arguments };
     let mut queue = entry.read().map_err(ApiError::bad_request)?;
     // A file may have names that the broker has made up.

@@ -3,6 +3,7 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
+use utoipa::ToSchema;
 
 use super::MAX_NAME_BYTES;
 use crate::message::amqp::json::{RAW, object_of};
@@ -11,9 +12,10 @@ use crate::message::amqp::{Table, TableBuilder};
 /// What a client could send in a frame.
 const MAX_BYTES: usize = 128 * 1024;
 
-/// In the order of their names.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+/// An AMQP table, in the order of its names. A value that JSON has no type for is written as {"$amqp": base64}.
+#[derive(Clone, Debug, Default, Deserialize, Serialize, ToSchema)]
 #[serde(try_from = "Json")]
+#[schema(value_type = Object)]
 pub struct Arguments(pub Map<String, Json>);
 
 impl TryFrom<Json> for Arguments {

@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::arguments::Arguments;
 use super::{MAX_NAME_BYTES, named, named_in};
@@ -23,40 +24,48 @@ pub fn default_host() -> Arc<str> {
     "/".into()
 }
 
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Debug, Deserialize, Serialize, ToSchema)]
 pub struct ExchangeEntry {
     #[serde(default = "default_host")]
+    #[schema(default = "/")]
     pub vhost: Arc<str>,
     pub name: Arc<str>,
     #[serde(rename = "type")]
     pub kind: String,
     #[serde(default = "durable")]
+    #[schema(default = true)]
     pub durable: bool,
     #[serde(default)]
+    #[schema(default = false)]
     pub auto_delete: bool,
     #[serde(default)]
+    #[schema(default = false)]
     pub internal: bool,
     #[serde(default)]
     pub arguments: Arguments,
 }
 
 /// RabbitMQ's exports also give a queue's `type`. Like RabbitMQ, an import goes only by the argument `x-queue-type`.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Debug, Deserialize, Serialize, ToSchema)]
 pub struct QueueEntry {
     #[serde(default = "default_host")]
+    #[schema(default = "/")]
     pub vhost: Arc<str>,
     pub name: Arc<str>,
     #[serde(default = "durable")]
+    #[schema(default = true)]
     pub durable: bool,
     #[serde(default)]
+    #[schema(default = false)]
     pub auto_delete: bool,
     #[serde(default)]
     pub arguments: Arguments,
 }
 
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Debug, Deserialize, Serialize, ToSchema)]
 pub struct BindingEntry {
     #[serde(default = "default_host")]
+    #[schema(default = "/")]
     pub vhost: Arc<str>,
     pub source: Arc<str>,
     pub destination: Arc<str>,
@@ -69,8 +78,9 @@ pub struct BindingEntry {
     pub user: Option<Arc<str>>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
+#[schema(as = DestinationType)]
 pub enum End {
     Queue,
     Exchange,

@@ -13,6 +13,7 @@ mod ranking;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::{self, Display};
 use std::sync::Arc;
@@ -26,6 +27,11 @@ use export::Snapshot;
 pub use import::Report;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
+use utoipa::openapi::schema::AnyOfBuilder;
+use utoipa::openapi::{ObjectBuilder, Ref, RefOr, Schema};
+use utoipa::{PartialSchema, ToSchema};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::auth::Administrator;
 use super::error::ApiError;
@@ -58,7 +64,7 @@ pub struct Definitions {
 }
 
 /// Something in a file that is not carried over.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Debug, Deserialize, Serialize, ToSchema)]
 pub struct Skipped {
     what: String,
     why: String,
@@ -144,7 +150,29 @@ impl Definitions {
     }
 }
 
-pub(super) async fn export(State(office): State<Office>, by: Administrator) -> Result<impl IntoResponse, ApiError> {
+impl PartialSchema for Definitions {
+    fn schema() -> RefOr<Schema> {
+        let rabbitmq = ObjectBuilder::new().description(Some("RabbitMQ's definitions.json."));
+        Schema::AnyOf(AnyOfBuilder::new().item(Ref::from_schema_name(own::File::name())).item(rabbitmq).build()).into()
+    }
+}
+
+impl ToSchema for Definitions {
+    fn name() -> Cow<'static, str> {
+        "DefinitionsToImport".into()
+    }
+}
+
+pub(super) fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default().routes(routes!(export, import))
+}
+
+/// Export the users, the policies and AMQP's topology.
+#[utoipa::path(
+    get, path = "/api/definitions", operation_id = "exportDefinitions", tag = "definitions",
+    responses((status = 200, description = "The definitions.", body = own::File)),
+)]
+async fn export(State(office): State<Office>, by: Administrator) -> Result<impl IntoResponse, ApiError> {
     let _turn = office.transfer.lock().await;
     let snapshot = office.look(Snapshot::take).await?;
     let text = aside(move || serde_json::to_string_pretty(&snapshot.into_file()).expect("it is JSON") + "\n").await?;
@@ -152,11 +180,13 @@ pub(super) async fn export(State(office): State<Office>, by: Administrator) -> R
     Ok(([(CONTENT_TYPE, "application/json")], text))
 }
 
-pub(super) async fn import(
-    State(office): State<Office>,
-    by: Administrator,
-    request: Request,
-) -> Result<Json<Report>, ApiError> {
+/// Import a file of definitions, corecast's or RabbitMQ's.
+#[utoipa::path(
+    post, path = "/api/definitions", operation_id = "importDefinitions", tag = "definitions",
+    request_body = Definitions,
+    responses((status = 200, description = "What was imported, and what was not.", body = Report)),
+)]
+async fn import(State(office): State<Office>, by: Administrator, request: Request) -> Result<Json<Report>, ApiError> {
     let turn = office.transfer.clone().lock_owned().await;
     let bytes = json::read(&office, request, MAX_BODY_BYTES).await?;
     let (definitions, turn) = aside(move || (Definitions::parse(&bytes), turn)).await?;

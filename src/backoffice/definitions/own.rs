@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::entries::{BindingEntry, ExchangeEntry, QueueEntry};
 use super::{Definitions, named};
@@ -14,17 +15,28 @@ pub const VERSION: u64 = 1;
 pub const UNMARKED: &str =
     r#"the file has keys of corecast's format, but does not say so; add "corecast_definitions": 1"#;
 
-#[derive(Default, Deserialize, Serialize)]
-#[serde(default, deny_unknown_fields)]
+/// A file of definitions in corecast's format. docs/api.md describes the entries.
+#[derive(Deserialize, Serialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(as = Definitions)]
 pub struct File {
+    /// The version of the format.
+    #[schema(minimum = 1, maximum = 1)]
     pub corecast_definitions: u64,
+    #[serde(default)]
+    #[schema(value_type = Vec<Object>)]
     pub users: Vec<User>,
+    #[serde(default)]
     pub virtual_hosts: Vec<Arc<str>>,
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub default_queue_types: BTreeMap<Arc<str>, QueueKind>,
+    #[serde(default)]
     pub policies: Vec<Policy>,
+    #[serde(default)]
     pub exchanges: Vec<ExchangeEntry>,
+    #[serde(default)]
     pub queues: Vec<QueueEntry>,
+    #[serde(default)]
     pub bindings: Vec<BindingEntry>,
 }
 

@@ -5,12 +5,12 @@ mod scrape;
 
 use std::time::Duration;
 
-use axum::Router;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use axum::routing::get;
 use scrape::{Labels, Scrape};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use super::auth::Monitor;
 use super::error::ApiError;
@@ -25,10 +25,16 @@ use crate::time::Time;
 const NAMED: usize = 20;
 const FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
-pub fn routes() -> Router<Office> {
-    Router::new().route("/metrics", get(metrics))
+pub fn routes() -> OpenApiRouter<Office> {
+    OpenApiRouter::default().routes(routes!(metrics))
 }
 
+/// Get the metrics for Prometheus.
+#[utoipa::path(
+    get, path = "/metrics", operation_id = "getMetrics", tag = "overview",
+    security(("basic" = ["monitor"]), ("session" = ["monitor"])),
+    responses((status = 200, description = "The metrics in Prometheus's text format.", body = String)),
+)]
 async fn metrics(_: Monitor, State(office): State<Office>) -> Result<impl IntoResponse, ApiError> {
     let (sample, largest) = (office.sample().await?, backlogs::largest(&office).await?);
     let (memory_budget, started_at) = (office.look(|broker| broker.limits().memory).await?, office.started_at);

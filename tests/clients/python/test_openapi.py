@@ -8,32 +8,44 @@ import time
 from urllib.parse import urlencode
 
 import pika
+import pytest
 from jsonschema import Draft202012Validator
 
 from api import call, make_durable
 from servers import HOST, PATIENCE_SECONDS, ROOT
 
 SOURCE = ROOT / "src/backoffice"
-TEXT = (SOURCE / "openapi.json").read_text()
-# A client must allow for new fields, but here one that is not described is a fault.
-SPEC = json.loads(TEXT, object_hook=lambda it: it | {"additionalProperties": False} if "properties" in it else it)
-OPERATIONS = {
-    operation["operationId"]: (method.upper(), path, operation)
-    for path, methods in SPEC["paths"].items()
-    for method, operation in methods.items()
-}
 
 
-def resolved(part):
-    if "$ref" not in part:
-        return part
-    _, _, section, name = part["$ref"].split("/")
-    return SPEC["components"][section][name]
+class Description:
+    """The OpenAPI document that a broker serves."""
+
+    def __init__(self, text):
+        self.text = text
+        # A client must allow for new fields, but here one that is not described is a fault.
+        self.spec = json.loads(
+            text, object_hook=lambda it: it | {"additionalProperties": False} if "properties" in it else it
+        )
+        self.operations = {
+            operation["operationId"]: (method.upper(), path, operation)
+            for path, methods in self.spec["paths"].items()
+            for method, operation in methods.items()
+        }
+
+    def resolved(self, part):
+        if "$ref" not in part:
+            return part
+        _, _, section, name = part["$ref"].split("/")
+        return self.spec["components"][section][name]
+
+    def validate(self, value, schema):
+        Draft202012Validator.check_schema(schema)
+        Draft202012Validator({**schema, "components": self.spec["components"]}).validate(value)
 
 
-def validate(value, schema):
-    Draft202012Validator.check_schema(schema)
-    Draft202012Validator({**schema, "components": SPEC["components"]}).validate(value)
+@pytest.fixture
+def description(broker):
+    return Description(call(broker, "GET", "/api/openapi.json").text)
 
 
 def filled(path):
@@ -43,12 +55,14 @@ def filled(path):
 class Tour:
     """Calls operations by their IDs, and checks each request and each reply against the description."""
 
-    def __init__(self, broker):
+    def __init__(self, broker, description):
         self.broker = broker
+        self.description = description
         self.succeeded = set()
 
     def __call__(self, operation_id, body=None, /, *, refusal=None, **arguments):
-        method, path, operation = OPERATIONS[operation_id]
+        resolved, validate = self.description.resolved, self.description.validate
+        method, path, operation = self.description.operations[operation_id]
         parameters = {it["name"]: it for it in map(resolved, operation.get("parameters", []))}
         assert all(name in arguments for name, it in parameters.items() if it.get("required"))
         for name, value in arguments.items():
@@ -79,31 +93,39 @@ class Tour:
         return items[0]
 
 
-def test_the_description_has_exactly_the_routes_and_methods_that_there_are(broker):
+def test_the_description_has_exactly_the_routes_and_methods_that_there_are(broker, description):
     code = "".join(file.read_text() for file in SOURCE.rglob("*.rs"))
-    assert set(re.findall(r'\.route\(\s*"(/api/.*?)"', code)) | {"/metrics", "/healthz"} == set(SPEC["paths"])
-    for path, methods in SPEC["paths"].items():
+    assert set(re.findall(r', path = "(/.*?)"', code)) == set(description.spec["paths"])
+    assert not re.findall(r'\.route\(\s*"/api/', code), "a route that is added with .route() has no description"
+    for path, methods in description.spec["paths"].items():
         reply = call(broker, "OPTIONS", filled(path))
         assert reply.status == 405, path
         assert set(reply.headers["Allow"].lower().split(",")) - {"head"} == set(methods), path
 
 
-def test_each_operation_needs_the_role_that_is_described(broker):
+def test_every_reference_in_the_description_leads_somewhere(description):
+    references = set(re.findall(r'"\$ref":\s*"(.*?)"', description.text))
+    assert references
+    for reference in references:
+        assert description.resolved({"$ref": reference}), reference
+
+
+def test_each_operation_needs_the_role_that_is_described(broker, description):
     for name in ["monitor", "admin"]:
         assert call(broker, "POST", "/api/users", {"name": name, "password": "p", name: True}).status == 201
     monitor = {"Authorization": "Basic " + base64.b64encode(b"monitor:p").decode()}
-    for operation_id, (method, path, operation) in OPERATIONS.items():
-        security = operation.get("security", SPEC["security"])
+    for operation_id, (method, path, operation) in description.operations.items():
+        security = operation.get("security", description.spec["security"])
         statuses = [call(broker, method, filled(path), headers=login).status for login in [None, monitor]]
         assert (statuses[0] == 401) == bool(security), operation_id
         assert (statuses[1] == 403) == ({"basic": ["administrator"]} in security), operation_id
 
 
-def test_every_operation_takes_and_gives_what_is_described(broker):
-    tour = Tour(broker)
+def test_every_operation_takes_and_gives_what_is_described(broker, description):
+    tour = Tour(broker, description)
     for part in [visit_connections, visit_subjects, visit_backlogs, visit_amqp, visit_settings, visit_overview]:
         part(tour)
-    assert tour.succeeded == set(OPERATIONS)
+    assert tour.succeeded == set(description.operations)
 
 
 def visit_connections(tour):
@@ -186,9 +208,9 @@ def visit_settings(tour):
 def visit_overview(tour):
     overview = tour("getOverview")
     assert overview["alarms"]
-    assert overview["version"] == SPEC["info"]["version"]
+    assert overview["version"] == tour.description.spec["info"]["version"]
     tour.first("getHistory")
     tour("getMetrics")
     tour("backUp")
     tour("getHealth")
-    assert tour("getDescription") == json.loads(TEXT)
+    assert tour("getDescription") == json.loads(tour.description.text)

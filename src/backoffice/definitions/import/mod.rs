@@ -7,6 +7,7 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 use super::arguments::Arguments;
 use super::entries::BindingEntry;
@@ -28,7 +29,8 @@ const WINDOW: usize = 64;
 const CHANGED_MEANWHILE: &str = "a client has deleted it or one of its ends meanwhile; import again";
 
 /// What an import has done.
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Debug, Default, Deserialize, Serialize, ToSchema)]
+#[schema(as = ImportReport)]
 pub struct Report {
     changed: Counts,
     /// How many definitions were there already.
@@ -36,12 +38,14 @@ pub struct Report {
     pub skipped: Vec<Skipped>,
     /// What the administrator should know about things that were carried over.
     #[serde(default)]
+    #[schema(required)]
     pub notices: Vec<String>,
     /// Whether it has made the first administrator.
     pub guest_ended: bool,
 }
 
-#[derive(Debug, Default, Deserialize, Serialize)]
+#[derive(Debug, Default, Deserialize, Serialize, ToSchema)]
+#[schema(as = ImportCounts)]
 struct Counts {
     users: usize,
     virtual_hosts: usize,

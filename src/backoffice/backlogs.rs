@@ -14,7 +14,6 @@ use utoipa_axum::routes;
 use super::Office;
 use super::auth::{Administrator, Monitor};
 use super::error::ApiError;
-use super::message::{from_hex, hex};
 use super::page::{Listing, Page, Params, Segments};
 use super::survey::{rounded, seconds_since};
 use crate::broker::{BacklogId, BacklogRow, Request, Title};
@@ -121,7 +120,7 @@ pub fn view(office: &Office, row: &BacklogRow) -> BacklogView {
     let oldest = row.oldest.map(|at| seconds_since(at.unwrap_or(office.started_at), office.now()));
     let mut view = BacklogView {
         id: match row.title.id() {
-            BacklogId::Subject(subject) => format!("s{}", hex(&subject)),
+            BacklogId::Subject(subject) => format!("s{}", hex::encode(subject)),
             BacklogId::Numbered(id) => format!("n{}", id.0),
         },
         kind: kind_of(&row.title),
@@ -220,7 +219,7 @@ async fn list(
 
 pub async fn find(office: &Office, id: &str) -> Result<BacklogRow, ApiError> {
     let id = match id.split_at_checked(1) {
-        Some(("s", subject)) => from_hex(subject).map(|subject| BacklogId::Subject(subject.into())),
+        Some(("s", subject)) => hex::decode(subject).ok().map(|subject| BacklogId::Subject(subject.into())),
         Some(("n", number)) => number.parse().ok().map(|number| BacklogId::Numbered(DurableId(number))),
         _ => None,
     };

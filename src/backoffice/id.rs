@@ -16,5 +16,5 @@ pub struct ById {
 pub fn id_of(parts: &[&[u8]]) -> String {
     let add = |digest: Sha256, part: &&[u8]| digest.chain_update((part.len() as u32).to_be_bytes()).chain_update(part);
     let digest = parts.iter().fold(Sha256::new(), add).finalize();
-    format!("{:032x}", u128::from_be_bytes(*digest.first_chunk().expect("it has 32 bytes")))
+    hex::encode(&digest[..16])
 }

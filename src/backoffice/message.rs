@@ -112,23 +112,9 @@ fn header_pairs() -> ArrayBuilder {
     ArrayBuilder::new().items(pair).description(Some("Pairs of a name and a value."))
 }
 
-pub fn hex(bytes: &[u8]) -> String {
-    bytes
-        .iter()
-        .flat_map(|byte| [byte >> 4, byte & 15])
-        .filter_map(|digit| char::from_digit(digit.into(), 16))
-        .collect()
-}
-
-pub fn from_hex(text: &str) -> Option<Vec<u8>> {
-    let (pairs, []) = text.as_bytes().as_chunks::<2>() else { return None };
-    let digit = |byte: u8| char::from(byte).to_digit(16);
-    pairs.iter().map(|&[high, low]| Some((digit(high)? << 4 | digit(low)?) as u8)).collect()
-}
-
 /// Bytes that are not UTF-8 are shown in hex.
 fn text(bytes: &[u8]) -> String {
-    str::from_utf8(bytes).map_or_else(|_| format!("0x{}", hex(bytes)), Into::into)
+    str::from_utf8(bytes).map_or_else(|_| format!("0x{}", hex::encode(bytes)), Into::into)
 }
 
 impl Detail {
@@ -177,7 +163,7 @@ impl Detail {
         let readable = readable.filter(|text| !text.contains(|it: char| it.is_control() && !it.is_ascii_whitespace()));
         MessageView {
             payload: readable.map(Into::into),
-            payload_hex: readable.is_none().then(|| hex(shown)),
+            payload_hex: readable.is_none().then(|| hex::encode(shown)),
             size: payload.len(),
             truncated: is_cut,
             publisher: parcel.publisher.to_string(),
@@ -188,8 +174,6 @@ impl Detail {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-
     use super::*;
     use crate::address::Subject;
     use crate::message::{ConnectionId, Draft};
@@ -206,16 +190,6 @@ mod tests {
             let message = Draft::new(Subject::new("a").unwrap(), payload).encode(&mut bytes);
             let view = Detail { max_bytes: 4 }.view(&Parcel::new(ConnectionId(1), message));
             assert_eq!(serde_json::json!(view)[key], shown);
-        }
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn hex_reads_back_and_nothing_else_is_taken_for_it(bytes: Vec<u8>, text in "[0-9a-fA-Fg+é]{0,6}") {
-            prop_assert_eq!(from_hex(&hex(&bytes)), Some(bytes));
-            prop_assert!(from_hex(&text).is_none_or(|bytes| hex(&bytes) == text.to_lowercase()));
         }
     }
 }

@@ -15,7 +15,7 @@ use super::Office;
 use super::auth::{Administrator, Monitor};
 use super::connections::read_id;
 use super::error::ApiError;
-use super::message::{Detail, MAX_REPLY_BYTES, MessageView, Messages, from_hex, hex};
+use super::message::{Detail, MAX_REPLY_BYTES, MessageView, Messages};
 use super::page::{Cursor, Listing, Page, Params};
 use super::survey::rounded;
 use crate::access::random_bytes;
@@ -223,9 +223,8 @@ async fn last_values(
     Params(detail): Params<Detail>,
 ) -> Result<Json<Messages>, ApiError> {
     let (filter, mut all) = (query.filter()?, Vec::new());
-    let after = from_hex(page.after.as_deref().unwrap_or_default());
-    let after =
-        after.ok_or_else(|| ApiError::bad_request("the parameter after: give the `next` of an earlier reply"))?;
+    let after = hex::decode(page.after.as_deref().unwrap_or_default());
+    let after = after.map_err(|_| ApiError::bad_request("the parameter after: give the `next` of an earlier reply"))?;
     for shard in office.controls.shards() {
         // One more than is asked for shows whether there is another page.
         let (mut next, mut due) = (Some(after.clone().into_boxed_slice()), page.limit + 1);
@@ -247,7 +246,7 @@ async fn last_values(
     let items = Vec::from_iter(fitting.map(|value| detail.view(&value.message.parcel())));
     by.did(format_args!("read {} last value(s) of {:?}", items.len(), filter.to_string()));
     let last = all[..items.len()].last().filter(|_| items.len() < all.len());
-    Ok(Json(Messages { next: last.map(|value| hex(value.message.address_bytes().1)), items }))
+    Ok(Json(Messages { next: last.map(|value| hex::encode(value.message.address_bytes().1)), items }))
 }
 
 /// Delete the last values that match.
@@ -291,7 +290,7 @@ async fn tail(
 ) -> Result<Json<Tail>, ApiError> {
     let filter = query.filter()?;
     let id = match &tail {
-        Some(id) => from_hex(id).and_then(|bytes| bytes.try_into().ok()),
+        Some(id) => hex::FromHex::from_hex(id).ok(),
         None => Some(random_bytes()),
     };
     let id = id.ok_or_else(|| ApiError::bad_request("the parameter tail: give the `tail` of an earlier reply"))?;
@@ -308,5 +307,5 @@ async fn tail(
         view
     });
     let is_partial = catches.iter().any(|catch| catch.is_partial);
-    Ok(Json(Tail { tail: hex(&id), items: items.collect(), sampled: is_partial }))
+    Ok(Json(Tail { tail: hex::encode(id), items: items.collect(), sampled: is_partial }))
 }

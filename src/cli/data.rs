@@ -1,7 +1,6 @@
 //! `corecast check` and `corecast repair`.
 
 use std::fs;
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -9,6 +8,7 @@ use anyhow::{Context, Result, anyhow};
 
 use super::exit::{Status, WithStatus};
 use super::output::forgive_closed_pipe;
+use crate::access::random_bytes;
 use crate::config::{Config, line_of};
 use crate::data_dir::{self, Files, Report};
 
@@ -47,9 +47,8 @@ fn read_file(path: &Path) -> Result<Config> {
     Config::parse(&bytes).with_context(|| format!("{path:?}"))
 }
 
-/// The standard library keys its hashers from the operating system.
 pub fn random_seed() -> u64 {
-    RandomState::new().hash_one(())
+    u64::from_le_bytes(random_bytes())
 }
 
 pub fn check(location: Location) -> Result<()> {

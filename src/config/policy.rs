@@ -60,30 +60,18 @@ impl Policy {
 
     /// The same scope and rank with no settings. It keeps the policies of lower ranks from what it matches.
     pub fn without_settings(&self) -> Self {
-        let Written {
-            subjects,
-            channels,
-            queues,
-            exchanges,
-            virtual_host,
-            queue_type,
-            operator,
-            rank,
-            order,
-            name,
-            ..
-        } = *self.written.clone();
+        let keys = *self.written.clone();
         let written = Written {
-            subjects,
-            channels,
-            queues,
-            exchanges,
-            virtual_host,
-            queue_type,
-            operator,
-            rank,
-            order,
-            name,
+            subjects: keys.subjects,
+            channels: keys.channels,
+            queues: keys.queues,
+            exchanges: keys.exchanges,
+            virtual_host: keys.virtual_host,
+            queue_type: keys.queue_type,
+            operator: keys.operator,
+            rank: keys.rank,
+            order: keys.order,
+            name: keys.name,
             ..Written::default()
         };
         written.try_into().expect("a policy needs no settings")

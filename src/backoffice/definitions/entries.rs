@@ -1,7 +1,7 @@
 //! Exchanges, queues and bindings, which both formats write as RabbitMQ does. They pass the checks of a declaration.
 
 use std::fmt::{self, Display};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -19,9 +19,15 @@ pub fn durable() -> bool {
     true
 }
 
-/// The host of an entry that names none.
+/// Returns `/`, the virtual host of an entry that names none. All such entries share one allocation.
 pub fn default_host() -> Arc<str> {
-    "/".into()
+    static HOST: LazyLock<Arc<str>> = LazyLock::new(|| "/".into());
+    HOST.clone()
+}
+
+/// Tells an entry that names no virtual host from one that names `/`, which has an allocation of its own.
+pub fn is_host_omitted(host: &Arc<str>) -> bool {
+    Arc::ptr_eq(host, &default_host())
 }
 
 #[derive(Debug, Deserialize, Serialize, ToSchema)]

@@ -70,6 +70,12 @@ fn a_file_of_the_wrong_kind_is_refused_with_its_remedy() {
     }
 }
 
+#[test]
+fn an_export_that_names_the_default_host_in_every_entry_needs_no_other_name() {
+    let read = parse(&json!({ "rabbit_version": "3.13.7", "queues": [{ "name": "q", "vhost": "/" }] })).unwrap();
+    assert_eq!(&*read.queues[0].resource.host, "/");
+}
+
 fn policy(name: &str, pattern: &str, priority: i8, definition: Value) -> Value {
     json!({ "name": name, "pattern": pattern, "priority": priority, "definition": definition })
 }

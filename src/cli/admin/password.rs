@@ -24,7 +24,7 @@ impl Source {
             (true, _) => (prompt()?, false),
             (false, true) => (read(io::stdin())?, false),
             // Hex needs no quoting in a URL or a shell.
-            (false, false) => (format!("{:032x}", u128::from_le_bytes(random_bytes())), true),
+            (false, false) => (hex::encode(random_bytes::<16>()), true),
         };
         Password::new(text.as_bytes())?;
         Ok(NewPassword { text, is_generated })

@@ -13,7 +13,7 @@ use serde_json::Value;
 pub use users::Account;
 
 use super::arguments::Arguments;
-use super::entries::{BindingEntry, ExchangeEntry, QueueEntry, default_host};
+use super::entries::{BindingEntry, ExchangeEntry, QueueEntry, default_host, is_host_omitted};
 use super::{Definitions, check_host_name, named, named_in};
 use crate::backoffice::json;
 use crate::config::QueueKind;
@@ -81,41 +81,28 @@ pub fn read(bytes: &[u8]) -> Result<Definitions, String> {
     match file.original_vhost_name.take() {
         Some(host) => file.move_into(host)?,
         // Its policies would act on the queues of whichever host it was taken for.
-        None if is_export && has_entry_without_host(bytes)? => return Err(UNNAMED_HOST.into()),
+        None if is_export && file.hosts().any(|host| is_host_omitted(host)) => return Err(UNNAMED_HOST.into()),
         None => {}
     }
     file.read()
 }
 
-fn has_entry_without_host(bytes: &[u8]) -> Result<bool, String> {
-    #[derive(Deserialize)]
-    struct Entry {
-        vhost: Option<IgnoredAny>,
-    }
-    #[derive(Deserialize)]
-    struct Lists {
-        policies: Option<Vec<Entry>>,
-        parameters: Option<Vec<Entry>>,
-        exchanges: Option<Vec<Entry>>,
-        queues: Option<Vec<Entry>>,
-        bindings: Option<Vec<Entry>>,
-    }
-    let Lists { policies, parameters, exchanges, queues, bindings } = json::parse(bytes)?;
-    Ok([policies, parameters, exchanges, queues, bindings].iter().flatten().flatten().any(|it| it.vhost.is_none()))
-}
-
 impl File {
-    /// Adds the host that an export of one virtual host is from, and puts all its entries there.
-    fn move_into(&mut self, name: Arc<str>) -> Result<(), String> {
-        check_host_name(&name).map_err(|why| format!("original_vhost_name: {why}"))?;
-        let hosts = (self.policies.iter_mut().flatten().map(|it| &mut it.vhost))
+    /// Returns the virtual host of every entry that has one.
+    fn hosts(&mut self) -> impl Iterator<Item = &mut Arc<str>> {
+        (self.policies.iter_mut().flatten().map(|it| &mut it.vhost))
             .chain(self.parameters.iter_mut().flatten().map(|it| &mut it.vhost))
             .chain(self.exchanges.iter_mut().flatten().map(|it| &mut it.vhost))
             .chain(self.queues.iter_mut().flatten().map(|it| &mut it.vhost))
             .chain(self.bindings.iter_mut().flatten().map(|it| &mut it.vhost))
             .chain(self.permissions.iter_mut().flatten().map(|it| &mut it.vhost))
-            .chain(self.topic_permissions.iter_mut().flatten().map(|it| &mut it.vhost));
-        for host in hosts {
+            .chain(self.topic_permissions.iter_mut().flatten().map(|it| &mut it.vhost))
+    }
+
+    /// Adds the host that an export of one virtual host is from, and puts all its entries there.
+    fn move_into(&mut self, name: Arc<str>) -> Result<(), String> {
+        check_host_name(&name).map_err(|why| format!("original_vhost_name: {why}"))?;
+        for host in self.hosts() {
             if *host != name && *host != default_host() {
                 let (own, other) = (named("virtual host", &name), named("virtual host", host));
                 return Err(format!("this is an export of {own}, but an entry is for {other}; make the two agree"));

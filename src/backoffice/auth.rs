@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::net::SocketAddr;
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Instant;
 
 use axum::extract::FromRequestParts;
@@ -17,7 +17,7 @@ use super::Office;
 use super::cookie::SessionCookie;
 use super::error::ApiError;
 use super::listener::Peer;
-use super::sessions::{Holder, Sessions};
+use super::sessions::Holder;
 use crate::access::{LoginError, LoginRequest, PasswordHash, User};
 use crate::broker::Broker;
 use crate::shard::Stopped;
@@ -113,23 +113,17 @@ impl Administrator {
     }
 }
 
-impl Office {
-    pub(super) fn sessions(&self) -> MutexGuard<'_, Sessions> {
-        self.sessions.lock().unwrap_or_else(PoisonError::into_inner)
+/// Ends the sessions that no longer let their users in, so that undoing a change does not bring them back.
+pub async fn close_stale_sessions(office: &Office) -> Result<(), Stopped> {
+    let mut holders = office.sessions().holders();
+    let ended = move |broker: &Broker| {
+        holders.retain(|(_, holder)| signed_in(broker, holder).is_none());
+        holders
+    };
+    for (key, _) in office.look(ended).await? {
+        office.sessions().close(key);
     }
-
-    /// Ends the sessions that no longer let their users in, so that undoing a change does not bring them back.
-    pub(super) async fn review_sessions(&self) -> Result<(), Stopped> {
-        let mut holders = self.sessions().holders();
-        let ended = move |broker: &Broker| {
-            holders.retain(|(_, holder)| signed_in(broker, holder).is_none());
-            holders
-        };
-        for (key, _) in self.look(ended).await? {
-            self.sessions().close(key);
-        }
-        Ok(())
-    }
+    Ok(())
 }
 
 fn signed_in(broker: &Broker, holder: &Holder) -> Option<Arc<User>> {

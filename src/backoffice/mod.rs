@@ -33,7 +33,7 @@ mod survey;
 mod users;
 mod waiting;
 
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use auth::Administrator;
@@ -118,6 +118,10 @@ impl Office {
         self.settings.send_replace(settings);
     }
 
+    fn sessions(&self) -> MutexGuard<'_, sessions::Sessions> {
+        self.sessions.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn router(&self) -> Router {
         let no_route = ApiError::new(StatusCode::NOT_FOUND, "there is no such route; docs/api.md lists them");
         let no_method = "this route does not take that method; use one that the Allow header names";
@@ -147,7 +151,7 @@ impl Office {
         let task = tokio::spawn(async move {
             let _pen = pen;
             let outcome = change.await;
-            _ = office.review_sessions().await;
+            _ = auth::close_stale_sessions(&office).await;
             outcome
         });
         task.await.map_err(|_| Stopped)?

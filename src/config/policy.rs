@@ -76,6 +76,22 @@ impl Policy {
         };
         written.try_into().expect("a policy needs no settings")
     }
+
+    /// Returns this policy with each limit that it has raised so far that no backlog reaches it.
+    ///
+    /// Taking the limits out instead would let those of another policy act.
+    pub fn with_limits_lifted(&self) -> Self {
+        const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+        let mut keys = *self.written.clone();
+        keys.max_messages = keys.max_messages.and(Some(i64::MAX as u64));
+        keys.max_bytes = keys.max_bytes.and(Some(isize::MAX as usize));
+        keys.max_deliveries = keys.max_deliveries.and(NonZeroU32::new(i32::MAX as u32));
+        // A subject's TTL is only a default for new messages, and drops none that waits.
+        if matches!(self.scope, Scope::Amqp(_)) {
+            (keys.ttl, keys.expires) = (keys.ttl.and(Some(TEN_YEARS)), keys.expires.and(Some(TEN_YEARS)));
+        }
+        keys.try_into().expect("a higher limit is as valid as a lower one")
+    }
 }
 
 /// With the keys that it was written with.

@@ -1,8 +1,9 @@
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::Definitions;
 use super::arguments::Arguments;
+use super::{Definitions, ranking};
+use crate::config::Policy;
 use crate::message::amqp::{Table, TableBuilder};
 
 const RABBITMQ: &str = include_str!("../../../tests/end_to_end/backoffice/rabbitmq-4.2.5.json");
@@ -153,6 +154,19 @@ fn a_policy_is_left_out_whole_and_so_is_each_that_could_then_drop_its_messages()
             r#"operator policy "cap" in "/": it could drop messages that policy "plugin""#,
         ],
     );
+}
+
+#[test]
+fn a_policy_is_written_twice_only_if_it_has_a_limit_and_does_not_change_alone() {
+    let read = |keys: Value| serde_json::from_value::<Policy>(keys).unwrap();
+    let limited = |subject: &str, max: u8| read(json!({ "subjects": subject, "max_messages": max }));
+    let (old, new, other) = (limited("a", 1), limited("a", 2), limited("b", 1));
+    let unlimited = read(json!({ "subjects": "c", "qos": 1 }));
+    let writes = |changes: &[ranking::Change<'_>]| ranking::stages(changes).iter().map(Vec::len).sum::<usize>();
+
+    assert_eq!(writes(&[(Some(&old), Some(&new))]), 1);
+    assert_eq!(writes(&[(None, Some(&other)), (None, Some(&unlimited))]), 2 + 1);
+    assert_eq!(writes(&[(Some(&old), Some(&new)), (None, Some(&other))]), 2 + 2);
 }
 
 #[test]

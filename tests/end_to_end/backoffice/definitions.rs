@@ -194,6 +194,21 @@ fn an_import_that_meets_the_limit_says_so_and_a_second_does_the_rest() {
 }
 
 #[test]
+fn an_import_that_meets_the_limit_among_its_policies_leaves_the_old_ones_with_their_limits() {
+    let broker = Broker::with_config(2, "limits.definitions = '8 KiB'");
+    let api = Api::of(&broker);
+    let policies = |count: u32, max: u32| {
+        let policy = |number| json!({ "subjects": format!("s{number}"), "max_messages": max });
+        file(json!({ "policies": Value::from_iter((0..count).map(policy)) }))
+    };
+    assert_eq!(changes(&import(&api, policies(3, 5))), 3);
+    let before = export(&api);
+
+    api.call("POST", "/api/definitions", policies(500, 7)).refused(409, "stopped part way");
+    assert_eq!(export(&api), before);
+}
+
+#[test]
 fn a_file_is_imported_at_start_and_a_bad_one_fails_the_check_and_the_start() {
     let dir = TempDir::new().unwrap();
     let path = dir.path().join("definitions.json");

@@ -3,10 +3,9 @@
 use std::collections::HashSet;
 
 use super::Import;
-use crate::backoffice::definitions::ranking::{self, Gap, describe, ranked_scope};
+use crate::backoffice::definitions::ranking::{self, Gap, Step, describe, ranked_scope};
 use crate::backoffice::definitions::{named, named_in};
 use crate::backoffice::error::ApiError;
-use crate::broker::Request;
 use crate::config::Policy;
 use crate::store::Resource;
 
@@ -21,10 +20,12 @@ impl Import<'_> {
         let names: HashSet<_> = policies.iter().filter_map(identity).collect();
         let is_in_file = |policy: &Policy| identity(policy).is_some_and(|it| names.contains(&it));
         let scopes: HashSet<_> = policies.iter().map(|policy| policy.scope.to_string()).collect();
-        let configured = self.office.settings.borrow().policy_scopes.clone();
+        let configured: HashSet<_> =
+            self.office.settings.borrow().policy_scopes.iter().map(ToString::to_string).collect();
+        let is_configured = |policy: &Policy| configured.contains(&policy.scope.to_string());
         // An export gives the config file's policies an order, in place of their position in that file.
         let is_configured_alike = |policy: &mut Policy| {
-            let old = self.known.policies.get(&policy.scope.to_string()).filter(|_| configured.contains(&policy.scope));
+            let old = self.known.policies.get(&policy.scope.to_string()).filter(|_| is_configured(policy));
             old.is_some_and(|old| old.clone().with_order(0) == policy.clone().with_order(0))
         };
         self.report.unchanged += policies.extract_if(.., is_configured_alike).count();
@@ -33,7 +34,7 @@ impl Import<'_> {
             let Some(old) = self.known.policies.get(&policy.scope.to_string()).filter(|old| *old != policy) else {
                 return true;
             };
-            let why = if configured.contains(&policy.scope) {
+            let why = if is_configured(policy) {
                 gaps.extend(Gap::of(policy, false));
                 "the config file has another; take that out".into()
             } else if identity(old).and(identity(policy)).is_some() && !is_in_file(old) && is_higher(old, policy) {
@@ -50,14 +51,26 @@ impl Import<'_> {
         let is_in_force = |policy: &mut Policy| self.known.policies.get(&policy.scope.to_string()) == Some(policy);
         self.report.unchanged += policies.extract_if(.., is_in_force).count();
         // A policy whose pattern has changed in the file replaces the one of its name, as it does in RabbitMQ.
-        let replaced = self.known.policies.values().filter(|old| {
-            is_in_file(old) && !scopes.contains(&old.scope.to_string()) && !configured.contains(&old.scope)
-        });
+        let replaced = self
+            .known
+            .policies
+            .values()
+            .filter(|old| is_in_file(old) && !scopes.contains(&old.scope.to_string()) && !is_configured(old));
         let set = policies.iter().map(|new| (self.known.policies.get(&new.scope.to_string()), Some(new)));
-        for stage in ranking::stages(&Vec::from_iter(set.chain(replaced.map(|old| (Some(old), None))))) {
-            self.ask_all(stage, Request::clone).await?;
-        }
+        self.apply_or_undo(&ranking::stages(&Vec::from_iter(set.chain(replaced.map(|old| (Some(old), None)))))).await?;
         self.report.changed.policies = policies.len();
+        Ok(())
+    }
+
+    /// Takes the steps, stage by stage. If one fails, it puts the old policies back, so that no limit stays lifted.
+    async fn apply_or_undo(&self, stages: &[Vec<Step>]) -> Result<(), ApiError> {
+        for (index, stage) in stages.iter().enumerate() {
+            if let Err(error) = self.ask_all(stage.iter().collect(), |step| step.forward()).await {
+                // Undoing only replaces and removes policies, which neither a full disk nor a limit can prevent.
+                self.ask_all(stages[..=index].iter().flatten().rev().collect(), |step| step.backward()).await?;
+                return Err(error);
+            }
+        }
         Ok(())
     }
 

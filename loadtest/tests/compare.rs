@@ -66,6 +66,14 @@ fn subjects_reach_subscriptions_by_name_in_every_protocol() {
 }
 
 #[test]
+fn the_families_row_measures_a_broker_that_keeps_the_publishers_order() {
+    let broker = Broker::start(1);
+    let servers = format!("--server nats-unpinned={0} --server nats-server-unpinned={0}", broker.nats_url);
+    let table = stdout(&format!("compare {PLANS}/peers.toml {servers} --row families {BRIEFLY}"));
+    assert!(table.contains("16 families") && table.matches("| nats-server |").count() == 2, "{table}");
+}
+
+#[test]
 fn a_row_or_a_plan_that_is_not_there_is_refused_by_name() {
     assert!(failure(&format!("compare {PLANS}/scaling.toml --row hop")).contains("choose from hops, "));
     assert!(failure(&format!("compare {PLANS}/../Cargo.toml")).contains("unknown field"));

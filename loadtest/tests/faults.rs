@@ -67,6 +67,18 @@ fn a_lost_message_fails_the_run() {
 }
 
 #[test]
+fn a_message_that_overtakes_one_of_another_family_fails_the_run() {
+    static HELD: Mutex<Vec<u8>> = Mutex::new(Vec::new());
+    // Messages 5 and 6 change places, which keeps the order within each family.
+    let run = serve(|number, payload, to| match number {
+        5 => HELD.lock().unwrap().write_all(payload),
+        6 => send(1, payload, to).and_then(|()| send(1, &HELD.lock().unwrap(), to)),
+        _ => send(1, payload, to),
+    });
+    assert!(failure(&run.replace("one-to-one", "families")).contains("lost or reordered: number 6"));
+}
+
+#[test]
 fn a_lost_last_message_fails_the_run() {
     let run = serve(|number, payload, to| send(usize::from(number != LAST), payload, to));
     assert!(failure(&format!("{run} --timeout 2s")).contains("lost or the server stalled: 1 of 20"));

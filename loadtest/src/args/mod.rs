@@ -49,6 +49,8 @@ pub enum Scenario {
     FanOut(FanOut),
     /// Throughput over many subjects, shared out among wildcard subscribers
     Wildcards(Wildcards),
+    /// Throughput over several first words to one subscriber, which must get each publisher's messages in order
+    Families(Families),
     /// Latency at a fixed rate, timed from when each message was due
     Latency(Latency),
     /// The cost of idle subscribed connections, and the time to reach them all
@@ -84,6 +86,7 @@ impl Scenario {
             Self::OneToOne(OneToOne { common, .. })
             | Self::FanOut(FanOut { common, .. })
             | Self::Wildcards(Wildcards { common, .. })
+            | Self::Families(Families { common, .. })
             | Self::Latency(Latency { common, .. })
             | Self::Idle(Idle { common, .. })
             | Self::Churn(Churn { common, .. })
@@ -178,6 +181,19 @@ pub struct Wildcards {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=MAX_SUBJECTS))]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub subscriptions: Option<u32>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub traffic: Traffic,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args, Serialize)]
+pub struct Families {
+    /// Subjects, each with a first word of its own, published to in turn
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = value_parser!(u32).range(1..=MAX_SUBJECTS))]
+    pub families: u32,
     #[command(flatten)]
     #[serde(flatten)]
     pub traffic: Traffic,
@@ -330,6 +346,7 @@ mod tests {
             "one-to-one",
             "fan-out",
             "wildcards",
+            "families",
             "latency",
             "idle",
             "churn",

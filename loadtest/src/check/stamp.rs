@@ -7,7 +7,7 @@
 /// Says which message this is, and when it was due.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stamp {
-    /// A run of messages that must stay in order: one publisher's, to one family, for one audience.
+    /// The run of messages that this one must stay in order with. The feed's plan says which messages share a lane.
     pub lane: u32,
     /// Counts the lane's messages from 0, and wraps.
     pub sequence: u32,

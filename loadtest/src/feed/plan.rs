@@ -85,6 +85,15 @@ impl Plan {
         plan
     }
 
+    /// Subjects `load<family>.<run>`, all of which one subscriber receives through `*.<run>`.
+    ///
+    /// Each publisher has one lane for all of them, so a message that overtakes one of another family is a fault.
+    pub fn across_families(publishers: u32, families: u32) -> Self {
+        let run = unique_word();
+        let route = |family| Route { subject: format!("load{}.{run}", padded(family, families)), lane: 0 };
+        Self { subjects: (0..families).map(route).collect(), ..Self::broadcast_on(format!("*.{run}"), publishers, 1) }
+    }
+
     /// All that an audience subscribes to.
     pub fn filters_of(&self, audience: usize) -> impl Iterator<Item = &String> {
         let filters = if self.names.is_empty() { &self.patterns } else { &self.names };
@@ -150,7 +159,9 @@ mod tests {
 
     #[test]
     fn each_subject_matches_only_the_audience_that_checks_its_lanes() {
-        for plan in [Plan::broadcast(2, 5), Plan::partitioned(3, 1001, 11), Plan::board(101, 2)] {
+        for plan in
+            [Plan::broadcast(2, 5), Plan::partitioned(3, 1001, 11), Plan::board(101, 2), Plan::across_families(2, 16)]
+        {
             let patterns: Vec<_> = plan.patterns.iter().map(|pattern| Pattern::exact(pattern).unwrap()).collect();
             for Route { subject, lane } in &plan.subjects {
                 for (audience, pattern) in patterns.iter().enumerate() {
@@ -170,7 +181,14 @@ mod tests {
     }
 
     #[test]
-    fn no_lane_expects_order_across_families() {
+    fn a_feed_across_families_has_one_lane_for_all_its_first_words() {
+        let plan = Plan::across_families(1, 16);
+        let first_words: HashSet<_> = plan.subjects.iter().map(|route| route.subject.split('.').next()).collect();
+        assert_eq!((first_words.len(), plan.lane_count(), plan.connections()), (16, 1, 2));
+    }
+
+    #[test]
+    fn no_lane_of_a_partitioned_feed_expects_order_across_families() {
         let mut families = HashMap::new();
         let plan = Plan::partitioned(2, 10_000, 20);
         for Route { subject, lane } in &plan.subjects {

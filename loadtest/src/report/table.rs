@@ -114,6 +114,9 @@ fn title(scenario: &Scenario) -> String {
             let names = args.subscriptions.map(|names| format!(", {}", count(names, "subscription")));
             (format!("wildcards: {subjects}, {subscribers}{}", names.unwrap_or_default()), Some(&args.traffic))
         }
+        Scenario::Families(args) => {
+            (format!("families: {}, 1 subscriber", count(args.families, "first word")), Some(&args.traffic))
+        }
         Scenario::Hops(args) => (format!("hops: {}, window {}", args.hops, args.common.window), None),
         Scenario::Latency(args) => {
             (format!("latency: {}/s, {}", args.rate, count(args.subscribers, "subscriber")), Some(&args.traffic))

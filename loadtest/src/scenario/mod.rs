@@ -64,16 +64,22 @@ impl Run<'_> {
                 };
                 throughput::measure::<P>(self, plan, args.traffic.messages)
             }
+            Scenario::Families(args) => {
+                let plan = Plan::across_families(args.traffic.publishers, args.families);
+                throughput::measure::<P>(self, plan, args.traffic.messages)
+            }
             Scenario::Latency(args) => latency::measure::<P>(self, args),
-            _ => bail!("--lossy is for one-to-one, fan-out, wildcards and latency; leave it out"),
+            _ => bail!("--lossy is for one-to-one, fan-out, wildcards, families and latency; leave it out"),
         }
     }
 
     fn measure_in<P: Keeping>(&self, scenario: &Scenario) -> Result<Measurement> {
         match scenario {
-            Scenario::OneToOne(_) | Scenario::FanOut(_) | Scenario::Wildcards(_) | Scenario::Latency(_) => {
-                self.measure_feed::<P>(scenario)
-            }
+            Scenario::OneToOne(_)
+            | Scenario::FanOut(_)
+            | Scenario::Wildcards(_)
+            | Scenario::Families(_)
+            | Scenario::Latency(_) => self.measure_feed::<P>(scenario),
             Scenario::Idle(args) => idle::measure::<P>(self, args),
             Scenario::Churn(args) => churn::measure::<P>(self, args),
             Scenario::Persistent(args) => persistent::measure::<P>(self, args),

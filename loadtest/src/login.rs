@@ -1,4 +1,4 @@
-//! The user, password and virtual host of a URL.
+//! Reads the user, password and virtual host of a URL. Sending them is left to each protocol.
 
 use anyhow::{Context, Result, ensure};
 

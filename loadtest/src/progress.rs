@@ -9,7 +9,7 @@ const DRAWS_PER_SECOND: u8 = 4;
 pub struct Progress(ProgressBar);
 
 impl Progress {
-    /// The bar is erased when it is dropped.
+    /// Makes a bar, which is erased when it is dropped.
     pub fn new(title: String) -> Self {
         let style = ProgressStyle::with_template("{prefix}  {msg:10} {wide_bar} {percent:>3}%");
         let bar = ProgressBar::with_draw_target(Some(STEPS), ProgressDrawTarget::stderr_with_hz(DRAWS_PER_SECOND));

@@ -1,4 +1,5 @@
-//! The least that any broker must do: read from one socket, and write to another.
+//! A relay that does the least that any broker must, to compare brokers with: it reads from one socket and writes to
+//! another, and parses nothing.
 
 use std::convert::Infallible;
 use std::io::{self, Read, Write};
@@ -27,7 +28,8 @@ pub fn serve(address: SocketAddr) -> Result<Infallible> {
     }
 }
 
-/// A connection that only looked whether the relay is there must not take a place in a pair.
+/// Returns whether the peer is still there. A connection that only looked whether the relay is up must not take a place
+/// in a pair.
 fn is_open(socket: &TcpStream) -> bool {
     matches!(
         recv(socket.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK | MsgFlags::MSG_DONTWAIT),
@@ -35,7 +37,7 @@ fn is_open(socket: &TcpStream) -> bool {
     )
 }
 
-/// `io::copy` might splice, which a broker cannot, since it has to see the bytes.
+/// Copies through a buffer. `io::copy` might splice, which a broker cannot, since it has to see the bytes.
 fn copy(mut source: TcpStream, mut sink: TcpStream) -> io::Result<()> {
     sink.set_nodelay(true)?;
     let mut buffer = vec![0; BUFFER_BYTES];

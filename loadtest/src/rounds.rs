@@ -1,4 +1,5 @@
-//! Servers take turns, so that whatever else the machine does falls on all of them alike.
+//! Measures servers in turns, so that whatever else the machine does falls on all of them alike. One turn is left to
+//! `scenario`.
 
 use anyhow::{Context, Result};
 

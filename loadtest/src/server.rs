@@ -1,4 +1,4 @@
-//! A server to measure: its URL, and where that leads.
+//! Reads a server's URL, and finds the address and the process behind it. Connections for a run are left to `net`.
 
 use std::fmt;
 use std::net::{TcpStream, ToSocketAddrs};
@@ -138,7 +138,7 @@ impl Server {
         })
     }
 
-    /// The same for `corecast+udp://`.
+    /// Finds an address that answers for a `corecast+udp://` URL, and the process behind it unless `pid` says.
     pub fn find_udp(url: &Url, pid: Option<i32>, options: &Common) -> Result<Self> {
         let trust = options.ca.iter().fold(Options::new(), Options::ca_file);
         let trust = Trust::new(&options.fingerprint.into_iter().fold(trust, Options::fingerprint));

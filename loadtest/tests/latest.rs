@@ -29,7 +29,7 @@ fn figures(scenario: &str, url: &str) -> impl Fn(&str) -> f64 + use<> {
 fn slow_readers_are_stale_but_end_on_the_current_values() {
     for broker in [1, 3].map(Broker::start) {
         for url in [&broker.url, &broker.nats_url] {
-            // With no healthy ones there may be few subjects, so that much is conflated.
+            // With no healthy subscribers there may be few subjects, so that many messages are replaced.
             let scenario = "slow --subscribers 0 --slow 3 --read-rate 20000 --subjects 70 --size 1000 --duration 300ms";
             let figure = figures(scenario, url);
             assert_eq!((figure("slow_current"), figure("slow_closed")), (3.0, 0.0));
@@ -65,7 +65,7 @@ fn shedding_and_closing_are_figures_and_not_failures() {
     on_one_shard_and_three("outbox = \"64 KiB\"\ndrain_timeout = \"100ms\"", |broker| {
         let scenario = "slow --subscribers 0 --slow 2 --size 4000 --rate 2000 --duration 600ms";
         assert_eq!(figures(&format!("{scenario} --plain --read-rate 10000"), &broker.url)("slow_closed"), 0.0);
-        // More `latest` messages than the outbox holds, none of which may be shed.
+        // The feed has more `latest` messages than the outbox holds, none of which may be shed.
         assert_eq!(figures(scenario, &broker.url)("slow_closed"), 2.0);
     });
 }

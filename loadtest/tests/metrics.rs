@@ -13,7 +13,8 @@ use common::loadtest;
 
 const SIZE: u64 = 100;
 
-/// Messages and bytes in, the same out, and all that were lost or refused.
+/// Returns the counts of messages and bytes in, of messages and bytes out, and of all messages that were lost or
+/// refused.
 fn counters(broker: &Broker) -> [u64; 5] {
     let mut stream = TcpStream::connect(&broker.http).unwrap();
     write!(stream, "GET /metrics HTTP/1.1\r\nHost: {}\r\nConnection: close\r\n\r\n", broker.http).unwrap();

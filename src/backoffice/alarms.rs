@@ -1,4 +1,4 @@
-//! What is wrong, in words.
+//! Decides which alarms hold, and words each with its remedy. The overview gathers the figures that it judges.
 
 use bytesize::ByteSize;
 use serde::Serialize;
@@ -10,7 +10,8 @@ use super::survey::seconds_since;
 use crate::broker::{BacklogRow, Counter, PassedOver, Title};
 use crate::time::Time;
 
-/// How long a receiver may be behind, and a message may wait with no consumer, before that is worth an alarm.
+/// These thresholds say how long a receiver may be behind, how long a message may wait with no consumer, and how little
+/// of the disk may be free, before that is worth an alarm.
 const SLOW_SECONDS: f64 = 2.0;
 const UNATTENDED_SECONDS: f64 = 60.0;
 const LOW_DISK_BYTES: u64 = 1 << 30;
@@ -56,9 +57,9 @@ pub struct Alarm {
 
 pub struct Evidence<'a> {
     pub now: &'a Sample,
-    /// A few seconds earlier.
+    /// A sample from a few seconds earlier, to show which counters have risen.
     pub before: &'a Sample,
-    /// The slowest first, and the largest.
+    /// The connections that are behind, the slowest first.
     pub slow: &'a [Row],
     pub backlogs: &'a [BacklogRow],
     pub memory_budget: usize,
@@ -67,7 +68,7 @@ pub struct Evidence<'a> {
 }
 
 impl Evidence<'_> {
-    /// The worst first.
+    /// Returns the alarms that hold, the worst first.
     pub fn alarms(&self) -> Vec<Alarm> {
         use Level::*;
         let all = [
@@ -195,7 +196,8 @@ impl Evidence<'_> {
         self.at_limit(Counter::RefusedBacklogFull, "refused")
     }
 
-    /// A durable's count ends when its subscriber is told. An AMQP queue has nobody to tell, so its count never does.
+    /// Reports messages that a full backlog has missed. A durable's count is cleared when its subscriber is told. An
+    /// AMQP queue has nobody to tell, so it is reported only while its count rises.
     fn missing(&self) -> Option<String> {
         let lately = self.lately(Counter::NoRoomInBacklog);
         let all =
@@ -230,7 +232,8 @@ impl Evidence<'_> {
             it.max_messages.is_some_and(|max| it.waiting >= max)
                 || it.max_bytes.is_some_and(|max| it.waiting_bytes > max / 8 * 7)
         };
-        // One that refuses takes nothing in, and one that pushes out does.
+        // A backlog that refuses messages takes none in, while one that pushes old ones out does, which tells them
+        // apart.
         let likeliest = self
             .backlogs
             .iter()
@@ -247,7 +250,8 @@ impl Evidence<'_> {
         Some(format!("Shard {shard} uses all of its core."))
     }
 
-    /// One that only keeps what it has, such as old dead letters, is no news.
+    /// Reports a growing backlog that has no consumer. One that does not grow, such as a store of old dead letters, is
+    /// normal.
     fn unattended(&self) -> Option<String> {
         let age =
             |it: &BacklogRow| it.oldest.map_or(0.0, |at| seconds_since(at.unwrap_or(self.started_at), self.now.at));
@@ -274,7 +278,7 @@ fn messages(count: u64) -> String {
     format!("{} message{}", groups.join(","), if count == 1 { "" } else { "s" })
 }
 
-/// A sentence about all but the first of `count`.
+/// Returns a sentence that counts the cases beyond the first, or nothing if `count` is 1.
 fn others(count: usize, one: &str, several: &str) -> String {
     match count - 1 {
         0 => String::new(),

@@ -1,4 +1,5 @@
-//! Who makes a request, and whether they may.
+//! Finds out who makes a request, and whether that user may use the route. Passwords are checked by `crate::access`,
+//! and browsers' sessions are kept by `sessions`.
 
 use std::fmt::Display;
 use std::net::SocketAddr;
@@ -91,12 +92,12 @@ impl FromRequestParts<Office> for Administrator {
 }
 
 impl Administrator {
-    /// Succeeds if the login would still be an administrator's.
+    /// Checks that the caller is still an administrator, since its rights may have changed after it logged in.
     pub async fn confirm(&self, office: &Office) -> Result<(), ApiError> {
         let user = self.0.user.clone();
         let is_still = move |broker: &Broker| match &user.password_hash {
             Some(hash) => admitted(broker, &user.name, hash).is_some_and(|user| user.admin),
-            // Only guest gets in without one.
+            // Only guest gets in without a password.
             None => !broker.has_administrator(),
         };
         let why = "the caller's rights have changed just now; log in again as an administrator";
@@ -107,7 +108,7 @@ impl Administrator {
         &self.0.user.name
     }
 
-    /// Logs what it has done.
+    /// Logs an action of this administrator, with its name and address.
     pub fn did(&self, action: impl Display) {
         info!(by = ?self.0.user.name, from = %self.0.from, "{action}");
     }
@@ -130,7 +131,7 @@ fn signed_in(broker: &Broker, holder: &Holder) -> Option<Arc<User>> {
     admitted(broker, &holder.name, &holder.hash).filter(|user| user.may_monitor())
 }
 
-/// The name and the password of the Basic scheme. Both are empty if there are none.
+/// Reads the name and the password of the Basic scheme. Both are empty if the request has no Authorization header.
 fn credentials(headers: &HeaderMap) -> Result<(Vec<u8>, Vec<u8>), ApiError> {
     let Some(header) = headers.get(AUTHORIZATION) else { return Ok(Default::default()) };
     let read = || {
@@ -150,7 +151,7 @@ async fn verify(office: &Office, request: LoginRequest) -> Result<Arc<User>, Api
     Ok(office.look(move |broker| admitted(broker, &name, &hash)).await?.ok_or(LoginError::Wrong)?)
 }
 
-/// The user as it is now, if a password that was right for `hash` still lets it in.
+/// Returns the user as it is now, if a password that matched `hash` would still let it in.
 fn admitted(broker: &Broker, name: &str, hash: &PasswordHash) -> Option<Arc<User>> {
     broker.find_user(name).filter(|user| user.password_hash.as_ref() == Some(hash) && !user.disabled).cloned()
 }

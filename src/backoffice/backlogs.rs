@@ -1,4 +1,5 @@
-//! `/api/backlogs`: the queues of subjects, durables, and AMQP queues.
+//! Lists, shows and deletes backlogs at `/api/backlogs`: the queues of subjects, durable subscriptions and AMQP queues.
+//! The messages in them are left to `waiting`.
 
 use std::cmp::Reverse;
 
@@ -154,12 +155,12 @@ pub fn view(office: &Office, row: &BacklogRow) -> BacklogView {
     view
 }
 
-/// Those that are not empty and that a monitor may see, the largest first.
+/// Returns the backlogs that are not empty and that a monitor may see, the largest first.
 pub async fn largest(office: &Office) -> Result<Vec<BacklogRow>, Stopped> {
     gather(office, Sort::Waiting, true, |title| !title.is_in_inbox()).await
 }
 
-/// Those that are wanted, each with all its shards' shares.
+/// Collects the wanted backlogs from all shards, adds up the shards' parts of each, and sorts them.
 async fn gather(
     office: &Office,
     by: Sort,

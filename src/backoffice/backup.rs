@@ -1,4 +1,5 @@
-//! `GET /api/backup`: a consistent copy of the data directory, as a tar archive, while the broker serves.
+//! Streams a consistent copy of the data directory as a tar archive, while the broker serves. What goes into the copy
+//! is decided by `crate::data_dir::backup`.
 
 use std::io;
 
@@ -42,7 +43,7 @@ pub fn routes() -> OpenApiRouter<Office> {
 async fn download(by: Administrator, State(office): State<Office>) -> Result<Response, ApiError> {
     let busy = |_| ApiError::new(StatusCode::CONFLICT, "another backup is being taken; try again once it has ended");
     let (turn, (parts, mut body)) = (office.backup.clone().try_lock_owned().map_err(busy)?, mpsc::channel(2));
-    // Only a task of its own is sure to let the logs go again.
+    // The copy runs in a task of its own, so that it releases the logs even if the client goes away.
     tokio::spawn(Backup { office, parts, _turn: turn }.run(by));
     let body = Body::from_stream(stream::poll_fn(move |context| body.poll_recv(context)));
     Ok(([(CONTENT_TYPE, "application/x-tar")], body).into_response())
@@ -50,7 +51,8 @@ async fn download(by: Administrator, State(office): State<Office>) -> Result<Res
 
 struct Backup {
     office: Office,
-    /// An error makes the response break off, so that no client takes a part for the whole.
+    /// The parts of the response's body. An error makes the response break off, so that no client takes a part for the
+    /// whole.
     parts: mpsc::Sender<io::Result<Bytes>>,
     _turn: OwnedMutexGuard<()>,
 }
@@ -119,7 +121,8 @@ impl Backup {
         Ok(())
     }
 
-    /// Only the owner may read the files, which have every message and the hashes of passwords.
+    /// Makes a file's tar header. Only the owner may read the files, which have every message and the hashes of
+    /// passwords.
     fn head(&self, path: &str, kind: EntryType, size: u64) -> io::Result<Vec<u8>> {
         let mut header = Header::new_ustar();
         header.set_path(path)?;

@@ -1,4 +1,5 @@
-//! `/api/connections` and `/api/closed-connections`
+//! Lists, shows and closes connections, at `/api/connections` and `/api/closed-connections`. The shards keep the
+//! figures; this module filters, sorts and formats them.
 
 use std::cmp::Reverse;
 use std::net::SocketAddr;
@@ -185,7 +186,7 @@ pub fn view(office: &Office, (shard, row): &Row, now: Time) -> ConnectionView {
     }
 }
 
-/// Those that have had something unsent for a second or more, the slowest first.
+/// Returns the connections that have had something unsent for a second or more, the slowest first.
 pub async fn slow(office: &Office) -> Result<Vec<Row>, Stopped> {
     let (mut rows, now) = (Vec::new(), office.now());
     let take = |shard, row: ConnectionRow| rows.extend((seconds_behind(&row.state, now) > 0).then_some((shard, row)));
@@ -194,7 +195,7 @@ pub async fn slow(office: &Office) -> Result<Vec<Row>, Stopped> {
     Ok(rows)
 }
 
-/// Whole ones, since any busy connection is behind by moments.
+/// Returns how far behind a connection is, in whole seconds, since any busy connection is behind by a moment.
 fn seconds_behind(state: &ConnectionState, now: Time) -> u64 {
     state.behind_since.map_or(0, |since| seconds_since(since, now) as u64)
 }

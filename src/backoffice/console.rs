@@ -1,4 +1,5 @@
-//! Serves the web console's files, which are built into the binary. They hold no data, and so need no login.
+//! Serves the web console's files, which are built into the binary. They hold no data and so need no login; the console
+//! gets its data from the API.
 
 use axum::Router;
 use axum::extract::Request;
@@ -10,7 +11,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::Office;
 
-/// Only the console's own files run, and the browser refuses to read any string as HTML.
+/// This content security policy lets only the console's own files run, and has the browser refuse to read any string as
+/// HTML.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
@@ -82,8 +84,8 @@ pub fn routes() -> Router<Office> {
     PARTS.iter().fold(page, |router, &file| router.route(&format!("/{}", file.name), serve(file)))
 }
 
-/// Whether a browser is opening the console, as by a link in an alert. That changes nothing, and tells the link's site
-/// nothing.
+/// Returns whether a browser is opening the console in a tab, as from a link in an alert. That is allowed from any
+/// site, since it changes nothing and tells that site nothing.
 pub fn is_being_opened(request: &Request) -> bool {
     let is_for_a_tab = request.headers().get("sec-fetch-dest").is_some_and(|destination| destination == "document");
     request.method() == Method::GET && request.uri().path() == "/" && is_for_a_tab
@@ -92,7 +94,7 @@ pub fn is_being_opened(request: &Request) -> bool {
 impl File {
     fn answer(self, request: &HeaderMap) -> Response {
         let tag = format!("\"{:016x}\"", xxh3_64(self.text.as_bytes()));
-        // A browser may send several, and a proxy may have marked ours as weak.
+        // A browser may send several tags, and a proxy may have marked ours as weak.
         let is_cached =
             request.get_all(IF_NONE_MATCH).iter().any(|tags| tags.to_str().is_ok_and(|it| it.contains(&tag)));
         let headers = [

@@ -1,4 +1,4 @@
-//! The cookie that holds a session's token.
+//! Reads and writes the cookie that holds a session's token. Whether that token is valid is left to `sessions`.
 
 use std::time::Duration;
 
@@ -20,9 +20,9 @@ const SECRET: &str = "x-session-secret";
 pub struct SessionCookie {
     name: String,
     is_secure: bool,
-    /// Of the token that the request has.
+    /// The key of the session that the request's token names, if it has a token.
     pub key: Option<Key>,
-    /// It is empty if the request has none.
+    /// The request's session secret, which is empty if it has none.
     pub secret: Vec<u8>,
 }
 
@@ -31,7 +31,7 @@ impl SessionCookie {
         let is_tls = Peer::of(&parts.extensions).is_tls;
         // A browser shares cookies between a host's ports. It is the port in Host that tells two tunnels apart.
         let port = host_of(&parts.headers).and_then(|host| host.port_u16()).unwrap_or(if is_tls { 443 } else { 80 });
-        // The prefix keeps plain HTTP and other hosts of the domain from setting it.
+        // The `__Host-` prefix keeps plain HTTP, and other hosts of the domain, from setting the cookie.
         let name = format!("{}corecast-{port}", if is_tls { "__Host-" } else { "" });
         // The bytes of another program's cookie need not be UTF-8, and must not hide this one.
         let headers = parts.headers.get_all(COOKIE).iter().map(|header| String::from_utf8_lossy(header.as_bytes()));

@@ -1,4 +1,4 @@
-//! Why a request is refused.
+//! Turns the reason why a request is refused into an HTTP status and a JSON body. The routes word the reasons.
 
 use std::fmt::Display;
 
@@ -14,7 +14,7 @@ use crate::broker::CatalogError;
 use crate::shard::Stopped;
 use crate::store::Refusal;
 
-/// It is sent as `{"error": reason}`. The reason names the cause and the remedy, and never a secret.
+/// A refusal, which is sent as `{"error": reason}`. The reason names the cause and the remedy, and never a secret.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{reason}")]
 pub struct ApiError {

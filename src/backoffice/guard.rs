@@ -1,4 +1,5 @@
-//! Refuses, ahead of any route, what a web page of another site can make a browser send.
+//! Refuses, ahead of any route, the requests that a web page of another site can make a browser send. Logins and rights
+//! are left to `auth`.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -22,7 +23,7 @@ pub async fn guard(State(office): State<Office>, request: Request, next: Next) -
         Err(error) if request.uri().path() != super::health::PATH => error.into_response(),
         _ => next.run(request).await,
     };
-    // The challenge would bring up the browser's own dialog.
+    // The Basic challenge would bring up the browser's own login dialog over the console.
     if is_from_console {
         response.headers_mut().remove(WWW_AUTHENTICATE);
     }
@@ -53,7 +54,7 @@ fn check(settings: &Settings, request: &Request) -> Result<(), ApiError> {
     let is_same = |origin: &HeaderValue| {
         schemes.iter().any(|scheme| origin.as_bytes().eq_ignore_ascii_case(format!("{scheme}://{host}").as_bytes()))
     };
-    // `none` is an address that the user has typed.
+    // A Sec-Fetch-Site of `none` means that the user has typed the address.
     let is_from_here =
         |site: &HeaderValue| site == "same-origin" || site == "none" || console::is_being_opened(request);
     if !(headers.get_all(ORIGIN).iter().all(is_same) && headers.get_all("sec-fetch-site").iter().all(is_from_here)) {
@@ -68,7 +69,8 @@ pub fn host_of(headers: &HeaderMap) -> Option<Authority> {
     Authority::try_from(only.as_bytes()).ok()
 }
 
-/// The owner of any other name could point it at this machine, and so give a page of theirs the broker's origin.
+/// Returns whether `host` is an IP address, `localhost` or a configured name. The owner of any other name could point
+/// it at this machine, and so give a page of theirs the broker's origin.
 fn is_own(host: &str, known: &[String]) -> bool {
     let bracketed = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
     let is_address = host.parse::<Ipv4Addr>().is_ok() || bracketed.is_some_and(|it| it.parse::<Ipv6Addr>().is_ok());

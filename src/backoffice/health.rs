@@ -1,4 +1,5 @@
-//! `/healthz`, for load balancers. Anyone may ask, so it tells only whether the shards answer.
+//! Serves `/healthz` for load balancers. Anyone may ask, so it tells only whether the shards answer, and leaves all
+//! detail to the overview.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -55,7 +56,8 @@ async fn check(
     probe.check(PATIENCE, ask).await.map(|()| Json(Health { status: Status::Ok }))
 }
 
-/// Holds the questions that are still open. No others are asked meanwhile, or they would pile up at a stuck shard.
+/// Holds the pings that shards have not answered yet. No others are sent meanwhile, or they would pile up at a stuck
+/// shard.
 struct Probe<F>(Mutex<Vec<F>>);
 
 impl<F: Future<Output = Result<(), Stopped>> + Unpin> Probe<F> {

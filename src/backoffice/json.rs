@@ -1,4 +1,5 @@
-//! Reading JSON that may hold passwords, from clients that may be slow.
+//! Reads JSON bodies within limits of size and time, and words their errors without quoting a value, which may be a
+//! password. What a body means is left to its route.
 
 use std::time::Duration;
 
@@ -16,10 +17,10 @@ use super::Office;
 use super::error::ApiError;
 
 const MAX_BODY_BYTES: usize = 256 * 1024;
-/// Each of these that has come gives the rest of a body another second.
+/// The slowest rate at which a body may come: each time that this many bytes have come, the rest gets another second.
 const BYTES_A_SECOND: usize = 64 * 1024;
 
-/// A request's body.
+/// An extractor that parses a request's JSON body as `T`.
 pub struct Body<T>(pub T);
 
 impl<T: DeserializeOwned> FromRequest<Office> for Body<T> {
@@ -30,9 +31,9 @@ impl<T: DeserializeOwned> FromRequest<Office> for Body<T> {
     }
 }
 
-/// The bytes of a body that says that it is JSON.
+/// Reads the bytes of a body whose content type is JSON, up to `limit`.
 pub async fn read(office: &Office, request: Request, limit: usize) -> Result<Vec<u8>, ApiError> {
-    // No HTML form can send this type.
+    // No HTML form can send this content type, so a form on another site cannot reach a route.
     let kind = request.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok()?.split(';').next());
     if !kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case("application/json")) {
         let why = "the body must be JSON; send it with Content-Type: application/json";
@@ -74,7 +75,7 @@ fn explain(error: &serde_json::Error, path: impl ToString) -> String {
     if error.classify() != Category::Data {
         return format!("this is not valid JSON: {message}; correct it");
     }
-    // The path says where, also to someone who has not written the JSON itself.
+    // The path to the field replaces the line and the column, which mean nothing to someone whose tool wrote the JSON.
     let message = message.rsplit_once(" at line ").map_or(&*message, |(message, _)| message).to_owned();
     let quotes_value = ["invalid type", "invalid value", "unknown variant"].iter().any(|it| message.starts_with(it));
     let message = match message.rsplit_once(", expected ") {

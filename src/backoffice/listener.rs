@@ -1,4 +1,4 @@
-//! Accepts connections, tells TLS from plain, and bounds what a client can hold.
+//! Accepts HTTP connections, tells TLS from plain, and bounds what a client can hold. Requests are left to the router.
 
 use std::collections::HashMap;
 use std::io;
@@ -22,7 +22,7 @@ use tracing::{debug, warn};
 use super::{Office, Settings};
 use crate::shard::{StartError, bind_socket, room_for_http};
 
-/// For a request's line and headers.
+/// The most bytes that a request's line and headers may have together.
 const MAX_HEAD_BYTES: usize = 32 * 1024;
 /// The first byte of a TLS handshake. No method starts with it.
 const TLS_HANDSHAKE: u8 = 0x16;
@@ -50,7 +50,7 @@ impl Peer {
 }
 
 impl Listener {
-    /// Connections wait in the kernel until [`Listener::serve`].
+    /// Opens the port. Connections wait in the kernel until [`Listener::serve`] is called.
     pub fn bind(listen: &str) -> Result<Self, StartError> {
         let (socket, address) = bind_socket(listen, "--http")?;
         let socket = socket.set_nonblocking(true).and_then(|()| TcpListener::from_std(socket.into()));
@@ -58,7 +58,7 @@ impl Listener {
         Ok(Self { socket, address })
     }
 
-    /// Never returns.
+    /// Accepts and serves connections for as long as the broker runs.
     pub async fn serve(self, office: Office) {
         let (router, room) = (office.router(), room_for_http());
         let mut open: Vec<(IpAddr, JoinHandle<()>)> = Vec::new();
@@ -73,7 +73,8 @@ impl Listener {
                 }
             };
             open.retain(|(_, task)| !task.is_finished());
-            // Refusing the new one would let any client keep the administrators out.
+            // An old connection makes room, since refusing the new one would let any client keep the administrators
+            // out.
             if open.len() >= room {
                 let (_, task) = open.remove(oldest_of_busiest(open.iter().map(|(source, _)| *source)));
                 task.abort();
@@ -85,7 +86,7 @@ impl Listener {
     }
 }
 
-/// The place of the first connection from the source that has the most.
+/// Returns the index of the oldest connection from the source that has the most.
 fn oldest_of_busiest(mut sources: impl Iterator<Item = IpAddr> + Clone) -> usize {
     let mut counts = HashMap::<_, usize>::new();
     sources.clone().for_each(|source| *counts.entry(source).or_default() += 1);

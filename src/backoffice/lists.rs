@@ -1,4 +1,5 @@
-//! `/api/lists/read`: how a read or write list would be read, for an editor that asks while one types.
+//! Says how a read or write list would be read, for the console's editor, which asks while one types. It stores
+//! nothing, and leaves the parsing to `crate::access`.
 
 use axum::Json;
 use serde::{Deserialize, Serialize};
@@ -74,7 +75,7 @@ impl ListCheck {
 fn allows(list: &AccessList, address: &str, is_channel: bool) -> Result<bool, String> {
     let filter: Filter = match Subject::escaped(address) {
         _ if is_channel => address.parse::<ChannelSet>().map_err(|error| error.to_string())?.into(),
-        // As a pattern it would stand for all beneath it too.
+        // A plain subject is checked as a subject, since as a pattern it would stand for all beneath it too.
         Ok(subject) if subject.words().last() != Some(b">") => {
             return Ok(list.allows(subject.into(), &mut Hint::default()));
         }

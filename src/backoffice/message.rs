@@ -1,4 +1,4 @@
-//! A message as the API shows it.
+//! Formats a message as the API shows it. Finding the messages is left to the routes.
 
 use serde::{Deserialize, Serialize};
 use utoipa::openapi::ArrayBuilder;
@@ -9,7 +9,7 @@ use crate::message::Parcel;
 use crate::message::amqp::json::json_of;
 use crate::message::amqp::{Envelope, Property};
 
-/// A page of messages ends once it has this much from one shard.
+/// A page of messages ends once it has this many bytes from one shard.
 pub const MAX_REPLY_BYTES: usize = 4 * 1024 * 1024;
 const SHOWN_PROPERTIES: [(Property, &str); 8] = [
     (Property::ContentType, "content_type"),
@@ -112,18 +112,18 @@ fn header_pairs() -> ArrayBuilder {
     ArrayBuilder::new().items(pair).description(Some("Pairs of a name and a value."))
 }
 
-/// Bytes that are not UTF-8 are shown in hex.
+/// Formats a header's bytes as text, or in hex if they are not UTF-8, so that an operator can read a binary ID.
 fn text(bytes: &[u8]) -> String {
     str::from_utf8(bytes).map_or_else(|_| format!("0x{}", hex::encode(bytes)), Into::into)
 }
 
 impl Detail {
-    /// About how much one message adds to a reply.
+    /// Returns about how many bytes one message adds to a reply.
     pub fn size_of(self, parcel: &Parcel<'_>) -> usize {
         parcel.size() - parcel.message.payload().len().saturating_sub(self.max_bytes)
     }
 
-    /// Of a subject's or a channel's message.
+    /// Formats a message that was published to a subject or a channel.
     pub fn view(self, parcel: &Parcel<'_>) -> MessageView {
         let (message, mut view) = (parcel.message, self.start(parcel));
         let address = if let Address::Channel(_) = message.address() { &mut view.channel } else { &mut view.subject };
@@ -135,7 +135,7 @@ impl Detail {
         view
     }
 
-    /// Of one in an AMQP queue. Its properties come ahead of its headers.
+    /// Formats a message of an AMQP queue. Its properties are listed ahead of its headers.
     pub fn view_amqp(self, parcel: &Parcel<'_>) -> MessageView {
         let (Envelope { exchange, routing_key, properties }, mut view) =
             (Envelope::of(parcel.message), self.start(parcel));

@@ -1,4 +1,5 @@
-//! The HTTP API. It runs on the control thread, and reaches the shards only through [`Controls`].
+//! The HTTP API and the web console. This module owns the routes and their shared state, and runs on the control
+//! thread. The broker's state stays with the shards, which it reaches only through [`Controls`].
 //!
 //! A request passes the [listener], the [guard] and a route. A route names who may use it by an extractor from [auth].
 
@@ -57,25 +58,25 @@ use crate::store::Store;
 use crate::time::Time;
 use crate::transport::tls::Tls;
 
-/// What every request shares.
+/// The state that all HTTP requests share. A clone is cheap, and refers to the same state.
 #[derive(Clone)]
 pub struct Office {
     controls: Controls,
     authenticator: Authenticator,
     settings: watch::Sender<Settings>,
-    /// Held from reading the catalog to writing it, so that no change undoes another.
+    /// This lock is held from reading the catalog to writing it, so that no change undoes another.
     pen: Arc<Mutex<()>>,
     disk: Arc<dyn Disk>,
     started_at: Time,
     history: watch::Sender<sample::History>,
-    /// Held while a file of definitions is made or read, which takes much memory.
+    /// This lock is held while a file of definitions is made or read, which takes much memory.
     transfer: Arc<Mutex<()>>,
-    /// Held while a backup is taken.
+    /// This lock is held while a backup is taken, since a log serves one copy at a time.
     backup: Arc<Mutex<()>>,
     sessions: Arc<std::sync::Mutex<sessions::Sessions>>,
 }
 
-/// What a reload may change.
+/// The API's settings, which a reload of the config file may change.
 #[derive(Clone)]
 pub struct Settings {
     /// The names that a request's Host may have, beside `localhost` and IP addresses.
@@ -83,12 +84,13 @@ pub struct Settings {
     /// How long a client may keep the broker waiting.
     patience: Duration,
     tls: Option<Tls>,
-    /// What the config file has policies for. They would hide any of the catalog's.
+    /// The scopes of the config file's policies. A stored policy for one of them would have no effect.
     policy_scopes: Arc<[Scope]>,
 }
 
 impl Settings {
-    /// `listen` is what the listener was opened with.
+    /// Takes the API's settings from `config`. `listen` is the address that the listener was opened with, which no
+    /// reload changes.
     pub fn new(listen: &Listen, config: &Config, tls: Option<&Tls>) -> Self {
         let own = listen.to_string().rsplit_once(':').map(|(host, _)| host.to_owned());
         let hosts = config.http_hosts.iter().cloned().chain(own).collect();
@@ -133,7 +135,7 @@ impl Office {
             .with_state(self.clone())
     }
 
-    /// Looks at the shard that keeps the catalog, which does nothing else meanwhile.
+    /// Runs `look` on the shard that keeps the catalog, which does nothing else meanwhile.
     async fn look<T: Send + 'static>(&self, look: impl FnOnce(&Broker) -> T + Send + 'static) -> Result<T, Stopped> {
         self.controls.visit(ShardId(Store::CATALOG_SHARD), |it| look(&it.broker)).await
     }
@@ -179,7 +181,7 @@ fn api_routes() -> OpenApiRouter<Office> {
         .merge(waiting::routes())
 }
 
-/// Runs work that would hold up the control thread on another.
+/// Runs blocking or slow work on another thread, so that the control thread goes on serving.
 async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Stopped> {
     tokio::task::spawn_blocking(work).await.map_err(|_| Stopped)
 }

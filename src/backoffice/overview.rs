@@ -1,4 +1,5 @@
-//! `/api/overview` and `/api/history`
+//! Serves `/api/overview` and `/api/history`. It puts together what `sample`, `alarms`, `connections` and `backlogs`
+//! find.
 
 use axum::Json;
 use axum::extract::State;
@@ -59,7 +60,7 @@ async fn overview(_: Monitor, State(office): State<Office>) -> Result<Json<Overv
     let (now, slow, backlogs) =
         (office.sample().await?, connections::slow(&office).await?, backlogs::largest(&office).await?);
     let (memory_budget, has_administrator) = office.look(|it| (it.limits().memory, it.has_administrator())).await?;
-    // Between 10 and 15 s ago, once the broker has run that long.
+    // The third-newest sample is between 10 and 15 s old, once the broker has run that long.
     let before = office.history.borrow().iter().rev().take(3).next_back().cloned();
     let before = before.as_deref().unwrap_or(&now);
     let evidence = Evidence {

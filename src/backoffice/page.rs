@@ -1,4 +1,5 @@
-//! Query strings, and the paging that all lists share.
+//! Reads query strings and path segments, and does the paging and searching that all lists share. Each route sorts its
+//! own items.
 
 use axum::extract::{FromRequestParts, Path};
 use axum::http::request::Parts;
@@ -13,7 +14,7 @@ use crate::address::quote;
 /// A request's query string. Parameters that `T` does not have are ignored, so a route may take several of these.
 pub struct Params<T>(pub T);
 
-/// What stands for the names in a route's path.
+/// An extractor for the values of the placeholders in a route's path.
 pub struct Segments<T>(pub T);
 
 /// The part of a list that a request asks for. A handler takes it as an extractor.
@@ -117,7 +118,7 @@ fn lower_case<'de, D: serde::Deserializer<'de>>(value: D) -> Result<String, D::E
     String::deserialize(value).map(|text| fold(&text))
 }
 
-/// Letter by letter, since `str::to_lowercase` gives a sigma another form at the end of a word.
+/// Lowers the case letter by letter, since `str::to_lowercase` gives a sigma another form at the end of a word.
 fn fold(text: &str) -> String {
     text.chars().flat_map(char::to_lowercase).collect()
 }
@@ -143,7 +144,7 @@ impl<T> Default for Listing<T> {
 impl Page {
     pub const MAX_LIMIT: usize = 1000;
 
-    /// Whether one of an item's texts holds what is searched for, in any case.
+    /// Returns whether one of an item's texts contains what is searched for, in any case.
     pub fn matches(&self, texts: &[&str]) -> bool {
         let wanted = self.search.as_bytes();
         let holds = |text: &&str| match text.is_ascii() {
@@ -160,7 +161,7 @@ impl Page {
         listing
     }
 
-    /// The same, for one more.
+    /// Counts one more item, and makes and keeps it only if it falls on this page.
     pub fn add<T>(&self, listing: &mut Listing<T>, item: impl FnOnce() -> T) {
         if listing.total >= self.offset && listing.items.len() < self.limit {
             listing.items.push(item());
@@ -170,7 +171,7 @@ impl Page {
 }
 
 impl<T> Listing<T> {
-    /// So that only the items of one page are formatted.
+    /// Converts the items. Doing so after paging formats only those of one page.
     pub fn map<U>(self, view: impl FnMut(T) -> U) -> Listing<U> {
         Listing { items: self.items.into_iter().map(view).collect(), total: self.total }
     }

@@ -1,4 +1,4 @@
-//! `/api/policies`
+//! Lists and changes policies at `/api/policies`. `crate::config` checks a policy, and the shards apply it.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -58,14 +58,15 @@ impl PolicyEntry {
         Self { id: id_of(&[scope.as_bytes()]), source: Source::Stored, overridden: false, scope, policy }
     }
 
-    /// The file may have several for one scope.
+    /// Makes the entry for a policy of the config file. Its ID includes its position, so that it differs from that of a
+    /// stored policy for the same scope.
     fn configured((place, policy): (usize, Policy)) -> Self {
         let view = Self::stored(Arc::new(policy));
         Self { id: id_of(&[view.scope.as_bytes(), &place.to_be_bytes()]), source: Source::Config, ..view }
     }
 }
 
-/// The config file's in its order, and then the stored ones by scope.
+/// Returns the config file's policies in that file's order, and then the stored ones by scope.
 async fn all(office: &Office) -> Result<Vec<PolicyEntry>, ApiError> {
     let take = |broker: &Broker| {
         let stored = broker.catalog().settings.iter().filter_map(|setting| match setting {

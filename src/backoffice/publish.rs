@@ -1,4 +1,5 @@
-//! `/api/publish`
+//! Publishes one message for an administrator, at `/api/publish`. It encodes the message, and leaves routing and
+//! storing to the shards.
 
 use std::collections::BTreeMap;
 use std::time::Duration;

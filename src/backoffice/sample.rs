@@ -1,4 +1,5 @@
-//! The whole broker's figures at one moment, and those of the last quarter of an hour.
+//! Adds up the shards' figures into one sample, and keeps those of the last quarter of an hour. The overview and the
+//! metrics present them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fs;
@@ -20,13 +21,13 @@ const KEPT: usize = 181;
 pub struct Sample {
     pub at: Time,
     pub shards: Vec<Vitals>,
-    /// Of all shards.
+    /// The counters of all shards, added up.
     pub counts: Counts,
     pub resident_bytes: u64,
     pub disk_free_bytes: u64,
 }
 
-/// The oldest first.
+/// The recent samples, the oldest first.
 pub type History = VecDeque<Arc<Sample>>;
 
 /// The broker's figures at one moment. Messages and bytes in and out, dropped, dead, refused, syncs, sync_seconds,
@@ -102,7 +103,8 @@ impl Office {
         Ok(Sample { at: self.now(), shards, counts, resident_bytes, disk_free_bytes })
     }
 
-    /// So that a console that is opened after the trouble began can show its beginning.
+    /// Takes a sample every few seconds until the broker stops, so that a console that is opened after some trouble
+    /// began can show its beginning.
     pub async fn keep_history(self) {
         while let Ok(sample) = self.sample().await {
             self.history.send_modify(|history| {

@@ -1,4 +1,5 @@
-//! The browsers that are signed in. It reads no clock, and is lost at a restart.
+//! Keeps the sessions of the browsers that are signed in, in memory only, so a restart ends them. It reads no clock,
+//! and leaves the cookie to `cookie`.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ pub const MAX_AGE: Duration = Duration::from_secs(12 * 3600);
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Key([u8; 32]);
 
-/// Whose a session is, and the hash that its password was right for.
+/// The user that a session belongs to, and the hash that its password matched when it signed in.
 #[derive(Clone)]
 pub struct Holder {
     pub name: Arc<str>,
@@ -34,7 +35,7 @@ struct Session {
 pub struct Sessions(HashMap<Key, Session>);
 
 impl Key {
-    /// No header can hold a line feed, so no other pair gives the same bytes.
+    /// Hashes a token with its secret. No header can hold a line feed, so no other pair gives the same bytes.
     pub fn of(token: &[u8], secret: &[u8]) -> Self {
         Self(Sha256::digest([token, b"\n", secret].concat()).into())
     }
@@ -47,7 +48,7 @@ impl Session {
 }
 
 impl Sessions {
-    /// Gives the new session's token, which works only together with `secret`.
+    /// Opens a session and returns its token, which works only together with `secret`.
     pub fn open(&mut self, now: Instant, holder: Holder, secret: &[u8]) -> String {
         self.0.retain(|_, session| session.is_live(now));
         if self.0.len() >= MAX_SESSIONS {
@@ -58,7 +59,7 @@ impl Sessions {
         token
     }
 
-    /// The user with the most loses its idlest, so that none can sign the others out.
+    /// Closes the longest-idle session of the user who has the most, so that no user can sign the others out.
     fn make_room(&mut self) {
         let mut counts = HashMap::<&str, usize>::new();
         self.0.values().for_each(|session| *counts.entry(&session.holder.name).or_default() += 1);
@@ -68,7 +69,7 @@ impl Sessions {
         }
     }
 
-    /// This counts as a use.
+    /// Returns the user of a live session, and restarts its idle time.
     pub fn find(&mut self, now: Instant, key: Key) -> Option<Holder> {
         let session = self.0.get_mut(&key).filter(|session| session.is_live(now))?;
         session.used = now;

@@ -1,4 +1,4 @@
-//! `/api/session`
+//! Signs browsers in and out at `/api/session`. `auth` checks the login, and `sessions` keeps the session.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,7 +22,8 @@ use super::sessions::{Holder, MAX_AGE};
 use super::{Office, json};
 use crate::broker::Broker;
 
-/// Anyone may send this body. It holds the longest name and password with every byte escaped.
+/// The limit on a sign-in's body, which anyone may send. It has room for the longest name and password with every byte
+/// escaped.
 const MAX_BODY_BYTES: usize = 8 * 1024;
 
 #[derive(Deserialize, ToSchema)]

@@ -1,4 +1,5 @@
-//! `/api/families`, `/api/subscriptions`, `/api/last-values` and `/api/tail`
+//! Shows what passes through subjects and channels: `/api/families`, `/api/subscriptions`, `/api/last-values` and
+//! `/api/tail`. The shards keep the data; this module merges and pages it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -111,7 +112,7 @@ struct Tail {
 }
 
 impl FilterQuery {
-    /// Without a pattern, everything.
+    /// Reads the filter. Without a pattern, it matches every subject or every channel.
     fn filter(&self) -> Result<Filter, ApiError> {
         match (self.pattern.as_deref().unwrap_or("*"), self.channel) {
             (pattern, false) => Pattern::new(pattern)
@@ -175,7 +176,7 @@ async fn subscriptions(
 ) -> Result<Json<Listing<Subscription>>, ApiError> {
     let (connection, mut listing) = (query.connection.as_deref().map(read_id).transpose()?, Listing::default());
     let source = |row: &SubscriptionRow| match row.source() {
-        // An inbox's word is its user's secret.
+        // The word after `_INBOX` is its user's secret, so it is not shown.
         Ok(Filter::Subjects(pattern)) if pattern.literal_start().starts_with("_INBOX.") => {
             (SubscriptionKind::Subjects, "_INBOX.…".into())
         }

@@ -1,4 +1,5 @@
-//! Asking every shard.
+//! Sends a request to every shard and collects the answers, and converts the shards' times. What to ask is left to the
+//! routes.
 
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use crate::time::Time;
 pub const DISK_PAUSE: Duration = Duration::from_millis(1);
 
 impl Office {
-    /// Each shard's answer, in their order.
+    /// Runs `visit` on every shard, and returns the answers in the order of the shards.
     pub(super) async fn on_all<T: Send + 'static>(
         &self,
         visit: impl FnOnce(&mut Sessions) -> T + Clone + Send + 'static,
@@ -24,7 +25,8 @@ impl Office {
         Ok(answers)
     }
 
-    /// Goes through a list of every shard's, a part at a time, and gives `take` each row.
+    /// Reads a list from each shard in bounded parts, so that no shard is held up for long, and passes each row to
+    /// `take`.
     pub(super) async fn scan<T: Send + 'static>(
         &self,
         part: impl FnOnce(&mut Sessions, usize) -> Part<T> + Copy + Send + 'static,
@@ -53,12 +55,12 @@ impl Office {
         Ok(())
     }
 
-    /// By the shards' clock.
+    /// Returns the time on the shards' clock.
     pub(super) fn now(&self) -> Time {
         self.controls.now()
     }
 
-    /// Milliseconds since 1970 by the system's clock, as it is set now.
+    /// Converts a time on the shards' clock to milliseconds since 1970, by the system's clock as it is set now.
     pub(super) fn timestamp(&self, time: Time) -> u64 {
         self.controls.reading().wall_at(time).0
     }
@@ -68,7 +70,7 @@ pub fn seconds_since(then: Time, now: Time) -> f64 {
     now.0.saturating_sub(then.0) as f64 / 1000.0
 }
 
-/// To a tenth, which is all that an estimate is good for.
+/// Rounds a rate to a tenth, which is all the precision that its estimate has.
 pub fn rounded(rate: f64) -> f64 {
     (rate * 10.0).round() / 10.0
 }

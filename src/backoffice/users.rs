@@ -1,4 +1,4 @@
-//! `/api/users`
+//! Lists and changes users at `/api/users`. `crate::access` defines their rights, and the catalog stores them.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -330,7 +330,7 @@ async fn store(office: &Office, user: User) -> Result<UserView, ApiError> {
     Ok(view)
 }
 
-/// For the log.
+/// Describes a user's role and rights for the log.
 fn rights(UserView { admin, monitor, disabled, max_connections, read, write, amqp, topics, .. }: &UserView) -> String {
     let (limit, amqp) = (json!(max_connections), json!(amqp));
     let state = format!("admin={admin} monitor={monitor} disabled={disabled}");

@@ -1,4 +1,4 @@
-//! A backlog's waiting messages: reading, removing and sending back.
+//! Reads, removes and sends back the messages that wait in a backlog. Finding the backlog is left to `backlogs`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ use crate::message::Message;
 use crate::shard::Stopped;
 use crate::store::MessageId;
 
-/// How many are sent back at once.
+/// The most dead letters that are sent back at once.
 const BATCH: usize = 256;
 const NO_ORIGIN: &str = "the broker has no record of where it came from, since a client published it here or an \
                          earlier release stored it; consume or remove it";
@@ -57,7 +57,8 @@ fn not_waiting() -> ApiError {
     )
 }
 
-/// The next few of one shard's, and where to go on. It waits for the disk if it must.
+/// Reads up to `most` of one shard's messages, and returns them with the ID to go on from. It waits for the disk if it
+/// must.
 async fn read(
     office: &Office,
     shard: ShardId,
@@ -147,7 +148,7 @@ async fn remove(
     office.change(by, change).await
 }
 
-/// Removes all that waits now, and says how many.
+/// Removes all the messages that wait now, and returns how many they were.
 pub async fn purge_all(office: &Office, backlog: BacklogId) -> Result<usize, Stopped> {
     let (newest, mut removed) = (office.on_all(|it| it.broker.newest_message()).await?, 0);
     for (shard, last) in office.controls.shards().zip(newest) {
@@ -207,7 +208,7 @@ async fn send_back(
     let only = request.message.as_deref().map(read_id).transpose()?;
     let change = async move |office: Office, by: Administrator| {
         let (title, mut report) = (find(&office, &id).await?.title, SendBackReport::default());
-        // One that dies again meanwhile is newer, and does not go round once more.
+        // A message that is dead-lettered again meanwhile has a newer ID, so it is not sent back a second time.
         for (shard, newest) in office.controls.shards().zip(office.on_all(|it| it.broker.newest_message()).await?) {
             let (mut next, last, most) = only.map_or((Some(MessageId(0)), newest, BATCH), |id| (Some(id), id, 1));
             while let Some(from) = next.filter(|&from| from <= last) {
@@ -228,7 +229,8 @@ async fn send_back(
     office.change(by, change).await
 }
 
-/// Gives those that are safely back, and may be removed.
+/// Publishes dead letters to where they came from, and returns the IDs of those that arrived and so may be removed
+/// here.
 async fn return_to_origins(
     office: &Office,
     title: &Title,

@@ -1,4 +1,5 @@
-//! How far each transfer is: a bar on a terminal, and elsewhere a line only when something is unusual.
+//! Shows how far each file transfer is: a bar on a terminal, and elsewhere a line only when something is unusual. The
+//! client library reports the progress.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, PoisonError};

@@ -1,4 +1,4 @@
-//! The flags for what a publisher chooses.
+//! The flags for what a publisher chooses for its messages. What no flag chooses is left to the broker's policies.
 
 use std::time::Duration;
 
@@ -27,7 +27,7 @@ pub struct ChoiceFlags {
 }
 
 impl ChoiceFlags {
-    /// A flag that is not given leaves its choice to the broker's policies.
+    /// Returns the choices that the flags make. A flag that is not given leaves its choice to the broker's policies.
     pub fn choices(&self) -> Choices {
         Choices::default()
             .maybe(Choices::with_queue, self.queue.then_some(true))

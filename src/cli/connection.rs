@@ -1,4 +1,5 @@
-//! What the client commands share: the way to the broker, and reports of what happens to it.
+//! Connects the client commands to the broker, runs them, and reports what happens to the connection. Reconnecting is
+//! left to the client library.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -11,7 +12,7 @@ use tokio::task::JoinHandle;
 use super::signals;
 use crate::client::{Client, Event, Events, Fingerprint, Options, Refused};
 
-/// Long enough for a broker that was started on the line before.
+/// How long to retry the first connection, which is long enough for a broker that a script started on the line before.
 pub const FIRST_CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 /// How long a command may take after a signal to write out and acknowledge what it has.
 const TIME_TO_FINISH: Duration = Duration::from_secs(3);
@@ -46,7 +47,7 @@ impl Server {
         Ok(client)
     }
 
-    /// The same for a command that looks at [`signals::is_raised`], and then ends by itself.
+    /// Connects for a command that watches [`signals::is_raised`], and gives it time to end by itself after a signal.
     pub async fn connect_until_signal(&self, options: Options) -> anyhow::Result<Client> {
         let client = self.dial(options).await?;
         signals::watch(client.clone(), TIME_TO_FINISH)?;
@@ -74,7 +75,7 @@ pub fn runtime() -> anyhow::Result<tokio::runtime::Runtime> {
 
 /// Runs a command on this thread and its connection on another.
 ///
-/// So a command may block on stdin or stdout, while its messages and heartbeats still go out.
+/// That lets a command block on stdin or stdout, while its messages and heartbeats still go out.
 pub fn block_on<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = runtime()?;
     let outcome = runtime.block_on(command);

@@ -1,4 +1,5 @@
-//! `corecast check` and `corecast repair`.
+//! The `check` and `repair` commands, and the flags that say where a broker's settings and data are. The work is left
+//! to `crate::data_dir`.
 
 use std::fs;
 use std::io::{self, Write};

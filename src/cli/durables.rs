@@ -1,4 +1,5 @@
-//! `corecast durables`
+//! The `durables` command, which lists or deletes the user's own durable subscriptions through the client library.
+//! Those of other users are left to `backlogs`.
 
 use std::io::{self, Write};
 

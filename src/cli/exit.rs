@@ -1,4 +1,5 @@
-//! How a command fails: one line, and a status that tells a supervisor whether a restart can help.
+//! Reports a failed command as one line, and picks an exit status that tells a supervisor whether a restart can help.
+//! The commands word their own errors.
 
 use std::error::Error;
 use std::process::ExitCode;
@@ -9,7 +10,8 @@ use crate::data_dir::DataDirError;
 use crate::log::DiskError;
 use crate::shard::{LAST_WORDS, StartError};
 
-/// What a restart will not mend. The numbers are those of `sysexits.h`, and the units in `deploy/` list them.
+/// The exit statuses for failures that a restart will not mend. The numbers are those of `sysexits.h`, and the units in
+/// `deploy/` list them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
     /// The data is damaged, or from a later release.
@@ -23,7 +25,7 @@ pub enum Status {
 #[error("{1:#}")]
 struct Marked(Status, anyhow::Error);
 
-/// For errors whose type does not tell their status.
+/// Attaches an exit status to an error whose type does not tell it.
 pub trait WithStatus {
     fn with_status(self, status: Status) -> Self;
 }

@@ -1,4 +1,5 @@
-//! `corecast send-file` and `corecast recv-file`
+//! The `send-file` and `recv-file` commands. They read the flags and report progress, and leave the transfers to
+//! `crate::client::files`.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -15,7 +16,7 @@ use crate::client::{Client, Options};
 
 const MIN_CHUNK_SIZE: u64 = 1024;
 const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
-/// A receiver that vanishes holds its offer or its chunks for three of these.
+/// A receiver's heartbeat interval. One that vanishes holds its offer or its chunks for three of these.
 const HEARTBEAT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
@@ -72,7 +73,7 @@ fn is_standard_stream(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
 
-/// The usual place for a user's state, if that can be written. Otherwise a transfer cannot be resumed.
+/// Returns the usual directory for a user's state, if that can be written. Without one, a transfer cannot be resumed.
 fn usual_state_dir() -> Option<PathBuf> {
     let base = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|it| it.is_absolute());
     let dir = base.or_else(|| Some(env::home_dir()?.join(".local/state")))?.join("corecast");
@@ -119,7 +120,7 @@ pub fn receive(args: ReceiveArgs) -> anyhow::Result<()> {
         } else {
             receive_into_folder(&client, &args).await
         };
-        // This returns an offer that was taken ahead. If it fails, the broker takes that back by itself.
+        // Closing gives back an offer that was taken ahead. If it fails, the broker takes the offer back by itself.
         _ = tokio::time::timeout(CLOSE_PATIENCE, client.close()).await;
         outcome
     })

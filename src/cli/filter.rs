@@ -1,4 +1,4 @@
-//! The arguments that name a set of addresses.
+//! The arguments that name a set of addresses, which several commands share. Parsing them is left to `crate::address`.
 
 use crate::address::{ChannelSet, Pattern};
 use crate::client::{Client, Subscribe};
@@ -22,7 +22,7 @@ impl FilterArgs {
         if self.exact { subscribe.exact() } else { subscribe }
     }
 
-    /// A mistake here should not have to wait for a broker.
+    /// Checks the pattern, so that a mistake in it shows without waiting for a broker.
     pub fn check(&self) -> anyhow::Result<()> {
         if self.channel {
             self.pattern.parse::<ChannelSet>()?;

@@ -1,4 +1,4 @@
-//! `corecast forget`
+//! The `forget` command, which asks the broker to delete the last values that match a pattern.
 
 use super::connection::{self, Server};
 use super::filter::FilterArgs;

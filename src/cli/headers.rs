@@ -1,4 +1,4 @@
-//! The `--header` flag.
+//! Parses the `--header` flag. The client library checks the names and the values.
 
 use anyhow::Context;
 

@@ -1,4 +1,5 @@
-//! A message as one line of JSON: what `sub --json` prints and `pub --json` reads.
+//! Converts a message to and from one line of JSON, which `sub --json` prints and `pub --json` reads. Splitting the
+//! input into lines is left to `lines`.
 
 use std::borrow::Cow;
 use std::io::{self, Write};
@@ -17,7 +18,7 @@ use crate::message::{Draft, MAX_OVERHEAD, REPLY_HEADER, SUBJECT_HEADER, read_sub
 
 const EXAMPLE: &str = r#"{"subject":"a.b","payload":"text"}"#;
 
-/// The longest line that a message can need. JSON spells a byte in at most six.
+/// Returns the longest line that a message can need. JSON spells one byte in at most six.
 pub fn longest_line(max_payload: usize) -> usize {
     max_payload.saturating_add(MAX_OVERHEAD).saturating_mul(6)
 }
@@ -34,7 +35,7 @@ pub struct Record<'a> {
     channel: Option<Text<'a>>,
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
     reply: Option<Text<'a>>,
-    /// A list, since an object would not keep the order and the repeats through other tools.
+    /// The headers are a list, since an object would not keep their order and repeats through other tools.
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
     headers: Option<Vec<Header<'a>>>,
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
@@ -114,7 +115,7 @@ impl<'a> Record<'a> {
         }
     }
 
-    /// Writes it without a line end.
+    /// Writes the record without a line end.
     pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
         Ok(serde_json::to_writer(out, self)?)
     }
@@ -130,7 +131,7 @@ impl<'a> Record<'a> {
         serde_json::from_str(line).map_err(|error| explain(line, &error))
     }
 
-    /// The whole of it, if the line has it shortened.
+    /// Returns the address, in full if the line has it shortened.
     pub fn address(&self) -> anyhow::Result<Address<'_>> {
         match (&self.subject, &self.channel) {
             (Some(Text(subject)), None) => Ok(read_subject(subject.as_bytes(), || self.header(SUBJECT_HEADER))?.into()),
@@ -155,7 +156,7 @@ impl<'a> Record<'a> {
             .maybe(Choices::with_ttl, ttl.map(Duration::from_millis)))
     }
 
-    /// The whole of it, if the line has it shortened. Publishing checks it.
+    /// Returns the reply subject, in full if the line has it shortened. Publishing checks it.
     pub fn reply(&self) -> Option<&str> {
         let Text(reply) = self.reply.as_ref()?;
         Some(read_subject(reply.as_bytes(), || self.header(REPLY_HEADER)).map_or(reply, Subject::as_str))
@@ -203,12 +204,12 @@ fn read_choice<T>(
     choice.map(Some).with_context(|| format!(r#""{key}" is {}; write {expected}"#, one_short_line(&value.to_string())))
 }
 
-/// One zero may follow a point. More could be meant as thousands, as in "1.000".
+/// Parses a whole number, which may end in ".0". More zeros could be meant as thousands, as in "1.000".
 fn whole_number(text: &str) -> Option<u64> {
     text.strip_suffix(".0").unwrap_or(text).parse().ok()
 }
 
-/// Bytes as text if they are UTF-8, and otherwise as base64.
+/// Encodes bytes for one of a pair of keys: as text if they are UTF-8, and otherwise as base64.
 fn spell(bytes: &[u8]) -> (Option<Text<'_>>, Option<Text<'_>>) {
     match str::from_utf8(bytes) {
         Ok(text) => (Some(Text(text.into())), None),
@@ -227,7 +228,8 @@ fn unspell<'a>(key: &str, text: &'a Option<Text<'_>>, base64: &Option<Text<'_>>)
     }
 }
 
-/// serde quotes keys and values from the input, which may be huge or hold line breaks.
+/// Shortens an error to one line, since serde quotes keys and values from the input, which may be huge or hold line
+/// breaks.
 fn one_short_line(text: &str) -> String {
     text.chars().take(240).map(|character| if character.is_control() { ' ' } else { character }).collect()
 }

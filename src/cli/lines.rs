@@ -1,4 +1,4 @@
-//! Lines of input, as editors and other systems save them.
+//! Splits input into lines, however editors and other systems have saved them. What a line means is left to `publish`.
 
 use std::io::{self, BufRead, Read};
 
@@ -14,7 +14,7 @@ pub enum LineError {
     Io(io::Error),
 }
 
-/// Gives lines without their LF or CRLF, and the first without a byte order mark.
+/// A reader that returns lines without their LF or CRLF, and the first without a byte order mark.
 pub struct Lines<R> {
     input: R,
     limit: usize,
@@ -27,12 +27,12 @@ impl<R: BufRead> Lines<R> {
         Self { input, limit, line: Vec::new(), number: 0 }
     }
 
-    /// The number of the latest line, from 1.
+    /// Returns the number of the latest line, from 1.
     pub fn number(&self) -> u64 {
         self.number
     }
 
-    /// Returns as soon as a line is whole, or known to be too long.
+    /// Reads the next line, and returns as soon as it is whole, or known to be too long.
     pub fn next(&mut self) -> Result<Option<&[u8]>, LineError> {
         self.line.clear();
         self.number += 1;

@@ -1,4 +1,4 @@
-//! `corecast completions` and `corecast man-pages`, which come from the same definitions as `--help`.
+//! The `completions` and `man-pages` commands. clap generates both from the same definitions as `--help`.
 
 use std::fs;
 use std::io::{self, Write};

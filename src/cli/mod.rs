@@ -1,4 +1,5 @@
-//! The `corecast` command.
+//! The `corecast` command. This module parses the arguments and picks the subcommand, each of which has a module of its
+//! own. They leave the work to the client library, the HTTP API or the broker.
 
 mod admin;
 mod bars;

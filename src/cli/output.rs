@@ -1,4 +1,4 @@
-//! Messages on stdout.
+//! Formats messages on stdout. Which messages to print, and when to acknowledge them, is left to `printer`.
 
 use std::future::pending;
 use std::io::{self, BufWriter, ErrorKind, StdoutLock, Write};
@@ -80,7 +80,7 @@ pub async fn reader_gone() {
     }
 }
 
-/// A reader that has had enough, as `head` does, is not a failure.
+/// Treats a closed pipe as success, since a reader that has had enough, as `head` does, is not a failure.
 pub fn forgive_closed_pipe(outcome: io::Result<()>) -> anyhow::Result<()> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),

@@ -1,4 +1,5 @@
-//! What `sub` and `tail` share: printing a subscription's messages until it is time to stop, and ending in good order.
+//! Prints and acknowledges a subscription's messages for `sub` and `tail` until it is time to stop, and ends in good
+//! order. The format of a line is left to `output`.
 
 use std::io;
 use std::pin::pin;
@@ -12,10 +13,11 @@ use super::output::{self, Output};
 use super::{connection, signals};
 use crate::client::{Client, FlushError, Message, Opened, SubscribeError, Unopened};
 
-/// Long enough for a broker to restart.
+/// How long to wait for the broker to confirm the acknowledgements, which is long enough for it to restart.
 const CONFIRM_PATIENCE: Duration = Duration::from_secs(30);
 const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
-/// A process that was paused finds its idle time over before it has read what came meanwhile, so it looks once more.
+/// The extra wait before an idle exit. A process that was paused finds its idle time over before it has read what came
+/// meanwhile.
 const LAST_LOOK: Duration = Duration::from_millis(100);
 /// Printed payloads are acknowledged once they are this many bytes, so that few come again if stdout blocks for good.
 const ACK_BYTES: usize = 32 * 1024;
@@ -39,7 +41,8 @@ pub struct Printer {
     /// Messages from backlogs that may not have left the process yet, and the bytes of their payloads.
     printed: Vec<Message>,
     printed_bytes: usize,
-    /// How many of those may gather. It is well below the prefetch, so that the broker never has to wait.
+    /// The most printed messages that may wait for their acknowledgement. It is well below the prefetch, so that the
+    /// broker never has to wait.
     most_printed: usize,
     has_acked: bool,
     /// The message that could not be opened, at which printing has stopped.
@@ -52,7 +55,7 @@ impl Printer {
         Self { subscription, output, printed: vec![], printed_bytes: 0, most_printed, has_acked: false, unopened: None }
     }
 
-    /// Prints, and then closes the client. With `last_values`, it marks their end on stderr.
+    /// Prints the messages, and then closes the client. With `last_values`, it marks their end on stderr.
     pub async fn run(mut self, client: Client, flags: &PrintFlags, last_values: bool) -> anyhow::Result<()> {
         connection::note("subscribed");
         let reporter = connection::report(client.events());
@@ -64,7 +67,7 @@ impl Printer {
             confirmed = timeout(CONFIRM_PATIENCE, client.flush()).await.unwrap_or(Err(FlushError::AcksLost));
         }
         drop(self.subscription);
-        // This returns what was taken ahead. If it fails, the broker takes that back by itself.
+        // Closing gives back the messages that were taken ahead. If it fails, the broker takes them back by itself.
         _ = timeout(CLOSE_PATIENCE, client.close()).await;
         match (timeout(CLOSE_PATIENCE, reporter).await.unwrap_or(Ok(None))?, self.unopened) {
             (Some(refusal), _) => return Err(SubscribeError::Refused(refusal).into()),
@@ -115,7 +118,8 @@ impl Printer {
         Ok(())
     }
 
-    /// Says whether to go on. A tail shows a message that it cannot open as it came, since it takes nothing.
+    /// Prints one message, and returns whether to go on. A tail shows a message that it cannot open as it came, since
+    /// it takes nothing.
     #[inline]
     fn print(&mut self, message: Result<Message, Unopened>) -> io::Result<bool> {
         let message = match message {
@@ -137,7 +141,8 @@ impl Printer {
         Ok(true)
     }
 
-    /// A message is acknowledged only once it has left the process.
+    /// Flushes stdout and then acknowledges what was printed, so that a message is acknowledged only once it has left
+    /// the process.
     fn write_out(&mut self) -> io::Result<()> {
         self.output.flush()?;
         self.printed.drain(..).for_each(|message| self.subscription.ack(&message));

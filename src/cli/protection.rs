@@ -1,4 +1,4 @@
-//! `corecast keygen`, and the flags for scrambling and packing.
+//! The `keygen` command, and the flags for scrambling and packing. The client library does the scrambling and packing.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -47,7 +47,8 @@ impl SealFlags {
 }
 
 impl Sealer {
-    /// A mistake here should not have to wait for a broker, or for the first line.
+    /// Checks that the address can be packed, so that a mistake shows without waiting for a broker or for the first
+    /// line.
     pub fn check(&self, address: Address<'_>) -> anyhow::Result<()> {
         let is_subject = matches!(address, Address::Subject(_));
         ensure!(!(self.pack && is_subject), "only channels can be packed; add --channel, or leave out --pack");

@@ -1,4 +1,5 @@
-//! `corecast pub`
+//! The `pub` command, which publishes one message or each line of stdin. Batching and reconnecting are left to the
+//! client library.
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader};
@@ -16,7 +17,7 @@ use super::receipts::Receipts;
 use crate::address::{Address, Subject};
 use crate::client::{Choices, Client, FlushError, Headers, Options, Publish};
 
-/// Long enough for a broker to restart, while a script whose broker has gone still ends.
+/// How long to keep reconnecting: long enough for a broker to restart, while a script whose broker has gone still ends.
 const RECONNECT_PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
@@ -80,7 +81,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let stored = publisher.receipts.finish().await;
         let finished = finish(&client).await;
         reporter.await?;
-        // Where several failed for one cause, the receipts say best what was left.
+        // If several of these failed for one cause, the receipts say best what was left, so their error comes first.
         let unroutable = stored?;
         let outcome = match (published, finished) {
             (published, Ok(())) => published,
@@ -98,7 +99,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 
 struct Publisher<'a> {
     client: &'a Client,
-    /// From the flags.
+    /// The headers from the flags, which every message gets.
     headers: &'a Headers,
     choices: Choices,
     sealer: Sealer,
@@ -148,7 +149,7 @@ impl Publisher<'_> {
         self.send(line, publish, record.choices()?).await
     }
 
-    /// The flags win over a message's `own` choices.
+    /// Publishes one message. The flags win over the message's `own` choices.
     async fn send(&mut self, line: u64, publish: Publish<'_>, own: Choices) -> anyhow::Result<()> {
         let choices = self.choices.or(own);
         let publish = self.sealer.apply(publish.choices(choices));

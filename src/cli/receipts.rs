@@ -1,4 +1,5 @@
-//! What `pub` knows of its persistent messages.
+//! Counts what became of the persistent messages of `pub`, and words the result. Sending them again is left to the
+//! client library.
 
 use std::collections::VecDeque;
 
@@ -9,10 +10,11 @@ use crate::client::{Receipt, StoreError, Stored};
 
 #[derive(Default)]
 pub struct Receipts {
-    /// With each one's line of the input, which is 0 for a message from the command line.
+    /// The receipts that have no answer yet, each with its line of the input, which is 0 for a message from the command
+    /// line.
     pending: VecDeque<(u64, Receipt)>,
     stored: u64,
-    /// How many nobody will ever get, and the line of the first of those.
+    /// How many messages nobody will ever get, and the line of the first of those.
     unroutable: u64,
     first_unroutable: Option<u64>,
     failed: u64,
@@ -20,7 +22,7 @@ pub struct Receipts {
 }
 
 impl Receipts {
-    /// Adds one, and takes the answers that have come.
+    /// Adds a receipt, and counts the answers that have come so far.
     pub async fn add(&mut self, line: u64, receipt: Receipt) {
         self.pending.push_back((line, receipt));
         while let Some((line, receipt)) = self.pending.front_mut()
@@ -35,7 +37,8 @@ impl Receipts {
         self.first_failure.is_some()
     }
 
-    /// Waits for the rest, and fails if one was not stored. Otherwise it describes those that nobody will get, if any.
+    /// Waits for all answers, and fails if a message was not stored. Otherwise it describes the messages that nobody
+    /// will get, if any.
     pub async fn finish(mut self) -> anyhow::Result<Option<String>> {
         while let Some((line, receipt)) = self.pending.pop_front() {
             self.count(line, receipt.await);

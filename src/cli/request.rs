@@ -1,4 +1,4 @@
-//! `corecast request`
+//! The `request` command, which sends one request and prints its reply. Matching the two is left to the client library.
 
 use std::ffi::OsString;
 use std::time::Duration;

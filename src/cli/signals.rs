@@ -1,4 +1,4 @@
-//! Ending a client command in good order at SIGINT or SIGTERM.
+//! Ends a client command in good order at SIGINT or SIGTERM. The broker's own signals are left to `serve`.
 
 use std::process;
 use std::sync::OnceLock;
@@ -17,7 +17,7 @@ const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
 /// The exit status that a signal has called for.
 static STATUS: OnceLock<i32> = OnceLock::new();
 static RAISED: Notify = Notify::const_new();
-/// The client has been closed under the command, whose errors then say nothing new.
+/// Whether the client was closed while the command still ran, so that the command's errors say nothing new.
 static IS_FORCED: AtomicBool = AtomicBool::new(false);
 
 /// At a signal, gives the command `grace` to end by itself, or until a second signal. Then closes the client and exits.
@@ -48,7 +48,7 @@ pub fn is_raised() -> bool {
     STATUS.get().is_some()
 }
 
-/// Waits for a signal. Only one task may.
+/// Waits for a signal. Only one task may call this, since only one is woken.
 pub async fn raised() {
     RAISED.notified().await
 }

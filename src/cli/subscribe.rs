@@ -1,4 +1,5 @@
-//! `corecast sub`
+//! The `sub` command, which turns its flags into a subscription. Printing and acknowledging the messages is left to
+//! `printer`.
 
 use super::connection::{self, Server};
 use super::filter::FilterArgs;

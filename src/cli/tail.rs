@@ -1,4 +1,4 @@
-//! `corecast tail`
+//! The `tail` command, which watches messages without taking any. Printing them is left to `printer`.
 
 use super::connection::{self, Server};
 use super::filter::FilterArgs;

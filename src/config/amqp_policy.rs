@@ -1,4 +1,5 @@
-//! The parts of a policy that are only for AMQP's queues and exchanges.
+//! The parts of a policy that are only for AMQP's queues and exchanges. Reading and checking the keys is left to
+//! `policy`.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -16,7 +17,7 @@ use crate::access::NamePattern;
 pub enum QueueKind {
     #[default]
     Classic,
-    /// It makes every message persistent.
+    /// A quorum queue makes every message persistent.
     Quorum,
 }
 
@@ -25,7 +26,7 @@ pub enum QueueKind {
 pub struct AmqpScope {
     pub target: Target,
     pub pattern: NamePattern,
-    /// Without one, it is for every virtual host.
+    /// The virtual host, or `None` for every virtual host.
     pub host: Option<String>,
     /// Operator policies are ranked apart from the others, so that a queue can have one of each.
     pub is_operator: bool,
@@ -40,7 +41,7 @@ pub enum Target {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct AmqpRules {
-    /// Unlike a message's own, it may be 0.
+    /// How long a message may wait in the queue. Unlike a message's own TTL, it may be 0.
     pub ttl: Option<Duration>,
     pub expires: Option<Duration>,
     pub dead_letter_key: Option<String>,
@@ -53,7 +54,7 @@ pub struct AmqpRules {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rank {
     pub number: Number,
-    /// It lets an import know a policy whose pattern has changed.
+    /// The policy's name, by which an import recognises a policy whose pattern has changed.
     pub name: Option<String>,
 }
 
@@ -62,15 +63,15 @@ impl Rank {
         self.number.as_f64().unwrap_or_default()
     }
 
-    /// Puts the highest first.
+    /// Orders ranks with the highest first.
     pub fn precedence(&self, other: &Self) -> Ordering {
         other.level().total_cmp(&self.level())
     }
 }
 
 impl AmqpScope {
-    /// Whether it takes in a queue of this type, or without a type an exchange. `None` if the name takes too long to
-    /// match.
+    /// Returns whether the scope covers a queue of this `kind`, or an exchange if `kind` is `None`. The result is
+    /// `None` if the name takes too long to match.
     pub fn covers(&self, host: &str, name: &str, kind: Option<QueueKind>) -> Option<bool> {
         let is_target = match (self.target, kind) {
             (Target::Queues(wanted), Some(kind)) => wanted.is_none_or(|wanted| wanted == kind),

@@ -1,4 +1,4 @@
-//! The `[anonymous]` table, which lets clients in without a password.
+//! Reads the `[anonymous]` table, which lets clients in without a password. Enforcing its rights is left to the broker.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -1,9 +1,10 @@
-//! The process's control groups, of either version.
+//! Finds the process's control groups, of either version, and reads their CPU quota. Their memory limits are left to
+//! `memory`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// The directories whose limits of `controller` bind the process: those of its own cgroups, and all above them.
+/// Returns the directories whose limits of `controller` bind the process: those of its own cgroups, and all above them.
 pub(super) fn dirs(controller: &str, read: impl Fn(&Path) -> Option<String>) -> Vec<PathBuf> {
     let (cgroups, mut dirs) = (read("/proc/self/cgroup".as_ref()).unwrap_or_default(), Vec::new());
     for (controllers, cgroup) in cgroups.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/")) {
@@ -16,7 +17,7 @@ pub(super) fn dirs(controller: &str, read: impl Fn(&Path) -> Option<String>) -> 
     dirs
 }
 
-/// How many cores' worth of time the process may use, if that is limited.
+/// Returns how many cores' worth of time the process may use, if that is limited.
 pub fn cpu_quota() -> Option<f64> {
     lowest_quota(|path| fs::read_to_string(path).ok())
 }
@@ -25,7 +26,7 @@ fn lowest_quota(read: impl Fn(&Path) -> Option<String>) -> Option<f64> {
     let quota = |dir: PathBuf| {
         let read = |file| read(&dir.join(file));
         let text = read("cpu.max").or_else(|| Some(read("cpu.cfs_quota_us")? + " " + &read("cpu.cfs_period_us")?))?;
-        // No limit is written as `max`, or as -1.
+        // The absence of a limit is written as `max` or as -1, neither of which parses.
         let mut micros = text.split_whitespace().map(|word| word.parse::<u64>().ok());
         Some(micros.next()?? as f64 / micros.next()?? as f64)
     };

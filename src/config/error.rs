@@ -1,10 +1,12 @@
-//! Saying what is wrong with a config file, and where: the line and the key.
+//! Words what is wrong with a config file, and finds the line and the key. The rules themselves are left to each
+//! setting's module.
 
 use serde_path_to_error::Segment;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-/// What serde expects, and the same in the words of someone who writes TOML.
+/// Each pair has what serde says that it expects, and the remedy in the words of someone who writes TOML. serde gives
+/// its errors only as text.
 const REMEDIES: [(&str, &str); 7] = [
     ("usize", "write a whole number above 0"),
     ("a nonzero", "write a whole number above 0"),
@@ -15,13 +17,14 @@ const REMEDIES: [(&str, &str); 7] = [
     ("struct", "write a table, with its name in square brackets and its keys beneath"),
 ];
 
-/// It is one line.
+/// An error in the config file, as one line of text.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct ConfigError(pub(super) String);
 
 impl ConfigError {
-    /// For a value that was read, and breaks a rule. `path` has its keys and its places in arrays, and `why` names it.
+    /// Makes the error for a value that was read, and breaks a rule. `path` has the keys and array indexes that lead to
+    /// it, and `why` names its key.
     pub(super) fn at(text: &str, path: &[&str], why: &str) -> Self {
         Self(line_of(text, path).map_or_else(|| why.into(), |line| format!("line {line}: {why}")))
     }
@@ -71,7 +74,7 @@ impl ConfigError {
     }
 }
 
-/// The line of the value at `path`, if the file has one.
+/// Returns the line of the value at `path`, if the file has one.
 pub fn line_of(text: &str, path: &[&str]) -> Option<usize> {
     find(text, path).map(|value| line_at(text, value.span().start))
 }
@@ -88,7 +91,8 @@ fn find<'t>(text: &'t str, path: &[impl AsRef<str>]) -> Option<Spanned<DeValue<'
     step.cloned()
 }
 
-/// The words of a message that are outside its quotations. A policy's scope comes last: it is at fault if no key is named.
+/// Returns the words of a message that are outside its quotations, as candidates for the key at fault. The keys of a
+/// policy's scope come last, since the scope is at fault if no key is named.
 fn words_of(message: &str) -> impl Iterator<Item = &str> {
     let words = message.split('"').step_by(2).flat_map(|part| part.split(|it: char| !it.is_alphabetic() && it != '_'));
     words.filter(|word| !word.is_empty()).chain(["subjects", "channels", "queues"])

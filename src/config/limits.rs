@@ -1,4 +1,4 @@
-//! The limits that an operator can set: the `[limits]` table of the config file.
+//! Reads and checks the `[limits]` table of the config file. Enforcing the limits is left to the broker.
 
 use std::time::Duration;
 
@@ -22,7 +22,7 @@ pub struct Limits {
     /// The budget for outboxes, half-received messages, caches and last values. Each shard has an equal share.
     #[serde(deserialize_with = "size")]
     pub memory: usize,
-    /// The part of it that last values may take; `None` is a quarter.
+    /// The part of the memory budget that last values may take; `None` is a quarter.
     #[serde(deserialize_with = "some_size")]
     pub last_values: Option<usize>,
     /// The most connections, unless there are too few file descriptors.
@@ -33,7 +33,7 @@ pub struct Limits {
     pub durables: usize,
     /// The most subjects with queue messages waiting, on each shard.
     pub queues: usize,
-    /// The most that AMQP's exchanges, queues and bindings weigh together.
+    /// The most bytes that the definitions in the catalog may take together.
     #[serde(deserialize_with = "size")]
     pub definitions: usize,
     /// How long a new connection may take to introduce itself.

@@ -1,4 +1,4 @@
-//! How the broker writes its log.
+//! Reads the setting that chooses the format of the broker's log. The `serve` command writes the log.
 
 use std::str::FromStr;
 
@@ -9,7 +9,7 @@ use serde::Deserialize;
 pub enum LogFormat {
     #[default]
     Text,
-    /// An object a line.
+    /// Each line is one JSON object.
     Json,
 }
 

@@ -1,4 +1,4 @@
-//! How much the broker logs.
+//! Reads the setting that chooses how much the broker logs. The `serve` command writes the log.
 
 use std::str::FromStr;
 

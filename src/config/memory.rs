@@ -1,4 +1,4 @@
-//! How much memory the process may use.
+//! Finds out how much memory the process may use. `limits` takes its default budget from that.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,10 +6,10 @@ use std::sync::LazyLock;
 
 use super::cgroup;
 
-/// If the system does not say.
+/// The memory that is assumed if the system does not say how much it has.
 const GUESS: usize = 4 << 30;
 
-/// The machine's memory, or the lowest limit of the process's cgroup and those above it.
+/// Returns the machine's memory, or the lowest limit of the process's cgroup and those above it.
 pub fn available() -> usize {
     static BYTES: LazyLock<usize> = LazyLock::new(|| lowest_limit(|path| fs::read_to_string(path).ok()));
     *BYTES

@@ -1,4 +1,5 @@
-//! The broker's settings, and reading them from TOML.
+//! The broker's settings, and reading and checking them from TOML. Flags and variables are left to `cli`, and acting on
+//! the settings to the modules that use them.
 
 mod amqp_policy;
 mod anonymous;
@@ -40,7 +41,8 @@ pub const DEFAULT_HTTP_PORT: u16 = 7480;
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub data_dir: PathBuf,
-    /// `None` is as many as the data directory has, or in a new one, one for each core that the process may use.
+    /// The number of shards. `None` is as many as the data directory has, or in a new one, one for each core that the
+    /// process may use.
     pub shards: Option<usize>,
     /// How long a shard without work looks for more before it sleeps.
     #[serde(deserialize_with = "values::duration")]
@@ -50,13 +52,13 @@ pub struct Config {
     pub nats: Listen,
     pub amqp: Listen,
     pub http: Listen,
-    /// The native protocol over QUIC.
+    /// The listener for the native protocol over QUIC.
     pub udp: Listen,
     /// The names that HTTP clients may know the broker by, beside `localhost` and the one in `http`.
     pub http_hosts: Vec<String>,
     pub websocket: Listen,
     pub websocket_origins: Origins,
-    /// AMQP's, beside `/`.
+    /// AMQP's virtual hosts, beside `/`.
     pub virtual_hosts: Vec<String>,
     /// A file to import at each start.
     pub definitions: Option<PathBuf>,
@@ -67,7 +69,7 @@ pub struct Config {
     pub storage: Storage,
     pub tls: Option<Tls>,
     pub policy: Vec<Policy>,
-    /// By a subject's first word.
+    /// The settings of families, by a subject's first word.
     pub family: BTreeMap<String, Family>,
 }
 

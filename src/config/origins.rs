@@ -1,10 +1,11 @@
-//! `websocket_origins`: the web pages that may connect.
+//! Reads `websocket_origins`, the list of the web pages that may connect, and matches an origin against it. Refusing a
+//! connection is left to the WebSocket handshake.
 
 use std::sync::Arc;
 
 use serde::Deserialize;
 
-/// Each is as a browser writes it in the `Origin` header, or `*`.
+/// The allowed origins. Each is as a browser writes it in the `Origin` header, or `*` for all.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "Vec<String>")]
 pub struct Origins(Arc<[String]>);

@@ -1,4 +1,5 @@
-//! A `[[policy]]` of the config file: defaults for some addresses' messages, and rules for their backlogs.
+//! Reads, checks and writes one policy: defaults for some addresses' messages, and rules for their backlogs. Choosing
+//! the policies that apply to an address is left to the broker.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -49,7 +50,7 @@ impl Policy {
         self
     }
 
-    /// Puts the highest rank first, the policies that have none last, and equals by their order.
+    /// Orders policies with the highest rank first, those that have none last, and equals by their order.
     pub fn precedence(&self, other: &Self) -> Ordering {
         let by_rank = match (&self.rank, &other.rank) {
             (Some(own), Some(other)) => own.precedence(other),
@@ -58,7 +59,8 @@ impl Policy {
         by_rank.then(self.order().cmp(&other.order()))
     }
 
-    /// The same scope and rank with no settings. It keeps the policies of lower ranks from what it matches.
+    /// Returns a policy with the same scope and rank and no settings. It keeps the policies of lower ranks from what it
+    /// matches.
     pub fn without_settings(&self) -> Self {
         let keys = *self.written.clone();
         let written = Written {
@@ -94,7 +96,7 @@ impl Policy {
     }
 }
 
-/// With the keys that it was written with.
+/// A policy is serialised with just the keys that it was written with.
 impl Serialize for Policy {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         let keys = serde_json::to_value(&self.written).map_err(S::Error::custom)?;
@@ -131,10 +133,10 @@ impl fmt::Display for Scope {
     }
 }
 
-/// What is left out has no limit.
+/// The rules for a backlog. A limit that is `None` does not apply.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rules {
-    /// Of the messages that wait, on one shard.
+    /// The most messages that may wait, on one shard.
     pub max_messages: Option<u64>,
     pub max_bytes: Option<u64>,
     pub overflow: Option<Overflow>,
@@ -154,7 +156,7 @@ pub enum Overflow {
 }
 
 impl Rules {
-    /// Takes what is left out here from `general`.
+    /// Fills in the rules that are left out here from `general`.
     pub fn or(self, general: &Self) -> Self {
         Self {
             max_messages: self.max_messages.or(general.max_messages),
@@ -167,7 +169,7 @@ impl Rules {
         }
     }
 
-    /// Whether a backlog may have this much waiting.
+    /// Returns whether a backlog may have this much waiting.
     #[inline]
     pub fn allow(&self, messages: u64, bytes: u64) -> bool {
         self.max_messages.is_none_or(|max| messages <= max) && self.max_bytes.is_none_or(|max| bytes <= max)
@@ -236,7 +238,7 @@ impl Written {
         Scope::Amqp(AmqpScope { target, pattern: pattern.clone(), host, is_operator })
     }
 
-    /// Operator policies and those for exchanges always have one.
+    /// Returns the rank, which operator policies and those for exchanges have even if none is written.
     fn rank(&self) -> Option<Rank> {
         let is_ranked = self.operator == Some(true) || self.exchanges.is_some();
         let number = self.rank.clone().or_else(|| is_ranked.then(|| 0.into()))?;
@@ -302,7 +304,7 @@ impl Written {
     }
 }
 
-/// Whether the broker may send dead or unroutable messages to an exchange of this name.
+/// Returns whether the broker may send dead or unroutable messages to an exchange of this name.
 fn may_pass_on_to(exchange: &str) -> bool {
     exchange.len() <= 255 && !["amq.subjects", "amq.channels"].contains(&exchange)
 }

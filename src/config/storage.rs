@@ -1,4 +1,4 @@
-//! The `[storage]` table of the config file.
+//! Reads and checks the `[storage]` table of the config file. The logs and stores act on it.
 
 use std::time::Duration;
 
@@ -12,7 +12,8 @@ const MIB: usize = 1024 * 1024;
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Storage {
-    /// `None` syncs before every acknowledgement. Otherwise a power cut may lose what was acknowledged in this time.
+    /// The time between syncs, in which a power cut may lose what was acknowledged. `None` syncs before every
+    /// acknowledgement.
     #[serde(deserialize_with = "sync")]
     pub sync: Option<Duration>,
     /// The memory that each shard has for the bodies of kept messages.

@@ -1,4 +1,4 @@
-//! The `[tls]` table of the config file.
+//! Reads the `[tls]` table of the config file. Loading the files that it names is left to `crate::transport`.
 
 use std::path::PathBuf;
 
@@ -10,7 +10,7 @@ pub struct Tls {
     /// The broker's certificate, and then any intermediate ones.
     pub certificate: PathBuf,
     pub key: PathBuf,
-    /// If set, a TLS client must show a certificate that one of these signed.
+    /// The CAs for clients. If this is set, a TLS client must show a certificate that one of them signed.
     pub client_ca: Option<PathBuf>,
     #[serde(default)]
     pub plain: Plain,

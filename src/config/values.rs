@@ -1,4 +1,5 @@
-//! Settings that are written for people: sizes, durations and listening addresses.
+//! Reads and writes the values that are spelled for people: sizes, durations, levels and listening addresses. Their
+//! ranges are left to the settings that use them.
 
 use std::fmt;
 use std::str::FromStr;

@@ -1,4 +1,5 @@
-//! The files of a backup: a data directory as a crash would have left it at one moment.
+//! Plans and reads the files of a backup, which is the data directory as a crash would have left it at one moment.
+//! Pausing the logs and sending the files is left to the HTTP API.
 
 use std::io::ErrorKind;
 use std::ops::Range;
@@ -22,7 +23,8 @@ pub struct Plan {
     pub small_files: Vec<(String, Vec<u8>)>,
 }
 
-/// `manifests` has one for each shard, from [`Log::pause_for_copy`](crate::log::Log::pause_for_copy).
+/// Lists what a backup holds. `manifests` has one for each shard, from
+/// [`Log::pause_for_copy`](crate::log::Log::pause_for_copy).
 pub fn plan(disk: &dyn Disk, manifests: Vec<Manifest>) -> Result<Plan, DataDirError> {
     let state = State::read(disk)?.ok_or_else(|| DataDirError::Absent(disk.show(".").into()))?;
     let (logs, mut cuts, mut small_files) = (state.dir(), Vec::new(), Vec::new());
@@ -37,19 +39,19 @@ pub fn plan(disk: &dyn Disk, manifests: Vec<Manifest>) -> Result<Plan, DataDirEr
         });
         small_files.extend(content?.map(|content| (name.into(), content)));
     }
-    // The original goes on, and a client may meet both.
+    // The original broker goes on and a client may meet both, so the copy gets an identity and IDs of its own.
     let state = State { id: 0, boot: state.boot + ID_MARGIN, obsolete: None, ..state };
     small_files.push((State::FILE.into(), register::contents(&state)));
     Ok(Plan { logs, cuts, small_files })
 }
 
 impl Cut {
-    /// The numbers of its segments.
+    /// Returns the numbers of the segments in the cut.
     pub fn numbers(&self) -> Range<u64> {
         self.manifest.start / self.segments.size..self.manifest.end / self.segments.size
     }
 
-    /// The bytes at these positions, which are whole blocks. Those outside the cut are zeros.
+    /// Reads the bytes at these positions, which are whole blocks. Those outside the cut are zeros.
     pub fn read(&self, disk: &dyn Disk, range: Range<u64>) -> Result<Vec<u8>, DiskError> {
         let (from, to) = (range.start.max(self.manifest.start), range.end.min(self.manifest.synced));
         let mut bytes = vec![0; (range.end - range.start) as usize];

@@ -1,4 +1,5 @@
-//! A data directory on a real file system, locked against a second process.
+//! Implements [`Disk`] on a real file system, and locks the directory against a second process. What the files hold is
+//! left to the callers.
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
@@ -14,25 +15,27 @@ use super::{DataDirError, landing};
 use crate::log::Disk;
 use crate::patience::while_busy;
 
-/// Messages are for the broker's user, and for its group to back up.
+/// The mode of new files: the broker's user may write them, and its group may read them for backups.
 const FILE_MODE: u32 = 0o640;
 
-/// A file is opened for each call. That costs a few microseconds, and a log of any length needs no descriptors.
+/// A data directory. A file is opened for each call, which costs a few microseconds, so a log of any length needs no
+/// descriptors.
 pub struct Files {
     root: PathBuf,
     _lock: File,
-    /// Direct I/O leaves the page cache to others, and after a failed sync reads what the disk really has.
+    /// Whether direct I/O is in use. It leaves the page cache to others, and after a failed sync reads what the disk
+    /// really has.
     is_direct: AtomicBool,
 }
 
 impl Files {
     pub const LOCK: &str = "lock";
 
-    /// Makes the directory if need be.
+    /// Opens and locks the directory, and makes it first if it does not exist.
     pub fn create(path: &Path) -> Result<Self, DataDirError> {
         let failed = |error| DataDirError::Unusable(path.into(), error);
         let new: Vec<_> = path.ancestors().take_while(|dir| !dir.as_os_str().is_empty() && !dir.exists()).collect();
-        // It holds every message, and the hashes of passwords.
+        // Only the owner may enter the directory, since it holds every message and the hashes of passwords.
         fs::DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(failed)?;
         for dir in new {
             File::open(dir.join("..")).and_then(|parent| parent.sync_all()).map_err(failed)?;
@@ -45,7 +48,7 @@ impl Files {
         Self::lock(path, File::options().create(true).append(true).open(path.join(Self::LOCK)).map_err(failed)?)
     }
 
-    /// Takes a directory that exists, and changes no data in it.
+    /// Opens and locks a directory that exists, and changes no data in it.
     pub fn open(path: &Path) -> Result<Self, DataDirError> {
         landing::settle(path)?;
         // A copy of a directory may have been made without its lock file.
@@ -56,13 +59,13 @@ impl Files {
         }
     }
 
-    /// For reading `state`, which is safe while a broker runs.
+    /// Opens the directory without its lock, to read `state`, which is safe while a broker runs.
     pub(super) fn unlocked(path: &Path) -> Result<Self, DataDirError> {
         let dir = File::open(path).map_err(|error| DataDirError::Unusable(path.into(), error))?;
         Ok(Self { root: path.into(), _lock: dir, is_direct: AtomicBool::new(true) })
     }
 
-    /// Whether the file system has taken direct I/O so far.
+    /// Returns whether the file system has accepted direct I/O so far.
     pub(super) fn is_direct(&self) -> bool {
         self.is_direct.load(Relaxed)
     }

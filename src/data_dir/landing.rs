@@ -1,4 +1,5 @@
-//! Putting a backup into a directory that exists, which may be a mount point and so cannot be replaced by one rename.
+//! Puts a backup into a directory that exists, which may be a mount point and so cannot be replaced by one rename.
+//! Making the copy is left to the `backup` command.
 //!
 //! The copy is made in [`PARTIAL`], and one rename of that to `.whole` makes it count. Its files then move up. If that
 //! is interrupted, the next command that opens the directory moves the rest, so none ever sees a part of a backup.
@@ -25,7 +26,8 @@ pub fn finish(dir: &Path) -> io::Result<()> {
     if !whole.is_dir() {
         return Ok(());
     }
-    // No file may move before a power cut has lost the means to undo the rename to `.whole`.
+    // The rename to `.whole` is synced before any file moves, or a power cut could undo it and leave a part of the
+    // files moved.
     sync()?;
     let list = || fs::read_dir(&whole)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>();
     let mut names = unless_gone(list())?;
@@ -35,7 +37,8 @@ pub fn finish(dir: &Path) -> io::Result<()> {
     unless_gone(fs::remove_dir(&whole)).and_then(|()| sync())
 }
 
-/// Call before opening a data directory. An unfinished backup must not pass for a new, empty one.
+/// Completes an interrupted move, and refuses a directory that holds only an unfinished backup, which must not pass for
+/// a new, empty one. Call it before opening a data directory.
 pub(super) fn settle(dir: &Path) -> Result<(), DataDirError> {
     finish(dir).map_err(|error| DataDirError::Unusable(dir.into(), error))?;
     let is_unfinished = dir.join(PARTIAL).exists() && !dir.join(State::FILE).exists();

@@ -1,4 +1,5 @@
-//! The data directory as a whole: opening it, moving its data to other shards, checking it and repairing it.
+//! The data directory as a whole: opening it, moving its data to other shards, checking it and repairing it. The format
+//! of a log is left to `crate::log`, and the meaning of its records to `crate::store`.
 //!
 //! All of this blocks, and happens before any client is served.
 
@@ -49,16 +50,16 @@ pub enum DataDirError {
 
 /// How a broker would like its data laid out.
 pub struct Layout {
-    /// `None` keeps the count that the directory has.
+    /// The number of shards, or `None` to keep the number that the directory has.
     pub shards: Option<usize>,
-    /// For a new directory.
+    /// The number of shards of a new directory, if `shards` is `None`.
     pub default_shards: usize,
     pub spreads: BTreeMap<String, usize>,
 }
 
 /// What a broker starts from.
 pub struct Opened {
-    /// This start's number, from 1. It is on disk.
+    /// The number of this start, from 1. It has been saved already.
     pub boot: u32,
     pub placement: Placement,
     pub stores: Vec<Store>,
@@ -69,7 +70,7 @@ struct Scanned<'a> {
     recovery: Recovery<'a>,
     ending: Ending,
     store: Store,
-    /// The latest in any message's ID.
+    /// The highest era in any message's ID.
     era: u32,
 }
 
@@ -90,7 +91,7 @@ pub fn open(disk: &dyn Disk, layout: &Layout, storage: &Storage, seed: u64) -> R
     }
     state.boot += 1;
     if state.id == 0 {
-        // TOML's integers are signed.
+        // The ID is never 0 and has 63 bits, since the state is stored as TOML, whose integers are signed.
         state.id = seed >> 1 | 1;
     }
     let mut shards = recover(disk, &state, storage)?;
@@ -109,7 +110,7 @@ pub fn open(disk: &dyn Disk, layout: &Layout, storage: &Storage, seed: u64) -> R
     Ok(Opened { boot: state.boot, placement: state.placement(), stores })
 }
 
-/// Nothing is changed unless every shard's log is whole.
+/// Reads every shard's log into its store. Nothing on disk is changed unless every log is whole.
 fn recover<'a>(disk: &'a dyn Disk, state: &State, storage: &Storage) -> Result<Vec<Scanned<'a>>, DiskError> {
     let scan_shard = |shard| {
         let recovery = Recovery::new(disk, &state.dir(), shard, read_manifest(disk, state, shard)?)?;
@@ -133,7 +134,8 @@ fn recover<'a>(disk: &'a dyn Disk, state: &State, storage: &Storage) -> Result<V
         recovery.prepare_for_writes(ending)?;
         store.log.resume(ending);
         (store.catalog, store.directory_id) = (catalog.clone(), state.id);
-        // The catalog has a deletion before the other shards do.
+        // The catalog logs a deletion before the other shards do, so a crash may have left them backlogs that it no
+        // longer has.
         store.discard_unneeded();
     }
     Ok(shards)

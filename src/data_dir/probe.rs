@@ -1,4 +1,5 @@
-//! What can be learned of a data directory and its disk while a broker may be using it, or before it exists.
+//! Measures a data directory and its disk, while a broker may be using it or before it exists. Judging the results is
+//! left to the `doctor` command.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -17,11 +18,11 @@ pub struct Medium {
     pub magic: u32,
     pub free_bytes: u64,
     pub is_direct: bool,
-    /// The time of each synced write of a block; at least one.
+    /// The time that each synced write of a block took. There is at least one.
     pub syncs: Vec<Duration>,
 }
 
-/// `None` if no broker has used the directory yet.
+/// Returns the directory's number of shards, or `None` if no broker has used it yet.
 pub fn shard_count(dir: &Path) -> Result<Option<usize>, DataDirError> {
     if !dir.try_exists().map_err(|error| DataDirError::Unusable(dir.into(), error))? {
         return Ok(None);
@@ -47,7 +48,7 @@ fn measure(dir: &Path, files: &Files) -> io::Result<Medium> {
     files.allocate(FILE, zeros.len() as u64)?;
     files.write_and_sync(FILE, 0, &zeros)?;
     let (mut block, mut syncs) = (Blocks::zeroed(BLOCK), Vec::new());
-    // Some disks skip zeros.
+    // The block is random, since some disks skip the writing of zeros.
     fastrand::fill(&mut block);
     while syncs.len() < MOST_SYNCS && syncs.iter().sum::<Duration>() < LONGEST {
         let start = Instant::now();

@@ -1,4 +1,4 @@
-//! Finding all the damage in a data directory, and saving the rest.
+//! Finds all the damage in a data directory, and decides what can be saved. Writing the new logs is left to `rewrite`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::store::{Definition, Durable, DurableName, Purpose, Queue, Record, Res
 pub struct Report {
     pub shards: usize,
     pub damage: Vec<Damage>,
-    /// Unfinished writes, which were never acknowledged and which the next start cuts off.
+    /// The number of unfinished writes, which were never acknowledged and which the next start cuts off.
     pub torn: usize,
     /// How many messages each durable has, and each subject's queue.
     pub durables: BTreeMap<DurableName, usize>,
@@ -81,7 +81,7 @@ fn survey<'a>(disk: &'a dyn Disk, storage: &Storage) -> Result<(Report, State, V
     Ok((report, state, shards))
 }
 
-/// Gives messages whose durable or AMQP queue has lost its record one again, which collects nothing new.
+/// Makes a new durable or AMQP queue for messages whose own has lost its record. It collects no new messages.
 fn adopt_orphans(shards: &mut [Scanned<'_>]) {
     let backlogs = shards.iter().flat_map(|shard| &shard.store.backlogs).filter(|(_, backlog)| !backlog.is_empty());
     let ids: Vec<_> = backlogs.filter_map(|(_, backlog)| backlog.durable()).collect();

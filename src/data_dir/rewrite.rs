@@ -1,4 +1,5 @@
-//! Writing all that is live into a new generation of logs. The old one is not touched.
+//! Writes all that is live into a new generation of logs. The old generation is not touched, and switching to the new
+//! one is left to the caller.
 
 use std::io;
 

@@ -1,4 +1,5 @@
-//! The file that says how the rest of the directory is laid out.
+//! Reads and writes the file that says how the rest of the directory is laid out, and removes the generations of logs
+//! that it no longer names. The logs' content is left to `crate::log`.
 
 use std::collections::BTreeMap;
 
@@ -8,9 +9,10 @@ use super::DataDirError;
 use crate::broker::Placement;
 use crate::log::{Disk, DiskError, Segments, register};
 
-/// Each format only adds to the one before it, so an older directory is read as it is.
+/// The directory's format. Each format only adds to the one before it, so an older directory is read as it is.
 pub const FORMAT: u32 = 2;
-/// Half of what IDs have room for. The rest is for the carries of long runs.
+/// The most starts that a directory may have, which is half of what IDs have room for. The rest is for the carries of
+/// long runs.
 pub const MAX_BOOT: u32 = 1 << 23;
 /// How far to skip ahead in a counter whose last value is not known, so that no ID is used again.
 pub const ID_MARGIN: u32 = 1024;
@@ -20,12 +22,13 @@ const LOGS: &str = "logs-";
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct State {
     pub format: u32,
-    /// Random, and new whenever acknowledged messages may be gone. A start gives one to a directory that has 0.
+    /// The directory's identity, which is random, and new whenever acknowledged messages may be gone. A start gives one
+    /// to a directory that has 0.
     #[serde(default)]
     pub id: u64,
     /// The count of starts.
     pub boot: u32,
-    /// Names the directory of the logs. Rewriting them makes the next.
+    /// The number in the name of the logs' directory. Rewriting the logs makes the next generation.
     pub generation: u32,
     /// An earlier generation that may be removed.
     pub obsolete: Option<u32>,
@@ -40,7 +43,8 @@ impl State {
         Self { format: FORMAT, id: 0, boot: 0, generation: 1, obsolete: None, shards, spreads }
     }
 
-    /// `None` if the directory is new. An older one gets this release's format, which takes effect when it is saved.
+    /// Reads the state, or returns `None` if the directory is new. An older directory gets this release's format, which
+    /// takes effect when it is saved.
     pub fn read(disk: &dyn Disk) -> Result<Option<Self>, DataDirError> {
         #[derive(Deserialize)]
         struct Version {
@@ -55,7 +59,7 @@ impl State {
         }
     }
 
-    /// Each generation that has segments, and the number of shards that they show.
+    /// Returns each generation that has segments, with the number of shards that they show.
     pub fn generations_with_data(disk: &dyn Disk) -> Result<BTreeMap<u32, usize>, DiskError> {
         let mut found = BTreeMap::new();
         for dir in disk.attempt("list", ROOT, Disk::list)? {

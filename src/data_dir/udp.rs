@@ -1,4 +1,5 @@
-//! The secrets of the UDP transport, which are made once and kept beside the logs.
+//! Makes the secrets of the UDP transport once, and keeps them beside the logs. Using them is left to
+//! `crate::transport`.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -15,7 +16,8 @@ const RESET_KEY: &str = "udp-reset.key";
 const CERTIFICATE: &str = "udp-certificate.pem";
 pub(super) const FILES: [&str; 2] = [RESET_KEY, CERTIFICATE];
 
-/// A damaged one is replaced: that only makes old clients wait for their timeouts.
+/// Returns the key for stateless resets. A damaged one is replaced, which only makes old clients wait for their
+/// timeouts.
 pub fn reset_key(dir: &Path) -> Result<ResetKey, DataDirError> {
     if let Some(key) = fs::read(dir.join(RESET_KEY)).ok().and_then(|bytes| bytes.try_into().ok()) {
         return Ok(key);
@@ -24,7 +26,8 @@ pub fn reset_key(dir: &Path) -> Result<ResetKey, DataDirError> {
     keep(dir, RESET_KEY, &key).map(|()| key)
 }
 
-/// A PEM file with a certificate of the broker's own, and its key. Clients pin it, so it is never replaced.
+/// Returns the path of a PEM file with the broker's own certificate and its key. Clients pin it, so it is never
+/// replaced.
 pub fn certificate(dir: &Path) -> Result<PathBuf, DataDirError> {
     let path = dir.join(CERTIFICATE);
     if !path.try_exists().map_err(|error| DataDirError::Unusable(dir.into(), error))? {
@@ -34,7 +37,7 @@ pub fn certificate(dir: &Path) -> Result<PathBuf, DataDirError> {
     Ok(path)
 }
 
-/// The file appears whole or not at all, and only its owner may read it.
+/// Writes a file that appears whole or not at all, and that only its owner may read.
 fn keep(dir: &Path, name: &str, bytes: &[u8]) -> Result<(), DataDirError> {
     let write = || -> io::Result<()> {
         let new = dir.join(format!("{name}.new"));

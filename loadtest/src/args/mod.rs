@@ -1,4 +1,4 @@
-//! The command line.
+//! Defines the command line, and checks the rules that span several options. Running a scenario is left to `scenario`.
 
 mod kept;
 mod latest;

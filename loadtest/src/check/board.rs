@@ -9,7 +9,7 @@ pub struct Board {
 }
 
 impl Board {
-    /// For a subscriber that joins once `sent` messages have gone.
+    /// Makes a board for a subscriber that joins once `sent` messages have been published.
     pub fn new(lanes: u32, sent: u64, size: usize) -> Self {
         Self { size, next: positions(lanes, sent).collect() }
     }
@@ -27,13 +27,13 @@ impl Board {
         Ok((stamp, skipped))
     }
 
-    /// How many lanes lack their newest message, once `sent` have gone.
+    /// Returns how many lanes lack their newest message, once `sent` messages have been published.
     pub fn outdated(&self, sent: u64) -> usize {
         positions(self.next.len() as u32, sent).zip(&self.next).filter(|(position, next)| position != *next).count()
     }
 }
 
-/// Each lane's next sequence number after `sent` messages.
+/// Returns each lane's next sequence number after `sent` messages.
 fn positions(lanes: u32, sent: u64) -> impl Iterator<Item = u32> {
     (0..lanes).map(move |lane| sent.saturating_sub(lane.into()).div_ceil(lanes.into()) as u32)
 }

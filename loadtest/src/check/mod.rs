@@ -17,7 +17,8 @@ pub use stamp::Stamp;
 /// What the server did wrong.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
-    /// The first fault ends the run, so nobody waits to see which of the two it was.
+    /// A lane skipped a number. The first fault ends the run, so nobody waits to see whether that message is lost or
+    /// late.
     #[error("messages were lost or reordered: number {got} of lane {lane} came when {expected} was next")]
     Gap { lane: u32, expected: u32, got: u32 },
     #[error("a message was repeated: number {got} of lane {lane} came again when {expected} was next")]
@@ -50,17 +51,17 @@ pub struct Checker {
 }
 
 impl Checker {
-    /// For a subscriber that is there before the first message.
+    /// Makes a checker for a subscriber that is there before the first message.
     pub fn from_start(lanes: Range<u32>, size: usize) -> Self {
         Self { size, first_lane: lanes.start, next: lanes.map(|_| Some(0)).collect(), received: 0 }
     }
 
-    /// For a subscriber that joins while messages flow.
+    /// Makes a checker for a subscriber that joins while messages flow.
     pub fn joining(lanes: Range<u32>, size: usize) -> Self {
         Self { size, first_lane: lanes.start, next: lanes.map(|_| None).collect(), received: 0 }
     }
 
-    /// How many messages have passed.
+    /// Returns how many messages have passed the checks.
     pub fn received(&self) -> u64 {
         self.received
     }
@@ -70,7 +71,7 @@ impl Checker {
         self.check_allowing(false, payload)
     }
 
-    /// With `gaps`, a message need only be newer than those before it.
+    /// Checks one message. With `gaps`, it need only be newer than those before it.
     #[inline(always)]
     pub fn check_allowing(&mut self, gaps: bool, payload: &[u8]) -> Result<Stamp, Fault> {
         let stamp = read_stamp(payload, self.size)?;

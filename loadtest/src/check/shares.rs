@@ -9,9 +9,9 @@ const MAX_AHEAD: u32 = 1 << 26;
 
 pub struct Shares {
     size: usize,
-    /// The first number that has not come.
+    /// The lowest sequence number that has not come yet.
     oldest: u32,
-    /// From `oldest` on.
+    /// Whether each message has come, starting with the number `oldest`.
     has_come: VecDeque<bool>,
 }
 
@@ -20,7 +20,7 @@ impl Shares {
         Self { size, oldest: 0, has_come: VecDeque::new() }
     }
 
-    /// `last` is the number that the same worker got before.
+    /// Checks one message. `last` is the number that the same worker got before.
     #[inline]
     pub fn check(&mut self, payload: &[u8], last: &mut Option<u32>) -> Result<Stamp, Fault> {
         let stamp = read_stamp(payload, self.size)?;

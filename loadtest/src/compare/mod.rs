@@ -1,4 +1,5 @@
-//! Runs a plan: many scenarios, each on several servers in turn.
+//! Runs a plan: many scenarios, each on several servers in turn. Starting the servers is left to the `compare` script,
+//! and the table and the chart to `report`.
 
 mod plan;
 
@@ -21,7 +22,7 @@ const THIS_THREAD: Pid = Pid::from_raw(0);
 const REST: Duration = Duration::from_millis(50);
 const MOST_RESTS: u32 = 100;
 
-/// Returns the Markdown table.
+/// Runs the chosen rows, and returns the Markdown table.
 pub fn run(args: &Compare) -> Result<String> {
     let rows = plan::read(&args.plan)?;
     let names: Vec<_> = rows.iter().map(|row| row.name.as_str()).collect();
@@ -29,7 +30,7 @@ pub fn run(args: &Compare) -> Result<String> {
         ensure!(names.contains(&name.as_str()), "the plan has no row {name:?}; choose from {}", names.join(", "));
     }
 
-    // A mistake in the last row should not cost the minutes that the others take.
+    // All rows are checked first, so that a mistake in the last does not cost the minutes that the others take.
     let mut chosen = Vec::new();
     for row in rows.iter().filter(|row| args.rows.is_empty() || args.rows.contains(&row.name)) {
         let sides = sides(args, row).with_context(|| format!("row {}", row.name))?;
@@ -69,7 +70,7 @@ fn write_chart(args: &Compare, comparisons: &[Comparison]) -> Result<()> {
     fs::write(path, report::chart(comparisons)).with_context(|| format!("cannot write {path:?}; correct --chart"))
 }
 
-/// The label and scenario of each side whose server is given. There are none without the first.
+/// Returns the label and the scenario of each side whose server is given, or none if the first side's is not.
 fn sides(args: &Compare, row: &Row) -> Result<Vec<(String, Scenario)>> {
     let (duration, warm_up) = (args.duration.as_nanos(), args.warm_up.as_nanos());
     let timing = format!("--rounds {} --duration {duration}ns --warm-up {warm_up}ns", args.rounds);
@@ -103,7 +104,8 @@ fn measure(row: &Row, sides: &[(String, Scenario)], rounds: u32) -> Result<Compa
     Comparison::new(&row.title, &row.figures, sides)
 }
 
-/// The servers share a core, so what one clears up after its turn would count against the next.
+/// Waits until a server is idle. The servers share a core, so what one clears up after its turn would count against the
+/// next.
 fn await_rest(server: &Process) -> Result<()> {
     for _ in 0..MOST_RESTS {
         let before = server.cpu_time()?;

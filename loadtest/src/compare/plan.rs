@@ -1,4 +1,4 @@
-//! The file that says what to compare.
+//! Reads the file that says what to compare. Its scenarios and servers are checked by the parent module.
 
 use std::path::Path;
 
@@ -14,7 +14,7 @@ struct Plan {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Row {
-    /// For `--row`.
+    /// The name by which `--row` chooses it.
     pub name: String,
     pub title: String,
     /// A scenario and its options.
@@ -23,7 +23,7 @@ pub struct Row {
     pub figures: Vec<String>,
     #[serde(default)]
     pub unpinned: bool,
-    /// The first is compared with each of the others.
+    /// The servers to measure. The first is compared with each of the others.
     pub sides: Vec<Side>,
 }
 
@@ -31,7 +31,7 @@ pub struct Row {
 #[serde(deny_unknown_fields)]
 pub struct Side {
     pub server: String,
-    /// The server's name, unless given.
+    /// The side's label in the table and the chart. The default is the server's name.
     pub label: Option<String>,
     /// More options, for this side alone.
     #[serde(default)]

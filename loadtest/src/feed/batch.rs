@@ -4,24 +4,24 @@ use super::Plan;
 use crate::check::Stamp;
 use crate::protocol::Template;
 
-/// The most that goes in one write, unless a single message is larger.
+/// The most bytes that go in one write, unless a single message is larger.
 const BATCH_BYTES: usize = 128 * 1024;
 
 pub struct Batcher {
     template: Template,
     /// Copies of the template, shared by all publishers.
     frames: Vec<u8>,
-    /// The plan's subjects end to end, and their lanes: packed, since every message reads the next.
+    /// The plan's subjects end to end, and their lanes. They are packed, since every message reads the next.
     subjects: Vec<u8>,
     lanes: Vec<u32>,
-    /// For each publisher.
+    /// The index of each publisher's next subject.
     next_subject: Vec<usize>,
-    /// For each lane.
+    /// Each lane's next sequence number.
     next_sequence: Vec<u32>,
 }
 
 impl Batcher {
-    /// `template` publishes to the plan's first subject. No batch will have more than `most` messages.
+    /// Makes a batcher whose batches have at most `most` messages. `template` publishes to the plan's first subject.
     pub fn new(plan: &Plan, template: Template, most: u64) -> Self {
         let count = (BATCH_BYTES / template.frame.len()).min(most as usize).max(1);
         Self {
@@ -39,7 +39,8 @@ impl Batcher {
         (self.frames.len() / self.template.frame.len()) as u64
     }
 
-    /// A publisher's next `count` messages. `time` gives each one's time from its place in the batch.
+    /// Returns the frames of a publisher's next `count` messages. `time` gives each one's time from its place in the
+    /// batch.
     pub fn fill(&mut self, publisher: usize, count: u64, time: impl Fn(u64) -> u64) -> &mut [u8] {
         let Template { ref frame, subject_at, payload_at } = self.template;
         let subject_len = self.subjects.len() / self.lanes.len();

@@ -23,14 +23,14 @@ pub struct KeptFeed<P: Keeping> {
     settings: Settings,
     backlog: Backlog,
     ledger: Rc<RefCell<Ledger>>,
-    /// It also makes the requests.
+    /// The publishing connection, which also makes the requests.
     publisher: ClientId,
     consumers: Vec<ClientId>,
     batcher: Batcher,
     frame_len: usize,
     payload_at: usize,
     unanswered: Window,
-    /// It holds the publisher back only while there are consumers.
+    /// The window of messages that no consumer has yet. It holds the publisher back only while there are consumers.
     undelivered: Window,
 }
 
@@ -70,7 +70,7 @@ impl<P: Keeping> KeptFeed<P> {
         self.unanswered.sent()
     }
 
-    /// How many of them the server has acknowledged.
+    /// Returns how many of the published messages the server has acknowledged.
     pub fn stored(&self) -> u64 {
         self.ledger.borrow().stored
     }
@@ -126,7 +126,8 @@ impl<P: Keeping> KeptFeed<P> {
         Ok(())
     }
 
-    /// Closes the consumers of a drained backlog. A last one would get whatever they had acknowledged in vain.
+    /// Closes the consumers of a drained backlog. One more then connects, and would get any message whose
+    /// acknowledgement the server has lost.
     pub fn finish(&mut self) -> Result<()> {
         self.close_consumers()?;
         self.add_consumer()?;
@@ -152,7 +153,7 @@ impl<P: Keeping> KeptFeed<P> {
         !self.consumers.is_empty() && self.undelivered.in_flight() > 0
     }
 
-    /// Returns the count in the answer, if it has one.
+    /// Sends a request and waits for its answer. Returns the count in the answer, if it has one.
     fn request(&mut self, id: ClientId, request: Request) -> Result<Option<u64>> {
         self.ledger.borrow_mut().holds = None;
         for step in P::request(request, &self.backlog) {

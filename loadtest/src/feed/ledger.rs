@@ -16,7 +16,8 @@ enum Check {
     Shared(Shares),
 }
 
-/// A durable's publishes are timed to their acknowledgement, and a queue's to their delivery.
+/// The counts of one kept feed. A durable's publishes are timed to their acknowledgement, and a queue's to their
+/// delivery.
 pub struct Ledger {
     backlog: Backlog,
     check: Check,
@@ -24,7 +25,7 @@ pub struct Ledger {
     pub unanswered: VecDeque<u64>,
     pub stored: u64,
     pub delivered: u64,
-    /// Of the latest request.
+    /// Whether the latest request has had its whole answer.
     pub is_answered: bool,
     pub holds: Option<u64>,
 }
@@ -54,7 +55,7 @@ impl Ledger {
     }
 }
 
-/// One connection's way into the ledger.
+/// The listener of one connection, which records in the shared ledger what that connection hears.
 pub struct Party<P: Keeping> {
     ledger: Rc<RefCell<Ledger>>,
     last_delivered: Option<u32>,

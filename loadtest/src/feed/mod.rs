@@ -1,4 +1,5 @@
-//! A checked stream of messages from publishers to subscribers. Every scenario is a way of driving one.
+//! A checked stream of messages from publishers to subscribers. When to publish is left to the scenario that drives it,
+//! and the sockets to `net`.
 
 mod batch;
 mod kept;
@@ -55,7 +56,7 @@ pub trait Drive {
     /// Receives what has come, waiting for it until `deadline` at most. Returns the time after that.
     fn turn(&mut self, deadline: Instant) -> Result<Instant>;
 
-    /// An instant as a message carries it.
+    /// Converts an instant to the time that a message carries.
     fn time(&self, instant: Instant) -> u64;
 
     fn timeout(&self) -> Duration;
@@ -69,7 +70,7 @@ pub struct Feed<P> {
     pub product: String,
     publishers: Vec<ClientId>,
     next_publisher: usize,
-    /// One audience after another.
+    /// The subscribing connections, those of one audience after those of another.
     subscribers: Vec<ClientId>,
     batcher: Batcher,
     window: Window,
@@ -97,7 +98,7 @@ impl<P: Protocol> Feed<P> {
 
         let product = settings.check_greeting(&network.heard)?;
         let window = Window::new(window, size, Instant::now());
-        // Several batches to a window, so that the server has the next one before it has finished the last.
+        // A window holds several batches, so that the server has the next one before it has finished the last.
         let batcher = Batcher::new(&plan, publish(&plan.subjects[0].subject, size), window.size() / 4);
         let subscribers = Vec::new();
         Ok(Self { network, plan, settings, product, publishers, next_publisher: 0, subscribers, batcher, window })
@@ -117,7 +118,7 @@ impl<P: Protocol> Feed<P> {
                 let filters = plan.filters_of(audience).zip(SUBSCRIPTION..);
                 self.network.say(id, |out| filters.for_each(|(filter, id)| P::subscribe(id, filter, out)))?;
                 if !plan.names.is_empty() {
-                    // All of them together might outlast the timeout.
+                    // The subscriptions are flushed in parts, since all of them together might outlast the timeout.
                     self.network.flush_and_wait(&[id])?;
                 }
                 self.subscribers.push(id);
@@ -161,13 +162,14 @@ impl<P: Protocol> Feed<P> {
         }
     }
 
-    /// Hears the server out, since a repeat of the very last message would still be on its way.
+    /// Reads all that the server still sends, since a repeat of the very last message would still be on its way.
     pub fn finish(&mut self) -> Result<()> {
         self.network.flush_and_wait(&self.publishers)?;
         self.subscribers.chunks(HANDSHAKES).try_for_each(|some| self.network.flush_and_wait(some))
     }
 
-    /// This visits every subscriber, so it is put off until the answer matters.
+    /// Counts the messages that have reached all their subscribers. This visits every subscriber, so it is put off
+    /// until the answer matters.
     fn count_arrivals(&mut self, now: Instant) {
         if self.subscribers.is_empty() {
             return self.window.set_arrived(self.window.sent(), now);

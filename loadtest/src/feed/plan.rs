@@ -1,4 +1,4 @@
-//! Who publishes to which subjects, and who receives them.
+//! Says who publishes to which subjects, and who receives them. Connecting and publishing are left to the feed.
 
 use std::ops::Range;
 
@@ -8,11 +8,13 @@ const FAMILIES: u32 = 64;
 /// The shape of a feed. Every message goes to one *audience*, and each subscriber of that audience gets it.
 pub struct Plan {
     pub publishers: u32,
-    /// Each publisher goes round these. All have the same length, so one frame can be patched to any of them.
+    /// The subjects that each publisher goes round. All have the same length, so one frame can be patched to any of
+    /// them.
     pub subjects: Vec<Route>,
     /// What each audience subscribes to.
     pub patterns: Vec<String>,
-    /// If there are any, each audience subscribes to its share of these, dealt in turn, instead.
+    /// Subjects to subscribe to by name. If there are any, they are dealt in turn to the audiences, in place of the
+    /// patterns.
     pub names: Vec<String>,
     /// Where the connections must be, if that matters.
     pub seats: Option<Seats>,
@@ -22,7 +24,7 @@ pub struct Plan {
     lanes: u32,
 }
 
-/// Shards of a corecast broker.
+/// The number of shards of a corecast broker, and the shards that the publishers and the subscribers must be on.
 #[derive(Clone, Copy)]
 pub struct Seats {
     pub shards: usize,
@@ -77,7 +79,8 @@ impl Plan {
         }
     }
 
-    /// The same with a subscription to each of `subscriptions` subjects, of which only the first get messages.
+    /// Makes a [partitioned](Self::partitioned) plan with a subscription to each of `subscriptions` subjects, of which
+    /// only the first `subjects` get messages.
     pub fn named(publishers: u32, subjects: u32, subscribers: u32, subscriptions: u32) -> Self {
         let mut plan = Self::partitioned(publishers, subscriptions, subscribers);
         plan.names = plan.subjects.iter().map(|route| route.subject.clone()).collect();
@@ -94,7 +97,7 @@ impl Plan {
         Self { subjects: (0..families).map(route).collect(), ..Self::broadcast_on(format!("*.{run}"), publishers, 1) }
     }
 
-    /// All that an audience subscribes to.
+    /// Returns all the patterns or subjects that an audience subscribes to.
     pub fn filters_of(&self, audience: usize) -> impl Iterator<Item = &String> {
         let filters = if self.names.is_empty() { &self.patterns } else { &self.names };
         filters.iter().skip(audience).step_by(self.patterns.len())
@@ -139,12 +142,13 @@ impl Plan {
     }
 }
 
-/// Keeps runs on one server apart. It is never a first word, so the same shards own the subjects in every run.
+/// Returns a random word, which keeps runs on one server apart. It is never a first word, so the same shards own the
+/// subjects in every run.
 pub fn unique_word() -> String {
     std::iter::repeat_with(fastrand::alphabetic).take(4).collect()
 }
 
-/// `number`, as wide as any number below `count`.
+/// Pads `number` with zeros, to the width of the largest number below `count`.
 fn padded(number: u32, count: u32) -> String {
     format!("{number:0width$}", width = (count - 1).to_string().len())
 }

@@ -1,4 +1,4 @@
-//! Getting a connection on a chosen shard of a corecast broker.
+//! Opens a connection on a chosen shard of a corecast broker. Choosing the shard is left to the plan.
 
 use anyhow::{Context, Result, bail};
 use corecast::message::ConnectionId;
@@ -29,7 +29,7 @@ pub fn take<P: Protocol>(
     bail!("no connection landed on shard {shard}; use a broker that has no other clients")
 }
 
-/// The shards deal out serial numbers in turn, from 1.
+/// Works out a connection's shard from its ID, since the shards deal out serial numbers in turn, from 1.
 fn shard_of(connection: ConnectionId, shards: usize) -> usize {
     let serial = connection.0 as usize & ((1 << ConnectionId::SERIAL_BITS) - 1);
     (serial + shards - 1) % shards

@@ -2,12 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-/// Half of corecast's default outbox, so that a healthy broker never has cause to drop a message.
+/// The most bytes that may be in flight, which is little enough that a healthy broker never has cause to drop a
+/// message.
 const MAX_BYTES: u64 = 16 << 20;
 /// A generous guess at what a message takes beside its payload.
 const OVERHEAD: u64 = 64;
 
-/// A message is *in flight* until every subscriber that should get it has.
+/// Counts the messages in flight. A message is *in flight* until every subscriber that should get it has.
 pub struct Window {
     size: u64,
     sent: u64,
@@ -48,7 +49,7 @@ impl Window {
         self.sent += count;
     }
 
-    /// For when nothing could have arrived until `now`.
+    /// Restarts the stall timer, after a time in which nothing could have arrived.
     pub fn restart_wait(&mut self, now: Instant) {
         self.waiting_since = now;
     }

@@ -1,4 +1,4 @@
-//! What the disk alone takes to make a message safe.
+//! Times what the disk alone takes to make a message safe, with no broker involved.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -15,7 +15,7 @@ const FILE_BYTES: usize = 16 << 20;
 pub fn time_bare_sync(dir: &Path, size: usize, duration: Duration) -> io::Result<Duration> {
     let path = dir.join(format!("corecast-loadtest-{}", std::process::id()));
     let mut file = File::create_new(&path)?;
-    // Without a name it is gone however the run ends.
+    // The file is unlinked at once, so that it is gone however the run ends.
     fs::remove_file(path)?;
     let writes = FILE_BYTES.div_ceil(size);
     posix_fallocate(&file, 0, (writes * size) as _)?;

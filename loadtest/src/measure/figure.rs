@@ -21,7 +21,7 @@ impl Measurement {
 pub struct Figure {
     pub metric: Metric,
     pub value: f64,
-    /// The load generator was the limit, so the server may do better.
+    /// Whether the load generator was the limit, so that the server may do better.
     pub lower_bound: bool,
 }
 

@@ -6,7 +6,7 @@ use hdrhistogram::Histogram;
 
 use super::{Measurement, Metric, Unit};
 
-/// A longer delay is recorded as this.
+/// The longest delay that can be recorded. A longer one counts as this.
 const LONGEST: Duration = Duration::from_secs(3600);
 
 const PERCENTILES: [(f64, Metric); 5] = [
@@ -39,7 +39,7 @@ impl Latencies {
         self.nanoseconds.is_empty()
     }
 
-    /// An instant as a message carries it: in nanoseconds, and never 0.
+    /// Converts an instant to the time that a message carries, which is in nanoseconds and never 0.
     pub fn time(&self, instant: Instant) -> u64 {
         (instant - self.epoch).as_nanos() as u64 + 1
     }

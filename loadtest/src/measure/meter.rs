@@ -51,7 +51,8 @@ impl<'a> Reading<'a> {
         let cores = (now.cpu_time - self.cpu_time).div_duration_f64(elapsed);
         let before = |thread| self.busy_times.get(thread).copied().unwrap_or_default();
         let busiest = now.busy_times.iter().map(|(thread, time)| time.saturating_sub(before(thread))).max();
-        // A broker with a thread for each core is held back by its busiest; one with a pool, by its cores.
+        // A broker with a thread for each core is limited by its busiest thread, and one with a pool of threads by its
+        // cores.
         let busy =
             f64::max(busiest.unwrap_or_default().div_duration_f64(elapsed), cores / self.process.cores()? as f64);
         Ok(Load { cores, saturated: busy >= SATURATED })

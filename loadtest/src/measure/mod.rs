@@ -1,4 +1,5 @@
-//! Instruments, and the figures that they give.
+//! The instruments that measure time, CPU and memory, and the figures that they give. Summing up and printing the
+//! figures is left to `report`.
 
 mod disk;
 mod figure;

@@ -30,7 +30,7 @@ impl Process {
         Self::holding(listener.inode)
     }
 
-    /// The same for a UDP port.
+    /// Finds the process that has bound a local UDP address, if we may see its descriptors.
     pub fn bound_to(address: SocketAddr) -> Option<Self> {
         let mut sockets = [procfs::net::udp(), procfs::net::udp6()].into_iter().flatten().flatten();
         Self::holding(sockets.find(|socket| serves(socket.local_address, address))?.inode)
@@ -72,7 +72,7 @@ impl Process {
             Some((shard, Duration::from_nanos(task.schedstat().ok()?.sum_exec_runtime)))
         };
         let mut times = BTreeMap::new();
-        // A shard's helpers inherit its name.
+        // A shard's helper threads inherit its name, so several threads may have one number.
         for (shard, time) in self.0.tasks().into_iter().flatten().flatten().filter_map(shard_time) {
             *times.entry(shard).or_default() += time;
         }

@@ -11,7 +11,8 @@ impl Handshake {
         Self(steps.into())
     }
 
-    /// Puts `bytes` behind the last step. Returns false if that has gone, so that they need not wait.
+    /// Queues `bytes` behind the last step. Returns false if that step has been sent, so that the caller can send them
+    /// at once.
     pub fn hold(&mut self, bytes: &[u8]) -> bool {
         self.0.back_mut().map(|last| last.extend_from_slice(bytes)).is_some()
     }

@@ -13,11 +13,12 @@ use crate::check::Board;
 use crate::measure::Latencies;
 use crate::protocol::{Protocol, Setback};
 
-/// What a slow link might hold. Linux doubles it.
+/// The size of a slow subscriber's receive buffer, about what a slow link might hold. Linux doubles it.
 const RECEIVE_BUFFER: usize = 4096;
-/// Each is served once in this time, and they are spread over it, so as not to hold the healthy ones up.
+/// Each slow subscriber is served once in this time. They are spread over it, so as not to hold the healthy ones up.
 const ROUND: Duration = Duration::from_millis(50);
-/// For a server that names no interval. Its pings would wait behind the messages, so they are answered unseen.
+/// The heartbeat interval for a server that names none. Its pings would wait behind the messages, so they are answered
+/// unseen.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
 impl<P: Protocol> Listener<P> for Board {
@@ -32,7 +33,7 @@ impl<P: Protocol> Listener<P> for Board {
 struct Laggard {
     socket: Socket,
     session: Session<Board>,
-    /// Why the server closed it.
+    /// Why the server closed this connection, if it has.
     closed: Option<String>,
 }
 
@@ -40,23 +41,23 @@ pub struct Laggards<P> {
     all: Vec<Laggard>,
     bytes_per_second: u64,
     start: Instant,
-    /// How many visits have been made, going round them all.
+    /// How many times a subscriber has been served, which also says whose turn is next.
     visits: u64,
     buffer: Box<[u8]>,
-    /// Its latencies are the ages of the messages when they were read.
+    /// What the slow subscribers have heard. Its latencies are the ages of the messages when they were read.
     pub heard: Heard,
     protocol: PhantomData<P>,
 }
 
 impl<P: Protocol> Laggards<P> {
-    /// `clock` is the one that the messages are stamped on.
+    /// Makes an empty set of slow subscribers. `clock` is the one that the messages are stamped on.
     pub fn new(bytes_per_second: u64, clock: &Latencies) -> Self {
         let heard = Heard { greeting: None, latencies: clock.sibling() };
         let (start, buffer) = (Instant::now(), vec![0; READ_BYTES].into());
         Self { all: Vec::new(), bytes_per_second, start, visits: 0, buffer, heard, protocol: PhantomData }
     }
 
-    /// Adds one, which sends `subscribe`. It is live once [`Self::catch_up`] has returned.
+    /// Adds a subscriber, which sends `subscribe`. It is live once [`Self::catch_up`] has returned.
     pub fn connect(&mut self, target: &Target, timeout: Duration, board: Board, subscribe: &[u8]) -> Result<()> {
         let mut socket = Socket::connect_with_buffer(target.address, timeout, RECEIVE_BUFFER).with_context(|| {
             format!("cannot connect with {} slow ones open; check the server's limits", self.all.len())
@@ -72,7 +73,7 @@ impl<P: Protocol> Laggards<P> {
         Ok(())
     }
 
-    /// Serves those whose turn has come, and returns when to call again.
+    /// Serves the subscribers whose turn has come, and returns when to call again.
     pub fn serve(&mut self, now: Instant) -> Result<Instant> {
         let count = self.all.len() as u64;
         if count == 0 {
@@ -80,7 +81,7 @@ impl<P: Protocol> Laggards<P> {
         }
         let due = (now - self.start).as_nanos() * u128::from(count) / ROUND.as_nanos();
         let interval = self.heard.greeting.as_ref().and_then(|greeting| greeting.heartbeat).unwrap_or(HEARTBEAT);
-        // Worked out from the start, so that a rate of under a byte a round is kept too.
+        // The allowance is worked out from the start, so that a rate of under a byte a round is kept too.
         let allowed_by = |round: u64| u128::from(round * self.bytes_per_second) * ROUND.as_millis() / 1000;
         while u128::from(self.visits) < due {
             let (round, laggard) = (self.visits / count, &mut self.all[(self.visits % count) as usize]);
@@ -89,11 +90,11 @@ impl<P: Protocol> Laggards<P> {
             laggard.say(|session, out| session.keep_alive::<P>(now, interval, out));
             self.visits += 1;
         }
-        // Waking for each of thousands would cost more than serving them.
+        // The wait is at least a millisecond, since waking for each of thousands would cost more than serving them.
         Ok(now + (ROUND / count as u32).max(Duration::from_millis(1)))
     }
 
-    /// Asks the server to mark the end of what waits for each.
+    /// Asks the server to mark the end of what waits for each subscriber.
     pub fn flush(&mut self) {
         let now = Instant::now();
         self.all.iter_mut().for_each(|laggard| laggard.say(|session, out| session.flush::<P>(now, out)));
@@ -119,17 +120,18 @@ impl<P: Protocol> Laggards<P> {
         Ok(())
     }
 
-    /// A close waits behind the unread messages, but a closed socket answers a heartbeat with a reset.
+    /// Finds the connections that the server has closed. A close waits behind the unread messages, but a closed socket
+    /// answers a heartbeat with a reset.
     pub fn probe(&mut self) {
         self.all.iter_mut().for_each(|laggard| laggard.say(|_, out| P::heartbeat(out)));
     }
 
-    /// Why the server closed one, if it has.
+    /// Returns why the server closed a subscriber, if it has closed any.
     pub fn first_close(&self) -> Option<&str> {
         self.all.iter().find_map(|laggard| laggard.closed.as_deref())
     }
 
-    /// The boards of those that are not known to be closed.
+    /// Returns the boards of the subscribers that are not known to be closed.
     pub fn open(&self) -> impl Iterator<Item = &Board> {
         let is_open = |laggard: &&Laggard| laggard.closed.is_none() && !laggard.socket.is_reset();
         self.all.iter().filter(is_open).map(|laggard| &laggard.session.listener)

@@ -1,4 +1,4 @@
-//! A connection's socket, of either kind.
+//! Gives TCP and UDP connections one interface, and leaves the I/O to `socket` and `udp`.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
@@ -30,7 +30,7 @@ impl Line {
         }
     }
 
-    /// Whether they wait for room in the socket. Over UDP, they wait for a packet to come.
+    /// Returns whether bytes wait for room in the socket. Over UDP, they wait for a packet to come instead.
     pub fn needs_room(&self) -> bool {
         matches!(self, Self::Tcp(socket) if socket.is_blocked())
     }
@@ -62,7 +62,7 @@ impl Line {
         }
     }
 
-    /// Closes abruptly. QUIC's own close is that already.
+    /// Closes abruptly: with a reset over TCP, and over UDP with QUIC's own close, which is abrupt already.
     pub fn reset(self) -> nix::Result<()> {
         if let Self::Tcp(socket) = self { socket.reset() } else { Ok(()) }
     }

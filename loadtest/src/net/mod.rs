@@ -1,4 +1,5 @@
-//! All the connections to one server, on one thread.
+//! Serves all the connections to one server, on one thread. What to send is left to the feed, and its encoding to the
+//! protocol.
 
 mod handshake;
 mod laggards;
@@ -32,7 +33,8 @@ use crate::check::Checker;
 use crate::login::Login;
 use crate::protocol::Protocol;
 
-/// Large enough to make the system call cheap, and small enough to stay in a second-level cache.
+/// The size of the shared read buffer: large enough to make the system call cheap, and small enough to stay in a
+/// second-level cache.
 const READ_BYTES: usize = 256 * 1024;
 /// How many connections shake hands at a time, so as not to overflow the server's listen queue.
 pub const HANDSHAKES: usize = 128;
@@ -60,14 +62,14 @@ struct Client<L> {
 /// Sends what it is told to, and checks whatever comes. What to send, and when, is left to the feed.
 pub struct Network<P, L = Checker> {
     target: Target,
-    /// Each connection starts with a copy.
+    /// The steps of the handshake, of which each connection starts with a copy.
     handshake: Handshake,
     timeout: Duration,
     clients: Slab<Client<L>>,
     poller: Poller,
     ready: Vec<Ready>,
     buffer: Box<[u8]>,
-    /// What a connection says to what it has just read.
+    /// A buffer for a connection's answers to what it has just read.
     answers: Vec<u8>,
     next_tick: Instant,
     /// No UDP connection has a deadline before this.
@@ -113,7 +115,7 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
         self.connect_saying(listener, P::hello)
     }
 
-    /// The same with another hello.
+    /// Opens a connection and sends what `hello` writes, without waiting for the answer.
     pub fn connect_saying(&mut self, listener: L, hello: fn(&Login, &mut Vec<u8>)) -> Result<ClientId> {
         let mut socket = Line::connect(&self.target, self.timeout).with_context(|| {
             let open = self.clients.len();
@@ -242,7 +244,7 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
     }
 }
 
-/// A socket is watched for room exactly while it is blocked.
+/// These methods keep a socket watched for room exactly while it is blocked.
 impl<L> Client<L> {
     fn note_deadline(&self, next_due: &mut Option<Instant>) {
         *next_due = self.socket.deadline().into_iter().chain(*next_due).min();
@@ -271,7 +273,7 @@ impl<L> Client<L> {
 
 /// Raises the limit on open files as far as it goes.
 fn allow_descriptors(connections: usize) -> Result<()> {
-    /// For the standard streams, the poller, and files in `/proc`.
+    /// The descriptors kept free for the standard streams, the poller, and files in `/proc`.
     const SPARE: u64 = 16;
 
     let needed = connections as u64 + SPARE;

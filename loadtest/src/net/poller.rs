@@ -19,11 +19,12 @@ pub struct Ready {
     pub writable: bool,
 }
 
-/// Level-triggered, so one read per socket and turn is enough: that is fair, and no read comes back empty.
+/// An epoll instance. It is level-triggered, so one read per socket and turn is enough: that is fair, and no read comes
+/// back empty.
 pub struct Poller {
     epoll: Epoll,
     events: Box<[EpollEvent]>,
-    /// epoll's own timeout counts in milliseconds, which would show in every latency.
+    /// The timer for deadlines. epoll's own timeout counts in milliseconds, which would show in every latency.
     timer: TimerFd,
     timer_set_for: Option<Instant>,
 }
@@ -46,7 +47,7 @@ impl Poller {
         self.epoll.modify(socket, &mut EpollEvent::new(EpollFlags::EPOLLIN | writes, key as u64))
     }
 
-    /// Adds to `ready` the sockets that are, waiting for one until `deadline` at most.
+    /// Adds the sockets that need attention to `ready`, waiting for one until `deadline` at most.
     pub fn wait(&mut self, deadline: Instant, ready: &mut Vec<Ready>) -> nix::Result<()> {
         let left = deadline.saturating_duration_since(Instant::now());
         if !left.is_zero() && self.timer_set_for.replace(deadline) != Some(deadline) {

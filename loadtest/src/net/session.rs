@@ -23,7 +23,7 @@ pub trait Listener<P> {
 }
 
 impl<P: Protocol> Listener<P> for Checker {
-    /// The loop that every transient delivery goes through.
+    /// Checks each message. Every transient delivery goes through this loop.
     fn listen(&mut self, now: u64, input: &mut &[u8], latencies: &mut Latencies, _: &mut Vec<u8>) -> Result<()> {
         let mut rest = *input;
         while let Some(payload) = P::take_message(&mut rest) {
@@ -40,7 +40,7 @@ impl<P: Protocol> Listener<P> for Checker {
 pub struct Session<L = Checker> {
     pub listener: L,
     pub handshake: Handshake,
-    /// Lossy messages, from it or for it, that have not arrived.
+    /// How many lossy messages, from this connection or for it, have not arrived.
     pub lost: u64,
     unanswered_flushes: u32,
     /// When the wait for the next answer began.

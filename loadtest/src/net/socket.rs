@@ -21,7 +21,7 @@ pub struct Socket {
     websocket: Option<WebSocket>,
     /// The start of a frame whose end has not come.
     partial: Vec<u8>,
-    /// What the kernel had no room for.
+    /// The bytes that the kernel had no room for yet.
     unsent: Vec<u8>,
 }
 
@@ -30,7 +30,8 @@ impl Socket {
         Self::new(TcpStream::connect_timeout(&address, timeout)?)
     }
 
-    /// The buffer is sized first: shrinking a window that was already offered would make the kernel drop packets.
+    /// Connects with a receive buffer of the given size. It is sized first, since shrinking a window that was already
+    /// offered would make the kernel drop packets.
     pub fn connect_with_buffer(address: SocketAddr, timeout: Duration, receive_bytes: usize) -> io::Result<Self> {
         let family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
         let socket = socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
@@ -101,7 +102,8 @@ impl Socket {
         self.unsent.drain(..written);
     }
 
-    /// A broken socket is left for the next read to report, since the server may have said why it closed.
+    /// Writes what fits, and returns how much. A broken socket is left for the next read to report, since the server
+    /// may have said why it closed.
     fn write(&self, bytes: &[u8]) -> usize {
         (&self.stream).write(bytes).unwrap_or(0)
     }
@@ -113,14 +115,15 @@ impl Socket {
         self.receive_at_most(usize::MAX, buffer, consume).map(drop)
     }
 
-    /// The same with a limit, which must not be 0. Returns how many bytes were read.
+    /// Does what [`Self::receive`] does, with a limit on the bytes to read, which must not be 0. Returns how many were
+    /// read.
     pub fn receive_at_most(
         &mut self,
         most: usize,
         buffer: &mut [u8],
         consume: impl FnOnce(&mut &[u8]) -> Result<()>,
     ) -> Result<usize> {
-        // Records are read into a part of their own, so small that what they hold always fits in the rest.
+        // TLS records are read into a part of the buffer that is so small that their plaintext always fits in the rest.
         let records_len = if self.tls.is_some() { buffer.len() / 3 - Tls::RECORD_BYTES } else { 0 };
         let (records, buffer) = buffer.split_at_mut(records_len);
         // A large frame is gathered where it is; moving it back and forth for each read would be quadratic.

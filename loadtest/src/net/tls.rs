@@ -1,4 +1,4 @@
-//! TLS beneath a socket.
+//! Adds TLS to a socket. Reading and writing the socket after the handshake is left to `socket`.
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Write};
 use std::net::TcpStream;
@@ -20,7 +20,7 @@ use crate::server::{Scheme, Url};
 pub struct Connector {
     config: Arc<ClientConfig>,
     name: ServerName<'static>,
-    /// NATS sends its INFO first, without TLS.
+    /// Whether the handshake follows an INFO line, which NATS sends first without TLS.
     follows_info: bool,
 }
 
@@ -29,13 +29,13 @@ pub struct Tls(Box<ClientConnection>);
 impl Connector {
     pub fn new(url: &Url, ca: Option<&Path>) -> Result<Self> {
         let mut config = Arc::unwrap_or_clone(trust::client_config(ca, None)?);
-        // Each connection stands for a client of its own.
+        // Sessions are not resumed, since each connection stands for a client of its own.
         config.resumption = Resumption::disabled();
         let name = ServerName::try_from(url.bare_host().to_owned()).context("no certificate can name this host")?;
         Ok(Self { config: Arc::new(config), name, follows_info: url.scheme == Scheme::Nats && !url.is_websocket() })
     }
 
-    /// Shakes hands on a blocking stream. Also gives what the server said before that.
+    /// Shakes hands on a blocking stream, and also returns what the server said before that.
     pub fn connect(&self, stream: &mut TcpStream, timeout: Duration) -> Result<(Tls, Vec<u8>)> {
         stream.set_read_timeout(Some(timeout))?;
         let greeting = if self.follows_info { read_info(stream)? } else { Vec::new() };
@@ -50,7 +50,7 @@ impl Connector {
     }
 }
 
-/// Gives INFO without its demand for TLS, which is about to be met.
+/// Reads the INFO line, and returns it without its demand for TLS, which is about to be met.
 fn read_info(stream: &TcpStream) -> Result<Vec<u8>> {
     let mut line = String::new();
     BufReader::new(stream).read_line(&mut line).context("no INFO came; check the URL's scheme and port")?;
@@ -62,7 +62,7 @@ fn read_info(stream: &TcpStream) -> Result<Vec<u8>> {
 }
 
 impl Tls {
-    /// The most that one record holds.
+    /// The most bytes of plaintext that one TLS record holds.
     pub const RECORD_BYTES: usize = 16 * 1024;
 
     /// Appends the records for `bytes` to `out`.
@@ -73,7 +73,7 @@ impl Tls {
         }
     }
 
-    /// Gives how much it has put in `plain`, which must be a record longer than `records`.
+    /// Decrypts `records` into `plain`, which must be a record longer, and returns the length of the plaintext.
     pub fn decrypt(&mut self, mut records: &[u8], plain: &mut [u8]) -> io::Result<usize> {
         let mut len = 0;
         // Nothing is read behind a close_notify.

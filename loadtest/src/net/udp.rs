@@ -1,4 +1,4 @@
-//! Connections over QUIC, by the client's own pipe.
+//! Connects over QUIC. The transport itself is left to the client library's pipe.
 
 use std::net::SocketAddr;
 use std::os::fd::AsFd;

@@ -1,4 +1,4 @@
-//! WebSocket beneath a socket.
+//! Adds WebSocket's handshake and frames to a socket. Reading and writing the socket is left to `socket`.
 
 use std::io::{self, ErrorKind};
 
@@ -8,7 +8,7 @@ use corecast::transport::websocket::{Dial, Ending, Frames, Role};
 /// What to ask a server for.
 #[derive(Clone)]
 pub struct Upgrade {
-    /// `host:port`
+    /// The server's `host:port`, for the Host header.
     pub authority: String,
     pub path: &'static str,
 }
@@ -16,7 +16,8 @@ pub struct Upgrade {
 pub struct WebSocket(Box<Frames>);
 
 impl Upgrade {
-    /// `exchange` sends bytes, and then waits for some. Also gives the data that came behind the handshake.
+    /// Shakes hands through `exchange`, which sends bytes and then waits for some. It also returns the data that came
+    /// behind the handshake.
     pub fn connect(&self, mut exchange: impl FnMut(&[u8]) -> Result<Vec<u8>>) -> Result<(WebSocket, Vec<u8>)> {
         let (mut dial, mut request) = Dial::new(&self.authority, self.path);
         let mut early = loop {

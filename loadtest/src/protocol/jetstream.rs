@@ -14,16 +14,16 @@ use super::{Backlog, Event, Keeping, Kind, Nats, Request, Template};
 use crate::login::Login;
 
 const INBOX: &str = "_LOAD";
-/// Enough for a year at a million a second.
+/// The hex digits in a publish's number, which are enough for a year at a million a second.
 const DIGITS: usize = 12;
 /// JetStream's codes for a consumer and a stream that are not there.
 const NOT_FOUND: [u64; 2] = [10014, 10059];
-/// So long that a slow run is not spoilt by redeliveries.
+/// How long the server waits for an acknowledgement, which is so long that a slow run is not spoilt by redeliveries.
 const ACK_WAIT_NANOS: u64 = 3600 * 1_000_000_000;
 const NO_JETSTREAM: &str = "nothing answers for JetStream; start nats-server with -js, or use corecast:// for corecast";
 
 impl Keeping for Nats {
-    /// The frames that acknowledge them.
+    /// The frames that acknowledge the deliveries taken so far.
     type Receipts = Vec<u8>;
 
     fn introduce(login: &Login, out: &mut Vec<u8>) {

@@ -36,7 +36,8 @@ pub enum QueueType {
 }
 
 impl Backlog {
-    /// Its first word is not that of the transient scenarios, whose messages would wait behind these.
+    /// Returns the backlog's subject. Its first word is not that of the transient scenarios, whose messages would wait
+    /// behind these.
     pub fn subject(&self) -> String {
         format!("kept.{}", self.name)
     }
@@ -73,7 +74,7 @@ pub trait Keeping: Protocol {
     /// What a connection remembers of the events that it has taken.
     type Receipts: Default;
 
-    /// In place of [`Protocol::hello`].
+    /// Writes the first bytes of a connection, in place of [`Protocol::hello`].
     fn introduce(login: &Login, out: &mut Vec<u8>);
 
     /// The steps of a request; none if it does not apply. Each is sent once the one before has had its answer.
@@ -82,7 +83,7 @@ pub trait Keeping: Protocol {
     /// A frame that publishes `size` zeros, and asks for [`Event::Stored`].
     fn store(backlog: &Backlog, size: usize) -> Template;
 
-    /// Numbers a copy of that frame, from 1. All before `floor` have been acknowledged.
+    /// Numbers a copy of the frame from [`Self::store`], from 1. All publishes before `floor` have been acknowledged.
     fn number(frame: &mut [u8], payload_at: usize, number: u64, floor: u64);
 
     /// Takes the next frame if it is a whole event. A delivery adds to `receipts`. A refusal is an error, here or

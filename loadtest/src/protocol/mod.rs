@@ -1,4 +1,4 @@
-//! What the load generator needs of a wire protocol. Nothing here does I/O.
+//! Encodes and decodes the wire protocols, as far as the load generator needs them. All I/O is left to `net`.
 
 mod amqp;
 mod bare;
@@ -39,7 +39,7 @@ pub trait Protocol {
     /// The first bytes of a connection.
     fn hello(login: &Login, out: &mut Vec<u8>);
 
-    /// The same for a connection that will use [`Self::publish_latest`].
+    /// Writes the first bytes of a connection that will use [`Self::publish_latest`].
     fn hello_for_latest(login: &Login, out: &mut Vec<u8>) {
         Self::hello(login, out);
     }
@@ -64,12 +64,12 @@ pub trait Protocol {
     /// A frame that publishes `size` zeros.
     fn publish(subject: &str, size: usize) -> Template;
 
-    /// The same for subscribers with wildcards, in a protocol that reaches those in another way.
+    /// Returns a publishing frame for subscribers with wildcards, which some protocols reach in another way.
     fn publish_to_wildcards(subject: &str, size: usize) -> Template {
         Self::publish(subject, size)
     }
 
-    /// The same for a message that replaces a waiting one of its subject, on a server that can do that.
+    /// Returns a frame for a message that replaces a waiting one of its subject, on a server that can do that.
     fn publish_latest(subject: &str, size: usize) -> Template {
         Self::publish_to_wildcards(subject, size)
     }

@@ -10,7 +10,7 @@ use super::{Backlog, Event, Keeping, Kind, Native, Request, Template};
 use crate::login::Login;
 
 const SUBSCRIPTION: u32 = 0;
-/// As many IDs as fit, beside the rest of the frame.
+/// How many message IDs fit in one SETTLE, beside the rest of the frame.
 const SETTLED_PER_FRAME: usize = MAX_CONTROL_LEN / 8 - 1;
 
 impl Keeping for Native {

@@ -22,7 +22,7 @@ impl Native {
         ClientFrame::Forget { token: 0, kind: FilterKind::ExactPattern, filter: pattern.as_bytes() }.encode(out);
     }
 
-    /// Takes the next frame if it is whole, and one of these.
+    /// Takes the next frame if it is whole, and is one that [`Joining`] has a case for.
     pub fn take_joining<'a>(input: &mut &'a [u8]) -> Option<Joining<'a>> {
         let head = Head::peek(input).ok()??;
         let joining = match BrokerFrame::decode(head.kind, head.body(input)?).ok()? {

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::{Greeting, Notice, Protocol, Setback, Template};
 use crate::login::Login;
 
-/// No server sends a longer line, even an INFO that lists a cluster.
+/// The longest line that is accepted. No server sends a longer one, even an INFO that lists a cluster.
 const MAX_LINE: usize = 64 * 1024;
 const NOT_NATS: &str = "the server does not speak NATS; check the URL's scheme and port";
 const LATEST: &str = "NATS/1.0\r\nCorecast-Latest: true\r\n\r\n";
@@ -95,7 +95,7 @@ pub(super) fn connect(login: &Login, mut options: Value, out: &mut Vec<u8>) {
     out.extend(format!("CONNECT {options}\r\n").bytes());
 }
 
-/// `head` is all that lies between the verb and the payload, and starts with the subject.
+/// Builds a publishing frame. `head` is all that lies between the verb and the payload, and starts with the subject.
 fn template(verb: &str, head: &str, size: usize) -> Template {
     let frame = [verb.as_bytes(), head.as_bytes(), &vec![0; size], b"\r\n"].concat();
     Template { frame, subject_at: verb.len(), payload_at: verb.len() + head.len() }

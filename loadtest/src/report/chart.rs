@@ -16,7 +16,7 @@ const BAR_PITCH: f64 = 19.0;
 const PLOT_LEFT: f64 = 90.0;
 const PLOT_WIDTH: f64 = 560.0;
 const PLOT_HEIGHT: f64 = 190.0;
-/// They differ for colour-blind readers too, and show on both backgrounds.
+/// The colours of the sides. They differ for colour-blind readers too, and show on both backgrounds.
 const COLOURS: [&str; 6] = ["#2f81f7", "#8b949e", "#e08a00", "#1a9e77", "#cc79a7", "#56b4e9"];
 
 /// The chart brings its own background, since a page's theme need not be the browser's.
@@ -31,7 +31,7 @@ struct Canvas {
     body: String,
     /// How far down the drawing has got.
     y: f64,
-    /// A label keeps its colour throughout.
+    /// The labels seen so far. A label's index picks its colour, so that it keeps that throughout.
     labels: Vec<String>,
 }
 

@@ -11,12 +11,12 @@ use crate::measure::{Measurement, Metric};
 pub struct Comparison {
     pub(super) title: String,
     pub(super) metrics: Vec<Metric>,
-    /// Each has its label in place of a URL.
+    /// The results of the sides, each with its label in place of a URL.
     pub(super) sides: Vec<Column>,
 }
 
 impl Comparison {
-    /// There must be at least one side.
+    /// Sums up the rounds of each side. There must be at least one side.
     pub fn new(title: &str, keys: &[String], sides: impl Iterator<Item = (String, Vec<Measurement>)>) -> Result<Self> {
         let sides: Vec<_> = sides.map(|(label, rounds)| Column::new(label, None, rounds)).collect();
         let known = || sides[0].figures.iter().map(|&(metric, _)| metric);

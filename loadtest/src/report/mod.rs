@@ -1,4 +1,5 @@
-//! Sums up the rounds, as a table or as JSON; or those of many scenarios, as Markdown and as a chart.
+//! Sums up the rounds of one scenario as a table or as JSON, and those of many as Markdown and as a chart. Measuring is
+//! left to `scenario`.
 
 mod chart;
 mod comparison;
@@ -30,7 +31,7 @@ struct Column {
     pid: Option<i32>,
     #[serde(serialize_with = "by_key")]
     figures: Vec<(Metric, Summary)>,
-    /// One for each round.
+    /// The broker's footprint over time, for each round.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     timelines: Vec<Vec<Sample>>,
 }

@@ -21,7 +21,7 @@ pub fn significant(value: f64) -> String {
     format!("{value:.decimals$}")
 }
 
-/// Each of `units` is a thousand of the one before.
+/// Formats a value in the nearest of `units`, each of which is a thousand of the one before.
 fn scaled(value: f64, units: &[&str]) -> String {
     match units {
         [_, larger @ ..] if value.abs() >= 999.5 && !larger.is_empty() => scaled(value / 1000.0, larger),

@@ -10,7 +10,7 @@ pub struct Summary {
     pub min: f64,
     pub max: f64,
     rounds: Vec<f64>,
-    /// The load generator was the limit in at least half of the rounds.
+    /// Whether the load generator was the limit in at least half of the rounds.
     pub lower_bound: bool,
     /// The median, divided by the last server's.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -18,7 +18,7 @@ pub struct Summary {
 }
 
 impl Summary {
-    /// There must be at least one figure.
+    /// Sums up one metric's figures, of which there must be at least one.
     pub fn of<'a>(figures: impl Iterator<Item = &'a Figure> + Clone) -> Self {
         let rounds: Vec<_> = figures.clone().map(|figure| figure.value).collect();
         let mut sorted = rounds.clone();

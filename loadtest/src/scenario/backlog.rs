@@ -57,7 +57,7 @@ fn fill<P: Keeping>(run: &Run, feed: &mut KeptFeed<P>, messages: u64, measuremen
     usage.report_broker_cost(FILL_COST, messages, measurement);
     if let Some((before, after)) = before.zip(memory(run)?) {
         measurement.add(MEMORY, after);
-        // Later rounds reuse what the first has freed.
+        // Only the first round shows memory, since later rounds reuse what it has freed.
         if run.is_first_round {
             measurement.add(MEMORY_EACH, (after - before) / messages as f64);
         }

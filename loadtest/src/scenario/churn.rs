@@ -58,7 +58,7 @@ fn soak<P: Protocol>(
     visitors: &mut Visitors,
     duration: Duration,
 ) -> Result<Vec<Sample>> {
-    // What came before is no part of this stretch.
+    // The messages that visitors received before now are left out of this measurement.
     visitors.take_received(feed);
     let start = Instant::now();
     let mut pacer = Pacer::new(args.rate, count_within(duration, args.rate));

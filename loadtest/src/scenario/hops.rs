@@ -41,7 +41,7 @@ pub fn measure(run: &Run, args: &Hops) -> Result<Measurement> {
         broker.shard_times().values().zip(before.values()).map(|(now, then)| now.saturating_sub(*then)).collect();
 
     let mut measurement = span.report(feed)?;
-    // A shard with several parts goes by the first of them.
+    // A shard that plays several roles is reported under the first of them.
     let parts: &[Metric] = if hops == 2 { &[INGRESS, OWNER, EGRESS] } else { &[INGRESS, EGRESS][..=hops] };
     let others: Duration = spent.iter().skip(parts.len()).sum();
     for (&metric, time) in parts.iter().zip(&spent).chain([(&IDLE, &others)]) {

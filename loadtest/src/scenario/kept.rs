@@ -30,7 +30,7 @@ impl Run<'_> {
         let mut measurement = Measurement { product: feed.product.clone(), ..Measurement::default() };
         let result = feed.create().and_then(|()| measure(&mut feed, &mut measurement));
         if result.is_err() {
-            // The old connections may be broken, or full of refusals.
+            // The backlog is removed over a new connection, since the old ones may be broken, or full of refusals.
             drop(feed);
             let _ = KeptFeed::<P>::new(backlog, 1, self.settings()).and_then(|mut feed| feed.remove());
         }

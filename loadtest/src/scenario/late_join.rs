@@ -22,7 +22,7 @@ const LIVE: Metric = Metric::new("live_messages", "live messages", Unit::Count);
 /// Only the joiner's socket can wake the loop, so a blocked publisher is looked at this often.
 const POLL: Duration = Duration::from_millis(1);
 
-/// Its times are on its own network's clock.
+/// The subscriber that joins late. Its times are on its own network's clock.
 struct Joiner {
     join: Join,
     first_value: Option<u64>,
@@ -67,7 +67,7 @@ pub fn measure(run: &Run, args: &LateJoin) -> Result<Measurement> {
 fn fill(run: &Run, feed: &mut Feed<Native>, total: u64) -> Result<()> {
     run.progress.begin("filling");
     while feed.sent() < total {
-        // A flush after each batch, since no subscriber is there to show a stall.
+        // Each batch is flushed, since no subscriber is there to show a stall.
         feed.publish(Instant::now(), total - feed.sent(), |_| Stamp::UNTIMED)?;
         feed.drain()?;
         run.progress.show(feed.sent() as f64 / total as f64);

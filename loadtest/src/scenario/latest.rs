@@ -34,7 +34,7 @@ impl Run<'_> {
         Ok(measurement)
     }
 
-    /// On a new connection, since the old ones may be broken.
+    /// Deletes last values over a new connection, since the old ones may be broken.
     fn forget(&self, pattern: &str) -> Result<()> {
         let mut network = Network::<Native>::new(&self.server.target, 1, self.options.timeout)?;
         let id = network.connect(Checker::from_start(0..0, 0))?;

@@ -1,4 +1,5 @@
-//! The scenarios. Each measures one server once, in any protocol.
+//! The scenarios, each of which measures one server once, in any protocol. Taking turns is left to `rounds`, and
+//! printing to `report`.
 
 mod backlog;
 mod churn;
@@ -46,7 +47,7 @@ impl Run<'_> {
         }
     }
 
-    /// The scenarios that may be lossy.
+    /// Runs one of the scenarios that need only a plain feed, and so may be lossy.
     fn measure_feed<P: Protocol>(&self, scenario: &Scenario) -> Result<Measurement> {
         match scenario {
             Scenario::OneToOne(args) => {
@@ -96,7 +97,7 @@ impl Run<'_> {
         Settings { target: self.server.target.clone(), size, window, timeout, other_connections: 0 }
     }
 
-    /// A feed with all its subscribers live.
+    /// Opens a feed, and returns it once all its subscribers are live.
     fn open<P: Protocol>(&self, plan: Plan, settings: Settings) -> Result<Feed<P>> {
         self.progress.begin("connecting");
         let mut feed = Feed::new(plan, settings)?;

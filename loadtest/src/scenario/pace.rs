@@ -57,7 +57,7 @@ impl Pacer {
         }
     }
 
-    /// Makes it no failure to fall behind.
+    /// Lets the publisher fall behind its schedule without failing the run.
     pub fn patient(self) -> Self {
         Self { is_patient: true, ..self }
     }

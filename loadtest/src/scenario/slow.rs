@@ -100,7 +100,8 @@ fn measure_half<P: Protocol>(
     Ok(span)
 }
 
-/// Stops on time however much has gone, so a server that holds the publisher up shows in the rate.
+/// Publishes for a fixed time, however much has gone by then, so that a server that holds the publisher up shows in the
+/// rate.
 fn publish<P: Protocol>(
     run: &Run,
     rate: u64,
@@ -121,14 +122,14 @@ fn publish<P: Protocol>(
     Ok(())
 }
 
-/// Connects the slow ones while the feed rests, so that it is known where each subject stood.
+/// Connects the slow subscribers while the feed rests, so that it is known where each subject stood.
 fn join<P: Protocol>(run: &Run, args: &Slow, feed: &mut Feed<P>, slow: &mut Laggards<P>) -> Result<()> {
     run.progress.begin("connecting");
     feed.finish()?;
     let Settings { timeout, size, .. } = feed.settings;
     let mut subscribe = Vec::new();
     P::subscribe(SUBSCRIPTION, &feed.plan.patterns[0], &mut subscribe);
-    // Those that never read have nothing to follow.
+    // Subscribers that never read need no lanes to follow.
     let lanes = if args.read_rate > 0 { args.subjects } else { 0 };
     for count in 1..=args.slow {
         slow.connect(&feed.settings.target, timeout, Board::new(lanes, feed.sent(), size), &subscribe)?;
@@ -143,7 +144,7 @@ fn join<P: Protocol>(run: &Run, args: &Slow, feed: &mut Feed<P>, slow: &mut Lagg
     Ok(())
 }
 
-/// Ends the feed, and reports what became of the slow ones.
+/// Ends the feed, and reports what became of the slow subscribers.
 fn finish<P: Protocol>(
     run: &Run,
     args: &Slow,
@@ -158,7 +159,7 @@ fn finish<P: Protocol>(
         slow.catch_up(run.options.timeout, |deadline| feed.turn(deadline))?;
         measurement.add(CURRENT, slow.open().filter(|board| board.outdated(feed.sent()) == 0).count() as f64);
     } else {
-        // Thousands of full outboxes would take too long to read.
+        // Stalled subscribers are only probed, since thousands of full outboxes would take too long to read.
         slow.probe();
         let end = Instant::now() + TICK;
         while feed.turn(end)? < end {}
@@ -167,7 +168,8 @@ fn finish<P: Protocol>(
     Ok(())
 }
 
-/// In nanoseconds of the broker's CPU. Unlike a share of a core, it can be compared when the rate has dropped.
+/// Returns the broker's CPU time for a publish, in nanoseconds. Unlike a share of a core, it can be compared when the
+/// rate has dropped.
 fn cost_per_publish(span: &Span) -> Option<f64> {
     let cores = span.usage.broker_cores().filter(|_| span.publishes > 0)?;
     Some(cores * span.usage.elapsed.as_nanos() as f64 / span.publishes as f64)

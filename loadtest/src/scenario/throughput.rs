@@ -1,4 +1,5 @@
-//! Closed loop: publish as fast as the window allows.
+//! Measures throughput in a closed loop, by publishing as fast as the window allows. The subjects and subscribers are
+//! left to the plan.
 
 use std::time::{Duration, Instant};
 
@@ -30,7 +31,7 @@ pub fn measure<P: Protocol>(run: &Run, plan: Plan, messages: Option<u64>) -> Res
     run.metered(&mut feed, |feed| flood::<TIMED_EVERY>(run, feed, limit))?.report(feed)
 }
 
-/// Times one message in `EVERY`.
+/// Publishes as fast as the window allows until `limit`, and times one message in `EVERY`.
 pub fn flood<const EVERY: u64>(run: &Run, feed: &mut impl Drive, limit: Limit) -> Result<()> {
     let start = Instant::now();
     let (mut now, mut sent) = (start, 0);

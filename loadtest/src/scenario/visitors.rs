@@ -15,12 +15,12 @@ const SPARE: u32 = SUBSCRIPTION + 1;
 pub struct Visitors {
     wanted: usize,
     present: Vec<ClientId>,
-    /// Those that have said goodbye, and wait for the answer.
+    /// The visitors that have unsubscribed, and wait for the server's answer before they close.
     leaving: Vec<ClientId>,
     arrivals: u64,
     received_by_departed: u64,
     received_and_taken: u64,
-    /// Seeded, so that every server meets the same comings and goings.
+    /// The random numbers are seeded, so that every server meets the same comings and goings.
     random: fastrand::Rng,
 }
 
@@ -37,7 +37,7 @@ impl Visitors {
         }
     }
 
-    /// The most that are open at once: those present, and as many again that are leaving.
+    /// Returns the most visitors that are open at once: those present, and as many again that are leaving.
     pub fn most_connections(&self) -> usize {
         2 * self.wanted
     }
@@ -109,7 +109,7 @@ impl Visitors {
 
         self.received_by_departed += network.received(id);
         if way == 1 {
-            // Half a frame, for the broker to be left holding.
+            // The visitor sends half a frame before it closes, so that the broker is left holding it.
             let frame = P::publish("load.unfinished", feed.settings.size).frame;
             network.send(id, &frame[..frame.len() / 2])?;
             network.close(id);

@@ -16,7 +16,8 @@ use crate::measure::Process;
 pub const CERTIFICATE: &str = "broker.pem";
 const PATIENCE: Duration = Duration::from_secs(30);
 const PAUSE: Duration = Duration::from_millis(20);
-/// What is bounded is made small, so that it fills early, and what still grows after that is a leak.
+/// The broker's settings. What is bounded is made small, so that it fills early, and what still grows after that is a
+/// leak.
 const CONFIG: &str = r#"
 anonymous = { read = "*", write = "*" }
 limits = { outbox = "1 MiB" }

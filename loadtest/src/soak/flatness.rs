@@ -8,9 +8,9 @@ use crate::report::show;
 /// Memory may grow by this share, or by this many bytes if that is more.
 const MEMORY_SHARE: u64 = 10;
 const MEMORY_BYTES: u64 = 2 << 20;
-/// Under load the count swings, as clients come and go in waves.
+/// How many descriptors the broker may gain under load, where the count swings as clients come and go in waves.
 const BUSY_DESCRIPTORS: u64 = 64;
-/// With no clients, only the log's open files vary.
+/// How many descriptors the broker may gain with no clients, when only the log's open files vary.
 pub const IDLE_DESCRIPTORS: usize = 8;
 
 /// Compares the medians of the second and the last third. In the first, caches and allocators fill.

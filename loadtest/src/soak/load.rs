@@ -42,7 +42,7 @@ pub const LOADS: [Load; 12] = [
     Load { scheme: "amqp", listener: "amqp", line: KEEP },
 ];
 
-/// The broker is not restarted while anyone reads it.
+/// What the loads share. The broker is not restarted while any of them holds a read lock on it.
 pub struct Stage<'a> {
     pub broker: RwLock<Broker>,
     pub dir: &'a Path,
@@ -58,7 +58,7 @@ impl Stage<'_> {
 pub struct Tally {
     pub whole_runs: u64,
     pub cut_runs: u64,
-    /// Acknowledged as stored, and then read back.
+    /// How many messages were acknowledged as stored, and then read back.
     pub kept: u64,
 }
 
@@ -81,7 +81,7 @@ impl Load {
         Scenario::from_words(self.line.split_whitespace().chain(["--server", &url, "--pid", &pid, "--ca", &ca]))
     }
 
-    /// Transient messages, which only a restart may lose.
+    /// Runs a scenario with transient messages, which only a restart may lose.
     fn pass(&self, stage: &Stage, tally: &mut Tally) -> Result<()> {
         let broker = stage.hold();
         let (scenario, restarts) = (self.scenario(stage, &broker)?, broker.restarts);

@@ -1,4 +1,5 @@
-//! A long, light run of all protocols on one broker: first with restarts, and then without, to see what grows.
+//! Directs a long, light run of all protocols on one broker: first with restarts, and then without, to see what grows.
+//! The clients are left to `load`, and the verdict to `flatness`.
 
 mod broker;
 mod flatness;

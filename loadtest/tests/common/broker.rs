@@ -9,7 +9,8 @@ use tempfile::TempDir;
 
 use crate::common::LOADTEST;
 
-/// `cargo test --workspace` builds the broker beside the load generator; a narrower command may not have.
+/// The path of the broker, which is built here if need be: `cargo test --workspace` builds it, but a narrower command
+/// may not have.
 static CORECAST: LazyLock<PathBuf> = LazyLock::new(|| {
     let path = Path::new(LOADTEST).with_file_name("corecast");
     if !path.exists() {
@@ -29,10 +30,10 @@ pub struct Broker {
     pub amqp_url: String,
     #[allow(dead_code, reason = "only some of the test programs ask it")]
     pub http: String,
-    /// `host:port`, if its config turns that on.
+    /// The `host:port` for WebSocket, if the broker's config turns that on.
     #[allow(dead_code, reason = "only some of the test programs ask it")]
     pub websocket: Option<String>,
-    /// Likewise.
+    /// The `host:port` for UDP, if the broker's config turns that on.
     #[allow(dead_code, reason = "not every test file asks for it")]
     pub udp: Option<String>,
     _data: Option<TempDir>,
@@ -46,7 +47,7 @@ impl Broker {
         broker
     }
 
-    /// Keeps its data and its `config` in `dir`.
+    /// Starts a broker that keeps its data and its `config` in `dir`.
     pub fn start_in(dir: &Path, shards: u32, config: &str) -> Self {
         std::fs::write(dir.join("config.toml"), config).unwrap();
         let mut serve = Command::new(&*CORECAST);

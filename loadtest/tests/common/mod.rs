@@ -4,12 +4,12 @@ use std::process::{Command, Output};
 
 pub const LOADTEST: &str = env!("CARGO_BIN_EXE_corecast-loadtest");
 
-/// `line` holds the arguments, separated by spaces.
+/// Runs the load generator with the arguments in `line`, which are separated by spaces.
 pub fn loadtest(line: &str) -> Output {
     Command::new(LOADTEST).args(line.split_whitespace()).output().unwrap()
 }
 
-/// The line with which a run fails.
+/// Runs the load generator, checks that it fails, and returns its error line.
 pub fn failure(line: &str) -> String {
     let output = loadtest(line);
     let stderr = String::from_utf8(output.stderr).unwrap();

@@ -1,4 +1,5 @@
-//! `/api/bindings`
+//! Lists, adds and removes AMQP's bindings at `/api/bindings`. The checks that an import also makes are left to
+//! `definitions::entries`.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -179,7 +180,7 @@ async fn create(
     office.change(by, create).await
 }
 
-/// Gives the binding that `user` asks for, if it is new and both its ends are there.
+/// Returns the binding that `user` asks for, if it is new and both its ends exist.
 fn read(broker: &Broker, fields: NewBinding, user: &Arc<str>) -> Result<Row, ApiError> {
     let NewBinding { virtual_host: vhost, source, destination, destination_type, routing_key, arguments } = fields;
     let topology = &broker.catalog().topology;

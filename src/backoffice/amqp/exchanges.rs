@@ -1,4 +1,5 @@
-//! `/api/exchanges`
+//! Lists, adds and removes AMQP's exchanges at `/api/exchanges`. The checks that an import also makes are left to
+//! `definitions::entries`.
 
 use std::sync::Arc;
 
@@ -135,7 +136,7 @@ async fn create(
     let create = async move |office: Office, by: Administrator| {
         check_host(&office, &entry.vhost).await?;
         match office.controls.ask(Request::Define(Definition::Exchange(exchange.clone()))).await?? {
-            // The clerk answers with the one that was there, if any.
+            // If an exchange of that name exists already, the catalog controller answers with that one.
             Reply::Exchange(made) if Arc::ptr_eq(&made, &exchange) => {}
             _ => return Err(taken(entry)),
         }

@@ -1,4 +1,4 @@
-//! `/api/virtual-hosts`
+//! Lists, adds and removes AMQP's virtual hosts at `/api/virtual-hosts`. Those of the config file are only listed.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -50,7 +50,7 @@ pub fn routes() -> OpenApiRouter<Office> {
     OpenApiRouter::default().routes(routes!(list, create, remove))
 }
 
-/// In the order of their names.
+/// Returns all virtual hosts, in the order of their names.
 async fn all(office: &Office) -> Result<Vec<VirtualHost>, ApiError> {
     let take = |broker: &Broker| {
         let topology = &broker.catalog().topology;
@@ -107,7 +107,7 @@ async fn create(
         }
         office.controls.ask(Request::Set(Setting::VirtualHost(name.clone()))).await??;
         by.did(format_args!("added {what}"));
-        // One that was in the config file before has kept what it had.
+        // A host that was in the config file before still has its exchanges and queues, so they are counted.
         Ok((StatusCode::CREATED, Json(find(&office, &name).await?)))
     };
     office.change(by, create).await

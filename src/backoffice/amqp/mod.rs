@@ -1,4 +1,5 @@
-//! AMQP's virtual hosts, exchanges, queues and bindings. What is made here passes the checks of an import.
+//! The routes for AMQP's virtual hosts, exchanges, queues and bindings. The catalog stores them, and what is made here
+//! passes the same checks as an import.
 //!
 //! A list takes only `Arc`s from the shard, and is filtered and sorted on another thread.
 
@@ -21,7 +22,7 @@ pub fn routes() -> OpenApiRouter<Office> {
     hosts::routes().merge(exchanges::routes()).merge(queues::routes()).merge(bindings::routes())
 }
 
-/// A filter that is empty lets all pass.
+/// Returns whether `name` passes a query's filter. An empty filter lets every name pass.
 fn passes(filter: &str, name: &str) -> bool {
     filter.is_empty() || filter == name
 }

@@ -1,4 +1,4 @@
-//! `/api/queues`. Queues are listed and deleted as backlogs.
+//! Adds AMQP queues at `/api/queues`. Listing and deleting them is left to `backlogs`.
 
 use std::sync::Arc;
 
@@ -55,7 +55,7 @@ async fn create(
     let QueueFields { virtual_host, name, durable, arguments } = fields.clone();
     let entry = QueueEntry { vhost: virtual_host, name, durable, auto_delete: false, arguments };
     let mut queue = entry.read().map_err(ApiError::bad_request)?;
-    // A file may have names that the broker has made up.
+    // An import allows names that the broker has generated, but a queue that is added here may not have one.
     check_not_reserved("queue", &queue.resource).map_err(|fault| ApiError::bad_request(String::from(fault)))?;
     let create = async move |office: Office, by: Administrator| {
         check_host(&office, &entry.vhost).await?;

@@ -1,4 +1,4 @@
-// Calls the broker's JSON API.
+// Calls the broker's JSON API. Showing its replies and refusals is left to the pages.
 
 import { storage } from "./storage.js";
 
@@ -9,11 +9,11 @@ const READ_PATIENCE_MS = 8000;
 
 const SECRET_KEY = "corecast-session-secret";
 
-/** Other programs on the broker's host are sent its cookie too, but cannot read this, which the session also needs. */
+/** The session needs this secret beside its cookie, which other programs on the broker's host are sent too. */
 const secret = storage()?.getItem(SECRET_KEY) ?? crypto.getRandomValues(new Uint32Array(8)).join("-");
 storage()?.setItem(SECRET_KEY, secret);
 
-/** The broker has answered, and refused. */
+/** The error for a request that the broker has answered with a refusal. */
 export class Refused extends Error {
   /**
    * @param {number} status
@@ -30,7 +30,7 @@ export class Unreachable extends Error {
 }
 
 /**
- * Leaves out what is null or undefined.
+ * Builds a query string, leaving out the values that are null or undefined.
  * @param {string} path
  * @param {Query} query
  */
@@ -41,7 +41,7 @@ export function withQuery(path, query) {
 }
 
 /**
- * Sends and gives JSON as text, which keeps numbers that JavaScript would round.
+ * Sends and returns JSON as text, which keeps numbers that JavaScript would round.
  * @param {string} method
  * @param {string} path beneath `api/`
  * @param {string} [body]
@@ -58,7 +58,7 @@ export async function exchangeText(method, path, body) {
     throw new Unreachable();
   }
   if (response.ok) return text;
-  // Any other page of errors is a proxy's.
+  // An error page in any other form comes from a proxy, and not from the broker.
   if (!response.headers.get("Content-Type")?.includes("json")) throw new Unreachable();
   throw new Refused(response.status, JSON.parse(text).error);
 }

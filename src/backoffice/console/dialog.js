@@ -56,7 +56,7 @@ function ask({ title, content, verb, run }, isDestructive) {
       }
     };
     const cancel = button("Cancel", close);
-    // So that a stray Enter destroys nothing.
+    // The focus starts on the button that cancels, so that a stray Enter destroys nothing.
     cancel.autofocus = isDestructive;
     return form(submit, content, [cancel, submitButton(verb, isDestructive ? "danger" : "primary")]);
   });

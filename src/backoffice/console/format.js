@@ -1,4 +1,4 @@
-// Numbers and times as text.
+// Formats numbers and times as text.
 
 const WHOLE = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
 const ROUGH = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 3 });
@@ -52,7 +52,7 @@ export function duration(seconds) {
 }
 
 /**
- * Lines of an offset, 16 bytes, and those of them that are printable.
+ * Formats a hex dump. Each line has an offset, 16 bytes, and those of the bytes that are printable.
  * @param {string} hex
  */
 export function hexDump(hex) {
@@ -71,7 +71,7 @@ export const protocolName = (protocol) => (protocol === "native" ? protocol : pr
 export const exchangeName = (exchange) => exchange || "(default)";
 
 /**
- * The broker's reasons start in lower case, and have no full stop.
+ * Makes a sentence of one of the broker's reasons, which start in lower case and have no full stop.
  * @param {string} text
  */
 export const sentence = (text) => text.replace(/^[a-z]+\b/, (word) => word[0].toUpperCase() + word.slice(1));

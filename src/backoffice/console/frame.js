@@ -1,4 +1,4 @@
-// What surrounds a page: the navigation, the heading and the tabs.
+// Draws what surrounds a page: the navigation, the heading and the tabs. The content is left to the page.
 
 import { toast } from "./dialog.js";
 import { h } from "./dom.js";

@@ -33,7 +33,7 @@ function pageButton(text, turn) {
     turn();
     refresh();
   };
-  // One that was really disabled would lose the focus on the last page.
+  // The button only looks disabled, since one that really was would lose the focus on the last page.
   return h("button", { type: "button", "aria-disabled": String(!turn), onclick }, text);
 }
 
@@ -104,7 +104,7 @@ export function pagedList(options) {
     /** @type {List<T>} */
     const list = await get(path, { ...query?.(), search: parameter("search"), sort: sort(), offset, limit: PAGE_ROWS });
     if (call !== lastCall || !footer.isConnected) return;
-    // The list has shrunk to before this page.
+    // The list has shrunk, and now ends before this page.
     if (offset > 0 && list.items.length === 0) return startOver({});
     rows.show(list.items, afresh);
     const end = offset + list.items.length;

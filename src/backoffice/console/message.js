@@ -1,4 +1,4 @@
-// How a message is shown: in a row, and in full.
+// Shows a message, as a row of a table and in full. Fetching messages is left to the pages.
 
 import { inform } from "./dialog.js";
 import { h } from "./dom.js";

@@ -37,7 +37,7 @@ export function refresh(afresh = true) {
 }
 
 /**
- * Makes a change between two refreshes, so that none asks for what the change removes.
+ * Makes a change between two refreshes, so that no refresh asks for what the change removes.
  * @template T
  * @param {() => Promise<T>} change
  */

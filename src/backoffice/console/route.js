@@ -24,14 +24,14 @@ export const href = (path, query = {}) => withQuery(`#/${path}`, query);
 export const connectionHref = (id) => href("connections/show", { id });
 
 /**
- * By name, which outlasts a restart, and a queue's being empty.
+ * Links to a backlog by its name, which stays valid after a restart and while a queue is empty.
  * @param {Pick<Backlog, "kind" | "name" | "user" | "virtual_host">} backlog
  */
 export const backlogHref = ({ kind, name, user, virtual_host }) =>
   href("backlogs/show", { kind, name, user, virtual_host });
 
 /**
- * Notes a change within the page, which is no step in the history.
+ * Records a change within the page in the address, without adding a step to the browser's history.
  * @param {Query} changes
  */
 export function remember(changes) {

@@ -1,4 +1,4 @@
-// Every page, and where the navigation has it.
+// Lists every page with its place in the navigation. Drawing the navigation is left to frame.js.
 
 import { bindingsPage, exchangesPage, virtualHostsPage } from "./pages/amqp.js";
 import { backlogPage } from "./pages/backlog.js";

@@ -1,16 +1,16 @@
-// Who is signed in.
+// Keeps track of who is signed in. Asking for the password is left to the sign-in page.
 
 import { get, remove, send } from "./api.js";
 
 /** @import { Session } from "./types.js" */
 
 /**
- * Null if nobody is, and undefined until the broker has said.
+ * The user who is signed in. It is null if nobody is, and undefined until the broker has said.
  * @type {Session | null | undefined}
  */
 export let session;
 
-/** Sends `change` when the user or the role does. */
+/** Sends the event `change` when the user or the role changes. */
 export const sessionEvents = new EventTarget();
 
 /** @param {Session | null} next */

@@ -1,6 +1,6 @@
-// What the browser keeps for this origin alone.
+// Gives access to the browser's local storage, which only this origin can read.
 
-/** A browser that blocks storage throws, and what would be kept then lasts until the page is closed. */
+/** A browser that blocks storage throws an error. Values then last only until the page is closed. */
 export function storage() {
   try {
     return localStorage;

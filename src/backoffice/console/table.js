@@ -67,7 +67,7 @@ export function table({ label, columns, key, empty, order }) {
 }
 
 /**
- * Items with equal keys are told apart by their order.
+ * Gives each item a unique key. Items with equal keys are told apart by their order.
  * @template T
  * @param {T[]} items
  * @param {(item: T) => string} key

@@ -1,4 +1,4 @@
-// Light or dark: as the system is, unless the user has chosen.
+// Chooses the light or the dark theme, following the system unless the user has chosen. The colours are in the CSS.
 
 import { select } from "./forms.js";
 import { storage } from "./storage.js";

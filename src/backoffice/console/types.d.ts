@@ -186,7 +186,7 @@ export interface ImportReport {
   guest_ended?: boolean;
 }
 
-// The console's own.
+// The types below are the console's own, and not the API's.
 
 export type Child = Node | string | false | null | undefined | Child[];
 

@@ -1,4 +1,4 @@
-// Small pieces that many pages show.
+// Small elements that many pages show. They hold no state, and leave fetching data to the pages.
 
 import { h, svg } from "./dom.js";
 import { isAdministrator } from "./session.js";
@@ -6,7 +6,7 @@ import { isAdministrator } from "./session.js";
 /** @import { Child } from "./types.js" */
 /** @typedef {"critical" | "warning" | "notice" | "good" | "plain"} Tone */
 
-/** Strokes on a grid of 20 by 20. */
+/** The icons, as SVG strokes on a grid of 20 by 20. */
 const ICONS = {
   overview: "M2 10h3.5l2.5-6 4 12 2.5-6h3.5",
   connections: "M7 2v4M13 2v4M4.5 6h11v3a5.5 5.5 0 0 1-11 0zM10 14.5v3.5",
@@ -53,7 +53,7 @@ export function detail(...parts) {
 export const badge = (text, tone = "plain") => h("span", { class: `badge ${tone}` }, text);
 
 /**
- * A number that fades if it is zero, and otherwise has the tone.
+ * A number that is faded if it is zero, and otherwise has the colour that `tone` names.
  * @param {number} value
  * @param {(value: number) => string} format
  * @param {Tone} [tone]

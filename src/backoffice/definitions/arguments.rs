@@ -1,4 +1,5 @@
-//! The arguments of queues, exchanges and bindings, as JSON objects.
+//! Converts the arguments of queues, exchanges and bindings between JSON objects and AMQP tables. What an argument
+//! means is left to the broker.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
@@ -9,7 +10,7 @@ use super::MAX_NAME_BYTES;
 use crate::message::amqp::json::{RAW, object_of};
 use crate::message::amqp::{Table, TableBuilder};
 
-/// What a client could send in a frame.
+/// The most bytes that arguments may take, which is what a client could send in a frame.
 const MAX_BYTES: usize = 128 * 1024;
 
 /// An AMQP table, in the order of its names. A value that JSON has no type for is written as {"$amqp": base64}.
@@ -21,7 +22,8 @@ pub struct Arguments(pub Map<String, Json>);
 impl TryFrom<Json> for Arguments {
     type Error = &'static str;
 
-    /// Erlang does not tell an empty object from an empty list, nor an object from a list of pairs.
+    /// Accepts a list of pairs too, since RabbitMQ's Erlang does not tell that from an object, nor an empty list from
+    /// an empty object.
     fn try_from(json: Json) -> Result<Self, Self::Error> {
         let fields = match json {
             Json::Object(fields) => Some(fields),
@@ -60,7 +62,7 @@ fn fields_of(object: &Map<String, Json>) -> Result<Vec<u8>, String> {
     Ok(bytes)
 }
 
-/// With its type letter.
+/// Encodes one value of an AMQP table, starting with the letter of its type.
 fn bytes_of(json: &Json) -> Result<Vec<u8>, String> {
     let fixed = |letter: u8, bytes: &[u8]| [&[letter], bytes].concat();
     let sized = |letter: u8, bytes: &[u8]| [&[letter], &(bytes.len() as u32).to_be_bytes()[..], bytes].concat();

@@ -1,4 +1,5 @@
-//! Exchanges, queues and bindings, which both formats write as RabbitMQ does. They pass the checks of a declaration.
+//! Exchanges, queues and bindings as both file formats write them, which is as RabbitMQ does. Reading one runs the
+//! checks of a client's declaration; storing it is left to the import.
 
 use std::fmt::{self, Display};
 use std::sync::{Arc, LazyLock};
@@ -14,7 +15,7 @@ use crate::session::declaration::{
 };
 use crate::store::{Binding, Destination, DurableId, Exchange, Queue, Resource};
 
-/// What is meant if a file does not say.
+/// Returns the value of `durable` for an entry that leaves it out.
 pub fn durable() -> bool {
     true
 }
@@ -51,7 +52,8 @@ pub struct ExchangeEntry {
     pub arguments: Arguments,
 }
 
-/// RabbitMQ's exports also give a queue's `type`. Like RabbitMQ, an import goes only by the argument `x-queue-type`.
+/// A queue. RabbitMQ's exports also give its `type`, but like RabbitMQ, an import goes only by the argument
+/// `x-queue-type`.
 #[derive(Debug, Deserialize, Serialize, ToSchema)]
 pub struct QueueEntry {
     #[serde(default = "default_host")]
@@ -92,7 +94,7 @@ pub enum End {
     Exchange,
 }
 
-/// No client could name any other.
+/// Checks that a client could use the name, and pairs it with its virtual host.
 fn resource(host: &Arc<str>, name: &Arc<str>) -> Result<Resource, &'static str> {
     let is_usable = (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(['\r', '\n']);
     let resource = is_usable.then(|| Resource { host: host.clone(), name: name.clone() });
@@ -162,7 +164,8 @@ impl QueueEntry {
 }
 
 impl BindingEntry {
-    /// `queue_name` is asked only for a binding to a queue.
+    /// Makes the entry for a binding. `queue_name` is called only for a binding to a queue, and if it finds none there
+    /// is no entry.
     pub fn of(binding: &Binding, queue_name: impl FnOnce(DurableId) -> Option<Arc<str>>) -> Option<Self> {
         let (destination, destination_type) = match &binding.destination {
             Destination::Queue(id) => (queue_name(*id)?, End::Queue),
@@ -179,7 +182,7 @@ impl BindingEntry {
         })
     }
 
-    /// The two functions find what the broker has.
+    /// Checks the entry, and makes its binding. `exchange` and `queue` look up the binding's ends in the broker.
     pub fn read(
         &self,
         exchange: impl Fn(&Resource) -> Option<Arc<Exchange>>,

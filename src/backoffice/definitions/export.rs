@@ -1,4 +1,4 @@
-//! What a broker has, as a file.
+//! Copies a broker's definitions and arranges them as a file. The file's format is left to `own`.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
@@ -13,15 +13,15 @@ use crate::broker::Broker;
 use crate::config::{Policy, QueueKind, Scope};
 use crate::store::{Definition, Destination, Resource};
 
-/// It shares the catalog's values, so taking one holds the shard up only briefly.
+/// A copy of the definitions. It shares the catalog's values, so taking one holds the shard up only briefly.
 pub struct Snapshot {
     pub users: Vec<Arc<User>>,
-    /// Sorted. These and the policies include the config file's.
+    /// The virtual hosts, sorted. These and the policies include the config file's.
     pub virtual_hosts: Vec<Arc<str>>,
     pub policies: Vec<Policy>,
     /// Only the hosts whose default is not classic are here.
     pub default_queue_types: BTreeMap<Arc<str>, QueueKind>,
-    /// With the bindings last.
+    /// The exchanges, queues and bindings, with the bindings last.
     pub topology: Vec<Definition>,
 }
 
@@ -36,7 +36,7 @@ impl Snapshot {
         }
     }
 
-    /// What outlasts a restart, in the hosts that can be opened. The order depends on nothing but the content.
+    /// Keeps what outlasts a restart, in the hosts that can be opened. The order depends on nothing but the content.
     pub fn into_file(self) -> File {
         let Self { users, virtual_hosts, policies, mut default_queue_types, topology } = self;
         default_queue_types.retain(|host, _| virtual_hosts.binary_search(host).is_ok());
@@ -89,7 +89,7 @@ fn with_orders(mut policies: Vec<Policy>) -> Vec<Policy> {
     ordered.collect()
 }
 
-/// By their text, and each once: two bindings may differ only in the width of a number.
+/// Sorts entries by their JSON text and drops repeats, since two bindings may differ only in the width of a number.
 fn sorted<T: Serialize>(entries: Vec<T>) -> Vec<T> {
     let with_text = entries.into_iter().map(|entry| (serde_json::to_string(&entry).expect("it is JSON"), entry));
     BTreeMap::from_iter(with_text).into_values().collect()

@@ -1,4 +1,5 @@
-//! Users, virtual hosts, policies, exchanges, queues and bindings as one file: `/api/definitions`.
+//! Exports and imports users, virtual hosts, policies, exchanges, queues and bindings as one file, at
+//! `/api/definitions`. The formats are left to `own` and `rabbitmq`, and changing the broker to `import`.
 //!
 //! A file is read whole before anything changes. One of the wrong shape is refused; in any other, what corecast cannot
 //! have is skipped and listed.
@@ -42,7 +43,7 @@ use crate::config::{Policy, QueueKind};
 use crate::store::{Exchange, Queue, Resource};
 
 const MAX_BODY_BYTES: usize = 64 * 1024 * 1024;
-/// Of any of AMQP's names.
+/// The most bytes that any of AMQP's names may have.
 const MAX_NAME_BYTES: usize = 255;
 
 /// A file that has been read, and checked as far as it can be without a broker.
@@ -83,7 +84,7 @@ impl Display for Skipped {
     }
 }
 
-/// For [`Skipped`], errors and the log.
+/// Formats a kind of thing and its quoted name, for [`Skipped`], errors and the log.
 pub(super) fn named(kind: &str, name: &str) -> String {
     format!("{kind} {}", quote(name.as_bytes()))
 }

@@ -1,4 +1,5 @@
-//! corecast's own format.
+//! Defines corecast's own file format, and checks that it names nothing twice. The entries for AMQP's topology are left
+//! to `entries`.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;

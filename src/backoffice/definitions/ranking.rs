@@ -1,4 +1,5 @@
-//! Ranked policies depend on each other: without one of them, another may drop messages that it would not have.
+//! Works out how policies can be left out or changed without losing messages. Ranked policies depend on each other:
+//! without one of them, another may drop messages that it would not have. The writes are left to `import`.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,7 +21,7 @@ pub struct Gap {
 }
 
 impl Gap {
-    /// Gives none for a policy that has no rank.
+    /// Describes the gap that leaving out `policy` makes, or returns `None` if it has no rank.
     pub fn of(policy: &Policy, has_stand_in: bool) -> Option<Self> {
         let scope = ranked_scope(policy)?;
         Some(Self {
@@ -99,7 +100,8 @@ pub fn kind_of_policy(is_operator: bool) -> &'static str {
     if is_operator { "operator policy" } else { "policy" }
 }
 
-/// By its name if it has one, since that is what RabbitMQ's users know it by.
+/// Names a policy in a report: by its name if it has one, since that is what RabbitMQ's users know it by, and otherwise
+/// by its scope.
 pub fn describe(policy: &Policy) -> String {
     match (ranked_scope(policy), policy.rank.as_ref().and_then(|rank| rank.name.as_ref())) {
         (Some(AmqpScope { host: Some(host), is_operator, .. }), Some(name)) => {

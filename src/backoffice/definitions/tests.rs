@@ -1,3 +1,5 @@
+//! Tests of reading files of definitions and of planning an import, which need no broker.
+
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
@@ -25,7 +27,7 @@ fn own() -> Value {
     })
 }
 
-/// The JSON pointers of a value and of all within it.
+/// Returns the JSON pointers of a value and of all within it.
 fn places(value: &Value, here: String) -> Vec<String> {
     let fields = value.as_object().into_iter().flatten().map(|(key, value)| (key.replace('/', "~1"), value));
     let items = value.as_array().into_iter().flatten().enumerate().map(|(index, value)| (index.to_string(), value));
@@ -81,7 +83,7 @@ fn policy(name: &str, pattern: &str, priority: i8, definition: Value) -> Value {
     json!({ "name": name, "pattern": pattern, "priority": priority, "definition": definition })
 }
 
-/// Each policy's name, and the keys that it has beside its pattern, host and rank.
+/// Returns each policy's name, and the keys that it has beside its pattern, host and rank.
 fn settings(read: &Definitions) -> Value {
     let entry = |policy| {
         let mut keys = json!(policy).as_object().unwrap().clone();
@@ -234,7 +236,7 @@ proptest! {
             file["users"][0].as_object_mut().unwrap().retain(|_, value| *value == secret);
             (file["corecast_definitions"], file["users"][0]["name"]) = (json!(1), json!("a"));
         }
-        // A tag is no secret.
+        // A tag is no secret, so the lines that quote one are left out.
         let said = parse(&file).map(|it| Vec::from_iter(it.skipped.into_iter().filter(|it| !it.what.contains("the tag"))));
         let said = format!("{said:?}");
         prop_assert!(!said.contains(SECRET), "{said}");

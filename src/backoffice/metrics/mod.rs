@@ -1,4 +1,5 @@
-//! `/metrics`, for Prometheus. However many connections, subjects and backlogs there are, the series stay few.
+//! Chooses the series that `/metrics` gives Prometheus, and leaves their encoding to `scrape`. However many
+//! connections, subjects and backlogs there are, the series stay few.
 
 mod process;
 mod scrape;
@@ -125,7 +126,7 @@ fn add_disk(scrape: &mut Scrape, sample: &Sample) {
     scrape.histogram("corecast_sync_duration_seconds", "Time of a synced write.", &Syncs::BOUNDS, &counts, sum);
 }
 
-/// `largest` has all that are not empty, the largest first.
+/// Adds the series about backlogs. `largest` has all that are not empty, the largest first.
 fn add_backlogs(scrape: &mut Scrape, sample: &Sample, largest: &[BacklogRow], started_at: Time) {
     let first = &sample.shards[0].summary;
     let kinds =
@@ -138,7 +139,7 @@ fn add_backlogs(scrape: &mut Scrape, sample: &Sample, largest: &[BacklogRow], st
 
     let mut named = Vec::<(Labels, &BacklogRow)>::new();
     for (labels, row) in largest.iter().take(NAMED).map(|row| (labels_of(&row.title), row)) {
-        // One that is deleted and made again while the shards are asked comes twice.
+        // A backlog that is deleted and made again while the shards are asked comes twice, but a series must be unique.
         if named.iter().all(|(known, _)| *known != labels) {
             named.push((labels, row));
         }

@@ -1,4 +1,5 @@
-//! The figures that Prometheus's own client libraries give for any process, under the same names.
+//! Adds the figures that Prometheus's own client libraries give for any process, under the same names. The broker's own
+//! figures are left to the parent module.
 
 use std::fs;
 
@@ -8,7 +9,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::scrape::Scrape;
 use crate::time::Time;
 
-/// What cannot be read is left out.
+/// Adds the series about the process, and leaves out any that cannot be read.
 pub fn add(scrape: &mut Scrape, started_at: Time, resident_bytes: u64) {
     let cpu = clock_gettime(ClockId::ProcessCPUTime);
     let cpu = cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9;

@@ -1,4 +1,5 @@
-//! One reply to Prometheus. The shards keep the figures, so there is no registry: each scrape is built afresh.
+//! Builds and encodes one reply to Prometheus. The shards keep the figures, so there is no registry: each scrape is
+//! built afresh.
 
 use prometheus::TextEncoder;
 use prometheus::proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType};
@@ -13,7 +14,7 @@ impl Scrape {
         self.several(name, help, [(Labels::new(), value)]);
     }
 
-    /// It is a counter if its name ends in `_total`, and otherwise a gauge.
+    /// Adds a metric with several series. It is a counter if its name ends in `_total`, and otherwise a gauge.
     pub fn several(&mut self, name: &str, help: &str, series: impl IntoIterator<Item = (Labels, f64)>) {
         let kind = if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE };
         let metric = |(labels, value): (Labels, f64)| {
@@ -27,7 +28,8 @@ impl Scrape {
         self.add(name, help, kind, series.into_iter().map(metric).collect());
     }
 
-    /// `counts` has those within each of `bounds` and not the one before, and last the rest.
+    /// Adds a histogram. `counts` is not cumulative: it has one count for each of `bounds`, and a last one for what is
+    /// above them all.
     pub fn histogram(&mut self, name: &str, help: &str, bounds: &[f64], counts: &[u64], sum: f64) {
         let bucket = |(place, &bound): (usize, &f64)| {
             with(|it: &mut Bucket| {

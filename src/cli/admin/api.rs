@@ -1,4 +1,5 @@
-//! The way to the broker's HTTP API.
+//! The client for the broker's HTTP API: its flags, TLS, timeouts and errors. The routes and their fields are left to
+//! each command.
 
 use std::error::Error;
 use std::io;
@@ -33,9 +34,9 @@ use crate::config::DEFAULT_HTTP_PORT;
 use crate::transport::trust;
 
 const RETRY_AFTER: Duration = Duration::from_millis(100);
-/// Longer than a login may wait for its check.
+/// How long to wait for a reply, which is longer than a login may wait for its check.
 const PATIENCE: Duration = Duration::from_secs(30);
-/// An import syncs the disk for each definition, so a larger body gets longer.
+/// The extra wait for each byte of a request, since an import syncs the disk for each definition.
 const PATIENCE_PER_BYTE: Duration = Duration::from_micros(500);
 
 #[derive(clap::Args)]
@@ -58,7 +59,7 @@ pub struct Api {
 struct Target {
     is_tls: bool,
     host: String,
-    /// `host:port`, which is all of the URL that may be shown.
+    /// The `host:port`, which is all of the URL that may be shown.
     address: String,
     authorization: Option<String>,
 }
@@ -110,7 +111,7 @@ impl Target {
 }
 
 impl Api {
-    /// Gives a successful reply's body.
+    /// Sends a request, and returns the body of a successful reply.
     pub fn call(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Bytes> {
         let (target, patience) =
             (self.target()?, PATIENCE_PER_BYTE.saturating_mul(body.len().try_into().unwrap_or(u32::MAX)));
@@ -119,7 +120,7 @@ impl Api {
         block_on(async { timeout(PATIENCE + patience, exchange).await.ok().with_context(late)? })
     }
 
-    /// The same, for a long reply to a GET.
+    /// Sends a GET request, and returns the body of a successful reply to be read as it comes.
     pub fn download(&self, path: &str) -> Result<Download> {
         let (target, runtime) = (self.target()?, runtime()?);
         let opened =
@@ -134,7 +135,7 @@ impl Api {
         )
     }
 
-    /// Gives a successful reply's body as it comes.
+    /// Sends a request, and returns the unread body of a successful reply. A refusal becomes an error.
     async fn open(&self, target: &Target, method: Method, path: &str, body: Vec<u8>) -> Result<Incoming> {
         let mut request = Request::builder().method(method).uri(path).header(HOST, &target.address);
         if let Some(authorization) = &target.authorization {
@@ -156,13 +157,13 @@ impl Api {
         }
     }
 
-    /// The same, for a reply in JSON.
+    /// Sends a request, and parses the body of a successful reply as JSON.
     pub fn ask<T: DeserializeOwned>(&self, method: Method, path: &str, body: Vec<u8>) -> Result<T> {
         let reply = serde_json::from_slice(&self.call(method, path, body)?).ok();
         reply.context("the answer is not corecast's; check that --http names the broker's HTTP port")
     }
 
-    /// Every item of a list, page by page. `path` may have a query.
+    /// Fetches every item of a list, page by page. `path` may have a query.
     pub fn list(&self, path: &str) -> Result<Vec<Value>> {
         #[derive(Deserialize)]
         struct Listing {
@@ -214,7 +215,7 @@ pub struct Download {
 }
 
 impl Download {
-    /// Tells a failure of the reply from one of whatever has read it.
+    /// Fails if the reply broke off, so that the caller can tell that from a failure of whatever read it.
     pub fn finish(self) -> Result<()> {
         self.failure.map_or(Ok(()), |why| bail!("the broker's answer broke off ({why}); see its log, and try again"))
     }

@@ -1,4 +1,5 @@
-//! `corecast backlogs`, and finding one by its name.
+//! The `backlogs` command, and finding one backlog by its name for other commands. Sorting and searching are left to
+//! the broker.
 
 use anyhow::{Result, bail};
 use serde_json::Value;
@@ -41,7 +42,7 @@ pub struct Args {
     listing: Listing,
 }
 
-/// One backlog.
+/// The arguments that name one backlog.
 #[derive(clap::Args)]
 pub struct Choice {
     /// A queue's subject, or the name of a durable subscription or an AMQP queue
@@ -78,7 +79,7 @@ impl Choice {
     }
 }
 
-/// The flags that choose each.
+/// Lists the flags that would choose each of these backlogs.
 fn candidates(all: &[&Value]) -> String {
     let flags = |it: &&Value| match (it["user"].as_str(), it["virtual_host"].as_str()) {
         (Some(user), _) => format!("--user {user:?}"),
@@ -89,7 +90,7 @@ fn candidates(all: &[&Value]) -> String {
     Vec::from_iter(all.iter().take(CANDIDATES).map(flags).chain(rest)).join(", or ")
 }
 
-/// In the words of the broker's log.
+/// Names a backlog in the same words as the broker's log.
 pub fn describe(backlog: &Value) -> String {
     let name = &backlog["name"];
     plain(&match (backlog.get("user"), backlog.get("virtual_host")) {

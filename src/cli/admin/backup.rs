@@ -1,4 +1,5 @@
-//! `corecast backup`
+//! The `backup` command, which downloads a copy of the data directory, checks it and puts it in place. The broker makes
+//! the copy consistent.
 
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File};
@@ -32,7 +33,7 @@ pub fn run(Args { dir, api }: Args) -> Result<()> {
     let taken = lock(&partial, &dir).and_then(|files| {
         take(&api, &partial, &files).map(|counts| (files, counts)).inspect_err(|_| _ = fs::remove_dir_all(&partial))
     });
-    // Only empty directories go, so nothing that another program has put there meanwhile is touched.
+    // Only empty directories are removed, so nothing that another program has put there meanwhile is touched.
     let (_lock, (messages, bytes)) = taken.inspect_err(|_| new_dirs.iter().for_each(|dir| _ = fs::remove_dir(dir)))?;
     place(&partial, &dir)
         .with_context(|| format!("cannot move the backup from {partial:?} to {dir:?}; do so yourself"))?;
@@ -66,7 +67,7 @@ fn names_in(dir: &Path) -> io::Result<Vec<OsString>> {
     fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name())).collect()
 }
 
-/// Fills `partial` with a copy that is checked and synced. Gives its messages and its size.
+/// Fills `partial` with a copy that is checked and synced, and returns its number of messages and its size.
 fn take(api: &Api, partial: &Path, files: &Files) -> Result<(usize, u64)> {
     let unwritable = |cause: io::Error| {
         let remedy = match cause.kind() {
@@ -76,7 +77,7 @@ fn take(api: &Api, partial: &Path, files: &Files) -> Result<(usize, u64)> {
         };
         anyhow!("cannot write to {partial:?}: {cause}; {remedy}, or choose another place")
     };
-    // A run that was killed may have left some.
+    // A run that was killed may have left files here.
     for path in names_in(partial)?.into_iter().filter(|name| name != Files::LOCK).map(|name| partial.join(name)) {
         if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }.map_err(unwritable)?;
     }
@@ -94,8 +95,8 @@ fn take(api: &Api, partial: &Path, files: &Files) -> Result<(usize, u64)> {
     Ok((report.durables.values().chain(report.queues.values()).chain(report.amqp_queues.values()).sum(), bytes))
 }
 
-/// Each file is made with its mode. The tar crate's own unpacking would set modes and times afterwards, which
-/// `deploy/seccomp.json` does not allow.
+/// Unpacks the archive, and makes each file with its mode. The tar crate's own unpacking would set modes and times
+/// afterwards, which `deploy/seccomp.json` does not allow.
 fn unpack(archive: &mut impl Read, dir: &Path) -> io::Result<u64> {
     let (mut bytes, mut folders) = (0, vec![dir.to_owned()]);
     for entry in tar::Archive::new(&mut *archive).entries()? {

@@ -1,4 +1,4 @@
-//! `corecast connections` and `corecast kick`
+//! The `connections` and `kick` commands. They choose the columns, and leave sorting and searching to the broker.
 
 use std::time::{Duration, UNIX_EPOCH};
 

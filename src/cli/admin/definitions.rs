@@ -1,4 +1,4 @@
-//! `corecast definitions`
+//! The `definitions` command, which moves a file to or from the HTTP API. The broker reads and checks the file.
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Read, Write};

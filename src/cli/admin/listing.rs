@@ -1,4 +1,5 @@
-//! What the commands that print one of the API's lists share.
+//! Fetches and prints one of the API's lists, with the flags that all such commands share. Each command chooses its
+//! route and its columns.
 
 use std::num::NonZeroUsize;
 
@@ -34,13 +35,13 @@ struct Reply {
     total: usize,
 }
 
-/// A route with those of its parameters that have values.
+/// Builds a path from a route and those of its parameters that have values.
 pub fn path(route: &str, parameters: &[(&str, Option<String>)]) -> String {
     let given = parameters.iter().filter_map(|(name, value)| Some((name, value.as_ref()?)));
     format!("{route}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish())
 }
 
-/// A flag's value as the API spells it.
+/// Returns a flag's value as the API spells it.
 pub fn word(choice: impl ValueEnum) -> Option<String> {
     choice.to_possible_value().map(|value| value.get_name().replace('-', "_"))
 }

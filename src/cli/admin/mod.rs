@@ -1,4 +1,5 @@
-//! The commands that use the HTTP API.
+//! The commands that administer a running broker through its HTTP API. They hold no state; `api` sends their requests,
+//! and `screen` prints the replies.
 
 mod api;
 pub mod backlogs;

@@ -1,4 +1,5 @@
-//! Where a new password comes from. It is never an argument, which other users of the machine could see.
+//! Gets a new password from a terminal, from stdin or at random, and leaves storing it to the caller. It is never an
+//! argument, which other users of the machine could see.
 
 use std::io::{self, IsTerminal, Read, Write};
 
@@ -32,7 +33,7 @@ impl Source {
 }
 
 impl NewPassword {
-    /// Prints it if nobody knows it yet. Call it once the broker has taken it.
+    /// Prints the password if it was generated. Call this once the broker has accepted it.
     pub fn hand_over(&self) -> Result<()> {
         if self.is_generated {
             let lost = "cannot write the password to stdout; set another with `corecast user passwd`";
@@ -42,7 +43,7 @@ impl NewPassword {
     }
 }
 
-/// `corecast hash-password`
+/// Runs `corecast hash-password`.
 pub fn print_hash() -> Result<()> {
     let password = Password::new(Source { password_stdin: true }.get()?.text.as_bytes())?;
     super::screen::print([password.hash().as_str().into()])

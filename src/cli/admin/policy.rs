@@ -1,4 +1,5 @@
-//! `corecast policy`
+//! The `policy` command, which turns flags and KEY=VALUE pairs into requests to `/api/policies`. The broker checks the
+//! keys and merges the changes.
 
 use anyhow::{Context, Result, ensure};
 use hyper::Method;
@@ -70,7 +71,7 @@ struct Scope {
     operator: bool,
 }
 
-/// The broker knows the keys and their types, so a value goes by its looks alone.
+/// Parses KEY=VALUE. Only the broker knows the keys' types, so a value's type is guessed from how it is written.
 fn setting(text: &str) -> Result<(String, Value), String> {
     let (key, value) = text.split_once('=').ok_or("write KEY=VALUE, such as ttl=30s")?;
     if SCOPE_KEYS.contains(&key) {
@@ -85,7 +86,7 @@ fn setting(text: &str) -> Result<(String, Value), String> {
 }
 
 impl Scope {
-    /// Its keys, and the text that the broker knows it by, however it is spelled.
+    /// Returns the scope's keys, and the text that the broker knows it by, however it is spelled.
     fn read(self) -> Result<(Map<String, Value>, String)> {
         let texts = [self.subjects, self.channels, self.queues, self.exchanges, self.virtual_host, self.queue_type];
         let values = texts.into_iter().map(|text| text.map(Value::from)).chain([self.operator.then_some(true.into())]);
@@ -96,7 +97,7 @@ impl Scope {
     }
 }
 
-/// The stored one, or else the config file's.
+/// Finds the stored policy for a scope, or else the config file's.
 fn find(api: &Api, scope: &str) -> Result<Option<Value>> {
     Ok(api.list(PATH)?.into_iter().filter(|item| item["scope"] == scope).max_by_key(|it| it["source"] == "stored"))
 }
@@ -139,7 +140,7 @@ const COLUMNS: [Column; 3] = [
     Column::Left("SETTINGS", settings_of),
 ];
 
-/// As `set` takes them.
+/// Formats a policy's settings as `policy set` takes them.
 fn settings_of(item: &Value) -> String {
     let all = item["policy"].as_object().into_iter().flatten().filter(|(key, _)| !SCOPE_KEYS.contains(&key.as_str()));
     let show = |(key, value): (&String, &Value)| {

@@ -1,4 +1,5 @@
-//! The API's replies on a terminal. Clients choose much of their text, so all of it passes [`tame`] on its way out.
+//! Prints the API's replies as tables or JSON. Clients choose much of their text, so all of it passes [`escape_unsafe`]
+//! on its way out. Each command chooses its own columns.
 
 use std::io::{self, Write};
 
@@ -36,7 +37,7 @@ pub fn plain(line: &str) -> String {
     tame(line, |it| it.escape_default().to_string())
 }
 
-/// It reads back as the same value.
+/// Formats JSON that is safe on a terminal, and that reads back as the same value.
 pub fn json(value: &Value) -> String {
     tame(&value.to_string(), |it| format!("\\u{:04x}", u32::from(it)))
 }
@@ -47,7 +48,7 @@ pub fn print(lines: impl IntoIterator<Item = String>) -> Result<()> {
     forgive_closed_pipe(written.and_then(|()| out.flush()))
 }
 
-/// As a table, or as an object a line.
+/// Prints items as a table, or as one JSON object a line.
 pub fn print_items(columns: &[Column], items: &[Value], as_json: bool) -> Result<()> {
     if as_json { print(items.iter().map(json)) } else { print(table(columns, items)) }
 }
@@ -66,7 +67,7 @@ pub fn table(columns: &[Column], items: &[Value]) -> Vec<String> {
     lines.iter().map(|line| line.trim_end().into()).collect()
 }
 
-/// A string or a number as it is, and a dash for nothing.
+/// Formats a string or a number as it is, and an empty value as a dash.
 pub fn cell(value: &Value) -> String {
     match value {
         Value::String(text) if !text.is_empty() => text.clone(),
@@ -90,7 +91,7 @@ pub fn rate(value: &Value) -> String {
     }
 }
 
-/// In its two largest units.
+/// Formats a duration in its two largest units.
 pub fn span(seconds: f64) -> String {
     match seconds as u64 {
         all @ ..60 => format!("{all}s"),

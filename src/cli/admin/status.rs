@@ -1,4 +1,5 @@
-//! `corecast status`
+//! The `status` command, which turns two samples of the broker's overview into rates and prints them. The broker
+//! decides the alarms.
 
 use std::thread::sleep;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use super::api::Api;
 use super::screen::{self, bytes, cell, number, rate, span, table};
 use super::{backlogs, connections};
 
-/// Between the two samples.
+/// The time between the two samples.
 const PAUSE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]

@@ -1,4 +1,5 @@
-//! `corecast user`
+//! The `user` command, which turns flags into requests to `/api/users`. The broker checks the rights, and `password`
+//! gets the passwords.
 
 use std::num::NonZeroUsize;
 
@@ -100,7 +101,7 @@ fn connection_limit(text: &str) -> Result<Value, &'static str> {
 }
 
 impl Rights {
-    /// The API's fields for the flags that were given.
+    /// Returns the API's fields for the flags that were given.
     fn fields(self) -> Value {
         let flags = [
             ("read", self.read.map(Value::from)),

@@ -1,4 +1,5 @@
-//! `corecast peek` and `corecast purge`
+//! The `peek` and `purge` commands, which read and remove a backlog's waiting messages. Finding the backlog is left to
+//! `backlogs`.
 
 use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
@@ -16,7 +17,7 @@ use super::screen::{self, bytes, cell};
 use crate::backoffice::Page;
 use crate::cli::connection::note;
 
-/// How much of a payload a table shows, unless told.
+/// How many bytes of a payload a table shows, unless --max-bytes is given.
 const TABLE_BYTES: usize = 100;
 
 const COLUMNS: &[Column] = &[

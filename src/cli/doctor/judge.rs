@@ -1,4 +1,5 @@
-//! What the facts about a machine mean for the broker. There is no I/O here.
+//! Judges what the facts about a machine mean for the broker. It does no I/O, and leaves gathering the facts to the
+//! parent module.
 
 use std::fmt::Display;
 use std::time::Duration;
@@ -9,10 +10,11 @@ use crate::config::Limits;
 use crate::shard::StartError;
 
 const OLDEST_KERNEL: (u32, u32) = (6, 1);
-/// Room for fewer is a limit that nobody has raised. The default of `limits.connections` is only a ceiling.
+/// Room for fewer connections than this suggests a limit on files that nobody has raised. The default of
+/// `limits.connections` is only a ceiling.
 const FEW_CONNECTIONS: usize = 10_000;
 const LITTLE_SPACE: u64 = 1 << 30;
-/// Solid-state disks take less, and spinning ones more.
+/// A sync takes less than this on a solid-state disk, and more on a spinning one.
 const SLOW_SYNC: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +51,8 @@ impl Finding {
     }
 }
 
-/// Vendors carry features back into older kernels, so a working ring counts for more than the number.
+/// Judges the kernel's version. Vendors carry features back into older kernels, so a working ring counts for more than
+/// the number.
 pub fn kernel(release: &str, has_ring: bool) -> Finding {
     let mut numbers = release.split(|it: char| !it.is_ascii_digit()).map(|it| it.parse::<u32>().ok());
     let (major, minor) = OLDEST_KERNEL;
@@ -74,7 +77,8 @@ pub fn memlock(limit: Result<u64, StartError>, shards: usize) -> Finding {
     }
 }
 
-/// `room` is how many connections there are descriptors for, and `allowed` is `limits.connections`.
+/// Judges the limit on open files. `room` is how many connections there are descriptors for, and `allowed` is
+/// `limits.connections`.
 pub fn descriptors(room: Result<usize, StartError>, allowed: usize) -> Finding {
     let wanted = if allowed == Limits::default().connections { FEW_CONNECTIONS } else { allowed };
     room.map_or_else(Finding::fail, |room| {
@@ -93,7 +97,7 @@ pub fn affinity(cores: &[usize], shards: usize) -> Finding {
     Finding::warn_if(shards > cores.len(), format!("{shards} shard(s) on core(s) {list}"), &advice)
 }
 
-/// `busy` is how many cores the shards can keep busy.
+/// Judges the CPU quota. `busy` is how many cores the shards can keep busy.
 pub fn quota(quota: Option<f64>, busy: usize) -> Finding {
     let Some(quota) = quota else { return Finding::good("none") };
     let advice = format!(
@@ -103,7 +107,7 @@ pub fn quota(quota: Option<f64>, busy: usize) -> Finding {
     Finding::warn_if(quota < busy as f64, format!("the time of {quota:.2} core(s)"), &advice)
 }
 
-/// The numbers are those of statfs(2), and ZFS's own.
+/// Judges the file system by its magic number, which is one of those in statfs(2), or ZFS's own.
 pub fn file_system(magic: u32, is_direct: bool) -> Finding {
     const COPIES: Option<&str> = Some("which copies on write, so a full disk can stop consumers too");
     const FORGETS: Option<&str> = Some("which is memory, so a reboot loses every message");
@@ -146,7 +150,7 @@ mod tests {
     use super::Verdict::*;
     use super::*;
 
-    /// Whatever is not good must come with a remedy.
+    /// Checks a finding, and that it has a remedy unless it is good.
     #[track_caller]
     fn expect(finding: Finding, verdict: Verdict, text: &str) {
         assert!(finding.verdict == verdict && finding.text.contains(text), "{finding:?}");

@@ -1,4 +1,4 @@
-//! `corecast doctor`. This gathers the facts, and [`judge`] says what they mean.
+//! The `doctor` command. This module gathers and prints the facts about a machine, and [`judge`] says what they mean.
 
 mod judge;
 
@@ -63,7 +63,7 @@ fn examine(config: &Config) -> Vec<(&'static str, Finding)> {
     findings
 }
 
-/// Every error and finding is "cause; remedy", and the remedy gets a line of its own.
+/// Formats a finding. Every error and finding is "cause; remedy", and the remedy gets a line of its own.
 fn lines(name: &str, Finding { verdict, text }: &Finding) -> Vec<String> {
     let mark = match verdict {
         Verdict::Good => "ok",

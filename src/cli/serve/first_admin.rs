@@ -1,4 +1,5 @@
-//! `--admin-hash`: an administrator from the first moment, so that a new broker is never open to guest.
+//! Adds the administrator of `--admin-hash`, so that a new broker is never open to guest. Storing the user is left to
+//! an import of definitions.
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::json;
@@ -21,7 +22,7 @@ pub fn define(hash: &str) -> Result<Definitions> {
     })
 }
 
-/// Once there is any administrator it does nothing, so a later password is never undone.
+/// Adds the administrator unless there is one already, so that a later password is never undone.
 pub async fn add(admin: Definitions, controls: &Controls, office: &Office) -> Result<()> {
     let is_there = controls.visit(ShardId(0), |it| it.broker.catalog().settings.users().any(|user| user.admin));
     if !is_there.await? {

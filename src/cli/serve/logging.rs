@@ -1,4 +1,5 @@
-//! The broker's log, on stderr: as text or JSON, and with priorities if stderr is the journal.
+//! Writes the broker's log to stderr: as text or JSON, and with priorities if stderr is the journal. Keeping and
+//! rotating it is left to whatever reads stderr.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::{Arc, OnceLock};
@@ -20,10 +21,10 @@ use crate::shard::LAST_WORDS;
 
 /// The target of the lines that scripts wait for. No level hides them.
 pub const ALWAYS: &str = "always";
-/// Lines that may wait for a slow stderr. More are dropped and counted, since a shard must never wait for it.
+/// The most lines that may wait for a slow stderr. More are dropped and counted, since a shard must never wait for it.
 const BACKLOG: usize = 8192;
 
-/// Dropping it writes out what is left. Only [`LAST_WORDS`] are written after that.
+/// The running log. Dropping it writes out what is left, and only [`LAST_WORDS`] are written after that.
 pub struct Log {
     filter: reload::Handle<Targets, Registry>,
     _writer: WorkerGuard,
@@ -85,13 +86,14 @@ fn is_last_words(about: &Metadata<'_>) -> bool {
     about.target() == LAST_WORDS
 }
 
-/// The variable alone does not tell, since a process inherits it even if its stderr is led elsewhere.
+/// Returns whether stderr is the journal. JOURNAL_STREAM alone does not tell, since a process inherits it even if its
+/// stderr is led elsewhere.
 fn is_journal() -> bool {
     let stderr = rustix::fs::fstat(io::stderr()).map(|stat| format!("{}:{}", stat.st_dev, stat.st_ino));
     stderr.is_ok_and(|stderr| env::var("JOURNAL_STREAM") == Ok(stderr))
 }
 
-/// As in syslog.
+/// Returns the syslog priority for a level.
 fn priority(level: Level) -> u8 {
     match level {
         Level::ERROR => 3,
@@ -111,7 +113,7 @@ struct Lines {
 impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Lines {
     fn format_event(&self, context: &FmtContext<'_, S, N>, mut out: Writer<'_>, event: &Event<'_>) -> fmt::Result {
         if self.is_journal {
-            // The journal takes this off the line. It adds the time by itself.
+            // The journal takes this prefix off the line, and adds the time by itself.
             write!(out, "<{}>", priority(*event.metadata().level()))?;
         }
         match self.format {

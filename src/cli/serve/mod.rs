@@ -1,4 +1,5 @@
-//! `corecast serve`.
+//! The `serve` command: it loads the settings, opens the data directory, starts the shards and waits for signals.
+//! Clients are left to the shards, and HTTP requests to `crate::backoffice`.
 
 mod first_admin;
 mod logging;
@@ -118,7 +119,8 @@ impl Args {
         Ok(Loaded { config, tls })
     }
 
-    /// As [`Location::blame`], unless a flag or a variable has replaced the file's setting.
+    /// Puts the setting's place in the config file ahead of an error, unless a flag or a variable has replaced that
+    /// setting.
     fn blame(&self, key: &str, error: impl Into<anyhow::Error>) -> anyhow::Error {
         let given = [
             ("shards", self.shards.is_some()),
@@ -134,12 +136,12 @@ impl Args {
     }
 }
 
-/// A listener's key in the config file.
+/// Returns the key in the config file for a listener's flag.
 fn key_of(flag: &str) -> &str {
     flag.trim_start_matches('-')
 }
 
-/// The setting that names the file which an error is about.
+/// Returns the key of the setting that names the file which an error is about.
 fn tls_key_of(error: &TlsError) -> &'static str {
     let keys = [("the key ", "tls.key"), ("the CA ", "tls.client_ca")];
     keys.into_iter().find(|(start, _)| error.to_string().starts_with(start)).map_or("tls.certificate", |it| it.1)
@@ -193,7 +195,7 @@ fn read_definitions(path: &Path) -> Result<Definitions> {
     Definitions::parse(&bytes).map_err(|why| anyhow!("the definitions file {path:?}: {why}"))
 }
 
-/// The control thread's life: it starts the shards, and then serves signals and the HTTP API.
+/// Runs the control thread, which starts the shards, and then serves signals and the HTTP API.
 async fn control(args: &Args, Loaded { config, tls }: &Loaded, imports: Imports, log: &Log) -> Result<()> {
     let catch = |kind| signal(kind).context("cannot catch signals");
     let (mut term, mut int) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
@@ -274,7 +276,7 @@ async fn import(definitions: Definitions, office: &Office) -> Result<Report> {
     }
 }
 
-/// Each with the flag that sets it.
+/// Returns the setting of each TCP listener for clients, with the flag that sets it.
 fn listeners_of(config: &Config) -> [(Service, &Listen, &'static str); 4] {
     [
         (Service::Bare(Protocol::Native), &config.listen, "--listen"),
@@ -294,7 +296,7 @@ fn bind(args: &Args, config: &Config) -> Result<Vec<Listener>> {
     Ok(listeners)
 }
 
-/// Whether anyone but guest can log in.
+/// Returns whether anyone but guest can log in.
 async fn has_logins(config: &Config, controls: &Controls) -> Result<bool> {
     let has_users = controls.visit(ShardId(0), |it| it.broker.catalog().settings.users().next().is_some()).await?;
     Ok(has_users || config.anonymous.is_some())
@@ -314,7 +316,8 @@ async fn advise(config: &Config, is_tcp_public: bool, controls: &Controls) -> Re
     Ok(())
 }
 
-/// A panic would end one shard's thread, and leave the others waiting for it for ever.
+/// Makes any panic abort the process. Otherwise it would end one shard's thread, and leave the others waiting for it
+/// for ever.
 fn abort_on_panic() {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {

@@ -1,4 +1,5 @@
-//! What SIGHUP does.
+//! Reloads the settings at SIGHUP, and names those that need a restart. The shards and the HTTP API apply the new
+//! values.
 
 use anyhow::Result;
 use tracing::{error, info, warn};
@@ -10,7 +11,7 @@ use crate::backoffice::{Office, Settings};
 use crate::config::Config;
 use crate::shard::Controls;
 
-/// `started` is what the broker started with.
+/// Reloads the settings, and logs the result. `started` has the settings that the broker started with.
 pub async fn reload(args: &Args, started: &Config, log: &Log, controls: &Controls, office: &Office, udp: Option<&Udp>) {
     systemd::reloading();
     match apply(args, started, log, controls, office, udp).await {
@@ -20,7 +21,7 @@ pub async fn reload(args: &Args, started: &Config, log: &Log, controls: &Control
     systemd::ready();
 }
 
-/// Nothing changes until all has been read and found good.
+/// Applies the new settings. Nothing changes until all have been read and found good.
 async fn apply(
     args: &Args,
     started: &Config,

@@ -1,4 +1,5 @@
-//! What the broker tells its service manager. Without `NOTIFY_SOCKET`, none of this does anything.
+//! Tells the service manager what state the broker is in, and leaves restarts to it. Without `NOTIFY_SOCKET`, none of
+//! this does anything.
 
 use std::ffi::OsStr;
 use std::os::linux::net::SocketAddrExt;
@@ -19,7 +20,7 @@ pub fn ready() {
     notify(&[NotifyState::Ready]);
 }
 
-/// Follow it with [`ready`].
+/// Reports that a reload has begun. Call [`ready`] when it has ended.
 pub fn reloading() {
     let now = NotifyState::monotonic_usec_now().expect("Linux has a monotonic clock");
     notify(&[NotifyState::Reloading, now]);
@@ -29,7 +30,8 @@ pub fn stopping() {
     notify(&[NotifyState::Stopping]);
 }
 
-/// Feeds the watchdog each time that every shard has taken a turn. If there is none, it ends, and wakes nobody.
+/// Feeds the watchdog each time that every shard has taken a turn. Without a watchdog it returns at once, and wakes no
+/// shard.
 pub async fn feed_watchdog(controls: Controls) {
     let mut micros = 0;
     if !sd_notify::watchdog_enabled(false, &mut micros) || micros == 0 {
@@ -50,7 +52,8 @@ fn notify(states: &[NotifyState<'_>]) {
     }
 }
 
-/// `sd_notify::notify` takes every address for a path, but one that starts with `@` is in the abstract namespace.
+/// Sends the states itself, since `sd_notify::notify` takes every address for a path, but one that starts with `@` is
+/// in the abstract namespace.
 fn send(socket: &OsStr, states: &[NotifyState<'_>]) -> io::Result<usize> {
     let name = socket.as_bytes().strip_prefix(b"@");
     let address = name.map_or_else(|| SocketAddr::from_pathname(socket), SocketAddr::from_abstract_name)?;

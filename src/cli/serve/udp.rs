@@ -1,4 +1,4 @@
-//! Opening the UDP port, and choosing its certificate.
+//! Opens the UDP port, and chooses its certificate. The shards serve its connections.
 
 use std::path::Path;
 
@@ -13,21 +13,21 @@ use crate::shard::{Controls, UdpPort};
 use crate::transport::quic::server;
 use crate::transport::tls::Tls;
 
-/// The port, if it is on, and the certificate to show there.
+/// The open UDP port, and the certificate to show there.
 pub struct Udp {
     pub port: UdpPort,
     tls: Tls,
 }
 
 impl Udp {
-    /// The data directory must be locked.
+    /// Opens the port if the settings turn it on. The data directory must be locked, since its secrets are kept there.
     pub fn bind(config: &Config, tls: Option<&Tls>, shards: usize) -> Result<Option<Self>> {
         let Listen::On(address) = &config.udp else { return Ok(None) };
         let port = UdpPort::bind(address, shards, data_dir::udp::reset_key(&config.data_dir)?)?;
         Self::new(port, &config.data_dir, tls).map(Some)
     }
 
-    /// Without `tls`, it takes the broker's own certificate.
+    /// Pairs the port with `tls`, or without that, with the broker's self-signed certificate.
     pub fn new(port: UdpPort, data_dir: &Path, tls: Option<&Tls>) -> Result<Self> {
         Ok(Self { port, tls: tls.cloned().map_or_else(|| own_certificate(data_dir), Ok)? })
     }

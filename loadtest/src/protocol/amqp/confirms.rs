@@ -11,12 +11,12 @@ use crate::protocol::Event;
 pub struct Confirms {
     /// All publishes up to this number are confirmed.
     done: u64,
-    /// Those that were confirmed ahead of an earlier one.
+    /// The numbers of the publishes that were confirmed ahead of an earlier one.
     early: BTreeSet<u64>,
 }
 
 impl Confirms {
-    /// Returns the publishes that now have none unconfirmed before them, which may be none.
+    /// Records a confirm, and returns the publishes, if any, that now have none unconfirmed before them.
     #[inline]
     pub fn add(&mut self, number: u64, is_multiple: bool) -> Result<Event<'static>> {
         let first = self.done + 1;
@@ -40,7 +40,7 @@ impl Confirms {
 mod tests {
     use super::*;
 
-    /// The first and the count that each confirm gives.
+    /// Returns the first number and the count that each confirm releases.
     fn confirm(all: &[(u64, bool)]) -> Result<Vec<(u64, u64)>> {
         let mut confirms = Confirms::default();
         let add = |&(number, is_multiple)| match confirms.add(number, is_multiple)? {

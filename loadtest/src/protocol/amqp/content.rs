@@ -29,8 +29,8 @@ pub fn template(exchange: &str, key: &str, size: usize, is_persistent: bool) -> 
 
 pub struct Delivery<'a> {
     arguments: &'a [u8],
-    /// It has the payload's start and length, which are all that is checked. Where there are several body frames,
-    /// their framing is left in it, to spare a copy.
+    /// The payload, of which only the start and the length are checked. Where there are several body frames, their
+    /// framing is left in it, to spare a copy.
     pub payload: &'a [u8],
 }
 
@@ -50,7 +50,7 @@ impl<'a> Delivery<'a> {
         Some(Self { arguments, payload })
     }
 
-    /// The number by which it is acknowledged.
+    /// Returns the tag by which the delivery is acknowledged.
     #[inline]
     pub fn tag(&self) -> Option<u64> {
         let mut fields = Fields(self.arguments);

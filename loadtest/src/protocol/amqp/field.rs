@@ -3,7 +3,7 @@
 /// The unused short integer with which many methods start.
 pub const RESERVED: &[u8] = &[0; 2];
 pub const EMPTY_TABLE: &[u8] = &[0; 4];
-/// As a table's value.
+/// The value `true` as a table encodes it.
 pub const TRUE: &[u8] = b"t\x01";
 
 pub fn short_string(text: &str) -> Vec<u8> {
@@ -15,7 +15,7 @@ pub fn long_string(bytes: &[u8]) -> Vec<u8> {
     [&(bytes.len() as u32).to_be_bytes(), bytes].concat()
 }
 
-/// Each value starts with the letter of its type.
+/// Encodes a table. Each value must start with the letter of its type.
 pub fn table(entries: &[(&str, &[u8])]) -> Vec<u8> {
     long_string(&entries.iter().flat_map(|(key, value)| [&short_string(key), *value].concat()).collect::<Vec<_>>())
 }
@@ -43,7 +43,7 @@ impl<'a> Fields<'a> {
         self.0.split_off(..usize::from(len))
     }
 
-    /// A table or an array has this form too.
+    /// Reads a string with a 32-bit length. A table or an array has this form too.
     pub fn long_string(&mut self) -> Option<&'a [u8]> {
         let len = u32::from_be_bytes(self.bytes()?);
         self.0.split_off(..len as usize)

@@ -75,7 +75,7 @@ impl<'a> Frame<'a> {
         Some(Self { kind, channel: u16::from_be_bytes([c0, c1]), body })
     }
 
-    /// The same, but it is an error if no further bytes could make a frame.
+    /// Takes the next frame if it is whole, and fails if no further bytes could make it well-formed.
     pub fn take_checked(input: &mut &'a [u8]) -> Result<Option<Self>> {
         let Some(&[kind, _, _, size @ ..]) = input.first_chunk::<HEAD_SIZE>() else { return Ok(None) };
         let size = u32::from_be_bytes(size) as usize;

@@ -68,7 +68,7 @@ impl Keeping for Amqp {
         template("", &backlog.name, size, backlog.is_persistent() || backlog.queue_type == QueueType::Quorum)
     }
 
-    /// The server numbers a channel's publishes itself, also from 1.
+    /// Does nothing, since the server numbers a channel's publishes itself, also from 1.
     #[inline]
     fn number(_: &mut [u8], _: usize, _: u64, _: u64) {}
 

@@ -18,9 +18,9 @@ use frame::{method, method_frame, put_frame};
 use super::{Notice, Protocol, Template};
 use crate::login::Login;
 
-/// All messages go over this one.
+/// The channel that all messages go over.
 const CHANNEL: u16 = 1;
-/// For asking after a queue, which closes the channel if the queue is not there.
+/// The channel for asking about a queue, since the server closes the channel if the queue is not there.
 const SIDE_CHANNEL: u16 = 2;
 const DIRECT: &str = "amq.direct";
 const TOPIC: &str = "amq.topic";
@@ -51,7 +51,7 @@ impl Protocol for Amqp {
     }
 
     fn handshake(login: &Login) -> Vec<Vec<u8>> {
-        // Without these a server would go silent, or hang up, where it could say what is wrong.
+        // Without these capabilities a server would go silent, or hang up, where it could say what is wrong.
         let capabilities = ["authentication_failure_close", "connection.blocked", "consumer_cancel_notify"];
         let capabilities = table_value(&capabilities.map(|name| (name, TRUE)));
         let properties = table(&[("product", &text_value(env!("CARGO_PKG_NAME"))), ("capabilities", &capabilities)]);
@@ -64,7 +64,7 @@ impl Protocol for Amqp {
             method_frame(0, method::CONNECTION_START_OK, &start),
             [method_frame(0, method::CONNECTION_TUNE_OK, &tune), open].concat(),
             open_channel(CHANNEL),
-            // Whatever else there is to say waits for the channel.
+            // This empty step makes all that follows the handshake wait until the channel is open.
             Vec::new(),
         ]
     }
@@ -84,7 +84,7 @@ impl Protocol for Amqp {
         out.extend(start_consumer(id, &queue, consume::NO_ACK | consume::NO_WAIT));
     }
 
-    /// The queue goes with its consumer.
+    /// Cancels the consumer, which also deletes its queue.
     fn unsubscribe(id: u32, out: &mut Vec<u8>) {
         out.extend(cancel_consumer(id, NO_WAIT));
     }

@@ -7,7 +7,8 @@ use super::field::{Fields, find_text};
 use super::frame::{Frame, HEARTBEAT, MAX_SIZE, method};
 use crate::protocol::{Greeting, Notice, Setback};
 
-/// AMQP announces no limit, and a server refuses what is over its own. This is the most that RabbitMQ can be set to.
+/// The largest payload that RabbitMQ can be set to take. AMQP announces no limit, and a server refuses what is over its
+/// own.
 const MAX_PAYLOAD: usize = 512 << 20;
 pub const CUT_SHORT: &str = "the server sent a method that lacks some of its arguments";
 

@@ -1,4 +1,4 @@
-//! The driver as a whole, fed with what a server would send.
+//! Tests the AMQP driver as a whole, by feeding it what a server would send.
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -11,7 +11,7 @@ use crate::protocol::{Backlog, Event, Greeting, Keeping, Kind, QueueType};
 
 #[derive(Clone, Debug, PartialEq)]
 enum Heard {
-    /// As much as is checked of it: its first bytes, and its size.
+    /// A message, with as much of it as is checked: its first bytes, and its size.
     Message(Vec<u8>, usize),
     Notice(Notice),
 }

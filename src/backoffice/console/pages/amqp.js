@@ -25,7 +25,7 @@ function deleteButton(what, consequence, path, query) {
 }
 
 /**
- * The narrowing that a link to the page has asked for, and a way out of it.
+ * Shows the filter that a link to the page has asked for, with a way to clear it.
  * @param {string[]} names
  */
 function narrowing(...names) {

@@ -1,4 +1,4 @@
-// What an administrator can do to a backlog, each after a question.
+// The actions that an administrator can take on a backlog, each of which asks for confirmation first.
 
 import { remove, send } from "../api.js";
 import { confirm } from "../dialog.js";

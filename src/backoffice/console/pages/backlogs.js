@@ -22,7 +22,7 @@ export function oldestAge({ oldest_seconds: seconds, oldest_is_before_start: isO
 }
 
 /**
- * How near it is to the nearer of its limits, if it has any.
+ * Returns how full a backlog is by the nearer of its limits, if it has any.
  * @param {Backlog} backlog
  */
 export function fullness({ waiting, waiting_bytes: size, max_messages: most, max_bytes: largest }) {
@@ -31,7 +31,7 @@ export function fullness({ waiting, waiting_bytes: size, max_messages: most, max
 }
 
 /**
- * Payloads seldom add up to a limit on bytes exactly.
+ * A backlog counts as full a little below its limit on bytes, since payloads seldom add up to that exactly.
  * @param {Backlog} backlog
  */
 export const isFull = (backlog) => (fullness(backlog) ?? 0) >= 0.98;

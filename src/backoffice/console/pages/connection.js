@@ -50,7 +50,7 @@ export function connectionPage() {
 
   /** @param {boolean} afresh */
   async function refresh(afresh) {
-    // An ID is never used again.
+    // An ID is never used again, so a connection that has gone will not come back.
     if (below.hidden) return;
     try {
       patch(top, summary(await get(`connections/${encodeURIComponent(id)}`)));

@@ -10,7 +10,7 @@ import { adminButton, badge, code, detail, emptyState, figure, link, muted } fro
 
 /** @import { ClosedConnection, Column, Connection, View } from "../types.js" */
 
-/** A receiver whose oldest message has waited less is only busy. */
+/** A receiver is slow once its oldest message has waited this long. Before that, it is only busy. */
 const BEHIND_SECONDS = 1;
 
 /** @param {{id: string, name: string | null}} connection */

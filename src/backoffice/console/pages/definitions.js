@@ -10,7 +10,7 @@ import { callout, card, facts } from "../widgets.js";
 
 /** @import { ImportReport, View } from "../types.js" */
 
-/** It outlives the page, so that it is still there after the sign-in that an import may call for. */
+/** The last import's report outlives the page, so that it survives the sign-in that an import may call for. */
 const report = h("div", { class: "stack", role: "status" });
 
 async function download() {

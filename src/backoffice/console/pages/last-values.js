@@ -1,4 +1,4 @@
-// The value that is kept for each address.
+// The page that shows the last value that is kept for each address.
 
 import { get, remove } from "../api.js";
 import { confirm } from "../dialog.js";
@@ -28,7 +28,7 @@ function forget(chosen) {
 /** @returns {View} */
 export function lastValuesPage() {
   function forgetTyped() {
-    // Or a narrow pattern that is typed but not yet shown would leave the wider one to be forgotten.
+    // The typed pattern is applied first, or the wider one that is still shown would have its values deleted.
     bar.element.requestSubmit();
     if (bar.element.checkValidity()) forget(bar.chosen);
   }

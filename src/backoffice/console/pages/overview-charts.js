@@ -29,7 +29,7 @@ function pointsOf(samples, limits) {
     const rate = (counter) => (seconds > 0 ? Math.max(counter(sample) - counter(before), 0) / seconds : 0);
     return { at: sample.at, sample, limits, rate };
   });
-  // The first has nothing to take a difference from.
+  // The first sample has no earlier one to take a difference from.
   return points.length > 1 ? points.slice(1) : points;
 }
 

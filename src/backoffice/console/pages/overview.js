@@ -1,4 +1,4 @@
-// What is wrong and who causes it, and then the figures.
+// The overview page, which shows the alarms and their likely causes, and then the figures.
 
 import { get } from "../api.js";
 import { h, patch } from "../dom.js";
@@ -47,7 +47,7 @@ function toBacklog(culprit) {
 }
 
 /**
- * Where to go about an alarm: to the likeliest culprit, or else to the list that has it.
+ * Returns the link for an alarm: to its likeliest cause, or else to the list that has that cause.
  * @param {Alarm} alarm
  * @param {Overview} overview
  * @returns {Lead | undefined}

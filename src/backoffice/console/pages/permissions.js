@@ -9,7 +9,7 @@ import { badge, button, code } from "../widgets.js";
 /** @import { ListReading, Patterns } from "../types.js" */
 
 /**
- * A list, and beneath it how the broker reads it.
+ * An input for a read or write list, which shows beneath it how the broker reads that list.
  * @param {"read" | "write"} right
  * @param {() => {address?: string, channel?: boolean}} probe what to test against it
  */

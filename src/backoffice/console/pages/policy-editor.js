@@ -66,7 +66,7 @@ const GROUPS = {
 export const scopeKind = (policy) => Object.keys(KINDS).find((kind) => kind in policy) ?? "subjects";
 
 /**
- * The keys that do not say what it applies to.
+ * Returns a policy's settings, which are the keys that do not say what it applies to.
  * @param {PolicyKeys} policy
  */
 export function settingsOf(policy) {
@@ -100,7 +100,7 @@ function keyEditor(key, old) {
   const control = controlFor(key.type);
   const oldText = Array.isArray(old) ? old.join("\n") : String(old ?? "");
   control.value = oldText;
-  /** Gives undefined if it is as it was, and null if it has been emptied. */
+  /** Returns a field's new value: undefined if it is unchanged, and null if it has been emptied. */
   const change = () => {
     const text = control.value.trim();
     if (text === oldText.trim()) return undefined;
@@ -118,7 +118,7 @@ export function editPolicy(existing) {
   const hostField = field("Virtual host", host);
   const queueType = select(QUEUE_TYPES, old.queue_type?.toString());
   const typeField = field("Queue type", queueType);
-  // Another scope would be another policy.
+  // The scope of an existing policy cannot be edited, since another scope would be another policy.
   kind.disabled = pattern.disabled = host.disabled = queueType.disabled = Boolean(existing);
   const groups = Object.entries(GROUPS).map(([legend, keys]) => {
     const editors = keys.map((key) => keyEditor(key, old[key.name]));

@@ -1,4 +1,4 @@
-// Who listens to what.
+// The page that lists the subscriptions and AMQP consumers.
 
 import { count } from "../format.js";
 import { pagedList } from "../list.js";

@@ -1,4 +1,4 @@
-// Messages as they pass, newest first.
+// The page that shows messages as they pass, the newest first.
 
 import { get } from "../api.js";
 import { h, patch } from "../dom.js";

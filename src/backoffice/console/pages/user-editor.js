@@ -49,7 +49,7 @@ const changed = (before, now) => Object.fromEntries(Object.entries(now).filter((
 const isSame = (one, other) => other && Object.keys(changed(other, one)).length === 0;
 
 /**
- * Those of a new client's patterns whose rights an administrator has already.
+ * Keeps those of a new client's patterns whose rights an administrator has already.
  * @param {User} user
  * @returns {Rights["amqp"]}
  */
@@ -100,7 +100,7 @@ function hostChanges(shown, edited, current) {
 }
 
 /**
- * They are shown because they can explain a refusal. Saving leaves them as they are.
+ * Shows a user's topic permissions, since they can explain a refusal. Saving leaves them as they are.
  * @param {User} user
  */
 function topicPermissions({ topics }) {

@@ -1,4 +1,5 @@
-//! Makes a broker have what a file has. Nothing else is removed, and what is there already costs no write.
+//! Adds to a broker what a file of definitions has, through requests to the catalog controller. Nothing else is
+//! removed, and what is there already costs no write. Reading the file is left to the parent module.
 
 mod policies;
 
@@ -24,7 +25,7 @@ use crate::session::declaration::{check_same_exchange, check_same_queue};
 use crate::shard::Stopped;
 use crate::store::{Binding, Definition, Exchange, Queue, Resource, Setting, SettingName};
 
-/// How many requests wait at the clerk at once. A client's declaration may have to wait behind as many.
+/// How many requests wait at the catalog controller at once. A client's declaration may have to wait behind as many.
 const WINDOW: usize = 64;
 const CHANGED_MEANWHILE: &str = "a client has deleted it or one of its ends meanwhile; import again";
 
@@ -40,7 +41,7 @@ pub struct Report {
     #[serde(default)]
     #[schema(required)]
     pub notices: Vec<String>,
-    /// Whether it has made the first administrator.
+    /// Whether the import has made the first administrator.
     pub guest_ended: bool,
 }
 
@@ -68,7 +69,7 @@ impl Display for Report {
     }
 }
 
-/// What the broker has, or has been asked for.
+/// The definitions that the broker has, or that this import has asked it to add.
 #[derive(Default)]
 struct Known {
     users: HashMap<Arc<str>, Arc<User>>,
@@ -77,7 +78,8 @@ struct Known {
     policies: HashMap<String, Policy>,
     exchanges: HashMap<Resource, Arc<Exchange>>,
     queues: HashMap<Resource, Arc<Queue>>,
-    /// With their arguments as a file would give them, since clients differ in how wide they make a number.
+    /// The bindings, with their arguments as a file would give them, since clients differ in how wide they make a
+    /// number.
     bindings: HashSet<Binding>,
 }
 
@@ -126,7 +128,8 @@ impl Known {
 }
 
 impl Definitions {
-    /// Only a full disk, the limit on definitions or a stop can end it part way. Importing again then does the rest.
+    /// Applies the definitions. Only a full disk, the limit on definitions or a stop can end it part way. Importing
+    /// again then does the rest.
     pub async fn import(self, office: &Office) -> Result<Report, ApiError> {
         let (snapshot, had_administrator) = office.look(|it| (Snapshot::take(it), it.has_administrator())).await?;
         let report = Report { skipped: self.skipped, ..Report::default() };
@@ -144,7 +147,7 @@ impl Definitions {
         import.note_dead_ends();
         // A policy may make dead letters of waiting messages at once, so their way must be there first.
         import.policies(self.policies).await?;
-        // These come last, so that an import that ends part way leaves its caller able to repeat it.
+        // The users come last, so that an import that ends part way leaves its caller able to repeat it.
         import.users(self.users, self.rabbitmq_users).await?;
         let guest_ended = !had_administrator && office.look(Broker::has_administrator).await?;
         Ok(Report { guest_ended, ..import.report })
@@ -163,7 +166,8 @@ impl Import<'_> {
         }
     }
 
-    /// The clerk takes them in order, and never waits for this thread within a window.
+    /// Sends a request for each item, a window at a time, and pairs each item with its result. The catalog controller
+    /// takes them in order, and never waits for this thread within a window.
     async fn ask_all<T>(&self, items: Vec<T>, request: fn(&T) -> Request) -> Result<Vec<(T, Outcome)>, ApiError> {
         let ask = |request| {
             let controls = self.office.controls.clone();
@@ -229,7 +233,7 @@ impl Import<'_> {
             }
         }
         for (wanted, outcome) in self.ask_all(new, |it| Request::Define(Definition::Exchange(it.clone()))).await? {
-            // A client may have been quicker.
+            // A client may have declared an exchange of that name meanwhile, so the result is compared with the file's.
             let Reply::Exchange(made) = outcome? else { continue };
             match check_same_exchange(&wanted, &made) {
                 Ok(()) => self.report.changed.exchanges += 1,
@@ -341,7 +345,8 @@ impl Import<'_> {
     }
 }
 
-/// Most of RabbitMQ's exports still have its default user. This checks a password, which may be slow.
+/// Returns a warning about the user `guest`, which most of RabbitMQ's exports still have. This checks a password, which
+/// may be slow.
 fn notice_of_guest(guest: &User) -> Option<String> {
     let is_well_known = guest.password_hash.as_ref()?.is_of(&Password::new(User::GUEST.as_bytes()).ok()?);
     let role = if guest.admin { "the administrator" } else { "the user" };

@@ -1,4 +1,5 @@
-//! Importing policies into a broker that has some already, and queues with messages.
+//! Imports policies into a broker that has some already, and queues with messages. It decides which to set, and leaves
+//! the safe order of the writes to `ranking`.
 
 use std::collections::HashSet;
 
@@ -9,7 +10,7 @@ use crate::backoffice::error::ApiError;
 use crate::config::Policy;
 use crate::store::Resource;
 
-/// What RabbitMQ knows a policy by: its name, its virtual host, and whether it is an operator policy.
+/// Returns what RabbitMQ knows a policy by: its name, its virtual host, and whether it is an operator policy.
 fn identity(policy: &Policy) -> Option<(String, Option<String>, bool)> {
     let scope = ranked_scope(policy)?;
     Some((policy.rank.as_ref()?.name.clone()?, scope.host.clone(), scope.is_operator))

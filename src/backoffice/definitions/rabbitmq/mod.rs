@@ -1,4 +1,5 @@
-//! RabbitMQ's `definitions.json`, from its releases 3 and 4.
+//! Reads RabbitMQ's `definitions.json`, from its releases 3 and 4. Users and policies are left to the modules of those
+//! names.
 
 mod policies;
 mod users;
@@ -70,7 +71,8 @@ struct Parameter {
     component: String,
     #[serde(default = "default_host")]
     vhost: Arc<str>,
-    /// Only an operator policy's is used, and no other is ever quoted, since a shovel's holds passwords.
+    /// The parameter's value. Only an operator policy's is used, and no other is ever quoted, since a shovel's holds
+    /// passwords.
     #[serde(default)]
     value: Value,
 }
@@ -80,7 +82,8 @@ pub fn read(bytes: &[u8]) -> Result<Definitions, String> {
     let is_export = file.others.contains_key("rabbit_version") && file.vhosts.is_none();
     match file.original_vhost_name.take() {
         Some(host) => file.move_into(host)?,
-        // Its policies would act on the queues of whichever host it was taken for.
+        // The host is not guessed, since the file's policies would act on the queues of whichever host it was taken
+        // for.
         None if is_export && file.hosts().any(|host| is_host_omitted(host)) => return Err(UNNAMED_HOST.into()),
         None => {}
     }
@@ -142,7 +145,7 @@ impl File {
 }
 
 impl Parameter {
-    /// Gives an operator policy, and lists any other kind.
+    /// Returns the parameter if it is an operator policy, and lists any other kind as skipped.
     fn read(self, all: &mut Definitions) -> Result<Option<policies::Entry>, String> {
         let Self { name, component, vhost, value } = self;
         if component != "operator_policy" {

@@ -1,4 +1,5 @@
-//! RabbitMQ's policies and operator policies, as ranked policies.
+//! Translates RabbitMQ's policies and operator policies into ranked policies. Comparing them with a broker's own is
+//! left to the import.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -98,8 +99,8 @@ impl Entry {
         self.definition.0.contains_key(key)
     }
 
-    /// Gives up to two policies: one for queues and one for exchanges. One that is left out gives empty ones, which
-    /// keep the lower policies from what it matches.
+    /// Returns up to two policies: one for queues and one for exchanges. An entry whose settings cannot be carried over
+    /// gives policies with no settings, which keep the lower policies from what it matches.
     fn read(&self, has_alternates: bool, gaps: &mut Vec<Gap>, all: &mut Definitions) -> Vec<Policy> {
         let mut gap = |open_rank| {
             let refuses = self.definition.0.get("overflow").is_some_and(|mode| mode != "drop-head");
@@ -142,7 +143,7 @@ impl Entry {
         }
     }
 
-    /// The keys that say what it applies to, for queues and for exchanges.
+    /// Returns the keys that say what the policy applies to: one set for queues, and one for exchanges.
     fn scopes(&self, has_alternates: bool) -> Result<Vec<Keys>, &'static str> {
         check_host_name(&self.vhost).or(Err("no virtual host can have that name"))?;
         let (classic, quorum, exchanges) = match self.apply_to.as_deref() {
@@ -218,7 +219,7 @@ fn why_needless(key: &str) -> Option<&'static str> {
 
 const STORAGE: &str = "it is about how RabbitMQ stores or replicates a queue; the other keys apply";
 
-/// Gives the keys of ours that say the same as one of RabbitMQ's.
+/// Returns the keys of a corecast policy that say the same as one key of RabbitMQ's.
 fn translate(name: &str, value: &Value) -> Result<Vec<(&'static str, Value)>, &'static str> {
     let count = || whole_number(value).filter(|it| *it >= 0).ok_or("must be a whole number, 0 or more");
     let millis = || count().map(|millis| json!(format!("{millis}ms")));

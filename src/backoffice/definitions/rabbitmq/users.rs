@@ -1,4 +1,4 @@
-//! RabbitMQ's users and their permissions.
+//! Translates RabbitMQ's users and their permissions into corecast's users. Storing them is left to the import.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
@@ -23,7 +23,8 @@ pub struct Entry {
     tags: Option<Tags>,
     #[serde(default)]
     limits: Arguments,
-    /// Ignoring one of corecast's keys would give the user other rights than were meant.
+    /// These keys belong to corecast's format. They are detected, since ignoring one would give the user other rights
+    /// than were meant.
     admin: Option<IgnoredAny>,
     monitor: Option<IgnoredAny>,
     disabled: Option<IgnoredAny>,
@@ -37,7 +38,7 @@ pub struct Entry {
 #[serde(untagged, expecting = "wrong value; write a list of strings")]
 enum Tags {
     List(Vec<String>),
-    /// As older releases write them.
+    /// One string with commas, as older releases of RabbitMQ write the tags.
     WithCommas(String),
 }
 
@@ -65,7 +66,7 @@ pub struct TopicPermission {
 #[derive(Debug)]
 pub struct Account {
     pub name: Arc<str>,
-    /// `None` if the file has only permissions for it.
+    /// The user's password, role and limit, or `None` if the file has only permissions for it.
     profile: Option<Profile>,
     amqp: BTreeMap<String, Arc<Patterns>>,
     topics: BTreeMap<String, Topics>,
@@ -82,7 +83,7 @@ struct Profile {
 #[derive(Debug)]
 enum Secret {
     None,
-    /// It cannot be carried over, so a password that has been set since stays.
+    /// The password cannot be carried over, so one that has been set since stays.
     Unusable,
     Hash(PasswordHash),
     Plain(Password),
@@ -169,7 +170,7 @@ impl Entry {
         let mut max_connections = None;
         for (name, limit) in &self.limits.0 {
             match (name.as_str(), whole_number(limit)) {
-                // A negative limit is none.
+                // A negative limit means that there is none.
                 ("max-connections", Some(limit)) => max_connections = usize::try_from(limit).ok(),
                 _ => skip(named("the limit", name), "only a whole number of max-connections means something here"),
             }
@@ -200,7 +201,8 @@ impl Entry {
 }
 
 impl Account {
-    /// `None` if there is no such user. It may hash a password, which is slow.
+    /// Merges the account into the `old` user of its name, or returns `None` if it has only permissions and there is no
+    /// such user. It may hash a password, which is slow.
     pub fn into_user(self, old: Option<&User>) -> Option<User> {
         let mut user = match (old, &self.profile) {
             (Some(old), _) => old.clone(),

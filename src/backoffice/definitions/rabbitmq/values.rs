@@ -1,4 +1,5 @@
-//! Numbers and regular expressions as RabbitMQ's files have them.
+//! Reads numbers and regular expressions as RabbitMQ's files have them. What they are used for is left to the sibling
+//! modules.
 
 use serde::Deserialize;
 use serde_json::{Number, Value};
@@ -25,7 +26,7 @@ impl TryFrom<Value> for Priority {
     }
 }
 
-/// Tools that make such files often write a number as text.
+/// Reads a number, also from a string, since tools that make such files often write a number as text.
 fn number(value: &Value) -> Option<Number> {
     value.as_number().cloned().or_else(|| value.as_str()?.trim().parse().ok())
 }
@@ -46,7 +47,7 @@ pub fn pattern<T: TryFrom<String, Error = String>>(text: &str) -> Result<T, Stri
 
 /// Finds syntax that both PCRE and our engines accept, and read differently.
 fn ambiguous_part(text: &str) -> Option<&'static str> {
-    // The names that a topic permission puts in are no repetitions.
+    // The placeholders of a topic permission are replaced first, so that their braces are not taken for repetitions.
     let text = text.replace("{username}", "u").replace("{vhost}", "v");
     let has_high_bytes = !text.is_ascii() || text.contains(r"\x");
     NamePattern::tokens(&text).find_map(|(is_in_class, token, rest)| {

@@ -29,7 +29,7 @@ use clap::Parser;
 
 use crate::args::{Command, Scenario};
 use crate::report::Report;
-use crate::rounds::Entrant;
+use crate::rounds::Candidate;
 
 fn main() -> ExitCode {
     let report = match Command::parse() {
@@ -50,11 +50,11 @@ fn main() -> ExitCode {
 /// Measures every server in every round, and returns the report.
 fn measure(scenario: &Scenario) -> Result<String> {
     let options = scenario.common();
-    let mut entrants = Entrant::all_of(scenario)?;
+    let mut candidates = Candidate::all_of(scenario)?;
     for _ in 0..options.rounds {
-        entrants.iter_mut().try_for_each(Entrant::take_turn)?;
+        candidates.iter_mut().try_for_each(Candidate::take_turn)?;
     }
-    let report = Report::new(scenario, entrants.into_iter().map(|entrant| (entrant.server, entrant.rounds)));
+    let report = Report::new(scenario, candidates.into_iter().map(|candidate| (candidate.server, candidate.rounds)));
     Ok(if options.json { report.to_json() } else { report.to_table() })
 }
 

@@ -10,28 +10,28 @@ use crate::scenario::Run;
 use crate::server::Server;
 
 /// One scenario on one server.
-pub struct Entrant<'a> {
+pub struct Candidate<'a> {
     scenario: &'a Scenario,
     generator: Process,
     pub server: Server,
     pub rounds: Vec<Measurement>,
 }
 
-impl<'a> Entrant<'a> {
+impl<'a> Candidate<'a> {
     /// Finds each of the scenario's servers.
     pub fn all_of(scenario: &'a Scenario) -> Result<Vec<Self>> {
         scenario.check()?;
         let options = scenario.common();
-        let mut entrants = Vec::new();
+        let mut candidates = Vec::new();
         for (index, url) in options.servers.iter().enumerate() {
             let server = match url.is_udp() {
                 true => Server::find_udp(url, options.pids.get(index).copied(), options),
                 false => Server::find(url, options.pids.get(index).copied(), options.ca.as_deref(), options.timeout),
             };
             let server = server.with_context(|| url.to_string())?;
-            entrants.push(Self { scenario, generator: Process::myself()?, server, rounds: Vec::new() });
+            candidates.push(Self { scenario, generator: Process::myself()?, server, rounds: Vec::new() });
         }
-        Ok(entrants)
+        Ok(candidates)
     }
 
     pub fn take_turn(&mut self) -> Result<()> {

@@ -55,7 +55,7 @@ pub struct Alarm {
     remedy: &'static str,
 }
 
-pub struct Evidence<'a> {
+pub struct AlarmInputs<'a> {
     pub now: &'a Sample,
     /// A sample from a few seconds earlier, to show which counters have risen.
     pub before: &'a Sample,
@@ -67,7 +67,7 @@ pub struct Evidence<'a> {
     pub started_at: Time,
 }
 
-impl Evidence<'_> {
+impl AlarmInputs<'_> {
     /// Returns the alarms that hold, the worst first.
     pub fn alarms(&self) -> Vec<Alarm> {
         use Level::*;
@@ -133,7 +133,7 @@ impl Evidence<'_> {
             .collect()
     }
 
-    fn lately(&self, counter: Counter) -> u64 {
+    fn recent(&self, counter: Counter) -> u64 {
         self.now.counts[counter].saturating_sub(self.before.counts[counter])
     }
 
@@ -187,7 +187,7 @@ impl Evidence<'_> {
     }
 
     fn dropping(&self) -> Option<String> {
-        let count = self.lately(Counter::Shed) + self.lately(Counter::Expired);
+        let count = self.recent(Counter::Shed) + self.recent(Counter::Expired);
         (count > 0)
             .then(|| format!("Slow receivers have missed {} in the last {:.0} s.", messages(count), self.seconds()))
     }
@@ -199,13 +199,13 @@ impl Evidence<'_> {
     /// Reports messages that a full backlog has missed. A durable's count is cleared when its subscriber is told. An
     /// AMQP queue has nobody to tell, so it is reported only while its count rises.
     fn missing(&self) -> Option<String> {
-        let lately = self.lately(Counter::NoRoomInBacklog);
+        let recent = self.recent(Counter::NoRoomInBacklog);
         let all =
-            || self.backlogs.iter().filter(|it| it.missed > 0 && (lately > 0 || matches!(it.title, Title::Durable(_))));
+            || self.backlogs.iter().filter(|it| it.missed > 0 && (recent > 0 || matches!(it.title, Title::Durable(_))));
         let Some(worst) = all().max_by_key(|it| it.missed) else {
             let text =
-                || format!("Full durables have missed {} in the last {:.0} s.", messages(lately), self.seconds());
-            return (lately > 0).then(text);
+                || format!("Full durables have missed {} in the last {:.0} s.", messages(recent), self.seconds());
+            return (recent > 0).then(text);
         };
         let more = others(all().count(), "backlog has missed some", "backlogs have missed some");
         Some(format!(
@@ -227,7 +227,7 @@ impl Evidence<'_> {
     }
 
     fn at_limit(&self, counter: Counter, done: &str) -> Option<String> {
-        let count = Some(self.lately(counter)).filter(|&count| count > 0).map(messages)?;
+        let count = Some(self.recent(counter)).filter(|&count| count > 0).map(messages)?;
         let is_full = |it: &&BacklogRow| {
             it.max_messages.is_some_and(|max| it.waiting >= max)
                 || it.max_bytes.is_some_and(|max| it.waiting_bytes > max / 8 * 7)

@@ -18,7 +18,7 @@ use super::Office;
 use super::cookie::SessionCookie;
 use super::error::ApiError;
 use super::listener::Peer;
-use super::sessions::Holder;
+use super::sessions::SessionUser;
 use crate::access::{LoginError, LoginRequest, PasswordHash, User};
 use crate::broker::Broker;
 use crate::shard::Stopped;
@@ -43,8 +43,8 @@ impl FromRequestParts<Office> for Caller {
     async fn from_request_parts(parts: &mut Parts, office: &Office) -> Result<Self, ApiError> {
         let from = Peer::of(&parts.extensions).address;
         // The session comes first, since a browser cannot be made to forget a Basic login.
-        if let Some(holder) = SessionCookie::of(parts).key.and_then(|key| office.sessions().find(Instant::now(), key))
-            && let Some(user) = office.look(move |broker| signed_in(broker, &holder)).await?
+        if let Some(owner) = SessionCookie::of(parts).key.and_then(|key| office.sessions().find(Instant::now(), key))
+            && let Some(user) = office.look(move |broker| signed_in(broker, &owner)).await?
         {
             return Ok(Self { user, from });
         }
@@ -109,17 +109,17 @@ impl Administrator {
     }
 
     /// Logs an action of this administrator, with its name and address.
-    pub fn did(&self, action: impl Display) {
+    pub fn audit(&self, action: impl Display) {
         info!(by = ?self.0.user.name, from = %self.0.from, "{action}");
     }
 }
 
 /// Ends the sessions that no longer let their users in, so that undoing a change does not bring them back.
 pub async fn close_stale_sessions(office: &Office) -> Result<(), Stopped> {
-    let mut holders = office.sessions().holders();
+    let mut owners = office.sessions().owners();
     let ended = move |broker: &Broker| {
-        holders.retain(|(_, holder)| signed_in(broker, holder).is_none());
-        holders
+        owners.retain(|(_, owner)| signed_in(broker, owner).is_none());
+        owners
     };
     for (key, _) in office.look(ended).await? {
         office.sessions().close(key);
@@ -127,8 +127,8 @@ pub async fn close_stale_sessions(office: &Office) -> Result<(), Stopped> {
     Ok(())
 }
 
-fn signed_in(broker: &Broker, holder: &Holder) -> Option<Arc<User>> {
-    admitted(broker, &holder.name, &holder.hash).filter(|user| user.may_monitor())
+fn signed_in(broker: &Broker, owner: &SessionUser) -> Option<Arc<User>> {
+    admitted(broker, &owner.name, &owner.hash).filter(|user| user.may_monitor())
 }
 
 /// Reads the name and the password of the Basic scheme. Both are empty if the request has no Authorization header.

@@ -270,7 +270,7 @@ async fn delete(
                 _ = office.controls.errand(|broker, it| broker.delete_queue_as_operator(queue, it)).await??
             }
         }
-        by.did(format_args!("deleted {}, with {waiting} waiting message(s)", title.place()));
+        by.audit(format_args!("deleted {}, with {waiting} waiting message(s)", title.place()));
         Ok(StatusCode::NO_CONTENT)
     };
     office.change(by, change).await

@@ -19,7 +19,7 @@ use utoipa_axum::routes;
 use super::auth::Administrator;
 use super::error::ApiError;
 use super::survey::DISK_PAUSE;
-use super::{Office, aside};
+use super::{Office, run_blocking};
 use crate::broker::ShardId;
 use crate::data_dir::backup::{self, Cut, Plan};
 use crate::log::Manifest;
@@ -42,9 +42,9 @@ pub fn routes() -> OpenApiRouter<Office> {
 )]
 async fn download(by: Administrator, State(office): State<Office>) -> Result<Response, ApiError> {
     let busy = |_| ApiError::new(StatusCode::CONFLICT, "another backup is being taken; try again once it has ended");
-    let (turn, (parts, mut body)) = (office.backup.clone().try_lock_owned().map_err(busy)?, mpsc::channel(2));
+    let (lock, (parts, mut body)) = (office.backup_lock.clone().try_lock_owned().map_err(busy)?, mpsc::channel(2));
     // The copy runs in a task of its own, so that it releases the logs even if the client goes away.
-    tokio::spawn(Backup { office, parts, _turn: turn }.run(by));
+    tokio::spawn(Backup { office, parts, _lock: lock }.run(by));
     let body = Body::from_stream(stream::poll_fn(move |context| body.poll_recv(context)));
     Ok(([(CONTENT_TYPE, "application/x-tar")], body).into_response())
 }
@@ -54,7 +54,7 @@ struct Backup {
     /// The parts of the response's body. An error makes the response break off, so that no client takes a part for the
     /// whole.
     parts: mpsc::Sender<io::Result<Bytes>>,
-    _turn: OwnedMutexGuard<()>,
+    _lock: OwnedMutexGuard<()>,
 }
 
 impl Backup {
@@ -62,7 +62,7 @@ impl Backup {
         let outcome = self.copy().await;
         _ = self.office.on_all(|it| it.broker.log().end_copy()).await;
         match outcome {
-            Ok(()) => by.did("took a backup"),
+            Ok(()) => by.audit("took a backup"),
             Err(error) => {
                 warn!(by = ?by.name(), "backup failed: {error:#}");
                 _ = self.parts.send(Err(io::Error::other(error))).await;
@@ -72,7 +72,7 @@ impl Backup {
 
     async fn copy(&self) -> anyhow::Result<()> {
         let (manifests, disk) = (self.cut().await?, self.office.disk.clone());
-        let Plan { logs, cuts, small_files } = aside(move || backup::plan(&*disk, manifests)).await??;
+        let Plan { logs, cuts, small_files } = run_blocking(move || backup::plan(&*disk, manifests)).await??;
         self.send(self.head(&logs, EntryType::Directory, 0)?).await?;
         // The logs take turns, so that each can soon let its oldest segments go.
         let mut left =
@@ -113,7 +113,7 @@ impl Backup {
         self.send(self.head(&cut.segments.path(number), EntryType::Regular, size)?).await?;
         for from in (number * size..(number + 1) * size).step_by(PART as usize) {
             let (cut, disk, to) = (cut.clone(), self.office.disk.clone(), from + PART.min(size));
-            let part = aside(move || cut.read(&*disk, from..to)).await?;
+            let part = run_blocking(move || cut.read(&*disk, from..to)).await?;
             let was_kept = self.office.controls.visit(shard, move |it| it.broker.log().advance_copy(to)).await?;
             ensure!(was_kept, "the disk is full, and has needed room that the backup held; free some, and try again");
             self.send(part?).await?;

@@ -285,7 +285,7 @@ async fn kick(
     let change = async move |office: Office, by: Administrator| {
         let (shard, row) = find(&office, id).await?;
         office.controls.visit(shard, move |it| it.broker.find_connection(id).map(|slot| it.broker.kick(slot))).await?;
-        by.did(format_args!("closed connection {id} of user {:?}, from {}", row.state.user.name, row.address));
+        by.audit(format_args!("closed connection {id} of user {:?}, from {}", row.state.user.name, row.address));
         Ok(StatusCode::NO_CONTENT)
     };
     office.change(by, change).await

@@ -21,7 +21,7 @@ use super::error::ApiError;
 use crate::shard::Stopped;
 
 pub const PATH: &str = "/healthz";
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, ToSchema)]
 struct Health {
@@ -53,7 +53,7 @@ async fn check(
     Extension(probe): Extension<Arc<Probe<Ping>>>,
 ) -> Result<Json<Health>, ApiError> {
     let ask = || Vec::from_iter(controls.shards().map(|shard| controls.visit(shard, |_| ()).boxed()));
-    probe.check(PATIENCE, ask).await.map(|()| Json(Health { status: Status::Ok }))
+    probe.check(TIMEOUT, ask).await.map(|()| Json(Health { status: Status::Ok }))
 }
 
 /// Holds the pings that shards have not answered yet. No others are sent meanwhile, or they would pile up at a stuck
@@ -61,20 +61,20 @@ async fn check(
 struct Probe<F>(Mutex<Vec<F>>);
 
 impl<F: Future<Output = Result<(), Stopped>> + Unpin> Probe<F> {
-    async fn check(&self, patience: Duration, ask: impl FnOnce() -> Vec<F>) -> Result<(), ApiError> {
+    async fn check(&self, limit: Duration, ask: impl FnOnce() -> Vec<F>) -> Result<(), ApiError> {
         let round = async {
             let mut open = self.0.lock().await;
-            Self::hear(&mut open).await?;
+            Self::await_all(&mut open).await?;
             *open = ask();
-            Self::hear(&mut open).await
+            Self::await_all(&mut open).await
         };
         let why = "a shard does not answer; look at the broker's log and its machine's load, or restart it";
-        Ok(timeout(patience, round).await.map_err(|_| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, why))??)
+        Ok(timeout(limit, round).await.map_err(|_| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, why))??)
     }
 
-    async fn hear(open: &mut Vec<F>) -> Result<(), Stopped> {
-        while let Some(question) = open.last_mut() {
-            let answer = question.await;
+    async fn await_all(open: &mut Vec<F>) -> Result<(), Stopped> {
+        while let Some(ping) = open.last_mut() {
+            let answer = ping.await;
             open.pop();
             answer?;
         }

@@ -40,7 +40,7 @@ pub async fn read(office: &Office, request: Request, limit: usize) -> Result<Vec
         return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, why));
     }
     let (mut body, mut bytes) = (request.into_body(), Vec::new());
-    let first_deadline = Instant::now() + office.settings.borrow().patience;
+    let first_deadline = Instant::now() + office.settings.borrow().client_timeout;
     loop {
         if body.size_hint().lower().saturating_add(bytes.len() as u64) > limit as u64 {
             let why = format!("the body is over the limit of {}; send it in smaller parts", ByteSize(limit as u64));

@@ -81,7 +81,7 @@ impl Listener {
                 _ = task.await;
             }
             let (router, settings) = (router.clone(), office.settings.borrow().clone());
-            open.push((address.ip(), tokio::spawn(attend(stream, address, router, settings))));
+            open.push((address.ip(), tokio::spawn(serve_and_close(stream, address, router, settings))));
         }
     }
 }
@@ -94,8 +94,8 @@ fn oldest_of_busiest(mut sources: impl Iterator<Item = IpAddr> + Clone) -> usize
     sources.position(|source| counts.get(&source) == most).unwrap_or(0)
 }
 
-async fn attend(mut stream: TcpStream, address: SocketAddr, router: Router, settings: Settings) {
-    if let Err(error) = converse(&mut stream, address, router, settings).await {
+async fn serve_and_close(mut stream: TcpStream, address: SocketAddr, router: Router, settings: Settings) {
+    if let Err(error) = serve_connection(&mut stream, address, router, settings).await {
         debug!(from = %address, "HTTP connection ended: {error}");
     }
     // Closing with a body unread would reset the connection, and the client might never see why it was refused.
@@ -103,24 +103,29 @@ async fn attend(mut stream: TcpStream, address: SocketAddr, router: Router, sett
     _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
 }
 
-async fn converse(stream: &mut TcpStream, address: SocketAddr, router: Router, settings: Settings) -> io::Result<()> {
+async fn serve_connection(
+    stream: &mut TcpStream,
+    address: SocketAddr,
+    router: Router,
+    settings: Settings,
+) -> io::Result<()> {
     SockRef::from(&*stream).set_tcp_user_timeout(Some(SEND_TIMEOUT))?;
-    let (mut first, deadline) = ([0], Instant::now() + settings.patience);
+    let (mut first, deadline) = ([0], Instant::now() + settings.client_timeout);
     timeout_at(deadline, stream.peek(&mut first)).await??;
     match settings.tls.filter(|_| first == [TLS_HANDSHAKE]) {
         Some(tls) => {
             let stream = timeout_at(deadline, TlsAcceptor::from(tls.server_config()).accept(stream)).await??;
-            answer(stream, Peer { address, is_tls: true }, router, settings.patience).await
+            serve_http(stream, Peer { address, is_tls: true }, router, settings.client_timeout).await
         }
-        None => answer(stream, Peer { address, is_tls: false }, router, settings.patience).await,
+        None => serve_http(stream, Peer { address, is_tls: false }, router, settings.client_timeout).await,
     }
 }
 
-async fn answer(
+async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     peer: Peer,
     router: Router,
-    patience: Duration,
+    client_timeout: Duration,
 ) -> io::Result<()> {
     let routes = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: Request<_>| {
@@ -129,7 +134,7 @@ async fn answer(
     });
     let mut http = http1::Builder::new();
     // The timeout also runs between requests, and so ends an idle connection.
-    http.timer(TokioTimer::new()).header_read_timeout(patience).max_buf_size(MAX_HEAD_BYTES);
+    http.timer(TokioTimer::new()).header_read_timeout(client_timeout).max_buf_size(MAX_HEAD_BYTES);
     http.serve_connection(TokioIo::new(stream), service).await.map_err(io::Error::other)
 }
 

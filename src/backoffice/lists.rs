@@ -10,7 +10,7 @@ use utoipa_axum::routes;
 use super::auth::Monitor;
 use super::error::ApiError;
 use super::json::Body;
-use super::{Office, aside};
+use super::{Office, run_blocking};
 use crate::access::{AccessList, Hint};
 use crate::address::{ChannelSet, Filter, Pattern, Subject};
 
@@ -52,7 +52,7 @@ pub fn routes() -> OpenApiRouter<Office> {
     responses((status = 200, description = "How the list is read.", body = Reading)),
 )]
 async fn read(_: Monitor, Body(check): Body<ListCheck>) -> Result<Json<Reading>, ApiError> {
-    Ok(Json(aside(|| check.answer()).await?))
+    Ok(Json(run_blocking(|| check.answer()).await?))
 }
 
 impl ListCheck {
@@ -61,13 +61,13 @@ impl ListCheck {
             Ok(list) => list,
             Err(error) => return Reading { error: Some(error.to_string()), ..Reading::default() },
         };
-        let verdict = self.address.filter(|it| !it.is_empty()).map(|address| allows(&list, &address, self.channel));
+        let allowed = self.address.filter(|it| !it.is_empty()).map(|address| allows(&list, &address, self.channel));
         Reading {
             read_as: list.to_string(),
             channels: list.channels().iter().map(ToString::to_string).collect(),
             subjects: list.subjects().map(ToString::to_string).collect(),
-            allows: verdict.clone().and_then(Result::ok),
-            error: verdict.and_then(Result::err),
+            allows: allowed.clone().and_then(Result::ok),
+            error: allowed.and_then(Result::err),
         }
     }
 }

@@ -65,14 +65,14 @@ pub struct Office {
     authenticator: Authenticator,
     settings: watch::Sender<Settings>,
     /// This lock is held from reading the catalog to writing it, so that no change undoes another.
-    pen: Arc<Mutex<()>>,
+    change_lock: Arc<Mutex<()>>,
     disk: Arc<dyn Disk>,
     started_at: Time,
     history: watch::Sender<sample::History>,
     /// This lock is held while a file of definitions is made or read, which takes much memory.
-    transfer: Arc<Mutex<()>>,
+    definitions_lock: Arc<Mutex<()>>,
     /// This lock is held while a backup is taken, since a log serves one copy at a time.
-    backup: Arc<Mutex<()>>,
+    backup_lock: Arc<Mutex<()>>,
     sessions: Arc<std::sync::Mutex<sessions::Sessions>>,
 }
 
@@ -82,7 +82,7 @@ pub struct Settings {
     /// The names that a request's Host may have, beside `localhost` and IP addresses.
     hosts: Vec<String>,
     /// How long a client may keep the broker waiting.
-    patience: Duration,
+    client_timeout: Duration,
     tls: Option<Tls>,
     /// The scopes of the config file's policies. A stored policy for one of them would have no effect.
     policy_scopes: Arc<[Scope]>,
@@ -95,7 +95,7 @@ impl Settings {
         let own = listen.to_string().rsplit_once(':').map(|(host, _)| host.to_owned());
         let hosts = config.http_hosts.iter().cloned().chain(own).collect();
         let policy_scopes = config.policy.iter().map(|policy| policy.scope.clone()).collect();
-        Self { hosts, policy_scopes, patience: config.limits.handshake_timeout, tls: tls.cloned() }
+        Self { hosts, policy_scopes, client_timeout: config.limits.handshake_timeout, tls: tls.cloned() }
     }
 }
 
@@ -106,17 +106,17 @@ impl Office {
             controls,
             authenticator,
             settings: watch::Sender::new(settings),
-            pen: Arc::default(),
+            change_lock: Arc::default(),
             disk,
             started_at,
             history,
-            transfer: Arc::default(),
-            backup: Arc::default(),
+            definitions_lock: Arc::default(),
+            backup_lock: Arc::default(),
             sessions: Arc::default(),
         }
     }
 
-    pub fn retune(&self, settings: Settings) {
+    pub fn reload(&self, settings: Settings) {
         self.settings.send_replace(settings);
     }
 
@@ -146,12 +146,12 @@ impl Office {
         by: Administrator,
         change: impl FnOnce(Self, Administrator) -> F,
     ) -> Result<T, ApiError> {
-        let pen = self.pen.clone().lock_owned().await;
+        let change_lock = self.change_lock.clone().lock_owned().await;
         // The request's body, or the changes ahead of it, may have outlasted the caller's rights.
         by.confirm(self).await?;
         let (change, office) = (change(self.clone(), by), self.clone());
         let task = tokio::spawn(async move {
-            let _pen = pen;
+            let _change_lock = change_lock;
             let outcome = change.await;
             _ = auth::close_stale_sessions(&office).await;
             outcome
@@ -182,6 +182,6 @@ fn api_routes() -> OpenApiRouter<Office> {
 }
 
 /// Runs blocking or slow work on another thread, so that the control thread goes on serving.
-async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Stopped> {
+async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Stopped> {
     tokio::task::spawn_blocking(work).await.map_err(|_| Stopped)
 }

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::alarms::{Alarm, Evidence};
+use super::alarms::{Alarm, AlarmInputs};
 use super::auth::Monitor;
 use super::backlogs::BacklogView;
 use super::connections::ConnectionView;
@@ -63,7 +63,7 @@ async fn overview(_: Monitor, State(office): State<Office>) -> Result<Json<Overv
     // The third-newest sample is between 10 and 15 s old, once the broker has run that long.
     let before = office.history.borrow().iter().rev().take(3).next_back().cloned();
     let before = before.as_deref().unwrap_or(&now);
-    let evidence = Evidence {
+    let inputs = AlarmInputs {
         now: &now,
         before,
         slow: &slow,
@@ -75,7 +75,7 @@ async fn overview(_: Monitor, State(office): State<Office>) -> Result<Json<Overv
     Ok(Json(Overview {
         version: env!("CARGO_PKG_VERSION"),
         started_at: office.timestamp(office.started_at),
-        alarms: evidence.alarms(),
+        alarms: inputs.alarms(),
         slowest: Vec::from_iter(slow.iter().take(NAMED).map(|row| connections::view(&office, row, now.at))),
         largest: Vec::from_iter(backlogs.iter().take(NAMED).map(|row| backlogs::view(&office, row))),
         limits: Limits { memory_bytes: memory_budget, connections: now.shards[0].connection_limit },

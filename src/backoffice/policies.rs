@@ -155,7 +155,7 @@ async fn store(office: &Office, by: &Administrator, policy: Policy) -> Result<Js
         return Err(in_config_file(&view));
     }
     office.controls.ask(Request::Set(Setting::Policy(view.policy.clone()))).await??;
-    by.did(format_args!("set the policy for {}: {}", view.scope, json!(view.policy)));
+    by.audit(format_args!("set the policy for {}: {}", view.scope, json!(view.policy)));
     Ok(Json(view))
 }
 
@@ -180,7 +180,7 @@ async fn remove(
     let remove = async move |office: Office, by: Administrator| {
         let view = stored(&office, &id).await?;
         office.controls.ask(Request::Unset(SettingName::Policy(view.scope.as_str().into()))).await??;
-        by.did(format_args!("removed the policy for {}", view.scope));
+        by.audit(format_args!("removed the policy for {}", view.scope));
         Ok(StatusCode::NO_CONTENT)
     };
     office.change(by, remove).await

@@ -107,7 +107,7 @@ async fn publish(
         let errand =
             office.controls.errand(move |broker, it| broker.publish_as_operator(Message::trusted(&bytes), None, it));
         let backlogs = if let Reply::Count(backlogs) = errand.await?? { backlogs } else { 0 };
-        by.did(what);
+        by.audit(what);
         Ok(Json(Published { backlogs }))
     };
     office.change(by, change).await

@@ -20,13 +20,13 @@ pub struct Key([u8; 32]);
 
 /// The user that a session belongs to, and the hash that its password matched when it signed in.
 #[derive(Clone)]
-pub struct Holder {
+pub struct SessionUser {
     pub name: Arc<str>,
     pub hash: PasswordHash,
 }
 
 struct Session {
-    holder: Holder,
+    owner: SessionUser,
     opened: Instant,
     used: Instant,
 }
@@ -49,39 +49,39 @@ impl Session {
 
 impl Sessions {
     /// Opens a session and returns its token, which works only together with `secret`.
-    pub fn open(&mut self, now: Instant, holder: Holder, secret: &[u8]) -> String {
+    pub fn open(&mut self, now: Instant, owner: SessionUser, secret: &[u8]) -> String {
         self.0.retain(|_, session| session.is_live(now));
         if self.0.len() >= MAX_SESSIONS {
             self.make_room();
         }
         let token = BASE64_URL_SAFE_NO_PAD.encode(random_bytes::<32>());
-        self.0.insert(Key::of(token.as_bytes(), secret), Session { holder, opened: now, used: now });
+        self.0.insert(Key::of(token.as_bytes(), secret), Session { owner, opened: now, used: now });
         token
     }
 
     /// Closes the longest-idle session of the user who has the most, so that no user can sign the others out.
     fn make_room(&mut self) {
         let mut counts = HashMap::<&str, usize>::new();
-        self.0.values().for_each(|session| *counts.entry(&session.holder.name).or_default() += 1);
-        let all = self.0.iter().map(|(key, it)| (*key, (counts[&*it.holder.name], std::cmp::Reverse(it.used))));
+        self.0.values().for_each(|session| *counts.entry(&session.owner.name).or_default() += 1);
+        let all = self.0.iter().map(|(key, it)| (*key, (counts[&*it.owner.name], std::cmp::Reverse(it.used))));
         if let Some((key, _)) = all.max_by_key(|(_, rank)| *rank) {
             self.0.remove(&key);
         }
     }
 
     /// Returns the user of a live session, and restarts its idle time.
-    pub fn find(&mut self, now: Instant, key: Key) -> Option<Holder> {
+    pub fn find(&mut self, now: Instant, key: Key) -> Option<SessionUser> {
         let session = self.0.get_mut(&key).filter(|session| session.is_live(now))?;
         session.used = now;
-        Some(session.holder.clone())
+        Some(session.owner.clone())
     }
 
-    pub fn close(&mut self, key: Key) -> Option<Holder> {
-        self.0.remove(&key).map(|session| session.holder)
+    pub fn close(&mut self, key: Key) -> Option<SessionUser> {
+        self.0.remove(&key).map(|session| session.owner)
     }
 
-    pub fn holders(&self) -> Vec<(Key, Holder)> {
-        self.0.iter().map(|(key, session)| (*key, session.holder.clone())).collect()
+    pub fn owners(&self) -> Vec<(Key, SessionUser)> {
+        self.0.iter().map(|(key, session)| (*key, session.owner.clone())).collect()
     }
 }
 
@@ -95,7 +95,7 @@ mod tests {
     fn opener() -> impl Fn(&mut Sessions, Instant, &str) -> Key {
         let hash = Password::new(b"p").unwrap().hash();
         move |all, now, name| {
-            Key::of(all.open(now, Holder { name: name.into(), hash: hash.clone() }, b"").as_bytes(), b"")
+            Key::of(all.open(now, SessionUser { name: name.into(), hash: hash.clone() }, b"").as_bytes(), b"")
         }
     }
 
@@ -117,7 +117,7 @@ mod tests {
         let (mut all, start, open) = (Sessions::default(), Instant::now(), opener());
         let other = open(&mut all, start, "other");
         let own = Vec::from_iter((1..=MAX_SESSIONS as u32).map(|at| open(&mut all, start + at * SECOND, "greedy")));
-        assert_eq!(all.holders().len(), MAX_SESSIONS);
+        assert_eq!(all.owners().len(), MAX_SESSIONS);
         let now = start + MAX_SESSIONS as u32 * SECOND;
         assert_eq!([other, own[0], own[1]].map(|key| all.find(now, key).is_some()), [true, false, true]);
     }

@@ -18,7 +18,7 @@ use super::cookie::SessionCookie;
 use super::error::ApiError;
 use super::guard::is_from_console;
 use super::listener::Peer;
-use super::sessions::{Holder, MAX_AGE};
+use super::sessions::{MAX_AGE, SessionUser};
 use super::{Office, json};
 use crate::broker::Broker;
 
@@ -97,8 +97,10 @@ async fn sign_in(
     let mut sessions = office.sessions();
     cookie.key.and_then(|old| sessions.close(old));
     let header = match caller.user.password_hash.clone() {
-        Some(hash) => cookie
-            .set(&sessions.open(Instant::now(), Holder { name: view.name.clone(), hash }, &cookie.secret), MAX_AGE),
+        Some(hash) => cookie.set(
+            &sessions.open(Instant::now(), SessionUser { name: view.name.clone(), hash }, &cookie.secret),
+            MAX_AGE,
+        ),
         // Guest needs no session, and must have none that outlasts it.
         None => cookie.set("", Duration::ZERO),
     };
@@ -113,8 +115,8 @@ async fn sign_in(
     responses((status = 204, description = "The session has ended.")),
 )]
 async fn sign_out(State(office): State<Office>, cookie: SessionCookie, request: Request) -> impl IntoResponse {
-    if let Some(holder) = cookie.key.and_then(|key| office.sessions().close(key)) {
-        info!(by = ?holder.name, from = %Peer::of(request.extensions()).address, "signed out");
+    if let Some(owner) = cookie.key.and_then(|key| office.sessions().close(key)) {
+        info!(by = ?owner.name, from = %Peer::of(request.extensions()).address, "signed out");
     }
     (StatusCode::NO_CONTENT, cookie.set("", Duration::ZERO))
 }

@@ -245,7 +245,7 @@ async fn last_values(
         has_room
     });
     let items = Vec::from_iter(fitting.map(|value| detail.view(&value.message.parcel())));
-    by.did(format_args!("read {} last value(s) of {:?}", items.len(), filter.to_string()));
+    by.audit(format_args!("read {} last value(s) of {:?}", items.len(), filter.to_string()));
     let last = all[..items.len()].last().filter(|_| items.len() < all.len());
     Ok(Json(Messages { next: last.map(|value| hex::encode(value.message.address_bytes().1)), items }))
 }
@@ -270,7 +270,7 @@ async fn forget(
         let what = format!("deleted the last values of {:?}", filter.to_string());
         office.on_all(move |it| it.broker.forget_as_operator(&filter)).await?;
         office.commit().await?;
-        by.did(what);
+        by.audit(what);
         Ok(StatusCode::NO_CONTENT)
     };
     office.change(by, change).await
@@ -298,7 +298,7 @@ async fn tail(
     let pattern = filter.to_string();
     let catches = office.on_all(move |it| it.broker.empty_tap(u64::from_le_bytes(id), filter)).await?;
     if catches.iter().any(|catch| catch.is_new) {
-        by.did(format_args!("started a tail of {pattern:?}"));
+        by.audit(format_args!("started a tail of {pattern:?}"));
     }
     let mut messages = Vec::from_iter(catches.iter().flat_map(|catch| &catch.messages));
     messages.sort_by_key(|(at, _)| *at);

@@ -18,7 +18,7 @@ use super::auth::{Administrator, Monitor};
 use super::error::ApiError;
 use super::json::Body;
 use super::page::{Listing, Page, Segments};
-use super::{Office, aside};
+use super::{Office, run_blocking};
 use crate::access::{AccessList, Password, Patterns, Topics, User};
 use crate::address::quote;
 use crate::broker::{Broker, Request};
@@ -181,7 +181,7 @@ impl UserFields {
         }
         if let Some(password) = password {
             let password = Password::new(password.as_bytes()).map_err(ApiError::bad_request)?;
-            user.password_hash = Some(aside(move || password.hash()).await?);
+            user.password_hash = Some(run_blocking(move || password.hash()).await?);
         }
         Ok(User {
             disabled: disabled.unwrap_or(user.disabled),
@@ -203,7 +203,7 @@ impl UserFields {
 async fn list(State(office): State<Office>, _: Monitor, page: Page) -> Result<Json<Listing<UserView>>, ApiError> {
     let users = office.look(|broker| Vec::from_iter(broker.catalog().settings.users().cloned())).await?;
     let listing = page.of(users.into_iter().filter(|user| page.matches(&[&user.name])));
-    Ok(Json(aside(move || listing.map(|user| UserView::from(&*user))).await?))
+    Ok(Json(run_blocking(move || listing.map(|user| UserView::from(&*user))).await?))
 }
 
 /// Show a user.
@@ -246,7 +246,7 @@ async fn create(
             user.amqp.clear();
         }
         let view = store(&office, fields.apply(user).await?).await?;
-        by.did(format_args!("added user {name:?}: {}", rights(&view)));
+        by.audit(format_args!("added user {name:?}: {}", rights(&view)));
         Ok((StatusCode::CREATED, Json(view)))
     };
     office.change(by, create).await
@@ -269,7 +269,7 @@ async fn change(
         let what = if fields.password.is_some() { "the password of user" } else { "user" };
         let user = Arc::unwrap_or_clone(existing(&office, &name).await?);
         let view = store(&office, fields.apply(user).await?).await?;
-        by.did(format_args!("changed {what} {name:?}: {}", rights(&view)));
+        by.audit(format_args!("changed {what} {name:?}: {}", rights(&view)));
         Ok(Json(view))
     };
     office.change(by, change).await
@@ -305,7 +305,7 @@ async fn remove(
     let remove = async move |office: Office, by: Administrator| {
         let user = existing(&office, &name).await?;
         office.controls.ask(Request::Unset(SettingName::User(user.name.clone()))).await??;
-        by.did(format_args!("removed user {name:?}"));
+        by.audit(format_args!("removed user {name:?}"));
         Ok(StatusCode::NO_CONTENT)
     };
     office.change(by, remove).await

@@ -119,7 +119,7 @@ async fn peek(
     found.sort_by_key(|(id, _)| *id);
     let count = found.partition_point(|(id, _)| end.is_none_or(|end| *id < end)).min(page.limit);
     let next = found[..count].last().filter(|_| end.is_some() || count < found.len()).map(|(id, _)| id.0.to_string());
-    by.did(format_args!("read {count} message(s) of {}", title.place()));
+    by.audit(format_args!("read {count} message(s) of {}", title.place()));
     Ok(Json(Messages { items: found.into_iter().take(count).map(|(_, view)| view).collect(), next }))
 }
 
@@ -142,7 +142,7 @@ async fn remove(
             return Err(not_waiting());
         }
         office.commit().await?;
-        by.did(format_args!("removed message {} from {}", message.0, title.place()));
+        by.audit(format_args!("removed message {} from {}", message.0, title.place()));
         Ok(StatusCode::NO_CONTENT)
     };
     office.change(by, change).await
@@ -174,7 +174,7 @@ async fn purge(
     let change = async move |office: Office, by: Administrator| {
         let title = find(&office, &id).await?.title;
         let removed = purge_all(&office, title.id()).await?;
-        by.did(format_args!("purged {removed} message(s) from {}", title.place()));
+        by.audit(format_args!("purged {removed} message(s) from {}", title.place()));
         Ok(Json(Purged { removed }))
     };
     office.change(by, change).await
@@ -223,7 +223,7 @@ async fn send_back(
             return Err(not_waiting());
         }
         office.commit().await?;
-        by.did(format_args!("sent dead letters back from {}: {:?}", title.place(), report.to));
+        by.audit(format_args!("sent dead letters back from {}: {:?}", title.place(), report.to));
         Ok(Json(report))
     };
     office.change(by, change).await

@@ -13,7 +13,7 @@ use super::signals;
 use crate::client::{Client, Event, Events, Fingerprint, Options, Refused};
 
 /// How long to retry the first connection, which is long enough for a broker that a script started on the line before.
-pub const FIRST_CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+pub const FIRST_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a command may take after a signal to write out and acknowledge what it has.
 const TIME_TO_FINISH: Duration = Duration::from_secs(3);
 
@@ -64,7 +64,7 @@ impl Server {
         if let (Some(certificate), Some(key)) = (&self.cert, &self.key) {
             options = options.client_certificate(certificate, key);
         }
-        Ok(options.retry_first_connect(FIRST_CONNECT_PATIENCE).connect(&self.server).await?)
+        Ok(options.retry_first_connect(FIRST_CONNECT_TIMEOUT).connect(&self.server).await?)
     }
 }
 

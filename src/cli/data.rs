@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 
 use super::exit::{Status, WithStatus};
-use super::output::forgive_closed_pipe;
+use super::output::ignore_broken_pipe;
 use crate::access::random_bytes;
 use crate::config::{Config, line_of};
 use crate::data_dir::{self, Files, Report};
@@ -34,7 +34,7 @@ impl Location {
     }
 
     /// Puts the file, the line and `key` ahead of an error about a setting, if the config file is where it came from.
-    pub fn blame(&self, key: &str, error: impl Into<anyhow::Error>) -> anyhow::Error {
+    pub fn locate_error(&self, key: &str, error: impl Into<anyhow::Error>) -> anyhow::Error {
         let place = self.config.as_ref().filter(|_| key != "data_dir" || self.data_dir.is_none()).and_then(|path| {
             let line = line_of(&fs::read_to_string(path).ok()?, &Vec::from_iter(key.split('.')))?;
             Some(format!("{path:?}: line {line}: {key}"))
@@ -55,7 +55,7 @@ pub fn random_seed() -> u64 {
 pub fn check(location: Location) -> Result<()> {
     let config = location.read_config()?;
     let report = data_dir::check(&Files::open(&config.data_dir)?, &config.storage)?;
-    forgive_closed_pipe(print(&report))?;
+    ignore_broken_pipe(print(&report))?;
     if !report.damage.is_empty() {
         let why = anyhow!("the data is damaged; restore it from a backup, or save the rest with `corecast repair`");
         return Err(why).with_status(Status::Data);
@@ -67,7 +67,7 @@ pub fn check(location: Location) -> Result<()> {
 pub fn repair(location: Location) -> Result<()> {
     let config = location.read_config()?;
     let report = data_dir::repair(&Files::open(&config.data_dir)?, &config.storage, random_seed())?;
-    forgive_closed_pipe(print(&report))?;
+    ignore_broken_pipe(print(&report))?;
     match report.old_logs {
         Some(old) => eprintln!(
             "repaired: what the damaged bytes held is lost, and messages whose acknowledgements were there come again; \

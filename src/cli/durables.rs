@@ -4,7 +4,7 @@
 use std::io::{self, Write};
 
 use super::connection::{self, Server};
-use super::output::forgive_closed_pipe;
+use super::output::ignore_broken_pipe;
 use crate::client::{Durable, Options};
 
 #[derive(clap::Args)]
@@ -24,7 +24,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         let client = args.server.connect(Options::new().name("corecast durables")).await?;
         match &args.delete {
             Some(name) => Ok(client.delete_durable(name).await?),
-            None => forgive_closed_pipe(print(&client.durables().await?, args.json)),
+            None => ignore_broken_pipe(print(&client.durables().await?, args.json)),
         }
     })
 }

@@ -15,7 +15,7 @@ use crate::client::files::{DEFAULT_TTL, MAX_CHUNK_SIZE, TransferError};
 use crate::client::{Client, Options};
 
 const MIN_CHUNK_SIZE: u64 = 1024;
-const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// A receiver's heartbeat interval. One that vanishes holds its offer or its chunks for three of these.
 const HEARTBEAT: Duration = Duration::from_secs(10);
 
@@ -121,7 +121,7 @@ pub fn receive(args: ReceiveArgs) -> anyhow::Result<()> {
             receive_into_folder(&client, &args).await
         };
         // Closing gives back an offer that was taken ahead. If it fails, the broker takes the offer back by itself.
-        _ = tokio::time::timeout(CLOSE_PATIENCE, client.close()).await;
+        _ = tokio::time::timeout(CLOSE_TIMEOUT, client.close()).await;
         outcome
     })
 }

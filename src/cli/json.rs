@@ -79,7 +79,7 @@ struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 impl<'a> Record<'a> {
     pub fn new(message: &Draft<'a>, is_redelivery: bool, is_last_value: bool) -> Self {
         let header = |(name, value): (&'a str, _)| {
-            let (value, value_base64) = spell(value);
+            let (value, value_base64) = encode_bytes(value);
             Header { name: Text(name.into()), value, value_base64 }
         };
         let (subject, channel) = match message.address {
@@ -88,7 +88,7 @@ impl<'a> Record<'a> {
         };
         let reply = message.reply.map(|reply| Text(reply.as_str().into()));
         let headers = (!message.headers.is_empty()).then(|| message.headers.iter().map(header).collect());
-        let (payload, payload_base64) = spell(message.payload);
+        let (payload, payload_base64) = encode_bytes(message.payload);
         let choices = message.choices;
         let [queue, persistent, latest, redelivered] =
             [choices.is_queue(), choices.is_persistent(), choices.is_latest(), is_redelivery]
@@ -169,13 +169,13 @@ impl<'a> Record<'a> {
 
     pub fn append_headers(&self, headers: &mut Headers) -> anyhow::Result<()> {
         for Header { name: Text(name), value, value_base64 } in self.headers.iter().flatten() {
-            headers.append(name.as_bytes(), unspell("value", value, value_base64)?)?;
+            headers.append(name.as_bytes(), decode_bytes("value", value, value_base64)?)?;
         }
         Ok(())
     }
 
     pub fn payload(&self) -> anyhow::Result<Cow<'_, [u8]>> {
-        unspell("payload", &self.payload, &self.payload_base64)
+        decode_bytes("payload", &self.payload, &self.payload_base64)
     }
 }
 
@@ -210,14 +210,14 @@ fn whole_number(text: &str) -> Option<u64> {
 }
 
 /// Encodes bytes for one of a pair of keys: as text if they are UTF-8, and otherwise as base64.
-fn spell(bytes: &[u8]) -> (Option<Text<'_>>, Option<Text<'_>>) {
+fn encode_bytes(bytes: &[u8]) -> (Option<Text<'_>>, Option<Text<'_>>) {
     match str::from_utf8(bytes) {
         Ok(text) => (Some(Text(text.into())), None),
         Err(_) => (None, Some(Text(BASE64_STANDARD.encode(bytes).into()))),
     }
 }
 
-fn unspell<'a>(key: &str, text: &'a Option<Text<'_>>, base64: &Option<Text<'_>>) -> anyhow::Result<Cow<'a, [u8]>> {
+fn decode_bytes<'a>(key: &str, text: &'a Option<Text<'_>>, base64: &Option<Text<'_>>) -> anyhow::Result<Cow<'a, [u8]>> {
     match (text, base64) {
         (Some(Text(text)), None) => Ok(text.as_bytes().into()),
         (None, Some(Text(base64))) => match BASE64_STANDARD.decode(base64.as_bytes()) {

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use clap::CommandFactory;
 
 use super::Command;
-use super::output::forgive_closed_pipe;
+use super::output::ignore_broken_pipe;
 
 #[derive(clap::Args)]
 pub struct CompletionsArgs {
@@ -26,7 +26,7 @@ pub fn completions(CompletionsArgs { shell }: CompletionsArgs) -> Result<()> {
     // The generator panics if a write fails, so it gets a buffer.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "corecast", &mut script);
-    forgive_closed_pipe(io::stdout().write_all(&script))
+    ignore_broken_pipe(io::stdout().write_all(&script))
 }
 
 pub fn pages(PagesArgs { dir }: PagesArgs) -> Result<()> {

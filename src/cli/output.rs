@@ -81,7 +81,7 @@ pub async fn reader_gone() {
 }
 
 /// Treats a closed pipe as success, since a reader that has had enough, as `head` does, is not a failure.
-pub fn forgive_closed_pipe(outcome: io::Result<()>) -> anyhow::Result<()> {
+pub fn ignore_broken_pipe(outcome: io::Result<()>) -> anyhow::Result<()> {
     match outcome {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         outcome => outcome.context("cannot write to stdout; check where it leads"),

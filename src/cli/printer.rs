@@ -14,11 +14,11 @@ use super::{connection, signals};
 use crate::client::{Client, FlushError, Message, Opened, SubscribeError, Unopened};
 
 /// How long to wait for the broker to confirm the acknowledgements, which is long enough for it to restart.
-const CONFIRM_PATIENCE: Duration = Duration::from_secs(30);
-const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
+const CONFIRM_TIMEOUT: Duration = Duration::from_secs(30);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The extra wait before an idle exit. A process that was paused finds its idle time over before it has read what came
 /// meanwhile.
-const LAST_LOOK: Duration = Duration::from_millis(100);
+const IDLE_GRACE: Duration = Duration::from_millis(100);
 /// Printed payloads are acknowledged once they are this many bytes, so that few come again if stdout blocks for good.
 const ACK_BYTES: usize = 32 * 1024;
 
@@ -64,15 +64,15 @@ impl Printer {
         // While the subscription lasts, its acknowledgements are sent again after a lost connection.
         let mut confirmed = Ok(());
         if self.has_acked {
-            confirmed = timeout(CONFIRM_PATIENCE, client.flush()).await.unwrap_or(Err(FlushError::AcksLost));
+            confirmed = timeout(CONFIRM_TIMEOUT, client.flush()).await.unwrap_or(Err(FlushError::AcksLost));
         }
         drop(self.subscription);
         // Closing gives back the messages that were taken ahead. If it fails, the broker takes them back by itself.
-        _ = timeout(CLOSE_PATIENCE, client.close()).await;
-        match (timeout(CLOSE_PATIENCE, reporter).await.unwrap_or(Ok(None))?, self.unopened) {
+        _ = timeout(CLOSE_TIMEOUT, client.close()).await;
+        match (timeout(CLOSE_TIMEOUT, reporter).await.unwrap_or(Ok(None))?, self.unopened) {
             (Some(refusal), _) => return Err(SubscribeError::Refused(refusal).into()),
             (None, Some(unopened)) => return Err(unopened.into()),
-            (None, None) => output::forgive_closed_pipe(printed).and(confirmed.map_err(Into::into))?,
+            (None, None) => output::ignore_broken_pipe(printed).and(confirmed.map_err(Into::into))?,
         }
         ensure!(
             discarded == 0,
@@ -153,5 +153,5 @@ impl Printer {
 
 async fn idle(time: Duration) {
     sleep(time).await;
-    sleep(LAST_LOOK.min(time)).await;
+    sleep(IDLE_GRACE.min(time)).await;
 }

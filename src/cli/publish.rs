@@ -18,7 +18,7 @@ use crate::address::{Address, Subject};
 use crate::client::{Choices, Client, FlushError, Headers, Options, Publish};
 
 /// How long to keep reconnecting: long enough for a broker to restart, while a script whose broker has gone still ends.
-const RECONNECT_PATIENCE: Duration = Duration::from_secs(30);
+const RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -60,7 +60,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
     connection::block_on(async {
         let client =
-            args.server.connect(Options::new().name("corecast pub").retry_reconnect(RECONNECT_PATIENCE)).await?;
+            args.server.connect(Options::new().name("corecast pub").retry_reconnect(RECONNECT_TIMEOUT)).await?;
         let reporter = connection::report(client.events());
         let mut publisher = Publisher {
             client: &client,

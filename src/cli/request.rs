@@ -40,6 +40,6 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         }
         let reply = request.await?;
         let mut output = Output::new(false);
-        output::forgive_closed_pipe(output.print(&reply).and_then(|()| output.flush()))
+        output::ignore_broken_pipe(output.print(&reply).and_then(|()| output.flush()))
     })
 }

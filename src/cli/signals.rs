@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use crate::client::Client;
 
-const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The exit status that a signal has called for.
 static STATUS: OnceLock<i32> = OnceLock::new();
@@ -36,7 +36,7 @@ pub fn watch(client: Client, grace: Duration) -> anyhow::Result<()> {
         RAISED.notify_one();
         _ = timeout(grace, next_signal()).await;
         IS_FORCED.store(true, Ordering::SeqCst);
-        _ = timeout(GOODBYE_PATIENCE, client.close()).await;
+        _ = timeout(CLOSE_TIMEOUT, client.close()).await;
         // The command may be blocked on stdin or stdout.
         process::exit(status)
     });

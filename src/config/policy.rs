@@ -22,7 +22,7 @@ use crate::address::{Address, Channel, ChannelSet, Filter, Pattern, Subject};
 use crate::message::{Choices, Level};
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-#[serde(try_from = "Written")]
+#[serde(try_from = "PolicyKeys")]
 pub struct Policy {
     pub scope: Scope,
     pub defaults: Choices,
@@ -36,7 +36,7 @@ pub struct Policy {
     pub amqp: AmqpRules,
     /// Of the policies with a rank that match a queue or an exchange, only the highest applies, as in RabbitMQ.
     pub rank: Option<Rank>,
-    written: Box<Written>,
+    written: Box<PolicyKeys>,
 }
 
 impl Policy {
@@ -63,7 +63,7 @@ impl Policy {
     /// matches.
     pub fn without_settings(&self) -> Self {
         let keys = *self.written.clone();
-        let written = Written {
+        let written = PolicyKeys {
             subjects: keys.subjects,
             channels: keys.channels,
             queues: keys.queues,
@@ -74,7 +74,7 @@ impl Policy {
             rank: keys.rank,
             order: keys.order,
             name: keys.name,
-            ..Written::default()
+            ..PolicyKeys::default()
         };
         written.try_into().expect("a policy needs no settings")
     }
@@ -106,13 +106,13 @@ impl Serialize for Policy {
 
 impl PartialSchema for Policy {
     fn schema() -> RefOr<Schema> {
-        Written::schema()
+        PolicyKeys::schema()
     }
 }
 
 impl ToSchema for Policy {
     fn schemas(schemas: &mut Vec<(String, RefOr<Schema>)>) {
-        Written::schemas(schemas);
+        PolicyKeys::schemas(schemas);
     }
 }
 
@@ -179,7 +179,7 @@ impl Rules {
 /// The keys of a policy. It needs one of subjects, channels, queues and exchanges. docs/delivery.md explains the keys.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-struct Written {
+struct PolicyKeys {
     subjects: Option<String>,
     channels: Option<String>,
     #[schema(value_type = Option<String>)]
@@ -232,7 +232,7 @@ fn size_schema() -> ObjectBuilder {
     ObjectBuilder::new().schema_type(SchemaType::from_iter([Type::Integer, Type::String])).examples(["10 GiB"])
 }
 
-impl Written {
+impl PolicyKeys {
     fn amqp_scope(&self, target: Target, pattern: &NamePattern) -> Scope {
         let (host, is_operator) = (self.virtual_host.clone(), self.operator == Some(true));
         Scope::Amqp(AmqpScope { target, pattern: pattern.clone(), host, is_operator })
@@ -320,10 +320,10 @@ fn read_declared(filter: &Filter, text: &str) -> Result<Box<[u8]>, String> {
     }
 }
 
-impl TryFrom<Written> for Policy {
+impl TryFrom<PolicyKeys> for Policy {
     type Error = String;
 
-    fn try_from(written: Written) -> Result<Self, String> {
+    fn try_from(written: PolicyKeys) -> Result<Self, String> {
         let addresses = |filter: Result<Filter, String>| filter.map(Scope::Addresses);
         let scope = match (&written.subjects, &written.channels, &written.queues, &written.exchanges) {
             (_, _, None, None) if written.virtual_host.is_some() => {

@@ -40,7 +40,7 @@ impl Files {
         for dir in new {
             File::open(dir.join("..")).and_then(|parent| parent.sync_all()).map_err(failed)?;
         }
-        landing::settle(path)?;
+        landing::recover(path)?;
         // A later release's directory must not even gain a lock file.
         if let Err(newer @ DataDirError::Newer(..)) = State::read(&Self::unlocked(path)?) {
             return Err(newer);
@@ -50,7 +50,7 @@ impl Files {
 
     /// Opens and locks a directory that exists, and changes no data in it.
     pub fn open(path: &Path) -> Result<Self, DataDirError> {
-        landing::settle(path)?;
+        landing::recover(path)?;
         // A copy of a directory may have been made without its lock file.
         match File::open(path.join(Self::LOCK)).or_else(|_| File::open(path)) {
             Ok(lock) => Self::lock(path, lock),

@@ -39,7 +39,7 @@ pub fn finish(dir: &Path) -> io::Result<()> {
 
 /// Completes an interrupted move, and refuses a directory that holds only an unfinished backup, which must not pass for
 /// a new, empty one. Call it before opening a data directory.
-pub(super) fn settle(dir: &Path) -> Result<(), DataDirError> {
+pub(super) fn recover(dir: &Path) -> Result<(), DataDirError> {
     finish(dir).map_err(|error| DataDirError::Unusable(dir.into(), error))?;
     let is_unfinished = dir.join(PARTIAL).exists() && !dir.join(State::FILE).exists();
     if is_unfinished { Err(DataDirError::UnfinishedBackup(dir.into())) } else { Ok(()) }

@@ -13,7 +13,7 @@ const FILE: &str = "probe";
 const MOST_SYNCS: usize = 200;
 const LONGEST: Duration = Duration::from_secs(1);
 
-pub struct Medium {
+pub struct DiskProfile {
     /// The file system's number in `statfs`.
     pub magic: u32,
     pub free_bytes: u64,
@@ -31,17 +31,17 @@ pub fn shard_count(dir: &Path) -> Result<Option<usize>, DataDirError> {
 }
 
 /// Writes as a log does, to a scratch directory in `dir` or where that would be made, and removes it again.
-pub fn medium(dir: &Path) -> Result<Medium, DataDirError> {
+pub fn profile(dir: &Path) -> Result<DiskProfile, DataDirError> {
     let failed = |error| DataDirError::Unusable(dir.into(), error);
     let nearest = dir.ancestors().find(|it| it.exists()).unwrap_or(Path::new("."));
     let scratch = nearest.join(format!("corecast-doctor-{:08x}", fastrand::u32(..)));
     fs::create_dir(&scratch).map_err(failed)?;
-    let medium = Files::unlocked(&scratch).and_then(|files| measure(&scratch, &files).map_err(failed));
+    let profile = Files::unlocked(&scratch).and_then(|files| measure(&scratch, &files).map_err(failed));
     fs::remove_dir_all(&scratch).map_err(failed)?;
-    medium
+    profile
 }
 
-fn measure(dir: &Path, files: &Files) -> io::Result<Medium> {
+fn measure(dir: &Path, files: &Files) -> io::Result<DiskProfile> {
     let free_bytes = files.free_space()?;
     // A log writes over zeroed blocks too, which spares each sync a change to the file system's journal.
     let zeros = Blocks::zeroed(MOST_SYNCS * BLOCK);
@@ -55,5 +55,5 @@ fn measure(dir: &Path, files: &Files) -> io::Result<Medium> {
         files.write_and_sync(FILE, (syncs.len() * BLOCK) as u64, &block)?;
         syncs.push(start.elapsed());
     }
-    Ok(Medium { magic: rustix::fs::statfs(dir)?.f_type as u32, free_bytes, is_direct: files.is_direct(), syncs })
+    Ok(DiskProfile { magic: rustix::fs::statfs(dir)?.f_type as u32, free_bytes, is_direct: files.is_direct(), syncs })
 }

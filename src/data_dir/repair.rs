@@ -28,12 +28,12 @@ pub struct Report {
 
 /// Reads all of a data directory, and changes nothing.
 pub fn check(disk: &dyn Disk, storage: &Storage) -> Result<Report, DataDirError> {
-    survey(disk, storage).map(|(report, ..)| report)
+    inspect(disk, storage).map(|(report, ..)| report)
 }
 
 /// If there is damage, writes all that is whole into new logs. `seed` is random.
 pub fn repair(disk: &dyn Disk, storage: &Storage, seed: u64) -> Result<Report, DataDirError> {
-    let (report, old, shards) = survey(disk, storage)?;
+    let (report, old, shards) = inspect(disk, storage)?;
     if report.damage.is_empty() {
         return Ok(report);
     }
@@ -44,7 +44,7 @@ pub fn repair(disk: &dyn Disk, storage: &Storage, seed: u64) -> Result<Report, D
     Ok(Report { old_logs: Some(disk.show(&old.dir())), ..report })
 }
 
-fn survey<'a>(disk: &'a dyn Disk, storage: &Storage) -> Result<(Report, State, Vec<Scanned<'a>>), DataDirError> {
+fn inspect<'a>(disk: &'a dyn Disk, storage: &Storage) -> Result<(Report, State, Vec<Scanned<'a>>), DataDirError> {
     let mut report = Report::default();
     let state = match State::read(disk) {
         Ok(Some(state)) => state,
@@ -77,7 +77,7 @@ fn survey<'a>(disk: &'a dyn Disk, storage: &Storage) -> Result<(Report, State, V
     if !report.damage.is_empty() {
         adopt_orphans(&mut shards);
     }
-    tally(&mut shards, &mut report);
+    count_messages(&mut shards, &mut report);
     Ok((report, state, shards))
 }
 
@@ -104,7 +104,7 @@ fn adopt_orphans(shards: &mut [Scanned<'_>]) {
     store.catalog.last_id += u64::from(ID_MARGIN);
 }
 
-fn tally(shards: &mut [Scanned<'_>], report: &mut Report) {
+fn count_messages(shards: &mut [Scanned<'_>], report: &mut Report) {
     let catalog = shards[usize::from(Store::CATALOG_SHARD)].store.catalog.clone();
     report.shards = shards.len();
     report.durables = catalog.iter().map(|durable| (durable.name.clone(), 0)).collect();

@@ -50,7 +50,7 @@ pub fn rewrite(
         old.into_iter().try_for_each(|shard| copy(disk, &shard, state, &mut new))?;
         new.iter_mut().try_for_each(|store| {
             store.log.close();
-            work(disk, store)
+            run_disk_jobs(disk, store)
         })
     });
     written.inspect_err(|_| _ = state.remove_logs(disk))
@@ -114,7 +114,7 @@ fn holders_so_far(disk: &dyn Disk, store: &mut Store, id: MessageId) -> Result<V
     while store.body(id).is_some() && store.load(id, None, &mut holders).is_none() {
         store.fetch(id);
         store.log.commit(store.log.end());
-        work(disk, store)?;
+        run_disk_jobs(disk, store)?;
     }
     Ok(holders)
 }
@@ -123,7 +123,7 @@ fn import(disk: &dyn Disk, state: &State, store: &mut Store, record: Record<'_>)
     loop {
         match store.room_for_record(NOW, &record) {
             Room::Ready => break,
-            Room::Soon => work(disk, store)?,
+            Room::Soon => run_disk_jobs(disk, store)?,
             Room::None => return disk.attempt("write", &state.dir(), |_, _| Err(io::ErrorKind::StorageFull.into())),
         }
     }
@@ -131,7 +131,7 @@ fn import(disk: &dyn Disk, state: &State, store: &mut Store, record: Record<'_>)
     Ok(())
 }
 
-fn work(disk: &dyn Disk, store: &mut Store) -> Result<(), DiskError> {
+fn run_disk_jobs(disk: &dyn Disk, store: &mut Store) -> Result<(), DiskError> {
     while let Some(job) = store.log.next_job(NOW) {
         store.log.done(NOW, job.run(disk)?);
     }

@@ -23,7 +23,7 @@ pub fn reset_key(dir: &Path) -> Result<ResetKey, DataDirError> {
         return Ok(key);
     }
     let key = random_bytes();
-    keep(dir, RESET_KEY, &key).map(|()| key)
+    write_secret(dir, RESET_KEY, &key).map(|()| key)
 }
 
 /// Returns the path of a PEM file with the broker's own certificate and its key. Clients pin it, so it is never
@@ -32,13 +32,13 @@ pub fn certificate(dir: &Path) -> Result<PathBuf, DataDirError> {
     let path = dir.join(CERTIFICATE);
     if !path.try_exists().map_err(|error| DataDirError::Unusable(dir.into(), error))? {
         let made = generate_simple_self_signed(["localhost".into()]).expect("ring makes and signs with P-256 keys");
-        keep(dir, CERTIFICATE, (made.cert.pem() + &made.signing_key.serialize_pem()).as_bytes())?;
+        write_secret(dir, CERTIFICATE, (made.cert.pem() + &made.signing_key.serialize_pem()).as_bytes())?;
     }
     Ok(path)
 }
 
 /// Writes a file that appears whole or not at all, and that only its owner may read.
-fn keep(dir: &Path, name: &str, bytes: &[u8]) -> Result<(), DataDirError> {
+fn write_secret(dir: &Path, name: &str, bytes: &[u8]) -> Result<(), DataDirError> {
     let write = || -> io::Result<()> {
         let new = dir.join(format!("{name}.new"));
         let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&new)?;

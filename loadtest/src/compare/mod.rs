@@ -15,7 +15,7 @@ use plan::{Row, Side};
 use crate::args::{Compare, Scenario};
 use crate::measure::Process;
 use crate::report::{self, Comparison};
-use crate::rounds::Entrant;
+use crate::rounds::Candidate;
 
 const THIS_THREAD: Pid = Pid::from_raw(0);
 /// A server is at rest once it has used under a tenth of a core for this long.
@@ -90,17 +90,17 @@ fn sides(args: &Compare, row: &Row) -> Result<Vec<(String, Scenario)>> {
 }
 
 fn measure(row: &Row, sides: &[(String, Scenario)], rounds: u32) -> Result<Comparison> {
-    let mut entrants = Vec::new();
+    let mut candidates = Vec::new();
     for (_, scenario) in sides {
-        entrants.extend(Entrant::all_of(scenario)?);
+        candidates.extend(Candidate::all_of(scenario)?);
     }
     for _ in 0..rounds {
-        for entrant in &mut entrants {
-            entrant.take_turn()?;
-            entrant.server.process.iter().try_for_each(await_rest)?;
+        for candidate in &mut candidates {
+            candidate.take_turn()?;
+            candidate.server.process.iter().try_for_each(await_rest)?;
         }
     }
-    let sides = sides.iter().zip(entrants).map(|((label, _), entrant)| (label.clone(), entrant.rounds));
+    let sides = sides.iter().zip(candidates).map(|((label, _), candidate)| (label.clone(), candidate.rounds));
     Comparison::new(&row.title, &row.figures, sides)
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use humantime::format_duration;
 
-use super::ledger::{Ledger, Party};
+use super::ledger::{Ledger, LedgerListener};
 use super::{Batcher, Drive, Plan, Settings, Window};
 use crate::measure::Latencies;
 use crate::net::{ClientId, Network, TICK};
@@ -19,7 +19,7 @@ const RECOUNT_AFTER: Duration = Duration::from_millis(1);
 pub struct KeptFeed<P: Keeping> {
     /// What the server calls itself.
     pub product: String,
-    network: Network<P, Party<P>>,
+    network: Network<P, LedgerListener<P>>,
     settings: Settings,
     backlog: Backlog,
     ledger: Rc<RefCell<Ledger>>,
@@ -40,7 +40,7 @@ impl<P: Keeping> KeptFeed<P> {
         let Settings { size, window, timeout, .. } = settings;
         let ledger = Rc::new(RefCell::new(Ledger::new(backlog.clone(), size)));
         let mut network = Network::new(&settings.target, 1 + backlog.consumers as usize, timeout)?;
-        let publisher = network.connect_saying(Party::new(&ledger), P::introduce)?;
+        let publisher = network.connect_saying(LedgerListener::new(&ledger), P::introduce)?;
         network.flush_and_wait(&[publisher])?;
         let product = settings.check_greeting(&network.heard)?;
 
@@ -144,7 +144,7 @@ impl<P: Keeping> KeptFeed<P> {
     }
 
     fn add_consumer(&mut self) -> Result<()> {
-        let id = self.network.connect_saying(Party::new(&self.ledger), P::introduce)?;
+        let id = self.network.connect_saying(LedgerListener::new(&self.ledger), P::introduce)?;
         self.consumers.push(id);
         self.request(id, Request::Consume).map(drop)
     }

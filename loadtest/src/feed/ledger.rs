@@ -56,19 +56,19 @@ impl Ledger {
 }
 
 /// The listener of one connection, which records in the shared ledger what that connection hears.
-pub struct Party<P: Keeping> {
+pub struct LedgerListener<P: Keeping> {
     ledger: Rc<RefCell<Ledger>>,
     last_delivered: Option<u32>,
     receipts: P::Receipts,
 }
 
-impl<P: Keeping> Party<P> {
+impl<P: Keeping> LedgerListener<P> {
     pub fn new(ledger: &Rc<RefCell<Ledger>>) -> Self {
         Self { ledger: ledger.clone(), last_delivered: None, receipts: P::Receipts::default() }
     }
 }
 
-impl<P: Keeping> Listener<P> for Party<P> {
+impl<P: Keeping> Listener<P> for LedgerListener<P> {
     fn listen(&mut self, now: u64, input: &mut &[u8], latencies: &mut Latencies, out: &mut Vec<u8>) -> Result<()> {
         let ledger = &mut *self.ledger.borrow_mut();
         while let Some(event) = P::take_event(input, &ledger.backlog, &mut self.receipts)? {

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, ensure};
 use batch::Batcher;
 use humantime::format_duration;
 pub use kept::KeptFeed;
-pub use plan::{Plan, Seats, unique_word};
+pub use plan::{Plan, ShardPlacement, unique_word};
 use window::Window;
 
 use crate::check::Checker;
@@ -89,7 +89,7 @@ impl<P: Protocol> Feed<P> {
         };
         let mut publishers = Vec::new();
         for _ in 0..plan.publishers {
-            let seat = plan.seats.map(|seats| (seats.publishers, seats.shards));
+            let seat = plan.placement.map(|placement| (placement.publishers, placement.shards));
             let publisher =
                 seat::take(&mut network, seat, |it| it.connect_saying(Checker::from_start(0..0, size), hello))?;
             network.flush_and_wait(&[publisher])?;
@@ -111,7 +111,7 @@ impl<P: Protocol> Feed<P> {
         for first in (0..total).step_by(HANDSHAKES) {
             for audience in (first..total).take(HANDSHAKES).map(|number| number / per_audience) {
                 let (plan, size) = (&self.plan, self.settings.size);
-                let seat = plan.seats.map(|seats| (seats.subscribers, seats.shards));
+                let seat = plan.placement.map(|placement| (placement.subscribers, placement.shards));
                 let id = seat::take(&mut self.network, seat, |it| {
                     it.connect(Checker::from_start(plan.lanes_of(audience), size))
                 })?;

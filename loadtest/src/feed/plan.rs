@@ -17,7 +17,7 @@ pub struct Plan {
     /// patterns.
     pub names: Vec<String>,
     /// Where the connections must be, if that matters.
-    pub seats: Option<Seats>,
+    pub placement: Option<ShardPlacement>,
     pub subscribers_per_audience: u32,
     pub is_latest: bool,
     /// How many lanes each publisher has to each audience.
@@ -26,7 +26,7 @@ pub struct Plan {
 
 /// The number of shards of a corecast broker, and the shards that the publishers and the subscribers must be on.
 #[derive(Clone, Copy)]
-pub struct Seats {
+pub struct ShardPlacement {
     pub shards: usize,
     pub publishers: usize,
     pub subscribers: usize,
@@ -50,7 +50,7 @@ impl Plan {
             patterns: vec![subject.clone()],
             subjects: vec![Route { subject, lane: 0 }],
             names: Vec::new(),
-            seats: None,
+            placement: None,
             subscribers_per_audience: subscribers,
             is_latest: false,
             lanes: 1,
@@ -72,7 +72,7 @@ impl Plan {
             subjects: (0..subjects).map(route).collect(),
             patterns: (0..subscribers).map(|audience| format!("*.{}.*", audience_word(audience))).collect(),
             names: Vec::new(),
-            seats: None,
+            placement: None,
             subscribers_per_audience: 1,
             is_latest: false,
             lanes: FAMILIES,
@@ -117,7 +117,7 @@ impl Plan {
             subjects: (0..subjects).map(route).collect(),
             patterns: vec![format!("*.{run}.*")],
             names: Vec::new(),
-            seats: None,
+            placement: None,
             subscribers_per_audience: subscribers,
             is_latest: true,
             lanes: subjects,

@@ -11,7 +11,7 @@ use super::socket::Socket;
 use super::{Heard, Listener, READ_BYTES, Target};
 use crate::check::Board;
 use crate::measure::Latencies;
-use crate::protocol::{Protocol, Setback};
+use crate::protocol::{Protocol, SlowConsumerError};
 
 /// The size of a slow subscriber's receive buffer, about what a slow link might hold. Linux doubles it.
 const RECEIVE_BUFFER: usize = 4096;
@@ -30,15 +30,15 @@ impl<P: Protocol> Listener<P> for Board {
     }
 }
 
-struct Laggard {
+struct SlowSubscriber {
     socket: Socket,
     session: Session<Board>,
     /// Why the server closed this connection, if it has.
     closed: Option<String>,
 }
 
-pub struct Laggards<P> {
-    all: Vec<Laggard>,
+pub struct SlowSubscribers<P> {
+    all: Vec<SlowSubscriber>,
     bytes_per_second: u64,
     start: Instant,
     /// How many times a subscriber has been served, which also says whose turn is next.
@@ -49,7 +49,7 @@ pub struct Laggards<P> {
     protocol: PhantomData<P>,
 }
 
-impl<P: Protocol> Laggards<P> {
+impl<P: Protocol> SlowSubscribers<P> {
     /// Makes an empty set of slow subscribers. `clock` is the one that the messages are stamped on.
     pub fn new(bytes_per_second: u64, clock: &Latencies) -> Self {
         let heard = Heard { greeting: None, latencies: clock.sibling() };
@@ -68,7 +68,7 @@ impl<P: Protocol> Laggards<P> {
         out.extend_from_slice(subscribe);
         session.flush::<P>(Instant::now(), &mut out);
         socket.send(&out);
-        self.all.push(Laggard { socket, session, closed: None });
+        self.all.push(SlowSubscriber { socket, session, closed: None });
         (self.start, self.visits) = (Instant::now(), 0);
         Ok(())
     }
@@ -103,7 +103,7 @@ impl<P: Protocol> Laggards<P> {
     /// Reads at full speed until each has had its flushes answered or is closed. `pause` must wait until a deadline.
     pub fn catch_up(&mut self, timeout: Duration, mut pause: impl FnMut(Instant) -> Result<Instant>) -> Result<()> {
         let mut last_read = Instant::now();
-        while self.all.iter().any(Laggard::is_waiting) {
+        while self.all.iter().any(SlowSubscriber::is_waiting) {
             let mut bytes = 0;
             for laggard in self.all.iter_mut().filter(|laggard| laggard.is_waiting()) {
                 bytes += laggard.read::<P>(READ_BYTES, &mut self.buffer, &mut self.heard)?;
@@ -133,12 +133,12 @@ impl<P: Protocol> Laggards<P> {
 
     /// Returns the boards of the subscribers that are not known to be closed.
     pub fn open(&self) -> impl Iterator<Item = &Board> {
-        let is_open = |laggard: &&Laggard| laggard.closed.is_none() && !laggard.socket.is_reset();
+        let is_open = |laggard: &&SlowSubscriber| laggard.closed.is_none() && !laggard.socket.is_reset();
         self.all.iter().filter(is_open).map(|laggard| &laggard.session.listener)
     }
 }
 
-impl Laggard {
+impl SlowSubscriber {
     fn is_waiting(&self) -> bool {
         self.closed.is_none() && !self.session.is_flushed()
     }
@@ -160,14 +160,14 @@ impl Laggard {
         while total < most && self.closed.is_none() {
             let consume = |input: &mut &[u8]| loop {
                 match self.session.receive::<P>(Instant::now(), input, heard, &mut answers) {
-                    Err(error) if matches!(error.downcast_ref(), Some(Setback::Missed(_))) => {}
+                    Err(error) if matches!(error.downcast_ref(), Some(SlowConsumerError::Missed(_))) => {}
                     result => return result,
                 }
             };
             match self.socket.receive_at_most(most - total, buffer, consume) {
                 Ok(0) => break,
                 Ok(count) => total += count,
-                Err(error) if error.is::<Setback>() => self.closed = Some(error.to_string()),
+                Err(error) if error.is::<SlowConsumerError>() => self.closed = Some(error.to_string()),
                 Err(error) => return Err(error.context("on a slow subscriber")),
             }
         }

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use handshake::Handshake;
 use humantime::format_duration;
-pub use laggards::Laggards;
+pub use laggards::SlowSubscribers;
 use line::Line;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use poller::{Poller, Ready};

@@ -13,7 +13,7 @@ use nix::sys::time::{TimeVal, TimeValLike};
 use super::Target;
 use super::tls::Tls;
 use super::websocket::WebSocket;
-use crate::protocol::Setback;
+use crate::protocol::SlowConsumerError;
 
 pub struct Socket {
     stream: TcpStream,
@@ -141,11 +141,15 @@ impl Socket {
         });
         let (count, end) = match read {
             Ok((0, _)) => {
-                bail!(Setback::Closed("the server closed a connection without saying why; see its log".into()))
+                bail!(SlowConsumerError::Closed(
+                    "the server closed a connection without saying why; see its log".into()
+                ))
             }
             Ok((count, len)) => (count, start + len),
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(0),
-            Err(error) => bail!(Setback::Closed(format!("a connection broke; see the server's log: {error}"))),
+            Err(error) => {
+                bail!(SlowConsumerError::Closed(format!("a connection broke; see the server's log: {error}")))
+            }
         };
 
         if is_large {

@@ -10,7 +10,7 @@ use corecast::client::udp::{PACKET_BYTES, Pipe};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use rustls::ClientConfig;
 
-use crate::protocol::Setback;
+use crate::protocol::SlowConsumerError;
 
 /// How to shake hands with one server.
 #[derive(Clone)]
@@ -65,6 +65,8 @@ impl Udp {
         consume(&mut unread)?;
         self.partial.drain(..self.partial.len() - unread.len());
         self.flush();
-        read.map_err(|why| anyhow!(Setback::Closed(format!("a connection broke; see the server's log: {why}"))))
+        read.map_err(|why| {
+            anyhow!(SlowConsumerError::Closed(format!("a connection broke; see the server's log: {why}")))
+        })
     }
 }

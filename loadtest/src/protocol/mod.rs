@@ -107,7 +107,7 @@ pub enum Notice {
 
 /// The errors that a slow subscriber has to expect. They spoil a measurement on any other connection.
 #[derive(Debug, thiserror::Error)]
-pub enum Setback {
+pub enum SlowConsumerError {
     #[error("the server dropped {0} messages from a full outbox; lower --window or enlarge its outboxes")]
     Missed(u64),
     #[error("{0}")]

@@ -7,7 +7,7 @@ use corecast::address::Subject;
 use corecast::message::{Choices, Draft, Identity, Message};
 use corecast::wire::native::{BrokerFrame, ClientFrame, FilterKind, Head, Hello, PREFACE, Subscribe, encode_publish};
 
-use super::{Greeting, Notice, Protocol, Setback, Template};
+use super::{Greeting, Notice, Protocol, SlowConsumerError, Template};
 use crate::login::Login;
 
 const NOT_NATIVE: &str = "the server does not speak corecast's protocol; check the URL's scheme and port";
@@ -83,10 +83,10 @@ impl Protocol for Native {
             }),
             BrokerFrame::Flushed { .. } => Notice::Flushed,
             BrokerFrame::Message { .. } => bail!("the server sent a malformed message"),
-            BrokerFrame::Missed { count, .. } => bail!(Setback::Missed(count)),
+            BrokerFrame::Missed { count, .. } => bail!(SlowConsumerError::Missed(count)),
             BrokerFrame::Refused { code, text, .. } => bail!("the server refused a frame ({code}): {text}"),
             BrokerFrame::Closing { reason, text } => {
-                bail!(Setback::Closed(format!("the server closed a connection ({reason}): {text}")))
+                bail!(SlowConsumerError::Closed(format!("the server closed a connection ({reason}): {text}")))
             }
             _ => Notice::Other,
         }))

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{Greeting, Notice, Protocol, Setback, Template};
+use super::{Greeting, Notice, Protocol, SlowConsumerError, Template};
 use crate::login::Login;
 
 /// The longest line that is accepted. No server sends a longer one, even an INFO that lists a cluster.
@@ -78,7 +78,7 @@ impl Protocol for Nats {
             "PING" => Notice::Ping,
             "PONG" => Notice::Flushed,
             "+OK" => Notice::Other,
-            "-ERR" => bail!(Setback::Closed(format!("the server reported an error: {argument}"))),
+            "-ERR" => bail!(SlowConsumerError::Closed(format!("the server reported an error: {argument}"))),
             "MSG" => bail!("the server sent a message with no size: {line:?}"),
             _ => bail!(NOT_NATS),
         }))

@@ -75,7 +75,7 @@ fn soak<P: Protocol>(
             visitors.replace_one(feed)?;
             replaced += 1;
         }
-        visitors.see_off(feed);
+        visitors.close_departed(feed);
         run.progress.show(pacer.progress());
     }
     timeline.extend(sample(run, start)?);

@@ -9,7 +9,7 @@ use corecast::broker::Placement;
 use super::Run;
 use super::throughput::{Limit, TIMED_EVERY, flood};
 use crate::args::Hops;
-use crate::feed::{Plan, Seats, unique_word};
+use crate::feed::{Plan, ShardPlacement, unique_word};
 use crate::measure::{Measurement, Metric, Unit};
 use crate::protocol::Native;
 
@@ -27,7 +27,7 @@ pub fn measure(run: &Run, args: &Hops) -> Result<Measurement> {
     let is_owned = |name: &String| Subject::new(name).is_ok_and(|it| placement.owner(it.into()).index() == owner);
     let family = (1000..).map(|number| format!("load{number}")).find(is_owned).expect("every shard owns some");
     let mut plan = Plan::broadcast_on(format!("{family}.{}", unique_word()), 1, 1);
-    plan.seats = Some(Seats { shards, publishers: 0, subscribers: hops });
+    plan.placement = Some(ShardPlacement { shards, publishers: 0, subscribers: hops });
 
     let mut feed = run.open::<Native>(plan, run.settings())?;
     if !run.options.warm_up.is_zero() {

@@ -10,7 +10,7 @@ use crate::args::Slow;
 use crate::check::Board;
 use crate::feed::{Drive, Feed, Plan, SUBSCRIPTION, Settings};
 use crate::measure::{Latencies, Measurement, Metric, Unit};
-use crate::net::{HANDSHAKES, Laggards, TICK};
+use crate::net::{HANDSHAKES, SlowSubscribers, TICK};
 use crate::protocol::Protocol;
 
 /// The figures that each half of the run has.
@@ -57,7 +57,7 @@ pub fn measure<P: Protocol>(run: &Run, args: &Slow) -> Result<Measurement> {
     plan.is_latest = !args.plain;
     run.with_last_values(plan, |plan| {
         let mut feed = run.open::<P>(plan, Settings { other_connections: args.slow as usize, ..run.settings() })?;
-        let mut slow = Laggards::new(args.read_rate, &feed.network.heard.latencies);
+        let mut slow = SlowSubscribers::new(args.read_rate, &feed.network.heard.latencies);
         let mut measurement = Measurement { product: feed.product.clone(), ..Measurement::default() };
 
         let before = measure_half(run, args, &mut feed, &mut slow, &BEFORE, &mut measurement)?;
@@ -83,7 +83,7 @@ fn measure_half<P: Protocol>(
     run: &Run,
     args: &Slow,
     feed: &mut Feed<P>,
-    slow: &mut Laggards<P>,
+    slow: &mut SlowSubscribers<P>,
     half: &Half,
     measurement: &mut Measurement,
 ) -> Result<Span> {
@@ -106,7 +106,7 @@ fn publish<P: Protocol>(
     run: &Run,
     rate: u64,
     feed: &mut Feed<P>,
-    slow: &mut Laggards<P>,
+    slow: &mut SlowSubscribers<P>,
     duration: Duration,
 ) -> Result<()> {
     let mut pacer = Pacer::new(rate, count_within(duration, rate)).patient();
@@ -123,7 +123,7 @@ fn publish<P: Protocol>(
 }
 
 /// Connects the slow subscribers while the feed rests, so that it is known where each subject stood.
-fn join<P: Protocol>(run: &Run, args: &Slow, feed: &mut Feed<P>, slow: &mut Laggards<P>) -> Result<()> {
+fn join<P: Protocol>(run: &Run, args: &Slow, feed: &mut Feed<P>, slow: &mut SlowSubscribers<P>) -> Result<()> {
     run.progress.begin("connecting");
     feed.finish()?;
     let Settings { timeout, size, .. } = feed.settings;
@@ -149,7 +149,7 @@ fn finish<P: Protocol>(
     run: &Run,
     args: &Slow,
     feed: &mut Feed<P>,
-    slow: &mut Laggards<P>,
+    slow: &mut SlowSubscribers<P>,
     measurement: &mut Measurement,
 ) -> Result<()> {
     run.progress.begin("finishing");

@@ -74,7 +74,7 @@ impl Visitors {
     }
 
     /// Closes the connections whose goodbye has been answered.
-    pub fn see_off<P: Protocol>(&mut self, feed: &mut Feed<P>) {
+    pub fn close_departed<P: Protocol>(&mut self, feed: &mut Feed<P>) {
         self.leaving.retain(|&id| {
             let is_done = feed.network.is_flushed(id);
             if is_done {

@@ -10,7 +10,7 @@ use crate::args::Scenario;
 use crate::feed::KeptFeed;
 use crate::progress::Progress;
 use crate::protocol::{Amqp, Backlog, Keeping, Kind, Native, QueueType};
-use crate::rounds::Entrant;
+use crate::rounds::Candidate;
 use crate::scenario::{publish_at_rate, random_name};
 
 const CHURN: &str = "churn --rate 100 --connections 10 --turnover 5 --duration 8s --warm-up 0s";
@@ -85,9 +85,9 @@ impl Load {
     fn pass(&self, stage: &Stage, tally: &mut Tally) -> Result<()> {
         let broker = stage.hold();
         let (scenario, restarts) = (self.scenario(stage, &broker)?, broker.restarts);
-        let entrant = Entrant::all_of(&scenario)?.remove(0);
+        let candidate = Candidate::all_of(&scenario)?.remove(0);
         drop(broker);
-        let result = entrant.run(Progress::hidden()).measure(&scenario).map(drop);
+        let result = candidate.run(Progress::hidden()).measure(&scenario).map(drop);
         tally.note(result, stage.hold().restarts != restarts)
     }
 
@@ -97,8 +97,8 @@ impl Load {
         let backlog = Backlog { name, kind: Kind::Durable, queue_type, consumers: 1, prefetch: 64 };
         let broker = stage.hold();
         let (scenario, restarts) = (self.scenario(stage, &broker)?, broker.restarts);
-        let entrant = Entrant::all_of(&scenario)?.remove(0);
-        let run = entrant.run(Progress::hidden());
+        let candidate = Candidate::all_of(&scenario)?.remove(0);
+        let run = candidate.run(Progress::hidden());
         let mut feed = KeptFeed::<P>::new(backlog.clone(), 64, run.settings())?;
         feed.create()?;
         drop(broker);
@@ -109,7 +109,7 @@ impl Load {
         let broker = stage.hold();
         tally.note(result, broker.restarts != restarts)?;
         let scenario = self.scenario(stage, &broker)?;
-        let settings = Entrant::all_of(&scenario)?.remove(0).run(Progress::hidden()).settings();
+        let settings = Candidate::all_of(&scenario)?.remove(0).run(Progress::hidden()).settings();
         let mut feed = KeptFeed::<P>::new(backlog, 1, settings)?;
         let holds = feed.count()?.context("a backlog was lost")?;
         ensure!(

@@ -24,7 +24,7 @@ const SAMPLE_EVERY: Duration = Duration::from_millis(500);
 /// How many lines of progress the stretch without restarts gives.
 const LINES: u32 = 12;
 /// How long the broker may take to let go of connections that have closed.
-const LETTING_GO: Duration = Duration::from_secs(15);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub fn run(args: &Soak) -> Result<String> {
     let dir = tempfile::Builder::new().prefix("corecast-soak-").tempdir();
@@ -60,7 +60,7 @@ fn soak(args: &Soak, dir: &Path) -> Result<String> {
 
     let mut broker = stage.broker.into_inner().expect("no restart panics");
     let (process, start) = (broker.process()?, Instant::now());
-    while process.descriptors()? > idle && start.elapsed() < LETTING_GO {
+    while process.descriptors()? > idle && start.elapsed() < RELEASE_TIMEOUT {
         thread::sleep(SAMPLE_EVERY);
     }
     let left = process.descriptors()?;

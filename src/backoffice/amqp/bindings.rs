@@ -21,7 +21,7 @@ use crate::backoffice::error::ApiError;
 use crate::backoffice::id::{ById, id_of};
 use crate::backoffice::json::Body;
 use crate::backoffice::page::{Listing, Page, Params};
-use crate::backoffice::{Office, aside};
+use crate::backoffice::{Office, run_blocking};
 use crate::broker::amqp::bridge;
 use crate::broker::{Broker, Reply, Request};
 use crate::store::{Binding, Definition, Destination, Queue, Resource};
@@ -153,7 +153,7 @@ async fn list(
         rows.sort_by(|one, other| one.rank().cmp(&other.rank()));
         page.of(rows.into_iter()).map(Row::view)
     };
-    Ok(Json(aside(select).await?))
+    Ok(Json(run_blocking(select).await?))
 }
 
 /// Add a binding.
@@ -174,7 +174,7 @@ async fn create(
         if let Reply::Stale = office.controls.ask(Request::Define(Definition::Binding(row.binding.clone()))).await?? {
             return Err(changed_meanwhile());
         }
-        by.did(format_args!("added {}", row.entry()));
+        by.audit(format_args!("added {}", row.entry()));
         Ok((StatusCode::CREATED, Json(row.view())))
     };
     office.change(by, create).await
@@ -221,10 +221,10 @@ async fn remove(
 ) -> Result<StatusCode, ApiError> {
     let remove = async move |office: Office, by: Administrator| {
         let snapshot = office.look(|broker| Snapshot::take(broker, &Filter::default())).await?;
-        let row = aside(move || snapshot.rows().find(|row| row.id() == id)).await?;
+        let row = run_blocking(move || snapshot.rows().find(|row| row.id() == id)).await?;
         let row = row.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, "no binding has that ID; list them again"))?;
         office.controls.ask(Request::Undefine(Definition::Binding(row.binding.clone()), Reply::Done)).await??;
-        by.did(format_args!("removed {}", row.entry()));
+        by.audit(format_args!("removed {}", row.entry()));
         Ok(StatusCode::NO_CONTENT)
     };
     office.change(by, remove).await

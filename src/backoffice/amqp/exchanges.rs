@@ -20,7 +20,7 @@ use crate::backoffice::definitions::named_in;
 use crate::backoffice::error::ApiError;
 use crate::backoffice::json::Body;
 use crate::backoffice::page::{Listing, Page, Params};
-use crate::backoffice::{Office, aside};
+use crate::backoffice::{Office, run_blocking};
 use crate::broker::{Broker, Reply, Request};
 use crate::store::{Definition, Exchange, Resource};
 
@@ -113,10 +113,10 @@ async fn list(
         exchanges.sort_by(|one, other| one.resource.cmp(&other.resource));
         page.of(exchanges.into_iter().filter(|exchange| page.matches(&[&exchange.resource.name])))
     };
-    let listing = aside(select).await?;
+    let listing = run_blocking(select).await?;
     let count = |it: &Broker| listing.map(|exchange| (it.catalog().topology.count_from(&exchange.resource), exchange));
     let listing = office.look(count).await?;
-    Ok(Json(aside(|| listing.map(|(bindings, exchange)| ExchangeView::of(&exchange, bindings))).await?))
+    Ok(Json(run_blocking(|| listing.map(|(bindings, exchange)| ExchangeView::of(&exchange, bindings))).await?))
 }
 
 /// Add an exchange.
@@ -140,7 +140,7 @@ async fn create(
             Reply::Exchange(made) if Arc::ptr_eq(&made, &exchange) => {}
             _ => return Err(taken(entry)),
         }
-        by.did(format_args!("added {entry}: {}", json!(entry)));
+        by.audit(format_args!("added {entry}: {}", json!(entry)));
         Ok((StatusCode::CREATED, Json(ExchangeView::of(&exchange, 0))))
     };
     office.change(by, create).await
@@ -166,7 +166,7 @@ async fn remove(
             return Err(conflict(format_args!("{what} is built in, and stays; delete its bindings instead")));
         }
         office.controls.ask(Request::DeleteExchange { resource, if_unused: false }).await??;
-        by.did(format_args!("removed {what}"));
+        by.audit(format_args!("removed {what}"));
         Ok(StatusCode::NO_CONTENT)
     };
     office.change(by, remove).await

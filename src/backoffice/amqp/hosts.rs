@@ -106,7 +106,7 @@ async fn create(
             return Err(taken(what));
         }
         office.controls.ask(Request::Set(Setting::VirtualHost(name.clone()))).await??;
-        by.did(format_args!("added {what}"));
+        by.audit(format_args!("added {what}"));
         // A host that was in the config file before still has its exchanges and queues, so they are counted.
         Ok((StatusCode::CREATED, Json(find(&office, &name).await?)))
     };
@@ -142,7 +142,7 @@ async fn remove(
             return Err(conflict(format_args!("{what} {obstacle}")));
         }
         office.controls.ask(Request::Unset(SettingName::VirtualHost(name))).await??;
-        by.did(format_args!("removed {what}"));
+        by.audit(format_args!("removed {what}"));
         Ok(StatusCode::NO_CONTENT)
     };
     office.change(by, remove).await

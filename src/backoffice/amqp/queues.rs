@@ -72,7 +72,7 @@ async fn create(
             Reply::Queue { queue: made, .. } if check_same_queue(&queue, &made).is_ok() => {}
             _ => return Err(changed_meanwhile()),
         }
-        by.did(format_args!("added {entry}: {}", json!(entry)));
+        by.audit(format_args!("added {entry}: {}", json!(entry)));
         Ok((StatusCode::CREATED, Json(fields)))
     };
     office.change(by, create).await

@@ -36,7 +36,7 @@ use utoipa_axum::routes;
 
 use super::auth::Administrator;
 use super::error::ApiError;
-use super::{Office, aside, json};
+use super::{Office, json, run_blocking};
 use crate::access::User;
 use crate::address::quote;
 use crate::config::{Policy, QueueKind};
@@ -174,10 +174,11 @@ pub(super) fn routes() -> OpenApiRouter<Office> {
     responses((status = 200, description = "The definitions.", body = own::File)),
 )]
 async fn export(State(office): State<Office>, by: Administrator) -> Result<impl IntoResponse, ApiError> {
-    let _turn = office.transfer.lock().await;
+    let _lock = office.definitions_lock.lock().await;
     let snapshot = office.look(Snapshot::take).await?;
-    let text = aside(move || serde_json::to_string_pretty(&snapshot.into_file()).expect("it is JSON") + "\n").await?;
-    by.did("exported the definitions");
+    let text =
+        run_blocking(move || serde_json::to_string_pretty(&snapshot.into_file()).expect("it is JSON") + "\n").await?;
+    by.audit("exported the definitions");
     Ok(([(CONTENT_TYPE, "application/json")], text))
 }
 
@@ -188,15 +189,15 @@ async fn export(State(office): State<Office>, by: Administrator) -> Result<impl 
     responses((status = 200, description = "What was imported, and what was not.", body = Report)),
 )]
 async fn import(State(office): State<Office>, by: Administrator, request: Request) -> Result<Json<Report>, ApiError> {
-    let turn = office.transfer.clone().lock_owned().await;
+    let lock = office.definitions_lock.clone().lock_owned().await;
     let bytes = json::read(&office, request, MAX_BODY_BYTES).await?;
-    let (definitions, turn) = aside(move || (Definitions::parse(&bytes), turn)).await?;
+    let (definitions, lock) = run_blocking(move || (Definitions::parse(&bytes), lock)).await?;
     let definitions = definitions.map_err(ApiError::bad_request)?;
     let import = async move |office: Office, by: Administrator| {
-        let (outcome, _turn) = (definitions.import(&office).await, turn);
+        let (outcome, _lock) = (definitions.import(&office).await, lock);
         match &outcome {
-            Ok(report) => by.did(format_args!("imported definitions: {report}")),
-            Err(error) => by.did(format_args!("imported definitions in part: {error}")),
+            Ok(report) => by.audit(format_args!("imported definitions: {report}")),
+            Err(error) => by.audit(format_args!("imported definitions in part: {error}")),
         }
         outcome.map(Json)
     };

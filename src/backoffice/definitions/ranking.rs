@@ -22,13 +22,13 @@ pub struct Gap {
 
 impl Gap {
     /// Describes the gap that leaving out `policy` makes, or returns `None` if it has no rank.
-    pub fn of(policy: &Policy, has_stand_in: bool) -> Option<Self> {
+    pub fn of(policy: &Policy, has_placeholder: bool) -> Option<Self> {
         let scope = ranked_scope(policy)?;
         Some(Self {
             what: describe(policy),
             host: scope.host.clone(),
             is_operator: scope.is_operator,
-            open_rank: policy.rank.as_ref().filter(|_| !has_stand_in).map(|rank| rank.level()),
+            open_rank: policy.rank.as_ref().filter(|_| !has_placeholder).map(|rank| rank.level()),
             keeps_messages: policy.rules.dead_letter.is_some() || policy.rules.overflow == Some(Overflow::Refuse),
         })
     }

@@ -17,7 +17,7 @@ use super::auth::Monitor;
 use super::error::ApiError;
 use super::sample::Sample;
 use super::survey::seconds_since;
-use super::{Office, aside, backlogs};
+use super::{Office, backlogs, run_blocking};
 use crate::broker::{BacklogRow, Counter, Summary, Title};
 use crate::shard::{Syncs, Vitals};
 use crate::time::Time;
@@ -39,7 +39,7 @@ pub fn routes() -> OpenApiRouter<Office> {
 async fn metrics(_: Monitor, State(office): State<Office>) -> Result<impl IntoResponse, ApiError> {
     let (sample, largest) = (office.sample().await?, backlogs::largest(&office).await?);
     let (memory_budget, started_at) = (office.look(|broker| broker.limits().memory).await?, office.started_at);
-    let text = aside(move || {
+    let text = run_blocking(move || {
         let mut scrape = Scrape::default();
         let version = vec![("version", env!("CARGO_PKG_VERSION").into())];
         scrape.several("corecast_build_info", "Always 1; the label has the version.", [(version, 1.0)]);

@@ -28,16 +28,16 @@ use tokio_rustls::TlsConnector;
 use url::Url;
 
 use crate::backoffice::Page;
-use crate::cli::connection::{FIRST_CONNECT_PATIENCE, block_on, runtime};
+use crate::cli::connection::{FIRST_CONNECT_TIMEOUT, block_on, runtime};
 use crate::client::tls::explain;
 use crate::config::DEFAULT_HTTP_PORT;
 use crate::transport::trust;
 
 const RETRY_AFTER: Duration = Duration::from_millis(100);
 /// How long to wait for a reply, which is longer than a login may wait for its check.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// The extra wait for each byte of a request, since an import syncs the disk for each definition.
-const PATIENCE_PER_BYTE: Duration = Duration::from_micros(500);
+const TIMEOUT_PER_BYTE: Duration = Duration::from_micros(500);
 
 #[derive(clap::Args)]
 pub struct Api {
@@ -84,7 +84,7 @@ impl Target {
     }
 
     async fn connect(&self) -> Result<TcpStream> {
-        let deadline = Instant::now() + FIRST_CONNECT_PATIENCE;
+        let deadline = Instant::now() + FIRST_CONNECT_TIMEOUT;
         loop {
             match timeout_at(deadline, TcpStream::connect(&self.address)).await.unwrap_or_else(|it| Err(it.into())) {
                 Ok(stream) => return Ok(stream),
@@ -113,18 +113,18 @@ impl Target {
 impl Api {
     /// Sends a request, and returns the body of a successful reply.
     pub fn call(&self, method: Method, path: &str, body: Vec<u8>) -> Result<Bytes> {
-        let (target, patience) =
-            (self.target()?, PATIENCE_PER_BYTE.saturating_mul(body.len().try_into().unwrap_or(u32::MAX)));
+        let (target, extra_time) =
+            (self.target()?, TIMEOUT_PER_BYTE.saturating_mul(body.len().try_into().unwrap_or(u32::MAX)));
         let exchange = async { target.read(self.open(&target, method, path, body).await?).await };
         let late = || format!("no answer from {} in time; see whether the change was made", target.address);
-        block_on(async { timeout(PATIENCE + patience, exchange).await.ok().with_context(late)? })
+        block_on(async { timeout(TIMEOUT + extra_time, exchange).await.ok().with_context(late)? })
     }
 
     /// Sends a GET request, and returns the body of a successful reply to be read as it comes.
     pub fn download(&self, path: &str) -> Result<Download> {
         let (target, runtime) = (self.target()?, runtime()?);
         let opened =
-            runtime.block_on(async { timeout(PATIENCE, self.open(&target, Method::GET, path, Vec::new())).await });
+            runtime.block_on(async { timeout(TIMEOUT, self.open(&target, Method::GET, path, Vec::new())).await });
         let body = opened.ok().with_context(|| format!("no answer from {} in time; try again", target.address))??;
         Ok(Download { runtime, body, part: Bytes::new(), failure: None })
     }
@@ -224,7 +224,7 @@ impl Download {
 impl io::Read for Download {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.part.is_empty() {
-            let frame = match self.runtime.block_on(async { timeout(PATIENCE, self.body.frame()).await }) {
+            let frame = match self.runtime.block_on(async { timeout(TIMEOUT, self.body.frame()).await }) {
                 Ok(None) => return Ok(0),
                 Ok(Some(frame)) => frame.map_err(|error| error.to_string()),
                 Err(late) => Err(late.to_string()),

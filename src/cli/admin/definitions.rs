@@ -12,7 +12,7 @@ use super::GUEST_ENDED;
 use super::api::Api;
 use crate::backoffice::Report;
 use crate::cli::connection::note;
-use crate::cli::output::forgive_closed_pipe;
+use crate::cli::output::ignore_broken_pipe;
 
 const ROUTE: &str = "/api/definitions";
 
@@ -66,7 +66,7 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
 
 fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     if path == "-" {
-        return forgive_closed_pipe(io::stdout().write_all(bytes));
+        return ignore_broken_pipe(io::stdout().write_all(bytes));
     }
     let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path);
     file.and_then(|mut file| file.write_all(bytes)).with_context(|| format!("cannot write {path:?}; check the path"))

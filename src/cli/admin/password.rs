@@ -34,7 +34,7 @@ impl Source {
 
 impl NewPassword {
     /// Prints the password if it was generated. Call this once the broker has accepted it.
-    pub fn hand_over(&self) -> Result<()> {
+    pub fn print_if_generated(&self) -> Result<()> {
         if self.is_generated {
             let lost = "cannot write the password to stdout; set another with `corecast user passwd`";
             writeln!(io::stdout(), "{}", self.text).context(lost)?;

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use serde_json::Value;
 use unicode_width::UnicodeWidthStr;
 
-use crate::cli::output::forgive_closed_pipe;
+use crate::cli::output::ignore_broken_pipe;
 
 /// A longer cell does not widen its column, so that one odd name leaves the other rows readable.
 const WIDEST: usize = 48;
@@ -20,32 +20,32 @@ pub enum Column {
 }
 
 /// Replaces what could steer a terminal, end a line, or turn the direction of the text around.
-fn tame(line: &str, escape: fn(char) -> String) -> String {
-    line.chars().fold(String::new(), |mut tamed, it| {
+fn escape_unsafe(line: &str, escape: fn(char) -> String) -> String {
+    line.chars().fold(String::new(), |mut escaped, it| {
         let is_layout =
             matches!(it, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
         if it.is_control() || is_layout {
-            tamed.push_str(&escape(it))
+            escaped.push_str(&escape(it))
         } else {
-            tamed.push(it)
+            escaped.push(it)
         }
-        tamed
+        escaped
     })
 }
 
 pub fn plain(line: &str) -> String {
-    tame(line, |it| it.escape_default().to_string())
+    escape_unsafe(line, |it| it.escape_default().to_string())
 }
 
 /// Formats JSON that is safe on a terminal, and that reads back as the same value.
 pub fn json(value: &Value) -> String {
-    tame(&value.to_string(), |it| format!("\\u{:04x}", u32::from(it)))
+    escape_unsafe(&value.to_string(), |it| format!("\\u{:04x}", u32::from(it)))
 }
 
 pub fn print(lines: impl IntoIterator<Item = String>) -> Result<()> {
     let mut out = io::BufWriter::new(io::stdout().lock());
     let written = lines.into_iter().try_for_each(|line| writeln!(out, "{}", plain(&line)));
-    forgive_closed_pipe(written.and_then(|()| out.flush()))
+    ignore_broken_pipe(written.and_then(|()| out.flush()))
 }
 
 /// Prints items as a table, or as one JSON object a line.

@@ -127,7 +127,7 @@ pub fn run(Args { action, api }: Args) -> Result<()> {
             let (mut fields, password) = (rights.fields(), password.get()?);
             (fields["name"], fields["password"]) = (json!(name), json!(password.text));
             describe("added", &send(Method::POST, "/api/users", fields)?);
-            password.hand_over()
+            password.print_if_generated()
         }
         Action::List { json } => screen::print_items(&COLUMNS, &api.list("/api/users")?, json),
         Action::Set { name, rights, no_admin, no_monitor, enable, no_amqp } => {
@@ -147,7 +147,7 @@ pub fn run(Args { action, api }: Args) -> Result<()> {
             if user["guest_ended"] == true {
                 note(GUEST_ENDED);
             }
-            password.hand_over()
+            password.print_if_generated()
         }
         Action::Remove { name } => {
             api.call(Method::DELETE, &path(&name), Vec::new()).map(|_| note(format_args!("removed user {name:?}")))

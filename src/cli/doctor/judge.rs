@@ -18,7 +18,7 @@ const LITTLE_SPACE: u64 = 1 << 30;
 const SLOW_SYNC: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Severity {
     Good,
     /// The broker runs, but not as well as it could.
     Warn,
@@ -28,18 +28,18 @@ pub enum Verdict {
 
 #[derive(Debug)]
 pub struct Finding {
-    pub verdict: Verdict,
+    pub severity: Severity,
     /// What was found, and unless that is good, a semicolon and the remedy.
     pub text: String,
 }
 
 impl Finding {
     fn good(fact: impl Display) -> Self {
-        Self { verdict: Verdict::Good, text: fact.to_string() }
+        Self { severity: Severity::Good, text: fact.to_string() }
     }
 
     fn warn(fact: impl Display, harm_and_remedy: &str) -> Self {
-        Self { verdict: Verdict::Warn, text: format!("{fact}, {harm_and_remedy}") }
+        Self { severity: Severity::Warn, text: format!("{fact}, {harm_and_remedy}") }
     }
 
     fn warn_if(is_bad: bool, fact: impl Display, harm_and_remedy: &str) -> Self {
@@ -47,7 +47,7 @@ impl Finding {
     }
 
     pub fn fail(error: impl Display) -> Self {
-        Self { verdict: Verdict::Fail, text: error.to_string() }
+        Self { severity: Severity::Fail, text: error.to_string() }
     }
 }
 
@@ -147,14 +147,14 @@ pub fn syncs(mut times: Vec<Duration>) -> Finding {
 
 #[cfg(test)]
 mod tests {
-    use super::Verdict::*;
+    use super::Severity::*;
     use super::*;
 
     /// Checks a finding, and that it has a remedy unless it is good.
     #[track_caller]
-    fn expect(finding: Finding, verdict: Verdict, text: &str) {
-        assert!(finding.verdict == verdict && finding.text.contains(text), "{finding:?}");
-        assert_eq!(finding.text.contains("; "), verdict != Good, "{finding:?}");
+    fn expect(finding: Finding, severity: Severity, text: &str) {
+        assert!(finding.severity == severity && finding.text.contains(text), "{finding:?}");
+        assert_eq!(finding.text.contains("; "), severity != Good, "{finding:?}");
     }
 
     #[test]

@@ -5,7 +5,7 @@ mod judge;
 use std::fs;
 
 use anyhow::{Result, ensure};
-use judge::{Finding, Verdict};
+use judge::{Finding, Severity};
 
 use super::admin::screen;
 use super::data::Location;
@@ -27,11 +27,11 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let file = args.location.read_config()?;
     let config = Config { shards: args.shards.or(file.shards), ..file };
-    let blame = |error| if args.shards.is_some() { error } else { args.location.blame("shards", error) };
-    config.shards.map(check_shard_count).transpose().map_err(blame).with_status(Status::Settings)?;
+    let locate_error = |error| if args.shards.is_some() { error } else { args.location.locate_error("shards", error) };
+    config.shards.map(check_shard_count).transpose().map_err(locate_error).with_status(Status::Settings)?;
     let findings = examine(&config);
     screen::print(findings.iter().flat_map(|(name, finding)| lines(name, finding)))?;
-    let failed = Vec::from_iter(findings.iter().filter(|it| it.1.verdict == Verdict::Fail).map(|it| it.0));
+    let failed = Vec::from_iter(findings.iter().filter(|it| it.1.severity == Severity::Fail).map(|it| it.0));
     ensure!(failed.is_empty(), "the broker cannot run here; see the remedy for: {}", failed.join(", "));
     Ok(())
 }
@@ -52,11 +52,11 @@ fn examine(config: &Config) -> Vec<(&'static str, Finding)> {
         ("CPU quota", judge::quota(cgroup::cpu_quota(), shards.min(host::cores().len()))),
     ];
     // Nothing is written to a directory that the broker would refuse.
-    match stored.and_then(|_| probe::medium(&config.data_dir)) {
-        Ok(medium) => findings.extend([
-            ("file system", judge::file_system(medium.magic, medium.is_direct)),
-            ("free space", judge::free_space(medium.free_bytes)),
-            ("sync latency", judge::syncs(medium.syncs)),
+    match stored.and_then(|_| probe::profile(&config.data_dir)) {
+        Ok(profile) => findings.extend([
+            ("file system", judge::file_system(profile.magic, profile.is_direct)),
+            ("free space", judge::free_space(profile.free_bytes)),
+            ("sync latency", judge::syncs(profile.syncs)),
         ]),
         Err(error) => findings.push(("data directory", Finding::fail(error))),
     }
@@ -64,11 +64,11 @@ fn examine(config: &Config) -> Vec<(&'static str, Finding)> {
 }
 
 /// Formats a finding. Every error and finding is "cause; remedy", and the remedy gets a line of its own.
-fn lines(name: &str, Finding { verdict, text }: &Finding) -> Vec<String> {
-    let mark = match verdict {
-        Verdict::Good => "ok",
-        Verdict::Warn => "warn",
-        Verdict::Fail => "FAIL",
+fn lines(name: &str, Finding { severity, text }: &Finding) -> Vec<String> {
+    let mark = match severity {
+        Severity::Good => "ok",
+        Severity::Warn => "warn",
+        Severity::Fail => "FAIL",
     };
     let (fact, remedy) = text.split_once("; ").map_or((text.as_str(), None), |(fact, remedy)| (fact, Some(remedy)));
     let remedy = remedy.map(|remedy| format!("{:22}remedy: {remedy}", ""));

@@ -96,10 +96,10 @@ impl Args {
             log_format: self.log_format.unwrap_or(file.log_format),
             ..file
         };
-        config.shards.map(check_shard_count).transpose().map_err(|error| self.blame("shards", error))?;
+        config.shards.map(check_shard_count).transpose().map_err(|error| self.locate_error("shards", error))?;
         let is_on = listeners_of(&config).iter().any(|(_, listen, _)| **listen != Listen::Off);
         if !is_on && config.udp == Listen::Off {
-            return Err(self.blame("listen", anyhow!("every listener is off; give --listen an address")));
+            return Err(self.locate_error("listen", anyhow!("every listener is off; give --listen an address")));
         }
         let all = listeners_of(&config).map(|(_, listen, flag)| (listen, key_of(flag)));
         let is_fixed = |listen: &Listen| matches!(listen, Listen::On(address) if !address.ends_with(":0"));
@@ -107,21 +107,22 @@ impl Args {
         for (place, &(twice, second)) in fixed.iter().enumerate() {
             if let Some(&(_, first)) = fixed[..place].iter().find(|(other, _)| *other == twice) {
                 let why = anyhow!("two listeners have the address {twice}; give each a port of its own");
-                return Err(self.blame(first, self.blame(second, why)));
+                return Err(self.locate_error(first, self.locate_error(second, why)));
             }
         }
         let dir = &config.data_dir;
         if dir.exists() && !dir.is_dir() {
             let why = anyhow!("the data directory {dir:?} is not a directory; check --data-dir");
-            return Err(self.blame("data_dir", why));
+            return Err(self.locate_error("data_dir", why));
         }
-        let tls = config.tls.as_ref().map(Tls::load).transpose().map_err(|it| self.blame(tls_key_of(&it), it))?;
+        let tls =
+            config.tls.as_ref().map(Tls::load).transpose().map_err(|it| self.locate_error(tls_key_of(&it), it))?;
         Ok(Loaded { config, tls })
     }
 
     /// Puts the setting's place in the config file ahead of an error, unless a flag or a variable has replaced that
     /// setting.
-    fn blame(&self, key: &str, error: impl Into<anyhow::Error>) -> anyhow::Error {
+    fn locate_error(&self, key: &str, error: impl Into<anyhow::Error>) -> anyhow::Error {
         let given = [
             ("shards", self.shards.is_some()),
             ("listen", self.listen.is_some()),
@@ -132,7 +133,7 @@ impl Args {
             ("udp", self.udp.is_some()),
             ("definitions", self.definitions.is_some()),
         ];
-        if given.contains(&(key, true)) { error.into() } else { self.location.blame(key, error) }
+        if given.contains(&(key, true)) { error.into() } else { self.location.locate_error(key, error) }
     }
 }
 
@@ -157,7 +158,7 @@ impl Imports {
     fn read(args: &Args, config: &Config) -> Result<Self> {
         let definitions = config.definitions.as_deref().map(read_definitions).transpose();
         Ok(Self {
-            definitions: definitions.map_err(|error| args.blame("definitions", error))?,
+            definitions: definitions.map_err(|error| args.locate_error("definitions", error))?,
             first_admin: args.admin_hash.as_deref().map(first_admin::define).transpose()?,
         })
     }
@@ -203,12 +204,13 @@ async fn control(args: &Args, Loaded { config, tls }: &Loaded, imports: Imports,
 
     let listeners = bind(args, config)?;
     let http = if let Listen::On(address) = &config.http { Some(backoffice::Listener::bind(address)) } else { None };
-    let http = http.transpose().map_err(|error| args.blame("http", error))?;
+    let http = http.transpose().map_err(|error| args.locate_error("http", error))?;
     let mut addresses: String = listeners.iter().map(|it| format!(" {}={}", it.service, it.address)).collect();
     addresses.extend(http.iter().map(|it| format!(" http={}", it.address)));
     let is_public =
         listeners.iter().map(|it| it.address).chain(http.iter().map(|it| it.address)).any(|it| !it.ip().is_loopback());
-    let disk: Arc<dyn Disk> = Arc::new(Files::create(&config.data_dir).map_err(|it| args.blame("data_dir", it))?);
+    let disk: Arc<dyn Disk> =
+        Arc::new(Files::create(&config.data_dir).map_err(|it| args.locate_error("data_dir", it))?);
     let layout = Layout { shards: config.shards, default_shards: default_shard_count(), spreads: config.spreads() };
     let Opened { boot, placement, stores } = data_dir::open(&*disk, &layout, &config.storage, random_seed())?;
     if let Some(interval) = config.storage.sync {
@@ -217,7 +219,7 @@ async fn control(args: &Args, Loaded { config, tls }: &Loaded, imports: Imports,
         );
     }
     let (count, messages) = (stores.len(), stores.iter().map(Store::len).sum::<usize>());
-    let udp = Udp::bind(config, tls.as_ref(), count).map_err(|error| args.blame("udp", error))?;
+    let udp = Udp::bind(config, tls.as_ref(), count).map_err(|error| args.locate_error("udp", error))?;
     addresses.extend(udp.iter().map(|it| format!(" udp={}", it.port.address)));
     let setup = Setup { placement, tuning: config.into(), boot, secret: random_bytes() };
     let authenticator = Authenticator::start(run_only_when_idle)
@@ -290,7 +292,7 @@ fn bind(args: &Args, config: &Config) -> Result<Vec<Listener>> {
     let mut listeners = Vec::new();
     for (service, listen, flag) in listeners_of(config) {
         if let Listen::On(address) = listen {
-            listeners.push(Listener::bind(service, address, flag).map_err(|it| args.blame(key_of(flag), it))?);
+            listeners.push(Listener::bind(service, address, flag).map_err(|it| args.locate_error(key_of(flag), it))?);
         }
     }
     Ok(listeners)

@@ -36,7 +36,7 @@ async fn apply(
     }
     log.set_level(config.log_level.0);
     controls.retune(&(&config).into(), tls.as_ref()).await?;
-    office.retune(Settings::new(&started.http, &config, tls.as_ref()));
+    office.reload(Settings::new(&started.http, &config, tls.as_ref()));
     for key in needing_restart(started, &config) {
         warn!(target: ALWAYS, "{key} has changed, and takes effect only after a restart");
     }

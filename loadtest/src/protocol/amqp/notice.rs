@@ -5,7 +5,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::content::check_unfinished;
 use super::field::{Fields, find_text};
 use super::frame::{Frame, HEARTBEAT, MAX_SIZE, method};
-use crate::protocol::{Greeting, Notice, Setback};
+use crate::protocol::{Greeting, Notice, SlowConsumerError};
 
 /// The largest payload that RabbitMQ can be set to take. AMQP announces no limit, and a server refuses what is over its
 /// own.
@@ -56,8 +56,8 @@ fn greeting(mut fields: Fields) -> Option<Greeting> {
     Some(Greeting { product, max_payload: MAX_PAYLOAD, heartbeat: None, connection: None })
 }
 
-fn closed(what: &str, mut fields: Fields) -> Option<Setback> {
+fn closed(what: &str, mut fields: Fields) -> Option<SlowConsumerError> {
     let (code, text) = (u16::from_be_bytes(fields.bytes()?), String::from_utf8_lossy(fields.short_string()?));
     // An error is one line, and RabbitMQ's texts may have several.
-    Some(Setback::Closed(format!("the server closed a {what} ({code}): {}", text.replace('\n', " "))))
+    Some(SlowConsumerError::Closed(format!("the server closed a {what} ({code}): {}", text.replace('\n', " "))))
 }

@@ -17,7 +17,7 @@ use super::rabbitmq::Account;
 use super::{Definitions, Skipped, named, named_in};
 use crate::access::{Password, User};
 use crate::backoffice::error::ApiError;
-use crate::backoffice::{Office, aside};
+use crate::backoffice::{Office, run_blocking};
 use crate::broker::amqp::{Settings, alternate_of, give_default_type};
 use crate::broker::{Broker, CatalogError, Outcome, Reply, Request};
 use crate::config::{Policy, QueueKind};
@@ -26,7 +26,7 @@ use crate::shard::Stopped;
 use crate::store::{Binding, Definition, Exchange, Queue, Resource, Setting, SettingName};
 
 /// How many requests wait at the catalog controller at once. A client's declaration may have to wait behind as many.
-const WINDOW: usize = 64;
+const MAX_PENDING_REQUESTS: usize = 64;
 const CHANGED_MEANWHILE: &str = "a client has deleted it or one of its ends meanwhile; import again";
 
 /// What an import has done.
@@ -135,7 +135,7 @@ impl Definitions {
         let report = Report { skipped: self.skipped, ..Report::default() };
         let mut import = Import {
             office,
-            known: aside(|| snapshot.into()).await?,
+            known: run_blocking(|| snapshot.into()).await?,
             dead_ends: HashSet::new(),
             lost_queues: self.lost_queues,
             report,
@@ -174,7 +174,7 @@ impl Import<'_> {
             tokio::spawn(async move { controls.ask(request).await })
         };
         let (requests, mut outcomes) = (Vec::from_iter(items.iter().map(request)), Vec::new());
-        for window in requests.chunks(WINDOW) {
+        for window in requests.chunks(MAX_PENDING_REQUESTS) {
             let (asked, mut failure) = (Vec::from_iter(window.iter().cloned().map(ask)), None);
             for outcome in asked {
                 match outcome.await.map_err(|_| Stopped)?? {
@@ -324,13 +324,13 @@ impl Import<'_> {
         for account in accounts {
             let (what, old) =
                 (named("the permissions of user", &account.name), self.known.users.get(&account.name).cloned());
-            match aside(move || account.into_user(old.as_deref())).await? {
+            match run_blocking(move || account.into_user(old.as_deref())).await? {
                 Some(user) => users.push(user),
                 None => self.skip(what, "there is no such user; add it to the file"),
             }
         }
         let guest = users.iter().find(|user| &*user.name == User::GUEST && !user.disabled).cloned();
-        self.report.notices.extend(aside(move || notice_of_guest(&guest?)).await?);
+        self.report.notices.extend(run_blocking(move || notice_of_guest(&guest?)).await?);
         let is_there = |user: &mut User| self.known.users.get(&user.name).is_some_and(|old| **old == *user);
         self.report.unchanged += users.extract_if(.., is_there).count();
         // A new administrator must be there before the last of the old ones can be demoted.

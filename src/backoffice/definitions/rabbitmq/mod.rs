@@ -20,7 +20,7 @@ use crate::backoffice::json;
 use crate::config::QueueKind;
 
 /// Keys that say where a file is from, and define nothing.
-const REMARKS: [&str; 8] = [
+const METADATA_KEYS: [&str; 8] = [
     "rabbit_version",
     "rabbitmq_version",
     "product_name",
@@ -137,7 +137,7 @@ impl File {
         for Parameter { name, .. } in self.global_parameters.into_iter().flatten() {
             all.skip(named("global parameter", &name), "corecast has none");
         }
-        for key in self.others.keys().filter(|key| !REMARKS.contains(&key.as_str())) {
+        for key in self.others.keys().filter(|key| !METADATA_KEYS.contains(&key.as_str())) {
             all.skip(named("key", key), "it is not known");
         }
         Ok(all)

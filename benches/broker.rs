@@ -5,11 +5,14 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use corecast::address::{Address, Pattern, Subject};
-use corecast::broker::matcher::Matcher;
-use corecast::broker::{Broker, Placement, ShardId, Slot};
+use corecast::broker::Broker;
 use corecast::config::Limits;
+use corecast::connections::Slot;
 use corecast::message::{Draft, Message};
-use corecast::session::{Action, Endpoints, Protocol, Sessions};
+use corecast::placement::{Placement, ShardId};
+use corecast::protocol::{Endpoints, Protocol};
+use corecast::routing::matcher::Matcher;
+use corecast::session::{Action, Sessions};
 use corecast::time::Time;
 use corecast::wire::native::{ClientFrame, FilterKind, Head, Hello, PREFACE, Subscribe, encode_publish};
 use corecast::wire::nats::{Command, Parsed};

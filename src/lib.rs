@@ -13,6 +13,9 @@ pub mod backoffice;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod broker;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod catalog;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
@@ -23,14 +26,35 @@ pub mod client;
 pub mod config;
 #[cfg(feature = "server")]
 #[doc(hidden)]
+pub mod connections;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod context;
+#[cfg(feature = "server")]
+#[doc(hidden)]
 pub mod data_dir;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod log;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod mesh;
 #[doc(hidden)]
 pub mod message;
 #[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod partition;
+#[cfg(feature = "server")]
 mod patience;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod placement;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod protocol;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod routing;
 #[cfg(feature = "server")]
 mod sabotage;
 #[cfg(feature = "server")]
@@ -41,9 +65,6 @@ pub mod session;
 pub mod shard;
 #[cfg(all(test, feature = "client", feature = "server"))]
 mod simulator;
-#[cfg(feature = "server")]
-#[doc(hidden)]
-pub mod store;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod time;

@@ -5,6 +5,7 @@ pub enum Sabotage {
     SkipSync,
     DedupeByHighWaterMark,
     ReclaimOutOfOrder,
+    SkipReorder,
 }
 
 #[cfg(test)]

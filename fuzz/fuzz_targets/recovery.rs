@@ -6,7 +6,7 @@ use std::time::Duration;
 use corecast::address::Subject;
 use corecast::log::Disk;
 use corecast::message::{Choices, Draft};
-use corecast::session::Protocol;
+use corecast::protocol::{Protocol};
 use corecast::wire::native::encode_publish;
 use corecast_fuzz::cluster::{self, Cluster};
 use corecast_fuzz::disk::FakeDisk;

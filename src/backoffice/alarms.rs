@@ -7,7 +7,8 @@ use utoipa::ToSchema;
 use super::connections::Row;
 use super::sample::Sample;
 use super::survey::seconds_since;
-use crate::broker::{BacklogRow, Counter, PassedOver, Title};
+use crate::context::Counter;
+use crate::partition::{BacklogRow, PassedOver, Title};
 use crate::time::Time;
 
 /// These thresholds say how long a receiver may be behind, how long a message may wait with no consumer, and how little

@@ -21,6 +21,7 @@ use super::listener::Peer;
 use super::sessions::SessionUser;
 use crate::access::{LoginError, LoginRequest, PasswordHash, User};
 use crate::broker::Broker;
+use crate::catalog::Identified;
 use crate::shard::Stopped;
 
 /// A user who has logged in, with any rights or none.
@@ -64,11 +65,14 @@ impl FromRequestParts<Office> for Monitor {
 
 impl Caller {
     pub async fn log_in(office: &Office, from: SocketAddr, name: Vec<u8>, password: Vec<u8>) -> Result<Self, ApiError> {
-        let user = match office.look(move |broker| broker.identify(from.ip(), &name, &password)).await?? {
-            Ok(user) if &*user.name == User::ANONYMOUS => return Err(LoginError::Missing.into()),
-            Ok(guest) => guest,
-            Err(login) => verify(office, login).await.inspect_err(|why| warn!(%from, "HTTP login refused: {why}"))?,
-        };
+        let user =
+            match office.look(move |broker| broker.catalog().users().identify(from.ip(), &name, &password)).await?? {
+                Identified::User(user) if &*user.name == User::ANONYMOUS => return Err(LoginError::Missing.into()),
+                Identified::User(guest) => guest,
+                Identified::Unchecked(login) => {
+                    verify(office, login).await.inspect_err(|why| warn!(%from, "HTTP login refused: {why}"))?
+                }
+            };
         Ok(Self { user, from })
     }
 
@@ -98,7 +102,7 @@ impl Administrator {
         let is_still = move |broker: &Broker| match &user.password_hash {
             Some(hash) => admitted(broker, &user.name, hash).is_some_and(|user| user.admin),
             // Only guest gets in without a password.
-            None => !broker.has_administrator(),
+            None => !broker.catalog().users().has_administrator(),
         };
         let why = "the caller's rights have changed just now; log in again as an administrator";
         office.look(is_still).await?.then_some(()).ok_or_else(|| ApiError::forbidden(why))
@@ -153,5 +157,10 @@ async fn verify(office: &Office, request: LoginRequest) -> Result<Arc<User>, Api
 
 /// Returns the user as it is now, if a password that matched `hash` would still let it in.
 fn admitted(broker: &Broker, name: &str, hash: &PasswordHash) -> Option<Arc<User>> {
-    broker.find_user(name).filter(|user| user.password_hash.as_ref() == Some(hash) && !user.disabled).cloned()
+    broker
+        .catalog()
+        .users()
+        .find(name)
+        .filter(|user| user.password_hash.as_ref() == Some(hash) && !user.disabled)
+        .cloned()
 }

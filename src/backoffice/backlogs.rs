@@ -17,9 +17,10 @@ use super::auth::{Administrator, Monitor};
 use super::error::ApiError;
 use super::page::{Listing, Page, Params, Segments};
 use super::survey::{rounded, seconds_since};
-use crate::broker::{BacklogId, BacklogRow, Request, Title};
+use crate::catalog::DurableId;
+use crate::catalog::Request;
+use crate::partition::{BacklogId, BacklogRow, Title};
 use crate::shard::Stopped;
-use crate::store::DurableId;
 
 pub fn routes() -> OpenApiRouter<Office> {
     OpenApiRouter::default().routes(routes!(list)).routes(routes!(show, delete))
@@ -113,7 +114,7 @@ fn kind_of(title: &Title) -> Kind {
     match title {
         Title::Subject(_) => Kind::Queue,
         Title::Durable(_) => Kind::Durable,
-        Title::Amqp(_) => Kind::Amqp,
+        Title::Queue(_) => Kind::Amqp,
     }
 }
 
@@ -148,7 +149,7 @@ pub fn view(office: &Office, row: &BacklogRow) -> BacklogView {
         Title::Durable(it) => {
             (view.user, view.pattern) = (Some(it.name.user.to_string()), Some(it.pattern.as_str().into()))
         }
-        Title::Amqp(it) => {
+        Title::Queue(it) => {
             (view.virtual_host, view.durable) = (Some(it.resource.host.to_string()), Some(it.is_durable))
         }
     }
@@ -177,7 +178,7 @@ async fn gather(
             }
         }
     };
-    office.scan(move |sessions, from| sessions.broker.survey_backlogs(from, only_busy), take).await?;
+    office.scan(move |sessions, from| sessions.admin().list_backlogs(from, only_busy), take).await?;
     let size = |row: &BacklogRow| match by {
         Sort::Waiting => (row.waiting, row.unacknowledged as u64),
         Sort::Name => (0, 0),
@@ -207,7 +208,7 @@ async fn list(
         let others = match title {
             Title::Subject(_) => ["", ""],
             Title::Durable(it) => [&it.name.user, it.pattern.as_str()],
-            Title::Amqp(it) => [&it.resource.host, ""],
+            Title::Queue(it) => [&it.resource.host, ""],
         };
         (by.is_administrator || !title.is_in_inbox())
             && query.kind.is_none_or(|kind| kind == kind_of(title))
@@ -225,7 +226,7 @@ pub async fn find(office: &Office, id: &str) -> Result<BacklogRow, ApiError> {
         _ => None,
     };
     let id = id.ok_or_else(|| ApiError::bad_request("that is not a backlog's ID; take one from /api/backlogs"))?;
-    let shares = office.on_all(move |it| it.broker.survey_backlog(&id)).await?.concat();
+    let shares = office.on_all(move |it| it.admin().find_backlog(&id)).await?.concat();
     let whole = shares.into_iter().reduce(|mut whole, share| {
         whole.merge(&share);
         whole
@@ -266,9 +267,7 @@ async fn delete(
         match title.clone() {
             Title::Subject(_) => _ = super::waiting::purge_all(&office, title.id()).await?,
             Title::Durable(durable) => _ = office.controls.ask(Request::Delete(durable.name.clone())).await??,
-            Title::Amqp(queue) => {
-                _ = office.controls.errand(|broker, it| broker.delete_queue_as_operator(queue, it)).await??
-            }
+            Title::Queue(queue) => _ = office.controls.request(|admin, it| admin.delete_queue(queue, it)).await??,
         }
         by.audit(format_args!("deleted {}, with {waiting} waiting message(s)", title.place()));
         Ok(StatusCode::NO_CONTENT)

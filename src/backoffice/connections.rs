@@ -19,9 +19,11 @@ use super::error::ApiError;
 use super::page::{Listing, Page, Params, Segments};
 use super::survey::{rounded, seconds_since};
 use crate::address::quote;
-use crate::broker::{ConnectionState, ShardId};
+use crate::connections::ConnectionState;
 use crate::message::ConnectionId;
-use crate::session::{ConnectionRow, Departure, Protocol};
+use crate::placement::ShardId;
+use crate::protocol::Protocol;
+use crate::session::{ConnectionRow, Departure};
 use crate::shard::Stopped;
 use crate::time::Time;
 use crate::transport::Carrier;
@@ -190,7 +192,7 @@ pub fn view(office: &Office, (shard, row): &Row, now: Time) -> ConnectionView {
 pub async fn slow(office: &Office) -> Result<Vec<Row>, Stopped> {
     let (mut rows, now) = (Vec::new(), office.now());
     let take = |shard, row: ConnectionRow| rows.extend((seconds_behind(&row.state, now) > 0).then_some((shard, row)));
-    office.scan(|sessions, from| sessions.survey_connections(from, true), take).await?;
+    office.scan(|sessions, from| ConnectionRow::list(sessions, from, true), take).await?;
     sort(&mut rows, Sort::Slowest, now);
     Ok(rows)
 }
@@ -236,7 +238,7 @@ async fn list(
             ])
     };
     let take = |shard, row| rows.extend(is_wanted(&row).then_some((shard, row)));
-    office.scan(|sessions, from| sessions.survey_connections(from, false), take).await?;
+    office.scan(|sessions, from| ConnectionRow::list(sessions, from, false), take).await?;
     let now = office.now();
     sort(&mut rows, query.sort, now);
     Ok(Json(page.of(rows.iter()).map(|row| view(&office, row, now))))
@@ -249,7 +251,8 @@ pub fn read_id(text: &str) -> Result<ConnectionId, ApiError> {
 }
 
 async fn find(office: &Office, id: ConnectionId) -> Result<Row, ApiError> {
-    let found = office.on_all(move |it| it.connection_row(it.broker.find_connection(id)?)).await?;
+    let found =
+        office.on_all(move |it| it.broker.connections().find(id).and_then(|slot| ConnectionRow::of(it, slot))).await?;
     let gone =
         || ApiError::new(StatusCode::NOT_FOUND, format_args!("connection {id} is not open; list those that are"));
     office.controls.shards().zip(found).find_map(|(shard, row)| Some((shard, row?))).ok_or_else(gone)
@@ -284,7 +287,7 @@ async fn kick(
     let id = read_id(&id)?;
     let change = async move |office: Office, by: Administrator| {
         let (shard, row) = find(&office, id).await?;
-        office.controls.visit(shard, move |it| it.broker.find_connection(id).map(|slot| it.broker.kick(slot))).await?;
+        office.controls.visit(shard, move |it| it.admin().kick(id).then_some(())).await?;
         by.audit(format_args!("closed connection {id} of user {:?}, from {}", row.state.user.name, row.address));
         Ok(StatusCode::NO_CONTENT)
     };

@@ -10,9 +10,9 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::access::LoginError;
-use crate::broker::CatalogError;
+use crate::catalog::CatalogError;
+use crate::message::stored::Refusal;
 use crate::shard::Stopped;
-use crate::store::Refusal;
 
 /// A refusal, which is sent as `{"error": reason}`. The reason names the cause and the remedy, and never a secret.
 #[derive(Clone, Debug, thiserror::Error)]

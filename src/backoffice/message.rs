@@ -5,7 +5,7 @@ use utoipa::openapi::ArrayBuilder;
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
 use crate::address::Address;
-use crate::message::Parcel;
+use crate::message::MessageRef;
 use crate::message::amqp::json::json_of;
 use crate::message::amqp::{Envelope, Property};
 
@@ -119,13 +119,13 @@ fn text(bytes: &[u8]) -> String {
 
 impl Detail {
     /// Returns about how many bytes one message adds to a reply.
-    pub fn size_of(self, parcel: &Parcel<'_>) -> usize {
-        parcel.size() - parcel.message.payload().len().saturating_sub(self.max_bytes)
+    pub fn size_of(self, parcel: &MessageRef<'_>) -> usize {
+        parcel.size() - parcel.payload().len().saturating_sub(self.max_bytes)
     }
 
     /// Formats a message that was published to a subject or a channel.
-    pub fn view(self, parcel: &Parcel<'_>) -> MessageView {
-        let (message, mut view) = (parcel.message, self.start(parcel));
+    pub fn view(self, parcel: &MessageRef<'_>) -> MessageView {
+        let (message, mut view) = (**parcel, self.start(parcel));
         let address = if let Address::Channel(_) = message.address() { &mut view.channel } else { &mut view.subject };
         *address = Some(message.address().to_string());
         view.reply = message.reply().map(|reply| reply.as_str().into());
@@ -136,9 +136,8 @@ impl Detail {
     }
 
     /// Formats a message of an AMQP queue. Its properties are listed ahead of its headers.
-    pub fn view_amqp(self, parcel: &Parcel<'_>) -> MessageView {
-        let (Envelope { exchange, routing_key, properties }, mut view) =
-            (Envelope::of(parcel.message), self.start(parcel));
+    pub fn view_amqp(self, parcel: &MessageRef<'_>) -> MessageView {
+        let (Envelope { exchange, routing_key, properties }, mut view) = (Envelope::of(**parcel), self.start(parcel));
         (view.exchange, view.routing_key) = (Some(text(exchange)), Some(text(routing_key)));
         view.reply = properties.get(Property::ReplyTo).map(text);
         let named = SHOWN_PROPERTIES.iter().filter_map(|&(it, name)| Some([name.into(), text(properties.get(it)?)]));
@@ -152,8 +151,8 @@ impl Detail {
         view
     }
 
-    fn start(self, parcel: &Parcel<'_>) -> MessageView {
-        let payload = parcel.message.payload();
+    fn start(self, parcel: &MessageRef<'_>) -> MessageView {
+        let payload = parcel.payload();
         let (shown, is_cut) = (&payload[..payload.len().min(self.max_bytes)], payload.len() > self.max_bytes);
         let readable = match str::from_utf8(shown) {
             // The cut may be in the middle of a character.
@@ -188,7 +187,7 @@ mod tests {
         ] {
             let mut bytes = Vec::new();
             let message = Draft::new(Subject::new("a").unwrap(), payload).encode(&mut bytes);
-            let view = Detail { max_bytes: 4 }.view(&Parcel::new(ConnectionId(1), message));
+            let view = Detail { max_bytes: 4 }.view(&MessageRef::new(ConnectionId(1), message));
             assert_eq!(serde_json::json!(view)[key], shown);
         }
     }

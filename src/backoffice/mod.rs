@@ -50,11 +50,11 @@ use tokio::sync::{Mutex, watch};
 use utoipa_axum::router::OpenApiRouter;
 
 use crate::access::Authenticator;
-use crate::broker::{Broker, ShardId};
+use crate::broker::Broker;
+use crate::catalog::CONTROLLER;
 use crate::config::{Config, Listen, Scope};
 use crate::log::Disk;
 use crate::shard::{Controls, Stopped};
-use crate::store::Store;
 use crate::time::Time;
 use crate::transport::tls::Tls;
 
@@ -137,7 +137,11 @@ impl Office {
 
     /// Runs `look` on the shard that keeps the catalog, which does nothing else meanwhile.
     async fn look<T: Send + 'static>(&self, look: impl FnOnce(&Broker) -> T + Send + 'static) -> Result<T, Stopped> {
-        self.controls.visit(ShardId(Store::CATALOG_SHARD), |it| look(&it.broker)).await
+        self.controls.visit(CONTROLLER, |it| look(&it.broker)).await
+    }
+
+    async fn has_administrator(&self) -> Result<bool, Stopped> {
+        self.look(|it| it.catalog().users().has_administrator()).await
     }
 
     /// Makes a change with no other under way. Once begun, it is finished and logged even if its client goes away.

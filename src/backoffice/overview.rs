@@ -59,7 +59,8 @@ pub fn routes() -> OpenApiRouter<Office> {
 async fn overview(_: Monitor, State(office): State<Office>) -> Result<Json<Overview>, ApiError> {
     let (now, slow, backlogs) =
         (office.sample().await?, connections::slow(&office).await?, backlogs::largest(&office).await?);
-    let (memory_budget, has_administrator) = office.look(|it| (it.limits().memory, it.has_administrator())).await?;
+    let (memory_budget, has_administrator) =
+        office.look(|it| (it.limits().memory, it.catalog().users().has_administrator())).await?;
     // The third-newest sample is between 10 and 15 s old, once the broker has run that long.
     let before = office.history.borrow().iter().rev().take(3).next_back().cloned();
     let before = before.as_deref().unwrap_or(&now);

@@ -18,9 +18,10 @@ use super::error::ApiError;
 use super::id::{ById, id_of};
 use super::json::{self, Body};
 use super::page::{Listing, Page, Params};
-use crate::broker::{Broker, Request};
+use crate::broker::Broker;
+use crate::catalog::Request;
+use crate::catalog::{Setting, SettingName};
 use crate::config::Policy;
-use crate::store::{Setting, SettingName};
 
 #[derive(Serialize, ToSchema)]
 struct PolicyEntry {
@@ -69,11 +70,11 @@ impl PolicyEntry {
 /// Returns the config file's policies in that file's order, and then the stored ones by scope.
 async fn all(office: &Office) -> Result<Vec<PolicyEntry>, ApiError> {
     let take = |broker: &Broker| {
-        let stored = broker.catalog().settings.iter().filter_map(|setting| match setting {
+        let stored = broker.catalog().settings().iter().filter_map(|setting| match setting {
             Setting::Policy(policy) => Some(policy.clone()),
             _ => None,
         });
-        (broker.configured().policies.clone(), Vec::from_iter(stored))
+        (broker.catalog().configured().policies.clone(), Vec::from_iter(stored))
     };
     let (configured, stored) = office.look(take).await?;
     let mut views = Vec::from_iter(configured.into_iter().enumerate().map(PolicyEntry::configured));

@@ -17,7 +17,7 @@ use super::auth::Administrator;
 use super::error::ApiError;
 use super::json::Body;
 use crate::address::{Address, Channel, Subject};
-use crate::broker::Reply;
+use crate::catalog::Reply;
 use crate::config::{some_duration, some_level};
 use crate::message::{Choices, Draft, Headers, Level, Message};
 
@@ -104,8 +104,7 @@ async fn publish(
     let bytes = fields.encode(max_payload).map_err(ApiError::bad_request)?;
     let change = async move |office: Office, by: Administrator| {
         let what = format!("published a message to {:?}", Message::trusted(&bytes).address().to_string());
-        let errand =
-            office.controls.errand(move |broker, it| broker.publish_as_operator(Message::trusted(&bytes), None, it));
+        let errand = office.controls.request(move |admin, it| admin.publish(Message::trusted(&bytes), None, it));
         let backlogs = if let Reply::Count(backlogs) = errand.await?? { backlogs } else { 0 };
         by.audit(what);
         Ok(Json(Published { backlogs }))

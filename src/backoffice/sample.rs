@@ -11,7 +11,8 @@ use utoipa::openapi::ObjectBuilder;
 use utoipa::{PartialSchema, ToSchema};
 
 use super::Office;
-use crate::broker::{Counter, Counts, Summary};
+use crate::broker::Summary;
+use crate::context::{Counter, Counts};
 use crate::shard::{Stopped, Vitals};
 use crate::time::Time;
 
@@ -127,7 +128,7 @@ impl Sample {
     }
 
     pub fn backlogs(&self) -> usize {
-        self.sum(|it| it.subject_queues) + self.shards[0].summary.durables + self.shards[0].summary.amqp_queues
+        self.sum(|it| it.subject_queues) + self.shards[0].summary.durables + self.shards[0].summary.named_queues
     }
 
     pub fn view(&self, office: &Office) -> SampleView {

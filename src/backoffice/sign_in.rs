@@ -20,7 +20,6 @@ use super::guard::is_from_console;
 use super::listener::Peer;
 use super::sessions::{MAX_AGE, SessionUser};
 use super::{Office, json};
-use crate::broker::Broker;
 
 /// The limit on a sign-in's body, which anyone may send. It has room for the longest name and password with every byte
 /// escaped.
@@ -56,7 +55,7 @@ pub fn routes() -> OpenApiRouter<Office> {
 async fn view(office: &Office, caller: &Caller) -> Result<SessionView, ApiError> {
     caller.check_monitor()?;
     let role = if caller.user.admin { Role::Administrator } else { Role::Monitor };
-    Ok(SessionView { name: caller.user.name.clone(), role, guest: !office.look(Broker::has_administrator).await? })
+    Ok(SessionView { name: caller.user.name.clone(), role, guest: !office.has_administrator().await? })
 }
 
 /// Say who the caller is. With X-Requested-With: corecast, the reply is null in place of a 401.

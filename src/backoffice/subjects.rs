@@ -21,7 +21,8 @@ use super::page::{Cursor, Listing, Page, Params};
 use super::survey::rounded;
 use crate::access::random_bytes;
 use crate::address::{Channel, ChannelSet, Filter, Pattern, Subject};
-use crate::broker::SubscriptionRow;
+use crate::connections::SubscriptionRow;
+use crate::session::list_subscriptions;
 
 pub fn routes() -> OpenApiRouter<Office> {
     OpenApiRouter::default()
@@ -136,7 +137,7 @@ impl FilterQuery {
 )]
 async fn families(_: Monitor, State(office): State<Office>, page: Page) -> Result<Json<Listing<Family>>, ApiError> {
     let mut all = HashMap::new();
-    for (shard, rows) in office.controls.shards().zip(office.on_all(|it| it.broker.families()).await?) {
+    for (shard, rows) in office.controls.shards().zip(office.on_all(|it| it.admin().families()).await?) {
         for row in rows {
             let (kind, name) = match row.name {
                 (true, bytes) => (
@@ -206,7 +207,7 @@ async fn subscriptions(
             });
         }
     };
-    office.scan(|sessions, from| sessions.survey_subscriptions(from), take).await?;
+    office.scan(list_subscriptions, take).await?;
     Ok(Json(listing))
 }
 
@@ -232,7 +233,7 @@ async fn last_values(
         while let Some(after) = next.filter(|_| due > 0) {
             let filter = filter.clone();
             let part =
-                office.controls.visit(shard, move |it| it.broker.survey_last_values(&filter, &after, due)).await?;
+                office.controls.visit(shard, move |it| it.admin().list_last_values(&filter, &after, due)).await?;
             (next, due) = (part.next, due - part.rows.len());
             all.extend(part.rows);
         }
@@ -241,10 +242,10 @@ async fn last_values(
     let mut bytes = 0;
     let fitting = all.iter().take(page.limit).take_while(|value| {
         let has_room = bytes < MAX_REPLY_BYTES;
-        bytes += detail.size_of(&value.message.parcel());
+        bytes += detail.size_of(&value.message.view());
         has_room
     });
-    let items = Vec::from_iter(fitting.map(|value| detail.view(&value.message.parcel())));
+    let items = Vec::from_iter(fitting.map(|value| detail.view(&value.message.view())));
     by.audit(format_args!("read {} last value(s) of {:?}", items.len(), filter.to_string()));
     let last = all[..items.len()].last().filter(|_| items.len() < all.len());
     Ok(Json(Messages { next: last.map(|value| hex::encode(value.message.address_bytes().1)), items }))
@@ -268,7 +269,7 @@ async fn forget(
     let filter = query.filter()?;
     let change = async move |office: Office, by: Administrator| {
         let what = format!("deleted the last values of {:?}", filter.to_string());
-        office.on_all(move |it| it.broker.forget_as_operator(&filter)).await?;
+        office.on_all(move |it| it.admin().forget_last_values(filter)).await?;
         office.commit().await?;
         by.audit(what);
         Ok(StatusCode::NO_CONTENT)
@@ -296,14 +297,14 @@ async fn tail(
     };
     let id = id.ok_or_else(|| ApiError::bad_request("the parameter tail: give the `tail` of an earlier reply"))?;
     let pattern = filter.to_string();
-    let catches = office.on_all(move |it| it.broker.empty_tap(u64::from_le_bytes(id), filter)).await?;
+    let catches = office.on_all(move |it| it.admin().empty_tap(u64::from_le_bytes(id), filter)).await?;
     if catches.iter().any(|catch| catch.is_new) {
         by.audit(format_args!("started a tail of {pattern:?}"));
     }
     let mut messages = Vec::from_iter(catches.iter().flat_map(|catch| &catch.messages));
     messages.sort_by_key(|(at, _)| *at);
     let items = messages.into_iter().map(|(at, message)| {
-        let mut view = detail.view(&message.parcel());
+        let mut view = detail.view(&message.view());
         view.at = Some(office.timestamp(*at));
         view
     });

@@ -4,7 +4,8 @@
 use std::time::Duration;
 
 use super::Office;
-use crate::broker::{Part, ShardId};
+use crate::context::Part;
+use crate::placement::ShardId;
 use crate::session::Sessions;
 use crate::shard::Stopped;
 use crate::time::Time;
@@ -47,7 +48,7 @@ impl Office {
     pub(super) async fn commit(&self) -> Result<(), Stopped> {
         for shard in self.controls.shards() {
             let mut position = None;
-            while let Err(known) = self.controls.visit(shard, move |it| it.broker.commit_as_operator(position)).await? {
+            while let Err(known) = self.controls.visit(shard, move |it| it.admin().commit(position)).await? {
                 position = known;
                 tokio::time::sleep(DISK_PAUSE).await;
             }

@@ -21,8 +21,8 @@ use super::page::{Listing, Page, Segments};
 use super::{Office, run_blocking};
 use crate::access::{AccessList, Password, Patterns, Topics, User};
 use crate::address::quote;
-use crate::broker::{Broker, Request};
-use crate::store::{Setting, SettingName};
+use crate::catalog::Request;
+use crate::catalog::{Setting, SettingName};
 
 /// A user. It shows how each list was read, and never the password's hash.
 #[derive(Serialize, ToSchema)]
@@ -201,7 +201,7 @@ impl UserFields {
     responses((status = 200, description = "One page of the list.", body = inline(Listing<UserView>))),
 )]
 async fn list(State(office): State<Office>, _: Monitor, page: Page) -> Result<Json<Listing<UserView>>, ApiError> {
-    let users = office.look(|broker| Vec::from_iter(broker.catalog().settings.users().cloned())).await?;
+    let users = office.look(|broker| Vec::from_iter(broker.catalog().settings().users().cloned())).await?;
     let listing = page.of(users.into_iter().filter(|user| page.matches(&[&user.name])));
     Ok(Json(run_blocking(move || listing.map(|user| UserView::from(&*user))).await?))
 }
@@ -313,7 +313,7 @@ async fn remove(
 
 async fn find(office: &Office, name: &str) -> Result<Option<Arc<User>>, ApiError> {
     let name = name.to_owned();
-    Ok(office.look(move |broker| broker.find_user(&name).cloned()).await?)
+    Ok(office.look(move |broker| broker.catalog().users().find(&name).cloned()).await?)
 }
 
 async fn existing(office: &Office, name: &str) -> Result<Arc<User>, ApiError> {
@@ -324,7 +324,7 @@ async fn existing(office: &Office, name: &str) -> Result<Arc<User>, ApiError> {
 }
 
 async fn store(office: &Office, user: User) -> Result<UserView, ApiError> {
-    let guest_ended = user.can_administer() && !office.look(Broker::has_administrator).await?;
+    let guest_ended = user.can_administer() && !office.has_administrator().await?;
     let view = UserView { guest_ended, ..UserView::from(&user) };
     office.controls.ask(Request::Set(Setting::User(Arc::new(user)))).await??;
     Ok(view)

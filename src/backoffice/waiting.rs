@@ -1,7 +1,6 @@
 //! Reads, removes and sends back the messages that wait in a backlog. Finding the backlog is left to `backlogs`.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
@@ -19,10 +18,13 @@ use super::json::Body;
 use super::message::{Detail, MAX_REPLY_BYTES, MessageView, Messages};
 use super::page::{Cursor, Params, Segments};
 use super::survey::DISK_PAUSE;
-use crate::broker::{BacklogId, Origin, Reply, ShardId, Title, Waiter};
+use crate::catalog::Reply;
 use crate::message::Message;
+use crate::message::stored::MessageId;
+use crate::partition::{BacklogId, Origin, PeekedMessage, Title};
+use crate::placement::ShardId;
+use crate::protocol::amqp;
 use crate::shard::Stopped;
-use crate::store::MessageId;
 
 /// The most dead letters that are sent back at once.
 const BATCH: usize = 256;
@@ -65,10 +67,10 @@ async fn read(
     backlog: &BacklogId,
     from: MessageId,
     most: usize,
-) -> Result<(Vec<Waiter>, Option<MessageId>), Stopped> {
+) -> Result<(Vec<PeekedMessage>, Option<MessageId>), Stopped> {
     loop {
         let backlog = backlog.clone();
-        let part = office.controls.visit(shard, move |it| it.broker.peek(&backlog, from, most)).await?;
+        let part = office.controls.visit(shard, move |it| it.admin().peek(&backlog, from, most)).await?;
         if !part.rows.is_empty() || part.next.is_none() {
             return Ok((part.rows, part.next));
         }
@@ -76,15 +78,19 @@ async fn read(
     }
 }
 
-fn host_of(title: &Title) -> Option<&Arc<str>> {
-    if let Title::Amqp(queue) = title { Some(&queue.resource.host) } else { None }
+/// Says where a dead letter came from, and writes to `out` the message as it was there.
+fn origin_of(letter: Message<'_>, title: &Title, out: &mut Vec<u8>) -> Option<Origin> {
+    match title {
+        Title::Queue(queue) => amqp::origin(letter, &queue.resource.host, out),
+        _ => Origin::of(letter, out),
+    }
 }
 
-fn view(title: &Title, Waiter { id, deliveries, message }: &Waiter, detail: Detail) -> MessageView {
-    let (parcel, host) = (message.parcel(), host_of(title));
-    let mut view = if host.is_some() { detail.view_amqp(&parcel) } else { detail.view(&parcel) };
+fn view(title: &Title, PeekedMessage { id, deliveries, message }: &PeekedMessage, detail: Detail) -> MessageView {
+    let parcel = message.view();
+    let mut view = if matches!(title, Title::Queue(_)) { detail.view_amqp(&parcel) } else { detail.view(&parcel) };
     (view.id, view.deliveries) = (Some(id.0.to_string()), Some(*deliveries));
-    view.returns_to = Some(Origin::of(parcel.message, host, &mut Vec::new()).map(|origin| origin.to_string()));
+    view.returns_to = Some(origin_of(*parcel, title, &mut Vec::new()).map(|origin| origin.to_string()));
     view
 }
 
@@ -111,7 +117,7 @@ async fn peek(
             let waiters;
             (waiters, next) = read(&office, shard, &title.id(), from, due).await?;
             due -= waiters.len();
-            bytes += waiters.iter().map(|it| detail.size_of(&it.message.parcel())).sum::<usize>();
+            bytes += waiters.iter().map(|it| detail.size_of(&it.message.view())).sum::<usize>();
             found.extend(waiters.iter().map(|waiter| (waiter.id, view(&title, waiter, detail))));
         }
         end = end.into_iter().chain(next).min();
@@ -138,7 +144,7 @@ async fn remove(
     let change = async move |office: Office, by: Administrator| {
         let title = find(&office, &id).await?.title;
         let backlog = title.id();
-        if !office.on_all(move |it| it.broker.remove_waiting(&backlog, &[message])).await?.contains(&1) {
+        if !office.on_all(move |it| it.admin().remove_waiting(&backlog, &[message])).await?.contains(&1) {
             return Err(not_waiting());
         }
         office.commit().await?;
@@ -150,9 +156,9 @@ async fn remove(
 
 /// Removes all the messages that wait now, and returns how many they were.
 pub async fn purge_all(office: &Office, backlog: BacklogId) -> Result<usize, Stopped> {
-    let (newest, mut removed) = (office.on_all(|it| it.broker.newest_message()).await?, 0);
+    let (newest, mut removed) = (office.on_all(|it| it.broker.store().newest_id()).await?, 0);
     for (shard, last) in office.controls.shards().zip(newest) {
-        let step = |backlog: BacklogId| office.controls.visit(shard, move |it| it.broker.purge_some(&backlog, last));
+        let step = |backlog: BacklogId| office.controls.visit(shard, move |it| it.admin().purge_some(&backlog, last));
         while let count @ 1.. = step(backlog.clone()).await? {
             removed += count;
         }
@@ -209,14 +215,14 @@ async fn send_back(
     let change = async move |office: Office, by: Administrator| {
         let (title, mut report) = (find(&office, &id).await?.title, SendBackReport::default());
         // A message that is dead-lettered again meanwhile has a newer ID, so it is not sent back a second time.
-        for (shard, newest) in office.controls.shards().zip(office.on_all(|it| it.broker.newest_message()).await?) {
+        for (shard, newest) in office.controls.shards().zip(office.on_all(|it| it.broker.store().newest_id()).await?) {
             let (mut next, last, most) = only.map_or((Some(MessageId(0)), newest, BATCH), |id| (Some(id), id, 1));
             while let Some(from) = next.filter(|&from| from <= last) {
                 let mut letters;
                 (letters, next) = read(&office, shard, &title.id(), from, most).await?;
                 letters.retain(|letter| letter.id <= last);
                 let (sent, backlog) = (return_to_origins(&office, &title, &letters, &mut report).await?, title.id());
-                office.controls.visit(shard, move |it| it.broker.remove_waiting(&backlog, &sent)).await?;
+                office.controls.visit(shard, move |it| it.admin().remove_waiting(&backlog, &sent)).await?;
             }
         }
         if only.is_some() && report.sent + report.left == 0 {
@@ -234,14 +240,14 @@ async fn send_back(
 async fn return_to_origins(
     office: &Office,
     title: &Title,
-    letters: &[Waiter],
+    letters: &[PeekedMessage],
     report: &mut SendBackReport,
 ) -> Result<Vec<MessageId>, Stopped> {
-    let start = |letter: &Waiter| {
+    let start = |letter: &PeekedMessage| {
         let mut bytes = Vec::new();
-        let origin = Origin::of(letter.message.parcel().message, host_of(title), &mut bytes)?;
+        let origin = origin_of(*letter.message.view(), title, &mut bytes)?;
         let place = origin.to_string();
-        Some((place, office.controls.errand(move |broker, it| broker.send_back(&origin, Message::trusted(&bytes), it))))
+        Some((place, office.controls.request(move |admin, it| admin.send_back(&origin, Message::trusted(&bytes), it))))
     };
     let mut sent = Vec::new();
     for (letter, errand) in letters.iter().zip(Vec::from_iter(letters.iter().map(start))) {

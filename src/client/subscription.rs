@@ -11,7 +11,7 @@ use futures_core::Stream;
 use super::engine::{Batch, Interest};
 use super::handle::KeepOpen;
 use super::{Client, Message, SubscribeError};
-use crate::message::Verdict;
+use crate::message::Disposition;
 use crate::wire::native::FilterKind;
 
 /// Names one of a client's subscriptions in its [`Event`](super::Event)s.
@@ -214,23 +214,23 @@ impl Subscription {
     /// queue or a durable, or is already settled.
     #[inline]
     pub fn ack(&self, message: &Message) {
-        self.settle(message, Verdict::Ack);
+        self.settle(message, Disposition::Ack);
     }
 
     /// Returns one of its messages to the front of its backlog, for any subscriber to try again.
     pub fn retry(&self, message: &Message) {
-        self.settle(message, Verdict::Retry);
+        self.settle(message, Disposition::Retry);
     }
 
     /// Gives one of its messages up for good. It goes to its policy's dead-letter subject, if there is one.
     pub fn reject(&self, message: &Message) {
-        self.settle(message, Verdict::Reject);
+        self.settle(message, Disposition::Reject);
     }
 
     #[inline]
-    fn settle(&self, message: &Message, verdict: Verdict) {
+    fn settle(&self, message: &Message, disposition: Disposition) {
         if let Some(message) = message.id() {
-            self.shared.update(|state| state.engine.settle(self.id, message, verdict));
+            self.shared.update(|state| state.engine.settle(self.id, message, disposition));
         }
     }
 

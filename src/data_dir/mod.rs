@@ -1,5 +1,5 @@
 //! The data directory as a whole: opening it, moving its data to other shards, checking it and repairing it. The format
-//! of a log is left to `crate::log`, and the meaning of its records to `crate::store`.
+//! of a log is left to `crate::log`, and the meaning of its records to `crate::partition::store`.
 //!
 //! All of this blocks, and happens before any client is served.
 
@@ -21,10 +21,11 @@ pub use repair::{Report, check, repair};
 use state::{FORMAT, MAX_BOOT, State};
 use tracing::info;
 
-use crate::broker::Placement;
+use crate::catalog::{CONTROLLER, Catalog};
 use crate::config::Storage;
 use crate::log::{self, Damage, Disk, DiskError, Ending, Found, Log, Manifest, Recovery, Segments, register};
-use crate::store::{self, Record, Store};
+use crate::partition::store::{self, Record, Store};
+use crate::placement::Placement;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DataDirError {
@@ -61,6 +62,8 @@ pub struct Layout {
 pub struct Opened {
     /// The number of this start, from 1. It has been saved already.
     pub boot: u32,
+    /// It tells clients whether this is the data that they knew.
+    pub directory_id: u64,
     pub placement: Placement,
     pub stores: Vec<Store>,
 }
@@ -98,7 +101,7 @@ pub fn open(disk: &dyn Disk, layout: &Layout, storage: &Storage, seed: u64) -> R
 
     let (old_count, count) = (state.shards, layout.shards.unwrap_or(state.shards));
     if (count, &layout.spreads) != (old_count, &state.spreads) {
-        let messages: usize = shards.iter().map(|shard| shard.store.len()).sum();
+        let messages: usize = shards.iter().map(|shard| shard.store.backlogs.message_count()).sum();
         info!("moving {messages} messages from {old_count} shards to {count}, by the configured spreads");
         state =
             State { shards: count, spreads: layout.spreads.clone(), obsolete: Some(state.generation), ..state.next() };
@@ -107,7 +110,7 @@ pub fn open(disk: &dyn Disk, layout: &Layout, storage: &Storage, seed: u64) -> R
         shards = recover(disk, &state, storage)?;
     }
     let stores = shards.into_iter().map(|shard| shard.store).collect();
-    Ok(Opened { boot: state.boot, placement: state.placement(), stores })
+    Ok(Opened { boot: state.boot, directory_id: state.id, placement: state.placement(), stores })
 }
 
 /// Reads every shard's log into its store. Nothing on disk is changed unless every log is whole.
@@ -129,16 +132,17 @@ fn recover<'a>(disk: &'a dyn Disk, state: &State, storage: &Storage) -> Result<V
 
     state.save(disk)?;
     state.remove_leftovers(disk)?;
-    let catalog = shards[usize::from(Store::CATALOG_SHARD)].store.catalog.clone();
+    let catalog = catalog_of(&shards);
     for Scanned { recovery, ending, store, .. } in &mut shards {
         recovery.prepare_for_writes(ending)?;
         store.log.resume(ending);
-        (store.catalog, store.directory_id) = (catalog.clone(), state.id);
-        // The catalog logs a deletion before the other shards do, so a crash may have left them backlogs that it no
-        // longer has.
-        store.discard_unneeded();
+        store.finish_recovery(&catalog);
     }
     Ok(shards)
+}
+
+fn catalog_of(shards: &[Scanned<'_>]) -> Catalog {
+    shards[CONTROLLER.index()].store.catalog().clone()
 }
 
 fn read_manifest(disk: &dyn Disk, state: &State, shard: usize) -> Result<Manifest, DiskError> {
@@ -148,11 +152,7 @@ fn read_manifest(disk: &dyn Disk, state: &State, shard: usize) -> Result<Manifes
 fn empty_store(segments: &Segments, manifest: Manifest, boot: u32, storage: &Storage) -> Store {
     let settings = log::Settings { sync_interval: storage.sync, cache_bytes: storage.cache / 2 };
     let log = Log::new(&segments.dir, segments.shard, manifest, settings);
-    let settings = store::Settings {
-        resident_bytes: storage.cache / 2,
-        last_value_bytes: usize::MAX,
-        id_window: storage.id_window,
-    };
+    let settings = store::Settings { resident_bytes: storage.cache / 2, id_window: storage.id_window };
     Store::new(segments.shard as u8, boot, log, settings)
 }
 
@@ -173,7 +173,7 @@ fn scan<'a>(
                     if let Record::Message(kept) = &record {
                         era = era.max(kept.id.era());
                     }
-                    store.apply(record, Some(place));
+                    store.recover(&record, Some(place));
                 }
                 None => on_damage(recovery.segments.damage(disk, place.position, "has an unknown record"))?,
             },

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::state::{ID_MARGIN, State};
-use super::{DataDirError, Scanned, read_manifest, rewrite, scan};
+use super::{DataDirError, Scanned, catalog_of, read_manifest, rewrite, scan};
 use crate::access::User;
 use crate::address::Pattern;
+use crate::catalog::{CONTROLLER, Change, Definition, Durable, DurableName, Queue, Resource};
 use crate::config::Storage;
 use crate::log::{Damage, Disk, DiskError, Manifest, Recovery};
-use crate::store::{Definition, Durable, DurableName, Purpose, Queue, Record, Resource, Store};
+use crate::partition::store::{Purpose, Record};
 
 /// What a data directory holds.
 #[derive(Debug, Default)]
@@ -83,44 +84,46 @@ fn inspect<'a>(disk: &'a dyn Disk, storage: &Storage) -> Result<(Report, State, 
 
 /// Makes a new durable or AMQP queue for messages whose own has lost its record. It collects no new messages.
 fn adopt_orphans(shards: &mut [Scanned<'_>]) {
-    let backlogs = shards.iter().flat_map(|shard| &shard.store.backlogs).filter(|(_, backlog)| !backlog.is_empty());
+    let backlogs =
+        shards.iter().flat_map(|shard| shard.store.backlogs.iter()).filter(|(_, backlog)| !backlog.is_empty());
     let ids: Vec<_> = backlogs.filter_map(|(_, backlog)| backlog.durable()).collect();
-    let store = &mut shards[usize::from(Store::CATALOG_SHARD)].store;
+    let store = &mut shards[CONTROLLER.index()].store;
     for id in ids {
-        let Some(name) = id.number().filter(|_| !store.catalog.has(id)).map(|it| format!("recovered-{it}")) else {
+        let Some(name) = id.number().filter(|_| !store.catalog().has(id)).map(|it| format!("recovered-{it}")) else {
             continue;
         };
         if let Some(id) = id.queue() {
             let (resource, arguments) = (Resource { host: "/".into(), name: name.into() }, Default::default());
             let queue = Queue { id, resource, is_durable: true, is_auto_delete: false, connection: None, arguments };
-            store.apply(Record::Defined(Definition::Queue(Arc::new(queue))), None);
+            store.recover(&Record::Catalog(Change::Defined(Definition::Queue(Arc::new(queue)))), None);
         } else {
             let name = DurableName::new(User::GUEST, &name);
             // Its messages may be on any shard, and a pattern that starts with a wildcard reaches them all.
             let pattern = Pattern::new("*._RECOVERED").expect("it is a pattern");
-            store.apply(Record::Declared(Arc::new(Durable { id, name, pattern })), None);
+            store.recover(&Record::Catalog(Change::Declared(Arc::new(Durable { id, name, pattern }))), None);
         }
     }
-    store.catalog.last_id += u64::from(ID_MARGIN);
+    let last_durable = store.catalog().last_id() + u64::from(ID_MARGIN);
+    store.recover(&Record::Counters { carry: 0, last_durable }, None);
 }
 
 fn count_messages(shards: &mut [Scanned<'_>], report: &mut Report) {
-    let catalog = shards[usize::from(Store::CATALOG_SHARD)].store.catalog.clone();
+    let catalog = catalog_of(shards);
     report.shards = shards.len();
-    report.durables = catalog.iter().map(|durable| (durable.name.clone(), 0)).collect();
-    report.amqp_queues = catalog.topology.queues().map(|queue| (queue.resource.clone(), 0)).collect();
+    report.durables = catalog.durables().map(|durable| (durable.name.clone(), 0)).collect();
+    report.amqp_queues = catalog.topology().queues().map(|queue| (queue.resource.clone(), 0)).collect();
     for Scanned { store, ending, .. } in shards {
         report.torn += usize::from(!ending.torn.is_empty());
-        store.catalog = catalog.clone();
-        store.discard_unneeded();
-        for (_, backlog) in &store.backlogs {
-            let count = match &backlog.purpose {
-                Purpose::Queue(subject) => {
+        store.finish_recovery(&catalog);
+        for (_, backlog) in store.backlogs.iter() {
+            let count = match backlog.purpose() {
+                Purpose::Deleted => None,
+                Purpose::Subject(subject) => {
                     Some(report.queues.entry(String::from_utf8_lossy(subject).into()).or_default())
                 }
                 Purpose::Durable(id) => match id.queue() {
-                    Some(id) => catalog.topology.queue(id).and_then(|it| report.amqp_queues.get_mut(&it.resource)),
-                    None => catalog.get(*id).and_then(|durable| report.durables.get_mut(&durable.name)),
+                    Some(id) => catalog.topology().queue(id).and_then(|it| report.amqp_queues.get_mut(&it.resource)),
+                    None => catalog.durable(*id).and_then(|durable| report.durables.get_mut(&durable.name)),
                 },
             };
             if let Some(count) = count {

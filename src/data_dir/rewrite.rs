@@ -4,11 +4,13 @@
 use std::io;
 
 use super::state::State;
-use super::{Scanned, empty_store};
-use crate::broker::ShardSet;
+use super::{Scanned, catalog_of, empty_store};
+use crate::catalog::{CONTROLLER, Catalog};
 use crate::config::Storage;
 use crate::log::{Disk, DiskError, Found, Manifest, Room, Segments, register};
-use crate::store::{Holder, Kept, MessageId, Record, Store};
+use crate::message::stored::MessageId;
+use crate::partition::store::{Checkpoint, Holder, Kept, Record, Store};
+use crate::placement::ShardSet;
 use crate::time::Time;
 
 /// On a small file system the segments are smaller, so that each shard has room for this many.
@@ -46,8 +48,9 @@ pub fn rewrite(
     storage: &Storage,
     random: &mut fastrand::Rng,
 ) -> Result<(), DiskError> {
+    let catalog = catalog_of(&old);
     let written = make_logs(disk, state, storage, random).and_then(|mut new| {
-        old.into_iter().try_for_each(|shard| copy(disk, &shard, state, &mut new))?;
+        old.into_iter().try_for_each(|shard| copy(disk, &shard, &catalog, state, &mut new))?;
         new.iter_mut().try_for_each(|store| {
             store.log.close();
             run_disk_jobs(disk, store)
@@ -56,17 +59,24 @@ pub fn rewrite(
     written.inspect_err(|_| _ = state.remove_logs(disk))
 }
 
-fn copy(disk: &dyn Disk, old: &Scanned<'_>, state: &State, new: &mut [Store]) -> Result<(), DiskError> {
+fn copy(
+    disk: &dyn Disk,
+    old: &Scanned<'_>,
+    catalog: &Catalog,
+    state: &State,
+    new: &mut [Store],
+) -> Result<(), DiskError> {
     let placement = state.placement();
-    for untold in &old.store.untold {
-        import(disk, state, &mut new[0], Record::Untold(untold.clone()))?;
+    for unreported in old.store.unreported() {
+        import(disk, state, &mut new[0], Record::Unreported(unreported.clone()))?;
     }
-    for record in old.store.checkpoint() {
+    let mut checkpoint = Checkpoint::default();
+    while let Some(record) = checkpoint.next_record(&old.store) {
         // Only one shard may have this count, and it must be one that the durable's subscribers register with.
         if let Record::Missed(id, count) = record {
-            let durable = old.store.catalog.get(id);
+            let durable = catalog.durable(id);
             if let Some(owner) = durable.and_then(|it| placement.owners(&it.pattern.clone().into()).next()) {
-                let record = new[owner.index()].more_missed(id, count);
+                let record = Record::Missed(id, new[owner.index()].missed(Some(id)).saturating_add(count));
                 import(disk, state, &mut new[owner.index()], record)?;
             }
             continue;
@@ -74,9 +84,7 @@ fn copy(disk: &dyn Disk, old: &Scanned<'_>, state: &State, new: &mut [Store]) ->
         // Any shard may now own the subject of a message that is sent again.
         let shards = match record {
             Record::Counters { carry: 0, last_durable: 0 } => &mut [],
-            Record::Set(_) | Record::Declared(_) | Record::Defined(_) => {
-                std::slice::from_mut(&mut new[usize::from(Store::CATALOG_SHARD)])
-            }
+            Record::Catalog(_) => std::slice::from_mut(&mut new[CONTROLLER.index()]),
             _ => &mut *new,
         };
         shards.iter_mut().try_for_each(|store| import(disk, state, store, record.clone()))?;
@@ -89,8 +97,8 @@ fn copy(disk: &dyn Disk, old: &Scanned<'_>, state: &State, new: &mut [Store]) ->
             && let Some(address) = record.address()
         {
             let owner_of = |holder: &Holder| {
-                let queue = holder.durable.and_then(|id| old.store.catalog.topology.queue(id));
-                queue.map_or_else(|| placement.owner(address), |queue| placement.owner_of_queue(&queue.resource))
+                let queue = holder.durable.and_then(|id| catalog.topology().queue(id));
+                queue.map_or_else(|| placement.owner(address), |queue| queue.resource.owner(&placement))
             };
             let Record::Message(kept) = record else {
                 return import(disk, state, &mut new[placement.owner(address).index()], record);
@@ -111,7 +119,7 @@ fn copy(disk: &dyn Disk, old: &Scanned<'_>, state: &State, new: &mut [Store]) ->
 /// A message that an earlier move has split may come together again. Its last record must list all its holders.
 fn holders_so_far(disk: &dyn Disk, store: &mut Store, id: MessageId) -> Result<Vec<Holder>, DiskError> {
     let mut holders = Vec::new();
-    while store.body(id).is_some() && store.load(id, None, &mut holders).is_none() {
+    while store.backlogs.has_message(id) && store.load(id, None, &mut holders).is_none() {
         store.fetch(id);
         store.log.commit(store.log.end());
         run_disk_jobs(disk, store)?;
@@ -127,7 +135,7 @@ fn import(disk: &dyn Disk, state: &State, store: &mut Store, record: Record<'_>)
             Room::None => return disk.attempt("write", &state.dir(), |_, _| Err(io::ErrorKind::StorageFull.into())),
         }
     }
-    store.commit(record);
+    store.commit(&record);
     Ok(())
 }
 

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::DataDirError;
-use crate::broker::Placement;
 use crate::log::{Disk, DiskError, Segments, register};
+use crate::placement::Placement;
 
 /// The directory's format. Each format only adds to the one before it, so an older directory is read as it is.
 pub const FORMAT: u32 = 2;

@@ -30,7 +30,7 @@ pub struct Delivery {
 
 /// The disposition that a receiver gives a message from a backlog.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Disposition {
     /// The message has been processed.
     Ack = 0,
     /// Processing has failed, and the message is to be delivered again.
@@ -41,7 +41,7 @@ pub enum Verdict {
     Unseen = 3,
 }
 
-impl Verdict {
+impl Disposition {
     /// Whether the message is never to be delivered from its backlog again.
     pub fn is_final(self) -> bool {
         matches!(self, Self::Ack | Self::Reject)

@@ -20,22 +20,32 @@ mod connection_id;
 mod delivery;
 mod draft;
 mod headers;
+#[cfg(feature = "server")]
+mod id_map;
 mod long_subjects;
 #[cfg(feature = "server")]
 mod notes;
-mod parcel;
 mod reader;
+#[cfg(feature = "server")]
+mod shared;
+#[cfg(feature = "server")]
+pub mod stored;
+#[cfg(feature = "server")]
+pub(crate) mod varint;
 
 pub use choices::{Choices, Level, LevelError};
 pub use connection_id::ConnectionId;
-pub use delivery::{ClientId, Delivery, Identity, MAX_PREFETCH, MAX_UNANSWERED, Verdict};
+pub use delivery::{ClientId, Delivery, Disposition, Identity, MAX_PREFETCH, MAX_UNANSWERED};
 pub use draft::Draft;
 pub use headers::{HeaderError, Headers, HeadersRef};
+#[cfg(feature = "server")]
+pub use id_map::IdMap;
 pub use long_subjects::{REPLY_HEADER, SUBJECT_HEADER, read_subject};
 #[cfg(feature = "server")]
 pub use notes::Notes;
-pub use parcel::{Held, LARGE, Parcel};
 pub(crate) use reader::Reader;
+#[cfg(feature = "server")]
+pub use shared::{LARGE, MessageRef, SharedMessage};
 
 use crate::address::{Address, Channel, ChannelError, Subject, SubjectError};
 

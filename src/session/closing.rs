@@ -1,4 +1,4 @@
-//! How a connection ends: it drains, lingers, and is aborted.
+//! Ends connections, and stops the shard. A connection first drains its outbox, then lingers, and is then aborted.
 
 use std::fmt::Display;
 use std::mem;
@@ -6,10 +6,12 @@ use std::time::Instant;
 
 use tracing::{info, warn};
 
-use super::conversation::Close;
-use super::input::Input;
-use super::{Action, LINGER, Session, Sessions, Stage};
-use crate::broker::{Counter, Eviction, Slot};
+use super::departures::Departure;
+use super::sessions::{Action, LINGER, Phase, Session, Sessions, Stage};
+use crate::broker::Handle;
+use crate::connections::{Eviction, Slot};
+use crate::context::Counter;
+use crate::protocol::{Close, Input};
 use crate::wire::native::CloseReason;
 
 impl Sessions {
@@ -25,22 +27,71 @@ impl Sessions {
 
     pub(super) fn log_departure(&mut self, slot: Slot, why: impl Display) {
         if self.session(slot).stage == Stage::Open {
-            info!(id = %self.broker.connection_id(slot), reason = %why, "disconnected{}", self.broker.losses(slot));
+            info!(id = %self.broker.connections().id(slot), reason = %why, "disconnected{}", self.broker.connections().outbox(slot).losses());
             self.note_departure(slot, None, why);
         }
     }
 
+    fn note_departure(&mut self, slot: Slot, reason: Option<CloseReason>, text: impl Display) {
+        let (name, &mut Session { address, protocol, .. }) = (self.name_of(slot), self.session(slot));
+        let (table, at) = (self.broker.connections(), self.broker.now());
+        let (id, user, missed) =
+            (table.id(slot), table.login(slot).user.name.clone(), table.outbox(slot).losses().missed());
+        self.departures.note(Departure {
+            id,
+            name,
+            user,
+            address,
+            protocol,
+            at,
+            reason,
+            text: text.to_string(),
+            missed,
+        });
+    }
+
+    /// Stops acting on input. The connections are closed once the messages between shards have arrived.
+    pub fn stop(&mut self, now: Instant) {
+        self.phase = Phase::Stopping(now + self.broker.limits().drain_timeout);
+        self.broker.stop();
+    }
+
+    pub(super) fn advance_stop(&mut self, now: Instant) {
+        if let Phase::Stopping(deadline) = self.phase
+            && (self.broker.is_drained() || deadline <= now)
+        {
+            self.phase = Phase::Closing;
+            self.close_all(now, deadline);
+        }
+    }
+
+    pub(super) fn finish_stop(&mut self) {
+        if self.phase == Phase::Closing && self.is_empty() && self.broker.close() {
+            self.phase = Phase::Stopped;
+        }
+    }
+
+    /// Gives a lingering connection more time if its socket still has bytes on their way, and otherwise ends it.
+    pub(super) fn linger(&mut self, now: Instant, slot: Slot, is_unacknowledged: bool) {
+        match self.session(slot).stage {
+            Stage::Lingering { limit } if is_unacknowledged => self.set_deadline(slot, limit.min(now + LINGER)),
+            _ => self.give_up(slot),
+        }
+    }
+
     /// Closes each connection once it has been sent what is pending, or at `deadline`.
-    pub fn close_all(&mut self, now: Instant, deadline: Instant) {
+    fn close_all(&mut self, now: Instant, deadline: Instant) {
         let close = Close::new(CloseReason::SHUTDOWN, "the broker is stopping; reconnect");
-        let slots: Vec<_> = self.deadlines.iter().map(|&(_, slot)| slot).collect();
+        let slots: Vec<_> = self.deadlines.keys().collect();
         for slot in slots {
             self.close(now, slot, &close);
             if let Stage::Lingering { limit } = &mut self.session(slot).stage {
                 *limit = deadline.min(*limit);
             }
-            let deadline = deadline.min(self.session(slot).deadline);
-            self.set_deadline(slot, deadline);
+            if self.session(slot).stage != Stage::Aborted {
+                let deadline = deadline.min(self.session(slot).deadline);
+                self.set_deadline(slot, deadline);
+            }
         }
     }
 
@@ -62,7 +113,7 @@ impl Sessions {
             ),
         };
         self.close(now, slot, &Close::new(reason, text));
-        if why == Eviction::Budget && self.broker.is_sending(slot) {
+        if why == Eviction::Budget && self.outbox(slot).sending_bytes() > 0 {
             self.abort(slot);
         }
     }
@@ -75,13 +126,13 @@ impl Sessions {
         if let client @ Some(_) = session.conversation.client_id()
             && matches!(close.reason, CloseReason::SLOW_CONSUMER | CloseReason::HEARTBEAT_TIMEOUT)
         {
-            self.broker.discard_outbox(slot, client);
+            Handle::new(&mut self.broker, slot).discard_outbox(client);
         }
         if close.reason != CloseReason::SHUTDOWN {
-            let id = self.broker.connection_id(slot);
-            warn!(%id, from = %session.address, reason = %close.reason, "closing: {}{}", close.text, self.broker.losses(slot));
+            let id = self.broker.connections().id(slot);
+            warn!(%id, from = %session.address, reason = %close.reason, "closing: {}{}", close.text, self.broker.connections().outbox(slot).losses());
         }
-        self.broker.reply(slot, |out| session.conversation.farewell(close, out));
+        Handle::new(&mut self.broker, slot).reply(|out| session.conversation.farewell(close, out));
         session.awaits_answer = session.conversation.answer_to_farewell().is_some();
         if mem::take(&mut session.waiting) {
             self.actions.push_back((slot, Action::Read));
@@ -92,11 +143,11 @@ impl Sessions {
     }
 
     pub(super) fn drain(&mut self, now: Instant, slot: Slot, hung_up: bool) {
-        self.broker.hold_input(slot, 0);
+        Handle::new(&mut self.broker, slot).hold_input(0);
         let session = self.session(slot);
         session.input = Input::default();
         if !matches!(mem::replace(&mut session.stage, Stage::Draining { hung_up }), Stage::Draining { .. }) {
-            self.broker.unsubscribe_all(slot);
+            self.handle(slot).close();
             self.set_deadline(slot, now + self.broker.limits().drain_timeout);
         }
         self.finish_if_drained(now, slot);
@@ -104,7 +155,7 @@ impl Sessions {
 
     pub(super) fn finish_if_drained(&mut self, now: Instant, slot: Slot) {
         let Session { stage: Stage::Draining { hung_up }, deadline, .. } = *self.session(slot) else { return };
-        if !self.broker.has_sent_all(slot) {
+        if !self.broker.connections().outbox(slot).is_idle() {
             return;
         }
         if hung_up {
@@ -120,10 +171,11 @@ impl Sessions {
     /// Ends a connection whose time is up. If the broker was closing it, what is still unsent is counted as discarded.
     pub(super) fn give_up(&mut self, slot: Slot) {
         if self.session(slot).stage == (Stage::Draining { hung_up: false }) {
-            let (client, before) = (self.session(slot).conversation.client_id(), self.broker.losses(slot).shed);
-            self.broker.discard_outbox(slot, client);
-            if let count @ 1.. = self.broker.losses(slot).shed - before {
-                let id = self.broker.connection_id(slot);
+            let (client, before) =
+                (self.session(slot).conversation.client_id(), self.broker.connections().outbox(slot).losses().shed);
+            Handle::new(&mut self.broker, slot).discard_outbox(client);
+            if let count @ 1.. = self.broker.connections().outbox(slot).losses().shed - before {
+                let id = self.broker.connections().id(slot);
                 warn!(%id, "closed with {count} message(s) unsent; read faster, or raise limits.drain_timeout");
             }
         }
@@ -141,7 +193,7 @@ impl Sessions {
         let session = self.session(slot);
         let deadline = session.deadline;
         if mem::replace(&mut session.stage, Stage::Aborted) != Stage::Aborted {
-            self.deadlines.remove(&(deadline, slot));
+            self.deadlines.reset(slot, Some(deadline), None);
             self.actions.push_back((slot, Action::Abort));
         }
     }

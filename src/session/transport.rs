@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use super::conversation::{Call, Close};
-use super::{Endpoints, Protocol, Sessions, Stage, amqp, nats};
-use crate::broker::Slot;
+use super::sessions::{Sessions, Stage};
+use crate::broker::Handle;
+use crate::connections::Slot;
+use crate::protocol::{self, Call, Close, Endpoints};
 use crate::transport::Carrier;
 use crate::transport::websocket::{Route, TLS_REQUIRED};
 use crate::wire::native::CloseReason;
@@ -18,23 +19,19 @@ impl Sessions {
     /// Starts the protocol that a WebSocket request has asked for. Until then the connection is a native one, which
     /// says nothing first, so its handshake's time and memory are limited like any other's.
     pub fn upgrade(&mut self, slot: Slot, route: Route, local: SocketAddr) {
-        self.broker.bar_guest(slot);
         let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
-        match route {
-            _ if session.stage != Stage::Handshake => {}
-            Route::Native => {}
-            Route::Nats => {
-                (session.protocol, session.conversation) = (Protocol::Nats, Box::<nats::Nats>::default());
-                self.broker.set_encoder(slot, Box::<nats::NatsEncoder>::default());
-                let (broker, peer, scratch) = (&mut self.broker, session.address, &mut self.scratch);
-                // Any TLS is beneath WebSocket, so INFO must not offer it.
-                nats::greet(&mut Call { broker, slot, from: peer.ip(), scratch }, Endpoints { local, peer }, None);
-            }
-            Route::Amqp => {
-                let (conversation, encoder) = amqp::Amqp::new();
-                (session.protocol, session.conversation) = (Protocol::Amqp, Box::new(conversation));
-                self.broker.set_encoder(slot, Box::new(encoder));
-            }
+        let mut call = Call {
+            broker: Handle::new(&mut self.broker, slot),
+            from: session.address.ip(),
+            scratch: &mut self.scratch,
+        };
+        call.broker.bar_guest();
+        if session.stage == Stage::Handshake {
+            let (conversation, encoder) = self.protocols.start(route.into());
+            call.broker.set_encoder(encoder);
+            // Any TLS is beneath WebSocket, so the greeting must not offer it.
+            conversation.greet(&mut call, Endpoints { local, peer: session.address }, None);
+            (session.protocol, session.conversation) = (route.into(), conversation);
         }
     }
 
@@ -43,7 +40,7 @@ impl Sessions {
         let session = self.session(slot);
         if matches!(session.stage, Stage::Handshake | Stage::Open) {
             let held = session.input.len() + session.conversation.held_bytes();
-            self.broker.hold_input(slot, held + bytes);
+            Handle::new(&mut self.broker, slot).hold_input(held + bytes);
         }
     }
 
@@ -51,7 +48,7 @@ impl Sessions {
     pub fn refuse_plain(&mut self, now: Instant, slot: Slot) {
         let text = match self.session(slot).carrier {
             Carrier::Ws => TLS_REQUIRED,
-            _ => "this broker requires TLS; connect with corecast+tls://, tls:// for NATS, or amqps:// for AMQP",
+            _ => protocol::TLS_REQUIRED,
         };
         self.close(now, slot, &Close::new(CloseReason::TLS_REQUIRED, text));
     }

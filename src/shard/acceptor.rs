@@ -15,9 +15,10 @@ use super::host::room_for_connections;
 use super::pace::UNSENT_BYTES;
 use super::ring::{Completion, Ring, Token};
 use super::{Service, StartError};
-use crate::broker::ShardId;
 use crate::patience::while_busy;
-use crate::session::{Endpoints, Sessions};
+use crate::placement::ShardId;
+use crate::protocol::Endpoints;
+use crate::session::Sessions;
 
 /// The kernel cuts this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;

@@ -14,7 +14,7 @@ use io_uring::types::Fd;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::ring::{Ring, Token};
-use crate::broker::{MAX_SHARDS, ShardId, ShardSet};
+use crate::placement::{MAX_SHARDS, ShardId, ShardSet};
 
 /// Aligned so that no two shards' bells share a cache line.
 #[repr(align(128))]

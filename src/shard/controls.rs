@@ -14,9 +14,13 @@ use super::event_loop::EventLoop;
 use super::vitals::Vitals;
 use super::{StartError, UdpPort};
 use crate::access::Authenticator;
-use crate::broker::{Broker, Operator, Outcome, Request, ShardId, Tuning};
+use crate::broker::Admin;
+use crate::broker::{Broker, Operator};
+use crate::catalog::CONTROLLER;
+use crate::catalog::{Request, Response, Tuning};
+use crate::placement::ShardId;
+use crate::session::Io;
 use crate::session::Sessions;
-use crate::store::Store;
 use crate::time::{Clock, Reading, Time};
 use crate::transport::tls::Tls;
 
@@ -37,10 +41,10 @@ impl Desk {
 
     /// Passes the turn's logins to the authenticator, whose answers come as visits.
     pub fn send_login_requests(&self, broker: &mut Broker) {
-        for (id, request) in broker.take_login_requests() {
+        for (id, request) in broker.take_logins() {
             let (shard, controls) = (self.shard, self.controls.clone());
             self.authenticator.submit(request, move |admission| {
-                controls.send(shard, move |it| it.sessions().broker.on_admission(id, admission));
+                controls.send(shard, move |it| it.sessions().broker.on_login(id, admission));
             });
         }
     }
@@ -127,17 +131,17 @@ impl Controls {
         self.enter(shard, |it| it.vitals())
     }
 
-    /// Has `start` begin an errand on the shard that keeps the catalog, and gives its outcome.
-    pub fn errand(&self, start: impl FnOnce(&mut Broker, Operator) + Send + 'static) -> Pending<Outcome> {
-        let (sender, outcome) = oneshot::channel();
-        let operator = Box::new(move |outcome| _ = sender.send(outcome));
-        self.send(ShardId(Store::CATALOG_SHARD), move |it| start(&mut it.sessions().broker, operator));
-        Pending(outcome)
+    /// Has `start` begin an operator's request on the controller's shard, and gives its response.
+    pub fn request(&self, start: impl FnOnce(Admin<'_>, Operator) + Send + 'static) -> Pending<Response> {
+        let (sender, response) = oneshot::channel();
+        let operator = Box::new(move |response| _ = sender.send(response));
+        self.send(CONTROLLER, move |it| start(it.sessions().admin(), operator));
+        Pending(response)
     }
 
-    /// Makes a request of the catalog's clerk. A change is synced, and in force on every shard, once it has its outcome.
-    pub fn ask(&self, request: Request) -> Pending<Outcome> {
-        self.errand(|broker, operator| broker.ask_as_operator(request, operator))
+    /// Makes a request of the controller. A change is synced, and in force on every shard, once it has its response.
+    pub fn ask(&self, request: Request) -> Pending<Response> {
+        self.request(|admin, operator| admin.ask_controller(request, operator))
     }
 
     /// Returns once every shard has the new settings.

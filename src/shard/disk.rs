@@ -10,8 +10,8 @@ use std::{process, thread};
 
 use super::bell::Bell;
 use super::vitals::Syncs;
-use crate::broker::ShardId;
 use crate::log::{Disk, Done, Job, Lane};
+use crate::placement::ShardId;
 
 /// The log target of the reason why the process ends. Such a line must be written out before the call returns.
 pub const LAST_WORDS: &str = "last_words";

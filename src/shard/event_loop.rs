@@ -1,6 +1,5 @@
-//! A shard's loop. One turn reaps completions, works through the mesh and the sockets' input, and then flushes once:
-//! one batch for each peer, one send for each connection, and one write to the log. Batches grow with the load; there
-//! is no linger timer.
+//! A shard's loop. It sleeps on the ring, gives the sessions what has arrived, and runs a turn over the real sockets,
+//! the mesh and the disk. Batches grow with the load by themselves, so there is no linger timer.
 
 mod tcp;
 mod udp;
@@ -21,8 +20,14 @@ use super::ring::{Completion, Ring, Token};
 use super::socket::Socket;
 use super::udp::Udp;
 use super::vitals::Vitals;
-use crate::broker::{ShardId, Slot, Tuning};
-use crate::session::Sessions;
+use crate::broker::Summary;
+use crate::catalog::Tuning;
+use crate::connections::Output;
+use crate::connections::Slot;
+use crate::log::Job;
+use crate::mesh::Batch;
+use crate::placement::ShardId;
+use crate::session::{Action, Io, Phase, Sessions, turn};
 use crate::time::Clock;
 use crate::transport::tls::Tls;
 
@@ -50,7 +55,6 @@ pub struct EventLoop {
     inputs: VecDeque<(Slot, Input)>,
     /// Connections that wait for a receive buffer, in the order of their turns.
     starved: VecDeque<Slot>,
-    stage: Stage,
     now: Instant,
     clock: Clock,
 }
@@ -58,16 +62,6 @@ pub struct EventLoop {
 enum Input {
     Tcp(tcp::Input),
     Udp,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    Serving,
-    /// Waiting, until a deadline, for the last messages from the other shards.
-    Stopping(Instant),
-    /// Waiting for the connections to close, and then for the log.
-    Closing,
-    Stopped,
 }
 
 impl EventLoop {
@@ -81,7 +75,7 @@ impl EventLoop {
         clock: Clock,
     ) -> Self {
         let (sockets, layers, udp, udp_input, inputs, starved) = Default::default();
-        let (stage, now) = (Stage::Serving, Instant::now());
+        let now = Instant::now();
         Self {
             ring,
             buffers,
@@ -96,14 +90,9 @@ impl EventLoop {
             udp_input,
             inputs,
             starved,
-            stage,
             now,
             clock,
         }
-    }
-
-    pub fn sessions(&mut self) -> &mut Sessions {
-        &mut self.sessions
     }
 
     /// Connections that are open keep the TLS settings that they were accepted with.
@@ -114,7 +103,7 @@ impl EventLoop {
 
     pub fn vitals(&self) -> Vitals {
         Vitals {
-            summary: self.sessions.broker.summary(),
+            summary: Summary::of(&self.sessions.broker),
             cpu: clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default(),
             syncs: self.disk.syncs,
             connection_limit: self.acceptor.most(),
@@ -129,42 +118,37 @@ impl EventLoop {
         let (mut completions, mut mail) = (Vec::new(), Vec::new());
         let mut reading = self.clock.read();
         self.mesh.bell().listen(&mut self.ring);
-        while self.stage != Stage::Stopped
+        while self.sessions.phase() != Phase::Stopped
             || self.mesh.is_behind()
             || self.udp.as_ref().is_some_and(|udp| udp.is_sending())
         {
             self.enter_kernel();
             self.now = Instant::now();
-            let time = self.clock.time(self.now);
-            self.sessions.broker.set_time(time);
+            self.sessions.set_time(self.now);
             self.ring.reap(&mut completions);
             completions.drain(..).for_each(|completion| self.on_completion(&completion));
             self.mesh.receive(&mut mail).await;
             mail.drain(..).for_each(|(from, mail)| self.on_mail(from, mail));
-
-            self.sessions.broker.start_turn(time);
             while let Some(done) = self.disk.next_done() {
                 self.sessions.broker.job_done(done);
             }
             // The system's clock is read at most once in a millisecond, however short the turns are.
-            if reading.time < time {
+            if reading.time < self.sessions.broker.now() {
                 reading = self.clock.read();
             }
-            if matches!(self.stage, Stage::Serving | Stage::Stopping(_)) {
-                self.sessions.broker.note_clock(reading);
-            }
+            self.sessions.note_clock(reading);
             desk.receive(&mut self);
-            self.act();
-            self.tend_udp();
-            self.read_inputs();
-            desk.send_login_requests(&mut self.sessions.broker);
-            self.sessions.expire(self.now, |slot| match udp::peers_with(&mut self.udp, slot) {
-                Some(peers) => peers.is_unacknowledged(slot),
-                None => tcp::socket(&mut self.sockets, slot).is_unacknowledged(),
-            });
             self.acceptor.expire(self.now, &mut self.ring);
-            self.advance_stop();
-            self.flush();
+            if self.sessions.phase() == Phase::Serving && self.mesh.bell().is_asked_to_stop() {
+                self.acceptor.close();
+                self.sessions.stop(self.now);
+            }
+
+            let now = self.now;
+            turn(&mut self, now);
+            self.mesh.flush();
+            self.feed_starved();
+            desk.send_login_requests(&mut self.sessions.broker);
             if self.sessions.broker.is_burst_over() {
                 super::host::give_memory_back();
             }
@@ -173,17 +157,13 @@ impl EventLoop {
 
     /// Submits the last turn's operations, and sleeps if there is nothing to do.
     fn enter_kernel(&mut self) {
-        // The broker is drained by the end of a turn, which only the next one acts on.
-        let can_close = matches!(self.stage, Stage::Stopping(_)) && self.sessions.broker.is_drained();
-        let has_work = self.sessions.broker.has_work() || self.udp.as_ref().is_some_and(|udp| udp.has_work());
-        if self.inputs.is_empty() && self.starved.is_empty() && !has_work && !can_close {
+        let has_work = self.sessions.has_work() || self.udp.as_ref().is_some_and(|udp| udp.has_work());
+        if self.inputs.is_empty() && self.starved.is_empty() && !has_work {
             let deadlines = [
-                self.sessions.next_deadline().map(|deadline| deadline + TIMER_SLACK),
-                self.sessions.broker.next_deadline().and_then(|time| self.clock.instant(time)),
+                self.sessions.next_deadline(TIMER_SLACK),
                 self.acceptor.next_deadline(),
                 self.udp.as_ref().and_then(|udp| udp.peers.next_deadline()),
                 self.mesh.is_behind().then(|| self.now + MESH_RETRY),
-                if let Stage::Stopping(deadline) = self.stage { Some(deadline) } else { None },
             ];
             let deadline = deadlines.into_iter().flatten().min();
             if !self.poll_busily(deadline) {
@@ -196,7 +176,7 @@ impl EventLoop {
 
     /// Stays awake for the configured time, to save the next message a wake-up. Says whether there is work.
     fn poll_busily(&mut self, deadline: Option<Instant>) -> bool {
-        let period = self.sessions.broker.configured().busy_poll;
+        let period = self.sessions.broker.catalog().configured().busy_poll;
         if period.is_zero() {
             return false;
         }
@@ -247,60 +227,57 @@ impl EventLoop {
             Mail::Room(peer, has_room) => self.on_udp_answer(peer, has_room),
         }
     }
+}
 
-    fn read_inputs(&mut self) {
-        while !self.sessions.broker.is_busy() {
-            match self.inputs.pop_front() {
-                Some((slot, Input::Tcp(input))) => self.read_tcp(slot, input),
-                Some((slot, Input::Udp)) => self.read_udp(slot),
-                None => break,
-            }
+impl Io for EventLoop {
+    #[inline]
+    fn sessions(&mut self) -> &mut Sessions {
+        &mut self.sessions
+    }
+
+    fn before_reading(&mut self) {
+        self.tend_udp();
+    }
+
+    fn read(&mut self) -> bool {
+        match self.inputs.pop_front() {
+            Some((slot, Input::Tcp(input))) => self.read_tcp(slot, input),
+            Some((slot, Input::Udp)) => self.read_udp(slot),
+            None => return false,
+        }
+        true
+    }
+
+    fn act(&mut self, slot: Slot, action: Action) {
+        match udp::peers_with(&mut self.udp, slot) {
+            Some(peers) => udp::act(peers, slot, action),
+            None => self.act_on_tcp(slot, action),
         }
     }
 
-    fn advance_stop(&mut self) {
-        if self.stage == Stage::Serving && self.mesh.bell().is_asked_to_stop() {
-            self.stage = Stage::Stopping(self.now + self.sessions.broker.limits().drain_timeout);
-            self.acceptor.close();
-            self.sessions.stop();
-        }
-        if let Stage::Stopping(deadline) = self.stage
-            && (self.sessions.broker.is_drained() || deadline <= self.now)
-        {
-            self.stage = Stage::Closing;
-            self.sessions.close_all(self.now, deadline);
+    fn send(&mut self, slot: Slot, output: Output) {
+        match udp::peers_with(&mut self.udp, slot) {
+            Some(peers) => peers.send(slot, output),
+            None => self.send_tcp(slot, output),
         }
     }
 
-    fn flush(&mut self) {
-        self.sessions.broker.end_turn();
-        while let Some((slot, output)) = self.sessions.broker.next_output() {
-            match udp::peers_with(&mut self.udp, slot) {
-                Some(peers) => peers.send(slot, output),
-                None => self.send_tcp(slot, output),
-            }
-        }
+    fn after_sending(&mut self) {
         self.flush_udp();
-        self.act();
-        while let Some((to, batch)) = self.sessions.broker.next_batch() {
-            self.mesh.send(to, Mail::Batch(batch));
-        }
-        self.mesh.flush();
-        if self.stage == Stage::Closing && self.sessions.is_empty() && self.sessions.broker.close() {
-            self.stage = Stage::Stopped;
-        }
-        while let Some(job) = self.sessions.broker.next_job() {
-            self.disk.start(job);
-        }
-        self.feed_starved();
     }
 
-    fn act(&mut self) {
-        while let Some((slot, action)) = self.sessions.next_action() {
-            match udp::peers_with(&mut self.udp, slot) {
-                Some(peers) => udp::act(peers, slot, action),
-                None => self.act_on_tcp(slot, action),
-            }
+    fn send_batch(&mut self, to: ShardId, batch: Batch) {
+        self.mesh.send(to, Mail::Batch(batch));
+    }
+
+    fn start_job(&mut self, job: Job) {
+        self.disk.start(job);
+    }
+
+    fn is_unacknowledged(&mut self, slot: Slot) -> bool {
+        match udp::peers_with(&mut self.udp, slot) {
+            Some(peers) => peers.is_unacknowledged(slot),
+            None => tcp::socket(&mut self.sockets, slot).is_unacknowledged(),
         }
     }
 }

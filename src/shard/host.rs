@@ -7,7 +7,7 @@ use rustix::thread::{CapabilitySet, CpuSet, capabilities, sched_getaffinity};
 
 use super::buffers::{self, Buffers};
 use super::ring::Ring;
-use crate::broker::MAX_SHARDS;
+use crate::placement::MAX_SHARDS;
 
 /// glommio refuses to start with less.
 const MIN_MEMLOCK: u64 = 512 * 1024;

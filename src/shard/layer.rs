@@ -5,7 +5,9 @@ use std::time::Instant;
 
 use super::ring::Ring;
 use super::socket::Socket;
-use crate::broker::{Broker, Output, OutputPool};
+use crate::broker::Broker;
+use crate::broker::Handle;
+use crate::connections::{Output, OutputPool};
 use crate::session::Sessions;
 use crate::transport::{End, Scratch, Transport};
 
@@ -94,7 +96,7 @@ impl Layers {
         let wrapped_len = output.len().min(WRAP_BYTES);
         layer.output = Some((output, 0));
         let unsent = self.send_next(&mut layer, socket, ring);
-        broker.hold_output(socket.slot(), wrapped_len.max(layer.in_flight.unwrap_or(0)));
+        Handle::new(broker, socket.slot()).hold_output(wrapped_len.max(layer.in_flight.unwrap_or(0)));
         socket.layer = Some(layer);
         unsent
     }

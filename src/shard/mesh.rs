@@ -11,7 +11,8 @@ use glommio::{GlommioError, ResourceType};
 use super::Service;
 use super::bell::Bell;
 use super::udp::PeerId;
-use crate::broker::{Batch, ShardId, ShardSet};
+use crate::mesh::Batch;
+use crate::placement::{ShardId, ShardSet};
 
 /// Items, not bytes: the publishers' credit bounds those.
 const CAPACITY: usize = 128;

@@ -38,10 +38,11 @@ pub use udp::UdpPort;
 pub use vitals::{Syncs, Vitals};
 
 use crate::access::Authenticator;
-use crate::broker::{Broker, Setup, ShardId};
+use crate::broker::Setup;
 use crate::log::Disk;
+use crate::partition::store::Store;
+use crate::placement::ShardId;
 use crate::session::Sessions;
-use crate::store::Store;
 use crate::time::Clock;
 
 /// The running shards.
@@ -121,8 +122,7 @@ impl Start {
             let mesh = self.ends.connect().await;
             let acceptor =
                 Acceptor::new(self.listeners, self.setup.placement.shard_count(), self.setup.tuning.limits.connections);
-            let sessions =
-                Sessions::new(Broker::new(self.shard, self.setup, self.store, self.clock.time(Instant::now())));
+            let sessions = Sessions::new(self.shard, self.setup, self.store, self.clock, Instant::now());
             ready();
             EventLoop::new(ring, buffers, mesh, self.disk, acceptor, sessions, self.clock).run(self.desk).await;
         });

@@ -6,7 +6,7 @@ use std::time::Duration;
 use io_uring::types::{SubmitArgs, Timespec};
 use io_uring::{IoUring, squeue};
 
-use crate::broker::Slot;
+use crate::connections::Slot;
 
 const SUBMISSIONS: u32 = 512;
 /// The kernel keeps completions beyond this for later, and loses none.

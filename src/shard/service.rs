@@ -3,7 +3,8 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use crate::session::{Endpoints, Protocol, Sessions};
+use crate::protocol::{Endpoints, Protocol};
+use crate::session::Sessions;
 use crate::transport::Transport;
 use crate::transport::websocket::Refusal;
 
@@ -24,7 +25,7 @@ impl Service {
     }
 
     pub(super) fn transport(self, sessions: &Sessions, peer: IpAddr) -> Option<Transport> {
-        let (tls, origins) = (sessions.tls.as_ref(), &sessions.broker.configured().websocket_origins);
+        let (tls, origins) = (sessions.tls.as_ref(), &sessions.broker.catalog().configured().websocket_origins);
         match self {
             Self::Bare(_) => tls.map(|tls| Transport::new(tls, peer)),
             Self::WebSocket => Some(Transport::websocket(tls, peer, origins.clone())),
@@ -34,7 +35,7 @@ impl Service {
     /// All that is said to a connection for which there is no room.
     pub(super) fn turn_away(self, sessions: &Sessions, endpoints: Endpoints, text: &'static str) -> Vec<u8> {
         match self {
-            Self::Bare(protocol) => protocol.turn_away(sessions, endpoints, text),
+            Self::Bare(protocol) => sessions.turn_away(protocol, endpoints, text),
             Self::WebSocket => Refusal::Full(text).response(),
         }
     }

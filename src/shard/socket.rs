@@ -15,7 +15,7 @@ use super::buffers::{Group, USUAL};
 use super::layer::Layer;
 use super::pace::Pace;
 use super::ring::{Ring, Token};
-use crate::broker::{Output, Slot};
+use crate::connections::{Output, Slot};
 
 /// `IORING_RECVSEND_POLL_FIRST`: wait for data before the first attempt.
 const POLL_FIRST: u16 = 1;

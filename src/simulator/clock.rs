@@ -9,7 +9,7 @@ use crate::address::Subject;
 use crate::config::Storage;
 use crate::data_dir::{self, Layout};
 use crate::log::Room;
-use crate::message::{Choices, ConnectionId, Draft, Parcel};
+use crate::message::{Choices, ConnectionId, Draft, MessageRef};
 use crate::store::{Arrival, Holder, Key, MessageId, Store};
 use crate::time::{Clock, Reading, Time};
 
@@ -69,7 +69,8 @@ impl Machine {
     fn publish(&mut self, shard: usize, text: &str) -> MessageId {
         let (now, choices, mut bytes) = (self.now(), Choices::default().with_persistent(true), Vec::new());
         let draft = Draft { choices, ..Draft::new(Subject::new("q").unwrap(), text.as_bytes()) };
-        let (parcel, key) = (Parcel::new(ConnectionId(1), draft.encode(&mut bytes)), Key::new(b"q", text.as_bytes()));
+        let (parcel, key) =
+            (MessageRef::new(ConnectionId(1), draft.encode(&mut bytes)), Key::new(b"q", text.as_bytes()));
         let holders = &[Holder { durable: None, priority: 4, deadline: Some(now + TTL), deliveries: 0 }];
         let arrival = Arrival { is_persistent: true, parcel: &parcel, claim: None, key: Some(key), holders };
         while self.turn(shard).room_for(now, &arrival) != Room::Ready {}

@@ -9,7 +9,7 @@ use crate::address::Subject;
 use crate::config::Storage;
 use crate::data_dir::{self, DataDirError, Layout};
 use crate::log::{BLOCK, Disk, DiskError, Room};
-use crate::message::{Choices, ConnectionId, Draft, Parcel};
+use crate::message::{Choices, ConnectionId, Draft, MessageRef};
 use crate::store::{Arrival, Holder, MessageId, Store};
 use crate::time::Time;
 
@@ -60,7 +60,7 @@ impl Rig<'_> {
     /// Appends a message, unless the log has no room for it now.
     fn offer(&mut self, mark: u8, len: usize) -> Room {
         let (choices, payload, mut bytes) = (Choices::default().with_persistent(true), vec![mark; len], Vec::new());
-        let parcel = Parcel::new(
+        let parcel = MessageRef::new(
             ConnectionId(1),
             Draft { choices, ..Draft::new(Subject::new("q").unwrap(), &payload) }.encode(&mut bytes),
         );

@@ -89,17 +89,17 @@ impl State {
         &mut self.file(path).unwrap().bytes
     }
 
-    /// Keeps or loses each change of names that `is_kept` has a verdict on, by its directory.
+    /// Keeps or loses each change of names that `is_kept` has a disposition on, by its directory.
     fn settle_names(&mut self, mut is_kept: impl FnMut(&str) -> Option<bool>) {
         self.unsynced_names.retain(|(gone, new)| {
-            let verdict = is_kept(parent(gone.as_ref().or(new.as_ref().map(|(path, _)| path)).unwrap()));
-            if verdict == Some(true) {
+            let disposition = is_kept(parent(gone.as_ref().or(new.as_ref().map(|(path, _)| path)).unwrap()));
+            if disposition == Some(true) {
                 gone.iter().for_each(|path| _ = self.synced_names.remove(path));
                 // A file whose earlier rename was lost does not end up with two names.
                 new.iter().for_each(|(_, moved)| self.synced_names.retain(|_, file| file != moved));
                 self.synced_names.extend(new.clone());
             }
-            verdict.is_none()
+            disposition.is_none()
         });
     }
 

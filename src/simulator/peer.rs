@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::server::{Server, Wire, Wires, take_some};
 use crate::client::engine::{Engine, Link};
 use crate::client::{Disconnect, Options};
-use crate::session::Protocol;
+use crate::protocol::Protocol;
 
 pub struct Peer {
     pub engine: Engine,

@@ -6,11 +6,15 @@ use std::time::Instant;
 use fastrand::Rng;
 
 use super::disk::FakeDisk;
-use crate::broker::{Batch, Broker, Output, Setup, ShardId, Slot};
+use crate::broker::{Broker, Setup};
 use crate::config::Config;
+use crate::connections::{Output, Slot};
 use crate::data_dir::Opened;
 use crate::log::{DiskError, Done, Job};
-use crate::session::{Action, Endpoints, Protocol, Sessions};
+use crate::mesh::Batch;
+use crate::placement::ShardId;
+use crate::protocol::{Endpoints, Protocol};
+use crate::session::{Action, Sessions};
 use crate::time::Clock;
 
 /// One connection's bytes on their way.

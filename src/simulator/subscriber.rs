@@ -9,7 +9,7 @@ use super::peer::Peer;
 use super::publisher::{Model, Stamp};
 use crate::client::engine::{Interest, Notice};
 use crate::client::{Message, SubscriptionId};
-use crate::message::Verdict;
+use crate::message::Disposition;
 use crate::wire::native::FilterKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +64,7 @@ impl Subscriber {
         self.process.is_subscribed
     }
 
-    /// Whether the broker has confirmed a verdict on all that it has seen.
+    /// Whether the broker has confirmed a disposition on all that it has seen.
     pub fn is_settled(&self) -> bool {
         self.process.unsettled.is_empty() && self.process.acked.is_empty() && self.process.flush.is_none()
     }
@@ -100,13 +100,13 @@ impl Subscriber {
         for _ in 0..rng.usize(..=process.unsettled.len()) {
             let index = if rng.u8(..8) == 0 { rng.usize(..process.unsettled.len()) } else { 0 };
             let (message, stamp) = process.unsettled.remove(index).unwrap();
-            let verdict = if self.role == Role::Failing {
-                rng.choice([Verdict::Retry, Verdict::Retry, Verdict::Reject]).unwrap()
+            let disposition = if self.role == Role::Failing {
+                rng.choice([Disposition::Retry, Disposition::Retry, Disposition::Reject]).unwrap()
             } else {
-                Verdict::Ack
+                Disposition::Ack
             };
-            self.peer.engine.settle(id, message, verdict);
-            process.acked.extend(stamp.filter(|_| verdict.is_final()));
+            self.peer.engine.settle(id, message, disposition);
+            process.acked.extend(stamp.filter(|_| disposition.is_final()));
         }
         if process.flush.is_none() && !process.acked.is_empty() && rng.u8(..4) == 0 {
             process.flush = Some((self.peer.engine.flush(0), std::mem::take(&mut process.acked)));

@@ -3,11 +3,14 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
-use corecast::broker::{Broker, Placement, Setup, ShardId, Slot};
+use corecast::broker::{Broker, Setup};
 use corecast::config::{Config, Storage};
+use corecast::connections::Slot;
 use corecast::data_dir::{self, DataDirError, Layout, Opened};
 use corecast::log::Disk;
-use corecast::session::{Action, Endpoints, Protocol, Sessions};
+use corecast::placement::{Placement, ShardId};
+use corecast::protocol::{Endpoints, Protocol};
+use corecast::session::{Action, Sessions};
 use corecast::time::{Clock, Time};
 
 pub struct Client {

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use cluster::Cluster;
 use corecast::address::Subject;
+use corecast::catalog::Resource;
 use corecast::log;
-use corecast::session::Protocol;
-use corecast::store::Resource;
+use corecast::protocol::Protocol;
 
 /// About as many messages as one receive brings.
 const BATCH: usize = 256;

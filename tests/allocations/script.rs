@@ -3,7 +3,7 @@
 use corecast::address::Subject;
 use corecast::message::Draft;
 use corecast::message::amqp::Properties;
-use corecast::session::Protocol;
+use corecast::protocol::Protocol;
 use corecast::wire::amqp::{self, methods};
 use corecast::wire::native::{self, ClientFrame, FilterKind, Hello, Subscribe};
 

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use corecast::address::Subject;
-use corecast::message::{Choices, ClientId, Draft, Identity, Message, Verdict};
+use corecast::message::{Choices, ClientId, Disposition, Draft, Identity, Message};
 use corecast::wire::native::{BrokerFrame, ClientFrame, FilterKind, Head, MAX_CONTROL_LEN, Subscribe, encode_store};
 
 use super::native::greet;
@@ -94,7 +94,7 @@ impl Keeping for Native {
 
     fn acknowledge(receipts: &mut Vec<u8>, out: &mut Vec<u8>) {
         for messages in receipts.as_chunks().0.chunks(SETTLED_PER_FRAME) {
-            ClientFrame::Settle { id: SUBSCRIPTION, verdict: Verdict::Ack, messages }.encode(out);
+            ClientFrame::Settle { id: SUBSCRIPTION, disposition: Disposition::Ack, messages }.encode(out);
         }
         receipts.clear();
     }

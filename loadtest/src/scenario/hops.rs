@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use corecast::address::Subject;
-use corecast::broker::Placement;
+use corecast::placement::Placement;
 
 use super::Run;
 use super::throughput::{Limit, TIMED_EVERY, flood};

@@ -22,9 +22,9 @@ use crate::backoffice::id::{ById, id_of};
 use crate::backoffice::json::Body;
 use crate::backoffice::page::{Listing, Page, Params};
 use crate::backoffice::{Office, run_blocking};
-use crate::broker::amqp::bridge;
-use crate::broker::{Broker, Reply, Request};
-use crate::store::{Binding, Definition, Destination, Queue, Resource};
+use crate::broker::Broker;
+use crate::catalog::{Binding, Definition, Destination, Queue, Resource};
+use crate::catalog::{Reply, Request};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -83,9 +83,9 @@ pub fn routes() -> OpenApiRouter<Office> {
 
 impl Snapshot {
     fn take(broker: &Broker, filter: &Filter) -> Self {
-        let topology = &broker.catalog().topology;
+        let topology = broker.catalog().topology();
         let is_wanted = |it: &&Resource| passes(&filter.virtual_host, &it.host) && passes(&filter.source, &it.name);
-        let sources = topology.sources().filter(is_wanted).filter(|it| broker.find_host(&it.host).is_some());
+        let sources = topology.sources().filter(is_wanted).filter(|it| broker.catalog().has_host(&it.host));
         let bindings = sources.flat_map(|source| topology.bindings_from(source)).cloned().collect();
         Self { bindings, queues: topology.queues().cloned().collect() }
     }
@@ -183,7 +183,7 @@ async fn create(
 /// Returns the binding that `user` asks for, if it is new and both its ends exist.
 fn read(broker: &Broker, fields: NewBinding, user: &Arc<str>) -> Result<Row, ApiError> {
     let NewBinding { virtual_host: vhost, source, destination, destination_type, routing_key, arguments } = fields;
-    let topology = &broker.catalog().topology;
+    let topology = broker.catalog().topology();
     let [from, to] = [&source, &destination].map(|name| Resource { host: vhost.clone(), name: name.clone() });
     let missing = |kind, end: &Resource| not_found(named_in(kind, &end.name, &end.host));
     topology.exchange(&from).ok_or_else(|| missing("exchange", &from))?;
@@ -198,7 +198,7 @@ fn read(broker: &Broker, fields: NewBinding, user: &Arc<str>) -> Result<Row, Api
     let entry = BindingEntry { vhost, source, destination, destination_type, routing_key, arguments, user: owner };
     let binding = entry.read(|name| topology.exchange(name), |name| Some(topology.find_queue(name)?.id));
     let binding = Arc::new(binding.map_err(ApiError::bad_request)?);
-    if from.is_bridge() && bridge::filter(&binding).is_ok_and(|filter| !broker.may_collect(user, &filter)) {
+    if from.is_bridge() && binding.filter().is_ok_and(|filter| !broker.catalog().users().may_collect(user, &filter)) {
         let why = format!("user {user:?} may not collect all that the key matches; narrow it, or widen the read list");
         return Err(ApiError::forbidden(why));
     }

@@ -21,8 +21,9 @@ use crate::backoffice::error::ApiError;
 use crate::backoffice::json::Body;
 use crate::backoffice::page::{Listing, Page, Params};
 use crate::backoffice::{Office, run_blocking};
-use crate::broker::{Broker, Reply, Request};
-use crate::store::{Definition, Exchange, Resource};
+use crate::broker::Broker;
+use crate::catalog::{Definition, Exchange, Resource};
+use crate::catalog::{Reply, Request};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -104,7 +105,8 @@ async fn list(
     page: Page,
     Params(filter): Params<Filter>,
 ) -> Result<Json<Listing<ExchangeView>>, ApiError> {
-    let take = |it: &Broker| (it.virtual_hosts(), Vec::from_iter(it.catalog().topology.exchanges().cloned()));
+    let take =
+        |it: &Broker| (it.catalog().virtual_hosts(), Vec::from_iter(it.catalog().topology().exchanges().cloned()));
     let (mut hosts, mut exchanges) = office.look(take).await?;
     let select = move || {
         hosts.retain(|host| passes(&filter.virtual_host, host));
@@ -114,7 +116,8 @@ async fn list(
         page.of(exchanges.into_iter().filter(|exchange| page.matches(&[&exchange.resource.name])))
     };
     let listing = run_blocking(select).await?;
-    let count = |it: &Broker| listing.map(|exchange| (it.catalog().topology.count_from(&exchange.resource), exchange));
+    let count =
+        |it: &Broker| listing.map(|exchange| (it.catalog().topology().count_from(&exchange.resource), exchange));
     let listing = office.look(count).await?;
     Ok(Json(run_blocking(|| listing.map(|(bindings, exchange)| ExchangeView::of(&exchange, bindings))).await?))
 }
@@ -160,7 +163,7 @@ async fn remove(
     let (what, resource) = (named_in("exchange", &name, &virtual_host), Resource { host: virtual_host, name });
     let remove = async move |office: Office, by: Administrator| {
         check_host(&office, &resource.host).await?;
-        let exchange = office.look(move |broker| broker.catalog().topology.exchange(&resource)).await?;
+        let exchange = office.look(move |broker| broker.catalog().topology().exchange(&resource)).await?;
         let resource = exchange.ok_or_else(|| not_found(&what))?.resource.clone();
         if resource.is_reserved() {
             return Err(conflict(format_args!("{what} is built in, and stays; delete its bindings instead")));

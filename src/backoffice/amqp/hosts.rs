@@ -18,8 +18,9 @@ use crate::backoffice::definitions::{check_host_name, named};
 use crate::backoffice::error::ApiError;
 use crate::backoffice::json::Body;
 use crate::backoffice::page::{Listing, Page, Params};
-use crate::broker::{Broker, Request};
-use crate::store::{Setting, SettingName};
+use crate::broker::Broker;
+use crate::catalog::Request;
+use crate::catalog::{Setting, SettingName};
 
 #[derive(Serialize, ToSchema)]
 struct VirtualHost {
@@ -53,9 +54,9 @@ pub fn routes() -> OpenApiRouter<Office> {
 /// Returns all virtual hosts, in the order of their names.
 async fn all(office: &Office) -> Result<Vec<VirtualHost>, ApiError> {
     let take = |broker: &Broker| {
-        let topology = &broker.catalog().topology;
+        let topology = broker.catalog().topology();
         let contents = (Vec::from_iter(topology.exchanges().cloned()), Vec::from_iter(topology.queues().cloned()));
-        (broker.virtual_hosts(), broker.configured().virtual_hosts.clone(), contents)
+        (broker.catalog().virtual_hosts(), broker.catalog().configured().virtual_hosts.clone(), contents)
     };
     let (names, configured, (exchanges, queues)) = office.look(take).await?;
     let mut counts = HashMap::<&str, (usize, usize)>::new();
@@ -129,7 +130,7 @@ async fn remove(
         let VirtualHost { source, exchanges, queues, .. } =
             find(&office, &name).await?.ok_or_else(|| not_found(&what))?;
         // Built-in exchanges may be bound to each other.
-        let has_bindings = move |it: &Broker| it.catalog().topology.sources().any(|source| source.host == host);
+        let has_bindings = move |it: &Broker| it.catalog().topology().sources().any(|source| source.host == host);
         let obstacle = match source {
             Source::BuiltIn => Some("is built in, and stays; take users' rights to it away instead".into()),
             Source::Config => Some("is in the config file; take it out there, and reload with SIGHUP".into()),

@@ -45,6 +45,6 @@ fn changed_meanwhile() -> ApiError {
 
 async fn check_host(office: &Office, host: &Arc<str>) -> Result<(), ApiError> {
     let name = host.clone();
-    let is_open = office.look(move |broker| broker.find_host(&name).is_some()).await?;
+    let is_open = office.look(move |broker| broker.catalog().has_host(&name)).await?;
     is_open.then_some(()).ok_or_else(|| not_found(named("virtual host", host)))
 }

@@ -18,9 +18,10 @@ use crate::backoffice::definitions::arguments::Arguments;
 use crate::backoffice::definitions::entries::{QueueEntry, default_host, durable};
 use crate::backoffice::error::ApiError;
 use crate::backoffice::json::Body;
-use crate::broker::{Broker, Reply, Request};
-use crate::session::declaration::{check_not_reserved, check_same_queue};
-use crate::store::Definition;
+use crate::broker::Broker;
+use crate::catalog::Definition;
+use crate::catalog::{Reply, Request};
+use crate::protocol::amqp::equivalence::{check_not_reserved, check_same_queue};
 
 #[derive(Clone, Deserialize, Serialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -60,11 +61,11 @@ async fn create(
     let create = async move |office: Office, by: Administrator| {
         check_host(&office, &entry.vhost).await?;
         let resource = queue.resource.clone();
-        if office.look(move |broker| broker.catalog().topology.find_queue(&resource).is_some()).await? {
+        if office.look(move |broker| broker.catalog().topology().find_queue(&resource).is_some()).await? {
             return Err(taken(entry));
         }
         let typed = move |broker: &Broker| {
-            broker.give_default_type(&mut queue);
+            broker.catalog().give_default_type(&mut queue);
             Arc::new(queue)
         };
         let queue = office.look(typed).await?;

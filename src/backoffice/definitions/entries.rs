@@ -10,10 +10,10 @@ use utoipa::ToSchema;
 use super::arguments::Arguments;
 use super::{MAX_NAME_BYTES, named, named_in};
 use crate::access::User;
-use crate::session::declaration::{
+use crate::catalog::{Binding, Destination, DurableId, Exchange, Queue, Resource};
+use crate::protocol::amqp::equivalence::{
     check_binding, check_new_exchange, check_new_queue, check_not_bridges, check_not_reserved, kind_named,
 };
-use crate::store::{Binding, Destination, DurableId, Exchange, Queue, Resource};
 
 /// Returns the value of `durable` for an entry that leaves it out.
 pub fn durable() -> bool {

@@ -10,8 +10,8 @@ use super::entries::{BindingEntry, ExchangeEntry, QueueEntry};
 use super::own::{File, VERSION};
 use crate::access::User;
 use crate::broker::Broker;
+use crate::catalog::{Definition, Destination, Resource};
 use crate::config::{Policy, QueueKind, Scope};
-use crate::store::{Definition, Destination, Resource};
 
 /// A copy of the definitions. It shares the catalog's values, so taking one holds the shard up only briefly.
 pub struct Snapshot {
@@ -28,11 +28,11 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn take(broker: &Broker) -> Self {
         Self {
-            users: broker.catalog().settings.users().cloned().collect(),
-            virtual_hosts: broker.virtual_hosts(),
-            policies: broker.policies(),
-            default_queue_types: broker.catalog().settings.default_queue_types().collect(),
-            topology: broker.catalog().topology.iter().collect(),
+            users: broker.catalog().settings().users().cloned().collect(),
+            virtual_hosts: broker.catalog().virtual_hosts(),
+            policies: broker.catalog().list_policies(),
+            default_queue_types: broker.catalog().settings().default_queue_types().collect(),
+            topology: broker.catalog().topology().iter().collect(),
         }
     }
 

@@ -39,8 +39,8 @@ use super::error::ApiError;
 use super::{Office, json, run_blocking};
 use crate::access::User;
 use crate::address::quote;
+use crate::catalog::{Exchange, Queue, Resource};
 use crate::config::{Policy, QueueKind};
-use crate::store::{Exchange, Queue, Resource};
 
 const MAX_BODY_BYTES: usize = 64 * 1024 * 1024;
 /// The most bytes that any of AMQP's names may have.

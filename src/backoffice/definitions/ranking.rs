@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::{Skipped, named_in};
-use crate::broker::Request;
+use crate::catalog::Request;
+use crate::catalog::{Setting, SettingName};
 use crate::config::{AmqpScope, Overflow, Policy, Scope};
-use crate::store::{Setting, SettingName};
 
 /// A ranked policy that is left out.
 pub struct Gap {

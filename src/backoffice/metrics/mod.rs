@@ -18,7 +18,9 @@ use super::error::ApiError;
 use super::sample::Sample;
 use super::survey::seconds_since;
 use super::{Office, backlogs, run_blocking};
-use crate::broker::{BacklogRow, Counter, Summary, Title};
+use crate::broker::Summary;
+use crate::context::Counter;
+use crate::partition::{BacklogRow, Title};
 use crate::shard::{Syncs, Vitals};
 use crate::time::Time;
 
@@ -130,7 +132,7 @@ fn add_disk(scrape: &mut Scrape, sample: &Sample) {
 fn add_backlogs(scrape: &mut Scrape, sample: &Sample, largest: &[BacklogRow], started_at: Time) {
     let first = &sample.shards[0].summary;
     let kinds =
-        [("queue", sample.sum(|it| it.subject_queues)), ("durable", first.durables), ("amqp", first.amqp_queues)];
+        [("queue", sample.sum(|it| it.subject_queues)), ("durable", first.durables), ("amqp", first.named_queues)];
     let kinds = kinds.map(|(kind, count)| (vec![("kind", kind.into())], count as f64));
     scrape.several("corecast_backlogs", "Subjects' queues, durable subscriptions and AMQP queues.", kinds);
     let age = |row: &BacklogRow| row.oldest.map_or(0.0, |at| seconds_since(at.unwrap_or(started_at), sample.at));
@@ -159,7 +161,7 @@ fn labels_of(title: &Title) -> Labels {
     let (kind, owner) = match title {
         Title::Subject(_) => ("queue", None),
         Title::Durable(it) => ("durable", Some(("user", it.name.user.to_string()))),
-        Title::Amqp(it) => ("amqp", Some(("virtual_host", it.resource.host.to_string()))),
+        Title::Queue(it) => ("amqp", Some(("virtual_host", it.resource.host.to_string()))),
     };
     [("kind", kind.into()), ("name", title.name().into())].into_iter().chain(owner).collect()
 }

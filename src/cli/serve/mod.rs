@@ -22,13 +22,14 @@ use super::data::{Location, random_seed};
 use super::exit::{Status, WithStatus};
 use crate::access::{Authenticator, random_bytes};
 use crate::backoffice::{self, Definitions, Office, Report, Settings};
-use crate::broker::{MAX_SHARDS, Setup, ShardId};
+use crate::broker::Setup;
+use crate::catalog::CONTROLLER;
 use crate::config::{Config, Listen, LogFormat, LogLevel};
 use crate::data_dir::{self, Files, Layout, Opened};
 use crate::log::Disk;
-use crate::session::Protocol;
+use crate::placement::{MAX_SHARDS, ShardId};
+use crate::protocol::Protocol;
 use crate::shard::{Controls, Listener, Service, Shards, default_shard_count, run_only_when_idle};
-use crate::store::Store;
 use crate::transport::pem::TlsError;
 use crate::transport::tls::Tls;
 
@@ -212,16 +213,18 @@ async fn control(args: &Args, Loaded { config, tls }: &Loaded, imports: Imports,
     let disk: Arc<dyn Disk> =
         Arc::new(Files::create(&config.data_dir).map_err(|it| args.locate_error("data_dir", it))?);
     let layout = Layout { shards: config.shards, default_shards: default_shard_count(), spreads: config.spreads() };
-    let Opened { boot, placement, stores } = data_dir::open(&*disk, &layout, &config.storage, random_seed())?;
+    let Opened { boot, directory_id, placement, stores } =
+        data_dir::open(&*disk, &layout, &config.storage, random_seed())?;
     if let Some(interval) = config.storage.sync {
         warn!(
             "a power cut may lose what was acknowledged in the last {interval:?}; set storage.sync to \"always\" to lose nothing"
         );
     }
-    let (count, messages) = (stores.len(), stores.iter().map(Store::len).sum::<usize>());
+    let (count, messages) = (stores.len(), stores.iter().map(|store| store.backlogs.message_count()).sum::<usize>());
     let udp = Udp::bind(config, tls.as_ref(), count).map_err(|error| args.locate_error("udp", error))?;
     addresses.extend(udp.iter().map(|it| format!(" udp={}", it.port.address)));
-    let setup = Setup { placement, tuning: config.into(), boot, secret: random_bytes() };
+    let catalog = stores[CONTROLLER.index()].catalog().clone();
+    let setup = Setup { placement, tuning: config.into(), catalog, boot, directory_id, secret: random_bytes() };
     let authenticator = Authenticator::start(run_only_when_idle)
         .context("cannot start the threads that check logins; raise the limit on threads")?;
     let shards = Shards::start(&setup, stores, &disk, listeners, &authenticator)?;
@@ -300,7 +303,7 @@ fn bind(args: &Args, config: &Config) -> Result<Vec<Listener>> {
 
 /// Returns whether anyone but guest can log in.
 async fn has_logins(config: &Config, controls: &Controls) -> Result<bool> {
-    let has_users = controls.visit(ShardId(0), |it| it.broker.catalog().settings.users().next().is_some()).await?;
+    let has_users = controls.visit(ShardId(0), |it| it.broker.catalog().settings().users().next().is_some()).await?;
     Ok(has_users || config.anonymous.is_some())
 }
 

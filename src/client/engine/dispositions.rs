@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 
 use crate::client::SubscriptionId;
-use crate::message::Verdict;
+use crate::message::Disposition;
 use crate::wire::native::ClientFrame;
 
 /// The most IDs in one frame.
@@ -13,7 +13,7 @@ const PER_FRAME: usize = 2000;
 #[derive(Clone, Copy)]
 pub struct Settlement {
     pub subscription: SubscriptionId,
-    pub verdict: Verdict,
+    pub disposition: Disposition,
     pub message: u64,
 }
 
@@ -53,12 +53,12 @@ impl Dispositions {
     /// Appends frames for the dispositions that have not been sent on this connection.
     pub fn encode(&mut self, out: &mut Vec<u8>) {
         let mut ids = Vec::new();
-        while let Some(&Settlement { subscription, verdict, .. }) = self.unconfirmed.get(self.encoded) {
+        while let Some(&Settlement { subscription, disposition, .. }) = self.unconfirmed.get(self.encoded) {
             let alike = self.unconfirmed.range(self.encoded..).take(PER_FRAME);
-            let alike = alike.take_while(|it| (it.subscription, it.verdict) == (subscription, verdict));
+            let alike = alike.take_while(|it| (it.subscription, it.disposition) == (subscription, disposition));
             ids.clear();
             ids.extend(alike.map(|it| it.message.to_le_bytes()));
-            ClientFrame::Settle { id: subscription.0, verdict, messages: &ids }.encode(out);
+            ClientFrame::Settle { id: subscription.0, disposition, messages: &ids }.encode(out);
             self.encoded += ids.len();
         }
     }

@@ -43,7 +43,7 @@ use super::{
     StoreError, Stored, SubscribeError, SubscriptionId, pack,
 };
 use crate::address::{Address, Subject};
-use crate::message::{ClientId, Draft, Identity, Verdict};
+use crate::message::{ClientId, Disposition, Draft, Identity};
 use crate::wire::native::ClientFrame;
 
 /// Something that the driver must pass on to the application.
@@ -179,10 +179,10 @@ impl Engine {
 
     /// Gives a message from a backlog its disposition. Only the first disposition of a message counts.
     #[inline]
-    pub fn settle(&mut self, subscription: SubscriptionId, message: u64, verdict: Verdict) {
-        match self.subscriptions.settle(subscription, message, verdict) {
+    pub fn settle(&mut self, subscription: SubscriptionId, message: u64, disposition: Disposition) {
+        match self.subscriptions.settle(subscription, message, disposition) {
             Some(true) if !self.is_closed() => {
-                self.outgoing.dispositions.push(Settlement { subscription, verdict, message })
+                self.outgoing.dispositions.push(Settlement { subscription, disposition, message })
             }
             Some(_) => self.outgoing.record(FlushError::AcksLost),
             None => {}
@@ -193,7 +193,7 @@ impl Engine {
     #[inline]
     pub fn ack_and_advance(&mut self, subscription: SubscriptionId, next: Option<u64>) {
         if let Some(done) = self.subscriptions.replace_in_progress(subscription, next) {
-            self.settle(subscription, done, Verdict::Ack);
+            self.settle(subscription, done, Disposition::Ack);
         }
     }
 
@@ -291,7 +291,7 @@ impl Engine {
     /// others as never delivered.
     pub fn forget_subscription(&mut self, id: SubscriptionId, unread: Batch) {
         if let Some(seen) = self.subscriptions.seen_and_unsettled(id, unread).filter(|_| self.is_online()) {
-            seen.into_iter().for_each(|message| self.settle(id, message, Verdict::Retry));
+            seen.into_iter().for_each(|message| self.settle(id, message, Disposition::Retry));
             self.outgoing.control(ClientFrame::Unsubscribe { id: id.0, give_back: true });
         } else if !self.is_online() {
             self.subscriptions.end(id, &mut self.notices);
@@ -323,7 +323,7 @@ impl Engine {
     /// Call it while there is no connection.
     fn check_acks(&mut self) {
         self.subscriptions.cut_off_ended();
-        let is_lost = |it: &Settlement| it.verdict.is_final() && !self.subscriptions.is_renewed(it.subscription);
+        let is_lost = |it: &Settlement| it.disposition.is_final() && !self.subscriptions.is_renewed(it.subscription);
         if self.outgoing.dispositions.iter().any(is_lost) {
             self.outgoing.record(FlushError::AcksLost);
         }

@@ -12,7 +12,7 @@ use super::queue::{Batch, Queue};
 use super::{Notice, Notices};
 use crate::address::{ChannelSet, Pattern};
 use crate::client::{Closed, ConnectionId, Event, Refused, SubscribeError, SubscriptionId};
-use crate::message::{Delivery, Message as Encoded, Verdict};
+use crate::message::{Delivery, Disposition, Message as Encoded};
 use crate::wire::native::{ClientFrame, FilterKind, Subscribe};
 
 /// The client's own subscription, for the answers to its requests.
@@ -123,7 +123,7 @@ struct Entry {
     in_progress: Option<u64>,
     /// The messages from backlogs that have arrived, each with its disposition, until the broker has committed that. A
     /// message that arrives again meanwhile is hidden, so that the application sees it only once.
-    received: HashMap<u64, Option<Verdict>>,
+    received: HashMap<u64, Option<Disposition>>,
     /// Whether the subscription had ended when a connection was lost, so that no broker knows it any more.
     is_cut_off: bool,
     /// Whether all the last values have arrived on this connection.
@@ -281,7 +281,9 @@ impl Subscriptions {
         let entry = self.entries.get_mut(&id)?;
         match delivery.to_settle {
             Some((message, _)) => match entry.received.entry(message) {
-                Occupied(known) => return known.get().map(|verdict| Settlement { subscription: id, verdict, message }),
+                Occupied(known) => {
+                    return known.get().map(|disposition| Settlement { subscription: id, disposition, message });
+                }
                 Vacant(new) => _ = new.insert(None),
             },
             // Messages from backlogs are never dropped: the prefetch limits them.
@@ -301,11 +303,11 @@ impl Subscriptions {
     /// Records a message's disposition, and returns whether the broker can be told of it. Returns `None` if the message
     /// is unknown or already has one.
     #[inline]
-    pub fn settle(&mut self, id: SubscriptionId, message: u64, verdict: Verdict) -> Option<bool> {
+    pub fn settle(&mut self, id: SubscriptionId, message: u64, disposition: Disposition) -> Option<bool> {
         let entry = self.entries.get_mut(&id)?;
-        *entry.received.get_mut(&message).filter(|earlier| earlier.is_none())? = Some(verdict);
+        *entry.received.get_mut(&message).filter(|earlier| earlier.is_none())? = Some(disposition);
         entry.in_progress.take_if(|in_progress| *in_progress == message);
-        if verdict == Verdict::Retry {
+        if disposition == Disposition::Retry {
             // The message is forgotten, so that its redelivery is not hidden.
             entry.received.remove(&message);
         }
@@ -317,7 +319,7 @@ impl Subscriptions {
     pub fn forget_message(&mut self, settlement: &Settlement) {
         let received = self.entries.get_mut(&settlement.subscription).map(|entry| &mut entry.received);
         if let Some(Occupied(known)) = received.map(|received| received.entry(settlement.message))
-            && *known.get() == Some(settlement.verdict)
+            && *known.get() == Some(settlement.disposition)
         {
             known.remove();
         }
@@ -336,7 +338,7 @@ impl Subscriptions {
             }
         }
         let mut seen: Vec<_> =
-            entry.received.iter().filter(|(_, verdict)| verdict.is_none()).map(|(&id, _)| id).collect();
+            entry.received.iter().filter(|(_, disposition)| disposition.is_none()).map(|(&id, _)| id).collect();
         seen.sort_unstable();
         Some(seen)
     }

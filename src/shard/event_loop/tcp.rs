@@ -5,9 +5,10 @@ use std::net::{SocketAddr, TcpStream};
 
 use io_uring::cqueue;
 
-use super::{ACCEPTING_SHARD, EventLoop, Stage};
-use crate::broker::{Output, Slot};
-use crate::session::{Action, Endpoints};
+use super::{ACCEPTING_SHARD, EventLoop};
+use crate::connections::{Output, Slot};
+use crate::protocol::Endpoints;
+use crate::session::{Action, Phase};
 use crate::shard::Service;
 use crate::shard::buffers::{BULK, Filled, Group, USUAL};
 use crate::shard::layer::{Layer, Layers};
@@ -55,7 +56,7 @@ impl EventLoop {
     }
 
     pub(super) fn adopt(&mut self, stream: TcpStream, service: Service) {
-        if self.stage != Stage::Serving {
+        if self.sessions.phase() != Phase::Serving {
             return;
         }
         // A client that has reset the connection has no address any more, but what it sent can still be read.

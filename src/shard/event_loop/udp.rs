@@ -6,9 +6,11 @@ use std::sync::Arc;
 
 use quinn_proto::{ConnectionError, ServerConfig};
 
-use super::{ACCEPTING_SHARD, EventLoop, Input, Stage};
-use crate::broker::Slot;
-use crate::session::{Action, Endpoints, Protocol};
+use super::{ACCEPTING_SHARD, EventLoop, Input};
+use crate::connections::Slot;
+use crate::protocol::{Endpoints, Protocol};
+use crate::session::start_actions;
+use crate::session::{Action, Phase};
 use crate::shard::mesh::Mail;
 use crate::shard::ring::Completion;
 use crate::shard::udp::{News, PeerId, Peers, Udp, UdpPort};
@@ -50,7 +52,7 @@ impl EventLoop {
         let limits = self.sessions.broker.limits();
         let deadline = self.now + limits.handshake_timeout;
         let udp = self.udp.as_mut().expect("UDP is on");
-        if self.stage == Stage::Stopped {
+        if self.sessions.phase() == Phase::Stopped {
             // Or whoever kept sending would keep the shard answering.
             return udp.socket.on_received(done, |_| ());
         }
@@ -60,7 +62,7 @@ impl EventLoop {
 
     pub(super) fn on_udp_answer(&mut self, id: PeerId, has_room: bool) {
         let Udp { socket, peers } = &mut **self.udp.as_mut().expect("UDP is on");
-        if self.stage != Stage::Serving {
+        if self.sessions.phase() != Phase::Serving {
             peers.turn_away(self.now, id, CloseReason::SHUTDOWN, "the broker is stopping; reconnect");
         } else if has_room {
             let ((peer, ip), bound) = (peers.addresses(id), socket.port.address);
@@ -79,7 +81,7 @@ impl EventLoop {
         udp.peers.expire(self.now);
         self.take_udp_news();
         // A new session asks for its first input.
-        self.act();
+        start_actions(self);
         self.take_udp_news();
     }
 
@@ -104,11 +106,11 @@ impl EventLoop {
             return;
         }
         // An aborted session must have had its last action before its connection is let go.
-        self.act();
+        start_actions(self);
         let udp = self.udp.as_mut().expect("UDP is on");
         udp.flush(self.now, &mut self.ring);
         self.take_udp_news();
-        if let (Stage::Closing, true, Some(udp)) = (self.stage, self.sessions.is_empty(), &mut self.udp) {
+        if let (Phase::Closing, true, Some(udp)) = (self.sessions.phase(), self.sessions.is_empty(), &mut self.udp) {
             udp.peers.close_all(self.now);
         }
     }

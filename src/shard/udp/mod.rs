@@ -15,7 +15,7 @@ use quinn_proto::ServerConfig;
 use socket::Socket;
 
 use super::ring::{Completion, Ring};
-use crate::broker::ShardId;
+use crate::placement::ShardId;
 use crate::transport::quic::server;
 
 pub struct Udp {

@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use quinn_proto::{ConnectionHandle, DatagramEvent, Endpoint, EndpointEvent, Incoming, ServerConfig, Transmit};
 
 use super::socket::Packet;
-use crate::broker::{Output, Slot};
+use crate::connections::{Output, Slot};
 use crate::transport::quic::{End, Link, Pools, WINDOW_BYTES};
 use crate::wire::native::CloseReason;
 

@@ -13,7 +13,7 @@ use tracing::info;
 
 use super::UdpPort;
 use super::ancillary::{CONTROL_BYTES, Control, read_address};
-use crate::broker::ShardId;
+use crate::placement::ShardId;
 use crate::shard::buffers::{Buffers, PACKETS};
 use crate::shard::ring::{Completion, Ring, Token};
 use crate::transport::quic::MAX_SEGMENTS;

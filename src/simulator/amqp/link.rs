@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use fastrand::Rng;
 
-use crate::session::Protocol;
+use crate::protocol::Protocol;
 use crate::simulator::server::{Server, Wire, Wires, take_some};
 use crate::wire::amqp::methods::{Open, StartOk, TuneOk};
 use crate::wire::amqp::{Frame, FrameError, Method, PREFACE};

@@ -2,7 +2,7 @@
 
 use super::fields::{self, put_bytes16, text};
 use super::{FrameError, frame};
-use crate::message::{ClientId, Draft, Identity, Reader, Verdict};
+use crate::message::{ClientId, Disposition, Draft, Identity, Reader};
 
 const HELLO: u8 = 0x01;
 /// The type of a PUBLISH frame. Only frames that carry a message, as this one does, may be large.
@@ -45,7 +45,7 @@ pub enum ClientFrame<'a> {
     /// Gives one disposition to some of a subscription's messages, which are named by their IDs.
     Settle {
         id: u32,
-        verdict: Verdict,
+        disposition: Disposition,
         messages: &'a [[u8; 8]],
     },
     ListDurables {
@@ -149,10 +149,10 @@ impl<'a> ClientFrame<'a> {
 
     fn decode_settle(reader: &mut Reader<'a>) -> Option<Self> {
         let id = reader.u32()?;
-        let verdict =
-            *[Verdict::Ack, Verdict::Retry, Verdict::Reject, Verdict::Unseen].get(usize::from(reader.u8()?))?;
+        let disposition = *[Disposition::Ack, Disposition::Retry, Disposition::Reject, Disposition::Unseen]
+            .get(usize::from(reader.u8()?))?;
         let (messages, _) = reader.take(reader.rest().len() / 8 * 8)?.as_chunks();
-        Some(Self::Settle { id, verdict, messages })
+        Some(Self::Settle { id, disposition, messages })
     }
 
     /// Appends the frame. Each text in it must be shorter than 64 KiB.
@@ -169,9 +169,9 @@ impl<'a> ClientFrame<'a> {
                 out.extend([sequence, floor].map(|number| number.to_le_bytes()).as_flattened());
                 out.extend_from_slice(message);
             }),
-            Self::Settle { id, verdict, messages } => frame(out, SETTLE, |out| {
+            Self::Settle { id, disposition, messages } => frame(out, SETTLE, |out| {
                 out.extend(id.to_le_bytes());
-                out.push(*verdict as u8);
+                out.push(*disposition as u8);
                 out.extend_from_slice(messages.as_flattened());
             }),
             Self::Forget { token, kind, filter } => {

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::address::Subject;
-use crate::message::{ClientId, ConnectionId, Delivery, Draft, Identity, Verdict};
+use crate::message::{ClientId, ConnectionId, Delivery, Disposition, Draft, Identity};
 
 fn whole(bytes: &[u8]) -> (u8, &[u8]) {
     let head = Head::peek(bytes).unwrap().unwrap();
@@ -58,7 +58,7 @@ proptest! {
             ClientFrame::Subscribe(Subscribe { durable: option, prefetch: Some(id), last_values: true, lossy: true, single_active: true, ..Subscribe::new(id, FilterKind::Pattern, bytes) }),
             ClientFrame::Unsubscribe { id, give_back: option.is_some() },
             ClientFrame::Store { sequence: id.into(), floor: 3, message: bytes },
-            ClientFrame::Settle { id, verdict: Verdict::Reject, messages: &[[1; 8], [2; 8]] },
+            ClientFrame::Settle { id, disposition: Disposition::Reject, messages: &[[1; 8], [2; 8]] },
             ClientFrame::Gap { count: id },
             ClientFrame::Forget { token: id, kind: FilterKind::ExactPattern, filter: bytes },
             ClientFrame::ListDurables { token: id },

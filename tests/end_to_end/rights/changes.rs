@@ -1,7 +1,7 @@
 //! What a change to a user does to all that is open.
 
 use corecast::client::Event;
-use corecast::message::Verdict;
+use corecast::message::Disposition;
 use corecast::wire::native::{BrokerFrame, ClientFrame, FilterKind, Subscribe};
 use serde_json::json;
 
@@ -111,7 +111,7 @@ fn nobody_acknowledges_away_a_message_that_it_could_not_be_given() {
             let backlog = site.api.get(&format!("/api/backlogs?name={subject}")).ok()["items"][0]["id"].clone();
             let waiting = || site.api.get(&format!("/api/backlogs/{}/messages", backlog.as_str().unwrap())).ok();
             let id: u64 = waiting()["items"][0]["id"].as_str().unwrap().parse().unwrap();
-            ann.send(ClientFrame::Settle { id: 1, verdict: Verdict::Ack, messages: &[id.to_le_bytes()] });
+            ann.send(ClientFrame::Settle { id: 1, disposition: Disposition::Ack, messages: &[id.to_le_bytes()] });
             ann.send(ClientFrame::Flush { token: 9 });
             while !matches!(ann.next().unwrap(), BrokerFrame::Flushed { .. }) {}
             assert_eq!(waiting()["items"][0]["payload"], "kept");

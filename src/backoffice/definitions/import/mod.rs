@@ -18,12 +18,13 @@ use super::{Definitions, Skipped, named, named_in};
 use crate::access::{Password, User};
 use crate::backoffice::error::ApiError;
 use crate::backoffice::{Office, run_blocking};
-use crate::broker::amqp::{Settings, alternate_of, give_default_type};
-use crate::broker::{Broker, CatalogError, Outcome, Reply, Request};
+use crate::catalog::declared_config;
+use crate::catalog::give_default_type;
+use crate::catalog::{Binding, Definition, Exchange, Queue, Resource, Setting, SettingName};
+use crate::catalog::{CatalogError, Reply, Request, Response};
 use crate::config::{Policy, QueueKind};
-use crate::session::declaration::{check_same_exchange, check_same_queue};
+use crate::protocol::amqp::equivalence::{check_same_exchange, check_same_queue};
 use crate::shard::Stopped;
-use crate::store::{Binding, Definition, Exchange, Queue, Resource, Setting, SettingName};
 
 /// How many requests wait at the catalog controller at once. A client's declaration may have to wait behind as many.
 const MAX_PENDING_REQUESTS: usize = 64;
@@ -131,7 +132,8 @@ impl Definitions {
     /// Applies the definitions. Only a full disk, the limit on definitions or a stop can end it part way. Importing
     /// again then does the rest.
     pub async fn import(self, office: &Office) -> Result<Report, ApiError> {
-        let (snapshot, had_administrator) = office.look(|it| (Snapshot::take(it), it.has_administrator())).await?;
+        let (snapshot, had_administrator) =
+            office.look(|it| (Snapshot::take(it), it.catalog().users().has_administrator())).await?;
         let report = Report { skipped: self.skipped, ..Report::default() };
         let mut import = Import {
             office,
@@ -149,7 +151,7 @@ impl Definitions {
         import.policies(self.policies).await?;
         // The users come last, so that an import that ends part way leaves its caller able to repeat it.
         import.users(self.users, self.rabbitmq_users).await?;
-        let guest_ended = !had_administrator && office.look(Broker::has_administrator).await?;
+        let guest_ended = !had_administrator && office.has_administrator().await?;
         Ok(Report { guest_ended, ..import.report })
     }
 }
@@ -168,7 +170,7 @@ impl Import<'_> {
 
     /// Sends a request for each item, a window at a time, and pairs each item with its result. The catalog controller
     /// takes them in order, and never waits for this thread within a window.
-    async fn ask_all<T>(&self, items: Vec<T>, request: fn(&T) -> Request) -> Result<Vec<(T, Outcome)>, ApiError> {
+    async fn ask_all<T>(&self, items: Vec<T>, request: fn(&T) -> Request) -> Result<Vec<(T, Response)>, ApiError> {
         let ask = |request| {
             let controls = self.office.controls.clone();
             tokio::spawn(async move { controls.ask(request).await })
@@ -305,10 +307,10 @@ impl Import<'_> {
     /// Names the queues and exchanges whose own arguments pass messages to an exchange that now leads nowhere.
     fn note_dead_ends(&mut self) {
         let Known { queues, exchanges, .. } = &self.known;
-        let queues = queues.values().map(|it| ("queue", &it.resource, Settings::of(it).dead_letter_exchange));
+        let queues = queues.values().map(|it| ("queue", &it.resource, declared_config(it).dead_letter_exchange));
         let exchanges = exchanges
             .values()
-            .map(|it| ("exchange", &it.resource, alternate_of(it).and_then(|name| Some(name.text()?.into()))));
+            .map(|it| ("exchange", &it.resource, it.alternate().and_then(|name| Some(name.text()?.into()))));
         let mut notices = Vec::from_iter(queues.chain(exchanges).filter_map(|(kind, Resource { host, name }, next)| {
             let next = Resource { host: host.clone(), name: String::from_utf8_lossy(&next?).into() };
             self.dead_ends.contains(&next).then(|| {

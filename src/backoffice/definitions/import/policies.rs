@@ -7,8 +7,8 @@ use super::Import;
 use crate::backoffice::definitions::ranking::{self, Gap, Step, describe, ranked_scope};
 use crate::backoffice::definitions::{named, named_in};
 use crate::backoffice::error::ApiError;
+use crate::catalog::Resource;
 use crate::config::Policy;
-use crate::store::Resource;
 
 /// Returns what RabbitMQ knows a policy by: its name, its virtual host, and whether it is an operator policy.
 fn identity(policy: &Policy) -> Option<(String, Option<String>, bool)> {

@@ -146,8 +146,8 @@ fn describe(frame: ClientFrame<'_>) -> String {
         ClientFrame::Gap { .. } => "gap".into(),
         ClientFrame::Heartbeat => "heartbeat".into(),
         ClientFrame::Store { sequence, floor, .. } => format!("store {sequence} from {floor}"),
-        ClientFrame::Settle { verdict, messages, .. } => {
-            format!("{verdict:?} {:?}", Vec::from_iter(messages.iter().map(|&id| u64::from_le_bytes(id))))
+        ClientFrame::Settle { disposition, messages, .. } => {
+            format!("{disposition:?} {:?}", Vec::from_iter(messages.iter().map(|&id| u64::from_le_bytes(id))))
         }
         ClientFrame::ListDurables { .. } | ClientFrame::DeleteDurable { .. } | ClientFrame::Forget { .. } => {
             "request".into()

@@ -43,8 +43,8 @@ fn a_message_is_shown_once_until_its_acknowledgement_is_committed_unless_it_is_r
     let id = rig.subscribe("a");
     (1..=3).for_each(|message| rig.hear_kept(id, message));
     assert_eq!(rig.drain(id), [[1], [2], [3]]);
-    rig.engine.settle(id, 1, Verdict::Ack);
-    rig.engine.settle(id, 3, Verdict::Retry);
+    rig.engine.settle(id, 1, Disposition::Ack);
+    rig.engine.settle(id, 3, Disposition::Retry);
     rig.sent();
     rig.cut();
 
@@ -63,7 +63,7 @@ fn dropping_a_subscription_counts_only_what_the_application_has_seen_as_failed()
     let Poll::Ready(Some(mut batch)) = rig.engine.read(id) else { panic!("no messages") };
     batch.by_ref().take(2).for_each(drop);
     rig.hear_kept(id, 4);
-    rig.engine.settle(id, 1, Verdict::Ack);
+    rig.engine.settle(id, 1, Disposition::Ack);
     rig.engine.forget_subscription(id, batch);
     assert_eq!(rig.sent(), ["Ack [1]", "Retry [2]", "unsubscribe"]);
 

@@ -1,0 +1,185 @@
+//! What an operator can see of a shard and do to it, with no connection. Long lists are read in parts.
+
+use std::sync::Arc;
+
+use super::families::FamilyRow;
+use super::state::{Broker, Operator};
+use super::taps::Catch;
+use crate::address::{Address, Filter};
+use crate::catalog::{CONTROLLER, CatalogError, DurableId, Queue, Reply, Request, Requester, ToController};
+use crate::connections::{ConnectionState, Eviction, Slot, SubscriptionRow};
+use crate::context::{Counts, Part};
+use crate::log::Log;
+use crate::mesh::{AckMode, QueueRequest, ToPartition};
+use crate::message::stored::{LastValue, MessageId, Refusal};
+use crate::message::{ConnectionId, Draft, Message, MessageRef};
+use crate::partition::{BacklogId, BacklogRow, Origin, PeekedMessage};
+
+/// A shard as a whole.
+#[derive(Clone, Debug, Default)]
+pub struct Summary {
+    pub counts: Counts,
+    pub connections: usize,
+    /// The connections that have messages waiting in their outboxes.
+    pub congested: usize,
+    pub subscriptions: usize,
+    pub waiting: u64,
+    pub waiting_bytes: u64,
+    pub unacknowledged: u64,
+    pub subject_queues: usize,
+    /// These two are the same on every shard.
+    pub durables: usize,
+    pub named_queues: usize,
+    pub last_values: usize,
+    /// What counts against the memory budget.
+    pub memory_bytes: usize,
+    pub disk_bytes: u64,
+    pub is_disk_full: bool,
+    /// Persistent messages come faster than the disk takes them, so their publishers wait.
+    pub is_disk_behind: bool,
+}
+
+impl Summary {
+    pub fn of(Broker { cx, connections, partition, catalog, .. }: &Broker) -> Self {
+        let (store, totals, mut counts) = (partition.store(), partition.totals(), cx.counters.read());
+        counts += connections.counts();
+        Self {
+            counts,
+            connections: connections.table.open_count(),
+            congested: connections.congested(),
+            subscriptions: connections.subscriptions.count(),
+            waiting: totals.waiting,
+            waiting_bytes: totals.waiting_bytes,
+            unacknowledged: totals.unacknowledged,
+            subject_queues: store.backlogs.subject_count(),
+            durables: catalog.durables().len(),
+            named_queues: catalog.topology().queues().len(),
+            last_values: store.last_values.count(),
+            memory_bytes: connections.memory_bytes() + store.cached_bytes() + totals.uncommitted_bytes,
+            disk_bytes: store.log.file_bytes(),
+            is_disk_full: store.log.is_short_of_space(),
+            is_disk_behind: totals.is_disk_behind,
+        }
+    }
+}
+
+/// An operator's access to a shard.
+pub struct Admin<'a>(pub &'a mut Broker);
+
+impl<'a> Admin<'a> {
+    fn start_request(&mut self, operator: Operator) -> Requester {
+        let id = self.0.connections.table.make_id();
+        self.0.operators.insert(id, operator);
+        Requester { home: self.0.cx.shard, id, is_operator: true }
+    }
+
+    pub fn ask_controller(mut self, request: Request, operator: Operator) {
+        let requester = self.start_request(operator);
+        self.0.cx.send(CONTROLLER, ToController::Request(Some(requester), request));
+        self.0.drain();
+    }
+
+    pub fn delete_queue(mut self, queue: Arc<Queue>, operator: Operator) {
+        let (requester, request) =
+            (self.start_request(operator), QueueRequest::Delete { if_unused: false, if_empty: false });
+        self.0.cx.send(queue.resource.owner(&self.0.cx.placement), ToPartition::Queue(Some(requester), queue, request));
+        self.0.drain();
+    }
+
+    /// Publishes to a message's address, or to `only` one durable or named queue. The reply counts the backlogs.
+    pub fn publish(mut self, message: Message<'_>, only: Option<DurableId>, operator: Operator) {
+        let (Broker { cx, catalog, stop, .. }, mut bytes) = (&mut *self.0, Vec::new());
+        if stop.is_asked {
+            return;
+        }
+        let (owner, message) = match only.and_then(DurableId::queue).map(|id| catalog.topology().queue(id)) {
+            Some(Some(queue)) => (queue.resource.owner(&cx.placement), message),
+            Some(None) => return operator(Ok(Reply::Count(0))),
+            None => {
+                let (address, policies) = (message.address(), catalog.policies_mut());
+                let choices = policies.complete(address, message.choices());
+                if let Err(why) = policies.check_open(address) {
+                    return operator(Err(CatalogError::Closed(why)));
+                }
+                if (choices.is_persistent() || choices.is_queue()) && matches!(address, Address::Channel(_)) {
+                    return operator(Err(Refusal::NotOnChannels.into()));
+                }
+                (cx.placement.owner(address), Draft { choices, ..message.draft() }.encode(&mut bytes))
+            }
+        };
+        let requester = self.start_request(operator);
+        self.0.send_to_owner(owner, AckMode::Operator(only), 0, &MessageRef::new(requester.id, message));
+        self.0.drain();
+    }
+
+    /// Puts a dead letter's message in its origin's backlog and in no other. The reply counts none if that is gone.
+    pub fn send_back(self, origin: &Origin, message: Message<'_>, operator: Operator) {
+        let only = match origin {
+            Origin::Subject(_) => return self.publish(message, None, operator),
+            Origin::Durable(name) => {
+                let durable = self.0.catalog.find_durable(name);
+                durable.filter(|it| Filter::from(it.pattern.clone()).matches(message.address())).map(|it| it.id)
+            }
+            Origin::Queue(resource) => self.0.catalog.topology().find_queue(resource).map(|queue| queue.id),
+        };
+        if only.is_some() { self.publish(message, only, operator) } else { operator(Ok(Reply::Count(0))) }
+    }
+
+    /// Has a connection closed, and says whether it is on this shard.
+    pub fn kick(self, id: ConnectionId) -> bool {
+        let table = &mut self.0.connections.table;
+        table.find(id).map(|slot| table.evict(slot, Eviction::Operator)).is_some()
+    }
+
+    pub fn connection_state(&self, slot: Slot) -> ConnectionState {
+        ConnectionState::of(&self.0.connections.table, &self.0.connections.subscriptions, slot, self.0.cx.now)
+    }
+
+    pub fn list_subscriptions(&self, from: usize) -> Part<SubscriptionRow> {
+        SubscriptionRow::list(&self.0.connections.table, &self.0.connections.subscriptions, &self.0.catalog, from)
+    }
+
+    pub fn families(self) -> Vec<FamilyRow> {
+        self.0.families.rows(self.0.cx.now)
+    }
+
+    pub fn empty_tap(self, id: u64, filter: Filter) -> Catch {
+        self.0.taps.empty(self.0.cx.now, id, filter)
+    }
+
+    pub fn list_backlogs(self, from: usize, only_busy: bool) -> Part<BacklogRow> {
+        self.0.with_partition(|partition, env| partition.list_backlogs(env, from, only_busy))
+    }
+
+    pub fn find_backlog(self, id: &BacklogId) -> Vec<BacklogRow> {
+        self.0.with_partition(|partition, env| partition.find_backlog(env, id))
+    }
+
+    pub fn peek(self, backlog: &BacklogId, from: MessageId, most: usize) -> Part<PeekedMessage, MessageId> {
+        self.0.partition.peek(backlog, from, most)
+    }
+
+    pub fn purge_some(self, backlog: &BacklogId, last: MessageId) -> usize {
+        self.0.partition.purge_some(&mut self.0.cx, backlog, last)
+    }
+
+    pub fn remove_waiting(self, backlog: &BacklogId, ids: &[MessageId]) -> usize {
+        self.0.partition.remove_waiting(&mut self.0.cx, backlog, ids)
+    }
+
+    pub fn list_last_values(self, filter: &Filter, after: &[u8], most: usize) -> Part<LastValue, Box<[u8]>> {
+        self.0.with_partition(|partition, env| partition.list_last_values(env, filter, after, most))
+    }
+
+    pub fn forget_last_values(self, filter: Filter) {
+        self.0.with_partition(|partition, env| partition.forget_last_values(env, filter));
+    }
+
+    pub fn commit(self, position: Option<u64>) -> Result<(), Option<u64>> {
+        self.0.partition.commit(position)
+    }
+
+    pub fn log(self) -> &'a mut Log {
+        self.0.partition.log()
+    }
+}

@@ -1,0 +1,220 @@
+//! A message's path: to its owner, through the partition if it needs that, and on to its subscribers' shards.
+
+use std::mem;
+
+use super::state::Broker;
+use crate::context::Counter;
+use crate::mesh::{AckMode, Hop, ToSubscriptions, Transit};
+use crate::message::MessageRef;
+use crate::partition::{Forward, Publish};
+use crate::placement::{ShardId, ShardSet};
+use crate::routing::RequestTag;
+
+impl Broker {
+    /// Says whether the message may still be on its way. If this shard is the owner, the message is not copied.
+    #[inline(always)]
+    pub(super) fn send_to_owner(
+        &mut self,
+        owner: ShardId,
+        ack: AckMode,
+        sequence: u64,
+        message: &MessageRef<'_>,
+    ) -> bool {
+        self.cx.budget.spend_on_input(message.size());
+        if owner != self.cx.shard {
+            self.cx.mesh.send_to_owner(owner, ack, sequence, message);
+            return true;
+        }
+        self.route(owner, ack, sequence, message)
+    }
+
+    /// Takes a message that has come in a batch.
+    #[inline(always)]
+    pub(super) fn on_message(&mut self, from: ShardId, hop: Hop, ack: Option<AckMode>, message: &MessageRef<'_>) {
+        let (table, subscriptions, cx) =
+            (&mut self.connections.table, &mut self.connections.subscriptions, &mut self.cx);
+        match hop {
+            Hop::Owner { number, sequence } => _ = self.route(from, AckMode::OnRefusal(number), sequence, message),
+            Hop::OwnerWithAck { sequence } => {
+                self.route_with_ack(from, ack.expect("it came with the message"), sequence, message)
+            }
+            Hop::Listeners(transit) => {
+                subscriptions.deliver_to_listeners(
+                    table,
+                    cx,
+                    (&self.routing.matches(message.address()), from),
+                    transit,
+                    message,
+                );
+                cx.budget.spend_on_matching(self.routing.take_effort());
+            }
+            Hop::Member(key, transit) => subscriptions.deliver_to_member(table, cx, (key, from), transit, message),
+            Hop::Tails => {
+                subscriptions.deliver_to_tails(table, cx, (&self.routing.matches(message.address()), from), message)
+            }
+            Hop::Consumer(key, receipt) => subscriptions.deliver_stored(table, cx, (key, from), receipt, message),
+        }
+    }
+
+    /// Does the owner's part. Says whether the message may still be on its way.
+    #[inline(always)]
+    fn route(&mut self, home: ShardId, ack: AckMode, sequence: u64, message: &MessageRef<'_>) -> bool {
+        if matches!(ack, AckMode::OnRefusal(_)) && !self.partition.wants(&mut self.cx, &self.routing, message) {
+            // This kind owns nothing, and forgetting it keeps a call to drop it off the hot path.
+            mem::forget(ack);
+            self.observe(true, message);
+            return self.forward(Forward { home, sequence, is_kept: false }, message);
+        }
+        self.route_with_ack(home, ack, sequence, message);
+        true
+    }
+
+    #[inline(never)]
+    fn route_with_ack(&mut self, home: ShardId, ack: AckMode, sequence: u64, message: &MessageRef<'_>) {
+        self.observe(ack.queues().is_empty(), message);
+        if let Some(forward) = self.with_partition(|it, env| it.accept(env, Publish { home, ack, sequence }, message)) {
+            self.forward_stored(forward, message);
+        }
+    }
+
+    #[inline(always)]
+    fn observe(&mut self, has_address: bool, message: &MessageRef<'_>) {
+        self.cx.counters.add(Counter::Routed, 1);
+        if self.families.is_due() {
+            self.families.sample_message(&self.cx, has_address, message);
+        }
+        if !self.taps.is_empty() && has_address && !self.routing.is_private(message.address()) {
+            self.taps.copy(self.cx.now, message);
+        }
+    }
+
+    /// Forwards a message that the partition has let through. A queue message goes only to tails.
+    #[inline(never)]
+    pub(super) fn forward_stored(&mut self, forward: Forward, message: &MessageRef<'_>) {
+        if !message.choices().is_queue() {
+            self.forward(forward, message);
+            return;
+        }
+        let matched = self.routing.matches(message.address());
+        for shard in matched.tail_shards() {
+            if shard == self.cx.shard {
+                self.connections.subscriptions.deliver_to_tails(
+                    &mut self.connections.table,
+                    &mut self.cx,
+                    (&matched, shard),
+                    message,
+                );
+            } else {
+                self.cx.mesh.send_message(shard, Hop::Tails, message);
+                self.probes.note_sent(shard);
+            }
+        }
+    }
+
+    /// Passes a message to the subscribers that are online. Says whether it went on to another shard.
+    #[inline(always)]
+    fn forward(&mut self, Forward { home, sequence, is_kept }: Forward, message: &MessageRef<'_>) -> bool {
+        if message.choices().is_latest() {
+            self.partition.keep_last_value(&mut self.cx, message);
+        }
+        let (matched, cx) = (self.routing.matches(message.address()), &mut self.cx);
+        let transit = Transit { sequence, home, request: RequestTag::default() };
+        let is_request = message.reply().is_some() && !is_kept;
+        if is_request || matched.has_groups() {
+            return self.forward_with_groups(transit, is_request, message);
+        }
+        let (table, subscriptions, mut has_crossed) =
+            (&mut self.connections.table, &mut self.connections.subscriptions, false);
+        let shards = if cx.placement.shard_count() > 1 { matched.shards() } else { ShardSet::default() };
+        if sequence > 0 {
+            self.probes.note_holders(message.publisher, &shards);
+        }
+        if sequence == 0 || shards.contains(cx.shard) {
+            subscriptions.deliver_to_listeners(table, cx, (&matched, cx.shard), transit, message);
+        }
+        if cx.placement.shard_count() > 1 {
+            shards.visit(|shard| {
+                if shard != cx.shard {
+                    cx.mesh.send_message(shard, Hop::Listeners(transit), message);
+                    self.probes.note_sent(shard);
+                    has_crossed = true;
+                }
+            });
+        }
+        cx.budget.spend_on_matching(self.routing.take_effort());
+        has_crossed
+    }
+
+    /// Forwards a message that goes to groups, or is a request whose copies have to be counted.
+    #[inline(never)]
+    fn forward_with_groups(&mut self, mut transit: Transit, is_request: bool, message: &MessageRef<'_>) -> bool {
+        let mut matched = self.routing.matches(message.address());
+        let (shards, cx, mut has_crossed) = (matched.shards(), &mut self.cx, false);
+        cx.budget.spend_on_matching(matched.choose_members(message.publisher, None, &mut self.members));
+        if is_request && shards.is_empty() && self.members.is_empty() {
+            cx.send(transit.home, ToSubscriptions::NoResponders(message.addresses()));
+        } else if is_request {
+            transit.request = self.requests.tag(shards.len() + self.members.len());
+        }
+        if transit.sequence > 0 {
+            self.probes.note_holders(message.publisher, &shards);
+        }
+        for shard in shards {
+            if shard == cx.shard {
+                self.connections.subscriptions.deliver_to_listeners(
+                    &mut self.connections.table,
+                    cx,
+                    (&matched, shard),
+                    transit,
+                    message,
+                );
+            } else {
+                cx.mesh.send_message(shard, Hop::Listeners(transit), message);
+                self.probes.note_sent(shard);
+                has_crossed = true;
+            }
+        }
+        cx.budget.spend_on_matching(self.routing.take_effort());
+        self.send_to_members(transit, message) || has_crossed
+    }
+
+    /// Sends a message to the members that have been chosen. Says whether it may still be on its way.
+    fn send_to_members(&mut self, transit: Transit, message: &MessageRef<'_>) -> bool {
+        let (cx, mut has_crossed) = (&mut self.cx, false);
+        for member in self.members.drain(..) {
+            if transit.sequence > 0 {
+                self.probes.note_holders(message.publisher, &ShardSet::from_iter([member.home]));
+            }
+            if member.home == cx.shard {
+                self.connections.subscriptions.deliver_to_member(
+                    &mut self.connections.table,
+                    cx,
+                    (member.key, cx.shard),
+                    transit,
+                    message,
+                );
+            } else {
+                cx.mesh.send_message(member.home, Hop::Member(member.key, transit), message);
+                self.probes.note_sent(member.home);
+                has_crossed = true;
+            }
+        }
+        // A member here may have declined the message, which then goes to another by a post.
+        has_crossed || cx.mesh.has_local()
+    }
+
+    /// Takes back a copy of a message that nobody has taken. One for a group goes to another of its members.
+    pub(super) fn on_undelivered(&mut self, group: Option<&str>, transit: Transit, message: &MessageRef<'_>) {
+        if group.is_some() {
+            let effort =
+                self.routing.matches(message.address()).choose_members(message.publisher, group, &mut self.members);
+            self.cx.budget.spend_on_matching(effort);
+        }
+        if !self.members.is_empty() {
+            self.send_to_members(transit, message);
+            self.probes.extend_rounds();
+        } else if transit.request.is_request() && self.requests.count_returned(transit.request) {
+            self.cx.send(transit.home, ToSubscriptions::NoResponders(message.addresses()));
+        }
+    }
+}

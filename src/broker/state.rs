@@ -1,0 +1,357 @@
+//! Holds a shard's components, and gives each its share of a turn.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use foldhash::HashMap;
+
+use super::families::Families;
+use super::taps::Taps;
+use crate::access::{Admission, LoginError, LoginRequest};
+use crate::catalog::{CONTROLLER, CatalogCache, Controller, Response, Tuning};
+use crate::config::Limits;
+use crate::connections::{Connections, Encoder, Eviction, Output, PasswordCheck, Slot, Table};
+use crate::context::{Context, Counter};
+use crate::log::{Done, Job};
+use crate::mesh::{Batch, Probes, ToShard};
+use crate::message::ConnectionId;
+use crate::partition::store::Store;
+use crate::partition::{Committed, Env, Partition, QueueProtocol};
+use crate::placement::{Placement, ShardId, ShardSet};
+use crate::routing::{Member, Requests, Routing};
+use crate::time::{Reading, Time};
+
+/// What all the shards start from.
+#[derive(Clone)]
+pub struct Setup {
+    pub placement: Placement,
+    pub tuning: Tuning,
+    /// The stored catalog, as it has been recovered.
+    pub catalog: crate::catalog::Catalog,
+    /// The count of starts in this data directory, which keeps IDs unique.
+    pub boot: u32,
+    /// It tells clients whether this is the data that they knew.
+    pub directory_id: u64,
+    /// It keeps the names that the broker makes up from being guessed.
+    pub secret: [u8; 16],
+}
+
+/// Takes the response to an operator's request.
+pub type Operator = Box<dyn FnOnce(Response) + Send>;
+
+pub struct Broker {
+    pub(super) cx: Context,
+    pub(super) connections: Connections,
+    pub(super) routing: Routing,
+    pub(super) partition: Partition,
+    pub(super) catalog: CatalogCache,
+    pub(super) controller: Option<Controller>,
+    pub(super) protocol: Rc<dyn QueueProtocol>,
+    pub(super) probes: Probes,
+    pub(super) requests: Requests,
+    pub(super) families: Families,
+    pub(super) taps: Taps,
+    pub(super) incoming: VecDeque<(ShardId, Batch)>,
+    pub(super) operators: HashMap<ConnectionId, Operator>,
+    pub(super) logins: Vec<(ConnectionId, LoginRequest)>,
+    /// The controller has yet to hear that this shard has applied its last update.
+    pub(super) owes_applied: bool,
+    pub(super) stop: Stop,
+    pub(super) directory_id: u64,
+    pub(super) secret: [u8; 16],
+    /// These two are kept from one message to the next, to save allocations.
+    pub(super) members: Vec<Member>,
+    pub(super) completed: Vec<u8>,
+}
+
+/// Each shard tells all that it publishes no more, and once it has heard that from all, that it forwards no more.
+pub(super) struct Stop {
+    pub is_asked: bool,
+    pub publishing: ShardSet,
+    pub forwarding: ShardSet,
+}
+
+impl Broker {
+    /// `store` is what the shard has recovered.
+    pub fn new(shard: ShardId, setup: Setup, mut store: Store, protocol: Rc<dyn QueueProtocol>, now: Time) -> Self {
+        let Setup { placement, tuning, catalog, boot, directory_id, secret } = setup;
+        let stop = Stop { is_asked: false, publishing: placement.shards(), forwarding: placement.shards() };
+        let mut cx = Context::new(shard, placement, tuning.limits.clone(), now);
+        let (entries, mut catalog) = (Vec::from_iter(catalog.changes_after(None)), CatalogCache::new(catalog, tuning));
+        let mut routing = Routing::default();
+        routing.guard_inboxes(catalog.users().guards_inboxes());
+        store
+            .take_unreported()
+            .into_iter()
+            .for_each(|it| cx.broadcast(|| ToShard::Unreported(it.client, it.counts.clone())));
+
+        let env = &mut Env { cx: &mut cx, routing: &mut routing, catalog: &mut catalog, protocol: &*protocol };
+        let mut partition = Partition::new(store, env);
+        for change in &entries {
+            protocol.apply(env.cx, env.catalog, change);
+            partition.apply(env, change);
+        }
+        let (connections, controller) =
+            (Connections::new(&cx, boot), (shard == CONTROLLER).then(|| Controller::new(boot)));
+        let (probes, requests, families, taps, incoming, operators, logins, owes_applied, members, completed) =
+            Default::default();
+        Self {
+            cx,
+            connections,
+            routing,
+            partition,
+            catalog,
+            controller,
+            protocol,
+            probes,
+            requests,
+            families,
+            taps,
+            incoming,
+            operators,
+            logins,
+            owes_applied,
+            stop,
+            directory_id,
+            secret,
+            members,
+            completed,
+        }
+    }
+
+    /// Lends the partition what it needs for one call.
+    #[inline(always)]
+    pub(super) fn with_partition<T>(&mut self, call: impl FnOnce(&mut Partition, &mut Env<'_>) -> T) -> T {
+        let Self { partition, cx, routing, catalog, protocol, .. } = self;
+        call(partition, &mut Env { cx, routing, catalog, protocol: &**protocol })
+    }
+
+    #[inline(always)]
+    pub fn limits(&self) -> &Limits {
+        &self.cx.limits
+    }
+
+    pub fn now(&self) -> Time {
+        self.cx.now
+    }
+
+    #[inline]
+    pub fn catalog(&self) -> &CatalogCache {
+        &self.catalog
+    }
+
+    #[inline]
+    pub fn connections(&self) -> &Table {
+        &self.connections.table
+    }
+
+    pub fn store(&self) -> &Store {
+        self.partition.store()
+    }
+
+    #[inline]
+    pub fn count(&self, counter: Counter, count: u64) {
+        self.cx.counters.add(counter, count);
+    }
+
+    /// Whether this turn has done its share. Sessions then leave the rest of their input for a later one.
+    #[inline(always)]
+    pub fn is_busy(&self) -> bool {
+        self.cx.is_busy()
+    }
+
+    /// Counts input that led to no other call against the turn's share.
+    #[inline]
+    pub fn count_input(&mut self, bytes: usize) {
+        self.cx.budget.spend_on_input(bytes);
+    }
+
+    pub fn open(&mut self, encoder: Box<dyn Encoder>) -> Slot {
+        self.count(Counter::ConnectionsOpened, 1);
+        self.connections.table.open(encoder, &self.cx.limits)
+    }
+
+    /// Whether a disk is so full that blocking publishers are blocked.
+    pub fn is_disk_full(&self) -> bool {
+        self.connections.publishers.is_disk_full()
+    }
+
+    pub fn has_memory_to_spare(&self) -> bool {
+        self.connections.pressure.has_memory_to_spare()
+    }
+
+    /// This shard's part of `limits.memory`.
+    pub fn memory_share(&self) -> usize {
+        self.cx.memory_share()
+    }
+
+    pub fn is_burst_over(&mut self) -> bool {
+        self.connections.pressure.is_burst_over()
+    }
+
+    /// Call it after a sleep, before anything else, since an outbox goes by how long its last send took.
+    pub fn set_time(&mut self, now: Time) {
+        self.cx.now = now;
+        self.connections.set_time(now);
+    }
+
+    pub fn note_clock(&mut self, reading: Reading) {
+        self.partition.note_clock(reading);
+    }
+
+    /// Takes a peer's batch, to be worked through in the coming turns.
+    pub fn accept_batch(&mut self, from: ShardId, batch: Batch) {
+        self.incoming.push_back((from, batch));
+    }
+
+    pub fn job_done(&mut self, done: Done) {
+        self.partition.job_done(self.cx.now, done);
+    }
+
+    /// Gives the passwords to be checked. Pass each result to [`Broker::on_login`].
+    pub fn take_logins(&mut self) -> impl Iterator<Item = (ConnectionId, LoginRequest)> {
+        self.logins.drain(..)
+    }
+
+    pub fn on_login(&mut self, id: ConnectionId, result: Result<Admission, LoginError>) {
+        let table = &mut self.connections.table;
+        if let Some(slot) = table.find(id) {
+            table.login_mut(slot).check = PasswordCheck::Done(Box::new(result));
+            table.wake(slot);
+        }
+    }
+
+    /// Works through a share of the peers' batches. The connections then get a share of their own.
+    pub fn start_turn(&mut self) {
+        self.families.tick(self.cx.now);
+        self.taps.expire(self.cx.now);
+        self.connections.table.start_turn();
+        self.phase(Self::read_batches);
+        self.cx.budget.renew();
+    }
+
+    /// Does what waited for the turn's input. Each phase has a budget of its own, so that none can starve another.
+    pub fn end_turn(&mut self) {
+        self.phase(Self::pass_committed);
+        self.phase(|Self { connections: it, cx, routing, .. }| {
+            it.subscriptions.deliver_released(&mut it.table, cx, routing)
+        });
+        self.phase(|broker| {
+            broker.with_partition(Partition::scan);
+            broker.review_subscriptions();
+        });
+        self.phase(|Self { connections: it, cx, routing, .. }| it.subscriptions.work(&mut it.table, cx, routing));
+        self.phase(|broker| broker.with_partition(Partition::serve));
+        self.phase(Self::run_flushes);
+
+        let store = self.partition.store();
+        self.connections.watch_memory(&self.cx, store.cached_bytes(), store.backlogs.message_count());
+        self.partition.reclaim(self.cx.now);
+        if self.stop.is_asked {
+            self.phase(Self::advance_stop);
+        }
+        self.cx.budget.renew();
+    }
+
+    #[inline(always)]
+    fn phase(&mut self, work: impl FnOnce(&mut Self)) {
+        self.cx.budget.renew();
+        work(self);
+        self.drain();
+    }
+
+    fn pass_committed(&mut self) {
+        self.with_partition(Partition::start_committing);
+        while let Some(committed) = self.with_partition(Partition::next_committed) {
+            match committed {
+                Committed::Message(forward, message) => self.forward_stored(forward, &message.view()),
+                Committed::Flush(home, id) => self.probes.ask(home, id),
+            }
+            self.drain();
+        }
+    }
+
+    fn run_flushes(&mut self) {
+        // A publisher must have its confirms before it hears that its flush is done.
+        self.partition.send_confirms(&mut self.cx);
+        self.connections.publishers.work(&mut self.connections.table, &mut self.cx);
+        // Answering a connection of this shard may make it ask again at once.
+        loop {
+            self.drain();
+            self.probes.start_round(&mut self.cx.mesh, self.partition.store().newest_id());
+            self.probes.finish_rounds(&mut self.cx.mesh, |last| self.partition.has_shoveled(last));
+            if !self.cx.mesh.has_local() {
+                return;
+            }
+        }
+    }
+
+    fn advance_stop(&mut self) {
+        let shard = self.cx.shard;
+        if self.stop.publishing.contains(shard) && !self.connections.publishers.is_numbering() {
+            self.cx.broadcast(|| ToShard::Quiet);
+            self.drain();
+        }
+        if self.stop.publishing.is_empty() && self.stop.forwarding.contains(shard) && self.partition.is_quiet() {
+            self.cx.broadcast(|| ToShard::Drained);
+        }
+    }
+
+    /// Whether another turn has something to do even if nothing new arrives.
+    pub fn has_work(&self) -> bool {
+        let for_mesh = !self.incoming.is_empty()
+            || self.cx.mesh.has_local()
+            || self.cx.mesh.has_remote()
+            || self.probes.has_work();
+        for_mesh || self.partition.has_work() || self.connections.has_work()
+    }
+
+    /// When another turn has something to do even if nothing arrives until then.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.partition.next_deadline().into_iter().chain(self.connections.pressure.next_deadline()).min()
+    }
+
+    pub fn next_job(&mut self) -> Option<Job> {
+        self.partition.next_job(self.cx.now)
+    }
+
+    pub fn next_batch(&mut self) -> Option<(ShardId, Batch)> {
+        self.cx.mesh.take_remote()
+    }
+
+    /// Gives the next bytes to send, which may be none. Give each output back to its connection's handle.
+    pub fn next_output(&mut self) -> Option<(Slot, Output)> {
+        self.connections.table.next_output(&mut self.cx.budget)
+    }
+
+    pub fn next_woken(&mut self) -> Option<Slot> {
+        self.connections.table.next_woken()
+    }
+
+    pub fn next_evicted(&mut self) -> Option<(Slot, Eviction)> {
+        self.connections.table.next_evicted()
+    }
+
+    /// Promises that this shard's connections publish nothing more.
+    pub fn stop(&mut self) {
+        self.stop.is_asked = true;
+        self.partition.stop();
+    }
+
+    /// Whether every shard has stopped, and the last message for this one is in its outboxes.
+    pub fn is_drained(&self) -> bool {
+        self.stop.forwarding.is_empty()
+    }
+
+    /// Saves what is only in memory, and syncs the log. Says whether that is done; until then, go on with turns.
+    pub fn close(&mut self) -> bool {
+        self.partition.close(&self.cx, || self.connections.losses.take_own().collect())
+    }
+
+    /// Whether nothing is left of any connection, subscription, backlog or message.
+    pub fn is_empty(&self) -> bool {
+        self.connections.table.count() + self.connections.subscriptions.count() == 0
+            && self.routing.is_empty()
+            && self.partition.is_empty()
+    }
+}

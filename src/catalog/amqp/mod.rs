@@ -1,0 +1,14 @@
+//! The part of the catalog that AMQP clients declare: exchanges, named queues and bindings, and what their arguments
+//! and policies mean. The rest of the broker sees only a queue's `QueueConfig`.
+
+mod arguments;
+mod definition;
+mod handover;
+mod policies;
+mod topology;
+
+pub use arguments::{Matching, QUEUE_ARGUMENTS, declared_config, give_default_type, read_arguments};
+pub use definition::{Binding, Definition, Destination, Exchange, ExchangeKind, Queue, Resource};
+pub use handover::bindings_to_hand_over;
+pub use policies::{Position, QueuePolicies};
+pub use topology::Topology;

@@ -1,0 +1,30 @@
+//! The catalog owns what operators and clients define: users, policies, virtual hosts, durables, exchanges, named
+//! queues and bindings. It holds no messages.
+//!
+//! The [`Controller`] decides on each change. Every shard has a [`CatalogCache`], which changes only when the
+//! controller announces that. Writing the changes to the disk is left to `partition`.
+
+mod amqp;
+mod cache;
+mod controller;
+mod durable;
+mod entries;
+mod plan;
+mod policies;
+mod queue_config;
+mod request;
+mod setting;
+mod users;
+
+pub use amqp::{
+    Binding, Definition, Destination, Exchange, ExchangeKind, Matching, QUEUE_ARGUMENTS, Queue, Resource, Topology,
+    declared_config, give_default_type, read_arguments,
+};
+pub use cache::{CatalogCache, Tuning};
+pub use controller::{CONTROLLER, CatalogUpdate, Command, Controller, ToController};
+pub use durable::{Durable, DurableId, DurableName};
+pub use entries::{Catalog, Change};
+pub use queue_config::{MAX_MILLIS, QueueConfig};
+pub use request::{CatalogError, Reply, Request, Requester, Response, Tallies, Tally};
+pub use setting::{Setting, SettingName};
+pub use users::{Forbidden, Identified, Users};

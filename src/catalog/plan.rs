@@ -1,0 +1,216 @@
+//! Decides what a request means for the catalog. Nothing here changes the catalog.
+
+use std::mem;
+use std::sync::Arc;
+
+use tracing::warn;
+
+use super::amqp::{Binding, Definition, Queue, bindings_to_hand_over, declared_config};
+use super::cache::CatalogCache;
+use super::durable::{Durable, DurableId, DurableName};
+use super::entries::Change;
+use super::request::{CatalogError, Reply, Request, Requester, Tally};
+use super::setting::{Setting, SettingName};
+use crate::access::User;
+use crate::address::{Pattern, quote};
+use crate::config::QueueKind;
+
+pub enum Plan {
+    Reply(Reply),
+    /// The queue is there already, so its owner replies with its counts.
+    CountQueue(Arc<Queue>),
+    /// The request is planned again after these.
+    First(Vec<Request>),
+    /// Every shard counts the messages of these durables.
+    Census(Vec<Arc<Durable>>),
+    Commit(Commit),
+}
+
+/// Changes that are logged, synced, and then announced to every shard.
+pub struct Commit {
+    pub logged: Vec<Change>,
+    /// A full disk refuses what adds to the catalog. It must not keep an operator from removing or restricting.
+    pub needs_room: bool,
+    pub announced: Vec<Change>,
+    pub reply: Reply,
+}
+
+/// What planning has to remember from one request to the next.
+pub struct Planner {
+    boot: u32,
+    transient_queues: u64,
+    has_warned_of_quorum: bool,
+}
+
+type Planned = Result<Plan, CatalogError>;
+
+fn commit(change: Change, is_stored: bool, needs_room: bool, reply: Reply) -> Planned {
+    let logged = Vec::from_iter(is_stored.then(|| change.clone()));
+    Ok(Plan::Commit(Commit { logged, needs_room, announced: vec![change], reply }))
+}
+
+fn about(durable: &Arc<Durable>) -> Reply {
+    Reply::Durables(vec![(durable.clone(), Tally::default())])
+}
+
+impl Planner {
+    pub fn new(boot: u32) -> Self {
+        Self { boot, transient_queues: 0, has_warned_of_quorum: false }
+    }
+
+    pub fn plan(&mut self, catalog: &CatalogCache, requester: Option<Requester>, request: Request) -> Planned {
+        let (topology, is_gone) =
+            (catalog.topology(), |name| catalog.users().holder(name).is_none_or(|it| it.disabled));
+        match request {
+            Request::Open(name, pattern) => open_durable(catalog, name, pattern),
+            Request::Delete(name) => match catalog.find_durable(&name) {
+                Some(durable) => commit(Change::Deleted(durable.id), true, false, about(durable)),
+                None => Err(CatalogError::NotFound(quote(name.name.as_bytes()))),
+            },
+            Request::List(user) => Ok(Plan::Census(catalog.durables_of(&user).cloned().collect())),
+            // Its user was removed while it was on its way, and a later user of that name must not inherit it.
+            Request::Define(Definition::Binding(ref binding))
+                if binding.user.as_deref().is_some_and(is_gone) && requester.is_some_and(|it| !it.is_operator) =>
+            {
+                Err(CatalogError::Revoked)
+            }
+            Request::Define(definition) => self.define(catalog, definition),
+            Request::Undefine(Definition::Binding(binding), reply) => {
+                remove(catalog, topology.bindings_like(&binding).cloned().map(Definition::Binding), reply)
+            }
+            Request::Undefine(definition, reply) => remove(catalog, [definition], reply),
+            Request::DeleteExchange { resource, if_unused: true } if topology.is_source(&resource) => {
+                Err(CatalogError::InUse)
+            }
+            Request::DeleteExchange { resource, .. } => {
+                remove(catalog, topology.exchange(&resource).map(Definition::Exchange), Reply::Done)
+            }
+            Request::Release(id) => {
+                remove(catalog, topology.queues_of(id).cloned().map(Definition::Queue), Reply::Done)
+            }
+            Request::Remove(definitions) => remove(catalog, definitions, Reply::Done),
+            Request::HandOver(binding) => hand_over(catalog, binding),
+            Request::Set(setting) => set(catalog, setting.name(), Some(setting)),
+            Request::Unset(name) => set(catalog, name, None),
+        }
+    }
+
+    fn define(&mut self, catalog: &CatalogCache, mut definition: Definition) -> Planned {
+        let topology = catalog.topology();
+        let Some(is_stored) = topology.is_stored(&definition) else { return Ok(Plan::Reply(Reply::Stale)) };
+        let is_known = topology.has(&definition);
+        let reply = match &mut definition {
+            Definition::Exchange(exchange) => match topology.exchange(&exchange.resource) {
+                Some(known) => return Ok(Plan::Reply(Reply::Exchange(known))),
+                None => Reply::Exchange(exchange.clone()),
+            },
+            Definition::Queue(queue) => {
+                if let Some(known) = topology.find_queue(&queue.resource) {
+                    return Ok(Plan::CountQueue(known.clone()));
+                }
+                self.transient_queues += 1;
+                Arc::make_mut(queue).id = match is_stored {
+                    true => DurableId::of_durable_queue(catalog.last_id() + 1),
+                    false => DurableId::of_transient_queue(self.boot, self.transient_queues),
+                };
+                if declared_config(queue).kind == QueueKind::Quorum
+                    && !mem::replace(&mut self.has_warned_of_quorum, true)
+                {
+                    warn!(
+                        "a quorum queue is synced to disk but not replicated, since this is a single node; keep backups"
+                    );
+                }
+                Reply::Queue { queue: queue.clone(), messages: 0, consumers: 0 }
+            }
+            Definition::Binding(_) if is_known => return Ok(Plan::Reply(Reply::Done)),
+            Definition::Binding(_) => Reply::Done,
+        };
+        check_room(catalog, definition.weight())?;
+        commit(Change::Defined(definition), is_stored, true, reply)
+    }
+}
+
+fn check_room(catalog: &CatalogCache, weight: usize) -> Result<(), CatalogError> {
+    let total = catalog.topology().weight + catalog.settings().size + weight;
+    if total <= catalog.configured().limits.definitions { Ok(()) } else { Err(CatalogError::TooManyDefinitions) }
+}
+
+fn open_durable(catalog: &CatalogCache, name: DurableName, pattern: Pattern) -> Planned {
+    let limit = catalog.configured().limits.durables;
+    match catalog.find_durable(&name) {
+        _ if !name.is_valid() => Err(CatalogError::BadName),
+        _ if !catalog.users().may_collect(&name.user, &pattern.clone().into()) => Err(CatalogError::Revoked),
+        Some(durable) if durable.pattern == pattern => Ok(Plan::Reply(about(durable))),
+        Some(other) => {
+            let [name, pattern] = [&name.name, other.pattern.as_str()].map(|text| quote(text.as_bytes()));
+            Err(CatalogError::OtherPattern(name, pattern))
+        }
+        None if catalog.durables().len() >= limit => Err(CatalogError::TooMany(limit)),
+        None => {
+            let durable = Arc::new(Durable { id: DurableId(catalog.last_id() + 1), name, pattern });
+            commit(Change::Declared(durable.clone()), true, true, about(&durable))
+        }
+    }
+}
+
+fn remove(catalog: &CatalogCache, definitions: impl IntoIterator<Item = Definition>, reply: Reply) -> Planned {
+    let (all, stored) = catalog.topology().removal_of(definitions.into_iter().collect());
+    if all.is_empty() {
+        return Ok(Plan::Reply(reply));
+    }
+    let [logged, announced] = [stored, all].map(|list| list.into_iter().map(Change::Undefined).collect());
+    Ok(Plan::Commit(Commit { logged, needs_room: false, announced, reply }))
+}
+
+/// The new binding is in force before the old one goes, so no message passes between the two. The change that needs
+/// the handover is planned again after each, and so asks for both.
+fn hand_over(catalog: &CatalogCache, old: Arc<Binding>) -> Planned {
+    let new = Binding { user: Some(User::ADMINISTRATORS.into()), ..Binding::clone(&old) };
+    let (new, topology) = (Definition::Binding(Arc::new(new)), catalog.topology());
+    match topology.is_stored(&new).filter(|_| !topology.has(&new)) {
+        Some(is_stored) => commit(Change::Defined(new), is_stored, false, Reply::Done),
+        None => remove(catalog, [Definition::Binding(old)], Reply::Done),
+    }
+}
+
+fn set(catalog: &CatalogCache, name: SettingName, new: Option<Setting>) -> Planned {
+    let old = catalog.settings().get(&name);
+    let is_administrator = |it: Option<&Setting>| matches!(it, Some(Setting::User(user)) if user.can_administer());
+    if old == new.as_ref() {
+        return Ok(Plan::Reply(Reply::Done));
+    }
+    if is_administrator(old) && !is_administrator(new.as_ref()) && catalog.users().administrators() == 1 {
+        return Err(CatalogError::LastAdministrator);
+    }
+    match (prerequisites(catalog, &name, new.as_ref()), new) {
+        (first, _) if !first.is_empty() => Ok(Plan::First(first)),
+        (_, Some(setting)) if old.is_none() => {
+            check_room(catalog, setting.size())?;
+            commit(Change::Set(setting), true, true, Reply::Done)
+        }
+        (_, new) => commit(new.map_or(Change::Unset(name), Change::Set), true, false, Reply::Done),
+    }
+}
+
+/// What belongs to a user or a host is dealt with first, so that no crash leaves it to a later one of that name.
+fn prerequisites(catalog: &CatalogCache, name: &SettingName, new: Option<&Setting>) -> Vec<Request> {
+    match name {
+        SettingName::User(name) => {
+            let (topology, policies) = (catalog.topology(), &catalog.policies().queues);
+            let user = if let Some(Setting::User(user)) = new { Some(&**user) } else { None };
+            let old = catalog.users().holder(name);
+            let passing = old.map_or(Vec::new(), |old| bindings_to_hand_over(topology, policies, old, user));
+            if !passing.is_empty() || new.is_some() {
+                return passing.into_iter().map(Request::HandOver).collect();
+            }
+            let bindings = Vec::from_iter(topology.bindings_of(name).cloned().map(Definition::Binding));
+            let durables = catalog.durables_of(name).map(|durable| Request::Delete(durable.name.clone()));
+            durables.chain((!bindings.is_empty()).then_some(Request::Remove(bindings))).collect()
+        }
+        SettingName::VirtualHost(host) if new.is_none() => {
+            let own = Some(SettingName::DefaultQueueType(host.clone()));
+            Vec::from_iter(own.filter(|name| catalog.settings().get(name).is_some()).map(Request::Unset))
+        }
+        _ => Vec::new(),
+    }
+}

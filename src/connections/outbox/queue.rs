@@ -1,0 +1,225 @@
+//! All that waits in an outbox, and in which order it leaves. An outbox has one only while something waits.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use super::line::{self, Entry, Line, Losses};
+use crate::connections::encoder::{Label, Notice};
+use crate::connections::meter::Charge;
+use crate::context::Counter;
+use crate::message::stored::LastValue;
+use crate::time::Time;
+
+/// How long after its last values a subscription's live messages are all kept, so that it can join without a gap.
+const CATCH_UP: std::time::Duration = std::time::Duration::from_secs(1);
+
+/// How many of a snapshot's values are looked at, to tell how much it keeps from being freed.
+const SAMPLES: usize = 256;
+
+/// Anything but a message.
+pub enum Note {
+    Notice(Label, Notice),
+    Reply(Box<[u8]>),
+}
+
+impl Note {
+    fn size(&self) -> usize {
+        line::OVERHEAD
+            + match self {
+                Self::Notice(_, Notice::Acked(ack)) => ack.message.as_bytes().len(),
+                Self::Notice(_, Notice::NoResponders(request)) => request.as_bytes().len(),
+                Self::Notice(..) => 0,
+                Self::Reply(bytes) => bytes.len(),
+            }
+    }
+}
+
+/// A new subscription's last values. They are held by reference, outside the outbox's limit.
+struct Snapshot {
+    label: Label,
+    values: VecDeque<LastValue>,
+    /// Every owner has sent its part.
+    is_whole: bool,
+    /// Whether a notice marks its end.
+    is_asked: bool,
+}
+
+/// What leaves next.
+pub enum Next {
+    Note(Note),
+    Message(Entry),
+    /// The flag says whether it is the snapshot's last value.
+    LastValue(Label, LastValue, bool),
+}
+
+pub struct Queue {
+    pub line: Line,
+    /// Notes that go first.
+    urgent: VecDeque<Note>,
+    /// Notes that go once all the messages up to their numbers have gone.
+    behind: VecDeque<(u64, Note)>,
+    pub note_bytes: usize,
+    /// They go ahead of every message, and hold all messages up until they are whole.
+    snapshots: VecDeque<Snapshot>,
+    snapshot_values: usize,
+    /// Its share of the values that are held only for snapshots, when that was last looked at.
+    snapshot_bytes: usize,
+    catching_up_until: Option<Time>,
+    /// The bytes that the memory budget last trimmed the line to. It grows no further while memory is short.
+    pub allowance: usize,
+    charge: Charge,
+    /// The line's losses, as far as the shard's counters have them.
+    counted: Losses,
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.charge.meter().queues.update(|count| count - 1);
+    }
+}
+
+impl Queue {
+    pub fn new(charge: Charge, line: Line) -> Self {
+        let (urgent, behind, snapshots) = Default::default();
+        let (note_bytes, snapshot_values, snapshot_bytes, catching_up_until) = Default::default();
+        charge.meter().queues.update(|count| count + 1);
+        let counted = Losses::default();
+        Self {
+            line,
+            urgent,
+            behind,
+            note_bytes,
+            snapshots,
+            snapshot_values,
+            snapshot_bytes,
+            catching_up_until,
+            allowance: usize::MAX,
+            charge,
+            counted,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.line.len == 0 && self.note_bytes == 0 && self.snapshots.is_empty() && !self.has_untold_losses()
+    }
+
+    #[inline]
+    fn has_untold_losses(&self) -> bool {
+        !self.line.missed.is_empty() || !self.line.discarded.is_empty()
+    }
+
+    /// Whether [`Queue::next`] has anything, rather than wait for an owner's last values.
+    pub fn is_ready(&self) -> bool {
+        !self.urgent.is_empty() || self.snapshots.front().is_none_or(|snapshot| snapshot.is_whole)
+    }
+
+    /// The bytes of all that it keeps from being freed, shared or not.
+    pub fn bytes(&self) -> usize {
+        self.line.bytes + self.note_bytes + self.snapshot_values * size_of::<LastValue>() + self.snapshot_bytes
+    }
+
+    /// Brings the meter up to date. The messages in the line count by themselves.
+    #[inline]
+    pub fn recharge(&mut self) {
+        let own = self.bytes() - self.line.bytes + self.line.own_bytes();
+        self.charge.set(size_of::<Self>() + own);
+        let (now, counters) = (self.line.losses, &self.charge.meter().counters);
+        let before = mem::replace(&mut self.counted, now);
+        counters.add(Counter::Shed, now.shed - before.shed);
+        counters.add(Counter::Expired, now.expired - before.expired);
+        counters.add(Counter::Replaced, now.replaced - before.replaced);
+    }
+
+    pub fn note(&mut self, note: Note, is_urgent: bool) {
+        self.note_bytes += note.size();
+        if is_urgent { self.urgent.push_back(note) } else { self.behind.push_back((self.line.last_number(), note)) }
+    }
+
+    pub fn start_snapshot(&mut self, label: &Label, is_asked: bool, now: Time) {
+        self.snapshots.push_back(Snapshot { label: label.clone(), values: VecDeque::new(), is_whole: false, is_asked });
+        self.catching_up_until = Some(now + CATCH_UP);
+        self.line.keep_all(true);
+    }
+
+    pub fn add_to_snapshot(&mut self, label: &Label, values: Vec<LastValue>, is_whole: bool) {
+        if let Some(snapshot) = self.snapshots.iter_mut().rfind(|it| Label::ptr_eq(&it.label, label)) {
+            self.snapshot_values += values.len();
+            snapshot.values.extend(values);
+            snapshot.is_whole = is_whole;
+        }
+    }
+
+    /// Drops the snapshot of one subscription, or of all.
+    pub fn drop_snapshots(&mut self, label: Option<&Label>) {
+        self.snapshots.retain(|snapshot| label.is_some_and(|label| !Label::ptr_eq(&snapshot.label, label)));
+        self.snapshot_values = self.snapshots.iter().map(|snapshot| snapshot.values.len()).sum();
+        if self.snapshots.is_empty() {
+            self.snapshot_bytes = 0;
+        }
+    }
+
+    /// Ends the grace of a receiver that has not caught up in time, and counts what its snapshots pin. Says whether to
+    /// call again.
+    pub fn age(&mut self, now: Time) -> bool {
+        if self.catching_up_until.take_if(|until| *until <= now).is_some() {
+            self.line.keep_all(false);
+        }
+        let pinned = |Snapshot { values, .. }: &Snapshot| {
+            let step = values.len().div_ceil(SAMPLES).max(1);
+            step * values.iter().skip(now.0 as usize % step).step_by(step).map(LastValue::pinned_bytes).sum::<usize>()
+        };
+        self.snapshot_bytes = self.snapshots.iter().map(pinned).sum();
+        self.catching_up_until.is_some() || !self.snapshots.is_empty()
+    }
+
+    #[inline]
+    pub fn next(&mut self, now: Time) -> Option<Next> {
+        if let Some(note) = self.urgent.pop_front() {
+            return Some(self.leave(note));
+        }
+        while let Some(snapshot) = self.snapshots.front_mut() {
+            if !snapshot.is_whole {
+                return None;
+            }
+            let Some(value) = snapshot.values.pop_front() else {
+                let Snapshot { label, is_asked, .. } = self.snapshots.pop_front()?;
+                self.snapshot_bytes = if self.snapshots.is_empty() { 0 } else { self.snapshot_bytes };
+                match is_asked {
+                    true => return Some(Next::Note(Note::Notice(label, Notice::CaughtUp))),
+                    false => continue,
+                }
+            };
+            self.snapshot_bytes -= self.snapshot_bytes / self.snapshot_values;
+            self.snapshot_values -= 1;
+            if value.is_current(now) {
+                // The final one must be known as such when it leaves.
+                while snapshot.values.back().is_some_and(|last| !last.is_current(now)) {
+                    snapshot.values.pop_back();
+                    self.snapshot_values -= 1;
+                }
+                return Some(Next::LastValue(snapshot.label.clone(), value, snapshot.values.is_empty()));
+            }
+        }
+        // A receiver hears of its losses as soon as it reads, which may be long before it comes to the gap.
+        if self.has_untold_losses() {
+            for (label, count) in mem::take(&mut self.line.discarded) {
+                self.note(Note::Notice(label, Notice::Discarded(count)), true);
+            }
+            for (label, count) in mem::take(&mut self.line.missed) {
+                self.note(Note::Notice(label, Notice::Missed(count)), true);
+            }
+            return self.next(now);
+        }
+        match self.behind.front() {
+            Some(&(number, _)) if !self.line.holds_any_through(number) => {
+                self.behind.pop_front().map(|it| self.leave(it.1))
+            }
+            _ => self.line.pop().map(Next::Message),
+        }
+    }
+
+    fn leave(&mut self, note: Note) -> Next {
+        self.note_bytes -= note.size();
+        Next::Note(note)
+    }
+}

@@ -1,0 +1,174 @@
+//! Puts each publisher's numbered messages back in the order in which they were sent.
+//!
+//! They come through several owners, and each owner keeps its own in order. They are held until the publisher's shard
+//! says that all up to some number have arrived, and are then merged. Nothing blocks, so nothing can deadlock, and
+//! what is held stays within its publisher's credit.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use foldhash::HashMap;
+
+use crate::context::Context;
+use crate::mesh::{ToPublishers, Transit};
+use crate::message::{ConnectionId, LARGE, Message, MessageRef, SharedMessage};
+use crate::placement::ShardId;
+use crate::routing::SubscriptionKey;
+
+const MAX_SPARE_LANES: usize = 4;
+
+/// Whom a held message is for.
+#[derive(Clone, Copy)]
+pub enum Target {
+    Listener(SubscriptionKey),
+    /// It is for several listeners, which are found again on release, since a list of them could be huge.
+    Listeners,
+    /// A member's message is counted on arrival, so that one past the member's maximum goes to another member at once.
+    Member(SubscriptionKey),
+}
+
+#[derive(Clone, Copy)]
+pub struct Held {
+    pub transit: Transit,
+    pub target: Target,
+    /// The count of numbered messages that had arrived at this shard with this one.
+    pub arrival: u64,
+}
+
+/// Something that waits until all the numbered messages that have arrived so far are released.
+pub enum Waiter {
+    Subscription(SubscriptionKey),
+    Connection(ConnectionId),
+}
+
+#[derive(Default)]
+pub struct Reorder {
+    publishers: HashMap<ConnectionId, Publisher>,
+    arrivals: u64,
+    /// The releases to carry out, each with the publisher's shard and the last number that it covers.
+    releases: VecDeque<(ConnectionId, ShardId, u64)>,
+    /// The waiters at the current barrier, how many publishers it waits for, and the waiters for the next.
+    waiters: Vec<Waiter>,
+    publishers_due: usize,
+    next_waiters: Vec<Waiter>,
+    spare: Vec<Lane>,
+}
+
+#[derive(Default)]
+struct Publisher {
+    lanes: Vec<(ShardId, Lane)>,
+    /// The highest number that has arrived, whether or not the message was held.
+    highest: u64,
+    /// The number that the current barrier waits for.
+    barrier: Option<u64>,
+}
+
+/// One publisher's held messages from one owner.
+#[derive(Default)]
+struct Lane {
+    /// Each has the length of its message in `bytes`, or 0 if the message is in `large`.
+    entries: VecDeque<(Held, u32)>,
+    bytes: Vec<u8>,
+    read: usize,
+    large: VecDeque<SharedMessage>,
+}
+
+impl Reorder {
+    /// Gives the count of arrivals that the next numbered message will have.
+    #[inline]
+    pub fn next_arrival(&self) -> u64 {
+        self.arrivals + 1
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.publishers.is_empty()
+    }
+
+    /// Notes a numbered message, and holds it if it has a target.
+    #[inline]
+    pub fn arrive(&mut self, owner: ShardId, transit: Transit, target: Option<Target>, message: &MessageRef<'_>) {
+        self.arrivals += 1;
+        let Publisher { lanes, highest, .. } = self.publishers.entry(message.publisher).or_default();
+        *highest = transit.sequence.max(*highest);
+        let Some(target) = target else { return };
+        let index = lanes.iter().position(|(shard, _)| *shard == owner).unwrap_or_else(|| {
+            lanes.push((owner, self.spare.pop().unwrap_or_default()));
+            lanes.len() - 1
+        });
+        let (lane, held) = (&mut lanes[index].1, Held { transit, target, arrival: self.arrivals });
+        if message.size() < LARGE {
+            lane.bytes.extend_from_slice(message.as_bytes());
+            lane.entries.push_back((held, message.size() as u32));
+        } else {
+            lane.large.push_back(message.share());
+            lane.entries.push_back((held, 0));
+        }
+    }
+
+    pub fn release(&mut self, id: ConnectionId, home: ShardId, through: u64) {
+        self.releases.push_back((id, home, through));
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.releases.is_empty() || self.publishers_due == 0 && !self.waiters.is_empty()
+    }
+
+    /// Gives released messages to `deliver`, each with its owner, until the turn's budget is spent.
+    #[inline]
+    pub fn deliver(&mut self, cx: &mut Context, mut deliver: impl FnMut(&mut Context, ShardId, Held, &MessageRef<'_>)) {
+        while let Some(&(id, home, through)) = self.releases.front() {
+            let lanes = self.publishers.get_mut(&id).map_or(&mut [][..], |publisher| &mut publisher.lanes);
+            let front = |(_, lane): &(ShardId, Lane)| lane.entries.front().map_or(u64::MAX, |it| it.0.transit.sequence);
+            while let Some((owner, lane)) =
+                lanes.iter_mut().min_by_key(|it| front(it)).filter(|it| front(it) <= through)
+            {
+                let Some((held, len)) = (!cx.is_busy()).then(|| lane.entries.pop_front()).flatten() else { return };
+                if len > 0 {
+                    lane.read += len as usize;
+                    let bytes = &lane.bytes[lane.read - len as usize..lane.read];
+                    deliver(cx, *owner, held, &MessageRef::new(id, Message::trusted(bytes)));
+                } else if let Some(message) = lane.large.pop_front() {
+                    deliver(cx, *owner, held, &message.view());
+                }
+            }
+            self.releases.pop_front();
+            let has_more = self.finish_release(id, through);
+            cx.send(home, ToPublishers::Released { id, has_more });
+        }
+    }
+
+    /// Frees what has been delivered, and says whether later messages of the publisher have arrived.
+    fn finish_release(&mut self, id: ConnectionId, through: u64) -> bool {
+        let Some(publisher) = self.publishers.get_mut(&id) else { return false };
+        self.publishers_due -= usize::from(publisher.barrier.take_if(|number| *number <= through).is_some());
+        for (_, lane) in &mut publisher.lanes {
+            lane.bytes.drain(..mem::take(&mut lane.read));
+        }
+        if publisher.highest > through {
+            return true;
+        }
+        let lanes = self.publishers.remove(&id).into_iter().flat_map(|publisher| publisher.lanes);
+        self.spare.extend(lanes.map(|(_, lane)| lane).take(MAX_SPARE_LANES - self.spare.len()));
+        false
+    }
+
+    /// Has [`Reorder::next_waiter`] give `waiter` once all that has arrived so far is released.
+    pub fn wait(&mut self, waiter: Waiter) {
+        self.next_waiters.push(waiter);
+        self.start_barrier();
+    }
+
+    pub fn next_waiter(&mut self) -> Option<Waiter> {
+        let waiter = (self.publishers_due == 0).then(|| self.waiters.pop())?;
+        self.start_barrier();
+        waiter
+    }
+
+    /// One barrier serves all who began to wait before it, so that its cost does not grow with their number.
+    fn start_barrier(&mut self) {
+        if self.waiters.is_empty() && !self.next_waiters.is_empty() {
+            (self.waiters, self.publishers_due) = (mem::take(&mut self.next_waiters), self.publishers.len());
+            self.publishers.values_mut().for_each(|publisher| publisher.barrier = Some(publisher.highest));
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! One subscription, as its connection's shard holds it.
+
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+
+use slab::Slab;
+
+use super::connection::Slot;
+use super::encoder::Label;
+use super::options::Prefetch;
+use super::window::Window;
+use crate::address::Filter;
+use crate::context::Context;
+use crate::mesh::{Registration, ToSubscriptions};
+use crate::message::ConnectionId;
+use crate::placement::{ShardId, ShardSet};
+use crate::routing::{SubscriptionKey, weight};
+
+pub struct Subscription {
+    pub slot: Slot,
+    pub label: Label,
+    pub registration: Arc<Registration>,
+    /// The owners whose messages it takes.
+    pub owners: ShardSet,
+    /// When an owner joined or left that set while messages were held, by the count of arrivals.
+    pub owner_changes: Vec<(ShardId, u64)>,
+    /// These two are copied from the registration, to save a load for each delivery.
+    pub no_echo: Option<ConnectionId>,
+    pub is_tail: bool,
+    pub delivered: u64,
+    /// It ends by itself once this many messages are delivered.
+    pub max: u64,
+    pub prefetch: Prefetch,
+    /// It is made when an owner first has a message for the subscription in a backlog.
+    pub window: Option<Box<Window>>,
+    /// It may settle messages after it has ended, so its label stays in use until it is forgotten.
+    pub settles_late: bool,
+    pub is_ending: bool,
+    /// Its owners have taken back what it had not settled.
+    pub is_abandoned: bool,
+    /// An owner has found that its inbox is another user's.
+    pub is_barred: bool,
+    /// Its user may not have it, so it settles only the messages that it has had.
+    pub is_forbidden: bool,
+    /// A message has been held for it, so it can end only after a release.
+    pub has_held: bool,
+    /// Its place among its filter's listeners, if it is one.
+    pub place: Option<u32>,
+    /// How many posts it needs from its owners until it has started, and until it has ended.
+    pub starts_due: u16,
+    pub ends_due: u16,
+    /// What it counts for against the memory budget.
+    pub bytes: u32,
+}
+
+/// Estimates the memory that a subscription takes on its home and on its owners together.
+pub fn memory_of(filter: Option<&Filter>, label: &[u8], owners: usize) -> usize {
+    const AT_HOME: usize = 448;
+    const AT_OWNER: usize = 512;
+    const PER_WORD: usize = 80;
+    let in_matcher = filter.map_or(0, |filter| match filter {
+        Filter::Subjects(pattern) => 3 * pattern.as_str().len() + PER_WORD * pattern.steps().count(),
+        Filter::Channels(_) => AT_OWNER * weight(filter),
+    });
+    AT_HOME + label.len() + owners * (AT_OWNER + in_matcher)
+}
+
+impl Subscription {
+    #[inline(always)]
+    pub fn count_delivery(&mut self, cx: &mut Context) {
+        self.delivered += 1;
+        if self.delivered == self.max {
+            self.report_used_up(cx);
+        }
+    }
+
+    #[cold]
+    fn report_used_up(&self, cx: &mut Context) {
+        cx.send(cx.shard, ToSubscriptions::UsedUp(self.registration.key));
+    }
+
+    /// Whether it took `owner`'s messages when the one with this count of arrivals came.
+    pub fn took_from(&self, owner: ShardId, arrival: u64) -> bool {
+        let later = self.owner_changes.iter().filter(|&&(shard, at)| shard == owner && at >= arrival).count();
+        self.owners.contains(owner) == (later % 2 == 0)
+    }
+
+    pub fn unsettled(&self) -> usize {
+        self.window.as_ref().map_or(0, |window| window.unsettled())
+    }
+}
+
+#[derive(Default)]
+pub struct SubscriptionSlab(pub Slab<Subscription>);
+
+impl Index<SubscriptionKey> for SubscriptionSlab {
+    type Output = Subscription;
+
+    #[inline(always)]
+    fn index(&self, key: SubscriptionKey) -> &Subscription {
+        &self.0[key.index()]
+    }
+}
+
+impl IndexMut<SubscriptionKey> for SubscriptionSlab {
+    #[inline(always)]
+    fn index_mut(&mut self, key: SubscriptionKey) -> &mut Subscription {
+        &mut self.0[key.index()]
+    }
+}

@@ -1,0 +1,382 @@
+//! A shard's connections with their outboxes, and which of them have something to send or may go on reading.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::ops::{Index, IndexMut};
+use std::rc::Rc;
+
+use foldhash::{HashMap, HashSet};
+use slab::Slab;
+use tracing::warn;
+
+use super::connection::{Connection, Eviction, PendingRequest, Phase, Slot, Wait};
+use super::encoder::{Encoder, Label, Notice};
+use super::login::Login;
+use super::meter::Meter;
+use super::outbox::Outbox;
+use super::output::{Output, OutputPool};
+use crate::address::Subject;
+use crate::catalog::{Forbidden, Reply, Requester, Response};
+use crate::config::Limits;
+use crate::context::Context;
+use crate::context::budget::Budget;
+use crate::message::{ConnectionId, MessageRef};
+use crate::routing::SubscriptionKey;
+
+pub struct Table {
+    all: Slab<(Connection, Outbox)>,
+    by_id: HashMap<ConnectionId, Slot>,
+    /// IDs rise by the count of shards, so that no two shards make the same.
+    next_id: ConnectionId,
+    id_step: u64,
+    /// How many connections are still here although their sockets are gone.
+    removed: usize,
+    /// Every connection that has something to send, and no send under way.
+    to_send: VecDeque<Slot>,
+    woken: VecDeque<Slot>,
+    evicted: Vec<(ConnectionId, Eviction)>,
+    /// The connections that have lately been sent last values.
+    joining: HashSet<Slot>,
+    pool: OutputPool,
+    no_label: Label,
+    pub(super) meter: Rc<Meter>,
+    /// The most that the meter has shown while sending.
+    pub(super) peak: usize,
+    turn: u32,
+}
+
+impl Table {
+    /// `boot` counts the starts in this data directory, which keeps IDs unique.
+    pub(super) fn new(cx: &Context, boot: u32) -> Self {
+        let (all, by_id, to_send, woken, evicted, joining, pool, no_label) = Default::default();
+        let next_id = ConnectionId(u64::from(boot) << ConnectionId::SERIAL_BITS | (u64::from(cx.shard.0) + 1));
+        let (id_step, meter) =
+            (cx.placement.shard_count() as u64, Meter::new(cx.memory_share(), cx.limits.max_payload));
+        Self {
+            all,
+            by_id,
+            next_id,
+            id_step,
+            removed: 0,
+            to_send,
+            woken,
+            evicted,
+            joining,
+            pool,
+            no_label,
+            meter,
+            peak: 0,
+            turn: 0,
+        }
+    }
+
+    pub fn make_id(&mut self) -> ConnectionId {
+        let next = ConnectionId(self.next_id.0 + self.id_step);
+        mem::replace(&mut self.next_id, next)
+    }
+
+    pub fn open(&mut self, encoder: Box<dyn Encoder>, limits: &Limits) -> Slot {
+        let (id, input) = (self.make_id(), self.meter.charge_for_message(0));
+        let (login, request, is_waiting, publishing, subscribing) = Default::default();
+        let connection =
+            Connection { id, phase: Phase::Open, login, request, is_waiting, input, publishing, subscribing };
+        let slot = Slot(self.all.insert((connection, Outbox::new(encoder, limits.outbox, &self.meter))) as u32);
+        self.by_id.insert(id, slot);
+        slot
+    }
+
+    /// Frees what a connection has for its socket, which is gone.
+    pub(super) fn remove(&mut self, slot: Slot) {
+        let (connection, outbox) = &mut self.all[slot.index()];
+        (connection.phase, connection.login, connection.is_waiting) = (Phase::Removed, Login::default(), false);
+        connection.input.set(0);
+        outbox.reset();
+        self.joining.remove(&slot);
+        self.removed += 1;
+        self.forget_if_done(slot);
+    }
+
+    /// Frees the slot of a removed connection once nothing refers to it.
+    pub(super) fn forget_if_done(&mut self, slot: Slot) {
+        let Connection { id, phase, publishing, subscribing, .. } = &self[slot];
+        if *phase == Phase::Removed && subscribing.weight == 0 && !publishing.credit.is_numbering() {
+            self.by_id.remove(&{ *id });
+            self.all.remove(slot.index());
+            self.removed -= 1;
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.all.len()
+    }
+
+    /// Counts the connections that still have their sockets.
+    pub fn open_count(&self) -> usize {
+        self.all.len() - self.removed
+    }
+
+    /// Finds a connection that still has its socket.
+    pub fn find(&self, id: ConnectionId) -> Option<Slot> {
+        self.find_also_removed(id).filter(|&slot| self[slot].phase != Phase::Removed)
+    }
+
+    pub(super) fn find_also_removed(&self, id: ConnectionId) -> Option<Slot> {
+        self.by_id.get(&id).copied()
+    }
+
+    pub(super) fn slots(&self) -> impl Iterator<Item = Slot> {
+        self.all.iter().filter(|(_, (it, _))| it.phase != Phase::Removed).map(|(index, _)| Slot(index as u32))
+    }
+
+    #[inline(always)]
+    pub fn id(&self, slot: Slot) -> ConnectionId {
+        self[slot].id
+    }
+
+    #[inline(always)]
+    pub fn login(&self, slot: Slot) -> &Login {
+        &self[slot].login
+    }
+
+    #[inline(always)]
+    pub fn login_mut(&mut self, slot: Slot) -> &mut Login {
+        &mut self[slot].login
+    }
+
+    #[cold]
+    pub fn log_refusal(&mut self, slot: Slot, forbidden: &Forbidden) {
+        if !mem::replace(&mut self[slot].login.has_logged_refusal, true) {
+            warn!(id = %self[slot].id, "refused: {forbidden}");
+        }
+    }
+
+    /// Counts what a session holds of frames that are not yet whole against the memory budget.
+    pub fn hold_input(&mut self, slot: Slot, bytes: usize) {
+        self[slot].input.set(bytes);
+    }
+
+    #[inline(always)]
+    pub fn outbox(&self, slot: Slot) -> &Outbox {
+        &self.all[slot.index()].1
+    }
+
+    /// Gives an outbox for a change that leaves it with nothing new to send.
+    pub fn outbox_mut(&mut self, slot: Slot) -> &mut Outbox {
+        &mut self.all[slot.index()].1
+    }
+
+    /// Gives an outbox to put something in, and has it sent at the end of the turn.
+    #[inline(always)]
+    pub fn fill(&mut self, slot: Slot) -> &mut Outbox {
+        if self.outbox(slot).is_resting() {
+            self.start_filling(slot);
+        }
+        &mut self.all[slot.index()].1
+    }
+
+    #[inline(never)]
+    fn start_filling(&mut self, slot: Slot) {
+        self.all[slot.index()].1.start_filling(self.pool.take());
+        self.to_send.push_back(slot);
+    }
+
+    /// Tells a connection something that is about none of its subscriptions.
+    pub fn notify(&mut self, slot: Slot, notice: Notice) {
+        let label = self.no_label.clone();
+        self.fill(slot).notify(&label, notice);
+    }
+
+    /// Tells a connection about one of its subscriptions, unless the connection is closing.
+    pub(super) fn notify_of(&mut self, slot: Slot, label: &Label, notice: Notice) {
+        if self[slot].phase == Phase::Open {
+            self.fill(slot).notify(label, notice);
+        }
+    }
+
+    /// Puts a message in a connection's outbox, or evicts the connection. Says whether the connection was open.
+    #[inline(always)]
+    pub(super) fn deliver(&mut self, budget: &mut Budget, slot: Slot, label: &Label, message: &MessageRef<'_>) -> bool {
+        // Nothing may follow a message that was lost and should not have been.
+        if self[slot].phase != Phase::Open {
+            budget.spend_on_matching(1);
+            return false;
+        }
+        if self.outbox_for(budget, slot, message, message.reply()).deliver(label, message).is_err() {
+            self.evict(slot, Eviction::Outbox);
+        }
+        true
+    }
+
+    /// Gives the outbox that a message is about to go into, and lets the connection answer on `reply`.
+    #[inline(always)]
+    pub(super) fn outbox_for(
+        &mut self,
+        budget: &mut Budget,
+        slot: Slot,
+        message: &MessageRef<'_>,
+        reply: Option<Subject<'_>>,
+    ) -> &mut Outbox {
+        budget.spend_on_output(message.size());
+        if let Some(reply) = reply {
+            self.all[slot.index()].0.login.note_reply(reply, &self.meter);
+        }
+        if self.outbox(slot).is_resting() {
+            budget.add_receiver();
+            self.start_filling(slot);
+        }
+        &mut self.all[slot.index()].1
+    }
+
+    pub(super) fn count_inbox_listener(&mut self, slot: Slot, word: &[u8], has_started: bool) {
+        if self[slot].phase == Phase::Open {
+            self.all[slot.index()].0.login.count_listener(word, has_started, &self.meter);
+        }
+    }
+
+    pub(super) fn start_snapshot(&mut self, slot: Slot, label: &Label, is_asked: bool) {
+        self.fill(slot).start_snapshot(label, is_asked);
+        self.joining.insert(slot);
+    }
+
+    pub(super) fn age_snapshots(&mut self) {
+        self.joining.retain(|slot| self.all[slot.index()].1.age_snapshots());
+    }
+
+    pub(super) fn has_snapshots(&self) -> bool {
+        !self.joining.is_empty()
+    }
+
+    pub fn set_limits(&mut self, limits: &Limits) {
+        self.meter.set_max_payload(limits.max_payload);
+        self.all.iter_mut().for_each(|(_, (_, outbox))| outbox.set_limit(limits.outbox));
+    }
+
+    /// Drops what waits for a connection, and has its session close it.
+    #[cold]
+    pub fn evict(&mut self, slot: Slot, why: Eviction) {
+        let (connection, outbox) = &mut self.all[slot.index()];
+        outbox.clear();
+        if connection.phase == Phase::Open {
+            connection.phase = Phase::Evicted;
+        }
+        self.evicted.push((connection.id, why));
+    }
+
+    pub fn next_evicted(&mut self) -> Option<(Slot, Eviction)> {
+        let (id, why) = self.evicted.pop()?;
+        self.find(id).map(|slot| (slot, why)).or_else(|| self.next_evicted())
+    }
+
+    /// The memory that a connection holds and cannot shed: half-received and half-sent messages, and reply addresses.
+    pub(super) fn in_transit(&self, slot: Slot) -> usize {
+        self[slot].input.bytes() + self.outbox(slot).sending_bytes() + self[slot].login.held_bytes()
+    }
+
+    /// Frees what was kept for the next burst.
+    pub(super) fn release_spare(&mut self) {
+        self.pool = OutputPool::default();
+        self.all.shrink_to_fit();
+        self.by_id.shrink_to_fit();
+    }
+
+    pub fn start_turn(&mut self) {
+        self.turn = self.turn.wrapping_add(1);
+    }
+
+    /// Gives the next bytes to send. They may be empty, if an encoder had nothing to say.
+    pub fn next_output(&mut self, budget: &mut Budget) -> Option<(Slot, Output)> {
+        loop {
+            let slot = self.to_send.pop_front()?;
+            // The connection may have gone since it was listed.
+            let outbox = self.all.get_mut(slot.index()).map(|(_, outbox)| outbox);
+            let Some(output) = outbox.and_then(|it| it.start_sending(budget.refill(), self.turn)) else { continue };
+            budget.spend_on_output(output.len());
+            self.peak = self.peak.max(self.meter.used());
+            return Some((slot, output));
+        }
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        !self.to_send.is_empty() || !self.evicted.is_empty() || !self.woken.is_empty()
+    }
+
+    /// Takes back an output that the socket is done with.
+    pub(super) fn sent(&mut self, slot: Slot, output: Output) {
+        self.pool.put(output);
+        let outbox = &mut self.all[slot.index()].1;
+        outbox.sent(self.turn);
+        if outbox.is_ready() {
+            self.fill(slot);
+        }
+    }
+
+    #[cold]
+    pub fn wait(&mut self, slot: Slot) -> Wait {
+        self[slot].is_waiting = true;
+        Wait
+    }
+
+    /// Lets a session that was told to wait try again.
+    pub fn wake(&mut self, slot: Slot) {
+        if mem::take(&mut self[slot].is_waiting) {
+            self.woken.push_back(slot);
+        }
+    }
+
+    /// Gives a connection that was told to [`Wait`], and may try again. It may have been removed since.
+    pub fn next_woken(&mut self) -> Option<Slot> {
+        self.woken.pop_front()
+    }
+
+    pub fn start_request(&mut self, cx: &mut Context, slot: Slot) -> Requester {
+        cx.budget.spend_on_subscription(1);
+        self[slot].request = PendingRequest::Asked;
+        Requester { home: cx.shard, id: self[slot].id, is_operator: false }
+    }
+
+    pub fn respond(&mut self, slot: Slot, response: Box<Response>) {
+        self[slot].request = PendingRequest::Answered(response);
+        self.wake(slot);
+    }
+
+    /// Answers the connection's request if that is a fetch for this subscription.
+    #[inline]
+    pub(super) fn end_fetch(&mut self, slot: Slot, key: SubscriptionKey, reply: impl FnOnce() -> Reply) {
+        if matches!(self[slot].request, PendingRequest::Fetching(fetcher) if fetcher == key) {
+            self.respond(slot, Box::new(Ok(reply())));
+        }
+    }
+
+    /// Gives the response to the connection's request, or `None` if it has made no request.
+    pub fn take_response(&mut self, slot: Slot) -> Result<Option<Response>, Wait> {
+        match mem::take(&mut self[slot].request) {
+            PendingRequest::None => Ok(None),
+            PendingRequest::Answered(response) => Ok(Some(*response)),
+            pending => {
+                self[slot].request = pending;
+                Err(self.wait(slot))
+            }
+        }
+    }
+
+    /// Sets whether a connection may have exclusive queues, and says whether it could before.
+    pub fn set_owns_queues(&mut self, slot: Slot, owns: bool) -> bool {
+        mem::replace(&mut self[slot].publishing.owns_queues, owns)
+    }
+}
+
+impl Index<Slot> for Table {
+    type Output = Connection;
+
+    #[inline(always)]
+    fn index(&self, slot: Slot) -> &Connection {
+        &self.all[slot.index()].0
+    }
+}
+
+impl IndexMut<Slot> for Table {
+    #[inline(always)]
+    fn index_mut(&mut self, slot: Slot) -> &mut Connection {
+        &mut self.all[slot.index()].0
+    }
+}

@@ -1,0 +1,80 @@
+//! Bounds the work of one turn, so that a firehose cannot starve the other connections.
+
+/// An outbox's buffer takes no more once it holds this much, so that is the most that it sends in a turn.
+pub const SEND_BYTES: usize = 512 * 1024;
+
+/// Input is cut off at half of what an outbox sends in a turn, so that a receiver that keeps up never falls behind.
+const INPUT_BYTES: usize = SEND_BYTES / 2;
+const OUTPUT_BYTES: usize = 4 * 1024 * 1024;
+/// Each receiver costs a send, so a wide fan-out may do this much more for each before that pays.
+const OUTPUT_BYTES_PER_RECEIVER: usize = 8 * 1024;
+/// What handling a message costs beside copying it.
+const MESSAGE_OVERHEAD: usize = 16;
+/// About what the smallest message takes in a queue.
+const MIN_DELIVERY: usize = 80;
+/// What changing a subscription costs, in bytes of input.
+const SUBSCRIPTION_COST: usize = 256;
+const MATCHING_STEP_COST: usize = 4;
+const STORED_COST: usize = 48;
+
+/// Work that grows with a backlog, the subscriptions or the last values is cut into steps of this many items.
+pub const STEP: usize = 1024;
+
+/// The work done since [`Budget::renew`].
+#[derive(Default)]
+pub struct Budget {
+    input: usize,
+    output: usize,
+    receivers: usize,
+}
+
+impl Budget {
+    pub fn renew(&mut self) {
+        *self = Self::default();
+    }
+
+    #[inline]
+    pub fn is_spent(&self) -> bool {
+        self.input >= INPUT_BYTES || self.output >= OUTPUT_BYTES + self.receivers * OUTPUT_BYTES_PER_RECEIVER
+    }
+
+    #[inline]
+    pub fn spend_on_input(&mut self, bytes: usize) {
+        self.input += bytes + MESSAGE_OVERHEAD;
+    }
+
+    #[inline]
+    pub fn spend_on_output(&mut self, bytes: usize) {
+        self.output += (bytes + MESSAGE_OVERHEAD).max(MIN_DELIVERY);
+    }
+
+    #[inline]
+    pub fn spend_on_matching(&mut self, steps: usize) {
+        self.input += steps * MATCHING_STEP_COST;
+    }
+
+    /// Counts work on stored messages or last values, each of which takes several lookups.
+    #[inline]
+    pub fn spend_on_stored(&mut self, count: usize) {
+        self.input += count * STORED_COST;
+    }
+
+    pub fn spend_on_subscription(&mut self, weight: usize) {
+        self.input += weight * SUBSCRIPTION_COST;
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.input += other.input;
+        self.output += other.output;
+        self.receivers += other.receivers;
+    }
+
+    pub fn add_receiver(&mut self) {
+        self.receivers += 1;
+    }
+
+    /// How far the next outbox may fill its buffer from its queue.
+    pub fn refill(&self) -> usize {
+        if self.output < 4 * OUTPUT_BYTES { SEND_BYTES } else { 2 * OUTPUT_BYTES_PER_RECEIVER }
+    }
+}

@@ -1,0 +1,29 @@
+//! Numbers and texts as stored records hold them: a number is a LEB128 varint, and a text follows its length.
+
+use integer_encoding::VarInt;
+
+use super::Reader;
+
+#[inline]
+pub fn put(out: &mut Vec<u8>, number: u64) {
+    let mut bytes = [0; 10];
+    let len = number.encode_var(&mut bytes);
+    out.extend_from_slice(&bytes[..len]);
+}
+
+#[inline]
+pub fn number<T: TryFrom<u64>>(reader: &mut Reader<'_>) -> Option<T> {
+    let (number, len) = u64::decode_var(reader.rest())?;
+    reader.take(len)?;
+    number.try_into().ok()
+}
+
+pub fn put_text(out: &mut Vec<u8>, text: &str) {
+    put(out, text.len() as u64);
+    out.extend(text.as_bytes());
+}
+
+pub fn text<'a>(reader: &mut Reader<'a>) -> Option<&'a str> {
+    let len = number(reader)?;
+    str::from_utf8(reader.take(len)?).ok()
+}

@@ -1,0 +1,90 @@
+//! Tells publishers what became of their messages, each by its ack mode.
+
+use crate::catalog::{Reply, Requester};
+use crate::context::{Context, Counter};
+use crate::mesh::{AckKind, AckMode, Confirms, PublishAck, Report, ToPartition, ToPublishers, ToSubscriptions};
+use crate::message::stored::PublishResult;
+use crate::message::{ConnectionId, SharedMessage};
+use crate::placement::ShardId;
+
+#[derive(Default)]
+pub struct Acks {
+    /// Confirms with consecutive numbers gather here, so that one post carries them all.
+    gathering: Option<(ShardId, ConnectionId, Confirms)>,
+}
+
+impl Acks {
+    /// `addresses` are needed only for a refusal. Call [`Acks::flush`] before anything that must come after this.
+    #[inline]
+    pub fn answer(
+        &mut self,
+        cx: &mut Context,
+        (home, publisher): (ShardId, ConnectionId),
+        ack: AckMode,
+        (result, is_unroutable): (PublishResult, bool),
+        addresses: Option<SharedMessage>,
+    ) {
+        if let (Err(refusal), false) = (result, matches!(ack, AckMode::DeadLetter(_))) {
+            cx.counters.add(Counter::of_refusal(refusal), 1);
+        }
+        // A return reaches the publisher ahead of the message's confirm.
+        if let (AckMode::Blocking { mandatory: Some(mandatory), .. }, true) = (&ack, is_unroutable) {
+            cx.counters.add(Counter::Unroutable, 1);
+            let ack = PublishAck { kind: AckKind::Return(mandatory.0), message: mandatory.1.clone(), result };
+            cx.send(home, ToPublishers::Acked(Box::new(ack)));
+        }
+        let (kind, message) = match (ack, result) {
+            (AckMode::OnRefusal(_), Ok(_)) | (AckMode::Blocking { report: Report::Never, .. }, _) => return,
+            (AckMode::Confirm(first, _) | AckMode::Blocking { report: Report::Confirm(first), .. }, Ok(backlogs)) => {
+                return self.confirm(cx, home, publisher, Confirms { first, count: 1, backlogs, is_unroutable });
+            }
+            (AckMode::Blocking { report: Report::Commit, .. }, _) => {
+                return cx.send(home, ToPublishers::Committed(publisher, result.is_ok()));
+            }
+            (AckMode::DeadLetter(letter), _) => return cx.send(home, ToPartition::DeadLettered(letter, result.err())),
+            (AckMode::Operator(_), _) => {
+                let requester = Requester { home, id: publisher, is_operator: true };
+                return cx.mesh.respond(
+                    Some(requester),
+                    result.map(|backlogs| Reply::Count(backlogs.into())).map_err(Into::into),
+                );
+            }
+            (AckMode::Reply(request), _) => (AckKind::Reply, Some(request)),
+            (AckMode::OnRefusal(number), _) => (AckKind::OnRefusal(number), addresses),
+            (AckMode::Confirm(number, _) | AckMode::Blocking { report: Report::Confirm(number), .. }, _) => {
+                (AckKind::Confirm(number), addresses)
+            }
+        };
+        self.flush(cx);
+        let ack =
+            Box::new(PublishAck { kind, message: message.expect("a refusal has its message's addresses"), result });
+        if kind == AckKind::Reply {
+            cx.send(home, ToSubscriptions::Reply(ack))
+        } else {
+            cx.send(home, ToPublishers::Acked(ack))
+        }
+    }
+
+    #[inline]
+    fn confirm(&mut self, cx: &mut Context, home: ShardId, publisher: ConnectionId, next: Confirms) {
+        match &mut self.gathering {
+            Some((_, to, run))
+                if *to == publisher
+                    && (run.backlogs, run.is_unroutable) == (next.backlogs, next.is_unroutable)
+                    && run.first.checked_add(run.count.into()) == Some(next.first) =>
+            {
+                run.count += 1;
+            }
+            _ => {
+                self.flush(cx);
+                self.gathering = Some((home, publisher, next));
+            }
+        }
+    }
+
+    pub fn flush(&mut self, cx: &mut Context) {
+        if let Some((home, publisher, run)) = self.gathering.take() {
+            cx.send(home, ToPublishers::Confirmed(publisher, run));
+        }
+    }
+}

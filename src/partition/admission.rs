@@ -1,0 +1,282 @@
+//! Decides which backlogs take a message, and stores it in them.
+//!
+//! A persistent or queue message enters all of its address's backlogs or none, and any other enters those with room.
+//! Each named queue takes or refuses a message for itself.
+
+use std::collections::hash_map::Entry;
+use std::mem;
+
+use tracing::warn;
+
+use super::engine::Engine;
+use super::env::{Env, Terms};
+use super::store::{Arrival, BacklogKey, Cause, Holder};
+use super::{serve, stats};
+use crate::config::{Overflow, QueueKind};
+use crate::context::Counter;
+use crate::log::Room;
+use crate::mesh::{AckMode, DeadLetter};
+use crate::message::MessageRef;
+use crate::message::stored::{DedupeKey, PublishResult, Refusal};
+use crate::placement::ShardId;
+
+/// What is to become of a message.
+pub struct Decision {
+    pub result: PublishResult,
+    /// It may be answered once the log has committed this far.
+    pub position: u64,
+    /// It goes on to the subscribers that are online. A queue message goes on only to tails.
+    pub is_forwarded: bool,
+    /// It repeats the ID of a message that somebody has got, or that is kept.
+    pub is_duplicate: bool,
+}
+
+impl Decision {
+    pub fn answer(result: PublishResult) -> Self {
+        Self { result, position: 0, is_forwarded: false, is_duplicate: false }
+    }
+}
+
+/// The backlogs for the message at hand. Its lists are kept from one message to the next, to save allocations.
+#[derive(Default)]
+pub struct Admission {
+    keys: Vec<BacklogKey>,
+    holders: Vec<Holder>,
+    is_persistent: bool,
+    /// Why some named queue does not take the message, though others may.
+    refusal: Option<Refusal>,
+    /// The named queues that take it only as a dead letter.
+    overflowing: Vec<BacklogKey>,
+    /// The durables and shovels that have no room for a transient message, and why.
+    missing: Vec<(BacklogKey, Refusal)>,
+}
+
+/// A plain message goes to its address, and is neither persistent nor a queue message.
+#[inline]
+pub fn is_plain(ack: &AckMode, message: &MessageRef<'_>) -> bool {
+    ack.queues().is_empty() && !message.choices().is_persistent() && !message.choices().is_queue()
+}
+
+/// Whether a backlog stays within its limits with one more message of `len` bytes.
+#[inline]
+fn has_room(engine: &Engine, key: BacklogKey, len: u64) -> bool {
+    let backlog = &engine.store.backlogs[key];
+    engine.states[key].config.rules.allow(backlog.waiting() + 1, backlog.waiting_bytes() + len)
+}
+
+impl Admission {
+    /// Stores a message or refuses it. Gives `None` if it must wait for the log.
+    pub fn decide(
+        &mut self,
+        engine: &mut Engine,
+        env: &mut Env<'_>,
+        ack: &AckMode,
+        message: &MessageRef<'_>,
+    ) -> Option<Decision> {
+        let key = match ack {
+            AckMode::DeadLetter(letter) => letter.key,
+            // A dead letter that is sent back is no repeat, though its ID is known.
+            AckMode::Operator(_) => None,
+            _ if message.choices().is_persistent() => {
+                message.own_id().map(|id| DedupeKey::new(message.address().as_bytes(), id))
+            }
+            _ => None,
+        };
+        if let Some(Entry::Occupied(refusal)) = shovel_refusal(engine, ack) {
+            return Some(Decision::answer(Err(*refusal.get())));
+        }
+        if let Some((result, is_duplicate)) = engine.store.recall(env.cx.now, ack.claim().as_ref(), key) {
+            // The first of these messages may not be committed yet.
+            return Some(Decision { result, position: engine.store.log.end(), is_forwarded: false, is_duplicate });
+        }
+        self.store(engine, env, ack, message, key).unwrap_or_else(|refusal| {
+            ack.claim().iter().for_each(|claim| engine.store.refuse(claim, refusal));
+            shovel_refusal(engine, ack).into_iter().for_each(|entry| _ = entry.or_insert(refusal));
+            Some(Decision::answer(Err(refusal)))
+        })
+    }
+
+    #[inline]
+    fn store(
+        &mut self,
+        engine: &mut Engine,
+        env: &mut Env<'_>,
+        ack: &AckMode,
+        message: &MessageRef<'_>,
+        key: Option<DedupeKey>,
+    ) -> Result<Option<Decision>, Refusal> {
+        self.keys.clear();
+        self.holders.clear();
+        self.overflowing.clear();
+        self.missing.clear();
+        (self.is_persistent, self.refusal) = (message.choices().is_persistent(), None);
+        if ack.queues().first().is_some_and(|id| id.queue().is_some()) {
+            self.find_queues(engine, env, ack, message);
+            self.refusal.filter(|_| self.keys.is_empty()).map_or(Ok(()), Err)?;
+        } else {
+            self.find_by_address(engine, env, ack, message)?;
+        }
+        // A message that nobody gets must not use up its ID, or sending it again could never succeed.
+        let key = key.filter(|_| {
+            !self.keys.is_empty()
+                || message.choices().is_latest()
+                || env.routing.matches(message.address()).has_receiver(message.publisher)
+        });
+        let (now, is_for_address) = (env.cx.now, ack.queues().is_empty());
+        let arrival = Arrival { message, is_persistent: self.is_persistent, claim: ack.claim(), key, holders: &[] };
+        match engine.store.room_for(now, &Arrival { holders: &self.holders, ..arrival }) {
+            Room::Ready => {}
+            Room::Soon => return Ok(None),
+            Room::None if is_plain(ack, message) => self.leave_out_large_backlogs(engine, message.size()),
+            Room::None => return Err(Refusal::DiskFull),
+        }
+        let id = engine.store.keep(now, &Arrival { holders: &self.holders, ..arrival });
+        self.missing.iter().for_each(|&(key, why)| count_missed(engine, env, key, why));
+        self.overflowing.iter().for_each(|&key| engine.store.backlogs.mark_dead(key, id, Cause::Overflow));
+        for &key in &self.keys {
+            engine.states.wake(key);
+            engine.states[key].arrivals.count(now, 1);
+            // A named queue is trimmed when it is served, since a consumer may have room for the excess.
+            if is_for_address && engine.states[key].is_shovel() {
+                engine.shoveling.insert(key);
+            } else if is_for_address {
+                engine.drop_head(env.cx, key, (0, 0));
+            }
+        }
+        Ok(Some(Decision {
+            result: self.refusal.map_or(Ok(self.keys.len() as u32), Err),
+            position: if self.is_persistent { engine.store.log.end() } else { 0 },
+            is_forwarded: is_for_address
+                && (!message.choices().is_queue() || env.routing.has_tails_for(message.address())),
+            is_duplicate: false,
+        }))
+    }
+
+    fn find_by_address(
+        &mut self,
+        engine: &mut Engine,
+        env: &mut Env<'_>,
+        ack: &AckMode,
+        message: &MessageRef<'_>,
+    ) -> Result<(), Refusal> {
+        let (address, choices) = (message.address(), message.choices());
+        if let &[durable] = ack.queues() {
+            self.keys.extend(engine.store.backlogs.of_id(durable));
+        } else if choices.is_queue() {
+            self.keys.push(engine.open_subject(env, address.as_bytes())?);
+        } else if !engine.collectors.is_empty() && !env.routing.is_private(address) {
+            self.keys.extend(engine.collectors.of(address));
+            // A shovel may match by several bindings.
+            self.keys.sort_unstable();
+            self.keys.dedup();
+        }
+        env.cx.budget.spend_on_matching(8 * self.keys.len() + engine.collectors.take_effort());
+
+        let (len, deadline) = (message.payload().len() as u64, choices.ttl().map(|ttl| env.cx.now + ttl));
+        for &key in &self.keys {
+            engine.refresh(env, key);
+            let state = &engine.states[key];
+            // While its dead letters are refused, pushing a message out frees nothing.
+            let makes_room = state.config.rules.overflow == Some(Overflow::DropOldest) && state.retry_at.is_none();
+            let is_too_large = !state.config.rules.allow(0, len);
+            if is_too_large || !(makes_room || has_room(engine, key, len)) || engine.is_clogged(key) {
+                let why = if is_too_large { Refusal::OverMaxBytes } else { Refusal::BacklogFull };
+                if !is_plain(ack, message) {
+                    return Err(why);
+                }
+                self.missing.push((key, why));
+                continue;
+            }
+            // In a shovel nothing overtakes or expires, since that is for its queue to decide.
+            let (priority, deadline) = if state.is_shovel() { (0, None) } else { (choices.priority().get(), deadline) };
+            self.holders.push(Holder {
+                durable: engine.store.backlogs[key].durable(),
+                priority,
+                deadline,
+                deliveries: 0,
+            });
+        }
+        if !self.missing.is_empty() {
+            self.keys.retain(|key| self.missing.binary_search_by_key(key, |&(key, _)| key).is_err());
+        }
+        Ok(())
+    }
+
+    /// A queue that has been deleted neither takes nor refuses the message.
+    #[inline]
+    fn find_queues(&mut self, engine: &mut Engine, env: &mut Env<'_>, ack: &AckMode, message: &MessageRef<'_>) {
+        let (Terms { is_persistent, ttl, priority }, len) =
+            (env.protocol.terms(**message), message.payload().len() as u64);
+        env.cx.budget.spend_on_matching(8 * ack.queues().len());
+        for &id in ack.queues() {
+            let Some(key) = engine.store.backlogs.of_id(id) else { continue };
+            engine.refresh(env, key);
+            let is_full = |engine: &Engine| {
+                !has_room(engine, key, len) && engine.states[key].config.rules.overflow == Some(Overflow::Refuse)
+            };
+            let mut is_refused = is_full(engine);
+            // What has expired, or a consumer has room for, does not count.
+            if is_refused && engine.is_serving && engine.states[key].tasks.is_empty() {
+                serve::with_own_budget(env, |env| serve::offer(engine, env, key));
+                engine.states.wake(key);
+                is_refused = is_full(engine);
+            }
+            // A clogged queue still takes dead letters, or two that send each other theirs could both stop.
+            let (is_clogged, state) = (engine.is_clogged(key) && ack.is_blocking(), &mut engine.states[key]);
+            if is_refused || is_clogged {
+                self.refusal = Some(Refusal::BacklogFull);
+                // A dead letter that is refused stays with its source.
+                if is_clogged || !state.config.dead_letters_refused || !ack.is_blocking() {
+                    continue;
+                }
+                self.overflowing.push(key);
+            }
+            let (is_durable, config) = (state.named().queue.is_durable, &state.config);
+            self.is_persistent |=
+                is_durable && (is_persistent || config.kind == QueueKind::Quorum || config.defaults.is_persistent());
+            self.keys.push(key);
+            self.holders.push(Holder {
+                durable: Some(id),
+                priority: priority.or(config.defaults.chosen_priority()).unwrap_or(0).min(config.max_priority),
+                deadline: config.ttl.into_iter().chain(ttl).min().map(|ttl| env.cx.now + ttl),
+                deliveries: 0,
+            });
+        }
+    }
+
+    /// On a full disk, keeps only the backlogs that hold little. A forgotten durable then costs the others nothing.
+    #[cold]
+    fn leave_out_large_backlogs(&mut self, engine: &Engine, size: usize) {
+        for (key, holder) in mem::take(&mut self.keys).into_iter().zip(mem::take(&mut self.holders)) {
+            if engine.store.has_spare_memory_for(key, size, engine.states[key].consumer_count() > 0) {
+                self.keys.push(key);
+                self.holders.push(holder);
+            } else {
+                self.missing.push((key, Refusal::DiskFull));
+            }
+        }
+    }
+}
+
+/// Gives where a refusal of a shovel's message is noted. The messages that follow it are refused too, to keep their order.
+#[inline]
+fn shovel_refusal<'e>(engine: &'e mut Engine, ack: &AckMode) -> Option<Entry<'e, ShardId, Refusal>> {
+    let AckMode::DeadLetter(letter) = ack else { return None };
+    let DeadLetter { queue: Some(queue), shovel: Some((shard, follows)), .. } = **letter else { return None };
+    let refused = &mut engine.states[engine.store.backlogs.of_id(queue)?].named().refused_shovels;
+    if !follows {
+        refused.remove(&shard);
+    }
+    Some(refused.entry(shard))
+}
+
+#[cold]
+fn count_missed(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey, why: Refusal) {
+    env.cx.counters.add(Counter::NoRoomInBacklog, 1);
+    let id = engine.store.backlogs[key].durable();
+    id.into_iter().for_each(|it| engine.store.set_missed(env.cx.now, it, engine.store.missed(id) + 1));
+    engine.states.wake(key);
+    if let Some(title) = engine.states.may_warn(key, env.cx.now).then(|| stats::title_of(engine, key)).flatten() {
+        warn!("{} misses transient messages: {why}", title.place());
+    }
+}

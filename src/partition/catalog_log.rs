@@ -1,0 +1,87 @@
+//! Writes the controller's changes to the log, and acts on the changes that the controller announces.
+
+use super::collectors::Collector;
+use super::engine::Engine;
+use super::env::Env;
+use super::store::Record;
+use crate::catalog::{CONTROLLER, CatalogError, Change, Definition, Destination, ToController};
+use crate::context::Context;
+use crate::log::Room;
+
+/// The changes of one request, on their way to being synced.
+pub struct CatalogWrite {
+    changes: Vec<Change>,
+    needs_room: bool,
+    /// The position to be synced, once the records have their places.
+    position: Option<u64>,
+}
+
+impl CatalogWrite {
+    pub fn new(changes: Vec<Change>, needs_room: bool) -> Self {
+        Self { changes, needs_room, position: None }
+    }
+
+    /// Goes as far as the log allows. Says whether it has finished, and has told the controller.
+    pub fn advance(&mut self, engine: &mut Engine, cx: &mut Context) -> bool {
+        if let Some(record) = self.changes.first().filter(|_| self.needs_room).cloned().map(Record::Catalog) {
+            match engine.store.room_for_record(cx.now, &record) {
+                Room::Ready => engine.store.commit(&record),
+                Room::Soon => return false,
+                Room::None => {
+                    cx.send(CONTROLLER, ToController::Logged(Err(CatalogError::DiskFull)));
+                    return true;
+                }
+            }
+            self.changes.remove(0);
+        }
+        for change in self.changes.drain(..) {
+            // The record deletes the durable's backlog here too, which on a full disk frees the room for the record.
+            if let Change::Deleted(id) = change {
+                engine.retire(cx, id);
+            }
+            engine.store.commit_in_time(&Record::Catalog(change));
+        }
+        let log = &mut engine.store.log;
+        self.position = self.position.or((!log.owes()).then(|| log.end()));
+        let is_synced = self.position.is_some_and(|position| log.sync(position));
+        if is_synced {
+            cx.send(CONTROLLER, ToController::Logged(Ok(())));
+        }
+        is_synced
+    }
+}
+
+/// Opens or deletes the backlogs that a change calls for in this partition.
+pub fn apply(engine: &mut Engine, env: &mut Env<'_>, change: &Change) {
+    let (shard, placement) = (env.cx.shard, &env.cx.placement);
+    match change {
+        Change::Declared(durable) if placement.owners(&durable.pattern.clone().into()).contains(shard) => {
+            _ = engine.open_id(env, durable.id)
+        }
+        Change::Deleted(id) => engine.delete(env.cx, *id),
+        Change::Defined(Definition::Queue(queue)) if queue.resource.owner(placement) == shard => {
+            _ = engine.open_id(env, queue.id)
+        }
+        Change::Undefined(Definition::Queue(queue)) => {
+            [queue.id, queue.id.shovel()].into_iter().for_each(|id| engine.delete(env.cx, id))
+        }
+        Change::Defined(Definition::Binding(binding)) if binding.source.is_bridge() => {
+            if let (Destination::Queue(queue), Ok(filter)) = (&binding.destination, binding.filter())
+                && placement.owners(&filter).contains(shard)
+            {
+                let shovel = engine.open_id(env, queue.shovel());
+                engine.collectors.add(
+                    env.catalog.users(),
+                    (binding.maker(), Collector::Binding(binding.clone())),
+                    filter,
+                    shovel,
+                );
+            }
+        }
+        // What the shovel has collected still goes on to its queue.
+        Change::Undefined(Definition::Binding(binding)) if binding.source.is_bridge() => {
+            engine.collectors.remove(binding.maker(), Collector::Binding(binding.clone()));
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,251 @@
+//! Finds the messages that expire or time out, and sends dead messages on to where their backlog's dead letters go.
+//!
+//! A dead letter is synced at its target before it is removed from its source. A shovel's messages go the same way.
+
+use std::mem;
+use std::time::Duration;
+
+use tracing::warn;
+
+use super::consumers::ConsumerKey;
+use super::engine::Engine;
+use super::env::{Death, Env, Recipients};
+use super::letter::{Origin, dead_letter};
+use super::store::{BacklogKey, Cause, Purpose};
+use crate::address::Subject;
+use crate::context::budget::STEP;
+use crate::context::{Context, Counter};
+use crate::mesh::{AckMode, CreditNews, DeadLetter};
+use crate::message::stored::{DedupeKey, MessageId, Refusal};
+use crate::message::{Disposition, Message, MessageRef};
+use crate::time::Time;
+
+/// How long to wait after a dead letter is refused.
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+/// Kills the waiting messages whose TTL ends by `until`, and takes back those whose consumers have taken too long.
+///
+/// Says whether it got through the expired ones, so that none of them is next in line.
+pub fn expire(engine: &mut Engine, cx: &mut Context, key: BacklogKey, until: Time) -> bool {
+    while let Some(id) = engine.store.backlogs[key].next_expired(until) {
+        engine.store.backlogs.mark_dead(key, id, Cause::Expired);
+        cx.budget.spend_on_stored(1);
+        if cx.is_busy() {
+            return false;
+        }
+    }
+    if engine.states[key].timeouts_at.is_some_and(|at| at <= cx.now) {
+        time_out(engine, cx, key);
+    }
+    true
+}
+
+/// Looks at one step's worth of the unacknowledged messages. The next step follows in the next turn.
+fn time_out(engine: &mut Engine, cx: &mut Context, key: BacklogKey) {
+    let (state, unacked) = (&mut engine.states[key], engine.store.backlogs[key].unacked());
+    state.timeouts_at = None;
+    let (Some(timeout), from) = (state.config.rules.ack_timeout, mem::take(&mut state.timeouts_from)) else { return };
+    let some = Vec::from_iter(
+        unacked.iter_from(from).take(STEP).map(|(id, it)| (id, it.sent_at.map(|at| at + timeout), it.consumer)),
+    );
+    cx.budget.spend_on_matching(some.len());
+    state.timeouts_from = some.get(STEP - 1).map_or(MessageId(0), |(last, ..)| last.next());
+    // Each look goes through all that is unacknowledged, so a timeout may be an eighth late.
+    let soonest = cx.now + timeout / 8;
+    state.timeouts_at = match some.iter().filter_map(|&(_, at, _)| at).filter(|&at| at > cx.now).min() {
+        _ if some.len() == STEP => Some(cx.now),
+        _ if from > MessageId(0) => Some(soonest),
+        next => next.map(|at| at.max(soonest)),
+    };
+    let (mut late, now) = (Vec::new(), cx.now);
+    for (id, _, consumer) in some.into_iter().filter(|(_, at, _)| at.is_some_and(|at| at <= now)) {
+        engine.consumers[ConsumerKey(consumer)].tell(cx, CreditNews::TimedOut(id));
+        late.push(id);
+    }
+    engine.requeue(cx, key, &late, Disposition::Retry);
+}
+
+/// Sends dead messages on, or removes them if the backlog has no place for dead letters.
+pub fn forward_dead(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
+    let (backlog, state, now) = (&engine.store.backlogs[key], &mut engine.states[key], env.cx.now);
+    // Starting again before all the answers are in would change the order.
+    if state.retry_at.is_some_and(|at| at <= now) {
+        state.retry_at = (!backlog.forwarding().is_empty()).then(|| now + RETRY_AFTER);
+    }
+    if backlog.dead().is_empty() || state.retry_at.is_some() {
+        return;
+    }
+    if state.config.rules.dead_letter.is_none() && state.config.dead_letter_exchange.is_none() && !state.is_shovel() {
+        let ids = Vec::from_iter(backlog.dead().ids().take(STEP));
+        return remove_dead(engine, env.cx, key, &ids);
+    }
+    let (mut holders, mut bytes) = (Vec::new(), Vec::new());
+    while let backlog = &engine.store.backlogs[key]
+        && let Some((id, &cause)) = backlog.dead().first()
+        && backlog.forwarding().len() < STEP
+        && !env.cx.is_busy()
+        && engine.states.has_room(key)
+    {
+        // A dead letter must not outlive a crash that its message would not have.
+        let end = engine.store.backlogs.place(id).map_or(0, |place| place.end());
+        let is_committed = !id.is_persistent() || engine.store.log.commit(end);
+        let Some(message) = is_committed.then(|| engine.store.load(id, None, &mut holders)).flatten() else {
+            engine.states.stall(key);
+            let ids = Vec::from_iter(engine.store.backlogs[key].dead().ids().take(STEP));
+            return ids.into_iter().for_each(|id| engine.store.fetch(id));
+        };
+        env.cx.budget.spend_on_input(message.size());
+        let (publisher, recipients) =
+            (message.publisher, write_letter(engine, env, key, (*message, cause), &mut bytes));
+        if recipients.targets.is_empty() {
+            report_drop(engine, env.cx, key, recipients.has_cycle);
+            remove_dead(engine, env.cx, key, &[id]);
+        } else {
+            send_letter(engine, env.cx, (key, id), recipients, &MessageRef::new(publisher, Message::trusted(&bytes)));
+        }
+    }
+}
+
+/// Replaces `out` with a dead message as it is to arrive, and says where it goes.
+fn write_letter(
+    engine: &Engine,
+    env: &mut Env<'_>,
+    key: BacklogKey,
+    (message, cause): (Message<'_>, Cause),
+    out: &mut Vec<u8>,
+) -> Recipients {
+    let (state, placement) = (&engine.states[key], &env.cx.placement);
+    match &state.named {
+        Some(named) if named.is_shovel => {
+            env.protocol.wrap(message, out);
+            Recipients {
+                targets: vec![(named.queue.resource.owner(placement), Some(named.queue.id))],
+                has_cycle: false,
+            }
+        }
+        Some(named) => {
+            let at = engine.store.clock().wall_at(env.cx.now);
+            env.protocol.dead_letter(
+                env.cx,
+                env.catalog,
+                Death { queue: &named.queue, config: &state.config, message, cause, at },
+                out,
+            )
+        }
+        None => {
+            let target = Subject::trusted(state.config.rules.dead_letter.as_deref().unwrap_or_default().as_bytes());
+            let goes_on = dead_letter(message, target, cause, state.durable.as_ref().map(|it| &it.name), out);
+            Recipients {
+                targets: Vec::from_iter(goes_on.then(|| (placement.owner(target.into()), None))),
+                has_cycle: !goes_on,
+            }
+        }
+    }
+}
+
+fn send_letter(
+    engine: &mut Engine,
+    cx: &mut Context,
+    (key, id): (BacklogKey, MessageId),
+    recipients: Recipients,
+    letter: &MessageRef<'_>,
+) {
+    let (Recipients { targets, has_cycle }, backlog) = (recipients, &mut engine.store.backlogs[key]);
+    let shovel = engine.states[key].is_shovel().then_some((cx.shard, !backlog.forwarding().is_empty()));
+    let (is_shared, len) = (targets.len() > 1, letter.payload().len() as u32);
+    backlog.set_forwarding(id, true);
+    if is_shared {
+        engine.states[key].named().shared_letters.insert(id, (targets.len(), false));
+    }
+    for (owner, queue) in targets {
+        // A letter is sent again after a crash, and to all its queues after one of them has refused it.
+        let scope = [backlog.durable(), queue].map(|id| id.map_or(0, |id| id.0).to_le_bytes());
+        let dedupe =
+            (id.is_persistent() || is_shared).then(|| DedupeKey::new(scope.as_flattened(), &id.0.to_le_bytes()));
+        let ack = AckMode::DeadLetter(Box::new(DeadLetter {
+            backlog: key.0,
+            id,
+            len,
+            key: dedupe,
+            queue,
+            shovel,
+            has_cycle,
+        }));
+        engine.states.add_pending(len);
+        cx.budget.spend_on_input(letter.size());
+        cx.mesh.send_to_owner(owner, ack, 0, letter);
+    }
+}
+
+/// Takes a target's answer to a dead letter.
+pub fn on_answer(
+    engine: &mut Engine,
+    cx: &mut Context,
+    &DeadLetter { backlog, id, len, has_cycle, .. }: &DeadLetter,
+    refusal: Option<Refusal>,
+) {
+    engine.states.remove_pending(len);
+    let (key, mut is_refused) = (BacklogKey(backlog), refusal.is_some());
+    if !engine
+        .store
+        .backlogs
+        .get(key)
+        .is_some_and(|it| it.forwarding().contains(id) && *it.purpose() != Purpose::Deleted)
+    {
+        return;
+    }
+    if let Some(named) = &mut engine.states[key].named {
+        named.is_turned_away = refusal == Some(Refusal::BacklogFull);
+        let (answers_due, was_refused) = named.shared_letters.remove(&id).unwrap_or((1, false));
+        is_refused |= was_refused;
+        if answers_due > 1 {
+            named.shared_letters.insert(id, (answers_due - 1, is_refused));
+            return;
+        }
+    }
+    if is_refused {
+        engine.store.backlogs[key].set_forwarding(id, false);
+        engine.states[key].retry_at = Some(cx.now + RETRY_AFTER);
+        return engine.states.wake(key);
+    }
+    // A letter that is refused is sent again, so only its last attempt counts.
+    if has_cycle {
+        report_drop(engine, cx, key, true);
+    }
+    remove_dead(engine, cx, key, &[id]);
+}
+
+fn remove_dead(engine: &mut Engine, cx: &mut Context, key: BacklogKey, ids: &[MessageId]) {
+    for cause in ids.iter().filter_map(|&id| engine.store.backlogs[key].cause(id)) {
+        let counter = match cause {
+            Cause::Expired => Counter::DeadExpired,
+            Cause::MaxDeliveries => Counter::DeadMaxDeliveries,
+            Cause::Rejected => Counter::DeadRejected,
+            Cause::Overflow => Counter::DeadOverflow,
+            Cause::Shoveled => continue,
+        };
+        cx.counters.add(counter, 1);
+    }
+    engine.remove(cx, key, ids);
+}
+
+/// Counts a dead letter that is dropped from a cycle, or else has no queue to go to. Logs a backlog's first of each.
+#[cold]
+fn report_drop(engine: &mut Engine, cx: &Context, key: BacklogKey, is_cycle: bool) {
+    cx.counters.add(if is_cycle { Counter::Cycle } else { Counter::Unroutable }, 1);
+    let state = &mut engine.states[key];
+    if mem::replace(if is_cycle { &mut state.has_logged_cycle } else { &mut state.has_logged_unroutable }, true) {
+        return;
+    }
+    let source = match (&state.named, engine.store.backlogs[key].purpose()) {
+        (Some(named), _) => Origin::Queue(named.queue.resource.clone()),
+        (None, Purpose::Subject(subject)) => Origin::Subject(Subject::trusted(subject).as_str().into()),
+        // A durable's letters always go on, since no letter enters a durable.
+        (None, _) => return,
+    };
+    let why = match is_cycle {
+        true => "they are in a cycle that no consumer's rejection breaks; send them to another queue",
+        false => "its dead-letter exchange is missing, or routes them to no queue; declare it and bind a queue",
+    };
+    warn!("dropping dead letters of {source}: {why}");
+}

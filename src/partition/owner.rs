@@ -1,0 +1,311 @@
+//! The partition as its shard sees it.
+
+use std::sync::Arc;
+
+use tracing::warn;
+
+use super::backlog_state::WarningLimit;
+use super::catalog_log::{self, CatalogWrite};
+use super::commit_queue::Publish;
+use super::engine::Engine;
+use super::env::Env;
+use super::intake::{Committed, Forward, Intake};
+use super::scans::Scans;
+use super::store::{Reclaimer, Saving, Store};
+use super::{consumption, dead_letter, serve};
+use crate::catalog::{Change, DurableId, Tally};
+use crate::context::Context;
+use crate::context::budget::STEP;
+use crate::log::{Done, Job};
+use crate::mesh::{AckMode, Registration, Source, ToPartition};
+use crate::message::stored::{LossCounts, MessageId, Refusal};
+use crate::message::{ClientId, ConnectionId, MessageRef};
+use crate::placement::ShardId;
+use crate::routing::{Registered, Routing};
+use crate::time::{Reading, Time};
+
+pub struct Partition {
+    pub(super) engine: Engine,
+    pub(super) intake: Intake,
+    pub(super) scans: Scans,
+    reclaimer: Reclaimer,
+    catalog_write: Option<CatalogWrite>,
+    saving: Option<Saving>,
+    eviction_warnings: WarningLimit,
+    /// The store has something to do that waits for nothing.
+    has_more: bool,
+}
+
+impl Partition {
+    /// `store` is what has been recovered. Each change that makes up the catalog must be applied next.
+    pub fn new(store: Store, env: &mut Env<'_>) -> Self {
+        let (reclaimer, engine) = (Reclaimer::new(&store.log), Engine::new(store, env));
+        let (intake, scans, catalog_write, saving, eviction_warnings) = Default::default();
+        let mut partition =
+            Self { engine, intake, scans, reclaimer, catalog_write, saving, eviction_warnings, has_more: true };
+        partition.retune(env.cx);
+        partition
+    }
+
+    pub fn retune(&mut self, cx: &Context) {
+        self.engine
+            .store
+            .limit_memory(cx.limits.last_value_bytes() / cx.placement.shard_count(), cx.memory_share() / 4);
+        self.scans.refresh_policies();
+    }
+
+    pub fn store(&self) -> &Store {
+        &self.engine.store
+    }
+
+    /// Whether a message that asks for no answer has anything to do with the partition before it is forwarded.
+    #[inline(always)]
+    pub fn wants(&mut self, cx: &mut Context, routing: &Routing, message: &MessageRef<'_>) -> bool {
+        let choices = message.choices();
+        choices.is_persistent()
+            || choices.is_queue()
+            || self.intake.holds_up(cx, message)
+            || !self.engine.collectors.is_empty() && self.is_collected(cx, routing, message)
+    }
+
+    #[inline(never)]
+    fn is_collected(&mut self, cx: &mut Context, routing: &Routing, message: &MessageRef<'_>) -> bool {
+        let is_collected =
+            !routing.is_private(message.address()) && self.engine.collectors.of(message.address()).next().is_some();
+        cx.budget.spend_on_matching(self.engine.collectors.take_effort());
+        is_collected
+    }
+
+    /// Takes a message. If it is to be forwarded now, this says so; otherwise [`Partition::next_committed`] may.
+    #[inline(never)]
+    pub fn accept(&mut self, env: &mut Env<'_>, publish: Publish, message: &MessageRef<'_>) -> Option<Forward> {
+        self.intake.accept(&mut self.engine, env, publish, message)
+    }
+
+    /// Tells a publisher on this shard that its message was refused before it could go to an owner.
+    #[cold]
+    pub fn refuse(&mut self, cx: &mut Context, ack: AckMode, message: &MessageRef<'_>, refusal: Refusal) {
+        self.intake.acks.answer(
+            cx,
+            (cx.shard, message.publisher),
+            ack,
+            (Err(refusal), false),
+            Some(message.addresses()),
+        );
+    }
+
+    /// Makes a message that is being forwarded its address's last value.
+    #[inline(never)]
+    pub fn keep_last_value(&mut self, cx: &mut Context, message: &MessageRef<'_>) {
+        if let Some((old, version)) = self.engine.store.show_last_value(cx.now, message) {
+            self.scans.on_replaced(cx, &old, version);
+        }
+        self.evict_last_values(cx, 16);
+    }
+
+    #[inline]
+    fn evict_last_values(&mut self, cx: &mut Context, most: usize) {
+        for _ in 0..most {
+            let Some(was_current) = self.engine.store.evict_last_value(cx.now) else { return };
+            cx.budget.spend_on_stored(4);
+            if was_current && self.eviction_warnings.allows(cx.now) {
+                warn!(
+                    "the longest unchanged last values were deleted to make room; raise limits.last_values to keep them"
+                );
+            }
+        }
+        self.has_more = true;
+    }
+
+    /// Adds a subscription. One with a filter comes with what routing has made of it.
+    pub fn register(
+        &mut self,
+        env: &mut Env<'_>,
+        home: ShardId,
+        registration: Arc<Registration>,
+        routed: Option<Registered>,
+    ) {
+        if let Source::Queue(consumer, requester) = &registration.source {
+            consumption::add_to_queue(&mut self.engine, env, *requester, registration.key, consumer);
+        }
+        let Some(Registered { filter, is_first }) = routed else { return };
+        consumption::add_subscriber(&mut self.engine, env.cx, home, &registration, filter);
+        if is_first && self.engine.store.backlogs.subject_count() > 0 {
+            self.scans.wake_queues(&mut self.engine, env, registration.clone());
+        }
+        if registration.snapshot.is_some() {
+            self.scans.take_snapshot(&mut self.engine, env, home, registration);
+        }
+    }
+
+    pub fn unregister(&mut self, cx: &mut Context, home: ShardId, registration: &Registration) {
+        consumption::remove(&mut self.engine, cx, home, registration);
+        if registration.snapshot.is_some() {
+            self.scans.cancel_snapshot(cx, home, registration.key);
+        }
+    }
+
+    pub fn on_post(&mut self, env: &mut Env<'_>, from: ShardId, post: ToPartition) {
+        let engine = &mut self.engine;
+        match post {
+            ToPartition::Grant(key, messages) => {
+                engine.consumers.find(from, key).into_iter().for_each(|it| consumption::grant(engine, it, messages))
+            }
+            ToPartition::Recall(key) => engine.consumers.recalled.push((from, key)),
+            ToPartition::Settle(registration, disposition, ids) => {
+                consumption::settle(engine, env, from, &registration, disposition, ids)
+            }
+            ToPartition::Abandon(key, disposition) => {
+                engine
+                    .consumers
+                    .find(from, key)
+                    .into_iter()
+                    .for_each(|it| consumption::dismiss(engine, env.cx, it, Some(disposition)));
+            }
+            ToPartition::DeadLettered(letter, refusal) => dead_letter::on_answer(engine, env.cx, &letter, refusal),
+            ToPartition::Forget(id, filter) => self.scans.forget(engine, env, id, filter),
+            ToPartition::Queue(requester, queue, request) => {
+                let Some(key) = serve::find_queue(engine, env.cx, requester, &queue) else { return };
+                engine.states[key].named().requests.push_back((requester, request));
+                serve::with_own_budget(env, |env| serve::serve(engine, env, key));
+            }
+            ToPartition::LogCatalog { changes, needs_room } => {
+                (self.catalog_write, self.has_more) = (Some(CatalogWrite::new(changes, needs_room)), true);
+            }
+        }
+    }
+
+    /// Says whether a connection's flush may go on at once. If not, [`Partition::next_committed`] gives it later.
+    pub fn flush(&mut self, env: &mut Env<'_>, home: ShardId, id: ConnectionId, must_commit: bool) -> bool {
+        if self.scans.hold_flush(home, id) {
+            return false;
+        }
+        let may_go_on = self.intake.flush(home, id, must_commit);
+        if !may_go_on {
+            self.intake.decide_undecided(&mut self.engine, env);
+        }
+        may_go_on
+    }
+
+    /// Acts on a change that the catalog has had.
+    pub fn apply(&mut self, env: &mut Env<'_>, change: &Change) {
+        catalog_log::apply(&mut self.engine, env, change);
+    }
+
+    /// Starts or stops a user's durables and bindings, as its rights now are.
+    pub fn review_user(&mut self, env: &Env<'_>, user: &str) {
+        self.engine.collectors.review(env.catalog.users(), user);
+    }
+
+    pub fn refresh_policies(&mut self) {
+        self.scans.refresh_policies();
+    }
+
+    pub fn tally(&self, id: DurableId) -> Tally {
+        let backlog = self.engine.store.backlogs.of_id(id).map(|key| &self.engine.store.backlogs[key]);
+        backlog.map_or_else(Tally::default, |it| Tally {
+            waiting: it.waiting(),
+            waiting_bytes: it.waiting_bytes(),
+            unsettled: it.unacked().len() as u64,
+        })
+    }
+
+    /// Moves on what waits for the log. Call it once a turn, and then [`Partition::next_committed`] until that has nothing.
+    pub fn start_committing(&mut self, env: &mut Env<'_>) {
+        self.has_more = false;
+        self.catalog_write.take_if(|write| write.advance(&mut self.engine, env.cx));
+        self.intake.decide_waiting(&mut self.engine, env);
+    }
+
+    pub fn next_committed(&mut self, env: &mut Env<'_>) -> Option<Committed> {
+        self.intake.next_committed(&mut self.engine, env)
+    }
+
+    /// Does a turn's share of the long scans.
+    pub fn scan(&mut self, env: &mut Env<'_>) {
+        self.evict_last_values(env.cx, STEP);
+        self.scans.work(&mut self.engine, env);
+        for (home, id) in self.scans.flushes.drain(..) {
+            self.intake.flush(home, id, true);
+        }
+    }
+
+    /// Serves a turn's share of the backlogs.
+    pub fn serve(&mut self, env: &mut Env<'_>) {
+        serve::serve_due(&mut self.engine, env);
+    }
+
+    /// Sends the confirms that have gathered.
+    pub fn send_confirms(&mut self, cx: &mut Context) {
+        self.intake.acks.flush(cx);
+    }
+
+    pub fn reclaim(&mut self, now: Time) {
+        self.engine.store.drop_unused();
+        self.has_more |= self.reclaimer.work(&mut self.engine.store, now);
+    }
+
+    /// Whether the shovels have passed on all that they had up to `last`.
+    pub fn has_shoveled(&mut self, last: MessageId) -> bool {
+        self.engine.shoveling.is_empty() || self.engine.has_shoveled(last)
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.has_more
+            || self.intake.has_work()
+            || self.engine.states.has_due()
+            || self.engine.consumers.has_work()
+            || self.scans.has_work()
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        [self.engine.states.next_deadline(), self.engine.store.log.next_deadline(), self.intake.next_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    pub fn next_job(&mut self, now: Time) -> Option<Job> {
+        self.engine.store.log.next_job(now)
+    }
+
+    pub fn job_done(&mut self, now: Time, done: Done) {
+        self.engine.store.log.done(now, done);
+        self.engine.states.wake_stalled();
+    }
+
+    /// Call it after the disk's results and before anything is stored, so that a step of the clock is logged first.
+    #[inline]
+    pub fn note_clock(&mut self, reading: Reading) {
+        self.engine.store.note_clock(reading);
+    }
+
+    /// Assigns no more messages, because the broker is stopping.
+    pub fn stop(&mut self) {
+        self.engine.is_serving = false;
+    }
+
+    /// Whether no message waits for the log or is on its way out.
+    pub fn is_quiet(&self) -> bool {
+        self.intake.is_empty() && self.engine.states.is_quiet()
+    }
+
+    /// Saves what is only in memory, and syncs the log. Says whether that is done; until then, go on with turns.
+    pub fn close(&mut self, cx: &Context, unreported: impl FnOnce() -> Vec<(ClientId, LossCounts)>) -> bool {
+        let store = &mut self.engine.store;
+        self.intake.drop_parked(cx.shard);
+        if self.saving.get_or_insert_with(|| Saving::new(store, unreported())).save(store, cx.now) {
+            store.log.close();
+        }
+        store.log.is_closed()
+    }
+
+    /// Whether nothing is left of any consumer, backlog or message.
+    pub fn is_empty(&self) -> bool {
+        let backlogs = &self.engine.store.backlogs;
+        self.engine.consumers.is_empty()
+            && backlogs.message_count() == 0
+            && backlogs.iter().next().is_none()
+            && self.engine.states.is_quiet()
+    }
+}

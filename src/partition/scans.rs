@@ -1,0 +1,210 @@
+//! Scans of the last values and of the backlogs, which may be millions, and so are done in steps.
+//!
+//! A subscription's last values are those that the partition had when it registered the subscription. So a message is
+//! among the values or in the live stream, and never in both.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::engine::Engine;
+use super::env::Env;
+use super::store::{BacklogKey, Purpose, name_of};
+use crate::address::{Address, Filter, Subject};
+use crate::context::Context;
+use crate::context::budget::STEP;
+use crate::mesh::{Registration, Snapshot, ToSubscriptions};
+use crate::message::ConnectionId;
+use crate::message::stored::LastValue;
+use crate::placement::ShardId;
+use crate::routing::SubscriptionKey;
+
+#[derive(Default)]
+pub struct Scans {
+    /// They take turns, a step at a time.
+    running: VecDeque<Scan>,
+    /// For each connection: how many of its deletions are under way, and the home of a flush that waits for them.
+    forgetting: HashMap<ConnectionId, (usize, Option<ShardId>)>,
+    /// The flushes whose deletions have finished.
+    pub flushes: Vec<(ShardId, ConnectionId)>,
+    /// The index of the next backlog to get the current policies, while some may not have them.
+    next_to_refresh: Option<usize>,
+}
+
+struct Scan {
+    kind: Kind,
+    /// The last address that it has looked at.
+    after: Box<[u8]>,
+    /// Last values with a later version are none of its business.
+    version: u64,
+}
+
+enum Kind {
+    Forget(ConnectionId, Arc<Filter>),
+    /// It also has the values that were replaced before it came to them.
+    Snapshot(ShardId, Arc<Registration>, Vec<LastValue>),
+    /// It wakes the subjects' queues that a new filter matches.
+    WakeQueues(Arc<Registration>),
+}
+
+fn filter_of(registration: &Registration) -> &Filter {
+    &registration.subscriber().expect("only a subscription with a filter starts a scan").filter
+}
+
+impl Scans {
+    pub fn forget(&mut self, engine: &mut Engine, env: &mut Env<'_>, id: ConnectionId, filter: Arc<Filter>) {
+        self.forgetting.entry(id).or_default().0 += 1;
+        self.start(engine, env, Kind::Forget(id, filter));
+    }
+
+    pub fn take_snapshot(
+        &mut self,
+        engine: &mut Engine,
+        env: &mut Env<'_>,
+        home: ShardId,
+        registration: Arc<Registration>,
+    ) {
+        self.start(engine, env, Kind::Snapshot(home, registration, Vec::new()));
+    }
+
+    pub fn wake_queues(&mut self, engine: &mut Engine, env: &mut Env<'_>, registration: Arc<Registration>) {
+        self.start(engine, env, Kind::WakeQueues(registration));
+    }
+
+    pub fn refresh_policies(&mut self) {
+        self.next_to_refresh = Some(0);
+    }
+
+    /// The first step is taken at once, so that a small scan takes effect in the order of the posts.
+    fn start(&mut self, engine: &mut Engine, env: &mut Env<'_>, kind: Kind) {
+        self.step(engine, env, Scan { kind, after: Box::default(), version: engine.store.last_values.version() });
+    }
+
+    /// Ends the snapshot of a subscription that has ended.
+    pub fn cancel_snapshot(&mut self, cx: &mut Context, home: ShardId, key: SubscriptionKey) {
+        let is_its =
+            |scan: &Scan| matches!(&scan.kind, Kind::Snapshot(shard, it, _) if (*shard, it.key) == (home, key));
+        if let Some(index) = self.running.iter().position(is_its) {
+            self.running.remove(index);
+            cx.send(home, ToSubscriptions::LastValues(key, Vec::new(), true));
+        }
+    }
+
+    /// Gives a value that has been replaced to the snapshots that have yet to come to it.
+    #[inline]
+    pub fn on_replaced(&mut self, cx: &mut Context, old: &LastValue, old_version: u64) {
+        cx.budget.spend_on_matching(self.running.len());
+        for Scan { kind, after, version } in &mut self.running {
+            if let Kind::Snapshot(_, registration, replaced) = kind
+                && old_version <= *version
+                && old.message.address_bytes().1 > &**after
+                && filter_of(registration).matches(old.message.view().address())
+            {
+                replaced.push(old.clone());
+            }
+        }
+    }
+
+    /// Makes a connection's flush wait for its deletions, and says whether there are any.
+    pub fn hold_flush(&mut self, home: ShardId, id: ConnectionId) -> bool {
+        self.forgetting.get_mut(&id).map(|(_, flush)| *flush = Some(home)).is_some()
+    }
+
+    pub fn is_forgetting(&self, id: ConnectionId) -> bool {
+        self.forgetting.contains_key(&id)
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.running.is_empty() || self.next_to_refresh.is_some()
+    }
+
+    pub fn work(&mut self, engine: &mut Engine, env: &mut Env<'_>) {
+        while let Some(scan) = (!env.cx.is_busy()).then(|| self.running.pop_front()).flatten() {
+            self.step(engine, env, scan);
+        }
+        while let Some(index) = self.next_to_refresh.filter(|_| !env.cx.is_busy()) {
+            let key = BacklogKey(index as u32);
+            if engine.store.backlogs.get(key).is_some_and(|it| *it.purpose() != Purpose::Deleted) {
+                engine.refresh(env, key);
+            }
+            env.cx.budget.spend_on_stored(1);
+            self.next_to_refresh = (index + 1 < engine.store.backlogs.key_limit()).then_some(index + 1);
+        }
+    }
+
+    fn step(&mut self, engine: &mut Engine, env: &mut Env<'_>, mut scan: Scan) {
+        let last = match &mut scan.kind {
+            Kind::Forget(_, filter) => {
+                let (values, last) = next_values(engine, env.cx, filter, &scan.after, scan.version);
+                env.cx.budget.spend_on_stored(3 * values.len());
+                engine.store.forget(values.into_iter().map(|value| name_of(value.message.view().address())).collect());
+                last
+            }
+            Kind::Snapshot(home, registration, replaced) => {
+                let (mut values, last) =
+                    next_values(engine, env.cx, filter_of(registration), &scan.after, scan.version);
+                values.append(replaced);
+                values.retain(|value| is_for(env, registration, value));
+                env.cx.send(*home, ToSubscriptions::LastValues(registration.key, values, last.is_none()));
+                last
+            }
+            Kind::WakeQueues(registration) => wake_some_queues(engine, env.cx, filter_of(registration), &scan.after),
+        };
+        match (last, &scan.kind) {
+            (Some(after), _) => self.running.push_back(Scan { after, ..scan }),
+            (None, &Kind::Forget(id, _)) => {
+                match self.forgetting.remove(&id).map(|(count, flush)| (count - 1, flush)) {
+                    Some((0, flush)) => self.flushes.extend(flush.map(|home| (home, id))),
+                    rest => self.forgetting.extend(rest.map(|rest| (id, rest))),
+                }
+            }
+            (None, _) => {}
+        }
+    }
+}
+
+/// Gives the matching values of one step, and the last address that it looked at unless it came to the end.
+fn next_values(
+    engine: &Engine,
+    cx: &mut Context,
+    filter: &Filter,
+    after: &[u8],
+    version: u64,
+) -> (Vec<LastValue>, Option<Box<[u8]>>) {
+    let mut values = Vec::new();
+    for (count, entry) in (1..).zip(engine.store.last_values.near(filter, after)) {
+        let address = entry.value.message.view().address();
+        cx.budget.spend_on_matching(8 + address.matching_steps());
+        values.extend((entry.version <= version && filter.matches(address)).then(|| entry.value.clone()));
+        if count == STEP {
+            return (values, Some(address.as_bytes().into()));
+        }
+    }
+    (values, None)
+}
+
+fn is_for(env: &mut Env<'_>, registration: &Registration, value: &LastValue) -> bool {
+    let (message, no_echo) = (value.message.view(), registration.subscriber().and_then(|it| it.no_echo));
+    (!env.routing.is_private(message.address()) || env.routing.reaches(filter_of(registration), message.address()))
+        && value.is_current(env.cx.now)
+        && no_echo != Some(message.publisher)
+        && (registration.snapshot == Some(Snapshot::Asked)
+            || env.catalog.policies_mut().offers_last_value(message.address()))
+}
+
+fn wake_some_queues(engine: &mut Engine, cx: &mut Context, filter: &Filter, after: &[u8]) -> Option<Box<[u8]>> {
+    let Filter::Subjects(pattern) = filter else { return None };
+    for (count, (subject, key)) in
+        (1..).zip(engine.store.backlogs.subjects_from(pattern.literal_start().as_bytes(), after))
+    {
+        cx.budget.spend_on_matching(4 + Address::from(Subject::trusted(subject)).matching_steps());
+        if pattern.matches(Subject::trusted(subject)) {
+            engine.states.wake(key);
+        }
+        if count == STEP {
+            return Some(subject.into());
+        }
+    }
+    None
+}

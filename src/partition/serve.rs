@@ -1,0 +1,235 @@
+//! Serves a backlog: does all that is due for it, in the one order that every kind of backlog shares.
+
+use std::mem;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::backlog_state::{PendingReply, Task};
+use super::consumers::{ConsumerKey, Credit, RoundRobin};
+use super::engine::Engine;
+use super::env::Env;
+use super::store::{BacklogKey, Cause, Purpose};
+use super::{dead_letter, dispatch, tasks};
+use crate::catalog::{CONTROLLER, CatalogError, Definition, Queue, Reply, Request, Requester, ToController};
+use crate::context::Context;
+use crate::context::budget::STEP;
+use crate::mesh::{CreditNews, QueueRequest, ToSubscriptions};
+use crate::routing::SubscriptionKey;
+use crate::time::Time;
+
+/// How many messages and bytes a named queue may have beyond its limit while its consumers may yet take the excess.
+const GRACE: (u64, u64) = (16 * 1024, 32 * 1024 * 1024);
+/// How long its messages may outlive their TTL for the same reason.
+const GRACE_TIME: Duration = Duration::from_millis(10);
+
+/// Serves the backlogs that need it, for as long as the turn's budget lasts.
+pub fn serve_due(engine: &mut Engine, env: &mut Env<'_>) {
+    engine.states.expire(env.cx.now, STEP);
+    welcome_activated(engine, env.cx);
+    while !env.cx.is_busy()
+        && let Some(key) = engine.consumers.next_matched().or_else(|| engine.states.next_due())
+    {
+        serve(engine, env, key);
+    }
+    // Credit goes back only now, or a grant that came with its recall would never be used.
+    for (home, subscription) in mem::take(&mut engine.consumers.recalled) {
+        let mut unused = 0;
+        if let Some(consumer) = engine.consumers.find(home, subscription).map(|key| &mut engine.consumers[key])
+            && let Credit::Granted { messages, .. } = consumer.credit
+        {
+            (unused, consumer.credit) = (messages, Credit::None);
+        }
+        env.cx.send(home, ToSubscriptions::Credit(subscription, CreditNews::Return(unused)));
+    }
+}
+
+/// Lets the backlogs know of the single-active consumers that have become active.
+pub fn welcome_activated(engine: &mut Engine, cx: &mut Context) {
+    for activated @ (key, _) in mem::take(&mut engine.consumers.activated) {
+        match engine.consumers.get(activated).and_then(|it| Some((it.credit, engine.consumers.round_robin_of(key)?))) {
+            // Asking now lets the queue's next message find credit standing.
+            Some((Credit::None, RoundRobin::Backlog(_))) => engine.consumers[key].request_credit(cx),
+            _ => engine.consumers.take_waiting_for_any().for_each(|queue| engine.states.wake(queue)),
+        }
+    }
+}
+
+pub fn serve(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
+    env.cx.budget.spend_on_stored(1);
+    engine.consumers.stop_waiting(&mut engine.states[key].positions);
+    if *engine.store.backlogs[key].purpose() == Purpose::Deleted {
+        return tasks::free_deleted(engine, env.cx, key);
+    }
+    engine.refresh(env, key);
+    let is_settled = tasks::run(engine, env.cx, key);
+    if engine.is_serving {
+        if is_settled {
+            offer(engine, env, key);
+        }
+        dead_letter::forward_dead(engine, env, key);
+    }
+    dispatch::send_pending(engine, env.cx, key);
+    if env.cx.is_busy() {
+        engine.states.wake(key);
+    }
+    if engine.states[key].named.is_some() && !answer_requests(engine, env.cx, key) {
+        return;
+    }
+    let (backlog, state) = (&mut engine.store.backlogs[key], &engine.states[key]);
+    backlog.tidy();
+    if backlog.is_empty() && backlog.durable().is_none() && state.pending.is_empty() {
+        return engine.close(key);
+    }
+    let deadlines =
+        [backlog.next_deadline(), state.timeouts_at, state.retry_at, state.named.as_ref().and_then(|it| it.expires_at)];
+    engine.states.set_timer(key, deadlines.into_iter().flatten().min().filter(|_| engine.is_serving));
+}
+
+/// Expires a backlog's messages, and assigns them to its consumers.
+pub fn offer(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
+    let now = env.cx.now;
+    let Some(named) = &engine.states[key].named else {
+        if dead_letter::expire(engine, env.cx, key, now) {
+            if engine.store.missed(engine.store.backlogs[key].durable()) > 0
+                && let Some((_, consumer, _)) = engine.consumers.first_ready(&[RoundRobin::Backlog(key)])
+            {
+                report_missed(engine, env.cx, key, consumer);
+            }
+            dispatch::assign(engine, env, key);
+        }
+        return;
+    };
+    if named.is_shovel {
+        while let Some(id) = engine.store.backlogs[key].next(false).filter(|_| !env.cx.is_busy()) {
+            engine.store.backlogs.mark_dead(key, id, Cause::Shoveled);
+            env.cx.budget.spend_on_stored(1);
+        }
+        return;
+    }
+    // As on RabbitMQ, a TTL or a limit of 0 lets a message go to a consumer that has room, and no further.
+    let (is_in_time, start) =
+        (named.offered_at.is_none_or(|at| now < at + GRACE_TIME), named.offered_at.unwrap_or(now));
+    if !dead_letter::expire(engine, env.cx, key, Time(if is_in_time { start } else { now }.0.saturating_sub(1))) {
+        return;
+    }
+    dispatch::assign(engine, env, key);
+    let first =
+        (engine.store.backlogs[key].waiting() > 0).then(|| engine.consumers.first_ready(&[RoundRobin::Backlog(key)]));
+    let is_offered =
+        first.flatten().is_some_and(|(_, it, _)| env.cx.is_busy() || engine.consumers[it].credit == Credit::Asked);
+    engine.drop_head(env.cx, key, if is_offered { GRACE } else { (0, 0) });
+    engine.states[key].named().offered_at = (is_offered && is_in_time).then_some(start);
+    if !(is_offered && is_in_time) {
+        dead_letter::expire(engine, env.cx, key, now);
+    }
+}
+
+/// Tells one of a durable's subscribers how many messages the durable has missed since one was last told.
+pub fn report_missed(engine: &mut Engine, cx: &mut Context, key: BacklogKey, consumer: ConsumerKey) {
+    let (id, consumer) = (engine.store.backlogs[key].durable(), &engine.consumers[consumer]);
+    if let (Some(id), count @ 1..) = (id, engine.store.missed(id)) {
+        engine.store.set_missed(cx.now, id, 0);
+        cx.send(consumer.home, ToSubscriptions::Discarded(consumer.subscription, count));
+    }
+}
+
+/// Gives `work` a turn's budget of its own, for what must be done before something else can be decided.
+pub fn with_own_budget(env: &mut Env<'_>, work: impl FnOnce(&mut Env<'_>)) {
+    let before = mem::take(&mut env.cx.budget);
+    work(env);
+    env.cx.budget.add(&before);
+}
+
+/// Gives the backlog of a named queue. If the queue is closed, `requester` hears once no shard knows of it any more.
+pub fn find_queue(
+    engine: &Engine,
+    cx: &mut Context,
+    requester: Option<Requester>,
+    queue: &Arc<Queue>,
+) -> Option<BacklogKey> {
+    let key = engine.store.backlogs.of_id(queue.id);
+    if key.is_none() {
+        cx.send(
+            CONTROLLER,
+            ToController::Request(requester, Request::Undefine(Definition::Queue(queue.clone()), Reply::Stale)),
+        );
+    }
+    key
+}
+
+/// Deletes a named queue if it has expired, and answers its requests as far as it can. Says whether it is still there.
+fn answer_requests(engine: &mut Engine, cx: &mut Context, key: BacklogKey) -> bool {
+    if engine.is_serving && engine.states[key].named().expires_at.is_some_and(|at| at <= cx.now) {
+        engine.delete_queue(cx, key, None, Reply::Done);
+        return false;
+    }
+    while engine.states[key].tasks.is_empty()
+        && let Some((requester, request)) = engine.states[key].named().requests.pop_front()
+    {
+        let (messages, state) = (engine.store.backlogs[key].waiting(), &mut engine.states[key]);
+        let (consumers, finished) = (state.consumer_count(), state.finished + state.pending.len() as u64);
+        match request {
+            QueueRequest::Count => {
+                state.touch(cx.now);
+                let reply = Reply::Queue { queue: state.named().queue.clone(), messages, consumers };
+                state.named().replies.push_back(PendingReply { requester, reply, finished, position: 0 });
+            }
+            QueueRequest::Purge => {
+                state.tasks.push_back(Task::Purge { requester, last: engine.store.newest_id(), count: 0 })
+            }
+            QueueRequest::Delete { if_empty: true, .. } if messages > 0 => {
+                cx.mesh.respond(requester, Err(CatalogError::NotEmpty))
+            }
+            QueueRequest::Delete { if_unused: true, .. } if consumers > 0 => {
+                cx.mesh.respond(requester, Err(CatalogError::InUse))
+            }
+            QueueRequest::Delete { .. } => {
+                engine.delete_queue(cx, key, requester, Reply::Count(messages));
+                return false;
+            }
+            QueueRequest::Fetch(subscription) => fetch(engine, cx, key, requester, subscription),
+        }
+        engine.states.wake(key);
+    }
+    let finished = engine.states[key].finished;
+    while let Some(&PendingReply { position, .. }) =
+        engine.states[key].named().replies.front().filter(|it| it.finished <= finished)
+    {
+        if !engine.store.log.commit(position) {
+            engine.states.stall(key);
+            break;
+        }
+        engine.states[key]
+            .named()
+            .replies
+            .pop_front()
+            .into_iter()
+            .for_each(|it| cx.mesh.respond(it.requester, Ok(it.reply)));
+    }
+    true
+}
+
+fn fetch(
+    engine: &mut Engine,
+    cx: &mut Context,
+    key: BacklogKey,
+    requester: Option<Requester>,
+    subscription: SubscriptionKey,
+) {
+    engine.states[key].touch(cx.now);
+    let (backlog, consumer) =
+        (&engine.store.backlogs[key], requester.and_then(|it| engine.consumers.find(it.home, subscription)));
+    match consumer
+        .filter(|&it| engine.is_serving && backlog.waiting() > 0 && engine.consumers[it].credit != Credit::Ended)
+    {
+        // A turn's budget may have left expired messages in line.
+        _ if engine.is_serving && backlog.next_deadline().is_some_and(|at| at <= cx.now) => {
+            cx.mesh.respond(requester, Ok(Reply::Stale))
+        }
+        Some(consumer) => {
+            engine.consumers[consumer].tell(cx, CreditNews::Fetched { left: backlog.waiting() - 1 });
+            dispatch::assign_one(engine, cx, key, consumer);
+        }
+        None => cx.mesh.respond(requester, Ok(Reply::Empty)),
+    }
+}

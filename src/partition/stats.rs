@@ -1,0 +1,181 @@
+//! A partition's backlogs, and the messages that wait in them, as an operator sees them.
+
+use std::sync::Arc;
+
+use super::engine::Engine;
+use super::letter::Origin;
+use super::passed_over::{PassedOver, count_consumers};
+use super::store::{BacklogKey, Purpose, Store};
+use crate::address::Subject;
+use crate::catalog::{Durable, DurableId, Queue};
+use crate::context::Part;
+use crate::message::SharedMessage;
+use crate::message::stored::MessageId;
+use crate::routing::{Routing, inbox_of};
+use crate::time::Time;
+
+/// The most bytes of messages in one part.
+const PART_BYTES: usize = 1024 * 1024;
+
+/// It names a backlog in the same way on every shard. A shovel goes under its queue's ID.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum BacklogId {
+    Subject(Box<[u8]>),
+    Numbered(DurableId),
+}
+
+/// Says whose a backlog is.
+#[derive(Clone)]
+pub enum Title {
+    Subject(Box<[u8]>),
+    Durable(Arc<Durable>),
+    Queue(Arc<Queue>),
+}
+
+/// One shard's share of a backlog, or several shards' together.
+#[derive(Clone)]
+pub struct BacklogRow {
+    pub title: Title,
+    pub waiting: u64,
+    pub waiting_bytes: u64,
+    pub unacknowledged: usize,
+    /// The dead letters that have yet to leave, and what a shovel holds.
+    pub leaving: usize,
+    pub consumers: usize,
+    pub passed_over: Option<PassedOver>,
+    /// The transient messages that it has had no room for, and that no subscriber has been told of.
+    pub missed: u64,
+    /// When the oldest waiting message came. It is `Some(None)` if that was before the broker started.
+    pub oldest: Option<Option<Time>>,
+    pub in_rate: f64,
+    pub out_rate: f64,
+    pub max_messages: Option<u64>,
+    pub max_bytes: Option<u64>,
+}
+
+/// A copy of a waiting message.
+pub struct PeekedMessage {
+    pub id: MessageId,
+    pub deliveries: u32,
+    pub message: SharedMessage,
+}
+
+impl Title {
+    pub fn id(&self) -> BacklogId {
+        match self {
+            Self::Subject(subject) => BacklogId::Subject(subject.clone()),
+            Self::Durable(durable) => BacklogId::Numbered(durable.id),
+            Self::Queue(queue) => BacklogId::Numbered(queue.id),
+        }
+    }
+
+    /// Whether its name would give an inbox away.
+    pub fn is_in_inbox(&self) -> bool {
+        matches!(self, Self::Subject(subject) if inbox_of(Subject::trusted(subject).into()).is_some())
+    }
+
+    pub fn place(&self) -> Origin {
+        match self {
+            Self::Subject(_) => Origin::Subject(self.name().into()),
+            Self::Durable(durable) => Origin::Durable(durable.name.clone()),
+            Self::Queue(queue) => Origin::Queue(queue.resource.clone()),
+        }
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Subject(subject) => Subject::trusted(subject).as_str(),
+            Self::Durable(durable) => &durable.name.name,
+            Self::Queue(queue) => &queue.resource.name,
+        }
+    }
+}
+
+impl BacklogRow {
+    pub fn merge(&mut self, other: &Self) {
+        // A limit is for each shard, so it counts once for each that has messages.
+        let are_both_used = self.waiting > 0 && other.waiting > 0;
+        for (own, other) in [(&mut self.max_messages, other.max_messages), (&mut self.max_bytes, other.max_bytes)] {
+            *own = own.iter().copied().chain(other).reduce(if are_both_used { u64::saturating_add } else { u64::max });
+        }
+        self.waiting += other.waiting;
+        self.waiting_bytes += other.waiting_bytes;
+        self.unacknowledged += other.unacknowledged;
+        self.leaving += other.leaving;
+        self.missed += other.missed;
+        // Each consumer is known to every shard that has a share.
+        self.consumers = self.consumers.max(other.consumers);
+        self.oldest = self.oldest.into_iter().chain(other.oldest).min();
+        self.in_rate += other.in_rate;
+        self.out_rate += other.out_rate;
+    }
+}
+
+impl BacklogId {
+    pub(super) fn key_in(&self, store: &Store) -> Option<BacklogKey> {
+        match self {
+            Self::Subject(subject) => store.backlogs.of_subject(subject),
+            Self::Numbered(id) => store.backlogs.of_id(*id).filter(|_| !id.is_shovel()),
+        }
+    }
+}
+
+pub(super) fn title_of(engine: &Engine, key: BacklogKey) -> Option<Title> {
+    match engine.store.backlogs.get(key)?.purpose() {
+        Purpose::Subject(subject) => Some(Title::Subject(subject.clone())),
+        Purpose::Durable(_) | Purpose::Deleted => {
+            let state = &engine.states[key];
+            state
+                .durable
+                .clone()
+                .map(Title::Durable)
+                .or_else(|| Some(Title::Queue(state.named.as_ref()?.queue.clone())))
+        }
+    }
+}
+
+pub(super) fn row_of(engine: &Engine, routing: &mut Routing, now: Time, key: BacklogKey) -> Option<BacklogRow> {
+    let title = title_of(engine, key)?;
+    let ((consumers, passed_over), store) = (count_consumers(engine, routing, key), &engine.store);
+    let (backlog, state) = (&store.backlogs[key], &engine.states[key]);
+    let own = |count: u64| if state.is_shovel() { 0 } else { count };
+    let [in_rate, out_rate] = [state.arrivals, state.removals].map(|rate| own(1) as f64 * rate.per_second(now));
+    Some(BacklogRow {
+        title,
+        waiting: own(backlog.waiting()),
+        waiting_bytes: own(backlog.waiting_bytes()),
+        unacknowledged: backlog.unacked().len(),
+        leaving: backlog.len() - backlog.unacked().len() - own(backlog.waiting()) as usize,
+        consumers,
+        passed_over,
+        missed: store.missed(backlog.durable()),
+        oldest: backlog.oldest_waiting().filter(|_| !state.is_shovel()).map(|id| store.timeline.time_of(id)),
+        in_rate,
+        out_rate,
+        max_messages: state.config.rules.max_messages,
+        max_bytes: state.config.rules.max_bytes,
+    })
+}
+
+/// A message that is not in memory ends the part, and is read meanwhile.
+pub(super) fn peek(store: &mut Store, key: BacklogKey, from: MessageId, most: usize) -> Part<PeekedMessage, MessageId> {
+    let (ids, mut rows, mut holders, mut bytes) =
+        (store.backlogs[key].waiting_from(from, most + 1), Vec::new(), Vec::new(), 0);
+    for (place, &id) in ids.iter().enumerate() {
+        if place == most || bytes > PART_BYTES {
+            return Part { rows, next: Some(id) };
+        }
+        let Some(message) = store.load(id, None, &mut holders) else {
+            store.log.commit(store.log.end());
+            ids[place..].iter().take(64).for_each(|&id| store.fetch(id));
+            return Part { rows, next: Some(id) };
+        };
+        bytes += message.size();
+        rows.push(PeekedMessage {
+            id,
+            deliveries: store.backlogs[key].deliveries(id).unwrap_or(0),
+            message: message.share(),
+        });
+    }
+    Part { rows, next: None }
+}

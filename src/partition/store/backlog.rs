@@ -1,0 +1,325 @@
+//! The messages that are kept for one queue or durable, by their IDs.
+//!
+//! ```text
+//! waiting ── take ──► unacked ── acknowledged ──► gone
+//!    │  ◄── put back ──┤
+//!    └──────► dead ◄───┘   expired, failed too often, rejected or pushed out; gone once its dead letter is stored
+//! ```
+//!
+//! Which messages are here, and how often each has been delivered, is stored state: only records change that. A move
+//! between the three stages is not stored, since every message waits again after a restart.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::mem;
+
+use super::record::Holder;
+use crate::catalog::DurableId;
+use crate::message::IdMap;
+use crate::message::stored::MessageId;
+use crate::time::Time;
+
+/// As a count of deliveries, this says that the message has been rejected.
+pub const REJECTED: u32 = u32::MAX;
+
+/// A backlog's place in its partition. It is used again once the backlog is gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct BacklogKey(pub u32);
+
+impl BacklogKey {
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// Says whose messages a backlog keeps.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// It keeps the queue messages of this subject.
+    Subject(Box<[u8]>),
+    /// It belongs to a durable, a named queue or a shovel.
+    Durable(DurableId),
+    /// Nothing can find it any more, and its messages are being freed in steps.
+    Deleted,
+}
+
+/// Why a message will not be delivered from its backlog again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    Expired,
+    MaxDeliveries,
+    Rejected,
+    Overflow,
+    /// It is in a shovel, and goes on to the shovel's queue.
+    Shoveled,
+}
+
+/// A message that is with a consumer, or on its way to one.
+#[derive(Clone, Copy, Debug)]
+pub struct Unacked {
+    /// The caller's number for the consumer.
+    pub consumer: u32,
+    /// When it left the partition.
+    pub sent_at: Option<Time>,
+    pub deliveries: u32,
+    pub is_expired: bool,
+    priority: u8,
+    len: u32,
+}
+
+/// A priority, and whether the messages are persistent, since some subscribers take only those that are not.
+type LaneId = (u8, bool);
+
+pub struct Backlog {
+    pub(super) purpose: Purpose,
+    /// The waiting messages, with the highest priority first. An ID is a message's place, also when it comes back.
+    lanes: Vec<(LaneId, IdMap<()>)>,
+    waiting: u64,
+    waiting_bytes: u64,
+    /// The counts of the waiting messages that have been delivered before.
+    deliveries: IdMap<u32>,
+    unacked: IdMap<Unacked>,
+    dead: IdMap<Cause>,
+    /// The dead messages whose dead letters are on their way.
+    forwarding: IdMap<Cause>,
+    /// A heap takes the least memory. An entry may stay for a while after its message has gone.
+    deadlines: BinaryHeap<Reverse<(Time, MessageId)>>,
+}
+
+impl Backlog {
+    pub(super) fn new(purpose: Purpose) -> Self {
+        let (lanes, deliveries, unacked, dead, forwarding, deadlines) = Default::default();
+        Self { purpose, lanes, waiting: 0, waiting_bytes: 0, deliveries, unacked, dead, forwarding, deadlines }
+    }
+
+    #[inline]
+    pub fn purpose(&self) -> &Purpose {
+        &self.purpose
+    }
+
+    #[inline]
+    pub fn durable(&self) -> Option<DurableId> {
+        if let Purpose::Durable(id) = self.purpose { Some(id) } else { None }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.waiting as usize + self.unacked.len() + self.dead.len() + self.forwarding.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    #[inline]
+    pub fn waiting(&self) -> u64 {
+        self.waiting
+    }
+
+    /// The bytes of the waiting messages' payloads.
+    #[inline]
+    pub fn waiting_bytes(&self) -> u64 {
+        self.waiting_bytes
+    }
+
+    #[inline]
+    pub fn unacked(&self) -> &IdMap<Unacked> {
+        &self.unacked
+    }
+
+    pub fn dead(&self) -> &IdMap<Cause> {
+        &self.dead
+    }
+
+    pub fn forwarding(&self) -> &IdMap<Cause> {
+        &self.forwarding
+    }
+
+    /// Gives the counts of the waiting messages that have been delivered before.
+    pub fn redeliveries(&self) -> &IdMap<u32> {
+        &self.deliveries
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = MessageId> {
+        let waiting = self.lanes.iter().flat_map(|(_, lane)| lane.ids());
+        waiting.chain(self.dead.ids()).chain(self.unacked.ids()).chain(self.forwarding.ids())
+    }
+
+    /// Says how often a message has been delivered, if it is here at all. A dead one gets a count that keeps it dead.
+    pub fn deliveries(&self, id: MessageId) -> Option<u32> {
+        match self.cause(id) {
+            Some(Cause::Rejected) => Some(REJECTED),
+            Some(Cause::MaxDeliveries) => Some(REJECTED - 1),
+            Some(_) => Some(0),
+            None if self.is_waiting(id) => Some(self.deliveries.get(id).copied().unwrap_or(0)),
+            None => self.unacked.get(id).map(|unacked| unacked.deliveries),
+        }
+    }
+
+    #[inline]
+    pub fn contains(&self, id: MessageId) -> bool {
+        self.unacked.contains(id) || self.is_waiting(id) || self.cause(id).is_some()
+    }
+
+    pub fn is_waiting(&self, id: MessageId) -> bool {
+        self.lanes.iter().any(|(_, lane)| lane.contains(id))
+    }
+
+    /// Says why a message will not be delivered again, if that is so.
+    pub fn cause(&self, id: MessageId) -> Option<Cause> {
+        self.dead.get(id).or_else(|| self.forwarding.get(id)).copied()
+    }
+
+    /// Gives the message whose turn it is, or with `only_transient` whose turn it is among the transient ones.
+    #[inline]
+    pub fn next(&self, only_transient: bool) -> Option<MessageId> {
+        let lanes = self.lanes.iter().filter(|((_, is_persistent), _)| !(only_transient && *is_persistent));
+        let mut fronts = lanes.filter_map(|((priority, _), lane)| Some((priority, lane.first()?.0)));
+        let (priority, id) = fronts.next()?;
+        Some(fronts.next().filter(|&(other, _)| other == priority).map_or(id, |(_, other)| id.min(other)))
+    }
+
+    pub fn has_persistent_waiting(&self) -> bool {
+        self.lanes.iter().any(|((_, is_persistent), _)| *is_persistent)
+    }
+
+    pub fn waiting_through(&self, last: MessageId) -> impl Iterator<Item = MessageId> {
+        self.lanes.iter().flat_map(move |(_, lane)| lane.ids().take_while(move |&id| id <= last))
+    }
+
+    /// Gives the first `most` waiting messages from this ID on, oldest first.
+    pub fn waiting_from(&self, first: MessageId, most: usize) -> Vec<MessageId> {
+        let mut ids =
+            Vec::from_iter(self.lanes.iter().flat_map(|(_, lane)| lane.iter_from(first).take(most)).map(|it| it.0));
+        ids.sort_unstable();
+        ids.truncate(most);
+        ids
+    }
+
+    pub fn oldest_waiting(&self) -> Option<MessageId> {
+        self.lanes.iter().filter_map(|(_, lane)| lane.first()).map(|(id, ())| id).min()
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.deadlines.peek().map(|&Reverse((deadline, _))| deadline)
+    }
+
+    /// Adds a message with a payload of `len` bytes.
+    #[inline]
+    pub(super) fn add(&mut self, id: MessageId, len: u32, holder: &Holder) {
+        self.enqueue(id, holder.priority, len, holder.deliveries);
+        let Some(deadline) = holder.deadline else { return };
+        // Messages mostly leave in the order of their deadlines, so this keeps the heap small without a long pause.
+        for _ in 0..2 {
+            if self.deadlines.peek().is_some_and(|&Reverse((_, id))| !self.contains(id)) {
+                self.deadlines.pop();
+            }
+        }
+        if self.deadlines.len() > 64 + 2 * self.len() {
+            let mut deadlines = mem::take(&mut self.deadlines);
+            deadlines.retain(|&Reverse((_, id))| self.contains(id));
+            self.deadlines = deadlines;
+        }
+        self.deadlines.push(Reverse((deadline, id)));
+    }
+
+    /// Sets how often a message has been delivered, if it is here.
+    #[inline]
+    pub(super) fn set_deliveries(&mut self, id: MessageId, deliveries: u32) {
+        if let Some(unacked) = self.unacked.get_mut(id) {
+            unacked.deliveries = deliveries;
+        } else if let Some(cause) = self.dead.get_mut(id).filter(|_| deliveries == REJECTED) {
+            *cause = Cause::Rejected;
+        } else if deliveries == 0 {
+            self.deliveries.remove(id);
+        } else if self.is_waiting(id) {
+            self.deliveries.insert(id, deliveries);
+        }
+    }
+
+    /// Removes a message, and says whether it was here. `len` gives the length of its payload.
+    #[inline]
+    pub(super) fn remove(&mut self, id: MessageId, len: impl FnOnce() -> Option<u32>) -> bool {
+        self.unacked.remove(id).is_some()
+            || self.dead.remove(id).or_else(|| self.forwarding.remove(id)).is_some()
+            || len().is_some_and(|len| self.dequeue(id, len).is_some())
+    }
+
+    /// Gives a waiting message to a consumer, and says how often it has been delivered before.
+    #[inline]
+    pub(super) fn take(&mut self, id: MessageId, len: u32, consumer: u32) -> Option<u32> {
+        let (priority, deliveries) = self.dequeue(id, len)?;
+        self.unacked.insert(id, Unacked { consumer, sent_at: None, deliveries, is_expired: false, priority, len });
+        Some(deliveries)
+    }
+
+    #[inline]
+    pub fn mark_sent(&mut self, id: MessageId, now: Time) {
+        self.unacked.get_mut(id).into_iter().for_each(|unacked| unacked.sent_at = Some(now));
+    }
+
+    /// Takes a message from its consumer. It returns to its place in line, unless there is a `cause` for it to die.
+    pub fn put_back(&mut self, id: MessageId, cause: Option<Cause>) {
+        match (self.unacked.remove(id), cause) {
+            (Some(_), Some(cause)) => _ = self.dead.insert(id, cause),
+            (Some(it), None) => self.enqueue(id, it.priority, it.len, it.deliveries),
+            (None, _) => {}
+        }
+    }
+
+    pub(super) fn mark_dead(&mut self, id: MessageId, len: u32, cause: Cause) {
+        if self.dequeue(id, len).is_some() {
+            self.dead.insert(id, cause);
+        }
+    }
+
+    /// Notes that a dead message's letter is on its way, or that it has been refused and must be sent again.
+    pub fn set_forwarding(&mut self, id: MessageId, is_on_its_way: bool) {
+        let (from, to) =
+            if is_on_its_way { (&mut self.dead, &mut self.forwarding) } else { (&mut self.forwarding, &mut self.dead) };
+        from.remove(id).into_iter().for_each(|cause| _ = to.insert(id, cause));
+    }
+
+    /// Gives a message whose deadline has passed. It may be gone already.
+    pub fn next_expired(&mut self, now: Time) -> Option<MessageId> {
+        self.next_deadline().filter(|&deadline| deadline <= now)?;
+        let Reverse((_, id)) = self.deadlines.pop()?;
+        self.unacked.get_mut(id).into_iter().for_each(|unacked| unacked.is_expired = true);
+        Some(id)
+    }
+
+    /// Gives back the memory that a burst needed.
+    pub fn tidy(&mut self) {
+        if self.is_empty() {
+            self.deadlines = BinaryHeap::new();
+        }
+    }
+
+    #[inline]
+    fn enqueue(&mut self, id: MessageId, priority: u8, len: u32, deliveries: u32) {
+        let lane = (priority, id.is_persistent());
+        let index = self.lanes.iter().take_while(|(other, _)| *other > lane).count();
+        if self.lanes.get(index).is_none_or(|(other, _)| *other != lane) {
+            self.lanes.reserve_exact(1);
+            self.lanes.insert(index, (lane, IdMap::default()));
+        }
+        self.lanes[index].1.insert(id, ());
+        (self.waiting, self.waiting_bytes) = (self.waiting + 1, self.waiting_bytes + u64::from(len));
+        if deliveries > 0 {
+            self.deliveries.insert(id, deliveries);
+        }
+    }
+
+    /// Gives the message's priority, and its deliveries so far.
+    #[inline]
+    fn dequeue(&mut self, id: MessageId, len: u32) -> Option<(u8, u32)> {
+        let index = self.lanes.iter_mut().position(|(_, lane)| lane.remove(id).is_some())?;
+        let ((priority, _), ref lane) = self.lanes[index];
+        if lane.is_empty() {
+            self.lanes.remove(index);
+        }
+        (self.waiting, self.waiting_bytes) = (self.waiting - 1, self.waiting_bytes - u64::from(len));
+        Some((priority, self.deliveries.remove(id).unwrap_or(0)))
+    }
+}

@@ -1,0 +1,375 @@
+//! Turns each change that a partition makes into a record, logs that if it must last, and applies it.
+
+use std::mem;
+use std::ops::{Deref, DerefMut};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use smallvec::SmallVec;
+
+use super::backlog::{BacklogKey, Purpose, REJECTED};
+use super::producers::Run;
+use super::record::{Holder, Kept, Name, Record, name_of};
+use super::resident::{self, ResidentMessage, keeps_transient};
+use super::state::State;
+use super::timeline::Timeline;
+use crate::catalog::{Change, DurableId};
+use crate::log::{BLOCK, Log, Place, RECORD_HEAD, Room};
+use crate::message::stored::{Claim, DedupeKey, LastValue, MessageId, PublishResult, Refusal};
+use crate::message::{MessageRef, SharedMessage};
+use crate::time::{Reading, Time};
+
+/// The most bytes that a reading of the clocks, or a count of missed messages, takes in the log.
+pub(super) const SMALL_RECORD: usize = 32;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    /// How much memory the bodies of transient messages may take.
+    pub resident_bytes: usize,
+    /// How long a publisher's own message ID is remembered.
+    pub id_window: Duration,
+}
+
+/// It dereferences to its state, whose public methods change nothing that is stored.
+pub struct Store {
+    pub log: Log,
+    pub timeline: Timeline,
+    pub(super) state: State,
+    pub(super) shard: u8,
+    settings: Settings,
+    /// It is below the setting if the memory budget is small.
+    resident_limit: usize,
+    /// The large messages from the log that some outbox still holds, so that all their consumers share one copy.
+    loaded: HashMap<MessageId, SharedMessage>,
+    /// These two are kept to save allocations.
+    head: Vec<u8>,
+    logged: Vec<MessageId>,
+}
+
+/// A message that is to be stored.
+pub struct Arrival<'a> {
+    pub message: &'a MessageRef<'a>,
+    pub is_persistent: bool,
+    pub claim: Option<Claim>,
+    pub key: Option<DedupeKey>,
+    pub holders: &'a [Holder],
+}
+
+impl Deref for Store {
+    type Target = State;
+
+    #[inline(always)]
+    fn deref(&self) -> &State {
+        &self.state
+    }
+}
+
+impl DerefMut for Store {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut State {
+        &mut self.state
+    }
+}
+
+/// A queue message goes to one receiver, so it is nobody else's last value.
+#[inline]
+fn is_last_value(message: &MessageRef<'_>) -> bool {
+    message.choices().is_latest() && !message.choices().is_queue()
+}
+
+impl Store {
+    /// `boot` counts the starts in this data directory.
+    pub fn new(shard: u8, boot: u32, log: Log, settings: Settings) -> Self {
+        let (state, (timeline, loaded, head, logged)) =
+            (State::new(shard, boot, settings.id_window), Default::default());
+        Self { log, timeline, state, shard, settings, resident_limit: settings.resident_bytes, loaded, head, logged }
+    }
+
+    /// Keeps the caches within a shard's share of the memory budget.
+    pub fn limit_memory(&mut self, last_value_bytes: usize, cache_bytes: usize) {
+        (self.state.last_values.limit, self.resident_limit) =
+            (last_value_bytes, self.settings.resident_bytes.min(cache_bytes / 2));
+        self.log.limit_cache(cache_bytes / 2);
+    }
+
+    /// The memory that bodies and last values take. Each has a limit of its own.
+    pub fn cached_bytes(&self) -> usize {
+        self.log.cached_bytes() + self.backlogs.resident.bytes() + self.last_values.bytes()
+    }
+
+    /// Whether [`Store::commit`] may be called.
+    pub fn room_for_record(&mut self, now: Time, record: &Record<'_>) -> Room {
+        let end = record.encode(&mut self.head);
+        self.log.room_to_publish(now, RECORD_HEAD + self.head.len() + end.len())
+    }
+
+    /// Logs a record and applies it. The caller has made sure of the room.
+    #[inline]
+    pub fn commit(&mut self, record: &Record<'_>) {
+        let place = self.append(record);
+        self.state.apply(&mut self.log, record, Some(place));
+    }
+
+    /// Applies a record that holds no message, and logs it as soon as the disk has room.
+    pub fn commit_in_time(&mut self, record: &Record<'_>) {
+        self.append_in_time(record);
+        self.apply_unlogged(record);
+    }
+
+    /// Applies a record about state that is transient, or that the log has had in another record.
+    #[inline]
+    pub(super) fn apply_unlogged(&mut self, record: &Record<'_>) {
+        self.state.apply(&mut self.log, record, None);
+    }
+
+    #[inline]
+    pub(super) fn append(&mut self, record: &Record<'_>) -> Place {
+        let end = record.encode(&mut self.head);
+        self.log.append(&[&self.head, end])
+    }
+
+    fn append_in_time(&mut self, record: &Record<'_>) {
+        record.encode(&mut self.head);
+        self.log.append_in_time(&self.head);
+    }
+
+    /// Logs a step of the system's clock, so that the next start can tell it from time that has passed.
+    ///
+    /// A log that lacks the room takes no messages either, so the record is ahead of any deadline that depends on it.
+    #[inline]
+    pub fn note_clock(&mut self, reading: Reading) {
+        if self.clock.disagrees_with(reading) && self.log.has_bookkeeping_room(SMALL_RECORD) {
+            self.commit(&Record::Clock(reading));
+        }
+    }
+
+    /// Gives the result that a message had when it was first sent, if this is a repeat, and whether its ID is known.
+    #[inline]
+    pub fn recall(&self, now: Time, claim: Option<&Claim>, key: Option<DedupeKey>) -> Option<(PublishResult, bool)> {
+        let by_key = key.and_then(|key| self.keys.recall(now, key));
+        Some((claim.and_then(|claim| self.producers.recall(claim)).or(by_key.map(Ok))?, by_key.is_some()))
+    }
+
+    /// Makes a refusal final, also if the message is sent again.
+    pub fn refuse(&mut self, claim @ &Claim { producer, floor, .. }: &Claim, refusal: Refusal) {
+        self.apply_unlogged(&Record::Outcomes { producer, floor, runs: vec![Run::of(claim, Err(refusal))] });
+        self.producers.defer(claim, refusal);
+    }
+
+    /// Whether [`Store::keep`] may be called.
+    #[inline]
+    pub fn room_for(
+        &mut self,
+        now: Time,
+        Arrival { message, is_persistent, claim, holders, .. }: &Arrival<'_>,
+    ) -> Room {
+        if *is_persistent {
+            let unlogged = claim.map_or(0, |claim| self.producers.count_unlogged(claim.producer));
+            let refusals = if unlogged > 0 { BLOCK + Run::BYTES * unlogged } else { 0 };
+            let last_value = if is_last_value(message) { BLOCK + Kept::size(0, ***message) } else { 0 };
+            return self.log.room_to_publish(now, Kept::size(holders.len(), ***message) + refusals + last_value);
+        }
+        // One transient message always fits in memory, however large it is.
+        while !holders.is_empty()
+            && self.backlogs.resident.bytes() + message.size() > self.resident_limit
+            && let Some((oldest, _)) = self.backlogs.resident.messages().first()
+        {
+            match self.move_to_log(now, oldest) {
+                Room::Ready => {}
+                other => return other,
+            }
+        }
+        Room::Ready
+    }
+
+    /// Whether a backlog may take a transient message although the usual memory is full, and so is the disk.
+    ///
+    /// Half as much again is spare for that, and no backlog gets more than a quarter of it. Beyond that, a backlog that
+    /// `has_subscriber` and nothing waiting may overdraw it by one message of any size.
+    pub fn has_spare_memory_for(&self, key: BacklogKey, size: usize, has_subscriber: bool) -> bool {
+        let (backlog, spare) = (&self.backlogs[key], self.resident_limit / 2);
+        let size = if has_subscriber && backlog.waiting() == 0 { 0 } else { size };
+        self.backlogs.resident.bytes() + size <= self.resident_limit + spare
+            && backlog.waiting_bytes() as usize + resident::OVERHEAD * backlog.len() + size <= spare / 4
+    }
+
+    /// Puts a message in all its holders' backlogs. A persistent one is safe once the log's end is committed.
+    #[inline]
+    pub fn keep(
+        &mut self,
+        now: Time,
+        &Arrival { message, is_persistent, claim, key, holders }: &Arrival<'_>,
+    ) -> MessageId {
+        let (id, publisher) = (self.ids.take(is_persistent), message.publisher);
+        self.timeline.note(now, id);
+        let record =
+            Record::Message(Kept { id, publisher, claim, key: key.map(|key| (key, now)), holders, message: **message });
+        if !is_persistent {
+            self.apply_unlogged(&record);
+            if !holders.is_empty() {
+                let (mut backlogs, mut deadline) = (SmallVec::new(), None);
+                for holder in holders.iter().filter(|holder| keeps_transient(holder.durable)) {
+                    backlogs.push(self.backlogs.open_holder(holder, **message));
+                    deadline = holder.deadline;
+                }
+                self.backlogs.resident.insert(id, ResidentMessage { message: message.share(), deadline, backlogs });
+            }
+            return id;
+        }
+        if let Some(Claim { producer, floor, .. }) = claim.filter(|it| self.producers.count_unlogged(it.producer) > 0) {
+            let runs = self.producers.take_unlogged(producer);
+            self.commit(&Record::Outcomes { producer, floor, runs });
+        }
+        if is_last_value(message) {
+            let deadline = message.choices().ttl().map(|ttl| now + ttl);
+            self.commit(&Record::LastValue { publisher, deadline, message: **message });
+        }
+        self.commit(&record);
+        id
+    }
+
+    /// Logs a transient message with the backlogs that still hold it, if there is room, which frees its memory.
+    pub(super) fn move_to_log(&mut self, now: Time, id: MessageId) -> Room {
+        let resident = self.backlogs.resident.messages().get(id).expect("the message is resident").clone();
+        let message = resident.message.view();
+        let holder = |&key: &BacklogKey| {
+            let backlog = self.backlogs.get(key).filter(|backlog| *backlog.purpose() != Purpose::Deleted)?;
+            let (priority, deadline) = (message.choices().priority().get(), resident.deadline);
+            Some(Holder { durable: backlog.durable(), priority, deadline, deliveries: backlog.deliveries(id)? })
+        };
+        let holders: SmallVec<[Holder; 4]> = resident.backlogs.iter().filter_map(holder).collect();
+        let room = self.log.room_to_publish(now, Kept::size(holders.len(), *message));
+        if room == Room::Ready {
+            let kept =
+                Kept { id, publisher: message.publisher, claim: None, key: None, holders: &holders, message: *message };
+            self.commit(&Record::Message(kept));
+        }
+        room
+    }
+
+    /// Gives a stored message if it is in memory, and otherwise [`Store::fetch`] must be called.
+    ///
+    /// `hint` is where the message was when the caller last looked.
+    #[inline]
+    pub fn load<'a>(
+        &'a self,
+        id: MessageId,
+        hint: Option<Place>,
+        holders: &'a mut Vec<Holder>,
+    ) -> Option<MessageRef<'a>> {
+        let bytes = match hint.and_then(|place| self.log.record(place)) {
+            Some(bytes) => bytes,
+            None => match self.backlogs.resident.messages().get(id) {
+                Some(resident) => return Some(resident.message.view()),
+                None => self.log.record(self.backlogs.place(id)?)?,
+            },
+        };
+        let Some(Record::Message(kept)) = Record::decode(bytes, holders) else { return None };
+        Some(MessageRef::new(kept.publisher, kept.message))
+    }
+
+    /// Loads a large message, so that all who ask for it at about the same time get the same copy.
+    pub fn load_shared(&mut self, id: MessageId, hint: Option<Place>) -> Option<SharedMessage> {
+        let message = self.loaded.get(&id).cloned().or_else(|| Some(self.load(id, hint, &mut Vec::new())?.share()))?;
+        self.loaded.extend(self.state.backlogs.place(id).map(|_| (id, message.clone())));
+        Some(message)
+    }
+
+    /// Frees the large messages that have been sent.
+    pub fn drop_unused(&mut self) {
+        self.loaded.retain(|_, message| !message.is_unique());
+    }
+
+    pub fn fetch(&mut self, id: MessageId) {
+        self.backlogs.place(id).into_iter().for_each(|place| self.log.fetch(place));
+    }
+
+    /// Removes messages from a backlog for good. They must all be in it.
+    pub fn remove(&mut self, key: BacklogKey, ids: &[MessageId]) {
+        let durable = self.backlogs[key].durable();
+        self.log_for_logged(key, ids, |store, logged| store.append_in_time(&Record::Removed(durable, logged.into())));
+        self.apply_unlogged(&Record::Removed(durable, ids.into()));
+    }
+
+    /// Sets how often some of a backlog's messages have been delivered.
+    ///
+    /// A count may be left out on a full disk, but not a rejection: it may be long before that is a dead letter.
+    pub fn set_deliveries(&mut self, key: BacklogKey, count: u32, ids: &[MessageId]) {
+        let durable = self.backlogs[key].durable();
+        self.log_for_logged(key, ids, |store, logged| {
+            let record = Record::Counted(durable, count, logged.into());
+            if count == REJECTED {
+                store.append_in_time(&record);
+            } else if store.log.has_bookkeeping_room(SMALL_RECORD + size_of_val(logged)) {
+                store.append(&record);
+            }
+        });
+        self.apply_unlogged(&Record::Counted(durable, count, ids.into()));
+    }
+
+    /// Calls `log` with those of the messages that the log has, if there are any.
+    fn log_for_logged(&mut self, key: BacklogKey, ids: &[MessageId], log: impl FnOnce(&mut Self, &[MessageId])) {
+        let mut logged = mem::take(&mut self.logged);
+        logged.clear();
+        logged.extend(ids.iter().filter(|&&id| self.backlogs.is_logged(key, id)));
+        if !logged.is_empty() {
+            log(self, &logged);
+        }
+        self.logged = logged;
+    }
+
+    /// Deletes the backlog that this partition keeps under an ID. Free its messages with [`Store::free_deleted`].
+    pub fn delete(&mut self, id: DurableId) {
+        let is_logged =
+            id.number().is_some() && self.backlogs.of_id(id).is_some_and(|key| !self.backlogs[key].is_empty());
+        let record = Record::Catalog(Change::Deleted(id));
+        if is_logged { self.commit_in_time(&record) } else { self.apply_unlogged(&record) }
+    }
+
+    /// Frees messages of a backlog that has been deleted.
+    pub fn free_deleted(&mut self, key: BacklogKey, ids: &[MessageId]) {
+        assert_eq!(*self.backlogs[key].purpose(), Purpose::Deleted, "only a record may remove messages");
+        ids.iter().for_each(|&id| self.state.backlogs.remove(&mut self.log, key, id));
+    }
+
+    /// Sets how many messages a durable has missed. The log gets the count when it has doubled, or is 0 again.
+    pub fn set_missed(&mut self, now: Time, id: DurableId, count: u64) {
+        let is_logged = (count == 0 || count.is_power_of_two()) && self.room_for_counts(now, 1) == Room::Ready;
+        if is_logged {
+            self.commit(&Record::Missed(id, count))
+        } else {
+            self.apply_unlogged(&Record::Missed(id, count))
+        }
+    }
+
+    /// A count is left out rather than owed to the log, since that would hold up acknowledgements on a full disk.
+    pub(super) fn room_for_counts(&mut self, now: Time, counts: usize) -> Room {
+        let size = counts * SMALL_RECORD;
+        if self.log.has_bookkeeping_room(size) { Room::Ready } else { self.log.room_to_publish(now, size) }
+    }
+
+    /// Shows a forwarded message as its address's last value. Gives the value that it replaces, with that one's version.
+    #[inline]
+    pub fn show_last_value(&mut self, now: Time, message: &MessageRef<'_>) -> Option<(LastValue, u64)> {
+        let (choices, values) = (message.choices(), &mut self.state.last_values);
+        let is_saved = choices.is_persistent() && values.saved.contains_key(&name_of(message.address()));
+        let old = values.set(LastValue::new(message.share(), choices.ttl().map(|ttl| now + ttl)), is_saved)?;
+        Some((old.value, old.version))
+    }
+
+    /// Deletes one last value that has expired or is beyond the limit, if there is one. Says whether it was current.
+    #[inline]
+    pub fn evict_last_value(&mut self, now: Time) -> Option<bool> {
+        let (name, is_current) = self.last_values.next_to_evict(now)?;
+        self.forget(vec![name]);
+        Some(is_current)
+    }
+
+    /// Deletes the last values of these addresses.
+    pub fn forget(&mut self, names: Vec<Name>) {
+        let (saved, unsaved): (Vec<_>, _) =
+            names.into_iter().partition(|name| self.last_values.saved.contains_key(name));
+        saved.chunks(256).for_each(|names| self.commit_in_time(&Record::Forgotten(names.into())));
+        self.apply_unlogged(&Record::Forgotten(unsaved));
+    }
+}

@@ -1,0 +1,424 @@
+//! What the log's records say, as `docs/storage.md` specifies it. A number is a LEB128 varint unless it is an ID.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use super::keys::Sighting;
+use super::producers::Run;
+use crate::address::{Address, Pattern};
+use crate::catalog::{Change, Definition, Durable, DurableId, DurableName, SettingName};
+use crate::message::stored::{Claim, DedupeKey, LossCounts, MessageId, Refusal};
+use crate::message::varint::{number, put, put_text, text};
+use crate::message::{ClientId, ConnectionId, Message, Reader};
+use crate::time::{Reading, Time};
+
+const MESSAGE: u8 = 1;
+const REMOVED: u8 = 2;
+const COUNTED: u8 = 3;
+const OUTCOMES: u8 = 4;
+const KEYS: u8 = 5;
+const COUNTERS: u8 = 6;
+const DECLARED: u8 = 7;
+const DELETED: u8 = 8;
+const LAST_VALUE: u8 = 9;
+const FORGOTTEN: u8 = 10;
+const DEFINED: u8 = 11;
+const UNDEFINED: u8 = 12;
+const SET: u8 = 13;
+const UNSET: u8 = 14;
+const MISSED: u8 = 15;
+const CLOCK: u8 = 16;
+const UNREPORTED: u8 = 17;
+
+const HAS_CLAIM: u8 = 1;
+const HAS_KEY: u8 = 2;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Record<'a> {
+    /// A new message, or a copy that replaces an earlier record of it.
+    Message(Kept<'a>),
+    /// These messages have left a durable's backlog, or with `None` their subjects' queues.
+    Removed(Option<DurableId>, Cow<'a, [MessageId]>),
+    /// They have been delivered this many times from there.
+    Counted(Option<DurableId>, u32, Cow<'a, [MessageId]>),
+    Outcomes {
+        producer: ClientId,
+        floor: u64,
+        runs: Vec<Run>,
+    },
+    Keys(Vec<Sighting>),
+    Counters {
+        carry: u32,
+        last_durable: u64,
+    },
+    /// Only the controller's shard logs the catalog. Any shard may log that the backlog of a durable or queue is deleted.
+    Catalog(Change),
+    /// It replaces any earlier one of its address.
+    LastValue {
+        publisher: ConnectionId,
+        deadline: Option<Time>,
+        message: Message<'a>,
+    },
+    /// These addresses have no last value any more.
+    Forgotten(Vec<Name>),
+    /// The system's clock has been set. The latest of all shards' readings counts.
+    Clock(Reading),
+    Unreported(Unreported),
+    /// A durable or a shovel has now missed this many messages that no subscriber has been told of.
+    Missed(DurableId, u64),
+}
+
+/// Says whether an address is a channel, and has its bytes.
+pub type Name = (bool, Box<[u8]>);
+
+pub fn name_of(address: Address<'_>) -> Name {
+    (matches!(address, Address::Channel(_)), address.as_bytes().into())
+}
+
+/// Counts of discarded messages that wait for their client's return. A clean stop hands them to the next start.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Unreported {
+    /// The start that has logged them. Only the next one reads them, so no record has to say that the client was told.
+    pub boot: u32,
+    pub client: ClientId,
+    pub counts: LossCounts,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Kept<'a> {
+    pub id: MessageId,
+    pub publisher: ConnectionId,
+    pub claim: Option<Claim>,
+    pub key: Option<(DedupeKey, Time)>,
+    pub holders: &'a [Holder],
+    pub message: Message<'a>,
+}
+
+/// A backlog's hold on a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Holder {
+    /// `None` is the queue of the message's subject.
+    pub durable: Option<DurableId>,
+    pub priority: u8,
+    pub deadline: Option<Time>,
+    pub deliveries: u32,
+}
+
+impl Kept<'_> {
+    /// The most that a message's record takes.
+    pub fn size(holders: usize, message: Message<'_>) -> usize {
+        96 + 26 * holders + message.as_bytes().len()
+    }
+}
+
+#[inline]
+fn put_backlog(out: &mut Vec<u8>, durable: Option<DurableId>) {
+    put(out, durable.map_or(0, |id| id.0));
+}
+
+#[inline]
+fn backlog(reader: &mut Reader<'_>) -> Option<Option<DurableId>> {
+    number(reader).map(|id| (id > 0).then_some(DurableId(id)))
+}
+
+#[inline]
+fn deadline(reader: &mut Reader<'_>) -> Option<Option<Time>> {
+    number(reader).map(|millis| (millis > 0).then_some(Time(millis)))
+}
+
+fn rest<'a, T>(reader: &mut Reader<'a>, read: impl Fn(&mut Reader<'a>) -> Option<T>) -> Option<Vec<T>> {
+    std::iter::from_fn(|| (!reader.is_empty()).then(|| read(reader))).collect()
+}
+
+/// Stands where a forgotten name says whether it is a channel's, if its length takes two bytes.
+const LONG_SUBJECT: u8 = 2;
+
+fn name(reader: &mut Reader<'_>) -> Option<Name> {
+    Some(match reader.u8()? {
+        LONG_SUBJECT => (false, reader.bytes16()?.into()),
+        is_channel => (is_channel != 0, reader.bytes8()?.into()),
+    })
+}
+
+fn ids(reader: &mut Reader<'_>) -> Option<Cow<'static, [MessageId]>> {
+    let (ids, left_over) = reader.rest().as_chunks();
+    left_over.is_empty().then(|| ids.iter().map(|&id| MessageId(u64::from_le_bytes(id))).collect())
+}
+
+impl<'a> Record<'a> {
+    /// Gives the address of the message that it holds, if it holds one.
+    pub fn address(&self) -> Option<Address<'a>> {
+        match self {
+            Self::Message(Kept { message, .. }) | Self::LastValue { message, .. } => Some(message.address()),
+            _ => None,
+        }
+    }
+
+    /// Replaces `head` with the record's start, and gives its end, which is too large to copy twice.
+    #[inline]
+    pub fn encode(&self, head: &mut Vec<u8>) -> &'a [u8] {
+        let put_ids = |head: &mut Vec<u8>, ids: &[MessageId]| head.extend(ids.iter().flat_map(|id| id.0.to_le_bytes()));
+        head.clear();
+        match self {
+            Self::Message(kept) => return kept.encode(head),
+            Self::Removed(durable, ids) => {
+                head.push(REMOVED);
+                put_backlog(head, *durable);
+                put_ids(head, ids);
+            }
+            Self::Counted(durable, deliveries, ids) => {
+                head.push(COUNTED);
+                put_backlog(head, *durable);
+                put(head, (*deliveries).into());
+                put_ids(head, ids);
+            }
+            Self::Outcomes { producer, floor, runs } => {
+                head.push(OUTCOMES);
+                head.extend(producer.0);
+                put(head, *floor);
+                for run in runs {
+                    let result = run.result.map_or_else(|refusal| 2 * refusal as u64 + 1, |n| 2 * u64::from(n));
+                    put(head, run.first);
+                    put(head, run.last - run.first);
+                    put(head, result);
+                }
+            }
+            Self::Keys(sightings) => {
+                head.push(KEYS);
+                for Sighting { key, at, backlogs } in sightings {
+                    head.extend(key.0);
+                    put(head, at.0);
+                    put(head, (*backlogs).into());
+                }
+            }
+            Self::Counters { carry, last_durable } => {
+                head.push(COUNTERS);
+                put(head, (*carry).into());
+                put(head, *last_durable);
+            }
+            Self::Catalog(Change::Declared(durable)) => {
+                head.push(DECLARED);
+                put(head, durable.id.0);
+                for text in [&durable.name.user, &durable.name.name, durable.pattern.as_str()] {
+                    put_text(head, text);
+                }
+            }
+            Self::LastValue { publisher, deadline, message } => {
+                head.push(LAST_VALUE);
+                head.extend(publisher.0.to_le_bytes());
+                put(head, deadline.map_or(0, |deadline| deadline.0));
+                return message.as_bytes();
+            }
+            Self::Forgotten(names) => {
+                head.push(FORGOTTEN);
+                for (is_channel, address) in names {
+                    match u8::try_from(address.len()) {
+                        Ok(len) => head.extend([u8::from(*is_channel), len]),
+                        Err(_) => head.extend([LONG_SUBJECT].into_iter().chain((address.len() as u16).to_le_bytes())),
+                    }
+                    head.extend_from_slice(address);
+                }
+            }
+            Self::Catalog(change @ (Change::Defined(definition) | Change::Undefined(definition))) => {
+                head.push(if let Change::Defined(_) = change { DEFINED } else { UNDEFINED });
+                definition.encode(head);
+            }
+            Self::Catalog(Change::Set(setting)) => put_json(head, SET, setting),
+            Self::Catalog(Change::Unset(name)) => put_json(head, UNSET, name),
+            Self::Missed(id, count) => {
+                head.push(MISSED);
+                put(head, id.0);
+                put(head, *count);
+            }
+            Self::Unreported(Unreported { boot, client, counts }) => {
+                head.push(UNREPORTED);
+                put(head, (*boot).into());
+                head.extend(client.0);
+                for (label, count) in counts.iter() {
+                    put(head, label.len() as u64);
+                    head.extend_from_slice(label);
+                    put(head, *count);
+                }
+            }
+            Self::Clock(Reading { time, wall }) => {
+                head.push(CLOCK);
+                put(head, time.0);
+                put(head, wall.0);
+            }
+            Self::Catalog(Change::Deleted(id)) => {
+                head.push(DELETED);
+                put(head, id.0);
+            }
+        }
+        &[]
+    }
+
+    /// Reads a record whose CRC is right. A message's holders go into `holders`.
+    #[inline]
+    pub fn decode(bytes: &'a [u8], holders: &'a mut Vec<Holder>) -> Option<Self> {
+        let reader = &mut Reader::new(bytes);
+        Some(match reader.u8()? {
+            MESSAGE => Self::Message(Kept::decode(reader, holders)?),
+            REMOVED => Self::Removed(backlog(reader)?, ids(reader)?),
+            COUNTED => Self::Counted(backlog(reader)?, number(reader)?, ids(reader)?),
+            OUTCOMES => {
+                Self::Outcomes { producer: ClientId(reader.array()?), floor: number(reader)?, runs: rest(reader, run)? }
+            }
+            KEYS => Self::Keys(rest(reader, |reader| {
+                Some(Sighting { key: DedupeKey(reader.array()?), at: Time(number(reader)?), backlogs: number(reader)? })
+            })?),
+            COUNTERS => Self::Counters { carry: number(reader)?, last_durable: number(reader)? },
+            DECLARED => Self::Catalog(Change::Declared(Arc::new(Durable {
+                id: backlog(reader)??,
+                name: DurableName { user: text(reader)?.into(), name: text(reader)?.into() },
+                pattern: Pattern::trusted(text(reader)?),
+            }))),
+            LAST_VALUE => Self::LastValue {
+                publisher: ConnectionId(reader.u64()?),
+                deadline: deadline(reader)?,
+                message: Message::framed(reader.rest())?,
+            },
+            FORGOTTEN => Self::Forgotten(rest(reader, name)?),
+            UNREPORTED => Self::Unreported(Unreported {
+                boot: number(reader)?,
+                client: ClientId(reader.array()?),
+                counts: rest(reader, |reader| {
+                    Some((number(reader).and_then(|len| reader.take(len))?.into(), number(reader)?))
+                })?
+                .into(),
+            }),
+            CLOCK => Self::Clock(Reading { time: Time(number(reader)?), wall: Time(number(reader)?) }),
+            DELETED => Self::Catalog(Change::Deleted(backlog(reader)??)),
+            MISSED => Self::Missed(backlog(reader)??, number(reader)?),
+            DEFINED => Self::Catalog(Change::Defined(Definition::decode(reader)?)),
+            UNDEFINED => Self::Catalog(Change::Undefined(Definition::decode(reader)?)),
+            SET => Self::Catalog(Change::Set(serde_json::from_slice(reader.rest()).ok()?)),
+            UNSET => {
+                Self::Catalog(Change::Unset(serde_json::from_slice(reader.rest()).map(SettingName::current).ok()?))
+            }
+            _ => return None,
+        })
+    }
+}
+
+fn put_json(out: &mut Vec<u8>, kind: u8, value: &impl serde::Serialize) {
+    out.push(kind);
+    serde_json::to_writer(out, value).expect("a setting is JSON");
+}
+
+fn run(reader: &mut Reader<'_>) -> Option<Run> {
+    let first: u64 = number(reader)?;
+    let (last, result) = (first.checked_add(number(reader)?)?, number::<u64>(reader)?);
+    let result =
+        if result % 2 == 0 { Ok((result / 2).try_into().ok()?) } else { Err(Refusal::from_number(result / 2)?) };
+    Some(Run { first, last, result })
+}
+
+impl<'a> Kept<'a> {
+    #[inline]
+    fn encode(&self, head: &mut Vec<u8>) -> &'a [u8] {
+        head.push(MESSAGE);
+        head.extend_from_slice(&self.id.0.to_le_bytes());
+        head.extend_from_slice(&self.publisher.0.to_le_bytes());
+        head.push(self.claim.map_or(0, |_| HAS_CLAIM) | self.key.map_or(0, |_| HAS_KEY));
+        if let Some(Claim { producer, sequence, floor }) = self.claim {
+            head.extend_from_slice(&producer.0);
+            put(head, sequence);
+            put(head, sequence - floor);
+        }
+        if let Some((key, at)) = self.key {
+            head.extend_from_slice(&key.0);
+            put(head, at.0);
+        }
+        put(head, self.holders.len() as u64);
+        for holder in self.holders {
+            put_backlog(head, holder.durable);
+            head.push(holder.priority);
+            put(head, holder.deadline.map_or(0, |deadline| deadline.0));
+            put(head, holder.deliveries.into());
+        }
+        self.message.as_bytes()
+    }
+
+    #[inline]
+    fn decode(reader: &mut Reader<'a>, holders: &'a mut Vec<Holder>) -> Option<Self> {
+        let (id, publisher, parts) = (MessageId(reader.u64()?), ConnectionId(reader.u64()?), reader.u8()?);
+        let (mut claim, mut key) = (None, None);
+        if parts & HAS_CLAIM != 0 {
+            let (producer, sequence) = (ClientId(reader.array()?), number::<u64>(reader)?);
+            claim = Some(Claim { producer, sequence, floor: sequence.checked_sub(number(reader)?)? });
+        }
+        if parts & HAS_KEY != 0 {
+            key = Some((DedupeKey(reader.array()?), Time(number(reader)?)));
+        }
+        holders.clear();
+        for _ in 0..number::<usize>(reader)? {
+            let (durable, priority) = (backlog(reader)?, reader.u8()?);
+            holders.push(Holder { durable, priority, deadline: deadline(reader)?, deliveries: number(reader)? });
+        }
+        Some(Self { id, publisher, claim, key, holders, message: Message::framed(reader.rest())? })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::address::Subject;
+    use crate::catalog::Setting;
+    use crate::message::Draft;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn every_record_reads_back_within_its_stated_size(big in 1..u64::MAX, small: u32, id: [u8; 16], text in "[a-z]{1,9}") {
+            let (durable, ids, mut encoded) = (DurableId(big), [MessageId(big), MessageId(3)], Vec::new());
+            let message = Draft::new(Subject::new(&text).unwrap(), &id).encode(&mut encoded);
+            let holder = Holder { durable: Some(durable), priority: id[0], deadline: Some(Time(big)), deliveries: small };
+            let holders = [holder, Holder { durable: None, deadline: None, ..holder }];
+            let claim = Some(Claim { producer: ClientId(id), sequence: big, floor: big / 2 });
+            let kept = Kept { id: ids[0], publisher: ConnectionId(big), claim, key: Some((DedupeKey(id), Time(big))), holders: &holders, message };
+            let run = Run { first: big, last: big + 1, result: Ok(small) };
+            let name = DurableName { user: "guest".into(), name: text.as_str().into() };
+            let declared = Arc::new(Durable { id: durable, name, pattern: Pattern::new(&text).unwrap() });
+            let user = Setting::User(Arc::new(crate::access::User::administrator(&text)));
+            let policy = serde_json::json!({ "subjects": text, "qos": 3, "ttl": format!("{small}ms"), "max_bytes": "1 KiB" });
+            let policy = Setting::Policy(serde_json::from_value(policy).unwrap());
+            for (record, size) in [
+                (Record::Message(kept), Kept::size(2, message)),
+                (Record::Message(Kept { claim: None, key: None, holders: &[], ..kept }), Kept::size(0, message)),
+                (Record::Removed(None, ids[..].into()), 99),
+                (Record::Counted(Some(durable), small, ids[..].into()), 99),
+                (Record::Outcomes { producer: ClientId(id), floor: big, runs: vec![run, Run { result: Err(Refusal::DiskFull), ..run }] }, 32 + 2 * Run::BYTES),
+                (Record::Keys(vec![Sighting { key: DedupeKey(id), at: Time(big), backlogs: small }]), 1 + Sighting::BYTES),
+                (Record::Counters { carry: small, last_durable: big }, 99),
+                (Record::Catalog(Change::Declared(declared.clone())), declared.size()),
+                (Record::Catalog(Change::Deleted(durable)), 99),
+                (Record::Clock(Reading { time: Time(big), wall: Time(big / 2) }), 32),
+                (Record::Missed(durable, big), 32),
+                (Record::Unreported(Unreported { boot: small, client: ClientId(id), counts: [(id[..4].into(), big)].into() }), 99),
+                (Record::Catalog(Change::Set(user.clone())), user.size()),
+                (Record::Catalog(Change::Set(policy.clone())), policy.size()),
+                (Record::Catalog(Change::Unset(policy.name())), policy.size()),
+                (Record::LastValue { publisher: kept.publisher, deadline: holder.deadline, message }, Kept::size(0, message)),
+                (Record::Forgotten(vec![(true, id[..4].into()), (false, text.as_bytes().into())]), 99),
+            ] {
+                let (mut bytes, mut holders) = (Vec::new(), Vec::new());
+                let end = record.encode(&mut bytes);
+                bytes.extend(end);
+                prop_assert!(bytes.len() <= size);
+                prop_assert_eq!(Record::decode(&bytes, &mut holders), Some(record));
+            }
+        }
+
+        #[test]
+        fn whatever_decodes_can_be_read(kind in 0..18u8, body in proptest::collection::vec(prop_oneof![0..4u8, Just(0xff)], 0..60)) {
+            let bytes = [&[kind], &body[..]].concat();
+            if let Some(Record::Message(kept)) = Record::decode(&bytes, &mut Vec::new()) {
+                prop_assert!(bytes.ends_with(kept.message.payload()));
+            }
+        }
+    }
+}

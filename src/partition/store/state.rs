@@ -1,0 +1,142 @@
+//! The stored state of a partition, and the one function that changes it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::backlog::BacklogKey;
+use super::backlogs::Backlogs;
+use super::id::Ids;
+use super::keys::{Keys, Sighting};
+use super::last_values::LastValues;
+use super::producers::{Producers, Run};
+use super::record::{Record, Unreported, name_of};
+use crate::catalog::{Catalog, Change, DurableId};
+use crate::log::{Log, Place};
+use crate::message::stored::MessageId;
+use crate::time::Reading;
+
+pub struct State {
+    pub backlogs: Backlogs,
+    pub last_values: LastValues,
+    /// Only the controller's shard has entries here. They are the stored ones, for its checkpoints.
+    pub(super) catalog: Catalog,
+    pub(super) ids: Ids,
+    pub(super) producers: Producers,
+    pub(super) keys: Keys,
+    /// How many transient messages each durable or shovel has had no room for, since a subscriber was last told.
+    pub(super) missed: BTreeMap<DurableId, u64>,
+    /// The counts that the last run has handed over.
+    pub(super) unreported: Vec<Unreported>,
+    /// The latest reading of the clocks in this log.
+    pub(super) clock: Reading,
+    pub(super) boot: u32,
+}
+
+impl State {
+    pub(super) fn new(shard: u8, boot: u32, id_window: Duration) -> Self {
+        let (backlogs, catalog, producers, missed, unreported, clock) = Default::default();
+        let (last_values, ids, keys) = (LastValues::new(usize::MAX), Ids::new(shard, boot, 0), Keys::new(id_window));
+        Self { backlogs, last_values, catalog, ids, producers, keys, missed, unreported, clock, boot }
+    }
+
+    /// Carries out a record, both live and in recovery. It reads no clock, so a replay gives the same result.
+    ///
+    /// `place` is where the record is in the log, if it is there. A record may be about a message that is gone, or
+    /// whose own record has been reclaimed and comes later as a copy.
+    #[inline]
+    pub(super) fn apply(&mut self, log: &mut Log, record: &Record<'_>, place: Option<Place>) {
+        match record {
+            Record::Message(kept) => {
+                let backlogs = kept.holders.len() as u32;
+                if let Some(claim) = &kept.claim {
+                    self.producers.merge(claim.producer, claim.floor, [Run::of(claim, Ok(backlogs))]);
+                }
+                if let Some((key, at)) = kept.key {
+                    self.keys.note(Sighting { key, at, backlogs });
+                }
+                self.backlogs.add(log, kept, place);
+            }
+            Record::Removed(durable, ids) => self.for_each_held(*durable, ids, |all, key, id| all.remove(log, key, id)),
+            Record::Counted(durable, count, ids) => {
+                self.for_each_held(*durable, ids, |all, key, id| all[key].set_deliveries(id, *count));
+            }
+            other => self.apply_other(log, other, place),
+        }
+    }
+
+    #[inline(never)]
+    fn apply_other(&mut self, log: &mut Log, record: &Record<'_>, place: Option<Place>) {
+        match record {
+            Record::Message(_) | Record::Removed(..) | Record::Counted(..) => unreachable!("`apply` has done it"),
+            Record::Outcomes { producer, floor, runs } => self.producers.merge(*producer, *floor, runs.iter().copied()),
+            Record::Keys(sightings) => sightings.iter().for_each(|&sighting| self.keys.note(sighting)),
+            Record::Counters { carry, last_durable } => {
+                self.ids.carry = self.ids.carry.max(*carry);
+                self.catalog.use_ids_through(*last_durable);
+            }
+            // Subscribers see the value only once it is committed and forwarded, or has been recovered.
+            Record::LastValue { message, .. } => {
+                let place = place.expect("a last value is applied where it is logged");
+                log.hold(place);
+                self.last_values
+                    .saved
+                    .insert(name_of(message.address()), place)
+                    .into_iter()
+                    .for_each(|old| log.let_go(old));
+            }
+            Record::Forgotten(names) => {
+                names.iter().filter_map(|name| self.last_values.remove(name)).for_each(|place| log.let_go(place));
+            }
+            Record::Catalog(change) => {
+                self.catalog.apply(change);
+                if let Change::Deleted(id) = change {
+                    self.missed.remove(id);
+                    self.backlogs.of_id(*id).into_iter().for_each(|key| self.backlogs.unlink(key));
+                }
+            }
+            Record::Missed(id, 0) => _ = self.missed.remove(id),
+            Record::Missed(id, count) => _ = self.missed.insert(*id, *count),
+            Record::Clock(reading) if reading.time >= self.clock.time => self.clock = *reading,
+            Record::Unreported(it) if it.boot.checked_add(1) == Some(self.boot) => self.unreported.push(it.clone()),
+            Record::Clock(_) | Record::Unreported(_) => {}
+        }
+    }
+
+    #[inline]
+    fn for_each_held(
+        &mut self,
+        durable: Option<DurableId>,
+        ids: &[MessageId],
+        mut change: impl FnMut(&mut Backlogs, BacklogKey, MessageId),
+    ) {
+        let named = durable.map(|id| self.backlogs.of_id(id));
+        for &id in ids {
+            if let Some(key) = named.unwrap_or_else(|| self.backlogs.holder_of(None, id)) {
+                change(&mut self.backlogs, key, id);
+            }
+        }
+    }
+
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    pub fn clock(&self) -> Reading {
+        self.clock
+    }
+
+    pub fn unreported(&self) -> &[Unreported] {
+        &self.unreported
+    }
+
+    /// Says how many messages a durable or a shovel has missed that no subscriber has been told of.
+    #[inline]
+    pub fn missed(&self, id: Option<DurableId>) -> u64 {
+        id.and_then(|id| self.missed.get(&id).copied()).unwrap_or(0)
+    }
+
+    /// Every message that has been stored so far has this ID or a lower one.
+    pub fn newest_id(&self) -> MessageId {
+        self.ids.newest()
+    }
+}

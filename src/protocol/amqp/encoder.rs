@@ -1,0 +1,131 @@
+//! Deliveries and notices as AMQP methods. A message gets its delivery tag here, as it enters the socket's buffer.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use super::confirms::channel_of;
+use super::ledger::{Delivered, Ledger, Role, Subscription};
+use crate::address::Subject;
+use crate::connections::{Encoder, Notice, Output};
+use crate::mesh::{AckKind, Confirms};
+use crate::message::amqp::{Envelope, Properties, Property, TableBuilder};
+use crate::message::stored::MessageId;
+use crate::message::{Delivery, Message, MessageRef};
+use crate::protocol::amqp::bridge;
+use crate::wire::amqp::methods::{Blocked, Cancel, Deliver, GetOk, Return, Unblocked};
+use crate::wire::amqp::{BODY, Code, END, Frame, Header, put_content};
+
+const DELIVERY_COUNT: &str = "x-delivery-count";
+
+pub struct AmqpEncoder(pub(super) Rc<RefCell<Ledger>>);
+
+#[inline]
+fn serial_of(label: &[u8]) -> u64 {
+    u64::from_le_bytes(label.try_into().expect("the label is a subscription's number"))
+}
+
+impl Encoder for AmqpEncoder {
+    fn message(&mut self, label: &[u8], message: &MessageRef<'_>, delivery: &Delivery, out: &mut Output) {
+        let (Ledger { books, subscriptions, frame_max, .. }, serial) = (&mut *self.0.borrow_mut(), serial_of(label));
+        // If its channel has closed, the message has gone back to its queue.
+        let Some(&Subscription { channel, counts_deliveries, ref role, ref queue }) = subscriptions.get(&serial) else {
+            return;
+        };
+        let Some(book) = books.get_mut(&channel) else { return };
+        book.last_tag += 1;
+        let (tag, redelivered) = (book.last_tag, delivery.redelivered);
+        if let Some((id, _)) = delivery.to_settle {
+            book.unacknowledged.insert(tag, Delivered { subscription: serial, id: MessageId(id) });
+        }
+
+        let mut bridged = Vec::new();
+        let Envelope { exchange, routing_key, properties } = Envelope::of(match queue {
+            Some(_) => **message,
+            None => bridge::envelope_for(**message, &mut bridged),
+        });
+        match *role {
+            Role::Consumer(ref consumer_tag) => {
+                Deliver { consumer_tag, tag, redelivered, exchange, routing_key }.put(channel, out.bytes())
+            }
+            Role::Fetcher(messages) => {
+                GetOk { tag, redelivered, exchange, routing_key, messages }.put(channel, out.bytes())
+            }
+        }
+        let (len, end) = (message.payload().len(), message.size());
+        match delivery.to_settle.filter(|_| redelivered && counts_deliveries) {
+            Some((_, deliveries)) => {
+                Header::put(channel, len, counted(properties, deliveries - 1, &mut Vec::new()), out.bytes())
+            }
+            None => Header::put(channel, len, properties, out.bytes()),
+        }
+        let mut start = end - len;
+        while start < end {
+            let part = start..end.min(start + *frame_max - Frame::OVERHEAD);
+            start = part.end;
+            Frame::put_head(BODY, channel, part.len(), out.bytes());
+            out.put_part_of(message, part);
+            out.bytes().push(END);
+        }
+    }
+
+    #[inline]
+    fn reply_in_queued<'m>(&self, message: Message<'m>) -> Option<Subject<'m>> {
+        bridge::reply_of(message)
+    }
+
+    fn notice(&mut self, label: &[u8], notice: &Notice, out: &mut Vec<u8>) {
+        let ledger = &mut *self.0.borrow_mut();
+        match *notice {
+            Notice::Confirmed(Confirms { first, count, .. }) => confirm(ledger, first, count, true, out),
+            Notice::Acked(ref answer) => match answer.kind {
+                AckKind::Confirm(number) => confirm(ledger, number, 1, answer.result.is_ok(), out),
+                AckKind::Return(channel) if ledger.books.contains_key(&channel) => {
+                    put_return(channel, *answer.message.view(), ledger.frame_max, out)
+                }
+                _ => {}
+            },
+            Notice::Left(left) => {
+                if let Some(fetcher) = ledger.subscriptions.get_mut(&serial_of(label)) {
+                    fetcher.role = Role::Fetcher(left.try_into().unwrap_or(u32::MAX));
+                }
+            }
+            Notice::Deleted | Notice::Forbidden(_) => {
+                if let Some(Subscription { channel, role: Role::Consumer(tag), .. }) =
+                    ledger.subscriptions.get(&serial_of(label))
+                    && let Some(book) =
+                        ledger.books.get_mut(channel).filter(|it| it.consumers.get(tag) == Some(&serial_of(label)))
+                {
+                    book.consumers.remove(tag);
+                    if ledger.hears_of_cancels {
+                        Cancel { consumer_tag: tag, no_wait: true }.put(*channel, out);
+                    }
+                }
+            }
+            Notice::Unsubscribed => ledger.remove(serial_of(label)),
+            Notice::Blocked(true) if ledger.hears_of_blocking => Blocked { reason: "low on disk" }.put(0, out),
+            Notice::Blocked(false) if ledger.hears_of_blocking => Unblocked {}.put(0, out),
+            _ => {}
+        }
+    }
+}
+
+/// Appends basic.return, with a mandatory message that has gone nowhere.
+pub fn put_return(channel: u16, message: Message<'_>, frame_max: usize, out: &mut Vec<u8>) {
+    let Envelope { exchange, routing_key, properties } = Envelope::of(message);
+    Return { code: Code::NoRoute as u16, text: Code::NoRoute.name(), exchange, routing_key }.put(channel, out);
+    put_content(channel, properties, message.payload(), frame_max, out);
+}
+
+fn confirm(ledger: &mut Ledger, first: u64, count: u32, is_stored: bool, out: &mut Vec<u8>) {
+    if let Some(book) = ledger.books.get_mut(&channel_of(first)) {
+        ledger.unconfirmed -= book.confirms.on_answer(first, count, is_stored, out);
+    }
+}
+
+#[cold]
+fn counted<'o>(properties: Properties<'_>, count: u32, out: &'o mut Vec<u8>) -> Properties<'o> {
+    let others: TableBuilder =
+        properties.headers().iter().filter(|(name, _)| *name != DELIVERY_COUNT.as_bytes()).collect();
+    let headers = others.with_integer(DELIVERY_COUNT, count.into());
+    properties.with(&[(Property::Headers, Some(headers.as_table().as_bytes()))], out)
+}

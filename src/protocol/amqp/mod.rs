@@ -1,0 +1,274 @@
+//! A conversation in AMQP 0-9-1, as RabbitMQ holds it.
+//!
+//! A method that waits for the broker leaves its frame unread, and is looked at again with the reply. Every method but
+//! a publish or an acknowledgement first waits until all before it has taken effect, so a channel keeps its order.
+
+mod acknowledge;
+pub mod bridge;
+mod channel;
+mod confirms;
+mod consume;
+mod death;
+mod encoder;
+pub mod equivalence;
+mod exchange;
+mod exchanges;
+mod fault;
+mod handshake;
+mod ledger;
+mod publish;
+mod queue;
+mod rights;
+mod routes;
+mod topic;
+mod transaction;
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use channel::{Channel, Turn};
+pub use death::origin;
+pub use encoder::AmqpEncoder;
+pub use exchanges::Exchanges;
+use fault::{Complaint, Fault, fault};
+use foldhash::HashMap;
+use handshake::Stage;
+use ledger::Ledger;
+use rights::Rights;
+use routes::HostKey;
+use tracing::warn;
+
+use super::conversation::{Call, Close, Conversation, Halt, Peer};
+use super::input::Stop;
+
+use crate::catalog::DurableId;
+use crate::placement::ShardId;
+use crate::wire::amqp::methods::{self, ChannelClose, ChannelOpenOk, CloseOk, UpdateSecretOk};
+use crate::wire::amqp::{BASIC, Code, Frame, FrameError, HEARTBEAT, METHOD, Method, MethodError, Words};
+use crate::wire::native::CloseReason;
+
+/// basic.publish, which an error in a message's frames is about.
+const PUBLISH: (u16, u16) = (BASIC, 40);
+
+#[derive(Default)]
+pub struct Amqp {
+    stage: Stage,
+    link: Link,
+    channels: HashMap<u16, Channel>,
+    channel_max: u16,
+    /// What the channels hold of unfinished messages and transactions.
+    held: usize,
+    /// An error that closes a channel once all before it has taken effect.
+    complaint: Option<(u16, Complaint)>,
+}
+
+/// What a connection's channels share.
+#[derive(Default)]
+struct Link {
+    host: HostKey,
+    host_name: Arc<str>,
+    exchanges: Rc<Exchanges>,
+    /// The queues of the message at hand, in the order of their owners.
+    queues: Vec<(ShardId, DurableId)>,
+    rights: Rights,
+    ledger: Rc<RefCell<Ledger>>,
+    /// Counts the subscriptions and the names that the broker has made up.
+    serial: u64,
+    /// Counts the publishes that are to be confirmed.
+    published: u64,
+    /// How far the method at hand has come.
+    progress: Progress,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Progress {
+    #[default]
+    Fresh,
+    /// The subscription with this number waits for its queue's owner.
+    Subscribing(u64),
+    /// It has had its effect, and is answered after another flush.
+    Applied,
+}
+
+impl Amqp {
+    pub fn new(exchanges: Rc<Exchanges>) -> (Self, AmqpEncoder) {
+        let conversation = Self { link: Link { exchanges, ..Link::default() }, ..Self::default() };
+        let encoder = AmqpEncoder(conversation.link.ledger.clone());
+        (conversation, encoder)
+    }
+}
+
+impl Conversation for Amqp {
+    #[inline]
+    fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
+        if matches!(self.stage, Stage::Preface) {
+            return self.read_preface(call, bytes);
+        }
+        if self.complaint.is_some() {
+            call.broker.flush()?;
+            self.close_channel(call);
+        }
+        let frame_max = self.link.ledger.borrow().frame_max;
+        let frame = match Frame::parse(bytes, frame_max) {
+            Ok(frame) => frame,
+            Err(FrameError::Need(need)) => return Err(Stop::Need(need)),
+            Err(error) => return Err(self.fail(call, Complaint::new(Code::FrameError, error))),
+        };
+        if call.broker.is_busy() {
+            return Err(Stop::Halt(Halt::Yield));
+        }
+        let (mut id, mut rest) = ((0, 0), &bytes[frame.size()..]);
+        match self.on_frame(call, frame, &mut id, &mut rest) {
+            Ok(()) => {}
+            Err(Fault::Again) => return Ok(0),
+            Err(Fault::Stop(stop)) => return Err(*stop),
+            Err(Fault::Error(complaint)) if complaint.code.is_soft() && frame.channel > 0 => {
+                self.complaint = Some((frame.channel, Complaint { id, ..*complaint }));
+            }
+            Err(Fault::Error(complaint)) => return Err(self.fail(call, Complaint { id, ..*complaint })),
+        }
+        self.link.progress = Progress::Fresh;
+        Ok(bytes.len() - rest.len())
+    }
+
+    fn peer(&self) -> Option<&Peer> {
+        if let Stage::Open(peer) = &self.stage { Some(peer) } else { None }
+    }
+
+    fn held_bytes(&self) -> usize {
+        self.held + self.link.ledger.borrow().held_bytes()
+    }
+
+    fn may_be_blocked(&self) -> bool {
+        true
+    }
+
+    fn heartbeat(&self, out: &mut Vec<u8>) {
+        Frame::put(HEARTBEAT, 0, out, |_| {});
+    }
+
+    fn farewell(&self, close: &Close, out: &mut Vec<u8>) {
+        let code = match close.reason {
+            CloseReason::SHUTDOWN | CloseReason::LOGIN_REFUSED | CloseReason::KICKED => Code::ConnectionForced,
+            CloseReason::TLS_REQUIRED => Code::AccessRefused,
+            CloseReason::SLOW_CONSUMER => Code::ResourceError,
+            CloseReason::LIMIT => Code::NotAllowed,
+            // A protocol error has had its method, and a silent client would not read one.
+            _ => return,
+        };
+        put_close(&Complaint::new(code, &close.text), out);
+    }
+
+    fn answer_to_farewell(&self) -> Option<&'static [u8]> {
+        const CLOSE_OK: &[u8] = b"\x01\0\0\0\0\0\x04\0\x0a\0\x33\xce";
+        (!matches!(self.stage, Stage::Preface)).then_some(CLOSE_OK)
+    }
+}
+
+impl Amqp {
+    /// Sets `id` to the method that an error would be about. It may take further frames from `rest`.
+    #[inline]
+    fn on_frame(
+        &mut self,
+        call: &mut Call<'_>,
+        frame: Frame<'_>,
+        id: &mut (u16, u16),
+        rest: &mut &[u8],
+    ) -> Result<(), Fault> {
+        let method = (frame.kind == METHOD).then(|| Method::decode(frame.payload).map_err(unreadable)).transpose()?;
+        let Some(channel) = self.channels.get_mut(&frame.channel).filter(|_| frame.kind != HEARTBEAT) else {
+            call.broker.count_input(frame.size());
+            *id = method.as_ref().map_or((0, 0), Method::id);
+            return match (method, frame.channel) {
+                (None, 0) if frame.kind == HEARTBEAT => Ok(()),
+                (Some(method), 0) => self.on_connection_method(call, method),
+                (Some(method), number) if self.peer().is_some() => self.open_channel(call, number, method),
+                (_, number) => Err(fault!(UnexpectedFrame, "type {} on channel {number} is out of turn", frame.kind)),
+            };
+        };
+        let before = channel.held_bytes();
+        *id = method.as_ref().filter(|_| channel.content.is_none()).map_or(PUBLISH, Method::id);
+        let result = Turn { call, link: &mut self.link, channel }.on_frame(frame, method, rest);
+        self.held = self.held + channel.held_bytes() - before;
+        if channel.is_closed() {
+            self.channels.remove(&frame.channel);
+        }
+        result
+    }
+
+    fn on_connection_method(&mut self, call: &mut Call<'_>, method: Method<'_>) -> Result<(), Fault> {
+        match method {
+            Method::Close(_) => {
+                call.broker.take_response()?;
+                call.broker.flush()?;
+                for (_, mut channel) in self.channels.drain() {
+                    Turn { call, link: &mut self.link, channel: &mut channel }.release();
+                }
+                call.broker.flush()?;
+                if call.broker.release_queues() {
+                    return Err(Fault::Again);
+                }
+                self.link.ledger.borrow_mut().hears_of_blocking = false;
+                call.reply(|out| CloseOk {}.put(0, out));
+                Err(Stop::Halt(Halt::Done).into())
+            }
+            _ if self.peer().is_none() => self.shake_hands(call, method),
+            // A password does not expire.
+            Method::UpdateSecret(_) => {
+                call.reply(|out| UpdateSecretOk {}.put(0, out));
+                Ok(())
+            }
+            _ => Err(fault!(ChannelError, "unexpected method in connection state running")),
+        }
+    }
+
+    fn open_channel(&mut self, call: &mut Call<'_>, number: u16, method: Method<'_>) -> Result<(), Fault> {
+        let (count, max) = (self.channels.len(), self.channel_max);
+        match method {
+            Method::ChannelOpen(_) if count >= max.into() => Err(fault!(
+                NotAllowed,
+                "number of channels opened ({count}) has reached the negotiated channel_max ({max})"
+            )),
+            Method::ChannelOpen(_) => {
+                self.channels.insert(number, Channel::new(number));
+                self.link.ledger.borrow_mut().open(number);
+                call.reply(|out| ChannelOpenOk::default().put(number, out));
+                Ok(())
+            }
+            // It answers a close of the broker's that crossed the client's own.
+            Method::ChannelCloseOk(_) => Ok(()),
+            _ => Err(fault!(ChannelError, "expected 'channel.open'")),
+        }
+    }
+
+    fn close_channel(&mut self, call: &mut Call<'_>) {
+        let Some((number, Complaint { code, text, id: (class, method) })) = self.complaint.take() else { return };
+        let Some(channel) = self.channels.get_mut(&number) else { return };
+        warn!(id = %call.broker.connection_id(), channel = number, "closing a channel: {}", text.escape_debug());
+        self.held -= channel.held_bytes();
+        Turn { call, link: &mut self.link, channel }.release();
+        call.reply(|out| {
+            ChannelClose { code: code as u16, text: Words(text.as_bytes()), class, method }.put(number, out)
+        });
+    }
+
+    #[cold]
+    fn fail(&mut self, call: &mut Call<'_>, complaint: Complaint) -> Stop<Halt> {
+        self.link.ledger.borrow_mut().close_all();
+        call.reply(|out| put_close(&complaint, out));
+        Close::new(CloseReason::PROTOCOL_ERROR, complaint.text.escape_debug()).into()
+    }
+}
+
+fn put_close(Complaint { code, text, id: (class, method) }: &Complaint, out: &mut Vec<u8>) {
+    methods::Close { code: *code as u16, text: Words(text.as_bytes()), class: *class, method: *method }.put(0, out);
+}
+
+#[cold]
+fn unreadable(error: MethodError) -> Fault {
+    match error {
+        MethodError::Unknown(..) => fault!(CommandInvalid, "{error}"),
+        _ => fault!(FrameError, "cannot decode: {error}"),
+    }
+}

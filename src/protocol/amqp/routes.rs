@@ -1,0 +1,335 @@
+//! The exchanges, queues and bindings that a shard may use, indexed for routing.
+
+use std::mem;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
+use slab::Slab;
+
+use crate::address::Step;
+use crate::catalog::{
+    Binding, CatalogCache, Destination, DurableId, Exchange, ExchangeKind, Matching, Queue, Resource,
+};
+use crate::message::amqp::{Envelope, Value};
+use crate::placement::ShardId;
+use crate::routing::matcher::{FilterId, Trie};
+
+/// A virtual host's place on a shard.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct HostKey(usize);
+
+/// Where a publish goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Route {
+    NoExchange,
+    Internal,
+    /// To the address that its routing key names.
+    Bridge,
+    /// To queues on this many shards, which may be none.
+    Shards(usize),
+}
+
+/// Says how a message is to be routed.
+#[derive(Clone, Copy)]
+pub struct Lookup<'a> {
+    pub catalog: &'a CatalogCache,
+    pub host: HostKey,
+    /// Only a dead letter may enter an internal exchange.
+    pub is_dead: bool,
+}
+
+/// Queues with their owners.
+pub type Found = Vec<(ShardId, DurableId)>;
+
+#[derive(Default)]
+pub struct Routes {
+    hosts: IndexMap<Arc<str>, Host, RandomState>,
+    nodes: Slab<Node>,
+    /// Counts the messages, to mark what the one at hand has passed.
+    stamp: u64,
+    /// The exchanges still to pass, and the lists of one that match. They are kept to save allocations.
+    ahead: Vec<usize>,
+    matched: Vec<FilterId>,
+}
+
+#[derive(Default)]
+struct Host {
+    exchanges: HashMap<Box<[u8]>, usize>,
+    queues: HashMap<Box<[u8]>, (ShardId, DurableId)>,
+}
+
+struct Node {
+    exchange: Arc<Exchange>,
+    is_bridge: bool,
+    /// Where it sends what it cannot route, by this version of the policies.
+    alternate: (Option<Box<[u8]>>, u64),
+    /// The bindings that match together: those of one key, or all where the key means nothing.
+    lists: Slab<List>,
+    by_key: HashMap<Box<[u8]>, usize>,
+    topics: Option<Box<Trie>>,
+    stamp: u64,
+}
+
+#[derive(Default)]
+struct List {
+    bindings: IndexMap<Arc<Binding>, Target, RandomState>,
+    stamp: u64,
+}
+
+#[derive(Clone, Copy)]
+enum Target {
+    Queue(ShardId, DurableId),
+    Exchange(usize),
+}
+
+/// An empty key has no words, rather than an empty one.
+fn words(key: &[u8]) -> impl Iterator<Item = &[u8]> {
+    key.split(|&byte| byte == b'.').filter(move |_| !key.is_empty())
+}
+
+fn steps(key: &str) -> impl Iterator<Item = Step<'_>> {
+    key.split('.').filter(move |_| !key.is_empty()).map(Step::from)
+}
+
+impl Routes {
+    /// Gives a virtual host's key. A host is set up, with its built-in exchanges, when it is first used.
+    pub fn host(&mut self, name: &Arc<str>) -> HostKey {
+        self.hosts.get_index_of(name).map(HostKey).unwrap_or_else(|| {
+            let (index, _) = self.hosts.insert_full(name.clone(), Host::default());
+            Exchange::built_in(name).for_each(|exchange| self.add_exchange(exchange));
+            HostKey(index)
+        })
+    }
+
+    fn host_mut(&mut self, name: &Arc<str>) -> &mut Host {
+        let HostKey(index) = self.host(name);
+        &mut self.hosts[index]
+    }
+
+    pub fn queue(&self, host: HostKey, name: &[u8]) -> Option<DurableId> {
+        self.hosts[host.0].queues.get(name).map(|&(_, id)| id)
+    }
+
+    pub fn add_exchange(&mut self, exchange: Arc<Exchange>) {
+        let (resource, topics) = (exchange.resource.clone(), (exchange.kind == ExchangeKind::Topic).then(Box::default));
+        let (lists, by_key) = Default::default();
+        let node = self.nodes.insert(Node {
+            is_bridge: resource.is_bridge(),
+            alternate: (None, 0),
+            exchange,
+            lists,
+            by_key,
+            topics,
+            stamp: 0,
+        });
+        self.host_mut(&resource.host).exchanges.insert(resource.name.as_bytes().into(), node);
+    }
+
+    /// Its bindings, in both directions, have gone already.
+    pub fn remove_exchange(&mut self, Resource { host, name }: &Resource) {
+        if let Some(node) = self.host_mut(host).exchanges.remove(name.as_bytes()) {
+            self.nodes.remove(node);
+        }
+    }
+
+    pub fn add_queue(&mut self, queue: &Arc<Queue>, owner: ShardId) {
+        self.host_mut(&queue.resource.host).queues.insert(queue.resource.name.as_bytes().into(), (owner, queue.id));
+    }
+
+    pub fn remove_queue(&mut self, Resource { host, name }: &Resource) {
+        self.host_mut(host).queues.remove(name.as_bytes());
+    }
+
+    fn node_of(&mut self, Resource { host, name }: &Resource) -> usize {
+        self.host_mut(host).exchanges[name.as_bytes()]
+    }
+
+    /// `owner_of` places a queue.
+    pub fn bind(&mut self, binding: &Arc<Binding>, owner_of: impl FnOnce(DurableId) -> ShardId) {
+        let target = match &binding.destination {
+            Destination::Queue(id) => Target::Queue(owner_of(*id), *id),
+            Destination::Exchange(exchange) => Target::Exchange(self.node_of(exchange)),
+        };
+        let source = self.node_of(&binding.source);
+        let node = &mut self.nodes[source];
+        let key = node.key_of(binding);
+        let list = *node.by_key.entry(key.as_bytes().into()).or_insert_with(|| {
+            let list = node.lists.insert(List::default());
+            node.topics.iter_mut().for_each(|topics| topics.insert(steps(key), list as FilterId));
+            list
+        });
+        node.lists[list].bindings.insert(binding.clone(), target);
+    }
+
+    pub fn unbind(&mut self, binding: &Arc<Binding>) {
+        let source = self.node_of(&binding.source);
+        let node = &mut self.nodes[source];
+        let key = node.key_of(binding);
+        let list = node.by_key[key.as_bytes()];
+        node.lists[list].bindings.swap_remove(binding);
+        if node.lists[list].bindings.is_empty() {
+            node.lists.remove(list);
+            node.by_key.remove(key.as_bytes());
+            node.topics.iter_mut().for_each(|topics| topics.remove(steps(key)));
+        }
+    }
+
+    /// Replaces `found` with a message's queues, each once and in the order of their owners, and counts the steps that took in `effort`.
+    #[inline]
+    pub fn route(
+        &mut self,
+        lookup @ Lookup { host, is_dead, .. }: Lookup<'_>,
+        envelope: &Envelope<'_>,
+        found: &mut Found,
+        effort: &mut usize,
+    ) -> Route {
+        found.clear();
+        if envelope.exchange.is_empty() {
+            self.route_by_name(host, envelope, found);
+        } else {
+            match self.hosts[host.0].exchanges.get(envelope.exchange).map(|&node| (node, &self.nodes[node])) {
+                None => return Route::NoExchange,
+                Some((_, node)) if node.is_bridge => return Route::Bridge,
+                Some((_, node)) if node.exchange.is_internal && !is_dead => return Route::Internal,
+                Some((node, _)) => self.route_from(lookup, node, envelope, found, effort),
+            }
+        }
+        *effort += found.len();
+        if found.len() > 1 {
+            found.sort_unstable();
+            found.dedup();
+        }
+        Route::Shards(found.chunk_by(|a, b| a.0 == b.0).count())
+    }
+
+    #[inline]
+    fn route_by_name(&self, host: HostKey, envelope: &Envelope<'_>, found: &mut Found) {
+        let queues = &self.hosts[host.0].queues;
+        envelope.for_each_key(|key| found.extend(queues.get(key)));
+    }
+
+    fn route_from(
+        &mut self,
+        Lookup { catalog, host, .. }: Lookup<'_>,
+        first: usize,
+        envelope: &Envelope<'_>,
+        found: &mut Found,
+        effort: &mut usize,
+    ) {
+        let mut headers: Option<Vec<(&[u8], Value<'_>)>> = None;
+        self.stamp += 1;
+        self.ahead.push(first);
+        while let Some(index) = self.ahead.pop() {
+            let (node, before) = (&mut self.nodes[index], found.len() + self.ahead.len());
+            if mem::replace(&mut node.stamp, self.stamp) == self.stamp {
+                continue;
+            }
+            node.match_lists(envelope, self.stamp, &mut self.matched, effort);
+            let is_by_headers = node.exchange.kind == ExchangeKind::Headers;
+            for (binding, &target) in self.matched.iter().flat_map(|&list| &node.lists[list as usize].bindings) {
+                if is_by_headers {
+                    let arguments = binding.arguments.as_table();
+                    *effort += 1 + arguments.as_bytes().len() / 8;
+                    let headers = headers.get_or_insert_with(|| envelope.properties.headers().sorted_fields());
+                    if !Matching::read(arguments).unwrap_or_default().matches(arguments, headers) {
+                        continue;
+                    }
+                }
+                match target {
+                    Target::Queue(owner, id) => found.push((owner, id)),
+                    Target::Exchange(next) => self.ahead.push(next),
+                }
+            }
+            if found.len() + self.ahead.len() == before {
+                if node.alternate.1 != catalog.policy_version() {
+                    node.alternate = (catalog.policies().queues.alternate_of(&node.exchange), catalog.policy_version());
+                }
+                match self.nodes[index].alternate.0.as_deref() {
+                    Some([]) => self.route_by_name(host, envelope, found),
+                    name => self.ahead.extend(name.and_then(|name| self.hosts[host.0].exchanges.get(name))),
+                }
+            }
+        }
+    }
+}
+
+impl Node {
+    fn key_of<'b>(&self, binding: &'b Binding) -> &'b str {
+        if matches!(self.exchange.kind, ExchangeKind::Direct | ExchangeKind::Topic) { &binding.key } else { "" }
+    }
+
+    /// Replaces `matched` with the lists that any of a message's keys matches, each once.
+    #[inline]
+    fn match_lists(&mut self, envelope: &Envelope<'_>, stamp: u64, matched: &mut Vec<FilterId>, effort: &mut usize) {
+        matched.clear();
+        if matches!(self.exchange.kind, ExchangeKind::Fanout | ExchangeKind::Headers) {
+            return matched.extend(self.by_key.values().map(|&list| list as FilterId));
+        }
+        envelope.for_each_key(|key| {
+            let known = matched.len();
+            match &mut self.topics {
+                Some(topics) => *effort += topics.find(words(key), matched),
+                None => matched.extend(self.by_key.get(key).map(|&list| list as FilterId)),
+            }
+            *effort += 1;
+            let is_repeat = |list: &mut FilterId| mem::replace(&mut self.lists[*list as usize].stamp, stamp) == stamp;
+            matched.extract_if(known.., is_repeat).for_each(drop);
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::message::amqp::{Properties, TableBuilder};
+
+    fn resource(name: &str) -> Resource {
+        Resource { host: "/".into(), name: name.into() }
+    }
+
+    fn bind(routes: &mut Routes, source: &str, key: &str, destination: Destination) -> Arc<Binding> {
+        let binding = Arc::new(Binding {
+            user: None,
+            source: resource(source),
+            destination,
+            key: key.into(),
+            arguments: TableBuilder::default(),
+        });
+        routes.bind(&binding, |_| ShardId(0));
+        binding
+    }
+
+    fn queues_of(routes: &mut Routes, exchange: &str, key: &str) -> Vec<u64> {
+        let envelope =
+            Envelope { exchange: exchange.as_bytes(), routing_key: key.as_bytes(), properties: Properties::NONE };
+        routes.route(HostKey(0), &envelope, false, &mut 0);
+        routes.found.iter().map(|(_, id)| id.0).collect()
+    }
+
+    #[test]
+    fn a_topic_key_may_have_no_words_or_empty_ones() {
+        let mut routes = Routes::default();
+        for (id, key) in (0..).zip(["", "*", "#", "*.*", "a..b", "#.#"]) {
+            bind(&mut routes, "amq.topic", key, Destination::Queue(DurableId(id)));
+        }
+        assert_eq!(queues_of(&mut routes, "amq.topic", ""), [0, 2, 5]);
+        assert_eq!(queues_of(&mut routes, "amq.topic", "a"), [1, 2, 5]);
+        assert_eq!(queues_of(&mut routes, "amq.topic", "."), [2, 3, 5]);
+        assert_eq!(queues_of(&mut routes, "amq.topic", "a..b"), [2, 4, 5]);
+    }
+
+    #[test]
+    fn a_cycle_of_exchanges_reaches_each_queue_once() {
+        let mut routes = Routes::default();
+        bind(&mut routes, "amq.fanout", "", Destination::Exchange(resource("amq.direct")));
+        bind(&mut routes, "amq.direct", "k", Destination::Exchange(resource("amq.fanout")));
+        bind(&mut routes, "amq.fanout", "", Destination::Queue(DurableId(1)));
+        bind(&mut routes, "amq.direct", "k", Destination::Queue(DurableId(1)));
+        let last = bind(&mut routes, "amq.direct", "k", Destination::Queue(DurableId(2)));
+        assert_eq!(queues_of(&mut routes, "amq.fanout", "k"), [1, 2]);
+        routes.unbind(&last);
+        assert_eq!(queues_of(&mut routes, "amq.fanout", "k"), [1]);
+    }
+}

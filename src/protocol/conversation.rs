@@ -1,0 +1,176 @@
+//! What a protocol must provide to be served.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::input::Stop;
+use crate::access::LoginError;
+use crate::address::quote;
+use crate::broker::Handle;
+use crate::connections::Wait;
+use crate::context::Counter;
+use crate::message::{ClientId, Headers};
+use crate::transport::tls::Tls;
+use crate::wire::native::{CloseReason, MISSED_HEARTBEATS};
+
+/// One connection's conversation: frames in, broker calls and replies out.
+pub trait Conversation {
+    /// Says whatever the protocol says before the client does. `tls` is what the client may still upgrade to.
+    fn greet(&self, _call: &mut Call<'_>, _endpoints: Endpoints, _tls: Option<&Tls>) {}
+
+    /// Acts on the frame at the start of `bytes`, and gives its size.
+    fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>>;
+
+    /// Acts on whole frames, taking each off the front of `bytes`.
+    fn receive(&mut self, call: &mut Call<'_>, bytes: &mut &[u8]) -> Stop<Halt> {
+        loop {
+            match self.step(call, bytes) {
+                Ok(used) => *bytes = &bytes[used..],
+                Err(stop) => return stop,
+            }
+        }
+    }
+
+    /// Who the client is, once the handshake is done.
+    fn peer(&self) -> Option<&Peer>;
+
+    /// The ID by which the client is known on its next connection, if it has one.
+    fn client_id(&self) -> Option<ClientId> {
+        None
+    }
+
+    /// The memory that it holds of what the client has sent.
+    fn held_bytes(&self) -> usize {
+        0
+    }
+
+    /// Whether a full disk blocks its publishes, rather than refuse them.
+    fn may_be_blocked(&self) -> bool {
+        false
+    }
+
+    /// Appends a sign of life.
+    fn heartbeat(&self, out: &mut Vec<u8>);
+
+    /// Appends the last words of the connection.
+    fn farewell(&self, close: &Close, out: &mut Vec<u8>);
+
+    /// What a client says to those. If the connection ends first, some report that and not the reason.
+    fn answer_to_farewell(&self) -> Option<&'static [u8]> {
+        None
+    }
+}
+
+/// The two ends of a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Endpoints {
+    pub local: SocketAddr,
+    pub peer: SocketAddr,
+}
+
+/// What a conversation works with while it has its turn.
+pub struct Call<'a> {
+    pub broker: Handle<'a>,
+    /// The client's address.
+    pub from: IpAddr,
+    pub scratch: &'a mut Scratch,
+}
+
+impl Call<'_> {
+    /// A client that gives no name or password has an empty one. After [`Wait`], call again.
+    pub fn log_in(&mut self, name: &[u8], password: &[u8]) -> Result<Result<(), LoginError>, Wait> {
+        let outcome = self.broker.log_in(self.from, name, password)?;
+        self.broker.count(Counter::LoginsFailed, outcome.is_err().into());
+        // A name that is nobody's may be a password in the wrong place.
+        if outcome.is_err() && str::from_utf8(name).is_ok_and(|name| self.broker.catalog().users().find(name).is_some())
+        {
+            tracing::warn!(id = %self.broker.connection_id(), "a login as {} has failed", quote(name));
+        }
+        Ok(outcome)
+    }
+
+    /// Sends the bytes that `write` appends, after all that is already waiting for the connection.
+    pub fn reply(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        self.broker.reply(write);
+    }
+}
+
+/// Room to put a message into the broker's encoding. A shard has one, so that an idle connection needs none.
+#[derive(Default)]
+pub struct Scratch {
+    pub message: Vec<u8>,
+    pub headers: Headers,
+    /// For the escaped forms of a NATS message's subject and reply subject.
+    pub subjects: [Vec<u8>; 2],
+}
+
+impl Scratch {
+    const KEPT_BYTES: usize = 1024 * 1024;
+
+    /// Gives back the room that a huge message needed.
+    pub fn tidy(&mut self) {
+        if self.message.capacity() > Self::KEPT_BYTES {
+            self.message = Vec::new();
+        }
+    }
+}
+
+/// What a handshake settles.
+pub struct Peer {
+    pub name: Option<Arc<str>>,
+    pub heartbeat: Duration,
+    /// For how many of those intervals the client may be silent.
+    pub patience: u32,
+}
+
+impl Peer {
+    const MAX_NAME_CHARS: usize = 128;
+
+    pub fn new(name: Option<&str>, heartbeat: Duration) -> Self {
+        let name = name.map(|name| name.chars().take(Self::MAX_NAME_CHARS).collect::<String>().into());
+        Self { name, heartbeat, patience: MISSED_HEARTBEATS }
+    }
+}
+
+/// Why a conversation left a whole frame unread.
+pub enum Halt {
+    /// The broker will say when to go on.
+    Wait,
+    /// The turn is used up.
+    Yield,
+    Close(Close),
+    /// The client has said goodbye, and has had its answer.
+    Done,
+}
+
+/// Why the broker ends a connection.
+pub struct Close {
+    pub reason: CloseReason,
+    pub text: String,
+}
+
+impl Close {
+    pub fn new(reason: CloseReason, text: impl ToString) -> Self {
+        Self { reason, text: text.to_string() }
+    }
+}
+
+impl From<LoginError> for Close {
+    fn from(error: LoginError) -> Self {
+        let is_final = matches!(error, LoginError::Wrong | LoginError::Missing | LoginError::NoGuest);
+        Self::new(if is_final { CloseReason::LOGIN_REFUSED } else { CloseReason::LIMIT }, error)
+    }
+}
+
+impl From<Wait> for Stop<Halt> {
+    fn from(_: Wait) -> Self {
+        Self::Halt(Halt::Wait)
+    }
+}
+
+impl From<Close> for Stop<Halt> {
+    fn from(close: Close) -> Self {
+        Self::Halt(Halt::Close(close))
+    }
+}

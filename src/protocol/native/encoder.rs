@@ -1,0 +1,86 @@
+//! Deliveries and notices as native frames.
+
+use crate::address::Subject;
+use crate::connections::{Encoder, Notice, Output};
+use crate::mesh::{AckKind, Confirms};
+use crate::message::stored;
+use crate::message::{Delivery, Draft, MessageRef};
+use crate::wire::native::{BrokerFrame, ErrorCode, Refusal, encode_message_head};
+
+/// A subscription's label is its ID.
+pub struct NativeEncoder;
+
+#[inline]
+fn id_of(label: &[u8]) -> u32 {
+    u32::from_le_bytes(label.try_into().expect("the label is an ID"))
+}
+
+impl Encoder for NativeEncoder {
+    fn message(&mut self, label: &[u8], message: &MessageRef<'_>, delivery: &Delivery, out: &mut Output) {
+        if message.has_notes() {
+            return put_without_notes(id_of(label), message, *delivery, out);
+        }
+        encode_message_head(id_of(label), message.publisher, *delivery, message.size(), out.bytes());
+        out.put_end_of(message, message.size());
+    }
+
+    fn reports_discards(&self) -> bool {
+        true
+    }
+
+    fn notice(&mut self, label: &[u8], notice: &Notice, out: &mut Vec<u8>) {
+        match notice {
+            Notice::Subscribed => BrokerFrame::Subscribed { id: id_of(label) }.encode(out),
+            Notice::CaughtUp => BrokerFrame::CaughtUp { id: id_of(label) }.encode(out),
+            Notice::Unsubscribed => BrokerFrame::Unsubscribed { id: id_of(label) }.encode(out),
+            &Notice::Missed(count) => BrokerFrame::Missed { id: id_of(label), count, is_discarded: false }.encode(out),
+            &Notice::Discarded(count) => {
+                BrokerFrame::Missed { id: id_of(label), count, is_discarded: true }.encode(out)
+            }
+            Notice::NoResponders(request) => {
+                let reply = request.view().reply().map_or("", Subject::as_str);
+                BrokerFrame::NoResponders { id: id_of(label), reply }.encode(out);
+            }
+            Notice::Deleted => {
+                let (what, text) = (Refusal::Subscribe { id: id_of(label) }, "the durable has been deleted");
+                BrokerFrame::Refused { what, code: ErrorCode::NOT_FOUND, text }.encode(out);
+            }
+            Notice::Forbidden(forbidden) => {
+                let (what, text) = (Refusal::Subscribe { id: id_of(label) }, &forbidden.to_string());
+                BrokerFrame::Refused { what, code: ErrorCode::FORBIDDEN, text }.encode(out);
+            }
+            &Notice::Confirmed(Confirms { first, count, backlogs, is_unroutable }) => {
+                BrokerFrame::Stored { first, count, backlogs, is_unroutable }.encode(out)
+            }
+            Notice::Left(_) | Notice::Blocked(_) => {}
+            Notice::Acked(answer) => {
+                let (what, refusal) = match (answer.kind, answer.result) {
+                    (AckKind::OnRefusal(number), Err(refusal)) => (Refusal::Publish { number }, refusal),
+                    (AckKind::Confirm(sequence), Err(refusal)) => (Refusal::Store { sequence }, refusal),
+                    _ => return,
+                };
+                let text = format!("{}: {refusal}", answer.message.view().address());
+                BrokerFrame::Refused { what, code: code_of(refusal), text: &text }.encode(out);
+            }
+        }
+    }
+}
+
+#[cold]
+fn put_without_notes(id: u32, message: &MessageRef<'_>, delivery: Delivery, out: &mut Output) {
+    let (len, mut start) = (message.payload().len(), Vec::new());
+    Draft { payload: &[], ..message.draft() }.encode(&mut start);
+    encode_message_head(id, message.publisher, delivery, start.len() + len, out.bytes());
+    out.bytes().extend_from_slice(&start);
+    out.put_end_of(message, len);
+}
+
+fn code_of(refusal: stored::Refusal) -> ErrorCode {
+    match refusal {
+        stored::Refusal::BacklogFull => ErrorCode::BACKLOG_FULL,
+        stored::Refusal::OverMaxBytes => ErrorCode::TOO_LARGE,
+        stored::Refusal::DiskFull => ErrorCode::DISK_FULL,
+        stored::Refusal::TooManyQueues | stored::Refusal::OutOfWindow => ErrorCode::LIMIT,
+        stored::Refusal::NotOnChannels => ErrorCode::BAD_ADDRESS,
+    }
+}

@@ -1,0 +1,129 @@
+//! SUBSCRIBE, and the frames about durables and last values.
+
+use super::{Native, refuse};
+use crate::address::{ChannelSet, Filter, Pattern};
+use crate::catalog::DurableName;
+use crate::catalog::{CatalogError, Request, Tally};
+use crate::connections::{Prefetch, SubscribeError, SubscribeOptions, Wait};
+use crate::protocol::conversation::Call;
+use crate::wire::native::{BrokerFrame, DurableReport, ErrorCode, FilterKind, Refusal, Subscribe};
+
+type Refused = (ErrorCode, String);
+
+impl Native {
+    pub(super) fn subscribe(&self, call: &mut Call<'_>, request: &Subscribe<'_>) -> Result<(), Wait> {
+        if let Err((code, text)) = self.try_subscribe(call, request)? {
+            refuse(call, Refusal::Subscribe { id: request.id }, code, text);
+        }
+        Ok(())
+    }
+
+    /// FORGET names a filter as SUBSCRIBE does, with its token for an ID.
+    pub(super) fn forget(&mut self, call: &mut Call<'_>, request: &Subscribe<'_>) -> Result<(), Wait> {
+        // First for the values that the connection has published, and then for their deletion.
+        call.broker.flush()?;
+        let check = |filter| match call.broker.check_forget(&filter) {
+            Ok(()) => Ok(filter),
+            Err(forbidden) => Err((ErrorCode::FORBIDDEN, forbidden.to_string())),
+        };
+        let subject = Pattern::of_subject(request.filter, request.kind == FilterKind::ExactPattern);
+        let subject = subject.filter(|_| request.kind != FilterKind::ChannelSet);
+        match subject.map_or_else(|| read_filter(request), |pattern| Ok(pattern.into())).and_then(check) {
+            Ok(filter) if !self.is_forgetting => {
+                call.broker.forget_last_values(filter);
+                self.is_forgetting = true;
+                return self.forget(call, request);
+            }
+            Ok(_) => call.reply(|out| BrokerFrame::Done { token: request.id }.encode(out)),
+            Err((code, text)) => refuse(call, Refusal::Request { token: request.id }, code, text),
+        }
+        self.is_forgetting = false;
+        Ok(())
+    }
+
+    fn try_subscribe(&self, call: &mut Call<'_>, request: &Subscribe<'_>) -> Result<Result<(), Refused>, Wait> {
+        let (label, Subscribe { group, prefetch, last_values, single_active: is_single_active, .. }) =
+            (request.id.to_le_bytes(), *request);
+        let mut options = match read_filter(request) {
+            Ok(filter) => SubscribeOptions {
+                group,
+                prefetch: Prefetch { limit: prefetch, ..Prefetch::default() },
+                last_values,
+                is_single_active,
+                asks_for_queue: request.take_queue,
+                is_tail: request.tail,
+                identity: self.identity,
+                ..SubscribeOptions::new(filter)
+            },
+            Err(refused) => return Ok(Err(refused)),
+        };
+        call.broker.admit_subscription(&options.filter)?;
+        // A durable must not be made for a subscription that is then refused.
+        if let Err(error) = call.broker.check_subscription(&label, &options, request.durable.is_some()) {
+            call.broker.take_response()?;
+            return Ok(Err(explain_subscribe(&error)));
+        }
+        if let (Some(name), Filter::Subjects(pattern)) = (request.durable, &options.filter) {
+            let name = DurableName::new(&call.broker.user().name, name);
+            match call.broker.ask_about_durables(|| Request::Open(name.clone(), pattern.clone()))? {
+                Ok(durables) => options.durable = durables.first().map(|(durable, _)| durable.id),
+                Err(error) => return Ok(Err(explain(&error))),
+            }
+        }
+        Ok(call.broker.subscribe(&label, options).map_err(|error| explain_subscribe(&error)))
+    }
+}
+
+/// Lists the durables, or with a name deletes that one.
+pub(super) fn manage_durables(call: &mut Call<'_>, token: u32, name: Option<&str>) -> Result<(), Wait> {
+    let user = call.broker.user().name.clone();
+    let request = || name.map_or(Request::List((*user).into()), |name| Request::Delete(DurableName::new(&user, name)));
+    match call.broker.ask_about_durables(request)? {
+        Ok(durables) => call.reply(|out| {
+            for (durable, Tally { waiting, waiting_bytes, unsettled }) in
+                durables.into_iter().filter(|_| name.is_none())
+            {
+                let (name, pattern) = (&durable.name.name, durable.pattern.as_str());
+                BrokerFrame::Durable(DurableReport { name, pattern, waiting, waiting_bytes, unsettled }).encode(out);
+            }
+            BrokerFrame::Done { token }.encode(out);
+        }),
+        Err(error) => refuse(call, Refusal::Request { token }, explain(&error).0, error),
+    }
+    Ok(())
+}
+
+fn read_filter(request: &Subscribe<'_>) -> Result<Filter, Refused> {
+    fn checked(filter: Result<impl Into<Filter>, impl ToString>) -> Result<Filter, Refused> {
+        filter.map(Into::into).map_err(|error| (ErrorCode::BAD_ADDRESS, error.to_string()))
+    }
+    if let Some(tag) = request.unknown_field {
+        return Err((ErrorCode::UNSUPPORTED, format!("SUBSCRIBE field {tag} is not known; upgrade the broker")));
+    }
+    match request.kind {
+        FilterKind::Pattern => checked(Pattern::new(request.filter)),
+        FilterKind::ExactPattern => checked(Pattern::exact(request.filter)),
+        FilterKind::ChannelSet => checked(String::from_utf8_lossy(request.filter).parse::<ChannelSet>()),
+    }
+}
+
+fn explain_subscribe(error: &SubscribeError) -> Refused {
+    let code = match error {
+        SubscribeError::TooMany(_) => ErrorCode::LIMIT,
+        SubscribeError::Forbidden(_) => ErrorCode::FORBIDDEN,
+        SubscribeError::Deleted => ErrorCode::NOT_FOUND,
+        _ => ErrorCode::BAD_SUBSCRIPTION,
+    };
+    (code, error.to_string())
+}
+
+fn explain(error: &CatalogError) -> Refused {
+    let code = match error {
+        CatalogError::NotFound(_) => ErrorCode::NOT_FOUND,
+        CatalogError::TooMany(_) => ErrorCode::LIMIT,
+        CatalogError::Revoked => ErrorCode::FORBIDDEN,
+        CatalogError::DiskFull => ErrorCode::DISK_FULL,
+        _ => ErrorCode::BAD_SUBSCRIPTION,
+    };
+    (code, error.to_string())
+}

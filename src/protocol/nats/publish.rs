@@ -1,0 +1,122 @@
+//! PUB and HPUB.
+
+use std::error::Error;
+
+use super::encoder::put_refused_publish;
+use super::{Nats, refuse};
+use crate::address::{Address, Subject, quote};
+use crate::mesh::AckMode;
+use crate::message::{Choices, Draft, Headers, Message, MessageRef, REPLY_HEADER, SUBJECT_HEADER, choice_headers};
+use crate::protocol::conversation::{Call, Halt, Scratch};
+use crate::protocol::input::Stop;
+use crate::wire::nats::{PARSER_ERROR, Publish, headers, subject};
+
+const JETSTREAM_API: &[u8] = b"$JS.API.";
+
+/// Why a message is not taken.
+enum Refusal {
+    Subject(String),
+    Encoding(String),
+    Headers(String),
+}
+
+impl From<subject::Invalid> for Refusal {
+    #[cold]
+    fn from(invalid: subject::Invalid) -> Self {
+        match invalid {
+            subject::Invalid::Encoding(error) => Self::Encoding(error.to_string()),
+            other => Self::Subject(other.to_string()),
+        }
+    }
+}
+
+impl Nats {
+    #[inline(always)]
+    pub(super) fn publish(&mut self, call: &mut Call<'_>, publish: &Publish<'_>) -> Result<(), Stop<Halt>> {
+        if publish.headers.is_some() && !self.options.headers {
+            return Err(self.fail(call, PARSER_ERROR, "HPUB needs headers; ask for them in CONNECT"));
+        }
+        let Call { broker, scratch: Scratch { message: bytes, headers, subjects }, .. } = call;
+        let mut draft = match self.read(publish, headers, subjects) {
+            Ok(draft) => draft,
+            Err(refusal) => {
+                self.refuse_publish(call, publish, refusal);
+                return Ok(());
+            }
+        };
+        let is_jetstream_call = draft.reply.is_some() && publish.subject.starts_with(JETSTREAM_API);
+        self.has_open_request |= draft.reply.is_some();
+        let mut ack = AckMode::OnRefusal(0);
+        if draft.reply.is_some() && draft.choices.is_persistent() && !is_jetstream_call {
+            // The reply is the broker's acknowledgement, so no receiver may answer it too.
+            let request = Draft { reply: draft.reply.take(), ..Draft::new(draft.address, &[]) };
+            ack = AckMode::Reply(MessageRef::new(broker.connection_id(), encode(&request, bytes)).share());
+        }
+        let message = encode(&draft, bytes);
+        broker.admit_message(message)?;
+        if !is_jetstream_call && let Err(forbidden) = broker.check_publish(message) {
+            call.reply(|out| put_refused_publish(publish.subject, forbidden, out));
+            return Ok(());
+        }
+        if self.options.verbose {
+            broker.reply(|out| out.extend_from_slice(super::OK));
+        }
+        if is_jetstream_call {
+            // A wildcard subscriber would otherwise leave the caller waiting for its timeout.
+            broker.turn_away(message);
+        } else {
+            broker.publish(ack, message);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn refuse_publish(&self, call: &mut Call<'_>, publish: &Publish<'_>, refusal: Refusal) {
+        call.broker.count_input(publish.subject.len() + publish.headers.map_or(0, <[u8]>::len) + publish.payload.len());
+        match refusal {
+            // Some clients close for good at this text, so as on nats-server only those that ask for it get it.
+            Refusal::Subject(why) if self.options.pedantic => refuse(call, "Invalid Publish Subject", why),
+            Refusal::Subject(why) | Refusal::Encoding(why) | Refusal::Headers(why) => {
+                call.reply(|out| put_refused_publish(publish.subject, why, out))
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn read<'a>(
+        &self,
+        publish: &Publish<'a>,
+        list: &'a mut Headers,
+        [subject_room, reply_room]: &'a mut [Vec<u8>; 2],
+    ) -> Result<Draft<'a>, Refusal> {
+        let address = subject::address(publish.subject, subject_room)?;
+        let is_wildcard = |word: &[u8]| matches!(word, b">" | b"%2A");
+        if self.options.pedantic && matches!(address, Address::Subject(it) if it.words().any(is_wildcard)) {
+            return Err(Refusal::Subject(format!("subject {} has a wildcard; use a literal", quote(publish.subject))));
+        }
+        let reply = publish.reply.map(|text| subject::reply(text, reply_room)).transpose()?;
+        list.clear();
+        let mut choices = Choices::default();
+        if let Some(block) = publish.headers {
+            // These go in first, so that a message which has no room for them is refused, and loses no header.
+            let subjects = [(SUBJECT_HEADER, address.as_bytes()), (REPLY_HEADER, reply.map_or(&[], Subject::as_bytes))];
+            for (name, whole) in subjects.into_iter().filter(|(_, whole)| whole.len() > Subject::MAX_BYTES) {
+                list.append(name, whole).map_err(|error| Refusal::Headers(error.to_string()))?;
+            }
+            let take = |name: &[u8], value| -> Result<(), Box<dyn Error>> {
+                if !choice_headers::read(name, value, &mut choices)? {
+                    list.append(name, value)?;
+                }
+                Ok(())
+            };
+            headers::read(block, take).map_err(|error| Refusal::Headers(error.to_string()))?;
+        }
+        Ok(Draft { address, choices, reply, headers: Headers::as_ref(list), payload: publish.payload })
+    }
+}
+
+#[inline(always)]
+fn encode<'a>(draft: &Draft<'_>, scratch: &'a mut Vec<u8>) -> Message<'a> {
+    scratch.clear();
+    draft.encode(scratch)
+}

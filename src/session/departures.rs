@@ -1,0 +1,43 @@
+//! Remembers the connections that have lately ended, so that an operator can see why.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use crate::message::ConnectionId;
+use crate::protocol::Protocol;
+use crate::time::Time;
+use crate::wire::native::CloseReason;
+
+/// How many a shard remembers of those that it has closed, and of those that have left.
+const REMEMBERED: usize = 200;
+
+pub struct Departure {
+    pub id: ConnectionId,
+    pub name: Option<Arc<str>>,
+    /// It is empty if the client never logged in.
+    pub user: Arc<str>,
+    pub address: SocketAddr,
+    pub protocol: Protocol,
+    pub at: Time,
+    /// It is `None` if the client has left.
+    pub reason: Option<CloseReason>,
+    pub text: String,
+    pub missed: u64,
+}
+
+/// The two kinds are apart, so that clients that come and go do not push out what went wrong.
+#[derive(Default)]
+pub struct Departures([VecDeque<Arc<Departure>>; 2]);
+
+impl Departures {
+    pub fn note(&mut self, departure: Departure) {
+        let list = &mut self.0[usize::from(departure.reason.is_some())];
+        list.truncate(REMEMBERED - 1);
+        list.push_front(Arc::new(departure));
+    }
+
+    pub fn list(&self) -> Vec<Arc<Departure>> {
+        self.0.iter().flatten().cloned().collect()
+    }
+}

@@ -1,0 +1,348 @@
+//! Opens sessions, feeds them their input, and keeps their deadlines.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tracing::info;
+
+use super::departures::{Departure, Departures};
+use crate::broker::Admin;
+use crate::broker::{Broker, Handle, Setup};
+use crate::connections::{Outbox, Output, Slot};
+use crate::context::Deadlines;
+use crate::partition::store::Store;
+use crate::placement::ShardId;
+use crate::protocol::{Call, Close, Conversation, Endpoints, Halt, Input, Peer, Protocol, Protocols, Scratch};
+use crate::time::{Clock, Reading, Time};
+use crate::transport::Carrier;
+use crate::transport::tls::Tls;
+use crate::wire::native::CloseReason;
+
+/// How long to go on reading after the last write. Closing with input unread resets the connection, which can
+/// destroy the error that was just sent.
+pub(super) const LINGER: Duration = Duration::from_secs(1);
+const PROBE_EVERY: Duration = Duration::from_millis(500);
+
+/// How far a shard is with stopping.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Serving,
+    /// It waits, until a deadline, for the last messages from the other shards.
+    Stopping(Instant),
+    /// It waits for the connections to close, and then for the log.
+    Closing,
+    Stopped,
+}
+
+/// Something for the owner of the sockets to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Read from the socket once, and call [`Sessions::receive`] or [`Sessions::hang_up`].
+    Read,
+    /// Call [`Sessions::receive`] with no bytes, after the other connections have had their turn.
+    Resume,
+    /// The socket is not being read. Look whether the client has gone, and if so call [`Sessions::hang_up`].
+    Probe,
+    /// Close the sending side.
+    Finish,
+    /// The connection's last action. Close the socket, and call [`Sessions::release`] once nothing is under way on it.
+    Abort,
+}
+
+pub struct Sessions {
+    pub broker: Broker,
+    /// What new connections are offered.
+    pub tls: Option<Tls>,
+    pub(super) protocols: Protocols,
+    pub(super) sessions: Vec<Option<Session>>,
+    open: usize,
+    pub(super) deadlines: Deadlines<Instant, Slot>,
+    pub(super) actions: VecDeque<(Slot, Action)>,
+    pub(super) scratch: Scratch,
+    pub(super) departures: Departures,
+    pub(super) phase: Phase,
+    clock: Clock,
+    /// While publishers are blocked, this is when next to look for those that have gone.
+    probe_at: Option<Instant>,
+}
+
+pub(super) struct Session {
+    pub conversation: Box<dyn Conversation>,
+    pub protocol: Protocol,
+    pub carrier: Carrier,
+    pub address: SocketAddr,
+    pub connected_at: Time,
+    pub input: Input,
+    pub stage: Stage,
+    pub deadline: Instant,
+    /// The broker told it to wait, so nothing reads its socket.
+    pub waiting: bool,
+    /// Heartbeat intervals that have begun since it was last heard.
+    pub silences: u32,
+    /// Its side stays open until the client has answered its last words, or has had time to.
+    pub awaits_answer: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Handshake,
+    Open,
+    /// Input is ignored, and what is in the outbox is being sent.
+    Draining {
+        hung_up: bool,
+    },
+    /// All is with the kernel, which has until `limit` to deliver it.
+    Lingering {
+        limit: Instant,
+    },
+    Aborted,
+}
+
+impl Sessions {
+    /// `store` is what the shard has recovered.
+    pub fn new(shard: ShardId, setup: Setup, store: Store, clock: Clock, now: Instant) -> Self {
+        let (protocols, sessions, open, deadlines, actions, scratch, departures, probe_at) = Default::default();
+        let broker = Broker::new(shard, setup, store, Protocols::for_queues(&protocols), clock.time(now));
+        Self {
+            broker,
+            tls: None,
+            protocols,
+            sessions,
+            open,
+            deadlines,
+            actions,
+            scratch,
+            departures,
+            phase: Phase::Serving,
+            clock,
+            probe_at,
+        }
+    }
+
+    pub fn handle(&mut self, slot: Slot) -> Handle<'_> {
+        Handle::new(&mut self.broker, slot)
+    }
+
+    pub fn admin(&mut self) -> Admin<'_> {
+        Admin(&mut self.broker)
+    }
+
+    pub(super) fn outbox(&self, slot: Slot) -> &Outbox {
+        self.broker.connections().outbox(slot)
+    }
+
+    /// Call it after a sleep, before giving the sessions what has arrived.
+    pub fn set_time(&mut self, now: Instant) {
+        self.broker.set_time(self.clock.time(now));
+    }
+
+    /// Takes a reading of the clocks, so that setting the system's clock changes no stored deadline.
+    pub fn note_clock(&mut self, reading: Reading) {
+        if matches!(self.phase, Phase::Serving | Phase::Stopping(_)) {
+            self.broker.note_clock(reading);
+        }
+    }
+
+    /// Gives all that is said to a connection for which there is no room.
+    pub fn turn_away(&self, protocol: Protocol, endpoints: Endpoints, text: &str) -> Vec<u8> {
+        self.protocols.turn_away(protocol, &self.broker, endpoints, self.tls.as_ref(), text)
+    }
+
+    pub fn open(&mut self, now: Instant, protocol: Protocol, endpoints: Endpoints) -> Slot {
+        let (conversation, encoder) = self.protocols.start(protocol);
+        let slot = self.broker.open(encoder);
+        let mut call =
+            Call { broker: Handle::new(&mut self.broker, slot), from: endpoints.peer.ip(), scratch: &mut self.scratch };
+        conversation.greet(&mut call, endpoints, self.tls.as_ref());
+        if self.sessions.len() <= slot.index() {
+            self.sessions.resize_with(slot.index() + 1, || None);
+        }
+        let (address, input, stage) = (endpoints.peer, Input::default(), Stage::Handshake);
+        self.sessions[slot.index()] = Some(Session {
+            conversation,
+            protocol,
+            carrier: Carrier::Tcp,
+            address,
+            connected_at: self.broker.now(),
+            input,
+            stage,
+            deadline: now + self.broker.limits().handshake_timeout,
+            waiting: false,
+            silences: 0,
+            awaits_answer: false,
+        });
+        self.open += 1;
+        self.deadlines.reset(slot, None, Some(now + self.broker.limits().handshake_timeout));
+        self.actions.push_back((slot, Action::Read));
+        slot
+    }
+
+    /// Takes bytes as they arrive; a frame may be split anywhere.
+    pub fn receive(&mut self, now: Instant, slot: Slot, bytes: &[u8]) {
+        let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
+        match session.stage {
+            Stage::Handshake | Stage::Open if self.phase == Phase::Serving => {}
+            Stage::Aborted => return,
+            _ => {
+                let answer = session.conversation.answer_to_farewell();
+                if answer.is_some_and(|answer| memchr::memmem::find(bytes, answer).is_some()) {
+                    self.stop_awaiting_answer(slot);
+                }
+                return self.actions.push_back((slot, Action::Read));
+            }
+        }
+        session.silences = 0;
+        let mut call = Call {
+            broker: Handle::new(&mut self.broker, slot),
+            from: session.address.ip(),
+            scratch: &mut self.scratch,
+        };
+        let halt = session.input.feed(bytes, |bytes| session.conversation.receive(&mut call, bytes));
+        self.scratch.tidy();
+        Handle::new(&mut self.broker, slot).hold_input(session.input.len() + session.conversation.held_bytes());
+        match halt {
+            Some(Halt::Wait) => session.waiting = true,
+            Some(Halt::Yield) => self.actions.push_back((slot, Action::Resume)),
+            Some(Halt::Close(_) | Halt::Done) | None => self.actions.push_back((slot, Action::Read)),
+        }
+        if let (Stage::Handshake, Some(peer)) = (session.stage, session.conversation.peer()) {
+            let (id, heartbeat) = (self.broker.connections().id(slot), peer.heartbeat);
+            let user = &*self.broker.connections().login(slot).user.name;
+            info!(%id, protocol = %session.protocol, from = %session.address, user, name = peer.name.as_deref(), "connected");
+            session.stage = Stage::Open;
+            // Clients that connect together, as after a restart, should not all be beaten for at one moment.
+            self.set_deadline(slot, now + heartbeat - heartbeat * (slot.0 % 64) / 128);
+        }
+        if let Some(Halt::Close(close)) = halt {
+            self.close(now, slot, &close);
+        } else if let Some(Halt::Done) = halt {
+            self.log_departure(slot, "closed by the client");
+            self.drain(now, slot, false);
+        } else if self.broker.connections().outbox(slot).is_overrun() {
+            let text = "the client keeps sending requests, and does not read the answers; read from the connection";
+            self.close(now, slot, &Close::new(CloseReason::SLOW_CONSUMER, text));
+        }
+    }
+
+    /// The socket has taken all of `output` if it `is_sent`, and otherwise never will.
+    pub fn sent(&mut self, now: Instant, slot: Slot, output: Output, is_sent: bool) {
+        Handle::new(&mut self.broker, slot).sent(output, is_sent);
+        self.finish_if_drained(now, slot);
+    }
+
+    /// Forgets a connection after [`Action::Abort`].
+    pub fn release(&mut self, slot: Slot) {
+        self.sessions[slot.index()] = None;
+        self.open -= 1;
+        self.handle(slot).remove();
+    }
+
+    /// Acts on the deadlines up to `now`. It stops at a lingering connection, which must go to [`Sessions::linger`].
+    pub(super) fn expire(&mut self, now: Instant) -> Option<Slot> {
+        while let Some((slot, why)) = self.broker.next_evicted() {
+            self.evict(now, slot, why);
+        }
+        if self.probe_at.take_if(|at| *at <= now).is_some() {
+            self.probe_blocked();
+        }
+        if self.broker.is_disk_full() {
+            self.probe_at.get_or_insert(now + PROBE_EVERY);
+        }
+        while let Some(slot) = self.deadlines.due(now) {
+            match self.session(slot).stage {
+                Stage::Handshake => {
+                    let text = format!("no handshake within {:?}", self.broker.limits().handshake_timeout);
+                    self.close(now, slot, &Close::new(CloseReason::HANDSHAKE_TIMEOUT, text));
+                }
+                Stage::Open => self.beat(now, slot),
+                Stage::Lingering { limit } if now < limit => return Some(slot),
+                _ => self.give_up(slot),
+            }
+        }
+        None
+    }
+
+    /// Whether another turn has something to do even if nothing new arrives.
+    pub fn has_work(&self) -> bool {
+        // The broker is drained by the end of a turn, which only the next one acts on.
+        let can_close = matches!(self.phase, Phase::Stopping(_)) && self.broker.is_drained();
+        can_close || self.broker.has_work() || !self.actions.is_empty()
+    }
+
+    /// When the next turn is due. The connections' deadlines may be `slack` late, so that many share a wake-up.
+    pub fn next_deadline(&self, slack: Duration) -> Option<Instant> {
+        let stop = if let Phase::Stopping(deadline) = self.phase { Some(deadline) } else { None };
+        let own = self.deadlines.next().into_iter().chain(self.probe_at).map(|deadline| deadline + slack);
+        own.chain(stop).chain(self.broker.next_deadline().and_then(|time| self.clock.instant(time))).min()
+    }
+
+    pub(super) fn next_action(&mut self) -> Option<(Slot, Action)> {
+        while let Some(slot) = self.broker.next_woken() {
+            if self.sessions[slot.index()].as_mut().is_some_and(|session| mem::take(&mut session.waiting)) {
+                return Some((slot, Action::Resume));
+            }
+        }
+        self.actions.pop_front()
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    pub fn departures(&self) -> Vec<Arc<Departure>> {
+        self.departures.list()
+    }
+
+    /// Gives the name that a client has given itself.
+    pub fn name_of(&self, slot: Slot) -> Option<Arc<str>> {
+        self.sessions[slot.index()].as_ref()?.conversation.peer()?.name.clone()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.open == 0
+    }
+
+    pub(super) fn session(&mut self, slot: Slot) -> &mut Session {
+        self.sessions[slot.index()].as_mut().expect("the slot is in use")
+    }
+
+    pub(super) fn set_deadline(&mut self, slot: Slot, deadline: Instant) {
+        let old = mem::replace(&mut self.session(slot).deadline, deadline);
+        self.deadlines.reset(slot, Some(old), Some(deadline));
+    }
+
+    fn beat(&mut self, now: Instant, slot: Slot) {
+        let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
+        let &Peer { heartbeat: interval, patience, .. } =
+            session.conversation.peer().expect("an open session has a peer");
+        // A client that is not being read cannot be heard.
+        session.silences += u32::from(!session.waiting);
+        if session.silences > patience {
+            let text = format!("nothing received for {:?}; send heartbeats", interval * patience);
+            return self.close(now, slot, &Close::new(CloseReason::HEARTBEAT_TIMEOUT, text));
+        }
+        if !self.broker.connections().outbox(slot).is_overrun() {
+            Handle::new(&mut self.broker, slot).reply_first(|out| session.conversation.heartbeat(out));
+        }
+        self.set_deadline(slot, now + interval);
+    }
+
+    /// A client that has closed its socket may have been unable to say so, behind all that it had not yet sent. A
+    /// heartbeat makes its system reset the connection.
+    fn probe_blocked(&mut self) {
+        for (slot, session) in (0..).map(Slot).zip(&self.sessions) {
+            let Some(session) =
+                session.as_ref().filter(|it| it.waiting && it.stage == Stage::Open && it.conversation.may_be_blocked())
+            else {
+                continue;
+            };
+            if self.broker.connections().outbox(slot).is_idle() {
+                Handle::new(&mut self.broker, slot).reply_first(|out| session.conversation.heartbeat(out));
+            }
+            self.actions.push_back((slot, Action::Probe));
+        }
+    }
+}

@@ -48,6 +48,7 @@ fn sending_a_queue_message_to_a_nats_subscriber_settles_it() {
         enqueue(&client, "jobs.a", numbered(10, 1)).await;
         consume(&mut native, 5).await;
         assert_eq!((&mut jobs).take(5).count().await, 5);
+        client.flush().await.unwrap();
         drop((jobs, native, nats));
         broker.stop();
 

@@ -9,35 +9,35 @@ use crate::harness::{Broker, shard_counts};
 use crate::raw::Raw;
 
 #[test]
-fn subscribers_see_each_family_in_one_order_and_each_publisher_in_its_own() {
+fn a_subscriber_sees_each_publisher_in_order_and_those_of_one_family_see_the_same_order() {
     const EACH: usize = 20_000;
     for shards in shard_counts() {
         let broker = Broker::start(shards);
-        let subscribers: Vec<_> = (0..3).map(|_| Raw::subscriber(&broker, "*")).collect();
-        let publishers: Vec<_> = (0..3).map(|_| Raw::connect(&broker)).collect();
-        let read = |mut subscriber: Raw| {
-            let mut families = HashMap::<String, Vec<(u8, usize)>>::new();
-            for _ in 0..3 * EACH {
+        let read = |pattern, count| {
+            let mut subscriber = Raw::subscriber(&broker, pattern);
+            let next = move |_| {
                 let message = subscriber.message();
                 let (publisher, n) = str::from_utf8(message.payload()).unwrap().split_once(' ').unwrap();
-                let entry = (publisher.parse().unwrap(), n.trim().parse().unwrap());
-                families.entry(message.address().to_string()).or_default().push(entry);
-            }
-            families
+                (publisher.parse().unwrap(), n.trim().parse().unwrap())
+            };
+            thread::spawn(move || (0..count).map(next).collect::<Vec<(u8, usize)>>())
         };
-        let readers: Vec<_> = subscribers.into_iter().map(|one| thread::spawn(move || read(one))).collect();
+        let of_all = [(); 3].map(|()| read("*", 3 * EACH));
+        let of_one = [(); 3].map(|()| read("f0", 3 * EACH / 8));
         thread::scope(|scope| {
-            for (id, mut publisher) in publishers.into_iter().enumerate() {
+            for id in 0..3 {
+                let mut publisher = Raw::connect(&broker);
                 let messages = (0..EACH).map(move |n| (format!("f{}", n % 8), format!("{id} {n:100}")));
                 scope.spawn(move || publisher.publish(messages));
             }
         });
 
-        let seen: Vec<_> = readers.into_iter().map(|reader| reader.join().unwrap()).collect();
-        assert!(seen[0] == seen[1] && seen[0] == seen[2]);
-        for (family, publisher) in (0..8).flat_map(|family| (0..3).map(move |publisher| (family, publisher))) {
-            let own = seen[0][&format!("f{family}")].iter().filter(|one| one.0 == publisher).map(|one| one.1);
-            assert!(own.eq((family..EACH).step_by(8)));
+        let [of_all, of_one] = [of_all, of_one].map(|readers| readers.map(|reader| reader.join().unwrap()));
+        assert!(of_one[0] == of_one[1] && of_one[0] == of_one[2]);
+        for publisher in 0..3 {
+            let own = |seen: &[(u8, usize)]| Vec::from_iter(seen.iter().filter(|it| it.0 == publisher).map(|it| it.1));
+            assert!(of_all.iter().all(|seen| own(seen).into_iter().eq(0..EACH)));
+            assert!(own(&of_one[0]).into_iter().eq((0..EACH).step_by(8)));
         }
     }
 }

@@ -189,7 +189,7 @@ fn a_stop_on_a_full_disk_logs_how_many_waiting_messages_are_lost() {
         let (publisher, _ballast) = Publisher::fill(broker, true);
         drop(publisher);
         broker.stop();
-        broker.await_log("unconfirmed AMQP message(s) are lost");
+        broker.await_log("unconfirmed message(s) of blocked publishers are lost");
     });
 }
 

@@ -31,6 +31,8 @@ pub struct Table {
     id_step: u64,
     /// How many connections are still here although their sockets are gone.
     removed: usize,
+    /// What all connections have received and not yet used.
+    held_input: usize,
     /// Every connection that has something to send, and no send under way.
     to_send: VecDeque<Slot>,
     woken: VecDeque<Slot>,
@@ -58,6 +60,7 @@ impl Table {
             next_id,
             id_step,
             removed: 0,
+            held_input: 0,
             to_send,
             woken,
             evicted,
@@ -89,6 +92,7 @@ impl Table {
     pub(super) fn remove(&mut self, slot: Slot) {
         let (connection, outbox) = &mut self.all[slot.index()];
         (connection.phase, connection.login, connection.is_waiting) = (Phase::Removed, Login::default(), false);
+        self.held_input -= connection.input.bytes();
         connection.input.set(0);
         outbox.reset();
         self.joining.remove(&slot);
@@ -152,7 +156,21 @@ impl Table {
 
     /// Counts what a session holds of frames that are not yet whole against the memory budget.
     pub fn hold_input(&mut self, slot: Slot, bytes: usize) {
+        self.held_input = self.held_input - self[slot].input.bytes() + bytes;
         self[slot].input.set(bytes);
+    }
+
+    /// Says how much may be read at once from a socket, given the shard's `share` of the memory.
+    ///
+    /// A connection that must wait keeps the rest of what was read, so thousands of them must each read little. A
+    /// socket that `has_more` is read at once, so the present state decides for it. Any other may sit for long.
+    pub fn read_limit(&self, share: usize, has_more: bool) -> usize {
+        const MIN_READ: usize = 2048;
+        if has_more && self.held_input < share / 16 {
+            usize::MAX
+        } else {
+            MIN_READ.max(share / 16 / self.all.len().max(1))
+        }
     }
 
     #[inline(always)]

@@ -66,6 +66,10 @@ impl Buffers {
         (from..self.in_use).for_each(|id| self.offer(id));
     }
 
+    pub fn bytes_in_use(&self) -> usize {
+        usize::from(self.in_use) * self.group.buffer_bytes
+    }
+
     pub fn available(&self) -> usize {
         self.with_kernel.into()
     }

@@ -15,6 +15,7 @@ use super::buffers::{Group, USUAL};
 use super::layer::Layer;
 use super::pace::Pace;
 use super::ring::{Ring, Token};
+use crate::broker::Broker;
 use crate::connections::{Output, Slot};
 
 /// `IORING_RECVSEND_POLL_FIRST`: wait for data before the first attempt.
@@ -70,12 +71,12 @@ impl Socket {
         self.stream.local_addr().unwrap_or(([0, 0, 0, 0], 0).into())
     }
 
-    pub fn receive(&mut self, ring: &mut Ring) {
+    pub fn receive(&mut self, ring: &mut Ring, broker: &Broker) {
         self.reading = true;
-        let receive =
-            opcode::Recv::new(Fd(self.stream.as_raw_fd()), std::ptr::null_mut(), self.group.buffer_bytes as u32)
-                .buf_group(self.group.id)
-                .ioprio(if self.has_more { 0 } else { POLL_FIRST });
+        let len = broker.connections().read_limit(broker.memory_share(), self.has_more).min(self.group.buffer_bytes);
+        let receive = opcode::Recv::new(Fd(self.stream.as_raw_fd()), std::ptr::null_mut(), len as u32)
+            .buf_group(self.group.id)
+            .ioprio(if self.has_more { 0 } else { POLL_FIRST });
         // SAFETY: the kernel picks the buffer, and the socket is kept while `reading`.
         unsafe { ring.push(Token::Receive(self.slot), receive.build().flags(Flags::BUFFER_SELECT)) };
     }

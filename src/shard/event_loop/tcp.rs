@@ -40,7 +40,9 @@ impl EventLoop {
                 Input::Received(group, filled)
             }
             (_, Err(error)) if error.raw_os_error() == Some(libc::ENOBUFS) => {
-                buffers.grow();
+                if buffers.bytes_in_use() < self.sessions.broker.memory_share() / 16 {
+                    buffers.grow();
+                }
                 socket.group = USUAL;
                 // The few large buffers often run out, which must not hold up anybody else.
                 return if group == BULK { self.act_on_tcp(slot, Action::Read) } else { self.starved.push_back(slot) };
@@ -107,7 +109,7 @@ impl EventLoop {
     pub(super) fn act_on_tcp(&mut self, slot: Slot, action: Action) {
         let socket = socket(&mut self.sockets, slot);
         match action {
-            Action::Read if self.starved.is_empty() => socket.receive(&mut self.ring),
+            Action::Read if self.starved.is_empty() => socket.receive(&mut self.ring, &self.sessions.broker),
             // Or those that were just served would take every freed buffer straight back.
             Action::Read => {
                 socket.reading = true;
@@ -131,7 +133,7 @@ impl EventLoop {
 
     pub(super) fn feed_starved(&mut self) {
         for slot in self.starved.drain(..self.starved.len().min(self.buffers.available())) {
-            socket(&mut self.sockets, slot).receive(&mut self.ring);
+            socket(&mut self.sockets, slot).receive(&mut self.ring, &self.sessions.broker);
         }
     }
 

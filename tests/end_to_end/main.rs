@@ -31,6 +31,7 @@ mod nats;
 mod nats_congestion;
 mod nats_delivery;
 mod nats_errors;
+mod nats_order;
 mod nats_subjects;
 mod policies;
 mod protection;

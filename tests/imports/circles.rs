@@ -2,10 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::layers::CORE;
 use crate::modules::Modules;
-
-/// The top-level modules that are checked, with all their subfolders.
-const CORE: &[&str] = &["address", "message", "wire", "log"];
 
 /// For each file or subfolder of one folder, the others that it imports, each with one import as an example.
 type Graph<'a> = BTreeMap<&'a str, BTreeMap<&'a str, String>>;
@@ -60,10 +58,10 @@ fn find_circle<'a>(
 
 #[test]
 fn no_folder_of_the_core_has_a_circle_of_imports() {
-    let modules = Modules::of_workspace();
+    let (modules, core) = (Modules::of_workspace(), Vec::from_iter(CORE.split_whitespace()));
     let is_module = |name: &&str| modules.iter().any(|(_, module)| module.file_path == [*name]);
-    assert!(CORE.iter().all(is_module), "CORE names a module that does not exist");
-    let circles = circles(&modules, CORE);
+    assert!(core.iter().all(is_module), "CORE names a module that does not exist");
+    let circles = circles(&modules, &core);
     assert!(circles.is_empty(), "move what these files share into a file of its own:\n{}", circles.join("\n"));
 }
 

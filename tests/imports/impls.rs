@@ -7,11 +7,8 @@ use crate::modules::{Definition, Modules};
 /// The most files that may have `impl` blocks for one type.
 const MAX_FILES: usize = 3;
 
-/// TEMPORARY: the types that are defined in these folders are not checked. Delete a folder here once it passes.
-const EXEMPT: &[&str] = &["src/broker", "src/store", "src/session", "src/backoffice"];
-
-/// Describes each type that has `impl` blocks in too many files, unless it is defined in one of the `exempt` folders.
-fn scattered_types(modules: &Modules, exempt: &[&str]) -> Vec<String> {
+/// Describes each type that has `impl` blocks in too many files.
+fn scattered_types(modules: &Modules) -> Vec<String> {
     let mut files = BTreeMap::<_, BTreeSet<_>>::new();
     for (id, module) in modules.iter() {
         for definition in module.impls.iter().filter_map(|path| modules.resolve(id, path)) {
@@ -20,7 +17,7 @@ fn scattered_types(modules: &Modules, exempt: &[&str]) -> Vec<String> {
             }
         }
     }
-    files.retain(|(home, _), files| files.len() > MAX_FILES && !exempt.iter().any(|folder| home.starts_with(folder)));
+    files.retain(|_, files| files.len() > MAX_FILES);
     let lines = files.into_iter().map(|((home, name), files)| {
         format!("{name} of {} has impl blocks in {}", home.display(), Vec::from_iter(files).join(", "))
     });
@@ -29,7 +26,7 @@ fn scattered_types(modules: &Modules, exempt: &[&str]) -> Vec<String> {
 
 #[test]
 fn no_type_has_impl_blocks_in_more_than_three_files() {
-    let scattered = scattered_types(&Modules::of_workspace(), EXEMPT);
+    let scattered = scattered_types(&Modules::of_workspace());
     assert!(scattered.is_empty(), "split these types by job:\n{}", scattered.join("\n"));
 }
 
@@ -43,7 +40,7 @@ fn a_fourth_file_is_reported_unless_its_type_only_has_the_same_name() {
             ("src/c.rs", "impl Clone for crate::a::Rig {}"),
             ("src/d.rs", fourth),
         ];
-        scattered_types(&Modules::of_files(&files), &[])
+        scattered_types(&Modules::of_files(&files))
     };
     let report = "Rig of src/a.rs has impl blocks in src/a.rs, src/b.rs, src/c.rs, src/d.rs";
     assert_eq!(check("use crate::Rig as Renamed; impl Renamed {}"), [report]);

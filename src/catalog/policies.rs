@@ -257,7 +257,7 @@ mod tests {
     #[test]
     fn a_policy_that_ends_in_an_angle_bracket_has_the_durables_beneath_it() {
         let text = r#"policy = [{ subjects = ">", max_deliveries = 1 }, { subjects = "a.>", max_deliveries = 2 }]"#;
-        let mut policies = Policies::new(&Config::parse(text.as_bytes()).unwrap().policy);
+        let policies = Policies::new(&Config::parse(text.as_bytes()).unwrap().policy);
         let rules =
             ["a.*", "a.b.>", "a", "ab.*", "*.a"].map(|it| policies.rules_for_durable(&Pattern::new(it).unwrap()));
         assert_eq!(rules.map(|rules| rules.max_deliveries.unwrap()), [2, 2, 2, 1, 1]);

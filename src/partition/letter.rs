@@ -130,6 +130,6 @@ mod tests {
         assert!(dead_letter(Message::trusted(&message), target, Cause::Overflow, Some(&durable), &mut letter));
         let letter = Message::trusted(&letter);
         assert_eq!([SUBJECT, DURABLE].map(|name| letter.headers().get(name).is_some()), [true, false]);
-        assert_eq!(Origin::of(letter, None, &mut Vec::new()), Some(Origin::Durable(durable)));
+        assert_eq!(Origin::of(letter, &mut Vec::new()), Some(Origin::Durable(durable)));
     }
 }

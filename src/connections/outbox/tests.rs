@@ -1,3 +1,4 @@
+use std::io::Write;
 use std::time::Duration;
 
 use proptest::prelude::*;
@@ -5,10 +6,33 @@ use proptest::prelude::*;
 use super::line::OVERHEAD;
 use super::*;
 use crate::address::Subject;
-use crate::broker::tests::Transcript;
 use crate::message::stored::MessageId;
-use crate::message::{Choices, ConnectionId, Draft, Level};
+use crate::message::{Choices, ConnectionId, Draft, Level, SharedMessage};
 use crate::time::Time;
+
+/// Writes a line for each message and notice.
+struct Transcript;
+
+impl Encoder for Transcript {
+    fn message(&mut self, label: &[u8], message: &MessageRef<'_>, _: &Delivery, out: &mut Output) {
+        write!(out.bytes(), "{} {} ", label.escape_ascii(), message.address()).unwrap();
+        out.put_end_of(message, message.payload().len());
+        out.bytes().push(b'\n');
+    }
+
+    fn reports_discards(&self) -> bool {
+        true
+    }
+
+    fn notice(&mut self, label: &[u8], notice: &Notice, out: &mut Vec<u8>) {
+        let label = label.escape_ascii();
+        match notice {
+            Notice::NoResponders(request) => writeln!(out, "{label} unheard {}", request.view().address()),
+            _ => writeln!(out, "{label} {notice:?}"),
+        }
+        .unwrap();
+    }
+}
 
 /// An outbox whose socket has blocked.
 struct Rig {
@@ -27,7 +51,7 @@ impl Rig {
     }
 
     fn deliver(&mut self, subject: &str, payload: &str, choices: Choices) -> Result<(), NoRoom> {
-        self.outbox.deliver(&self.labels[0], &held(subject, payload, choices).view())
+        self.outbox.deliver(&self.labels[0], &shared(subject, payload, choices).view())
     }
 
     /// Lets the socket take about `bytes`.
@@ -42,9 +66,9 @@ impl Rig {
     }
 }
 
-fn held(subject: &str, payload: &str, choices: Choices) -> SharedMessage {
+fn shared(subject: &str, payload: &str, choices: Choices) -> SharedMessage {
     let draft = Draft { choices, ..Draft::new(Subject::new(subject).unwrap(), payload.as_bytes()) };
-    MessageRef::new(ConnectionId(1), draft.encode(&mut Vec::new())).hold()
+    MessageRef::new(ConnectionId(1), draft.encode(&mut Vec::new())).share()
 }
 
 fn latest() -> Choices {
@@ -136,7 +160,7 @@ fn sends_grow_again_after_a_stall_even_if_each_blocks_briefly() {
 
 #[test]
 fn a_message_that_waits_in_many_outboxes_counts_once() {
-    let (mut rig, bytes) = (Rig::new(1 << 20), held("a", &"x".repeat(100_000), latest()));
+    let (mut rig, bytes) = (Rig::new(1 << 20), shared("a", &"x".repeat(100_000), latest()));
     let mut other = Outbox::new(Box::new(Transcript), None, &rig.meter);
     let parcel = MessageRef::new(ConnectionId(1), bytes.view().message);
     [&mut rig.outbox, &mut other].into_iter().for_each(|outbox| outbox.deliver(&rig.labels[0], &parcel).unwrap());
@@ -151,7 +175,7 @@ fn live_messages_wait_whole_behind_last_values_until_the_receiver_proves_slow() 
     for (is_slow, live) in [(false, &["x a 2", "x b 2", "x a 3"][..]), (true, &["x a 3", "x b 2"])] {
         let mut rig = Rig::new(9999);
         let label = rig.labels[0].clone();
-        let value = |subject| vec![LastValue::new(held(subject, "1", latest()), None)];
+        let value = |subject| vec![LastValue::new(shared(subject, "1", latest()), None)];
         rig.outbox.start_snapshot(&label, true);
         rig.outbox.add_to_snapshot(&label, value("a"), false);
         [("a", "2"), ("b", "2"), ("a", "3")].iter().for_each(|it| rig.deliver(it.0, it.1, latest()).unwrap());
@@ -188,7 +212,7 @@ struct Modeled {
 
 impl Modeled {
     fn size(&self) -> usize {
-        OVERHEAD + held(self.subject, &self.payload, self.choices).as_bytes().len()
+        OVERHEAD + shared(self.subject, &self.payload, self.choices).as_bytes().len()
     }
 
     fn may_be_shed_for(&self, newcomer: &Self) -> bool {
@@ -292,7 +316,7 @@ proptest! {
             match event {
                 Event::Offer { label, subject, len, choices, is_kept } => {
                     let (payload, priority) = (format!("{age:len$}"), choices.priority());
-                    let (message, deadline) = (held(subject, &payload, choices), choices.ttl().filter(|_| !is_kept).map(|ttl| now + ttl));
+                    let (message, deadline) = (shared(subject, &payload, choices), choices.ttl().filter(|_| !is_kept).map(|ttl| now + ttl));
                     model.expire(now);
                     let expected = model.offer(Modeled { label, subject, payload, choices, is_kept, age, priority, deadline }, limit);
                     if is_kept {

@@ -212,7 +212,7 @@ mod tests {
     fn the_quietest_producers_are_forgotten_first() {
         let mut producers = Producers::default();
         for n in 0..2 * MAX_PRODUCERS as u128 {
-            producers.note(&Claim { producer: ClientId(n.to_le_bytes()), ..claim(1, 1) }, Ok(1));
+            note(&mut producers, &Claim { producer: ClientId(n.to_le_bytes()), ..claim(1, 1) }, Ok(1));
             note(&mut producers, &claim(1, 1), Ok(1));
         }
         assert!(producers.all.len() <= MAX_PRODUCERS + 1 && producers.runs == producers.all.len());

@@ -304,8 +304,9 @@ mod tests {
     fn queues_of(routes: &mut Routes, exchange: &str, key: &str) -> Vec<u64> {
         let envelope =
             Envelope { exchange: exchange.as_bytes(), routing_key: key.as_bytes(), properties: Properties::NONE };
-        routes.route(HostKey(0), &envelope, false, &mut 0);
-        routes.found.iter().map(|(_, id)| id.0).collect()
+        let (catalog, mut found) = (CatalogCache::default(), Found::new());
+        routes.route(Lookup { catalog: &catalog, host: HostKey(0), is_dead: false }, &envelope, &mut found, &mut 0);
+        found.iter().map(|(_, id)| id.0).collect()
     }
 
     #[test]

@@ -10,7 +10,7 @@ mod role;
 mod topic;
 mod user;
 
-pub use authenticator::{Admission, Authenticator, LoginError, LoginRequest, Seat};
+pub use authenticator::{Admission, Authenticator, ConnectionPermit, LoginError, LoginRequest};
 pub use list::{AccessList, Hint, ListError};
 pub use name_pattern::NamePattern;
 pub use password::{Password, PasswordError, PasswordHash, RabbitAlgorithm};

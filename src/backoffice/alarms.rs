@@ -6,7 +6,7 @@ use utoipa::ToSchema;
 
 use super::connections::Row;
 use super::sample::Sample;
-use super::survey::seconds_since;
+use super::shards::seconds_since;
 use crate::context::Counter;
 use crate::partition::{BacklogRow, PassedOver, Title};
 use crate::time::Time;

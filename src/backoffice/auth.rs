@@ -150,7 +150,9 @@ fn credentials(headers: &HeaderMap) -> Result<(Vec<u8>, Vec<u8>), ApiError> {
 
 async fn verify(office: &Office, request: LoginRequest) -> Result<Arc<User>, ApiError> {
     let (name, (sender, answer)) = (request.name.clone(), oneshot::channel());
-    office.authenticator.submit(LoginRequest { takes_seat: false, ..request }, |admission| _ = sender.send(admission));
+    office
+        .authenticator
+        .submit(LoginRequest { is_connection: false, ..request }, |admission| _ = sender.send(admission));
     let hash = answer.await.map_err(|_| Stopped)??.hash;
     Ok(office.look(move |broker| admitted(broker, &name, &hash)).await?.ok_or(LoginError::Wrong)?)
 }

@@ -16,7 +16,7 @@ use super::Office;
 use super::auth::{Administrator, Monitor};
 use super::error::ApiError;
 use super::page::{Listing, Page, Params, Segments};
-use super::survey::{rounded, seconds_since};
+use super::shards::{rounded, seconds_since};
 use crate::catalog::DurableId;
 use crate::catalog::Request;
 use crate::partition::{BacklogId, BacklogRow, Title};

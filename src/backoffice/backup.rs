@@ -18,7 +18,7 @@ use utoipa_axum::routes;
 
 use super::auth::Administrator;
 use super::error::ApiError;
-use super::survey::DISK_PAUSE;
+use super::shards::DISK_PAUSE;
 use super::{Office, run_blocking};
 use crate::data_dir::backup::{self, Cut, Plan};
 use crate::log::Manifest;

@@ -17,7 +17,7 @@ use super::Office;
 use super::auth::{Administrator, Monitor};
 use super::error::ApiError;
 use super::page::{Listing, Page, Params, Segments};
-use super::survey::{rounded, seconds_since};
+use super::shards::{rounded, seconds_since};
 use crate::address::quote;
 use crate::connections::ConnectionState;
 use crate::message::ConnectionId;

@@ -119,13 +119,13 @@ fn text(bytes: &[u8]) -> String {
 
 impl Detail {
     /// Returns about how many bytes one message adds to a reply.
-    pub fn size_of(self, parcel: &MessageRef<'_>) -> usize {
-        parcel.size() - parcel.payload().len().saturating_sub(self.max_bytes)
+    pub fn size_of(self, message: &MessageRef<'_>) -> usize {
+        message.size() - message.payload().len().saturating_sub(self.max_bytes)
     }
 
     /// Formats a message that was published to a subject or a channel.
-    pub fn view(self, parcel: &MessageRef<'_>) -> MessageView {
-        let (message, mut view) = (**parcel, self.start(parcel));
+    pub fn view(self, message: &MessageRef<'_>) -> MessageView {
+        let mut view = self.start(message);
         let address = if let Address::Channel(_) = message.address() { &mut view.channel } else { &mut view.subject };
         *address = Some(message.address().to_string());
         view.reply = message.reply().map(|reply| reply.as_str().into());
@@ -136,8 +136,8 @@ impl Detail {
     }
 
     /// Formats a message of an AMQP queue. Its properties are listed ahead of its headers.
-    pub fn view_amqp(self, parcel: &MessageRef<'_>) -> MessageView {
-        let (Envelope { exchange, routing_key, properties }, mut view) = (Envelope::of(**parcel), self.start(parcel));
+    pub fn view_amqp(self, message: &MessageRef<'_>) -> MessageView {
+        let (Envelope { exchange, routing_key, properties }, mut view) = (Envelope::of(**message), self.start(message));
         (view.exchange, view.routing_key) = (Some(text(exchange)), Some(text(routing_key)));
         view.reply = properties.get(Property::ReplyTo).map(text);
         let named = SHOWN_PROPERTIES.iter().filter_map(|&(it, name)| Some([name.into(), text(properties.get(it)?)]));
@@ -151,8 +151,8 @@ impl Detail {
         view
     }
 
-    fn start(self, parcel: &MessageRef<'_>) -> MessageView {
-        let payload = parcel.payload();
+    fn start(self, message: &MessageRef<'_>) -> MessageView {
+        let payload = message.payload();
         let (shown, is_cut) = (&payload[..payload.len().min(self.max_bytes)], payload.len() > self.max_bytes);
         let readable = match str::from_utf8(shown) {
             // The cut may be in the middle of a character.
@@ -165,7 +165,7 @@ impl Detail {
             payload_hex: readable.is_none().then(|| hex::encode(shown)),
             size: payload.len(),
             truncated: is_cut,
-            publisher: parcel.publisher.to_string(),
+            publisher: message.publisher.to_string(),
             ..MessageView::default()
         }
     }

@@ -28,9 +28,9 @@ mod policies;
 mod publish;
 mod sample;
 mod sessions;
+mod shards;
 mod sign_in;
 mod subjects;
-mod survey;
 mod users;
 mod waiting;
 

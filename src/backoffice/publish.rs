@@ -104,8 +104,8 @@ async fn publish(
     let bytes = fields.encode(max_payload).map_err(ApiError::bad_request)?;
     let change = async move |office: Office, by: Administrator| {
         let what = format!("published a message to {:?}", Message::trusted(&bytes).address().to_string());
-        let errand = office.controls.request(move |admin, it| admin.publish(Message::trusted(&bytes), None, it));
-        let backlogs = if let Reply::Count(backlogs) = errand.await?? { backlogs } else { 0 };
+        let response = office.controls.request(move |admin, it| admin.publish(Message::trusted(&bytes), None, it));
+        let backlogs = if let Reply::Count(backlogs) = response.await?? { backlogs } else { 0 };
         by.audit(what);
         Ok(Json(Published { backlogs }))
     };

@@ -18,7 +18,7 @@ use super::connections::read_id;
 use super::error::ApiError;
 use super::message::{Detail, MAX_REPLY_BYTES, MessageView, Messages};
 use super::page::{Cursor, Listing, Page, Params};
-use super::survey::rounded;
+use super::shards::rounded;
 use crate::access::random_bytes;
 use crate::address::{Channel, ChannelSet, Filter, Pattern, Subject};
 use crate::connections::SubscriptionRow;

@@ -17,7 +17,7 @@ use super::error::ApiError;
 use super::json::Body;
 use super::message::{Detail, MAX_REPLY_BYTES, MessageView, Messages};
 use super::page::{Cursor, Params, Segments};
-use super::survey::DISK_PAUSE;
+use super::shards::DISK_PAUSE;
 use crate::catalog::Reply;
 use crate::message::Message;
 use crate::message::stored::MessageId;
@@ -87,10 +87,10 @@ fn origin_of(letter: Message<'_>, title: &Title, out: &mut Vec<u8>) -> Option<Or
 }
 
 fn view(title: &Title, PeekedMessage { id, deliveries, message }: &PeekedMessage, detail: Detail) -> MessageView {
-    let parcel = message.view();
-    let mut view = if matches!(title, Title::Queue(_)) { detail.view_amqp(&parcel) } else { detail.view(&parcel) };
+    let message = message.view();
+    let mut view = if matches!(title, Title::Queue(_)) { detail.view_amqp(&message) } else { detail.view(&message) };
     (view.id, view.deliveries) = (Some(id.0.to_string()), Some(*deliveries));
-    view.returns_to = Some(origin_of(*parcel, title, &mut Vec::new()).map(|origin| origin.to_string()));
+    view.returns_to = Some(origin_of(*message, title, &mut Vec::new()).map(|origin| origin.to_string()));
     view
 }
 
@@ -250,8 +250,8 @@ async fn return_to_origins(
         Some((place, office.controls.request(move |admin, it| admin.send_back(&origin, Message::trusted(&bytes), it))))
     };
     let mut sent = Vec::new();
-    for (letter, errand) in letters.iter().zip(Vec::from_iter(letters.iter().map(start))) {
-        let reason = match errand {
+    for (letter, request) in letters.iter().zip(Vec::from_iter(letters.iter().map(start))) {
+        let reason = match request {
             None => NO_ORIGIN.into(),
             Some((place, outcome)) => match outcome.await? {
                 Ok(Reply::Count(1..)) => {

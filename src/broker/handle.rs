@@ -88,10 +88,10 @@ impl<'a> Handle<'a> {
             (Ok(Identified::User(user)), _) => Login::new(user, None),
             (Ok(Identified::Unchecked(request)), admission) => match (request.user.clone(), admission) {
                 // The user may have changed while the password was being checked.
-                (Some(user), Some(Ok(Admission { hash, seat })))
+                (Some(user), Some(Ok(Admission { hash, permit })))
                     if user.password_hash.as_ref() == Some(&hash) && !user.disabled =>
                 {
-                    Login::new(user, seat)
+                    Login::new(user, permit)
                 }
                 _ => {
                     self.broker.cx.budget.spend_on_subscription(1);

@@ -83,7 +83,7 @@ impl From<&Policy> for QueueConfig {
         let capped = |time: Duration| time.min(Duration::from_millis(MAX_MILLIS as u64));
         Self {
             rules: Rules { dead_letter: None, ..rules.clone() },
-            dead_letters_refused: amqp.buries_refused,
+            dead_letters_refused: amqp.dead_letters_refused,
             ttl: amqp.ttl.map(capped),
             expires: amqp.expires.map(capped),
             defaults: *defaults,

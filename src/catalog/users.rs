@@ -112,7 +112,7 @@ impl Users {
         let (name, password) = name.zip(Password::new(password).ok()).ok_or(LoginError::Wrong)?;
         // Everyone knows the password that a user named guest is likely to have.
         let user = self.find(name).filter(|_| !is_guest || from.to_canonical().is_loopback()).cloned();
-        Ok(Identified::Unchecked(LoginRequest { from, name: name.into(), user, password, takes_seat: true }))
+        Ok(Identified::Unchecked(LoginRequest { from, name: name.into(), user, password, is_connection: true }))
     }
 
     /// Identifies a client that a web page may have made, which comes from loopback whoever wrote the page.

@@ -46,7 +46,7 @@ pub struct AmqpRules {
     pub expires: Option<Duration>,
     pub dead_letter_key: Option<String>,
     /// Whether a message that a full queue refuses is a dead letter too.
-    pub buries_refused: bool,
+    pub dead_letters_refused: bool,
     pub alternate_exchange: Option<String>,
 }
 

@@ -260,7 +260,7 @@ impl PolicyKeys {
         }
         let Self { exchanges, virtual_host, rank, order, name, alternate_exchange, .. } = self.clone();
         let for_exchanges = Self { exchanges, virtual_host, rank, order, name, alternate_exchange, ..Self::default() };
-        let buries_refused = self.dead_letter_refused == Some(true);
+        let dead_letters_refused = self.dead_letter_refused == Some(true);
         let faults = [
             (
                 self.exchanges.is_some() && *self != for_exchanges,
@@ -283,7 +283,7 @@ impl PolicyKeys {
                 "dead_letter_key has more than 255 bytes; shorten it",
             ),
             (
-                buries_refused && self.overflow != Some(Overflow::Refuse),
+                dead_letters_refused && self.overflow != Some(Overflow::Refuse),
                 "dead_letter_refused needs overflow = \"refuse\"; add that",
             ),
             (
@@ -298,7 +298,7 @@ impl PolicyKeys {
             ttl: self.ttl,
             expires: self.expires,
             dead_letter_key: self.dead_letter_key.clone(),
-            buries_refused,
+            dead_letters_refused,
             alternate_exchange: for_exchanges.alternate_exchange,
         })
     }

@@ -11,7 +11,7 @@ use foldhash::fast::RandomState;
 use foldhash::{HashMap, HashSet};
 
 use super::meter::{Charge, Meter};
-use crate::access::{Admission, Hint, LoginError, Seat, User};
+use crate::access::{Admission, ConnectionPermit, Hint, LoginError, User};
 use crate::address::{Address, Subject};
 use crate::catalog::Forbidden;
 use crate::message::Message;
@@ -33,7 +33,7 @@ pub struct Login {
     pub has_logged_refusal: bool,
     hint: Hint,
     inboxes: Option<Box<Inboxes>>,
-    _seat: Option<Seat>,
+    _permit: Option<ConnectionPermit>,
 }
 
 /// How far the authenticator is with the connection's password.
@@ -55,8 +55,8 @@ struct Inboxes {
 }
 
 impl Login {
-    pub fn new(user: Arc<User>, seat: Option<Seat>) -> Self {
-        Self { user, _seat: seat, ..Self::default() }
+    pub fn new(user: Arc<User>, permit: Option<ConnectionPermit>) -> Self {
+        Self { user, _permit: permit, ..Self::default() }
     }
 
     pub(super) fn set_user(&mut self, user: Arc<User>) {

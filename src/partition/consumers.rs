@@ -203,7 +203,10 @@ impl Consumers {
         }
         if !self[key].is_registered {
             let consumer = self.all.remove(key.0 as usize);
-            self.by_subscription.remove(&(consumer.home, consumer.subscription));
+            // Returning its messages may have taken so long that its home has given the key to a new subscription.
+            if self.find(consumer.home, consumer.subscription) == Some(key) {
+                self.by_subscription.remove(&(consumer.home, consumer.subscription));
+            }
         }
     }
 
@@ -358,5 +361,24 @@ impl IndexMut<ConsumerKey> for Consumers {
     #[inline]
     fn index_mut(&mut self, key: ConsumerKey) -> &mut Consumer {
         &mut self.all[key.0 as usize]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_consumer_that_outlives_its_subscription_leaves_the_next_one_with_that_key_alone() {
+        let (mut consumers, home, subscription) = (Consumers::default(), ShardId(0), SubscriptionKey(7));
+        let old = consumers.add(home, subscription, [None, None], 0);
+        consumers[old].hold(BacklogKey(0), [MessageId(1)].into_iter());
+        consumers.end(old);
+        consumers.unregister(old);
+        let new = consumers.add(home, subscription, [None, None], 0);
+
+        consumers.release(old, BacklogKey(0), [MessageId(1)]);
+
+        assert_eq!(consumers.find(home, subscription), Some(new));
     }
 }

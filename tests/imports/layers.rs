@@ -60,9 +60,10 @@ fn a_module_uses_only_those_before_it() {
     for (place, module) in order.iter().enumerate() {
         let apart = APART.iter().filter(|(name, _)| name == module).flat_map(|(_, others)| others.split_whitespace());
         let banned = Vec::from_iter(order[place + 1..].iter().copied().chain(apart));
-        for (path, text) in files_of(module) {
-            assert!(!text.contains("crate::{"), "{path} must name one module in each `use crate::`");
-            let used = banned.iter().find(|other| text.contains(&format!("crate::{other}::")));
+        // Tests are left out, since a component's tests drive it through the sessions' turn.
+        for (path, code) in code_of(module) {
+            assert!(!code.contains("crate::{"), "{path} must name one module in each `use crate::`");
+            let used = banned.iter().find(|other| code.contains(&format!("crate::{other}::")));
             assert_eq!(used, None, "{path}");
         }
     }

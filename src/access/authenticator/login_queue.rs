@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use sha2::{Digest, Sha256};
 
-use super::{Admission, LoginError, LoginRequest, Seat};
+use super::{Admission, ConnectionPermit, LoginError, LoginRequest};
 use crate::access::{Password, PasswordHash, User};
 
 /// The least time before a refusal is sent, so that its timing does not reveal what kind of hash was checked.
@@ -62,7 +62,7 @@ pub struct LoginQueue<T> {
     secret: [u8; 32],
     /// For each user, the key of the login that was last found right.
     known: HashMap<Arc<str>, Key>,
-    seats: HashMap<Arc<str>, Seat>,
+    permits: HashMap<Arc<str>, ConnectionPermit>,
     sources: HashMap<IpAddr, Source>,
     /// The number of sources at which to look for some that can be forgotten.
     sweep_at: usize,
@@ -89,7 +89,7 @@ struct Waiter<T> {
     source: IpAddr,
     name: Box<str>,
     user: Option<Arc<User>>,
-    takes_seat: bool,
+    is_connection: bool,
     recipient: T,
 }
 
@@ -109,14 +109,14 @@ fn source_of(address: IpAddr) -> IpAddr {
 
 impl<T> LoginQueue<T> {
     pub fn new(secret: [u8; 32]) -> Self {
-        let (known, seats, sources, waiters, lanes, timeouts, replies) = Default::default();
-        Self { secret, known, seats, sources, sweep_at: 0, waiters, lanes, timeouts, replies, serial: 0 }
+        let (known, permits, sources, waiters, lanes, timeouts, replies) = Default::default();
+        Self { secret, known, permits, sources, sweep_at: 0, waiters, lanes, timeouts, replies, serial: 0 }
     }
 
     pub fn submit(
         &mut self,
         now: Instant,
-        LoginRequest { from, name, user, password, takes_seat }: LoginRequest,
+        LoginRequest { from, name, user, password, is_connection }: LoginRequest,
         recipient: T,
     ) {
         let user = user.filter(|user| !user.disabled);
@@ -124,7 +124,7 @@ impl<T> LoginQueue<T> {
         let parts = [name.as_bytes(), hash.as_ref().map_or(&[], |it| it.as_str().as_bytes()), password.as_bytes()];
         let add = |sum: Sha256, part: &&[u8]| sum.chain_update(part.len().to_le_bytes()).chain_update(part);
         let key: Key = parts.iter().fold(Sha256::new_with_prefix(self.secret), add).finalize().into();
-        let waiter = Waiter { came: now, source: source_of(from), name, user, takes_seat, recipient };
+        let waiter = Waiter { came: now, source: source_of(from), name, user, is_connection, recipient };
         if self.known.get(&*waiter.name) == Some(&key) {
             return self.schedule_reply(now, waiter, Ok(()));
         }
@@ -171,7 +171,7 @@ impl<T> LoginQueue<T> {
             }
         }
         let (waiter, outcome) = self.replies.first_entry().filter(|first| first.key().0 <= now)?.remove();
-        Some((waiter.recipient, outcome.and_then(|()| self.admit(waiter.user.as_deref(), waiter.takes_seat))))
+        Some((waiter.recipient, outcome.and_then(|()| self.admit(waiter.user.as_deref(), waiter.is_connection))))
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -206,15 +206,15 @@ impl<T> LoginQueue<T> {
         self.replies.insert((waiter.came + delay, self.serial), (waiter, outcome));
     }
 
-    fn admit(&mut self, user: Option<&User>, takes_seat: bool) -> Result<Admission, LoginError> {
+    fn admit(&mut self, user: Option<&User>, is_connection: bool) -> Result<Admission, LoginError> {
         let (user, hash) = user.and_then(|it| Some((it, it.password_hash.clone()?))).ok_or(LoginError::Wrong)?;
-        let seat = takes_seat.then(|| &*self.seats.entry(user.name.clone()).or_default());
-        match seat.zip(user.max_connections) {
+        let permit = is_connection.then(|| &*self.permits.entry(user.name.clone()).or_default());
+        match permit.zip(user.max_connections) {
             // The count includes the queue's own reference.
-            Some((seat, max)) if Arc::strong_count(&seat.0) > max.get() => {
+            Some((permit, max)) if Arc::strong_count(&permit.0) > max.get() => {
                 Err(LoginError::TooManyConnections(max.get()))
             }
-            _ => Ok(Admission { hash, seat: seat.cloned() }),
+            _ => Ok(Admission { hash, permit: permit.cloned() }),
         }
     }
 

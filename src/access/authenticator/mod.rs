@@ -26,7 +26,7 @@ pub struct LoginRequest {
     pub user: Option<Arc<User>>,
     pub password: Password,
     /// Whether the login counts against the user's limit on connections.
-    pub takes_seat: bool,
+    pub is_connection: bool,
 }
 
 /// The result of a successful login.
@@ -34,12 +34,12 @@ pub struct LoginRequest {
 pub struct Admission {
     /// The hash that the password was checked against. The caller must make sure that the user still has it.
     pub hash: PasswordHash,
-    pub seat: Option<Seat>,
+    pub permit: Option<ConnectionPermit>,
 }
 
 /// Counts as one of a user's connections until it is dropped.
 #[derive(Clone, Debug, Default)]
-pub struct Seat(Arc<()>);
+pub struct ConnectionPermit(Arc<()>);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LoginError {

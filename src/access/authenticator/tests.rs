@@ -24,7 +24,11 @@ impl Rig {
     fn submit(&mut self, from: u8, name: &'static str, password: &str) {
         let (from, password) = ([10, 0, 0, from].into(), Password::new(password.as_bytes()).unwrap());
         let user = (name == "ann").then(|| self.user.clone());
-        self.queue.submit(self.now, LoginRequest { from, name: name.into(), user, password, takes_seat: true }, name);
+        self.queue.submit(
+            self.now,
+            LoginRequest { from, name: name.into(), user, password, is_connection: true },
+            name,
+        );
     }
 
     /// Runs up to `most` checks, and says how many there were.

@@ -16,7 +16,7 @@ use utoipa_axum::routes;
 use super::auth::Monitor;
 use super::error::ApiError;
 use super::sample::Sample;
-use super::survey::seconds_since;
+use super::shards::seconds_since;
 use super::{Office, backlogs, run_blocking};
 use crate::broker::Summary;
 use crate::context::Counter;

@@ -14,13 +14,13 @@ use crate::time::Time;
 pub const DISK_PAUSE: Duration = Duration::from_millis(1);
 
 impl Office {
-    /// Runs `visit` on every shard, and returns the answers in the order of the shards.
+    /// Runs `call` on every shard, and returns the answers in the order of the shards.
     pub(super) async fn on_all<T: Send + 'static>(
         &self,
-        visit: impl FnOnce(&mut Sessions) -> T + Clone + Send + 'static,
+        call: impl FnOnce(&mut Sessions) -> T + Clone + Send + 'static,
     ) -> Result<Vec<T>, Stopped> {
         let mut answers = Vec::new();
-        for answer in Vec::from_iter(self.controls.shards().map(|shard| self.controls.visit(shard, visit.clone()))) {
+        for answer in Vec::from_iter(self.controls.shards().map(|shard| self.controls.visit(shard, call.clone()))) {
             answers.push(answer.await?);
         }
         Ok(answers)

@@ -162,8 +162,8 @@ fn sends_grow_again_after_a_stall_even_if_each_blocks_briefly() {
 fn a_message_that_waits_in_many_outboxes_counts_once() {
     let (mut rig, bytes) = (Rig::new(1 << 20), shared("a", &"x".repeat(100_000), latest()));
     let mut other = Outbox::new(Box::new(Transcript), None, &rig.meter);
-    let parcel = MessageRef::new(ConnectionId(1), bytes.view().message);
-    [&mut rig.outbox, &mut other].into_iter().for_each(|outbox| outbox.deliver(&rig.labels[0], &parcel).unwrap());
+    let message = MessageRef::new(ConnectionId(1), *bytes.view());
+    [&mut rig.outbox, &mut other].into_iter().for_each(|outbox| outbox.deliver(&rig.labels[0], &message).unwrap());
     assert!((100_000..102_000).contains(&rig.meter.used()));
     let meter = rig.meter.clone();
     drop((rig, other));

@@ -45,10 +45,10 @@ fn a_subscription_that_has_reached_its_maximum_is_no_responder() {
 #[test]
 fn a_subscription_past_the_memory_limit_is_refused_and_the_connection_stays() {
     for shards in shard_counts() {
-        let broker = Broker::with_config(shards, "limits.memory = '1 MiB'");
+        let broker = Broker::with_config(shards, "limits.memory = '8 MiB'");
         let mut client = Telnet::connect(&broker);
-        let answer = client.ask(&for_each_family(2000, |family, n| format!("SUB f{family}.{n} {n}")));
-        assert!(answer.starts_with("-ERR 'Permissions Violation") && answer.contains("limits.memory"), "{answer}");
+        let answer = client.ask(&for_each_family(4500, |family, n| format!("SUB f{family}.{n} {n}")));
+        assert!(answer.starts_with("-ERR 'maximum subscriptions") && answer.contains("limits.memory"), "{answer}");
         assert_eq!(client.ask("PUB f0.0 0|"), "MSG f0.0 0 0||");
 
         client.ask(&for_each_family(100, |_, n| format!("UNSUB {n}")));

@@ -1,6 +1,5 @@
 //! The native protocol, frame by frame: load, large messages, slow receivers and bad input.
 
-use std::collections::HashMap;
 use std::thread;
 
 use corecast::wire::native::{BrokerFrame, ClientFrame, CloseReason, ErrorCode, Refusal};

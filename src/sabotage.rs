@@ -6,6 +6,7 @@ pub enum Sabotage {
     DedupeByHighWaterMark,
     ReclaimOutOfOrder,
     SkipReorder,
+    ForgetWithoutRecord,
 }
 
 #[cfg(test)]

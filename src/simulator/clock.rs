@@ -1,4 +1,4 @@
-//! Steps of the system's clock, with restarts after them. The test says what both clocks show.
+//! This module owns the tests of steps of the system's clock with restarts after them. Each test sets both clocks.
 
 use std::time::{Duration, Instant};
 
@@ -9,14 +9,15 @@ use crate::address::Subject;
 use crate::config::Storage;
 use crate::data_dir::{self, Layout};
 use crate::log::Room;
+use crate::message::stored::{DedupeKey, MessageId};
 use crate::message::{Choices, ConnectionId, Draft, MessageRef};
-use crate::store::{Arrival, Holder, Key, MessageId, Store};
+use crate::partition::store::{Arrival, Holder, Reclaimer, Store};
 use crate::time::{Clock, Reading, Time};
 
 const MINUTE: i64 = 60_000;
 const TTL: Duration = Duration::from_secs(3600);
 
-/// A machine, and the stores of the broker that runs on it.
+/// It holds a machine's disk and clocks, and the stores of the broker that runs on it.
 struct Machine {
     disk: FakeDisk,
     instant: Instant,
@@ -34,7 +35,7 @@ impl Machine {
         it
     }
 
-    /// Cuts the power for so many minutes.
+    /// Cuts the power for this many minutes.
     fn restart(&mut self, shards: usize, minutes: i64) {
         self.disk.state().recover(true, &mut Rng::with_seed(0));
         self.wall.0 = self.wall.0.saturating_add_signed(minutes * MINUTE);
@@ -48,7 +49,7 @@ impl Machine {
         self.clock.time(self.instant)
     }
 
-    /// Lets a minute pass, and then sets the system's clock by so many.
+    /// Lets a minute pass, and then moves the system's clock by `minutes`.
     fn step(&mut self, minutes: i64) {
         self.instant += Duration::from_secs(60);
         self.wall.0 = self.wall.0.saturating_add_signed((1 + minutes) * MINUTE);
@@ -65,14 +66,14 @@ impl Machine {
         store
     }
 
-    /// Keeps a message that has a TTL, and its text for an ID.
+    /// Stores a message that has a TTL, and whose own ID is `text`.
     fn publish(&mut self, shard: usize, text: &str) -> MessageId {
         let (now, choices, mut bytes) = (self.now(), Choices::default().with_persistent(true), Vec::new());
         let draft = Draft { choices, ..Draft::new(Subject::new("q").unwrap(), text.as_bytes()) };
-        let (parcel, key) =
-            (MessageRef::new(ConnectionId(1), draft.encode(&mut bytes)), Key::new(b"q", text.as_bytes()));
+        let (message, key) =
+            (MessageRef::new(ConnectionId(1), draft.encode(&mut bytes)), DedupeKey::new(b"q", text.as_bytes()));
         let holders = &[Holder { durable: None, priority: 4, deadline: Some(now + TTL), deliveries: 0 }];
-        let arrival = Arrival { is_persistent: true, parcel: &parcel, claim: None, key: Some(key), holders };
+        let arrival = Arrival { is_persistent: true, message: &message, claim: None, key: Some(key), holders };
         while self.turn(shard).room_for(now, &arrival) != Room::Ready {}
         let id = self.stores[shard].keep(now, &arrival);
         self.turn(shard);
@@ -80,12 +81,15 @@ impl Machine {
     }
 
     fn is_repeat(&self, text: &str) -> bool {
-        self.stores.iter().any(|store| store.recall(self.now(), None, Some(Key::new(b"q", text.as_bytes()))).is_some())
+        self.stores
+            .iter()
+            .any(|store| store.recall(self.now(), None, Some(DedupeKey::new(b"q", text.as_bytes()))).is_some())
     }
 
-    /// How long it is until the first message expires.
+    /// Says how long it is until the first message expires.
     fn minutes_left(&self) -> i64 {
-        let deadlines = self.stores.iter().flat_map(|store| &store.backlogs).filter_map(|(_, it)| it.next_deadline());
+        let deadlines =
+            self.stores.iter().flat_map(|store| store.backlogs.iter()).filter_map(|(_, it)| it.next_deadline());
         (deadlines.min().unwrap().0 as i64 - self.now().0 as i64) / MINUTE
     }
 }
@@ -120,11 +124,11 @@ fn steps_that_one_shard_has_logged_hold_for_the_earlier_messages_of_all() {
 fn a_step_is_remembered_after_its_segment_is_reclaimed() {
     let mut machine = Machine::new(1);
     machine.step(120);
+    let mut reclaimer = Reclaimer::new(&machine.stores[0].log);
     for _ in 0..100 {
         let (id, now, store) = (machine.publish(0, "passing"), machine.now(), &mut machine.stores[0]);
-        store.remove(store.queue(b"q").unwrap(), id);
-        store.log_removed(None, &[id]);
-        while store.reclaim(now) {}
+        store.remove(store.backlogs.of_subject(b"q").unwrap(), &[id]);
+        while reclaimer.work(store, now) {}
     }
     machine.publish(0, "kept");
     assert!(machine.stores[0].log.start() > 0);

@@ -1,4 +1,4 @@
-//! Faults of the disk, one by one, on a single shard's store.
+//! This module owns the tests that give a single shard's store one fault of the disk at a time.
 
 use std::time::Duration;
 
@@ -9,8 +9,9 @@ use crate::address::Subject;
 use crate::config::Storage;
 use crate::data_dir::{self, DataDirError, Layout};
 use crate::log::{BLOCK, Disk, DiskError, Room};
+use crate::message::stored::MessageId;
 use crate::message::{Choices, ConnectionId, Draft, MessageRef};
-use crate::store::{Arrival, Holder, MessageId, Store};
+use crate::partition::store::{Arrival, Holder, Reclaimer, Store};
 use crate::time::Time;
 
 const SEGMENT: usize = Storage::MIN_SEGMENT;
@@ -42,7 +43,7 @@ fn refusal(disk: &FakeDisk) -> String {
     error
 }
 
-/// A store with one queue, whose messages are known by their payloads' first bytes.
+/// It holds a store with one queue, whose messages are known by their payloads' first bytes.
 struct Rig<'a> {
     disk: &'a FakeDisk,
     store: Store,
@@ -60,11 +61,11 @@ impl Rig<'_> {
     /// Appends a message, unless the log has no room for it now.
     fn offer(&mut self, mark: u8, len: usize) -> Room {
         let (choices, payload, mut bytes) = (Choices::default().with_persistent(true), vec![mark; len], Vec::new());
-        let parcel = MessageRef::new(
+        let message = MessageRef::new(
             ConnectionId(1),
             Draft { choices, ..Draft::new(Subject::new("q").unwrap(), &payload) }.encode(&mut bytes),
         );
-        let arrival = Arrival { is_persistent: true, parcel: &parcel, claim: None, key: None, holders: &[HOLDER] };
+        let arrival = Arrival { is_persistent: true, message: &message, claim: None, key: None, holders: &[HOLDER] };
         let room = self.store.room_for(self.now, &arrival);
         if room == Room::Ready {
             self.store.keep(self.now, &arrival);
@@ -96,8 +97,8 @@ impl Rig<'_> {
 
     fn read(&mut self, id: MessageId) -> Result<u8, DiskError> {
         loop {
-            if let Some(parcel) = self.store.load(id, None, &mut Vec::new()) {
-                return Ok(parcel.message.payload()[0]);
+            if let Some(message) = self.store.load(id, None, &mut Vec::new()) {
+                return Ok(message.payload()[0]);
             }
             self.store.fetch(id);
             self.work()?;
@@ -108,13 +109,12 @@ impl Rig<'_> {
         self.ids().into_iter().map(|id| self.read(id).unwrap()).collect()
     }
 
+    /// Acknowledges every message, and leaves the job that frees their segments to the next [`Rig::work`].
     fn acknowledge_all(&mut self) {
-        let (ids, queue) = (self.ids(), self.store.queue(b"q").unwrap());
-        ids.iter().for_each(|&id| _ = self.store.remove(queue, id));
-        self.store.log_removed(None, &ids);
+        self.store.remove(self.store.backlogs.of_subject(b"q").unwrap(), &self.ids());
         self.commit();
-        while self.store.reclaim(self.now) {}
-        self.work().unwrap();
+        let mut reclaimer = Reclaimer::new(&self.store.log);
+        while reclaimer.work(&mut self.store, self.now) {}
     }
 }
 
@@ -132,7 +132,7 @@ fn a_torn_last_write_is_cut_and_later_writes_survive_a_second_restart() {
         let mut rig = open(&disk).publish(0..3);
         assert_eq!([rig.offer(3, 5000), rig.offer(4, 5000)], [Room::Ready; 2]);
         rig.store.log.commit(u64::MAX);
-        disk.state().fuse = Some(2);
+        disk.state().fail_at = Some(2);
         assert!(rig.work().is_err());
         disk.state().recover(true, &mut Rng::with_seed(seed));
 
@@ -162,12 +162,35 @@ fn an_emptied_log_gives_its_space_back_and_no_id_is_used_again() {
     let mut rig = open(&disk).publish(0..=255);
     let (last, used) = (*rig.ids().last().unwrap(), disk.state().used());
     rig.acknowledge_all();
+    rig.work().unwrap();
     assert!(disk.state().used() < used / 2);
     disk.state().recover(true, &mut Rng::with_seed(0));
 
     // The acknowledgements have outlived most of their messages' records.
     assert!(open(&disk).publish([7]).ids()[0] > last);
     assert_eq!(open(&disk).marks(), [7]);
+}
+
+#[test]
+fn the_segments_that_a_crash_leaves_while_they_are_freed_go_after_the_next_start() {
+    let crashes = (1..).take_while(|&fail_at| {
+        let disk = FakeDisk::default();
+        let mut rig = open(&disk).publish((0..=255).chain(0..=255));
+        assert!(disk.state().used() > 32 * SEGMENT);
+        rig.acknowledge_all();
+        disk.state().fail_at = Some(fail_at);
+        let has_crashed = rig.work().is_err();
+        disk.state().recover(false, &mut Rng::with_seed(0));
+
+        let mut rig = open(&disk);
+        let mut reclaimer = Reclaimer::new(&rig.store.log);
+        while reclaimer.work(&mut rig.store, rig.now) {}
+        rig.work().unwrap();
+        let segments = disk.state().used() / SEGMENT;
+        assert!(segments <= 10, "{segments} segments are left after a crash at change {fail_at}");
+        has_crashed
+    });
+    assert!(crashes.count() > 20);
 }
 
 #[test]
@@ -178,9 +201,9 @@ fn a_write_or_sync_that_fails_commits_nothing_and_is_not_tried_again() {
         assert_eq!(rig.offer(1, 9), Room::Ready);
         let end = rig.store.log.end();
         rig.store.log.commit(end);
-        disk.state().fuse = Some(calls);
+        disk.state().fail_at = Some(calls);
         assert!(rig.work().unwrap_err().to_string().contains(&segment(0)));
-        disk.state().fuse = None;
+        disk.state().fail_at = None;
         rig.work().unwrap();
         assert!(!rig.store.log.commit(end));
     }
@@ -234,7 +257,7 @@ fn a_bit_that_flips_while_the_broker_runs_is_never_served() {
 
 #[test]
 fn a_synced_segment_that_is_cut_short_or_missing_is_reported() {
-    // The third is the last that holds anything.
+    // The third segment is the last that holds anything.
     for (number, len, what) in [
         (0, None, "is missing"),
         (1, None, "is missing"),

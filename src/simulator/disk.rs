@@ -1,4 +1,4 @@
-//! A disk in memory that keeps only what it must when the power fails.
+//! This module owns a disk in memory, which may lose anything that is not synced when the power fails.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -10,7 +10,7 @@ use crate::log::{BLOCK, Disk};
 
 const SECTOR: usize = 512;
 
-/// The name that goes, and the name and file that come, at once.
+/// It is one atomic change to a directory: the name that is removed, and the name that is added with its file.
 type Renaming = (Option<String>, Option<(String, usize)>);
 
 #[derive(Default)]
@@ -23,17 +23,17 @@ pub struct State {
     names: BTreeMap<String, usize>,
     synced_names: BTreeMap<String, usize>,
     unsynced_names: Vec<Renaming>,
-    /// The most bytes in all files.
+    /// All the files together may take this many bytes.
     pub capacity: Option<usize>,
-    /// How many more changes succeed. After that every call fails, until [`State::recover`].
-    pub fuse: Option<u32>,
+    /// It counts down with each change. The change that takes it to 0 fails, as do all calls until [`State::recover`].
+    pub fail_at: Option<u32>,
 }
 
 #[derive(Default)]
 struct File {
     bytes: Vec<u8>,
     synced_len: usize,
-    /// What each unsynced write replaced, and where.
+    /// It holds the offset of each unsynced write, and the bytes that the write has replaced.
     undo: Vec<(usize, Vec<u8>)>,
 }
 
@@ -63,18 +63,18 @@ fn parent(path: &str) -> &str {
 }
 
 impl State {
-    pub fn is_blown(&self) -> bool {
-        self.fuse == Some(0)
+    pub fn has_stopped(&self) -> bool {
+        self.fail_at == Some(0)
     }
 
     /// Lets calls succeed again. With `power_lost`, any part of what is not synced is gone.
     pub fn recover(&mut self, power_lost: bool, rng: &mut Rng) {
-        self.fuse = None;
+        self.fail_at = None;
         if !power_lost {
             return;
         }
         self.files.iter_mut().for_each(|file| file.lose_power(rng));
-        self.settle_names(|_| Some(rng.bool()));
+        self.resolve_names(|_| Some(rng.bool()));
         let dirs: Vec<_> = self.synced_names.keys().cloned().chain([".".into()]).collect();
         self.synced_names.retain(|path, _| dirs.iter().any(|dir| dir == parent(path)));
         self.names = self.synced_names.clone();
@@ -84,22 +84,22 @@ impl State {
         self.names.values().map(|&file| self.files[file].bytes.len()).sum()
     }
 
-    /// A file's contents, to damage them.
+    /// Gives a file's contents, so that a test can damage them.
     pub fn bytes(&mut self, path: &str) -> &mut Vec<u8> {
         &mut self.file(path).unwrap().bytes
     }
 
-    /// Keeps or loses each change of names that `is_kept` has a disposition on, by its directory.
-    fn settle_names(&mut self, mut is_kept: impl FnMut(&str) -> Option<bool>) {
+    /// Keeps or loses each unsynced change of names, as `is_kept` says for its directory. `None` leaves it unsynced.
+    fn resolve_names(&mut self, mut is_kept: impl FnMut(&str) -> Option<bool>) {
         self.unsynced_names.retain(|(gone, new)| {
-            let disposition = is_kept(parent(gone.as_ref().or(new.as_ref().map(|(path, _)| path)).unwrap()));
-            if disposition == Some(true) {
+            let decision = is_kept(parent(gone.as_ref().or(new.as_ref().map(|(path, _)| path)).unwrap()));
+            if decision == Some(true) {
                 gone.iter().for_each(|path| _ = self.synced_names.remove(path));
                 // A file whose earlier rename was lost does not end up with two names.
                 new.iter().for_each(|(_, moved)| self.synced_names.retain(|_, file| file != moved));
                 self.synced_names.extend(new.clone());
             }
-            disposition.is_none()
+            decision.is_none()
         });
     }
 
@@ -127,13 +127,13 @@ impl FakeDisk {
         self.0.lock().unwrap()
     }
 
-    fn looking(&self) -> io::Result<MutexGuard<'_, State>> {
-        Some(self.state()).filter(|state| !state.is_blown()).ok_or_else(|| io::Error::other("the disk has stopped"))
+    fn for_reading(&self) -> io::Result<MutexGuard<'_, State>> {
+        Some(self.state()).filter(|state| !state.has_stopped()).ok_or_else(|| io::Error::other("the disk has stopped"))
     }
 
-    fn changing(&self) -> io::Result<MutexGuard<'_, State>> {
-        self.state().fuse.iter_mut().for_each(|left| *left = left.saturating_sub(1));
-        self.looking()
+    fn for_change(&self) -> io::Result<MutexGuard<'_, State>> {
+        self.state().fail_at.iter_mut().for_each(|left| *left = left.saturating_sub(1));
+        self.for_reading()
     }
 }
 
@@ -151,13 +151,13 @@ impl Disk for FakeDisk {
     }
 
     fn list(&self, dir: &str) -> io::Result<Vec<String>> {
-        let state = self.looking()?;
+        let state = self.for_reading()?;
         let paths = state.names.keys().filter(|path| parent(path) == dir);
         Ok(paths.map(|path| path.rsplit('/').next().unwrap().into()).collect())
     }
 
     fn make_dir(&self, dir: &str) -> io::Result<()> {
-        self.changing()?.change_names(None, Some(dir))
+        self.for_change()?.change_names(None, Some(dir))
     }
 
     fn remove_dir(&self, dir: &str) -> io::Result<()> {
@@ -167,16 +167,16 @@ impl Disk for FakeDisk {
     }
 
     fn sync_dir(&self, dir: &str) -> io::Result<()> {
-        self.changing()?.settle_names(|parent| (parent == dir).then_some(true));
+        self.for_change()?.resolve_names(|parent| (parent == dir).then_some(true));
         Ok(())
     }
 
     fn len(&self, file: &str) -> io::Result<u64> {
-        Ok(self.looking()?.file(file)?.bytes.len() as u64)
+        Ok(self.for_reading()?.file(file)?.bytes.len() as u64)
     }
 
     fn allocate(&self, file: &str, len: u64) -> io::Result<()> {
-        let mut state = self.changing()?;
+        let mut state = self.for_change()?;
         if !state.names.contains_key(file) {
             state.change_names(None, Some(file))?;
         }
@@ -190,13 +190,13 @@ impl Disk for FakeDisk {
 
     fn read(&self, file: &str, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
         check_alignment(offset, bytes);
-        bytes.copy_from_slice(&self.looking()?.file(file)?.bytes[offset as usize..][..bytes.len()]);
+        bytes.copy_from_slice(&self.for_reading()?.file(file)?.bytes[offset as usize..][..bytes.len()]);
         Ok(())
     }
 
     fn write(&self, file: &str, offset: u64, bytes: &[u8]) -> io::Result<()> {
         check_alignment(offset, bytes);
-        let mut state = self.changing()?;
+        let mut state = self.for_change()?;
         let file = state.file(file)?;
         let place = &mut file.bytes[offset as usize..][..bytes.len()];
         file.undo.push((offset as usize, place.to_vec()));
@@ -205,17 +205,17 @@ impl Disk for FakeDisk {
     }
 
     fn sync(&self, file: &str) -> io::Result<()> {
-        let mut state = self.changing()?;
+        let mut state = self.for_change()?;
         let file = state.file(file)?;
         (file.synced_len, file.undo) = (file.bytes.len(), Vec::new());
         Ok(())
     }
 
     fn rename(&self, from: &str, to: &str) -> io::Result<()> {
-        self.changing()?.change_names(Some(from), Some(to))
+        self.for_change()?.change_names(Some(from), Some(to))
     }
 
     fn remove(&self, file: &str) -> io::Result<()> {
-        self.changing()?.change_names(Some(file), None)
+        self.for_change()?.change_names(Some(file), None)
     }
 }

@@ -1,64 +1,107 @@
-//! The real broker, log and client state machines in one thread, over a network and a disk that fail, from one seed.
+//! The simulator owns the tests that run the real broker, log and client in one thread, over a network and a disk that
+//! fail. A seed decides everything that happens, so any failure can be repeated.
 //!
-//! `CORECAST_SEEDS=17` replays a seed, and `CORECAST_SEEDS=0-9999` tries those.
+//! | scenario | checks |
+//! | --- | --- |
+//! | `world` | that nothing acknowledged is lost, repeated or reordered, and with `replay` that each log gives its state |
+//! | `order` | that each connection's plain messages keep their order across families |
+//! | `amqp::races` | that no race of AMQP methods panics, hangs or leaks |
+//!
+//! `CORECAST_SEEDS=17` repeats one seed, and `CORECAST_SEEDS=0-9999` tries a range.
 
 mod amqp;
+mod calm;
+mod checkpoint;
 mod clock;
 mod damage;
 mod disk;
+mod order;
 mod peer;
 mod publisher;
+mod replay;
 mod server;
+mod shard;
 mod subscriber;
+mod wire;
 mod world;
 
-use std::ops::RangeInclusive;
 use std::panic::catch_unwind;
-
-use world::World;
 
 use crate::sabotage::{ACTIVE, Sabotage};
 
-fn seeds() -> RangeInclusive<u64> {
-    let text = std::env::var("CORECAST_SEEDS").unwrap_or("0-99".into());
+type Scenario = fn(u64);
+
+/// The seeds beyond the first hundred that have found a fault.
+const KEPT_SEEDS: [u64; 1] = [6086];
+
+fn seeds() -> Vec<u64> {
+    let Ok(text) = std::env::var("CORECAST_SEEDS") else { return (0..100).chain(KEPT_SEEDS).collect() };
     let (first, last) = text.split_once('-').unwrap_or((&text, &text));
-    first.parse().unwrap()..=last.parse().unwrap()
+    (first.parse().unwrap()..=last.parse().unwrap()).collect()
 }
 
-fn fails(seed: u64) -> bool {
-    catch_unwind(|| World::new(seed).run()).is_err()
+/// Gives the text of the panic, if the scenario fails with this seed.
+fn failure(scenario: Scenario, seed: u64) -> Option<String> {
+    let panic = catch_unwind(|| scenario(seed)).err()?;
+    Some(
+        panic
+            .downcast_ref::<String>()
+            .cloned()
+            .or(panic.downcast_ref::<&str>().map(|&it| it.into()))
+            .unwrap_or_default(),
+    )
+}
+
+fn assert_passes(scenario: Scenario) {
+    let failed: Vec<_> = seeds().into_iter().filter(|&seed| failure(scenario, seed).is_some()).take(20).collect();
+    assert!(failed.is_empty(), "repeat one with CORECAST_SEEDS=N: {failed:?}");
+}
+
+/// Whether a planted fault makes some seed fail with this `text`, and that seed passes without the fault.
+fn is_caught(scenario: Scenario, sabotage: Sabotage, text: &str) -> bool {
+    ACTIVE.set(Some(sabotage));
+    let seed = (0..100).find(|&seed| failure(scenario, seed).is_some_and(|failure| failure.contains(text)));
+    ACTIVE.set(None);
+    seed.is_some_and(|seed| failure(scenario, seed).is_none())
 }
 
 #[test]
 fn nothing_acknowledged_is_lost_repeated_or_reordered() {
-    let failed: Vec<_> = seeds().filter(|&seed| fails(seed)).take(5).collect();
-    assert!(failed.is_empty(), "replay one with CORECAST_SEEDS=N: {failed:?}");
+    assert_passes(world::run);
+}
+
+#[test]
+fn plain_messages_keep_their_publishers_order_across_families() {
+    assert_passes(order::run);
 }
 
 #[test]
 fn no_race_of_amqp_methods_panics_hangs_or_leaks() {
-    let failed: Vec<_> = seeds().filter(|&seed| catch_unwind(|| amqp::chaos::run(seed)).is_err()).take(5).collect();
-    assert!(failed.is_empty(), "replay one with CORECAST_SEEDS=N: {failed:?}");
-}
-
-fn is_caught(sabotage: Sabotage) -> bool {
-    ACTIVE.set(Some(sabotage));
-    let seed = (0..100).find(|&seed| fails(seed));
-    ACTIVE.set(None);
-    seed.is_some_and(|seed| !fails(seed))
+    assert_passes(amqp::races::run);
 }
 
 #[test]
 fn a_skipped_sync_is_caught() {
-    assert!(is_caught(Sabotage::SkipSync));
+    assert!(is_caught(world::run, Sabotage::SkipSync, ""));
 }
 
 #[test]
 fn a_high_water_mark_is_caught() {
-    assert!(is_caught(Sabotage::DedupeByHighWaterMark));
+    assert!(is_caught(world::run, Sabotage::DedupeByHighWaterMark, ""));
 }
 
 #[test]
 fn a_segment_reclaimed_out_of_order_is_caught() {
-    assert!(is_caught(Sabotage::ReclaimOutOfOrder));
+    assert!(is_caught(world::run, Sabotage::ReclaimOutOfOrder, ""));
+}
+
+#[test]
+fn skipped_reordering_is_caught() {
+    assert!(is_caught(order::run, Sabotage::SkipReorder, "was overtaken"));
+    assert!(is_caught(world::run, Sabotage::SkipReorder, "was overtaken"));
+}
+
+#[test]
+fn a_change_that_is_not_logged_is_caught() {
+    assert!(is_caught(world::run, Sabotage::ForgetWithoutRecord, "the replay differs in its last values"));
 }

@@ -1,10 +1,11 @@
-//! A client's engine, on a simulated connection.
+//! A peer owns a native client's engine, and drives it over a simulated connection.
 
 use std::time::Instant;
 
 use fastrand::Rng;
 
-use super::server::{Server, Wire, Wires, take_some};
+use super::server::Server;
+use super::wire::{Wires, take_some};
 use crate::client::engine::{Engine, Link};
 use crate::client::{Disconnect, Options};
 use crate::protocol::Protocol;
@@ -20,15 +21,13 @@ impl Peer {
         Self { engine: Engine::new(now, "broker", options, rng.u128(..)).unwrap(), wire: None }
     }
 
-    /// Does what a driver would. Says whether any bytes moved.
+    /// Dials, sends and receives, as the real driver does. Says whether any bytes moved.
     pub fn drive(&mut self, now: Instant, server: Option<&mut Server>, wires: &mut Wires, rng: &mut Rng) -> bool {
         self.engine.expire(now);
         let (Link::Open, Some(wire)) = (self.engine.link(), self.wire) else {
             self.wire.take().into_iter().for_each(|wire| wires[wire].is_hung_up = true);
             let (Link::Dial(_), Some(server)) = (self.engine.link(), server) else { return false };
-            server.accept(now, Protocol::Native, wires.len(), rng);
-            self.wire = Some(wires.len());
-            wires.push(Wire::default());
+            self.wire = Some(server.accept(now, Protocol::Native, wires, rng));
             self.engine.opened();
             return true;
         };
@@ -44,11 +43,10 @@ impl Peer {
         !(input.is_empty() && output.is_empty())
     }
 
-    /// Breaks the connection. What was sent may still arrive, and the broker may not notice for a long time.
+    /// Breaks the connection, which the client notices at once.
     pub fn cut(&mut self, now: Instant, wires: &mut Wires, rng: &mut Rng) {
-        if let Some(wire) = self.wire.take().map(|wire| &mut wires[wire]) {
-            wire.to_broker = take_some(&mut wire.to_broker, rng);
-            wire.is_hung_up = rng.bool();
+        if let Some(wire) = self.wire.take() {
+            wires[wire].cut(rng);
             self.engine.failed(now, Disconnect::Ended);
         }
     }

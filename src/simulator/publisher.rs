@@ -1,4 +1,4 @@
-//! An application that publishes, and writes down what it was told.
+//! This module owns the native publishers, and the model of what they have sent and how the broker has answered.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,22 +11,26 @@ use crate::client::engine::Notice;
 use crate::client::{Choices, Message, StoreError};
 use crate::message::Draft;
 
-/// `full.x` has a small limit, `fails` is never acknowledged, and nobody takes `expires`. See the policies.
+/// The policies in `world` give `full.x` a small limit.
 const FEED: [&str; 5] = ["a.x", "b.x", "c.x", "d.x", "full.x"];
+/// Nobody acknowledges `fails` and nobody takes `expires`, so their messages become dead letters.
 const QUEUES: [&str; 4] = ["solo", "shared", "fails", "expires"];
 
-/// A publisher's number, and its count of messages. Every payload starts with it.
+/// These subjects get `latest` messages, some of which expire. Nobody subscribes to them.
+pub const LAST_VALUES: [&str; 4] = ["v1", "v2", "v3", "v4"];
+
+/// It holds a publisher's number and its count of messages. Every payload starts with it.
 pub type Stamp = (u8, u32);
 
 pub struct Sent {
     pub subject: &'static str,
     pub is_persistent: bool,
     len: usize,
-    /// Whether it was stored, once the broker has said.
+    /// Once the broker has answered, this says whether the message was stored.
     pub answer: Option<bool>,
 }
 
-/// All that has been published.
+/// It holds all that has been published.
 #[derive(Default)]
 pub struct Model(pub BTreeMap<Stamp, Sent>);
 
@@ -48,7 +52,7 @@ pub struct Publisher {
     pub peer: Peer,
     number: u8,
     serial: u32,
-    /// By sequence number.
+    /// The keys are the client's sequence numbers.
     unanswered: BTreeMap<u64, Stamp>,
 }
 
@@ -58,16 +62,21 @@ impl Publisher {
     }
 
     pub fn publish(&mut self, model: &mut Model, rng: &mut Rng) {
-        let is_queue = rng.u8(..3) == 0;
-        let subject = if is_queue { rng.choice(QUEUES) } else { rng.choice(FEED) }.unwrap();
-        let choices = Choices::default().with_queue(is_queue);
-        let choices = choices.maybe(Choices::with_ttl, (subject == "expires").then_some(Duration::from_millis(50)));
-        // Now and then, one that spans segments.
-        let most = rng.choice([9, 99, 999, 3000]).filter(|_| rng.u8(..) > 0).unwrap_or(150_000);
-        let (stamp, len, is_persistent) = ((self.number, self.serial), rng.usize(..most), rng.u8(..6) > 0);
+        let choices = Choices::default();
+        let (subject, choices) = match rng.u8(..16) {
+            0 => (rng.choice(LAST_VALUES).unwrap(), choices.with_latest(true)),
+            1..6 => (rng.choice(QUEUES).unwrap(), choices.with_queue(true)),
+            _ => (rng.choice(FEED).unwrap(), choices),
+        };
+        let expires = subject == "expires" || choices.is_latest() && rng.bool();
+        let choices = choices.maybe(Choices::with_ttl, expires.then_some(Duration::from_millis(50)));
+        // Now and then a message spans segments. A last value stays to the end, so it is never that large.
+        let is_large = rng.u8(..) == 0 && !choices.is_latest();
+        let most = if is_large { 150_000 } else { rng.choice([9, 99, 999, 3000]).unwrap() };
+        let (stamp, len, is_persistent) = ((self.number, self.serial), rng.usize(..most), rng.u8(..4) > 0);
         let payload = payload(stamp, len);
         let draft = Draft { choices, ..Draft::new(Subject::new(subject).unwrap(), &payload) };
-        // Before its first connection, a client takes nothing.
+        // A client accepts no message before its first connection.
         if self.peer.engine.max_payload() == 0 {
             return;
         } else if is_persistent {

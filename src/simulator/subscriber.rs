@@ -1,4 +1,4 @@
-//! An application that consumes, and checks what it sees.
+//! This module owns the native subscribers, which consume and check each message as it arrives.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::task::Poll;
@@ -14,7 +14,7 @@ use crate::wire::native::FilterKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// The only one on its durable: it must see every message once, and in order.
+    /// It is the only subscriber of its durable, so it must see every message once, and in order.
     Sole,
     /// It shares a queue with others.
     Worker,
@@ -28,22 +28,24 @@ pub struct Subscriber {
     pub peer: Peer,
     pub pattern: &'static str,
     pub role: Role,
-    /// Every persistent message that any of its processes has seen.
+    /// It holds every persistent message that any of the subscriber's processes has seen.
     pub seen: BTreeSet<Stamp>,
-    /// Those whose acknowledgements a flush has confirmed.
+    /// A flush has confirmed the acknowledgements of these messages.
     done: BTreeSet<Stamp>,
     process: Process,
 }
 
-/// What is lost when it dies.
+/// It holds what a subscriber forgets when it restarts.
 #[derive(Default)]
 struct Process {
     subscription: Option<SubscriptionId>,
     is_subscribed: bool,
-    /// Unless a dead process's connection may still hold earlier messages.
+    /// It is false if the connection of an earlier process may still hold earlier messages.
     is_ordered: bool,
     seen: BTreeSet<Stamp>,
     latest: BTreeMap<(u8, &'static str), u32>,
+    /// It has the latest plain message from each publishing connection.
+    latest_plain: BTreeMap<u64, Stamp>,
     unsettled: VecDeque<(u64, Option<Stamp>)>,
     acked: Vec<Stamp>,
     flush: Option<(u32, Vec<Stamp>)>,
@@ -69,8 +71,8 @@ impl Subscriber {
         self.process.unsettled.is_empty() && self.process.acked.is_empty() && self.process.flush.is_none()
     }
 
-    /// Makes sure of its subscription, and takes its notices.
-    pub fn attend(&mut self, rng: &mut Rng) {
+    /// Subscribes if it has not yet, and takes the client's notices.
+    pub fn subscribe_and_poll(&mut self, rng: &mut Rng) {
         let process = &mut self.process;
         process.subscription.get_or_insert_with(|| {
             let interest = Interest::new(FilterKind::Pattern, self.pattern, None).unwrap();
@@ -90,7 +92,7 @@ impl Subscriber {
         }
     }
 
-    /// Looks at what has come, and settles some. `counts_hold` is false once the disk has been full.
+    /// Checks the messages that have arrived, and settles some of them. `counts_hold` is false once the disk has been full.
     pub fn consume(&mut self, model: &Model, counts_hold: bool, rng: &mut Rng) -> bool {
         let Some(id) = self.process.subscription else { return false };
         while let Poll::Ready(Some(batch)) = self.peer.engine.read(id) {
@@ -117,6 +119,10 @@ impl Subscriber {
     fn see(&mut self, message: &Message, model: &Model, counts_hold: bool) {
         let ((stamp, sent), process, who) = (model.identify(message), &mut self.process, self.pattern);
         process.unsettled.extend(message.id().map(|id| (id, sent.is_persistent.then_some(stamp))));
+        if !sent.is_persistent && message.id().is_none() {
+            let earlier = process.latest_plain.insert(message.publisher().0, stamp);
+            assert!(earlier < Some(stamp), "for {who}, the plain message {stamp:?} was overtaken by {earlier:?}");
+        }
         if !sent.is_persistent {
             return;
         }

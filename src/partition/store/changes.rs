@@ -17,6 +17,7 @@ use crate::catalog::{Change, DurableId};
 use crate::log::{BLOCK, Log, Place, RECORD_HEAD, Room};
 use crate::message::stored::{Claim, DedupeKey, LastValue, MessageId, PublishResult, Refusal};
 use crate::message::{MessageRef, SharedMessage};
+use crate::sabotage::Sabotage;
 use crate::time::{Reading, Time};
 
 /// The most bytes that a reading of the clocks, or a count of missed messages, takes in the log.
@@ -367,8 +368,9 @@ impl Store {
 
     /// Deletes the last values of these addresses.
     pub fn forget(&mut self, names: Vec<Name>) {
-        let (saved, unsaved): (Vec<_>, _) =
-            names.into_iter().partition(|name| self.last_values.saved.contains_key(name));
+        let (saved, unsaved): (Vec<_>, _) = names
+            .into_iter()
+            .partition(|name| self.last_values.saved.contains_key(name) && !Sabotage::ForgetWithoutRecord.is_on());
         saved.chunks(256).for_each(|names| self.commit_in_time(&Record::Forgotten(names.into())));
         self.apply_unlogged(&Record::Forgotten(unsaved));
     }

@@ -1,4 +1,4 @@
-//! It consumes each queue on a channel of its own.
+//! This module owns the AMQP consumer, which takes each queue on a channel of its own and checks what arrives.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
@@ -7,41 +7,43 @@ use std::time::Instant;
 use fastrand::Rng;
 
 use super::link::{Event, Link, frames};
-use super::{DYING, FEED, GRAVES, PLAIN};
+use super::{DEAD_LETTER_QUEUES, FEED, PLAIN, SOURCES};
 use crate::message::amqp::Value;
 use crate::simulator::publisher::{Stamp, payload};
-use crate::simulator::server::{Server, Wires};
+use crate::simulator::server::Server;
+use crate::simulator::wire::Wires;
 use crate::wire::amqp::methods::*;
 use crate::wire::amqp::{BODY, HEADER, Header, METHOD};
 
-const QUEUES: [&str; 7] = [PLAIN[0], PLAIN[1], PLAIN[2], GRAVES[0], GRAVES[1], DYING[1], FEED];
+const QUEUES: [&str; 7] =
+    [PLAIN[0], PLAIN[1], PLAIN[2], DEAD_LETTER_QUEUES[0], DEAD_LETTER_QUEUES[1], SOURCES[1], FEED];
 
-/// A message's queue, the one that it died in if any, and its stamp.
-pub type Sighting = (&'static str, &'static str, Stamp);
+/// It holds a message's queue, the queue that dead-lettered it if any did, and its stamp.
+pub type Delivery = (&'static str, &'static str, Stamp);
 
 #[derive(Default)]
 pub struct Consumer {
     pub link: Link,
-    /// Every persistent message so far.
-    pub seen: BTreeSet<Sighting>,
-    /// Those whose acknowledgements a later method's reply has confirmed.
-    done: BTreeSet<Sighting>,
-    /// Since the broker started, so that a dead connection may still hold earlier messages.
+    /// It holds every persistent message that has arrived.
+    pub seen: BTreeSet<Delivery>,
+    /// The reply to a later method has confirmed the acknowledgements of these messages.
+    done: BTreeSet<Delivery>,
+    /// A connection was cut since the broker started, and may still hold earlier messages.
     pub has_been_cut: bool,
-    pub is_asleep: bool,
+    pub is_paused: bool,
     connection: Connection,
 }
 
 #[derive(Default)]
 struct Connection {
-    /// The broker that it is to has had no other, so all comes in order.
+    /// It is the consumer's first connection since the broker started, so all messages must come in order.
     is_alone: bool,
     arriving: Arriving,
     latest: BTreeMap<(&'static str, u8), u32>,
-    /// With each one's channel and tag.
-    unsettled: VecDeque<(u16, u64, Option<Sighting>)>,
-    acknowledged: Vec<Sighting>,
-    confirming: Option<Vec<Sighting>>,
+    /// Each delivery has its channel and its tag.
+    unsettled: VecDeque<(u16, u64, Option<Delivery>)>,
+    acknowledged: Vec<Delivery>,
+    confirming: Option<Vec<Delivery>>,
 }
 
 #[derive(Default)]
@@ -85,7 +87,7 @@ impl Consumer {
                 HEADER => {
                     let Header { body_size, properties, .. } = Header::decode(frame.payload).unwrap();
                     let source = properties.headers().get("x-first-death-queue").and_then(Value::text);
-                    arriving.source = DYING.into_iter().find(|it| Some(it.as_bytes()) == source).unwrap_or_default();
+                    arriving.source = SOURCES.into_iter().find(|it| Some(it.as_bytes()) == source).unwrap_or_default();
                     (arriving.len, arriving.is_persistent) = (body_size as usize, properties.is_persistent());
                 }
                 BODY if arriving.body.len() + frame.payload.len() < arriving.len => arriving.body.extend(frame.payload),
@@ -93,7 +95,7 @@ impl Consumer {
                 _ => {}
             }
         }
-        has_moved | (!self.is_asleep && self.settle(rng))
+        has_moved | (!self.is_paused && self.settle(rng))
     }
 
     fn on_method(&mut self, method: Method<'_>) {
@@ -111,28 +113,28 @@ impl Consumer {
         let Arriving { tag, is_redelivery, is_persistent, source, body, .. } = mem::take(&mut self.connection.arriving);
         let (body, queue) = ([&body, end].concat(), QUEUES[usize::from(channel - 1)]);
         let stamp = (body[0], u32::from_le_bytes(body[1..5].try_into().unwrap()));
-        let sighting = (queue, source, stamp);
-        assert!(body == payload(stamp, body.len() - 5), "{sighting:?} has changed");
-        let is_tracked = is_persistent && queue != DYING[1];
-        self.connection.unsettled.push_back((channel, tag, is_tracked.then_some(sighting)));
+        let delivery = (queue, source, stamp);
+        assert!(body == payload(stamp, body.len() - 5), "{delivery:?} has changed");
+        let is_tracked = is_persistent && queue != SOURCES[1];
+        self.connection.unsettled.push_back((channel, tag, is_tracked.then_some(delivery)));
         if !is_tracked {
             return;
         }
-        assert!(!self.done.contains(&sighting), "{sighting:?} came after its acknowledgement was confirmed");
-        assert!(self.seen.insert(sighting) || is_redelivery || was_full, "{sighting:?} came again, unmarked");
+        assert!(!self.done.contains(&delivery), "{delivery:?} came after its acknowledgement was confirmed");
+        assert!(self.seen.insert(delivery) || is_redelivery || was_full, "{delivery:?} came again, unmarked");
         let earlier = self.connection.latest.insert((queue, stamp.0), stamp.1);
         let is_ordered = source.is_empty() && self.connection.is_alone;
-        assert!(!is_ordered || earlier < Some(stamp.1), "{sighting:?} came after {earlier:?}");
+        assert!(!is_ordered || earlier < Some(stamp.1), "{delivery:?} came after {earlier:?}");
     }
 
     fn settle(&mut self, rng: &mut Rng) -> bool {
         let (had_work, connection) = (!self.is_settled(), &mut self.connection);
-        for (channel, tag, sighting) in connection.unsettled.drain(..rng.usize(..=connection.unsettled.len())) {
-            match QUEUES[usize::from(channel - 1)] == DYING[1] {
+        for (channel, tag, delivery) in connection.unsettled.drain(..rng.usize(..=connection.unsettled.len())) {
+            match QUEUES[usize::from(channel - 1)] == SOURCES[1] {
                 true => self.link.send(channel, Reject { tag, requeue: rng.bool() }),
                 false => self.link.send(channel, Ack { tag, multiple: rng.bool() }),
             }
-            connection.acknowledged.extend(sighting);
+            connection.acknowledged.extend(delivery);
         }
         if connection.confirming.is_none() && !connection.acknowledged.is_empty() && rng.u8(..4) == 0 {
             connection.confirming = Some(mem::take(&mut connection.acknowledged));

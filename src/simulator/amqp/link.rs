@@ -1,11 +1,12 @@
-//! An AMQP client's connection, which is made anew whenever it breaks.
+//! A link owns an AMQP client's connection, and makes a new one whenever it breaks.
 
 use std::time::Instant;
 
 use fastrand::Rng;
 
 use crate::protocol::Protocol;
-use crate::simulator::server::{Server, Wire, Wires, take_some};
+use crate::simulator::server::Server;
+use crate::simulator::wire::{Wires, take_some};
 use crate::wire::amqp::methods::{Open, StartOk, TuneOk};
 use crate::wire::amqp::{Frame, FrameError, Method, PREFACE};
 
@@ -20,7 +21,7 @@ pub struct Link {
 
 pub enum Event {
     Connected,
-    /// Whole frames, or none.
+    /// It has the whole frames that have arrived, if any, and says whether any bytes moved.
     Received(Vec<u8>, bool),
 }
 
@@ -29,13 +30,12 @@ impl Link {
         method.into().put(channel, &mut self.output);
     }
 
-    /// With what was received, it says whether any bytes moved.
+    /// Connects if there is no connection, and otherwise sends and receives.
     pub fn drive(&mut self, (now, server, wires): (Instant, &mut Server, &mut Wires), rng: &mut Rng) -> Event {
         let Some(wire) = self.wire.filter(|&wire| !(wires[wire].is_closed && wires[wire].to_client.is_empty())) else {
             self.wire.into_iter().for_each(|wire| wires[wire].is_hung_up = true);
-            server.accept(now, Protocol::Amqp, wires.len(), rng);
-            *self = Self { wire: Some(wires.len()), output: PREFACE.into(), input: Vec::new() };
-            wires.push(Wire::default());
+            let wire = Some(server.accept(now, Protocol::Amqp, wires, rng));
+            *self = Self { wire, output: PREFACE.into(), input: Vec::new() };
             self.send(0, StartOk { mechanism: "ANONYMOUS", ..Default::default() });
             self.send(0, TuneOk { frame_max: FRAME_MAX as u32, ..Default::default() });
             self.send(0, Open { virtual_host: "/", ..Default::default() });
@@ -49,12 +49,8 @@ impl Link {
         Event::Received(self.input.drain(..whole).collect(), has_moved)
     }
 
-    /// What was sent may still arrive, and the broker may not notice for a long time.
     pub fn cut(&mut self, wires: &mut Wires, rng: &mut Rng) {
-        if let Some(wire) = self.wire.take().map(|wire| &mut wires[wire]) {
-            wire.to_broker = take_some(&mut wire.to_broker, rng);
-            wire.is_hung_up = rng.bool();
-        }
+        self.wire.take().into_iter().for_each(|wire| wires[wire].cut(rng));
     }
 }
 

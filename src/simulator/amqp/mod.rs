@@ -1,29 +1,30 @@
-//! AMQP applications: one that publishes with confirms, and one that consumes every queue and checks what it sees.
+//! This module owns the AMQP clients of a world: one publishes with confirms, and one consumes and checks every queue.
 //!
 //! ```text
 //! fan ──► q0, q1, q2
-//!     ──► expiring, failing ── dead letters ──► grave ──► d0, d1
+//!     ──► expiring, failing ── dead letters ──► dlx ──► d0, d1
 //! amq.subjects ── a.x ──► feed
 //! ```
 
-pub mod chaos;
 mod consumer;
 mod link;
 mod publisher;
+pub mod races;
 
 use consumer::Consumer;
 use fastrand::Rng;
 use publisher::Publisher;
 
 use super::publisher::Model;
-use super::server::{Server, Wires};
+use super::server::Server;
+use super::wire::Wires;
 
 const PLAIN: [&str; 3] = ["q0", "q1", "q2"];
-const DYING: [&str; 2] = ["expiring", "failing"];
-const GRAVES: [&str; 2] = ["d0", "d1"];
+const SOURCES: [&str; 2] = ["expiring", "failing"];
+const DEAD_LETTER_QUEUES: [&str; 2] = ["d0", "d1"];
 const FEED: &str = "feed";
-/// It comes and goes, and nobody consumes it.
-pub const PASSING: &str = "passing";
+/// This queue is declared and deleted throughout a run, and nobody consumes it.
+pub const SHORT_LIVED: &str = "short-lived";
 
 #[derive(Default)]
 pub struct Applications {
@@ -32,7 +33,7 @@ pub struct Applications {
 }
 
 impl Applications {
-    /// Lets one of them do what it can. Says whether any bytes moved.
+    /// Gives one of the two clients a step. Says whether any bytes moved.
     pub fn step(
         &mut self,
         place: (std::time::Instant, &mut Server, &mut Wires),
@@ -54,17 +55,17 @@ impl Applications {
         self.publisher.link.wire == Some(wire) || self.consumer.link.wire == Some(wire)
     }
 
-    /// Something that is still due.
+    /// Describes an answer or a message that is still due.
     pub fn missing(&self, native: &Model) -> Option<String> {
         if !self.publisher.is_answered() || !self.consumer.is_settled() {
             return Some("an AMQP answer".into());
         }
         let plain = PLAIN.iter().map(|&queue| (queue, ""));
-        let places = plain.chain(GRAVES.iter().flat_map(|&grave| DYING.map(|source| (grave, source))));
+        let places = plain.chain(DEAD_LETTER_QUEUES.iter().flat_map(|&target| SOURCES.map(|source| (target, source))));
         let confirmed =
             places.flat_map(|(queue, source)| self.publisher.confirmed.iter().map(move |&it| (queue, source, it)));
         let fed = native.0.iter().filter(|(_, sent)| sent.subject == "a.x" && sent.answer == Some(true));
         let mut due = confirmed.chain(fed.map(|(&stamp, _)| (FEED, "", stamp)));
-        due.find(|sighting| !self.consumer.seen.contains(sighting)).map(|sighting| format!("{sighting:?}"))
+        due.find(|delivery| !self.consumer.seen.contains(delivery)).map(|delivery| format!("{delivery:?}"))
     }
 }

@@ -1,4 +1,4 @@
-//! It declares everything once, and never sends a message twice.
+//! This module owns the AMQP publisher, which declares the topology once and never sends a message twice.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
@@ -6,10 +6,11 @@ use std::time::Instant;
 use fastrand::Rng;
 
 use super::link::{Event, FRAME_MAX, Link, frames};
-use super::{DYING, FEED, GRAVES, PASSING, PLAIN};
+use super::{DEAD_LETTER_QUEUES, FEED, PLAIN, SHORT_LIVED, SOURCES};
 use crate::message::amqp::{Properties, Property, TableBuilder};
 use crate::simulator::publisher::{Stamp, payload};
-use crate::simulator::server::{Server, Wires};
+use crate::simulator::server::Server;
+use crate::simulator::wire::Wires;
 use crate::wire::amqp::methods::*;
 use crate::wire::amqp::{METHOD, put_content};
 
@@ -21,7 +22,7 @@ pub struct Publisher {
     /// A stamp starts with the connection's number, since only one connection's messages have an order.
     stamp: Stamp,
     last_tag: u64,
-    /// With `None` for a transient message.
+    /// The keys are delivery tags. A transient message has no stamp here.
     unconfirmed: BTreeMap<u64, Option<Stamp>>,
 }
 
@@ -61,15 +62,15 @@ impl Publisher {
     }
 
     fn declare(&mut self) {
-        for exchange in ["fan", "grave"] {
+        for exchange in ["fan", "dlx"] {
             self.link.send(1, ExchangeDeclare { exchange, kind: "fanout", durable: true, ..Default::default() });
         }
-        let (none, dying) =
-            (TableBuilder::default(), TableBuilder::default().with_text("x-dead-letter-exchange", "grave"));
+        let (none, with_dlx) =
+            (TableBuilder::default(), TableBuilder::default().with_text("x-dead-letter-exchange", "dlx"));
         PLAIN.iter().for_each(|queue| self.bind(1, queue, "fan", &none));
-        GRAVES.iter().for_each(|queue| self.bind(1, queue, "grave", &none));
-        self.bind(1, DYING[0], "fan", &dying.clone().with_integer("x-message-ttl", 50));
-        self.bind(1, DYING[1], "fan", &dying.with_integer("x-delivery-limit", 2));
+        DEAD_LETTER_QUEUES.iter().for_each(|queue| self.bind(1, queue, "dlx", &none));
+        self.bind(1, SOURCES[0], "fan", &with_dlx.clone().with_integer("x-message-ttl", 50));
+        self.bind(1, SOURCES[1], "fan", &with_dlx.with_integer("x-delivery-limit", 2));
         self.bind(1, FEED, "amq.subjects", &none);
     }
 
@@ -83,8 +84,8 @@ impl Publisher {
 
     pub fn publish(&mut self, rng: &mut Rng) {
         match rng.u8(..40) {
-            0 => self.bind(2, PASSING, "fan", &TableBuilder::default().with_integer("x-max-length", 2)),
-            1 => self.link.send(2, QueueDelete { queue: PASSING, ..Default::default() }),
+            0 => self.bind(2, SHORT_LIVED, "fan", &TableBuilder::default().with_integer("x-max-length", 2)),
+            1 => self.link.send(2, QueueDelete { queue: SHORT_LIVED, ..Default::default() }),
             _ => {}
         }
         let (most, is_persistent) = (rng.choice([9, 99, 999, 6000]).unwrap(), rng.u8(..6) > 0);

@@ -1,16 +1,14 @@
-//! Several connections send random methods at once, about the same few names, and some break off.
+//! This scenario owns AMQP clients that send random methods about the same few names at once, and sometimes break off.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use fastrand::Rng;
 
 use super::link::{Event, FRAME_MAX, Link, frames};
-use crate::config::Config;
-use crate::data_dir::{self, Layout};
 use crate::message::amqp::{Properties, Property, TableBuilder, Value};
-use crate::simulator::disk::FakeDisk;
-use crate::simulator::server::{Server, Wires};
-use crate::time::{Clock, Time};
+use crate::simulator::calm::CalmRun;
+use crate::simulator::server::Server;
+use crate::simulator::wire::Wires;
 use crate::wire::amqp::methods::*;
 use crate::wire::amqp::{METHOD, put_content};
 
@@ -21,7 +19,7 @@ const CHANNELS: u16 = 3;
 #[derive(Default)]
 struct Client {
     link: Link,
-    /// Each channel's delivery tags, with some that are no longer valid.
+    /// It holds each channel's delivery tags, some of which are no longer valid.
     tags: [Vec<u64>; CHANNELS as usize + 1],
     is_closed: bool,
 }
@@ -122,60 +120,41 @@ impl Client {
     }
 }
 
-struct Run {
-    now: Instant,
-    disk: FakeDisk,
-    server: Server,
-    wires: Wires,
-    rng: Rng,
+fn step(run: &mut CalmRun, client: &mut Client) {
+    client.step((run.now, &mut run.server, &mut run.wires), &mut run.rng);
+    run.step();
 }
 
-impl Run {
-    /// Says whether the broker had anything to do.
-    fn step(&mut self, client: Option<&mut Client>) -> bool {
-        self.now += Duration::from_micros(200);
-        client.into_iter().for_each(|it| it.step((self.now, &mut self.server, &mut self.wires), &mut self.rng));
-        self.server.run_turn(self.now, &mut self.wires, &mut self.rng)
-            | self.server.run_job(&self.disk, &mut self.rng).unwrap()
-    }
-
-    /// Has a client say its last words on a connection, and waits for the answer to its close.
-    fn finish(&mut self, client: &mut Client, last_words: &[Method<'_>]) {
-        let mut wire = None;
-        for _ in 0..100_000 {
-            self.step(Some(client));
-            if client.is_closed {
-                return;
-            } else if std::mem::replace(&mut wire, client.link.wire) != wire {
-                last_words.iter().for_each(|&method| client.link.send(1, method));
-                client.link.send(0, Close::default());
-            }
+/// Has a client send some last methods and close its connection, and waits for the answer to the close.
+fn finish(run: &mut CalmRun, client: &mut Client, methods: &[Method<'_>]) {
+    let mut wire = None;
+    for _ in 0..100_000 {
+        step(run, client);
+        if client.is_closed {
+            return;
+        } else if std::mem::replace(&mut wire, client.link.wire) != wire {
+            methods.iter().for_each(|&method| client.link.send(1, method));
+            client.link.send(0, Close::default());
         }
-        panic!("a connection hangs");
     }
+    panic!("a connection hangs");
 }
 
 /// Panics unless every connection gets to its end, and deleting the queues leaves nothing behind.
 pub fn run(seed: u64) {
-    let (mut rng, now, disk) = (Rng::with_seed(seed), Instant::now(), FakeDisk::default());
-    let config = Config::parse(br#"storage.segment = "64 KiB""#).unwrap();
-    let layout = Layout { shards: None, default_shards: rng.usize(1..=3), spreads: Default::default() };
-    let opened = data_dir::open(&disk, &layout, &config.storage, seed).unwrap();
-    let server = Server::new(opened, &config, Clock::new(now, Time(1_800_000_000_000)), now);
-    let (mut run, mut clients) = (Run { now, disk, server, wires: Vec::new(), rng }, <[Client; 3]>::default());
+    let mut rng = Rng::with_seed(seed);
+    let (mut run, mut clients) = (CalmRun::new(rng.usize(1..=3), rng), <[Client; 3]>::default());
     for _ in 0..4000 {
         let client = run.rng.choice(&mut clients).unwrap();
         match run.rng.u16(..1000) {
             0..3 => client.link.cut(&mut run.wires, &mut run.rng),
             3..200 => client.act(&mut run.rng),
-            _ => _ = run.step(Some(client)),
+            _ => step(&mut run, client),
         }
     }
-    clients.iter_mut().for_each(|client| run.finish(client, &[]));
+    clients.iter_mut().for_each(|client| finish(&mut run, client, &[]));
     run.wires.iter_mut().for_each(|wire| wire.is_hung_up = true);
-    (0..1000).for_each(|_| _ = run.step(None));
-    run.finish(&mut Client::default(), &QUEUES.map(|queue| QueueDelete { queue, ..Default::default() }.into()));
-    run.wires.iter_mut().for_each(|wire| wire.is_hung_up = true);
-    assert!((0..100_000).any(|_| !run.step(None)), "a shard never rests");
-    assert!(run.server.is_empty(), "something is left");
+    run.run_until_idle();
+    finish(&mut run, &mut Client::default(), &QUEUES.map(|queue| QueueDelete { queue, ..Default::default() }.into()));
+    run.check_nothing_leaks();
 }

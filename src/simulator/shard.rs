@@ -1,0 +1,175 @@
+//! A simulated shard owns its sockets, its incoming batches and its disk jobs, and runs the real [`turn`] over them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::mem;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use super::disk::FakeDisk;
+use super::wire::{Wire, Wires, take_some};
+use crate::connections::{Output, Slot};
+use crate::log::{DiskError, Done, Job};
+use crate::mesh::Batch;
+use crate::placement::ShardId;
+use crate::protocol::{Endpoints, Protocol};
+use crate::session::{Action, Io, Sessions, turn};
+
+pub struct Shard {
+    pub sessions: Sessions,
+    sockets: BTreeMap<Slot, Socket>,
+    /// Each sender's batches are in order, and each has the step at which it may arrive.
+    mail: BTreeMap<ShardId, VecDeque<(u64, Batch)>>,
+    jobs: Vec<Job>,
+    done: Vec<Done>,
+}
+
+#[derive(Default)]
+struct Socket {
+    wire: usize,
+    is_reading: bool,
+    is_resuming: bool,
+    is_aborted: bool,
+    sending: Option<Output>,
+}
+
+/// A shard with the network that it uses during one turn.
+struct ShardIo<'a> {
+    shard: &'a mut Shard,
+    now: Instant,
+    wires: &'a mut Wires,
+    rng: &'a mut Rng,
+    /// The sockets that are yet to be read in this turn.
+    inputs: Vec<Slot>,
+    batches: Vec<(ShardId, Batch)>,
+}
+
+impl Socket {
+    fn has_input(&self, wires: &Wires) -> bool {
+        let Wire { is_hung_up, to_broker, .. } = &wires[self.wire];
+        !self.is_aborted && (self.is_resuming || self.is_reading && (*is_hung_up || !to_broker.is_empty()))
+    }
+}
+
+impl Shard {
+    pub fn new(sessions: Sessions) -> Self {
+        let (sockets, mail, jobs, done) = Default::default();
+        Self { sessions, sockets, mail, jobs, done }
+    }
+
+    pub fn accept(&mut self, now: Instant, protocol: Protocol, wire: usize) {
+        let address = ([127, 0, 0, 1], 1).into();
+        let slot = self.sessions.open(now, protocol, Endpoints { local: address, peer: address });
+        self.sockets.insert(slot, Socket { wire, ..Socket::default() });
+    }
+
+    /// Queues a batch, which arrives no earlier than at `step`.
+    pub fn post(&mut self, from: ShardId, step: u64, batch: Batch) {
+        self.mail.entry(from).or_default().push_back((step, batch));
+    }
+
+    pub fn has_mail(&self) -> bool {
+        self.mail.values().any(|batches| !batches.is_empty())
+    }
+
+    pub fn has_jobs(&self) -> bool {
+        !self.jobs.is_empty()
+    }
+
+    /// Runs any one of the jobs, since the real disk threads finish theirs in any order.
+    pub fn run_job(&mut self, disk: &FakeDisk, rng: &mut Rng) -> Result<(), DiskError> {
+        let job = self.jobs.swap_remove(rng.usize(..self.jobs.len()));
+        job.run(disk).map(|done| self.done.push(done))
+    }
+
+    /// Whether the real event loop would run a turn now. No other turns are given, so a missed wake-up is a hang.
+    pub fn is_awake(&self, now: Instant, step: u64, wires: &Wires) -> bool {
+        self.sessions.has_work()
+            || self.sessions.next_deadline(Duration::ZERO).is_some_and(|at| at <= now)
+            || !self.done.is_empty()
+            || self.mail.values().any(|batches| batches.front().is_some_and(|&(due, _)| due <= step))
+            || self.sockets.values().any(|socket| socket.sending.is_some() || socket.has_input(wires))
+    }
+
+    /// Runs a turn with a random part of what has arrived, and gives the batches for the other shards.
+    pub fn turn(&mut self, now: Instant, step: u64, wires: &mut Wires, rng: &mut Rng) -> Vec<(ShardId, Batch)> {
+        self.sessions.set_time(now);
+        for (&slot, socket) in &mut self.sockets {
+            if let Some(output) = socket.sending.take_if(|_| rng.u8(..4) > 0) {
+                output.chunks(0).for_each(|chunk| wires[socket.wire].to_client.extend_from_slice(chunk));
+                self.sessions.sent(now, slot, output, true);
+            }
+        }
+        self.release_aborted();
+        for (&from, batches) in &mut self.mail {
+            let due = batches.iter().take_while(|&&(due, _)| due <= step).count();
+            batches.drain(..rng.usize(..=due)).for_each(|(_, batch)| self.sessions.broker.accept_batch(from, batch));
+        }
+        self.done.drain(..rng.usize(..=self.done.len())).for_each(|done| self.sessions.broker.job_done(done));
+
+        let mut inputs = Vec::from_iter(self.sockets.keys().copied().filter(|_| rng.u8(..4) > 0));
+        rng.shuffle(&mut inputs);
+        let mut io = ShardIo { shard: self, now, wires, rng, inputs, batches: Vec::new() };
+        turn(&mut io, now);
+        io.batches
+    }
+
+    fn release_aborted(&mut self) {
+        for (slot, _) in self.sockets.extract_if(.., |_, socket| socket.is_aborted && socket.sending.is_none()) {
+            self.sessions.release(slot);
+        }
+    }
+}
+
+impl Io for ShardIo<'_> {
+    fn sessions(&mut self) -> &mut Sessions {
+        &mut self.shard.sessions
+    }
+
+    fn read(&mut self) -> bool {
+        let Some(slot) = self.inputs.pop() else { return false };
+        let Shard { sessions, sockets, .. } = self.shard;
+        let Some(socket) = sockets.get_mut(&slot).filter(|socket| socket.has_input(self.wires)) else { return true };
+        if mem::take(&mut socket.is_resuming) {
+            sessions.receive(self.now, slot, &[]);
+            return true;
+        }
+        socket.is_reading = false;
+        match &take_some(&mut self.wires[socket.wire].to_broker, self.rng)[..] {
+            [] => sessions.hang_up(self.now, slot, "closed"),
+            bytes => sessions.receive(self.now, slot, bytes),
+        }
+        true
+    }
+
+    fn act(&mut self, slot: Slot, action: Action) {
+        let socket = self.shard.sockets.get_mut(&slot).expect("no action follows an abort");
+        let wire = &mut self.wires[socket.wire];
+        match action {
+            Action::Read => socket.is_reading = true,
+            Action::Resume => socket.is_resuming = true,
+            Action::Probe if wire.is_hung_up && !socket.is_resuming => {
+                self.shard.sessions.hang_up(self.now, slot, "closed")
+            }
+            Action::Probe => {}
+            Action::Finish => wire.is_closed = true,
+            Action::Abort => {
+                (socket.is_aborted, wire.is_closed) = (true, true);
+                self.shard.release_aborted();
+            }
+        }
+    }
+
+    fn send(&mut self, slot: Slot, output: Output) {
+        let socket = self.shard.sockets.get_mut(&slot).expect("no output follows an abort");
+        assert!(socket.sending.replace(output).is_none(), "a socket has two sends under way");
+    }
+
+    fn send_batch(&mut self, to: ShardId, batch: Batch) {
+        self.batches.push((to, batch));
+    }
+
+    fn start_job(&mut self, job: Job) {
+        self.shard.jobs.push(job);
+    }
+}

@@ -1,12 +1,14 @@
 //! Grants the room in prefetch windows to the owners that ask for it. It does so once a turn, so that grants are few
 //! and large.
 
+use std::collections::VecDeque;
 use std::mem;
 
 use super::connection::{Phase, Slot};
 use super::subscription::{Subscription, SubscriptionSlab};
 use super::table::Table;
 use crate::context::Context;
+use crate::context::budget::STEP;
 use crate::mesh::ToPartition;
 use crate::message::ConnectionId;
 use crate::routing::SubscriptionKey;
@@ -17,8 +19,8 @@ const SENDING_WINDOW: u32 = 4096;
 #[derive(Default)]
 pub struct Grants {
     /// The windows and the shared windows that may have something to grant.
-    windows: Vec<SubscriptionKey>,
-    shared: Vec<(ConnectionId, u16)>,
+    windows: VecDeque<SubscriptionKey>,
+    shared: VecDeque<(ConnectionId, u16)>,
     /// The connections whose outboxes messages from backlogs have filled beyond the limit.
     pub overfull: Vec<ConnectionId>,
 }
@@ -29,7 +31,7 @@ impl Grants {
         let is_shared = subscription.prefetch.shared.is_some_and(|it| self.list_shared(table, subscription.slot, it));
         let window = subscription.window.as_mut().filter(|window| !is_shared && window.is_asked());
         if window.is_some_and(|window| !mem::replace(&mut window.is_listed, true)) {
-            self.windows.push(subscription.registration.key);
+            self.windows.push_back(subscription.registration.key);
         }
     }
 
@@ -51,7 +53,7 @@ impl Grants {
             table[slot].subscribing.live.values().for_each(|&key| recall(&mut all[key], cx));
         }
         while !cx.is_busy()
-            && let Some(key) = self.windows.pop()
+            && let Some(key) = self.windows.pop_front()
         {
             let Some(subscription) = all.0.get_mut(key.index()) else { continue };
             cx.budget.spend_on_stored(1);
@@ -60,7 +62,8 @@ impl Grants {
                 grant(subscription, table, cx, u32::MAX);
             }
         }
-        while let Some((id, number)) = self.shared.pop() {
+        // These have a step of their own, so that the other windows cannot starve them.
+        for (id, number) in self.shared.drain(..STEP.min(self.shared.len())) {
             table.find(id).into_iter().for_each(|slot| grant_shared(all, table, cx, slot, number));
         }
     }

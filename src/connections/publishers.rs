@@ -256,6 +256,10 @@ impl Publishers {
     /// Starts the flushes that are due at the end of the turn, and wakes some publishers if there is room for them.
     pub fn work(&mut self, table: &mut Table, cx: &mut Context) {
         self.shared_limit = shared_limit(cx);
+        // A reload may have lowered the limit below what rests unflushed, and then no publish would start a flush.
+        if self.shared.used() >= self.shared_limit {
+            self.shared.flush(cx, self.shared_id);
+        }
         for id in self.listed.drain(..) {
             let Some(slot) = table.find_also_removed(id) else { continue };
             table[slot].publishing.is_listed = false;

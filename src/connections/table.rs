@@ -281,8 +281,12 @@ impl Table {
     }
 
     pub fn next_evicted(&mut self) -> Option<(Slot, Eviction)> {
-        let (id, why) = self.evicted.pop()?;
-        self.find(id).map(|slot| (slot, why)).or_else(|| self.next_evicted())
+        loop {
+            let (id, why) = self.evicted.pop()?;
+            if let Some(slot) = self.find(id) {
+                return Some((slot, why));
+            }
+        }
     }
 
     /// The memory that a connection holds and cannot shed: half-received and half-sent messages, and reply addresses.

@@ -33,10 +33,10 @@ pub fn serve_due(engine: &mut Engine, env: &mut Env<'_>) {
     }
     // Credit goes back only now, or a grant that came with its recall would never be used.
     for (home, subscription) in mem::take(&mut engine.consumers.recalled) {
-        let mut unused = 0;
-        if let Some(consumer) = engine.consumers.find(home, subscription).map(|key| &mut engine.consumers[key])
-            && let Credit::Granted { messages, .. } = consumer.credit
-        {
+        // The key of a subscription that has ended may be another's by now, so it gets no answer.
+        let Some(key) = engine.consumers.find(home, subscription) else { continue };
+        let (consumer, mut unused) = (&mut engine.consumers[key], 0);
+        if let Credit::Granted { messages, .. } = consumer.credit {
             (unused, consumer.credit) = (messages, Credit::None);
         }
         env.cx.send(home, ToSubscriptions::Credit(subscription, CreditNews::Return(unused)));

@@ -1,4 +1,5 @@
-//! What a protocol must provide to be served.
+//! The interface between a session and its protocol. The session owns the connection's life, and the protocol owns the
+//! meaning of its frames.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -14,9 +15,9 @@ use crate::message::{ClientId, Headers};
 use crate::transport::tls::Tls;
 use crate::wire::native::{CloseReason, MISSED_HEARTBEATS};
 
-/// One connection's conversation: frames in, broker calls and replies out.
+/// A protocol's state for one connection. It reads frames, calls the broker and writes replies.
 pub trait Conversation {
-    /// Says whatever the protocol says before the client does. `tls` is what the client may still upgrade to.
+    /// Sends the protocol's greeting, if the server speaks first in it. `tls` is what the client may still upgrade to.
     fn greet(&self, _call: &mut Call<'_>, _endpoints: Endpoints, _tls: Option<&Tls>) {}
 
     /// Acts on the frame at the start of `bytes`, and gives its size.
@@ -32,15 +33,15 @@ pub trait Conversation {
         }
     }
 
-    /// Who the client is, once the handshake is done.
+    /// Returns who the client is, once the handshake is done.
     fn peer(&self) -> Option<&Peer>;
 
-    /// The ID by which the client is known on its next connection, if it has one.
+    /// Returns the ID by which the client is known on its next connection, if it has one.
     fn client_id(&self) -> Option<ClientId> {
         None
     }
 
-    /// The memory that it holds of what the client has sent.
+    /// Returns how many bytes of the client's input it holds, which count against the memory budget.
     fn held_bytes(&self) -> usize {
         0
     }
@@ -50,13 +51,14 @@ pub trait Conversation {
         false
     }
 
-    /// Appends a sign of life.
+    /// Appends a heartbeat.
     fn heartbeat(&self, out: &mut Vec<u8>);
 
-    /// Appends the last words of the connection.
+    /// Appends the frame that tells the client why the broker closes the connection.
     fn farewell(&self, close: &Close, out: &mut Vec<u8>);
 
-    /// What a client says to those. If the connection ends first, some report that and not the reason.
+    /// Returns the bytes with which a client answers [`Conversation::farewell`], if it does. The session waits for
+    /// them, since some clients otherwise report the closed socket instead of the reason.
     fn answer_to_farewell(&self) -> Option<&'static [u8]> {
         None
     }
@@ -69,7 +71,7 @@ pub struct Endpoints {
     pub peer: SocketAddr,
 }
 
-/// What a conversation works with while it has its turn.
+/// What a conversation may use while it acts on its input.
 pub struct Call<'a> {
     pub broker: Handle<'a>,
     /// The client's address.
@@ -78,11 +80,11 @@ pub struct Call<'a> {
 }
 
 impl Call<'_> {
-    /// A client that gives no name or password has an empty one. After [`Wait`], call again.
+    /// Logs the client in. A missing name or password is passed as an empty one. After [`Wait`], call it again.
     pub fn log_in(&mut self, name: &[u8], password: &[u8]) -> Result<Result<(), LoginError>, Wait> {
         let outcome = self.broker.log_in(self.from, name, password)?;
         self.broker.count(Counter::LoginsFailed, outcome.is_err().into());
-        // A name that is nobody's may be a password in the wrong place.
+        // An unknown name is not logged, since it may be a password that was typed in the wrong place.
         if outcome.is_err() && str::from_utf8(name).is_ok_and(|name| self.broker.catalog().users().find(name).is_some())
         {
             tracing::warn!(id = %self.broker.connection_id(), "a login as {} has failed", quote(name));
@@ -96,19 +98,20 @@ impl Call<'_> {
     }
 }
 
-/// Room to put a message into the broker's encoding. A shard has one, so that an idle connection needs none.
+/// Buffers for putting a message into the broker's encoding. A shard's connections share them, so an idle one needs
+/// none.
 #[derive(Default)]
 pub struct Scratch {
     pub message: Vec<u8>,
     pub headers: Headers,
-    /// For the escaped forms of a NATS message's subject and reply subject.
+    /// These hold the escaped forms of a NATS message's subject and reply subject.
     pub subjects: [Vec<u8>; 2],
 }
 
 impl Scratch {
     const KEPT_BYTES: usize = 1024 * 1024;
 
-    /// Gives back the room that a huge message needed.
+    /// Frees the buffer if a huge message has made it grow.
     pub fn tidy(&mut self) {
         if self.message.capacity() > Self::KEPT_BYTES {
             self.message = Vec::new();
@@ -116,7 +119,7 @@ impl Scratch {
     }
 }
 
-/// What a handshake settles.
+/// What the handshake has established about the client.
 pub struct Peer {
     pub name: Option<Arc<str>>,
     pub heartbeat: Duration,
@@ -135,12 +138,12 @@ impl Peer {
 
 /// Why a conversation left a whole frame unread.
 pub enum Halt {
-    /// The broker will say when to go on.
+    /// The broker wakes the session when it may go on.
     Wait,
-    /// The turn is used up.
+    /// The turn's budget is spent, so the session goes on in a later turn.
     Yield,
     Close(Close),
-    /// The client has said goodbye, and has had its answer.
+    /// The client has asked to close the connection, and has been answered.
     Done,
 }
 

@@ -1,4 +1,5 @@
-//! Joins frames that arrive in pieces.
+//! Holds the input that a connection has not yet used, and joins the frames that arrive in pieces. Parsing them is left
+//! to the protocol.
 
 /// The least to copy at a time when a parser cannot say how much more it needs.
 const MIN_TOP_UP: usize = 256;
@@ -8,7 +9,7 @@ const MIN_TOP_UP: usize = 256;
 pub enum Stop<T> {
     /// The next frame is not whole, and takes at least this many bytes.
     Need(usize),
-    /// It will not go on now.
+    /// The parser leaves the next frame unread, for this reason.
     Halt(T),
 }
 
@@ -18,7 +19,7 @@ pub struct Input {
     kept: Vec<u8>,
     /// How much of `kept` has been used.
     used: usize,
-    /// How much there must be before parsing again is worth it.
+    /// How many bytes must be kept before it is worth parsing again.
     need: usize,
 }
 

@@ -21,7 +21,7 @@ use crate::transport::tls::Tls;
 use crate::transport::websocket::Route;
 use crate::wire::native::CloseReason;
 
-/// What a client is told that connects without TLS where the broker requires it.
+/// The error for a client that connects without TLS where the broker requires it.
 pub const TLS_REQUIRED: &str =
     "this broker requires TLS; connect with corecast+tls://, tls:// for NATS, or amqps:// for AMQP";
 
@@ -32,7 +32,7 @@ pub enum Protocol {
     Amqp,
 }
 
-/// What the protocols keep for a whole shard.
+/// Starts conversations, and holds the state that a protocol shares among a shard's connections.
 #[derive(Default)]
 pub struct Protocols {
     exchanges: Rc<amqp::Exchanges>,
@@ -55,7 +55,7 @@ impl Protocols {
         }
     }
 
-    /// Gives all that is said to a connection for which there is no room.
+    /// Returns the bytes that refuse a connection when the broker has too many.
     pub fn turn_away(
         &self,
         protocol: Protocol,

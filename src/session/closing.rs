@@ -15,7 +15,8 @@ use crate::protocol::{Close, Input};
 use crate::wire::native::CloseReason;
 
 impl Sessions {
-    /// The client has closed its side, or the connection is broken. It still gets the answers that it is due.
+    /// Ends a connection that the client has closed, or that is broken. The client still gets the answers that it is
+    /// due.
     pub fn hang_up(&mut self, now: Instant, slot: Slot, why: impl Display) {
         self.session(slot).waiting = false;
         if let Stage::Lingering { .. } | Stage::Aborted = self.session(slot).stage {

@@ -9,24 +9,24 @@ use crate::protocol::Protocol;
 use crate::time::Time;
 use crate::wire::native::CloseReason;
 
-/// How many a shard remembers of those that it has closed, and of those that have left.
+/// How many connections a shard remembers of those that it has closed, and again of those that have left.
 const REMEMBERED: usize = 200;
 
 pub struct Departure {
     pub id: ConnectionId,
     pub name: Option<Arc<str>>,
-    /// It is empty if the client never logged in.
+    /// The user's name, which is empty if the client never logged in.
     pub user: Arc<str>,
     pub address: SocketAddr,
     pub protocol: Protocol,
     pub at: Time,
-    /// It is `None` if the client has left.
+    /// Why the broker closed the connection, or `None` if the client did.
     pub reason: Option<CloseReason>,
     pub text: String,
     pub missed: u64,
 }
 
-/// The two kinds are apart, so that clients that come and go do not push out what went wrong.
+/// Connections that the broker closed have a list of their own, so that clients that come and go do not push them out.
 #[derive(Default)]
 pub struct Departures([VecDeque<Arc<Departure>>; 2]);
 

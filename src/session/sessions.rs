@@ -1,4 +1,5 @@
-//! Opens sessions, feeds them their input, and keeps their deadlines.
+//! Owns a shard's sessions: it opens them, passes their input to their protocols, and keeps their deadlines. Ending
+//! them is left to `closing`.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -54,7 +55,7 @@ pub enum Action {
 
 pub struct Sessions {
     pub broker: Broker,
-    /// What new connections are offered.
+    /// The TLS settings that new connections are offered.
     pub tls: Option<Tls>,
     pub(super) protocols: Protocols,
     pub(super) sessions: Vec<Option<Session>>,
@@ -80,9 +81,9 @@ pub(super) struct Session {
     pub deadline: Instant,
     /// The broker told it to wait, so nothing reads its socket.
     pub waiting: bool,
-    /// Heartbeat intervals that have begun since it was last heard.
+    /// How many heartbeat intervals have begun since the client last sent anything.
     pub silences: u32,
-    /// Its side stays open until the client has answered its last words, or has had time to.
+    /// The sending side stays open until the client has answered the closing frame, or has had time to.
     pub awaits_answer: bool,
 }
 
@@ -94,7 +95,7 @@ pub(super) enum Stage {
     Draining {
         hung_up: bool,
     },
-    /// All is with the kernel, which has until `limit` to deliver it.
+    /// The kernel has all the output, and has until `limit` to deliver it.
     Lingering {
         limit: Instant,
     },
@@ -146,7 +147,7 @@ impl Sessions {
         }
     }
 
-    /// Gives all that is said to a connection for which there is no room.
+    /// Returns the bytes that refuse a connection when the broker has too many.
     pub fn turn_away(&self, protocol: Protocol, endpoints: Endpoints, text: &str) -> Vec<u8> {
         self.protocols.turn_away(protocol, &self.broker, endpoints, self.tls.as_ref(), text)
     }
@@ -213,7 +214,7 @@ impl Sessions {
             let user = &*self.broker.connections().login(slot).user.name;
             info!(%id, protocol = %session.protocol, from = %session.address, user, name = peer.name.as_deref(), "connected");
             session.stage = Stage::Open;
-            // Clients that connect together, as after a restart, should not all be beaten for at one moment.
+            // The first heartbeats are spread out, or clients that connect together would all be due at one moment.
             self.set_deadline(slot, now + heartbeat - heartbeat * (slot.0 % 64) / 128);
         }
         if let Some(Halt::Close(close)) = halt {
@@ -227,7 +228,7 @@ impl Sessions {
         }
     }
 
-    /// The socket has taken all of `output` if it `is_sent`, and otherwise never will.
+    /// Takes back an output. The socket has taken all of it if it `is_sent`, and otherwise never will.
     pub fn sent(&mut self, now: Instant, slot: Slot, output: Output, is_sent: bool) {
         Handle::new(&mut self.broker, slot).sent(output, is_sent);
         self.finish_if_drained(now, slot);
@@ -267,7 +268,7 @@ impl Sessions {
 
     /// Whether another turn has something to do even if nothing new arrives.
     pub fn has_work(&self) -> bool {
-        // The broker is drained by the end of a turn, which only the next one acts on.
+        // The broker becomes drained at the end of a turn, and only the next turn closes the connections.
         let can_close = matches!(self.phase, Phase::Stopping(_)) && self.broker.is_drained();
         can_close || self.broker.has_work() || !self.actions.is_empty()
     }
@@ -318,7 +319,7 @@ impl Sessions {
         let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
         let &Peer { heartbeat: interval, patience, .. } =
             session.conversation.peer().expect("an open session has a peer");
-        // A client that is not being read cannot be heard.
+        // A client whose socket is not being read is not counted as silent.
         session.silences += u32::from(!session.waiting);
         if session.silences > patience {
             let text = format!("nothing received for {:?}; send heartbeats", interval * patience);
@@ -330,8 +331,8 @@ impl Sessions {
         self.set_deadline(slot, now + interval);
     }
 
-    /// A client that has closed its socket may have been unable to say so, behind all that it had not yet sent. A
-    /// heartbeat makes its system reset the connection.
+    /// Finds the blocked clients that have gone. A client's close may be stuck behind its unsent data, so it is sent a
+    /// heartbeat, which makes its system reset the connection.
     fn probe_blocked(&mut self) {
         for (slot, session) in (0..).map(Slot).zip(&self.sessions) {
             let Some(session) =

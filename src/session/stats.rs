@@ -1,4 +1,4 @@
-//! A shard's open connections as an operator sees them.
+//! Lists a shard's open connections for operators. Formatting them is left to the HTTP API.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ pub struct ConnectionRow {
     pub protocol: Protocol,
     pub carrier: Carrier,
     pub connected_at: Time,
-    /// It is not being read.
+    /// The broker has told it to wait, so its socket is not being read.
     pub is_blocked: bool,
 }
 

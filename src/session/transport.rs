@@ -1,4 +1,5 @@
-//! What a connection's transport means for its session.
+//! Applies a transport's events to its session: a WebSocket upgrade, a missing TLS and a failure. The transport's bytes
+//! are left to `crate::transport`.
 
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -56,7 +57,7 @@ impl Sessions {
     /// Closes a connection whose transport carries nothing more. `why` is for the log.
     pub fn transport_failed(&mut self, now: Instant, slot: Slot, why: &str) {
         self.close(now, slot, &Close::new(CloseReason::PROTOCOL_ERROR, why));
-        // No answer to its last words can arrive.
+        // The client can no longer answer the closing frame.
         self.stop_awaiting_answer(slot);
     }
 }

@@ -31,7 +31,7 @@ pub trait Io {
         false
     }
 
-    /// These two are for a transport that works on all its connections together.
+    /// This and [`Io::after_sending`] serve a transport that works on all its connections together, as UDP does.
     fn before_reading(&mut self) {}
 
     fn after_sending(&mut self) {}

@@ -1,10 +1,10 @@
-//! Items with rising numbers, which nearly always leave at the front.
+//! A first-in, first-out list of items with rising numbers, from which any item can also be removed by its number.
 
 use std::collections::VecDeque;
 
-/// One that leaves from elsewhere leaves a hole, so that no other has to move.
+/// An item that is removed from the middle leaves a hole, so that no other has to move.
 pub struct Lane<T> {
-    /// The first is no hole.
+    /// The first place is never a hole.
     places: VecDeque<(u64, Option<T>)>,
     holes: usize,
 }
@@ -22,7 +22,7 @@ impl<T> Lane<T> {
         self.places.push_back((number, Some(item)));
     }
 
-    /// The lowest number.
+    /// Returns the lowest number.
     #[inline]
     pub fn first(&self) -> Option<u64> {
         self.places.front().map(|&(number, _)| number)

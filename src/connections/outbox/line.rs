@@ -1,4 +1,5 @@
-//! The messages that wait in one outbox, under the three rules of congestion.
+//! Owns the messages that wait in one outbox, and applies the three rules of congestion. Notices and last values are
+//! left to `queue`.
 //!
 //! 1. A `latest` message replaces the waiting one of its address, in that one's place.
 //! 2. If there is no room, a newcomer evicts the oldest sheddable ones of the lowest QoS, or else is dropped. A
@@ -51,7 +52,7 @@ impl Entry {
         OVERHEAD + self.message.held.as_bytes().len()
     }
 
-    /// Equal for the `latest` messages of one subscription and address.
+    /// Returns a key that is equal for the `latest` messages of one subscription and address.
     #[inline]
     fn key(&self) -> Option<u64> {
         let is_latest = self.message.choices.is_latest() && self.kept.is_none();
@@ -64,7 +65,7 @@ impl Entry {
     }
 }
 
-/// Where an entry is. Numbers rise with time.
+/// Where an entry is in the line. A later entry has a higher number.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Spot {
     lane: LaneId,
@@ -80,7 +81,7 @@ struct LaneId {
 /// Why messages did not reach a receiver.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Losses {
-    /// Dropped for lack of room, whether they were sheddable or had to be discarded.
+    /// These were dropped for lack of room, whether they were sheddable or had to be discarded.
     pub shed: u64,
     pub expired: u64,
     /// A later `latest` message has replaced these. They are not missed, since the receiver gets a newer value.
@@ -93,7 +94,7 @@ impl Losses {
     }
 }
 
-/// The end of a log line, if there were any.
+/// Formats the losses as the end of a log line, which is empty if there were none.
 impl fmt::Display for Losses {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { shed, expired, replaced } = self;
@@ -118,7 +119,7 @@ pub struct Line {
     pub bytes: usize,
     pub len: usize,
     last_number: u64,
-    /// While set, `latest` messages replace none.
+    /// While this is set, a `latest` message replaces no earlier one.
     keeps_all: bool,
     /// Whether the receiver's protocol can report a discarded message. If not, none is discardable.
     may_discard: bool,
@@ -233,7 +234,7 @@ impl Line {
         self.lanes[index].1.push(spot.number, entry);
     }
 
-    /// The next to send. Call [`Line::expire`] first.
+    /// Removes the entry that is to be sent next. Call [`Line::expire`] first.
     #[inline]
     pub fn pop(&mut self) -> Option<Entry> {
         let next = self.fronts().max_by_key(|front| (front.lane.priority, Reverse(front.number)))?;
@@ -275,7 +276,7 @@ impl Line {
         Vec::from_iter(spots).into_iter().for_each(|spot| _ = self.remove(spot));
     }
 
-    /// Suspends the first rule, or applies it to all that has gathered since.
+    /// Stops `latest` messages from replacing each other, or lets them again and applies that to all that has gathered.
     pub fn keep_all(&mut self, on: bool) {
         if !mem::replace(&mut self.keeps_all, on) || on {
             return;
@@ -297,7 +298,7 @@ impl Line {
         }
     }
 
-    /// The place and size of the entry that this one would replace.
+    /// Returns the place and size of the entry that this one would replace.
     #[inline]
     fn earlier(&self, entry: &Entry) -> Option<(Spot, usize)> {
         let spot = *self.latest.get(&entry.key().filter(|_| !self.keeps_all)?)?;

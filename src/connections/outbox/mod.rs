@@ -1,4 +1,5 @@
-//! What waits to go to one receiver: a queue that feeds a byte buffer, which is never reordered.
+//! An outbox owns what waits to go to one receiver: a queue that feeds a byte buffer, which is never reordered. The
+//! bytes of each frame are left to the protocol's encoder, and sending them to the shard.
 //!
 //! While the socket keeps up there is no queue, and a message is encoded straight into the buffer.
 
@@ -40,11 +41,11 @@ pub struct Outbox {
     /// How much to take from the queue for one send. It is small while the socket is slow, since what is encoded can
     /// no longer be overtaken, replaced or shed.
     refill: usize,
-    /// The buffer, while the socket has it.
+    /// The charge for the buffer while the socket has it.
     sending: Charge,
-    /// The large messages that go with it. They count by themselves.
+    /// The bytes of the large messages in that buffer. Each has a charge of its own.
     sending_large: usize,
-    /// The losses of the queues that are gone.
+    /// The losses of its earlier queues. A queue is dropped whenever it is empty.
     losses: Losses,
     pub delivered: u64,
     /// When the socket got its last buffer, and how long that was.
@@ -65,7 +66,8 @@ impl Outbox {
     /// How many bytes of sheddable messages may wait, unless the operator has set a limit.
     const SHEDDABLE_BYTES: usize = 32 * 1024 * 1024;
     const MIN_REFILL: usize = 4 * 1024;
-    /// A socket that blocks for no longer has a fast reader. With small sends, its queue would never empty again.
+    /// A socket that blocks for no longer than this counts as fast. With small sends, its queue would never empty
+    /// again.
     const HICCUP: Duration = Duration::from_millis(5);
 
     pub fn new(encoder: Box<dyn Encoder>, limit: Option<usize>, meter: &Rc<Meter>) -> Self {
@@ -130,7 +132,7 @@ impl Outbox {
         self.queue.as_ref().is_some_and(|queue| queue.note_bytes > self.room().sheddable)
     }
 
-    /// Whether backlogs had better keep their messages for now.
+    /// Whether so much waits that backlogs should be granted no credit for now.
     pub fn is_congested(&self) -> bool {
         let most = (self.room().sheddable / 2).min(self.refill.max(64 * 1024) * 2);
         self.queue.as_ref().is_some_and(|queue| queue.line.bytes > most)
@@ -160,7 +162,7 @@ impl Outbox {
         in_socket.into_iter().chain(self.queue.as_ref().and_then(|queue| queue.line.since())).min()
     }
 
-    /// Counts `bytes` more with the buffer that the socket has.
+    /// Adds `bytes` to the charge for the buffer that the socket has.
     pub fn hold_copy(&mut self, bytes: usize) {
         self.sending.set(self.sending.bytes() + bytes);
     }
@@ -191,7 +193,7 @@ impl Outbox {
         result
     }
 
-    /// After an error the receiver must be closed.
+    /// Encodes a message, or queues it if the socket is behind. After an error the receiver must be closed.
     #[inline(always)]
     pub fn deliver(&mut self, label: &Label, message: &MessageRef<'_>) -> Result<(), NoRoom> {
         if !self.flows() {
@@ -251,7 +253,7 @@ impl Outbox {
         if self.flows() {
             return self.encoder.notice(label, &notice, self.buffer.bytes());
         }
-        // These two say something of the messages before them, so they must not overtake those.
+        // These two notices mark the end of a subscription's messages, so they must not overtake those.
         let is_urgent = !matches!(notice, Notice::Unsubscribed | Notice::Deleted);
         self.change(|queue, _| queue.note(Note::Notice(label.clone(), notice), is_urgent));
     }
@@ -279,7 +281,7 @@ impl Outbox {
         self.change(|queue, _| queue.note(Note::Reply(bytes.into()), is_urgent));
     }
 
-    /// Holds all messages up until a subscription's last values have come and gone.
+    /// Holds back all messages until a subscription's last values have arrived and been sent.
     pub fn start_snapshot(&mut self, label: &Label, is_asked: bool) {
         self.change(|queue, meter| queue.start_snapshot(label, is_asked, meter.now.get()));
     }
@@ -293,7 +295,7 @@ impl Outbox {
         self.change_if_queued(|queue, _| queue.drop_snapshots(label));
     }
 
-    /// Call once a second after a snapshot has started, for as long as it says so.
+    /// Ages the snapshots, and says whether to call it again. Call it once a second after a snapshot has started.
     pub fn age_snapshots(&mut self) -> bool {
         self.change_if_queued(|queue, meter| queue.age(meter.now.get()))
     }
@@ -307,8 +309,8 @@ impl Outbox {
         });
     }
 
-    /// Call as the connection's subscriptions are abandoned. Their messages go back to their backlogs, so a receiver
-    /// that cannot acknowledge must not get them too.
+    /// Drops the messages from backlogs that sending would settle. Call it as the connection's subscriptions are
+    /// abandoned: those messages go back to their backlogs, and must not be delivered here too.
     pub fn drop_unacknowledgeable(&mut self) {
         self.change_if_queued(|queue, _| queue.line.drop_unacknowledgeable());
     }
@@ -369,7 +371,7 @@ impl Outbox {
         }
     }
 
-    /// The socket has taken the buffer. If that took until a later turn, it had blocked.
+    /// Notes that the socket has taken the buffer. If that took until a later turn, the socket had blocked.
     pub fn sent(&mut self, turn: u32) {
         let had_blocked = mem::replace(&mut self.stage, Stage::Resting) != Stage::Sending(turn);
         let is_slow = had_blocked && self.sending.meter().now.get() > self.handed_over.0 + Self::HICCUP;

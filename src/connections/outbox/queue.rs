@@ -1,4 +1,5 @@
-//! All that waits in an outbox, and in which order it leaves. An outbox has one only while something waits.
+//! Decides in which order an outbox's notes, last values and messages leave. The order among the messages is left to
+//! `line`. An outbox has a queue only while something waits.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -16,7 +17,7 @@ const CATCH_UP: std::time::Duration = std::time::Duration::from_secs(1);
 /// How many of a snapshot's values are looked at, to tell how much it keeps from being freed.
 const SAMPLES: usize = 256;
 
-/// Anything but a message.
+/// A notice or a protocol's reply. Neither is ever dropped.
 pub enum Note {
     Notice(Label, Notice),
     Reply(Box<[u8]>),
@@ -54,21 +55,21 @@ pub enum Next {
 
 pub struct Queue {
     pub line: Line,
-    /// Notes that go first.
+    /// These notes overtake everything else.
     urgent: VecDeque<Note>,
-    /// Notes that go once all the messages up to their numbers have gone.
+    /// Each of these notes leaves once all the messages up to its number have left.
     behind: VecDeque<(u64, Note)>,
     pub note_bytes: usize,
-    /// They go ahead of every message, and hold all messages up until they are whole.
+    /// Snapshots leave ahead of every message, and hold all messages back until they are whole.
     snapshots: VecDeque<Snapshot>,
     snapshot_values: usize,
-    /// Its share of the values that are held only for snapshots, when that was last looked at.
+    /// The queue's share of the memory that only snapshots keep from being freed, as it was last estimated.
     snapshot_bytes: usize,
     catching_up_until: Option<Time>,
     /// The bytes that the memory budget last trimmed the line to. It grows no further while memory is short.
     pub allowance: usize,
     charge: Charge,
-    /// The line's losses, as far as the shard's counters have them.
+    /// The part of the line's losses that has been added to the shard's counters.
     counted: Losses,
 }
 
@@ -100,11 +101,11 @@ impl Queue {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.line.len == 0 && self.note_bytes == 0 && self.snapshots.is_empty() && !self.has_untold_losses()
+        self.line.len == 0 && self.note_bytes == 0 && self.snapshots.is_empty() && !self.has_unreported_losses()
     }
 
     #[inline]
-    fn has_untold_losses(&self) -> bool {
+    fn has_unreported_losses(&self) -> bool {
         !self.line.missed.is_empty() || !self.line.discarded.is_empty()
     }
 
@@ -118,7 +119,7 @@ impl Queue {
         self.line.bytes + self.note_bytes + self.snapshot_values * size_of::<LastValue>() + self.snapshot_bytes
     }
 
-    /// Brings the meter up to date. The messages in the line count by themselves.
+    /// Brings the meter and the counters up to date. Each message in the line has a charge of its own.
     #[inline]
     pub fn recharge(&mut self) {
         let own = self.bytes() - self.line.bytes + self.line.own_bytes();
@@ -158,8 +159,8 @@ impl Queue {
         }
     }
 
-    /// Ends the grace of a receiver that has not caught up in time, and counts what its snapshots pin. Says whether to
-    /// call again.
+    /// Lets `latest` messages replace each other again once the time to catch up is over, and estimates the memory that
+    /// the snapshots keep from being freed. Says whether to call it again.
     pub fn age(&mut self, now: Time) -> bool {
         if self.catching_up_until.take_if(|until| *until <= now).is_some() {
             self.line.keep_all(false);
@@ -192,7 +193,7 @@ impl Queue {
             self.snapshot_bytes -= self.snapshot_bytes / self.snapshot_values;
             self.snapshot_values -= 1;
             if value.is_current(now) {
-                // The final one must be known as such when it leaves.
+                // Expired values are dropped from the end now, so that the final value can be marked as it leaves.
                 while snapshot.values.back().is_some_and(|last| !last.is_current(now)) {
                     snapshot.values.pop_back();
                     self.snapshot_values -= 1;
@@ -201,7 +202,7 @@ impl Queue {
             }
         }
         // A receiver hears of its losses as soon as it reads, which may be long before it comes to the gap.
-        if self.has_untold_losses() {
+        if self.has_unreported_losses() {
             for (label, count) in mem::take(&mut self.line.discarded) {
                 self.note(Note::Notice(label, Notice::Discarded(count)), true);
             }

@@ -1,4 +1,4 @@
-//! Deliveries and notices as native frames.
+//! Encodes deliveries and notices as native frames. When they are sent is left to the outbox.
 
 use crate::address::Subject;
 use crate::connections::{Encoder, Notice, Output};
@@ -7,7 +7,7 @@ use crate::message::stored;
 use crate::message::{Delivery, Draft, MessageRef};
 use crate::wire::native::{BrokerFrame, ErrorCode, Refusal, encode_message_head};
 
-/// A subscription's label is its ID.
+/// A subscription's label is the four bytes of its ID, so the encoder needs no state.
 pub struct NativeEncoder;
 
 #[inline]

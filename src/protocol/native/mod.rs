@@ -1,12 +1,15 @@
-//! A conversation in the native protocol.
+//! Owns a connection's state in the native protocol: it takes the handshake, and turns each frame into calls on the
+//! broker. The frames' bytes are left to `wire::native`.
 
 mod encoder;
 mod publish;
+mod refusal;
 mod subscribe;
 
 use std::time::Duration;
 
 pub use encoder::NativeEncoder;
+use publish::Publisher;
 
 use super::conversation::{Call, Close, Conversation, Halt, Peer};
 use super::input::Stop;
@@ -14,11 +17,11 @@ use crate::config::Limits;
 use crate::message::stored::MessageId;
 use crate::message::{ClientId, Disposition, Identity, MAX_OVERHEAD, Reader};
 use crate::wire::native::{
-    BrokerFrame, ClientFrame, CloseReason, ErrorCode, Head, Hello, MAX_CONTROL_LEN, PREFACE, PUBLISH, PUBLISH_LOSSY,
-    Refusal, STORE, Subscribe, VERSION, Welcome,
+    BrokerFrame, ClientFrame, CloseReason, Head, Hello, MAX_CONTROL_LEN, PREFACE, PUBLISH, PUBLISH_LOSSY, STORE,
+    Subscribe, VERSION, Welcome,
 };
 
-/// A STORE's sequence number and floor.
+/// The bytes that a STORE's sequence number and floor take ahead of its message.
 const STORE_NUMBERS: usize = 16;
 
 #[derive(Default)]
@@ -26,22 +29,16 @@ pub struct Native {
     has_preface: bool,
     peer: Option<Peer>,
     identity: Option<Identity>,
-    /// The PUBLISH frames so far.
-    published: u64,
-    /// What is still to come of a frame that was refused for its size.
+    publisher: Publisher,
+    /// How many bytes are still to be skipped of a frame that was refused for its size.
     skip: usize,
-    /// The FORGET at hand has been passed on, and waits to be committed.
+    /// The current FORGET has been sent to the owners, and waits to be committed.
     is_forgetting: bool,
 }
 
 #[cold]
 fn protocol_error(text: impl ToString) -> Stop<Halt> {
     Close::new(CloseReason::PROTOCOL_ERROR, text).into()
-}
-
-#[cold]
-fn refuse(call: &mut Call<'_>, what: Refusal, code: ErrorCode, text: impl ToString) {
-    call.reply(|out| BrokerFrame::Refused { what, code, text: &text.to_string() }.encode(out));
 }
 
 impl Conversation for Native {
@@ -65,7 +62,7 @@ impl Conversation for Native {
             return Err(Stop::Halt(Halt::Yield));
         }
         if head.kind == PUBLISH && self.peer.is_some() {
-            self.publish(call, None, body)?;
+            self.publisher.publish(call, self.identity, None, body)?;
         } else {
             self.act_on(call, head, body)?;
         }
@@ -90,20 +87,21 @@ impl Conversation for Native {
 }
 
 impl Native {
-    /// Apart from [`Conversation::step`], to keep the loop over a feed's frames small.
+    /// Acts on any frame but a plain PUBLISH. It is kept out of [`Conversation::step`] so that the hot loop stays
+    /// small.
     #[inline(never)]
     fn act_on(&mut self, call: &mut Call<'_>, head: Head, body: &[u8]) -> Result<(), Stop<Halt>> {
         match (ClientFrame::decode(head.kind, body).map_err(protocol_error)?, self.peer.is_some()) {
-            (ClientFrame::Publish(message), true) => self.publish(call, None, message)?,
+            (ClientFrame::Publish(message), true) => self.publisher.publish(call, self.identity, None, message)?,
             (ClientFrame::Store { sequence, floor, message }, true) => {
-                self.publish(call, Some((sequence, floor)), message)?
+                self.publisher.publish(call, self.identity, Some((sequence, floor)), message)?
             }
             (ClientFrame::Settle { id, disposition, messages }, true) => {
                 let ids = messages.iter().map(|&id| MessageId(u64::from_le_bytes(id)));
                 call.broker.admit(body.len())?;
                 call.broker.settle(&id.to_le_bytes(), disposition, ids);
             }
-            (ClientFrame::Subscribe(request), true) => self.subscribe(call, &request)?,
+            (ClientFrame::Subscribe(request), true) => subscribe::subscribe(call, self.identity, &request)?,
             (ClientFrame::Unsubscribe { id, give_back }, true) => {
                 call.broker.admit_unsubscribe(&id.to_le_bytes())?;
                 if give_back {
@@ -116,11 +114,11 @@ impl Native {
                 call.reply(|out| BrokerFrame::Flushed { token }.encode(out));
             }
             (ClientFrame::Forget { token, kind, filter }, true) => {
-                self.forget(call, &Subscribe::new(token, kind, filter))?
+                subscribe::forget(call, &Subscribe::new(token, kind, filter), &mut self.is_forgetting)?
             }
             (ClientFrame::ListDurables { token }, true) => subscribe::manage_durables(call, token, None)?,
             (ClientFrame::DeleteDurable { token, name }, true) => subscribe::manage_durables(call, token, Some(name))?,
-            (ClientFrame::Gap { count }, true) => self.note_gap(call, count),
+            (ClientFrame::Gap { count }, true) => self.publisher.note_gap(call, count),
             (ClientFrame::Heartbeat, true) => call.broker.count_input(head.size),
             (ClientFrame::Hello(hello), false) => {
                 (self.peer, self.identity) = (Some(welcome(call, &hello)?), hello.identity)
@@ -139,7 +137,7 @@ impl Native {
         if self.has_preface { Ok(PREFACE.len()) } else { Err(Stop::Need(bytes.len() + 1)) }
     }
 
-    /// Judges a long frame before the rest of it is buffered, and refuses a message that is over the limit.
+    /// Checks a long frame's size before the rest of it is buffered, and refuses a message that is over the limit.
     #[inline(never)]
     fn is_too_large(
         &mut self,
@@ -156,7 +154,7 @@ impl Native {
         }
         let sequence =
             (kind == STORE).then(|| Reader::new(&bytes[Head::SIZE..]).u64().ok_or(Stop::Need(bytes.len() + 1)));
-        self.refuse_oversized(call, sequence.transpose()?, size - Head::SIZE);
+        self.publisher.refuse_oversized(call, sequence.transpose()?, size - Head::SIZE);
         Ok(true)
     }
 }

@@ -1,20 +1,28 @@
-//! PUBLISH and STORE.
+//! Acts on PUBLISH and STORE frames, and refuses those that are malformed, too large or forbidden. What becomes of an
+//! accepted message is left to the broker.
 
-use super::{Native, refuse};
+use super::refusal::refuse;
 use crate::connections::Wait;
 use crate::context::Counter;
 use crate::mesh::AckMode;
 use crate::message::stored::Claim;
-use crate::message::{Message, MessageError};
+use crate::message::{Identity, Message, MessageError};
 use crate::protocol::conversation::Call;
 use crate::wire::native::{BrokerFrame, ErrorCode, Refusal};
 
-impl Native {
+#[derive(Default)]
+pub struct Publisher {
+    /// The count of PUBLISH frames so far, by which a refusal names one.
+    published: u64,
+}
+
+impl Publisher {
     /// `numbers` are the sequence number and the floor of a STORE.
     #[inline(always)]
-    pub(super) fn publish(
+    pub fn publish(
         &mut self,
         call: &mut Call<'_>,
+        identity: Option<Identity>,
         numbers: Option<(u64, u64)>,
         bytes: &[u8],
     ) -> Result<(), Wait> {
@@ -30,7 +38,7 @@ impl Native {
                     return Ok(());
                 }
                 let ack = numbers.map_or(AckMode::OnRefusal(self.published + 1), |(sequence, floor)| {
-                    AckMode::Confirm(sequence, self.identity.map(|it| Claim { producer: it.client, sequence, floor }))
+                    AckMode::Confirm(sequence, identity.map(|it| Claim { producer: it.client, sequence, floor }))
                 });
                 call.broker.publish(ack, message);
                 self.published += u64::from(numbers.is_none());
@@ -51,21 +59,21 @@ impl Native {
     }
 
     /// Lost publishes keep their numbers, so that a later refusal names the right one.
-    pub(super) fn note_gap(&mut self, call: &mut Call<'_>, count: u32) {
+    pub fn note_gap(&mut self, call: &mut Call<'_>, count: u32) {
         self.published += u64::from(count);
         call.broker.count(Counter::Lost, count.into());
         call.reply(|out| BrokerFrame::Lost { count }.encode(out));
     }
 
     #[cold]
-    pub(super) fn refuse_oversized(&mut self, call: &mut Call<'_>, sequence: Option<u64>, len: usize) {
+    pub fn refuse_oversized(&mut self, call: &mut Call<'_>, sequence: Option<u64>, len: usize) {
         let max = call.broker.limits().max_payload;
         let text =
             format!("a message of {len} bytes is over the limit of {max}; split it, or raise limits.max_payload");
         refuse(call, self.refused(sequence), ErrorCode::TOO_LARGE, text);
     }
 
-    /// Names the frame at hand, which is a STORE if it has a sequence number.
+    /// Counts the current frame, and returns how a refusal names it. It is a STORE if it has a sequence number.
     fn refused(&mut self, sequence: Option<u64>) -> Refusal {
         self.published += u64::from(sequence.is_none());
         sequence.map_or(Refusal::Publish { number: self.published }, |sequence| Refusal::Store { sequence })

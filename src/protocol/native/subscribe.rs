@@ -1,81 +1,85 @@
-//! SUBSCRIBE, and the frames about durables and last values.
+//! Acts on SUBSCRIBE, and on the frames that manage durables and last values. The subscriptions themselves are kept by
+//! `connections`.
 
-use super::{Native, refuse};
+use super::refusal::refuse;
 use crate::address::{ChannelSet, Filter, Pattern};
-use crate::catalog::DurableName;
-use crate::catalog::{CatalogError, Request, Tally};
+use crate::catalog::{CatalogError, DurableName, Request, Tally};
 use crate::connections::{Prefetch, SubscribeError, SubscribeOptions, Wait};
+use crate::message::Identity;
 use crate::protocol::conversation::Call;
 use crate::wire::native::{BrokerFrame, DurableReport, ErrorCode, FilterKind, Refusal, Subscribe};
 
 type Refused = (ErrorCode, String);
 
-impl Native {
-    pub(super) fn subscribe(&self, call: &mut Call<'_>, request: &Subscribe<'_>) -> Result<(), Wait> {
-        if let Err((code, text)) = self.try_subscribe(call, request)? {
-            refuse(call, Refusal::Subscribe { id: request.id }, code, text);
-        }
-        Ok(())
+pub fn subscribe(call: &mut Call<'_>, identity: Option<Identity>, request: &Subscribe<'_>) -> Result<(), Wait> {
+    if let Err((code, text)) = try_subscribe(call, identity, request)? {
+        refuse(call, Refusal::Subscribe { id: request.id }, code, text);
     }
+    Ok(())
+}
 
-    /// FORGET names a filter as SUBSCRIBE does, with its token for an ID.
-    pub(super) fn forget(&mut self, call: &mut Call<'_>, request: &Subscribe<'_>) -> Result<(), Wait> {
-        // First for the values that the connection has published, and then for their deletion.
-        call.broker.flush()?;
-        let check = |filter| match call.broker.check_forget(&filter) {
-            Ok(()) => Ok(filter),
-            Err(forbidden) => Err((ErrorCode::FORBIDDEN, forbidden.to_string())),
-        };
-        let subject = Pattern::of_subject(request.filter, request.kind == FilterKind::ExactPattern);
-        let subject = subject.filter(|_| request.kind != FilterKind::ChannelSet);
-        match subject.map_or_else(|| read_filter(request), |pattern| Ok(pattern.into())).and_then(check) {
-            Ok(filter) if !self.is_forgetting => {
-                call.broker.forget_last_values(filter);
-                self.is_forgetting = true;
-                return self.forget(call, request);
-            }
-            Ok(_) => call.reply(|out| BrokerFrame::Done { token: request.id }.encode(out)),
-            Err((code, text)) => refuse(call, Refusal::Request { token: request.id }, code, text),
+/// Acts on FORGET, which names a filter as SUBSCRIBE does, with its token for an ID. `is_forgetting` remembers across a
+/// [`Wait`] that the deletion has been sent.
+pub fn forget(call: &mut Call<'_>, request: &Subscribe<'_>, is_forgetting: &mut bool) -> Result<(), Wait> {
+    // The first pass waits here for the values that the connection has published, and the second for their deletion.
+    call.broker.flush()?;
+    let check = |filter| match call.broker.check_forget(&filter) {
+        Ok(()) => Ok(filter),
+        Err(forbidden) => Err((ErrorCode::FORBIDDEN, forbidden.to_string())),
+    };
+    let subject = Pattern::of_subject(request.filter, request.kind == FilterKind::ExactPattern);
+    let subject = subject.filter(|_| request.kind != FilterKind::ChannelSet);
+    match subject.map_or_else(|| read_filter(request), |pattern| Ok(pattern.into())).and_then(check) {
+        Ok(filter) if !*is_forgetting => {
+            call.broker.forget_last_values(filter);
+            *is_forgetting = true;
+            return forget(call, request, is_forgetting);
         }
-        self.is_forgetting = false;
-        Ok(())
+        Ok(_) => call.reply(|out| BrokerFrame::Done { token: request.id }.encode(out)),
+        Err((code, text)) => refuse(call, Refusal::Request { token: request.id }, code, text),
     }
+    *is_forgetting = false;
+    Ok(())
+}
 
-    fn try_subscribe(&self, call: &mut Call<'_>, request: &Subscribe<'_>) -> Result<Result<(), Refused>, Wait> {
-        let (label, Subscribe { group, prefetch, last_values, single_active: is_single_active, .. }) =
-            (request.id.to_le_bytes(), *request);
-        let mut options = match read_filter(request) {
-            Ok(filter) => SubscribeOptions {
-                group,
-                prefetch: Prefetch { limit: prefetch, ..Prefetch::default() },
-                last_values,
-                is_single_active,
-                asks_for_queue: request.take_queue,
-                is_tail: request.tail,
-                identity: self.identity,
-                ..SubscribeOptions::new(filter)
-            },
-            Err(refused) => return Ok(Err(refused)),
-        };
-        call.broker.admit_subscription(&options.filter)?;
-        // A durable must not be made for a subscription that is then refused.
-        if let Err(error) = call.broker.check_subscription(&label, &options, request.durable.is_some()) {
-            call.broker.take_response()?;
-            return Ok(Err(explain_subscribe(&error)));
-        }
-        if let (Some(name), Filter::Subjects(pattern)) = (request.durable, &options.filter) {
-            let name = DurableName::new(&call.broker.user().name, name);
-            match call.broker.ask_about_durables(|| Request::Open(name.clone(), pattern.clone()))? {
-                Ok(durables) => options.durable = durables.first().map(|(durable, _)| durable.id),
-                Err(error) => return Ok(Err(explain(&error))),
-            }
-        }
-        Ok(call.broker.subscribe(&label, options).map_err(|error| explain_subscribe(&error)))
+fn try_subscribe(
+    call: &mut Call<'_>,
+    identity: Option<Identity>,
+    request: &Subscribe<'_>,
+) -> Result<Result<(), Refused>, Wait> {
+    let (label, Subscribe { group, prefetch, last_values, single_active: is_single_active, .. }) =
+        (request.id.to_le_bytes(), *request);
+    let mut options = match read_filter(request) {
+        Ok(filter) => SubscribeOptions {
+            group,
+            prefetch: Prefetch { limit: prefetch, ..Prefetch::default() },
+            last_values,
+            is_single_active,
+            asks_for_queue: request.take_queue,
+            is_tail: request.tail,
+            identity,
+            ..SubscribeOptions::new(filter)
+        },
+        Err(refused) => return Ok(Err(refused)),
+    };
+    call.broker.admit_subscription(&options.filter)?;
+    // A durable must not be made for a subscription that is then refused.
+    if let Err(error) = call.broker.check_subscription(&label, &options, request.durable.is_some()) {
+        call.broker.take_response()?;
+        return Ok(Err(explain_subscribe(&error)));
     }
+    if let (Some(name), Filter::Subjects(pattern)) = (request.durable, &options.filter) {
+        let name = DurableName::new(&call.broker.user().name, name);
+        match call.broker.ask_about_durables(|| Request::Open(name.clone(), pattern.clone()))? {
+            Ok(durables) => options.durable = durables.first().map(|(durable, _)| durable.id),
+            Err(error) => return Ok(Err(explain(&error))),
+        }
+    }
+    Ok(call.broker.subscribe(&label, options).map_err(|error| explain_subscribe(&error)))
 }
 
 /// Lists the durables, or with a name deletes that one.
-pub(super) fn manage_durables(call: &mut Call<'_>, token: u32, name: Option<&str>) -> Result<(), Wait> {
+pub fn manage_durables(call: &mut Call<'_>, token: u32, name: Option<&str>) -> Result<(), Wait> {
     let user = call.broker.user().name.clone();
     let request = || name.map_or(Request::List((*user).into()), |name| Request::Delete(DurableName::new(&user, name)));
     match call.broker.ask_about_durables(request)? {

@@ -1,11 +1,12 @@
-//! Deliveries as MSG and HMSG.
+//! Encodes deliveries as MSG and HMSG, and notices as statuses, headers or -ERR. When they are sent is left to the
+//! outbox.
 
 use std::fmt::Display;
 
 use foldhash::HashMap;
 use serde_json::json;
 
-use super::handshake::Options;
+use super::options::Options;
 use crate::address::{Address, Subject};
 use crate::connections::{Encoder, Notice, Output};
 use crate::mesh::{AckKind, PublishAck};
@@ -37,7 +38,7 @@ impl NatsEncoder {
         let last_value =
             delivery.last_value.map(|is_final| (LAST_VALUE, if is_final { "end" } else { "true" }.as_bytes()));
         let missed = self.missed.remove(sid).map(|count| (MISSED, digits.format(count).as_bytes()));
-        // Only the broker may say these things.
+        // A publisher's headers with these names are left out, since receivers take them for the broker's.
         let reserved = [MISSED, REDELIVERED, LAST_VALUE, SUBJECT_HEADER, REPLY_HEADER];
         let is_own = |name: &str| !reserved.iter().any(|reserved| reserved.eq_ignore_ascii_case(name));
         let own = message.headers().iter().filter(|(name, _)| is_own(name));
@@ -89,7 +90,8 @@ impl Encoder for NatsEncoder {
     }
 }
 
-/// The text of an -ERR. Clients find the subscription by the subject and the group in it.
+/// Returns the text of the -ERR that refuses a subscription. Clients find the subscription by the subject and the group
+/// in it.
 ///
 /// A permissions violation is the only -ERR after which every client keeps its connection, so it is used for any cause.
 pub fn refused_subscription(subject: &str, group: Option<&str>, why: impl Display) -> String {
@@ -97,7 +99,8 @@ pub fn refused_subscription(subject: &str, group: Option<&str>, why: impl Displa
     format!("Permissions Violation for Subscription to \"{subject}\"{group}: {why}")
 }
 
-/// Like [`refused_subscription`], it is a permissions violation whatever the cause.
+/// Writes the -ERR that refuses a publish. Like [`refused_subscription`], it is a permissions violation whatever the
+/// cause.
 pub fn put_refused_publish(subject: &[u8], why: impl Display, out: &mut Vec<u8>) {
     put_error(
         format_args!("Permissions Violation for Publish to \"{}\": {why}", String::from_utf8_lossy(subject)),
@@ -131,7 +134,7 @@ fn answer_line<'a>(inbox: Subject<'a>, sid: &'a [u8]) -> MessageLine<'a> {
     MessageLine { address: Address::Subject(inbox), sid, reply: None, headers_len: 0, payload_len: 0 }
 }
 
-/// The line gives the length of the headers, so it is written after them, and then moved ahead.
+/// Writes an HMSG line and its headers. The line has the headers' length, so it is written after them and moved ahead.
 fn put_with_headers(line: MessageLine<'_>, out: &mut Vec<u8>, put_headers: impl FnOnce(&mut Vec<u8>)) {
     let start = out.len();
     put_headers(out);

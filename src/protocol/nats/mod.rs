@@ -1,15 +1,21 @@
-//! A conversation in the core NATS protocol.
+//! Owns a connection's state in the core NATS protocol, and turns each command into calls on the broker. The commands'
+//! bytes are left to `wire::nats`.
 
 mod encoder;
+mod errors;
 mod handshake;
+mod options;
 mod publish;
 
 use std::fmt::Display;
 
 pub use encoder::NatsEncoder;
 use encoder::refused_subscription;
+use errors::{fail, refuse};
+use handshake::log_in;
 pub use handshake::put_greeting_without_room;
-use handshake::{Options, log_in};
+use options::Options;
+use publish::Publisher;
 
 use super::conversation::{Call, Close, Conversation, Endpoints, Halt, Peer};
 use super::input::Stop;
@@ -17,17 +23,16 @@ use crate::connections::{SubscribeError, SubscribeOptions, Wait};
 use crate::transport::tls::Tls;
 use crate::wire::native::CloseReason;
 use crate::wire::nats::subject::Invalid;
-use crate::wire::nats::{Command, OK, PARSER_ERROR, PING, PONG, Parsed, Publish, put_error, subject};
+use crate::wire::nats::{Command, OK, PING, PONG, Parsed, Publish, put_error, subject};
 
 #[derive(Default)]
 pub struct Nats {
     options: Options,
-    /// Set by the first command, since CONNECT is optional.
+    /// The first command of any kind sets it, since CONNECT is optional.
     peer: Option<Peer>,
     /// A SUB has yet to get its +OK, which must wait until the subscription is live.
     owes_ok: bool,
-    /// It has published a request since it last flushed, so a "no responders" may be on its way.
-    has_open_request: bool,
+    publisher: Publisher,
 }
 
 impl Conversation for Nats {
@@ -39,7 +44,7 @@ impl Conversation for Nats {
     fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
         match Publish::bare(bytes, call.broker.limits().max_payload) {
             Some((publish, size)) if self.peer.is_some() && !self.owes_ok && !call.broker.is_busy() => {
-                self.publish(call, &publish).map(|()| size)
+                self.publisher.publish(call, &self.options, &publish).map(|()| size)
             }
             _ => self.act_on_command(call, bytes),
         }
@@ -67,7 +72,7 @@ impl Conversation for Nats {
 }
 
 impl Nats {
-    /// Apart from [`Conversation::step`], to keep the loop over a feed's commands small.
+    /// Acts on any command but a plain PUB. It is kept out of [`Conversation::step`] so that the hot loop stays small.
     #[inline(never)]
     fn act_on_command(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
         if self.owes_ok {
@@ -78,7 +83,7 @@ impl Nats {
         let (command, size) = match Command::parse(bytes, call.broker.limits().max_payload) {
             Ok(Parsed::Whole(command, size)) => (command, size),
             Ok(Parsed::Need(need)) => return Err(Stop::Need(need)),
-            Err(violation) => return Err(self.fail(call, violation.nats_text(), violation)),
+            Err(violation) => return Err(fail(call, self.peer.is_some(), violation.nats_text(), violation)),
         };
         if call.broker.is_busy() {
             return Err(Stop::Halt(Halt::Yield));
@@ -88,14 +93,14 @@ impl Nats {
             self.peer = Some(Peer::new(None, call.broker.limits().heartbeat));
         }
         match command {
-            Command::Publish(publish) => self.publish(call, &publish)?,
+            Command::Publish(publish) => self.publisher.publish(call, &self.options, &publish)?,
             Command::Subscribe { subject, group, sid } => {
                 // The connection's own messages may yet bring a subscription with this sid to its maximum.
                 self.catch_up(call, call.broker.is_subscribed(sid))?;
                 self.subscribe(call, subject, group, sid)?;
             }
             Command::Unsubscribe { sid, max } => {
-                // The connection's own earlier messages are due to the subscription, whatever the maximum.
+                // The connection's own earlier messages must reach the subscription before a maximum can end it.
                 self.catch_up(call, max > 0)?;
                 call.broker.admit_unsubscribe(sid)?;
                 call.broker.unsubscribe_after(sid, max);
@@ -105,17 +110,22 @@ impl Nats {
                 self.catch_up(call, true)?;
                 call.reply(|out| out.extend_from_slice(PONG));
             }
-            Command::Connect(json) => self.connect(call, json)?,
+            Command::Connect(json) => {
+                let (options, peer) = handshake::connect(call, json, self.options, self.peer.is_some())?;
+                (self.options, self.peer) = (options, Some(peer));
+                self.confirm(call);
+            }
             Command::Remark => call.broker.count_input(size),
         }
         Ok(size)
     }
 
-    /// nats-server has finished each command before it reads the next. This flushes where a client could tell otherwise.
+    /// Flushes if that `is_needed` or a request is open. nats-server finishes each command before it reads the next,
+    /// and in these cases a client could notice if the broker did not.
     fn catch_up(&mut self, call: &mut Call<'_>, is_needed: bool) -> Result<(), Wait> {
-        if is_needed || self.has_open_request {
+        if is_needed || self.publisher.has_open_request {
             call.broker.flush()?;
-            self.has_open_request = false;
+            self.publisher.has_open_request = false;
         }
         Ok(())
     }
@@ -142,26 +152,10 @@ impl Nats {
         Ok(())
     }
 
-    /// Ends the connection. The client gets nats-server's exact text, and the log gets the cause.
-    #[cold]
-    fn fail(&self, call: &mut Call<'_>, nats_text: &str, why: impl Display) -> Stop<Halt> {
-        // A client that is connected would never come back after this -ERR, as it does after nats-server's bare close.
-        if nats_text != PARSER_ERROR || self.peer.is_none() {
-            call.reply(|out| put_error(nats_text, out));
-        }
-        Close::new(CloseReason::PROTOCOL_ERROR, why).into()
-    }
-
     #[inline]
     fn confirm(&self, call: &mut Call<'_>) {
         if self.options.verbose {
             call.reply(|out| out.extend_from_slice(OK));
         }
     }
-}
-
-/// Refuses one command. Clients match on `start`, and people read the rest.
-#[cold]
-fn refuse(call: &mut Call<'_>, start: &str, why: impl Display) {
-    call.reply(|out| put_error(format_args!("{start}: {why}"), out));
 }

@@ -1,15 +1,17 @@
-//! PUB and HPUB.
+//! Turns PUB and HPUB into the broker's messages, and refuses those that it cannot carry. What becomes of an accepted
+//! message is left to the broker.
 
 use std::error::Error;
 
 use super::encoder::put_refused_publish;
-use super::{Nats, refuse};
+use super::errors::{fail, refuse};
+use super::options::Options;
 use crate::address::{Address, Subject, quote};
 use crate::mesh::AckMode;
 use crate::message::{Choices, Draft, Headers, Message, MessageRef, REPLY_HEADER, SUBJECT_HEADER, choice_headers};
 use crate::protocol::conversation::{Call, Halt, Scratch};
 use crate::protocol::input::Stop;
-use crate::wire::nats::{PARSER_ERROR, Publish, headers, subject};
+use crate::wire::nats::{OK, PARSER_ERROR, Publish, headers, subject};
 
 const JETSTREAM_API: &[u8] = b"$JS.API.";
 
@@ -30,17 +32,23 @@ impl From<subject::Invalid> for Refusal {
     }
 }
 
-impl Nats {
+#[derive(Default)]
+pub struct Publisher {
+    /// The client has published a request since it last flushed, so a "no responders" may be on its way.
+    pub has_open_request: bool,
+}
+
+impl Publisher {
     #[inline(always)]
-    pub(super) fn publish(&mut self, call: &mut Call<'_>, publish: &Publish<'_>) -> Result<(), Stop<Halt>> {
-        if publish.headers.is_some() && !self.options.headers {
-            return Err(self.fail(call, PARSER_ERROR, "HPUB needs headers; ask for them in CONNECT"));
+    pub fn publish(&mut self, call: &mut Call<'_>, options: &Options, publish: &Publish<'_>) -> Result<(), Stop<Halt>> {
+        if publish.headers.is_some() && !options.headers {
+            return Err(fail(call, true, PARSER_ERROR, "HPUB needs headers; ask for them in CONNECT"));
         }
         let Call { broker, scratch: Scratch { message: bytes, headers, subjects }, .. } = call;
-        let mut draft = match self.read(publish, headers, subjects) {
+        let mut draft = match read(options, publish, headers, subjects) {
             Ok(draft) => draft,
             Err(refusal) => {
-                self.refuse_publish(call, publish, refusal);
+                refuse_publish(call, options, publish, refusal);
                 return Ok(());
             }
         };
@@ -58,8 +66,8 @@ impl Nats {
             call.reply(|out| put_refused_publish(publish.subject, forbidden, out));
             return Ok(());
         }
-        if self.options.verbose {
-            broker.reply(|out| out.extend_from_slice(super::OK));
+        if options.verbose {
+            broker.reply(|out| out.extend_from_slice(OK));
         }
         if is_jetstream_call {
             // A wildcard subscriber would otherwise leave the caller waiting for its timeout.
@@ -69,50 +77,51 @@ impl Nats {
         }
         Ok(())
     }
+}
 
-    #[cold]
-    fn refuse_publish(&self, call: &mut Call<'_>, publish: &Publish<'_>, refusal: Refusal) {
-        call.broker.count_input(publish.subject.len() + publish.headers.map_or(0, <[u8]>::len) + publish.payload.len());
-        match refusal {
-            // Some clients close for good at this text, so as on nats-server only those that ask for it get it.
-            Refusal::Subject(why) if self.options.pedantic => refuse(call, "Invalid Publish Subject", why),
-            Refusal::Subject(why) | Refusal::Encoding(why) | Refusal::Headers(why) => {
-                call.reply(|out| put_refused_publish(publish.subject, why, out))
-            }
+#[cold]
+fn refuse_publish(call: &mut Call<'_>, options: &Options, publish: &Publish<'_>, refusal: Refusal) {
+    call.broker.count_input(publish.subject.len() + publish.headers.map_or(0, <[u8]>::len) + publish.payload.len());
+    match refusal {
+        // Some clients close for good at this text, so as on nats-server only those that ask for it get it.
+        Refusal::Subject(why) if options.pedantic => refuse(call, "Invalid Publish Subject", why),
+        Refusal::Subject(why) | Refusal::Encoding(why) | Refusal::Headers(why) => {
+            call.reply(|out| put_refused_publish(publish.subject, why, out))
         }
     }
+}
 
-    #[inline(always)]
-    fn read<'a>(
-        &self,
-        publish: &Publish<'a>,
-        list: &'a mut Headers,
-        [subject_room, reply_room]: &'a mut [Vec<u8>; 2],
-    ) -> Result<Draft<'a>, Refusal> {
-        let address = subject::address(publish.subject, subject_room)?;
-        let is_wildcard = |word: &[u8]| matches!(word, b">" | b"%2A");
-        if self.options.pedantic && matches!(address, Address::Subject(it) if it.words().any(is_wildcard)) {
-            return Err(Refusal::Subject(format!("subject {} has a wildcard; use a literal", quote(publish.subject))));
-        }
-        let reply = publish.reply.map(|text| subject::reply(text, reply_room)).transpose()?;
-        list.clear();
-        let mut choices = Choices::default();
-        if let Some(block) = publish.headers {
-            // These go in first, so that a message which has no room for them is refused, and loses no header.
-            let subjects = [(SUBJECT_HEADER, address.as_bytes()), (REPLY_HEADER, reply.map_or(&[], Subject::as_bytes))];
-            for (name, whole) in subjects.into_iter().filter(|(_, whole)| whole.len() > Subject::MAX_BYTES) {
-                list.append(name, whole).map_err(|error| Refusal::Headers(error.to_string()))?;
-            }
-            let take = |name: &[u8], value| -> Result<(), Box<dyn Error>> {
-                if !choice_headers::read(name, value, &mut choices)? {
-                    list.append(name, value)?;
-                }
-                Ok(())
-            };
-            headers::read(block, take).map_err(|error| Refusal::Headers(error.to_string()))?;
-        }
-        Ok(Draft { address, choices, reply, headers: Headers::as_ref(list), payload: publish.payload })
+#[inline(always)]
+fn read<'a>(
+    options: &Options,
+    publish: &Publish<'a>,
+    list: &'a mut Headers,
+    [subject_room, reply_room]: &'a mut [Vec<u8>; 2],
+) -> Result<Draft<'a>, Refusal> {
+    let address = subject::address(publish.subject, subject_room)?;
+    let is_wildcard = |word: &[u8]| matches!(word, b">" | b"%2A");
+    if options.pedantic && matches!(address, Address::Subject(it) if it.words().any(is_wildcard)) {
+        return Err(Refusal::Subject(format!("subject {} has a wildcard; use a literal", quote(publish.subject))));
     }
+    let reply = publish.reply.map(|text| subject::reply(text, reply_room)).transpose()?;
+    list.clear();
+    let mut choices = Choices::default();
+    if let Some(block) = publish.headers {
+        // The headers with the whole subjects go in first, so that a message with no room for them is refused rather
+        // than lose a header.
+        let subjects = [(SUBJECT_HEADER, address.as_bytes()), (REPLY_HEADER, reply.map_or(&[], Subject::as_bytes))];
+        for (name, whole) in subjects.into_iter().filter(|(_, whole)| whole.len() > Subject::MAX_BYTES) {
+            list.append(name, whole).map_err(|error| Refusal::Headers(error.to_string()))?;
+        }
+        let take = |name: &[u8], value| -> Result<(), Box<dyn Error>> {
+            if !choice_headers::read(name, value, &mut choices)? {
+                list.append(name, value)?;
+            }
+            Ok(())
+        };
+        headers::read(block, take).map_err(|error| Refusal::Headers(error.to_string()))?;
+    }
+    Ok(Draft { address, choices, reply, headers: Headers::as_ref(list), payload: publish.payload })
 }
 
 #[inline(always)]

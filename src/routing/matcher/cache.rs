@@ -1,4 +1,4 @@
-//! Remembers which filters each recent address passed.
+//! Remembers which filters each recent address has passed. Matching an unknown address is left to the caller.
 
 use std::hash::BuildHasher;
 use std::ops::Range;
@@ -25,12 +25,12 @@ const PREFIX_BUCKETS: usize = 4096;
 /// the others cached.
 pub struct Cache {
     entries: Vec<Entry>,
-    /// Places among the entries. It is small, to stay in the processor's cache while messages stream through that.
+    /// The indices of the entries, by hash. Holding only indices keeps the table in the processor's cache.
     places: HashTable<u32>,
-    /// The place that was found last. Messages often come in runs.
+    /// The index that was found last. It is tried first, since messages to one address often come in runs.
     last: usize,
-    /// The steps that misses have taken since it became full.
-    turned_away: usize,
+    /// The steps that misses have taken since the cache became full.
+    steps_while_full: usize,
     addresses: Vec<u8>,
     results: Vec<FilterId>,
     found: Vec<FilterId>,
@@ -50,7 +50,7 @@ struct Entry {
     checked_at: u64,
 }
 
-/// When a filter last changed beneath each prefix, by the prefix's hash. Time is a count of changes.
+/// Records when a filter last changed beneath each prefix, by the prefix's hash. Time is a count of changes.
 struct Changes {
     now: u64,
     by_prefix: Box<[u64]>,
@@ -60,8 +60,8 @@ struct Changes {
 impl Default for Cache {
     fn default() -> Self {
         let changes = Changes { now: 0, by_prefix: vec![0; PREFIX_BUCKETS].into(), hasher: RandomState::default() };
-        let (entries, places, last, turned_away, addresses, results, found) = Default::default();
-        Self { entries, places, last, turned_away, addresses, results, found, changes }
+        let (entries, places, last, steps_while_full, addresses, results, found) = Default::default();
+        Self { entries, places, last, steps_while_full, addresses, results, found, changes }
     }
 }
 
@@ -83,7 +83,7 @@ impl Cache {
         }
     }
 
-    /// The result for `address`. `find` is called only if it is not known.
+    /// Returns the result for `address`, and calls `find` only if that is not cached.
     #[inline(always)]
     pub fn get_or_find(&mut self, address: Address<'_>, find: impl Find) -> &[FilterId] {
         if !self.is_at(self.last, address) {
@@ -118,8 +118,8 @@ impl Cache {
             || self.addresses.len() >= MAX_ADDRESS_BYTES
             || self.results.len() >= MAX_RESULTS
         {
-            self.turned_away += steps.max(STEPS_OF_A_MISS);
-            if self.turned_away >= MAX_STEPS_WHILE_FULL {
+            self.steps_while_full += steps.max(STEPS_OF_A_MISS);
+            if self.steps_while_full >= MAX_STEPS_WHILE_FULL {
                 self.clear();
             }
             return &self.found;
@@ -136,7 +136,8 @@ impl Cache {
         &self.found
     }
 
-    /// For an entry that has not been used since some filter came or went.
+    /// Returns the last entry's result, and first renews it if a filter that could match has come or gone since its
+    /// last use.
     #[inline(never)]
     fn check_last(&mut self, address: Address<'_>, find: impl Find) -> &[FilterId] {
         let entry = &mut self.entries[self.last];
@@ -161,11 +162,11 @@ impl Cache {
         self.places.clear();
         self.addresses.clear();
         self.results.clear();
-        self.turned_away = 0;
+        self.steps_while_full = 0;
     }
 }
 
-/// Subjects differ most at their ends, and this saves a call for those of the usual lengths.
+/// Compares two addresses. For the usual lengths it saves a call, and starts at the end, where subjects differ most.
 #[inline(always)]
 fn is_same(one: &[u8], other: &[u8]) -> bool {
     match one.len() {
@@ -187,7 +188,7 @@ impl Changes {
         self.by_prefix[self.bucket(prefix)] = self.now;
     }
 
-    /// The time of the last change that could bear on `address`.
+    /// Returns the time of the last change that could affect `address`.
     fn latest(&self, address: Address<'_>) -> u64 {
         let bytes = address.as_bytes();
         let ends_prefix = |&len: &usize| matches!(address, Address::Channel(_)) || bytes[len] == b'.';

@@ -1,4 +1,4 @@
-//! The channel sets, by the bytes that their items start with.
+//! Finds the channel sets that hold a channel. Their items are indexed by the bytes that they start with.
 
 use foldhash::{HashMap, HashSet};
 
@@ -10,7 +10,7 @@ pub struct ChannelIndex {
     by_start: HashMap<Box<[u8]>, HashSet<(ChannelRange, FilterId)>>,
 }
 
-/// The bytes that all channels of `range` share.
+/// Returns the leading bytes that all channels of `range` share.
 pub fn start_of(range: &ChannelRange) -> Box<[u8]> {
     range.only().map_or_else(|| range.fixed().into(), |channel| channel.as_bytes()[..].into())
 }

@@ -1,18 +1,18 @@
-//! Finds the filters that an address passes: an index of each kind of filter, behind one bounded cache.
+//! Finds the filters that an address passes. It owns an index for each kind of filter and one bounded cache in front of
+//! them, and leaves what a filter stands for to its caller.
 
 mod cache;
 mod channels;
+mod filter_id;
 mod positions;
 mod trie;
 
 use cache::Cache;
 use channels::ChannelIndex;
+pub use filter_id::FilterId;
 pub use trie::Trie;
 
 use crate::address::{Address, Filter};
-
-/// The caller's number for a filter.
-pub type FilterId = u32;
 
 /// A set of distinct filters.
 #[derive(Default)]
@@ -42,7 +42,7 @@ impl Matcher {
         self.cache.outdate(filter);
     }
 
-    /// The filters that `address` passes, each once.
+    /// Returns the filters that `address` passes, each once.
     #[inline(always)]
     pub fn matches(&mut self, address: Address<'_>) -> &[FilterId] {
         let found = self.cache.get_or_find(address, |found| {
@@ -58,7 +58,7 @@ impl Matcher {
         found
     }
 
-    /// The nodes, ranges and results that matching has gone through since the last call.
+    /// Returns how many nodes, ranges and results matching has gone through since the last call.
     #[inline]
     pub fn take_effort(&mut self) -> usize {
         std::mem::take(&mut self.effort)

@@ -1,4 +1,4 @@
-//! Sets of places in a subject, for matching 64 of them at a time.
+//! Bit sets of places in a long subject, with which the trie matches 64 places at a time.
 
 use std::{iter, mem};
 
@@ -7,12 +7,12 @@ use std::{iter, mem};
 pub struct Positions(Box<[u64]>);
 
 impl Positions {
-    /// An empty set, for a subject of this many words.
+    /// Makes an empty set for a subject of this many words.
     pub fn new(words: usize) -> Self {
         Self(vec![0; words / 64 + 1].into())
     }
 
-    /// The places from `first` to the end of a subject of this many words.
+    /// Makes the set of all places from `first` to the end of a subject of this many words.
     pub fn onwards(first: usize, words: usize) -> Self {
         let mut set = Self::new(words);
         set.0[first / 64..].fill(u64::MAX);
@@ -41,7 +41,7 @@ impl Positions {
         })
     }
 
-    /// The places one word on from those that are also in `starts`, if there are any.
+    /// Moves the places that are also in `starts` on by one word, and returns them if there are any.
     pub fn advance(&self, starts: &Self) -> Option<Self> {
         let (both, mut carry) = (self.0.iter().zip(&starts.0).map(|(own, other)| own & other), 0);
         let is_any = both.clone().any(|block| block != 0);

@@ -1,4 +1,5 @@
-//! Subject patterns, or the keys of a topic exchange, as a tree of their words.
+//! Finds the patterns that match a subject, or the keys of a topic exchange that match a routing key, in a tree of
+//! their words.
 
 use std::hash::BuildHasher;
 use std::{iter, mem};
@@ -20,7 +21,7 @@ pub struct Trie {
     nodes: Slab<Node>,
     /// Every node that a literal word leads to, by parent and word. One table keeps a node small.
     words: HashTable<NodeId>,
-    /// By node. Only long subjects read them, so they stay out of the nodes.
+    /// The links are indexed by node. Only long subjects read them, so they are kept out of the nodes.
     links: Vec<Links>,
     hasher: RandomState,
     /// Counts the words ever walked, to mark the nodes already reached by the current one.
@@ -32,12 +33,12 @@ pub struct Trie {
 #[derive(Default)]
 struct Node {
     parent: NodeId,
-    /// Empty if a wildcard leads here.
+    /// The word that leads here, which is empty for a wildcard.
     word: Box<[u8]>,
     children: u32,
     one: Option<NodeId>,
     many: Option<NodeId>,
-    /// Whether `#` leads here, so that any further word may stay.
+    /// Whether `#` leads here, so that matching may stay at this node for any further word.
     repeats: bool,
     filter: Option<FilterId>,
     reached_at: u64,
@@ -106,7 +107,8 @@ impl Trie {
         visited
     }
 
-    /// Like [`Trie::find`], which may visit a node behind a `#` again for each of a long subject's thousands of words.
+    /// Does the same as [`Trie::find`] for a subject of thousands of words, where that could visit a node behind a `#`
+    /// once for each word.
     ///
     /// This visits each node once, with all the places in the subject at which it is reached.
     #[cold]

@@ -1,0 +1,24 @@
+//! Sends the -ERR that refuses a command or ends the connection. Permissions violations are left to `encoder`.
+
+use std::fmt::Display;
+
+use crate::protocol::conversation::{Call, Close, Halt};
+use crate::protocol::input::Stop;
+use crate::wire::native::CloseReason;
+use crate::wire::nats::{PARSER_ERROR, put_error};
+
+/// Refuses one command. Clients match on `start`, and people read the rest.
+#[cold]
+pub fn refuse(call: &mut Call<'_>, start: &str, why: impl Display) {
+    call.reply(|out| put_error(format_args!("{start}: {why}"), out));
+}
+
+/// Ends the connection. The client gets nats-server's exact text, and the log gets the cause.
+#[cold]
+pub fn fail(call: &mut Call<'_>, is_connected: bool, nats_text: &str, why: impl Display) -> Stop<Halt> {
+    // A connected client never reconnects after a parser error's -ERR, so like nats-server this closes without one.
+    if nats_text != PARSER_ERROR || !is_connected {
+        call.reply(|out| put_error(nats_text, out));
+    }
+    Close::new(CloseReason::PROTOCOL_ERROR, why).into()
+}

@@ -31,7 +31,8 @@ const APART: [(&str, &str); 9] = [
     ),
 ];
 
-/// The files and folders of the core that may name AMQP: its own, and those that list or re-export them.
+/// The files and folders of the core that may name AMQP: its own, those that list the protocols, and the
+/// message format and the catalog, which hold its envelopes and its definitions.
 const KNOW_AMQP: [&str; 6] =
     ["src/message", "src/wire/amqp", "src/wire/mod.rs", "src/catalog", "src/protocol/amqp", "src/protocol/mod.rs"];
 

@@ -111,6 +111,8 @@ impl Handle<'_> {
         let may_overtake = is_plain && broker.cx.placement.shard_count() > 1;
         let sequence = if may_overtake {
             connections.publishers.next_sequence(&mut connections.table, self.slot, owner)
+        } else if message.choices().is_persistent() && !message.choices().is_queue() {
+            Publishers::next_persistent_sequence(&mut connections.table, self.slot)
         } else {
             0
         };

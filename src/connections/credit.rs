@@ -65,6 +65,12 @@ impl Credit {
             self.eager_flushes = EAGER_FLUSHES;
             self.is_numbering |= self.used > 0;
         }
+        self.continue_sequence()
+    }
+
+    /// Gives the next sequence number if the publisher is numbering its messages already, and otherwise 0.
+    #[inline(always)]
+    pub fn continue_sequence(&mut self) -> u64 {
         self.sequence += u64::from(self.is_numbering);
         if self.is_numbering { self.sequence } else { 0 }
     }

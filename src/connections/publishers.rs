@@ -144,6 +144,13 @@ impl Publishers {
         sequence
     }
 
+    /// Gives the sequence number of a persistent message, or 0. It needs one only while plain messages may be held,
+    /// or it would overtake those of its own family.
+    #[inline]
+    pub fn next_persistent_sequence(table: &mut Table, slot: Slot) -> u64 {
+        table[slot].publishing.credit.continue_sequence()
+    }
+
     /// Counts a message that went to `owner`, or on from it, against its publisher's credit and the shard's.
     #[inline(always)]
     pub fn charge(&mut self, table: &mut Table, cx: &mut Context, slot: Slot, owner: ShardId, size: usize) {
@@ -256,6 +263,10 @@ impl Publishers {
     /// Starts the flushes that are due at the end of the turn, and wakes some publishers if there is room for them.
     pub fn work(&mut self, table: &mut Table, cx: &mut Context) {
         self.shared_limit = shared_limit(cx);
+        // After a reload has lowered the limit, no publisher may be left whose message would start this flush.
+        if self.shared.used() >= self.shared_limit {
+            self.shared.flush(cx, self.shared_id);
+        }
         // A reload may have lowered the limit below what rests unflushed, and then no publish would start a flush.
         if self.shared.used() >= self.shared_limit {
             self.shared.flush(cx, self.shared_id);

@@ -42,6 +42,23 @@ fn a_subscriber_sees_each_publisher_in_order_and_those_of_one_family_see_the_sam
 }
 
 #[test]
+fn a_persistent_message_keeps_its_place_in_its_family_among_plain_messages_to_many() {
+    const COUNT: usize = 2_000;
+    let subject = |n: usize| format!("f{}.{}", n % 8, if n % 24 == 16 { "kept" } else { "plain" });
+    for shards in shard_counts() {
+        let broker = Broker::with_config(shards, "[[policy]]\nsubjects = 'f0.kept'\npersistent = true");
+        let mut subscriber = Raw::subscriber(&broker, "*");
+        let mut publisher = Raw::connect(&broker);
+
+        publisher.publish((0..COUNT).map(|n| (subject(n), n.to_string())));
+
+        let seen =
+            (0..COUNT).map(|_| str::from_utf8(subscriber.message().payload()).unwrap().parse::<usize>().unwrap());
+        assert_eq!(Vec::from_iter(seen.filter(|n| n % 8 == 0)), Vec::from_iter((0..COUNT).step_by(8)));
+    }
+}
+
+#[test]
 fn payloads_from_empty_to_the_limit_arrive_whole() {
     for shards in shard_counts() {
         let broker = Broker::start(shards);

@@ -1,86 +1,139 @@
-//! basic.ack, nack, reject and recover.
-
-use std::collections::BTreeMap;
-use std::mem;
+//! Handles basic.ack, nack, reject and recover.
+//!
+//! One method may cover a million deliveries, so it is worked through in steps, and its frame stays unread until the
+//! last of them.
 
 use super::Progress;
-use super::channel::{Mode, Turn};
+use super::call::ChannelCall;
+use super::channel::Mode;
 use super::fault::{Fault, fault};
-use super::ledger::Delivered;
+use super::unacked::{Delivered, Unacked};
+use crate::broker::Handle;
+use crate::context::budget::STEP;
 use crate::message::Disposition;
 use crate::wire::amqp::methods::{Ack, Nack, RecoverOk, Reject};
 use crate::wire::amqp::{Frame, METHOD, MIN_FRAME, Method};
 
-/// With each message's delivery tag.
-type Dispositions = Vec<(u64, Delivered, Disposition)>;
-
-/// Moves the messages that a method settles to `dispositions`. Gives the tag if it is not known, or 0 for another method.
-fn take(
-    unacknowledged: &mut BTreeMap<u64, Delivered>,
-    method: Method<'_>,
-    dispositions: &mut Dispositions,
-) -> Result<(), u64> {
-    let refusal = |requeue| if requeue { Disposition::Retry } else { Disposition::Reject };
-    let (tag, is_multiple, disposition) = match method {
-        Method::Ack(Ack { tag, multiple }) => (tag, multiple, Disposition::Ack),
-        Method::Nack(Nack { tag, multiple, requeue }) => (tag, multiple, refusal(requeue)),
-        Method::Reject(Reject { tag, requeue }) => (tag, false, refusal(requeue)),
-        _ => return Err(0),
-    };
-    if !is_multiple {
-        dispositions.push((tag, unacknowledged.remove(&tag).ok_or(tag)?, disposition));
-        return Ok(());
-    }
-    let later = match tag {
-        0 => BTreeMap::new(),
-        _ if unacknowledged.contains_key(&tag) => unacknowledged.split_off(&(tag + 1)),
-        _ => return Err(tag),
-    };
-    dispositions
-        .extend(mem::replace(unacknowledged, later).into_iter().map(|(tag, delivered)| (tag, delivered, disposition)));
-    Ok(())
+/// What a client has said of one delivery.
+#[derive(Clone, Copy)]
+pub struct Settlement {
+    pub tag: u64,
+    pub delivered: Delivered,
+    disposition: Disposition,
 }
 
-impl Turn<'_, '_> {
-    /// It also takes those that follow in `rest`, so that they reach the log as one record.
-    pub fn acknowledge(&mut self, first: Method<'_>, rest: &mut &[u8]) -> Result<(), Fault> {
-        self.call.broker.admit(0)?;
-        let (mut ledger, mut dispositions) = (self.link.ledger.borrow_mut(), Vec::new());
-        let unacknowledged = &mut ledger.book(self.channel.number).unacknowledged;
-        take(unacknowledged, first, &mut dispositions)
-            .map_err(|tag| fault!(PreconditionFailed, "unknown delivery tag {tag}"))?;
-        while let Ok(frame @ Frame { kind: METHOD, channel, payload }) = Frame::parse(rest, MIN_FRAME)
-            && channel == self.channel.number
-            && Method::decode(payload).is_ok_and(|next| take(unacknowledged, next, &mut dispositions).is_ok())
-        {
-            *rest = &rest[frame.size()..];
-        }
-        drop(ledger);
-        self.call.broker.count_input(0);
-        match &mut self.channel.mode {
-            Mode::Transactional(transaction) => transaction.dispositions.extend(dispositions),
-            _ => self.pass_on(&dispositions),
-        }
-        Ok(())
+/// The deliveries that a method is about, and what is to become of them.
+#[derive(Clone, Copy)]
+struct Selection {
+    tag: u64,
+    is_multiple: bool,
+    disposition: Disposition,
+}
+
+impl Selection {
+    fn of(method: Method<'_>) -> Option<Self> {
+        let refusal = |requeue| if requeue { Disposition::Retry } else { Disposition::Reject };
+        let (tag, is_multiple, disposition) = match method {
+            Method::Ack(Ack { tag, multiple }) => (tag, multiple, Disposition::Ack),
+            Method::Nack(Nack { tag, multiple, requeue }) => (tag, multiple, refusal(requeue)),
+            Method::Reject(Reject { tag, requeue }) => (tag, false, refusal(requeue)),
+            _ => return None,
+        };
+        Some(Self { tag, is_multiple, disposition })
     }
 
-    pub fn pass_on(&mut self, dispositions: &[(u64, Delivered, Disposition)]) {
-        for run in dispositions.chunk_by(|a, b| (a.1.subscription, a.2) == (b.1.subscription, b.2)) {
-            let (label, ids) = (run[0].1.subscription.to_le_bytes(), run.iter().map(|(_, delivered, _)| delivered.id));
-            self.call.broker.settle(&label, run[0].2, ids);
+    /// Moves the deliveries to `step` until that is full, and says whether none is left.
+    fn take(self, unacked: &mut Unacked, step: &mut Vec<Settlement>) -> bool {
+        let Self { tag: last, is_multiple, disposition } = self;
+        while let Some(tag) = if is_multiple { unacked.first_through(last) } else { Some(last) } {
+            if step.len() == STEP {
+                return false;
+            }
+            step.extend(unacked.remove(tag).map(|delivered| Settlement { tag, delivered, disposition }));
+            if tag == last {
+                break;
+            }
         }
+        true
     }
+}
 
-    pub fn recover(&mut self, requeue: bool, no_wait: bool) -> Result<(), Fault> {
-        if !requeue {
-            return Err(fault!(NotImplemented, "requeue=false"));
-        }
-        if self.link.progress == Progress::Fresh {
-            let all = mem::take(&mut self.link.ledger.borrow_mut().book(self.channel.number).unacknowledged);
-            self.pass_on(&Vec::from_iter(all.into_iter().map(|(tag, delivered)| (tag, delivered, Disposition::Retry))));
-            self.link.progress = Progress::Applied;
-            self.flush()?;
-        }
-        self.reply(no_wait, RecoverOk {})
+/// Gives the last tag that a method about all deliveries covers. Those that are made between its steps are left out,
+/// since the client has not seen them.
+fn last_covered(on: &mut ChannelCall<'_, '_>) -> u64 {
+    let last = match on.shared.progress {
+        Progress::Settling(last) => last,
+        _ => on.shared.outbound.borrow_mut().channel(on.channel.number).last_tag,
+    };
+    on.shared.progress = Progress::Settling(last);
+    last
+}
+
+/// Does one step of a method. It also takes those that follow in `rest`, so that they reach the log as one record.
+pub fn acknowledge(on: &mut ChannelCall<'_, '_>, method: Method<'_>, rest: &mut &[u8]) -> Result<(), Fault> {
+    on.call.broker.admit(0)?;
+    let mut first = Selection::of(method).expect("the method is an ack, a nack or a reject");
+    let covers_all = first.is_multiple && first.tag == 0;
+    if covers_all {
+        first.tag = last_covered(on);
     }
+    let (mut outbound, mut step) = (on.shared.outbound.borrow_mut(), Vec::new());
+    let unacked = &mut outbound.channel(on.channel.number).unacked;
+    if !covers_all && !unacked.contains(first.tag) {
+        return Err(fault!(PreconditionFailed, "unknown delivery tag {}", first.tag));
+    }
+    let is_done = first.take(unacked, &mut step);
+    while is_done
+        && let Ok(frame @ Frame { kind: METHOD, channel, payload }) = Frame::parse(rest, MIN_FRAME)
+        && channel == on.channel.number
+        && let Some(next) = Method::decode(payload).ok().and_then(Selection::of)
+        && unacked.contains(next.tag)
+        && next.take(unacked, &mut step)
+    {
+        *rest = &rest[frame.size()..];
+    }
+    drop(outbound);
+    on.call.broker.count_input(0);
+    match &mut on.channel.mode {
+        Mode::Transactional(transaction) => {
+            count_step(&mut on.call.broker, step.len());
+            transaction.settlements.extend(step);
+        }
+        _ => settle(on, &step),
+    }
+    if is_done { Ok(()) } else { Err(Fault::Again) }
+}
+
+/// Counts deliveries that have only been moved between lists against the turn's budget.
+pub fn count_step(broker: &mut Handle<'_>, deliveries: usize) {
+    broker.count_matching(4 * deliveries);
+}
+
+/// Passes settlements to the broker, in one call for each run of the same subscription and disposition.
+pub fn settle(on: &mut ChannelCall<'_, '_>, step: &[Settlement]) {
+    let kind = |it: &Settlement| (it.delivered.subscription, it.disposition);
+    for run in step.chunk_by(|a, b| kind(a) == kind(b)) {
+        let (serial, disposition) = kind(&run[0]);
+        on.shared.outbound.borrow_mut().count_settled(serial, run.len());
+        on.call.broker.settle(&serial.to_le_bytes(), disposition, run.iter().map(|it| it.delivered.id));
+    }
+}
+
+pub fn recover(on: &mut ChannelCall<'_, '_>, requeue: bool, no_wait: bool) -> Result<(), Fault> {
+    if !requeue {
+        return Err(fault!(NotImplemented, "requeue=false"));
+    }
+    let (all, mut step) =
+        (Selection { tag: last_covered(on), is_multiple: true, disposition: Disposition::Retry }, Vec::new());
+    loop {
+        let is_done = all.take(&mut on.shared.outbound.borrow_mut().channel(on.channel.number).unacked, &mut step);
+        settle(on, &step);
+        if is_done {
+            break;
+        }
+        step.clear();
+        on.yield_if_busy()?;
+    }
+    on.flush()?;
+    on.reply(no_wait, RecoverOk {})
 }

@@ -1,4 +1,4 @@
-//! Between AMQP and subjects or channels: how addresses, properties and headers translate.
+//! Translates addresses, properties and headers between AMQP and subjects or channels.
 
 use std::borrow::Cow;
 use std::error::Error;
@@ -16,7 +16,7 @@ use crate::message::{
     Choices, Draft, HeaderError, Headers, Level, Message, REPLY_HEADER, SUBJECT_HEADER, choice_headers, read_subject,
 };
 
-/// The properties that are headers elsewhere.
+/// The AMQP properties that the other protocols carry as headers.
 const NAMED: [(Property, &str); 6] = [
     (Property::ContentType, "Content-Type"),
     (Property::ContentEncoding, "Content-Encoding"),
@@ -77,7 +77,7 @@ pub fn from_amqp<'o>(message: Message<'_>, out: &'o mut Vec<u8>) -> Result<Messa
     Ok(Draft { address, choices, reply, headers: headers.as_ref(), payload: message.payload() }.encode(out))
 }
 
-/// A header's value: as it is if one line can hold that, and otherwise as JSON.
+/// Gives a header's value unchanged if it fits on one line, and otherwise as JSON.
 fn one_line(value: Value<'_>) -> Cow<'_, [u8]> {
     let plain = value.bytes().map(Cow::from).or_else(|| value.plain().map(|text| text.into_bytes().into()));
     let plain = plain.filter(|bytes| memchr::memchr2(b'\r', b'\n', bytes).is_none());

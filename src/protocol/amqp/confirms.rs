@@ -1,7 +1,7 @@
-//! A channel's publisher confirms. They go out in order, each once all the shards of its message have answered.
+//! Tracks a channel's publisher confirms. They go out in order, each once all the shards of its message have answered.
 //!
-//! The broker knows a publish by a number with the channel's in its high bits. The rest counts on from where the
-//! connection was, so that a late answer is never taken for a later channel's of the same number.
+//! The broker knows a publish by a number that has the channel's number in its high bits. The low bits start from the
+//! connection's count of publishes, so that a late answer is never given to a later channel with the same number.
 
 use std::collections::VecDeque;
 
@@ -11,7 +11,7 @@ const CHANNEL_SHIFT: u32 = 48;
 
 #[derive(Default)]
 pub struct Confirms {
-    /// The broker's number of the first that is pending, and the tag before it.
+    /// The broker's number of the first pending publish, and the tag of the last confirmed one.
     first: u64,
     last_tag: u64,
     pending: VecDeque<Pending>,

@@ -12,7 +12,7 @@ use crate::time::Time;
 
 /// Says where a dead letter in a queue of `host` came from, and replaces `out` with the message as it was there.
 ///
-/// It goes by the broker's notes, so a message that only has a dead letter's headers has no origin.
+/// It reads the broker's own notes, so a message that merely has a dead letter's headers has no origin.
 pub fn origin(letter: Message<'_>, host: &Arc<str>, out: &mut Vec<u8>) -> Option<Origin> {
     let (Notes { source, bcc, .. }, envelope) = (Notes::of(letter), Envelope::of(letter));
     // The broker wrote the whole `x-death` of a message that has a source.
@@ -56,8 +56,13 @@ pub fn write_letter(
     let (host, mut bytes) = (routes.host(&queue.resource.host), Vec::new());
     let mut found = Vec::new();
     let properties = Properties::NONE.with(&[(Property::Headers, Some(others.as_table().as_bytes()))], &mut bytes);
-    routes.route(Lookup { catalog, host, is_dead: true }, &Envelope { properties, ..envelope }, &mut found, effort);
-    // Going back to where it has died, with no consumer's say on the way, it would go round for ever.
+    routes.route(
+        Lookup { catalog, host, is_dead_letter: true },
+        &Envelope { properties, ..envelope },
+        &mut found,
+        effort,
+    );
+    // A letter that returned to a queue where it has died, with no rejection since, would circle for ever.
     let since_rejection = deaths(headers.as_table()).take_while(|&death| text(death, "reason") != b"rejected");
     let mut cycle = Vec::from_iter(since_rejection.filter_map(|death| routes.queue(host, text(death, "queue"))));
     cycle.sort_unstable();
@@ -96,7 +101,7 @@ fn text<'a>(table: Table<'a>, name: &str) -> &'a [u8] {
     table.get(name).and_then(Value::text).unwrap_or_default()
 }
 
-/// A message's headers, with one more death. There is an entry for each queue and reason, which counts them.
+/// Gives a message's headers with one more death. `x-death` has one counted entry for each queue and reason.
 fn with_death(envelope: &Envelope<'_>, queue: &str, reason: &str, now: Time) -> TableBuilder {
     let headers = envelope.properties.headers();
     let is_same =

@@ -1,10 +1,12 @@
-//! Deliveries and notices as AMQP methods. A message gets its delivery tag here, as it enters the socket's buffer.
+//! Encodes deliveries and notices as AMQP methods. A message gets its delivery tag here, as it enters the outbox's
+//! buffer.
 
 use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::confirms::channel_of;
-use super::ledger::{Delivered, Ledger, Role, Subscription};
+use super::outbound::{Outbound, Role, Subscription};
+use super::unacked::Delivered;
 use crate::address::Subject;
 use crate::connections::{Encoder, Notice, Output};
 use crate::mesh::{AckKind, Confirms};
@@ -17,7 +19,7 @@ use crate::wire::amqp::{BODY, Code, END, Frame, Header, put_content};
 
 const DELIVERY_COUNT: &str = "x-delivery-count";
 
-pub struct AmqpEncoder(pub(super) Rc<RefCell<Ledger>>);
+pub struct AmqpEncoder(pub(super) Rc<RefCell<Outbound>>);
 
 #[inline]
 fn serial_of(label: &[u8]) -> u64 {
@@ -26,16 +28,26 @@ fn serial_of(label: &[u8]) -> u64 {
 
 impl Encoder for AmqpEncoder {
     fn message(&mut self, label: &[u8], message: &MessageRef<'_>, delivery: &Delivery, out: &mut Output) {
-        let (Ledger { books, subscriptions, frame_max, .. }, serial) = (&mut *self.0.borrow_mut(), serial_of(label));
+        let (Outbound { channels, subscriptions, frame_max, .. }, serial) =
+            (&mut *self.0.borrow_mut(), serial_of(label));
         // If its channel has closed, the message has gone back to its queue.
-        let Some(&Subscription { channel, counts_deliveries, ref role, ref queue }) = subscriptions.get(&serial) else {
+        let Some(&mut Subscription {
+            channel,
+            counts_deliveries,
+            ref role,
+            ref queue,
+            ref mut unsettled,
+            is_ended: false,
+        }) = subscriptions.get_mut(&serial)
+        else {
             return;
         };
-        let Some(book) = books.get_mut(&channel) else { return };
-        book.last_tag += 1;
-        let (tag, redelivered) = (book.last_tag, delivery.redelivered);
+        let Some(state) = channels.get_mut(&channel) else { return };
+        state.last_tag += 1;
+        let (tag, redelivered) = (state.last_tag, delivery.redelivered);
         if let Some((id, _)) = delivery.to_settle {
-            book.unacknowledged.insert(tag, Delivered { subscription: serial, id: MessageId(id) });
+            *unsettled += 1;
+            state.unacked.insert(tag, Delivered { subscription: serial, id: MessageId(id) });
         }
 
         let mut bridged = Vec::new();
@@ -74,36 +86,38 @@ impl Encoder for AmqpEncoder {
     }
 
     fn notice(&mut self, label: &[u8], notice: &Notice, out: &mut Vec<u8>) {
-        let ledger = &mut *self.0.borrow_mut();
+        let outbound = &mut *self.0.borrow_mut();
         match *notice {
-            Notice::Confirmed(Confirms { first, count, .. }) => confirm(ledger, first, count, true, out),
+            Notice::Confirmed(Confirms { first, count, .. }) => confirm(outbound, first, count, true, out),
             Notice::Acked(ref answer) => match answer.kind {
-                AckKind::Confirm(number) => confirm(ledger, number, 1, answer.result.is_ok(), out),
-                AckKind::Return(channel) if ledger.books.contains_key(&channel) => {
-                    put_return(channel, *answer.message.view(), ledger.frame_max, out)
+                AckKind::Confirm(number) => confirm(outbound, number, 1, answer.result.is_ok(), out),
+                AckKind::Return(channel) if outbound.channels.contains_key(&channel) => {
+                    put_return(channel, *answer.message.view(), outbound.frame_max, out)
                 }
                 _ => {}
             },
             Notice::Left(left) => {
-                if let Some(fetcher) = ledger.subscriptions.get_mut(&serial_of(label)) {
-                    fetcher.role = Role::Fetcher(left.try_into().unwrap_or(u32::MAX));
+                if let Some(Subscription { role: Role::Fetcher(count), .. }) =
+                    outbound.subscriptions.get_mut(&serial_of(label))
+                {
+                    *count = left.try_into().unwrap_or(u32::MAX);
                 }
             }
             Notice::Deleted | Notice::Forbidden(_) => {
                 if let Some(Subscription { channel, role: Role::Consumer(tag), .. }) =
-                    ledger.subscriptions.get(&serial_of(label))
-                    && let Some(book) =
-                        ledger.books.get_mut(channel).filter(|it| it.consumers.get(tag) == Some(&serial_of(label)))
+                    outbound.subscriptions.get(&serial_of(label))
+                    && let Some(state) =
+                        outbound.channels.get_mut(channel).filter(|it| it.consumers.get(tag) == Some(&serial_of(label)))
                 {
-                    book.consumers.remove(tag);
-                    if ledger.hears_of_cancels {
+                    state.consumers.remove(tag);
+                    if outbound.wants_cancels {
                         Cancel { consumer_tag: tag, no_wait: true }.put(*channel, out);
                     }
                 }
             }
-            Notice::Unsubscribed => ledger.remove(serial_of(label)),
-            Notice::Blocked(true) if ledger.hears_of_blocking => Blocked { reason: "low on disk" }.put(0, out),
-            Notice::Blocked(false) if ledger.hears_of_blocking => Unblocked {}.put(0, out),
+            Notice::Unsubscribed => outbound.end(serial_of(label)),
+            Notice::Blocked(true) if outbound.wants_blocked => Blocked { reason: "low on disk" }.put(0, out),
+            Notice::Blocked(false) if outbound.wants_blocked => Unblocked {}.put(0, out),
             _ => {}
         }
     }
@@ -116,9 +130,9 @@ pub fn put_return(channel: u16, message: Message<'_>, frame_max: usize, out: &mu
     put_content(channel, properties, message.payload(), frame_max, out);
 }
 
-fn confirm(ledger: &mut Ledger, first: u64, count: u32, is_stored: bool, out: &mut Vec<u8>) {
-    if let Some(book) = ledger.books.get_mut(&channel_of(first)) {
-        ledger.unconfirmed -= book.confirms.on_answer(first, count, is_stored, out);
+fn confirm(outbound: &mut Outbound, first: u64, count: u32, is_stored: bool, out: &mut Vec<u8>) {
+    if let Some(state) = outbound.channels.get_mut(&channel_of(first)) {
+        outbound.unconfirmed -= state.confirms.on_answer(first, count, is_stored, out);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Whether a declaration agrees with what is there, and whether it may make something new.
+//! Checks whether a declaration agrees with what exists, and whether it may create something new.
 
 use std::fmt::Display;
 
@@ -69,7 +69,7 @@ pub fn check_not_reserved(kind: &str, resource: &Resource) -> Result<(), Fault> 
     }
 }
 
-/// An argument that names an exchange, which need not exist yet.
+/// Checks an argument that names an exchange, which need not exist yet.
 fn check_exchange_name(what: Named<'_>, name: &str, value: Option<Value<'_>>) -> Result<(), Fault> {
     let Some(value) = value else { return Ok(()) };
     if value.text().is_none() {
@@ -86,7 +86,7 @@ pub fn kind_named(name: &str) -> Result<ExchangeKind, Fault> {
     kind.ok_or_else(|| fault!(PreconditionFailed, "invalid exchange type '{name}'"))
 }
 
-/// Of a binding between two exchanges.
+/// Checks that neither end of a binding between two exchanges is a bridge.
 pub fn check_not_bridges(from: &Resource, to: &Resource) -> Result<(), Fault> {
     let Some(bridge) = [from, to].into_iter().find(|it| it.is_bridge()) else { return Ok(()) };
     let bridge = Named("exchange", bridge);

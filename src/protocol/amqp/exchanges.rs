@@ -1,4 +1,4 @@
-//! A shard's exchanges, which its AMQP connections and its partition's dead letters are all routed through.
+//! Owns a shard's routes, which its AMQP connections and its partition's dead letters share.
 
 use std::cell::RefCell;
 

@@ -1,4 +1,4 @@
-//! Why a method is not done.
+//! Describes why a method has not finished: it must be handled again, must wait, or has failed.
 
 use std::fmt::{self, Display};
 
@@ -9,31 +9,31 @@ use crate::protocol::input::Stop;
 use crate::wire::amqp::Code;
 
 pub enum Fault {
-    /// It has started a request. Look at it again.
+    /// The method has started a request or done one step, and its frame must be handled again.
     Again,
     Stop(Box<Stop<Halt>>),
-    Error(Box<Complaint>),
+    Error(Box<Exception>),
 }
 
-/// What closes a channel or the connection.
-pub struct Complaint {
+/// An error that closes a channel or the connection.
+pub struct Exception {
     pub code: Code,
     pub text: String,
     /// The class and number of the method that failed.
     pub id: (u16, u16),
 }
 
-impl Complaint {
+impl Exception {
     #[cold]
     pub fn new(code: Code, text: impl Display) -> Self {
         Self { code, text: format!("{} - {text}", code.name()), id: (0, 0) }
     }
 }
 
-/// An error with a reply code and a formatted text.
+/// Makes an error from a reply code and a formatted text.
 macro_rules! fault {
     ($code:ident, $($text:tt)*) => {
-        $crate::protocol::amqp::fault::Fault::Error(Box::new($crate::protocol::amqp::fault::Complaint::new(
+        $crate::protocol::amqp::fault::Fault::Error(Box::new($crate::protocol::amqp::fault::Exception::new(
             $crate::wire::amqp::Code::$code,
             format_args!($($text)*),
         )))
@@ -41,11 +41,11 @@ macro_rules! fault {
 }
 pub(super) use fault;
 
-/// The text of a check's refusal, for those who do not speak AMQP.
+/// Gives the text of a failed check without its reply code, for the HTTP API.
 impl From<Fault> for String {
     fn from(fault: Fault) -> Self {
-        let Fault::Error(complaint) = fault else { unreachable!("a check waits for nothing") };
-        complaint.text.split_once(" - ").map_or(&*complaint.text, |(_code, text)| text).into()
+        let Fault::Error(exception) = fault else { unreachable!("a check waits for nothing") };
+        exception.text.split_once(" - ").map_or(&*exception.text, |(_code, text)| text).into()
     }
 }
 
@@ -61,7 +61,7 @@ impl From<Wait> for Fault {
     }
 }
 
-/// A resource as RabbitMQ's texts have it, with its kind.
+/// Displays a resource and its kind as RabbitMQ's error texts do.
 #[derive(Clone, Copy)]
 pub struct Named<'a>(pub &'static str, pub &'a Resource);
 

@@ -1,4 +1,4 @@
-//! From the protocol header to connection.open.
+//! Handles the handshake, from the protocol header to connection.open.
 
 use std::mem;
 use std::time::Duration;
@@ -37,7 +37,7 @@ pub enum Stage {
     #[default]
     Preface,
     StartOk,
-    /// With the connection's name.
+    /// It holds the name that the client has given the connection.
     TuneOk(Option<String>, Admission),
     ConnectionOpen(Peer, Admission),
     Open(Peer),
@@ -75,7 +75,7 @@ impl Amqp {
         Ok(PREFACE.len())
     }
 
-    pub(super) fn shake_hands(&mut self, call: &mut Call<'_>, method: Method<'_>) -> Result<(), Fault> {
+    pub(super) fn on_handshake_method(&mut self, call: &mut Call<'_>, method: Method<'_>) -> Result<(), Fault> {
         self.stage = match (mem::replace(&mut self.stage, Stage::StartOk), method) {
             (Stage::StartOk, Method::StartOk(login)) => {
                 let admission = self.log_in(call, &login)?;
@@ -94,9 +94,9 @@ impl Amqp {
                 } else if user.patterns(name).is_none() {
                     return Err(fault!(NotAllowed, "access to vhost '{name}' refused for user '{}'", user.name));
                 }
-                self.link.host_name = name.into();
-                self.link.host = self.link.exchanges.0.borrow_mut().host(&self.link.host_name);
-                call.broker.set_virtual_host(self.link.host_name.clone());
+                self.shared.host_name = name.into();
+                self.shared.host = self.shared.exchanges.0.borrow_mut().host(&self.shared.host_name);
+                call.broker.set_virtual_host(self.shared.host_name.clone());
                 call.reply(|out| OpenOk::default().put(0, out));
                 Stage::Open(peer)
             }
@@ -138,13 +138,12 @@ impl Amqp {
         }
         let capabilities = properties.get("capabilities").and_then(Value::table).unwrap_or_default();
         let has = |name| capabilities.get(name).and_then(Value::boolean) == Some(true);
-        let mut ledger = self.link.ledger.borrow_mut();
-        (ledger.hears_of_cancels, ledger.hears_of_blocking) =
-            (has("consumer_cancel_notify"), has("connection.blocked"));
+        let mut outbound = self.shared.outbound.borrow_mut();
+        (outbound.wants_cancels, outbound.wants_blocked) = (has("consumer_cancel_notify"), has("connection.blocked"));
         Ok(Ok(()))
     }
 
-    /// A client's 0 is no limit of its own.
+    /// Settles the connection's limits. A 0 from the client means that it has no limit of its own.
     fn tune(
         &mut self,
         TuneOk { channel_max, frame_max, heartbeat }: TuneOk,
@@ -155,9 +154,9 @@ impl Amqp {
         if !(MIN_FRAME..=most).contains(&frame_max) {
             return Err(fault!(NotAllowed, "negotiated frame_max = {frame_max} is not from {MIN_FRAME} to {most}"));
         }
-        self.link.ledger.borrow_mut().frame_max = frame_max;
+        self.shared.outbound.borrow_mut().frame_max = frame_max;
         self.channel_max = if channel_max == 0 { OFFER.channel_max } else { channel_max.min(OFFER.channel_max) };
-        // Each side beats twice in the agreed time, and gives up on the other after twice that time.
+        // Each side sends two heartbeats in the agreed time, and gives up on the other after twice that time.
         Ok(match heartbeat {
             0 => Peer { patience: u32::MAX, ..Peer::new(name, Duration::from_secs(u16::MAX.into())) },
             seconds => Peer { patience: 4, ..Peer::new(name, Duration::from_secs(seconds.into()) / 2) },

@@ -1,10 +1,11 @@
-//! A conversation in AMQP 0-9-1, as RabbitMQ holds it.
+//! Serves AMQP 0-9-1 as RabbitMQ does. This file owns the connection: its frames, its channels and its errors.
 //!
 //! A method that waits for the broker leaves its frame unread, and is looked at again with the reply. Every method but
 //! a publish or an acknowledgement first waits until all before it has taken effect, so a channel keeps its order.
 
 mod acknowledge;
 pub mod bridge;
+mod call;
 mod channel;
 mod confirms;
 mod consume;
@@ -15,26 +16,27 @@ mod exchange;
 mod exchanges;
 mod fault;
 mod handshake;
-mod ledger;
+mod outbound;
 mod publish;
 mod queue;
 mod rights;
 mod routes;
-mod topic;
 mod transaction;
+mod unacked;
 
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use channel::{Channel, Turn};
+use call::ChannelCall;
+use channel::Channel;
 pub use death::origin;
 pub use encoder::AmqpEncoder;
 pub use exchanges::Exchanges;
-use fault::{Complaint, Fault, fault};
+use fault::{Exception, Fault, fault};
 use foldhash::HashMap;
 use handshake::Stage;
-use ledger::Ledger;
+use outbound::Outbound;
 use rights::Rights;
 use routes::HostKey;
 use tracing::warn;
@@ -48,36 +50,36 @@ use crate::wire::amqp::methods::{self, ChannelClose, ChannelOpenOk, CloseOk, Upd
 use crate::wire::amqp::{BASIC, Code, Frame, FrameError, HEARTBEAT, METHOD, Method, MethodError, Words};
 use crate::wire::native::CloseReason;
 
-/// basic.publish, which an error in a message's frames is about.
+/// The class and number of basic.publish. An error in a message's frames is reported against that method.
 const PUBLISH: (u16, u16) = (BASIC, 40);
 
 #[derive(Default)]
 pub struct Amqp {
     stage: Stage,
-    link: Link,
+    shared: Shared,
     channels: HashMap<u16, Channel>,
     channel_max: u16,
-    /// What the channels hold of unfinished messages and transactions.
+    /// The bytes that the channels hold in unfinished messages and transactions.
     held: usize,
-    /// An error that closes a channel once all before it has taken effect.
-    complaint: Option<(u16, Complaint)>,
+    /// An error that closes a channel once all that came before it has taken effect.
+    exception: Option<(u16, Exception)>,
 }
 
-/// What a connection's channels share.
+/// The state that a connection's channels share.
 #[derive(Default)]
-struct Link {
+struct Shared {
     host: HostKey,
     host_name: Arc<str>,
     exchanges: Rc<Exchanges>,
-    /// The queues of the message at hand, in the order of their owners.
+    /// The queues that the current message goes to, in the order of their owners.
     queues: Vec<(ShardId, DurableId)>,
     rights: Rights,
-    ledger: Rc<RefCell<Ledger>>,
+    outbound: Rc<RefCell<Outbound>>,
     /// Counts the subscriptions and the names that the broker has made up.
     serial: u64,
     /// Counts the publishes that are to be confirmed.
     published: u64,
-    /// How far the method at hand has come.
+    /// How far the current method has come, since it may be handled in several calls.
     progress: Progress,
 }
 
@@ -87,14 +89,16 @@ enum Progress {
     Fresh,
     /// The subscription with this number waits for its queue's owner.
     Subscribing(u64),
+    /// It settles the deliveries up to this tag, a step at a time.
+    Settling(u64),
     /// It has had its effect, and is answered after another flush.
     Applied,
 }
 
 impl Amqp {
     pub fn new(exchanges: Rc<Exchanges>) -> (Self, AmqpEncoder) {
-        let conversation = Self { link: Link { exchanges, ..Link::default() }, ..Self::default() };
-        let encoder = AmqpEncoder(conversation.link.ledger.clone());
+        let conversation = Self { shared: Shared { exchanges, ..Shared::default() }, ..Self::default() };
+        let encoder = AmqpEncoder(conversation.shared.outbound.clone());
         (conversation, encoder)
     }
 }
@@ -105,15 +109,15 @@ impl Conversation for Amqp {
         if matches!(self.stage, Stage::Preface) {
             return self.read_preface(call, bytes);
         }
-        if self.complaint.is_some() {
+        if self.exception.is_some() {
             call.broker.flush()?;
             self.close_channel(call);
         }
-        let frame_max = self.link.ledger.borrow().frame_max;
+        let frame_max = self.shared.outbound.borrow().frame_max;
         let frame = match Frame::parse(bytes, frame_max) {
             Ok(frame) => frame,
             Err(FrameError::Need(need)) => return Err(Stop::Need(need)),
-            Err(error) => return Err(self.fail(call, Complaint::new(Code::FrameError, error))),
+            Err(error) => return Err(self.fail(call, Exception::new(Code::FrameError, error))),
         };
         if call.broker.is_busy() {
             return Err(Stop::Halt(Halt::Yield));
@@ -123,12 +127,12 @@ impl Conversation for Amqp {
             Ok(()) => {}
             Err(Fault::Again) => return Ok(0),
             Err(Fault::Stop(stop)) => return Err(*stop),
-            Err(Fault::Error(complaint)) if complaint.code.is_soft() && frame.channel > 0 => {
-                self.complaint = Some((frame.channel, Complaint { id, ..*complaint }));
+            Err(Fault::Error(exception)) if exception.code.is_soft() && frame.channel > 0 => {
+                self.exception = Some((frame.channel, Exception { id, ..*exception }));
             }
-            Err(Fault::Error(complaint)) => return Err(self.fail(call, Complaint { id, ..*complaint })),
+            Err(Fault::Error(exception)) => return Err(self.fail(call, Exception { id, ..*exception })),
         }
-        self.link.progress = Progress::Fresh;
+        self.shared.progress = Progress::Fresh;
         Ok(bytes.len() - rest.len())
     }
 
@@ -137,7 +141,7 @@ impl Conversation for Amqp {
     }
 
     fn held_bytes(&self) -> usize {
-        self.held + self.link.ledger.borrow().held_bytes()
+        self.held + self.shared.outbound.borrow().held_bytes()
     }
 
     fn may_be_blocked(&self) -> bool {
@@ -154,10 +158,10 @@ impl Conversation for Amqp {
             CloseReason::TLS_REQUIRED => Code::AccessRefused,
             CloseReason::SLOW_CONSUMER => Code::ResourceError,
             CloseReason::LIMIT => Code::NotAllowed,
-            // A protocol error has had its method, and a silent client would not read one.
+            // After a protocol error connection.close has been sent already, and a silent client would not read it.
             _ => return,
         };
-        put_close(&Complaint::new(code, &close.text), out);
+        put_close(&Exception::new(code, &close.text), out);
     }
 
     fn answer_to_farewell(&self) -> Option<&'static [u8]> {
@@ -189,7 +193,8 @@ impl Amqp {
         };
         let before = channel.held_bytes();
         *id = method.as_ref().filter(|_| channel.content.is_none()).map_or(PUBLISH, Method::id);
-        let result = Turn { call, link: &mut self.link, channel }.on_frame(frame, method, rest);
+        let result =
+            channel::on_frame(&mut ChannelCall { call, shared: &mut self.shared, channel }, frame, method, rest);
         self.held = self.held + channel.held_bytes() - before;
         if channel.is_closed() {
             self.channels.remove(&frame.channel);
@@ -203,18 +208,18 @@ impl Amqp {
                 call.broker.take_response()?;
                 call.broker.flush()?;
                 for (_, mut channel) in self.channels.drain() {
-                    Turn { call, link: &mut self.link, channel: &mut channel }.release();
+                    channel::release(&mut ChannelCall { call, shared: &mut self.shared, channel: &mut channel });
                 }
                 call.broker.flush()?;
                 if call.broker.release_queues() {
                     return Err(Fault::Again);
                 }
-                self.link.ledger.borrow_mut().hears_of_blocking = false;
+                self.shared.outbound.borrow_mut().wants_blocked = false;
                 call.reply(|out| CloseOk {}.put(0, out));
                 Err(Stop::Halt(Halt::Done).into())
             }
-            _ if self.peer().is_none() => self.shake_hands(call, method),
-            // A password does not expire.
+            _ if self.peer().is_none() => self.on_handshake_method(call, method),
+            // Passwords do not expire, so a new secret needs no check.
             Method::UpdateSecret(_) => {
                 call.reply(|out| UpdateSecretOk {}.put(0, out));
                 Ok(())
@@ -232,36 +237,36 @@ impl Amqp {
             )),
             Method::ChannelOpen(_) => {
                 self.channels.insert(number, Channel::new(number));
-                self.link.ledger.borrow_mut().open(number);
+                self.shared.outbound.borrow_mut().open(number);
                 call.reply(|out| ChannelOpenOk::default().put(number, out));
                 Ok(())
             }
-            // It answers a close of the broker's that crossed the client's own.
+            // Both sides closed the channel at once, and this answers the broker's close.
             Method::ChannelCloseOk(_) => Ok(()),
             _ => Err(fault!(ChannelError, "expected 'channel.open'")),
         }
     }
 
     fn close_channel(&mut self, call: &mut Call<'_>) {
-        let Some((number, Complaint { code, text, id: (class, method) })) = self.complaint.take() else { return };
+        let Some((number, Exception { code, text, id: (class, method) })) = self.exception.take() else { return };
         let Some(channel) = self.channels.get_mut(&number) else { return };
         warn!(id = %call.broker.connection_id(), channel = number, "closing a channel: {}", text.escape_debug());
         self.held -= channel.held_bytes();
-        Turn { call, link: &mut self.link, channel }.release();
+        channel::release(&mut ChannelCall { call, shared: &mut self.shared, channel });
         call.reply(|out| {
             ChannelClose { code: code as u16, text: Words(text.as_bytes()), class, method }.put(number, out)
         });
     }
 
     #[cold]
-    fn fail(&mut self, call: &mut Call<'_>, complaint: Complaint) -> Stop<Halt> {
-        self.link.ledger.borrow_mut().close_all();
-        call.reply(|out| put_close(&complaint, out));
-        Close::new(CloseReason::PROTOCOL_ERROR, complaint.text.escape_debug()).into()
+    fn fail(&mut self, call: &mut Call<'_>, exception: Exception) -> Stop<Halt> {
+        self.shared.outbound.borrow_mut().close_all();
+        call.reply(|out| put_close(&exception, out));
+        Close::new(CloseReason::PROTOCOL_ERROR, exception.text.escape_debug()).into()
     }
 }
 
-fn put_close(Complaint { code, text, id: (class, method) }: &Complaint, out: &mut Vec<u8>) {
+fn put_close(Exception { code, text, id: (class, method) }: &Exception, out: &mut Vec<u8>) {
     methods::Close { code: *code as u16, text: Words(text.as_bytes()), class: *class, method: *method }.put(0, out);
 }
 

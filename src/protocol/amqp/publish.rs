@@ -1,13 +1,15 @@
-//! basic.publish: joining a message's frames, checking it, and sending it on.
+//! Handles basic.publish: it joins a message's frames, checks the message, and sends it on.
 
 use std::mem;
 
-use super::Link;
-use super::channel::{Mode, Turn};
+use super::Shared;
+use super::call::ChannelCall;
+use super::channel::Mode;
 use super::confirms::Confirms;
 use super::encoder::put_return;
 use super::fault::{Fault, Named, fault};
 use super::routes::{Lookup, Route};
+use super::transaction;
 use crate::access::Right;
 use crate::catalog::MAX_MILLIS;
 use crate::catalog::Resource;
@@ -21,7 +23,7 @@ use crate::wire::amqp::{BASIC, BODY, Frame, HEADER, Header};
 /// The most routing keys in one header.
 const MAX_KEYS: usize = 1024;
 
-/// A message in the broker's encoding, as far as it has come.
+/// A message in the broker's encoding, as far as it has arrived.
 pub struct Content {
     bytes: Vec<u8>,
     is_mandatory: bool,
@@ -36,177 +38,181 @@ impl Content {
     }
 }
 
-impl Turn<'_, '_> {
-    pub fn select_confirms(&mut self, no_wait: bool) -> Result<(), Fault> {
-        let number = self.channel.number;
-        match self.channel.mode {
-            Mode::Plain => {
-                self.link.ledger.borrow_mut().book(number).confirms = Confirms::new(number, self.link.published)
-            }
-            Mode::Confirming => {}
-            Mode::Transactional(_) => return Err(fault!(PreconditionFailed, "cannot switch from tx to confirm mode")),
+pub fn select_confirms(on: &mut ChannelCall<'_, '_>, no_wait: bool) -> Result<(), Fault> {
+    let number = on.channel.number;
+    match on.channel.mode {
+        Mode::Plain => {
+            on.shared.outbound.borrow_mut().channel(number).confirms = Confirms::new(number, on.shared.published)
         }
-        self.channel.mode = Mode::Confirming;
-        self.reply(no_wait, ConfirmSelectOk {})
+        Mode::Confirming => {}
+        Mode::Transactional(_) => return Err(fault!(PreconditionFailed, "cannot switch from tx to confirm mode")),
     }
+    on.channel.mode = Mode::Confirming;
+    on.reply(no_wait, ConfirmSelectOk {})
+}
 
-    #[inline]
-    pub fn start_content(&mut self, publish: &Publish<'_>) -> Result<(), Fault> {
-        if publish.immediate {
-            return Err(fault!(NotImplemented, "immediate=true"));
-        }
-        let mut bytes = mem::take(&mut self.call.scratch.message);
-        bytes.clear();
-        Envelope::start(publish.exchange, publish.routing_key, &mut bytes);
-        self.channel.content = Some(Content { bytes, is_mandatory: publish.mandatory, missing: None });
-        Ok(())
+#[inline]
+pub fn start_content(on: &mut ChannelCall<'_, '_>, publish: &Publish<'_>) -> Result<(), Fault> {
+    if publish.immediate {
+        return Err(fault!(NotImplemented, "immediate=true"));
     }
+    let mut bytes = mem::take(&mut on.call.scratch.message);
+    bytes.clear();
+    Envelope::start(publish.exchange, publish.routing_key, &mut bytes);
+    on.channel.content = Some(Content { bytes, is_mandatory: publish.mandatory, missing: None });
+    Ok(())
+}
 
-    #[inline]
-    pub fn add_content(&mut self, frame: Frame<'_>) -> Result<(), Fault> {
-        let (Some(content), broker) = (&mut self.channel.content, &mut self.call.broker) else { return Ok(()) };
-        let (missing, header) = match (content.missing, frame.kind) {
-            (None, HEADER) => {
-                let header = read_header(frame.payload, broker.limits().max_payload)?;
-                (header.body_size as usize, Some(header))
-            }
-            (Some(missing), BODY) if frame.payload.len() <= missing => (missing - frame.payload.len(), None),
-            (Some(_), BODY) => return Err(fault!(UnexpectedFrame, "the body is longer than its content header says")),
-            (Some(_), _) => {
-                return Err(fault!(UnexpectedFrame, "expected content body, got non content body frame instead"));
-            }
-            (None, _) => {
-                return Err(fault!(
-                    UnexpectedFrame,
-                    "expected content header for class 60, got non content header frame instead"
-                ));
-            }
-        };
-        // The last frame stays unread until the message may go.
-        if missing == 0 && !matches!(self.channel.mode, Mode::Transactional(_)) {
-            broker.admit_blocking(content.bytes.len() + frame.payload.len())?;
+#[inline]
+pub fn add_content(on: &mut ChannelCall<'_, '_>, frame: Frame<'_>) -> Result<(), Fault> {
+    let (Some(content), broker) = (&mut on.channel.content, &mut on.call.broker) else { return Ok(()) };
+    let (missing, header) = match (content.missing, frame.kind) {
+        (None, HEADER) => {
+            let header = read_header(frame.payload, broker.limits().max_payload)?;
+            (header.body_size as usize, Some(header))
         }
-        match header {
-            Some(header) => Envelope::finish(header.properties, &mut content.bytes),
-            None => content.bytes.extend_from_slice(frame.payload),
+        (Some(missing), BODY) if frame.payload.len() <= missing => (missing - frame.payload.len(), None),
+        (Some(_), BODY) => return Err(fault!(UnexpectedFrame, "the body is longer than its content header says")),
+        (Some(_), _) => {
+            return Err(fault!(UnexpectedFrame, "expected content body, got non content body frame instead"));
         }
-        content.missing = Some(missing);
-        let Some(Content { bytes, is_mandatory, .. }) = self.channel.content.take_if(|_| missing == 0) else {
-            broker.count_input(0);
-            return Ok(());
-        };
-        let message = Message::trusted(&bytes);
-        let result = match self.channel.mode {
-            Mode::Transactional(_) => self.check(message).and_then(|()| self.defer_publish(message, is_mandatory)),
-            _ => self.publish(message, is_mandatory),
-        };
-        self.call.scratch.message = bytes;
-        result
+        (None, _) => {
+            return Err(fault!(
+                UnexpectedFrame,
+                "expected content header for class 60, got non content header frame instead"
+            ));
+        }
+    };
+    // The last frame stays unread until the broker admits the message.
+    if missing == 0 && !matches!(on.channel.mode, Mode::Transactional(_)) {
+        broker.admit_blocking(content.bytes.len() + frame.payload.len())?;
     }
+    match header {
+        Some(header) => Envelope::finish(header.properties, &mut content.bytes),
+        None => content.bytes.extend_from_slice(frame.payload),
+    }
+    content.missing = Some(missing);
+    let Some(Content { bytes, is_mandatory, .. }) = on.channel.content.take_if(|_| missing == 0) else {
+        broker.count_input(0);
+        return Ok(());
+    };
+    let message = Message::trusted(&bytes);
+    let result = match on.channel.mode {
+        Mode::Transactional(_) => {
+            check(on, message).and_then(|()| transaction::defer_publish(on, message, is_mandatory))
+        }
+        _ => publish(on, message, is_mandatory),
+    };
+    on.call.scratch.message = bytes;
+    result
+}
 
-    /// A transaction's message is refused when it comes, rather than halfway through the commit.
-    fn check(&mut self, message: Message<'_>) -> Result<(), Fault> {
-        match self.route(message)? {
-            Route::Bridge => self.cross_bridge(message, &mut Vec::new()).map(drop),
-            _ => Ok(()),
-        }
+/// Checks a transaction's message on arrival, so that it is not refused halfway through the commit.
+fn check(on: &mut ChannelCall<'_, '_>, message: Message<'_>) -> Result<(), Fault> {
+    match route(on, message)? {
+        Route::Bridge => convert_for_bridge(on, message, &mut Vec::new()).map(drop),
+        _ => Ok(()),
     }
+}
 
-    /// Checks a message, and finds where it goes.
-    #[inline]
-    fn route(&mut self, message: Message<'_>) -> Result<Route, Fault> {
-        let envelope = Envelope::of(message);
-        let checked = check_properties(&envelope, &self.call.broker.user().name);
-        // RabbitMQ names a missing exchange first, so a bad message is routed too, though only by its own key.
-        let properties = if checked.is_ok() { envelope.properties } else { Properties::NONE };
-        let (Link { exchanges, host, queues, .. }, mut effort) = (&mut *self.link, 0);
-        let lookup = Lookup { catalog: self.call.broker.catalog(), host: *host, is_dead: false };
-        let route = exchanges.0.borrow_mut().route(lookup, &Envelope { properties, ..envelope }, queues, &mut effort);
-        self.call.broker.count_matching(effort);
-        if route != Route::Bridge {
-            self.require(Right::Write, "exchange", envelope.exchange)?;
-        }
-        if let Route::NoExchange | Route::Internal = route {
-            let resource = self.resource(&String::from_utf8_lossy(envelope.exchange));
-            return Err(match (route, Named("exchange", &resource)) {
-                (Route::Internal, exchange) => fault!(AccessRefused, "cannot publish to internal {exchange}"),
-                (_, exchange) => fault!(NotFound, "no {exchange}"),
-            });
-        }
-        checked?;
-        self.require_keys(&envelope).map(|()| route)
+/// Checks a message, and finds where it goes.
+#[inline]
+fn route(on: &mut ChannelCall<'_, '_>, message: Message<'_>) -> Result<Route, Fault> {
+    let envelope = Envelope::of(message);
+    let checked = check_properties(&envelope, &on.call.broker.user().name);
+    // RabbitMQ names a missing exchange first, so a bad message is routed too, though only by its own key.
+    let properties = if checked.is_ok() { envelope.properties } else { Properties::NONE };
+    let (Shared { exchanges, host, queues, .. }, mut effort) = (&mut *on.shared, 0);
+    let lookup = Lookup { catalog: on.call.broker.catalog(), host: *host, is_dead_letter: false };
+    let route = exchanges.0.borrow_mut().route(lookup, &Envelope { properties, ..envelope }, queues, &mut effort);
+    on.call.broker.count_matching(effort);
+    if route != Route::Bridge {
+        on.require(Right::Write, "exchange", envelope.exchange)?;
     }
+    if let Route::NoExchange | Route::Internal = route {
+        let resource = on.resource(&String::from_utf8_lossy(envelope.exchange));
+        return Err(match (route, Named("exchange", &resource)) {
+            (Route::Internal, exchange) => fault!(AccessRefused, "cannot publish to internal {exchange}"),
+            (_, exchange) => fault!(NotFound, "no {exchange}"),
+        });
+    }
+    checked?;
+    on.require_keys(&envelope).map(|()| route)
+}
 
-    /// Call once the broker has admitted it.
-    #[inline]
-    pub fn publish(&mut self, message: Message<'_>, is_mandatory: bool) -> Result<(), Fault> {
-        let (route, mut rewritten, mut bridged) = (self.route(message)?, Vec::new(), Vec::new());
-        let message = self.rewrite(message, &mut rewritten)?;
-        let Route::Shards(shards) = route else {
-            let mandatory = is_mandatory.then_some((self.channel.number, message));
-            let message = self.cross_bridge(message, &mut bridged)?;
-            let report = self.expect(1);
-            self.call.broker.publish_blocking(report, message, mandatory);
-            return Ok(());
-        };
-        let report = self.expect(shards.max(1));
-        if shards > 0 {
-            self.call.broker.enqueue(report, &self.link.queues, message);
-            return Ok(());
-        }
-        if is_mandatory {
-            self.send_back(message);
-        }
-        self.call.broker.drop_unroutable(report, message);
-        Ok(())
+/// Routes and sends a message that the broker has admitted.
+#[inline]
+pub fn publish(on: &mut ChannelCall<'_, '_>, message: Message<'_>, is_mandatory: bool) -> Result<(), Fault> {
+    let (route, mut rewritten, mut bridged) = (route(on, message)?, Vec::new(), Vec::new());
+    let message = rewrite(on, message, &mut rewritten)?;
+    let Route::Shards(shards) = route else {
+        let mandatory = is_mandatory.then_some((on.channel.number, message));
+        let message = convert_for_bridge(on, message, &mut bridged)?;
+        let report = expect(on, 1);
+        on.call.broker.publish_blocking(report, message, mandatory);
+        return Ok(());
+    };
+    let report = expect(on, shards.max(1));
+    if shards > 0 {
+        on.call.broker.enqueue(report, &on.shared.queues, message);
+        return Ok(());
     }
+    if is_mandatory {
+        return_unroutable(on, message);
+    }
+    on.call.broker.drop_unroutable(report, message);
+    Ok(())
+}
 
-    /// Replaces `out` with a message as its address's subscribers get it, if the user may send that.
-    fn cross_bridge<'m>(&mut self, message: Message<'_>, out: &'m mut Vec<u8>) -> Result<Message<'m>, Fault> {
-        let message = bridge::from_amqp(message, out).map_err(|error| fault!(PreconditionFailed, "{error}"))?;
-        let checked = self.call.broker.check_publish(message);
-        checked.map(|()| message).map_err(|forbidden| fault!(AccessRefused, "{forbidden}"))
-    }
+/// Replaces `out` with a message as its address's subscribers get it, if the user may send that.
+fn convert_for_bridge<'m>(
+    on: &mut ChannelCall<'_, '_>,
+    message: Message<'_>,
+    out: &'m mut Vec<u8>,
+) -> Result<Message<'m>, Fault> {
+    let message = bridge::from_amqp(message, out).map_err(|error| fault!(PreconditionFailed, "{error}"))?;
+    let checked = on.call.broker.check_publish(message);
+    checked.map(|()| message).map_err(|forbidden| fault!(AccessRefused, "{forbidden}"))
+}
 
-    #[inline]
-    fn expect(&mut self, answers: usize) -> Report {
-        match self.channel.mode {
-            Mode::Plain => Report::Never,
-            Mode::Transactional(_) => Report::Commit,
-            Mode::Confirming => {
-                let mut ledger = self.link.ledger.borrow_mut();
-                self.link.published += 1;
-                ledger.unconfirmed += 1;
-                Report::Confirm(ledger.book(self.channel.number).confirms.expect(answers))
-            }
+#[inline]
+fn expect(on: &mut ChannelCall<'_, '_>, answers: usize) -> Report {
+    match on.channel.mode {
+        Mode::Plain => Report::Never,
+        Mode::Transactional(_) => Report::Commit,
+        Mode::Confirming => {
+            let mut outbound = on.shared.outbound.borrow_mut();
+            on.shared.published += 1;
+            outbound.unconfirmed += 1;
+            Report::Confirm(outbound.channel(on.channel.number).confirms.expect(answers))
         }
     }
+}
 
-    /// Moves the header `BCC` to the notes, and puts the true name of direct reply-to in. Most messages stay as they are.
-    #[inline]
-    fn rewrite<'m>(&self, message: Message<'m>, out: &'m mut Vec<u8>) -> Result<Message<'m>, Fault> {
-        let envelope @ Envelope { properties, .. } = Envelope::of(message);
-        let has_bcc = properties.headers().get("BCC").is_some();
-        let is_request = properties.get(Property::ReplyTo) == Some(Resource::REPLY_TO.as_bytes());
-        if !has_bcc && !is_request {
-            return Ok(message);
-        }
-        let headers: TableBuilder = properties.headers().iter().filter(|(name, _)| *name != b"BCC").collect();
-        let mut changes = Vec::from_iter(has_bcc.then_some((Property::Headers, Some(headers.as_table().as_bytes()))));
-        if is_request {
-            let inbox = self.channel.reply_queue.as_ref();
-            let (queue, _) = inbox.ok_or_else(|| fault!(PreconditionFailed, "fast reply consumer does not exist"))?;
-            changes.push((Property::ReplyTo, Some(queue.resource.name.as_bytes())));
-        }
-        Envelope { properties: properties.with(&changes, &mut Vec::new()), ..envelope }.encode(&[], out);
-        Ok(Notes { bcc: envelope.keys_in("BCC").collect(), ..Notes::default() }.finish(message.payload(), out))
+/// Moves the header `BCC` to the notes, and replaces direct reply-to's alias with the reply queue's name.
+#[inline]
+fn rewrite<'m>(on: &ChannelCall<'_, '_>, message: Message<'m>, out: &'m mut Vec<u8>) -> Result<Message<'m>, Fault> {
+    let envelope @ Envelope { properties, .. } = Envelope::of(message);
+    let has_bcc = properties.headers().get("BCC").is_some();
+    let is_request = properties.get(Property::ReplyTo) == Some(Resource::REPLY_TO.as_bytes());
+    if !has_bcc && !is_request {
+        return Ok(message);
     }
+    let headers: TableBuilder = properties.headers().iter().filter(|(name, _)| *name != b"BCC").collect();
+    let mut changes = Vec::from_iter(has_bcc.then_some((Property::Headers, Some(headers.as_table().as_bytes()))));
+    if is_request {
+        let inbox = on.channel.reply_queue.as_ref();
+        let (queue, _) = inbox.ok_or_else(|| fault!(PreconditionFailed, "fast reply consumer does not exist"))?;
+        changes.push((Property::ReplyTo, Some(queue.resource.name.as_bytes())));
+    }
+    Envelope { properties: properties.with(&changes, &mut Vec::new()), ..envelope }.encode(&[], out);
+    Ok(Notes { bcc: envelope.keys_in("BCC").collect(), ..Notes::default() }.finish(message.payload(), out))
+}
 
-    /// It goes ahead of all that waits, as confirms do, so that it comes before its own.
-    fn send_back(&mut self, message: Message<'_>) {
-        let (channel, frame_max) = (self.channel.number, self.link.ledger.borrow().frame_max);
-        self.call.broker.reply_first(|out| put_return(channel, message, frame_max, out));
-    }
+/// Sends basic.return ahead of waiting deliveries, as confirms are sent, so that it precedes the message's confirm.
+fn return_unroutable(on: &mut ChannelCall<'_, '_>, message: Message<'_>) {
+    let (channel, frame_max) = (on.channel.number, on.shared.outbound.borrow().frame_max);
+    on.call.broker.reply_first(|out| put_return(channel, message, frame_max, out));
 }
 
 #[inline]

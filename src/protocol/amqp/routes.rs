@@ -1,4 +1,4 @@
-//! The exchanges, queues and bindings that a shard may use, indexed for routing.
+//! Indexes the exchanges, queues and bindings of a shard, and finds the queues that a message goes to.
 
 use std::mem;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::message::amqp::{Envelope, Value};
 use crate::placement::ShardId;
 use crate::routing::matcher::{FilterId, Trie};
 
-/// A virtual host's place on a shard.
+/// A virtual host's index on a shard.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct HostKey(usize);
 
@@ -25,9 +25,9 @@ pub struct HostKey(usize);
 pub enum Route {
     NoExchange,
     Internal,
-    /// To the address that its routing key names.
+    /// It goes to the subject or the channel that its routing key names.
     Bridge,
-    /// To queues on this many shards, which may be none.
+    /// It goes to queues on this many shards, which may be none.
     Shards(usize),
 }
 
@@ -37,7 +37,7 @@ pub struct Lookup<'a> {
     pub catalog: &'a CatalogCache,
     pub host: HostKey,
     /// Only a dead letter may enter an internal exchange.
-    pub is_dead: bool,
+    pub is_dead_letter: bool,
 }
 
 /// Queues with their owners.
@@ -47,10 +47,10 @@ pub type Found = Vec<(ShardId, DurableId)>;
 pub struct Routes {
     hosts: IndexMap<Arc<str>, Host, RandomState>,
     nodes: Slab<Node>,
-    /// Counts the messages, to mark what the one at hand has passed.
+    /// Counts the messages, to mark the exchanges and lists that the current one has visited.
     stamp: u64,
-    /// The exchanges still to pass, and the lists of one that match. They are kept to save allocations.
-    ahead: Vec<usize>,
+    /// The exchanges still to visit, and the matching lists of one. They are kept to save allocations.
+    pending: Vec<usize>,
     matched: Vec<FilterId>,
 }
 
@@ -63,7 +63,7 @@ struct Host {
 struct Node {
     exchange: Arc<Exchange>,
     is_bridge: bool,
-    /// Where it sends what it cannot route, by this version of the policies.
+    /// Its alternate exchange, and the version of the policies that this was looked up in.
     alternate: (Option<Box<[u8]>>, u64),
     /// The bindings that match together: those of one key, or all where the key means nothing.
     lists: Slab<List>,
@@ -127,7 +127,7 @@ impl Routes {
         self.host_mut(&resource.host).exchanges.insert(resource.name.as_bytes().into(), node);
     }
 
-    /// Its bindings, in both directions, have gone already.
+    /// Removes an exchange whose bindings, in both directions, have been removed already.
     pub fn remove_exchange(&mut self, Resource { host, name }: &Resource) {
         if let Some(node) = self.host_mut(host).exchanges.remove(name.as_bytes()) {
             self.nodes.remove(node);
@@ -146,7 +146,7 @@ impl Routes {
         self.host_mut(host).exchanges[name.as_bytes()]
     }
 
-    /// `owner_of` places a queue.
+    /// Adds a binding. `owner_of` gives the shard that owns a queue.
     pub fn bind(&mut self, binding: &Arc<Binding>, owner_of: impl FnOnce(DurableId) -> ShardId) {
         let target = match &binding.destination {
             Destination::Queue(id) => Target::Queue(owner_of(*id), *id),
@@ -176,11 +176,12 @@ impl Routes {
         }
     }
 
-    /// Replaces `found` with a message's queues, each once and in the order of their owners, and counts the steps that took in `effort`.
+    /// Replaces `found` with a message's queues, each once and in the order of their owners.
+    /// Adds the steps that this took to `effort`.
     #[inline]
     pub fn route(
         &mut self,
-        lookup @ Lookup { host, is_dead, .. }: Lookup<'_>,
+        lookup @ Lookup { host, is_dead_letter, .. }: Lookup<'_>,
         envelope: &Envelope<'_>,
         found: &mut Found,
         effort: &mut usize,
@@ -192,7 +193,7 @@ impl Routes {
             match self.hosts[host.0].exchanges.get(envelope.exchange).map(|&node| (node, &self.nodes[node])) {
                 None => return Route::NoExchange,
                 Some((_, node)) if node.is_bridge => return Route::Bridge,
-                Some((_, node)) if node.exchange.is_internal && !is_dead => return Route::Internal,
+                Some((_, node)) if node.exchange.is_internal && !is_dead_letter => return Route::Internal,
                 Some((node, _)) => self.route_from(lookup, node, envelope, found, effort),
             }
         }
@@ -220,9 +221,9 @@ impl Routes {
     ) {
         let mut headers: Option<Vec<(&[u8], Value<'_>)>> = None;
         self.stamp += 1;
-        self.ahead.push(first);
-        while let Some(index) = self.ahead.pop() {
-            let (node, before) = (&mut self.nodes[index], found.len() + self.ahead.len());
+        self.pending.push(first);
+        while let Some(index) = self.pending.pop() {
+            let (node, before) = (&mut self.nodes[index], found.len() + self.pending.len());
             if mem::replace(&mut node.stamp, self.stamp) == self.stamp {
                 continue;
             }
@@ -239,16 +240,16 @@ impl Routes {
                 }
                 match target {
                     Target::Queue(owner, id) => found.push((owner, id)),
-                    Target::Exchange(next) => self.ahead.push(next),
+                    Target::Exchange(next) => self.pending.push(next),
                 }
             }
-            if found.len() + self.ahead.len() == before {
+            if found.len() + self.pending.len() == before {
                 if node.alternate.1 != catalog.policy_version() {
                     node.alternate = (catalog.policies().queues.alternate_of(&node.exchange), catalog.policy_version());
                 }
                 match self.nodes[index].alternate.0.as_deref() {
                     Some([]) => self.route_by_name(host, envelope, found),
-                    name => self.ahead.extend(name.and_then(|name| self.hosts[host.0].exchanges.get(name))),
+                    name => self.pending.extend(name.and_then(|name| self.hosts[host.0].exchanges.get(name))),
                 }
             }
         }
@@ -305,7 +306,12 @@ mod tests {
         let envelope =
             Envelope { exchange: exchange.as_bytes(), routing_key: key.as_bytes(), properties: Properties::NONE };
         let (catalog, mut found) = (CatalogCache::default(), Found::new());
-        routes.route(Lookup { catalog: &catalog, host: HostKey(0), is_dead: false }, &envelope, &mut found, &mut 0);
+        routes.route(
+            Lookup { catalog: &catalog, host: HostKey(0), is_dead_letter: false },
+            &envelope,
+            &mut found,
+            &mut 0,
+        );
         found.iter().map(|(_, id)| id.0).collect()
     }
 

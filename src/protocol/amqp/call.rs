@@ -1,0 +1,95 @@
+//! Holds what the handlers of a channel's methods work with, and the lookups and requests that they all need.
+
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use sha2::{Digest, Sha256};
+
+use super::Shared;
+use super::channel::Channel;
+use super::equivalence::locked;
+use super::fault::{Fault, Named, fault};
+use crate::access::Right;
+use crate::catalog::{Definition, Queue, Request, Resource};
+use crate::mesh::QueueRequest;
+use crate::protocol::conversation::{Call, Halt};
+use crate::protocol::input::Stop;
+use crate::wire::amqp::Method;
+
+/// A connection's [`Call`], narrowed to the channel that a frame has arrived on.
+pub struct ChannelCall<'a, 'c> {
+    pub call: &'a mut Call<'c>,
+    pub shared: &'a mut Shared,
+    pub channel: &'a mut Channel,
+}
+
+impl ChannelCall<'_, '_> {
+    /// Leaves the rest of a long method to a later turn, if this turn has done its share.
+    pub fn yield_if_busy(&self) -> Result<(), Fault> {
+        if self.call.broker.is_busy() { Err(Stop::Halt(Halt::Yield).into()) } else { Ok(()) }
+    }
+
+    /// Sends a method's reply, unless the client has asked for none.
+    pub fn reply<'m>(&mut self, no_wait: bool, method: impl Into<Method<'m>>) -> Result<(), Fault> {
+        if !no_wait {
+            self.call.reply(|out| method.into().put(self.channel.number, out));
+        }
+        Ok(())
+    }
+
+    pub fn flush(&mut self) -> Result<(), Fault> {
+        Ok(self.call.broker.flush()?)
+    }
+
+    /// Names a resource in the connection's virtual host. Line breaks are removed, as RabbitMQ removes them.
+    pub fn resource(&self, name: &str) -> Resource {
+        Resource { host: self.shared.host_name.clone(), name: name.replace(['\r', '\n'], "").into() }
+    }
+
+    /// Makes a name that nothing else has had in this data directory, and that nobody can guess.
+    pub fn make_name(&mut self, prefix: &str) -> String {
+        self.shared.serial += 1;
+        let id = self.call.broker.connection_id().0;
+        let numbers = [id, self.shared.serial].map(u64::to_le_bytes);
+        let hash = Sha256::new_with_prefix(self.call.broker.secret()).chain_update(numbers.as_flattened()).finalize();
+        format!("{prefix}{}", BASE64_URL_SAFE_NO_PAD.encode(&hash[..16]))
+    }
+
+    /// Names a queue. An empty name stands for the last one that the channel has declared.
+    pub fn queue_named(&self, name: &str) -> Result<Resource, Fault> {
+        let name = if name.is_empty() { self.channel.last_queue.as_deref() } else { Some(name) };
+        name.map(|name| self.resource(name)).ok_or_else(|| fault!(NotFound, "no previously declared queue"))
+    }
+
+    pub fn existing_queue(&self, resource: &Resource) -> Result<Arc<Queue>, Fault> {
+        let queue = self.call.broker.catalog().topology().find_queue(resource).cloned();
+        queue.ok_or_else(|| fault!(NotFound, "no {}", Named("queue", resource)))
+    }
+
+    pub fn check_access(&self, queue: &Queue) -> Result<(), Fault> {
+        let own = self.call.broker.connection_id();
+        if queue.connection.is_none_or(|owner| owner == own) { Ok(()) } else { Err(locked(queue)) }
+    }
+
+    /// Gives a queue that is not another connection's, and that the user has this right to.
+    pub fn usable_queue(&mut self, name: &str, right: Right) -> Result<Arc<Queue>, Fault> {
+        let resource = self.queue_named(name)?;
+        self.require(right, "queue", &*resource.name)?;
+        let queue = self.existing_queue(&resource)?;
+        self.check_access(&queue).map(|()| queue)
+    }
+
+    pub fn ask_queue(&mut self, queue: Arc<Queue>, request: QueueRequest) -> Fault {
+        self.call.broker.ask_queue(queue, request);
+        Fault::Again
+    }
+
+    pub fn ask_controller(&mut self, request: Request) -> Fault {
+        self.call.broker.ask_controller(request);
+        Fault::Again
+    }
+
+    pub fn define(&mut self, definition: Definition) -> Fault {
+        self.ask_controller(Request::Define(definition))
+    }
+}

@@ -263,10 +263,6 @@ impl Publishers {
     /// Starts the flushes that are due at the end of the turn, and wakes some publishers if there is room for them.
     pub fn work(&mut self, table: &mut Table, cx: &mut Context) {
         self.shared_limit = shared_limit(cx);
-        // After a reload has lowered the limit, no publisher may be left whose message would start this flush.
-        if self.shared.used() >= self.shared_limit {
-            self.shared.flush(cx, self.shared_id);
-        }
         // A reload may have lowered the limit below what rests unflushed, and then no publish would start a flush.
         if self.shared.used() >= self.shared_limit {
             self.shared.flush(cx, self.shared_id);

@@ -3,6 +3,7 @@
 //! It runs one job on the log's files at a time. [`Space`] says how much room is needed, and the log's owner says
 //! which records are.
 
+use std::mem;
 use std::time::Duration;
 
 use tracing::{info, warn};
@@ -42,11 +43,13 @@ pub struct Resizer {
     wanted_end: u64,
     /// While the disk refuses new segments, the time at which to ask it again.
     retry_at: Option<Time>,
+    /// Recovery adds the segments that a crash has left to the log's end, so a log may start with far too much room.
+    may_have_surplus: bool,
 }
 
 impl Resizer {
     pub fn new(start: u64) -> Self {
-        Self { is_busy: false, release: None, next_start: start, wanted_end: 0, retry_at: None }
+        Self { is_busy: false, release: None, next_start: start, wanted_end: 0, retry_at: None, may_have_surplus: true }
     }
 
     /// Whether a job on the log's files is under way.
@@ -89,7 +92,7 @@ impl Resizer {
         Work::Close(manifest)
     }
 
-    /// Starts a job if the start moves to that of `new`, or if the room behind `tail` is running low.
+    /// Starts a job if the start moves to that of `new`, or if there is too little or too much room behind `tail`.
     ///
     /// `deferred` is the size of a bookkeeping record that waits for room.
     pub fn next_resize(
@@ -106,11 +109,13 @@ impl Resizer {
         let least = if is_in_use { space.end_for_publish(tail, deferred.unwrap_or(0)) } else { 0 }.max(self.wanted_end);
         let ahead = if least > 0 { space.ahead(tail) } else { 0 };
         let may_grow = self.retry_at.is_none_or(|at| at <= now);
-        if new.start == old.start && !(may_grow && old.end < least + ahead / 2) {
-            return None;
-        }
         let ample = (least + ahead).next_multiple_of(old.segment_size);
         new.end = old.end.clamp(ample, ample + old.segment_size);
+        // At any later time, the surplus could be the room that a large publish is about to use.
+        let has_surplus = mem::take(&mut self.may_have_surplus) && new.end < old.end;
+        if new.start == old.start && !has_surplus && !(may_grow && old.end < least + ahead / 2) {
+            return None;
+        }
         // The room beyond a lowered end may not be used while its files are being removed.
         space.manifest.end = old.end.min(new.end);
         (self.is_busy, self.wanted_end, self.next_start) = (true, 0, new.start);

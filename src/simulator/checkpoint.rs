@@ -1,5 +1,6 @@
 //! This module owns the tests of checkpoints that take several turns, while the state changes and the power fails.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -120,13 +121,12 @@ fn reclaim_and_crash(fail_at: u32) -> (usize, bool) {
 
 #[test]
 fn a_crash_at_any_step_of_a_checkpoint_over_several_turns_loses_no_state() {
-    let mut crashed_in = Vec::new();
+    let mut crashed_in = BTreeSet::new();
     let turns = (1..).find_map(|fail_at| {
         let (turns, is_finished) = reclaim_and_crash(fail_at);
         crashed_in.extend((!is_finished).then_some(turns));
         is_finished.then_some(turns)
     });
-    crashed_in.dedup();
     assert!(turns >= Some(4), "the checkpoint took only {turns:?} turns");
-    assert_eq!(crashed_in, Vec::from_iter(1..=turns.unwrap()), "the power must have failed in each turn");
+    assert_eq!(crashed_in, BTreeSet::from_iter(1..=turns.unwrap()), "the power must have failed in each turn");
 }

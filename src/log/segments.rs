@@ -142,6 +142,10 @@ impl Segments {
             self.save(disk, &manifest)?;
         }
         unused.iter().try_for_each(|&number| disk.attempt("remove", &self.path(number), Disk::remove))?;
+        // Otherwise a power cut could bring back every file that has been removed since the log last grew.
+        if !unused.is_empty() {
+            disk.attempt("sync", &self.dir, Disk::sync_dir)?;
+        }
         Ok(Resized { manifest, refusal })
     }
 }

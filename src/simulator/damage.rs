@@ -163,8 +163,10 @@ fn an_emptied_log_gives_its_space_back_and_no_id_is_used_again() {
     let (last, used) = (*rig.ids().last().unwrap(), disk.state().used());
     rig.acknowledge_all();
     rig.work().unwrap();
-    assert!(disk.state().used() < used / 2);
+    let left = disk.state().used();
+    assert!(left < used / 2);
     disk.state().recover(true, &mut Rng::with_seed(0));
+    assert_eq!(disk.state().used(), left, "a power cut brings no removed segment back");
 
     // The acknowledgements have outlived most of their messages' records.
     assert!(open(&disk).publish([7]).ids()[0] > last);

@@ -29,7 +29,8 @@ use std::panic::catch_unwind;
 
 use crate::sabotage::{ACTIVE, Sabotage};
 
-type Scenario = fn(u64);
+/// It runs one seed, and gives the last state of its random numbers, which nearly any difference in the run changes.
+type Scenario = fn(u64) -> u64;
 
 /// The seeds beyond the first hundred that have found a fault.
 const KEPT_SEEDS: [u64; 1] = [6086];
@@ -53,7 +54,8 @@ fn failure(scenario: Scenario, seed: u64) -> Option<String> {
 }
 
 fn assert_passes(scenario: Scenario) {
-    let failed: Vec<_> = seeds().into_iter().filter(|&seed| failure(scenario, seed).is_some()).take(20).collect();
+    let describe = |seed| failure(scenario, seed).inspect(|text| println!("seed {seed} fails: {text}")).map(|_| seed);
+    let failed = Vec::from_iter(seeds().into_iter().filter_map(describe).take(20));
     assert!(failed.is_empty(), "repeat one with CORECAST_SEEDS=N: {failed:?}");
 }
 
@@ -81,18 +83,27 @@ fn no_race_of_amqp_methods_panics_hangs_or_leaks() {
 }
 
 #[test]
+fn a_seed_gives_the_same_run_each_time() {
+    for (index, scenario) in [world::run as Scenario, order::run, amqp::races::run].into_iter().enumerate() {
+        let differing =
+            Vec::from_iter(seeds().into_iter().step_by(13).filter(|&seed| scenario(seed) != scenario(seed)));
+        assert!(differing.is_empty(), "scenario {index} depends on more than these seeds: {differing:?}");
+    }
+}
+
+#[test]
 fn a_skipped_sync_is_caught() {
-    assert!(is_caught(world::run, Sabotage::SkipSync, ""));
+    assert!(is_caught(world::run, Sabotage::SkipSync, "is damaged"));
 }
 
 #[test]
 fn a_high_water_mark_is_caught() {
-    assert!(is_caught(world::run, Sabotage::DedupeByHighWaterMark, ""));
+    assert!(is_caught(world::run, Sabotage::DedupeByHighWaterMark, "gave up waiting"));
 }
 
 #[test]
 fn a_segment_reclaimed_out_of_order_is_caught() {
-    assert!(is_caught(world::run, Sabotage::ReclaimOutOfOrder, ""));
+    assert!(is_caught(world::run, Sabotage::ReclaimOutOfOrder, "the replay differs"));
 }
 
 #[test]

@@ -97,7 +97,7 @@ impl Subscriber {
 }
 
 /// Panics if a message is reordered, lost or repeated, or if anything is left once the clients have gone.
-pub fn run(seed: u64) {
+pub fn run(seed: u64) -> u64 {
     let mut rng = Rng::with_seed(seed);
     let mut run = CalmRun::new(rng.usize(2..=4), rng);
     let each_family = String::from_iter((0..FAMILIES).map(|family| format!("SUB f{family}.* {family}\r\n")));
@@ -139,6 +139,7 @@ pub fn run(seed: u64) {
     run.run_until_idle();
     check(&sent, &subscribers.each_ref().map(|it| (it.due, it.received(&run))));
     run.check_nothing_leaks();
+    run.rng.get_seed()
 }
 
 /// `sent` has the family of each message.

@@ -48,8 +48,10 @@ const IDLE_DURABLES: u64 = 100;
 const TIME_LIMIT: Duration = Duration::from_secs(120);
 
 /// Panics if the broker breaks a guarantee.
-pub fn run(seed: u64) {
-    World::new(seed).run();
+pub fn run(seed: u64) -> u64 {
+    let mut world = World::new(seed);
+    world.run();
+    world.rng.get_seed()
 }
 
 struct World {
@@ -99,7 +101,7 @@ impl World {
         }
     }
 
-    fn run(mut self) {
+    fn run(&mut self) {
         self.declare_idle_durables();
         self.disk.state().fail_at = Some(self.rng.u32(1..200));
         self.until("the durables are made", |world| world.subscribers.iter().all(Subscriber::is_subscribed));

@@ -25,6 +25,7 @@ mod transaction;
 mod unacked;
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -207,7 +208,8 @@ impl Amqp {
             Method::Close(_) => {
                 call.broker.take_response()?;
                 call.broker.flush()?;
-                for (_, mut channel) in self.channels.drain() {
+                // The order is fixed, so that the simulator can repeat a run.
+                for (_, mut channel) in BTreeMap::from_iter(self.channels.drain()) {
                     channel::release(&mut ChannelCall { call, shared: &mut self.shared, channel: &mut channel });
                 }
                 call.broker.flush()?;

@@ -141,7 +141,7 @@ fn finish(run: &mut CalmRun, client: &mut Client, methods: &[Method<'_>]) {
 }
 
 /// Panics unless every connection gets to its end, and deleting the queues leaves nothing behind.
-pub fn run(seed: u64) {
+pub fn run(seed: u64) -> u64 {
     let mut rng = Rng::with_seed(seed);
     let (mut run, mut clients) = (CalmRun::new(rng.usize(1..=3), rng), <[Client; 3]>::default());
     for _ in 0..4000 {
@@ -157,4 +157,5 @@ pub fn run(seed: u64) {
     run.run_until_idle();
     finish(&mut run, &mut Client::default(), &QUEUES.map(|queue| QueueDelete { queue, ..Default::default() }.into()));
     run.check_nothing_leaks();
+    run.rng.get_seed()
 }

@@ -59,8 +59,10 @@ impl Input {
     }
 
     fn expect(&mut self, need: usize) {
-        self.kept.drain(..self.used);
-        self.used = 0;
+        if self.used > 0 {
+            // The start of the next frame must not keep the memory of all that came before it.
+            (self.kept, self.used) = (self.kept[self.used..].to_vec(), 0);
+        }
         self.need = need.max(self.kept.len() + 1);
     }
 

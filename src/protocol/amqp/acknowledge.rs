@@ -3,24 +3,16 @@
 //! One method may cover a million deliveries, so it is worked through in steps, and its frame stays unread until the
 //! last of them.
 
-use super::Progress;
 use super::call::ChannelCall;
-use super::channel::Mode;
+use super::channel::{Mode, Settlement};
 use super::fault::{Fault, fault};
-use super::unacked::{Delivered, Unacked};
+use super::shared::Progress;
+use super::unacked::Unacked;
 use crate::broker::Handle;
 use crate::context::budget::STEP;
 use crate::message::Disposition;
 use crate::wire::amqp::methods::{Ack, Nack, RecoverOk, Reject};
 use crate::wire::amqp::{Frame, METHOD, MIN_FRAME, Method};
-
-/// What a client has said of one delivery.
-#[derive(Clone, Copy)]
-pub struct Settlement {
-    pub tag: u64,
-    pub delivered: Delivered,
-    disposition: Disposition,
-}
 
 /// The deliveries that a method is about, and what is to become of them.
 #[derive(Clone, Copy)]

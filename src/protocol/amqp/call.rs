@@ -5,10 +5,10 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use sha2::{Digest, Sha256};
 
-use super::Shared;
 use super::channel::Channel;
 use super::equivalence::locked;
 use super::fault::{Fault, Named, fault};
+use super::shared::Shared;
 use crate::access::Right;
 use crate::catalog::{Definition, Queue, Request, Resource};
 use crate::mesh::QueueRequest;
@@ -39,6 +39,12 @@ impl ChannelCall<'_, '_> {
 
     pub fn flush(&mut self) -> Result<(), Fault> {
         Ok(self.call.broker.flush()?)
+    }
+
+    /// Waits until the queues that the channel has stopped consuming know that, and any that were auto-deleted are gone.
+    pub fn await_left_queues(&mut self) -> Result<(), Fault> {
+        self.flush()?;
+        self.channel.left_queues.pop().map_or(Ok(()), |queue| Err(self.ask_queue(queue, QueueRequest::Count)))
     }
 
     /// Names a resource in the connection's virtual host. Line breaks are removed, as RabbitMQ removes them.

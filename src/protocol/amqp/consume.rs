@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use super::Progress;
 use super::call::ChannelCall;
-use super::channel;
 use super::fault::{Fault, Named, fault};
 use super::outbound::{Role, Subscription};
+use super::shared::Progress;
 use crate::access::Right;
 use crate::catalog::Reply;
 use crate::catalog::Response;
@@ -218,7 +217,7 @@ pub fn cancel(on: &mut ChannelCall<'_, '_>, &Cancel { consumer_tag, no_wait }: &
         on.channel.reply_queue.take_if(|(_, consumer)| *consumer == serial);
         on.channel.left_queues.extend(queue.filter(|queue| queue.is_auto_delete));
     }
-    channel::await_left_queues(on)?;
+    on.await_left_queues()?;
     on.reply(no_wait, CancelOk { consumer_tag })
 }
 

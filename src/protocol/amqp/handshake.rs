@@ -3,8 +3,8 @@
 use std::mem;
 use std::time::Duration;
 
-use super::Amqp;
 use super::fault::{Fault, fault};
+use super::shared::Shared;
 use crate::access::LoginError;
 use crate::message::amqp::{Table, TableBuilder, Value};
 use crate::protocol::conversation::{Call, Close, Halt, Peer};
@@ -14,8 +14,6 @@ use crate::wire::amqp::{Long, MIN_FRAME, Method, PREFACE};
 use crate::wire::native::CloseReason;
 
 const OFFER: Tune = Tune { channel_max: 2047, frame_max: 131_072, heartbeat: 60 };
-/// The largest frame before the two sides have agreed.
-pub const FIRST_FRAME_MAX: usize = 16 * 1024;
 /// The release of RabbitMQ that corecast is compatible with. Clients compare `version` with RabbitMQ's releases to
 /// decide which features to use.
 const RABBITMQ_VERSION: &str = "4.2.5";
@@ -47,8 +45,15 @@ pub enum Stage {
 /// take an earlier refusal for a wrong password, and do not try again.
 type Admission = Result<(), String>;
 
-impl Amqp {
-    pub(super) fn read_preface(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
+#[derive(Default)]
+pub struct Handshake {
+    pub stage: Stage,
+    /// The most channels, as the two sides have agreed.
+    pub channel_max: u16,
+}
+
+impl Handshake {
+    pub fn read_preface(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
         let start = &bytes[..bytes.len().min(PREFACE.len())];
         // Some clients still announce version 0-9.
         if ![PREFACE, b"AMQP\x01\x01\0\x09"].iter().any(|known| known.starts_with(start)) {
@@ -75,15 +80,15 @@ impl Amqp {
         Ok(PREFACE.len())
     }
 
-    pub(super) fn on_handshake_method(&mut self, call: &mut Call<'_>, method: Method<'_>) -> Result<(), Fault> {
+    pub fn on_method(&mut self, call: &mut Call<'_>, shared: &mut Shared, method: Method<'_>) -> Result<(), Fault> {
         self.stage = match (mem::replace(&mut self.stage, Stage::StartOk), method) {
             (Stage::StartOk, Method::StartOk(login)) => {
-                let admission = self.log_in(call, &login)?;
+                let admission = Self::log_in(call, shared, &login)?;
                 call.reply(|out| OFFER.put(0, out));
                 Stage::TuneOk(login.properties.get("connection_name").and_then(Value::plain), admission)
             }
             (Stage::TuneOk(name, admission), Method::TuneOk(tuning)) => {
-                Stage::ConnectionOpen(self.tune(tuning, name.as_deref())?, admission)
+                Stage::ConnectionOpen(self.tune(shared, tuning, name.as_deref())?, admission)
             }
             (Stage::ConnectionOpen(peer, admission), Method::Open(open)) => {
                 admission.map_err(|why| fault!(NotAllowed, "{why}"))?;
@@ -94,9 +99,9 @@ impl Amqp {
                 } else if user.patterns(name).is_none() {
                     return Err(fault!(NotAllowed, "access to vhost '{name}' refused for user '{}'", user.name));
                 }
-                self.shared.host_name = name.into();
-                self.shared.host = self.shared.exchanges.0.borrow_mut().host(&self.shared.host_name);
-                call.broker.set_virtual_host(self.shared.host_name.clone());
+                shared.host_name = name.into();
+                shared.host = shared.exchanges.0.borrow_mut().host(&shared.host_name);
+                call.broker.set_virtual_host(shared.host_name.clone());
                 call.reply(|out| OpenOk::default().put(0, out));
                 Stage::Open(peer)
             }
@@ -106,8 +111,8 @@ impl Amqp {
     }
 
     fn log_in(
-        &mut self,
         call: &mut Call<'_>,
+        shared: &Shared,
         &StartOk { properties, mechanism, response: Long(response), .. }: &StartOk<'_>,
     ) -> Result<Admission, Fault> {
         let login = match mechanism {
@@ -138,7 +143,7 @@ impl Amqp {
         }
         let capabilities = properties.get("capabilities").and_then(Value::table).unwrap_or_default();
         let has = |name| capabilities.get(name).and_then(Value::boolean) == Some(true);
-        let mut outbound = self.shared.outbound.borrow_mut();
+        let mut outbound = shared.outbound.borrow_mut();
         (outbound.wants_cancels, outbound.wants_blocked) = (has("consumer_cancel_notify"), has("connection.blocked"));
         Ok(Ok(()))
     }
@@ -146,6 +151,7 @@ impl Amqp {
     /// Settles the connection's limits. A 0 from the client means that it has no limit of its own.
     fn tune(
         &mut self,
+        shared: &Shared,
         TuneOk { channel_max, frame_max, heartbeat }: TuneOk,
         name: Option<&str>,
     ) -> Result<Peer, Fault> {
@@ -154,7 +160,7 @@ impl Amqp {
         if !(MIN_FRAME..=most).contains(&frame_max) {
             return Err(fault!(NotAllowed, "negotiated frame_max = {frame_max} is not from {MIN_FRAME} to {most}"));
         }
-        self.shared.outbound.borrow_mut().frame_max = frame_max;
+        shared.outbound.borrow_mut().frame_max = frame_max;
         self.channel_max = if channel_max == 0 { OFFER.channel_max } else { channel_max.min(OFFER.channel_max) };
         // Each side sends two heartbeats in the agreed time, and gives up on the other after twice that time.
         Ok(match heartbeat {

@@ -4,12 +4,14 @@
 //! a publish or an acknowledgement first waits until all before it has taken effect, so a channel keeps its order.
 
 mod acknowledge;
+mod authorize;
 pub mod bridge;
 mod call;
 mod channel;
 mod confirms;
 mod consume;
 mod death;
+mod dispatch;
 mod encoder;
 pub mod equivalence;
 mod exchange;
@@ -21,13 +23,12 @@ mod publish;
 mod queue;
 mod rights;
 mod routes;
+mod shared;
 mod transaction;
 mod unacked;
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use call::ChannelCall;
 use channel::Channel;
@@ -36,17 +37,12 @@ pub use encoder::AmqpEncoder;
 pub use exchanges::Exchanges;
 use fault::{Exception, Fault, fault};
 use foldhash::HashMap;
-use handshake::Stage;
-use outbound::Outbound;
-use rights::Rights;
-use routes::HostKey;
+use handshake::{Handshake, Stage};
+use shared::{Progress, Shared};
 use tracing::warn;
 
 use super::conversation::{Call, Close, Conversation, Halt, Peer};
 use super::input::Stop;
-
-use crate::catalog::DurableId;
-use crate::placement::ShardId;
 use crate::wire::amqp::methods::{self, ChannelClose, ChannelOpenOk, CloseOk, UpdateSecretOk};
 use crate::wire::amqp::{BASIC, Code, Frame, FrameError, HEARTBEAT, METHOD, Method, MethodError, Words};
 use crate::wire::native::CloseReason;
@@ -56,44 +52,13 @@ const PUBLISH: (u16, u16) = (BASIC, 40);
 
 #[derive(Default)]
 pub struct Amqp {
-    stage: Stage,
+    handshake: Handshake,
     shared: Shared,
     channels: HashMap<u16, Channel>,
-    channel_max: u16,
     /// The bytes that the channels hold in unfinished messages and transactions.
     held: usize,
     /// An error that closes a channel once all that came before it has taken effect.
     exception: Option<(u16, Exception)>,
-}
-
-/// The state that a connection's channels share.
-#[derive(Default)]
-struct Shared {
-    host: HostKey,
-    host_name: Arc<str>,
-    exchanges: Rc<Exchanges>,
-    /// The queues that the current message goes to, in the order of their owners.
-    queues: Vec<(ShardId, DurableId)>,
-    rights: Rights,
-    outbound: Rc<RefCell<Outbound>>,
-    /// Counts the subscriptions and the names that the broker has made up.
-    serial: u64,
-    /// Counts the publishes that are to be confirmed.
-    published: u64,
-    /// How far the current method has come, since it may be handled in several calls.
-    progress: Progress,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Progress {
-    #[default]
-    Fresh,
-    /// The subscription with this number waits for its queue's owner.
-    Subscribing(u64),
-    /// It settles the deliveries up to this tag, a step at a time.
-    Settling(u64),
-    /// It has had its effect, and is answered after another flush.
-    Applied,
 }
 
 impl Amqp {
@@ -107,8 +72,8 @@ impl Amqp {
 impl Conversation for Amqp {
     #[inline]
     fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
-        if matches!(self.stage, Stage::Preface) {
-            return self.read_preface(call, bytes);
+        if matches!(self.handshake.stage, Stage::Preface) {
+            return self.handshake.read_preface(call, bytes);
         }
         if self.exception.is_some() {
             call.broker.flush()?;
@@ -138,7 +103,7 @@ impl Conversation for Amqp {
     }
 
     fn peer(&self) -> Option<&Peer> {
-        if let Stage::Open(peer) = &self.stage { Some(peer) } else { None }
+        if let Stage::Open(peer) = &self.handshake.stage { Some(peer) } else { None }
     }
 
     fn held_bytes(&self) -> usize {
@@ -167,7 +132,7 @@ impl Conversation for Amqp {
 
     fn answer_to_farewell(&self) -> Option<&'static [u8]> {
         const CLOSE_OK: &[u8] = b"\x01\0\0\0\0\0\x04\0\x0a\0\x33\xce";
-        (!matches!(self.stage, Stage::Preface)).then_some(CLOSE_OK)
+        (!matches!(self.handshake.stage, Stage::Preface)).then_some(CLOSE_OK)
     }
 }
 
@@ -195,7 +160,7 @@ impl Amqp {
         let before = channel.held_bytes();
         *id = method.as_ref().filter(|_| channel.content.is_none()).map_or(PUBLISH, Method::id);
         let result =
-            channel::on_frame(&mut ChannelCall { call, shared: &mut self.shared, channel }, frame, method, rest);
+            dispatch::on_frame(&mut ChannelCall { call, shared: &mut self.shared, channel }, frame, method, rest);
         self.held = self.held + channel.held_bytes() - before;
         if channel.is_closed() {
             self.channels.remove(&frame.channel);
@@ -210,7 +175,7 @@ impl Amqp {
                 call.broker.flush()?;
                 // The order is fixed, so that the simulator can repeat a run.
                 for (_, mut channel) in BTreeMap::from_iter(self.channels.drain()) {
-                    channel::release(&mut ChannelCall { call, shared: &mut self.shared, channel: &mut channel });
+                    dispatch::release(&mut ChannelCall { call, shared: &mut self.shared, channel: &mut channel });
                 }
                 call.broker.flush()?;
                 if call.broker.release_queues() {
@@ -220,7 +185,7 @@ impl Amqp {
                 call.reply(|out| CloseOk {}.put(0, out));
                 Err(Stop::Halt(Halt::Done).into())
             }
-            _ if self.peer().is_none() => self.on_handshake_method(call, method),
+            _ if self.peer().is_none() => self.handshake.on_method(call, &mut self.shared, method),
             // Passwords do not expire, so a new secret needs no check.
             Method::UpdateSecret(_) => {
                 call.reply(|out| UpdateSecretOk {}.put(0, out));
@@ -231,7 +196,7 @@ impl Amqp {
     }
 
     fn open_channel(&mut self, call: &mut Call<'_>, number: u16, method: Method<'_>) -> Result<(), Fault> {
-        let (count, max) = (self.channels.len(), self.channel_max);
+        let (count, max) = (self.channels.len(), self.handshake.channel_max);
         match method {
             Method::ChannelOpen(_) if count >= max.into() => Err(fault!(
                 NotAllowed,
@@ -254,7 +219,7 @@ impl Amqp {
         let Some(channel) = self.channels.get_mut(&number) else { return };
         warn!(id = %call.broker.connection_id(), channel = number, "closing a channel: {}", text.escape_debug());
         self.held -= channel.held_bytes();
-        channel::release(&mut ChannelCall { call, shared: &mut self.shared, channel });
+        dispatch::release(&mut ChannelCall { call, shared: &mut self.shared, channel });
         call.reply(|out| {
             ChannelClose { code: code as u16, text: Words(text.as_bytes()), class, method }.put(number, out)
         });

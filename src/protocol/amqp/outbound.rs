@@ -7,9 +7,11 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::confirms::Confirms;
-use super::handshake::FIRST_FRAME_MAX;
 use super::unacked::Unacked;
 use crate::catalog::{DurableId, Queue};
+
+/// The largest frame before the two sides have agreed.
+const FIRST_FRAME_MAX: usize = 16 * 1024;
 
 pub struct Outbound {
     pub frame_max: usize,

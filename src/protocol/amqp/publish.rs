@@ -2,14 +2,13 @@
 
 use std::mem;
 
-use super::Shared;
 use super::call::ChannelCall;
-use super::channel::Mode;
+use super::channel::{Content, Mode};
 use super::confirms::Confirms;
 use super::encoder::put_return;
 use super::fault::{Fault, Named, fault};
 use super::routes::{Lookup, Route};
-use super::transaction;
+use super::shared::Shared;
 use crate::access::Right;
 use crate::catalog::MAX_MILLIS;
 use crate::catalog::Resource;
@@ -22,21 +21,6 @@ use crate::wire::amqp::{BASIC, BODY, Frame, HEADER, Header};
 
 /// The most routing keys in one header.
 const MAX_KEYS: usize = 1024;
-
-/// A message in the broker's encoding, as far as it has arrived.
-pub struct Content {
-    bytes: Vec<u8>,
-    is_mandatory: bool,
-    /// How much of the body is still to come, once the header has said.
-    missing: Option<usize>,
-}
-
-impl Content {
-    #[inline]
-    pub fn held_bytes(&self) -> usize {
-        self.bytes.capacity()
-    }
-}
 
 pub fn select_confirms(on: &mut ChannelCall<'_, '_>, no_wait: bool) -> Result<(), Fault> {
     let number = on.channel.number;
@@ -98,13 +82,17 @@ pub fn add_content(on: &mut ChannelCall<'_, '_>, frame: Frame<'_>) -> Result<(),
     };
     let message = Message::trusted(&bytes);
     let result = match on.channel.mode {
-        Mode::Transactional(_) => {
-            check(on, message).and_then(|()| transaction::defer_publish(on, message, is_mandatory))
-        }
+        Mode::Transactional(_) => check(on, message).and_then(|()| defer(on, message, is_mandatory)),
         _ => publish(on, message, is_mandatory),
     };
     on.call.scratch.message = bytes;
     result
+}
+
+/// Keeps a message until its transaction commits.
+fn defer(on: &mut ChannelCall<'_, '_>, message: Message<'_>, is_mandatory: bool) -> Result<(), Fault> {
+    on.call.broker.count_input(message.as_bytes().len());
+    on.channel.transaction()?.push(message, is_mandatory)
 }
 
 /// Checks a transaction's message on arrival, so that it is not refused halfway through the commit.

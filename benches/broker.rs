@@ -1,20 +1,24 @@
 //! The hot path without the kernel: matching, parsing and fan-out.
 #![allow(missing_docs)]
 
-use std::hint::black_box;
-use std::time::Instant;
+#[path = "../tests/in_memory/cluster.rs"]
+mod cluster;
+#[allow(dead_code, reason = "this disk never fails")]
+#[path = "../src/simulator/disk.rs"]
+mod disk;
+#[path = "../tests/in_memory/script.rs"]
+mod script;
 
+use std::hint::black_box;
+
+use cluster::{Cluster, Receiver};
 use corecast::address::{Address, Pattern, Subject};
-use corecast::broker::Broker;
-use corecast::config::Limits;
-use corecast::connections::Slot;
+use corecast::context::Counter;
+use corecast::log;
 use corecast::message::{Draft, Message};
-use corecast::placement::{Placement, ShardId};
-use corecast::protocol::{Endpoints, Protocol};
+use corecast::protocol::Protocol;
 use corecast::routing::matcher::Matcher;
-use corecast::session::{Action, Sessions};
-use corecast::time::Time;
-use corecast::wire::native::{ClientFrame, FilterKind, Head, Hello, PREFACE, Subscribe, encode_publish};
+use corecast::wire::native::{Head, encode_publish};
 use corecast::wire::nats::{Command, Parsed};
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 
@@ -70,49 +74,26 @@ fn parsing(criterion: &mut Criterion) {
     });
 }
 
-/// One shard, whose sockets take everything at once.
-struct Shard(Sessions);
-
-impl Shard {
-    fn connect(&mut self, frames: &[ClientFrame<'_>]) -> Slot {
-        let address = ([127, 0, 0, 1], 1).into();
-        let slot = self.0.open(Instant::now(), Protocol::Native, Endpoints { local: address, peer: address });
-        let mut bytes = PREFACE.to_vec();
-        [ClientFrame::Hello(Hello::default())].iter().chain(frames).for_each(|frame| frame.encode(&mut bytes));
-        self.receive(slot, &bytes);
-        slot
-    }
-
-    fn receive(&mut self, slot: Slot, mut bytes: &[u8]) {
-        let (sessions, now) = (&mut self.0, Instant::now());
-        loop {
-            sessions.broker.start_turn(Time(0));
-            sessions.receive(now, slot, std::mem::take(&mut bytes));
-            sessions.broker.end_turn();
-            while let Some((slot, output)) = sessions.broker.next_output() {
-                sessions.sent(now, slot, black_box(output), true);
-            }
-            if std::iter::from_fn(|| sessions.next_action()).last() != Some((slot, Action::Resume)) {
-                return;
-            }
-        }
-    }
-}
-
 /// From a publisher's bytes to the subscribers' bytes, for each delivery.
 fn fan_out(criterion: &mut Criterion) {
     let (mut group, bytes) = (criterion.benchmark_group("fan-out"), publishes());
     for subscribers in [1, 100, 10_000] {
-        let mut shard =
-            Shard(Sessions::new(Broker::without_disk(ShardId(0), Placement::new(1, []), Limits::default())));
+        let disk = disk::FakeDisk::default();
+        let mut cluster = Cluster::new(&disk, 1);
         for _ in 0..subscribers {
-            shard.connect(&[ClientFrame::Subscribe(Subscribe::new(1, FilterKind::Pattern, b"feed"))]);
+            let subscriber = cluster.accept(0, Protocol::Native, script::subscriber(Protocol::Native, "feed"));
+            cluster.clients[subscriber].receiver = Receiver::Discards;
         }
-        let publisher = shard.connect(&[]);
+        let (publisher, mut batches) = (cluster.connect(0, Protocol::Native, script::hello(Protocol::Native)), 0);
         group.throughput(Throughput::Elements((BATCH * subscribers) as u64));
         group.bench_function(BenchmarkId::from_parameter(subscribers), |bencher| {
-            bencher.iter(|| shard.receive(publisher, &bytes));
+            bencher.iter(|| {
+                cluster.clients[publisher].to_broker.extend_from_slice(&bytes);
+                cluster.work(0);
+                batches += 1;
+            });
         });
+        assert_eq!(cluster.summary(0).counts[Counter::MessagesOut], (batches * BATCH * subscribers) as u64);
     }
 }
 

@@ -2,7 +2,7 @@
 #![no_main]
 
 use corecast::address::{Address, Channel, ChannelSet, Filter, Pattern, Subject};
-use corecast::routing::matcher::{Matcher};
+use corecast::routing::matcher::Matcher;
 
 libfuzzer_sys::fuzz_target!(|input: &str| {
     let (text, name) = input.split_once('\n').unwrap_or((input, input));

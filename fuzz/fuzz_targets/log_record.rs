@@ -2,7 +2,7 @@
 #![no_main]
 
 use corecast::log::format::{Group, RECORD_HEAD, open_record, seal_record};
-use corecast::partition::store::{Record};
+use corecast::partition::store::Record;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     if let Some(record) = Record::decode(input, &mut Vec::new()) {

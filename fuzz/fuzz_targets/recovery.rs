@@ -6,7 +6,7 @@ use std::time::Duration;
 use corecast::address::Subject;
 use corecast::log::Disk;
 use corecast::message::{Choices, Draft};
-use corecast::protocol::{Protocol};
+use corecast::protocol::Protocol;
 use corecast::wire::native::encode_publish;
 use corecast_fuzz::cluster::{self, Cluster};
 use corecast_fuzz::disk::FakeDisk;
@@ -39,7 +39,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
 
     let used = disk.state().used();
-    let recover = || cluster::open(&disk, 1).map(|opened| opened.stores[0].len());
+    let recover = || cluster::open(&disk, 1).map(|opened| opened.stores[0].backlogs.message_count());
     match recover() {
         Ok(count) => {
             assert!(count == MESSAGES || is_damaged && count < MESSAGES);

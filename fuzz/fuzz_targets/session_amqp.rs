@@ -2,7 +2,7 @@
 #![no_main]
 
 use corecast::message::amqp::Table;
-use corecast::protocol::{Protocol};
+use corecast::protocol::Protocol;
 use corecast::wire::amqp::{BODY, Frame, HEADER, Header, METHOD, Method, PREFACE, methods};
 use corecast_fuzz::script::FRAME_MAX;
 use corecast_fuzz::session;

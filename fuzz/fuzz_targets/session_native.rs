@@ -2,7 +2,7 @@
 #![no_main]
 
 use corecast::message::Message;
-use corecast::protocol::{Protocol};
+use corecast::protocol::Protocol;
 use corecast::wire::native::{BrokerFrame, Head};
 use corecast_fuzz::{native_frame, session};
 

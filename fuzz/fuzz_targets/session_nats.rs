@@ -1,7 +1,7 @@
 //! NATS sessions, over a whole broker.
 #![no_main]
 
-use corecast::protocol::{Protocol};
+use corecast::protocol::Protocol;
 use corecast_fuzz::session;
 
 fn frame(choice: u8, bytes: &[u8]) -> Vec<u8> {

@@ -1,10 +1,10 @@
 //! What the fuzz targets share.
 
-#[path = "../../tests/allocations/cluster.rs"]
+#[path = "../../tests/in_memory/cluster.rs"]
 pub mod cluster;
 #[path = "../../src/simulator/disk.rs"]
 pub mod disk;
-#[path = "../../tests/allocations/script.rs"]
+#[path = "../../tests/in_memory/script.rs"]
 pub mod script;
 pub mod session;
 

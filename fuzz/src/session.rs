@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use corecast::protocol::{Protocol};
+use corecast::protocol::Protocol;
 
 use crate::cluster::{self, Cluster};
 use crate::disk::FakeDisk;

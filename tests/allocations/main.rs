@@ -1,16 +1,16 @@
 //! Counts allocations from a publisher's bytes to a subscriber's. It is a program of its own, for its allocator.
 
+#[path = "../in_memory/cluster.rs"]
 mod cluster;
 #[allow(dead_code, reason = "this disk never fails")]
 #[path = "../../src/simulator/disk.rs"]
 mod disk;
+#[path = "../in_memory/script.rs"]
 mod script;
 
 use std::time::Duration;
 
 use cluster::Cluster;
-use corecast::address::Subject;
-use corecast::catalog::Resource;
 use corecast::log;
 use corecast::protocol::Protocol;
 
@@ -24,11 +24,7 @@ const MOST_PER_BATCH: u64 = 32;
 fn allocations(protocol: Protocol, shards: usize) -> u64 {
     let disk = disk::FakeDisk::default();
     let mut cluster = Cluster::new(&disk, shards);
-    let owner = |name: &String| match protocol {
-        Protocol::Amqp => cluster.placement.owner_of_queue(&Resource { host: "/".into(), name: name.as_str().into() }),
-        _ => cluster.placement.owner(Subject::new(name).unwrap().into()),
-    };
-    let name = (0..).map(|number| format!("f{number}")).find(|name| owner(name).index() == shards / 2).unwrap();
+    let name = if protocol == Protocol::Amqp { cluster.queue_on(shards / 2) } else { cluster.subject_on(shards / 2) };
     let subscriber = cluster.connect(shards - 1, protocol, script::subscriber(protocol, &name));
     let publisher = cluster.connect(0, protocol, script::hello(protocol));
 

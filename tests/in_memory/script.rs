@@ -1,4 +1,5 @@
-//! What a client says, in each protocol. The fuzz targets use it too.
+//! Writes what a client says, in each protocol. The allocation tests, the benchmarks and the fuzz targets use it too.
+#![allow(dead_code, reason = "each program that includes this uses a part of it")]
 
 use corecast::address::Subject;
 use corecast::message::Draft;

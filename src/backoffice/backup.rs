@@ -83,7 +83,7 @@ impl Backup {
                     self.copy_segment(*shard, cut, number).await?;
                 }
                 if numbers.is_empty() {
-                    self.office.controls.visit(*shard, |it| it.admin().log().end_copy()).await?;
+                    self.office.controls.run(*shard, |it| it.admin().log().end_copy()).await?;
                 }
             }
             left.retain(|(.., numbers)| !numbers.is_empty());
@@ -101,7 +101,7 @@ impl Backup {
         let manifests = self.office.on_all(|it| it.admin().log().pause_for_copy()).await?;
         self.office.on_all(|it| it.admin().log().unpause()).await?;
         for (shard, manifest) in self.office.controls.shards().zip(&manifests) {
-            while self.office.controls.visit(shard, |it| it.admin().log().written()).await? < manifest.synced {
+            while self.office.controls.run(shard, |it| it.admin().log().written()).await? < manifest.synced {
                 tokio::time::sleep(DISK_PAUSE).await;
             }
         }
@@ -114,7 +114,7 @@ impl Backup {
         for from in (number * size..(number + 1) * size).step_by(PART as usize) {
             let (cut, disk, to) = (cut.clone(), self.office.disk.clone(), from + PART.min(size));
             let part = run_blocking(move || cut.read(&*disk, from..to)).await?;
-            let was_kept = self.office.controls.visit(shard, move |it| it.admin().log().advance_copy(to)).await?;
+            let was_kept = self.office.controls.run(shard, move |it| it.admin().log().advance_copy(to)).await?;
             ensure!(was_kept, "the disk is full, and has needed room that the backup held; free some, and try again");
             self.send(part?).await?;
         }

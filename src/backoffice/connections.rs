@@ -287,7 +287,7 @@ async fn kick(
     let id = read_id(&id)?;
     let change = async move |office: Office, by: Administrator| {
         let (shard, row) = find(&office, id).await?;
-        office.controls.visit(shard, move |it| it.admin().kick(id).then_some(())).await?;
+        office.controls.run(shard, move |it| it.admin().kick(id).then_some(())).await?;
         by.audit(format_args!("closed connection {id} of user {:?}, from {}", row.state.user.name, row.address));
         Ok(StatusCode::NO_CONTENT)
     };

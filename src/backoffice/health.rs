@@ -52,7 +52,7 @@ async fn check(
     State(Office { controls, .. }): State<Office>,
     Extension(probe): Extension<Arc<Probe<Ping>>>,
 ) -> Result<Json<Health>, ApiError> {
-    let ask = || Vec::from_iter(controls.shards().map(|shard| controls.visit(shard, |_| ()).boxed()));
+    let ask = || Vec::from_iter(controls.shards().map(|shard| controls.run(shard, |_| ()).boxed()));
     probe.check(TIMEOUT, ask).await.map(|()| Json(Health { status: Status::Ok }))
 }
 

@@ -137,7 +137,7 @@ impl Office {
 
     /// Runs `look` on the shard that keeps the catalog, which does nothing else meanwhile.
     async fn look<T: Send + 'static>(&self, look: impl FnOnce(&Broker) -> T + Send + 'static) -> Result<T, Stopped> {
-        self.controls.visit(CONTROLLER, |it| look(&it.broker)).await
+        self.controls.run(CONTROLLER, |it| look(&it.broker)).await
     }
 
     async fn has_administrator(&self) -> Result<bool, Stopped> {

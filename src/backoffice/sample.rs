@@ -13,7 +13,7 @@ use utoipa::{PartialSchema, ToSchema};
 use super::Office;
 use crate::broker::Summary;
 use crate::context::{Counter, Counts};
-use crate::shard::{Stopped, Vitals};
+use crate::shard::{ShardStats, Stopped};
 use crate::time::Time;
 
 const EVERY: Duration = Duration::from_secs(5);
@@ -21,7 +21,7 @@ const KEPT: usize = 181;
 
 pub struct Sample {
     pub at: Time,
-    pub shards: Vec<Vitals>,
+    pub shards: Vec<ShardStats>,
     /// The counters of all shards, added up.
     pub counts: Counts,
     pub resident_bytes: u64,
@@ -96,8 +96,8 @@ fn refused_schema() -> ObjectBuilder {
 impl Office {
     pub(super) async fn sample(&self) -> Result<Sample, Stopped> {
         let (mut shards, mut counts) = (Vec::new(), Counts::default());
-        for vitals in Vec::from_iter(self.controls.shards().map(|shard| self.controls.vitals(shard))) {
-            shards.push(vitals.await?);
+        for stats in Vec::from_iter(self.controls.shards().map(|shard| self.controls.stats(shard))) {
+            shards.push(stats.await?);
         }
         shards.iter().for_each(|shard| counts += shard.summary.counts);
         let (resident_bytes, disk_free_bytes) = (resident_bytes().unwrap_or(0), self.disk.free_space().unwrap_or(0));
@@ -133,7 +133,7 @@ impl Sample {
 
     pub fn view(&self, office: &Office) -> SampleView {
         use Counter::*;
-        let shard = |Vitals { summary, cpu, .. }: &Vitals| ShardView {
+        let shard = |ShardStats { summary, cpu, .. }: &ShardStats| ShardView {
             cpu_seconds: cpu.as_secs_f64(),
             connections: summary.connections,
             messages_routed: summary.counts[Routed],

@@ -20,7 +20,7 @@ impl Office {
         call: impl FnOnce(&mut Sessions) -> T + Clone + Send + 'static,
     ) -> Result<Vec<T>, Stopped> {
         let mut answers = Vec::new();
-        for answer in Vec::from_iter(self.controls.shards().map(|shard| self.controls.visit(shard, call.clone()))) {
+        for answer in Vec::from_iter(self.controls.shards().map(|shard| self.controls.run(shard, call.clone()))) {
             answers.push(answer.await?);
         }
         Ok(answers)
@@ -36,7 +36,7 @@ impl Office {
         for shard in self.controls.shards() {
             let mut next = Some(0);
             while let Some(from) = next {
-                let part = self.controls.visit(shard, move |sessions| part(sessions, from)).await?;
+                let part = self.controls.run(shard, move |sessions| part(sessions, from)).await?;
                 part.rows.into_iter().for_each(|row| take(shard, row));
                 next = part.next;
             }
@@ -48,7 +48,7 @@ impl Office {
     pub(super) async fn commit(&self) -> Result<(), Stopped> {
         for shard in self.controls.shards() {
             let mut position = None;
-            while let Err(known) = self.controls.visit(shard, move |it| it.admin().commit(position)).await? {
+            while let Err(known) = self.controls.run(shard, move |it| it.admin().commit(position)).await? {
                 position = known;
                 tokio::time::sleep(DISK_PAUSE).await;
             }

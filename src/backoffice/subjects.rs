@@ -232,8 +232,7 @@ async fn last_values(
         let (mut next, mut due) = (Some(after.clone().into_boxed_slice()), page.limit + 1);
         while let Some(after) = next.filter(|_| due > 0) {
             let filter = filter.clone();
-            let part =
-                office.controls.visit(shard, move |it| it.admin().list_last_values(&filter, &after, due)).await?;
+            let part = office.controls.run(shard, move |it| it.admin().list_last_values(&filter, &after, due)).await?;
             (next, due) = (part.next, due - part.rows.len());
             all.extend(part.rows);
         }

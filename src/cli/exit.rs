@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use crate::data_dir::DataDirError;
 use crate::log::DiskError;
-use crate::shard::{LAST_WORDS, StartError};
+use crate::shard::{FATAL_TARGET, StartError};
 
 /// The exit statuses for failures that a restart will not mend. The numbers are those of `sysexits.h`, and the units in
 /// `deploy/` list them.
@@ -38,7 +38,7 @@ impl<T> WithStatus for Result<T> {
 
 pub fn fail(error: &anyhow::Error) -> ExitCode {
     if tracing::dispatcher::has_been_set() {
-        tracing::error!(target: LAST_WORDS, "{error:#}");
+        tracing::error!(target: FATAL_TARGET, "{error:#}");
     } else {
         eprintln!("corecast: {error:#}");
     }

@@ -1,4 +1,5 @@
-//! Listening, and sharing the new connections among the shards. Shard 0 does this for all of them.
+//! Owns the listening sockets, and shares new connections among the shards. Shard 0 does this for all of them, and
+//! leaves serving a connection to the shard that gets it.
 
 use std::io;
 use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
@@ -61,7 +62,7 @@ pub struct Acceptor {
     listeners: Vec<Listener>,
     /// How many connections each shard has.
     loads: Vec<usize>,
-    /// How many there are, and how many there are descriptors for.
+    /// How many connections there are in all, and how many there are descriptors for.
     count: usize,
     room: usize,
     pub limit: usize,
@@ -103,7 +104,8 @@ impl Acceptor {
         }
     }
 
-    /// Gives a new connection, and the shard with the fewest, which is to have it.
+    /// Takes the result of an accept. Returns the new connection with the shard that is to serve it, which has the
+    /// fewest.
     pub fn on_accepted(
         &mut self,
         now: Instant,
@@ -126,7 +128,7 @@ impl Acceptor {
                 let (service, endpoints) = (self.listeners[index as usize].service, Endpoints { local, peer });
                 let words =
                     service.turn_away(sessions, endpoints, "the broker has too many connections; try again later");
-                // A new socket has room for this, and nothing is lost if it is broken.
+                // A new socket's buffer has room for the refusal, and nothing is lost if the socket is broken.
                 _ = SockRef::from(&stream).send_with_flags(&words, libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL);
             }
             self.warn(now, &io::Error::from_raw_os_error(libc::EMFILE));
@@ -149,7 +151,7 @@ impl Acceptor {
         true
     }
 
-    /// Leaves that many more descriptors for other uses.
+    /// Keeps this many more descriptors free for other uses.
     pub fn set_aside(&mut self, descriptors: usize) {
         self.room = self.room.saturating_sub(descriptors);
     }

@@ -22,7 +22,8 @@ pub struct Group {
 
 pub const USUAL: Group = Group { id: 0, buffer_bytes: 64 * 1024, most: 256, step: 4 };
 pub const PACKETS: Group = Group { id: 1, ..USUAL };
-/// For a socket that has more waiting than a usual buffer takes. A larger turn means fewer sends for each message.
+/// These buffers are for a socket that has more waiting than a usual one takes. A larger turn needs fewer sends for
+/// each message.
 pub const BULK: Group = Group { id: 2, buffer_bytes: 224 * 1024, most: 8, step: 1 };
 
 /// A buffer that the kernel has filled. Give it back with [`Buffers::give_back`].

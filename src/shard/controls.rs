@@ -1,4 +1,4 @@
-//! How other threads reach the shards: each sends a visit, which the shard takes within a turn.
+//! Lets other threads reach the shards. They send a closure, which the shard runs between two turns.
 
 use std::pin::Pin;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -9,9 +9,9 @@ use std::time::Instant;
 use quinn_proto::ServerConfig;
 use tokio::sync::oneshot;
 
-use super::bell::Bell;
 use super::event_loop::EventLoop;
-use super::vitals::Vitals;
+use super::stats::ShardStats;
+use super::waker::Waker;
 use super::{StartError, UdpPort};
 use crate::access::Authenticator;
 use crate::broker::Admin;
@@ -24,22 +24,22 @@ use crate::session::Sessions;
 use crate::time::{Clock, Reading, Time};
 use crate::transport::tls::Tls;
 
-type Visit = Box<dyn FnOnce(&mut EventLoop) + Send>;
+type Task = Box<dyn FnOnce(&mut EventLoop) + Send>;
 
-/// A shard's end.
-pub struct Desk {
+/// A shard's end of the [`Controls`], from which it takes the tasks that other threads send.
+pub struct ControlReceiver {
     shard: ShardId,
-    visits: Receiver<Visit>,
+    tasks: Receiver<Task>,
     controls: Controls,
     authenticator: Authenticator,
 }
 
-impl Desk {
+impl ControlReceiver {
     pub fn receive(&self, event_loop: &mut EventLoop) {
-        self.visits.try_iter().for_each(|visit| visit(event_loop));
+        self.tasks.try_iter().for_each(|task| task(event_loop));
     }
 
-    /// Passes the turn's logins to the authenticator, whose answers come as visits.
+    /// Passes the turn's logins to the authenticator, whose answers come as tasks.
     pub fn send_login_requests(&self, broker: &mut Broker) {
         for (id, request) in broker.take_logins() {
             let (shard, controls) = (self.shard, self.controls.clone());
@@ -52,8 +52,8 @@ impl Desk {
 
 #[derive(Clone)]
 pub struct Controls {
-    visits: Arc<[Sender<Visit>]>,
-    bells: Arc<[Bell]>,
+    tasks: Arc<[Sender<Task>]>,
+    wakers: Arc<[Waker]>,
     clock: Clock,
     /// It changes only when the system's clock is set, so that one time always gives one timestamp.
     reading: Arc<Mutex<Reading>>,
@@ -63,7 +63,7 @@ pub struct Controls {
 #[error("the broker is stopping; try again once it has started")]
 pub struct Stopped;
 
-/// The result of a visit that has been sent already. One shard takes its visits in order.
+/// The result of a task that has been sent already. A shard runs its tasks in the order in which they were sent.
 pub struct Pending<T>(oneshot::Receiver<T>);
 
 impl<T> Future for Pending<T> {
@@ -75,21 +75,29 @@ impl<T> Future for Pending<T> {
 }
 
 impl Controls {
-    pub(super) fn new(bells: &Arc<[Bell]>, clock: Clock, authenticator: &Authenticator) -> (Self, Vec<Desk>) {
-        let (senders, receivers): (Vec<_>, Vec<_>) = bells.iter().map(|_| mpsc::channel()).unzip();
+    pub(super) fn new(
+        wakers: &Arc<[Waker]>,
+        clock: Clock,
+        authenticator: &Authenticator,
+    ) -> (Self, Vec<ControlReceiver>) {
+        let (senders, receivers): (Vec<_>, Vec<_>) = wakers.iter().map(|_| mpsc::channel()).unzip();
         let controls =
-            Self { visits: senders.into(), bells: bells.clone(), clock, reading: Arc::new(clock.read().into()) };
-        let desk =
-            |(shard, visits)| Desk { shard, visits, controls: controls.clone(), authenticator: authenticator.clone() };
-        let desks = controls.shards().zip(receivers).map(desk).collect();
-        (controls, desks)
+            Self { tasks: senders.into(), wakers: wakers.clone(), clock, reading: Arc::new(clock.read().into()) };
+        let end = |(shard, tasks)| ControlReceiver {
+            shard,
+            tasks,
+            controls: controls.clone(),
+            authenticator: authenticator.clone(),
+        };
+        let ends = controls.shards().zip(receivers).map(end).collect();
+        (controls, ends)
     }
 
     pub fn now(&self) -> Time {
         self.clock.time(Instant::now())
     }
 
-    /// How the shards' time stands to the system's clock.
+    /// Returns the relation between the shards' time and the system's clock.
     pub fn reading(&self) -> Reading {
         let (mut known, new) = (self.reading.lock().unwrap_or_else(PoisonError::into_inner), self.clock.read());
         if known.disagrees_with(new) {
@@ -99,36 +107,36 @@ impl Controls {
     }
 
     pub fn shards(&self) -> impl Iterator<Item = ShardId> + use<> {
-        (0..self.visits.len()).map(|index| ShardId(index as u8))
+        (0..self.tasks.len()).map(|index| ShardId(index as u8))
     }
 
-    fn send(&self, shard: ShardId, visit: impl FnOnce(&mut EventLoop) + Send + 'static) {
-        if self.visits[shard.index()].send(Box::new(visit)).is_ok() {
-            self.bells[shard.index()].sound_alarm();
+    fn send(&self, shard: ShardId, task: impl FnOnce(&mut EventLoop) + Send + 'static) {
+        if self.tasks[shard.index()].send(Box::new(task)).is_ok() {
+            self.wakers[shard.index()].wake();
         }
     }
 
     fn enter<T: Send + 'static, F: FnOnce(&mut EventLoop) -> T + Send + 'static>(
         &self,
         shard: ShardId,
-        visit: F,
+        task: F,
     ) -> Pending<T> {
         let (sender, result) = oneshot::channel();
-        self.send(shard, move |it| _ = sender.send(visit(it)));
+        self.send(shard, move |it| _ = sender.send(task(it)));
         Pending(result)
     }
 
-    /// Runs `visit` on a shard's thread, and gives its result. The shard does nothing else meanwhile, so keep it short.
-    pub fn visit<T: Send + 'static>(
+    /// Runs `task` on a shard's thread, and gives its result. The shard does nothing else meanwhile, so keep it short.
+    pub fn run<T: Send + 'static>(
         &self,
         shard: ShardId,
-        visit: impl FnOnce(&mut Sessions) -> T + Send + 'static,
+        task: impl FnOnce(&mut Sessions) -> T + Send + 'static,
     ) -> Pending<T> {
-        self.enter(shard, |it| visit(it.sessions()))
+        self.enter(shard, |it| task(it.sessions()))
     }
 
-    pub fn vitals(&self, shard: ShardId) -> Pending<Vitals> {
-        self.enter(shard, |it| it.vitals())
+    pub fn stats(&self, shard: ShardId) -> Pending<ShardStats> {
+        self.enter(shard, |it| it.stats())
     }
 
     /// Has `start` begin an operator's request on the controller's shard, and gives its response.
@@ -168,7 +176,7 @@ impl Controls {
         Ok(Ok(()))
     }
 
-    /// Until this is called, new connections wait in the kernel.
+    /// Starts accepting connections. Until then they wait in the kernel.
     pub fn start_accepting(&self) {
         self.shards().for_each(|shard| self.send(shard, EventLoop::start_accepting));
     }

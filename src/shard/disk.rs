@@ -1,4 +1,5 @@
-//! The threads that wait for the disk, so that a shard never does.
+//! Owns the threads that run the log's blocking jobs, so that a shard never waits for the disk. What a job does is left
+//! to `log`.
 //!
 //! There is one for each lane of the shard's log, started when it is first needed, on the shard's own core. The
 //! kernel would hand a ring's syncs to such threads too; this way the simulator runs the very code that does the I/O.
@@ -8,20 +9,20 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
-use super::bell::Bell;
-use super::vitals::Syncs;
+use super::stats::Syncs;
+use super::waker::Waker;
 use crate::log::{Disk, Done, Job, Lane};
 use crate::placement::ShardId;
 
 /// The log target of the reason why the process ends. Such a line must be written out before the call returns.
-pub const LAST_WORDS: &str = "last_words";
+pub const FATAL_TARGET: &str = "fatal";
 
 pub struct DiskThreads {
     shard: ShardId,
     disk: Arc<dyn Disk>,
-    bells: Arc<[Bell]>,
+    wakers: Arc<[Waker]>,
     lanes: Vec<(Lane, Sender<Job>)>,
-    /// With the time that it took, if it synced.
+    /// Each result comes with the time that its job took, if that synced.
     report: Sender<(Done, Option<Duration>)>,
     results: Receiver<(Done, Option<Duration>)>,
     under_way: usize,
@@ -29,9 +30,9 @@ pub struct DiskThreads {
 }
 
 impl DiskThreads {
-    pub fn new(shard: ShardId, disk: Arc<dyn Disk>, bells: Arc<[Bell]>) -> Self {
+    pub fn new(shard: ShardId, disk: Arc<dyn Disk>, wakers: Arc<[Waker]>) -> Self {
         let (report, results) = mpsc::channel();
-        Self { shard, disk, bells, lanes: Vec::new(), report, results, under_way: 0, syncs: Syncs::default() }
+        Self { shard, disk, wakers, lanes: Vec::new(), report, results, under_way: 0, syncs: Syncs::default() }
     }
 
     pub fn start(&mut self, job: Job) {
@@ -51,13 +52,13 @@ impl DiskThreads {
 
     fn open_lane(&mut self, lane: Lane) -> usize {
         let (jobs, to_do) = mpsc::channel::<Job>();
-        let (shard, disk, bells, report) = (self.shard, self.disk.clone(), self.bells.clone(), self.report.clone());
+        let (shard, disk, wakers, report) = (self.shard, self.disk.clone(), self.wakers.clone(), self.report.clone());
         let work = move || {
             for job in to_do {
                 let start = job.syncs().then(Instant::now);
                 let done = job.run(&*disk).unwrap_or_else(|error| stop(error));
                 _ = report.send((done, start.map(|start| start.elapsed())));
-                bells[shard.index()].sound_alarm();
+                wakers[shard.index()].wake();
             }
         };
         let name = format!("{lane:?}-{shard}").to_lowercase();
@@ -69,8 +70,9 @@ impl DiskThreads {
     }
 }
 
-/// Nothing more may be acknowledged, and no later sync could be believed. The next start recovers what is safe.
+/// Ends the process after a failure of the disk. Nothing more may be acknowledged, since no later sync could be
+/// trusted, and the next start recovers what is safe.
 fn stop(error: impl std::fmt::Display) -> ! {
-    tracing::error!(target: LAST_WORDS, "{error}");
+    tracing::error!(target: FATAL_TARGET, "{error}");
     process::exit(1)
 }

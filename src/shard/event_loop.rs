@@ -12,14 +12,14 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::acceptor::Acceptor;
 use super::buffers::Buffers;
-use super::controls::Desk;
+use super::controls::ControlReceiver;
 use super::disk::DiskThreads;
 use super::layer::Layers;
-use super::mesh::{Mail, Mesh};
+use super::mesh::{Mesh, MeshMessage};
 use super::ring::{Completion, Ring, Token};
 use super::socket::Socket;
+use super::stats::ShardStats;
 use super::udp::Udp;
-use super::vitals::Vitals;
 use crate::broker::Summary;
 use crate::catalog::Tuning;
 use crate::connections::Output;
@@ -48,7 +48,7 @@ pub struct EventLoop {
     sessions: Sessions,
     sockets: Vec<Option<Socket>>,
     layers: Layers,
-    /// Its connections have slots, and no sockets.
+    /// UDP connections have slots as TCP ones do, but no entries in `sockets`.
     udp: Option<Box<Udp>>,
     udp_input: Vec<u8>,
     /// Connections with input, in the order of their turns.
@@ -101,8 +101,8 @@ impl EventLoop {
         self.sessions.broker.retune(tuning);
     }
 
-    pub fn vitals(&self) -> Vitals {
-        Vitals {
+    pub fn stats(&self) -> ShardStats {
+        ShardStats {
             summary: Summary::of(&self.sessions.broker),
             cpu: clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default(),
             syncs: self.disk.syncs,
@@ -114,10 +114,10 @@ impl EventLoop {
         self.acceptor.start(self.now);
     }
 
-    pub async fn run(mut self, desk: Desk) {
-        let (mut completions, mut mail) = (Vec::new(), Vec::new());
+    pub async fn run(mut self, control: ControlReceiver) {
+        let (mut completions, mut messages) = (Vec::new(), Vec::new());
         let mut reading = self.clock.read();
-        self.mesh.bell().listen(&mut self.ring);
+        self.mesh.waker().listen(&mut self.ring);
         while self.sessions.phase() != Phase::Stopped
             || self.mesh.is_behind()
             || self.udp.as_ref().is_some_and(|udp| udp.is_sending())
@@ -127,8 +127,8 @@ impl EventLoop {
             self.sessions.set_time(self.now);
             self.ring.reap(&mut completions);
             completions.drain(..).for_each(|completion| self.on_completion(&completion));
-            self.mesh.receive(&mut mail).await;
-            mail.drain(..).for_each(|(from, mail)| self.on_mail(from, mail));
+            self.mesh.receive(&mut messages).await;
+            messages.drain(..).for_each(|(from, message)| self.on_mesh_message(from, message));
             while let Some(done) = self.disk.next_done() {
                 self.sessions.broker.job_done(done);
             }
@@ -137,9 +137,9 @@ impl EventLoop {
                 reading = self.clock.read();
             }
             self.sessions.note_clock(reading);
-            desk.receive(&mut self);
+            control.receive(&mut self);
             self.acceptor.expire(self.now, &mut self.ring);
-            if self.sessions.phase() == Phase::Serving && self.mesh.bell().is_asked_to_stop() {
+            if self.sessions.phase() == Phase::Serving && self.mesh.waker().is_asked_to_stop() {
                 self.acceptor.close();
                 self.sessions.stop(self.now);
             }
@@ -148,7 +148,7 @@ impl EventLoop {
             turn(&mut self, now);
             self.mesh.flush();
             self.feed_starved();
-            desk.send_login_requests(&mut self.sessions.broker);
+            control.send_login_requests(&mut self.sessions.broker);
             if self.sessions.broker.is_burst_over() {
                 super::host::give_memory_back();
             }
@@ -168,7 +168,7 @@ impl EventLoop {
             let deadline = deadlines.into_iter().flatten().min();
             if !self.poll_busily(deadline) {
                 let timeout = deadline.map(|at| at.saturating_duration_since(self.now));
-                self.mesh.bell().sleep_unless_rung(|| self.ring.submit_and_wait(timeout));
+                self.mesh.waker().sleep_unless_notified(|| self.ring.submit_and_wait(timeout));
             }
         }
         self.ring.submit();
@@ -182,7 +182,7 @@ impl EventLoop {
         }
         self.ring.submit();
         let until = Instant::now() + period;
-        while !(self.ring.has_news() || self.mesh.bell().is_rung()) {
+        while !(self.ring.has_completions() || self.mesh.waker().is_notified()) {
             self.now = Instant::now();
             if self.now >= until || deadline.is_some_and(|at| self.now >= at) {
                 return false;
@@ -195,13 +195,13 @@ impl EventLoop {
 
     fn on_completion(&mut self, done: &Completion) {
         match done.token {
-            Token::Bell if !cqueue::more(done.flags) => self.mesh.bell().listen(&mut self.ring),
-            Token::Bell => {}
+            Token::Waker if !cqueue::more(done.flags) => self.mesh.waker().listen(&mut self.ring),
+            Token::Waker => {}
             Token::Accept(listener) => {
                 if let Some((shard, stream, service)) =
                     self.acceptor.on_accepted(self.now, listener, done, &self.sessions)
                 {
-                    self.post(shard, Mail::Connection(stream, service));
+                    self.post(shard, MeshMessage::Connection(stream, service));
                 }
             }
             Token::Packets => self.on_packets(done),
@@ -211,20 +211,20 @@ impl EventLoop {
         }
     }
 
-    fn post(&mut self, to: ShardId, mail: Mail) {
-        if to == self.mesh.shard() { self.on_mail(to, mail) } else { self.mesh.send(to, mail) }
+    fn post(&mut self, to: ShardId, message: MeshMessage) {
+        if to == self.mesh.shard() { self.on_mesh_message(to, message) } else { self.mesh.send(to, message) }
     }
 
-    fn on_mail(&mut self, from: ShardId, mail: Mail) {
-        match mail {
-            Mail::Batch(batch) => self.sessions.broker.accept_batch(from, batch),
-            Mail::Connection(stream, service) => self.adopt(stream, service),
-            Mail::Closed => self.acceptor.on_closed(from),
-            Mail::AskForRoom(peer) => {
+    fn on_mesh_message(&mut self, from: ShardId, message: MeshMessage) {
+        match message {
+            MeshMessage::Batch(batch) => self.sessions.broker.accept_batch(from, batch),
+            MeshMessage::Connection(stream, service) => self.adopt(stream, service),
+            MeshMessage::Closed => self.acceptor.on_closed(from),
+            MeshMessage::AskForRoom(peer) => {
                 let has_room = self.acceptor.admit(self.now, from);
-                self.post(from, Mail::Room(peer, has_room));
+                self.post(from, MeshMessage::Room(peer, has_room));
             }
-            Mail::Room(peer, has_room) => self.on_udp_answer(peer, has_room),
+            MeshMessage::Room(peer, has_room) => self.on_udp_answer(peer, has_room),
         }
     }
 }
@@ -236,7 +236,7 @@ impl Io for EventLoop {
     }
 
     fn before_reading(&mut self) {
-        self.tend_udp();
+        self.update_udp();
     }
 
     fn read(&mut self) -> bool {
@@ -267,7 +267,7 @@ impl Io for EventLoop {
     }
 
     fn send_batch(&mut self, to: ShardId, batch: Batch) {
-        self.mesh.send(to, Mail::Batch(batch));
+        self.mesh.send(to, MeshMessage::Batch(batch));
     }
 
     fn start_job(&mut self, job: Job) {

@@ -1,4 +1,5 @@
-//! What the shards need of the machine, and what to tell an operator who lacks it.
+//! Checks and raises the machine's limits that the shards depend on, and tells an operator how to fix those that are
+//! too low.
 
 use std::io;
 
@@ -12,7 +13,7 @@ use crate::placement::MAX_SHARDS;
 /// glommio refuses to start with less.
 const MIN_MEMLOCK: u64 = 512 * 1024;
 const MEMLOCK_PER_SHARD: u64 = 256 * 1024;
-/// Its rings and bells, and a file for each lane of its log.
+/// A shard needs descriptors for its rings, its waker, and a file for each lane of its log.
 const FILES_PER_SHARD: u64 = 13;
 const OTHER_FILES: u64 = 24;
 
@@ -62,12 +63,12 @@ fn limit(resource: Resource) -> u64 {
     getrlimit(resource).current.unwrap_or(u64::MAX)
 }
 
-/// In bytes.
+/// Returns the limit on locked memory, in bytes.
 pub fn memlock_limit() -> u64 {
     limit(Resource::Memlock)
 }
 
-/// A shard's ring, with all the features that it needs.
+/// Makes a shard's ring, which fails unless the kernel has all the features that a shard needs.
 pub(super) fn make_ring() -> Result<(Ring, [Buffers; 2]), StartError> {
     let ring = Ring::new().map_err(StartError::explain)?;
     let register = |group| Buffers::register(&ring, group).map_err(StartError::explain);
@@ -97,7 +98,7 @@ pub fn check_memlock(shards: usize) -> Result<(), StartError> {
     Ok(())
 }
 
-/// Likewise.
+/// Refuses a limit on open files that is too low for this many shards.
 pub fn check_files(shards: usize) -> Result<(), StartError> {
     if limit(Resource::Nofile) <= OTHER_FILES + shards as u64 * FILES_PER_SHARD {
         return Err(StartError::Files);
@@ -118,8 +119,8 @@ pub fn room_for_connections(shards: usize) -> usize {
         .unwrap_or(usize::MAX)
 }
 
-/// glibc keeps what is freed in the middle of its heaps until it is asked. That can take milliseconds, so another
-/// thread asks.
+/// Returns freed memory to the system. glibc keeps what is freed in the middle of its heaps until it is asked, and that
+/// can take milliseconds, so another thread asks.
 pub fn give_memory_back() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it takes no pointer, and may be called on any thread at any time.

@@ -1,4 +1,5 @@
-//! Runs a connection's transport between its socket and its session. A plain connection has none, and passes by.
+//! Runs TLS and WebSocket between a connection's socket and its session. Their formats are left to `transport`, and a
+//! plain connection bypasses all this.
 
 use std::mem;
 use std::time::Instant;
@@ -118,7 +119,7 @@ impl Layers {
         done.or(unsent.map(|output| (output, false)))
     }
 
-    /// Closes the sending side, behind the transport's last words.
+    /// Closes the sending side, once the transport has sent its closing message.
     pub fn finish(&mut self, socket: &mut Socket, ring: &mut Ring) {
         let Some(mut layer) = socket.layer.take() else { return socket.finish() };
         layer.transport.close();
@@ -127,7 +128,7 @@ impl Layers {
         socket.layer = Some(layer);
     }
 
-    /// Closes the socket, behind the transport's last words if those need no waiting.
+    /// Closes the socket, and first sends the transport's closing message if that needs no waiting.
     pub fn abort(socket: &mut Socket) {
         if !socket.is_sending()
             && let Some(mut layer) = socket.layer.take().filter(|layer| !layer.is_broken)
@@ -155,7 +156,8 @@ impl Layers {
             layer.transport.take_own_bytes(bytes.bytes());
             if let Some((output, wrapped)) = &mut layer.output {
                 is_wrapped = wrap_part(&mut layer.transport, output, wrapped, bytes.bytes());
-                // Or a client whose keys are used up would wait on a connection that carries nothing.
+                // A transport that can wrap no more, as when its keys are used up, is closed so that the client does
+                // not wait on it.
                 layer.is_finishing |= !is_wrapped;
             }
         }

@@ -1,4 +1,4 @@
-//! The glommio channels between shards: one each way for every pair.
+//! Owns the glommio channels between shards, one each way for every pair. What a batch holds is left to `crate::mesh`.
 
 use std::collections::VecDeque;
 use std::net::TcpStream;
@@ -9,59 +9,59 @@ use glommio::channels::shared_channel::{self, ConnectedReceiver, ConnectedSender
 use glommio::{GlommioError, ResourceType};
 
 use super::Service;
-use super::bell::Bell;
 use super::udp::PeerId;
+use super::waker::Waker;
 use crate::mesh::Batch;
 use crate::placement::{ShardId, ShardSet};
 
-/// Items, not bytes: the publishers' credit bounds those.
+/// How many items a channel holds. Their bytes are bounded by the publishers' credit.
 const CAPACITY: usize = 128;
 
-pub enum Mail {
+pub enum MeshMessage {
     Batch(Batch),
-    /// From the acceptor: a connection to serve.
+    /// The acceptor hands over a connection to serve.
     Connection(TcpStream, Service),
-    /// To the acceptor: one of the sender's connections has ended.
+    /// Tells the acceptor that one of the sender's connections has ended.
     Closed,
-    /// To the acceptor: may this UDP connection of the sender's stay?
+    /// Asks the acceptor whether there is room for a new UDP connection of the sender's.
     AskForRoom(PeerId),
-    /// Its answer.
+    /// Answers [`MeshMessage::AskForRoom`].
     Room(PeerId, bool),
 }
 
-/// Boxed, to keep the channels of a large mesh small.
-type Item = Box<Mail>;
+/// Items are boxed to keep the channels of a large mesh small.
+type Item = Box<MeshMessage>;
 
 /// One shard's ends of the channels, by peer, before they are tied to its executor.
 pub struct Ends {
     shard: ShardId,
     senders: Vec<(ShardId, SharedSender<Item>)>,
     receivers: Vec<(ShardId, SharedReceiver<Item>)>,
-    bells: Arc<[Bell]>,
+    wakers: Arc<[Waker]>,
     all_here: Arc<Barrier>,
 }
 
 pub struct Mesh {
     shard: ShardId,
     links: Vec<Option<Link>>,
-    bells: Arc<[Bell]>,
-    /// The peers that have mail held back.
+    wakers: Arc<[Waker]>,
+    /// The peers for which messages are held back.
     behind: ShardSet,
 }
 
 struct Link {
     sender: ConnectedSender<Item>,
     receiver: ConnectedReceiver<Item>,
-    /// What did not fit in the channel. A shard never blocks on the mesh, and never drops.
+    /// The messages that did not fit in the channel. A shard never blocks on the mesh, and never drops a message.
     held_back: VecDeque<Item>,
 }
 
 /// Makes every shard's ends. glommio's `MeshBuilder` is not used, since it shares an `Rc` between threads.
-pub fn weave(bells: &Arc<[Bell]>) -> Vec<Ends> {
-    let all_here = Arc::new(Barrier::new(bells.len()));
-    let shards = || (0..bells.len()).map(|shard| ShardId(shard as u8));
+pub fn make_ends(wakers: &Arc<[Waker]>) -> Vec<Ends> {
+    let all_here = Arc::new(Barrier::new(wakers.len()));
+    let shards = || (0..wakers.len()).map(|shard| ShardId(shard as u8));
     let ends =
-        |shard| Ends { shard, senders: vec![], receivers: vec![], bells: bells.clone(), all_here: all_here.clone() };
+        |shard| Ends { shard, senders: vec![], receivers: vec![], wakers: wakers.clone(), all_here: all_here.clone() };
     let mut all: Vec<_> = shards().map(ends).collect();
     for from in shards() {
         for to in shards().filter(|&to| to != from) {
@@ -83,8 +83,8 @@ impl Ends {
             links.push((peer, poll_once(&mut connecting).await, connecting));
         }
         self.all_here.wait();
-        let mut mesh = Mesh { shard: self.shard, links: vec![], bells: self.bells, behind: ShardSet::default() };
-        mesh.links.resize_with(mesh.bells.len(), || None);
+        let mut mesh = Mesh { shard: self.shard, links: vec![], wakers: self.wakers, behind: ShardSet::default() };
+        mesh.links.resize_with(mesh.wakers.len(), || None);
         for (peer, connected, connecting) in links {
             let (sender, receiver) = if let Some(ends) = connected { ends } else { connecting.await };
             mesh.links[peer.index()] = Some(Link { sender, receiver, held_back: VecDeque::new() });
@@ -98,13 +98,13 @@ impl Mesh {
         self.shard
     }
 
-    pub fn bell(&self) -> &Bell {
-        &self.bells[self.shard.index()]
+    pub fn waker(&self) -> &Waker {
+        &self.wakers[self.shard.index()]
     }
 
-    /// Queues mail for another shard. It leaves with the next [`Mesh::flush`].
-    pub fn send(&mut self, to: ShardId, mail: Mail) {
-        self.links[to.index()].as_mut().expect("a shard sends only to others").held_back.push_back(Box::new(mail));
+    /// Queues a message for another shard. It leaves with the next [`Mesh::flush`].
+    pub fn send(&mut self, to: ShardId, message: MeshMessage) {
+        self.links[to.index()].as_mut().expect("a shard sends only to others").held_back.push_back(Box::new(message));
         self.behind.insert(to);
     }
 
@@ -113,7 +113,7 @@ impl Mesh {
             let Some(link) = &mut self.links[to.index()] else { continue };
             while let Some(item) = link.held_back.pop_front() {
                 match link.sender.try_send(item) {
-                    Ok(()) => self.bells[to.index()].ring(self.shard),
+                    Ok(()) => self.wakers[to.index()].notify(self.shard),
                     Err(GlommioError::WouldBlock(ResourceType::Channel(item))) => {
                         link.held_back.push_front(item);
                         self.behind.insert(to);
@@ -131,12 +131,12 @@ impl Mesh {
         !self.behind.is_empty()
     }
 
-    /// Appends all the mail that has come. It never waits.
-    pub async fn receive(&self, mail: &mut Vec<(ShardId, Mail)>) {
-        for (from, count) in self.bell().take() {
+    /// Appends all the messages that have come, without waiting.
+    pub async fn receive(&self, messages: &mut Vec<(ShardId, MeshMessage)>) {
+        for (from, count) in self.waker().take() {
             let Some(link) = &self.links[from.index()] else { continue };
             for _ in 0..count {
-                mail.extend(link.receiver.recv().await.map(|item| (from, *item)));
+                messages.extend(link.receiver.recv().await.map(|item| (from, *item)));
             }
         }
     }

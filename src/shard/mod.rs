@@ -1,10 +1,10 @@
-//! The shards: a pinned thread for each, with its glommio executor and its io_uring.
+//! Runs the shards: a pinned thread for each, with its glommio executor and its io_uring. It owns all their I/O, and
+//! leaves what the bytes mean to `session`.
 //!
 //! This is the only code that knows glommio and io-uring, and the only code that is `unsafe`.
 #![allow(unsafe_code)]
 
 mod acceptor;
-mod bell;
 mod buffers;
 mod controls;
 mod disk;
@@ -16,8 +16,9 @@ mod pace;
 mod ring;
 mod service;
 mod socket;
+mod stats;
 mod udp;
-mod vitals;
+mod waker;
 
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -25,17 +26,17 @@ use std::time::Instant;
 
 use acceptor::Acceptor;
 pub use acceptor::{Listener, bind_socket};
-use bell::Bell;
-use controls::Desk;
+use controls::ControlReceiver;
 pub use controls::{Controls, Pending, Stopped};
 use disk::DiskThreads;
-pub use disk::LAST_WORDS;
+pub use disk::FATAL_TARGET;
 use event_loop::EventLoop;
 use glommio::{LocalExecutorBuilder, PoolPlacement};
 pub use host::{StartError, default_shard_count, room_for_http, run_only_when_idle};
 pub use service::Service;
+pub use stats::{ShardStats, Syncs};
 pub use udp::UdpPort;
-pub use vitals::{Syncs, Vitals};
+use waker::Waker;
 
 use crate::access::Authenticator;
 use crate::broker::Setup;
@@ -48,7 +49,7 @@ use crate::time::Clock;
 /// The running shards.
 pub struct Shards {
     threads: Vec<JoinHandle<()>>,
-    bells: Arc<[Bell]>,
+    wakers: Arc<[Waker]>,
     pub controls: Controls,
 }
 
@@ -62,7 +63,7 @@ struct Start {
     store: Store,
     disk: DiskThreads,
     clock: Clock,
-    desk: Desk,
+    control: ControlReceiver,
 }
 
 impl Shards {
@@ -77,17 +78,17 @@ impl Shards {
         let (count, clock) = (setup.placement.shard_count(), Clock::start(Store::last_reading(&stores)));
         host::raise_limits();
         host::check_memlock(count).and(host::check_files(count))?;
-        let bells: Arc<[Bell]> =
-            (0..count).map(|_| Bell::new(count)).collect::<Result<_, _>>().map_err(StartError::explain)?;
+        let wakers: Arc<[Waker]> =
+            (0..count).map(|_| Waker::new(count)).collect::<Result<_, _>>().map_err(StartError::explain)?;
         let (report, reports) = mpsc::channel();
         let mut threads = Vec::new();
-        let (controls, desks) = Controls::new(&bells, clock, authenticator);
-        let parts = setup.placement.shards().zip(mesh::weave(&bells)).zip(stores.into_iter().zip(desks));
-        for (((shard, ends), (store, desk)), core) in parts.zip(host::cores().into_iter().cycle()) {
+        let (controls, receivers) = Controls::new(&wakers, clock, authenticator);
+        let parts = setup.placement.shards().zip(mesh::make_ends(&wakers)).zip(stores.into_iter().zip(receivers));
+        for (((shard, ends), (store, control)), core) in parts.zip(host::cores().into_iter().cycle()) {
             // The first shard takes the listeners.
             let (listeners, disk) =
-                (std::mem::take(&mut listeners), DiskThreads::new(shard, disk.clone(), bells.clone()));
-            let start = Start { shard, core, ends, listeners, setup: setup.clone(), store, disk, clock, desk };
+                (std::mem::take(&mut listeners), DiskThreads::new(shard, disk.clone(), wakers.clone()));
+            let start = Start { shard, core, ends, listeners, setup: setup.clone(), store, disk, clock, control };
             let report = report.clone();
             let thread = thread::Builder::new().name(format!("shard-{shard}")).spawn(move || {
                 if let Err(error) = start.run(|| _ = report.send(Ok(()))) {
@@ -97,19 +98,19 @@ impl Shards {
             threads.push(thread.map_err(StartError::explain)?);
         }
         reports.iter().take(count).collect::<Result<(), _>>()?;
-        Ok(Self { threads, bells, controls })
+        Ok(Self { threads, wakers, controls })
     }
 
     /// Stops listening, sends what is pending within the drain timeout, and closes every connection.
     pub fn stop(self) {
-        self.bells.iter().for_each(Bell::ask_to_stop);
+        self.wakers.iter().for_each(Waker::ask_to_stop);
         self.threads.into_iter().for_each(|thread| thread.join().expect("a panic aborts the process"));
     }
 }
 
 impl Start {
     fn run(self, ready: impl FnOnce()) -> Result<(), StartError> {
-        // This ring comes first, since glommio panics where io_uring is blocked.
+        // The shard's own ring is made first, to give an error where io_uring is blocked and glommio would panic.
         let (ring, buffers) = host::make_ring()?;
         // The executor does no I/O of its own, so it gets the least of locked memory that it accepts.
         let executor = LocalExecutorBuilder::new(glommio::Placement::Fixed(self.core))
@@ -124,7 +125,7 @@ impl Start {
                 Acceptor::new(self.listeners, self.setup.placement.shard_count(), self.setup.tuning.limits.connections);
             let sessions = Sessions::new(self.shard, self.setup, self.store, self.clock, Instant::now());
             ready();
-            EventLoop::new(ring, buffers, mesh, self.disk, acceptor, sessions, self.clock).run(self.desk).await;
+            EventLoop::new(ring, buffers, mesh, self.disk, acceptor, sessions, self.clock).run(self.control).await;
         });
         Ok(())
     }

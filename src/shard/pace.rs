@@ -1,13 +1,14 @@
-//! How much may wait unsent in a socket. The rest waits in the outbox, where QoS, priority and `latest` act.
+//! Decides how much may wait unsent in a socket. The rest waits in the outbox, where QoS, priority and `latest` act.
 
 use std::time::{Duration, Instant};
 
 pub const UNSENT_BYTES: u32 = 32 * 1024;
-/// The kernel spaces packets out. With room for only one, it would take less in a turn than a firehose brings.
+/// A fast socket gets a higher limit. The kernel spaces packets out, so with room for only one it would fall behind a
+/// firehose.
 const UNSENT_BYTES_IF_FAST: u32 = 512 * 1024;
-/// A socket is fast if it sends that much in this time.
+/// A socket is fast if it sends [`UNSENT_BYTES_IF_FAST`] in this time.
 const FAST: Duration = Duration::from_millis(8);
-/// Long enough that filling a stalled receiver's buffers does not look fast.
+/// The rate is measured over this long, so that filling a stalled receiver's buffers does not look fast.
 const PERIOD: Duration = Duration::from_millis(64);
 
 /// Measures the rate at which a socket takes bytes.

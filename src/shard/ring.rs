@@ -1,4 +1,5 @@
-//! A shard's io_uring: the one place where it waits.
+//! Owns a shard's io_uring, which is the only place where the shard waits. Each operation's memory is left to its
+//! caller.
 
 use std::io;
 use std::time::Duration;
@@ -15,7 +16,7 @@ const COMPLETIONS: u32 = 4096;
 /// What a completion is for. A slot is not used again while an operation on it is under way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {
-    Bell,
+    Waker,
     Accept(u32),
     Receive(Slot),
     Send(Slot),
@@ -27,7 +28,7 @@ pub enum Token {
 impl Token {
     fn pack(self) -> u64 {
         let (kind, index) = match self {
-            Self::Bell => (0, 0),
+            Self::Waker => (0, 0),
             Self::Accept(listener) => (1, listener),
             Self::Receive(slot) => (2, slot.0),
             Self::Send(slot) => (3, slot.0),
@@ -39,7 +40,7 @@ impl Token {
 
     fn unpack(data: u64) -> Self {
         match (data >> 32, data as u32) {
-            (0, _) => Self::Bell,
+            (0, _) => Self::Waker,
             (1, listener) => Self::Accept(listener),
             (2, slot) => Self::Receive(Slot(slot)),
             (3, slot) => Self::Send(Slot(slot)),
@@ -103,7 +104,7 @@ impl Ring {
         }
     }
 
-    /// Does the same, and sleeps until something completes or `timeout` has passed.
+    /// Hands the queued operations to the kernel, and sleeps until something completes or `timeout` has passed.
     pub fn submit_and_wait(&mut self, timeout: Option<Duration>) {
         check(match timeout.map(Timespec::from) {
             Some(timeout) => self.0.submitter().submit_with_args(1, &SubmitArgs::new().timespec(&timeout)),
@@ -112,7 +113,7 @@ impl Ring {
     }
 
     /// Whether something has completed, or would with the next [`Ring::submit`]. It makes no system call.
-    pub fn has_news(&mut self) -> bool {
+    pub fn has_completions(&mut self) -> bool {
         self.0.submission().taskrun() || !self.0.completion().is_empty()
     }
 
@@ -125,7 +126,7 @@ impl Ring {
     }
 }
 
-/// A signal, a timeout or a short kernel only means that the next turn tries again.
+/// Panics on a lasting error. After a signal, a timeout or a shortage in the kernel, the next turn tries again.
 fn check(entered: io::Result<usize>) {
     if let Err(error) = entered {
         let passing = matches!(error.raw_os_error(), Some(libc::EINTR | libc::ETIME | libc::EBUSY | libc::EAGAIN));

@@ -1,4 +1,4 @@
-//! What a listener offers, and how its connections begin.
+//! Says which protocol and transport a listener's connections start with.
 
 use std::fmt;
 use std::net::IpAddr;
@@ -16,7 +16,7 @@ pub enum Service {
 }
 
 impl Service {
-    /// What a connection's session starts as.
+    /// Returns the protocol that a new connection's session starts with.
     pub(super) fn protocol(self) -> Protocol {
         match self {
             Self::Bare(protocol) => protocol,
@@ -32,7 +32,7 @@ impl Service {
         }
     }
 
-    /// All that is said to a connection for which there is no room.
+    /// Returns the bytes that refuse a connection when the broker has too many.
     pub(super) fn turn_away(self, sessions: &Sessions, endpoints: Endpoints, text: &'static str) -> Vec<u8> {
         match self {
             Self::Bare(protocol) => sessions.turn_away(protocol, endpoints, text),

@@ -1,4 +1,4 @@
-//! One connection's socket, and the operations that are under way on it.
+//! Owns one TCP socket, and the operations that are under way on it. When to start them is left to the event loop.
 
 use std::io;
 use std::net::{Shutdown, SocketAddr, TcpStream};
@@ -34,7 +34,7 @@ pub struct Socket {
     pub has_more: bool,
     /// Where its next receive, or the one under way, takes its buffer.
     pub group: Group,
-    /// A plain connection has none.
+    /// The connection's TLS or WebSocket, if it has either.
     pub layer: Option<Box<Layer>>,
     pace: Pace,
     sending: Option<Sending>,
@@ -44,7 +44,7 @@ pub struct Socket {
 struct Sending {
     output: Output,
     sent: usize,
-    /// What the kernel reads of a send in several pieces.
+    /// The header and the vectors that the kernel reads, if the send has several pieces.
     pieces: Option<Box<(libc::msghdr, Vec<libc::iovec>)>>,
 }
 

@@ -21,7 +21,7 @@ use super::{Office, backlogs, run_blocking};
 use crate::broker::Summary;
 use crate::context::Counter;
 use crate::partition::{BacklogRow, Title};
-use crate::shard::{Syncs, Vitals};
+use crate::shard::{ShardStats, Syncs};
 use crate::time::Time;
 
 /// How many backlogs have series of their own.
@@ -98,7 +98,7 @@ fn add_levels(scrape: &mut Scrape, sample: &Sample) {
 }
 
 fn add_shards(scrape: &mut Scrape, sample: &Sample, memory_budget: usize) {
-    let mut each = |name, help, figure: &dyn Fn(&Vitals) -> f64| {
+    let mut each = |name, help, figure: &dyn Fn(&ShardStats) -> f64| {
         let series =
             sample.shards.iter().enumerate().map(|(shard, it)| (vec![("shard", shard.to_string())], figure(it)));
         scrape.several(name, help, series);

@@ -24,7 +24,7 @@ pub fn define(hash: &str) -> Result<Definitions> {
 
 /// Adds the administrator unless there is one already, so that a later password is never undone.
 pub async fn add(admin: Definitions, controls: &Controls, office: &Office) -> Result<()> {
-    let is_there = controls.visit(ShardId(0), |it| it.broker.catalog().settings().users().any(|user| user.admin));
+    let is_there = controls.run(ShardId(0), |it| it.broker.catalog().settings().users().any(|user| user.admin));
     if !is_there.await? {
         import(admin, office).await.context("cannot add the first administrator")?;
         info!("added the administrator {NAME:?}, since there was none");

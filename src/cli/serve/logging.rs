@@ -17,21 +17,21 @@ use tracing_subscriber::{Registry, reload};
 
 use crate::cli::admin::screen;
 use crate::config::LogFormat;
-use crate::shard::LAST_WORDS;
+use crate::shard::FATAL_TARGET;
 
 /// The target of the lines that scripts wait for. No level hides them.
 pub const ALWAYS: &str = "always";
 /// The most lines that may wait for a slow stderr. More are dropped and counted, since a shard must never wait for it.
 const BACKLOG: usize = 8192;
 
-/// The running log. Dropping it writes out what is left, and only [`LAST_WORDS`] are written after that.
+/// The running log. Dropping it writes out what is left, and only lines with [`FATAL_TARGET`] are written after that.
 pub struct Log {
     filter: reload::Handle<Targets, Registry>,
     _writer: WorkerGuard,
 }
 
 fn targets(level: LevelFilter) -> Targets {
-    let always = [(ALWAYS, LevelFilter::INFO), (LAST_WORDS, LevelFilter::ERROR)];
+    let always = [(ALWAYS, LevelFilter::INFO), (FATAL_TARGET, LevelFilter::ERROR)];
     Targets::new().with_target(env!("CARGO_CRATE_NAME"), level).with_targets(always)
 }
 
@@ -42,7 +42,7 @@ impl Log {
         let stderr = Stderr { dropped: dropped.clone(), reported: 0 };
         let (queue, _writer) = NonBlockingBuilder::default().buffered_lines_limit(BACKLOG).finish(stderr);
         dropped.get_or_init(|| queue.error_counter());
-        let writer = io::stderr.with_filter(is_last_words).or_else(queue);
+        let writer = io::stderr.with_filter(is_fatal).or_else(queue);
         let plain = Format::default().with_target(false);
         let json = plain.clone().json().flatten_event(true);
         let lines = Lines { format, is_journal: is_journal(), text: plain, json };
@@ -82,8 +82,8 @@ impl Write for Stderr {
     }
 }
 
-fn is_last_words(about: &Metadata<'_>) -> bool {
-    about.target() == LAST_WORDS
+fn is_fatal(about: &Metadata<'_>) -> bool {
+    about.target() == FATAL_TARGET
 }
 
 /// Returns whether stderr is the journal. JOURNAL_STREAM alone does not tell, since a process inherits it even if its
@@ -118,7 +118,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         }
         match self.format {
             LogFormat::Json => self.json.format_event(context, out, event),
-            LogFormat::Text if self.is_journal || is_last_words(event.metadata()) => {
+            LogFormat::Text if self.is_journal || is_fatal(event.metadata()) => {
                 let mut line = String::from(if self.is_journal { "" } else { "corecast: " });
                 context.format_fields(Writer::new(&mut line), event)?;
                 // A line break in a client's text would let it forge an entry, of any priority.

@@ -303,7 +303,7 @@ fn bind(args: &Args, config: &Config) -> Result<Vec<Listener>> {
 
 /// Returns whether anyone but guest can log in.
 async fn has_logins(config: &Config, controls: &Controls) -> Result<bool> {
-    let has_users = controls.visit(ShardId(0), |it| it.broker.catalog().settings().users().next().is_some()).await?;
+    let has_users = controls.run(ShardId(0), |it| it.broker.catalog().settings().users().next().is_some()).await?;
     Ok(has_users || config.anonymous.is_some())
 }
 

@@ -38,7 +38,7 @@ pub async fn feed_watchdog(controls: Controls) {
         return;
     }
     loop {
-        for turn in Vec::from_iter(controls.shards().map(|shard| controls.visit(shard, |_| ()))) {
+        for turn in Vec::from_iter(controls.shards().map(|shard| controls.run(shard, |_| ()))) {
             let Ok(()) = turn.await else { return };
         }
         notify(&[NotifyState::Watchdog]);

@@ -1,4 +1,5 @@
-//! The part of a turn that joins sockets to their sessions.
+//! Passes bytes between TCP sockets and their sessions. The operations on a socket are left to `socket`, and TLS and
+//! WebSocket to `layer`.
 
 use std::io;
 use std::net::{SocketAddr, TcpStream};
@@ -12,13 +13,13 @@ use crate::session::{Action, Phase};
 use crate::shard::Service;
 use crate::shard::buffers::{BULK, Filled, Group, USUAL};
 use crate::shard::layer::{Layer, Layers};
-use crate::shard::mesh::Mail;
+use crate::shard::mesh::MeshMessage;
 use crate::shard::ring::Completion;
 use crate::shard::socket::Socket;
 
 pub(super) enum Input {
     Received(Group, Filled),
-    /// What the session has kept from before.
+    /// Nothing new has arrived, and the session goes on with the input that it has kept.
     Kept,
     Ended(Option<io::Error>),
 }
@@ -110,7 +111,8 @@ impl EventLoop {
         let socket = socket(&mut self.sockets, slot);
         match action {
             Action::Read if self.starved.is_empty() => socket.receive(&mut self.ring, &self.sessions.broker),
-            // Or those that were just served would take every freed buffer straight back.
+            // While some wait for a buffer, every socket queues, or those that were just served would take each freed
+            // one.
             Action::Read => {
                 socket.reading = true;
                 self.starved.push_back(slot);
@@ -140,7 +142,7 @@ impl EventLoop {
     fn release_if_done(&mut self, slot: Slot) {
         if self.sockets[slot.index()].take_if(|socket| socket.is_done()).is_some() {
             self.sessions.release(slot);
-            self.post(ACCEPTING_SHARD, Mail::Closed);
+            self.post(ACCEPTING_SHARD, MeshMessage::Closed);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The part of a turn that joins UDP connections to their sessions.
+//! Passes bytes between UDP connections and their sessions. QUIC is left to `udp::peers`.
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,14 +11,14 @@ use crate::connections::Slot;
 use crate::protocol::{Endpoints, Protocol};
 use crate::session::start_actions;
 use crate::session::{Action, Phase};
-use crate::shard::mesh::Mail;
+use crate::shard::mesh::MeshMessage;
 use crate::shard::ring::Completion;
-use crate::shard::udp::{News, PeerId, Peers, Udp, UdpPort};
+use crate::shard::udp::{PeerEvent, PeerId, Peers, Udp, UdpPort};
 use crate::transport::Carrier;
 use crate::transport::quic::End;
 use crate::wire::native::CloseReason;
 
-/// The UDP connections, if that slot's is one of them.
+/// Returns the UDP connections, if the connection in `slot` is one of them.
 #[inline]
 pub(super) fn peers_with(udp: &mut Option<Box<Udp>>, slot: Slot) -> Option<&mut Peers> {
     udp.as_mut().map(|udp| &mut udp.peers).filter(|peers| peers.has(slot))
@@ -53,7 +53,7 @@ impl EventLoop {
         let deadline = self.now + limits.handshake_timeout;
         let udp = self.udp.as_mut().expect("UDP is on");
         if self.sessions.phase() == Phase::Stopped {
-            // Or whoever kept sending would keep the shard answering.
+            // Packets are dropped from now on, or a peer that kept sending would keep the shard from exiting.
             return udp.socket.on_received(done, |_| ());
         }
         udp.peers.limit_buffers(limits.memory / udp.socket.port.socket_count());
@@ -76,13 +76,13 @@ impl EventLoop {
     }
 
     /// Acts on QUIC's deadlines, and on what packets have brought.
-    pub(super) fn tend_udp(&mut self) {
+    pub(super) fn update_udp(&mut self) {
         let Some(udp) = &mut self.udp else { return };
         udp.peers.expire(self.now);
-        self.take_udp_news();
+        self.take_udp_events();
         // A new session asks for its first input.
         start_actions(self);
-        self.take_udp_news();
+        self.take_udp_events();
     }
 
     pub(super) fn read_udp(&mut self, slot: Slot) {
@@ -96,7 +96,7 @@ impl EventLoop {
             Err(End::Finished | End::Lost(ConnectionError::ApplicationClosed(_))) => {
                 self.sessions.hang_up(self.now, slot, "closed by the client");
             }
-            // Its text may hold the client's own words.
+            // The error is escaped, since it may hold text from the client.
             Err(End::Lost(error)) => self.sessions.hang_up(self.now, slot, error.to_string().escape_debug()),
         }
     }
@@ -109,21 +109,21 @@ impl EventLoop {
         start_actions(self);
         let udp = self.udp.as_mut().expect("UDP is on");
         udp.flush(self.now, &mut self.ring);
-        self.take_udp_news();
+        self.take_udp_events();
         if let (Phase::Closing, true, Some(udp)) = (self.sessions.phase(), self.sessions.is_empty(), &mut self.udp) {
             udp.peers.close_all(self.now);
         }
     }
 
-    fn take_udp_news(&mut self) {
-        while let Some(news) = self.udp.as_mut().and_then(|udp| udp.peers.next_news()) {
-            match news {
-                News::Arrived(id) => self.post(ACCEPTING_SHARD, Mail::AskForRoom(id)),
-                News::Input(slot) => self.inputs.push_back((slot, Input::Udp)),
-                News::Sent(slot, output, is_sent) => self.sessions.sent(self.now, slot, output, is_sent),
-                News::Released(slot) => {
+    fn take_udp_events(&mut self) {
+        while let Some(event) = self.udp.as_mut().and_then(|udp| udp.peers.next_event()) {
+            match event {
+                PeerEvent::Arrived(id) => self.post(ACCEPTING_SHARD, MeshMessage::AskForRoom(id)),
+                PeerEvent::Input(slot) => self.inputs.push_back((slot, Input::Udp)),
+                PeerEvent::Sent(slot, output, is_sent) => self.sessions.sent(self.now, slot, output, is_sent),
+                PeerEvent::Released(slot) => {
                     self.sessions.release(slot);
-                    self.post(ACCEPTING_SHARD, Mail::Closed);
+                    self.post(ACCEPTING_SHARD, MeshMessage::Closed);
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! What the kernel passes beside a packet: its peer's address, and control messages.
+//! Reads and writes what the kernel passes beside a packet: its peer's address, and control messages.
 //!
 //! ```text
 //! length usize | level i32 | type i32 | data | padding to a usize

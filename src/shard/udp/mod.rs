@@ -9,7 +9,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use peers::{News, PeerId, Peers};
+pub use peers::{PeerEvent, PeerId, Peers};
 pub use port::UdpPort;
 use quinn_proto::ServerConfig;
 use socket::Socket;
@@ -33,7 +33,7 @@ impl Udp {
     pub fn on_received(&mut self, now: Instant, deadline: Instant, ring: &mut Ring, done: &Completion) {
         self.socket.on_received(done, |packet| self.peers.receive(now, deadline, packet));
         while let Some((transmit, bytes)) = self.peers.next_answer() {
-            // Whoever it is for will ask again.
+            // Without room the answer is dropped, since its peer will ask again.
             if self.socket.has_room() {
                 self.socket.send(ring, &transmit, bytes);
             }
@@ -57,7 +57,7 @@ impl Udp {
 
     /// Whether the next turn must not wait.
     pub fn has_work(&self) -> bool {
-        self.peers.has_news() || (self.peers.has_output() && self.socket.has_room())
+        self.peers.has_events() || (self.peers.has_output() && self.socket.has_room())
     }
 
     /// Whether packets have yet to leave.

@@ -31,7 +31,7 @@ const LINGER: Duration = Duration::from_secs(1);
 pub struct PeerId(usize);
 
 /// Something for the shard to do.
-pub enum News {
+pub enum PeerEvent {
     /// A handshake is done. Find out whether there is room, and call [`Peers::open`] or [`Peers::turn_away`].
     Arrived(PeerId),
     /// Call [`Peers::read`], in its turn.
@@ -49,10 +49,10 @@ pub struct Peers {
     slots: HashMap<Slot, PeerId>,
     handshakes: usize,
     timers: BTreeSet<(Instant, PeerId)>,
-    /// Those that may have packets to send, in the order of their turns.
-    stirred: VecDeque<PeerId>,
-    news: VecDeque<News>,
-    /// Packets for which there is no connection.
+    /// The connections that may have packets to send, in the order of their turns.
+    scheduled: VecDeque<PeerId>,
+    events: VecDeque<PeerEvent>,
+    /// The answers to packets that belong to no connection.
     answers: Vec<(Transmit, Vec<u8>)>,
 }
 
@@ -62,8 +62,9 @@ struct Peer {
     /// The address that the handshake has proved.
     address: SocketAddr,
     timer: Option<Instant>,
-    is_stirred: bool,
-    /// QUIC is done with it. Its own word for that does not last: a bad packet would take it back, for good.
+    is_scheduled: bool,
+    /// QUIC is done with the connection. quinn's own flag for that is not used, since a bad packet can clear it for
+    /// good.
     is_drained: bool,
 }
 
@@ -73,7 +74,7 @@ enum Stage {
     },
     Asking,
     Open(Open),
-    /// It is closed by then at the latest, and forgotten once QUIC is done with it.
+    /// The connection is closed at `until` at the latest, and forgotten once QUIC is done with it.
     Leaving {
         until: Option<Instant>,
     },
@@ -95,14 +96,14 @@ enum Reading {
     Wanted,
     /// The shard has been told of input, and has not yet read it.
     Due,
-    /// The same for what the session has kept from before.
+    /// The shard has been told to resume the session with the input that it has kept.
     Resuming,
 }
 
 impl Peers {
     pub fn new(endpoint: Endpoint) -> Self {
-        let (pools, all, slots, timers, stirred, news, answers) = Default::default();
-        Self { endpoint, pools, all, slots, handshakes: 0, timers, stirred, news, answers }
+        let (pools, all, slots, timers, scheduled, events, answers) = Default::default();
+        Self { endpoint, pools, all, slots, handshakes: 0, timers, scheduled, events, answers }
     }
 
     /// Connections that are open keep the settings that they were accepted with.
@@ -128,7 +129,7 @@ impl Peers {
                 if !peer.is_drained {
                     peer.link.connection.handle_event(event);
                 }
-                return self.tend(now, PeerId(id));
+                return self.update(now, PeerId(id));
             }
             Some(DatagramEvent::NewConnection(incoming)) => self.accept(now, deadline, incoming, &mut bytes),
             Some(DatagramEvent::Response(answer)) => Some(answer),
@@ -149,10 +150,10 @@ impl Peers {
         match self.endpoint.accept(incoming, now, bytes, None) {
             Ok((ConnectionHandle(id), connection)) => {
                 let (link, stage) = (Link::new(connection, WINDOW_BYTES, &self.pools), Stage::Handshake { until });
-                let peer = Peer { link, stage, address, timer: None, is_stirred: false, is_drained: false };
+                let peer = Peer { link, stage, address, timer: None, is_scheduled: false, is_drained: false };
                 self.all.insert(PeerId(id), Box::new(peer));
                 self.handshakes += 1;
-                self.tend(now, PeerId(id));
+                self.update(now, PeerId(id));
                 None
             }
             Err(error) => error.response,
@@ -173,30 +174,30 @@ impl Peers {
     pub fn turn_away(&mut self, now: Instant, id: PeerId, reason: CloseReason, text: &'static str) {
         self.peer(id).link.close(now, reason.0, text);
         self.peer(id).stage = Stage::Leaving { until: None };
-        self.stir(id);
+        self.schedule(id);
     }
 
     pub fn has(&self, slot: Slot) -> bool {
         self.slots.contains_key(&slot)
     }
 
-    /// [`News::Input`] follows, once there is some.
+    /// Asks for input. [`PeerEvent::Input`] follows once there is some.
     pub fn ask_for_input(&mut self, slot: Slot) {
         let (link, open) = self.session(slot);
         let is_readable = link.is_readable();
         open.reading = if is_readable { Reading::Due } else { Reading::Wanted };
-        self.news.extend(is_readable.then_some(News::Input(slot)));
+        self.events.extend(is_readable.then_some(PeerEvent::Input(slot)));
     }
 
-    /// [`News::Input`] follows, for a read that gives nothing.
+    /// Has the session resumed. [`PeerEvent::Input`] follows, and its read gives no bytes.
     pub fn resume(&mut self, slot: Slot) {
         self.session(slot).1.reading = Reading::Resuming;
-        self.news.push_back(News::Input(slot));
+        self.events.push_back(PeerEvent::Input(slot));
     }
 
     /// Appends a connection's input to `out`. Gives the memory of what it still holds.
     pub fn read(&mut self, now: Instant, slot: Slot, out: &mut Vec<u8>) -> Result<usize, End> {
-        self.stir(self.slots[&slot]);
+        self.schedule(self.slots[&slot]);
         let (link, open) = self.session(slot);
         if mem::replace(&mut open.reading, Reading::No) == Reading::Due {
             link.read(STEP_BYTES, out).inspect_err(|_| open.has_hung_up = true)?;
@@ -205,25 +206,25 @@ impl Peers {
         Ok(link.held_bytes())
     }
 
-    /// [`News::Sent`] follows.
+    /// Starts to send an output. [`PeerEvent::Sent`] follows.
     pub fn send(&mut self, slot: Slot, output: Output) {
         assert!(self.session(slot).1.output.replace((output, 0)).is_none(), "one send at a time");
-        self.stir(self.slots[&slot]);
+        self.schedule(self.slots[&slot]);
     }
 
     pub fn finish(&mut self, slot: Slot) {
         self.session(slot).0.finish();
-        self.stir(self.slots[&slot]);
+        self.schedule(self.slots[&slot]);
     }
 
     pub fn is_unacknowledged(&mut self, slot: Slot) -> bool {
         self.session(slot).0.is_unacknowledged()
     }
 
-    /// [`News::Released`] follows.
+    /// Ends a session's connection. [`PeerEvent::Released`] follows.
     pub fn abort(&mut self, slot: Slot) {
         self.session(slot).1.is_aborted = true;
-        self.stir(self.slots[&slot]);
+        self.schedule(self.slots[&slot]);
     }
 
     /// Closes the connections that are left once no session is.
@@ -231,7 +232,7 @@ impl Peers {
         let open = self.all.iter().filter(|(_, peer)| !peer.link.connection.is_closed());
         for id in Vec::from_iter(open.map(|(&id, _)| id)) {
             self.peer(id).link.close(now, CloseReason::SHUTDOWN.0, "the broker is stopping; reconnect");
-            self.stir(id);
+            self.schedule(id);
         }
     }
 
@@ -243,16 +244,16 @@ impl Peers {
         while let Some(&(_, id)) = self.timers.first().filter(|(at, _)| *at <= now) {
             self.set_timer(id, None);
             self.peer(id).link.expire(now);
-            self.tend(now, id);
+            self.update(now, id);
         }
     }
 
-    pub fn next_news(&mut self) -> Option<News> {
-        self.news.pop_front()
+    pub fn next_event(&mut self) -> Option<PeerEvent> {
+        self.events.pop_front()
     }
 
-    pub fn has_news(&self) -> bool {
-        !self.news.is_empty()
+    pub fn has_events(&self) -> bool {
+        !self.events.is_empty()
     }
 
     pub fn next_answer(&mut self) -> Option<(Transmit, Vec<u8>)> {
@@ -261,19 +262,19 @@ impl Peers {
 
     /// Whether [`Peers::transmit`] has anything to do.
     pub fn has_output(&self) -> bool {
-        !self.stirred.is_empty()
+        !self.scheduled.is_empty()
     }
 
     /// Puts one connection's next packets in `buffer`. Connections take turns.
     pub fn transmit(&mut self, now: Instant, segments: usize, buffer: &mut Vec<u8>) -> Option<Transmit> {
-        while let Some(id) = self.stirred.pop_front() {
+        while let Some(id) = self.scheduled.pop_front() {
             self.feed(now, id);
             if let Some(transmit) = self.peer(id).link.transmit(now, segments, buffer) {
-                self.stirred.push_back(id);
+                self.scheduled.push_back(id);
                 return Some(transmit);
             }
             let peer = self.peer(id);
-            peer.is_stirred = false;
+            peer.is_scheduled = false;
             let until = match peer.stage {
                 Stage::Leaving { .. } if peer.is_drained => {
                     self.forget(id);
@@ -305,11 +306,11 @@ impl Peers {
             }
             let is_sent = *given == output.len() && !link.is_backed_up();
             if let Some((output, _)) = open.output.take_if(|_| is_sent || link.is_broken() || open.is_aborted) {
-                self.news.push_back(News::Sent(open.slot, output, is_sent));
+                self.events.push_back(PeerEvent::Sent(open.slot, output, is_sent));
             }
         }
         if open.is_aborted && matches!(open.reading, Reading::No | Reading::Wanted) {
-            self.news.push_back(News::Released(open.slot));
+            self.events.push_back(PeerEvent::Released(open.slot));
             self.slots.remove(&open.slot);
             let lingers = open.has_hung_up && link.is_unacknowledged();
             if lingers {
@@ -322,7 +323,7 @@ impl Peers {
     }
 
     /// Acts on what a packet or a timeout has changed.
-    fn tend(&mut self, now: Instant, id: PeerId) {
+    fn update(&mut self, now: Instant, id: PeerId) {
         let Peer { link, stage, is_drained, .. } = &mut **self.all.get_mut(&id).expect("the connection is known");
         while let Some(event) = link.connection.poll_endpoint_events() {
             // The endpoint would give the ID to another connection, while a session may still have this one.
@@ -336,7 +337,7 @@ impl Peers {
         match stage {
             Stage::Handshake { .. } if link.is_established() => {
                 (*stage, self.handshakes) = (Stage::Asking, self.handshakes - 1);
-                self.news.push_back(News::Arrived(id));
+                self.events.push_back(PeerEvent::Arrived(id));
             }
             Stage::Handshake { until } if *until <= now || link.connection.is_closed() => {
                 link.close(now, CloseReason::HANDSHAKE_TIMEOUT.0, "");
@@ -344,7 +345,7 @@ impl Peers {
             }
             Stage::Open(open) if open.reading == Reading::Wanted && link.is_readable() && !open.is_aborted => {
                 open.reading = Reading::Due;
-                self.news.push_back(News::Input(open.slot));
+                self.events.push_back(PeerEvent::Input(open.slot));
             }
             Stage::Leaving { until } if until.is_some_and(|at| at <= now || !link.is_unacknowledged()) => {
                 *until = None;
@@ -352,7 +353,7 @@ impl Peers {
             }
             _ => {}
         }
-        self.stir(id);
+        self.schedule(id);
     }
 
     fn forget(&mut self, id: PeerId) {
@@ -361,9 +362,9 @@ impl Peers {
         self.endpoint.handle_event(ConnectionHandle(id.0), EndpointEvent::drained());
     }
 
-    fn stir(&mut self, id: PeerId) {
-        if !mem::replace(&mut self.peer(id).is_stirred, true) {
-            self.stirred.push_back(id);
+    fn schedule(&mut self, id: PeerId) {
+        if !mem::replace(&mut self.peer(id).is_scheduled, true) {
+            self.scheduled.push_back(id);
         }
     }
 

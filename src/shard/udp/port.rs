@@ -17,7 +17,8 @@ const FLAG: &str = "--udp";
 
 #[derive(Clone)]
 pub struct UdpPort {
-    /// By shard. All stay open until the last shard is done, since closing one would renumber the rest.
+    /// There is a socket for each shard. All stay open until the last shard is done, since closing one would renumber
+    /// the rest.
     pub(super) sockets: Arc<[Socket]>,
     pub(super) reset_key: ResetKey,
     /// Whether the kernel knows how to cut one send into packets.
@@ -67,7 +68,7 @@ fn open(address: SocketAddr, is_shared: bool) -> io::Result<Socket> {
         set(&socket, libc::IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER, &libc::IPV6_PMTUDISC_PROBE)?;
         set(&socket, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, &1)?;
     }
-    // Without it, packets come one at a time.
+    // This may fail, and packets then come one at a time.
     _ = set(&socket, libc::SOL_UDP, libc::UDP_GRO, &1);
     socket.bind(&address.into())?;
     Ok(socket)

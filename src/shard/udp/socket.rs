@@ -18,7 +18,7 @@ use crate::shard::buffers::{Buffers, PACKETS};
 use crate::shard::ring::{Completion, Ring, Token};
 use crate::transport::quic::MAX_SEGMENTS;
 
-/// Buffers of its own, so that a flood of datagrams takes none from TCP.
+/// The most sends that may be under way at once.
 const MAX_SENDS: usize = 256;
 const MAX_SPARE: usize = 32;
 
@@ -40,7 +40,7 @@ pub struct Socket {
     spare: Vec<Vec<u8>>,
 }
 
-/// What the kernel reads of a send.
+/// The memory that the kernel reads during a send.
 struct Sending {
     header: libc::msghdr,
     piece: libc::iovec,

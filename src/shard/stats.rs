@@ -1,13 +1,13 @@
-//! What a shard's thread can say of itself.
+//! The figures that a shard reports for monitoring. Formatting them is left to the HTTP API.
 
 use std::time::Duration;
 
 use crate::broker::Summary;
 
 #[derive(Clone, Debug, Default)]
-pub struct Vitals {
+pub struct ShardStats {
     pub summary: Summary,
-    /// Since the start, in the kernel too.
+    /// The CPU time of the shard's thread since the start, in the kernel too.
     pub cpu: Duration,
     pub syncs: Syncs,
     /// The most connections that the broker takes.
@@ -17,13 +17,13 @@ pub struct Vitals {
 /// How long the log's synced writes have taken.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Syncs {
-    /// Those within each of [`Syncs::BOUNDS`] and not the one before, and last the rest.
+    /// How many syncs took up to each of [`Syncs::BOUNDS`] and more than the one before. The last count has the rest.
     pub counts: [u64; Self::BOUNDS.len() + 1],
     pub total: Duration,
 }
 
 impl Syncs {
-    /// In seconds.
+    /// The upper bounds of the histogram's buckets, in seconds.
     pub const BOUNDS: [f64; 12] = [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.5, 2.5];
 
     pub fn note(&mut self, time: Duration) {

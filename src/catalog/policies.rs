@@ -243,8 +243,72 @@ impl Policies {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use super::*;
+    use crate::catalog::{DurableId, Queue, Resource};
     use crate::config::Config;
+
+    /// Gives a policy with a random scope, and random settings of every kind that `Policies` keeps an index for.
+    fn random_policy(rng: &mut fastrand::Rng) -> Policy {
+        let (number, mut keys) = (rng.u8(1..8), Vec::new());
+        let optional = if rng.u8(..3) > 0 {
+            keys.push(format!("subjects = {:?}", rng.choice(["*", "a", "a.>", "a.*.#", "a.b", "*.b", "b"]).unwrap()));
+            let target = rng.choice(["a.dead", "b"]).unwrap();
+            let flags = ["last_values", "disabled"].map(|key| format!("{key} = {}", rng.bool()));
+            [vec![format!("priority = {number}"), format!("dead_letter = {target:?}")], flags.into()].concat()
+        } else {
+            keys.push(format!("queues = {:?}", rng.choice(["^a", "b$", "."]).unwrap()));
+            vec![format!("rank = {}", rng.u8(..2)), "operator = true".into()]
+        };
+        keys.extend(optional.into_iter().filter(|_| rng.u8(..3) == 0));
+        let text = format!("policy = [{{ {}, max_messages = {number} }}]", keys.join(", "));
+        Config::parse(text.as_bytes()).unwrap().policy.remove(0).with_order(rng.i32(-1..=1))
+    }
+
+    /// Gives the answers to every kind of question.
+    fn answers(policies: &mut Policies) -> Vec<String> {
+        let mut all = vec![format!("{:?}", (policies.count(), policies.is_empty(), policies.closes_any()))];
+        for name in ["a", "a.b", "a.dead", "b", "c.b", "c"] {
+            let (subject, pattern) = (Subject::new(name).unwrap(), Pattern::new(name).unwrap());
+            let (resource, id) = (Resource { host: "/".into(), name: name.into() }, DurableId(0));
+            let (is_durable, is_auto_delete, connection, arguments) = Default::default();
+            let queue = Queue { id, resource, is_durable, is_auto_delete, connection, arguments };
+            let answers = (
+                policies.complete(subject.into(), Choices::default()),
+                policies.check_open(subject.into()),
+                policies.offers_last_value(subject.into()),
+                policies.rules_for_queue(subject),
+                policies.rules_for_durable(&pattern),
+                policies.may_offer_last_values(&pattern.into()),
+                policies.queues.config_of(&queue).rules,
+            );
+            all.push(format!("{name}: {answers:?}"));
+        }
+        all
+    }
+
+    #[test]
+    fn policies_that_are_changed_one_by_one_answer_as_if_built_afresh() {
+        for seed in 0..20 {
+            let (mut rng, mut changed, mut current) =
+                (fastrand::Rng::with_seed(seed), Policies::default(), BTreeMap::new());
+            for _ in 0..60 {
+                let position = match rng.usize(..8) {
+                    index @ 0..3 => Position::Configured(index),
+                    index => Position::Stored(index.to_string().into()),
+                };
+                let policy = (rng.u8(..3) > 0).then(|| Arc::new(random_policy(&mut rng)));
+                changed.set(position.clone(), policy.clone());
+                current.insert(position, policy);
+                let mut fresh = Policies::default();
+                current.iter().for_each(|(position, policy)| fresh.set(position.clone(), policy.clone()));
+                assert_eq!(answers(&mut changed), answers(&mut fresh), "seed {seed}");
+            }
+            current.into_keys().for_each(|position| changed.set(position, None));
+            assert!(changed.is_empty() && changed.sources.is_empty() && changed.offering.is_empty());
+        }
+    }
 
     #[test]
     fn two_spellings_of_one_pattern_both_count() {

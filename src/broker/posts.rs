@@ -89,6 +89,17 @@ impl Broker {
                 self.cx.send(from, ToSubscriptions::Unregistered(registration.key));
             }
             ToShard::Undelivered(copy) => self.on_undelivered(copy.0.as_deref(), copy.1, &copy.2.view()),
+            ToShard::Unanswered(copy) => {
+                let (owner, tag, request) = *copy;
+                if self.requests.count_returned(owner, tag) {
+                    self.connections.on_post(
+                        &mut self.cx,
+                        &mut self.routing,
+                        owner,
+                        ToSubscriptions::NoResponders(request),
+                    );
+                }
+            }
             ToShard::Flush { id, must_commit } => {
                 if self.with_partition(|partition, env| partition.flush(env, from, id, must_commit)) {
                     self.probes.ask(from, id);

@@ -4,7 +4,7 @@ use std::mem;
 
 use super::state::Broker;
 use crate::context::Counter;
-use crate::mesh::{AckMode, Hop, ToSubscriptions, Transit};
+use crate::mesh::{AckMode, Hop, ToShard, ToSubscriptions, Transit};
 use crate::message::MessageRef;
 use crate::partition::{Forward, Publish};
 use crate::placement::{ShardId, ShardSet};
@@ -213,8 +213,11 @@ impl Broker {
         if !self.members.is_empty() {
             self.send_to_members(transit, message);
             self.probes.extend_rounds();
-        } else if transit.request.is_request() && self.requests.count_returned(transit.request) {
-            self.cx.send(transit.home, ToSubscriptions::NoResponders(message.addresses()));
+        } else if transit.request.is_request() {
+            self.cx.send(
+                transit.home,
+                ToShard::Unanswered(Box::new((self.cx.shard, transit.request, message.addresses()))),
+            );
         }
     }
 }

@@ -14,6 +14,7 @@ use crate::context::Rate;
 use crate::message::ConnectionId;
 use crate::placement::ShardId;
 use crate::routing::SubscriptionKey;
+use crate::time::Time;
 
 /// A connection's place on its shard. It is used again once the connection is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -88,6 +89,8 @@ pub struct Publishing {
     pub(super) is_first_in_line: bool,
     /// It has had much under way while the shard's credit was short, and has not flushed since.
     pub(super) is_heavy: bool,
+    /// Until this time, having much under way counts against it.
+    pub(super) watched_until: Time,
     /// How many answers its transaction waits for, and whether any so far was a refusal.
     pub(super) uncommitted: usize,
     pub(super) is_refused: bool,

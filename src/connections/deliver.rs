@@ -160,7 +160,9 @@ impl Subscriptions {
                 }
             }
             if held.transit.request.is_request() && !is_taken {
-                return_request(cx, owner, held.transit, message);
+                // By way of the owner, this could be overtaken by the news of the release, and so by a PONG.
+                let copy = (owner, held.transit.request, message.addresses());
+                cx.send(held.transit.home, ToShard::Unanswered(Box::new(copy)));
             }
         });
     }

@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::time::Duration;
 
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
@@ -20,10 +21,13 @@ use crate::placement::{ShardId, ShardSet};
 
 /// The bytes that one connection may have under way. One message may overdraw it.
 pub const CREDIT: usize = 1024 * 1024;
-/// The bounds of the shared credit, which is otherwise a sixteenth of the shard's memory.
+/// The bounds of the shared credit, which is otherwise a 32nd of the shard's memory.
 const SHARED_CREDIT: (usize, usize) = (128 * 1024, 2 * CREDIT);
 /// A message up to this size may overdraw the shared credit, if its publisher has little else under way.
 const LIGHT_BYTES: usize = 4 * 1024;
+/// A publisher that has more than that under way twice within the first of these times is heavy for the second.
+const WATCHED_FOR: Duration = Duration::from_millis(100);
+const HEAVY_FOR: Duration = Duration::from_secs(1);
 /// How many of the publishers that wait for the shared credit are woken in a turn.
 const WAKE_AT_ONCE: usize = 32;
 
@@ -78,9 +82,17 @@ impl Publishers {
             return Err(table.wait(slot));
         }
         // A client that sends little must not queue behind thousands that send much.
-        let is_light = publishing.credit.used() + size <= LIGHT_BYTES;
-        publishing.is_heavy |= !is_light;
-        if !publishing.is_heavy && self.shared.used() < 2 * self.shared_limit {
+        let is_watched = cx.now < publishing.watched_until;
+        publishing.is_heavy &= is_watched;
+        if publishing.credit.used() + size > LIGHT_BYTES {
+            // Its messages may have arrived long ago, which only a flush can tell.
+            if !is_watched && publishing.credit.used() > 0 {
+                publishing.watched_until = cx.now + WATCHED_FOR;
+                publishing.credit.flush(cx, id);
+                return Err(table.wait(slot));
+            }
+            (publishing.is_heavy, publishing.watched_until) = (true, cx.now + HEAVY_FOR);
+        } else if !publishing.is_heavy && self.shared.used() < 2 * self.shared_limit {
             self.list(table, slot);
             return Ok(());
         }
@@ -296,5 +308,5 @@ impl Publishers {
 }
 
 fn shared_limit(cx: &Context) -> usize {
-    (cx.memory_share() / 16).clamp(SHARED_CREDIT.0, SHARED_CREDIT.1)
+    (cx.memory_share() / 32).clamp(SHARED_CREDIT.0, SHARED_CREDIT.1)
 }

@@ -13,7 +13,7 @@ const MESSAGE_OVERHEAD: usize = 16;
 /// About what the smallest message takes in a queue.
 const MIN_DELIVERY: usize = 80;
 /// What changing a subscription costs, in bytes of input.
-const SUBSCRIPTION_COST: usize = 256;
+const SUBSCRIPTION_COST: usize = 512;
 const MATCHING_STEP_COST: usize = 4;
 const STORED_COST: usize = 48;
 

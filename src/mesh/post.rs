@@ -63,6 +63,8 @@ pub enum ToShard {
     Unregister(Arc<Registration>),
     /// Nobody has taken a copy of a message. If it was for a member of this group, another is chosen.
     Undelivered(Box<(Option<Arc<str>>, Transit, SharedMessage)>),
+    /// Tells a requester's shard that nobody has taken one copy of a request that went through this owner.
+    Unanswered(Box<(ShardId, RequestTag, SharedMessage)>),
     /// Asks for [`ToPublishers::Flushed`] once the connection's earlier messages have reached their subscribers'
     /// shards, and with `must_commit` once the log has committed all so far.
     Flush {

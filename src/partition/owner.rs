@@ -97,8 +97,9 @@ impl Partition {
     /// Makes a message that is being forwarded its address's last value.
     #[inline(never)]
     pub fn keep_last_value(&mut self, cx: &mut Context, message: &MessageRef<'_>) {
-        if let Some((old, version)) = self.engine.store.show_last_value(cx.now, message) {
-            self.scans.on_replaced(cx, &old, version);
+        match self.engine.store.show_last_value(cx.now, message) {
+            Some((old, version)) => self.scans.on_replaced(cx, &old, version),
+            None => cx.budget.spend_on_stored(8),
         }
         self.evict_last_values(cx, 16);
     }
@@ -107,7 +108,7 @@ impl Partition {
     fn evict_last_values(&mut self, cx: &mut Context, most: usize) {
         for _ in 0..most {
             let Some(was_current) = self.engine.store.evict_last_value(cx.now) else { return };
-            cx.budget.spend_on_stored(4);
+            cx.budget.spend_on_stored(8);
             if was_current && self.eviction_warnings.allows(cx.now) {
                 warn!(
                     "the longest unchanged last values were deleted to make room; raise limits.last_values to keep them"

@@ -137,7 +137,7 @@ impl Scans {
         let last = match &mut scan.kind {
             Kind::Forget(_, filter) => {
                 let (values, last) = next_values(engine, env.cx, filter, &scan.after, scan.version);
-                env.cx.budget.spend_on_stored(3 * values.len());
+                env.cx.budget.spend_on_stored(4 * values.len());
                 engine.store.forget(values.into_iter().map(|value| name_of(value.message.view().address())).collect());
                 last
             }

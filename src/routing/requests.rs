@@ -2,8 +2,11 @@
 //!
 //! A subscription may end, or reach its maximum, while a request is on its way to it. Each copy of the request that
 //! nobody takes is then sent back, and the requester hears of "no responders" once all the copies are back.
+//! The owner tags the copies, and the requester's shard counts them, so that the news cannot lag behind a flush.
 
 use foldhash::HashMap;
+
+use crate::placement::ShardId;
 
 /// A count stays for good when some other copy is taken, so all are forgotten once there are this many.
 const MAX_COUNTS: usize = 4096;
@@ -25,8 +28,8 @@ impl RequestTag {
 #[derive(Default)]
 pub struct Requests {
     last_id: u32,
-    /// How many copies have come back, of each request that had several.
-    returned: HashMap<u32, u16>,
+    /// How many copies have come back, of each request that had several, by its owner and its ID there.
+    returned: HashMap<(ShardId, u32), u16>,
 }
 
 impl Requests {
@@ -37,12 +40,12 @@ impl Requests {
     }
 
     /// Counts a copy that nobody has taken, and says whether it was the last.
-    pub fn count_returned(&mut self, RequestTag { id, copies }: RequestTag) -> bool {
-        let returned = self.returned.remove(&id).unwrap_or(0) + 1;
+    pub fn count_returned(&mut self, owner: ShardId, RequestTag { id, copies }: RequestTag) -> bool {
+        let returned = self.returned.remove(&(owner, id)).unwrap_or(0) + 1;
         if self.returned.len() == MAX_COUNTS {
             self.returned.clear();
         }
-        self.returned.extend((returned < copies).then_some((id, returned)));
+        self.returned.extend((returned < copies).then_some(((owner, id), returned)));
         returned == copies
     }
 }

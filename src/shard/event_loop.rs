@@ -4,7 +4,6 @@
 mod tcp;
 mod udp;
 
-use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use io_uring::cqueue;
@@ -16,6 +15,7 @@ use super::controls::ControlReceiver;
 use super::disk::DiskThreads;
 use super::layer::Layers;
 use super::mesh::{Mesh, MeshMessage};
+use super::read_queue::ReadQueue;
 use super::ring::{Completion, Ring, Token};
 use super::socket::Socket;
 use super::stats::ShardStats;
@@ -52,9 +52,9 @@ pub struct EventLoop {
     udp: Option<Box<Udp>>,
     udp_input: Vec<u8>,
     /// Connections with input, in the order of their turns.
-    inputs: VecDeque<(Slot, Input)>,
+    inputs: ReadQueue<(Slot, Input)>,
     /// Connections that wait for a receive buffer, in the order of their turns.
-    starved: VecDeque<Slot>,
+    starved: ReadQueue<Slot>,
     now: Instant,
     clock: Clock,
 }
@@ -240,7 +240,7 @@ impl Io for EventLoop {
     }
 
     fn read(&mut self) -> bool {
-        match self.inputs.pop_front() {
+        match self.inputs.pop() {
             Some((slot, Input::Tcp(input))) => self.read_tcp(slot, input),
             Some((slot, Input::Udp)) => self.read_udp(slot),
             None => return false,

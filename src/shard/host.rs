@@ -119,6 +119,15 @@ pub fn room_for_connections(shards: usize) -> usize {
         .unwrap_or(usize::MAX)
 }
 
+/// glibc merges small freed blocks only at the next large allocation, which then stalls its shard for all of them.
+pub fn merge_freed_memory_at_once() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and may be called at any time.
+    unsafe {
+        libc::mallopt(libc::M_MXFAST, 0);
+    }
+}
+
 /// Returns freed memory to the system. glibc keeps what is freed in the middle of its heaps until it is asked, and that
 /// can take milliseconds, so another thread asks.
 pub fn give_memory_back() {

@@ -13,6 +13,7 @@ pub mod host;
 mod layer;
 mod mesh;
 mod pace;
+mod read_queue;
 mod ring;
 mod service;
 mod socket;
@@ -77,6 +78,7 @@ impl Shards {
     ) -> Result<Self, StartError> {
         let (count, clock) = (setup.placement.shard_count(), Clock::start(Store::last_reading(&stores)));
         host::raise_limits();
+        host::merge_freed_memory_at_once();
         host::check_memlock(count).and(host::check_files(count))?;
         let wakers: Arc<[Waker]> =
             (0..count).map(|_| Waker::new(count)).collect::<Result<_, _>>().map_err(StartError::explain)?;

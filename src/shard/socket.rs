@@ -32,6 +32,8 @@ pub struct Socket {
     pub reading: bool,
     /// The last receive left data in the socket.
     pub has_more: bool,
+    /// The last receive was small, so the next may go ahead of other connections'.
+    pub is_light: bool,
     /// Where its next receive, or the one under way, takes its buffer.
     pub group: Group,
     /// The connection's TLS or WebSocket, if it has either.
@@ -55,6 +57,7 @@ impl Socket {
             slot,
             reading: false,
             has_more: true,
+            is_light: true,
             group: USUAL,
             layer,
             pace: Pace::new(now),

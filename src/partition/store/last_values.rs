@@ -108,9 +108,6 @@ impl LastValues {
             self.detach(key);
             self.entries.remove(key as usize);
         }
-        if self.entries.is_empty() {
-            self.entries = Slab::new();
-        }
         self.saved.remove(name)
     }
 

@@ -20,7 +20,9 @@ const ROOT: NodeId = 0;
 pub struct Trie {
     nodes: Slab<Node>,
     /// Every node that a literal word leads to, by parent and word. One table keeps a node small.
-    words: HashTable<NodeId>,
+    ///
+    /// Each has its hash beside it, so that the table can grow without reading every node.
+    words: HashTable<(u32, NodeId)>,
     /// The links are indexed by node. Only long subjects read them, so they are kept out of the nodes.
     links: Vec<Links>,
     hasher: RandomState,
@@ -178,8 +180,14 @@ impl Trie {
 
     #[inline]
     fn child_by_word(&self, parent: NodeId, word: &[u8]) -> Option<NodeId> {
-        let is_child = |&id: &NodeId| self.nodes[id as usize].edge() == (parent, word);
-        self.words.find(self.hasher.hash_one((parent, word)), is_child).copied()
+        let hash = self.hash((parent, word));
+        let is_child = |&(other, id): &(u32, NodeId)| other == hash && self.nodes[id as usize].edge() == (parent, word);
+        self.words.find(widen(hash), is_child).map(|&(_, id)| id)
+    }
+
+    #[inline]
+    fn hash(&self, edge: (NodeId, &[u8])) -> u32 {
+        self.hasher.hash_one(edge) as u32
     }
 
     fn grow(&mut self, parent: NodeId, step: Step<'_>) -> NodeId {
@@ -194,8 +202,8 @@ impl Trie {
                 self.links[child as usize].after = after;
                 self.links[after as usize].before = child;
                 self.node(child).word = word.as_bytes().into();
-                let hash = |&id: &NodeId| self.hasher.hash_one(self.nodes[id as usize].edge());
-                self.words.insert_unique(hash(&child), child, hash);
+                let hash = self.hash((parent, word.as_bytes()));
+                self.words.insert_unique(widen(hash), (hash, child), |&(hash, _)| widen(hash));
             }
         }
         child
@@ -204,7 +212,7 @@ impl Trie {
     /// Removes a leaf, and gives its parent.
     fn prune(&mut self, leaf: NodeId) -> NodeId {
         let node = self.nodes.remove(leaf as usize);
-        if let Ok(entry) = self.words.find_entry(self.hasher.hash_one(node.edge()), |&id| id == leaf) {
+        if let Ok(entry) = self.words.find_entry(widen(self.hash(node.edge())), |&(_, id)| id == leaf) {
             entry.remove();
             let Links { before, after, .. } = mem::take(&mut self.links[leaf as usize]);
             self.links[after as usize].before = before;
@@ -224,6 +232,12 @@ impl Trie {
     pub fn is_empty(&self) -> bool {
         self.nodes.len() == 1 && self.words.is_empty()
     }
+}
+
+/// The table uses both the highest and the lowest bits of a hash.
+#[inline]
+fn widen(hash: u32) -> u64 {
+    u64::from(hash) << 32 | u64::from(hash)
 }
 
 impl Node {

@@ -1,8 +1,8 @@
 //! Passes bytes between TCP sockets and their sessions. The operations on a socket are left to `socket`, and TLS and
 //! WebSocket to `layer`.
 
-use std::io;
 use std::net::{SocketAddr, TcpStream};
+use std::{io, iter};
 
 use io_uring::cqueue;
 
@@ -14,6 +14,7 @@ use crate::shard::Service;
 use crate::shard::buffers::{BULK, Filled, Group, USUAL};
 use crate::shard::layer::{Layer, Layers};
 use crate::shard::mesh::MeshMessage;
+use crate::shard::read_queue::LIGHT_BYTES;
 use crate::shard::ring::Completion;
 use crate::shard::socket::Socket;
 
@@ -35,6 +36,7 @@ impl EventLoop {
         let input = match (filled, result) {
             (Some(filled), Ok(1..)) => {
                 socket.has_more = cqueue::sock_nonempty(done.flags);
+                socket.is_light = !socket.has_more && len < LIGHT_BYTES;
                 // A session that must wait keeps the rest of what was read.
                 let is_bulk = len >= USUAL.buffer_bytes && self.sessions.broker.has_memory_to_spare();
                 socket.group = if is_bulk { BULK } else { USUAL };
@@ -46,7 +48,11 @@ impl EventLoop {
                 }
                 socket.group = USUAL;
                 // The few large buffers often run out, which must not hold up anybody else.
-                return if group == BULK { self.act_on_tcp(slot, Action::Read) } else { self.starved.push_back(slot) };
+                return if group == BULK {
+                    self.act_on_tcp(slot, Action::Read)
+                } else {
+                    self.starved.push(socket.is_light, slot)
+                };
             }
             (filled, result) => {
                 if let Some(filled) = filled {
@@ -55,7 +61,7 @@ impl EventLoop {
                 Input::Ended(result.err())
             }
         };
-        self.inputs.push_back((slot, super::Input::Tcp(input)));
+        self.inputs.push(socket.is_light, (slot, super::Input::Tcp(input)));
     }
 
     pub(super) fn adopt(&mut self, stream: TcpStream, service: Service) {
@@ -115,11 +121,11 @@ impl EventLoop {
             // one.
             Action::Read => {
                 socket.reading = true;
-                self.starved.push_back(slot);
+                self.starved.push(socket.is_light, slot);
             }
             Action::Resume => {
                 socket.reading = true;
-                self.inputs.push_back((slot, super::Input::Tcp(Input::Kept)));
+                self.inputs.push(socket.is_light, (slot, super::Input::Tcp(Input::Kept)));
             }
             Action::Probe if !socket.reading && socket.is_closed_by_peer() => {
                 self.sessions.hang_up(self.now, slot, "closed by the client while it was blocked");
@@ -134,7 +140,7 @@ impl EventLoop {
     }
 
     pub(super) fn feed_starved(&mut self) {
-        for slot in self.starved.drain(..self.starved.len().min(self.buffers.available())) {
+        for slot in iter::from_fn(|| self.starved.pop()).take(self.buffers.available()) {
             socket(&mut self.sockets, slot).receive(&mut self.ring, &self.sessions.broker);
         }
     }

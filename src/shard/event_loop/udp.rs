@@ -119,7 +119,7 @@ impl EventLoop {
         while let Some(event) = self.udp.as_mut().and_then(|udp| udp.peers.next_event()) {
             match event {
                 PeerEvent::Arrived(id) => self.post(ACCEPTING_SHARD, MeshMessage::AskForRoom(id)),
-                PeerEvent::Input(slot) => self.inputs.push_back((slot, Input::Udp)),
+                PeerEvent::Input(slot) => self.inputs.push(false, (slot, Input::Udp)),
                 PeerEvent::Sent(slot, output, is_sent) => self.sessions.sent(self.now, slot, output, is_sent),
                 PeerEvent::Released(slot) => {
                     self.sessions.release(slot);

@@ -16,7 +16,8 @@ pub struct Group {
     pub id: u16,
     pub buffer_bytes: usize,
     most: u16,
-    /// How many are added at a time. The kernel takes them in rotation, so the fewer, the warmer they stay in the cache.
+    /// How many buffers are added at a time. The kernel takes them in rotation, so with fewer they stay in the
+    /// processor's cache.
     step: u16,
 }
 

@@ -1,4 +1,4 @@
-//! Refuses a channel's methods that its user has no right to, in RabbitMQ's words. Looking rights up is left to `rights`.
+//! Refuses the methods that a user has no right to, in RabbitMQ's words. Looking rights up is left to `rights`.
 
 use super::call::ChannelCall;
 use super::fault::{Fault, Named, fault};

@@ -41,7 +41,8 @@ impl ChannelCall<'_, '_> {
         Ok(self.call.broker.flush()?)
     }
 
-    /// Waits until the queues that the channel has stopped consuming know that, and any that were auto-deleted are gone.
+    /// Waits until the queues that the channel has stopped consuming know that, and any that were auto-deleted are
+    /// gone.
     pub fn await_left_queues(&mut self) -> Result<(), Fault> {
         self.flush()?;
         self.channel.left_queues.pop().map_or(Ok(()), |queue| Err(self.ask_queue(queue, QueueRequest::Count)))

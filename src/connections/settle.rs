@@ -64,7 +64,7 @@ impl Subscriptions {
                 continue;
             };
             // A post is handled in one go, so it must stay small.
-            if !by_owner.iter().rfind(|(shard, _)| *shard == owner).is_some_and(|(_, ids)| ids.len() < STEP) {
+            if by_owner.iter().rfind(|(shard, _)| *shard == owner).is_none_or(|(_, ids)| ids.len() >= STEP) {
                 by_owner.push((owner, Vec::with_capacity(capacity)));
             }
             by_owner.iter_mut().rfind(|(shard, _)| *shard == owner).into_iter().for_each(|(_, ids)| ids.push(id));

@@ -24,7 +24,7 @@ pub struct Input {
 }
 
 impl Input {
-    pub fn len(&self) -> usize {
+    pub fn held_bytes(&self) -> usize {
         self.kept.len()
     }
 

@@ -22,7 +22,9 @@ pub fn inbox_in(filter: &Filter) -> Option<&[u8]> {
 }
 
 /// The user of each inbox that this shard owns, with the listeners that keep it that user's.
-pub struct Claims<Listener>(HashMap<Box<[u8]>, (Arc<str>, HashSet<Listener>)>);
+pub struct Claims<Listener>(HashMap<Box<[u8]>, Claim<Listener>>);
+
+type Claim<Listener> = (Arc<str>, HashSet<Listener>);
 
 impl<Listener> Default for Claims<Listener> {
     fn default() -> Self {

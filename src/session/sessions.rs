@@ -203,7 +203,7 @@ impl Sessions {
         };
         let halt = session.input.feed(bytes, |bytes| session.conversation.receive(&mut call, bytes));
         self.scratch.tidy();
-        Handle::new(&mut self.broker, slot).hold_input(session.input.len() + session.conversation.held_bytes());
+        Handle::new(&mut self.broker, slot).hold_input(session.input.held_bytes() + session.conversation.held_bytes());
         match halt {
             Some(Halt::Wait) => session.waiting = true,
             Some(Halt::Yield) => self.actions.push_back((slot, Action::Resume)),

@@ -40,7 +40,7 @@ impl Sessions {
     pub fn hold_for_transport(&mut self, slot: Slot, bytes: usize) {
         let session = self.session(slot);
         if matches!(session.stage, Stage::Handshake | Stage::Open) {
-            let held = session.input.len() + session.conversation.held_bytes();
+            let held = session.input.held_bytes() + session.conversation.held_bytes();
             Handle::new(&mut self.broker, slot).hold_input(held + bytes);
         }
     }

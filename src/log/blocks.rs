@@ -43,7 +43,8 @@ impl Blocks {
 
     #[inline]
     pub fn extend(&mut self, more: &[u8]) {
-        if self.bytes.len() + more.len() > self.bytes.capacity() {
+        // The slack of the alignment stays unused, or the capacity, and so the cache, would depend on an address.
+        if self.len() + more.len() > self.bytes.capacity().saturating_sub(BLOCK) {
             self.grow(more.len());
         }
         self.bytes.extend_from_slice(more);

@@ -21,6 +21,8 @@ use crate::message::LARGE;
 use crate::message::stored::MessageId;
 use crate::routing::Takes;
 
+/// As a delivery's position, this says that its count waits for the log to grow, and so has no position yet.
+const AFTER_DEFERRED: u64 = u64::MAX;
 /// How much to read beyond the pending deliveries of a backlog that has more waiting close by.
 const READ_AHEAD: u64 = 1024 * 1024;
 
@@ -148,16 +150,30 @@ fn finish_assigning(Engine { store, states, .. }: &mut Engine, key: BacklogKey, 
     // On a full disk, waiting would spend a block of the reserve on every few messages.
     if !store.log.is_short_of_space() {
         let new = states[key].pending.range_mut(first_new..).filter(|pending| pending.id.is_persistent());
-        new.for_each(|pending| pending.position = store.log.end());
+        let position = if store.log.owes() { AFTER_DEFERRED } else { store.log.end() };
+        new.for_each(|pending| pending.position = position);
+    }
+}
+
+/// Gives a real position to the deliveries whose counts were deferred, once those are appended or the disk is full.
+#[cold]
+fn place_deferred_counts(Engine { store, states, .. }: &mut Engine, key: BacklogKey) {
+    if !store.log.owes() || store.log.is_short_of_space() {
+        let waiting = states[key].pending.iter_mut().filter(|pending| pending.position == AFTER_DEFERRED);
+        waiting.for_each(|pending| pending.position = store.log.end());
     }
 }
 
 /// Sends the pending deliveries that are ready, in order.
 pub fn send_pending(engine: &mut Engine, cx: &mut Context, key: BacklogKey) {
     let (mut holders, mut has_sent) = (Vec::new(), false);
-    while let Some(&pending @ PendingDelivery { id, place, .. }) =
+    while let Some(&(mut pending @ PendingDelivery { id, place, .. })) =
         engine.states[key].pending.front().filter(|_| !cx.is_busy())
     {
+        if pending.position == AFTER_DEFERRED {
+            place_deferred_counts(engine, key);
+            pending = engine.states[key].pending[0];
+        }
         let Engine { store, states, consumers, .. } = engine;
         let unacked = store.backlogs[key]
             .unacked()

@@ -222,6 +222,21 @@ fn a_slow_disk_holds_publishes_back_rather_than_gathering_them() {
 }
 
 #[test]
+fn a_count_of_deliveries_is_logged_though_the_log_is_slow_to_grow() {
+    let disk = FakeDisk::default();
+    let mut rig = open(&disk).publish(0..1);
+    let (ids, queue) = (rig.ids(), rig.store.backlogs.of_subject(b"q").unwrap());
+    // No job runs meanwhile, so these counts use up all the room that the log has.
+    (1..=50_000).for_each(|count| rig.store.set_deliveries(queue, count, &ids));
+    assert!(rig.store.log.owes());
+    rig.commit();
+    disk.state().recover(true, &mut Rng::with_seed(0));
+
+    let store = open(&disk).store;
+    assert_eq!(store.backlogs[store.backlogs.of_subject(b"q").unwrap()].deliveries(ids[0]), Some(50_000));
+}
+
+#[test]
 fn a_flipped_bit_is_damage_once_anything_shows_that_it_was_synced() {
     type Finish = fn(&mut Rig<'_>);
     let seal = |rig: &mut Rig<'_>| rig.now = rig.now + Duration::from_secs(1);

@@ -292,23 +292,6 @@ impl World {
             report.amqp_queues.iter().filter(|(queue, _)| &*queue.name != SHORT_LIVED).map(|(_, &messages)| messages);
         assert_eq!(Vec::from_iter(left), vec![0; if self.amqp.is_some() { 8 } else { 0 }]);
         let used = self.disk.state().used();
-        assert!(
-            used <= report.shards * 20 * Storage::MIN_SEGMENT,
-            "{used} bytes are left: {:?}",
-            self.server
-                .iter()
-                .flat_map(|s| s.brokers())
-                .map(|b| {
-                    let l = &b.store().log;
-                    (
-                        l.start() >> 10,
-                        l.end() >> 10,
-                        l.file_bytes() >> 10,
-                        l.live_bytes() >> 10,
-                        crate::partition::store::Checkpoint::size(b.store()) >> 10,
-                    )
-                })
-                .collect::<Vec<_>>()
-        );
+        assert!(used <= report.shards * 20 * Storage::MIN_SEGMENT, "{used} bytes are left");
     }
 }

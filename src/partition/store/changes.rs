@@ -299,7 +299,7 @@ impl Store {
         let durable = self.backlogs[key].durable();
         self.log_for_logged(key, ids, |store, logged| {
             let record = Record::Counted(durable, count, logged.into());
-            if count == REJECTED {
+            if count == REJECTED || !store.log.is_short_of_space() {
                 store.append_in_time(&record);
             } else if store.log.has_bookkeeping_room(SMALL_RECORD + size_of_val(logged)) {
                 store.append(&record);

@@ -29,20 +29,12 @@ class Turn(NamedTuple):
     closes: bool = False
 
 
-class Command(NamedTuple):
-    verb: str
-    data: bytes
-    family: str | None = None
-    is_request: bool = False
-
-
 class Client:
     def __init__(self, number, headers):
         self.number, self.headers = number, headers
         # A member of a shared group has the sid `group:pattern`, so that a delivery shows whether it was due.
         self.member_sids = []
         self.patterns = []
-        self.has_maximum = False
 
 
 class Generator:
@@ -80,35 +72,12 @@ class Generator:
         self.add_turn(client, commands)
 
     def act(self, client):
-        commands = []
-        for _ in range(self.random.randint(1, 6)):
-            action = self.random.choices([self.publish, self.subscribe, self.unsubscribe], [6, 2, 2])[0]
-            command = action(client)
-            if any(self.is_race(earlier, command) for earlier in commands):
-                self.add_turn(client, commands)
-                commands = []
-            commands.append(command)
-        self.add_turn(client, commands)
-
-    def is_race(self, earlier, later):
-        """Whether docs/nats.md leaves the outcome open, unless a PING comes between the two."""
-        has_maximum = any(client.has_maximum for client in self.clients)
-        match earlier.verb, later.verb:
-            case "PUB", "SUB":
-                return earlier.is_request or has_maximum
-            case "PUB", "UNSUB":
-                return earlier.is_request
-            case "UNSUB", "PUB":
-                return later.is_request
-            case "PUB", "PUB":
-                return has_maximum and (earlier.family != later.family or earlier.is_request or later.is_request)
-        return False
+        actions = [self.publish, self.subscribe, self.unsubscribe]
+        chosen = self.random.choices(actions, [6, 2, 2], k=self.random.randint(1, 6))
+        self.add_turn(client, [action(client) for action in chosen])
 
     def add_turn(self, client, commands):
-        if any(command.is_request for command in commands):
-            # A subscription that has reached its maximum counts as a responder until its own connection's PING.
-            self.turns += [Turn(other.number, []) for other in self.clients if other.has_maximum]
-        data = b"".join(command.data for command in commands)
+        data = b"".join(commands)
         cuts = sorted(self.random.sample(range(1, len(data)), self.random.choice([0, 0, 1, 4])))
         writes = [data[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
         self.turns.append(Turn(client.number, writes))
@@ -128,7 +97,6 @@ class Generator:
         # When a member of a shared group reaches a maximum is a matter of chance.
         if sid in client.member_sids or self.chance(0.4):
             return self.line("UNSUB", sid)
-        client.has_maximum = True
         return self.line("UNSUB", sid, self.random.randint(0, 4))
 
     def publish(self, client):
@@ -141,10 +109,10 @@ class Generator:
         payload = b"" if self.chance(0.1) else b"%d" % self.published + self.random.choice(PAYLOAD_TAILS)
         if client.headers and self.chance(0.4):
             block = self.random.choice(HEADER_BLOCKS)
-            head = self.line("HPUB", subject, reply, len(block), len(block) + len(payload)).data + block
+            head = self.line("HPUB", subject, reply, len(block), len(block) + len(payload)) + block
         else:
-            head = self.line("PUB", subject, reply, len(payload)).data
-        return Command("PUB", head + payload + b"\r\n", subject.split(".")[0], reply is not None)
+            head = self.line("PUB", subject, reply, len(payload))
+        return head + payload + b"\r\n"
 
     def subject(self):
         later = self.random.choices(LATER_WORDS, k=self.random.choice([0, 1, 1, 2]))
@@ -161,7 +129,7 @@ class Generator:
         for argument in arguments:
             if argument is not None:
                 text += self.random.choice([" ", " ", " ", "\t", "  ", " \t "]) + str(argument)
-        return Command(verb, (text + (" " if self.chance(0.1) else "") + "\r\n").encode())
+        return (text + (" " if self.chance(0.1) else "") + "\r\n").encode()
 
     def chance(self, probability):
         return self.random.random() < probability

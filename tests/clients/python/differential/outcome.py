@@ -20,8 +20,7 @@ def outcome(connections):
                 # Any member may get it, and one that takes no headers gets it without them.
                 unordered[f"group {group}"].append(delivery._replace(sid=None, headers=None))
             else:
-                family = delivery.subject.split(".")[0]
-                ordered[f"connection {number}, sid {delivery.sid}, family {family}"].append(delivery)
+                ordered[f"connection {number}, sid {delivery.sid}"].append(delivery)
     return dict(ordered) | {name: sorted(deliveries, key=repr) for name, deliveries in unordered.items()}
 
 

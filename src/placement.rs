@@ -131,7 +131,7 @@ impl Placement {
     }
 
     /// Gives a hash that is equal for the addresses of one family.
-    #[inline]
+    #[inline(always)]
     pub fn family_hash(&self, address: Address<'_>) -> u64 {
         match address {
             Address::Subject(subject) => xxh3_64(self.family(subject)),

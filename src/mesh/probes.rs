@@ -25,6 +25,8 @@ pub struct Probes {
     unprobed: ShardSet,
     /// The shards that were sent each publisher's numbered messages since that publisher's last round.
     holders: HashMap<ConnectionId, ShardSet>,
+    /// The entry that was changed last, which saves a lookup for nearly every message.
+    last_noted: Option<(ConnectionId, ShardSet)>,
     asking: Vec<Flush>,
     open: VecDeque<Round>,
     /// The number of the oldest open round.
@@ -53,7 +55,10 @@ impl Probes {
     /// Notes shards that hold a publisher's message until its home releases it.
     #[inline]
     pub fn note_holders(&mut self, publisher: ConnectionId, shards: &ShardSet) {
-        self.holders.entry(publisher).or_default().insert_all(shards);
+        if !self.last_noted.as_ref().is_some_and(|(id, noted)| *id == publisher && noted == shards) {
+            self.holders.entry(publisher).or_default().insert_all(shards);
+            self.last_noted = Some((publisher, shards.clone()));
+        }
     }
 
     pub fn ask(&mut self, home: ShardId, id: ConnectionId) {
@@ -74,6 +79,7 @@ impl Probes {
             return;
         }
         let (number, mut flushes) = (self.first + self.open.len() as u64, mem::take(&mut self.asking));
+        self.last_noted = None;
         for flush in &mut flushes {
             self.holders.remove(&flush.id).iter().for_each(|shards| flush.holders.insert_all(shards));
         }

@@ -40,7 +40,7 @@ impl<V> Chunk<V> {
         self.key >> 32 == id.0 >> 32
     }
 
-    #[inline]
+    #[inline(always)]
     fn search(&self, id: MessageId) -> Result<usize, usize> {
         let (low, entries) = (id.0 as u32, &self.entries);
         // A backlog that takes every message of its shard has consecutive IDs, so the first guess is usually right.
@@ -48,8 +48,13 @@ impl<V> Chunk<V> {
         match entries.get(guess) {
             Some(entry) if entry.0 == low => Ok(guess),
             _ if entries[entries.len() - 1].0 < low => Err(entries.len()),
-            _ => entries.binary_search_by_key(&low, |entry| entry.0),
+            _ => self.bisect(low),
         }
+    }
+
+    #[inline(never)]
+    fn bisect(&self, low: u32) -> Result<usize, usize> {
+        self.entries.binary_search_by_key(&low, |entry| entry.0)
     }
 }
 
@@ -148,13 +153,26 @@ impl<V> IdMap<V> {
     }
 
     /// Counts the chunks whose keys are at most `id`. Most changes are at one of the ends.
-    #[inline]
+    #[inline(always)]
     fn chunks_through(&self, id: MessageId) -> usize {
         match self.chunks.len() {
             len if self.chunks.back().is_none_or(|last| last.key <= id.0) => len,
             len if len == 1 || id.0 < self.chunks[1].key => usize::from(self.chunks[0].key <= id.0),
-            _ => self.chunks.partition_point(|chunk| chunk.key <= id.0),
+            len => {
+                // With consecutive IDs, all chunks between the first and the last are full.
+                let guess = ((id.0 - self.chunks[1].key) >> MessageId::LOW_BITS) as usize / CHUNK + 2;
+                if guess < len && (self.chunks[guess - 1].key..self.chunks[guess].key).contains(&id.0) {
+                    guess
+                } else {
+                    self.search_chunks(id)
+                }
+            }
         }
+    }
+
+    #[inline(never)]
+    fn search_chunks(&self, id: MessageId) -> usize {
+        self.chunks.partition_point(|chunk| chunk.key <= id.0)
     }
 
     #[inline]

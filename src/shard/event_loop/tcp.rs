@@ -46,7 +46,8 @@ impl EventLoop {
                 if buffers.bytes_in_use() < self.sessions.broker.memory_share() / 16 {
                     buffers.grow();
                 }
-                socket.group = USUAL;
+                // Waiting for data first would let the other sockets take every buffer again.
+                (socket.group, socket.has_more) = (USUAL, true);
                 // The few large buffers often run out, which must not hold up anybody else.
                 return if group == BULK {
                     self.act_on_tcp(slot, Action::Read)

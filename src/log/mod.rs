@@ -225,7 +225,12 @@ impl Log {
 
     /// Whether `size` bytes may be appended in order to free an older segment.
     pub fn has_room_to_copy(&self, size: usize) -> bool {
-        self.space.end_for_copy(self.end(), size as u64) <= self.space.manifest.end && !self.writer.is_backed_up()
+        self.space.end_for_copy(self.end(), size as u64) <= self.space.manifest.end
+    }
+
+    /// Whether so much waits to be written that nothing large should be appended until the next write is done.
+    pub fn is_backed_up(&self) -> bool {
+        self.writer.is_backed_up()
     }
 
     /// Appends a record made of `parts`. The caller must have checked that there is room.

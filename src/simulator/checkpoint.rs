@@ -12,10 +12,10 @@ use crate::address::{Pattern, Subject};
 use crate::catalog::{Change, Durable, DurableId, DurableName};
 use crate::config::Storage;
 use crate::data_dir::{self, Layout};
-use crate::log::{DiskError, Room};
+use crate::log::{BLOCK, DiskError, Room};
 use crate::message::stored::{Claim, DedupeKey};
 use crate::message::{Choices, ClientId, ConnectionId, Draft, MessageRef};
-use crate::partition::store::{Arrival, Reclaimer, Record, Store};
+use crate::partition::store::{Arrival, Checkpoint, Reclaimer, Record, Store};
 use crate::time::Time;
 
 const NOW: Time = Time(1);
@@ -129,4 +129,57 @@ fn a_crash_at_any_step_of_a_checkpoint_over_several_turns_loses_no_state() {
     });
     assert!(turns >= Some(4), "the checkpoint took only {turns:?} turns");
     assert_eq!(crashed_in, BTreeSet::from_iter(1..=turns.unwrap()), "the power must have failed in each turn");
+}
+
+#[test]
+fn restarts_on_a_full_disk_do_not_use_up_the_room_for_a_checkpoint() {
+    let disk = FakeDisk::default();
+    large_store(&disk);
+    let used = disk.state().used();
+    disk.state().capacity = Some(used);
+    // Each run ends once its first turn is written, before any segment is deleted.
+    for _ in 0..40 {
+        let mut store = open(&disk);
+        store.log.reserve_checkpoint(Checkpoint::size(&store));
+        sync(&mut store, &disk).unwrap();
+        Reclaimer::new(&store.log).work(&mut store, NOW);
+        while !store.log.sync(store.log.end()) {
+            let job = store.log.next_job(NOW).unwrap();
+            store.log.done(NOW, job.run(&disk).unwrap());
+        }
+    }
+    let mut store = open(&disk);
+    assert_eq!(store.log.start(), 0);
+    let mut reclaimer = Reclaimer::new(&store.log);
+    for _ in 0..20 {
+        reclaimer.work(&mut store, NOW);
+        sync(&mut store, &disk).unwrap();
+    }
+    assert_eq!(store.log.room_to_publish(NOW, 1), Room::Ready);
+}
+
+#[test]
+fn a_checkpoint_waits_for_a_slow_disk_and_then_goes_on_where_it_was() {
+    let written_after_delay = |is_slow: bool| {
+        let disk = FakeDisk::default();
+        let mut store = large_store(&disk);
+        let (mut reclaimer, filler) = (Reclaimer::new(&store.log), Record::Missed(DurableId(1), 1));
+        while store.log.room_to_publish(NOW, 5 << 20) != Room::Ready {
+            sync(&mut store, &disk).unwrap();
+        }
+        reclaimer.work(&mut store, NOW);
+        if is_slow {
+            while !store.log.is_backed_up() {
+                store.commit(&filler);
+            }
+            assert!(!reclaimer.work(&mut store, NOW), "waiting for the disk must not keep the shard awake");
+        }
+        sync(&mut store, &disk).unwrap();
+        let end = store.log.end();
+        while !store.log.is_releasing() {
+            assert!(reclaimer.work(&mut store, NOW));
+        }
+        store.log.end() - end
+    };
+    assert!(written_after_delay(true).abs_diff(written_after_delay(false)) < 2 * BLOCK as u64);
 }

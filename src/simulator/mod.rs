@@ -33,7 +33,7 @@ use crate::sabotage::{ACTIVE, Sabotage};
 type Scenario = fn(u64) -> u64;
 
 /// The seeds beyond the first hundred that have found a fault.
-const KEPT_SEEDS: [u64; 3] = [183, 551, 6086];
+const KEPT_SEEDS: [u64; 5] = [183, 551, 2919, 3223, 6086];
 
 fn seeds() -> Vec<u64> {
     let Ok(text) = std::env::var("CORECAST_SEEDS") else { return (0..100).chain(KEPT_SEEDS).collect() };

@@ -15,8 +15,6 @@ const STEP_BYTES: u64 = 32 * 1024;
 const CHECKPOINT_STEP_BYTES: u64 = 64 * 1024;
 
 pub struct Reclaimer {
-    /// All but messages and last values can be recovered from here on.
-    checkpoint: u64,
     /// The checkpoint that is being written, and where it starts once it has a record.
     writing: Option<(Checkpoint, Option<u64>)>,
     cursor: Option<Cursor>,
@@ -28,13 +26,7 @@ pub struct Reclaimer {
 
 impl Reclaimer {
     pub fn new(log: &Log) -> Self {
-        Self {
-            checkpoint: log.start(),
-            writing: None,
-            cursor: None,
-            last_end: log.start(),
-            holders: Default::default(),
-        }
+        Self { writing: None, cursor: None, last_end: log.start(), holders: Default::default() }
     }
 
     /// Does a turn's share. Says whether there is more to do that waits for nothing.
@@ -51,41 +43,42 @@ impl Reclaimer {
         has_more || is_writing
     }
 
-    /// Says whether a checkpoint is being written, or has just been.
+    /// Says whether it has written a part of a checkpoint.
     fn release_dead(&mut self, store: &mut Store) -> bool {
         let (start, needed, size) = (store.log.start(), store.log.oldest_needed(u64::MAX), Checkpoint::size(store));
-        let was_writing = self.writing.is_some();
+        let (was_writing, end) = (self.writing.is_some(), store.log.end());
         if !was_writing && (needed == start || store.log.is_releasing()) {
             return false;
         }
         let is_worth_it = needed - start > 2 * size as u64 || store.log.is_short_of_space();
-        if !was_writing && self.checkpoint < needed && is_worth_it && store.log.has_room_to_copy(size) {
+        if !was_writing && store.checkpoint < needed && is_worth_it && store.log.has_room_to_copy(size) {
             self.writing = Some((Checkpoint::default(), None));
         }
         self.write_checkpoint(store);
-        let free = store.log.oldest_needed(self.checkpoint);
+        let free = store.log.oldest_needed(store.checkpoint.max(start));
         if free > start && !store.log.is_releasing() {
             store.log.release(free);
         }
-        was_writing || self.writing.is_some()
+        store.log.end() > end
     }
 
     fn write_checkpoint(&mut self, store: &mut Store) {
         let (stop, mut bytes) = (store.log.end() + CHECKPOINT_STEP_BYTES.min(store.log.segment_size() / 4), Vec::new());
-        while store.log.end() < stop
-            && let Some((checkpoint, start)) = &mut self.writing
+        while let Some((checkpoint, start)) = &mut self.writing
+            && may_continue_checkpoint(&store.log, stop)
         {
-            let Some(record) = checkpoint.next_record(store) else {
-                (self.checkpoint, self.writing) = (start.unwrap_or(self.checkpoint), None);
-                return;
-            };
+            let end = || Record::Checkpointed(start.expect("a checkpoint always has the counters"));
+            let record = checkpoint.next_record(store).unwrap_or_else(end);
             record.encode(&mut bytes);
-            // What has been written of a checkpoint that is given up does no harm, and the last one still holds.
             if !store.log.has_room_to_copy(bytes.len()) {
+                // The last complete checkpoint still holds.
                 self.writing = None;
-                return;
+            } else if let Record::Checkpointed(_) = record {
+                store.commit(&record);
+                self.writing = None;
+            } else {
+                start.get_or_insert(store.log.append(&[&bytes]).position);
             }
-            start.get_or_insert(store.log.append(&[&bytes]).position);
         }
     }
 
@@ -125,12 +118,20 @@ impl Reclaimer {
         let mut copy = Vec::new();
         let end = record.encode(&mut copy);
         copy.extend_from_slice(end);
-        let has_room = store.log.has_room_to_copy(copy.len() + Checkpoint::size(store));
+        let has_room = !store.log.is_backed_up() && store.log.has_room_to_copy(copy.len() + Checkpoint::size(store));
         if has_room {
             store.commit(&Record::decode(&copy, listed).expect("the record was encoded just now"));
         }
         has_room
     }
+}
+
+/// Whether a checkpoint goes on in this turn, whose share ends at `stop`. If it waits, a job of the log ends the wait.
+///
+/// A crash wastes the room of an unfinished checkpoint, and the room for copying holds only one. So a checkpoint uses
+/// that room only if the log cannot grow, and is then not spread over turns.
+fn may_continue_checkpoint(log: &Log, stop: u64) -> bool {
+    !log.is_backed_up() && if log.has_bookkeeping_room(0) { log.end() < stop } else { log.is_short_of_space() }
 }
 
 fn is_worth_copying(log: &Log, oldest: u64) -> bool {

@@ -29,6 +29,7 @@ const UNSET: u8 = 14;
 const MISSED: u8 = 15;
 const CLOCK: u8 = 16;
 const UNREPORTED: u8 = 17;
+const CHECKPOINTED: u8 = 18;
 
 const HAS_CLAIM: u8 = 1;
 const HAS_KEY: u8 = 2;
@@ -66,6 +67,8 @@ pub enum Record<'a> {
     Unreported(Unreported),
     /// A durable or a shovel has now missed this many messages that no subscriber has been told of.
     Missed(DurableId, u64),
+    /// The checkpoint that starts at this position of the log is complete.
+    Checkpointed(u64),
 }
 
 /// Says whether an address is a channel, and has its bytes.
@@ -240,6 +243,10 @@ impl<'a> Record<'a> {
                     put(head, *count);
                 }
             }
+            Self::Checkpointed(start) => {
+                head.push(CHECKPOINTED);
+                put(head, *start);
+            }
             Self::Clock(Reading { time, wall }) => {
                 head.push(CLOCK);
                 put(head, time.0);
@@ -290,6 +297,7 @@ impl<'a> Record<'a> {
             CLOCK => Self::Clock(Reading { time: Time(number(reader)?), wall: Time(number(reader)?) }),
             DELETED => Self::Catalog(Change::Deleted(backlog(reader)??)),
             MISSED => Self::Missed(backlog(reader)??, number(reader)?),
+            CHECKPOINTED => Self::Checkpointed(number(reader)?),
             DEFINED => Self::Catalog(Change::Defined(Definition::decode(reader)?)),
             UNDEFINED => Self::Catalog(Change::Undefined(Definition::decode(reader)?)),
             SET => Self::Catalog(Change::Set(serde_json::from_slice(reader.rest()).ok()?)),
@@ -398,6 +406,7 @@ mod tests {
                 (Record::Catalog(Change::Deleted(durable)), 99),
                 (Record::Clock(Reading { time: Time(big), wall: Time(big / 2) }), 32),
                 (Record::Missed(durable, big), 32),
+                (Record::Checkpointed(big), 32),
                 (Record::Unreported(Unreported { boot: small, client: ClientId(id), counts: [(id[..4].into(), big)].into() }), 99),
                 (Record::Catalog(Change::Set(user.clone())), user.size()),
                 (Record::Catalog(Change::Set(policy.clone())), policy.size()),
@@ -414,7 +423,7 @@ mod tests {
         }
 
         #[test]
-        fn whatever_decodes_can_be_read(kind in 0..18u8, body in proptest::collection::vec(prop_oneof![0..4u8, Just(0xff)], 0..60)) {
+        fn whatever_decodes_can_be_read(kind in 0..19u8, body in proptest::collection::vec(prop_oneof![0..4u8, Just(0xff)], 0..60)) {
             let bytes = [&[kind], &body[..]].concat();
             if let Some(Record::Message(kept)) = Record::decode(&bytes, &mut Vec::new()) {
                 prop_assert!(bytes.ends_with(kept.message.payload()));

@@ -29,6 +29,8 @@ pub struct State {
     pub(super) unreported: Vec<Unreported>,
     /// The latest reading of the clocks in this log.
     pub(super) clock: Reading,
+    /// Where the last complete checkpoint starts, or 0. All but messages and last values can be recovered from there on.
+    pub(super) checkpoint: u64,
     pub(super) boot: u32,
 }
 
@@ -36,7 +38,7 @@ impl State {
     pub(super) fn new(shard: u8, boot: u32, id_window: Duration) -> Self {
         let (backlogs, catalog, producers, missed, unreported, clock) = Default::default();
         let (last_values, ids, keys) = (LastValues::new(usize::MAX), Ids::new(shard, boot, 0), Keys::new(id_window));
-        Self { backlogs, last_values, catalog, ids, producers, keys, missed, unreported, clock, boot }
+        Self { backlogs, last_values, catalog, ids, producers, keys, missed, unreported, clock, checkpoint: 0, boot }
     }
 
     /// Carries out a record, both live and in recovery. It reads no clock, so a replay gives the same result.
@@ -94,6 +96,7 @@ impl State {
                     self.backlogs.of_id(*id).into_iter().for_each(|key| self.backlogs.unlink(key));
                 }
             }
+            Record::Checkpointed(start) => self.checkpoint = *start,
             Record::Missed(id, 0) => _ = self.missed.remove(id),
             Record::Missed(id, count) => _ = self.missed.insert(*id, *count),
             Record::Clock(reading) if reading.time >= self.clock.time => self.clock = *reading,

@@ -168,7 +168,9 @@ def delay_of(broker: Broker, what: str, then_seconds: float = 2) -> Iterator[Non
     print(f"  {what}: a delay of {worst.value:.1f} ms", flush=True)
 
 
-def flood(connect: Callable[[], socket.socket], count: int, message: bytes, reconnects: bool = False) -> Callable[[], None]:
+def flood(
+    connect: Callable[[], socket.socket], count: int, message: bytes, reconnects: bool = False
+) -> Callable[[], None]:
     """Connects publishers, and gives a function that has them all send as fast as they can for 10 s."""
     data, selector = memoryview(message * (MIB // 4 // len(message))), selectors.DefaultSelector()
 
@@ -301,7 +303,11 @@ def policies(program: str) -> None:
     def cost(count: int) -> float:
         with serve(program, 2, 64) as broker:
             file = broker.directory / "definitions.json"
-            file.write_text(json.dumps({"corecast_definitions": 1, "policies": [{"subjects": f"p{n}", "ttl": "30s"} for n in range(count)]}))
+            file.write_text(
+                json.dumps(
+                    {"corecast_definitions": 1, "policies": [{"subjects": f"p{n}", "ttl": "30s"} for n in range(count)]}
+                )
+            )
             before = broker.cpu_ms()
             broker.run("definitions", "import", str(file))
             return broker.cpu_ms() - before

@@ -1,5 +1,6 @@
 //! What a session and its protocol can do on behalf of one connection: log in, reply, ask and close.
 
+use std::fmt::Display;
 use std::mem;
 use std::net::IpAddr;
 use std::ops::Deref;
@@ -139,6 +140,11 @@ impl<'a> Handle<'a> {
     /// Sends the bytes that `write` appends, ahead of all that has not been encoded.
     pub fn reply_first(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         self.broker.connections.table.fill(self.slot).reply(true, write);
+    }
+
+    /// Logs why a command was refused, unless the connection has had a refusal logged already.
+    pub fn log_refusal(&mut self, why: &dyn Display) {
+        self.broker.connections.table.log_refusal(self.slot, why);
     }
 
     /// Counts what the session holds of frames that are not yet whole against the memory budget.

@@ -1,6 +1,7 @@
 //! A shard's connections with their outboxes, and which of them have something to send or may go on reading.
 
 use std::collections::VecDeque;
+use std::fmt::Display;
 use std::mem;
 use std::ops::{Index, IndexMut};
 use std::rc::Rc;
@@ -16,7 +17,7 @@ use super::meter::Meter;
 use super::outbox::Outbox;
 use super::output::{Output, OutputPool};
 use crate::address::Subject;
-use crate::catalog::{Forbidden, Reply, Requester, Response};
+use crate::catalog::{Reply, Requester, Response};
 use crate::config::Limits;
 use crate::context::Context;
 use crate::context::budget::Budget;
@@ -148,9 +149,9 @@ impl Table {
     }
 
     #[cold]
-    pub fn log_refusal(&mut self, slot: Slot, forbidden: &Forbidden) {
+    pub fn log_refusal(&mut self, slot: Slot, why: &dyn Display) {
         if !mem::replace(&mut self[slot].login.has_logged_refusal, true) {
-            warn!(id = %self[slot].id, "refused: {forbidden}");
+            warn!(id = %self[slot].id, "refused: {why}");
         }
     }
 

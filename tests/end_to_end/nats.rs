@@ -212,18 +212,17 @@ fn a_client_without_headers_gets_the_payload_alone_and_no_status() {
 }
 
 #[test]
-fn a_forbidden_subject_is_named_and_the_connection_goes_on() {
+fn a_bad_subject_gets_nats_servers_error_and_the_log_gets_the_cause() {
     let broker = Broker::start(1);
-    let mut client = Telnet::connect(&broker);
-    for (lines, start) in [
-        ("SUB a..b 1", r#"-ERR 'Invalid Subject: pattern "a..b" has an empty word"#),
-        ("PUB a. 0|", r#"-ERR 'Invalid Publish Subject: subject "a." has an empty word"#),
-        ("PUB a.> 0|", r#"-ERR 'Invalid Publish Subject: subject "a.>" has a wildcard"#),
-        ("PUB a.* 0|", r#"-ERR 'Invalid Publish Subject: subject "a.*" has a wildcard"#),
-        ("PUB $CH.xabc 0|", r#"-ERR 'Invalid Publish Subject: channel "xabc""#),
+    for (lines, error, cause) in [
+        ("SUB a..b 1", "Invalid Subject", r#"pattern "a..b" has an empty word"#),
+        ("PUB a. 0|", "Invalid Publish Subject", r#"subject "a." has an empty word"#),
+        ("PUB a.> 0|", "Invalid Publish Subject", r#"subject "a.>" has a wildcard"#),
+        ("PUB a.* 0|", "Invalid Publish Subject", r#"subject "a.*" has a wildcard"#),
+        ("PUB $CH.xabc 0|", "Invalid Publish Subject", r#"channel "xabc""#),
     ] {
-        let answer = client.ask(lines);
-        assert!(answer.starts_with(start) && answer.ends_with("'|"), "{answer}");
+        assert_eq!(Telnet::connect(&broker).ask(lines), format!("-ERR '{error}'|"));
+        broker.await_log(cause);
     }
 }
 

@@ -13,6 +13,13 @@ pub fn refuse(call: &mut Call<'_>, start: &str, why: impl Display) {
     call.reply(|out| put_error(format_args!("{start}: {why}"), out));
 }
 
+/// Refuses a command with a bad subject. Clients compare the whole of this text, so only the log gets the cause.
+#[cold]
+pub fn refuse_subject(call: &mut Call<'_>, nats_text: &str, why: impl Display) {
+    call.broker.log_refusal(&why);
+    call.reply(|out| put_error(nats_text, out));
+}
+
 /// Ends the connection. The client gets nats-server's exact text, and the log gets the cause.
 #[cold]
 pub fn fail(call: &mut Call<'_>, is_connected: bool, nats_text: &str, why: impl Display) -> Stop<Halt> {

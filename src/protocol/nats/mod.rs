@@ -11,7 +11,7 @@ use std::fmt::Display;
 
 pub use encoder::NatsEncoder;
 use encoder::refused_subscription;
-use errors::{fail, refuse};
+use errors::{fail, refuse, refuse_subject};
 use handshake::log_in;
 pub use handshake::put_greeting_without_room;
 use options::Options;
@@ -135,7 +135,7 @@ impl Nats {
         let refusal =
             |why: &dyn Display| refused_subscription(&String::from_utf8_lossy(subject), group.as_deref(), why);
         let filter = subject::filter(subject).map_err(|invalid| match invalid {
-            Invalid::Subject(error) => refuse(call, "Invalid Subject", error),
+            Invalid::Subject(error) => refuse_subject(call, "Invalid Subject", error),
             error => call.reply(|out| put_error(refusal(&error), out)),
         });
         let Ok(filter) = filter else { return Ok(()) };

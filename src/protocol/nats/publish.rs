@@ -4,7 +4,7 @@
 use std::error::Error;
 
 use super::encoder::put_refused_publish;
-use super::errors::{fail, refuse};
+use super::errors::{fail, refuse_subject};
 use super::options::Options;
 use crate::address::{Address, Subject, quote};
 use crate::mesh::AckMode;
@@ -84,7 +84,7 @@ fn refuse_publish(call: &mut Call<'_>, options: &Options, publish: &Publish<'_>,
     call.broker.count_input(publish.subject.len() + publish.headers.map_or(0, <[u8]>::len) + publish.payload.len());
     match refusal {
         // Some clients close for good at this text, so as on nats-server only those that ask for it get it.
-        Refusal::Subject(why) if options.pedantic => refuse(call, "Invalid Publish Subject", why),
+        Refusal::Subject(why) if options.pedantic => refuse_subject(call, "Invalid Publish Subject", why),
         Refusal::Subject(why) | Refusal::Encoding(why) | Refusal::Headers(why) => {
             call.reply(|out| put_refused_publish(publish.subject, why, out))
         }

@@ -54,7 +54,7 @@ fn the_shared_credit_still_covers_the_messages_of_publishers_that_have_gone() {
             rig.clients[publisher].is_hung_up = true;
             rig.publish(publisher, &subject, &payload);
         }
-        assert_eq!(accepted(rig), ((8 << 20) / 16usize).div_ceil(payload.len()));
+        assert_eq!(accepted(rig), ((8 << 20) / 32usize).div_ceil(payload.len()));
         rig.settle();
         assert_eq!(accepted(rig), 100);
         assert!(rig.shards[0].sessions.broker.is_empty());

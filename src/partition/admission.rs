@@ -136,6 +136,7 @@ impl Admission {
         for &key in &self.keys {
             engine.states.wake(key);
             engine.states[key].arrivals.count(now, 1);
+            engine.states[key].named.iter_mut().for_each(|named| _ = named.arrived_at.get_or_insert(now));
             // A named queue is trimmed when it is served, since a consumer may have room for the excess.
             if is_for_address && engine.states[key].is_shovel() {
                 engine.shoveling.insert(key);

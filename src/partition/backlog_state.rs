@@ -82,6 +82,8 @@ pub struct NamedQueue {
     pub expires_at: Option<Time>,
     /// Since when its messages have waited for a consumer that has room. They do not expire meanwhile.
     pub offered_at: Option<Time>,
+    /// When the first message arrived that has not yet been offered to the consumers.
+    pub arrived_at: Option<Time>,
     /// For each dead letter that goes to several queues: how many answers are due, and whether any was a refusal.
     pub shared_letters: HashMap<MessageId, (usize, bool)>,
     /// The last message that it sent on found a queue full.
@@ -111,6 +113,7 @@ impl NamedQueue {
             has_exclusive_consumer,
             expires_at,
             offered_at,
+            arrived_at: None,
             shared_letters,
             is_turned_away,
             refused_shovels,

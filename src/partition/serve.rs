@@ -21,6 +21,8 @@ use crate::time::Time;
 const GRACE: (u64, u64) = (16 * 1024, 32 * 1024 * 1024);
 /// How long its messages may outlive their TTL for the same reason.
 const GRACE_TIME: Duration = Duration::from_millis(10);
+/// How long a new message may outlive its TTL while it waits for its queue to be served at all.
+const FIRST_OFFER_WITHIN: Duration = Duration::from_millis(250);
 
 /// Serves the backlogs that need it, for as long as the turn's budget lasts.
 pub fn serve_due(engine: &mut Engine, env: &mut Env<'_>) {
@@ -109,9 +111,13 @@ pub fn offer(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
     // As on RabbitMQ, a TTL or a limit of 0 lets a message go to a consumer that has room, and no further.
     let (is_in_time, start) =
         (named.offered_at.is_none_or(|at| now < at + GRACE_TIME), named.offered_at.unwrap_or(now));
-    if !dead_letter::expire(engine, env.cx, key, Time(if is_in_time { start } else { now }.0.saturating_sub(1))) {
+    let until = if is_in_time { start } else { now };
+    // A dead letter arrives after its queue has been served, so it is first offered in the next turn.
+    let until = named.arrived_at.filter(|&at| now < at + FIRST_OFFER_WITHIN).map_or(until, |at| at.min(until));
+    if !dead_letter::expire(engine, env.cx, key, Time(until.0.saturating_sub(1))) {
         return;
     }
+    engine.states[key].named().arrived_at = None;
     dispatch::assign(engine, env, key);
     let first =
         (engine.store.backlogs[key].waiting() > 0).then(|| engine.consumers.first_ready(&[RoundRobin::Backlog(key)]));

@@ -43,6 +43,7 @@ class Generator:
         self.turns, self.clients = [], []
         self.opened = self.published = 0
         self.closed_patterns = []
+        self.has_member_with_maximum = False
 
     def sequence(self):
         for _ in range(self.random.randint(2, 4)):
@@ -74,7 +75,10 @@ class Generator:
     def act(self, client):
         actions = [self.publish, self.subscribe, self.unsubscribe]
         chosen = self.random.choices(actions, [6, 2, 2], k=self.random.randint(1, 6))
-        self.add_turn(client, [action(client) for action in chosen])
+        commands = [action(client) for action in chosen]
+        # A group's member counts messages as they arrive, so as docs/nats.md says, only a PING keeps their order.
+        for turn in [[command] for command in commands] if self.has_member_with_maximum else [commands]:
+            self.add_turn(client, turn)
 
     def add_turn(self, client, commands):
         data = b"".join(commands)
@@ -97,6 +101,7 @@ class Generator:
         # When a member of a shared group reaches a maximum is a matter of chance.
         if sid in client.member_sids or self.chance(0.4):
             return self.line("UNSUB", sid)
+        self.has_member_with_maximum |= sid == "solo"
         return self.line("UNSUB", sid, self.random.randint(0, 4))
 
     def publish(self, client):

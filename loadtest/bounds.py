@@ -15,12 +15,14 @@ import multiprocessing
 import os
 import re
 import selectors
+import signal
 import socket
 import struct
 import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Callable, Iterator
 from multiprocessing.sharedctypes import Synchronized
 from multiprocessing.synchronize import Event
@@ -58,6 +60,17 @@ class Broker:
 
     def connect(self, protocol: str) -> socket.socket:
         return socket.create_connection(("127.0.0.1", self.ports[protocol]), timeout=120)
+
+    def budget_mib(self) -> float:
+        """Gives what the broker counts against limits.memory."""
+        with urllib.request.urlopen(f"http://127.0.0.1:{self.ports['http']}/metrics") as page:
+            return sum(map(float, re.findall(r"^corecast_shard_memory_bytes\S* (\S+)", page.read().decode(), re.M))) / MIB
+
+    def set_memory(self, mib: int) -> None:
+        file = self.directory / "config.toml"
+        file.write_text(re.sub(r"memory = \d+", f"memory = {mib * MIB}", file.read_text()))
+        self.process.send_signal(signal.SIGHUP)
+        time.sleep(0.5)
 
     def run(self, *arguments: str) -> None:
         urls = {
@@ -122,9 +135,10 @@ def amqp(broker: Broker) -> socket.socket:
     return connection
 
 
-def declare(connection: socket.socket, queue: str) -> int:
+def declare(connection: socket.socket, queue: str, arguments: bytes = b"") -> int:
     """Declares a durable queue, and gives the count of its messages."""
-    return int.from_bytes(call(connection, (50, 10), bytes(2) + short(queue) + b"\x02" + bytes(4))[-9:-5])
+    fields = bytes(2) + short(queue) + b"\x02" + struct.pack(">I", len(arguments)) + arguments
+    return int.from_bytes(call(connection, (50, 10), fields)[-9:-5])
 
 
 def consume(broker: Broker, queue: str) -> socket.socket:
@@ -299,6 +313,53 @@ def large(program: str) -> None:
         print(f"  {sum(count > 16 * MIB for count in got)} got it, and {200 - len(selector.get_map())} were closed")
 
 
+def reloading(program: str) -> None:
+    with serve(program, 1, 256) as broker:
+        connection = amqp(broker)
+
+        def cached_mib() -> float:
+            connection.sendall(amqp_publish("", "q", bytes(1000)) * 20_000)
+            declare(connection, "q")
+            return broker.budget_mib()
+
+        declare(connection, "q")
+        sizes = [cached_mib()]
+        with delay_of(broker, "limits.memory goes down to 16 MiB, and up again"):
+            for mib in (16, 256):
+                broker.set_memory(mib)
+                sizes.append(cached_mib())
+        print(f"  the caches held {sizes[0]:.1f} MiB, then {sizes[1]:.1f}, and then {sizes[2]:.1f}")
+
+
+def checkpoint(program: str) -> None:
+    with serve(program, 1, 1024) as broker:
+        connection, note = amqp(broker), short("note") + b"S" + struct.pack(">I", 3000) + bytes(3000)
+        for n in range(10_000):
+            declare(connection, f"q{n}", note)
+        # The catalog is written anew before the segment with its first records can go.
+        first = min((broker.directory / "data").rglob("*.log"))
+        with delay_of(broker, "a catalog of 30 MB is written anew"):
+            for _ in range(500):
+                connection.sendall(amqp_publish("", "q0", bytes(8000), delivery_mode=2) * 100)
+                call(connection, (50, 30), bytes(2) + short("q0") + b"\0")
+        if first.exists():
+            sys.exit("no checkpoint was written")
+
+
+def quic(program: str) -> None:
+    with serve(program, 2, 64, 'udp = "127.0.0.1:0"') as broker, contextlib.ExitStack() as stack:
+        command = [program, "sub", "feed", "--server", f"corecast+udp://127.0.0.1:{broker.ports['udp']}"]
+        for _ in range(50):
+            # Nothing reads what it prints, so it soon stops reading.
+            subscriber = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+            stack.callback(subscriber.wait)
+            stack.callback(subscriber.kill)
+        time.sleep(2)
+        run = flood(lambda: nats(broker), 1, b"PUB feed.a 4000\r\n" + bytes(4000) + b"\r\n")
+        with delay_of(broker, "50 subscribers over UDP stop reading a flood"):
+            run()
+
+
 def policies(program: str) -> None:
     def cost(count: int) -> float:
         with serve(program, 2, 64) as broker:
@@ -317,7 +378,8 @@ def policies(program: str) -> None:
 
 
 def main() -> None:
-    rows = [publishers, subscriptions, unacknowledged, last_values, closing, deletion, large, policies]
+    rows = [publishers, subscriptions, unacknowledged, last_values, closing, deletion, large]
+    rows += [reloading, policies, checkpoint, quic]
     by_name = {row.__name__: row for row in rows}
     if len(sys.argv) < 2 or not by_name.keys() >= set(sys.argv[2:]):
         sys.exit(f"{__doc__}\nThe rows are: {', '.join(by_name)}")

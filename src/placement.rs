@@ -11,7 +11,7 @@ use crate::address::{Address, Filter, Step, Subject};
 pub const MAX_SHARDS: usize = 256;
 
 /// A shard's number, from 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ShardId(pub u8);
 
 impl ShardId {

@@ -181,7 +181,7 @@ impl AlarmInputs<'_> {
             "Connection {}{name}, of user {:?} at {}, is {:.0} s behind.{}",
             row.state.id,
             row.state.user.name,
-            row.address.ip(),
+            row.origin.address.ip(),
             behind(slowest),
             others(count, "receiver is slow", "receivers are slow"),
         ))

@@ -178,7 +178,7 @@ async fn gather(
             }
         }
     };
-    office.scan(move |sessions, from| sessions.admin().list_backlogs(from, only_busy), take).await?;
+    office.scan(move |sessions, from| sessions.admin().partition().list_backlogs(from, only_busy), take).await?;
     let size = |row: &BacklogRow| match by {
         Sort::Waiting => (row.waiting, row.unacknowledged as u64),
         Sort::Name => (0, 0),
@@ -226,7 +226,7 @@ pub async fn find(office: &Office, id: &str) -> Result<BacklogRow, ApiError> {
         _ => None,
     };
     let id = id.ok_or_else(|| ApiError::bad_request("that is not a backlog's ID; take one from /api/backlogs"))?;
-    let shares = office.on_all(move |it| it.admin().find_backlog(&id)).await?.concat();
+    let shares = office.on_all(move |it| it.admin().partition().find_backlog(&id)).await?.concat();
     let whole = shares.into_iter().reduce(|mut whole, share| {
         whole.merge(&share);
         whole

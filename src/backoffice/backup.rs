@@ -60,7 +60,7 @@ struct Backup {
 impl Backup {
     async fn run(self, by: Administrator) {
         let outcome = self.copy().await;
-        _ = self.office.on_all(|it| it.admin().log().end_copy()).await;
+        _ = self.office.on_all(|it| it.admin().partition().log().end_copy()).await;
         match outcome {
             Ok(()) => by.audit("took a backup"),
             Err(error) => {
@@ -83,7 +83,7 @@ impl Backup {
                     self.copy_segment(*shard, cut, number).await?;
                 }
                 if numbers.is_empty() {
-                    self.office.controls.run(*shard, |it| it.admin().log().end_copy()).await?;
+                    self.office.controls.run(*shard, |it| it.admin().partition().log().end_copy()).await?;
                 }
             }
             left.retain(|(.., numbers)| !numbers.is_empty());
@@ -98,10 +98,11 @@ impl Backup {
 
     /// Cuts all the logs at one moment, and waits until the disk has them that far.
     async fn cut(&self) -> Result<Vec<Manifest>, Stopped> {
-        let manifests = self.office.on_all(|it| it.admin().log().pause_for_copy()).await?;
-        self.office.on_all(|it| it.admin().log().unpause()).await?;
+        let manifests = self.office.on_all(|it| it.admin().partition().log().pause_for_copy()).await?;
+        self.office.on_all(|it| it.admin().partition().log().unpause()).await?;
         for (shard, manifest) in self.office.controls.shards().zip(&manifests) {
-            while self.office.controls.run(shard, |it| it.admin().log().written()).await? < manifest.synced {
+            while self.office.controls.run(shard, |it| it.admin().partition().log().written()).await? < manifest.synced
+            {
                 tokio::time::sleep(DISK_PAUSE).await;
             }
         }
@@ -114,7 +115,8 @@ impl Backup {
         for from in (number * size..(number + 1) * size).step_by(PART as usize) {
             let (cut, disk, to) = (cut.clone(), self.office.disk.clone(), from + PART.min(size));
             let part = run_blocking(move || cut.read(&*disk, from..to)).await?;
-            let was_kept = self.office.controls.run(shard, move |it| it.admin().log().advance_copy(to)).await?;
+            let was_kept =
+                self.office.controls.run(shard, move |it| it.admin().partition().log().advance_copy(to)).await?;
             ensure!(was_kept, "the disk is full, and has needed room that the backup held; free some, and try again");
             self.send(part?).await?;
         }

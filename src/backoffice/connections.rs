@@ -23,7 +23,7 @@ use crate::connections::ConnectionState;
 use crate::message::ConnectionId;
 use crate::placement::ShardId;
 use crate::protocol::Protocol;
-use crate::session::{ConnectionRow, Departure};
+use crate::session::{ConnectionRow, Departure, Origin};
 use crate::shard::Stopped;
 use crate::time::Time;
 use crate::transport::Carrier;
@@ -165,7 +165,7 @@ struct ClosedConnection {
 pub type Row = (ShardId, ConnectionRow);
 
 pub fn view(office: &Office, (shard, row): &Row, now: Time) -> ConnectionView {
-    let ConnectionRow { state, name, address, protocol, carrier, connected_at, is_blocked } = row;
+    let ConnectionRow { state, name, origin: Origin { address, protocol, carrier, connected_at }, is_blocked } = row;
     ConnectionView {
         id: state.id.to_string(),
         name: name.clone(),
@@ -229,7 +229,7 @@ async fn list(
     Params(query): Params<Query>,
 ) -> Result<Json<Listing<ConnectionView>>, ApiError> {
     let mut rows = Vec::new();
-    let is_wanted = |ConnectionRow { state, name, address, protocol, .. }: &ConnectionRow| {
+    let is_wanted = |ConnectionRow { state, name, origin: Origin { address, protocol, .. }, .. }: &ConnectionRow| {
         page.search.is_empty()
             || page.matches(&[
                 name.as_deref().unwrap_or_default(),
@@ -288,7 +288,7 @@ async fn kick(
     let change = async move |office: Office, by: Administrator| {
         let (shard, row) = find(&office, id).await?;
         office.controls.run(shard, move |it| it.admin().kick(id).then_some(())).await?;
-        by.audit(format_args!("closed connection {id} of user {:?}, from {}", row.state.user.name, row.address));
+        by.audit(format_args!("closed connection {id} of user {:?}, from {}", row.state.user.name, row.origin.address));
         Ok(StatusCode::NO_CONTENT)
     };
     office.change(by, change).await
@@ -312,7 +312,7 @@ async fn list_closed(
     let closer = |it: &Departure| if it.reason.is_some() { Closer::Broker } else { Closer::Client };
     let reason = |it: &Departure| it.reason.map_or("left".into(), |reason| reason.to_string());
     let wanted = all.iter().filter(|it| {
-        let rest = format!("{} {} {} {}", it.id, it.address, it.protocol, reason(it));
+        let rest = format!("{} {} {} {}", it.id, it.origin.address, it.origin.protocol, reason(it));
         query.by.is_none_or(|by| by == closer(it))
             && page.matches(&[it.name.as_deref().unwrap_or_default(), &it.user, &it.text, &rest])
     });
@@ -320,8 +320,8 @@ async fn list_closed(
         id: it.id.to_string(),
         name: it.name.clone(),
         user: Some(it.user.clone()).filter(|user| !user.is_empty()),
-        address: it.address,
-        protocol: it.protocol.into(),
+        address: it.origin.address,
+        protocol: it.origin.protocol.into(),
         closed_at: office.timestamp(it.at),
         by: closer(it),
         reason: reason(it),

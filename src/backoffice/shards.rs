@@ -48,7 +48,7 @@ impl Office {
     pub(super) async fn commit(&self) -> Result<(), Stopped> {
         for shard in self.controls.shards() {
             let mut position = None;
-            while let Err(known) = self.controls.run(shard, move |it| it.admin().commit(position)).await? {
+            while let Err(known) = self.controls.run(shard, move |it| it.admin().partition().commit(position)).await? {
                 position = known;
                 tokio::time::sleep(DISK_PAUSE).await;
             }

@@ -185,7 +185,7 @@ async fn subscriptions(
         Ok(Filter::Channels(set)) => (SubscriptionKind::Channels, set.to_string()),
         Err(queue) => (SubscriptionKind::Queue, queue.into()),
     };
-    let take = |_, (row, name): (SubscriptionRow, Option<Arc<str>>)| {
+    let take = |_, (name, row): (Option<Arc<str>>, SubscriptionRow)| {
         let durable = row.durable.as_ref().map(|it| &*it.name.name);
         let others = [name.as_deref(), row.group(), durable, Some(&row.user.name)].map(Option::unwrap_or_default);
         if connection.is_none_or(|id| id == row.connection)
@@ -232,7 +232,10 @@ async fn last_values(
         let (mut next, mut due) = (Some(after.clone().into_boxed_slice()), page.limit + 1);
         while let Some(after) = next.filter(|_| due > 0) {
             let filter = filter.clone();
-            let part = office.controls.run(shard, move |it| it.admin().list_last_values(&filter, &after, due)).await?;
+            let part = office
+                .controls
+                .run(shard, move |it| it.admin().partition().list_last_values(&filter, &after, due))
+                .await?;
             (next, due) = (part.next, due - part.rows.len());
             all.extend(part.rows);
         }
@@ -268,7 +271,7 @@ async fn forget(
     let filter = query.filter()?;
     let change = async move |office: Office, by: Administrator| {
         let what = format!("deleted the last values of {:?}", filter.to_string());
-        office.on_all(move |it| it.admin().forget_last_values(filter)).await?;
+        office.on_all(move |it| it.admin().partition().forget_last_values(filter)).await?;
         office.commit().await?;
         by.audit(what);
         Ok(StatusCode::NO_CONTENT)

@@ -70,7 +70,7 @@ async fn read(
 ) -> Result<(Vec<PeekedMessage>, Option<MessageId>), Stopped> {
     loop {
         let backlog = backlog.clone();
-        let part = office.controls.run(shard, move |it| it.admin().peek(&backlog, from, most)).await?;
+        let part = office.controls.run(shard, move |it| it.admin().partition().peek(&backlog, from, most)).await?;
         if !part.rows.is_empty() || part.next.is_none() {
             return Ok((part.rows, part.next));
         }
@@ -144,7 +144,7 @@ async fn remove(
     let change = async move |office: Office, by: Administrator| {
         let title = find(&office, &id).await?.title;
         let backlog = title.id();
-        if !office.on_all(move |it| it.admin().remove_waiting(&backlog, &[message])).await?.contains(&1) {
+        if !office.on_all(move |it| it.admin().partition().remove_waiting(&backlog, &[message])).await?.contains(&1) {
             return Err(not_waiting());
         }
         office.commit().await?;
@@ -158,7 +158,9 @@ async fn remove(
 pub async fn purge_all(office: &Office, backlog: BacklogId) -> Result<usize, Stopped> {
     let (newest, mut removed) = (office.on_all(|it| it.broker.store().newest_id()).await?, 0);
     for (shard, last) in office.controls.shards().zip(newest) {
-        let step = |backlog: BacklogId| office.controls.run(shard, move |it| it.admin().purge_some(&backlog, last));
+        let step = |backlog: BacklogId| {
+            office.controls.run(shard, move |it| it.admin().partition().purge_some(&backlog, last))
+        };
         while let count @ 1.. = step(backlog.clone()).await? {
             removed += count;
         }
@@ -222,7 +224,7 @@ async fn send_back(
                 (letters, next) = read(&office, shard, &title.id(), from, most).await?;
                 letters.retain(|letter| letter.id <= last);
                 let (sent, backlog) = (return_to_origins(&office, &title, &letters, &mut report).await?, title.id());
-                office.controls.run(shard, move |it| it.admin().remove_waiting(&backlog, &sent)).await?;
+                office.controls.run(shard, move |it| it.admin().partition().remove_waiting(&backlog, &sent)).await?;
             }
         }
         if only.is_some() && report.sent + report.left == 0 {

@@ -6,14 +6,13 @@ use super::families::FamilyRow;
 use super::state::{Broker, Operator};
 use super::taps::Catch;
 use crate::address::{Address, Filter};
-use crate::catalog::{CONTROLLER, CatalogError, DurableId, Queue, Reply, Request, Requester, ToController};
+use crate::catalog::{CONTROLLER, CatalogError, DurableId, Queue, Reply, Request, Requester, Tally, ToController};
 use crate::connections::{ConnectionState, Eviction, Slot, SubscriptionRow};
 use crate::context::{Counts, Part};
-use crate::log::Log;
-use crate::mesh::{AckMode, QueueRequest, ToPartition};
-use crate::message::stored::{LastValue, MessageId, Refusal};
+use crate::mesh::{AckMode, QueueRequest};
+use crate::message::stored::Refusal;
 use crate::message::{ConnectionId, Draft, Message, MessageRef};
-use crate::partition::{BacklogId, BacklogRow, Origin, PeekedMessage};
+use crate::partition::{Env, Origin, PartitionAdmin};
 
 /// A shard as a whole.
 #[derive(Clone, Debug, Default)]
@@ -41,24 +40,26 @@ pub struct Summary {
 
 impl Summary {
     pub fn of(Broker { cx, connections, partition, catalog, .. }: &Broker) -> Self {
-        let (store, totals, mut counts) = (partition.store(), partition.totals(), cx.counters.read());
+        let (store, mut counts) = (partition.store(), cx.counters.read());
+        let (uncommitted_bytes, is_disk_behind) = partition.uncommitted();
+        let Tally { waiting, waiting_bytes, unsettled } = store.backlogs.tally();
         counts += connections.counts();
         Self {
             counts,
             connections: connections.table.open_count(),
             congested: connections.congested(),
             subscriptions: connections.subscriptions.count(),
-            waiting: totals.waiting,
-            waiting_bytes: totals.waiting_bytes,
-            unacknowledged: totals.unacknowledged,
+            waiting,
+            waiting_bytes,
+            unacknowledged: unsettled,
             subject_queues: store.backlogs.subject_count(),
             durables: catalog.durables().len(),
             named_queues: catalog.topology().queues().len(),
             last_values: store.last_values.count(),
-            memory_bytes: connections.memory_bytes() + store.cached_bytes() + totals.uncommitted_bytes,
+            memory_bytes: connections.memory_bytes() + store.cached_bytes() + uncommitted_bytes,
             disk_bytes: store.log.file_bytes(),
             is_disk_full: store.log.is_short_of_space(),
-            is_disk_behind: totals.is_disk_behind,
+            is_disk_behind,
         }
     }
 }
@@ -80,9 +81,8 @@ impl<'a> Admin<'a> {
     }
 
     pub fn delete_queue(mut self, queue: Arc<Queue>, operator: Operator) {
-        let (requester, request) =
-            (self.start_request(operator), QueueRequest::Delete { if_unused: false, if_empty: false });
-        self.0.cx.send(queue.resource.owner(&self.0.cx.placement), ToPartition::Queue(Some(requester), queue, request));
+        let requester = Some(self.start_request(operator));
+        self.0.cx.ask_queue(requester, queue, QueueRequest::Delete { if_unused: false, if_empty: false });
         self.0.drain();
     }
 
@@ -147,39 +147,8 @@ impl<'a> Admin<'a> {
         self.0.taps.empty(self.0.cx.now, id, filter)
     }
 
-    pub fn list_backlogs(self, from: usize, only_busy: bool) -> Part<BacklogRow> {
-        self.0.with_partition(|partition, env| partition.list_backlogs(env, from, only_busy))
-    }
-
-    pub fn find_backlog(self, id: &BacklogId) -> Vec<BacklogRow> {
-        self.0.with_partition(|partition, env| partition.find_backlog(env, id))
-    }
-
-    pub fn peek(self, backlog: &BacklogId, from: MessageId, most: usize) -> Part<PeekedMessage, MessageId> {
-        self.0.partition.peek(backlog, from, most)
-    }
-
-    pub fn purge_some(self, backlog: &BacklogId, last: MessageId) -> usize {
-        self.0.partition.purge_some(&mut self.0.cx, backlog, last)
-    }
-
-    pub fn remove_waiting(self, backlog: &BacklogId, ids: &[MessageId]) -> usize {
-        self.0.partition.remove_waiting(&mut self.0.cx, backlog, ids)
-    }
-
-    pub fn list_last_values(self, filter: &Filter, after: &[u8], most: usize) -> Part<LastValue, Box<[u8]>> {
-        self.0.with_partition(|partition, env| partition.list_last_values(env, filter, after, most))
-    }
-
-    pub fn forget_last_values(self, filter: Filter) {
-        self.0.with_partition(|partition, env| partition.forget_last_values(env, filter));
-    }
-
-    pub fn commit(self, position: Option<u64>) -> Result<(), Option<u64>> {
-        self.0.partition.commit(position)
-    }
-
-    pub fn log(self) -> &'a mut Log {
-        self.0.partition.log()
+    pub fn partition(self) -> PartitionAdmin<'a> {
+        let Broker { partition, cx, routing, catalog, protocol, .. } = self.0;
+        partition.admin(Env { cx, routing, catalog, protocol: &**protocol })
     }
 }

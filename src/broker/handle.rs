@@ -13,7 +13,7 @@ use crate::catalog::{
 };
 use crate::connections::{Encoder, Login, Output, PasswordCheck, Publishers, Slot, UnreportedLosses, Wait};
 use crate::context::Context;
-use crate::mesh::{QueueRequest, ToPartition};
+use crate::mesh::QueueRequest;
 use crate::message::{ClientId, ConnectionId};
 
 /// One connection's access to its shard. It dereferences to the broker, for reading.
@@ -39,7 +39,7 @@ impl<'a> Handle<'a> {
 
     #[inline(always)]
     pub fn connection_id(&self) -> ConnectionId {
-        self.connections().id(self.slot)
+        self.connections()[self.slot].id
     }
 
     pub fn directory_id(&self) -> u64 {
@@ -52,12 +52,12 @@ impl<'a> Handle<'a> {
 
     #[inline]
     pub fn user(&self) -> &Arc<User> {
-        &self.connections().login(self.slot).user
+        &self.connections()[self.slot].login.user
     }
 
     #[inline(always)]
     pub(super) fn login(&mut self) -> &mut Login {
-        self.broker.connections.table.login_mut(self.slot)
+        &mut self.broker.connections.table[self.slot].login
     }
 
     /// Marks a connection that a web page may have made, which comes from loopback whoever wrote the page.
@@ -67,7 +67,7 @@ impl<'a> Handle<'a> {
 
     /// Whether the client must give a password, or may have one to give.
     pub fn wants_password(&self, from: IpAddr) -> bool {
-        self.catalog.users().wants_password(from) || self.connections().login(self.slot).bars_guest
+        self.catalog.users().wants_password(from) || self.connections()[self.slot].login.bars_guest
     }
 
     /// After [`Wait`], call it again with the same arguments.
@@ -128,7 +128,7 @@ impl<'a> Handle<'a> {
 
     /// Replaces the connection's encoder, for what is not yet encoded.
     pub fn set_encoder(&mut self, encoder: Box<dyn Encoder>) {
-        self.broker.connections.table.outbox_mut(self.slot).set_encoder(encoder);
+        self.broker.connections.table.outbox_mut(self.slot).encoder = encoder;
     }
 
     /// Sends the bytes that `write` appends, after all that is already waiting for the connection.
@@ -152,6 +152,11 @@ impl<'a> Handle<'a> {
         self.broker.connections.table.hold_input(self.slot, bytes);
     }
 
+    /// Notes how many bytes a read has taken from the socket, before the session is given them.
+    pub fn note_read(&mut self, len: usize) {
+        self.broker.connections.table.note_read(self.slot, len);
+    }
+
     /// Counts a copy of the output that is being sent against the memory budget, until [`Handle::sent`].
     pub fn hold_output(&mut self, bytes: usize) {
         self.broker.connections.table.outbox_mut(self.slot).hold_copy(bytes);
@@ -159,8 +164,7 @@ impl<'a> Handle<'a> {
 
     /// Takes back an output. `is_sent` says whether the socket took all of it, rather than broke.
     pub fn sent(&mut self, output: Output, is_sent: bool) {
-        let Broker { connections, cx, .. } = self.broker;
-        connections.subscriptions.sent(&mut connections.table, cx, self.slot, output, is_sent);
+        self.broker.home().sent(self.slot, output, is_sent);
         self.broker.drain();
     }
 
@@ -178,7 +182,7 @@ impl<'a> Handle<'a> {
     pub fn ask_controller(&mut self, request: Request) {
         let Broker { connections, cx, .. } = self.broker;
         if matches!(&request, Request::Define(Definition::Queue(queue)) if queue.connection.is_some()) {
-            connections.table.set_owns_queues(self.slot, true);
+            connections.table[self.slot].login.owns_queues = true;
         }
         let requester = connections.table.start_request(cx, self.slot);
         cx.send(CONTROLLER, ToController::Request(Some(requester), request));
@@ -199,15 +203,14 @@ impl<'a> Handle<'a> {
 
     /// Starts a request to a named queue's owner.
     pub fn ask_queue(&mut self, queue: Arc<Queue>, request: QueueRequest) {
-        let Broker { connections, cx, .. } = self.broker;
-        let requester = connections.table.start_request(cx, self.slot);
-        cx.send(queue.resource.owner(&cx.placement), ToPartition::Queue(Some(requester), queue, request));
+        let requester = self.broker.connections.table.start_request(&mut self.broker.cx, self.slot);
+        self.broker.cx.ask_queue(Some(requester), queue, request);
         self.broker.drain();
     }
 
     /// Starts a request that deletes the connection's exclusive queues, if it may have any. Says whether it did.
     pub fn release_queues(&mut self) -> bool {
-        let owns_any = self.broker.connections.table.set_owns_queues(self.slot, false);
+        let owns_any = mem::take(&mut self.login().owns_queues);
         if owns_any {
             self.ask_controller(Request::Release(self.connection_id()));
         }
@@ -230,14 +233,13 @@ impl<'a> Handle<'a> {
     /// Ends all of the connection's subscriptions without notice, and deletes its exclusive queues.
     pub fn close(&mut self) {
         self.release_queues();
-        let Broker { connections, cx, .. } = self.broker;
-        connections.subscriptions.close(&mut connections.table, cx, self.slot);
+        self.broker.home().close(self.slot);
         self.broker.drain();
     }
 
     /// Forgets the connection, whose socket is gone. What it has published is still delivered.
     pub fn remove(mut self) {
         self.close();
-        self.broker.connections.remove(self.slot);
+        self.broker.connections.table.remove(self.slot);
     }
 }

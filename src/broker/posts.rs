@@ -71,7 +71,7 @@ impl Broker {
             Post::Publishers(post) => {
                 self.connections.publishers.on_post(&mut self.connections.table, &mut self.cx, from, post)
             }
-            Post::Subscriptions(post) => self.connections.on_post(&mut self.cx, &mut self.routing, from, post),
+            Post::Subscriptions(post) => self.connections.home(&mut self.cx).on_post(&mut self.routing, from, post),
             Post::Controller(post) => self.on_controller_post(*post),
         }
     }
@@ -81,22 +81,19 @@ impl Broker {
             ToShard::Register(registration) => self.register(from, registration),
             ToShard::Unregister(registration) => {
                 self.cx.budget.spend_on_subscription(registration.weight());
-                self.partition.unregister(&mut self.cx, from, &registration);
-                registration
-                    .subscriber()
-                    .into_iter()
-                    .for_each(|it| self.routing.unregister(from, registration.key, it));
+                self.partition.unregister(&mut self.cx, &registration);
+                if let Some(subscriber) = registration.subscriber() {
+                    self.routing.unregister(from, registration.key, subscriber);
+                }
                 self.cx.send(from, ToSubscriptions::Unregistered(registration.key));
             }
             ToShard::Undelivered(copy) => self.on_undelivered(copy.0.as_deref(), copy.1, &copy.2.view()),
             ToShard::Unanswered(copy) => {
-                let (owner, tag, request) = *copy;
-                if self.requests.count_returned(owner, tag) {
-                    self.connections.on_post(
-                        &mut self.cx,
+                if self.requests.count_returned(copy.0, copy.1) {
+                    self.connections.home(&mut self.cx).on_post(
                         &mut self.routing,
-                        owner,
-                        ToSubscriptions::NoResponders(request),
+                        from,
+                        ToSubscriptions::NoResponders(copy.2),
                     );
                 }
             }
@@ -131,7 +128,7 @@ impl Broker {
         let routed = subscriber.and_then(|subscriber| self.routing.register(home, key, subscriber));
         if subscriber.is_none() || routed.is_some() {
             self.cx.send(home, ToSubscriptions::Registered(key));
-            return self.with_partition(|partition, env| partition.register(env, home, registration, routed));
+            return self.with_partition(|partition, env| partition.register(env, registration, routed));
         }
         self.cx.send(home, ToSubscriptions::Barred(key));
         if registration.snapshot.is_some() {
@@ -146,12 +143,7 @@ impl Broker {
         while let Some(command) = controller.next_command(&self.catalog, &cx.placement) {
             match command {
                 Command::Respond(requester, response) => cx.mesh.respond(requester, response),
-                Command::CountQueue(requester, queue) => {
-                    cx.send(
-                        queue.resource.owner(&cx.placement),
-                        ToPartition::Queue(requester, queue, QueueRequest::Count),
-                    );
-                }
+                Command::CountQueue(requester, queue) => cx.ask_queue(requester, queue, QueueRequest::Count),
                 Command::Log { changes, needs_room } => {
                     cx.send(CONTROLLER, ToPartition::LogCatalog { changes, needs_room })
                 }
@@ -196,11 +188,11 @@ impl Broker {
 
     /// Guest's rights depend on whether there are users, and on whether there is an administrator.
     fn guest_rights(&self) -> (bool, bool) {
-        (self.catalog.users().guards_inboxes(), self.catalog.users().administrators() > 0)
+        (self.catalog.users().guards_inboxes(), self.catalog.users().has_administrator())
     }
 
     fn review_user(&mut self, name: &str, guest_rights: (bool, bool)) {
-        self.routing.guard_inboxes(self.catalog.users().guards_inboxes());
+        self.routing.guards_inboxes = self.catalog.users().guards_inboxes();
         for name in [name].into_iter().chain((guest_rights != self.guest_rights()).then_some(User::GUEST)) {
             self.with_partition(|partition, env| partition.review_user(env, name));
             self.connections.review.start(&mut self.connections.table, &self.catalog, |user| *user.name == *name);
@@ -209,9 +201,7 @@ impl Broker {
 
     /// A change is in force, and the controller is told so, once no subscription is left that it forbids.
     pub(super) fn review_subscriptions(&mut self) {
-        let connections = &mut self.connections;
-        connections.review.work(&mut connections.subscriptions, &mut connections.table, &mut self.cx, &self.catalog);
-        if self.owes_applied && !connections.review.is_under_way() {
+        if self.connections.review_subscriptions(&mut self.cx, &self.catalog) && self.owes_applied {
             self.owes_applied = false;
             self.cx.send(CONTROLLER, ToController::Applied(Vec::new()));
         }

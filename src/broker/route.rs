@@ -31,28 +31,22 @@ impl Broker {
     /// Takes a message that has come in a batch.
     #[inline(always)]
     pub(super) fn on_message(&mut self, from: ShardId, hop: Hop, ack: Option<AckMode>, message: &MessageRef<'_>) {
-        let (table, subscriptions, cx) =
-            (&mut self.connections.table, &mut self.connections.subscriptions, &mut self.cx);
         match hop {
             Hop::Owner { number, sequence } => _ = self.route(from, AckMode::OnRefusal(number), sequence, message),
             Hop::OwnerWithAck { sequence } => {
                 self.route_with_ack(from, ack.expect("it came with the message"), sequence, message)
             }
             Hop::Listeners(transit) => {
-                subscriptions.deliver_to_listeners(
-                    table,
-                    cx,
-                    (&self.routing.matches(message.address()), from),
-                    transit,
-                    message,
-                );
-                cx.budget.spend_on_matching(self.routing.take_effort());
+                let matched = self.routing.matches(message.address());
+                self.connections.home(&mut self.cx).deliver(&matched, from, transit, message);
+                self.cx.budget.spend_on_matching(self.routing.take_effort());
             }
-            Hop::Member(key, transit) => subscriptions.deliver_to_member(table, cx, (key, from), transit, message),
+            Hop::Member(key, transit) => self.home().deliver_chosen(key, from, transit, message),
             Hop::Tails => {
-                subscriptions.deliver_to_tails(table, cx, (&self.routing.matches(message.address()), from), message)
+                let matched = self.routing.matches(message.address());
+                self.connections.home(&mut self.cx).deliver_to_tails(&matched, from, message);
             }
-            Hop::Consumer(key, receipt) => subscriptions.deliver_stored(table, cx, (key, from), receipt, message),
+            Hop::Consumer(key, receipt) => self.home().deliver_stored(key, from, receipt, message),
         }
     }
 
@@ -72,7 +66,8 @@ impl Broker {
     #[inline(never)]
     fn route_with_ack(&mut self, home: ShardId, ack: AckMode, sequence: u64, message: &MessageRef<'_>) {
         self.observe(ack.queues().is_empty(), message);
-        if let Some(forward) = self.with_partition(|it, env| it.accept(env, Publish { home, ack, sequence }, message)) {
+        let publish = Publish { home, publisher: message.publisher, ack, sequence };
+        if let Some(forward) = self.with_partition(|partition, env| partition.accept(env, publish, message)) {
             self.forward_stored(forward, message);
         }
     }
@@ -98,12 +93,7 @@ impl Broker {
         let matched = self.routing.matches(message.address());
         for shard in matched.tail_shards() {
             if shard == self.cx.shard {
-                self.connections.subscriptions.deliver_to_tails(
-                    &mut self.connections.table,
-                    &mut self.cx,
-                    (&matched, shard),
-                    message,
-                );
+                self.connections.home(&mut self.cx).deliver_to_tails(&matched, shard, message);
             } else {
                 self.cx.mesh.send_message(shard, Hop::Tails, message);
                 self.probes.note_sent(shard);
@@ -123,14 +113,14 @@ impl Broker {
         if is_request || matched.has_groups() {
             return self.forward_with_groups(transit, is_request, message);
         }
-        let (table, subscriptions, mut has_crossed) =
-            (&mut self.connections.table, &mut self.connections.subscriptions, false);
+        let mut has_crossed = false;
         let shards = if cx.placement.shard_count() > 1 { matched.shards() } else { ShardSet::default() };
         if sequence > 0 {
             self.probes.note_holders(message.publisher, &shards);
         }
         if sequence == 0 || shards.contains(cx.shard) {
-            subscriptions.deliver_to_listeners(table, cx, (&matched, cx.shard), transit, message);
+            let shard = cx.shard;
+            self.connections.home(cx).deliver(&matched, shard, transit, message);
         }
         if cx.placement.shard_count() > 1 {
             shards.visit(|shard| {
@@ -161,13 +151,7 @@ impl Broker {
         }
         for shard in shards {
             if shard == cx.shard {
-                self.connections.subscriptions.deliver_to_listeners(
-                    &mut self.connections.table,
-                    cx,
-                    (&matched, shard),
-                    transit,
-                    message,
-                );
+                self.connections.home(cx).deliver(&matched, shard, transit, message);
             } else {
                 cx.mesh.send_message(shard, Hop::Listeners(transit), message);
                 self.probes.note_sent(shard);
@@ -186,13 +170,7 @@ impl Broker {
                 self.probes.note_holders(message.publisher, &ShardSet::from_iter([member.home]));
             }
             if member.home == cx.shard {
-                self.connections.subscriptions.deliver_to_member(
-                    &mut self.connections.table,
-                    cx,
-                    (member.key, cx.shard),
-                    transit,
-                    message,
-                );
+                self.connections.home(cx).deliver_chosen(member.key, member.home, transit, message);
             } else {
                 cx.mesh.send_message(member.home, Hop::Member(member.key, transit), message);
                 self.probes.note_sent(member.home);
@@ -214,10 +192,8 @@ impl Broker {
             self.send_to_members(transit, message);
             self.probes.extend_rounds();
         } else if transit.request.is_request() {
-            self.cx.send(
-                transit.home,
-                ToShard::Unanswered(Box::new((self.cx.shard, transit.request, message.addresses()))),
-            );
+            let copy = (self.cx.shard, transit.request, message.addresses());
+            self.cx.send(transit.home, ToShard::Unanswered(Box::new(copy)));
         }
     }
 }

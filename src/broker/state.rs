@@ -10,7 +10,7 @@ use super::taps::Taps;
 use crate::access::{Admission, LoginError, LoginRequest};
 use crate::catalog::{CONTROLLER, CatalogCache, Controller, Response, Tuning};
 use crate::config::Limits;
-use crate::connections::{Connections, Encoder, Eviction, Output, PasswordCheck, Slot, Table};
+use crate::connections::{Connections, Encoder, Eviction, Home, Output, PasswordCheck, Slot, Table};
 use crate::context::{Context, Counter};
 use crate::log::{Done, Job};
 use crate::mesh::{Batch, Probes, ToShard};
@@ -79,7 +79,7 @@ impl Broker {
         let mut cx = Context::new(shard, placement, tuning.limits.clone(), now);
         let (entries, mut catalog) = (Vec::from_iter(catalog.changes_after(None)), CatalogCache::new(catalog, tuning));
         let mut routing = Routing::default();
-        routing.guard_inboxes(catalog.users().guards_inboxes());
+        routing.guards_inboxes = catalog.users().guards_inboxes();
         store
             .take_unreported()
             .into_iter()
@@ -124,6 +124,11 @@ impl Broker {
     pub(super) fn with_partition<T>(&mut self, call: impl FnOnce(&mut Partition, &mut Env<'_>) -> T) -> T {
         let Self { partition, cx, routing, catalog, protocol, .. } = self;
         call(partition, &mut Env { cx, routing, catalog, protocol: &**protocol })
+    }
+
+    #[inline(always)]
+    pub(super) fn home(&mut self) -> Home<'_> {
+        self.connections.home(&mut self.cx)
     }
 
     #[inline(always)]
@@ -177,12 +182,7 @@ impl Broker {
     }
 
     pub fn has_memory_to_spare(&self) -> bool {
-        self.connections.pressure.has_memory_to_spare()
-    }
-
-    /// This shard's part of `limits.memory`.
-    pub fn memory_share(&self) -> usize {
-        self.cx.memory_share()
+        self.connections.pressure.has_spare
     }
 
     pub fn is_burst_over(&mut self) -> bool {
@@ -216,7 +216,7 @@ impl Broker {
     pub fn on_login(&mut self, id: ConnectionId, result: Result<Admission, LoginError>) {
         let table = &mut self.connections.table;
         if let Some(slot) = table.find(id) {
-            table.login_mut(slot).check = PasswordCheck::Done(Box::new(result));
+            table[slot].login.check = PasswordCheck::Done(Box::new(result));
             table.wake(slot);
         }
     }
@@ -233,14 +233,12 @@ impl Broker {
     /// Does what waited for the turn's input. Each phase has a budget of its own, so that none can starve another.
     pub fn end_turn(&mut self) {
         self.phase(Self::pass_committed);
-        self.phase(|Self { connections: it, cx, routing, .. }| {
-            it.subscriptions.deliver_released(&mut it.table, cx, routing)
-        });
+        self.phase(|Self { connections, cx, routing, .. }| connections.home(cx).deliver_released(routing));
         self.phase(|broker| {
             broker.with_partition(Partition::scan);
             broker.review_subscriptions();
         });
-        self.phase(|Self { connections: it, cx, routing, .. }| it.subscriptions.work(&mut it.table, cx, routing));
+        self.phase(|Self { connections, cx, routing, .. }| connections.home(cx).work(routing));
         self.phase(|broker| broker.with_partition(Partition::serve));
         self.phase(Self::run_flushes);
 
@@ -308,7 +306,7 @@ impl Broker {
 
     /// When another turn has something to do even if nothing arrives until then.
     pub fn next_deadline(&self) -> Option<Time> {
-        self.partition.next_deadline().into_iter().chain(self.connections.pressure.next_deadline()).min()
+        self.partition.next_deadline().into_iter().chain(self.connections.pressure.review_at).min()
     }
 
     pub fn next_job(&mut self) -> Option<Job> {

@@ -6,9 +6,7 @@ use super::handle::Handle;
 use super::state::Broker;
 use crate::address::Filter;
 use crate::catalog::{Forbidden, Queue};
-use crate::connections::{
-    Prefetch, PrefetchLimit, SubscribeError, SubscribeOptions, SubscriptionLimit, Subscriptions, Wait,
-};
+use crate::connections::{Prefetch, PrefetchLimit, SubscribeError, SubscribeOptions, SubscriptionLimit, Wait};
 use crate::mesh::{QueueConsumer, QueueRequest};
 use crate::message::Disposition;
 use crate::message::stored::MessageId;
@@ -17,8 +15,7 @@ use crate::routing::weight;
 impl Handle<'_> {
     /// Succeeds if the connection may start a subscription with this filter now.
     pub fn admit_subscription(&mut self, filter: &Filter) -> Result<(), Wait> {
-        let Broker { connections, cx, .. } = self.broker;
-        connections.subscriptions.admit(&mut connections.table, cx, self.slot, filter)
+        self.broker.home().admit(self.slot, filter)
     }
 
     /// `collects` says whether the filter is for a durable or a binding, rather than for a subscription.
@@ -37,7 +34,7 @@ impl Handle<'_> {
         is_durable: bool,
     ) -> Result<(), SubscribeError> {
         self.check_read(&options.filter, is_durable)?;
-        self.connections.subscriptions.check(self.connections(), &self.cx, (self.slot, label), options, is_durable)?;
+        self.broker.home().check(self.slot, label, options, is_durable)?;
         options.durable.is_none_or(|id| self.catalog.has(id)).then_some(()).ok_or(SubscribeError::Deleted)
     }
 
@@ -46,13 +43,7 @@ impl Handle<'_> {
         self.broker.cx.budget.spend_on_subscription(weight(&options.filter));
         self.check_subscription(label, &options, options.durable.is_some())?;
         let Broker { connections, cx, routing, catalog, .. } = self.broker;
-        connections.subscriptions.subscribe(
-            &mut connections.table,
-            cx,
-            (routing, catalog),
-            (self.slot, label),
-            options,
-        );
+        connections.home(cx).subscribe(routing, catalog, self.slot, label, options);
         self.broker.drain();
         Ok(())
     }
@@ -64,20 +55,19 @@ impl Handle<'_> {
         consumer: QueueConsumer,
         prefetch: Prefetch,
     ) -> Result<(), SubscriptionLimit> {
-        let Broker { connections, cx, .. } = self.broker;
-        connections.subscriptions.consume(&mut connections.table, cx, (self.slot, label), consumer, prefetch)?;
+        self.broker.home().consume(self.slot, label, consumer, prefetch)?;
         self.broker.drain();
         Ok(())
     }
 
     /// Lets a paused subscription have messages from the end of the turn on. Says whether it has not ended.
     pub fn resume(&mut self, label: &[u8]) -> bool {
-        self.broker.connections.subscriptions.resume(&mut self.broker.connections.table, self.slot, label)
+        self.broker.home().resume(self.slot, label)
     }
 
     /// Whether the connection has a subscription with this label that has not ended.
     pub fn is_subscribed(&self, label: &[u8]) -> bool {
-        Subscriptions::is_live(self.connections(), self.slot, label)
+        self.connections().is_subscribed(self.slot, label)
     }
 
     /// Gives the named queue of a subscription that has not ended.
@@ -93,31 +83,28 @@ impl Handle<'_> {
 
     /// Limits what the members of a shared window may have unsettled. A flush waits until the limit holds.
     pub fn set_prefetch(&mut self, window: u16, limit: PrefetchLimit) {
-        let Broker { connections, cx, .. } = self.broker;
-        let owners = connections.subscriptions.set_prefetch(&mut connections.table, cx, (self.slot, window), limit);
+        let owners = self.broker.home().set_prefetch(self.slot, window, limit);
         owners.for_each(|owner| self.charge(owner, 0));
         self.broker.drain();
     }
 
     /// Settles messages, once that has been admitted. A flush then waits until it is committed.
     pub fn settle(&mut self, label: &[u8], disposition: Disposition, ids: impl Iterator<Item = MessageId>) {
-        let Broker { connections, cx, .. } = self.broker;
-        let told = connections.subscriptions.settle(&mut connections.table, cx, (self.slot, label), disposition, ids);
+        let told = self.broker.home().settle(self.slot, label, disposition, ids);
         told.into_iter().for_each(|(owner, size)| self.charge_change(owner, size));
         self.broker.drain();
     }
 
     /// Returns all that a subscription has not settled, and takes no more for it. Unsubscribe next.
     pub fn give_back(&mut self, label: &[u8], disposition: Disposition) {
-        let Broker { connections, cx, .. } = self.broker;
-        let owners = connections.subscriptions.give_back(&mut connections.table, cx, (self.slot, label), disposition);
+        let owners = self.broker.home().give_back(self.slot, label, disposition);
         owners.for_each(|owner| self.charge_change(owner, 0));
         self.broker.drain();
     }
 
     /// Succeeds if an unsubscribe may go on now, without its notice overtaking that of an earlier one.
     pub fn admit_unsubscribe(&mut self, label: &[u8]) -> Result<(), Wait> {
-        Subscriptions::admit_unsubscribe(&mut self.broker.connections.table, self.slot, label)
+        self.broker.home().admit_unsubscribe(self.slot, label)
     }
 
     /// Ends a subscription. It may still settle the messages that it has, and its label stays in use until it has.
@@ -127,8 +114,7 @@ impl Handle<'_> {
 
     /// Ends a subscription once it has had `max` messages in all, which may be now.
     pub fn unsubscribe_after(&mut self, label: &[u8], max: u64) {
-        let Broker { connections, cx, .. } = self.broker;
-        connections.subscriptions.unsubscribe(&mut connections.table, cx, (self.slot, label), max);
+        self.broker.home().unsubscribe(self.slot, label, max);
         self.broker.drain();
     }
 }

@@ -72,7 +72,7 @@ impl CatalogCache {
         (self.policies, self.tuning) = (Policies::new(&tuning.policies), tuning);
         self.policy_version += 1;
         for policy in Vec::from_iter(self.catalog.settings().policies().cloned()) {
-            self.set_policy(policy.scope.to_string().into(), Some(policy));
+            self.set_policy(&policy.scope.to_string(), Some(policy));
         }
     }
 
@@ -81,17 +81,15 @@ impl CatalogCache {
         match change {
             Change::Set(Setting::User(user)) => self.users.set(&user.name, Some(user.clone())),
             Change::Unset(SettingName::User(name)) => self.users.set(name, None),
-            Change::Set(Setting::Policy(policy)) => {
-                self.set_policy(policy.scope.to_string().into(), Some(policy.clone()))
-            }
-            Change::Unset(SettingName::Policy(scope)) => self.set_policy(scope.clone(), None),
+            Change::Set(Setting::Policy(policy)) => self.set_policy(&policy.scope.to_string(), Some(policy.clone())),
+            Change::Unset(SettingName::Policy(scope)) => self.set_policy(scope, None),
             _ => {}
         }
     }
 
-    fn set_policy(&mut self, scope: Arc<str>, policy: Option<Arc<Policy>>) {
-        if !self.configured_scopes.contains(&*scope) {
-            self.policies.set(Position::Stored(scope), policy);
+    fn set_policy(&mut self, scope: &str, policy: Option<Arc<Policy>>) {
+        if !self.configured_scopes.contains(scope) {
+            self.policies.set(Position::Stored(scope.into()), policy);
             self.policy_version += 1;
         }
     }

@@ -12,9 +12,8 @@ use std::sync::Arc;
 
 use super::amqp::{Definition, Queue};
 use super::cache::CatalogCache;
-use super::durable::DurableId;
 use super::entries::Change;
-use super::plan::{Commit, Plan, Planner};
+use super::plan::{CatalogUpdate, Plan, Planner};
 use super::request::{CatalogError, Reply, Request, Requester, Response, Tally};
 use crate::placement::{Placement, ShardId, ShardSet};
 
@@ -28,13 +27,6 @@ pub enum ToController {
     Logged(Result<(), CatalogError>),
     /// A shard has applied the update. For a census it gives a count for each durable, in their order.
     Applied(Vec<Tally>),
-}
-
-#[derive(Clone, Debug)]
-pub enum CatalogUpdate {
-    Changes(Arc<[Change]>),
-    /// Nothing has changed, and the counts of these durables are wanted.
-    Census(Arc<[DurableId]>),
 }
 
 /// What the controller needs its shard to send.
@@ -78,11 +70,7 @@ impl Controller {
             (ToController::Applied(tallies), Some(current)) => {
                 current.answers_due -= 1;
                 let Ok(Reply::Durables(durables)) = &mut current.response else { return };
-                for ((_, sum), tally) in durables.iter_mut().zip(tallies) {
-                    sum.waiting += tally.waiting;
-                    sum.waiting_bytes += tally.waiting_bytes;
-                    sum.unsettled += tally.unsettled;
-                }
+                durables.iter_mut().zip(tallies).for_each(|((_, sum), tally)| *sum = sum.plus(tally));
             }
             (post, None) => unreachable!("{post:?} answers no command"),
         }
@@ -102,9 +90,6 @@ impl Controller {
                 return Some(Command::Announce(shards, current.update.clone()));
             }
             let (requester, request) = self.requests.pop_front()?;
-            let start = |reply, update, rounds, answers_due| {
-                Some(InProgress { requester, response: Ok(reply), update, rounds, answers_due })
-            };
             match self.planner.plan(catalog, requester, request.clone()) {
                 Err(error) => return Some(Command::Respond(requester, Err(error))),
                 Ok(Plan::Reply(reply)) => return Some(Command::Respond(requester, Ok(reply))),
@@ -113,15 +98,10 @@ impl Controller {
                     self.requests.push_front((requester, request));
                     requests.into_iter().for_each(|request| self.requests.push_front((None, request)));
                 }
-                Ok(Plan::Census(durables)) => {
-                    let update = CatalogUpdate::Census(durables.iter().map(|durable| durable.id).collect());
-                    let reply = Reply::Durables(durables.into_iter().map(|it| (it, Tally::default())).collect());
-                    self.current = start(reply, update, vec![placement.shards()], 0);
-                }
-                Ok(Plan::Commit(Commit { logged, needs_room, announced, reply })) => {
-                    let (rounds, is_logged) = (rounds_for(&announced, placement), !logged.is_empty());
-                    self.current = start(reply, CatalogUpdate::Changes(announced.into()), rounds, is_logged.into());
-                    if is_logged {
+                Ok(Plan::Update { logged, needs_room, update, reply }) => {
+                    let (rounds, answers_due) = (rounds_for(&update, placement), usize::from(!logged.is_empty()));
+                    self.current = Some(InProgress { requester, response: Ok(reply), update, rounds, answers_due });
+                    if answers_due > 0 {
                         return Some(Command::Log { changes: logged, needs_room });
                     }
                 }
@@ -131,9 +111,10 @@ impl Controller {
 }
 
 /// A new queue reaches its owner first, so that no other shard can send the owner a message for an unknown queue.
-fn rounds_for(changes: &[Change], placement: &Placement) -> Vec<ShardSet> {
+fn rounds_for(update: &CatalogUpdate, placement: &Placement) -> Vec<ShardSet> {
     let mut all = placement.shards();
-    let [Change::Defined(Definition::Queue(queue))] = changes else { return vec![all] };
+    let CatalogUpdate::Changes(changes) = update else { return vec![all] };
+    let [Change::Defined(Definition::Queue(queue))] = &**changes else { return vec![all] };
     let owner = queue.resource.owner(placement);
     all.remove(owner);
     vec![all, ShardSet::from_iter([owner])]

@@ -7,7 +7,7 @@ use crate::address::Pattern;
 ///
 /// An ID is above 0 and is never used again, so that nothing deleted can be taken for something new. Its bits are
 /// part of the stored format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DurableId(pub u64);
 
 impl DurableId {

@@ -21,9 +21,10 @@ pub use amqp::{
     declared_config, give_default_type, read_arguments,
 };
 pub use cache::{CatalogCache, Tuning};
-pub use controller::{CONTROLLER, CatalogUpdate, Command, Controller, ToController};
+pub use controller::{CONTROLLER, Command, Controller, ToController};
 pub use durable::{Durable, DurableId, DurableName};
 pub use entries::{Catalog, Change};
+pub use plan::CatalogUpdate;
 pub use queue_config::{MAX_MILLIS, QueueConfig};
 pub use request::{CatalogError, Reply, Request, Requester, Response, Tallies, Tally};
 pub use setting::{Setting, SettingName};

@@ -1,6 +1,5 @@
 //! Decides what a request means for the catalog. Nothing here changes the catalog.
 
-use std::mem;
 use std::sync::Arc;
 
 use tracing::warn;
@@ -15,24 +14,30 @@ use crate::access::User;
 use crate::address::{Pattern, quote};
 use crate::config::QueueKind;
 
+const QUORUM_WARNING: &str =
+    "a quorum queue is synced to disk but not replicated, since this is a single node; keep backups";
+
 pub enum Plan {
     Reply(Reply),
     /// The queue is there already, so its owner replies with its counts.
     CountQueue(Arc<Queue>),
     /// The request is planned again after these.
     First(Vec<Request>),
-    /// Every shard counts the messages of these durables.
-    Census(Vec<Arc<Durable>>),
-    Commit(Commit),
+    /// The changes in `logged` are synced, and then every shard is sent `update`. A full disk refuses the changes if
+    /// `needs_room` is set, but it must not keep an operator from removing or restricting.
+    Update {
+        logged: Vec<Change>,
+        needs_room: bool,
+        update: CatalogUpdate,
+        reply: Reply,
+    },
 }
 
-/// Changes that are logged, synced, and then announced to every shard.
-pub struct Commit {
-    pub logged: Vec<Change>,
-    /// A full disk refuses what adds to the catalog. It must not keep an operator from removing or restricting.
-    pub needs_room: bool,
-    pub announced: Vec<Change>,
-    pub reply: Reply,
+#[derive(Clone, Debug)]
+pub enum CatalogUpdate {
+    Changes(Arc<[Change]>),
+    /// Nothing has changed, and the counts of these durables are wanted.
+    Census(Arc<[DurableId]>),
 }
 
 /// What planning has to remember from one request to the next.
@@ -46,11 +51,11 @@ type Planned = Result<Plan, CatalogError>;
 
 fn commit(change: Change, is_stored: bool, needs_room: bool, reply: Reply) -> Planned {
     let logged = Vec::from_iter(is_stored.then(|| change.clone()));
-    Ok(Plan::Commit(Commit { logged, needs_room, announced: vec![change], reply }))
+    Ok(Plan::Update { logged, needs_room, update: CatalogUpdate::Changes([change].into()), reply })
 }
 
-fn about(durable: &Arc<Durable>) -> Reply {
-    Reply::Durables(vec![(durable.clone(), Tally::default())])
+fn about<'d>(durables: impl IntoIterator<Item = &'d Arc<Durable>>) -> Reply {
+    Reply::Durables(durables.into_iter().map(|durable| (durable.clone(), Tally::default())).collect())
 }
 
 impl Planner {
@@ -59,15 +64,23 @@ impl Planner {
     }
 
     pub fn plan(&mut self, catalog: &CatalogCache, requester: Option<Requester>, request: Request) -> Planned {
-        let (topology, is_gone) =
-            (catalog.topology(), |name| catalog.users().holder(name).is_none_or(|it| it.disabled));
+        let topology = catalog.topology();
+        let is_gone = |name| catalog.users().holder(name).is_none_or(|it| it.disabled);
         match request {
             Request::Open(name, pattern) => open_durable(catalog, name, pattern),
             Request::Delete(name) => match catalog.find_durable(&name) {
-                Some(durable) => commit(Change::Deleted(durable.id), true, false, about(durable)),
+                Some(durable) => commit(Change::Deleted(durable.id), true, false, about([durable])),
                 None => Err(CatalogError::NotFound(quote(name.name.as_bytes()))),
             },
-            Request::List(user) => Ok(Plan::Census(catalog.durables_of(&user).cloned().collect())),
+            Request::List(user) => {
+                let update = CatalogUpdate::Census(catalog.durables_of(&user).map(|durable| durable.id).collect());
+                Ok(Plan::Update {
+                    logged: Vec::new(),
+                    needs_room: false,
+                    update,
+                    reply: about(catalog.durables_of(&user)),
+                })
+            }
             // Its user was removed while it was on its way, and a later user of that name must not inherit it.
             Request::Define(Definition::Binding(ref binding))
                 if binding.user.as_deref().is_some_and(is_gone) && requester.is_some_and(|it| !it.is_operator) =>
@@ -113,12 +126,9 @@ impl Planner {
                     true => DurableId::of_durable_queue(catalog.last_id() + 1),
                     false => DurableId::of_transient_queue(self.boot, self.transient_queues),
                 };
-                if declared_config(queue).kind == QueueKind::Quorum
-                    && !mem::replace(&mut self.has_warned_of_quorum, true)
-                {
-                    warn!(
-                        "a quorum queue is synced to disk but not replicated, since this is a single node; keep backups"
-                    );
+                if !self.has_warned_of_quorum && declared_config(queue).kind == QueueKind::Quorum {
+                    self.has_warned_of_quorum = true;
+                    warn!("{QUORUM_WARNING}");
                 }
                 Reply::Queue { queue: queue.clone(), messages: 0, consumers: 0 }
             }
@@ -140,7 +150,7 @@ fn open_durable(catalog: &CatalogCache, name: DurableName, pattern: Pattern) -> 
     match catalog.find_durable(&name) {
         _ if !name.is_valid() => Err(CatalogError::BadName),
         _ if !catalog.users().may_collect(&name.user, &pattern.clone().into()) => Err(CatalogError::Revoked),
-        Some(durable) if durable.pattern == pattern => Ok(Plan::Reply(about(durable))),
+        Some(durable) if durable.pattern == pattern => Ok(Plan::Reply(about([durable]))),
         Some(other) => {
             let [name, pattern] = [&name.name, other.pattern.as_str()].map(|text| quote(text.as_bytes()));
             Err(CatalogError::OtherPattern(name, pattern))
@@ -148,7 +158,7 @@ fn open_durable(catalog: &CatalogCache, name: DurableName, pattern: Pattern) -> 
         None if catalog.durables().len() >= limit => Err(CatalogError::TooMany(limit)),
         None => {
             let durable = Arc::new(Durable { id: DurableId(catalog.last_id() + 1), name, pattern });
-            commit(Change::Declared(durable.clone()), true, true, about(&durable))
+            commit(Change::Declared(durable.clone()), true, true, about([&durable]))
         }
     }
 }
@@ -158,8 +168,8 @@ fn remove(catalog: &CatalogCache, definitions: impl IntoIterator<Item = Definiti
     if all.is_empty() {
         return Ok(Plan::Reply(reply));
     }
-    let [logged, announced] = [stored, all].map(|list| list.into_iter().map(Change::Undefined).collect());
-    Ok(Plan::Commit(Commit { logged, needs_room: false, announced, reply }))
+    let [logged, announced] = [stored, all].map(|list| Vec::from_iter(list.into_iter().map(Change::Undefined)));
+    Ok(Plan::Update { logged, needs_room: false, update: CatalogUpdate::Changes(announced.into()), reply })
 }
 
 /// The new binding is in force before the old one goes, so no message passes between the two. The change that needs

@@ -234,10 +234,9 @@ impl Policies {
 
     /// Gives the rules of the subject that the pattern starts with, or those of `*` if it starts with a wildcard.
     pub fn rules_for_durable(&self, pattern: &Pattern) -> Rules {
-        let mut covering =
-            Vec::from_iter(self.entries.iter().map(|(_, it)| it).filter(|it| covers(&it.filter, pattern)));
-        covering.sort_unstable_by_key(|entry| &entry.rank);
-        covering.into_iter().fold(Rules::default(), |rules, entry| rules.or(&entry.policy.rules))
+        let mut covering = Vec::from_iter(self.entries.iter().filter(|(_, entry)| covers(&entry.filter, pattern)));
+        covering.sort_unstable_by_key(|(_, entry)| &entry.rank);
+        covering.into_iter().fold(Rules::default(), |rules, (_, entry)| rules.or(&entry.policy.rules))
     }
 }
 
@@ -246,7 +245,7 @@ mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
-    use crate::catalog::{DurableId, Queue, Resource};
+    use crate::catalog::{Queue, Resource};
     use crate::config::Config;
 
     /// Gives a policy with a random scope, and random settings of every kind that `Policies` keeps an index for.
@@ -271,9 +270,7 @@ mod tests {
         let mut all = vec![format!("{:?}", (policies.count(), policies.is_empty(), policies.closes_any()))];
         for name in ["a", "a.b", "a.dead", "b", "c.b", "c"] {
             let (subject, pattern) = (Subject::new(name).unwrap(), Pattern::new(name).unwrap());
-            let (resource, id) = (Resource { host: "/".into(), name: name.into() }, DurableId(0));
-            let (is_durable, is_auto_delete, connection, arguments) = Default::default();
-            let queue = Queue { id, resource, is_durable, is_auto_delete, connection, arguments };
+            let queue = Queue { resource: Resource { host: "/".into(), name: name.into() }, ..Queue::default() };
             let answers = (
                 policies.complete(subject.into(), Choices::default()),
                 policies.check_open(subject.into()),

@@ -14,6 +14,8 @@ pub struct QueueConfig {
     pub rules: Rules,
     /// A message that finds the queue full becomes a dead letter, as well as being refused.
     pub dead_letters_refused: bool,
+    /// A dead letter that has no route waits for one, instead of being dropped.
+    pub keeps_unroutable: bool,
     pub ttl: Option<Duration>,
     /// The queue is deleted once it has been unused for this long.
     pub expires: Option<Duration>,

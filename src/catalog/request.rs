@@ -77,6 +77,13 @@ pub struct Tally {
     pub unsettled: u64,
 }
 
+impl Tally {
+    pub fn plus(self, other: Self) -> Self {
+        let (waiting, unsettled) = (self.waiting + other.waiting, self.unsettled + other.unsettled);
+        Self { waiting, waiting_bytes: self.waiting_bytes + other.waiting_bytes, unsettled }
+    }
+}
+
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum CatalogError {
     #[error("a durable's name must be 1 to {} bytes, without control characters", DurableName::MAX_BYTES)]

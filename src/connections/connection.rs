@@ -14,7 +14,6 @@ use crate::context::Rate;
 use crate::message::ConnectionId;
 use crate::placement::ShardId;
 use crate::routing::SubscriptionKey;
-use crate::time::Time;
 
 /// A connection's place on its shard. It is used again once the connection is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -66,9 +65,9 @@ pub enum PendingRequest {
 }
 
 pub struct Connection {
-    pub(super) id: ConnectionId,
+    pub id: ConnectionId,
     pub(super) phase: Phase,
-    pub(super) login: Login,
+    pub login: Login,
     pub(super) request: PendingRequest,
     /// Its session has been told to wait.
     pub(super) is_waiting: bool,
@@ -87,15 +86,11 @@ pub struct Publishing {
     pub(super) is_listed: bool,
     /// It has been woken because the shard's credit had room, and has not yet used any.
     pub(super) is_first_in_line: bool,
-    /// It has had much under way while the shard's credit was short, and has not flushed since.
+    /// The last read from its socket was not a small one.
     pub(super) is_heavy: bool,
-    /// Until this time, having much under way counts against it.
-    pub(super) watched_until: Time,
     /// How many answers its transaction waits for, and whether any so far was a refusal.
     pub(super) uncommitted: usize,
     pub(super) is_refused: bool,
-    /// It may have exclusive queues, which must be deleted when it closes.
-    pub(super) owns_queues: bool,
 }
 
 #[derive(Default)]

@@ -23,7 +23,7 @@ pub struct Credit {
     unflushed: usize,
     owners: ShardSet,
     /// Some of that part settles or deletes stored messages, so the next flush waits for the log.
-    must_commit: bool,
+    pub must_commit: bool,
     /// The part that the current flush asks about, and how many answers the flush still needs.
     flushing: usize,
     answers_due: usize,
@@ -81,10 +81,6 @@ impl Credit {
         (self.used, self.unflushed) = (self.used + bytes, self.unflushed + bytes);
         self.owners.insert(owner);
         self.unflushed >= limit / 4 && self.answers_due == 0
-    }
-
-    pub fn require_commit(&mut self) {
-        self.must_commit = true;
     }
 
     /// Starts a flush, unless one is under way or there is nothing to ask about.

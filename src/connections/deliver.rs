@@ -6,7 +6,7 @@ use super::connection::{Order, Phase, Slot};
 use super::encoder::{Label, Notice};
 use super::reorder::Target;
 use super::subscription::Subscription;
-use super::subscriptions::Subscriptions;
+use super::subscriptions::Home;
 use super::table::Table;
 use crate::catalog::Reply;
 use crate::context::Context;
@@ -44,19 +44,12 @@ fn return_request(cx: &mut Context, owner: ShardId, transit: Transit, request: &
     cx.send(owner, ToShard::Undelivered(Box::new((None, transit, request.addresses()))));
 }
 
-impl Subscriptions {
+impl Home<'_> {
     /// Delivers a message from its owner to the listeners that match, or holds it for those that need that.
     #[inline(always)]
-    pub fn deliver_to_listeners(
-        &mut self,
-        table: &mut Table,
-        cx: &mut Context,
-        (matched, owner): (&Matched<'_>, ShardId),
-        transit: Transit,
-        message: &MessageRef<'_>,
-    ) {
+    pub fn deliver(&mut self, matched: &Matched<'_>, owner: ShardId, transit: Transit, message: &MessageRef<'_>) {
         if transit.sequence > 0 {
-            return self.deliver_numbered(table, cx, (matched, owner), transit, message);
+            return self.on_numbered(matched, owner, transit, message);
         }
         let mut is_taken = false;
         matched.for_each_listener(
@@ -64,41 +57,34 @@ impl Subscriptions {
             |key| {
                 let subscription = &mut self.all[key];
                 if subscription.owners.contains(owner) && subscription.no_echo != Some(message.publisher) {
-                    is_taken |= offer(subscription, table, cx, message) && !subscription.is_tail;
+                    is_taken |= offer(subscription, self.table, self.cx, message) && !subscription.is_tail;
                 } else {
-                    cx.budget.spend_on_matching(1);
+                    self.cx.budget.spend_on_matching(1);
                 }
             },
         );
         if transit.request.is_request() && !is_taken {
-            return_request(cx, owner, transit, message);
+            return_request(self.cx, owner, transit, message);
         }
     }
 
     #[inline(never)]
-    fn deliver_numbered(
-        &mut self,
-        table: &mut Table,
-        cx: &mut Context,
-        (matched, owner): (&Matched<'_>, ShardId),
-        mut transit: Transit,
-        message: &MessageRef<'_>,
-    ) {
+    fn on_numbered(&mut self, matched: &Matched<'_>, owner: ShardId, mut transit: Transit, message: &MessageRef<'_>) {
         let (mut is_taken, mut may_be_taken, mut target) = (false, false, None);
         matched.for_each_listener(|key| {
             let subscription = &mut self.all[key];
-            cx.budget.spend_on_matching(1);
+            self.cx.budget.spend_on_matching(1);
             if !subscription.owners.contains(owner) || subscription.no_echo == Some(message.publisher) {
-            } else if must_hold(table, subscription.slot) {
+            } else if must_hold(self.table, subscription.slot) {
                 target = Some(target.map_or(Target::Listener(key), |_| Target::Listeners));
                 (subscription.has_held, may_be_taken) = (true, may_be_taken || !subscription.is_tail);
             } else {
-                is_taken |= offer(subscription, table, cx, message) && !subscription.is_tail;
+                is_taken |= offer(subscription, self.table, self.cx, message) && !subscription.is_tail;
             }
         });
         if transit.request.is_request() && (is_taken || !may_be_taken) {
             if !is_taken {
-                return_request(cx, owner, transit, message);
+                return_request(self.cx, owner, transit, message);
             }
             transit.request = Default::default();
         }
@@ -106,27 +92,20 @@ impl Subscriptions {
     }
 
     /// Delivers a message to the member of a group that its owner has chosen, or has the owner choose another.
-    pub fn deliver_to_member(
-        &mut self,
-        table: &mut Table,
-        cx: &mut Context,
-        (key, owner): (SubscriptionKey, ShardId),
-        transit: Transit,
-        message: &MessageRef<'_>,
-    ) {
+    pub fn deliver_chosen(&mut self, key: SubscriptionKey, owner: ShardId, transit: Transit, message: &MessageRef<'_>) {
         let member = &mut self.all[key];
-        if member.delivered >= member.max || table[member.slot].phase != Phase::Open {
+        if member.delivered >= member.max || self.table[member.slot].phase != Phase::Open {
             let group = member.registration.subscriber().and_then(|it| it.group.clone());
             // The member's `Unregister` goes first, so that the owner cannot choose it again.
-            self.end(table, cx, key, None);
-            return cx.send(owner, ToShard::Undelivered(Box::new((group, transit, message.share()))));
+            self.end(key, None);
+            return self.cx.send(owner, ToShard::Undelivered(Box::new((group, transit, message.share()))));
         }
-        let is_held = transit.sequence > 0 && must_hold(table, member.slot);
+        let is_held = transit.sequence > 0 && must_hold(self.table, member.slot);
         if is_held {
             member.has_held = true;
-            member.count_delivery(cx);
+            member.count_delivery(self.cx);
         } else {
-            offer(member, table, cx, message);
+            offer(member, self.table, self.cx, message);
         }
         if transit.sequence > 0 {
             self.reorder.arrive(owner, transit, is_held.then_some(Target::Member(key)), message);
@@ -134,9 +113,9 @@ impl Subscriptions {
     }
 
     /// Delivers a turn's share of the held messages that have been released.
-    pub fn deliver_released(&mut self, table: &mut Table, cx: &mut Context, routing: &mut Routing) {
-        let all = &mut self.all;
-        self.reorder.deliver(cx, |cx, owner, held, message| {
+    pub fn deliver_released(&mut self, routing: &mut Routing) {
+        let Self { all, reorder, table, cx, .. } = self;
+        reorder.deliver(cx, |cx, owner, held, message| {
             cx.budget.spend_on_input(message.size());
             let mut is_taken = false;
             match held.target {
@@ -145,10 +124,8 @@ impl Subscriptions {
                     let subscription = &mut all[key];
                     let order = table[subscription.slot].subscribing.order;
                     let was_held = matches!(order, Order::SeveralOwners { since, .. } if since <= held.arrival);
-                    if was_held
-                        && subscription.took_from(owner, held.arrival)
-                        && subscription.no_echo != Some(message.publisher)
-                    {
+                    let wants = subscription.no_echo != Some(message.publisher);
+                    if was_held && wants && subscription.took_from(owner, held.arrival) {
                         is_taken |= offer(subscription, table, cx, message) && !subscription.is_tail;
                     } else {
                         cx.budget.spend_on_matching(1);
@@ -169,76 +146,52 @@ impl Subscriptions {
 
     /// Delivers a copy of a queue message to the tails that match.
     #[cold]
-    pub fn deliver_to_tails(
-        &mut self,
-        table: &mut Table,
-        cx: &mut Context,
-        (matched, owner): (&Matched<'_>, ShardId),
-        message: &MessageRef<'_>,
-    ) {
+    pub fn deliver_to_tails(&mut self, matched: &Matched<'_>, owner: ShardId, message: &MessageRef<'_>) {
         matched.for_each_listener(|key| {
-            cx.budget.spend_on_matching(1);
+            self.cx.budget.spend_on_matching(1);
             if self.all[key].is_tail && self.all[key].owners.contains(owner) {
-                offer(&mut self.all[key], table, cx, message);
+                offer(&mut self.all[key], self.table, self.cx, message);
             }
         });
     }
 
     /// Delivers a message from a backlog, or gives it back if the subscription has had its maximum.
     #[inline]
-    pub fn deliver_stored(
-        &mut self,
-        table: &mut Table,
-        cx: &mut Context,
-        (key, owner): (SubscriptionKey, ShardId),
-        receipt: Receipt,
-        message: &MessageRef<'_>,
-    ) {
+    pub fn deliver_stored(&mut self, key: SubscriptionKey, owner: ShardId, receipt: Receipt, message: &MessageRef<'_>) {
         let subscription = &mut self.all[key];
         let (slot, takes) = (subscription.slot, subscription.delivered < subscription.max);
         // A subscription without a window has been abandoned, and its owners take all back by themselves.
         let Some(window) = &mut subscription.window else { return };
         window.receive(owner, receipt.id, takes);
-        if table[slot].phase != Phase::Open && takes {
+        if !takes {
+            let post = ToPartition::Settle(subscription.registration.clone(), Disposition::Unseen, vec![receipt.id]);
+            return self.cx.send(owner, post);
+        } else if self.table[slot].phase != Phase::Open {
             return;
-        } else if !takes {
-            return cx.send(
-                owner,
-                ToPartition::Settle(subscription.registration.clone(), Disposition::Unseen, vec![receipt.id]),
-            );
         }
-        subscription.count_delivery(cx);
+        subscription.count_delivery(self.cx);
         let is_queued = subscription.registration.queue().is_some();
-        let reply = if is_queued { table.outbox(slot).reply_in_queued(**message) } else { message.reply() };
-        let outbox = table.outbox_for(&mut cx.budget, slot, message, reply);
-        outbox.deliver_kept(
-            &subscription.label,
-            message,
-            receipt,
-            subscription.prefetch.limit.is_none().then_some(key),
-        );
-        if outbox.is_overfull() && !mem::replace(&mut table[slot].subscribing.is_overfull, true) {
-            self.grants.overfull.push(table[slot].id);
+        let reply =
+            if is_queued { self.table.outbox(slot).encoder.reply_in_queued(**message) } else { message.reply() };
+        let outbox = self.table.outbox_for(&mut self.cx.budget, slot, message, reply);
+        let settles_on_sending = subscription.prefetch.limit.is_none().then_some(key);
+        outbox.deliver_kept(&subscription.label, message, (receipt, settles_on_sending));
+        if outbox.is_overfull() && !mem::replace(&mut self.table[slot].subscribing.is_overfull, true) {
+            self.grants.overfull.push(self.table[slot].id);
         }
-        table.end_fetch(slot, key, || Reply::Done);
+        self.table.end_fetch(slot, key, || Reply::Done);
     }
 
     /// Gives `notice` to a requester's own subscription to the reply address of its request.
-    pub(super) fn notify_inbox(
-        &mut self,
-        table: &mut Table,
-        routing: &mut Routing,
-        request: &MessageRef<'_>,
-        notice: Notice,
-    ) {
-        let (Some(slot), Some(reply)) = (table.find(request.publisher), request.reply()) else { return };
+    pub(super) fn notify_inbox(&mut self, routing: &mut Routing, request: &MessageRef<'_>, notice: Notice) {
+        let (Some(slot), Some(reply)) = (self.table.find(request.publisher), request.reply()) else { return };
         let mut inbox: Option<&Label> = None;
         routing.matches(reply.into()).for_each_listener(|key| {
             let it = &self.all[key];
             inbox = inbox.or((it.slot == slot && !it.is_tail && !it.is_ending).then_some(&it.label));
         });
         if let Some(label) = inbox {
-            table.notify_of(slot, label, notice);
+            self.table.notify_of(slot, label, notice);
         }
     }
 }

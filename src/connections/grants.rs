@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::mem;
 
 use super::connection::{Phase, Slot};
-use super::subscription::{Subscription, SubscriptionSlab};
+use super::subscription::{Subscription, Subscriptions};
 use super::table::Table;
 use crate::context::Context;
 use crate::context::budget::STEP;
@@ -48,14 +48,14 @@ impl Grants {
         !self.windows.is_empty() || !self.shared.is_empty() || !self.overfull.is_empty()
     }
 
-    pub fn work(&mut self, all: &mut SubscriptionSlab, table: &mut Table, cx: &mut Context) {
+    pub fn work(&mut self, all: &mut Subscriptions, table: &mut Table, cx: &mut Context) {
         for slot in self.overfull.drain(..).filter_map(|id| table.find(id)) {
             table[slot].subscribing.live.values().for_each(|&key| recall(&mut all[key], cx));
         }
         while !cx.is_busy()
             && let Some(key) = self.windows.pop_front()
         {
-            let Some(subscription) = all.0.get_mut(key.index()) else { continue };
+            let Some(subscription) = all.slab.get_mut(key.index()) else { continue };
             cx.budget.spend_on_stored(1);
             subscription.window.iter_mut().for_each(|window| window.is_listed = false);
             if !subscription.prefetch.shared.is_some_and(|it| self.list_shared(table, subscription.slot, it)) {
@@ -70,7 +70,7 @@ impl Grants {
 }
 
 /// Gives the members of a shared window. Abandoned ones are left out, since the number may have been used again.
-pub fn members_of(all: &SubscriptionSlab, table: &Table, slot: Slot, number: u16) -> Vec<SubscriptionKey> {
+pub fn members_of(all: &Subscriptions, table: &Table, slot: Slot, number: u16) -> Vec<SubscriptionKey> {
     let members = table[slot].subscribing.shared_windows.get(&number).into_iter().flat_map(|it| &it.members);
     members.copied().filter(|&key| !all[key].is_abandoned).collect()
 }
@@ -91,7 +91,7 @@ fn grant(subscription: &mut Subscription, table: &mut Table, cx: &mut Context, m
     if is_congested {
         table[slot].subscribing.choked.insert(key);
     }
-    let grants = window.share(room.min(due).saturating_sub(window.granted()).min(most), is_congested);
+    let grants = window.share(room.min(due).saturating_sub(window.granted).min(most), is_congested);
     grants.iter().for_each(|&(owner, share)| cx.send(owner, ToPartition::Grant(key, share)));
     if window.is_asked() {
         recall(subscription, cx);
@@ -99,7 +99,7 @@ fn grant(subscription: &mut Subscription, table: &mut Table, cx: &mut Context, m
     grants.iter().map(|(_, share)| share).sum()
 }
 
-fn grant_shared(all: &mut SubscriptionSlab, table: &mut Table, cx: &mut Context, slot: Slot, number: u16) {
+fn grant_shared(all: &mut Subscriptions, table: &mut Table, cx: &mut Context, slot: Slot, number: u16) {
     let mut members = members_of(all, table, slot, number);
     let Some(shared) = table[slot].subscribing.shared_windows.get_mut(&number) else { return };
     shared.is_listed = false;

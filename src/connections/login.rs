@@ -31,6 +31,8 @@ pub struct Login {
     pub check: PasswordCheck,
     /// A refusal has been logged. Only the first is, since a client can cause one with every message.
     pub has_logged_refusal: bool,
+    /// The connection may have exclusive queues, which must be deleted when it closes.
+    pub owns_queues: bool,
     hint: Hint,
     inboxes: Option<Box<Inboxes>>,
     _permit: Option<ConnectionPermit>,

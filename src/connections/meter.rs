@@ -14,6 +14,7 @@ use crate::time::Time;
 /// What a waiting message costs beside its bytes.
 const WAITING_OVERHEAD: usize = 128;
 
+#[derive(Default)]
 pub struct Meter {
     used: Cell<usize>,
     /// The part of `used` that is in messages of at least `oversize` bytes.
@@ -64,9 +65,7 @@ impl Drop for Waiting {
 impl Meter {
     /// `share` is the shard's part of the budget.
     pub fn new(share: usize, max_payload: usize) -> Rc<Self> {
-        let (used, oversized, overdraft, now, counters, queues, last, large, hasher) = Default::default();
-        let (oversize, is_short) = (share / 4, Cell::new(false));
-        let meter = Self { used, oversized, oversize, overdraft, is_short, now, counters, queues, last, large, hasher };
+        let meter = Self { oversize: share / 4, ..Self::default() };
         meter.set_max_payload(max_payload);
         Rc::new(meter)
     }

@@ -25,26 +25,26 @@ mod subscriptions;
 mod table;
 mod window;
 
-use connection::Phase;
 pub use connection::{Eviction, Slot, Wait};
 pub use encoder::{Encoder, Notice};
+use grants::Grants;
 pub use login::{Login, PasswordCheck};
 pub use losses::UnreportedLosses;
 pub use options::{Prefetch, SubscribeError, SubscribeOptions, SubscriptionLimit};
 pub use outbox::{Losses, Outbox};
 pub use output::{Output, OutputPool};
-use pressure::Pressure;
+use pressure::{Pressure, STORED_MESSAGE_BYTES};
 pub use publishers::{CREDIT, Publishers};
+use reorder::Reorder;
 use review::Review;
 pub use settle::PrefetchLimit;
 pub use stats::{ConnectionState, SubscriptionRow};
-pub use subscriptions::Subscriptions;
-pub use table::Table;
+pub use subscription::Subscriptions;
+pub use subscriptions::Home;
+pub use table::{LIGHT_BYTES, Table};
 
+use crate::catalog::CatalogCache;
 use crate::context::{Context, Counts};
-use crate::mesh::ToSubscriptions;
-use crate::placement::ShardId;
-use crate::routing::Routing;
 use crate::time::Time;
 
 /// Each part keeps its own state private, and takes the table as an argument where it needs the connections.
@@ -52,6 +52,8 @@ pub struct Connections {
     pub table: Table,
     pub publishers: Publishers,
     pub subscriptions: Subscriptions,
+    grants: Grants,
+    reorder: Reorder,
     pub review: Review,
     pub pressure: Pressure,
     pub losses: UnreportedLosses,
@@ -59,50 +61,24 @@ pub struct Connections {
 
 impl Connections {
     pub fn new(cx: &Context, boot: u32) -> Self {
-        let (mut table, (subscriptions, review, pressure, losses)) = (Table::new(cx, boot), Default::default());
-        Self { publishers: Publishers::new(cx, table.make_id()), table, subscriptions, review, pressure, losses }
+        let (mut table, (subscriptions, grants, reorder, review, pressure, losses)) =
+            (Table::new(cx, boot), Default::default());
+        let publishers = Publishers::new(cx, table.make_id());
+        Self { table, publishers, subscriptions, grants, reorder, review, pressure, losses }
     }
 
-    /// Forgets a closed connection whose socket is gone. What it has published is still delivered.
-    pub fn remove(&mut self, slot: Slot) {
-        self.table.remove(slot);
+    /// Gives the calls that start and end subscriptions, deliver to them and settle their messages.
+    #[inline(always)]
+    pub fn home<'a>(&'a mut self, cx: &'a mut Context) -> Home<'a> {
+        let Self { subscriptions: all, grants, reorder, table, .. } = self;
+        Home { all, grants, reorder, table, cx }
     }
 
-    pub fn on_post(&mut self, cx: &mut Context, routing: &mut Routing, from: ShardId, post: ToSubscriptions) {
-        let Self { table, subscriptions, .. } = self;
-        match post {
-            ToSubscriptions::Registered(key) => {
-                subscriptions.set_owner(key, from, !subscriptions.all[key].is_barred);
-                subscriptions.on_start(table, cx, key, Vec::new(), true);
-            }
-            ToSubscriptions::Barred(key) => {
-                subscriptions.all[key].is_barred = true;
-                subscriptions.on_start(table, cx, key, Vec::new(), true);
-            }
-            ToSubscriptions::LastValues(key, values, is_last) => {
-                subscriptions.on_start(table, cx, key, values, is_last)
-            }
-            ToSubscriptions::Unregistered(key) => {
-                cx.budget.spend_on_subscription(1);
-                subscriptions.on_unregistered(table, routing, from, key);
-            }
-            ToSubscriptions::UsedUp(key) => subscriptions.end(table, cx, key, None),
-            ToSubscriptions::Deleted(key) => subscriptions.end(table, cx, key, Some(Notice::Deleted)),
-            ToSubscriptions::Discarded(key, count) => {
-                let subscription = &subscriptions.all[key];
-                if matches!(table[subscription.slot].phase, Phase::Open | Phase::Evicted) {
-                    table.fill(subscription.slot).report_discarded(&subscription.label, count);
-                }
-            }
-            ToSubscriptions::Credit(key, news) => subscriptions.on_credit(table, from, key, news),
-            ToSubscriptions::Release(id, through) => subscriptions.reorder.release(id, from, through),
-            ToSubscriptions::NoResponders(request) => {
-                subscriptions.notify_inbox(table, routing, &request.view(), Notice::NoResponders(request.clone()));
-            }
-            ToSubscriptions::Reply(ack) => {
-                subscriptions.notify_inbox(table, routing, &ack.message.clone().view(), Notice::Acked(ack));
-            }
-        }
+    /// Does a turn's share of checking the rights to subscriptions. Says whether all have been checked.
+    pub fn review_subscriptions(&mut self, cx: &mut Context, catalog: &CatalogCache) -> bool {
+        let Self { subscriptions: all, grants, reorder, table, review, .. } = self;
+        review.work(&mut Home { all, grants, reorder, table, cx }, catalog);
+        !review.is_under_way()
     }
 
     pub fn set_time(&self, now: Time) {
@@ -110,17 +86,16 @@ impl Connections {
     }
 
     pub fn has_work(&self) -> bool {
-        self.table.has_work()
-            || self.publishers.has_work()
-            || self.subscriptions.has_work()
-            || self.review.is_under_way()
+        let for_subscriptions =
+            self.subscriptions.may_close_more() || self.grants.has_work() || self.reorder.has_work();
+        for_subscriptions || self.table.has_work() || self.publishers.has_work() || self.review.is_under_way()
     }
 
     /// Keeps the outboxes within what the partition's caches and the subscriptions leave of the shard's memory.
     pub fn watch_memory(&mut self, cx: &Context, cached_bytes: usize, stored_messages: usize) {
-        let share =
-            cx.memory_share().saturating_sub(cached_bytes + self.subscriptions.bytes).max(cx.memory_share() / 8);
-        self.pressure.watch(&mut self.table, cx.now, share, self.subscriptions.bytes, stored_messages);
+        let (whole, subscribed) = (cx.memory_share(), self.subscriptions.bytes);
+        let share = whole.saturating_sub(cached_bytes + subscribed).max(whole / 8);
+        self.pressure.watch(&mut self.table, cx.now, share, subscribed + STORED_MESSAGE_BYTES * stored_messages);
     }
 
     /// What the connections count for against the memory budget.

@@ -20,7 +20,7 @@ const REVIEW_EVERY: Duration = Duration::from_secs(1);
 const BURST_BYTES: usize = 4 * 1024 * 1024;
 /// These rough costs only serve to tell that a burst is over.
 const CONNECTION_BYTES: usize = 1024;
-const STORED_MESSAGE_BYTES: usize = 32;
+pub const STORED_MESSAGE_BYTES: usize = 32;
 
 #[derive(Default)]
 pub struct Pressure {
@@ -29,9 +29,11 @@ pub struct Pressure {
     /// The most in use since memory was last given back, and since the last review.
     peak: usize,
     recent_peak: usize,
-    review_at: Option<Time>,
+    /// When it next looks whether a burst is over, which needs a turn.
+    pub review_at: Option<Time>,
     is_burst_over: bool,
-    has_spare: bool,
+    /// So little of the budget was in use in the last turn that speed may be bought with it.
+    pub has_spare: bool,
 }
 
 impl Pressure {
@@ -40,24 +42,8 @@ impl Pressure {
         std::mem::take(&mut self.is_burst_over)
     }
 
-    /// Whether so little of the budget was in use in the last turn that speed may be bought with it.
-    pub fn has_memory_to_spare(&self) -> bool {
-        self.has_spare
-    }
-
-    pub fn next_deadline(&self) -> Option<Time> {
-        self.review_at
-    }
-
-    /// Keeps the outboxes within `share` bytes. Call it once a turn.
-    pub(super) fn watch(
-        &mut self,
-        table: &mut Table,
-        now: Time,
-        share: usize,
-        subscription_bytes: usize,
-        stored: usize,
-    ) {
+    /// Keeps the outboxes within `share` bytes. `others` is the memory in use for other things. Call it once a turn.
+    pub(super) fn watch(&mut self, table: &mut Table, now: Time, share: usize, others: usize) {
         let meter = table.meter.clone();
         self.unrelieved = self.unrelieved.min(meter.used());
         if meter.used() > share.max(self.unrelieved + share / 32) {
@@ -68,8 +54,7 @@ impl Pressure {
         }
         self.has_spare = meter.used() < share / 4;
 
-        let in_use =
-            meter.used() + CONNECTION_BYTES * table.count() + subscription_bytes + STORED_MESSAGE_BYTES * stored;
+        let in_use = meter.used() + CONNECTION_BYTES * table.count() + others;
         self.recent_peak = self.recent_peak.max(in_use).max(std::mem::take(&mut table.peak));
         self.peak = self.peak.max(self.recent_peak);
         if self.review_at.take_if(|at| *at <= now).is_some() {
@@ -80,7 +65,7 @@ impl Pressure {
             self.recent_peak = in_use;
             table.age_snapshots();
         }
-        if self.peak > BURST_BYTES + in_use / 2 * 3 || table.has_snapshots() {
+        if self.peak > BURST_BYTES + in_use / 2 * 3 || !table.joining.is_empty() {
             self.review_at.get_or_insert(now + REVIEW_EVERY);
         }
     }

@@ -5,7 +5,6 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::time::Duration;
 
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
@@ -13,7 +12,7 @@ use indexmap::IndexSet;
 use super::connection::{Slot, Wait};
 use super::credit::Credit;
 use super::encoder::Notice;
-use super::table::Table;
+use super::table::{LIGHT_BYTES, Table};
 use crate::context::{Context, Counter};
 use crate::mesh::{Backpressure, Batch, HoldBack, ToPublishers};
 use crate::message::ConnectionId;
@@ -23,11 +22,6 @@ use crate::placement::{ShardId, ShardSet};
 pub const CREDIT: usize = 1024 * 1024;
 /// The bounds of the shared credit, which is otherwise a 32nd of the shard's memory.
 const SHARED_CREDIT: (usize, usize) = (128 * 1024, 2 * CREDIT);
-/// A message up to this size may overdraw the shared credit, if its publisher has little else under way.
-const LIGHT_BYTES: usize = 4 * 1024;
-/// A publisher that has more than that under way twice within the first of these times is heavy for the second.
-const WATCHED_FOR: Duration = Duration::from_millis(100);
-const HEAVY_FOR: Duration = Duration::from_secs(1);
 /// How many of the publishers that wait for the shared credit are woken in a turn.
 const WAKE_AT_ONCE: usize = 32;
 
@@ -82,19 +76,15 @@ impl Publishers {
             return Err(table.wait(slot));
         }
         // A client that sends little must not queue behind thousands that send much.
-        let is_watched = cx.now < publishing.watched_until;
-        publishing.is_heavy &= is_watched;
-        if publishing.credit.used() + size > LIGHT_BYTES {
-            // Its messages may have arrived long ago, which only a flush can tell.
-            if !is_watched && publishing.credit.used() > 0 {
-                publishing.watched_until = cx.now + WATCHED_FOR;
+        if !publishing.is_heavy && self.shared.used() < 2 * self.shared_limit {
+            // Its earlier messages may have arrived long ago, which only a flush can tell.
+            if publishing.credit.used() > 0 && publishing.credit.used() + size > LIGHT_BYTES {
                 publishing.credit.flush(cx, id);
                 return Err(table.wait(slot));
+            } else if size <= LIGHT_BYTES {
+                self.list(table, slot);
+                return Ok(());
             }
-            (publishing.is_heavy, publishing.watched_until) = (true, cx.now + HEAVY_FOR);
-        } else if !publishing.is_heavy && self.shared.used() < 2 * self.shared_limit {
-            self.list(table, slot);
-            return Ok(());
         }
         if publishing.is_first_in_line {
             self.throttled.push_front(id)
@@ -182,7 +172,7 @@ impl Publishers {
 
     /// Charges a change to what `owner` stores, so that the connection's next flush waits until that is committed.
     pub fn charge_change(&mut self, table: &mut Table, cx: &mut Context, slot: Slot, owner: ShardId, size: usize) {
-        table[slot].publishing.credit.require_commit();
+        table[slot].publishing.credit.must_commit = true;
         self.charge(table, cx, slot, owner, size);
     }
 
@@ -201,7 +191,6 @@ impl Publishers {
         {
             return Err(table.wait(slot));
         }
-        connection.publishing.is_heavy = false;
         Ok(())
     }
 

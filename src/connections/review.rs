@@ -5,11 +5,10 @@
 use std::sync::Arc;
 
 use super::connection::{Eviction, Phase};
-use super::subscriptions::Subscriptions;
+use super::subscriptions::Home;
 use super::table::Table;
 use crate::access::User;
 use crate::catalog::{CatalogCache, Forbidden};
-use crate::context::Context;
 use crate::mesh::{Registration, Source};
 use crate::routing::SubscriptionKey;
 
@@ -42,46 +41,35 @@ impl Review {
         self.next.is_some()
     }
 
-    pub fn work(
-        &mut self,
-        subscriptions: &mut Subscriptions,
-        table: &mut Table,
-        cx: &mut Context,
-        catalog: &CatalogCache,
-    ) {
-        while let Some(index) = self.next.filter(|_| !cx.is_busy()) {
-            if index >= subscriptions.all.0.capacity() {
-                Vec::from_iter(table.slots()).into_iter().for_each(|slot| table[slot].subscribing.needs_review = false);
+    pub fn work(&mut self, home: &mut Home<'_>, catalog: &CatalogCache) {
+        while let Some(index) = self.next.filter(|_| !home.cx.is_busy()) {
+            if index >= home.all.slab.capacity() {
+                Vec::from_iter(home.table.slots())
+                    .into_iter()
+                    .for_each(|it| home.table[it].subscribing.needs_review = false);
                 self.next = None;
                 return;
             }
             let (key, mut effort) = (SubscriptionKey(index as u32), 2);
-            if let Some(subscription) = subscriptions.all.0.get(index)
-                && let connection = &table[subscription.slot]
+            if let Some(subscription) = home.all.slab.get(index)
+                && let connection = &home.table[subscription.slot]
                 && connection.subscribing.needs_review
                 && connection.phase == Phase::Open
                 && let Err(forbidden) = check(catalog, &connection.login.user, &subscription.registration, &mut effort)
             {
-                cx.budget.spend_on_subscription(4);
-                subscriptions.forbid(table, cx, key, forbidden);
+                home.cx.budget.spend_on_subscription(4);
+                home.forbid(key, forbidden);
             }
-            cx.budget.spend_on_matching(effort);
+            home.cx.budget.spend_on_matching(effort);
             self.next = Some(index + 1);
         }
     }
 }
 
-fn check(
-    catalog: &CatalogCache,
-    user: &User,
-    registration: &Registration,
-    effort: &mut usize,
-) -> Result<(), Box<Forbidden>> {
+fn check(catalog: &CatalogCache, user: &User, it: &Registration, effort: &mut usize) -> Result<(), Box<Forbidden>> {
     *effort += 8;
-    let queue = match &registration.source {
-        Source::Filter(it) => {
-            return catalog.users().check_read(user, &it.filter, registration.durable.is_some(), effort);
-        }
+    let queue = match &it.source {
+        Source::Filter(from) => return catalog.users().check_read(user, &from.filter, it.durable.is_some(), effort),
         Source::Queue(consumer, _) => &consumer.queue.resource,
     };
     let may_read = queue.is_for_replies() || user.patterns(&queue.host).is_some_and(|it| it.read.matches(&*queue.name));

@@ -1,7 +1,6 @@
 //! Passes on what receivers say of the messages that they have had from backlogs, and keeps their windows up to date.
 
 use std::mem;
-use std::sync::Arc;
 
 use smallvec::SmallVec;
 
@@ -9,10 +8,8 @@ use super::connection::{PendingRequest, Phase, Slot};
 use super::encoder::Notice;
 use super::grants::{members_of, recall};
 use super::output::Output;
-use super::subscriptions::Subscriptions;
-use super::table::Table;
-use crate::catalog::{Queue, Reply};
-use crate::context::Context;
+use super::subscriptions::Home;
+use crate::catalog::Reply;
 use crate::context::budget::STEP;
 use crate::mesh::{CreditNews, ToPartition};
 use crate::message::Disposition;
@@ -23,18 +20,17 @@ use crate::routing::SubscriptionKey;
 /// The owners that were told of something, and how many bytes each was sent.
 pub type Told = SmallVec<[(ShardId, usize); 2]>;
 
-impl Subscriptions {
+impl Home<'_> {
     /// Settles some messages. A receiver may acknowledge or reject one that it had on an earlier connection.
     pub fn settle(
         &mut self,
-        table: &mut Table,
-        cx: &mut Context,
-        (slot, label): (Slot, &[u8]),
+        slot: Slot,
+        label: &[u8],
         disposition: Disposition,
         ids: impl Iterator<Item = MessageId>,
     ) -> Told {
-        let Some(key) = table[slot].subscribing.find(label) else {
-            cx.budget.spend_on_input(8 * ids.count());
+        let Some(key) = self.table[slot].subscribing.find(label) else {
+            self.cx.budget.spend_on_input(8 * ids.count());
             return Told::new();
         };
         let subscription = &self.all[key];
@@ -42,14 +38,12 @@ impl Subscriptions {
         let has_left_inbox =
             subscription.is_ending && subscription.registration.subscriber().is_some_and(|it| it.claimant.is_some());
         let with_strays = disposition.is_final() && !subscription.is_forbidden && !has_left_inbox;
-        self.tell_owners(table, cx, key, (disposition, with_strays), ids)
+        self.tell_owners(key, (disposition, with_strays), ids)
     }
 
     /// With `with_strays`, every owner hears of the messages that the window does not know.
     fn tell_owners(
         &mut self,
-        table: &mut Table,
-        cx: &mut Context,
         key: SubscriptionKey,
         (disposition, with_strays): (Disposition, bool),
         ids: impl Iterator<Item = MessageId>,
@@ -58,7 +52,7 @@ impl Subscriptions {
         let mut by_owner: SmallVec<[(ShardId, Vec<MessageId>); 2]> = SmallVec::new();
         let capacity = ids.size_hint().0.min(STEP);
         for id in ids {
-            cx.budget.spend_on_matching(4);
+            self.cx.budget.spend_on_matching(4);
             let Some(owner) = subscription.window.as_mut().and_then(|window| window.settle(id)) else {
                 strays.extend(with_strays.then_some(id));
                 continue;
@@ -70,102 +64,84 @@ impl Subscriptions {
             by_owner.iter_mut().rfind(|(shard, _)| *shard == owner).into_iter().for_each(|(_, ids)| ids.push(id));
         }
         for chunk in strays.chunks(STEP) {
-            by_owner.extend(subscription.registration.owners(&cx.placement).map(|owner| (owner, chunk.to_vec())));
+            by_owner.extend(subscription.registration.owners(&self.cx.placement).map(|owner| (owner, chunk.to_vec())));
         }
         let told = by_owner.iter().map(|(owner, ids)| (*owner, size_of_val(&ids[..]))).collect();
         for (owner, ids) in by_owner {
-            cx.send(owner, ToPartition::Settle(subscription.registration.clone(), disposition, ids));
+            self.cx.send(owner, ToPartition::Settle(subscription.registration.clone(), disposition, ids));
         }
-        self.grants.list(table, subscription);
-        self.forget_if_done(table, key);
+        self.grants.list(self.table, subscription);
+        self.forget_if_done(key);
         told
     }
 
     /// Takes back an output. If it `is_sent`, that settles the messages of subscriptions that do not settle their own.
-    pub fn sent(&mut self, table: &mut Table, cx: &mut Context, slot: Slot, output: Output, is_sent: bool) {
+    pub fn sent(&mut self, slot: Slot, output: Output, is_sent: bool) {
         for run in output.receipts.chunk_by(|a, b| a.0 == b.0).filter(|_| is_sent) {
             let (key, ids) = (run[0].0, run.iter().map(|&(_, id)| id));
-            if self.all.0.get(key.index()).is_some_and(|it| it.slot == slot && it.prefetch.limit.is_none()) {
-                self.tell_owners(table, cx, key, (Disposition::Ack, false), ids);
+            if self.all.slab.get(key.index()).is_some_and(|it| it.slot == slot && it.prefetch.limit.is_none()) {
+                self.tell_owners(key, (Disposition::Ack, false), ids);
             }
         }
-        table.sent(slot, output);
-        if !table.outbox(slot).is_congested() {
-            table[slot].subscribing.is_overfull = false;
-            for key in mem::take(&mut table[slot].subscribing.choked) {
-                self.grants.list(table, &mut self.all[key]);
+        self.table.sent(slot, output);
+        if !self.table.outbox(slot).is_congested() {
+            self.table[slot].subscribing.is_overfull = false;
+            for key in mem::take(&mut self.table[slot].subscribing.choked) {
+                self.grants.list(self.table, &mut self.all[key]);
             }
         }
     }
 
     /// Returns all that a subscription has not settled, and takes no more for it. Gives the owners that were told.
-    pub fn give_back(
-        &mut self,
-        table: &mut Table,
-        cx: &mut Context,
-        (slot, label): (Slot, &[u8]),
-        disposition: Disposition,
-    ) -> ShardSet {
-        let Some(key) = table[slot].subscribing.find(label) else { return ShardSet::default() };
-        let owners = self.abandon(table, cx, key, disposition);
-        self.forget_if_done(table, key);
+    pub fn give_back(&mut self, slot: Slot, label: &[u8], disposition: Disposition) -> ShardSet {
+        let Some(key) = self.table[slot].subscribing.find(label) else { return ShardSet::default() };
+        let owners = self.abandon(key, disposition);
+        self.forget_if_done(key);
         owners
     }
 
-    pub(super) fn on_credit(&mut self, table: &mut Table, owner: ShardId, key: SubscriptionKey, news: CreditNews) {
+    pub(super) fn on_credit(&mut self, owner: ShardId, key: SubscriptionKey, news: CreditNews) {
         // An owner's answer to a recall, or its timeout, may cross the subscription's end.
-        let Some(subscription) = self.all.0.get_mut(key.index()).filter(|it| !it.is_abandoned) else { return };
+        let Some(subscription) = self.all.slab.get_mut(key.index()).filter(|it| !it.is_abandoned) else { return };
         subscription.window.get_or_insert_default().on_news(owner, news);
         let slot = subscription.slot;
         match news {
-            CreditNews::Return(_) => table.end_fetch(slot, key, || Reply::Stale),
-            CreditNews::Fetched { left } if table[slot].phase == Phase::Open => {
-                table[slot].request = PendingRequest::Fetching(key);
-                table.notify_of(slot, &subscription.label, Notice::Left(left));
+            CreditNews::Return(_) => self.table.end_fetch(slot, key, || Reply::Stale),
+            CreditNews::Fetched { left } if self.table[slot].phase == Phase::Open => {
+                self.table[slot].request = PendingRequest::Fetching(key);
+                self.table.notify_of(slot, &subscription.label, Notice::Left(left));
             }
             _ => {}
         }
-        self.grants.list(table, subscription);
-        self.forget_if_done(table, key);
+        self.grants.list(self.table, subscription);
+        self.forget_if_done(key);
     }
 
     /// Lets a paused subscription have messages from the end of the turn on. Says whether it has not ended.
-    pub fn resume(&mut self, table: &mut Table, slot: Slot, label: &[u8]) -> bool {
-        let Some(&key) = table[slot].subscribing.live.get(label) else { return false };
+    pub fn resume(&mut self, slot: Slot, label: &[u8]) -> bool {
+        let Some(&key) = self.table[slot].subscribing.live.get(label) else { return false };
         self.all[key].prefetch.is_paused = false;
-        self.grants.list(table, &mut self.all[key]);
+        self.grants.list(self.table, &mut self.all[key]);
         true
-    }
-
-    /// Gives a subscription's key and its named queue, unless it has ended or has a filter instead.
-    pub fn queue_of(&self, table: &Table, slot: Slot, label: &[u8]) -> Option<(SubscriptionKey, Arc<Queue>)> {
-        let key = *table[slot].subscribing.live.get(label)?;
-        Some((key, self.all[key].registration.queue()?.clone()))
     }
 
     /// Sets how many messages the members of a shared window may have unsettled, either together or each.
     ///
     /// Gives the owners whose credit is recalled. The limit holds once they have answered a flush.
-    pub fn set_prefetch(
-        &mut self,
-        table: &mut Table,
-        cx: &mut Context,
-        (slot, number): (Slot, u16),
-        limit: PrefetchLimit,
-    ) -> ShardSet {
+    pub fn set_prefetch(&mut self, slot: Slot, number: u16, limit: PrefetchLimit) -> ShardSet {
         if let PrefetchLimit::Together(limit) = limit {
-            table[slot].subscribing.shared_windows.entry(number).or_default().limit = limit;
+            self.table[slot].subscribing.shared_windows.entry(number).or_default().limit = limit;
         }
         let mut owners = ShardSet::default();
-        for key in members_of(&self.all, table, slot, number) {
+        for key in members_of(self.all, self.table, slot, number) {
             let subscription = &mut self.all[key];
             if let PrefetchLimit::Each(limit) = limit {
                 subscription.prefetch.limit = Some(limit);
             }
-            cx.budget.spend_on_subscription(1);
-            recall(subscription, cx);
-            self.grants.list(table, subscription);
-            owners.insert_all(&subscription.registration.owners(&cx.placement));
+            self.cx.budget.spend_on_subscription(1);
+            recall(subscription, self.cx);
+            self.grants.list(self.table, subscription);
+            owners.insert_all(&subscription.registration.owners(&self.cx.placement));
         }
         owners
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::connection::{Phase, Slot};
 use super::outbox::Losses;
-use super::subscriptions::Subscriptions;
+use super::subscription::Subscriptions;
 use super::table::Table;
 use crate::access::User;
 use crate::address::Filter;
@@ -49,7 +49,7 @@ impl ConnectionState {
             outbox_bytes: outbox.queued_bytes() + outbox.unsent_bytes(),
             behind_since: outbox.behind_since(),
             losses: outbox.losses(),
-            unacknowledged: keys.map(|&key| subscriptions.all[key].unsettled()).sum(),
+            unacknowledged: keys.map(|&key| subscriptions[key].unsettled()).sum(),
             messages_in: connection.publishing.count,
             messages_out: outbox.delivered,
             publish_rate: connection.publishing.rate.per_second(now),
@@ -59,7 +59,7 @@ impl ConnectionState {
 
 impl SubscriptionRow {
     pub fn list(table: &Table, subscriptions: &Subscriptions, catalog: &Catalog, from: usize) -> Part<Self> {
-        let (all, end) = (&subscriptions.all.0, subscriptions.all.0.capacity().min(from + PART));
+        let (all, end) = (&subscriptions.slab, subscriptions.slab.capacity().min(from + PART));
         let live = (from..end).filter_map(|index| all.get(index));
         let rows = live.filter(|it| !it.is_ending && table[it.slot].phase == Phase::Open).map(|it| Self {
             slot: it.slot,

@@ -1,6 +1,7 @@
 //! One subscription, as its connection's shard holds it.
 
-use std::ops::{Index, IndexMut};
+use std::collections::VecDeque;
+
 use std::sync::Arc;
 
 use slab::Slab;
@@ -8,9 +9,13 @@ use slab::Slab;
 use super::connection::Slot;
 use super::encoder::Label;
 use super::options::Prefetch;
+use super::table::Table;
 use super::window::Window;
 use crate::address::Filter;
+use crate::catalog::Queue;
 use crate::context::Context;
+use crate::context::budget::STEP;
+use crate::context::index_by;
 use crate::mesh::{Registration, ToSubscriptions};
 use crate::message::ConnectionId;
 use crate::placement::{ShardId, ShardSet};
@@ -90,21 +95,33 @@ impl Subscription {
     }
 }
 
+/// All of a shard's subscriptions.
 #[derive(Default)]
-pub struct SubscriptionSlab(pub Slab<Subscription>);
+pub struct Subscriptions {
+    pub(super) slab: Slab<Subscription>,
+    /// Their estimated memory.
+    pub(super) bytes: usize,
+    /// The closing connections that still have subscriptions to end, in the order of their turns.
+    pub(super) closing: VecDeque<ConnectionId>,
+    /// How many subscriptions wait for their owners' last markers.
+    pub(super) stopping: usize,
+}
 
-impl Index<SubscriptionKey> for SubscriptionSlab {
-    type Output = Subscription;
+impl Subscriptions {
+    pub fn count(&self) -> usize {
+        self.slab.len()
+    }
 
-    #[inline(always)]
-    fn index(&self, key: SubscriptionKey) -> &Subscription {
-        &self.0[key.index()]
+    /// Gives a subscription's key and its named queue, unless it has ended or has a filter instead.
+    pub fn queue_of(&self, table: &Table, slot: Slot, label: &[u8]) -> Option<(SubscriptionKey, Arc<Queue>)> {
+        let key = *table[slot].subscribing.live.get(label)?;
+        Some((key, self[key].registration.queue()?.clone()))
+    }
+
+    /// The owners must keep up, or other clients would wait behind these subscriptions on the owners' shards.
+    pub(super) fn may_close_more(&self) -> bool {
+        !self.closing.is_empty() && self.stopping < STEP / 2
     }
 }
 
-impl IndexMut<SubscriptionKey> for SubscriptionSlab {
-    #[inline(always)]
-    fn index_mut(&mut self, key: SubscriptionKey) -> &mut Subscription {
-        &mut self.0[key.index()]
-    }
-}
+index_by!(Subscriptions, SubscriptionKey => Subscription, |all, key| all.slab[key.index()]);

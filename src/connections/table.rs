@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt::Display;
 use std::mem;
-use std::ops::{Index, IndexMut};
+
 use std::rc::Rc;
 
 use foldhash::{HashMap, HashSet};
@@ -21,25 +21,33 @@ use crate::catalog::{Reply, Requester, Response};
 use crate::config::Limits;
 use crate::context::Context;
 use crate::context::budget::Budget;
+use crate::context::index_by;
 use crate::message::{ConnectionId, MessageRef};
 use crate::routing::SubscriptionKey;
 
+/// A connection is light while its last read had fewer bytes than this. No read asks for less, so that one emptied
+/// its socket.
+pub const LIGHT_BYTES: usize = 4 * 1024;
+
+#[derive(Default)]
 pub struct Table {
     all: Slab<(Connection, Outbox)>,
     by_id: HashMap<ConnectionId, Slot>,
     /// IDs rise by the count of shards, so that no two shards make the same.
-    next_id: ConnectionId,
-    id_step: u64,
+    next_id: u64,
+    shard_count: usize,
     /// How many connections are still here although their sockets are gone.
     removed: usize,
     /// What all connections have received and not yet used.
     held_input: usize,
+    /// The part of the shard's memory that is meant for that, and again for the buffers that sockets are read into.
+    pub input_room: usize,
     /// Every connection that has something to send, and no send under way.
     to_send: VecDeque<Slot>,
     woken: VecDeque<Slot>,
     evicted: Vec<(ConnectionId, Eviction)>,
     /// The connections that have lately been sent last values.
-    joining: HashSet<Slot>,
+    pub(super) joining: HashSet<Slot>,
     pool: OutputPool,
     no_label: Label,
     pub(super) meter: Rc<Meter>,
@@ -51,32 +59,16 @@ pub struct Table {
 impl Table {
     /// `boot` counts the starts in this data directory, which keeps IDs unique.
     pub(super) fn new(cx: &Context, boot: u32) -> Self {
-        let (all, by_id, to_send, woken, evicted, joining, pool, no_label) = Default::default();
-        let next_id = ConnectionId(u64::from(boot) << ConnectionId::SERIAL_BITS | (u64::from(cx.shard.0) + 1));
-        let (id_step, meter) =
-            (cx.placement.shard_count() as u64, Meter::new(cx.memory_share(), cx.limits.max_payload));
-        Self {
-            all,
-            by_id,
-            next_id,
-            id_step,
-            removed: 0,
-            held_input: 0,
-            to_send,
-            woken,
-            evicted,
-            joining,
-            pool,
-            no_label,
-            meter,
-            peak: 0,
-            turn: 0,
-        }
+        let next_id = u64::from(boot) << ConnectionId::SERIAL_BITS | (u64::from(cx.shard.0) + 1);
+        let meter = Meter::new(cx.memory_share(), cx.limits.max_payload);
+        let mut table = Self { next_id, shard_count: cx.placement.shard_count(), meter, ..Self::default() };
+        table.set_limits(&cx.limits);
+        table
     }
 
     pub fn make_id(&mut self) -> ConnectionId {
-        let next = ConnectionId(self.next_id.0 + self.id_step);
-        mem::replace(&mut self.next_id, next)
+        let next = self.next_id + self.shard_count as u64;
+        ConnectionId(mem::replace(&mut self.next_id, next))
     }
 
     pub fn open(&mut self, encoder: Box<dyn Encoder>, limits: &Limits) -> Slot {
@@ -89,8 +81,8 @@ impl Table {
         slot
     }
 
-    /// Frees what a connection has for its socket, which is gone.
-    pub(super) fn remove(&mut self, slot: Slot) {
+    /// Frees what a closed connection has for its socket, which is gone. What it has published is still delivered.
+    pub fn remove(&mut self, slot: Slot) {
         let (connection, outbox) = &mut self.all[slot.index()];
         (connection.phase, connection.login, connection.is_waiting) = (Phase::Removed, Login::default(), false);
         self.held_input -= connection.input.bytes();
@@ -133,19 +125,9 @@ impl Table {
         self.all.iter().filter(|(_, (it, _))| it.phase != Phase::Removed).map(|(index, _)| Slot(index as u32))
     }
 
-    #[inline(always)]
-    pub fn id(&self, slot: Slot) -> ConnectionId {
-        self[slot].id
-    }
-
-    #[inline(always)]
-    pub fn login(&self, slot: Slot) -> &Login {
-        &self[slot].login
-    }
-
-    #[inline(always)]
-    pub fn login_mut(&mut self, slot: Slot) -> &mut Login {
-        &mut self[slot].login
+    /// Whether the connection has a subscription with this label that it has not ended.
+    pub fn is_subscribed(&self, slot: Slot, label: &[u8]) -> bool {
+        self[slot].subscribing.live.contains_key(label)
     }
 
     #[cold]
@@ -161,17 +143,23 @@ impl Table {
         self[slot].input.set(bytes);
     }
 
-    /// Says how much may be read at once from a socket, given the shard's `share` of the memory.
+    /// Says how much may be read at once from a socket.
     ///
     /// A connection that must wait keeps the rest of what was read, so thousands of them must each read little. A
     /// socket that `has_more` is read at once, so the present state decides for it. Any other may sit for long.
-    pub fn read_limit(&self, share: usize, has_more: bool) -> usize {
-        const MIN_READ: usize = 2048;
-        if has_more && self.held_input < share / 16 {
-            usize::MAX
-        } else {
-            MIN_READ.max(share / 16 / self.all.len().max(1))
-        }
+    pub fn read_limit(&self, has_more: bool) -> usize {
+        let has_room = has_more && self.held_input < self.input_room;
+        if has_room { usize::MAX } else { LIGHT_BYTES.max(self.input_room / self.all.len().max(1)) }
+    }
+
+    /// Notes how many bytes a read has taken from a connection's socket.
+    pub fn note_read(&mut self, slot: Slot, len: usize) {
+        self[slot].publishing.is_heavy = len >= LIGHT_BYTES;
+    }
+
+    /// Whether a connection sends so little that it goes ahead of others, both to be read and to publish.
+    pub fn is_light(&self, slot: Slot) -> bool {
+        !self[slot].publishing.is_heavy
     }
 
     #[inline(always)]
@@ -261,11 +249,8 @@ impl Table {
         self.joining.retain(|slot| self.all[slot.index()].1.age_snapshots());
     }
 
-    pub(super) fn has_snapshots(&self) -> bool {
-        !self.joining.is_empty()
-    }
-
     pub fn set_limits(&mut self, limits: &Limits) {
+        self.input_room = limits.memory / self.shard_count / 16;
         self.meter.set_max_payload(limits.max_payload);
         self.all.iter_mut().for_each(|(_, (_, outbox))| outbox.set_limit(limits.outbox));
     }
@@ -381,25 +366,6 @@ impl Table {
             }
         }
     }
-
-    /// Sets whether a connection may have exclusive queues, and says whether it could before.
-    pub fn set_owns_queues(&mut self, slot: Slot, owns: bool) -> bool {
-        mem::replace(&mut self[slot].publishing.owns_queues, owns)
-    }
 }
 
-impl Index<Slot> for Table {
-    type Output = Connection;
-
-    #[inline(always)]
-    fn index(&self, slot: Slot) -> &Connection {
-        &self.all[slot.index()].0
-    }
-}
-
-impl IndexMut<Slot> for Table {
-    #[inline(always)]
-    fn index_mut(&mut self, slot: Slot) -> &mut Connection {
-        &mut self.all[slot.index()].0
-    }
-}
+index_by!(Table, Slot => Connection, |table, slot| table.all[slot.index()].0);

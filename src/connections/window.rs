@@ -25,7 +25,7 @@ pub struct Window {
     /// The messages that the subscription has not settled, each with its owner.
     unsettled: IdMap<ShardId>,
     /// Credit that has not come back, either as a message or unused.
-    granted: u32,
+    pub granted: u32,
     asking: VecDeque<ShardId>,
     /// The owners that ask, and know that there is no room.
     turned_down: ShardSet,
@@ -49,10 +49,6 @@ pub struct SharedWindow {
 impl Window {
     pub fn unsettled(&self) -> usize {
         self.unsettled.len()
-    }
-
-    pub fn granted(&self) -> u32 {
-        self.granted
     }
 
     /// What counts against the prefetch.

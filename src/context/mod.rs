@@ -5,15 +5,20 @@
 pub mod budget;
 mod counters;
 mod deadlines;
+mod keyed;
 mod rate;
+
+use std::sync::Arc;
 
 use budget::Budget;
 pub use counters::{Counter, Counters, Counts};
 pub use deadlines::Deadlines;
+pub(crate) use keyed::index_by;
 pub use rate::Rate;
 
+use crate::catalog::{Queue, Requester};
 use crate::config::Limits;
-use crate::mesh::{Mesh, Post};
+use crate::mesh::{Mesh, Post, QueueRequest, ToPartition};
 use crate::placement::{Placement, ShardId};
 use crate::time::Time;
 
@@ -50,6 +55,11 @@ impl Context {
 
     pub fn broadcast<P: Into<Post>>(&mut self, post: impl Fn() -> P) {
         self.placement.shards().for_each(|shard| self.send(shard, post()));
+    }
+
+    /// Sends a request to a named queue's owner.
+    pub fn ask_queue(&mut self, requester: Option<Requester>, queue: Arc<Queue>, request: QueueRequest) {
+        self.send(queue.resource.owner(&self.placement), ToPartition::Queue(requester, queue, request));
     }
 
     /// Whether this turn has done its share of work.

@@ -119,7 +119,9 @@ fn copy(
 /// A message that an earlier move has split may come together again. Its last record must list all its holders.
 fn holders_so_far(disk: &dyn Disk, store: &mut Store, id: MessageId) -> Result<Vec<Holder>, DiskError> {
     let mut holders = Vec::new();
-    while store.backlogs.has_message(id) && store.load(id, None, &mut holders).is_none() {
+    while let Some(place) = store.backlogs.place(id)
+        && store.log.record(place).and_then(|bytes| Record::decode(bytes, &mut holders)).is_none()
+    {
         store.fetch(id);
         store.log.commit(store.log.end());
         run_disk_jobs(disk, store)?;
@@ -129,14 +131,12 @@ fn holders_so_far(disk: &dyn Disk, store: &mut Store, id: MessageId) -> Result<V
 
 fn import(disk: &dyn Disk, state: &State, store: &mut Store, record: Record<'_>) -> Result<(), DiskError> {
     loop {
-        match store.room_for_record(NOW, &record) {
-            Room::Ready => break,
+        match store.commit_if_room(NOW, &record) {
+            Room::Ready => return Ok(()),
             Room::Soon => run_disk_jobs(disk, store)?,
             Room::None => return disk.attempt("write", &state.dir(), |_, _| Err(io::ErrorKind::StorageFull.into())),
         }
     }
-    store.commit(&record);
-    Ok(())
 }
 
 fn run_disk_jobs(disk: &dyn Disk, store: &mut Store) -> Result<(), DiskError> {

@@ -104,6 +104,11 @@ impl AckMode {
         }
     }
 
+    /// The source of a dead letter forgets it on the strength of the answer, so that waits for a sync.
+    pub fn needs_sync(&self) -> bool {
+        matches!(self, Self::DeadLetter(_) | Self::Operator(_))
+    }
+
     #[inline]
     pub fn is_blocking(&self) -> bool {
         matches!(self, Self::Blocking { .. })

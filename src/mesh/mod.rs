@@ -18,4 +18,4 @@ pub use post::{
     ToSubscriptions, Transit,
 };
 pub use probes::Probes;
-pub use registration::{Lineage, QueueConsumer, Registration, Snapshot, Source};
+pub use registration::{Lineage, QueueConsumer, Registration, Snapshot, Source, SubscriptionId};

@@ -4,11 +4,15 @@ use std::sync::Arc;
 
 use crate::catalog::{DurableId, Queue, Requester};
 use crate::message::ClientId;
-use crate::placement::{Placement, ShardSet};
+use crate::placement::{Placement, ShardId, ShardSet};
 use crate::routing::{Subscriber, SubscriptionKey, weight};
+
+/// Names a subscription on every shard, by its home and its key there.
+pub type SubscriptionId = (ShardId, SubscriptionKey);
 
 #[derive(Debug)]
 pub struct Registration {
+    pub home: ShardId,
     pub key: SubscriptionKey,
     pub source: Source,
     /// The durable or the named queue that it takes messages from.
@@ -49,6 +53,10 @@ pub enum Snapshot {
 }
 
 impl Registration {
+    pub fn id(&self) -> SubscriptionId {
+        (self.home, self.key)
+    }
+
     #[inline]
     pub fn subscriber(&self) -> Option<&Subscriber> {
         if let Source::Filter(subscriber) = &self.source { Some(subscriber) } else { None }

@@ -1,9 +1,11 @@
 //! Tells publishers what became of their messages, each by its ack mode.
 
-use crate::catalog::{Reply, Requester};
+use super::admission::{Decision, Publish};
+use crate::catalog::Reply;
 use crate::context::{Context, Counter};
-use crate::mesh::{AckKind, AckMode, Confirms, PublishAck, Report, ToPartition, ToPublishers, ToSubscriptions};
-use crate::message::stored::PublishResult;
+use crate::mesh::{
+    AckKind, AckMode, Confirms, PublishAck, Report, ToPartition, ToPublishers, ToShard, ToSubscriptions,
+};
 use crate::message::{ConnectionId, SharedMessage};
 use crate::placement::ShardId;
 
@@ -16,14 +18,8 @@ pub struct Acks {
 impl Acks {
     /// `addresses` are needed only for a refusal. Call [`Acks::flush`] before anything that must come after this.
     #[inline]
-    pub fn answer(
-        &mut self,
-        cx: &mut Context,
-        (home, publisher): (ShardId, ConnectionId),
-        ack: AckMode,
-        (result, is_unroutable): (PublishResult, bool),
-        addresses: Option<SharedMessage>,
-    ) {
+    pub fn answer(&mut self, cx: &mut Context, publish: Publish, decision: Decision, addresses: Option<SharedMessage>) {
+        let (Publish { home, publisher, ack, .. }, Decision { result, is_unroutable, .. }) = (publish, decision);
         if let (Err(refusal), false) = (result, matches!(ack, AckMode::DeadLetter(_))) {
             cx.counters.add(Counter::of_refusal(refusal), 1);
         }
@@ -43,11 +39,8 @@ impl Acks {
             }
             (AckMode::DeadLetter(letter), _) => return cx.send(home, ToPartition::DeadLettered(letter, result.err())),
             (AckMode::Operator(_), _) => {
-                let requester = Requester { home, id: publisher, is_operator: true };
-                return cx.mesh.respond(
-                    Some(requester),
-                    result.map(|backlogs| Reply::Count(backlogs.into())).map_err(Into::into),
-                );
+                let response = result.map(|backlogs| Reply::Count(backlogs.into())).map_err(Into::into);
+                return cx.send(home, ToShard::Respond(publisher, Box::new(response)));
             }
             (AckMode::Reply(request), _) => (AckKind::Reply, Some(request)),
             (AckMode::OnRefusal(number), _) => (AckKind::OnRefusal(number), addresses),
@@ -56,29 +49,24 @@ impl Acks {
             }
         };
         self.flush(cx);
-        let ack =
-            Box::new(PublishAck { kind, message: message.expect("a refusal has its message's addresses"), result });
-        if kind == AckKind::Reply {
-            cx.send(home, ToSubscriptions::Reply(ack))
-        } else {
-            cx.send(home, ToPublishers::Acked(ack))
+        let message = message.expect("a refusal has its message's addresses");
+        let ack = Box::new(PublishAck { kind, message, result });
+        match kind {
+            AckKind::Reply => cx.send(home, ToSubscriptions::Reply(ack)),
+            _ => cx.send(home, ToPublishers::Acked(ack)),
         }
     }
 
     #[inline]
     fn confirm(&mut self, cx: &mut Context, home: ShardId, publisher: ConnectionId, next: Confirms) {
-        match &mut self.gathering {
-            Some((_, to, run))
-                if *to == publisher
-                    && (run.backlogs, run.is_unroutable) == (next.backlogs, next.is_unroutable)
-                    && run.first.checked_add(run.count.into()) == Some(next.first) =>
-            {
-                run.count += 1;
-            }
-            _ => {
-                self.flush(cx);
-                self.gathering = Some((home, publisher, next));
-            }
+        if let Some((_, to, run)) = &mut self.gathering
+            && (*to, run.backlogs, run.is_unroutable) == (publisher, next.backlogs, next.is_unroutable)
+            && run.first.checked_add(run.count.into()) == Some(next.first)
+        {
+            run.count += 1;
+        } else {
+            self.flush(cx);
+            self.gathering = Some((home, publisher, next));
         }
     }
 

@@ -16,26 +16,54 @@ use crate::config::{Overflow, QueueKind};
 use crate::context::Counter;
 use crate::log::Room;
 use crate::mesh::{AckMode, DeadLetter};
-use crate::message::MessageRef;
 use crate::message::stored::{DedupeKey, PublishResult, Refusal};
+use crate::message::{ConnectionId, MessageRef};
 use crate::placement::ShardId;
 
+/// What a message comes with from its publisher's shard.
+pub struct Publish {
+    pub home: ShardId,
+    pub publisher: ConnectionId,
+    pub ack: AckMode,
+    pub sequence: u64,
+}
+
+/// A message that has come to its owner.
+pub struct Incoming<'a> {
+    pub publish: Publish,
+    pub message: &'a MessageRef<'a>,
+}
+
 /// What is to become of a message.
+#[derive(Clone, Copy)]
 pub struct Decision {
     pub result: PublishResult,
     /// It may be answered once the log has committed this far.
     pub position: u64,
     /// It goes on to the subscribers that are online. A queue message goes on only to tails.
     pub is_forwarded: bool,
-    /// It repeats the ID of a message that somebody has got, or that is kept.
-    pub is_duplicate: bool,
+    /// Its publisher has asked to hear if nobody gets it and nothing keeps it, and that is so.
+    pub is_unroutable: bool,
 }
 
 impl Decision {
     pub fn answer(result: PublishResult) -> Self {
-        Self { result, position: 0, is_forwarded: false, is_duplicate: false }
+        Self { result, position: 0, is_forwarded: false, is_unroutable: false }
+    }
+
+    /// Works out whether the message is unroutable, as its subscribers are now.
+    #[inline]
+    pub fn check_route(mut self, env: &mut Env<'_>, ack: &AckMode, message: &MessageRef<'_>) -> Self {
+        self.is_unroutable = matches!(ack, AckMode::Confirm(..) | AckMode::Blocking { mandatory: Some(_), .. })
+            && self.result == Ok(0)
+            && !message.choices().is_latest()
+            && !(self.is_forwarded && env.routing.matches(message.address()).has_receiver(message.publisher));
+        self
     }
 }
+
+/// It has no decision if the message must wait for the log.
+type Stored = Result<Option<Decision>, Refusal>;
 
 /// The backlogs for the message at hand. Its lists are kept from one message to the next, to save allocations.
 #[derive(Default)]
@@ -51,10 +79,28 @@ pub struct Admission {
     missing: Vec<(BacklogKey, Refusal)>,
 }
 
-/// A plain message goes to its address, and is neither persistent nor a queue message.
-#[inline]
-pub fn is_plain(ack: &AckMode, message: &MessageRef<'_>) -> bool {
-    ack.queues().is_empty() && !message.choices().is_persistent() && !message.choices().is_queue()
+impl Incoming<'_> {
+    /// Whether it goes to its address, rather than to backlogs that its ack mode names.
+    pub fn is_for_address(&self) -> bool {
+        self.publish.ack.queues().is_empty()
+    }
+
+    /// A plain message goes to its address, and is neither persistent nor a queue message.
+    pub fn is_plain(&self) -> bool {
+        self.is_for_address() && !self.message.choices().is_persistent() && !self.message.choices().is_queue()
+    }
+
+    /// Gives what a repeat of it is known by, apart from its publisher's sequence number.
+    #[inline]
+    fn dedupe_key(&self) -> Option<DedupeKey> {
+        match &self.publish.ack {
+            AckMode::DeadLetter(letter) => letter.key,
+            // A dead letter that is sent back is no repeat, though its ID is known.
+            AckMode::Operator(_) => None,
+            _ if !self.message.choices().is_persistent() => None,
+            _ => self.message.own_id().map(|id| DedupeKey::new(self.message.address().as_bytes(), id)),
+        }
+    }
 }
 
 /// Whether a backlog stays within its limits with one more message of `len` bytes.
@@ -66,30 +112,18 @@ fn has_room(engine: &Engine, key: BacklogKey, len: u64) -> bool {
 
 impl Admission {
     /// Stores a message or refuses it. Gives `None` if it must wait for the log.
-    pub fn decide(
-        &mut self,
-        engine: &mut Engine,
-        env: &mut Env<'_>,
-        ack: &AckMode,
-        message: &MessageRef<'_>,
-    ) -> Option<Decision> {
-        let key = match ack {
-            AckMode::DeadLetter(letter) => letter.key,
-            // A dead letter that is sent back is no repeat, though its ID is known.
-            AckMode::Operator(_) => None,
-            _ if message.choices().is_persistent() => {
-                message.own_id().map(|id| DedupeKey::new(message.address().as_bytes(), id))
-            }
-            _ => None,
-        };
+    pub fn decide(&mut self, engine: &mut Engine, env: &mut Env<'_>, incoming: &Incoming<'_>) -> Option<Decision> {
+        let (ack, message, key) = (&incoming.publish.ack, incoming.message, incoming.dedupe_key());
         if let Some(Entry::Occupied(refusal)) = shovel_refusal(engine, ack) {
             return Some(Decision::answer(Err(*refusal.get())));
         }
-        if let Some((result, is_duplicate)) = engine.store.recall(env.cx.now, ack.claim().as_ref(), key) {
+        if let Some((result, is_id_known)) = engine.store.recall(env.cx.now, ack.claim().as_ref(), key) {
             // The first of these messages may not be committed yet.
-            return Some(Decision { result, position: engine.store.log.end(), is_forwarded: false, is_duplicate });
+            let decision = Decision { position: engine.store.log.end(), ..Decision::answer(result) };
+            // An ID is known only if somebody has got its message, or that is kept.
+            return Some(if is_id_known { decision } else { decision.check_route(env, ack, message) });
         }
-        self.store(engine, env, ack, message, key).unwrap_or_else(|refusal| {
+        self.store(engine, env, incoming, key).unwrap_or_else(|refusal| {
             ack.claim().iter().for_each(|claim| engine.store.refuse(claim, refusal));
             shovel_refusal(engine, ack).into_iter().for_each(|entry| _ = entry.or_insert(refusal));
             Some(Decision::answer(Err(refusal)))
@@ -97,14 +131,8 @@ impl Admission {
     }
 
     #[inline]
-    fn store(
-        &mut self,
-        engine: &mut Engine,
-        env: &mut Env<'_>,
-        ack: &AckMode,
-        message: &MessageRef<'_>,
-        key: Option<DedupeKey>,
-    ) -> Result<Option<Decision>, Refusal> {
+    fn store(&mut self, engine: &mut Engine, env: &mut Env<'_>, new: &Incoming<'_>, key: Option<DedupeKey>) -> Stored {
+        let (ack, message) = (&new.publish.ack, new.message);
         self.keys.clear();
         self.holders.clear();
         self.overflowing.clear();
@@ -114,7 +142,7 @@ impl Admission {
             self.find_queues(engine, env, ack, message);
             self.refusal.filter(|_| self.keys.is_empty()).map_or(Ok(()), Err)?;
         } else {
-            self.find_by_address(engine, env, ack, message)?;
+            self.find_by_address(engine, env, new)?;
         }
         // A message that nobody gets must not use up its ID, or sending it again could never succeed.
         let key = key.filter(|_| {
@@ -122,12 +150,12 @@ impl Admission {
                 || message.choices().is_latest()
                 || env.routing.matches(message.address()).has_receiver(message.publisher)
         });
-        let (now, is_for_address) = (env.cx.now, ack.queues().is_empty());
+        let (now, is_for_address) = (env.cx.now, new.is_for_address());
         let arrival = Arrival { message, is_persistent: self.is_persistent, claim: ack.claim(), key, holders: &[] };
         match engine.store.room_for(now, &Arrival { holders: &self.holders, ..arrival }) {
             Room::Ready => {}
             Room::Soon => return Ok(None),
-            Room::None if is_plain(ack, message) => self.leave_out_large_backlogs(engine, message.size()),
+            Room::None if new.is_plain() => self.leave_out_large_backlogs(engine, message.size()),
             Room::None => return Err(Refusal::DiskFull),
         }
         let id = engine.store.keep(now, &Arrival { holders: &self.holders, ..arrival });
@@ -144,24 +172,16 @@ impl Admission {
                 engine.drop_head(env.cx, key, (0, 0));
             }
         }
-        Ok(Some(Decision {
-            result: self.refusal.map_or(Ok(self.keys.len() as u32), Err),
-            position: if self.is_persistent { engine.store.log.end() } else { 0 },
-            is_forwarded: is_for_address
-                && (!message.choices().is_queue() || env.routing.has_tails_for(message.address())),
-            is_duplicate: false,
-        }))
+        let result = self.refusal.map_or(Ok(self.keys.len() as u32), Err);
+        let position = if self.is_persistent { engine.store.log.end() } else { 0 };
+        let is_forwarded =
+            is_for_address && (!message.choices().is_queue() || env.routing.has_tails_for(message.address()));
+        Ok(Some(Decision { position, is_forwarded, ..Decision::answer(result) }.check_route(env, ack, message)))
     }
 
-    fn find_by_address(
-        &mut self,
-        engine: &mut Engine,
-        env: &mut Env<'_>,
-        ack: &AckMode,
-        message: &MessageRef<'_>,
-    ) -> Result<(), Refusal> {
-        let (address, choices) = (message.address(), message.choices());
-        if let &[durable] = ack.queues() {
+    fn find_by_address(&mut self, engine: &mut Engine, env: &mut Env<'_>, new: &Incoming<'_>) -> Result<(), Refusal> {
+        let (address, choices) = (new.message.address(), new.message.choices());
+        if let &[durable] = new.publish.ack.queues() {
             self.keys.extend(engine.store.backlogs.of_id(durable));
         } else if choices.is_queue() {
             self.keys.push(engine.open_subject(env, address.as_bytes())?);
@@ -173,7 +193,7 @@ impl Admission {
         }
         env.cx.budget.spend_on_matching(8 * self.keys.len() + engine.collectors.take_effort());
 
-        let (len, deadline) = (message.payload().len() as u64, choices.ttl().map(|ttl| env.cx.now + ttl));
+        let (len, deadline) = (new.message.payload().len() as u64, choices.ttl().map(|ttl| env.cx.now + ttl));
         for &key in &self.keys {
             engine.refresh(env, key);
             let state = &engine.states[key];
@@ -182,20 +202,16 @@ impl Admission {
             let is_too_large = !state.config.rules.allow(0, len);
             if is_too_large || !(makes_room || has_room(engine, key, len)) || engine.is_clogged(key) {
                 let why = if is_too_large { Refusal::OverMaxBytes } else { Refusal::BacklogFull };
-                if !is_plain(ack, message) {
+                if !new.is_plain() {
                     return Err(why);
                 }
                 self.missing.push((key, why));
                 continue;
             }
+            let durable = engine.store.backlogs[key].durable();
             // In a shovel nothing overtakes or expires, since that is for its queue to decide.
             let (priority, deadline) = if state.is_shovel() { (0, None) } else { (choices.priority().get(), deadline) };
-            self.holders.push(Holder {
-                durable: engine.store.backlogs[key].durable(),
-                priority,
-                deadline,
-                deliveries: 0,
-            });
+            self.holders.push(Holder { durable, priority, deadline, deliveries: 0 });
         }
         if !self.missing.is_empty() {
             self.keys.retain(|key| self.missing.binary_search_by_key(key, |&(key, _)| key).is_err());
@@ -206,8 +222,8 @@ impl Admission {
     /// A queue that has been deleted neither takes nor refuses the message.
     #[inline]
     fn find_queues(&mut self, engine: &mut Engine, env: &mut Env<'_>, ack: &AckMode, message: &MessageRef<'_>) {
-        let (Terms { is_persistent, ttl, priority }, len) =
-            (env.protocol.terms(**message), message.payload().len() as u64);
+        let Terms { is_persistent, ttl, priority } = env.protocol.terms(**message);
+        let len = message.payload().len() as u64;
         env.cx.budget.spend_on_matching(8 * ack.queues().len());
         for &id in ack.queues() {
             let Some(key) = engine.store.backlogs.of_id(id) else { continue };
@@ -235,13 +251,10 @@ impl Admission {
             let (is_durable, config) = (state.named().queue.is_durable, &state.config);
             self.is_persistent |=
                 is_durable && (is_persistent || config.kind == QueueKind::Quorum || config.defaults.is_persistent());
+            let priority = priority.or(config.defaults.chosen_priority()).unwrap_or(0).min(config.max_priority);
+            let deadline = config.ttl.into_iter().chain(ttl).min().map(|ttl| env.cx.now + ttl);
             self.keys.push(key);
-            self.holders.push(Holder {
-                durable: Some(id),
-                priority: priority.or(config.defaults.chosen_priority()).unwrap_or(0).min(config.max_priority),
-                deadline: config.ttl.into_iter().chain(ttl).min().map(|ttl| env.cx.now + ttl),
-                deliveries: 0,
-            });
+            self.holders.push(Holder { durable: Some(id), priority, deadline, deliveries: 0 });
         }
     }
 

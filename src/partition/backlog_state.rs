@@ -73,6 +73,7 @@ pub enum Task {
     Trim,
 }
 
+#[derive(Default)]
 pub struct NamedQueue {
     pub queue: Arc<Queue>,
     pub is_shovel: bool,
@@ -100,27 +101,6 @@ pub struct PendingReply {
     pub reply: Reply,
     pub finished: u64,
     pub position: u64,
-}
-
-impl NamedQueue {
-    pub fn new(queue: Arc<Queue>, is_shovel: bool) -> Self {
-        let (fetchers, has_exclusive_consumer, expires_at, offered_at, shared_letters) = Default::default();
-        let (is_turned_away, refused_shovels, requests, replies) = Default::default();
-        Self {
-            queue,
-            is_shovel,
-            fetchers,
-            has_exclusive_consumer,
-            expires_at,
-            offered_at,
-            arrived_at: None,
-            shared_letters,
-            is_turned_away,
-            refused_shovels,
-            requests,
-            replies,
-        }
-    }
 }
 
 impl BacklogState {

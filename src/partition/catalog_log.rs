@@ -24,15 +24,14 @@ impl CatalogWrite {
     /// Goes as far as the log allows. Says whether it has finished, and has told the controller.
     pub fn advance(&mut self, engine: &mut Engine, cx: &mut Context) -> bool {
         if let Some(record) = self.changes.first().filter(|_| self.needs_room).cloned().map(Record::Catalog) {
-            match engine.store.room_for_record(cx.now, &record) {
-                Room::Ready => engine.store.commit(&record),
+            match engine.store.commit_if_room(cx.now, &record) {
+                Room::Ready => _ = self.changes.remove(0),
                 Room::Soon => return false,
                 Room::None => {
                     cx.send(CONTROLLER, ToController::Logged(Err(CatalogError::DiskFull)));
                     return true;
                 }
             }
-            self.changes.remove(0);
         }
         for change in self.changes.drain(..) {
             // The record deletes the durable's backlog here too, which on a full disk frees the room for the record.
@@ -70,12 +69,8 @@ pub fn apply(engine: &mut Engine, env: &mut Env<'_>, change: &Change) {
                 && placement.owners(&filter).contains(shard)
             {
                 let shovel = engine.open_id(env, queue.shovel());
-                engine.collectors.add(
-                    env.catalog.users(),
-                    (binding.maker(), Collector::Binding(binding.clone())),
-                    filter,
-                    shovel,
-                );
+                let collector = (binding.maker(), Collector::Binding(binding.clone()));
+                engine.collectors.add(env.catalog.users(), collector, filter, shovel);
             }
         }
         // What the shovel has collected still goes on to its queue.

@@ -7,20 +7,12 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
-use crate::mesh::AckMode;
-use crate::message::stored::PublishResult;
+use super::admission::{Decision, Publish};
 use crate::message::{ConnectionId, SharedMessage};
 use crate::placement::ShardId;
 
 /// What an entry costs beside the bytes of its message.
 pub const OVERHEAD: usize = 128;
-
-/// What a message comes with from its publisher's shard.
-pub struct Publish {
-    pub home: ShardId,
-    pub ack: AckMode,
-    pub sequence: u64,
-}
 
 /// It has not been decided yet, because the log has no room for it or for what is ahead of it.
 pub enum Undecided {
@@ -30,14 +22,8 @@ pub enum Undecided {
 
 /// It takes effect once the log has committed up to its position.
 pub enum Decided {
-    Message {
-        publish: Publish,
-        publisher: ConnectionId,
-        result: PublishResult,
-        is_unroutable: bool,
-        /// The message is kept only if it is to be forwarded, and its addresses only if it is refused.
-        message: Option<SharedMessage>,
-    },
+    /// The message is kept only if it is to be forwarded, and its addresses only if it is refused.
+    Message(Publish, Decision, Option<SharedMessage>),
     Flush(ShardId, ConnectionId),
 }
 
@@ -64,7 +50,7 @@ impl Undecided {
 impl Decided {
     #[inline]
     fn size(&self) -> usize {
-        OVERHEAD + if let Self::Message { message: Some(message), .. } = self { message.as_bytes().len() } else { 0 }
+        OVERHEAD + if let Self::Message(.., Some(message)) = self { message.as_bytes().len() } else { 0 }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
-use std::ops::{Index, IndexMut};
+
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -12,7 +12,8 @@ use slab::Slab;
 use super::store::BacklogKey;
 use crate::catalog::DurableId;
 use crate::context::Context;
-use crate::mesh::{CreditNews, Lineage, ToSubscriptions};
+use crate::context::index_by;
+use crate::mesh::{CreditNews, Lineage, SubscriptionId, ToSubscriptions};
 use crate::message::IdMap;
 use crate::message::stored::MessageId;
 use crate::placement::ShardId;
@@ -37,18 +38,17 @@ pub enum RoundRobin {
 pub type Position = (RoundRobin, u64);
 
 /// What a consumer's home has granted to this partition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Credit {
     /// It has granted nothing, and has not been asked.
+    #[default]
     None,
     /// The answer is on its way. The consumer keeps its turn until then.
     Asked,
     /// The home has no room, and will grant when it has. The consumer is out of its lines.
     Refused,
-    Granted {
-        messages: u32,
-        bytes: usize,
-    },
+    /// This much is left of its last grant.
+    Granted { messages: u32, bytes: usize },
     /// The consumer takes no more, ever.
     Ended,
 }
@@ -63,6 +63,7 @@ pub enum SingleActive {
 /// The lowest of a set becomes active: the one with the highest priority, and then the oldest.
 type Standby = (SingleActive, Reverse<i16>, u64);
 
+#[derive(Default)]
 pub struct Consumer {
     pub home: ShardId,
     pub subscription: SubscriptionKey,
@@ -75,7 +76,7 @@ pub struct Consumer {
     holdings: HashMap<BacklogKey, IdMap<()>>,
     /// The backlogs that wait for the answer to its request for credit.
     pub waiters: Vec<BacklogKey>,
-    is_registered: bool,
+    is_unregistered: bool,
     /// The high bits of its numbers in line, so that a higher priority always comes first.
     rank: u64,
     standby: Option<Box<Standby>>,
@@ -84,7 +85,7 @@ pub struct Consumer {
 #[derive(Default)]
 pub struct Consumers {
     all: Slab<Consumer>,
-    by_subscription: HashMap<(ShardId, SubscriptionKey), ConsumerKey>,
+    by_subscription: HashMap<SubscriptionId, ConsumerKey>,
     /// The latest consumer of each lineage, with its connection's epoch.
     pub lineages: HashMap<Lineage, (u32, ConsumerKey)>,
     /// The single-active consumers, each with the round robin that it joins, and the active one of each set.
@@ -98,7 +99,7 @@ pub struct Consumers {
     /// The round robins that may have both.
     matched: VecDeque<RoundRobin>,
     /// The subscriptions whose homes want their unused credit back.
-    pub recalled: Vec<(ShardId, SubscriptionKey)>,
+    pub recalled: Vec<SubscriptionId>,
     numbers: u64,
 }
 
@@ -131,35 +132,18 @@ impl Consumer {
 }
 
 impl Consumers {
-    pub fn add(
-        &mut self,
-        home: ShardId,
-        subscription: SubscriptionKey,
-        robins: [Option<RoundRobin>; 2],
-        priority: i16,
-    ) -> ConsumerKey {
+    pub fn add(&mut self, id: SubscriptionId, robins: [Option<RoundRobin>; 2], priority: i16) -> ConsumerKey {
         let (serial, places) = (self.number(), robins.map(|robin| robin.map(|robin| (robin, None))));
-        let ((holdings, waiters, standby), rank) = (Default::default(), u64::from(i16::MAX.abs_diff(priority)) << 48);
-        let consumer = Consumer {
-            home,
-            subscription,
-            serial,
-            credit: Credit::None,
-            places,
-            holdings,
-            waiters,
-            is_registered: true,
-            rank,
-            standby,
-        };
+        let ((home, subscription), rank) = (id, u64::from(i16::MAX.abs_diff(priority)) << 48);
+        let consumer = Consumer { home, subscription, serial, places, rank, ..Consumer::default() };
         let key = ConsumerKey(self.all.insert(consumer) as u32);
-        self.by_subscription.insert((home, subscription), key);
+        self.by_subscription.insert(id, key);
         self.line_up(key);
         key
     }
 
-    pub fn find(&self, home: ShardId, subscription: SubscriptionKey) -> Option<ConsumerKey> {
-        self.by_subscription.get(&(home, subscription)).copied()
+    pub fn find(&self, id: SubscriptionId) -> Option<ConsumerKey> {
+        self.by_subscription.get(&id).copied()
     }
 
     /// Gives the consumer with this key and serial number, if it is still there.
@@ -188,7 +172,7 @@ impl Consumers {
 
     /// Notes that a consumer's subscription has ended. The consumer stays for as long as it has messages.
     pub fn unregister(&mut self, key: ConsumerKey) {
-        self[key].is_registered = false;
+        self[key].is_unregistered = true;
         self.finish_if_idle(key);
     }
 
@@ -201,10 +185,10 @@ impl Consumers {
             Some((set, ..)) => self.elect(set.clone()),
             None => {}
         }
-        if !self[key].is_registered {
+        if self[key].is_unregistered {
             let consumer = self.all.remove(key.0 as usize);
             // Returning its messages may have taken so long that its home has given the key to a new subscription.
-            if self.find(consumer.home, consumer.subscription) == Some(key) {
+            if self.find((consumer.home, consumer.subscription)) == Some(key) {
                 self.by_subscription.remove(&(consumer.home, consumer.subscription));
             }
         }
@@ -340,29 +324,12 @@ impl Consumers {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.all.is_empty()
-            && self.ready.is_empty()
-            && self.lineages.is_empty()
-            && self.standby.is_empty()
-            && self.active.is_empty()
+        let has_standby = !self.standby.is_empty() || !self.active.is_empty();
+        self.all.is_empty() && self.ready.is_empty() && self.lineages.is_empty() && !has_standby
     }
 }
 
-impl Index<ConsumerKey> for Consumers {
-    type Output = Consumer;
-
-    #[inline]
-    fn index(&self, key: ConsumerKey) -> &Consumer {
-        &self.all[key.0 as usize]
-    }
-}
-
-impl IndexMut<ConsumerKey> for Consumers {
-    #[inline]
-    fn index_mut(&mut self, key: ConsumerKey) -> &mut Consumer {
-        &mut self.all[key.0 as usize]
-    }
-}
+index_by!(Consumers, ConsumerKey => Consumer, |consumers, key| consumers.all[key.0 as usize]);
 
 #[cfg(test)]
 mod tests {
@@ -370,15 +337,15 @@ mod tests {
 
     #[test]
     fn a_consumer_that_outlives_its_subscription_leaves_the_next_one_with_that_key_alone() {
-        let (mut consumers, home, subscription) = (Consumers::default(), ShardId(0), SubscriptionKey(7));
-        let old = consumers.add(home, subscription, [None, None], 0);
+        let (mut consumers, id) = (Consumers::default(), (ShardId(0), SubscriptionKey(7)));
+        let old = consumers.add(id, [None, None], 0);
         consumers[old].hold(BacklogKey(0), [MessageId(1)].into_iter());
         consumers.end(old);
         consumers.unregister(old);
-        let new = consumers.add(home, subscription, [None, None], 0);
+        let new = consumers.add(id, [None, None], 0);
 
         consumers.release(old, BacklogKey(0), [MessageId(1)]);
 
-        assert_eq!(consumers.find(home, subscription), Some(new));
+        assert_eq!(consumers.find(id), Some(new));
     }
 }

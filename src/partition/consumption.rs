@@ -4,44 +4,42 @@ use super::backlog_state::Task;
 use super::consumers::{ConsumerKey, Credit, RoundRobin, SingleActive};
 use super::engine::Engine;
 use super::env::Env;
-use super::store::{BacklogKey, Purpose};
+use super::store::BacklogKey;
 use super::{serve, tasks};
-use crate::address::{Filter, Subject};
-use crate::catalog::{CatalogError, Reply, Requester};
+use crate::address::Filter;
+use crate::catalog::{CatalogError, Reply};
 use crate::config::QueueKind;
 use crate::context::Context;
-use crate::mesh::{QueueConsumer, Registration, Source, ToSubscriptions};
+use crate::mesh::{QueueConsumer, Registration, Source, SubscriptionId, ToSubscriptions};
 use crate::message::Disposition;
 use crate::message::stored::MessageId;
-use crate::placement::ShardId;
 use crate::routing::matcher::FilterId;
-use crate::routing::{Subscriber, SubscriptionKey, Takes};
+use crate::routing::{Subscriber, Takes};
 
 /// The most payload bytes of one grant. One message may overdraw it.
 const GRANT_BYTES: usize = 1024 * 1024;
 
+/// Gives the backlog of a subscription's durable or named queue, if it has one that is still there.
+fn backlog_of(engine: &Engine, registration: &Registration) -> Option<BacklogKey> {
+    engine.store.backlogs.of_id(registration.durable?)
+}
+
 /// Adds a subscription that may take the queue messages that match it, and the messages of its durable.
-pub fn add_subscriber(
-    engine: &mut Engine,
-    cx: &mut Context,
-    home: ShardId,
-    registration: &Registration,
-    filter: FilterId,
-) {
+pub fn add_subscriber(engine: &mut Engine, cx: &mut Context, registration: &Registration, filter: FilterId) {
     let Some(&Subscriber { filter: Filter::Subjects(ref pattern), takes, .. }) = registration.subscriber() else {
         return;
     };
-    let durable = registration.durable.and_then(|id| engine.store.backlogs.of_id(id));
+    let durable = backlog_of(engine, registration);
     if registration.durable.is_some() && durable.is_none() {
-        return cx.send(home, ToSubscriptions::Deleted(registration.key));
+        return cx.send(registration.home, ToSubscriptions::Deleted(registration.key));
     }
     if takes == Takes::Copies {
         return;
     }
-    let (robin, joins_now) =
-        (RoundRobin::Filter(filter, takes), !registration.is_single_active && takes != Takes::Nothing);
-    let key =
-        engine.consumers.add(home, registration.key, [joins_now.then_some(robin), durable.map(RoundRobin::Backlog)], 0);
+    let robin = RoundRobin::Filter(filter, takes);
+    let joins_now = !registration.is_single_active && takes != Takes::Nothing;
+    let robins = [joins_now.then_some(robin), durable.map(RoundRobin::Backlog)];
+    let key = engine.consumers.add(registration.id(), robins, 0);
     if registration.is_single_active {
         engine.consumers.join_standby(key, robin, SingleActive::Pattern(pattern.as_str().into()), 0);
     }
@@ -49,7 +47,7 @@ pub fn add_subscriber(
         engine.states[backlog].consumers.insert(key);
         serve::report_missed(engine, cx, backlog, key);
     }
-    engine.consumers.take_waiting_for_any().for_each(|queue| engine.states.wake(queue));
+    engine.wake_waiting_for_any();
 
     // A client's old connection may be dead without the broker knowing. What that one holds must come first.
     let Some((lineage, epoch)) = registration.lineage.as_deref().cloned() else { return };
@@ -61,13 +59,8 @@ pub fn add_subscriber(
 }
 
 /// Adds a consumer to a named queue, and tells its requester whether that worked.
-pub fn add_to_queue(
-    engine: &mut Engine,
-    env: &mut Env<'_>,
-    requester: Requester,
-    subscription: SubscriptionKey,
-    new: &QueueConsumer,
-) {
+pub fn add_to_queue(engine: &mut Engine, env: &mut Env<'_>, registration: &Registration) {
+    let &Source::Queue(ref new, requester) = &registration.source else { return };
     // Whatever has expired must go before there is a consumer that could be offered it.
     if let Some(key) = engine.store.backlogs.of_id(new.queue.id) {
         serve::with_own_budget(env, |env| serve::serve(engine, env, key));
@@ -80,7 +73,7 @@ pub fn add_to_queue(
         return env.cx.mesh.respond(Some(requester), Err(CatalogError::InExclusiveUse));
     }
     let joins_now = !new.is_fetcher && !is_single;
-    let consumer = engine.consumers.add(requester.home, subscription, [joins_now.then_some(robin), None], new.priority);
+    let consumer = engine.consumers.add(registration.id(), [joins_now.then_some(robin), None], new.priority);
     state.consumers.insert(consumer);
     if new.is_fetcher {
         state.named().fetchers += 1;
@@ -101,16 +94,15 @@ pub fn add_to_queue(
 }
 
 /// Ends a consumer. The messages that have been sent stay with its subscription, which may still settle them.
-pub fn remove(engine: &mut Engine, cx: &mut Context, home: ShardId, registration: &Registration) {
-    let Some(consumer) = engine.consumers.find(home, registration.key) else { return };
+pub fn remove(engine: &mut Engine, cx: &mut Context, registration: &Registration) {
+    let Some(consumer) = engine.consumers.find(registration.id()) else { return };
     if let Some((lineage, _)) = registration.lineage.as_deref()
         && engine.consumers.lineages.get(lineage).is_some_and(|&(_, latest)| latest == consumer)
     {
         engine.consumers.lineages.remove(lineage);
     }
     dismiss(engine, cx, consumer, None);
-    let backlog = registration.durable.and_then(|id| engine.store.backlogs.of_id(id));
-    let backlog = backlog.filter(|&key| engine.states[key].consumers.swap_remove(&consumer));
+    let backlog = backlog_of(engine, registration).filter(|&key| engine.states[key].consumers.swap_remove(&consumer));
     if let Source::Queue(leaving, _) = &registration.source {
         // As on RabbitMQ, the next consumer of a named queue does not wait until this one has settled its messages.
         engine.consumers.leave_standby(consumer);
@@ -143,7 +135,7 @@ pub fn dismiss(engine: &mut Engine, cx: &mut Context, consumer: ConsumerKey, dis
     backlogs.sort_unstable();
     engine.consumers.end(consumer);
     for key in backlogs {
-        if *engine.store.backlogs[key].purpose() != Purpose::Deleted {
+        if !engine.store.backlogs[key].is_deleted() {
             engine.states[key].tasks.push_back(task);
             engine.states.wake(key);
             if !cx.is_busy() {
@@ -153,7 +145,8 @@ pub fn dismiss(engine: &mut Engine, cx: &mut Context, consumer: ConsumerKey, dis
     }
 }
 
-pub fn grant(engine: &mut Engine, key: ConsumerKey, messages: u32) {
+pub fn grant(engine: &mut Engine, subscription: SubscriptionId, messages: u32) {
+    let Some(key) = engine.consumers.find(subscription) else { return };
     match engine.consumers[key].credit {
         Credit::Ended => return,
         _ if messages == 0 => {
@@ -163,24 +156,16 @@ pub fn grant(engine: &mut Engine, key: ConsumerKey, messages: u32) {
         _ => {
             engine.consumers[key].credit = Credit::Granted { messages, bytes: GRANT_BYTES };
             engine.consumers.line_up(key);
-            engine.consumers.take_waiting_for_any().for_each(|queue| engine.states.wake(queue));
+            engine.wake_waiting_for_any();
         }
     }
     engine.wake_waiters(key);
 }
 
-pub fn settle(
-    engine: &mut Engine,
-    env: &mut Env<'_>,
-    home: ShardId,
-    registration: &Registration,
-    disposition: Disposition,
-    mut ids: Vec<MessageId>,
-) {
-    let consumer = engine.consumers.find(home, registration.key);
-    let durable = registration.durable.and_then(|id| engine.store.backlogs.of_id(id));
+pub fn settle(engine: &mut Engine, env: &mut Env<'_>, by: &Registration, how: Disposition, mut ids: Vec<MessageId>) {
+    let (consumer, durable) = (engine.consumers.find(by.id()), backlog_of(engine, by));
     // A subscription on a durable takes queue messages too, so each message's body says where it is from.
-    let backlog_of = |engine: &Engine, id| match engine.store.backlogs.subject_count() {
+    let holder_of = |engine: &Engine, id| match engine.store.backlogs.subject_count() {
         0 => durable,
         _ => engine.store.backlogs.holder_of(None, id).or(durable),
     };
@@ -189,34 +174,29 @@ pub fn settle(
         ids.sort_unstable();
         ids.dedup();
     }
-    while let Some(key) = ids.first().map(|&id| backlog_of(engine, id)) {
-        let rest = ids.split_off(ids.iter().take_while(|&&id| backlog_of(engine, id) == key).count());
-        let mut run = std::mem::replace(&mut ids, rest);
-        let Some(key) = key.filter(|&key| may_settle(engine, env, registration, key)) else { continue };
+    let (mut rest, mut run) = (&ids[..], Vec::new());
+    while let Some(key) = rest.first().map(|&id| holder_of(engine, id)) {
+        let same;
+        (same, rest) = rest.split_at(rest.iter().take_while(|&&id| holder_of(engine, id) == key).count());
+        let Some(key) = key.filter(|&key| may_settle(engine, env, by, key)) else { continue };
         engine.refresh(env, key);
         let backlog = &engine.store.backlogs[key];
         // An acknowledgement or a rejection counts whoever has the message now, since it may come from a new
         // connection, or after a timeout.
-        let is_held = |id| {
-            backlog
-                .unacked()
-                .get(id)
-                .is_some_and(|it| it.sent_at.is_some() && Some(ConsumerKey(it.consumer)) == consumer)
-        };
-        run.retain(|&id| if disposition.is_final() { backlog.contains(id) } else { is_held(id) });
-        match disposition {
+        let is_held = |id| backlog.sent_to(id).is_some_and(|it| Some(ConsumerKey(it)) == consumer);
+        run.clear();
+        run.extend(same.iter().filter(|&&id| if how.is_final() { backlog.contains(id) } else { is_held(id) }));
+        match how {
             Disposition::Ack => engine.remove(env.cx, key, &run),
             Disposition::Reject => engine.reject(key, &run),
-            Disposition::Retry | Disposition::Unseen => engine.requeue(env.cx, key, &run, disposition),
+            Disposition::Retry | Disposition::Unseen => engine.requeue(env.cx, key, &run, how),
         }
     }
 }
 
 /// A subscription may not settle the messages of a subject's queue that it could not have been given.
 fn may_settle(engine: &Engine, env: &Env<'_>, registration: &Registration, key: BacklogKey) -> bool {
-    let Purpose::Subject(subject) = engine.store.backlogs[key].purpose() else { return true };
-    registration.subscriber().is_some_and(|it| {
-        !matches!(it.takes, Takes::Nothing | Takes::Copies)
-            && env.routing.reaches(&it.filter, Subject::trusted(subject).into())
-    })
+    let Some(subject) = engine.store.backlogs[key].subject() else { return true };
+    let Some(Subscriber { takes, filter, .. }) = registration.subscriber() else { return false };
+    !matches!(takes, Takes::Nothing | Takes::Copies) && env.routing.reaches(filter, subject.into())
 }

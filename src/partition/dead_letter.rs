@@ -10,8 +10,9 @@ use tracing::warn;
 use super::consumers::ConsumerKey;
 use super::engine::Engine;
 use super::env::{Death, Env, Recipients};
-use super::letter::{Origin, dead_letter};
-use super::store::{BacklogKey, Cause, Purpose};
+use super::letter::dead_letter;
+use super::stats::title_of;
+use super::store::{BacklogKey, Cause};
 use crate::address::Subject;
 use crate::context::budget::STEP;
 use crate::context::{Context, Counter};
@@ -45,9 +46,8 @@ fn time_out(engine: &mut Engine, cx: &mut Context, key: BacklogKey) {
     let (state, unacked) = (&mut engine.states[key], engine.store.backlogs[key].unacked());
     state.timeouts_at = None;
     let (Some(timeout), from) = (state.config.rules.ack_timeout, mem::take(&mut state.timeouts_from)) else { return };
-    let some = Vec::from_iter(
-        unacked.iter_from(from).take(STEP).map(|(id, it)| (id, it.sent_at.map(|at| at + timeout), it.consumer)),
-    );
+    let step = unacked.iter_from(from).take(STEP);
+    let some = Vec::from_iter(step.map(|(id, it)| (id, it.sent_at.map(|at| at + timeout), it.consumer)));
     cx.budget.spend_on_matching(some.len());
     state.timeouts_from = some.get(STEP - 1).map_or(MessageId(0), |(last, ..)| last.next());
     // Each look goes through all that is unacknowledged, so a timeout may be an eighth late.
@@ -79,7 +79,7 @@ pub fn forward_dead(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
         let ids = Vec::from_iter(backlog.dead().ids().take(STEP));
         return remove_dead(engine, env.cx, key, &ids);
     }
-    let (mut holders, mut bytes) = (Vec::new(), Vec::new());
+    let mut bytes = Vec::new();
     while let backlog = &engine.store.backlogs[key]
         && let Some((id, &cause)) = backlog.dead().first()
         && backlog.forwarding().len() < STEP
@@ -89,68 +89,57 @@ pub fn forward_dead(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
         // A dead letter must not outlive a crash that its message would not have.
         let end = engine.store.backlogs.place(id).map_or(0, |place| place.end());
         let is_committed = !id.is_persistent() || engine.store.log.commit(end);
-        let Some(message) = is_committed.then(|| engine.store.load(id, None, &mut holders)).flatten() else {
+        let Some(message) = is_committed.then(|| engine.store.load(id, None)).flatten() else {
             engine.states.stall(key);
             let ids = Vec::from_iter(engine.store.backlogs[key].dead().ids().take(STEP));
             return ids.into_iter().for_each(|id| engine.store.fetch(id));
         };
         env.cx.budget.spend_on_input(message.size());
-        let (publisher, recipients) =
-            (message.publisher, write_letter(engine, env, key, (*message, cause), &mut bytes));
-        if recipients.targets.is_empty() {
-            report_drop(engine, env.cx, key, recipients.has_cycle);
+        let publisher = message.publisher;
+        let to = write_letter(engine, env, key, (*message, cause), &mut bytes);
+        if to.targets.is_empty() && !to.has_cycle && engine.states[key].config.keeps_unroutable {
+            (engine.states[key].retry_at, engine.states[key].named().is_turned_away) = (Some(now + RETRY_AFTER), true);
+            return;
+        } else if to.targets.is_empty() {
+            report_drop(engine, env.cx, key, to.has_cycle);
             remove_dead(engine, env.cx, key, &[id]);
         } else {
-            send_letter(engine, env.cx, (key, id), recipients, &MessageRef::new(publisher, Message::trusted(&bytes)));
+            send_letter(engine, env.cx, (key, id), to, &MessageRef::new(publisher, Message::trusted(&bytes)));
         }
     }
 }
 
+/// A dead message, and why it died.
+type Dead<'a> = (Message<'a>, Cause);
+/// A message in a backlog.
+type Held = (BacklogKey, MessageId);
+
 /// Replaces `out` with a dead message as it is to arrive, and says where it goes.
-fn write_letter(
-    engine: &Engine,
-    env: &mut Env<'_>,
-    key: BacklogKey,
-    (message, cause): (Message<'_>, Cause),
-    out: &mut Vec<u8>,
-) -> Recipients {
-    let (state, placement) = (&engine.states[key], &env.cx.placement);
+fn write_letter(engine: &Engine, env: &mut Env<'_>, key: BacklogKey, dead: Dead<'_>, out: &mut Vec<u8>) -> Recipients {
+    let (state, (message, cause)) = (&engine.states[key], dead);
+    let only = |target| Recipients { targets: vec![target], has_cycle: false };
     match &state.named {
         Some(named) if named.is_shovel => {
             env.protocol.wrap(message, out);
-            Recipients {
-                targets: vec![(named.queue.resource.owner(placement), Some(named.queue.id))],
-                has_cycle: false,
-            }
+            only((named.queue.resource.owner(&env.cx.placement), Some(named.queue.id)))
         }
         Some(named) => {
             let at = engine.store.clock().wall_at(env.cx.now);
-            env.protocol.dead_letter(
-                env.cx,
-                env.catalog,
-                Death { queue: &named.queue, config: &state.config, message, cause, at },
-                out,
-            )
+            let death = Death { queue: &named.queue, config: &state.config, message, cause, at };
+            env.protocol.dead_letter(env.cx, env.catalog, death, out)
         }
         None => {
             let target = Subject::trusted(state.config.rules.dead_letter.as_deref().unwrap_or_default().as_bytes());
-            let goes_on = dead_letter(message, target, cause, state.durable.as_ref().map(|it| &it.name), out);
-            Recipients {
-                targets: Vec::from_iter(goes_on.then(|| (placement.owner(target.into()), None))),
-                has_cycle: !goes_on,
+            match dead_letter(message, target, cause, state.durable.as_ref().map(|it| &it.name), out) {
+                true => only((env.cx.placement.owner(target.into()), None)),
+                false => Recipients { targets: Vec::new(), has_cycle: true },
             }
         }
     }
 }
 
-fn send_letter(
-    engine: &mut Engine,
-    cx: &mut Context,
-    (key, id): (BacklogKey, MessageId),
-    recipients: Recipients,
-    letter: &MessageRef<'_>,
-) {
-    let (Recipients { targets, has_cycle }, backlog) = (recipients, &mut engine.store.backlogs[key]);
+fn send_letter(engine: &mut Engine, cx: &mut Context, (key, id): Held, to: Recipients, letter: &MessageRef<'_>) {
+    let (Recipients { targets, has_cycle }, backlog) = (to, &mut engine.store.backlogs[key]);
     let shovel = engine.states[key].is_shovel().then_some((cx.shard, !backlog.forwarding().is_empty()));
     let (is_shared, len) = (targets.len() > 1, letter.payload().len() as u32);
     backlog.set_forwarding(id, true);
@@ -162,36 +151,19 @@ fn send_letter(
         let scope = [backlog.durable(), queue].map(|id| id.map_or(0, |id| id.0).to_le_bytes());
         let dedupe =
             (id.is_persistent() || is_shared).then(|| DedupeKey::new(scope.as_flattened(), &id.0.to_le_bytes()));
-        let ack = AckMode::DeadLetter(Box::new(DeadLetter {
-            backlog: key.0,
-            id,
-            len,
-            key: dedupe,
-            queue,
-            shovel,
-            has_cycle,
-        }));
+        let source = DeadLetter { backlog: key.0, id, len, key: dedupe, queue, shovel, has_cycle };
         engine.states.add_pending(len);
         cx.budget.spend_on_input(letter.size());
-        cx.mesh.send_to_owner(owner, ack, 0, letter);
+        cx.mesh.send_to_owner(owner, AckMode::DeadLetter(Box::new(source)), 0, letter);
     }
 }
 
 /// Takes a target's answer to a dead letter.
-pub fn on_answer(
-    engine: &mut Engine,
-    cx: &mut Context,
-    &DeadLetter { backlog, id, len, has_cycle, .. }: &DeadLetter,
-    refusal: Option<Refusal>,
-) {
+pub fn on_answer(engine: &mut Engine, cx: &mut Context, letter: &DeadLetter, refusal: Option<Refusal>) {
+    let &DeadLetter { backlog, id, len, has_cycle, .. } = letter;
     engine.states.remove_pending(len);
     let (key, mut is_refused) = (BacklogKey(backlog), refusal.is_some());
-    if !engine
-        .store
-        .backlogs
-        .get(key)
-        .is_some_and(|it| it.forwarding().contains(id) && *it.purpose() != Purpose::Deleted)
-    {
+    if !engine.store.backlogs.get(key).is_some_and(|it| it.forwarding().contains(id)) {
         return;
     }
     if let Some(named) = &mut engine.states[key].named {
@@ -237,12 +209,8 @@ fn report_drop(engine: &mut Engine, cx: &Context, key: BacklogKey, is_cycle: boo
     if mem::replace(if is_cycle { &mut state.has_logged_cycle } else { &mut state.has_logged_unroutable }, true) {
         return;
     }
-    let source = match (&state.named, engine.store.backlogs[key].purpose()) {
-        (Some(named), _) => Origin::Queue(named.queue.resource.clone()),
-        (None, Purpose::Subject(subject)) => Origin::Subject(Subject::trusted(subject).as_str().into()),
-        // A durable's letters always go on, since no letter enters a durable.
-        (None, _) => return,
-    };
+    // A durable's letters always go on, since no letter enters a durable, so this is a queue.
+    let Some(source) = title_of(engine, key).map(|title| title.place()) else { return };
     let why = match is_cycle {
         true => "they are in a cycle that no consumer's rejection breaks; send them to another queue",
         false => "its dead-letter exchange is missing, or routes them to no queue; declare it and bind a queue",

@@ -13,8 +13,7 @@ use super::consumers::{ConsumerKey, Credit, RoundRobin};
 use super::engine::Engine;
 use super::env::Env;
 use super::passed_over::count_consumers;
-use super::store::{BacklogKey, Purpose, REJECTED, Taken};
-use crate::address::Subject;
+use super::store::{BacklogKey, REJECTED, Taken};
 use crate::context::Context;
 use crate::mesh::{Hop, Receipt};
 use crate::message::LARGE;
@@ -26,9 +25,12 @@ const AFTER_DEFERRED: u64 = u64::MAX;
 /// How much to read beyond the pending deliveries of a backlog that has more waiting close by.
 const READ_AHEAD: u64 = 1024 * 1024;
 
-/// Assigned messages that all get the same new count, so that one record has them.
-#[derive(Default)]
-struct Counting {
+/// Assigns some of one backlog's messages, and logs their new counts in as few records as it can.
+struct Assigner {
+    key: BacklogKey,
+    /// Where its first delivery is among the backlog's pending ones.
+    first_new: usize,
+    /// The messages that all get this new count, which has yet to be logged.
     ids: SmallVec<[MessageId; 64]>,
     deliveries: u32,
 }
@@ -40,7 +42,7 @@ pub fn assign(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
         return;
     }
     let (robins, unrestricted) = round_robins(engine, env, key);
-    let (first_new, mut counting) = (engine.states[key].pending.len(), Counting::default());
+    let mut assigner = Assigner::new(engine, key);
     while engine.store.backlogs[key].waiting() > 0 && !env.cx.is_busy() && engine.states.has_room(key) {
         env.cx.budget.spend_on_matching(robins.len());
         let is_open_to_all = unrestricted == robins.len() || engine.store.backlogs[key].next(true).is_some();
@@ -59,18 +61,18 @@ pub fn assign(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
             break;
         }
         let only_transient = robins[unrestricted..].contains(&position.0);
-        assign_to(engine, env.cx, key, (consumer, only_transient), if is_alone { u32::MAX } else { 1 }, &mut counting);
+        assigner.assign(engine, env.cx, consumer, only_transient, if is_alone { u32::MAX } else { 1 });
         engine.consumers.take_turn(position);
     }
-    finish_assigning(engine, key, first_new, counting);
+    assigner.finish(engine);
 }
 
 /// Gives a backlog's round robins, and how many of the first may take any message. The rest take only transient ones.
 fn round_robins(engine: &Engine, env: &mut Env<'_>, key: BacklogKey) -> (SmallVec<[RoundRobin; 8]>, usize) {
-    let Purpose::Subject(subject) = engine.store.backlogs[key].purpose() else {
+    let Some(subject) = engine.store.backlogs[key].subject() else {
         return (SmallVec::from_slice(&[RoundRobin::Backlog(key)]), 1);
     };
-    let matched = env.routing.matches(Subject::trusted(subject).into());
+    let matched = env.routing.matches(subject.into());
     let of = |takes| matched.filters(takes).map(move |filter| RoundRobin::Filter(filter, takes));
     let mut robins: SmallVec<_> = of(Takes::All).collect();
     let workers = robins.len();
@@ -87,71 +89,64 @@ fn round_robins(engine: &Engine, env: &mut Env<'_>, key: BacklogKey) -> (SmallVe
 fn warn_of_waiting_jobs(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
     if let (_, Some(why)) = count_consumers(engine, env.routing, key)
         && engine.states.may_warn(key, env.cx.now)
-        && let Purpose::Subject(subject) = engine.store.backlogs[key].purpose()
+        && let Some(subject) = engine.store.backlogs[key].subject()
     {
-        warn!(
-            "messages wait in the queue of {:?}, because {}. {}",
-            Subject::trusted(subject).as_str(),
-            why.cause(),
-            why.remedy()
-        );
+        warn!("messages wait in the queue of {:?}, because {}. {}", subject.as_str(), why.cause(), why.remedy());
     }
 }
 
 /// Assigns the next message to a consumer that has asked for it, and so needs no credit.
 pub fn assign_one(engine: &mut Engine, cx: &mut Context, key: BacklogKey, consumer: ConsumerKey) {
-    let (first_new, mut counting) = (engine.states[key].pending.len(), Counting::default());
+    let mut assigner = Assigner::new(engine, key);
     engine.consumers[consumer].credit = Credit::Granted { messages: u32::MAX, bytes: usize::MAX };
-    assign_to(engine, cx, key, (consumer, false), 1, &mut counting);
+    assigner.assign(engine, cx, consumer, false, 1);
     engine.consumers[consumer].credit = Credit::None;
-    finish_assigning(engine, key, first_new, counting);
+    assigner.finish(engine);
 }
 
-/// Assigns up to `most` messages to one consumer.
-fn assign_to(
-    engine: &mut Engine,
-    cx: &mut Context,
-    key: BacklogKey,
-    (consumer, only_transient): (ConsumerKey, bool),
-    most: u32,
-    counting: &mut Counting,
-) {
-    let Engine { store, states, consumers, .. } = engine;
-    let Credit::Granted { mut messages, mut bytes } = consumers[consumer].credit else { return };
-    let (serial, mut assigned) = (consumers[consumer].serial, 0);
-    while let Some(Taken { id, place, len, deliveries }) = store.backlogs.take_next(key, consumer.0, only_transient) {
-        let deliveries = deliveries.saturating_add(1).min(REJECTED - 1);
-        if counting.deliveries != deliveries {
-            let earlier = mem::replace(counting, Counting { deliveries, ..Counting::default() });
-            store.set_deliveries(key, earlier.deliveries, &earlier.ids);
-        }
-        counting.ids.push(id);
-        let position = place.filter(|_| id.is_persistent()).map_or(0, |place| place.end());
-        states[key].pending.push_back(PendingDelivery { id, place, len, consumer: (consumer, serial), position });
-        states.add_pending(len);
-        cx.budget.spend_on_stored(1);
-        (assigned, messages, bytes) = (assigned + 1, messages - 1, bytes.saturating_sub(len as usize));
-        if assigned == most || messages == 0 || bytes == 0 || cx.is_busy() || !states.has_room(key) {
-            break;
-        }
+impl Assigner {
+    fn new(engine: &Engine, key: BacklogKey) -> Self {
+        Self { key, first_new: engine.states[key].pending.len(), ids: SmallVec::new(), deliveries: 0 }
     }
-    let (pending, consumer) = (&states[key].pending, &mut consumers[consumer]);
-    consumer.hold(key, pending.range(pending.len() - assigned as usize..).map(|pending| pending.id));
-    consumer.credit = Credit::Granted { messages, bytes };
-    // It asks even if nothing more waits, so that the next message finds credit standing.
-    if messages == 0 || bytes == 0 {
-        consumer.request_credit(cx);
-    }
-}
 
-/// Logs the last counts, and has the deliveries from `first_new` on wait for that.
-fn finish_assigning(Engine { store, states, .. }: &mut Engine, key: BacklogKey, first_new: usize, counting: Counting) {
-    store.set_deliveries(key, counting.deliveries, &counting.ids);
-    // On a full disk, waiting would spend a block of the reserve on every few messages.
-    if !store.log.is_short_of_space() {
-        let new = states[key].pending.range_mut(first_new..).filter(|pending| pending.id.is_persistent());
-        let position = if store.log.owes() { AFTER_DEFERRED } else { store.log.end() };
-        new.for_each(|pending| pending.position = position);
+    /// Assigns up to `most` messages to one consumer.
+    fn assign(&mut self, engine: &mut Engine, cx: &mut Context, to: ConsumerKey, only_transient: bool, most: u32) {
+        let (Engine { store, states, consumers, .. }, key) = (engine, self.key);
+        let Credit::Granted { mut messages, mut bytes } = consumers[to].credit else { return };
+        let (serial, mut assigned) = (consumers[to].serial, 0);
+        while let Some(Taken { id, place, len, deliveries }) = store.backlogs.take_next(key, to.0, only_transient) {
+            let deliveries = deliveries.saturating_add(1).min(REJECTED - 1);
+            if self.deliveries != deliveries {
+                store.set_deliveries(key, mem::replace(&mut self.deliveries, deliveries), &mem::take(&mut self.ids));
+            }
+            self.ids.push(id);
+            let position = place.filter(|_| id.is_persistent()).map_or(0, |place| place.end());
+            states[key].pending.push_back(PendingDelivery { id, place, len, consumer: (to, serial), position });
+            states.add_pending(len);
+            cx.budget.spend_on_stored(1);
+            (assigned, messages, bytes) = (assigned + 1, messages - 1, bytes.saturating_sub(len as usize));
+            if assigned == most || messages == 0 || bytes == 0 || cx.is_busy() || !states.has_room(key) {
+                break;
+            }
+        }
+        let (pending, consumer) = (&states[key].pending, &mut consumers[to]);
+        consumer.hold(key, pending.range(pending.len() - assigned as usize..).map(|pending| pending.id));
+        consumer.credit = Credit::Granted { messages, bytes };
+        // It asks even if nothing more waits, so that the next message finds credit standing.
+        if messages == 0 || bytes == 0 {
+            consumer.request_credit(cx);
+        }
+    }
+
+    /// Logs the last counts, and has the new deliveries wait for that.
+    fn finish(self, Engine { store, states, .. }: &mut Engine) {
+        store.set_deliveries(self.key, self.deliveries, &self.ids);
+        // On a full disk, waiting would spend a block of the reserve on every few messages.
+        if !store.log.is_short_of_space() {
+            let new = states[self.key].pending.range_mut(self.first_new..).filter(|pending| pending.id.is_persistent());
+            let position = if store.log.owes() { AFTER_DEFERRED } else { store.log.end() };
+            new.for_each(|pending| pending.position = position);
+        }
     }
 }
 
@@ -166,21 +161,16 @@ fn place_deferred_counts(Engine { store, states, .. }: &mut Engine, key: Backlog
 
 /// Sends the pending deliveries that are ready, in order.
 pub fn send_pending(engine: &mut Engine, cx: &mut Context, key: BacklogKey) {
-    let (mut holders, mut has_sent) = (Vec::new(), false);
-    while let Some(&(mut pending @ PendingDelivery { id, place, .. })) =
-        engine.states[key].pending.front().filter(|_| !cx.is_busy())
-    {
+    let mut has_sent = false;
+    while let Some(mut pending) = engine.states[key].pending.front().copied().filter(|_| !cx.is_busy()) {
         if pending.position == AFTER_DEFERRED {
             place_deferred_counts(engine, key);
             pending = engine.states[key].pending[0];
         }
-        let Engine { store, states, consumers, .. } = engine;
-        let unacked = store.backlogs[key]
-            .unacked()
-            .get(id)
-            .filter(|it| it.consumer == pending.consumer.0.0 && it.sent_at.is_none());
-        if let Some((unacked, consumer)) =
-            unacked.zip(consumers.get(pending.consumer).filter(|it| it.credit != Credit::Ended))
+        let (Engine { store, states, consumers, .. }, PendingDelivery { id, place, .. }) = (&mut *engine, pending);
+        if let Some(unacked) = store.backlogs[key].unacked().get(id)
+            && (unacked.consumer, unacked.sent_at) == (pending.consumer.0.0, None)
+            && let Some(consumer) = consumers.get(pending.consumer).filter(|it| it.credit != Credit::Ended)
         {
             let hop = Hop::Consumer(consumer.subscription, Receipt { id, deliveries: unacked.deliveries });
             let is_committed = store.log.commit(pending.position);
@@ -188,7 +178,7 @@ pub fn send_pending(engine: &mut Engine, cx: &mut Context, key: BacklogKey) {
                 (is_committed && pending.len as usize >= LARGE).then(|| store.load_shared(id, place)).flatten();
             let loaded = match &shared {
                 Some(shared) => Some(shared.view()),
-                None if is_committed => store.load(id, place, &mut holders),
+                None if is_committed => store.load(id, place),
                 None => None,
             };
             let Some(message) = loaded else {

@@ -3,6 +3,7 @@
 //! It has the operations that touch all three: opening and deleting a backlog, and removing or requeuing messages.
 
 use std::mem;
+use std::sync::Arc;
 
 use foldhash::HashSet;
 use smallvec::SmallVec;
@@ -12,9 +13,8 @@ use super::collectors::{Collector, Collectors};
 use super::consumers::{ConsumerKey, Consumers, Credit};
 use super::env::Env;
 use super::scheduler::Scheduler;
-use super::store::{BacklogKey, Cause, Purpose, REJECTED, Store};
-use crate::address::Subject;
-use crate::catalog::{CONTROLLER, Definition, DurableId, QueueConfig, Reply, Request, Requester, ToController};
+use super::store::{BacklogKey, Cause, REJECTED, Store};
+use crate::catalog::{CONTROLLER, Definition, DurableId, Queue, QueueConfig, Reply, Request, Requester, ToController};
 use crate::config::Overflow;
 use crate::context::Context;
 use crate::context::budget::STEP;
@@ -31,6 +31,11 @@ pub struct Engine {
     pub shoveling: HashSet<BacklogKey>,
     /// Once the broker is stopping, only what is assigned already is sent.
     pub is_serving: bool,
+}
+
+/// Has the controller remove a named queue from the catalog, and give `reply` once no shard knows of it any more.
+pub fn undefine(cx: &mut Context, requester: Option<Requester>, queue: &Arc<Queue>, reply: Reply) {
+    cx.send(CONTROLLER, ToController::Request(requester, Request::Undefine(Definition::Queue(queue.clone()), reply)));
 }
 
 impl Engine {
@@ -64,22 +69,16 @@ impl Engine {
         let (backlog, catalog) = (&self.store.backlogs[key], &env.catalog);
         let named = backlog.durable().and_then(|id| {
             let queue = catalog.topology().queue(id.queue()?).expect("a backlog's queue is in the catalog");
-            Some(Box::new(NamedQueue::new(queue.clone(), id.is_shovel())))
+            Some(Box::new(NamedQueue { queue: queue.clone(), is_shovel: id.is_shovel(), ..NamedQueue::default() }))
         });
         let durable = backlog.durable().and_then(|id| catalog.durable(id)).cloned();
         if let Some(it) = &durable {
-            self.collectors.add(
-                catalog.users(),
-                (&it.name.user, Collector::Durable(it.id)),
-                it.pattern.clone().into(),
-                key,
-            );
+            let collector = (&*it.name.user, Collector::Durable(it.id));
+            self.collectors.add(catalog.users(), collector, it.pattern.clone().into(), key);
         }
-        let tasks = (!backlog.redeliveries().is_empty())
-            .then_some(Task::FindExhausted { from: MessageId(0) })
-            .into_iter()
-            .collect();
-        self.states.open(key, BacklogState { durable, named, tasks, ..BacklogState::default() });
+        let task = (!backlog.redeliveries().is_empty()).then_some(Task::FindExhausted { from: MessageId(0) });
+        self.states
+            .open(key, BacklogState { durable, named, tasks: Vec::from_iter(task).into(), ..Default::default() });
         self.refresh(env, key);
     }
 
@@ -93,11 +92,11 @@ impl Engine {
 
     #[inline(never)]
     fn apply_policies(&mut self, env: &mut Env<'_>, key: BacklogKey) {
-        let (backlog, state, version) =
-            (&self.store.backlogs[key], &mut self.states[key], env.catalog.policy_version());
+        let (backlog, state) = (&self.store.backlogs[key], &mut self.states[key]);
+        state.policy_version = env.catalog.policy_version();
         let policies = env.catalog.policies_mut();
-        let config = match (backlog.purpose(), &state.durable, &state.named) {
-            (Purpose::Subject(subject), ..) => policies.rules_for_queue(Subject::trusted(subject)).into(),
+        let config = match (backlog.subject(), &state.durable, &state.named) {
+            (Some(subject), ..) => policies.rules_for_queue(subject).into(),
             (_, Some(durable), _) => policies.rules_for_durable(&durable.pattern).into(),
             (_, _, Some(named)) if !named.is_shovel => policies.queues.config_of(&named.queue),
             _ => QueueConfig::default(),
@@ -116,7 +115,6 @@ impl Engine {
         if state.config.expires != old.expires {
             state.touch(env.cx.now);
         }
-        state.policy_version = version;
         self.states.wake(key);
     }
 
@@ -148,10 +146,7 @@ impl Engine {
         }
         let Some(named) = state.named else { return };
         named.replies.into_iter().for_each(|it| cx.mesh.respond(it.requester, Ok(it.reply)));
-        for (requester, _) in named.requests {
-            let request = Request::Undefine(Definition::Queue(named.queue.clone()), Reply::Stale);
-            cx.send(CONTROLLER, ToController::Request(requester, request));
-        }
+        named.requests.into_iter().for_each(|(requester, _)| undefine(cx, requester, &named.queue, Reply::Stale));
     }
 
     /// Deletes the backlog that has this ID, if it is here. Its messages are freed in the coming turns.
@@ -164,7 +159,7 @@ impl Engine {
     pub fn delete_queue(&mut self, cx: &mut Context, key: BacklogKey, requester: Option<Requester>, reply: Reply) {
         let queue = self.states[key].named().queue.clone();
         self.delete(cx, queue.id);
-        cx.send(CONTROLLER, ToController::Request(requester, Request::Undefine(Definition::Queue(queue), reply)));
+        undefine(cx, requester, &queue, reply);
     }
 
     /// Gives back the credit of a delivery that will not happen.
@@ -178,6 +173,11 @@ impl Engine {
     /// Wakes the backlogs that wait for a consumer's answer to a request for credit.
     pub fn wake_waiters(&mut self, consumer: ConsumerKey) {
         self.consumers[consumer].waiters.drain(..).for_each(|key| self.states.wake(key));
+    }
+
+    /// Wakes the backlogs that wait for any consumer at all.
+    pub fn wake_waiting_for_any(&mut self) {
+        self.consumers.take_waiting_for_any().for_each(|key| self.states.wake(key));
     }
 
     /// Takes those of the messages that consumers have out of the consumers' holdings.
@@ -225,11 +225,8 @@ impl Engine {
         let (backlog, max) = (&mut self.store.backlogs[key], self.states[key].config.rules.max_deliveries);
         for &id in ids {
             let Some(unacked) = backlog.unacked().get(id) else { continue };
-            let is_exhausted = max.is_some_and(|max| unacked.deliveries >= max);
-            backlog.put_back(
-                id,
-                unacked.is_expired.then_some(Cause::Expired).or(is_exhausted.then_some(Cause::MaxDeliveries)),
-            );
+            let exhausted = max.is_some_and(|max| unacked.deliveries >= max).then_some(Cause::MaxDeliveries);
+            backlog.put_back(id, if unacked.is_expired { Some(Cause::Expired) } else { exhausted });
         }
         if disposition == Disposition::Retry && !ids.is_empty() && self.states[key].named.is_some() && self.is_serving {
             self.drop_head(cx, key, (0, 0));
@@ -246,11 +243,10 @@ impl Engine {
         }
         for _ in 0..STEP {
             let backlog = &self.store.backlogs[key];
-            let is_within = state
-                .config
-                .rules
-                .allow(backlog.waiting().saturating_sub(grace.0), backlog.waiting_bytes().saturating_sub(grace.1));
-            let Some(oldest) = (!is_within).then(|| backlog.oldest_waiting()).flatten() else { return };
+            let (len, bytes) =
+                (backlog.waiting().saturating_sub(grace.0), backlog.waiting_bytes().saturating_sub(grace.1));
+            let is_over = !state.config.rules.allow(len, bytes);
+            let Some(oldest) = is_over.then(|| backlog.oldest_waiting()).flatten() else { return };
             self.store.backlogs.mark_dead(key, oldest, Cause::Overflow);
             cx.budget.spend_on_stored(1);
         }
@@ -273,10 +269,8 @@ impl Engine {
         self.shoveling.retain(|&key| !self.store.backlogs[key].is_empty());
         self.shoveling.iter().filter(|&&key| self.states[key].retry_at.is_none()).all(|&key| {
             let backlog = &self.store.backlogs[key];
-            [backlog.oldest_waiting(), backlog.dead().ids().next(), backlog.forwarding().ids().next()]
-                .into_iter()
-                .flatten()
-                .all(|id| id > last)
+            let oldest = [backlog.oldest_waiting(), backlog.dead().ids().next(), backlog.forwarding().ids().next()];
+            oldest.into_iter().flatten().all(|id| id > last)
         })
     }
 }

@@ -11,13 +11,13 @@ use foldhash::HashSet;
 use tracing::warn;
 
 use super::acks::Acks;
-use super::admission::{Admission, Decision, is_plain};
-use super::commit_queue::{CommitQueue, Decided, OVERHEAD, Publish, Undecided};
+use super::admission::{Admission, Decision, Incoming, Publish};
+use super::commit_queue::{CommitQueue, Decided, OVERHEAD, Undecided};
 use super::engine::Engine;
 use super::env::Env;
 use crate::context::Context;
 use crate::mesh::{AckMode, Backpressure, HoldBack, ToPublishers};
-use crate::message::stored::{PublishResult, Refusal};
+use crate::message::stored::Refusal;
 use crate::message::{ConnectionId, MessageRef, SharedMessage};
 use crate::placement::ShardId;
 use crate::time::Time;
@@ -59,25 +59,15 @@ pub enum Committed {
     Flush(ShardId, ConnectionId),
 }
 
-/// Whether a publisher that has asked is to hear that nobody gets the message, and nothing keeps it.
-#[inline]
-fn is_unroutable(
-    env: &mut Env<'_>,
-    ack: &AckMode,
-    message: &MessageRef<'_>,
-    result: PublishResult,
-    is_forwarded: bool,
-) -> bool {
-    let wants_to_know = matches!(ack, AckMode::Confirm(..) | AckMode::Blocking { mandatory: Some(_), .. });
-    wants_to_know
-        && result == Ok(0)
-        && !message.choices().is_latest()
-        && !(is_forwarded && env.routing.matches(message.address()).has_receiver(message.publisher))
+impl Forward {
+    fn of(publish: &Publish, decision: Decision) -> Self {
+        Self { home: publish.home, sequence: publish.sequence, is_kept: decision.result != Ok(0) }
+    }
 }
 
 #[inline]
-fn family_of(cx: &Context, ack: &AckMode, message: &MessageRef<'_>) -> u64 {
-    if ack.queues().is_empty() { cx.placement.family_hash(message.address()) } else { QUEUES }
+fn family_of(cx: &Context, incoming: &Incoming<'_>) -> u64 {
+    if incoming.is_for_address() { cx.placement.family_hash(incoming.message.address()) } else { QUEUES }
 }
 
 impl Intake {
@@ -90,67 +80,42 @@ impl Intake {
     }
 
     /// Takes a message. If it is to be forwarded now, this says so.
-    pub fn accept(
-        &mut self,
-        engine: &mut Engine,
-        env: &mut Env<'_>,
-        mut publish: Publish,
-        message: &MessageRef<'_>,
-    ) -> Option<Forward> {
-        let may_pass = matches!(publish.ack, AckMode::OnRefusal(_))
+    pub fn accept(&mut self, engine: &mut Engine, env: &mut Env<'_>, mut new: Incoming<'_>) -> Option<Forward> {
+        let message = new.message;
+        let may_pass = matches!(new.publish.ack, AckMode::OnRefusal(_))
             && !message.choices().is_persistent()
             && !self.holds_up(env.cx, message);
-        let decision =
-            (may_pass || !self.queue.has_undecided()).then(|| self.decide_or_park(engine, env, &mut publish, message));
-        let Some(decision) = decision.flatten() else {
-            self.queue.enter(
-                Some(family_of(env.cx, &publish.ack, message)),
-                message.publisher,
-                is_plain(&publish.ack, message),
-            );
-            self.queue.push_undecided(Undecided::Message(publish, message.share()), false);
+        let may_decide = may_pass || !self.queue.has_undecided();
+        let Some(decision) = may_decide.then(|| self.decide_or_park(engine, env, &mut new)).flatten() else {
+            self.queue.enter(Some(family_of(env.cx, &new)), message.publisher, new.is_plain());
+            self.queue.push_undecided(Undecided::Message(new.publish, message.share()), false);
             return None;
         };
         // A named queue keeps its own order, so only the answer to its message may have to wait.
-        if decision.position > 0 || publish.ack.queues().is_empty() && self.holds_up(env.cx, message) {
-            self.enter_decided(env, publish, message, decision);
+        if decision.position > 0 || new.is_for_address() && self.holds_up(env.cx, message) {
+            self.enter_decided(env, new, decision);
             return None;
         }
-        let (Publish { home, ack, sequence }, Decision { result, is_forwarded, is_duplicate, .. }) =
-            (publish, decision);
-        let (is_unroutable, may_gather) =
-            (!is_duplicate && is_unroutable(env, &ack, message, result, is_forwarded), ack.is_blocking());
-        self.acks.answer(
-            env.cx,
-            (home, message.publisher),
-            ack,
-            (result, is_unroutable),
-            result.is_err().then(|| message.addresses()),
-        );
+        let (forward, may_gather) = (Forward::of(&new.publish, decision), new.publish.ack.is_blocking());
+        self.acks.answer(env.cx, new.publish, decision, decision.result.is_err().then(|| message.addresses()));
         if !may_gather {
             self.acks.flush(env.cx);
         }
-        is_forwarded.then_some(Forward { home, sequence, is_kept: result != Ok(0) })
+        decision.is_forwarded.then_some(forward)
     }
 
     /// A message that is parked takes its ack mode along, and leaves one that asks for nothing.
     #[inline]
-    fn decide_or_park(
-        &mut self,
-        engine: &mut Engine,
-        env: &mut Env<'_>,
-        publish: &mut Publish,
-        message: &MessageRef<'_>,
-    ) -> Option<Decision> {
-        if !publish.ack.is_blocking() || self.parked.is_empty() {
-            let decision = self.admission.decide(engine, env, &publish.ack, message)?;
-            if !publish.ack.is_blocking() || decision.result != Err(Refusal::DiskFull) {
+    fn decide_or_park(&mut self, engine: &mut Engine, env: &mut Env<'_>, new: &mut Incoming<'_>) -> Option<Decision> {
+        if !new.publish.ack.is_blocking() || self.parked.is_empty() {
+            let decision = self.admission.decide(engine, env, new)?;
+            if !new.publish.ack.is_blocking() || decision.result != Err(Refusal::DiskFull) {
                 return Some(decision);
             }
         }
+        let Incoming { publish, message } = new;
         // A flush does not wait for a parked message, so nothing would release it if it kept its number.
-        let parked =
-            Publish { home: publish.home, ack: mem::replace(&mut publish.ack, AckMode::OnRefusal(0)), sequence: 0 };
+        let parked = Publish { ack: mem::replace(&mut publish.ack, AckMode::OnRefusal(0)), sequence: 0, ..*publish };
         self.parked_bytes += OVERHEAD + message.size();
         self.parked.push_back((parked, message.share()));
         self.report_backpressure(env.cx);
@@ -162,32 +127,26 @@ impl Intake {
     }
 
     #[inline]
-    fn enter_decided(&mut self, env: &mut Env<'_>, publish: Publish, message: &MessageRef<'_>, decision: Decision) {
-        let (family, is_plain) = (family_of(env.cx, &publish.ack, message), is_plain(&publish.ack, message));
+    fn enter_decided(&mut self, env: &mut Env<'_>, new: Incoming<'_>, decision: Decision) {
+        let (family, is_plain) = (family_of(env.cx, &new), new.is_plain());
         // A message that waits only behind its own publisher's, and is in no backlog, need not hold up its family.
         let holds_family = !is_plain || decision.result != Ok(0) || self.queue.holds_family(family);
-        self.queue.enter(holds_family.then_some(family), message.publisher, is_plain);
-        self.push_decided(env, publish, message, decision);
+        self.queue.enter(holds_family.then_some(family), new.message.publisher, is_plain);
+        self.push_decided(env, new, decision);
     }
 
     #[inline]
-    fn push_decided(&mut self, env: &mut Env<'_>, publish: Publish, message: &MessageRef<'_>, decision: Decision) {
-        let Decision { result, position, is_forwarded, is_duplicate } = decision;
+    fn push_decided(&mut self, env: &mut Env<'_>, Incoming { publish, message }: Incoming<'_>, decision: Decision) {
         let mut is_awaited = || {
             message.reply().is_some()
                 || message.choices().is_latest()
                 || env.routing.matches(message.address()).has_subscribers()
         };
-        let kept = if result.is_ok() {
-            (is_forwarded && is_awaited()).then(|| message.share())
-        } else {
-            Some(message.addresses())
+        let kept = match decision.result {
+            Ok(_) => (decision.is_forwarded && is_awaited()).then(|| message.share()),
+            Err(_) => Some(message.addresses()),
         };
-        let is_unroutable = !is_duplicate && is_unroutable(env, &publish.ack, message, result, is_forwarded);
-        self.queue.push_decided(
-            position,
-            Decided::Message { publish, publisher: message.publisher, result, is_unroutable, message: kept },
-        );
+        self.queue.push_decided(decision.position, Decided::Message(publish, decision, kept));
     }
 
     /// Says whether a connection's flush may go on at once. If not, it comes out of [`Intake::next_committed`].
@@ -209,15 +168,15 @@ impl Intake {
             && !env.cx.is_busy()
             && let Some((publish, shared)) = self.parked.pop_front()
         {
-            let message = shared.view();
-            env.cx.budget.spend_on_input(message.size());
-            let decision = self.admission.decide(engine, env, &publish.ack, &message);
+            let new = Incoming { publish, message: &shared.view() };
+            env.cx.budget.spend_on_input(new.message.size());
+            let decision = self.admission.decide(engine, env, &new);
             let Some(decision) = decision.filter(|it| it.result != Err(Refusal::DiskFull)) else {
-                self.parked.push_front((publish, shared));
+                self.parked.push_front((new.publish, shared.clone()));
                 break;
             };
-            (self.parked_bytes, self.has_more) = (self.parked_bytes - OVERHEAD - message.size(), true);
-            self.enter_decided(env, publish, &message, decision);
+            (self.parked_bytes, self.has_more) = (self.parked_bytes - OVERHEAD - new.message.size(), true);
+            self.enter_decided(env, new, decision);
         }
         self.retry_at = (!self.parked.is_empty()).then(|| env.cx.now + RETRY_PARKED_AFTER);
         self.seen = self.queue.entered();
@@ -231,10 +190,13 @@ impl Intake {
                     self.queue.push_decided(engine.store.log.end(), Decided::Flush(home, id));
                 }
                 Some(flush @ Undecided::Flush(..)) => return self.queue.push_undecided(flush, true),
-                Some(Undecided::Message(mut publish, message)) => {
-                    match self.decide_or_park(engine, env, &mut publish, &message.view()) {
-                        Some(decision) => self.push_decided(env, publish, &message.view(), decision),
-                        None => return self.queue.push_undecided(Undecided::Message(publish, message), true),
+                Some(Undecided::Message(publish, shared)) => {
+                    let mut new = Incoming { publish, message: &shared.view() };
+                    match self.decide_or_park(engine, env, &mut new) {
+                        Some(decision) => self.push_decided(env, new, decision),
+                        None => {
+                            return self.queue.push_undecided(Undecided::Message(new.publish, shared.clone()), true);
+                        }
                     }
                 }
             }
@@ -245,11 +207,7 @@ impl Intake {
     /// Answers what the log has committed, up to the next entry that the broker has to act on.
     pub fn next_committed(&mut self, engine: &mut Engine, env: &mut Env<'_>) -> Option<Committed> {
         while let Some((position, entry)) = self.queue.front() {
-            // The source of a dead letter forgets it on the strength of this answer.
-            let must_sync = matches!(
-                entry,
-                Decided::Message { publish: Publish { ack: AckMode::DeadLetter(_) | AckMode::Operator(_), .. }, .. }
-            );
+            let must_sync = matches!(entry, Decided::Message(publish, ..) if publish.ack.needs_sync());
             let is_safe = if must_sync { engine.store.log.sync(*position) } else { engine.store.log.commit(*position) };
             if !is_safe || env.cx.is_busy() {
                 self.has_more |= is_safe;
@@ -257,21 +215,16 @@ impl Intake {
             }
             match self.queue.leave()? {
                 Decided::Flush(home, id) => return Some(Committed::Flush(home, id)),
-                Decided::Message {
-                    publish: Publish { home, ack, sequence },
-                    publisher,
-                    result: Ok(backlogs),
-                    message: Some(message),
-                    ..
-                } => {
+                Decided::Message(publish, decision, Some(message)) if decision.is_forwarded => {
                     env.cx.budget.spend_on_input(message.as_bytes().len());
                     // Its subscribers may have left while it waited for the disk.
-                    let is_unroutable = is_unroutable(env, &ack, &message.view(), Ok(backlogs), true);
-                    self.acks.answer(env.cx, (home, publisher), ack, (Ok(backlogs), is_unroutable), None);
-                    return Some(Committed::Message(Forward { home, sequence, is_kept: backlogs > 0 }, message));
+                    let decision = decision.check_route(env, &publish.ack, &message.view());
+                    let forward = Forward::of(&publish, decision);
+                    self.acks.answer(env.cx, publish, decision, None);
+                    return Some(Committed::Message(forward, message));
                 }
-                Decided::Message { publish, publisher, result, is_unroutable, message } => {
-                    self.acks.answer(env.cx, (publish.home, publisher), publish.ack, (result, is_unroutable), message);
+                Decided::Message(publish, decision, addresses) => {
+                    self.acks.answer(env.cx, publish, decision, addresses)
                 }
             }
         }
@@ -299,13 +252,9 @@ impl Intake {
         }
     }
 
-    /// Whether persistent messages come faster than the disk takes them.
-    pub fn is_behind(&self) -> bool {
-        self.backpressure.holds_back >= HoldBack::Persistent
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.queue.bytes() + self.parked_bytes
+    /// Gives the bytes of the messages that wait for the disk, and whether they come faster than it takes them.
+    pub fn uncommitted(&self) -> (usize, bool) {
+        (self.queue.bytes() + self.parked_bytes, self.backpressure.holds_back >= HoldBack::Persistent)
     }
 
     pub fn is_empty(&self) -> bool {

@@ -28,10 +28,11 @@ mod stats;
 pub mod store;
 mod tasks;
 
-pub use commit_queue::Publish;
+pub use admission::Publish;
 pub use env::{Death, Env, QueueProtocol, Recipients, Terms};
 pub use intake::{Committed, Forward};
 pub use letter::Origin;
+pub use operator::PartitionAdmin;
 pub use owner::Partition;
 pub use passed_over::PassedOver;
 pub use stats::{BacklogId, BacklogRow, PeekedMessage, Title};

@@ -4,20 +4,21 @@ use std::sync::Arc;
 
 use tracing::warn;
 
+use super::admission::{Decision, Incoming, Publish};
 use super::backlog_state::WarningLimit;
 use super::catalog_log::{self, CatalogWrite};
-use super::commit_queue::Publish;
 use super::engine::Engine;
 use super::env::Env;
 use super::intake::{Committed, Forward, Intake};
-use super::scans::Scans;
+use super::operator::PartitionAdmin;
+use super::scans::{Goal, Scans};
 use super::store::{Reclaimer, Saving, Store};
 use super::{consumption, dead_letter, serve};
 use crate::catalog::{Change, DurableId, Tally};
 use crate::context::Context;
 use crate::context::budget::STEP;
 use crate::log::{Done, Job};
-use crate::mesh::{AckMode, Registration, Source, ToPartition};
+use crate::mesh::{AckMode, Registration, ToPartition};
 use crate::message::stored::{LossCounts, MessageId, Refusal};
 use crate::message::{ClientId, ConnectionId, MessageRef};
 use crate::placement::ShardId;
@@ -25,9 +26,9 @@ use crate::routing::{Registered, Routing};
 use crate::time::{Reading, Time};
 
 pub struct Partition {
-    pub(super) engine: Engine,
-    pub(super) intake: Intake,
-    pub(super) scans: Scans,
+    engine: Engine,
+    intake: Intake,
+    scans: Scans,
     reclaimer: Reclaimer,
     catalog_write: Option<CatalogWrite>,
     saving: Option<Saving>,
@@ -48,14 +49,22 @@ impl Partition {
     }
 
     pub fn retune(&mut self, cx: &Context) {
-        self.engine
-            .store
-            .limit_memory(cx.limits.last_value_bytes() / cx.placement.shard_count(), cx.memory_share() / 4);
+        let last_value_bytes = cx.limits.last_value_bytes() / cx.placement.shard_count();
+        self.engine.store.limit_memory(last_value_bytes, cx.memory_share() / 4);
         self.scans.refresh_policies();
     }
 
     pub fn store(&self) -> &Store {
         &self.engine.store
+    }
+
+    pub fn admin<'a>(&'a mut self, env: Env<'a>) -> PartitionAdmin<'a> {
+        PartitionAdmin { engine: &mut self.engine, scans: &mut self.scans, env }
+    }
+
+    /// Gives the bytes of the messages that wait for the disk, and whether they come faster than it takes them.
+    pub fn uncommitted(&self) -> (usize, bool) {
+        self.intake.uncommitted()
     }
 
     /// Whether a message that asks for no answer has anything to do with the partition before it is forwarded.
@@ -79,19 +88,14 @@ impl Partition {
     /// Takes a message. If it is to be forwarded now, this says so; otherwise [`Partition::next_committed`] may.
     #[inline(never)]
     pub fn accept(&mut self, env: &mut Env<'_>, publish: Publish, message: &MessageRef<'_>) -> Option<Forward> {
-        self.intake.accept(&mut self.engine, env, publish, message)
+        self.intake.accept(&mut self.engine, env, Incoming { publish, message })
     }
 
     /// Tells a publisher on this shard that its message was refused before it could go to an owner.
     #[cold]
     pub fn refuse(&mut self, cx: &mut Context, ack: AckMode, message: &MessageRef<'_>, refusal: Refusal) {
-        self.intake.acks.answer(
-            cx,
-            (cx.shard, message.publisher),
-            ack,
-            (Err(refusal), false),
-            Some(message.addresses()),
-        );
+        let publish = Publish { home: cx.shard, publisher: message.publisher, ack, sequence: 0 };
+        self.intake.acks.answer(cx, publish, Decision::answer(Err(refusal)), Some(message.addresses()));
     }
 
     /// Makes a message that is being forwarded its address's last value.
@@ -119,52 +123,38 @@ impl Partition {
     }
 
     /// Adds a subscription. One with a filter comes with what routing has made of it.
-    pub fn register(
-        &mut self,
-        env: &mut Env<'_>,
-        home: ShardId,
-        registration: Arc<Registration>,
-        routed: Option<Registered>,
-    ) {
-        if let Source::Queue(consumer, requester) = &registration.source {
-            consumption::add_to_queue(&mut self.engine, env, *requester, registration.key, consumer);
-        }
-        let Some(Registered { filter, is_first }) = routed else { return };
-        consumption::add_subscriber(&mut self.engine, env.cx, home, &registration, filter);
+    pub fn register(&mut self, env: &mut Env<'_>, registration: Arc<Registration>, routed: Option<Registered>) {
+        let Some(Registered { filter, is_first }) = routed else {
+            return consumption::add_to_queue(&mut self.engine, env, &registration);
+        };
+        consumption::add_subscriber(&mut self.engine, env.cx, &registration, filter);
         if is_first && self.engine.store.backlogs.subject_count() > 0 {
-            self.scans.wake_queues(&mut self.engine, env, registration.clone());
+            self.scans.start(&mut self.engine, env, Goal::WakeQueues(registration.clone()));
         }
         if registration.snapshot.is_some() {
-            self.scans.take_snapshot(&mut self.engine, env, home, registration);
+            self.scans.start(&mut self.engine, env, Goal::Snapshot(registration, Vec::new()));
         }
     }
 
-    pub fn unregister(&mut self, cx: &mut Context, home: ShardId, registration: &Registration) {
-        consumption::remove(&mut self.engine, cx, home, registration);
+    pub fn unregister(&mut self, cx: &mut Context, registration: &Registration) {
+        consumption::remove(&mut self.engine, cx, registration);
         if registration.snapshot.is_some() {
-            self.scans.cancel_snapshot(cx, home, registration.key);
+            self.scans.cancel_snapshot(cx, registration.id());
         }
     }
 
     pub fn on_post(&mut self, env: &mut Env<'_>, from: ShardId, post: ToPartition) {
         let engine = &mut self.engine;
         match post {
-            ToPartition::Grant(key, messages) => {
-                engine.consumers.find(from, key).into_iter().for_each(|it| consumption::grant(engine, it, messages))
-            }
+            ToPartition::Grant(key, messages) => consumption::grant(engine, (from, key), messages),
             ToPartition::Recall(key) => engine.consumers.recalled.push((from, key)),
-            ToPartition::Settle(registration, disposition, ids) => {
-                consumption::settle(engine, env, from, &registration, disposition, ids)
-            }
+            ToPartition::Settle(by, disposition, ids) => consumption::settle(engine, env, &by, disposition, ids),
             ToPartition::Abandon(key, disposition) => {
-                engine
-                    .consumers
-                    .find(from, key)
-                    .into_iter()
-                    .for_each(|it| consumption::dismiss(engine, env.cx, it, Some(disposition)));
+                let Some(consumer) = engine.consumers.find((from, key)) else { return };
+                consumption::dismiss(engine, env.cx, consumer, Some(disposition));
             }
             ToPartition::DeadLettered(letter, refusal) => dead_letter::on_answer(engine, env.cx, &letter, refusal),
-            ToPartition::Forget(id, filter) => self.scans.forget(engine, env, id, filter),
+            ToPartition::Forget(id, filter) => self.scans.start(engine, env, Goal::Forget(id, filter)),
             ToPartition::Queue(requester, queue, request) => {
                 let Some(key) = serve::find_queue(engine, env.cx, requester, &queue) else { return };
                 engine.states[key].named().requests.push_back((requester, request));
@@ -203,12 +193,8 @@ impl Partition {
     }
 
     pub fn tally(&self, id: DurableId) -> Tally {
-        let backlog = self.engine.store.backlogs.of_id(id).map(|key| &self.engine.store.backlogs[key]);
-        backlog.map_or_else(Tally::default, |it| Tally {
-            waiting: it.waiting(),
-            waiting_bytes: it.waiting_bytes(),
-            unsettled: it.unacked().len() as u64,
-        })
+        let backlogs = &self.engine.store.backlogs;
+        backlogs.of_id(id).map(|key| backlogs[key].tally()).unwrap_or_default()
     }
 
     /// Moves on what waits for the log. Call it once a turn, and then [`Partition::next_committed`] until that has nothing.
@@ -260,10 +246,8 @@ impl Partition {
     }
 
     pub fn next_deadline(&self) -> Option<Time> {
-        [self.engine.states.next_deadline(), self.engine.store.log.next_deadline(), self.intake.next_deadline()]
-            .into_iter()
-            .flatten()
-            .min()
+        let Engine { states, store, .. } = &self.engine;
+        [states.next_deadline(), store.log.next_deadline(), self.intake.next_deadline()].into_iter().flatten().min()
     }
 
     pub fn next_job(&mut self, now: Time) -> Option<Job> {
@@ -303,10 +287,7 @@ impl Partition {
 
     /// Whether nothing is left of any consumer, backlog or message.
     pub fn is_empty(&self) -> bool {
-        let backlogs = &self.engine.store.backlogs;
-        self.engine.consumers.is_empty()
-            && backlogs.message_count() == 0
-            && backlogs.iter().next().is_none()
-            && self.engine.states.is_quiet()
+        let Engine { store, states, consumers, .. } = &self.engine;
+        consumers.is_empty() && store.backlogs.is_empty() && states.is_quiet()
     }
 }

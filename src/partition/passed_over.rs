@@ -1,8 +1,7 @@
 //! Explains why a subject's queue messages wait although the subject has subscribers.
 
 use super::engine::Engine;
-use super::store::{BacklogKey, Purpose};
-use crate::address::Subject;
+use super::store::BacklogKey;
 use crate::routing::{Routing, Takes};
 
 /// Why the subscribers that match a queue take none of its waiting messages.
@@ -33,8 +32,8 @@ impl PassedOver {
 /// Counts the subscriptions that may take what waits in a backlog. If there are only others, says why those may not.
 pub fn count_consumers(engine: &Engine, routing: &mut Routing, key: BacklogKey) -> (usize, Option<PassedOver>) {
     let (backlog, state) = (&engine.store.backlogs[key], &engine.states[key]);
-    let Purpose::Subject(subject) = backlog.purpose() else { return (state.consumer_count(), None) };
-    let matched = routing.matches(Subject::trusted(subject).into());
+    let Some(subject) = backlog.subject() else { return (state.consumer_count(), None) };
+    let matched = routing.matches(subject.into());
     let [all, transient, only_with_auto_ack, nothing] =
         [Takes::All, Takes::Transient, Takes::OnlyWithAutoAck, Takes::Nothing].map(|takes| matched.count(takes));
     let able = match state.config.rules.auto_ack {

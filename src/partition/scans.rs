@@ -10,15 +10,14 @@ use foldhash::HashMap;
 
 use super::engine::Engine;
 use super::env::Env;
-use super::store::{BacklogKey, Purpose, name_of};
+use super::store::{BacklogKey, name_of};
 use crate::address::{Address, Filter, Subject};
 use crate::context::Context;
 use crate::context::budget::STEP;
-use crate::mesh::{Registration, Snapshot, ToSubscriptions};
+use crate::mesh::{Registration, Snapshot, SubscriptionId, ToSubscriptions};
 use crate::message::ConnectionId;
 use crate::message::stored::LastValue;
 use crate::placement::ShardId;
-use crate::routing::SubscriptionKey;
 
 #[derive(Default)]
 pub struct Scans {
@@ -33,19 +32,30 @@ pub struct Scans {
 }
 
 struct Scan {
-    kind: Kind,
+    goal: Goal,
     /// The last address that it has looked at.
     after: Box<[u8]>,
     /// Last values with a later version are none of its business.
     version: u64,
 }
 
-enum Kind {
+/// Says what a scan is for.
+pub enum Goal {
+    /// It deletes the last values that match, on behalf of this connection.
     Forget(ConnectionId, Arc<Filter>),
-    /// It also has the values that were replaced before it came to them.
-    Snapshot(ShardId, Arc<Registration>, Vec<LastValue>),
+    /// It sends a subscription its last values, and has those that were replaced before it came to them.
+    Snapshot(Arc<Registration>, Vec<LastValue>),
     /// It wakes the subjects' queues that a new filter matches.
     WakeQueues(Arc<Registration>),
+}
+
+impl Goal {
+    fn filter(&self) -> &Filter {
+        match self {
+            Self::Forget(_, filter) => filter,
+            Self::Snapshot(registration, _) | Self::WakeQueues(registration) => filter_of(registration),
+        }
+    }
 }
 
 fn filter_of(registration: &Registration) -> &Filter {
@@ -53,38 +63,21 @@ fn filter_of(registration: &Registration) -> &Filter {
 }
 
 impl Scans {
-    pub fn forget(&mut self, engine: &mut Engine, env: &mut Env<'_>, id: ConnectionId, filter: Arc<Filter>) {
-        self.forgetting.entry(id).or_default().0 += 1;
-        self.start(engine, env, Kind::Forget(id, filter));
-    }
-
-    pub fn take_snapshot(
-        &mut self,
-        engine: &mut Engine,
-        env: &mut Env<'_>,
-        home: ShardId,
-        registration: Arc<Registration>,
-    ) {
-        self.start(engine, env, Kind::Snapshot(home, registration, Vec::new()));
-    }
-
-    pub fn wake_queues(&mut self, engine: &mut Engine, env: &mut Env<'_>, registration: Arc<Registration>) {
-        self.start(engine, env, Kind::WakeQueues(registration));
-    }
-
     pub fn refresh_policies(&mut self) {
         self.next_to_refresh = Some(0);
     }
 
     /// The first step is taken at once, so that a small scan takes effect in the order of the posts.
-    fn start(&mut self, engine: &mut Engine, env: &mut Env<'_>, kind: Kind) {
-        self.step(engine, env, Scan { kind, after: Box::default(), version: engine.store.last_values.version() });
+    pub fn start(&mut self, engine: &mut Engine, env: &mut Env<'_>, goal: Goal) {
+        if let Goal::Forget(id, _) = goal {
+            self.forgetting.entry(id).or_default().0 += 1;
+        }
+        self.step(engine, env, Scan { goal, after: Box::default(), version: engine.store.last_values.version() });
     }
 
     /// Ends the snapshot of a subscription that has ended.
-    pub fn cancel_snapshot(&mut self, cx: &mut Context, home: ShardId, key: SubscriptionKey) {
-        let is_its =
-            |scan: &Scan| matches!(&scan.kind, Kind::Snapshot(shard, it, _) if (*shard, it.key) == (home, key));
+    pub fn cancel_snapshot(&mut self, cx: &mut Context, id @ (home, key): SubscriptionId) {
+        let is_its = |scan: &Scan| matches!(&scan.goal, Goal::Snapshot(it, _) if it.id() == id);
         if let Some(index) = self.running.iter().position(is_its) {
             self.running.remove(index);
             cx.send(home, ToSubscriptions::LastValues(key, Vec::new(), true));
@@ -95,8 +88,8 @@ impl Scans {
     #[inline]
     pub fn on_replaced(&mut self, cx: &mut Context, old: &LastValue, old_version: u64) {
         cx.budget.spend_on_matching(self.running.len());
-        for Scan { kind, after, version } in &mut self.running {
-            if let Kind::Snapshot(_, registration, replaced) = kind
+        for Scan { goal, after, version } in &mut self.running {
+            if let Goal::Snapshot(registration, replaced) = goal
                 && old_version <= *version
                 && old.message.address_bytes().1 > &**after
                 && filter_of(registration).matches(old.message.view().address())
@@ -125,7 +118,7 @@ impl Scans {
         }
         while let Some(index) = self.next_to_refresh.filter(|_| !env.cx.is_busy()) {
             let key = BacklogKey(index as u32);
-            if engine.store.backlogs.get(key).is_some_and(|it| *it.purpose() != Purpose::Deleted) {
+            if engine.store.backlogs.get(key).is_some() {
                 engine.refresh(env, key);
             }
             env.cx.budget.spend_on_stored(1);
@@ -134,49 +127,43 @@ impl Scans {
     }
 
     fn step(&mut self, engine: &mut Engine, env: &mut Env<'_>, mut scan: Scan) {
-        let last = match &mut scan.kind {
-            Kind::Forget(_, filter) => {
-                let (values, last) = next_values(engine, env.cx, filter, &scan.after, scan.version);
+        let (mut values, last) = match scan.goal {
+            Goal::WakeQueues(_) => (Vec::new(), wake_some_queues(engine, env.cx, &scan)),
+            _ => next_values(engine, env.cx, &scan),
+        };
+        match &mut scan.goal {
+            &mut Goal::Forget(id, _) => {
                 env.cx.budget.spend_on_stored(4 * values.len());
                 engine.store.forget(values.into_iter().map(|value| name_of(value.message.view().address())).collect());
-                last
-            }
-            Kind::Snapshot(home, registration, replaced) => {
-                let (mut values, last) =
-                    next_values(engine, env.cx, filter_of(registration), &scan.after, scan.version);
-                values.append(replaced);
-                values.retain(|value| is_for(env, registration, value));
-                env.cx.send(*home, ToSubscriptions::LastValues(registration.key, values, last.is_none()));
-                last
-            }
-            Kind::WakeQueues(registration) => wake_some_queues(engine, env.cx, filter_of(registration), &scan.after),
-        };
-        match (last, &scan.kind) {
-            (Some(after), _) => self.running.push_back(Scan { after, ..scan }),
-            (None, &Kind::Forget(id, _)) => {
-                match self.forgetting.remove(&id).map(|(count, flush)| (count - 1, flush)) {
-                    Some((0, flush)) => self.flushes.extend(flush.map(|home| (home, id))),
-                    rest => self.forgetting.extend(rest.map(|rest| (id, rest))),
+                if last.is_none() {
+                    self.finish_forgetting(id);
                 }
             }
-            (None, _) => {}
+            Goal::Snapshot(registration, replaced) => {
+                values.append(replaced);
+                values.retain(|value| is_for(env, registration, value));
+                env.cx.send(registration.home, ToSubscriptions::LastValues(registration.key, values, last.is_none()));
+            }
+            Goal::WakeQueues(_) => {}
+        }
+        self.running.extend(last.map(|after| Scan { after, ..scan }));
+    }
+
+    fn finish_forgetting(&mut self, id: ConnectionId) {
+        match self.forgetting.remove(&id).expect("the connection has a deletion under way") {
+            (1, flush) => self.flushes.extend(flush.map(|home| (home, id))),
+            (count, flush) => _ = self.forgetting.insert(id, (count - 1, flush)),
         }
     }
 }
 
 /// Gives the matching values of one step, and the last address that it looked at unless it came to the end.
-fn next_values(
-    engine: &Engine,
-    cx: &mut Context,
-    filter: &Filter,
-    after: &[u8],
-    version: u64,
-) -> (Vec<LastValue>, Option<Box<[u8]>>) {
-    let mut values = Vec::new();
-    for (count, entry) in (1..).zip(engine.store.last_values.near(filter, after)) {
+fn next_values(engine: &Engine, cx: &mut Context, scan: &Scan) -> (Vec<LastValue>, Option<Box<[u8]>>) {
+    let (filter, mut values) = (scan.goal.filter(), Vec::new());
+    for (count, entry) in (1..).zip(engine.store.last_values.near(filter, &scan.after)) {
         let address = entry.value.message.view().address();
         cx.budget.spend_on_matching(8 + address.matching_steps());
-        values.extend((entry.version <= version && filter.matches(address)).then(|| entry.value.clone()));
+        values.extend((entry.version <= scan.version && filter.matches(address)).then(|| entry.value.clone()));
         if count == STEP {
             return (values, Some(address.as_bytes().into()));
         }
@@ -193,11 +180,10 @@ fn is_for(env: &mut Env<'_>, registration: &Registration, value: &LastValue) -> 
             || env.catalog.policies_mut().offers_last_value(message.address()))
 }
 
-fn wake_some_queues(engine: &mut Engine, cx: &mut Context, filter: &Filter, after: &[u8]) -> Option<Box<[u8]>> {
-    let Filter::Subjects(pattern) = filter else { return None };
-    for (count, (subject, key)) in
-        (1..).zip(engine.store.backlogs.subjects_from(pattern.literal_start().as_bytes(), after))
-    {
+fn wake_some_queues(engine: &mut Engine, cx: &mut Context, scan: &Scan) -> Option<Box<[u8]>> {
+    let Filter::Subjects(pattern) = scan.goal.filter() else { return None };
+    let queues = engine.store.backlogs.subjects_from(pattern.literal_start().as_bytes(), &scan.after);
+    for (count, (subject, key)) in (1..).zip(queues) {
         cx.budget.spend_on_matching(4 + Address::from(Subject::trusted(subject)).matching_steps());
         if pattern.matches(Subject::trusted(subject)) {
             engine.states.wake(key);

@@ -4,6 +4,9 @@ use std::collections::VecDeque;
 use std::mem;
 use std::ops::{Index, IndexMut};
 
+use foldhash::fast::RandomState;
+use indexmap::IndexSet;
+
 use super::backlog_state::BacklogState;
 use super::store::BacklogKey;
 use crate::context::Deadlines;
@@ -22,9 +25,9 @@ pub struct Scheduler {
     all: Vec<Option<Scheduled>>,
     due: VecDeque<BacklogKey>,
     /// The backlogs that wait for the disk.
-    stalled: Vec<BacklogKey>,
+    stalled: IndexSet<BacklogKey, RandomState>,
     /// The backlogs that wait until other backlogs' messages have left.
-    crowded_out: Vec<BacklogKey>,
+    crowded_out: IndexSet<BacklogKey, RandomState>,
     timers: Deadlines<Time, BacklogKey>,
     pending_bytes: usize,
     /// The second of the latest warning, and how many there have been in it.
@@ -36,8 +39,6 @@ struct Scheduled {
     state: BacklogState,
     timer: Option<Time>,
     is_due: bool,
-    is_stalled: bool,
-    is_crowded_out: bool,
 }
 
 impl Scheduler {
@@ -78,14 +79,11 @@ impl Scheduler {
 
     /// Has the backlog served after the disk's next job.
     pub fn stall(&mut self, key: BacklogKey) {
-        if !mem::replace(&mut self.entry(key).is_stalled, true) {
-            self.stalled.push(key);
-        }
+        self.stalled.insert(key);
     }
 
     pub fn wake_stalled(&mut self) {
         while let Some(key) = self.stalled.pop() {
-            self.all[key.index()].iter_mut().for_each(|it| it.is_stalled = false);
             self.wake(key);
         }
     }
@@ -93,8 +91,8 @@ impl Scheduler {
     /// Says whether another message may be given out. If not, the backlog is woken when one may.
     #[inline]
     pub fn has_room(&mut self, key: BacklogKey) -> bool {
-        if self.pending_bytes >= MAX_PENDING && !mem::replace(&mut self.entry(key).is_crowded_out, true) {
-            self.crowded_out.push(key);
+        if self.pending_bytes >= MAX_PENDING {
+            self.crowded_out.insert(key);
         }
         self.pending_bytes < MAX_PENDING
     }
@@ -108,10 +106,7 @@ impl Scheduler {
     pub fn remove_pending(&mut self, len: u32) {
         self.pending_bytes -= PENDING_OVERHEAD + len as usize;
         if !self.crowded_out.is_empty() && self.pending_bytes < MAX_PENDING / 2 {
-            for key in mem::take(&mut self.crowded_out) {
-                self.all[key.index()].iter_mut().for_each(|it| it.is_crowded_out = false);
-                self.wake(key);
-            }
+            mem::take(&mut self.crowded_out).into_iter().for_each(|key| self.wake(key));
         }
     }
 

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use super::backlog_state::{PendingReply, Task};
 use super::consumers::{ConsumerKey, Credit, RoundRobin};
-use super::engine::Engine;
+use super::engine::{Engine, undefine};
 use super::env::Env;
-use super::store::{BacklogKey, Cause, Purpose};
+use super::store::{BacklogKey, Cause};
 use super::{dead_letter, dispatch, tasks};
-use crate::catalog::{CONTROLLER, CatalogError, Definition, Queue, Reply, Request, Requester, ToController};
+use crate::catalog::{CatalogError, Queue, Reply, Requester};
 use crate::context::Context;
 use crate::context::budget::STEP;
 use crate::mesh::{CreditNews, QueueRequest, ToSubscriptions};
@@ -36,7 +36,7 @@ pub fn serve_due(engine: &mut Engine, env: &mut Env<'_>) {
     // Credit goes back only now, or a grant that came with its recall would never be used.
     for (home, subscription) in mem::take(&mut engine.consumers.recalled) {
         // The key of a subscription that has ended may be another's by now, so it gets no answer.
-        let Some(key) = engine.consumers.find(home, subscription) else { continue };
+        let Some(key) = engine.consumers.find((home, subscription)) else { continue };
         let (consumer, mut unused) = (&mut engine.consumers[key], 0);
         if let Credit::Granted { messages, .. } = consumer.credit {
             (unused, consumer.credit) = (messages, Credit::None);
@@ -51,7 +51,7 @@ pub fn welcome_activated(engine: &mut Engine, cx: &mut Context) {
         match engine.consumers.get(activated).and_then(|it| Some((it.credit, engine.consumers.round_robin_of(key)?))) {
             // Asking now lets the queue's next message find credit standing.
             Some((Credit::None, RoundRobin::Backlog(_))) => engine.consumers[key].request_credit(cx),
-            _ => engine.consumers.take_waiting_for_any().for_each(|queue| engine.states.wake(queue)),
+            _ => engine.wake_waiting_for_any(),
         }
     }
 }
@@ -59,7 +59,7 @@ pub fn welcome_activated(engine: &mut Engine, cx: &mut Context) {
 pub fn serve(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
     env.cx.budget.spend_on_stored(1);
     engine.consumers.stop_waiting(&mut engine.states[key].positions);
-    if *engine.store.backlogs[key].purpose() == Purpose::Deleted {
+    if engine.store.backlogs[key].is_deleted() {
         return tasks::free_deleted(engine, env.cx, key);
     }
     engine.refresh(env, key);
@@ -146,19 +146,11 @@ pub fn with_own_budget(env: &mut Env<'_>, work: impl FnOnce(&mut Env<'_>)) {
     env.cx.budget.add(&before);
 }
 
-/// Gives the backlog of a named queue. If the queue is closed, `requester` hears once no shard knows of it any more.
-pub fn find_queue(
-    engine: &Engine,
-    cx: &mut Context,
-    requester: Option<Requester>,
-    queue: &Arc<Queue>,
-) -> Option<BacklogKey> {
+/// Gives a named queue's backlog, unless the queue is closed. Then `by` hears that its request is stale.
+pub fn find_queue(engine: &Engine, cx: &mut Context, by: Option<Requester>, queue: &Arc<Queue>) -> Option<BacklogKey> {
     let key = engine.store.backlogs.of_id(queue.id);
     if key.is_none() {
-        cx.send(
-            CONTROLLER,
-            ToController::Request(requester, Request::Undefine(Definition::Queue(queue.clone()), Reply::Stale)),
-        );
+        undefine(cx, by, queue, Reply::Stale);
     }
     key
 }
@@ -197,45 +189,27 @@ fn answer_requests(engine: &mut Engine, cx: &mut Context, key: BacklogKey) -> bo
         }
         engine.states.wake(key);
     }
-    let finished = engine.states[key].finished;
-    while let Some(&PendingReply { position, .. }) =
-        engine.states[key].named().replies.front().filter(|it| it.finished <= finished)
-    {
-        if !engine.store.log.commit(position) {
-            engine.states.stall(key);
-            break;
-        }
-        engine.states[key]
-            .named()
-            .replies
-            .pop_front()
-            .into_iter()
-            .for_each(|it| cx.mesh.respond(it.requester, Ok(it.reply)));
+    let (finished, replies) = (engine.states[key].finished, &mut engine.states[key].named().replies);
+    let due = replies.iter().take_while(|it| it.finished <= finished && engine.store.log.commit(it.position)).count();
+    replies.drain(..due).for_each(|it| cx.mesh.respond(it.requester, Ok(it.reply)));
+    if replies.front().is_some_and(|it| it.finished <= finished) {
+        engine.states.stall(key);
     }
     true
 }
 
-fn fetch(
-    engine: &mut Engine,
-    cx: &mut Context,
-    key: BacklogKey,
-    requester: Option<Requester>,
-    subscription: SubscriptionKey,
-) {
+fn fetch(engine: &mut Engine, cx: &mut Context, key: BacklogKey, requester: Option<Requester>, to: SubscriptionKey) {
     engine.states[key].touch(cx.now);
-    let (backlog, consumer) =
-        (&engine.store.backlogs[key], requester.and_then(|it| engine.consumers.find(it.home, subscription)));
-    match consumer
-        .filter(|&it| engine.is_serving && backlog.waiting() > 0 && engine.consumers[it].credit != Credit::Ended)
-    {
-        // A turn's budget may have left expired messages in line.
-        _ if engine.is_serving && backlog.next_deadline().is_some_and(|at| at <= cx.now) => {
-            cx.mesh.respond(requester, Ok(Reply::Stale))
+    let backlog = &engine.store.backlogs[key];
+    // A turn's budget may have left expired messages in line.
+    if engine.is_serving && backlog.next_deadline().is_some_and(|at| at <= cx.now) {
+        return cx.mesh.respond(requester, Ok(Reply::Stale));
+    }
+    match requester.and_then(|it| engine.consumers.find((it.home, to))) {
+        Some(it) if engine.is_serving && backlog.waiting() > 0 && engine.consumers[it].credit != Credit::Ended => {
+            engine.consumers[it].tell(cx, CreditNews::Fetched { left: backlog.waiting() - 1 });
+            dispatch::assign_one(engine, cx, key, it);
         }
-        Some(consumer) => {
-            engine.consumers[consumer].tell(cx, CreditNews::Fetched { left: backlog.waiting() - 1 });
-            dispatch::assign_one(engine, cx, key, consumer);
-        }
-        None => cx.mesh.respond(requester, Ok(Reply::Empty)),
+        _ => cx.mesh.respond(requester, Ok(Reply::Empty)),
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::engine::Engine;
 use super::letter::Origin;
 use super::passed_over::{PassedOver, count_consumers};
-use super::store::{BacklogKey, Purpose, Store};
+use super::store::{BacklogKey, Store};
 use crate::address::Subject;
 use crate::catalog::{Durable, DurableId, Queue};
 use crate::context::Part;
@@ -121,16 +121,10 @@ impl BacklogId {
 }
 
 pub(super) fn title_of(engine: &Engine, key: BacklogKey) -> Option<Title> {
-    match engine.store.backlogs.get(key)?.purpose() {
-        Purpose::Subject(subject) => Some(Title::Subject(subject.clone())),
-        Purpose::Durable(_) | Purpose::Deleted => {
-            let state = &engine.states[key];
-            state
-                .durable
-                .clone()
-                .map(Title::Durable)
-                .or_else(|| Some(Title::Queue(state.named.as_ref()?.queue.clone())))
-        }
+    match (engine.store.backlogs.get(key)?.subject(), &engine.states[key].durable) {
+        (Some(subject), _) => Some(Title::Subject(subject.as_bytes().into())),
+        (None, Some(durable)) => Some(Title::Durable(durable.clone())),
+        (None, None) => engine.states[key].named.as_ref().map(|named| Title::Queue(named.queue.clone())),
     }
 }
 
@@ -159,23 +153,19 @@ pub(super) fn row_of(engine: &Engine, routing: &mut Routing, now: Time, key: Bac
 
 /// A message that is not in memory ends the part, and is read meanwhile.
 pub(super) fn peek(store: &mut Store, key: BacklogKey, from: MessageId, most: usize) -> Part<PeekedMessage, MessageId> {
-    let (ids, mut rows, mut holders, mut bytes) =
-        (store.backlogs[key].waiting_from(from, most + 1), Vec::new(), Vec::new(), 0);
+    let (ids, mut rows, mut bytes) = (store.backlogs[key].waiting_from(from, most + 1), Vec::new(), 0);
     for (place, &id) in ids.iter().enumerate() {
         if place == most || bytes > PART_BYTES {
             return Part { rows, next: Some(id) };
         }
-        let Some(message) = store.load(id, None, &mut holders) else {
+        let Some(message) = store.load(id, None) else {
             store.log.commit(store.log.end());
             ids[place..].iter().take(64).for_each(|&id| store.fetch(id));
             return Part { rows, next: Some(id) };
         };
         bytes += message.size();
-        rows.push(PeekedMessage {
-            id,
-            deliveries: store.backlogs[key].deliveries(id).unwrap_or(0),
-            message: message.share(),
-        });
+        let deliveries = store.backlogs[key].deliveries(id).unwrap_or(0);
+        rows.push(PeekedMessage { id, deliveries, message: message.share() });
     }
     Part { rows, next: None }
 }

@@ -28,8 +28,7 @@ pub fn step(engine: &mut Engine, cx: &mut Context, key: BacklogKey) {
             let held = engine.consumers.get(consumer).and_then(|it| it.holdings().get(&key));
             let ids =
                 Vec::from_iter(held.into_iter().flat_map(|held| held.iter_from(from)).map(|(id, ())| id).take(STEP));
-            let (sent, unsent): (Vec<_>, Vec<_>) =
-                ids.iter().partition(|&&id| backlog.unacked().get(id).is_some_and(|it| it.sent_at.is_some()));
+            let (sent, unsent): (Vec<_>, Vec<_>) = ids.iter().partition(|&&id| backlog.sent_to(id).is_some());
             cx.budget.spend_on_stored(ids.len());
             engine.requeue(cx, key, &unsent, Disposition::Unseen);
             disposition.into_iter().for_each(|disposition| engine.requeue(cx, key, &sent, disposition));
@@ -50,11 +49,8 @@ pub fn step(engine: &mut Engine, cx: &mut Context, key: BacklogKey) {
             let max = engine.states[key].config.rules.max_deliveries.unwrap_or(REJECTED);
             cx.budget.spend_on_stored(ids.len());
             for (&id, count) in ids.iter().zip(counts).filter(|&(_, count)| count >= max) {
-                engine.store.backlogs.mark_dead(
-                    key,
-                    id,
-                    if count == REJECTED { Cause::Rejected } else { Cause::MaxDeliveries },
-                );
+                let cause = if count == REJECTED { Cause::Rejected } else { Cause::MaxDeliveries };
+                engine.store.backlogs.mark_dead(key, id, cause);
             }
             next(&ids).map(|from| Task::FindExhausted { from })
         }

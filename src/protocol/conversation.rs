@@ -5,7 +5,6 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::input::Stop;
 use crate::access::LoginError;
 use crate::address::quote;
 use crate::broker::Handle;
@@ -21,10 +20,10 @@ pub trait Conversation {
     fn greet(&self, _call: &mut Call<'_>, _endpoints: Endpoints, _tls: Option<&Tls>) {}
 
     /// Acts on the frame at the start of `bytes`, and gives its size.
-    fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>>;
+    fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop>;
 
     /// Acts on whole frames, taking each off the front of `bytes`.
-    fn receive(&mut self, call: &mut Call<'_>, bytes: &mut &[u8]) -> Stop<Halt> {
+    fn receive(&mut self, call: &mut Call<'_>, bytes: &mut &[u8]) -> Stop {
         loop {
             match self.step(call, bytes) {
                 Ok(used) => *bytes = &bytes[used..],
@@ -92,6 +91,12 @@ impl Call<'_> {
         Ok(outcome)
     }
 
+    /// Leaves the rest of the work to a later turn, if this turn has done its share.
+    #[inline(always)]
+    pub fn yield_if_busy(&self) -> Result<(), Stop> {
+        if self.broker.is_busy() { Err(Stop::Yield) } else { Ok(()) }
+    }
+
     /// Sends the bytes that `write` appends, after all that is already waiting for the connection.
     pub fn reply(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
         self.broker.reply(write);
@@ -136,8 +141,10 @@ impl Peer {
     }
 }
 
-/// Why a conversation left a whole frame unread.
-pub enum Halt {
+/// Why a conversation leaves the next frame unread.
+pub enum Stop {
+    /// The frame is not whole, and takes at least this many bytes.
+    Need(usize),
     /// The broker wakes the session when it may go on.
     Wait,
     /// The turn's budget is spent, so the session goes on in a later turn.
@@ -166,14 +173,14 @@ impl From<LoginError> for Close {
     }
 }
 
-impl From<Wait> for Stop<Halt> {
+impl From<Wait> for Stop {
     fn from(_: Wait) -> Self {
-        Self::Halt(Halt::Wait)
+        Self::Wait
     }
 }
 
-impl From<Close> for Stop<Halt> {
+impl From<Close> for Stop {
     fn from(close: Close) -> Self {
-        Self::Halt(Halt::Close(close))
+        Self::Close(close)
     }
 }

@@ -1,17 +1,10 @@
 //! Holds the input that a connection has not yet used, and joins the frames that arrive in pieces. Parsing them is left
 //! to the protocol.
 
+use super::conversation::Stop;
+
 /// The least to copy at a time when a parser cannot say how much more it needs.
 const MIN_TOP_UP: usize = 256;
-
-/// Why a parser stopped.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Stop<T> {
-    /// The next frame is not whole, and takes at least this many bytes.
-    Need(usize),
-    /// The parser leaves the next frame unread, for this reason.
-    Halt(T),
-}
 
 /// The bytes that a connection has received and not yet used. Most are parsed in place and never come here.
 #[derive(Default)]
@@ -31,14 +24,14 @@ impl Input {
     /// Runs `parse` over what was kept and then `fresh`. It takes whole frames off the front of the slice.
     ///
     /// Memory grows with the bytes that have come, never with what a frame claims.
-    pub fn feed<T>(&mut self, mut fresh: &[u8], mut parse: impl FnMut(&mut &[u8]) -> Stop<T>) -> Option<T> {
+    pub fn feed(&mut self, mut fresh: &[u8], mut parse: impl FnMut(&mut &[u8]) -> Stop) -> Stop {
         while self.used < self.kept.len() {
             // Copy only enough to finish the frame at hand, and then go on in place.
             let missing = self.need.saturating_sub(self.kept.len() - self.used);
             let top_up = &fresh[..missing.max(MIN_TOP_UP).min(fresh.len())];
             self.kept.extend_from_slice(top_up);
             if top_up.len() < missing {
-                return None;
+                return Stop::Need(self.need);
             }
             let mut rest = &self.kept[self.used..];
             let stop = parse(&mut rest);
@@ -51,7 +44,7 @@ impl Input {
             }
             match stop {
                 Stop::Need(need) => self.expect(need),
-                Stop::Halt(_) => return self.keep(fresh, stop),
+                _ => return self.keep(fresh, stop),
             }
         }
         let stop = parse(&mut fresh);
@@ -66,18 +59,13 @@ impl Input {
         self.need = need.max(self.kept.len() + 1);
     }
 
-    fn keep<T>(&mut self, rest: &[u8], stop: Stop<T>) -> Option<T> {
+    fn keep(&mut self, rest: &[u8], stop: Stop) -> Stop {
         self.kept.extend_from_slice(rest);
         match stop {
-            Stop::Need(need) => {
-                self.expect(need);
-                None
-            }
-            Stop::Halt(why) => {
-                self.need = 0;
-                Some(why)
-            }
+            Stop::Need(need) => self.expect(need),
+            _ => self.need = 0,
         }
+        stop
     }
 }
 
@@ -104,7 +92,7 @@ mod tests {
                 let [low, high, ..] = **bytes else { return Stop::Need(2) };
                 let size = usize::from(u16::from_le_bytes([low, high]));
                 if bytes.len() >= size && halts.next() == Some(true) {
-                    return Stop::Halt(());
+                    return Stop::Yield;
                 }
                 let Some(frame) = bytes.split_off(..size) else { return Stop::Need(size) };
                 seen.push(frame.to_vec());
@@ -114,7 +102,7 @@ mod tests {
             let mut rest = &stream[..];
             for cut in cuts.iter().cycle() {
                 let mut piece = rest.split_off(..rest.len().min(*cut)).unwrap();
-                while input.feed(piece, &mut parse).is_some() {
+                while matches!(input.feed(piece, &mut parse), Stop::Yield) {
                     piece = &[];
                 }
                 if rest.is_empty() {

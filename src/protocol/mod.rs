@@ -11,7 +11,7 @@ mod nats;
 use std::fmt::{self, Display};
 use std::rc::Rc;
 
-pub use conversation::{Call, Close, Conversation, Endpoints, Halt, Peer, Scratch};
+pub use conversation::{Call, Close, Conversation, Endpoints, Peer, Scratch, Stop};
 pub use input::Input;
 
 use crate::broker::Broker;
@@ -48,10 +48,7 @@ impl Protocols {
         match protocol {
             Protocol::Native => (Box::<native::Native>::default(), Box::new(native::NativeEncoder)),
             Protocol::Nats => (Box::<nats::Nats>::default(), Box::<nats::NatsEncoder>::default()),
-            Protocol::Amqp => {
-                let (conversation, encoder) = amqp::Amqp::new(self.exchanges.clone());
-                (Box::new(conversation), Box::new(encoder))
-            }
+            Protocol::Amqp => amqp::start(self.exchanges.clone()),
         }
     }
 
@@ -64,10 +61,8 @@ impl Protocols {
         tls: Option<&Tls>,
         text: &str,
     ) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        if protocol == Protocol::Nats {
-            nats::put_greeting_without_room(broker, endpoints, tls, &mut bytes);
-        }
+        let mut bytes =
+            if protocol == Protocol::Nats { nats::info_without_room(broker, endpoints, tls) } else { Vec::new() };
         self.start(protocol).0.farewell(&Close::new(CloseReason::LIMIT, text), &mut bytes);
         bytes
     }

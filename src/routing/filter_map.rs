@@ -7,7 +7,7 @@ use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use slab::Slab;
 
-use super::matcher::{FilterId, Matcher};
+use super::matcher::{FilterId, Matcher, widen};
 use crate::address::{Address, Filter};
 
 /// A value of a [`FilterMap`], which keeps a filter only while its value is in use.
@@ -33,11 +33,6 @@ pub struct FilterMap<T> {
 /// The values of a [`FilterMap`], by the IDs of their filters.
 #[derive(Default)]
 pub struct Values<T>(Slab<(Filter, T)>);
-
-/// Fills the high bits too, which the table compares first.
-fn widen(hash: u32) -> u64 {
-    u64::from(hash) << 32 | u64::from(hash)
-}
 
 impl<T: Vacancy> FilterMap<T> {
     #[inline]

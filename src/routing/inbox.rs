@@ -7,6 +7,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use crate::address::{Address, Filter, Subject};
+use crate::placement::ShardId;
 
 /// Gives the word of the inbox that an address is in.
 #[inline]
@@ -22,17 +23,13 @@ pub fn inbox_in(filter: &Filter) -> Option<&[u8]> {
 }
 
 /// The user of each inbox that this shard owns, with the listeners that keep it that user's.
-pub struct Claims<Listener>(HashMap<Box<[u8]>, Claim<Listener>>);
+#[derive(Default)]
+pub struct Claims(HashMap<Box<[u8]>, (Arc<str>, HashSet<Listener>)>);
 
-type Claim<Listener> = (Arc<str>, HashSet<Listener>);
+/// A subscription's home, and its key there.
+type Listener = (ShardId, u32);
 
-impl<Listener> Default for Claims<Listener> {
-    fn default() -> Self {
-        Self(HashMap::default())
-    }
-}
-
-impl<Listener: Eq + std::hash::Hash> Claims<Listener> {
+impl Claims {
     /// Says whether the inbox is this user's now.
     pub fn claim(&mut self, word: &[u8], user: &Arc<str>, listener: Listener) -> bool {
         let (holder, listeners) = self.0.entry(word.into()).or_insert_with(|| (user.clone(), HashSet::default()));

@@ -25,7 +25,7 @@ pub struct Interest {
     registered: SmallVec<[(ShardId, u32); 2]>,
     groups: IndexMap<Arc<str>, Group, RandomState>,
     /// How many subscriptions of any kind have registered here, by what they take of queue messages.
-    counts: [u32; Takes::Copies as usize + 1],
+    pub(super) counts: [u32; Takes::Copies as usize + 1],
 }
 
 #[derive(Default)]
@@ -53,38 +53,26 @@ impl Vacancy for Interest {
 }
 
 impl Interest {
-    /// Says whether no other subscription with this filter takes the same queue messages.
-    pub(super) fn register(&mut self, home: ShardId, key: SubscriptionKey, subscriber: &Subscriber) -> bool {
+    /// Adds a subscription if `change` is 1, and removes it if that is -1.
+    pub(super) fn count(&mut self, home: ShardId, key: SubscriptionKey, subscriber: &Subscriber, change: i32) {
+        let count = &mut self.counts[subscriber.takes as usize];
+        *count = count.wrapping_add_signed(change);
         if let Some(name) = &subscriber.group {
             let member = Member { home, key, no_echo: subscriber.no_echo };
-            self.groups.entry(name.clone()).or_default().members.insert(member);
-        } else if subscriber.is_listener {
-            self.count_listener(home, 1);
-        }
-        self.counts[subscriber.takes as usize] += 1;
-        self.counts[subscriber.takes as usize] == 1
-    }
-
-    pub(super) fn unregister(&mut self, home: ShardId, key: SubscriptionKey, subscriber: &Subscriber) {
-        if let Some(name) = &subscriber.group {
-            let members = &mut self.groups[name].members;
-            members.swap_remove(&Member { home, key, no_echo: subscriber.no_echo });
-            if members.is_empty() {
+            let members = &mut self.groups.entry(name.clone()).or_default().members;
+            if change > 0 {
+                members.insert(member);
+            } else if members.swap_remove(&member) && members.is_empty() {
                 self.groups.swap_remove(name);
             }
         } else if subscriber.is_listener {
-            self.count_listener(home, -1);
+            match self.registered.iter_mut().find(|(shard, _)| *shard == home) {
+                Some((_, count)) => *count = count.wrapping_add_signed(change),
+                None => self.registered.push((home, 1)),
+            }
+            self.registered.retain(|(_, count)| *count > 0);
+            self.shards = self.registered.iter().map(|&(shard, _)| shard).collect();
         }
-        self.counts[subscriber.takes as usize] -= 1;
-    }
-
-    fn count_listener(&mut self, home: ShardId, change: i32) {
-        match self.registered.iter_mut().find(|(shard, _)| *shard == home) {
-            Some((_, count)) => *count = count.wrapping_add_signed(change),
-            None => self.registered.push((home, 1)),
-        }
-        self.registered.retain(|(_, count)| *count > 0);
-        self.shards = self.registered.iter().map(|&(shard, _)| shard).collect();
     }
 }
 

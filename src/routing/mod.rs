@@ -26,10 +26,10 @@ use crate::placement::ShardId;
 pub struct Routing {
     interests: FilterMap<Interest>,
     no_echo: NoEcho,
-    claims: Claims<(ShardId, SubscriptionKey)>,
+    claims: Claims,
     tails: usize,
     /// Inboxes are subjects like any other for as long as all clients are one user.
-    guards_inboxes: bool,
+    pub guards_inboxes: bool,
     /// The filters of the last private address, which is kept to save an allocation.
     inbox_filters: Vec<FilterId>,
 }
@@ -65,10 +65,6 @@ impl Routing {
         self.guards_inboxes && inbox_of(address).is_some()
     }
 
-    pub fn guard_inboxes(&mut self, is_on: bool) {
-        self.guards_inboxes = is_on;
-    }
-
     #[inline]
     pub fn has_tails_for(&mut self, address: Address<'_>) -> bool {
         self.tails > 0 && self.matches(address).count(Takes::Copies) > 0
@@ -99,35 +95,30 @@ impl Routing {
 
     /// Adds a subscription on one of its owners. Gives `None` if it listens on another user's inbox.
     pub fn register(&mut self, home: ShardId, key: SubscriptionKey, subscriber: &Subscriber) -> Option<Registered> {
-        if subscriber.claim().is_some_and(|(word, user)| !self.claims.claim(word, user, (home, key))) {
-            return None;
-        }
-        let registered = self.interests.change(&subscriber.filter, |interest, filter| {
-            interest.is_inbox = inbox_in(&subscriber.filter).is_some();
-            Registered { filter, is_first: interest.register(home, key, subscriber) }
-        });
-        self.count(registered.filter, subscriber, 1);
-        Some(registered)
+        let may_listen = subscriber.claim().is_none_or(|(word, user)| self.claims.claim(word, user, (home, key.0)));
+        may_listen.then(|| self.count(home, key, subscriber, 1))
     }
 
     /// Undoes [`Routing::register`], whatever that gave.
     pub fn unregister(&mut self, home: ShardId, key: SubscriptionKey, subscriber: &Subscriber) {
-        if subscriber.claim().is_none_or(|(word, _)| self.claims.release(word, (home, key))) {
-            let filter = self.interests.change(&subscriber.filter, |interest, filter| {
-                interest.unregister(home, key, subscriber);
-                filter
-            });
-            self.count(filter, subscriber, -1);
+        if subscriber.claim().is_none_or(|(word, _)| self.claims.release(word, (home, key.0))) {
+            self.count(home, key, subscriber, -1);
         }
     }
 
-    fn count(&mut self, filter: FilterId, subscriber: &Subscriber, change: i32) {
+    fn count(&mut self, home: ShardId, key: SubscriptionKey, subscriber: &Subscriber, change: i32) -> Registered {
+        let (filter, is_first) = self.interests.change(&subscriber.filter, |interest, filter| {
+            interest.is_inbox = inbox_in(&subscriber.filter).is_some();
+            interest.count(home, key, subscriber, change);
+            (filter, interest.counts[subscriber.takes as usize] == 1)
+        });
         if subscriber.is_tail() {
             self.tails = self.tails.wrapping_add_signed(change as isize);
         } else if let Some(connection) = subscriber.no_echo.filter(|_| subscriber.is_listener) {
             let count = self.no_echo.remove(&(filter, connection)).unwrap_or(0).wrapping_add_signed(change);
             self.no_echo.extend((count > 0).then_some(((filter, connection), count)));
         }
+        Registered { filter, is_first }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -8,11 +8,16 @@ use tracing::{info, warn};
 
 use super::departures::Departure;
 use super::sessions::{Action, LINGER, Phase, Session, Sessions, Stage};
-use crate::broker::Handle;
 use crate::connections::{Eviction, Slot};
 use crate::context::Counter;
-use crate::protocol::{Close, Input};
+use crate::protocol::{Call, Close, Input};
 use crate::wire::native::CloseReason;
+
+const REVOKED: &str = "this login is no longer valid; log in again, as a user who has the right to";
+const OUTBOX_FULL: &str = "a message that may not be shed found the outbox full; read faster, use a durable \
+                           subscription, or raise limits.outbox";
+const MEMORY_SHORT: &str =
+    "memory is short, and this connection holds the most; read and write faster, or raise limits.memory";
 
 impl Sessions {
     /// Ends a connection that the client has closed, or that is broken. The client still gets the answers that it is
@@ -28,27 +33,16 @@ impl Sessions {
 
     pub(super) fn log_departure(&mut self, slot: Slot, why: impl Display) {
         if self.session(slot).stage == Stage::Open {
-            info!(id = %self.broker.connections().id(slot), reason = %why, "disconnected{}", self.broker.connections().outbox(slot).losses());
+            info!(id = %self.broker.connections()[slot].id, reason = %why, "disconnected{}", self.outbox(slot).losses());
             self.note_departure(slot, None, why);
         }
     }
 
     fn note_departure(&mut self, slot: Slot, reason: Option<CloseReason>, text: impl Display) {
-        let (name, &mut Session { address, protocol, .. }) = (self.name_of(slot), self.session(slot));
-        let (table, at) = (self.broker.connections(), self.broker.now());
-        let (id, user, missed) =
-            (table.id(slot), table.login(slot).user.name.clone(), table.outbox(slot).losses().missed());
-        self.departures.note(Departure {
-            id,
-            name,
-            user,
-            address,
-            protocol,
-            at,
-            reason,
-            text: text.to_string(),
-            missed,
-        });
+        let (name, origin, text) = (self.name_of(slot), self.session(slot).origin, text.to_string());
+        let (table, at, missed) = (self.broker.connections(), self.broker.now(), self.outbox(slot).losses().missed());
+        let (id, user) = (table[slot].id, table[slot].login.user.name.clone());
+        self.departures.note(Departure { id, name, user, origin, at, reason, text, missed });
     }
 
     /// Stops acting on input. The connections are closed once the messages between shards have arrived.
@@ -83,14 +77,12 @@ impl Sessions {
     /// Closes each connection once it has been sent what is pending, or at `deadline`.
     fn close_all(&mut self, now: Instant, deadline: Instant) {
         let close = Close::new(CloseReason::SHUTDOWN, "the broker is stopping; reconnect");
-        let slots: Vec<_> = self.deadlines.keys().collect();
-        for slot in slots {
+        for slot in Vec::from_iter(self.deadlines.keys()) {
             self.close(now, slot, &close);
             if let Stage::Lingering { limit } = &mut self.session(slot).stage {
                 *limit = deadline.min(*limit);
             }
-            if self.session(slot).stage != Stage::Aborted {
-                let deadline = deadline.min(self.session(slot).deadline);
+            if self.session(slot).stage != Stage::Aborted && deadline < self.session(slot).deadline {
                 self.set_deadline(slot, deadline);
             }
         }
@@ -98,20 +90,10 @@ impl Sessions {
 
     pub(super) fn evict(&mut self, now: Instant, slot: Slot, why: Eviction) {
         let (reason, text) = match why {
-            Eviction::Revoked => (
-                CloseReason::LOGIN_REFUSED,
-                "this login is no longer valid; log in again, as a user who has the right to",
-            ),
+            Eviction::Revoked => (CloseReason::LOGIN_REFUSED, REVOKED),
             Eviction::Operator => (CloseReason::KICKED, "an operator has closed the connection"),
-            Eviction::Outbox => (
-                CloseReason::SLOW_CONSUMER,
-                "a message that may not be shed found the outbox full; read faster, use a durable subscription, or \
-                 raise limits.outbox",
-            ),
-            Eviction::Budget => (
-                CloseReason::SLOW_CONSUMER,
-                "memory is short, and this connection holds the most; read and write faster, or raise limits.memory",
-            ),
+            Eviction::Outbox => (CloseReason::SLOW_CONSUMER, OUTBOX_FULL),
+            Eviction::Budget => (CloseReason::SLOW_CONSUMER, MEMORY_SHORT),
         };
         self.close(now, slot, &Close::new(reason, text));
         if why == Eviction::Budget && self.outbox(slot).sending_bytes() > 0 {
@@ -120,31 +102,31 @@ impl Sessions {
     }
 
     pub(super) fn close(&mut self, now: Instant, slot: Slot, close: &Close) {
-        let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
+        let (session, Call { mut broker, .. }) = self.call(slot);
         if !matches!(session.stage, Stage::Handshake | Stage::Open) {
             return;
         }
         if let client @ Some(_) = session.conversation.client_id()
             && matches!(close.reason, CloseReason::SLOW_CONSUMER | CloseReason::HEARTBEAT_TIMEOUT)
         {
-            Handle::new(&mut self.broker, slot).discard_outbox(client);
+            broker.discard_outbox(client);
         }
         if close.reason != CloseReason::SHUTDOWN {
-            let id = self.broker.connections().id(slot);
-            warn!(%id, from = %session.address, reason = %close.reason, "closing: {}{}", close.text, self.broker.connections().outbox(slot).losses());
+            let (id, losses) = (broker.connection_id(), broker.connections().outbox(slot).losses());
+            warn!(%id, from = %session.origin.address, reason = %close.reason, "closing: {}{losses}", close.text);
+            broker.count(Counter::ConnectionsEvicted, 1);
         }
-        Handle::new(&mut self.broker, slot).reply(|out| session.conversation.farewell(close, out));
+        broker.reply(|out| session.conversation.farewell(close, out));
         session.awaits_answer = session.conversation.answer_to_farewell().is_some();
         if mem::take(&mut session.waiting) {
             self.actions.push_back((slot, Action::Read));
         }
-        self.broker.count(Counter::ConnectionsEvicted, (close.reason != CloseReason::SHUTDOWN).into());
         self.note_departure(slot, Some(close.reason), &close.text);
         self.drain(now, slot, false);
     }
 
     pub(super) fn drain(&mut self, now: Instant, slot: Slot, hung_up: bool) {
-        Handle::new(&mut self.broker, slot).hold_input(0);
+        self.handle(slot).hold_input(0);
         let session = self.session(slot);
         session.input = Input::default();
         if !matches!(mem::replace(&mut session.stage, Stage::Draining { hung_up }), Stage::Draining { .. }) {
@@ -156,7 +138,7 @@ impl Sessions {
 
     pub(super) fn finish_if_drained(&mut self, now: Instant, slot: Slot) {
         let Session { stage: Stage::Draining { hung_up }, deadline, .. } = *self.session(slot) else { return };
-        if !self.broker.connections().outbox(slot).is_idle() {
+        if !self.outbox(slot).is_idle() {
             return;
         }
         if hung_up {
@@ -172,11 +154,10 @@ impl Sessions {
     /// Ends a connection whose time is up. If the broker was closing it, what is still unsent is counted as discarded.
     pub(super) fn give_up(&mut self, slot: Slot) {
         if self.session(slot).stage == (Stage::Draining { hung_up: false }) {
-            let (client, before) =
-                (self.session(slot).conversation.client_id(), self.broker.connections().outbox(slot).losses().shed);
-            Handle::new(&mut self.broker, slot).discard_outbox(client);
-            if let count @ 1.. = self.broker.connections().outbox(slot).losses().shed - before {
-                let id = self.broker.connections().id(slot);
+            let (client, before) = (self.session(slot).conversation.client_id(), self.outbox(slot).losses().shed);
+            self.handle(slot).discard_outbox(client);
+            if let count @ 1.. = self.outbox(slot).losses().shed - before {
+                let id = self.broker.connections()[slot].id;
                 warn!(%id, "closed with {count} message(s) unsent; read faster, or raise limits.drain_timeout");
             }
         }

@@ -1,11 +1,10 @@
 //! Remembers the connections that have lately ended, so that an operator can see why.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
+use super::origin::Origin;
 use crate::message::ConnectionId;
-use crate::protocol::Protocol;
 use crate::time::Time;
 use crate::wire::native::CloseReason;
 
@@ -17,8 +16,7 @@ pub struct Departure {
     pub name: Option<Arc<str>>,
     /// The user's name, which is empty if the client never logged in.
     pub user: Arc<str>,
-    pub address: SocketAddr,
-    pub protocol: Protocol,
+    pub origin: Origin,
     pub at: Time,
     /// Why the broker closed the connection, or `None` if the client did.
     pub reason: Option<CloseReason>,

@@ -4,12 +4,14 @@
 
 mod closing;
 mod departures;
+mod origin;
 mod sessions;
 mod stats;
 mod transport;
 mod turn;
 
 pub use departures::Departure;
+pub use origin::Origin;
 pub use sessions::{Action, Phase, Sessions};
 pub use stats::{ConnectionRow, list_subscriptions};
 pub use turn::{Io, start_actions, turn};

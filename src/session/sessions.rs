@@ -3,21 +3,20 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tracing::info;
 
 use super::departures::{Departure, Departures};
-use crate::broker::Admin;
-use crate::broker::{Broker, Handle, Setup};
+use super::origin::Origin;
+use crate::broker::{Admin, Broker, Handle, Setup};
 use crate::connections::{Outbox, Output, Slot};
 use crate::context::Deadlines;
 use crate::partition::store::Store;
 use crate::placement::ShardId;
-use crate::protocol::{Call, Close, Conversation, Endpoints, Halt, Input, Peer, Protocol, Protocols, Scratch};
-use crate::time::{Clock, Reading, Time};
+use crate::protocol::{Call, Close, Conversation, Endpoints, Input, Peer, Protocol, Protocols, Scratch, Stop};
+use crate::time::{Clock, Reading};
 use crate::transport::Carrier;
 use crate::transport::tls::Tls;
 use crate::wire::native::CloseReason;
@@ -59,12 +58,11 @@ pub struct Sessions {
     pub tls: Option<Tls>,
     pub(super) protocols: Protocols,
     pub(super) sessions: Vec<Option<Session>>,
-    open: usize,
     pub(super) deadlines: Deadlines<Instant, Slot>,
     pub(super) actions: VecDeque<(Slot, Action)>,
     pub(super) scratch: Scratch,
     pub(super) departures: Departures,
-    pub(super) phase: Phase,
+    pub phase: Phase,
     clock: Clock,
     /// While publishers are blocked, this is when next to look for those that have gone.
     probe_at: Option<Instant>,
@@ -72,10 +70,7 @@ pub struct Sessions {
 
 pub(super) struct Session {
     pub conversation: Box<dyn Conversation>,
-    pub protocol: Protocol,
-    pub carrier: Carrier,
-    pub address: SocketAddr,
-    pub connected_at: Time,
+    pub origin: Origin,
     pub input: Input,
     pub stage: Stage,
     pub deadline: Instant,
@@ -105,22 +100,10 @@ pub(super) enum Stage {
 impl Sessions {
     /// `store` is what the shard has recovered.
     pub fn new(shard: ShardId, setup: Setup, store: Store, clock: Clock, now: Instant) -> Self {
-        let (protocols, sessions, open, deadlines, actions, scratch, departures, probe_at) = Default::default();
+        let (protocols, tls, sessions, deadlines, actions, scratch, departures, probe_at) = Default::default();
         let broker = Broker::new(shard, setup, store, Protocols::for_queues(&protocols), clock.time(now));
-        Self {
-            broker,
-            tls: None,
-            protocols,
-            sessions,
-            open,
-            deadlines,
-            actions,
-            scratch,
-            departures,
-            phase: Phase::Serving,
-            clock,
-            probe_at,
-        }
+        let phase = Phase::Serving;
+        Self { broker, tls, protocols, sessions, deadlines, actions, scratch, departures, phase, clock, probe_at }
     }
 
     pub fn handle(&mut self, slot: Slot) -> Handle<'_> {
@@ -155,37 +138,26 @@ impl Sessions {
     pub fn open(&mut self, now: Instant, protocol: Protocol, endpoints: Endpoints) -> Slot {
         let (conversation, encoder) = self.protocols.start(protocol);
         let slot = self.broker.open(encoder);
-        let mut call =
-            Call { broker: Handle::new(&mut self.broker, slot), from: endpoints.peer.ip(), scratch: &mut self.scratch };
+        let (broker, address) = (Handle::new(&mut self.broker, slot), endpoints.peer);
+        let mut call = Call { broker, from: address.ip(), scratch: &mut self.scratch };
         conversation.greet(&mut call, endpoints, self.tls.as_ref());
-        if self.sessions.len() <= slot.index() {
-            self.sessions.resize_with(slot.index() + 1, || None);
-        }
-        let (address, input, stage) = (endpoints.peer, Input::default(), Stage::Handshake);
-        self.sessions[slot.index()] = Some(Session {
-            conversation,
-            protocol,
-            carrier: Carrier::Tcp,
-            address,
-            connected_at: self.broker.now(),
-            input,
-            stage,
-            deadline: now + self.broker.limits().handshake_timeout,
-            waiting: false,
-            silences: 0,
-            awaits_answer: false,
-        });
-        self.open += 1;
-        self.deadlines.reset(slot, None, Some(now + self.broker.limits().handshake_timeout));
+        let origin = Origin { address, protocol, carrier: Carrier::Tcp, connected_at: self.broker.now() };
+        let (stage, deadline) = (Stage::Handshake, now + self.broker.limits().handshake_timeout);
+        let (input, waiting, silences, awaits_answer) = Default::default();
+        self.sessions.resize_with(self.sessions.len().max(slot.index() + 1), || None);
+        self.sessions[slot.index()] =
+            Some(Session { conversation, origin, input, stage, deadline, waiting, silences, awaits_answer });
+        self.deadlines.reset(slot, None, Some(deadline));
         self.actions.push_back((slot, Action::Read));
         slot
     }
 
     /// Takes bytes as they arrive; a frame may be split anywhere.
     pub fn receive(&mut self, now: Instant, slot: Slot, bytes: &[u8]) {
-        let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
+        let is_serving = self.phase == Phase::Serving;
+        let (session, mut call) = self.call(slot);
         match session.stage {
-            Stage::Handshake | Stage::Open if self.phase == Phase::Serving => {}
+            Stage::Handshake | Stage::Open if is_serving => {}
             Stage::Aborted => return,
             _ => {
                 let answer = session.conversation.answer_to_farewell();
@@ -196,33 +168,30 @@ impl Sessions {
             }
         }
         session.silences = 0;
-        let mut call = Call {
-            broker: Handle::new(&mut self.broker, slot),
-            from: session.address.ip(),
-            scratch: &mut self.scratch,
-        };
-        let halt = session.input.feed(bytes, |bytes| session.conversation.receive(&mut call, bytes));
-        self.scratch.tidy();
-        Handle::new(&mut self.broker, slot).hold_input(session.input.held_bytes() + session.conversation.held_bytes());
-        match halt {
-            Some(Halt::Wait) => session.waiting = true,
-            Some(Halt::Yield) => self.actions.push_back((slot, Action::Resume)),
-            Some(Halt::Close(_) | Halt::Done) | None => self.actions.push_back((slot, Action::Read)),
-        }
-        if let (Stage::Handshake, Some(peer)) = (session.stage, session.conversation.peer()) {
-            let (id, heartbeat) = (self.broker.connections().id(slot), peer.heartbeat);
-            let user = &*self.broker.connections().login(slot).user.name;
-            info!(%id, protocol = %session.protocol, from = %session.address, user, name = peer.name.as_deref(), "connected");
+        let stop = session.input.feed(bytes, |bytes| session.conversation.receive(&mut call, bytes));
+        call.scratch.tidy();
+        call.broker.hold_input(session.input.held_bytes() + session.conversation.held_bytes());
+        if let (Stage::Handshake, Some(&Peer { heartbeat, ref name, .. })) =
+            (session.stage, session.conversation.peer())
+        {
+            let (id, user) = (call.broker.connection_id(), &*call.broker.user().name);
+            let Origin { protocol, address, .. } = session.origin;
+            info!(%id, %protocol, from = %address, user, name = name.as_deref(), "connected");
             session.stage = Stage::Open;
             // The first heartbeats are spread out, or clients that connect together would all be due at one moment.
             self.set_deadline(slot, now + heartbeat - heartbeat * (slot.0 % 64) / 128);
         }
-        if let Some(Halt::Close(close)) = halt {
+        match stop {
+            Stop::Wait => self.session(slot).waiting = true,
+            Stop::Yield => self.actions.push_back((slot, Action::Resume)),
+            Stop::Need(_) | Stop::Close(_) | Stop::Done => self.actions.push_back((slot, Action::Read)),
+        }
+        if let Stop::Close(close) = stop {
             self.close(now, slot, &close);
-        } else if let Some(Halt::Done) = halt {
+        } else if let Stop::Done = stop {
             self.log_departure(slot, "closed by the client");
             self.drain(now, slot, false);
-        } else if self.broker.connections().outbox(slot).is_overrun() {
+        } else if self.outbox(slot).is_overrun() {
             let text = "the client keeps sending requests, and does not read the answers; read from the connection";
             self.close(now, slot, &Close::new(CloseReason::SLOW_CONSUMER, text));
         }
@@ -237,7 +206,6 @@ impl Sessions {
     /// Forgets a connection after [`Action::Abort`].
     pub fn release(&mut self, slot: Slot) {
         self.sessions[slot.index()] = None;
-        self.open -= 1;
         self.handle(slot).remove();
     }
 
@@ -289,10 +257,6 @@ impl Sessions {
         self.actions.pop_front()
     }
 
-    pub fn phase(&self) -> Phase {
-        self.phase
-    }
-
     pub fn departures(&self) -> Vec<Arc<Departure>> {
         self.departures.list()
     }
@@ -303,11 +267,18 @@ impl Sessions {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.open == 0
+        self.broker.connections().open_count() == 0
     }
 
     pub(super) fn session(&mut self, slot: Slot) -> &mut Session {
         self.sessions[slot.index()].as_mut().expect("the slot is in use")
+    }
+
+    /// Gives a session together with its access to the broker.
+    pub(super) fn call(&mut self, slot: Slot) -> (&mut Session, Call<'_>) {
+        let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
+        let (broker, from) = (Handle::new(&mut self.broker, slot), session.origin.address.ip());
+        (session, Call { broker, from, scratch: &mut self.scratch })
     }
 
     pub(super) fn set_deadline(&mut self, slot: Slot, deadline: Instant) {
@@ -316,34 +287,36 @@ impl Sessions {
     }
 
     fn beat(&mut self, now: Instant, slot: Slot) {
-        let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
-        let &Peer { heartbeat: interval, patience, .. } =
-            session.conversation.peer().expect("an open session has a peer");
+        let session = self.session(slot);
+        let &Peer { heartbeat, patience, .. } = session.conversation.peer().expect("an open session has a peer");
         // A client whose socket is not being read is not counted as silent.
         session.silences += u32::from(!session.waiting);
         if session.silences > patience {
-            let text = format!("nothing received for {:?}; send heartbeats", interval * patience);
+            let text = format!("nothing received for {:?}; send heartbeats", heartbeat * patience);
             return self.close(now, slot, &Close::new(CloseReason::HEARTBEAT_TIMEOUT, text));
         }
-        if !self.broker.connections().outbox(slot).is_overrun() {
-            Handle::new(&mut self.broker, slot).reply_first(|out| session.conversation.heartbeat(out));
+        if !self.outbox(slot).is_overrun() {
+            self.send_heartbeat(slot);
         }
-        self.set_deadline(slot, now + interval);
+        self.set_deadline(slot, now + heartbeat);
+    }
+
+    fn send_heartbeat(&mut self, slot: Slot) {
+        let (session, mut call) = self.call(slot);
+        call.broker.reply_first(|out| session.conversation.heartbeat(out));
     }
 
     /// Finds the blocked clients that have gone. A client's close may be stuck behind its unsent data, so it is sent a
     /// heartbeat, which makes its system reset the connection.
     fn probe_blocked(&mut self) {
-        for (slot, session) in (0..).map(Slot).zip(&self.sessions) {
-            let Some(session) =
-                session.as_ref().filter(|it| it.waiting && it.stage == Stage::Open && it.conversation.may_be_blocked())
-            else {
-                continue;
-            };
-            if self.broker.connections().outbox(slot).is_idle() {
-                Handle::new(&mut self.broker, slot).reply_first(|out| session.conversation.heartbeat(out));
+        let is_blocked = |it: &Session| it.waiting && it.stage == Stage::Open && it.conversation.may_be_blocked();
+        for slot in (0..self.sessions.len() as u32).map(Slot) {
+            if self.sessions[slot.index()].as_ref().is_some_and(is_blocked) {
+                if self.outbox(slot).is_idle() {
+                    self.send_heartbeat(slot);
+                }
+                self.actions.push_back((slot, Action::Probe));
             }
-            self.actions.push_back((slot, Action::Probe));
         }
     }
 }

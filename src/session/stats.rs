@@ -1,24 +1,17 @@
 //! Lists a shard's open connections for operators. Formatting them is left to the HTTP API.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
+use super::origin::Origin;
 use super::sessions::{Sessions, Stage};
 use crate::broker::Admin;
-use crate::connections::SubscriptionRow;
-use crate::connections::{ConnectionState, Slot};
+use crate::connections::{ConnectionState, Slot, SubscriptionRow};
 use crate::context::{PART, Part};
-use crate::protocol::Protocol;
-use crate::time::Time;
-use crate::transport::Carrier;
 
 pub struct ConnectionRow {
     pub state: ConnectionState,
     pub name: Option<Arc<str>>,
-    pub address: SocketAddr,
-    pub protocol: Protocol,
-    pub carrier: Carrier,
-    pub connected_at: Time,
+    pub origin: Origin,
     /// The broker has told it to wait, so its socket is not being read.
     pub is_blocked: bool,
 }
@@ -26,15 +19,8 @@ pub struct ConnectionRow {
 impl ConnectionRow {
     pub fn of(sessions: &mut Sessions, slot: Slot) -> Option<Self> {
         let session = sessions.sessions.get(slot.index())?.as_ref().filter(|session| session.stage == Stage::Open)?;
-        Some(Self {
-            name: sessions.name_of(slot),
-            state: Admin(&mut sessions.broker).connection_state(slot),
-            address: session.address,
-            protocol: session.protocol,
-            carrier: session.carrier,
-            connected_at: session.connected_at,
-            is_blocked: session.waiting,
-        })
+        let (name, state) = (sessions.name_of(slot), Admin(&mut sessions.broker).connection_state(slot));
+        Some(Self { state, name, origin: session.origin, is_blocked: session.waiting })
     }
 
     /// With `only_behind`, it lists just the connections that have something unsent.
@@ -55,11 +41,7 @@ impl ConnectionRow {
 }
 
 /// Lists some of the subscriptions, each with the name that its client has given itself.
-pub fn list_subscriptions(sessions: &mut Sessions, from: usize) -> Part<(SubscriptionRow, Option<Arc<str>>)> {
+pub fn list_subscriptions(sessions: &mut Sessions, from: usize) -> Part<(Option<Arc<str>>, SubscriptionRow)> {
     let Part { rows, next } = sessions.admin().list_subscriptions(from);
-    let with_name = |row: SubscriptionRow| {
-        let name = sessions.name_of(row.slot);
-        (row, name)
-    };
-    Part { rows: rows.into_iter().map(with_name).collect(), next }
+    Part { rows: rows.into_iter().map(|row| (sessions.name_of(row.slot), row)).collect(), next }
 }

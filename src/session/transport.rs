@@ -5,34 +5,28 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::sessions::{Sessions, Stage};
-use crate::broker::Handle;
 use crate::connections::Slot;
-use crate::protocol::{self, Call, Close, Endpoints};
+use crate::protocol::{self, Close, Endpoints};
 use crate::transport::Carrier;
 use crate::transport::websocket::{Route, TLS_REQUIRED};
 use crate::wire::native::CloseReason;
 
 impl Sessions {
     pub fn set_carrier(&mut self, slot: Slot, carrier: Carrier) {
-        self.session(slot).carrier = carrier;
+        self.session(slot).origin.carrier = carrier;
     }
 
     /// Starts the protocol that a WebSocket request has asked for. Until then the connection is a native one, which
     /// says nothing first, so its handshake's time and memory are limited like any other's.
     pub fn upgrade(&mut self, slot: Slot, route: Route, local: SocketAddr) {
-        let session = self.sessions[slot.index()].as_mut().expect("the slot is in use");
-        let mut call = Call {
-            broker: Handle::new(&mut self.broker, slot),
-            from: session.address.ip(),
-            scratch: &mut self.scratch,
-        };
+        let (conversation, encoder) = self.protocols.start(route.into());
+        let (session, mut call) = self.call(slot);
         call.broker.bar_guest();
         if session.stage == Stage::Handshake {
-            let (conversation, encoder) = self.protocols.start(route.into());
             call.broker.set_encoder(encoder);
             // Any TLS is beneath WebSocket, so the greeting must not offer it.
-            conversation.greet(&mut call, Endpoints { local, peer: session.address }, None);
-            (session.protocol, session.conversation) = (route.into(), conversation);
+            conversation.greet(&mut call, Endpoints { local, peer: session.origin.address }, None);
+            (session.origin.protocol, session.conversation) = (route.into(), conversation);
         }
     }
 
@@ -41,13 +35,13 @@ impl Sessions {
         let session = self.session(slot);
         if matches!(session.stage, Stage::Handshake | Stage::Open) {
             let held = session.input.held_bytes() + session.conversation.held_bytes();
-            Handle::new(&mut self.broker, slot).hold_input(held + bytes);
+            self.handle(slot).hold_input(held + bytes);
         }
     }
 
     /// Tells a client, in its own protocol, that it must use TLS.
     pub fn refuse_plain(&mut self, now: Instant, slot: Slot) {
-        let text = match self.session(slot).carrier {
+        let text = match self.session(slot).origin.carrier {
             Carrier::Ws => TLS_REQUIRED,
             _ => protocol::TLS_REQUIRED,
         };

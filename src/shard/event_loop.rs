@@ -4,6 +4,8 @@
 mod tcp;
 mod udp;
 
+use std::collections::VecDeque;
+use std::io;
 use std::time::{Duration, Instant};
 
 use io_uring::cqueue;
@@ -55,6 +57,8 @@ pub struct EventLoop {
     inputs: ReadQueue<(Slot, Input)>,
     /// Connections that wait for a receive buffer, in the order of their turns.
     starved: ReadQueue<Slot>,
+    /// The results of sends whose long outputs wait for their turns to go on.
+    long_sends: VecDeque<(Slot, io::Result<usize>)>,
     now: Instant,
     clock: Clock,
 }
@@ -74,7 +78,7 @@ impl EventLoop {
         sessions: Sessions,
         clock: Clock,
     ) -> Self {
-        let (sockets, layers, udp, udp_input, inputs, starved) = Default::default();
+        let (sockets, layers, udp, udp_input, inputs, starved, long_sends) = Default::default();
         let now = Instant::now();
         Self {
             ring,
@@ -90,6 +94,7 @@ impl EventLoop {
             udp_input,
             inputs,
             starved,
+            long_sends,
             now,
             clock,
         }
@@ -118,7 +123,7 @@ impl EventLoop {
         let (mut completions, mut messages) = (Vec::new(), Vec::new());
         let mut reading = self.clock.read();
         self.mesh.waker().listen(&mut self.ring);
-        while self.sessions.phase() != Phase::Stopped
+        while self.sessions.phase != Phase::Stopped
             || self.mesh.is_behind()
             || self.udp.as_ref().is_some_and(|udp| udp.is_sending())
         {
@@ -127,6 +132,7 @@ impl EventLoop {
             self.sessions.set_time(self.now);
             self.ring.reap(&mut completions);
             completions.drain(..).for_each(|completion| self.on_completion(&completion));
+            self.continue_long_sends();
             self.mesh.receive(&mut messages).await;
             messages.drain(..).for_each(|(from, message)| self.on_mesh_message(from, message));
             while let Some(done) = self.disk.next_done() {
@@ -139,7 +145,7 @@ impl EventLoop {
             self.sessions.note_clock(reading);
             control.receive(&mut self);
             self.acceptor.expire(self.now, &mut self.ring);
-            if self.sessions.phase() == Phase::Serving && self.mesh.waker().is_asked_to_stop() {
+            if self.sessions.phase == Phase::Serving && self.mesh.waker().is_asked_to_stop() {
                 self.acceptor.close();
                 self.sessions.stop(self.now);
             }
@@ -158,7 +164,7 @@ impl EventLoop {
     /// Submits the last turn's operations, and sleeps if there is nothing to do.
     fn enter_kernel(&mut self) {
         let has_work = self.sessions.has_work() || self.udp.as_ref().is_some_and(|udp| udp.has_work());
-        if self.inputs.is_empty() && self.starved.is_empty() && !has_work {
+        if self.inputs.is_empty() && self.starved.is_empty() && self.long_sends.is_empty() && !has_work {
             let deadlines = [
                 self.sessions.next_deadline(TIMER_SLACK),
                 self.acceptor.next_deadline(),

@@ -2,8 +2,6 @@
 
 use std::collections::VecDeque;
 
-/// A connection is light if its last read emptied its socket and had fewer bytes than this.
-pub const LIGHT_BYTES: usize = 2048;
 /// A heavy connection has its turn after this many light ones, which together are about as much work.
 const LIGHT_IN_A_ROW: usize = 64;
 

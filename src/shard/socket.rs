@@ -15,11 +15,16 @@ use super::buffers::{Group, USUAL};
 use super::layer::Layer;
 use super::pace::Pace;
 use super::ring::{Ring, Token};
-use crate::broker::Broker;
 use crate::connections::{Output, Slot};
+use crate::context::budget::SEND_BYTES;
 
 /// `IORING_RECVSEND_POLL_FIRST`: wait for data before the first attempt.
 const POLL_FIRST: u16 = 1;
+
+/// An output that is longer than this holds a large message, and is sent in parts so that no turn takes long.
+pub const LONG_OUTPUT: usize = 2 * SEND_BYTES;
+/// The first part is small, since hundreds of sockets may start on one message in the same turn.
+const FIRST_PART: usize = 4 * 1024;
 
 /// It has at most one receive and one send under way, and must be kept until [`Socket::is_done`].
 ///
@@ -32,8 +37,6 @@ pub struct Socket {
     pub reading: bool,
     /// The last receive left data in the socket.
     pub has_more: bool,
-    /// The last receive was small, so the next may go ahead of other connections'.
-    pub is_light: bool,
     /// Where its next receive, or the one under way, takes its buffer.
     pub group: Group,
     /// The connection's TLS or WebSocket, if it has either.
@@ -57,7 +60,6 @@ impl Socket {
             slot,
             reading: false,
             has_more: true,
-            is_light: true,
             group: USUAL,
             layer,
             pace: Pace::new(now),
@@ -74,9 +76,9 @@ impl Socket {
         self.stream.local_addr().unwrap_or(([0, 0, 0, 0], 0).into())
     }
 
-    pub fn receive(&mut self, ring: &mut Ring, broker: &Broker) {
+    pub fn receive(&mut self, ring: &mut Ring, most: usize) {
         self.reading = true;
-        let len = broker.connections().read_limit(broker.memory_share(), self.has_more).min(self.group.buffer_bytes);
+        let len = most.min(self.group.buffer_bytes);
         let receive = opcode::Recv::new(Fd(self.stream.as_raw_fd()), std::ptr::null_mut(), len as u32)
             .buf_group(self.group.id)
             .ioprio(if self.has_more { 0 } else { POLL_FIRST });
@@ -108,12 +110,17 @@ impl Socket {
 
     fn send_from(&mut self, ring: &mut Ring, output: Output, sent: usize) {
         let (fd, sending) = (Fd(self.stream.as_raw_fd()), self.sending.insert(Sending { output, sent, pieces: None }));
+        let len = part_len(sending.output.len(), sent);
         let first = sending.output.chunks(sent).next().unwrap_or_default();
-        let entry = if sent + first.len() == sending.output.len() {
-            opcode::Send::new(fd, first.as_ptr(), first.len() as u32).flags(libc::MSG_NOSIGNAL).build()
+        let entry = if first.len() >= len {
+            opcode::Send::new(fd, first.as_ptr(), len as u32).flags(libc::MSG_NOSIGNAL).build()
         } else {
-            let piece = |chunk: &[u8]| libc::iovec { iov_base: chunk.as_ptr().cast_mut().cast(), iov_len: chunk.len() };
-            let mut pieces: Vec<_> = sending.output.chunks(sent).take(libc::UIO_MAXIOV as usize).map(piece).collect();
+            let pieces = sending.output.chunks(sent).scan(len, |left, chunk| {
+                let iov_len = chunk.len().min(*left);
+                *left -= iov_len;
+                (iov_len > 0).then_some(libc::iovec { iov_base: chunk.as_ptr().cast_mut().cast(), iov_len })
+            });
+            let mut pieces = Vec::from_iter(pieces.take(libc::UIO_MAXIOV as usize));
             // SAFETY: all zeros is a valid, empty `msghdr`.
             let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
             (header.msg_iov, header.msg_iovlen) = (pieces.as_mut_ptr(), pieces.len() as _);
@@ -170,5 +177,14 @@ impl Socket {
 
     pub fn is_done(&self) -> bool {
         self.aborted && !self.reading && self.sending.is_none()
+    }
+}
+
+/// Says how much the next send takes of an output of `len` bytes, of which `sent` have gone.
+fn part_len(len: usize, sent: usize) -> usize {
+    match (len > LONG_OUTPUT, sent) {
+        (false, _) => len - sent,
+        (true, 0) => FIRST_PART,
+        (true, _) => SEND_BYTES.min(len - sent),
     }
 }

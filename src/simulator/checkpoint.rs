@@ -40,10 +40,9 @@ pub fn sync(store: &mut Store, disk: &FakeDisk) -> Result<(), DiskError> {
 
 /// Logs and applies a record, once the log has grown enough for it.
 pub fn commit(store: &mut Store, disk: &FakeDisk, record: &Record<'_>) {
-    while store.room_for_record(NOW, record) != Room::Ready {
+    while store.commit_if_room(NOW, record) != Room::Ready {
         sync(store, disk).unwrap();
     }
-    store.commit(record);
 }
 
 fn open(disk: &FakeDisk) -> Store {

@@ -97,7 +97,7 @@ impl Rig<'_> {
 
     fn read(&mut self, id: MessageId) -> Result<u8, DiskError> {
         loop {
-            if let Some(message) = self.store.load(id, None, &mut Vec::new()) {
+            if let Some(message) = self.store.load(id, None) {
                 return Ok(message.payload()[0]);
             }
             self.store.fetch(id);

@@ -137,7 +137,10 @@ impl Io for ShardIo<'_> {
         socket.is_reading = false;
         match &take_some(&mut self.wires[socket.wire].to_broker, self.rng)[..] {
             [] => sessions.hang_up(self.now, slot, "closed"),
-            bytes => sessions.receive(self.now, slot, bytes),
+            bytes => {
+                sessions.handle(slot).note_read(bytes.len());
+                sessions.receive(self.now, slot, bytes);
+            }
         }
         true
     }

@@ -244,6 +244,7 @@ impl Io for MemoryIo<'_> {
                 Some(Action::Resume) => sessions.receive(self.now, slot, &[]),
                 Some(Action::Read) if !client.to_broker.is_empty() => {
                     let read = client.to_broker.drain(..client.to_broker.len().min(self.read_bytes));
+                    sessions.handle(slot).note_read(read.len());
                     sessions.receive(self.now, slot, read.as_slice());
                 }
                 Some(Action::Read) if client.is_hung_up => sessions.hang_up(self.now, slot, "closed"),

@@ -28,58 +28,59 @@ pub const QUEUE_ARGUMENTS: [&str; 13] = [
 
 /// An error has the argument's name, and what is wrong with it.
 pub fn read_arguments(arguments: Table<'_>) -> Result<QueueConfig, (&'static str, String)> {
-    let (mut config, millis) = (QueueConfig::default(), |it| Duration::from_millis(it as u64));
+    let mut config = QueueConfig::default();
     for name in QUEUE_ARGUMENTS.into_iter().chain(["x-queue-type"]) {
         let Some(value) = arguments.get(name) else { continue };
-        let mut read = || {
-            match name {
-                "x-expires" => config.expires = Some(millis(number(value, 1, MAX_MILLIS)?)),
-                "x-message-ttl" => config.ttl = Some(millis(number(value, 0, MAX_MILLIS)?)),
-                "x-dead-letter-exchange" => config.dead_letter_exchange = Some(text(value)?.into()),
-                "x-dead-letter-routing-key" => {
-                    config.dead_letter_key = Some(text(value)?.into());
-                    config.dead_letter_exchange.as_ref().ok_or("routing_key_but_no_dlx_defined")?;
-                }
-                "x-max-length" => config.rules.max_messages = Some(number(value, 0, i64::MAX)? as u64),
-                "x-max-length-bytes" => config.rules.max_bytes = Some(number(value, 0, i64::MAX)? as u64),
-                "x-max-priority" => {
-                    let max = number(value, 0, i64::MAX)?;
-                    config.max_priority = max.try_into().map_err(|_| format!("{{max_value_exceeded,{max}}}"))?;
-                }
-                "x-overflow" => match text(value)? {
-                    b"drop-head" => config.rules.overflow = Some(Overflow::DropOldest),
-                    mode @ (b"reject-publish" | b"reject-publish-dlx") => {
-                        config.rules.overflow = Some(Overflow::Refuse);
-                        config.dead_letters_refused = mode.ends_with(b"-dlx");
-                    }
-                    _ => return Err("invalid_overflow".into()),
-                },
-                "x-queue-mode" if !matches!(text(value)?, b"default" | b"lazy") => {
-                    return Err(format!("\"unsupported queue mode '{value}'\""));
-                }
-                "x-single-active-consumer" => {
-                    config.is_single_active = value.boolean().ok_or_else(|| unacceptable(value))?;
-                }
-                // The limit counts redeliveries, and a negative one is none.
-                "x-delivery-limit" => {
-                    let limit = u32::try_from(number(value, i64::MIN, i64::MAX)?).ok();
-                    config.rules.max_deliveries = limit.and_then(|limit| limit.checked_add(1));
-                }
-                "x-queue-type" => match text(value)? {
-                    b"classic" => {}
-                    b"quorum" => config.kind = QueueKind::Quorum,
-                    b"stream" => {
-                        return Err("\"corecast has no queue type 'stream'; use classic or quorum\"".into());
-                    }
-                    _ => return Err(format!("\"unsupported queue type '{value}'\"")),
-                },
-                _ => {}
-            }
-            Ok(())
-        };
-        read().map_err(|why| (name, why))?;
+        read_argument(&mut config, name, value).map_err(|why| (name, why))?;
     }
+    // As on RabbitMQ, the strategy counts only for a quorum queue that refuses what it has no room for.
+    config.keeps_unroutable = arguments.get("x-dead-letter-strategy").and_then(Value::text) == Some(b"at-least-once")
+        && (config.kind, config.rules.overflow) == (QueueKind::Quorum, Some(Overflow::Refuse));
     Ok(config)
+}
+
+fn read_argument(config: &mut QueueConfig, name: &str, value: Value<'_>) -> Result<(), String> {
+    let millis = |it| Duration::from_millis(it as u64);
+    match name {
+        "x-expires" => config.expires = Some(millis(number(value, 1, MAX_MILLIS)?)),
+        "x-message-ttl" => config.ttl = Some(millis(number(value, 0, MAX_MILLIS)?)),
+        "x-dead-letter-exchange" => config.dead_letter_exchange = Some(text(value)?.into()),
+        "x-dead-letter-routing-key" => {
+            config.dead_letter_key = Some(text(value)?.into());
+            config.dead_letter_exchange.as_ref().ok_or("routing_key_but_no_dlx_defined")?;
+        }
+        "x-max-length" => config.rules.max_messages = Some(number(value, 0, i64::MAX)? as u64),
+        "x-max-length-bytes" => config.rules.max_bytes = Some(number(value, 0, i64::MAX)? as u64),
+        "x-max-priority" => {
+            let max = number(value, 0, i64::MAX)?;
+            config.max_priority = max.try_into().map_err(|_| format!("{{max_value_exceeded,{max}}}"))?;
+        }
+        "x-overflow" => match text(value)? {
+            b"drop-head" => config.rules.overflow = Some(Overflow::DropOldest),
+            mode @ (b"reject-publish" | b"reject-publish-dlx") => {
+                config.rules.overflow = Some(Overflow::Refuse);
+                config.dead_letters_refused = mode.ends_with(b"-dlx");
+            }
+            _ => return Err("invalid_overflow".into()),
+        },
+        "x-queue-mode" if !matches!(text(value)?, b"default" | b"lazy") => {
+            return Err(format!("\"unsupported queue mode '{value}'\""));
+        }
+        "x-single-active-consumer" => config.is_single_active = value.boolean().ok_or_else(|| unacceptable(value))?,
+        // The limit counts redeliveries, and a negative one is none.
+        "x-delivery-limit" => {
+            let limit = u32::try_from(number(value, i64::MIN, i64::MAX)?).ok();
+            config.rules.max_deliveries = limit.and_then(|limit| limit.checked_add(1));
+        }
+        "x-queue-type" => match text(value)? {
+            b"classic" => {}
+            b"quorum" => config.kind = QueueKind::Quorum,
+            b"stream" => return Err("\"corecast has no queue type 'stream'; use classic or quorum\"".into()),
+            _ => return Err(format!("\"unsupported queue type '{value}'\"")),
+        },
+        _ => {}
+    }
+    Ok(())
 }
 
 /// Gives what the arguments of a queue that has been declared say, without its policies.

@@ -16,14 +16,15 @@ const BINDING: u8 = 3;
 const USERS_BINDING: u8 = 4;
 
 /// A name in a virtual host.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Resource {
     pub host: Arc<str>,
     pub name: Arc<str>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ExchangeKind {
+    #[default]
     Direct,
     Fanout,
     Topic,
@@ -43,7 +44,7 @@ impl ExchangeKind {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Exchange {
     pub resource: Resource,
     pub kind: ExchangeKind,
@@ -53,7 +54,7 @@ pub struct Exchange {
     pub arguments: TableBuilder,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Queue {
     pub id: DurableId,
     pub resource: Resource,
@@ -97,11 +98,8 @@ impl Definition {
             Self::Queue(queue) => (&queue.resource, &queue.arguments, 0),
             Self::Binding(binding) => {
                 let name = if let Destination::Exchange(it) = &binding.destination { it.name.len() } else { 0 };
-                (
-                    &binding.source,
-                    &binding.arguments,
-                    binding.key.len() + name + binding.user.as_deref().map_or(0, str::len),
-                )
+                let user = binding.user.as_deref().map_or(0, str::len);
+                (&binding.source, &binding.arguments, binding.key.len() + name + user)
             }
         };
         48 + resource.host.len() + resource.name.len() + arguments.as_table().as_bytes().len() + more
@@ -202,8 +200,8 @@ impl Exchange {
         let usual = [("amq.direct", Direct), ("amq.fanout", Fanout), ("amq.topic", Topic), ("amq.headers", Headers)];
         let bridges = [(Self::SUBJECTS, Topic), (Self::CHANNELS, Topic)].into_iter().filter(|_| &**host == "/");
         usual.into_iter().chain([("amq.match", Headers)]).chain(bridges).map(|(name, kind)| {
-            let (resource, arguments) = (Resource { host: host.clone(), name: name.into() }, TableBuilder::default());
-            Arc::new(Self { resource, kind, is_durable: true, is_auto_delete: false, is_internal: false, arguments })
+            let resource = Resource { host: host.clone(), name: name.into() };
+            Arc::new(Self { resource, kind, is_durable: true, ..Self::default() })
         })
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::arguments::declared_config;
 use super::definition::{Exchange, Queue, Resource};
 use crate::catalog::queue_config::QueueConfig;
-use crate::config::{Policy, QueueKind, Scope, Target};
+use crate::config::{AmqpScope, Policy, QueueKind, Scope};
 use crate::message::amqp::Value;
 
 /// Where a policy comes from. Of two policies that are otherwise equal, the one with the greater position wins.
@@ -17,74 +17,60 @@ pub enum Position {
     Configured(usize),
 }
 
-/// The policy that wins comes first.
-type List = Vec<(Position, Arc<Policy>)>;
-
+/// The policies for queues and exchanges. The one that wins comes first.
 #[derive(Default)]
-pub struct QueuePolicies {
-    /// All of these that match apply.
-    merging: List,
-    /// Only the first of these that matches applies, and likewise in the next two lists.
-    ranked: List,
-    operator: List,
-    exchanges: List,
-}
+pub struct QueuePolicies(Vec<(Position, Arc<Policy>)>);
 
 impl QueuePolicies {
     pub fn insert(&mut self, position: Position, policy: Arc<Policy>) {
-        if let Some((list, Err(index))) = self.search(&position, &policy) {
-            list.insert(index, (position, policy));
+        if let (Scope::Amqp(_), Err(index)) = (&policy.scope, self.search(&position, &policy)) {
+            self.0.insert(index, (position, policy));
         }
     }
 
     pub fn remove(&mut self, position: &Position, policy: &Policy) {
-        if let Some((list, Ok(index))) = self.search(position, policy) {
-            list.remove(index);
+        if let Ok(index) = self.search(position, policy) {
+            self.0.remove(index);
         }
     }
 
-    fn search(&mut self, position: &Position, policy: &Policy) -> Option<(&mut List, Result<usize, usize>)> {
-        let Scope::Amqp(scope) = &policy.scope else { return None };
-        let list = match &policy.rank {
-            None => &mut self.merging,
-            Some(_) if scope.target == Target::Exchanges => &mut self.exchanges,
-            Some(_) if scope.is_operator => &mut self.operator,
-            Some(_) => &mut self.ranked,
-        };
-        let index = list.binary_search_by(|(place, other)| other.precedence(policy).then(position.cmp(place)));
-        Some((list, index))
+    fn search(&self, position: &Position, policy: &Policy) -> Result<usize, usize> {
+        self.0.binary_search_by(|(place, other)| other.precedence(policy).then(position.cmp(place)))
     }
 
-    /// Gives a queue's arguments, with what its policies add.
+    fn iter(&self) -> impl Iterator<Item = (&AmqpScope, &Policy)> {
+        self.0.iter().filter_map(|(_, it)| if let Scope::Amqp(scope) = &it.scope { Some((scope, &**it)) } else { None })
+    }
+
+    /// Gives a queue's arguments, with one ranked policy, one operator's policy, and all that have no rank.
     pub fn config_of(&self, queue: &Queue) -> QueueConfig {
-        let own = declared_config(queue);
-        let first = |list| highest(list, &queue.resource, Some(own.kind)).map(QueueConfig::from).unwrap_or_default();
-        let merging = self.merging.iter().filter(|(_, it)| covers(it, &queue.resource, Some(own.kind)) == Some(true));
-        let merged = merging.fold(QueueConfig::default(), |config, (_, policy)| config.or((&**policy).into()));
-        let ranked = first(&self.operator).limited_by(first(&self.ranked));
-        own.with_policies(ranked, merged)
+        let (own, resource @ Resource { host, name }) = (declared_config(queue), &queue.resource);
+        let kind = Some(own.kind);
+        let [operator, ranked] = [true, false].map(|is_operator| {
+            let policy = self.highest(resource, kind, |scope| scope.is_operator == is_operator);
+            policy.map(QueueConfig::from).unwrap_or_default()
+        });
+        let unranked =
+            self.iter().filter(|(scope, it)| it.rank.is_none() && scope.covers(host, name, kind) == Some(true));
+        let merged = unranked.fold(QueueConfig::default(), |config, (_, policy)| config.or(policy.into()));
+        own.with_policies(operator.limited_by(ranked), merged)
     }
 
     /// Gives where an exchange sends what it cannot route. Its own argument comes before a policy.
     pub fn alternate_of(&self, exchange: &Exchange) -> Option<Box<[u8]>> {
-        let from_policy =
-            || Some(highest(&self.exchanges, &exchange.resource, None)?.amqp.alternate_exchange.as_ref()?.as_bytes());
-        exchange.alternate().and_then(Value::text).or_else(from_policy).map(Box::from)
+        let from_policy = || self.highest(&exchange.resource, None, |_| true)?.amqp.alternate_exchange.as_ref();
+        exchange.alternate().and_then(Value::text).or_else(|| Some(from_policy()?.as_bytes())).map(Box::from)
     }
-}
 
-fn covers(policy: &Policy, Resource { host, name }: &Resource, kind: Option<QueueKind>) -> Option<bool> {
-    if let Scope::Amqp(scope) = &policy.scope { scope.covers(host, name, kind) } else { Some(false) }
-}
-
-/// A name that takes too long to match gets no policy, since a lower one might drop what the right one would keep.
-fn highest<'p>(list: &'p List, resource: &Resource, kind: Option<QueueKind>) -> Option<&'p Policy> {
-    for (_, policy) in list {
-        if covers(policy, resource, kind)? {
-            return Some(policy);
+    /// A name that takes too long to match gets no policy, since a lower one might drop what the right one would keep.
+    fn highest(&self, of: &Resource, kind: Option<QueueKind>, counts: impl Fn(&AmqpScope) -> bool) -> Option<&Policy> {
+        for (scope, policy) in self.iter().filter(|(scope, policy)| policy.rank.is_some() && counts(scope)) {
+            if scope.covers(&of.host, &of.name, kind)? {
+                return Some(policy);
+            }
         }
+        None
     }
-    None
 }
 
 #[cfg(test)]

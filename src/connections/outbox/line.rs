@@ -17,10 +17,10 @@ use foldhash::HashMap;
 
 use super::lane::Lane;
 use crate::connections::encoder::Label;
-use crate::connections::meter::Waiting;
+use crate::connections::meter::{Meter, Waiting};
 use crate::context::Deadlines;
 use crate::mesh::Receipt;
-use crate::message::{Choices, Level};
+use crate::message::{Choices, Level, MessageRef};
 use crate::routing::SubscriptionKey;
 use crate::time::Time;
 
@@ -33,17 +33,19 @@ const DISCARDABLE: u8 = 9;
 const PINNED: u8 = 10;
 
 /// How many bytes may wait in a line.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Room {
     pub sheddable: usize,
     pub total: usize,
 }
 
+/// A message from a backlog has a receipt. If it has a subscription's key too, sending it settles it.
+pub type Kept = (Receipt, Option<SubscriptionKey>);
+
 pub struct Entry {
     pub label: Label,
     pub message: Rc<Waiting>,
-    /// A message from a backlog has a receipt. If it has a key too, sending it settles it.
-    pub kept: Option<Box<(Receipt, Option<SubscriptionKey>)>>,
+    pub kept: Option<Box<Kept>>,
 }
 
 impl Entry {
@@ -98,11 +100,8 @@ impl Losses {
 impl fmt::Display for Losses {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { shed, expired, replaced } = self;
-        if *self == Self::default() {
-            Ok(())
-        } else {
-            write!(f, " ({shed} shed, {expired} expired, {replaced} replaced)")
-        }
+        let has_any = *self != Self::default();
+        if has_any { write!(f, " ({shed} shed, {expired} expired, {replaced} replaced)") } else { Ok(()) }
     }
 }
 
@@ -118,7 +117,11 @@ pub struct Line {
     bytes_by_rank: [usize; PINNED as usize + 1],
     pub bytes: usize,
     pub len: usize,
-    last_number: u64,
+    pub room: Room,
+    /// The bytes that the memory budget last trimmed it to. While memory is short, only pinned messages go beyond that.
+    allowance: usize,
+    /// The number of the last entry so far.
+    pub last_number: u64,
     /// While this is set, a `latest` message replaces no earlier one.
     keeps_all: bool,
     /// Whether the receiver's protocol can report a discarded message. If not, none is discardable.
@@ -139,8 +142,8 @@ fn count_one(counts: &mut HashMap<Label, u64>, label: &Label) {
 }
 
 impl Line {
-    pub fn new(may_discard: bool) -> Self {
-        Self { may_discard, ..Self::default() }
+    pub fn new(room: Room, may_discard: bool) -> Self {
+        Self { room, allowance: usize::MAX, may_discard, ..Self::default() }
     }
 
     #[inline]
@@ -152,11 +155,6 @@ impl Line {
         } else {
             DISCARDABLE
         }
-    }
-
-    /// The number of the last entry so far.
-    pub fn last_number(&self) -> u64 {
-        self.last_number
     }
 
     /// The memory that it takes beside its messages.
@@ -177,25 +175,19 @@ impl Line {
         self.fronts().any(|front| front.number <= number)
     }
 
-    /// Places a message of `size` bytes, or drops it. `hold` is called only if it is placed.
-    ///
-    /// `allowance` is a further limit on the total, which binds only a message that may be dropped.
+    /// Places a message, or drops it.
     #[inline]
-    pub fn offer(
-        &mut self,
-        (room, allowance): (Room, usize),
-        label: &Label,
-        choices: Choices,
-        size: usize,
-        hold: impl FnOnce() -> Rc<Waiting>,
-    ) -> Result<(), NoRoom> {
-        let entry = || Entry { label: label.clone(), message: hold(), kept: None };
+    pub fn offer(&mut self, label: &Label, message: &MessageRef<'_>, meter: &Rc<Meter>) -> Result<(), NoRoom> {
+        self.expire(meter.now.get());
+        let (choices, entry) =
+            (message.choices(), || Entry { label: label.clone(), message: meter.hold(message), kept: None });
         if choices.is_latest() {
-            return self.offer_latest(room, entry());
+            return self.offer_latest(self.room, entry());
         }
         let rank = self.rank(choices);
-        let room = if rank == PINNED { room } else { Room { total: room.total.min(allowance), ..room } };
-        if self.make_room(room, OVERHEAD + size, 0, rank) {
+        let allowance = if rank != PINNED && meter.is_short.get() { self.allowance } else { usize::MAX };
+        let room = Room { total: self.room.total.min(allowance), ..self.room };
+        if self.make_room(room, OVERHEAD + message.size(), 0, rank) {
             self.push(entry());
             return Ok(());
         }
@@ -252,6 +244,7 @@ impl Line {
 
     /// Drops the oldest of the lowest rank until at most `bytes` wait, or only pinned messages are left.
     pub fn trim(&mut self, bytes: usize) {
+        self.allowance = bytes;
         self.keep_all(false);
         while self.bytes > bytes && self.drop_one(PINNED) {}
     }
@@ -268,12 +261,12 @@ impl Line {
 
     /// Drops the messages from backlogs that sending would settle.
     pub fn drop_unacknowledgeable(&mut self) {
-        let spots = self.lanes.iter().filter(|(lane, _)| lane.rank == PINNED).flat_map(|&(lane, ref entries)| {
-            let settled_by_sending =
-                entries.iter().filter(|(_, it)| it.kept.as_ref().is_some_and(|kept| kept.1.is_some()));
-            settled_by_sending.map(move |(number, _)| Spot { lane, number })
-        });
-        Vec::from_iter(spots).into_iter().for_each(|spot| _ = self.remove(spot));
+        let settled_by_sending = self.entries().filter(|(_, it)| it.kept.as_ref().is_some_and(|kept| kept.1.is_some()));
+        Vec::from_iter(settled_by_sending.map(|(spot, _)| spot)).into_iter().for_each(|spot| _ = self.remove(spot));
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (Spot, &Entry)> {
+        self.lanes.iter().flat_map(|(lane, all)| all.iter().map(|(number, it)| (Spot { lane: *lane, number }, it)))
     }
 
     /// Stops `latest` messages from replacing each other, or lets them again and applies that to all that has gathered.
@@ -281,10 +274,7 @@ impl Line {
         if !mem::replace(&mut self.keeps_all, on) || on {
             return;
         }
-        let spots = self.lanes.iter().flat_map(|&(lane, ref entries)| {
-            entries.iter().filter_map(move |(number, entry)| Some((Spot { lane, number }, entry.key()?)))
-        });
-        let mut spots: Vec<_> = spots.collect();
+        let mut spots = Vec::from_iter(self.entries().filter_map(|(spot, entry)| Some((spot, entry.key()?))));
         spots.sort_unstable_by_key(|(spot, _)| spot.number);
         self.latest.clear();
         for (spot, key) in spots {

@@ -14,25 +14,23 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use line::{Entry, Line, Room};
+use line::{Entry, Kept, Line, Room};
 pub use line::{Losses, NoRoom};
 use queue::{Next, Note, Queue};
 
 use super::encoder::{Encoder, Label, Notice};
 use super::meter::{Charge, Meter};
 use super::output::Output;
-use crate::address::Subject;
 use crate::context::Counter;
 use crate::context::budget::SEND_BYTES;
 use crate::mesh::Receipt;
 use crate::message::stored::LastValue;
-use crate::message::{Delivery, LARGE, Message, MessageRef};
-use crate::routing::SubscriptionKey;
+use crate::message::{Delivery, LARGE, MessageRef};
 use crate::time::Time;
 
 /// Notices, replies and messages from backlogs are never dropped.
 pub struct Outbox {
-    encoder: Box<dyn Encoder>,
+    pub encoder: Box<dyn Encoder>,
     buffer: Output,
     stage: Stage,
     queue: Option<Box<Queue>>,
@@ -52,9 +50,10 @@ pub struct Outbox {
     handed_over: (Time, usize),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Stage {
     /// There is no buffer.
+    #[default]
     Resting,
     /// The buffer is being filled, and will be sent at the end of the turn.
     Filling,
@@ -71,44 +70,24 @@ impl Outbox {
     const HICCUP: Duration = Duration::from_millis(5);
 
     pub fn new(encoder: Box<dyn Encoder>, limit: Option<usize>, meter: &Rc<Meter>) -> Self {
-        let (buffer, queue, losses) = Default::default();
-        Self {
-            encoder,
-            buffer,
-            stage: Stage::Resting,
-            queue,
-            limit,
-            refill: SEND_BYTES,
-            sending: meter.charge(),
-            sending_large: 0,
-            losses,
-            delivered: 0,
-            handed_over: Default::default(),
-        }
+        let (buffer, stage, queue, losses, delivered, sending_large, handed_over) = Default::default();
+        let (refill, sending) = (SEND_BYTES, meter.charge());
+        Self { encoder, buffer, stage, queue, limit, refill, sending, sending_large, losses, delivered, handed_over }
     }
 
     pub fn set_limit(&mut self, limit: Option<usize>) {
         self.limit = limit;
+        self.change_if_queued(|queue, _| queue.line.room = Self::room(limit));
     }
 
-    #[inline]
-    fn room(&self) -> Room {
-        Room { sheddable: self.limit.unwrap_or(Self::SHEDDABLE_BYTES), total: self.limit.unwrap_or(usize::MAX) }
-    }
-
-    pub fn set_encoder(&mut self, encoder: Box<dyn Encoder>) {
-        self.encoder = encoder;
+    fn room(limit: Option<usize>) -> Room {
+        Room { sheddable: limit.unwrap_or(Self::SHEDDABLE_BYTES), total: limit.unwrap_or(usize::MAX) }
     }
 
     /// Frees all that it holds, once its socket is gone.
     pub fn reset(&mut self) {
         (self.buffer, self.queue, self.stage) = (Output::default(), None, Stage::Resting);
         self.sending.set(0);
-    }
-
-    #[inline]
-    pub fn reply_in_queued<'m>(&self, message: Message<'m>) -> Option<Subject<'m>> {
-        self.encoder.reply_in_queued(message)
     }
 
     /// Whether there is nothing to send and no send under way.
@@ -129,18 +108,18 @@ impl Outbox {
 
     /// Whether the client has left so many answers unread that it must be closed.
     pub fn is_overrun(&self) -> bool {
-        self.queue.as_ref().is_some_and(|queue| queue.note_bytes > self.room().sheddable)
+        self.queue.as_ref().is_some_and(|queue| queue.note_bytes > queue.line.room.sheddable)
     }
 
     /// Whether so much waits that backlogs should be granted no credit for now.
     pub fn is_congested(&self) -> bool {
-        let most = (self.room().sheddable / 2).min(self.refill.max(64 * 1024) * 2);
+        let most = (Self::room(self.limit).sheddable / 2).min(self.refill.max(64 * 1024) * 2);
         self.queue.as_ref().is_some_and(|queue| queue.line.bytes > most)
     }
 
     #[inline]
     pub fn is_overfull(&self) -> bool {
-        self.queue.as_ref().is_some_and(|queue| queue.line.bytes > self.room().sheddable)
+        self.queue.as_ref().is_some_and(|queue| queue.line.bytes > queue.line.room.sheddable)
     }
 
     pub fn queued_bytes(&self) -> usize {
@@ -186,7 +165,8 @@ impl Outbox {
     #[inline]
     fn change<T>(&mut self, change: impl FnOnce(&mut Queue, &Rc<Meter>) -> T) -> T {
         let meter = self.sending.meter();
-        let new = || Box::new(Queue::new(meter.charge(), Line::new(self.encoder.reports_discards())));
+        let new =
+            || Box::new(Queue::new(meter.charge(), Line::new(Self::room(self.limit), self.encoder.reports_discards())));
         let queue = self.queue.get_or_insert_with(new);
         let result = change(queue, meter);
         queue.recharge();
@@ -205,33 +185,21 @@ impl Outbox {
 
     #[inline(never)]
     fn deliver_later(&mut self, label: &Label, message: &MessageRef<'_>) -> Result<(), NoRoom> {
-        let (choices, room) = (message.choices(), self.room());
-        self.change(|queue, meter| {
-            let allowance = if meter.is_short.get() { queue.allowance } else { usize::MAX };
-            queue.line.expire(meter.now.get());
-            queue.line.offer((room, allowance), label, choices, message.size(), || meter.hold(message))
-        })
+        self.change(|queue, meter| queue.line.offer(label, message, meter))
     }
 
-    /// Delivers a message from a backlog. With `settles_on_sending`, its receipt goes with the output.
+    /// Delivers a message from a backlog. If sending settles it, its receipt goes with the output.
     #[inline]
-    pub fn deliver_kept(
-        &mut self,
-        label: &Label,
-        message: &MessageRef<'_>,
-        receipt: Receipt,
-        settles_on_sending: Option<SubscriptionKey>,
-    ) {
+    pub fn deliver_kept(&mut self, label: &Label, message: &MessageRef<'_>, kept: Kept) {
         if self.flows() {
-            return self.encode_kept(label, message, receipt, settles_on_sending);
+            return self.encode_kept(label, message, kept);
         }
-        let kept = Some(Box::new((receipt, settles_on_sending)));
+        let kept = Some(Box::new(kept));
         self.change(|queue, meter| queue.line.push(Entry { label: label.clone(), message: meter.hold(message), kept }));
     }
 
     #[inline]
-    fn encode_kept(&mut self, label: &[u8], message: &MessageRef<'_>, receipt: Receipt, key: Option<SubscriptionKey>) {
-        let Receipt { id, deliveries } = receipt;
+    fn encode_kept(&mut self, label: &[u8], message: &MessageRef<'_>, (Receipt { id, deliveries }, key): Kept) {
         let to_settle = key.is_none().then_some((id.0, deliveries));
         self.encode(label, message, &Delivery { redelivered: deliveries > 1, to_settle, ..Delivery::default() });
         self.buffer.receipts.extend(key.map(|key| (key, id)));
@@ -305,7 +273,6 @@ impl Outbox {
         self.change_if_queued(|queue, meter| {
             queue.line.expire(meter.now.get());
             queue.line.trim(bytes);
-            queue.allowance = bytes;
         });
     }
 
@@ -352,18 +319,13 @@ impl Outbox {
             && let Some(next) = queue.next(now)
         {
             match next {
-                Next::Message(Entry { label, message, kept: None }) => {
-                    self.encode(&label, &message.held.view(), &Delivery::default())
-                }
-                Next::Message(Entry { label, message, kept: Some(kept) }) => {
-                    self.encode_kept(&label, &message.held.view(), kept.0, kept.1)
-                }
+                Next::Message(Entry { label, message, kept }) => match kept {
+                    None => self.encode(&label, &message.held.view(), &Delivery::default()),
+                    Some(kept) => self.encode_kept(&label, &message.held.view(), *kept),
+                },
                 Next::LastValue(label, value, is_final) => {
-                    self.encode(
-                        &label,
-                        &value.message.view(),
-                        &Delivery { last_value: Some(is_final), ..Delivery::default() },
-                    );
+                    let delivery = Delivery { last_value: Some(is_final), ..Delivery::default() };
+                    self.encode(&label, &value.message.view(), &delivery);
                 }
                 Next::Note(Note::Notice(label, notice)) => self.encoder.notice(&label, &notice, self.buffer.bytes()),
                 Next::Note(Note::Reply(bytes)) => self.buffer.bytes().extend_from_slice(&bytes),

@@ -45,6 +45,15 @@ struct Snapshot {
     is_asked: bool,
 }
 
+/// Snapshots leave ahead of every message, and hold all messages back until they are whole.
+#[derive(Default)]
+struct Snapshots {
+    list: VecDeque<Snapshot>,
+    values: usize,
+    /// The queue's share of the memory that only snapshots keep from being freed, as it was last estimated.
+    bytes: usize,
+}
+
 /// What leaves next.
 pub enum Next {
     Note(Note),
@@ -60,14 +69,8 @@ pub struct Queue {
     /// Each of these notes leaves once all the messages up to its number have left.
     behind: VecDeque<(u64, Note)>,
     pub note_bytes: usize,
-    /// Snapshots leave ahead of every message, and hold all messages back until they are whole.
-    snapshots: VecDeque<Snapshot>,
-    snapshot_values: usize,
-    /// The queue's share of the memory that only snapshots keep from being freed, as it was last estimated.
-    snapshot_bytes: usize,
+    snapshots: Snapshots,
     catching_up_until: Option<Time>,
-    /// The bytes that the memory budget last trimmed the line to. It grows no further while memory is short.
-    pub allowance: usize,
     charge: Charge,
     /// The part of the line's losses that has been added to the shard's counters.
     counted: Losses,
@@ -81,27 +84,13 @@ impl Drop for Queue {
 
 impl Queue {
     pub fn new(charge: Charge, line: Line) -> Self {
-        let (urgent, behind, snapshots) = Default::default();
-        let (note_bytes, snapshot_values, snapshot_bytes, catching_up_until) = Default::default();
         charge.meter().queues.update(|count| count + 1);
-        let counted = Losses::default();
-        Self {
-            line,
-            urgent,
-            behind,
-            note_bytes,
-            snapshots,
-            snapshot_values,
-            snapshot_bytes,
-            catching_up_until,
-            allowance: usize::MAX,
-            charge,
-            counted,
-        }
+        let (urgent, behind, note_bytes, snapshots, catching_up_until, counted) = Default::default();
+        Self { line, urgent, behind, note_bytes, snapshots, catching_up_until, charge, counted }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.line.len == 0 && self.note_bytes == 0 && self.snapshots.is_empty() && !self.has_unreported_losses()
+        self.line.len == 0 && self.note_bytes == 0 && self.snapshots.list.is_empty() && !self.has_unreported_losses()
     }
 
     #[inline]
@@ -111,12 +100,12 @@ impl Queue {
 
     /// Whether [`Queue::next`] has anything, rather than wait for an owner's last values.
     pub fn is_ready(&self) -> bool {
-        !self.urgent.is_empty() || self.snapshots.front().is_none_or(|snapshot| snapshot.is_whole)
+        !self.urgent.is_empty() || self.snapshots.list.front().is_none_or(|snapshot| snapshot.is_whole)
     }
 
     /// The bytes of all that it keeps from being freed, shared or not.
     pub fn bytes(&self) -> usize {
-        self.line.bytes + self.note_bytes + self.snapshot_values * size_of::<LastValue>() + self.snapshot_bytes
+        self.line.bytes + self.note_bytes + self.snapshots.values * size_of::<LastValue>() + self.snapshots.bytes
     }
 
     /// Brings the meter and the counters up to date. Each message in the line has a charge of its own.
@@ -133,18 +122,23 @@ impl Queue {
 
     pub fn note(&mut self, note: Note, is_urgent: bool) {
         self.note_bytes += note.size();
-        if is_urgent { self.urgent.push_back(note) } else { self.behind.push_back((self.line.last_number(), note)) }
+        if is_urgent { self.urgent.push_back(note) } else { self.behind.push_back((self.line.last_number, note)) }
     }
 
     pub fn start_snapshot(&mut self, label: &Label, is_asked: bool, now: Time) {
-        self.snapshots.push_back(Snapshot { label: label.clone(), values: VecDeque::new(), is_whole: false, is_asked });
+        self.snapshots.list.push_back(Snapshot {
+            label: label.clone(),
+            values: VecDeque::new(),
+            is_whole: false,
+            is_asked,
+        });
         self.catching_up_until = Some(now + CATCH_UP);
         self.line.keep_all(true);
     }
 
     pub fn add_to_snapshot(&mut self, label: &Label, values: Vec<LastValue>, is_whole: bool) {
-        if let Some(snapshot) = self.snapshots.iter_mut().rfind(|it| Label::ptr_eq(&it.label, label)) {
-            self.snapshot_values += values.len();
+        if let Some(snapshot) = self.snapshots.list.iter_mut().rfind(|it| Label::ptr_eq(&it.label, label)) {
+            self.snapshots.values += values.len();
             snapshot.values.extend(values);
             snapshot.is_whole = is_whole;
         }
@@ -152,10 +146,10 @@ impl Queue {
 
     /// Drops the snapshot of one subscription, or of all.
     pub fn drop_snapshots(&mut self, label: Option<&Label>) {
-        self.snapshots.retain(|snapshot| label.is_some_and(|label| !Label::ptr_eq(&snapshot.label, label)));
-        self.snapshot_values = self.snapshots.iter().map(|snapshot| snapshot.values.len()).sum();
-        if self.snapshots.is_empty() {
-            self.snapshot_bytes = 0;
+        self.snapshots.list.retain(|snapshot| label.is_some_and(|label| !Label::ptr_eq(&snapshot.label, label)));
+        self.snapshots.values = self.snapshots.list.iter().map(|snapshot| snapshot.values.len()).sum();
+        if self.snapshots.list.is_empty() {
+            self.snapshots.bytes = 0;
         }
     }
 
@@ -169,8 +163,8 @@ impl Queue {
             let step = values.len().div_ceil(SAMPLES).max(1);
             step * values.iter().skip(now.0 as usize % step).step_by(step).map(LastValue::pinned_bytes).sum::<usize>()
         };
-        self.snapshot_bytes = self.snapshots.iter().map(pinned).sum();
-        self.catching_up_until.is_some() || !self.snapshots.is_empty()
+        self.snapshots.bytes = self.snapshots.list.iter().map(pinned).sum();
+        self.catching_up_until.is_some() || !self.snapshots.list.is_empty()
     }
 
     #[inline]
@@ -178,25 +172,25 @@ impl Queue {
         if let Some(note) = self.urgent.pop_front() {
             return Some(self.leave(note));
         }
-        while let Some(snapshot) = self.snapshots.front_mut() {
+        while let Some(snapshot) = self.snapshots.list.front_mut() {
             if !snapshot.is_whole {
                 return None;
             }
             let Some(value) = snapshot.values.pop_front() else {
-                let Snapshot { label, is_asked, .. } = self.snapshots.pop_front()?;
-                self.snapshot_bytes = if self.snapshots.is_empty() { 0 } else { self.snapshot_bytes };
+                let Snapshot { label, is_asked, .. } = self.snapshots.list.pop_front()?;
+                self.snapshots.bytes = if self.snapshots.list.is_empty() { 0 } else { self.snapshots.bytes };
                 match is_asked {
                     true => return Some(Next::Note(Note::Notice(label, Notice::CaughtUp))),
                     false => continue,
                 }
             };
-            self.snapshot_bytes -= self.snapshot_bytes / self.snapshot_values;
-            self.snapshot_values -= 1;
+            self.snapshots.bytes -= self.snapshots.bytes / self.snapshots.values;
+            self.snapshots.values -= 1;
             if value.is_current(now) {
                 // Expired values are dropped from the end now, so that the final value can be marked as it leaves.
                 while snapshot.values.back().is_some_and(|last| !last.is_current(now)) {
                     snapshot.values.pop_back();
-                    self.snapshot_values -= 1;
+                    self.snapshots.values -= 1;
                 }
                 return Some(Next::LastValue(snapshot.label.clone(), value, snapshot.values.is_empty()));
             }

@@ -320,7 +320,7 @@ proptest! {
                     model.expire(now);
                     let expected = model.offer(Modeled { label, subject, payload, choices, is_kept, age, priority, deadline }, limit);
                     if is_kept {
-                        rig.outbox.deliver_kept(&rig.labels[label], &message.view(), Receipt { id: MessageId(1), deliveries: 1 }, None);
+                        rig.outbox.deliver_kept(&rig.labels[label], &message.view(), (Receipt { id: MessageId(1), deliveries: 1 }, None));
                     } else {
                         prop_assert_eq!(rig.outbox.deliver(&rig.labels[label], &message.view()), expected);
                     }

@@ -14,7 +14,8 @@ use std::collections::BinaryHeap;
 use std::mem;
 
 use super::record::Holder;
-use crate::catalog::DurableId;
+use crate::address::Subject;
+use crate::catalog::{DurableId, Tally};
 use crate::message::IdMap;
 use crate::message::stored::MessageId;
 use crate::time::Time;
@@ -103,6 +104,18 @@ impl Backlog {
         if let Purpose::Durable(id) = self.purpose { Some(id) } else { None }
     }
 
+    pub fn subject(&self) -> Option<Subject<'_>> {
+        if let Purpose::Subject(subject) = &self.purpose { Some(Subject::trusted(subject)) } else { None }
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.purpose == Purpose::Deleted
+    }
+
+    pub fn tally(&self) -> Tally {
+        Tally { waiting: self.waiting, waiting_bytes: self.waiting_bytes, unsettled: self.unacked.len() as u64 }
+    }
+
     #[inline]
     pub fn len(&self) -> usize {
         self.waiting as usize + self.unacked.len() + self.dead.len() + self.forwarding.len()
@@ -164,6 +177,11 @@ impl Backlog {
 
     pub fn is_waiting(&self, id: MessageId) -> bool {
         self.lanes.iter().any(|(_, lane)| lane.contains(id))
+    }
+
+    /// Gives the consumer that has a message, once the message has left the partition.
+    pub fn sent_to(&self, id: MessageId) -> Option<u32> {
+        self.unacked.get(id).filter(|it| it.sent_at.is_some()).map(|it| it.consumer)
     }
 
     /// Says why a message will not be delivered again, if that is so.

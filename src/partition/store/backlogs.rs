@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::mem;
-use std::ops::{Bound, Index, IndexMut};
+use std::ops::Bound;
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -12,6 +12,8 @@ use super::bodies::Body;
 use super::record::{Holder, Kept};
 use super::resident::{Resident, keeps_transient};
 use crate::catalog::DurableId;
+use crate::catalog::Tally;
+use crate::context::index_by;
 use crate::log::{Log, Place};
 use crate::message::stored::MessageId;
 use crate::message::{IdMap, Message};
@@ -41,17 +43,27 @@ fn weight_of(subject: &[u8]) -> usize {
 }
 
 impl Backlogs {
+    /// Gives the backlog that has this key now, unless it has been deleted.
     pub fn get(&self, key: BacklogKey) -> Option<&Backlog> {
-        self.all.get(key.index())
+        self.all.get(key.index()).filter(|backlog| !backlog.is_deleted())
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (BacklogKey, &Backlog)> {
         self.all.iter().map(|(index, backlog)| (BacklogKey(index as u32), backlog))
     }
 
+    /// Sums the counts of all the backlogs that have not been deleted.
+    pub fn tally(&self) -> Tally {
+        self.iter().filter(|(_, it)| !it.is_deleted()).fold(Tally::default(), |sum, (_, it)| sum.plus(it.tally()))
+    }
+
     /// Every key is below this.
     pub fn key_limit(&self) -> usize {
         self.all.capacity()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty() && self.bodies.is_empty()
     }
 
     pub fn message_count(&self) -> usize {
@@ -120,10 +132,6 @@ impl Backlogs {
     #[inline]
     pub fn place(&self, id: MessageId) -> Option<Place> {
         self.bodies.get(id)?.place()
-    }
-
-    pub fn has_message(&self, id: MessageId) -> bool {
-        self.bodies.contains(id)
     }
 
     /// Gives the backlog that a record means for one of its messages. `None` stands for the queue of its subject.
@@ -209,18 +217,4 @@ impl Backlogs {
     }
 }
 
-impl Index<BacklogKey> for Backlogs {
-    type Output = Backlog;
-
-    #[inline]
-    fn index(&self, key: BacklogKey) -> &Backlog {
-        &self.all[key.index()]
-    }
-}
-
-impl IndexMut<BacklogKey> for Backlogs {
-    #[inline]
-    fn index_mut(&mut self, key: BacklogKey) -> &mut Backlog {
-        &mut self.all[key.index()]
-    }
-}
+index_by!(Backlogs, BacklogKey => Backlog, |backlogs, key| backlogs.all[key.index()]);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::backlog::{BacklogKey, Purpose, REJECTED};
+use super::backlog::{BacklogKey, REJECTED};
 use super::producers::Run;
 use super::record::{Holder, Kept, Name, Record, name_of};
 use super::resident::{self, ResidentMessage, keeps_transient};
@@ -98,10 +98,14 @@ impl Store {
         self.log.cached_bytes() + self.backlogs.resident.bytes() + self.last_values.bytes()
     }
 
-    /// Whether [`Store::commit`] may be called.
-    pub fn room_for_record(&mut self, now: Time, record: &Record<'_>) -> Room {
+    /// Logs a record and applies it, if the log has the room now.
+    pub fn commit_if_room(&mut self, now: Time, record: &Record<'_>) -> Room {
         let end = record.encode(&mut self.head);
-        self.log.room_to_publish(now, RECORD_HEAD + self.head.len() + end.len())
+        let room = self.log.room_to_publish(now, RECORD_HEAD + self.head.len() + end.len());
+        if room == Room::Ready {
+            self.commit(record);
+        }
+        room
     }
 
     /// Logs a record and applies it. The caller has made sure of the room.
@@ -159,11 +163,8 @@ impl Store {
 
     /// Whether [`Store::keep`] may be called.
     #[inline]
-    pub fn room_for(
-        &mut self,
-        now: Time,
-        Arrival { message, is_persistent, claim, holders, .. }: &Arrival<'_>,
-    ) -> Room {
+    pub fn room_for(&mut self, now: Time, arrival: &Arrival<'_>) -> Room {
+        let Arrival { message, is_persistent, claim, holders, .. } = arrival;
         if *is_persistent {
             let unlogged = claim.map_or(0, |claim| self.producers.count_unlogged(claim.producer));
             let refusals = if unlogged > 0 { BLOCK + Run::BYTES * unlogged } else { 0 };
@@ -196,11 +197,8 @@ impl Store {
 
     /// Puts a message in all its holders' backlogs. A persistent one is safe once the log's end is committed.
     #[inline]
-    pub fn keep(
-        &mut self,
-        now: Time,
-        &Arrival { message, is_persistent, claim, key, holders }: &Arrival<'_>,
-    ) -> MessageId {
+    pub fn keep(&mut self, now: Time, arrival: &Arrival<'_>) -> MessageId {
+        let &Arrival { message, is_persistent, claim, key, holders } = arrival;
         let (id, publisher) = (self.ids.take(is_persistent), message.publisher);
         self.timeline.note(now, id);
         let record =
@@ -234,7 +232,7 @@ impl Store {
         let resident = self.backlogs.resident.messages().get(id).expect("the message is resident").clone();
         let message = resident.message.view();
         let holder = |&key: &BacklogKey| {
-            let backlog = self.backlogs.get(key).filter(|backlog| *backlog.purpose() != Purpose::Deleted)?;
+            let backlog = self.backlogs.get(key)?;
             let (priority, deadline) = (message.choices().priority().get(), resident.deadline);
             Some(Holder { durable: backlog.durable(), priority, deadline, deliveries: backlog.deliveries(id)? })
         };
@@ -252,12 +250,7 @@ impl Store {
     ///
     /// `hint` is where the message was when the caller last looked.
     #[inline]
-    pub fn load<'a>(
-        &'a self,
-        id: MessageId,
-        hint: Option<Place>,
-        holders: &'a mut Vec<Holder>,
-    ) -> Option<MessageRef<'a>> {
+    pub fn load(&self, id: MessageId, hint: Option<Place>) -> Option<MessageRef<'_>> {
         let bytes = match hint.and_then(|place| self.log.record(place)) {
             Some(bytes) => bytes,
             None => match self.backlogs.resident.messages().get(id) {
@@ -265,13 +258,12 @@ impl Store {
                 None => self.log.record(self.backlogs.place(id)?)?,
             },
         };
-        let Some(Record::Message(kept)) = Record::decode(bytes, holders) else { return None };
-        Some(MessageRef::new(kept.publisher, kept.message))
+        Kept::message_in(bytes)
     }
 
     /// Loads a large message, so that all who ask for it at about the same time get the same copy.
     pub fn load_shared(&mut self, id: MessageId, hint: Option<Place>) -> Option<SharedMessage> {
-        let message = self.loaded.get(&id).cloned().or_else(|| Some(self.load(id, hint, &mut Vec::new())?.share()))?;
+        let message = self.loaded.get(&id).cloned().or_else(|| Some(self.load(id, hint)?.share()))?;
         self.loaded.extend(self.state.backlogs.place(id).map(|_| (id, message.clone())));
         Some(message)
     }
@@ -329,18 +321,15 @@ impl Store {
 
     /// Frees messages of a backlog that has been deleted.
     pub fn free_deleted(&mut self, key: BacklogKey, ids: &[MessageId]) {
-        assert_eq!(*self.backlogs[key].purpose(), Purpose::Deleted, "only a record may remove messages");
+        assert!(self.backlogs[key].is_deleted(), "only a record may remove messages");
         ids.iter().for_each(|&id| self.state.backlogs.remove(&mut self.log, key, id));
     }
 
     /// Sets how many messages a durable has missed. The log gets the count when it has doubled, or is 0 again.
     pub fn set_missed(&mut self, now: Time, id: DurableId, count: u64) {
         let is_logged = (count == 0 || count.is_power_of_two()) && self.room_for_counts(now, 1) == Room::Ready;
-        if is_logged {
-            self.commit(&Record::Missed(id, count))
-        } else {
-            self.apply_unlogged(&Record::Missed(id, count))
-        }
+        let record = Record::Missed(id, count);
+        if is_logged { self.commit(&record) } else { self.apply_unlogged(&record) }
     }
 
     /// A count is left out rather than owed to the log, since that would hold up acknowledgements on a full disk.

@@ -8,6 +8,7 @@ use std::ops::{Bound, Range};
 use std::vec;
 
 use super::changes::{SMALL_RECORD, Store};
+use super::producers::Producer;
 use super::record::Record;
 use crate::catalog::{Change, DurableId};
 use crate::log::BLOCK;
@@ -62,12 +63,8 @@ impl Checkpoint {
                     None => *self = Self::Producers(store.producers.by_age().into_iter()),
                 },
                 Self::Producers(ids) => match ids.find_map(|id| Some((id, store.producers.get(id)?))) {
-                    Some((producer, known)) => {
-                        return Some(Record::Outcomes {
-                            producer,
-                            floor: known.floor,
-                            runs: known.runs.clone().into(),
-                        });
+                    Some((producer, &Producer { floor, ref runs, .. })) => {
+                        return Some(Record::Outcomes { producer, floor, runs: runs.clone().into() });
                     }
                     None => *self = Self::Keys(store.keys.numbers()),
                 },

@@ -153,9 +153,7 @@ impl Producer {
     #[inline]
     fn add(&mut self, mut new: Run) {
         match self.runs.back_mut() {
-            Some(run) if run.is_followed_by(&new) => {
-                return run.last = new.last;
-            }
+            Some(run) if run.is_followed_by(&new) => return run.last = new.last,
             Some(run) if run.last >= new.first => {}
             _ => return self.runs.push_back(new),
         }

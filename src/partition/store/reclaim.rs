@@ -85,11 +85,8 @@ impl Reclaimer {
     fn copy_oldest(&mut self, store: &mut Store) -> bool {
         let (oldest, segment) = (store.log.oldest_needed(u64::MAX), store.log.segment_size());
         let cursor = self.cursor.take().filter(|cursor| cursor.position > oldest);
-        let Some(mut cursor) =
-            cursor.or_else(|| is_worth_copying(&store.log, oldest).then(|| Cursor::at_group(oldest)))
-        else {
-            return false;
-        };
+        let cursor = cursor.or_else(|| is_worth_copying(&store.log, oldest).then(|| Cursor::at_group(oldest)));
+        let Some(mut cursor) = cursor else { return false };
         let stop = cursor.position + STEP_BYTES.max(2 * (store.log.end() - self.last_end));
         while store.log.oldest_needed(u64::MAX) == oldest && cursor.position / segment == oldest / segment {
             let next = match store.log.step(cursor) {

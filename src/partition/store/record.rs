@@ -9,7 +9,7 @@ use crate::address::{Address, Pattern};
 use crate::catalog::{Change, Definition, Durable, DurableId, DurableName, SettingName};
 use crate::message::stored::{Claim, DedupeKey, LossCounts, MessageId, Refusal};
 use crate::message::varint::{number, put, put_text, text};
-use crate::message::{ClientId, ConnectionId, Message, Reader};
+use crate::message::{ClientId, ConnectionId, Message, MessageRef, Reader};
 use crate::time::{Reading, Time};
 
 const MESSAGE: u8 = 1;
@@ -42,28 +42,21 @@ pub enum Record<'a> {
     Removed(Option<DurableId>, Cow<'a, [MessageId]>),
     /// They have been delivered this many times from there.
     Counted(Option<DurableId>, u32, Cow<'a, [MessageId]>),
-    Outcomes {
-        producer: ClientId,
-        floor: u64,
-        runs: Vec<Run>,
-    },
+    /// What became of some of a producer's messages. It will not send those below `floor` again.
+    Outcomes { producer: ClientId, floor: u64, runs: Vec<Run> },
+    /// The publishers' own message IDs that a checkpoint remembers.
     Keys(Vec<Sighting>),
-    Counters {
-        carry: u32,
-        last_durable: u64,
-    },
+    /// These keep the IDs of messages and of durables from being used again.
+    Counters { carry: u32, last_durable: u64 },
     /// Only the controller's shard logs the catalog. Any shard may log that the backlog of a durable or queue is deleted.
     Catalog(Change),
     /// It replaces any earlier one of its address.
-    LastValue {
-        publisher: ConnectionId,
-        deadline: Option<Time>,
-        message: Message<'a>,
-    },
+    LastValue { publisher: ConnectionId, deadline: Option<Time>, message: Message<'a> },
     /// These addresses have no last value any more.
     Forgotten(Vec<Name>),
     /// The system's clock has been set. The latest of all shards' readings counts.
     Clock(Reading),
+    /// A clean stop hands these counts to the next start.
     Unreported(Unreported),
     /// A durable or a shovel has now missed this many messages that no subscriber has been told of.
     Missed(DurableId, u64),
@@ -114,9 +107,23 @@ impl Kept<'_> {
     }
 }
 
-#[inline]
-fn put_backlog(out: &mut Vec<u8>, durable: Option<DurableId>) {
-    put(out, durable.map_or(0, |id| id.0));
+fn put_all(out: &mut Vec<u8>, numbers: &[u64]) {
+    numbers.iter().for_each(|&number| put(out, number));
+}
+
+/// Starts a record with its kind and its first numbers.
+fn start(out: &mut Vec<u8>, kind: u8, numbers: &[u64]) {
+    out.push(kind);
+    put_all(out, numbers);
+}
+
+fn put_ids(out: &mut Vec<u8>, kind: u8, numbers: &[u64], ids: &[MessageId]) {
+    start(out, kind, numbers);
+    out.extend(ids.iter().flat_map(|id| id.0.to_le_bytes()));
+}
+
+fn number_of(durable: Option<DurableId>) -> u64 {
+    durable.map_or(0, |id| id.0)
 }
 
 #[inline]
@@ -143,6 +150,10 @@ fn name(reader: &mut Reader<'_>) -> Option<Name> {
     })
 }
 
+fn loss_count(reader: &mut Reader<'_>) -> Option<(Box<[u8]>, u64)> {
+    Some((number(reader).and_then(|len| reader.take(len))?.into(), number(reader)?))
+}
+
 fn ids(reader: &mut Reader<'_>) -> Option<Cow<'static, [MessageId]>> {
     let (ids, left_over) = reader.rest().as_chunks();
     left_over.is_empty().then(|| ids.iter().map(|&id| MessageId(u64::from_le_bytes(id))).collect())
@@ -160,48 +171,30 @@ impl<'a> Record<'a> {
     /// Replaces `head` with the record's start, and gives its end, which is too large to copy twice.
     #[inline]
     pub fn encode(&self, head: &mut Vec<u8>) -> &'a [u8] {
-        let put_ids = |head: &mut Vec<u8>, ids: &[MessageId]| head.extend(ids.iter().flat_map(|id| id.0.to_le_bytes()));
         head.clear();
         match self {
             Self::Message(kept) => return kept.encode(head),
-            Self::Removed(durable, ids) => {
-                head.push(REMOVED);
-                put_backlog(head, *durable);
-                put_ids(head, ids);
-            }
-            Self::Counted(durable, deliveries, ids) => {
-                head.push(COUNTED);
-                put_backlog(head, *durable);
-                put(head, (*deliveries).into());
-                put_ids(head, ids);
-            }
+            Self::Removed(durable, ids) => put_ids(head, REMOVED, &[number_of(*durable)], ids),
+            Self::Counted(durable, count, ids) => put_ids(head, COUNTED, &[number_of(*durable), (*count).into()], ids),
             Self::Outcomes { producer, floor, runs } => {
                 head.push(OUTCOMES);
                 head.extend(producer.0);
                 put(head, *floor);
                 for run in runs {
                     let result = run.result.map_or_else(|refusal| 2 * refusal as u64 + 1, |n| 2 * u64::from(n));
-                    put(head, run.first);
-                    put(head, run.last - run.first);
-                    put(head, result);
+                    put_all(head, &[run.first, run.last - run.first, result]);
                 }
             }
             Self::Keys(sightings) => {
                 head.push(KEYS);
                 for Sighting { key, at, backlogs } in sightings {
                     head.extend(key.0);
-                    put(head, at.0);
-                    put(head, (*backlogs).into());
+                    put_all(head, &[at.0, (*backlogs).into()]);
                 }
             }
-            Self::Counters { carry, last_durable } => {
-                head.push(COUNTERS);
-                put(head, (*carry).into());
-                put(head, *last_durable);
-            }
+            Self::Counters { carry, last_durable } => start(head, COUNTERS, &[(*carry).into(), *last_durable]),
             Self::Catalog(Change::Declared(durable)) => {
-                head.push(DECLARED);
-                put(head, durable.id.0);
+                start(head, DECLARED, &[durable.id.0]);
                 for text in [&durable.name.user, &durable.name.name, durable.pattern.as_str()] {
                     put_text(head, text);
                 }
@@ -228,14 +221,9 @@ impl<'a> Record<'a> {
             }
             Self::Catalog(Change::Set(setting)) => put_json(head, SET, setting),
             Self::Catalog(Change::Unset(name)) => put_json(head, UNSET, name),
-            Self::Missed(id, count) => {
-                head.push(MISSED);
-                put(head, id.0);
-                put(head, *count);
-            }
+            Self::Missed(id, count) => start(head, MISSED, &[id.0, *count]),
             Self::Unreported(Unreported { boot, client, counts }) => {
-                head.push(UNREPORTED);
-                put(head, (*boot).into());
+                start(head, UNREPORTED, &[(*boot).into()]);
                 head.extend(client.0);
                 for (label, count) in counts.iter() {
                     put(head, label.len() as u64);
@@ -243,19 +231,9 @@ impl<'a> Record<'a> {
                     put(head, *count);
                 }
             }
-            Self::Checkpointed(start) => {
-                head.push(CHECKPOINTED);
-                put(head, *start);
-            }
-            Self::Clock(Reading { time, wall }) => {
-                head.push(CLOCK);
-                put(head, time.0);
-                put(head, wall.0);
-            }
-            Self::Catalog(Change::Deleted(id)) => {
-                head.push(DELETED);
-                put(head, id.0);
-            }
+            Self::Checkpointed(position) => start(head, CHECKPOINTED, &[*position]),
+            Self::Clock(Reading { time, wall }) => start(head, CLOCK, &[time.0, wall.0]),
+            Self::Catalog(Change::Deleted(id)) => start(head, DELETED, &[id.0]),
         }
         &[]
     }
@@ -265,7 +243,11 @@ impl<'a> Record<'a> {
     pub fn decode(bytes: &'a [u8], holders: &'a mut Vec<Holder>) -> Option<Self> {
         let reader = &mut Reader::new(bytes);
         Some(match reader.u8()? {
-            MESSAGE => Self::Message(Kept::decode(reader, holders)?),
+            MESSAGE => {
+                holders.clear();
+                let kept = Kept::decode(reader, |holder| holders.push(holder))?;
+                Self::Message(Kept { holders, ..kept })
+            }
             REMOVED => Self::Removed(backlog(reader)?, ids(reader)?),
             COUNTED => Self::Counted(backlog(reader)?, number(reader)?, ids(reader)?),
             OUTCOMES => {
@@ -286,14 +268,10 @@ impl<'a> Record<'a> {
                 message: Message::framed(reader.rest())?,
             },
             FORGOTTEN => Self::Forgotten(rest(reader, name)?),
-            UNREPORTED => Self::Unreported(Unreported {
-                boot: number(reader)?,
-                client: ClientId(reader.array()?),
-                counts: rest(reader, |reader| {
-                    Some((number(reader).and_then(|len| reader.take(len))?.into(), number(reader)?))
-                })?
-                .into(),
-            }),
+            UNREPORTED => {
+                let (boot, client) = (number(reader)?, ClientId(reader.array()?));
+                Self::Unreported(Unreported { boot, client, counts: rest(reader, loss_count)?.into() })
+            }
             CLOCK => Self::Clock(Reading { time: Time(number(reader)?), wall: Time(number(reader)?) }),
             DELETED => Self::Catalog(Change::Deleted(backlog(reader)??)),
             MISSED => Self::Missed(backlog(reader)??, number(reader)?),
@@ -340,7 +318,7 @@ impl<'a> Kept<'a> {
         }
         put(head, self.holders.len() as u64);
         for holder in self.holders {
-            put_backlog(head, holder.durable);
+            put(head, number_of(holder.durable));
             head.push(holder.priority);
             put(head, holder.deadline.map_or(0, |deadline| deadline.0));
             put(head, holder.deliveries.into());
@@ -348,8 +326,16 @@ impl<'a> Kept<'a> {
         self.message.as_bytes()
     }
 
+    /// Reads only the message of a message's record.
     #[inline]
-    fn decode(reader: &mut Reader<'a>, holders: &'a mut Vec<Holder>) -> Option<Self> {
+    pub fn message_in(record: &'a [u8]) -> Option<MessageRef<'a>> {
+        let kept = Self::decode(&mut Reader::new(record.strip_prefix(&[MESSAGE])?), drop)?;
+        Some(MessageRef::new(kept.publisher, kept.message))
+    }
+
+    /// The holders are passed to `on_holder`, and left out of the result.
+    #[inline]
+    fn decode(reader: &mut Reader<'a>, mut on_holder: impl FnMut(Holder)) -> Option<Self> {
         let (id, publisher, parts) = (MessageId(reader.u64()?), ConnectionId(reader.u64()?), reader.u8()?);
         let (mut claim, mut key) = (None, None);
         if parts & HAS_CLAIM != 0 {
@@ -359,12 +345,11 @@ impl<'a> Kept<'a> {
         if parts & HAS_KEY != 0 {
             key = Some((DedupeKey(reader.array()?), Time(number(reader)?)));
         }
-        holders.clear();
         for _ in 0..number::<usize>(reader)? {
             let (durable, priority) = (backlog(reader)?, reader.u8()?);
-            holders.push(Holder { durable, priority, deadline: deadline(reader)?, deliveries: number(reader)? });
+            on_holder(Holder { durable, priority, deadline: deadline(reader)?, deliveries: number(reader)? });
         }
-        Some(Self { id, publisher, claim, key, holders, message: Message::framed(reader.rest())? })
+        Some(Self { id, publisher, claim, key, holders: &[], message: Message::framed(reader.rest())? })
     }
 }
 

@@ -9,59 +9,58 @@ use crate::message::ClientId;
 use crate::message::stored::{LastValue, LossCounts, MessageId};
 use crate::time::Time;
 
+/// One kind of thing to save. It is called again for as long as it gives [`Room::Soon`].
+type Stage = fn(&mut Saving, &mut Store, Time) -> Room;
+
+const STAGES: [(Stage, &str); 4] = [
+    (Saving::save_messages, "transient messages of backlogs"),
+    (Saving::save_last_values, "last values"),
+    (Saving::save_missed, "counts of durables' missed messages"),
+    (Saving::save_unreported, "counts of clients' missed messages"),
+];
+
 /// The progress of one stop, which takes several turns if the log has to make room.
 pub struct Saving {
+    stage: usize,
     /// The transient messages before this one are saved, or need not be.
-    next_message: Option<MessageId>,
+    next_message: MessageId,
     values: Vec<LastValue>,
-    has_saved_missed: bool,
     unreported: Vec<(ClientId, LossCounts)>,
 }
 
 impl Saving {
     pub fn new(store: &Store, unreported: Vec<(ClientId, LossCounts)>) -> Self {
-        Self {
-            next_message: Some(MessageId(0)),
-            values: store.last_values.unsaved(),
-            has_saved_missed: false,
-            unreported,
-        }
+        Self { stage: 0, next_message: MessageId(0), values: store.last_values.unsaved(), unreported }
     }
 
     /// Says whether all is appended that can be. Until then, go on with the log's jobs and call again.
     pub fn save(&mut self, store: &mut Store, now: Time) -> bool {
-        type Save = fn(&mut Saving, &mut Store, Time) -> Room;
-        let saves: [(Save, _); 4] = [
-            (Self::save_messages, "transient messages of backlogs"),
-            (Self::save_last_values, "last values"),
-            (Self::save_missed, "counts of durables' missed messages"),
-            (Self::save_unreported, "counts of clients' missed messages"),
-        ];
-        saves.into_iter().all(|(save, what)| {
-            let room = save(self, store, now);
-            if room == Room::None {
-                warn!(shard = store.shard, "the disk is full, so some {what} are not saved; free some space");
+        while let Some((save, what)) = STAGES.get(self.stage) {
+            match save(self, store, now) {
+                Room::Ready => {}
+                Room::Soon => return false,
+                Room::None => {
+                    warn!(shard = store.shard, "the disk is full, so some {what} are not saved; free some space")
+                }
             }
-            room != Room::Soon
-        })
+            self.stage += 1;
+        }
+        true
     }
 
     fn save_messages(&mut self, store: &mut Store, now: Time) -> Room {
-        while let Some(first) = self.next_message {
-            let next = store.backlogs.resident.messages().iter_from(first).find(|(_, it)| !it.backlogs.is_empty());
-            let Some((id, _)) = next else { break };
+        loop {
+            let resident = store.backlogs.resident.messages();
+            let next = resident.iter_from(self.next_message).find(|(_, it)| !it.backlogs.is_empty());
+            let Some((id, _)) = next else { return Room::Ready };
             match store.move_to_log(now, id) {
-                Room::Ready => self.next_message = Some(id.next()),
+                Room::Ready => self.next_message = id.next(),
                 Room::Soon => return Room::Soon,
-                Room::None => {
-                    count_unsaved_as_missed(store);
-                    self.next_message = None;
-                    return Room::None;
-                }
+                Room::None => break,
             }
         }
-        self.next_message = None;
-        Room::Ready
+        count_unsaved_as_missed(store);
+        Room::None
     }
 
     fn save_last_values(&mut self, store: &mut Store, now: Time) -> Room {
@@ -72,11 +71,7 @@ impl Saving {
     }
 
     fn save_missed(&mut self, store: &mut Store, now: Time) -> Room {
-        if self.has_saved_missed || store.missed.is_empty() {
-            return Room::Ready;
-        }
-        let room = store.room_for_counts(now, store.missed.len());
-        self.has_saved_missed = room != Room::Soon;
+        let room = if store.missed.is_empty() { Room::Ready } else { store.room_for_counts(now, store.missed.len()) };
         if room == Room::Ready {
             store.missed.clone().into_iter().for_each(|(id, count)| store.commit(&Record::Missed(id, count)));
         }
@@ -91,18 +86,13 @@ impl Saving {
     }
 }
 
-/// Logs items from the last to the first, and takes them off the list. On a full disk the rest are given up.
+/// Logs items from the last to the first, and takes them off the list, for as long as there is room.
 fn save_each<T>(store: &mut Store, now: Time, items: &mut Vec<T>, record_of: impl Fn(&T) -> Record<'_>) -> Room {
     while let Some(record) = items.last().map(&record_of) {
-        match store.room_for_record(now, &record) {
-            Room::Ready => store.commit(&record),
-            Room::Soon => return Room::Soon,
-            Room::None => {
-                items.clear();
-                return Room::None;
-            }
+        match store.commit_if_room(now, &record) {
+            Room::Ready => _ = items.pop(),
+            other => return other,
         }
-        items.pop();
     }
     Room::Ready
 }

@@ -80,11 +80,8 @@ impl State {
             Record::LastValue { message, .. } => {
                 let place = place.expect("a last value is applied where it is logged");
                 log.hold(place);
-                self.last_values
-                    .saved
-                    .insert(name_of(message.address()), place)
-                    .into_iter()
-                    .for_each(|old| log.let_go(old));
+                let old = self.last_values.saved.insert(name_of(message.address()), place);
+                old.into_iter().for_each(|old| log.let_go(old));
             }
             Record::Forgotten(names) => {
                 names.iter().filter_map(|name| self.last_values.remove(name)).for_each(|place| log.let_go(place));

@@ -4,10 +4,10 @@
 //! last of them.
 
 use super::call::ChannelCall;
-use super::channel::{Mode, Settlement};
-use super::fault::{Fault, fault};
+use super::channel::Mode;
+use super::fault::{Fault, Outcome, fault};
 use super::shared::Progress;
-use super::unacked::Unacked;
+use super::unacked::{Settlement, Unacked};
 use crate::broker::Handle;
 use crate::context::budget::STEP;
 use crate::message::Disposition;
@@ -55,22 +55,22 @@ impl Selection {
 fn last_covered(on: &mut ChannelCall<'_, '_>) -> u64 {
     let last = match on.shared.progress {
         Progress::Settling(last) => last,
-        _ => on.shared.outbound.borrow_mut().channel(on.channel.number).last_tag,
+        _ => on.outbound().last_tag,
     };
     on.shared.progress = Progress::Settling(last);
     last
 }
 
 /// Does one step of a method. It also takes those that follow in `rest`, so that they reach the log as one record.
-pub fn acknowledge(on: &mut ChannelCall<'_, '_>, method: Method<'_>, rest: &mut &[u8]) -> Result<(), Fault> {
+pub fn acknowledge(on: &mut ChannelCall<'_, '_>, method: Method<'_>, rest: &mut &[u8]) -> Outcome {
     on.call.broker.admit(0)?;
     let mut first = Selection::of(method).expect("the method is an ack, a nack or a reject");
     let covers_all = first.is_multiple && first.tag == 0;
     if covers_all {
         first.tag = last_covered(on);
     }
-    let (mut outbound, mut step) = (on.shared.outbound.borrow_mut(), Vec::new());
-    let unacked = &mut outbound.channel(on.channel.number).unacked;
+    let (mut outbound, mut step) = (on.outbound(), Vec::new());
+    let unacked = &mut outbound.unacked;
     if !covers_all && !unacked.contains(first.tag) {
         return Err(fault!(PreconditionFailed, "unknown delivery tag {}", first.tag));
     }
@@ -111,20 +111,16 @@ pub fn settle(on: &mut ChannelCall<'_, '_>, step: &[Settlement]) {
     }
 }
 
-pub fn recover(on: &mut ChannelCall<'_, '_>, requeue: bool, no_wait: bool) -> Result<(), Fault> {
+pub fn recover(on: &mut ChannelCall<'_, '_>, requeue: bool, no_wait: bool) -> Outcome {
     if !requeue {
         return Err(fault!(NotImplemented, "requeue=false"));
     }
-    let (all, mut step) =
-        (Selection { tag: last_covered(on), is_multiple: true, disposition: Disposition::Retry }, Vec::new());
-    loop {
-        let is_done = all.take(&mut on.shared.outbound.borrow_mut().channel(on.channel.number).unacked, &mut step);
+    let all = Selection { tag: last_covered(on), is_multiple: true, disposition: Disposition::Retry };
+    while on.outbound().unacked.first_through(all.tag).is_some() {
+        on.call.yield_if_busy()?;
+        let mut step = Vec::new();
+        all.take(&mut on.outbound().unacked, &mut step);
         settle(on, &step);
-        if is_done {
-            break;
-        }
-        step.clear();
-        on.yield_if_busy()?;
     }
     on.flush()?;
     on.reply(no_wait, RecoverOk {})

@@ -1,14 +1,14 @@
 //! Refuses the methods that a user has no right to, in RabbitMQ's words. Looking rights up is left to `rights`.
 
 use super::call::ChannelCall;
-use super::fault::{Fault, Named, fault};
+use super::fault::{Named, Outcome, fault};
 use crate::access::Right;
 use crate::message::amqp::{Envelope, Value};
 
 impl ChannelCall<'_, '_> {
     /// Succeeds if the user has a right to the exchange or the queue of this name.
     #[inline]
-    pub fn require(&mut self, right: Right, kind: &'static str, name: impl AsRef<[u8]>) -> Result<(), Fault> {
+    pub fn require(&mut self, right: Right, kind: &'static str, name: impl AsRef<[u8]>) -> Outcome {
         let name = Some(name.as_ref()).filter(|name| !name.is_empty()).unwrap_or(b"amq.default");
         if self.shared.rights.has(&mut self.call.broker, &self.shared.host_name, right, name) {
             return Ok(());
@@ -18,19 +18,14 @@ impl ChannelCall<'_, '_> {
     }
 
     /// Succeeds if the user has any right to the exchange or the queue of this name, and so may know of it.
-    pub fn require_any(&mut self, kind: &'static str, name: &str) -> Result<(), Fault> {
+    pub fn require_any(&mut self, kind: &'static str, name: &str) -> Outcome {
         self.require(Right::Read, kind, name)
             .or_else(|_| self.require(Right::Write, kind, name))
             .or_else(|_| self.require(Right::Configure, kind, name))
     }
 
     /// Succeeds if the user may make a queue or an exchange that passes messages on to `target`, if it has one.
-    pub fn require_forwarding(
-        &mut self,
-        kind: &'static str,
-        name: &str,
-        target: Option<Value<'_>>,
-    ) -> Result<(), Fault> {
+    pub fn require_forwarding(&mut self, kind: &'static str, name: &str, target: Option<Value<'_>>) -> Outcome {
         let Some(target) = target.and_then(Value::text) else { return Ok(()) };
         self.require(Right::Read, kind, name)?;
         self.require(Right::Write, "exchange", target)
@@ -38,7 +33,7 @@ impl ChannelCall<'_, '_> {
 
     /// Succeeds if the user may publish with all of a message's keys, those in `CC` and `BCC` included.
     #[inline]
-    pub fn require_keys(&mut self, envelope: &Envelope<'_>) -> Result<(), Fault> {
+    pub fn require_keys(&mut self, envelope: &Envelope<'_>) -> Outcome {
         if self.call.broker.user().topics.is_empty() {
             return Ok(());
         }
@@ -48,7 +43,7 @@ impl ChannelCall<'_, '_> {
     }
 
     /// Succeeds if the user may publish to an exchange with a key, or with [`Right::Read`] bind and unbind with it.
-    pub fn require_key(&mut self, right: Right, exchange: &str, key: impl AsRef<[u8]>) -> Result<(), Fault> {
+    pub fn require_key(&mut self, right: Right, exchange: &str, key: impl AsRef<[u8]>) -> Outcome {
         let resource = self.resource(exchange);
         if self.shared.rights.has_topic(&mut self.call.broker, &resource, right, key.as_ref()) {
             return Ok(());

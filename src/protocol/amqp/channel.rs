@@ -1,19 +1,12 @@
-//! Holds one channel's state, with its unfinished message and its transaction. Acting on frames is left to `dispatch`.
+//! Holds one channel's state, with its unfinished message. Acting on frames is left to `dispatch`.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::fault::{Fault, fault};
-use super::unacked::Delivered;
+use super::fault::{Outcome, fault};
+use super::uncommitted::Transaction;
 use crate::catalog::{DurableId, Queue};
-use crate::message::{Disposition, Message};
-
-/// The most bytes of messages in a transaction, unless one alone is larger.
-const MAX_BYTES: usize = 256 * 1024 * 1024;
-/// What a message in a transaction costs beside its bytes.
-pub const OVERHEAD: usize = 64;
 
 #[derive(Default)]
 pub struct Channel {
@@ -55,11 +48,12 @@ pub enum Mode {
 }
 
 impl Channel {
-    pub fn new(number: u16) -> Self {
-        Self { number, ..Self::default() }
+    /// Notes that a consumer of this queue has ended.
+    pub fn leave(&mut self, queue: Option<Arc<Queue>>) {
+        self.left_queues.extend(queue.filter(|queue| queue.is_auto_delete));
     }
 
-    pub fn transaction(&mut self) -> Result<&mut Transaction, Fault> {
+    pub fn transaction(&mut self) -> Outcome<&mut Transaction> {
         match &mut self.mode {
             Mode::Transactional(transaction) => Ok(transaction),
             _ => Err(fault!(PreconditionFailed, "channel is not transactional")),
@@ -67,14 +61,9 @@ impl Channel {
     }
 
     #[inline]
-    pub fn is_closed(&self) -> bool {
-        self.state == State::Closed
-    }
-
-    #[inline]
     pub fn held_bytes(&self) -> usize {
         let transaction = if let Mode::Transactional(transaction) = &self.mode { transaction.bytes } else { 0 };
-        transaction + self.content.as_ref().map_or(0, Content::held_bytes)
+        transaction + self.content.as_ref().map_or(0, |content| content.bytes.capacity())
     }
 }
 
@@ -84,44 +73,4 @@ pub struct Content {
     pub is_mandatory: bool,
     /// How much of the body is still to come, once the header has said.
     pub missing: Option<usize>,
-}
-
-impl Content {
-    #[inline]
-    pub fn held_bytes(&self) -> usize {
-        self.bytes.capacity()
-    }
-}
-
-#[derive(Default)]
-pub struct Transaction {
-    /// Each message, and whether it is mandatory.
-    pub publishes: VecDeque<(Box<[u8]>, bool)>,
-    pub bytes: usize,
-    /// Why the commit fails. It is reported once the messages that were sent before have their answers.
-    pub fault: Option<Fault>,
-    pub settlements: VecDeque<Settlement>,
-}
-
-impl Transaction {
-    pub fn push(&mut self, message: Message<'_>, is_mandatory: bool) -> Result<(), Fault> {
-        let size = OVERHEAD + message.as_bytes().len();
-        if self.bytes > 0 && self.bytes + size > MAX_BYTES {
-            return Err(fault!(
-                PreconditionFailed,
-                "the transaction is larger than {MAX_BYTES} bytes; commit more often"
-            ));
-        }
-        self.bytes += size;
-        self.publishes.push_back((message.as_bytes().into(), is_mandatory));
-        Ok(())
-    }
-}
-
-/// What a client has said of one delivery.
-#[derive(Clone, Copy)]
-pub struct Settlement {
-    pub tag: u64,
-    pub delivered: Delivered,
-    pub disposition: Disposition,
 }

@@ -51,8 +51,8 @@ impl Confirms {
         let (channel, before) = (channel_of(first), self.pending.len());
         for index in (first..first + u64::from(count)).filter_map(|number| number.checked_sub(self.first)) {
             if let Some(pending) = self.pending.get_mut(index as usize) {
-                *pending =
-                    Pending { answers_due: pending.answers_due - 1, is_refused: pending.is_refused || !is_stored };
+                pending.answers_due -= 1;
+                pending.is_refused |= !is_stored;
             }
         }
         while let Some(&Pending { answers_due: 0, is_refused }) = self.pending.front() {

@@ -3,17 +3,13 @@
 use std::sync::Arc;
 
 use super::call::ChannelCall;
-use super::fault::{Fault, Named, fault};
+use super::fault::{Fault, Named, Outcome, fault};
 use super::outbound::{Role, Subscription};
 use super::shared::Progress;
 use crate::access::Right;
-use crate::catalog::Reply;
-use crate::catalog::Response;
-use crate::catalog::{Binding, declared_config};
-use crate::catalog::{Definition, DurableId, Queue, Resource};
+use crate::catalog::{Binding, Definition, Queue, Reply, Resource, Response, declared_config};
 use crate::config::QueueKind;
-use crate::connections::{Prefetch, PrefetchLimit};
-use crate::connections::{SubscribeError, SubscribeOptions};
+use crate::connections::{Prefetch, PrefetchLimit, SubscribeError, SubscribeOptions};
 use crate::mesh::{QueueConsumer, QueueRequest};
 use crate::message::MAX_PREFETCH;
 use crate::protocol::amqp::bridge;
@@ -27,10 +23,7 @@ fn window(prefetch: u16) -> u32 {
     if prefetch == 0 { UNLIMITED } else { prefetch.into() }
 }
 
-pub fn set_prefetch(
-    on: &mut ChannelCall<'_, '_>,
-    Qos { prefetch_size, prefetch_count, global }: Qos,
-) -> Result<(), Fault> {
+pub fn set_prefetch(on: &mut ChannelCall<'_, '_>, Qos { prefetch_size, prefetch_count, global }: Qos) -> Outcome {
     if prefetch_size != 0 {
         return Err(fault!(NotImplemented, "prefetch_size!=0 ({prefetch_size})"));
     }
@@ -55,21 +48,20 @@ fn prefetch(on: &ChannelCall<'_, '_>, no_ack: bool) -> Prefetch {
 }
 
 /// Starts a subscription to a queue. [`finish_subscribing`] takes the owner's response.
-fn subscribe(on: &mut ChannelCall<'_, '_>, consumer: QueueConsumer, no_ack: bool) -> Fault {
+fn subscribe(on: &mut ChannelCall<'_, '_>, consumer: QueueConsumer, no_ack: bool) -> Outcome {
     on.shared.serial += 1;
     let mut prefetch = prefetch(on, no_ack);
     if consumer.is_fetcher {
         (prefetch.limit, prefetch.shared) = (prefetch.limit.map(|_| UNLIMITED), None);
     }
     on.shared.progress = Progress::Subscribing(on.shared.serial);
-    match on.call.broker.consume(&on.shared.serial.to_le_bytes(), consumer, prefetch) {
-        Ok(()) => Fault::Again,
-        Err(error) => fault!(PreconditionFailed, "{error}"),
-    }
+    let label = on.shared.serial.to_le_bytes();
+    on.call.broker.consume(&label, consumer, prefetch).map_err(|error| fault!(PreconditionFailed, "{error}"))?;
+    Err(Fault::Again)
 }
 
 /// Starts a subscription to the queue messages of subjects, which is live after a flush.
-fn subscribe_to_subjects(on: &mut ChannelCall<'_, '_>, key: &str, consume: &Consume<'_>) -> Result<u64, Fault> {
+fn subscribe_to_subjects(on: &mut ChannelCall<'_, '_>, key: &str, consume: Consume<'_>) -> Outcome<u64> {
     let pattern = Binding::subjects(key).map_err(|error| fault!(PreconditionFailed, "{error}"))?;
     on.shared.serial += 1;
     let (serial, mut prefetch) = (on.shared.serial, prefetch(on, consume.no_ack));
@@ -84,7 +76,7 @@ fn subscribe_to_subjects(on: &mut ChannelCall<'_, '_>, key: &str, consume: &Cons
     on.flush().map(|()| serial)
 }
 
-fn consume_subjects(on: &mut ChannelCall<'_, '_>, key: &str, consume: &Consume<'_>) -> Result<(), Fault> {
+fn consume_subjects(on: &mut ChannelCall<'_, '_>, key: &str, consume: Consume<'_>) -> Outcome {
     let serial = match on.shared.progress {
         Progress::Subscribing(serial) => serial,
         _ => check_tag(on, consume.consumer_tag).and_then(|()| subscribe_to_subjects(on, key, consume))?,
@@ -100,14 +92,13 @@ fn finish_subscribing(
     on: &mut ChannelCall<'_, '_>,
     response: &mut Option<Response>,
     name: &str,
-) -> Result<Option<(u64, Arc<Queue>)>, Fault> {
+) -> Outcome<Option<(u64, Arc<Queue>)>> {
     let Progress::Subscribing(serial) = on.shared.progress else { return Ok(None) };
     let (broker, label) = (&mut on.call.broker, serial.to_le_bytes());
     on.shared.progress = Progress::Fresh;
     let response = response.take();
-    if let Some(queue) =
-        (matches!(response, Some(Ok(_))) && broker.resume(&label)).then(|| broker.queue_of(&label)).flatten()
-    {
+    let is_live = matches!(response, Some(Ok(_))) && broker.resume(&label);
+    if let Some(queue) = broker.queue_of(&label).filter(|_| is_live) {
         return Ok(Some((serial, queue)));
     }
     broker.unsubscribe(&label);
@@ -120,18 +111,16 @@ fn finish_subscribing(
 fn track(on: &mut ChannelCall<'_, '_>, serial: u64, queue: Option<Arc<Queue>>, role: Role) {
     let counts_deliveries = queue.as_ref().is_some_and(|queue| declared_config(queue).kind == QueueKind::Quorum);
     let channel = on.channel.number;
-    on.shared
-        .outbound
-        .borrow_mut()
-        .add(serial, Subscription { channel, queue, counts_deliveries, role, unsettled: 0, is_ended: false });
+    let subscription = Subscription { channel, queue, counts_deliveries, role, unsettled: 0, is_ended: false };
+    on.shared.outbound.borrow_mut().add(serial, subscription);
 }
 
 fn start_consumer(
     on: &mut ChannelCall<'_, '_>,
     serial: u64,
     queue: Option<Arc<Queue>>,
-    consume: &Consume<'_>,
-) -> Result<(), Fault> {
+    consume: Consume<'_>,
+) -> Outcome {
     let tag = match consume.consumer_tag {
         [] => on.make_name("amq.ctag-").into_bytes(),
         tag => tag.into(),
@@ -140,19 +129,15 @@ fn start_consumer(
     on.reply(consume.no_wait, ConsumeOk { consumer_tag: &tag })
 }
 
-fn check_tag(on: &mut ChannelCall<'_, '_>, tag: &[u8]) -> Result<(), Fault> {
-    match on.shared.outbound.borrow_mut().channel(on.channel.number).consumers.contains_key(tag) {
+fn check_tag(on: &mut ChannelCall<'_, '_>, tag: &[u8]) -> Outcome {
+    match on.outbound().consumers.contains_key(tag) {
         true => Err(fault!(NotAllowed, "attempt to reuse consumer tag '{}'", String::from_utf8_lossy(tag))),
         false => Ok(()),
     }
 }
 
-pub fn consume(
-    on: &mut ChannelCall<'_, '_>,
-    consume: &Consume<'_>,
-    mut response: Option<Response>,
-) -> Result<(), Fault> {
-    let Consume { queue: name, consumer_tag, no_ack, exclusive, arguments, .. } = *consume;
+pub fn consume(on: &mut ChannelCall<'_, '_>, consume: Consume<'_>, mut response: Option<Response>) -> Outcome {
+    let Consume { queue: name, consumer_tag, no_ack, exclusive, arguments, .. } = consume;
     if let Some(key) = bridge::pattern_in(name).filter(|_| &*on.shared.host_name == "/") {
         return consume_subjects(on, key, consume);
     }
@@ -163,8 +148,12 @@ pub fn consume(
         return start_consumer(on, serial, Some(queue), consume);
     }
     check_tag(on, consumer_tag)?;
-    let queue =
-        if name == REPLY_TO { make_reply_queue(on, no_ack, response)? } else { on.usable_queue(name, Right::Read)? };
+    let queue = match (name, response) {
+        (REPLY_TO, Some(Ok(Reply::Queue { queue, .. }))) => queue,
+        (REPLY_TO, Some(Err(error))) => return Err(fault!(PreconditionFailed, "{error}")),
+        (REPLY_TO, _) => return make_reply_queue(on, no_ack),
+        _ => on.usable_queue(name, Right::Read)?,
+    };
     let invalid = |name, why: &str| {
         fault!(PreconditionFailed, "invalid arg '{name}' for {}: {why}", Named("queue", &queue.resource))
     };
@@ -176,56 +165,40 @@ pub fn consume(
     if arguments.get("x-stream-offset").is_some() {
         return Err(invalid("x-stream-offset", "corecast has no streams"));
     }
-    Err(subscribe(on, QueueConsumer { queue, is_fetcher: false, is_exclusive: exclusive, priority }, no_ack))
+    subscribe(on, QueueConsumer { queue, is_fetcher: false, is_exclusive: exclusive, priority }, no_ack)
 }
 
-fn make_reply_queue(
-    on: &mut ChannelCall<'_, '_>,
-    no_ack: bool,
-    response: Option<Response>,
-) -> Result<Arc<Queue>, Fault> {
-    match response {
-        Some(Ok(Reply::Queue { queue, .. })) => Ok(queue),
-        Some(Err(error)) => Err(fault!(PreconditionFailed, "{error}")),
-        _ if on.channel.reply_queue.is_some() => Err(fault!(PreconditionFailed, "reply consumer already set")),
-        _ if !no_ack => Err(fault!(PreconditionFailed, "reply consumer cannot acknowledge")),
-        _ => {
-            let name = on.make_name(&format!("{REPLY_TO}."));
-            let queue = Queue {
-                id: DurableId(0),
-                resource: on.resource(&name),
-                is_durable: false,
-                is_auto_delete: true,
-                connection: Some(on.call.broker.connection_id()),
-                arguments: Default::default(),
-            };
-            Err(on.define(Definition::Queue(Arc::new(queue))))
-        }
+fn make_reply_queue(on: &mut ChannelCall<'_, '_>, no_ack: bool) -> Outcome {
+    if on.channel.reply_queue.is_some() {
+        return Err(fault!(PreconditionFailed, "reply consumer already set"));
+    } else if !no_ack {
+        return Err(fault!(PreconditionFailed, "reply consumer cannot acknowledge"));
     }
+    let name = on.make_name(&format!("{REPLY_TO}."));
+    let (resource, connection) = (on.resource(&name), Some(on.call.broker.connection_id()));
+    on.define(Definition::Queue(Arc::new(Queue { resource, is_auto_delete: true, connection, ..Queue::default() })))
 }
 
 /// Cancels a consumer, which first gets the messages that it has room for. It may still acknowledge them afterwards.
-pub fn cancel(on: &mut ChannelCall<'_, '_>, &Cancel { consumer_tag, no_wait }: &Cancel<'_>) -> Result<(), Fault> {
-    let consumer = on.shared.outbound.borrow_mut().find_consumer(on.channel.number, consumer_tag);
-    if let Some((serial, queue)) = consumer {
+pub fn cancel(on: &mut ChannelCall<'_, '_>, Cancel { consumer_tag, no_wait }: Cancel<'_>) -> Outcome {
+    let consumer = on.outbound().consumers.get(consumer_tag).copied();
+    if let Some(serial) = consumer {
+        let queue = on.shared.outbound.borrow().queue_of(serial);
         if let (Progress::Fresh, Some(queue)) = (on.shared.progress, &queue) {
             on.shared.progress = Progress::Applied;
-            return Err(on.ask_queue(queue.clone(), QueueRequest::Count));
+            return on.ask_queue(queue.clone(), QueueRequest::Count);
         }
-        on.shared.outbound.borrow_mut().channel(on.channel.number).consumers.remove(consumer_tag);
+        on.outbound().consumers.remove(consumer_tag);
         on.call.broker.unsubscribe(&serial.to_le_bytes());
         on.channel.reply_queue.take_if(|(_, consumer)| *consumer == serial);
-        on.channel.left_queues.extend(queue.filter(|queue| queue.is_auto_delete));
+        on.channel.leave(queue);
     }
     on.await_left_queues()?;
     on.reply(no_wait, CancelOk { consumer_tag })
 }
 
-pub fn get(
-    on: &mut ChannelCall<'_, '_>,
-    &Get { queue: name, no_ack, .. }: &Get<'_>,
-    mut response: Option<Response>,
-) -> Result<(), Fault> {
+pub fn get(on: &mut ChannelCall<'_, '_>, get: Get<'_>, mut response: Option<Response>) -> Outcome {
+    let Get { queue: name, no_ack, .. } = get;
     if let Some((serial, queue)) = finish_subscribing(on, &mut response, name)? {
         let (fetchers, outbound) = (&mut on.channel.fetchers, on.shared.outbound.borrow());
         // The fetchers of deleted queues are dropped before the table grows, so that they cannot pile up.
@@ -245,6 +218,6 @@ pub fn get(
     let queue = on.usable_queue(name, Right::Read)?;
     match on.channel.fetchers.get(&(queue.id, no_ack)) {
         Some(serial) if on.call.broker.fetch(&serial.to_le_bytes()) => Err(Fault::Again),
-        _ => Err(subscribe(on, QueueConsumer { queue, is_fetcher: true, is_exclusive: false, priority: 0 }, no_ack)),
+        _ => subscribe(on, QueueConsumer { queue, is_fetcher: true, is_exclusive: false, priority: 0 }, no_ack),
     }
 }

@@ -24,13 +24,7 @@ pub fn origin(letter: Message<'_>, host: &Arc<str>, out: &mut Vec<u8>) -> Option
 }
 
 /// Replaces `out` with a dead message as it is to arrive, and gives the queues that it goes to.
-pub fn write_letter(
-    routes: &mut Routes,
-    catalog: &CatalogCache,
-    death: Death<'_>,
-    out: &mut Vec<u8>,
-    effort: &mut usize,
-) -> Recipients {
+pub fn write_letter(routes: &mut Routes, catalog: &CatalogCache, death: Death<'_>, out: &mut Vec<u8>) -> Recipients {
     let Death { queue, config, message, cause, at: now } = death;
     let exchange = config.dead_letter_exchange.as_deref().unwrap_or_default();
     let (mut old, notes, mut cleaned) = (Envelope::of(message), Notes::of(message), Vec::new());
@@ -53,15 +47,9 @@ pub fn write_letter(
     envelope.encode(&[], out);
     Notes { source: Some(&queue.resource.name), bcc, ..Notes::default() }.finish(message.payload(), out);
 
-    let (host, mut bytes) = (routes.host(&queue.resource.host), Vec::new());
-    let mut found = Vec::new();
+    let (host, mut bytes, mut found) = (routes.host(&queue.resource.host), Vec::new(), Vec::new());
     let properties = Properties::NONE.with(&[(Property::Headers, Some(others.as_table().as_bytes()))], &mut bytes);
-    routes.route(
-        Lookup { catalog, host, is_dead_letter: true },
-        &Envelope { properties, ..envelope },
-        &mut found,
-        effort,
-    );
+    routes.route(Lookup { catalog, host, is_dead_letter: true }, &Envelope { properties, ..envelope }, &mut found);
     // A letter that returned to a queue where it has died, with no rejection since, would circle for ever.
     let since_rejection = deaths(headers.as_table()).take_while(|&death| text(death, "reason") != b"rejected");
     let mut cycle = Vec::from_iter(since_rejection.filter_map(|death| routes.queue(host, text(death, "queue"))));
@@ -132,11 +120,10 @@ fn with_death(envelope: &Envelope<'_>, queue: &str, reason: &str, now: Time) -> 
     let earlier = deaths(headers).filter(|death| !is_same(death)).map(Value::from_table);
     let mut new = kept.with_array("x-death", [latest.as_value()].into_iter().chain(earlier));
     for which in ["first", "last"].into_iter().skip(headers.get("x-first-death-reason").is_some().into()) {
-        for (what, value) in
-            [("exchange", envelope.exchange), ("queue", queue.as_bytes()), ("reason", reason.as_bytes())]
-        {
-            new = new.with_text(&format!("x-{which}-death-{what}"), value);
-        }
+        new = new
+            .with_text(&format!("x-{which}-death-exchange"), envelope.exchange)
+            .with_text(&format!("x-{which}-death-queue"), queue)
+            .with_text(&format!("x-{which}-death-reason"), reason);
     }
     new
 }

@@ -28,20 +28,11 @@ fn serial_of(label: &[u8]) -> u64 {
 
 impl Encoder for AmqpEncoder {
     fn message(&mut self, label: &[u8], message: &MessageRef<'_>, delivery: &Delivery, out: &mut Output) {
-        let (Outbound { channels, subscriptions, frame_max, .. }, serial) =
-            (&mut *self.0.borrow_mut(), serial_of(label));
+        let Outbound { channels, subscriptions, frame_max, .. } = &mut *self.0.borrow_mut();
+        let serial = serial_of(label);
         // If its channel has closed, the message has gone back to its queue.
-        let Some(&mut Subscription {
-            channel,
-            counts_deliveries,
-            ref role,
-            ref queue,
-            ref mut unsettled,
-            is_ended: false,
-        }) = subscriptions.get_mut(&serial)
-        else {
-            return;
-        };
+        let Some(subscription) = subscriptions.get_mut(&serial).filter(|it| !it.is_ended) else { return };
+        let Subscription { channel, counts_deliveries, ref role, ref queue, ref mut unsettled, .. } = *subscription;
         let Some(state) = channels.get_mut(&channel) else { return };
         state.last_tag += 1;
         let (tag, redelivered) = (state.last_tag, delivery.redelivered);
@@ -64,12 +55,9 @@ impl Encoder for AmqpEncoder {
             }
         }
         let (len, end) = (message.payload().len(), message.size());
-        match delivery.to_settle.filter(|_| redelivered && counts_deliveries) {
-            Some((_, deliveries)) => {
-                Header::put(channel, len, counted(properties, deliveries - 1, &mut Vec::new()), out.bytes())
-            }
-            None => Header::put(channel, len, properties, out.bytes()),
-        }
+        let (earlier, mut bytes) = (delivery.to_settle.filter(|_| redelivered && counts_deliveries), Vec::new());
+        let properties = earlier.map_or(properties, |(_, deliveries)| counted(properties, deliveries - 1, &mut bytes));
+        Header::put(channel, len, properties, out.bytes());
         let mut start = end - len;
         while start < end {
             let part = start..end.min(start + *frame_max - Frame::OVERHEAD);
@@ -97,24 +85,12 @@ impl Encoder for AmqpEncoder {
                 _ => {}
             },
             Notice::Left(left) => {
-                if let Some(Subscription { role: Role::Fetcher(count), .. }) =
-                    outbound.subscriptions.get_mut(&serial_of(label))
-                {
+                let role = outbound.subscriptions.get_mut(&serial_of(label)).map(|it| &mut it.role);
+                if let Some(Role::Fetcher(count)) = role {
                     *count = left.try_into().unwrap_or(u32::MAX);
                 }
             }
-            Notice::Deleted | Notice::Forbidden(_) => {
-                if let Some(Subscription { channel, role: Role::Consumer(tag), .. }) =
-                    outbound.subscriptions.get(&serial_of(label))
-                    && let Some(state) =
-                        outbound.channels.get_mut(channel).filter(|it| it.consumers.get(tag) == Some(&serial_of(label)))
-                {
-                    state.consumers.remove(tag);
-                    if outbound.wants_cancels {
-                        Cancel { consumer_tag: tag, no_wait: true }.put(*channel, out);
-                    }
-                }
-            }
+            Notice::Deleted | Notice::Forbidden(_) => cancel(outbound, serial_of(label), out),
             Notice::Unsubscribed => outbound.end(serial_of(label)),
             Notice::Blocked(true) if outbound.wants_blocked => Blocked { reason: "low on disk" }.put(0, out),
             Notice::Blocked(false) if outbound.wants_blocked => Unblocked {}.put(0, out),
@@ -128,6 +104,16 @@ pub fn put_return(channel: u16, message: Message<'_>, frame_max: usize, out: &mu
     let Envelope { exchange, routing_key, properties } = Envelope::of(message);
     Return { code: Code::NoRoute as u16, text: Code::NoRoute.name(), exchange, routing_key }.put(channel, out);
     put_content(channel, properties, message.payload(), frame_max, out);
+}
+
+/// Frees the tag of a consumer that the broker has ended, and tells the client, unless that has cancelled it already.
+fn cancel(Outbound { subscriptions, channels, wants_cancels, .. }: &mut Outbound, serial: u64, out: &mut Vec<u8>) {
+    let Some(Subscription { channel, role: Role::Consumer(tag), .. }) = subscriptions.get(&serial) else { return };
+    let Some(state) = channels.get_mut(channel).filter(|it| it.consumers.get(tag) == Some(&serial)) else { return };
+    state.consumers.remove(tag);
+    if *wants_cancels {
+        Cancel { consumer_tag: tag, no_wait: true }.put(*channel, out);
+    }
 }
 
 fn confirm(outbound: &mut Outbound, first: u64, count: u32, is_stored: bool, out: &mut Vec<u8>) {

@@ -2,11 +2,9 @@
 
 use std::fmt::Display;
 
-use super::fault::{Fault, Named, fault};
+use super::fault::{Fault, Named, Outcome, fault};
 use crate::address::Filter;
-use crate::catalog::Matching;
-use crate::catalog::{Binding, Exchange, ExchangeKind, Queue, Resource};
-use crate::catalog::{QUEUE_ARGUMENTS, read_arguments};
+use crate::catalog::{Binding, Exchange, ExchangeKind, Matching, QUEUE_ARGUMENTS, Queue, Resource, read_arguments};
 use crate::config::QueueKind;
 use crate::message::amqp::{Table, Value};
 
@@ -14,11 +12,11 @@ fn differs(what: Named<'_>, name: &str, received: impl Display, current: impl Di
     fault!(PreconditionFailed, "inequivalent arg '{name}' for {what}: received {received} but current is {current}")
 }
 
-fn same<T: PartialEq + Display>(what: Named<'_>, name: &str, received: T, current: T) -> Result<(), Fault> {
+fn same<T: PartialEq + Display>(what: Named<'_>, name: &str, received: T, current: T) -> Outcome {
     if received == current { Ok(()) } else { Err(differs(what, name, format!("'{received}'"), format!("'{current}'"))) }
 }
 
-fn same_argument(what: Named<'_>, name: &str, received: Table<'_>, current: Table<'_>) -> Result<(), Fault> {
+fn same_argument(what: Named<'_>, name: &str, received: Table<'_>, current: Table<'_>) -> Outcome {
     let in_full = |value: Option<Value<'_>>| {
         value.map_or("none".into(), |value| format!("the value '{value}' of type '{}'", value.type_name()))
     };
@@ -32,7 +30,7 @@ fn same_argument(what: Named<'_>, name: &str, received: Table<'_>, current: Tabl
     }
 }
 
-pub fn check_same_exchange(received: &Exchange, current: &Exchange) -> Result<(), Fault> {
+pub fn check_same_exchange(received: &Exchange, current: &Exchange) -> Outcome {
     let what = Named("exchange", &current.resource);
     same(what, "type", received.kind.name(), current.kind.name())?;
     same(what, "durable", received.is_durable, current.is_durable)?;
@@ -41,7 +39,7 @@ pub fn check_same_exchange(received: &Exchange, current: &Exchange) -> Result<()
     same_argument(what, "alternate-exchange", received.arguments.as_table(), current.arguments.as_table())
 }
 
-pub fn check_same_queue(received: &Queue, current: &Queue) -> Result<(), Fault> {
+pub fn check_same_queue(received: &Queue, current: &Queue) -> Outcome {
     let (what, [new, old]) = (Named("queue", &current.resource), [received, current].map(|it| it.arguments.as_table()));
     if received.connection != current.connection {
         return Err(locked(current));
@@ -62,7 +60,7 @@ pub fn locked(queue: &Queue) -> Fault {
     )
 }
 
-pub fn check_not_reserved(kind: &str, resource: &Resource) -> Result<(), Fault> {
+pub fn check_not_reserved(kind: &str, resource: &Resource) -> Outcome {
     match resource.is_reserved() {
         true => Err(fault!(AccessRefused, "{kind} name '{}' contains reserved prefix 'amq.*'", resource.name)),
         false => Ok(()),
@@ -70,7 +68,7 @@ pub fn check_not_reserved(kind: &str, resource: &Resource) -> Result<(), Fault> 
 }
 
 /// Checks an argument that names an exchange, which need not exist yet.
-fn check_exchange_name(what: Named<'_>, name: &str, value: Option<Value<'_>>) -> Result<(), Fault> {
+fn check_exchange_name(what: Named<'_>, name: &str, value: Option<Value<'_>>) -> Outcome {
     let Some(value) = value else { return Ok(()) };
     if value.text().is_none() {
         return Err(fault!(PreconditionFailed, "invalid type '{}' for arg '{name}' in {what}", value.type_name()));
@@ -81,20 +79,20 @@ fn check_exchange_name(what: Named<'_>, name: &str, value: Option<Value<'_>>) ->
     }
 }
 
-pub fn kind_named(name: &str) -> Result<ExchangeKind, Fault> {
+pub fn kind_named(name: &str) -> Outcome<ExchangeKind> {
     let kind = ExchangeKind::ALL.into_iter().find(|kind| kind.name() == name);
     kind.ok_or_else(|| fault!(PreconditionFailed, "invalid exchange type '{name}'"))
 }
 
 /// Checks that neither end of a binding between two exchanges is a bridge.
-pub fn check_not_bridges(from: &Resource, to: &Resource) -> Result<(), Fault> {
+pub fn check_not_bridges(from: &Resource, to: &Resource) -> Outcome {
     let Some(bridge) = [from, to].into_iter().find(|it| it.is_bridge()) else { return Ok(()) };
     let bridge = Named("exchange", bridge);
     Err(fault!(AccessRefused, "{bridge} cannot be bound to an exchange; bind a queue, or publish to it"))
 }
 
 /// Gives what the binding subscribes to, if its source is a bridge.
-pub fn check_binding(source: &Exchange, binding: &Binding) -> Result<Option<Filter>, Fault> {
+pub fn check_binding(source: &Exchange, binding: &Binding) -> Outcome<Option<Filter>> {
     let checked = match source.kind {
         _ if source.resource.is_bridge() => binding.filter().map(Some).map_err(|error| error.to_string()),
         ExchangeKind::Headers => Matching::read(binding.arguments.as_table()).map(|_| None),
@@ -103,12 +101,12 @@ pub fn check_binding(source: &Exchange, binding: &Binding) -> Result<Option<Filt
     checked.map_err(|why| fault!(PreconditionFailed, "{why}"))
 }
 
-pub fn check_new_exchange(exchange: &Exchange) -> Result<(), Fault> {
+pub fn check_new_exchange(exchange: &Exchange) -> Outcome {
     check_not_reserved("exchange", &exchange.resource)?;
     check_exchange_name(Named("exchange", &exchange.resource), "alternate-exchange", exchange.alternate())
 }
 
-pub fn check_new_queue(queue: &Queue) -> Result<(), Fault> {
+pub fn check_new_queue(queue: &Queue) -> Outcome {
     let (what, arguments) = (Named("queue", &queue.resource), queue.arguments.as_table());
     check_exchange_name(what, "x-dead-letter-exchange", arguments.get("x-dead-letter-exchange"))?;
     let settings = read_arguments(arguments)

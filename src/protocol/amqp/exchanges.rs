@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use super::routes::Routes;
 use super::{bridge, death};
-use crate::catalog::{CatalogCache, Change, Definition};
+use crate::catalog::{CatalogCache, Change};
 use crate::context::Context;
 use crate::message::Message;
 use crate::message::amqp::Envelope;
@@ -26,25 +26,13 @@ impl QueueProtocol for Exchanges {
     }
 
     fn dead_letter(&self, cx: &mut Context, catalog: &CatalogCache, death: Death<'_>, out: &mut Vec<u8>) -> Recipients {
-        let mut effort = 0;
-        let recipients = death::write_letter(&mut self.0.borrow_mut(), catalog, death, out, &mut effort);
-        cx.budget.spend_on_matching(effort);
+        let routes = &mut *self.0.borrow_mut();
+        let recipients = death::write_letter(routes, catalog, death, out);
+        cx.budget.spend_on_matching(std::mem::take(&mut routes.effort));
         recipients
     }
 
     fn apply(&self, cx: &Context, catalog: &CatalogCache, change: &Change) {
-        let routes = &mut *self.0.borrow_mut();
-        match change {
-            Change::Defined(Definition::Exchange(exchange)) => routes.add_exchange(exchange.clone()),
-            Change::Undefined(Definition::Exchange(exchange)) => routes.remove_exchange(&exchange.resource),
-            Change::Defined(Definition::Queue(queue)) => routes.add_queue(queue, queue.resource.owner(&cx.placement)),
-            Change::Undefined(Definition::Queue(queue)) => routes.remove_queue(&queue.resource),
-            Change::Defined(Definition::Binding(binding)) if !binding.source.is_bridge() => routes
-                .bind(binding, |id| {
-                    catalog.topology().queue(id).expect("a binding has both its ends").resource.owner(&cx.placement)
-                }),
-            Change::Undefined(Definition::Binding(binding)) if !binding.source.is_bridge() => routes.unbind(binding),
-            _ => {}
-        }
+        self.0.borrow_mut().apply(change, catalog, &cx.placement);
     }
 }

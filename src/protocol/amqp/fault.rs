@@ -4,14 +4,16 @@ use std::fmt::{self, Display};
 
 use crate::catalog::Resource;
 use crate::connections::Wait;
-use crate::protocol::conversation::Halt;
-use crate::protocol::input::Stop;
-use crate::wire::amqp::Code;
+use crate::protocol::conversation::Stop;
+use crate::wire::amqp::methods::{ChannelClose, Close};
+use crate::wire::amqp::{Code, Words};
+
+pub type Outcome<T = ()> = Result<T, Fault>;
 
 pub enum Fault {
     /// The method has started a request or done one step, and its frame must be handled again.
     Again,
-    Stop(Box<Stop<Halt>>),
+    Stop(Box<Stop>),
     Error(Box<Exception>),
 }
 
@@ -27,6 +29,15 @@ impl Exception {
     #[cold]
     pub fn new(code: Code, text: impl Display) -> Self {
         Self { code, text: format!("{} - {text}", code.name()), id: (0, 0) }
+    }
+
+    /// Appends the method that closes a channel, or with channel 0 the connection.
+    pub fn put_close(&self, channel: u16, out: &mut Vec<u8>) {
+        let (code, text, (class, method)) = (self.code as u16, Words(self.text.as_bytes()), self.id);
+        match channel {
+            0 => Close { code, text, class, method }.put(0, out),
+            _ => ChannelClose { code, text, class, method }.put(channel, out),
+        }
     }
 }
 
@@ -49,8 +60,8 @@ impl From<Fault> for String {
     }
 }
 
-impl From<Stop<Halt>> for Fault {
-    fn from(stop: Stop<Halt>) -> Self {
+impl From<Stop> for Fault {
+    fn from(stop: Stop) -> Self {
         Self::Stop(Box::new(stop))
     }
 }

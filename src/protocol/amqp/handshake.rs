@@ -3,12 +3,11 @@
 use std::mem;
 use std::time::Duration;
 
-use super::fault::{Fault, fault};
+use super::fault::{Outcome, fault};
 use super::shared::Shared;
 use crate::access::LoginError;
 use crate::message::amqp::{Table, TableBuilder, Value};
-use crate::protocol::conversation::{Call, Close, Halt, Peer};
-use crate::protocol::input::Stop;
+use crate::protocol::conversation::{Call, Close, Peer, Stop};
 use crate::wire::amqp::methods::{OpenOk, Start, StartOk, Tune, TuneOk};
 use crate::wire::amqp::{Long, MIN_FRAME, Method, PREFACE};
 use crate::wire::native::CloseReason;
@@ -53,7 +52,7 @@ pub struct Handshake {
 }
 
 impl Handshake {
-    pub fn read_preface(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
+    pub fn read_preface(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop> {
         let start = &bytes[..bytes.len().min(PREFACE.len())];
         // Some clients still announce version 0-9.
         if ![PREFACE, b"AMQP\x01\x01\0\x09"].iter().any(|known| known.starts_with(start)) {
@@ -73,17 +72,16 @@ impl Handshake {
             .with_text("product", "corecast")
             .with_text("version", RABBITMQ_VERSION);
         let (mechanisms, locales) = (Long(b"PLAIN AMQPLAIN ANONYMOUS"), Long(b"en_US"));
-        call.reply(|out| {
-            Start { major: 0, minor: 9, properties: properties.as_table(), mechanisms, locales }.put(0, out)
-        });
+        let start = Start { major: 0, minor: 9, properties: properties.as_table(), mechanisms, locales };
+        call.reply(|out| start.put(0, out));
         self.stage = Stage::StartOk;
         Ok(PREFACE.len())
     }
 
-    pub fn on_method(&mut self, call: &mut Call<'_>, shared: &mut Shared, method: Method<'_>) -> Result<(), Fault> {
+    pub fn on_method(&mut self, call: &mut Call<'_>, shared: &mut Shared, method: Method<'_>) -> Outcome {
         self.stage = match (mem::replace(&mut self.stage, Stage::StartOk), method) {
             (Stage::StartOk, Method::StartOk(login)) => {
-                let admission = Self::log_in(call, shared, &login)?;
+                let admission = Self::log_in(call, shared, login)?;
                 call.reply(|out| OFFER.put(0, out));
                 Stage::TuneOk(login.properties.get("connection_name").and_then(Value::plain), admission)
             }
@@ -110,11 +108,8 @@ impl Handshake {
         Ok(())
     }
 
-    fn log_in(
-        call: &mut Call<'_>,
-        shared: &Shared,
-        &StartOk { properties, mechanism, response: Long(response), .. }: &StartOk<'_>,
-    ) -> Result<Admission, Fault> {
+    fn log_in(call: &mut Call<'_>, shared: &Shared, start: StartOk<'_>) -> Outcome<Admission> {
+        let StartOk { properties, mechanism, response: Long(response), .. } = start;
         let login = match mechanism {
             "PLAIN" => {
                 let mut parts = response.split(|&byte| byte == 0).skip(1);
@@ -129,10 +124,8 @@ impl Handshake {
         match login.map_or(Ok(Err(LoginError::Wrong)), |(user, password)| call.log_in(user, password))? {
             Ok(()) => {}
             Err(error @ (LoginError::Wrong | LoginError::Missing | LoginError::NoGuest)) => {
-                return Err(fault!(
-                    AccessRefused,
-                    "Login was refused using authentication mechanism {mechanism}: {error}"
-                ));
+                let refusal = "Login was refused using authentication mechanism";
+                return Err(fault!(AccessRefused, "{refusal} {mechanism}: {error}"));
             }
             Err(error @ LoginError::TooManyConnections(_)) => {
                 let user = String::from_utf8_lossy(login.unwrap_or_default().0);
@@ -149,14 +142,9 @@ impl Handshake {
     }
 
     /// Settles the connection's limits. A 0 from the client means that it has no limit of its own.
-    fn tune(
-        &mut self,
-        shared: &Shared,
-        TuneOk { channel_max, frame_max, heartbeat }: TuneOk,
-        name: Option<&str>,
-    ) -> Result<Peer, Fault> {
-        let (frame_max, most) =
-            (if frame_max == 0 { OFFER.frame_max } else { frame_max } as usize, OFFER.frame_max as usize);
+    fn tune(&mut self, shared: &Shared, tuning: TuneOk, name: Option<&str>) -> Outcome<Peer> {
+        let (TuneOk { channel_max, frame_max, heartbeat }, most) = (tuning, OFFER.frame_max as usize);
+        let frame_max = if frame_max == 0 { most } else { frame_max as usize };
         if !(MIN_FRAME..=most).contains(&frame_max) {
             return Err(fault!(NotAllowed, "negotiated frame_max = {frame_max} is not from {MIN_FRAME} to {most}"));
         }

@@ -5,6 +5,7 @@
 
 mod acknowledge;
 mod authorize;
+mod binding;
 pub mod bridge;
 mod call;
 mod channel;
@@ -21,37 +22,42 @@ mod handshake;
 mod outbound;
 mod publish;
 mod queue;
+mod release;
 mod rights;
 mod routes;
 mod shared;
 mod transaction;
 mod unacked;
+mod uncommitted;
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use call::ChannelCall;
-use channel::Channel;
+use channel::{Channel, State};
+use confirms::Confirms;
 pub use death::origin;
-pub use encoder::AmqpEncoder;
+use encoder::AmqpEncoder;
 pub use exchanges::Exchanges;
-use fault::{Exception, Fault, fault};
+use fault::{Exception, Fault, Outcome, fault};
 use foldhash::HashMap;
 use handshake::{Handshake, Stage};
+use outbound::{Outbound, OutboundChannel};
 use shared::{Progress, Shared};
 use tracing::warn;
 
-use super::conversation::{Call, Close, Conversation, Halt, Peer};
-use super::input::Stop;
-use crate::wire::amqp::methods::{self, ChannelClose, ChannelOpenOk, CloseOk, UpdateSecretOk};
-use crate::wire::amqp::{BASIC, Code, Frame, FrameError, HEARTBEAT, METHOD, Method, MethodError, Words};
+use super::conversation::{Call, Close, Conversation, Peer, Stop};
+use crate::connections::Encoder;
+use crate::wire::amqp::methods::{ChannelOpenOk, CloseOk, UpdateSecretOk};
+use crate::wire::amqp::{BASIC, Code, Frame, FrameError, HEARTBEAT, METHOD, Method, MethodError};
 use crate::wire::native::CloseReason;
 
 /// The class and number of basic.publish. An error in a message's frames is reported against that method.
 const PUBLISH: (u16, u16) = (BASIC, 40);
+/// The largest frame before the two sides have agreed.
+const FIRST_FRAME_MAX: usize = 16 * 1024;
 
 #[derive(Default)]
-pub struct Amqp {
+struct Amqp {
     handshake: Handshake,
     shared: Shared,
     channels: HashMap<u16, Channel>,
@@ -61,23 +67,21 @@ pub struct Amqp {
     exception: Option<(u16, Exception)>,
 }
 
-impl Amqp {
-    pub fn new(exchanges: Rc<Exchanges>) -> (Self, AmqpEncoder) {
-        let conversation = Self { shared: Shared { exchanges, ..Shared::default() }, ..Self::default() };
-        let encoder = AmqpEncoder(conversation.shared.outbound.clone());
-        (conversation, encoder)
-    }
+pub fn start(exchanges: Rc<Exchanges>) -> (Box<dyn Conversation>, Box<dyn Encoder>) {
+    let shared = Shared { exchanges, ..Shared::default() };
+    shared.outbound.borrow_mut().frame_max = FIRST_FRAME_MAX;
+    let encoder = AmqpEncoder(shared.outbound.clone());
+    (Box::new(Amqp { shared, ..Amqp::default() }), Box::new(encoder))
 }
 
 impl Conversation for Amqp {
     #[inline]
-    fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
+    fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop> {
         if matches!(self.handshake.stage, Stage::Preface) {
             return self.handshake.read_preface(call, bytes);
         }
         if self.exception.is_some() {
-            call.broker.flush()?;
-            self.close_channel(call);
+            self.close_channel(call)?;
         }
         let frame_max = self.shared.outbound.borrow().frame_max;
         let frame = match Frame::parse(bytes, frame_max) {
@@ -85,9 +89,7 @@ impl Conversation for Amqp {
             Err(FrameError::Need(need)) => return Err(Stop::Need(need)),
             Err(error) => return Err(self.fail(call, Exception::new(Code::FrameError, error))),
         };
-        if call.broker.is_busy() {
-            return Err(Stop::Halt(Halt::Yield));
-        }
+        call.yield_if_busy()?;
         let (mut id, mut rest) = ((0, 0), &bytes[frame.size()..]);
         match self.on_frame(call, frame, &mut id, &mut rest) {
             Ok(()) => {}
@@ -107,7 +109,7 @@ impl Conversation for Amqp {
     }
 
     fn held_bytes(&self) -> usize {
-        self.held + self.shared.outbound.borrow().held_bytes()
+        self.held + self.shared.outbound.borrow().unconfirmed * Confirms::BYTES_EACH
     }
 
     fn may_be_blocked(&self) -> bool {
@@ -127,7 +129,7 @@ impl Conversation for Amqp {
             // After a protocol error connection.close has been sent already, and a silent client would not read it.
             _ => return,
         };
-        put_close(&Exception::new(code, &close.text), out);
+        Exception::new(code, &close.text).put_close(0, out);
     }
 
     fn answer_to_farewell(&self) -> Option<&'static [u8]> {
@@ -139,13 +141,7 @@ impl Conversation for Amqp {
 impl Amqp {
     /// Sets `id` to the method that an error would be about. It may take further frames from `rest`.
     #[inline]
-    fn on_frame(
-        &mut self,
-        call: &mut Call<'_>,
-        frame: Frame<'_>,
-        id: &mut (u16, u16),
-        rest: &mut &[u8],
-    ) -> Result<(), Fault> {
+    fn on_frame(&mut self, call: &mut Call<'_>, frame: Frame<'_>, id: &mut (u16, u16), rest: &mut &[u8]) -> Outcome {
         let method = (frame.kind == METHOD).then(|| Method::decode(frame.payload).map_err(unreadable)).transpose()?;
         let Some(channel) = self.channels.get_mut(&frame.channel).filter(|_| frame.kind != HEARTBEAT) else {
             call.broker.count_input(frame.size());
@@ -162,28 +158,28 @@ impl Amqp {
         let result =
             dispatch::on_frame(&mut ChannelCall { call, shared: &mut self.shared, channel }, frame, method, rest);
         self.held = self.held + channel.held_bytes() - before;
-        if channel.is_closed() {
+        if channel.state == State::Closed {
             self.channels.remove(&frame.channel);
         }
         result
     }
 
-    fn on_connection_method(&mut self, call: &mut Call<'_>, method: Method<'_>) -> Result<(), Fault> {
+    fn on_connection_method(&mut self, call: &mut Call<'_>, method: Method<'_>) -> Outcome {
         match method {
             Method::Close(_) => {
                 call.broker.take_response()?;
                 call.broker.flush()?;
                 // The order is fixed, so that the simulator can repeat a run.
-                for (_, mut channel) in BTreeMap::from_iter(self.channels.drain()) {
-                    dispatch::release(&mut ChannelCall { call, shared: &mut self.shared, channel: &mut channel });
-                }
+                let mut channels = Vec::from_iter(self.channels.values_mut());
+                channels.sort_unstable_by_key(|channel| channel.number);
+                release::release(call, &self.shared, &mut channels)?;
                 call.broker.flush()?;
                 if call.broker.release_queues() {
                     return Err(Fault::Again);
                 }
                 self.shared.outbound.borrow_mut().wants_blocked = false;
                 call.reply(|out| CloseOk {}.put(0, out));
-                Err(Stop::Halt(Halt::Done).into())
+                Err(Stop::Done.into())
             }
             _ if self.peer().is_none() => self.handshake.on_method(call, &mut self.shared, method),
             // Passwords do not expire, so a new secret needs no check.
@@ -195,7 +191,7 @@ impl Amqp {
         }
     }
 
-    fn open_channel(&mut self, call: &mut Call<'_>, number: u16, method: Method<'_>) -> Result<(), Fault> {
+    fn open_channel(&mut self, call: &mut Call<'_>, number: u16, method: Method<'_>) -> Outcome {
         let (count, max) = (self.channels.len(), self.handshake.channel_max);
         match method {
             Method::ChannelOpen(_) if count >= max.into() => Err(fault!(
@@ -203,8 +199,8 @@ impl Amqp {
                 "number of channels opened ({count}) has reached the negotiated channel_max ({max})"
             )),
             Method::ChannelOpen(_) => {
-                self.channels.insert(number, Channel::new(number));
-                self.shared.outbound.borrow_mut().open(number);
+                self.channels.insert(number, Channel { number, ..Channel::default() });
+                self.shared.outbound.borrow_mut().channels.insert(number, OutboundChannel::default());
                 call.reply(|out| ChannelOpenOk::default().put(number, out));
                 Ok(())
             }
@@ -214,27 +210,29 @@ impl Amqp {
         }
     }
 
-    fn close_channel(&mut self, call: &mut Call<'_>) {
-        let Some((number, Exception { code, text, id: (class, method) })) = self.exception.take() else { return };
-        let Some(channel) = self.channels.get_mut(&number) else { return };
-        warn!(id = %call.broker.connection_id(), channel = number, "closing a channel: {}", text.escape_debug());
-        self.held -= channel.held_bytes();
-        dispatch::release(&mut ChannelCall { call, shared: &mut self.shared, channel });
-        call.reply(|out| {
-            ChannelClose { code: code as u16, text: Words(text.as_bytes()), class, method }.put(number, out)
-        });
+    #[cold]
+    fn close_channel(&mut self, call: &mut Call<'_>) -> Result<(), Stop> {
+        let Some((number, exception)) = &self.exception else { return Ok(()) };
+        call.broker.flush()?;
+        if let Some(channel) = self.channels.get_mut(number) {
+            let held = channel.held_bytes();
+            release::release(call, &self.shared, &mut [channel])?;
+            self.held -= held;
+            let (id, text) = (call.broker.connection_id(), exception.text.escape_debug());
+            warn!(%id, channel = number, "closing a channel: {text}");
+            call.reply(|out| exception.put_close(*number, out));
+        }
+        self.exception = None;
+        Ok(())
     }
 
     #[cold]
-    fn fail(&mut self, call: &mut Call<'_>, exception: Exception) -> Stop<Halt> {
-        self.shared.outbound.borrow_mut().close_all();
-        call.reply(|out| put_close(&exception, out));
+    fn fail(&mut self, call: &mut Call<'_>, exception: Exception) -> Stop {
+        // The encoder writes nothing more once every channel is forgotten.
+        self.shared.outbound.replace(Outbound::default());
+        call.reply(|out| exception.put_close(0, out));
         Close::new(CloseReason::PROTOCOL_ERROR, exception.text.escape_debug()).into()
     }
-}
-
-fn put_close(Exception { code, text, id: (class, method) }: &Exception, out: &mut Vec<u8>) {
-    methods::Close { code: *code as u16, text: Words(text.as_bytes()), class: *class, method: *method }.put(0, out);
 }
 
 #[cold]

@@ -2,17 +2,16 @@
 //!
 //! The broker may call the encoder during any call, so nobody borrows this state across a call to the broker.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 
 use super::confirms::Confirms;
 use super::unacked::Unacked;
 use crate::catalog::{DurableId, Queue};
 
-/// The largest frame before the two sides have agreed.
-const FIRST_FRAME_MAX: usize = 16 * 1024;
-
+#[derive(Default)]
 pub struct Outbound {
     pub frame_max: usize,
     pub wants_cancels: bool,
@@ -30,8 +29,8 @@ pub struct OutboundChannel {
     pub last_tag: u64,
     pub unacked: Unacked,
     /// The subscriptions' numbers, by consumer tag.
-    pub consumers: HashMap<Box<[u8]>, u64>,
-    subscriptions: HashSet<u64>,
+    pub consumers: BTreeMap<Box<[u8]>, u64>,
+    pub subscriptions: BTreeSet<u64>,
     pub confirms: Confirms,
 }
 
@@ -55,18 +54,7 @@ pub enum Role {
     Fetcher(u32),
 }
 
-impl Default for Outbound {
-    fn default() -> Self {
-        let (wants_cancels, wants_blocked, channels, subscriptions, unconfirmed) = Default::default();
-        Self { frame_max: FIRST_FRAME_MAX, wants_cancels, wants_blocked, channels, subscriptions, unconfirmed }
-    }
-}
-
 impl Outbound {
-    pub fn open(&mut self, channel: u16) {
-        self.channels.insert(channel, OutboundChannel::default());
-    }
-
     #[inline]
     pub fn channel(&mut self, channel: u16) -> &mut OutboundChannel {
         self.channels.get_mut(&channel).expect("the channel is open")
@@ -81,18 +69,17 @@ impl Outbound {
         self.subscriptions.insert(serial, subscription);
     }
 
-    pub fn find_consumer(&mut self, channel: u16, tag: &[u8]) -> Option<(u64, Option<Arc<Queue>>)> {
-        let serial = *self.channel(channel).consumers.get(tag)?;
-        Some((serial, self.subscriptions.get(&serial)?.queue.clone()))
+    pub fn queue_of(&self, serial: u64) -> Option<Arc<Queue>> {
+        self.subscriptions.get(&serial)?.queue.clone()
     }
 
     /// Frees the tags of a channel's consumers of one queue, so that the encoder does not announce their end.
     pub fn take_consumers(&mut self, channel: u16, queue: DurableId) -> Vec<Box<[u8]>> {
-        let is_its =
-            |serial: &u64| self.subscriptions.get(serial).and_then(|it| Some(it.queue.as_ref()?.id)) == Some(queue);
-        let consumers =
-            self.channels.get_mut(&channel).map(|state| state.consumers.extract_if(|_, serial| is_its(serial)));
-        consumers.into_iter().flatten().map(|(tag, _)| tag).collect()
+        let mut consumers = std::mem::take(&mut self.channel(channel).consumers);
+        let taken = consumers.extract_if(.., |_, serial| self.queue_of(*serial).is_some_and(|it| it.id == queue));
+        let tags = taken.map(|(tag, _)| tag).collect();
+        self.channel(channel).consumers = consumers;
+        tags
     }
 
     /// Notes that a subscription's last message has been encoded.
@@ -105,32 +92,20 @@ impl Outbound {
     pub fn count_settled(&mut self, serial: u64, count: usize) {
         let Some(subscription) = self.subscriptions.get_mut(&serial) else { return };
         subscription.unsettled -= count;
-        if let Subscription { channel, is_ended: true, unsettled: 0, .. } = *subscription {
-            self.subscriptions.remove(&serial);
-            self.channel(channel).subscriptions.remove(&serial);
+        if subscription.is_ended && subscription.unsettled == 0 {
+            self.remove(serial);
         }
     }
 
-    /// Forgets a channel. Gives its subscriptions, oldest first, with the queues of those that still consume.
-    pub fn close(&mut self, channel: u16) -> Vec<(u64, Option<Arc<Queue>>)> {
-        let state = self.channels.remove(&channel).unwrap_or_default();
-        self.unconfirmed -= state.confirms.len();
-        let mut all = Vec::from_iter(state.subscriptions.into_iter().map(|serial| {
-            let consumer =
-                self.subscriptions.remove(&serial).filter(|it| !it.is_ended && matches!(it.role, Role::Consumer(_)));
-            (serial, consumer.and_then(|consumer| consumer.queue))
-        }));
-        all.sort_unstable_by_key(|&(serial, _)| serial);
-        all
+    /// Forgets a subscription, so that the encoder writes no more of its messages.
+    pub fn remove(&mut self, serial: u64) -> Option<Subscription> {
+        let subscription = self.subscriptions.remove(&serial)?;
+        self.channel(subscription.channel).subscriptions.remove(&serial);
+        Some(subscription)
     }
 
-    /// Forgets every channel, so that the encoder writes nothing more.
-    pub fn close_all(&mut self) {
-        *self = Self::default();
-    }
-
-    /// Gives the memory that a client can make grow just by sending.
-    pub fn held_bytes(&self) -> usize {
-        self.unconfirmed * Confirms::BYTES_EACH
+    /// Forgets a channel that has no subscriptions left.
+    pub fn close(&mut self, channel: u16) {
+        self.unconfirmed -= self.channels.remove(&channel).map_or(0, |state| state.confirms.len());
     }
 }

@@ -6,14 +6,12 @@ use super::call::ChannelCall;
 use super::channel::{Content, Mode};
 use super::confirms::Confirms;
 use super::encoder::put_return;
-use super::fault::{Fault, Named, fault};
+use super::fault::{Fault, Named, Outcome, fault};
 use super::routes::{Lookup, Route};
-use super::shared::Shared;
 use crate::access::Right;
-use crate::catalog::MAX_MILLIS;
-use crate::catalog::Resource;
+use crate::catalog::{MAX_MILLIS, Resource};
 use crate::mesh::Report;
-use crate::message::amqp::{Envelope, Properties, Property, TableBuilder};
+use crate::message::amqp::{Envelope, Properties, Property, TableBuilder, Value};
 use crate::message::{Message, Notes};
 use crate::protocol::amqp::bridge;
 use crate::wire::amqp::methods::{ConfirmSelectOk, Publish};
@@ -22,12 +20,9 @@ use crate::wire::amqp::{BASIC, BODY, Frame, HEADER, Header};
 /// The most routing keys in one header.
 const MAX_KEYS: usize = 1024;
 
-pub fn select_confirms(on: &mut ChannelCall<'_, '_>, no_wait: bool) -> Result<(), Fault> {
-    let number = on.channel.number;
+pub fn select_confirms(on: &mut ChannelCall<'_, '_>, no_wait: bool) -> Outcome {
     match on.channel.mode {
-        Mode::Plain => {
-            on.shared.outbound.borrow_mut().channel(number).confirms = Confirms::new(number, on.shared.published)
-        }
+        Mode::Plain => on.outbound().confirms = Confirms::new(on.channel.number, on.shared.published),
         Mode::Confirming => {}
         Mode::Transactional(_) => return Err(fault!(PreconditionFailed, "cannot switch from tx to confirm mode")),
     }
@@ -36,7 +31,7 @@ pub fn select_confirms(on: &mut ChannelCall<'_, '_>, no_wait: bool) -> Result<()
 }
 
 #[inline]
-pub fn start_content(on: &mut ChannelCall<'_, '_>, publish: &Publish<'_>) -> Result<(), Fault> {
+pub fn start_content(on: &mut ChannelCall<'_, '_>, publish: &Publish<'_>) -> Outcome {
     if publish.immediate {
         return Err(fault!(NotImplemented, "immediate=true"));
     }
@@ -48,7 +43,7 @@ pub fn start_content(on: &mut ChannelCall<'_, '_>, publish: &Publish<'_>) -> Res
 }
 
 #[inline]
-pub fn add_content(on: &mut ChannelCall<'_, '_>, frame: Frame<'_>) -> Result<(), Fault> {
+pub fn add_content(on: &mut ChannelCall<'_, '_>, frame: Frame<'_>) -> Outcome {
     let (Some(content), broker) = (&mut on.channel.content, &mut on.call.broker) else { return Ok(()) };
     let (missing, header) = match (content.missing, frame.kind) {
         (None, HEADER) => {
@@ -57,15 +52,8 @@ pub fn add_content(on: &mut ChannelCall<'_, '_>, frame: Frame<'_>) -> Result<(),
         }
         (Some(missing), BODY) if frame.payload.len() <= missing => (missing - frame.payload.len(), None),
         (Some(_), BODY) => return Err(fault!(UnexpectedFrame, "the body is longer than its content header says")),
-        (Some(_), _) => {
-            return Err(fault!(UnexpectedFrame, "expected content body, got non content body frame instead"));
-        }
-        (None, _) => {
-            return Err(fault!(
-                UnexpectedFrame,
-                "expected content header for class 60, got non content header frame instead"
-            ));
-        }
+        (Some(_), _) => return Err(unexpected("content body", "non content body frame")),
+        (None, _) => return Err(unexpected("content header for class 60", "non content header frame")),
     };
     // The last frame stays unread until the broker admits the message.
     if missing == 0 && !matches!(on.channel.mode, Mode::Transactional(_)) {
@@ -82,38 +70,34 @@ pub fn add_content(on: &mut ChannelCall<'_, '_>, frame: Frame<'_>) -> Result<(),
     };
     let message = Message::trusted(&bytes);
     let result = match on.channel.mode {
-        Mode::Transactional(_) => check(on, message).and_then(|()| defer(on, message, is_mandatory)),
+        Mode::Transactional(_) => defer(on, message, is_mandatory),
         _ => publish(on, message, is_mandatory),
     };
     on.call.scratch.message = bytes;
     result
 }
 
-/// Keeps a message until its transaction commits.
-fn defer(on: &mut ChannelCall<'_, '_>, message: Message<'_>, is_mandatory: bool) -> Result<(), Fault> {
-    on.call.broker.count_input(message.as_bytes().len());
-    on.channel.transaction()?.push(message, is_mandatory)
-}
-
-/// Checks a transaction's message on arrival, so that it is not refused halfway through the commit.
-fn check(on: &mut ChannelCall<'_, '_>, message: Message<'_>) -> Result<(), Fault> {
-    match route(on, message)? {
-        Route::Bridge => convert_for_bridge(on, message, &mut Vec::new()).map(drop),
-        _ => Ok(()),
+/// Keeps a message until its transaction commits. It is checked now, so that it is not refused halfway through that.
+fn defer(on: &mut ChannelCall<'_, '_>, message: Message<'_>, is_mandatory: bool) -> Outcome {
+    if route(on, message)? == Route::Bridge {
+        for_bridge(on, message, &mut Vec::new())?;
     }
+    on.call.broker.count_input(message.as_bytes().len());
+    on.channel.transaction()?.push(message.as_bytes(), is_mandatory)
 }
 
 /// Checks a message, and finds where it goes.
 #[inline]
-fn route(on: &mut ChannelCall<'_, '_>, message: Message<'_>) -> Result<Route, Fault> {
+fn route(on: &mut ChannelCall<'_, '_>, message: Message<'_>) -> Outcome<Route> {
     let envelope = Envelope::of(message);
     let checked = check_properties(&envelope, &on.call.broker.user().name);
     // RabbitMQ names a missing exchange first, so a bad message is routed too, though only by its own key.
     let properties = if checked.is_ok() { envelope.properties } else { Properties::NONE };
-    let (Shared { exchanges, host, queues, .. }, mut effort) = (&mut *on.shared, 0);
-    let lookup = Lookup { catalog: on.call.broker.catalog(), host: *host, is_dead_letter: false };
-    let route = exchanges.0.borrow_mut().route(lookup, &Envelope { properties, ..envelope }, queues, &mut effort);
-    on.call.broker.count_matching(effort);
+    let mut routes = on.shared.exchanges.0.borrow_mut();
+    let lookup = Lookup { catalog: on.call.broker.catalog(), host: on.shared.host, is_dead_letter: false };
+    let route = routes.route(lookup, &Envelope { properties, ..envelope }, &mut on.shared.queues);
+    on.call.broker.count_matching(mem::take(&mut routes.effort));
+    drop(routes);
     if route != Route::Bridge {
         on.require(Right::Write, "exchange", envelope.exchange)?;
     }
@@ -130,34 +114,33 @@ fn route(on: &mut ChannelCall<'_, '_>, message: Message<'_>) -> Result<Route, Fa
 
 /// Routes and sends a message that the broker has admitted.
 #[inline]
-pub fn publish(on: &mut ChannelCall<'_, '_>, message: Message<'_>, is_mandatory: bool) -> Result<(), Fault> {
+pub fn publish(on: &mut ChannelCall<'_, '_>, message: Message<'_>, is_mandatory: bool) -> Outcome {
     let (route, mut rewritten, mut bridged) = (route(on, message)?, Vec::new(), Vec::new());
     let message = rewrite(on, message, &mut rewritten)?;
-    let Route::Shards(shards) = route else {
-        let mandatory = is_mandatory.then_some((on.channel.number, message));
-        let message = convert_for_bridge(on, message, &mut bridged)?;
-        let report = expect(on, 1);
-        on.call.broker.publish_blocking(report, message, mandatory);
-        return Ok(());
-    };
-    let report = expect(on, shards.max(1));
-    if shards > 0 {
-        on.call.broker.enqueue(report, &on.shared.queues, message);
-        return Ok(());
+    match route {
+        Route::Shards(0) => {
+            let (report, frame_max) = (expect(on, 1), on.shared.outbound.borrow().frame_max);
+            // Like a confirm, the return overtakes waiting deliveries, and so it precedes the message's confirm.
+            if is_mandatory {
+                on.call.broker.reply_first(|out| put_return(on.channel.number, message, frame_max, out));
+            }
+            on.call.broker.drop_unroutable(report, message);
+        }
+        Route::Shards(shards) => {
+            let report = expect(on, shards);
+            on.call.broker.enqueue(report, &on.shared.queues, message);
+        }
+        _ => {
+            let mandatory = is_mandatory.then_some((on.channel.number, message));
+            let (message, report) = (for_bridge(on, message, &mut bridged)?, expect(on, 1));
+            on.call.broker.publish_blocking(report, message, mandatory);
+        }
     }
-    if is_mandatory {
-        return_unroutable(on, message);
-    }
-    on.call.broker.drop_unroutable(report, message);
     Ok(())
 }
 
 /// Replaces `out` with a message as its address's subscribers get it, if the user may send that.
-fn convert_for_bridge<'m>(
-    on: &mut ChannelCall<'_, '_>,
-    message: Message<'_>,
-    out: &'m mut Vec<u8>,
-) -> Result<Message<'m>, Fault> {
+fn for_bridge<'m>(on: &mut ChannelCall<'_, '_>, message: Message<'_>, out: &'m mut Vec<u8>) -> Outcome<Message<'m>> {
     let message = bridge::from_amqp(message, out).map_err(|error| fault!(PreconditionFailed, "{error}"))?;
     let checked = on.call.broker.check_publish(message);
     checked.map(|()| message).map_err(|forbidden| fault!(AccessRefused, "{forbidden}"))
@@ -179,7 +162,7 @@ fn expect(on: &mut ChannelCall<'_, '_>, answers: usize) -> Report {
 
 /// Moves the header `BCC` to the notes, and replaces direct reply-to's alias with the reply queue's name.
 #[inline]
-fn rewrite<'m>(on: &ChannelCall<'_, '_>, message: Message<'m>, out: &'m mut Vec<u8>) -> Result<Message<'m>, Fault> {
+fn rewrite<'m>(on: &ChannelCall<'_, '_>, message: Message<'m>, out: &'m mut Vec<u8>) -> Outcome<Message<'m>> {
     let envelope @ Envelope { properties, .. } = Envelope::of(message);
     let has_bcc = properties.headers().get("BCC").is_some();
     let is_request = properties.get(Property::ReplyTo) == Some(Resource::REPLY_TO.as_bytes());
@@ -197,17 +180,16 @@ fn rewrite<'m>(on: &ChannelCall<'_, '_>, message: Message<'m>, out: &'m mut Vec<
     Ok(Notes { bcc: envelope.keys_in("BCC").collect(), ..Notes::default() }.finish(message.payload(), out))
 }
 
-/// Sends basic.return ahead of waiting deliveries, as confirms are sent, so that it precedes the message's confirm.
-fn return_unroutable(on: &mut ChannelCall<'_, '_>, message: Message<'_>) {
-    let (channel, frame_max) = (on.channel.number, on.shared.outbound.borrow().frame_max);
-    on.call.broker.reply_first(|out| put_return(channel, message, frame_max, out));
+#[cold]
+fn unexpected(wanted: &str, got: &str) -> Fault {
+    fault!(UnexpectedFrame, "expected {wanted}, got {got} instead")
 }
 
 #[inline]
-fn read_header(payload: &[u8], max: usize) -> Result<Header<'_>, Fault> {
+fn read_header(payload: &[u8], max: usize) -> Outcome<Header<'_>> {
     match Header::decode(payload) {
         Ok(Header { class, .. }) if class != BASIC => {
-            Err(fault!(UnexpectedFrame, "expected content header for class 60, got one for class {class} instead"))
+            Err(unexpected("content header for class 60", &format!("one for class {class}")))
         }
         Ok(Header { body_size, .. }) if body_size > max as u64 => Err(fault!(
             PreconditionFailed,
@@ -219,37 +201,37 @@ fn read_header(payload: &[u8], max: usize) -> Result<Header<'_>, Fault> {
 }
 
 #[inline]
-fn check_properties(Envelope { properties, .. }: &Envelope<'_>, user: &str) -> Result<(), Fault> {
+fn check_properties(Envelope { properties, .. }: &Envelope<'_>, user: &str) -> Outcome {
     if let Some(text) = properties.get(Property::Expiration).map(String::from_utf8_lossy) {
-        let why = match text.parse() {
-            Ok(0..=MAX_MILLIS) => None,
-            Ok(..0) => Some(format!("{{value_negative,{text}}}")),
-            Ok(_) => Some(format!("{{value_too_large,{text}}}")),
-            Err(_) => Some(match text.trim_start_matches(|it: char| it.is_ascii_digit()) {
-                rest if rest.len() == text.len() || rest.is_empty() => "no_integer".into(),
-                rest => format!("{{leftover_string,\"{rest}\"}}"),
-            }),
-        };
-        why.map_or(Ok(()), |why| Err(fault!(PreconditionFailed, "invalid expiration '{text}': {why}")))?;
+        check_expiration(&text).map_err(|why| fault!(PreconditionFailed, "invalid expiration '{text}': {why}"))?;
     }
-    if let Some(id) = properties.get(Property::UserId).filter(|&id| id != user.as_bytes()).map(String::from_utf8_lossy)
-    {
+    if let Some(id) = properties.get(Property::UserId).filter(|&id| id != user.as_bytes()) {
+        let id = String::from_utf8_lossy(id);
         return Err(fault!(PreconditionFailed, "user_id property set to '{id}' but authenticated user was '{user}'"));
     }
-    for (name, value) in properties.headers().iter() {
-        if matches!(name, b"CC" | b"BCC") && !value.is_array() {
-            let (name, kind) = (name.escape_ascii(), value.type_name());
-            return Err(fault!(
-                PreconditionFailed,
-                "invalid message: {{unacceptable_type_in_header,\"{name}\",{kind}}}"
-            ));
-        }
-        if matches!(name, b"CC" | b"BCC") && value.items().nth(MAX_KEYS).is_some() {
-            return Err(fault!(
-                PreconditionFailed,
-                "a CC or BCC header has over {MAX_KEYS} keys; use a fanout exchange"
-            ));
-        }
+    let mut lists = properties.headers().iter().filter(|(name, _)| matches!(*name, b"CC" | b"BCC"));
+    lists.try_for_each(|(name, keys)| check_keys(name, keys))
+}
+
+fn check_expiration(text: &str) -> Result<(), String> {
+    match text.parse() {
+        Ok(0..=MAX_MILLIS) => Ok(()),
+        Ok(..0) => Err(format!("{{value_negative,{text}}}")),
+        Ok(_) => Err(format!("{{value_too_large,{text}}}")),
+        Err(_) => match text.trim_start_matches(|it: char| it.is_ascii_digit()) {
+            rest if rest.len() == text.len() || rest.is_empty() => Err("no_integer".into()),
+            rest => Err(format!("{{leftover_string,\"{rest}\"}}")),
+        },
     }
-    Ok(())
+}
+
+fn check_keys(header: &[u8], keys: Value<'_>) -> Outcome {
+    let (name, kind) = (header.escape_ascii(), keys.type_name());
+    if !keys.is_array() {
+        Err(fault!(PreconditionFailed, "invalid message: {{unacceptable_type_in_header,\"{name}\",{kind}}}"))
+    } else if keys.items().nth(MAX_KEYS).is_some() {
+        Err(fault!(PreconditionFailed, "a CC or BCC header has over {MAX_KEYS} keys; use a fanout exchange"))
+    } else {
+        Ok(())
+    }
 }

@@ -4,11 +4,9 @@ use std::sync::Arc;
 
 use super::call::ChannelCall;
 use super::equivalence::{check_new_queue, check_not_reserved, check_same_queue};
-use super::fault::{Fault, Named, fault};
+use super::fault::{Named, Outcome, fault};
 use crate::access::Right;
-use crate::catalog::Reply;
-use crate::catalog::Response;
-use crate::catalog::{Definition, DurableId, Queue, Resource};
+use crate::catalog::{Definition, DurableId, Queue, Reply, Resource, Response};
 use crate::mesh::QueueRequest;
 use crate::wire::amqp::methods::{
     Cancel, QueueDeclare, QueueDeclareOk, QueueDelete, QueueDeleteOk, QueuePurge, QueuePurgeOk,
@@ -18,12 +16,8 @@ fn count(number: impl TryInto<u32>) -> u32 {
     number.try_into().unwrap_or(u32::MAX)
 }
 
-pub fn declare_queue(
-    on: &mut ChannelCall<'_, '_>,
-    declare: &QueueDeclare<'_>,
-    response: Option<Response>,
-) -> Result<(), Fault> {
-    let QueueDeclare { queue: name, passive, durable, exclusive, auto_delete, no_wait, arguments, .. } = *declare;
+pub fn declare(on: &mut ChannelCall<'_, '_>, declare: QueueDeclare<'_>, response: Option<Response>) -> Outcome {
+    let QueueDeclare { queue: name, passive, durable, exclusive, auto_delete, no_wait, arguments, .. } = declare;
     if name == Resource::REPLY_TO {
         return on.reply(no_wait, QueueDeclareOk { queue: name, messages: 0, consumers: 1 });
     }
@@ -54,7 +48,7 @@ pub fn declare_queue(
             if !is_inbox {
                 on.require_any("queue", &wanted.resource.name)?;
             }
-            Err(on.ask_queue(on.existing_queue(&wanted.resource)?, QueueRequest::Count))
+            on.ask_queue(on.existing_queue(&wanted.resource)?, QueueRequest::Count)
         }
         _ => {
             check_not_reserved("queue", &wanted.resource)?;
@@ -62,36 +56,25 @@ pub fn declare_queue(
                 wanted.resource.name = on.make_name("amq.gen-").into();
             }
             on.require(Right::Configure, "queue", &*wanted.resource.name)?;
-            let may_make =
-                on.require_forwarding("queue", &wanted.resource.name, arguments.get("x-dead-letter-exchange"));
-            Err(match may_make.and_then(|()| check_new_queue(&wanted)) {
+            let forwards_to = arguments.get("x-dead-letter-exchange");
+            match on.require_forwarding("queue", &wanted.resource.name, forwards_to).and(check_new_queue(&wanted)) {
                 Ok(()) => on.define(Definition::Queue(Arc::new(wanted))),
                 // A queue that this user may not create may exist already. If the two differ, the client is told how.
-                Err(fault) => {
-                    on.ask_queue(on.existing_queue(&wanted.resource).map_err(|_| fault)?, QueueRequest::Count)
-                }
-            })
+                Err(fault) => on.ask_queue(on.existing_queue(&wanted.resource).or(Err(fault))?, QueueRequest::Count),
+            }
         }
     }
 }
 
-pub fn purge_queue(
-    on: &mut ChannelCall<'_, '_>,
-    purge: &QueuePurge<'_>,
-    response: Option<Response>,
-) -> Result<(), Fault> {
+pub fn purge(on: &mut ChannelCall<'_, '_>, purge: QueuePurge<'_>, response: Option<Response>) -> Outcome {
     match response {
         Some(Ok(Reply::Count(messages))) => on.reply(purge.no_wait, QueuePurgeOk { messages: count(messages) }),
-        _ => on.usable_queue(purge.queue, Right::Read).and_then(|queue| Err(on.ask_queue(queue, QueueRequest::Purge))),
+        _ => on.usable_queue(purge.queue, Right::Read).and_then(|queue| on.ask_queue(queue, QueueRequest::Purge)),
     }
 }
 
-pub fn delete_queue(
-    on: &mut ChannelCall<'_, '_>,
-    delete: &QueueDelete<'_>,
-    response: Option<Response>,
-) -> Result<(), Fault> {
-    let QueueDelete { queue: name, if_unused, if_empty, no_wait, .. } = *delete;
+pub fn delete(on: &mut ChannelCall<'_, '_>, delete: QueueDelete<'_>, response: Option<Response>) -> Outcome {
+    let QueueDelete { queue: name, if_unused, if_empty, no_wait, .. } = delete;
     let resource = on.queue_named(name)?;
     on.require(Right::Configure, "queue", &*resource.name)?;
     let messages = match (response, on.existing_queue(&resource)) {
@@ -102,7 +85,7 @@ pub fn delete_queue(
             on.check_access(&queue)?;
             let own = on.shared.outbound.borrow_mut().take_consumers(on.channel.number, queue.id);
             on.channel.deleted_consumers.extend(own);
-            return Err(on.ask_queue(queue, QueueRequest::Delete { if_unused, if_empty }));
+            return on.ask_queue(queue, QueueRequest::Delete { if_unused, if_empty });
         }
     };
     on.reply(no_wait, QueueDeleteOk { messages })?;

@@ -10,10 +10,10 @@ use slab::Slab;
 
 use crate::address::Step;
 use crate::catalog::{
-    Binding, CatalogCache, Destination, DurableId, Exchange, ExchangeKind, Matching, Queue, Resource,
+    Binding, CatalogCache, Change, Definition, Destination, DurableId, Exchange, ExchangeKind, Matching, Resource,
 };
 use crate::message::amqp::{Envelope, Value};
-use crate::placement::ShardId;
+use crate::placement::{Placement, ShardId};
 use crate::routing::matcher::{FilterId, Trie};
 
 /// A virtual host's index on a shard.
@@ -52,6 +52,8 @@ pub struct Routes {
     /// The exchanges still to visit, and the matching lists of one. They are kept to save allocations.
     pending: Vec<usize>,
     matched: Vec<FilterId>,
+    /// The steps of matching that have yet to be counted against the turn's budget.
+    pub effort: usize,
 }
 
 #[derive(Default)]
@@ -60,6 +62,7 @@ struct Host {
     queues: HashMap<Box<[u8]>, (ShardId, DurableId)>,
 }
 
+#[derive(Default)]
 struct Node {
     exchange: Arc<Exchange>,
     is_bridge: bool,
@@ -112,34 +115,34 @@ impl Routes {
         self.hosts[host.0].queues.get(name).map(|&(_, id)| id)
     }
 
-    pub fn add_exchange(&mut self, exchange: Arc<Exchange>) {
-        let (resource, topics) = (exchange.resource.clone(), (exchange.kind == ExchangeKind::Topic).then(Box::default));
-        let (lists, by_key) = Default::default();
-        let node = self.nodes.insert(Node {
-            is_bridge: resource.is_bridge(),
-            alternate: (None, 0),
-            exchange,
-            lists,
-            by_key,
-            topics,
-            stamp: 0,
-        });
-        self.host_mut(&resource.host).exchanges.insert(resource.name.as_bytes().into(), node);
-    }
-
-    /// Removes an exchange whose bindings, in both directions, have been removed already.
-    pub fn remove_exchange(&mut self, Resource { host, name }: &Resource) {
-        if let Some(node) = self.host_mut(host).exchanges.remove(name.as_bytes()) {
-            self.nodes.remove(node);
+    /// Follows a change to the catalog. The bindings of an exchange or a queue are removed before it is.
+    pub fn apply(&mut self, change: &Change, catalog: &CatalogCache, placement: &Placement) {
+        let owner_of = |id| catalog.topology().queue(id).expect("a binding has both ends").resource.owner(placement);
+        match change {
+            Change::Defined(Definition::Exchange(exchange)) => self.add_exchange(exchange.clone()),
+            Change::Undefined(Definition::Exchange(exchange)) => {
+                let Resource { host, name } = &exchange.resource;
+                if let Some(node) = self.host_mut(host).exchanges.remove(name.as_bytes()) {
+                    self.nodes.remove(node);
+                }
+            }
+            Change::Defined(Definition::Queue(queue)) => {
+                let resource @ Resource { host, name } = &queue.resource;
+                self.host_mut(host).queues.insert(name.as_bytes().into(), (resource.owner(placement), queue.id));
+            }
+            Change::Undefined(Definition::Queue(queue)) => {
+                self.host_mut(&queue.resource.host).queues.remove(queue.resource.name.as_bytes());
+            }
+            Change::Defined(Definition::Binding(it)) if !it.source.is_bridge() => self.bind(it, owner_of),
+            Change::Undefined(Definition::Binding(it)) if !it.source.is_bridge() => self.unbind(it),
+            _ => {}
         }
     }
 
-    pub fn add_queue(&mut self, queue: &Arc<Queue>, owner: ShardId) {
-        self.host_mut(&queue.resource.host).queues.insert(queue.resource.name.as_bytes().into(), (owner, queue.id));
-    }
-
-    pub fn remove_queue(&mut self, Resource { host, name }: &Resource) {
-        self.host_mut(host).queues.remove(name.as_bytes());
+    fn add_exchange(&mut self, exchange: Arc<Exchange>) {
+        let (resource, topics) = (exchange.resource.clone(), (exchange.kind == ExchangeKind::Topic).then(Box::default));
+        let node = self.nodes.insert(Node { is_bridge: resource.is_bridge(), exchange, topics, ..Node::default() });
+        self.host_mut(&resource.host).exchanges.insert(resource.name.as_bytes().into(), node);
     }
 
     fn node_of(&mut self, Resource { host, name }: &Resource) -> usize {
@@ -147,7 +150,7 @@ impl Routes {
     }
 
     /// Adds a binding. `owner_of` gives the shard that owns a queue.
-    pub fn bind(&mut self, binding: &Arc<Binding>, owner_of: impl FnOnce(DurableId) -> ShardId) {
+    fn bind(&mut self, binding: &Arc<Binding>, owner_of: impl FnOnce(DurableId) -> ShardId) {
         let target = match &binding.destination {
             Destination::Queue(id) => Target::Queue(owner_of(*id), *id),
             Destination::Exchange(exchange) => Target::Exchange(self.node_of(exchange)),
@@ -163,7 +166,7 @@ impl Routes {
         node.lists[list].bindings.insert(binding.clone(), target);
     }
 
-    pub fn unbind(&mut self, binding: &Arc<Binding>) {
+    fn unbind(&mut self, binding: &Arc<Binding>) {
         let source = self.node_of(&binding.source);
         let node = &mut self.nodes[source];
         let key = node.key_of(binding);
@@ -177,15 +180,9 @@ impl Routes {
     }
 
     /// Replaces `found` with a message's queues, each once and in the order of their owners.
-    /// Adds the steps that this took to `effort`.
     #[inline]
-    pub fn route(
-        &mut self,
-        lookup @ Lookup { host, is_dead_letter, .. }: Lookup<'_>,
-        envelope: &Envelope<'_>,
-        found: &mut Found,
-        effort: &mut usize,
-    ) -> Route {
+    pub fn route(&mut self, lookup: Lookup<'_>, envelope: &Envelope<'_>, found: &mut Found) -> Route {
+        let Lookup { host, is_dead_letter, .. } = lookup;
         found.clear();
         if envelope.exchange.is_empty() {
             self.route_by_name(host, envelope, found);
@@ -194,10 +191,10 @@ impl Routes {
                 None => return Route::NoExchange,
                 Some((_, node)) if node.is_bridge => return Route::Bridge,
                 Some((_, node)) if node.exchange.is_internal && !is_dead_letter => return Route::Internal,
-                Some((node, _)) => self.route_from(lookup, node, envelope, found, effort),
+                Some((node, _)) => self.route_from(lookup, node, envelope, found),
             }
         }
-        *effort += found.len();
+        self.effort += found.len();
         if found.len() > 1 {
             found.sort_unstable();
             found.dedup();
@@ -211,14 +208,8 @@ impl Routes {
         envelope.for_each_key(|key| found.extend(queues.get(key)));
     }
 
-    fn route_from(
-        &mut self,
-        Lookup { catalog, host, .. }: Lookup<'_>,
-        first: usize,
-        envelope: &Envelope<'_>,
-        found: &mut Found,
-        effort: &mut usize,
-    ) {
+    fn route_from(&mut self, lookup: Lookup<'_>, first: usize, envelope: &Envelope<'_>, found: &mut Found) {
+        let Lookup { catalog, host, .. } = lookup;
         let mut headers: Option<Vec<(&[u8], Value<'_>)>> = None;
         self.stamp += 1;
         self.pending.push(first);
@@ -227,12 +218,12 @@ impl Routes {
             if mem::replace(&mut node.stamp, self.stamp) == self.stamp {
                 continue;
             }
-            node.match_lists(envelope, self.stamp, &mut self.matched, effort);
+            node.match_lists(envelope, self.stamp, &mut self.matched, &mut self.effort);
             let is_by_headers = node.exchange.kind == ExchangeKind::Headers;
             for (binding, &target) in self.matched.iter().flat_map(|&list| &node.lists[list as usize].bindings) {
                 if is_by_headers {
                     let arguments = binding.arguments.as_table();
-                    *effort += 1 + arguments.as_bytes().len() / 8;
+                    self.effort += 1 + arguments.as_bytes().len() / 8;
                     let headers = headers.get_or_insert_with(|| envelope.properties.headers().sorted_fields());
                     if !Matching::read(arguments).unwrap_or_default().matches(arguments, headers) {
                         continue;
@@ -306,12 +297,7 @@ mod tests {
         let envelope =
             Envelope { exchange: exchange.as_bytes(), routing_key: key.as_bytes(), properties: Properties::NONE };
         let (catalog, mut found) = (CatalogCache::default(), Found::new());
-        routes.route(
-            Lookup { catalog: &catalog, host: HostKey(0), is_dead_letter: false },
-            &envelope,
-            &mut found,
-            &mut 0,
-        );
+        routes.route(Lookup { catalog: &catalog, host: HostKey(0), is_dead_letter: false }, &envelope, &mut found);
         found.iter().map(|(_, id)| id.0).collect()
     }
 

@@ -1,12 +1,19 @@
 //! Holds a channel's unacknowledged deliveries, in the order of their delivery tags.
 
-use crate::message::IdMap;
 use crate::message::stored::MessageId;
+use crate::message::{Disposition, IdMap};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Delivered {
     pub subscription: u64,
     pub id: MessageId,
+}
+
+/// What a client has said of one delivery.
+pub struct Settlement {
+    pub tag: u64,
+    pub delivered: Delivered,
+    pub disposition: Disposition,
 }
 
 /// Tags are consecutive, so a lookup is usually one index into a chunk. Chunks are freed as they empty, so a delivery

@@ -29,38 +29,35 @@ impl Encoder for NativeEncoder {
     }
 
     fn notice(&mut self, label: &[u8], notice: &Notice, out: &mut Vec<u8>) {
-        match notice {
-            Notice::Subscribed => BrokerFrame::Subscribed { id: id_of(label) }.encode(out),
-            Notice::CaughtUp => BrokerFrame::CaughtUp { id: id_of(label) }.encode(out),
-            Notice::Unsubscribed => BrokerFrame::Unsubscribed { id: id_of(label) }.encode(out),
-            &Notice::Missed(count) => BrokerFrame::Missed { id: id_of(label), count, is_discarded: false }.encode(out),
-            &Notice::Discarded(count) => {
-                BrokerFrame::Missed { id: id_of(label), count, is_discarded: true }.encode(out)
-            }
-            Notice::NoResponders(request) => {
+        let id = || id_of(label);
+        let mut refuse = |what, code, text: &str| BrokerFrame::Refused { what, code, text }.encode(out);
+        match *notice {
+            Notice::Subscribed => BrokerFrame::Subscribed { id: id() }.encode(out),
+            Notice::CaughtUp => BrokerFrame::CaughtUp { id: id() }.encode(out),
+            Notice::Unsubscribed => BrokerFrame::Unsubscribed { id: id() }.encode(out),
+            Notice::Missed(count) => BrokerFrame::Missed { id: id(), count, is_discarded: false }.encode(out),
+            Notice::Discarded(count) => BrokerFrame::Missed { id: id(), count, is_discarded: true }.encode(out),
+            Notice::NoResponders(ref request) => {
                 let reply = request.view().reply().map_or("", Subject::as_str);
-                BrokerFrame::NoResponders { id: id_of(label), reply }.encode(out);
+                BrokerFrame::NoResponders { id: id(), reply }.encode(out);
             }
             Notice::Deleted => {
-                let (what, text) = (Refusal::Subscribe { id: id_of(label) }, "the durable has been deleted");
-                BrokerFrame::Refused { what, code: ErrorCode::NOT_FOUND, text }.encode(out);
+                refuse(Refusal::Subscribe { id: id() }, ErrorCode::NOT_FOUND, "the durable has been deleted")
             }
-            Notice::Forbidden(forbidden) => {
-                let (what, text) = (Refusal::Subscribe { id: id_of(label) }, &forbidden.to_string());
-                BrokerFrame::Refused { what, code: ErrorCode::FORBIDDEN, text }.encode(out);
+            Notice::Forbidden(ref why) => {
+                refuse(Refusal::Subscribe { id: id() }, ErrorCode::FORBIDDEN, &why.to_string())
             }
-            &Notice::Confirmed(Confirms { first, count, backlogs, is_unroutable }) => {
+            Notice::Confirmed(Confirms { first, count, backlogs, is_unroutable }) => {
                 BrokerFrame::Stored { first, count, backlogs, is_unroutable }.encode(out)
             }
             Notice::Left(_) | Notice::Blocked(_) => {}
-            Notice::Acked(answer) => {
+            Notice::Acked(ref answer) => {
                 let (what, refusal) = match (answer.kind, answer.result) {
                     (AckKind::OnRefusal(number), Err(refusal)) => (Refusal::Publish { number }, refusal),
                     (AckKind::Confirm(sequence), Err(refusal)) => (Refusal::Store { sequence }, refusal),
                     _ => return,
                 };
-                let text = format!("{}: {refusal}", answer.message.view().address());
-                BrokerFrame::Refused { what, code: code_of(refusal), text: &text }.encode(out);
+                refuse(what, code_of(refusal), &format!("{}: {refusal}", answer.message.view().address()));
             }
         }
     }

@@ -11,8 +11,7 @@ use std::time::Duration;
 pub use encoder::NativeEncoder;
 use publish::Publisher;
 
-use super::conversation::{Call, Close, Conversation, Halt, Peer};
-use super::input::Stop;
+use super::conversation::{Call, Close, Conversation, Peer, Stop};
 use crate::config::Limits;
 use crate::message::stored::MessageId;
 use crate::message::{ClientId, Disposition, Identity, MAX_OVERHEAD, Reader};
@@ -28,7 +27,6 @@ const STORE_NUMBERS: usize = 16;
 pub struct Native {
     has_preface: bool,
     peer: Option<Peer>,
-    identity: Option<Identity>,
     publisher: Publisher,
     /// How many bytes are still to be skipped of a frame that was refused for its size.
     skip: usize,
@@ -37,13 +35,13 @@ pub struct Native {
 }
 
 #[cold]
-fn protocol_error(text: impl ToString) -> Stop<Halt> {
+fn protocol_error(text: impl ToString) -> Stop {
     Close::new(CloseReason::PROTOCOL_ERROR, text).into()
 }
 
 impl Conversation for Native {
     #[inline(always)]
-    fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
+    fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop> {
         if !self.has_preface {
             return self.read_preface(bytes);
         }
@@ -58,11 +56,9 @@ impl Conversation for Native {
             return Ok(0);
         }
         let body = head.body(bytes).ok_or(Stop::Need(head.size))?;
-        if call.broker.is_busy() {
-            return Err(Stop::Halt(Halt::Yield));
-        }
+        call.yield_if_busy()?;
         if head.kind == PUBLISH && self.peer.is_some() {
-            self.publisher.publish(call, self.identity, None, body)?;
+            self.publisher.publish(call, None, body)?;
         } else {
             self.act_on(call, head, body)?;
         }
@@ -74,7 +70,7 @@ impl Conversation for Native {
     }
 
     fn client_id(&self) -> Option<ClientId> {
-        self.identity.map(|identity| identity.client)
+        self.publisher.identity.map(|identity| identity.client)
     }
 
     fn heartbeat(&self, out: &mut Vec<u8>) {
@@ -90,46 +86,49 @@ impl Native {
     /// Acts on any frame but a plain PUBLISH. It is kept out of [`Conversation::step`] so that the hot loop stays
     /// small.
     #[inline(never)]
-    fn act_on(&mut self, call: &mut Call<'_>, head: Head, body: &[u8]) -> Result<(), Stop<Halt>> {
-        match (ClientFrame::decode(head.kind, body).map_err(protocol_error)?, self.peer.is_some()) {
-            (ClientFrame::Publish(message), true) => self.publisher.publish(call, self.identity, None, message)?,
-            (ClientFrame::Store { sequence, floor, message }, true) => {
-                self.publisher.publish(call, self.identity, Some((sequence, floor)), message)?
+    fn act_on(&mut self, call: &mut Call<'_>, head: Head, body: &[u8]) -> Result<(), Stop> {
+        let frame = ClientFrame::decode(head.kind, body).map_err(protocol_error)?;
+        if matches!(frame, ClientFrame::Hello(_)) == self.peer.is_some() {
+            return Err(protocol_error("HELLO must be the first frame, and come only once"));
+        }
+        match frame {
+            ClientFrame::Publish(message) => self.publisher.publish(call, None, message)?,
+            ClientFrame::Store { sequence, floor, message } => {
+                self.publisher.publish(call, Some((sequence, floor)), message)?
             }
-            (ClientFrame::Settle { id, disposition, messages }, true) => {
+            ClientFrame::Settle { id, disposition, messages } => {
                 let ids = messages.iter().map(|&id| MessageId(u64::from_le_bytes(id)));
                 call.broker.admit(body.len())?;
                 call.broker.settle(&id.to_le_bytes(), disposition, ids);
             }
-            (ClientFrame::Subscribe(request), true) => subscribe::subscribe(call, self.identity, &request)?,
-            (ClientFrame::Unsubscribe { id, give_back }, true) => {
+            ClientFrame::Subscribe(request) => subscribe::subscribe(call, self.publisher.identity, &request)?,
+            ClientFrame::Unsubscribe { id, give_back } => {
                 call.broker.admit_unsubscribe(&id.to_le_bytes())?;
                 if give_back {
                     call.broker.give_back(&id.to_le_bytes(), Disposition::Unseen);
                 }
                 call.broker.unsubscribe(&id.to_le_bytes());
             }
-            (ClientFrame::Flush { token }, true) => {
+            ClientFrame::Flush { token } => {
                 call.broker.flush()?;
                 call.reply(|out| BrokerFrame::Flushed { token }.encode(out));
             }
-            (ClientFrame::Forget { token, kind, filter }, true) => {
+            ClientFrame::Forget { token, kind, filter } => {
                 subscribe::forget(call, &Subscribe::new(token, kind, filter), &mut self.is_forgetting)?
             }
-            (ClientFrame::ListDurables { token }, true) => subscribe::manage_durables(call, token, None)?,
-            (ClientFrame::DeleteDurable { token, name }, true) => subscribe::manage_durables(call, token, Some(name))?,
-            (ClientFrame::Gap { count }, true) => self.publisher.note_gap(call, count),
-            (ClientFrame::Heartbeat, true) => call.broker.count_input(head.size),
-            (ClientFrame::Hello(hello), false) => {
-                (self.peer, self.identity) = (Some(welcome(call, &hello)?), hello.identity)
+            ClientFrame::ListDurables { token } => subscribe::manage_durables(call, token, None)?,
+            ClientFrame::DeleteDurable { token, name } => subscribe::manage_durables(call, token, Some(name))?,
+            ClientFrame::Gap { count } => self.publisher.note_gap(call, count),
+            ClientFrame::Heartbeat => call.broker.count_input(head.size),
+            ClientFrame::Hello(hello) => {
+                (self.peer, self.publisher.identity) = (Some(welcome(call, &hello)?), hello.identity)
             }
-            _ => return Err(protocol_error("HELLO must be the first frame, and come only once")),
         }
         Ok(())
     }
 
     #[cold]
-    fn read_preface(&mut self, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
+    fn read_preface(&mut self, bytes: &[u8]) -> Result<usize, Stop> {
         if !PREFACE.starts_with(&bytes[..bytes.len().min(PREFACE.len())]) {
             return Err(protocol_error("this port speaks corecast's native protocol, which starts with CORECAST"));
         }
@@ -139,12 +138,7 @@ impl Native {
 
     /// Checks a long frame's size before the rest of it is buffered, and refuses a message that is over the limit.
     #[inline(never)]
-    fn is_too_large(
-        &mut self,
-        call: &mut Call<'_>,
-        Head { kind, size }: Head,
-        bytes: &[u8],
-    ) -> Result<bool, Stop<Halt>> {
+    fn is_too_large(&mut self, call: &mut Call<'_>, Head { kind, size }: Head, bytes: &[u8]) -> Result<bool, Stop> {
         if !matches!(kind, PUBLISH | PUBLISH_LOSSY | STORE) || self.peer.is_none() {
             let text = format!("a frame of type {kind:#04x} is {size} bytes, over the limit of {MAX_CONTROL_LEN}");
             return Err(protocol_error(text));
@@ -159,7 +153,7 @@ impl Native {
     }
 }
 
-fn welcome(call: &mut Call<'_>, hello: &Hello<'_>) -> Result<Peer, Stop<Halt>> {
+fn welcome(call: &mut Call<'_>, hello: &Hello<'_>) -> Result<Peer, Stop> {
     let Hello { min_version, max_version, .. } = *hello;
     if !(min_version..=max_version).contains(&VERSION) {
         let text =

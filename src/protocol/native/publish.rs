@@ -12,6 +12,7 @@ use crate::wire::native::{BrokerFrame, ErrorCode, Refusal};
 
 #[derive(Default)]
 pub struct Publisher {
+    pub identity: Option<Identity>,
     /// The count of PUBLISH frames so far, by which a refusal names one.
     published: u64,
 }
@@ -19,13 +20,7 @@ pub struct Publisher {
 impl Publisher {
     /// `numbers` are the sequence number and the floor of a STORE.
     #[inline(always)]
-    pub fn publish(
-        &mut self,
-        call: &mut Call<'_>,
-        identity: Option<Identity>,
-        numbers: Option<(u64, u64)>,
-        bytes: &[u8],
-    ) -> Result<(), Wait> {
+    pub fn publish(&mut self, call: &mut Call<'_>, numbers: Option<(u64, u64)>, bytes: &[u8]) -> Result<(), Wait> {
         let (max_payload, sequence) = (call.broker.limits().max_payload, numbers.map(|(sequence, _)| sequence));
         match Message::parse(bytes) {
             Ok(message) if bytes.len() > max_payload && message.payload().len() > max_payload => {
@@ -38,7 +33,7 @@ impl Publisher {
                     return Ok(());
                 }
                 let ack = numbers.map_or(AckMode::OnRefusal(self.published + 1), |(sequence, floor)| {
-                    AckMode::Confirm(sequence, identity.map(|it| Claim { producer: it.client, sequence, floor }))
+                    AckMode::Confirm(sequence, self.identity.map(|it| Claim { producer: it.client, sequence, floor }))
                 });
                 call.broker.publish(ack, message);
                 self.published += u64::from(numbers.is_none());

@@ -12,10 +12,38 @@ use crate::wire::native::{BrokerFrame, DurableReport, ErrorCode, FilterKind, Ref
 type Refused = (ErrorCode, String);
 
 pub fn subscribe(call: &mut Call<'_>, identity: Option<Identity>, request: &Subscribe<'_>) -> Result<(), Wait> {
-    if let Err((code, text)) = try_subscribe(call, identity, request)? {
+    let label = request.id.to_le_bytes();
+    let refused = |call: &mut Call<'_>, (code, text): Refused| {
         refuse(call, Refusal::Subscribe { id: request.id }, code, text);
+        Ok(())
+    };
+    let mut options = match read_filter(request) {
+        Ok(filter) => SubscribeOptions {
+            group: request.group,
+            prefetch: Prefetch { limit: request.prefetch, ..Prefetch::default() },
+            last_values: request.last_values,
+            is_single_active: request.single_active,
+            asks_for_queue: request.take_queue,
+            is_tail: request.tail,
+            identity,
+            ..SubscribeOptions::new(filter)
+        },
+        Err(why) => return refused(call, why),
+    };
+    call.broker.admit_subscription(&options.filter)?;
+    // A durable must not be made for a subscription that is then refused.
+    if let Err(error) = call.broker.check_subscription(&label, &options, request.durable.is_some()) {
+        call.broker.take_response()?;
+        return refused(call, explain_subscribe(&error));
     }
-    Ok(())
+    if let (Some(name), Filter::Subjects(pattern)) = (request.durable, &options.filter) {
+        let name = DurableName::new(&call.broker.user().name, name);
+        match call.broker.ask_about_durables(|| Request::Open(name.clone(), pattern.clone()))? {
+            Ok(durables) => options.durable = durables.first().map(|(durable, _)| durable.id),
+            Err(error) => return refused(call, explain(&error)),
+        }
+    }
+    call.broker.subscribe(&label, options).or_else(|error| refused(call, explain_subscribe(&error)))
 }
 
 /// Acts on FORGET, which names a filter as SUBSCRIBE does, with its token for an ID. `is_forgetting` remembers across a
@@ -42,51 +70,14 @@ pub fn forget(call: &mut Call<'_>, request: &Subscribe<'_>, is_forgetting: &mut 
     Ok(())
 }
 
-fn try_subscribe(
-    call: &mut Call<'_>,
-    identity: Option<Identity>,
-    request: &Subscribe<'_>,
-) -> Result<Result<(), Refused>, Wait> {
-    let (label, Subscribe { group, prefetch, last_values, single_active: is_single_active, .. }) =
-        (request.id.to_le_bytes(), *request);
-    let mut options = match read_filter(request) {
-        Ok(filter) => SubscribeOptions {
-            group,
-            prefetch: Prefetch { limit: prefetch, ..Prefetch::default() },
-            last_values,
-            is_single_active,
-            asks_for_queue: request.take_queue,
-            is_tail: request.tail,
-            identity,
-            ..SubscribeOptions::new(filter)
-        },
-        Err(refused) => return Ok(Err(refused)),
-    };
-    call.broker.admit_subscription(&options.filter)?;
-    // A durable must not be made for a subscription that is then refused.
-    if let Err(error) = call.broker.check_subscription(&label, &options, request.durable.is_some()) {
-        call.broker.take_response()?;
-        return Ok(Err(explain_subscribe(&error)));
-    }
-    if let (Some(name), Filter::Subjects(pattern)) = (request.durable, &options.filter) {
-        let name = DurableName::new(&call.broker.user().name, name);
-        match call.broker.ask_about_durables(|| Request::Open(name.clone(), pattern.clone()))? {
-            Ok(durables) => options.durable = durables.first().map(|(durable, _)| durable.id),
-            Err(error) => return Ok(Err(explain(&error))),
-        }
-    }
-    Ok(call.broker.subscribe(&label, options).map_err(|error| explain_subscribe(&error)))
-}
-
 /// Lists the durables, or with a name deletes that one.
 pub fn manage_durables(call: &mut Call<'_>, token: u32, name: Option<&str>) -> Result<(), Wait> {
     let user = call.broker.user().name.clone();
     let request = || name.map_or(Request::List((*user).into()), |name| Request::Delete(DurableName::new(&user, name)));
     match call.broker.ask_about_durables(request)? {
         Ok(durables) => call.reply(|out| {
-            for (durable, Tally { waiting, waiting_bytes, unsettled }) in
-                durables.into_iter().filter(|_| name.is_none())
-            {
+            for (durable, tally) in durables.into_iter().filter(|_| name.is_none()) {
+                let Tally { waiting, waiting_bytes, unsettled } = tally;
                 let (name, pattern) = (&durable.name.name, durable.pattern.as_str());
                 BrokerFrame::Durable(DurableReport { name, pattern, waiting, waiting_bytes, unsettled }).encode(out);
             }

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use foldhash::HashMap;
 use serde_json::json;
 
-use super::options::Options;
+use super::handshake::Options;
 use crate::address::{Address, Subject};
 use crate::connections::{Encoder, Notice, Output};
 use crate::mesh::{AckKind, PublishAck};
@@ -42,13 +42,8 @@ impl NatsEncoder {
         let reserved = [MISSED, REDELIVERED, LAST_VALUE, SUBJECT_HEADER, REPLY_HEADER];
         let is_own = |name: &str| !reserved.iter().any(|reserved| reserved.eq_ignore_ascii_case(name));
         let own = message.headers().iter().filter(|(name, _)| is_own(name));
-        headers::put(
-            own.chain(choice_headers::headers(message.choices(), &mut ttl))
-                .chain(redelivered)
-                .chain(last_value)
-                .chain(missed),
-            out,
-        );
+        let choices = choice_headers::headers(message.choices(), &mut ttl);
+        headers::put(own.chain(choices).chain(redelivered).chain(last_value).chain(missed), out);
     }
 }
 
@@ -102,10 +97,8 @@ pub fn refused_subscription(subject: &str, group: Option<&str>, why: impl Displa
 /// Writes the -ERR that refuses a publish. Like [`refused_subscription`], it is a permissions violation whatever the
 /// cause.
 pub fn put_refused_publish(subject: &[u8], why: impl Display, out: &mut Vec<u8>) {
-    put_error(
-        format_args!("Permissions Violation for Publish to \"{}\": {why}", String::from_utf8_lossy(subject)),
-        out,
-    );
+    let subject = String::from_utf8_lossy(subject);
+    put_error(format_args!("Permissions Violation for Publish to \"{subject}\": {why}"), out);
 }
 
 /// Answers a reply address as JetStream would, so that its clients' `publish` understands.

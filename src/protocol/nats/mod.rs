@@ -4,21 +4,18 @@
 mod encoder;
 mod errors;
 mod handshake;
-mod options;
 mod publish;
 
 use std::fmt::Display;
 
 pub use encoder::NatsEncoder;
 use encoder::refused_subscription;
-use errors::{fail, refuse, refuse_subject};
-use handshake::log_in;
-pub use handshake::put_greeting_without_room;
-use options::Options;
-use publish::Publisher;
+use errors::{fail, refuse_subject};
+pub use handshake::info_without_room;
+use handshake::{Connect, Options};
+use publish::publish;
 
-use super::conversation::{Call, Close, Conversation, Endpoints, Halt, Peer};
-use super::input::Stop;
+use super::conversation::{Call, Close, Conversation, Endpoints, Peer, Stop};
 use crate::connections::{SubscribeError, SubscribeOptions, Wait};
 use crate::transport::tls::Tls;
 use crate::wire::native::CloseReason;
@@ -32,19 +29,22 @@ pub struct Nats {
     peer: Option<Peer>,
     /// A SUB has yet to get its +OK, which must wait until the subscription is live.
     owes_ok: bool,
-    publisher: Publisher,
+    /// The client has published a request since it last flushed, so a "no responders" may be on its way.
+    has_open_request: bool,
 }
 
 impl Conversation for Nats {
     fn greet(&self, call: &mut Call<'_>, endpoints: Endpoints, tls: Option<&Tls>) {
-        handshake::greet(call, endpoints, tls);
+        let broker = &call.broker;
+        let info = handshake::info(broker, broker.connection_id(), broker.wants_password(call.from), endpoints, tls);
+        call.reply(|out| out.extend(info));
     }
 
     #[inline(always)]
-    fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
+    fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop> {
         match Publish::bare(bytes, call.broker.limits().max_payload) {
-            Some((publish, size)) if self.peer.is_some() && !self.owes_ok && !call.broker.is_busy() => {
-                self.publisher.publish(call, &self.options, &publish).map(|()| size)
+            Some((command, size)) if self.peer.is_some() && !self.owes_ok && !call.broker.is_busy() => {
+                publish(call, &self.options, &command, &mut self.has_open_request).map(|()| size)
             }
             _ => self.act_on_command(call, bytes),
         }
@@ -74,7 +74,7 @@ impl Conversation for Nats {
 impl Nats {
     /// Acts on any command but a plain PUB. It is kept out of [`Conversation::step`] so that the hot loop stays small.
     #[inline(never)]
-    fn act_on_command(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop<Halt>> {
+    fn act_on_command(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop> {
         if self.owes_ok {
             call.broker.flush()?;
             self.owes_ok = false;
@@ -85,15 +85,13 @@ impl Nats {
             Ok(Parsed::Need(need)) => return Err(Stop::Need(need)),
             Err(violation) => return Err(fail(call, self.peer.is_some(), violation.nats_text(), violation)),
         };
-        if call.broker.is_busy() {
-            return Err(Stop::Halt(Halt::Yield));
-        }
+        call.yield_if_busy()?;
         if self.peer.is_none() && !matches!(command, Command::Connect(_)) {
-            log_in(call, "", "")?;
+            call.log_in(b"", b"")?.map_err(Close::from)?;
             self.peer = Some(Peer::new(None, call.broker.limits().heartbeat));
         }
         match command {
-            Command::Publish(publish) => self.publisher.publish(call, &self.options, &publish)?,
+            Command::Publish(command) => publish(call, &self.options, &command, &mut self.has_open_request)?,
             Command::Subscribe { subject, group, sid } => {
                 // The connection's own messages may yet bring a subscription with this sid to its maximum.
                 self.catch_up(call, call.broker.is_subscribed(sid))?;
@@ -110,22 +108,32 @@ impl Nats {
                 self.catch_up(call, true)?;
                 call.reply(|out| out.extend_from_slice(PONG));
             }
-            Command::Connect(json) => {
-                let (options, peer) = handshake::connect(call, json, self.options, self.peer.is_some())?;
-                (self.options, self.peer) = (options, Some(peer));
-                self.confirm(call);
-            }
+            Command::Connect(json) => self.connect(call, json)?,
             Command::Remark => call.broker.count_input(size),
         }
         Ok(size)
     }
 
+    fn connect(&mut self, call: &mut Call<'_>, json: &[u8]) -> Result<(), Stop> {
+        call.broker.count_input(json.len());
+        let Connect { options, name, user, password } = handshake::read_connect(json, self.options)
+            .map_err(|(nats_text, why)| fail(call, self.peer.is_some(), nats_text, why))?;
+        // A second CONNECT cannot change the connection's user.
+        if self.peer.is_none() {
+            call.log_in(user.as_bytes(), password.as_bytes())?.map_err(Close::from)?;
+        }
+        call.broker.set_encoder(Box::new(NatsEncoder::new(options)));
+        (self.options, self.peer) = (options, Some(Peer::new(name.as_deref(), call.broker.limits().heartbeat)));
+        self.confirm(call);
+        Ok(())
+    }
+
     /// Flushes if that `is_needed` or a request is open. nats-server finishes each command before it reads the next,
     /// and in these cases a client could notice if the broker did not.
     fn catch_up(&mut self, call: &mut Call<'_>, is_needed: bool) -> Result<(), Wait> {
-        if is_needed || self.publisher.has_open_request {
+        if is_needed || self.has_open_request {
             call.broker.flush()?;
-            self.publisher.has_open_request = false;
+            self.has_open_request = false;
         }
         Ok(())
     }
@@ -146,7 +154,9 @@ impl Nats {
             // nats-server, too, keeps the first subscription and says nothing.
             Ok(()) | Err(SubscribeError::LabelInUse) => self.owes_ok = self.options.verbose,
             // nats.go knows the start, and the other clients find the permissions violation behind it.
-            Err(error @ SubscribeError::TooMany(_)) => refuse(call, "maximum subscriptions exceeded", refusal(&error)),
+            Err(error @ SubscribeError::TooMany(_)) => {
+                call.reply(|out| put_error(format_args!("maximum subscriptions exceeded: {}", refusal(&error)), out))
+            }
             Err(error) => call.reply(|out| put_error(refusal(&error), out)),
         }
         Ok(())

@@ -5,89 +5,76 @@ use std::error::Error;
 
 use super::encoder::put_refused_publish;
 use super::errors::{fail, refuse_subject};
-use super::options::Options;
+use super::handshake::Options;
 use crate::address::{Address, Subject, quote};
 use crate::mesh::AckMode;
 use crate::message::{Choices, Draft, Headers, Message, MessageRef, REPLY_HEADER, SUBJECT_HEADER, choice_headers};
-use crate::protocol::conversation::{Call, Halt, Scratch};
-use crate::protocol::input::Stop;
+use crate::protocol::conversation::{Call, Scratch, Stop};
+use crate::wire::nats::subject::Invalid;
 use crate::wire::nats::{OK, PARSER_ERROR, Publish, headers, subject};
 
 const JETSTREAM_API: &[u8] = b"$JS.API.";
 
-/// Why a message is not taken.
-enum Refusal {
-    Subject(String),
-    Encoding(String),
-    Headers(String),
-}
+/// The pedantic mode refuses a subject with a wildcard.
+#[derive(Debug, thiserror::Error)]
+#[error("subject {0} has a wildcard; use a literal")]
+struct Wildcard(String);
 
-impl From<subject::Invalid> for Refusal {
-    #[cold]
-    fn from(invalid: subject::Invalid) -> Self {
-        match invalid {
-            subject::Invalid::Encoding(error) => Self::Encoding(error.to_string()),
-            other => Self::Subject(other.to_string()),
-        }
+/// Sets `is_asking` if the message has a reply subject.
+#[inline(always)]
+pub fn publish(
+    call: &mut Call<'_>,
+    options: &Options,
+    publish: &Publish<'_>,
+    is_asking: &mut bool,
+) -> Result<(), Stop> {
+    if publish.headers.is_some() && !options.headers {
+        return Err(fail(call, true, PARSER_ERROR, "HPUB needs headers; ask for them in CONNECT"));
     }
-}
-
-#[derive(Default)]
-pub struct Publisher {
-    /// The client has published a request since it last flushed, so a "no responders" may be on its way.
-    pub has_open_request: bool,
-}
-
-impl Publisher {
-    #[inline(always)]
-    pub fn publish(&mut self, call: &mut Call<'_>, options: &Options, publish: &Publish<'_>) -> Result<(), Stop<Halt>> {
-        if publish.headers.is_some() && !options.headers {
-            return Err(fail(call, true, PARSER_ERROR, "HPUB needs headers; ask for them in CONNECT"));
-        }
-        let Call { broker, scratch: Scratch { message: bytes, headers, subjects }, .. } = call;
-        let mut draft = match read(options, publish, headers, subjects) {
-            Ok(draft) => draft,
-            Err(refusal) => {
-                refuse_publish(call, options, publish, refusal);
-                return Ok(());
-            }
-        };
-        let is_jetstream_call = draft.reply.is_some() && publish.subject.starts_with(JETSTREAM_API);
-        self.has_open_request |= draft.reply.is_some();
-        let mut ack = AckMode::OnRefusal(0);
-        if draft.reply.is_some() && draft.choices.is_persistent() && !is_jetstream_call {
-            // The reply is the broker's acknowledgement, so no receiver may answer it too.
-            let request = Draft { reply: draft.reply.take(), ..Draft::new(draft.address, &[]) };
-            ack = AckMode::Reply(MessageRef::new(broker.connection_id(), encode(&request, bytes)).share());
-        }
-        let message = encode(&draft, bytes);
-        broker.admit_message(message)?;
-        if !is_jetstream_call && let Err(forbidden) = broker.check_publish(message) {
-            call.reply(|out| put_refused_publish(publish.subject, forbidden, out));
+    let Call { broker, scratch: Scratch { message: bytes, headers, subjects }, .. } = call;
+    let mut draft = match read(options, publish, headers, subjects) {
+        Ok(draft) => draft,
+        Err(refusal) => {
+            refuse_publish(call, options, publish, &*refusal);
             return Ok(());
         }
-        if options.verbose {
-            broker.reply(|out| out.extend_from_slice(OK));
-        }
-        if is_jetstream_call {
-            // A wildcard subscriber would otherwise leave the caller waiting for its timeout.
-            broker.turn_away(message);
-        } else {
-            broker.publish(ack, message);
-        }
-        Ok(())
+    };
+    let is_jetstream_call = draft.reply.is_some() && publish.subject.starts_with(JETSTREAM_API);
+    *is_asking |= draft.reply.is_some();
+    let mut ack = AckMode::OnRefusal(0);
+    if draft.reply.is_some() && draft.choices.is_persistent() && !is_jetstream_call {
+        // The reply is the broker's acknowledgement, so no receiver may answer it too.
+        let request = Draft { reply: draft.reply.take(), ..Draft::new(draft.address, &[]) };
+        ack = AckMode::Reply(MessageRef::new(broker.connection_id(), encode(&request, bytes)).share());
     }
+    let message = encode(&draft, bytes);
+    broker.admit_message(message)?;
+    if !is_jetstream_call && let Err(forbidden) = broker.check_publish(message) {
+        call.reply(|out| put_refused_publish(publish.subject, forbidden, out));
+        return Ok(());
+    }
+    if options.verbose {
+        broker.reply(|out| out.extend_from_slice(OK));
+    }
+    if is_jetstream_call {
+        // A wildcard subscriber would otherwise leave the caller waiting for its timeout.
+        broker.turn_away(message);
+    } else {
+        broker.publish(ack, message);
+    }
+    Ok(())
 }
 
 #[cold]
-fn refuse_publish(call: &mut Call<'_>, options: &Options, publish: &Publish<'_>, refusal: Refusal) {
+fn refuse_publish(call: &mut Call<'_>, options: &Options, publish: &Publish<'_>, why: &(dyn Error + 'static)) {
     call.broker.count_input(publish.subject.len() + publish.headers.map_or(0, <[u8]>::len) + publish.payload.len());
-    match refusal {
-        // Some clients close for good at this text, so as on nats-server only those that ask for it get it.
-        Refusal::Subject(why) if options.pedantic => refuse_subject(call, "Invalid Publish Subject", why),
-        Refusal::Subject(why) | Refusal::Encoding(why) | Refusal::Headers(why) => {
-            call.reply(|out| put_refused_publish(publish.subject, why, out))
-        }
+    let is_bad_subject =
+        why.is::<Wildcard>() || why.downcast_ref().is_some_and(|it| !matches!(it, Invalid::Encoding(_)));
+    // Some clients close for good at this text, so as on nats-server only those that ask for it get it.
+    if is_bad_subject && options.pedantic {
+        refuse_subject(call, "Invalid Publish Subject", why);
+    } else {
+        call.reply(|out| put_refused_publish(publish.subject, why, out));
     }
 }
 
@@ -97,11 +84,11 @@ fn read<'a>(
     publish: &Publish<'a>,
     list: &'a mut Headers,
     [subject_room, reply_room]: &'a mut [Vec<u8>; 2],
-) -> Result<Draft<'a>, Refusal> {
+) -> Result<Draft<'a>, Box<dyn Error>> {
     let address = subject::address(publish.subject, subject_room)?;
     let is_wildcard = |word: &[u8]| matches!(word, b">" | b"%2A");
     if options.pedantic && matches!(address, Address::Subject(it) if it.words().any(is_wildcard)) {
-        return Err(Refusal::Subject(format!("subject {} has a wildcard; use a literal", quote(publish.subject))));
+        return Err(Wildcard(quote(publish.subject)).into());
     }
     let reply = publish.reply.map(|text| subject::reply(text, reply_room)).transpose()?;
     list.clear();
@@ -111,7 +98,7 @@ fn read<'a>(
         // than lose a header.
         let subjects = [(SUBJECT_HEADER, address.as_bytes()), (REPLY_HEADER, reply.map_or(&[], Subject::as_bytes))];
         for (name, whole) in subjects.into_iter().filter(|(_, whole)| whole.len() > Subject::MAX_BYTES) {
-            list.append(name, whole).map_err(|error| Refusal::Headers(error.to_string()))?;
+            list.append(name, whole)?;
         }
         let take = |name: &[u8], value| -> Result<(), Box<dyn Error>> {
             if !choice_headers::read(name, value, &mut choices)? {
@@ -119,7 +106,7 @@ fn read<'a>(
             }
             Ok(())
         };
-        headers::read(block, take).map_err(|error| Refusal::Headers(error.to_string()))?;
+        headers::read(block, take)?;
     }
     Ok(Draft { address, choices, reply, headers: Headers::as_ref(list), payload: publish.payload })
 }

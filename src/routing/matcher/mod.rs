@@ -11,6 +11,7 @@ use cache::Cache;
 use channels::ChannelIndex;
 pub use filter_id::FilterId;
 pub use trie::Trie;
+pub(super) use trie::widen;
 
 use crate::address::{Address, Filter};
 

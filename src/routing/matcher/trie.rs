@@ -56,17 +56,9 @@ struct Links {
 
 impl Default for Trie {
     fn default() -> Self {
-        let mut nodes = Slab::new();
-        nodes.insert(Node::default());
-        Self {
-            nodes,
-            words: HashTable::new(),
-            links: vec![Links::default()],
-            hasher: RandomState::default(),
-            steps: 0,
-            reached: vec![],
-            next: vec![],
-        }
+        let (nodes, links) = (Slab::from_iter([(ROOT as usize, Node::default())]), vec![Links::default()]);
+        let (words, hasher, steps, reached, next) = Default::default();
+        Self { nodes, words, links, hasher, steps, reached, next }
     }
 }
 
@@ -236,7 +228,7 @@ impl Trie {
 
 /// The table uses both the highest and the lowest bits of a hash.
 #[inline]
-fn widen(hash: u32) -> u64 {
+pub fn widen(hash: u32) -> u64 {
     u64::from(hash) << 32 | u64::from(hash)
 }
 

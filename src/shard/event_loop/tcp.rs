@@ -7,16 +7,18 @@ use std::{io, iter};
 use io_uring::cqueue;
 
 use super::{ACCEPTING_SHARD, EventLoop};
-use crate::connections::{Output, Slot};
+use crate::connections::{LIGHT_BYTES, Output, Slot};
 use crate::protocol::Endpoints;
 use crate::session::{Action, Phase};
 use crate::shard::Service;
 use crate::shard::buffers::{BULK, Filled, Group, USUAL};
 use crate::shard::layer::{Layer, Layers};
 use crate::shard::mesh::MeshMessage;
-use crate::shard::read_queue::LIGHT_BYTES;
 use crate::shard::ring::Completion;
-use crate::shard::socket::Socket;
+use crate::shard::socket::{LONG_OUTPUT, Socket};
+
+/// How many sockets go on to the next part of a long output in one turn.
+const LONG_SENDS_IN_A_TURN: usize = 2;
 
 pub(super) enum Input {
     Received(Group, Filled),
@@ -36,14 +38,14 @@ impl EventLoop {
         let input = match (filled, result) {
             (Some(filled), Ok(1..)) => {
                 socket.has_more = cqueue::sock_nonempty(done.flags);
-                socket.is_light = !socket.has_more && len < LIGHT_BYTES;
+                self.sessions.handle(slot).note_read(len);
                 // A session that must wait keeps the rest of what was read.
                 let is_bulk = len >= USUAL.buffer_bytes && self.sessions.broker.has_memory_to_spare();
                 socket.group = if is_bulk { BULK } else { USUAL };
                 Input::Received(group, filled)
             }
             (_, Err(error)) if error.raw_os_error() == Some(libc::ENOBUFS) => {
-                if buffers.bytes_in_use() < self.sessions.broker.memory_share() / 16 {
+                if buffers.bytes_in_use() < self.sessions.broker.connections().input_room {
                     buffers.grow();
                 }
                 // Waiting for data first would let the other sockets take every buffer again.
@@ -52,7 +54,7 @@ impl EventLoop {
                 return if group == BULK {
                     self.act_on_tcp(slot, Action::Read)
                 } else {
-                    self.starved.push(socket.is_light, slot)
+                    self.starved.push(self.sessions.broker.connections().is_light(slot), slot)
                 };
             }
             (filled, result) => {
@@ -62,11 +64,11 @@ impl EventLoop {
                 Input::Ended(result.err())
             }
         };
-        self.inputs.push(socket.is_light, (slot, super::Input::Tcp(input)));
+        self.inputs.push(self.sessions.broker.connections().is_light(slot), (slot, super::Input::Tcp(input)));
     }
 
     pub(super) fn adopt(&mut self, stream: TcpStream, service: Service) {
-        if self.sessions.phase() != Phase::Serving {
+        if self.sessions.phase != Phase::Serving {
             return;
         }
         // A client that has reset the connection has no address any more, but what it sent can still be read.
@@ -106,8 +108,25 @@ impl EventLoop {
     }
 
     pub(super) fn on_sent(&mut self, slot: Slot, done: &Completion) {
+        // A receiver with more messages waiting goes on at once. Pacing it would let its publishers outrun it.
+        let outbox = self.sessions.broker.connections().outbox(slot);
+        if outbox.unsent_bytes() > LONG_OUTPUT && outbox.queued_bytes() == 0 {
+            self.long_sends.push_back((slot, done.result()));
+        } else {
+            self.continue_send(slot, done.result());
+        }
+    }
+
+    pub(super) fn continue_long_sends(&mut self) {
+        for _ in 0..LONG_SENDS_IN_A_TURN {
+            let Some((slot, result)) = self.long_sends.pop_front() else { return };
+            self.continue_send(slot, result);
+        }
+    }
+
+    fn continue_send(&mut self, slot: Slot, result: io::Result<usize>) {
         let socket = socket(&mut self.sockets, slot);
-        let Some(sent) = socket.on_sent(self.now, &mut self.ring, done.result()) else { return };
+        let Some(sent) = socket.on_sent(self.now, &mut self.ring, result) else { return };
         if let Some((output, is_sent)) = self.layers.on_sent(socket, &mut self.ring, sent) {
             self.sessions.sent(self.now, slot, output, is_sent);
         }
@@ -115,18 +134,20 @@ impl EventLoop {
     }
 
     pub(super) fn act_on_tcp(&mut self, slot: Slot, action: Action) {
-        let socket = socket(&mut self.sockets, slot);
+        let (socket, table) = (socket(&mut self.sockets, slot), self.sessions.broker.connections());
         match action {
-            Action::Read if self.starved.is_empty() => socket.receive(&mut self.ring, &self.sessions.broker),
+            Action::Read if self.starved.is_empty() => {
+                socket.receive(&mut self.ring, table.read_limit(socket.has_more))
+            }
             // While some wait for a buffer, every socket queues, or those that were just served would take each freed
             // one.
             Action::Read => {
                 socket.reading = true;
-                self.starved.push(socket.is_light, slot);
+                self.starved.push(table.is_light(slot), slot);
             }
             Action::Resume => {
                 socket.reading = true;
-                self.inputs.push(socket.is_light, (slot, super::Input::Tcp(Input::Kept)));
+                self.inputs.push(table.is_light(slot), (slot, super::Input::Tcp(Input::Kept)));
             }
             Action::Probe if !socket.reading && socket.is_closed_by_peer() => {
                 self.sessions.hang_up(self.now, slot, "closed by the client while it was blocked");
@@ -141,8 +162,12 @@ impl EventLoop {
     }
 
     pub(super) fn feed_starved(&mut self) {
+        let table = self.sessions.broker.connections();
         for slot in iter::from_fn(|| self.starved.pop()).take(self.buffers.available()) {
-            socket(&mut self.sockets, slot).receive(&mut self.ring, &self.sessions.broker);
+            let socket = socket(&mut self.sockets, slot);
+            // Hundreds may have been light until just now, and going first must not win each of them a large read.
+            let most = if table.is_light(slot) { LIGHT_BYTES } else { table.read_limit(socket.has_more) };
+            socket.receive(&mut self.ring, most);
         }
     }
 

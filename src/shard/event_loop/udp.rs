@@ -52,7 +52,7 @@ impl EventLoop {
         let limits = self.sessions.broker.limits();
         let deadline = self.now + limits.handshake_timeout;
         let udp = self.udp.as_mut().expect("UDP is on");
-        if self.sessions.phase() == Phase::Stopped {
+        if self.sessions.phase == Phase::Stopped {
             // Packets are dropped from now on, or a peer that kept sending would keep the shard from exiting.
             return udp.socket.on_received(done, |_| ());
         }
@@ -62,7 +62,7 @@ impl EventLoop {
 
     pub(super) fn on_udp_answer(&mut self, id: PeerId, has_room: bool) {
         let Udp { socket, peers } = &mut **self.udp.as_mut().expect("UDP is on");
-        if self.sessions.phase() != Phase::Serving {
+        if self.sessions.phase != Phase::Serving {
             peers.turn_away(self.now, id, CloseReason::SHUTDOWN, "the broker is stopping; reconnect");
         } else if has_room {
             let ((peer, ip), bound) = (peers.addresses(id), socket.port.address);
@@ -90,6 +90,7 @@ impl EventLoop {
         self.udp_input.clear();
         match peers.read(self.now, slot, &mut self.udp_input) {
             Ok(held) => {
+                self.sessions.handle(slot).note_read(self.udp_input.len());
                 self.sessions.receive(self.now, slot, &self.udp_input);
                 self.sessions.hold_for_transport(slot, held);
             }
@@ -110,7 +111,7 @@ impl EventLoop {
         let udp = self.udp.as_mut().expect("UDP is on");
         udp.flush(self.now, &mut self.ring);
         self.take_udp_events();
-        if let (Phase::Closing, true, Some(udp)) = (self.sessions.phase(), self.sessions.is_empty(), &mut self.udp) {
+        if let (Phase::Closing, true, Some(udp)) = (self.sessions.phase, self.sessions.is_empty(), &mut self.udp) {
             udp.peers.close_all(self.now);
         }
     }

@@ -1,0 +1,15 @@
+//! What operators are shown of how a client has come, both while it is connected and after it has gone.
+
+use std::net::SocketAddr;
+
+use crate::protocol::Protocol;
+use crate::time::Time;
+use crate::transport::Carrier;
+
+#[derive(Clone, Copy)]
+pub struct Origin {
+    pub address: SocketAddr,
+    pub protocol: Protocol,
+    pub carrier: Carrier,
+    pub connected_at: Time,
+}

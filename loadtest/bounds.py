@@ -64,7 +64,8 @@ class Broker:
     def budget_mib(self) -> float:
         """Gives what the broker counts against limits.memory."""
         with urllib.request.urlopen(f"http://127.0.0.1:{self.ports['http']}/metrics") as page:
-            return sum(map(float, re.findall(r"^corecast_shard_memory_bytes\S* (\S+)", page.read().decode(), re.M))) / MIB
+            shards = re.findall(r"^corecast_shard_memory_bytes\S* (\S+)", page.read().decode(), re.M)
+        return sum(map(float, shards)) / MIB
 
     def set_memory(self, mib: int) -> None:
         file = self.directory / "config.toml"
@@ -337,7 +338,7 @@ def checkpoint(program: str) -> None:
         for n in range(10_000):
             declare(connection, f"q{n}", note)
         # The catalog is written anew before the segment with its first records can go.
-        first = min((broker.directory / "data").rglob("*.log"))
+        first = min((broker.directory / "data").rglob("*.segment"))
         with delay_of(broker, "a catalog of 30 MB is written anew"):
             for _ in range(500):
                 connection.sendall(amqp_publish("", "q0", bytes(8000), delivery_mode=2) * 100)

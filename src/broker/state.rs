@@ -195,6 +195,11 @@ impl Broker {
         self.connections.set_time(now);
     }
 
+    /// Says how many shards take turns on this one's core.
+    pub fn share_core(&mut self, shards: usize) {
+        self.cx.budget.share_among(shards);
+    }
+
     pub fn note_clock(&mut self, reading: Reading) {
         self.partition.note_clock(reading);
     }

@@ -1,8 +1,10 @@
 //! What the broker holds for one connection, whatever its protocol.
 
+use std::collections::BTreeMap;
+
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexSet;
 
 use super::credit::Credit;
 use super::encoder::Label;
@@ -95,8 +97,8 @@ pub struct Publishing {
 
 #[derive(Default)]
 pub struct Subscribing {
-    /// The subscriptions that it has not ended.
-    pub(super) live: IndexMap<Label, SubscriptionKey, RandomState>,
+    /// The subscriptions that it has not ended. A hash table of very many would pause the shard as it grew.
+    pub(super) live: BTreeMap<Label, SubscriptionKey>,
     /// The subscriptions that it has ended, until they are forgotten.
     pub(super) ending: IndexSet<SubscriptionKey, RandomState>,
     /// The labels of the ended subscriptions that may still settle their messages.

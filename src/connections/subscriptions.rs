@@ -257,7 +257,7 @@ impl Home<'_> {
             self.table.fill(slot).drop_snapshots(Some(label));
         }
         let own = &mut self.table[slot].subscribing;
-        own.live.swap_remove(label);
+        own.live.remove(label);
         own.ending.insert(key);
         own.settling.extend(subscription.settles_late.then(|| (label.clone(), key)));
         (subscription.is_ending, own.stopping, self.all.stopping) = (true, own.stopping + 1, self.all.stopping + 1);
@@ -299,7 +299,7 @@ impl Home<'_> {
         let id = self.table[slot].id;
         for _ in 0..STEP / 16 {
             let own = &mut self.table[slot].subscribing;
-            let Some(key) = own.ending.pop().or_else(|| own.live.last().map(|(_, &key)| key)) else { return };
+            let Some(key) = own.ending.pop().or_else(|| own.live.values().next_back().copied()) else { return };
             self.cx.budget.spend_on_subscription(self.all[key].registration.weight());
             self.abandon(key, Disposition::Retry);
             self.end(key, None);

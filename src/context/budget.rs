@@ -26,11 +26,19 @@ pub struct Budget {
     input: usize,
     output: usize,
     receivers: usize,
+    /// How many eighths of each turn's work are left to the other shards on the same core.
+    withheld: usize,
 }
 
 impl Budget {
     pub fn renew(&mut self) {
-        *self = Self::default();
+        (self.input, self.output, self.receivers) =
+            (INPUT_BYTES / 8 * self.withheld, OUTPUT_BYTES / 8 * self.withheld, 0);
+    }
+
+    /// Shortens the turns of a shard that is one of several on a core, since a message waits for the turns of them all.
+    pub fn share_among(&mut self, shards: usize) {
+        self.withheld = 8 - 8_usize.div_ceil(shards.min(4));
     }
 
     #[inline]
@@ -67,6 +75,7 @@ impl Budget {
         self.input += other.input;
         self.output += other.output;
         self.receivers += other.receivers;
+        self.withheld = other.withheld;
     }
 
     pub fn add_receiver(&mut self) {

@@ -1,5 +1,6 @@
 //! An ordered map by message ID that wastes almost no memory, and never pauses to grow as a hash table does.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::mem;
 
@@ -15,6 +16,8 @@ pub struct IdMap<V> {
     chunks: VecDeque<Chunk<V>>,
     spare: VecDeque<(u32, V)>,
     len: usize,
+    /// The chunk and the entry that the last search found. Messages are mostly looked up in runs.
+    last_found: Cell<(u32, u32)>,
 }
 
 struct Chunk<V> {
@@ -25,7 +28,7 @@ struct Chunk<V> {
 
 impl<V> Default for IdMap<V> {
     fn default() -> Self {
-        Self { chunks: VecDeque::new(), spare: VecDeque::new(), len: 0 }
+        Self { chunks: VecDeque::new(), spare: VecDeque::new(), len: 0, last_found: Cell::default() }
     }
 }
 
@@ -40,21 +43,19 @@ impl<V> Chunk<V> {
         self.key >> 32 == id.0 >> 32
     }
 
+    /// A backlog that takes every message of its shard has consecutive IDs, so this is usually the entry's index.
     #[inline(always)]
-    fn search(&self, id: MessageId) -> Result<usize, usize> {
-        let (low, entries) = (id.0 as u32, &self.entries);
-        // A backlog that takes every message of its shard has consecutive IDs, so the first guess is usually right.
-        let guess = (low.wrapping_sub(entries[0].0) >> MessageId::LOW_BITS) as usize;
-        match entries.get(guess) {
-            Some(entry) if entry.0 == low => Ok(guess),
-            _ if entries[entries.len() - 1].0 < low => Err(entries.len()),
-            _ => self.bisect(low),
-        }
+    fn guess(&self, id: MessageId) -> usize {
+        ((id.0 as u32).wrapping_sub(self.entries[0].0) >> MessageId::LOW_BITS) as usize
     }
 
-    #[inline(never)]
-    fn bisect(&self, low: u32) -> Result<usize, usize> {
-        self.entries.binary_search_by_key(&low, |entry| entry.0)
+    #[inline(always)]
+    fn has_at(&self, index: usize, id: MessageId) -> bool {
+        self.entries.get(index).is_some_and(|entry| self.id(entry.0) == id)
+    }
+
+    fn search(&self, id: MessageId) -> Result<usize, usize> {
+        self.entries.binary_search_by_key(&(id.0 as u32), |entry| entry.0)
     }
 }
 
@@ -91,37 +92,49 @@ impl<V> IdMap<V> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn contains(&self, id: MessageId) -> bool {
         self.find(id).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, id: MessageId) -> Option<&V> {
         self.find(id).map(|(chunk, index)| &self.chunks[chunk].entries[index].1)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, id: MessageId) -> Option<&mut V> {
         self.find(id).map(|(chunk, index)| &mut self.chunks[chunk].entries[index].1)
     }
 
     /// Gives the value that the new one replaces.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, id: MessageId, value: V) -> Option<V> {
+        if let Some(last) = self.chunks.back_mut().filter(|it| it.may_hold(id) && it.entries.len() < CHUNK)
+            && last.entries.back().is_some_and(|entry| entry.0 < id.0 as u32)
+        {
+            last.entries.push_back((id.0 as u32, value));
+            self.len += 1;
+            return None;
+        }
+        self.insert_anywhere(id, value)
+    }
+
+    #[inline(never)]
+    fn insert_anywhere(&mut self, id: MessageId, value: V) -> Option<V> {
         let (entry, next) = ((id.0 as u32, value), self.chunks_through(id));
         match next.checked_sub(1).map(|at| &mut self.chunks[at]).filter(|chunk| chunk.may_hold(id)) {
             None => self.start_chunk(next, id, entry, 1),
             Some(chunk) => match chunk.search(id) {
                 Ok(index) => return Some(mem::replace(&mut chunk.entries[index], entry).1),
                 Err(CHUNK) => self.start_chunk(next, id, entry, CHUNK),
-                Err(index) if index == chunk.entries.len() => chunk.entries.push_back(entry),
+
                 Err(index) if chunk.entries.len() < CHUNK => chunk.entries.insert(index, entry),
                 Err(_) => {
                     let entries = chunk.entries.split_off(CHUNK / 2);
                     let upper = Chunk { key: chunk.id(entries[0].0).0, entries };
                     self.chunks.insert(next, upper);
-                    return self.insert(id, entry.1);
+                    return self.insert_anywhere(id, entry.1);
                 }
             },
         }
@@ -129,20 +142,29 @@ impl<V> IdMap<V> {
         None
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, id: MessageId) -> Option<V> {
         self.remove_if(id, |_| true)
     }
 
     /// Lets `change` change a value, and removes the value if `change` says so.
-    #[inline]
+    #[inline(always)]
     pub fn remove_if(&mut self, id: MessageId, change: impl FnOnce(&mut V) -> bool) -> Option<V> {
+        let first = self.chunks.front_mut()?;
+        if !first.has_at(0, id) || first.entries.len() == 1 {
+            return self.remove_anywhere(id, change);
+        }
+        change(&mut first.entries[0].1).then_some(())?;
+        self.len -= 1;
+        first.entries.pop_front().map(|(_, value)| value)
+    }
+
+    #[inline(never)]
+    fn remove_anywhere(&mut self, id: MessageId, change: impl FnOnce(&mut V) -> bool) -> Option<V> {
         let ((at, index), has_others) = (self.find(id)?, self.chunks.len() > 1);
         let entries = &mut self.chunks[at].entries;
-        if !change(&mut entries[index].1) {
-            return None;
-        }
-        let (_, value) = if index == 0 { entries.pop_front() } else { entries.remove(index) }?;
+        change(&mut entries[index].1).then_some(())?;
+        let (_, value) = entries.remove(index)?;
         if entries.is_empty() {
             self.remove_chunk(at);
         } else if has_others && entries.len() < entries.capacity() / 16 {
@@ -152,33 +174,34 @@ impl<V> IdMap<V> {
         Some(value)
     }
 
-    /// Counts the chunks whose keys are at most `id`. Most changes are at one of the ends.
-    #[inline(always)]
+    /// Counts the chunks whose keys are at most `id`.
     fn chunks_through(&self, id: MessageId) -> usize {
-        match self.chunks.len() {
-            len if self.chunks.back().is_none_or(|last| last.key <= id.0) => len,
-            len if len == 1 || id.0 < self.chunks[1].key => usize::from(self.chunks[0].key <= id.0),
-            len => {
-                // With consecutive IDs, all chunks between the first and the last are full.
-                let guess = ((id.0 - self.chunks[1].key) >> MessageId::LOW_BITS) as usize / CHUNK + 2;
-                if guess < len && (self.chunks[guess - 1].key..self.chunks[guess].key).contains(&id.0) {
-                    guess
-                } else {
-                    self.search_chunks(id)
-                }
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn search_chunks(&self, id: MessageId) -> usize {
         self.chunks.partition_point(|chunk| chunk.key <= id.0)
     }
 
-    #[inline]
+    /// Gives the index of an ID's chunk, and its index there.
+    #[inline(always)]
     fn find(&self, id: MessageId) -> Option<(usize, usize)> {
-        let at = self.chunks_through(id).checked_sub(1).filter(|&at| self.chunks[at].may_hold(id))?;
-        Some((at, self.chunks[at].search(id).ok()?))
+        let (at, last) = self.last_found.get();
+        let chunk = self.chunks.get(at as usize);
+        let (at, index) = match chunk {
+            Some(chunk) if chunk.has_at(last as usize + 1, id) => (at, last + 1),
+            Some(chunk) if chunk.has_at(last as usize, id) => (at, last),
+            _ => self.search(id)?,
+        };
+        self.last_found.set((at, index));
+        Some((at as usize, index as usize))
+    }
+
+    #[inline(never)]
+    fn search(&self, id: MessageId) -> Option<(u32, u32)> {
+        let hinted = self.last_found.get().0 as usize;
+        let is_in_hinted = self.chunks.get(hinted).is_some_and(|chunk| chunk.has_at(chunk.guess(id), id));
+        let at = if is_in_hinted { hinted } else { self.chunks_through(id).checked_sub(1)? };
+        let (chunk, guess) = (&self.chunks[at], self.chunks[at].guess(id));
+        let index =
+            if chunk.has_at(guess, id) { guess } else { chunk.search(id).ok().filter(|_| chunk.may_hold(id))? };
+        Some((at as u32, index as u32))
     }
 
     /// Puts an entry at the front of the chunk at `next` if that has room, or else in a new chunk before it.

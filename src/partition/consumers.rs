@@ -85,7 +85,7 @@ pub struct Consumer {
 #[derive(Default)]
 pub struct Consumers {
     all: Slab<Consumer>,
-    by_subscription: HashMap<SubscriptionId, ConsumerKey>,
+    by_subscription: BTreeMap<SubscriptionId, ConsumerKey>,
     /// The latest consumer of each lineage, with its connection's epoch.
     pub lineages: HashMap<Lineage, (u32, ConsumerKey)>,
     /// The single-active consumers, each with the round robin that it joins, and the active one of each set.

@@ -4,10 +4,10 @@ use std::hash::BuildHasher;
 use std::ops::{Index, IndexMut};
 
 use foldhash::fast::RandomState;
-use hashbrown::HashTable;
+
 use slab::Slab;
 
-use super::matcher::{FilterId, Matcher, widen};
+use super::matcher::{FilterId, IdTable, Matcher};
 use crate::address::{Address, Filter};
 
 /// A value of a [`FilterMap`], which keeps a filter only while its value is in use.
@@ -24,8 +24,7 @@ impl<T> Vacancy for Vec<T> {
 #[derive(Default)]
 pub struct FilterMap<T> {
     values: Values<T>,
-    /// Each ID has its filter's hash beside it, so that the table can grow without reading a million filters.
-    ids: HashTable<(u32, FilterId)>,
+    ids: IdTable,
     hasher: RandomState,
     matcher: Matcher,
 }
@@ -43,16 +42,15 @@ impl<T: Vacancy> FilterMap<T> {
     /// Changes a filter's value, which starts as the default and is removed once it is vacant.
     pub fn change<R>(&mut self, filter: &Filter, change: impl FnOnce(&mut T, FilterId) -> R) -> R {
         let (hash, values) = (self.hasher.hash_one(filter) as u32, &mut self.values.0);
-        let is_it = |&(other, id): &(u32, FilterId)| other == hash && values[id as usize].0 == *filter;
-        let entry = self.ids.entry(widen(hash), is_it, |&(hash, _)| widen(hash)).or_insert_with(|| {
+        let id = self.ids.find(hash, |id| values[id as usize].0 == *filter).unwrap_or_else(|| {
             let id = values.insert((filter.clone(), T::default())) as FilterId;
+            self.ids.insert(hash, id);
             self.matcher.insert(filter, id);
-            (hash, id)
+            id
         });
-        let (_, id) = *entry.get();
         let result = change(&mut values[id as usize].1, id);
         if values[id as usize].1.is_vacant() {
-            entry.remove();
+            self.ids.remove(hash, id);
             values.remove(id as usize);
             self.matcher.remove(filter, id);
         }

@@ -7,7 +7,7 @@ use crate::address::{Filter, Step};
 use crate::message::ConnectionId;
 
 /// A subscription's place on its home shard. It is used again only once every owner has forgotten the subscription.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SubscriptionKey(pub u32);
 
 impl SubscriptionKey {

@@ -39,6 +39,9 @@ const MESH_RETRY: Duration = Duration::from_micros(200);
 /// Deadlines may be this late, so that those of many idle connections share a wake-up.
 const TIMER_SLACK: Duration = Duration::from_millis(20);
 
+/// After a turn that is no longer than this, a shard keeps a core that it shares.
+const SHORT_TURN: Duration = Duration::from_micros(20);
+
 pub struct EventLoop {
     ring: Ring,
     buffers: Buffers,
@@ -119,7 +122,9 @@ impl EventLoop {
         self.acceptor.start(self.now);
     }
 
-    pub async fn run(mut self, control: ControlReceiver) {
+    /// `per_core` is how many shards take turns on this one's core.
+    pub async fn run(mut self, control: ControlReceiver, per_core: usize) {
+        self.sessions.broker.share_core(per_core);
         let (mut completions, mut messages) = (Vec::new(), Vec::new());
         let mut reading = self.clock.read();
         self.mesh.waker().listen(&mut self.ring);
@@ -157,6 +162,11 @@ impl EventLoop {
             control.send_login_requests(&mut self.sessions.broker);
             if self.sessions.broker.is_burst_over() {
                 super::host::give_memory_back();
+            }
+            // The kernel would let a busy shard run for milliseconds, while a message waits on the one beside it.
+            if per_core > 1 && self.now.elapsed() > SHORT_TURN {
+                self.ring.submit();
+                std::thread::yield_now();
             }
         }
     }

@@ -58,6 +58,8 @@ pub struct Shards {
 struct Start {
     shard: ShardId,
     core: usize,
+    /// How many shards there are for each core.
+    per_core: usize,
     ends: mesh::Ends,
     listeners: Vec<Listener>,
     setup: Setup,
@@ -83,14 +85,15 @@ impl Shards {
         let wakers: Arc<[Waker]> =
             (0..count).map(|_| Waker::new(count)).collect::<Result<_, _>>().map_err(StartError::explain)?;
         let (report, reports) = mpsc::channel();
-        let mut threads = Vec::new();
+        let (mut threads, cores) = (Vec::new(), host::cores());
         let (controls, receivers) = Controls::new(&wakers, clock, authenticator);
         let parts = setup.placement.shards().zip(mesh::make_ends(&wakers)).zip(stores.into_iter().zip(receivers));
-        for (((shard, ends), (store, control)), core) in parts.zip(host::cores().into_iter().cycle()) {
+        for (((shard, ends), (store, control)), core) in parts.zip(cores.iter().copied().cycle()) {
             // The first shard takes the listeners.
             let (listeners, disk) =
                 (std::mem::take(&mut listeners), DiskThreads::new(shard, disk.clone(), wakers.clone()));
-            let start = Start { shard, core, ends, listeners, setup: setup.clone(), store, disk, clock, control };
+            let (setup, per_core) = (setup.clone(), count.div_ceil(cores.len()));
+            let start = Start { shard, core, per_core, ends, listeners, setup, store, disk, clock, control };
             let report = report.clone();
             let thread = thread::Builder::new().name(format!("shard-{shard}")).spawn(move || {
                 if let Err(error) = start.run(|| _ = report.send(Ok(()))) {
@@ -127,7 +130,9 @@ impl Start {
                 Acceptor::new(self.listeners, self.setup.placement.shard_count(), self.setup.tuning.limits.connections);
             let sessions = Sessions::new(self.shard, self.setup, self.store, self.clock, Instant::now());
             ready();
-            EventLoop::new(ring, buffers, mesh, self.disk, acceptor, sessions, self.clock).run(self.control).await;
+            EventLoop::new(ring, buffers, mesh, self.disk, acceptor, sessions, self.clock)
+                .run(self.control, self.per_core)
+                .await;
         });
         Ok(())
     }

@@ -19,6 +19,8 @@ use crate::wire::amqp::{BASIC, BODY, Frame, HEADER, Header};
 
 /// The most routing keys in one header.
 const MAX_KEYS: usize = 1024;
+/// What translating a message for a bridge costs, in steps of matching.
+const BRIDGE_STEPS: usize = 96;
 
 pub fn select_confirms(on: &mut ChannelCall<'_, '_>, no_wait: bool) -> Outcome {
     match on.channel.mode {
@@ -142,6 +144,7 @@ pub fn publish(on: &mut ChannelCall<'_, '_>, message: Message<'_>, is_mandatory:
 /// Replaces `out` with a message as its address's subscribers get it, if the user may send that.
 fn for_bridge<'m>(on: &mut ChannelCall<'_, '_>, message: Message<'_>, out: &'m mut Vec<u8>) -> Outcome<Message<'m>> {
     let message = bridge::from_amqp(message, out).map_err(|error| fault!(PreconditionFailed, "{error}"))?;
+    on.call.broker.count_matching(BRIDGE_STEPS);
     let checked = on.call.broker.check_publish(message);
     checked.map(|()| message).map_err(|forbidden| fault!(AccessRefused, "{forbidden}"))
 }

@@ -4,14 +4,15 @@
 mod cache;
 mod channels;
 mod filter_id;
+mod id_table;
 mod positions;
 mod trie;
 
 use cache::Cache;
 use channels::ChannelIndex;
 pub use filter_id::FilterId;
+pub(super) use id_table::IdTable;
 pub use trie::Trie;
-pub(super) use trie::widen;
 
 use crate::address::{Address, Filter};
 

@@ -4,9 +4,9 @@
 use std::hash::BuildHasher;
 use std::{iter, mem};
 
+use super::id_table::IdTable;
 use foldhash::HashMap;
 use foldhash::fast::RandomState;
-use hashbrown::HashTable;
 use slab::Slab;
 
 use super::FilterId;
@@ -20,9 +20,7 @@ const ROOT: NodeId = 0;
 pub struct Trie {
     nodes: Slab<Node>,
     /// Every node that a literal word leads to, by parent and word. One table keeps a node small.
-    ///
-    /// Each has its hash beside it, so that the table can grow without reading every node.
-    words: HashTable<(u32, NodeId)>,
+    words: IdTable,
     /// The links are indexed by node. Only long subjects read them, so they are kept out of the nodes.
     links: Vec<Links>,
     hasher: RandomState,
@@ -172,9 +170,7 @@ impl Trie {
 
     #[inline]
     fn child_by_word(&self, parent: NodeId, word: &[u8]) -> Option<NodeId> {
-        let hash = self.hash((parent, word));
-        let is_child = |&(other, id): &(u32, NodeId)| other == hash && self.nodes[id as usize].edge() == (parent, word);
-        self.words.find(widen(hash), is_child).map(|&(_, id)| id)
+        self.words.find(self.hash((parent, word)), |id| self.nodes[id as usize].edge() == (parent, word))
     }
 
     #[inline]
@@ -194,8 +190,7 @@ impl Trie {
                 self.links[child as usize].after = after;
                 self.links[after as usize].before = child;
                 self.node(child).word = word.as_bytes().into();
-                let hash = self.hash((parent, word.as_bytes()));
-                self.words.insert_unique(widen(hash), (hash, child), |&(hash, _)| widen(hash));
+                self.words.insert(self.hash((parent, word.as_bytes())), child);
             }
         }
         child
@@ -204,8 +199,7 @@ impl Trie {
     /// Removes a leaf, and gives its parent.
     fn prune(&mut self, leaf: NodeId) -> NodeId {
         let node = self.nodes.remove(leaf as usize);
-        if let Ok(entry) = self.words.find_entry(widen(self.hash(node.edge())), |&(_, id)| id == leaf) {
-            entry.remove();
+        if self.words.remove(self.hash(node.edge()), leaf) {
             let Links { before, after, .. } = mem::take(&mut self.links[leaf as usize]);
             self.links[after as usize].before = before;
             match before {
@@ -224,12 +218,6 @@ impl Trie {
     pub fn is_empty(&self) -> bool {
         self.nodes.len() == 1 && self.words.is_empty()
     }
-}
-
-/// The table uses both the highest and the lowest bits of a hash.
-#[inline]
-pub fn widen(hash: u32) -> u64 {
-    u64::from(hash) << 32 | u64::from(hash)
 }
 
 impl Node {

@@ -210,6 +210,20 @@ fn a_task_that_is_published_again_with_its_headers_goes_down_a_ladder_of_ttl_que
 }
 
 #[test]
+fn an_at_least_once_queue_keeps_a_dead_letter_until_it_has_a_route() {
+    with_peers("", async |broker, peer| {
+        let strategy = "x-queue-type=quorum x-overflow=reject-publish x-dead-letter-strategy=at-least-once";
+        peer.queue("source", &format!("{strategy} {TO_DEAD}")).await;
+        peer.publish("", "source", ["letter"]).await;
+        peer.reject(&peer.get("source").await).await;
+        assert_eq!(peer.count("source").await, 0);
+        peer.queue("dead", "").await;
+        assert_eq!(body(&peer.await_get("dead").await), "letter");
+        assert_eq!(drops(broker), [0, 0]);
+    });
+}
+
+#[test]
 fn dead_letters_that_are_dropped_are_all_counted_and_the_first_is_logged() {
     with_peers("", async |broker, peer| {
         peer.queue("loop", "x-message-ttl=0 x-dead-letter-exchange= x-dead-letter-routing-key=loop").await;

@@ -247,8 +247,8 @@ fn translate(name: &str, value: &Value) -> Result<Vec<(&'static str, Value)>, &'
             Some("at-most-once") => Vec::new(),
             Some("at-least-once") => {
                 return Err(
-                    "has RabbitMQ hold dead letters that have no route, which corecast drops; bind a queue to \
-                            the dead-letter exchange, and take the key out",
+                    "has RabbitMQ hold dead letters that have no route, which corecast does only by a queue's argument; \
+                     give the queues x-dead-letter-strategy, and take the key out",
                 );
             }
             _ => return Err("must be at-most-once or at-least-once"),

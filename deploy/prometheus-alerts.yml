@@ -124,6 +124,13 @@ groups:
           summary: The consumers of {{ $labels.name }} ({{ $labels.kind }}) on {{ $labels.instance }} are over 15 minutes behind.
           remedy: Add consumers, or find one that is stuck with `corecast connections --sort unacknowledged`.
 
+      - alert: CorecastStreamMissesMessages
+        expr: increase(corecast_stream_missed_messages_total[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: The stream {{ $labels.stream }} on {{ $labels.instance }} has no room for messages, so its history has a gap.
+          remedy: Free some space, or give the stream limits that fit the disk with `corecast stream set`.
+
       - alert: CorecastLoginsFailing
         expr: rate(corecast_failed_logins_total[5m]) > 0.1
         for: 10m

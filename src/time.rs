@@ -1,8 +1,13 @@
 //! The broker's time, which does not jump when the system's clock is set. The shards read the clock, and the core is
 //! only given the time.
 
+use std::fmt;
 use std::ops::Add;
 use std::time::{Duration, Instant, SystemTime};
+
+use serde::{Deserialize, Serialize};
+use time::OffsetDateTime;
+use time::format_description::well_known::Rfc3339;
 
 /// The system's clock counts as having been set once it differs from the broker's by more than this.
 const MAX_DRIFT_MILLIS: u64 = 250;
@@ -20,6 +25,50 @@ impl Add<Duration> for Time {
     #[inline]
     fn add(self, duration: Duration) -> Self {
         Self(self.0.saturating_add(duration.as_millis().try_into().unwrap_or(u64::MAX)))
+    }
+}
+
+/// Nanoseconds since 1970 by the system's clock, which is what a stream notes of each message. Its text is RFC 3339.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Timestamp(pub u64);
+
+impl Timestamp {
+    pub fn now() -> Self {
+        Self(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+    }
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+impl Add<Duration> for Timestamp {
+    type Output = Self;
+
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(duration.as_nanos().try_into().unwrap_or(u64::MAX)))
+    }
+}
+
+impl fmt::Display for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_rfc3339_nanos(SystemTime::UNIX_EPOCH + Duration::from_nanos(self.0)).fmt(f)
+    }
+}
+
+impl From<Timestamp> for String {
+    fn from(timestamp: Timestamp) -> Self {
+        timestamp.to_string()
+    }
+}
+
+/// A time outside the years that a timestamp can hold is read as the nearest that it can.
+impl TryFrom<String> for Timestamp {
+    type Error = time::error::Parse;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let nanos = OffsetDateTime::parse(&text, &Rfc3339)?.unix_timestamp_nanos();
+        Ok(Self(nanos.clamp(0, u64::MAX.into()) as u64))
     }
 }
 

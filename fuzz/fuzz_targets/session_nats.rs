@@ -16,6 +16,11 @@ fn frame(choice: u8, bytes: &[u8]) -> Vec<u8> {
         }
         4 => [b"CONNECT {", bytes, b"}\r\n"].concat(),
         5 => [bytes, b"\r\n"].concat(),
+        6 => {
+            let calls = ["STREAM.CREATE.s", "CONSUMER.CREATE.s", "CONSUMER.MSG.NEXT.s.c", "DIRECT.GET.s"];
+            let (call, body) = (calls[bytes.len() % calls.len()], [b"{", bytes, b"}"].concat());
+            publish(format!("PUB $JS.API.{call} b {}", body.len()).as_bytes(), &body)
+        }
         _ => bytes.into(),
     }
 }

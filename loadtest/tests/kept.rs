@@ -22,7 +22,7 @@ fn run(url: &str, scenario: &str, figures: &[&str]) -> Value {
 
 fn on_one_shard_and_three(scenarios: &[&str], figures: &[&str]) {
     for broker in [1, 3].map(Broker::start) {
-        for url in [&broker.url, &broker.amqp_url] {
+        for url in [&broker.url, &broker.amqp_url, &broker.nats_url] {
             scenarios.iter().for_each(|scenario| _ = run(url, scenario, figures));
         }
     }
@@ -110,10 +110,4 @@ fn messages_that_a_backlog_drops_fail_the_run() {
     let config = r#"policy = [{ subjects = "kept", max_messages = 100, overflow = "drop-oldest" }]"#;
     let broker = Broker::start_in(dir.path(), 1, config);
     assert!(failure(&format!("persistent --warm-up 0s --messages 500 --server {}", broker.url)).contains("lost"));
-}
-
-#[test]
-fn a_nats_server_without_jetstream_fails_with_the_remedy() {
-    let broker = Broker::start(1);
-    assert!(failure(&format!("persistent --server {}", broker.nats_url)).contains("-js"));
 }

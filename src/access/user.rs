@@ -21,6 +21,9 @@ pub struct User {
     /// Whether the user may inspect the broker over HTTP. A monitor cannot see messages there, or change anything.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub monitor: bool,
+    /// Whether the user may change, purge and delete the streams that others have made.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub manage_streams: bool,
     pub disabled: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_connections: Option<NonZeroUsize>,

@@ -39,6 +39,11 @@ pub fn unescape(text: &[u8], out: &mut Vec<u8>) {
     out.extend(percent_decode(text));
 }
 
+/// Gives a subject as NATS clients write it.
+pub fn nats_text(subject: &[u8]) -> String {
+    percent_decode(subject).decode_utf8_lossy().into()
+}
+
 /// If `text` is what [`escape`] makes of some NATS subject, gives that subject's length.
 pub(super) fn raw_len(text: &[u8]) -> Option<usize> {
     let (raw, mut again) = (Vec::from_iter(percent_decode(text)), Vec::with_capacity(text.len()));

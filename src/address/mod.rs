@@ -7,6 +7,7 @@
 mod channel;
 mod channel_set;
 pub(crate) mod escape;
+mod nats_filters;
 mod pattern;
 mod quote;
 mod rules;

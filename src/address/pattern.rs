@@ -128,6 +128,12 @@ impl Pattern {
         Self::of_steps(steps).read_tail()
     }
 
+    /// Makes the pattern that matches this subject alone.
+    #[cfg(feature = "server")]
+    pub(crate) fn literal(subject: Subject<'_>) -> Self {
+        Self::of_steps(subject.as_str())
+    }
+
     fn of_steps(steps: impl Into<Box<str>>) -> Self {
         Self { steps: steps.into(), has_tail: false }
     }

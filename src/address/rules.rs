@@ -26,6 +26,8 @@ pub(super) enum Rule {
     WildcardWord,
     #[error("has words after \">\"; make it the last word, or use \"*\"")]
     InnerTail,
+    #[error("cannot be a stream's filter; put no word after a \"#\", and use no word that NATS reads as a wildcard")]
+    NotForStreams,
     #[cfg(feature = "client")]
     #[error("ends with \">\", which is a wildcard there; name one subject")]
     Tail,

@@ -2,20 +2,24 @@
 
 use bytesize::ByteSize;
 use serde::Serialize;
+use std::time::Duration;
 use utoipa::ToSchema;
 
 use super::connections::Row;
 use super::sample::Sample;
 use super::shards::seconds_since;
+use super::streams::survey::StreamRow;
 use crate::context::Counter;
 use crate::partition::{BacklogRow, PassedOver, Title};
-use crate::time::Time;
+use crate::time::{Time, Timestamp};
 
 /// These thresholds say how long a receiver may be behind, how long a message may wait with no consumer, and how little
 /// of the disk may be free, before that is worth an alarm.
 const SLOW_SECONDS: f64 = 2.0;
 const UNATTENDED_SECONDS: f64 = 60.0;
 const LOW_DISK_BYTES: u64 = 1 << 30;
+/// A stream's gap is reported for at least this long, even if the messages around it have gone.
+const GAP_REPORTED: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -34,6 +38,7 @@ enum Kind {
     Connections,
     Refusing,
     BacklogMissing,
+    StreamGap,
     JobsUnacknowledgeable,
     Memory,
     SlowReceivers,
@@ -63,6 +68,9 @@ pub struct AlarmInputs<'a> {
     /// The connections that are behind, the slowest first.
     pub slow: &'a [Row],
     pub backlogs: &'a [BacklogRow],
+    pub streams: &'a [StreamRow],
+    /// The present time by the clock that the streams use.
+    pub wall: Timestamp,
     pub memory_budget: usize,
     pub has_administrator: bool,
     pub started_at: Time,
@@ -77,7 +85,7 @@ impl AlarmInputs<'_> {
                 Critical,
                 Kind::DiskFull,
                 self.disk_full(),
-                "Consume, purge or delete the largest backlogs, or free some space.",
+                "Consume, purge or delete the largest backlogs and streams, or free some space.",
             ),
             (
                 Critical,
@@ -99,6 +107,12 @@ impl AlarmInputs<'_> {
             ),
             (
                 Warning,
+                Kind::StreamGap,
+                self.stream_gap(),
+                "Free some space, or give the stream limits that fit the disk. Its replays lack those messages.",
+            ),
+            (
+                Warning,
                 Kind::JobsUnacknowledgeable,
                 self.passed_over(PassedOver::CannotAcknowledge),
                 PassedOver::CannotAcknowledge.remedy(),
@@ -112,7 +126,12 @@ impl AlarmInputs<'_> {
                 "Find the receivers that miss the most. They need to read faster, or a durable subscription.",
             ),
             (Warning, Kind::Overflowing, self.overflowing(), "Consume from the backlog, or raise its limit."),
-            (Warning, Kind::DiskLow, self.disk_low(), "Consume or purge the largest backlogs, or free some space."),
+            (
+                Warning,
+                Kind::DiskLow,
+                self.disk_low(),
+                "Consume or purge the largest backlogs and streams, or free some space.",
+            ),
             (Warning, Kind::DiskBehind, self.disk_behind(), "Look for other load on the disk, or use a faster one."),
             (
                 Warning,
@@ -213,6 +232,22 @@ impl AlarmInputs<'_> {
             "There was no room in {} for {}, which it has missed.{more}",
             worst.title.place(),
             messages(worst.missed)
+        ))
+    }
+
+    /// Reports a gap for as long as a replay can cross it, which is while the stream has a message from before it.
+    fn stream_gap(&self) -> Option<String> {
+        let gaps = self.streams.iter().filter_map(|StreamRow { stream, state, .. }| {
+            let gap = state.gap?;
+            let matters = gap.after_sequence >= state.first_sequence || self.wall.since(gap.at) < GAP_REPORTED;
+            matters.then_some((&stream.config.name, gap))
+        });
+        let (name, gap) = gaps.clone().max_by_key(|(_, gap)| gap.at)?;
+        Some(format!(
+            "Stream {name:?} had no room for {}, and has a gap after sequence number {}.{}",
+            messages(gap.messages),
+            gap.after_sequence,
+            others(gaps.count(), "stream has a gap", "streams have gaps"),
         ))
     }
 

@@ -108,6 +108,10 @@ impl Administrator {
         office.look(is_still).await?.then_some(()).ok_or_else(|| ApiError::forbidden(why))
     }
 
+    pub fn user(&self) -> &Arc<User> {
+        &self.0.user
+    }
+
     pub fn name(&self) -> &Arc<str> {
         &self.0.user.name
     }

@@ -59,6 +59,8 @@ const PARTS: &[File] = &embed![
     "pages/policy-editor.js",
     "pages/publish.js",
     "pages/sign-in.js",
+    "pages/stream.js",
+    "pages/streams.js",
     "pages/subscriptions.js",
     "pages/tail.js",
     "pages/user-editor.js",

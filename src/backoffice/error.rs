@@ -11,6 +11,7 @@ use utoipa::ToSchema;
 
 use crate::access::LoginError;
 use crate::catalog::CatalogError;
+use crate::catalog::stream::StreamError;
 use crate::message::stored::Refusal;
 use crate::shard::Stopped;
 
@@ -69,11 +70,31 @@ impl From<LoginError> for ApiError {
 impl From<CatalogError> for ApiError {
     fn from(error: CatalogError) -> Self {
         let status = match error {
+            CatalogError::Stream(error) => return error.into(),
             CatalogError::DiskFull | CatalogError::Refused(Refusal::DiskFull) => StatusCode::INSUFFICIENT_STORAGE,
             CatalogError::Refused(Refusal::NotOnChannels) => StatusCode::BAD_REQUEST,
             _ => StatusCode::CONFLICT,
         };
         Self::new(status, error)
+    }
+}
+
+/// JetStream's clients fix the numbers and some of the texts, which call a bad setting the server's fault and give no
+/// remedy. Here they get this API's statuses, and the common ones a remedy.
+impl From<StreamError> for ApiError {
+    fn from(StreamError { code, err_code, description }: StreamError) -> Self {
+        let (status, remedy) = match (err_code, code) {
+            (10058, _) => (StatusCode::CONFLICT, "; change that stream, or choose another name"),
+            (10065, _) => (StatusCode::CONFLICT, "; a subject is kept by one stream only, so narrow one of the two"),
+            (10014, _) => (StatusCode::NOT_FOUND, "; `corecast stream info` lists those that there are"),
+            (10037 | 10043 | 10057, _) => (StatusCode::NOT_FOUND, "; read the list again"),
+            (_, 403) => (StatusCode::FORBIDDEN, ""),
+            (_, 404) => (StatusCode::NOT_FOUND, ""),
+            (_, 503) => (StatusCode::SERVICE_UNAVAILABLE, ""),
+            _ => (StatusCode::BAD_REQUEST, ""),
+        };
+        let remedy = if description.contains("; ") { "" } else { remedy };
+        Self::new(status, description.replace(char::is_control, " ") + remedy)
     }
 }
 

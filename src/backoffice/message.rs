@@ -92,7 +92,11 @@ pub struct MessageView {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
     pub returns_to: Option<Option<String>>,
-    /// When a tail caught it.
+    /// The sequence number of a message in a stream.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub sequence: Option<u64>,
+    /// When a tail caught it, or a stream stored it.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     pub at: Option<u64>,
@@ -105,6 +109,12 @@ pub struct Messages {
     /// The `after` of the next page, or null if this is the last.
     #[schema(required)]
     pub next: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Purged {
+    /// How many messages were removed.
+    pub removed: usize,
 }
 
 fn header_pairs() -> ArrayBuilder {

@@ -30,6 +30,7 @@ mod sample;
 mod sessions;
 mod shards;
 mod sign_in;
+mod streams;
 mod subjects;
 mod users;
 mod waiting;
@@ -46,6 +47,7 @@ pub use definitions::{Definitions, Report};
 use error::ApiError;
 pub use listener::Listener;
 pub use page::Page;
+pub use streams::Sort as StreamOrder;
 use tokio::sync::{Mutex, watch};
 use utoipa_axum::router::OpenApiRouter;
 
@@ -183,6 +185,7 @@ fn api_routes() -> OpenApiRouter<Office> {
         .merge(publish::routes())
         .merge(backlogs::routes())
         .merge(waiting::routes())
+        .merge(streams::routes())
 }
 
 /// Runs blocking or slow work on another thread, so that the control thread goes on serving.

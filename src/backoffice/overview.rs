@@ -14,6 +14,7 @@ use super::backlogs::BacklogView;
 use super::connections::ConnectionView;
 use super::error::ApiError;
 use super::sample::SampleView;
+use super::streams::survey;
 use super::{Office, backlogs, connections};
 
 /// How many of the slowest connections and the largest backlogs are named.
@@ -59,8 +60,9 @@ pub fn routes() -> OpenApiRouter<Office> {
 async fn overview(_: Monitor, State(office): State<Office>) -> Result<Json<Overview>, ApiError> {
     let (now, slow, backlogs) =
         (office.sample().await?, connections::slow(&office).await?, backlogs::largest(&office).await?);
-    let (memory_budget, has_administrator) =
-        office.look(|it| (it.limits().memory, it.catalog().users().has_administrator())).await?;
+    let (memory_budget, has_administrator, wall) =
+        office.look(|it| (it.limits().memory, it.catalog().users().has_administrator(), it.wall())).await?;
+    let streams = survey::all(&office).await?;
     // The third-newest sample is between 10 and 15 s old, once the broker has run that long.
     let before = office.history.borrow().iter().rev().take(3).next_back().cloned();
     let before = before.as_deref().unwrap_or(&now);
@@ -69,6 +71,8 @@ async fn overview(_: Monitor, State(office): State<Office>) -> Result<Json<Overv
         before,
         slow: &slow,
         backlogs: &backlogs,
+        streams: &streams,
+        wall,
         memory_budget,
         has_administrator,
         started_at: office.started_at,

@@ -31,6 +31,8 @@ struct UserView {
     name: Arc<str>,
     admin: bool,
     monitor: bool,
+    /// Whether it may change, purge and delete other users' streams.
+    manage_streams: bool,
     disabled: bool,
     has_password: bool,
     #[schema(required, value_type = Option<usize>, minimum = 1)]
@@ -59,6 +61,7 @@ struct UserFields {
     password: Option<String>,
     admin: Option<bool>,
     monitor: Option<bool>,
+    manage_streams: Option<bool>,
     disabled: Option<bool>,
     /// The most connections that the user may have. A null lifts the limit.
     #[serde(default, deserialize_with = "given")]
@@ -143,6 +146,7 @@ impl From<&User> for UserView {
             name: user.name.clone(),
             admin: user.admin,
             monitor: user.monitor,
+            manage_streams: user.manage_streams,
             disabled: user.disabled,
             has_password: user.password_hash.is_some(),
             max_connections: user.max_connections,
@@ -159,7 +163,19 @@ impl From<&User> for UserView {
 
 impl UserFields {
     async fn apply(self, mut user: User) -> Result<User, ApiError> {
-        let Self { name, password, admin, monitor, disabled, max_connections, read, write, amqp, topics } = self;
+        let Self {
+            name,
+            password,
+            admin,
+            monitor,
+            manage_streams,
+            disabled,
+            max_connections,
+            read,
+            write,
+            amqp,
+            topics,
+        } = self;
         if name.is_some_and(|name| name != *user.name) {
             return Err(ApiError::bad_request("a user cannot be renamed; add another, and remove this one"));
         }
@@ -184,6 +200,7 @@ impl UserFields {
             user.password_hash = Some(run_blocking(move || password.hash()).await?);
         }
         Ok(User {
+            manage_streams: manage_streams.unwrap_or(user.manage_streams),
             disabled: disabled.unwrap_or(user.disabled),
             max_connections: max_connections.unwrap_or(user.max_connections),
             read: read.unwrap_or(user.read),
@@ -331,8 +348,12 @@ async fn store(office: &Office, user: User) -> Result<UserView, ApiError> {
 }
 
 /// Describes a user's role and rights for the log.
-fn rights(UserView { admin, monitor, disabled, max_connections, read, write, amqp, topics, .. }: &UserView) -> String {
-    let (limit, amqp) = (json!(max_connections), json!(amqp));
+fn rights(user: &UserView) -> String {
+    let UserView { admin, monitor, manage_streams, disabled, max_connections, read, write, amqp, topics, .. } = user;
+    let (limit, amqp, streams) = (json!(max_connections), json!(amqp), format!("manage_streams={manage_streams}"));
     let state = format!("admin={admin} monitor={monitor} disabled={disabled}");
-    format!("{state} max_connections={limit} read={read:?} write={write:?} amqp={amqp} topics={}", json!(topics))
+    format!(
+        "{state} max_connections={limit} read={read:?} write={write:?} amqp={amqp} topics={} {streams}",
+        json!(topics)
+    )
 }

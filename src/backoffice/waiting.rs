@@ -15,7 +15,7 @@ use super::auth::Administrator;
 use super::backlogs::find;
 use super::error::ApiError;
 use super::json::Body;
-use super::message::{Detail, MAX_REPLY_BYTES, MessageView, Messages};
+use super::message::{Detail, MAX_REPLY_BYTES, MessageView, Messages, Purged};
 use super::page::{Cursor, Params, Segments};
 use super::shards::DISK_PAUSE;
 use crate::catalog::Reply;
@@ -33,12 +33,6 @@ const NO_ORIGIN: &str = "the broker has no record of where it came from, since a
 
 pub fn routes() -> OpenApiRouter<Office> {
     OpenApiRouter::default().routes(routes!(peek, purge)).routes(routes!(remove)).routes(routes!(send_back))
-}
-
-#[derive(Serialize, ToSchema)]
-struct Purged {
-    /// How many messages were removed.
-    removed: usize,
 }
 
 #[derive(Deserialize, ToSchema)]

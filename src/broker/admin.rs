@@ -5,10 +5,14 @@ use std::sync::Arc;
 use super::families::FamilyRow;
 use super::state::{Broker, Operator};
 use super::taps::Catch;
+use crate::access::User;
 use crate::address::{Address, Filter};
+use crate::catalog::stream::{Stream, StreamRequest};
 use crate::catalog::{CONTROLLER, CatalogError, DurableId, Queue, Reply, Request, Requester, Tally, ToController};
 use crate::connections::{ConnectionState, Eviction, Slot, SubscriptionRow};
 use crate::context::{Counts, Part};
+use crate::mesh::ToPartition;
+use crate::mesh::stream::ToStream;
 use crate::mesh::{AckMode, QueueRequest};
 use crate::message::stored::Refusal;
 use crate::message::{ConnectionId, Draft, Message, MessageRef};
@@ -86,8 +90,19 @@ impl<'a> Admin<'a> {
         self.0.drain();
     }
 
-    /// Publishes to a message's address, or to `only` one durable or named queue. The reply counts the backlogs.
-    pub fn publish(mut self, message: Message<'_>, only: Option<DurableId>, operator: Operator) {
+    pub fn ask_stream(mut self, stream: &Stream, user: Arc<User>, request: StreamRequest, operator: Operator) {
+        let post = Box::new(ToStream::Request(self.start_request(operator), user, request));
+        self.0.cx.send(stream.owner(&self.0.cx.placement), ToPartition::Stream(stream.id, post));
+        self.0.drain();
+    }
+
+    /// Publishes to a message's address, or to `only` one durable or named queue. The reply counts what keeps it.
+    pub fn publish(self, message: Message<'_>, only: Option<DurableId>, operator: Operator) {
+        self.send(message, only, only.is_none(), operator);
+    }
+
+    /// `is_new` says that a stream may keep the message, which one that is sent back has had already.
+    fn send(mut self, message: Message<'_>, only: Option<DurableId>, is_new: bool, operator: Operator) {
         let (Broker { cx, catalog, stop, .. }, mut bytes) = (&mut *self.0, Vec::new());
         if stop.is_asked {
             return;
@@ -108,14 +123,18 @@ impl<'a> Admin<'a> {
             }
         };
         let requester = self.start_request(operator);
-        self.0.send_to_owner(owner, AckMode::Operator(only), 0, &MessageRef::new(requester.id, message));
+        let (mut ack, message) = (AckMode::Operator(only), &MessageRef::new(requester.id, message));
+        if is_new {
+            ack = self.0.send_to_stream(ack, message).0;
+        }
+        self.0.send_to_owner(owner, ack, 0, message);
         self.0.drain();
     }
 
     /// Puts a dead letter's message in its origin's backlog and in no other. The reply counts none if that is gone.
     pub fn send_back(self, origin: &Origin, message: Message<'_>, operator: Operator) {
         let only = match origin {
-            Origin::Subject(_) => return self.publish(message, None, operator),
+            Origin::Subject(_) => return self.send(message, None, false, operator),
             Origin::Durable(name) => {
                 let durable = self.0.catalog.find_durable(name);
                 durable.filter(|it| Filter::from(it.pattern.clone()).matches(message.address())).map(|it| it.id)

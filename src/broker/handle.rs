@@ -178,6 +178,12 @@ impl<'a> Handle<'a> {
         self.broker.connections.table.take_response(self.slot)
     }
 
+    /// Has the connection woken once its request has a response. That is in a later turn even if it has one already, so
+    /// that a long series of requests holds up nobody.
+    pub fn await_response(&mut self) -> Wait {
+        self.broker.connections.table.await_response(self.slot)
+    }
+
     /// Starts a request to the catalog's controller.
     pub fn ask_controller(&mut self, request: Request) {
         let Broker { connections, cx, .. } = self.broker;

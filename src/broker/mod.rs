@@ -3,18 +3,23 @@
 //! It owns only the paths between them. It routes each message, and hands each post to its recipient. Protocols reach
 //! it through a [`Handle`], and operators through an [`Admin`]. It does no I/O, and knows no wire format.
 
+mod ack_run;
 mod admin;
 mod families;
 mod handle;
+mod joins;
 mod posts;
 mod publish;
 mod route;
 mod state;
+mod streams;
 mod subscribe;
 mod taps;
+mod watches;
 
 pub use admin::{Admin, Summary};
 pub use families::FamilyRow;
 pub use handle::Handle;
 pub use state::{Broker, Operator, Setup};
+pub use streams::StreamHandle;
 pub use taps::Catch;

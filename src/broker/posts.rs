@@ -5,6 +5,8 @@ use std::sync::Arc;
 use super::state::Broker;
 use crate::access::User;
 use crate::catalog::{CONTROLLER, CatalogUpdate, Change, Command, Setting, SettingName, ToController, Tuning};
+use crate::connections::Publishers;
+use crate::mesh::stream::PartResult;
 use crate::mesh::{Batch, Item, Post, QueueRequest, Registration, ToPartition, ToShard, ToSubscriptions};
 use crate::placement::ShardId;
 
@@ -84,6 +86,7 @@ impl Broker {
                 self.partition.unregister(&mut self.cx, &registration);
                 if let Some(subscriber) = registration.subscriber() {
                     self.routing.unregister(from, registration.key, subscriber);
+                    self.watches.review(&mut self.cx, &mut self.routing, &subscriber.filter);
                 }
                 self.cx.send(from, ToSubscriptions::Unregistered(registration.key));
             }
@@ -102,6 +105,9 @@ impl Broker {
                     self.probes.ask(from, id);
                 }
             }
+            ToShard::PartDone(part) => self.on_part_done(*part),
+            ToShard::Deliver(deliveries) => self.forward_deliveries(deliveries),
+            ToShard::Watch(watch) => self.watches.set(&mut self.cx, &mut self.routing, from, *watch),
             ToShard::Probe(round) => self.cx.send(from, ToShard::Probed(round)),
             ToShard::Probed(round) => self.probes.on_probed(round),
             ToShard::Catalog(CatalogUpdate::Changes(changes)) => {
@@ -122,12 +128,23 @@ impl Broker {
         }
     }
 
+    fn on_part_done(&mut self, part: PartResult) {
+        let Some((publisher, ack, whole)) = self.joins.finish(part) else { return };
+        self.partition.answer(&mut self.cx, publisher, ack, whole);
+        let table = &mut self.connections.table;
+        // A publisher must have its confirms before it hears that its flush is done.
+        if table.find(publisher).is_some_and(|slot| Publishers::count_join(table, slot, false)) {
+            self.partition.send_confirms(&mut self.cx);
+        }
+    }
+
     fn register(&mut self, home: ShardId, registration: Arc<Registration>) {
         self.cx.budget.spend_on_subscription(registration.weight());
         let (key, subscriber) = (registration.key, registration.subscriber());
         let routed = subscriber.and_then(|subscriber| self.routing.register(home, key, subscriber));
         if subscriber.is_none() || routed.is_some() {
             self.cx.send(home, ToSubscriptions::Registered(key));
+            subscriber.into_iter().for_each(|it| self.watches.review(&mut self.cx, &mut self.routing, &it.filter));
             return self.with_partition(|partition, env| partition.register(env, registration, routed));
         }
         self.cx.send(home, ToSubscriptions::Barred(key));

@@ -38,6 +38,14 @@ impl Handle<'_> {
         let is_persistent = catalog.policies_mut().complete(message.address(), message.choices()).is_persistent();
         let (owner, kind) =
             (cx.placement.owner(message.address()), if is_persistent { HoldBack::Persistent } else { HoldBack::All });
+        if let Some(keeper) = catalog.stream_of(message.address()).map(|stream| stream.owner(&cx.placement)) {
+            connections.publishers.admit_to_disk(
+                &mut connections.table,
+                self.slot,
+                Some(keeper),
+                HoldBack::Persistent,
+            )?;
+        }
         connections.publishers.admit_to_disk(&mut connections.table, self.slot, Some(owner), kind)
     }
 
@@ -78,11 +86,24 @@ impl Handle<'_> {
     #[inline(always)]
     pub fn publish(&mut self, ack: AckMode, message: Message<'_>) {
         self.count_publish(message);
-        if self.catalog.policies().is_empty() { self.send(ack, message) } else { self.send_with_defaults(ack, message) }
+        if self.catalog.policies().is_empty() && !self.catalog.has_streams() {
+            self.send(ack, message)
+        } else {
+            self.send_in_full(ack, message)
+        }
     }
 
+    /// Gives a message to the stream that keeps its subject, and then to its owner with the policies' defaults.
     #[inline(never)]
-    fn send_with_defaults(&mut self, ack: AckMode, message: Message<'_>) {
+    fn send_in_full(&mut self, ack: AckMode, message: Message<'_>) {
+        let (ack, keeper) = self.broker.send_to_stream(ack, &MessageRef::new(self.connection_id(), message));
+        if let Some(keeper) = keeper {
+            if let AckMode::Part { .. } = ack {
+                Publishers::count_join(&mut self.broker.connections.table, self.slot, true);
+            }
+            self.charge(keeper, message.as_bytes().len());
+            self.broker.drain();
+        }
         let choices = self.broker.catalog.policies_mut().complete(message.address(), message.choices());
         let mut bytes = mem::take(&mut self.broker.completed);
         bytes.clear();

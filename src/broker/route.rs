@@ -3,12 +3,17 @@
 use std::mem;
 
 use super::state::Broker;
+use crate::address::Subject;
 use crate::context::Counter;
+use crate::mesh::stream::Deliveries;
 use crate::mesh::{AckMode, Hop, ToShard, ToSubscriptions, Transit};
+use crate::message::ConnectionId;
 use crate::message::MessageRef;
 use crate::partition::{Forward, Publish};
 use crate::placement::{ShardId, ShardSet};
 use crate::routing::RequestTag;
+
+use std::sync::Arc;
 
 impl Broker {
     /// Says whether the message may still be on its way. If this shard is the owner, the message is not copied.
@@ -28,6 +33,40 @@ impl Broker {
         self.route(owner, ack, sequence, message)
     }
 
+    /// Sends a message to the stream that keeps its subject, if there is one. Gives the ack mode with which the message
+    /// goes to its family's owner, and the stream's owner.
+    #[inline]
+    pub(super) fn send_to_stream(&mut self, ack: AckMode, message: &MessageRef<'_>) -> (AckMode, Option<ShardId>) {
+        if !self.catalog.has_streams() {
+            return (ack, None);
+        }
+        let stream = self.catalog.stream_of(message.address()).map(|it| (it.id, it.owner(&self.cx.placement)));
+        self.cx.budget.spend_on_matching(self.catalog.take_stream_effort());
+        let Some((id, owner)) = stream else { return (ack, None) };
+        let [own, other] = self.joins.split(message.publisher, ack);
+        if owner == self.cx.shard {
+            self.with_partition(|partition, env| partition.append(env, (id, owner), own, message));
+        } else {
+            self.cx.mesh.send_with_ack(owner, Hop::Stream(id), own, message);
+        }
+        (other, Some(owner))
+    }
+
+    /// Passes a stream's deliveries on to the subscribers of their inbox, which this shard owns.
+    pub(super) fn forward_deliveries(&mut self, deliveries: Arc<Deliveries>) {
+        let mut matched = self.routing.matches(Subject::trusted(&deliveries.inbox).into());
+        self.cx.budget.spend_on_matching(matched.choose_members(ConnectionId::BROKER, None, &mut self.members));
+        let listeners = matched.shards().map(|home| (home, None));
+        let mut is_taken = false;
+        for (home, member) in listeners.chain(self.members.drain(..).map(|it| (it.home, Some(it.key)))) {
+            self.cx.send(home, ToSubscriptions::Deliveries(member, deliveries.clone()));
+            is_taken = true;
+        }
+        if !is_taken {
+            self.cx.mesh.send_receipt(deliveries.receipt);
+        }
+    }
+
     /// Takes a message that has come in a batch.
     #[inline(always)]
     pub(super) fn on_message(&mut self, from: ShardId, hop: Hop, ack: Option<AckMode>, message: &MessageRef<'_>) {
@@ -35,6 +74,10 @@ impl Broker {
             Hop::Owner { number, sequence } => _ = self.route(from, AckMode::OnRefusal(number), sequence, message),
             Hop::OwnerWithAck { sequence } => {
                 self.route_with_ack(from, ack.expect("it came with the message"), sequence, message)
+            }
+            Hop::Stream(id) => {
+                let ack = ack.expect("it came with the message");
+                self.with_partition(|partition, env| partition.append(env, (id, from), ack, message))
             }
             Hop::Listeners(transit) => {
                 let matched = self.routing.matches(message.address());
@@ -66,6 +109,9 @@ impl Broker {
     #[inline(never)]
     fn route_with_ack(&mut self, home: ShardId, ack: AckMode, sequence: u64, message: &MessageRef<'_>) {
         self.observe(ack.queues().is_empty(), message);
+        if matches!(ack, AckMode::Stream) && !self.partition.wants(&mut self.cx, &self.routing, message) {
+            return self.forward_stored(Forward { home, sequence, is_kept: true }, message);
+        }
         let publish = Publish { home, publisher: message.publisher, ack, sequence };
         if let Some(forward) = self.with_partition(|partition, env| partition.accept(env, publish, message)) {
             self.forward_stored(forward, message);

@@ -5,8 +5,11 @@ use std::rc::Rc;
 
 use foldhash::HashMap;
 
+use super::ack_run::AckRun;
 use super::families::Families;
+use super::joins::Joins;
 use super::taps::Taps;
+use super::watches::Watches;
 use crate::access::{Admission, LoginError, LoginRequest};
 use crate::catalog::{CONTROLLER, CatalogCache, Controller, Response, Tuning};
 use crate::config::Limits;
@@ -19,6 +22,7 @@ use crate::partition::store::Store;
 use crate::partition::{Committed, Env, Partition, QueueProtocol};
 use crate::placement::{Placement, ShardId, ShardSet};
 use crate::routing::{Member, Requests, Routing};
+use crate::time::Timestamp;
 use crate::time::{Reading, Time};
 
 /// What all the shards start from.
@@ -49,6 +53,9 @@ pub struct Broker {
     pub(super) protocol: Rc<dyn QueueProtocol>,
     pub(super) probes: Probes,
     pub(super) requests: Requests,
+    pub(super) joins: Joins,
+    pub(super) watches: Watches,
+    pub(super) ack_run: AckRun,
     pub(super) families: Families,
     pub(super) taps: Taps,
     pub(super) incoming: VecDeque<(ShardId, Batch)>,
@@ -105,6 +112,9 @@ impl Broker {
             protocol,
             probes,
             requests,
+            joins: Joins::default(),
+            watches: Watches::default(),
+            ack_run: AckRun::default(),
             families,
             taps,
             incoming,
@@ -200,6 +210,15 @@ impl Broker {
         self.cx.budget.share_among(shards);
     }
 
+    pub fn wall(&self) -> Timestamp {
+        self.cx.wall
+    }
+
+    /// Call it before each turn, with what the system's clock shows.
+    pub fn set_wall(&mut self, wall: Timestamp) {
+        self.cx.wall = wall;
+    }
+
     pub fn note_clock(&mut self, reading: Reading) {
         self.partition.note_clock(reading);
     }
@@ -237,6 +256,7 @@ impl Broker {
 
     /// Does what waited for the turn's input. Each phase has a budget of its own, so that none can starve another.
     pub fn end_turn(&mut self) {
+        self.phase(|Self { ack_run, cx, .. }| ack_run.send(cx));
         self.phase(Self::pass_committed);
         self.phase(|Self { connections, cx, routing, .. }| connections.home(cx).deliver_released(routing));
         self.phase(|broker| {
@@ -245,6 +265,7 @@ impl Broker {
         });
         self.phase(|Self { connections, cx, routing, .. }| connections.home(cx).work(routing));
         self.phase(|broker| broker.with_partition(Partition::serve));
+        self.phase(|broker| broker.with_partition(Partition::serve_streams));
         self.phase(Self::run_flushes);
 
         let store = self.partition.store();

@@ -9,8 +9,10 @@ use super::amqp::{Position, Queue, give_default_type};
 use super::entries::{Catalog, Change};
 use super::policies::Policies;
 use super::setting::{Setting, SettingName};
+use super::stream::{Stream, StreamIndex};
 use super::users::Users;
 use crate::access::User;
+use crate::address::Address;
 use crate::config::{Config, Limits, Origins, Policy};
 
 /// The part of the config file that can change without a restart.
@@ -44,6 +46,7 @@ pub struct CatalogCache {
     tuning: Tuning,
     users: Users,
     policies: Policies,
+    streams: StreamIndex,
     /// The scopes of the config file's policies, which hide the stored policies of the same scopes.
     configured_scopes: BTreeSet<String>,
     policy_version: u64,
@@ -62,6 +65,7 @@ impl CatalogCache {
     pub fn new(catalog: Catalog, tuning: Tuning) -> Self {
         let mut cache = Self { catalog, ..Self::default() };
         cache.catalog.settings().users().for_each(|user| cache.users.set(&user.name, Some(user.clone())));
+        cache.catalog.settings().streams().for_each(|stream| cache.streams.set(&stream.config.name, Some(stream)));
         cache.retune(tuning);
         cache
     }
@@ -83,6 +87,8 @@ impl CatalogCache {
             Change::Unset(SettingName::User(name)) => self.users.set(name, None),
             Change::Set(Setting::Policy(policy)) => self.set_policy(&policy.scope.to_string(), Some(policy.clone())),
             Change::Unset(SettingName::Policy(scope)) => self.set_policy(scope, None),
+            Change::Set(Setting::Stream(stream)) => self.streams.set(&stream.config.name, Some(stream)),
+            Change::Unset(SettingName::Stream(name)) => self.streams.set(name, None),
             _ => {}
         }
     }
@@ -118,6 +124,36 @@ impl CatalogCache {
     #[inline]
     pub fn policy_version(&self) -> u64 {
         self.policy_version
+    }
+
+    pub(super) fn stream_index(&self) -> &StreamIndex {
+        &self.streams
+    }
+
+    /// Gives the streams in the order of their names.
+    pub fn streams(&self) -> impl ExactSizeIterator<Item = &Arc<Stream>> + Clone {
+        self.streams.by_name.values()
+    }
+
+    pub fn find_stream(&self, name: &str) -> Option<&Arc<Stream>> {
+        self.streams.by_name.get(name)
+    }
+
+    #[inline(always)]
+    pub fn has_streams(&self) -> bool {
+        !self.streams.by_name.is_empty()
+    }
+
+    /// Gives the stream that keeps the messages to an address. None keeps an inbox or a channel.
+    #[inline]
+    pub fn stream_of(&mut self, address: Address<'_>) -> Option<&Arc<Stream>> {
+        self.streams.keeping(address)
+    }
+
+    /// Gives the steps of matching that [`CatalogCache::stream_of`] has taken since the last call.
+    #[inline]
+    pub fn take_stream_effort(&mut self) -> usize {
+        self.streams.by_subject.take_effort()
     }
 
     /// Lists the policies in force: the stored ones by their scopes, and then those of the config file.

@@ -15,6 +15,7 @@ use super::cache::CatalogCache;
 use super::entries::Change;
 use super::plan::{CatalogUpdate, Plan, Planner};
 use super::request::{CatalogError, Reply, Request, Requester, Response, Tally};
+use super::setting::Setting;
 use crate::placement::{Placement, ShardId, ShardSet};
 
 /// The shard that runs the controller, and whose log has the catalog's records.
@@ -110,12 +111,15 @@ impl Controller {
     }
 }
 
-/// A new queue reaches its owner first, so that no other shard can send the owner a message for an unknown queue.
+/// A new queue or stream reaches its owner first, so that no other shard can send the owner a message for an unknown one.
 fn rounds_for(update: &CatalogUpdate, placement: &Placement) -> Vec<ShardSet> {
     let mut all = placement.shards();
     let CatalogUpdate::Changes(changes) = update else { return vec![all] };
-    let [Change::Defined(Definition::Queue(queue))] = &**changes else { return vec![all] };
-    let owner = queue.resource.owner(placement);
+    let owner = match &**changes {
+        [Change::Defined(Definition::Queue(queue))] => queue.resource.owner(placement),
+        [Change::Set(Setting::Stream(stream))] => stream.owner(placement),
+        _ => return vec![all],
+    };
     all.remove(owner);
     vec![all, ShardSet::from_iter([owner])]
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::amqp::{Definition, Topology};
 use super::durable::{Durable, DurableId, DurableName};
 use super::setting::{Setting, SettingName, Settings};
+use super::stream::{Stream, StreamId};
 
 #[derive(Clone, Default)]
 pub struct Catalog {
@@ -56,12 +57,17 @@ impl Catalog {
                 self.topology.insert(definition);
             }
             Change::Undefined(definition) => self.topology.remove(definition),
-            Change::Set(setting) => self.settings.insert(setting.clone()),
+            Change::Set(setting) => {
+                if let Setting::Stream(stream) = setting {
+                    self.use_ids_through(stream.id.0);
+                }
+                self.settings.insert(setting.clone());
+            }
             Change::Unset(name) => self.settings.remove(name),
         }
     }
 
-    /// Makes sure that no later durable or queue gets a number up to this one.
+    /// Makes sure that no later durable, queue or stream gets a number up to this one.
     pub fn use_ids_through(&mut self, number: u64) {
         self.last_id = self.last_id.max(number);
     }
@@ -81,6 +87,10 @@ impl Catalog {
 
     pub fn durable(&self, id: DurableId) -> Option<&Arc<Durable>> {
         self.durables.get(&id)
+    }
+
+    pub fn stream(&self, id: StreamId) -> Option<&Arc<Stream>> {
+        self.settings.stream(id)
     }
 
     pub fn find_durable(&self, name: &DurableName) -> Option<&Arc<Durable>> {

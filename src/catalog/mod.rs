@@ -14,6 +14,7 @@ mod policies;
 mod queue_config;
 mod request;
 mod setting;
+pub mod stream;
 mod users;
 
 pub use amqp::{

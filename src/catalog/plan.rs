@@ -10,9 +10,11 @@ use super::durable::{Durable, DurableId, DurableName};
 use super::entries::Change;
 use super::request::{CatalogError, Reply, Request, Requester, Tally};
 use super::setting::{Setting, SettingName};
+use super::stream::{Action, Stream, StreamConfig, StreamError, StreamId, settle};
 use crate::access::User;
 use crate::address::{Pattern, quote};
 use crate::config::QueueKind;
+use crate::time::Timestamp;
 
 const QUORUM_WARNING: &str =
     "a quorum queue is synced to disk but not replicated, since this is a single node; keep backups";
@@ -105,6 +107,17 @@ impl Planner {
             Request::HandOver(binding) => hand_over(catalog, binding),
             Request::Set(setting) => set(catalog, setting.name(), Some(setting)),
             Request::Unset(name) => set(catalog, name, None),
+            // Its user was removed while it was on its way, and a later user of that name must not inherit it.
+            Request::SetStream { ref user, .. }
+                if is_gone(&user.name) && requester.is_some_and(|it| !it.is_operator) =>
+            {
+                Err(CatalogError::Revoked)
+            }
+            Request::SetStream { user, config, action, now } => set_stream(catalog, &user, *config, action, now),
+            Request::DeleteStream { user, name } => {
+                catalog.find_stream(&name).ok_or_else(StreamError::no_stream)?.check_change(&user)?;
+                set(catalog, SettingName::Stream(name), None)
+            }
         }
     }
 
@@ -163,6 +176,34 @@ fn open_durable(catalog: &CatalogCache, name: DurableName, pattern: Pattern) -> 
     }
 }
 
+fn set_stream(
+    catalog: &CatalogCache,
+    user: &User,
+    mut config: StreamConfig,
+    action: Action,
+    now: Timestamp,
+) -> Planned {
+    let (old, limit) =
+        (settle(catalog.stream_index(), user, &mut config, action)?, catalog.configured().limits.streams);
+    let stream = Arc::new(match old {
+        Some(old) => Stream { config, ..old.clone() },
+        None if catalog.streams().len() >= limit => {
+            return Err(StreamError::new(400, 10027, "maximum number of streams reached").into());
+        }
+        None => Stream { id: StreamId(catalog.last_id() + 1), user: user.name.clone(), created: now, config },
+    });
+    if old == Some(&*stream) {
+        return Ok(Plan::Reply(Reply::Stream(stream)));
+    }
+    let setting = Setting::Stream(stream.clone());
+    let growth = setting.size().saturating_sub(catalog.settings().get(&setting.name()).map_or(0, Setting::size));
+    if growth > 0 {
+        check_room(catalog, growth)?;
+    }
+    // A full disk must not keep anyone from lowering a stream's limits.
+    commit(Change::Set(setting), true, old.is_none(), Reply::Stream(stream))
+}
+
 fn remove(catalog: &CatalogCache, definitions: impl IntoIterator<Item = Definition>, reply: Reply) -> Planned {
     let (all, stored) = catalog.topology().removal_of(definitions.into_iter().collect());
     if all.is_empty() {
@@ -215,7 +256,12 @@ fn prerequisites(catalog: &CatalogCache, name: &SettingName, new: Option<&Settin
             }
             let bindings = Vec::from_iter(topology.bindings_of(name).cloned().map(Definition::Binding));
             let durables = catalog.durables_of(name).map(|durable| Request::Delete(durable.name.clone()));
-            durables.chain((!bindings.is_empty()).then_some(Request::Remove(bindings))).collect()
+            // A stream's history outlasts its maker, and passes to the administrators.
+            let streams = catalog.streams().filter(|stream| stream.user == *name).map(|stream| {
+                let stream = Stream { user: User::ADMINISTRATORS.into(), ..Stream::clone(stream) };
+                Request::Set(Setting::Stream(Arc::new(stream)))
+            });
+            durables.chain(streams).chain((!bindings.is_empty()).then_some(Request::Remove(bindings))).collect()
         }
         SettingName::VirtualHost(host) if new.is_none() => {
             let own = Some(SettingName::DefaultQueueType(host.clone()));

@@ -5,10 +5,13 @@ use std::sync::Arc;
 use super::amqp::{Binding, Definition, Exchange, Queue, Resource};
 use super::durable::{Durable, DurableName};
 use super::setting::{Setting, SettingName};
+use super::stream::{Action, Stream, StreamConfig, StreamError, StreamReply};
+use crate::access::User;
 use crate::address::Pattern;
 use crate::message::ConnectionId;
 use crate::message::stored::Refusal;
 use crate::placement::ShardId;
+use crate::time::Timestamp;
 
 /// Where a response goes. An operator's request has an ID that no connection has.
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +46,17 @@ pub enum Request {
     Set(Setting),
     /// Removes a setting, if it is there. A user's durables and bindings to subjects go with the user.
     Unset(SettingName),
+    /// Completes and checks a stream's settings and the user's rights to them, and then makes or changes the stream.
+    SetStream {
+        user: Arc<User>,
+        config: Box<StreamConfig>,
+        action: Action,
+        now: Timestamp,
+    },
+    DeleteStream {
+        user: Arc<User>,
+        name: Arc<str>,
+    },
 }
 
 pub type Response = Result<Reply, CatalogError>;
@@ -65,6 +79,10 @@ pub enum Reply {
     Count(u64),
     /// There was no message to fetch.
     Empty,
+    /// The stream of that name, whether it is new or not.
+    Stream(Arc<Stream>),
+    /// What a stream's owner has answered.
+    OfStream(StreamReply),
 }
 
 pub type Tallies = Vec<(Arc<Durable>, Tally)>;
@@ -102,6 +120,8 @@ pub enum CatalogError {
     Revoked,
     #[error("it is the last administrator who can log in; add another first")]
     LastAdministrator,
+    #[error(transparent)]
+    Stream(#[from] StreamError),
     /// This and the next are about an operator's publish.
     #[error(transparent)]
     Refused(#[from] Refusal),

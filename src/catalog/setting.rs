@@ -1,14 +1,14 @@
-//! What an administrator keeps in the catalog: users, virtual hosts and policies.
+//! What an administrator keeps in the catalog: users, virtual hosts, policies and streams.
 
+use super::stream::{Stream, StreamId};
+use crate::access::User;
+use crate::address::Pattern;
+use crate::config::{Policy, QueueKind};
 use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-
-use crate::access::User;
-use crate::address::Pattern;
-use crate::config::{Policy, QueueKind};
 
 /// A setting is stored as JSON.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -19,6 +19,7 @@ pub enum Setting {
     Policy(Arc<Policy>),
     /// The type of the queues that are declared in a virtual host without one.
     DefaultQueueType(Arc<str>, QueueKind),
+    Stream(Arc<Stream>),
 }
 
 /// No two settings have the same name.
@@ -30,11 +31,13 @@ pub enum SettingName {
     /// A policy is named by its scope.
     Policy(Arc<str>),
     DefaultQueueType(Arc<str>),
+    Stream(Arc<str>),
 }
 
 #[derive(Clone, Default)]
 pub struct Settings {
     all: BTreeMap<SettingName, Setting>,
+    streams: BTreeMap<StreamId, Arc<Stream>>,
     /// The most that all of them take in records.
     pub size: usize,
 }
@@ -55,6 +58,7 @@ impl Setting {
     pub fn name(&self) -> SettingName {
         match self {
             Self::User(user) => SettingName::User(user.name.clone()),
+            Self::Stream(stream) => SettingName::Stream(stream.config.name.clone()),
             Self::VirtualHost(host) => SettingName::VirtualHost(host.clone()),
             Self::DefaultQueueType(host, _) => SettingName::DefaultQueueType(host.clone()),
             Self::Policy(policy) => SettingName::Policy(policy.scope.to_string().into()),
@@ -85,6 +89,14 @@ impl Settings {
         self.iter().filter_map(|setting| if let Setting::Policy(policy) = setting { Some(policy) } else { None })
     }
 
+    pub fn streams(&self) -> impl Iterator<Item = &Arc<Stream>> {
+        self.streams.values()
+    }
+
+    pub(super) fn stream(&self, id: StreamId) -> Option<&Arc<Stream>> {
+        self.streams.get(&id)
+    }
+
     pub fn users(&self) -> impl Iterator<Item = &Arc<User>> {
         self.iter().map_while(|setting| if let Setting::User(user) = setting { Some(user) } else { None })
     }
@@ -107,10 +119,17 @@ impl Settings {
     pub(super) fn insert(&mut self, setting: Setting) {
         self.remove(&setting.name());
         self.size += setting.size();
+        if let Setting::Stream(stream) = &setting {
+            self.streams.insert(stream.id, stream.clone());
+        }
         self.all.insert(setting.name(), setting);
     }
 
     pub(super) fn remove(&mut self, name: &SettingName) {
-        self.size -= self.all.remove(name).map_or(0, |setting| setting.size());
+        let Some(setting) = self.all.remove(name) else { return };
+        self.size -= setting.size();
+        if let Setting::Stream(stream) = setting {
+            self.streams.remove(&stream.id);
+        }
     }
 }

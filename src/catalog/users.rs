@@ -133,8 +133,8 @@ impl Users {
         }
     }
 
-    /// Gives the user whose rights count for the durables and bindings under this name, also if it is disabled.
-    pub(super) fn holder(&self, name: &str) -> Option<&Arc<User>> {
+    /// Gives the user whose rights count for the durables, bindings and streams of this name, even if disabled.
+    pub fn holder(&self, name: &str) -> Option<&Arc<User>> {
         match name {
             User::ANONYMOUS => self.anonymous.as_ref(),
             User::ADMINISTRATORS => Some(&self.guest),

@@ -87,6 +87,7 @@ fn print(report: &Report) -> io::Result<()> {
     }
     report.durables.iter().try_for_each(|(it, count)| writeln!(out, "durable {:?}: {count} messages", it.name))?;
     report.queues.iter().try_for_each(|(subject, count)| writeln!(out, "queue {subject:?}: {count} messages"))?;
+    report.streams.iter().try_for_each(|(name, count)| writeln!(out, "stream {name:?}: {count} messages"))?;
     for (queue, count) in &report.amqp_queues {
         writeln!(out, "AMQP queue {:?} in {:?}: {count} messages", queue.name, queue.host)?;
     }

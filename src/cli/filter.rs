@@ -1,7 +1,7 @@
 //! The arguments that name a set of addresses, which several commands share. Parsing them is left to `crate::address`.
 
 use crate::address::{ChannelSet, Pattern};
-use crate::client::{Client, Subscribe};
+use crate::client::{Client, Replay, Subscribe};
 
 #[derive(clap::Args)]
 pub struct FilterArgs {
@@ -20,6 +20,10 @@ impl FilterArgs {
         let subscribe =
             if self.channel { client.subscribe_channels(&self.pattern) } else { client.subscribe(&self.pattern) };
         if self.exact { subscribe.exact() } else { subscribe }
+    }
+
+    pub fn replay<'a>(&'a self, client: &'a Client) -> Replay<'a> {
+        if self.exact { client.replay(&self.pattern).exact() } else { client.replay(&self.pattern) }
     }
 
     /// Checks the pattern, so that a mistake in it shows without waiting for a broker.

@@ -26,7 +26,11 @@ pub fn longest_line(max_payload: usize) -> usize {
 #[derive(Deserialize, Serialize)]
 #[serde(deny_unknown_fields, expecting = "an object")]
 pub struct Record<'a> {
-    /// When `tail` saw the message. It is ignored in the input, so that a tail's output can be published again.
+    /// The message's number in a stream. This and the time are ignored in the input, so that what `sub` and `tail` print
+    /// can be published again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sequence: Option<u64>,
+    /// When `tail` saw the message, or a stream stored it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub time: Option<String>,
     #[serde(borrow, skip_serializing_if = "Option::is_none")]
@@ -97,6 +101,7 @@ impl<'a> Record<'a> {
         let [qos, priority] = [choices.chosen_qos(), priority].map(|level| level.map(|it| it.get().into()));
         let ttl_ms = choices.ttl().map(|ttl| (ttl.as_millis() as u64).into());
         Self {
+            sequence: None,
             time: None,
             subject,
             channel,

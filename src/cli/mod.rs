@@ -21,6 +21,7 @@ mod printer;
 mod protection;
 mod publish;
 mod receipts;
+mod replay;
 mod request;
 mod serve;
 mod signals;
@@ -39,7 +40,7 @@ enum Command {
     Serve(serve::Args),
     /// Publish a message, or each line of stdin
     Pub(publish::Args),
-    /// Print the messages that match a pattern
+    /// Print the messages that match a pattern, live or from a stream's history
     Sub(subscribe::Args),
     /// Watch all that passes a pattern, queue messages too, without taking any
     Tail(tail::Args),
@@ -67,11 +68,13 @@ enum Command {
     Peek(admin::waiting::PeekArgs),
     /// Remove all of a backlog's waiting messages
     Purge(admin::waiting::PurgeArgs),
+    /// Add, list, change, purge or remove streams, which keep history for `sub --since`
+    Stream(admin::stream::Args),
     /// Add, list, change or remove users
     User(admin::user::Args),
     /// List, set or remove policies: defaults and limits for subjects, channels and queues
     Policy(admin::policy::Args),
-    /// Export or import users, policies and AMQP's topology
+    /// Export or import users, policies, streams and AMQP's topology
     Definitions(admin::definitions::Args),
     /// Make a data directory that is a consistent copy of a running broker's
     Backup(admin::backup::Args),
@@ -108,6 +111,7 @@ pub fn main() -> ExitCode {
         Command::Backlogs(args) => admin::backlogs::run(args),
         Command::Peek(args) => admin::waiting::peek(args),
         Command::Purge(args) => admin::waiting::purge(args),
+        Command::Stream(args) => admin::stream::run(args),
         Command::User(args) => admin::user::run(args),
         Command::Policy(args) => admin::policy::run(args),
         Command::Definitions(args) => admin::definitions::run(args),

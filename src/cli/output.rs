@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
 use super::json::Record;
-use crate::client::Message;
+use crate::client::{Message, StreamMessage};
 use crate::message::Draft;
 
 /// Prints a message a line, through a buffer.
@@ -50,6 +50,20 @@ impl Output {
         } else {
             self.stdout.write_all(payload)?;
         }
+        self.stdout.write_all(b"\n")
+    }
+
+    /// Prints a stream's message. Its reply address is left out, since that is only the broker's way to number it.
+    pub fn print_stored(&mut self, message: &StreamMessage) -> io::Result<()> {
+        if !self.json {
+            return self.print(message);
+        }
+        let (address, choices, payload) = (message.address(), message.choices(), message.payload());
+        let mut record =
+            Record::new(&Draft { address, choices, reply: None, headers: message.headers(), payload }, false, false);
+        record.sequence = Some(message.sequence());
+        record.time = Some(humantime::format_rfc3339_nanos(message.time()).to_string());
+        record.write(&mut self.stdout)?;
         self.stdout.write_all(b"\n")
     }
 

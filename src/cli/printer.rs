@@ -2,7 +2,7 @@
 //! order. The format of a line is left to `output`.
 
 use std::io;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -14,13 +14,13 @@ use super::{connection, signals};
 use crate::client::{Client, FlushError, Message, Opened, SubscribeError, Unopened};
 
 /// How long to wait for the broker to confirm the acknowledgements, which is long enough for it to restart.
-const CONFIRM_TIMEOUT: Duration = Duration::from_secs(30);
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+pub const CONFIRM_TIMEOUT: Duration = Duration::from_secs(30);
+pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The extra wait before an idle exit. A process that was paused finds its idle time over before it has read what came
 /// meanwhile.
 const IDLE_GRACE: Duration = Duration::from_millis(100);
 /// Printed payloads are acknowledged once they are this many bytes, so that few come again if stdout blocks for good.
-const ACK_BYTES: usize = 32 * 1024;
+pub const ACK_BYTES: usize = 32 * 1024;
 
 #[derive(clap::Args)]
 pub struct PrintFlags {
@@ -33,6 +33,23 @@ pub struct PrintFlags {
     /// Print each message as a JSON object, with its address and headers
     #[arg(long)]
     pub json: bool,
+}
+
+impl PrintFlags {
+    /// Waits for the next message, and gives `None` if it is time to stop first.
+    pub async fn wait<T>(
+        &self,
+        next: impl Future<Output = Option<T>>,
+        reader_gone: Pin<&mut impl Future>,
+    ) -> Option<T> {
+        tokio::select! {
+            biased;
+            next = next => next,
+            _ = reader_gone => None,
+            () = signals::raised() => None,
+            () = idle(self.idle_exit.unwrap_or_default()), if self.idle_exit.is_some() => None,
+        }
+    }
 }
 
 pub struct Printer {
@@ -101,13 +118,7 @@ impl Printer {
                 Some(next) => next,
                 None => {
                     self.write_out()?;
-                    tokio::select! {
-                        biased;
-                        next = self.subscription.next() => next,
-                        () = &mut reader_gone => None,
-                        () = signals::raised() => None,
-                        () = idle(flags.idle_exit.unwrap_or_default()), if flags.idle_exit.is_some() => None,
-                    }
+                    flags.wait(self.subscription.next(), reader_gone.as_mut()).await
                 }
             };
             if !next.map_or(Ok(false), |next| self.print(next))? {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 
 use crate::address::Address;
-use crate::client::{KeyError, Keys, Opened, Publish, Subscription};
+use crate::client::{KeyError, Keys, Opened, Publish, Replay, Subscription};
 
 pub fn keygen() -> anyhow::Result<()> {
     writeln!(io::stdout(), "{}", Keys::generate()).context("cannot write to stdout; check where it leads")
@@ -78,11 +78,28 @@ pub struct OpenFlags {
 
 impl OpenFlags {
     /// Reads the keys now, so that a mistake in them does not have to wait for a broker.
-    pub fn load(&self) -> Result<impl FnOnce(Subscription) -> Opened, KeyError> {
-        let keys = self.keys.load()?;
-        Ok(|subscription| {
-            let opened = Opened::new(subscription, keys, !self.raw);
-            if self.dead_letters { opened.dead_letters() } else { opened }
-        })
+    pub fn load(&self) -> Result<Opener, KeyError> {
+        Ok(Opener { keys: self.keys.load()?, dead_letters: self.dead_letters, raw: self.raw })
+    }
+}
+
+/// What `sub` and `tail` do to each message.
+pub struct Opener {
+    keys: Option<Keys>,
+    dead_letters: bool,
+    raw: bool,
+}
+
+impl Opener {
+    pub fn open(self, subscription: Subscription) -> Opened {
+        let opened = Opened::new(subscription, self.keys, !self.raw);
+        if self.dead_letters { opened.dead_letters() } else { opened }
+    }
+
+    pub fn apply<'a>(&'a self, mut replay: Replay<'a>) -> Replay<'a> {
+        if let Some(keys) = &self.keys {
+            replay = replay.unscramble(keys);
+        }
+        if self.dead_letters { replay.dead_letters() } else { replay }
     }
 }

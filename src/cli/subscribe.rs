@@ -1,12 +1,13 @@
-//! The `sub` command, which turns its flags into a subscription. Printing and acknowledging the messages is left to
-//! `printer`.
+//! The `sub` command, which turns its flags into a subscription, or into a replay of a stream. Printing and
+//! acknowledging the messages is left to `printer` and `replay`.
 
 use super::connection::{self, Server};
 use super::filter::FilterArgs;
 use super::output::Output;
 use super::printer::{PrintFlags, Printer};
-use super::protection::OpenFlags;
-use crate::client::{Client, Options, Subscribe};
+use super::protection::{OpenFlags, Opener};
+use super::replay::{self, ReplayFlags};
+use crate::client::{Client, Options, StreamReader, Subscribe};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -15,7 +16,7 @@ pub struct Args {
     /// Share the messages with the other subscribers of this group
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
-    /// Make or resume a durable subscription, which collects messages also while nobody is subscribed
+    /// Make or resume a durable subscription, which collects messages also while nobody is subscribed; with --since or --from, a place in the stream
     #[arg(long, value_name = "NAME")]
     durable: Option<String>,
     /// Take queue messages although PATTERN starts with a wildcard; any other pattern takes them unasked
@@ -30,6 +31,8 @@ pub struct Args {
     /// Over UDP, take transient messages as datagrams: a lost one is counted, and delays no other
     #[arg(long)]
     lossy: bool,
+    #[command(flatten)]
+    replay: ReplayFlags,
     #[command(flatten)]
     print: PrintFlags,
     #[command(flatten)]
@@ -59,6 +62,12 @@ impl Args {
         subscribe.manual_ack().allow_gaps().prefetch(self.prefetch())
     }
 
+    async fn replay(&self, client: &Client, opener: &Opener) -> anyhow::Result<StreamReader> {
+        let replay = opener.apply(self.replay.apply(self.filter.replay(client)));
+        let replay = self.durable.iter().fold(replay, |replay, name| replay.durable(name));
+        replay.await.map_err(|error| replay::explain(error, &self.filter))
+    }
+
     fn prefetch(&self) -> u32 {
         let usual = if self.durable.is_some() { 8192 } else { 256 };
         self.prefetch.unwrap_or(self.print.count.unwrap_or(usual).clamp(1, usual) as u32)
@@ -67,10 +76,15 @@ impl Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     args.filter.check()?;
-    let open = args.protection.load()?;
+    let opener = args.protection.load()?;
     connection::block_on(async {
         let client = args.server.connect_until_signal(Options::new().name("corecast sub")).await?;
-        let printer = Printer::new(open(args.subscribe(&client).await?), Output::new(args.print.json), args.prefetch());
+        if args.replay.are_given() {
+            let reader = args.replay(&client, &opener).await?;
+            return replay::print(client, reader, &args.print).await;
+        }
+        let subscription = opener.open(args.subscribe(&client).await?);
+        let printer = Printer::new(subscription, Output::new(args.print.json), args.prefetch());
         printer.run(client, &args.print, args.last_values).await
     })
 }

@@ -21,10 +21,10 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     args.filter.check()?;
-    let open = args.protection.load()?;
+    let opener = args.protection.load()?;
     connection::block_on(async {
         let client = args.server.connect_until_signal(Options::new().name("corecast tail")).await?;
-        let subscription = open(args.filter.subscribe(&client).tail().allow_gaps().await?);
+        let subscription = opener.open(args.filter.subscribe(&client).tail().allow_gaps().await?);
         Printer::new(subscription, Output::for_tail(args.print.json), 0).run(client, &args.print, false).await
     })
 }

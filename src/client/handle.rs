@@ -12,7 +12,7 @@ use super::tls::Connector;
 use super::udp::Trust;
 use super::{
     Closed, ConnectError, ConnectionId, Durable, Event, Events, FlushError, Forget, IntoAddress, Message, Options,
-    Publish, PublishError, Request, RequestError, Subscribe,
+    Publish, PublishError, Replay, Request, RequestError, Subscribe,
 };
 use crate::address::Address;
 use crate::wire::native::FilterKind;
@@ -105,6 +105,13 @@ impl Client {
     /// Subscribes to a [`ChannelSet`](crate::address::ChannelSet), such as `abcd` or `ab,news,0x01-0x1f`, when awaited.
     pub fn subscribe_channels<'a>(&'a self, set: &'a str) -> Subscribe<'a> {
         Subscribe::new(self, FilterKind::ChannelSet, set)
+    }
+
+    /// Reads the history of a pattern from the stream that keeps it, and then its live messages, when awaited.
+    ///
+    /// It starts at the stream's first message, unless it is given another start.
+    pub fn replay<'a>(&'a self, pattern: &'a str) -> Replay<'a> {
+        Replay::new(self, pattern)
     }
 
     /// Deletes the last values of the subjects that match a pattern, when awaited.

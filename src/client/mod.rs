@@ -32,6 +32,7 @@ mod options;
 mod persistent;
 mod protection;
 mod publish;
+mod replay;
 mod request;
 mod server_url;
 mod shared;
@@ -54,6 +55,9 @@ pub use persistent::{Persistent, Receipt, Stored};
 pub use protection::pack;
 pub use protection::{KeyError, KeyId, Keys, OpenError, Opened, Unopened};
 pub use publish::{IntoAddress, Publish};
+#[doc(hidden)]
+pub use replay::stamp;
+pub use replay::{Replay, ReplayError, StreamMessage, StreamReader};
 pub use request::Request;
 pub use server_url::UrlError;
 pub use subscription::{Durable, Subscribe, Subscription, SubscriptionId};

@@ -33,6 +33,10 @@ pub struct Limits {
     pub durables: usize,
     /// The most subjects with queue messages waiting, on each shard.
     pub queues: usize,
+    /// The most streams.
+    pub streams: usize,
+    /// The most consumers of streams, on each shard.
+    pub stream_consumers: usize,
     /// The most bytes that the definitions in the catalog may take together.
     #[serde(deserialize_with = "size")]
     pub definitions: usize,
@@ -84,6 +88,8 @@ impl Default for Limits {
             subscriptions: 250_000,
             durables: 100_000,
             queues: 100_000,
+            streams: 10_000,
+            stream_consumers: 100_000,
             definitions: 32 * MIB,
             handshake_timeout: Duration::from_secs(10),
             heartbeat: Duration::from_secs(30),

@@ -13,6 +13,7 @@ use super::meter::Charge;
 use super::window::SharedWindow;
 use crate::catalog::Response;
 use crate::context::Rate;
+use crate::mesh::stream::DeliveryReceipt;
 use crate::message::ConnectionId;
 use crate::placement::ShardId;
 use crate::routing::SubscriptionKey;
@@ -93,6 +94,8 @@ pub struct Publishing {
     /// How many answers its transaction waits for, and whether any so far was a refusal.
     pub(super) uncommitted: usize,
     pub(super) is_refused: bool,
+    /// How many of its messages wait for the answers of both their stream and their family's owner.
+    pub(super) joins: usize,
 }
 
 #[derive(Default)]
@@ -112,6 +115,8 @@ pub struct Subscribing {
     pub(super) is_taking_snapshot: bool,
     /// The subscriptions whose windows wait for the outbox to drain.
     pub(super) choked: IndexSet<SubscriptionKey, RandomState>,
+    /// The receipts for streams' deliveries, which wait for the same.
+    pub(super) receipts: Vec<DeliveryReceipt>,
     /// Its credit has been recalled, and the outbox has not drained since.
     pub(super) is_overfull: bool,
     pub(super) shared_windows: HashMap<u16, SharedWindow>,

@@ -8,9 +8,13 @@ use super::reorder::Target;
 use super::subscription::Subscription;
 use super::subscriptions::Home;
 use super::table::Table;
+use crate::access::Hint;
+use crate::address::Subject;
 use crate::catalog::Reply;
 use crate::context::Context;
+use crate::mesh::stream::Deliveries;
 use crate::mesh::{Receipt, ToPartition, ToShard, Transit};
+use crate::message::{ConnectionId, Message};
 use crate::message::{Disposition, MessageRef};
 use crate::placement::ShardId;
 use crate::routing::{Matched, Routing, SubscriptionKey};
@@ -180,6 +184,42 @@ impl Home<'_> {
             self.grants.overfull.push(self.table[slot].id);
         }
         self.table.end_fetch(slot, key, || Reply::Done);
+    }
+
+    /// Delivers a stream's messages to one member of a group, or else to the listeners on their inbox.
+    ///
+    /// Their receipt waits for room in the outbox, so a slow reader slows its consumer instead of losing messages.
+    pub(super) fn deliver_from_stream(
+        &mut self,
+        routing: &mut Routing,
+        owner: ShardId,
+        member: Option<SubscriptionKey>,
+        deliveries: &Deliveries,
+    ) {
+        let (inbox, mut keys, mut congested) = (Subject::trusted(&deliveries.inbox), Vec::from_iter(member), None);
+        if member.is_none() {
+            routing
+                .matches(inbox.into())
+                .for_each_listener(|key| keys.extend(self.all[key].owners.contains(owner).then_some(key)));
+        }
+        for key in keys {
+            let (subscription, mut hint) = (&mut self.all[key], Hint::default());
+            let (slot, user) = (subscription.slot, self.table[subscription.slot].login.user.clone());
+            if deliveries.only_for.as_ref().is_some_and(|name| *name != user.name) {
+                continue;
+            }
+            // Each message has the subject that it was stored under, which the right to the inbox does not cover.
+            let may_read = |it: &Message<'_>| it.address() == inbox.into() || user.read.allows(it.address(), &mut hint);
+            for message in deliveries.messages().filter(may_read) {
+                offer(subscription, self.table, self.cx, &MessageRef::new(ConnectionId::BROKER, message));
+            }
+            let is_open = self.table[slot].phase == Phase::Open && !subscription.is_tail;
+            congested = congested.or((is_open && self.table.outbox(slot).is_congested()).then_some(slot));
+        }
+        match congested {
+            Some(slot) => self.table[slot].subscribing.receipts.push(deliveries.receipt),
+            None => self.cx.mesh.send_receipt(deliveries.receipt),
+        }
     }
 
     /// Gives `notice` to a requester's own subscription to the reply address of its request.

@@ -56,6 +56,12 @@ struct Inboxes {
     memory: Charge,
 }
 
+impl Inboxes {
+    fn was_asked(&self, address: Address<'_>) -> bool {
+        self.asked.iter().any(|set| set.contains(&self.hasher.hash_one(address)))
+    }
+}
+
 impl Login {
     pub fn new(user: Arc<User>, permit: Option<ConnectionPermit>) -> Self {
         Self { user, _permit: permit, ..Self::default() }
@@ -72,10 +78,8 @@ impl Login {
     }
 
     pub fn check_publish(&mut self, message: Message<'_>) -> Result<(), Box<Forbidden>> {
-        let (Self { user, hint, inboxes, .. }, address, choices) = (self, message.address(), message.choices());
-        let was_asked = |address: Address<'_>| {
-            inboxes.as_ref().is_some_and(|it| it.asked.iter().any(|set| set.contains(&it.hasher.hash_one(address))))
-        };
+        let (Self { user, hint, inboxes, .. }, address, choices) = (&mut *self, message.address(), message.choices());
+        let was_asked = |address| inboxes.as_ref().is_some_and(|it| it.was_asked(address));
         // The right to answer is no right to have something stored.
         let is_answer = || was_asked(address) && !choices.is_queue() && !choices.is_latest();
         if !user.write.allows(address, hint) && !is_answer() {
@@ -84,15 +88,22 @@ impl Login {
             return Err(Forbidden::new(user, "publish to", address, &why));
         }
         // Without this check a publisher could have any inbox written to, by itself or by a responder.
-        let is_foreign = |reply: &Subject<'_>| {
-            let reply = Address::from(*reply);
-            inbox_of(reply).is_some_and(|word| !inboxes.as_ref().is_some_and(|it| it.own.contains_key(word)))
-                && !was_asked(reply)
-                && !user.write.allows(reply, &mut Hint::default())
-        };
-        message.reply().filter(is_foreign).map_or(Ok(()), |reply| {
-            Err(Forbidden::new(user, "ask for an answer on", reply, "subscribe to that inbox on this connection first"))
-        })
+        message.reply().filter(|reply| reply.inbox().is_some()).map_or(Ok(()), |inbox| self.check_answer_to(inbox))
+    }
+
+    /// Succeeds if the connection listens on this inbox, or may write to the subject itself.
+    pub fn check_answer_to(&self, reply: Subject<'_>) -> Result<(), Box<Forbidden>> {
+        let is_known =
+            |it: &Inboxes| reply.inbox().is_some_and(|word| it.own.contains_key(word)) || it.was_asked(reply.into());
+        if self.inboxes.as_deref().is_some_and(is_known) || self.user.write.allows(reply.into(), &mut Hint::default()) {
+            return Ok(());
+        }
+        Err(Forbidden::new(
+            &self.user,
+            "ask for an answer on",
+            reply,
+            "subscribe to that inbox on this connection first",
+        ))
     }
 
     /// Counts a subscription to an inbox that has started, or one that has ended.

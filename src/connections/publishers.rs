@@ -187,11 +187,23 @@ impl Publishers {
         let connection = &mut table[slot];
         connection.publishing.credit.flush(cx, connection.id);
         if connection.publishing.credit.is_flushing()
+            || connection.publishing.joins > 0
             || connection.subscribing.starting + connection.subscribing.stopping > 0
         {
             return Err(table.wait(slot));
         }
         Ok(())
+    }
+
+    /// Counts a message whose answer has two parts, as it starts or has both. Says whether none is left.
+    pub fn count_join(table: &mut Table, slot: Slot, has_started: bool) -> bool {
+        let joins = &mut table[slot].publishing.joins;
+        *joins = if has_started { *joins + 1 } else { *joins - 1 };
+        let is_last = *joins == 0;
+        if is_last {
+            table.wake(slot);
+        }
+        is_last
     }
 
     /// Notes a message of the connection's transaction.

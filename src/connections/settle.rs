@@ -86,6 +86,7 @@ impl Home<'_> {
         self.table.sent(slot, output);
         if !self.table.outbox(slot).is_congested() {
             self.table[slot].subscribing.is_overfull = false;
+            self.table[slot].subscribing.receipts.drain(..).for_each(|receipt| self.cx.mesh.send_receipt(receipt));
             for key in mem::take(&mut self.table[slot].subscribing.choked) {
                 self.grants.list(self.table, &mut self.all[key]);
             }

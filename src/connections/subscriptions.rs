@@ -287,6 +287,7 @@ impl Home<'_> {
         }
         self.table[slot].phase = Phase::Closing;
         self.table[slot].subscribing.shared_windows.clear();
+        self.table[slot].subscribing.receipts.drain(..).for_each(|receipt| self.cx.mesh.send_receipt(receipt));
         if !self.table.outbox(slot).is_idle() {
             self.table.fill(slot).drop_snapshots(None);
             self.table.fill(slot).drop_unacknowledgeable();
@@ -387,6 +388,9 @@ impl Home<'_> {
                 if matches!(self.table[subscription.slot].phase, Phase::Open | Phase::Evicted) {
                     self.table.fill(subscription.slot).report_discarded(&subscription.label, count);
                 }
+            }
+            ToSubscriptions::Deliveries(member, deliveries) => {
+                self.deliver_from_stream(routing, from, member, &deliveries)
             }
             ToSubscriptions::Credit(key, news) => self.on_credit(from, key, news),
             ToSubscriptions::Release(id, through) => self.reorder.release(id, from, through),

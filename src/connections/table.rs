@@ -347,6 +347,14 @@ impl Table {
         self.wake(slot);
     }
 
+    pub fn await_response(&mut self, slot: Slot) -> Wait {
+        self.wait(slot);
+        if matches!(self[slot].request, PendingRequest::Answered(_)) {
+            self.wake(slot);
+        }
+        Wait
+    }
+
     /// Answers the connection's request if that is a fetch for this subscription.
     #[inline]
     pub(super) fn end_fetch(&mut self, slot: Slot, key: SubscriptionKey, reply: impl FnOnce() -> Reply) {

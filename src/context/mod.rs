@@ -20,13 +20,15 @@ use crate::catalog::{Queue, Requester};
 use crate::config::Limits;
 use crate::mesh::{Mesh, Post, QueueRequest, ToPartition};
 use crate::placement::{Placement, ShardId};
-use crate::time::Time;
+use crate::time::{Time, Timestamp};
 
 pub struct Context {
     pub shard: ShardId,
     pub placement: Placement,
     pub limits: Limits,
     pub now: Time,
+    /// What the system's clock showed as the turn began. Only streams go by it, since their readers do.
+    pub wall: Timestamp,
     pub budget: Budget,
     pub counters: Counters,
     pub mesh: Mesh,
@@ -44,7 +46,16 @@ pub const PART: usize = 2048;
 impl Context {
     pub fn new(shard: ShardId, placement: Placement, limits: Limits, now: Time) -> Self {
         let mesh = Mesh::new(shard, placement.shard_count());
-        Self { shard, placement, limits, now, budget: Budget::default(), counters: Counters::default(), mesh }
+        Self {
+            shard,
+            placement,
+            limits,
+            now,
+            wall: Timestamp::default(),
+            budget: Budget::default(),
+            counters: Counters::default(),
+            mesh,
+        }
     }
 
     /// Queues a post for a component on any shard, this one included.

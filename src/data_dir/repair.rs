@@ -7,6 +7,8 @@ use super::state::{ID_MARGIN, State};
 use super::{DataDirError, Scanned, catalog_of, read_manifest, rewrite, scan};
 use crate::access::User;
 use crate::address::Pattern;
+use crate::catalog::Setting;
+use crate::catalog::stream::{Stream, StreamConfig, SubjectFilter};
 use crate::catalog::{CONTROLLER, Change, Definition, Durable, DurableName, Queue, Resource};
 use crate::config::Storage;
 use crate::log::{Damage, Disk, DiskError, Manifest, Recovery};
@@ -23,6 +25,7 @@ pub struct Report {
     pub durables: BTreeMap<DurableName, usize>,
     pub queues: BTreeMap<String, usize>,
     pub amqp_queues: BTreeMap<Resource, usize>,
+    pub streams: BTreeMap<String, u64>,
     /// After a repair, the directory with the logs as they were.
     pub old_logs: Option<String>,
 }
@@ -82,11 +85,13 @@ fn inspect<'a>(disk: &'a dyn Disk, storage: &Storage) -> Result<(Report, State, 
     Ok((report, state, shards))
 }
 
-/// Makes a new durable or AMQP queue for messages whose own has lost its record. It collects no new messages.
+/// Makes a new durable, AMQP queue or stream for messages whose own has lost its record. It collects no new messages.
 fn adopt_orphans(shards: &mut [Scanned<'_>]) {
     let backlogs =
         shards.iter().flat_map(|shard| shard.store.backlogs.iter()).filter(|(_, backlog)| !backlog.is_empty());
     let ids: Vec<_> = backlogs.filter_map(|(_, backlog)| backlog.durable()).collect();
+    let streams = shards.iter().flat_map(|shard| shard.store.streams.iter());
+    let streams = Vec::from_iter(streams.filter(|(_, stream)| stream.messages.count() > 0).map(|(id, _)| id));
     let store = &mut shards[CONTROLLER.index()].store;
     for id in ids {
         let Some(name) = id.number().filter(|_| !store.catalog().has(id)).map(|it| format!("recovered-{it}")) else {
@@ -103,6 +108,15 @@ fn adopt_orphans(shards: &mut [Scanned<'_>]) {
             store.recover(&Record::Catalog(Change::Declared(Arc::new(Durable { id, name, pattern }))), None);
         }
     }
+    for id in streams.into_iter().filter(|&id| store.catalog().stream(id).is_none()).collect::<Vec<_>>() {
+        // Its subjects are unknown, so it gets one that nobody publishes to.
+        let name = format!("recovered-{}", id.0);
+        let subjects = Vec::from_iter(SubjectFilter::new(&format!("_RECOVERED.{}", id.0)));
+        let mut config = StreamConfig { name: name.into(), subjects, ..StreamConfig::default() };
+        config.complete().expect("a stream may have these settings");
+        let stream = Stream { id, user: User::ADMINISTRATORS.into(), created: Default::default(), config };
+        store.recover(&Record::Catalog(Change::Set(Setting::Stream(Arc::new(stream)))), None);
+    }
     let last_durable = store.catalog().last_id() + u64::from(ID_MARGIN);
     store.recover(&Record::Counters { carry: 0, last_durable }, None);
 }
@@ -112,6 +126,10 @@ fn count_messages(shards: &mut [Scanned<'_>], report: &mut Report) {
     report.shards = shards.len();
     report.durables = catalog.durables().map(|durable| (durable.name.clone(), 0)).collect();
     report.amqp_queues = catalog.topology().queues().map(|queue| (queue.resource.clone(), 0)).collect();
+    for stream in catalog.settings().streams() {
+        let stored = shards.iter().filter_map(|shard| shard.store.streams.get(stream.id));
+        report.streams.insert(stream.config.name.to_string(), stored.map(|it| it.messages.count()).sum());
+    }
     for Scanned { store, ending, .. } in shards {
         report.torn += usize::from(!ending.torn.is_empty());
         store.finish_recovery(&catalog);

@@ -67,6 +67,7 @@ fn copy(
     new: &mut [Store],
 ) -> Result<(), DiskError> {
     let placement = state.placement();
+    let owner_of_stream = |id| catalog.stream(id).expect("recovery has kept the stream").owner(&placement).index();
     for unreported in old.store.unreported() {
         import(disk, state, &mut new[0], Record::Unreported(unreported.clone()))?;
     }
@@ -85,6 +86,7 @@ fn copy(
         let shards = match record {
             Record::Counters { carry: 0, last_durable: 0 } => &mut [],
             Record::Catalog(_) => std::slice::from_mut(&mut new[CONTROLLER.index()]),
+            Record::Stream(id, _) => std::slice::from_mut(&mut new[owner_of_stream(id)]),
             _ => &mut *new,
         };
         shards.iter_mut().try_for_each(|store| import(disk, state, store, record.clone()))?;
@@ -94,8 +96,11 @@ fn copy(
         if let Found::Record(place, bytes) = found
             && let Some(record) = Record::decode(bytes, &mut listed)
             && let Some(record) = old.store.current(record, place, &mut holders)
-            && let Some(address) = record.address()
         {
+            if let Record::Stream(id, _) = record {
+                return import(disk, state, &mut new[owner_of_stream(id)], record);
+            }
+            let address = record.address().expect("what is live is a message or a last value");
             let owner_of = |holder: &Holder| {
                 let queue = holder.durable.and_then(|id| catalog.topology().queue(id));
                 queue.map_or_else(|| placement.owner(address), |queue| queue.resource.owner(&placement))

@@ -16,6 +16,10 @@ pub enum AckMode {
     Confirm(u64, Option<Claim>),
     /// The publisher hears either way, through its subscription to the reply address of this request.
     Reply(SharedMessage),
+    /// The stream that keeps the message answers its reply address. Of the rest, the publisher hears only of a refusal.
+    Stream,
+    /// It is one of the two parts of a message that a stream keeps, and its publisher's shard hears by this number.
+    Part { join: u32, claim: Option<Claim>, is_blocking: bool },
     /// The backlog that the message comes from hears, and keeps the message until then.
     DeadLetter(Box<DeadLetter>),
     /// An operator hears. The message goes to this durable or named queue alone, or with `None` to its address.
@@ -90,7 +94,7 @@ pub struct Confirms {
 impl AckMode {
     #[inline]
     pub fn claim(&self) -> Option<Claim> {
-        if let Self::Confirm(_, claim) = self { *claim } else { None }
+        if let Self::Confirm(_, claim) | Self::Part { claim, .. } = self { *claim } else { None }
     }
 
     /// The only backlogs that the message goes to. With none, it goes to its address.
@@ -111,6 +115,6 @@ impl AckMode {
 
     #[inline]
     pub fn is_blocking(&self) -> bool {
-        matches!(self, Self::Blocking { .. })
+        matches!(self, Self::Blocking { .. } | Self::Part { is_blocking: true, .. })
     }
 }

@@ -43,7 +43,8 @@ impl Batch {
 
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Item<'_>> {
-        let mut ack = |hop| if let Hop::OwnerWithAck { .. } = hop { self.acks.pop_front() } else { None };
+        let mut ack =
+            |hop| if let Hop::OwnerWithAck { .. } | Hop::Stream(_) = hop { self.acks.pop_front() } else { None };
         Some(match self.entries.pop_front()? {
             Entry::Copied { hop, publisher, len } => {
                 let bytes = &self.bytes[self.read..][..len as usize];

@@ -9,6 +9,7 @@ mod outgoing;
 mod post;
 mod probes;
 mod registration;
+pub mod stream;
 
 pub use ack::{AckKind, AckMode, Confirms, DeadLetter, Mandatory, PublishAck, Report};
 pub use batch::{Batch, Item};
@@ -19,3 +20,4 @@ pub use post::{
 };
 pub use probes::Probes;
 pub use registration::{Lineage, QueueConsumer, Registration, Snapshot, Source, SubscriptionId};
+pub use stream::{PartResult, Watch};

@@ -4,7 +4,9 @@ use std::mem;
 
 use super::ack::AckMode;
 use super::batch::Batch;
+use super::post::ToPartition;
 use super::post::{Hop, Post, ToShard};
+use super::stream::{DeliveryReceipt, ToStream};
 use crate::catalog::{Requester, Response};
 use crate::message::MessageRef;
 use crate::placement::{ShardId, ShardSet};
@@ -38,13 +40,22 @@ impl Mesh {
         if let AckMode::OnRefusal(number) = ack {
             self.send_message(owner, Hop::Owner { number, sequence }, message);
         } else {
-            self.send_message(owner, Hop::OwnerWithAck { sequence }, message);
-            self.batch(owner).push_ack(ack);
+            self.send_with_ack(owner, Hop::OwnerWithAck { sequence }, ack, message);
         }
+    }
+
+    #[inline]
+    pub fn send_with_ack(&mut self, to: ShardId, hop: Hop, ack: AckMode, message: &MessageRef<'_>) {
+        self.send_message(to, hop, message);
+        self.batch(to).push_ack(ack);
     }
 
     pub fn send(&mut self, to: ShardId, post: Post) {
         self.batch(to).push_post(post);
+    }
+
+    pub fn send_receipt(&mut self, DeliveryReceipt { owner, recipient, bytes }: DeliveryReceipt) {
+        self.send(owner, ToPartition::Stream(recipient.stream, Box::new(ToStream::Sent(recipient, bytes))).into());
     }
 
     /// Answers a request, if anyone waits for that.

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use super::ack::{Confirms, DeadLetter, PublishAck};
 use super::registration::Registration;
+use super::stream::{Deliveries, Inbox, PartResult, Recipient, ToStream, Watch};
 use crate::address::Filter;
+use crate::catalog::stream::StreamId;
 use crate::catalog::{CatalogUpdate, Change, Queue, Requester, Response, ToController};
 use crate::message::stored::{LastValue, LossCounts, MessageId, Refusal};
 use crate::message::{ClientId, ConnectionId, Disposition, SharedMessage};
@@ -18,6 +20,8 @@ pub enum Hop {
     Owner { number: u64, sequence: u64 },
     /// It is for its owner, and has the next of the batch's other ack modes.
     OwnerWithAck { sequence: u64 },
+    /// It is for a stream, and has the next of the batch's other ack modes.
+    Stream(StreamId),
     /// It is for all the listeners there that match.
     Listeners(Transit),
     /// It is for the chosen member of a group.
@@ -74,6 +78,12 @@ pub enum ToShard {
     /// Asks for [`ToShard::Probed`] with this number, which shows that all earlier posts have arrived.
     Probe(u64),
     Probed(u64),
+    /// Answers one of the two parts of a message that a stream keeps.
+    PartDone(Box<PartResult>),
+    /// A stream has messages for the subscribers of an inbox that this shard owns.
+    Deliver(Arc<Deliveries>),
+    /// Asks to hear when an inbox gains or loses its subscribers, or with `None` to hear no more.
+    Watch(Box<(Inbox, Recipient, Option<Watch>)>),
     Catalog(CatalogUpdate),
     Respond(ConnectionId, Box<Response>),
     /// These are now the counts that a closed client is to be told when it returns.
@@ -98,6 +108,7 @@ pub enum ToPartition {
     /// Deletes the last values that match, on behalf of this connection.
     Forget(ConnectionId, Arc<Filter>),
     Queue(Option<Requester>, Arc<Queue>, QueueRequest),
+    Stream(StreamId, Box<ToStream>),
     LogCatalog {
         changes: Vec<Change>,
         needs_room: bool,
@@ -170,6 +181,8 @@ pub enum ToSubscriptions {
     Deleted(SubscriptionKey),
     /// The subscription's durable has had no room for this many messages.
     Discarded(SubscriptionKey, u64),
+    /// A stream's messages, for this member of a group or else for the listeners on their inbox.
+    Deliveries(Option<SubscriptionKey>, Arc<Deliveries>),
     Credit(SubscriptionKey, CreditNews),
     /// All of this connection's messages up to this sequence number have arrived, and may be delivered.
     Release(ConnectionId, u64),

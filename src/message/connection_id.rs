@@ -11,6 +11,9 @@ pub struct ConnectionId(pub u64);
 impl ConnectionId {
     /// How many of the low bits hold the serial number.
     pub const SERIAL_BITS: u32 = 40;
+    /// It stands for the broker itself, as the publisher of a stream's deliveries and of answers to requests.
+    #[cfg(feature = "server")]
+    pub(crate) const BROKER: Self = Self(0);
 }
 
 impl fmt::Display for ConnectionId {

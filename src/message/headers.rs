@@ -20,7 +20,9 @@ pub struct HeadersRef<'a>(&'a [u8]);
 #[non_exhaustive]
 pub enum HeaderError {
     /// The name, quoted, is empty, too long, or holds a character that it may not.
-    #[error("header name {0} is not allowed; use 1 to 255 ASCII letters, digits or punctuation, without a colon")]
+    #[error(
+        "header name {0} is not allowed; use 1 to 255 printable ASCII characters, with no colon and no space at an end"
+    )]
     Name(String),
     /// The value of the quoted name holds a line break.
     #[error("the value of header {0} holds CR or LF; remove or encode them")]
@@ -34,7 +36,8 @@ pub enum HeaderError {
 }
 
 fn check(name: &[u8], value: &[u8]) -> Result<(), HeaderError> {
-    if !(1..=255).contains(&name.len()) || !name.iter().all(|&byte| byte.is_ascii_graphic() && byte != b':') {
+    let is_printable = name.iter().all(|&byte| matches!(byte, b' '..=b'~') && byte != b':');
+    if !(1..=255).contains(&name.len()) || !is_printable || name.trim_ascii().len() < name.len() {
         return Err(HeaderError::Name(quote(name)));
     }
     match memchr::memchr2(b'\r', b'\n', value) {
@@ -156,7 +159,7 @@ mod tests {
     #[test]
     fn a_header_that_could_forge_another_is_refused_and_leaves_no_trace() {
         let mut headers = Headers::new();
-        for name in ["", "a:b", "a b", "a\r\n", "é", &"n".repeat(256)] {
+        for name in ["", "a:b", " a", "a ", "a\tb", "a\r\n", "é", &"n".repeat(256)] {
             assert!(matches!(headers.append(name, "v"), Err(HeaderError::Name(_))), "{name:?}");
         }
         assert!(matches!(headers.append("a", "v\nb: c"), Err(HeaderError::Value(_))));

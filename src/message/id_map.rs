@@ -6,7 +6,8 @@ use std::mem;
 
 use super::stored::MessageId;
 
-const CHUNK: usize = 512;
+/// The most entries in a chunk. Removing one from the middle moves up to half of them.
+const CHUNK: usize = 128;
 /// An emptied chunk of up to this capacity is kept, so that a map that is often empty seldom allocates.
 const MAX_SPARE: usize = 64;
 
@@ -74,6 +75,24 @@ impl<V> IdMap<V> {
     pub fn first(&self) -> Option<(MessageId, &V)> {
         let chunk = self.chunks.front()?;
         chunk.entries.front().map(|(low, value)| (chunk.id(*low), value))
+    }
+
+    /// Gives the highest ID that is at most `last`.
+    #[inline]
+    pub fn last_through(&self, last: MessageId) -> Option<MessageId> {
+        // A chunk's key may be below its first ID, and the answer is then in the chunk before it.
+        self.chunks.range(..self.chunks_through(last)).rev().find_map(|chunk| {
+            let count = chunk.entries.partition_point(|&(low, _)| chunk.id(low) <= last);
+            Some(chunk.id(chunk.entries[count.checked_sub(1)?].0))
+        })
+    }
+
+    /// Counts the IDs from `first` on. It takes a step for each chunk of them.
+    pub fn count_from(&self, first: MessageId) -> usize {
+        let mut chunks = self.chunks.range(self.chunks_through(first).saturating_sub(1)..);
+        let Some(chunk) = chunks.next() else { return 0 };
+        let before = chunk.entries.partition_point(|&(low, _)| chunk.id(low) < first);
+        chunk.entries.len() - before + chunks.map(|chunk| chunk.entries.len()).sum::<usize>()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (MessageId, &V)> {

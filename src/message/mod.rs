@@ -27,6 +27,8 @@ mod long_subjects;
 mod notes;
 mod reader;
 #[cfg(feature = "server")]
+mod sequence_map;
+#[cfg(feature = "server")]
 mod shared;
 #[cfg(feature = "server")]
 pub mod stored;
@@ -45,6 +47,8 @@ pub use long_subjects::{REPLY_HEADER, SUBJECT_HEADER, read_subject};
 pub use notes::Notes;
 pub(crate) use reader::Reader;
 #[cfg(feature = "server")]
+pub use sequence_map::{MAX_SEQUENCE, SequenceMap};
+#[cfg(feature = "server")]
 pub use shared::{LARGE, MessageRef, SharedMessage};
 
 use crate::address::{Address, Channel, ChannelError, Subject, SubjectError};
@@ -62,6 +66,9 @@ const KNOWN_FLAGS: u8 = CHANNEL | REPLY | HEADERS | CHOICES;
 pub const ID_HEADER: &str = "Corecast-Id";
 /// The header in which a dead letter has the subject that it was published to.
 pub const DEAD_SUBJECT_HEADER: &str = "Corecast-Dead-Subject";
+
+/// The header that holds a status, such as `404 No Messages`. It comes first, and NATS writes it as its version line.
+pub const STATUS_HEADER: &str = "NATS/1.0";
 
 /// The highest that a broker's limit on payloads can be set.
 pub const MAX_PAYLOAD: usize = 1 << 30;

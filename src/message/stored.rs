@@ -60,7 +60,8 @@ impl DedupeKey {
 /// How many backlogs took a message, or why it was refused.
 pub type PublishResult = Result<u32, Refusal>;
 
-/// Why a publish was refused. Nothing of it was kept or forwarded. The numbers are stored in the log.
+/// Why a publish was refused. A stream decides for itself, and apart from that nothing of the message was kept or
+/// forwarded. The numbers are stored in the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("a backlog that would take the message is full; consume from it, or raise its policy's limit")]
@@ -75,12 +76,14 @@ pub enum Refusal {
     OutOfWindow = 5,
     #[error("the payload is larger than a backlog's max_bytes; split it, or raise that policy's limit")]
     OverMaxBytes = 6,
+    #[error("the stream that keeps the subject refuses the message; check its limits, and the message's Nats- headers")]
+    ByStream = 7,
 }
 
 impl Refusal {
     pub fn from_number(number: u64) -> Option<Self> {
         use Refusal::*;
-        let all = [BacklogFull, DiskFull, TooManyQueues, NotOnChannels, OutOfWindow, OverMaxBytes];
+        let all = [BacklogFull, DiskFull, TooManyQueues, NotOnChannels, OutOfWindow, OverMaxBytes, ByStream];
         all.into_iter().find(|&refusal| refusal as u64 == number)
     }
 }

@@ -3,6 +3,7 @@
 use super::admission::{Decision, Publish};
 use crate::catalog::Reply;
 use crate::context::{Context, Counter};
+use crate::mesh::stream::PartResult;
 use crate::mesh::{
     AckKind, AckMode, Confirms, PublishAck, Report, ToPartition, ToPublishers, ToShard, ToSubscriptions,
 };
@@ -20,7 +21,7 @@ impl Acks {
     #[inline]
     pub fn answer(&mut self, cx: &mut Context, publish: Publish, decision: Decision, addresses: Option<SharedMessage>) {
         let (Publish { home, publisher, ack, .. }, Decision { result, is_unroutable, .. }) = (publish, decision);
-        if let (Err(refusal), false) = (result, matches!(ack, AckMode::DeadLetter(_))) {
+        if let (Err(refusal), false) = (result, matches!(ack, AckMode::DeadLetter(_) | AckMode::Part { .. })) {
             cx.counters.add(Counter::of_refusal(refusal), 1);
         }
         // A return reaches the publisher ahead of the message's confirm.
@@ -30,7 +31,13 @@ impl Acks {
             cx.send(home, ToPublishers::Acked(Box::new(ack)));
         }
         let (kind, message) = match (ack, result) {
-            (AckMode::OnRefusal(_), Ok(_)) | (AckMode::Blocking { report: Report::Never, .. }, _) => return,
+            (AckMode::Part { join, .. }, _) => {
+                return cx
+                    .send(home, ToShard::PartDone(Box::new(PartResult { join, result, is_unroutable, addresses })));
+            }
+            (AckMode::OnRefusal(_) | AckMode::Stream, Ok(_)) | (AckMode::Blocking { report: Report::Never, .. }, _) => {
+                return;
+            }
             (AckMode::Confirm(first, _) | AckMode::Blocking { report: Report::Confirm(first), .. }, Ok(backlogs)) => {
                 return self.confirm(cx, home, publisher, Confirms { first, count: 1, backlogs, is_unroutable });
             }
@@ -43,6 +50,7 @@ impl Acks {
                 return cx.send(home, ToShard::Respond(publisher, Box::new(response)));
             }
             (AckMode::Reply(request), _) => (AckKind::Reply, Some(request)),
+            (AckMode::Stream, _) => (AckKind::OnRefusal(0), addresses),
             (AckMode::OnRefusal(number), _) => (AckKind::OnRefusal(number), addresses),
             (AckMode::Confirm(number, _) | AckMode::Blocking { report: Report::Confirm(number), .. }, _) => {
                 (AckKind::Confirm(number), addresses)

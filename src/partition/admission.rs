@@ -54,10 +54,11 @@ impl Decision {
     /// Works out whether the message is unroutable, as its subscribers are now.
     #[inline]
     pub fn check_route(mut self, env: &mut Env<'_>, ack: &AckMode, message: &MessageRef<'_>) -> Self {
-        self.is_unroutable = matches!(ack, AckMode::Confirm(..) | AckMode::Blocking { mandatory: Some(_), .. })
-            && self.result == Ok(0)
-            && !message.choices().is_latest()
-            && !(self.is_forwarded && env.routing.matches(message.address()).has_receiver(message.publisher));
+        self.is_unroutable =
+            matches!(ack, AckMode::Confirm(..) | AckMode::Part { .. } | AckMode::Blocking { mandatory: Some(_), .. })
+                && self.result == Ok(0)
+                && !message.choices().is_latest()
+                && !(self.is_forwarded && env.routing.matches(message.address()).has_receiver(message.publisher));
         self
     }
 }

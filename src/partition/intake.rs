@@ -38,6 +38,8 @@ pub struct Intake {
     parked_bytes: usize,
     parked_publishers: HashSet<ConnectionId>,
     retry_at: Option<Time>,
+    /// The bytes that wait for the disk in the partition's streams, which hold publishers back as its own do.
+    pub stream_bytes: usize,
     /// What the shards have last been told.
     backpressure: Backpressure,
     /// How many entries the commit queue had had when it was last looked at.
@@ -61,7 +63,11 @@ pub enum Committed {
 
 impl Forward {
     fn of(publish: &Publish, decision: Decision) -> Self {
-        Self { home: publish.home, sequence: publish.sequence, is_kept: decision.result != Ok(0) }
+        Self {
+            home: publish.home,
+            sequence: publish.sequence,
+            is_kept: decision.result != Ok(0) || matches!(publish.ack, AckMode::Stream),
+        }
     }
 }
 
@@ -82,7 +88,7 @@ impl Intake {
     /// Takes a message. If it is to be forwarded now, this says so.
     pub fn accept(&mut self, engine: &mut Engine, env: &mut Env<'_>, mut new: Incoming<'_>) -> Option<Forward> {
         let message = new.message;
-        let may_pass = matches!(new.publish.ack, AckMode::OnRefusal(_))
+        let may_pass = matches!(new.publish.ack, AckMode::OnRefusal(_) | AckMode::Stream)
             && !message.choices().is_persistent()
             && !self.holds_up(env.cx, message);
         let may_decide = may_pass || !self.queue.has_undecided();
@@ -237,7 +243,7 @@ impl Intake {
     /// Credit bounds only what each publisher sends, so the publishers are held back when much waits for the disk.
     fn report_backpressure(&mut self, cx: &mut Context) {
         let limit = (cx.memory_share() / 8).clamp(WAITING_BYTES.0, WAITING_BYTES.1);
-        let holds_back = match self.queue.bytes() {
+        let holds_back = match self.queue.bytes() + self.stream_bytes {
             bytes if bytes > 2 * limit + cx.limits.max_payload => HoldBack::All,
             bytes if bytes > limit => HoldBack::Persistent,
             _ if self.parked_bytes >= MAX_PARKED_BYTES => HoldBack::Blocking,
@@ -254,7 +260,10 @@ impl Intake {
 
     /// Gives the bytes of the messages that wait for the disk, and whether they come faster than it takes them.
     pub fn uncommitted(&self) -> (usize, bool) {
-        (self.queue.bytes() + self.parked_bytes, self.backpressure.holds_back >= HoldBack::Persistent)
+        (
+            self.queue.bytes() + self.parked_bytes + self.stream_bytes,
+            self.backpressure.holds_back >= HoldBack::Persistent,
+        )
     }
 
     pub fn is_empty(&self) -> bool {

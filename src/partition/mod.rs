@@ -26,6 +26,7 @@ mod scheduler;
 mod serve;
 mod stats;
 pub mod store;
+mod streams;
 mod tasks;
 
 pub use admission::Publish;

@@ -13,11 +13,15 @@ use super::intake::{Committed, Forward, Intake};
 use super::operator::PartitionAdmin;
 use super::scans::{Goal, Scans};
 use super::store::{Reclaimer, Saving, Store};
+use super::streams::Streams;
 use super::{consumption, dead_letter, serve};
+use crate::catalog::stream::StreamId;
 use crate::catalog::{Change, DurableId, Tally};
+use crate::catalog::{Setting, SettingName};
 use crate::context::Context;
 use crate::context::budget::STEP;
 use crate::log::{Done, Job};
+use crate::mesh::stream::PartResult;
 use crate::mesh::{AckMode, Registration, ToPartition};
 use crate::message::stored::{LossCounts, MessageId, Refusal};
 use crate::message::{ClientId, ConnectionId, MessageRef};
@@ -29,6 +33,7 @@ pub struct Partition {
     engine: Engine,
     intake: Intake,
     scans: Scans,
+    streams: Streams,
     reclaimer: Reclaimer,
     catalog_write: Option<CatalogWrite>,
     saving: Option<Saving>,
@@ -41,9 +46,18 @@ impl Partition {
     /// `store` is what has been recovered. Each change that makes up the catalog must be applied next.
     pub fn new(store: Store, env: &mut Env<'_>) -> Self {
         let (reclaimer, engine) = (Reclaimer::new(&store.log), Engine::new(store, env));
-        let (intake, scans, catalog_write, saving, eviction_warnings) = Default::default();
-        let mut partition =
-            Self { engine, intake, scans, reclaimer, catalog_write, saving, eviction_warnings, has_more: true };
+        let (intake, scans, streams, catalog_write, saving, eviction_warnings) = Default::default();
+        let mut partition = Self {
+            engine,
+            intake,
+            scans,
+            streams,
+            reclaimer,
+            catalog_write,
+            saving,
+            eviction_warnings,
+            has_more: true,
+        };
         partition.retune(env.cx);
         partition
     }
@@ -96,6 +110,18 @@ impl Partition {
     pub fn refuse(&mut self, cx: &mut Context, ack: AckMode, message: &MessageRef<'_>, refusal: Refusal) {
         let publish = Publish { home: cx.shard, publisher: message.publisher, ack, sequence: 0 };
         self.intake.acks.answer(cx, publish, Decision::answer(Err(refusal)), Some(message.addresses()));
+    }
+
+    /// Gives a stream a message that was published on the shard beside its ID.
+    #[inline]
+    pub fn append(&mut self, env: &mut Env<'_>, to: (StreamId, ShardId), ack: AckMode, message: &MessageRef<'_>) {
+        self.streams.append(&mut self.engine.store, env, to, ack, message);
+    }
+
+    /// Tells a publisher on this shard what became of a message that went in two parts.
+    pub fn answer(&mut self, cx: &mut Context, publisher: ConnectionId, ack: AckMode, whole: PartResult) {
+        let decision = Decision { is_unroutable: whole.is_unroutable, ..Decision::answer(whole.result) };
+        self.intake.acks.answer(cx, Publish { home: cx.shard, publisher, ack, sequence: 0 }, decision, whole.addresses);
     }
 
     /// Makes a message that is being forwarded its address's last value.
@@ -160,6 +186,7 @@ impl Partition {
                 engine.states[key].named().requests.push_back((requester, request));
                 serve::with_own_budget(env, |env| serve::serve(engine, env, key));
             }
+            ToPartition::Stream(id, post) => self.streams.on_post(&mut engine.store, env, id, *post),
             ToPartition::LogCatalog { changes, needs_room } => {
                 (self.catalog_write, self.has_more) = (Some(CatalogWrite::new(changes, needs_room)), true);
             }
@@ -180,7 +207,11 @@ impl Partition {
 
     /// Acts on a change that the catalog has had.
     pub fn apply(&mut self, env: &mut Env<'_>, change: &Change) {
-        catalog_log::apply(&mut self.engine, env, change);
+        match change {
+            Change::Set(Setting::Stream(stream)) => self.streams.define(&mut self.engine.store, env, stream),
+            Change::Unset(SettingName::Stream(name)) => self.streams.delete(&mut self.engine.store, env, name),
+            _ => catalog_log::apply(&mut self.engine, env, change),
+        }
     }
 
     /// Starts or stops a user's durables and bindings, as its rights now are.
@@ -201,6 +232,8 @@ impl Partition {
     pub fn start_committing(&mut self, env: &mut Env<'_>) {
         self.has_more = false;
         self.catalog_write.take_if(|write| write.advance(&mut self.engine, env.cx));
+        self.streams.send_committed(&mut self.engine.store, env);
+        self.intake.stream_bytes = self.streams.waiting_bytes();
         self.intake.decide_waiting(&mut self.engine, env);
     }
 
@@ -220,6 +253,12 @@ impl Partition {
     /// Serves a turn's share of the backlogs.
     pub fn serve(&mut self, env: &mut Env<'_>) {
         serve::serve_due(&mut self.engine, env);
+    }
+
+    pub fn serve_streams(&mut self, env: &mut Env<'_>) {
+        self.streams.serve(&mut self.engine.store, env);
+        // Publishers that are held back must hear of it once less waits.
+        self.has_more |= self.streams.waiting_bytes() < self.intake.stream_bytes;
     }
 
     /// Sends the confirms that have gathered.
@@ -243,11 +282,15 @@ impl Partition {
             || self.engine.states.has_due()
             || self.engine.consumers.has_work()
             || self.scans.has_work()
+            || self.streams.has_work()
     }
 
     pub fn next_deadline(&self) -> Option<Time> {
         let Engine { states, store, .. } = &self.engine;
-        [states.next_deadline(), store.log.next_deadline(), self.intake.next_deadline()].into_iter().flatten().min()
+        [states.next_deadline(), store.log.next_deadline(), self.intake.next_deadline(), self.streams.next_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn next_job(&mut self, now: Time) -> Option<Job> {
@@ -257,6 +300,7 @@ impl Partition {
     pub fn job_done(&mut self, now: Time, done: Done) {
         self.engine.store.log.done(now, done);
         self.engine.states.wake_stalled();
+        self.streams.on_job_done();
     }
 
     /// Call it after the disk's results and before anything is stored, so that a step of the clock is logged first.
@@ -268,17 +312,19 @@ impl Partition {
     /// Assigns no more messages, because the broker is stopping.
     pub fn stop(&mut self) {
         self.engine.is_serving = false;
+        self.streams.stop();
     }
 
     /// Whether no message waits for the log or is on its way out.
     pub fn is_quiet(&self) -> bool {
-        self.intake.is_empty() && self.engine.states.is_quiet()
+        self.intake.is_empty() && self.engine.states.is_quiet() && self.streams.waiting_bytes() == 0
     }
 
     /// Saves what is only in memory, and syncs the log. Says whether that is done; until then, go on with turns.
     pub fn close(&mut self, cx: &Context, unreported: impl FnOnce() -> Vec<(ClientId, LossCounts)>) -> bool {
         let store = &mut self.engine.store;
         self.intake.drop_parked(cx.shard);
+        self.streams.close(store);
         if self.saving.get_or_insert_with(|| Saving::new(store, unreported())).save(store, cx.now) {
             store.log.close();
         }

@@ -5,6 +5,7 @@
 pub mod amqp;
 mod conversation;
 mod input;
+mod jetstream;
 mod native;
 mod nats;
 

@@ -76,6 +76,12 @@ impl<T: Vacancy> FilterMap<T> {
     }
 }
 
+impl<T> Values<T> {
+    pub fn filter(&self, id: FilterId) -> &Filter {
+        &self.0[id as usize].0
+    }
+}
+
 impl<T> Index<FilterId> for Values<T> {
     type Output = T;
 

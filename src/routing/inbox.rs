@@ -24,7 +24,9 @@ pub fn inbox_in(filter: &Filter) -> Option<&[u8]> {
 
 /// The user of each inbox that this shard owns, with the listeners that keep it that user's.
 #[derive(Default)]
-pub struct Claims(HashMap<Box<[u8]>, (Arc<str>, HashSet<Listener>)>);
+pub struct Claims(HashMap<Box<[u8]>, Claim>);
+
+type Claim = (Arc<str>, HashSet<Listener>);
 
 /// A subscription's home, and its key there.
 type Listener = (ShardId, u32);

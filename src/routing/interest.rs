@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 use super::filter_map::{Vacancy, Values};
 use super::matcher::FilterId;
 use super::subscriber::{Subscriber, SubscriptionKey, Takes};
+use crate::address::{Filter, Subject};
 use crate::message::ConnectionId;
 use crate::placement::{ShardId, ShardSet};
 
@@ -132,6 +133,17 @@ impl Matched<'_> {
                 let unwilling = self.no_echo.get(&(id, publisher)).copied().unwrap_or(0);
                 listeners > self.all[id].counts[Takes::Copies as usize] + unwilling
             })
+    }
+
+    /// Whether this group, or with `None` a listener, has subscribed to the subject by name and not by a wildcard.
+    pub fn has_exact(&self, subject: Subject<'_>, group: Option<&str>) -> bool {
+        let is_exact =
+            |id| matches!(self.all.filter(id), Filter::Subjects(it) if it.literal_start() == subject.as_str());
+        let mut exact = self.ids.iter().filter(|&&id| is_exact(id)).map(|&id| &self.all[id]);
+        exact.any(|it| match group {
+            Some(name) => it.groups.contains_key(name),
+            None => it.registered.iter().map(|(_, count)| count).sum::<u32>() > it.counts[Takes::Copies as usize],
+        })
     }
 
     /// Counts the subscriptions that take just this much of the queue messages.

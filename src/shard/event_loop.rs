@@ -30,7 +30,7 @@ use crate::log::Job;
 use crate::mesh::Batch;
 use crate::placement::ShardId;
 use crate::session::{Action, Io, Phase, Sessions, turn};
-use crate::time::Clock;
+use crate::time::{Clock, Timestamp};
 use crate::transport::tls::Tls;
 
 const ACCEPTING_SHARD: ShardId = ShardId(0);
@@ -148,6 +148,7 @@ impl EventLoop {
                 reading = self.clock.read();
             }
             self.sessions.note_clock(reading);
+            self.sessions.broker.set_wall(Timestamp::now());
             control.receive(&mut self);
             self.acceptor.expire(self.now, &mut self.ring);
             if self.sessions.phase == Phase::Serving && self.mesh.waker().is_asked_to_stop() {

@@ -5,6 +5,7 @@
 //! | --- | --- |
 //! | `world` | that nothing acknowledged is lost, repeated or reordered, and with `replay` that each log gives its state |
 //! | `order` | that each connection's plain messages keep their order across families |
+//! | `streams` | that streams and their consumers lose nothing acknowledged, and use no sequence number twice |
 //! | `amqp::races` | that no race of AMQP methods panics, hangs or leaks |
 //!
 //! `CORECAST_SEEDS=17` repeats one seed, and `CORECAST_SEEDS=0-9999` tries a range.
@@ -21,6 +22,7 @@ mod publisher;
 mod replay;
 mod server;
 mod shard;
+mod streams;
 mod subscriber;
 mod wire;
 mod world;
@@ -78,13 +80,20 @@ fn plain_messages_keep_their_publishers_order_across_families() {
 }
 
 #[test]
+fn streams_lose_nothing_and_use_no_number_twice() {
+    assert_passes(streams::run);
+}
+
+#[test]
 fn no_race_of_amqp_methods_panics_hangs_or_leaks() {
     assert_passes(amqp::races::run);
 }
 
 #[test]
 fn a_seed_gives_the_same_run_each_time() {
-    for (index, scenario) in [world::run as Scenario, order::run, amqp::races::run].into_iter().enumerate() {
+    for (index, scenario) in
+        [world::run as Scenario, order::run, streams::run, amqp::races::run].into_iter().enumerate()
+    {
         let differing =
             Vec::from_iter(seeds().into_iter().step_by(13).filter(|&seed| scenario(seed) != scenario(seed)));
         assert!(differing.is_empty(), "scenario {index} depends on more than these seeds: {differing:?}");
@@ -94,6 +103,7 @@ fn a_seed_gives_the_same_run_each_time() {
 #[test]
 fn a_skipped_sync_is_caught() {
     assert!(is_caught(world::run, Sabotage::SkipSync, "is damaged"));
+    assert!(is_caught(streams::run, Sabotage::SkipSync, ""));
 }
 
 #[test]

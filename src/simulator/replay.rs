@@ -11,6 +11,7 @@ use serde::Deserialize;
 use crate::catalog::{Catalog, DurableId};
 use crate::log::{self, Disk, Found, Log, Recovery, Segments, register};
 use crate::message::stored::{MessageId, PublishResult};
+use crate::partition::store::streams::StoredStream;
 use crate::partition::store::{Cause, Checkpoint, Purpose, REJECTED, Record, Settings, Store};
 
 /// It says what the run has done that the log may leave out by design.
@@ -31,6 +32,7 @@ pub fn is_committed(store: &Store) -> bool {
 pub fn check(disk: &dyn Disk, shard: usize, live: &Store, catalog: &Catalog, omissions: Omissions) {
     let replayed = &replay(disk, shard);
     compare_messages(live, replayed, catalog, omissions);
+    compare_streams(live, replayed);
     assert_same("last values", live.last_values.saved().iter(), replayed.last_values.saved().iter());
     assert_same("catalog", live.catalog().changes_after(None), replayed.catalog().changes_after(None));
     // The list of changes also makes the checkpoint, so only the size can show an entry that the list skips.
@@ -122,13 +124,35 @@ fn compare_messages(live: &Store, replayed: &Store, catalog: &Catalog, omissions
     }
 }
 
+/// A stream that has never had a message or a consumer is not in the log.
+fn compare_streams(live: &Store, replayed: &Store) {
+    let unlogged = StoredStream::default();
+    for (id, live) in live.streams.iter() {
+        let both = [live, replayed.streams.get(id).unwrap_or(&unlogged)];
+        // The keys of the subjects depend on the order in which they were first seen, so their names are compared.
+        let [live, logged] = both.map(|StoredStream { messages, .. }| {
+            let all = messages.entries().iter_from(0);
+            all.map(|(sequence, &it)| (sequence, it.place(), it.time(), it.size, messages.subject_of(it)))
+        });
+        assert_same("stream's messages", live, logged);
+        assert_same("stream's head", [&both[0].head], [&both[1].head]);
+        let [live, logged] = both.map(|stream| {
+            stream
+                .consumers
+                .iter()
+                .map(|(id, it)| (id, &it.definition, it.cursor, Vec::from_iter(it.unacked.iter_from(0))))
+        });
+        assert_same("stream's consumers", live, logged);
+    }
+}
+
 /// The state that is neither messages nor catalog, as a checkpoint lists it.
 #[derive(Default)]
 struct SmallState {
     /// These are the records of the counters and of the clock.
     singles: Vec<Record<'static>>,
     missed: BTreeMap<DurableId, u64>,
-    keys: BTreeSet<([u8; 16], u64, u32)>,
+    keys: BTreeSet<([u8; 16], u64, u64)>,
     producers: BTreeMap<[u8; 16], Producer>,
 }
 
@@ -144,9 +168,11 @@ impl SmallState {
         let (mut state, mut checkpoint) = (Self::default(), Checkpoint::default());
         while let Some(record) = checkpoint.next_record(store) {
             match record {
-                Record::Catalog(_) => {}
+                Record::Catalog(_) | Record::Stream(..) => {}
                 Record::Missed(id, count) => _ = state.missed.insert(id, count),
-                Record::Keys(keys) => state.keys.extend(keys.iter().map(|it| (it.key.0, it.at.0, it.backlogs))),
+                Record::Keys(keys) | Record::StreamKeys(keys) => {
+                    state.keys.extend(keys.iter().map(|it| (it.key.0, it.at.0, it.outcome)))
+                }
                 Record::Outcomes { producer, floor, runs } => {
                     let results =
                         runs.iter().flat_map(|run| (run.first.max(floor)..=run.last).map(|it| (it, run.result)));

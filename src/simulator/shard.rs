@@ -94,6 +94,7 @@ impl Shard {
     /// Runs a turn with a random part of what has arrived, and gives the batches for the other shards.
     pub fn turn(&mut self, now: Instant, step: u64, wires: &mut Wires, rng: &mut Rng) -> Vec<(ShardId, Batch)> {
         self.sessions.set_time(now);
+        self.sessions.broker.set_wall(crate::time::Timestamp(self.sessions.broker.now().0 * 1_000_000));
         for (&slot, socket) in &mut self.sockets {
             if let Some(output) = socket.sending.take_if(|_| rng.u8(..4) > 0) {
                 output.chunks(0).for_each(|chunk| wires[socket.wire].to_client.extend_from_slice(chunk));

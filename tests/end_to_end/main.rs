@@ -43,6 +43,8 @@ mod reload;
 mod rights;
 mod serve;
 mod storage;
+mod streams;
+mod streams_admin;
 mod systemd;
 mod tail;
 mod tls;

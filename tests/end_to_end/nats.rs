@@ -23,7 +23,7 @@ async fn connect(broker: &Broker) -> async_nats::Client {
 
 /// The crate's own `flush` only empties its buffer. A request waits for all the connection's subscriptions.
 async fn settle(client: &async_nats::Client) {
-    assert_eq!(client.request("$JS.API.INFO", "".into()).await.unwrap_err().kind(), RequestErrorKind::NoResponders);
+    assert_eq!(client.request("$JS.API.UNKNOWN", "".into()).await.unwrap_err().kind(), RequestErrorKind::NoResponders);
 }
 
 #[tokio::test]
@@ -99,7 +99,7 @@ async fn a_group_is_shared_between_the_protocols() {
 }
 
 #[tokio::test]
-async fn unheard_requests_and_jetstream_calls_fail_at_once() {
+async fn unheard_requests_and_unknown_jetstream_calls_fail_at_once() {
     on_each_broker(async |broker| {
         let client = ConnectOptions::new().request_timeout(None).connect(&broker.nats).await.unwrap();
         assert_eq!(client.request("nobody", "".into()).await.unwrap_err().kind(), RequestErrorKind::NoResponders);

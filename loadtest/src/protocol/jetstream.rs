@@ -20,7 +20,7 @@ const DIGITS: usize = 12;
 const NOT_FOUND: [u64; 2] = [10014, 10059];
 /// How long the server waits for an acknowledgement, which is so long that a slow run is not spoilt by redeliveries.
 const ACK_WAIT_NANOS: u64 = 3600 * 1_000_000_000;
-const NO_JETSTREAM: &str = "nothing answers for JetStream; start nats-server with -js, or use corecast:// for corecast";
+const NO_JETSTREAM: &str = "nothing answers for JetStream; start nats-server with -js";
 
 impl Keeping for Nats {
     /// The frames that acknowledge the deliveries taken so far.

@@ -40,6 +40,7 @@ function inFull(message) {
   return [
     facts([
       ["Subject", message.subject],
+      ["Sequence", message.sequence?.toString()],
       ["Channel", message.channel],
       ["Exchange", message.exchange == null ? null : exchangeName(message.exchange)],
       ["Routing key", message.routing_key],

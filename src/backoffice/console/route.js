@@ -30,6 +30,9 @@ export const connectionHref = (id) => href("connections/show", { id });
 export const backlogHref = ({ kind, name, user, virtual_host }) =>
   href("backlogs/show", { kind, name, user, virtual_host });
 
+/** @param {string} name */
+export const streamHref = (name) => href("streams/show", { name });
+
 /**
  * Records a change within the page in the address, without adding a step to the browser's history.
  * @param {Query} changes

@@ -11,6 +11,8 @@ import { lastValuesPage } from "./pages/last-values.js";
 import { overviewPage } from "./pages/overview.js";
 import { policiesPage } from "./pages/policies.js";
 import { publishPage } from "./pages/publish.js";
+import { streamPage } from "./pages/stream.js";
+import { streamsPage } from "./pages/streams.js";
 import { subscriptionsPage } from "./pages/subscriptions.js";
 import { tailPage } from "./pages/tail.js";
 import { usersPage } from "./pages/users.js";
@@ -57,6 +59,14 @@ export const SECTIONS = [
     pages: [
       { path: "backlogs", open: backlogsPage },
       { path: "backlogs/show", isDetail: true, open: backlogPage },
+    ],
+  },
+  {
+    title: "Streams",
+    icon: "streams",
+    pages: [
+      { path: "streams", open: streamsPage },
+      { path: "streams/show", isDetail: true, open: streamPage },
     ],
   },
   {

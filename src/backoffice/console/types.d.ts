@@ -104,10 +104,46 @@ export interface Message {
   publisher: string | null;
   deliveries?: number;
   returns_to?: string | null;
+  sequence?: number;
 }
 
 export type WaitingMessage = Message & { id: string; deliveries: number };
 export type TailedMessage = Message & { at: number };
+
+export type StoredMessage = Message & { sequence: number; at: number };
+
+export interface Stream {
+  name: string;
+  config: {
+    subjects?: string[];
+    mirror?: { name: string };
+    sources?: { name: string }[];
+    max_msgs: number;
+    max_bytes: number;
+    max_age: number;
+  };
+  messages: number;
+  bytes: number;
+  last_sequence: number;
+  first_at: number | null;
+  last_at: number | null;
+  subjects: number;
+  consumers: number;
+  lag: number;
+  gap: { messages: number; after_sequence: number; at: number } | null;
+}
+
+export interface StreamConsumer {
+  name: string;
+  user: string;
+  durable: boolean;
+  filters: string[];
+  lag: number;
+  unacknowledged: number;
+  redelivered: number;
+  delivered_sequence: number;
+  active: boolean;
+}
 
 export interface Backlog {
   id: string;

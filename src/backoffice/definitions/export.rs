@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::entries::{BindingEntry, ExchangeEntry, QueueEntry};
 use super::own::{File, VERSION};
+use super::streams::StreamEntry;
 use crate::access::User;
 use crate::broker::Broker;
 use crate::catalog::{Definition, Destination, Resource};
@@ -37,7 +38,7 @@ impl Snapshot {
     }
 
     /// Keeps what outlasts a restart, in the hosts that can be opened. The order depends on nothing but the content.
-    pub fn into_file(self) -> File {
+    pub fn into_file(self, streams: Vec<StreamEntry>) -> File {
         let Self { users, virtual_hosts, policies, mut default_queue_types, topology } = self;
         default_queue_types.retain(|host, _| virtual_hosts.binary_search(host).is_ok());
         let is_open = |resource: &Resource| virtual_hosts.binary_search(&resource.host).is_ok();
@@ -69,6 +70,7 @@ impl Snapshot {
             virtual_hosts,
             default_queue_types,
             policies,
+            streams,
         }
     }
 }

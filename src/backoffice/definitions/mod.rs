@@ -1,4 +1,4 @@
-//! Exports and imports users, virtual hosts, policies, exchanges, queues and bindings as one file, at
+//! Exports and imports users, virtual hosts, policies, exchanges, queues, bindings and streams as one file, at
 //! `/api/definitions`. The formats are left to `own` and `rabbitmq`, and changing the broker to `import`.
 //!
 //! A file is read whole before anything changes. One of the wrong shape is refused; in any other, what corecast cannot
@@ -11,6 +11,7 @@ mod import;
 mod own;
 mod rabbitmq;
 mod ranking;
+mod streams;
 #[cfg(test)]
 mod tests;
 
@@ -28,6 +29,7 @@ use export::Snapshot;
 pub use import::Report;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
+use streams::StreamEntry;
 use utoipa::openapi::schema::AnyOfBuilder;
 use utoipa::openapi::{ObjectBuilder, Ref, RefOr, Schema};
 use utoipa::{PartialSchema, ToSchema};
@@ -36,6 +38,7 @@ use utoipa_axum::routes;
 
 use super::auth::Administrator;
 use super::error::ApiError;
+use super::streams::survey;
 use super::{Office, json, run_blocking};
 use crate::access::User;
 use crate::address::quote;
@@ -61,6 +64,7 @@ pub struct Definitions {
     /// The queues that are left out, which a policy may need for its dead letters.
     lost_queues: HashSet<Resource>,
     bindings: Vec<BindingEntry>,
+    streams: Vec<StreamEntry>,
     pub skipped: Vec<Skipped>,
 }
 
@@ -168,7 +172,7 @@ pub(super) fn routes() -> OpenApiRouter<Office> {
     OpenApiRouter::default().routes(routes!(export, import))
 }
 
-/// Export the users, the policies and AMQP's topology.
+/// Export the users, the policies, the streams and AMQP's topology.
 #[utoipa::path(
     get, path = "/api/definitions", operation_id = "exportDefinitions", tag = "definitions",
     responses((status = 200, description = "The definitions.", body = own::File)),
@@ -176,8 +180,9 @@ pub(super) fn routes() -> OpenApiRouter<Office> {
 async fn export(State(office): State<Office>, by: Administrator) -> Result<impl IntoResponse, ApiError> {
     let _lock = office.definitions_lock.lock().await;
     let snapshot = office.look(Snapshot::take).await?;
-    let text =
-        run_blocking(move || serde_json::to_string_pretty(&snapshot.into_file()).expect("it is JSON") + "\n").await?;
+    let streams = survey::all(&office).await?.iter().map(StreamEntry::of).collect();
+    let write = move || serde_json::to_string_pretty(&snapshot.into_file(streams)).expect("it is JSON") + "\n";
+    let text = run_blocking(write).await?;
     by.audit("exported the definitions");
     Ok(([(CONTENT_TYPE, "application/json")], text))
 }

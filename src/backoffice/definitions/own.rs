@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::entries::{BindingEntry, ExchangeEntry, QueueEntry};
+use super::streams::StreamEntry;
 use super::{Definitions, named};
 use crate::access::User;
 use crate::config::{Policy, QueueKind};
@@ -39,6 +40,8 @@ pub struct File {
     pub queues: Vec<QueueEntry>,
     #[serde(default)]
     pub bindings: Vec<BindingEntry>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub streams: Vec<StreamEntry>,
 }
 
 impl File {
@@ -53,8 +56,8 @@ impl File {
         if let Some(index) = self.policies.iter().position(|policy| !scopes.insert(policy.scope.to_string())) {
             return Err(format!("policies[{index}] is for the same as an earlier one; merge the two"));
         }
-        let Self { users, default_queue_types, policies, .. } = self;
-        let mut definitions = Definitions { users, default_queue_types, policies, ..Definitions::default() };
+        let Self { users, default_queue_types, policies, streams, .. } = self;
+        let mut definitions = Definitions { users, default_queue_types, policies, streams, ..Definitions::default() };
         self.virtual_hosts.iter().for_each(|name| definitions.add_virtual_host(name));
         definitions.add_topology(self.exchanges, self.queues, self.bindings);
         Ok(definitions)

@@ -122,7 +122,10 @@ fn rabbitmqs_policies_keep_their_meaning_or_are_listed() {
         "unlimited": { "queue_type": "quorum" },
     });
     assert_eq!(settings(&read), expected);
-    assert_listed(&read, &["the same name", "\"b\" always comes before", "ha-mode", "ignores it too", "no streams"]);
+    assert_listed(
+        &read,
+        &["the same name", "\"b\" always comes before", "ha-mode", "ignores it too", "no stream queues"],
+    );
 }
 
 #[test]

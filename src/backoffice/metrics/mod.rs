@@ -3,6 +3,7 @@
 
 mod process;
 mod scrape;
+mod streams;
 
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use super::auth::Monitor;
 use super::error::ApiError;
 use super::sample::Sample;
 use super::shards::seconds_since;
+use super::streams::survey;
 use super::{Office, backlogs, run_blocking};
 use crate::broker::Summary;
 use crate::context::Counter;
@@ -41,6 +43,7 @@ pub fn routes() -> OpenApiRouter<Office> {
 async fn metrics(_: Monitor, State(office): State<Office>) -> Result<impl IntoResponse, ApiError> {
     let (sample, largest) = (office.sample().await?, backlogs::largest(&office).await?);
     let (memory_budget, started_at) = (office.look(|broker| broker.limits().memory).await?, office.started_at);
+    let all_streams = survey::all(&office).await?;
     let text = run_blocking(move || {
         let mut scrape = Scrape::default();
         let version = vec![("version", env!("CARGO_PKG_VERSION").into())];
@@ -50,6 +53,7 @@ async fn metrics(_: Monitor, State(office): State<Office>) -> Result<impl IntoRe
         add_shards(&mut scrape, &sample, memory_budget);
         add_disk(&mut scrape, &sample);
         add_backlogs(&mut scrape, &sample, &largest, started_at);
+        streams::add(&mut scrape, all_streams);
         process::add(&mut scrape, Time(office.timestamp(started_at)), sample.resident_bytes);
         scrape.encode()
     });

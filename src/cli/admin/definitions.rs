@@ -26,7 +26,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Write the users, virtual hosts, policies, exchanges, queues and bindings as JSON
+    /// Write the users, virtual hosts, policies, exchanges, queues, bindings and streams as JSON
     Export {
         /// It holds password hashes, so only its owner may read a new one. - is stdout
         #[arg(default_value = "-")]

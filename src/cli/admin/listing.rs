@@ -16,6 +16,14 @@ use crate::cli::connection::note;
 
 #[derive(clap::Args)]
 pub struct Listing {
+    #[command(flatten)]
+    flags: ListFlags,
+    #[command(flatten)]
+    api: Api,
+}
+
+#[derive(clap::Args)]
+pub struct ListFlags {
     /// Only those that hold this text, in any case
     #[arg(long, value_name = "TEXT")]
     search: Option<String>,
@@ -25,8 +33,6 @@ pub struct Listing {
     /// Print a JSON object for each
     #[arg(long)]
     json: bool,
-    #[command(flatten)]
-    api: Api,
 }
 
 #[derive(Deserialize)]
@@ -48,6 +54,18 @@ pub fn word(choice: impl ValueEnum) -> Option<String> {
 
 impl Listing {
     pub fn print(&self, route: &str, parameters: &[(&str, Option<String>)], columns: &[Column]) -> Result<()> {
+        self.flags.print(&self.api, route, parameters, columns)
+    }
+}
+
+impl ListFlags {
+    pub fn print(
+        &self,
+        api: &Api,
+        route: &str,
+        parameters: &[(&str, Option<String>)],
+        columns: &[Column],
+    ) -> Result<()> {
         let mut all = Vec::new();
         let total = loop {
             let page = [
@@ -56,7 +74,7 @@ impl Listing {
                 ("limit", Some(Page::MAX_LIMIT.min(self.limit.get() - all.len()).to_string())),
             ];
             let path = path(route, &[parameters, &page].concat());
-            let Reply { items, total } = self.api.ask(Method::GET, &path, Vec::new())?;
+            let Reply { items, total } = api.ask(Method::GET, &path, Vec::new())?;
             let is_last = items.is_empty() || all.len() + items.len() >= total.min(self.limit.get());
             all.extend(items);
             if is_last {

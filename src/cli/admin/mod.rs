@@ -11,6 +11,7 @@ pub mod password;
 pub mod policy;
 pub mod screen;
 pub mod status;
+pub mod stream;
 pub mod user;
 pub mod waiting;
 

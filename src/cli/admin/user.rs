@@ -50,6 +50,9 @@ enum Action {
         /// Make it a monitor no longer
         #[arg(long, conflicts_with = "monitor")]
         no_monitor: bool,
+        /// Take away its right to other users' streams
+        #[arg(long, conflicts_with = "manage_streams")]
+        no_manage_streams: bool,
         /// Let it log in again
         #[arg(long, conflicts_with = "disable")]
         enable: bool,
@@ -81,6 +84,9 @@ struct Rights {
     /// Make it a monitor, who may look at the console and the metrics, but not at messages, and may change nothing
     #[arg(long)]
     monitor: bool,
+    /// Let it change, purge and delete the streams that other users have made
+    #[arg(long)]
+    manage_streams: bool,
     /// Its regular expressions for AMQP names in a virtual host, or in * for all. May be repeated
     #[arg(long, num_args = 4, value_names = ["VHOST", "CONFIGURE", "WRITE", "READ"])]
     amqp: Vec<String>,
@@ -108,6 +114,7 @@ impl Rights {
             ("write", self.write.map(Value::from)),
             ("admin", self.admin.then_some(json!(true))),
             ("monitor", self.monitor.then_some(json!(true))),
+            ("manage_streams", self.manage_streams.then_some(json!(true))),
             ("disabled", self.disable.then_some(json!(true))),
             ("max_connections", self.max_connections),
         ];
@@ -130,9 +137,14 @@ pub fn run(Args { action, api }: Args) -> Result<()> {
             password.print_if_generated()
         }
         Action::List { json } => screen::print_items(&COLUMNS, &api.list("/api/users")?, json),
-        Action::Set { name, rights, no_admin, no_monitor, enable, no_amqp } => {
+        Action::Set { name, rights, no_admin, no_monitor, no_manage_streams, enable, no_amqp } => {
             let mut fields = rights.fields();
-            let switches = [("admin", no_admin), ("monitor", no_monitor), ("disabled", enable)];
+            let switches = [
+                ("admin", no_admin),
+                ("monitor", no_monitor),
+                ("manage_streams", no_manage_streams),
+                ("disabled", enable),
+            ];
             for (key, _) in switches.into_iter().filter(|(_, is_off)| *is_off) {
                 fields[key] = json!(false);
             }

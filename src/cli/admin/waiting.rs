@@ -1,6 +1,7 @@
 //! The `peek` and `purge` commands, which read and remove a backlog's waiting messages. Finding the backlog is left to
 //! `backlogs`.
 
+use std::fmt::Display;
 use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
 
@@ -93,15 +94,21 @@ pub fn peek(PeekArgs { backlog, limit, after, max_bytes, json, api }: PeekArgs) 
     Ok(())
 }
 
-pub fn purge(PurgeArgs { backlog, yes, api }: PurgeArgs) -> Result<()> {
-    let backlog = backlog.find(&api)?;
-    let place = describe(&backlog);
+/// Asks before a removal, unless the answer has been given already or there is no terminal to ask at.
+pub fn confirm(yes: bool, question: impl Display) -> Result<()> {
     if !yes && io::stdin().is_terminal() {
-        eprint!("Remove every waiting message ({} now) from {place}? [y/N] ", backlog["waiting"]);
+        eprint!("{question} [y/N] ");
         let mut answer = String::new();
         io::stdin().read_line(&mut answer).context("cannot read the answer; use --yes")?;
         ensure!(matches!(&*answer.trim().to_lowercase(), "y" | "yes"), "nothing was removed");
     }
+    Ok(())
+}
+
+pub fn purge(PurgeArgs { backlog, yes, api }: PurgeArgs) -> Result<()> {
+    let backlog = backlog.find(&api)?;
+    let place = describe(&backlog);
+    confirm(yes, format_args!("Remove every waiting message ({} now) from {place}?", backlog["waiting"]))?;
     let reply: Value = api.ask(Method::DELETE, &route(&backlog), Vec::new())?;
     note(format_args!("removed {} message(s) from {place}", reply["removed"]));
     Ok(())

@@ -15,4 +15,5 @@ mod tests;
 pub use error::{KeyError, OpenError, Unopened};
 pub use keys::{KeyId, Keys};
 pub use opened::Opened;
+pub(super) use opened::unscramble;
 pub(super) use sending::Protection;

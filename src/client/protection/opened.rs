@@ -94,33 +94,33 @@ impl Opened {
     }
 
     fn open_protected(&mut self, message: Message) -> Result<Message, Unopened> {
-        let opened = match message.address() {
-            Address::Subject(_) => self.unscramble(&message).map(|plain| message.with_payload(&plain)),
-            Address::Channel(channel) => {
-                let max = self.subscription.shared.lock().engine.max_payload();
-                pack::open(channel, self.keys.as_ref(), message.payload(), max).and_then(|payloads| {
-                    self.pack = Some((message.clone(), payloads));
-                    self.next_in_pack(false).ok_or(OpenError::Damaged)
-                })
-            }
+        let Address::Channel(channel) = message.address() else {
+            return unscramble(self.keys.as_ref(), self.opens_dead_letters, message);
         };
+        let max = self.subscription.shared.lock().engine.max_payload();
+        let opened = pack::open(channel, self.keys.as_ref(), message.payload(), max).and_then(|payloads| {
+            self.pack = Some((message.clone(), payloads));
+            self.next_in_pack(false).ok_or(OpenError::Damaged)
+        });
         opened.map_err(|cause| Unopened::new(message, cause))
     }
+}
 
-    fn unscramble(&self, message: &Message) -> Result<Vec<u8>, OpenError> {
-        let open = |address| seal::open(self.keys.as_ref(), address, message.payload());
-        match message.headers().get(DEAD_SUBJECT_HEADER) {
-            None => open(message.address()),
-            // No other subject is tried, since the application will believe the header.
-            Some(former) if self.opens_dead_letters => {
-                open(Subject::escaped(former).map_err(|_| OpenError::Damaged)?.into())
-            }
-            Some(_) => open(message.address()).map_err(|cause| match cause {
-                OpenError::NotAuthentic(_) => OpenError::DeadLetter,
-                other => other,
-            }),
+/// Opens a scrambled message that was published to a subject.
+pub fn unscramble(keys: Option<&Keys>, opens_dead_letters: bool, message: Message) -> Result<Message, Unopened> {
+    let open = |address| seal::open(keys, address, message.payload());
+    let plain = match message.headers().get(DEAD_SUBJECT_HEADER) {
+        None => open(message.address()),
+        // No other subject is tried, since the application will believe the header.
+        Some(former) if opens_dead_letters => {
+            Subject::escaped(former).map_err(|_| OpenError::Damaged).and_then(|former| open(former.into()))
         }
-    }
+        Some(_) => open(message.address()).map_err(|cause| match cause {
+            OpenError::NotAuthentic(_) => OpenError::DeadLetter,
+            other => other,
+        }),
+    };
+    plain.map(|plain| message.with_payload(&plain)).map_err(|cause| Unopened::new(message, cause))
 }
 
 pub(super) fn open_reply(keys: &Keys, reply: Message) -> Result<Message, Unopened> {

@@ -12,6 +12,7 @@ use super::producers::Run;
 use super::record::{Holder, Kept, Name, Record, name_of};
 use super::resident::{self, ResidentMessage, keeps_transient};
 use super::state::State;
+use super::streams::{Appended, Entry, StreamRecord};
 use super::timeline::Timeline;
 use crate::catalog::{Change, DurableId};
 use crate::log::{BLOCK, Log, Place, RECORD_HEAD, Room};
@@ -93,9 +94,9 @@ impl Store {
         self.log.limit_cache(cache_bytes / 2);
     }
 
-    /// The memory that bodies and last values take. Each has a limit of its own.
+    /// The memory that bodies, last values and the streams' indexes take. Each has a limit of its own.
     pub fn cached_bytes(&self) -> usize {
-        self.log.cached_bytes() + self.backlogs.resident.bytes() + self.last_values.bytes()
+        self.log.cached_bytes() + self.backlogs.resident.bytes() + self.last_values.bytes() + self.streams.index_bytes()
     }
 
     /// Logs a record and applies it, if the log has the room now.
@@ -123,7 +124,7 @@ impl Store {
 
     /// Applies a record about state that is transient, or that the log has had in another record.
     #[inline]
-    pub(super) fn apply_unlogged(&mut self, record: &Record<'_>) {
+    pub fn apply_unlogged(&mut self, record: &Record<'_>) {
         self.state.apply(&mut self.log, record, None);
     }
 
@@ -151,7 +152,7 @@ impl Store {
     /// Gives the result that a message had when it was first sent, if this is a repeat, and whether its ID is known.
     #[inline]
     pub fn recall(&self, now: Time, claim: Option<&Claim>, key: Option<DedupeKey>) -> Option<(PublishResult, bool)> {
-        let by_key = key.and_then(|key| self.keys.recall(now, key));
+        let by_key = key.and_then(|key| self.keys.recall(now, key)).map(|backlogs| backlogs as u32);
         Some((claim.and_then(|claim| self.producers.recall(claim)).or(by_key.map(Ok))?, by_key.is_some()))
     }
 
@@ -161,13 +162,47 @@ impl Store {
         self.producers.defer(claim, refusal);
     }
 
+    /// Gives the most room that [`Store::log_refusals`] needs.
+    #[inline]
+    pub fn size_of_refusals(&self, claim: Option<Claim>) -> usize {
+        let unlogged = claim.map_or(0, |claim| self.producers.count_unlogged(claim.producer));
+        if unlogged > 0 { BLOCK + Run::BYTES * unlogged } else { 0 }
+    }
+
+    /// Logs a producer's refusals since its last stored message, which must be ahead of its next one.
+    #[inline]
+    pub fn log_refusals(&mut self, claim: Option<Claim>) {
+        if let Some(Claim { producer, floor, .. }) = claim.filter(|it| self.producers.count_unlogged(it.producer) > 0) {
+            let runs = self.producers.take_unlogged(producer);
+            self.commit(&Record::Outcomes { producer, floor, runs });
+        }
+    }
+
+    /// Gives the number of the message in a stream that had this key within the stream's window.
+    pub fn recall_in_stream(&self, now: Time, key: DedupeKey) -> Option<u64> {
+        self.stream_keys.recall(now, key)
+    }
+
+    /// Gives a stream's message if it is in memory, and otherwise the log must be asked to fetch it.
+    #[inline]
+    pub fn load_entry(&self, entry: Entry) -> Option<Appended<'_>> {
+        match Record::of_stream(self.log.record(entry.place())?)? {
+            StreamRecord::Appended(appended) => Some(appended),
+            _ => None,
+        }
+    }
+
+    /// Frees one step's worth of the deleted streams' messages, and says whether there were any.
+    pub fn free_deleted_streams(&mut self) -> bool {
+        self.state.streams.free_deleted(&mut self.log)
+    }
+
     /// Whether [`Store::keep`] may be called.
     #[inline]
     pub fn room_for(&mut self, now: Time, arrival: &Arrival<'_>) -> Room {
         let Arrival { message, is_persistent, claim, holders, .. } = arrival;
         if *is_persistent {
-            let unlogged = claim.map_or(0, |claim| self.producers.count_unlogged(claim.producer));
-            let refusals = if unlogged > 0 { BLOCK + Run::BYTES * unlogged } else { 0 };
+            let refusals = self.size_of_refusals(*claim);
             let last_value = if is_last_value(message) { BLOCK + Kept::size(0, ***message) } else { 0 };
             return self.log.room_to_publish(now, Kept::size(holders.len(), ***message) + refusals + last_value);
         }
@@ -215,10 +250,7 @@ impl Store {
             }
             return id;
         }
-        if let Some(Claim { producer, floor, .. }) = claim.filter(|it| self.producers.count_unlogged(it.producer) > 0) {
-            let runs = self.producers.take_unlogged(producer);
-            self.commit(&Record::Outcomes { producer, floor, runs });
-        }
+        self.log_refusals(claim);
         if is_last_value(message) {
             let deadline = message.choices().ttl().map(|ttl| now + ttl);
             self.commit(&Record::LastValue { publisher, deadline, message: **message });

@@ -8,8 +8,10 @@ use std::ops::{Bound, Range};
 use std::vec;
 
 use super::changes::{SMALL_RECORD, Store};
+use super::keys::{Keys, Sighting};
 use super::producers::Producer;
 use super::record::Record;
+use crate::catalog::stream::StreamId;
 use crate::catalog::{Change, DurableId};
 use crate::log::BLOCK;
 use crate::message::ClientId;
@@ -28,6 +30,13 @@ pub enum Checkpoint {
     Missed(Bound<DurableId>),
     Producers(vec::IntoIter<ClientId>),
     Keys(Range<usize>),
+    StreamKeys(Range<usize>),
+    /// It has the next stream, and in that the next consumer with its next unacknowledged message.
+    Streams((Bound<StreamId>, Option<(u64, Option<u64>)>)),
+}
+
+fn some_keys(keys: &Keys, numbers: &mut Range<usize>) -> Option<Vec<Sighting>> {
+    Some(Vec::from_iter(numbers.filter_map(|it| keys.get(it)).take(KEYS_IN_A_RECORD))).filter(|it| !it.is_empty())
 }
 
 impl Checkpoint {
@@ -35,6 +44,7 @@ impl Checkpoint {
     pub fn size(store: &Store) -> usize {
         let size =
             store.catalog.size() + store.producers.size() + store.keys.size() + SMALL_RECORD * store.missed.len();
+        let size = size + store.stream_keys.size() + store.streams.size();
         BLOCK + size + size / 4
     }
 
@@ -68,10 +78,16 @@ impl Checkpoint {
                     }
                     None => *self = Self::Keys(store.keys.numbers()),
                 },
-                Self::Keys(numbers) => {
-                    let keys =
-                        Vec::from_iter(numbers.filter_map(|number| store.keys.get(number)).take(KEYS_IN_A_RECORD));
-                    return (!keys.is_empty()).then_some(Record::Keys(keys));
+                Self::Keys(numbers) => match some_keys(&store.keys, numbers) {
+                    Some(keys) => return Some(Record::Keys(keys)),
+                    None => *self = Self::StreamKeys(store.stream_keys.numbers()),
+                },
+                Self::StreamKeys(numbers) => match some_keys(&store.stream_keys, numbers) {
+                    Some(keys) => return Some(Record::StreamKeys(keys)),
+                    None => *self = Self::Streams((Unbounded, None)),
+                },
+                Self::Streams(at) => {
+                    return store.streams.next_in_checkpoint(at).map(|(id, it)| Record::Stream(id, it));
                 }
             }
         }

@@ -12,22 +12,23 @@ use crate::time::Time;
 /// Beyond this many, the oldest are forgotten before their time.
 const MAX_KEYS: usize = 400_000;
 
-/// A key, when its message was stored, and how many backlogs took that.
+/// A key, the time from which its window runs, and what became of its message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sighting {
     pub key: DedupeKey,
     pub at: Time,
-    pub backlogs: u32,
+    /// It is how many backlogs took the message, or its number in a stream.
+    pub outcome: u64,
 }
 
 impl Sighting {
     /// The most that it takes in a record.
-    pub const BYTES: usize = 32;
+    pub const BYTES: usize = 36;
 }
 
 pub struct Keys {
     window: Duration,
-    known: HashMap<DedupeKey, (Time, u32)>,
+    known: HashMap<DedupeKey, (Time, u64)>,
     /// The oldest comes first.
     order: VecDeque<(DedupeKey, Time)>,
     /// How many keys have left `order`, so that a checkpoint can keep its place in it.
@@ -39,16 +40,17 @@ impl Keys {
         Self { window, known: HashMap::default(), order: VecDeque::new(), expired: 0 }
     }
 
-    /// How many backlogs took the message that had this key within the window.
-    pub fn recall(&self, now: Time, key: DedupeKey) -> Option<u32> {
-        self.known.get(&key).filter(|&&(at, _)| now < at + self.window).map(|&(_, backlogs)| backlogs)
+    /// Gives the outcome of the message that had this key within the window.
+    pub fn recall(&self, now: Time, key: DedupeKey) -> Option<u64> {
+        self.known.get(&key).filter(|&&(at, _)| now < at + self.window).map(|&(_, outcome)| outcome)
     }
 
-    pub fn note(&mut self, Sighting { key, at, backlogs }: Sighting) {
+    /// Adds a key, and forgets some that are too many or whose time was up by `now`.
+    pub fn note(&mut self, Sighting { key, at, outcome }: Sighting, now: Time) {
         if self.known.get(&key).is_none_or(|&(known, _)| known < at) {
-            self.known.insert(key, (at, backlogs));
+            self.known.insert(key, (at, outcome));
             self.order.push_back((key, at));
-            self.expire(at);
+            self.expire(now);
         }
     }
 
@@ -77,7 +79,7 @@ impl Keys {
 
     pub fn get(&self, number: usize) -> Option<Sighting> {
         let &(key, _) = self.order.get(number.checked_sub(self.expired)?)?;
-        self.known.get(&key).map(|&(at, backlogs)| Sighting { key, at, backlogs })
+        self.known.get(&key).map(|&(at, outcome)| Sighting { key, at, outcome })
     }
 
     /// The most that all of them take in a checkpoint.

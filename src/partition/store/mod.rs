@@ -1,5 +1,6 @@
-//! The store owns what a partition keeps for later: its backlogs, its last values, what it remembers of producers,
-//! and on the controller's shard the stored catalog. Who gets a message, and when, is left to the rest of `partition`.
+//! The store owns what a partition keeps for later: its backlogs, streams and last values, what it remembers of
+//! producers, and on the controller's shard the stored catalog. Who gets a message, and when, is left to the rest of
+//! `partition`.
 //!
 //! Every change is a [`Record`], and only `State::apply` carries one out, both live and in recovery.
 
@@ -18,12 +19,14 @@ mod recover;
 mod resident;
 mod saving;
 mod state;
+pub mod streams;
 mod timeline;
 
 pub use backlog::{Backlog, BacklogKey, Cause, Purpose, REJECTED};
 pub use backlogs::Taken;
 pub use changes::{Arrival, Settings, Store};
 pub use checkpoint::Checkpoint;
+pub use keys::Sighting;
 pub use reclaim::Reclaimer;
 pub use record::{Holder, Kept, Record, name_of};
 pub use saving::Saving;

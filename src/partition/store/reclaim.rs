@@ -35,6 +35,7 @@ impl Reclaimer {
             store.commit_in_time(&Record::Counters { carry, last_durable: 0 });
         }
         store.keys.expire(now);
+        store.stream_keys.expire(now);
         store.log.reserve_checkpoint(Checkpoint::size(store));
         // Copies could use up the room that a checkpoint has begun to fill.
         let has_more = self.writing.is_none() && self.copy_oldest(store);

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use super::keys::Sighting;
 use super::producers::Run;
+use super::streams::StreamRecord;
 use crate::address::{Address, Pattern};
+use crate::catalog::stream::StreamId;
 use crate::catalog::{Change, Definition, Durable, DurableId, DurableName, SettingName};
 use crate::message::stored::{Claim, DedupeKey, LossCounts, MessageId, Refusal};
 use crate::message::varint::{number, put, put_text, text};
@@ -30,6 +32,8 @@ const MISSED: u8 = 15;
 const CLOCK: u8 = 16;
 const UNREPORTED: u8 = 17;
 const CHECKPOINTED: u8 = 18;
+const STREAM: u8 = 19;
+const STREAM_KEYS: u8 = 20;
 
 const HAS_CLAIM: u8 = 1;
 const HAS_KEY: u8 = 2;
@@ -43,15 +47,26 @@ pub enum Record<'a> {
     /// They have been delivered this many times from there.
     Counted(Option<DurableId>, u32, Cow<'a, [MessageId]>),
     /// What became of some of a producer's messages. It will not send those below `floor` again.
-    Outcomes { producer: ClientId, floor: u64, runs: Vec<Run> },
+    Outcomes {
+        producer: ClientId,
+        floor: u64,
+        runs: Vec<Run>,
+    },
     /// The publishers' own message IDs that a checkpoint remembers.
     Keys(Vec<Sighting>),
     /// These keep the IDs of messages and of durables from being used again.
-    Counters { carry: u32, last_durable: u64 },
+    Counters {
+        carry: u32,
+        last_durable: u64,
+    },
     /// Only the controller's shard logs the catalog. Any shard may log that the backlog of a durable or queue is deleted.
     Catalog(Change),
     /// It replaces any earlier one of its address.
-    LastValue { publisher: ConnectionId, deadline: Option<Time>, message: Message<'a> },
+    LastValue {
+        publisher: ConnectionId,
+        deadline: Option<Time>,
+        message: Message<'a>,
+    },
     /// These addresses have no last value any more.
     Forgotten(Vec<Name>),
     /// The system's clock has been set. The latest of all shards' readings counts.
@@ -62,6 +77,9 @@ pub enum Record<'a> {
     Missed(DurableId, u64),
     /// The checkpoint that starts at this position of the log is complete.
     Checkpointed(u64),
+    Stream(StreamId, StreamRecord<'a>),
+    /// The publishers' own IDs of messages in streams. Each stream has a window of its own, so a time here is its end.
+    StreamKeys(Vec<Sighting>),
 }
 
 /// Says whether an address is a channel, and has its bytes.
@@ -150,6 +168,10 @@ fn name(reader: &mut Reader<'_>) -> Option<Name> {
     })
 }
 
+fn sighting(reader: &mut Reader<'_>) -> Option<Sighting> {
+    Some(Sighting { key: DedupeKey(reader.array()?), at: Time(number(reader)?), outcome: number(reader)? })
+}
+
 fn loss_count(reader: &mut Reader<'_>) -> Option<(Box<[u8]>, u64)> {
     Some((number(reader).and_then(|len| reader.take(len))?.into(), number(reader)?))
 }
@@ -185,11 +207,15 @@ impl<'a> Record<'a> {
                     put_all(head, &[run.first, run.last - run.first, result]);
                 }
             }
-            Self::Keys(sightings) => {
-                head.push(KEYS);
-                for Sighting { key, at, backlogs } in sightings {
+            Self::Stream(id, record) => {
+                start(head, STREAM, &[id.0]);
+                return record.encode(head);
+            }
+            Self::Keys(sightings) | Self::StreamKeys(sightings) => {
+                head.push(if let Self::Keys(_) = self { KEYS } else { STREAM_KEYS });
+                for Sighting { key, at, outcome } in sightings {
                     head.extend(key.0);
-                    put_all(head, &[at.0, (*backlogs).into()]);
+                    put_all(head, &[at.0, *outcome]);
                 }
             }
             Self::Counters { carry, last_durable } => start(head, COUNTERS, &[(*carry).into(), *last_durable]),
@@ -238,6 +264,13 @@ impl<'a> Record<'a> {
         &[]
     }
 
+    /// Reads a record that is about a stream, without the stream's ID.
+    #[inline]
+    pub fn of_stream(bytes: &'a [u8]) -> Option<StreamRecord<'a>> {
+        let reader = &mut Reader::new(bytes.strip_prefix(&[STREAM])?);
+        number::<u64>(reader).and_then(|_| StreamRecord::decode(reader))
+    }
+
     /// Reads a record whose CRC is right. A message's holders go into `holders`.
     #[inline]
     pub fn decode(bytes: &'a [u8], holders: &'a mut Vec<Holder>) -> Option<Self> {
@@ -253,9 +286,9 @@ impl<'a> Record<'a> {
             OUTCOMES => {
                 Self::Outcomes { producer: ClientId(reader.array()?), floor: number(reader)?, runs: rest(reader, run)? }
             }
-            KEYS => Self::Keys(rest(reader, |reader| {
-                Some(Sighting { key: DedupeKey(reader.array()?), at: Time(number(reader)?), backlogs: number(reader)? })
-            })?),
+            KEYS => Self::Keys(rest(reader, sighting)?),
+            STREAM_KEYS => Self::StreamKeys(rest(reader, sighting)?),
+            STREAM => Self::Stream(StreamId(number(reader)?), StreamRecord::decode(reader)?),
             COUNTERS => Self::Counters { carry: number(reader)?, last_durable: number(reader)? },
             DECLARED => Self::Catalog(Change::Declared(Arc::new(Durable {
                 id: backlog(reader)??,
@@ -385,7 +418,7 @@ mod tests {
                 (Record::Removed(None, ids[..].into()), 99),
                 (Record::Counted(Some(durable), small, ids[..].into()), 99),
                 (Record::Outcomes { producer: ClientId(id), floor: big, runs: vec![run, Run { result: Err(Refusal::DiskFull), ..run }] }, 32 + 2 * Run::BYTES),
-                (Record::Keys(vec![Sighting { key: DedupeKey(id), at: Time(big), backlogs: small }]), 1 + Sighting::BYTES),
+                (Record::Keys(vec![Sighting { key: DedupeKey(id), at: Time(big), outcome: big }]), 1 + Sighting::BYTES),
                 (Record::Counters { carry: small, last_durable: big }, 99),
                 (Record::Catalog(Change::Declared(declared.clone())), declared.size()),
                 (Record::Catalog(Change::Deleted(durable)), 99),

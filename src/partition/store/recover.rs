@@ -5,6 +5,7 @@ use std::mem;
 use super::backlog::{Backlog, Purpose};
 use super::changes::Store;
 use super::record::{Holder, Kept, Record, Unreported, name_of};
+use super::streams::{Appended, StreamRecord};
 use crate::catalog::Catalog;
 use crate::log::Place;
 use crate::message::MessageRef;
@@ -24,6 +25,10 @@ impl Store {
     pub fn finish_recovery(&mut self, catalog: &Catalog) {
         self.ids.resume();
         self.missed.retain(|&id, _| catalog.has(id));
+        for id in Vec::from_iter(self.streams.iter().map(|(id, _)| id).filter(|&id| catalog.stream(id).is_none())) {
+            self.apply_unlogged(&Record::Stream(id, StreamRecord::Deleted));
+        }
+        while self.free_deleted_streams() {}
         let is_unneeded = |backlog: &Backlog| match backlog.purpose() {
             Purpose::Durable(id) => backlog.is_empty() || !catalog.has(*id),
             Purpose::Subject(_) => backlog.is_empty(),
@@ -50,6 +55,13 @@ impl Store {
     ///
     /// A message then has only the backlogs that still hold it, with their counts.
     pub fn current<'a>(&self, record: Record<'a>, place: Place, holders: &'a mut Vec<Holder>) -> Option<Record<'a>> {
+        if let Record::Stream(id, StreamRecord::Appended(old)) = record {
+            let stream = self.streams.get(id)?;
+            let is_cut_off = stream.open_batch.is_some_and(|(first, _)| first <= old.sequence);
+            stream.messages.get(old.sequence).filter(|entry| entry.place() == place && !is_cut_off)?;
+            let new = Appended { expiry: old.expiry, ..Appended::new(old.sequence, old.time, old.size, old.message) };
+            return Some(Record::Stream(id, StreamRecord::Appended(new)));
+        }
         let Record::Message(kept) = record else {
             return (self.last_values.saved.get(&name_of(record.address()?)) == Some(&place)).then_some(record);
         };

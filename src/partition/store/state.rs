@@ -10,19 +10,24 @@ use super::keys::{Keys, Sighting};
 use super::last_values::LastValues;
 use super::producers::{Producers, Run};
 use super::record::{Record, Unreported, name_of};
+use super::streams::{StoredStreams, StreamRecord};
 use crate::catalog::{Catalog, Change, DurableId};
 use crate::log::{Log, Place};
 use crate::message::stored::MessageId;
 use crate::time::Reading;
+use crate::time::Time;
 
 pub struct State {
     pub backlogs: Backlogs,
     pub last_values: LastValues,
+    pub streams: StoredStreams,
     /// Only the controller's shard has entries here. They are the stored ones, for its checkpoints.
     pub(super) catalog: Catalog,
     pub(super) ids: Ids,
     pub(super) producers: Producers,
     pub(super) keys: Keys,
+    /// They are apart from the others, so that a busy stream cannot push those out.
+    pub(super) stream_keys: Keys,
     /// How many transient messages each durable or shovel has had no room for, since a subscriber was last told.
     pub(super) missed: BTreeMap<DurableId, u64>,
     /// The counts that the last run has handed over.
@@ -36,9 +41,24 @@ pub struct State {
 
 impl State {
     pub(super) fn new(shard: u8, boot: u32, id_window: Duration) -> Self {
-        let (backlogs, catalog, producers, missed, unreported, clock) = Default::default();
+        let (backlogs, streams, catalog, producers, missed, unreported, clock, checkpoint) = Default::default();
         let (last_values, ids, keys) = (LastValues::new(usize::MAX), Ids::new(shard, boot, 0), Keys::new(id_window));
-        Self { backlogs, last_values, catalog, ids, producers, keys, missed, unreported, clock, checkpoint: 0, boot }
+        let stream_keys = Keys::new(Duration::ZERO);
+        Self {
+            backlogs,
+            last_values,
+            streams,
+            catalog,
+            ids,
+            producers,
+            keys,
+            stream_keys,
+            missed,
+            unreported,
+            clock,
+            checkpoint,
+            boot,
+        }
     }
 
     /// Carries out a record, both live and in recovery. It reads no clock, so a replay gives the same result.
@@ -54,7 +74,7 @@ impl State {
                     self.producers.merge(claim.producer, claim.floor, [Run::of(claim, Ok(backlogs))]);
                 }
                 if let Some((key, at)) = kept.key {
-                    self.keys.note(Sighting { key, at, backlogs });
+                    self.keys.note(Sighting { key, at, outcome: backlogs.into() }, at);
                 }
                 self.backlogs.add(log, kept, place);
             }
@@ -71,7 +91,17 @@ impl State {
         match record {
             Record::Message(_) | Record::Removed(..) | Record::Counted(..) => unreachable!("`apply` has done it"),
             Record::Outcomes { producer, floor, runs } => self.producers.merge(*producer, *floor, runs.iter().copied()),
-            Record::Keys(sightings) => sightings.iter().for_each(|&sighting| self.keys.note(sighting)),
+            Record::Keys(sightings) => sightings.iter().for_each(|&sighting| self.keys.note(sighting, sighting.at)),
+            Record::StreamKeys(sightings) => sightings.iter().for_each(|&it| self.stream_keys.note(it, Time(0))),
+            Record::Stream(id, record) => {
+                if let StreamRecord::Appended(new) = record {
+                    new.claim.iter().for_each(|it| self.producers.merge(it.producer, it.floor, [Run::of(it, Ok(1))]));
+                    if let Some((key, at)) = new.key {
+                        self.stream_keys.note(Sighting { key, at, outcome: new.sequence }, Time(0));
+                    }
+                }
+                self.streams.apply(log, *id, record, place);
+            }
             Record::Counters { carry, last_durable } => {
                 self.ids.carry = self.ids.carry.max(*carry);
                 self.catalog.use_ids_through(*last_durable);

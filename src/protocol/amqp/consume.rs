@@ -163,7 +163,7 @@ pub fn consume(on: &mut ChannelCall<'_, '_>, consume: Consume<'_>, mut response:
         None => 0,
     };
     if arguments.get("x-stream-offset").is_some() {
-        return Err(invalid("x-stream-offset", "corecast has no streams"));
+        return Err(invalid("x-stream-offset", "corecast has no stream queues"));
     }
     subscribe(on, QueueConsumer { queue, is_fetcher: false, is_exclusive: exclusive, priority }, no_ack)
 }

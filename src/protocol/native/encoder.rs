@@ -77,7 +77,7 @@ fn code_of(refusal: stored::Refusal) -> ErrorCode {
         stored::Refusal::BacklogFull => ErrorCode::BACKLOG_FULL,
         stored::Refusal::OverMaxBytes => ErrorCode::TOO_LARGE,
         stored::Refusal::DiskFull => ErrorCode::DISK_FULL,
-        stored::Refusal::TooManyQueues | stored::Refusal::OutOfWindow => ErrorCode::LIMIT,
+        stored::Refusal::TooManyQueues | stored::Refusal::OutOfWindow | stored::Refusal::ByStream => ErrorCode::LIMIT,
         stored::Refusal::NotOnChannels => ErrorCode::BAD_ADDRESS,
     }
 }

@@ -8,6 +8,7 @@ use crate::mesh::AckMode;
 use crate::message::stored::Claim;
 use crate::message::{Identity, Message, MessageError};
 use crate::protocol::conversation::Call;
+use crate::protocol::jetstream::{self, JetStream};
 use crate::wire::native::{BrokerFrame, ErrorCode, Refusal};
 
 #[derive(Default)]
@@ -15,6 +16,7 @@ pub struct Publisher {
     pub identity: Option<Identity>,
     /// The count of PUBLISH frames so far, by which a refusal names one.
     published: u64,
+    jetstream: JetStream,
 }
 
 impl Publisher {
@@ -25,6 +27,12 @@ impl Publisher {
         match Message::parse(bytes) {
             Ok(message) if bytes.len() > max_payload && message.payload().len() > max_payload => {
                 self.refuse_oversized(call, sequence, message.payload().len());
+            }
+            Ok(message) if numbers.is_none() && jetstream::is_request(message.short_address()) => {
+                match self.jetstream.serve(&mut call.broker, message)? {
+                    Ok(()) => self.published += 1,
+                    Err(forbidden) => refuse(call, self.refused(None), ErrorCode::FORBIDDEN, forbidden),
+                }
             }
             Ok(message) => {
                 call.broker.admit_message(message)?;

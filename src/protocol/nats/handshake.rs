@@ -51,6 +51,8 @@ pub fn info(broker: &Broker, id: ConnectionId, wants_password: bool, ends: Endpo
         "host": ends.local.ip(),
         "port": ends.local.port(),
         "headers": true,
+        "jetstream": true,
+        "api_lvl": crate::protocol::jetstream::API_LEVEL,
         "max_payload": broker.limits().max_payload,
         // Some clients send no password unless this is set.
         "auth_required": wants_password,

@@ -8,19 +8,19 @@ mod publish;
 
 use std::fmt::Display;
 
+use super::conversation::{Call, Close, Conversation, Endpoints, Peer, Stop};
+use crate::connections::{SubscribeError, SubscribeOptions, Wait};
+use crate::protocol::jetstream::JetStream;
+use crate::transport::tls::Tls;
+use crate::wire::native::CloseReason;
+use crate::wire::nats::subject::Invalid;
+use crate::wire::nats::{Command, OK, PING, PONG, Parsed, Publish, put_error, subject};
 pub use encoder::NatsEncoder;
 use encoder::refused_subscription;
 use errors::{fail, refuse_subject};
 pub use handshake::info_without_room;
 use handshake::{Connect, Options};
 use publish::publish;
-
-use super::conversation::{Call, Close, Conversation, Endpoints, Peer, Stop};
-use crate::connections::{SubscribeError, SubscribeOptions, Wait};
-use crate::transport::tls::Tls;
-use crate::wire::native::CloseReason;
-use crate::wire::nats::subject::Invalid;
-use crate::wire::nats::{Command, OK, PING, PONG, Parsed, Publish, put_error, subject};
 
 #[derive(Default)]
 pub struct Nats {
@@ -31,6 +31,7 @@ pub struct Nats {
     owes_ok: bool,
     /// The client has published a request since it last flushed, so a "no responders" may be on its way.
     has_open_request: bool,
+    jetstream: JetStream,
 }
 
 impl Conversation for Nats {
@@ -44,7 +45,7 @@ impl Conversation for Nats {
     fn step(&mut self, call: &mut Call<'_>, bytes: &[u8]) -> Result<usize, Stop> {
         match Publish::bare(bytes, call.broker.limits().max_payload) {
             Some((command, size)) if self.peer.is_some() && !self.owes_ok && !call.broker.is_busy() => {
-                publish(call, &self.options, &command, &mut self.has_open_request).map(|()| size)
+                publish(call, &self.options, &command, &mut self.has_open_request, &mut self.jetstream).map(|()| size)
             }
             _ => self.act_on_command(call, bytes),
         }
@@ -91,7 +92,9 @@ impl Nats {
             self.peer = Some(Peer::new(None, call.broker.limits().heartbeat));
         }
         match command {
-            Command::Publish(command) => publish(call, &self.options, &command, &mut self.has_open_request)?,
+            Command::Publish(command) => {
+                publish(call, &self.options, &command, &mut self.has_open_request, &mut self.jetstream)?
+            }
             Command::Subscribe { subject, group, sid } => {
                 // The connection's own messages may yet bring a subscription with this sid to its maximum.
                 self.catch_up(call, call.broker.is_subscribed(sid))?;

@@ -7,13 +7,13 @@ use super::encoder::put_refused_publish;
 use super::errors::{fail, refuse_subject};
 use super::handshake::Options;
 use crate::address::{Address, Subject, quote};
+use crate::broker::StreamHandle;
 use crate::mesh::AckMode;
 use crate::message::{Choices, Draft, Headers, Message, MessageRef, REPLY_HEADER, SUBJECT_HEADER, choice_headers};
 use crate::protocol::conversation::{Call, Scratch, Stop};
+use crate::protocol::jetstream::{self, JetStream};
 use crate::wire::nats::subject::Invalid;
 use crate::wire::nats::{OK, PARSER_ERROR, Publish, headers, subject};
-
-const JETSTREAM_API: &[u8] = b"$JS.API.";
 
 /// The pedantic mode refuses a subject with a wildcard.
 #[derive(Debug, thiserror::Error)]
@@ -27,6 +27,7 @@ pub fn publish(
     options: &Options,
     publish: &Publish<'_>,
     is_asking: &mut bool,
+    jetstream: &mut JetStream,
 ) -> Result<(), Stop> {
     if publish.headers.is_some() && !options.headers {
         return Err(fail(call, true, PARSER_ERROR, "HPUB needs headers; ask for them in CONNECT"));
@@ -39,27 +40,32 @@ pub fn publish(
             return Ok(());
         }
     };
-    let is_jetstream_call = draft.reply.is_some() && publish.subject.starts_with(JETSTREAM_API);
+    let (is_for_api, mut ack) = (jetstream::is_request(draft.address), AckMode::OnRefusal(0));
     *is_asking |= draft.reply.is_some();
-    let mut ack = AckMode::OnRefusal(0);
-    if draft.reply.is_some() && draft.choices.is_persistent() && !is_jetstream_call {
-        // The reply is the broker's acknowledgement, so no receiver may answer it too.
-        let request = Draft { reply: draft.reply.take(), ..Draft::new(draft.address, &[]) };
-        ack = AckMode::Reply(MessageRef::new(broker.connection_id(), encode(&request, bytes)).share());
+    if draft.reply.is_some() && !is_for_api {
+        if draft.choices.is_persistent() {
+            // The reply is the broker's acknowledgement, so no receiver may answer it too.
+            let request = Draft { reply: draft.reply.take(), ..Draft::new(draft.address, &[]) };
+            ack = AckMode::Reply(MessageRef::new(broker.connection_id(), encode(&request, bytes)).share());
+        } else if StreamHandle(broker).acknowledges(draft.address) {
+            ack = AckMode::Stream;
+        }
     }
     let message = encode(&draft, bytes);
-    broker.admit_message(message)?;
-    if !is_jetstream_call && let Err(forbidden) = broker.check_publish(message) {
+    let checked = if is_for_api {
+        jetstream.serve(broker, message)?
+    } else {
+        broker.admit_message(message)?;
+        broker.check_publish(message)
+    };
+    if let Err(forbidden) = checked {
         call.reply(|out| put_refused_publish(publish.subject, forbidden, out));
         return Ok(());
     }
     if options.verbose {
         broker.reply(|out| out.extend_from_slice(OK));
     }
-    if is_jetstream_call {
-        // A wildcard subscriber would otherwise leave the caller waiting for its timeout.
-        broker.turn_away(message);
-    } else {
+    if !is_for_api {
         broker.publish(ack, message);
     }
     Ok(())

@@ -74,7 +74,7 @@ mod tests {
 
     #[test]
     fn a_status_and_repeated_names_come_through_as_they_were() {
-        let block = b"NATS/1.0 408 Request Timeout\r\nb: 1\r\na: x: y\r\nb: \r\n\r\n";
+        let block = b"NATS/1.0 408 Request Timeout\r\nb: 1\r\na c: x: y\r\nb: \r\n\r\n";
         let mut out = Vec::new();
         put(parse(block).unwrap().as_ref().iter(), &mut out);
         assert_eq!(out, block);

@@ -233,3 +233,35 @@ scenario("a virtual host and its exchange are added and deleted, and a refusal s
   await scene.answer("Delete");
   assert.equal((await scene.api("GET", "virtual-hosts")).total, 1);
 });
+
+scenario("a stream shows its size and its consumers' lag, and its messages by subject and by time", async (scene) => {
+  const name = "<ships&?#%";
+  const consumers = [{ config: { durable_name: "audit", ack_policy: "all" } }];
+  const streams = [{ config: { name, subjects: ["ais.>"] }, consumers }];
+  await scene.api("POST", "definitions", { corecast_definitions: 1, streams });
+  for (const subject of ["ais.north", "ais.south", "ais.north"]) {
+    await scene.api("POST", "publish", { subject, payload: MARKUP, persistent: true });
+  }
+
+  await scene.open("streams");
+  await scene.link(name).click();
+  await scene.row("audit").locator('[data-title="Lag"]').getByText("3").waitFor();
+  await scene.row("ais.south").getByText(MARKUP).waitFor();
+  await scene.fill({ Pattern: "ais.north" });
+  await scene.button("Show").click();
+  await scene.row("ais.south").waitFor({ state: "detached" });
+  assert.equal(await scene.row("ais.north").count(), 2);
+  await scene.fill({ Since: "2100-01-01T00:00" });
+  await scene.button("Show").click();
+  await scene.sees("No messages");
+
+  await scene.button("Delete", scene.row("audit")).click();
+  await scene.answer("Delete consumer");
+  await scene.sees("No consumers");
+  await scene.button("Purge").click();
+  await scene.answer("Purge messages");
+  await scene.sees("Purged 3 messages");
+  await scene.button("Delete").click();
+  await scene.answer("Delete stream");
+  await scene.sees("No streams");
+});

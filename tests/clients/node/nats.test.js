@@ -3,7 +3,6 @@
 import assert from "node:assert/strict";
 import { afterEach, beforeEach, describe, test } from "node:test";
 
-import { jetstream, jetstreamManager } from "@nats-io/jetstream";
 import { connect, headers } from "@nats-io/transport-node";
 
 import { Broker, SHARD_COUNTS } from "./broker.js";
@@ -108,15 +107,6 @@ for (const shards of SHARD_COUNTS) {
 
     test("a request to nobody fails without a timeout", async () => {
       await assert.rejects(publisher.request("nobody.home", "", PATIENT), isNoResponders);
-    });
-
-    test("JetStream calls fail without a timeout, though a wildcard matches", async () => {
-      collect(subscriber, "$JS.>");
-      await settle(subscriber);
-      const notEnabled = { name: "JetStreamNotEnabled" };
-      await assert.rejects(jetstreamManager(publisher, PATIENT), notEnabled);
-      await assert.rejects(jetstream(publisher, PATIENT).streams.get("orders"), notEnabled);
-      await assert.rejects(jetstream(publisher, PATIENT).publish("orders.new"), notEnabled);
     });
 
     test("auto-unsubscribe", async () => {

@@ -86,8 +86,8 @@ class Broker:
 class NatsServer:
     """nats-server, from PATH."""
 
-    def __init__(self):
-        self._process = Process(["nats-server", "--addr", HOST, "--port", "-1"], "Server is ready")
+    def __init__(self, *flags):
+        self._process = Process(["nats-server", "--addr", HOST, "--port", "-1", *flags], "Server is ready")
         self.port = int(re.search(rf"client connections on {HOST}:(\d+)", self._process.log)[1])
 
     def stop(self):

@@ -71,6 +71,10 @@ CASES = {
         },
         {f"corecast_backlog_consumers{BACKLOG}": "0x40"},
     ),
+    "CorecastStreamMissesMessages": (
+        {'corecast_stream_missed_messages_total{stream="ships"}': "0+1x40"},
+        {'corecast_stream_missed_messages_total{stream="ships"}': "9x40"},
+    ),
     "CorecastLoginsFailing": ({"corecast_failed_logins_total": "0+60x40"}, {"corecast_failed_logins_total": "0+1x40"}),
 }
 
@@ -82,7 +86,9 @@ def promtool(*args, stdin=None):
 
 @pytest.fixture
 def metrics(broker):
-    """Those of a broker that has a backlog of each kind, with names that need escaping."""
+    """Those of a broker that has a backlog of each kind and a stream, with names that need escaping."""
+    stream = {"config": {"name": 'é"'}, "consumers": [{"config": {"durable_name": '"', "ack_policy": "all"}}]}
+    assert call(broker, "POST", "/api/definitions", {"corecast_definitions": 1, "streams": [stream]}).status == 200
     make_durable(broker, 'say "é"', "orders")
     for message in [{"subject": "orders", "persistent": True}, {"subject": "jobs", "queue": True}]:
         assert call(broker, "POST", "/api/publish", message).json() == {"backlogs": 1}

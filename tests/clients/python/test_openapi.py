@@ -123,8 +123,9 @@ def test_each_operation_needs_the_role_that_is_described(broker, description):
 
 def test_every_operation_takes_and_gives_what_is_described(broker, description):
     tour = Tour(broker, description)
-    for part in [visit_connections, visit_subjects, visit_backlogs, visit_amqp, visit_settings, visit_overview]:
+    for part in [visit_connections, visit_subjects, visit_backlogs, visit_streams, visit_amqp, visit_settings]:
         part(tour)
+    visit_overview(tour)
     assert tour.succeeded == set(description.operations)
 
 
@@ -168,6 +169,23 @@ def visit_backlogs(tour):
     tour("getBacklog", id=durable)
     tour("deleteBacklog", id=durable)
     tour("getBacklog", id=durable, refusal=404)
+
+
+def visit_streams(tour):
+    audit = {"config": {"durable_name": "audit", "ack_policy": "all"}}
+    streams = [{"config": {"name": "log", "subjects": ["log.>"]}, "consumers": [audit]}]
+    assert tour("importDefinitions", {"corecast_definitions": 1, "streams": streams})["changed"]["consumers"] == 1
+    tour("addStream", {"name": "ships", "subjects": ["ais.>"]})
+    tour("changeStream", {"max_msgs": 5}, name="ships")
+    tour("publish", {"subject": "ais.north", "payload": "1", "persistent": True})
+    tour.first("listStreams", sort="bytes")
+    message = tour.first("readStream", name="ships", pattern="ais", since="2020-01-01T00:00:00Z")
+    tour("removeStreamMessage", name="ships", sequence=message["sequence"])
+    tour("purgeStream", name="ships", pattern="ais.north", exact=True, keep=1)
+    tour("deleteStream", name="ships")
+    tour("getStream", name="log")
+    tour("exportDefinitions")
+    tour("deleteStreamConsumer", name="log", consumer=tour.first("listStreamConsumers", name="log")["name"])
 
 
 def visit_amqp(tour):

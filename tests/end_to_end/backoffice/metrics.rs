@@ -11,7 +11,7 @@ use crate::harness::{Broker, shard_counts};
 use crate::http::Api;
 
 /// Each series' value, by its name and labels.
-fn scrape(api: &Api) -> BTreeMap<String, f64> {
+pub fn scrape(api: &Api) -> BTreeMap<String, f64> {
     let mut stream = api.connect();
     stream.write_all(api.head("GET", "/metrics", 0).as_bytes()).unwrap();
     let reply = io::read_to_string(stream).unwrap();

@@ -6,7 +6,7 @@ mod commands;
 mod connections;
 mod definitions;
 mod guards;
-mod metrics;
+pub mod metrics;
 mod monitors;
 mod operating;
 mod policies;

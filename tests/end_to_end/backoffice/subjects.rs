@@ -63,7 +63,7 @@ fn a_test_message_arrives_as_it_was_described_and_a_bad_one_not_at_all() {
             (json!({ "payload": "x" }), "either a subject or a channel"),
             (json!({ "subject": "a.*" }), "a.*"),
             (json!({ "subject": "a", "qos": 10 }), "qos"),
-            (json!({ "subject": "a", "headers": { "a b": "" } }), "header"),
+            (json!({ "subject": "a", "headers": { "a:b": "" } }), "header"),
             (json!({ "subject": "a", "payload_base64": "?" }), "not base64"),
             (json!({ "channel": "abcd", "persistent": true }), "only transient"),
         ] {

@@ -18,7 +18,7 @@ fn a_user_is_added_shown_changed_and_removed_and_each_change_is_logged_without_s
         let server_named = json!({ "configure": r"^amq\.gen-", "write": r"^amq\.gen-", "read": r"^amq\.gen-" });
         let expected = json!({
             "name": "a/ü", "admin": false, "monitor": false, "disabled": false, "has_password": true,
-            "max_connections": null,
+            "max_connections": null, "manage_streams": false,
             "read": "ICE,ICE.A", "read_as": "channels starting with ICE; subject ICE.A and all beneath it",
             "write": "-", "write_as": "nothing", "amqp": { "/": server_named }, "topics": {},
         });

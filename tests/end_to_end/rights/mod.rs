@@ -7,6 +7,7 @@ mod changes;
 mod inboxes;
 mod logins;
 mod roles;
+mod streams;
 mod table;
 
 use corecast::client::Client;

@@ -57,8 +57,8 @@ export function definitionsPage() {
   }
 
   const contents = [
-    "One JSON file with the users, policies, virtual hosts, and durable exchanges, queues and bindings. It has no ",
-    "messages. It does have the password hashes, so keep it private.",
+    "One JSON file with the users, policies, streams, virtual hosts, and durable exchanges, queues and bindings. ",
+    "It has no messages. It does have the password hashes, so keep it private.",
   ];
   const fileField = field("Definitions file", chooser, "An export from corecast, or from RabbitMQ 3 or 4.");
   const content = h(

@@ -76,6 +76,8 @@ function lead({ kind }, { slowest, largest }) {
     case "disk_full":
     case "disk_low":
       return [href("backlogs", { sort: "bytes" }), "See the largest backlogs"];
+    case "stream_gap":
+      return [href("streams", { sort: "bytes" }), "See the streams"];
     case "disk_behind":
       return [href("connections", { sort: "publishing" }), "See the busiest publishers"];
     case "connections":

@@ -2,6 +2,7 @@
 //! removed, and what is there already costs no write. Reading the file is left to the parent module.
 
 mod policies;
+mod streams;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fmt::{self, Display};
@@ -28,6 +29,7 @@ use crate::shard::Stopped;
 
 /// How many requests wait at the catalog controller at once. A client's declaration may have to wait behind as many.
 const MAX_PENDING_REQUESTS: usize = 64;
+const PART_WAY: &str = "the import stopped part way, and can be repeated";
 const CHANGED_MEANWHILE: &str = "a client has deleted it or one of its ends meanwhile; import again";
 
 /// What an import has done.
@@ -55,15 +57,28 @@ struct Counts {
     exchanges: usize,
     queues: usize,
     bindings: usize,
+    /// This and the count of their consumers are left out while they are 0.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    streams: usize,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    consumers: usize,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Counts { users, virtual_hosts, policies, exchanges, queues, bindings } = self.changed;
+        let Counts { users, virtual_hosts, policies, exchanges, queues, bindings, streams, consumers } = self.changed;
+        let of_streams = match streams + consumers {
+            0 => String::new(),
+            _ => format!("{streams} stream(s), {consumers} consumer(s), "),
+        };
         write!(
             f,
-            "added or changed {users} user(s), {virtual_hosts} virtual host(s), {policies} policy(ies), {exchanges} \
-             exchange(s), {queues} queue(s) and {bindings} binding(s); {} unchanged, {} not imported",
+            "added or changed {users} user(s), {virtual_hosts} virtual host(s), {policies} policy(ies), {of_streams}\
+             {exchanges} exchange(s), {queues} queue(s) and {bindings} binding(s); {} unchanged, {} not imported",
             self.unchanged,
             self.skipped.len()
         )
@@ -149,8 +164,10 @@ impl Definitions {
         import.note_dead_ends();
         // A policy may make dead letters of waiting messages at once, so their way must be there first.
         import.policies(self.policies).await?;
-        // The users come last, so that an import that ends part way leaves its caller able to repeat it.
+        // The users come late, so that an import that ends part way leaves its caller able to repeat it.
         import.users(self.users, self.rabbitmq_users).await?;
+        // A stream is made with its user's rights, so that user must be there.
+        import.streams(self.streams).await?;
         let guest_ended = !had_administrator && office.has_administrator().await?;
         Ok(Report { guest_ended, ..import.report })
     }
@@ -185,7 +202,7 @@ impl Import<'_> {
                 }
             }
             if let Some(error) = failure {
-                return Err(ApiError::from(error).within("the import stopped part way, and can be repeated"));
+                return Err(ApiError::from(error).within(PART_WAY));
             }
         }
         Ok(items.into_iter().zip(outcomes).collect())

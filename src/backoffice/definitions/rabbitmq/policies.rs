@@ -151,7 +151,7 @@ impl Entry {
             Some("classic_queues") => (true, false, false),
             Some("quorum_queues") => (false, true, false),
             Some("exchanges") => (false, false, true),
-            Some("streams") => return Err("corecast has no streams"),
+            Some("streams") => return Err("corecast has no stream queues"),
             // A value that is not known is refused with the settings, so that the policy still holds its place.
             _ => (true, true, true),
         };

@@ -1,0 +1,66 @@
+//! Tells the owners of streams when the inboxes that they deliver to gain their first subscriber or lose their last.
+//! Each inbox is watched on the shard that owns it.
+
+use std::collections::BTreeMap;
+
+use crate::address::{Filter, Subject};
+use crate::catalog::stream::StreamId;
+use crate::context::Context;
+use crate::mesh::ToPartition;
+use crate::mesh::stream::{Inbox, Recipient, ToStream, Watch};
+use crate::message::ConnectionId;
+use crate::placement::ShardId;
+use crate::routing::Routing;
+
+#[derive(Default)]
+pub struct Watches(BTreeMap<(Inbox, Recipient), Watcher>);
+
+struct Watcher {
+    shard: ShardId,
+    watch: Watch,
+    /// What the watcher was last told.
+    has_subscriber: Option<bool>,
+}
+
+impl Watcher {
+    fn update(&mut self, cx: &mut Context, routing: &mut Routing, (inbox, recipient): &(Inbox, Recipient)) {
+        let subject = Subject::trusted(inbox);
+        let matched = routing.matches(subject.into());
+        let has_subscriber = match &self.watch {
+            Watch::Any => matched.has_receiver(ConnectionId::BROKER),
+            Watch::Exact(group) => matched.has_exact(subject, group.as_deref()),
+        };
+        cx.budget.spend_on_stored(1);
+        if self.has_subscriber.replace(has_subscriber) != Some(has_subscriber) {
+            let post = Box::new(ToStream::Interest(*recipient, has_subscriber));
+            cx.send(self.shard, ToPartition::Stream(recipient.stream, post));
+        }
+    }
+}
+
+impl Watches {
+    /// Starts a watch for the stream's owner `shard`, or with `None` ends it.
+    pub fn set(
+        &mut self,
+        cx: &mut Context,
+        routing: &mut Routing,
+        shard: ShardId,
+        (inbox, recipient, watch): (Inbox, Recipient, Option<Watch>),
+    ) {
+        let key = (inbox, recipient);
+        let Some(watch) = watch else { return drop(self.0.remove(&key)) };
+        let mut watcher = Watcher { shard, has_subscriber: None, watch };
+        watcher.update(cx, routing, &key);
+        self.0.insert(key, watcher);
+    }
+
+    /// Call it when a subscription with this filter has come or gone.
+    pub fn review(&mut self, cx: &mut Context, routing: &mut Routing, filter: &Filter) {
+        let (Filter::Subjects(pattern), false) = (filter, self.0.is_empty()) else { return };
+        let start = pattern.literal_start().as_bytes();
+        let first = (start.into(), Recipient { stream: StreamId(0), consumer: 0, number: 0 });
+        for (key, watcher) in self.0.range_mut(first..).take_while(|((inbox, _), _)| inbox.starts_with(start)) {
+            watcher.update(cx, routing, key);
+        }
+    }
+}

@@ -1,0 +1,334 @@
+//! What the log's records say of a stream, as `docs/storage.md` specifies it. Each follows the stream's ID.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use crate::catalog::stream::{Gap, StreamConsumer};
+use crate::message::stored::{Claim, DedupeKey};
+use crate::message::varint::{number, put};
+use crate::message::{ClientId, MAX_SEQUENCE, Message, Reader};
+use crate::time::{Time, Timestamp};
+
+const APPENDED: u8 = 1;
+const REMOVED: u8 = 2;
+const HEAD: u8 = 3;
+const CONSUMER: u8 = 4;
+const CONSUMER_DELETED: u8 = 5;
+const DELIVERED: u8 = 6;
+const ACKNOWLEDGED: u8 = 7;
+const DELETED: u8 = 8;
+
+const HAS_CLAIM: u8 = 1;
+const HAS_KEY: u8 = 2;
+const HAS_EXPIRY: u8 = 4;
+const IS_MARKER: u8 = 8;
+const HAS_ORIGIN: u8 = 16;
+const IS_IN_BATCH: u8 = 32;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum StreamRecord<'a> {
+    /// A new message, or a copy that replaces an earlier record of it.
+    Appended(Appended<'a>),
+    /// These messages, in rising order, have left the stream.
+    Removed(Cow<'a, [u64]>),
+    Head(Head),
+    /// It makes the consumer with this number, or changes its settings. Among the messages up to `latest_through`, the
+    /// consumer takes only the last of each subject.
+    Consumer {
+        id: u64,
+        definition: Arc<StreamConsumer>,
+        latest_through: u64,
+        cursor: Cursor,
+    },
+    ConsumerDeleted(u64),
+    /// A consumer has come this far, and these messages wait to be acknowledged.
+    Delivered(u64, Cursor, Cow<'a, [(u64, Delivered)]>),
+    /// A consumer is done with these messages, which are in rising order.
+    Acknowledged(u64, Cow<'a, [u64]>),
+    /// The stream is gone. The catalog has the lasting record of that.
+    Deleted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Appended<'a> {
+    pub sequence: u64,
+    pub time: Timestamp,
+    /// What it counts for against the stream's limit on bytes.
+    pub size: u32,
+    pub claim: Option<Claim>,
+    /// The publisher's own ID for it, and until when another message with that ID is a repeat.
+    pub key: Option<(DedupeKey, Time)>,
+    pub expiry: Option<Expiry>,
+    /// The stream's key for the mirror or source that it is from, and where to go on there.
+    pub origin: Option<(u64, u64)>,
+    /// It is part of an atomic batch, and counts only together with the messages up to this one.
+    pub batch_end: Option<u64>,
+    pub message: Message<'a>,
+}
+
+/// A message's own TTL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Expiry {
+    /// With `None` it never expires, whatever the stream's limit on age is.
+    pub at: Option<Timestamp>,
+    /// It only marks that its subject's last message has expired, and so leaves no marker itself.
+    pub is_marker: bool,
+}
+
+/// What a stream must remember although the messages that it comes from may be gone. Each number only rises.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Head {
+    pub last: u64,
+    pub last_time: Timestamp,
+    pub gap: Gap,
+    /// For the key of each mirror or source, the number to go on from there.
+    pub origins: Vec<(u64, u64)>,
+}
+
+/// How far a consumer has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cursor {
+    /// The last message that it has delivered for the first time.
+    pub stream_sequence: u64,
+    /// How many deliveries it has made.
+    pub consumer_sequence: u64,
+    /// How many of its messages the stream's limits have removed undelivered, since a reader was last told.
+    pub trimmed: u64,
+    /// With the ack policy `all`, the limits have removed this many messages that it had delivered and that are behind
+    /// its last acknowledgement. A client that resumes there has missed them.
+    pub trimmed_unacked: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Delivered {
+    /// The consumer's count of deliveries when it first delivered this message.
+    pub consumer_sequence: u64,
+    pub deliveries: u32,
+}
+
+impl Delivered {
+    /// The most that it takes in a record.
+    pub const BYTES: usize = 24;
+}
+
+fn put_all(out: &mut Vec<u8>, numbers: &[u64]) {
+    numbers.iter().for_each(|&number| put(out, number));
+}
+
+fn start(out: &mut Vec<u8>, kind: u8, numbers: &[u64]) {
+    out.push(kind);
+    put_all(out, numbers);
+}
+
+/// Writes each number as its distance from the one before it, which is mostly one byte.
+fn put_rising(out: &mut Vec<u8>, numbers: &[u64]) {
+    let mut last = 0;
+    numbers.iter().for_each(|&number| put(out, number - std::mem::replace(&mut last, number)));
+}
+
+fn sequence(reader: &mut Reader<'_>) -> Option<u64> {
+    number(reader).filter(|&sequence| sequence <= MAX_SEQUENCE)
+}
+
+fn rest<T>(reader: &mut Reader<'_>, mut read: impl FnMut(&mut Reader<'_>) -> Option<T>) -> Option<Vec<T>> {
+    std::iter::from_fn(|| (!reader.is_empty()).then(|| read(reader))).collect()
+}
+
+fn rising(reader: &mut Reader<'_>) -> Option<Cow<'static, [u64]>> {
+    let mut last = 0u64;
+    rest(reader, |reader| last.checked_add(number(reader)?).inspect(|&next| last = next)).map(Cow::from)
+}
+
+fn cursor(reader: &mut Reader<'_>) -> Option<Cursor> {
+    Some(Cursor {
+        stream_sequence: sequence(reader)?,
+        consumer_sequence: number(reader)?,
+        trimmed: number(reader)?,
+        trimmed_unacked: number(reader)?,
+    })
+}
+
+impl<'a> StreamRecord<'a> {
+    /// Appends the record's start to `head`, and gives its end, which is too large to copy twice.
+    #[inline]
+    pub fn encode(&self, head: &mut Vec<u8>) -> &'a [u8] {
+        match self {
+            Self::Appended(appended) => return appended.encode(head),
+            Self::Removed(sequences) => {
+                head.push(REMOVED);
+                put_rising(head, sequences);
+            }
+            Self::Head(Head { last, last_time, gap, origins }) => {
+                start(head, HEAD, &[*last, last_time.0, gap.messages, gap.after_sequence, gap.at.0]);
+                origins.iter().for_each(|&(key, next)| put_all(head, &[key, next]));
+            }
+            Self::Consumer { id, definition, latest_through, cursor: it } => {
+                start(
+                    head,
+                    CONSUMER,
+                    &[*id, *latest_through, it.stream_sequence, it.consumer_sequence, it.trimmed, it.trimmed_unacked],
+                );
+                serde_json::to_writer(head, definition).expect("a consumer is JSON");
+            }
+            Self::ConsumerDeleted(id) => start(head, CONSUMER_DELETED, &[*id]),
+            Self::Delivered(id, it, unacked) => {
+                start(
+                    head,
+                    DELIVERED,
+                    &[*id, it.stream_sequence, it.consumer_sequence, it.trimmed, it.trimmed_unacked],
+                );
+                for (sequence, Delivered { consumer_sequence, deliveries }) in unacked.iter() {
+                    put_all(head, &[*sequence, it.consumer_sequence - consumer_sequence, (*deliveries).into()]);
+                }
+            }
+            Self::Acknowledged(id, sequences) => {
+                start(head, ACKNOWLEDGED, &[*id]);
+                put_rising(head, sequences);
+            }
+            Self::Deleted => head.push(DELETED),
+        }
+        &[]
+    }
+
+    #[inline]
+    pub fn decode(reader: &mut Reader<'a>) -> Option<Self> {
+        Some(match reader.u8()? {
+            APPENDED => Self::Appended(Appended::decode(reader)?),
+            REMOVED => Self::Removed(rising(reader)?),
+            HEAD => Self::Head(Head {
+                last: sequence(reader)?,
+                last_time: Timestamp(number(reader)?),
+                gap: Gap { messages: number(reader)?, after_sequence: number(reader)?, at: Timestamp(number(reader)?) },
+                origins: rest(reader, |reader| number(reader).zip(number(reader)))?,
+            }),
+            CONSUMER => Self::Consumer {
+                id: number(reader)?,
+                latest_through: sequence(reader)?,
+                cursor: cursor(reader)?,
+                definition: serde_json::from_slice(reader.rest()).ok()?,
+            },
+            CONSUMER_DELETED => Self::ConsumerDeleted(number(reader)?),
+            DELIVERED => {
+                let (id, cursor) = (number(reader)?, cursor(reader)?);
+                let unacked = rest(reader, |reader| {
+                    let (sequence, first) = (sequence(reader)?, cursor.consumer_sequence.checked_sub(number(reader)?)?);
+                    Some((sequence, Delivered { consumer_sequence: first, deliveries: number(reader)? }))
+                });
+                Self::Delivered(id, cursor, unacked?.into())
+            }
+            ACKNOWLEDGED => Self::Acknowledged(number(reader)?, rising(reader)?),
+            DELETED => Self::Deleted,
+            _ => return None,
+        })
+    }
+}
+
+impl<'a> Appended<'a> {
+    /// The most that its record takes beside the message.
+    pub const OVERHEAD: usize = 160;
+
+    /// Makes the record of a message that has none of the optional parts.
+    pub fn new(sequence: u64, time: Timestamp, size: u32, message: Message<'a>) -> Self {
+        Self { sequence, time, size, claim: None, key: None, expiry: None, origin: None, batch_end: None, message }
+    }
+
+    #[inline]
+    fn encode(&self, head: &mut Vec<u8>) -> &'a [u8] {
+        let flag = |flag, is_set| if is_set { flag } else { 0 };
+        let parts = flag(HAS_CLAIM, self.claim.is_some())
+            | flag(HAS_KEY, self.key.is_some())
+            | flag(HAS_EXPIRY, self.expiry.is_some())
+            | flag(IS_MARKER, self.expiry.is_some_and(|it| it.is_marker))
+            | flag(HAS_ORIGIN, self.origin.is_some())
+            | flag(IS_IN_BATCH, self.batch_end.is_some());
+        head.extend_from_slice(&[APPENDED, parts]);
+        head.extend_from_slice(&self.time.0.to_le_bytes());
+        put_all(head, &[self.sequence, self.size.into()]);
+        if let Some(Claim { producer, sequence, floor }) = self.claim {
+            head.extend_from_slice(&producer.0);
+            put_all(head, &[sequence, sequence - floor]);
+        }
+        if let Some((key, until)) = self.key {
+            head.extend_from_slice(&key.0);
+            put(head, until.0);
+        }
+        self.expiry.into_iter().for_each(|expiry| put(head, expiry.at.map_or(0, |at| at.0)));
+        self.origin.into_iter().for_each(|(key, next)| put_all(head, &[key, next]));
+        self.batch_end.into_iter().for_each(|last| put(head, last));
+        self.message.as_bytes()
+    }
+
+    #[inline]
+    fn decode(reader: &mut Reader<'a>) -> Option<Self> {
+        let (parts, time) = (reader.u8()?, Timestamp(reader.u64()?));
+        let mut new = Self::new(sequence(reader).filter(|&it| it > 0)?, time, number(reader)?, Message::trusted(&[]));
+        if parts & HAS_CLAIM != 0 {
+            let (producer, sequence) = (ClientId(reader.array()?), number::<u64>(reader)?);
+            new.claim = Some(Claim { producer, sequence, floor: sequence.checked_sub(number(reader)?)? });
+        }
+        if parts & HAS_KEY != 0 {
+            new.key = Some((DedupeKey(reader.array()?), Time(number(reader)?)));
+        }
+        if parts & HAS_EXPIRY != 0 {
+            let at = Some(Timestamp(number(reader)?)).filter(|at| at.0 > 0);
+            new.expiry = Some(Expiry { at, is_marker: parts & IS_MARKER != 0 });
+        }
+        if parts & HAS_ORIGIN != 0 {
+            new.origin = Some((number(reader)?, number(reader)?));
+        }
+        if parts & IS_IN_BATCH != 0 {
+            new.batch_end = Some(sequence(reader)?);
+        }
+        Some(Self { message: Message::framed(reader.rest())?, ..new })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::address::Subject;
+    use crate::message::Draft;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn records_are_read_as_they_were_written(big: u64, small: u32, id: [u8; 16], parts: [bool; 5]) {
+            let (sequence, mut bytes) = (1 + big % MAX_SEQUENCE, Vec::new());
+            let message = Draft::new(Subject::new("a.b").unwrap(), &id).encode(&mut bytes);
+            let appended = Appended {
+                claim: parts[0].then_some(Claim { producer: ClientId(id), sequence: big, floor: big / 2 }),
+                key: parts[1].then_some((DedupeKey(id), Time(big))),
+                expiry: parts[2].then_some(Expiry { at: (big > 0).then_some(Timestamp(big)), is_marker: parts[0] }),
+                origin: parts[3].then_some((big, big)),
+                batch_end: parts[4].then_some(sequence),
+                ..Appended::new(sequence, Timestamp(big), small, message)
+            };
+            let cursor = Cursor { stream_sequence: sequence, consumer_sequence: big, trimmed: big, trimmed_unacked: sequence };
+            let unacked = [(sequence, Delivered { consumer_sequence: big / 3, deliveries: small })];
+            let gap = Gap { messages: big, after_sequence: sequence, at: Timestamp(big) };
+            for record in [
+                StreamRecord::Appended(appended),
+                StreamRecord::Removed(vec![1, sequence].into()),
+                StreamRecord::Head(Head { last: sequence, last_time: Timestamp(big), gap, origins: vec![(big, 1)] }),
+                StreamRecord::ConsumerDeleted(big),
+                StreamRecord::Delivered(big, cursor, unacked[..].into()),
+                StreamRecord::Acknowledged(big, vec![sequence].into()),
+            ] {
+                let mut written = Vec::new();
+                let end = record.encode(&mut written);
+                prop_assert!(written.len() <= Appended::OVERHEAD);
+                written.extend_from_slice(end);
+                prop_assert_eq!(StreamRecord::decode(&mut Reader::new(&written)), Some(record));
+            }
+        }
+
+        #[test]
+        fn no_bytes_make_reading_panic(kind in 0..10_u8, rest: Vec<u8>) {
+            let bytes = [&[kind], &rest[..]].concat();
+            prop_assert!(StreamRecord::decode(&mut Reader::new(&bytes)).is_none() || (1..=DELETED).contains(&kind));
+        }
+    }
+}

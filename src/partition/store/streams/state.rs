@@ -1,0 +1,230 @@
+//! A partition's streams and their consumers as they are stored, and what each record does to them.
+
+use std::collections::BTreeMap;
+use std::ops::Bound::{self, Excluded, Unbounded};
+use std::sync::Arc;
+
+use super::messages::Messages;
+use super::record::{Cursor, Delivered, Head, StreamRecord};
+use crate::catalog::stream::{StreamConsumer, StreamId};
+use crate::context::budget::STEP;
+use crate::log::{Log, Place};
+use crate::message::SequenceMap;
+
+/// The most that a stream's head, or a consumer, takes in a checkpoint beside its lists and its settings.
+const FIXED_BYTES: usize = 160;
+
+#[derive(Default)]
+pub struct StoredStreams {
+    all: BTreeMap<StreamId, StoredStream>,
+    /// The messages of deleted streams, which are freed in steps.
+    deleted: Vec<Messages>,
+    /// The most that all the consumers take in a checkpoint.
+    consumer_bytes: usize,
+    consumer_count: usize,
+    index_bytes: usize,
+}
+
+#[derive(Default)]
+pub struct StoredStream {
+    pub messages: Messages,
+    pub head: Head,
+    pub consumers: BTreeMap<u64, StoredConsumer>,
+    /// The first and the last number of an atomic batch whose last message has not been applied.
+    pub open_batch: Option<(u64, u64)>,
+}
+
+pub struct StoredConsumer {
+    pub definition: Arc<StreamConsumer>,
+    /// Among the messages up to this one, it takes only the last of each subject.
+    pub latest_through: u64,
+    pub cursor: Cursor,
+    pub unacked: SequenceMap<Delivered>,
+    /// How many of those have been delivered more than once.
+    pub redelivered: usize,
+    definition_bytes: usize,
+}
+
+impl StoredStreams {
+    #[inline]
+    pub fn get(&self, id: StreamId) -> Option<&StoredStream> {
+        self.all.get(&id)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (StreamId, &StoredStream)> {
+        self.all.iter().map(|(&id, stream)| (id, stream))
+    }
+
+    pub fn consumer_count(&self) -> usize {
+        self.consumer_count
+    }
+
+    /// Estimates the memory that the indexes of all the streams take.
+    #[inline]
+    pub fn index_bytes(&self) -> usize {
+        self.index_bytes
+    }
+
+    /// The most that the streams take in a checkpoint.
+    pub fn size(&self) -> usize {
+        self.consumer_bytes + self.all.values().map(|it| FIXED_BYTES + 20 * it.head.origins.len()).sum::<usize>()
+    }
+
+    /// Carries out a record. It may be about a message or a consumer that is gone, or whose own record comes later.
+    #[inline]
+    pub(in crate::partition::store) fn apply(
+        &mut self,
+        log: &mut Log,
+        id: StreamId,
+        record: &StreamRecord<'_>,
+        place: Option<Place>,
+    ) {
+        let stream = self.all.entry(id).or_default();
+        let others = self.index_bytes - stream.messages.index_bytes();
+        match record {
+            StreamRecord::Appended(new) => {
+                stream.messages.add(log, new, place.expect("a stream's message is applied where it is logged"));
+                (stream.head.last, stream.head.last_time) =
+                    (stream.head.last.max(new.sequence), stream.head.last_time.max(new.time));
+                new.origin.into_iter().for_each(|origin| stream.head.advance(origin));
+                if let Some(last) = new.batch_end {
+                    let (first, _) = stream.open_batch.unwrap_or((new.sequence, last));
+                    stream.open_batch = (new.sequence < last).then_some((first, last));
+                }
+            }
+            // Nothing is removed in the middle of a batch, so one that is open now has been cut off and taken back.
+            StreamRecord::Removed(sequences) => {
+                sequences.iter().for_each(|&sequence| stream.messages.remove(log, sequence));
+                stream.open_batch = None;
+            }
+            StreamRecord::Head(new) => {
+                let head = &mut stream.head;
+                (head.last, head.last_time) = (head.last.max(new.last), head.last_time.max(new.last_time));
+                head.gap = if new.gap.messages > head.gap.messages { new.gap } else { head.gap };
+                new.origins.iter().for_each(|&origin| head.advance(origin));
+            }
+            StreamRecord::Deleted => {
+                let StoredStream { messages, consumers, .. } = self.all.remove(&id).unwrap_or_default();
+                self.consumer_bytes -= consumers.values().map(StoredConsumer::size).sum::<usize>();
+                self.consumer_count -= consumers.len();
+                self.deleted.push(messages);
+                self.index_bytes = others;
+                return;
+            }
+            &(StreamRecord::Consumer { id, .. }
+            | StreamRecord::ConsumerDeleted(id)
+            | StreamRecord::Delivered(id, ..)
+            | StreamRecord::Acknowledged(id, _)) => {
+                let size = |stream: &StoredStream| stream.consumers.get(&id).map_or(0, StoredConsumer::size);
+                let (count, bytes) = (stream.consumers.len(), size(stream));
+                stream.apply_to_consumer(id, record);
+                self.consumer_count = self.consumer_count + stream.consumers.len() - count;
+                self.consumer_bytes = self.consumer_bytes + size(stream) - bytes;
+            }
+        }
+        self.index_bytes = others + stream.messages.index_bytes();
+    }
+
+    /// Frees one step's worth of the deleted streams' messages, and says whether there were any.
+    pub(in crate::partition::store) fn free_deleted(&mut self, log: &mut Log) -> bool {
+        let Some(messages) = self.deleted.last_mut() else { return false };
+        Vec::from_iter(messages.entries().keys_from(0).take(STEP)).into_iter().for_each(|it| messages.remove(log, it));
+        self.deleted.pop_if(|messages| messages.count() == 0);
+        true
+    }
+
+    /// Gives the next record of a checkpoint, and moves on. `at` is the stream, the consumer and the unacknowledged
+    /// message that come next, any of which may be gone by now.
+    pub(in crate::partition::store) fn next_in_checkpoint(
+        &self,
+        at: &mut (Bound<StreamId>, Option<(u64, Option<u64>)>),
+    ) -> Option<(StreamId, StreamRecord<'static>)> {
+        loop {
+            let (&id, stream) = self.all.range((at.0, Unbounded)).next()?;
+            let Some((first, unacked_from)) = at.1.filter(|_| at.0 == Bound::Included(id)) else {
+                *at = (Bound::Included(id), Some((0, None)));
+                return Some((id, StreamRecord::Head(stream.head.clone())));
+            };
+            let Some((&number, consumer)) = stream.consumers.range(first..).find(|(_, it)| it.is_logged()) else {
+                *at = (Excluded(id), None);
+                continue;
+            };
+            let Some(from) = unacked_from.filter(|_| number == first) else {
+                at.1 = Some((number, Some(0)));
+                return Some((id, consumer.record(number, consumer.definition.clone())));
+            };
+            let some = Vec::from_iter(consumer.unacked.iter_from(from).map(|(at, &it)| (at, it)).take(STEP));
+            at.1 = Some(some.get(STEP - 1).map_or((number + 1, None), |(last, _)| (number, Some(last + 1))));
+            return Some((id, StreamRecord::Delivered(number, consumer.cursor, some.into())));
+        }
+    }
+}
+
+impl Head {
+    fn advance(&mut self, (key, next): (u64, u64)) {
+        match self.origins.binary_search_by_key(&key, |&(key, _)| key) {
+            Ok(index) => self.origins[index].1 = self.origins[index].1.max(next),
+            Err(index) => self.origins.insert(index, (key, next)),
+        }
+    }
+}
+
+impl StoredStream {
+    /// Gives the number of its first message. That of an empty stream is behind its last, unless it never had one.
+    pub fn first(&self) -> u64 {
+        self.messages.entries().first().unwrap_or(self.head.last + u64::from(self.head.last > 0))
+    }
+
+    fn apply_to_consumer(&mut self, id: u64, record: &StreamRecord<'_>) {
+        match (record, self.consumers.get_mut(&id)) {
+            (StreamRecord::Consumer { definition, .. }, Some(consumer)) => {
+                (consumer.definition, consumer.definition_bytes) = (definition.clone(), json_bytes(definition));
+            }
+            (&StreamRecord::Consumer { ref definition, latest_through, cursor, .. }, None) => {
+                let (unacked, definition_bytes, definition) =
+                    (SequenceMap::default(), json_bytes(definition), definition.clone());
+                let new =
+                    StoredConsumer { definition, latest_through, cursor, unacked, redelivered: 0, definition_bytes };
+                self.consumers.insert(id, new);
+            }
+            (StreamRecord::ConsumerDeleted(_), _) => _ = self.consumers.remove(&id),
+            (StreamRecord::Delivered(_, cursor, unacked), Some(consumer)) => {
+                consumer.cursor = *cursor;
+                for &(sequence, new) in unacked.iter() {
+                    consumer.redelivered += usize::from(new.deliveries > 1);
+                    consumer.redelivered -= is_redelivered(consumer.unacked.insert(sequence, new));
+                }
+            }
+            (StreamRecord::Acknowledged(_, sequences), Some(consumer)) => {
+                sequences.iter().for_each(|&it| consumer.redelivered -= is_redelivered(consumer.unacked.remove(it)));
+            }
+            _ => {}
+        }
+    }
+}
+
+#[inline]
+fn is_redelivered(delivered: Option<Delivered>) -> usize {
+    delivered.is_some_and(|it| it.deliveries > 1).into()
+}
+
+fn json_bytes(definition: &StreamConsumer) -> usize {
+    serde_json::to_vec(definition).expect("a consumer is JSON").len()
+}
+
+impl StoredConsumer {
+    /// Whether it outlasts a restart.
+    #[inline]
+    pub fn is_logged(&self) -> bool {
+        !self.definition.config.mem_storage
+    }
+
+    /// Gives the record that sets its settings to `definition`.
+    pub fn record(&self, id: u64, definition: Arc<StreamConsumer>) -> StreamRecord<'static> {
+        StreamRecord::Consumer { id, definition, latest_through: self.latest_through, cursor: self.cursor }
+    }
+
+    fn size(&self) -> usize {
+        if self.is_logged() { FIXED_BYTES + self.definition_bytes + Delivered::BYTES * self.unacked.len() } else { 0 }
+    }
+}

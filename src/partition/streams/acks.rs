@@ -1,0 +1,101 @@
+//! Acts on what clients say of a consumer's messages, and gives up those that have had all their deliveries.
+
+use serde_json::json;
+
+use super::call::StreamCall;
+use super::consumer::ack_wait;
+use super::retention::{self, Why};
+use crate::catalog::stream::AckPolicy;
+use crate::mesh::stream::Ack;
+use crate::partition::store::streams::{Cursor, StreamRecord};
+
+/// Takes acknowledgements, each with its message's number. Those of messages that wait for none are ignored.
+pub fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: Vec<(u64, Ack)>) {
+    let (definition, now, mut done) = (on.stored_consumer(id).definition.clone(), on.env.cx.now, Vec::new());
+    let (config, mut all_through) = (&definition.config, None);
+    on.env.cx.budget.spend_on_stored(2 * acks.len());
+    for (sequence, ack) in acks {
+        if ack == Ack::Done && config.ack_policy == AckPolicy::All {
+            all_through = all_through.max(Some(sequence));
+        }
+        let Some(&delivered) = on.stored_consumer(id).unacked.get(sequence) else { continue };
+        let numbers = || {
+            let (first, deliveries) = (delivered.consumer_sequence, delivered.deliveries);
+            json!({ "stream_seq": sequence, "consumer_seq": first, "deliveries": deliveries })
+        };
+        match ack {
+            Ack::Retry(delay) => on.consumer(id).set_due(sequence, now, now + delay),
+            Ack::InProgress => on.consumer(id).set_due(sequence, now, now + ack_wait(config, delivered.deliveries)),
+            Ack::Reject(reason) => {
+                let mut fields = numbers();
+                fields["reason"] = json!(Some(reason).filter(|it| !it.is_empty()));
+                on.publish_event(id, ("ADVISORY.CONSUMER.MSG_TERMINATED", "advisory.v1.terminated"), fields);
+                done.push(sequence);
+            }
+            Ack::Done if !config.sample_freq.is_empty() => {
+                let consumer = on.consumer(id);
+                let (sent_at, sampled) =
+                    (consumer.forget(sequence), consumer.sampled + config.sample_percent().unwrap_or(0).min(100));
+                consumer.sampled = sampled % 100;
+                if sampled >= 100 {
+                    let mut fields = numbers();
+                    fields["ack_time"] = json!((now.0 - sent_at.unwrap_or(now).0) * 1_000_000);
+                    on.publish_event(id, ("METRIC.CONSUMER.ACK", "metric.v1.consumer_ack"), fields);
+                }
+                done.push(sequence);
+            }
+            Ack::Done => done.push(sequence),
+        }
+    }
+    if let Some(last) = all_through {
+        done.extend(on.stored_consumer(id).unacked.keys_from(0).take_while(|&it| it <= last));
+        // Whatever has been trimmed lies before the stream's first message.
+        let (cursor, most) =
+            (on.stored_consumer(id).cursor, on.stored().first().saturating_sub(last.saturating_add(1)));
+        if cursor.trimmed_unacked > most {
+            on.commit_for(id, StreamRecord::Delivered(id, Cursor { trimmed_unacked: most, ..cursor }, [][..].into()));
+        }
+    }
+    done.sort_unstable();
+    done.dedup();
+    let wall = on.env.cx.wall;
+    (on.consumer(id).active_at, on.consumer(id).acknowledged_at) = (now, Some(wall));
+    // The removal is logged first, or a crash between the two would leave a message that nobody ever gets.
+    let consumed = retention::consumed(on, id, &done);
+    retention::remove(on, &consumed, Why::Meant);
+    done.retain(|it| consumed.binary_search(it).is_err());
+    settle(on, id, &done);
+}
+
+/// Ends a consumer's wait for these messages, which are in rising order.
+fn settle(on: &mut StreamCall<'_, '_>, id: u64, sequences: &[u64]) {
+    if !sequences.is_empty() {
+        let consumer = on.consumer(id);
+        sequences.iter().for_each(|&sequence| _ = consumer.forget(sequence));
+        on.env.cx.budget.spend_on_stored(sequences.len());
+        on.commit_for(id, StreamRecord::Acknowledged(id, sequences.into()));
+    }
+    on.wake(Some(id));
+}
+
+/// Makes the messages whose time is up due again, or gives them up. Those stay in the stream, for an operator to find.
+pub fn time_out(on: &mut StreamCall<'_, '_>, id: u64) {
+    let now = on.env.cx.now;
+    let (late, mut given_up) = (on.consumer(id).time_out(now), Vec::new());
+    on.env.cx.budget.spend_on_stored(2 * late.len());
+    for sequence in late {
+        let stored = on.stored_consumer(id);
+        let deliveries = stored.unacked.get(sequence).map_or(0, |it| it.deliveries);
+        if on.stored().messages.get(sequence).is_none() {
+            given_up.push(sequence);
+        } else if !stored.definition.config.max_deliver.allows(u64::from(deliveries) + 1) {
+            let fields = json!({ "stream_seq": sequence, "deliveries": deliveries });
+            on.publish_event(id, ("ADVISORY.CONSUMER.MAX_DELIVERIES", "advisory.v1.max_deliver"), fields);
+            on.env.cx.budget.spend_on_subscription(1);
+            given_up.push(sequence);
+        }
+    }
+    if !given_up.is_empty() {
+        settle(on, id, &given_up);
+    }
+}

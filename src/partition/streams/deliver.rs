@@ -1,0 +1,341 @@
+//! Gives a consumer's messages to its receivers: first those that are due again, and then new ones in their order.
+//!
+//! Only committed messages leave, so no reader sees a number that a crash could give to another message. The
+//! consumer's own progress is logged without waiting, so after a crash some messages may come again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::call::{StreamCall, stored};
+use super::consumer::{Consumer, Pin, ack_wait};
+use super::headers::{self, Builder};
+use super::pulls;
+use super::receiver::Receiver;
+use super::retention::{self, Why};
+use super::stream::Pause;
+use crate::access::{Hint, User};
+use crate::address::Subject;
+use crate::catalog::stream::{AckPolicy, ConsumerConfig, PriorityPolicy, ReplayPolicy};
+use crate::context::budget::STEP;
+use crate::message::{Draft, Message};
+use crate::partition::store::streams::{Cursor, Delivered, Entry, Search, StreamRecord};
+use crate::time::Timestamp;
+
+/// The most unacknowledged messages of a consumer whose settings give no limit.
+const MAX_UNACKED: u64 = 1 << 20;
+/// The most messages that one receiver gets in a row while others wait. Runs travel as one post, which is faster.
+const MAX_RUN: u64 = 64;
+/// With flow control, a client is asked to answer after the first of these many bytes, and waited for at the second.
+const FLOW_BYTES: (usize, usize) = (1024 * 1024, 4 * 1024 * 1024);
+/// How much of the log is kept in memory ahead of a consumer whose messages lie close together.
+const READ_AHEAD: u64 = 2 * 1024 * 1024;
+
+/// Why a consumer has stopped delivering for now.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Rest {
+    /// It has no message that it may give.
+    Exhausted,
+    /// No receiver has room.
+    Full,
+    Until(Timestamp),
+    Paused(Pause),
+}
+
+/// The deliveries of one call, which are logged as one record.
+struct Round<'c> {
+    id: u64,
+    config: &'c ConsumerConfig,
+    cursor: Cursor,
+    delivered: Vec<(u64, Delivered)>,
+    /// How many of those were delivered for the first time.
+    new: u64,
+    /// How many messages in a row the receiver whose turn it is has had.
+    run: u64,
+    /// It starts with what all the reply subjects have in common, which has `prefix_len` bytes.
+    reply: Vec<u8>,
+    prefix_len: usize,
+    /// The user of the last receiver, and where its read list last matched.
+    reader: Option<(Arc<User>, Hint)>,
+}
+
+/// Delivers for as long as it can, and says why it has stopped.
+pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
+    let (stream, definition) = (stored(on.store, on.id()), on.stored_consumer(id).definition.clone());
+    let (config, cursor) = (&definition.config, stream.consumers[&id].cursor);
+    let mut consumer = std::mem::take(on.stream.consumers.get_mut(&id).expect("the consumer is open"));
+    let is_counted = consumer.count(stream, &stream.consumers[&id], &mut on.env.cx.budget);
+    let reply = if consumer.receivers.is_empty() {
+        String::new()
+    } else {
+        format!("$JS.ACK.{}.{}", on.config().name, config.name)
+    };
+    let (prefix_len, reply) = (reply.len(), reply.into_bytes());
+    let mut round =
+        Round { id, config, cursor, delivered: Vec::new(), new: 0, run: 0, reply, prefix_len, reader: None };
+    let rest = match config.pause_until.filter(|&until| until > on.env.cx.wall) {
+        _ if !is_counted => Rest::Paused(Pause::Step),
+        Some(until) => Rest::Until(until),
+        None => {
+            std::iter::repeat_with(|| round.deliver_one(on, &mut consumer)).find_map(Result::err).unwrap_or(Rest::Full)
+        }
+    };
+    let Round { mut cursor, delivered, .. } = round;
+    cursor.trimmed = consumer.trimmed;
+    consumer.delivered_at = if delivered.is_empty() { consumer.delivered_at } else { Some(on.env.cx.wall) };
+    *on.consumer(id) = consumer;
+    if config.ack_policy != AckPolicy::None || delivered.is_empty() {
+        if cursor != on.stored_consumer(id).cursor {
+            on.commit_for(id, StreamRecord::Delivered(id, cursor, delivered.into()));
+        }
+        return rest;
+    }
+    on.commit_for(id, StreamRecord::Delivered(id, cursor, [][..].into()));
+    let consumed = retention::consumed(on, id, &Vec::from_iter(delivered.iter().map(|it| it.0)));
+    retention::remove(on, &consumed, Why::Meant);
+    rest
+}
+
+impl Round<'_> {
+    #[inline]
+    fn deliver_one(&mut self, on: &mut StreamCall<'_, '_>, consumer: &mut Consumer) -> Result<(), Rest> {
+        let turn = self.choose_receiver(on, consumer);
+        let turn =
+            turn.ok_or(if consumer.receivers.iter().all(Receiver::has_room) { Rest::Exhausted } else { Rest::Full })?;
+        if consumer.flow.unconfirmed_bytes >= FLOW_BYTES.1 {
+            return Err(Rest::Full);
+        } else if on.env.cx.is_busy() || self.delivered.len() >= 4 * STEP {
+            return Err(Rest::Paused(Pause::Step));
+        }
+        let Some((sequence, entry, earlier)) = self.next_message(on, consumer)? else { return Ok(()) };
+        let wall = on.env.cx.wall;
+        let replays = self.config.replay_policy == ReplayPolicy::Original && earlier.is_none();
+        let due = consumer.pace.last.filter(|_| replays).map(|(left, came)| left + entry.time().since(came));
+        if let Some(at) = due.into_iter().chain([consumer.pace.next_at]).max().filter(|&at| at > wall) {
+            return Err(Rest::Until(at));
+        }
+        if !on.store.log.commit(entry.place().end()) {
+            return Err(Rest::Paused(Pause::Disk));
+        }
+        if !self.may_read(on, &consumer.receivers[turn], entry) {
+            // A push consumer waits for its maker's rights to come back, since passing the message over would lose it.
+            if self.config.deliver_subject.is_some() {
+                return Err(Rest::Until(wall + Duration::from_secs(1)));
+            }
+            consumer
+                .receivers
+                .remove(turn)
+                .into_iter()
+                .for_each(|it| it.end(on.env.cx, Some(Builder::status(pulls::FORBIDDEN))));
+            return Ok(());
+        }
+        if self.config.priority_policy == PriorityPolicy::PinnedClient && consumer.pin.is_none() {
+            let (id, ends_at) = (
+                format!("{:x}{:x}", wall.0, on.next_serial()),
+                on.env.cx.now + self.config.priority_timeout.get().unwrap_or_default(),
+            );
+            consumer.receivers[turn].pull.pin = Some(id.as_str().into());
+            consumer.pin = Some(Pin { id: id.into(), since: wall, ends_at });
+        }
+        let Some(appended) = on.store.load_entry(entry) else {
+            self.fetch(on, sequence, entry, earlier.is_none());
+            return Err(Rest::Paused(Pause::Disk));
+        };
+        let consumer_sequence = self.cursor.consumer_sequence + 1;
+        let delivered = earlier.map_or(Delivered { consumer_sequence, deliveries: 1 }, |it| Delivered {
+            deliveries: it.deliveries.saturating_add(1),
+            ..it
+        });
+        let pending = consumer.pending - u64::from(earlier.is_none());
+        let numbers = [delivered.deliveries.into(), sequence, consumer_sequence, entry.time().0, pending];
+        let Some(size) = self.push(consumer, turn, appended.message, numbers) else {
+            let end = |it: Receiver| (it.unfilled("409 Message Size Exceeds MaxBytes"), it);
+            consumer
+                .receivers
+                .remove(turn)
+                .map(end)
+                .into_iter()
+                .for_each(|(status, it)| it.end(on.env.cx, Some(status)));
+            return Ok(());
+        };
+        on.env.cx.budget.spend_on_input(size / 2);
+        (consumer.pending, consumer.trimmed, self.cursor.consumer_sequence) = (pending, 0, consumer_sequence);
+        if earlier.is_none() {
+            (self.cursor.stream_sequence, self.new) = (sequence, self.new + 1);
+            consumer.pace.last = (replays && pending > 0).then(|| (due.unwrap_or(wall), entry.time()));
+        }
+        if self.config.ack_policy != AckPolicy::None {
+            consumer.set_due(sequence, on.env.cx.now, on.env.cx.now + ack_wait(self.config, delivered.deliveries));
+        }
+        self.delivered.push((sequence, delivered));
+        self.count_sent(on, consumer, turn, size);
+        Ok(())
+    }
+
+    /// Gives the place of the receiver whose turn it is.
+    #[inline]
+    fn choose_receiver(&self, on: &mut StreamCall<'_, '_>, consumer: &Consumer) -> Option<usize> {
+        let mut able = consumer.receivers.iter().enumerate().filter(|(_, it)| it.has_room());
+        if self.config.priority_policy != PriorityPolicy::None {
+            on.env.cx.budget.spend_on_matching(consumer.receivers.len());
+        }
+        let chosen = match self.config.priority_policy {
+            PriorityPolicy::None => able.next(),
+            PriorityPolicy::Prioritized => able.min_by_key(|(_, it)| it.pull.priority),
+            PriorityPolicy::PinnedClient => {
+                able.find(|(_, it)| it.pull.pin.as_deref() == consumer.pin.as_ref().map(|it| &*it.id))
+            }
+            PriorityPolicy::Overflow => {
+                let unacked = on.stored_consumer(self.id).unacked.len() as u64 + self.new;
+                able.find(|(_, Receiver { pull, .. })| {
+                    let asks = [(pull.min_pending, consumer.pending), (pull.min_unacked, unacked)];
+                    asks.iter().all(|(least, _)| least.is_none())
+                        || asks.iter().any(|&(least, count)| least.is_some_and(|it| count >= it))
+                })
+            }
+        };
+        chosen.map(|(place, _)| place)
+    }
+
+    /// Gives the next message with its earlier deliveries, or `None` after a step that has not found one.
+    #[inline]
+    fn next_message(
+        &self,
+        on: &mut StreamCall<'_, '_>,
+        consumer: &mut Consumer,
+    ) -> Result<Option<(u64, Entry, Option<Delivered>)>, Rest> {
+        let stream = stored(on.store, on.id());
+        let own = &stream.consumers[&self.id];
+        if let Some(sequence) = consumer.redeliveries.first() {
+            // A message that this round has delivered is not stored as such yet, and so waits for the next.
+            let is_in_round = self.delivered.iter().any(|it| it.0 == sequence);
+            let found = stream.messages.get(sequence).zip(own.unacked.get(sequence).copied()).filter(|_| !is_in_round);
+            return found
+                .map(|(entry, earlier)| Some((sequence, entry, Some(earlier))))
+                .ok_or(Rest::Paused(Pause::Step));
+        }
+        let most = self.config.max_ack_pending.get().unwrap_or(MAX_UNACKED).min(MAX_UNACKED);
+        if self.config.ack_policy != AckPolicy::None && own.unacked.len() as u64 + self.new >= most {
+            return Err(Rest::Exhausted);
+        }
+        match consumer.search(stream, own, self.cursor.stream_sequence, &mut on.env.cx.budget) {
+            Search::Found(sequence) => Ok(stream.messages.get(sequence).map(|entry| (sequence, entry, None))),
+            Search::Paused(_) => Ok(None),
+            Search::None => Err(Rest::Exhausted),
+        }
+    }
+
+    /// Whether a receiver's user may read a message now, and for a push consumer write where that delivers.
+    #[inline]
+    fn may_read(&mut self, on: &StreamCall<'_, '_>, receiver: &Receiver, entry: Entry) -> bool {
+        if self.reader.as_ref().is_none_or(|(user, _)| user.name != receiver.user) {
+            let inbox = Subject::trusted(&receiver.inbox);
+            let is_vouched_for = self.config.deliver_subject.is_none() || inbox.inbox().is_some();
+            let may_write = |user: &Arc<User>| is_vouched_for || user.write.allows(inbox.into(), &mut Hint::default());
+            self.reader = on.user(&receiver.user).filter(may_write).map(|user| (user, Hint::default()));
+        }
+        let subject = on.stored().messages.subject_of(entry);
+        self.reader.as_mut().is_some_and(|(user, hint)| user.read.allows(subject.into(), hint))
+    }
+
+    /// Asks for a message that is not in memory, and for those that the consumer will want next.
+    #[cold]
+    fn fetch(&self, on: &mut StreamCall<'_, '_>, sequence: u64, entry: Entry, reads_on: bool) {
+        let (messages, mut places, mut next) = (&stored(on.store, on.id()).messages, Vec::new(), sequence);
+        let mut bytes = 0;
+        while let Search::Found(found) = messages.search(self.config.filters(), next, &mut on.env.cx.budget)
+            && let Some(place) = messages.get(found).map(Entry::place)
+            && reads_on
+            && places.len() < 16 * STEP
+            && bytes < READ_AHEAD
+            && !on.env.cx.is_busy()
+        {
+            places.push(place);
+            (next, bytes) = (found + 1, bytes + u64::from(place.size));
+        }
+        on.store.log.fetch(entry.place());
+        _ = places.iter().all(|place| on.store.log.read_ahead(place.position, place.size.into()));
+    }
+
+    /// Gives a message to a receiver, unless it is too large for the pull. Says how large it is to its client.
+    #[inline]
+    fn push(&mut self, consumer: &mut Consumer, turn: usize, message: Message<'_>, numbers: [u64; 5]) -> Option<usize> {
+        self.reply.truncate(self.prefix_len);
+        for number in numbers {
+            self.reply.push(b'.');
+            self.reply.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+        }
+        let mut draft = Draft { reply: Some(Subject::trusted(&self.reply)), ..message.draft() };
+        let own;
+        if self.config.headers_only || consumer.pin.is_some() || consumer.trimmed > 0 {
+            let size = self.config.headers_only.then(|| std::mem::take(&mut draft.payload).len());
+            let added = Builder::default()
+                .maybe(headers::PAYLOAD_SIZE, size)
+                .maybe(headers::PIN, consumer.pin.as_ref().map(|it| &it.id));
+            own = added
+                .maybe(headers::TRIMMED, Some(consumer.trimmed).filter(|&it| it > 0))
+                .with_own(draft.headers, |name| name != headers::TRIMMED);
+            draft.headers = own.as_ref();
+        }
+        let size = draft.address.as_bytes().len()
+            + self.reply.len()
+            + headers::block_size(draft.headers)
+            + draft.payload.len();
+        let receiver = &mut consumer.receivers[turn];
+        if let Some(left) = &mut receiver.pull.max_bytes {
+            *left = left.checked_sub(size as u64)?;
+        }
+        receiver.push(&draft);
+        (receiver.pull.batch, receiver.has_had_any) = (receiver.pull.batch - 1, true);
+        Some(size)
+    }
+
+    /// Counts a delivery against the limits on the rate and the flow, and passes the turn on once the receiver has had its share.
+    #[inline]
+    fn count_sent(&mut self, on: &mut StreamCall<'_, '_>, consumer: &mut Consumer, turn: usize, size: usize) {
+        if self.config.rate_limit_bps > 0 {
+            // Timers are late by up to a few milliseconds, which the next messages may make up for.
+            let earliest = Timestamp(on.env.cx.wall.0.saturating_sub(20_000_000));
+            let time = Duration::from_secs_f64(8.0 * size as f64 / self.config.rate_limit_bps as f64);
+            consumer.pace.next_at = consumer.pace.next_at.max(earliest) + time;
+        }
+        if self.config.flow_control {
+            consumer.flow.unconfirmed_bytes += size;
+            ask_for_flow(on, self.id, consumer);
+        }
+        self.run += 1;
+        let (count, receiver) = (consumer.receivers.len(), &mut consumer.receivers[turn]);
+        let is_run_over = self.run >= (consumer.pending / count as u64).min(MAX_RUN) && turn + 1 < count;
+        // Each message for a group needs a post of its own. And two pulls may be one client's, which must get the
+        // messages in their order, so what has gathered leaves before another receiver can have its turn.
+        let may_switch = is_run_over || !receiver.has_room() || self.config.priority_policy != PriorityPolicy::None;
+        if may_switch || !self.config.deliver_group.is_empty() {
+            receiver.flush(on.env.cx);
+            self.run = 0;
+        }
+        if receiver.pull.batch == 0 || receiver.pull.max_bytes == Some(0) {
+            let status =
+                receiver.pull.max_bytes.filter(|&left| left > 0).map(|_| receiver.unfilled("409 Batch Completed"));
+            consumer
+                .receivers
+                .remove(turn)
+                .into_iter()
+                .zip([status])
+                .for_each(|(it, status)| it.end(on.env.cx, status));
+        } else if is_run_over {
+            consumer.receivers.remove(turn).into_iter().for_each(|it| consumer.receivers.push_back(it));
+        }
+    }
+}
+
+/// Asks a push consumer's client to say when it has come this far, if enough has gone to it since it last did.
+pub fn ask_for_flow(on: &mut StreamCall<'_, '_>, id: u64, consumer: &mut Consumer) {
+    if consumer.flow.request.is_none() && consumer.flow.unconfirmed_bytes >= FLOW_BYTES.0 {
+        let number = on.next_serial();
+        let (subject, status) = (pulls::flow_subject(on, id, number), Builder::status("100 FlowControl Request"));
+        consumer.flow.request = Some((number, consumer.flow.unconfirmed_bytes));
+        consumer
+            .receivers
+            .iter_mut()
+            .for_each(|it| it.push_status(&status, Some(Subject::trusted(subject.as_bytes()))));
+    }
+}

@@ -1,0 +1,25 @@
+//! Serves the streams that a partition owns: it appends to them, applies their retention, answers requests about them,
+//! and gives their messages to consumers and to other streams.
+//!
+//! What is stored is left to `store::streams`, and what a stream's settings may be to the catalog.
+
+mod acks;
+mod agenda;
+mod answers;
+mod append;
+mod batch;
+mod call;
+mod consumer;
+mod consumers;
+mod copy;
+mod deliver;
+mod headers;
+mod origin;
+mod owner;
+mod pulls;
+mod receiver;
+mod requests;
+mod retention;
+mod stream;
+
+pub use owner::Streams;

@@ -1,0 +1,335 @@
+//! A partition's streams as the partition sees them. It hands each message and post to its stream, and serves the
+//! streams and consumers that are due.
+//!
+//! Whatever reads or changes a stream's messages takes effect in the order of its arrival. Work that has to wait for
+//! the disk, or takes several steps, therefore holds up its own stream's later work, and no other stream's.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::Arc;
+
+use super::answers::Answer;
+use super::call::{Shared, StreamCall};
+use super::headers::{self, Builder};
+use super::retention::{self, Why};
+use super::stream::{LiveStream, Pause, Progress, Work};
+use super::{acks, append, batch, consumers, copy, pulls, requests};
+use crate::catalog::stream::{Stream, StreamError, StreamId};
+use crate::catalog::{CatalogError, Reply, Requester};
+use crate::mesh::stream::ToStream;
+use crate::mesh::{AckMode, PartResult, ToShard};
+use crate::message::MessageRef;
+use crate::partition::env::Env;
+use crate::partition::store::streams::{Head, StreamRecord};
+use crate::partition::store::{Record, Store};
+use crate::placement::ShardId;
+use crate::time::Time;
+
+/// A direct get is refused while this much of its stream's work waits, since nothing else holds its client back.
+const MAX_WORK_AHEAD_OF_GET: usize = 64 * 1024;
+
+#[derive(Default)]
+pub struct Streams {
+    all: BTreeMap<StreamId, LiveStream>,
+    shared: Shared,
+    has_more: bool,
+    /// Once the broker is stopping, only the work that has come already is done.
+    is_stopping: bool,
+}
+
+fn response(requester: Requester, response: Result<Reply, StreamError>) -> Answer {
+    Answer::Post(
+        requester.home,
+        ToShard::Respond(requester.id, Box::new(response.map_err(CatalogError::Stream))).into(),
+    )
+}
+
+fn status(inbox: &[u8], text: &str) -> Answer {
+    Answer::Reply(Builder::status(text).message(inbox, &[]))
+}
+
+impl Streams {
+    #[inline]
+    fn call<'a, 'e>(
+        &'a mut self,
+        store: &'a mut Store,
+        env: &'a mut Env<'e>,
+        id: StreamId,
+    ) -> Option<StreamCall<'a, 'e>> {
+        Some(StreamCall { store, env, shared: &mut self.shared, stream: self.all.get_mut(&id)? })
+    }
+
+    /// Opens a stream or takes its new settings, if this partition owns it. Any stream may be another's origin.
+    pub fn define(&mut self, store: &mut Store, env: &mut Env<'_>, definition: &Arc<Stream>) {
+        let copies =
+            |it: &LiveStream| it.definition.config.origins().any(|source| source.name == definition.config.name);
+        self.all.iter().filter(|(_, it)| copies(it)).for_each(|(&id, _)| self.shared.agenda.wake((id, None)));
+        if definition.owner(&env.cx.placement) != env.cx.shard {
+            return;
+        }
+        let (id, is_new) = (definition.id, !self.all.contains_key(&definition.id));
+        let stream = self.all.entry(id).or_insert_with(|| LiveStream::new(definition.clone()));
+        let old = mem::replace(&mut stream.definition, definition.clone());
+        // The settings say where a stream starts, so that needs no record in the log.
+        let head = Head { last: definition.config.first_seq.saturating_sub(1), ..Head::default() };
+        store.apply_unlogged(&Record::Stream(id, StreamRecord::Head(if is_new { head } else { Head::default() })));
+        let on = &mut StreamCall { store, env, shared: &mut self.shared, stream };
+        if is_new {
+            Vec::from_iter(on.stored().consumers.keys().copied()).into_iter().for_each(|it| consumers::open(on, it));
+        }
+        if let Some((first, _)) = on.stored().open_batch {
+            retention::remove(on, &Vec::from_iter(on.stored().messages.entries().keys_from(first)), Why::Meant);
+        }
+        on.stream.consumers.values_mut().for_each(|consumer| consumer.allowed = None);
+        let kept_by = |it: &Stream| (it.config.retention, it.config.max_msgs_per_subject);
+        if is_new || kept_by(&old) != kept_by(definition) {
+            on.defer(Work::Sweep);
+        }
+        on.wake(None);
+    }
+
+    /// Deletes the stream of this name if it is here. Its messages are freed in the coming turns.
+    pub fn delete(&mut self, store: &mut Store, env: &mut Env<'_>, name: &str) {
+        let Some((&id, _)) = self.all.iter().find(|(_, it)| *it.definition.config.name == *name) else { return };
+        let Some(on) = &mut self.call(store, env, id) else { return };
+        Vec::from_iter(on.stream.consumers.keys().copied()).into_iter().for_each(|it| consumers::close(on, it));
+        Vec::from_iter(on.stream.batches.keys().cloned()).iter().for_each(|it| batch::abandon(on, it));
+        for work in mem::take(&mut on.stream.work) {
+            on.shared.work_bytes -= work.size();
+            match work {
+                Work::Append(home, ack, message) => answer_without_stream(on.env, home, &ack, &message.view()),
+                Work::Request(Some(requester), ..) => response(requester, Err(StreamError::no_stream())).send(on.env),
+                Work::DirectGet { inbox, .. } => status(&inbox, "503").send(on.env),
+                _ => {}
+            }
+        }
+        self.all.remove(&id);
+        self.shared.agenda.set_timer((id, None), None);
+        store.apply_unlogged(&Record::Stream(id, StreamRecord::Deleted));
+        self.has_more = true;
+    }
+
+    /// Takes a message that was published on the shard `home`.
+    #[inline]
+    pub fn append(
+        &mut self,
+        store: &mut Store,
+        env: &mut Env<'_>,
+        (id, home): (StreamId, ShardId),
+        ack: AckMode,
+        message: &MessageRef<'_>,
+    ) {
+        let Some(on) = &mut self.call(store, env, id) else { return answer_without_stream(env, home, &ack, message) };
+        let result = if on.stream.work.is_empty() { publish(on, home, &ack, message) } else { Err(Pause::Step) };
+        match result {
+            Ok(()) => on.stream.progress.at = None,
+            Err(_) => on.defer(Work::Append(home, ack, message.share())),
+        }
+    }
+
+    pub fn on_post(&mut self, store: &mut Store, env: &mut Env<'_>, id: StreamId, post: ToStream) {
+        let Some(on) = &mut self.call(store, env, id) else {
+            return match post {
+                ToStream::Request(requester, ..) => response(requester, Err(StreamError::no_stream())).send(env),
+                ToStream::DirectGet { inbox, .. }
+                | ToStream::Pull { inbox, .. }
+                | ToStream::Acks { inbox: Some(inbox), .. } => status(&inbox, "503").send(env),
+                _ => {}
+            };
+        };
+        match post {
+            ToStream::Request(requester, user, request) => start(on, Work::Request(Some(requester), user, request)),
+            ToStream::DirectGet { inbox, .. } if on.stream.work.len() >= MAX_WORK_AHEAD_OF_GET => {
+                status(&inbox, "429 Too Many Requests").send(on.env)
+            }
+            ToStream::DirectGet { user, lookup, is_batch, inbox } => {
+                start(on, Work::DirectGet { user, lookup, is_batch, inbox })
+            }
+            ToStream::Copy(request) => start(on, Work::Copy(request)),
+            ToStream::Copied { key, messages, next, lag } => {
+                let Some(origin) = on.stream.origins.get_mut(&key) else { return };
+                (origin.state.lag, origin.state.heard_at) = (lag, Some(on.env.cx.wall));
+                start(on, Work::Copied { key, messages, next });
+            }
+            ToStream::Pull { user, consumer, pull, inbox } => match on.stream.consumer_names.get(&consumer) {
+                Some(&id) => pulls::take(on, id, &user, pull, inbox),
+                None => {
+                    let subject = format!("$JS.API.CONSUMER.MSG.NEXT.{}.{consumer}", on.config().name);
+                    Answer::Reply(Builder::status("503").with("Nats-Subject", subject).message(&inbox, &[]))
+                        .send(on.env)
+                }
+            },
+            ToStream::Acks { user, consumer, acks, inbox } => {
+                let id = on.stream.consumer_names.get(&consumer).copied().filter(|&id| pulls::may_use(on, id, &user));
+                // A crash may have undone the delivery. The message then comes again, so nothing is confirmed.
+                let is_delivered = |id| acks.iter().all(|it| it.0 <= on.stored_consumer(id).cursor.stream_sequence);
+                let answer = match id.map(is_delivered) {
+                    Some(true) => Builder::default(),
+                    Some(false) => Builder::status("503 Not Delivered"),
+                    None => Builder::status("503"),
+                };
+                id.into_iter().zip([acks]).for_each(|(id, acks)| acks::acknowledge(on, id, acks));
+                inbox.into_iter().for_each(|inbox| on.answer_after_all(Answer::Reply(answer.message(&inbox, &[]))));
+            }
+            ToStream::FlowControl { user, consumer, number } => {
+                let id = on.stream.consumer_names.get(&consumer).copied().filter(|&id| pulls::may_use(on, id, &user));
+                id.into_iter().for_each(|id| consumers::on_flow(on, id, number));
+            }
+            ToStream::Interest(recipient, is_there) => {
+                consumers::on_receiver(on, recipient, |it| it.has_subscriber = Some(is_there))
+            }
+            ToStream::Sent(recipient, bytes) => consumers::on_receiver(on, recipient, |it| it.on_received(bytes)),
+        }
+    }
+
+    /// Sends the answers that the log has committed. Call it once a turn, before the connections' flushes go on.
+    #[inline]
+    pub fn send_committed(&mut self, store: &mut Store, env: &mut Env<'_>) {
+        self.has_more = self.shared.answers.bytes() > 0 && self.shared.answers.send_committed(env, &mut store.log);
+    }
+
+    /// Serves the streams and consumers that need it, for as long as the turn's budget lasts.
+    #[inline]
+    pub fn serve(&mut self, store: &mut Store, env: &mut Env<'_>) {
+        self.shared.agenda.expire(env.cx.now);
+        let is_stopping = self.is_stopping;
+        while !env.cx.is_busy()
+            && let Some((id, consumer)) = self.shared.agenda.next_due()
+        {
+            env.cx.budget.spend_on_stored(4);
+            let Some(on) = &mut self.call(store, env, id) else { continue };
+            match consumer {
+                None => serve_stream(on, is_stopping),
+                Some(id) if !is_stopping && on.stream.consumers.contains_key(&id) => consumers::serve(on, id),
+                Some(_) => {}
+            }
+        }
+        self.has_more |= store.free_deleted_streams();
+    }
+
+    pub fn on_job_done(&mut self) {
+        self.shared.agenda.wake_stalled();
+    }
+
+    pub fn stop(&mut self) {
+        self.is_stopping = true;
+    }
+
+    /// Forgets all the streams, so that nothing is logged behind the end of a clean stop.
+    pub fn close(&mut self, store: &mut Store) {
+        for id in mem::take(&mut self.all).into_keys() {
+            // The count of missed messages may be ahead of the log.
+            let head = store.streams.get(id).map(|stream| stream.head.clone()).filter(|head| head.gap.messages > 0);
+            let head = head.filter(|head| store.log.has_bookkeeping_room(256 + 20 * head.origins.len()));
+            head.into_iter().for_each(|head| store.commit(&Record::Stream(id, StreamRecord::Head(head))));
+        }
+    }
+
+    /// The bytes of all that waits for the disk.
+    #[inline]
+    pub fn waiting_bytes(&self) -> usize {
+        self.shared.work_bytes + self.shared.answers.bytes()
+    }
+
+    pub fn has_work(&self) -> bool {
+        self.has_more || self.shared.agenda.has_due()
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.shared.agenda.next_deadline()
+    }
+}
+
+/// Answers a message whose stream has been deleted while it was on its way, as if there had been no stream.
+#[cold]
+fn answer_without_stream(env: &mut Env<'_>, home: ShardId, ack: &AckMode, message: &MessageRef<'_>) {
+    match (ack, message.reply()) {
+        (AckMode::Stream, Some(inbox)) => status(inbox.as_bytes(), "503").send(env),
+        (&AckMode::Part { join, .. }, _) => {
+            let part = PartResult { join, result: Ok(0), is_unroutable: true, addresses: None };
+            env.cx.send(home, ToShard::PartDone(Box::new(part)));
+        }
+        _ => {}
+    }
+}
+
+#[inline]
+fn publish(on: &mut StreamCall<'_, '_>, home: ShardId, ack: &AckMode, message: &MessageRef<'_>) -> Result<(), Pause> {
+    if message.headers().get(headers::BATCH_ID).is_some() {
+        return batch::publish(on, home, ack, message);
+    }
+    append::publish(on, home, ack, message)
+}
+
+/// Does a piece of work at once if nothing is ahead of it.
+fn start(on: &mut StreamCall<'_, '_>, work: Work) {
+    let is_first = on.stream.work.is_empty();
+    on.shared.work_bytes += work.size();
+    on.stream.work.push_back(work);
+    if is_first {
+        work_through(on);
+    }
+}
+
+fn work_through(on: &mut StreamCall<'_, '_>) {
+    while let Some(work) = on.stream.work.pop_front() {
+        if let Err(pause) = advance(on, &work) {
+            on.stream.work.push_front(work);
+            return on.resume_after(None, pause);
+        }
+        (on.shared.work_bytes, on.stream.progress) = (on.shared.work_bytes - work.size(), Progress::default());
+        if on.env.cx.is_busy() && !on.stream.work.is_empty() {
+            return on.wake(None);
+        }
+    }
+    on.stream.work.shrink_to(64);
+}
+
+fn advance(on: &mut StreamCall<'_, '_>, work: &Work) -> Result<(), Pause> {
+    match work {
+        Work::Append(home, ack, message) => {
+            on.env.cx.budget.spend_on_input(message.as_bytes().len());
+            publish(on, *home, ack, &message.view())?;
+        }
+        Work::Request(requester, user, request) => {
+            // What a request says of the stream must be within its limits, also if they have just been lowered.
+            while !retention::trim(on) {
+                on.step()?;
+            }
+            let reply = requests::answer(on, user, request)?.map(Reply::OfStream);
+            requester.map(|requester| response(requester, reply)).into_iter().for_each(|answer| on.answer(answer));
+        }
+        Work::DirectGet { user, lookup, is_batch, inbox } => requests::direct_get(on, user, lookup, *is_batch, inbox)?,
+        Work::Copy(request) if !copy::give(on, request)? => {
+            _ = on.stream.copiers.insert((request.target.1, request.key), request.clone())
+        }
+        Work::Copy(_) => {}
+        Work::Copied { key, messages, next } => copy::take(on, *key, messages, *next)?,
+        Work::Sweep => retention::sweep(on)?,
+    }
+    Ok(())
+}
+
+/// Does all that is due for a stream itself, and sets its timer.
+fn serve_stream(on: &mut StreamCall<'_, '_>, is_stopping: bool) {
+    work_through(on);
+    if is_stopping {
+        return;
+    }
+    if !retention::trim(on) {
+        on.wake(None);
+    }
+    let expires_at =
+        retention::expire(on).map(|wall| if wall <= on.env.cx.wall { on.env.cx.now } else { on.time_at(wall) });
+    if mem::take(&mut on.stream.has_news) {
+        let id = on.id();
+        on.env.cx.budget.spend_on_matching(4 * on.stream.consumers.len());
+        let waiting = on.stream.consumers.iter().filter(|(_, consumer)| consumer.has_client());
+        waiting.for_each(|(&consumer, _)| on.shared.agenda.wake((id, Some(consumer))));
+        let copiers = mem::take(&mut on.stream.copiers).into_values();
+        let wanted = Vec::from_iter(copiers.filter(|request| on.env.catalog.stream(request.target.1).is_some()));
+        wanted.into_iter().for_each(|request| on.defer(Work::Copy(request)));
+    }
+    let next = [expires_at, batch::expire(on), copy::ask(on)].into_iter().flatten().min();
+    on.shared.agenda.set_timer((on.id(), None), next);
+}

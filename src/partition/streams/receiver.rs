@@ -1,0 +1,126 @@
+//! A receiver is a waiting pull, or the subject that a push consumer delivers to. It gathers its messages for one post,
+//! and counts those that have not yet left their subscriber's outbox.
+
+use std::mem;
+use std::sync::Arc;
+
+use super::headers::Builder;
+use crate::address::Subject;
+use crate::context::Context;
+use crate::mesh::ToShard;
+use crate::mesh::stream::DeliveryReceipt;
+use crate::mesh::stream::{Deliveries, Inbox, Pull, Recipient, Watch};
+use crate::message::Draft;
+use crate::placement::ShardId;
+use crate::time::Time;
+
+/// A receiver gets no more while this many of its bytes are under way, so a slow reader slows only itself.
+const WINDOW: u64 = 512 * 1024;
+
+pub struct Receiver {
+    pub recipient: Recipient,
+    pub inbox: Inbox,
+    /// The user whose read list counts.
+    pub user: Arc<str>,
+    /// Its batch and its bytes are what is still to come.
+    pub pull: Pull,
+    pub has_had_any: bool,
+    pub expires_at: Option<Time>,
+    pub heartbeat_at: Option<Time>,
+    /// Whether its inbox has a subscriber, once the inbox's owner has said so.
+    pub has_subscriber: Option<bool>,
+    /// The user of a push consumer may not write to its inbox, so only its own subscriptions there count.
+    pub is_private: bool,
+    is_watched: bool,
+    sent: u64,
+    received: u64,
+    gathered: Vec<u8>,
+}
+
+impl Receiver {
+    pub fn new(recipient: Recipient, inbox: Inbox, user: Arc<str>, pull: Pull, now: Time) -> Self {
+        let (expires_at, heartbeat_at) = (pull.expires.map(|it| now + it), pull.heartbeat.map(|it| now + it));
+        let (has_had_any, has_subscriber, is_private, is_watched, sent, received, gathered) = Default::default();
+        Self {
+            recipient,
+            inbox,
+            user,
+            pull,
+            has_had_any,
+            expires_at,
+            heartbeat_at,
+            has_subscriber,
+            is_private,
+            is_watched,
+            sent,
+            received,
+            gathered,
+        }
+    }
+
+    #[inline]
+    pub fn is_present(&self) -> bool {
+        self.has_subscriber == Some(true)
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.is_present() && self.sent + (self.gathered.len() as u64) < self.received + WINDOW
+    }
+
+    /// Notes that the first `bytes` have left the outbox.
+    pub fn on_received(&mut self, bytes: u64) {
+        self.received = self.received.max(bytes);
+    }
+
+    #[inline]
+    pub fn push(&mut self, draft: &Draft<'_>) {
+        let start = self.gathered.len();
+        self.gathered.extend_from_slice(&[0; 4]);
+        let len = draft.encode(&mut self.gathered).as_bytes().len() as u32;
+        self.gathered[start..start + 4].copy_from_slice(&len.to_le_bytes());
+    }
+
+    /// Adds an empty message with a status, which goes the same way as the others and so keeps its place among them.
+    pub fn push_status(&mut self, status: &Builder, reply: Option<Subject<'_>>) {
+        let inbox = self.inbox.clone();
+        self.push(&Draft { headers: status.as_ref(), reply, ..Draft::new(Subject::trusted(&inbox), &[]) });
+    }
+
+    /// Sends what has gathered.
+    pub fn flush(&mut self, cx: &mut Context) {
+        if !self.gathered.is_empty() {
+            self.sent += self.gathered.len() as u64;
+            self.heartbeat_at = self.pull.heartbeat.map(|it| cx.now + it);
+            let (inbox, bytes) = (self.inbox.clone(), mem::take(&mut self.gathered));
+            let receipt = DeliveryReceipt { owner: cx.shard, recipient: self.recipient, bytes: self.sent };
+            let deliveries = Deliveries { inbox, bytes, receipt, only_for: self.is_private.then(|| self.user.clone()) };
+            cx.send(self.inbox_owner(cx), ToShard::Deliver(Arc::new(deliveries)));
+        }
+    }
+
+    /// Asks to hear whether its inbox has a subscriber, now and whenever that changes. Until then it gets nothing.
+    pub fn watch(&mut self, cx: &mut Context, watch: Watch) {
+        self.is_watched = true;
+        cx.send(self.inbox_owner(cx), ToShard::Watch(Box::new((self.inbox.clone(), self.recipient, Some(watch)))));
+    }
+
+    /// Ends it, after a last status if there is one.
+    pub fn end(mut self, cx: &mut Context, status: Option<Builder>) {
+        status.iter().for_each(|status| self.push_status(status, None));
+        self.flush(cx);
+        if self.is_watched {
+            cx.send(self.inbox_owner(cx), ToShard::Watch(Box::new((self.inbox, self.recipient, None))));
+        }
+    }
+
+    /// Gives a status with what is left of the pull, so that its client can ask for that again.
+    pub fn unfilled(&self, status: &str) -> Builder {
+        let with_messages = Builder::status(status).with("Nats-Pending-Messages", self.pull.batch);
+        with_messages.with("Nats-Pending-Bytes", self.pull.max_bytes.unwrap_or(0))
+    }
+
+    fn inbox_owner(&self, cx: &Context) -> ShardId {
+        cx.placement.owner(Subject::trusted(&self.inbox).into())
+    }
+}

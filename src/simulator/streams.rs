@@ -148,7 +148,8 @@ impl Client {
     fn missing(&self) -> Option<String> {
         let copies = self.places.keys().filter(|(stream, _)| stream == "all").map(|(_, at)| ("copy".into(), *at));
         let mut due = self.places.keys().filter(|(stream, _)| stream != "last").cloned().chain(copies);
-        let unanswered = self.unanswered.first_key_value().map(|(number, _)| format!("the answer to {number}"));
+        let line = |command: &[u8]| String::from_utf8_lossy(command).lines().next().unwrap_or_default().to_owned();
+        let unanswered = self.unanswered.values().next().map(|(_, command)| format!("the answer to {}", line(command)));
         unanswered.or_else(|| due.find(|place| !self.settled.contains(place)).map(|place| format!("{place:?}")))
     }
 }

@@ -249,7 +249,7 @@ pub fn run(seed: u64) -> u64 {
     let fault_odds = run.rng.choice([100, 400]).unwrap();
     for _ in 0..STEPS {
         match run.rng.u32(..fault_odds) {
-            0 => run.disk.state().fail_at = Some(run.rng.u32(..20)),
+            0 => _ = run.disk.state().fail_at.get_or_insert(run.rng.u32(..20)),
             1 => run.client.wire.take().into_iter().for_each(|wire| run.wires[wire].cut(&mut run.rng)),
             2 => _ = run.check_replays(),
             _ => {}

@@ -44,7 +44,7 @@ fn matching(criterion: &mut Criterion) {
         let addresses: Vec<_> = names.iter().map(|name| Address::from(Subject::new(name).unwrap())).collect();
         let mut next = addresses.iter().cycle();
         group.bench_function(BenchmarkId::new("subjects", count), |bencher| {
-            bencher.iter(|| matcher.matches(*next.next().unwrap()).len());
+            bencher.iter(|| matcher.matches(next.next().unwrap()).len());
         });
     }
 }

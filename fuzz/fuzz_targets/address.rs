@@ -20,7 +20,7 @@ libfuzzer_sys::fuzz_target!(|input: &str| {
         let mut matcher = Matcher::default();
         matcher.insert(&filter, 0);
         for address in subject.map(Address::from).into_iter().chain(channel.map(Address::from)) {
-            assert_eq!(matcher.matches(address).len(), usize::from(filter.matches(address)));
+            assert_eq!(matcher.matches(&address).len(), usize::from(filter.matches(address)));
         }
     }
 });

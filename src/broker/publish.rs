@@ -83,13 +83,15 @@ impl Handle<'_> {
     }
 
     /// Publishes a message to its address, once it has been admitted and checked.
+    ///
+    /// The ack mode is made where it is used, since copying a value that has just been written stalls the processor.
     #[inline(always)]
-    pub fn publish(&mut self, ack: AckMode, message: Message<'_>) {
+    pub fn publish(&mut self, ack: impl FnOnce() -> AckMode, message: Message<'_>) {
         self.count_publish(message);
         if self.catalog.policies().is_empty() && !self.catalog.has_streams() {
-            self.send(ack, message)
+            self.send(ack(), message)
         } else {
-            self.send_in_full(ack, message)
+            self.send_in_full(ack(), message)
         }
     }
 
@@ -181,7 +183,7 @@ impl Handle<'_> {
         let mandatory =
             mandatory.map(|(number, it)| Box::new((number, MessageRef::new(self.connection_id(), it).share())));
         self.expect(report);
-        self.publish(AckMode::Blocking { report, queues: SmallVec::new(), mandatory }, message);
+        self.publish(|| AckMode::Blocking { report, queues: SmallVec::new(), mandatory }, message);
     }
 
     #[inline]

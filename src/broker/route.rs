@@ -81,7 +81,7 @@ impl Broker {
             }
             Hop::Listeners(transit) => {
                 let matched = self.routing.matches(message.address());
-                self.connections.home(&mut self.cx).deliver(&matched, from, transit, message);
+                self.connections.home(&mut self.cx).deliver(&matched, from, &transit, message);
                 self.cx.budget.spend_on_matching(self.routing.take_effort());
             }
             Hop::Member(key, transit) => self.home().deliver_chosen(key, from, transit, message),
@@ -166,7 +166,7 @@ impl Broker {
         }
         if sequence == 0 || shards.contains(cx.shard) {
             let shard = cx.shard;
-            self.connections.home(cx).deliver(&matched, shard, transit, message);
+            self.connections.home(cx).deliver(&matched, shard, &transit, message);
         }
         if cx.placement.shard_count() > 1 {
             shards.visit(|shard| {
@@ -197,7 +197,7 @@ impl Broker {
         }
         for shard in shards {
             if shard == cx.shard {
-                self.connections.home(cx).deliver(&matched, shard, transit, message);
+                self.connections.home(cx).deliver(&matched, shard, &transit, message);
             } else {
                 cx.mesh.send_message(shard, Hop::Listeners(transit), message);
                 self.probes.note_sent(shard);

@@ -51,9 +51,9 @@ fn return_request(cx: &mut Context, owner: ShardId, transit: Transit, request: &
 impl Home<'_> {
     /// Delivers a message from its owner to the listeners that match, or holds it for those that need that.
     #[inline(always)]
-    pub fn deliver(&mut self, matched: &Matched<'_>, owner: ShardId, transit: Transit, message: &MessageRef<'_>) {
+    pub fn deliver(&mut self, matched: &Matched<'_>, owner: ShardId, transit: &Transit, message: &MessageRef<'_>) {
         if transit.sequence > 0 {
-            return self.on_numbered(matched, owner, transit, message);
+            return self.on_numbered(matched, owner, *transit, message);
         }
         let mut is_taken = false;
         matched.for_each_listener(
@@ -68,7 +68,7 @@ impl Home<'_> {
             },
         );
         if transit.request.is_request() && !is_taken {
-            return_request(self.cx, owner, transit, message);
+            return_request(self.cx, owner, *transit, message);
         }
     }
 

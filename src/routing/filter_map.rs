@@ -59,14 +59,14 @@ impl<T: Vacancy> FilterMap<T> {
 
     /// Gives the IDs of the filters that an address passes, and the values to look them up in.
     #[inline(always)]
-    pub fn find(&mut self, address: Address<'_>) -> (&[FilterId], &mut Values<T>) {
+    pub fn find(&mut self, address: &Address<'_>) -> (&[FilterId], &mut Values<T>) {
         (self.matcher.matches(address), &mut self.values)
     }
 
     #[inline]
     pub fn matches(&mut self, address: Address<'_>) -> impl Iterator<Item = &T> {
         let values = &self.values;
-        self.matcher.matches(address).iter().map(|&id| &values[id])
+        self.matcher.matches(&address).iter().map(|&id| &values[id])
     }
 
     /// Gives the steps of matching since the last call, for the turn's budget.

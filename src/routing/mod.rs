@@ -44,7 +44,7 @@ pub struct Registered {
 impl Routing {
     #[inline(always)]
     pub fn matches(&mut self, address: Address<'_>) -> Matched<'_> {
-        let (is_private, (mut ids, all)) = (self.is_private(address), self.interests.find(address));
+        let (is_private, (mut ids, all)) = (self.is_private(address), self.interests.find(&address));
         if is_private {
             self.inbox_filters.clear();
             self.inbox_filters.extend(ids.iter().filter(|&&id| all[id].is_inbox));

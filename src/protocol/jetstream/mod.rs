@@ -16,8 +16,8 @@ use serde_json::{Value, json};
 
 use self::lists::Survey;
 use self::request::{ApiRequest, Outcome, Unfinished};
+use crate::address::Subject;
 use crate::address::escape::nats_text;
-use crate::address::{Address, Subject};
 use crate::broker::{Handle, StreamHandle};
 use crate::catalog::Forbidden;
 use crate::connections::Wait;
@@ -31,10 +31,10 @@ pub struct JetStream {
     survey: Option<Box<Survey>>,
 }
 
-/// Whether a message is for the API, and so for no subscriber to answer.
+/// Whether a message to this subject is for the API, and so for no subscriber to answer.
 #[inline(always)]
-pub fn is_request(address: Address<'_>) -> bool {
-    let Some(rest) = address.as_bytes().strip_prefix(b"$JS.") else { return false };
+pub fn is_request(subject: &[u8]) -> bool {
+    let Some(rest) = subject.strip_prefix(b"$JS.") else { return false };
     [&b"API."[..], b"ACK.", b"FC."].iter().any(|start| rest.starts_with(start))
 }
 

@@ -28,7 +28,7 @@ impl Publisher {
             Ok(message) if bytes.len() > max_payload && message.payload().len() > max_payload => {
                 self.refuse_oversized(call, sequence, message.payload().len());
             }
-            Ok(message) if numbers.is_none() && jetstream::is_request(message.short_address()) => {
+            Ok(message) if numbers.is_none() && jetstream::is_request(message.short_address().as_bytes()) => {
                 match self.jetstream.serve(&mut call.broker, message)? {
                     Ok(()) => self.published += 1,
                     Err(forbidden) => refuse(call, self.refused(None), ErrorCode::FORBIDDEN, forbidden),
@@ -40,9 +40,13 @@ impl Publisher {
                     refuse(call, self.refused(sequence), ErrorCode::FORBIDDEN, forbidden);
                     return Ok(());
                 }
-                let ack = numbers.map_or(AckMode::OnRefusal(self.published + 1), |(sequence, floor)| {
-                    AckMode::Confirm(sequence, self.identity.map(|it| Claim { producer: it.client, sequence, floor }))
-                });
+                let ack = || match numbers {
+                    None => AckMode::OnRefusal(self.published + 1),
+                    Some((sequence, floor)) => AckMode::Confirm(
+                        sequence,
+                        self.identity.map(|it| Claim { producer: it.client, sequence, floor }),
+                    ),
+                };
                 call.broker.publish(ack, message);
                 self.published += u64::from(numbers.is_none());
             }

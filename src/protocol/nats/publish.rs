@@ -40,15 +40,15 @@ pub fn publish(
             return Ok(());
         }
     };
-    let (is_for_api, mut ack) = (jetstream::is_request(draft.address), AckMode::OnRefusal(0));
+    let (is_for_api, mut stored_request, mut is_for_stream) = (jetstream::is_request(publish.subject), None, false);
     *is_asking |= draft.reply.is_some();
     if draft.reply.is_some() && !is_for_api {
         if draft.choices.is_persistent() {
             // The reply is the broker's acknowledgement, so no receiver may answer it too.
             let request = Draft { reply: draft.reply.take(), ..Draft::new(draft.address, &[]) };
-            ack = AckMode::Reply(MessageRef::new(broker.connection_id(), encode(&request, bytes)).share());
-        } else if StreamHandle(broker).acknowledges(draft.address) {
-            ack = AckMode::Stream;
+            stored_request = Some(MessageRef::new(broker.connection_id(), encode(&request, bytes)).share());
+        } else {
+            is_for_stream = StreamHandle(broker).acknowledges(draft.address);
         }
     }
     let message = encode(&draft, bytes);
@@ -66,6 +66,11 @@ pub fn publish(
         broker.reply(|out| out.extend_from_slice(OK));
     }
     if !is_for_api {
+        let ack = || match stored_request {
+            Some(request) => AckMode::Reply(request),
+            None if is_for_stream => AckMode::Stream,
+            None => AckMode::OnRefusal(0),
+        };
         broker.publish(ack, message);
     }
     Ok(())

@@ -85,7 +85,7 @@ impl Cache {
 
     /// Returns the result for `address`, and calls `find` only if that is not cached.
     #[inline(always)]
-    pub fn get_or_find(&mut self, address: Address<'_>, find: impl Find) -> &[FilterId] {
+    pub fn get_or_find(&mut self, address: &Address<'_>, find: impl Find) -> &[FilterId] {
         if !self.is_at(self.last, address) {
             let hash = self.changes.hasher.hash_one(address.as_bytes());
             match self.places.find(
@@ -104,14 +104,14 @@ impl Cache {
     }
 
     #[inline(always)]
-    fn is_at(&self, place: usize, address: Address<'_>) -> bool {
+    fn is_at(&self, place: usize, address: &Address<'_>) -> bool {
         let Some(entry) = self.entries.get(place) else { return false };
         entry.is_channel == matches!(address, Address::Channel(_))
             && is_same(part(&self.addresses, &entry.address), address.as_bytes())
     }
 
     #[inline(never)]
-    fn add(&mut self, hash: u64, address: Address<'_>, find: impl Find) -> &[FilterId] {
+    fn add(&mut self, hash: u64, address: &Address<'_>, find: impl Find) -> &[FilterId] {
         self.found.clear();
         let steps = find(&mut self.found);
         if self.entries.len() >= MAX_ENTRIES
@@ -139,7 +139,7 @@ impl Cache {
     /// Returns the last entry's result, and first renews it if a filter that could match has come or gone since its
     /// last use.
     #[inline(never)]
-    fn check_last(&mut self, address: Address<'_>, find: impl Find) -> &[FilterId] {
+    fn check_last(&mut self, address: &Address<'_>, find: impl Find) -> &[FilterId] {
         let entry = &mut self.entries[self.last];
         if self.changes.latest(address) <= std::mem::replace(&mut entry.checked_at, self.changes.now) {
             return part(&self.results, &self.entries[self.last].result);
@@ -189,7 +189,7 @@ impl Changes {
     }
 
     /// Returns the time of the last change that could affect `address`.
-    fn latest(&self, address: Address<'_>) -> u64 {
+    fn latest(&self, address: &Address<'_>) -> u64 {
         let bytes = address.as_bytes();
         let ends_prefix = |&len: &usize| matches!(address, Address::Channel(_)) || bytes[len] == b'.';
         let lengths = (1..bytes.len()).filter(ends_prefix).chain([0, bytes.len()]);
@@ -205,7 +205,7 @@ mod tests {
     /// Looks `subject` up, and says whether that was a miss.
     fn misses(cache: &mut Cache, subject: &str) -> bool {
         let mut missed = false;
-        let result = cache.get_or_find(Subject::new(subject).unwrap().into(), |found| {
+        let result = cache.get_or_find(&Subject::new(subject).unwrap().into(), |found| {
             missed = true;
             found.push(subject.len() as u32);
             subject.len()
@@ -253,7 +253,7 @@ mod tests {
     fn a_full_cache_starts_again_sooner_for_an_address_that_is_costly_to_match() {
         let mut cache = Cache::default();
         (0..MAX_ENTRIES).for_each(|n| assert!(misses(&mut cache, &format!("s.{n}"))));
-        cache.get_or_find(Subject::new("costly").unwrap().into(), |_| MAX_STEPS_WHILE_FULL);
+        cache.get_or_find(&Subject::new("costly").unwrap().into(), |_| MAX_STEPS_WHILE_FULL);
         assert_eq!([(); 2].map(|()| misses(&mut cache, "costly")), [true, false]);
     }
 }

@@ -46,9 +46,9 @@ impl Matcher {
 
     /// Returns the filters that `address` passes, each once.
     #[inline(always)]
-    pub fn matches(&mut self, address: Address<'_>) -> &[FilterId] {
+    pub fn matches(&mut self, address: &Address<'_>) -> &[FilterId] {
         let found = self.cache.get_or_find(address, |found| {
-            let steps = match address {
+            let steps = match *address {
                 Address::Subject(subject) if subject.is_long() => self.subjects.find_long(subject.words(), found),
                 Address::Subject(subject) => self.subjects.find(subject.words(), found),
                 Address::Channel(channel) => self.channels.find(channel, found),
@@ -91,7 +91,7 @@ mod tests {
             }
             let [native, long] = [111, 2040].map(|words| {
                 let subject = "a.".repeat(words) + "z";
-                assert_eq!(matcher.matches(Subject::escaped(&subject).unwrap().into()).len(), 64);
+                assert_eq!(matcher.matches(&Subject::escaped(&subject).unwrap().into()).len(), 64);
                 matcher.take_effort()
             });
             assert!(long <= native, "{long} steps against {native}");
@@ -122,7 +122,7 @@ mod tests {
                     }
                 }
                 for &address in &addresses {
-                    let mut found = matcher.matches(address).to_vec();
+                    let mut found = matcher.matches(&address).to_vec();
                     found.sort_unstable();
                     let wanted: Vec<_> = present.iter().filter(|one| one.1.matches(address)).map(|one| one.0).collect();
                     prop_assert_eq!(found, wanted);

@@ -40,6 +40,7 @@ pub fn unescape(text: &[u8], out: &mut Vec<u8>) {
 }
 
 /// Gives a subject as NATS clients write it.
+#[cfg(feature = "server")]
 pub fn nats_text(subject: &[u8]) -> String {
     percent_decode(subject).decode_utf8_lossy().into()
 }

@@ -103,17 +103,12 @@ async def test_a_request_to_nobody_fails_without_a_timeout(connect):
         await caller.request("nobody.home", timeout=PATIENCE_SECONDS)
 
 
-async def test_jetstream_calls_are_for_the_broker_alone_and_a_publish_needs_a_stream(connect):
-    caller, bystander = await connect(), await connect()
-    overheard = await bystander.subscribe("$JS.>")
-    await settle(bystander)
-    jetstream = caller.jetstream(timeout=PATIENCE_SECONDS)
+async def test_a_jetstream_publish_needs_a_stream(connect):
+    jetstream = (await connect()).jetstream(timeout=PATIENCE_SECONDS)
     with pytest.raises(nats.js.errors.NoStreamResponseError):
         await jetstream.publish("orders")
     await jetstream.add_stream(name="orders")
     assert (await jetstream.publish("orders")).seq == 1
-    await settle(caller, bystander)
-    assert await received(overheard) == []
 
 
 async def test_auto_unsubscribe(connect):

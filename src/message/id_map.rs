@@ -95,15 +95,15 @@ impl<V> IdMap<V> {
         chunk.entries.len() - before + chunks.map(|chunk| chunk.entries.len()).sum::<usize>()
     }
 
-    pub fn iter(&self) -> impl DoubleEndedIterator<Item = (MessageId, &V)> {
+    pub fn iter(&self) -> impl Iterator<Item = (MessageId, &V)> {
         self.iter_from(MessageId(0))
     }
 
-    pub fn ids(&self) -> impl DoubleEndedIterator<Item = MessageId> {
+    pub fn ids(&self) -> impl Iterator<Item = MessageId> {
         self.iter().map(|(id, _)| id)
     }
 
-    pub fn iter_from(&self, first: MessageId) -> impl DoubleEndedIterator<Item = (MessageId, &V)> {
+    pub fn iter_from(&self, first: MessageId) -> impl Iterator<Item = (MessageId, &V)> {
         let chunks = self.chunks.range(self.chunks_through(first).saturating_sub(1)..);
         chunks.flat_map(move |chunk| {
             let start = chunk.entries.partition_point(|&(low, _)| chunk.id(low) < first);

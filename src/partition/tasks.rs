@@ -65,9 +65,7 @@ pub fn free_deleted(engine: &mut Engine, cx: &mut Context, key: BacklogKey) {
         if cx.is_busy() {
             return engine.states.wake(key);
         }
-        // The newest go first, so that the allocator gives its heap back in small parts instead of all at the end.
-        let mut ids = Vec::from_iter(engine.store.backlogs[key].ids().rev().take(STEP));
-        ids.reverse();
+        let ids = Vec::from_iter(engine.store.backlogs[key].ids().take(STEP));
         cx.budget.spend_on_stored(ids.len());
         engine.release(key, &ids);
         engine.store.free_deleted(key, &ids);

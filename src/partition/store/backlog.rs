@@ -154,7 +154,7 @@ impl Backlog {
         &self.deliveries
     }
 
-    pub fn ids(&self) -> impl DoubleEndedIterator<Item = MessageId> {
+    pub fn ids(&self) -> impl Iterator<Item = MessageId> {
         let waiting = self.lanes.iter().flat_map(|(_, lane)| lane.ids());
         waiting.chain(self.dead.ids()).chain(self.unacked.ids()).chain(self.forwarding.ids())
     }

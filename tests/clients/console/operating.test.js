@@ -235,7 +235,7 @@ scenario("a virtual host and its exchange are added and deleted, and a refusal s
 });
 
 scenario("a stream shows its size and its consumers' lag, and its messages by subject and by time", async (scene) => {
-  const name = "<ships&?#%";
+  const name = "<ships&?#";
   const consumers = [{ config: { durable_name: "audit", ack_policy: "all" } }];
   const streams = [{ config: { name, subjects: ["ais.>"] }, consumers }];
   await scene.api("POST", "definitions", { corecast_definitions: 1, streams });

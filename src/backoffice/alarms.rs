@@ -39,6 +39,7 @@ enum Kind {
     Refusing,
     BacklogMissing,
     StreamGap,
+    StreamDamaged,
     JobsUnacknowledgeable,
     Memory,
     SlowReceivers,
@@ -104,6 +105,12 @@ impl AlarmInputs<'_> {
                 Kind::BacklogMissing,
                 self.missing(),
                 "Consume from it, delete it if nobody needs it, or give it more room in its policy or on the disk.",
+            ),
+            (
+                Critical,
+                Kind::StreamDamaged,
+                self.stream_damage(),
+                "Restore the file from a backup, or stop the broker and run `corecast repair`.",
             ),
             (
                 Warning,
@@ -249,6 +256,13 @@ impl AlarmInputs<'_> {
             gap.after_sequence,
             others(gaps.count(), "stream has a gap", "streams have gaps"),
         ))
+    }
+
+    fn stream_damage(&self) -> Option<String> {
+        let all = self.streams.iter().flat_map(|it| it.state.damage.iter().map(|what| (&it.stream.config.name, what)));
+        let ((name, what), count) = (all.clone().next()?, all.count());
+        let more = others(count, "file is damaged", "files are damaged");
+        Some(format!("The readers of stream {name:?} stop at a damaged file: {what}.{more}"))
     }
 
     fn passed_over(&self, why: PassedOver) -> Option<String> {

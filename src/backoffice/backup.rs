@@ -21,7 +21,9 @@ use super::error::ApiError;
 use super::shards::DISK_PAUSE;
 use super::{Office, run_blocking};
 use crate::data_dir::backup::{self, Cut, Plan};
-use crate::log::Manifest;
+use crate::log::{Disk, Manifest};
+use crate::partition::store::files;
+use crate::partition::store::streams::FileId;
 use crate::placement::ShardId;
 use crate::shard::Stopped;
 
@@ -60,7 +62,7 @@ struct Backup {
 impl Backup {
     async fn run(self, by: Administrator) {
         let outcome = self.copy().await;
-        _ = self.office.on_all(|it| it.admin().partition().log().end_copy()).await;
+        _ = self.office.on_all(|it| it.admin().partition().end_backup()).await;
         match outcome {
             Ok(()) => by.audit("took a backup"),
             Err(error) => {
@@ -71,7 +73,7 @@ impl Backup {
     }
 
     async fn copy(&self) -> anyhow::Result<()> {
-        let (manifests, disk) = (self.cut().await?, self.office.disk.clone());
+        let ((manifests, files), disk) = (self.cut().await?, self.office.disk.clone());
         let Plan { logs, cuts, small_files } = run_blocking(move || backup::plan(&*disk, manifests)).await??;
         self.send(self.head(&logs, EntryType::Directory, 0)?).await?;
         // The logs take turns, so that each can soon let its oldest segments go.
@@ -88,6 +90,12 @@ impl Backup {
             }
             left.retain(|(.., numbers)| !numbers.is_empty());
         }
+        if !files.is_empty() {
+            self.send(self.head(files::DIR, EntryType::Directory, 0)?).await?;
+        }
+        for id in files {
+            self.copy_stream_file(files::path_of(id)).await?;
+        }
         for (path, mut content) in small_files {
             self.send(self.head(&path, EntryType::Regular, content.len() as u64)?).await?;
             content.resize(content.len().next_multiple_of(TAR_BLOCK), 0);
@@ -96,9 +104,10 @@ impl Backup {
         self.send(vec![0; 2 * TAR_BLOCK]).await
     }
 
-    /// Cuts all the logs at one moment, and waits until the disk has them that far.
-    async fn cut(&self) -> Result<Vec<Manifest>, Stopped> {
-        let manifests = self.office.on_all(|it| it.admin().partition().log().pause_for_copy()).await?;
+    /// Cuts all the logs at one moment, and waits until the disk has them that far. Gives the streams' files too.
+    async fn cut(&self) -> Result<(Vec<Manifest>, Vec<FileId>), Stopped> {
+        let (manifests, files): (Vec<_>, Vec<_>) =
+            self.office.on_all(|it| it.admin().partition().start_backup()).await?.into_iter().unzip();
         self.office.on_all(|it| it.admin().partition().log().unpause()).await?;
         for (shard, manifest) in self.office.controls.shards().zip(&manifests) {
             while self.office.controls.run(shard, |it| it.admin().partition().log().written()).await? < manifest.synced
@@ -106,7 +115,20 @@ impl Backup {
                 tokio::time::sleep(DISK_PAUSE).await;
             }
         }
-        Ok(manifests)
+        Ok((manifests, files.concat()))
+    }
+
+    async fn copy_stream_file(&self, path: String) -> anyhow::Result<()> {
+        let gone = "a stream's file could not be read, which a full disk may have needed the room of";
+        let (disk, name) = (self.office.disk.clone(), path.clone());
+        let len = run_blocking(move || disk.attempt("read", &name, Disk::len)).await?.context(gone)?;
+        self.send(self.head(&path, EntryType::Regular, len)?).await?;
+        for from in (0..len).step_by(PART as usize) {
+            let (disk, path) = (self.office.disk.clone(), path.clone());
+            let part = run_blocking(move || backup::read_part(&*disk, &path, from..len.min(from + PART))).await?;
+            self.send(part.context(gone)?).await?;
+        }
+        Ok(())
     }
 
     async fn copy_segment(&self, shard: ShardId, cut: &Cut, number: u64) -> anyhow::Result<()> {

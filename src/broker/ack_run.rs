@@ -7,7 +7,7 @@ use crate::access::User;
 use crate::catalog::stream::{Stream, StreamId};
 use crate::context::Context;
 use crate::mesh::ToPartition;
-use crate::mesh::stream::{Ack, ToStream};
+use crate::mesh::stream::{Ack, Acks, ToStream};
 use crate::placement::ShardId;
 
 #[derive(Default)]
@@ -23,7 +23,7 @@ impl AckRun {
         ack: (u64, Ack),
     ) -> ShardId {
         cx.budget.spend_on_stored(1);
-        if let Some((owner, id, ToStream::Acks { user, consumer, acks, .. })) = &mut self.0
+        if let Some((owner, id, ToStream::Acks(Acks { user, consumer, acks, .. }))) = &mut self.0
             && (*id, &**consumer) == (stream.id, name)
             && Arc::ptr_eq(user, by)
         {
@@ -31,7 +31,7 @@ impl AckRun {
             return *owner;
         }
         self.send(cx);
-        let post = ToStream::Acks { user: by.clone(), consumer: name.into(), acks: vec![ack], inbox: None };
+        let post = ToStream::Acks(Acks { user: by.clone(), consumer: name.into(), acks: vec![ack], inbox: None });
         self.0.insert((stream.owner(&cx.placement), stream.id, post)).0
     }
 

@@ -15,10 +15,10 @@ use crate::catalog::{CONTROLLER, CatalogCache, Controller, Response, Tuning};
 use crate::config::Limits;
 use crate::connections::{Connections, Encoder, Eviction, Home, Output, PasswordCheck, Slot, Table};
 use crate::context::{Context, Counter};
-use crate::log::{Done, Job};
 use crate::mesh::{Batch, Probes, ToShard};
 use crate::message::ConnectionId;
 use crate::partition::store::Store;
+use crate::partition::store::{Done, Job};
 use crate::partition::{Committed, Env, Partition, QueueProtocol};
 use crate::placement::{Placement, ShardId, ShardSet};
 use crate::routing::{Member, Requests, Routing};
@@ -266,6 +266,7 @@ impl Broker {
         self.phase(|Self { connections, cx, routing, .. }| connections.home(cx).work(routing));
         self.phase(|broker| broker.with_partition(Partition::serve));
         self.phase(|broker| broker.with_partition(Partition::serve_streams));
+        self.phase(|broker| broker.with_partition(Partition::file_streams));
         self.phase(Self::run_flushes);
 
         let store = self.partition.store();

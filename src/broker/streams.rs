@@ -7,7 +7,7 @@ use crate::address::{Address, Subject};
 use crate::catalog::Forbidden;
 use crate::catalog::stream::{Stream, StreamRequest};
 use crate::context::Counter;
-use crate::mesh::stream::{Ack, ToStream};
+use crate::mesh::stream::{Ack, Acks, ToStream};
 use crate::mesh::{AckMode, ToPartition};
 use crate::message::{ConnectionId, Draft, Message, MessageRef};
 
@@ -46,7 +46,11 @@ impl StreamHandle<'_, '_> {
     pub fn acknowledge(self, stream: &Stream, consumer: &str, ack: (u64, Ack), inbox: Option<Subject<'_>>) {
         if let Some(inbox) = inbox {
             let (user, inbox) = (self.0.user().clone(), Some(Arc::from(inbox.as_bytes())));
-            return self.tell(stream, ToStream::Acks { user, consumer: consumer.into(), acks: vec![ack], inbox }, 0);
+            return self.tell(
+                stream,
+                ToStream::Acks(Acks { user, consumer: consumer.into(), acks: vec![ack], inbox }),
+                0,
+            );
         }
         let broker = &mut *self.0.broker;
         let user = &broker.connections.table[self.0.slot].login.user;

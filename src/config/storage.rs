@@ -22,6 +22,9 @@ pub struct Storage {
     /// The size of the files of a new log.
     #[serde(deserialize_with = "size")]
     pub segment: usize,
+    /// About how many bytes of messages go into one file of a stream.
+    #[serde(deserialize_with = "size")]
+    pub stream_file: usize,
     /// How long a publisher's own message ID is remembered.
     #[serde(deserialize_with = "duration")]
     pub id_window: Duration,
@@ -39,12 +42,24 @@ impl Storage {
     /// Names the first setting that is out of its range.
     pub fn check(&self) -> Result<(), &'static str> {
         let is_segment = self.segment.is_power_of_two() && (Self::MIN_SEGMENT..=1024 * MIB).contains(&self.segment);
-        if is_segment { Ok(()) } else { Err("storage.segment must be a power of two from 64 KiB to 1 GiB") }
+        if !is_segment {
+            Err("storage.segment must be a power of two from 64 KiB to 1 GiB")
+        } else if !(4 * 1024..=256 * MIB).contains(&self.stream_file) {
+            Err("storage.stream_file must be from 4 KiB to 256 MiB")
+        } else {
+            Ok(())
+        }
     }
 }
 
 impl Default for Storage {
     fn default() -> Self {
-        Self { sync: None, cache: 16 * MIB, segment: 8 * MIB, id_window: Duration::from_secs(600) }
+        Self {
+            sync: None,
+            cache: 16 * MIB,
+            segment: 8 * MIB,
+            stream_file: 64 * MIB,
+            id_window: Duration::from_secs(600),
+        }
     }
 }

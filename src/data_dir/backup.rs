@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::state::{ID_MARGIN, State};
 use super::{DataDirError, udp};
-use crate::log::{Disk, DiskError, Manifest, Segments, register};
+use crate::log::{Blocks, Disk, DiskError, Manifest, Segments, register};
 
 /// One shard's log, up to where it was cut for the backup.
 #[derive(Clone)]
@@ -43,6 +43,12 @@ pub fn plan(disk: &dyn Disk, manifests: Vec<Manifest>) -> Result<Plan, DataDirEr
     let state = State { id: 0, boot: state.boot + ID_MARGIN, obsolete: None, ..state };
     small_files.push((State::FILE.into(), register::contents(&state)));
     Ok(Plan { logs, cuts, small_files })
+}
+
+/// Reads whole blocks of a stream's file.
+pub fn read_part(disk: &dyn Disk, path: &str, range: Range<u64>) -> Result<Vec<u8>, DiskError> {
+    let mut blocks = Blocks::zeroed((range.end - range.start) as usize);
+    disk.attempt("read", path, |disk, path| disk.read(path, range.start, &mut blocks)).map(|()| blocks.to_vec())
 }
 
 impl Cut {

@@ -10,6 +10,7 @@ pub mod probe;
 mod repair;
 mod rewrite;
 mod state;
+mod stream_files;
 pub mod udp;
 
 use std::collections::BTreeMap;
@@ -109,7 +110,8 @@ pub fn open(disk: &dyn Disk, layout: &Layout, storage: &Storage, seed: u64) -> R
         state.switch_to(disk)?;
         shards = recover(disk, &state, storage)?;
     }
-    let stores = shards.into_iter().map(|shard| shard.store).collect();
+    let mut stores = Vec::from_iter(shards.into_iter().map(|shard| shard.store));
+    stream_files::open(disk, &mut stores)?;
     Ok(Opened { boot: state.boot, directory_id: state.id, placement: state.placement(), stores })
 }
 
@@ -152,7 +154,11 @@ fn read_manifest(disk: &dyn Disk, state: &State, shard: usize) -> Result<Manifes
 fn empty_store(segments: &Segments, manifest: Manifest, boot: u32, storage: &Storage) -> Store {
     let settings = log::Settings { sync_interval: storage.sync, cache_bytes: storage.cache / 2 };
     let log = Log::new(&segments.dir, segments.shard, manifest, settings);
-    let settings = store::Settings { resident_bytes: storage.cache / 2, id_window: storage.id_window };
+    let settings = store::Settings {
+        resident_bytes: storage.cache / 2,
+        id_window: storage.id_window,
+        stream_file_bytes: storage.stream_file as u64,
+    };
     Store::new(segments.shard as u8, boot, log, settings)
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::state::{ID_MARGIN, State};
-use super::{DataDirError, Scanned, catalog_of, read_manifest, rewrite, scan};
+use super::{DataDirError, Scanned, catalog_of, read_manifest, rewrite, scan, stream_files};
 use crate::access::User;
 use crate::address::Pattern;
 use crate::catalog::Setting;
@@ -43,8 +43,10 @@ pub fn repair(disk: &dyn Disk, storage: &Storage, seed: u64) -> Result<Report, D
     }
     let era = shards.iter().map(|shard| shard.era).max().unwrap_or(0);
     let state = State { id: 0, boot: old.boot.max(era) + ID_MARGIN, ..old.next() };
+    let unused = stream_files::unused(disk, shards.iter().map(|shard| &shard.store))?;
     rewrite::rewrite(disk, shards, &state, storage, &mut fastrand::Rng::with_seed(seed))?;
     state.switch_to(disk)?;
+    stream_files::set_aside(disk, &unused, &old.dir())?;
     Ok(Report { old_logs: Some(disk.show(&old.dir())), ..report })
 }
 
@@ -79,9 +81,15 @@ fn inspect<'a>(disk: &'a dyn Disk, storage: &Storage) -> Result<(Report, State, 
         })?);
     }
     if !report.damage.is_empty() {
+        stream_files::adopt(disk, &mut shards)?;
         adopt_orphans(&mut shards);
     }
-    count_messages(&mut shards, &mut report);
+    let catalog = catalog_of(&shards);
+    for Scanned { store, .. } in &mut shards {
+        store.finish_recovery(&catalog);
+        report.damage.extend(stream_files::verify(disk, store));
+    }
+    count_messages(&shards, &mut report);
     Ok((report, state, shards))
 }
 
@@ -121,7 +129,7 @@ fn adopt_orphans(shards: &mut [Scanned<'_>]) {
     store.recover(&Record::Counters { carry: 0, last_durable }, None);
 }
 
-fn count_messages(shards: &mut [Scanned<'_>], report: &mut Report) {
+fn count_messages(shards: &[Scanned<'_>], report: &mut Report) {
     let catalog = catalog_of(shards);
     report.shards = shards.len();
     report.durables = catalog.durables().map(|durable| (durable.name.clone(), 0)).collect();
@@ -132,7 +140,6 @@ fn count_messages(shards: &mut [Scanned<'_>], report: &mut Report) {
     }
     for Scanned { store, ending, .. } in shards {
         report.torn += usize::from(!ending.torn.is_empty());
-        store.finish_recovery(&catalog);
         for (_, backlog) in store.backlogs.iter() {
             let count = match backlog.purpose() {
                 Purpose::Deleted => None,

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::DataDirError;
 use crate::log::{Disk, DiskError, Segments, register};
+use crate::partition::store::files;
 use crate::placement::Placement;
 
 /// The directory's format. Each format only adds to the one before it, so an older directory is read as it is.
@@ -50,7 +51,9 @@ impl State {
         struct Version {
             format: u32,
         }
-        if disk.find(Self::FILE)?.is_none() && Self::generations_with_data(disk)?.is_empty() {
+        let has_data =
+            || Ok::<_, DiskError>(!Self::generations_with_data(disk)?.is_empty() || disk.find(files::DIR)?.is_some());
+        if disk.find(Self::FILE)?.is_none() && !has_data()? {
             return Ok(None);
         }
         match register::read(disk, Self::FILE)? {

@@ -9,9 +9,9 @@ use super::blocks::{round_down, round_up};
 use super::job::Work;
 
 /// Ranges that are at most this far apart are joined, because reading the gap costs less than a second read.
-const JOIN_GAP: u64 = 32 * 1024;
+pub const JOIN_GAP: u64 = 32 * 1024;
 /// A job takes no more ranges once it has this many bytes, or this many ranges.
-const READ_BYTES: u64 = 2 * 1024 * 1024;
+pub const READ_BYTES: u64 = 2 * 1024 * 1024;
 const READ_RANGES: usize = 32;
 
 #[derive(Default)]

@@ -41,6 +41,9 @@ pub enum Lane {
     Write,
     Read,
     Files,
+    /// This lane and the next are for the files that a log's owner keeps beside it.
+    Archive,
+    Replay,
 }
 
 /// The result of a [`Job`], to be given back to the log.

@@ -19,6 +19,7 @@ mod disk;
 mod fetcher;
 pub mod format;
 mod job;
+mod reader;
 mod recovery;
 pub mod register;
 mod resizer;
@@ -43,6 +44,7 @@ use fetcher::Fetcher;
 pub use format::{Place, RECORD_HEAD};
 pub use job::{Done, Job, Lane};
 use job::{JobResult, Work};
+pub use reader::RecordReader;
 pub use recovery::{Ending, Found, Recovery};
 pub use resizer::Room;
 use resizer::{Release, Resizer};
@@ -71,6 +73,8 @@ pub struct Log {
     fetcher: Fetcher,
     resizer: Resizer,
     backup: Backup,
+    /// The lowest position that a [`RecordReader`] may still read, whose segment must stay.
+    reader_from: Option<u64>,
     stage: Stage,
 }
 
@@ -93,6 +97,7 @@ impl Log {
             fetcher: Fetcher::default(),
             resizer: Resizer::new(manifest.start),
             backup: Backup::default(),
+            reader_from: None,
             stage: Stage::Open,
         }
     }
@@ -192,7 +197,8 @@ impl Log {
         let mut new = Manifest { synced: self.writer.synced(), ..self.space.manifest };
         if let Some(Release { start, after }) = self.resizer.pending_release() {
             let (is_synced, is_disk_full) = (self.writer.sync(after), self.is_short_of_space());
-            if is_synced && !self.fetcher.is_reading_before(start) && self.backup.allows_release(start, is_disk_full) {
+            let is_read = self.fetcher.is_reading_before(start) || self.reader_from.is_some_and(|from| from < start);
+            if is_synced && !is_read && self.backup.allows_release(start, is_disk_full) {
                 new.start = start;
             } else if !is_synced && !self.writer.is_writing() {
                 return self.next_write(now);
@@ -328,6 +334,17 @@ impl Log {
             Err(Blocked::Damaged) => self.report_damage(cursor.position),
         }
         Step::Fetching
+    }
+
+    /// Lets another thread read written records from `position` on, until [`Log::end_reading`].
+    pub fn start_reading(&mut self, position: u64) -> RecordReader {
+        assert!(position >= self.start() && self.reader_from.is_none(), "the records are gone, or have a reader");
+        self.reader_from = Some(position);
+        RecordReader::new(self.segments.clone(), self.space.manifest.salt)
+    }
+
+    pub fn end_reading(&mut self) {
+        self.reader_from = None;
     }
 
     /// Makes the next read job fail, which stops the broker.

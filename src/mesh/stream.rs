@@ -31,13 +31,7 @@ pub enum ToStream {
         pull: Pull,
         inbox: Inbox,
     },
-    /// With an inbox, an empty answer follows once the acknowledgements are committed.
-    Acks {
-        user: Arc<User>,
-        consumer: Arc<str>,
-        acks: Vec<(u64, Ack)>,
-        inbox: Option<Inbox>,
-    },
+    Acks(Acks),
     /// A push consumer's client has answered the flow control request with this number.
     FlowControl {
         user: Arc<User>,
@@ -57,6 +51,16 @@ pub enum ToStream {
         next: u64,
         lag: u64,
     },
+}
+
+/// What a client says of a consumer's messages, each with its number.
+#[derive(Debug)]
+pub struct Acks {
+    pub user: Arc<User>,
+    pub consumer: Arc<str>,
+    pub acks: Vec<(u64, Ack)>,
+    /// With an inbox, an empty answer follows once the acknowledgements are committed.
+    pub inbox: Option<Inbox>,
 }
 
 #[derive(Clone, Debug, Default)]

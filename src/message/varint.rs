@@ -11,6 +11,21 @@ pub fn put(out: &mut Vec<u8>, number: u64) {
     out.extend_from_slice(&bytes[..len]);
 }
 
+pub fn put_all(out: &mut Vec<u8>, numbers: &[u64]) {
+    numbers.iter().for_each(|&number| put(out, number));
+}
+
+/// Starts a record with its kind and its first numbers.
+pub fn start(out: &mut Vec<u8>, kind: u8, numbers: &[u64]) {
+    out.push(kind);
+    put_all(out, numbers);
+}
+
+/// Reads items until the bytes end.
+pub fn rest<'a, T>(reader: &mut Reader<'a>, mut read: impl FnMut(&mut Reader<'a>) -> Option<T>) -> Option<Vec<T>> {
+    std::iter::from_fn(|| (!reader.is_empty()).then(|| read(reader))).collect()
+}
+
 #[inline]
 pub fn number<T: TryFrom<u64>>(reader: &mut Reader<'_>) -> Option<T> {
     let (number, len) = u64::decode_var(reader.rest())?;

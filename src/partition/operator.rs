@@ -7,10 +7,11 @@ use super::env::Env;
 use super::scans::{Goal, Scans};
 use super::stats::{self, BacklogId, BacklogRow, PeekedMessage};
 use super::store::BacklogKey;
+use super::store::streams::FileId;
 use crate::address::Filter;
 use crate::context::budget::STEP;
 use crate::context::{PART, Part};
-use crate::log::Log;
+use crate::log::{Log, Manifest};
 use crate::message::ConnectionId;
 use crate::message::stored::{LastValue, MessageId};
 
@@ -92,6 +93,16 @@ impl<'a> PartitionAdmin<'a> {
         let log = &mut self.engine.store.log;
         let position = position.or((!log.owes() && !self.scans.is_forgetting(OPERATOR)).then(|| log.end()));
         if position.is_some_and(|position| log.commit(position)) { Ok(()) } else { Err(position) }
+    }
+
+    /// Cuts the log for a backup, and lists the streams' files that belong with it. They stay until the backup ends.
+    pub fn start_backup(self) -> (Manifest, Vec<FileId>) {
+        (self.engine.store.log.pause_for_copy(), self.engine.store.start_copy_of_files())
+    }
+
+    pub fn end_backup(self) {
+        self.engine.store.log.end_copy();
+        self.engine.store.end_copy_of_files();
     }
 
     /// A backup needs the log itself, to pause it and to keep its segments.

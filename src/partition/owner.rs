@@ -12,7 +12,7 @@ use super::env::Env;
 use super::intake::{Committed, Forward, Intake};
 use super::operator::PartitionAdmin;
 use super::scans::{Goal, Scans};
-use super::store::{Reclaimer, Saving, Store};
+use super::store::{Done, Job, Reclaimer, Saving, Store};
 use super::streams::Streams;
 use super::{consumption, dead_letter, serve};
 use crate::catalog::stream::StreamId;
@@ -20,7 +20,7 @@ use crate::catalog::{Change, DurableId, Tally};
 use crate::catalog::{Setting, SettingName};
 use crate::context::Context;
 use crate::context::budget::STEP;
-use crate::log::{Done, Job};
+
 use crate::mesh::stream::PartResult;
 use crate::mesh::{AckMode, Registration, ToPartition};
 use crate::message::stored::{LossCounts, MessageId, Refusal};
@@ -261,6 +261,10 @@ impl Partition {
         self.has_more |= self.streams.waiting_bytes() < self.intake.stream_bytes;
     }
 
+    pub fn file_streams(&mut self, env: &mut Env<'_>) {
+        self.streams.file(&mut self.engine.store, env);
+    }
+
     /// Sends the confirms that have gathered.
     pub fn send_confirms(&mut self, cx: &mut Context) {
         self.intake.acks.flush(cx);
@@ -287,18 +291,23 @@ impl Partition {
 
     pub fn next_deadline(&self) -> Option<Time> {
         let Engine { states, store, .. } = &self.engine;
-        [states.next_deadline(), store.log.next_deadline(), self.intake.next_deadline(), self.streams.next_deadline()]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            states.next_deadline(),
+            store.log.next_deadline(),
+            self.intake.next_deadline(),
+            self.streams.next_deadline(store),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     pub fn next_job(&mut self, now: Time) -> Option<Job> {
-        self.engine.store.log.next_job(now)
+        self.engine.store.next_job(now)
     }
 
     pub fn job_done(&mut self, now: Time, done: Done) {
-        self.engine.store.log.done(now, done);
+        self.engine.store.job_done(now, done);
         self.engine.states.wake_stalled();
         self.streams.on_job_done();
     }

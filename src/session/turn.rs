@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use super::sessions::{Action, Sessions};
 use crate::connections::{Output, Slot};
-use crate::log::Job;
 use crate::mesh::Batch;
+use crate::partition::store::Job;
 use crate::placement::ShardId;
 
 /// A shard's sockets, its peers and its disk, whether they are real or simulated.

@@ -11,7 +11,8 @@ use std::{process, thread};
 
 use super::stats::Syncs;
 use super::waker::Waker;
-use crate::log::{Disk, Done, Job, Lane};
+use crate::log::{Disk, Lane};
+use crate::partition::store::{Done, Job};
 use crate::placement::ShardId;
 
 /// The log target of the reason why the process ends. Such a line must be written out before the call returns.

@@ -6,6 +6,7 @@
 //! | `world` | that nothing acknowledged is lost, repeated or reordered, and with `replay` that each log gives its state |
 //! | `order` | that each connection's plain messages keep their order across families |
 //! | `streams` | that streams and their consumers lose nothing acknowledged, and use no sequence number twice |
+//! | `filing` | that a stream with files answers every request as one without does |
 //! | `amqp::races` | that no race of AMQP methods panics, hangs or leaks |
 //!
 //! `CORECAST_SEEDS=17` repeats one seed, and `CORECAST_SEEDS=0-9999` tries a range.
@@ -16,6 +17,7 @@ mod checkpoint;
 mod clock;
 mod damage;
 mod disk;
+mod filing;
 mod order;
 mod peer;
 mod publisher;
@@ -85,6 +87,11 @@ fn streams_lose_nothing_and_use_no_number_twice() {
 }
 
 #[test]
+fn no_client_can_tell_a_streams_files_from_its_log() {
+    assert_passes(filing::run);
+}
+
+#[test]
 fn no_race_of_amqp_methods_panics_hangs_or_leaks() {
     assert_passes(amqp::races::run);
 }
@@ -92,7 +99,7 @@ fn no_race_of_amqp_methods_panics_hangs_or_leaks() {
 #[test]
 fn a_seed_gives_the_same_run_each_time() {
     for (index, scenario) in
-        [world::run as Scenario, order::run, streams::run, amqp::races::run].into_iter().enumerate()
+        [world::run as Scenario, order::run, streams::run, filing::run, amqp::races::run].into_iter().enumerate()
     {
         let differing =
             Vec::from_iter(seeds().into_iter().step_by(13).filter(|&seed| scenario(seed) != scenario(seed)));

@@ -12,7 +12,7 @@ use crate::catalog::{Catalog, DurableId};
 use crate::log::{self, Disk, Found, Log, Recovery, Segments, register};
 use crate::message::stored::{MessageId, PublishResult};
 use crate::partition::store::streams::StoredStream;
-use crate::partition::store::{Cause, Checkpoint, Purpose, REJECTED, Record, Settings, Store};
+use crate::partition::store::{Cause, Checkpoint, Purpose, REJECTED, Record, Settings, Store, files};
 
 /// It says what the run has done that the log may leave out by design.
 #[derive(Clone, Copy, Default)]
@@ -65,7 +65,7 @@ fn replay(disk: &dyn Disk, shard: usize) -> Store {
     let manifest = register::read(disk, &Segments::manifest_path(&dir, shard)).unwrap();
     let log = Log::new(&dir, shard, manifest, log::Settings { sync_interval: None, cache_bytes: 0 });
     // No run lasts as long as its window for keys, so none expires on either side.
-    let settings = Settings { resident_bytes: 0, id_window: Duration::from_secs(3600) };
+    let settings = Settings { resident_bytes: 0, id_window: Duration::from_secs(3600), stream_file_bytes: 0 };
     let (mut store, mut holders) = (Store::new(shard as u8, boot, log, settings), Vec::new());
     let mut visit = |found: Found<'_>| {
         match found {
@@ -76,6 +76,7 @@ fn replay(disk: &dyn Disk, shard: usize) -> Store {
         Ok(())
     };
     Recovery::new(disk, &dir, shard, manifest).unwrap().scan(&mut visit).unwrap();
+    files::recover::open(disk, &mut store.streams);
     store
 }
 
@@ -131,10 +132,17 @@ fn compare_streams(live: &Store, replayed: &Store) {
         let both = [live, replayed.streams.get(id).unwrap_or(&unlogged)];
         // The keys of the subjects depend on the order in which they were first seen, so their names are compared.
         let [live, logged] = both.map(|StoredStream { messages, .. }| {
-            let all = messages.entries().iter_from(0);
+            let all = messages.logged().iter_from(0);
             all.map(|(sequence, &it)| (sequence, it.place(), it.time(), it.size, messages.subject_of(it)))
         });
         assert_same("stream's messages", live, logged);
+        let [live, logged] = both.map(|stream| stream.messages.files().iter().map(|file| (file.id, file.live())));
+        assert_same("stream's files", live, logged);
+        let [live, logged] = both.map(|StoredStream { messages, .. }| {
+            let subjects = messages.subjects().starting_with(&[], &[]).map(|it| (it.name(), it.count()));
+            (messages.bytes(), Vec::from_iter(subjects), Vec::from_iter(messages.expiries().iter_from(0)))
+        });
+        assert_same("stream's sums", [live], [logged]);
         assert_same("stream's head", [&both[0].head], [&both[1].head]);
         let [live, logged] = both.map(|stream| {
             stream

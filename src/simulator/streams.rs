@@ -19,7 +19,7 @@ use crate::data_dir::{self, Layout};
 use crate::protocol::Protocol;
 use crate::time::{Clock, Time};
 
-const CONFIG: &str = "limits = { heartbeat = \"1h\" }\nstorage = { segment = \"64 KiB\" }";
+pub const CONFIG: &str = "limits = { heartbeat = \"1h\" }\nstorage = { segment = \"64 KiB\" }";
 /// Each of these streams has the consumer `c`. `copy` mirrors `all`, and `last` keeps only its newest messages.
 const STREAMS: [&str; 4] = ["all", "work", "last", "copy"];
 const STEPS: u32 = 2500;
@@ -33,7 +33,8 @@ enum Request {
     Setup,
     /// It has the publisher's number for the message.
     Publish(u32),
-    Ack(Place),
+    /// It has the message's reply subject.
+    Ack(Place, String),
 }
 
 #[derive(Default)]
@@ -45,6 +46,10 @@ struct Client {
     /// The message that each place has been seen to hold, in an acknowledgement or in a delivery.
     places: BTreeMap<Place, u32>,
     settled: BTreeSet<Place>,
+    /// The acknowledgements that were refused because a crash had undone their deliveries, and that are to be sent again.
+    refused: Vec<(Place, String)>,
+    /// An acknowledgement that is sent again may settle the next delivery, and its answer may overtake that.
+    sent_again: BTreeSet<Place>,
     next_pull: Option<Instant>,
 }
 
@@ -64,7 +69,8 @@ impl Client {
                 json!({ "name": name, "subjects": [format!("{name}.*")], "duplicate_window": 1_u64 << 42 });
             match name {
                 "work" => config["retention"] = "workqueue".into(),
-                "last" => config["max_msgs_per_subject"] = 2.into(),
+                // Such a stream has files only if it is compressed.
+                "last" => (config["max_msgs_per_subject"], config["compression"]) = (2.into(), "s2".into()),
                 "copy" => config = json!({ "name": name, "mirror": { "name": "all" } }),
                 _ => {}
             }
@@ -97,6 +103,10 @@ impl Client {
         };
         if self.next_pull.is_some_and(|at| at <= now) {
             self.next_pull = Some(now + Duration::from_millis(100));
+            for (place, reply) in std::mem::take(&mut self.refused) {
+                self.sent_again.insert(place.clone());
+                self.request(wires, Request::Ack(place, reply.clone()), &reply, b"+ACK");
+            }
             let body = json!({ "batch": rng.u8(1..20), "expires": 100_000_000 }).to_string();
             for name in STREAMS {
                 let subject = format!("$JS.API.CONSUMER.MSG.NEXT.{name}.c");
@@ -119,7 +129,8 @@ impl Client {
             Some((Request::Publish(number), _)) => {
                 self.note((answer["stream"].as_str().unwrap().into(), answer["seq"].as_u64().unwrap()), number)
             }
-            Some((Request::Ack(place), _)) => self.settled.extend((!has_status).then_some(place)),
+            Some((Request::Ack(place, reply), _)) if has_status => self.refused.push((place, reply)),
+            Some((Request::Ack(place, _), _)) => _ = self.settled.insert(place),
             Some((Request::Setup, _)) | None => {}
         }
     }
@@ -129,13 +140,14 @@ impl Client {
         let place: Place = (words[2].into(), words[5].parse().unwrap());
         let number = payload.split(' ').next().unwrap().parse().unwrap();
         // A redelivery may cross the acknowledgement of an earlier one, so only a first delivery proves a loss.
-        assert!(!self.settled.contains(&place) || words[4] != "1", "{place:?} has come anew after it was settled");
+        let is_anew = words[4] == "1" && !self.sent_again.contains(&place);
+        assert!(!self.settled.contains(&place) || !is_anew, "{place:?} has come anew after it was settled");
         self.note(place.clone(), number);
         if place.0 == "copy" {
             self.note(("all".into(), place.1), number);
         }
         if rng.u8(..8) > 0 {
-            self.request(wires, Request::Ack(place), reply, b"+ACK");
+            self.request(wires, Request::Ack(place, reply.into()), reply, b"+ACK");
         }
     }
 
@@ -155,7 +167,7 @@ impl Client {
 }
 
 /// Takes the next whole MSG or HMSG, and gives the words of its line and its payload.
-fn next_message(bytes: &mut Vec<u8>) -> Option<(Vec<String>, String)> {
+pub fn next_message(bytes: &mut Vec<u8>) -> Option<(Vec<String>, String)> {
     loop {
         let start = memchr::memmem::find(bytes, b"\r\n")? + 2;
         let words = Vec::from_iter(str::from_utf8(&bytes[..start - 2]).unwrap().split(' ').map(String::from));
@@ -241,6 +253,7 @@ impl Run {
 pub fn run(seed: u64) -> u64 {
     let (mut rng, now, mut config) = (Rng::with_seed(seed), Instant::now(), Config::parse(CONFIG.as_bytes()).unwrap());
     config.storage.cache = rng.choice([0, 20_000, 1 << 20]).unwrap();
+    config.storage.stream_file = rng.choice([4 << 10, 4 << 10, 32 << 10, 1 << 20]).unwrap();
     let (clock, (disk, server, wires, client)) = (Clock::new(now, Time(1_800_000_000_000)), Default::default());
     let mut run = Run { rng, now, clock, config, disk, server, wires, client };
     run.client.set_up(&mut run.wires);

@@ -85,6 +85,8 @@ struct StreamView {
     /// What it has missed for lack of room, or null if it has missed nothing.
     #[schema(required)]
     gap: Option<GapView>,
+    /// What has been found wrong with its files, for each file that is damaged.
+    damage: Vec<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -123,6 +125,7 @@ fn view(row: &StreamRow) -> StreamView {
             after_sequence: it.after_sequence,
             at: millis(it.at),
         }),
+        damage: state.damage.clone(),
     }
 }
 

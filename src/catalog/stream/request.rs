@@ -108,6 +108,8 @@ pub struct StreamState {
     /// It has an entry for its mirror or for each source, in the order of the settings.
     pub origins: Vec<OriginState>,
     pub gap: Option<Gap>,
+    /// What has been found wrong with its files, for each file that is damaged.
+    pub damage: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

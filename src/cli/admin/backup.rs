@@ -34,11 +34,15 @@ pub fn run(Args { dir, api }: Args) -> Result<()> {
         take(&api, &partial, &files).map(|counts| (files, counts)).inspect_err(|_| _ = fs::remove_dir_all(&partial))
     });
     // Only empty directories are removed, so nothing that another program has put there meanwhile is touched.
-    let (_lock, (messages, bytes)) = taken.inspect_err(|_| new_dirs.iter().for_each(|dir| _ = fs::remove_dir(dir)))?;
+    let (_lock, (report, bytes)) = taken.inspect_err(|_| new_dirs.iter().for_each(|dir| _ = fs::remove_dir(dir)))?;
     place(&partial, &dir)
         .with_context(|| format!("cannot move the backup from {partial:?} to {dir:?}; do so yourself"))?;
+    let waiting: usize =
+        report.durables.values().chain(report.queues.values()).chain(report.amqp_queues.values()).sum();
+    let in_streams = report.streams.values().sum::<u64>();
+    let in_streams = if in_streams > 0 { format!(" and {in_streams} in streams") } else { String::new() };
     note(format_args!(
-        "backed up {messages} waiting message(s) to {dir:?}, which takes {}",
+        "backed up {waiting} waiting message(s){in_streams} to {dir:?}, which takes {}",
         ByteSize(bytes).display().si()
     ));
     Ok(())
@@ -67,8 +71,8 @@ fn names_in(dir: &Path) -> io::Result<Vec<OsString>> {
     fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name())).collect()
 }
 
-/// Fills `partial` with a copy that is checked and synced, and returns its number of messages and its size.
-fn take(api: &Api, partial: &Path, files: &Files) -> Result<(usize, u64)> {
+/// Fills `partial` with a copy that is checked and synced, and returns what it holds and its size.
+fn take(api: &Api, partial: &Path, files: &Files) -> Result<(data_dir::Report, u64)> {
     let unwritable = |cause: io::Error| {
         let remedy = match cause.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "make room there",
@@ -92,7 +96,7 @@ fn take(api: &Api, partial: &Path, files: &Files) -> Result<(usize, u64)> {
         "the copy is damaged ({}); if it is so again, stop the broker and run `corecast check`",
         report.damage[0]
     );
-    Ok((report.durables.values().chain(report.queues.values()).chain(report.amqp_queues.values()).sum(), bytes))
+    Ok((report, bytes))
 }
 
 /// Unpacks the archive, and makes each file with its mode. The tar crate's own unpacking would set modes and times

@@ -282,6 +282,7 @@ fn info(api: &Api, route: &str, as_json: bool) -> Result<()> {
                 format!("{} missed, the latest after {}, at {}", gap["messages"], gap["after_sequence"], time(at))
             }),
         ),
+        ("damage", stream["damage"].as_array().into_iter().flatten().map(cell).reduce(|all, one| all + "; " + &one)),
     ];
     let mut lines = Vec::from_iter(facts.into_iter().filter_map(|(name, text)| Some(format!("{name:13}{}", text?))));
     if !consumers.is_empty() {

@@ -8,14 +8,16 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::backlog::{BacklogKey, REJECTED};
+use super::files::{Reads, Sizes, Writes, Written};
 use super::producers::Run;
 use super::record::{Holder, Kept, Name, Record, name_of};
 use super::resident::{self, ResidentMessage, keeps_transient};
 use super::state::State;
-use super::streams::{Appended, Entry, StreamRecord};
+
 use super::timeline::Timeline;
+use crate::catalog::stream::StreamId;
 use crate::catalog::{Change, DurableId};
-use crate::log::{BLOCK, Log, Place, RECORD_HEAD, Room};
+use crate::log::{BLOCK, DiskError, Log, Place, RECORD_HEAD, Room};
 use crate::message::stored::{Claim, DedupeKey, LastValue, MessageId, PublishResult, Refusal};
 use crate::message::{MessageRef, SharedMessage};
 use crate::sabotage::Sabotage;
@@ -30,6 +32,8 @@ pub struct Settings {
     pub resident_bytes: usize,
     /// How long a publisher's own message ID is remembered.
     pub id_window: Duration,
+    /// About how many bytes of messages go into one file of a stream.
+    pub stream_file_bytes: u64,
 }
 
 /// It dereferences to its state, whose public methods change nothing that is stored.
@@ -37,6 +41,10 @@ pub struct Store {
     pub log: Log,
     pub timeline: Timeline,
     pub(super) state: State,
+    pub(super) reads: Reads,
+    pub(super) writes: Writes,
+    /// The outcome of the job for the file that is being made, once that has ended.
+    pub(super) written: Option<Result<Box<Written>, DiskError>>,
     pub(super) shard: u8,
     settings: Settings,
     /// It is below the setting if the memory budget is small.
@@ -82,9 +90,20 @@ fn is_last_value(message: &MessageRef<'_>) -> bool {
 impl Store {
     /// `boot` counts the starts in this data directory.
     pub fn new(shard: u8, boot: u32, log: Log, settings: Settings) -> Self {
-        let (state, (timeline, loaded, head, logged)) =
-            (State::new(shard, boot, settings.id_window), Default::default());
-        Self { log, timeline, state, shard, settings, resident_limit: settings.resident_bytes, loaded, head, logged }
+        let (state, resident_limit) = (State::new(shard, boot, settings.id_window), settings.resident_bytes);
+        let (timeline, reads, writes, written, loaded, head, logged) = Default::default();
+        Self { log, timeline, state, reads, writes, written, shard, settings, resident_limit, loaded, head, logged }
+    }
+
+    /// A small disk has small segments, and so has small files too.
+    pub fn file_sizes(&self) -> Sizes {
+        Sizes(self.settings.stream_file_bytes.min(8 * self.log.segment_size()))
+    }
+
+    /// Gives the stream for which a file is being made.
+    #[inline]
+    pub fn filing_for(&self) -> Option<StreamId> {
+        self.writes.making().map(|id| id.stream)
     }
 
     /// Keeps the caches within a shard's share of the memory budget.
@@ -92,11 +111,13 @@ impl Store {
         (self.state.last_values.limit, self.resident_limit) =
             (last_value_bytes, self.settings.resident_bytes.min(cache_bytes / 2));
         self.log.limit_cache(cache_bytes / 2);
+        self.reads.limit = self.resident_limit.min(cache_bytes / 4);
     }
 
     /// The memory that bodies, last values and the streams' indexes take. Each has a limit of its own.
     pub fn cached_bytes(&self) -> usize {
-        self.log.cached_bytes() + self.backlogs.resident.bytes() + self.last_values.bytes() + self.streams.index_bytes()
+        let bodies = self.log.cached_bytes() + self.backlogs.resident.bytes() + self.reads.bytes();
+        bodies + self.last_values.bytes() + self.streams.index_bytes()
     }
 
     /// Logs a record and applies it, if the log has the room now.
@@ -181,15 +202,6 @@ impl Store {
     /// Gives the number of the message in a stream that had this key within the stream's window.
     pub fn recall_in_stream(&self, now: Time, key: DedupeKey) -> Option<u64> {
         self.stream_keys.recall(now, key)
-    }
-
-    /// Gives a stream's message if it is in memory, and otherwise the log must be asked to fetch it.
-    #[inline]
-    pub fn load_entry(&self, entry: Entry) -> Option<Appended<'_>> {
-        match Record::of_stream(self.log.record(entry.place())?)? {
-            StreamRecord::Appended(appended) => Some(appended),
-            _ => None,
-        }
     }
 
     /// Frees one step's worth of the deleted streams' messages, and says whether there were any.

@@ -11,7 +11,7 @@ use super::changes::{SMALL_RECORD, Store};
 use super::keys::{Keys, Sighting};
 use super::producers::Producer;
 use super::record::Record;
-use crate::catalog::stream::StreamId;
+use super::streams::CheckpointAt;
 use crate::catalog::{Change, DurableId};
 use crate::log::BLOCK;
 use crate::message::ClientId;
@@ -31,8 +31,7 @@ pub enum Checkpoint {
     Producers(vec::IntoIter<ClientId>),
     Keys(Range<usize>),
     StreamKeys(Range<usize>),
-    /// It has the next stream, and in that the next consumer with its next unacknowledged message.
-    Streams((Bound<StreamId>, Option<(u64, Option<u64>)>)),
+    Streams(CheckpointAt),
 }
 
 fn some_keys(keys: &Keys, numbers: &mut Range<usize>) -> Option<Vec<Sighting>> {
@@ -84,7 +83,7 @@ impl Checkpoint {
                 },
                 Self::StreamKeys(numbers) => match some_keys(&store.stream_keys, numbers) {
                     Some(keys) => return Some(Record::StreamKeys(keys)),
-                    None => *self = Self::Streams((Unbounded, None)),
+                    None => *self = Self::Streams(CheckpointAt::default()),
                 },
                 Self::Streams(at) => {
                     return store.streams.next_in_checkpoint(at).map(|(id, it)| Record::Stream(id, it));

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use super::keys::Sighting;
 use super::producers::Run;
-use super::streams::StreamRecord;
+use super::streams::{Appended, StreamRecord};
 use crate::address::{Address, Pattern};
 use crate::catalog::stream::StreamId;
 use crate::catalog::{Change, Definition, Durable, DurableId, DurableName, SettingName};
 use crate::message::stored::{Claim, DedupeKey, LossCounts, MessageId, Refusal};
-use crate::message::varint::{number, put, put_text, text};
+use crate::message::varint::{number, put, put_all, put_text, rest, start, text};
 use crate::message::{ClientId, ConnectionId, Message, MessageRef, Reader};
 use crate::time::{Reading, Time};
 
@@ -125,16 +125,6 @@ impl Kept<'_> {
     }
 }
 
-fn put_all(out: &mut Vec<u8>, numbers: &[u64]) {
-    numbers.iter().for_each(|&number| put(out, number));
-}
-
-/// Starts a record with its kind and its first numbers.
-fn start(out: &mut Vec<u8>, kind: u8, numbers: &[u64]) {
-    out.push(kind);
-    put_all(out, numbers);
-}
-
 fn put_ids(out: &mut Vec<u8>, kind: u8, numbers: &[u64], ids: &[MessageId]) {
     start(out, kind, numbers);
     out.extend(ids.iter().flat_map(|id| id.0.to_le_bytes()));
@@ -152,10 +142,6 @@ fn backlog(reader: &mut Reader<'_>) -> Option<Option<DurableId>> {
 #[inline]
 fn deadline(reader: &mut Reader<'_>) -> Option<Option<Time>> {
     number(reader).map(|millis| (millis > 0).then_some(Time(millis)))
-}
-
-fn rest<'a, T>(reader: &mut Reader<'a>, read: impl Fn(&mut Reader<'a>) -> Option<T>) -> Option<Vec<T>> {
-    std::iter::from_fn(|| (!reader.is_empty()).then(|| read(reader))).collect()
 }
 
 /// Stands where a forgotten name says whether it is a channel's, if its length takes two bytes.
@@ -264,11 +250,12 @@ impl<'a> Record<'a> {
         &[]
     }
 
-    /// Reads a record that is about a stream, without the stream's ID.
+    /// Reads the record of a stream's message, without the stream's ID.
     #[inline]
-    pub fn of_stream(bytes: &'a [u8]) -> Option<StreamRecord<'a>> {
+    pub fn appended(bytes: &'a [u8]) -> Option<Appended<'a>> {
         let reader = &mut Reader::new(bytes.strip_prefix(&[STREAM])?);
-        number::<u64>(reader).and_then(|_| StreamRecord::decode(reader))
+        number::<u64>(reader)?;
+        if let StreamRecord::Appended(appended) = StreamRecord::decode(reader)? { Some(appended) } else { None }
     }
 
     /// Reads a record whose CRC is right. A message's holders go into `holders`.

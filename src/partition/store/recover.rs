@@ -29,6 +29,8 @@ impl Store {
             self.apply_unlogged(&Record::Stream(id, StreamRecord::Deleted));
         }
         while self.free_deleted_streams() {}
+        // The files that no stream has are found by their names, and deleted before the broker serves.
+        self.streams.dropped.clear();
         let is_unneeded = |backlog: &Backlog| match backlog.purpose() {
             Purpose::Durable(id) => backlog.is_empty() || !catalog.has(*id),
             Purpose::Subject(_) => backlog.is_empty(),
@@ -58,7 +60,7 @@ impl Store {
         if let Record::Stream(id, StreamRecord::Appended(old)) = record {
             let stream = self.streams.get(id)?;
             let is_cut_off = stream.open_batch.is_some_and(|(first, _)| first <= old.sequence);
-            stream.messages.get(old.sequence).filter(|entry| entry.place() == place && !is_cut_off)?;
+            stream.messages.logged().get(old.sequence).filter(|entry| entry.place() == Some(place) && !is_cut_off)?;
             let new = Appended { expiry: old.expiry, ..Appended::new(old.sequence, old.time, old.size, old.message) };
             return Some(Record::Stream(id, StreamRecord::Appended(new)));
         }

@@ -2,20 +2,64 @@
 
 use serde_json::json;
 
+use super::answers::Answer;
 use super::call::StreamCall;
 use super::consumer::ack_wait;
-use super::retention::{self, Why};
-use crate::catalog::stream::AckPolicy;
-use crate::mesh::stream::Ack;
+use super::headers::Builder;
+use super::pulls;
+use super::removal::{self, Why};
+use super::retention;
+use super::stream::Pause;
+use crate::catalog::stream::{AckPolicy, Retention};
+use crate::mesh::stream::{Ack, Acks};
 use crate::partition::store::streams::{Cursor, StreamRecord};
 
-/// Takes acknowledgements, each with its message's number. Those of messages that wait for none are ignored.
-pub fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: Vec<(u64, Ack)>) {
+/// Whether the entries of the messages that acknowledgements may remove are all in memory.
+#[inline]
+pub fn are_ready(on: &StreamCall<'_, '_>, acks: &[(u64, Ack)]) -> bool {
+    on.config().retention == Retention::Limits || acks.iter().all(|it| on.stored().messages.entry(it.0).is_ok())
+}
+
+/// Takes a client's acknowledgements, from the one that the work has come to, as their messages' entries are read.
+pub fn take_in_steps(on: &mut StreamCall<'_, '_>, post: &Acks) -> Result<(), Pause> {
+    loop {
+        let left = &post.acks[on.stream.progress.count as usize..];
+        let ready = left.iter().take_while(|&it| are_ready(on, std::slice::from_ref(it))).count();
+        // A message in a damaged part of a file is acknowledged without being removed.
+        let is_damaged = ready == 0 && left.first().is_some_and(|it| on.entry(it.0) == Err(Pause::Damaged));
+        let (some, rest) = left.split_at(ready + usize::from(is_damaged));
+        take(on, post, some, rest.is_empty());
+        on.stream.progress.count += some.len() as u64;
+        match () {
+            () if rest.is_empty() => return Ok(()),
+            () if some.is_empty() => return Err(Pause::Disk),
+            () => {}
+        }
+    }
+}
+
+/// Takes some of a client's acknowledgements. After the last, it answers if the client has asked for that.
+pub fn take(on: &mut StreamCall<'_, '_>, post: &Acks, some: &[(u64, Ack)], are_last: bool) {
+    let id = on.stream.consumer_names.get(&post.consumer).copied().filter(|&id| pulls::may_use(on, id, &post.user));
+    id.into_iter().for_each(|id| acknowledge(on, id, some));
+    let Some(inbox) = post.inbox.as_ref().filter(|_| are_last) else { return };
+    // A crash may have undone the delivery. The message then comes again, so nothing is confirmed.
+    let is_delivered = |id| post.acks.iter().all(|it| it.0 <= on.stored_consumer(id).cursor.stream_sequence);
+    let answer = match id.map(is_delivered) {
+        Some(true) => Builder::default(),
+        Some(false) => Builder::status("503 Not Delivered"),
+        None => Builder::status("503"),
+    };
+    on.answer_after_all(Answer::Reply(answer.message(inbox, &[])));
+}
+
+/// Acts on acknowledgements. Those of messages that wait for none are ignored.
+fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: &[(u64, Ack)]) {
     let (definition, now, mut done) = (on.stored_consumer(id).definition.clone(), on.env.cx.now, Vec::new());
     let (config, mut all_through) = (&definition.config, None);
     on.env.cx.budget.spend_on_stored(2 * acks.len());
-    for (sequence, ack) in acks {
-        if ack == Ack::Done && config.ack_policy == AckPolicy::All {
+    for &(sequence, ref ack) in acks {
+        if *ack == Ack::Done && config.ack_policy == AckPolicy::All {
             all_through = all_through.max(Some(sequence));
         }
         let Some(&delivered) = on.stored_consumer(id).unacked.get(sequence) else { continue };
@@ -24,7 +68,7 @@ pub fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: Vec<(u64, Ack)>) 
             json!({ "stream_seq": sequence, "consumer_seq": first, "deliveries": deliveries })
         };
         match ack {
-            Ack::Retry(delay) => on.consumer(id).set_due(sequence, now, now + delay),
+            Ack::Retry(delay) => on.consumer(id).set_due(sequence, now, now + *delay),
             Ack::InProgress => on.consumer(id).set_due(sequence, now, now + ack_wait(config, delivered.deliveries)),
             Ack::Reject(reason) => {
                 let mut fields = numbers();
@@ -62,7 +106,7 @@ pub fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: Vec<(u64, Ack)>) 
     (on.consumer(id).active_at, on.consumer(id).acknowledged_at) = (now, Some(wall));
     // The removal is logged first, or a crash between the two would leave a message that nobody ever gets.
     let consumed = retention::consumed(on, id, &done);
-    retention::remove(on, &consumed, Why::Meant);
+    removal::remove(on, &consumed, Why::Meant);
     done.retain(|it| consumed.binary_search(it).is_err());
     settle(on, id, &done);
 }
@@ -86,7 +130,7 @@ pub fn time_out(on: &mut StreamCall<'_, '_>, id: u64) {
     for sequence in late {
         let stored = on.stored_consumer(id);
         let deliveries = stored.unacked.get(sequence).map_or(0, |it| it.deliveries);
-        if on.stored().messages.get(sequence).is_none() {
+        if !on.stored().messages.contains(sequence) {
             given_up.push(sequence);
         } else if !stored.definition.config.max_deliver.allows(u64::from(deliveries) + 1) {
             let fields = json!({ "stream_seq": sequence, "deliveries": deliveries });

@@ -7,8 +7,10 @@ use tracing::warn;
 
 use super::answers::Answer;
 use super::call::{StreamCall, stored};
+use super::filing;
 use super::headers::{self, Builder, text};
-use super::retention::{self, Why};
+use super::removal::{self, Why};
+use super::retention;
 use super::stream::{Pause, Work};
 use crate::access::{Hint, User};
 use crate::address::escape::nats_text;
@@ -131,8 +133,17 @@ pub fn check(on: &mut StreamCall<'_, '_>, draft: &Draft<'_>, ahead: Ahead) -> Re
         let error = StreamError::new(400, 10054, "message size exceeds maximum allowed");
         return Err(Stop::Refused(Refusal::OverMaxBytes, Box::new(error)));
     }
-    let terms = if draft.headers.is_empty() { Terms::default() } else { check_headers(on, draft, ahead)? };
+    let terms = if draft.headers.is_empty() {
+        Terms::default()
+    } else {
+        check_headers(on, draft, ahead).map_err(|stop| refuse_if_damaged(on, stop))?
+    };
     check_limits(on, draft, ahead, terms.rollup).map(|()| terms)
+}
+
+#[cold]
+fn refuse_if_damaged(on: &StreamCall<'_, '_>, stop: Stop) -> Stop {
+    if let Stop::Pause(Pause::Damaged) = stop { Stop::Refused(Refusal::ByStream, Box::new(on.damage())) } else { stop }
 }
 
 #[inline]
@@ -155,8 +166,10 @@ pub fn check_limits(
         return Ok(());
     }
     let siblings = messages.on_subject(draft.address.as_bytes());
-    let replaced = siblings.filter(|it| !config.max_msgs_per_subject.allows(it.len() as u64 + 1));
-    let freed = replaced.and_then(|it| messages.get(it.first()?)).map(|entry| u64::from(entry.size));
+    let replaced = siblings.filter(|it| !config.max_msgs_per_subject.allows(it.count() + 1));
+    // The size of a filed message is not at hand, so the new one must fit without its room.
+    let freed =
+        replaced.map(|it| it.first_if_logged().and_then(|it| messages.logged().get(it)).map_or(0, |it| it.size.into()));
     if freed.is_some() && config.discard_new_per_subject && rollup.is_none() {
         Err(no_room(Refusal::BacklogFull, "maximum messages per subject exceeded"))
     } else if freed.is_none() && !config.max_msgs.allows(messages.count() + ahead.messages + 1) {
@@ -172,7 +185,7 @@ pub fn check_limits(
 #[cold]
 fn would_grow(on: &StreamCall<'_, '_>, draft: &Draft<'_>, size: u64) -> bool {
     let (config, messages) = (on.config(), &on.stored().messages);
-    let siblings = messages.on_subject(draft.address.as_bytes()).map_or(0, |all| all.len() as u64);
+    let siblings = messages.on_subject(draft.address.as_bytes()).map_or(0, |all| all.count());
     config.max_msgs.allows(messages.count() + 1)
         && config.max_bytes.allows(messages.bytes() + size)
         && config.max_msgs_per_subject.allows(siblings + 1)
@@ -239,7 +252,9 @@ fn check_expectations(on: &mut StreamCall<'_, '_>, draft: &Draft<'_>, ahead: Ahe
         return Err(wrong(last + ahead.messages));
     }
     let Some(expected) = own.get(headers::EXPECTED_ID).filter(|id| !id.is_empty()) else { return Ok(()) };
-    if let (None, Some(entry)) = (&on.stream.last_id, on.stored().messages.get(last)) {
+    if on.stream.last_id.is_none()
+        && let Some(entry) = on.entry(last)?
+    {
         on.stream.last_id = on.load(last, entry)?.message.view().headers().get(headers::ID).map(Box::from);
     }
     match on.stream.last_id.as_deref().unwrap_or_default() {
@@ -251,8 +266,9 @@ fn check_expectations(on: &mut StreamCall<'_, '_>, draft: &Draft<'_>, ahead: Ahe
 /// Finds the last message that passes the filters. It keeps its place in the work's progress while it searches.
 pub fn last_matching(on: &mut StreamCall<'_, '_>, filters: &[SubjectFilter]) -> Result<Option<u64>, Pause> {
     loop {
-        let last = on.stream.progress.at.take().unwrap_or(MAX_SEQUENCE);
-        match stored(on.store, on.id()).messages.search_back(filters, last, &mut on.env.cx.budget) {
+        let last = on.stream.progress.at.unwrap_or(MAX_SEQUENCE);
+        let search = stored(on.store, on.id()).messages.search_back(filters, last, &mut on.env.cx.budget);
+        match search.map_err(|unread| on.fetch(unread, false)).inspect(|_| on.stream.progress.at = None)? {
             Search::Found(sequence) => return Ok(Some(sequence)),
             Search::None => return Ok(None),
             Search::Paused(sequence) => on.stream.progress.at = Some(sequence),
@@ -264,6 +280,9 @@ pub fn last_matching(on: &mut StreamCall<'_, '_>, filters: &[SubjectFilter]) -> 
 /// Succeeds if the log has room for this many messages, which have this many bytes in all.
 #[inline]
 pub fn make_room(on: &mut StreamCall<'_, '_>, count: usize, bytes: usize, claim: Option<Claim>) -> Result<(), Stop> {
+    if filing::is_behind(on.store, on.env.cx, &on.stored().messages) {
+        return Err(Pause::Disk.into());
+    }
     // A batch may take several groups, each of which may start with padding.
     let padding = if count > 1 { (bytes / (256 * 1024) + 2) * 2 * crate::log::BLOCK + bytes / 4 } else { 0 };
     let size = count * Appended::OVERHEAD + bytes + padding + on.store.size_of_refusals(claim);
@@ -319,25 +338,28 @@ pub fn follow_up(on: &mut StreamCall<'_, '_>, sequence: u64, draft: &Draft<'_>, 
         roll_up(on, sequence, Subject::trusted(draft.address.as_bytes()), rollup);
     }
     retention::make_way_for(on, sequence);
-    retention::trim(on);
+    // What is left to trim is done when the stream is served, which its new message has asked for.
+    _ = retention::trim(on);
 }
 
 /// Removes a step's worth of the messages that this one replaces, and leaves any others to a purge.
 #[cold]
 fn roll_up(on: &mut StreamCall<'_, '_>, sequence: u64, subject: Subject<'_>, rollup: Rollup) {
-    let (messages, most) = (&on.stored().messages, retention::step_size(on));
+    let (messages, most) = (&on.stored().messages, removal::step_size(on));
     // As on nats-server, a subject with wildcards stands for all that it matches. Key-value clients purge that way.
     let pattern = SubjectFilter::new(&nats_text(subject.as_bytes())).ok().filter(|it| it.literal().is_none());
-    let earlier: Vec<u64> = match (rollup, messages.on_subject(subject.as_bytes())) {
-        (Rollup::All, _) => messages.entries().keys_from(0).take_while(|&it| it < sequence).take(most).collect(),
-        (_, all) => all.iter().flat_map(|all| all.keys_from(0)).take_while(|&it| it < sequence).take(most).collect(),
+    let (logged, filed) = match (rollup, messages.on_subject(subject.as_bytes())) {
+        (Rollup::All, _) => (Vec::from_iter(messages.logged().keys_from(0).take(most)), messages.files().messages()),
+        (_, Some(all)) => (Vec::from_iter(all.logged().keys_from(0).take(most)), all.filed()),
+        (_, None) => (Vec::new(), 0),
     };
-    retention::remove(on, &earlier, Why::Meant);
-    if earlier.len() == most || pattern.is_some() {
+    let earlier = &logged[..logged.partition_point(|&it| it < sequence)];
+    removal::remove(on, earlier, Why::Meant);
+    if earlier.len() == most || filed > 0 || pattern.is_some() {
         let filter = pattern.unwrap_or_else(|| SubjectFilter::only(subject));
         let filters = Vec::from_iter((rollup == Rollup::Subject).then_some(filter));
         let purge = StreamRequest::Purge { filters, before: Some(sequence), keep: 0 };
-        on.defer(Work::Request(None, Arc::new(User::default()), purge));
+        on.do_next(Work::Request(None, Arc::new(User::default()), purge));
     }
 }
 
@@ -355,10 +377,11 @@ fn republish(on: &mut StreamCall<'_, '_>, sequence: u64, draft: &Draft<'_>) {
     };
     // Two streams that republish into each other would otherwise pass one message round for ever.
     let is_copy = draft.headers.get(headers::LAST_SEQUENCE).is_some();
-    let Some(entry) = on.stored().messages.get(sequence).filter(|_| on.user(&definition.user).is_some_and(may)) else {
+    let messages = &on.stored().messages;
+    let Some(entry) = messages.logged().get(sequence).filter(|_| on.user(&definition.user).is_some_and(may)) else {
         return;
     };
-    let before = on.stored().messages.siblings_of(entry).last_through(sequence - 1).unwrap_or(0);
+    let before = messages.subjects()[entry.subject].before(sequence).unwrap_or(0);
     let own = Builder::default().with_place(&definition.config.name, sequence, entry.time(), subject);
     let own = own.with(headers::LAST_SEQUENCE, before);
     let own = own.maybe(headers::PAYLOAD_SIZE, republish.headers_only.then_some(draft.payload.len()));

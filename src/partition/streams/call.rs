@@ -7,14 +7,15 @@ use serde_json::{Value, json};
 use super::agenda::Agenda;
 use super::answers::{self, Answer, Answers};
 use super::consumer::Consumer;
+use super::filing::Filing;
 use super::headers::Builder;
 use super::stream::{LiveStream, Pause, Work};
 use crate::access::User;
-use crate::catalog::stream::{StoredMessage, StreamConfig, StreamId};
+use crate::catalog::stream::{StoredMessage, StreamConfig, StreamError, StreamId};
 use crate::mesh::stream::Recipient;
 use crate::message::{ConnectionId, MessageRef};
 use crate::partition::env::Env;
-use crate::partition::store::streams::{Entry, StoredConsumer, StoredStream, StreamRecord};
+use crate::partition::store::streams::{Entry, StoredConsumer, StoredStream, StreamRecord, Unread};
 use crate::partition::store::{Record, Store};
 use crate::time::{Time, Timestamp};
 
@@ -23,6 +24,7 @@ use crate::time::{Time, Timestamp};
 pub struct Shared {
     pub agenda: Agenda,
     pub answers: Answers,
+    pub filing: Filing,
     /// The bytes of all the work that waits, and of all the open batches.
     pub work_bytes: usize,
     pub batch_bytes: usize,
@@ -91,6 +93,7 @@ impl StreamCall<'_, '_> {
         match pause {
             Pause::Step => self.wake(consumer),
             Pause::Disk => self.shared.agenda.stall((self.id(), consumer)),
+            Pause::Damaged => {}
         }
     }
 
@@ -98,6 +101,13 @@ impl StreamCall<'_, '_> {
     pub fn defer(&mut self, work: Work) {
         self.shared.work_bytes += work.size();
         self.stream.work.push_back(work);
+        self.wake(None);
+    }
+
+    /// Adds work that finishes the piece which is being done now, and so goes ahead of all that waits.
+    pub fn do_next(&mut self, work: Work) {
+        self.shared.work_bytes += work.size();
+        self.stream.work.push_front(work);
         self.wake(None);
     }
 
@@ -132,15 +142,42 @@ impl StreamCall<'_, '_> {
         self.shared.answers.push(self.env, &mut self.store.log, position, answer);
     }
 
+    /// Has a part of a file read, and says what to wait for. `reads_on` is for work that goes forward through the index.
+    pub fn fetch(&mut self, unread: Unread, reads_on: bool) -> Pause {
+        if self.store.fetch_part(unread, reads_on) { Pause::Disk } else { Pause::Damaged }
+    }
+
+    pub fn fetch_message(&mut self, sequence: u64, entry: Entry) -> Pause {
+        if self.store.fetch_entry(self.id(), sequence, entry) { Pause::Disk } else { Pause::Damaged }
+    }
+
+    /// Gives a message's entry, or has it read from the disk.
+    #[inline]
+    pub fn entry(&mut self, sequence: u64) -> Result<Option<Entry>, Pause> {
+        self.stored().messages.entry(sequence).map_err(|unread| self.fetch(unread, false))
+    }
+
     /// Gives a copy of a message, or has it read from the disk.
     pub fn load(&mut self, sequence: u64, entry: Entry) -> Result<StoredMessage, Pause> {
-        let Some(appended) = self.store.load_entry(entry) else {
-            self.store.log.fetch(entry.place());
-            return Err(Pause::Disk);
+        let Some(message) = self.store.load_entry(self.id(), sequence, entry) else {
+            return Err(self.fetch_message(sequence, entry));
         };
-        self.env.cx.budget.spend_on_input(appended.message.as_bytes().len());
-        let message = MessageRef::new(ConnectionId::BROKER, appended.message).share();
-        Ok(StoredMessage { sequence, time: entry.time(), message })
+        self.env.cx.budget.spend_on_input(message.as_bytes().len());
+        Ok(StoredMessage {
+            sequence,
+            time: entry.time(),
+            message: MessageRef::new(ConnectionId::BROKER, message).share(),
+        })
+    }
+
+    /// Gives the error for work that has met [`Pause::Damaged`].
+    pub fn damage(&self) -> StreamError {
+        let mut all = self.stored().messages.damage();
+        let (first, more) = (all.next().map(ToString::to_string).unwrap_or_default(), all.count());
+        let more = if more > 0 { format!(", and so are {more} more") } else { String::new() };
+        StreamError::store_failed(format_args!(
+            "the stream's file {first}{more}; read from behind it, or have the broker's operator restore or repair it"
+        ))
     }
 
     /// Gives a user as it is now, unless it is gone or disabled.

@@ -1,16 +1,18 @@
 //! What a partition knows of a stream's consumer beside what is stored: its receivers, its timers and its count.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::latest::Latest;
 use super::receiver::Receiver;
 use crate::access::User;
 use crate::catalog::stream::{ConsumerConfig, ConsumerState, Position};
 use crate::context::Deadlines;
 use crate::context::budget::{Budget, STEP};
 use crate::message::SequenceMap;
-use crate::partition::store::streams::{Entry, Messages, Search, StoredConsumer, StoredStream};
+use crate::partition::store::streams::{Entry, Messages, Search, StoredConsumer, StoredStream, Unread};
 use crate::time::{Time, Timestamp};
 
 #[derive(Default)]
@@ -22,6 +24,8 @@ pub struct Consumer {
     pub counted_through: u64,
     /// It wants none of the messages between its cursor and this number.
     pub search_from: u64,
+    /// It has these while it is among the messages of which it takes only the last of each subject.
+    latest: Option<Box<Latest>>,
     /// When each unacknowledged message was sent, and when it is due again unless it is due already.
     timing: SequenceMap<(Time, Option<Time>)>,
     timeouts: Deadlines<Time, u64>,
@@ -65,13 +69,6 @@ pub struct Pin {
     pub ends_at: Time,
 }
 
-/// Whether a consumer takes a message, wherever its cursor is.
-#[inline]
-pub fn wants(stored: &StoredConsumer, messages: &Messages, sequence: u64, entry: Entry) -> bool {
-    let is_latest = || messages.siblings_of(entry).last_through(stored.latest_through) == Some(sequence);
-    messages.passes(stored.definition.config.filters(), entry) && (sequence > stored.latest_through || is_latest())
-}
-
 /// Gives how long a client has for a message that has now been delivered this often.
 #[inline]
 pub fn ack_wait(config: &ConsumerConfig, deliveries: u32) -> Duration {
@@ -92,35 +89,70 @@ impl Consumer {
 
     pub fn count_again(&mut self, stored: &StoredConsumer) {
         (self.pending, self.counted_through, self.search_from) = (0, stored.cursor.stream_sequence, 0);
+        self.latest = (stored.cursor.stream_sequence < stored.latest_through).then(Box::default);
+    }
+
+    /// Whether it takes a message that is ahead of its cursor.
+    #[inline]
+    pub fn wants(&self, stored: &StoredConsumer, messages: &Messages, sequence: u64, entry: Entry) -> bool {
+        messages.passes(stored.definition.config.filters(), entry)
+            && (sequence > stored.latest_through || self.latest.as_ref().is_some_and(|it| it.may_have(sequence)))
+    }
+
+    /// Stops counting a message ahead of its cursor that is about to be removed. Says whether it would have taken it.
+    #[inline]
+    pub fn give_up(&mut self, stored: &StoredConsumer, messages: &Messages, sequence: u64, entry: Entry) -> bool {
+        let is_wanted = match sequence > stored.latest_through {
+            true => messages.passes(stored.definition.config.filters(), entry),
+            false => self.latest.as_mut().is_some_and(|it| it.sequences.remove(sequence)),
+        };
+        self.pending = self.pending.saturating_sub((is_wanted && sequence <= self.counted_through).into());
+        is_wanted
+    }
+
+    /// Has its messages counted anew, since all those in a range are about to be removed.
+    pub fn give_up_all(&mut self, stored: &StoredConsumer, range: RangeInclusive<u64>) {
+        (self.pending, self.counted_through) = (0, stored.cursor.stream_sequence);
+        self.latest.iter_mut().for_each(|it| _ = it.sequences.remove_range(range.clone()));
+    }
+
+    /// Notes that a message has been delivered for the first time.
+    #[inline]
+    pub fn pass(&mut self, sequence: u64) {
+        self.pending -= 1;
+        self.latest.iter_mut().for_each(|it| _ = it.sequences.remove(sequence));
+    }
+
+    /// The memory that it takes for the last messages of subjects.
+    pub fn latest_bytes(&self) -> usize {
+        self.latest.as_ref().map_or(0, |it| it.sequences.serialized_size())
     }
 
     /// Counts the messages that have come since it last looked. Says whether it got through them in this turn.
-    pub fn count(&mut self, stream: &StoredStream, stored: &StoredConsumer, budget: &mut Budget) -> bool {
-        let (messages, filters, first) =
-            (&stream.messages, stored.definition.config.filters(), self.counted_through + 1);
-        if first > stream.head.last {
-            return true;
-        }
-        let listed = match filters {
-            _ if first <= stored.latest_through => None,
-            [] => Some(messages.entries().count_from(first)),
-            [only] => {
-                only.literal().map(|it| messages.on_subject(it.as_bytes()).map_or(0, |all| all.count_from(first)))
+    pub fn count(
+        &mut self,
+        stream: &StoredStream,
+        stored: &StoredConsumer,
+        budget: &mut Budget,
+    ) -> Result<bool, Unread> {
+        let (messages, mut filters) = (&stream.messages, stored.definition.config.filters());
+        if let Some(latest) = self.latest.as_mut().filter(|_| self.counted_through < stored.latest_through) {
+            if !latest.complete(messages, filters, (self.counted_through + 1, stored.latest_through), budget)? {
+                return Ok(false);
             }
-            _ => None,
-        };
-        budget.spend_on_matching(listed.unwrap_or(0) / 64);
-        self.pending += listed.unwrap_or(0) as u64;
-        for (sequence, &entry) in messages.entries().iter_from(first).take_while(|_| listed.is_none()) {
-            if budget.is_spent() {
-                return false;
-            }
-            budget.spend_on_matching(2 + filters.len());
-            self.pending += u64::from(wants(stored, messages, sequence, entry));
-            self.counted_through = sequence;
+            (self.pending, self.counted_through) = (latest.sequences.len(), stored.latest_through);
         }
-        self.counted_through = stream.head.last;
-        true
+        if messages.is_filed(self.counted_through + 1) && messages.all_pass(filters, budget) {
+            filters = &[];
+        }
+        while self.counted_through < stream.head.last {
+            let (count, next) = messages.count_some(filters, self.counted_through + 1, budget)?;
+            (self.pending, self.counted_through) = (self.pending + count, next.map_or(stream.head.last, |it| it - 1));
+            if next.is_some() && budget.is_spent() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Takes one step towards its first message behind `cursor`.
@@ -131,24 +163,24 @@ impl Consumer {
         stored: &StoredConsumer,
         cursor: u64,
         budget: &mut Budget,
-    ) -> Search {
+    ) -> Result<Search, Unread> {
         if self.pending == 0 {
             self.search_from = self.counted_through + 1;
-            return Search::None;
+            return Ok(Search::None);
         }
-        let (messages, first) = (&stream.messages, self.search_from.max(cursor + 1));
-        let search = match messages.search(stored.definition.config.filters(), first, budget) {
-            Search::Found(it) if it <= stored.latest_through => {
-                budget.spend_on_stored(1);
-                let is_wanted = messages.get(it).is_some_and(|entry| wants(stored, messages, it, entry));
-                if is_wanted { Search::Found(it) } else { Search::Paused(it + 1) }
+        let search = match self.latest.as_ref().and_then(|it| it.sequences.min()) {
+            Some(sequence) => Search::Found(sequence),
+            None => {
+                let first = self.search_from.max(cursor.max(stored.latest_through) + 1);
+                stream.messages.search(stored.definition.config.filters(), first, budget)?
             }
-            other => other,
         };
-        if let Search::Found(next) | Search::Paused(next) = search {
-            self.search_from = next;
+        match search {
+            Search::Found(next) | Search::Paused(next) => self.search_from = next,
+            // The messages of a damaged file were counted without knowing their subjects.
+            Search::None => self.pending = 0,
         }
-        search
+        Ok(search)
     }
 
     /// Notes that a message was sent, or is being worked on, at `now`, and is to be delivered again at `due`.

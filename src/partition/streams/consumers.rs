@@ -7,8 +7,8 @@ use super::consumer::{Consumer, Flow};
 use super::deliver::{self, Rest};
 use super::headers::Builder;
 use super::receiver::Receiver;
-use super::stream::{Pause, Work};
-use super::{acks, append, pulls};
+use super::stream::Pause;
+use super::{acks, append, pulls, retention};
 use crate::access::Hint;
 use crate::access::User;
 use crate::catalog::stream::SubjectFilter;
@@ -142,6 +142,10 @@ fn check(
             let text = format!("maximum consumers limit reached: a shard has {limit}; raise limits.stream_consumers");
             return Err(StreamError::new(400, 10026, text));
         }
+        (None, _) if config.deliver_policy == DeliverPolicy::LastPerSubject && is_short_of_memory_for_latest(on) => {
+            let text = "too many consumers are still on the last messages of subjects; delete some, or try again later";
+            return Err(StreamError::new(400, 10026, text));
+        }
         (None, _) => {}
     }
     if on.config().retention != Retention::WorkQueue {
@@ -164,6 +168,10 @@ fn check(
     }
 }
 
+fn is_short_of_memory_for_latest(on: &StreamCall<'_, '_>) -> bool {
+    on.stream.consumers.values().map(Consumer::latest_bytes).sum::<usize>() > on.env.cx.memory_share() / 16
+}
+
 fn may_write(user: &User, subject: &SubjectFilter) -> bool {
     subject.literal().is_some_and(|it| user.write.allows(it.into(), &mut Hint::default()))
 }
@@ -176,7 +184,8 @@ fn start_of(on: &mut StreamCall<'_, '_>, config: &ConsumerConfig) -> Result<u64,
         DeliverPolicy::New => next,
         DeliverPolicy::ByStartSequence => config.opt_start_seq,
         DeliverPolicy::ByStartTime => {
-            stream.messages.first_since(config.opt_start_time.unwrap_or_default()).unwrap_or(next)
+            let first = stream.messages.first_since(config.opt_start_time.unwrap_or_default());
+            first.map_err(|unread| on.fetch(unread, false))?.unwrap_or(next)
         }
         DeliverPolicy::Last => append::last_matching(on, config.filters())?.unwrap_or(next),
     })
@@ -207,7 +216,7 @@ pub fn update(on: &mut StreamCall<'_, '_>, id: u64, new: StreamConsumer) -> Outc
     (consumer.allowed, consumer.active_at) = (None, on.env.cx.now);
     if new.config.filters() != old.config.filters() {
         consumer.count_again(&stored(on.store, on.stream.definition.id).consumers[&id]);
-        sweep_if_by_interest(on);
+        retention::sweep_if_by_interest(on);
     }
     if new.config.deliver_subject == old.config.deliver_subject {
         on.wake(Some(id))
@@ -227,7 +236,7 @@ pub fn delete(on: &mut StreamCall<'_, '_>, id: u64) {
     } else {
         on.commit_for(id, record)
     }
-    sweep_if_by_interest(on);
+    retention::sweep_if_by_interest(on);
 }
 
 /// Stops serving a consumer that is about to be deleted, and tells its clients so.
@@ -239,21 +248,20 @@ pub fn close(on: &mut StreamCall<'_, '_>, id: u64) {
     on.shared.agenda.set_timer((on.id(), Some(id)), None);
 }
 
-fn sweep_if_by_interest(on: &mut StreamCall<'_, '_>) {
-    if on.config().retention == Retention::Interest
-        && !matches!(on.stream.work.back(), Some(Work::Sweep) if on.stream.work.len() > 1)
-    {
-        on.defer(Work::Sweep);
-    }
-}
-
 /// Gives a consumer's state, once its messages have been counted.
 pub fn state(on: &mut StreamCall<'_, '_>, id: u64) -> Result<ConsumerState, Pause> {
     let (stream, consumer) =
         (stored(on.store, on.id()), on.stream.consumers.get_mut(&id).expect("the consumer is open"));
     on.env.cx.budget.spend_on_stored(1);
-    let is_counted = consumer.count(stream, &stream.consumers[&id], &mut on.env.cx.budget);
-    is_counted.then(|| consumer.state(&stream.consumers[&id])).ok_or(Pause::Step)
+    match consumer.count(stream, &stream.consumers[&id], &mut on.env.cx.budget) {
+        Ok(true) => Ok(consumer.state(&stream.consumers[&id])),
+        Ok(false) => Err(Pause::Step),
+        Err(unread) => {
+            // A damaged file must not keep an operator from seeing the consumer, so its count is given as it is.
+            let state = consumer.state(&stream.consumers[&id]);
+            Some(on.fetch(unread, true)).filter(|&pause| pause != Pause::Damaged).map_or(Ok(state), Err)
+        }
+    }
 }
 
 /// Changes a receiver that a post names, if it is still there.
@@ -290,9 +298,14 @@ pub fn serve(on: &mut StreamCall<'_, '_>, id: u64) {
     }
     acks::time_out(on, id);
     let rest = deliver::deliver(on, id);
+    if rest == Rest::Paused(Pause::Damaged) {
+        pulls::fail(on, id);
+    }
     let paused_until = definition.config.pause_until.filter(|&until| until > on.env.cx.wall);
     pulls::review(on, id, rest == Rest::Exhausted || paused_until.is_some());
     let resumes_at = match rest {
+        // The damaged file may be purged, or trimmed away.
+        Rest::Paused(Pause::Damaged) => Some(now + Pause::DAMAGE_RETRY),
         Rest::Paused(pause) => (on.resume_after(Some(id), pause), None).1,
         Rest::Until(wall) => Some(on.time_at(wall)),
         Rest::Exhausted | Rest::Full => None,

@@ -77,7 +77,7 @@ pub fn give(on: &mut StreamCall<'_, '_>, request: &CopyRequest) -> Result<bool, 
     if messages.is_empty() && request.start == Start::Sequence(next) {
         return Ok(false);
     }
-    let lag = on.stored().messages.entries().count_from(next) as u64;
+    let lag = on.stored().messages.count_from(next);
     let (shard, target) = request.target;
     let copied = ToStream::Copied { key: request.key, messages, next, lag };
     on.answer(Answer::Post(shard, ToPartition::Stream(target, Box::new(copied)).into()));

@@ -11,7 +11,8 @@ use super::consumer::{Consumer, Pin, ack_wait};
 use super::headers::{self, Builder};
 use super::pulls;
 use super::receiver::Receiver;
-use super::retention::{self, Why};
+use super::removal::{self, Why};
+use super::retention;
 use super::stream::Pause;
 use crate::access::{Hint, User};
 use crate::address::Subject;
@@ -29,6 +30,8 @@ const MAX_RUN: u64 = 64;
 const FLOW_BYTES: (usize, usize) = (1024 * 1024, 4 * 1024 * 1024);
 /// How much of the log is kept in memory ahead of a consumer whose messages lie close together.
 const READ_AHEAD: u64 = 2 * 1024 * 1024;
+/// How many pages of a file are kept in memory ahead of a consumer.
+const PAGES_AHEAD: usize = 12;
 
 /// Why a consumer has stopped delivering for now.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,14 +75,20 @@ pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
     let (prefix_len, reply) = (reply.len(), reply.into_bytes());
     let mut round =
         Round { id, config, cursor, delivered: Vec::new(), new: 0, run: 0, reply, prefix_len, reader: None };
-    let rest = match config.pause_until.filter(|&until| until > on.env.cx.wall) {
-        _ if !is_counted => Rest::Paused(Pause::Step),
-        Some(until) => Rest::Until(until),
-        None => {
+    let rest = match (is_counted, config.pause_until.filter(|&until| until > on.env.cx.wall)) {
+        (Err(unread), _) => Rest::Paused(on.fetch(unread, true)),
+        (Ok(false), _) => Rest::Paused(Pause::Step),
+        (Ok(true), Some(until)) => Rest::Until(until),
+        (Ok(true), None) => {
             std::iter::repeat_with(|| round.deliver_one(on, &mut consumer)).find_map(Result::err).unwrap_or(Rest::Full)
         }
     };
     let Round { mut cursor, delivered, .. } = round;
+    let messages = &on.stored().messages;
+    if messages.is_filed(consumer.search_from) && (rest == Rest::Paused(Pause::Disk) || !delivered.is_empty()) {
+        let ahead = messages.parts_ahead(config.filters(), consumer.search_from, PAGES_AHEAD);
+        ahead.into_iter().for_each(|unread| on.store.read_ahead(unread));
+    }
     cursor.trimmed = consumer.trimmed;
     consumer.delivered_at = if delivered.is_empty() { consumer.delivered_at } else { Some(on.env.cx.wall) };
     *on.consumer(id) = consumer;
@@ -91,7 +100,7 @@ pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
     }
     on.commit_for(id, StreamRecord::Delivered(id, cursor, [][..].into()));
     let consumed = retention::consumed(on, id, &Vec::from_iter(delivered.iter().map(|it| it.0)));
-    retention::remove(on, &consumed, Why::Meant);
+    removal::remove(on, &consumed, Why::Meant);
     rest
 }
 
@@ -113,7 +122,7 @@ impl Round<'_> {
         if let Some(at) = due.into_iter().chain([consumer.pace.next_at]).max().filter(|&at| at > wall) {
             return Err(Rest::Until(at));
         }
-        if !on.store.log.commit(entry.place().end()) {
+        if entry.place().is_some_and(|place| !on.store.log.commit(place.end())) {
             return Err(Rest::Paused(Pause::Disk));
         }
         if !self.may_read(on, &consumer.receivers[turn], entry) {
@@ -136,9 +145,12 @@ impl Round<'_> {
             consumer.receivers[turn].pull.pin = Some(id.as_str().into());
             consumer.pin = Some(Pin { id: id.into(), since: wall, ends_at });
         }
-        let Some(appended) = on.store.load_entry(entry) else {
-            self.fetch(on, sequence, entry, earlier.is_none());
-            return Err(Rest::Paused(Pause::Disk));
+        let Some(message) = on.store.load_entry(on.id(), sequence, entry) else {
+            let pause = on.fetch_message(sequence, entry);
+            if entry.place().is_some() && earlier.is_none() {
+                self.read_log_ahead(on, sequence);
+            }
+            return Err(Rest::Paused(pause));
         };
         let consumer_sequence = self.cursor.consumer_sequence + 1;
         let delivered = earlier.map_or(Delivered { consumer_sequence, deliveries: 1 }, |it| Delivered {
@@ -147,7 +159,7 @@ impl Round<'_> {
         });
         let pending = consumer.pending - u64::from(earlier.is_none());
         let numbers = [delivered.deliveries.into(), sequence, consumer_sequence, entry.time().0, pending];
-        let Some(size) = self.push(consumer, turn, appended.message, numbers) else {
+        let Some(size) = self.push(consumer, turn, message, numbers) else {
             let end = |it: Receiver| (it.unfilled("409 Message Size Exceeds MaxBytes"), it);
             consumer
                 .receivers
@@ -158,8 +170,9 @@ impl Round<'_> {
             return Ok(());
         };
         on.env.cx.budget.spend_on_input(size / 2);
-        (consumer.pending, consumer.trimmed, self.cursor.consumer_sequence) = (pending, 0, consumer_sequence);
+        (consumer.trimmed, self.cursor.consumer_sequence) = (0, consumer_sequence);
         if earlier.is_none() {
+            consumer.pass(sequence);
             (self.cursor.stream_sequence, self.new) = (sequence, self.new + 1);
             consumer.pace.last = (replays && pending > 0).then(|| (due.unwrap_or(wall), entry.time()));
         }
@@ -208,7 +221,8 @@ impl Round<'_> {
         if let Some(sequence) = consumer.redeliveries.first() {
             // A message that this round has delivered is not stored as such yet, and so waits for the next.
             let is_in_round = self.delivered.iter().any(|it| it.0 == sequence);
-            let found = stream.messages.get(sequence).zip(own.unacked.get(sequence).copied()).filter(|_| !is_in_round);
+            let earlier = own.unacked.get(sequence).copied();
+            let found = on.entry(sequence).map_err(Rest::Paused)?.zip(earlier).filter(|_| !is_in_round);
             return found
                 .map(|(entry, earlier)| Some((sequence, entry, Some(earlier))))
                 .ok_or(Rest::Paused(Pause::Step));
@@ -217,8 +231,11 @@ impl Round<'_> {
         if self.config.ack_policy != AckPolicy::None && own.unacked.len() as u64 + self.new >= most {
             return Err(Rest::Exhausted);
         }
-        match consumer.search(stream, own, self.cursor.stream_sequence, &mut on.env.cx.budget) {
-            Search::Found(sequence) => Ok(stream.messages.get(sequence).map(|entry| (sequence, entry, None))),
+        let found = consumer.search(stream, own, self.cursor.stream_sequence, &mut on.env.cx.budget);
+        match found.map_err(|unread| Rest::Paused(on.fetch(unread, !self.config.filters().is_empty())))? {
+            Search::Found(sequence) => {
+                Ok(on.entry(sequence).map_err(Rest::Paused)?.map(|entry| (sequence, entry, None)))
+            }
             Search::Paused(_) => Ok(None),
             Search::None => Err(Rest::Exhausted),
         }
@@ -237,14 +254,12 @@ impl Round<'_> {
         self.reader.as_mut().is_some_and(|(user, hint)| user.read.allows(subject.into(), hint))
     }
 
-    /// Asks for a message that is not in memory, and for those that the consumer will want next.
+    /// Asks for the records in the log that the consumer will want from the message `first` on.
     #[cold]
-    fn fetch(&self, on: &mut StreamCall<'_, '_>, sequence: u64, entry: Entry, reads_on: bool) {
-        let (messages, mut places, mut next) = (&stored(on.store, on.id()).messages, Vec::new(), sequence);
-        let mut bytes = 0;
-        while let Search::Found(found) = messages.search(self.config.filters(), next, &mut on.env.cx.budget)
-            && let Some(place) = messages.get(found).map(Entry::place)
-            && reads_on
+    fn read_log_ahead(&self, on: &mut StreamCall<'_, '_>, first: u64) {
+        let (messages, mut places, mut next, mut bytes) = (&stored(on.store, on.id()).messages, Vec::new(), first, 0);
+        while let Ok(Search::Found(found)) = messages.search(self.config.filters(), next, &mut on.env.cx.budget)
+            && let Some(place) = messages.logged().get(found).and_then(|entry| entry.place())
             && places.len() < 16 * STEP
             && bytes < READ_AHEAD
             && !on.env.cx.is_busy()
@@ -252,7 +267,6 @@ impl Round<'_> {
             places.push(place);
             (next, bytes) = (found + 1, bytes + u64::from(place.size));
         }
-        on.store.log.fetch(entry.place());
         _ = places.iter().all(|place| on.store.log.read_ahead(place.position, place.size.into()));
     }
 

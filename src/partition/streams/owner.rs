@@ -11,12 +11,13 @@ use std::sync::Arc;
 use super::answers::Answer;
 use super::call::{Shared, StreamCall};
 use super::headers::{self, Builder};
-use super::retention::{self, Why};
+use super::removal::{self, Why};
+use super::retention;
 use super::stream::{LiveStream, Pause, Progress, Work};
 use super::{acks, append, batch, consumers, copy, pulls, requests};
 use crate::catalog::stream::{Stream, StreamError, StreamId};
 use crate::catalog::{CatalogError, Reply, Requester};
-use crate::mesh::stream::ToStream;
+use crate::mesh::stream::{Acks, ToStream};
 use crate::mesh::{AckMode, PartResult, ToShard};
 use crate::message::MessageRef;
 use crate::partition::env::Env;
@@ -78,7 +79,10 @@ impl Streams {
             Vec::from_iter(on.stored().consumers.keys().copied()).into_iter().for_each(|it| consumers::open(on, it));
         }
         if let Some((first, _)) = on.stored().open_batch {
-            retention::remove(on, &Vec::from_iter(on.stored().messages.entries().keys_from(first)), Why::Meant);
+            removal::remove(on, &Vec::from_iter(on.stored().messages.logged().keys_from(first)), Why::Meant);
+        }
+        if on.stored().messages.files().messages() > 0 {
+            on.shared.filing.review_soon(on.env.cx.now);
         }
         on.stream.consumers.values_mut().for_each(|consumer| consumer.allowed = None);
         let kept_by = |it: &Stream| (it.config.retention, it.config.max_msgs_per_subject);
@@ -99,7 +103,9 @@ impl Streams {
             match work {
                 Work::Append(home, ack, message) => answer_without_stream(on.env, home, &ack, &message.view()),
                 Work::Request(Some(requester), ..) => response(requester, Err(StreamError::no_stream())).send(on.env),
-                Work::DirectGet { inbox, .. } => status(&inbox, "503").send(on.env),
+                Work::DirectGet { inbox, .. } | Work::Acks(Acks { inbox: Some(inbox), .. }) => {
+                    status(&inbox, "503").send(on.env)
+                }
                 _ => {}
             }
         }
@@ -133,7 +139,7 @@ impl Streams {
                 ToStream::Request(requester, ..) => response(requester, Err(StreamError::no_stream())).send(env),
                 ToStream::DirectGet { inbox, .. }
                 | ToStream::Pull { inbox, .. }
-                | ToStream::Acks { inbox: Some(inbox), .. } => status(&inbox, "503").send(env),
+                | ToStream::Acks(Acks { inbox: Some(inbox), .. }) => status(&inbox, "503").send(env),
                 _ => {}
             };
         };
@@ -159,18 +165,8 @@ impl Streams {
                         .send(on.env)
                 }
             },
-            ToStream::Acks { user, consumer, acks, inbox } => {
-                let id = on.stream.consumer_names.get(&consumer).copied().filter(|&id| pulls::may_use(on, id, &user));
-                // A crash may have undone the delivery. The message then comes again, so nothing is confirmed.
-                let is_delivered = |id| acks.iter().all(|it| it.0 <= on.stored_consumer(id).cursor.stream_sequence);
-                let answer = match id.map(is_delivered) {
-                    Some(true) => Builder::default(),
-                    Some(false) => Builder::status("503 Not Delivered"),
-                    None => Builder::status("503"),
-                };
-                id.into_iter().zip([acks]).for_each(|(id, acks)| acks::acknowledge(on, id, acks));
-                inbox.into_iter().for_each(|inbox| on.answer_after_all(Answer::Reply(answer.message(&inbox, &[]))));
-            }
+            ToStream::Acks(post) if acks::are_ready(on, &post.acks) => acks::take(on, &post, &post.acks, true),
+            ToStream::Acks(post) => start(on, Work::Acks(post)),
             ToStream::FlowControl { user, consumer, number } => {
                 let id = on.stream.consumer_names.get(&consumer).copied().filter(|&id| pulls::may_use(on, id, &user));
                 id.into_iter().for_each(|id| consumers::on_flow(on, id, number));
@@ -207,6 +203,17 @@ impl Streams {
         self.has_more |= store.free_deleted_streams();
     }
 
+    /// Does a turn's share of moving messages into files.
+    #[inline]
+    pub fn file(&mut self, store: &mut Store, env: &mut Env<'_>) {
+        let is_needed = !self.is_stopping && (!self.all.is_empty() || store.filing_for().is_some());
+        if is_needed && self.shared.filing.work(store, env.cx, &self.all) {
+            // Publishers may have been waiting for the file.
+            self.shared.agenda.wake_stalled();
+            self.has_more = true;
+        }
+    }
+
     pub fn on_job_done(&mut self) {
         self.shared.agenda.wake_stalled();
     }
@@ -235,8 +242,9 @@ impl Streams {
         self.has_more || self.shared.agenda.has_due()
     }
 
-    pub fn next_deadline(&self) -> Option<Time> {
-        self.shared.agenda.next_deadline()
+    pub fn next_deadline(&self, store: &Store) -> Option<Time> {
+        let filing = self.shared.filing.next_deadline(store).filter(|_| !self.is_stopping && !self.all.is_empty());
+        self.shared.agenda.next_deadline().into_iter().chain(filing).min()
     }
 }
 
@@ -273,9 +281,13 @@ fn start(on: &mut StreamCall<'_, '_>, work: Work) {
 
 fn work_through(on: &mut StreamCall<'_, '_>) {
     while let Some(work) = on.stream.work.pop_front() {
-        if let Err(pause) = advance(on, &work) {
-            on.stream.work.push_front(work);
-            return on.resume_after(None, pause);
+        match advance(on, &work) {
+            Ok(()) => {}
+            Err(Pause::Damaged) => fail(on, &work),
+            Err(pause) => {
+                on.stream.work.push_front(work);
+                return on.resume_after(None, pause);
+            }
         }
         (on.shared.work_bytes, on.stream.progress) = (on.shared.work_bytes - work.size(), Progress::default());
         if on.env.cx.is_busy() && !on.stream.work.is_empty() {
@@ -293,8 +305,10 @@ fn advance(on: &mut StreamCall<'_, '_>, work: &Work) -> Result<(), Pause> {
         }
         Work::Request(requester, user, request) => {
             // What a request says of the stream must be within its limits, also if they have just been lowered.
-            while !retention::trim(on) {
-                on.step()?;
+            while !work.is_replacing()
+                && let Err(pause) = retention::trim(on)
+            {
+                if pause == Pause::Step { on.step()? } else { return Err(pause) }
             }
             let reply = requests::answer(on, user, request)?.map(Reply::OfStream);
             requester.map(|requester| response(requester, reply)).into_iter().for_each(|answer| on.answer(answer));
@@ -305,9 +319,32 @@ fn advance(on: &mut StreamCall<'_, '_>, work: &Work) -> Result<(), Pause> {
         }
         Work::Copy(_) => {}
         Work::Copied { key, messages, next } => copy::take(on, *key, messages, *next)?,
+        Work::Acks(post) => acks::take_in_steps(on, post)?,
+        Work::TrimSubject(name) => on
+            .stored()
+            .messages
+            .subjects()
+            .find(name)
+            .into_iter()
+            .try_for_each(|key| retention::trim_subject(on, key))?,
         Work::Sweep => retention::sweep(on)?,
     }
+    if work.is_replacing() {
+        _ = retention::trim(on);
+    }
     Ok(())
+}
+
+/// Ends a piece of work that has come to a damaged part of a file.
+#[cold]
+fn fail(on: &mut StreamCall<'_, '_>, work: &Work) {
+    match work {
+        &Work::Request(Some(requester), ..) => on.answer(response(requester, Err(on.damage()))),
+        Work::DirectGet { inbox, .. } => on.answer(status(inbox, &format!("500 {}", on.damage()))),
+        // The other stream must not pass over the damage, so it waits there until this one changes.
+        Work::Copy(request) => _ = on.stream.copiers.insert((request.target.1, request.key), request.clone()),
+        _ => {}
+    }
 }
 
 /// Does all that is due for a stream itself, and sets its timer.
@@ -316,11 +353,12 @@ fn serve_stream(on: &mut StreamCall<'_, '_>, is_stopping: bool) {
     if is_stopping {
         return;
     }
-    if !retention::trim(on) {
-        on.wake(None);
-    }
-    let expires_at =
-        retention::expire(on).map(|wall| if wall <= on.env.cx.wall { on.env.cx.now } else { on.time_at(wall) });
+    retention::trim(on).unwrap_or_else(|pause| on.resume_after(None, pause));
+    let expires_at = match retention::expire(on) {
+        Ok(next) => next.map(|wall| if wall <= on.env.cx.wall { on.env.cx.now } else { on.time_at(wall) }),
+        Err(Pause::Damaged) => Some(on.env.cx.now + Pause::DAMAGE_RETRY),
+        Err(pause) => (on.resume_after(None, pause), None).1,
+    };
     if mem::take(&mut on.stream.has_news) {
         let id = on.id();
         on.env.cx.budget.spend_on_matching(4 * on.stream.consumers.len());

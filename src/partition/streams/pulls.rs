@@ -132,6 +132,18 @@ pub fn review(on: &mut StreamCall<'_, '_>, id: u64, is_exhausted: bool) {
     }
 }
 
+/// Tells the clients of a consumer that has come to a damaged file why they get no more. Their pulls end.
+pub fn fail(on: &mut StreamCall<'_, '_>, id: u64) {
+    let status = format!("500 {}", on.damage());
+    if on.stored_consumer(id).definition.config.deliver_subject.is_some() {
+        let present = on.consumer(id).receivers.iter_mut().filter(|receiver| receiver.has_room());
+        return present.for_each(|receiver| receiver.push_status(&Builder::status(&status), None));
+    }
+    for receiver in std::mem::take(&mut on.consumer(id).receivers) {
+        receiver.end(on.env.cx, Some(Builder::status(&status)));
+    }
+}
+
 /// Gives the subject on which a push consumer's client must answer the request with this number.
 pub fn flow_subject(on: &StreamCall<'_, '_>, id: u64, number: u64) -> String {
     format!("$JS.FC.{}.{}.{number}", on.config().name, on.stored_consumer(id).definition.config.name)

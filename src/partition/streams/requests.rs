@@ -8,7 +8,8 @@ use super::call::{StreamCall, stored};
 use super::consumers::{self, Outcome};
 use super::headers::{self, Builder};
 use super::origin;
-use super::retention::{self, Why};
+use super::removal::{self, Why};
+use super::retention;
 use super::stream::Pause;
 use crate::access::{Hint, User};
 use crate::address::Subject;
@@ -42,7 +43,7 @@ pub fn answer(on: &mut StreamCall<'_, '_>, user: &User, request: &StreamRequest)
             if *lists_deleted {
                 list_deleted(on)?;
             }
-            StreamReply::State(state(on))
+            StreamReply::State(state(on)?)
         }
         StreamRequest::Purge { filters, before, keep } => {
             let end = purge_end(on, filters, *before, *keep)?;
@@ -51,7 +52,7 @@ pub fn answer(on: &mut StreamCall<'_, '_>, user: &User, request: &StreamRequest)
         }
         StreamRequest::Get(lookup) => StreamReply::Messages(or_refuse!(look_up(on, user, lookup)?)),
         &StreamRequest::Delete(sequence) => {
-            if on.stored().messages.get(sequence).is_none() {
+            if on.entry(sequence)?.is_none() {
                 // These are nats-server's errors, which differ between its two kinds of storage.
                 let (stream, is_file) = (on.stored(), on.config().storage == StorageKind::File);
                 return Ok(Err(if is_file && sequence > stream.head.last {
@@ -62,7 +63,7 @@ pub fn answer(on: &mut StreamCall<'_, '_>, user: &User, request: &StreamRequest)
                     StreamError::new(400, 10043, format_args!("sequence {sequence} not found"))
                 }));
             }
-            retention::remove(on, &[sequence], Why::Meant);
+            removal::remove(on, &[sequence], Why::Meant);
             StreamReply::Done
         }
         StreamRequest::SetConsumer(config, action) => {
@@ -105,17 +106,19 @@ pub fn answer(on: &mut StreamCall<'_, '_>, user: &User, request: &StreamRequest)
     }))
 }
 
-fn state(on: &mut StreamCall<'_, '_>) -> StreamState {
+fn state(on: &mut StreamCall<'_, '_>) -> Result<StreamState, Pause> {
+    let first_entry =
+        on.entry(on.stored().first()).or_else(|pause| if pause == Pause::Damaged { Ok(None) } else { Err(pause) })?;
     let (stream, progress) = (stored(on.store, on.id()), mem::take(&mut on.stream.progress));
     let (messages, first, last) = (&stream.messages, stream.first(), stream.head.last);
-    StreamState {
+    Ok(StreamState {
         messages: messages.count(),
         bytes: messages.bytes(),
         first_sequence: first,
         last_sequence: last,
-        first_time: messages.get(first).map(|entry| entry.time()),
+        first_time: first_entry.map(|entry| entry.time()),
         last_time: Some(stream.head.last_time).filter(|time| time.0 > 0),
-        subject_count: messages.subject_count(),
+        subject_count: messages.subjects().count(),
         matching_subjects: progress.count as usize,
         subjects: progress.subjects,
         deleted_count: if messages.count() == 0 { 0 } else { last + 1 - first - messages.count() },
@@ -123,14 +126,16 @@ fn state(on: &mut StreamCall<'_, '_>) -> StreamState {
         consumer_count: stream.consumers.len(),
         origins: origin::states(on),
         gap: Some(stream.head.gap).filter(|gap| gap.messages > 0),
-    }
+        damage: messages.damage().map(ToString::to_string).collect(),
+    })
 }
 
 /// Lists the matching subjects that the user may read.
 fn list_subjects(on: &mut StreamCall<'_, '_>, user: &User, filter: &SubjectFilter, offset: usize) -> Result<(), Pause> {
     let (messages, progress) = (&stored(on.store, on.id()).messages, &mut on.stream.progress);
     let (start, mut hint) = (filter.pattern().literal_start().as_bytes(), Hint::default());
-    for (subject, count) in messages.subjects_from(start, &progress.last_subject.clone()) {
+    for all in messages.subjects().starting_with(start, &progress.last_subject.clone()) {
+        let (subject, count) = (all.name(), all.count());
         if on.env.cx.is_busy() {
             return Err(Pause::Step);
         }
@@ -149,7 +154,7 @@ fn list_deleted(on: &mut StreamCall<'_, '_>) -> Result<(), Pause> {
     loop {
         let (stream, progress) = (stored(on.store, on.id()), &mut on.stream.progress);
         let mut next = progress.at.unwrap_or(stream.first());
-        let present = stream.messages.entries().keys_from(next).chain([stream.head.last + 1]);
+        let present = stream.messages.keys_from(next).chain([stream.head.last + 1]);
         for sequence in present.take(4 * STEP) {
             progress.numbers.extend((next..sequence).take(MAX_LISTED - progress.numbers.len()));
             next = sequence + 1;
@@ -173,12 +178,14 @@ fn purge_end(
 ) -> Result<u64, Pause> {
     while on.stream.progress.end.is_none() {
         let (messages, progress) = (&stored(on.store, on.id()).messages, &mut on.stream.progress);
-        let last =
-            progress.at.take().unwrap_or(before.map_or(MAX_SEQUENCE, |it| it.saturating_sub(1)).min(MAX_SEQUENCE));
+        let last = progress.at.unwrap_or(before.map_or(MAX_SEQUENCE, |it| it.saturating_sub(1)).min(MAX_SEQUENCE));
         on.env.cx.budget.spend_on_matching(8);
-        match (progress.count < keep).then(|| messages.search_back(filters, last, &mut on.env.cx.budget)) {
-            None => (progress.end, progress.count) = (Some(last + 1), 0),
-            Some(Search::None) => (progress.end, progress.count) = (Some(0), 0),
+        let search = (progress.count < keep).then(|| messages.search_back(filters, last, &mut on.env.cx.budget));
+        let search = search.transpose().map_err(|unread| on.fetch(unread, false))?;
+        let progress = &mut on.stream.progress;
+        match search {
+            None => (progress.at, progress.end, progress.count) = (None, Some(last + 1), 0),
+            Some(Search::None) => (progress.at, progress.end, progress.count) = (None, Some(0), 0),
             Some(Search::Found(sequence)) => (progress.at, progress.count) = (Some(sequence - 1), progress.count + 1),
             Some(Search::Paused(sequence)) => progress.at = Some(sequence),
         }
@@ -217,15 +224,13 @@ pub fn look_up(on: &mut StreamCall<'_, '_>, user: &User, lookup: &Lookup) -> Out
             return find_from(on, user, *start, filters, (*most, *most_bytes)).map(|(found, _)| Ok(found));
         }
     };
-    let messages = &on.stored().messages;
-    let Some((sequence, entry)) = sequence.and_then(|it| Some((it, messages.get(it)?))) else {
-        return Ok(Ok(Vec::new()));
-    };
-    if !user.read.allows(messages.subject_of(entry).into(), &mut Hint::default()) {
-        return Ok(Err(StreamError::forbidden("the user may not read the message's subject")));
-    }
+    let Some(sequence) = sequence else { return Ok(Ok(Vec::new())) };
     // A search from the end may have been long, so it goes on from here if the message must be read first.
     on.stream.progress.at = Some(sequence);
+    let Some(entry) = on.entry(sequence)? else { return Ok(Ok(Vec::new())) };
+    if !user.read.allows(on.stored().messages.subject_of(entry).into(), &mut Hint::default()) {
+        return Ok(Err(StreamError::forbidden("the user may not read the message's subject")));
+    }
     Ok(Ok(vec![on.load(sequence, entry)?]))
 }
 
@@ -239,26 +244,29 @@ pub fn find_from(
 ) -> Result<(Vec<StoredMessage>, u64), Pause> {
     let (most, end, mut hint) =
         ((most.0.min(MAX_FOUND.0), most.1.min(MAX_FOUND.1)), on.stored().head.last + 1, Hint::default());
-    let mut next = on.stream.progress.at.unwrap_or_else(|| match start {
-        Start::Sequence(sequence) => sequence,
-        Start::Time(time) => on.stored().messages.first_since(time).unwrap_or(end),
-    });
+    let mut next = match (on.stream.progress.at, start) {
+        (Some(sequence), _) | (None, Start::Sequence(sequence)) => sequence,
+        (None, Start::Time(time)) => {
+            on.stored().messages.first_since(time).map_err(|it| on.fetch(it, false))?.unwrap_or(end)
+        }
+    };
     while next < end && on.stream.progress.messages.len() < most.0 && on.stream.progress.bytes < most.1.max(1) {
         on.stream.progress.at = Some(next);
         on.step()?;
-        let messages = &stored(on.store, on.id()).messages;
-        next = match messages.search(filters, next, &mut on.env.cx.budget) {
+        let search = stored(on.store, on.id()).messages.search(filters, next, &mut on.env.cx.budget);
+        next = match search.map_err(|unread| on.fetch(unread, true))? {
             Search::None => end,
             Search::Paused(sequence) => sequence,
             Search::Found(sequence) => {
                 on.env.cx.budget.spend_on_stored(1);
-                let entry =
-                    messages.get(sequence).filter(|&it| user.read.allows(messages.subject_of(it).into(), &mut hint));
-                if let Some(entry) = entry {
-                    if most.0 > 1 && !on.store.log.has(entry.place()) {
-                        on.store.log.read_ahead(entry.place().position, (256 * 1024).max(entry.place().size.into()));
+                on.stream.progress.at = Some(sequence);
+                let entry = on.entry(sequence)?;
+                if let Some(entry) =
+                    entry.filter(|&it| user.read.allows(on.stored().messages.subject_of(it).into(), &mut hint))
+                {
+                    if let Some(place) = entry.place().filter(|&place| most.0 > 1 && !on.store.log.has(place)) {
+                        on.store.log.read_ahead(place.position, (256 * 1024).max(place.size.into()));
                     }
-                    on.stream.progress.at = Some(sequence);
                     let found = on.load(sequence, entry)?;
                     on.stream.progress.bytes += found.message.as_bytes().len();
                     on.stream.progress.messages.push(found);
@@ -298,7 +306,8 @@ pub fn direct_get(
         let own = own.maybe(headers::LAST_SEQUENCE, is_batch.then(|| mem::replace(&mut before, sequence)));
         let answer = Answer::Reply(own.with_own(message.headers(), |_| true).message(inbox, message.payload()));
         // A single message that is committed need not wait for the changes behind it.
-        let end = on.stored().messages.get(sequence).map_or(u64::MAX, |entry| entry.place().end());
+        let end =
+            on.stored().messages.logged().get(sequence).and_then(|entry| entry.place()).map_or(0, |place| place.end());
         if !is_batch && end <= on.store.log.written() { answer.send(on.env) } else { on.answer(answer) }
     }
     if is_batch {
@@ -311,9 +320,8 @@ pub fn direct_get(
 /// Counts the matching messages behind `last`. Beyond a few steps' worth, all that are left count as matching.
 fn count_behind(on: &mut StreamCall<'_, '_>, lookup: &Lookup, last: u64) -> u64 {
     let (Lookup::From { filters, .. }, messages) = (lookup, &stored(on.store, on.id()).messages) else { return 0 };
-    let seen =
-        messages.entries().iter_from(last + 1).take(if filters.is_empty() { 0 } else { 16 * STEP / filters.len() });
-    let others =
-        seen.inspect(|_| on.env.cx.budget.spend_on_matching(2)).filter(|(_, entry)| !messages.passes(filters, **entry));
-    (messages.entries().count_from(last + 1) - others.count()) as u64
+    let most = if filters.is_empty() { 0 } else { 16 * STEP / filters.len() };
+    let seen = messages.entries_from(last + 1).take(most).map_while(Result::ok);
+    let others = seen.inspect(|_| on.env.cx.budget.spend_on_matching(2)).filter(|it| !messages.passes(filters, it.1));
+    messages.count_from(last + 1) - others.count() as u64
 }

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::consumer::Consumer;
 use crate::access::User;
 use crate::catalog::Requester;
 use crate::catalog::stream::{ConsumerState, Lookup, OriginState, StoredMessage, Stream, StreamId, StreamRequest};
 use crate::mesh::AckMode;
-use crate::mesh::stream::{CopyRequest, Inbox};
+use crate::mesh::stream::{Acks, CopyRequest, Inbox};
 use crate::message::SharedMessage;
 use crate::placement::ShardId;
 use crate::time::Time;
@@ -53,6 +54,10 @@ pub enum Work {
         messages: Vec<StoredMessage>,
         next: u64,
     },
+    /// Acknowledgements that remove messages whose entries must be read first.
+    Acks(Acks),
+    /// Removes the oldest messages of a subject that is over its limit.
+    TrimSubject(Box<[u8]>),
     /// Removes the messages that no consumer needs any more, or that are beyond the limit for their subjects.
     Sweep,
 }
@@ -80,6 +85,8 @@ pub enum Pause {
     Step,
     /// It waits for the disk's next job.
     Disk,
+    /// It cannot go on, because what it needs is in a damaged part of a file.
+    Damaged,
 }
 
 /// The messages of an atomic batch that has not been committed.
@@ -97,6 +104,11 @@ pub struct Origin {
     pub retry_at: Option<Time>,
     /// Its messages before this one have been copied or passed over. That may be ahead of what is logged.
     pub next: Option<u64>,
+}
+
+impl Pause {
+    /// How long the work that never ends waits after it has met damage.
+    pub const DAMAGE_RETRY: Duration = Duration::from_secs(5);
 }
 
 impl LiveStream {
@@ -121,11 +133,16 @@ impl LiveStream {
 }
 
 impl Work {
+    /// Whether it removes messages that a new one has replaced.
+    pub fn is_replacing(&self) -> bool {
+        matches!(self, Self::TrimSubject(_) | Self::Request(None, ..))
+    }
     pub fn size(&self) -> usize {
         OVERHEAD
             + match self {
                 Self::Append(.., message) => message.as_bytes().len(),
                 Self::Copied { messages, .. } => messages.iter().map(|it| it.message.as_bytes().len()).sum(),
+                Self::Acks(it) => size_of_val(&it.acks[..]),
                 _ => 0,
             }
     }

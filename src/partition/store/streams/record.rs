@@ -3,9 +3,11 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use roaring::RoaringBitmap;
+
 use crate::catalog::stream::{Gap, StreamConsumer};
 use crate::message::stored::{Claim, DedupeKey};
-use crate::message::varint::{number, put};
+use crate::message::varint::{number, put, put_all, rest, start};
 use crate::message::{ClientId, MAX_SEQUENCE, Message, Reader};
 use crate::time::{Time, Timestamp};
 
@@ -17,6 +19,8 @@ const CONSUMER_DELETED: u8 = 5;
 const DELIVERED: u8 = 6;
 const ACKNOWLEDGED: u8 = 7;
 const DELETED: u8 = 8;
+const FILED: u8 = 9;
+const FILE_REMOVED: u8 = 10;
 
 const HAS_CLAIM: u8 = 1;
 const HAS_KEY: u8 = 2;
@@ -47,6 +51,15 @@ pub enum StreamRecord<'a> {
     Acknowledged(u64, Cow<'a, [u64]>),
     /// The stream is gone. The catalog has the lasting record of that.
     Deleted,
+    /// These messages are in the file that starts at `first`, and no longer in the log. Each is given by its distance
+    /// from `first`. A new version of a file replaces the old one.
+    Filed {
+        first: u64,
+        version: u32,
+        offsets: Cow<'a, RoaringBitmap>,
+    },
+    /// All the messages of the file that starts at this number have left the stream.
+    FileRemoved(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,15 +124,6 @@ impl Delivered {
     pub const BYTES: usize = 24;
 }
 
-fn put_all(out: &mut Vec<u8>, numbers: &[u64]) {
-    numbers.iter().for_each(|&number| put(out, number));
-}
-
-fn start(out: &mut Vec<u8>, kind: u8, numbers: &[u64]) {
-    out.push(kind);
-    put_all(out, numbers);
-}
-
 /// Writes each number as its distance from the one before it, which is mostly one byte.
 fn put_rising(out: &mut Vec<u8>, numbers: &[u64]) {
     let mut last = 0;
@@ -128,10 +132,6 @@ fn put_rising(out: &mut Vec<u8>, numbers: &[u64]) {
 
 fn sequence(reader: &mut Reader<'_>) -> Option<u64> {
     number(reader).filter(|&sequence| sequence <= MAX_SEQUENCE)
-}
-
-fn rest<T>(reader: &mut Reader<'_>, mut read: impl FnMut(&mut Reader<'_>) -> Option<T>) -> Option<Vec<T>> {
-    std::iter::from_fn(|| (!reader.is_empty()).then(|| read(reader))).collect()
 }
 
 fn rising(reader: &mut Reader<'_>) -> Option<Cow<'static, [u64]>> {
@@ -186,6 +186,11 @@ impl<'a> StreamRecord<'a> {
                 put_rising(head, sequences);
             }
             Self::Deleted => head.push(DELETED),
+            Self::Filed { first, version, offsets } => {
+                start(head, FILED, &[*first, (*version).into()]);
+                offsets.serialize_into(head).expect("a vector takes a write");
+            }
+            Self::FileRemoved(first) => start(head, FILE_REMOVED, &[*first]),
         }
         &[]
     }
@@ -218,6 +223,13 @@ impl<'a> StreamRecord<'a> {
             }
             ACKNOWLEDGED => Self::Acknowledged(number(reader)?, rising(reader)?),
             DELETED => Self::Deleted,
+            FILED => {
+                let (first, version) = (sequence(reader)?, number(reader)?);
+                let offsets = RoaringBitmap::deserialize_from(reader.rest()).ok()?;
+                let is_valid = first > 0 && first + u64::from(offsets.max()?) <= MAX_SEQUENCE;
+                is_valid.then_some(Self::Filed { first, version, offsets: Cow::Owned(offsets) })?
+            }
+            FILE_REMOVED => Self::FileRemoved(sequence(reader)?),
             _ => return None,
         })
     }
@@ -314,6 +326,8 @@ mod tests {
                 StreamRecord::Removed(vec![1, sequence].into()),
                 StreamRecord::Head(Head { last: sequence, last_time: Timestamp(big), gap, origins: vec![(big, 1)] }),
                 StreamRecord::ConsumerDeleted(big),
+                StreamRecord::Filed { first: 1 + sequence / 2, version: small, offsets: Cow::Owned([small].into()) },
+                StreamRecord::FileRemoved(sequence),
                 StreamRecord::Delivered(big, cursor, unacked[..].into()),
                 StreamRecord::Acknowledged(big, vec![sequence].into()),
             ] {
@@ -326,9 +340,9 @@ mod tests {
         }
 
         #[test]
-        fn no_bytes_make_reading_panic(kind in 0..10_u8, rest: Vec<u8>) {
+        fn no_bytes_make_reading_panic(kind in 0..12_u8, rest: Vec<u8>) {
             let bytes = [&[kind], &rest[..]].concat();
-            prop_assert!(StreamRecord::decode(&mut Reader::new(&bytes)).is_none() || (1..=DELETED).contains(&kind));
+            prop_assert!(StreamRecord::decode(&mut Reader::new(&bytes)).is_none() || (1..=FILE_REMOVED).contains(&kind));
         }
     }
 }

@@ -1,9 +1,11 @@
 //! A partition's streams and their consumers as they are stored, and what each record does to them.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Bound::{self, Excluded, Unbounded};
 use std::sync::Arc;
 
+use super::file::{FileId, StreamFile};
 use super::messages::Messages;
 use super::record::{Cursor, Delivered, Head, StreamRecord};
 use crate::catalog::stream::{StreamConsumer, StreamId};
@@ -19,6 +21,8 @@ pub struct StoredStreams {
     all: BTreeMap<StreamId, StoredStream>,
     /// The messages of deleted streams, which are freed in steps.
     deleted: Vec<Messages>,
+    /// The files that have left their streams, and are yet to be deleted from the disk.
+    pub(in crate::partition::store) dropped: Vec<FileId>,
     /// The most that all the consumers take in a checkpoint.
     consumer_bytes: usize,
     consumer_count: usize,
@@ -45,6 +49,24 @@ pub struct StoredConsumer {
     definition_bytes: usize,
 }
 
+/// Says what a checkpoint writes next. Whatever it names may be gone by then.
+pub struct CheckpointAt(Bound<StreamId>, Stage);
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Head,
+    /// The files that have messages from this number on.
+    Files(u64),
+    /// The consumers from this one on, and its unacknowledged messages from this one on if it has been written itself.
+    Consumers(u64, Option<u64>),
+}
+
+impl Default for CheckpointAt {
+    fn default() -> Self {
+        Self(Unbounded, Stage::Head)
+    }
+}
+
 impl StoredStreams {
     #[inline]
     pub fn get(&self, id: StreamId) -> Option<&StoredStream> {
@@ -53,6 +75,26 @@ impl StoredStreams {
 
     pub fn iter(&self) -> impl Iterator<Item = (StreamId, &StoredStream)> {
         self.all.iter().map(|(&id, stream)| (id, stream))
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &StreamFile> {
+        self.all.values().flat_map(|stream| stream.messages.files().iter())
+    }
+
+    pub fn file(&self, id: FileId) -> Option<&StreamFile> {
+        self.get(id.stream)?.messages.files().get(id)
+    }
+
+    /// Tells a stream's index what its files say of themselves.
+    pub(in crate::partition::store) fn update<T>(
+        &mut self,
+        id: StreamId,
+        change: impl FnOnce(&mut Messages) -> T,
+    ) -> Option<T> {
+        let messages = &mut self.all.get_mut(&id)?.messages;
+        let (others, result) = (self.index_bytes - messages.index_bytes(), change(messages));
+        self.index_bytes = others + messages.index_bytes();
+        Some(result)
     }
 
     pub fn consumer_count(&self) -> usize {
@@ -67,7 +109,9 @@ impl StoredStreams {
 
     /// The most that the streams take in a checkpoint.
     pub fn size(&self) -> usize {
-        self.consumer_bytes + self.all.values().map(|it| FIXED_BYTES + 20 * it.head.origins.len()).sum::<usize>()
+        let size =
+            |it: &StoredStream| FIXED_BYTES + 20 * it.head.origins.len() + it.messages.files().checkpoint_bytes();
+        self.consumer_bytes + self.all.values().map(size).sum::<usize>()
     }
 
     /// Carries out a record. It may be about a message or a consumer that is gone, or whose own record comes later.
@@ -94,9 +138,14 @@ impl StoredStreams {
             }
             // Nothing is removed in the middle of a batch, so one that is open now has been cut off and taken back.
             StreamRecord::Removed(sequences) => {
-                sequences.iter().for_each(|&sequence| stream.messages.remove(log, sequence));
+                stream.messages.remove(log, sequences, &mut self.dropped);
                 stream.open_batch = None;
             }
+            &StreamRecord::Filed { first, version, ref offsets } => {
+                stream.messages.file(log, FileId { stream: id, first, version }, offsets, &mut self.dropped);
+                stream.head.last = stream.head.last.max(stream.messages.files().last());
+            }
+            &StreamRecord::FileRemoved(first) => stream.messages.remove_file(first, &mut self.dropped),
             StreamRecord::Head(new) => {
                 let head = &mut stream.head;
                 (head.last, head.last_time) = (head.last.max(new.last), head.last_time.max(new.last_time));
@@ -107,6 +156,7 @@ impl StoredStreams {
                 let StoredStream { messages, consumers, .. } = self.all.remove(&id).unwrap_or_default();
                 self.consumer_bytes -= consumers.values().map(StoredConsumer::size).sum::<usize>();
                 self.consumer_count -= consumers.len();
+                self.dropped.extend(messages.files().iter().map(|file| file.id));
                 self.deleted.push(messages);
                 self.index_bytes = others;
                 return;
@@ -127,35 +177,24 @@ impl StoredStreams {
 
     /// Frees one step's worth of the deleted streams' messages, and says whether there were any.
     pub(in crate::partition::store) fn free_deleted(&mut self, log: &mut Log) -> bool {
-        let Some(messages) = self.deleted.last_mut() else { return false };
-        Vec::from_iter(messages.entries().keys_from(0).take(STEP)).into_iter().for_each(|it| messages.remove(log, it));
-        self.deleted.pop_if(|messages| messages.count() == 0);
-        true
+        let has_any = !self.deleted.is_empty();
+        self.deleted.pop_if(|messages| !messages.free_some(log));
+        has_any
     }
 
-    /// Gives the next record of a checkpoint, and moves on. `at` is the stream, the consumer and the unacknowledged
-    /// message that come next, any of which may be gone by now.
+    /// Gives the next record of a checkpoint, and moves on.
     pub(in crate::partition::store) fn next_in_checkpoint(
         &self,
-        at: &mut (Bound<StreamId>, Option<(u64, Option<u64>)>),
+        at: &mut CheckpointAt,
     ) -> Option<(StreamId, StreamRecord<'static>)> {
         loop {
             let (&id, stream) = self.all.range((at.0, Unbounded)).next()?;
-            let Some((first, unacked_from)) = at.1.filter(|_| at.0 == Bound::Included(id)) else {
-                *at = (Bound::Included(id), Some((0, None)));
-                return Some((id, StreamRecord::Head(stream.head.clone())));
-            };
-            let Some((&number, consumer)) = stream.consumers.range(first..).find(|(_, it)| it.is_logged()) else {
-                *at = (Excluded(id), None);
-                continue;
-            };
-            let Some(from) = unacked_from.filter(|_| number == first) else {
-                at.1 = Some((number, Some(0)));
-                return Some((id, consumer.record(number, consumer.definition.clone())));
-            };
-            let some = Vec::from_iter(consumer.unacked.iter_from(from).map(|(at, &it)| (at, it)).take(STEP));
-            at.1 = Some(some.get(STEP - 1).map_or((number + 1, None), |(last, _)| (number, Some(last + 1))));
-            return Some((id, StreamRecord::Delivered(number, consumer.cursor, some.into())));
+            let stage = if at.0 == Bound::Included(id) { at.1 } else { Stage::Head };
+            let (next, record) = stream.next_in_checkpoint(stage);
+            *at = next.map_or(CheckpointAt(Excluded(id), Stage::Head), |next| CheckpointAt(Bound::Included(id), next));
+            if let Some(record) = record {
+                return Some((id, record));
+            }
         }
     }
 }
@@ -172,7 +211,38 @@ impl Head {
 impl StoredStream {
     /// Gives the number of its first message. That of an empty stream is behind its last, unless it never had one.
     pub fn first(&self) -> u64 {
-        self.messages.entries().first().unwrap_or(self.head.last + u64::from(self.head.last > 0))
+        self.messages.first_from(0).unwrap_or(self.head.last + u64::from(self.head.last > 0))
+    }
+
+    /// Gives the stage that follows, unless the stream has been written whole, and the record of this stage if it has one.
+    fn next_in_checkpoint(&self, stage: Stage) -> (Option<Stage>, Option<StreamRecord<'static>>) {
+        match stage {
+            Stage::Head => (Some(Stage::Files(0)), Some(StreamRecord::Head(self.head.clone()))),
+            Stage::Files(from) => {
+                let Some(file) = self.messages.files().from(from).find(|file| file.id.first >= from) else {
+                    return (Some(Stage::Consumers(0, None)), None);
+                };
+                let (FileId { first, version, .. }, offsets) = (file.id, Cow::Owned(file.live().clone()));
+                (Some(Stage::Files(first + 1)), Some(StreamRecord::Filed { first, version, offsets }))
+            }
+            Stage::Consumers(first, unacked_from) => {
+                let Some((&number, consumer)) = self.consumers.range(first..).find(|(_, it)| it.is_logged()) else {
+                    return (None, None);
+                };
+                let Some(from) = unacked_from.filter(|_| number == first) else {
+                    return (
+                        Some(Stage::Consumers(number, Some(0))),
+                        Some(consumer.record(number, consumer.definition.clone())),
+                    );
+                };
+                let some = Vec::from_iter(consumer.unacked.iter_from(from).map(|(at, &it)| (at, it)).take(STEP));
+                let next = some.get(STEP - 1).map_or((number + 1, None), |(last, _)| (number, Some(last + 1)));
+                (
+                    Some(Stage::Consumers(next.0, next.1)),
+                    Some(StreamRecord::Delivered(number, consumer.cursor, some.into())),
+                )
+            }
+        }
     }
 
     fn apply_to_consumer(&mut self, id: u64, record: &StreamRecord<'_>) {

@@ -1,0 +1,68 @@
+//! Reads the parts of streams' files. Every call blocks. A part that cannot be read counts as damaged, since that
+//! concerns only its own stream.
+
+use std::io::ErrorKind;
+use std::ops::Range;
+
+use super::format::{self, TRAILER, path_of};
+use crate::log::{BLOCK, Blocks, Damage, Disk};
+use crate::partition::store::streams::{Extent, FileId, Layout, Row};
+
+pub struct FileReader<'a> {
+    disk: &'a dyn Disk,
+    blocks: Blocks,
+}
+
+impl<'a> FileReader<'a> {
+    pub fn new(disk: &'a dyn Disk) -> Self {
+        Self { disk, blocks: Blocks::default() }
+    }
+
+    /// Gives the bytes of a file's summary.
+    pub fn summary(&mut self, id: FileId) -> Result<Vec<u8>, Damage> {
+        let len = self.disk.len(&path_of(id)).map_err(|cause| self.unreadable(id, &cause))? as usize;
+        let has_trailer = len > 0 && len.is_multiple_of(BLOCK);
+        let trailer = if has_trailer { format::decode_trailer(self.read(id, len - TRAILER..len)?) } else { None };
+        let extent = trailer.filter(|it| it.start as usize + it.stored as usize + TRAILER <= len);
+        self.part(id, extent.ok_or_else(|| self.damage(id, "is cut short, or has a damaged end"))?)
+    }
+
+    pub fn rows(&mut self, id: FileId, layout: &Layout, section: u32) -> Result<Vec<Row>, Damage> {
+        let section = &layout.sections[section as usize];
+        let rows = format::decode_rows(&self.part(id, section.extent)?, section, layout);
+        rows.ok_or_else(|| self.damaged_at(id, section.extent))
+    }
+
+    pub fn part(&mut self, id: FileId, extent: Extent) -> Result<Vec<u8>, Damage> {
+        let start = extent.start as usize;
+        let bytes = format::open(id, extent, self.read(id, start..start + extent.stored as usize)?);
+        bytes.ok_or_else(|| self.damaged_at(id, extent))
+    }
+
+    pub fn damage(&self, id: FileId, what: impl Into<String>) -> Damage {
+        self.disk.damage(&path_of(id), what)
+    }
+
+    fn read(&mut self, id: FileId, range: Range<usize>) -> Result<&[u8], Damage> {
+        let start = range.start - range.start % BLOCK;
+        let len = range.end.next_multiple_of(BLOCK) - start;
+        if self.blocks.len() < len {
+            self.blocks = Blocks::zeroed(len + len / 8 / BLOCK * BLOCK);
+        }
+        self.disk
+            .read(&path_of(id), start as u64, &mut self.blocks[..len])
+            .map_err(|cause| self.unreadable(id, &cause))?;
+        Ok(&self.blocks[range.start - start..range.end - start])
+    }
+
+    fn damaged_at(&self, id: FileId, extent: Extent) -> Damage {
+        self.damage(id, format!("is damaged in the {} bytes from offset {}", extent.stored, extent.start))
+    }
+
+    fn unreadable(&self, id: FileId, cause: &std::io::Error) -> Damage {
+        match cause.kind() {
+            ErrorKind::NotFound => self.damage(id, "is missing"),
+            _ => self.damage(id, format!("cannot be read ({cause})")),
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! The blocking work of a store: that of its log, and that on its streams' files. The shard owns the threads.
+
+use super::changes::Store;
+use super::files::{FileDone, FileJob, note_damage};
+use super::record::Record;
+use super::streams::{Entry, FileId, Part, Unread};
+use crate::catalog::stream::StreamId;
+use crate::log::{self, Disk, DiskError, Lane};
+use crate::message::Message;
+use crate::time::Time;
+
+/// How many sections are read ahead of a search that goes through a file.
+const SECTIONS_AHEAD: u32 = 7;
+
+pub enum Job {
+    Log(log::Job),
+    Files(FileJob),
+}
+
+/// The result of a [`Job`], to be given back to the store.
+pub enum Done {
+    Log(log::Done),
+    Files(FileDone),
+}
+
+impl Job {
+    pub fn lane(&self) -> Lane {
+        match self {
+            Self::Log(job) => job.lane(),
+            Self::Files(job) => job.lane(),
+        }
+    }
+
+    /// Whether it is a sync that acknowledgements wait for.
+    pub fn syncs(&self) -> bool {
+        matches!(self, Self::Log(job) if job.syncs())
+    }
+
+    /// Does the work. After an error the store must not be used again.
+    pub fn run(self, disk: &dyn Disk) -> Result<Done, DiskError> {
+        match self {
+            Self::Log(job) => job.run(disk).map(Done::Log),
+            Self::Files(job) => job.run(disk).map(Done::Files),
+        }
+    }
+}
+
+impl Store {
+    #[inline]
+    pub fn next_job(&mut self, now: Time) -> Option<Job> {
+        self.collect_dropped();
+        // Deleting a file may need a sync, so the log is asked last.
+        let job = self.reads.next_job(&self.state.streams).or_else(|| self.writes.next_job(&mut self.log));
+        job.map(Job::Files).or_else(|| self.log.next_job(now).map(Job::Log))
+    }
+
+    pub fn job_done(&mut self, now: Time, done: Done) {
+        let outcome = match done {
+            Done::Log(done) => return self.log.done(now, done),
+            Done::Files(FileDone::Read(parts)) => return self.reads.on_read(&mut self.state.streams, parts),
+            Done::Files(FileDone::Deleted) => return self.writes.on_done(),
+            Done::Files(FileDone::Written(written)) => Ok(written),
+            Done::Files(FileDone::Refused(error)) => Err(error),
+            Done::Files(FileDone::Damaged(id, damage)) => {
+                note_damage(&mut self.state.streams, id, damage.clone());
+                Err(damage.into())
+            }
+        };
+        self.writes.on_done();
+        self.log.end_reading();
+        self.written = Some(outcome);
+    }
+
+    /// Hands the files that have left their streams over to be deleted.
+    #[inline]
+    pub(super) fn collect_dropped(&mut self) {
+        for id in self.state.streams.dropped.drain(..) {
+            self.reads.forget_file(id);
+            self.writes.drop_file(id);
+        }
+    }
+
+    /// Gives a stream's message if it is in memory, and otherwise [`Store::fetch_entry`] must be called.
+    #[inline]
+    pub fn load_entry(&self, id: StreamId, sequence: u64, entry: Entry) -> Option<Message<'_>> {
+        match entry.place() {
+            Some(place) => Some(Record::appended(self.log.record(place)?)?.message),
+            None => self.streams.get(id)?.messages.filed(sequence, entry).ok(),
+        }
+    }
+
+    /// Has a stream's message read. Returns false if it is in a damaged part of a file.
+    pub fn fetch_entry(&mut self, id: StreamId, sequence: u64, entry: Entry) -> bool {
+        if let Some(place) = entry.place() {
+            self.log.fetch(place);
+            return true;
+        }
+        let messages = &self.state.streams.get(id).expect("the entry is of this stream").messages;
+        let (Err(unread), Some(file)) = (messages.filed(sequence, entry), messages.files().holding(sequence)) else {
+            unreachable!("the message is filed, and is not in memory");
+        };
+        let is_whole = !file.is_damaged(unread.part);
+        if is_whole {
+            self.reads.want(unread, Some(file.section_of(sequence)));
+        }
+        is_whole
+    }
+
+    /// Has a part of a file read, and with `reads_on` the next sections too. Returns false if the part is damaged.
+    pub fn fetch_part(&mut self, unread: Unread, reads_on: bool) -> bool {
+        let Some(file) = self.state.streams.file(unread.file).filter(|file| !file.is_damaged(unread.part)) else {
+            return false;
+        };
+        self.reads.want(unread, None);
+        if let (Part::Section(number), Some(summary), true) = (unread.part, file.summary(), reads_on) {
+            let ahead = (number + 1..summary.layout.sections.len() as u32).take(SECTIONS_AHEAD as usize);
+            ahead.for_each(|it| self.reads.want_ahead(Unread { part: Part::Section(it), ..unread }));
+        }
+        true
+    }
+
+    pub fn read_ahead(&mut self, unread: Unread) {
+        if self.state.streams.file(unread.file).is_some_and(|file| !file.is_damaged(unread.part)) {
+            self.reads.want_ahead(unread);
+        }
+    }
+
+    /// Lists the files that a copy of the log as it is now may name, and keeps them until [`Store::end_copy_of_files`].
+    pub fn start_copy_of_files(&mut self) -> Vec<FileId> {
+        self.collect_dropped();
+        self.writes.is_held = true;
+        let made = self.writes.making().filter(|&id| self.written.is_some() && self.streams.file(id).is_none());
+        self.streams.files().map(|file| file.id).chain(self.writes.dropped()).chain(made).collect()
+    }
+
+    pub fn end_copy_of_files(&mut self) {
+        self.writes.is_held = false;
+    }
+}

@@ -93,6 +93,11 @@ impl Catalog {
         self.settings.stream(id)
     }
 
+    /// Whether there is a stream, or a stream queue, with this ID.
+    pub fn has_stream(&self, id: StreamId) -> bool {
+        id.queue().map_or(self.stream(id).is_some(), |queue| self.has(queue))
+    }
+
     pub fn find_durable(&self, name: &DurableName) -> Option<&Arc<Durable>> {
         self.durable(*self.by_name.get(name)?)
     }

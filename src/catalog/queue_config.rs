@@ -25,6 +25,9 @@ pub struct QueueConfig {
     pub dead_letter_exchange: Option<Box<[u8]>>,
     pub dead_letter_key: Option<Box<[u8]>>,
     pub is_single_active: bool,
+    /// These two limit what a stream queue keeps. Its backlog, which its messages only pass through, has no limit.
+    pub max_age: Option<Duration>,
+    pub max_stream_bytes: Option<u64>,
 }
 
 impl QueueConfig {
@@ -39,6 +42,9 @@ impl QueueConfig {
         // A limit in RabbitMQ's style comes with RabbitMQ's default, and any other with that of other policies.
         let has_limit = own.rules.max_messages.or(own.rules.max_bytes).is_some();
         let mut all = own.limited_by(others);
+        if all.kind == QueueKind::Stream {
+            all.max_stream_bytes = all.rules.max_bytes.take();
+        }
         all.rules.overflow.get_or_insert(if has_limit { Overflow::DropOldest } else { Overflow::Refuse });
         all
     }
@@ -51,6 +57,7 @@ impl QueueConfig {
             rules: self.rules.or(&other.rules),
             ttl: self.ttl.or(other.ttl),
             expires: self.expires.or(other.expires),
+            max_age: self.max_age.or(other.max_age),
             defaults: self.defaults.or(other.defaults),
             dead_letter_exchange: self.dead_letter_exchange.or(other.dead_letter_exchange),
             dead_letter_key: self.dead_letter_key.or(other.dead_letter_key),
@@ -68,6 +75,7 @@ impl QueueConfig {
         lower(&mut self.rules.max_deliveries, other.rules.max_deliveries);
         lower(&mut self.ttl, other.ttl);
         lower(&mut self.expires, other.expires);
+        lower(&mut self.max_age, other.max_age);
         self.or(other)
     }
 }
@@ -88,6 +96,7 @@ impl From<&Policy> for QueueConfig {
             dead_letters_refused: amqp.dead_letters_refused,
             ttl: amqp.ttl.map(capped),
             expires: amqp.expires.map(capped),
+            max_age: amqp.max_age,
             defaults: *defaults,
             dead_letter_exchange: rules.dead_letter.as_ref().map(|name| name.as_bytes().into()),
             dead_letter_key: amqp.dead_letter_key.as_ref().map(|key| key.as_bytes().into()),

@@ -19,6 +19,19 @@ pub enum QueueKind {
     Classic,
     /// A quorum queue makes every message persistent.
     Quorum,
+    /// A stream queue keeps its messages until its limits remove them, and each consumer reads all of them.
+    Stream,
+}
+
+impl QueueKind {
+    /// Gives its name, as `x-queue-type` has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Classic => "classic",
+            Self::Quorum => "quorum",
+            Self::Stream => "stream",
+        }
+    }
 }
 
 /// The queues or exchanges that a policy is for.
@@ -34,7 +47,7 @@ pub struct AmqpScope {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
-    /// The queues of one type, or of both.
+    /// The queues of one type, or of all.
     Queues(Option<QueueKind>),
     Exchanges,
 }
@@ -44,6 +57,8 @@ pub struct AmqpRules {
     /// How long a message may wait in the queue. Unlike a message's own TTL, it may be 0.
     pub ttl: Option<Duration>,
     pub expires: Option<Duration>,
+    /// How long a stream queue keeps a message.
+    pub max_age: Option<Duration>,
     pub dead_letter_key: Option<String>,
     /// Whether a message that a full queue refuses is a dead letter too.
     pub dead_letters_refused: bool,
@@ -91,6 +106,7 @@ impl fmt::Display for AmqpScope {
             Target::Queues(None) => "queues",
             Target::Queues(Some(QueueKind::Classic)) => "classic queues",
             Target::Queues(Some(QueueKind::Quorum)) => "quorum queues",
+            Target::Queues(Some(QueueKind::Stream)) => "stream queues",
             Target::Exchanges => "exchanges",
         };
         write!(f, "the {target} {:?}", self.pattern.as_str())?;

@@ -225,6 +225,9 @@ struct PolicyKeys {
     #[serde(default, deserialize_with = "some_duration", serialize_with = "put_duration")]
     #[schema(value_type = String, examples("30s"))]
     expires: Option<Duration>,
+    #[serde(default, deserialize_with = "some_duration", serialize_with = "put_duration")]
+    #[schema(value_type = String, examples("7days"))]
+    max_age: Option<Duration>,
     alternate_exchange: Option<String>,
 }
 
@@ -245,6 +248,25 @@ impl PolicyKeys {
         Some(Rank { number, name: self.name.clone() })
     }
 
+    /// Whether it has no setting that a stream queue lacks.
+    fn fits_streams(&self) -> bool {
+        let Self { queues, virtual_host, queue_type, operator, rank, order, name, max_bytes, max_age, .. } =
+            self.clone();
+        *self
+            == Self {
+                queues,
+                virtual_host,
+                queue_type,
+                operator,
+                rank,
+                order,
+                name,
+                max_bytes,
+                max_age,
+                ..Self::default()
+            }
+    }
+
     fn amqp_rules(&self) -> Result<AmqpRules, String> {
         let for_queues = [
             ("queue_type", self.queue_type.is_some()),
@@ -260,8 +282,21 @@ impl PolicyKeys {
         }
         let Self { exchanges, virtual_host, rank, order, name, alternate_exchange, .. } = self.clone();
         let for_exchanges = Self { exchanges, virtual_host, rank, order, name, alternate_exchange, ..Self::default() };
-        let dead_letters_refused = self.dead_letter_refused == Some(true);
+        let (dead_letters_refused, is_for_streams) =
+            (self.dead_letter_refused == Some(true), self.queue_type == Some(QueueKind::Stream));
         let faults = [
+            (
+                self.max_age.is_some() && !is_for_streams,
+                "max_age is only for stream queues; add queue_type = \"stream\"",
+            ),
+            (
+                self.max_age.is_some_and(|age| age.is_zero()),
+                "max_age must be above 0; leave it out to keep messages for ever",
+            ),
+            (
+                is_for_streams && !self.fits_streams(),
+                "the only settings for stream queues are max_age and max_bytes; leave the others out",
+            ),
             (
                 self.exchanges.is_some() && *self != for_exchanges,
                 "the only setting for exchanges is alternate_exchange; leave the others out",
@@ -297,6 +332,7 @@ impl PolicyKeys {
         Ok(AmqpRules {
             ttl: self.ttl,
             expires: self.expires,
+            max_age: self.max_age,
             dead_letter_key: self.dead_letter_key.clone(),
             dead_letters_refused,
             alternate_exchange: for_exchanges.alternate_exchange,
@@ -317,6 +353,15 @@ fn read_declared(filter: &Filter, text: &str) -> Result<Box<[u8]>, String> {
     match address.map_err(|error| format!("declared: {error}"))? {
         address if filter.matches(address) => Ok(address.as_bytes().into()),
         _ => Err(format!("declared: {text:?} is not in {filter}; write each address in full")),
+    }
+}
+
+impl Policy {
+    /// Whether it may apply to a stream queue, where a limit removes messages.
+    ///
+    /// One with a rank does so as on RabbitMQ, unless it has other settings too. Any other must name stream queues.
+    pub fn is_for_streams(&self) -> bool {
+        self.written.queue_type == Some(QueueKind::Stream) || self.rank.is_some() && self.written.fits_streams()
     }
 }
 

@@ -12,6 +12,7 @@ use crate::catalog::stream::{Stream, StreamConfig, SubjectFilter};
 use crate::catalog::{CONTROLLER, Change, Definition, Durable, DurableName, Queue, Resource};
 use crate::config::Storage;
 use crate::log::{Damage, Disk, DiskError, Manifest, Recovery};
+use crate::message::amqp::TableBuilder;
 use crate::partition::store::{Purpose, Record};
 
 /// What a data directory holds.
@@ -101,12 +102,15 @@ fn adopt_orphans(shards: &mut [Scanned<'_>]) {
     let streams = shards.iter().flat_map(|shard| shard.store.streams.iter());
     let streams = Vec::from_iter(streams.filter(|(_, stream)| stream.messages.count() > 0).map(|(id, _)| id));
     let store = &mut shards[CONTROLLER.index()].store;
-    for id in ids {
+    // A stream queue may have a backlog too, and must not be taken for an ordinary queue by that.
+    let stream_queues = streams.iter().filter_map(|id| Some((id.queue()?, Some("stream"))));
+    for (id, kind) in stream_queues.chain(ids.into_iter().map(|id| (id, None))) {
         let Some(name) = id.number().filter(|_| !store.catalog().has(id)).map(|it| format!("recovered-{it}")) else {
             continue;
         };
         if let Some(id) = id.queue() {
-            let (resource, arguments) = (Resource { host: "/".into(), name: name.into() }, Default::default());
+            let resource = Resource { host: "/".into(), name: name.into() };
+            let arguments = kind.into_iter().fold(TableBuilder::default(), |all, it| all.with_text("x-queue-type", it));
             let queue = Queue { id, resource, is_durable: true, is_auto_delete: false, connection: None, arguments };
             store.recover(&Record::Catalog(Change::Defined(Definition::Queue(Arc::new(queue)))), None);
         } else {
@@ -116,7 +120,7 @@ fn adopt_orphans(shards: &mut [Scanned<'_>]) {
             store.recover(&Record::Catalog(Change::Declared(Arc::new(Durable { id, name, pattern }))), None);
         }
     }
-    for id in streams.into_iter().filter(|&id| store.catalog().stream(id).is_none()).collect::<Vec<_>>() {
+    for id in streams.into_iter().filter(|&id| !store.catalog().has_stream(id)).collect::<Vec<_>>() {
         // Its subjects are unknown, so it gets one that nobody publishes to.
         let name = format!("recovered-{}", id.0);
         let subjects = Vec::from_iter(SubjectFilter::new(&format!("_RECOVERED.{}", id.0)));
@@ -140,6 +144,12 @@ fn count_messages(shards: &[Scanned<'_>], report: &mut Report) {
     }
     for Scanned { store, ending, .. } in shards {
         report.torn += usize::from(!ending.torn.is_empty());
+        for (id, stream) in store.streams.iter() {
+            let queue = id.queue().and_then(|id| catalog.topology().queue(id));
+            queue.into_iter().for_each(|it| {
+                *report.amqp_queues.entry(it.resource.clone()).or_default() += stream.messages.count() as usize
+            });
+        }
         for (_, backlog) in store.backlogs.iter() {
             let count = match backlog.purpose() {
                 Purpose::Deleted => None,

@@ -5,6 +5,7 @@ use std::io;
 
 use super::state::State;
 use super::{Scanned, catalog_of, empty_store};
+use crate::catalog::stream::StreamId;
 use crate::catalog::{CONTROLLER, Catalog};
 use crate::config::Storage;
 use crate::log::{Disk, DiskError, Found, Manifest, Room, Segments, register};
@@ -67,7 +68,15 @@ fn copy(
     new: &mut [Store],
 ) -> Result<(), DiskError> {
     let placement = state.placement();
-    let owner_of_stream = |id| catalog.stream(id).expect("recovery has kept the stream").owner(&placement).index();
+    let owner_of_stream = |id: StreamId| {
+        let of_queue = || Some(catalog.topology().queue(id.queue()?)?.resource.owner(&placement));
+        catalog
+            .stream(id)
+            .map(|it| it.owner(&placement))
+            .or_else(of_queue)
+            .expect("recovery has kept the stream")
+            .index()
+    };
     for unreported in old.store.unreported() {
         import(disk, state, &mut new[0], Record::Unreported(unreported.clone()))?;
     }

@@ -27,6 +27,17 @@ impl MessageId {
         self.0 & Self::PERSISTENT != 0
     }
 
+    /// Makes the ID under which a stream queue's message is delivered. No stored message has it.
+    #[inline]
+    pub fn at_offset(offset: u64) -> Self {
+        Self(offset << Self::LOW_BITS)
+    }
+
+    /// Gives the offset in its stream queue of a message with such an ID.
+    pub fn offset(self) -> u64 {
+        self.0 >> Self::LOW_BITS
+    }
+
     pub fn era(self) -> u32 {
         (self.0 >> (Self::COUNTER_BITS + Self::LOW_BITS)) as u32
     }

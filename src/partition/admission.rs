@@ -251,9 +251,10 @@ impl Admission {
             }
             let (is_durable, config) = (state.named().queue.is_durable, &state.config);
             self.is_persistent |=
-                is_durable && (is_persistent || config.kind == QueueKind::Quorum || config.defaults.is_persistent());
+                is_durable && (is_persistent || config.kind != QueueKind::Classic || config.defaults.is_persistent());
             let priority = priority.or(config.defaults.chosen_priority()).unwrap_or(0).min(config.max_priority);
-            let deadline = config.ttl.into_iter().chain(ttl).min().map(|ttl| env.cx.now + ttl);
+            let ttl = config.ttl.into_iter().chain(ttl).min().filter(|_| config.kind != QueueKind::Stream);
+            let deadline = ttl.map(|ttl| env.cx.now + ttl);
             self.keys.push(key);
             self.holders.push(Holder { durable: Some(id), priority, deadline, deliveries: 0 });
         }

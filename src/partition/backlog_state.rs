@@ -9,7 +9,9 @@ use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
 use super::consumers::{ConsumerKey, Position};
+use crate::catalog::stream::Start;
 use crate::catalog::{Durable, Queue, QueueConfig, Reply, Requester};
+use crate::config::QueueKind;
 use crate::context::Rate;
 use crate::log::Place;
 use crate::mesh::QueueRequest;
@@ -93,6 +95,17 @@ pub struct NamedQueue {
     pub refused_shovels: HashMap<ShardId, Refusal>,
     pub requests: VecDeque<(Option<Requester>, QueueRequest)>,
     pub replies: VecDeque<PendingReply>,
+    /// The consumers of a stream queue, in the order of their turns.
+    pub readers: VecDeque<Reader>,
+    /// The version of the policies that a stream queue's stream has its limits from, once that is open.
+    pub stream_version: Option<u64>,
+}
+
+/// A consumer of a stream queue, and where it goes on.
+pub struct Reader {
+    /// The consumer has its serial number beside it.
+    pub consumer: (ConsumerKey, u64),
+    pub next: Start,
 }
 
 /// A reply that waits until this many deliveries have finished, and the log has committed this far.
@@ -112,6 +125,11 @@ impl BacklogState {
     #[inline]
     pub fn is_shovel(&self) -> bool {
         self.named.as_ref().is_some_and(|named| named.is_shovel)
+    }
+
+    #[inline]
+    pub fn is_stream(&self) -> bool {
+        self.config.kind == QueueKind::Stream
     }
 
     pub fn consumer_count(&self) -> usize {

@@ -121,6 +121,15 @@ impl Consumer {
         cx.send(self.home, ToSubscriptions::Credit(self.subscription, news));
     }
 
+    /// Notes what is left of its grant. It asks for more even if nothing waits, so that the next message finds credit.
+    #[inline]
+    pub fn keep_credit(&mut self, cx: &mut Context, messages: u32, bytes: usize) {
+        self.credit = Credit::Granted { messages, bytes };
+        if messages == 0 || bytes == 0 {
+            self.request_credit(cx);
+        }
+    }
+
     /// Asks the home for credit, unless it has been asked already.
     pub fn request_credit(&mut self, cx: &mut Context) {
         match mem::replace(&mut self.credit, Credit::Asked) {

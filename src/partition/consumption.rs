@@ -5,7 +5,7 @@ use super::consumers::{ConsumerKey, Credit, RoundRobin, SingleActive};
 use super::engine::Engine;
 use super::env::Env;
 use super::store::BacklogKey;
-use super::{serve, tasks};
+use super::{readers, serve, tasks};
 use crate::address::Filter;
 use crate::catalog::{CatalogError, Reply};
 use crate::config::QueueKind;
@@ -72,7 +72,7 @@ pub fn add_to_queue(engine: &mut Engine, env: &mut Env<'_>, registration: &Regis
     if !new.is_fetcher && (state.named().has_exclusive_consumer || new.is_exclusive && (is_single || !is_first)) {
         return env.cx.mesh.respond(Some(requester), Err(CatalogError::InExclusiveUse));
     }
-    let joins_now = !new.is_fetcher && !is_single;
+    let (is_reader, joins_now) = (state.is_stream(), !new.is_fetcher && !is_single && !state.is_stream());
     let consumer = engine.consumers.add(registration.id(), [joins_now.then_some(robin), None], new.priority);
     state.consumers.insert(consumer);
     if new.is_fetcher {
@@ -80,7 +80,9 @@ pub fn add_to_queue(engine: &mut Engine, env: &mut Env<'_>, registration: &Regis
     } else {
         state.named().has_exclusive_consumer = new.is_exclusive;
         state.touch(env.cx.now);
-        if joins_now {
+        if is_reader {
+            readers::add(engine, key, consumer, new.read_from);
+        } else if joins_now {
             engine.consumers.activated.push((consumer, engine.consumers[consumer].serial));
         } else {
             // As on RabbitMQ, only a quorum queue chooses its active consumer by priority.
@@ -164,6 +166,9 @@ pub fn grant(engine: &mut Engine, subscription: SubscriptionId, messages: u32) {
 
 pub fn settle(engine: &mut Engine, env: &mut Env<'_>, by: &Registration, how: Disposition, mut ids: Vec<MessageId>) {
     let (consumer, durable) = (engine.consumers.find(by.id()), backlog_of(engine, by));
+    if durable.is_some_and(|key| engine.states[key].is_stream()) {
+        return;
+    }
     // A subscription on a durable takes queue messages too, so each message's body says where it is from.
     let holder_of = |engine: &Engine, id| match engine.store.backlogs.subject_count() {
         0 => durable,

@@ -131,11 +131,7 @@ impl Assigner {
         }
         let (pending, consumer) = (&states[key].pending, &mut consumers[to]);
         consumer.hold(key, pending.range(pending.len() - assigned as usize..).map(|pending| pending.id));
-        consumer.credit = Credit::Granted { messages, bytes };
-        // It asks even if nothing more waits, so that the next message finds credit standing.
-        if messages == 0 || bytes == 0 {
-            consumer.request_credit(cx);
-        }
+        consumer.keep_credit(cx, messages, bytes);
     }
 
     /// Logs the last counts, and has the new deliveries wait for that.

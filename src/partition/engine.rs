@@ -2,6 +2,7 @@
 //!
 //! It has the operations that touch all three: opening and deleting a backlog, and removing or requeuing messages.
 
+use std::collections::BTreeSet;
 use std::mem;
 use std::sync::Arc;
 
@@ -29,6 +30,8 @@ pub struct Engine {
     pub collectors: Collectors,
     /// The shovels that may have messages.
     pub shoveling: HashSet<BacklogKey>,
+    /// The stream queues that may have messages or limits for their streams.
+    pub stream_queues: BTreeSet<BacklogKey>,
     /// Once the broker is stopping, only what is assigned already is sent.
     pub is_serving: bool,
 }
@@ -40,8 +43,8 @@ pub fn undefine(cx: &mut Context, requester: Option<Requester>, queue: &Arc<Queu
 
 impl Engine {
     pub fn new(store: Store, env: &mut Env<'_>) -> Self {
-        let (states, consumers, collectors, shoveling) = Default::default();
-        let mut engine = Self { store, states, consumers, collectors, shoveling, is_serving: true };
+        let (states, consumers, collectors, shoveling, stream_queues) = Default::default();
+        let mut engine = Self { store, states, consumers, collectors, shoveling, stream_queues, is_serving: true };
         let recovered = Vec::from_iter(engine.store.backlogs.iter().map(|(key, _)| key));
         recovered.into_iter().for_each(|key| engine.open_state(env, key));
         engine

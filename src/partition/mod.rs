@@ -21,11 +21,13 @@ mod letter;
 mod operator;
 mod owner;
 mod passed_over;
+mod readers;
 mod scans;
 mod scheduler;
 mod serve;
 mod stats;
 pub mod store;
+mod stream_queues;
 mod streams;
 mod tasks;
 

@@ -14,9 +14,9 @@ use super::operator::PartitionAdmin;
 use super::scans::{Goal, Scans};
 use super::store::{Done, Job, Reclaimer, Saving, Store};
 use super::streams::Streams;
-use super::{consumption, dead_letter, serve};
+use super::{consumption, dead_letter, serve, stream_queues};
 use crate::catalog::stream::StreamId;
-use crate::catalog::{Change, DurableId, Tally};
+use crate::catalog::{Change, Definition, DurableId, Tally};
 use crate::catalog::{Setting, SettingName};
 use crate::context::Context;
 use crate::context::budget::STEP;
@@ -212,6 +212,9 @@ impl Partition {
             Change::Unset(SettingName::Stream(name)) => self.streams.delete(&mut self.engine.store, env, name),
             _ => catalog_log::apply(&mut self.engine, env, change),
         }
+        if let Change::Undefined(Definition::Queue(queue)) = change {
+            self.streams.remove(&mut self.engine.store, env, StreamId::of_queue(queue.id));
+        }
     }
 
     /// Starts or stops a user's durables and bindings, as its rights now are.
@@ -256,6 +259,7 @@ impl Partition {
     }
 
     pub fn serve_streams(&mut self, env: &mut Env<'_>) {
+        stream_queues::work(&mut self.engine, &mut self.streams, env);
         self.streams.serve(&mut self.engine.store, env);
         // Publishers that are held back must hear of it once less waits.
         self.has_more |= self.streams.waiting_bytes() < self.intake.stream_bytes;
@@ -286,6 +290,7 @@ impl Partition {
             || self.engine.states.has_due()
             || self.engine.consumers.has_work()
             || self.scans.has_work()
+            || !self.engine.stream_queues.is_empty()
             || self.streams.has_work()
     }
 
@@ -321,6 +326,7 @@ impl Partition {
     /// Assigns no more messages, because the broker is stopping.
     pub fn stop(&mut self) {
         self.engine.is_serving = false;
+        self.engine.stream_queues.clear();
         self.streams.stop();
     }
 

@@ -9,7 +9,7 @@ use super::consumers::{ConsumerKey, Credit, RoundRobin};
 use super::engine::{Engine, undefine};
 use super::env::Env;
 use super::store::{BacklogKey, Cause};
-use super::{dead_letter, dispatch, tasks};
+use super::{dead_letter, dispatch, readers, tasks};
 use crate::catalog::{CatalogError, Queue, Reply, Requester};
 use crate::context::Context;
 use crate::context::budget::STEP;
@@ -108,6 +108,10 @@ pub fn offer(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
         }
         return;
     }
+    if engine.states[key].is_stream() {
+        engine.stream_queues.insert(key);
+        return readers::serve(engine, env.cx, key);
+    }
     // As on RabbitMQ, a TTL or a limit of 0 lets a message go to a consumer that has room, and no further.
     let (is_in_time, start) =
         (named.offered_at.is_none_or(|at| now < at + GRACE_TIME), named.offered_at.unwrap_or(now));
@@ -164,7 +168,8 @@ fn answer_requests(engine: &mut Engine, cx: &mut Context, key: BacklogKey) -> bo
     while engine.states[key].tasks.is_empty()
         && let Some((requester, request)) = engine.states[key].named().requests.pop_front()
     {
-        let (messages, state) = (engine.store.backlogs[key].waiting(), &mut engine.states[key]);
+        let in_stream = readers::messages_of(&engine.store, key).map_or(0, |it| it.count());
+        let (messages, state) = (engine.store.backlogs[key].waiting() + in_stream, &mut engine.states[key]);
         let (consumers, finished) = (state.consumer_count(), state.finished + state.pending.len() as u64);
         match request {
             QueueRequest::Count => {

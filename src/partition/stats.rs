@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::engine::Engine;
 use super::letter::Origin;
 use super::passed_over::{PassedOver, count_consumers};
+use super::readers;
 use super::store::{BacklogKey, Store};
 use crate::address::Subject;
 use crate::catalog::{Durable, DurableId, Queue};
@@ -132,12 +133,13 @@ pub(super) fn row_of(engine: &Engine, routing: &mut Routing, now: Time, key: Bac
     let title = title_of(engine, key)?;
     let ((consumers, passed_over), store) = (count_consumers(engine, routing, key), &engine.store);
     let (backlog, state) = (&store.backlogs[key], &engine.states[key]);
+    let in_stream = readers::messages_of(store, key).filter(|_| state.is_stream());
     let own = |count: u64| if state.is_shovel() { 0 } else { count };
     let [in_rate, out_rate] = [state.arrivals, state.removals].map(|rate| own(1) as f64 * rate.per_second(now));
     Some(BacklogRow {
         title,
-        waiting: own(backlog.waiting()),
-        waiting_bytes: own(backlog.waiting_bytes()),
+        waiting: own(backlog.waiting()) + in_stream.map_or(0, |it| it.count()),
+        waiting_bytes: own(backlog.waiting_bytes()) + in_stream.map_or(0, |it| it.bytes()),
         unacknowledged: backlog.unacked().len(),
         leaving: backlog.len() - backlog.unacked().len() - own(backlog.waiting()) as usize,
         consumers,

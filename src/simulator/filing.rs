@@ -154,7 +154,8 @@ impl Script {
         let count = self.unacked.len().min(30);
         let one = |_| {
             let reply = self.unacked.swap_remove(self.rng.usize(..self.unacked.len()));
-            request(&reply, &json!(if self.rng.u8(..9) == 0 { "-NAK" } else { "+ACK" }))};
+            request(&reply, &json!(if self.rng.u8(..9) == 0 { "-NAK" } else { "+ACK" }))
+        };
         (0..count).flat_map(one).collect()
     }
 

@@ -119,13 +119,11 @@ fn rabbitmqs_policies_keep_their_meaning_or_are_listed() {
         "a": { "queue_type": "quorum", "max_deliveries": 3, "ttl": "0s" },
         "all": { "queue_type": "classic", "overflow": "refuse", "max_messages": 0 },
         "b": { "max_bytes": 9, "overflow": "refuse", "dead_letter_refused": true, "expires": "1s" },
+        "streams": { "queue_type": "stream", "max_age": "1day" },
         "unlimited": { "queue_type": "quorum" },
     });
     assert_eq!(settings(&read), expected);
-    assert_listed(
-        &read,
-        &["the same name", "\"b\" always comes before", "ha-mode", "ignores it too", "no stream queues"],
-    );
+    assert_listed(&read, &["the same name", "\"b\" always comes before", "ha-mode", "ignores it too"]);
 }
 
 #[test]

@@ -5,12 +5,14 @@
 use std::time::Duration;
 
 use super::definition::Queue;
+use super::stream_arguments::{STREAM_ARGUMENTS, read_age};
 use crate::catalog::queue_config::{MAX_MILLIS, QueueConfig};
 use crate::config::{Overflow, QueueKind};
 use crate::message::amqp::{Table, Value};
 
 /// These arguments must be the same when a queue is declared again, beside `x-queue-type`.
-pub const QUEUE_ARGUMENTS: [&str; 13] = [
+pub const QUEUE_ARGUMENTS: [&str; 14] = [
+    "x-max-age",
     "x-expires",
     "x-message-ttl",
     "x-dead-letter-exchange",
@@ -29,8 +31,11 @@ pub const QUEUE_ARGUMENTS: [&str; 13] = [
 /// An error has the argument's name, and what is wrong with it.
 pub fn read_arguments(arguments: Table<'_>) -> Result<QueueConfig, (&'static str, String)> {
     let mut config = QueueConfig::default();
-    for name in QUEUE_ARGUMENTS.into_iter().chain(["x-queue-type"]) {
+    for name in ["x-queue-type"].into_iter().chain(QUEUE_ARGUMENTS) {
         let Some(value) = arguments.get(name) else { continue };
+        if config.kind == QueueKind::Stream && !STREAM_ARGUMENTS.contains(&name) {
+            return Err((name, "a queue of type rabbit_stream_queue has no such argument".into()));
+        }
         read_argument(&mut config, name, value).map_err(|why| (name, why))?;
     }
     // As on RabbitMQ, the strategy counts only for a quorum queue that refuses what it has no room for.
@@ -51,6 +56,9 @@ fn read_argument(config: &mut QueueConfig, name: &str, value: Value<'_>) -> Resu
         }
         "x-max-length" => config.rules.max_messages = Some(number(value, 0, i64::MAX)? as u64),
         "x-max-length-bytes" => config.rules.max_bytes = Some(number(value, 0, i64::MAX)? as u64),
+        "x-max-age" if config.kind == QueueKind::Stream => {
+            config.max_age = Some(read_age(text(value)?).ok_or("invalid_max_age")?)
+        }
         "x-max-priority" => {
             let max = number(value, 0, i64::MAX)?;
             config.max_priority = max.try_into().map_err(|_| format!("{{max_value_exceeded,{max}}}"))?;
@@ -75,7 +83,7 @@ fn read_argument(config: &mut QueueConfig, name: &str, value: Value<'_>) -> Resu
         "x-queue-type" => match text(value)? {
             b"classic" => {}
             b"quorum" => config.kind = QueueKind::Quorum,
-            b"stream" => return Err("\"corecast has no queue type 'stream'; use classic or quorum\"".into()),
+            b"stream" => config.kind = QueueKind::Stream,
             _ => return Err(format!("\"unsupported queue type '{value}'\"")),
         },
         _ => {}
@@ -93,9 +101,9 @@ pub fn declared_config(queue: &Queue) -> QueueConfig {
 /// An `existing` queue that has no type is older than the default, and its clients may go on declaring it as they did.
 pub fn give_default_type(wanted: &mut Queue, default: QueueKind, existing: Option<&Queue>) {
     let has_type = |queue: &Queue| queue.arguments.as_table().get("x-queue-type").is_some();
-    let can_be_quorum = wanted.is_durable && !wanted.is_auto_delete && wanted.connection.is_none();
-    if default == QueueKind::Quorum && can_be_quorum && !has_type(wanted) && existing.is_none_or(has_type) {
-        wanted.arguments = std::mem::take(&mut wanted.arguments).with_text("x-queue-type", "quorum");
+    let is_lasting = wanted.is_durable && !wanted.is_auto_delete && wanted.connection.is_none();
+    if default != QueueKind::Classic && is_lasting && !has_type(wanted) && existing.is_none_or(has_type) {
+        wanted.arguments = std::mem::take(&mut wanted.arguments).with_text("x-queue-type", default.name());
     }
 }
 

@@ -5,10 +5,12 @@ mod arguments;
 mod definition;
 mod handover;
 mod policies;
+mod stream_arguments;
 mod topology;
 
 pub use arguments::{Matching, QUEUE_ARGUMENTS, declared_config, give_default_type, read_arguments};
 pub use definition::{Binding, Definition, Destination, Exchange, ExchangeKind, Queue, Resource};
 pub use handover::bindings_to_hand_over;
 pub use policies::{Position, QueuePolicies};
+pub use stream_arguments::{ReadFrom, read_age};
 pub use topology::Topology;

@@ -45,26 +45,33 @@ impl QueuePolicies {
     /// Gives a queue's arguments, with one ranked policy, one operator's policy, and all that have no rank.
     pub fn config_of(&self, queue: &Queue) -> QueueConfig {
         let (own, resource @ Resource { host, name }) = (declared_config(queue), &queue.resource);
-        let kind = Some(own.kind);
+        let (kind, is_stream) = (Some(own.kind), own.kind == QueueKind::Stream);
+        let fits = |policy: &Policy| !is_stream || policy.is_for_streams();
         let [operator, ranked] = [true, false].map(|is_operator| {
-            let policy = self.highest(resource, kind, |scope| scope.is_operator == is_operator);
+            let policy = self.highest(resource, kind, |scope, policy| scope.is_operator == is_operator && fits(policy));
             policy.map(QueueConfig::from).unwrap_or_default()
         });
-        let unranked =
-            self.iter().filter(|(scope, it)| it.rank.is_none() && scope.covers(host, name, kind) == Some(true));
+        let unranked = self
+            .iter()
+            .filter(|(scope, it)| it.rank.is_none() && fits(it) && scope.covers(host, name, kind) == Some(true));
         let merged = unranked.fold(QueueConfig::default(), |config, (_, policy)| config.or(policy.into()));
         own.with_policies(operator.limited_by(ranked), merged)
     }
 
     /// Gives where an exchange sends what it cannot route. Its own argument comes before a policy.
     pub fn alternate_of(&self, exchange: &Exchange) -> Option<Box<[u8]>> {
-        let from_policy = || self.highest(&exchange.resource, None, |_| true)?.amqp.alternate_exchange.as_ref();
+        let from_policy = || self.highest(&exchange.resource, None, |_, _| true)?.amqp.alternate_exchange.as_ref();
         exchange.alternate().and_then(Value::text).or_else(|| Some(from_policy()?.as_bytes())).map(Box::from)
     }
 
     /// A name that takes too long to match gets no policy, since a lower one might drop what the right one would keep.
-    fn highest(&self, of: &Resource, kind: Option<QueueKind>, counts: impl Fn(&AmqpScope) -> bool) -> Option<&Policy> {
-        for (scope, policy) in self.iter().filter(|(scope, policy)| policy.rank.is_some() && counts(scope)) {
+    fn highest(
+        &self,
+        of: &Resource,
+        kind: Option<QueueKind>,
+        counts: impl Fn(&AmqpScope, &Policy) -> bool,
+    ) -> Option<&Policy> {
+        for (scope, policy) in self.iter().filter(|(scope, policy)| policy.rank.is_some() && counts(scope, policy)) {
             if scope.covers(&of.host, &of.name, kind)? {
                 return Some(policy);
             }
@@ -129,6 +136,21 @@ mod tests {
             let found = settings(&format!(r#"{{ queues = "q", max_messages = 1, {keys} }}"#), "q", arguments);
             assert_eq!((found.rules.overflow.unwrap(), found.dead_letters_refused), expected, "{keys} {arguments:?}");
         }
+    }
+
+    #[test]
+    fn a_stream_queue_is_limited_only_by_a_policy_that_can_be_meant_for_it() {
+        let kept = |policies| {
+            let found = settings(policies, "q", &[("x-queue-type", "stream"), ("x-max-age", "2h")]);
+            assert!(found.rules.allow(u64::MAX, u64::MAX), "its backlog must take all that comes");
+            (found.max_age.unwrap().as_secs(), found.max_stream_bytes)
+        };
+        assert_eq!(kept(r#"{ queues = "q", max_bytes = 5 }"#), (7200, None));
+        assert_eq!(
+            kept(r#"{ queues = "q", rank = 2, max_bytes = 5, ttl = "1s" }, { queues = ".", rank = 1, max_bytes = 7 }"#),
+            (7200, Some(7))
+        );
+        assert_eq!(kept(r#"{ queues = "q", queue_type = "stream", max_bytes = 5, max_age = "1h" }"#), (3600, Some(5)));
     }
 
     #[test]

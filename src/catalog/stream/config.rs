@@ -9,6 +9,9 @@ use super::filter::SubjectFilter;
 use super::transform::Transform;
 use super::values::{Limit, Nanos, is_default};
 use crate::address::Pattern;
+use crate::catalog::amqp::Queue;
+use crate::catalog::durable::DurableId;
+use crate::catalog::queue_config::QueueConfig;
 use crate::placement::{Placement, ShardId};
 use crate::time::Timestamp;
 
@@ -164,7 +167,29 @@ pub struct ConsumerLimits {
     pub max_ack_pending: i64,
 }
 
+impl StreamId {
+    /// Gives the ID of a stream queue's stream. It is the queue's own, which is far above that of any other stream.
+    pub fn of_queue(queue: DurableId) -> Self {
+        Self(queue.0)
+    }
+
+    /// Gives the stream queue whose stream it is, if it is one's.
+    pub fn queue(self) -> Option<DurableId> {
+        DurableId(self.0).queue()
+    }
+}
+
 impl Stream {
+    /// Describes the stream of a stream queue. It is in no catalog, and its name is one that no other stream can have.
+    pub fn of_queue(queue: &Queue, limits: &QueueConfig) -> Self {
+        let config = StreamConfig {
+            name: queue.resource.describe_queue().into(),
+            max_age: limits.max_age.map(Nanos::from).unwrap_or_default(),
+            max_bytes: Limit(limits.max_stream_bytes.map_or(0, |bytes| bytes.clamp(1, i64::MAX as u64) as i64)),
+            ..StreamConfig::default()
+        };
+        Self { id: StreamId::of_queue(queue.id), user: Arc::default(), created: Timestamp::default(), config }
+    }
     pub fn owner(&self, placement: &Placement) -> ShardId {
         placement.owner_of_queue("", &self.config.name)
     }

@@ -63,8 +63,8 @@ struct Scope {
     /// With --queues or --exchanges, in this virtual host [default: in all]
     #[arg(long, value_name = "VHOST", conflicts_with_all = ["subjects", "channels"])]
     virtual_host: Option<String>,
-    /// With --queues, only those of this type [default: both]
-    #[arg(long, value_name = "TYPE", value_parser = ["classic", "quorum"], conflicts_with_all = NOT_QUEUES)]
+    /// With --queues, only those of this type [default: all]
+    #[arg(long, value_name = "TYPE", value_parser = ["classic", "quorum", "stream"], conflicts_with_all = NOT_QUEUES)]
     queue_type: Option<String>,
     /// With --queues, the operator policy, which applies beside a queue's ranked one
     #[arg(long, conflicts_with_all = NOT_QUEUES)]

@@ -126,6 +126,11 @@ impl<'a> Value<'a> {
         (is_signed || b"Bui".contains(&self.0)).then(|| self.1.iter().fold(sign, |sum, &it| sum << 8 | i64::from(it)))
     }
 
+    /// The seconds since 1970, if it is a timestamp.
+    pub fn timestamp(self) -> Option<u64> {
+        self.1.try_into().ok().filter(|_| self.0 == b'T').map(u64::from_be_bytes)
+    }
+
     pub fn float(self) -> Option<f64> {
         match self.0 {
             b'f' => Some(f32::from_be_bytes(self.1.try_into().ok()?).into()),

@@ -4,7 +4,7 @@ use super::changes::Store;
 use super::files::{FileDone, FileJob, note_damage};
 use super::record::Record;
 use super::streams::{Entry, FileId, Part, Unread};
-use crate::catalog::stream::StreamId;
+use crate::catalog::stream::{StreamId, SubjectFilter};
 use crate::log::{self, Disk, DiskError, Lane};
 use crate::message::Message;
 use crate::time::Time;
@@ -119,10 +119,12 @@ impl Store {
         true
     }
 
-    pub fn read_ahead(&mut self, unread: Unread) {
-        if self.state.streams.file(unread.file).is_some_and(|file| !file.is_damaged(unread.part)) {
-            self.reads.want_ahead(unread);
-        }
+    /// Has up to `pages` pages read, for a reader of a stream's files that is about to go on from the message `first`.
+    pub fn read_files_ahead(&mut self, id: StreamId, filters: &[SubjectFilter], first: u64, pages: usize) {
+        let Some(stream) = self.state.streams.get(id).filter(|it| it.messages.is_filed(first)) else { return };
+        let is_whole = |it: &Unread| stream.messages.files().get(it.file).is_some_and(|file| !file.is_damaged(it.part));
+        let ahead = stream.messages.parts_ahead(filters, first, pages);
+        ahead.into_iter().filter(is_whole).for_each(|unread| self.reads.want_ahead(unread));
     }
 
     /// Lists the files that a copy of the log as it is now may name, and keeps them until [`Store::end_copy_of_files`].

@@ -25,7 +25,7 @@ impl Store {
     pub fn finish_recovery(&mut self, catalog: &Catalog) {
         self.ids.resume();
         self.missed.retain(|&id, _| catalog.has(id));
-        for id in Vec::from_iter(self.streams.iter().map(|(id, _)| id).filter(|&id| catalog.stream(id).is_none())) {
+        for id in Vec::from_iter(self.streams.iter().map(|(id, _)| id).filter(|&id| !catalog.has_stream(id))) {
             self.apply_unlogged(&Record::Stream(id, StreamRecord::Deleted));
         }
         while self.free_deleted_streams() {}

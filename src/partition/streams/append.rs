@@ -18,12 +18,11 @@ use crate::address::{Address, Subject};
 use crate::catalog::stream::{Discard, Gap, StreamError, StreamRequest, SubjectFilter};
 use crate::log::Room;
 use crate::mesh::{AckMode, PartResult, ToShard};
-use crate::message::stored::{Claim, DedupeKey, Refusal};
+use crate::message::stored::{Claim, DedupeKey, MessageId, Refusal};
 use crate::message::{Draft, HeadersRef, MAX_SEQUENCE, Message, MessageRef};
 use crate::partition::store::Record;
 use crate::partition::store::streams::{Appended, Expiry, Head, Search, StreamRecord};
 use crate::placement::ShardId;
-use crate::time::Timestamp;
 
 /// Why a message has not been appended.
 pub enum Stop {
@@ -255,7 +254,7 @@ fn check_expectations(on: &mut StreamCall<'_, '_>, draft: &Draft<'_>, ahead: Ahe
     if on.stream.last_id.is_none()
         && let Some(entry) = on.entry(last)?
     {
-        on.stream.last_id = on.load(last, entry)?.message.view().headers().get(headers::ID).map(Box::from);
+        on.stream.last_id = on.load(last, entry)?.message.view().headers().get(headers::ID).map(Vec::from);
     }
     match on.stream.last_id.as_deref().unwrap_or_default() {
         id if id == expected => Ok(()),
@@ -304,28 +303,34 @@ pub fn write(
     terms: Terms,
     change: impl FnOnce(&mut Appended<'_>),
 ) -> u64 {
-    let (mut bytes, config, head) = (std::mem::take(&mut on.shared.scratch[1]), on.config(), &on.stored().head);
+    let (mut bytes, config, now) = (std::mem::take(&mut on.shared.scratch[1]), on.config(), on.env.cx.now);
     bytes.clear();
-    // Times rise with the numbers even if the system's clock is set back, so that a message can be found by its time.
-    let time = on.env.cx.wall.max(Timestamp(head.last_time.0 + 1));
-    let mut new =
-        Appended::new(head.last + 1, time, headers::stored_size(config.storage, draft), draft.encode(&mut bytes));
-    new.key = terms.key.zip(config.duplicate_window.get().map(|window| on.env.cx.now + window));
+    let (size, window) = (headers::stored_size(config.storage, draft), config.duplicate_window.get());
     // A watcher must see a subject's marker, so no message expires sooner than that would, unless it is the only one.
     let least = config.subject_delete_marker_ttl.get().filter(|_| config.max_msgs_per_subject.get() != Some(1));
     let is_marker = terms.ttl.is_some() && draft.headers.get(headers::MARKER_REASON).is_some();
-    new.expiry = terms.ttl.map(|ttl| Expiry { at: ttl.map(|it| time + it.max(least.unwrap_or_default())), is_marker });
-    change(&mut new);
-    on.store.commit(&Record::Stream(on.id(), StreamRecord::Appended(new)));
-    on.env.cx.budget.spend_on_stored(2);
-    let (sequence, id) = (new.sequence, draft.headers.get(headers::ID));
+    let sequence = on.append(draft.encode(&mut bytes), size, |new| {
+        new.key = terms.key.zip(window.map(|window| now + window));
+        new.expiry =
+            terms.ttl.map(|ttl| Expiry { at: ttl.map(|it| new.time + it.max(least.unwrap_or_default())), is_marker });
+        change(new);
+    });
     bytes.shrink_to(1024 * 1024);
-    (on.stream.position, on.stream.last_id, on.shared.scratch[1]) =
-        (on.store.log.end(), Some(id.unwrap_or_default().into()), bytes);
-    if !std::mem::replace(&mut on.stream.has_news, true) {
-        on.wake(None);
-    }
+    on.shared.scratch[1] = bytes;
     sequence
+}
+
+/// Appends a message of a stream queue's backlog, which keeps it for as long as this pauses.
+pub fn queued(on: &mut StreamCall<'_, '_>, id: MessageId, message: Message<'_>) -> Result<(), Pause> {
+    if on.stored().head.origins.first().is_some_and(|&(_, next)| id.0 < next) {
+        return Ok(());
+    }
+    let size = message.as_bytes().len();
+    make_room(on, 1, size, None).map_err(|_| Pause::Disk)?;
+    on.env.cx.budget.spend_on_input(size);
+    on.append(message, size as u32, |new| new.origin = Some((0, id.next().0)));
+    retention::trim_first(on);
+    Ok(())
 }
 
 /// Does what a new message calls for: it is published again, and older ones make way for it.
@@ -338,8 +343,7 @@ pub fn follow_up(on: &mut StreamCall<'_, '_>, sequence: u64, draft: &Draft<'_>, 
         roll_up(on, sequence, Subject::trusted(draft.address.as_bytes()), rollup);
     }
     retention::make_way_for(on, sequence);
-    // What is left to trim is done when the stream is served, which its new message has asked for.
-    _ = retention::trim(on);
+    retention::trim_first(on);
 }
 
 /// Removes a step's worth of the messages that this one replaces, and leaves any others to a purge.

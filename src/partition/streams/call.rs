@@ -8,14 +8,14 @@ use super::agenda::Agenda;
 use super::answers::{self, Answer, Answers};
 use super::consumer::Consumer;
 use super::filing::Filing;
-use super::headers::Builder;
+use super::headers::{self, Builder};
 use super::stream::{LiveStream, Pause, Work};
 use crate::access::User;
 use crate::catalog::stream::{StoredMessage, StreamConfig, StreamError, StreamId};
 use crate::mesh::stream::Recipient;
-use crate::message::{ConnectionId, MessageRef};
+use crate::message::{ConnectionId, Message, MessageRef};
 use crate::partition::env::Env;
-use crate::partition::store::streams::{Entry, StoredConsumer, StoredStream, StreamRecord, Unread};
+use crate::partition::store::streams::{Appended, Entry, StoredConsumer, StoredStream, StreamRecord, Unread};
 use crate::partition::store::{Record, Store};
 use crate::time::{Time, Timestamp};
 
@@ -115,6 +115,25 @@ impl StreamCall<'_, '_> {
     #[inline]
     pub fn step(&self) -> Result<(), Pause> {
         if self.env.cx.is_busy() { Err(Pause::Step) } else { Ok(()) }
+    }
+
+    /// Logs a message that has room, and gives its number. It counts for `size`, and `change` may add to its record.
+    #[inline]
+    pub fn append(&mut self, message: Message<'_>, size: u32, change: impl FnOnce(&mut Appended<'_>)) -> u64 {
+        // Times rise with the numbers even if the system's clock is set back, so that a message can be found by its time.
+        let head = &self.stored().head;
+        let mut new =
+            Appended::new(head.last + 1, self.env.cx.wall.max(Timestamp(head.last_time.0 + 1)), size, message);
+        change(&mut new);
+        self.store.commit(&Record::Stream(self.id(), StreamRecord::Appended(new)));
+        self.env.cx.budget.spend_on_stored(2);
+        let id = self.stream.last_id.get_or_insert_default();
+        message.headers().get(headers::ID).unwrap_or_default().clone_into(id);
+        self.stream.position = self.store.log.end();
+        if !std::mem::replace(&mut self.stream.has_news, true) {
+            self.wake(None);
+        }
+        new.sequence
     }
 
     /// Applies a record about the stream's messages that adds none, and logs it as soon as the disk has room.

@@ -84,10 +84,8 @@ pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
         }
     };
     let Round { mut cursor, delivered, .. } = round;
-    let messages = &on.stored().messages;
-    if messages.is_filed(consumer.search_from) && (rest == Rest::Paused(Pause::Disk) || !delivered.is_empty()) {
-        let ahead = messages.parts_ahead(config.filters(), consumer.search_from, PAGES_AHEAD);
-        ahead.into_iter().for_each(|unread| on.store.read_ahead(unread));
+    if rest == Rest::Paused(Pause::Disk) || !delivered.is_empty() {
+        on.store.read_files_ahead(on.id(), config.filters(), consumer.search_from, PAGES_AHEAD);
     }
     cursor.trimmed = consumer.trimmed;
     consumer.delivered_at = if delivered.is_empty() { consumer.delivered_at } else { Some(on.env.cx.wall) };

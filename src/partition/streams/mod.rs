@@ -26,3 +26,4 @@ mod retention;
 mod stream;
 
 pub use owner::Streams;
+pub use stream::Pause;

@@ -16,10 +16,11 @@ use super::retention;
 use super::stream::{LiveStream, Pause, Progress, Work};
 use super::{acks, append, batch, consumers, copy, pulls, requests};
 use crate::catalog::stream::{Stream, StreamError, StreamId};
-use crate::catalog::{CatalogError, Reply, Requester};
+use crate::catalog::{CatalogError, DurableId, Reply, Requester};
 use crate::mesh::stream::{Acks, ToStream};
 use crate::mesh::{AckMode, PartResult, ToShard};
-use crate::message::MessageRef;
+use crate::message::stored::MessageId;
+use crate::message::{Message, MessageRef};
 use crate::partition::env::Env;
 use crate::partition::store::streams::{Head, StreamRecord};
 use crate::partition::store::{Record, Store};
@@ -65,9 +66,13 @@ impl Streams {
         let copies =
             |it: &LiveStream| it.definition.config.origins().any(|source| source.name == definition.config.name);
         self.all.iter().filter(|(_, it)| copies(it)).for_each(|(&id, _)| self.shared.agenda.wake((id, None)));
-        if definition.owner(&env.cx.placement) != env.cx.shard {
-            return;
+        if definition.owner(&env.cx.placement) == env.cx.shard {
+            self.open(store, env, definition);
         }
+    }
+
+    /// Opens a stream that this partition owns, or takes its new settings.
+    pub fn open(&mut self, store: &mut Store, env: &mut Env<'_>, definition: &Arc<Stream>) {
         let (id, is_new) = (definition.id, !self.all.contains_key(&definition.id));
         let stream = self.all.entry(id).or_insert_with(|| LiveStream::new(definition.clone()));
         let old = mem::replace(&mut stream.definition, definition.clone());
@@ -95,24 +100,30 @@ impl Streams {
     /// Deletes the stream of this name if it is here. Its messages are freed in the coming turns.
     pub fn delete(&mut self, store: &mut Store, env: &mut Env<'_>, name: &str) {
         let Some((&id, _)) = self.all.iter().find(|(_, it)| *it.definition.config.name == *name) else { return };
-        let Some(on) = &mut self.call(store, env, id) else { return };
-        Vec::from_iter(on.stream.consumers.keys().copied()).into_iter().for_each(|it| consumers::close(on, it));
-        Vec::from_iter(on.stream.batches.keys().cloned()).iter().for_each(|it| batch::abandon(on, it));
-        for work in mem::take(&mut on.stream.work) {
-            on.shared.work_bytes -= work.size();
-            match work {
-                Work::Append(home, ack, message) => answer_without_stream(on.env, home, &ack, &message.view()),
-                Work::Request(Some(requester), ..) => response(requester, Err(StreamError::no_stream())).send(on.env),
-                Work::DirectGet { inbox, .. } | Work::Acks(Acks { inbox: Some(inbox), .. }) => {
-                    status(&inbox, "503").send(on.env)
-                }
-                _ => {}
-            }
+        self.remove(store, env, id);
+    }
+
+    /// Deletes the stream with this ID if it is here.
+    pub fn remove(&mut self, store: &mut Store, env: &mut Env<'_>, id: StreamId) {
+        if store.streams.get(id).is_some() {
+            self.call(store, env, id).iter_mut().for_each(end_work);
+            self.all.remove(&id);
+            self.shared.agenda.set_timer((id, None), None);
+            store.apply_unlogged(&Record::Stream(id, StreamRecord::Deleted));
+            self.has_more = true;
         }
-        self.all.remove(&id);
-        self.shared.agenda.set_timer((id, None), None);
-        store.apply_unlogged(&Record::Stream(id, StreamRecord::Deleted));
-        self.has_more = true;
+    }
+
+    /// Appends a message of a stream queue's backlog, whose stream is open, unless it has that already.
+    pub fn append_queued(
+        &mut self,
+        store: &mut Store,
+        env: &mut Env<'_>,
+        (queue, id): (DurableId, MessageId),
+        message: Message<'_>,
+    ) -> Result<(), Pause> {
+        let on = &mut self.call(store, env, StreamId::of_queue(queue)).expect("the stream is open");
+        append::queued(on, id, message)
     }
 
     /// Takes a message that was published on the shard `home`.
@@ -248,6 +259,23 @@ impl Streams {
     }
 }
 
+/// Ends all that is under way in a stream that is about to be deleted.
+fn end_work(on: &mut StreamCall<'_, '_>) {
+    Vec::from_iter(on.stream.consumers.keys().copied()).into_iter().for_each(|it| consumers::close(on, it));
+    Vec::from_iter(on.stream.batches.keys().cloned()).iter().for_each(|it| batch::abandon(on, it));
+    for work in mem::take(&mut on.stream.work) {
+        on.shared.work_bytes -= work.size();
+        match work {
+            Work::Append(home, ack, message) => answer_without_stream(on.env, home, &ack, &message.view()),
+            Work::Request(Some(requester), ..) => response(requester, Err(StreamError::no_stream())).send(on.env),
+            Work::DirectGet { inbox, .. } | Work::Acks(Acks { inbox: Some(inbox), .. }) => {
+                status(&inbox, "503").send(on.env)
+            }
+            _ => {}
+        }
+    }
+}
+
 /// Answers a message whose stream has been deleted while it was on its way, as if there had been no stream.
 #[cold]
 fn answer_without_stream(env: &mut Env<'_>, home: ShardId, ack: &AckMode, message: &MessageRef<'_>) {
@@ -305,10 +333,8 @@ fn advance(on: &mut StreamCall<'_, '_>, work: &Work) -> Result<(), Pause> {
         }
         Work::Request(requester, user, request) => {
             // What a request says of the stream must be within its limits, also if they have just been lowered.
-            while !work.is_replacing()
-                && let Err(pause) = retention::trim(on)
-            {
-                if pause == Pause::Step { on.step()? } else { return Err(pause) }
+            if !work.is_replacing() {
+                retention::catch_up(on)?;
             }
             let reply = requests::answer(on, user, request)?.map(Reply::OfStream);
             requester.map(|requester| response(requester, reply)).into_iter().for_each(|answer| on.answer(answer));
@@ -320,6 +346,7 @@ fn advance(on: &mut StreamCall<'_, '_>, work: &Work) -> Result<(), Pause> {
         Work::Copy(_) => {}
         Work::Copied { key, messages, next } => copy::take(on, *key, messages, *next)?,
         Work::Acks(post) => acks::take_in_steps(on, post)?,
+        Work::Trim => retention::catch_up(on)?,
         Work::TrimSubject(name) => on
             .stored()
             .messages
@@ -330,7 +357,7 @@ fn advance(on: &mut StreamCall<'_, '_>, work: &Work) -> Result<(), Pause> {
         Work::Sweep => retention::sweep(on)?,
     }
     if work.is_replacing() {
-        _ = retention::trim(on);
+        retention::trim_first(on);
     }
     Ok(())
 }
@@ -353,8 +380,7 @@ fn serve_stream(on: &mut StreamCall<'_, '_>, is_stopping: bool) {
     if is_stopping {
         return;
     }
-    retention::trim(on).unwrap_or_else(|pause| on.resume_after(None, pause));
-    let expires_at = match retention::expire(on) {
+    let expires_at = match retention::trim(on).and_then(|()| retention::expire(on)) {
         Ok(next) => next.map(|wall| if wall <= on.env.cx.wall { on.env.cx.now } else { on.time_at(wall) }),
         Err(Pause::Damaged) => Some(on.env.cx.now + Pause::DAMAGE_RETRY),
         Err(pause) => (on.resume_after(None, pause), None).1,

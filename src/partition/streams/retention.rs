@@ -11,11 +11,8 @@ use super::removal::{Why, remove, remove_file, step_size};
 use super::stream::{Pause, Work};
 use crate::catalog::stream::{Retention, SubjectFilter};
 use crate::log::Room;
-use crate::message::{Draft, MAX_SEQUENCE};
-use crate::partition::store::Record;
-use crate::partition::store::streams::{
-    Appended, Entry, Expiry, Search, StoredStream, StreamFile, StreamRecord, SubjectKey, Unread,
-};
+use crate::message::MAX_SEQUENCE;
+use crate::partition::store::streams::{Appended, Entry, Expiry, Search, StoredStream, StreamFile, SubjectKey, Unread};
 use crate::time::Timestamp;
 
 /// Whether some consumer, apart from the one that is `done`, has yet to get a message or to acknowledge it.
@@ -96,7 +93,7 @@ pub fn trim(on: &mut StreamCall<'_, '_>) -> Result<(), Pause> {
     let (messages, config) = (&on.stored().messages, on.config());
     let is_within = |count, bytes| config.max_msgs.allows(count) && config.max_bytes.allows(bytes);
     let (mut count, mut bytes, mut oldest, mut outcome) = (messages.count(), messages.bytes(), Vec::new(), Ok(()));
-    // The messages that a new one replaces go first, since that may be enough.
+    // The messages that others have replaced go first, since that may be enough.
     if is_within(count, bytes) || on.stream.work.iter().take(2).any(Work::is_replacing) {
         return Ok(());
     }
@@ -123,6 +120,26 @@ pub fn trim(on: &mut StreamCall<'_, '_>) -> Result<(), Pause> {
         Ok(()) if !is_done => Err(Pause::Step),
         Ok(()) | Err(Pause::Damaged) => Ok(()),
         Err(pause) => Err(pause),
+    }
+}
+
+/// Trims the stream. What that cannot finish now is done before any other work, so the limits hold for each message.
+#[inline]
+pub fn trim_first(on: &mut StreamCall<'_, '_>) {
+    if trim(on).is_err() && !matches!(on.stream.work.front(), Some(Work::Trim)) {
+        on.do_next(Work::Trim);
+    }
+}
+
+/// Removes all that the stream's limits and its messages' TTLs call for by now.
+pub fn catch_up(on: &mut StreamCall<'_, '_>) -> Result<(), Pause> {
+    loop {
+        match trim(on).and_then(|()| expire(on)) {
+            Ok(Some(next)) if next <= on.env.cx.wall => on.step()?,
+            Ok(_) | Err(Pause::Damaged) => return Ok(()),
+            Err(Pause::Step) => on.step()?,
+            Err(pause) => return Err(pause),
+        }
     }
 }
 
@@ -186,17 +203,14 @@ fn emptied(on: &StreamCall<'_, '_>, expired: &[u64]) -> Vec<Box<[u8]>> {
 
 /// Appends the message that tells watchers of a subject that its last message has expired. It needs room on the disk.
 fn leave_marker(on: &mut StreamCall<'_, '_>, subject: &[u8]) {
-    let (ttl, head) = (on.config().subject_delete_marker_ttl.get().unwrap_or_default(), &on.stored().head);
+    let ttl = on.config().subject_delete_marker_ttl.get().unwrap_or_default();
     let headers = Builder::default().with(headers::MARKER_REASON, "MaxAge");
     let headers = headers.with(headers::TTL, format_args!("{}s", ttl.as_secs_f64())).with(headers::ROLLUP, "sub");
-    let (marker, time) = (headers.message(subject, &[]), on.env.cx.wall.max(Timestamp(head.last_time.0 + 1)));
-    let (message, expiry) = (*marker.view(), Some(Expiry { at: Some(time + ttl), is_marker: true }));
-    let draft: Draft<'_> = message.draft();
-    let new = Appended::new(head.last + 1, time, headers::stored_size(on.config().storage, &draft), message);
-    let record = Record::Stream(on.id(), StreamRecord::Appended(Appended { expiry, ..new }));
-    if new.sequence <= MAX_SEQUENCE && on.store.commit_if_room(on.env.cx.now, &record) == Room::Ready {
-        (on.stream.position, on.stream.has_news) = (on.store.log.end(), true);
-        on.wake(None);
+    let marker = headers.message(subject, &[]);
+    let room = on.store.log.room_to_publish(on.env.cx.now, Appended::OVERHEAD + marker.as_bytes().len());
+    if room == Room::Ready && on.stored().head.last < MAX_SEQUENCE {
+        let size = headers::stored_size(on.config().storage, &marker.view().draft());
+        on.append(*marker.view(), size, |new| new.expiry = Some(Expiry { at: Some(new.time + ttl), is_marker: true }));
     }
 }
 

@@ -29,7 +29,7 @@ pub struct LiveStream {
     /// Messages have come that its consumers have not been woken for.
     pub has_news: bool,
     /// The publisher's own ID for the last message, which is empty if that had none. It is unknown after a start.
-    pub last_id: Option<Box<[u8]>>,
+    pub last_id: Option<Vec<u8>>,
     /// The messages before this one never expire.
     pub ages_from: u64,
     pub batches: BTreeMap<Box<str>, Batch>,
@@ -56,6 +56,8 @@ pub enum Work {
     },
     /// Acknowledgements that remove messages whose entries must be read first.
     Acks(Acks),
+    /// Removes the oldest messages until the stream is within its limits.
+    Trim,
     /// Removes the oldest messages of a subject that is over its limit.
     TrimSubject(Box<[u8]>),
     /// Removes the messages that no consumer needs any more, or that are beyond the limit for their subjects.
@@ -133,9 +135,9 @@ impl LiveStream {
 }
 
 impl Work {
-    /// Whether it removes messages that a new one has replaced.
+    /// Whether it removes messages that others have replaced, which may bring the stream within its limits.
     pub fn is_replacing(&self) -> bool {
-        matches!(self, Self::TrimSubject(_) | Self::Request(None, ..))
+        matches!(self, Self::TrimSubject(_) | Self::Request(None, ..) | Self::Sweep)
     }
     pub fn size(&self) -> usize {
         OVERHEAD

@@ -7,7 +7,7 @@ use super::fault::{Fault, Named, Outcome, fault};
 use super::outbound::{Role, Subscription};
 use super::shared::Progress;
 use crate::access::Right;
-use crate::catalog::{Binding, Definition, Queue, Reply, Resource, Response, declared_config};
+use crate::catalog::{Binding, Definition, Queue, ReadFrom, Reply, Resource, Response, declared_config};
 use crate::config::QueueKind;
 use crate::connections::{Prefetch, PrefetchLimit, SubscribeError, SubscribeOptions};
 use crate::mesh::{QueueConsumer, QueueRequest};
@@ -18,6 +18,10 @@ use crate::wire::amqp::methods::{Cancel, CancelOk, Consume, ConsumeOk, Get, GetE
 const REPLY_TO: &str = Resource::REPLY_TO;
 /// The most unacknowledged messages of a consumer without a prefetch.
 const UNLIMITED: u32 = 1 << 20;
+
+pub fn is_stream(queue: &Queue) -> bool {
+    declared_config(queue).kind == QueueKind::Stream
+}
 
 fn window(prefetch: u16) -> u32 {
     if prefetch == 0 { UNLIMITED } else { prefetch.into() }
@@ -109,9 +113,9 @@ fn finish_subscribing(
 }
 
 fn track(on: &mut ChannelCall<'_, '_>, serial: u64, queue: Option<Arc<Queue>>, role: Role) {
-    let counts_deliveries = queue.as_ref().is_some_and(|queue| declared_config(queue).kind == QueueKind::Quorum);
+    let kind = queue.as_ref().map(|queue| declared_config(queue).kind).unwrap_or_default();
     let channel = on.channel.number;
-    let subscription = Subscription { channel, queue, counts_deliveries, role, unsettled: 0, is_ended: false };
+    let subscription = Subscription { channel, queue, kind, role, unsettled: 0, is_ended: false };
     on.shared.outbound.borrow_mut().add(serial, subscription);
 }
 
@@ -162,10 +166,21 @@ pub fn consume(on: &mut ChannelCall<'_, '_>, consume: Consume<'_>, mut response:
         Some((Some(priority), _)) => priority.clamp(i16::MIN.into(), i16::MAX.into()) as i16,
         None => 0,
     };
-    if arguments.get("x-stream-offset").is_some() {
-        return Err(invalid("x-stream-offset", "corecast has no stream queues"));
-    }
-    subscribe(on, QueueConsumer { queue, is_fetcher: false, is_exclusive: exclusive, priority }, no_ack)
+    let (what, is_stream) = (Named("queue", &queue.resource), is_stream(&queue));
+    let read_from = match arguments.get("x-stream-offset") {
+        _ if is_stream && no_ack => {
+            return Err(fault!(NotImplemented, "automatic acknowledgement not supported by stream queues {what}"));
+        }
+        _ if is_stream && on.channel.prefetch == 0 => {
+            return Err(fault!(PreconditionFailed, "consumer prefetch count is not set for stream {what}"));
+        }
+        None => ReadFrom::default(),
+        Some(_) if !is_stream => return Err(invalid("x-stream-offset", "it is only for a queue of type stream")),
+        Some(offset) => ReadFrom::read(offset, on.call.broker.wall()).ok_or_else(|| {
+            invalid("x-stream-offset", "give first, last, next, an offset, a timestamp, or an age such as 10m")
+        })?,
+    };
+    subscribe(on, QueueConsumer { queue, is_fetcher: false, is_exclusive: exclusive, priority, read_from }, no_ack)
 }
 
 fn make_reply_queue(on: &mut ChannelCall<'_, '_>, no_ack: bool) -> Outcome {
@@ -218,6 +233,12 @@ pub fn get(on: &mut ChannelCall<'_, '_>, get: Get<'_>, mut response: Option<Resp
     let queue = on.usable_queue(name, Right::Read)?;
     match on.channel.fetchers.get(&(queue.id, no_ack)) {
         Some(serial) if on.call.broker.fetch(&serial.to_le_bytes()) => Err(Fault::Again),
-        _ => subscribe(on, QueueConsumer { queue, is_fetcher: true, is_exclusive: false, priority: 0 }, no_ack),
+        _ if is_stream(&queue) => {
+            Err(fault!(NotImplemented, "basic.get not supported by stream queues {}", Named("queue", &queue.resource)))
+        }
+        _ => {
+            let (priority, read_from) = Default::default();
+            subscribe(on, QueueConsumer { queue, is_fetcher: true, is_exclusive: false, priority, read_from }, no_ack)
+        }
     }
 }

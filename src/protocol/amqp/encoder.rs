@@ -8,6 +8,7 @@ use super::confirms::channel_of;
 use super::outbound::{Outbound, Role, Subscription};
 use super::unacked::Delivered;
 use crate::address::Subject;
+use crate::config::QueueKind;
 use crate::connections::{Encoder, Notice, Output};
 use crate::mesh::{AckKind, Confirms};
 use crate::message::amqp::{Envelope, Properties, Property, TableBuilder};
@@ -18,6 +19,7 @@ use crate::wire::amqp::methods::{Blocked, Cancel, Deliver, GetOk, Return, Unbloc
 use crate::wire::amqp::{BODY, Code, END, Frame, Header, put_content};
 
 const DELIVERY_COUNT: &str = "x-delivery-count";
+const STREAM_OFFSET: &str = "x-stream-offset";
 
 pub struct AmqpEncoder(pub(super) Rc<RefCell<Outbound>>);
 
@@ -32,7 +34,7 @@ impl Encoder for AmqpEncoder {
         let serial = serial_of(label);
         // If its channel has closed, the message has gone back to its queue.
         let Some(subscription) = subscriptions.get_mut(&serial).filter(|it| !it.is_ended) else { return };
-        let Subscription { channel, counts_deliveries, ref role, ref queue, ref mut unsettled, .. } = *subscription;
+        let Subscription { channel, kind, ref role, ref queue, ref mut unsettled, .. } = *subscription;
         let Some(state) = channels.get_mut(&channel) else { return };
         state.last_tag += 1;
         let (tag, redelivered) = (state.last_tag, delivery.redelivered);
@@ -55,8 +57,16 @@ impl Encoder for AmqpEncoder {
             }
         }
         let (len, end) = (message.payload().len(), message.size());
-        let (earlier, mut bytes) = (delivery.to_settle.filter(|_| redelivered && counts_deliveries), Vec::new());
-        let properties = earlier.map_or(properties, |(_, deliveries)| counted(properties, deliveries - 1, &mut bytes));
+        let mut bytes = Vec::new();
+        let properties = match (kind, delivery.to_settle) {
+            (QueueKind::Quorum, Some((_, count))) if redelivered => {
+                with_header(properties, DELIVERY_COUNT, (count - 1).into(), &mut bytes)
+            }
+            (QueueKind::Stream, Some((id, _))) => {
+                with_header(properties, STREAM_OFFSET, MessageId(id).offset(), &mut bytes)
+            }
+            _ => properties,
+        };
         Header::put(channel, len, properties, out.bytes());
         let mut start = end - len;
         while start < end {
@@ -122,10 +132,9 @@ fn confirm(outbound: &mut Outbound, first: u64, count: u32, is_stored: bool, out
     }
 }
 
-#[cold]
-fn counted<'o>(properties: Properties<'_>, count: u32, out: &'o mut Vec<u8>) -> Properties<'o> {
-    let others: TableBuilder =
-        properties.headers().iter().filter(|(name, _)| *name != DELIVERY_COUNT.as_bytes()).collect();
-    let headers = others.with_integer(DELIVERY_COUNT, count.into());
+#[inline(never)]
+fn with_header<'o>(properties: Properties<'_>, name: &str, number: u64, out: &'o mut Vec<u8>) -> Properties<'o> {
+    let others: TableBuilder = properties.headers().iter().filter(|(other, _)| *other != name.as_bytes()).collect();
+    let headers = others.with_integer(name, number as i64);
     properties.with(&[(Property::Headers, Some(headers.as_table().as_bytes()))], out)
 }

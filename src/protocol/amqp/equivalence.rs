@@ -115,8 +115,9 @@ pub fn check_new_queue(queue: &Queue) -> Outcome {
         ("auto-delete", queue.is_auto_delete),
         ("exclusive-owner", queue.connection.is_some()),
         ("non-durable", !queue.is_durable),
+        ("server-named", settings.kind == QueueKind::Stream && queue.resource.is_reserved()),
     ];
-    match properties.iter().find(|(_, is_set)| *is_set && settings.kind == QueueKind::Quorum) {
+    match properties.iter().find(|(_, is_set)| *is_set && settings.kind != QueueKind::Classic) {
         Some((property, _)) => Err(fault!(PreconditionFailed, "invalid property '{property}' for {what}")),
         None => Ok(()),
     }

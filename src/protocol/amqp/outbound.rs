@@ -10,6 +10,7 @@ use foldhash::HashMap;
 use super::confirms::Confirms;
 use super::unacked::Unacked;
 use crate::catalog::{DurableId, Queue};
+use crate::config::QueueKind;
 
 #[derive(Default)]
 pub struct Outbound {
@@ -38,8 +39,8 @@ pub struct Subscription {
     pub channel: u16,
     /// It is `None` if the subscription takes the queue messages of subjects.
     pub queue: Option<Arc<Queue>>,
-    /// Whether a redelivery says in a header how many came before it.
-    pub counts_deliveries: bool,
+    /// The type of its queue, which says what header the broker adds to a delivery.
+    pub kind: QueueKind,
     pub role: Role,
     /// How many of its deliveries the broker has yet to be told the fate of, including those in a transaction.
     pub unsettled: usize,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::call::ChannelCall;
+use super::consume::is_stream;
 use super::equivalence::{check_new_queue, check_not_reserved, check_same_queue};
 use super::fault::{Named, Outcome, fault};
 use crate::access::Right;
@@ -69,7 +70,14 @@ pub fn declare(on: &mut ChannelCall<'_, '_>, declare: QueueDeclare<'_>, response
 pub fn purge(on: &mut ChannelCall<'_, '_>, purge: QueuePurge<'_>, response: Option<Response>) -> Outcome {
     match response {
         Some(Ok(Reply::Count(messages))) => on.reply(purge.no_wait, QueuePurgeOk { messages: count(messages) }),
-        _ => on.usable_queue(purge.queue, Right::Read).and_then(|queue| on.ask_queue(queue, QueueRequest::Purge)),
+        _ => match on.usable_queue(purge.queue, Right::Read)? {
+            queue if is_stream(&queue) => Err(fault!(
+                NotImplemented,
+                "queue.purge not supported by stream queues {}",
+                Named("queue", &queue.resource)
+            )),
+            queue => on.ask_queue(queue, QueueRequest::Purge),
+        },
     }
 }
 

@@ -19,7 +19,7 @@ const KINDS = { subjects: "Subjects", channels: "Channels", queues: "AMQP queues
 const EXAMPLES = { subjects: "orders.*.eu", channels: "abcd,0x61-0x66", queues: "^orders\\.", exchanges: "^events$" };
 const ALL = ["subjects", "channels", "queues"];
 export const AMQP = ["queues", "exchanges"];
-const QUEUE_TYPES = { "": "Both", classic: "Classic", quorum: "Quorum" };
+const QUEUE_TYPES = { "": "Any", classic: "Classic", quorum: "Quorum", stream: "Stream" };
 const ADDRESSES = ["subjects", "channels"];
 const KEPT = ["subjects", "queues"];
 
@@ -48,6 +48,7 @@ const GROUPS = {
     { name: "dead_letter_key", label: "Dead letters' routing key", type: "text", scopes: ["queues"] },
     { name: "dead_letter_refused", label: "Refused are dead letters", type: "flag", scopes: ["queues"] },
     { name: "expires", label: "Delete when unused for", type: "text", scopes: ["queues"], hint: "Such as 1d" },
+    { name: "max_age", label: "Stream queues keep for", type: "text", scopes: ["queues"], hint: "Such as 7d" },
     { name: "alternate_exchange", label: "Alternate exchange", type: "text", scopes: ["exchanges"] },
   ],
   "What may be published": [

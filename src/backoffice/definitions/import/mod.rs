@@ -228,7 +228,7 @@ impl Import<'_> {
         }
         let retyped = self.ask_all(retyped, |(host, kind)| match kind {
             QueueKind::Classic => Request::Unset(SettingName::DefaultQueueType(host.clone())),
-            QueueKind::Quorum => Request::Set(Setting::DefaultQueueType(host.clone(), *kind)),
+            _ => Request::Set(Setting::DefaultQueueType(host.clone(), *kind)),
         });
         let retyped = retyped.await?.into_iter().map(|((host, _), _)| host);
         let changed: HashSet<_> = added.into_iter().map(|(host, _)| host).chain(retyped).collect();

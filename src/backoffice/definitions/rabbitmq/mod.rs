@@ -172,8 +172,9 @@ impl VirtualHost {
             None | Some("undefined") => return,
             Some("classic" | "rabbit_classic_queue") => QueueKind::Classic,
             Some("quorum" | "rabbit_quorum_queue") => QueueKind::Quorum,
+            Some("stream" | "rabbit_stream_queue") => QueueKind::Stream,
             Some(_) => {
-                let why = "corecast has only classic and quorum queues; make it one of those";
+                let why = "corecast has only classic, quorum and stream queues; make it one of those";
                 return all.skip(named("the default queue type of virtual host", &self.name), why);
             }
         };

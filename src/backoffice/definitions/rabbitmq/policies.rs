@@ -13,6 +13,7 @@ use crate::backoffice::definitions::arguments::Arguments;
 use crate::backoffice::definitions::entries::default_host;
 use crate::backoffice::definitions::ranking::{self, Gap, kind_of_policy};
 use crate::backoffice::definitions::{Definitions, check_host_name, named, named_in};
+use crate::catalog::read_age;
 use crate::config::{Policy, Rank};
 
 /// RabbitMQ applies no part of a policy to a queue whose type lacks one of its keys.
@@ -29,6 +30,7 @@ const NOT_FOR_QUORUM: [&str; 8] = [
     "ha-promote-on-failure",
 ];
 const ONLY_FOR_STREAMS: [&str; 3] = ["max-age", "stream-max-segment-size-bytes", "initial-cluster-size"];
+const ALSO_FOR_STREAMS: [&str; 3] = ["max-length-bytes", "queue-leader-locator", "stream-filter-size-bytes"];
 const ALTERNATE: &str = "alternate-exchange";
 
 type Keys = Map<String, Value>;
@@ -146,21 +148,24 @@ impl Entry {
     /// Returns the keys that say what the policy applies to: one set for queues, and one for exchanges.
     fn scopes(&self, has_alternates: bool) -> Result<Vec<Keys>, &'static str> {
         check_host_name(&self.vhost).or(Err("no virtual host can have that name"))?;
-        let (classic, quorum, exchanges) = match self.apply_to.as_deref() {
-            Some("queues") => (true, true, false),
-            Some("classic_queues") => (true, false, false),
-            Some("quorum_queues") => (false, true, false),
-            Some("exchanges") => (false, false, true),
-            Some("streams") => return Err("corecast has no stream queues"),
+        let (classic, quorum, streams, exchanges) = match self.apply_to.as_deref() {
+            Some("queues") => (true, true, true, false),
+            Some("classic_queues") => (true, false, false, false),
+            Some("quorum_queues") => (false, true, false, false),
+            Some("streams") => (false, false, true, false),
+            Some("exchanges") => (false, false, false, true),
             // A value that is not known is refused with the settings, so that the policy still holds its place.
-            _ => (true, true, true),
+            _ => (true, true, true, true),
         };
         let takes = |lacked: &[&str]| !lacked.iter().chain(&ONLY_FOR_STREAMS).any(|key| self.has(key));
+        let fits_streams =
+            self.definition.0.keys().all(|key| ONLY_FOR_STREAMS.iter().chain(&ALSO_FOR_STREAMS).any(|it| it == key));
+        // A policy for all types passes over stream queues by itself if it has a setting that they lack.
         let queue_type = match (classic && takes(&NOT_FOR_CLASSIC), quorum && takes(&NOT_FOR_QUORUM)) {
             (true, true) => Some(None),
             (true, false) => Some(Some("classic")),
             (false, true) => Some(Some("quorum")),
-            (false, false) => None,
+            (false, false) => (streams && fits_streams).then_some(Some("stream")),
         };
         let keys_for = |target: &str, queue_type: Option<&str>| {
             // In a policy, unlike in a permission, RabbitMQ's empty pattern matches every name.
@@ -179,14 +184,16 @@ impl Entry {
         let for_exchanges = (exchanges && has_alternates && !self.is_operator).then(|| keys_for("exchanges", None));
         let scopes = Vec::from_iter(queue_type.map(|kind| keys_for("queues", kind)).into_iter().chain(for_exchanges));
         match scopes.is_empty() {
-            true if classic || quorum => Err("it has a key that its queues' type lacks, so RabbitMQ ignores it too"),
+            true if classic || quorum || streams => {
+                Err("it has a key that its queues' type lacks, so RabbitMQ ignores it too")
+            }
             true => Err("the only setting that a policy can give an exchange here is alternate-exchange"),
             false => Ok(scopes),
         }
     }
 
     fn with_settings(&self, mut keys: Keys) -> Result<Policy, String> {
-        const TARGETS: [&str; 5] = ["all", "queues", "classic_queues", "quorum_queues", "exchanges"];
+        const TARGETS: [&str; 6] = ["all", "queues", "classic_queues", "quorum_queues", "streams", "exchanges"];
         if self.apply_to.as_deref().is_some_and(|target| !TARGETS.contains(&target)) {
             return Err(format!("its apply-to must be one of {}", TARGETS.join(", ")));
         }
@@ -210,7 +217,7 @@ fn why_needless(key: &str) -> Option<&'static str> {
     Some(match key {
         "consumer-timeout" => "corecast lets AMQP consumers take as long as they need; the other keys apply",
         "federation-upstream" | "federation-upstream-set" => "corecast has no federation; the other keys apply",
-        "delivery-limit" | "dead-letter-strategy" | "max-priority" => return None,
+        "delivery-limit" | "dead-letter-strategy" | "max-priority" | "max-age" => return None,
         "ha-sync-batch-size" | "queue-leader-locator" | "queue-version" | "stream-filter-size-bytes" => STORAGE,
         _ if NOT_FOR_CLASSIC.iter().chain(&NOT_FOR_QUORUM).chain(&ONLY_FOR_STREAMS).any(|it| *it == key) => STORAGE,
         _ => return None,
@@ -227,6 +234,10 @@ fn translate(name: &str, value: &Value) -> Result<Vec<(&'static str, Value)>, &'
     Ok(match name {
         "max-length" => vec![("max_messages", count()?.into())],
         "max-length-bytes" => vec![("max_bytes", count()?.into())],
+        "max-age" => {
+            let age = value.as_str().and_then(|text| read_age(text.as_bytes())).ok_or("must be an age such as 7D")?;
+            vec![("max_age", json!(format!("{}s", age.as_secs())))]
+        }
         "message-ttl" => vec![("ttl", millis()?)],
         "expires" => vec![("expires", millis()?)],
         "dead-letter-exchange" => vec![("dead_letter", text()?)],

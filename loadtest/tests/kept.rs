@@ -37,6 +37,7 @@ fn persistent_times_acknowledgements_flat_out_draining_and_at_a_rate() {
     let scenarios = [
         "persistent --messages 3000 --rounds 2",
         "persistent --messages 3000 --drain --prefetch 100",
+        "persistent --messages 3000 --drain --pull --prefetch 10",
         "persistent --duration 50ms --rate 1000 --drain",
         "persistent --messages 5 --size 1000000",
     ];
@@ -62,6 +63,17 @@ fn queue_gives_each_message_to_one_worker() {
 fn backlog_fills_and_drains() {
     let figures = ["fill_per_second", "memory_per_message_bytes", "drain_per_second"];
     on_one_shard_and_three(&["backlog --messages 20000 --name twice --rounds 2"], &figures);
+}
+
+#[test]
+fn a_stream_is_replayed_and_a_bucket_is_put_and_got_in_both_protocols() {
+    for broker in [1, 3].map(Broker::start) {
+        for url in [&broker.url, &broker.nats_url] {
+            run(url, "replay --messages 5000 --batch 300", &["fill_per_second", "deliveries_per_second"]);
+            run(url, "key-value --messages 1000 --keys 30", &["puts_per_second", "gets_per_second"]);
+        }
+        assert!(failure(&format!("replay --server {}", broker.amqp_url)).contains("uses JetStream's API"));
+    }
 }
 
 #[test]

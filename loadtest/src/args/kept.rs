@@ -19,6 +19,9 @@ pub struct Persistent {
     /// Consume and acknowledge the messages while publishing, instead of afterwards
     #[arg(long)]
     pub drain: bool,
+    /// On nats://, consume with a pull consumer instead of a push consumer
+    #[arg(long)]
+    pub pull: bool,
     /// Messages that the subscriber may hold unacknowledged
     #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = prefetch())]
     pub prefetch: u32,

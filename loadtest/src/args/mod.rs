@@ -2,6 +2,7 @@
 
 mod kept;
 mod latest;
+mod streams;
 mod tools;
 
 use std::path::PathBuf;
@@ -14,6 +15,7 @@ use corecast::client::Fingerprint;
 pub use kept::{Backlog, Persistent, Queue};
 pub use latest::{LateJoin, Slow};
 use serde::{Serialize, Serializer};
+pub use streams::{KeyValue, Replay};
 pub use tools::{Compare, Relay, Soak};
 
 use crate::check::Stamp;
@@ -64,6 +66,10 @@ pub enum Scenario {
     Queue(Queue),
     /// Filling a durable subscription's backlog, its memory, and draining it
     Backlog(Backlog),
+    /// Reading a stream from its start with a pull consumer, on corecast:// and nats://
+    Replay(Replay),
+    /// Acknowledged puts and direct gets in a key-value bucket, on corecast:// and nats://
+    KeyValue(KeyValue),
     /// What slow or stalled subscribers cost the publisher, the healthy ones and the broker
     Slow(Slow),
     /// Joining a live feed with its last values, on corecast:// only
@@ -93,6 +99,8 @@ impl Scenario {
             | Self::Persistent(Persistent { common, .. })
             | Self::Queue(Queue { common, .. })
             | Self::Backlog(Backlog { common, .. })
+            | Self::Replay(Replay { common, .. })
+            | Self::KeyValue(KeyValue { common, .. })
             | Self::Slow(Slow { common, .. })
             | Self::Hops(Hops { common, .. })
             | Self::LateJoin(LateJoin { common, .. }) => common,
@@ -135,6 +143,10 @@ impl Scenario {
                 "slow measures what a server drops or replaces, and an AMQP queue keeps everything; \
                  give a corecast:// or nats:// server"
             );
+        }
+        if let Self::Replay(_) | Self::KeyValue(_) = self {
+            let has_jetstream = servers.iter().all(|url| matches!(url.scheme, Scheme::Corecast | Scheme::Nats));
+            ensure!(has_jetstream, "this scenario uses JetStream's API; give a corecast:// or nats:// server");
         }
         if let Self::LateJoin(_) = self {
             ensure!(

@@ -108,6 +108,7 @@ mod tests {
                 queue_type: QueueType::Quorum,
                 consumers: 1,
                 prefetch: 1,
+                pulls: false,
             };
             let (mut ledger, mut latencies) = (Ledger::new(backlog, Stamp::SIZE), Latencies::default());
             ledger.unanswered.extend([1, 1, 1]);

@@ -35,7 +35,7 @@ pub struct Settings {
 
 impl Settings {
     /// Makes sure that the server can take the messages, and returns what it calls itself.
-    fn check_greeting(&self, heard: &Heard) -> Result<String> {
+    pub fn check_greeting(&self, heard: &Heard) -> Result<String> {
         let greeting = heard.greeting.clone().context("the server sent no greeting; check the URL")?;
         let most = greeting.max_payload;
         ensure!(

@@ -82,6 +82,10 @@ impl Usage {
         self.broker.map(|load| load.cores)
     }
 
+    pub fn report_deliveries(&self, deliveries: u64, measurement: &mut Measurement) {
+        self.report_rate(DELIVERIES, deliveries, measurement);
+    }
+
     pub fn report_rates(&self, publishes: u64, deliveries: u64, measurement: &mut Measurement) {
         for (metric, count) in [(DELIVERIES, deliveries), (PUBLISHES, publishes)] {
             self.report_rate(metric, count, measurement);

@@ -1,4 +1,4 @@
-//! JetStream, over core NATS. A backlog is a stream with one durable push consumer of the same name.
+//! JetStream, over core NATS. A backlog is a stream with one durable consumer of the same name.
 //!
 //! ```text
 //! _LOAD.<name>.n.<hex number>     subscription 2: a publish's acknowledgement
@@ -22,9 +22,18 @@ const NOT_FOUND: [u64; 2] = [10014, 10059];
 const ACK_WAIT_NANOS: u64 = 3600 * 1_000_000_000;
 const NO_JETSTREAM: &str = "nothing answers for JetStream; start nats-server with -js";
 
+/// A pull consumer's client keeps this many pulls in flight, which together ask for its prefetch.
+const PULLS: u32 = 4;
+
+#[derive(Default)]
+pub struct Receipts {
+    /// The frames that acknowledge the deliveries taken so far, and that ask for more.
+    frames: Vec<u8>,
+    deliveries: u32,
+}
+
 impl Keeping for Nats {
-    /// The frames that acknowledge the deliveries taken so far.
-    type Receipts = Vec<u8>;
+    type Receipts = Receipts;
 
     fn introduce(login: &Login, out: &mut Vec<u8>) {
         connect(login, json!({ "headers": true, "no_responders": true }), out);
@@ -42,6 +51,9 @@ impl Keeping for Nats {
             Request::Create => {
                 let acknowledgements = format!("SUB {INBOX}.{name}.n.* 2\r\n");
                 vec![acknowledgements + &call(&format!("STREAM.CREATE.{name}"), &stream(backlog).to_string()), consumer]
+            }
+            Request::Consume if backlog.pulls => {
+                vec![format!("SUB {INBOX}.{name}.out 3\r\n{consumer}{}", pull(backlog).repeat(PULLS as usize))]
             }
             Request::Consume => vec![format!("SUB {INBOX}.{name}.out workers 3\r\n{consumer}")],
             Request::Leave => vec![],
@@ -70,7 +82,7 @@ impl Keeping for Nats {
     }
 
     #[inline]
-    fn take_event<'a>(input: &mut &'a [u8], _: &Backlog, receipts: &mut Vec<u8>) -> Result<Option<Event<'a>>> {
+    fn take_event<'a>(input: &mut &'a [u8], backlog: &Backlog, receipts: &mut Receipts) -> Result<Option<Event<'a>>> {
         // Only a status has headers here, and the only one that can come is "no responders".
         ensure!(!input.starts_with(b"HMSG"), NO_JETSTREAM);
         let Some((line, rest)) = split_line(input) else { return Ok(None) };
@@ -88,15 +100,25 @@ impl Keeping for Nats {
             _ => {
                 let reply = fields.next().filter(|_| fields.next().is_some());
                 let reply = reply.context("a message came that was not from a backlog")?;
-                [b"PUB ", reply, b" 0\r\n\r\n"].iter().for_each(|part| receipts.extend_from_slice(part));
+                [b"PUB ", reply, b" 0\r\n\r\n"].iter().for_each(|part| receipts.frames.extend_from_slice(part));
+                receipts.deliveries += 1;
+                if backlog.pulls && receipts.deliveries == backlog.prefetch.div_ceil(PULLS) {
+                    receipts.deliveries = 0;
+                    receipts.frames.extend(pull(backlog).bytes());
+                }
                 Event::Delivery(payload)
             }
         }))
     }
 
-    fn acknowledge(receipts: &mut Vec<u8>, out: &mut Vec<u8>) {
-        out.append(receipts);
+    fn acknowledge(receipts: &mut Receipts, out: &mut Vec<u8>) {
+        out.append(&mut receipts.frames);
     }
+}
+
+fn pull(Backlog { name, prefetch, .. }: &Backlog) -> String {
+    let batch = prefetch.div_ceil(PULLS).to_string();
+    format!("PUB $JS.API.CONSUMER.MSG.NEXT.{name}.{name} {INBOX}.{name}.out {}\r\n{batch}\r\n", batch.len())
 }
 
 fn stream(backlog: &Backlog) -> Value {
@@ -109,14 +131,16 @@ fn stream(backlog: &Backlog) -> Value {
 }
 
 fn consumer(backlog: &Backlog) -> Value {
-    let config = json!({
+    let mut config = json!({
         "durable_name": backlog.name,
-        "deliver_subject": format!("{INBOX}.{}.out", backlog.name),
-        "deliver_group": "workers",
         "ack_policy": "explicit",
         "ack_wait": ACK_WAIT_NANOS,
         "max_ack_pending": u64::from(backlog.prefetch) * u64::from(backlog.consumers),
     });
+    if !backlog.pulls {
+        (config["deliver_subject"], config["deliver_group"]) =
+            (format!("{INBOX}.{}.out", backlog.name).into(), "workers".into());
+    }
     json!({ "stream_name": backlog.name, "config": config })
 }
 
@@ -147,10 +171,17 @@ mod tests {
     use crate::protocol::QueueType;
 
     fn backlog() -> Backlog {
-        Backlog { name: "a".into(), kind: Kind::Durable, queue_type: QueueType::Quorum, consumers: 1, prefetch: 1 }
+        Backlog {
+            name: "a".into(),
+            kind: Kind::Durable,
+            queue_type: QueueType::Quorum,
+            consumers: 1,
+            prefetch: 1,
+            pulls: false,
+        }
     }
 
-    fn take<'a>(mut input: &'a [u8], receipts: &mut Vec<u8>) -> Result<Option<Event<'a>>> {
+    fn take<'a>(mut input: &'a [u8], receipts: &mut Receipts) -> Result<Option<Event<'a>>> {
         Nats::take_event(&mut input, &backlog(), receipts)
     }
 
@@ -160,21 +191,21 @@ mod tests {
         Nats::number(&mut frame, payload_at, 0x1f2, 1);
         assert_eq!(&frame[..payload_at], b"PUB kept.a _LOAD.a.n.0000000001f2 000000016\r\n");
         let answer = b"MSG _LOAD.a.n.0000000001f2 2 14\r\n{\"stream\":\"a\"}\r\n";
-        assert_eq!(take(answer, &mut vec![]).unwrap(), Some(Event::Stored { first: 0x1f2, count: 1 }));
+        assert_eq!(take(answer, &mut Receipts::default()).unwrap(), Some(Event::Stored { first: 0x1f2, count: 1 }));
     }
 
     #[test]
     fn a_delivery_is_acknowledged_only_once_it_is_whole() {
-        let (bytes, mut receipts) = (b"MSG kept.a 3 $JS.ACK.7 2\r\nhi\r\n", vec![]);
+        let (bytes, mut receipts) = (b"MSG kept.a 3 $JS.ACK.7 2\r\nhi\r\n", Receipts::default());
         (0..bytes.len()).for_each(|cut| assert_eq!(take(&bytes[..cut], &mut receipts).unwrap(), None));
         assert_eq!(take(bytes, &mut receipts).unwrap(), Some(Event::Delivery(b"hi")));
-        assert_eq!(receipts, b"PUB $JS.ACK.7 0\r\n\r\n");
+        assert_eq!(receipts.frames, b"PUB $JS.ACK.7 0\r\n\r\n");
     }
 
     #[test]
     fn a_refusal_is_an_error_in_the_servers_words() {
         for bytes in [b"MSG a 1 16\r\n{\"error\":\"full\"}\r\n", b"MSG a 2 16\r\n{\"error\":\"full\"}\r\n"] {
-            assert!(take(bytes, &mut vec![]).unwrap_err().to_string().contains("full"));
+            assert!(take(bytes, &mut Receipts::default()).unwrap_err().to_string().contains("full"));
         }
     }
 }

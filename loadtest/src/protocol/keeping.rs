@@ -16,6 +16,8 @@ pub struct Backlog {
     pub consumers: u32,
     /// How many messages each consumer may hold unacknowledged.
     pub prefetch: u32,
+    /// Whether JetStream's consumer is a pull consumer. The other protocols have no such choice.
+    pub pulls: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -9,6 +9,7 @@ mod native_keeping;
 mod native_last_values;
 mod native_lossy;
 mod nats;
+mod requesting;
 
 use std::time::Duration;
 
@@ -21,6 +22,7 @@ pub use native::Native;
 pub use native_last_values::Joining;
 pub use native_lossy::Lossy;
 pub use nats::Nats;
+pub use requesting::Requesting;
 
 use crate::login::Login;
 

@@ -69,6 +69,10 @@ impl Protocol for Nats {
             ensure!(rest.len() < size + 2, "the server sent a message that does not end after its {size} bytes");
             return Ok(None);
         }
+        // A message with headers is left to a listener that takes it once it is whole.
+        if line.starts_with(b"HMSG") {
+            return Ok(None);
+        }
         *input = rest;
 
         let line = String::from_utf8_lossy(line);

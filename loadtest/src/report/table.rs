@@ -136,6 +136,12 @@ fn title(scenario: &Scenario) -> String {
             (format!("queue: {kind}, {}, {} in flight", count(args.subscribers, "worker"), args.in_flight), None)
         }
         Scenario::Backlog(args) => (format!("backlog: {} in flight, prefetch {}", args.in_flight, args.prefetch), None),
+        Scenario::Replay(args) => {
+            (format!("replay: {}, pulls of {}", count(args.subjects, "subject"), args.batch), None)
+        }
+        Scenario::KeyValue(args) => {
+            (format!("key-value: {}, {} in flight", count(args.keys, "key"), args.in_flight), None)
+        }
         Scenario::Slow(args) => {
             let kind = if args.plain { "plain" } else { "latest" };
             let feed = format!("{}/s {kind}, {}", args.rate, count(args.subjects, "subject"));
@@ -148,6 +154,8 @@ fn title(scenario: &Scenario) -> String {
     let Common { size, duration, rounds, .. } = *scenario.common();
     let publishers = traffic.map(|traffic| format!(", {}", count(traffic.publishers, "publisher"))).unwrap_or_default();
     let messages = match scenario {
+        Scenario::Replay(args) => Some(args.messages),
+        Scenario::KeyValue(args) => Some(args.messages),
         Scenario::Persistent(args) => args.messages,
         Scenario::Queue(args) => args.messages,
         Scenario::Backlog(args) => Some(args.messages),

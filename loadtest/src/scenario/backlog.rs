@@ -19,8 +19,14 @@ const MEMORY_EACH: Metric = Metric::new("memory_per_message_bytes", "broker memo
 
 pub fn measure<P: Keeping>(run: &Run, args: &args::Backlog) -> Result<Measurement> {
     let name = args.name.clone().unwrap_or_else(random_name);
-    let backlog =
-        Backlog { name, kind: Kind::Durable, queue_type: args.amqp.queue_type, consumers: 1, prefetch: args.prefetch };
+    let backlog = Backlog {
+        name,
+        kind: Kind::Durable,
+        queue_type: args.amqp.queue_type,
+        consumers: 1,
+        prefetch: args.prefetch,
+        pulls: false,
+    };
     if args.drain_only {
         return resume::<P>(run, backlog, args.messages);
     }

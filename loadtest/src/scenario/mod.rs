@@ -3,6 +3,7 @@
 
 mod backlog;
 mod churn;
+mod exchange;
 mod hops;
 mod idle;
 mod kept;
@@ -13,6 +14,7 @@ mod pace;
 mod persistent;
 mod queue;
 mod slow;
+mod streams;
 mod throughput;
 mod visitors;
 
@@ -87,6 +89,10 @@ impl Run<'_> {
             Scenario::Queue(args) => queue::measure::<P>(self, args),
             Scenario::Backlog(args) => backlog::measure::<P>(self, args),
             Scenario::Slow(args) => slow::measure::<P>(self, args),
+            Scenario::Replay(_) | Scenario::KeyValue(_) => match self.server.url.scheme {
+                Scheme::Nats => streams::measure::<Nats>(self, scenario),
+                _ => streams::measure::<Native>(self, scenario),
+            },
             Scenario::LateJoin(args) => late_join::measure(self, args),
             Scenario::Hops(args) => hops::measure(self, args),
         }

@@ -34,6 +34,7 @@ pub fn measure<P: Keeping>(run: &Run, args: &Persistent) -> Result<Measurement> 
         queue_type: args.amqp.queue_type,
         consumers: 1,
         prefetch: args.prefetch,
+        pulls: args.pull,
     };
     run.with_new_backlog::<P>(backlog, args.in_flight, |feed, measurement| {
         if args.drain {

@@ -18,6 +18,7 @@ pub fn measure<P: Keeping>(run: &Run, args: &Queue) -> Result<Measurement> {
         queue_type: args.amqp.queue_type,
         consumers: args.subscribers,
         prefetch: args.prefetch,
+        pulls: false,
     };
     run.with_new_backlog::<P>(backlog, args.in_flight, |feed, measurement| {
         feed.consume()?;

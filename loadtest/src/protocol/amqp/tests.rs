@@ -132,7 +132,7 @@ fn a_large_publish_is_cut_into_frames() {
 }
 
 fn backlog(kind: Kind, queue_type: QueueType) -> Backlog {
-    Backlog { name: "a".into(), kind, queue_type, consumers: 1, prefetch: 1 }
+    Backlog { name: "a".into(), kind, queue_type, consumers: 1, prefetch: 1, pulls: false }
 }
 
 /// The events in `input`, and what the client says to them.

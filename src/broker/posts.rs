@@ -133,7 +133,7 @@ impl Broker {
         self.partition.answer(&mut self.cx, publisher, ack, whole);
         let table = &mut self.connections.table;
         // A publisher must have its confirms before it hears that its flush is done.
-        if table.find(publisher).is_some_and(|slot| Publishers::count_join(table, slot, false)) {
+        if table.find(publisher).is_some_and(|slot| Publishers::finish_join(table, slot)) {
             self.partition.send_confirms(&mut self.cx);
         }
     }

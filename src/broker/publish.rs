@@ -101,7 +101,7 @@ impl Handle<'_> {
         let (ack, keeper) = self.broker.send_to_stream(ack, &MessageRef::new(self.connection_id(), message));
         if let Some(keeper) = keeper {
             if let AckMode::Part { .. } = ack {
-                Publishers::count_join(&mut self.broker.connections.table, self.slot, true);
+                Publishers::start_join(&mut self.broker.connections.table, self.slot);
             }
             self.charge(keeper, message.as_bytes().len());
             self.broker.drain();

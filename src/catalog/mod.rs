@@ -18,7 +18,7 @@ pub mod stream;
 mod users;
 
 pub use amqp::{
-    Binding, Definition, Destination, Exchange, ExchangeKind, Matching, QUEUE_ARGUMENTS, Queue, ReadFrom, Resource,
+    Binding, Definition, Destination, Exchange, ExchangeKind, Matching, QUEUE_ARGUMENTS, Queue, ReadFilter, ReadFrom, Resource,
     Topology, declared_config, give_default_type, read_age, read_arguments,
 };
 pub use cache::{CatalogCache, Tuning};

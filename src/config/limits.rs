@@ -33,7 +33,7 @@ pub struct Limits {
     pub durables: usize,
     /// The most subjects with queue messages waiting, on each shard.
     pub queues: usize,
-    /// The most streams.
+    /// The most streams that the broker may have, on all its shards together.
     pub streams: usize,
     /// The most consumers of streams, on each shard.
     pub stream_consumers: usize,

@@ -195,10 +195,15 @@ impl Publishers {
         Ok(())
     }
 
-    /// Counts a message whose answer has two parts, as it starts or has both. Says whether none is left.
-    pub fn count_join(table: &mut Table, slot: Slot, has_started: bool) -> bool {
-        let joins = &mut table[slot].publishing.joins;
-        *joins = if has_started { *joins + 1 } else { *joins - 1 };
+    /// Counts a message that is answered only once both its stream and its family's owner have answered.
+pub fn start_join(table: &mut Table, slot: Slot) {
+table[slot].publishing.joins += 1;
+}
+
+/// Counts such a message as answered. Says whether the connection has no other.
+pub fn finish_join(table: &mut Table, slot: Slot) -> bool {
+let joins = &mut table[slot].publishing.joins;
+*joins -= 1;
         let is_last = *joins == 0;
         if is_last {
             table.wake(slot);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::catalog::{DurableId, Queue, ReadFrom, Requester};
+use crate::catalog::{DurableId, Queue, ReadFilter, ReadFrom, Requester};
 use crate::message::ClientId;
 use crate::placement::{Placement, ShardId, ShardSet};
 use crate::routing::{Subscriber, SubscriptionKey, weight};
@@ -41,8 +41,8 @@ pub struct QueueConsumer {
     pub is_exclusive: bool,
     /// A consumer gets messages only while none with a higher priority has room.
     pub priority: i16,
-    /// It matters only for a stream queue.
-    pub read_from: ReadFrom,
+    /// Where it starts and what it takes, which matters only for a stream queue.
+    pub reads: (ReadFrom, ReadFilter),
 }
 
 /// Which last values a subscription starts with.

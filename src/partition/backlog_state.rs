@@ -10,7 +10,7 @@ use indexmap::IndexSet;
 
 use super::consumers::{ConsumerKey, Position};
 use crate::catalog::stream::Start;
-use crate::catalog::{Durable, Queue, QueueConfig, Reply, Requester};
+use crate::catalog::{Durable, Queue, QueueConfig, ReadFilter, Reply, Requester};
 use crate::config::QueueKind;
 use crate::context::Rate;
 use crate::log::Place;
@@ -106,6 +106,7 @@ pub struct Reader {
     /// The consumer has its serial number beside it.
     pub consumer: (ConsumerKey, u64),
     pub next: Start,
+pub filter: ReadFilter,
 }
 
 /// A reply that waits until this many deliveries have finished, and the log has committed this far.

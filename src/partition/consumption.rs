@@ -81,7 +81,7 @@ pub fn add_to_queue(engine: &mut Engine, env: &mut Env<'_>, registration: &Regis
         state.named().has_exclusive_consumer = new.is_exclusive;
         state.touch(env.cx.now);
         if is_reader {
-            readers::add(engine, key, consumer, new.read_from);
+            readers::add(engine, key, consumer, new.reads.clone());
         } else if joins_now {
             engine.consumers.activated.push((consumer, engine.consumers[consumer].serial));
         } else {

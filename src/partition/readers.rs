@@ -9,7 +9,7 @@ use super::consumers::{ConsumerKey, Credit};
 use super::engine::Engine;
 use super::store::streams::Messages;
 use super::store::{BacklogKey, Store};
-use crate::catalog::ReadFrom;
+use crate::catalog::{ReadFilter, ReadFrom};
 use crate::catalog::stream::{Start, StreamId};
 use crate::context::Context;
 use crate::mesh::{Hop, Receipt, ToSubscriptions};
@@ -33,7 +33,7 @@ pub fn messages_of(store: &Store, key: BacklogKey) -> Option<&Messages> {
     Some(&store.streams.get(StreamId::of_queue(store.backlogs[key].durable()?))?.messages)
 }
 
-pub fn add(engine: &mut Engine, key: BacklogKey, consumer: ConsumerKey, from: ReadFrom) {
+pub fn add(engine: &mut Engine, key: BacklogKey, consumer: ConsumerKey, (from, filter): (ReadFrom, ReadFilter)) {
     let id = StreamId::of_queue(engine.states[key].named().queue.id);
     // The messages that are still on their way into the stream have been published before the consumer came.
     let last = engine.store.streams.get(id).map_or(0, |it| it.head.last) + engine.store.backlogs[key].waiting();
@@ -43,7 +43,7 @@ pub fn add(engine: &mut Engine, key: BacklogKey, consumer: ConsumerKey, from: Re
         ReadFrom::Offset(offset) => Start::Sequence(offset.min(last) + 1),
         ReadFrom::Time(time) => Start::Time(time),
     };
-    let reader = Reader { consumer: (consumer, engine.consumers[consumer].serial), next };
+    let reader = Reader { consumer: (consumer, engine.consumers[consumer].serial), next, filter };
     engine.states[key].named().readers.push_back(reader);
 }
 
@@ -111,14 +111,14 @@ fn read(
             store.read_files_ahead(id, &[], sequence, READ_AHEAD.1);
             return Err(wait(is_whole));
         };
-        let (message, receipt) = (
-            MessageRef::new(ConnectionId::BROKER, message),
-            Receipt { id: MessageId::at_offset(sequence - 1), deliveries: 1 },
-        );
-        cx.budget.spend_on_input(message.size());
-        cx.mesh.send_message(consumer.home, Hop::Consumer(consumer.subscription, receipt), &message);
         reader.next = Start::Sequence(sequence + 1);
-        consumer.keep_credit(cx, messages - 1, bytes.saturating_sub(message.size()));
+        cx.budget.spend_on_input(message.as_bytes().len());
+        if reader.filter.takes(message) {
+            let message = MessageRef::new(ConnectionId::BROKER, message);
+            let receipt = Receipt { id: MessageId::at_offset(sequence - 1), deliveries: 1 };
+            cx.mesh.send_message(consumer.home, Hop::Consumer(consumer.subscription, receipt), &message);
+            consumer.keep_credit(cx, messages - 1, bytes.saturating_sub(message.size()));
+        }
         if cx.is_busy() {
             return Err(Rest::Busy);
         }

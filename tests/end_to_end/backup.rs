@@ -21,13 +21,13 @@ use crate::tool::Tool;
 
 const FAMILIES: [&str; 5] = ["a", "b", "c", "d", "e"];
 
-fn back_up(broker: &Broker, dir: &std::path::Path) -> String {
+pub fn back_up(broker: &Broker, dir: &std::path::Path) -> String {
     let mut outcome = Tool::start(broker, &format!("backup {}", dir.display())).finish();
     assert_eq!(outcome.code, Some(0), "{outcome:?}");
     outcome.stderr.remove(0)
 }
 
-fn restore(dir: &std::path::Path, shards: usize, config: &str) -> Broker {
+pub fn restore(dir: &std::path::Path, shards: usize, config: &str) -> Broker {
     let mut broker = Broker::with_config(shards, config);
     broker.kill();
     fs::remove_dir_all(broker.data_dir()).unwrap();

@@ -43,6 +43,7 @@ mod reload;
 mod rights;
 mod serve;
 mod storage;
+mod stream_files;
 mod streams;
 mod streams_admin;
 mod systemd;

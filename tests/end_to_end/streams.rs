@@ -19,7 +19,7 @@ pub fn run(broker: &Broker, args: &str) -> String {
 }
 
 #[track_caller]
-fn sub(broker: &Broker, args: &str) -> Vec<String> {
+pub fn sub(broker: &Broker, args: &str) -> Vec<String> {
     Tool::start(broker, &format!("sub {args}")).subscribed().succeeds()
 }
 

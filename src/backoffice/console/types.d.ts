@@ -131,6 +131,7 @@ export interface Stream {
   consumers: number;
   lag: number;
   gap: { messages: number; after_sequence: number; at: number } | null;
+  damage: string[];
 }
 
 export interface StreamConsumer {

@@ -12,5 +12,5 @@ pub use arguments::{Matching, QUEUE_ARGUMENTS, declared_config, give_default_typ
 pub use definition::{Binding, Definition, Destination, Exchange, ExchangeKind, Queue, Resource};
 pub use handover::bindings_to_hand_over;
 pub use policies::{Position, QueuePolicies};
-pub use stream_arguments::{ReadFrom, read_age};
+pub use stream_arguments::{ReadFilter, ReadFrom, read_age};
 pub use topology::Topology;

@@ -1,9 +1,11 @@
 //! What the arguments of stream queues and of their consumers mean. An error is in RabbitMQ's words.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::catalog::queue_config::MAX_MILLIS;
-use crate::message::amqp::Value;
+use crate::message::Message;
+use crate::message::amqp::{Envelope, Table, Value};
 use crate::time::Timestamp;
 
 /// Of the arguments that must be the same when a queue is declared again, a stream queue has only these.
@@ -19,6 +21,13 @@ pub enum ReadFrom {
     /// At the first message that is left from this offset on. A queue's first message ever has the offset 0.
     Offset(u64),
     Time(Timestamp),
+}
+
+/// Which messages a consumer of a stream queue takes, by their header `x-stream-filter-value`. By default it takes all.
+#[derive(Clone, Debug, Default)]
+pub struct ReadFilter {
+    values: BTreeSet<Box<[u8]>>,
+    takes_those_without: bool,
 }
 
 /// Reads an age such as `7D`. A month has 30 days and a year 365, as on RabbitMQ.
@@ -43,6 +52,25 @@ impl ReadFrom {
             }
             (_, Some(offset), _) => Some(Self::Offset(offset.try_into().unwrap_or(0))),
             (.., seconds) => seconds.map(|seconds| Self::Time(Timestamp(seconds.saturating_mul(1_000_000_000)))),
+        }
+    }
+}
+
+impl ReadFilter {
+    /// Reads a consumer's `x-stream-filter`, which is a string or a list of them, and `x-stream-match-unfiltered`.
+    pub fn read(arguments: Table<'_>) -> Option<Self> {
+        let Some(filter) = arguments.get("x-stream-filter") else { return Some(Self::default()) };
+        let values = if filter.is_array() { Vec::from_iter(filter.items()) } else { vec![filter] };
+        Some(Self {
+            values: values.iter().map(|value| value.text().map(Box::from)).collect::<Option<_>>()?,
+            takes_those_without: arguments.get("x-stream-match-unfiltered").map_or(Some(false), Value::boolean)?,
+        })
+    }
+
+    pub fn takes(&self, message: Message<'_>) -> bool {
+        self.values.is_empty() || {
+            let value = Envelope::of(message).properties.headers().get("x-stream-filter-value").and_then(Value::text);
+            value.map_or(self.takes_those_without, |value| self.values.contains(value))
         }
     }
 }

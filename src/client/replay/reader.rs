@@ -293,7 +293,7 @@ impl Reading {
                 self.feed.ask_for_more(unfilled);
                 Then::ReadOn
             }
-            ("400" | "403", _) => return Err(ReplayError::Refused(text.into())),
+            ("400" | "403" | "500", _) => return Err(ReplayError::Refused(text.into())),
             ("409", _) if text.starts_with("Exceeded") => return Err(ReplayError::Refused(text.into())),
             // The consumer has gone, and opening the next shows whether the stream has too.
             _ => Then::Reopen,

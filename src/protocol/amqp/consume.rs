@@ -7,7 +7,7 @@ use super::fault::{Fault, Named, Outcome, fault};
 use super::outbound::{Role, Subscription};
 use super::shared::Progress;
 use crate::access::Right;
-use crate::catalog::{Binding, Definition, Queue, ReadFrom, Reply, Resource, Response, declared_config};
+use crate::catalog::{Binding, Definition, Queue, ReadFilter, ReadFrom, Reply, Resource, Response, declared_config};
 use crate::config::QueueKind;
 use crate::connections::{Prefetch, PrefetchLimit, SubscribeError, SubscribeOptions};
 use crate::mesh::{QueueConsumer, QueueRequest};
@@ -180,7 +180,10 @@ pub fn consume(on: &mut ChannelCall<'_, '_>, consume: Consume<'_>, mut response:
             invalid("x-stream-offset", "give first, last, next, an offset, a timestamp, or an age such as 10m")
         })?,
     };
-    subscribe(on, QueueConsumer { queue, is_fetcher: false, is_exclusive: exclusive, priority, read_from }, no_ack)
+    let filter = if is_stream { ReadFilter::read(arguments) } else { Some(ReadFilter::default()) };
+    let why = "give a string or a list of strings, and true or false as x-stream-match-unfiltered";
+    let reads = (read_from, filter.ok_or_else(|| invalid("x-stream-filter", why))?);
+    subscribe(on, QueueConsumer { queue, is_fetcher: false, is_exclusive: exclusive, priority, reads }, no_ack)
 }
 
 fn make_reply_queue(on: &mut ChannelCall<'_, '_>, no_ack: bool) -> Outcome {
@@ -237,8 +240,8 @@ pub fn get(on: &mut ChannelCall<'_, '_>, get: Get<'_>, mut response: Option<Resp
             Err(fault!(NotImplemented, "basic.get not supported by stream queues {}", Named("queue", &queue.resource)))
         }
         _ => {
-            let (priority, read_from) = Default::default();
-            subscribe(on, QueueConsumer { queue, is_fetcher: true, is_exclusive: false, priority, read_from }, no_ack)
+            let (priority, reads) = Default::default();
+subscribe(on, QueueConsumer { queue, is_fetcher: true, is_exclusive: false, priority, reads }, no_ack)
         }
     }
 }

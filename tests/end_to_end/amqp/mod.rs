@@ -14,4 +14,5 @@ mod queues;
 mod recovery;
 mod routing;
 mod socket;
+mod stream_queues;
 mod transactions;

@@ -47,15 +47,7 @@ fn quorum_queues_are_accepted_with_one_warning() {
     });
 }
 
-#[test]
-fn a_stream_is_refused_by_name() {
-    with_peers("", async |_, peer| {
-        let declared =
-            peer.sibling().await.queue_with("s", QueueDeclareOptions::durable(), "x-queue-type=stream").await;
-        assert_refused(declared, 406, "no queue type 'stream'");
-        assert!(!peer.has_queue("s").await);
-    });
-}
+
 
 #[test]
 fn purging_a_large_queue_spares_what_is_held_and_what_follows_and_lasts() {

@@ -110,6 +110,11 @@ function summary(it) {
         moment(it.gap.at),
         ". Free some space, or give the stream limits that fit the disk.",
       ]),
+    it.damage.length > 0 &&
+      callout("critical", `Readers stop at ${plural(it.damage.length, "damaged file")}`, [
+        it.damage.join("; "),
+        ". Restore from a backup, or stop the broker and run corecast repair.",
+      ]),
   ];
 }
 

@@ -21,7 +21,12 @@ const COLUMNS = [
   {
     title: "Stream",
     sort: "name",
-    cell: (it) => [link(streamHref(it.name), it.name), it.gap && badge("gap", "warning"), describeStream(it)],
+    cell: (it) => [
+      link(streamHref(it.name), it.name),
+      it.gap && badge("gap", "warning"),
+      it.damage.length > 0 && badge("damaged", "critical"),
+      describeStream(it),
+    ],
   },
   { title: "Messages", kind: "number", sort: "messages", cell: (it) => figure(it.messages, count) },
   { title: "Size", kind: "number", sort: "bytes", cell: (it) => figure(it.bytes, bytes) },

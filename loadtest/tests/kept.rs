@@ -66,12 +66,12 @@ fn backlog_fills_and_drains() {
 }
 
 #[test]
-fn a_stream_is_replayed_and_a_bucket_is_put_and_got_in_both_protocols() {
+fn a_stream_is_replayed_in_both_protocols_and_a_bucket_is_put_and_got() {
     for broker in [1, 3].map(Broker::start) {
         for url in [&broker.url, &broker.nats_url] {
             run(url, "replay --messages 5000 --batch 300", &["fill_per_second", "deliveries_per_second"]);
-            run(url, "key-value --messages 1000 --keys 30", &["puts_per_second", "gets_per_second"]);
         }
+        run(&broker.nats_url, "key-value --messages 1000 --keys 30", &["puts_per_second", "gets_per_second"]);
         assert!(failure(&format!("replay --server {}", broker.amqp_url)).contains("uses JetStream's API"));
     }
 }

@@ -41,8 +41,10 @@ pub fn unescape(text: &[u8], out: &mut Vec<u8>) {
 
 /// Gives a subject as NATS clients write it.
 #[cfg(feature = "server")]
-pub fn nats_text(subject: &[u8]) -> String {
-    percent_decode(subject).decode_utf8_lossy().into()
+pub fn nats_text(subject: &[u8]) -> std::borrow::Cow<'_, str> {
+    // Decoding looks at one byte at a time, and nearly no subject needs it.
+    let unchanged = memchr::memchr(b'%', subject).is_none().then(|| str::from_utf8(subject).ok()).flatten();
+    unchanged.map_or_else(|| percent_decode(subject).decode_utf8_lossy(), Into::into)
 }
 
 /// If `text` is what [`escape`] makes of some NATS subject, gives that subject's length.

@@ -86,6 +86,12 @@ impl<'a> Subject<'a> {
         is_plain(text).then_some(Self(text))
     }
 
+    /// Quickly accepts most subjects that start with a `$`, as those of JetStream do.
+    #[inline]
+    pub(crate) fn plain_after_dollar(text: &'a [u8]) -> Option<Self> {
+        (text.len() <= Self::MAX_CHARS && text.strip_prefix(b"$").is_some_and(is_plain)).then_some(Self(text))
+    }
+
     /// Wraps bytes that have passed [`Subject::new`] before.
     #[inline]
     pub(crate) fn trusted(text: &'a [u8]) -> Self {
@@ -160,6 +166,9 @@ fn unusual_bytes(eight: u64) -> u64 {
 
 #[inline(never)]
 fn check_closely(text: &[u8]) -> Result<(), SubjectError> {
+    if Subject::plain_after_dollar(text).is_some() {
+        return Ok(());
+    }
     check_text(text).and_then(|_| words(text).try_for_each(check_word)).map_err(|rule| rule.broken_by("subject", text))
 }
 

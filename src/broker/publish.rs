@@ -106,6 +106,9 @@ impl Handle<'_> {
             self.charge(keeper, message.as_bytes().len());
             self.broker.drain();
         }
+        if self.catalog.policies().is_empty() {
+            return self.send(ack, message);
+        }
         let choices = self.broker.catalog.policies_mut().complete(message.address(), message.choices());
         let mut bytes = mem::take(&mut self.broker.completed);
         bytes.clear();

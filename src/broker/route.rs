@@ -1,19 +1,17 @@
 //! A message's path: to its owner, through the partition if it needs that, and on to its subscribers' shards.
 
 use std::mem;
+use std::sync::Arc;
 
 use super::state::Broker;
 use crate::address::Subject;
 use crate::context::Counter;
 use crate::mesh::stream::Deliveries;
 use crate::mesh::{AckMode, Hop, ToShard, ToSubscriptions, Transit};
-use crate::message::ConnectionId;
-use crate::message::MessageRef;
+use crate::message::{ConnectionId, MessageRef, Notes};
 use crate::partition::{Forward, Publish};
 use crate::placement::{ShardId, ShardSet};
 use crate::routing::RequestTag;
-
-use std::sync::Arc;
 
 impl Broker {
     /// Says whether the message may still be on its way. If this shard is the owner, the message is not copied.
@@ -135,6 +133,10 @@ impl Broker {
         if !message.choices().is_queue() {
             self.forward(forward, message);
             return;
+        }
+        // A dead letter has no publisher's shard to give it to a stream. It comes here once, however often it was sent.
+        if message.has_notes() && Notes::of(**message).source.is_some() {
+            self.send_to_stream(AckMode::OnRefusal(0), message);
         }
         let matched = self.routing.matches(message.address());
         for shard in matched.tail_shards() {

@@ -256,6 +256,7 @@ impl Broker {
 
     /// Does what waited for the turn's input. Each phase has a budget of its own, so that none can starve another.
     pub fn end_turn(&mut self) {
+        self.cx.budget.end_input();
         self.phase(|Self { ack_run, cx, .. }| ack_run.send(cx));
         self.phase(Self::pass_committed);
         self.phase(|Self { connections, cx, routing, .. }| connections.home(cx).deliver_released(routing));
@@ -270,7 +271,7 @@ impl Broker {
         self.phase(Self::run_flushes);
 
         let store = self.partition.store();
-        self.connections.watch_memory(&self.cx, store.cached_bytes(), store.backlogs.message_count());
+        self.connections.watch_memory(&self.cx, store.cached_bytes(), store.index_bytes());
         self.partition.reclaim(self.cx.now);
         if self.stop.is_asked {
             self.phase(Self::advance_stop);

@@ -18,11 +18,12 @@ const POST_BYTES: usize = 128;
 pub struct StreamHandle<'h, 'a>(pub &'h mut Handle<'a>);
 
 impl StreamHandle<'_, '_> {
-    /// Whether a stream keeps the address, and acknowledges to the reply addresses of JetStream's publishers.
+    /// Whether a stream keeps the address, and stands in for a responder to the requests of JetStream's publishers.
     #[inline]
-    pub fn acknowledges(self, address: Address<'_>) -> bool {
+    pub fn takes_requests(self, address: Address<'_>) -> bool {
         let catalog = &mut self.0.broker.catalog;
-        catalog.has_streams() && catalog.stream_of(address).is_some_and(|stream| !stream.config.no_ack)
+        catalog.has_streams()
+            && catalog.stream_of(address).is_some_and(|it| !it.config.no_ack || it.config.takes_requests)
     }
 
     /// Starts a request to a stream's owner.
@@ -68,7 +69,8 @@ impl StreamHandle<'_, '_> {
     /// Lets subscribers watch a request that the broker has served, if the connection may write to its subject.
     pub fn show(self, request: Message<'_>) {
         if self.0.login().check_publish(request).is_ok() {
-            self.answer(Draft::new(request.address(), request.payload()).encode(&mut Vec::new()));
+            let mut bytes = Vec::with_capacity(request.as_bytes().len());
+            self.answer(Draft::new(request.address(), request.payload()).encode(&mut bytes));
         }
     }
 

@@ -18,8 +18,8 @@ pub mod stream;
 mod users;
 
 pub use amqp::{
-    Binding, Definition, Destination, Exchange, ExchangeKind, Matching, QUEUE_ARGUMENTS, Queue, ReadFilter, ReadFrom, Resource,
-    Topology, declared_config, give_default_type, read_age, read_arguments,
+    Binding, Definition, Destination, Exchange, ExchangeKind, Matching, QUEUE_ARGUMENTS, Queue, ReadFilter, ReadFrom,
+    Resource, Topology, declared_config, give_default_type, read_age, read_arguments,
 };
 pub use cache::{CatalogCache, Tuning};
 pub use controller::{CONTROLLER, Command, Controller, ToController};

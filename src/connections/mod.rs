@@ -33,7 +33,7 @@ pub use losses::UnreportedLosses;
 pub use options::{Prefetch, SubscribeError, SubscribeOptions, SubscriptionLimit};
 pub use outbox::{Losses, Outbox};
 pub use output::{Output, OutputPool};
-use pressure::{Pressure, STORED_MESSAGE_BYTES};
+use pressure::Pressure;
 pub use publishers::{CREDIT, Publishers};
 use reorder::Reorder;
 use review::Review;
@@ -92,10 +92,11 @@ impl Connections {
     }
 
     /// Keeps the outboxes within what the partition's caches and the subscriptions leave of the shard's memory.
-    pub fn watch_memory(&mut self, cx: &Context, cached_bytes: usize, stored_messages: usize) {
+    /// `index_bytes` only serves to tell that a burst is over.
+    pub fn watch_memory(&mut self, cx: &Context, cached_bytes: usize, index_bytes: usize) {
         let (whole, subscribed) = (cx.memory_share(), self.subscriptions.bytes);
         let share = whole.saturating_sub(cached_bytes + subscribed).max(whole / 8);
-        self.pressure.watch(&mut self.table, cx.now, share, subscribed + STORED_MESSAGE_BYTES * stored_messages);
+        self.pressure.watch(&mut self.table, cx.now, share, subscribed + index_bytes);
     }
 
     /// What the connections count for against the memory budget.

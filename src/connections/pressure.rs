@@ -18,9 +18,8 @@ const TIMES_BEHIND: [Duration; 3] = [Duration::from_secs(1), Duration::from_mill
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
 /// Less than this is not worth giving back.
 const BURST_BYTES: usize = 4 * 1024 * 1024;
-/// These rough costs only serve to tell that a burst is over.
+/// This rough cost only serves to tell that a burst is over.
 const CONNECTION_BYTES: usize = 1024;
-pub const STORED_MESSAGE_BYTES: usize = 32;
 
 #[derive(Default)]
 pub struct Pressure {

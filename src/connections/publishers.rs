@@ -196,14 +196,14 @@ impl Publishers {
     }
 
     /// Counts a message that is answered only once both its stream and its family's owner have answered.
-pub fn start_join(table: &mut Table, slot: Slot) {
-table[slot].publishing.joins += 1;
-}
+    pub fn start_join(table: &mut Table, slot: Slot) {
+        table[slot].publishing.joins += 1;
+    }
 
-/// Counts such a message as answered. Says whether the connection has no other.
-pub fn finish_join(table: &mut Table, slot: Slot) -> bool {
-let joins = &mut table[slot].publishing.joins;
-*joins -= 1;
+    /// Counts such a message as answered. Says whether the connection has no other.
+    pub fn finish_join(table: &mut Table, slot: Slot) -> bool {
+        let joins = &mut table[slot].publishing.joins;
+        *joins -= 1;
         let is_last = *joins == 0;
         if is_last {
             table.wake(slot);

@@ -28,12 +28,25 @@ pub struct Budget {
     receivers: usize,
     /// How many eighths of each turn's work are left to the other shards on the same core.
     withheld: usize,
+    /// Whether this turn has had much input, which reading old messages must then give way to.
+    has_live_load: bool,
 }
 
 impl Budget {
     pub fn renew(&mut self) {
         (self.input, self.output, self.receivers) =
             (INPUT_BYTES / 8 * self.withheld, OUTPUT_BYTES / 8 * self.withheld, 0);
+    }
+
+    /// Call it once the turn's input has been read.
+    pub fn end_input(&mut self) {
+        self.has_live_load = self.input >= INPUT_BYTES / 8 * (self.withheld + 1);
+    }
+
+    /// Adds to the cost of a message from a stream's file, so that a replay leaves a live feed over half of the shard.
+    #[inline]
+    pub fn spend_on_history(&mut self, bytes: usize) {
+        self.input += if self.has_live_load { 4 * bytes } else { 0 };
     }
 
     /// Shortens the turns of a shard that is one of several on a core, since a message waits for the turns of them all.

@@ -269,6 +269,12 @@ impl Log {
         self.writer.written()
     }
 
+    /// The position up to which everything may be acknowledged.
+    #[inline]
+    pub fn committed(&self) -> u64 {
+        self.writer.committed()
+    }
+
     /// Returns whether everything before `position` may be acknowledged. If not, it is written without delay.
     #[inline]
     pub fn commit(&mut self, position: u64) -> bool {

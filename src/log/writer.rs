@@ -175,7 +175,12 @@ impl Writer {
     #[inline]
     pub fn commit(&mut self, position: u64) -> bool {
         self.is_commit_awaited |= position > self.tail.position;
-        position <= if self.sync_interval.is_some() { self.written } else { self.synced }
+        position <= self.committed()
+    }
+
+    #[inline]
+    pub fn committed(&self) -> u64 {
+        if self.sync_interval.is_some() { self.written } else { self.synced }
     }
 
     /// Returns whether everything before `position` is synced. If not, it is written and synced without delay.

@@ -48,8 +48,8 @@ pub type Mandatory = (u16, SharedMessage);
 /// Says where a dead letter, or a shovel's message, comes from and where it goes.
 #[derive(Clone, Copy, Debug)]
 pub struct DeadLetter {
-    /// The source partition's own number for the backlog.
-    pub backlog: u32,
+    pub source: LetterSource,
+    /// The message's ID in its backlog, or its sequence number in its stream.
     pub id: MessageId,
     pub len: u32,
     /// It stops a crash between the target's sync and the source's from making a second dead letter.
@@ -60,6 +60,13 @@ pub struct DeadLetter {
     pub shovel: Option<(ShardId, bool)>,
     /// Another queue does not get the letter, because it would go round for ever.
     pub has_cycle: bool,
+}
+
+/// What a dead letter's message is waiting in, by its partition's own numbers.
+#[derive(Clone, Copy, Debug)]
+pub enum LetterSource {
+    Backlog(u32),
+    Consumer(crate::catalog::stream::StreamId, u64),
 }
 
 /// What became of a publish, where [`Confirms`] do not say enough.

@@ -11,7 +11,7 @@ mod probes;
 mod registration;
 pub mod stream;
 
-pub use ack::{AckKind, AckMode, Confirms, DeadLetter, Mandatory, PublishAck, Report};
+pub use ack::{AckKind, AckMode, Confirms, DeadLetter, LetterSource, Mandatory, PublishAck, Report};
 pub use batch::{Batch, Item};
 pub use outgoing::Mesh;
 pub use post::{

@@ -83,6 +83,7 @@ impl<'a> Draft<'a> {
 
 impl<'a> Message<'a> {
     /// Returns the message's parts, so that it can be encoded again with changes.
+    #[inline(always)]
     pub fn draft(self) -> Draft<'a> {
         let (address, choices) = (self.address(), self.choices());
         Draft { address, choices, reply: self.reply(), headers: self.headers(), payload: self.payload() }

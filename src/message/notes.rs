@@ -12,6 +12,8 @@ pub struct Notes<'a> {
     pub source: Option<&'a str>,
     /// The user and the name of the durable that dead-lettered the message, if one did.
     pub durable: Option<(&'a str, &'a str)>,
+    /// The stream whose consumer dead-lettered the message, if one did.
+    pub stream: Option<&'a str>,
     /// The subjects whose full queues have dead-lettered the message since it was last dead-lettered for another
     /// reason.
     pub overflowed: Vec<&'a [u8]>,
@@ -27,6 +29,7 @@ impl<'a> Notes<'a> {
         Self {
             source: text("source"),
             durable: text("user").zip(text("durable")),
+            stream: text("stream"),
             overflowed: list("overflowed"),
             bcc: list("bcc"),
         }
@@ -35,10 +38,9 @@ impl<'a> Notes<'a> {
     /// Completes the message in `out`, which has been encoded with no payload.
     pub fn finish<'o>(&self, payload: &[u8], out: &'o mut Vec<u8>) -> Message<'o> {
         let (user, durable) = self.durable.unzip();
-        let mut table: TableBuilder = [("source", self.source), ("user", user), ("durable", durable)]
-            .into_iter()
-            .filter_map(|(name, text)| Some((name.as_bytes(), Value::from_text(text?))))
-            .collect();
+        let texts = [("source", self.source), ("user", user), ("durable", durable), ("stream", self.stream)];
+        let mut table: TableBuilder =
+            texts.into_iter().filter_map(|(name, text)| Some((name.as_bytes(), Value::from_text(text?)))).collect();
         for (name, list) in [("overflowed", &self.overflowed), ("bcc", &self.bcc)] {
             if !list.is_empty() {
                 table = table.with_array(name, list.iter().map(Value::from_text));
@@ -66,6 +68,7 @@ mod tests {
         let notes = Notes {
             source: Some("jobs"),
             durable: Some(("ann", "billing")),
+            stream: Some("ships"),
             overflowed: vec![b"a", b"b"],
             bcc: vec![b""],
         };

@@ -6,6 +6,9 @@ use super::Reader;
 
 #[inline]
 pub fn put(out: &mut Vec<u8>, number: u64) {
+    if number < 0x80 {
+        return out.push(number as u8);
+    }
     let mut bytes = [0; 10];
     let len = number.encode_var(&mut bytes);
     out.extend_from_slice(&bytes[..len]);
@@ -28,7 +31,11 @@ pub fn rest<'a, T>(reader: &mut Reader<'a>, mut read: impl FnMut(&mut Reader<'a>
 
 #[inline]
 pub fn number<T: TryFrom<u64>>(reader: &mut Reader<'_>) -> Option<T> {
-    let (number, len) = u64::decode_var(reader.rest())?;
+    // Most numbers take one byte, and those need no call.
+    let (number, len) = match reader.rest() {
+        &[small @ ..0x80, ..] => (small.into(), 1),
+        bytes => u64::decode_var(bytes)?,
+    };
     reader.take(len)?;
     number.try_into().ok()
 }

@@ -40,7 +40,7 @@ pub struct Decision {
     pub result: PublishResult,
     /// It may be answered once the log has committed this far.
     pub position: u64,
-    /// It goes on to the subscribers that are online. A queue message goes on only to tails.
+    /// It goes on to the subscribers that are online. A queue message goes on only to tails, and a dead letter to a stream too.
     pub is_forwarded: bool,
     /// Its publisher has asked to hear if nobody gets it and nothing keeps it, and that is so.
     pub is_unroutable: bool,
@@ -175,8 +175,8 @@ impl Admission {
         }
         let result = self.refusal.map_or(Ok(self.keys.len() as u32), Err);
         let position = if self.is_persistent { engine.store.log.end() } else { 0 };
-        let is_forwarded =
-            is_for_address && (!message.choices().is_queue() || env.routing.has_tails_for(message.address()));
+        let is_forwarded = is_for_address
+            && (!message.choices().is_queue() || message.has_notes() || env.routing.has_tails_for(message.address()));
         Ok(Some(Decision { position, is_forwarded, ..Decision::answer(result) }.check_route(env, ack, message)))
     }
 

@@ -99,6 +99,8 @@ pub struct NamedQueue {
     pub readers: VecDeque<Reader>,
     /// The version of the policies that a stream queue's stream has its limits from, once that is open.
     pub stream_version: Option<u64>,
+    /// A stream queue is among those that wait for a turn to move their messages.
+    pub is_in_line: bool,
 }
 
 /// A consumer of a stream queue, and where it goes on.
@@ -106,7 +108,7 @@ pub struct Reader {
     /// The consumer has its serial number beside it.
     pub consumer: (ConsumerKey, u64),
     pub next: Start,
-pub filter: ReadFilter,
+    pub filter: ReadFilter,
 }
 
 /// A reply that waits until this many deliveries have finished, and the log has committed this far.

@@ -10,19 +10,19 @@ use tracing::warn;
 use super::consumers::ConsumerKey;
 use super::engine::Engine;
 use super::env::{Death, Env, Recipients};
-use super::letter::dead_letter;
+use super::letter::{Holder, dead_letter};
 use super::stats::title_of;
 use super::store::{BacklogKey, Cause};
 use crate::address::Subject;
 use crate::context::budget::STEP;
 use crate::context::{Context, Counter};
-use crate::mesh::{AckMode, CreditNews, DeadLetter};
+use crate::mesh::{AckMode, CreditNews, DeadLetter, LetterSource};
 use crate::message::stored::{DedupeKey, MessageId, Refusal};
 use crate::message::{Disposition, Message, MessageRef};
 use crate::time::Time;
 
 /// How long to wait after a dead letter is refused.
-const RETRY_AFTER: Duration = Duration::from_secs(1);
+pub const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 /// Kills the waiting messages whose TTL ends by `until`, and takes back those whose consumers have taken too long.
 ///
@@ -130,7 +130,8 @@ fn write_letter(engine: &Engine, env: &mut Env<'_>, key: BacklogKey, dead: Dead<
         }
         None => {
             let target = Subject::trusted(state.config.rules.dead_letter.as_deref().unwrap_or_default().as_bytes());
-            match dead_letter(message, target, cause, state.durable.as_ref().map(|it| &it.name), out) {
+            let holder = state.durable.as_ref().map_or(Holder::Queue, |it| Holder::Durable(&it.name));
+            match dead_letter(message, target, cause, holder, out) {
                 true => only((env.cx.placement.owner(target.into()), None)),
                 false => Recipients { targets: Vec::new(), has_cycle: true },
             }
@@ -151,7 +152,8 @@ fn send_letter(engine: &mut Engine, cx: &mut Context, (key, id): Held, to: Recip
         let scope = [backlog.durable(), queue].map(|id| id.map_or(0, |id| id.0).to_le_bytes());
         let dedupe =
             (id.is_persistent() || is_shared).then(|| DedupeKey::new(scope.as_flattened(), &id.0.to_le_bytes()));
-        let source = DeadLetter { backlog: key.0, id, len, key: dedupe, queue, shovel, has_cycle };
+        let source =
+            DeadLetter { source: LetterSource::Backlog(key.0), id, len, key: dedupe, queue, shovel, has_cycle };
         engine.states.add_pending(len);
         cx.budget.spend_on_input(letter.size());
         cx.mesh.send_to_owner(owner, AckMode::DeadLetter(Box::new(source)), 0, letter);
@@ -159,10 +161,15 @@ fn send_letter(engine: &mut Engine, cx: &mut Context, (key, id): Held, to: Recip
 }
 
 /// Takes a target's answer to a dead letter.
-pub fn on_answer(engine: &mut Engine, cx: &mut Context, letter: &DeadLetter, refusal: Option<Refusal>) {
-    let &DeadLetter { backlog, id, len, has_cycle, .. } = letter;
+pub fn on_answer(
+    engine: &mut Engine,
+    cx: &mut Context,
+    key: BacklogKey,
+    letter: &DeadLetter,
+    refusal: Option<Refusal>,
+) {
+    let (&DeadLetter { id, len, has_cycle, .. }, mut is_refused) = (letter, refusal.is_some());
     engine.states.remove_pending(len);
-    let (key, mut is_refused) = (BacklogKey(backlog), refusal.is_some());
     if !engine.store.backlogs.get(key).is_some_and(|it| it.forwarding().contains(id)) {
         return;
     }
@@ -188,17 +195,21 @@ pub fn on_answer(engine: &mut Engine, cx: &mut Context, letter: &DeadLetter, ref
 }
 
 fn remove_dead(engine: &mut Engine, cx: &mut Context, key: BacklogKey, ids: &[MessageId]) {
-    for cause in ids.iter().filter_map(|&id| engine.store.backlogs[key].cause(id)) {
-        let counter = match cause {
-            Cause::Expired => Counter::DeadExpired,
-            Cause::MaxDeliveries => Counter::DeadMaxDeliveries,
-            Cause::Rejected => Counter::DeadRejected,
-            Cause::Overflow => Counter::DeadOverflow,
-            Cause::Shoveled => continue,
-        };
-        cx.counters.add(counter, 1);
-    }
+    let counters = ids.iter().filter_map(|&id| engine.store.backlogs[key].cause(id)?.counter());
+    counters.for_each(|counter| cx.counters.add(counter, 1));
     engine.remove(cx, key, ids);
+}
+
+impl Cause {
+    pub(super) fn counter(self) -> Option<Counter> {
+        match self {
+            Self::Expired => Some(Counter::DeadExpired),
+            Self::MaxDeliveries => Some(Counter::DeadMaxDeliveries),
+            Self::Rejected => Some(Counter::DeadRejected),
+            Self::Overflow => Some(Counter::DeadOverflow),
+            Self::Shoveled => None,
+        }
+    }
 }
 
 /// Counts a dead letter that is dropped from a cycle, or else has no queue to go to. Logs a backlog's first of each.

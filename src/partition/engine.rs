@@ -2,7 +2,7 @@
 //!
 //! It has the operations that touch all three: opening and deleting a backlog, and removing or requeuing messages.
 
-use std::collections::BTreeSet;
+use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
@@ -30,8 +30,8 @@ pub struct Engine {
     pub collectors: Collectors,
     /// The shovels that may have messages.
     pub shoveling: HashSet<BacklogKey>,
-    /// The stream queues that may have messages or limits for their streams.
-    pub stream_queues: BTreeSet<BacklogKey>,
+    /// The stream queues that may have messages or limits for their streams, in the order of their turns.
+    pub stream_queues: VecDeque<BacklogKey>,
     /// Once the broker is stopping, only what is assigned already is sent.
     pub is_serving: bool,
 }

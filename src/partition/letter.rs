@@ -1,4 +1,4 @@
-//! The dead letters of subjects' queues and durables: what they carry, and how one is turned back into its message.
+//! The dead letters that go to subjects: what they carry, and how one is turned back into its message.
 
 use std::fmt;
 
@@ -13,6 +13,20 @@ const SUBJECT: &str = crate::message::DEAD_SUBJECT_HEADER;
 const DURABLE: &str = "Corecast-Dead-Durable";
 const USER: &str = "Corecast-Dead-User";
 const REASON: &str = "Corecast-Dead-Reason";
+const STREAM: &str = "Corecast-Dead-Stream";
+const CONSUMER: &str = "Corecast-Dead-Consumer";
+
+/// What has given a message up.
+#[derive(Clone, Copy)]
+pub enum Holder<'a> {
+    /// The queue of the message's subject.
+    Queue,
+    Durable(&'a DurableName),
+    Consumer {
+        stream: &'a str,
+        name: &'a str,
+    },
+}
 
 /// A backlog by its name.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,9 +39,10 @@ pub enum Origin {
 impl Origin {
     /// Says where a dead letter in a subject's queue came from, and replaces `out` with the message as it was there.
     ///
-    /// It goes by the broker's notes, so a message that only has a dead letter's headers has no origin.
+    /// It goes by the broker's notes, so a message that only has a dead letter's headers has no origin. Nor has a
+    /// stream's letter, since putting that back would give it to all the stream's consumers again.
     pub fn of(letter: Message<'_>, out: &mut Vec<u8>) -> Option<Self> {
-        let Notes { source, durable, .. } = Notes::of(letter);
+        let Notes { source, durable, stream: None, .. } = Notes::of(letter) else { return None };
         let (address, headers) = (Subject::trusted(source?.as_bytes()).into(), own_headers(letter));
         let choices = letter.choices().with_queue(durable.is_none());
         out.clear();
@@ -62,7 +77,7 @@ pub fn dead_letter(
     message: Message<'_>,
     target: Subject<'_>,
     cause: Cause,
-    durable: Option<&DurableName>,
+    holder: Holder<'_>,
     out: &mut Vec<u8>,
 ) -> bool {
     let reason = match cause {
@@ -72,22 +87,25 @@ pub fn dead_letter(
         Cause::Overflow | Cause::Shoveled => "overflow",
     };
     let (address, mut headers) = (message.address().to_string(), own_headers(message));
-    let durable = durable.map(|it| (&*it.user, &*it.name));
+    let durable = if let Holder::Durable(it) = holder { Some((&*it.user, &*it.name)) } else { None };
+    let (stream, consumer) =
+        if let Holder::Consumer { stream, name } = holder { Some((stream, name)) } else { None }.unzip();
     let (user, name) = durable.unzip();
     let user = user.filter(|&user| user != User::GUEST);
     // Its own headers come first. If they leave no room, those from here are left out.
-    for (name, value) in [(SUBJECT, Some(&*address)), (REASON, Some(reason)), (DURABLE, name), (USER, user)] {
+    let about_holder = [(DURABLE, name), (USER, user), (STREAM, stream), (CONSUMER, consumer)];
+    for (name, value) in [(SUBJECT, Some(&*address)), (REASON, Some(reason))].into_iter().chain(about_holder) {
         _ = value.map(|value| headers.append(name, value));
     }
-    let mut notes = Notes { source: Some(&address), durable, ..Notes::default() };
+    let mut notes = Notes { source: Some(&address), durable, stream, ..Notes::default() };
     // Full queues could push the same letters into each other for ever, so none goes back to one that pushed it out.
     if cause == Cause::Overflow && durable.is_none() {
         notes.overflowed = Notes::of(message).overflowed;
         notes.overflowed.push(address.as_bytes());
     }
-    let old = message.choices();
-    let choices =
-        Choices::default().with_queue(true).with_persistent(old.is_persistent()).with_priority(old.priority());
+    let (is_persistent, priority) =
+        (message.choices().is_persistent() || stream.is_some(), message.choices().priority());
+    let choices = Choices::default().with_queue(true).with_persistent(is_persistent).with_priority(priority);
     out.clear();
     Draft { address: target.into(), choices, reply: message.reply(), headers: headers.as_ref(), payload: &[] }
         .encode(out);
@@ -107,7 +125,8 @@ mod tests {
     /// Gives the letter that a queue sends on, unless it drops it.
     fn die(message: &[u8], cause: Cause, target: &str) -> Option<Vec<u8>> {
         let mut out = Vec::new();
-        dead_letter(Message::trusted(message), Subject::new(target).unwrap(), cause, None, &mut out).then_some(out)
+        dead_letter(Message::trusted(message), Subject::new(target).unwrap(), cause, Holder::Queue, &mut out)
+            .then_some(out)
     }
 
     #[test]
@@ -127,7 +146,13 @@ mod tests {
         let (durable, mut headers, mut letter) = (DurableName::new("ann", "billing"), Headers::new(), Vec::new());
         headers.append("Padding", vec![b'x'; Headers::MAX_BYTES - 40]).unwrap();
         let (message, target) = (published("a", &headers), Subject::new("dead").unwrap());
-        assert!(dead_letter(Message::trusted(&message), target, Cause::Overflow, Some(&durable), &mut letter));
+        assert!(dead_letter(
+            Message::trusted(&message),
+            target,
+            Cause::Overflow,
+            Holder::Durable(&durable),
+            &mut letter
+        ));
         let letter = Message::trusted(&letter);
         assert_eq!([SUBJECT, DURABLE].map(|name| letter.headers().get(name).is_some()), [true, false]);
         assert_eq!(Origin::of(letter, &mut Vec::new()), Some(Origin::Durable(durable)));

@@ -12,7 +12,7 @@ use super::env::Env;
 use super::intake::{Committed, Forward, Intake};
 use super::operator::PartitionAdmin;
 use super::scans::{Goal, Scans};
-use super::store::{Done, Job, Reclaimer, Saving, Store};
+use super::store::{BacklogKey, Done, Job, Reclaimer, Saving, Store};
 use super::streams::Streams;
 use super::{consumption, dead_letter, serve, stream_queues};
 use crate::catalog::stream::StreamId;
@@ -22,7 +22,7 @@ use crate::context::Context;
 use crate::context::budget::STEP;
 
 use crate::mesh::stream::PartResult;
-use crate::mesh::{AckMode, Registration, ToPartition};
+use crate::mesh::{AckMode, LetterSource, Registration, ToPartition};
 use crate::message::stored::{LossCounts, MessageId, Refusal};
 use crate::message::{ClientId, ConnectionId, MessageRef};
 use crate::placement::ShardId;
@@ -179,7 +179,12 @@ impl Partition {
                 let Some(consumer) = engine.consumers.find((from, key)) else { return };
                 consumption::dismiss(engine, env.cx, consumer, Some(disposition));
             }
-            ToPartition::DeadLettered(letter, refusal) => dead_letter::on_answer(engine, env.cx, &letter, refusal),
+            ToPartition::DeadLettered(letter, refusal) => match letter.source {
+                LetterSource::Backlog(key) => dead_letter::on_answer(engine, env.cx, BacklogKey(key), &letter, refusal),
+                LetterSource::Consumer(stream, consumer) => {
+                    self.streams.on_dead_lettered(&mut engine.store, env, (stream, consumer), (&letter, refusal))
+                }
+            },
             ToPartition::Forget(id, filter) => self.scans.start(engine, env, Goal::Forget(id, filter)),
             ToPartition::Queue(requester, queue, request) => {
                 let Some(key) = serve::find_queue(engine, env.cx, requester, &queue) else { return };

@@ -9,8 +9,8 @@ use super::consumers::{ConsumerKey, Credit};
 use super::engine::Engine;
 use super::store::streams::Messages;
 use super::store::{BacklogKey, Store};
-use crate::catalog::{ReadFilter, ReadFrom};
 use crate::catalog::stream::{Start, StreamId};
+use crate::catalog::{ReadFilter, ReadFrom};
 use crate::context::Context;
 use crate::mesh::{Hop, Receipt, ToSubscriptions};
 use crate::message::stored::MessageId;
@@ -113,6 +113,7 @@ fn read(
         };
         reader.next = Start::Sequence(sequence + 1);
         cx.budget.spend_on_input(message.as_bytes().len());
+        cx.budget.spend_on_history(if entry.place().is_none() { message.as_bytes().len() } else { 0 });
         if reader.filter.takes(message) {
             let message = MessageRef::new(ConnectionId::BROKER, message);
             let receipt = Receipt { id: MessageId::at_offset(sequence - 1), deliveries: 1 };

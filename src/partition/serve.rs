@@ -109,7 +109,9 @@ pub fn offer(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
         return;
     }
     if engine.states[key].is_stream() {
-        engine.stream_queues.insert(key);
+        if !std::mem::replace(&mut engine.states[key].named().is_in_line, true) {
+            engine.stream_queues.push_back(key);
+        }
         return readers::serve(engine, env.cx, key);
     }
     // As on RabbitMQ, a TTL or a limit of 0 lets a message go to a consumer that has room, and no further.

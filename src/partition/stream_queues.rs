@@ -15,10 +15,11 @@ use crate::context::budget::STEP;
 /// Serves the stream queues that have new messages or new limits, for as long as the turn's budget lasts.
 pub fn work(engine: &mut Engine, streams: &mut Streams, env: &mut Env<'_>) {
     while !env.cx.is_busy()
-        && let Some(key) = engine.stream_queues.pop_first()
+        && let Some(key) = engine.stream_queues.pop_front()
     {
         let state = engine.store.backlogs.get(key).map(|_| &mut engine.states[key]);
         let Some(state) = state.filter(|state| state.is_stream()) else { continue };
+        state.named().is_in_line = false;
         let version = Some(state.policy_version);
         if std::mem::replace(&mut state.named().stream_version, version) != version {
             let queue = state.named().queue.clone();

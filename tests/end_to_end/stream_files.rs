@@ -79,7 +79,7 @@ fn files_are_read_after_a_kill_and_a_change_of_shards_and_leave_with_their_messa
 fn a_compressed_stream_takes_less_room_and_reads_the_same() {
     with_broker(1, SMALL_FILES, async |broker, client| {
         let api = Api::of(broker);
-        let config = serde_json::json!({ "name": "ais", "subjects": ["ais.>"], "compression": "s2" });
+        let config = serde_json::json!({ "name": "ais", "subjects": ["ais", "ais.>"], "compression": "s2" });
         api.call("POST", "/api/streams", config).ok();
         let payloads = fill(broker, &client).await;
         assert!(stream_files(broker).iter().all(|(_, len)| *len < 32 * 1024), "{:?}", stream_files(broker));
@@ -112,7 +112,7 @@ fn a_damaged_file_is_named_while_all_else_is_served_and_repair_loses_one_page() 
         broker.await_log(&name);
         let api = Api::of(broker);
         assert!(api.get("/api/streams/ais").ok()["damage"][0].as_str().unwrap().contains(&name));
-        eventually("the alarm names it", async || api.get("/api/alarms").ok().to_string().contains(&name)).await;
+        eventually("the alarm names it", async || api.get("/api/overview").ok().to_string().contains(&name)).await;
         assert_eq!(sub(broker, "other --from start --until now"), ["whole"]);
         assert!(sub(broker, "ais --from 1010 --until now") == payloads[1009..]);
         store(&client, "ais", ["new"]).await;
@@ -127,6 +127,34 @@ fn a_damaged_file_is_named_while_all_else_is_served_and_repair_loses_one_page() 
         let saved = Tool::start(broker, &format!("sub {ALL}")).finish().stdout;
         let lost = Vec::from_iter((0..COUNT).filter(|&number| !saved.contains(&payloads[number])));
         assert!(lost.contains(&1000) && lost.len() <= 4 && saved.last().unwrap() == "new", "{lost:?}");
+    });
+}
+
+#[test]
+fn a_purged_file_is_written_anew_and_repair_finds_that_version_when_its_record_is_lost() {
+    with_broker(1, SMALL_FILES, async |broker, client| {
+        run(broker, "stream add ais");
+        let payloads = fill(broker, &client).await;
+        run(broker, "stream purge ais --subjects ais.north");
+        let compacted =
+            || stream_files(broker).into_iter().find(|(path, _)| path.to_str().unwrap().ends_with("-1.stream"));
+        eventually("a file is written anew", async || compacted().is_some()).await;
+        let (new, _) = compacted().unwrap();
+        let old = PathBuf::from(new.to_str().unwrap().replace("-1.stream", "-0.stream"));
+        eventually("its old version is deleted", async || !old.exists()).await;
+        broker.stop();
+
+        // The record has the kinds `stream` and `filed`, the stream's ID, the file's first number and the version 1.
+        let first: u64 = new.to_str().unwrap().rsplit('-').nth(1).unwrap().parse().unwrap();
+        let record = [19, 1, 9, first as u8 | 0x80, (first >> 7) as u8, 1];
+        let find = |path| Some((memchr::memmem::find(&fs::read(&path).unwrap(), &record)?, path));
+        let (offset, segment) = broker.files().into_iter().find_map(|(path, _)| find(path)).unwrap();
+        let mut bytes = fs::read(&segment).unwrap();
+        bytes[offset] ^= 4;
+        fs::write(segment, bytes).unwrap();
+        assert_eq!(Tool::start(broker, "repair").finish().code, Some(0));
+        restart(broker).await;
+        assert!(sub(broker, "ais --from 501 --until now") == payloads[500..]);
     });
 }
 

@@ -7,7 +7,7 @@ use corecast::address::Subject;
 use corecast::message::{Choices, Draft, Identity, Message};
 use corecast::wire::native::{BrokerFrame, ClientFrame, FilterKind, Head, Hello, PREFACE, Subscribe, encode_publish};
 
-use super::{Greeting, Notice, Protocol, SlowConsumerError, Template};
+use super::{Greeting, Notice, Protocol, Requesting, SlowConsumerError, Template};
 use crate::login::Login;
 
 const NOT_NATIVE: &str = "the server does not speak corecast's protocol; check the URL's scheme and port";
@@ -99,6 +99,24 @@ fn template(subject: &str, size: usize, choices: Choices) -> Template {
     encode_publish(&Draft { choices, ..Draft::new(address, &vec![0; size]) }, &mut frame);
     let subject_at = memchr::memmem::rfind(&frame, subject.as_bytes()).expect("a frame holds its subject");
     Template { payload_at: frame.len() - size, subject_at, frame }
+}
+
+impl Requesting for Native {
+    const IS_ACKNOWLEDGED: bool = false;
+    fn hello_for_requests(login: &Login, out: &mut Vec<u8>) {
+        Self::hello(login, out);
+    }
+
+    fn request(subject: &str, reply: &str, payload: &[u8], out: &mut Vec<u8>) {
+        let [subject, reply] =
+            [subject, reply].map(|it| Subject::new(it).expect("the load generator's subjects are valid"));
+        encode_publish(&Draft { reply: Some(reply), ..Draft::new(subject, payload) }, out);
+    }
+
+    #[inline(always)]
+    fn take_reply<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
+        Self::take_message(input)
+    }
 }
 
 #[cfg(test)]

@@ -1,15 +1,15 @@
 //! Requests and their replies in the protocols that reach JetStream's API.
 
-use corecast::address::Subject;
-use corecast::message::Draft;
-use corecast::wire::native::encode_publish;
 use serde_json::json;
 
 use super::nats::{connect, split_line};
-use super::{Native, Nats, Protocol};
+use super::{Nats, Protocol};
 use crate::login::Login;
 
 pub trait Requesting: Protocol {
+    /// Whether a stream acknowledges a message to its reply subject.
+    const IS_ACKNOWLEDGED: bool;
+
     /// Writes the first bytes of a connection whose replies may have headers.
     fn hello_for_requests(login: &Login, out: &mut Vec<u8>);
 
@@ -19,24 +19,8 @@ pub trait Requesting: Protocol {
     fn take_reply<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]>;
 }
 
-impl Requesting for Native {
-    fn hello_for_requests(login: &Login, out: &mut Vec<u8>) {
-        Self::hello(login, out);
-    }
-
-    fn request(subject: &str, reply: &str, payload: &[u8], out: &mut Vec<u8>) {
-        let [subject, reply] =
-            [subject, reply].map(|it| Subject::new(it).expect("the load generator's subjects are valid"));
-        encode_publish(&Draft { reply: Some(reply), ..Draft::new(subject, payload) }, out);
-    }
-
-    #[inline(always)]
-    fn take_reply<'a>(input: &mut &'a [u8]) -> Option<&'a [u8]> {
-        Self::take_message(input)
-    }
-}
-
 impl Requesting for Nats {
+    const IS_ACKNOWLEDGED: bool = true;
     fn hello_for_requests(login: &Login, out: &mut Vec<u8>) {
         connect(login, json!({ "headers": true, "no_responders": true }), out);
     }

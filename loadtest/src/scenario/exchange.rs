@@ -18,7 +18,7 @@ pub struct Exchange<W, C> {
     /// How many replies each request has, apart from the last.
     pub replies_each: u64,
     pub in_flight: u64,
-    /// Gives the subject of the request with this number, and writes its payload.
+    /// Gives the subject of the request with this number and writes its payload. It may write frames to go before it.
     pub write: W,
     pub check: C,
 }
@@ -28,18 +28,23 @@ struct Asker<W, C> {
     inbox: String,
     sent: u64,
     received: u64,
-    request: (String, Vec<u8>),
+    request: Request,
 }
 
-impl<W: FnMut(u64, &mut String, &mut Vec<u8>), C> Asker<W, C> {
+#[derive(Default)]
+pub struct Request {
+    pub subject: String,
+    pub payload: Vec<u8>,
+}
+
+impl<W: FnMut(u64, &mut Request, &mut Vec<u8>), C> Asker<W, C> {
     fn ask<P: Requesting>(&mut self, out: &mut Vec<u8>) {
         let Exchange { replies, replies_each, in_flight, ref mut write, .. } = self.exchange;
         while self.sent < replies.div_ceil(replies_each).min(self.received / replies_each + in_flight) {
-            let (subject, payload) = &mut self.request;
-            subject.clear();
-            payload.clear();
-            write(self.sent, subject, payload);
-            P::request(subject, &self.inbox, payload, out);
+            self.request.subject.clear();
+            self.request.payload.clear();
+            write(self.sent, &mut self.request, out);
+            P::request(&self.request.subject, &self.inbox, &self.request.payload, out);
             self.sent += 1;
         }
     }
@@ -48,7 +53,7 @@ impl<W: FnMut(u64, &mut String, &mut Vec<u8>), C> Asker<W, C> {
 impl<P, W, C> Listener<P> for Asker<W, C>
 where
     P: Requesting,
-    W: FnMut(u64, &mut String, &mut Vec<u8>),
+    W: FnMut(u64, &mut Request, &mut Vec<u8>),
     C: FnMut(&[u8]) -> Result<()>,
 {
     fn listen(&mut self, _: u64, input: &mut &[u8], _: &mut Latencies, out: &mut Vec<u8>) -> Result<()> {
@@ -67,52 +72,50 @@ where
     }
 }
 
-impl Run<'_> {
-    /// Meters an exchange from its first request to its last reply. Returns the server's name for itself too.
-    pub(super) fn exchange<P: Requesting>(
-        &self,
-        phase: &'static str,
-        exchange: Exchange<impl FnMut(u64, &mut String, &mut Vec<u8>), impl FnMut(&[u8]) -> Result<()>>,
-    ) -> Result<(Usage, String)> {
-        self.progress.begin(phase);
-        let (timeout, replies, inbox) = (self.options.timeout, exchange.replies, format!("_LOAD.{}", unique_word()));
-        let (mut asker, mut first) =
-            (Asker { exchange, inbox: inbox.clone(), sent: 0, received: 0, request: Default::default() }, Vec::new());
-        asker.ask::<P>(&mut first);
-        let mut network = Network::<P, _>::new(&self.server.target, 1, timeout)?;
-        let id = network.connect_saying(asker, P::hello_for_requests)?;
-        network.say(id, |out| P::subscribe(1, &inbox, out))?;
-        network.flush_and_wait(&[id])?;
-        let product = self.settings().check_greeting(&network.heard)?;
+/// Meters an exchange from its first request to its last reply. Returns the server's name for itself too.
+pub fn exchange<P: Requesting>(
+    run: &Run,
+    phase: &'static str,
+    exchange: Exchange<impl FnMut(u64, &mut Request, &mut Vec<u8>), impl FnMut(&[u8]) -> Result<()>>,
+) -> Result<(Usage, String)> {
+    run.progress.begin(phase);
+    let (timeout, replies, inbox) = (run.options.timeout, exchange.replies, format!("_LOAD.{}", unique_word()));
+    let (mut asker, mut first) =
+        (Asker { exchange, inbox: inbox.clone(), sent: 0, received: 0, request: Default::default() }, Vec::new());
+    asker.ask::<P>(&mut first);
+    let mut network = Network::<P, _>::new(&run.server.target, 1, timeout)?;
+    let id = network.connect_saying(asker, P::hello_for_requests)?;
+    network.say(id, |out| P::subscribe(1, &inbox, out))?;
+    network.flush_and_wait(&[id])?;
+    let product = run.settings().check_greeting(&network.heard)?;
 
-        let meter = Meter::start(self.generator, self.server.process.as_ref())?;
-        network.send(id, &first)?;
-        let mut progress = (0, Instant::now());
-        while progress.0 < replies {
-            let now = network.turn(Instant::now() + TICK)?;
-            let received = network.listener(id).received;
-            progress = if received > progress.0 { (received, now) } else { progress };
-            ensure!(
-                now - progress.1 < timeout,
-                "messages were lost or the server stalled: {received} of {replies} replies had come after {}; see its log",
-                format_duration(timeout),
-            );
-            self.progress.show(received as f64 / replies as f64);
-        }
-        Ok((meter.stop()?, product))
+    let meter = Meter::start(run.generator, run.server.process.as_ref())?;
+    network.send(id, &first)?;
+    let mut progress = (0, Instant::now());
+    while progress.0 < replies {
+        let now = network.turn(Instant::now() + TICK)?;
+        let received = network.listener(id).received;
+        progress = if received > progress.0 { (received, now) } else { progress };
+        ensure!(
+            now - progress.1 < timeout,
+            "messages were lost or the server stalled: {received} of {replies} replies had come after {}; see its log",
+            format_duration(timeout),
+        );
+        run.progress.show(received as f64 / replies as f64);
     }
+    Ok((meter.stop()?, product))
+}
 
-    /// Makes one request of JetStream's API, and fails if it is refused.
-    pub(super) fn call<P: Requesting>(&self, api: &str, body: &Value) -> Result<()> {
-        let write = |_, subject: &mut String, payload: &mut Vec<u8>| {
-            *subject = format!("$JS.API.{api}");
-            *payload = if body.is_null() { Vec::new() } else { body.to_string().into() };
-        };
-        let check = |reply: &[u8]| {
-            let reply: Value = serde_json::from_slice(reply).context("the server's answer is not JSON")?;
-            ensure!(reply["error"].is_null(), "the server refused a request: {}", reply["error"]);
-            Ok(())
-        };
-        self.exchange::<P>("setting up", Exchange { replies: 1, replies_each: 1, in_flight: 1, write, check }).map(drop)
-    }
+/// Makes one request of JetStream's API, and fails if it is refused.
+pub fn call<P: Requesting>(run: &Run, api: &str, body: &Value) -> Result<()> {
+    let write = |_, Request { subject, payload }: &mut Request, _: &mut Vec<u8>| {
+        *subject = format!("$JS.API.{api}");
+        *payload = if body.is_null() { Vec::new() } else { body.to_string().into() };
+    };
+    let check = |reply: &[u8]| {
+        let reply: Value = serde_json::from_slice(reply).context("the server's answer is not JSON")?;
+        ensure!(reply["error"].is_null(), "the server refused a request: {}", reply["error"]);
+        Ok(())
+    };
+    exchange::<P>(run, "setting up", Exchange { replies: 1, replies_each: 1, in_flight: 1, write, check }).map(drop)
 }

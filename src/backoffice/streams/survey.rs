@@ -76,7 +76,7 @@ pub fn one(office: &Office, stream: Arc<Stream>) -> impl Future<Output = Result<
     async {
         match (state.await?, consumers.await?) {
             (StreamReply::State(state), StreamReply::Consumers { page, .. }) => {
-                Ok(StreamRow { stream, state, consumers: page })
+                Ok(StreamRow { stream, state: *state, consumers: page })
             }
             _ => Err(unexpected_reply()),
         }

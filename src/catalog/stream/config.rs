@@ -52,6 +52,10 @@ pub struct StreamConfig {
     /// A NATS publisher's reply address is left to the subscribers, and gets no acknowledgement.
     #[serde(skip_serializing_if = "is_default")]
     pub no_ack: bool,
+    /// With `no_ack`, it still counts as a subscriber, so a request to its subjects never gets "no responders". That is
+    /// so for a stream that a JetStream client has made, as on nats-server.
+    #[serde(skip_serializing_if = "is_default")]
+    pub takes_requests: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub duplicate_window: Nanos,
     #[serde(skip_serializing_if = "is_default")]

@@ -26,6 +26,11 @@ enum Shape {
 
 impl SubjectFilter {
     pub fn new(text: &str) -> Result<Self, SubjectError> {
+        // Each get of a key makes a filter, so the usual subject is spared being read as a pattern.
+        let plain = Subject::plain(text.as_bytes()).or_else(|| Subject::plain_after_dollar(text.as_bytes()));
+        if let Some(subject) = plain.filter(|_| !text.contains('>')) {
+            return Ok(Self::only(subject));
+        }
         // A NATS line cannot carry such a subject, and the native rules name the fault.
         if text.len() > Subject::MAX_NATS_BYTES || text.contains([' ', '\t', '\r', '\n']) {
             Subject::new(text)?;

@@ -21,7 +21,10 @@ struct Check<'a> {
 /// Gives the cause if a stream with these settings cannot stand beside the others.
 pub fn check_relations(config: &StreamConfig, streams: &StreamIndex) -> Result<(), StreamError> {
     let mut check = Check { config, streams, effort: 0 };
-    if check.copies_itself()? {
+    // A stream that copied both another and its mirror would get each message twice, and nats-server calls that a cycle.
+    let mirrored = config.origins().filter_map(|source| streams.by_name.get(&source.name)?.config.mirror.as_ref());
+    let copies_twice = mirrored.into_iter().any(|origin| config.origins().any(|source| source.name == origin.name));
+    if copies_twice || check.copies_itself()? {
         return Err(StreamError::invalid("detected cycle"));
     }
     if check.republishes_to_itself()? {

@@ -35,6 +35,8 @@ pub enum StreamRequest {
     Consumer(Arc<str>),
     DeleteConsumer(Arc<str>),
     Pause(Arc<str>, Option<Timestamp>),
+    /// Has a consumer start again at this message, or else at the first that it has not had acknowledged.
+    Reset(Arc<str>, Option<u64>),
     /// It names the consumer and one of its priority groups.
     Unpin(Arc<str>, Box<str>),
 }
@@ -70,7 +72,7 @@ pub enum Start {
 pub enum StreamReply {
     Done,
     Count(u64),
-    State(StreamState),
+    State(Box<StreamState>),
     /// A lookup that finds nothing gives an empty list.
     Messages(Vec<StoredMessage>),
     Consumer(ConsumerState),

@@ -120,6 +120,11 @@ impl Store {
         bodies + self.last_values.bytes() + self.streams.index_bytes()
     }
 
+    /// Roughly gives the memory that comes and goes with stored messages: the backlogs' index, and the work on a file.
+    pub fn index_bytes(&self) -> usize {
+        32 * self.backlogs.message_count() + self.filing_for().map_or(0, |_| self.file_sizes().0 as usize)
+    }
+
     /// Logs a record and applies it, if the log has the room now.
     pub fn commit_if_room(&mut self, now: Time, record: &Record<'_>) -> Room {
         let end = record.encode(&mut self.head);

@@ -7,10 +7,10 @@ use super::streams::{Entry, FileId, Part, Unread};
 use crate::catalog::stream::{StreamId, SubjectFilter};
 use crate::log::{self, Disk, DiskError, Lane};
 use crate::message::Message;
-use crate::time::Time;
+use crate::time::{Time, Timestamp};
 
 /// How many sections are read ahead of a search that goes through a file.
-const SECTIONS_AHEAD: u32 = 7;
+const SECTIONS_AHEAD: usize = 7;
 
 pub enum Job {
     Log(log::Job),
@@ -89,6 +89,27 @@ impl Store {
         }
     }
 
+    /// Gives `visit` a stream's messages from `first` on with their numbers and times, for as long as it returns true. It
+    /// stops before the first that is not committed or not in memory, and may stop at the end of a part of a file.
+    #[inline]
+    pub fn visit_loaded(&self, id: StreamId, first: u64, mut visit: impl FnMut(u64, Timestamp, Message<'_>) -> bool) {
+        let Some(messages) = self.streams.get(id).map(|stream| &stream.messages) else { return };
+        if messages.is_filed(first) {
+            return messages
+                .files()
+                .first_from(first)
+                .into_iter()
+                .for_each(|(file, first)| file.visit_loaded(first, &mut visit));
+        }
+        for (sequence, entry) in messages.logged().iter_from(first) {
+            let place = entry.place().filter(|place| place.end() <= self.log.committed());
+            let found = place.and_then(|place| Record::appended(self.log.record(place)?));
+            if !found.is_some_and(|it| visit(sequence, it.time, it.message)) {
+                return;
+            }
+        }
+    }
+
     /// Has a stream's message read. Returns false if it is in a damaged part of a file.
     pub fn fetch_entry(&mut self, id: StreamId, sequence: u64, entry: Entry) -> bool {
         if let Some(place) = entry.place() {
@@ -106,14 +127,14 @@ impl Store {
         is_whole
     }
 
-    /// Has a part of a file read, and with `reads_on` the next sections too. Returns false if the part is damaged.
-    pub fn fetch_part(&mut self, unread: Unread, reads_on: bool) -> bool {
+    /// Has a part of a file read, and with `reads_ahead` the next sections too. Returns false if the part is damaged.
+    pub fn fetch_part(&mut self, unread: Unread, reads_ahead: bool) -> bool {
         let Some(file) = self.state.streams.file(unread.file).filter(|file| !file.is_damaged(unread.part)) else {
             return false;
         };
         self.reads.want(unread, None);
-        if let (Part::Section(number), Some(summary), true) = (unread.part, file.summary(), reads_on) {
-            let ahead = (number + 1..summary.layout.sections.len() as u32).take(SECTIONS_AHEAD as usize);
+        if let (Part::Section(number), Some(summary), true) = (unread.part, file.summary(), reads_ahead) {
+            let ahead = summary.layout.sections_with(file.live()).filter(|&it| it > number).take(SECTIONS_AHEAD);
             ahead.for_each(|it| self.reads.want_ahead(Unread { part: Part::Section(it), ..unread }));
         }
         true
@@ -131,7 +152,8 @@ impl Store {
     pub fn start_copy_of_files(&mut self) -> Vec<FileId> {
         self.collect_dropped();
         self.writes.is_held = true;
-        let made = self.writes.making().filter(|&id| self.written.is_some() && self.streams.file(id).is_none());
+        let made =
+            self.writes.making().filter(|&id| matches!(self.written, Some(Ok(_))) && self.streams.file(id).is_none());
         self.streams.files().map(|file| file.id).chain(self.writes.dropped()).chain(made).collect()
     }
 

@@ -5,26 +5,39 @@ use serde_json::json;
 use super::answers::Answer;
 use super::call::StreamCall;
 use super::consumer::ack_wait;
+use super::dead_letters;
 use super::headers::Builder;
 use super::pulls;
-use super::removal::{self, Why};
-use super::retention;
+use super::settling::{finish, settle};
 use super::stream::Pause;
 use crate::catalog::stream::{AckPolicy, Retention};
 use crate::mesh::stream::{Ack, Acks};
+use crate::partition::store::Cause;
 use crate::partition::store::streams::{Cursor, StreamRecord};
 
-/// Whether the entries of the messages that acknowledgements may remove are all in memory.
+/// Whether the entries of the messages that these of a post's acknowledgements may remove are all in memory.
 #[inline]
-pub fn are_ready(on: &StreamCall<'_, '_>, acks: &[(u64, Ack)]) -> bool {
-    on.config().retention == Retention::Limits || acks.iter().all(|it| on.stored().messages.entry(it.0).is_ok())
+pub fn are_ready(on: &mut StreamCall<'_, '_>, post: &Acks, some: &[(u64, Ack)]) -> bool {
+    on.config().retention == Retention::Limits
+        || consumer_of(on, post).is_none_or(|id| {
+            let (messages, unacked) = (&on.stored().messages, &on.stored_consumer(id).unacked);
+            let may_remove = |(sequence, ack): &&(u64, Ack)| {
+                matches!(ack, Ack::Done | Ack::Reject(_)) && unacked.contains(*sequence)
+            };
+            some.iter().filter(may_remove).all(|it| messages.entry(it.0).is_ok())
+        })
+}
+
+/// Gives the consumer that a post is for, if it is there and the post's user may use it.
+fn consumer_of(on: &mut StreamCall<'_, '_>, post: &Acks) -> Option<u64> {
+    on.stream.consumer_names.get(&post.consumer).copied().filter(|&id| pulls::may_use(on, id, &post.user))
 }
 
 /// Takes a client's acknowledgements, from the one that the work has come to, as their messages' entries are read.
 pub fn take_in_steps(on: &mut StreamCall<'_, '_>, post: &Acks) -> Result<(), Pause> {
     loop {
         let left = &post.acks[on.stream.progress.count as usize..];
-        let ready = left.iter().take_while(|&it| are_ready(on, std::slice::from_ref(it))).count();
+        let ready = left.iter().take_while(|&it| are_ready(on, post, std::slice::from_ref(it))).count();
         // A message in a damaged part of a file is acknowledged without being removed.
         let is_damaged = ready == 0 && left.first().is_some_and(|it| on.entry(it.0) == Err(Pause::Damaged));
         let (some, rest) = left.split_at(ready + usize::from(is_damaged));
@@ -40,7 +53,7 @@ pub fn take_in_steps(on: &mut StreamCall<'_, '_>, post: &Acks) -> Result<(), Pau
 
 /// Takes some of a client's acknowledgements. After the last, it answers if the client has asked for that.
 pub fn take(on: &mut StreamCall<'_, '_>, post: &Acks, some: &[(u64, Ack)], are_last: bool) {
-    let id = on.stream.consumer_names.get(&post.consumer).copied().filter(|&id| pulls::may_use(on, id, &post.user));
+    let id = consumer_of(on, post);
     id.into_iter().for_each(|id| acknowledge(on, id, some));
     let Some(inbox) = post.inbox.as_ref().filter(|_| are_last) else { return };
     // A crash may have undone the delivery. The message then comes again, so nothing is confirmed.
@@ -63,6 +76,9 @@ fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: &[(u64, Ack)]) {
             all_through = all_through.max(Some(sequence));
         }
         let Some(&delivered) = on.stored_consumer(id).unacked.get(sequence) else { continue };
+        if on.consumer(id).dead_letters.contains(sequence) {
+            continue;
+        }
         let numbers = || {
             let (first, deliveries) = (delivered.consumer_sequence, delivered.deliveries);
             json!({ "stream_seq": sequence, "consumer_seq": first, "deliveries": deliveries })
@@ -74,7 +90,7 @@ fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: &[(u64, Ack)]) {
                 let mut fields = numbers();
                 fields["reason"] = json!(Some(reason).filter(|it| !it.is_empty()));
                 on.publish_event(id, ("ADVISORY.CONSUMER.MSG_TERMINATED", "advisory.v1.terminated"), fields);
-                done.push(sequence);
+                done.extend((!dead_letters::take(on, id, sequence, Cause::Rejected)).then_some(sequence));
             }
             Ack::Done if !config.sample_freq.is_empty() => {
                 let consumer = on.consumer(id);
@@ -92,7 +108,8 @@ fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: &[(u64, Ack)]) {
         }
     }
     if let Some(last) = all_through {
-        done.extend(on.stored_consumer(id).unacked.keys_from(0).take_while(|&it| it <= last));
+        let covered = on.stored_consumer(id).unacked.keys_from(0).take_while(|&it| it <= last);
+        done.extend(covered.filter(|&it| !on.stream.consumers[&id].dead_letters.contains(it)));
         // Whatever has been trimmed lies before the stream's first message.
         let (cursor, most) =
             (on.stored_consumer(id).cursor, on.stored().first().saturating_sub(last.saturating_add(1)));
@@ -104,22 +121,7 @@ fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: &[(u64, Ack)]) {
     done.dedup();
     let wall = on.env.cx.wall;
     (on.consumer(id).active_at, on.consumer(id).acknowledged_at) = (now, Some(wall));
-    // The removal is logged first, or a crash between the two would leave a message that nobody ever gets.
-    let consumed = retention::consumed(on, id, &done);
-    removal::remove(on, &consumed, Why::Meant);
-    done.retain(|it| consumed.binary_search(it).is_err());
-    settle(on, id, &done);
-}
-
-/// Ends a consumer's wait for these messages, which are in rising order.
-fn settle(on: &mut StreamCall<'_, '_>, id: u64, sequences: &[u64]) {
-    if !sequences.is_empty() {
-        let consumer = on.consumer(id);
-        sequences.iter().for_each(|&sequence| _ = consumer.forget(sequence));
-        on.env.cx.budget.spend_on_stored(sequences.len());
-        on.commit_for(id, StreamRecord::Acknowledged(id, sequences.into()));
-    }
-    on.wake(Some(id));
+    finish(on, id, done);
 }
 
 /// Makes the messages whose time is up due again, or gives them up. Those stay in the stream, for an operator to find.
@@ -136,7 +138,7 @@ pub fn time_out(on: &mut StreamCall<'_, '_>, id: u64) {
             let fields = json!({ "stream_seq": sequence, "deliveries": deliveries });
             on.publish_event(id, ("ADVISORY.CONSUMER.MAX_DELIVERIES", "advisory.v1.max_deliver"), fields);
             on.env.cx.budget.spend_on_subscription(1);
-            given_up.push(sequence);
+            given_up.extend((!dead_letters::take(on, id, sequence, Cause::MaxDeliveries)).then_some(sequence));
         }
     }
     if !given_up.is_empty() {

@@ -58,7 +58,7 @@ impl Answer {
 }
 
 impl Answers {
-    /// Sends an answer once the log has committed up to `position`, and behind the answers that wait already.
+    /// Sends an answer once the log has committed up to `position`, and after the answers that wait already.
     #[inline]
     pub fn push(&mut self, env: &mut Env<'_>, log: &mut Log, position: u64, answer: Answer) {
         let position = if position == AFTER_DEFERRED { end_of(log) } else { position };

@@ -358,7 +358,7 @@ fn roll_up(on: &mut StreamCall<'_, '_>, sequence: u64, subject: Subject<'_>, rol
         (_, None) => (Vec::new(), 0),
     };
     let earlier = &logged[..logged.partition_point(|&it| it < sequence)];
-    removal::remove(on, earlier, Why::Meant);
+    removal::remove(on, earlier, Why::Requested);
     if earlier.len() == most || filed > 0 || pattern.is_some() {
         let filter = pattern.unwrap_or_else(|| SubjectFilter::only(subject));
         let filters = Vec::from_iter((rollup == Rollup::Subject).then_some(filter));
@@ -416,7 +416,7 @@ pub fn answer(
         Err(Stop::Pause(pause)) => return Err(pause),
     };
     match (ack, message.reply(), result) {
-        (AckMode::Stream, Some(inbox), result) => {
+        (AckMode::Stream, Some(inbox), result) if !on.config().no_ack => {
             let json = acknowledgement(&on.config().name, &result.map_err(|(_, error)| error), is_repeat, batch);
             on.answer(Answer::Reply(Builder::default().message(inbox.as_bytes(), &json)));
         }

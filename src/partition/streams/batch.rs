@@ -125,7 +125,7 @@ fn commit(on: &mut StreamCall<'_, '_>, all: &[SharedMessage]) -> Result<u64, Sto
     let (first, last) = (on.stored().head.last + 1, on.stored().head.last + ahead.messages);
     let mut sightings = Vec::new();
     for (draft, &terms) in drafts.iter().zip(&terms) {
-        // The IDs are logged behind the whole batch, so that one that a crash cuts off can be sent again.
+        // The IDs are logged after the whole batch, so that one that a crash cuts off can be sent again.
         append::write(on, draft, terms, |new| {
             sightings.extend(new.key.take().map(|(key, at)| Sighting { key, at, outcome: new.sequence }));
             new.batch_end = Some(last);

@@ -97,7 +97,7 @@ impl StreamCall<'_, '_> {
         }
     }
 
-    /// Adds work behind all that waits.
+    /// Adds work after all that waits.
     pub fn defer(&mut self, work: Work) {
         self.shared.work_bytes += work.size();
         self.stream.work.push_back(work);
@@ -161,9 +161,9 @@ impl StreamCall<'_, '_> {
         self.shared.answers.push(self.env, &mut self.store.log, position, answer);
     }
 
-    /// Has a part of a file read, and says what to wait for. `reads_on` is for work that goes forward through the index.
-    pub fn fetch(&mut self, unread: Unread, reads_on: bool) -> Pause {
-        if self.store.fetch_part(unread, reads_on) { Pause::Disk } else { Pause::Damaged }
+    /// Has a part of a file read, and says what to wait for. `reads_ahead` is for work that goes forward through the index.
+    pub fn fetch(&mut self, unread: Unread, reads_ahead: bool) -> Pause {
+        if self.store.fetch_part(unread, reads_ahead) { Pause::Disk } else { Pause::Damaged }
     }
 
     pub fn fetch_message(&mut self, sequence: u64, entry: Entry) -> Pause {
@@ -195,7 +195,7 @@ impl StreamCall<'_, '_> {
         let (first, more) = (all.next().map(ToString::to_string).unwrap_or_default(), all.count());
         let more = if more > 0 { format!(", and so are {more} more") } else { String::new() };
         StreamError::store_failed(format_args!(
-            "the stream's file {first}{more}; read from behind it, or have the broker's operator restore or repair it"
+            "the stream's file {first}{more}; read from after it, or have the broker's operator restore or repair it"
         ))
     }
 

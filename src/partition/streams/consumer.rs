@@ -1,6 +1,6 @@
 //! What a partition knows of a stream's consumer beside what is stored: its receivers, its timers and its count.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use crate::catalog::stream::{ConsumerConfig, ConsumerState, Position};
 use crate::context::Deadlines;
 use crate::context::budget::{Budget, STEP};
 use crate::message::SequenceMap;
+use crate::partition::store::Cause;
 use crate::partition::store::streams::{Entry, Messages, Search, StoredConsumer, StoredStream, Unread};
 use crate::time::{Time, Timestamp};
 
@@ -31,6 +32,7 @@ pub struct Consumer {
     timeouts: Deadlines<Time, u64>,
     /// The messages that are to be delivered again.
     pub redeliveries: SequenceMap<()>,
+    pub dead_letters: DeadLetters,
     pub trimmed: u64,
     /// When a client last showed that it is there.
     pub active_at: Time,
@@ -67,6 +69,23 @@ pub struct Pin {
     pub id: Arc<str>,
     pub since: Timestamp,
     pub ends_at: Time,
+}
+
+/// The messages that a consumer has given up, and whose letters are not stored yet.
+#[derive(Default)]
+pub struct DeadLetters {
+    pub waiting: BTreeMap<u64, Cause>,
+    /// Each has the size of its letter.
+    pub under_way: BTreeMap<u64, (Cause, usize)>,
+    pub bytes_under_way: usize,
+    pub retry_at: Option<Time>,
+}
+
+impl DeadLetters {
+    #[inline]
+    pub fn contains(&self, sequence: u64) -> bool {
+        self.waiting.contains_key(&sequence) || self.under_way.contains_key(&sequence)
+    }
 }
 
 /// Gives how long a client has for a message that has now been delivered this often.
@@ -155,7 +174,7 @@ impl Consumer {
         Ok(true)
     }
 
-    /// Takes one step towards its first message behind `cursor`.
+    /// Takes one step towards its first message after `cursor`.
     #[inline]
     pub fn search(
         &mut self,

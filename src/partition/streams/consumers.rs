@@ -8,7 +8,7 @@ use super::deliver::{self, Rest};
 use super::headers::Builder;
 use super::receiver::Receiver;
 use super::stream::Pause;
-use super::{acks, append, pulls, retention};
+use super::{acks, append, dead_letters, pulls, retention};
 use crate::access::Hint;
 use crate::access::User;
 use crate::catalog::stream::SubjectFilter;
@@ -226,6 +226,33 @@ pub fn update(on: &mut StreamCall<'_, '_>, id: u64, new: StreamConsumer) -> Outc
     Ok(Ok(id))
 }
 
+/// Has a consumer start again at the message `first`, or else at its first unacknowledged one. Its clients stay.
+pub fn reset(on: &mut StreamCall<'_, '_>, id: u64, first: Option<u64>) -> Outcome<()> {
+    let (stored, consumer) = (on.stored_consumer(id), &on.stream.consumers[&id]);
+    let (definition, floor) = (stored.definition.clone(), consumer.state(stored).ack_floor.stream_sequence);
+    let refusal = match (first, definition.config.deliver_policy) {
+        (None, _) | (_, DeliverPolicy::All) => None,
+        (Some(first), DeliverPolicy::ByStartSequence) => {
+            (first < definition.config.opt_start_seq).then_some("below start seq")
+        }
+        (Some(first), DeliverPolicy::ByStartTime) => {
+            (first < start_of(on, &definition.config)?).then_some("below start time")
+        }
+        _ => Some("not allowed"),
+    };
+    if let Some(why) = refusal {
+        return Ok(Err(StreamError::new(400, 10204, format_args!("invalid reset: {why}"))));
+    }
+    let record = StreamRecord::Reset(id, first.map_or(floor, |first| first.min(MAX_SEQUENCE) - 1));
+    Ok(commit(on, record, definition.config.mem_storage)?.map(|()| {
+        let new = Consumer::new(on.stored_consumer(id), on.env.cx.now);
+        let old = std::mem::replace(on.consumer(id), new);
+        (on.consumer(id).receivers, on.consumer(id).pin) = (old.receivers, old.pin);
+        retention::sweep_if_by_interest(on);
+        on.wake(Some(id));
+    }))
+}
+
 pub fn delete(on: &mut StreamCall<'_, '_>, id: u64) {
     let (name, is_logged) = (on.stored_consumer(id).definition.config.name.clone(), on.stored_consumer(id).is_logged());
     close(on, id);
@@ -297,6 +324,7 @@ pub fn serve(on: &mut StreamCall<'_, '_>, id: u64) {
         on.consumer(id).receivers.iter_mut().for_each(|receiver| receiver.is_private = is_private);
     }
     acks::time_out(on, id);
+    dead_letters::send(on, id);
     let rest = deliver::deliver(on, id);
     if rest == Rest::Paused(Pause::Damaged) {
         pulls::fail(on, id);
@@ -323,7 +351,8 @@ pub fn serve(on: &mut StreamCall<'_, '_>, id: u64) {
     let ends =
         consumer.receivers.iter().filter_map(|it| it.expires_at).chain(ends_at).map(|at| Time(at.0.saturating_add(1)));
     let beats = consumer.receivers.iter().filter(|it| it.is_present()).filter_map(|it| it.heartbeat_at);
-    let others = [resumes_at, consumer.next_timeout(), consumer.pin.as_ref().map(|pin| pin.ends_at)];
+    let pin_ends_at = consumer.pin.as_ref().map(|pin| pin.ends_at);
+    let others = [resumes_at, consumer.next_timeout(), consumer.dead_letters.retry_at, pin_ends_at];
     let next = ends.chain(beats).chain(others.into_iter().flatten()).min();
     on.shared.agenda.set_timer((on.id(), Some(id)), next);
 }

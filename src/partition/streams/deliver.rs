@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::append::subject_of;
 use super::call::{StreamCall, stored};
 use super::consumer::{Consumer, Pin, ack_wait};
 use super::headers::{self, Builder};
@@ -16,7 +17,8 @@ use super::retention;
 use super::stream::Pause;
 use crate::access::{Hint, User};
 use crate::address::Subject;
-use crate::catalog::stream::{AckPolicy, ConsumerConfig, PriorityPolicy, ReplayPolicy};
+use crate::catalog::stream::{AckPolicy, ConsumerConfig, PriorityPolicy, ReplayPolicy, SubjectFilter};
+use crate::context::Context;
 use crate::context::budget::STEP;
 use crate::message::{Draft, Message};
 use crate::partition::store::streams::{Cursor, Delivered, Entry, Search, StreamRecord};
@@ -25,7 +27,9 @@ use crate::time::Timestamp;
 /// The most unacknowledged messages of a consumer whose settings give no limit.
 const MAX_UNACKED: u64 = 1 << 20;
 /// The most messages that one receiver gets in a row while others wait. Runs travel as one post, which is faster.
-const MAX_RUN: u64 = 64;
+const MAX_RUN: u64 = 256;
+/// The most deliveries in one record.
+const MAX_ROUND: usize = 4 * STEP;
 /// With flow control, a client is asked to answer after the first of these many bytes, and waited for at the second.
 const FLOW_BYTES: (usize, usize) = (1024 * 1024, 4 * 1024 * 1024);
 /// How much of the log is kept in memory ahead of a consumer whose messages lie close together.
@@ -50,8 +54,9 @@ struct Round<'c> {
     config: &'c ConsumerConfig,
     cursor: Cursor,
     delivered: Vec<(u64, Delivered)>,
-    /// How many of those were delivered for the first time.
+    /// How many messages have been delivered for the first time.
     new: u64,
+    last_filed: u64,
     /// How many messages in a row the receiver whose turn it is has had.
     run: u64,
     /// It starts with what all the reply subjects have in common, which has `prefix_len` bytes.
@@ -73,8 +78,19 @@ pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
         format!("$JS.ACK.{}.{}", on.config().name, config.name)
     };
     let (prefix_len, reply) = (reply.len(), reply.into_bytes());
-    let mut round =
-        Round { id, config, cursor, delivered: Vec::new(), new: 0, run: 0, reply, prefix_len, reader: None };
+    let last_filed = stream.messages.files().last();
+    let mut round = Round {
+        id,
+        config,
+        cursor,
+        delivered: Vec::new(),
+        new: 0,
+        last_filed,
+        run: 0,
+        reply,
+        prefix_len,
+        reader: None,
+    };
     let rest = match (is_counted, config.pause_until.filter(|&until| until > on.env.cx.wall)) {
         (Err(unread), _) => Rest::Paused(on.fetch(unread, true)),
         (Ok(false), _) => Rest::Paused(Pause::Step),
@@ -98,7 +114,7 @@ pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
     }
     on.commit_for(id, StreamRecord::Delivered(id, cursor, [][..].into()));
     let consumed = retention::consumed(on, id, &Vec::from_iter(delivered.iter().map(|it| it.0)));
-    removal::remove(on, &consumed, Why::Meant);
+    removal::remove(on, &consumed, Why::Requested);
     rest
 }
 
@@ -110,7 +126,7 @@ impl Round<'_> {
             turn.ok_or(if consumer.receivers.iter().all(Receiver::has_room) { Rest::Exhausted } else { Rest::Full })?;
         if consumer.flow.unconfirmed_bytes >= FLOW_BYTES.1 {
             return Err(Rest::Full);
-        } else if on.env.cx.is_busy() || self.delivered.len() >= 4 * STEP {
+        } else if on.env.cx.is_busy() || self.delivered.len() >= MAX_ROUND {
             return Err(Rest::Paused(Pause::Step));
         }
         let Some((sequence, entry, earlier)) = self.next_message(on, consumer)? else { return Ok(()) };
@@ -150,14 +166,7 @@ impl Round<'_> {
             }
             return Err(Rest::Paused(pause));
         };
-        let consumer_sequence = self.cursor.consumer_sequence + 1;
-        let delivered = earlier.map_or(Delivered { consumer_sequence, deliveries: 1 }, |it| Delivered {
-            deliveries: it.deliveries.saturating_add(1),
-            ..it
-        });
-        let pending = consumer.pending - u64::from(earlier.is_none());
-        let numbers = [delivered.deliveries.into(), sequence, consumer_sequence, entry.time().0, pending];
-        let Some(size) = self.push(consumer, turn, message, numbers) else {
+        let Some(mut size) = self.give(on.env.cx, consumer, turn, (sequence, entry.time(), message), earlier) else {
             let end = |it: Receiver| (it.unfilled("409 Message Size Exceeds MaxBytes"), it);
             consumer
                 .receivers
@@ -167,19 +176,108 @@ impl Round<'_> {
                 .for_each(|(status, it)| it.end(on.env.cx, Some(status)));
             return Ok(());
         };
-        on.env.cx.budget.spend_on_input(size / 2);
-        (consumer.trimmed, self.cursor.consumer_sequence) = (0, consumer_sequence);
+        if earlier.is_none() {
+            consumer.pace.last = (replays && consumer.pending > 0).then(|| (due.unwrap_or(wall), entry.time()));
+            size += self.give_following(on, consumer, turn, size);
+        }
+        self.count_sent(on, consumer, turn, size);
+        Ok(())
+    }
+
+    /// Gives a receiver the new messages after its last for as long as none needs a decision or a lookup of its own, which
+    /// is what makes a replay fast. Gives their size, where that of the last is `size`.
+    #[inline]
+    fn give_following(
+        &mut self,
+        on: &mut StreamCall<'_, '_>,
+        consumer: &mut Consumer,
+        turn: usize,
+        size: usize,
+    ) -> usize {
+        let (config, last) = (self.config, self.cursor.stream_sequence);
+        let is_steady = config.rate_limit_bps == 0 && config.replay_policy == ReplayPolicy::Instant;
+        let is_for_one = config.priority_policy == PriorityPolicy::None && config.deliver_group.is_empty();
+        if consumer.pending == 0 || !is_steady || !is_for_one || last < on.stored_consumer(self.id).latest_through {
+            return 0;
+        }
+        let rooms = [
+            consumer.receivers[turn].pull.batch,
+            consumer.pending,
+            self.room_in_run(consumer, turn),
+            self.room_for_unacked(on),
+        ];
+        let mut left = rooms.into_iter().fold(MAX_ROUND.saturating_sub(self.delivered.len()) as u64, u64::min);
+        let Some((user, mut hint)) = self.reader.take_if(|_| left > 0) else { return 0 };
+        consumer.receivers[turn].reserve(left as usize * (size + 16));
+        let (id, mut sum) = (on.id(), 0);
+        on.store.visit_loaded(id, last + 1, |sequence, time, message| {
+            let subject = Subject::trusted(subject_of(message));
+            let may =
+                SubjectFilter::any_matches(config.filters(), subject) && user.read.allows(subject.into(), &mut hint);
+            let has_room = consumer.receivers[turn].has_room() && !on.env.cx.is_busy();
+            let given =
+                (may && has_room).then(|| self.give(on.env.cx, consumer, turn, (sequence, time, message), None));
+            given.flatten().map(|size| (sum, left) = (sum + size, left - 1)).is_some() && left > 0
+        });
+        self.reader = Some((user, hint));
+        sum
+    }
+
+    /// Gives a message to a receiver and counts it as delivered, unless it is too large for the pull. Says how large it is.
+    #[inline(always)]
+    fn give(
+        &mut self,
+        cx: &mut Context,
+        consumer: &mut Consumer,
+        turn: usize,
+        (sequence, time, message): (u64, Timestamp, Message<'_>),
+        earlier: Option<Delivered>,
+    ) -> Option<usize> {
+        let consumer_sequence = self.cursor.consumer_sequence + 1;
+        let delivered = earlier.map_or(Delivered { consumer_sequence, deliveries: 1 }, |it| Delivered {
+            deliveries: it.deliveries.saturating_add(1),
+            ..it
+        });
+        let pending = consumer.pending - u64::from(earlier.is_none());
+        let size = self.push(
+            consumer,
+            turn,
+            message,
+            [delivered.deliveries.into(), sequence, consumer_sequence, time.0, pending],
+        )?;
+        cx.budget.spend_on_input(size / 2);
+        cx.budget.spend_on_history(if sequence <= self.last_filed { size } else { 0 });
+        (consumer.trimmed, self.cursor.consumer_sequence, self.run) = (0, consumer_sequence, self.run + 1);
         if earlier.is_none() {
             consumer.pass(sequence);
             (self.cursor.stream_sequence, self.new) = (sequence, self.new + 1);
-            consumer.pace.last = (replays && pending > 0).then(|| (due.unwrap_or(wall), entry.time()));
         }
         if self.config.ack_policy != AckPolicy::None {
-            consumer.set_due(sequence, on.env.cx.now, on.env.cx.now + ack_wait(self.config, delivered.deliveries));
+            consumer.set_due(sequence, cx.now, cx.now + ack_wait(self.config, delivered.deliveries));
         }
         self.delivered.push((sequence, delivered));
-        self.count_sent(on, consumer, turn, size);
-        Ok(())
+        Some(size)
+    }
+
+    /// Gives how many more messages a receiver may have before the turn passes on.
+    #[inline]
+    fn room_in_run(&self, consumer: &Consumer, turn: usize) -> u64 {
+        let count = consumer.receivers.len();
+        if turn + 1 < count {
+            (consumer.pending / count as u64).min(MAX_RUN).saturating_sub(self.run)
+        } else {
+            u64::MAX
+        }
+    }
+
+    /// Gives how many new messages may be delivered before some are acknowledged.
+    #[inline]
+    fn room_for_unacked(&self, on: &StreamCall<'_, '_>) -> u64 {
+        let most = self.config.max_ack_pending.get().unwrap_or(MAX_UNACKED).min(MAX_UNACKED);
+        match self.config.ack_policy {
+            AckPolicy::None => u64::MAX,
+            _ => most.saturating_sub(on.stored_consumer(self.id).unacked.len() as u64 + self.new),
+        }
     }
 
     /// Gives the place of the receiver whose turn it is.
@@ -225,8 +323,7 @@ impl Round<'_> {
                 .map(|(entry, earlier)| Some((sequence, entry, Some(earlier))))
                 .ok_or(Rest::Paused(Pause::Step));
         }
-        let most = self.config.max_ack_pending.get().unwrap_or(MAX_UNACKED).min(MAX_UNACKED);
-        if self.config.ack_policy != AckPolicy::None && own.unacked.len() as u64 + self.new >= most {
+        if self.room_for_unacked(on) == 0 {
             return Err(Rest::Exhausted);
         }
         let found = consumer.search(stream, own, self.cursor.stream_sequence, &mut on.env.cx.budget);
@@ -269,12 +366,15 @@ impl Round<'_> {
     }
 
     /// Gives a message to a receiver, unless it is too large for the pull. Says how large it is to its client.
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, consumer: &mut Consumer, turn: usize, message: Message<'_>, numbers: [u64; 5]) -> Option<usize> {
         self.reply.truncate(self.prefix_len);
         for number in numbers {
             self.reply.push(b'.');
-            self.reply.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+            match number {
+                0..10 => self.reply.push(b'0' + number as u8),
+                _ => self.reply.extend_from_slice(itoa::Buffer::new().format(number).as_bytes()),
+            }
         }
         let mut draft = Draft { reply: Some(Subject::trusted(&self.reply)), ..message.draft() };
         let own;
@@ -301,7 +401,7 @@ impl Round<'_> {
         Some(size)
     }
 
-    /// Counts a delivery against the limits on the rate and the flow, and passes the turn on once the receiver has had its share.
+    /// Counts bytes against the limits on the rate and the flow, and passes the turn on once the receiver has had its share.
     #[inline]
     fn count_sent(&mut self, on: &mut StreamCall<'_, '_>, consumer: &mut Consumer, turn: usize, size: usize) {
         if self.config.rate_limit_bps > 0 {
@@ -314,9 +414,7 @@ impl Round<'_> {
             consumer.flow.unconfirmed_bytes += size;
             ask_for_flow(on, self.id, consumer);
         }
-        self.run += 1;
-        let (count, receiver) = (consumer.receivers.len(), &mut consumer.receivers[turn]);
-        let is_run_over = self.run >= (consumer.pending / count as u64).min(MAX_RUN) && turn + 1 < count;
+        let (is_run_over, receiver) = (self.room_in_run(consumer, turn) == 0, &mut consumer.receivers[turn]);
         // Each message for a group needs a post of its own. And two pulls may be one client's, which must get the
         // messages in their order, so what has gathered leaves before another receiver can have its turn.
         let may_switch = is_run_over || !receiver.has_room() || self.config.priority_policy != PriorityPolicy::None;

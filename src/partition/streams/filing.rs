@@ -24,9 +24,9 @@ type Streams = BTreeMap<StreamId, LiveStream>;
 
 #[derive(Default)]
 pub struct Filing {
-    /// The streams are not looked at again before the log has reached this position.
+    /// No new file is considered before the log has reached this position.
     next_look: u64,
-    /// When to look for files that are mostly removed messages.
+    /// When to look for files to compact, which are those that are mostly removed messages.
     review_at: Option<Time>,
     /// The files that were found to be so, each with its count of live messages then.
     sparse: BTreeMap<FileId, u64>,
@@ -71,10 +71,10 @@ impl Filing {
         }
         self.retry_at.take_if(|at| *at <= cx.now);
         if self.retry_at.is_none() && self.review_at.is_some_and(|at| at <= cx.now) {
-            self.review(store, cx, streams);
+            self.start_compaction(store, cx, streams);
         }
         if self.retry_at.is_none() && store.filing_for().is_none() && store.log.written() >= self.next_look {
-            self.look(store, cx, streams);
+            self.start_file(store, cx, streams);
         }
         false
     }
@@ -98,7 +98,7 @@ impl Filing {
 
     /// Starts a file for the stream that has most in the log, if the streams together have a file's worth there.
     #[cold]
-    fn look(&mut self, store: &mut Store, cx: &mut Context, streams: &Streams) {
+    fn start_file(&mut self, store: &mut Store, cx: &mut Context, streams: &Streams) {
         let (file_bytes, is_short_of_memory) =
             (store.file_sizes().0, store.streams.index_bytes() > cx.memory_share() / 4);
         self.next_look = store.log.written() + least_bytes(store);
@@ -118,16 +118,19 @@ impl Filing {
 
     /// Starts to write one file anew, if more than half of it is removed messages and it has lately lost no more.
     #[cold]
-    fn review(&mut self, store: &mut Store, cx: &mut Context, streams: &Streams) {
+    fn start_compaction(&mut self, store: &mut Store, cx: &mut Context, streams: &Streams) {
         let is_sparse = |file: &&StreamFile| {
             cx.budget.spend_on_matching(2);
             file.damage().is_none() && file.summary().is_some_and(|it| 2 * it.bytes < it.layout.bytes)
         };
         let sparse = BTreeMap::from_iter(store.streams.files().filter(is_sparse).map(|it| (it.id, it.live().len())));
-        let quiet = sparse.iter().find(|&(id, count)| self.sparse.get(id) == Some(count)).map(|(&id, _)| id);
-        match quiet.and_then(|id| Some((id, streams.get(&id.stream)?))) {
-            Some((id, stream)) => filing::start_compaction(store, id, compresses(stream)),
-            None => (self.review_at, self.sparse) = ((!sparse.is_empty()).then(|| cx.now + QUIET), sparse),
+        // The smallest goes first, since on a full disk each makes room for the next.
+        let quiet = sparse.iter().filter(|&(id, count)| self.sparse.get(id) == Some(count)).min_by_key(|it| it.1);
+        if let Some((id, stream)) = quiet.and_then(|(&id, _)| Some((id, streams.get(&id.stream)?))) {
+            filing::start_compaction(store, id, compresses(stream));
+        }
+        if store.filing_for().is_none() {
+            (self.review_at, self.sparse) = ((!sparse.is_empty()).then(|| cx.now + QUIET), sparse);
         }
     }
 }

@@ -1,6 +1,9 @@
 //! The headers that publishers give a stream, and those that a stream gives its readers. Their names are JetStream's.
 
 use std::fmt::Display;
+use std::io::Write;
+
+use smallvec::SmallVec;
 
 use crate::address::Subject;
 use crate::address::escape::nats_text;
@@ -64,7 +67,9 @@ impl Builder {
 
     /// A header that finds no room is left out, so the broker's own are added before a message's.
     pub fn with(mut self, name: &str, value: impl Display) -> Self {
-        _ = self.0.append(name, value.to_string());
+        let mut text = SmallVec::<[u8; 64]>::new();
+        _ = write!(text, "{value}");
+        _ = self.0.append(name, text);
         self
     }
 
@@ -73,13 +78,19 @@ impl Builder {
     }
 
     /// Adds the headers that say where a message is stored.
-    pub fn with_place(self, stream: &str, sequence: u64, time: Timestamp, subject: Subject<'_>) -> Self {
-        let with_subject = self.with(STREAM, stream).with("Nats-Subject", nats_text(subject.as_bytes()));
-        with_subject.with("Nats-Sequence", sequence).with("Nats-Time-Stamp", time)
+    pub fn with_place(mut self, stream: &str, sequence: u64, time: Timestamp, subject: Subject<'_>) -> Self {
+        let (subject, mut digits) = (nats_text(subject.as_bytes()), itoa::Buffer::new());
+        self.0.reserve(128 + stream.len() + subject.len());
+        let texts = [(STREAM, stream), ("Nats-Subject", &subject), ("Nats-Sequence", digits.format(sequence))];
+        texts.into_iter().for_each(|(name, value)| _ = self.0.append(name, value));
+        self.with("Nats-Time-Stamp", time)
     }
 
     /// Adds those of a message's own headers that `keeps` lets through, and that the broker has not set itself.
     pub fn with_own(mut self, own: HeadersRef<'_>, keeps: impl Fn(&str) -> bool) -> Self {
+        if own.is_empty() {
+            return self;
+        }
         let set = self.0.clone();
         let kept = own.iter().filter(|(name, _)| keeps(name) && set.as_ref().get(name).is_none());
         kept.for_each(|(name, value)| _ = self.0.append(name, value));
@@ -93,7 +104,7 @@ impl Builder {
     /// Makes a message of the broker's own with these headers.
     pub fn message(&self, subject: &[u8], payload: &[u8]) -> SharedMessage {
         let draft = Draft { headers: self.as_ref(), ..Draft::new(Subject::trusted(subject), payload) };
-        let mut bytes = Vec::with_capacity(64 + payload.len());
+        let mut bytes = Vec::with_capacity(256 + payload.len());
         MessageRef::new(ConnectionId::BROKER, draft.encode(&mut bytes)).share()
     }
 }

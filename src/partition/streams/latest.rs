@@ -4,7 +4,7 @@ use roaring::RoaringTreemap;
 
 use crate::catalog::stream::SubjectFilter;
 use crate::context::budget::Budget;
-use crate::partition::store::streams::{Messages, Search, Unread};
+use crate::partition::store::streams::{Messages, Part, Search, Unread};
 
 #[derive(Default)]
 pub struct Latest {
@@ -31,6 +31,13 @@ impl Latest {
         (first, last): (u64, u64),
         budget: &mut Budget,
     ) -> Result<bool, Unread> {
+        // A file without its summary may have subjects that no other has, which must not be left out in silence.
+        let mut files = messages.files().from(first).take_while(|file| file.first() <= last && !self.is_complete);
+        if !messages.files().knows_all_subjects()
+            && let Some(file) = files.find(|file| file.summary().is_none())
+        {
+            return Err(Unread { file: file.id, part: Part::Section(0) });
+        }
         let start = if let [only] = filters { only.pattern().literal_start().as_bytes() } else { &[] };
         for subject in
             messages.subjects().starting_with(start, &self.last_subject.clone()).take_while(|_| !self.is_complete)

@@ -12,6 +12,7 @@ mod call;
 mod consumer;
 mod consumers;
 mod copy;
+mod dead_letters;
 mod deliver;
 mod filing;
 mod headers;
@@ -23,6 +24,7 @@ mod receiver;
 mod removal;
 mod requests;
 mod retention;
+mod settling;
 mod stream;
 
 pub use owner::Streams;

@@ -14,12 +14,12 @@ use super::headers::{self, Builder};
 use super::removal::{self, Why};
 use super::retention;
 use super::stream::{LiveStream, Pause, Progress, Work};
-use super::{acks, append, batch, consumers, copy, pulls, requests};
+use super::{acks, append, batch, consumers, copy, dead_letters, pulls, requests};
 use crate::catalog::stream::{Stream, StreamError, StreamId};
 use crate::catalog::{CatalogError, DurableId, Reply, Requester};
 use crate::mesh::stream::{Acks, ToStream};
-use crate::mesh::{AckMode, PartResult, ToShard};
-use crate::message::stored::MessageId;
+use crate::mesh::{AckMode, DeadLetter, PartResult, ToShard};
+use crate::message::stored::{MessageId, Refusal};
 use crate::message::{Message, MessageRef};
 use crate::partition::env::Env;
 use crate::partition::store::streams::{Head, StreamRecord};
@@ -84,7 +84,7 @@ impl Streams {
             Vec::from_iter(on.stored().consumers.keys().copied()).into_iter().for_each(|it| consumers::open(on, it));
         }
         if let Some((first, _)) = on.stored().open_batch {
-            removal::remove(on, &Vec::from_iter(on.stored().messages.logged().keys_from(first)), Why::Meant);
+            removal::remove(on, &Vec::from_iter(on.stored().messages.logged().keys_from(first)), Why::Requested);
         }
         if on.stored().messages.files().messages() > 0 {
             on.shared.filing.review_soon(on.env.cx.now);
@@ -176,7 +176,13 @@ impl Streams {
                         .send(on.env)
                 }
             },
-            ToStream::Acks(post) if acks::are_ready(on, &post.acks) => acks::take(on, &post, &post.acks, true),
+            ToStream::Acks(post) if acks::are_ready(on, &post, &post.acks) => acks::take(on, &post, &post.acks, true),
+            // Nothing holds the sender of acknowledgements back. The messages of those that are dropped come again.
+            ToStream::Acks(post)
+                if !on.stream.work.is_empty() && on.shared.work_bytes > on.env.cx.memory_share() / 8 =>
+            {
+                post.inbox.iter().for_each(|inbox| status(inbox, "429 Too Many Requests").send(on.env))
+            }
             ToStream::Acks(post) => start(on, Work::Acks(post)),
             ToStream::FlowControl { user, consumer, number } => {
                 let id = on.stream.consumer_names.get(&consumer).copied().filter(|&id| pulls::may_use(on, id, &user));
@@ -187,6 +193,17 @@ impl Streams {
             }
             ToStream::Sent(recipient, bytes) => consumers::on_receiver(on, recipient, |it| it.on_received(bytes)),
         }
+    }
+
+    /// Takes the answer to a dead letter of the consumer with this number.
+    pub fn on_dead_lettered(
+        &mut self,
+        store: &mut Store,
+        env: &mut Env<'_>,
+        (id, consumer): (StreamId, u64),
+        answer: (&DeadLetter, Option<Refusal>),
+    ) {
+        self.call(store, env, id).iter_mut().for_each(|on| dead_letters::on_answer(on, consumer, answer.0, answer.1));
     }
 
     /// Sends the answers that the log has committed. Call it once a turn, before the connections' flushes go on.
@@ -207,8 +224,9 @@ impl Streams {
             let Some(on) = &mut self.call(store, env, id) else { continue };
             match consumer {
                 None => serve_stream(on, is_stopping),
-                Some(id) if !is_stopping && on.stream.consumers.contains_key(&id) => consumers::serve(on, id),
-                Some(_) => {}
+                Some(id) if !on.stream.consumers.contains_key(&id) => {}
+                Some(id) if is_stopping => pulls::end_for_stop(on, id),
+                Some(id) => consumers::serve(on, id),
             }
         }
         self.has_more |= store.free_deleted_streams();
@@ -217,7 +235,9 @@ impl Streams {
     /// Does a turn's share of moving messages into files.
     #[inline]
     pub fn file(&mut self, store: &mut Store, env: &mut Env<'_>) {
-        let is_needed = !self.is_stopping && (!self.all.is_empty() || store.filing_for().is_some());
+        // A stop finishes the file that publishers may wait for, but nothing is logged once the streams are closed.
+        let (has_streams, has_file) = (!self.all.is_empty(), store.filing_for().is_some());
+        let is_needed = if self.is_stopping { has_streams && has_file } else { has_streams || has_file };
         if is_needed && self.shared.filing.work(store, env.cx, &self.all) {
             // Publishers may have been waiting for the file.
             self.shared.agenda.wake_stalled();
@@ -231,9 +251,13 @@ impl Streams {
 
     pub fn stop(&mut self) {
         self.is_stopping = true;
+        for (&id, stream) in &self.all {
+            let with_clients = stream.consumers.iter().filter(|(_, consumer)| consumer.has_client());
+            with_clients.for_each(|(&consumer, _)| self.shared.agenda.wake((id, Some(consumer))));
+        }
     }
 
-    /// Forgets all the streams, so that nothing is logged behind the end of a clean stop.
+    /// Forgets all the streams, so that nothing is logged after the end of a clean stop.
     pub fn close(&mut self, store: &mut Store) {
         for id in mem::take(&mut self.all).into_keys() {
             // The count of missed messages may be ahead of the log.

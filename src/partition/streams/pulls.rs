@@ -144,6 +144,16 @@ pub fn fail(on: &mut StreamCall<'_, '_>, id: u64) {
     }
 }
 
+/// Ends a consumer's waiting pulls because the broker is stopping, so that their clients ask again once they can.
+pub fn end_for_stop(on: &mut StreamCall<'_, '_>, id: u64) {
+    if on.stored_consumer(id).definition.config.deliver_subject.is_none() {
+        for receiver in std::mem::take(&mut on.consumer(id).receivers) {
+            let status = receiver.unfilled("409 Server Shutdown");
+            receiver.end(on.env.cx, Some(status));
+        }
+    }
+}
+
 /// Gives the subject on which a push consumer's client must answer the request with this number.
 pub fn flow_subject(on: &StreamCall<'_, '_>, id: u64, number: u64) -> String {
     format!("$JS.FC.{}.{}.{number}", on.config().name, on.stored_consumer(id).definition.config.name)

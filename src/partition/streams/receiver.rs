@@ -73,7 +73,12 @@ impl Receiver {
         self.received = self.received.max(bytes);
     }
 
-    #[inline]
+    /// Makes room for about this many more bytes at once, which saves copying what has gathered again and again.
+    pub fn reserve(&mut self, bytes: usize) {
+        self.gathered.reserve(bytes.min(WINDOW as usize / 2));
+    }
+
+    #[inline(always)]
     pub fn push(&mut self, draft: &Draft<'_>) {
         let start = self.gathered.len();
         self.gathered.extend_from_slice(&[0; 4]);
@@ -90,6 +95,8 @@ impl Receiver {
     /// Sends what has gathered.
     pub fn flush(&mut self, cx: &mut Context) {
         if !self.gathered.is_empty() {
+            // The window counts only the bytes in use, so little more may be under way.
+            self.gathered.shrink_to(2 * self.gathered.len());
             self.sent += self.gathered.len() as u64;
             self.heartbeat_at = self.pull.heartbeat.map(|it| cx.now + it);
             let (inbox, bytes) = (self.inbox.clone(), mem::take(&mut self.gathered));

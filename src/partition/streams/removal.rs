@@ -10,8 +10,8 @@ use crate::partition::store::streams::{Cursor, FileId, StoredStream, StreamRecor
 pub enum Why {
     /// The stream's limits have trimmed it away.
     Trimmed,
-    /// It was replaced, consumed or deleted, as somebody meant it to be.
-    Meant,
+    /// A client has replaced, consumed or deleted it.
+    Requested,
 }
 
 /// Gives how many messages one call of [`remove`] should take, which is fewer if it must tell many consumers.
@@ -45,7 +45,7 @@ pub fn remove(on: &mut StreamCall<'_, '_>, sequences: &[u64], why: Why) {
 
 /// Removes all the messages of a file, without reading it.
 ///
-/// A consumer that has come part of the way through it may be told that it missed more than it did.
+/// A consumer with filters may be told that it missed more than it did, since counting for it must not hold up the turn.
 pub fn remove_file(on: &mut StreamCall<'_, '_>, id: FileId, why: Why) {
     let (StoredStream { messages, consumers, .. }, mut settled) = (stored(on.store, on.id()), Vec::new());
     let (file, budget) = (messages.files().get(id).expect("the file is in the stream"), &mut on.env.cx.budget);
@@ -57,8 +57,10 @@ pub fn remove_file(on: &mut StreamCall<'_, '_>, id: FileId, why: Why) {
         settled.extend((!unacked.is_empty()).then_some((number, unacked)));
         let ahead = file.count_from(consumer.search_from.max(stored.cursor.stream_sequence + 1));
         if ahead > 0 {
-            let wanted = || messages.count_in_file(file, stored.definition.config.filters(), budget).unwrap_or(ahead);
-            consumer.trimmed += (why == Why::Trimmed).then(wanted).unwrap_or(0).min(ahead);
+            let filters = stored.definition.config.filters();
+            let may_count = why == Why::Trimmed && !budget.is_spent();
+            let wanted = may_count.then(|| messages.count_in_file(file, filters, budget)).flatten().unwrap_or(ahead);
+            consumer.trimmed += if why == Why::Trimmed { wanted.min(ahead) } else { 0 };
             consumer.give_up_all(stored, id.first..=file.last());
         }
     }

@@ -43,7 +43,7 @@ pub fn answer(on: &mut StreamCall<'_, '_>, user: &User, request: &StreamRequest)
             if *lists_deleted {
                 list_deleted(on)?;
             }
-            StreamReply::State(state(on)?)
+            StreamReply::State(Box::new(state(on)?))
         }
         StreamRequest::Purge { filters, before, keep } => {
             let end = purge_end(on, filters, *before, *keep)?;
@@ -63,7 +63,7 @@ pub fn answer(on: &mut StreamCall<'_, '_>, user: &User, request: &StreamRequest)
                     StreamError::new(400, 10043, format_args!("sequence {sequence} not found"))
                 }));
             }
-            removal::remove(on, &[sequence], Why::Meant);
+            removal::remove(on, &[sequence], Why::Requested);
             StreamReply::Done
         }
         StreamRequest::SetConsumer(config, action) => {
@@ -87,6 +87,15 @@ pub fn answer(on: &mut StreamCall<'_, '_>, user: &User, request: &StreamRequest)
             let config = ConsumerConfig { pause_until, ..old.config.clone() };
             if config != old.config {
                 or_refuse!(consumers::update(on, id, StreamConsumer { config, user: old.user.clone(), ..*old })?);
+            }
+            StreamReply::Consumer(consumers::state(on, id)?)
+        }
+        &StreamRequest::Reset(ref name, first) => {
+            let id = or_refuse!(consumers::find(on, user, name, true));
+            // Counting its messages anew may pause, and must not start again each time.
+            if on.stream.progress.end.is_none() {
+                or_refuse!(consumers::reset(on, id, first)?);
+                on.stream.progress.end = Some(id);
             }
             StreamReply::Consumer(consumers::state(on, id)?)
         }
@@ -296,7 +305,7 @@ pub fn direct_get(
     };
     // What is left is counted without its filters, so a client asks again until it gets no message.
     let last = found.last().map_or(0, |it| it.sequence);
-    let left = if is_batch { count_behind(on, lookup, last) } else { 0 };
+    let left = if is_batch { count_after(on, lookup, last) } else { 0 };
     let (mut before, count) = (0, found.len() as u64);
     for (index, StoredMessage { sequence, time, message }) in (1..).zip(found) {
         let message = message.view();
@@ -305,10 +314,10 @@ pub fn direct_get(
         let own = own.maybe("Nats-Num-Pending", is_batch.then_some(left + count - index));
         let own = own.maybe(headers::LAST_SEQUENCE, is_batch.then(|| mem::replace(&mut before, sequence)));
         let answer = Answer::Reply(own.with_own(message.headers(), |_| true).message(inbox, message.payload()));
-        // A single message that is committed need not wait for the changes behind it.
+        // A single message that is committed need not wait for the changes after it.
         let end =
             on.stored().messages.logged().get(sequence).and_then(|entry| entry.place()).map_or(0, |place| place.end());
-        if !is_batch && end <= on.store.log.written() { answer.send(on.env) } else { on.answer(answer) }
+        if !is_batch && end <= on.store.log.committed() { answer.send(on.env) } else { on.answer(answer) }
     }
     if is_batch {
         let end = Builder::status("204 EOB").with("Nats-Num-Pending", left).with(headers::LAST_SEQUENCE, last);
@@ -317,8 +326,8 @@ pub fn direct_get(
     Ok(())
 }
 
-/// Counts the matching messages behind `last`. Beyond a few steps' worth, all that are left count as matching.
-fn count_behind(on: &mut StreamCall<'_, '_>, lookup: &Lookup, last: u64) -> u64 {
+/// Counts the matching messages after `last`. Beyond a few steps' worth, all that are left count as matching.
+fn count_after(on: &mut StreamCall<'_, '_>, lookup: &Lookup, last: u64) -> u64 {
     let (Lookup::From { filters, .. }, messages) = (lookup, &stored(on.store, on.id()).messages) else { return 0 };
     let most = if filters.is_empty() { 0 } else { 16 * STEP / filters.len() };
     let seen = messages.entries_from(last + 1).take(most).map_while(Result::ok);

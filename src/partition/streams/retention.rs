@@ -59,7 +59,7 @@ pub fn make_way_for(on: &mut StreamCall<'_, '_>, sequence: u64) {
     let entry = (is_by_interest || most.is_some()).then(|| on.stored().messages.logged().get(sequence).copied());
     let Some(entry) = entry.flatten() else { return };
     if is_by_interest && !is_needed(on, sequence, entry, None) {
-        remove(on, &[sequence], Why::Meant);
+        remove(on, &[sequence], Why::Requested);
     } else if trim_subject(on, entry.subject).is_err() {
         let subject = on.stored().messages.subject_of(entry).as_bytes().into();
         on.do_next(Work::TrimSubject(subject));
@@ -74,7 +74,7 @@ pub fn trim_subject(on: &mut StreamCall<'_, '_>, subject: SubjectKey) -> Result<
     while is_over(on) {
         let search = stored(on.store, on.id()).messages.search_on(subject, 0, &mut on.env.cx.budget);
         match search.map_err(|unread| on.fetch(unread, true))? {
-            Search::Found(oldest) => on.entry(oldest).map(|_| remove(on, &[oldest], Why::Meant))?,
+            Search::Found(oldest) => on.entry(oldest).map(|_| remove(on, &[oldest], Why::Requested))?,
             // A search for one subject keeps its own place, unless a damaged file may hide the oldest message.
             Search::Paused(_) if on.stored().messages.files().knows_all_subjects() => {}
             Search::Paused(_) | Search::None => return Err(Pause::Damaged),
@@ -179,12 +179,19 @@ pub fn expire(on: &mut StreamCall<'_, '_>) -> Result<Option<Timestamp>, Pause> {
     }
 }
 
-/// Gives a time by which all of a file's messages had come, unless their age is not all that says when they expire.
+/// Gives a time by which all of a file's messages had come, if the file may be removed as a whole at the stream's age.
+///
+/// Delete markers and messages' own TTLs need a look at each message. A damaged file does not allow that, so it goes as a
+/// whole unless it may have a message that never expires.
 fn last_time_of(on: &StreamCall<'_, '_>, file: &StreamFile) -> Option<Timestamp> {
     let (stream, has_markers) = (on.stored(), on.config().subject_delete_marker_ttl.get().is_some());
-    let has_own_ttl = stream.messages.expiries().first_from(file.id.first).is_some_and(|it| it <= file.last());
+    let mut own_ttls = stream.messages.expiries().iter_from(file.id.first).take_while(|it| it.0 <= file.last());
     let last_time = stream.messages.files().from(file.id.first).find_map(StreamFile::last_time);
-    let is_plain = file.damage().is_some() || !has_markers && !has_own_ttl;
+    let is_plain = match (file.damage(), file.summary()) {
+        (None, _) => !has_markers && own_ttls.next().is_none(),
+        (Some(_), Some(_)) => own_ttls.all(|(_, expiry)| expiry.at.is_some()),
+        (Some(_), None) => !on.config().allow_msg_ttl,
+    };
     is_plain.then(|| last_time.unwrap_or(stream.head.last_time))
 }
 
@@ -223,7 +230,7 @@ pub fn purge(on: &mut StreamCall<'_, '_>, filters: &[SubjectFilter], range: Rang
         {
             (on.stream.progress.at, on.stream.progress.count) =
                 (Some(file.last() + 1), on.stream.progress.count + file.live().len());
-            remove_file(on, file.id, Why::Meant);
+            remove_file(on, file.id, Why::Requested);
         } else {
             // A step ends with its file, since the next may go as a whole.
             let end = messages.files().from(first).next().map_or(range.end, |file| range.end.min(file.last() + 1));
@@ -234,7 +241,7 @@ pub fn purge(on: &mut StreamCall<'_, '_>, filters: &[SubjectFilter], range: Rang
     Ok(())
 }
 
-/// Removes a step's worth of the messages that pass, and moves the work's progress behind them.
+/// Removes a step's worth of the messages that pass, and moves the work's progress after them.
 fn purge_some(on: &mut StreamCall<'_, '_>, filters: &[SubjectFilter], mut range: Range<u64>) -> Result<(), Pause> {
     let (messages, mut found, most, mut outcome) =
         (&stored(on.store, on.id()).messages, Vec::new(), step_size(on), Ok(()));
@@ -252,7 +259,7 @@ fn purge_some(on: &mut StreamCall<'_, '_>, filters: &[SubjectFilter], mut range:
             Ok(())
         });
     }
-    remove(on, &found, Why::Meant);
+    remove(on, &found, Why::Requested);
     (on.stream.progress.at, on.stream.progress.count) =
         (Some(range.start), on.stream.progress.count + found.len() as u64);
     outcome.map_err(|unread| on.fetch(unread, true))
@@ -281,7 +288,7 @@ pub fn sweep(on: &mut StreamCall<'_, '_>) -> Result<(), Pause> {
         }
         on.env.cx.budget.spend_on_matching(step_size(on) * (4 + on.stream.consumers.len()));
         on.stream.progress.at = next.or(Some(first));
-        remove(on, &unwanted, Why::Meant);
+        remove(on, &unwanted, Why::Requested);
         match outcome.map_err(|unread| (unread, on.fetch(unread, true))) {
             Ok(()) if next.is_none() => return Ok(()),
             Ok(()) => {}

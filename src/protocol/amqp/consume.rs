@@ -241,7 +241,7 @@ pub fn get(on: &mut ChannelCall<'_, '_>, get: Get<'_>, mut response: Option<Resp
         }
         _ => {
             let (priority, reads) = Default::default();
-subscribe(on, QueueConsumer { queue, is_fetcher: true, is_exclusive: false, priority, reads }, no_ack)
+            subscribe(on, QueueConsumer { queue, is_fetcher: true, is_exclusive: false, priority, reads }, no_ack)
         }
     }
 }

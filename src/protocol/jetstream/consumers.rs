@@ -77,11 +77,6 @@ fn check_subject(named: &Named<'_>, config: &ConsumerConfig) -> Result<(), Strea
             10017,
             "consumer name in subject does not match durable name in request",
         ),
-        (
-            is_durable && !config.name.is_empty() && config.name != config.durable_name,
-            10132,
-            "Consumer Durable and Name have to be equal if both are provided",
-        ),
         (name.is_some_and(|it| it.contains(['/', '\\'])), 10127, "Consumer name can not contain path separators"),
         (
             !filter.is_empty() && !config.filter_subjects.is_empty(),
@@ -126,6 +121,19 @@ pub fn pause(request: &mut ApiRequest<'_, '_>, stream: &str, name: &str) -> Outc
     if left > 0 {
         answer["pause_remaining"] = left.into();
     }
+    Ok(answer)
+}
+
+pub fn reset(request: &mut ApiRequest<'_, '_>, stream: &str, name: &str) -> Outcome<Value> {
+    #[derive(Default, Deserialize)]
+    #[serde(default, deny_unknown_fields)]
+    struct Reset {
+        seq: u64,
+    }
+    let (Reset { seq }, stream) = (request.read()?, request.stream(stream)?);
+    let state = state(request, &stream, StreamRequest::Reset(name.into(), (seq > 0).then_some(seq)))?;
+    let mut answer = info::consumer(&stream, &state, request.broker.wall());
+    answer["reset_seq"] = if seq > 0 { seq } else { state.ack_floor.stream_sequence + 1 }.into();
     Ok(answer)
 }
 

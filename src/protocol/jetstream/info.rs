@@ -28,6 +28,7 @@ fn add_unless_empty<const N: usize>(object: &mut Value, fields: [(&str, Value); 
 fn with_server_metadata(config: &impl Serialize) -> Value {
     let (mut config, values) = (json!(config), [&API_LEVEL.to_string(), COMPATIBLE_VERSION, "0"]);
     SERVER_METADATA.into_iter().zip(values).for_each(|(key, value)| config["metadata"][key] = value.into());
+    config.as_object_mut().and_then(|keys| keys.remove("takes_requests"));
     config
 }
 
@@ -41,7 +42,8 @@ pub fn stream(stream: &Stream, state: &StreamState, now: Timestamp) -> Value {
         "last_ts": time_or_none(state.last_time),
         "consumer_count": state.consumer_count,
     });
-    let subjects = Map::from_iter(state.subjects.iter().map(|(subject, count)| (nats_text(subject), json!(count))));
+    let subjects =
+        Map::from_iter(state.subjects.iter().map(|(subject, count)| (nats_text(subject).into(), json!(count))));
     let optional = [
         ("num_subjects", json!(state.subject_count)),
         ("subjects", subjects.into()),
@@ -86,6 +88,10 @@ pub fn consumer(stream: &Stream, state: &ConsumerState, now: Timestamp) -> Value
         "num_pending": state.pending,
         "ts": now,
     });
+    // Go's clients write a time that is not set as the year 1, and expect it back.
+    if config.opt_start_time == Some(Timestamp(0)) {
+        info["config"]["opt_start_time"] = NO_TIME.into();
+    }
     let groups = config.priority_groups.iter().filter(|_| config.priority_policy != PriorityPolicy::None).map(|name| {
         let (mut group, (id, since)) = (json!({ "group": name }), state.pinned.clone().unzip());
         add_unless_empty(&mut group, [("pinned_client_id", json!(id)), ("pinned_ts", json!(since))]);

@@ -44,7 +44,7 @@ impl Survey {
             && let Some(stream) = self.ahead.pop()
             && let Ok(Reply::OfStream(StreamReply::State(state))) = response
         {
-            self.states.push((stream, state));
+            self.states.push((stream, *state));
         }
         let Some(next) = self.ahead.last() else { return Ok(()) };
         StreamHandle(request.broker).ask(next, COUNTS);

@@ -168,7 +168,8 @@ fn read_pull(body: &[u8]) -> Result<Pull, String> {
 
 /// Takes a message to the reply subject of a delivery or of a flow control request. Says whether that names a stream.
 pub fn on_reply_subject(broker: &mut Handle<'_>, subject: &str, message: Message<'_>) -> bool {
-    let mut words = subject.split('.').skip(1);
+    // The words are short, so a plain loop finds their ends faster than a search for a character does.
+    let mut words = subject.split(['.']).skip(1);
     let (Some(kind), Some(name), Some(consumer)) = (words.next(), words.next(), words.next()) else { return false };
     let number = words.nth(usize::from(kind == "ACK")).and_then(|word| word.parse().ok());
     let Some((stream, number)) = broker.catalog().find_stream(name).cloned().zip(number) else { return false };

@@ -50,15 +50,16 @@ impl JetStream {
             self.survey = None;
             return Ok(Err(forbidden));
         }
-        let subject = Subject::trusted(message.address().as_bytes()).as_str().to_owned();
+        let address = message.address();
+        let subject = Subject::trusted(address.as_bytes()).as_str();
         let is_served = match (subject.strip_prefix("$JS.API."), message.reply()) {
-            (None, _) => messages::on_reply_subject(broker, &subject, message),
+            (None, _) => messages::on_reply_subject(broker, subject, message),
             (Some(name), Some(inbox)) => self.call(broker, name, inbox, message.payload())?,
             (Some(_), None) => true,
         };
-        if is_served && subject.starts_with("$JS.API.") {
+        if is_served {
             StreamHandle(broker).show(message);
-        } else if !is_served && message.reply().is_some() {
+        } else if message.reply().is_some() {
             broker.turn_away(message);
         }
         Ok(Ok(()))
@@ -116,6 +117,7 @@ impl JetStream {
             ["CONSUMER", "INFO", stream, name] => ("consumer_info", consumers::info(request, stream, name)),
             ["CONSUMER", "DELETE", stream, name] => ("consumer_delete", consumers::delete(request, stream, name)),
             ["CONSUMER", "PAUSE", stream, name] => ("consumer_pause", consumers::pause(request, stream, name)),
+            ["CONSUMER", "RESET", stream, name] => ("consumer_reset", consumers::reset(request, stream, name)),
             ["CONSUMER", "UNPIN", stream, name] => ("consumer_unpin", consumers::unpin(request, stream, name)),
             _ => return None,
         })

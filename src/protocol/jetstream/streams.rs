@@ -1,5 +1,7 @@
 //! Handles the requests that make, show, change and delete one stream.
 
+use std::sync::Arc;
+
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -45,7 +47,9 @@ pub fn set(request: &mut ApiRequest<'_, '_>, name: &str, action: Action) -> Outc
     } else if object.remove("pedantic").is_some_and(|is_set| is_set == true) {
         return Err(StreamError::invalid("pedantic is not supported by corecast; leave it out").into());
     }
-    let (config, user) = (Box::new(StreamConfig::from_json(object)?), request.broker.user().clone());
+    let (mut config, user) = (Box::new(StreamConfig::from_json(object)?), request.broker.user().clone());
+    let is_as_it_was = |old: &Arc<Stream>| old.config.no_ack && !old.config.takes_requests;
+    config.takes_requests = config.no_ack && !request.broker.catalog().find_stream(name).is_some_and(is_as_it_was);
     request.ask_controller(Request::SetStream { user, config, action, now: request.broker.wall() })
 }
 

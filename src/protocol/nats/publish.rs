@@ -48,7 +48,7 @@ pub fn publish(
             let request = Draft { reply: draft.reply.take(), ..Draft::new(draft.address, &[]) };
             stored_request = Some(MessageRef::new(broker.connection_id(), encode(&request, bytes)).share());
         } else {
-            is_for_stream = StreamHandle(broker).acknowledges(draft.address);
+            is_for_stream = StreamHandle(broker).takes_requests(draft.address);
         }
     }
     let message = encode(&draft, bytes);

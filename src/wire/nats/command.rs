@@ -100,6 +100,9 @@ impl<'a> Command<'a> {
     /// Reads the command at the start of `bytes`. A fault is reported as soon as the bytes show it.
     #[inline]
     pub fn parse(bytes: &'a [u8], max_payload: usize) -> Result<Parsed<'a>, Violation> {
+        if let Some((publish, size)) = Publish::request(bytes, max_payload) {
+            return Ok(Parsed::Whole(Self::Publish(publish), size));
+        }
         let Some((verb, start)) = read_verb(bytes)? else { return Ok(Parsed::Need(bytes.len() + 1)) };
         let window = &bytes[start..bytes.len().min(start + MAX_CONTROL_LINE + CRLF.len())];
         let Some(len) = memchr::memchr(b'\n', window) else {
@@ -133,9 +136,27 @@ impl<'a> Publish<'a> {
     /// [`Command::parse`].
     #[inline(always)]
     pub fn bare(bytes: &'a [u8], max_payload: usize) -> Option<(Self, usize)> {
-        let rest = bytes.strip_prefix(b"PUB ")?;
-        let (subject, rest) = rest.split_at(word_len(rest).filter(|&len| len > 0)?);
-        let (mut rest, mut len) = (rest.strip_prefix(b" ")?, 0);
+        let (subject, rest) = word(bytes.strip_prefix(b"PUB ")?)?;
+        Self::with_payload(subject, None, (bytes, rest), max_payload)
+    }
+
+    /// Like [`Publish::bare`], for a `PUB subject reply length`.
+    #[inline]
+    fn request(bytes: &'a [u8], max_payload: usize) -> Option<(Self, usize)> {
+        let (subject, rest) = word(bytes.strip_prefix(b"PUB ")?)?;
+        let (reply, rest) = word(rest)?;
+        Self::with_payload(subject, Some(reply), (bytes, rest), max_payload)
+    }
+
+    /// Reads the length that starts `rest`, and the payload after it. `bytes` starts with the command.
+    #[inline(always)]
+    fn with_payload(
+        subject: &'a [u8],
+        reply: Option<&'a [u8]>,
+        (bytes, mut rest): (&[u8], &'a [u8]),
+        max_payload: usize,
+    ) -> Option<(Self, usize)> {
+        let mut len = 0;
         let has_digits = rest.first()?.is_ascii_digit();
         let digits = rest.iter().take(9).take_while(|byte| byte.is_ascii_digit());
         for digit in digits {
@@ -143,8 +164,15 @@ impl<'a> Publish<'a> {
         }
         let (payload, rest) = rest.strip_prefix(CRLF)?.split_at_checked(len)?;
         let size = bytes.len() - rest.strip_prefix(CRLF)?.len();
-        (has_digits && len <= max_payload).then_some((Self { subject, reply: None, headers: None, payload }, size))
+        (has_digits && len <= max_payload).then_some((Self { subject, reply, headers: None, payload }, size))
     }
+}
+
+/// Splits off a short word and the one space after it.
+#[inline(always)]
+fn word(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (word, rest) = bytes.split_at(word_len(bytes).filter(|&len| len > 0)?);
+    Some((word, rest.strip_prefix(b" ")?))
 }
 
 /// The place of the first blank or control character, if it is near the start. It looks at eight bytes at a time.

@@ -30,12 +30,13 @@ pub fn address<'a>(text: &'a [u8], room: &'a mut Vec<u8>) -> Result<Address<'a>,
 /// Reads a subject that the quick check did not accept. That includes every channel, since the quick check refuses `$`.
 #[inline(never)]
 fn unusual_address<'a>(text: &'a [u8], room: &'a mut Vec<u8>) -> Result<Address<'a>, Invalid> {
-    Ok(match text.strip_prefix(CHANNELS) {
-        Some(channel) => Address::Channel(String::from_utf8_lossy(channel).parse()?),
-        None if text.split(|&byte| byte == b'.').any(<[u8]>::is_empty) => {
+    Ok(match (text.strip_prefix(CHANNELS), Subject::plain_after_dollar(text)) {
+        (Some(channel), _) => Address::Channel(String::from_utf8_lossy(channel).parse()?),
+        (None, Some(subject)) => subject.into(),
+        _ if text.split(|&byte| byte == b'.').any(<[u8]>::is_empty) => {
             return Err(SubjectError::empty_word(text).into());
         }
-        None => Address::Subject(escaped("subject", text, room)?),
+        _ => Address::Subject(escaped("subject", text, room)?),
     })
 }
 

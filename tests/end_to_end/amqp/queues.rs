@@ -47,8 +47,6 @@ fn quorum_queues_are_accepted_with_one_warning() {
     });
 }
 
-
-
 #[test]
 fn purging_a_large_queue_spares_what_is_held_and_what_follows_and_lasts() {
     const COUNT: u32 = 50_000;

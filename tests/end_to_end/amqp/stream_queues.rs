@@ -159,7 +159,7 @@ fn what_a_stream_queue_cannot_do_is_refused_by_name() {
         assert_refused(consume(0, false, "").await, 406, "prefetch");
         assert_refused(consume(1, false, "x-stream-offset=soon").await, 406, "x-stream-offset");
         assert_refused(consume(1, false, "x-stream-filter=7").await, 406, "x-stream-filter");
-assert_refused(consume(1, true, "").await, 540, "acknowledgement");
+        assert_refused(consume(1, true, "").await, 540, "acknowledgement");
         assert_refused(Peer::connect(broker).await.basic_get("s".into(), Default::default()).await, 540, "basic.get");
         assert_refused(Peer::connect(broker).await.queue_purge("s".into(), Default::default()).await, 540, "purge");
     });

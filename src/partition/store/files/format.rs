@@ -20,7 +20,7 @@ pub const DIR: &str = "streams";
 pub const TRAILER: usize = 20;
 const MAGIC: [u8; 4] = *b"CCS\x01";
 
-/// It has about the bytes of messages that go into a file. Its other measures follow from that.
+/// The size at which a file is full, in bytes of messages. The sizes of its pages and sections follow from that.
 #[derive(Clone, Copy, Debug)]
 pub struct Sizes(pub u64);
 

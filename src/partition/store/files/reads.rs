@@ -21,7 +21,7 @@ pub struct Reads {
     /// The parts that are wanted or are being read.
     asked: HashSet<Unread>,
     is_reading: bool,
-    /// The parts in memory with their sizes, by the number of their last use, which is the order of eviction.
+    /// The parts in memory with their sizes, by when they were last asked for, which is the order of eviction.
     kept: BTreeMap<u64, (Unread, usize)>,
     use_of: HashMap<Unread, u64>,
     uses: u64,

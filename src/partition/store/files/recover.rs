@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use roaring::RoaringBitmap;
 
-use super::format::{Contents, DIR, parse_name};
+use super::format::{Contents, DIR, parse_name, path_of};
 use super::reader::FileReader;
 use super::reads::note_damage;
 use crate::log::{Damage, Disk, DiskError};
@@ -91,10 +91,16 @@ pub fn verify(disk: &dyn Disk, id: FileId, live: &RoaringBitmap) -> Option<(Dama
 
 /// Gives the record that puts all the messages of a whole file in its stream, for a file that a damaged log has lost.
 ///
-/// A file is left out if the stream has other messages in its range, or older ones that are still in the log.
+/// A file is left out if the stream has other messages in its range, or older ones that are still in the log. One that
+/// is a later version of a missing file takes its place.
 pub fn adopt(disk: &dyn Disk, id: FileId, messages: Option<&Messages>) -> Option<StreamRecord<'static>> {
     let summary = FileReader::new(disk).summary(id).ok()?;
     let offsets = Contents::decode(&summary)?.offsets;
+    let earlier = messages.and_then(|it| it.files().starting_at(id.first)).filter(|file| file.id.version < id.version);
+    if let Some(earlier) = earlier.filter(|file| matches!(disk.find(&path_of(file.id)), Ok(None))) {
+        let offsets = Some(offsets & earlier.live()).filter(|live| !live.is_empty())?;
+        return Some(StreamRecord::Filed { first: id.first, version: id.version, offsets: Cow::Owned(offsets) });
+    }
     let last = id.first + u64::from(offsets.max()?);
     let is_in_the_way = |messages: &Messages| {
         messages.files().from(id.first).next().is_some_and(|file| file.id.first <= last)

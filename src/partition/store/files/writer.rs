@@ -42,11 +42,13 @@ pub struct Written {
 }
 
 impl<'a> FileWriter<'a> {
-    /// Starts a file that takes up to `bytes`. It is refused unless the log is left as much room again.
+    /// Starts a file that takes up to `bytes`. A first version is refused unless the log is left as much room again. A
+    /// later one needs only its own, since it frees more than that.
     pub fn new(disk: &'a dyn Disk, id: FileId, sizes: Sizes, compresses: bool, bytes: u64) -> Result<Self, DiskError> {
         let path = path_of(id);
         disk.attempt("create", &path, |disk, _| {
-            if disk.free_space()? < 2 * bytes { Err(ErrorKind::StorageFull.into()) } else { Ok(()) }
+            let needed = if id.version == 0 { 2 * bytes } else { bytes };
+            if disk.free_space()? < needed { Err(ErrorKind::StorageFull.into()) } else { Ok(()) }
         })?;
         if disk.find(DIR)?.is_none() {
             // Another shard may have made it meanwhile.
@@ -76,7 +78,7 @@ impl<'a> FileWriter<'a> {
         })
     }
 
-    /// Adds a message. Their numbers must rise, and be less than 2^32 behind the file's first.
+    /// Adds a message. Their numbers must rise, and be less than 2^32 after the file's first.
     pub fn add(&mut self, new: &Appended<'_>, subject: SubjectKey) -> Result<(), DiskError> {
         let (offset, bytes) = ((new.sequence - self.id.first) as u32, new.message.as_bytes());
         if self.page.len() + bytes.len() > self.sizes.page_bytes() {
@@ -95,7 +97,7 @@ impl<'a> FileWriter<'a> {
         self.rows.push(Row { time: new.time, offset, slot, size: new.size, page, start, len });
         self.page.extend_from_slice(bytes);
         self.slots.push(slot);
-        self.contents.offsets.try_push(offset).expect("the numbers rise");
+        self.contents.offsets.insert(offset);
         self.contents.expiries.extend(new.expiry.map(|expiry| (offset, expiry)));
         self.contents.layout.bytes += u64::from(new.size);
         if self.rows.len() == self.sizes.section_rows() { self.end_section() } else { Ok(()) }

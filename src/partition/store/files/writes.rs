@@ -28,14 +28,18 @@ impl Writes {
         self.dropped.iter().map(|&(id, _)| id)
     }
 
+    /// Starts a file, unless it would overwrite a dropped one that a backup is copying.
     pub fn start(&mut self, task: Task) {
         assert!(self.making.is_none(), "another file is being made");
+        if self.is_held && self.dropped().any(|id| id == task.id) {
+            return;
+        }
         self.making = Some(task.id);
         self.dropped.retain(|&(id, _)| id != task.id);
         self.task = Some(Box::new(task));
     }
 
-    /// Ends the making of a file. It is deleted if it `is_unused`, which is not settled before now.
+    /// Ends the making of a file, and has it deleted if no stream has any of its messages.
     pub fn end(&mut self, is_unused: bool) {
         let made = self.making.take().expect("a file was being made");
         self.dropped.extend(is_unused.then_some((made, None)));

@@ -31,7 +31,7 @@ pub enum Part {
     Page(u32),
 }
 
-/// The answer to a question is in a part that is not in memory.
+/// Names a part of a file. As an error, it says that the part must be read into memory before the call can succeed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Unread {
     pub file: FileId,
@@ -238,6 +238,29 @@ impl StreamFile {
         match self.parts.get(&Part::Page(page)) {
             Some(Content::Messages(all)) => Ok(Message::trusted(&all[bytes])),
             _ => Err(Unread { file: self.id, part: Part::Page(page) }),
+        }
+    }
+
+    /// Gives `visit` the live messages of one section from the live message `first` on, while their pages are in memory.
+    #[inline]
+    pub(in crate::partition::store) fn visit_loaded(
+        &self,
+        first: u64,
+        mut visit: impl FnMut(u64, Timestamp, Message<'_>) -> bool,
+    ) {
+        let Ok((rows, index)) = self.rows_around(first) else { return };
+        let rows = &rows[index..];
+        let are_all_live = self.live.contains_range(rows[0].offset..=rows[rows.len() - 1].offset);
+        let mut page = (u32::MAX, &[][..]);
+        for row in rows.iter().filter(|row| are_all_live || self.live.contains(row.offset)) {
+            if page.0 != row.page {
+                let Some(Content::Messages(bytes)) = self.parts.get(&Part::Page(row.page)) else { return };
+                page = (row.page, bytes);
+            }
+            let message = Message::trusted(&page.1[row.start as usize..][..row.len as usize]);
+            if !visit(self.sequence(row.offset), row.time, message) {
+                return;
+            }
         }
     }
 

@@ -43,7 +43,7 @@ impl FileList {
         self.without_summary == 0
     }
 
-    /// Gives the number of the last filed message, or 0. All the messages that are in the log come behind it.
+    /// Gives the number of the last filed message, or 0. All the messages that are in the log come after it.
     #[inline]
     pub fn last(&self) -> u64 {
         self.last

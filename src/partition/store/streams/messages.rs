@@ -29,7 +29,7 @@ pub struct Messages {
 
 /// Questions about the messages. Only those that may give [`Unread`] need anything from the disk.
 impl Messages {
-    /// Gives the messages that are in the log. They all come behind those in the files.
+    /// Gives the messages that are in the log. They all come after those in the files.
     #[inline]
     pub fn logged(&self) -> &SequenceMap<Entry> {
         &self.logged
@@ -96,7 +96,7 @@ impl Messages {
         self.files.holding(sequence).map(|file| Ok(file.entry(file.row(sequence)?))).transpose()
     }
 
-    /// Gives the messages from `first` on. It is no use to go on behind one that is unread.
+    /// Gives the messages from `first` on. It is no use to go on after one that is unread.
     pub fn entries_from(&self, first: u64) -> impl Iterator<Item = Result<(u64, Entry), Unread>> {
         let filed =
             self.files.keys_from(first).filter_map(|it| self.entry(it).map(|entry| Some((it, entry?))).transpose());
@@ -255,7 +255,7 @@ impl Messages {
     }
 }
 
-/// What the files say of themselves. No record has that, since it can be read from them again.
+/// The files' summaries and the parts that have been read. No record has them, since they can be read again.
 impl Messages {
     pub(in crate::partition::store) fn set_expiry(&mut self, sequence: u64, new: Option<Expiry>) {
         let old =

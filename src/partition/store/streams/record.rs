@@ -21,6 +21,7 @@ const ACKNOWLEDGED: u8 = 7;
 const DELETED: u8 = 8;
 const FILED: u8 = 9;
 const FILE_REMOVED: u8 = 10;
+const RESET: u8 = 11;
 
 const HAS_CLAIM: u8 = 1;
 const HAS_KEY: u8 = 2;
@@ -49,6 +50,8 @@ pub enum StreamRecord<'a> {
     Delivered(u64, Cursor, Cow<'a, [(u64, Delivered)]>),
     /// A consumer is done with these messages, which are in rising order.
     Acknowledged(u64, Cow<'a, [u64]>),
+    /// A consumer starts again after this message, as if it had never had any.
+    Reset(u64, u64),
     /// The stream is gone. The catalog has the lasting record of that.
     Deleted,
     /// These messages are in the file that starts at `first`, and no longer in the log. Each is given by its distance
@@ -107,7 +110,7 @@ pub struct Cursor {
     pub consumer_sequence: u64,
     /// How many of its messages the stream's limits have removed undelivered, since a reader was last told.
     pub trimmed: u64,
-    /// With the ack policy `all`, the limits have removed this many messages that it had delivered and that are behind
+    /// With the ack policy `all`, the limits have removed this many messages that it had delivered and that are after
     /// its last acknowledgement. A client that resumes there has missed them.
     pub trimmed_unacked: u64,
 }
@@ -185,6 +188,7 @@ impl<'a> StreamRecord<'a> {
                 start(head, ACKNOWLEDGED, &[*id]);
                 put_rising(head, sequences);
             }
+            &Self::Reset(id, after) => start(head, RESET, &[id, after]),
             Self::Deleted => head.push(DELETED),
             Self::Filed { first, version, offsets } => {
                 start(head, FILED, &[*first, (*version).into()]);
@@ -222,6 +226,7 @@ impl<'a> StreamRecord<'a> {
                 Self::Delivered(id, cursor, unacked?.into())
             }
             ACKNOWLEDGED => Self::Acknowledged(number(reader)?, rising(reader)?),
+            RESET => Self::Reset(number(reader)?, sequence(reader)?),
             DELETED => Self::Deleted,
             FILED => {
                 let (first, version) = (sequence(reader)?, number(reader)?);
@@ -304,45 +309,46 @@ mod tests {
     use crate::message::Draft;
 
     proptest! {
-        #![proptest_config(crate::seeded())]
+            #![proptest_config(crate::seeded())]
 
-        #[test]
-        fn records_are_read_as_they_were_written(big: u64, small: u32, id: [u8; 16], parts: [bool; 5]) {
-            let (sequence, mut bytes) = (1 + big % MAX_SEQUENCE, Vec::new());
-            let message = Draft::new(Subject::new("a.b").unwrap(), &id).encode(&mut bytes);
-            let appended = Appended {
-                claim: parts[0].then_some(Claim { producer: ClientId(id), sequence: big, floor: big / 2 }),
-                key: parts[1].then_some((DedupeKey(id), Time(big))),
-                expiry: parts[2].then_some(Expiry { at: (big > 0).then_some(Timestamp(big)), is_marker: parts[0] }),
-                origin: parts[3].then_some((big, big)),
-                batch_end: parts[4].then_some(sequence),
-                ..Appended::new(sequence, Timestamp(big), small, message)
-            };
-            let cursor = Cursor { stream_sequence: sequence, consumer_sequence: big, trimmed: big, trimmed_unacked: sequence };
-            let unacked = [(sequence, Delivered { consumer_sequence: big / 3, deliveries: small })];
-            let gap = Gap { messages: big, after_sequence: sequence, at: Timestamp(big) };
-            for record in [
-                StreamRecord::Appended(appended),
-                StreamRecord::Removed(vec![1, sequence].into()),
-                StreamRecord::Head(Head { last: sequence, last_time: Timestamp(big), gap, origins: vec![(big, 1)] }),
-                StreamRecord::ConsumerDeleted(big),
-                StreamRecord::Filed { first: 1 + sequence / 2, version: small, offsets: Cow::Owned([small].into()) },
-                StreamRecord::FileRemoved(sequence),
-                StreamRecord::Delivered(big, cursor, unacked[..].into()),
-                StreamRecord::Acknowledged(big, vec![sequence].into()),
-            ] {
-                let mut written = Vec::new();
-                let end = record.encode(&mut written);
-                prop_assert!(written.len() <= Appended::OVERHEAD);
-                written.extend_from_slice(end);
-                prop_assert_eq!(StreamRecord::decode(&mut Reader::new(&written)), Some(record));
+            #[test]
+            fn records_are_read_as_they_were_written(big: u64, small: u32, id: [u8; 16], parts: [bool; 5]) {
+                let (sequence, mut bytes) = (1 + big % MAX_SEQUENCE, Vec::new());
+                let message = Draft::new(Subject::new("a.b").unwrap(), &id).encode(&mut bytes);
+                let appended = Appended {
+                    claim: parts[0].then_some(Claim { producer: ClientId(id), sequence: big, floor: big / 2 }),
+                    key: parts[1].then_some((DedupeKey(id), Time(big))),
+                    expiry: parts[2].then_some(Expiry { at: (big > 0).then_some(Timestamp(big)), is_marker: parts[0] }),
+                    origin: parts[3].then_some((big, big)),
+                    batch_end: parts[4].then_some(sequence),
+                    ..Appended::new(sequence, Timestamp(big), small, message)
+                };
+                let cursor = Cursor { stream_sequence: sequence, consumer_sequence: big, trimmed: big, trimmed_unacked: sequence };
+                let unacked = [(sequence, Delivered { consumer_sequence: big / 3, deliveries: small })];
+                let gap = Gap { messages: big, after_sequence: sequence, at: Timestamp(big) };
+                for record in [
+                    StreamRecord::Appended(appended),
+                    StreamRecord::Removed(vec![1, sequence].into()),
+                    StreamRecord::Head(Head { last: sequence, last_time: Timestamp(big), gap, origins: vec![(big, 1)] }),
+                    StreamRecord::ConsumerDeleted(big),
+                    StreamRecord::Filed { first: 1 + sequence / 2, version: small, offsets: Cow::Owned([small].into()) },
+                    StreamRecord::FileRemoved(sequence),
+    StreamRecord::Reset(big, sequence),
+                    StreamRecord::Delivered(big, cursor, unacked[..].into()),
+                    StreamRecord::Acknowledged(big, vec![sequence].into()),
+                ] {
+                    let mut written = Vec::new();
+                    let end = record.encode(&mut written);
+                    prop_assert!(written.len() <= Appended::OVERHEAD);
+                    written.extend_from_slice(end);
+                    prop_assert_eq!(StreamRecord::decode(&mut Reader::new(&written)), Some(record));
+                }
+            }
+
+            #[test]
+            fn no_bytes_make_reading_panic(kind in 0..13_u8, rest: Vec<u8>) {
+                let bytes = [&[kind], &rest[..]].concat();
+                prop_assert!(StreamRecord::decode(&mut Reader::new(&bytes)).is_none() || (1..=RESET).contains(&kind));
             }
         }
-
-        #[test]
-        fn no_bytes_make_reading_panic(kind in 0..12_u8, rest: Vec<u8>) {
-            let bytes = [&[kind], &rest[..]].concat();
-            prop_assert!(StreamRecord::decode(&mut Reader::new(&bytes)).is_none() || (1..=FILE_REMOVED).contains(&kind));
-        }
-    }
 }

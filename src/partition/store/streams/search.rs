@@ -85,9 +85,15 @@ impl Messages {
         let earlier = self.files().iter().rposition(is_earlier).map_or(0, |index| index + 1);
         if let Some(file) = self.files().iter().nth(earlier).filter(|_| !is_logged) {
             let sections = file.summary().map_or(&[][..], |summary| &summary.layout.sections);
-            // The sections before the first live message may have been lost to damage, and do not matter.
             let section = sections.partition_point(|section| section.last_time < time) as u32;
-            let rows = file.rows(section.max(file.section_of(file.first())))?;
+            // A section without live messages may have been lost to damage, so it is not read.
+            let next = sections.get(section as usize).map(|it| self.first_from(file.sequence(it.first)));
+            if let Some(next) =
+                next.filter(|next| next.is_none_or(|it| it > file.last() || file.section_of(it) > section))
+            {
+                return Ok(next);
+            }
+            let rows = file.rows(section)?;
             return Ok(self.first_from(file.sequence(rows[rows.partition_point(|row| row.time < time)].offset)));
         }
         let logged = self.logged();
@@ -121,7 +127,12 @@ impl Messages {
         let (wanted, filed) = (self.wanted(filters), self.is_filed(first).then(|| self.files().first_from(first)));
         let count = match (wanted, filed.flatten()) {
             (Wanted::Any([]), _) => self.count_from(first),
-            (_, Some((file, first))) => return self.count_in(file, wanted, first, budget).map(|it| (it.0, Some(it.1))),
+            (_, Some((file, first))) => {
+                let may_sum = matches!(wanted, Wanted::Any(_)) && first == file.first();
+                let summed = may_sum.then(|| self.count_files(filters, first, budget)).flatten();
+                let (count, next) = summed.map_or_else(|| self.count_in(file, wanted, first, budget), Ok)?;
+                return Ok((count, Some(next)));
+            }
             (Wanted::Only(key), None) => self.subjects().get(key).map_or(0, |it| it.logged.count_from(first) as u64),
             (Wanted::Any(_), None) => {
                 let (mut entries, mut count) = (self.logged().iter_from(first), 0);
@@ -141,7 +152,7 @@ impl Messages {
         if filters.is_empty() { Some(file.live().len()) } else { self.summed(file, self.wanted(filters), budget) }
     }
 
-    /// Gives up to `most` pages that a reader will need from the message `first` on, and the section behind those.
+    /// Gives up to `most` pages that a reader will need from the message `first` on, and the section after those.
     pub fn parts_ahead(&self, filters: &[SubjectFilter], first: u64, most: usize) -> Vec<Unread> {
         let (wanted, mut parts) = (self.wanted(filters), Vec::new());
         let Some((file, first)) = self.files().first_from(first) else { return parts };
@@ -225,7 +236,7 @@ impl Messages {
         budget.spend_on_matching(2 + wanted.effort(found.unwrap_or(rows.len())));
         Ok(match found {
             Some(index) => Search::Found(file.sequence(rows[index].offset)),
-            // The rows behind the last live one may be of messages that are still in the log.
+            // The rows after the last live one may be of messages that are still in the log.
             None => Search::Paused(file.sequence(rows[rows.len() - 1].offset).min(file.last()) + 1),
         })
     }
@@ -282,10 +293,10 @@ impl Messages {
         first: u64,
         budget: &mut Budget,
     ) -> Result<(u64, u64), Unread> {
-        let (all, behind) = ((file.count_from(first), file.last() + 1), file.last() + 1);
+        let (all, end) = ((file.count_from(first), file.last() + 1), file.last() + 1);
         let rows = file.rows_around(first);
         match (rows.is_err() || first == file.first()).then(|| self.summed(file, wanted, budget)).flatten() {
-            Some(count) if count == 0 || first == file.first() => return Ok((count, behind)),
+            Some(count) if count == 0 || first == file.first() => return Ok((count, end)),
             Some(count) if count == file.live().len() => return Ok(all),
             _ if rows.is_err_and(|unread| file.is_damaged(unread.part)) => return Ok(all),
             _ => {}
@@ -294,7 +305,28 @@ impl Messages {
         let rows = &rows[index..rows.len().min(index + wanted.rows_in_a_step())];
         budget.spend_on_matching(2 + wanted.effort(rows.len()));
         let count = rows.iter().filter(|row| self.is_row_wanted(file, wanted, row)).count();
-        Ok((count as u64, behind.min(file.sequence(rows[rows.len() - 1].offset) + 1)))
+        Ok((count as u64, end.min(file.sequence(rows[rows.len() - 1].offset) + 1)))
+    }
+
+    /// Counts the messages that pass in a turn's worth of whole files, and says where to go on. Each subject is compared
+    /// only once for them all, which pays if there are several files and not too many subjects.
+    fn count_files(&self, filters: &[SubjectFilter], first: u64, budget: &mut Budget) -> Option<(u64, u64)> {
+        let mut files = self.files().from(first).map_while(|file| Some((file, file.summary()?))).peekable();
+        let (effort, slots) = (self.subjects().count() * filters.len(), files.peek()?.1.subjects.len());
+        (effort <= SUMMARY_COMPARISONS / 8 && self.subjects().count() <= 4 * slots).then_some(())?;
+        budget.spend_on_matching(effort);
+        let (passes, mut count, mut next) =
+            (self.subjects().table(|name| SubjectFilter::any_matches(filters, name)), 0, first);
+        for (file, summary) in files {
+            let slots = summary.subjects.iter().zip(&summary.counts);
+            count += slots.map(|(&key, &count)| u64::from(count) * u64::from(passes(key))).sum::<u64>();
+            next = file.last() + 1;
+            budget.spend_on_matching(8 + summary.subjects.len() / 16);
+            if budget.is_spent() {
+                break;
+            }
+        }
+        Some((count, next))
     }
 
     /// Counts a file's wanted messages by its summary, unless it has none or that would take more than a step.

@@ -85,7 +85,7 @@ impl StoredStreams {
         self.get(id.stream)?.messages.files().get(id)
     }
 
-    /// Tells a stream's index what its files say of themselves.
+    /// Changes what a stream's index holds of its files' summaries and parts, which no record has.
     pub(in crate::partition::store) fn update<T>(
         &mut self,
         id: StreamId,
@@ -136,10 +136,10 @@ impl StoredStreams {
                     stream.open_batch = (new.sequence < last).then_some((first, last));
                 }
             }
-            // Nothing is removed in the middle of a batch, so one that is open now has been cut off and taken back.
+            // Nothing is removed in the middle of a batch, so one that loses messages has been cut off and taken back.
             StreamRecord::Removed(sequences) => {
                 stream.messages.remove(log, sequences, &mut self.dropped);
-                stream.open_batch = None;
+                stream.open_batch.take_if(|(first, _)| sequences.last().is_some_and(|last| last >= first));
             }
             &StreamRecord::Filed { first, version, ref offsets } => {
                 stream.messages.file(log, FileId { stream: id, first, version }, offsets, &mut self.dropped);
@@ -164,6 +164,7 @@ impl StoredStreams {
             &(StreamRecord::Consumer { id, .. }
             | StreamRecord::ConsumerDeleted(id)
             | StreamRecord::Delivered(id, ..)
+            | StreamRecord::Reset(id, _)
             | StreamRecord::Acknowledged(id, _)) => {
                 let size = |stream: &StoredStream| stream.consumers.get(&id).map_or(0, StoredConsumer::size);
                 let (count, bytes) = (stream.consumers.len(), size(stream));
@@ -209,7 +210,7 @@ impl Head {
 }
 
 impl StoredStream {
-    /// Gives the number of its first message. That of an empty stream is behind its last, unless it never had one.
+    /// Gives the number of its first message. That of an empty stream is after its last, unless it never had one.
     pub fn first(&self) -> u64 {
         self.messages.first_from(0).unwrap_or(self.head.last + u64::from(self.head.last > 0))
     }
@@ -264,6 +265,10 @@ impl StoredStream {
                     consumer.redelivered += usize::from(new.deliveries > 1);
                     consumer.redelivered -= is_redelivered(consumer.unacked.insert(sequence, new));
                 }
+            }
+            (&StreamRecord::Reset(_, stream_sequence), Some(consumer)) => {
+                (consumer.unacked, consumer.redelivered) = Default::default();
+                consumer.cursor = Cursor { stream_sequence, ..Cursor::default() };
             }
             (StreamRecord::Acknowledged(_, sequences), Some(consumer)) => {
                 sequences.iter().for_each(|&it| consumer.redelivered -= is_redelivered(consumer.unacked.remove(it)));

@@ -30,7 +30,7 @@ pub struct OnSubject {
     pub(super) filed: u64,
     /// None of the filed ones is before this number. Searches raise it, so that they need not read the same part twice.
     pub(super) filed_from: Cell<u64>,
-    /// None of the filed ones is behind this number, which is that of the last unless that has been removed.
+    /// None of the filed ones is after this number, which is that of the last unless that has been removed.
     pub(super) filed_through: u64,
 }
 
@@ -97,7 +97,14 @@ impl Subjects {
         self.all.iter().map(|(_, subject)| subject)
     }
 
-    /// Gives the subjects that start with `start` and come behind the subject `after`, in order.
+    /// Tests each subject now, and gives a function that looks the answer up by the subject's key.
+    pub(super) fn table<F: Fn(Subject<'_>) -> bool>(&self, test: F) -> impl Fn(SubjectKey) -> bool + use<F> {
+        let mut answers = vec![false; self.all.capacity()];
+        self.all.iter().for_each(|(index, subject)| answers[index] = test(subject.name()));
+        move |key| answers.get(key.0 as usize) == Some(&true)
+    }
+
+    /// Gives the subjects that start with `start` and come after the subject `after`, in order.
     pub fn starting_with(&self, start: &[u8], after: &[u8]) -> impl Iterator<Item = &OnSubject> {
         let first = if after < start { Bound::Included(start) } else { Bound::Excluded(after) };
         let names = self.in_order.range::<[u8], _>((first, Bound::Unbounded));

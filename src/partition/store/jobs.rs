@@ -57,7 +57,9 @@ impl Store {
     pub fn job_done(&mut self, now: Time, done: Done) {
         let outcome = match done {
             Done::Log(done) => return self.log.done(now, done),
-            Done::Files(FileDone::Read(parts)) => return self.reads.on_read(&mut self.state.streams, parts),
+            Done::Files(FileDone::Read(parts, buffer)) => {
+                return self.reads.on_read(&mut self.state.streams, parts, buffer);
+            }
             Done::Files(FileDone::Deleted) => return self.writes.on_done(),
             Done::Files(FileDone::Written(written)) => Ok(written),
             Done::Files(FileDone::Refused(error)) => Err(error),

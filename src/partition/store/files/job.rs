@@ -8,13 +8,14 @@ use tracing::warn;
 use super::format::{DIR, Sizes, path_of};
 use super::reader::FileReader;
 use super::writer::{FileWriter, Written};
-use crate::log::{Damage, Disk, DiskError, Lane, RecordReader};
+use crate::log::{Blocks, Damage, Disk, DiskError, Lane, RecordReader};
 use crate::message::Message;
 use crate::partition::store::record::Record;
 use crate::partition::store::streams::{Appended, Content, Entry, Expiry, FileId, Layout, Part, SubjectKey, Unread};
 
 pub enum FileJob {
-    Read(Vec<(Unread, Arc<Layout>)>),
+    /// It brings a buffer to read into, and gives that back, since fresh memory would cost as much as the reading.
+    Read(Vec<(Unread, Arc<Layout>)>, Blocks),
     Write(Box<Task>),
     Delete(Vec<FileId>),
 }
@@ -41,7 +42,7 @@ pub enum Source {
 }
 
 pub enum FileDone {
-    Read(Vec<(Unread, Result<Content, Damage>)>),
+    Read(Vec<(Unread, Result<Content, Damage>)>, Blocks),
     Written(Box<Written>),
     /// The file has not been written, and nothing is left of it.
     Refused(DiskError),
@@ -59,24 +60,12 @@ enum Failure {
 
 impl FileJob {
     pub fn lane(&self) -> Lane {
-        if let Self::Read(_) = self { Lane::Replay } else { Lane::Archive }
+        if let Self::Read(..) = self { Lane::Replay } else { Lane::Archive }
     }
 
     pub fn run(self, disk: &dyn Disk) -> Result<FileDone, DiskError> {
         Ok(match self {
-            Self::Read(parts) => {
-                let mut reader = FileReader::new(disk);
-                let read = |(unread, layout): (Unread, Arc<Layout>)| {
-                    let content = match unread.part {
-                        Part::Section(number) => reader.rows(unread.file, &layout, number).map(Content::Rows),
-                        Part::Page(number) => {
-                            reader.part(unread.file, layout.pages[number as usize]).map(Content::Messages)
-                        }
-                    };
-                    (unread, content)
-                };
-                FileDone::Read(parts.into_iter().map(read).collect())
-            }
+            Self::Read(parts, buffer) => read(FileReader::with_buffer(disk, buffer), &parts),
             Self::Write(task) => {
                 let path = path_of(task.id);
                 match task.write(disk).inspect_err(|_| _ = disk.remove(&path)) {
@@ -97,6 +86,28 @@ impl FileJob {
             }
         })
     }
+}
+
+fn read(mut reader: FileReader<'_>, parts: &[(Unread, Arc<Layout>)]) -> FileDone {
+    let mut contents = Vec::new();
+    let extent = |(unread, layout): &(Unread, Arc<Layout>)| layout.extent(unread.part).expect("the file has the part");
+    for run in parts
+        .chunk_by(|a, b| a.0.file == b.0.file && extent(b).start.checked_sub(extent(a).start) == Some(extent(a).stored))
+    {
+        if let [first, .., last] = run {
+            reader.load_together(first.0.file, extent(first), extent(last));
+        }
+        for part @ (unread, layout) in run {
+            contents.push((
+                *unread,
+                match unread.part {
+                    Part::Section(number) => reader.rows(unread.file, layout, number).map(Content::Rows),
+                    Part::Page(_) => reader.part(unread.file, extent(part)).map(Content::Messages),
+                },
+            ));
+        }
+    }
+    FileDone::Read(contents, reader.into_buffer())
 }
 
 impl Task {

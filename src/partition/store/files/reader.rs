@@ -11,11 +11,28 @@ use crate::partition::store::streams::{Extent, FileId, Layout, Row};
 pub struct FileReader<'a> {
     disk: &'a dyn Disk,
     blocks: Blocks,
+    /// The file and the range of it that `blocks` start with.
+    loaded: Option<(FileId, Range<usize>)>,
 }
 
 impl<'a> FileReader<'a> {
     pub fn new(disk: &'a dyn Disk) -> Self {
-        Self { disk, blocks: Blocks::default() }
+        Self::with_buffer(disk, Blocks::default())
+    }
+
+    pub fn with_buffer(disk: &'a dyn Disk, blocks: Blocks) -> Self {
+        Self { disk, blocks, loaded: None }
+    }
+
+    pub fn into_buffer(self) -> Blocks {
+        self.blocks
+    }
+
+    /// Reads parts that follow each other with one call, which costs the disk much less than one for each.
+    ///
+    /// If that fails, each part is read by itself when it is asked for, and so has its own error.
+    pub fn load_together(&mut self, id: FileId, first: Extent, last: Extent) {
+        _ = self.read(id, first.start as usize..last.start as usize + last.stored as usize);
     }
 
     /// Gives the bytes of a file's summary.
@@ -44,15 +61,24 @@ impl<'a> FileReader<'a> {
     }
 
     fn read(&mut self, id: FileId, range: Range<usize>) -> Result<&[u8], Damage> {
-        let start = range.start - range.start % BLOCK;
-        let len = range.end.next_multiple_of(BLOCK) - start;
+        let has_it = |(file, loaded): &(FileId, Range<usize>)| {
+            *file == id && loaded.start <= range.start && range.end <= loaded.end
+        };
+        let loaded = match self.loaded.take().filter(has_it) {
+            Some((_, loaded)) => loaded,
+            None => self.load(id, range.start - range.start % BLOCK..range.end.next_multiple_of(BLOCK))?,
+        };
+        let start = self.loaded.insert((id, loaded)).1.start;
+        Ok(&self.blocks[range.start - start..range.end - start])
+    }
+
+    fn load(&mut self, id: FileId, range: Range<usize>) -> Result<Range<usize>, Damage> {
+        let len = range.len();
         if self.blocks.len() < len {
             self.blocks = Blocks::zeroed(len + len / 8 / BLOCK * BLOCK);
         }
-        self.disk
-            .read(&path_of(id), start as u64, &mut self.blocks[..len])
-            .map_err(|cause| self.unreadable(id, &cause))?;
-        Ok(&self.blocks[range.start - start..range.end - start])
+        let read = self.disk.read(&path_of(id), range.start as u64, &mut self.blocks[..len]);
+        read.map(|()| range).map_err(|cause| self.unreadable(id, &cause))
     }
 
     fn damaged_at(&self, id: FileId, extent: Extent) -> Damage {

@@ -6,7 +6,7 @@ use foldhash::{HashMap, HashSet};
 use tracing::error;
 
 use super::job::FileJob;
-use crate::log::Damage;
+use crate::log::{Blocks, Damage};
 use crate::partition::store::streams::{Content, FileId, Part, StoredStreams, Unread};
 
 /// A job takes no more parts once it has this many bytes.
@@ -21,6 +21,7 @@ pub struct Reads {
     /// The parts that are wanted or are being read.
     asked: HashSet<Unread>,
     is_reading: bool,
+    buffer: Blocks,
     /// The parts in memory with their sizes, by when they were last asked for, which is the order of eviction.
     kept: BTreeMap<u64, (Unread, usize)>,
     use_of: HashMap<Unread, u64>,
@@ -33,7 +34,7 @@ pub struct Reads {
 
 impl Reads {
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes + self.buffer.capacity()
     }
 
     pub fn want(&mut self, unread: Unread, section: Option<u32>) {
@@ -76,11 +77,17 @@ impl Reads {
         }
         // Even a job without parts is run, since its end wakes those who have asked.
         self.is_reading = true;
-        Some(FileJob::Read(parts))
+        Some(FileJob::Read(parts, std::mem::take(&mut self.buffer)))
     }
 
-    pub fn on_read(&mut self, streams: &mut StoredStreams, parts: Vec<(Unread, Result<Content, Damage>)>) {
+    pub fn on_read(
+        &mut self,
+        streams: &mut StoredStreams,
+        parts: Vec<(Unread, Result<Content, Damage>)>,
+        buffer: Blocks,
+    ) {
         self.is_reading = false;
+        self.buffer = Some(buffer).filter(|it| it.capacity() <= self.limit / 4).unwrap_or_default();
         for (unread @ Unread { file, part }, content) in parts {
             self.asked.remove(&unread);
             self.forget(unread);

@@ -10,6 +10,7 @@ use crate::context::Counter;
 use crate::mesh::stream::{Ack, Acks, ToStream};
 use crate::mesh::{AckMode, ToPartition};
 use crate::message::{ConnectionId, Draft, Message, MessageRef};
+use crate::placement::ShardId;
 
 /// What a post to a stream counts for against its sender's credit, beside its request's body.
 const POST_BYTES: usize = 128;
@@ -24,6 +25,10 @@ impl StreamHandle<'_, '_> {
         let catalog = &mut self.0.broker.catalog;
         catalog.has_streams()
             && catalog.stream_of(address).is_some_and(|it| !it.config.no_ack || it.config.takes_requests)
+    }
+
+    pub fn owner(self, stream: &Stream) -> ShardId {
+        stream.owner(&self.0.cx.placement)
     }
 
     /// Starts a request to a stream's owner.

@@ -30,7 +30,7 @@ pub use json::{SERVER_METADATA, from_json};
 pub(super) use plan::settle;
 pub use request::{
     Action, ConsumerState, Gap, Lookup, OriginState, Position, Start, StoredMessage, StreamReply, StreamRequest,
-    StreamState,
+    StreamState, Usage,
 };
 pub use transform::{Transform, TransformError};
 pub use values::{Limit, Nanos};

@@ -22,6 +22,8 @@ pub enum StreamRequest {
         before: Option<u64>,
         keep: u64,
     },
+    /// Sums up streams of the same shard. The two lists are those with memory storage and those with file storage.
+    Usage([Vec<super::StreamId>; 2]),
     Get(Lookup),
     Delete(u64),
     /// The settings have been completed and checked, as far as that needs no other consumer.
@@ -72,6 +74,7 @@ pub enum Start {
 pub enum StreamReply {
     Done,
     Count(u64),
+    Usage(Usage),
     State(Box<StreamState>),
     /// A lookup that finds nothing gives an empty list.
     Messages(Vec<StoredMessage>),
@@ -80,6 +83,21 @@ pub enum StreamReply {
         total: usize,
         page: Vec<ConsumerState>,
     },
+}
+
+/// What some streams hold together.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    /// The bytes of those with memory storage, and of those with file storage.
+    pub bytes: [u64; 2],
+    pub consumers: usize,
+}
+
+impl Usage {
+    pub fn add(&mut self, other: Self) {
+        self.bytes = [0, 1].map(|kind| self.bytes[kind] + other.bytes[kind]);
+        self.consumers += other.consumers;
+    }
 }
 
 #[derive(Clone, Debug)]

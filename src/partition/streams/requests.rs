@@ -15,7 +15,7 @@ use crate::access::{Hint, User};
 use crate::address::Subject;
 use crate::catalog::stream::{
     ConsumerConfig, Lookup, Start, StorageKind, StoredMessage, StreamConsumer, StreamError, StreamReply, StreamRequest,
-    StreamState, SubjectFilter,
+    StreamState, SubjectFilter, Usage,
 };
 use crate::context::budget::STEP;
 use crate::message::MAX_SEQUENCE;
@@ -49,6 +49,14 @@ pub fn answer(on: &mut StreamCall<'_, '_>, user: &User, request: &StreamRequest)
             let end = purge_end(on, filters, *before, *keep)?;
             retention::purge(on, filters, 0..end)?;
             StreamReply::Count(on.stream.progress.count)
+        }
+        StreamRequest::Usage(ids) => {
+            on.env.cx.budget.spend_on_stored(ids[0].len() + ids[1].len());
+            let streams = |kind: usize| ids[kind].iter().filter_map(|&id| on.store.streams.get(id));
+            StreamReply::Usage(Usage {
+                bytes: [0, 1].map(|kind| streams(kind).map(|it| it.messages.bytes()).sum()),
+                consumers: streams(0).chain(streams(1)).map(|it| it.consumers.len()).sum(),
+            })
         }
         StreamRequest::Get(lookup) => StreamReply::Messages(or_refuse!(look_up(on, user, lookup)?)),
         &StreamRequest::Delete(sequence) => {

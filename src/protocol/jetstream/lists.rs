@@ -10,7 +10,7 @@ use super::request::{ApiRequest, Outcome, Unfinished};
 use super::streams::{COUNTS, filter_in};
 use crate::broker::StreamHandle;
 use crate::catalog::Reply;
-use crate::catalog::stream::{StorageKind, Stream, StreamError, StreamReply, StreamRequest, StreamState};
+use crate::catalog::stream::{StorageKind, Stream, StreamError, StreamReply, StreamRequest, StreamState, Usage};
 
 const NAMES_IN_A_PAGE: usize = 1024;
 const INFOS_IN_A_PAGE: usize = 256;
@@ -24,6 +24,7 @@ pub struct Survey {
     /// The last of these is asked next.
     ahead: Vec<Arc<Stream>>,
     states: Vec<(Arc<Stream>, StreamState)>,
+    usage: Usage,
 }
 
 #[derive(Default, Deserialize)]
@@ -49,6 +50,34 @@ impl Survey {
         let Some(next) = self.ahead.last() else { return Ok(()) };
         StreamHandle(request.broker).ask(next, COUNTS);
         Err(Unfinished::Asked)
+    }
+
+    /// Sums up all the streams that the user may see. It asks each shard once, since clients ask before each new bucket.
+    fn sum_up(&mut self, request: &mut ApiRequest<'_, '_>) -> Outcome<Usage> {
+        if !std::mem::replace(&mut self.has_started, true) {
+            self.ahead = visible(request, "")?;
+            self.ahead.sort_by_cached_key(|stream| StreamHandle(request.broker).owner(stream));
+            self.total = self.ahead.len();
+        }
+        match request.response.take() {
+            Some(Ok(Reply::OfStream(StreamReply::Usage(usage)))) => {
+                self.usage.add(usage);
+                self.ahead.truncate(self.start_of_last_shard(request));
+            }
+            // The stream that was asked has been deleted, so another of its shard is asked.
+            Some(_) => _ = self.ahead.pop(),
+            None => {}
+        }
+        let Some(last) = self.ahead.last() else { return Ok(self.usage) };
+        let of_shard = &self.ahead[self.start_of_last_shard(request)..];
+        let ids = |kind| of_shard.iter().filter(|it| it.config.storage == kind).map(|it| it.id).collect();
+        StreamHandle(request.broker).ask(last, StreamRequest::Usage([StorageKind::Memory, StorageKind::File].map(ids)));
+        Err(Unfinished::Asked)
+    }
+
+    fn start_of_last_shard(&self, request: &mut ApiRequest<'_, '_>) -> usize {
+        let last = self.ahead.last().map(|stream| StreamHandle(request.broker).owner(stream));
+        self.ahead.partition_point(|stream| Some(StreamHandle(request.broker).owner(stream)) < last)
     }
 }
 
@@ -83,18 +112,14 @@ pub fn streams(request: &mut ApiRequest<'_, '_>, survey: &mut Survey) -> Outcome
 
 /// `calls` counts the connection's requests so far, and those of them that were refused.
 pub fn account(request: &mut ApiRequest<'_, '_>, survey: &mut Survey, calls: (u64, u64)) -> Outcome<Value> {
-    survey.run(request, &Page::default(), usize::MAX)?;
-    let [memory, storage] = [StorageKind::Memory, StorageKind::File].map(|kind| {
-        let of_kind = survey.states.iter().filter(|(stream, _)| stream.config.storage == kind);
-        of_kind.map(|(_, state)| state.bytes).sum::<u64>()
-    });
+    let Usage { bytes: [memory, storage], consumers } = survey.sum_up(request)?;
     Ok(json!({
         "memory": memory,
         "storage": storage,
         "reserved_memory": 0,
         "reserved_storage": 0,
-        "streams": survey.states.len(),
-        "consumers": survey.states.iter().map(|(_, state)| state.consumer_count).sum::<usize>(),
+        "streams": survey.total,
+        "consumers": consumers,
         "limits": {
             "max_memory": -1,
             "max_storage": -1,

@@ -131,3 +131,15 @@ async def test_what_a_consumer_gives_up_is_a_dead_letter_that_a_stream_can_keep(
     assert (await js.stream_info("jobs")).state.messages == 1
     [queue] = call(broker, "GET", "/api/backlogs").json()["items"]
     assert queue["waiting"] == 2
+
+
+async def test_the_account_sums_up_the_streams_of_all_shards(client):
+    js, sizes = client.jetstream(), {"memory": 0, "file": 0}
+    for number, storage in enumerate(["memory", "file", "file"] * 3):
+        name = f"s{number}"
+        await js.add_stream(name=name, storage=storage)
+        await js.publish(name, b"x" * number)
+        await js.add_consumer(name, durable_name="c")
+        sizes[storage] += (await js.stream_info(name)).state.bytes
+    account = await js.account_info()
+    assert (account.memory, account.storage, account.streams, account.consumers) == (*sizes.values(), 9, 9)

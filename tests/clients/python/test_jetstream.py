@@ -120,7 +120,10 @@ async def test_what_a_consumer_gives_up_is_a_dead_letter_that_a_stream_can_keep(
     await js.add_consumer("jobs", durable_name="c", max_deliver=1)
     terminated, retried = await (await js.pull_subscribe_bind("c", "jobs")).fetch(2)
     letters = await js.subscribe("failed")
-    for settle, message, reason in [(terminated.term, terminated, "rejected"), (retried.nak, retried, "max-deliveries")]:
+    for settle, message, reason in [
+        (terminated.term, terminated, "rejected"),
+        (retried.nak, retried, "max-deliveries"),
+    ]:
         await settle()
         letter = await letters.next_msg(PATIENCE_SECONDS)
         about = [letter.headers[f"Corecast-Dead-{name}"] for name in ["Subject", "Reason", "Stream", "Consumer"]]

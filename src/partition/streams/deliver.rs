@@ -56,6 +56,7 @@ struct Round<'c> {
     delivered: Vec<(u64, Delivered)>,
     /// How many messages have been delivered for the first time.
     new: u64,
+    /// The messages up to this number are in files.
     last_filed: u64,
     /// How many messages in a row the receiver whose turn it is has had.
     run: u64,
@@ -101,7 +102,8 @@ pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
     };
     let Round { mut cursor, delivered, .. } = round;
     if rest == Rest::Paused(Pause::Disk) || !delivered.is_empty() {
-        on.store.read_files_ahead(on.id(), config.filters(), consumer.search_from, PAGES_AHEAD);
+        let next = consumer.search_from.max(cursor.stream_sequence + 1);
+        on.store.read_files_ahead(on.id(), config.filters(), next, PAGES_AHEAD);
     }
     cursor.trimmed = consumer.trimmed;
     consumer.delivered_at = if delivered.is_empty() { consumer.delivered_at } else { Some(on.env.cx.wall) };
@@ -184,8 +186,9 @@ impl Round<'_> {
         Ok(())
     }
 
-    /// Gives a receiver the new messages after its last for as long as none needs a decision or a lookup of its own, which
-    /// is what makes a replay fast. Gives their size, where that of the last is `size`.
+    /// Gives a receiver the new messages that follow, for as long as none needs a decision or a lookup of its own.
+    ///
+    /// `size` is that of the message that it has just had. Returns the size of all that it has added.
     #[inline]
     fn give_following(
         &mut self,

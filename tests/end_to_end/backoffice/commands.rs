@@ -97,7 +97,7 @@ fn definitions_go_from_one_broker_to_another_through_a_private_file() {
     );
     assert_eq!(Tool::start(&to, "definitions export").succeeds().join("\n") + "\n", fs::read_to_string(file).unwrap());
     let (_, notes) = run(&to, "definitions import -", super::rabbitmq::EXPORT);
-    assert!(notes.contains("not imported: queue \"history\" in \"shop\"") && notes.contains("guest has ended"));
+    assert!(notes.contains("not imported: exchange \"dice\" in \"shop\"") && notes.contains("guest has ended"));
     // The refusal comes while the body is still being sent.
     Tool::start(&to, "definitions import -").feed(" ".repeat(8 << 20)).fails_with("needs an administrator's login");
 }

@@ -16,7 +16,7 @@ fn a_real_export_imports_with_its_passwords_routes_and_policies_and_the_rest_is_
     with_brokers("", async |broker, _| {
         let report = import(&Api::of(broker), format!("\u{feff}{}", EXPORT.replace('\n', "\r\n")));
         let changed =
-            json!({ "users": 5, "virtual_hosts": 1, "policies": 2, "exchanges": 2, "queues": 2, "bindings": 1 });
+            json!({ "users": 5, "virtual_hosts": 1, "policies": 2, "exchanges": 2, "queues": 3, "bindings": 2 });
         assert_eq!((&report["changed"], &report["guest_ended"]), (&changed, &json!(true)));
         let expected = [
             r#"virtual host "*""#,
@@ -27,11 +27,9 @@ fn a_real_export_imports_with_its_passwords_routes_and_policies_and_the_rest_is_
             "vhost-limits parameter",
             r#"exchange "amq.rabbitmq.log""#,
             r#"exchange "dice""#,
-            r#"queue "history""#,
             "global parameter",
             r#"binding "audit.#""#,
             r#"binding "" from "sorted""#,
-            r##"binding "#" from "events" to "history""##,
         ];
         let listed = skipped(&report);
         assert_eq!(listed.len(), expected.len(), "{listed:#?}");
@@ -50,6 +48,7 @@ fn a_real_export_imports_with_its_passwords_routes_and_policies_and_the_rest_is_
         shop.queue("orders", "x-max-priority=5").await;
         shop.publish("events", "order.new", ["1", "2", "3"]).await;
         assert_eq!(ops.drain("orders").await, ["2", "3"], "the policy drops the oldest");
+        assert_eq!(ops.count("history").await, 3, "the stream queue keeps them all");
 
         let before = export(&api);
         assert_eq!((changes(&import(&api, EXPORT)), export(&api)), (0, before));

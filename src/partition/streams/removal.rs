@@ -26,7 +26,8 @@ pub fn remove(on: &mut StreamCall<'_, '_>, sequences: &[u64], why: Why) {
     on.env.cx.budget.spend_on_stored(sequences.len() * (2 + consumers.len() / 2));
     for ((&number, consumer), stored) in on.stream.consumers.iter_mut().zip(consumers.values()) {
         let (had, ahead) = sequences.split_at(sequences.partition_point(|&it| it <= stored.cursor.stream_sequence));
-        let unacked = Vec::from_iter(had.iter().copied().filter(|&it| consumer.forget(it).is_some()));
+        let unacked = Vec::from_iter(had.iter().copied().filter(|&it| stored.unacked.contains(it)));
+        unacked.iter().for_each(|&sequence| _ = consumer.forget(sequence));
         settled.extend((!unacked.is_empty()).then_some((number, unacked)));
         for &sequence in ahead {
             let entry =

@@ -146,9 +146,9 @@ impl Intake {
         let mut is_awaited = || {
             message.reply().is_some()
                 || message.choices().is_latest()
-// A dead letter, which has notes, may be for a stream.
-|| message.has_notes()
-|| env.routing.matches(message.address()).has_subscribers()
+                // A dead letter, which has notes, may be for a stream.
+                || message.has_notes()
+                || env.routing.matches(message.address()).has_subscribers()
         };
         let kept = match decision.result {
             Ok(_) => (decision.is_forwarded && is_awaited()).then(|| message.share()),

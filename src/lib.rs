@@ -23,6 +23,9 @@ pub mod cli;
 pub mod client;
 #[cfg(feature = "server")]
 #[doc(hidden)]
+pub mod cluster;
+#[cfg(feature = "server")]
+#[doc(hidden)]
 pub mod config;
 #[cfg(feature = "server")]
 #[doc(hidden)]
@@ -46,6 +49,9 @@ pub mod message;
 pub mod partition;
 #[cfg(feature = "server")]
 mod patience;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod peering;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod placement;

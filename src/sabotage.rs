@@ -7,6 +7,10 @@ pub enum Sabotage {
     ReclaimOutOfOrder,
     SkipReorder,
     ForgetWithoutRecord,
+    AnswerBeforeMajority,
+    ReleaseBeforeCommit,
+    ReuseReplicaId,
+    FlushWithoutLeadCheck,
 }
 
 #[cfg(test)]

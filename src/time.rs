@@ -120,6 +120,10 @@ impl Clock {
         Self { started, at }
     }
 
+    pub fn started_at(&self) -> Time {
+        self.at
+    }
+
     #[inline]
     pub fn time(&self, instant: Instant) -> Time {
         self.at + instant.saturating_duration_since(self.started)

@@ -40,6 +40,7 @@ enum Kind {
     BacklogMissing,
     StreamGap,
     StreamDamaged,
+    CopiesMissing,
     JobsUnacknowledgeable,
     Memory,
     SlowReceivers,
@@ -75,6 +76,8 @@ pub struct AlarmInputs<'a> {
     pub memory_budget: usize,
     pub has_administrator: bool,
     pub started_at: Time,
+    /// The other nodes of a cluster that have a copy which is not in step.
+    pub lagging_nodes: &'a [String],
 }
 
 impl AlarmInputs<'_> {
@@ -87,6 +90,17 @@ impl AlarmInputs<'_> {
                 Kind::DiskFull,
                 self.disk_full(),
                 "Consume, purge or delete the largest backlogs and streams, or free some space.",
+            ),
+            (
+                Critical,
+                Kind::CopiesMissing,
+                (!self.lagging_nodes.is_empty()).then(|| {
+                    format!(
+                        "The copies on {} are not in step, so one more failure may stop the cluster.",
+                        self.lagging_nodes.join(" and ")
+                    )
+                }),
+                "Run `corecast cluster status`, and start or replace the nodes that are down.",
             ),
             (
                 Critical,

@@ -119,7 +119,7 @@ fn kind_of(title: &Title) -> Kind {
 }
 
 pub fn view(office: &Office, row: &BacklogRow) -> BacklogView {
-    let oldest = row.oldest.map(|at| seconds_since(at.unwrap_or(office.started_at), office.now()));
+    let oldest = row.oldest.map(|at| seconds_since(at.unwrap_or(office.controls.started_at()), office.now()));
     let mut view = BacklogView {
         id: match row.title.id() {
             BacklogId::Subject(subject) => format!("s{}", hex::encode(subject)),

@@ -61,7 +61,8 @@ struct Backup {
 
 impl Backup {
     async fn run(self, by: Administrator) {
-        let outcome = self.copy().await;
+        let outcome =
+            self.office.controls.while_serving(self.copy()).await.unwrap_or_else(|stopped| Err(stopped.into()));
         _ = self.office.on_all(|it| it.admin().partition().end_backup()).await;
         match outcome {
             Ok(()) => by.audit("took a backup"),
@@ -74,7 +75,8 @@ impl Backup {
 
     async fn copy(&self) -> anyhow::Result<()> {
         let ((manifests, files), disk) = (self.cut().await?, self.office.disk.clone());
-        let Plan { logs, cuts, small_files } = run_blocking(move || backup::plan(&*disk, manifests)).await??;
+        let boot = self.office.look(|broker| broker.store().boot()).await?;
+        let Plan { logs, cuts, small_files } = run_blocking(move || backup::plan(&*disk, manifests, boot)).await??;
         self.send(self.head(&logs, EntryType::Directory, 0)?).await?;
         // The logs take turns, so that each can soon let its oldest segments go.
         let mut left =
@@ -104,13 +106,14 @@ impl Backup {
         self.send(vec![0; 2 * TAR_BLOCK]).await
     }
 
-    /// Cuts all the logs at one moment, and waits until the disk has them that far. Gives the streams' files too.
+    /// Cuts all the logs at one moment, and waits until they are committed that far. Gives the streams' files too.
     async fn cut(&self) -> Result<(Vec<Manifest>, Vec<FileId>), Stopped> {
         let (manifests, files): (Vec<_>, Vec<_>) =
             self.office.on_all(|it| it.admin().partition().start_backup()).await?.into_iter().unzip();
         self.office.on_all(|it| it.admin().partition().log().unpause()).await?;
         for (shard, manifest) in self.office.controls.shards().zip(&manifests) {
-            while self.office.controls.run(shard, |it| it.admin().partition().log().written()).await? < manifest.synced
+            while self.office.controls.run(shard, |it| it.admin().partition().log().committed()).await?
+                < manifest.synced
             {
                 tokio::time::sleep(DISK_PAUSE).await;
             }

@@ -19,8 +19,8 @@ pub async fn guard(State(office): State<Office>, request: Request, next: Next) -
     let is_from_console = is_from_console(request.headers());
     let checked = check(&office.settings.borrow(), &request);
     let mut response = match checked {
-        // A load balancer's probe has a Host of its own and no certificate, and this route gives nothing away.
-        Err(error) if request.uri().path() != super::health::PATH => error.into_response(),
+        // A load balancer's probe has a Host of its own and no certificate, and these routes give nothing away.
+        Err(error) if !super::health::PATHS.contains(&request.uri().path()) => error.into_response(),
         _ => next.run(request).await,
     };
     // The Basic challenge would bring up the browser's own login dialog over the console.
@@ -36,7 +36,7 @@ pub fn is_from_console(headers: &HeaderMap) -> bool {
     headers.get("x-requested-with").is_some_and(|sender| sender == "corecast")
 }
 
-fn check(settings: &Settings, request: &Request) -> Result<(), ApiError> {
+pub fn check(settings: &Settings, request: &Request) -> Result<(), ApiError> {
     let (peer, headers) = (Peer::of(request.extensions()), request.headers());
     if !peer.is_tls && settings.tls.as_ref().is_some_and(|tls| !tls.allows_plain(peer.address.ip())) {
         return Err(ApiError::forbidden("the broker requires TLS; use https:// with the same port"));

@@ -1,5 +1,5 @@
-//! Serves `/healthz` for load balancers. Anyone may ask, so it tells only whether the shards answer, and leaves all
-//! detail to the overview.
+//! Serves `/healthz` for load balancers, and `/livez` for supervisors. Anyone may ask, so they tell only whether the
+//! shards answer and serve, and leave all detail to the overview.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,7 +20,8 @@ use super::Office;
 use super::error::ApiError;
 use crate::shard::Stopped;
 
-pub const PATH: &str = "/healthz";
+pub const LIVENESS: &str = "/livez";
+pub const PATHS: [&str; 2] = ["/healthz", LIVENESS];
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, ToSchema)]
@@ -39,16 +40,31 @@ enum Status {
 type Ping = Boxed<Result<(), Stopped>>;
 
 pub fn routes() -> OpenApiRouter<Office> {
-    OpenApiRouter::default().routes(routes!(check)).layer(Extension(Arc::new(Probe::<Ping>(Mutex::default()))))
+    OpenApiRouter::default()
+        .routes(routes!(check))
+        .routes(routes!(check_life))
+        .layer(Extension(Arc::new(Probe::<Ping>(Mutex::default()))))
 }
 
-/// Check that every shard answers within 3 s. The status is 503 if one does not.
+/// Check that the node serves clients, and that every shard answers within 3 s. Otherwise the status is 503.
 #[utoipa::path(
     get, path = "/healthz", operation_id = "getHealth", tag = "overview",
     security(),
+    responses((status = 200, description = "Every shard has answered, and serves.", body = Health)),
+)]
+async fn check(office: State<Office>, probe: Extension<Arc<Probe<Ping>>>) -> Result<Json<Health>, ApiError> {
+    let why = "unavailable: this node of the cluster does not serve; use another";
+    let (controls, unavailable) = (office.controls.clone(), |_| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, why));
+    controls.while_serving(check_life(office, probe)).await.map_err(unavailable)?
+}
+
+/// Check that every shard answers within 3 s, also on a cluster's standby. The status is 503 if one does not.
+#[utoipa::path(
+    get, path = "/livez", operation_id = "getLiveness", tag = "overview",
+    security(),
     responses((status = 200, description = "Every shard has answered.", body = Health)),
 )]
-async fn check(
+async fn check_life(
     State(Office { controls, .. }): State<Office>,
     Extension(probe): Extension<Arc<Probe<Ping>>>,
 ) -> Result<Json<Health>, ApiError> {

@@ -60,7 +60,12 @@ impl Listener {
 
     /// Accepts and serves connections for as long as the broker runs.
     pub async fn serve(self, office: Office) {
-        let (router, room) = (office.router(), room_for_http());
+        self.serve_with(office.router(), || office.settings.borrow().clone()).await
+    }
+
+    /// Accepts connections for `router`, until this is dropped.
+    pub async fn serve_with(&self, router: Router, settings: impl Fn() -> Settings) {
+        let room = room_for_http();
         let mut open: Vec<(IpAddr, JoinHandle<()>)> = Vec::new();
         loop {
             let (stream, address) = match self.socket.accept().await {
@@ -80,7 +85,7 @@ impl Listener {
                 task.abort();
                 _ = task.await;
             }
-            let (router, settings) = (router.clone(), office.settings.borrow().clone());
+            let (router, settings) = (router.clone(), settings());
             open.push((address.ip(), tokio::spawn(serve_and_close(stream, address, router, settings))));
         }
     }

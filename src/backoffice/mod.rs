@@ -8,6 +8,7 @@ mod amqp;
 mod auth;
 mod backlogs;
 mod backup;
+mod cluster;
 mod connections;
 mod console;
 mod cookie;
@@ -42,6 +43,7 @@ use auth::Administrator;
 use axum::http::StatusCode;
 use axum::{Router, middleware};
 pub use backlogs::{Kind as BacklogKind, Sort as BacklogOrder};
+pub use cluster::founding_router;
 pub use connections::Sort as ConnectionOrder;
 pub use definitions::{Definitions, Report};
 use error::ApiError;
@@ -56,8 +58,9 @@ use crate::broker::Broker;
 use crate::catalog::CONTROLLER;
 use crate::config::{Config, Listen, Scope};
 use crate::log::Disk;
+use crate::peering::Peering;
 use crate::shard::{Controls, Stopped};
-use crate::time::Time;
+
 use crate::transport::tls::Tls;
 
 /// The state that all HTTP requests share. A clone is cheap, and refers to the same state.
@@ -69,7 +72,8 @@ pub struct Office {
     /// This lock is held from reading the catalog to writing it, so that no change undoes another.
     change_lock: Arc<Mutex<()>>,
     disk: Arc<dyn Disk>,
-    started_at: Time,
+    /// A node of a cluster has this.
+    peering: Option<Peering>,
     history: watch::Sender<sample::History>,
     /// This lock is held while a file of definitions is made or read, which takes much memory.
     definitions_lock: Arc<Mutex<()>>,
@@ -102,23 +106,34 @@ impl Settings {
 }
 
 impl Office {
-    pub fn new(controls: Controls, authenticator: Authenticator, disk: Arc<dyn Disk>, settings: Settings) -> Self {
-        let (started_at, history) = (controls.now(), watch::Sender::default());
+    pub fn new(
+        controls: Controls,
+        authenticator: Authenticator,
+        disk: Arc<dyn Disk>,
+        settings: Settings,
+        peering: Option<Peering>,
+    ) -> Self {
         Self {
             controls,
             authenticator,
             settings: watch::Sender::new(settings),
             change_lock: Arc::default(),
             disk,
-            started_at,
-            history,
+            peering,
+            history: watch::Sender::default(),
             definitions_lock: Arc::default(),
             backup_lock: Arc::default(),
             sessions: Arc::default(),
         }
     }
 
-    pub fn reload(&self, settings: Settings) {
+    /// Forgets the samples so far, since the counters have started again with a new tenure.
+    pub fn restart_history(&self) {
+        self.history.send_modify(sample::History::clear);
+    }
+
+    pub fn reload(&self, settings: Settings, config: &Config) {
+        self.peering.iter().for_each(|peering| peering.reload(config));
         self.settings.send_replace(settings);
     }
 
@@ -133,6 +148,7 @@ impl Office {
             .merge(console::routes())
             .fallback(async || no_route)
             .method_not_allowed_fallback(async move || ApiError::new(StatusCode::METHOD_NOT_ALLOWED, no_method))
+            .layer(middleware::from_fn_with_state(self.clone(), cluster::only_while_serving))
             .layer(middleware::from_fn_with_state(self.clone(), guard::guard))
             .with_state(self.clone())
     }
@@ -153,12 +169,14 @@ impl Office {
         change: impl FnOnce(Self, Administrator) -> F,
     ) -> Result<T, ApiError> {
         let change_lock = self.change_lock.clone().lock_owned().await;
+        // A node that has been cut off may still be serving, and must not go on using a right that this change takes away.
+        self.controls.outlast_last_lease().await;
         // The request's body, or the changes ahead of it, may have outlasted the caller's rights.
         by.confirm(self).await?;
         let (change, office) = (change(self.clone(), by), self.clone());
         let task = tokio::spawn(async move {
             let _change_lock = change_lock;
-            let outcome = change.await;
+            let outcome = office.controls.while_serving(change).await.unwrap_or_else(|stopped| Err(stopped.into()));
             _ = auth::close_stale_sessions(&office).await;
             outcome
         });
@@ -179,6 +197,7 @@ fn api_routes() -> OpenApiRouter<Office> {
         .merge(overview::routes())
         .merge(metrics::routes())
         .merge(health::routes())
+        .merge(cluster::routes())
         .merge(openapi::routes())
         .merge(connections::routes())
         .merge(subjects::routes())

@@ -75,11 +75,15 @@ async fn overview(_: Monitor, State(office): State<Office>) -> Result<Json<Overv
         wall,
         memory_budget,
         has_administrator,
-        started_at: office.started_at,
+        started_at: office.controls.started_at(),
+        lagging_nodes: &office
+            .look(|it| it.cluster.as_ref().map(|cluster| cluster.lagging_nodes()))
+            .await?
+            .unwrap_or_default(),
     };
     Ok(Json(Overview {
         version: env!("CARGO_PKG_VERSION"),
-        started_at: office.timestamp(office.started_at),
+        started_at: office.timestamp(office.controls.started_at()),
         alarms: inputs.alarms(),
         slowest: Vec::from_iter(slow.iter().take(NAMED).map(|row| connections::view(&office, row, now.at))),
         largest: Vec::from_iter(backlogs.iter().take(NAMED).map(|row| backlogs::view(&office, row))),

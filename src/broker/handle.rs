@@ -72,6 +72,9 @@ impl<'a> Handle<'a> {
 
     /// After [`Wait`], call it again with the same arguments.
     pub fn log_in(&mut self, from: IpAddr, name: &[u8], password: &[u8]) -> Result<Result<(), LoginError>, Wait> {
+        if let Some(why) = self.cluster.as_ref().and_then(|cluster| cluster.refusal()) {
+            return Ok(Err(LoginError::Unavailable(why)));
+        }
         let admission = match mem::replace(&mut self.login().check, PasswordCheck::Pending) {
             PasswordCheck::Pending => return Err(self.broker.connections.table.wait(self.slot)),
             PasswordCheck::Done(result) => Some(*result),

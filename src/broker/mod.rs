@@ -5,6 +5,7 @@
 
 mod ack_run;
 mod admin;
+mod cluster;
 mod families;
 mod handle;
 mod joins;
@@ -18,6 +19,7 @@ mod taps;
 mod watches;
 
 pub use admin::{Admin, Summary};
+pub use cluster::{ClusterView, CopyHealth, Node};
 pub use families::FamilyRow;
 pub use handle::Handle;
 pub use state::{Broker, Operator, Setup};

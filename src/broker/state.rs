@@ -6,6 +6,7 @@ use std::rc::Rc;
 use foldhash::HashMap;
 
 use super::ack_run::AckRun;
+use super::cluster::ClusterView;
 use super::families::Families;
 use super::joins::Joins;
 use super::taps::Taps;
@@ -44,6 +45,8 @@ pub struct Setup {
 pub type Operator = Box<dyn FnOnce(Response) + Send>;
 
 pub struct Broker {
+    /// A broker that is one node of several has this.
+    pub cluster: Option<Box<ClusterView>>,
     pub(super) cx: Context,
     pub(super) connections: Connections,
     pub(super) routing: Routing,
@@ -103,6 +106,7 @@ impl Broker {
         let (probes, requests, families, taps, incoming, operators, logins, owes_applied, members, completed) =
             Default::default();
         Self {
+            cluster: None,
             cx,
             connections,
             routing,
@@ -146,6 +150,10 @@ impl Broker {
         &self.cx.limits
     }
 
+    pub fn placement(&self) -> &Placement {
+        &self.cx.placement
+    }
+
     pub fn now(&self) -> Time {
         self.cx.now
     }
@@ -162,6 +170,25 @@ impl Broker {
 
     pub fn store(&self) -> &Store {
         self.partition.store()
+    }
+
+    /// The cluster needs the store itself, to replicate its log and its files.
+    pub fn store_mut(&mut self) -> &mut Store {
+        self.partition.store_mut()
+    }
+
+    pub fn into_store(self) -> Store {
+        self.partition.into_store()
+    }
+
+    /// Has whatever waits for the log look again, since the other copies have moved on.
+    pub fn wake_stalled(&mut self) {
+        self.partition.wake_stalled();
+    }
+
+    /// Gives a standby's broker the users of `catalog`, so that they can log in to its HTTP API.
+    pub fn replace_users(&mut self, catalog: &crate::catalog::Catalog) {
+        self.catalog = CatalogCache::new(catalog.only_users(), self.catalog.configured().clone());
     }
 
     #[inline]

@@ -15,7 +15,7 @@ use crate::access::User;
 use crate::address::Address;
 use crate::config::{Config, Limits, Origins, Policy};
 
-/// The part of the config file that can change without a restart.
+/// The part of the config file that the shards go by. All but the number of copies can change without a restart.
 #[derive(Clone, Default)]
 pub struct Tuning {
     pub limits: Limits,
@@ -25,6 +25,8 @@ pub struct Tuning {
     pub anonymous: Option<Arc<User>>,
     pub websocket_origins: Origins,
     pub busy_poll: Duration,
+    /// On how many other nodes all that is stored has a copy.
+    pub other_copies: usize,
 }
 
 impl From<&Config> for Tuning {
@@ -36,6 +38,7 @@ impl From<&Config> for Tuning {
             anonymous: config.anonymous.as_ref().map(|anonymous| Arc::new(anonymous.user())),
             websocket_origins: config.websocket_origins.clone(),
             busy_poll: config.busy_poll,
+            other_copies: config.cluster.peers.len().saturating_sub(1),
         }
     }
 }

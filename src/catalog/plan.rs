@@ -17,7 +17,7 @@ use crate::config::QueueKind;
 use crate::time::Timestamp;
 
 const QUORUM_WARNING: &str =
-    "a quorum queue is synced to disk but not replicated, since this is a single node; keep backups";
+    "a quorum queue is synced to disk but not replicated, since this is a single node; run a cluster, or keep backups";
 
 pub enum Plan {
     Reply(Reply),
@@ -139,7 +139,8 @@ impl Planner {
                     true => DurableId::of_durable_queue(catalog.last_id() + 1),
                     false => DurableId::of_transient_queue(self.boot, self.transient_queues),
                 };
-                if !self.has_warned_of_quorum && declared_config(queue).kind == QueueKind::Quorum {
+                let is_alone = catalog.configured().other_copies == 0;
+                if is_alone && !self.has_warned_of_quorum && declared_config(queue).kind == QueueKind::Quorum {
                     self.has_warned_of_quorum = true;
                     warn!("{QUORUM_WARNING}");
                 }
@@ -183,8 +184,10 @@ fn set_stream(
     action: Action,
     now: Timestamp,
 ) -> Planned {
-    let (old, limit) =
-        (settle(catalog.stream_index(), user, &mut config, action)?, catalog.configured().limits.streams);
+    let (old, limit) = (
+        settle(catalog.stream_index(), user, &mut config, action, catalog.configured().other_copies)?,
+        catalog.configured().limits.streams,
+    );
     let stream = Arc::new(match old {
         Some(old) => Stream { config, ..old.clone() },
         None if catalog.streams().len() >= limit => {

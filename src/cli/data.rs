@@ -64,11 +64,24 @@ pub fn check(location: Location) -> Result<()> {
     Ok(())
 }
 
-pub fn repair(location: Location) -> Result<()> {
-    let config = location.read_config()?;
-    let report = data_dir::repair(&Files::open(&config.data_dir)?, &config.storage, random_seed())?;
+#[derive(clap::Args)]
+pub struct RepairArgs {
+    #[command(flatten)]
+    location: Location,
+    /// Make a single node's directory from this node of a cluster that has lost most of its nodes for good
+    #[arg(long)]
+    alone: bool,
+}
+
+pub fn repair(RepairArgs { location, alone }: RepairArgs) -> Result<()> {
+    let (config, repair) = (location.read_config()?, if alone { data_dir::repair_alone } else { data_dir::repair });
+    let report = repair(&Files::open(&config.data_dir)?, &config.storage, random_seed())?;
     ignore_broken_pipe(print(&report))?;
     match report.old_logs {
+        Some(old) if alone => eprintln!(
+            "this is now a single node's directory. Acknowledged messages that only the other nodes had are gone, so never \
+             start those on their old data again; the logs as they were are in {old}, for you to remove"
+        ),
         Some(old) => eprintln!(
             "repaired: what the damaged bytes held is lost, and messages whose acknowledgements were there come again; \
              the logs as they were are in {old}, for you to remove"

@@ -78,10 +78,12 @@ enum Command {
     Definitions(admin::definitions::Args),
     /// Make a data directory that is a consistent copy of a running broker's
     Backup(admin::backup::Args),
+    /// Make a key for a cluster, or show how its nodes and copies are doing
+    Cluster(admin::cluster::Args),
     /// Read a stopped broker's data directory, and report what it holds and any damage
     Check(data::Location),
     /// Save all that is whole in a damaged data directory, and list the rest
-    Repair(data::Location),
+    Repair(data::RepairArgs),
     /// Check that this machine suits the broker, and say what to change
     Doctor(doctor::Args),
     /// Read a password from stdin, and print its hash for --admin-hash or a definitions file
@@ -117,7 +119,8 @@ pub fn main() -> ExitCode {
         Command::Definitions(args) => admin::definitions::run(args),
         Command::Backup(args) => admin::backup::run(args),
         Command::Check(location) => data::check(location),
-        Command::Repair(location) => data::repair(location),
+        Command::Repair(args) => data::repair(args),
+        Command::Cluster(args) => admin::cluster::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::HashPassword => admin::password::print_hash(),
         Command::Completions(args) => manual::completions(args),

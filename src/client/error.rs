@@ -89,6 +89,10 @@ impl Disconnect {
         matches!(self, Self::Broker { reason: CloseReason::LOGIN_REFUSED, .. })
     }
 
+    pub(super) fn is_unavailable(&self) -> bool {
+        matches!(self, Self::Broker { reason: CloseReason::UNAVAILABLE, .. })
+    }
+
     /// Whether the failure will last until one side's TLS settings are changed.
     pub(super) fn needs_other_tls(&self) -> bool {
         matches!(self, Self::Certificate(_) | Self::Broker { reason: CloseReason::TLS_REQUIRED, .. })

@@ -4,6 +4,7 @@
 mod amqp_policy;
 mod anonymous;
 pub mod cgroup;
+mod cluster;
 mod error;
 mod limits;
 mod log_format;
@@ -21,6 +22,7 @@ use std::time::Duration;
 
 pub use amqp_policy::{AmqpScope, QueueKind, Rank, Target};
 pub use anonymous::Anonymous;
+pub use cluster::{Cluster, PeerAddress};
 pub use error::{ConfigError, line_of};
 pub use limits::Limits;
 pub use log_format::LogFormat;
@@ -68,6 +70,7 @@ pub struct Config {
     pub limits: Limits,
     pub storage: Storage,
     pub tls: Option<Tls>,
+    pub cluster: Cluster,
     pub policy: Vec<Policy>,
     /// The settings of families, by a subject's first word.
     pub family: BTreeMap<String, Family>,
@@ -102,6 +105,7 @@ impl Default for Config {
             limits: Limits::default(),
             storage: Storage::default(),
             tls: None,
+            cluster: Cluster::default(),
             policy: Vec::new(),
             family: BTreeMap::new(),
         }
@@ -194,6 +198,7 @@ mod tests {
                 family: BTreeMap::new(),
                 policy: vec![],
                 tls: None,
+                cluster: Cluster { timeout: shown.cluster.timeout, ..Cluster::default() },
                 ..shown
             },
             Config::default()

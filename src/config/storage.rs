@@ -38,10 +38,12 @@ fn sync<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::Erro
 
 impl Storage {
     pub const MIN_SEGMENT: usize = 64 * 1024;
+    pub const MAX_SEGMENT: usize = 1024 * MIB;
 
     /// Names the first setting that is out of its range.
     pub fn check(&self) -> Result<(), &'static str> {
-        let is_segment = self.segment.is_power_of_two() && (Self::MIN_SEGMENT..=1024 * MIB).contains(&self.segment);
+        let is_segment =
+            self.segment.is_power_of_two() && (Self::MIN_SEGMENT..=Self::MAX_SEGMENT).contains(&self.segment);
         if !is_segment {
             Err("storage.segment must be a power of two from 64 KiB to 1 GiB")
         } else if !(4 * 1024..=256 * MIB).contains(&self.stream_file) {

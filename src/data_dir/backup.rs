@@ -24,8 +24,8 @@ pub struct Plan {
 }
 
 /// Lists what a backup holds. `manifests` has one for each shard, from
-/// [`Log::pause_for_copy`](crate::log::Log::pause_for_copy).
-pub fn plan(disk: &dyn Disk, manifests: Vec<Manifest>) -> Result<Plan, DataDirError> {
+/// [`Log::pause_for_copy`](crate::log::Log::pause_for_copy). `boot` is the running broker's. A cluster's backup is a single node's directory.
+pub fn plan(disk: &dyn Disk, manifests: Vec<Manifest>, boot: u32) -> Result<Plan, DataDirError> {
     let state = State::read(disk)?.ok_or_else(|| DataDirError::Absent(disk.show(".").into()))?;
     let (logs, mut cuts, mut small_files) = (state.dir(), Vec::new(), Vec::new());
     for (shard, manifest) in manifests.into_iter().enumerate() {
@@ -40,7 +40,7 @@ pub fn plan(disk: &dyn Disk, manifests: Vec<Manifest>) -> Result<Plan, DataDirEr
         small_files.extend(content?.map(|content| (name.into(), content)));
     }
     // The original broker goes on and a client may meet both, so the copy gets an identity and IDs of its own.
-    let state = State { id: 0, boot: state.boot + ID_MARGIN, obsolete: None, ..state };
+    let state = State { id: 0, boot: boot + ID_MARGIN, obsolete: None, cluster: None, ..state };
     small_files.push((State::FILE.into(), register::contents(&state)));
     Ok(Plan { logs, cuts, small_files })
 }

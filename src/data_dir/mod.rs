@@ -4,6 +4,7 @@
 //! All of this blocks, and happens before any client is served.
 
 pub mod backup;
+pub mod cluster;
 mod files;
 pub mod landing;
 pub mod probe;
@@ -18,11 +19,12 @@ use std::path::PathBuf;
 use std::{io, thread};
 
 pub use files::Files;
-pub use repair::{Report, check, repair};
+pub use repair::{Report, check, repair, repair_alone};
 use state::{FORMAT, MAX_BOOT, State};
 use tracing::info;
 
 use crate::catalog::{CONTROLLER, Catalog};
+use crate::cluster::History;
 use crate::config::Storage;
 use crate::log::{self, Damage, Disk, DiskError, Ending, Found, Log, Manifest, Recovery, Segments, register};
 use crate::partition::store::{self, Record, Store};
@@ -46,6 +48,14 @@ pub enum DataDirError {
     WornOut(String),
     #[error("the data is unchanged, but cannot move to other shards: {0}, or keep the old --shards and spreads")]
     NotMoved(DiskError),
+    #[error("{0} is the copy of the node {1} of a cluster; {2}")]
+    OfCluster(String, String, &'static str),
+    #[error("{0} is not a cluster's, so there is nothing for --alone to do; leave that out")]
+    NotOfCluster(String),
+    #[error("{0} has not been filled yet, so it lacks a part of the data; use another node's directory, or a backup")]
+    Unfilled(String),
+    #[error("{0} has a message of over 64 MiB, which a cluster cannot copy; consume it on a single node first")]
+    TooLargeToCopy(String),
     #[error(transparent)]
     Disk(#[from] DiskError),
 }
@@ -76,6 +86,8 @@ struct Scanned<'a> {
     store: Store,
     /// The highest era in any message's ID.
     era: u32,
+    /// Where the entries are, if the log is one copy of several.
+    history: History,
 }
 
 /// Recovers all that is stored, and counts this start. `seed` is random.
@@ -90,14 +102,15 @@ pub fn open(disk: &dyn Disk, layout: &Layout, storage: &Storage, seed: u64) -> R
             state
         }
     };
+    state.check_single(
+        disk,
+        "start it with its --cluster settings, or if most nodes are gone for good, run `corecast repair --alone`",
+    )?;
     if state.boot >= MAX_BOOT {
         return Err(DataDirError::WornOut(disk.show(State::FILE)));
     }
     state.boot += 1;
-    if state.id == 0 {
-        // The ID is never 0 and has 63 bits, since the state is stored as TOML, whose integers are signed.
-        state.id = seed >> 1 | 1;
-    }
+    state.ensure_id(seed);
     let mut shards = recover(disk, &state, storage)?;
 
     let (old_count, count) = (state.shards, layout.shards.unwrap_or(state.shards));
@@ -118,19 +131,10 @@ pub fn open(disk: &dyn Disk, layout: &Layout, storage: &Storage, seed: u64) -> R
 /// Reads every shard's log into its store. Nothing on disk is changed unless every log is whole.
 fn recover<'a>(disk: &'a dyn Disk, state: &State, storage: &Storage) -> Result<Vec<Scanned<'a>>, DiskError> {
     let scan_shard = |shard| {
-        let recovery = Recovery::new(disk, &state.dir(), shard, read_manifest(disk, state, shard)?)?;
+        let recovery = Recovery::new(disk, &state.dir(), shard, read_manifest(disk, &state.dir(), shard)?)?;
         scan(disk, recovery, state.boot, storage, &mut |damage| Err(damage.into()))
     };
-    let mut shards = Vec::new();
-    let (all, at_once) = (Vec::from_iter(0..state.shards), thread::available_parallelism().map_or(1, usize::from));
-    for some in all.chunks(at_once) {
-        thread::scope(|scope| {
-            let others: Vec<_> = some[1..].iter().map(|&shard| scope.spawn(move || scan_shard(shard))).collect();
-            let others =
-                others.into_iter().map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-            std::iter::once(scan_shard(some[0])).chain(others).try_for_each(|shard| shard.map(|it| shards.push(it)))
-        })?;
-    }
+    let mut shards = for_each_shard(state.shards, scan_shard)?;
 
     state.save(disk)?;
     state.remove_leftovers(disk)?;
@@ -143,12 +147,30 @@ fn recover<'a>(disk: &'a dyn Disk, state: &State, storage: &Storage) -> Result<V
     Ok(shards)
 }
 
+/// Does blocking work for each shard, on as many threads at a time as there are cores.
+fn for_each_shard<T: Send>(
+    count: usize,
+    work: impl Fn(usize) -> Result<T, DiskError> + Sync,
+) -> Result<Vec<T>, DiskError> {
+    let (work, mut results) = (&work, Vec::new());
+    let (all, at_once) = (Vec::from_iter(0..count), thread::available_parallelism().map_or(1, usize::from));
+    for some in all.chunks(at_once) {
+        thread::scope(|scope| {
+            let others: Vec<_> = some[1..].iter().map(|&shard| scope.spawn(move || work(shard))).collect();
+            let others =
+                others.into_iter().map(|it| it.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
+            std::iter::once(work(some[0])).chain(others).try_for_each(|result| result.map(|it| results.push(it)))
+        })?;
+    }
+    Ok(results)
+}
+
 fn catalog_of(shards: &[Scanned<'_>]) -> Catalog {
     shards[CONTROLLER.index()].store.catalog().clone()
 }
 
-fn read_manifest(disk: &dyn Disk, state: &State, shard: usize) -> Result<Manifest, DiskError> {
-    register::read(disk, &Segments::manifest_path(&state.dir(), shard))
+fn read_manifest(disk: &dyn Disk, dir: &str, shard: usize) -> Result<Manifest, DiskError> {
+    register::read(disk, &Segments::manifest_path(dir, shard))
 }
 
 fn empty_store(segments: &Segments, manifest: Manifest, boot: u32, storage: &Storage) -> Store {
@@ -170,10 +192,11 @@ fn scan<'a>(
     on_damage: &mut dyn FnMut(Damage) -> Result<(), DiskError>,
 ) -> Result<Scanned<'a>, DiskError> {
     let mut store = empty_store(&recovery.segments, recovery.manifest, boot, storage);
-    let (mut holders, mut era) = (Vec::new(), 0);
+    let (mut holders, mut era, mut history) = (Vec::new(), 0, History::new(&recovery.manifest));
     let ending = recovery.scan(&mut |found| {
         match found {
             Found::Group(position) => store.log.recover_group(position),
+            Found::Entry(group, bytes) => _ = history.recover(&group, bytes),
             Found::Record(place, bytes) => match Record::decode(bytes, &mut holders) {
                 Some(record) => {
                     if let Record::Message(kept) = &record {
@@ -187,5 +210,5 @@ fn scan<'a>(
         }
         Ok(())
     })?;
-    Ok(Scanned { recovery, ending, store, era })
+    Ok(Scanned { recovery, ending, store, era, history })
 }

@@ -11,7 +11,7 @@ use crate::catalog::Setting;
 use crate::catalog::stream::{Stream, StreamConfig, SubjectFilter};
 use crate::catalog::{CONTROLLER, Change, Definition, Durable, DurableName, Queue, Resource};
 use crate::config::Storage;
-use crate::log::{Damage, Disk, DiskError, Manifest, Recovery};
+use crate::log::{Damage, Disk, DiskError, Manifest, Recovery, SET_ASIDE, Segments};
 use crate::message::amqp::TableBuilder;
 use crate::partition::store::{Purpose, Record};
 
@@ -33,17 +33,42 @@ pub struct Report {
 
 /// Reads all of a data directory, and changes nothing.
 pub fn check(disk: &dyn Disk, storage: &Storage) -> Result<Report, DataDirError> {
-    inspect(disk, storage).map(|(report, ..)| report)
+    inspect(disk, storage, false).map(|(report, ..)| report)
 }
 
 /// If there is damage, writes all that is whole into new logs. `seed` is random.
 pub fn repair(disk: &dyn Disk, storage: &Storage, seed: u64) -> Result<Report, DataDirError> {
-    let (report, old, shards) = inspect(disk, storage)?;
-    if report.damage.is_empty() {
-        return Ok(report);
+    let (report, old, shards) = inspect(disk, storage, false)?;
+    old.check_single(
+        disk,
+        "start it, and the others replace what is damaged; if most of them are gone for good, add --alone",
+    )?;
+    if report.damage.is_empty() { Ok(report) } else { write_anew(disk, storage, seed, (report, old, shards)) }
+}
+
+/// Makes a single node's directory from that of one node of a cluster, which may lack what was acknowledged last.
+pub fn repair_alone(disk: &dyn Disk, storage: &Storage, seed: u64) -> Result<Report, DataDirError> {
+    let (report, old, shards) = inspect(disk, storage, true)?;
+    // A `state` that is damaged may have been a cluster's.
+    if old.cluster.is_none() && shards.iter().all(|it| it.recovery.manifest.replica.is_none()) {
+        return Err(DataDirError::NotOfCluster(disk.show(".")));
     }
+    let is_filled = |it: &Scanned<'_>| it.history.is_complete_at(u64::MAX) && it.history.last() > it.history.base.index;
+    if report.damage.is_empty() && !shards.iter().all(is_filled) {
+        return Err(DataDirError::Unfilled(disk.show(".")));
+    }
+    write_anew(disk, storage, seed, (report, old, shards))
+}
+
+fn write_anew(
+    disk: &dyn Disk,
+    storage: &Storage,
+    seed: u64,
+    (report, old, shards): Inspection<'_>,
+) -> Result<Report, DataDirError> {
     let era = shards.iter().map(|shard| shard.era).max().unwrap_or(0);
-    let state = State { id: 0, boot: old.boot.max(era) + ID_MARGIN, ..old.next() };
+    let tenures = shards[CONTROLLER.index()].recovery.manifest.replica.map_or(0, |replica| replica.term as u32);
+    let state = State { id: 0, boot: (old.boot + tenures).max(era) + ID_MARGIN, cluster: None, ..old.next() };
     let unused = stream_files::unused(disk, shards.iter().map(|shard| &shard.store))?;
     rewrite::rewrite(disk, shards, &state, storage, &mut fastrand::Rng::with_seed(seed))?;
     state.switch_to(disk)?;
@@ -51,7 +76,10 @@ pub fn repair(disk: &dyn Disk, storage: &Storage, seed: u64) -> Result<Report, D
     Ok(Report { old_logs: Some(disk.show(&old.dir())), ..report })
 }
 
-fn inspect<'a>(disk: &'a dyn Disk, storage: &Storage) -> Result<(Report, State, Vec<Scanned<'a>>), DataDirError> {
+type Inspection<'a> = (Report, State, Vec<Scanned<'a>>);
+
+/// With `takes_set_aside`, a damaged copy that has been set aside stands in for the new one, which is not filled yet.
+fn inspect<'a>(disk: &'a dyn Disk, storage: &Storage, takes_set_aside: bool) -> Result<Inspection<'a>, DataDirError> {
     let mut report = Report::default();
     let state = match State::read(disk) {
         Ok(Some(state)) => state,
@@ -67,12 +95,15 @@ fn inspect<'a>(disk: &'a dyn Disk, storage: &Storage) -> Result<(Report, State, 
     };
     let mut shards = Vec::new();
     for shard in 0..state.shards {
-        let recovery = match read_manifest(disk, &state, shard) {
-            Ok(manifest) => Recovery::new(disk, &state.dir(), shard, manifest)?,
+        let aside = Segments { dir: SET_ASIDE.into(), shard, size: 0 };
+        let is_set_aside = takes_set_aside && disk.find(SET_ASIDE)?.is_some() && !aside.list(disk)?.is_empty();
+        let dir = if is_set_aside { aside.dir } else { state.dir() };
+        let recovery = match read_manifest(disk, &dir, shard) {
+            Ok(manifest) => Recovery::new(disk, &dir, shard, manifest)?,
             Err(DiskError::Damaged(damage)) => {
                 report.damage.push(damage);
-                let found = Recovery::without_manifest(disk, &state.dir(), shard)?;
-                found.map_or_else(|| Recovery::new(disk, &state.dir(), shard, Manifest::EMPTY), Ok)?
+                let found = Recovery::without_manifest(disk, &dir, shard)?;
+                found.map_or_else(|| Recovery::new(disk, &dir, shard, Manifest::EMPTY), Ok)?
             }
             Err(other) => return Err(other.into()),
         };
@@ -125,7 +156,7 @@ fn adopt_orphans(shards: &mut [Scanned<'_>]) {
         let name = format!("recovered-{}", id.0);
         let subjects = Vec::from_iter(SubjectFilter::new(&format!("_RECOVERED.{}", id.0)));
         let mut config = StreamConfig { name: name.into(), subjects, ..StreamConfig::default() };
-        config.complete().expect("a stream may have these settings");
+        config.complete(0).expect("a stream may have these settings");
         let stream = Stream { id, user: User::ADMINISTRATORS.into(), created: Default::default(), config };
         store.recover(&Record::Catalog(Change::Set(Setting::Stream(Arc::new(stream)))), None);
     }

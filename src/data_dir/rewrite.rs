@@ -7,8 +7,9 @@ use super::state::State;
 use super::{Scanned, catalog_of, empty_store};
 use crate::catalog::stream::StreamId;
 use crate::catalog::{CONTROLLER, Catalog};
+use crate::cluster::{founding_base, new_replica_id};
 use crate::config::Storage;
-use crate::log::{Disk, DiskError, Found, Manifest, Room, Segments, register};
+use crate::log::{Disk, DiskError, Found, Manifest, ReplicaState, Room, Segments, register};
 use crate::message::stored::MessageId;
 use crate::partition::store::{Checkpoint, Holder, Kept, Record, Store};
 use crate::placement::ShardSet;
@@ -19,7 +20,7 @@ const MIN_SEGMENTS: u64 = 32;
 /// No time passes here: nothing lingers, and a full disk is not tried again.
 const NOW: Time = Time(0);
 
-/// Makes a generation's directory, with an empty log for each shard.
+/// Makes a generation's directory, with an empty log for each shard. For a cluster, each log is its group's only voter.
 pub fn make_logs(
     disk: &dyn Disk,
     state: &State,
@@ -32,9 +33,14 @@ pub fn make_logs(
     let share = disk.attempt("measure", &dir, |disk, _| disk.free_space())? / MIN_SEGMENTS / state.shards as u64;
     let size = 1 << share.clamp(Storage::MIN_SEGMENT as u64, storage.segment as u64).ilog2();
     let make_log = |shard| {
-        let manifest = Manifest { salt: random.u64(..) >> 1, segment_size: size, start: 0, synced: 0, end: 0 };
+        let replica = state.cluster.as_ref().map(|it| new_replica_id(it.node(), random));
+        let replica =
+            replica.map(|id| ReplicaState { id, term: 1, base: founding_base(id), ..ReplicaState::default() });
+        let manifest = Manifest { salt: random.u64(..) >> 1, segment_size: size, replica, ..Manifest::EMPTY };
         register::create(disk, &Segments::manifest_path(&dir, shard), &manifest)?;
-        Ok(empty_store(&Segments { dir: dir.clone(), shard, size }, manifest, state.boot, storage))
+        let mut store = empty_store(&Segments { dir: dir.clone(), shard, size }, manifest, state.boot, storage);
+        replica.iter().for_each(|it| store.log.lead(it.base.term, it.base.index + 1, it.base.index));
+        Ok(store)
     };
     let stores = (0..state.shards).map(make_log).collect::<Result<_, DiskError>>()?;
     disk.attempt("sync", &dir, Disk::sync_dir)?;
@@ -156,6 +162,10 @@ fn import(disk: &dyn Disk, state: &State, store: &mut Store, record: Record<'_>)
 fn run_disk_jobs(disk: &dyn Disk, store: &mut Store) -> Result<(), DiskError> {
     while let Some(job) = store.log.next_job(NOW) {
         store.log.done(NOW, job.run(disk)?);
+        // A founder is alone, so what it has written is committed.
+        if let Some(last) = store.log.take_proposals().pop() {
+            store.log.set_committed(last.entry.map_or(0, |entry| entry.index), last.next());
+        }
     }
     Ok(())
 }

@@ -7,14 +7,13 @@ use serde::{Deserialize, Serialize};
 
 use super::DataDirError;
 use crate::log::{Disk, DiskError, Segments, register};
+use crate::message::stored::MessageId;
 use crate::partition::store::files;
 use crate::placement::Placement;
 
 /// The directory's format. Each format only adds to the one before it, so an older directory is read as it is.
 pub const FORMAT: u32 = 2;
-/// The most starts that a directory may have, which is half of what IDs have room for. The rest is for the carries of
-/// long runs.
-pub const MAX_BOOT: u32 = 1 << 23;
+pub const MAX_BOOT: u32 = MessageId::MAX_BOOT;
 /// How far to skip ahead in a counter whose last value is not known, so that no ID is used again.
 pub const ID_MARGIN: u32 = 1024;
 const ROOT: &str = ".";
@@ -27,7 +26,7 @@ pub struct State {
     /// to a directory that has 0.
     #[serde(default)]
     pub id: u64,
-    /// The count of starts.
+    /// The count of starts. In a cluster it stays as it was at the founding.
     pub boot: u32,
     /// The number in the name of the logs' directory. Rewriting the logs makes the next generation.
     pub generation: u32,
@@ -35,13 +34,24 @@ pub struct State {
     pub obsolete: Option<u32>,
     pub shards: usize,
     pub spreads: BTreeMap<String, usize>,
+    pub cluster: Option<Membership>,
+}
+
+/// Says which cluster a directory belongs to, and which node's it is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Membership {
+    /// It is random, and tells apart two clusters that were founded from copies of one directory.
+    pub founding: u64,
+    /// The addresses of all the nodes, in order.
+    pub peers: Vec<String>,
+    pub address: String,
 }
 
 impl State {
     pub const FILE: &str = "state";
 
     pub fn new(shards: usize, spreads: BTreeMap<String, usize>) -> Self {
-        Self { format: FORMAT, id: 0, boot: 0, generation: 1, obsolete: None, shards, spreads }
+        Self { format: FORMAT, id: 0, boot: 0, generation: 1, obsolete: None, shards, spreads, cluster: None }
     }
 
     /// Reads the state, or returns `None` if the directory is new. An older directory gets this release's format, which
@@ -51,14 +61,25 @@ impl State {
         struct Version {
             format: u32,
         }
-        let has_data =
-            || Ok::<_, DiskError>(!Self::generations_with_data(disk)?.is_empty() || disk.find(files::DIR)?.is_some());
-        if disk.find(Self::FILE)?.is_none() && !has_data()? {
+        if disk.find(Self::FILE)?.is_none() && !Self::has_data(disk)? {
             return Ok(None);
         }
         match register::read(disk, Self::FILE)? {
             Version { format } if format > FORMAT => Err(DataDirError::Newer(disk.show(ROOT), format)),
             _ => Ok(Some(Self { format: FORMAT, ..register::read(disk, Self::FILE)? })),
+        }
+    }
+
+    /// Whether anything has ever been stored in the directory.
+    pub fn has_data(disk: &dyn Disk) -> Result<bool, DiskError> {
+        Ok(!Self::generations_with_data(disk)?.is_empty() || disk.find(files::DIR)?.is_some())
+    }
+
+    /// Gives the directory an ID if it has none. `seed` is random.
+    pub fn ensure_id(&mut self, seed: u64) {
+        if self.id == 0 {
+            // The ID is never 0 and has 63 bits, since the state is stored as TOML, whose integers are signed.
+            self.id = seed >> 1 | 1;
         }
     }
 
@@ -73,6 +94,13 @@ impl State {
             );
         }
         Ok(found)
+    }
+
+    /// Refuses a cluster's directory, with this remedy.
+    pub fn check_single(&self, disk: &dyn Disk, remedy: &'static str) -> Result<(), DataDirError> {
+        self.cluster
+            .as_ref()
+            .map_or(Ok(()), |it| Err(DataDirError::OfCluster(disk.show(ROOT), it.address.clone(), remedy)))
     }
 
     pub fn dir(&self) -> String {

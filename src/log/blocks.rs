@@ -50,6 +50,10 @@ impl Blocks {
         self.bytes.extend_from_slice(more);
     }
 
+    pub fn truncate(&mut self, len: usize) {
+        self.bytes.truncate(self.start + len);
+    }
+
     /// Fills the last block with zeros.
     pub fn pad(&mut self) {
         self.extend(&[0; BLOCK][..self.len().wrapping_neg() % BLOCK]);
@@ -76,5 +80,11 @@ impl DerefMut for Blocks {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         &mut self.bytes[self.start..]
+    }
+}
+
+impl AsRef<[u8]> for Blocks {
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }

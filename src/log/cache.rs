@@ -32,6 +32,17 @@ impl Cache {
         blocks.get((position - start) as usize..)
     }
 
+    /// Gives the extent that holds `position`, and the place of that position in it.
+    pub fn share(&self, position: u64) -> Option<(Arc<Blocks>, usize)> {
+        let (start, blocks) = self.extents.range(..=position).next_back()?;
+        Some((blocks.clone(), (position - start) as usize))
+    }
+
+    /// Forgets everything, and goes back to the limit that it was made with.
+    pub fn clear(&mut self) {
+        *self = Self::new(self.configured_limit);
+    }
+
     pub fn keep_written(&mut self, position: u64, blocks: Arc<Blocks>) {
         self.index(position, &blocks);
         self.enqueue(position, blocks);

@@ -1,7 +1,7 @@
 //! Walks through the log record by record, past group heads and padding. The caller supplies the bytes.
 
 use super::blocks::round_up;
-use super::format::{self, GROUP_HEAD, Group, Place, RECORD_HEAD};
+use super::format::{self, ENTRY_HEAD, Group, Place, RECORD_HEAD};
 
 /// A position in a walk through the records.
 #[derive(Clone, Copy, Debug)]
@@ -47,8 +47,9 @@ impl Cursor {
         if position != round_up(position) {
             return Ok(Step::Framing(Self::at_group(round_up(position))));
         }
-        let head = bytes.get(..GROUP_HEAD).ok_or(Blocked::Needs(GROUP_HEAD))?;
+        let head = bytes.get(..ENTRY_HEAD).ok_or(Blocked::Needs(ENTRY_HEAD))?;
         let group = Group::decode(head, position).ok_or(Blocked::Damaged)?;
-        Ok(Step::Framing(Self { position: position + GROUP_HEAD as u64, group_end: group.end() }))
+        let first = if group.holds_members() { group.end() } else { position + group.head_len() as u64 };
+        Ok(Step::Framing(Self { position: first, group_end: group.end() }))
     }
 }

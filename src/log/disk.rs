@@ -79,6 +79,16 @@ impl dyn Disk + '_ {
         })
     }
 
+    /// Makes a directory if it is not there, and syncs its name. Other threads may do the same meanwhile.
+    pub fn ensure_dir(&self, dir: &str) -> Result<(), DiskError> {
+        if self.find(dir)?.is_none() {
+            self.attempt("create", dir, |disk, dir| {
+                disk.make_dir(dir).or_else(|error| disk.len(dir).map(drop).or(Err(error)))
+            })?;
+        }
+        self.attempt("sync", ".", Disk::sync_dir)
+    }
+
     pub fn damage(&self, path: &str, what: impl Into<String>) -> Damage {
         Damage { path: self.show(path), what: what.into() }
     }

@@ -50,6 +50,10 @@ impl Fetcher {
         self.damaged_at.get_or_insert(position);
     }
 
+    pub fn damaged_at(&self) -> Option<u64> {
+        self.damaged_at
+    }
+
     /// Whether the job under way reads anything before `position`, whose file must then stay.
     pub fn is_reading_before(&self, position: u64) -> bool {
         self.reading_from.is_some_and(|from| from < position)

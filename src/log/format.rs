@@ -3,15 +3,21 @@
 //! ```text
 //! group:   "CCL" version u8 | CRC u32 | salt u64 | position u64 | synced u64 | length u32 | digest u32 | records
 //! record:  CRC u32 | length u32 | body
+//! entry:   a group of version 2, with term u64 | index u64 | commit u64 | start u64 | kind u64 ahead of its records
 //! ```
 //!
 //! A position counts bytes through all of a log's segments. Every CRC covers the log's random salt and its own
 //! position, so that a stale, misplaced or foreign block fails it, and no payload can pass for a group.
 
+use smallvec::SmallVec;
+
+use super::blocks::round_up;
 use crate::message::Reader;
 
-const MAGIC: [u8; 4] = *b"CCL\x01";
+const MAGIC: [u8; 3] = *b"CCL";
 pub const GROUP_HEAD: usize = 40;
+/// The size of the head of a group that is an [`Entry`]. No head is larger.
+pub const ENTRY_HEAD: usize = 80;
 pub const RECORD_HEAD: usize = 8;
 
 /// A record's position in the log, and its size including its head.
@@ -39,6 +45,22 @@ pub struct Group {
     pub len: u32,
     /// A digest of the records' CRCs. It ties them to this head, and not to an earlier, torn one at the same position.
     pub digest: u32,
+    /// Every group of a replicated log has this.
+    pub entry: Option<Entry>,
+}
+
+/// What makes a group one of Raft's entries. It is the same in every copy of the log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Entry {
+    pub term: u64,
+    /// It is 0 until the group is proposed.
+    pub index: u64,
+    /// The entries up to this one were committed when the group was proposed.
+    pub commit: u64,
+    /// Once the group is committed, no copy needs what is before this position.
+    pub start: u64,
+    /// Its one record lists the log's members, and is not for the log's owner.
+    pub holds_members: bool,
 }
 
 #[inline]
@@ -48,14 +70,16 @@ fn checksum(salt: u64, position: u64, bytes: &[u8]) -> u32 {
 }
 
 impl Group {
-    pub fn encode(&self) -> [u8; GROUP_HEAD] {
-        let mut head = [0; GROUP_HEAD];
-        head[..4].copy_from_slice(&MAGIC);
-        head[8..16].copy_from_slice(&self.salt.to_le_bytes());
-        head[16..24].copy_from_slice(&self.position.to_le_bytes());
-        head[24..32].copy_from_slice(&self.synced.to_le_bytes());
-        head[32..36].copy_from_slice(&self.len.to_le_bytes());
-        head[36..].copy_from_slice(&self.digest.to_le_bytes());
+    pub fn encode(&self) -> SmallVec<[u8; ENTRY_HEAD]> {
+        let mut head = SmallVec::from_slice(&MAGIC);
+        head.extend_from_slice(&[1 + u8::from(self.entry.is_some()), 0, 0, 0, 0]);
+        head.extend_from_slice([self.salt, self.position, self.synced].map(u64::to_le_bytes).as_flattened());
+        head.extend_from_slice([self.len, self.digest].map(u32::to_le_bytes).as_flattened());
+        if let Some(Entry { term, index, commit, start, holds_members }) = self.entry {
+            head.extend_from_slice(
+                [term, index, commit, start, holds_members.into()].map(u64::to_le_bytes).as_flattened(),
+            );
+        }
         let crc = crc32c::crc32c(&head[8..]);
         head[4..8].copy_from_slice(&crc.to_le_bytes());
         head
@@ -63,14 +87,61 @@ impl Group {
 
     /// Reads a group's head that was written for `position`. The caller must check that the salt is its log's.
     pub fn decode(bytes: &[u8], position: u64) -> Option<Self> {
-        let mut reader = Reader::new(bytes.strip_prefix(&MAGIC)?.get(4..)?);
-        let (salt, _, synced) = (reader.u64()?, reader.u64()?, reader.u64()?);
-        let group = Self { salt, position, synced, len: reader.u32()?, digest: reader.u32()? };
-        (bytes.starts_with(&group.encode()) && group.len as usize >= GROUP_HEAD).then_some(group)
+        Self::decode_anywhere(bytes).filter(|group| group.position == position)
+    }
+
+    /// Reads a group's head, whichever position it was written for.
+    pub fn decode_anywhere(bytes: &[u8]) -> Option<Self> {
+        let mut reader = Reader::new(bytes.strip_prefix(&MAGIC)?);
+        let (version, _) = (reader.u8()?, reader.u32()?);
+        let (salt, position, synced) = (reader.u64()?, reader.u64()?, reader.u64()?);
+        let mut group = Self { salt, position, synced, len: reader.u32()?, digest: reader.u32()?, entry: None };
+        if version == 2 {
+            let (term, index, commit, start) = (reader.u64()?, reader.u64()?, reader.u64()?, reader.u64()?);
+            group.entry = Some(Entry { term, index, commit, start, holds_members: reader.u64()? == 1 });
+        }
+        (bytes.starts_with(&group.encode()) && group.len as usize >= group.head_len()).then_some(group)
+    }
+
+    #[inline]
+    pub fn head_len(&self) -> usize {
+        if self.entry.is_some() { ENTRY_HEAD } else { GROUP_HEAD }
+    }
+
+    pub fn holds_members(&self) -> bool {
+        self.entry.is_some_and(|entry| entry.holds_members)
     }
 
     pub fn end(&self) -> u64 {
         self.position + u64::from(self.len)
+    }
+
+    /// Where the group after this one starts.
+    pub fn next(&self) -> u64 {
+        round_up(self.end())
+    }
+
+    /// Whether `bytes`, which start with the head, are this group's and have all its records undamaged.
+    pub fn is_whole(&self, bytes: &[u8]) -> bool {
+        let Some(bytes) = bytes.get(..self.len as usize) else { return false };
+        let (mut at, mut sum) = (self.head_len(), 0);
+        while let Some(body) = open_record(self.salt, self.position + at as u64, &bytes[at..]) {
+            sum = digest(sum, &bytes[at..]);
+            at += RECORD_HEAD + body.len();
+        }
+        (at, sum) == (bytes.len(), self.digest)
+    }
+
+    /// Yields the place and the body of each record in the bytes of a group that [is whole](Group::is_whole).
+    pub fn records<'a>(&self, bytes: &'a [u8]) -> impl Iterator<Item = (Place, &'a [u8])> + use<'a> {
+        let (mut position, mut rest) =
+            (self.position + self.head_len() as u64, &bytes[self.head_len()..self.len as usize]);
+        std::iter::from_fn(move || {
+            let (record, after) = rest.split_at(record_size(rest)?);
+            let place = Place { position, size: record.len() as u32 };
+            (position, rest) = (place.end(), after);
+            Some((place, &record[RECORD_HEAD..]))
+        })
     }
 }
 
@@ -130,8 +201,9 @@ mod tests {
         }
 
         #[test]
-        fn a_group_head_likewise(salt: u64, position: u64, synced: u64, flipped: prop::sample::Index, bit in 0..8u8) {
-            let group = Group { salt, position, synced, len: 99, digest: 7 };
+        fn a_group_head_likewise([salt, position, synced]: [u64; 3], index: Option<u64>, flipped: prop::sample::Index, bit in 0..8u8) {
+            let entry = index.map(|index| Entry { term: !index, index, commit: index / 2, start: synced / 2, holds_members: bit > 3 });
+            let group = Group { salt, position, synced, len: 99, digest: 7, entry };
             let mut head = group.encode();
             prop_assert_eq!(Group::decode(&head, position), Some(group));
             prop_assert_eq!(Group::decode(&head, position ^ 4096), None);

@@ -27,12 +27,26 @@ pub(super) enum Work {
         old: Manifest,
         new: Manifest,
     },
+    /// Changes the files of a log that is one copy of several, and then has this manifest.
+    Amend(Amendment, Manifest),
     /// Saves the manifest of a clean stop.
     Close(Manifest),
     /// Fails with an error, because a record that was read back is not what was written.
     Fail {
         position: u64,
     },
+}
+
+pub(super) enum Amendment {
+    /// Only the manifest changes.
+    Save,
+    /// The log loses the groups at these positions, which are its last.
+    Cut(Vec<u64>),
+    /// The log loses all its segments.
+    Empty,
+    /// The log's files are set aside.
+    Replace,
+    RemoveSetAside,
 }
 
 /// A log has at most one job in each lane. The lanes may run side by side.
@@ -44,6 +58,8 @@ pub enum Lane {
     /// This lane and the next are for the files that a log's owner keeps beside it.
     Archive,
     Replay,
+    /// This lane copies those files from and to other nodes.
+    Copy,
 }
 
 /// The result of a [`Job`], to be given back to the log.
@@ -53,6 +69,7 @@ pub(super) enum JobResult {
     Written { synced: bool },
     Read(Vec<(u64, Blocks)>),
     Resized(Resized),
+    Amended(Manifest),
     Closed,
 }
 
@@ -61,7 +78,7 @@ impl Job {
         match self.work {
             Work::Write { .. } => Lane::Write,
             Work::Read(_) | Work::Fail { .. } => Lane::Read,
-            Work::Resize { .. } | Work::Close(_) => Lane::Files,
+            Work::Resize { .. } | Work::Amend(..) | Work::Close(_) => Lane::Files,
         }
     }
 
@@ -91,6 +108,16 @@ impl Job {
                 JobResult::Read(ranges.into_iter().map(read).collect::<Result<_, DiskError>>()?)
             }
             Work::Resize { old, new } => JobResult::Resized(segments.resize(disk, old, new)?),
+            Work::Amend(amendment, manifest) => {
+                match amendment {
+                    Amendment::Save => segments.save(disk, &manifest),
+                    Amendment::Cut(heads) => segments.cut(disk, &manifest, Some(&heads)),
+                    Amendment::Empty => segments.cut(disk, &manifest, None),
+                    Amendment::Replace => segments.replace(disk, &manifest),
+                    Amendment::RemoveSetAside => segments.remove_set_aside(disk),
+                }?;
+                JobResult::Amended(manifest)
+            }
             Work::Close(manifest) => segments.save(disk, &manifest).map(|()| JobResult::Closed)?,
             Work::Fail { position } => return Err(segments.damage(disk, position, "has a damaged record").into()),
         }))

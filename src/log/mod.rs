@@ -10,6 +10,7 @@
 //! | `space` | the live bytes of each segment, and the room that is reserved behind the last record |
 //! | `resizer` | adding and deleting segments, and the state of a full disk |
 //! | `backup` | the segments that a backup has yet to copy |
+//! | `replication` | what a log has beside all that when it is one copy of several; Raft itself is left to `cluster` |
 
 mod backup;
 mod blocks;
@@ -22,6 +23,8 @@ mod job;
 mod reader;
 mod recovery;
 pub mod register;
+mod replica_state;
+mod replication;
 mod resizer;
 mod scanner;
 mod segments;
@@ -41,14 +44,18 @@ use cursor::Blocked;
 pub use cursor::{Cursor, Step};
 pub use disk::{Damage, Disk, DiskError};
 use fetcher::Fetcher;
-pub use format::{Place, RECORD_HEAD};
+pub use format::{Entry, Group, Place, RECORD_HEAD};
 pub use job::{Done, Job, Lane};
 use job::{JobResult, Work};
 pub use reader::RecordReader;
 pub use recovery::{Ending, Found, Recovery};
+pub use replica_state::{Base, MAX_COPIES, Members, ReplicaState};
+pub use replication::LeadCheck;
+use replication::Replication;
 pub use resizer::Room;
 use resizer::{Release, Resizer};
-pub use segments::{Manifest, Segments};
+pub use segments::{Manifest, SET_ASIDE, Segments};
+pub use space::Allocation;
 use space::Space;
 use writer::Writer;
 
@@ -76,6 +83,7 @@ pub struct Log {
     /// The lowest position that a [`RecordReader`] may still read, whose segment must stay.
     reader_from: Option<u64>,
     stage: Stage,
+    replication: Option<Box<Replication>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -99,6 +107,15 @@ impl Log {
             backup: Backup::default(),
             reader_from: None,
             stage: Stage::Open,
+            replication: manifest.replica.map(Replication::new),
+        }
+    }
+
+    /// Makes a log that is empty and closed, and so never touches a disk.
+    pub fn closed() -> Self {
+        Self {
+            stage: Stage::Closed,
+            ..Self::new("", 0, Manifest::EMPTY, Settings { sync_interval: None, cache_bytes: 0 })
         }
     }
 
@@ -111,6 +128,7 @@ impl Log {
     pub fn resume(&mut self, ending: &Ending) {
         self.writer.resume_at(ending.position);
         self.space.manifest = ending.manifest;
+        self.replication = ending.manifest.replica.map(Replication::new);
     }
 
     /// Returns the next piece of blocking work. Run it on another thread, and give the result to [`Log::done`].
@@ -118,7 +136,10 @@ impl Log {
         if self.stage == Stage::Closed {
             return None;
         }
-        let work = self.next_write(now).or_else(|| self.fetcher.next_read()).or_else(|| self.next_resize(now))?;
+        let work = match &mut self.replication {
+            Some(replication) if replication.is_held() => replication.next_amendment(&mut self.resizer)?,
+            _ => self.next_write(now).or_else(|| self.next_read()).or_else(|| self.next_resize(now))?,
+        };
         self.writer.assert_invariants(&self.space.manifest);
         self.assert_is_safe(&work);
         Some(Job { segments: self.segments.clone(), work })
@@ -140,6 +161,11 @@ impl Log {
                 self.resizer.on_resized(now, self.segments.shard, resized, &mut self.space);
                 self.writer.append_deferred(&mut self.space);
             }
+            JobResult::Amended(manifest) => {
+                self.resizer.on_amended();
+                self.space.manifest = manifest;
+                self.replication.iter_mut().for_each(|replication| replication.on_amended());
+            }
             JobResult::Closed => self.stage = Stage::Closed,
         }
         self.writer.assert_invariants(&self.space.manifest);
@@ -147,6 +173,9 @@ impl Log {
 
     /// The time at which [`Log::next_job`] may have something new, if nothing else happens before.
     pub fn next_deadline(&self) -> Option<Time> {
+        if self.is_held() {
+            return None;
+        }
         let write = self.writer.next_deadline().filter(|_| !self.is_paused());
         write.into_iter().chain(self.resizer.retry_at().filter(|_| self.owes() && !self.resizer.is_busy())).min()
     }
@@ -178,7 +207,7 @@ impl Log {
                 assert!(new.end >= self.end() && new.end % segment_size == 0, "the new end cuts a record or a segment");
             }
             Work::Close(manifest) => assert_eq!(manifest.synced, self.end(), "a clean stop leaves records unsynced"),
-            Work::Fail { .. } => {}
+            Work::Amend(..) | Work::Fail { .. } => {}
         }
     }
 
@@ -188,6 +217,11 @@ impl Log {
             return None;
         }
         self.writer.next_write(now, self.stage == Stage::Closing, &mut self.space)
+    }
+
+    /// Damage to a copy does not stop the broker, since the copy can be replaced.
+    fn next_read(&mut self) -> Option<Work> {
+        self.damage().is_none().then(|| self.fetcher.next_read())?
     }
 
     fn next_resize(&mut self, now: Time) -> Option<Work> {
@@ -204,10 +238,15 @@ impl Log {
                 return self.next_write(now);
             }
         }
-        if self.stage == Stage::Closing && new.start == self.space.manifest.start {
-            return (new.synced == self.end() && !self.writer.is_writing()).then(|| self.resizer.close(new));
+        let is_start_kept = new.start == self.space.manifest.start;
+        self.replication.iter().for_each(|it| new.replica = Some(it.state_for(&self.space.manifest, is_start_kept)));
+        if self.stage == Stage::Closing && is_start_kept {
+            let is_safe = new.synced.min(self.writer.agreed) == self.end() && !self.writer.is_writing();
+            return is_safe.then(|| self.resizer.close(new));
         }
-        self.resizer.next_resize(now, new, self.writer.end(), self.writer.deferred_size(), &mut self.space)
+        let resize =
+            self.resizer.next_resize(now, new, self.writer.end(), self.writer.deferred_size(), &mut self.space);
+        resize.or_else(|| self.next_save(new))
     }
 }
 
@@ -217,10 +256,11 @@ impl Log {
     #[inline]
     pub fn room_to_publish(&mut self, now: Time, size: usize) -> Room {
         let needed = self.space.end_for_publish(self.end(), size as u64);
-        if needed <= self.space.manifest.end && !self.owes() {
+        if needed <= self.space.limit() && !self.owes() {
             return if self.writer.is_backed_up() { Room::Soon } else { Room::Ready };
         }
-        self.resizer.grow_to(now, needed)
+        let (room, Allocation { end, is_full }) = (self.resizer.grow_to(now, needed), self.space.majority);
+        if is_full && end < needed { Room::None } else { room }
     }
 
     /// Whether a bookkeeping record of `size` bytes, such as an acknowledgement, may be appended.
@@ -231,7 +271,7 @@ impl Log {
 
     /// Whether `size` bytes may be appended in order to free an older segment.
     pub fn has_room_to_copy(&self, size: usize) -> bool {
-        self.space.end_for_copy(self.end(), size as u64) <= self.space.manifest.end
+        self.space.end_for_copy(self.end(), size as u64) <= self.space.limit()
     }
 
     /// Whether so much waits to be written that nothing large should be appended until the next write is done.
@@ -402,10 +442,10 @@ impl Log {
         self.segments.size
     }
 
-    /// Whether the disk has refused the last segment that was asked for.
+    /// Whether the disk has refused the last segment that was asked for, or so many other copies' disks that it counts.
     #[inline]
     pub fn is_short_of_space(&self) -> bool {
-        self.resizer.retry_at().is_some()
+        self.resizer.retry_at().is_some() || self.space.majority.is_full
     }
 
     /// Keeps room for a checkpoint of this size.
@@ -436,11 +476,15 @@ impl Log {
     /// Deletes everything before `start`, once all that has been appended by now is synced.
     pub fn release(&mut self, start: u64) {
         assert!((self.start()..=self.end()).contains(&start), "the log's start only moves forward, and within the log");
-        self.resizer.release(Release { start, after: self.end() });
+        match self.replication {
+            Some(_) => self.propose_release(start),
+            None => self.resizer.release(Release { start, after: self.end() }),
+        }
     }
 
     pub fn is_releasing(&self) -> bool {
         self.resizer.pending_release().is_some()
+            || self.writer.tail.proposals.as_ref().is_some_and(|it| it.start > self.start())
     }
 }
 
@@ -452,7 +496,13 @@ impl Log {
     pub fn pause_for_copy(&mut self) -> Manifest {
         let (start, end) = (self.resizer.next_start(), self.writer.submitted());
         self.backup = Backup::paused_at(start);
-        Manifest { start, synced: end, end: end.next_multiple_of(self.segments.size), ..self.space.manifest }
+        Manifest {
+            start,
+            synced: end,
+            end: end.next_multiple_of(self.segments.size),
+            replica: None,
+            ..self.space.manifest
+        }
     }
 
     pub fn unpause(&mut self) {

@@ -8,9 +8,9 @@ use std::thread;
 
 use tracing::warn;
 
-use super::blocks::{BLOCK, Blocks, round_down, round_up};
+use super::blocks::{BLOCK, round_down};
 use super::disk::{Damage, Disk, DiskError};
-use super::format::{self, GROUP_HEAD, Group, Place, RECORD_HEAD};
+use super::format::{self, ENTRY_HEAD, GROUP_HEAD, Group, Place, RECORD_HEAD};
 use super::scanner::{Scanner, SegmentFiles};
 use super::segments::{Manifest, Segments};
 
@@ -22,6 +22,8 @@ const SEARCHED_BYTES: u64 = 2 * 1024 * 1024;
 /// Something that a scan has found, for its visitor.
 pub enum Found<'a> {
     Group(u64),
+    /// A group of a replicated log, with all its bytes. It comes ahead of its records.
+    Entry(Group, &'a [u8]),
     Record(Place, &'a [u8]),
     /// Bytes that were synced are damaged. Unless the visitor fails, the scan goes on with the records that are whole.
     Damage(Damage),
@@ -63,7 +65,7 @@ impl<'a> Recovery<'a> {
         let end = recovery.files_end();
         let first = recovery.with_scanner(|scanner| recovery.next_head(scanner, 0, |_| true))?;
         Ok(first.map(|Group { salt, position: start, .. }| Self {
-            manifest: Manifest { salt, segment_size: size, start, synced: start, end },
+            manifest: Manifest { salt, segment_size: size, start, synced: start, end, replica: None },
             ..recovery
         }))
     }
@@ -72,17 +74,22 @@ impl<'a> Recovery<'a> {
     pub fn scan(&self, visit: &mut Visit<'_>) -> Result<Ending, DiskError> {
         self.with_scanner(|scanner| {
             let (mut position, mut known, mut heads) = (self.manifest.start, self.manifest.start, None);
+            let cut = self.manifest.replica.and_then(|replica| replica.cut);
             loop {
-                while let Some(group) = self.read_group(scanner, position, visit)? {
-                    (position, known) = (round_up(group.end()), group.synced);
+                while cut != Some(position)
+                    && let Some(group) = self.read_group(scanner, position, visit)?
+                {
+                    (position, known) = (group.next(), group.synced);
                 }
                 let heads = match &mut heads {
                     Some(heads) => heads,
                     None => heads.insert(self.heads_from(scanner, position)?),
                 };
                 heads.retain(|head| head.position >= position);
-                let synced = heads.iter().map(|head| head.synced).fold(self.manifest.synced, u64::max);
-                let fault = self.fault_at(position, heads.first());
+                // The groups behind a cut no longer count, whatever they say.
+                let counting = if cut == Some(position) { &[] } else { &heads[..] };
+                let synced = counting.iter().map(|head| head.synced).fold(self.manifest.synced, u64::max);
+                let fault = self.fault_at(position, counting.first());
                 if synced <= position && fault.is_none() {
                     let torn = heads.iter().map(|head| head.position).collect();
                     return Ok(Ending { position, manifest: self.manifest, synced: synced.max(known), torn });
@@ -104,10 +111,8 @@ impl<'a> Recovery<'a> {
         let Self { disk, segments, .. } = &*self;
         // After kill -9, the last writes may be whole only in the page cache.
         segments.sync(*disk, ending.synced..ending.position)?;
-        for &head in &ending.torn {
-            segments.write(*disk, head, &Blocks::zeroed(BLOCK))?;
-            segments.sync(*disk, head..head + 1)?;
-        }
+        segments.erase_heads(*disk, &ending.torn)?;
+        ending.manifest.replica.iter_mut().for_each(|replica| replica.cut = None);
         if !ending.torn.is_empty() {
             let Damage { path, what } = segments.damage(*disk, ending.position, "ends in an unfinished write");
             warn!("{path} {what}, which was never acknowledged and is cut off");
@@ -182,7 +187,8 @@ impl<'a> Recovery<'a> {
             });
         }
         let manifest = Segments::manifest_path(&self.segments.dir, self.segments.shard);
-        (position > self.manifest.end).then(|| self.disk.damage(&manifest, "is older than its segments"))
+        (position > self.manifest.end.max(self.manifest.start))
+            .then(|| self.disk.damage(&manifest, "is older than its segments"))
     }
 
     /// Visits the group at `position` if it is whole.
@@ -193,23 +199,18 @@ impl<'a> Recovery<'a> {
         visit: &mut Visit<'_>,
     ) -> Result<Option<Group>, DiskError> {
         let salt = self.manifest.salt;
-        let head = Group::decode(scanner.get(position..position + GROUP_HEAD as u64)?, position);
+        let head = Group::decode(scanner.get(position..position + ENTRY_HEAD as u64)?, position);
         let Some(group) = head.filter(|group| group.salt == salt) else { return Ok(None) };
         let bytes = scanner.get(position..group.end())?;
-        let (mut at, mut digest) = (GROUP_HEAD, 0);
-        while let Some(body) = format::open_record(salt, position + at as u64, &bytes[at..]) {
-            digest = format::digest(digest, &bytes[at..]);
-            at += RECORD_HEAD + body.len();
-        }
-        if (at, digest) != (bytes.len(), group.digest) {
+        if !group.is_whole(bytes) {
             return Ok(None);
         }
         visit(Found::Group(position))?;
-        let mut at = GROUP_HEAD;
-        while let Some(size) = format::record_size(&bytes[at..]) {
-            let place = Place { position: position + at as u64, size: size as u32 };
-            visit(Found::Record(place, &bytes[at + RECORD_HEAD..at + size]))?;
-            at += size;
+        if group.entry.is_some() {
+            visit(Found::Entry(group, bytes))?;
+        }
+        if !group.holds_members() {
+            group.records(bytes).try_for_each(|(place, body)| visit(Found::Record(place, body)))?;
         }
         Ok(Some(group))
     }
@@ -223,7 +224,7 @@ impl<'a> Recovery<'a> {
         let size = self.segments.size;
         for (number, &len) in self.lengths.range(from / size..) {
             for position in (from.max(number * size)..number * size + len.min(size)).step_by(BLOCK) {
-                let head = Group::decode(scanner.get(position..position + GROUP_HEAD as u64)?, position);
+                let head = Group::decode(scanner.get(position..position + ENTRY_HEAD as u64)?, position);
                 if let Some(head) = head.filter(&is_wanted) {
                     return Ok(Some(head));
                 }
@@ -251,7 +252,9 @@ impl<'a> Recovery<'a> {
         visit: &mut Visit<'_>,
     ) -> Result<(), DiskError> {
         let bytes = scanner.get(from..to.min(from + SEARCHED_BYTES).max(from + BLOCK as u64))?;
-        let (mut at, mut whole, mut first_bad) = (GROUP_HEAD, Vec::new(), None);
+        let first = if self.manifest.replica.is_some() { ENTRY_HEAD } else { GROUP_HEAD };
+        let head = Group::decode(bytes, from);
+        let (mut at, mut whole, mut first_bad) = (head.map_or(first, |head| head.head_len()), Vec::new(), None);
         while let Some(size) = format::record_size(&bytes[at..]) {
             let is_worth_trying = first_bad.is_none() || size <= SEARCHED_RECORD;
             if is_worth_trying && format::open_record(self.manifest.salt, from + at as u64, &bytes[at..]).is_some() {
@@ -262,8 +265,7 @@ impl<'a> Recovery<'a> {
                 at += 1;
             }
         }
-        let has_head = Group::decode(bytes, from).is_some();
-        if let Some(position) = first_bad.filter(|_| has_head && damage.what.starts_with("is damaged")) {
+        if let Some(position) = first_bad.filter(|_| head.is_some() && damage.what.starts_with("is damaged")) {
             damage = self.segments.damage(self.disk, position, "has a damaged record");
         }
         let saved: u64 = whole.iter().map(|place| u64::from(place.size)).sum();

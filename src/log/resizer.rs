@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tracing::{info, warn};
 
-use super::job::Work;
+use super::job::{Amendment, Work};
 use super::segments::{Manifest, Resized};
 use super::space::Space;
 use crate::time::Time;
@@ -41,6 +41,8 @@ pub struct Resizer {
     next_start: u64,
     /// The end that the log must reach for a waiting publish to fit.
     wanted_end: u64,
+    /// A follower's log must reach this end, since its leader counts on that.
+    pub leaders_end: u64,
     /// While the disk refuses new segments, the time at which to ask it again.
     retry_at: Option<Time>,
     /// Recovery adds the segments that a crash has left to the log's end, so a log may start with far too much room.
@@ -49,7 +51,8 @@ pub struct Resizer {
 
 impl Resizer {
     pub fn new(start: u64) -> Self {
-        Self { is_busy: false, release: None, next_start: start, wanted_end: 0, retry_at: None, may_have_surplus: true }
+        let (is_busy, release, wanted_end, leaders_end, retry_at) = Default::default();
+        Self { is_busy, release, next_start: start, wanted_end, leaders_end, retry_at, may_have_surplus: true }
     }
 
     /// Whether a job on the log's files is under way.
@@ -92,6 +95,21 @@ impl Resizer {
         Work::Close(manifest)
     }
 
+    /// Starts a job that changes a copy's files, but neither adds a segment nor asks for one.
+    pub fn amend(&mut self, amendment: Amendment, manifest: Manifest) -> Work {
+        self.is_busy = true;
+        Work::Amend(amendment, manifest)
+    }
+
+    pub fn on_amended(&mut self) {
+        self.is_busy = false;
+    }
+
+    /// Asks a full disk again at once, since the time that was set for that may be by another clock.
+    pub fn retry_now(&mut self) {
+        self.retry_at = self.retry_at.map(|_| Time(0));
+    }
+
     /// Starts a job if the start moves to that of `new`, or if there is too little or too much room behind `tail`.
     ///
     /// `deferred` is the size of a bookkeeping record that waits for room.
@@ -109,11 +127,12 @@ impl Resizer {
         let least = if is_in_use { space.end_for_publish(tail, deferred.unwrap_or(0)) } else { 0 }.max(self.wanted_end);
         let ahead = if least > 0 { space.ahead(tail) } else { 0 };
         let may_grow = self.retry_at.is_none_or(|at| at <= now);
-        let ample = (least + ahead).next_multiple_of(old.segment_size);
+        let ample = (least + ahead).max(self.leaders_end).next_multiple_of(old.segment_size);
         new.end = old.end.clamp(ample, ample + old.segment_size);
         // At any later time, the surplus could be the room that a large publish is about to use.
         let has_surplus = mem::take(&mut self.may_have_surplus) && new.end < old.end;
-        if new.start == old.start && !has_surplus && !(may_grow && old.end < least + ahead / 2) {
+        if new.start == old.start && !has_surplus && !(may_grow && old.end < (least + ahead / 2).max(self.leaders_end))
+        {
             return None;
         }
         // The room beyond a lowered end may not be used while its files are being removed.

@@ -9,6 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::blocks::{BLOCK, Blocks};
 use super::disk::{Damage, Disk, DiskError};
 use super::register;
+use super::replica_state::ReplicaState;
+
+/// The directory where the files of damaged copies stay until new copies have replaced them.
+pub const SET_ASIDE: &str = "damaged";
 
 /// Says which part of that run of bytes belongs to the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,13 +24,20 @@ pub struct Manifest {
     pub start: u64,
     /// Everything before this position was synced. After a clean stop, that is the whole log.
     pub synced: u64,
-    /// The end of the last segment, which may still be empty.
+    /// The end of the last segment, which may still be empty. A copy that has no segment yet may start beyond it.
     pub end: u64,
+    /// A log that is one copy of several has this.
+    pub replica: Option<ReplicaState>,
 }
 
 impl Manifest {
     /// The manifest of a log that has no segments.
-    pub const EMPTY: Self = Self { salt: 0, segment_size: BLOCK as u64, start: 0, synced: 0, end: 0 };
+    pub const EMPTY: Self = Self { salt: 0, segment_size: BLOCK as u64, start: 0, synced: 0, end: 0, replica: None };
+
+    /// Gives the manifest of a copy that has yet to hear from its leader.
+    pub fn of_new_copy(id: u64) -> Self {
+        Self { replica: Some(ReplicaState { id, ..ReplicaState::default() }), ..Self::EMPTY }
+    }
 }
 
 /// The names and the size of one shard's segment files.
@@ -113,6 +124,63 @@ impl Segments {
         register::update(disk, &Self::manifest_path(&self.dir, self.shard), manifest)
     }
 
+    /// Zeroes the heads of groups, so that no recovery finds them again.
+    pub fn erase_heads(&self, disk: &dyn Disk, heads: &[u64]) -> Result<(), DiskError> {
+        heads.chunk_by(|a, b| a / self.size == b / self.size).try_for_each(|heads| {
+            heads.iter().try_for_each(|&head| self.write(disk, head, &Blocks::zeroed(BLOCK)))?;
+            self.sync(disk, heads[0]..heads[0] + 1)
+        })
+    }
+
+    /// Ends a copy's log at `manifest.synced`. With no `heads` to erase, it removes all the segments instead.
+    ///
+    /// The manifest has the cut for as long as that takes. Otherwise a crash could bring back groups, whose CRCs are good.
+    pub fn cut(&self, disk: &dyn Disk, manifest: &Manifest, heads: Option<&[u64]>) -> Result<(), DiskError> {
+        let replica = manifest.replica.map(|replica| ReplicaState { cut: Some(manifest.synced), ..replica });
+        self.save(disk, &Manifest { replica, ..*manifest })?;
+        match heads {
+            Some(heads) => self.erase_heads(disk, heads)?,
+            None => self.remove_segments(disk)?,
+        }
+        self.save(disk, manifest)
+    }
+
+    fn remove_segments(&self, disk: &dyn Disk) -> Result<(), DiskError> {
+        self.list(disk)?.into_iter().try_for_each(|it| disk.attempt("remove", &self.path(it), Disk::remove))?;
+        disk.attempt("sync", &self.dir, Disk::sync_dir)
+    }
+
+    /// Moves any files of the log to [`SET_ASIDE`], and gives it the manifest `new`.
+    ///
+    /// The old manifest goes first, so that after a crash the log is still found to be lost.
+    pub fn replace(&self, disk: &dyn Disk, new: &Manifest) -> Result<(), DiskError> {
+        let manifest = Self::manifest_path(&self.dir, self.shard);
+        let segments = Vec::from_iter(self.list(disk)?.into_iter().map(|number| self.path(number)));
+        for paths in [Vec::from_iter(disk.find(&manifest)?.map(|_| manifest.clone())), segments] {
+            if !paths.is_empty() {
+                disk.ensure_dir(SET_ASIDE)?;
+                for path in &paths {
+                    disk.attempt("move", path, |disk, path| {
+                        disk.rename(path, &path.replacen(&self.dir, SET_ASIDE, 1))
+                    })?;
+                }
+                [SET_ASIDE, &self.dir].into_iter().try_for_each(|dir| disk.attempt("sync", dir, Disk::sync_dir))?;
+            }
+        }
+        register::create(disk, &manifest, new)?;
+        disk.attempt("sync", &self.dir, Disk::sync_dir)
+    }
+
+    /// Removes what [`Segments::replace`] has kept of this log.
+    pub fn remove_set_aside(&self, disk: &dyn Disk) -> Result<(), DiskError> {
+        let manifest = Self::manifest_path(SET_ASIDE, self.shard);
+        if disk.find(&manifest)?.is_some() {
+            disk.attempt("remove", &manifest, Disk::remove)?;
+        }
+        let aside = Self { dir: SET_ASIDE.into(), ..*self };
+        disk.find(SET_ASIDE)?.map_or(Ok(()), |_| aside.remove_segments(disk))
+    }
+
     /// Moves the log's start and end. The manifest names a file only while that file is whole and its name is synced.
     ///
     /// Files that leave the log are renamed to become its new segments. That needs no free space, and overwriting old
@@ -121,7 +189,8 @@ impl Segments {
         let mut manifest = Manifest { end: old.end.min(new.end), ..new };
         let numbers = |from: u64, to: u64| from / self.size..to / self.size;
         let mut unused: Vec<_> = numbers(old.start, new.start).chain(numbers(new.end, old.end)).collect();
-        if !unused.is_empty() {
+        // A vote counts as saved once this job has ended, also if the disk refuses every segment.
+        if !unused.is_empty() || manifest.replica != old.replica {
             self.save(disk, &manifest)?;
         }
         let mut refusal = None;

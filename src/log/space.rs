@@ -18,6 +18,8 @@ use crate::sabotage::Sabotage;
 
 /// The most that padding and a group's head add to a record.
 const FRAMING: u64 = 3 * BLOCK as u64;
+/// A replicated log keeps this much more for Raft's own entries, so that a full disk does not prevent an election.
+const RAFT_RESERVE: u64 = 16 * BLOCK as u64;
 /// The most segments that are prepared for publishes.
 const MAX_AHEAD: u64 = 4;
 
@@ -30,8 +32,25 @@ struct Usage {
     first_group: Option<u64>,
 }
 
+/// How far the segments of one copy of a log reach, or those of a majority.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Allocation {
+    pub end: u64,
+    /// A disk has refused to let it reach further.
+    pub is_full: bool,
+}
+
+impl Allocation {
+    pub const UNLIMITED: Self = Self { end: u64::MAX, is_full: false };
+}
+
 pub struct Space {
     pub manifest: Manifest,
+    /// The leader's reserve counts from the end that a majority has. Otherwise full followers could never take the
+    /// acknowledgements that would free them.
+    pub majority: Allocation,
+    /// The room that is kept behind everything else.
+    slack: u64,
     /// The usage of each segment, beginning with the one that holds the manifest's start.
     usage: VecDeque<Usage>,
     pub live: u64,
@@ -42,7 +61,32 @@ pub struct Space {
 
 impl Space {
     pub fn new(manifest: Manifest) -> Self {
-        Self { manifest, usage: VecDeque::new(), live: 0, largest: 0, checkpoint: 0 }
+        let (majority, slack) = (Allocation::UNLIMITED, FRAMING + manifest.replica.map_or(0, |_| RAFT_RESERVE));
+        Self { manifest, majority, slack, usage: VecDeque::new(), live: 0, largest: 0, checkpoint: 0 }
+    }
+
+    /// The position up to which records may be appended.
+    #[inline]
+    pub fn limit(&self) -> u64 {
+        self.manifest.end.min(self.majority.end)
+    }
+
+    /// Forgets the groups from `position` on, which must have no live records.
+    pub fn cut(&mut self, position: u64) {
+        while self.usage.back().is_some_and(|last| last.first_group.is_none_or(|first| first >= position)) {
+            self.usage.pop_back();
+        }
+    }
+
+    /// Counts every record as dead.
+    pub fn let_go_of_all(&mut self) {
+        self.usage.iter_mut().for_each(|usage| (usage.live, usage.largest) = (0, 0));
+        (self.live, self.largest) = (0, 0);
+    }
+
+    /// The size of the largest live record, or more.
+    pub fn largest(&self) -> u64 {
+        self.largest
     }
 
     #[inline]
@@ -111,7 +155,7 @@ impl Space {
     /// Where the log must end for `size` more bytes of copies to fit behind `tail`.
     #[inline]
     pub fn end_for_copy(&self, tail: u64, size: u64) -> u64 {
-        tail + size + FRAMING
+        tail + size + self.slack
     }
 
     /// Where the log must end for `size` bytes of bookkeeping to fit, and to leave room for copying one segment.

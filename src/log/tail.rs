@@ -3,10 +3,20 @@
 use std::mem;
 
 use super::blocks::{BLOCK, Blocks};
-use super::format::{self, GROUP_HEAD, Group, Place, RECORD_HEAD};
+use super::format::{self, ENTRY_HEAD, Entry, Group, Place, RECORD_HEAD};
 
 /// Recovery holds a whole group in memory, and repair loses less in a small one.
 const GROUP_BYTES: u32 = 1024 * 1024;
+
+/// Numbers the groups of a log that leads its copies, as they leave the tail.
+pub struct Proposals {
+    /// What the next group gets.
+    pub next: Entry,
+    /// The start that has been released. Only the last group of a write gets it, since it depends on all before.
+    pub start: u64,
+    /// The groups that have been numbered, and that Raft has yet to be given.
+    pub made: Vec<Group>,
+}
 
 /// The groups that are not yet being written. All of a group's records start in the same segment as the group, so a log
 /// can be cut at any segment's first group.
@@ -21,11 +31,13 @@ pub struct Tail {
     open: bool,
     /// The size of the last write, as a guess at that of the next.
     usual_len: usize,
+    pub proposals: Option<Proposals>,
 }
 
 impl Tail {
     pub fn new(salt: u64, segment_size: u64, position: u64) -> Self {
-        Self { salt, segment_size, position, blocks: Blocks::default(), groups: vec![], open: false, usual_len: 0 }
+        let (blocks, groups, open, usual_len, proposals) = Default::default();
+        Self { salt, segment_size, position, blocks, groups, open, usual_len, proposals }
     }
 
     #[inline]
@@ -59,27 +71,87 @@ impl Tail {
 
     /// Starts a group on a fresh block, and returns its position.
     pub fn start_group(&mut self) -> u64 {
+        self.start(self.proposals.as_ref().map(|_| Entry::default())).position
+    }
+
+    fn start(&mut self, entry: Option<Entry>) -> Group {
+        self.start_block();
+        let mut group = Group { salt: self.salt, position: self.end(), synced: 0, len: 0, digest: 0, entry };
+        group.len = group.head_len() as u32;
+        self.groups.push(group);
+        self.blocks.extend(&[0; ENTRY_HEAD][..group.head_len()]);
+        self.open = true;
+        group
+    }
+
+    fn start_block(&mut self) {
         if self.blocks.capacity() == 0 {
             self.blocks = Blocks::with_capacity(self.usual_len);
         }
         self.blocks.pad();
-        let position = self.end();
-        self.groups.push(Group { salt: self.salt, position, synced: 0, len: GROUP_HEAD as u32, digest: 0 });
-        self.blocks.extend(&[0; GROUP_HEAD]);
-        self.open = true;
-        position
+    }
+
+    /// Appends one of Raft's own entries, which has `record` unless that is empty. It must fit in a block.
+    pub fn append_entry(&mut self, entry: Entry, record: &[u8]) -> Group {
+        self.start(Some(entry));
+        if !record.is_empty() {
+            self.append(&[record]);
+        }
+        self.open = false;
+        self.blocks.pad();
+        *self.groups.last().expect("a group was started")
+    }
+
+    /// Appends a group that the leader has sent. `bytes` are all of it.
+    pub fn append_copy(&mut self, group: Group, bytes: &[u8]) {
+        self.start_block();
+        assert_eq!(group.position, self.end(), "every copy has a group at the same position");
+        self.groups.push(group);
+        self.blocks.extend(bytes);
+        self.blocks.pad();
+    }
+
+    fn first_unproposed(&self) -> Option<usize> {
+        self.groups.iter().position(|group| group.entry.is_some_and(|entry| entry.index == 0))
+    }
+
+    /// Whether some of its groups are yet to be numbered, and one of those is what `is_wanted`.
+    pub fn has_unproposed(&self, is_wanted: impl Fn(&Group) -> bool) -> bool {
+        self.first_unproposed().is_some_and(|first| self.groups[first..].iter().any(is_wanted))
+    }
+
+    /// Drops the groups that have not been numbered, and a release that none has announced.
+    pub fn drop_unproposed(&mut self) {
+        if let Some(first) = self.first_unproposed() {
+            self.blocks.truncate((self.groups[first].position - self.position) as usize);
+            self.groups.truncate(first);
+        }
+        self.open = false;
+        self.proposals.iter_mut().for_each(|proposals| proposals.start = proposals.next.start);
+    }
+
+    fn number_groups(&mut self) {
+        let (first, last) = (self.first_unproposed(), self.groups.len().saturating_sub(1));
+        let Some((first, Proposals { next, start, made })) = first.zip(self.proposals.as_mut()) else { return };
+        for (place, group) in self.groups.iter_mut().enumerate().skip(first) {
+            next.start = if place == last { *start } else { next.start };
+            group.entry = Some(Entry { holds_members: group.holds_members(), ..*next });
+            next.index += 1;
+            made.push(*group);
+        }
     }
 
     /// Fills in the groups' heads, and returns the blocks to write at what was [`Tail::position`] before this call.
     pub fn take(&mut self, synced: u64) -> Blocks {
         self.blocks.pad();
+        self.number_groups();
         for group in self.groups.drain(..) {
             assert!(
                 synced <= group.position && group.position % BLOCK as u64 == 0,
                 "a group must start on a fresh block"
             );
             let start = (group.position - self.position) as usize;
-            self.blocks[start..][..GROUP_HEAD].copy_from_slice(&Group { synced, ..group }.encode());
+            self.blocks[start..][..group.head_len()].copy_from_slice(&Group { synced, ..group }.encode());
         }
         (self.position, self.open, self.usual_len) = (self.end(), false, self.blocks.len().min(GROUP_BYTES as usize));
         mem::take(&mut self.blocks)

@@ -16,7 +16,9 @@ fn run_jobs(log: &mut Log) {
         let result = match job.work {
             Work::Write { sync_from, .. } => JobResult::Written { synced: sync_from.is_some() },
             Work::Resize { new, .. } => JobResult::Resized(Resized { manifest: new, refusal: None }),
-            Work::Read(_) | Work::Close(_) | Work::Fail { .. } => panic!("the log has no reason for this job"),
+            Work::Read(_) | Work::Amend(..) | Work::Close(_) | Work::Fail { .. } => {
+                panic!("the log has no reason for this job")
+            }
         };
         log.done(NOW, Done(result));
     }

@@ -13,11 +13,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::blocks::{BLOCK, Blocks};
-use super::format::{Place, RECORD_HEAD};
+use super::format::{Entry, Group, Place, RECORD_HEAD};
 use super::job::Work;
 use super::segments::Manifest;
 use super::space::Space;
 use super::tail::Tail;
+use crate::sabotage::Sabotage;
 use crate::time::Time;
 
 /// How long records that nobody waits for may gather, since every write takes at least a block.
@@ -26,6 +27,8 @@ const LINGER: Duration = Duration::from_millis(20);
 const LINGER_BYTES: usize = 256 * 1024;
 /// Publishes wait while this many bytes have gathered, so that a slow disk costs no more memory.
 const MAX_GATHERED: usize = 4 * 1024 * 1024;
+/// They also wait while this many bytes are not yet on most copies of a replicated log.
+const MAX_UNAGREED: u64 = 16 * 1024 * 1024;
 /// A write of up to [`SMALL_WRITE`] bytes also writes up to [`ZERO_AHEAD`] zeros. [`Writer::zero_ahead`] says why.
 const SMALL_WRITE: usize = 32 * 1024;
 const ZERO_AHEAD: u64 = 512 * 1024;
@@ -36,13 +39,18 @@ const SEAL_AFTER: Duration = Duration::from_millis(100);
 pub struct Writer {
     /// If this is set, a record is committed once it is written, and is synced within this time.
     sync_interval: Option<Duration>,
-    tail: Tail,
+    pub tail: Tail,
     /// The bookkeeping records that have found no room yet, oldest first.
     deferred: VecDeque<Box<[u8]>>,
     /// The blocks of the write that is under way, which starts at `written`.
     writing: Option<Arc<Blocks>>,
     written: u64,
     synced: u64,
+    /// Raft has committed everything before this position. A log that has no other copies needs no agreement.
+    pub agreed: u64,
+    /// The log has fallen quiet. A replicated one gets no seal, which would be an entry, so its manifest must say how
+    /// far it is synced.
+    pub is_quiet: bool,
     /// The blocks before this position have been written to, if only with zeros.
     zeroed: u64,
     /// Whether a caller waits for a record in the tail to be committed.
@@ -64,6 +72,8 @@ impl Writer {
             writing: None,
             written: position,
             synced: position,
+            agreed: if manifest.replica.is_some() { manifest.start } else { u64::MAX },
+            is_quiet: false,
             zeroed: manifest.start,
             is_commit_awaited: false,
             is_sync_awaited: false,
@@ -73,15 +83,16 @@ impl Writer {
         }
     }
 
-    /// Moves to the position where recovery has found the log to end.
+    /// Moves to the position where recovery has found the log to end, or where it has been cut.
     pub fn resume_at(&mut self, position: u64) {
-        assert!(self.tail.blocks.is_empty() && !self.is_writing(), "the log was appended to during recovery");
+        assert!(self.tail.blocks.is_empty() && !self.is_writing(), "the log is being appended to");
         (self.tail.position, self.written, self.synced) = (position, position, position);
     }
 
     /// Panics unless the positions are in order, and within the segments that `manifest` names.
     pub fn assert_invariants(&self, manifest: &Manifest) {
-        let positions = [manifest.start, self.synced, self.written, self.tail.position, self.end(), manifest.end];
+        let end = manifest.end.max(manifest.start);
+        let positions = [manifest.start, self.synced, self.written, self.tail.position, self.end(), end];
         assert!(positions.is_sorted(), "the log's positions are out of order: {positions:?}");
         assert!(manifest.synced <= self.synced, "the manifest claims more than was synced");
         assert_eq!(self.tail.position % BLOCK as u64, 0, "a write must start on a fresh block");
@@ -117,7 +128,45 @@ impl Writer {
     /// Whether so much has gathered that publishes must wait for the disk.
     #[inline]
     pub fn is_backed_up(&self) -> bool {
+        self.has_gathered_much() || self.end().saturating_sub(self.agreed) >= MAX_UNAGREED
+    }
+
+    #[inline]
+    pub fn has_gathered_much(&self) -> bool {
         self.tail.blocks.len() >= MAX_GATHERED
+    }
+
+    /// Appends one of Raft's own entries, and has it written without delay.
+    pub fn append_entry(&mut self, entry: Entry, record: &[u8], space: &mut Space) -> Group {
+        let group = self.tail.append_entry(entry, record);
+        self.note_entry(group, space);
+        group
+    }
+
+    /// Appends a group that the leader has sent, and has it written without delay.
+    pub fn append_copy(&mut self, group: Group, bytes: &[u8], space: &mut Space) {
+        self.tail.append_copy(group, bytes);
+        self.note_entry(group, space);
+    }
+
+    fn note_entry(&mut self, group: Group, space: &mut Space) {
+        assert!(group.next() <= space.manifest.end, "an entry was appended without room");
+        space.note_group(group.position);
+        self.is_commit_awaited = true;
+    }
+
+    /// Drops every record that has not been proposed.
+    pub fn drop_unproposed(&mut self, space: &mut Space) {
+        self.tail.drop_unproposed();
+        self.deferred.clear();
+        space.cut(self.end());
+        self.restart_timers();
+    }
+
+    /// Makes whatever has a time set due at once, since that time may be by another clock.
+    pub fn restart_timers(&mut self) {
+        self.write_at = self.write_at.filter(|_| !self.tail.blocks.is_empty()).map(|_| Time(0));
+        self.seal_at = self.seal_at.map(|_| Time(0));
     }
 
     /// The size of the oldest bookkeeping record that waits for room, if there is one.
@@ -158,7 +207,7 @@ impl Writer {
     pub fn append_deferred(&mut self, space: &mut Space) {
         while let Some(record) = self.deferred.pop_front() {
             let size = (RECORD_HEAD + record.len()) as u64;
-            if space.end_for_bookkeeping(self.end(), size) > space.manifest.end {
+            if space.end_for_bookkeeping(self.end(), size) > space.limit() {
                 return self.deferred.push_front(record);
             }
             self.append(&[&record], space);
@@ -168,7 +217,7 @@ impl Writer {
 
     #[inline]
     pub fn has_bookkeeping_room(&self, size: usize, space: &Space) -> bool {
-        self.deferred.is_empty() && space.end_for_bookkeeping(self.end(), size as u64) <= space.manifest.end
+        self.deferred.is_empty() && space.end_for_bookkeeping(self.end(), size as u64) <= space.limit()
     }
 
     /// Returns whether everything before `position` is committed. If not, it is written without delay.
@@ -180,13 +229,14 @@ impl Writer {
 
     #[inline]
     pub fn committed(&self) -> u64 {
-        if self.sync_interval.is_some() { self.written } else { self.synced }
+        let agreed = if Sabotage::AnswerBeforeMajority.is_on() { u64::MAX } else { self.agreed };
+        if self.sync_interval.is_some() { self.written } else { self.synced.min(agreed) }
     }
 
     /// Returns whether everything before `position` is synced. If not, it is written and synced without delay.
     pub fn sync(&mut self, position: u64) -> bool {
         self.is_sync_awaited |= position > self.synced;
-        position <= self.synced
+        position <= self.synced.min(self.agreed)
     }
 
     /// The time at which the next write, sync or seal is due.
@@ -210,7 +260,8 @@ impl Writer {
             }
         } else if is_seal {
             self.seal_at = None;
-            if is_closing || !self.has_bookkeeping_room(0, space) {
+            self.is_quiet = space.manifest.replica.is_some();
+            if is_closing || self.is_quiet || !self.has_bookkeeping_room(0, space) {
                 return None;
             }
             space.note_group(self.tail.start_group());

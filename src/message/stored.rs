@@ -18,6 +18,9 @@ pub struct MessageId(pub u64);
 
 impl MessageId {
     pub const COUNTER_BITS: u32 = 31;
+    /// The most starts that a directory may have, which is half of what the era has room for. The rest is for the carries
+    /// of long runs.
+    pub const MAX_BOOT: u32 = 1 << 23;
     /// How many bits lie below the counter.
     pub const LOW_BITS: u32 = 9;
     pub const PERSISTENT: u64 = 1 << 8;

@@ -13,7 +13,7 @@ use crate::catalog::stream::Start;
 use crate::catalog::{Durable, Queue, QueueConfig, ReadFilter, Reply, Requester};
 use crate::config::QueueKind;
 use crate::context::Rate;
-use crate::log::Place;
+use crate::log::{LeadCheck, Place};
 use crate::mesh::QueueRequest;
 use crate::message::Disposition;
 use crate::message::stored::{MessageId, Refusal};
@@ -31,6 +31,8 @@ pub struct BacklogState {
     /// The consumers of a durable or a named queue. Those of a subject's queue are found by their filters.
     pub consumers: IndexSet<ConsumerKey, RandomState>,
     pub pending: VecDeque<PendingDelivery>,
+    /// The pending deliveries wait for this, since on a full disk they may wait for no record.
+    pub lead_check: LeadCheck,
     /// How many deliveries have left the front of `pending`.
     pub finished: u64,
     /// Its places in line for a consumer.

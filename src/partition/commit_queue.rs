@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 
 use super::admission::{Decision, Publish};
+use crate::log::LeadCheck;
 use crate::message::{ConnectionId, SharedMessage};
 use crate::placement::ShardId;
 
@@ -27,10 +28,17 @@ pub enum Decided {
     Flush(ShardId, ConnectionId),
 }
 
+/// What a decided entry waits for.
+#[derive(Clone, Copy, Default)]
+pub struct Wait {
+    pub position: u64,
+    pub check: LeadCheck,
+}
+
 /// All that is decided is ahead of all that is not.
 #[derive(Default)]
 pub struct CommitQueue {
-    decided: VecDeque<(u64, Decided)>,
+    decided: VecDeque<(Wait, Decided)>,
     undecided: VecDeque<Undecided>,
     bytes: usize,
     /// Entries are numbered from 1. This has the number of each family's last entry.
@@ -107,20 +115,20 @@ impl CommitQueue {
     }
 
     #[inline]
-    pub fn push_decided(&mut self, position: u64, entry: Decided) {
+    pub fn push_decided(&mut self, Wait { position, check }: Wait, entry: Decided) {
         self.bytes += entry.size();
-        self.decided.push_back((position.max(self.last_position()), entry));
+        self.decided.push_back((Wait { position: position.max(self.last_position()), check }, entry));
     }
 
     #[inline]
-    pub fn front(&self) -> Option<&(u64, Decided)> {
+    pub fn front(&self) -> Option<&(Wait, Decided)> {
         self.decided.front()
     }
 
     /// The position that the last decided entry waits for.
     #[inline]
     pub fn last_position(&self) -> u64 {
-        self.decided.back().map_or(0, |&(position, _)| position)
+        self.decided.back().map_or(0, |(wait, _)| wait.position)
     }
 
     #[inline]

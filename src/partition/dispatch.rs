@@ -142,6 +142,8 @@ impl Assigner {
             let new = states[self.key].pending.range_mut(self.first_new..).filter(|pending| pending.id.is_persistent());
             let position = if store.log.owes() { AFTER_DEFERRED } else { store.log.end() };
             new.for_each(|pending| pending.position = position);
+        } else if states[self.key].pending.len() > self.first_new {
+            states[self.key].lead_check = store.log.check_lead(0);
         }
     }
 }
@@ -169,7 +171,7 @@ pub fn send_pending(engine: &mut Engine, cx: &mut Context, key: BacklogKey) {
             && let Some(consumer) = consumers.get(pending.consumer).filter(|it| it.credit != Credit::Ended)
         {
             let hop = Hop::Consumer(consumer.subscription, Receipt { id, deliveries: unacked.deliveries });
-            let is_committed = store.log.commit(pending.position);
+            let is_committed = store.log.commit(pending.position) && store.log.is_confirmed(states[key].lead_check);
             let shared =
                 (is_committed && pending.len as usize >= LARGE).then(|| store.load_shared(id, place)).flatten();
             let loaded = match &shared {

@@ -12,14 +12,16 @@ use tracing::warn;
 
 use super::acks::Acks;
 use super::admission::{Admission, Decision, Incoming, Publish};
-use super::commit_queue::{CommitQueue, Decided, OVERHEAD, Undecided};
+use super::commit_queue::{CommitQueue, Decided, OVERHEAD, Undecided, Wait};
 use super::engine::Engine;
 use super::env::Env;
 use crate::context::Context;
+use crate::log::{LeadCheck, Log};
 use crate::mesh::{AckMode, Backpressure, HoldBack, ToPublishers};
 use crate::message::stored::Refusal;
 use crate::message::{ConnectionId, MessageRef, SharedMessage};
 use crate::placement::ShardId;
+use crate::sabotage::Sabotage;
 use crate::time::Time;
 
 /// All the messages for a partition's named queues count as one family in the commit queue.
@@ -76,6 +78,13 @@ fn family_of(cx: &Context, incoming: &Incoming<'_>) -> u64 {
     if incoming.is_for_address() { cx.placement.family_hash(incoming.message.address()) } else { QUEUES }
 }
 
+/// Whether the answer is a refusal that a leader must not give once it has been replaced, since its successor may have
+/// stored the same message.
+#[inline]
+fn needs_lead_check(log: &Log, publish: &Publish, decision: Decision) -> bool {
+    decision.result.is_err() && log.is_replicated() && !matches!(publish.ack, AckMode::OnRefusal(_) | AckMode::Stream)
+}
+
 impl Intake {
     /// Whether a plain message has to wait behind something in the commit queue.
     #[inline(always)]
@@ -98,8 +107,12 @@ impl Intake {
             return None;
         };
         // A named queue keeps its own order, so only the answer to its message may have to wait.
-        if decision.position > 0 || new.is_for_address() && self.holds_up(env.cx, message) {
-            self.enter_decided(env, new, decision);
+        let log = &mut engine.store.log;
+        if decision.position > 0
+            || needs_lead_check(log, &new.publish, decision)
+            || new.is_for_address() && self.holds_up(env.cx, message)
+        {
+            self.enter_decided(log, env, new, decision);
             return None;
         }
         let (forward, may_gather) = (Forward::of(&new.publish, decision), new.publish.ack.is_blocking());
@@ -133,16 +146,22 @@ impl Intake {
     }
 
     #[inline]
-    fn enter_decided(&mut self, env: &mut Env<'_>, new: Incoming<'_>, decision: Decision) {
+    fn enter_decided(&mut self, log: &mut Log, env: &mut Env<'_>, new: Incoming<'_>, decision: Decision) {
         let (family, is_plain) = (family_of(env.cx, &new), new.is_plain());
         // A message that waits only behind its own publisher's, and is in no backlog, need not hold up its family.
         let holds_family = !is_plain || decision.result != Ok(0) || self.queue.holds_family(family);
         self.queue.enter(holds_family.then_some(family), new.message.publisher, is_plain);
-        self.push_decided(env, new, decision);
+        self.push_decided(log, env, new, decision);
     }
 
     #[inline]
-    fn push_decided(&mut self, env: &mut Env<'_>, Incoming { publish, message }: Incoming<'_>, decision: Decision) {
+    fn push_decided(
+        &mut self,
+        log: &mut Log,
+        env: &mut Env<'_>,
+        Incoming { publish, message }: Incoming<'_>,
+        decision: Decision,
+    ) {
         let mut is_awaited = || {
             message.reply().is_some()
                 || message.choices().is_latest()
@@ -154,7 +173,10 @@ impl Intake {
             Ok(_) => (decision.is_forwarded && is_awaited()).then(|| message.share()),
             Err(_) => Some(message.addresses()),
         };
-        self.queue.push_decided(decision.position, Decided::Message(publish, decision, kept));
+        let position = decision.position;
+        let check =
+            if needs_lead_check(log, &publish, decision) { log.check_lead(position) } else { LeadCheck::default() };
+        self.queue.push_decided(Wait { position, check }, Decided::Message(publish, decision, kept));
     }
 
     /// Says whether a connection's flush may go on at once. If not, it comes out of [`Intake::next_committed`].
@@ -184,7 +206,7 @@ impl Intake {
                 break;
             };
             (self.parked_bytes, self.has_more) = (self.parked_bytes - OVERHEAD - new.message.size(), true);
-            self.enter_decided(env, new, decision);
+            self.enter_decided(&mut engine.store.log, env, new, decision);
         }
         self.retry_at = (!self.parked.is_empty()).then(|| env.cx.now + RETRY_PARKED_AFTER);
         self.seen = self.queue.entered();
@@ -195,13 +217,17 @@ impl Intake {
             match self.queue.pop_undecided() {
                 None => return,
                 Some(Undecided::Flush(home, id)) if !engine.store.log.owes() => {
-                    self.queue.push_decided(engine.store.log.end(), Decided::Flush(home, id));
+                    // The flush may confirm acknowledgements of messages that only a later leader knows.
+                    let position = engine.store.log.end();
+                    let check = engine.store.log.check_lead(position);
+                    let check = if Sabotage::FlushWithoutLeadCheck.is_on() { LeadCheck::default() } else { check };
+                    self.queue.push_decided(Wait { position, check }, Decided::Flush(home, id));
                 }
                 Some(flush @ Undecided::Flush(..)) => return self.queue.push_undecided(flush, true),
                 Some(Undecided::Message(publish, shared)) => {
                     let mut new = Incoming { publish, message: &shared.view() };
                     match self.decide_or_park(engine, env, &mut new) {
-                        Some(decision) => self.push_decided(env, new, decision),
+                        Some(decision) => self.push_decided(&mut engine.store.log, env, new, decision),
                         None => {
                             return self.queue.push_undecided(Undecided::Message(new.publish, shared.clone()), true);
                         }
@@ -214,9 +240,10 @@ impl Intake {
 
     /// Answers what the log has committed, up to the next entry that the broker has to act on.
     pub fn next_committed(&mut self, engine: &mut Engine, env: &mut Env<'_>) -> Option<Committed> {
-        while let Some((position, entry)) = self.queue.front() {
+        while let Some(&(Wait { position, check }, ref entry)) = self.queue.front() {
             let must_sync = matches!(entry, Decided::Message(publish, ..) if publish.ack.needs_sync());
-            let is_safe = if must_sync { engine.store.log.sync(*position) } else { engine.store.log.commit(*position) };
+            let log = &mut engine.store.log;
+            let is_safe = if must_sync { log.sync(position) } else { log.commit(position) } && log.is_confirmed(check);
             if !is_safe || env.cx.is_busy() {
                 self.has_more |= is_safe;
                 break;

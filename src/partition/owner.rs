@@ -72,6 +72,15 @@ impl Partition {
         &self.engine.store
     }
 
+    /// The cluster needs the store itself, to replicate its log and its files.
+    pub fn store_mut(&mut self) -> &mut Store {
+        &mut self.engine.store
+    }
+
+    pub fn into_store(self) -> Store {
+        self.engine.store
+    }
+
     pub fn admin<'a>(&'a mut self, env: Env<'a>) -> PartitionAdmin<'a> {
         PartitionAdmin { engine: &mut self.engine, scans: &mut self.scans, env }
     }
@@ -318,6 +327,11 @@ impl Partition {
 
     pub fn job_done(&mut self, now: Time, done: Done) {
         self.engine.store.job_done(now, done);
+        self.wake_stalled();
+    }
+
+    /// Has whatever waits for the log look again.
+    pub fn wake_stalled(&mut self) {
         self.engine.states.wake_stalled();
         self.streams.on_job_done();
     }

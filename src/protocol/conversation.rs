@@ -82,6 +82,9 @@ impl Call<'_> {
     /// Logs the client in. A missing name or password is passed as an empty one. After [`Wait`], call it again.
     pub fn log_in(&mut self, name: &[u8], password: &[u8]) -> Result<Result<(), LoginError>, Wait> {
         let outcome = self.broker.log_in(self.from, name, password)?;
+        if let Err(LoginError::Unavailable(_)) = outcome {
+            return Ok(outcome);
+        }
         self.broker.count(Counter::LoginsFailed, outcome.is_err().into());
         // An unknown name is not logged, since it may be a password that was typed in the wrong place.
         if outcome.is_err() && str::from_utf8(name).is_ok_and(|name| self.broker.catalog().users().find(name).is_some())
@@ -168,8 +171,12 @@ impl Close {
 
 impl From<LoginError> for Close {
     fn from(error: LoginError) -> Self {
-        let is_final = matches!(error, LoginError::Wrong | LoginError::Missing | LoginError::NoGuest);
-        Self::new(if is_final { CloseReason::LOGIN_REFUSED } else { CloseReason::LIMIT }, error)
+        let reason = match error {
+            LoginError::Wrong | LoginError::Missing | LoginError::NoGuest => CloseReason::LOGIN_REFUSED,
+            LoginError::TooManyConnections(_) | LoginError::Busy => CloseReason::LIMIT,
+            LoginError::Unavailable(_) => CloseReason::UNAVAILABLE,
+        };
+        Self::new(reason, error)
     }
 }
 

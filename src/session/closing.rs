@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::mem;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tracing::{info, warn};
 
@@ -12,6 +12,9 @@ use crate::connections::{Eviction, Slot};
 use crate::context::Counter;
 use crate::protocol::{Call, Close, Input};
 use crate::wire::native::CloseReason;
+
+/// How long the clients of a node that no longer serves have to take the news. The node does nothing else meanwhile.
+const LEAVING_TIME: Duration = Duration::from_millis(50);
 
 const REVOKED: &str = "this login is no longer valid; log in again, as a user who has the right to";
 const OUTBOX_FULL: &str = "a message that may not be shed found the outbox full; read faster, use a durable \
@@ -51,12 +54,23 @@ impl Sessions {
         self.broker.stop();
     }
 
+    /// Closes every connection at once, and lets no client in any more, because this node of a cluster does not serve.
+    pub fn abandon(&mut self, now: Instant) {
+        if !matches!(self.phase, Phase::Leaving | Phase::Stopped) {
+            self.phase = Phase::Leaving;
+            self.broker.stop();
+            self.broker.cluster.iter_mut().for_each(|cluster| cluster.is_open = false);
+            let close = Close::new(CloseReason::UNAVAILABLE, "this node does not serve; connect to another");
+            self.close_all(now, now + LEAVING_TIME, &close);
+        }
+    }
+
     pub(super) fn advance_stop(&mut self, now: Instant) {
         if let Phase::Stopping(deadline) = self.phase
             && (self.broker.is_drained() || deadline <= now)
         {
             self.phase = Phase::Closing;
-            self.close_all(now, deadline);
+            self.close_all(now, deadline, &Close::new(CloseReason::SHUTDOWN, "the broker is stopping; reconnect"));
         }
     }
 
@@ -75,10 +89,9 @@ impl Sessions {
     }
 
     /// Closes each connection once it has been sent what is pending, or at `deadline`.
-    fn close_all(&mut self, now: Instant, deadline: Instant) {
-        let close = Close::new(CloseReason::SHUTDOWN, "the broker is stopping; reconnect");
+    fn close_all(&mut self, now: Instant, deadline: Instant, close: &Close) {
         for slot in Vec::from_iter(self.deadlines.keys()) {
-            self.close(now, slot, &close);
+            self.close(now, slot, close);
             if let Stage::Lingering { limit } = &mut self.session(slot).stage {
                 *limit = deadline.min(*limit);
             }
@@ -111,7 +124,7 @@ impl Sessions {
         {
             broker.discard_outbox(client);
         }
-        if close.reason != CloseReason::SHUTDOWN {
+        if !matches!(close.reason, CloseReason::SHUTDOWN | CloseReason::UNAVAILABLE) {
             let (id, losses) = (broker.connection_id(), broker.connections().outbox(slot).losses());
             warn!(%id, from = %session.origin.address, reason = %close.reason, "closing: {}{losses}", close.text);
             broker.count(Counter::ConnectionsEvicted, 1);

@@ -34,6 +34,8 @@ pub enum Phase {
     Stopping(Instant),
     /// It waits for the connections to close, and then for the log.
     Closing,
+    /// It waits for the connections to close, since a cluster is about to replace its broker. Nothing is saved.
+    Leaving,
     Stopped,
 }
 
@@ -64,6 +66,8 @@ pub struct Sessions {
     pub(super) departures: Departures,
     pub phase: Phase,
     clock: Clock,
+    /// How many shards take turns on this one's core.
+    per_core: usize,
     /// While publishers are blocked, this is when next to look for those that have gone.
     probe_at: Option<Instant>,
 }
@@ -103,7 +107,42 @@ impl Sessions {
         let (protocols, tls, sessions, deadlines, actions, scratch, departures, probe_at) = Default::default();
         let broker = Broker::new(shard, setup, store, Protocols::for_queues(&protocols), clock.time(now));
         let phase = Phase::Serving;
-        Self { broker, tls, protocols, sessions, deadlines, actions, scratch, departures, phase, clock, probe_at }
+        Self {
+            broker,
+            tls,
+            protocols,
+            sessions,
+            deadlines,
+            actions,
+            scratch,
+            departures,
+            phase,
+            clock,
+            per_core: 1,
+            probe_at,
+        }
+    }
+
+    /// Starts anew with another broker, once no connection is left. Gives the store of the broker before.
+    ///
+    /// The new one lets no client in until it is told to.
+    pub fn succeed(&mut self, shard: ShardId, setup: Setup, store: Store, clock: Clock, now: Instant) -> Store {
+        assert!(self.is_empty(), "a socket would be left without its session");
+        let mut old = mem::replace(self, Self::new(shard, setup, store, clock, now));
+        (self.tls, self.broker.cluster) = (old.tls, old.broker.cluster.take());
+        self.broker.set_wall(old.broker.wall());
+        self.share_core(old.per_core);
+        old.broker.into_store()
+    }
+
+    /// Says how many shards take turns on this one's core.
+    pub fn share_core(&mut self, shards: usize) {
+        self.per_core = shards;
+        self.broker.share_core(shards);
+    }
+
+    pub fn clock(&self) -> Clock {
+        self.clock
     }
 
     pub fn handle(&mut self, slot: Slot) -> Handle<'_> {

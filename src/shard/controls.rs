@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 
 use super::event_loop::EventLoop;
 use super::stats::ShardStats;
+use super::tenures::Tenures;
 use super::waker::Waker;
 use super::{StartError, UdpPort};
 use crate::access::Authenticator;
@@ -54,13 +55,15 @@ impl ControlReceiver {
 pub struct Controls {
     tasks: Arc<[Sender<Task>]>,
     wakers: Arc<[Waker]>,
-    clock: Clock,
-    /// It changes only when the system's clock is set, so that one time always gives one timestamp.
-    reading: Arc<Mutex<Reading>>,
+    /// The shards' clock, which each tenure in a cluster sets anew. The reading changes only with that or when the
+    /// system's clock is set, so that one time always gives one timestamp.
+    clock: Arc<Mutex<(Clock, Reading)>>,
+    /// Only a cluster has these.
+    pub(super) tenures: Option<Tenures>,
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("the broker is stopping; try again once it has started")]
+#[error("the broker is stopping, or no longer serves; try again once it has started")]
 pub struct Stopped;
 
 /// The result of a task that has been sent already. A shard runs its tasks in the order in which they were sent.
@@ -79,10 +82,15 @@ impl Controls {
         wakers: &Arc<[Waker]>,
         clock: Clock,
         authenticator: &Authenticator,
+        tenures: Option<Tenures>,
     ) -> (Self, Vec<ControlReceiver>) {
         let (senders, receivers): (Vec<_>, Vec<_>) = wakers.iter().map(|_| mpsc::channel()).unzip();
-        let controls =
-            Self { tasks: senders.into(), wakers: wakers.clone(), clock, reading: Arc::new(clock.read().into()) };
+        let controls = Self {
+            tasks: senders.into(),
+            wakers: wakers.clone(),
+            clock: Arc::new((clock, clock.read()).into()),
+            tenures,
+        };
         let end = |(shard, tasks)| ControlReceiver {
             shard,
             tasks,
@@ -93,13 +101,27 @@ impl Controls {
         (controls, ends)
     }
 
+    fn clock(&self) -> MutexGuard<'_, (Clock, Reading)> {
+        self.clock.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn set_clock(&self, clock: Clock) {
+        *self.clock() = (clock, clock.read());
+    }
+
     pub fn now(&self) -> Time {
-        self.clock.time(Instant::now())
+        self.clock().0.time(Instant::now())
+    }
+
+    /// Gives the time when the shards started, or in a cluster last began to serve.
+    pub fn started_at(&self) -> Time {
+        self.clock().0.started_at()
     }
 
     /// Returns the relation between the shards' time and the system's clock.
     pub fn reading(&self) -> Reading {
-        let (mut known, new) = (self.reading.lock().unwrap_or_else(PoisonError::into_inner), self.clock.read());
+        let (clock, known) = &mut *self.clock();
+        let new = clock.read();
         if known.disagrees_with(new) {
             *known = new;
         }
@@ -110,13 +132,13 @@ impl Controls {
         (0..self.tasks.len()).map(|index| ShardId(index as u8))
     }
 
-    fn send(&self, shard: ShardId, task: impl FnOnce(&mut EventLoop) + Send + 'static) {
+    pub(super) fn send(&self, shard: ShardId, task: impl FnOnce(&mut EventLoop) + Send + 'static) {
         if self.tasks[shard.index()].send(Box::new(task)).is_ok() {
             self.wakers[shard.index()].wake();
         }
     }
 
-    fn enter<T: Send + 'static, F: FnOnce(&mut EventLoop) -> T + Send + 'static>(
+    pub(super) fn enter<T: Send + 'static, F: FnOnce(&mut EventLoop) -> T + Send + 'static>(
         &self,
         shard: ShardId,
         task: F,

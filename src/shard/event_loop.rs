@@ -1,6 +1,7 @@
 //! A shard's loop. It sleeps on the ring, gives the sessions what has arrived, and runs a turn over the real sockets,
 //! the mesh and the disk. Batches grow with the load by themselves, so there is no linger timer.
 
+mod cluster;
 mod tcp;
 mod udp;
 
@@ -8,6 +9,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::time::{Duration, Instant};
 
+pub use cluster::Cluster;
 use io_uring::cqueue;
 use rustix::time::{ClockId, clock_gettime};
 
@@ -30,7 +32,7 @@ use crate::mesh::Batch;
 use crate::partition::store::Job;
 use crate::placement::ShardId;
 use crate::session::{Action, Io, Phase, Sessions, turn};
-use crate::time::{Clock, Timestamp};
+use crate::time::Timestamp;
 use crate::transport::tls::Tls;
 
 const ACCEPTING_SHARD: ShardId = ShardId(0);
@@ -63,7 +65,8 @@ pub struct EventLoop {
     /// The results of sends whose long outputs wait for their turns to go on.
     long_sends: VecDeque<(Slot, io::Result<usize>)>,
     now: Instant,
-    clock: Clock,
+    /// A shard of a node that is one of several has this.
+    cluster: Option<Box<Cluster>>,
 }
 
 enum Input {
@@ -79,7 +82,7 @@ impl EventLoop {
         disk: DiskThreads,
         acceptor: Acceptor,
         sessions: Sessions,
-        clock: Clock,
+        cluster: Option<Box<Cluster>>,
     ) -> Self {
         let (sockets, layers, udp, udp_input, inputs, starved, long_sends) = Default::default();
         let now = Instant::now();
@@ -99,7 +102,7 @@ impl EventLoop {
             starved,
             long_sends,
             now,
-            clock,
+            cluster,
         }
     }
 
@@ -110,8 +113,14 @@ impl EventLoop {
     }
 
     pub fn stats(&self) -> ShardStats {
+        let mut summary = Summary::of(&self.sessions.broker);
+        // A standby's log is not in its broker.
+        if let Some(report) = self.report_group() {
+            (summary.disk_bytes, summary.is_disk_full) =
+                (report.disk_bytes, summary.is_disk_full || report.is_disk_full);
+        }
         ShardStats {
-            summary: Summary::of(&self.sessions.broker),
+            summary,
             cpu: clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default(),
             syncs: self.disk.syncs,
             connection_limit: self.acceptor.most(),
@@ -124,9 +133,9 @@ impl EventLoop {
 
     /// `per_core` is how many shards take turns on this one's core.
     pub async fn run(mut self, control: ControlReceiver, per_core: usize) {
-        self.sessions.broker.share_core(per_core);
+        self.sessions.share_core(per_core);
         let (mut completions, mut messages) = (Vec::new(), Vec::new());
-        let mut reading = self.clock.read();
+        let mut reading = self.sessions.clock().read();
         self.mesh.waker().listen(&mut self.ring);
         while self.sessions.phase != Phase::Stopped
             || self.mesh.is_behind()
@@ -141,11 +150,14 @@ impl EventLoop {
             self.mesh.receive(&mut messages).await;
             messages.drain(..).for_each(|(from, message)| self.on_mesh_message(from, message));
             while let Some(done) = self.disk.next_done() {
-                self.sessions.broker.job_done(done);
+                match &mut self.cluster {
+                    Some(cluster) => cluster.failover.job_done(&mut self.sessions, done),
+                    None => self.sessions.broker.job_done(done),
+                }
             }
             // The system's clock is read at most once in a millisecond, however short the turns are.
-            if reading.time < self.sessions.broker.now() {
-                reading = self.clock.read();
+            if reading.time < self.sessions.broker.now() || self.cluster.as_mut().is_some_and(|it| it.has_new_clock()) {
+                reading = self.sessions.clock().read();
             }
             self.sessions.note_clock(reading);
             self.sessions.broker.set_wall(Timestamp::now());
@@ -153,11 +165,18 @@ impl EventLoop {
             self.acceptor.expire(self.now, &mut self.ring);
             if self.sessions.phase == Phase::Serving && self.mesh.waker().is_asked_to_stop() {
                 self.acceptor.close();
-                self.sessions.stop(self.now);
+                match &mut self.cluster {
+                    Some(cluster) => cluster.failover.stop(self.now, &mut self.sessions),
+                    None => self.sessions.stop(self.now),
+                }
             }
 
             let now = self.now;
-            turn(&mut self, now);
+            if self.cluster.is_some() {
+                self.turn_in_cluster(now)
+            } else {
+                turn(&mut self, now)
+            }
             self.mesh.flush();
             self.feed_starved();
             control.send_login_requests(&mut self.sessions.broker);
@@ -174,11 +193,14 @@ impl EventLoop {
 
     /// Submits the last turn's operations, and sleeps if there is nothing to do.
     fn enter_kernel(&mut self) {
-        let has_work = self.sessions.has_work() || self.udp.as_ref().is_some_and(|udp| udp.has_work());
+        let has_work = self.sessions.has_work()
+            || self.udp.as_ref().is_some_and(|udp| udp.has_work())
+            || self.cluster.as_ref().is_some_and(|it| it.failover.has_work(&self.sessions));
         if self.inputs.is_empty() && self.starved.is_empty() && self.long_sends.is_empty() && !has_work {
             let deadlines = [
                 self.sessions.next_deadline(TIMER_SLACK),
                 self.acceptor.next_deadline(),
+                self.cluster.as_ref().map(|it| it.failover.next_deadline(&self.sessions)),
                 self.udp.as_ref().and_then(|udp| udp.peers.next_deadline()),
                 self.mesh.is_behind().then(|| self.now + MESH_RETRY),
             ];
@@ -225,6 +247,7 @@ impl EventLoop {
             Token::PacketsSent(key) => self.udp.as_mut().expect("UDP is on").socket.on_sent(key, done.result()),
             Token::Receive(slot) => self.on_received(slot, done),
             Token::Send(slot) => self.on_sent(slot, done),
+            Token::LinkReceive(_) | Token::LinkSend(_) => self.on_link_completion(done),
         }
     }
 
@@ -234,7 +257,13 @@ impl EventLoop {
 
     fn on_mesh_message(&mut self, from: ShardId, message: MeshMessage) {
         match message {
-            MeshMessage::Batch(batch) => self.sessions.broker.accept_batch(from, batch),
+            MeshMessage::Batch(batch) => match &mut self.cluster {
+                Some(cluster) => cluster.failover.on_batch(&mut self.sessions, from, batch),
+                None => self.sessions.broker.accept_batch(from, batch),
+            },
+            MeshMessage::Note(note) => {
+                self.cluster.as_mut().expect("only a cluster has notes").failover.on_note(from, note)
+            }
             MeshMessage::Connection(stream, service) => self.adopt(stream, service),
             MeshMessage::Closed => self.acceptor.on_closed(from),
             MeshMessage::AskForRoom(peer) => {

@@ -11,6 +11,7 @@ use glommio::{GlommioError, ResourceType};
 use super::Service;
 use super::udp::PeerId;
 use super::waker::Waker;
+use crate::cluster::Note;
 use crate::mesh::Batch;
 use crate::placement::{ShardId, ShardSet};
 
@@ -27,6 +28,7 @@ pub enum MeshMessage {
     AskForRoom(PeerId),
     /// Answers [`MeshMessage::AskForRoom`].
     Room(PeerId, bool),
+    Note(Note),
 }
 
 /// Items are boxed to keep the channels of a large mesh small.
@@ -96,6 +98,10 @@ impl Ends {
 impl Mesh {
     pub fn shard(&self) -> ShardId {
         self.shard
+    }
+
+    pub fn shard_count(&self) -> usize {
+        self.links.len()
     }
 
     pub fn waker(&self) -> &Waker {

@@ -11,6 +11,7 @@ mod disk;
 mod event_loop;
 pub mod host;
 mod layer;
+mod links;
 mod mesh;
 mod pace;
 mod read_queue;
@@ -18,6 +19,7 @@ mod ring;
 mod service;
 mod socket;
 mod stats;
+mod tenures;
 mod udp;
 mod waker;
 
@@ -31,18 +33,21 @@ use controls::ControlReceiver;
 pub use controls::{Controls, Pending, Stopped};
 use disk::DiskThreads;
 pub use disk::FATAL_TARGET;
-use event_loop::EventLoop;
+use event_loop::{Cluster, EventLoop};
 use glommio::{LocalExecutorBuilder, PoolPlacement};
 pub use host::{StartError, default_shard_count, room_for_http, run_only_when_idle};
+pub use links::NewLink;
 pub use service::Service;
 pub use stats::{ShardStats, Syncs};
+use tenures::Tenures;
 pub use udp::UdpPort;
 use waker::Waker;
 
 use crate::access::Authenticator;
-use crate::broker::Setup;
+use crate::broker::{ClusterView, Setup};
+use crate::cluster::Failover;
 use crate::log::Disk;
-use crate::partition::store::Store;
+use crate::partition::store::{Store, replicated};
 use crate::placement::ShardId;
 use crate::session::Sessions;
 use crate::time::Clock;
@@ -52,6 +57,13 @@ pub struct Shards {
     threads: Vec<JoinHandle<()>>,
     wakers: Arc<[Waker]>,
     pub controls: Controls,
+}
+
+/// What the shards have recovered.
+pub enum Recovered {
+    Alone(Vec<Store>),
+    /// The shards of a cluster's node start as standbys.
+    InCluster(Vec<Failover>, ClusterView),
 }
 
 /// All that one shard's thread starts from.
@@ -64,6 +76,7 @@ struct Start {
     listeners: Vec<Listener>,
     setup: Setup,
     store: Store,
+    cluster: Option<(Box<Cluster>, ClusterView)>,
     disk: DiskThreads,
     clock: Clock,
     control: ControlReceiver,
@@ -73,12 +86,21 @@ impl Shards {
     /// Returns once every shard runs. After an error the process must exit: some threads may wait for ever.
     pub fn start(
         setup: &Setup,
-        stores: Vec<Store>,
+        recovered: Recovered,
         disk: &Arc<dyn Disk>,
         mut listeners: Vec<Listener>,
         authenticator: &Authenticator,
     ) -> Result<Self, StartError> {
-        let (count, clock) = (setup.placement.shard_count(), Clock::start(Store::last_reading(&stores)));
+        let (stores, mut clusters, tenures) = match recovered {
+            Recovered::Alone(stores) => (stores, Vec::new().into_iter(), None),
+            Recovered::InCluster(all, view) => {
+                let (stores, tenures) = (all.iter().map(|_| replicated::no_store()).collect(), Tenures::new(all.len()));
+                let clusters =
+                    Vec::from_iter(all.into_iter().map(|it| (Cluster::new(it, tenures.clone()), view.clone())));
+                (stores, clusters.into_iter(), Some(tenures))
+            }
+        };
+        let (count, clock) = (stores.len(), Clock::start(Store::last_reading(&stores)));
         host::raise_limits();
         host::merge_freed_memory_at_once();
         host::check_memlock(count).and(host::check_files(count))?;
@@ -86,14 +108,15 @@ impl Shards {
             (0..count).map(|_| Waker::new(count)).collect::<Result<_, _>>().map_err(StartError::explain)?;
         let (report, reports) = mpsc::channel();
         let (mut threads, cores) = (Vec::new(), host::cores());
-        let (controls, receivers) = Controls::new(&wakers, clock, authenticator);
-        let parts = setup.placement.shards().zip(mesh::make_ends(&wakers)).zip(stores.into_iter().zip(receivers));
+        let (controls, receivers) = Controls::new(&wakers, clock, authenticator, tenures);
+        let parts = controls.shards().zip(mesh::make_ends(&wakers)).zip(stores.into_iter().zip(receivers));
         for (((shard, ends), (store, control)), core) in parts.zip(cores.iter().copied().cycle()) {
             // The first shard takes the listeners.
             let (listeners, disk) =
                 (std::mem::take(&mut listeners), DiskThreads::new(shard, disk.clone(), wakers.clone()));
             let (setup, per_core) = (setup.clone(), count.div_ceil(cores.len()));
-            let start = Start { shard, core, per_core, ends, listeners, setup, store, disk, clock, control };
+            let cluster = clusters.next();
+            let start = Start { shard, core, per_core, ends, listeners, setup, store, cluster, disk, clock, control };
             let report = report.clone();
             let thread = thread::Builder::new().name(format!("shard-{shard}")).spawn(move || {
                 if let Err(error) = start.run(|| _ = report.send(Ok(()))) {
@@ -126,11 +149,16 @@ impl Start {
             .map_err(|error| StartError::explain(error.into()))?;
         executor.run(async move {
             let mesh = self.ends.connect().await;
-            let acceptor =
-                Acceptor::new(self.listeners, self.setup.placement.shard_count(), self.setup.tuning.limits.connections);
-            let sessions = Sessions::new(self.shard, self.setup, self.store, self.clock, Instant::now());
+            let shards = mesh.shard_count();
+            let mut acceptor = Acceptor::new(self.listeners, shards, self.setup.tuning.limits.connections);
+            let (cluster, view) = self.cluster.unzip();
+            // A standby's broker takes itself for the only shard.
+            let shard = if cluster.is_some() { ShardId(0) } else { self.shard };
+            let mut sessions = Sessions::new(shard, self.setup, self.store, self.clock, Instant::now());
+            acceptor.set_aside(view.as_ref().map_or(0, |view| shards * (2 * view.nodes.len())));
+            sessions.broker.cluster = view.map(Box::new);
             ready();
-            EventLoop::new(ring, buffers, mesh, self.disk, acceptor, sessions, self.clock)
+            EventLoop::new(ring, buffers, mesh, self.disk, acceptor, sessions, cluster)
                 .run(self.control, self.per_core)
                 .await;
         });

@@ -23,6 +23,9 @@ pub enum Token {
     /// These two are for the UDP socket.
     Packets,
     PacketsSent(u32),
+    /// These two are for the links to other nodes.
+    LinkReceive(u32),
+    LinkSend(u32),
 }
 
 impl Token {
@@ -34,6 +37,8 @@ impl Token {
             Self::Send(slot) => (3, slot.0),
             Self::Packets => (4, 0),
             Self::PacketsSent(key) => (5, key),
+            Self::LinkReceive(key) => (6, key),
+            Self::LinkSend(key) => (7, key),
         };
         kind << 32 | u64::from(index)
     }
@@ -45,7 +50,9 @@ impl Token {
             (2, slot) => Self::Receive(Slot(slot)),
             (3, slot) => Self::Send(Slot(slot)),
             (4, _) => Self::Packets,
-            (_, key) => Self::PacketsSent(key),
+            (5, key) => Self::PacketsSent(key),
+            (6, key) => Self::LinkReceive(key),
+            (_, key) => Self::LinkSend(key),
         }
     }
 }

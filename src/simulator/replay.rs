@@ -71,6 +71,7 @@ fn replay(disk: &dyn Disk, shard: usize) -> Store {
         match found {
             Found::Group(position) => store.log.recover_group(position),
             Found::Record(place, bytes) => store.recover(&Record::decode(bytes, &mut holders).unwrap(), Some(place)),
+            Found::Entry(..) => {}
             Found::Damage(damage) => return Err(damage.into()),
         }
         Ok(())

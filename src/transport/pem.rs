@@ -23,7 +23,7 @@ impl TlsError {
 }
 
 /// Returns ring's algorithms, with the fastest cipher first.
-pub(super) fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     #[allow(deprecated, reason = "ring has no post-quantum key exchange, but is small and builds anywhere")]
     let mut provider = ring::default_provider();
     provider.cipher_suites.sort_by_key(|suite| !suite.suite().as_str().is_some_and(|name| name.contains("AES_128")));

@@ -147,7 +147,7 @@ fn garbage_closes_its_own_connection_with_the_reason_and_hurts_no_other() {
         garbled.write(&[0xee; 200_000]);
 
         for (mut client, rule) in [(browser, "starts with CORECAST"), (garbled, "over the limit")] {
-            let Some(BrokerFrame::Closing { reason, text }) = client.next() else { panic!("not closed") };
+            let Some(BrokerFrame::Closing { reason, text, .. }) = client.next() else { panic!("not closed") };
             assert!(reason == CloseReason::PROTOCOL_ERROR && text.contains(rule), "{text}");
             assert_eq!(client.next(), None);
         }

@@ -7,12 +7,11 @@ use std::path::{Path, PathBuf};
 
 /// The top-level modules in order. A module may use only the modules that come before it.
 const ORDER: &str = "time patience sabotage address message wire access config transport log placement routing catalog \
-                     mesh context connections partition broker protocol session shard data_dir backoffice client cli \
+                     mesh context connections partition broker protocol session cluster shard data_dir peering backoffice client cli \
                      simulator";
 
 /// The modules that do no I/O and read no clock.
-pub const CORE: &str =
-    "address message wire log placement routing catalog mesh context connections partition broker protocol session";
+pub const CORE: &str = "address message wire log placement routing catalog mesh context connections partition broker protocol session cluster";
 
 /// For some modules, the earlier modules that they must not use although the order would allow it.
 const APART: [(&str, &str); 9] = [
@@ -27,7 +26,7 @@ const APART: [(&str, &str); 9] = [
     (
         "client",
         "access config log placement routing catalog mesh context connections partition broker protocol session shard \
-         data_dir backoffice",
+         cluster data_dir peering backoffice",
     ),
 ];
 

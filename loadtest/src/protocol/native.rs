@@ -85,7 +85,7 @@ impl Protocol for Native {
             BrokerFrame::Message { .. } => bail!("the server sent a malformed message"),
             BrokerFrame::Missed { count, .. } => bail!(SlowConsumerError::Missed(count)),
             BrokerFrame::Refused { code, text, .. } => bail!("the server refused a frame ({code}): {text}"),
-            BrokerFrame::Closing { reason, text } => {
+            BrokerFrame::Closing { reason, text, .. } => {
                 bail!(SlowConsumerError::Closed(format!("the server closed a connection ({reason}): {text}")))
             }
             _ => Notice::Other,
@@ -159,7 +159,7 @@ mod tests {
     #[test]
     fn whatever_spoils_a_measurement_is_an_error_in_the_servers_words() {
         let refused = BrokerFrame::Refused { what: Refusal::Subscribe { id: 1 }, code: ErrorCode::LIMIT, text: "full" };
-        let closing = BrokerFrame::Closing { reason: CloseReason::SHUTDOWN, text: "bye" };
+        let closing = BrokerFrame::Closing { reason: CloseReason::SHUTDOWN, text: "bye", nodes: None };
         let cut_short = BrokerFrame::Message {
             id: 1,
             publisher: ConnectionId(1),

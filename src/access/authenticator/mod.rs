@@ -57,6 +57,9 @@ pub enum LoginError {
     TooManyConnections(usize),
     #[error("the broker has too many logins to check; try again later")]
     Busy,
+    /// This node of a cluster does not serve.
+    #[error("{0}")]
+    Unavailable(&'static str),
 }
 
 type Callback = Box<dyn FnOnce(Result<Admission, LoginError>) + Send>;

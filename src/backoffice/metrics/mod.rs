@@ -1,6 +1,7 @@
 //! Chooses the series that `/metrics` gives Prometheus, and leaves their encoding to `scrape`. However many
 //! connections, subjects and backlogs there are, the series stay few.
 
+mod cluster;
 mod process;
 mod scrape;
 mod streams;
@@ -42,8 +43,9 @@ pub fn routes() -> OpenApiRouter<Office> {
 )]
 async fn metrics(_: Monitor, State(office): State<Office>) -> Result<impl IntoResponse, ApiError> {
     let (sample, largest) = (office.sample().await?, backlogs::largest(&office).await?);
-    let (memory_budget, started_at) = (office.look(|broker| broker.limits().memory).await?, office.started_at);
-    let all_streams = survey::all(&office).await?;
+    let (memory_budget, started_at) =
+        (office.look(|broker| broker.limits().memory).await?, office.controls.started_at());
+    let (all_streams, cluster) = (survey::all(&office).await?, cluster::read(&office).await?);
     let text = run_blocking(move || {
         let mut scrape = Scrape::default();
         let version = vec![("version", env!("CARGO_PKG_VERSION").into())];
@@ -54,6 +56,7 @@ async fn metrics(_: Monitor, State(office): State<Office>) -> Result<impl IntoRe
         add_disk(&mut scrape, &sample);
         add_backlogs(&mut scrape, &sample, &largest, started_at);
         streams::add(&mut scrape, all_streams);
+        cluster.iter().for_each(|(addresses, groups)| cluster::add(&mut scrape, addresses, groups));
         process::add(&mut scrape, Time(office.timestamp(started_at)), sample.resident_bytes);
         scrape.encode()
     });

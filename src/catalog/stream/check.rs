@@ -48,12 +48,12 @@ fn invalid_if<const N: usize>(faults: [(bool, &str); N]) -> Result<(), StreamErr
 
 impl StreamConfig {
     /// Fills in the defaults, and checks all that needs no other stream.
-    pub fn complete(&mut self) -> Result<(), StreamError> {
+    pub fn complete(&mut self, other_copies: usize) -> Result<(), StreamError> {
         if !is_valid_name(&self.name) {
             return Err(bad_name("stream", &self.name, "is required and can not contain"));
         }
         self.fill_in();
-        self.check_values()?;
+        self.check_values(other_copies)?;
         self.check_origins()?;
         self.check_subjects()
     }
@@ -94,7 +94,7 @@ impl StreamConfig {
         }
     }
 
-    fn check_values(&self) -> Result<(), StreamError> {
+    fn check_values(&self, other_copies: usize) -> Result<(), StreamError> {
         let is_short = |time: Nanos, least| time.get().is_some_and(|time| time < least);
         let (is_async, marker_ttl) = (self.persist_mode == PersistMode::Async, self.subject_delete_marker_ttl);
         invalid_if([
@@ -105,7 +105,7 @@ impl StreamConfig {
             ),
             (self.num_replicas > 5, "maximum replicas is 5"),
         ])?;
-        check_replicas(self.num_replicas)?;
+        check_replicas(self.num_replicas, other_copies)?;
         invalid_if([
             (self.max_age.0 < 0, "max age can not be negative"),
             (is_short(self.max_age, SHORTEST_AGE), "max age needs to be >= 100ms"),
@@ -233,11 +233,17 @@ impl StreamConfig {
     }
 }
 
-pub fn check_replicas(count: i64) -> Result<(), StreamError> {
+/// Every stream has a copy on each node, so any count up to that is met.
+pub fn check_replicas(count: i64, other_copies: usize) -> Result<(), StreamError> {
     match count {
         ..0 => Err(StreamError::new(400, 10133, "replicas count cannot be negative")),
-        0 | 1 => Ok(()),
-        2.. => Err(StreamError::new(500, 10074, "replicas > 1 not supported in non-clustered mode")),
+        _ if count <= 1 + other_copies as i64 => Ok(()),
+        _ if other_copies == 0 => Err(StreamError::new(500, 10074, "replicas > 1 not supported in non-clustered mode")),
+        _ => Err(StreamError::new(
+            400,
+            10005,
+            "no suitable peers for placement; ask for no more replicas than there are nodes",
+        )),
     }
 }
 

@@ -39,11 +39,11 @@ pub fn check_group(name: &str) -> Result<(), StreamError> {
 
 impl ConsumerConfig {
     /// Fills in the defaults, and checks the settings against the stream's. The caller has filled in `name`.
-    pub fn complete(&mut self, stream: &StreamConfig) -> Result<(), StreamError> {
+    pub fn complete(&mut self, stream: &StreamConfig, other_copies: usize) -> Result<(), StreamError> {
         if !is_valid_name(&self.name) {
             return Err(bad_name("consumer", &self.name, "can not contain"));
         }
-        check_replicas(self.num_replicas)?;
+        check_replicas(self.num_replicas, other_copies)?;
         self.fill_in(stream);
         self.check_values()?;
         self.check_delivery(stream)?;

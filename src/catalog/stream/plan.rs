@@ -14,8 +14,9 @@ pub fn settle<'a>(
     user: &User,
     config: &mut StreamConfig,
     action: Action,
+    other_copies: usize,
 ) -> Result<Option<&'a Stream>, StreamError> {
-    config.complete()?;
+    config.complete(other_copies)?;
     if let Some(origin) = config.mirror.as_ref().and_then(|mirror| streams.by_name.get(&mirror.name)) {
         config.mirror_direct = origin.config.allow_direct;
     }

@@ -4,6 +4,7 @@
 mod api;
 pub mod backlogs;
 pub mod backup;
+pub mod cluster;
 pub mod connections;
 pub mod definitions;
 mod listing;

@@ -1,13 +1,16 @@
 //! The `serve` command: it loads the settings, opens the data directory, starts the shards and waits for signals.
 //! Clients are left to the shards, and HTTP requests to `crate::backoffice`.
 
+mod cluster;
 mod first_admin;
 mod logging;
 mod reload;
 mod systemd;
 mod udp;
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::sync::Arc;
 use std::{fs, panic, process};
 
@@ -24,12 +27,13 @@ use crate::access::{Authenticator, random_bytes};
 use crate::backoffice::{self, Definitions, Office, Report, Settings};
 use crate::broker::Setup;
 use crate::catalog::CONTROLLER;
-use crate::config::{Config, Listen, LogFormat, LogLevel};
+use crate::config::{Cluster, Config, Listen, LogFormat, LogLevel, PeerAddress};
 use crate::data_dir::{self, Files, Layout, Opened};
 use crate::log::Disk;
+use crate::peering::{Keys, Peering};
 use crate::placement::{MAX_SHARDS, ShardId};
 use crate::protocol::Protocol;
-use crate::shard::{Controls, Listener, Service, Shards, default_shard_count, run_only_when_idle};
+use crate::shard::{Controls, Listener, Recovered, Service, Shards, default_shard_count, run_only_when_idle};
 use crate::transport::pem::TlsError;
 use crate::transport::tls::Tls;
 
@@ -58,6 +62,15 @@ pub struct Args {
     /// The host:port of the native protocol over UDP (QUIC), or off [default: off]
     #[arg(long, env = "CORECAST_UDP", value_name = "ADDR")]
     udp: Option<Listen>,
+    /// Be a node of a cluster, which the other nodes reach at this host:port
+    #[arg(long, env = "CORECAST_CLUSTER", value_name = "ADDR")]
+    cluster: Option<PeerAddress>,
+    /// The --cluster addresses of all three or five nodes, this one too, separated by commas
+    #[arg(long, env = "CORECAST_PEERS", value_name = "ADDRS", value_delimiter = ',')]
+    peers: Vec<PeerAddress>,
+    /// The file from `corecast cluster key`, which is the same on every node
+    #[arg(long, env = "CORECAST_CLUSTER_KEY_FILE", value_name = "FILE")]
+    cluster_key_file: Option<PathBuf>,
     /// Import this file of definitions, corecast's or RabbitMQ's, before any client gets in
     #[arg(long, env = "CORECAST_DEFINITIONS", value_name = "FILE")]
     definitions: Option<PathBuf>,
@@ -79,6 +92,8 @@ pub struct Args {
 struct Loaded {
     config: Config,
     tls: Option<Tls>,
+    /// A node of a cluster has these.
+    keys: Option<Keys>,
 }
 
 impl Args {
@@ -95,8 +110,15 @@ impl Args {
             definitions: self.definitions.clone().or(file.definitions),
             log_level: self.log_level.unwrap_or(file.log_level),
             log_format: self.log_format.unwrap_or(file.log_format),
+            cluster: Cluster {
+                address: self.cluster.clone().or(file.cluster.address),
+                peers: if self.peers.is_empty() { file.cluster.peers } else { self.peers.clone() },
+                key_file: self.cluster_key_file.clone().or(file.cluster.key_file),
+                ..file.cluster
+            },
             ..file
         };
+        config.check_cluster().map_err(|(key, why)| self.locate_error(key, anyhow!(why)))?;
         config.shards.map(check_shard_count).transpose().map_err(|error| self.locate_error("shards", error))?;
         let is_on = listeners_of(&config).iter().any(|(_, listen, _)| **listen != Listen::Off);
         if !is_on && config.udp == Listen::Off {
@@ -118,7 +140,9 @@ impl Args {
         }
         let tls =
             config.tls.as_ref().map(Tls::load).transpose().map_err(|it| self.locate_error(tls_key_of(&it), it))?;
-        Ok(Loaded { config, tls })
+        let keys = config.cluster.key_file.as_deref().map(Keys::load).transpose();
+        let keys = keys.map_err(|it| self.locate_error("cluster.key_file", it))?;
+        Ok(Loaded { config, tls, keys })
     }
 
     /// Puts the setting's place in the config file ahead of an error, unless a flag or a variable has replaced that
@@ -133,6 +157,9 @@ impl Args {
             ("websocket", self.websocket.is_some()),
             ("udp", self.udp.is_some()),
             ("definitions", self.definitions.is_some()),
+            ("cluster.address", self.cluster.is_some()),
+            ("cluster.peers", !self.peers.is_empty()),
+            ("cluster.key_file", self.cluster_key_file.is_some()),
         ];
         if given.contains(&(key, true)) { error.into() } else { self.location.locate_error(key, error) }
     }
@@ -162,6 +189,19 @@ impl Imports {
             definitions: definitions.map_err(|error| args.locate_error("definitions", error))?,
             first_admin: args.admin_hash.as_deref().map(first_admin::define).transpose()?,
         })
+    }
+
+    async fn apply(self, controls: &Controls, office: &Office) -> Result<()> {
+        if let Some(definitions) = self.definitions {
+            let report = import(definitions, office).await.context("cannot import the definitions file")?;
+            report.skipped.iter().for_each(|skipped| warn!("{skipped}"));
+            report.notices.iter().for_each(|notice| warn!("{notice}"));
+            info!("imported definitions: {report}");
+        }
+        match self.first_admin {
+            Some(admin) => first_admin::add(admin, controls, office).await,
+            None => Ok(()),
+        }
     }
 }
 
@@ -198,12 +238,16 @@ fn read_definitions(path: &Path) -> Result<Definitions> {
 }
 
 /// Runs the control thread, which starts the shards, and then serves signals and the HTTP API.
-async fn control(args: &Args, Loaded { config, tls }: &Loaded, imports: Imports, log: &Log) -> Result<()> {
+async fn control(args: &Args, Loaded { config, tls, keys }: &Loaded, imports: Imports, log: &Log) -> Result<()> {
     let catch = |kind| signal(kind).context("cannot catch signals");
     let (mut term, mut int) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
     let mut hup = catch(SignalKind::hangup())?;
+    let mut asked_to_stop = pin!(async move {
+        tokio::select! { _ = term.recv() => {}, _ = int.recv() => {} }
+    });
 
     let listeners = bind(args, config)?;
+    let services = Vec::from_iter(listeners.iter().map(|it| (it.service, it.address)));
     let http = if let Listen::On(address) = &config.http { Some(backoffice::Listener::bind(address)) } else { None };
     let http = http.transpose().map_err(|error| args.locate_error("http", error))?;
     let mut addresses: String = listeners.iter().map(|it| format!(" {}={}", it.service, it.address)).collect();
@@ -213,65 +257,81 @@ async fn control(args: &Args, Loaded { config, tls }: &Loaded, imports: Imports,
     let disk: Arc<dyn Disk> =
         Arc::new(Files::create(&config.data_dir).map_err(|it| args.locate_error("data_dir", it))?);
     let layout = Layout { shards: config.shards, default_shards: default_shard_count(), spreads: config.spreads() };
-    let Opened { boot, directory_id, placement, stores } =
-        data_dir::open(&*disk, &layout, &config.storage, random_seed())?;
-    if let Some(interval) = config.storage.sync {
-        warn!(
-            "a power cut may lose what was acknowledged in the last {interval:?}; set storage.sync to \"always\" to lose nothing"
-        );
-    }
-    let (count, messages) = (stores.len(), stores.iter().map(|store| store.backlogs.message_count()).sum::<usize>());
+    let settings = Settings::new(&config.http, config, tls.as_ref());
+    let (setup, recovered, peering) = match keys {
+        None => open_alone(config, &*disk, &layout)?,
+        Some(keys) => tokio::select! {
+            opened = cluster::open(config, keys, &disk, layout, http.as_ref().map(|it| (it, &settings))) => opened?,
+            () = &mut asked_to_stop => return Ok(()),
+        },
+    };
+    let (count, messages) = match &recovered {
+        Recovered::Alone(stores) => (stores.len(), stores.iter().map(|store| store.backlogs.message_count()).sum()),
+        Recovered::InCluster(shards, _) => (shards.len(), 0),
+    };
     let udp = Udp::bind(config, tls.as_ref(), count).map_err(|error| args.locate_error("udp", error))?;
     addresses.extend(udp.iter().map(|it| format!(" udp={}", it.port.address)));
-    let catalog = stores[CONTROLLER.index()].catalog().clone();
-    let setup = Setup { placement, tuning: config.into(), catalog, boot, directory_id, secret: random_bytes() };
+
     let authenticator = Authenticator::start(run_only_when_idle)
         .context("cannot start the threads that check logins; raise the limit on threads")?;
-    let shards = Shards::start(&setup, stores, &disk, listeners, &authenticator)?;
-    shards.controls.retune(&setup.tuning, tls.as_ref()).await?;
-    let office =
-        Office::new(shards.controls.clone(), authenticator, disk, Settings::new(&config.http, config, tls.as_ref()));
-    if let Some(definitions) = imports.definitions {
-        let report = import(definitions, &office).await.context("cannot import the definitions file")?;
-        report.skipped.iter().for_each(|skipped| warn!("{skipped}"));
-        report.notices.iter().for_each(|notice| warn!("{notice}"));
-        info!("imported definitions: {report}");
+    let shards = Shards::start(&setup, recovered, &disk, listeners, &authenticator)?;
+    let controls = &shards.controls;
+    controls.retune(&setup.tuning, tls.as_ref()).await?;
+    let office = Office::new(controls.clone(), authenticator, disk, settings, peering.clone());
+    let is_udp_public = udp.as_ref().is_some_and(|it| !it.port.address.ip().is_loopback());
+    let imports = Cell::new(Some(imports));
+    let prepare = async || {
+        // If a cluster's node stops serving in the middle, it starts over the next time.
+        imports.take().map_or_else(|| Imports::read(args, config), Ok)?.apply(controls, &office).await?;
+        advise(config, is_public, is_public || is_udp_public, controls).await
+    };
+    match &peering {
+        None => prepare().await?,
+        Some(peering) => peering.link(controls.clone(), &cluster::ports(&services, http.as_ref(), udp.as_ref())),
     }
-    if let Some(admin) = imports.first_admin {
-        first_admin::add(admin, &shards.controls, &office).await?;
-    }
-    if is_public || udp.as_ref().is_some_and(|it| !it.port.address.ip().is_loopback()) {
-        advise(config, is_public, &shards.controls).await?;
-    }
-    if config.websocket != Listen::Off && !has_logins(config, &shards.controls).await? {
-        warn!(
-            "nobody gets in over WebSocket, which never admits guest; run `corecast user add`, or give the config \
-             file an [anonymous] table"
-        );
-    }
-    shards.controls.start_accepting();
+    controls.start_accepting();
     if let Some(udp) = &udp {
-        udp.serve(&shards.controls).await?;
+        udp.serve(controls).await?;
     }
     if let Some(listener) = http {
         tokio::spawn(office.clone().keep_history());
         tokio::spawn(listener.serve(office.clone()));
     }
-    info!(target: ALWAYS, shards = count, boot, messages, "ready{addresses}");
-    systemd::ready();
-    tokio::spawn(systemd::feed_watchdog(shards.controls.clone()));
-
-    loop {
-        tokio::select! {
-            _ = hup.recv() => reload::reload(args, config, log, &shards.controls, &office, udp.as_ref()).await,
-            _ = term.recv() => break,
-            _ = int.recv() => break,
-        }
+    match &config.cluster.address {
+        None => info!(target: ALWAYS, shards = count, boot = setup.boot, messages, "ready{addresses}"),
+        Some(address) => info!(target: ALWAYS, shards = count, "ready{addresses} cluster={address}"),
     }
+    systemd::ready();
+    tokio::spawn(systemd::feed_watchdog(Some(controls.clone())));
+
+    let outcome = {
+        let mut tenures = pin!(cluster::open_each_tenure(controls, &office, config.cluster.timeout, prepare));
+        loop {
+            tokio::select! {
+                _ = hup.recv() => reload::reload(args, config, log, controls, &office, udp.as_ref()).await,
+                error = &mut tenures, if peering.is_some() => break Err(error),
+                () = &mut asked_to_stop => break Ok(()),
+            }
+        }
+    };
     info!("stopping");
     systemd::stopping();
     shards.stop();
-    Ok(())
+    outcome
+}
+
+/// Recovers the data of a node that is in no cluster.
+fn open_alone(config: &Config, disk: &dyn Disk, layout: &Layout) -> Result<(Setup, Recovered, Option<Peering>)> {
+    let Opened { boot, directory_id, placement, stores } =
+        data_dir::open(disk, layout, &config.storage, random_seed())?;
+    if let Some(interval) = config.storage.sync {
+        warn!(
+            "a power cut may lose what was acknowledged in the last {interval:?}; set storage.sync to \"always\" to lose nothing"
+        );
+    }
+    let catalog = stores[CONTROLLER.index()].catalog().clone();
+    let setup = Setup { placement, tuning: config.into(), catalog, boot, directory_id, secret: random_bytes() };
+    Ok((setup, Recovered::Alone(stores), None))
 }
 
 async fn import(definitions: Definitions, office: &Office) -> Result<Report> {
@@ -307,9 +367,10 @@ async fn has_logins(config: &Config, controls: &Controls) -> Result<bool> {
     Ok(has_users || config.anonymous.is_some())
 }
 
-/// Says what is left to do for a broker that other machines can reach.
-async fn advise(config: &Config, is_tcp_public: bool, controls: &Controls) -> Result<()> {
-    if !has_logins(config, controls).await? {
+/// Says what is left to do for a broker that other machines, or browsers, can reach.
+async fn advise(config: &Config, is_tcp_public: bool, is_public: bool, controls: &Controls) -> Result<()> {
+    let has_logins = has_logins(config, controls).await?;
+    if is_public && !has_logins {
         warn!(
             "there are no users, so only clients on this machine get in; here, run `corecast user add NAME --admin`, \
              and then add a user for each application"
@@ -317,6 +378,12 @@ async fn advise(config: &Config, is_tcp_public: bool, controls: &Controls) -> Re
     }
     if is_tcp_public && config.tls.is_none() {
         warn!("passwords and messages cross the network in the clear; give the config file a [tls] table");
+    }
+    if config.websocket != Listen::Off && !has_logins {
+        warn!(
+            "nobody gets in over WebSocket, which never admits guest; run `corecast user add`, or give the config \
+             file an [anonymous] table"
+        );
     }
     Ok(())
 }

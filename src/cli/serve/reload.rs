@@ -30,13 +30,16 @@ async fn apply(
     office: &Office,
     udp: Option<&Udp>,
 ) -> Result<()> {
-    let Loaded { config, tls } = args.load()?;
+    let Loaded { config, tls, .. } = args.load()?;
+    // The shards and the links keep what they started with, and the new limits must suit that.
+    let running = Config { cluster: started.cluster.clone(), storage: started.storage.clone(), ..config.clone() };
+    running.check_cluster().map_err(|(_, why)| anyhow::anyhow!(why))?;
     if let Some(udp) = udp {
         Udp::new(udp.port.clone(), &started.data_dir, tls.as_ref())?.serve(controls).await?;
     }
     log.set_level(config.log_level.0);
-    controls.retune(&(&config).into(), tls.as_ref()).await?;
-    office.reload(Settings::new(&started.http, &config, tls.as_ref()));
+    controls.retune(&(&running).into(), tls.as_ref()).await?;
+    office.reload(Settings::new(&started.http, &config, tls.as_ref()), &config);
     for key in needing_restart(started, &config) {
         warn!(target: ALWAYS, "{key} has changed, and takes effect only after a restart");
     }
@@ -58,6 +61,7 @@ fn needing_restart(old: &Config, new: &Config) -> impl Iterator<Item = &'static 
         ("log_format", new.log_format != old.log_format),
         ("[storage]", *storage != old.storage),
         ("[family]", *family != old.family),
+        ("[cluster]", new.cluster != old.cluster),
     ];
     changes.into_iter().filter_map(|(key, has_changed)| has_changed.then_some(key))
 }

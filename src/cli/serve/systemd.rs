@@ -32,13 +32,15 @@ pub fn stopping() {
 
 /// Feeds the watchdog each time that every shard has taken a turn. Without a watchdog it returns at once, and wakes no
 /// shard.
-pub async fn feed_watchdog(controls: Controls) {
+///
+/// A node that waits for its cluster's founding has no shards yet.
+pub async fn feed_watchdog(controls: Option<Controls>) {
     let mut micros = 0;
     if !sd_notify::watchdog_enabled(false, &mut micros) || micros == 0 {
         return;
     }
     loop {
-        for turn in Vec::from_iter(controls.shards().map(|shard| controls.run(shard, |_| ()))) {
+        for turn in Vec::from_iter(controls.iter().flat_map(|it| it.shards().map(|shard| it.run(shard, |_| ())))) {
             let Ok(()) = turn.await else { return };
         }
         notify(&[NotifyState::Watchdog]);

@@ -7,10 +7,16 @@ use crate::client::{ConnectError, Disconnect};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 pub const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// A node that says `unavailable` is alive, and its cluster is likely to have a leader again within a moment.
+const ELECTION_PAUSE: Duration = Duration::from_millis(250);
+/// At most this many servers are learned from a cluster.
+const MAX_LEARNED: usize = 64;
 
 /// Tries the servers in turn. After each round it pauses, for a time that doubles up to a limit.
 pub struct Dialer {
+    /// The first `given` of these are the application's, and the others have been learned from a cluster.
     servers: Vec<ServerUrl>,
+    given: usize,
     current: usize,
     /// How each server tried in this round failed.
     failures: Vec<(String, Disconnect)>,
@@ -23,12 +29,33 @@ pub struct Dialer {
 impl Dialer {
     pub fn new(now: Instant, servers: Vec<ServerUrl>, retry_for: Duration, random: fastrand::Rng) -> Self {
         let give_up_at = now.checked_add(retry_for);
-        Self { servers, current: 0, failures: Vec::new(), pause: FIRST_PAUSE, give_up_at, has_connected: false, random }
+        Self {
+            given: servers.len(),
+            servers,
+            current: 0,
+            failures: Vec::new(),
+            pause: FIRST_PAUSE,
+            give_up_at,
+            has_connected: false,
+            random,
+        }
     }
 
     /// The server in use, or the one to try.
     pub fn server(&self) -> &ServerUrl {
         &self.servers[self.current]
+    }
+
+    /// Adds the nodes that the server in use has named, to be reached in the same way and with the same login.
+    pub fn learn(&mut self, nodes: Option<&str>) {
+        let (from, named) = (self.server().clone(), nodes.and_then(|it| ServerUrl::parse_list(it).ok()));
+        let is_alike = |it: &ServerUrl| (it.is_udp, it.is_websocket) == (from.is_udp, from.is_websocket);
+        for ServerUrl { host, port, .. } in named.into_iter().flatten().filter(is_alike) {
+            let is_known = self.servers.iter().any(|it| is_alike(it) && (&it.host, it.port) == (&host, port));
+            if !is_known && self.servers.len() < self.given + MAX_LEARNED {
+                self.servers.push(ServerUrl { host, port, ..from.clone() });
+            }
+        }
     }
 
     /// Moves to the next server, and returns when to try it. It gives up only at the end of a round, so that every
@@ -39,7 +66,10 @@ impl Dialer {
         if self.failures.len() < self.servers.len() {
             return Ok(now);
         }
-        if self.failures.iter().all(|(_, reason)| reason.is_refused_login()) {
+        // Only the serving node of a cluster checks logins, so the others do not count.
+        let is_cluster = self.servers.len() > self.given || self.failures.iter().any(|(_, it)| it.is_unavailable());
+        let refusals = self.failures.iter().filter(|(_, reason)| reason.is_refused_login()).count();
+        if refusals == self.failures.len() || is_cluster && refusals > 0 {
             return Err(ConnectError::LoginRefused { failures: std::mem::take(&mut self.failures) });
         }
         // A certificate error is final only before the first connection. Later it may be a mistake on the broker that
@@ -49,6 +79,9 @@ impl Dialer {
         }
         if self.give_up_at.is_some_and(|limit| now >= limit) {
             return Err(ConnectError::Unreachable { failures: std::mem::take(&mut self.failures) });
+        }
+        if self.failures.iter().any(|(_, reason)| reason.is_unavailable()) {
+            self.pause = self.pause.min(ELECTION_PAUSE);
         }
         Ok(self.start_round(now))
     }

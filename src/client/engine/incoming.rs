@@ -84,7 +84,10 @@ impl Engine {
     #[inline]
     fn act_on(&mut self, now: Instant, frame: BrokerFrame<'_>) -> Result<(), Disconnect> {
         match frame {
-            BrokerFrame::Closing { reason, text } => return Err(Disconnect::Broker { reason, text: text.into() }),
+            BrokerFrame::Closing { reason, text, nodes } => {
+                self.dialer.learn(nodes);
+                return Err(Disconnect::Broker { reason, text: text.into() });
+            }
             BrokerFrame::Welcome(_) if self.is_online() => return Err(violation("WELCOME came twice")),
             BrokerFrame::Welcome(welcome) if welcome.version != VERSION => {
                 return Err(violation(format_args!("version {} was not offered", welcome.version)));

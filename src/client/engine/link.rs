@@ -190,6 +190,7 @@ impl Engine {
         self.phase = Phase::Online { connection: welcome.connection, timers, announced: false };
         self.max_payload = welcome.max_payload as usize;
         self.directory_id = welcome.directory;
+        self.dialer.learn(welcome.nodes);
         let mut first = self.subscriptions.renew();
         self.admin_requests.encode(&mut first);
         self.outgoing.start_connection(&first);

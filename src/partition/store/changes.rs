@@ -46,7 +46,7 @@ pub struct Store {
     /// The outcome of the job for the file that is being made, once that has ended.
     pub(super) written: Option<Result<Box<Written>, DiskError>>,
     pub(super) shard: u8,
-    settings: Settings,
+    pub(super) settings: Settings,
     /// It is below the setting if the memory budget is small.
     resident_limit: usize,
     /// The large messages from the log that some outbox still holds, so that all their consumers share one copy.
@@ -362,8 +362,9 @@ impl Store {
 
     /// Deletes the backlog that this partition keeps under an ID. Free its messages with [`Store::free_deleted`].
     pub fn delete(&mut self, id: DurableId) {
-        let is_logged =
-            id.number().is_some() && self.backlogs.of_id(id).is_some_and(|key| !self.backlogs[key].is_empty());
+        // No recovery needs the record for a transient queue, but the other copies of a log do, since they live on.
+        let is_logged = (id.number().is_some() || self.log.is_replicated())
+            && self.backlogs.of_id(id).is_some_and(|key| !self.backlogs[key].is_empty());
         let record = Record::Catalog(Change::Deleted(id));
         if is_logged { self.commit_in_time(&record) } else { self.apply_unlogged(&record) }
     }

@@ -28,9 +28,9 @@ pub enum Progress {
     Ended(Result<(), DiskError>),
 }
 
-/// Starts a file with a stream's oldest messages that are in the log. Says whether any of those has been written yet.
+/// Starts a file with a stream's oldest messages that are in the log. Says whether any of those is committed yet.
 pub fn start_file(store: &mut Store, id: StreamId, compresses: bool) -> bool {
-    let (sizes, written, mut bytes) = (store.file_sizes(), store.log.written(), 0);
+    let (sizes, written, mut bytes) = (store.file_sizes(), store.log.committed(), 0);
     let Some(logged) = store.streams.get(id).filter(|it| it.open_batch.is_none()).map(|it| it.messages.logged()) else {
         return false;
     };
@@ -77,9 +77,14 @@ pub fn start_compaction(store: &mut Store, id: FileId, compresses: bool) {
 pub fn advance(store: &mut Store, budget: &mut Budget) -> Progress {
     let mut written = match store.written.take() {
         None => return Progress::Waiting,
+        Some(Ok(written)) if store.log.is_replicated() && !written.is_copied => {
+            store.written = Some(Ok(written));
+            return Progress::Waiting;
+        }
         Some(Ok(written)) => written,
         Some(Err(error)) => {
-            store.writes.end(false);
+            // A file that the other nodes have refused is still on this one's disk.
+            store.writes.end(store.log.is_replicated());
             return Progress::Ended(Err(error));
         }
     };

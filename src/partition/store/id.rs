@@ -38,8 +38,8 @@ impl Ids {
     }
 
     /// Goes on in the era of the carry, once recovery has found it.
-    pub fn resume(&mut self) {
-        *self = Self::new(self.shard, self.boot, self.carry);
+    pub fn resume(&mut self, boot: u32) {
+        *self = Self::new(self.shard, boot, self.carry);
     }
 }
 

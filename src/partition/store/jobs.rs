@@ -1,7 +1,7 @@
 //! The blocking work of a store: that of its log, and that on its streams' files. The shard owns the threads.
 
 use super::changes::Store;
-use super::files::{FileDone, FileJob, note_damage};
+use super::files::{CopyDone, CopyJob, FileDone, FileJob, note_damage};
 use super::record::Record;
 use super::streams::{Entry, FileId, Part, Unread};
 use crate::catalog::stream::{StreamId, SubjectFilter};
@@ -15,12 +15,15 @@ const SECTIONS_AHEAD: usize = 7;
 pub enum Job {
     Log(log::Job),
     Files(FileJob),
+    /// Only a cluster has these jobs, and it takes their results itself.
+    Copy(CopyJob),
 }
 
 /// The result of a [`Job`], to be given back to the store.
 pub enum Done {
     Log(log::Done),
     Files(FileDone),
+    Copy(CopyDone),
 }
 
 impl Job {
@@ -28,6 +31,7 @@ impl Job {
         match self {
             Self::Log(job) => job.lane(),
             Self::Files(job) => job.lane(),
+            Self::Copy(_) => Lane::Copy,
         }
     }
 
@@ -41,6 +45,7 @@ impl Job {
         match self {
             Self::Log(job) => job.run(disk).map(Done::Log),
             Self::Files(job) => job.run(disk).map(Done::Files),
+            Self::Copy(job) => job.run(disk).map(Done::Copy),
         }
     }
 }
@@ -48,6 +53,9 @@ impl Job {
 impl Store {
     #[inline]
     pub fn next_job(&mut self, now: Time) -> Option<Job> {
+        if self.log.is_held() {
+            return None;
+        }
         self.collect_dropped();
         // Deleting a file may need a sync, so the log is asked last.
         let job = self.reads.next_job(&self.state.streams).or_else(|| self.writes.next_job(&mut self.log));
@@ -57,6 +65,7 @@ impl Store {
     pub fn job_done(&mut self, now: Time, done: Done) {
         let outcome = match done {
             Done::Log(done) => return self.log.done(now, done),
+            Done::Copy(_) => unreachable!("the store has not started this job"),
             Done::Files(FileDone::Read(parts, buffer)) => {
                 return self.reads.on_read(&mut self.state.streams, parts, buffer);
             }

@@ -19,6 +19,7 @@ mod producers;
 mod reclaim;
 mod record;
 mod recover;
+pub mod replicated;
 mod resident;
 mod saving;
 mod state;

@@ -23,7 +23,9 @@ impl Store {
 
     /// Ends recovery. The controller's log has a deletion before the others do, so `catalog` says which backlogs stay.
     pub fn finish_recovery(&mut self, catalog: &Catalog) {
-        self.ids.resume();
+        let boot = self.boot;
+        self.ids.resume(boot);
+        self.unreported.retain(|it| it.boot.checked_add(1) == Some(boot));
         self.missed.retain(|&id, _| catalog.has(id));
         for id in Vec::from_iter(self.streams.iter().map(|(id, _)| id).filter(|&id| !catalog.has_stream(id))) {
             self.apply_unlogged(&Record::Stream(id, StreamRecord::Deleted));

@@ -30,7 +30,7 @@ pub struct State {
     pub(super) stream_keys: Keys,
     /// How many transient messages each durable or shovel has had no room for, since a subscriber was last told.
     pub(super) missed: BTreeMap<DurableId, u64>,
-    /// The counts that the last run has handed over.
+    /// The counts that the last clean stop has handed over.
     pub(super) unreported: Vec<Unreported>,
     /// The latest reading of the clocks in this log.
     pub(super) clock: Reading,
@@ -127,8 +127,13 @@ impl State {
             Record::Missed(id, 0) => _ = self.missed.remove(id),
             Record::Missed(id, count) => _ = self.missed.insert(*id, *count),
             Record::Clock(reading) if reading.time >= self.clock.time => self.clock = *reading,
-            Record::Unreported(it) if it.boot.checked_add(1) == Some(self.boot) => self.unreported.push(it.clone()),
-            Record::Clock(_) | Record::Unreported(_) => {}
+            Record::Clock(_) => {}
+            Record::Unreported(it) => {
+                if self.unreported.last().is_some_and(|last| last.boot != it.boot) {
+                    self.unreported.clear();
+                }
+                self.unreported.push(it.clone());
+            }
         }
     }
 
@@ -149,6 +154,10 @@ impl State {
 
     pub fn catalog(&self) -> &Catalog {
         &self.catalog
+    }
+
+    pub fn boot(&self) -> u32 {
+        self.boot
     }
 
     pub fn clock(&self) -> Reading {

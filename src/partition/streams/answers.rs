@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::address::Address;
-use crate::log::Log;
+use crate::log::{LeadCheck, Log};
 use crate::mesh::{AckMode, Hop, Post};
 use crate::message::{ConnectionId, SharedMessage};
 use crate::partition::env::Env;
@@ -24,7 +24,7 @@ pub enum Answer {
 
 #[derive(Default)]
 pub struct Answers {
-    waiting: VecDeque<(u64, Answer)>,
+    waiting: VecDeque<(u64, LeadCheck, Answer)>,
     bytes: usize,
 }
 
@@ -62,23 +62,24 @@ impl Answers {
     #[inline]
     pub fn push(&mut self, env: &mut Env<'_>, log: &mut Log, position: u64, answer: Answer) {
         let position = if position == AFTER_DEFERRED { end_of(log) } else { position };
-        if position != AFTER_DEFERRED && log.commit(position) && self.waiting.is_empty() {
+        let check = log.check_lead(position);
+        if position != AFTER_DEFERRED && log.commit(position) && log.is_confirmed(check) && self.waiting.is_empty() {
             return answer.send(env);
         }
         self.bytes += answer.size();
-        self.waiting.push_back((position, answer));
+        self.waiting.push_back((position, check, answer));
     }
 
     /// Sends what is committed, for as long as the turn's budget lasts. Says whether more could be sent at once.
     pub fn send_committed(&mut self, env: &mut Env<'_>, log: &mut Log) -> bool {
-        while let Some(&(position, _)) = self.waiting.front() {
+        while let Some(&(position, check, _)) = self.waiting.front() {
             if position == AFTER_DEFERRED && !log.owes() {
                 self.waiting.iter_mut().filter(|it| it.0 == AFTER_DEFERRED).for_each(|it| it.0 = log.end());
-            } else if position == AFTER_DEFERRED || !log.commit(position) {
+            } else if position == AFTER_DEFERRED || !log.commit(position) || !log.is_confirmed(check) {
                 return false;
             } else if env.cx.is_busy() {
                 return true;
-            } else if let Some((_, answer)) = self.waiting.pop_front() {
+            } else if let Some((.., answer)) = self.waiting.pop_front() {
                 self.bytes -= answer.size();
                 answer.send(env);
             }

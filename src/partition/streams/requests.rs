@@ -322,10 +322,15 @@ pub fn direct_get(
         let own = own.maybe("Nats-Num-Pending", is_batch.then_some(left + count - index));
         let own = own.maybe(headers::LAST_SEQUENCE, is_batch.then(|| mem::replace(&mut before, sequence)));
         let answer = Answer::Reply(own.with_own(message.headers(), |_| true).message(inbox, message.payload()));
-        // A single message that is committed need not wait for the changes after it.
+        // A single message that is committed need not wait for the changes after it. In a cluster it waits like any
+        // answer, since a later leader may have a newer one.
         let end =
             on.stored().messages.logged().get(sequence).and_then(|entry| entry.place()).map_or(0, |place| place.end());
-        if !is_batch && end <= on.store.log.committed() { answer.send(on.env) } else { on.answer(answer) }
+        if !is_batch && end <= on.store.log.committed() && !on.store.log.is_replicated() {
+            answer.send(on.env)
+        } else {
+            on.answer(answer)
+        }
     }
     if is_batch {
         let end = Builder::status("204 EOB").with("Nats-Num-Pending", left).with(headers::LAST_SEQUENCE, last);

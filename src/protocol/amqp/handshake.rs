@@ -40,9 +40,9 @@ pub enum Stage {
     Open(Peer),
 }
 
-/// An error says why there is no room for the connection. It is held back until connection.open, because clients
+/// An error says why the connection cannot be served now. It is held back until connection.open, because clients
 /// take an earlier refusal for a wrong password, and do not try again.
-type Admission = Result<(), String>;
+type Admission = Outcome;
 
 #[derive(Default)]
 pub struct Handshake {
@@ -89,7 +89,7 @@ impl Handshake {
                 Stage::ConnectionOpen(self.tune(shared, tuning, name.as_deref())?, admission)
             }
             (Stage::ConnectionOpen(peer, admission), Method::Open(open)) => {
-                admission.map_err(|why| fault!(NotAllowed, "{why}"))?;
+                admission?;
                 let name = open.virtual_host;
                 let user = call.broker.user();
                 if !call.broker.catalog().has_host(name) {
@@ -129,10 +129,12 @@ impl Handshake {
             }
             Err(error @ LoginError::TooManyConnections(_)) => {
                 let user = String::from_utf8_lossy(login.unwrap_or_default().0);
-                return Ok(Err(format!("connection refused for user '{user}': {error}")));
+                return Ok(Err(fault!(NotAllowed, "connection refused for user '{user}': {error}")));
             }
+            // This code makes clients try their next host.
+            Err(LoginError::Unavailable(why)) => return Ok(Err(fault!(ConnectionForced, "unavailable: {why}"))),
             // The name has not been checked, and may be a password in the wrong place, so it stays out of the log.
-            Err(error) => return Ok(Err(format!("connection refused: {error}"))),
+            Err(error) => return Ok(Err(fault!(NotAllowed, "connection refused: {error}"))),
         }
         let capabilities = properties.get("capabilities").and_then(Value::table).unwrap_or_default();
         let has = |name| capabilities.get(name).and_then(Value::boolean) == Some(true);

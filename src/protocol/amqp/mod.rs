@@ -122,7 +122,9 @@ impl Conversation for Amqp {
 
     fn farewell(&self, close: &Close, out: &mut Vec<u8>) {
         let code = match close.reason {
-            CloseReason::SHUTDOWN | CloseReason::LOGIN_REFUSED | CloseReason::KICKED => Code::ConnectionForced,
+            CloseReason::SHUTDOWN | CloseReason::UNAVAILABLE | CloseReason::LOGIN_REFUSED | CloseReason::KICKED => {
+                Code::ConnectionForced
+            }
             CloseReason::TLS_REQUIRED => Code::AccessRefused,
             CloseReason::SLOW_CONSUMER => Code::ResourceError,
             CloseReason::LIMIT => Code::NotAllowed,

@@ -49,9 +49,9 @@ pub fn create(request: &mut ApiRequest<'_, '_>, stream: &str, named: Named<'_>, 
         Named::WithFilter(name, _) | Named::Durable(name) => name.into(),
     };
     let stream = request.stream(stream)?;
-    config.complete(&stream.config)?;
+    config.complete(&stream.config, request.broker.catalog().configured().other_copies)?;
     let state = state(request, &stream, StreamRequest::SetConsumer(Box::new(config), action))?;
-    Ok(info::consumer(&stream, &state, request.broker.wall()))
+    Ok(info::consumer(&stream, &state, request.broker))
 }
 
 fn check_subject(named: &Named<'_>, config: &ConsumerConfig) -> Result<(), StreamError> {
@@ -99,7 +99,7 @@ fn state(request: &mut ApiRequest<'_, '_>, stream: &Stream, question: StreamRequ
 pub fn info(request: &mut ApiRequest<'_, '_>, stream: &str, name: &str) -> Outcome<Value> {
     let ((), stream) = (request.check_empty()?, request.stream(stream)?);
     let state = state(request, &stream, StreamRequest::Consumer(name.into()))?;
-    Ok(info::consumer(&stream, &state, request.broker.wall()))
+    Ok(info::consumer(&stream, &state, request.broker))
 }
 
 pub fn delete(request: &mut ApiRequest<'_, '_>, stream: &str, name: &str) -> Outcome<Value> {
@@ -132,7 +132,7 @@ pub fn reset(request: &mut ApiRequest<'_, '_>, stream: &str, name: &str) -> Outc
     }
     let (Reset { seq }, stream) = (request.read()?, request.stream(stream)?);
     let state = state(request, &stream, StreamRequest::Reset(name.into(), (seq > 0).then_some(seq)))?;
-    let mut answer = info::consumer(&stream, &state, request.broker.wall());
+    let mut answer = info::consumer(&stream, &state, request.broker);
     answer["reset_seq"] = if seq > 0 { seq } else { state.ack_floor.stream_sequence + 1 }.into();
     Ok(answer)
 }

@@ -4,6 +4,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::address::escape::nats_text;
+use crate::broker::Broker;
 use crate::catalog::stream::{
     ConsumerState, OriginState, Position, PriorityPolicy, SERVER_METADATA, Source, Stream, StreamState,
 };
@@ -32,7 +33,22 @@ fn with_server_metadata(config: &impl Serialize) -> Value {
     config
 }
 
-pub fn stream(stream: &Stream, state: &StreamState, now: Timestamp) -> Value {
+/// Describes the copies of the log that has a stream, if there are several.
+fn cluster(stream: &Stream, broker: &Broker) -> Value {
+    let Some(cluster) = &broker.cluster else { return Value::Null };
+    let copies = cluster.copies.get(&stream.owner(broker.placement())).into_iter().flatten();
+    let others = cluster.nodes.iter().zip(copies).enumerate().filter(|&(place, _)| place != cluster.own);
+    let replicas = others.map(|(_, (node, copy))| {
+        let silence = copy.silent_since.map_or(0, |since| broker.now().0.saturating_sub(since.0) * 1_000_000);
+        let mut replica = json!({ "name": node.address, "current": copy.is_in_step, "active": silence });
+        add_unless_empty(&mut replica, [("offline", json!(copy.silent_since.is_some()))]);
+        replica
+    });
+    json!({ "name": cluster.name, "leader": cluster.nodes[cluster.own].address, "replicas": Value::from_iter(replicas) })
+}
+
+pub fn stream(stream: &Stream, state: &StreamState, broker: &Broker) -> Value {
+    let now = broker.wall();
     let mut counts = json!({
         "messages": state.messages,
         "bytes": state.bytes,
@@ -55,7 +71,10 @@ pub fn stream(stream: &Stream, state: &StreamState, now: Timestamp) -> Value {
     let mut info = json!({ "config": config, "created": stream.created, "state": counts, "ts": now });
     let mut origins = stream.config.origins().zip(&state.origins).map(|(source, state)| origin(source, state, now));
     let mirror = stream.config.mirror.as_ref().and_then(|_| origins.next());
-    add_unless_empty(&mut info, [("mirror", json!(mirror)), ("sources", origins.collect())]);
+    add_unless_empty(
+        &mut info,
+        [("mirror", json!(mirror)), ("sources", origins.collect()), ("cluster", cluster(stream, broker))],
+    );
     info
 }
 
@@ -73,7 +92,8 @@ pub fn pause_left(state: &ConsumerState, now: Timestamp) -> u64 {
     state.consumer.config.pause_until.map_or(0, |until| until.since(now).as_nanos() as u64)
 }
 
-pub fn consumer(stream: &Stream, state: &ConsumerState, now: Timestamp) -> Value {
+pub fn consumer(stream: &Stream, state: &ConsumerState, broker: &Broker) -> Value {
+    let now = broker.wall();
     let (config, pause) = (&state.consumer.config, pause_left(state, now));
     let mut info = json!({
         "stream_name": stream.config.name,
@@ -103,6 +123,7 @@ pub fn consumer(stream: &Stream, state: &ConsumerState, now: Timestamp) -> Value
         ("pause_remaining", json!(pause)),
         ("priority_groups", groups.collect()),
         ("corecast_trimmed", json!(state.trimmed_unacked)),
+        ("cluster", cluster(stream, broker)),
     ];
     add_unless_empty(&mut info, optional);
     info

@@ -104,8 +104,8 @@ pub fn stream_names(request: &mut ApiRequest<'_, '_>) -> Outcome<Value> {
 pub fn streams(request: &mut ApiRequest<'_, '_>, survey: &mut Survey) -> Outcome<Value> {
     let page: Page = request.read()?;
     survey.run(request, &page, INFOS_IN_A_PAGE)?;
-    let (total, now) = (survey.total, request.broker.wall());
-    let infos = Vec::from_iter(survey.states.iter().map(|(stream, state)| info::stream(stream, state, now)));
+    let total = survey.total;
+    let infos = Vec::from_iter(survey.states.iter().map(|(stream, state)| info::stream(stream, state, request.broker)));
     request.broker.count_matching(1024 * infos.len());
     Ok(json!({ "total": total, "offset": page.offset.min(total), "limit": INFOS_IN_A_PAGE, "streams": infos }))
 }
@@ -139,9 +139,8 @@ pub fn consumers(request: &mut ApiRequest<'_, '_>, stream: &str, has_details: bo
     let most = if has_details { INFOS_IN_A_PAGE } else { NAMES_IN_A_PAGE };
     let reply = request.ask(&stream, StreamRequest::Consumers { offset, most, has_details })?;
     let StreamReply::Consumers { total, page } = reply else { unreachable!("a list was asked for") };
-    let now = request.broker.wall();
     let rows = Vec::from_iter(page.iter().map(|state| match has_details {
-        true => info::consumer(&stream, state, now),
+        true => info::consumer(&stream, state, request.broker),
         false => json!(state.consumer.config.name),
     }));
     request.broker.count_matching(256 * rows.len());

@@ -57,7 +57,7 @@ pub fn set(request: &mut ApiRequest<'_, '_>, name: &str, action: Action) -> Outc
 fn describe(request: &mut ApiRequest<'_, '_>, stream: &Stream, question: StreamRequest) -> Outcome<(Value, usize)> {
     let StreamReply::State(state) = request.ask(stream, question)? else { unreachable!("the state was asked for") };
     request.broker.count_matching(16 * state.subjects.len() + state.deleted.len());
-    Ok((info::stream(stream, &state, request.broker.wall()), state.matching_subjects))
+    Ok((info::stream(stream, &state, request.broker), state.matching_subjects))
 }
 
 pub fn info(request: &mut ApiRequest<'_, '_>, name: &str) -> Outcome<Value> {

@@ -12,6 +12,7 @@ pub use encoder::NativeEncoder;
 use publish::Publisher;
 
 use super::conversation::{Call, Close, Conversation, Peer, Stop};
+use crate::access::LoginError;
 use crate::config::Limits;
 use crate::message::stored::MessageId;
 use crate::message::{ClientId, Disposition, Identity, MAX_OVERHEAD, Reader};
@@ -78,7 +79,7 @@ impl Conversation for Native {
     }
 
     fn farewell(&self, close: &Close, out: &mut Vec<u8>) {
-        BrokerFrame::Closing { reason: close.reason, text: &close.text }.encode(out);
+        BrokerFrame::Closing { reason: close.reason, text: &close.text, nodes: None }.encode(out);
     }
 }
 
@@ -161,7 +162,17 @@ fn welcome(call: &mut Call<'_>, hello: &Hello<'_>) -> Result<Peer, Stop> {
         return Err(Close::new(CloseReason::UNSUPPORTED_VERSION, text).into());
     }
     let [user, password] = [hello.user, hello.password].map(|text| text.unwrap_or_default().as_bytes());
-    call.log_in(user, password)?.map_err(Close::from)?;
+    let nodes = call.broker.cluster.as_ref().map(|cluster| cluster.native_urls());
+    match call.log_in(user, password)? {
+        // The client may know only this node, and so is told of the others.
+        Err(LoginError::Unavailable(text)) => {
+            call.reply(|out| {
+                BrokerFrame::Closing { reason: CloseReason::UNAVAILABLE, text, nodes: nodes.as_deref() }.encode(out)
+            });
+            return Err(Stop::Done);
+        }
+        outcome => outcome.map_err(Close::from)?,
+    }
     let heartbeat = match hello.heartbeat_ms {
         0 => call.broker.limits().heartbeat,
         ms => Duration::from_millis(ms.into()).clamp(Limits::MIN_HEARTBEAT, Limits::MAX_DURATION),
@@ -173,6 +184,7 @@ fn welcome(call: &mut Call<'_>, hello: &Hello<'_>) -> Result<Peer, Stop> {
         heartbeat_ms: heartbeat.as_millis() as u32,
         server: Some(concat!("corecast ", env!("CARGO_PKG_VERSION"))),
         directory: call.broker.directory_id(),
+        nodes: nodes.as_deref(),
     };
     call.reply(|out| BrokerFrame::Welcome(welcome).encode(out));
     if let Some(Identity { client, .. }) = hello.identity {

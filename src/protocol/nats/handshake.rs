@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::broker::Broker;
+use crate::broker::{Broker, Node};
 use crate::message::ConnectionId;
 use crate::protocol::conversation::Endpoints;
 use crate::transport::tls::Tls;
@@ -59,6 +59,15 @@ pub fn info(broker: &Broker, id: ConnectionId, wants_password: bool, ends: Endpo
         "client_id": id.0,
         "client_ip": ends.peer.ip(),
     });
+    if let Some(cluster) = &broker.cluster {
+        let is_websocket = cluster.nodes[cluster.own]
+            .listener(Node::WEBSOCKET)
+            .is_some_and(|it| it.ends_with(&format!(":{}", ends.local.port())));
+        let scheme = if is_websocket { Node::WEBSOCKET } else { Node::NATS };
+        info["server_name"] = cluster.nodes[cluster.own].address.as_str().into();
+        info["cluster"] = cluster.name.as_str().into();
+        info["connect_urls"] = cluster.nodes.iter().filter_map(|node| node.listener(scheme)).collect();
+    }
     if let Some(tls) = tls {
         info[if tls.allows_plain(ends.peer.ip()) { "tls_available" } else { "tls_required" }] = true.into();
         info["tls_verify"] = tls.verifies_clients().into();

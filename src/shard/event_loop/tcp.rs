@@ -69,7 +69,7 @@ impl EventLoop {
 
     pub(super) fn adopt(&mut self, stream: TcpStream, service: Service) {
         if self.sessions.phase != Phase::Serving {
-            return;
+            return self.post(ACCEPTING_SHARD, MeshMessage::Closed);
         }
         // A client that has reset the connection has no address any more, but what it sent can still be read.
         let unknown = SocketAddr::from(([0, 0, 0, 0], 0));

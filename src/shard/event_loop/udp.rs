@@ -64,6 +64,9 @@ impl EventLoop {
         let Udp { socket, peers } = &mut **self.udp.as_mut().expect("UDP is on");
         if self.sessions.phase != Phase::Serving {
             peers.turn_away(self.now, id, CloseReason::SHUTDOWN, "the broker is stopping; reconnect");
+            if has_room {
+                self.post(ACCEPTING_SHARD, MeshMessage::Closed);
+            }
         } else if has_room {
             let ((peer, ip), bound) = (peers.addresses(id), socket.port.address);
             let local = SocketAddr::new(ip.unwrap_or(bound.ip()), bound.port());

@@ -79,5 +79,7 @@ codes! {
         LOGIN_REFUSED = 9, "login-refused";
         /// An operator has closed it.
         KICKED = 10, "kicked";
+        /// This node of a cluster does not serve, and another may.
+        UNAVAILABLE = 11, "unavailable";
     }
 }

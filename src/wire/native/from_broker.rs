@@ -20,6 +20,9 @@ const DONE: u8 = 0x8d;
 const CAUGHT_UP: u8 = 0x8e;
 const LOST: u8 = 0x8f;
 
+/// WELCOME and CLOSING have this field in common.
+const NODES: u8 = 3;
+
 const REDELIVERED: u8 = 0x01;
 const TO_SETTLE: u8 = 0x02;
 const LAST_VALUE: u8 = 0x04;
@@ -65,6 +68,8 @@ pub enum BrokerFrame<'a> {
     Closing {
         reason: CloseReason,
         text: &'a str,
+        /// As in [`Welcome`], from a node that refuses a new connection as unavailable.
+        nodes: Option<&'a str>,
     },
     /// `count` STORE frames in a row, from the sequence number `first`, were each taken by this many backlogs.
     Stored {
@@ -109,6 +114,8 @@ pub struct Welcome<'a> {
     pub server: Option<&'a str>,
     /// The ID of the broker's data directory, or 0 if the frame has none.
     pub directory: u64,
+    /// The URLs of a cluster's nodes, separated by commas.
+    pub nodes: Option<&'a str>,
 }
 
 /// What the broker refused.
@@ -179,7 +186,14 @@ impl<'a> BrokerFrame<'a> {
                 code: ErrorCode(reader.u16()?),
                 text: text(reader.bytes16()?)?,
             },
-            CLOSING => Self::Closing { reason: CloseReason(reader.u16()?), text: text(reader.bytes16()?)? },
+            CLOSING => {
+                let (reason, why, mut nodes) = (CloseReason(reader.u16()?), text(reader.bytes16()?)?, None);
+                fields::read(
+                    reader,
+                    |tag, value| if tag == NODES { text(value).map(|it| nodes = Some(it)) } else { Some(()) },
+                )?;
+                Self::Closing { reason, text: why, nodes }
+            }
             _ => return None,
         })
     }
@@ -224,9 +238,10 @@ impl<'a> BrokerFrame<'a> {
                 out.extend(code.0.to_le_bytes());
                 put_bytes16(out, text.as_bytes());
             }),
-            Self::Closing { reason, text } => frame(out, CLOSING, |out| {
+            Self::Closing { reason, text, nodes } => frame(out, CLOSING, |out| {
                 out.extend(reason.0.to_le_bytes());
                 put_bytes16(out, text.as_bytes());
+                fields::put(out, NODES, nodes);
             }),
         }
     }
@@ -257,16 +272,17 @@ impl<'a> Welcome<'a> {
     fn decode(reader: &mut Reader<'a>) -> Option<Self> {
         let (version, connection) = (reader.u16()?, ConnectionId(reader.u64()?));
         let (max_payload, heartbeat_ms) = (reader.u32()?, reader.u32()?);
-        let (mut server, mut directory) = (None, 0);
+        let (mut server, mut directory, mut nodes) = (None, 0, None);
         fields::read(reader, |tag, value| {
             match tag {
                 Self::SERVER => server = Some(text(value)?),
+                NODES => nodes = Some(text(value)?),
                 Self::DIRECTORY => directory = u64::from_le_bytes(value.try_into().ok()?),
                 _ => {}
             }
             Some(())
         })?;
-        Some(Self { version, connection, max_payload, heartbeat_ms, server, directory })
+        Some(Self { version, connection, max_payload, heartbeat_ms, server, directory, nodes })
     }
 
     fn encode(&self, out: &mut Vec<u8>) {
@@ -276,6 +292,7 @@ impl<'a> Welcome<'a> {
         out.extend(self.heartbeat_ms.to_le_bytes());
         fields::put(out, Self::SERVER, self.server);
         fields::put(out, Self::DIRECTORY, Some(self.directory.to_le_bytes()));
+        fields::put(out, NODES, self.nodes);
     }
 }
 

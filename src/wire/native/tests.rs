@@ -79,7 +79,7 @@ proptest! {
         let delivery = Delivery { redelivered: true, to_settle: Some((count, id)), last_value: Some(false) };
         for frame in [
             BrokerFrame::Welcome(
-                Welcome { version: code, connection, max_payload: id, heartbeat_ms: !id, server: Some(text), directory: count },
+                Welcome { version: code, connection, max_payload: id, heartbeat_ms: !id, server: Some(text), directory: count, nodes: Some(text) },
             ),
             BrokerFrame::Message { id, publisher: connection, delivery: Delivery::default(), message: text.as_bytes() },
             BrokerFrame::Message { id, publisher: connection, delivery, message: text.as_bytes() },
@@ -98,7 +98,7 @@ proptest! {
             BrokerFrame::NoResponders { id, reply: text },
             BrokerFrame::Refused { what: Refusal::Publish { number: count }, code: ErrorCode(code), text },
             BrokerFrame::Refused { what: Refusal::Subscribe { id }, code: ErrorCode(code), text },
-            BrokerFrame::Closing { reason: CloseReason(code), text },
+            BrokerFrame::Closing { reason: CloseReason(code), text, nodes: Some(text) },
         ] {
             let mut out = Vec::new();
             frame.encode(&mut out);

@@ -60,6 +60,7 @@ impl Import<'_> {
 
     async fn consumers(&mut self, stream: Arc<Stream>, entries: Vec<ConsumerEntry>) -> Result<(), ApiError> {
         let there = survey::one(self.office, stream.clone()).await?.consumers;
+        let other_copies = self.office.look(|it| it.catalog().configured().other_copies).await?;
         for ConsumerEntry { user, mut config } in entries {
             let what =
                 format!("{} of {}", named("consumer", &config.durable_name), named("stream", &stream.config.name));
@@ -70,7 +71,7 @@ impl Import<'_> {
             if config.name.is_empty() {
                 config.name = config.durable_name.clone();
             }
-            if let Err(error) = config.complete(&stream.config) {
+            if let Err(error) = config.complete(&stream.config, other_copies) {
                 self.skip_or_stop(&what, CatalogError::Stream(error).into())?;
                 continue;
             }

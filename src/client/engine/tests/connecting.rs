@@ -112,7 +112,7 @@ fn a_pause_of_the_process_does_not_count_as_the_brokers_silence() {
 #[test]
 fn the_brokers_reason_for_closing_is_passed_on() {
     let mut rig = Rig::online(Options::new());
-    rig.hear(BrokerFrame::Closing { reason: CloseReason::SHUTDOWN, text: "bye" });
+    rig.hear(BrokerFrame::Closing { reason: CloseReason::SHUTDOWN, text: "bye", nodes: None });
     assert_eq!(rig.notices(), [disconnected(Disconnect::Broker { reason: CloseReason::SHUTDOWN, text: "bye".into() })]);
 }
 

@@ -43,6 +43,7 @@ impl Rig {
         self.engine.opened();
         assert_eq!(self.sent(), ["hello"]);
         self.hear(BrokerFrame::Welcome(Welcome {
+            nodes: None,
             directory: 1,
             version: VERSION,
             connection: ConnectionId(1),

@@ -76,16 +76,19 @@ impl FileJob {
                 }
             }
             Self::Delete(ids) => {
-                let remove =
-                    |path: String| disk.find(&path)?.map_or(Ok(()), |_| disk.attempt("remove", &path, Disk::remove));
-                let errors = ids.into_iter().map(path_of).filter_map(|path| remove(path).err()).collect::<Vec<_>>();
-                // Without the sync, a power cut could give the files their space back until the next start.
-                let error = errors.into_iter().next().or_else(|| disk.attempt("sync", DIR, Disk::sync_dir).err());
-                error.into_iter().for_each(|error| warn!("a stream's file stays until the next start: {error}"));
+                delete(disk, ids);
                 FileDone::Deleted
             }
         })
     }
+}
+
+pub(super) fn delete(disk: &dyn Disk, ids: Vec<FileId>) {
+    let remove = |path: String| disk.find(&path)?.map_or(Ok(()), |_| disk.attempt("remove", &path, Disk::remove));
+    let errors = ids.into_iter().map(path_of).filter_map(|path| remove(path).err()).collect::<Vec<_>>();
+    // Without the sync, a power cut could give the files their space back until the next start.
+    let error = errors.into_iter().next().or_else(|| disk.attempt("sync", DIR, Disk::sync_dir).err());
+    error.into_iter().for_each(|error| warn!("a stream's file stays until the next start: {error}"));
 }
 
 fn read(mut reader: FileReader<'_>, parts: &[(Unread, Arc<Layout>)]) -> FileDone {

@@ -7,8 +7,10 @@
 //! | `job` | the work that is handed to other threads |
 //! | `reads` | the parts that are wanted, and those that are in memory |
 //! | `writes` | the file that is being made, and those that are to be deleted |
+//! | `copy` | the blocking work that copies files between the nodes of a cluster |
 //! | `recover` | what a start, a check and a repair do with the files |
 
+mod copy;
 mod format;
 mod job;
 mod reader;
@@ -17,6 +19,7 @@ pub mod recover;
 mod writer;
 mod writes;
 
+pub use copy::{Chunk, CopyDone, CopyJob, Inventory};
 pub use format::{DIR, Sizes, decode_any, parse_name, path_of};
 pub use job::{FileDone, FileJob, Source, Task};
 pub use reads::{Reads, note_damage};

@@ -13,6 +13,8 @@ pub struct FileReader<'a> {
     blocks: Blocks,
     /// The file and the range of it that `blocks` start with.
     loaded: Option<(FileId, Range<usize>)>,
+    /// With this, every file is read from that path instead of its own.
+    draft: Option<&'a str>,
 }
 
 impl<'a> FileReader<'a> {
@@ -21,7 +23,16 @@ impl<'a> FileReader<'a> {
     }
 
     pub fn with_buffer(disk: &'a dyn Disk, blocks: Blocks) -> Self {
-        Self { disk, blocks, loaded: None }
+        Self { disk, blocks, loaded: None, draft: None }
+    }
+
+    /// Makes a reader for a file that does not have its name yet.
+    pub fn of_draft(disk: &'a dyn Disk, path: &'a str) -> Self {
+        Self { draft: Some(path), ..Self::new(disk) }
+    }
+
+    fn path(&self, id: FileId) -> String {
+        self.draft.map_or_else(|| path_of(id), String::from)
     }
 
     pub fn into_buffer(self) -> Blocks {
@@ -37,11 +48,16 @@ impl<'a> FileReader<'a> {
 
     /// Gives the bytes of a file's summary.
     pub fn summary(&mut self, id: FileId) -> Result<Vec<u8>, Damage> {
-        let len = self.disk.len(&path_of(id)).map_err(|cause| self.unreadable(id, &cause))? as usize;
+        self.trailer(id).and_then(|extent| self.part(id, extent))
+    }
+
+    /// Says where a file's summary is.
+    pub fn trailer(&mut self, id: FileId) -> Result<Extent, Damage> {
+        let len = self.disk.len(&self.path(id)).map_err(|cause| self.unreadable(id, &cause))? as usize;
         let has_trailer = len > 0 && len.is_multiple_of(BLOCK);
         let trailer = if has_trailer { format::decode_trailer(self.read(id, len - TRAILER..len)?) } else { None };
         let extent = trailer.filter(|it| it.start as usize + it.stored as usize + TRAILER <= len);
-        self.part(id, extent.ok_or_else(|| self.damage(id, "is cut short, or has a damaged end"))?)
+        extent.ok_or_else(|| self.damage(id, "is cut short, or has a damaged end"))
     }
 
     pub fn rows(&mut self, id: FileId, layout: &Layout, section: u32) -> Result<Vec<Row>, Damage> {
@@ -57,7 +73,7 @@ impl<'a> FileReader<'a> {
     }
 
     pub fn damage(&self, id: FileId, what: impl Into<String>) -> Damage {
-        self.disk.damage(&path_of(id), what)
+        self.disk.damage(&self.path(id), what)
     }
 
     fn read(&mut self, id: FileId, range: Range<usize>) -> Result<&[u8], Damage> {
@@ -77,7 +93,7 @@ impl<'a> FileReader<'a> {
         if self.blocks.len() < len {
             self.blocks = Blocks::zeroed(len + len / 8 / BLOCK * BLOCK);
         }
-        let read = self.disk.read(&path_of(id), range.start as u64, &mut self.blocks[..len]);
+        let read = self.disk.read(&self.path(id), range.start as u64, &mut self.blocks[..len]);
         read.map(|()| range).map_err(|cause| self.unreadable(id, &cause))
     }
 

@@ -37,6 +37,10 @@ impl Reads {
         self.bytes + self.buffer.capacity()
     }
 
+    pub fn is_reading(&self) -> bool {
+        self.is_reading
+    }
+
     pub fn want(&mut self, unread: Unread, section: Option<u32>) {
         if self.asked.insert(unread) {
             self.wanted.push_back((unread, section));

@@ -65,7 +65,15 @@ fn open_one(reader: &mut FileReader<'_>, messages: &mut Messages, id: FileId) ->
 /// Reads all of a file that has a bearing on its `live` messages. If any is damaged, it gives the first damage, and the
 /// record that removes the messages which are lost.
 pub fn verify(disk: &dyn Disk, id: FileId, live: &RoaringBitmap) -> Option<(Damage, StreamRecord<'static>)> {
-    let (mut reader, mut lost, mut first) = (FileReader::new(disk), live.clone(), None);
+    verify_with(FileReader::new(disk), id, live)
+}
+
+pub(super) fn verify_with(
+    mut reader: FileReader<'_>,
+    id: FileId,
+    live: &RoaringBitmap,
+) -> Option<(Damage, StreamRecord<'static>)> {
+    let (mut lost, mut first) = (live.clone(), None);
     let layout = reader.summary(id).and_then(|bytes| decode(&reader, id, &bytes).map(|contents| contents.layout));
     let layout = layout.unwrap_or_else(|damage| (first = Some(damage), Layout::default()).1);
     let mut page = (u32::MAX, false);

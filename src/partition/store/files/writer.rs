@@ -39,6 +39,10 @@ pub struct Written {
     pub slots: Vec<u32>,
     /// It counts all the messages as live.
     pub summary: Summary,
+    /// The CRC of the summary, which tells the file from any other that has had its name.
+    pub stamp: u32,
+    /// Whether most nodes of a cluster have the file. The log may not name it before.
+    pub is_copied: bool,
 }
 
 impl<'a> FileWriter<'a> {
@@ -50,12 +54,7 @@ impl<'a> FileWriter<'a> {
             let needed = if id.version == 0 { 2 * bytes } else { bytes };
             if disk.free_space()? < needed { Err(ErrorKind::StorageFull.into()) } else { Ok(()) }
         })?;
-        if disk.find(DIR)?.is_none() {
-            // Another shard may have made it meanwhile.
-            disk.attempt("create", DIR, |disk, dir| {
-                disk.make_dir(dir).or_else(|error| disk.len(dir).map(drop).or(Err(error)))
-            })?;
-        }
+        disk.ensure_dir(DIR)?;
         if disk.find(&path)?.is_some() {
             disk.attempt("remove", &path, Disk::remove)?;
         }
@@ -113,14 +112,15 @@ impl<'a> FileWriter<'a> {
         self.put(&format::encode_trailer(summary))?;
         self.write()?;
         self.disk.attempt("sync", &path_of(self.id), Disk::sync)?;
-        [DIR, "."].into_iter().try_for_each(|dir| self.disk.attempt("sync", dir, Disk::sync_dir))?;
+        self.disk.attempt("sync", DIR, Disk::sync_dir)?;
+        let stamp = summary.crc;
 
         let Contents { offsets, mut layout, slots, .. } = self.contents;
         layout.slot_count = slots.len() as u32;
         layout.pages.shrink_to_fit();
         let (counts, bytes) = (slots.iter().map(|slot| slot.count).collect(), layout.bytes);
         let summary = Summary { layout: Arc::new(layout), subjects: self.subjects.into(), counts, bytes };
-        Ok(Written { id: self.id, offsets, slots: self.slots, summary })
+        Ok(Written { id: self.id, offsets, slots: self.slots, summary, stamp, is_copied: false })
     }
 
     fn end_page(&mut self) -> Result<(), DiskError> {

@@ -24,6 +24,10 @@ impl Writes {
         self.making
     }
 
+    pub fn is_busy(&self) -> bool {
+        self.is_busy
+    }
+
     pub fn dropped(&self) -> impl Iterator<Item = FileId> {
         self.dropped.iter().map(|&(id, _)| id)
     }

@@ -1,0 +1,142 @@
+//! What a leader makes of the other copies: which are in step, which should vote, and how much room they have.
+
+use std::time::Instant;
+
+use tracing::{info, warn};
+
+use super::TICKS;
+use super::members::{self, Heard, NodeId, ids, is_joint, of_majority, on_node};
+use super::replica::Replica;
+use super::report::{CopyReport, CopyState};
+use crate::log::{Allocation, Log, Members};
+
+/// A leader that commits nothing for this many ticks, while entries wait, steps down.
+const MAX_STALL: u32 = 5 * TICKS;
+/// Released segments stay for a follower that is catching up, until the log has grown by this much since their release.
+const MAX_HELD: u64 = 1024 * 1024 * 1024;
+
+/// What lasts for one term as the leader.
+#[derive(Default)]
+pub struct Leading {
+    /// The members of the entry that is about to be proposed.
+    pub next_members: Members,
+    pub check_started_at: Option<Instant>,
+    /// When the last check started that a majority has answered. No other leader had been elected by then.
+    pub confirmed_at: Option<Instant>,
+    /// A copy is in step if it has what was committed half a timeout to a whole one ago, which is the first of these.
+    marks: [u64; 2],
+    ticks: u32,
+    /// What was committed at the last tick, and for how many ticks entries have waited beyond it.
+    stall: (u64, u32),
+}
+
+impl Leading {
+    /// `first` is the index of the term's first entry.
+    pub fn new(first: u64) -> Self {
+        Self { marks: [first; 2], ..Self::default() }
+    }
+}
+
+/// Does what a leader does at each tick.
+pub fn tick(replica: &mut Replica, log: &mut Log) {
+    let (committed, is_waiting) = (replica.committed, replica.committed < replica.history().last());
+    let Leading { marks, ticks, stall, .. } = &mut replica.leading;
+    *ticks += 1;
+    if *ticks % (TICKS / 2) == 0 {
+        *marks = [marks[1], committed.max(marks[1])];
+    }
+    *stall = (committed, if is_waiting && stall.0 == committed { stall.1 + 1 } else { 0 });
+    if stall.1 > MAX_STALL {
+        warn!(shard = %replica.seat.shard, "nothing has been committed for too long, so this node stops leading; check the disks");
+        return replica.step_down();
+    }
+    change_members(replica, log);
+}
+
+fn change_members(replica: &mut Replica, log: &mut Log) {
+    let is_changing = log.has_unproposed_members() || replica.history().last_change_of_members() > replica.committed;
+    if is_changing || !replica.is_established() || replica.raft.raft.lead_transferee.is_some() {
+        return;
+    }
+    let (old, changed_at) = (replica.members(), replica.history().last_change_of_members());
+    let heard = replica.peers.active().map(|peer| peer.sender.id);
+    let heard = Vec::from_iter(
+        heard.map(|id| Heard { id, is_filled: has_through(replica, id, changed_at.max(replica.leading.marks[0])) }),
+    );
+    let new = members::next(&old, replica.seat.nodes, &heard);
+    if new != old {
+        if is_joint(&new) {
+            info!(shard = %replica.seat.shard, "a new copy of the log has been filled, and gets its vote");
+        }
+        let mut record = Vec::new();
+        members::encode(&new, &mut record);
+        log.append_members(&record);
+        replica.leading.next_members = new;
+    }
+}
+
+fn matched(replica: &Replica, id: u64) -> u64 {
+    replica.raft.raft.prs().get(id).map_or(0, |progress| progress.matched)
+}
+
+/// Whether another copy has the entries up to `index`, has applied them, and has the files that they name.
+fn has_through(replica: &Replica, id: u64, index: u64) -> bool {
+    matched(replica, id) >= index && replica.peers.find(id).is_some_and(|peer| peer.sender.whole_through >= index)
+}
+
+/// Whether every node has a voter, which at the founding takes a while.
+pub fn has_all_copies(replica: &Replica) -> bool {
+    ids(&replica.members().voters).count() == replica.seat.nodes
+}
+
+/// Starts to give the lead to a node, if its voter is there. Says whether it has.
+pub fn hand_over(replica: &mut Replica, log: &Log, node: NodeId) -> bool {
+    let voter =
+        on_node(&replica.members().voters, node).filter(|&id| replica.peers.find(id).is_some_and(|it| it.is_active()));
+    // Raft takes no proposal meanwhile, so nothing may be waiting to become one.
+    let voter = voter.filter(|_| replica.is_established() && !log.has_unproposed_members());
+    voter.map(|id| replica.raft.transfer_leader(id)).is_some()
+}
+
+/// Gives how far the segments of a majority reach.
+pub fn majority_allocation(replica: &Replica, log: &Log) -> Allocation {
+    let (members, own) = (replica.members(), log.allocation().end);
+    let end_of =
+        |id| if id == replica.id() { own } else { replica.peers.find(id).map_or(0, |peer| peer.sender.allocation.end) };
+    let end = of_majority(&members, end_of).unwrap_or(0);
+    let is_any_full = replica.peers.active().any(|peer| peer.sender.allocation.is_full);
+    let may_grow = |id| replica.peers.find(id).is_some_and(|peer| peer.is_active() && !peer.sender.allocation.is_full);
+    let is_full =
+        end < own && is_any_full && of_majority(&members, |id| may_grow(id) || end_of(id) >= own) != Some(true);
+    Allocation { end, is_full }
+}
+
+/// Whether the entries up to `last` should stay a while longer, though the entry `by` has released them.
+///
+/// A follower that lacks any of them would have to empty its log, and take all the rest anew.
+pub fn is_awaited(replica: &Replica, log: &Log, by: u64, last: u64) -> bool {
+    let is_catching_up = |id| replica.raft.raft.prs().get(id).is_some_and(|progress| progress.matched < last);
+    let is_affordable = !log.is_short_of_space() && replica.history().end() - replica.history().end_of(by) < MAX_HELD;
+    is_affordable
+        && replica.peers.active().any(|peer| !peer.sender.allocation.is_full && is_catching_up(peer.sender.id))
+}
+
+/// Describes each node's copy.
+pub fn report_copies(replica: &Replica) -> Vec<CopyReport> {
+    let (members, history) = (replica.members(), replica.history());
+    let report = |node| {
+        let id = on_node(&members.learners, node).or(on_node(&members.voters, node)).unwrap_or(0);
+        let is_voter = members.voters.contains(&id) && (!is_joint(&members) || members.outgoing.contains(&id));
+        let state = match replica.peers.find(id) {
+            _ if node == replica.seat.node => CopyState::InStep,
+            _ if !replica.peers.active().any(|peer| NodeId::of(peer.sender.id) == node) => CopyState::Silent,
+            Some(_) if is_voter && has_through(replica, id, replica.leading.marks[0]) => CopyState::InStep,
+            Some(peer) if peer.sender.allocation.is_full => CopyState::Full,
+            Some(_) if is_voter => CopyState::Behind,
+            _ => CopyState::Filling,
+        };
+        let lag_bytes = history.end_of(replica.committed).saturating_sub(history.end_of(matched(replica, id)));
+        CopyReport { id, state, lag_bytes }
+    };
+    (0..replica.seat.nodes as u8).map(NodeId).map(report).collect()
+}

@@ -1,0 +1,148 @@
+//! The IDs of a group's copies, and how its list of members changes.
+//!
+//! An ID lives and dies with its log. A copy that came back empty under its old ID could vote twice in one term, or
+//! help to elect a leader that lacks what it had acknowledged. So it joins as a learner with a new ID, and takes the old
+//! voter's place once it has been filled.
+
+use raft::prelude::{ConfChangeSingle, ConfChangeTransition, ConfChangeType, ConfChangeV2, ConfState};
+use raft::{RawNode, Storage};
+use serde::{Deserialize, Serialize};
+
+use crate::log::{Base, MAX_COPIES, Members};
+use crate::message::Reader;
+use crate::sabotage::Sabotage;
+
+/// A node's place in the sorted list of the cluster's addresses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct NodeId(pub u8);
+
+impl NodeId {
+    /// Gives the node of a copy, which is the lowest byte of its ID.
+    pub fn of(replica: u64) -> Self {
+        Self(replica as u8)
+    }
+
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+pub fn new_replica_id(node: NodeId, random: &mut fastrand::Rng) -> u64 {
+    let unique = if Sabotage::ReuseReplicaId.is_on() { 1 } else { random.u64(1..1 << 53) };
+    unique << 8 | u64::from(node.0)
+}
+
+/// Gives what a new group starts from: its founder is the only voter.
+pub fn founding_base(founder: u64) -> Base {
+    Base { index: 1, term: 1, members: Members { voters: list([founder]), ..Members::default() } }
+}
+
+type List = [u64; MAX_COPIES];
+
+pub fn ids(list: &List) -> impl Iterator<Item = u64> + Clone {
+    list.iter().copied().filter(|&id| id != 0)
+}
+
+fn list(ids: impl IntoIterator<Item = u64>) -> List {
+    let mut sorted = Vec::from_iter(ids);
+    sorted.sort_unstable_by_key(|&id| NodeId::of(id));
+    std::array::from_fn(|place| sorted.get(place).copied().unwrap_or(0))
+}
+
+pub fn on_node(list: &List, node: NodeId) -> Option<u64> {
+    ids(list).find(|&id| NodeId::of(id) == node)
+}
+
+pub fn is_joint(members: &Members) -> bool {
+    ids(&members.outgoing).next().is_some()
+}
+
+/// Gives the highest value that a majority of the voters have, and also a majority of any outgoing ones.
+pub fn of_majority<T: Ord + Copy>(members: &Members, value: impl Fn(u64) -> T) -> Option<T> {
+    let of_list = |list: &List| {
+        let mut values = smallvec::SmallVec::<[T; MAX_COPIES]>::from_iter(ids(list).map(&value));
+        values.sort_unstable();
+        values.get(values.len().checked_sub(1)? / 2).copied()
+    };
+    of_list(&members.voters).into_iter().chain(of_list(&members.outgoing)).min()
+}
+
+pub fn encode(Members { voters, outgoing, learners }: &Members, out: &mut Vec<u8>) {
+    out.extend([voters, outgoing, learners].into_iter().flatten().flat_map(|id| id.to_le_bytes()));
+}
+
+/// Reads members that Raft can work with: there is a voter, no list has a node twice, and no learner votes.
+pub fn decode(reader: &mut Reader<'_>) -> Option<Members> {
+    let mut lists = [List::default(); 3];
+    lists.as_flattened_mut().iter_mut().try_for_each(|id| reader.u64().map(|read| *id = read))?;
+    let is_valid = |list: &List| {
+        let is_alone = |id| ids(list).filter(|&it| NodeId::of(it) == NodeId::of(id)).count() == 1;
+        ids(list).all(|id| id < 1 << 62 && NodeId::of(id).index() < MAX_COPIES && is_alone(id))
+    };
+    let [voters, outgoing, learners] = lists;
+    let are_apart = ids(&learners).all(|id| !voters.contains(&id) && !outgoing.contains(&id));
+    (lists.iter().all(is_valid) && are_apart && ids(&voters).next().is_some()).then_some(Members {
+        voters,
+        outgoing,
+        learners,
+    })
+}
+
+pub fn conf_state(members: &Members) -> ConfState {
+    let [voters, voters_outgoing, learners] =
+        [&members.voters, &members.outgoing, &members.learners].map(|it| ids(it).collect());
+    ConfState { voters, voters_outgoing, learners, ..ConfState::default() }
+}
+
+/// Makes Raft use these members. An entry has the whole list rather than a change, so that no protobuf is ever parsed.
+pub fn apply(raft: &mut RawNode<impl Storage>, members: &Members) {
+    let (old, new) = (raft.raft.prs().conf().to_conf_state(), conf_state(members));
+    let mut change = |transition, changes: Vec<ConfChangeSingle>| {
+        // Only members that no leader would have listed can be refused, and Raft then keeps those that it has.
+        _ = raft.apply_conf_change(&ConfChangeV2 { transition, changes: changes.into(), ..ConfChangeV2::default() });
+    };
+    let only_in = |these: &[u64], others: &[u64], change_type| {
+        let single = |&node_id| ConfChangeSingle { change_type, node_id, ..ConfChangeSingle::default() };
+        Vec::from_iter(these.iter().filter(|id| !others.contains(id)).map(single))
+    };
+    if !old.voters_outgoing.is_empty() {
+        change(ConfChangeTransition::Auto, Vec::new());
+    }
+    if is_joint(members) {
+        let added = only_in(&new.voters, &old.voters, ConfChangeType::AddNode);
+        change(
+            ConfChangeTransition::Explicit,
+            [added, only_in(&old.voters, &new.voters, ConfChangeType::RemoveNode)].concat(),
+        );
+    }
+    let removed = only_in(&old.learners, &[&new.learners[..], &new.voters].concat(), ConfChangeType::RemoveNode);
+    for single in removed.into_iter().chain(only_in(&new.learners, &old.learners, ConfChangeType::AddLearnerNode)) {
+        change(ConfChangeTransition::Auto, vec![single]);
+    }
+}
+
+/// A copy on another node that has lately been heard.
+#[derive(Clone, Copy)]
+pub struct Heard {
+    pub id: u64,
+    pub is_filled: bool,
+}
+
+/// Gives the leader's next step towards one voter on each of the `nodes`, which may be the members as they are.
+pub fn next(members: &Members, nodes: usize, heard: &[Heard]) -> Members {
+    if is_joint(members) {
+        return Members { outgoing: List::default(), ..*members };
+    }
+    let is_on_node_of = |id: u64, others: &[u64]| others.iter().any(|&other| NodeId::of(other) == NodeId::of(id));
+    let (all, new) =
+        (Vec::from_iter(heard.iter().map(|it| it.id)), heard.iter().filter(|it| !members.voters.contains(&it.id)));
+    let silent = ids(&members.learners).filter(|&id| !is_on_node_of(id, &all));
+    let learners = list(silent.chain(new.clone().map(|it| it.id)));
+    let filled = Vec::from_iter(new.filter(|it| it.is_filled).map(|it| it.id));
+    let voters = list(ids(&members.voters).filter(|&id| !is_on_node_of(id, &filled)).chain(filled.iter().copied()));
+    // A founder adds all the voters at once. With two, the loss of the other one would stop the group for good.
+    if learners != members.learners || filled.is_empty() || ids(&voters).count() < nodes {
+        return Members { learners, ..*members };
+    }
+    Members { voters, outgoing: members.voters, learners: list(ids(&learners).filter(|id| !filled.contains(id))) }
+}

@@ -1,0 +1,144 @@
+//! What one copy knows of the others, and the frames that wait for them. A frame for a link that is down is dropped,
+//! since whatever matters is sent again.
+
+use std::collections::VecDeque;
+
+use super::frame::{self, Body, LinkKind, Sender};
+use super::history::History;
+use super::members::NodeId;
+use super::{Seat, TICKS};
+use crate::log::{Group, Log};
+
+/// No more frames wait for one link. They hold no entries yet, and Raft keeps those that count far below this.
+const MAX_WAITING: usize = 256;
+
+pub struct Peers(Vec<Peer>);
+
+pub struct Peer {
+    /// What its last frame has said.
+    pub sender: Sender,
+    /// The ticks since then.
+    pub silence: u32,
+    /// The frames for each link that is up.
+    waiting: [Option<VecDeque<Body>>; 2],
+}
+
+/// What has become of the attempt to encode a frame.
+enum Encoded {
+    Done,
+    /// Its entries are being read from the disk.
+    Fetching,
+    /// Its entries are no longer in the log.
+    Stale,
+    Damaged(u64),
+}
+
+impl Peers {
+    pub fn new(seat: Seat) -> Self {
+        let peer = |_| Peer { sender: Sender::default(), silence: u32::MAX, waiting: Default::default() };
+        Self((0..seat.nodes).map(peer).collect())
+    }
+
+    pub fn on_frame(&mut self, node: NodeId, sender: Sender) {
+        (self.0[node.index()].sender, self.0[node.index()].silence) = (sender, 0);
+    }
+
+    pub fn tick(&mut self) {
+        self.0.iter_mut().for_each(|peer| peer.silence = peer.silence.saturating_add(1));
+    }
+
+    pub fn set_link(&mut self, node: NodeId, link: LinkKind, is_up: bool) {
+        let peer = &mut self.0[node.index()];
+        peer.waiting[link as usize] = is_up.then(VecDeque::new);
+        peer.silence = if is_up { peer.silence } else { peer.silence.max(TICKS) };
+    }
+
+    pub fn is_linked(&self, node: NodeId) -> bool {
+        self.0[node.index()].waiting.iter().all(Option::is_some)
+    }
+
+    /// Gives the copy with this ID, if it is the one that its node was last heard to have.
+    pub fn find(&self, id: u64) -> Option<&Peer> {
+        self.0.get(NodeId::of(id).index()).filter(|peer| peer.sender.id == id)
+    }
+
+    /// Gives the copies that have been heard within a timeout.
+    pub fn active(&self) -> impl Iterator<Item = &Peer> {
+        self.0.iter().filter(|peer| peer.is_active())
+    }
+
+    pub fn send(&mut self, node: NodeId, body: Body) {
+        let waiting = self.0.get_mut(node.index()).and_then(|peer| peer.waiting[body.link() as usize].as_mut());
+        if let Some(waiting) = waiting.filter(|waiting| waiting.len() < MAX_WAITING) {
+            waiting.push_back(body);
+        }
+    }
+
+    /// Appends the next frame for a link to `out`. Says whether there was one that could leave now.
+    pub fn encode_next(
+        &mut self,
+        (node, link): (NodeId, LinkKind),
+        sender: &Sender,
+        (history, committed): (&History, u64),
+        log: &mut Log,
+        out: &mut Vec<u8>,
+    ) -> bool {
+        let Some(waiting) = &mut self.0[node.index()].waiting[link as usize] else { return false };
+        while let Some(body) = waiting.pop_front() {
+            match encode(&body, sender, history, committed, log, out) {
+                Encoded::Done => return true,
+                Encoded::Stale => {}
+                Encoded::Damaged(position) => log.report_damage(position),
+                Encoded::Fetching => {
+                    waiting.push_front(body);
+                    break;
+                }
+            }
+        }
+        false
+    }
+}
+
+impl Peer {
+    pub fn is_active(&self) -> bool {
+        self.silence < TICKS
+    }
+}
+
+fn encode(
+    body: &Body,
+    sender: &Sender,
+    history: &History,
+    committed: u64,
+    log: &mut Log,
+    out: &mut Vec<u8>,
+) -> Encoded {
+    let mut groups = Vec::new();
+    if let Body::Raft(message) = body
+        && let Some(first) = message.entries.first()
+    {
+        let last = first.index + message.entries.len() as u64 - 1;
+        if log.lead_term() != Some(message.term) || first.index <= history.base.index {
+            return Encoded::Stale;
+        }
+        let ranges = || (first.index..=last).map(|index| history.range(index..=index));
+        if ranges().any(|range| log.entry_bytes(range).is_none()) {
+            // They are read together, since those in memory may have been evicted by the time that the others are.
+            let all = history.range(first.index..=last);
+            log.read_ahead(all.start, all.end - all.start);
+            return Encoded::Fetching;
+        }
+        // An entry that has only just been made was never read from the disk. Any other is checked, or a follower would
+        // refuse it again and again.
+        let is_new = first.index > committed && first.term == message.term;
+        for range in ranges() {
+            let bytes = log.entry_bytes(range.clone()).unwrap_or_default();
+            match Group::decode(bytes, range.start).filter(|group| is_new || group.is_whole(bytes)) {
+                Some(group) => groups.push(&bytes[..group.len as usize]),
+                None => return Encoded::Damaged(range.start),
+            }
+        }
+    }
+    frame::encode(out, sender, body, &groups);
+    Encoded::Done
+}

@@ -1,0 +1,72 @@
+//! Applies committed entries to the store of a shard that does not serve, so that it is ready to take over.
+
+use super::history::History;
+use crate::catalog::{Change, Setting, SettingName};
+use crate::log::{Group, Log};
+use crate::partition::store::{Holder, Record, Store};
+
+/// About how many bytes are applied in one turn, and how many are read at once.
+const STEP_BYTES: u64 = 1024 * 1024;
+const READ_BYTES: u64 = 2 * 1024 * 1024;
+
+#[derive(Default)]
+pub struct Standby {
+    pub applied: u64,
+    /// The entries up to this one have been asked of the disk.
+    requested: u64,
+    /// A record has changed the users, who may ask a standby for the cluster's status.
+    pub has_new_users: bool,
+    /// It is kept to save allocations.
+    holders: Vec<Holder>,
+}
+
+impl Standby {
+    /// Starts at the log's start, with a store that is empty.
+    pub fn new(history: &History) -> Self {
+        Self { applied: history.base.index, ..Self::default() }
+    }
+
+    /// Applies a turn's share of the entries up to `committed`. Says whether more could be applied at once.
+    pub fn apply(&mut self, store: &mut Store, history: &History, committed: u64) -> bool {
+        let stop = history.end_of(self.applied) + STEP_BYTES;
+        while self.applied < committed && history.end_of(self.applied) < stop {
+            let range = history.range(self.applied + 1..=self.applied + 1);
+            let Some((blocks, part)) = store.log.share_entries(range.clone()) else {
+                self.requested = self.applied;
+                self.read_ahead(&mut store.log, history, committed);
+                return false;
+            };
+            if self.apply_group(store, range.start, &blocks[part]).is_none() {
+                store.log.report_damage(range.start);
+                return true;
+            }
+            self.applied += 1;
+        }
+        if self.requested > self.applied && history.end_of(self.requested) < stop + READ_BYTES {
+            self.read_ahead(&mut store.log, history, committed);
+        }
+        self.applied < committed
+    }
+
+    fn apply_group(&mut self, store: &mut Store, position: u64, bytes: &[u8]) -> Option<()> {
+        let group = Group::decode(bytes, position).filter(|group| group.is_whole(bytes))?;
+        for (place, body) in group.records(bytes).filter(|_| !group.holds_members()) {
+            let record = Record::decode(body, &mut self.holders)?;
+            self.has_new_users |=
+                matches!(record, Record::Catalog(Change::Set(Setting::User(_)) | Change::Unset(SettingName::User(_))));
+            store.recover(&record, Some(place));
+        }
+        Some(())
+    }
+
+    /// Reads whole entries, since one that spanned two reads would have to be read again.
+    fn read_ahead(&mut self, log: &mut Log, history: &History, committed: u64) {
+        if self.requested < committed {
+            let last = history.last_within(self.requested + 1, committed, READ_BYTES);
+            let range = history.range(self.requested + 1..=last);
+            if log.read_ahead(range.start, range.end - range.start) {
+                self.requested = last;
+            }
+        }
+    }
+}

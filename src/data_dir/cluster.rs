@@ -1,0 +1,202 @@
+//! The data directory of a cluster's node: founding a cluster in it, making it a new node's, and opening its copies.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use tracing::{error, info};
+
+use super::state::{Membership, State};
+use super::{DataDirError, Layout, empty_store, for_each_shard, read_manifest, recover, rewrite};
+use crate::cluster::frame::MAX_RECORD;
+use crate::cluster::{History, NodeId, new_replica_id};
+use crate::config::Storage;
+use crate::log::{Disk, DiskError, Found, Manifest, Recovery, Segments};
+use crate::partition::store::Store;
+use crate::placement::{MAX_SHARDS, Placement};
+
+/// What all the nodes of a cluster have in common. It never changes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Charter {
+    pub id: u64,
+    pub founding: u64,
+    pub boot: u32,
+    pub shards: usize,
+    pub spreads: BTreeMap<String, usize>,
+    pub peers: Vec<String>,
+}
+
+/// What a directory holds, as far as a founding goes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Holding {
+    Nothing,
+    /// It is a single node's, and has had something stored in it.
+    Data,
+    /// It has been a cluster's, but the file that says which is lost.
+    Remains,
+    Cluster(Charter),
+}
+
+impl Membership {
+    pub fn node(&self) -> NodeId {
+        NodeId(self.peers.iter().position(|peer| *peer == self.address).unwrap_or(0) as u8)
+    }
+}
+
+impl Charter {
+    fn of(state: &State) -> Option<Self> {
+        let (State { id, boot, shards, spreads, .. }, Membership { founding, peers, .. }) =
+            (state.clone(), state.cluster.clone()?);
+        Some(Self { id, founding, boot, shards, spreads, peers })
+    }
+
+    /// Whether a directory can be made from it. One that comes from another node may be anything.
+    pub fn is_valid(&self) -> bool {
+        let are_numbers = (1..1 << 63).contains(&self.id) && self.founding < 1 << 63 && self.boot < super::MAX_BOOT;
+        are_numbers
+            && (1..=MAX_SHARDS).contains(&self.shards)
+            && self.spreads.values().all(|words| (1..1 << 16).contains(words))
+    }
+
+    pub fn placement(&self) -> Placement {
+        Placement::new(self.shards, self.spreads.iter().map(|(word, &words)| (word.as_str(), words)))
+    }
+}
+
+/// Says what the directory holds, and changes nothing. It is refused if it is not the node's at `address`.
+pub fn holding(disk: &dyn Disk, address: &str) -> Result<Holding, DataDirError> {
+    match State::read(disk) {
+        Ok(Some(state)) if state.cluster.as_ref().is_some_and(|it| it.address != address) => {
+            let remedy = "give --cluster that address, or start this node with an empty directory";
+            state.check_single(disk, remedy).map(|()| Holding::Nothing)
+        }
+        Ok(state) => Ok(match state.as_ref().and_then(Charter::of) {
+            Some(charter) => Holding::Cluster(charter),
+            None if State::has_data(disk)? => Holding::Data,
+            None => Holding::Nothing,
+        }),
+        Err(DataDirError::Disk(DiskError::Damaged(damage))) => {
+            let (dir, shards) = last_generation(disk)?;
+            let is_copy = |shard| read_manifest(disk, &dir.dir(), shard).is_ok_and(|it| it.replica.is_some());
+            if (0..shards).any(is_copy) { Ok(Holding::Remains) } else { Err(DiskError::from(damage).into()) }
+        }
+        Err(other) => Err(other),
+    }
+}
+
+/// Gives a state with the last generation that has segments, and the number of shards that those show.
+fn last_generation(disk: &dyn Disk) -> Result<(State, usize), DiskError> {
+    let (generation, shards) = State::generations_with_data(disk)?.pop_last().unwrap_or((1, 0));
+    Ok((State { generation, ..State::new(shards, BTreeMap::new()) }, shards))
+}
+
+/// Makes the directory the only copy of a new cluster, with all that it has held as a single node's. `seed` is random.
+///
+/// That is rewritten as for other shards, since every group of a cluster's log must be an entry.
+pub fn found(
+    disk: &dyn Disk,
+    layout: &Layout,
+    storage: &Storage,
+    (peers, address): (&[String], &str),
+    seed: u64,
+) -> Result<Charter, DataDirError> {
+    let (mut random, old) = (fastrand::Rng::with_seed(seed), State::read(disk)?);
+    let shards = layout.shards.or(old.as_ref().map(|it| it.shards)).unwrap_or(layout.default_shards);
+    let cluster = Some(Membership { founding: random.u64(..) >> 1, peers: peers.into(), address: address.into() });
+    let mut state = State { cluster, ..State::new(shards, layout.spreads.clone()) };
+    match old {
+        Some(old) => {
+            state = State {
+                id: old.id,
+                boot: old.boot,
+                generation: old.generation + 1,
+                obsolete: Some(old.generation),
+                ..state
+            };
+            let logs = recover(disk, &old, storage)?;
+            if logs.iter().any(|it| it.store.log.largest_record() > MAX_RECORD as u64) {
+                return Err(DataDirError::TooLargeToCopy(disk.show(".")));
+            }
+            let messages: usize = logs.iter().map(|it| it.store.backlogs.message_count()).sum();
+            info!("founding a cluster with this node's data, which has {messages} messages in backlogs");
+            rewrite::rewrite(disk, logs, &state, storage, &mut random).map_err(DataDirError::NotMoved)?;
+        }
+        None => _ = rewrite::make_logs(disk, &state, storage, &mut random)?,
+    }
+    state.ensure_id(random.u64(..));
+    state.switch_to(disk)?;
+    Ok(Charter::of(&state).expect("the state has a cluster"))
+}
+
+/// Makes a directory that holds [`Holding::Nothing`] or [`Holding::Remains`] that of a new node, whose copies are empty.
+pub fn join(disk: &dyn Disk, charter: &Charter, address: &str, seed: u64) -> Result<(), DataDirError> {
+    let (Charter { id, founding, boot, shards, spreads, peers }, mut random) =
+        (charter.clone(), fastrand::Rng::with_seed(seed));
+    let (membership, (last, old_shards)) =
+        (Membership { founding, peers, address: address.into() }, last_generation(disk)?);
+    let (node, state) = (membership.node(), State { id, boot, shards, spreads, cluster: Some(membership), ..last });
+    if old_shards == 0 {
+        state.remove_logs(disk)?;
+    }
+    disk.ensure_dir(&state.dir())?;
+    for shard in 0..shards {
+        start_new_copy(disk, &state, shard, new_replica_id(node, &mut random))?;
+    }
+    Ok(state.switch_to(disk)?)
+}
+
+fn start_new_copy(disk: &dyn Disk, state: &State, shard: usize, id: u64) -> Result<(), DiskError> {
+    let manifest = Manifest::of_new_copy(id);
+    Segments { dir: state.dir(), shard, size: manifest.segment_size }.replace(disk, &manifest)
+}
+
+/// Reads each shard's log through, and gives it with a store that has applied none of it.
+///
+/// A log that is damaged is set aside, and a new and empty copy takes its place. `seed` is random.
+pub fn open(disk: &dyn Disk, storage: &Storage, seed: u64) -> Result<Vec<(Store, History)>, DataDirError> {
+    let state = State::read(disk)?.ok_or_else(|| DataDirError::Absent(disk.show(".").into()))?;
+    let node = state.cluster.as_ref().ok_or_else(|| DataDirError::NotOfCluster(disk.show(".")))?.node();
+    state.save(disk)?;
+    state.remove_leftovers(disk)?;
+    disk.ensure_dir(&state.dir())?;
+    Ok(for_each_shard(state.shards, |shard| match open_copy(disk, &state, shard, node, storage) {
+        Err(DiskError::Damaged(damage)) => {
+            error!(shard, "{damage}; this log is set aside, and filled again from the other nodes. Check the disk");
+            let mut random = fastrand::Rng::with_seed(seed ^ shard as u64);
+            start_new_copy(disk, &state, shard, new_replica_id(node, &mut random))?;
+            open_copy(disk, &state, shard, node, storage)
+        }
+        opened => opened,
+    })?)
+}
+
+fn open_copy(
+    disk: &dyn Disk,
+    state: &State,
+    shard: usize,
+    node: NodeId,
+    storage: &Storage,
+) -> Result<(Store, History), DiskError> {
+    let manifest = read_manifest(disk, &state.dir(), shard)?;
+    if manifest.replica.is_none_or(|it| NodeId::of(it.id) != node) {
+        return Err(disk.damage(&Segments::manifest_path(&state.dir(), shard), "is not this node's").into());
+    }
+    let mut recovery = Recovery::new(disk, &state.dir(), shard, manifest)?;
+    let (mut store, mut history) = (empty_store(&recovery.segments, manifest, 0, storage), History::new(&manifest));
+    let out_of_turn = |position| DiskError::from(recovery.segments.damage(disk, position, "has an entry out of turn"));
+    let mut ending = recovery.scan(&mut |found| match found {
+        Found::Entry(group, bytes) if group.position == history.end() && history.recover(&group, bytes) => {
+            store.log.recover_group(group.position);
+            Ok(())
+        }
+        Found::Entry(group, _) => Err(out_of_turn(group.position)),
+        Found::Group(_) | Found::Record(..) => Ok(()),
+        Found::Damage(damage) => Err(damage.into()),
+    })?;
+    if ending.position != history.end() {
+        return Err(out_of_turn(history.end()));
+    }
+    recovery.prepare_for_writes(&mut ending)?;
+    store.log.resume(&ending);
+    Ok((store, history))
+}

@@ -47,6 +47,7 @@ const PARTS: &[File] = &embed![
     "pages/backlog-actions.js",
     "pages/backlog.js",
     "pages/backlogs.js",
+    "pages/cluster.js",
     "pages/connection.js",
     "pages/connections.js",
     "pages/definitions.js",

@@ -30,7 +30,10 @@ function report(error) {
     const advice = "Check that it runs, and the network. This page keeps trying.";
     patch(banner, callout("critical", "The broker cannot be reached", [age, advice]));
   } else {
-    patch(banner, callout("warning", reasonOf(error)));
+    // A cluster's standby refuses all pages but one in this way.
+    const isUnavailable = error instanceof Refused && error.message.startsWith("unavailable:");
+    const lead = isUnavailable && session && h("a", { class: "button", href: href("cluster") }, "See the cluster");
+    patch(banner, callout("warning", reasonOf(error), null, lead));
     if (!(error instanceof Refused)) reportError(error);
     // The session may have ended, or its role changed. If this fails too, the next refresh tries again.
     else if (error.status === 401 || error.status === 403) loadSession().catch(() => {});

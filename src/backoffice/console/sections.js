@@ -3,6 +3,7 @@
 import { bindingsPage, exchangesPage, virtualHostsPage } from "./pages/amqp.js";
 import { backlogPage } from "./pages/backlog.js";
 import { backlogsPage } from "./pages/backlogs.js";
+import { clusterPage } from "./pages/cluster.js";
 import { connectionPage } from "./pages/connection.js";
 import { closedConnectionsPage, connectionsPage } from "./pages/connections.js";
 import { definitionsPage } from "./pages/definitions.js";
@@ -78,6 +79,7 @@ export const SECTIONS = [
       { path: "virtual-hosts", tab: "Virtual hosts", open: virtualHostsPage },
     ],
   },
+  { title: "Cluster", icon: "cluster", pages: [{ path: "cluster", open: clusterPage }] },
   { title: "Users", icon: "users", pages: [{ path: "users", open: usersPage }] },
   {
     title: "Definitions",

@@ -223,6 +223,28 @@ export interface ImportReport {
   guest_ended?: boolean;
 }
 
+export interface Cluster {
+  is_healthy: boolean;
+  nodes: ClusterNode[];
+  groups: ClusterGroup[];
+}
+
+export interface ClusterNode {
+  address: string;
+  role: "serving" | "standby" | "starting" | "down";
+  release: string | null;
+  urls: string[];
+  problems: string[];
+}
+
+export type ClusterGroup = { group: number; leader: string | null; term: number; copies: ClusterCopy[] };
+
+export interface ClusterCopy {
+  node: string;
+  state: "in_step" | "behind" | "filling" | "full" | "silent";
+  lag_bytes: number;
+}
+
 // The types below are the console's own, and not the API's.
 
 export type Child = Node | string | false | null | undefined | Child[];

@@ -80,7 +80,7 @@ scenario("a monitor is offered no change and no message, and is refused one", as
   assert.equal(
     await tour(scene, hasNoButtons),
     "Overview, Open, Recently closed, Families, Subscriptions, Policies, Backlogs, Streams, Exchanges, Bindings, " +
-      "Virtual hosts, Users",
+      "Virtual hosts, Cluster, Users",
   );
   await scene.link("Backlogs").click();
   await scene.link("jobs").click();
@@ -107,7 +107,7 @@ scenario("every page opens, and fits a narrow screen", async (scene) => {
   assert.equal(
     await tour(scene, fits),
     "Overview, Open, Recently closed, Families, Subscriptions, Last values, Live tail, Publish, Policies, Backlogs, " +
-      "Streams, Exchanges, Bindings, Virtual hosts, Users, Definitions",
+      "Streams, Exchanges, Bindings, Virtual hosts, Cluster, Users, Definitions",
   );
 });
 

@@ -39,7 +39,9 @@ class Scene {
     this.page.setDefaultTimeout(PATIENCE_MS);
     this.page.on("pageerror", (error) => this.errors.push(error.stack));
     this.page.on("console", (line) => {
-      if (line.type() === "error") this.errors.push(`${line.text()} at ${line.location().url}`);
+      // This is how the console learns that a broker is a single node.
+      const isSingleNode = line.location().url.endsWith("/api/cluster") && line.text().includes("404");
+      if (line.type() === "error" && !isSingleNode) this.errors.push(`${line.text()} at ${line.location().url}`);
     });
   }
 

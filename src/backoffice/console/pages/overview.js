@@ -78,6 +78,8 @@ function lead({ kind }, { slowest, largest }) {
       return [href("backlogs", { sort: "bytes" }), "See the largest backlogs"];
     case "stream_gap":
       return [href("streams", { sort: "bytes" }), "See the streams"];
+    case "copies_missing":
+      return [href("cluster"), "See the cluster"];
     case "disk_behind":
       return [href("connections", { sort: "publishing" }), "See the busiest publishers"];
     case "connections":

@@ -138,3 +138,32 @@ groups:
         annotations:
           summary: Logins to {{ $labels.instance }} keep failing.
           remedy: Find the address in the broker's log, and correct that client's password or block it.
+
+  # These take the targets that differ only in `instance` for one cluster. Give each of several clusters a label.
+  - name: corecast-cluster
+    rules:
+      - alert: CorecastClusterNotServing
+        expr: max without (instance) (corecast_cluster_serving) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No node of the cluster serves clients.
+          remedy: Run `corecast cluster status`, and start the nodes that are down. Most nodes must reach each other.
+
+      - alert: CorecastClusterCopyNotInStep
+        expr: max without (instance) (corecast_cluster_lagging_copies) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The copies on {{ $labels.node }} are not in step, so one more failure may stop the cluster.
+          remedy: Run `corecast cluster status`, and start that node, free some space on it, or replace it.
+
+      # A node that is replaced counts from 0 to the cluster's term, which increase() would take for elections.
+      - alert: CorecastClusterElections
+        expr: >
+          max without (instance) (corecast_cluster_elections_total)
+          - max without (instance) (corecast_cluster_elections_total offset 15m) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: The cluster has had {{ $value }} elections in 15 minutes.
+          remedy: Look for restarts, slow disks and lost packets on the nodes, or raise cluster.timeout.

@@ -1,15 +1,18 @@
 """The metrics, the example alerts and the dashboard, as Prometheus's own promtool judges them."""
 
+import contextlib
 import json
 import re
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pika
 import pytest
 import yaml
 
 from api import call, make_durable
-from servers import HOST, ROOT
+from servers import BINARY, HOST, PATIENCE_SECONDS, ROOT, Broker, free_ports
 
 RULES = ROOT / "deploy/prometheus-alerts.yml"
 ALERTS = {rule["alert"]: rule for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]}
@@ -17,6 +20,7 @@ DASHBOARD = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel["targets"]]
 
 BACKLOG = '{kind="queue",name="jobs"}'
+OTHER_NODE = '{instance="b"}'
 # For each alert: series that must raise it, and those that must not once they replace their namesakes.
 # `a+bxN` is a, and then b more each minute.
 CASES = {
@@ -76,6 +80,18 @@ CASES = {
         {'corecast_stream_missed_messages_total{stream="ships"}': "9x40"},
     ),
     "CorecastLoginsFailing": ({"corecast_failed_logins_total": "0+60x40"}, {"corecast_failed_logins_total": "0+1x40"}),
+    "CorecastClusterNotServing": (
+        {"corecast_cluster_serving": "0x40", f"corecast_cluster_serving{OTHER_NODE}": "1x35 0x4"},
+        {f"corecast_cluster_serving{OTHER_NODE}": "1x40"},
+    ),
+    "CorecastClusterCopyNotInStep": (
+        {'corecast_cluster_lagging_copies{node="c:7500"}': "2x40"},
+        {'corecast_cluster_lagging_copies{node="c:7500"}': "0x37 2x2"},
+    ),
+    "CorecastClusterElections": (
+        {"corecast_cluster_elections_total": "2+1x40", f"corecast_cluster_elections_total{OTHER_NODE}": "2+1x40"},
+        {"corecast_cluster_elections_total": "50x40", f"corecast_cluster_elections_total{OTHER_NODE}": "50x33 0 50x5"},
+    ),
 }
 
 
@@ -101,22 +117,61 @@ def metrics(broker):
     return text
 
 
-def test_promtool_accepts_the_metrics(metrics):
-    promtool("check", "metrics", stdin=metrics)
+@contextlib.contextmanager
+def running_cluster(directory):
+    """Gives three nodes once all their copies are in step, with the one that serves first."""
+    key, peers = directory / "key", [f"{HOST}:{port}" for port in free_ports(3)]
+    key.write_bytes(subprocess.check_output([BINARY, "cluster", "key"]))
+    flags = ["--peers", ",".join(peers), "--cluster-key-file", key]
+    with contextlib.ExitStack() as running:
+
+        def start(place):
+            node = Broker(directory / str(place), 1, "--cluster", peers[place], *flags)
+            running.callback(node.stop)
+            return node
+
+        # None is ready until all have answered.
+        with ThreadPoolExecutor(len(peers)) as starters:
+            nodes = list(starters.map(start, range(len(peers))))
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not (status := call(nodes[0], "GET", "/api/cluster").json())["is_healthy"]:
+            assert time.monotonic() < deadline, status
+            time.sleep(0.05)
+        yield sorted(nodes, key=lambda node: call(node, "GET", "/healthz").status)
 
 
-def test_every_metric_and_reason_that_the_alerts_and_the_dashboard_name_exists(metrics):
+@pytest.fixture(scope="module")
+def cluster_metrics(tmp_path_factory):
+    """Those of a cluster's serving node, and of a standby."""
+    with running_cluster(tmp_path_factory.mktemp("cluster")) as nodes:
+        return [call(node, "GET", "/metrics").text for node in nodes[:2]]
+
+
+def test_promtool_accepts_the_metrics(metrics, cluster_metrics):
+    for text in [metrics, *cluster_metrics]:
+        promtool("check", "metrics", stdin=text)
+
+
+def test_only_a_cluster_has_its_series_and_only_the_serving_node_knows_the_lag(metrics, cluster_metrics):
+    serving, standby = cluster_metrics
+    assert "corecast_cluster_" not in metrics
+    assert "\ncorecast_cluster_serving 1\n" in serving
+    assert "\ncorecast_cluster_serving 0\n" in standby
+    assert [text.count("corecast_cluster_lag_bytes{") for text in cluster_metrics] == [3, 0]
+
+
+def test_every_metric_and_reason_that_the_alerts_and_the_dashboard_name_exists(metrics, cluster_metrics):
     queries = [*QUERIES, *(rule["expr"] for rule in ALERTS.values()), json.dumps(DASHBOARD["templating"])]
     named = set(re.findall(r"\b(?:corecast|process)_\w+", " ".join(queries)))
     assert len(named) > 30
-    assert named <= set(re.findall(r"^\w+", metrics, re.MULTILINE))
+    assert named <= set(re.findall(r"^\w+", metrics + cluster_metrics[0], re.MULTILINE))
     for name, reasons in re.findall(r'(\w+)\{reason=~?"(.*?)"', " ".join(queries)):
         assert all(f'{name}{{reason="{reason}"}}' in metrics for reason in reasons.split("|"))
 
 
-def test_the_docs_list_exactly_the_metrics_that_there_are(metrics):
+def test_the_docs_list_exactly_the_metrics_that_there_are(metrics, cluster_metrics):
     listed = set(re.findall(r"`((?:corecast|process)_\w+)", (ROOT / "docs/monitoring.md").read_text()))
-    assert listed == set(re.findall(r"^# TYPE (\w+)", metrics, re.MULTILINE))
+    assert listed == set(re.findall(r"^# TYPE (\w+)", metrics + cluster_metrics[0], re.MULTILINE))
 
 
 def test_promtool_accepts_the_alerts_and_each_says_what_is_wrong_and_what_to_do():
@@ -130,12 +185,17 @@ def test_promtool_accepts_the_dashboards_queries(tmp_path):
     promtool("check", "rules", tmp_path / "rules.yml")
 
 
+def with_target(series):
+    target = 'job="corecast"}' if OTHER_NODE in series else 'job="corecast",instance="a"}'
+    return (series[:-1] + "," if "{" in series else series + "{") + target
+
+
 @pytest.mark.parametrize("alert", ALERTS)
 def test_an_alert_fires_on_its_trouble_and_not_on_a_near_miss(alert, tmp_path):
     def case(series, firing):
-        target = 'job="corecast",instance="a"}'
-        labelled = {(it[:-1] + "," if "{" in it else it + "{") + target: values for it, values in series.items()}
-        count = f'count(ALERTS{{alertname="{alert}",alertstate="firing",instance="a"}}) or vector(0)'
+        labelled = {with_target(it): values for it, values in series.items()}
+        instance = "" if alert.startswith("CorecastCluster") else "a"
+        count = f'count(ALERTS{{alertname="{alert}",alertstate="firing",instance="{instance}"}}) or vector(0)'
         return {
             "interval": "1m",
             "input_series": [{"series": name, "values": values} for name, values in labelled.items()],

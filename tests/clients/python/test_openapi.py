@@ -13,6 +13,7 @@ from jsonschema import Draft202012Validator
 
 from api import call, make_durable
 from servers import HOST, PATIENCE_SECONDS, ROOT
+from test_monitoring import running_cluster
 
 SOURCE = ROOT / "src/backoffice"
 
@@ -126,7 +127,19 @@ def test_every_operation_takes_and_gives_what_is_described(broker, description):
     for part in [visit_connections, visit_subjects, visit_backlogs, visit_streams, visit_amqp, visit_settings]:
         part(tour)
     visit_overview(tour)
-    assert tour.succeeded == set(description.operations)
+    tour("getCluster", refusal=404)
+    assert tour.succeeded == set(description.operations) - {"getCluster"}
+
+
+def test_a_standby_gives_and_refuses_what_is_described(tmp_path):
+    with running_cluster(tmp_path) as (serving, standby, _):
+        tour = Tour(standby, Description(call(standby, "GET", "/api/openapi.json").text))
+        assert sorted(node["role"] for node in tour("getCluster")["nodes"]) == ["serving", "standby", "standby"]
+        tour("getLiveness")
+        tour("getHealth", refusal=503)
+        # deploy/corecast-backup-job looks for the first words.
+        refusal = f"this node is a standby; send the request to {HOST}:{serving.ports['http']}"
+        assert refusal in tour("backUp", refusal=503)["error"]
 
 
 def visit_connections(tour):
@@ -231,4 +244,5 @@ def visit_overview(tour):
     tour("getMetrics")
     tour("backUp")
     tour("getHealth")
+    tour("getLiveness")
     assert tour("getDescription") == json.loads(tour.description.text)

@@ -9,7 +9,7 @@ use corecast::message::{MAX_PREFETCH, MAX_UNANSWERED};
 use serde::Serialize;
 
 use super::{Common, MAX_CLIENTS, MAX_RATE};
-use crate::protocol::QueueType;
+use crate::protocol::{Placement, QueueType};
 
 #[derive(Args, Serialize)]
 pub struct Persistent {
@@ -35,6 +35,9 @@ pub struct Persistent {
     #[arg(long, value_name = "DIR")]
     #[serde(skip)]
     pub disk: Option<PathBuf>,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub placement: Placement,
     #[command(flatten)]
     #[serde(flatten)]
     pub amqp: AmqpQueue,

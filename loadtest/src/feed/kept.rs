@@ -15,6 +15,9 @@ use crate::protocol::{Backlog, Keeping, Request};
 
 /// A server's count may lag behind what it has acknowledged, so it is asked again after this long.
 const RECOUNT_AFTER: Duration = Duration::from_millis(1);
+/// How long a cluster is given to change a backlog's leader, since it may answer nothing meanwhile.
+const HAND_OVER: Duration = Duration::from_millis(500);
+const MISPLACED: &str = "the stream lacks its --replicas in step, or its --leader; see the servers' logs and names";
 
 pub struct KeptFeed<P: Keeping> {
     /// What the server calls itself.
@@ -75,8 +78,27 @@ impl<P: Keeping> KeptFeed<P> {
         self.ledger.borrow().stored
     }
 
+    /// Makes the backlog, and waits until it has the copies and the leader that were asked for.
     pub fn create(&mut self) -> Result<()> {
-        self.request(self.publisher, Request::Create).map(drop)
+        self.request(self.publisher, Request::Create)?;
+        let start = Instant::now();
+        while self.is_misplaced()? {
+            ensure!(start.elapsed() < self.settings.timeout, MISPLACED);
+            self.request(self.publisher, Request::HandOver)?;
+            std::thread::sleep(HAND_OVER);
+        }
+        Ok(())
+    }
+
+    /// Makes sure that the backlog still has its copies and its leader.
+    pub fn check_placement(&mut self) -> Result<()> {
+        ensure!(!self.is_misplaced()?, "after the run, {MISPLACED}");
+        Ok(())
+    }
+
+    fn is_misplaced(&mut self) -> Result<bool> {
+        self.request(self.publisher, Request::Locate)?;
+        Ok(self.ledger.borrow().is_misplaced)
     }
 
     /// How many messages the backlog holds; `None` if it is not there, or the server does not count its kind.

@@ -28,6 +28,7 @@ pub struct Ledger {
     /// Whether the latest request has had its whole answer.
     pub is_answered: bool,
     pub holds: Option<u64>,
+    pub is_misplaced: bool,
 }
 
 impl Ledger {
@@ -36,7 +37,16 @@ impl Ledger {
             Kind::Durable => Check::InOrder(Checker::from_start(0..1, size)),
             Kind::Queue { .. } => Check::Shared(Shares::new(size)),
         };
-        Self { backlog, check, unanswered: VecDeque::new(), stored: 0, delivered: 0, is_answered: false, holds: None }
+        Self {
+            backlog,
+            check,
+            unanswered: VecDeque::new(),
+            stored: 0,
+            delivered: 0,
+            is_answered: false,
+            holds: None,
+            is_misplaced: false,
+        }
     }
 
     fn note_stored(&mut self, first: u64, count: u64, now: u64, latencies: &mut Latencies) -> Result<()> {
@@ -87,6 +97,7 @@ impl<P: Keeping> Listener<P> for LedgerListener<P> {
                 Event::Answer { holds, is_last } => {
                     (ledger.holds, ledger.is_answered) = (holds.or(ledger.holds), is_last)
                 }
+                Event::Located { is_misplaced } => (ledger.is_misplaced, ledger.is_answered) = (is_misplaced, true),
             }
         }
         P::acknowledge(&mut self.receipts, out);
@@ -109,6 +120,7 @@ mod tests {
                 consumers: 1,
                 prefetch: 1,
                 pulls: false,
+                placement: Default::default(),
             };
             let (mut ledger, mut latencies) = (Ledger::new(backlog, Stamp::SIZE), Latencies::default());
             ledger.unanswered.extend([1, 1, 1]);

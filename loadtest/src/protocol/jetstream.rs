@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::nats::{connect, payload_size, split_line};
-use super::{Backlog, Event, Keeping, Kind, Nats, Request, Template};
+use super::{Backlog, Event, Keeping, Kind, Nats, Placement, Request, Template};
 use crate::login::Login;
 
 const INBOX: &str = "_LOAD";
@@ -52,6 +52,12 @@ impl Keeping for Nats {
                 let acknowledgements = format!("SUB {INBOX}.{name}.n.* 2\r\n");
                 vec![acknowledgements + &call(&format!("STREAM.CREATE.{name}"), &stream(backlog).to_string()), consumer]
             }
+            Request::Locate if backlog.placement.replicas.is_none() => vec![],
+            Request::Locate => vec![call(&format!("STREAM.INFO.{name}"), "")],
+            Request::HandOver => Vec::from_iter(backlog.placement.leader.iter().map(|leader| {
+                let body = json!({ "placement": { "preferred": leader } });
+                call(&format!("STREAM.LEADER.STEPDOWN.{name}"), &body.to_string())
+            })),
             Request::Consume if backlog.pulls => {
                 vec![format!("SUB {INBOX}.{name}.out 3\r\n{consumer}{}", pull(backlog).repeat(PULLS as usize))]
             }
@@ -95,7 +101,7 @@ impl Keeping for Nats {
         let mut fields = line.split(|&byte| byte == b' ').skip(1);
         let subject = fields.next().unwrap_or_default();
         Ok(Some(match fields.next() {
-            Some(b"1") => answer(payload)?,
+            Some(b"1") => answer(payload, &backlog.placement)?,
             Some(b"2") => stored(subject, payload)?,
             _ => {
                 let reply = fields.next().filter(|_| fields.next().is_some());
@@ -124,6 +130,7 @@ fn pull(Backlog { name, prefetch, .. }: &Backlog) -> String {
 fn stream(backlog: &Backlog) -> Value {
     json!({
         "name": backlog.name,
+        "num_replicas": backlog.placement.replicas.unwrap_or(1),
         "subjects": [backlog.subject()],
         "storage": if backlog.is_persistent() { "file" } else { "memory" },
         "retention": if backlog.kind == Kind::Durable { "limits" } else { "workqueue" },
@@ -155,14 +162,26 @@ fn stored(subject: &[u8], json: &[u8]) -> Result<Event<'static>> {
     Ok(Event::Stored { first: number.context("the server acknowledged a publish that was never sent")?, count: 1 })
 }
 
-fn answer(json: &[u8]) -> Result<Event<'static>> {
+fn answer(json: &[u8], placement: &Placement) -> Result<Event<'static>> {
     let answer: Value = serde_json::from_slice(json).context(NO_JETSTREAM)?;
     let error = &answer["error"];
-    let is_count = answer["type"].as_str().is_some_and(|kind| kind.ends_with("consumer_info_response"));
-    let is_absent = is_count && NOT_FOUND.iter().any(|&code| error["err_code"] == code);
-    ensure!(error.is_null() || is_absent, "the server refused a request: {error}");
+    let is = |wanted| answer["type"].as_str().is_some_and(|kind| kind.ends_with(wanted));
+    if is("stream_info_response") {
+        return Ok(Event::Located { is_misplaced: !is_placed(&answer["cluster"], placement) });
+    }
+    let is_absent = is("consumer_info_response") && NOT_FOUND.iter().any(|&code| error["err_code"] == code);
+    // A hand-over is refused if the node leads already, or is not yet in step. The stream is located again anyway.
+    let is_harmless = is_absent || is("stream_leader_stepdown_response");
+    ensure!(error.is_null() || is_harmless, "the server refused a request: {error}");
     let holds = answer["num_pending"].as_u64().zip(answer["num_ack_pending"].as_u64()).map(|(a, b)| a + b);
     Ok(Event::Answer { holds, is_last: true })
+}
+
+/// Judges the `cluster` of a stream's description, whose `replicas` leave out the leader.
+fn is_placed(cluster: &Value, Placement { replicas, leader }: &Placement) -> bool {
+    let followers = cluster["replicas"].as_array().into_iter().flatten().filter(|it| it["current"] == true).count();
+    replicas.is_none_or(|wanted| usize::from(wanted) == 1 + followers)
+        && leader.as_deref().is_none_or(|wanted| cluster["leader"] == wanted)
 }
 
 #[cfg(test)]
@@ -178,6 +197,7 @@ mod tests {
             consumers: 1,
             prefetch: 1,
             pulls: false,
+            placement: Placement::default(),
         }
     }
 
@@ -200,6 +220,16 @@ mod tests {
         (0..bytes.len()).for_each(|cut| assert_eq!(take(&bytes[..cut], &mut receipts).unwrap(), None));
         assert_eq!(take(bytes, &mut receipts).unwrap(), Some(Event::Delivery(b"hi")));
         assert_eq!(receipts.frames, b"PUB $JS.ACK.7 0\r\n\r\n");
+    }
+
+    #[test]
+    fn a_stream_is_placed_only_with_its_leader_and_all_its_copies_in_step() {
+        let wanted = Placement { replicas: Some(3), leader: Some("a".into()) };
+        let cluster = |leader: &str, current: bool| json!({ "leader": leader, "replicas": [{ "current": true }, { "current": current }] });
+        assert!(is_placed(&cluster("a", true), &wanted));
+        for wrong in [cluster("b", true), cluster("a", false), json!({ "leader": "a" }), Value::Null] {
+            assert!(!is_placed(&wrong, &wanted), "{wrong}");
+        }
     }
 
     #[test]

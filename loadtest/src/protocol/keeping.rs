@@ -1,7 +1,7 @@
 //! What the load generator needs of a protocol in which the server keeps messages until they are acknowledged.
 
 use anyhow::Result;
-use clap::ValueEnum;
+use clap::{Args, ValueEnum, value_parser};
 use serde::Serialize;
 
 use super::{Protocol, Template};
@@ -18,6 +18,18 @@ pub struct Backlog {
     pub prefetch: u32,
     /// Whether JetStream's consumer is a pull consumer. The other protocols have no such choice.
     pub pulls: bool,
+    pub placement: Placement,
+}
+
+/// Where a cluster is to keep JetStream's stream. In the other protocols that is left to the server.
+#[derive(Args, Clone, Default, Serialize)]
+pub struct Placement {
+    /// On nats://, ask for this many copies of the stream, and check that they are there
+    #[arg(long, value_name = "N", value_parser = value_parser!(u8).range(1..=5))]
+    pub replicas: Option<u8>,
+    /// On nats://, have the node with this server_name lead the stream, and check that it does
+    #[arg(long, value_name = "NAME", requires = "replicas")]
+    pub leader: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,6 +65,10 @@ impl Backlog {
 pub enum Request {
     /// Makes the backlog, with nobody consuming.
     Create,
+    /// Asks whether it has its [`Placement`].
+    Locate,
+    /// Asks its leader to hand over to the one that its [`Placement`] names.
+    HandOver,
     /// Makes this connection one of its consumers.
     Consume,
     /// Readies a consumer for closing, where a flush does not make its acknowledgements safe.
@@ -70,6 +86,8 @@ pub enum Event<'a> {
     Delivery(&'a [u8]),
     /// Part of the answer to a step of a request, which may say how many messages the backlog holds.
     Answer { holds: Option<u64>, is_last: bool },
+    /// The whole answer to [`Request::Locate`].
+    Located { is_misplaced: bool },
 }
 
 pub trait Keeping: Protocol {

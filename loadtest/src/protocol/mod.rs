@@ -17,7 +17,7 @@ pub use amqp::Amqp;
 use anyhow::Result;
 pub use bare::Bare;
 use corecast::message::ConnectionId;
-pub use keeping::{Backlog, Event, Keeping, Kind, QueueType, Request};
+pub use keeping::{Backlog, Event, Keeping, Kind, Placement, QueueType, Request};
 pub use native::Native;
 pub use native_last_values::Joining;
 pub use native_lossy::Lossy;

@@ -31,7 +31,7 @@ impl Keeping for Native {
         });
         let frames = match (request, backlog.kind) {
             (Request::Consume, _) => vec![subscribe],
-            (Request::Leave, _) => vec![],
+            (Request::Leave | Request::Locate | Request::HandOver, _) => vec![],
             // A queue is there for as long as it has messages.
             (_, Kind::Queue { .. }) => vec![],
             (Request::Create, _) => vec![subscribe, ClientFrame::Unsubscribe { id: SUBSCRIPTION, give_back: true }],

@@ -26,6 +26,7 @@ pub fn measure<P: Keeping>(run: &Run, args: &args::Backlog) -> Result<Measuremen
         consumers: 1,
         prefetch: args.prefetch,
         pulls: false,
+        placement: Default::default(),
     };
     if args.drain_only {
         return resume::<P>(run, backlog, args.messages);

@@ -35,6 +35,7 @@ pub fn measure<P: Keeping>(run: &Run, args: &Persistent) -> Result<Measurement> 
         consumers: 1,
         prefetch: args.prefetch,
         pulls: args.pull,
+        placement: args.placement.clone(),
     };
     run.with_new_backlog::<P>(backlog, args.in_flight, |feed, measurement| {
         if args.drain {
@@ -59,6 +60,7 @@ pub fn measure<P: Keeping>(run: &Run, args: &Persistent) -> Result<Measurement> 
             run.metered_kept("checking", feed, |feed| feed.consume())?;
         }
         feed.finish()?;
+        feed.check_placement()?;
         feed.remove()
     })
 }

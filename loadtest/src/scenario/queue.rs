@@ -19,6 +19,7 @@ pub fn measure<P: Keeping>(run: &Run, args: &Queue) -> Result<Measurement> {
         consumers: args.subscribers,
         prefetch: args.prefetch,
         pulls: false,
+        placement: Default::default(),
     };
     run.with_new_backlog::<P>(backlog, args.in_flight, |feed, measurement| {
         feed.consume()?;

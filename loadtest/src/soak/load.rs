@@ -93,8 +93,8 @@ impl Load {
 
     /// Fills a backlog, perhaps until the broker is killed, and reads back at least all that was acknowledged.
     fn keep<P: Keeping>(&self, stage: &Stage, tally: &mut Tally) -> Result<()> {
-        let (name, queue_type) = (random_name(), QueueType::Quorum);
-        let backlog = Backlog { name, kind: Kind::Durable, queue_type, consumers: 1, prefetch: 64, pulls: false };
+        let (name, kind, queue_type, placement) = (random_name(), Kind::Durable, QueueType::Quorum, Default::default());
+        let backlog = Backlog { name, kind, queue_type, consumers: 1, prefetch: 64, pulls: false, placement };
         let broker = stage.hold();
         let (scenario, restarts) = (self.scenario(stage, &broker)?, broker.restarts);
         let candidate = Candidate::all_of(&scenario)?.remove(0);

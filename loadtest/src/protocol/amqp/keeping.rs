@@ -45,6 +45,7 @@ impl Keeping for Amqp {
                 let confirm = method_frame(CHANNEL, method::CONFIRM_SELECT, &[&[0]]);
                 vec![confirm, declare_queue(CHANNEL, name, declare::DURABLE, &arguments)]
             }
+            Request::Locate | Request::HandOver => vec![],
             Request::Consume => {
                 let prefetch = u16::try_from(backlog.prefetch).expect("--prefetch is at most 65,535");
                 let (any_size, per_consumer) = ([0; 4], [0]);

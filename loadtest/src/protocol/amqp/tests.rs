@@ -132,7 +132,8 @@ fn a_large_publish_is_cut_into_frames() {
 }
 
 fn backlog(kind: Kind, queue_type: QueueType) -> Backlog {
-    Backlog { name: "a".into(), kind, queue_type, consumers: 1, prefetch: 1, pulls: false }
+    let placement = Default::default();
+    Backlog { name: "a".into(), kind, queue_type, consumers: 1, prefetch: 1, pulls: false, placement }
 }
 
 /// The events in `input`, and what the client says to them.

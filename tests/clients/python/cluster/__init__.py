@@ -1,0 +1,1 @@
+"""Runs three nodes under load, brings faults upon them, and checks that nothing acknowledged is lost."""

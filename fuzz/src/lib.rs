@@ -4,6 +4,8 @@
 pub mod cluster;
 #[path = "../../src/simulator/disk.rs"]
 pub mod disk;
+#[path = "../../tests/in_memory/peer.rs"]
+pub mod peer;
 #[path = "../../tests/in_memory/script.rs"]
 pub mod script;
 pub mod session;

@@ -65,14 +65,18 @@ impl FromRequestParts<Office> for Monitor {
 
 impl Caller {
     pub async fn log_in(office: &Office, from: SocketAddr, name: Vec<u8>, password: Vec<u8>) -> Result<Self, ApiError> {
-        let user =
-            match office.look(move |broker| broker.catalog().users().identify(from.ip(), &name, &password)).await?? {
-                Identified::User(user) if &*user.name == User::ANONYMOUS => return Err(LoginError::Missing.into()),
-                Identified::User(guest) => guest,
-                Identified::Unchecked(login) => {
-                    verify(office, login).await.inspect_err(|why| warn!(%from, "HTTP login refused: {why}"))?
-                }
-            };
+        let identify = move |broker: &Broker| {
+            let knows_users = broker.cluster.as_ref().is_none_or(|cluster| cluster.knows_users);
+            knows_users.then(|| broker.catalog().users().identify(from.ip(), &name, &password))
+        };
+        let why = "this node has yet to get or read its copy of the users, so it can check no login; ask another node";
+        let user = match office.look(identify).await?.ok_or_else(|| super::cluster::unavailable(why))?? {
+            Identified::User(user) if &*user.name == User::ANONYMOUS => return Err(LoginError::Missing.into()),
+            Identified::User(guest) => guest,
+            Identified::Unchecked(login) => {
+                verify(office, login).await.inspect_err(|why| warn!(%from, "HTTP login refused: {why}"))?
+            }
+        };
         Ok(Self { user, from })
     }
 

@@ -41,7 +41,7 @@ async fn status(_: Monitor, State(office): State<Office>) -> Result<Json<Status>
     Ok(Json(office.peering.as_ref().ok_or_else(alone)?.status(&office.controls).await?))
 }
 
-fn unavailable(why: impl std::fmt::Display) -> ApiError {
+pub fn unavailable(why: impl std::fmt::Display) -> ApiError {
     ApiError::new(StatusCode::SERVICE_UNAVAILABLE, format_args!("unavailable: {why}"))
 }
 

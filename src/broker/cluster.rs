@@ -14,6 +14,8 @@ pub struct ClusterView {
     pub leader: Option<usize>,
     /// Whether clients get in.
     pub is_open: bool,
+    /// Until this node has the users, it would take the cluster for one that has none, and let guest in.
+    pub knows_users: bool,
     /// How each node's copy of each shard's log is doing, while this node serves.
     pub copies: BTreeMap<ShardId, Vec<CopyHealth>>,
 }

@@ -36,7 +36,7 @@ use crate::partition::store::{Done, Job, Store, replicated};
 use crate::placement::{Placement, ShardId};
 use crate::sabotage::Sabotage;
 use crate::session::{Phase, Sessions};
-use crate::time::{Clock, Time};
+use crate::time::{Clock, Reading, Time};
 
 /// A copy that has more than this left to apply does not stand for election, since another may be able to serve at once.
 const MAX_UNAPPLIED: u64 = 64 * 1024 * 1024;
@@ -110,6 +110,10 @@ fn store_of<'a>(own: &'a mut Option<Store>, sessions: &'a mut Sessions) -> &'a m
     own.as_mut().unwrap_or_else(|| sessions.broker.store_mut())
 }
 
+fn wall_of(sessions: &Sessions) -> Time {
+    Time(sessions.broker.wall().0 / 1_000_000)
+}
+
 /// What a shard's host calls.
 impl Failover {
     /// `store` has its log open, and has applied nothing of it. `history` is what recovery has found there.
@@ -157,6 +161,9 @@ impl Failover {
 
     pub fn set_link(&mut self, node: NodeId, link: LinkKind, is_up: bool) {
         self.replica.set_link(node, link, is_up);
+        if is_up {
+            self.files.ask_again();
+        }
     }
 
     /// Takes a frame from another node.
@@ -228,13 +235,16 @@ impl Failover {
 
     /// Whether another turn has something to do even if nothing new arrives.
     pub fn has_work(&self, sessions: &Sessions) -> bool {
-        let store = self.store.as_ref().unwrap_or(sessions.broker.store());
         match self.duty {
             _ if !self.notes_in.is_empty() => true,
-            Duty::Leaving { has_lent } => !has_lent && sessions.is_empty() && !replicated::has_file_job(store),
+            Duty::Leaving { .. } => self.has_left(sessions),
             Duty::Opening { has_lent: false, .. } if sessions.is_empty() => true,
-            _ => self.has_more || store.log.has_proposals(),
+            _ => self.has_more || self.store(sessions).log.has_proposals(),
         }
+    }
+
+    fn store<'a>(&'a self, sessions: &'a Sessions) -> &'a Store {
+        self.store.as_ref().unwrap_or(sessions.broker.store())
     }
 
     pub fn next_deadline(&self, sessions: &Sessions) -> Instant {
@@ -243,7 +253,7 @@ impl Failover {
     }
 
     pub fn report(&self, sessions: &Sessions) -> GroupReport {
-        let (replica, log) = (&self.replica, &self.store.as_ref().unwrap_or(sessions.broker.store()).log);
+        let (replica, log) = (&self.replica, &self.store(sessions).log);
         GroupReport {
             id: replica.id(),
             term: replica.term(),
@@ -255,11 +265,10 @@ impl Failover {
         }
     }
 
-    /// Gives a standby's store and the last entry that it has applied, and the log's history.
+    /// Gives the log, its history, and the last entry that this copy knows to be committed.
     #[cfg(test)]
-    pub fn inspect(&self) -> (Option<(&Store, u64)>, &History, u64) {
-        let standby = self.store.as_ref().filter(|_| matches!(self.duty, Duty::Standby));
-        (standby.map(|store| (store, self.standby.applied)), self.replica.history(), self.replica.committed)
+    pub fn inspect<'a>(&'a self, sessions: &'a Sessions) -> (&'a crate::log::Log, &'a History, u64) {
+        (&self.store(sessions).log, self.replica.history(), self.replica.committed)
     }
 }
 
@@ -296,7 +305,7 @@ impl Failover {
             Duty::Standby => self.stand_by(now, sessions, is_tick),
             Duty::Opening { has_lent: false, .. } if sessions.is_empty() => self.begin(now, sessions),
             Duty::Serving(_) => self.serve(sessions, is_tick),
-            Duty::Leaving { .. } if self.has_work(sessions) => self.finish_leaving(now, sessions),
+            Duty::Leaving { .. } if self.has_left(sessions) => self.finish_leaving(now, sessions),
             Duty::Opening { .. } | Duty::Leaving { .. } => {}
         }
         self.coordinate(now, sessions);
@@ -331,7 +340,8 @@ impl Failover {
 
     fn is_willing(&self) -> bool {
         let history = self.replica.history();
-        history.end_of(self.replica.committed) - history.end_of(self.standby.applied) <= MAX_UNAPPLIED
+        let unapplied = history.end_of(self.replica.committed) - history.end_of(self.standby.applied);
+        unapplied <= MAX_UNAPPLIED && !self.standby.is_stuck
     }
 
     fn tick(&mut self, sessions: &mut Sessions) {
@@ -424,8 +434,7 @@ impl Failover {
         };
         let shards = self.founding.placement.shard_count();
         let Some(last) = coordinator.begin(&mut self.replica, &mut store.log, shards) else { return };
-        let wall = Time(sessions.broker.wall().0 / 1_000_000);
-        let time = self.clock.unwrap_or_else(|| Clock::resume(last, now, wall)).time(now).max(last.time);
+        let time = self.clock.unwrap_or_else(|| Clock::resume(last, now, wall_of(sessions))).time(now).max(last.time);
         let tenure =
             Tenure { term: self.replica.term(), catalog: store.catalog().clone(), clock: Clock::new(now, time) };
         self.tell_all(&Note::Begin(Box::new(tenure)));
@@ -458,7 +467,7 @@ impl Failover {
             }
         }
         let is_current = standby.applied == replica.committed && replica.history().is_complete_at(standby.applied);
-        if is_tick && is_current && mem::take(&mut standby.has_new_users) {
+        if is_tick && is_current && !mem::replace(&mut standby.has_told_users, true) {
             sessions.broker.replace_users(store.catalog());
         }
         let members = replica.members();
@@ -477,7 +486,9 @@ impl Failover {
     /// Whether the shard could start to serve now.
     fn is_ready(&self) -> bool {
         let replica = &self.replica;
-        let is_current = self.standby.applied == replica.committed && due_release(replica, replica.committed).is_none();
+        // A copy that has led since an earlier tenure may have entries of that which are yet to be committed.
+        let is_current =
+            self.standby.applied == replica.history().last() && due_release(replica, replica.committed).is_none();
         is_current && replica.is_established() && leading::has_all_copies(replica) && !self.is_stopping
     }
 
@@ -536,6 +547,7 @@ impl Failover {
             (*tenure, self.founding.clone());
         let (tuning, boot) = (sessions.broker.catalog().configured().clone(), boot + term as u32);
         store.log.restart_timers();
+        replicated::note_start(&mut store, Reading { time: clock.time(now), wall: wall_of(sessions) });
         sessions.succeed(
             self.replica.seat.shard,
             Setup { placement, tuning, catalog, boot, directory_id: id, secret },
@@ -543,6 +555,7 @@ impl Failover {
             clock,
             now,
         );
+        sessions.broker.cluster.iter_mut().for_each(|view| view.knows_users = true);
         (self.duty, self.clock, self.told_copies) = (Duty::Serving(term), Some(clock), Vec::new());
         self.tell_all(&Note::Began(term));
         for (_, from, batch) in self.early.drain(..).filter(|it| it.0 == term) {
@@ -613,6 +626,13 @@ impl Failover {
         self.duty = Duty::Leaving { has_lent };
         store_of(&mut self.store, sessions).log.freeze();
         sessions.abandon(now);
+    }
+
+    /// Whether nothing uses the broker any more that is being left.
+    fn has_left(&self, sessions: &Sessions) -> bool {
+        matches!(self.duty, Duty::Leaving { has_lent: false })
+            && sessions.is_empty()
+            && !replicated::has_file_job(self.store(sessions))
     }
 
     fn finish_leaving(&mut self, now: Instant, sessions: &mut Sessions) {

@@ -19,8 +19,8 @@ use crate::partition::store::files::{CopyDone, CopyJob, Inventory, path_of};
 use crate::partition::store::streams::{FileId, StreamFile};
 use crate::partition::store::{Store, replicated};
 
-/// A file goes in this many chunks, if it is full.
-const CHUNKS: u64 = 16;
+/// A file goes in chunks of this size, or of half a full file's if that is less.
+const MAX_CHUNK: u64 = 4 * 1024 * 1024;
 
 #[derive(Default)]
 pub struct Files {
@@ -69,6 +69,11 @@ impl Files {
         self.is_review_due = true;
     }
 
+    /// Forgets which nodes have failed to give which files.
+    pub fn ask_again(&mut self) {
+        self.fetcher.forget_failures();
+    }
+
     pub fn start_job(&mut self, job: CopyJob) {
         self.jobs.push_back(job);
     }
@@ -77,14 +82,16 @@ impl Files {
         if self.is_busy {
             return None;
         }
-        let len = (store.file_sizes().0 / CHUNKS).next_multiple_of(BLOCK as u64);
+        let len = (store.file_sizes().0 / 2).min(MAX_CHUNK).next_multiple_of(BLOCK as u64);
         let read = || self.reads.front().map(|&(_, id, offset)| CopyJob::Read { id, offset, len });
         self.jobs.pop_front().or_else(|| self.fetcher.next_job(shard)).or_else(read).inspect(|_| self.is_busy = true)
     }
 
     /// Takes a job's result. That of [`CopyJob::Open`] is given back.
     pub fn job_done(&mut self, replica: &mut Replica, store: &Store, done: CopyDone) -> Option<CopyDone> {
-        (self.is_busy, self.is_review_due) = (false, true);
+        self.is_busy = false;
+        // A review looks at every file, which is too much for each chunk.
+        self.is_review_due |= !matches!(done, CopyDone::Read(_) | CopyDone::Written);
         match done {
             CopyDone::Listed(ids) => self.sweep.on_listed(ids),
             CopyDone::Inspected(found) => self.held.extend(found),
@@ -131,7 +138,7 @@ impl Files {
             FileMessage::Read { .. } => {}
             FileMessage::Chunk(chunk) => {
                 self.fetcher.on_chunk(node, chunk);
-                self.is_review_due = true;
+                self.is_review_due |= !self.fetcher.is_busy();
             }
         }
     }
@@ -183,7 +190,7 @@ impl Files {
         if replica.is_established() {
             self.sweep.on_making(replica.term(), position, None);
         }
-        let unneeded = self.sweep.finish(store, replica.history().term_at(applied), position);
+        let unneeded = self.sweep.finish(replica.seat.shard, store, replica.history().term_at(applied), position);
         if !unneeded.is_empty() {
             unneeded.iter().for_each(|id| _ = self.held.remove(id));
             self.jobs.push_back(CopyJob::Delete(unneeded));

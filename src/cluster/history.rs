@@ -17,10 +17,12 @@ pub struct History {
     pub base: Base,
     /// The position of each entry after the base, and last the log's end.
     positions: VecDeque<u64>,
-    /// These three each have the indexes of the entries that change something, with the new value.
+    /// These four each have the indexes of the entries that change something, with the new value.
     terms: VecDeque<(u64, u64)>,
     members: VecDeque<(u64, Members)>,
     starts: VecDeque<(u64, u64)>,
+    /// The value is the last change of the members that the entry's head shows to be committed.
+    settled: VecDeque<(u64, u64)>,
     /// What the manifest said at the start, and the highest commit that was found in an entry.
     saved: ReplicaState,
     commit: u64,
@@ -41,13 +43,14 @@ pub fn members_in(group: &Group, bytes: &[u8]) -> Option<Members> {
 impl History {
     /// Makes the history of a log whose entries are yet to be found.
     pub fn new(manifest: &Manifest) -> Self {
-        let (saved, (terms, members, starts)) = (manifest.replica.unwrap_or_default(), Default::default());
+        let (saved, (terms, members, starts, settled)) = (manifest.replica.unwrap_or_default(), Default::default());
         Self {
             base: saved.base,
             positions: [manifest.start].into(),
             terms,
             members,
             starts,
+            settled,
             saved,
             commit: saved.base.index,
             complete_from: None,
@@ -74,6 +77,8 @@ impl History {
             self.starts.push_back((entry.index, entry.start));
         }
         self.complete_from = self.complete_from.or((entry.start >= self.start()).then_some(entry.index));
+        let change = value_at(&self.members, entry.commit).filter(|&(at, _)| at > self.settled_at(entry.index));
+        self.settled.extend(change.map(|(at, _)| (entry.index, at)));
         self.members.extend(members.map(|members| (entry.index, members)));
         self.positions.push_back(group.next());
     }
@@ -86,6 +91,7 @@ impl History {
         self.terms.retain(|&(index, _)| index < first);
         self.members.retain(|&(index, _)| index < first);
         self.starts.retain(|&(index, _)| index < first);
+        self.settled.retain(|&(index, _)| index < first);
         self.complete_from.take_if(|index| *index >= first);
         heads
     }
@@ -97,12 +103,22 @@ impl History {
         self.terms.retain(|&(index, _)| index > last);
         self.members.retain(|&(index, _)| index > last);
         self.starts.retain(|&(_, start)| start > self.positions[0]);
+        self.settled.retain(|&(_, change)| change > last);
         self.base = base;
     }
 
     /// Whether the entries from the start up to `index` give all that was stored by then.
     pub fn is_complete_at(&self, index: u64) -> bool {
         self.complete_from.is_some_and(|first| first <= index) || self.start() == 0 && self.base.index > 0
+    }
+
+    /// Whether this copy has been given a vote, as far as its own entries say.
+    pub fn has_had_vote(&self) -> bool {
+        self.members
+            .iter()
+            .map(|(_, members)| members)
+            .chain([&self.base.members])
+            .any(|it| it.voters.contains(&self.id()))
     }
 
     pub fn id(&self) -> u64 {
@@ -152,6 +168,13 @@ impl History {
     /// Gives the index of the last entry that has changed the members, or the base's.
     pub fn last_change_of_members(&self) -> u64 {
         self.members.back().map_or(self.base.index, |&(index, _)| index)
+    }
+
+    /// Gives the last change of the members that a copy with the entries up to `index` goes by even after a restart.
+    ///
+    /// A restart learns what is committed only from the heads of later entries.
+    pub fn settled_at(&self, index: u64) -> u64 {
+        value_at(&self.settled, index).map_or(self.base.index, |(_, change)| change)
     }
 
     /// Gives the last entry up to `index` that has released a part of the log, and the last entry of that part.

@@ -72,6 +72,8 @@ fn change_members(replica: &mut Replica, log: &mut Log) {
         members::encode(&new, &mut record);
         log.append_members(&record);
         replica.leading.next_members = new;
+    } else if replica.history().settled_at(u64::MAX) < changed_at {
+        log.want_entry();
     }
 }
 
@@ -84,9 +86,11 @@ fn has_through(replica: &Replica, id: u64, index: u64) -> bool {
     matched(replica, id) >= index && replica.peers.find(id).is_some_and(|peer| peer.sender.whole_through >= index)
 }
 
-/// Whether every node has a voter, which at the founding takes a while.
+/// Whether the group can do without any one node, which at the founding takes a while.
 pub fn has_all_copies(replica: &Replica) -> bool {
-    ids(&replica.members().voters).count() == replica.seat.nodes
+    let (history, nodes) = (replica.history(), replica.seat.nodes);
+    let members = history.members_at(history.settled_at(replica.committed));
+    ids(&members.voters).count() == nodes && [0, nodes].contains(&ids(&members.outgoing).count())
 }
 
 /// Starts to give the lead to a node, if its voter is there. Says whether it has.
@@ -94,7 +98,7 @@ pub fn hand_over(replica: &mut Replica, log: &Log, node: NodeId) -> bool {
     let voter =
         on_node(&replica.members().voters, node).filter(|&id| replica.peers.find(id).is_some_and(|it| it.is_active()));
     // Raft takes no proposal meanwhile, so nothing may be waiting to become one.
-    let voter = voter.filter(|_| replica.is_established() && !log.has_unproposed_members());
+    let voter = voter.filter(|_| replica.is_established() && !log.has_unproposed());
     voter.map(|id| replica.raft.transfer_leader(id)).is_some()
 }
 
@@ -127,10 +131,14 @@ pub fn report_copies(replica: &Replica) -> Vec<CopyReport> {
     let report = |node| {
         let id = on_node(&members.learners, node).or(on_node(&members.voters, node)).unwrap_or(0);
         let is_voter = members.voters.contains(&id) && (!is_joint(&members) || members.outgoing.contains(&id));
+        let is_settled =
+            !is_joint(&members) && history.settled_at(matched(replica, id)) == history.last_change_of_members();
         let state = match replica.peers.find(id) {
             _ if node == replica.seat.node => CopyState::InStep,
             _ if !replica.peers.active().any(|peer| NodeId::of(peer.sender.id) == node) => CopyState::Silent,
-            Some(_) if is_voter && has_through(replica, id, replica.leading.marks[0]) => CopyState::InStep,
+            Some(_) if is_voter && is_settled && has_through(replica, id, replica.leading.marks[0]) => {
+                CopyState::InStep
+            }
             Some(peer) if peer.sender.allocation.is_full => CopyState::Full,
             Some(_) if is_voter => CopyState::Behind,
             _ => CopyState::Filling,

@@ -3,13 +3,15 @@
 
 use std::collections::VecDeque;
 
+use raft::prelude::MessageType;
+
 use super::frame::{self, Body, LinkKind, Sender};
 use super::history::History;
 use super::members::NodeId;
 use super::{Seat, TICKS};
 use crate::log::{Group, Log};
 
-/// No more frames wait for one link. They hold no entries yet, and Raft keeps those that count far below this.
+/// No more frames wait for one link. They hold no entries yet, and Raft sends again what is dropped.
 const MAX_WAITING: usize = 256;
 
 pub struct Peers(Vec<Peer>);
@@ -21,6 +23,8 @@ pub struct Peer {
     pub silence: u32,
     /// The frames for each link that is up.
     waiting: [Option<VecDeque<Body>>; 2],
+    /// The last append with entries, as its receiver, term and previous index, and for how many ticks a repeat is dropped.
+    last_append: Option<((u64, u64, u64), u32)>,
 }
 
 /// What has become of the attempt to encode a frame.
@@ -35,7 +39,8 @@ enum Encoded {
 
 impl Peers {
     pub fn new(seat: Seat) -> Self {
-        let peer = |_| Peer { sender: Sender::default(), silence: u32::MAX, waiting: Default::default() };
+        let peer =
+            |_| Peer { sender: Sender::default(), silence: u32::MAX, waiting: Default::default(), last_append: None };
         Self((0..seat.nodes).map(peer).collect())
     }
 
@@ -44,12 +49,15 @@ impl Peers {
     }
 
     pub fn tick(&mut self) {
-        self.0.iter_mut().for_each(|peer| peer.silence = peer.silence.saturating_add(1));
+        for peer in &mut self.0 {
+            peer.silence = peer.silence.saturating_add(1);
+            peer.last_append = peer.last_append.and_then(|(append, ticks)| Some((append, ticks.checked_sub(1)?)));
+        }
     }
 
     pub fn set_link(&mut self, node: NodeId, link: LinkKind, is_up: bool) {
         let peer = &mut self.0[node.index()];
-        peer.waiting[link as usize] = is_up.then(VecDeque::new);
+        (peer.waiting[link as usize], peer.last_append) = (is_up.then(VecDeque::new), None);
         peer.silence = if is_up { peer.silence } else { peer.silence.max(TICKS) };
     }
 
@@ -68,8 +76,19 @@ impl Peers {
     }
 
     pub fn send(&mut self, node: NodeId, body: Body) {
-        let waiting = self.0.get_mut(node.index()).and_then(|peer| peer.waiting[body.link() as usize].as_mut());
-        if let Some(waiting) = waiting.filter(|waiting| waiting.len() < MAX_WAITING) {
+        let Some(peer) = self.0.get_mut(node.index()) else { return };
+        // Raft repeats an unanswered probe at every heartbeat, and one entry may take longer than that to arrive.
+        if let Body::Raft(message) = &body
+            && message.msg_type == MessageType::MsgAppend
+        {
+            let append = (!message.entries.is_empty()).then_some((message.to, message.term, message.index));
+            if peer.last_append.is_some_and(|(last, _)| Some(last) == append) {
+                return;
+            }
+            peer.last_append = append.map(|append| (append, TICKS));
+        }
+        if let Some(waiting) = peer.waiting[body.link() as usize].as_mut().filter(|waiting| waiting.len() < MAX_WAITING)
+        {
             waiting.push_back(body);
         }
     }

@@ -24,6 +24,10 @@ use crate::time::Time;
 const APPEND_BYTES: u64 = 1024 * 1024;
 const APPENDS_UNDER_WAY: usize = 16;
 
+/// After this many ticks without a leader, a copy stands even if it could not serve yet. It may have entries that the
+/// others lack, and then none of those can win. It hands the lead over once they have them.
+const MAX_RELUCTANCE: usize = 4 * TICKS as usize;
+
 pub struct Replica {
     pub seat: Seat,
     pub raft: RawNode<History>,
@@ -157,14 +161,15 @@ impl Replica {
         self.raft.raft.promotable() && !self.is_lost && self.unsaved.is_empty() && has_room(log)
     }
 
-    /// Moves Raft's time on. A copy that is not `willing` still votes, but does not stand.
+    /// Moves Raft's time on. A copy that is not `willing` still votes, but is the last to stand.
     pub fn tick(&mut self, log: &mut Log, now: Time, is_willing: bool) {
         self.propose(log);
         self.peers.tick();
         if self.leaderless_ticks() == 0 {
             self.patience = self.random.usize(TICKS as usize..2 * TICKS as usize);
         }
-        if self.is_leader() || is_willing && self.may_stand(log, now) {
+        let is_needed = self.leaderless_ticks() > MAX_RELUCTANCE;
+        if self.is_leader() || (is_willing || is_needed) && self.may_stand(log, now) {
             // Raft would draw this by itself, and no run of the simulator could be repeated.
             self.raft.raft.set_randomized_election_timeout(self.patience);
             self.raft.tick();

@@ -1,5 +1,7 @@
 //! Applies committed entries to the store of a shard that does not serve, so that it is ready to take over.
 
+use tracing::error;
+
 use super::history::History;
 use crate::catalog::{Change, Setting, SettingName};
 use crate::log::{Group, Log};
@@ -14,8 +16,10 @@ pub struct Standby {
     pub applied: u64,
     /// The entries up to this one have been asked of the disk.
     requested: u64,
-    /// A record has changed the users, who may ask a standby for the cluster's status.
-    pub has_new_users: bool,
+    /// The standby's broker has the users as they are now. They may ask it for the cluster's status.
+    pub has_told_users: bool,
+    /// The next entry is whole, and has a record that this release cannot read.
+    pub is_stuck: bool,
     /// It is kept to save allocations.
     holders: Vec<Holder>,
 }
@@ -29,31 +33,40 @@ impl Standby {
     /// Applies a turn's share of the entries up to `committed`. Says whether more could be applied at once.
     pub fn apply(&mut self, store: &mut Store, history: &History, committed: u64) -> bool {
         let stop = history.end_of(self.applied) + STEP_BYTES;
-        while self.applied < committed && history.end_of(self.applied) < stop {
+        while self.applied < committed && !self.is_stuck && history.end_of(self.applied) < stop {
             let range = history.range(self.applied + 1..=self.applied + 1);
             let Some((blocks, part)) = store.log.share_entries(range.clone()) else {
                 self.requested = self.applied;
                 self.read_ahead(&mut store.log, history, committed);
                 return false;
             };
-            if self.apply_group(store, range.start, &blocks[part]).is_none() {
+            let bytes = &blocks[part];
+            let Some(group) = Group::decode(bytes, range.start).filter(|group| group.is_whole(bytes)) else {
                 store.log.report_damage(range.start);
                 return true;
+            };
+            // Every copy has the same bytes. If that counted as damage, all the standbys would give up their votes.
+            if self.apply_group(store, &group, bytes).is_none() {
+                error!(
+                    position = range.start,
+                    "the log has a record that this node cannot read, so it cannot take over; run the same release on all nodes"
+                );
+                self.is_stuck = true;
+                return false;
             }
             self.applied += 1;
         }
         if self.requested > self.applied && history.end_of(self.requested) < stop + READ_BYTES {
             self.read_ahead(&mut store.log, history, committed);
         }
-        self.applied < committed
+        self.applied < committed && !self.is_stuck
     }
 
-    fn apply_group(&mut self, store: &mut Store, position: u64, bytes: &[u8]) -> Option<()> {
-        let group = Group::decode(bytes, position).filter(|group| group.is_whole(bytes))?;
+    fn apply_group(&mut self, store: &mut Store, group: &Group, bytes: &[u8]) -> Option<()> {
         for (place, body) in group.records(bytes).filter(|_| !group.holds_members()) {
             let record = Record::decode(body, &mut self.holders)?;
-            self.has_new_users |=
-                matches!(record, Record::Catalog(Change::Set(Setting::User(_)) | Change::Unset(SettingName::User(_))));
+            self.has_told_users &=
+                !matches!(record, Record::Catalog(Change::Set(Setting::User(_)) | Change::Unset(SettingName::User(_))));
             store.recover(&record, Some(place));
         }
         Some(())

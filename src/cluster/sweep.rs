@@ -8,9 +8,10 @@ use std::collections::BTreeSet;
 use std::mem;
 
 use crate::catalog::stream::StreamId;
-use crate::catalog::{Catalog, DurableId};
+use crate::catalog::{CONTROLLER, Catalog, DurableId};
 use crate::partition::store::Store;
 use crate::partition::store::streams::FileId;
+use crate::placement::ShardId;
 
 pub struct Sweep {
     stage: Stage,
@@ -79,14 +80,15 @@ impl Sweep {
     ///
     /// All shards have their files in one directory. Each deletes those of its own streams, and the shard that has the
     /// catalog also those of deleted streams.
-    pub fn finish(&mut self, store: &Store, term: u64, position: u64) -> Vec<FileId> {
+    pub fn finish(&mut self, shard: ShardId, store: &Store, term: u64, position: u64) -> Vec<FileId> {
         if !matches!(self.stage, Stage::Due(due, end) if due == term && end <= position) {
             return Vec::new();
         }
         self.stage = Stage::Idle;
         let is_own = |id: &FileId| store.streams.get(id.stream).is_some() || self.dropped.contains(id);
-        let is_unneeded =
-            |id: &FileId| is_own(id) && store.streams.file(*id).is_none() || is_deleted(store.catalog(), id.stream);
+        // Another shard's store may know the catalog's last number, and none of its streams.
+        let is_orphan = |id: &FileId| shard == CONTROLLER && is_deleted(store.catalog(), id.stream);
+        let is_unneeded = |id: &FileId| is_own(id) && store.streams.file(*id).is_none() || is_orphan(id);
         let unneeded = Vec::from_iter(mem::take(&mut self.suspects).into_iter().filter(is_unneeded));
         if !self.is_wanted {
             self.dropped.clear();

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tracing::{error, info};
 
 use super::state::{Membership, State};
-use super::{DataDirError, Layout, empty_store, for_each_shard, read_manifest, recover, rewrite};
+use super::{DataDirError, Layout, Scanned, empty_store, for_each_shard, read_manifest, recover, rewrite};
 use crate::cluster::frame::MAX_RECORD;
 use crate::cluster::{History, NodeId, new_replica_id};
 use crate::config::Storage;
@@ -78,7 +78,11 @@ pub fn holding(disk: &dyn Disk, address: &str) -> Result<Holding, DataDirError> 
         Err(DataDirError::Disk(DiskError::Damaged(damage))) => {
             let (dir, shards) = last_generation(disk)?;
             let is_copy = |shard| read_manifest(disk, &dir.dir(), shard).is_ok_and(|it| it.replica.is_some());
-            if (0..shards).any(is_copy) { Ok(Holding::Remains) } else { Err(DiskError::from(damage).into()) }
+            if shards == 0 || (0..MAX_SHARDS).any(is_copy) {
+                Ok(Holding::Remains)
+            } else {
+                Err(DiskError::from(damage).into())
+            }
         }
         Err(other) => Err(other),
     }
@@ -159,32 +163,39 @@ pub fn open(disk: &dyn Disk, storage: &Storage, seed: u64) -> Result<Vec<(Store,
     state.save(disk)?;
     state.remove_leftovers(disk)?;
     disk.ensure_dir(&state.dir())?;
-    Ok(for_each_shard(state.shards, |shard| match open_copy(disk, &state, shard, node, storage) {
-        Err(DiskError::Damaged(damage)) => {
-            error!(shard, "{damage}; this log is set aside, and filled again from the other nodes. Check the disk");
-            let mut random = fastrand::Rng::with_seed(seed ^ shard as u64);
-            start_new_copy(disk, &state, shard, new_replica_id(node, &mut random))?;
-            open_copy(disk, &state, shard, node, storage)
-        }
-        opened => opened,
-    })?)
+    let scanned = for_each_shard(state.shards, |shard| Ok(scan_copy(disk, &state, shard, node, storage)))?;
+    let (mut random, mut copies) = (fastrand::Rng::with_seed(seed), Vec::new());
+    for (shard, scanned) in scanned.into_iter().enumerate() {
+        let Scanned { mut recovery, mut ending, mut store, history, .. } = match scanned {
+            Err(DiskError::Damaged(damage)) => {
+                error!(shard, "{damage}; this log is set aside, and filled again from the other nodes. Check the disk");
+                start_new_copy(disk, &state, shard, new_replica_id(node, &mut random))?;
+                scan_copy(disk, &state, shard, node, storage)?
+            }
+            scanned => scanned?,
+        };
+        recovery.prepare_for_writes(&mut ending)?;
+        store.log.resume(&ending);
+        copies.push((store, history));
+    }
+    Ok(copies)
 }
 
-fn open_copy(
-    disk: &dyn Disk,
+fn scan_copy<'a>(
+    disk: &'a dyn Disk,
     state: &State,
     shard: usize,
     node: NodeId,
     storage: &Storage,
-) -> Result<(Store, History), DiskError> {
+) -> Result<Scanned<'a>, DiskError> {
     let manifest = read_manifest(disk, &state.dir(), shard)?;
     if manifest.replica.is_none_or(|it| NodeId::of(it.id) != node) {
         return Err(disk.damage(&Segments::manifest_path(&state.dir(), shard), "is not this node's").into());
     }
-    let mut recovery = Recovery::new(disk, &state.dir(), shard, manifest)?;
+    let recovery = Recovery::new(disk, &state.dir(), shard, manifest)?;
     let (mut store, mut history) = (empty_store(&recovery.segments, manifest, 0, storage), History::new(&manifest));
     let out_of_turn = |position| DiskError::from(recovery.segments.damage(disk, position, "has an entry out of turn"));
-    let mut ending = recovery.scan(&mut |found| match found {
+    let ending = recovery.scan(&mut |found| match found {
         Found::Entry(group, bytes) if group.position == history.end() && history.recover(&group, bytes) => {
             store.log.recover_group(group.position);
             Ok(())
@@ -196,7 +207,5 @@ fn open_copy(
     if ending.position != history.end() {
         return Err(out_of_turn(history.end()));
     }
-    recovery.prepare_for_writes(&mut ending)?;
-    store.log.resume(&ending);
-    Ok((store, history))
+    Ok(Scanned { recovery, ending, store, era: 0, history, is_damaged: false })
 }

@@ -88,6 +88,8 @@ struct Scanned<'a> {
     era: u32,
     /// Where the entries are, if the log is one copy of several.
     history: History,
+    /// Only a check or a repair goes on past damage.
+    is_damaged: bool,
 }
 
 /// Recovers all that is stored, and counts this start. `seed` is random.
@@ -210,5 +212,5 @@ fn scan<'a>(
         }
         Ok(())
     })?;
-    Ok(Scanned { recovery, ending, store, era, history })
+    Ok(Scanned { recovery, ending, store, era, history, is_damaged: false })
 }

@@ -53,8 +53,9 @@ pub fn repair_alone(disk: &dyn Disk, storage: &Storage, seed: u64) -> Result<Rep
     if old.cluster.is_none() && shards.iter().all(|it| it.recovery.manifest.replica.is_none()) {
         return Err(DataDirError::NotOfCluster(disk.show(".")));
     }
-    let is_filled = |it: &Scanned<'_>| it.history.is_complete_at(u64::MAX) && it.history.last() > it.history.base.index;
-    if report.damage.is_empty() && !shards.iter().all(is_filled) {
+    // A copy gets its vote once it is filled. Of a damaged log that cannot be told.
+    let is_filled = |it: &Scanned<'_>| it.is_damaged || it.history.has_had_vote();
+    if !shards.iter().all(is_filled) {
         return Err(DataDirError::Unfilled(disk.show(".")));
     }
     write_anew(disk, storage, seed, (report, old, shards))
@@ -95,6 +96,7 @@ fn inspect<'a>(disk: &'a dyn Disk, storage: &Storage, takes_set_aside: bool) -> 
     };
     let mut shards = Vec::new();
     for shard in 0..state.shards {
+        let known_damage = report.damage.len();
         let aside = Segments { dir: SET_ASIDE.into(), shard, size: 0 };
         let is_set_aside = takes_set_aside && disk.find(SET_ASIDE)?.is_some() && !aside.list(disk)?.is_empty();
         let dir = if is_set_aside { aside.dir } else { state.dir() };
@@ -107,10 +109,11 @@ fn inspect<'a>(disk: &'a dyn Disk, storage: &Storage, takes_set_aside: bool) -> 
             }
             Err(other) => return Err(other.into()),
         };
-        shards.push(scan(disk, recovery, state.boot, storage, &mut |damage| {
+        let scanned = scan(disk, recovery, state.boot, storage, &mut |damage| {
             report.damage.push(damage);
             Ok(())
-        })?);
+        })?;
+        shards.push(Scanned { is_damaged: is_set_aside || report.damage.len() > known_damage, ..scanned });
     }
     if !report.damage.is_empty() {
         stream_files::adopt(disk, &mut shards)?;

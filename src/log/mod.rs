@@ -339,7 +339,7 @@ impl Log {
             .filter(|body| body.len() + RECORD_HEAD == bytes.len())
     }
 
-    /// Asks for a record that [`Log::record`] did not return. If the record is damaged, the next job fails.
+    /// Asks for a record that [`Log::record`] did not return. If it is damaged, that is reported.
     pub fn fetch(&mut self, place: Place) {
         if !self.has(place) {
             self.read_ahead(place.position, place.size.into());
@@ -393,7 +393,7 @@ impl Log {
         self.reader_from = None;
     }
 
-    /// Makes the next read job fail, which stops the broker.
+    /// Makes the next read job fail, which stops a single node. A cluster's node replaces its copy instead.
     pub fn report_damage(&mut self, position: u64) {
         self.fetcher.report_damage(position);
     }

@@ -123,14 +123,9 @@ impl Log {
 
     /// Has the next entry tell all copies that they may start at `start`. None does so before that is committed.
     pub(super) fn propose_release(&mut self, start: u64) {
-        if self.writer.tail.has_unproposed(|_| true) {
-            self.writer.commit(self.end());
-        } else if self.has_room_for_entry() {
-            self.writer.append_entry(Entry::default(), &[], &mut self.space);
-        } else {
-            return;
+        if self.want_entry() {
+            self.writer.tail.proposals.as_mut().expect("only a leader's owner releases").start = start;
         }
-        self.writer.tail.proposals.as_mut().expect("only a leader's owner releases").start = start;
     }
 
     /// Starts a job that only saves the manifest, if `new` has something that must last.
@@ -274,6 +269,20 @@ impl Log {
 
     fn has_room_for_entry(&self) -> bool {
         round_up(self.end()) + BLOCK as u64 <= self.space.limit()
+    }
+
+    /// Sees that another entry is proposed soon, if only for what its head says. Says whether there was room.
+    pub fn want_entry(&mut self) -> bool {
+        if self.has_unproposed() {
+            self.writer.commit(self.end());
+        } else if self.has_room_for_entry() {
+            self.writer.append_entry(Entry::default(), &[], &mut self.space);
+        }
+        self.has_unproposed()
+    }
+
+    pub fn has_unproposed(&self) -> bool {
+        self.writer.tail.has_unproposed(|_| true)
     }
 
     /// Appends a list of the members as an entry of its own, if there is room.

@@ -32,6 +32,13 @@ const PKCS8_HEAD: &[u8] = b"\x30\x2e\x02\x01\x00\x30\x05\x06\x03\x2b\x65\x70\x04
 pub struct Keys {
     pub(super) client: Arc<ClientConfig>,
     pub(super) server: Arc<ServerConfig>,
+    pinned: Arc<Pinned>,
+}
+
+impl PartialEq for Keys {
+    fn eq(&self, other: &Self) -> bool {
+        self.pinned.0 == other.pinned.0
+    }
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -83,10 +90,10 @@ impl Keys {
         let mut server = ServerConfig::builder_with_provider(provider())
             .with_protocol_versions(&[&TLS13])
             .expect("ring has TLS 1.3")
-            .with_client_cert_verifier(pinned)
+            .with_client_cert_verifier(pinned.clone())
             .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(own)));
         (client.resumption, server.send_tls13_tickets) = (Resumption::disabled(), 0);
-        Self { client: Arc::new(client), server: Arc::new(server) }
+        Self { client: Arc::new(client), server: Arc::new(server), pinned }
     }
 }
 

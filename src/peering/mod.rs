@@ -7,8 +7,8 @@ mod greeting;
 mod key;
 mod status;
 
-use std::collections::{BTreeMap, VecDeque};
-use std::net::SocketAddr;
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
@@ -20,6 +20,7 @@ pub use key::{KeyError, Keys, new_key};
 pub use status::{Role, Status};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
@@ -187,10 +188,11 @@ impl Peering {
     fn advertised(&self, own: &str, listener: SocketAddr) -> Option<String> {
         let (ip, bound) = (listener.ip(), self.0.bound.ip());
         let host = match &self.0.advertise {
+            _ if ip.is_loopback() && !bound.is_loopback() => return None,
             Some(host) if host.eq_ignore_ascii_case("off") => return None,
             Some(host) => host,
             None if ip.is_unspecified() || ip == bound => own.rsplit_once(':')?.0,
-            None => return (!ip.is_loopback() || bound.is_loopback()).then(|| listener.to_string()),
+            None => return Some(listener.to_string()),
         };
         Some(format!("{host}:{}", listener.port()))
     }
@@ -220,20 +222,26 @@ impl Peering {
     }
 
     async fn listen(self, listener: TcpListener) {
-        let mut greeting = VecDeque::<tokio::task::JoinHandle<()>>::new();
+        let mut greeting = Vec::<(IpAddr, JoinHandle<()>)>::new();
         loop {
             let Ok((stream, from)) = listener.accept().await else {
                 sleep(RETRY_AFTER).await;
                 continue;
             };
-            greeting.retain(|task| !task.is_finished());
-            greeting.drain(..greeting.len().saturating_sub(MAX_UNGREETED - 1)).for_each(|oldest| oldest.abort());
+            greeting.retain(|(_, task)| !task.is_finished());
+            if greeting.len() >= MAX_UNGREETED {
+                // The host with the most connections loses its oldest, so a stranger's cannot push out a node's.
+                let count = |place: usize| greeting.iter().filter(|it| it.0 == greeting[place].0).count();
+                let oldest = (0..greeting.len()).rev().max_by_key(|&place| count(place)).unwrap_or(0);
+                greeting.remove(oldest).1.abort();
+            }
             let peering = self.clone();
-            greeting.push_back(tokio::spawn(async move {
+            let task = tokio::spawn(async move {
                 if let Ok(Err(problem)) = timeout(peering.patience(), peering.answer(stream)).await {
                     peering.warn_of_refusal(from, &problem);
                 }
-            }));
+            });
+            greeting.push((from.ip(), task));
         }
     }
 

@@ -7,6 +7,7 @@
 //! | `order` | that each connection's plain messages keep their order across families |
 //! | `streams` | that streams and their consumers lose nothing acknowledged, and use no sequence number twice |
 //! | `filing` | that a stream with files answers every request as one without does |
+//! | `cluster` | that whole clusters keep those guarantees through faults of nodes, disks, clocks and the network |
 //! | `amqp::races` | that no race of AMQP methods panics, hangs or leaks |
 //!
 //! `CORECAST_SEEDS=17` repeats one seed, and `CORECAST_SEEDS=0-9999` tries a range.
@@ -15,6 +16,7 @@ mod amqp;
 mod calm;
 mod checkpoint;
 mod clock;
+mod cluster;
 mod damage;
 mod disk;
 mod filing;
@@ -102,6 +104,46 @@ fn no_client_can_tell_a_streams_files_from_its_log() {
 #[test]
 fn no_race_of_amqp_methods_panics_hangs_or_leaks() {
     assert_passes(amqp::races::run);
+}
+
+#[test]
+fn a_cluster_loses_nothing_acknowledged_and_repeats_nothing() {
+    // A run takes three or five brokers, so by default only the first few seeds are tried.
+    let count = if std::env::var("CORECAST_SEEDS").is_ok() { usize::MAX } else { 8 };
+    assert_passes_with(cluster::run, seeds().into_iter().take(count));
+    assert_eq!(cluster::run(0), cluster::run(0), "a cluster's run depends on more than its seed");
+}
+
+#[test]
+fn a_cluster_outlasts_a_power_cut_on_all_its_nodes() {
+    assert_passes_with(cluster::power_cut_on_all, 0..2);
+    assert!(is_caught(cluster::power_cut_on_all, Sabotage::SkipSync, ""));
+}
+
+#[test]
+fn a_minority_with_a_flipped_bit_a_short_file_or_no_data_elects_nobody_who_lacks_a_message() {
+    assert_passes_with(cluster::damaged_minority, 0..3);
+    assert!(is_caught(cluster::damaged_minority, Sabotage::ReuseReplicaId, "have committed different entries"));
+}
+
+#[test]
+fn a_leader_that_does_not_know_of_its_successor_confirms_nothing() {
+    assert_passes_with(cluster::deposed_leader, 0..1);
+    assert!(is_caught(cluster::deposed_leader, Sabotage::FlushWithoutLeadCheck, "twice"));
+}
+
+#[test]
+fn an_answer_before_the_majority_is_caught() {
+    assert!(is_caught(
+        cluster::isolated_leader,
+        Sabotage::AnswerBeforeMajority,
+        "gave up waiting until all is delivered"
+    ));
+}
+
+#[test]
+fn a_release_before_its_commit_is_caught() {
+    assert!(is_caught(cluster::isolated_leader, Sabotage::ReleaseBeforeCommit, "that no committed entry has released"));
 }
 
 #[test]

@@ -51,6 +51,10 @@ impl Peer {
         }
     }
 
+    pub fn wire(&self) -> Option<usize> {
+        self.wire
+    }
+
     pub fn is_on(&self, wire: usize) -> bool {
         self.wire == Some(wire)
     }

@@ -2,7 +2,7 @@
 //!
 //! The seed chooses which shard has a turn, which job runs next, and how long each batch takes.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
@@ -16,16 +16,19 @@ use crate::data_dir::Opened;
 use crate::log::DiskError;
 use crate::placement::ShardId;
 use crate::protocol::Protocol;
-use crate::session::Sessions;
-use crate::time::Clock;
+use crate::session::{Phase, Sessions};
+use crate::time::{Clock, Time};
 
 /// The most steps for which a batch is delayed. The later batches between the same two shards wait behind it.
 const MAX_DELAY: u64 = 40;
 
 pub struct Server {
-    shards: Vec<Shard>,
+    pub shards: Vec<Shard>,
     /// It counts the calls of [`Server::run_turn`].
     step: u64,
+    /// How far its monotonic clock is behind the run's, and what its system's clock shows if that is set apart.
+    pub lag: Duration,
+    pub wall: Option<Time>,
 }
 
 impl Server {
@@ -34,13 +37,21 @@ impl Server {
         let catalog = stores[CONTROLLER.index()].catalog().clone();
         let setup = Setup { placement, tuning: config.into(), catalog, boot, directory_id, secret: [0; 16] };
         let shard = |(id, store)| Shard::new(Sessions::new(id, setup.clone(), store, clock, now));
-        Self { shards: setup.placement.shards().zip(stores).map(shard).collect(), step: 0 }
+        Self::of_shards(setup.placement.shards().zip(stores).map(shard).collect())
+    }
+
+    pub fn of_shards(shards: Vec<Shard>) -> Self {
+        Self { shards, step: 0, lag: Duration::ZERO, wall: None }
     }
 
     /// Makes a connection to any of the shards, and gives the index of its wire.
     pub fn accept(&mut self, now: Instant, protocol: Protocol, wires: &mut Wires, rng: &mut Rng) -> usize {
-        rng.choice(&mut self.shards).unwrap().accept(now, protocol, wires.len());
-        wires.push(Wire::default());
+        let shard = rng.choice(&mut self.shards).unwrap();
+        let is_closed = shard.sessions.phase != Phase::Serving;
+        if !is_closed {
+            shard.accept(now - self.lag, protocol, wires.len());
+        }
+        wires.push(Wire { is_closed, ..Wire::default() });
         wires.len() - 1
     }
 
@@ -63,11 +74,12 @@ impl Server {
     ///
     /// Says whether there was one, or a delayed batch will wake one.
     pub fn run_turn(&mut self, now: Instant, wires: &mut Wires, rng: &mut Rng) -> bool {
+        let now = now - self.lag;
         self.step += 1;
         let awake: Vec<_> =
             (0..self.shards.len()).filter(|&it| self.shards[it].is_awake(now, self.step, wires)).collect();
         let Some(index) = rng.choice(awake) else { return self.shards.iter().any(Shard::has_mail) };
-        for (to, batch) in self.shards[index].turn(now, self.step, wires, rng) {
+        for (to, batch) in self.shards[index].turn(now, self.step, wires, rng, self.wall) {
             let delay = if rng.u8(..8) == 0 { rng.u64(..=MAX_DELAY) } else { 0 };
             self.shards[to.index()].post(ShardId(index as u8), self.step + delay, batch);
         }

@@ -8,6 +8,8 @@ use fastrand::Rng;
 
 use super::disk::FakeDisk;
 use super::wire::{Wire, Wires, take_some};
+use crate::cluster::frame::LinkKind;
+use crate::cluster::{self, ClusterIo, Failover, Links, NodeId, Note};
 use crate::connections::{Output, Slot};
 use crate::log::DiskError;
 use crate::mesh::Batch;
@@ -15,14 +17,34 @@ use crate::partition::store::{Done, Job};
 use crate::placement::ShardId;
 use crate::protocol::{Endpoints, Protocol};
 use crate::session::{Action, Io, Sessions, turn};
+use crate::time::{Reading, Time, Timestamp};
 
 pub struct Shard {
     pub sessions: Sessions,
     sockets: BTreeMap<Slot, Socket>,
     /// Each sender's batches are in order, and each has the step at which it may arrive.
-    mail: BTreeMap<ShardId, VecDeque<(u64, Batch)>>,
+    mail: BTreeMap<ShardId, VecDeque<(u64, Mail)>>,
     jobs: Vec<Job>,
     done: Vec<Done>,
+    /// A shard of a cluster's node has this.
+    pub cluster: Option<(Failover, Outputs)>,
+    /// Frames or news of a link have come since its last turn.
+    pub is_woken: bool,
+}
+
+pub enum Mail {
+    Batch(Batch),
+    Note(Note),
+}
+
+/// The bytes that are under way on each of a shard's links that is up.
+#[derive(Default)]
+pub struct Outputs(pub BTreeMap<(NodeId, LinkKind), Vec<u8>>);
+
+impl Links for Outputs {
+    fn output(&mut self, node: NodeId, link: LinkKind) -> Option<&mut Vec<u8>> {
+        self.0.get_mut(&(node, link)).filter(|bytes| bytes.len() < 64 * 1024)
+    }
 }
 
 #[derive(Default)]
@@ -42,7 +64,7 @@ struct ShardIo<'a> {
     rng: &'a mut Rng,
     /// The sockets that are yet to be read in this turn.
     inputs: Vec<Slot>,
-    batches: Vec<(ShardId, Batch)>,
+    batches: Vec<(ShardId, Mail)>,
 }
 
 impl Socket {
@@ -54,8 +76,13 @@ impl Socket {
 
 impl Shard {
     pub fn new(sessions: Sessions) -> Self {
-        let (sockets, mail, jobs, done) = Default::default();
-        Self { sessions, sockets, mail, jobs, done }
+        let (sockets, mail, jobs, done, cluster, is_woken) = Default::default();
+        Self { sessions, sockets, mail, jobs, done, cluster, is_woken }
+    }
+
+    /// Lists the wires of its connections.
+    pub fn wires(&self) -> impl Iterator<Item = usize> {
+        self.sockets.values().map(|socket| socket.wire)
     }
 
     pub fn accept(&mut self, now: Instant, protocol: Protocol, wire: usize) {
@@ -65,7 +92,7 @@ impl Shard {
     }
 
     /// Queues a batch, which arrives no earlier than at `step`.
-    pub fn post(&mut self, from: ShardId, step: u64, batch: Batch) {
+    pub fn post(&mut self, from: ShardId, step: u64, batch: Mail) {
         self.mail.entry(from).or_default().push_back((step, batch));
     }
 
@@ -85,7 +112,10 @@ impl Shard {
 
     /// Whether the real event loop would run a turn now. No other turns are given, so a missed wake-up is a hang.
     pub fn is_awake(&self, now: Instant, step: u64, wires: &Wires) -> bool {
+        let is_due = |it: &Failover| it.has_work(&self.sessions) || it.next_deadline(&self.sessions) <= now;
         self.sessions.has_work()
+            || self.is_woken
+            || self.cluster.as_ref().is_some_and(|(failover, _)| is_due(failover))
             || self.sessions.next_deadline(Duration::ZERO).is_some_and(|at| at <= now)
             || !self.done.is_empty()
             || self.mail.values().any(|batches| batches.front().is_some_and(|&(due, _)| due <= step))
@@ -93,9 +123,21 @@ impl Shard {
     }
 
     /// Runs a turn with a random part of what has arrived, and gives the batches for the other shards.
-    pub fn turn(&mut self, now: Instant, step: u64, wires: &mut Wires, rng: &mut Rng) -> Vec<(ShardId, Batch)> {
+    ///
+    /// `wall` is what the system's clock shows, if that is not the broker's time.
+    pub fn turn(
+        &mut self,
+        now: Instant,
+        step: u64,
+        wires: &mut Wires,
+        rng: &mut Rng,
+        wall: Option<Time>,
+    ) -> Vec<(ShardId, Mail)> {
         self.sessions.set_time(now);
-        self.sessions.broker.set_wall(crate::time::Timestamp(self.sessions.broker.now().0 * 1_000_000));
+        let time = self.sessions.broker.now();
+        self.sessions.broker.set_wall(Timestamp(wall.unwrap_or(time).0 * 1_000_000));
+        wall.into_iter().for_each(|wall| self.sessions.note_clock(Reading { time, wall }));
+        self.is_woken = false;
         for (&slot, socket) in &mut self.sockets {
             if let Some(output) = socket.sending.take_if(|_| rng.u8(..4) > 0) {
                 output.chunks(0).for_each(|chunk| wires[socket.wire].to_client.extend_from_slice(chunk));
@@ -105,14 +147,29 @@ impl Shard {
         self.release_aborted();
         for (&from, batches) in &mut self.mail {
             let due = batches.iter().take_while(|&&(due, _)| due <= step).count();
-            batches.drain(..rng.usize(..=due)).for_each(|(_, batch)| self.sessions.broker.accept_batch(from, batch));
+            for (_, mail) in batches.drain(..rng.usize(..=due)) {
+                match (mail, &mut self.cluster) {
+                    (Mail::Batch(batch), None) => self.sessions.broker.accept_batch(from, batch),
+                    (Mail::Batch(batch), Some((failover, _))) => failover.on_batch(&mut self.sessions, from, batch),
+                    (Mail::Note(note), cluster) => cluster.as_mut().unwrap().0.on_note(from, note),
+                }
+            }
         }
-        self.done.drain(..rng.usize(..=self.done.len())).for_each(|done| self.sessions.broker.job_done(done));
+        for done in self.done.drain(..rng.usize(..=self.done.len())) {
+            match &mut self.cluster {
+                Some((failover, _)) => failover.job_done(&mut self.sessions, done),
+                None => self.sessions.broker.job_done(done),
+            }
+        }
 
         let mut inputs = Vec::from_iter(self.sockets.keys().copied().filter(|_| rng.u8(..4) > 0));
         rng.shuffle(&mut inputs);
         let mut io = ShardIo { shard: self, now, wires, rng, inputs, batches: Vec::new() };
-        turn(&mut io, now);
+        if io.shard.cluster.is_some() {
+            cluster::turn(&mut io, now)
+        } else {
+            turn(&mut io, now)
+        }
         io.batches
     }
 
@@ -120,6 +177,17 @@ impl Shard {
         for (slot, _) in self.sockets.extract_if(.., |_, socket| socket.is_aborted && socket.sending.is_none()) {
             self.sessions.release(slot);
         }
+    }
+}
+
+impl ClusterIo for ShardIo<'_> {
+    fn cluster(&mut self) -> (&mut Failover, &mut Sessions, &mut dyn Links) {
+        let (failover, outputs) = self.shard.cluster.as_mut().expect("the shard is in a cluster");
+        (failover, &mut self.shard.sessions, outputs)
+    }
+
+    fn send_note(&mut self, to: ShardId, note: Note) {
+        self.batches.push((to, Mail::Note(note)));
     }
 }
 
@@ -171,7 +239,7 @@ impl Io for ShardIo<'_> {
     }
 
     fn send_batch(&mut self, to: ShardId, batch: Batch) {
-        self.batches.push((to, batch));
+        self.batches.push((to, Mail::Batch(batch)));
     }
 
     fn start_job(&mut self, job: Job) {

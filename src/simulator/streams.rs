@@ -38,8 +38,8 @@ enum Request {
 }
 
 #[derive(Default)]
-struct Client {
-    wire: Option<usize>,
+pub struct Client {
+    pub wire: Option<usize>,
     serial: u32,
     /// The requests that have no answer yet, by the last word of their reply subjects, with their commands.
     unanswered: BTreeMap<u32, (Request, Vec<u8>)>,
@@ -50,7 +50,7 @@ struct Client {
     refused: Vec<(Place, String)>,
     /// An acknowledgement that is sent again may settle the next delivery, and its answer may overtake that.
     sent_again: BTreeSet<Place>,
-    next_pull: Option<Instant>,
+    pub next_pull: Option<Instant>,
 }
 
 impl Client {
@@ -63,7 +63,7 @@ impl Client {
         self.unanswered.insert(self.serial, (request, command));
     }
 
-    fn set_up(&mut self, wires: &mut Wires) {
+    pub fn set_up(&mut self, wires: &mut Wires) {
         for name in STREAMS {
             let mut config =
                 json!({ "name": name, "subjects": [format!("{name}.*")], "duplicate_window": 1_u64 << 42 });
@@ -86,14 +86,14 @@ impl Client {
         }
     }
 
-    fn publish(&mut self, wires: &mut Wires, rng: &mut Rng) {
+    pub fn publish(&mut self, wires: &mut Wires, rng: &mut Rng) {
         let (number, stream) = (self.serial + 1, rng.choice(&STREAMS[..3]).unwrap());
         let most = if *stream == "all" { 300 } else { rng.choice([9, 999, 20_000]).unwrap() };
         let payload = format!("{number} {}", "x".repeat(rng.usize(..most)));
         self.request(wires, Request::Publish(number), &format!("{stream}.{}", rng.u8(..3)), payload.as_bytes());
     }
 
-    fn step(&mut self, now: Instant, server: &mut Server, wires: &mut Wires, rng: &mut Rng) {
+    pub fn step(&mut self, now: Instant, server: &mut Server, wires: &mut Wires, rng: &mut Rng) {
         let Some(wire) = self.wire.filter(|&wire| !wires[wire].is_closed) else {
             let wire = *self.wire.insert(server.accept(now, Protocol::Nats, wires, rng));
             let out = &mut wires[wire].to_broker;
@@ -156,8 +156,19 @@ impl Client {
         assert_eq!(known, number, "{place:?} has been used for two messages");
     }
 
+    pub fn is_answered(&self) -> bool {
+        self.unanswered.is_empty()
+    }
+
+    /// Checks that no message was stored twice, and gives how many the stream `all` must have.
+    pub fn check_stored(&self) -> u64 {
+        let stored = BTreeSet::from_iter(self.places.iter().map(|((stream, _), number)| (stream, number)));
+        assert_eq!(stored.len(), self.places.len(), "a message that was sent again has been stored twice");
+        self.places.keys().filter(|(stream, _)| stream == "all").count() as u64
+    }
+
     /// Describes something that is still due.
-    fn missing(&self) -> Option<String> {
+    pub fn missing(&self) -> Option<String> {
         let copies = self.places.keys().filter(|(stream, _)| stream == "all").map(|(_, at)| ("copy".into(), *at));
         let mut due = self.places.keys().filter(|(stream, _)| stream != "last").cloned().chain(copies);
         let line = |command: &[u8]| String::from_utf8_lossy(command).lines().next().unwrap_or_default().to_owned();
@@ -171,7 +182,7 @@ pub fn next_message(bytes: &mut Vec<u8>) -> Option<(Vec<String>, String)> {
     loop {
         let start = memchr::memmem::find(bytes, b"\r\n")? + 2;
         let words = Vec::from_iter(str::from_utf8(&bytes[..start - 2]).unwrap().split(' ').map(String::from));
-        assert_ne!(words[0], "-ERR", "{words:?}");
+        assert!(words[0] != "-ERR" || words[1] == "'unavailable:", "{words:?}");
         if !words[0].ends_with("MSG") {
             bytes.drain(..start);
             continue;
@@ -257,7 +268,7 @@ pub fn run(seed: u64) -> u64 {
     let (clock, (disk, server, wires, client)) = (Clock::new(now, Time(1_800_000_000_000)), Default::default());
     let mut run = Run { rng, now, clock, config, disk, server, wires, client };
     run.client.set_up(&mut run.wires);
-    run.until(|run| run.client.unanswered.is_empty());
+    run.until(|run| run.client.is_answered());
     run.client.next_pull = Some(now);
     let fault_odds = run.rng.choice([100, 400]).unwrap();
     for _ in 0..STEPS {
@@ -275,13 +286,12 @@ pub fn run(seed: u64) -> u64 {
     }
     run.disk.state().fail_at.take_if(|left| *left > 0);
     run.until(|run| run.client.missing().is_none());
-    let stored = BTreeSet::from_iter(run.client.places.iter().map(|((stream, _), number)| (stream, number)));
-    assert_eq!(stored.len(), run.client.places.len(), "a message that was sent again has been stored twice");
+    let all = run.client.check_stored();
     run.client.next_pull = None;
     run.until(Run::check_replays);
     run.disk.state().recover(true, &mut run.rng);
     let report = data_dir::check(&run.disk, &run.config.storage).unwrap();
-    let all = run.client.places.keys().filter(|(stream, _)| stream == "all").count() as u64;
+
     assert_eq!((report.damage, ["all", "copy", "work"].map(|it| report.streams[it])), (vec![], [all, all, 0]));
     assert!(run.disk.state().used() <= report.shards * 20 * Storage::MIN_SEGMENT, "the disk's space has not come back");
     run.rng.get_seed()

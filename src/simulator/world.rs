@@ -20,7 +20,7 @@ use crate::data_dir::{self, DataDirError, Layout};
 use crate::time::{Clock, Time};
 
 /// No heartbeat falls within a run, so that none can hide a shard that should have woken and did not.
-const CONFIG: &str = r#"
+pub const CONFIG: &str = r#"
     limits = { heartbeat = "1h", outbox = "64 KiB" }
     storage = { segment = "64 KiB", id_window = "1h" }
     policy = [
@@ -29,7 +29,7 @@ const CONFIG: &str = r#"
         { subjects = "expires", dead_letter = "dead" },
         { subjects = "shared", ack_timeout = "300ms" },
     ]"#;
-const SUBSCRIBERS: [(&str, Role); 10] = [
+pub const SUBSCRIBERS: [(&str, Role); 10] = [
     ("*.x", Role::Sole),
     ("a", Role::Sole),
     ("full", Role::Sole),
@@ -52,6 +52,39 @@ pub fn run(seed: u64) -> u64 {
     let mut world = World::new(seed);
     world.run();
     world.rng.get_seed()
+}
+
+/// Describes something that is still due to the publishers, or to the subscribers that `counts` picks by their patterns.
+pub fn missing(
+    model: &Model,
+    publishers: &[Publisher],
+    subscribers: &[Subscriber],
+    amqp: Option<&Applications>,
+    counts: impl Fn(&str) -> bool,
+) -> Option<String> {
+    if !publishers.iter().all(Publisher::is_answered) {
+        return Some("an answer".into());
+    }
+    if let Some(subscriber) = subscribers.iter().find(|it| counts(it.pattern) && !it.is_settled()) {
+        return Some(format!("the confirmation of {}'s acknowledgements", subscriber.pattern));
+    }
+    if let Some(due) = amqp.filter(|_| counts("dead")).and_then(|amqp| amqp.missing(model)) {
+        return Some(due);
+    }
+    model.0.iter().filter(|(_, sent)| sent.answer == Some(true)).find_map(|(stamp, sent)| {
+        let due: &[&str] = match sent.subject {
+            "a.x" => &["*.x", "a"],
+            "full.x" => &["*.x", "full"],
+            "fails" | "expires" => &["dead"],
+            "solo" | "shared" => &[sent.subject],
+            subject if LAST_VALUES.contains(&subject) => &[],
+            _ => &["*.x"],
+        };
+        let consumers = subscribers.iter().filter(|it| it.role != Role::Listener);
+        let has_it = |pattern: &str| consumers.clone().any(|it| it.pattern == pattern && it.seen.contains(stamp));
+        let lacking = due.iter().find(|pattern| counts(pattern) && !has_it(pattern));
+        lacking.map(|pattern| format!("{stamp:?} on {} for {pattern}", sent.subject))
+    })
 }
 
 struct World {
@@ -245,31 +278,8 @@ impl World {
         }
     }
 
-    /// Describes something that is still due to the subscribers that `counts` picks by their patterns.
     fn missing(&self, counts: impl Fn(&str) -> bool) -> Option<String> {
-        if !self.publishers.iter().all(Publisher::is_answered) {
-            return Some("an answer".into());
-        }
-        if let Some(subscriber) = self.subscribers.iter().find(|it| counts(it.pattern) && !it.is_settled()) {
-            return Some(format!("the confirmation of {}'s acknowledgements", subscriber.pattern));
-        }
-        if let Some(due) = self.amqp.as_ref().filter(|_| counts("dead")).and_then(|amqp| amqp.missing(&self.model)) {
-            return Some(due);
-        }
-        self.model.0.iter().filter(|(_, sent)| sent.answer == Some(true)).find_map(|(stamp, sent)| {
-            let due: &[&str] = match sent.subject {
-                "a.x" => &["*.x", "a"],
-                "full.x" => &["*.x", "full"],
-                "fails" | "expires" => &["dead"],
-                "solo" | "shared" => &[sent.subject],
-                subject if LAST_VALUES.contains(&subject) => &[],
-                _ => &["*.x"],
-            };
-            let consumers = self.subscribers.iter().filter(|it| it.role != Role::Listener);
-            let has_it = |pattern: &str| consumers.clone().any(|it| it.pattern == pattern && it.seen.contains(stamp));
-            let lacking = due.iter().find(|pattern| counts(pattern) && !has_it(pattern));
-            lacking.map(|pattern| format!("{stamp:?} on {} for {pattern}", sent.subject))
-        })
+        missing(&self.model, &self.publishers, &self.subscribers, self.amqp.as_ref(), counts)
     }
 
     /// Checks that nothing refused was delivered, and that after a last power cut the disk is whole, empty and small.

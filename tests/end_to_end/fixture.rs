@@ -12,10 +12,10 @@ use crate::clients::*;
 use crate::harness::{Broker, files_in};
 use crate::tool::Tool;
 
-const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1");
+pub const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1");
 const BLOCK: usize = 4096;
 const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
-const CONFIG: &str = r#"
+pub const CONFIG: &str = r#"
     storage = { segment = "64 KiB", id_window = "36500d" }
     family.ais.spread = 2
     policy = [{ subjects = "jobs", max_messages = 3 }]

@@ -12,6 +12,7 @@ mod cli;
 mod cli_delivery;
 mod client;
 mod clients;
+mod cluster;
 mod congestion;
 mod damage;
 mod doctor;

@@ -10,6 +10,8 @@ mod delivery;
 mod disk;
 mod limits;
 mod order;
+mod peer;
+mod peers;
 mod rig;
 mod script;
 mod sessions;

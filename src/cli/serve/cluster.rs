@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
-use tracing::{info, warn};
+use tracing::{error, info, warn};
 
 use super::logging::ALWAYS;
 use super::systemd;
@@ -167,11 +167,13 @@ pub fn ports(
 
 /// Lets clients in at each tenure. Before the first, `prepare` does what a single node does at its start.
 ///
-/// It returns only if that fails.
+/// If that fails, the node serves all the same, unless that would leave it without the administrator that `needs_admin`
+/// asks for. Otherwise each node that took over would exit in turn. It returns only if the node cannot go on.
 pub async fn open_each_tenure(
     controls: &Controls,
     office: &Office,
     timeout: Duration,
+    needs_admin: bool,
     prepare: impl AsyncFn() -> Result<()>,
 ) -> anyhow::Error {
     let (mut last, mut is_prepared) = (0, false);
@@ -181,7 +183,16 @@ pub async fn open_each_tenure(
         if !is_prepared {
             match controls.during(term, prepare()).await {
                 Ok(Ok(())) => is_prepared = true,
-                Ok(Err(error)) => return error,
+                Ok(Err(error)) => match controls
+                    .during(term, office.look(|broker| broker.catalog().users().has_administrator()))
+                    .await
+                {
+                    Ok(Ok(false)) if needs_admin => return error,
+                    Ok(Ok(_)) => {
+                        error!("{error:#}; this node serves without that, and tries again when it next takes over")
+                    }
+                    Ok(Err(Stopped)) | Err(Stopped) => continue,
+                },
                 Err(Stopped) => continue,
             }
         }

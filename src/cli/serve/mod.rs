@@ -238,7 +238,8 @@ fn read_definitions(path: &Path) -> Result<Definitions> {
 }
 
 /// Runs the control thread, which starts the shards, and then serves signals and the HTTP API.
-async fn control(args: &Args, Loaded { config, tls, keys }: &Loaded, imports: Imports, log: &Log) -> Result<()> {
+async fn control(args: &Args, loaded: &Loaded, imports: Imports, log: &Log) -> Result<()> {
+    let Loaded { config, tls, keys } = loaded;
     let catch = |kind| signal(kind).context("cannot catch signals");
     let (mut term, mut int) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
     let mut hup = catch(SignalKind::hangup())?;
@@ -279,6 +280,7 @@ async fn control(args: &Args, Loaded { config, tls, keys }: &Loaded, imports: Im
     controls.retune(&setup.tuning, tls.as_ref()).await?;
     let office = Office::new(controls.clone(), authenticator, disk, settings, peering.clone());
     let is_udp_public = udp.as_ref().is_some_and(|it| !it.port.address.ip().is_loopback());
+    let needs_admin = imports.first_admin.is_some();
     let imports = Cell::new(Some(imports));
     let prepare = async || {
         // If a cluster's node stops serving in the middle, it starts over the next time.
@@ -305,10 +307,11 @@ async fn control(args: &Args, Loaded { config, tls, keys }: &Loaded, imports: Im
     tokio::spawn(systemd::feed_watchdog(Some(controls.clone())));
 
     let outcome = {
-        let mut tenures = pin!(cluster::open_each_tenure(controls, &office, config.cluster.timeout, prepare));
+        let mut tenures =
+            pin!(cluster::open_each_tenure(controls, &office, config.cluster.timeout, needs_admin, prepare));
         loop {
             tokio::select! {
-                _ = hup.recv() => reload::reload(args, config, log, controls, &office, udp.as_ref()).await,
+                _ = hup.recv() => reload::reload(args, loaded, log, controls, &office, udp.as_ref()).await,
                 error = &mut tenures, if peering.is_some() => break Err(error),
                 () = &mut asked_to_stop => break Ok(()),
             }

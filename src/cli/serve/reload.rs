@@ -12,7 +12,7 @@ use crate::config::Config;
 use crate::shard::Controls;
 
 /// Reloads the settings, and logs the result. `started` has the settings that the broker started with.
-pub async fn reload(args: &Args, started: &Config, log: &Log, controls: &Controls, office: &Office, udp: Option<&Udp>) {
+pub async fn reload(args: &Args, started: &Loaded, log: &Log, controls: &Controls, office: &Office, udp: Option<&Udp>) {
     systemd::reloading();
     match apply(args, started, log, controls, office, udp).await {
         Ok(()) => info!(target: ALWAYS, "reloaded"),
@@ -24,13 +24,13 @@ pub async fn reload(args: &Args, started: &Config, log: &Log, controls: &Control
 /// Applies the new settings. Nothing changes until all have been read and found good.
 async fn apply(
     args: &Args,
-    started: &Config,
+    Loaded { config: started, keys: old_keys, .. }: &Loaded,
     log: &Log,
     controls: &Controls,
     office: &Office,
     udp: Option<&Udp>,
 ) -> Result<()> {
-    let Loaded { config, tls, .. } = args.load()?;
+    let Loaded { config, tls, keys } = args.load()?;
     // The shards and the links keep what they started with, and the new limits must suit that.
     let running = Config { cluster: started.cluster.clone(), storage: started.storage.clone(), ..config.clone() };
     running.check_cluster().map_err(|(_, why)| anyhow::anyhow!(why))?;
@@ -40,7 +40,7 @@ async fn apply(
     log.set_level(config.log_level.0);
     controls.retune(&(&running).into(), tls.as_ref()).await?;
     office.reload(Settings::new(&started.http, &config, tls.as_ref()), &config);
-    for key in needing_restart(started, &config) {
+    for key in needing_restart(started, &config).chain((keys != *old_keys).then_some("the cluster's key file")) {
         warn!(target: ALWAYS, "{key} has changed, and takes effect only after a restart");
     }
     Ok(())

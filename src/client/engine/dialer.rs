@@ -1,5 +1,6 @@
 //! Decides which server to try next, and when. The driver opens the sockets.
 
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use super::ServerUrl;
@@ -20,10 +21,16 @@ pub struct Dialer {
     current: usize,
     /// How each server tried in this round failed.
     failures: Vec<(String, Disconnect)>,
+    /// One of them has refused the login, and can be believed.
+    is_refused: bool,
     pause: Duration,
     give_up_at: Option<Instant>,
     has_connected: bool,
     random: fastrand::Rng,
+}
+
+fn is_loopback(host: &str) -> bool {
+    host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback())
 }
 
 impl Dialer {
@@ -34,6 +41,7 @@ impl Dialer {
             servers,
             current: 0,
             failures: Vec::new(),
+            is_refused: false,
             pause: FIRST_PAUSE,
             give_up_at,
             has_connected: false,
@@ -50,7 +58,9 @@ impl Dialer {
     pub fn learn(&mut self, nodes: Option<&str>) {
         let (from, named) = (self.server().clone(), nodes.and_then(|it| ServerUrl::parse_list(it).ok()));
         let is_alike = |it: &ServerUrl| (it.is_udp, it.is_websocket) == (from.is_udp, from.is_websocket);
-        for ServerUrl { host, port, .. } in named.into_iter().flatten().filter(is_alike) {
+        // Another machine's loopback address would lead to whatever runs on this one.
+        let is_reachable = |it: &ServerUrl| is_loopback(&from.host) || !is_loopback(&it.host);
+        for ServerUrl { host, port, .. } in named.into_iter().flatten().filter(is_alike).filter(is_reachable) {
             let is_known = self.servers.iter().any(|it| is_alike(it) && (&it.host, it.port) == (&host, port));
             if !is_known && self.servers.len() < self.given + MAX_LEARNED {
                 self.servers.push(ServerUrl { host, port, ..from.clone() });
@@ -61,6 +71,8 @@ impl Dialer {
     /// Moves to the next server, and returns when to try it. It gives up only at the end of a round, so that every
     /// server is tried.
     pub fn attempt_failed(&mut self, now: Instant, reason: Disconnect) -> Result<Instant, ConnectError> {
+        // A learned address may lead to some other broker, whose refusal must not end a client during a failover.
+        self.is_refused |= reason.is_refused_login() && (self.current < self.given || !self.has_connected);
         self.failures.push((self.server().to_string(), reason));
         self.move_on();
         if self.failures.len() < self.servers.len() {
@@ -68,8 +80,7 @@ impl Dialer {
         }
         // Only the serving node of a cluster checks logins, so the others do not count.
         let is_cluster = self.servers.len() > self.given || self.failures.iter().any(|(_, it)| it.is_unavailable());
-        let refusals = self.failures.iter().filter(|(_, reason)| reason.is_refused_login()).count();
-        if refusals == self.failures.len() || is_cluster && refusals > 0 {
+        if self.failures.iter().all(|(_, reason)| reason.is_refused_login()) || is_cluster && self.is_refused {
             return Err(ConnectError::LoginRefused { failures: std::mem::take(&mut self.failures) });
         }
         // A certificate error is final only before the first connection. Later it may be a mistake on the broker that
@@ -103,6 +114,7 @@ impl Dialer {
         let start = now + self.pause.mul_f64(0.5 + self.random.f64() / 2.0);
         self.pause = LONGEST_PAUSE.min(self.pause * 2);
         self.failures.clear();
+        self.is_refused = false;
         self.give_up_at.map_or(start, |limit| start.min(limit))
     }
 }

@@ -6,14 +6,14 @@ use std::mem;
 use std::time::Duration;
 
 use super::backlog::Backlog;
-use super::changes::{Settings, Store};
+use super::changes::{SMALL_RECORD, Settings, Store};
 use super::files::path_of;
 use super::record::Record;
 use super::streams::{FileId, StoredStreams, StreamRecord};
 use crate::catalog::{Catalog, Change};
 use crate::context::budget::STEP;
 use crate::log::{DiskError, Log};
-use crate::time::Time;
+use crate::time::{Reading, Time};
 
 /// Gives a store that is empty and never touches a disk, for a broker that only turns clients away.
 pub fn no_store() -> Store {
@@ -61,6 +61,13 @@ pub fn take_over(store: &mut Store, boot: u32, catalog: &Catalog) {
     store.collect_dropped();
     store.boot = boot;
     store.finish_recovery(catalog);
+}
+
+/// Logs the clocks as a tenure begins. Otherwise a later node whose clock is behind could set the broker's time far back.
+pub fn note_start(store: &mut Store, reading: Reading) {
+    if store.log.has_bookkeeping_room(SMALL_RECORD) {
+        store.commit(&Record::Clock(reading));
+    }
 }
 
 /// Takes the streams out, for a job that reads their files' summaries. Nothing may use them until they are back.

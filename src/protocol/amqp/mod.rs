@@ -233,7 +233,12 @@ impl Amqp {
         // The encoder writes nothing more once every channel is forgotten.
         self.shared.outbound.replace(Outbound::default());
         call.reply(|out| exception.put_close(0, out));
-        Close::new(CloseReason::PROTOCOL_ERROR, exception.text.escape_debug()).into()
+        let reason = if exception.code == Code::ConnectionForced {
+            CloseReason::UNAVAILABLE
+        } else {
+            CloseReason::PROTOCOL_ERROR
+        };
+        Close::new(reason, exception.text.escape_debug()).into()
     }
 }
 

@@ -11,6 +11,8 @@ use crate::wire::amqp::methods::{Open, StartOk, TuneOk};
 use crate::wire::amqp::{Frame, FrameError, Method, PREFACE};
 
 pub const FRAME_MAX: usize = 4096;
+/// The start of connection.close with the code 320.
+const CONNECTION_FORCED: &[u8] = &[0, 10, 0, 50, 1, 64];
 
 #[derive(Default)]
 pub struct Link {
@@ -46,7 +48,13 @@ impl Link {
         wires[wire].to_broker.append(&mut self.output);
         self.input.extend(input);
         let whole: usize = frames(&self.input).map(|frame| frame.size()).sum();
-        Event::Received(self.input.drain(..whole).collect(), has_moved)
+        // A node that does not serve closes the connection, which the client then makes anew.
+        let is_unavailable = |frame: &Frame<'_>| frame.channel == 0 && frame.payload.starts_with(CONNECTION_FORCED);
+        let served: usize = frames(&self.input).take_while(|it| !is_unavailable(it)).map(|frame| frame.size()).sum();
+        if served < whole {
+            (wires[wire].is_hung_up, self.wire) = (true, None);
+        }
+        Event::Received(self.input.drain(..served).collect(), has_moved)
     }
 
     pub fn cut(&mut self, wires: &mut Wires, rng: &mut Rng) {

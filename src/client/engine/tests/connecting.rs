@@ -151,3 +151,26 @@ fn giving_up_on_reconnecting_fails_all_that_waits() {
     assert_eq!(rig.notices(), expected);
     assert_eq!(rig.engine.publish(&draft("a", b"")), Err(cause.into()));
 }
+
+#[test]
+fn a_standby_names_the_other_nodes_which_are_tried_soon_and_with_the_same_login() {
+    let mut rig = Rig::dialing("corecast+tls://ann:secret@a:1", Options::new().retry_first_connect(Duration::MAX));
+    let nodes = Some("corecast://a:1,corecast+udp://a:2,corecast://b:1");
+    let refuse = |rig: &mut Rig, reason| {
+        let Link::Dial(server) = rig.engine.link() else { panic!("it does not dial") };
+        assert!(server.is_tls && server.password.as_deref() == Some("secret"));
+        rig.engine.opened();
+        rig.hear(BrokerFrame::Closing { reason, text: "", nodes });
+        server.to_string()
+    };
+    for expected in ["a:1", "b:1"].repeat(10) {
+        assert_eq!(refuse(&mut rig, CloseReason::UNAVAILABLE), expected);
+        assert!(rig.next_deadline() <= Duration::from_millis(250));
+    }
+
+    // Only the serving node checks the password, so its refusal is final.
+    refuse(&mut rig, CloseReason::UNAVAILABLE);
+    rig.next_deadline();
+    refuse(&mut rig, CloseReason::LOGIN_REFUSED);
+    assert_eq!(rig.engine.link(), Link::Finished);
+}

@@ -1,0 +1,158 @@
+//! This module owns the runs of a cluster: one with faults at random, and some that each aim at one danger.
+
+use std::time::Duration;
+
+use super::damage::{self, Damage};
+use super::{Cluster, TIMEOUT};
+use crate::config::Storage;
+use crate::simulator::peer::Peer;
+
+const ROUNDS: u32 = 1500;
+
+/// Panics if the cluster breaks a guarantee.
+pub fn run(seed: u64) -> u64 {
+    let mut cluster = Cluster::new(seed, if seed % 8 == 7 { 5 } else { 3 }, true);
+    let rng = &mut cluster.rng;
+    // Damage may go unnoticed for long, so only one node of a run has any. Other runs wipe any node of a whole cluster.
+    let victim = rng.bool().then(|| rng.usize(..cluster.nodes.len()));
+    let (odds, may_fill) = (rng.choice([30, 80, 200]).unwrap(), cluster.clients.streams.is_none() && rng.u8(..3) == 0);
+    for _ in 0..ROUNDS {
+        if cluster.rng.u32(..odds) == 0 {
+            cluster.inject_fault(victim, may_fill);
+        }
+        cluster.round_with_load();
+    }
+    cluster.finish(victim)
+}
+
+/// All the nodes lose their power at the same moment, again and again.
+pub fn power_cut_on_all(seed: u64) -> u64 {
+    let mut cluster = Cluster::new(seed, 3, false);
+    for _ in 0..3 {
+        cluster.load(60);
+        cluster.cut_power_to_all();
+        cluster.until("a node serves", |it| it.serving().is_some());
+    }
+    cluster.finish(None)
+}
+
+/// Of three nodes, one misses some messages, and one has them damaged. The third is then cut off while those two vote.
+pub fn damaged_minority(seed: u64) -> u64 {
+    let mut cluster = Cluster::new(seed, 3, false);
+    let leader = cluster.serving().unwrap();
+    let [behind, damaged] = [1, 2].map(|step| (leader + step) % 3);
+    cluster.isolate(behind, Duration::from_secs(3600));
+    cluster.load(100);
+    cluster.wait(TIMEOUT);
+    cluster.network.heal();
+    cluster.isolate(leader, Duration::from_secs(3600));
+    let Cluster { nodes, wires, rng, charter, .. } = &mut cluster;
+    nodes[damaged].crash(false, wires, rng);
+    for shard in 0..charter.shards {
+        let place = damage::place_in_log(&nodes[damaged].disk, shard, rng);
+        damage::deal(&mut nodes[damaged], damage::ALL[seed as usize % 3], place, rng);
+    }
+    cluster.wait(8 * TIMEOUT);
+    cluster.finish(Some(damaged))
+}
+
+/// The serving node is cut off under load.
+pub fn isolated_leader(seed: u64) -> u64 {
+    let mut cluster = Cluster::new(seed, 3, false);
+    cluster.load(200);
+    cluster.isolate(cluster.serving().unwrap(), 4 * TIMEOUT);
+    cluster.load(100);
+    cluster.finish(None)
+}
+
+/// The serving node is cut off while its clock stands still, so it never learns of its successor. Subscribers that have
+/// had messages from that successor then come back to it.
+pub fn deposed_leader(seed: u64) -> u64 {
+    let mut cluster = Cluster::new(seed, 3, false);
+    cluster.wait(TIMEOUT);
+    let old = cluster.serving().unwrap();
+    cluster.isolate(old, Duration::from_secs(3600));
+    cluster.nodes[old].clock_stopped_until = cluster.now + Duration::from_secs(3600);
+    let other = |it: &Cluster| (0..3).find(|&node| node != old && it.nodes[node].is_open());
+    cluster.until("another node serves", |it| other(it).is_some());
+    let new = other(&cluster);
+    cluster.clients.paused = (0..cluster.clients.subscribers.len()).collect();
+    cluster.move_clients([new, new]);
+    cluster.load(200);
+    cluster.move_clients([new, Some(old)]);
+    cluster.clients.paused.clear();
+    cluster.wait(3 * TIMEOUT);
+    cluster.move_clients([new, new]);
+    cluster.finish(None)
+}
+
+impl Cluster {
+    fn load(&mut self, rounds: u32) {
+        (0..rounds).for_each(|_| self.round_with_load());
+    }
+
+    /// Breaks the native clients' connections, and has the publishers and the subscribers connect to these nodes.
+    fn move_clients(&mut self, pinned: [Option<usize>; 2]) {
+        let Self { clients, wires, rng, now, .. } = self;
+        clients.pinned = pinned;
+        let peers = clients.publishers.iter_mut().map(|it| &mut it.peer);
+        peers.chain(clients.subscribers.iter_mut().map(|it| &mut it.peer)).for_each(|peer| peer.cut(*now, wires, rng));
+        clients.hang_up_unused(wires);
+    }
+
+    fn isolate(&mut self, node: usize, time: Duration) {
+        for other in 0..self.nodes.len() {
+            [(node, other), (other, node)]
+                .into_iter()
+                .for_each(|(from, to)| self.network.cut(from, to, self.now + time));
+        }
+    }
+
+    fn inject_fault(&mut self, victim: Option<usize>, may_fill: bool) {
+        let [any, other] = [(); 2].map(|()| self.rng.usize(..self.nodes.len()));
+        let index = self.serving().filter(|_| self.rng.bool()).unwrap_or(any);
+        let (time, is_whole) = (TIMEOUT.mul_f64(4.0 * self.rng.f64()), self.is_whole());
+        let (now, Self { nodes, clients, network, wires, rng, charter, .. }) = (self.now, &mut *self);
+        let (node, until, subscriber) = (&mut nodes[index], now + time, rng.usize(..clients.subscribers.len()));
+        match rng.u8(..24) {
+            0..3 => clients.cut_one(now, wires, rng),
+            3 => {
+                clients.subscribers[subscriber].peer.cut(now, wires, rng);
+                clients.subscribers[subscriber].restart(Peer::new(now, rng), false);
+            }
+            4 => _ = clients.paused.remove(&subscriber) || clients.paused.insert(subscriber),
+            5 | 6 => network.reset_one(rng),
+            7 => network.cut(index, other, until),
+            8 => network.cut(other, index, until),
+            9 => [(index, other), (other, index)].into_iter().for_each(|(from, to)| network.cut(from, to, until)),
+            10 => self.isolate(index, time),
+            // The node stops now, or in the middle of some job.
+            11 | 12 => node.disk.state().fail_at = Some(rng.u32(..12)),
+            13 => node.is_stopping = node.server.is_some(),
+            14 => node.paused_until = until,
+            // A virtual machine that is suspended does not count that time.
+            15 => (node.paused_until, node.clock_stopped_until) = (until, until),
+            16 => {
+                node.clock_stopped_until = until + 2 * TIMEOUT;
+                self.isolate(index, time + 2 * TIMEOUT);
+            }
+            // A step back may put expiries off by as much, so the steps of a run must add up to less than its time limit.
+            17 => node.wall.0 = node.wall.0.saturating_add_signed(rng.i64(-10_000..10_000)),
+            18 if rng.bool() => self.cut_power_to_all(),
+            19 | 20 if may_fill => {
+                let mut disk = node.disk.state();
+                disk.capacity = (rng.u8(..4) > 0).then(|| disk.used() + rng.usize(..4) * Storage::MIN_SEGMENT);
+                clients.was_full = true;
+            }
+            21.. if victim.is_some() || is_whole => {
+                let node = &mut nodes[victim.unwrap_or(index)];
+                let damage = if victim.is_some() { rng.choice(damage::ALL).unwrap() } else { Damage::Wiped };
+                if !matches!(damage, Damage::FlippedBit) || rng.bool() {
+                    node.crash(rng.bool(), wires, rng);
+                }
+                damage::deal(node, damage, damage::any_place(&node.disk, charter.shards, rng), rng);
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! This scenario owns whole clusters: their nodes, the network between those, and the clients of the other scenarios.
+//!
+//! The clients check, as they do against one broker, that nothing acknowledged is lost and that nothing comes twice.
+
+mod clients;
+mod damage;
+mod faults;
+mod ledger;
+mod network;
+mod node;
+
+use std::time::{Duration, Instant};
+
+use clients::Clients;
+use fastrand::Rng;
+pub use faults::{damaged_minority, deposed_leader, isolated_leader, power_cut_on_all, run};
+use ledger::Ledger;
+use network::Network;
+use node::Node;
+
+use super::amqp::Applications;
+use super::replay::{self, Omissions};
+use super::server::Server;
+use super::wire::Wires;
+use super::world;
+use crate::cluster::{CopyState, GroupReport, NodeId};
+use crate::config::{Config, Storage};
+use crate::data_dir::cluster::{Charter, Holding, found, holding};
+use crate::data_dir::{self, DataDirError, Layout};
+use crate::log::DiskError;
+use crate::time::Clock;
+
+const ADDRESSES: [&str; 5] = ["a:1", "b:1", "c:1", "d:1", "e:1"];
+/// A round takes 3 ms on average, and a commit about six rounds.
+const TIMEOUT: Duration = Duration::from_millis(250);
+/// How long the cluster may take to finish, in the simulator's time, once nothing goes wrong any more.
+const TIME_LIMIT: Duration = Duration::from_secs(40);
+
+struct Cluster {
+    rng: Rng,
+    now: Instant,
+    config: Config,
+    charter: Charter,
+    nodes: Vec<Node>,
+    /// The directory of each node's logs, as of its last start.
+    logs: Vec<String>,
+    network: Network,
+    wires: Wires,
+    clients: Clients,
+    ledger: Ledger,
+    /// A node's start may be cut off too.
+    has_faults: bool,
+}
+
+impl Cluster {
+    /// Founds a cluster, and sets its clients up. Only one that `is_varied` has faults meanwhile, and all kinds of clients.
+    fn new(seed: u64, count: usize, is_varied: bool) -> Self {
+        let (mut rng, now, mut wires) = (Rng::with_seed(seed), Instant::now(), Wires::new());
+        let mut config = Config::parse(world::CONFIG.as_bytes()).unwrap();
+        config.storage.cache = rng.choice([0, 20_000, 1 << 20]).unwrap();
+        config.storage.stream_file = rng.choice([4 << 10, 4 << 10, 32 << 10]).unwrap();
+        config.limits.drain_timeout = TIMEOUT;
+        let mut clients = Clients::new(now, &mut rng);
+        clients.amqp = (is_varied && seed % 3 == 1).then(Applications::default);
+        clients.streams = (is_varied && seed % 3 == 2).then(Default::default);
+        clients.streams.iter_mut().for_each(|streams| streams.set_up(&mut wires));
+        let (nodes, shards) =
+            (Vec::from_iter((0..count as u8).map(|id| Node::new(NodeId(id), now))), rng.choice([1, 2, 2, 3]).unwrap());
+        let charter = Charter { id: 0, founding: 0, boot: 0, shards, spreads: [].into(), peers: Vec::new() };
+        let (network, logs, ledger) = (Network::new(count, shards), vec![String::new(); count], Ledger::default());
+        let mut cluster =
+            Self { rng, now, config, charter, nodes, logs, network, wires, clients, ledger, has_faults: is_varied };
+        let founder = cluster.rng.usize(..count);
+        if is_varied && cluster.rng.u8(..3) == 0 {
+            cluster.run_alone(founder);
+        }
+        cluster.found(founder);
+        cluster.until("the cluster is whole", Self::is_whole);
+        cluster.until("the clients are set up", |it| it.clients.is_set_up());
+        cluster.clients.streams.iter_mut().for_each(|streams| streams.next_pull = Some(cluster.now));
+        cluster
+    }
+
+    fn layout(&self) -> Layout {
+        Layout { shards: Some(self.charter.shards), default_shards: 1, spreads: Default::default() }
+    }
+
+    /// Gives the founder data, by running it as a single node first.
+    fn run_alone(&mut self, founder: usize) {
+        let layout = Layout { shards: Some(self.rng.usize(1..=3)), ..self.layout() };
+        let (now, Self { nodes, clients, wires, rng, config, .. }, mut rounds) = (self.now, self, 0);
+        let opened = data_dir::open(&nodes[founder].disk, &layout, &config.storage, rng.u64(..)).unwrap();
+        let mut server = Server::new(opened, config, Clock::new(now, nodes[founder].wall), now);
+        // The clients take any broker that has a view of a cluster and is open for one that serves.
+        let view = crate::broker::ClusterView { nodes: vec![Default::default()], is_open: true, ..Default::default() };
+        server.shards.iter_mut().for_each(|shard| shard.sessions.broker.cluster = Some(Box::new(view.clone())));
+        nodes[founder].server = Some(server);
+        while rounds < 200 {
+            if rounds > 0 || clients.is_set_up() {
+                rounds += 1;
+                (rng.u8(..6) == 0).then(|| clients.publish(wires, rng));
+            }
+            nodes[founder].step(now, wires, rng);
+            clients.step(nodes, now, wires, rng);
+        }
+        nodes[founder].crash(true, wires, rng);
+    }
+
+    fn found(&mut self, founder: usize) {
+        let (layout, peers) = (self.layout(), Vec::from_iter(self.nodes.iter().map(|it| it.address().to_owned())));
+        let (node, rng) = (&mut self.nodes[founder], &mut self.rng);
+        self.charter = loop {
+            if let Holding::Cluster(charter) = holding(&node.disk, node.address()).unwrap() {
+                break charter;
+            }
+            node.disk.state().fail_at = (self.has_faults && rng.u8(..3) == 0).then(|| rng.u32(1..60));
+            if let Err(error) = found(&node.disk, &layout, &self.config.storage, (&peers, node.address()), rng.u64(..))
+            {
+                assert!(node.disk.state().has_stopped(), "{error}");
+            }
+            node.crash(true, &mut self.wires, rng);
+        };
+    }
+
+    /// Lets a few milliseconds pass, in which every node, link and client may take a step.
+    fn round(&mut self) {
+        let millis = self.rng.u64(1..=5);
+        self.now += Duration::from_millis(millis);
+        let Self { rng, now, nodes, wires, .. } = self;
+        for (node, logs) in nodes.iter_mut().zip(&mut self.logs) {
+            node.pass_time(*now, millis);
+            if node.has_exited() {
+                node.crash(rng.bool(), wires, rng);
+                node.down_until = *now + TIMEOUT.mul_f64(3.0 * rng.f64() * rng.f64());
+            } else if node.server.is_none() && node.down_until <= *now {
+                node.disk.state().fail_at = (self.has_faults && rng.u8(..6) == 0).then(|| rng.u32(1..60));
+                match node.start(&self.charter, &self.config, *now, rng) {
+                    Ok(()) => *logs = damage::logs_of(&node.disk).unwrap_or_default(),
+                    Err(_) if node.disk.state().has_stopped() => {}
+                    // Nothing shows any more that the directory was a cluster's, so its operator empties it.
+                    Err(DataDirError::Disk(DiskError::Damaged(_)))
+                        if !damage::has_whole_manifest(&node.disk, self.charter.shards) =>
+                    {
+                        node.disk = Default::default()
+                    }
+                    Err(error) => {
+                        assert!(node.disk.state().capacity.is_some(), "{error}");
+                        node.down_until = *now + TIMEOUT;
+                    }
+                }
+            } else {
+                node.step(*now, wires, rng);
+                self.ledger.check(node, logs);
+            }
+        }
+        self.network.step(nodes, *now, rng);
+        self.clients.step(nodes, *now, wires, rng);
+    }
+
+    fn round_with_load(&mut self) {
+        // Clients that can reach nobody publish less, or they would only pile up messages for the end.
+        if self.rng.u8(..if self.serving().is_some() { 8 } else { 64 }) == 0 {
+            self.clients.publish(&mut self.wires, &mut self.rng);
+        }
+        self.round();
+    }
+
+    fn wait(&mut self, time: Duration) {
+        let end = self.now + time;
+        self.until("the time is up", |it| it.now >= end);
+    }
+
+    fn until(&mut self, what: &str, is_done: impl Fn(&Self) -> bool) {
+        let deadline = self.now + TIME_LIMIT;
+        while !is_done(self) {
+            let reports = || Vec::from_iter(self.nodes.iter().map(Node::reports));
+            assert!(self.now < deadline, "gave up waiting until {what}: {:?} {:?}", self.clients.missing(), reports());
+            (0..8).for_each(|_| self.round());
+        }
+    }
+
+    fn serving(&self) -> Option<usize> {
+        self.nodes.iter().position(Node::is_open)
+    }
+
+    /// Whether a node serves, and every node has every copy in step, as `corecast cluster status` would find.
+    fn is_whole(&self) -> bool {
+        let Some(serving) = self.serving() else { return false };
+        let all = Vec::from_iter(self.nodes.iter().map(Node::reports));
+        let is_in_step = |(shard, leader): (usize, &GroupReport)| {
+            let is_known = |node: usize| {
+                all[node].get(shard).is_some_and(|it| (it.id, it.term) == (leader.copies[node].id, leader.term))
+            };
+            !leader.copies.is_empty()
+                && (0..all.len()).all(|node| is_known(node) && leader.copies[node].state == CopyState::InStep)
+        };
+        all[serving].iter().enumerate().all(is_in_step)
+    }
+
+    fn cut_power_to_all(&mut self) {
+        self.nodes.iter_mut().for_each(|node| node.crash(true, &mut self.wires, &mut self.rng));
+    }
+
+    /// Ends the faults, and checks that all arrives, and that every node but a damaged `victim` then has all the data.
+    fn finish(mut self, victim: Option<usize>) -> u64 {
+        self.network.heal();
+        for node in &mut self.nodes {
+            (node.paused_until, node.clock_stopped_until, node.disk.state().capacity) = (self.now, self.now, None);
+            node.disk.state().fail_at.take_if(|left| *left > 0);
+        }
+        (self.has_faults, self.clients.pinned, self.clients.paused) = Default::default();
+        self.clients.hang_up_unused(&mut self.wires);
+        self.until("all is delivered", |it| it.clients.missing().is_none());
+        for stamp in self.clients.subscribers.iter().flat_map(|subscriber| &subscriber.seen) {
+            assert_eq!(self.clients.model.0[stamp].answer, Some(true), "{stamp:?} was delivered");
+        }
+        self.clients.streams.iter_mut().for_each(|streams| streams.next_pull = None);
+        self.until("the cluster is whole", Self::is_whole);
+        self.wait(4 * TIMEOUT);
+        self.until("every copy has all", |it| it.is_whole() && it.is_quiet() && it.clients.missing().is_none());
+        self.check_disks(victim);
+        self.rng.get_seed()
+    }
+
+    /// Whether every copy knows all of the serving node's log to be committed, and has deleted the same.
+    fn is_quiet(&self) -> bool {
+        let ranges = |node: &Node| {
+            let all = node
+                .server
+                .iter()
+                .flat_map(|it| &it.shards)
+                .map(|it| it.cluster.as_ref().unwrap().0.inspect(&it.sessions));
+            Vec::from_iter(all.map(|(log, ..)| {
+                (log.is_idle() && !log.owes() && log.committed() == log.end())
+                    .then(|| (log.manifest().start, log.end()))
+            }))
+        };
+        let first = ranges(&self.nodes[0]);
+        first.iter().all(Option::is_some) && self.nodes.iter().all(|node| ranges(node) == first)
+    }
+
+    /// Checks that each node's disk gives the serving node's state, and after a power cut is whole and small.
+    fn check_disks(&mut self, victim: Option<usize>) {
+        let serving = self.nodes[self.serving().unwrap()].server.as_ref().unwrap();
+        let omissions = Omissions { counts: self.clients.was_full, keys: self.clients.amqp.is_some() };
+        let healthy = || self.nodes.iter().filter(|node| Some(node.id.index()) != victim);
+        for node in healthy().filter(|_| self.serving() != victim) {
+            serving
+                .brokers()
+                .enumerate()
+                .for_each(|(shard, it)| replay::check(&node.disk, shard, it.store(), it.catalog(), omissions));
+        }
+        let stored = self.clients.streams.as_ref().map(|streams| streams.check_stored());
+        for node in healthy() {
+            node.disk.state().recover(true, &mut self.rng);
+            let report = data_dir::check(&node.disk, &self.config.storage).unwrap();
+            assert_eq!((report.damage, report.durables.len(), report.streams.get("all").copied()), (vec![], 5, stored));
+            let used = node.disk.state().used();
+            assert!(used <= report.shards * 30 * Storage::MIN_SEGMENT, "{used} bytes are left");
+        }
+    }
+}

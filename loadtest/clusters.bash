@@ -28,7 +28,8 @@ await() {
     done
 }
 
-# The node with the lowest address founds the cluster, and serves.
+# The node with the lowest address founds the cluster, and serves. A shard stays on its core, so the standbys are given
+# the other one. Otherwise all three copies of a log would share one core.
 start_corecast_cluster() {
     local peer native amqp http peers node
     take_ports peer && take_ports native && take_ports amqp && take_ports http
@@ -36,7 +37,7 @@ start_corecast_cluster() {
     (umask 077 && "$corecast" cluster key >"$dir/key")
     : >"$dir/corecast.toml"
     for node in 0 1 2; do
-        spawn "corecast-$node" 0,1 "$corecast" serve --config "$dir/corecast.toml" --shards 2 \
+        spawn "corecast-$node" $((node > 0)) "$corecast" serve --config "$dir/corecast.toml" --shards 1 \
             --data-dir "$dir/corecast-$node" --cluster "127.0.0.1:${peer[node]}" --peers "${peers%,}" \
             --cluster-key-file "$dir/key" --listen "127.0.0.1:${native[node]}" --nats off \
             --amqp "127.0.0.1:${amqp[node]}" --http "127.0.0.1:${http[node]}"

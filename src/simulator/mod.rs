@@ -121,6 +121,11 @@ fn a_cluster_outlasts_a_power_cut_on_all_its_nodes() {
 }
 
 #[test]
+fn a_cluster_can_do_without_its_founder_once_it_serves() {
+    assert_passes_with(cluster::lost_founder, 0..3);
+}
+
+#[test]
 fn a_minority_with_a_flipped_bit_a_short_file_or_no_data_elects_nobody_who_lacks_a_message() {
     assert_passes_with(cluster::damaged_minority, 0..3);
     assert!(is_caught(cluster::damaged_minority, Sabotage::ReuseReplicaId, "have committed different entries"));

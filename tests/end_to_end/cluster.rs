@@ -199,6 +199,15 @@ async fn a_damaged_log_and_a_lost_file_of_a_stream_are_fetched_again() {
     cluster.nodes.iter_mut().for_each(Broker::kill);
     let report = Tool::start(&cluster.nodes[place], "check").finish();
     assert_eq!((report.code, report.stdout.last().unwrap().as_str()), (Some(0), "stream \"s\": 300 messages"));
+
+    // A node that is yet to be filled knows no users, and must not take that for a cluster without any.
+    let other = (place + 1) % 3;
+    fs::remove_dir_all(&dir).unwrap();
+    [other, place].into_iter().for_each(|place| cluster.nodes[place].restart());
+    Api::of(&cluster.nodes[place]).get("/api/cluster").refused(503, "it can check no login");
+    cluster.nodes[place].kill();
+    let outcome = Tool::start(&cluster.nodes[place], "repair --alone").finish();
+    assert!(outcome.code != Some(0) && outcome.stderr.concat().contains("has not been filled yet"), "{outcome:?}");
 }
 
 #[tokio::test(flavor = "multi_thread")]

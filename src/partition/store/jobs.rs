@@ -12,6 +12,7 @@ use crate::time::{Time, Timestamp};
 /// How many sections are read ahead of a search that goes through a file.
 const SECTIONS_AHEAD: usize = 7;
 
+#[expect(clippy::large_enum_variant, reason = "most jobs are the log's, and a box would cost each write an allocation")]
 pub enum Job {
     Log(log::Job),
     Files(FileJob),

@@ -65,7 +65,7 @@ impl Conversation for Nats {
             CloseReason::LIMIT => put_error("maximum connections exceeded", out),
             CloseReason::TLS_REQUIRED => put_error("Secure Connection - TLS Required", out),
             CloseReason::LOGIN_REFUSED => put_error("Authorization Violation", out),
-            CloseReason::UNAVAILABLE if self.peer.is_none() => put_error(&format!("unavailable: {}", close.text), out),
+            CloseReason::UNAVAILABLE if self.peer.is_none() => put_error(format!("unavailable: {}", close.text), out),
             // A protocol error has had its -ERR. The other reasons get none, because nats.go and nats-py never
             // reconnect after an -ERR that they do not know, and "Slow Consumer" is one of those.
             _ => {}

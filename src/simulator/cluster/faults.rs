@@ -36,6 +36,18 @@ pub fn power_cut_on_all(seed: u64) -> u64 {
     cluster.finish(None)
 }
 
+/// The founder loses its disk as soon as it serves, and the others their power.
+pub fn lost_founder(seed: u64) -> u64 {
+    let mut cluster = Cluster::founded(seed, 3, false);
+    cluster.until("the founder serves", |it| it.serving().is_some());
+    let founder = cluster.serving().unwrap();
+    cluster.cut_power_to_all();
+    damage::deal(&mut cluster.nodes[founder], Damage::Wiped, None, &mut cluster.rng);
+    cluster.until("the clients are set up", |it| it.clients.is_set_up());
+    cluster.load(60);
+    cluster.finish(None)
+}
+
 /// Of three nodes, one misses some messages, and one has them damaged. The third is then cut off while those two vote.
 pub fn damaged_minority(seed: u64) -> u64 {
     let mut cluster = Cluster::new(seed, 3, false);

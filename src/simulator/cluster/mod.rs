@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use clients::Clients;
 use fastrand::Rng;
-pub use faults::{damaged_minority, deposed_leader, isolated_leader, power_cut_on_all, run};
+pub use faults::{damaged_minority, deposed_leader, isolated_leader, lost_founder, power_cut_on_all, run};
 use ledger::Ledger;
 use network::Network;
 use node::Node;
@@ -55,6 +55,15 @@ struct Cluster {
 impl Cluster {
     /// Founds a cluster, and sets its clients up. Only one that `is_varied` has faults meanwhile, and all kinds of clients.
     fn new(seed: u64, count: usize, is_varied: bool) -> Self {
+        let mut cluster = Self::founded(seed, count, is_varied);
+        cluster.until("the cluster is whole", Self::is_whole);
+        cluster.until("the clients are set up", |it| it.clients.is_set_up());
+        cluster.clients.streams.iter_mut().for_each(|streams| streams.next_pull = Some(cluster.now));
+        cluster
+    }
+
+    /// Goes only as far as the founder's directory.
+    fn founded(seed: u64, count: usize, is_varied: bool) -> Self {
         let (mut rng, now, mut wires) = (Rng::with_seed(seed), Instant::now(), Wires::new());
         let mut config = Config::parse(world::CONFIG.as_bytes()).unwrap();
         config.storage.cache = rng.choice([0, 20_000, 1 << 20]).unwrap();
@@ -75,9 +84,6 @@ impl Cluster {
             cluster.run_alone(founder);
         }
         cluster.found(founder);
-        cluster.until("the cluster is whole", Self::is_whole);
-        cluster.until("the clients are set up", |it| it.clients.is_set_up());
-        cluster.clients.streams.iter_mut().for_each(|streams| streams.next_pull = Some(cluster.now));
         cluster
     }
 

@@ -155,7 +155,7 @@ fn giving_up_on_reconnecting_fails_all_that_waits() {
 #[test]
 fn a_standby_names_the_other_nodes_which_are_tried_soon_and_with_the_same_login() {
     let mut rig = Rig::dialing("corecast+tls://ann:secret@a:1", Options::new().retry_first_connect(Duration::MAX));
-    let nodes = Some("corecast://a:1,corecast+udp://a:2,corecast://b:1");
+    let nodes = Some("corecast://a:1,corecast+udp://a:2,corecast://127.0.0.1:1,corecast://[::1]:1,corecast://b:1");
     let refuse = |rig: &mut Rig, reason| {
         let Link::Dial(server) = rig.engine.link() else { panic!("it does not dial") };
         assert!(server.is_tls && server.password.as_deref() == Some("secret"));

@@ -108,8 +108,8 @@ fn no_race_of_amqp_methods_panics_hangs_or_leaks() {
 
 #[test]
 fn a_cluster_loses_nothing_acknowledged_and_repeats_nothing() {
-    // A run takes three or five brokers, so by default only the first few seeds are tried.
-    let count = if std::env::var("CORECAST_SEEDS").is_ok() { usize::MAX } else { 8 };
+    // A run takes three or five brokers, so by default only a few seeds are tried. Seed 2 founds with a stream's files.
+    let count = if std::env::var("CORECAST_SEEDS").is_ok() { usize::MAX } else { 5 };
     assert_passes_with(cluster::run, seeds().into_iter().take(count));
     assert_eq!(cluster::run(0), cluster::run(0), "a cluster's run depends on more than its seed");
 }

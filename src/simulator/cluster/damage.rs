@@ -57,7 +57,11 @@ pub fn deal(node: &mut Node, damage: Damage, place: Option<(String, usize)>, rng
     match (damage, place) {
         (Damage::Wiped, _) => node.disk = FakeDisk::default(),
         (Damage::FlippedBit, Some((path, offset))) => node.disk.state().bytes(&path)[offset] ^= 1 << rng.u8(..8),
-        (Damage::ShortFile, Some((path, offset))) => node.disk.state().bytes(&path).truncate(offset - offset % BLOCK),
+        (Damage::ShortFile, Some((path, offset))) => {
+            // The fake disk cannot take back a write to bytes that are gone.
+            node.disk.sync(&path).unwrap();
+            node.disk.state().bytes(&path).truncate(offset - offset % BLOCK);
+        }
         (_, None) => {}
     }
 }

@@ -139,7 +139,7 @@ impl Cluster {
             9 => [(index, other), (other, index)].into_iter().for_each(|(from, to)| network.cut(from, to, until)),
             10 => self.isolate(index, time),
             // The node stops now, or in the middle of some job.
-            11 | 12 => node.disk.state().fail_at = Some(rng.u32(..12)),
+            11 | 12 => _ = node.disk.state().fail_at.get_or_insert(rng.u32(..12)),
             13 => node.is_stopping = node.server.is_some(),
             14 => node.paused_until = until,
             // A virtual machine that is suspended does not count that time.

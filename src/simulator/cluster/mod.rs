@@ -157,6 +157,9 @@ impl Cluster {
             } else {
                 node.step(*now, wires, rng);
                 self.ledger.check(node, logs);
+                // A disk that fails while a log grows looks full.
+                self.clients.was_full |=
+                    node.disk.state().has_stopped() && node.reports().iter().any(|it| it.is_disk_full);
             }
         }
         self.network.step(nodes, *now, rng);

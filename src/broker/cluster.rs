@@ -39,7 +39,6 @@ impl Node {
     pub const UDP: &str = "corecast+udp";
     pub const WEBSOCKET: &str = "corecast+ws";
     pub const NATS: &str = "nats";
-    pub const AMQP: &str = "amqp";
     pub const HTTP: &str = "http";
 
     /// Gives the `host:port` of the listener with one of those schemes.

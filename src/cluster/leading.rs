@@ -1,41 +1,18 @@
 //! What a leader makes of the other copies: which are in step, which should vote, and how much room they have.
 
-use std::time::Instant;
-
 use tracing::{info, warn};
 
 use super::TICKS;
+use super::lead::Leading;
 use super::members::{self, Heard, NodeId, ids, is_joint, of_majority, on_node};
 use super::replica::Replica;
 use super::report::{CopyReport, CopyState};
-use crate::log::{Allocation, Log, Members};
+use crate::log::{Allocation, Log};
 
 /// A leader that commits nothing for this many ticks, while entries wait, steps down.
 const MAX_STALL: u32 = 5 * TICKS;
 /// Released segments stay for a follower that is catching up, until the log has grown by this much since their release.
 const MAX_HELD: u64 = 1024 * 1024 * 1024;
-
-/// What lasts for one term as the leader.
-#[derive(Default)]
-pub struct Leading {
-    /// The members of the entry that is about to be proposed.
-    pub next_members: Members,
-    pub check_started_at: Option<Instant>,
-    /// When the last check started that a majority has answered. No other leader had been elected by then.
-    pub confirmed_at: Option<Instant>,
-    /// A copy is in step if it has what was committed half a timeout to a whole one ago, which is the first of these.
-    marks: [u64; 2],
-    ticks: u32,
-    /// What was committed at the last tick, and for how many ticks entries have waited beyond it.
-    stall: (u64, u32),
-}
-
-impl Leading {
-    /// `first` is the index of the term's first entry.
-    pub fn new(first: u64) -> Self {
-        Self { marks: [first; 2], ..Self::default() }
-    }
-}
 
 /// Does what a leader does at each tick.
 pub fn tick(replica: &mut Replica, log: &mut Log) {

@@ -8,7 +8,7 @@
 //! | `replica` | one copy's Raft, over the shard's log |
 //! | `history` | where each entry is in the log, which is all that Raft is told of it |
 //! | `inbox` and `peers` | the frames from and for the other copies |
-//! | `leading` and `members` | what a leader makes of the other copies: who votes, who is in step, and how much room there is |
+//! | `lead`, `leading` and `members` | what a leader makes of the other copies: who votes, who is in step, and how much room there is |
 //! | `frame` | the bytes between two nodes |
 //! | `standby` | applying committed entries on a node that does not serve |
 //! | `files`, `fetch` and `sweep` | the copies of streams' files, which are outside the log |
@@ -22,6 +22,7 @@ mod files;
 pub mod frame;
 mod history;
 mod inbox;
+mod lead;
 mod leading;
 mod members;
 mod note;

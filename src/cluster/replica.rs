@@ -13,7 +13,7 @@ use tracing::error;
 use super::frame::{Body, LinkKind, Snapshot};
 use super::history::{History, members_in};
 use super::inbox::{Inbox, Next};
-use super::leading::Leading;
+use super::lead::Leading;
 use super::members::{self, NodeId, new_replica_id};
 use super::peers::Peers;
 use super::{Seat, TICKS};

@@ -24,6 +24,7 @@ mod reader;
 mod recovery;
 pub mod register;
 mod replica_state;
+mod replicated;
 mod replication;
 mod resizer;
 mod scanner;

@@ -6,8 +6,8 @@ mod tcp;
 mod udp;
 
 use std::collections::VecDeque;
-use std::io;
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
 pub use cluster::Cluster;
 use io_uring::cqueue;
@@ -18,6 +18,7 @@ use super::buffers::Buffers;
 use super::controls::ControlReceiver;
 use super::disk::DiskThreads;
 use super::layer::Layers;
+use super::links::NewLink;
 use super::mesh::{Mesh, MeshMessage};
 use super::read_queue::ReadQueue;
 use super::ring::{Completion, Ring, Token};
@@ -26,6 +27,7 @@ use super::stats::ShardStats;
 use super::udp::Udp;
 use crate::broker::Summary;
 use crate::catalog::Tuning;
+use crate::cluster::{ClusterIo, Failover, GroupReport, Note};
 use crate::connections::Output;
 use crate::connections::Slot;
 use crate::mesh::Batch;
@@ -325,5 +327,57 @@ impl Io for EventLoop {
             Some(peers) => peers.is_unacknowledged(slot),
             None => tcp::socket(&mut self.sockets, slot).is_unacknowledged(),
         }
+    }
+}
+
+fn parts(cluster: &mut Option<Box<Cluster>>) -> &mut Cluster {
+    cluster.as_mut().expect("the node is in a cluster")
+}
+
+impl EventLoop {
+    fn turn_in_cluster(&mut self, now: Instant) {
+        crate::cluster::turn(self, now);
+        let cluster = parts(&mut self.cluster);
+        cluster.links.flush(&mut self.ring);
+        if mem::replace(&mut cluster.told, cluster.failover.tenure()) != cluster.told {
+            cluster.tenures.set(self.mesh.shard(), cluster.told);
+            cluster.has_new_clock = true;
+        }
+    }
+
+    fn on_link_completion(&mut self, done: &Completion) {
+        let Cluster { failover, links, .. } = parts(&mut self.cluster);
+        let (ring, receiver) = (&mut self.ring, &mut (failover, self.now));
+        match done.token {
+            Token::LinkReceive(key) => links.on_received(ring, key as usize, done.result(), receiver),
+            Token::LinkSend(key) => links.on_sent(ring, key as usize, done.result(), receiver),
+            token => unreachable!("{token:?} is not a link's"),
+        }
+    }
+
+    pub fn adopt_link(&mut self, link: NewLink) {
+        let Cluster { failover, links, .. } = parts(&mut self.cluster);
+        links.adopt(&mut self.ring, link, &mut (failover, self.now));
+    }
+
+    pub fn report_group(&self) -> Option<GroupReport> {
+        self.cluster.as_ref().map(|cluster| cluster.failover.report(&self.sessions))
+    }
+
+    /// Lets clients in, if the shard still serves in this tenure.
+    pub fn open_tenure(&mut self, term: u64) {
+        let is_current = parts(&mut self.cluster).failover.tenure() == Some(term);
+        self.sessions.broker.cluster.iter_mut().for_each(|view| view.is_open = is_current);
+    }
+}
+
+impl ClusterIo for EventLoop {
+    fn cluster(&mut self) -> (&mut Failover, &mut Sessions, &mut dyn crate::cluster::Links) {
+        let Cluster { failover, links, .. } = parts(&mut self.cluster);
+        (failover, &mut self.sessions, links)
+    }
+
+    fn send_note(&mut self, to: ShardId, note: Note) {
+        self.mesh.send(to, MeshMessage::Note(note));
     }
 }

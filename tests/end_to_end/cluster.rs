@@ -253,7 +253,7 @@ async fn a_node_of_another_cluster_is_refused_and_keeps_its_data() {
         Vec::from_iter(contents(node).into_iter().filter(|(path, _)| path.to_string_lossy().ends_with("0.segment")))
     };
     let before = segments(&cluster.nodes[2]);
-    cluster.nodes[2].restart();
+    cluster.nodes[2].respawn();
     cluster.nodes.iter().for_each(|node| _ = node.await_log("belongs to another cluster"));
     store(&connect(&cluster.nodes[0]).await, "a", ["for the two that belong together"]).await;
     assert!(!before.is_empty() && segments(&cluster.nodes[2]) == before, "the data has changed");

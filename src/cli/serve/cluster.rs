@@ -158,7 +158,7 @@ pub fn ports(
     let scheme = |service| match service {
         Service::Bare(Protocol::Native) => Node::NATIVE,
         Service::Bare(Protocol::Nats) => Node::NATS,
-        Service::Bare(Protocol::Amqp) => Node::AMQP,
+        Service::Bare(Protocol::Amqp) => "amqp",
         Service::WebSocket => Node::WEBSOCKET,
     };
     let others = http.map(|it| (Node::HTTP, it.address)).into_iter().chain(udp.map(|it| (Node::UDP, it.port.address)));

@@ -227,7 +227,10 @@ async fn a_founding_that_cannot_be_right_is_refused_and_changes_no_data() {
 
     cluster.join(1, [peers[0].clone(), peers[1].clone(), peers[1].replace(":7500", ":7501")]);
     cluster.nodes[..2].iter().for_each(|node| _ = node.await_log("give every node the same --peers"));
-    Tool::start(&cluster.nodes[0], "cluster status").fails_with("give every node the same --peers");
+    // A node may log its refusal of the other's call before it has made its own, which is what its status tells of.
+    let status = || Tool::start(&cluster.nodes[0], "cluster status");
+    eventually("the status is current", async || status().finish().stderr.concat().contains("has the peers")).await;
+    status().fails_with("give every node the same --peers");
     assert_eq!(Api::of(&cluster.nodes[0]).get("/livez").status, 200);
 
     cluster.join(1, peers.clone());

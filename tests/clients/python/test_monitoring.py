@@ -134,7 +134,8 @@ def running_cluster(directory):
         with ThreadPoolExecutor(len(peers)) as starters:
             nodes = list(starters.map(start, range(len(peers))))
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while not (status := call(nodes[0], "GET", "/api/cluster").json())["is_healthy"]:
+        # A node answers with an error until it has read its users.
+        while not (status := call(nodes[0], "GET", "/api/cluster").json()).get("is_healthy"):
             assert time.monotonic() < deadline, status
             time.sleep(0.05)
         yield sorted(nodes, key=lambda node: call(node, "GET", "/healthz").status)

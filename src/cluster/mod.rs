@@ -41,8 +41,9 @@ pub use failover::{Failover, Founding};
 pub use history::History;
 pub use members::{NodeId, founding_base, new_replica_id};
 pub use note::Note;
+pub use peers::Links;
 pub use report::{CopyReport, CopyState, GroupReport};
-pub use turn::{ClusterIo, Links, turn};
+pub use turn::{ClusterIo, turn};
 
 use crate::placement::ShardId;
 

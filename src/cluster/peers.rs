@@ -14,6 +14,12 @@ use crate::log::{Group, Log};
 /// No more frames wait for one link. They hold no entries yet, and Raft sends again what is dropped.
 const MAX_WAITING: usize = 256;
 
+/// A shard's connections to the other nodes.
+pub trait Links {
+    /// Gives the buffer for a link's next frames, unless the link is down or has enough to send already.
+    fn output(&mut self, node: NodeId, link: LinkKind) -> Option<&mut Vec<u8>>;
+}
+
 pub struct Peers(Vec<Peer>);
 
 pub struct Peer {

@@ -3,17 +3,10 @@
 use std::time::Instant;
 
 use super::failover::Failover;
-use super::frame::LinkKind;
-use super::members::NodeId;
 use super::note::Note;
+use super::peers::Links;
 use crate::placement::ShardId;
 use crate::session::{self, Io, Sessions};
-
-/// A shard's connections to the other nodes.
-pub trait Links {
-    /// Gives the buffer for a link's next frames, unless the link is down or has enough to send already.
-    fn output(&mut self, node: NodeId, link: LinkKind) -> Option<&mut Vec<u8>>;
-}
 
 /// What has arrived since the last turn is given to the [`Failover`] beforehand: frames, notes, batches and finished jobs.
 pub trait ClusterIo: Io {

@@ -37,6 +37,10 @@ impl Timestamp {
     pub fn now() -> Self {
         Self(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
     }
+    pub fn millis(self) -> u64 {
+        self.0 / 1_000_000
+    }
+
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }

@@ -1,6 +1,5 @@
 //! Accepts HTTP connections, tells TLS from plain, and bounds what a client can hold. Requests are left to the router.
 
-use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -20,7 +19,8 @@ use tokio_rustls::TlsAcceptor;
 use tracing::{debug, warn};
 
 use super::{Office, Settings};
-use crate::shard::{StartError, bind_socket, room_for_http};
+use crate::shard::control_port::{self, oldest_of_busiest};
+use crate::shard::{StartError, room_for_http};
 
 /// The most bytes that a request's line and headers may have together.
 const MAX_HEAD_BYTES: usize = 32 * 1024;
@@ -52,10 +52,7 @@ impl Peer {
 impl Listener {
     /// Opens the port. Connections wait in the kernel until [`Listener::serve`] is called.
     pub fn bind(listen: &str) -> Result<Self, StartError> {
-        let (socket, address) = bind_socket(listen, "--http")?;
-        let socket = socket.set_nonblocking(true).and_then(|()| TcpListener::from_std(socket.into()));
-        let socket = socket.map_err(|cause| StartError::Listen { address: listen.into(), flag: "--http", cause })?;
-        Ok(Self { socket, address })
+        control_port::bind(listen, "--http").map(|(socket, address)| Self { socket, address })
     }
 
     /// Accepts and serves connections for as long as the broker runs.
@@ -89,14 +86,6 @@ impl Listener {
             open.push((address.ip(), tokio::spawn(serve_and_close(stream, address, router, settings))));
         }
     }
-}
-
-/// Returns the index of the oldest connection from the source that has the most.
-fn oldest_of_busiest(mut sources: impl Iterator<Item = IpAddr> + Clone) -> usize {
-    let mut counts = HashMap::<_, usize>::new();
-    sources.clone().for_each(|source| *counts.entry(source).or_default() += 1);
-    let most = counts.values().max();
-    sources.position(|source| counts.get(&source) == most).unwrap_or(0)
 }
 
 async fn serve_and_close(mut stream: TcpStream, address: SocketAddr, router: Router, settings: Settings) {
@@ -141,15 +130,4 @@ async fn serve_http(
     // The timeout also runs between requests, and so ends an idle connection.
     http.timer(TokioTimer::new()).header_read_timeout(client_timeout).max_buf_size(MAX_HEAD_BYTES);
     http.serve_connection(TokioIo::new(stream), service).await.map_err(io::Error::other)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_source_with_the_most_connections_loses_its_oldest() {
-        let place = |sources: &[u8]| oldest_of_busiest(sources.iter().map(|&last| IpAddr::from([127, 0, 0, last])));
-        assert_eq!([place(&[1, 2, 3, 2]), place(&[1, 2, 3]), place(&[1, 2, 1, 3, 3, 3])], [1, 0, 3]);
-    }
 }

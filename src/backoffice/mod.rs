@@ -154,10 +154,7 @@ impl Office {
     }
 
     /// Runs `look` on the shard that keeps the catalog, which does nothing else meanwhile.
-    pub async fn look<T: Send + 'static>(
-        &self,
-        look: impl FnOnce(&Broker) -> T + Send + 'static,
-    ) -> Result<T, Stopped> {
+    async fn look<T: Send + 'static>(&self, look: impl FnOnce(&Broker) -> T + Send + 'static) -> Result<T, Stopped> {
         self.controls.run(CONTROLLER, |it| look(&it.broker)).await
     }
 

@@ -17,7 +17,7 @@ const MAX_MESSAGES: usize = 1024;
 
 #[derive(Default)]
 pub struct Inbox {
-    /// These never wait.
+    /// Heartbeats, votes and answers add nothing to the log, so Raft gets them ahead of any append that waits for it.
     prompt: VecDeque<Message>,
     /// Appends and snapshots wait in order, for as long as the log cannot take the first.
     appends: VecDeque<(Message, Option<Box<Snapshot>>)>,

@@ -24,7 +24,9 @@ pub struct Plan {
 }
 
 /// Lists what a backup holds. `manifests` has one for each shard, from
-/// [`Log::pause_for_copy`](crate::log::Log::pause_for_copy). `boot` is the running broker's. A cluster's backup is a single node's directory.
+/// [`Log::pause_for_copy`](crate::log::Log::pause_for_copy). `boot` is the running broker's.
+///
+/// A cluster's backup is a single node's directory.
 pub fn plan(disk: &dyn Disk, manifests: Vec<Manifest>, boot: u32) -> Result<Plan, DataDirError> {
     let state = State::read(disk)?.ok_or_else(|| DataDirError::Absent(disk.show(".").into()))?;
     let (logs, mut cuts, mut small_files) = (state.dir(), Vec::new(), Vec::new());

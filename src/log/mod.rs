@@ -10,7 +10,7 @@
 //! | `space` | the live bytes of each segment, and the room that is reserved behind the last record |
 //! | `resizer` | adding and deleting segments, and the state of a full disk |
 //! | `backup` | the segments that a backup has yet to copy |
-//! | `replication` | what a log has beside all that when it is one copy of several; Raft itself is left to `cluster` |
+//! | `replication` and `replicated` | what a log has and does beside all that when it is one copy of several; Raft itself is left to `cluster` |
 
 mod backup;
 mod blocks;

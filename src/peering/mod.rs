@@ -29,12 +29,13 @@ use crate::cluster::frame::LinkKind;
 use crate::config::Config;
 use crate::data_dir::cluster::Holding;
 use crate::placement::ShardId;
-use crate::shard::{Controls, StartError, Stopped, bind_socket};
+use crate::shard::control_port::{self, oldest_of_busiest};
+use crate::shard::{Controls, StartError, Stopped};
 use crate::time::Timestamp;
 
 /// How long to wait before a node is dialed again.
 pub const RETRY_AFTER: Duration = Duration::from_millis(100);
-/// A new connection beyond this many that have not greeted yet pushes out the oldest.
+/// A new connection beyond this many that have not greeted yet pushes out one of those.
 const MAX_UNGREETED: usize = 32;
 /// Anyone can connect, so connections that are refused are logged no more often than this.
 const WARN_EVERY: Duration = Duration::from_secs(60);
@@ -64,12 +65,10 @@ struct State {
 impl Peering {
     /// Opens the nodes' port, and answers there from now on.
     pub fn start(config: &Config, keys: &Keys, holding: Holding) -> Result<Self, StartError> {
-        let (cluster, flag) = (&config.cluster, "--cluster");
+        let cluster = &config.cluster;
         let address = cluster.address.as_ref().expect("the node is in a cluster").to_string();
         let listen = cluster.listen.as_ref().map_or(address.clone(), ToString::to_string);
-        let (socket, bound) = bind_socket(&listen, flag)?;
-        let listener = socket.set_nonblocking(true).and_then(|()| TcpListener::from_std(socket.into()));
-        let listener = listener.map_err(|cause| StartError::Listen { address: listen, flag, cause })?;
+        let (listener, bound) = control_port::bind(&listen, "--cluster")?;
         let (release, (urls, wall, policies, purpose, groups)) = (env!("CARGO_PKG_VERSION").into(), Default::default());
         let own = Greeting {
             protocol: PROTOCOL,
@@ -101,7 +100,7 @@ impl Peering {
     }
 
     pub fn greeting(&self) -> Greeting {
-        Greeting { wall: Timestamp::now().0 / 1_000_000, ..self.state().own.clone() }
+        Greeting { wall: Timestamp::now().millis(), ..self.state().own.clone() }
     }
 
     pub fn set_holding(&self, holding: Holding) {
@@ -231,9 +230,7 @@ impl Peering {
             greeting.retain(|(_, task)| !task.is_finished());
             if greeting.len() >= MAX_UNGREETED {
                 // The host with the most connections loses its oldest, so a stranger's cannot push out a node's.
-                let count = |place: usize| greeting.iter().filter(|it| it.0 == greeting[place].0).count();
-                let oldest = (0..greeting.len()).rev().max_by_key(|&place| count(place)).unwrap_or(0);
-                greeting.remove(oldest).1.abort();
+                greeting.remove(oldest_of_busiest(greeting.iter().map(|(source, _)| *source))).1.abort();
             }
             let peering = self.clone();
             let task = tokio::spawn(async move {

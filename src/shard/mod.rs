@@ -6,6 +6,7 @@
 
 mod acceptor;
 mod buffers;
+pub mod control_port;
 mod controls;
 mod disk;
 mod event_loop;
@@ -28,7 +29,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use acceptor::Acceptor;
-pub use acceptor::{Listener, bind_socket};
+pub use acceptor::Listener;
 use controls::ControlReceiver;
 pub use controls::{Controls, Pending, Stopped};
 use disk::DiskThreads;

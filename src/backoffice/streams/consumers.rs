@@ -11,8 +11,8 @@ use utoipa::ToSchema;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::find;
 use super::survey::{self, lag_of};
-use super::{find, millis};
 use crate::backoffice::Office;
 use crate::backoffice::auth::{Administrator, Monitor};
 use crate::backoffice::definitions::named;
@@ -61,7 +61,7 @@ fn view(state: &ConsumerState) -> ConsumerView {
     ConsumerView {
         name: config.name.clone(),
         user: consumer.user.clone(),
-        created_at: millis(consumer.created),
+        created_at: consumer.created.millis(),
         durable: !config.durable_name.is_empty(),
         filters: config.filters().iter().map(ToString::to_string).collect(),
         config: ConsumerConfig { deliver_subject, ..config.clone() },

@@ -10,8 +10,8 @@ use utoipa::IntoParams;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+use super::find;
 use super::survey::{ask, unexpected_reply};
-use super::{find, millis};
 use crate::address::Pattern;
 use crate::backoffice::Office;
 use crate::backoffice::auth::Administrator;
@@ -116,7 +116,7 @@ async fn read(
     };
     let view = |stored: &StoredMessage| {
         let mut view = detail.view(&stored.message.view());
-        (view.sequence, view.at) = (Some(stored.sequence), Some(millis(stored.time)));
+        (view.sequence, view.at) = (Some(stored.sequence), Some(stored.time.millis()));
         view
     };
     by.audit(format_args!("read {} message(s) of {}", found.len(), named("stream", &name)));

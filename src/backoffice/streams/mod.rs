@@ -99,17 +99,13 @@ struct GapView {
     at: u64,
 }
 
-fn millis(time: Timestamp) -> u64 {
-    time.0 / 1_000_000
-}
-
 fn view(row: &StreamRow) -> StreamView {
     let StreamRow { stream, state, .. } = row;
-    let time = |time: Option<Timestamp>| time.filter(|_| state.messages > 0).map(millis);
+    let time = |time: Option<Timestamp>| time.filter(|_| state.messages > 0).map(Timestamp::millis);
     StreamView {
         name: stream.config.name.clone(),
         user: stream.user.clone(),
-        created_at: millis(stream.created),
+        created_at: stream.created.millis(),
         config: keys_of(&stream.config).into(),
         messages: state.messages,
         bytes: state.bytes,
@@ -123,7 +119,7 @@ fn view(row: &StreamRow) -> StreamView {
         gap: state.gap.map(|it| GapView {
             messages: it.messages,
             after_sequence: it.after_sequence,
-            at: millis(it.at),
+            at: it.at.millis(),
         }),
         damage: state.damage.clone(),
     }

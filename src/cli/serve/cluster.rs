@@ -17,7 +17,7 @@ use super::udp::Udp;
 use crate::access::random_bytes;
 use crate::backoffice::{self, Office, Settings, founding_router};
 use crate::broker::{ClusterView, Node, Setup};
-use crate::catalog::Catalog;
+use crate::catalog::{CONTROLLER, Catalog};
 use crate::cli::data::random_seed;
 use crate::cli::exit::{Status, WithStatus};
 use crate::cluster::{Failover, Founding, NodeId, Seat};
@@ -184,7 +184,7 @@ pub async fn open_each_tenure(
             match controls.during(term, prepare()).await {
                 Ok(Ok(())) => is_prepared = true,
                 Ok(Err(error)) => match controls
-                    .during(term, office.look(|broker| broker.catalog().users().has_administrator()))
+                    .during(term, controls.run(CONTROLLER, |it| it.broker.catalog().users().has_administrator()))
                     .await
                 {
                     Ok(Ok(false)) if needs_admin => return error,

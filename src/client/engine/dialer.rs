@@ -78,8 +78,9 @@ impl Dialer {
         if self.failures.len() < self.servers.len() {
             return Ok(now);
         }
+        let is_any_unavailable = self.failures.iter().any(|(_, reason)| reason.is_unavailable());
         // Only the serving node of a cluster checks logins, so the others do not count.
-        let is_cluster = self.servers.len() > self.given || self.failures.iter().any(|(_, it)| it.is_unavailable());
+        let is_cluster = self.servers.len() > self.given || is_any_unavailable;
         if self.failures.iter().all(|(_, reason)| reason.is_refused_login()) || is_cluster && self.is_refused {
             return Err(ConnectError::LoginRefused { failures: std::mem::take(&mut self.failures) });
         }
@@ -91,7 +92,7 @@ impl Dialer {
         if self.give_up_at.is_some_and(|limit| now >= limit) {
             return Err(ConnectError::Unreachable { failures: std::mem::take(&mut self.failures) });
         }
-        if self.failures.iter().any(|(_, reason)| reason.is_unavailable()) {
+        if is_any_unavailable {
             self.pause = self.pause.min(ELECTION_PAUSE);
         }
         Ok(self.start_round(now))

@@ -106,7 +106,7 @@ fn store_of<'a>(own: &'a mut Option<Store>, sessions: &'a mut Sessions) -> &'a m
 }
 
 fn wall_of(sessions: &Sessions) -> Time {
-    Time(sessions.broker.wall().0 / 1_000_000)
+    Time(sessions.broker.wall().millis())
 }
 
 impl Failover {

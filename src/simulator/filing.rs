@@ -57,7 +57,7 @@ impl Twin {
         let has_stopped =
             (0..1_000_000).any(|_| !(server.run_turn(now, wires, rng) | server.run_job(disk, rng).unwrap()));
         assert!(has_stopped, "the broker never rests");
-        let answers = std::iter::from_fn(|| next_message(&mut wires.last_mut().unwrap().to_client));
+        let answers = std::iter::from_fn(|| next_message(wires.last_mut().unwrap()));
         // The lengths are left out, since the count of trimmed messages in a header may be higher with files.
         let without_lengths = |(words, payload): (Vec<String>, _)| {
             (words.into_iter().skip(1).filter(|it| it.contains('.')).collect(), payload)

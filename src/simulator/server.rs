@@ -51,7 +51,7 @@ impl Server {
         if !is_closed {
             shard.accept(now - self.lag, protocol, wires.len());
         }
-        wires.push(Wire { is_closed, ..Wire::default() });
+        wires.push(Wire { is_closed, is_to_cluster: shard.cluster.is_some(), ..Wire::default() });
         wires.len() - 1
     }
 

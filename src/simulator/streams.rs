@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::disk::FakeDisk;
 use super::replay::{self, Omissions};
 use super::server::Server;
-use super::wire::Wires;
+use super::wire::{Wire, Wires};
 use crate::config::{Config, Storage};
 use crate::data_dir::{self, Layout};
 use crate::protocol::Protocol;
@@ -113,7 +113,7 @@ impl Client {
                 write!(wires[wire].to_broker, "PUB {subject} pull{wire} {}\r\n{body}\r\n", body.len()).unwrap();
             }
         }
-        while let Some((words, payload)) = next_message(&mut wires[wire].to_client) {
+        while let Some((words, payload)) = next_message(&mut wires[wire]) {
             match (words[1].strip_prefix("in."), words[3].starts_with("$JS.ACK.")) {
                 (Some(number), _) => self.on_answer(number.parse().unwrap(), words[0] == "HMSG", &payload),
                 (None, true) => self.on_delivery(wires, &words[3], &payload, rng),
@@ -178,11 +178,12 @@ impl Client {
 }
 
 /// Takes the next whole MSG or HMSG, and gives the words of its line and its payload.
-pub fn next_message(bytes: &mut Vec<u8>) -> Option<(Vec<String>, String)> {
+pub fn next_message(wire: &mut Wire) -> Option<(Vec<String>, String)> {
+    let bytes = &mut wire.to_client;
     loop {
         let start = memchr::memmem::find(bytes, b"\r\n")? + 2;
         let words = Vec::from_iter(str::from_utf8(&bytes[..start - 2]).unwrap().split(' ').map(String::from));
-        assert!(words[0] != "-ERR" || words[1] == "'unavailable:", "{words:?}");
+        assert!(words[0] != "-ERR" || wire.is_to_cluster && words[1] == "'unavailable:", "{words:?}");
         if !words[0].ends_with("MSG") {
             bytes.drain(..start);
             continue;

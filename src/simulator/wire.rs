@@ -10,6 +10,8 @@ pub struct Wire {
     pub is_hung_up: bool,
     /// The client finds the connection ended once it has read the rest.
     pub is_closed: bool,
+    /// Only a node of a cluster may turn its client away as unavailable.
+    pub is_to_cluster: bool,
 }
 
 /// It holds every connection of a run, including those that have ended.

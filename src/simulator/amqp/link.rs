@@ -49,7 +49,9 @@ impl Link {
         self.input.extend(input);
         let whole: usize = frames(&self.input).map(|frame| frame.size()).sum();
         // A node that does not serve closes the connection, which the client then makes anew.
-        let is_unavailable = |frame: &Frame<'_>| frame.channel == 0 && frame.payload.starts_with(CONNECTION_FORCED);
+        let is_unavailable = |frame: &Frame<'_>| {
+            wires[wire].is_to_cluster && frame.channel == 0 && frame.payload.starts_with(CONNECTION_FORCED)
+        };
         let served: usize = frames(&self.input).take_while(|it| !is_unavailable(it)).map(|frame| frame.size()).sum();
         if served < whole {
             (wires[wire].is_hung_up, self.wire) = (true, None);

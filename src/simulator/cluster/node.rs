@@ -1,5 +1,6 @@
 //! A simulated node owns its disk, its clocks and, while it runs, its shards. It does what the control thread would.
 
+use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -11,6 +12,7 @@ use crate::cluster::{Failover, Founding, GroupReport, NodeId, Seat};
 use crate::config::Config;
 use crate::data_dir::DataDirError;
 use crate::data_dir::cluster::{self, Charter, Holding};
+use crate::log::DiskError;
 use crate::partition::store::replicated;
 use crate::placement::ShardId;
 use crate::session::{Phase, Sessions};
@@ -34,11 +36,12 @@ pub struct Node {
     pub wall: Time,
     /// It has been asked to stop, as by SIGTERM.
     pub is_stopping: bool,
+    has_failed: bool,
 }
 
 impl Node {
     pub fn new(id: NodeId, now: Instant) -> Self {
-        let (disk, server, starts, is_stopping) = Default::default();
+        let (disk, server, starts, is_stopping, has_failed) = Default::default();
         let wall = Time(1_800_000_000_000);
         Self {
             id,
@@ -50,6 +53,7 @@ impl Node {
             clock_stopped_until: now,
             wall,
             is_stopping,
+            has_failed,
         }
     }
 
@@ -71,7 +75,7 @@ impl Node {
         let shards = self.server.take().into_iter().flat_map(|server| server.shards);
         shards.for_each(|shard| shard.wires().for_each(|wire| wires[wire].is_closed = true));
         self.disk.state().recover(loses_power, rng);
-        self.is_stopping = false;
+        (self.is_stopping, self.has_failed) = (false, false);
     }
 
     /// Starts the process, which fails if the disk stops or is full.
@@ -115,8 +119,15 @@ impl Node {
         let Some(server) = self.server.as_mut().filter(|_| self.paused_until <= now) else { return };
         for _ in 0..server.shards.len() {
             server.run_turn(now, wires, rng);
-            if let Err(error) = server.run_job(&self.disk, rng) {
-                return assert!(self.disk.state().has_stopped(), "{error}");
+            match server.run_job(&self.disk, rng) {
+                Ok(_) => {}
+                // A damaged copy needs room for a new manifest. Without that the process ends, as its start would.
+                Err(DiskError::Io { action: "create", path, cause })
+                    if cause.kind() == ErrorKind::StorageFull && path.ends_with(".manifest.new") =>
+                {
+                    return self.has_failed = true;
+                }
+                Err(error) => return assert!(self.disk.state().has_stopped(), "{error}"),
             }
         }
         let tenure = |shard: &Shard| shard.cluster.as_ref()?.0.tenure();
@@ -134,7 +145,7 @@ impl Node {
     /// Whether its process has ended by itself.
     pub fn has_exited(&self) -> bool {
         let has_stopped = |server: &Server| server.shards.iter().all(|shard| shard.sessions.phase == Phase::Stopped);
-        self.disk.state().has_stopped() || self.server.as_ref().is_some_and(has_stopped)
+        self.has_failed || self.disk.state().has_stopped() || self.server.as_ref().is_some_and(has_stopped)
     }
 
     pub fn reports(&self) -> Vec<GroupReport> {

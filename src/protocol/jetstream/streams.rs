@@ -37,6 +37,8 @@ pub fn set(request: &mut ApiRequest<'_, '_>, name: &str, action: Action) -> Outc
         let mut answer = describe(request, &stream, COUNTS)?.0;
         if action == Action::Create {
             answer["did_create"] = true.into();
+            // A single nats-server has this only in a stream's info, and programs that were written for one rely on that.
+            answer.as_object_mut().and_then(|keys| keys.remove("cluster"));
         }
         return Ok(answer);
     }

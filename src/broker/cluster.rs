@@ -1,6 +1,9 @@
 //! What a shard's broker knows of the cluster that its node is in, for telling its clients. `cluster` keeps it current.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::catalog::{NodeId, Roster};
 
 use crate::placement::ShardId;
 use crate::time::Time;
@@ -12,6 +15,9 @@ pub struct ClusterView {
     /// The places among those of this node, and of the one that serves or is about to.
     pub own: usize,
     pub leader: Option<usize>,
+    pub roster: Arc<Roster>,
+    /// The node of each broker that this home has a channel to, be it a partition's owner or another home.
+    pub places: BTreeMap<ShardId, NodeId>,
     /// Whether clients get in.
     pub is_open: bool,
     /// Until this node has the users, it would take the cluster for one that has none, and let guest in.

@@ -5,10 +5,14 @@
 
 mod ack_run;
 mod admin;
+mod catalog_sync;
+mod channels;
 mod cluster;
 mod families;
 mod handle;
+mod home_channels;
 mod joins;
+mod owner_channels;
 mod posts;
 mod publish;
 mod route;

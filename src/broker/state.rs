@@ -15,7 +15,7 @@ use crate::access::{Admission, LoginError, LoginRequest};
 use crate::catalog::{CONTROLLER, CatalogCache, Controller, Response, Tuning};
 use crate::config::Limits;
 use crate::connections::{Connections, Encoder, Eviction, Home, Output, PasswordCheck, Slot, Table};
-use crate::context::{Context, Counter};
+use crate::context::{Context, Counter, Role};
 use crate::mesh::{Batch, Probes, ToShard};
 use crate::message::ConnectionId;
 use crate::partition::store::Store;
@@ -29,6 +29,7 @@ use crate::time::{Reading, Time};
 /// What all the shards start from.
 #[derive(Clone)]
 pub struct Setup {
+    pub role: Role,
     pub placement: Placement,
     pub tuning: Tuning,
     /// The stored catalog, as it has been recovered.
@@ -84,9 +85,9 @@ pub(super) struct Stop {
 impl Broker {
     /// `store` is what the shard has recovered.
     pub fn new(shard: ShardId, setup: Setup, mut store: Store, protocol: Rc<dyn QueueProtocol>, now: Time) -> Self {
-        let Setup { placement, tuning, catalog, boot, directory_id, secret } = setup;
+        let Setup { role, placement, tuning, catalog, boot, directory_id, secret } = setup;
         let stop = Stop { is_asked: false, publishing: placement.shards(), forwarding: placement.shards() };
-        let mut cx = Context::new(shard, placement, tuning.limits.clone(), now);
+        let mut cx = Context::new(shard, role, placement, tuning.limits.clone(), now);
         let (entries, mut catalog) = (Vec::from_iter(catalog.changes_after(None)), CatalogCache::new(catalog, tuning));
         let mut routing = Routing::default();
         routing.guards_inboxes = catalog.users().guards_inboxes();

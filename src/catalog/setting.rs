@@ -1,5 +1,6 @@
 //! What an administrator keeps in the catalog: users, virtual hosts, policies and streams.
 
+use super::roster::Roster;
 use super::stream::{Stream, StreamId};
 use crate::access::User;
 use crate::address::Pattern;
@@ -20,6 +21,8 @@ pub enum Setting {
     /// The type of the queues that are declared in a virtual host without one.
     DefaultQueueType(Arc<str>, QueueKind),
     Stream(Arc<Stream>),
+    /// Only a cluster has this, once its nodes or copies have changed since the founding.
+    Roster(Arc<Roster>),
 }
 
 /// No two settings have the same name.
@@ -32,6 +35,7 @@ pub enum SettingName {
     Policy(Arc<str>),
     DefaultQueueType(Arc<str>),
     Stream(Arc<str>),
+    Roster,
 }
 
 #[derive(Clone, Default)]
@@ -60,6 +64,7 @@ impl Setting {
             Self::User(user) => SettingName::User(user.name.clone()),
             Self::Stream(stream) => SettingName::Stream(stream.config.name.clone()),
             Self::VirtualHost(host) => SettingName::VirtualHost(host.clone()),
+            Self::Roster(_) => SettingName::Roster,
             Self::DefaultQueueType(host, _) => SettingName::DefaultQueueType(host.clone()),
             Self::Policy(policy) => SettingName::Policy(policy.scope.to_string().into()),
         }
@@ -99,6 +104,10 @@ impl Settings {
 
     pub fn users(&self) -> impl Iterator<Item = &Arc<User>> {
         self.iter().map_while(|setting| if let Setting::User(user) = setting { Some(user) } else { None })
+    }
+
+    pub fn roster(&self) -> Option<&Arc<Roster>> {
+        if let Some(Setting::Roster(roster)) = self.all.get(&SettingName::Roster) { Some(roster) } else { None }
     }
 
     pub fn default_queue_type(&self, host: &Arc<str>) -> QueueKind {

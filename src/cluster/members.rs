@@ -6,26 +6,11 @@
 
 use raft::prelude::{ConfChangeSingle, ConfChangeTransition, ConfChangeType, ConfChangeV2, ConfState};
 use raft::{RawNode, Storage};
-use serde::{Deserialize, Serialize};
 
+pub use crate::catalog::NodeId;
 use crate::log::{Base, MAX_COPIES, Members};
 use crate::message::Reader;
 use crate::sabotage::Sabotage;
-
-/// A node's place in the sorted list of the cluster's addresses.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct NodeId(pub u8);
-
-impl NodeId {
-    /// Gives the node of a copy, which is the lowest byte of its ID.
-    pub fn of(replica: u64) -> Self {
-        Self(replica as u8)
-    }
-
-    pub fn index(self) -> usize {
-        self.0.into()
-    }
-}
 
 pub fn new_replica_id(node: NodeId, random: &mut fastrand::Rng) -> u64 {
     let unique = if Sabotage::ReuseReplicaId.is_on() { 1 } else { random.u64(1..1 << 53) };

@@ -19,11 +19,27 @@ pub use rate::Rate;
 use crate::catalog::{Queue, Requester};
 use crate::config::Limits;
 use crate::mesh::{Mesh, Post, QueueRequest, ToPartition};
-use crate::placement::{Placement, ShardId};
+use crate::placement::{MAX_SHARDS, Placement, ShardId, ShardSet};
 use crate::time::{Time, Timestamp};
+
+/// What a broker does. A cluster has separate brokers for the two jobs, since a partition moves and a connection cannot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Role {
+    /// It is a single node's, and has both connections and a partition.
+    #[default]
+    Whole,
+    /// It has the connections of one of its node's `shards`.
+    Home { shards: usize },
+    /// It has one partition, for as long as its node leads that.
+    Owner,
+}
 
 pub struct Context {
     pub shard: ShardId,
+    pub role: Role,
+    /// The brokers that posts reach now, this one included. On a single node those are all, for good.
+    pub linked: ShardSet,
+    /// Its shards are the partitions. A cluster's homes have the IDs beyond those.
     pub placement: Placement,
     pub limits: Limits,
     pub now: Time,
@@ -32,6 +48,7 @@ pub struct Context {
     pub budget: Budget,
     pub counters: Counters,
     pub mesh: Mesh,
+    has_peers: bool,
 }
 
 /// One part of a long list, and where the next part starts. Lists are read in parts so that no turn takes long.
@@ -44,10 +61,16 @@ pub struct Part<T, At = usize> {
 pub const PART: usize = 2048;
 
 impl Context {
-    pub fn new(shard: ShardId, placement: Placement, limits: Limits, now: Time) -> Self {
-        let mesh = Mesh::new(shard, placement.shard_count());
+    pub fn new(shard: ShardId, role: Role, placement: Placement, limits: Limits, now: Time) -> Self {
+        let (mesh, linked) = match role {
+            Role::Whole => (Mesh::new(shard, placement.shard_count()), placement.shards()),
+            Role::Home { .. } | Role::Owner => (Mesh::new(shard, MAX_SHARDS), ShardSet::from_iter([shard])),
+        };
         Self {
             shard,
+            role,
+            linked,
+            has_peers: role != Role::Whole || placement.shard_count() > 1,
             placement,
             limits,
             now,
@@ -64,8 +87,24 @@ impl Context {
         self.mesh.send(to, post.into());
     }
 
+    /// Whether a broker has connections.
+    pub fn is_home(&self, shard: ShardId) -> bool {
+        self.role == Role::Whole || shard.index() >= self.placement.shard_count()
+    }
+
+    /// Whether there are other brokers than this one.
+    #[inline(always)]
+    pub fn has_peers(&self) -> bool {
+        self.has_peers
+    }
+
+    /// Sends a post to every home that can be reached.
     pub fn broadcast<P: Into<Post>>(&mut self, post: impl Fn() -> P) {
-        self.placement.shards().for_each(|shard| self.send(shard, post()));
+        for shard in self.linked.clone() {
+            if self.is_home(shard) {
+                self.send(shard, post());
+            }
+        }
     }
 
     /// Sends a request to a named queue's owner.
@@ -82,6 +121,10 @@ impl Context {
     /// This shard's part of `limits.memory`.
     #[inline]
     pub fn memory_share(&self) -> usize {
-        self.limits.memory / self.placement.shard_count()
+        match self.role {
+            // The other half is left to the owners. A node that leads more than half of the partitions goes beyond it.
+            Role::Home { shards } => self.limits.memory / (2 * shards),
+            Role::Whole | Role::Owner => self.limits.memory / self.placement.shard_count(),
+        }
     }
 }

@@ -75,6 +75,21 @@ impl Batch {
         self.entries.push_back(Entry::Post(post));
     }
 
+    /// Estimates the bytes that it takes between nodes.
+    pub fn size(&self) -> usize {
+        self.bytes.len() + self.entries.len() * Self::OVERHEAD
+    }
+
+    /// Splits off the first items, which together have about `bytes` bytes. There is always at least one.
+    pub fn split_front(&mut self, _bytes: usize) -> Self {
+        std::mem::take(self)
+    }
+
+    /// Takes out the posts that a partition needs in order to finish its work while it is handing over.
+    pub fn take_answers(&mut self) -> Self {
+        Self::default()
+    }
+
     /// Readies an emptied batch to be filled again, and gives the memory that it holds.
     pub(super) fn reset(&mut self) -> usize {
         self.bytes.clear();

@@ -5,6 +5,7 @@
 
 mod ack;
 mod batch;
+pub mod codec;
 mod outgoing;
 mod post;
 mod probes;

@@ -103,6 +103,12 @@ impl Mesh {
         Some((to, mem::take(&mut self.batches[to.index()])))
     }
 
+    /// Takes the batch for one peer, if there is any.
+    pub fn take_for(&mut self, to: ShardId) -> Option<Batch> {
+        self.filled.remove(to);
+        Some(mem::take(&mut self.batches[to.index()])).filter(|batch| !batch.is_empty())
+    }
+
     pub fn recycle(&mut self, mut batch: Batch) {
         if self.spare.len() < MAX_SPARE && batch.reset() <= MAX_SPARE_BYTES {
             self.spare.push(batch);

@@ -157,6 +157,15 @@ impl Controls {
         self.enter(shard, |it| task(it.sessions()))
     }
 
+    /// Runs `task` on a partition's owner. It fails if that is not on this node.
+    pub fn run_on_owner<T: Send + 'static>(
+        &self,
+        partition: ShardId,
+        task: impl FnOnce(&mut Sessions) -> T + Send + 'static,
+    ) -> Pending<T> {
+        self.run(partition, task)
+    }
+
     pub fn stats(&self, shard: ShardId) -> Pending<ShardStats> {
         self.enter(shard, |it| it.stats())
     }

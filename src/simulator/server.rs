@@ -35,7 +35,15 @@ impl Server {
     pub fn new(opened: Opened, config: &Config, clock: Clock, now: Instant) -> Self {
         let Opened { boot, directory_id, placement, stores } = opened;
         let catalog = stores[CONTROLLER.index()].catalog().clone();
-        let setup = Setup { placement, tuning: config.into(), catalog, boot, directory_id, secret: [0; 16] };
+        let setup = Setup {
+            role: Default::default(),
+            placement,
+            tuning: config.into(),
+            catalog,
+            boot,
+            directory_id,
+            secret: [0; 16],
+        };
         let shard = |(id, store)| Shard::new(Sessions::new(id, setup.clone(), store, clock, now));
         Self::of_shards(setup.placement.shards().zip(stores).map(shard).collect())
     }

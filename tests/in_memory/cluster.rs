@@ -96,7 +96,15 @@ impl<'a> Cluster<'a> {
     pub fn with_config(disk: &'a dyn Disk, count: usize, config: &Config) -> Self {
         let Opened { boot, directory_id, placement, stores } = open_with(disk, count, &config.storage).unwrap();
         let (catalog, now) = (stores[CONTROLLER.index()].catalog().clone(), Instant::now());
-        let setup = Setup { placement, tuning: config.into(), catalog, boot, directory_id, secret: [0; 16] };
+        let setup = Setup {
+            role: Default::default(),
+            placement,
+            tuning: config.into(),
+            catalog,
+            boot,
+            directory_id,
+            secret: [0; 16],
+        };
         let shard = |(id, store)| {
             let sessions = Sessions::new(id, setup.clone(), store, Clock::new(now, Time(0)), now);
             let (clients, next_reader, sending, aborted, jobs) = Default::default();

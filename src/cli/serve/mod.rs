@@ -333,7 +333,15 @@ fn open_alone(config: &Config, disk: &dyn Disk, layout: &Layout) -> Result<(Setu
         );
     }
     let catalog = stores[CONTROLLER.index()].catalog().clone();
-    let setup = Setup { placement, tuning: config.into(), catalog, boot, directory_id, secret: random_bytes() };
+    let setup = Setup {
+        role: Default::default(),
+        placement,
+        tuning: config.into(),
+        catalog,
+        boot,
+        directory_id,
+        secret: random_bytes(),
+    };
     Ok((setup, Recovered::Alone(stores), None))
 }
 

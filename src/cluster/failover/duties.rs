@@ -130,7 +130,7 @@ impl Failover {
         replicated::note_start(&mut store, Reading { time: clock.time(now), wall: wall_of(sessions) });
         sessions.succeed(
             self.replica.seat.shard,
-            Setup { placement, tuning, catalog, boot, directory_id: id, secret },
+            Setup { role: Default::default(), placement, tuning, catalog, boot, directory_id: id, secret },
             store,
             clock,
             now,

@@ -150,7 +150,15 @@ impl Failover {
     /// Gives what a standby's sessions start from. Their broker knows only the users, and is alone with its one shard.
     pub fn standby_setup(founding: &Founding, tuning: Tuning, catalog: &Catalog) -> Setup {
         let (placement, catalog) = (Placement::new(1, []), catalog.only_users());
-        Setup { placement, tuning, catalog, boot: 0, directory_id: founding.id, secret: founding.secret }
+        Setup {
+            role: Default::default(),
+            placement,
+            tuning,
+            catalog,
+            boot: 0,
+            directory_id: founding.id,
+            secret: founding.secret,
+        }
     }
 
     pub fn set_link(&mut self, node: NodeId, link: LinkKind, is_up: bool) {

@@ -3,11 +3,9 @@
 use std::sync::Arc;
 
 use super::state::Broker;
-use crate::access::User;
-use crate::catalog::{CONTROLLER, CatalogUpdate, Change, Command, Setting, SettingName, ToController, Tuning};
 use crate::connections::Publishers;
 use crate::mesh::stream::PartResult;
-use crate::mesh::{Batch, Item, Post, QueueRequest, Registration, ToPartition, ToShard, ToSubscriptions};
+use crate::mesh::{Batch, Item, Post, Registration, ToShard, ToSubscriptions};
 use crate::placement::ShardId;
 
 impl Broker {
@@ -110,14 +108,7 @@ impl Broker {
             ToShard::Watch(watch) => self.watches.set(&mut self.cx, &mut self.routing, from, *watch),
             ToShard::Probe(round) => self.cx.send(from, ToShard::Probed(round)),
             ToShard::Probed(round) => self.probes.on_probed(round),
-            ToShard::Catalog(CatalogUpdate::Changes(changes)) => {
-                changes.iter().for_each(|change| self.apply(change));
-                self.owes_applied = true;
-                self.review_subscriptions();
-            }
-            ToShard::Catalog(CatalogUpdate::Census(ids)) => {
-                self.cx.send(from, ToController::Applied(ids.iter().map(|&id| self.partition.tally(id)).collect()));
-            }
+            ToShard::Catalog(update) => self.on_catalog_update(update),
             ToShard::Respond(id, response) => match self.connections.table.find(id) {
                 Some(slot) => self.connections.table.respond(slot, response),
                 None => self.operators.remove(&id).into_iter().zip([response]).for_each(|(operator, it)| operator(*it)),
@@ -150,77 +141,6 @@ impl Broker {
         self.cx.send(home, ToSubscriptions::Barred(key));
         if registration.snapshot.is_some() {
             self.cx.send(home, ToSubscriptions::LastValues(key, Vec::new(), true));
-        }
-    }
-
-    fn on_controller_post(&mut self, post: ToController) {
-        let (controller, cx) =
-            (self.controller.as_mut().expect("the post is for the controller's shard"), &mut self.cx);
-        controller.receive(post);
-        while let Some(command) = controller.next_command(&self.catalog, &cx.placement) {
-            match command {
-                Command::Respond(requester, response) => cx.mesh.respond(requester, response),
-                Command::CountQueue(requester, queue) => cx.ask_queue(requester, queue, QueueRequest::Count),
-                Command::Log { changes, needs_room } => {
-                    cx.send(CONTROLLER, ToPartition::LogCatalog { changes, needs_room })
-                }
-                Command::Announce(shards, update) => {
-                    shards.for_each(|shard| cx.send(shard, ToShard::Catalog(update.clone())))
-                }
-            }
-        }
-    }
-
-    /// Changes this shard's copy of the catalog, and tells the components that depend on the change.
-    fn apply(&mut self, change: &Change) {
-        let before = self.guest_rights();
-        self.catalog.apply(change);
-        self.protocol.apply(&self.cx, &self.catalog, change);
-        self.with_partition(|partition, env| partition.apply(env, change));
-        match change {
-            Change::Set(Setting::User(user)) => self.review_user(&user.name, before),
-            Change::Unset(SettingName::User(name)) => self.review_user(name, before),
-            Change::Unset(SettingName::VirtualHost(_)) => {
-                self.connections.review.start(&mut self.connections.table, &self.catalog, |_| true)
-            }
-            Change::Set(Setting::Policy(_)) | Change::Unset(SettingName::Policy(_)) => {
-                self.partition.refresh_policies()
-            }
-            _ => {}
-        }
-    }
-
-    /// Puts the settings of the config file into force.
-    pub fn retune(&mut self, tuning: Tuning) {
-        let (before, hosts) = (self.guest_rights(), self.catalog.virtual_hosts());
-        self.cx.limits = tuning.limits.clone();
-        self.catalog.retune(tuning);
-        self.partition.retune(&self.cx);
-        self.connections.table.set_limits(&self.cx.limits);
-        self.review_user(User::ANONYMOUS, before);
-        if hosts.iter().any(|host| !self.catalog.has_host(host)) {
-            self.connections.review.start(&mut self.connections.table, &self.catalog, |_| true);
-        }
-    }
-
-    /// Guest's rights depend on whether there are users, and on whether there is an administrator.
-    fn guest_rights(&self) -> (bool, bool) {
-        (self.catalog.users().guards_inboxes(), self.catalog.users().has_administrator())
-    }
-
-    fn review_user(&mut self, name: &str, guest_rights: (bool, bool)) {
-        self.routing.guards_inboxes = self.catalog.users().guards_inboxes();
-        for name in [name].into_iter().chain((guest_rights != self.guest_rights()).then_some(User::GUEST)) {
-            self.with_partition(|partition, env| partition.review_user(env, name));
-            self.connections.review.start(&mut self.connections.table, &self.catalog, |user| *user.name == *name);
-        }
-    }
-
-    /// A change is in force, and the controller is told so, once no subscription is left that it forbids.
-    pub(super) fn review_subscriptions(&mut self) {
-        if self.connections.review_subscriptions(&mut self.cx, &self.catalog) && self.owes_applied {
-            self.owes_applied = false;
-            self.cx.send(CONTROLLER, ToController::Applied(Vec::new()));
         }
     }
 }

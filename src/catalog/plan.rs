@@ -118,6 +118,13 @@ impl Planner {
                 catalog.find_stream(&name).ok_or_else(StreamError::no_stream)?.check_change(&user)?;
                 set(catalog, SettingName::Stream(name), None)
             }
+            Request::SetRoster(roster)
+                if roster.version != catalog.settings().roster().map_or(0, |it| it.version) + 1 =>
+            {
+                Ok(Plan::Reply(Reply::Stale))
+            }
+            // Adding a node may be the remedy for a full disk, so no limit refuses this.
+            Request::SetRoster(roster) => commit(Change::Set(Setting::Roster(roster)), true, false, Reply::Done),
         }
     }
 

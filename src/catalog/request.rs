@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::amqp::{Binding, Definition, Exchange, Queue, Resource};
 use super::durable::{Durable, DurableName};
+use super::roster::Roster;
 use super::setting::{Setting, SettingName};
 use super::stream::{Action, Stream, StreamConfig, StreamError, StreamReply};
 use crate::access::User;
@@ -57,6 +58,8 @@ pub enum Request {
         user: Arc<User>,
         name: Arc<str>,
     },
+    /// Replaces a cluster's roster, if this one's version is the next. Otherwise the reply is [`Reply::Stale`].
+    SetRoster(Arc<Roster>),
 }
 
 pub type Response = Result<Reply, CatalogError>;

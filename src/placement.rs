@@ -3,6 +3,7 @@
 use std::fmt;
 
 use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::address::{Address, Filter, Step, Subject};
@@ -11,7 +12,7 @@ use crate::address::{Address, Filter, Step, Subject};
 pub const MAX_SHARDS: usize = 256;
 
 /// A shard's number, from 0.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct ShardId(pub u8);
 
 impl ShardId {
@@ -28,7 +29,7 @@ impl fmt::Display for ShardId {
 }
 
 /// A set of shards. Iterating takes them out of it, lowest first, at no cost for those that are not in it.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct ShardSet(pub [u64; MAX_SHARDS / 64]);
 
 impl ShardSet {

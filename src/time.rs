@@ -16,7 +16,7 @@ const MAX_READ_TIME: Duration = Duration::from_millis(10);
 
 /// Milliseconds since 1970, less every step that the system's clock has taken while a broker ran on this data. So a
 /// deadline means the same after a step, and after a restart.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct Time(pub u64);
 
 impl Add<Duration> for Time {

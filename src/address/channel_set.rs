@@ -149,6 +149,24 @@ impl fmt::Display for ChannelRange {
     }
 }
 
+/// A set is sent as its ranges, since its text may be longer than a written set may be.
+#[cfg(feature = "server")]
+impl serde::Serialize for ChannelSet {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_seq(self.ranges.iter().map(ChannelRange::to_string))
+    }
+}
+
+#[cfg(feature = "server")]
+impl<'de> serde::Deserialize<'de> for ChannelSet {
+    fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let items = Vec::<String>::deserialize(input)?;
+        let ranges: Option<Box<[_]>> = items.iter().map(|item| ChannelRange::read(item).ok()).collect();
+        let ranges = ranges.filter(|ranges| !ranges.is_empty() && ranges.is_sorted_by(|a, b| a < b));
+        ranges.map(|ranges| Self { ranges }).ok_or_else(|| serde::de::Error::custom("not a channel set"))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -75,6 +75,7 @@ impl fmt::Display for Address<'_> {
 
 /// The addresses that a subscription wants.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "server", derive(serde::Deserialize, serde::Serialize))]
 pub enum Filter {
     /// The subjects that match a pattern.
     Subjects(Pattern),

@@ -251,6 +251,28 @@ impl fmt::Display for Pattern {
     }
 }
 
+/// A pattern is sent as it is held, since no one notation can express every pattern.
+#[cfg(feature = "server")]
+impl serde::Serialize for Pattern {
+    fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        (&self.steps, self.has_tail).serialize(out)
+    }
+}
+
+#[cfg(feature = "server")]
+impl<'de> serde::Deserialize<'de> for Pattern {
+    fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let (steps, has_tail) = serde::Deserialize::deserialize(input)?;
+        let pattern = Self { steps, has_tail };
+        // This is what `skip_past` relies on.
+        let has_short_runs = pattern.steps().filter(|&step| step == Step::Many).count() < 2
+            || pattern.steps().count() <= u128::BITS as usize + 2;
+        let has_words = pattern.steps().all(|step| step != Step::Word(""));
+        let is_valid = has_short_runs && has_words && (!has_tail || ahead_of(&pattern.steps, TAIL).is_some());
+        is_valid.then_some(pattern).ok_or_else(|| serde::de::Error::custom("not a pattern"))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

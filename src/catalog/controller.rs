@@ -10,6 +10,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::amqp::{Definition, Queue};
 use super::cache::CatalogCache;
 use super::entries::Change;
@@ -21,7 +23,7 @@ use crate::placement::{Placement, ShardId, ShardSet};
 /// The shard that runs the controller, and whose log has the catalog's records.
 pub const CONTROLLER: ShardId = ShardId(0);
 
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub enum ToController {
     Request(Option<Requester>, Request),
     /// The changes are synced, unless the disk had no room for them.

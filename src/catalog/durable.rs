@@ -1,5 +1,7 @@
 //! Durable subscriptions, and the IDs that name the backlogs of durables and named queues.
 
+use serde::{Deserialize, Serialize};
+
 use crate::address::Pattern;
 
 /// Names the backlogs of a durable, of a named queue, or of a queue's *shovel*, which holds the messages that are on
@@ -7,7 +9,7 @@ use crate::address::Pattern;
 ///
 /// An ID is above 0 and is never used again, so that nothing deleted can be taken for something new. Its bits are
 /// part of the stored format.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct DurableId(pub u64);
 
 impl DurableId {
@@ -48,7 +50,7 @@ impl DurableId {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub struct DurableName {
     pub user: Box<str>,
     pub name: Box<str>,
@@ -66,7 +68,7 @@ impl DurableName {
     }
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Durable {
     pub id: DurableId,
     pub name: DurableName,

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use tracing::warn;
 
+use serde::{Deserialize, Serialize};
+
 use super::amqp::{Binding, Definition, Queue, bindings_to_hand_over, declared_config};
 use super::cache::CatalogCache;
 use super::durable::{Durable, DurableId, DurableName};
@@ -35,7 +37,7 @@ pub enum Plan {
     },
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum CatalogUpdate {
     Changes(Arc<[Change]>),
     /// Nothing has changed, and the counts of these durables are wanted.

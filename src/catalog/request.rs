@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::amqp::{Binding, Definition, Exchange, Queue, Resource};
 use super::durable::{Durable, DurableName};
 use super::roster::Roster;
@@ -15,14 +17,14 @@ use crate::placement::ShardId;
 use crate::time::Timestamp;
 
 /// Where a response goes. An operator's request has an ID that no connection has.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Requester {
     pub home: ShardId,
     pub id: ConnectionId,
     pub is_operator: bool,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum Request {
     /// Makes a durable, unless it is there.
     Open(DurableName, Pattern),
@@ -64,7 +66,7 @@ pub enum Request {
 
 pub type Response = Result<Reply, CatalogError>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum Reply {
     Done,
     /// What the request was about has changed meanwhile, so the requester must look again and ask anew.
@@ -91,7 +93,7 @@ pub enum Reply {
 pub type Tallies = Vec<(Arc<Durable>, Tally)>;
 
 /// The counts of a durable's messages.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Tally {
     pub waiting: u64,
     pub waiting_bytes: u64,
@@ -105,7 +107,7 @@ impl Tally {
     }
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, PartialEq, Eq, Deserialize, Serialize, thiserror::Error)]
 pub enum CatalogError {
     #[error("a durable's name must be 1 to {} bytes, without control characters", DurableName::MAX_BYTES)]
     BadName,

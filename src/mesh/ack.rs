@@ -1,5 +1,6 @@
 //! How a publisher is told what became of its message.
 
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::catalog::DurableId;
@@ -8,7 +9,7 @@ use crate::message::stored::{Claim, DedupeKey, MessageId, PublishResult};
 use crate::placement::ShardId;
 
 /// It travels to the owner with a message.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum AckMode {
     /// The publisher hears only of a refusal, which carries this number.
     OnRefusal(u64),
@@ -28,13 +29,14 @@ pub enum AckMode {
     Blocking {
         report: Report,
         /// The message goes to these named queues, or to its address if there are none.
+        #[serde(with = "super::fields::list")]
         queues: SmallVec<[DurableId; 2]>,
         mandatory: Option<Box<Mandatory>>,
     },
 }
 
 /// How the publisher of an [`AckMode::Blocking`] message hears of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Report {
     Never,
     Confirm(u64),
@@ -46,7 +48,7 @@ pub enum Report {
 pub type Mandatory = (u16, SharedMessage);
 
 /// Says where a dead letter, or a shovel's message, comes from and where it goes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct DeadLetter {
     pub source: LetterSource,
     /// The message's ID in its backlog, or its sequence number in its stream.
@@ -63,14 +65,14 @@ pub struct DeadLetter {
 }
 
 /// What a dead letter's message is waiting in, by its partition's own numbers.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub enum LetterSource {
     Backlog(u32),
     Consumer(crate::catalog::stream::StreamId, u64),
 }
 
 /// What became of a publish, where [`Confirms`] do not say enough.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct PublishAck {
     pub kind: AckKind,
     /// It has only the message's addresses, unless the message is being returned.
@@ -79,7 +81,7 @@ pub struct PublishAck {
 }
 
 /// The kind follows the message's [`AckMode`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum AckKind {
     OnRefusal(u64),
     Confirm(u64),
@@ -88,7 +90,7 @@ pub enum AckKind {
 }
 
 /// Confirms with consecutive numbers for one connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Confirms {
     pub first: u64,
     pub count: u32,

@@ -66,6 +66,11 @@ impl Batch {
         }
     }
 
+    #[inline]
+    pub(super) fn push_shared(&mut self, hop: Hop, message: SharedMessage) {
+        self.entries.push_back(Entry::Shared(hop, message));
+    }
+
     #[inline(always)]
     pub(super) fn push_ack(&mut self, ack: AckMode) {
         self.acks.push_back(ack);

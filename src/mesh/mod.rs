@@ -6,6 +6,8 @@
 mod ack;
 mod batch;
 pub mod codec;
+mod fields;
+mod format;
 mod outgoing;
 mod post;
 mod probes;

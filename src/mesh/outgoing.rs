@@ -8,7 +8,7 @@ use super::post::ToPartition;
 use super::post::{Hop, Post, ToShard};
 use super::stream::{DeliveryReceipt, ToStream};
 use crate::catalog::{Requester, Response};
-use crate::message::MessageRef;
+use crate::message::{MessageRef, SharedMessage};
 use crate::placement::{ShardId, ShardSet};
 
 const MAX_SPARE: usize = 8;
@@ -33,6 +33,13 @@ impl Mesh {
     #[inline(always)]
     pub fn send_message(&mut self, to: ShardId, hop: Hop, message: &MessageRef<'_>) {
         self.batch(to).push_message(hop, message);
+    }
+
+    /// Sends a message without copying it, whatever its size, so that it goes once to a node that needs it on several
+    /// shards. The hop must be one without an ack mode.
+    #[inline]
+    pub fn send_shared(&mut self, to: ShardId, hop: Hop, message: SharedMessage) {
+        self.batch(to).push_shared(hop, message);
     }
 
     #[inline(always)]

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::ack::{Confirms, DeadLetter, PublishAck};
 use super::registration::Registration;
 use super::stream::{Deliveries, Inbox, PartResult, Recipient, ToStream, Watch};
@@ -14,7 +16,7 @@ use crate::placement::{ShardId, ShardSet};
 use crate::routing::{RequestTag, SubscriptionKey};
 
 /// Says whom a message is for on the shard that it is sent to.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub enum Hop {
     /// It is for its owner, and has the number of an `AckMode::OnRefusal`.
     Owner { number: u64, sequence: u64 },
@@ -33,7 +35,7 @@ pub enum Hop {
 }
 
 /// What an owner sends along with a message that it forwards.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Transit {
     /// The message's place in its publisher's order, or 0 if it cannot have overtaken an earlier one.
     pub sequence: u64,
@@ -43,7 +45,7 @@ pub struct Transit {
 }
 
 /// What comes with a message from a backlog.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Receipt {
     pub id: MessageId,
     /// How often the message has been delivered, this time included.
@@ -51,7 +53,7 @@ pub struct Receipt {
 }
 
 /// Anything but a message on its way to a subscriber.
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub enum Post {
     Shard(ToShard),
     Partition(ToPartition),
@@ -61,7 +63,7 @@ pub enum Post {
 }
 
 /// These concern several components of a shard, so the broker deals them out.
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub enum ToShard {
     Register(Arc<Registration>),
     Unregister(Arc<Registration>),
@@ -83,7 +85,7 @@ pub enum ToShard {
     /// A stream has messages for the subscribers of an inbox that this shard owns.
     Deliver(Arc<Deliveries>),
     /// Asks to hear when an inbox gains or loses its subscribers, or with `None` to hear no more.
-    Watch(Box<(Inbox, Recipient, Option<Watch>)>),
+    Watch(#[serde(deserialize_with = "super::fields::inbox::leading")] Box<(Inbox, Recipient, Option<Watch>)>),
     Catalog(CatalogUpdate),
     Respond(ConnectionId, Box<Response>),
     /// These are now the counts that a closed client is to be told when it returns.
@@ -94,7 +96,7 @@ pub enum ToShard {
     Drained,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub enum ToPartition {
     /// The subscription may be sent this many more messages. With 0, it has no room until it grants again.
     Grant(SubscriptionKey, u32),
@@ -116,7 +118,7 @@ pub enum ToPartition {
 }
 
 /// Something that only a named queue's owner knows or may decide.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub enum QueueRequest {
     /// It is answered once the messages that consumers have room for have left.
     Count,
@@ -129,7 +131,7 @@ pub enum QueueRequest {
     Fetch(SubscriptionKey),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub enum ToPublishers {
     /// Answers [`ToShard::Flush`], with the shards that were sent numbered messages of this connection.
     Flushed(ConnectionId, ShardSet),
@@ -148,7 +150,7 @@ pub enum ToPublishers {
 }
 
 /// How far a partition's disk is from keeping up.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Backpressure {
     /// The disk is full, and messages are parked.
     pub is_disk_full: bool,
@@ -156,7 +158,7 @@ pub struct Backpressure {
 }
 
 /// Which publishes must wait at their publishers. Each level includes those before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub enum HoldBack {
     #[default]
     Nothing,
@@ -165,7 +167,7 @@ pub enum HoldBack {
     All,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub enum ToSubscriptions {
     /// The subscription takes the sender's messages from here on.
     Registered(SubscriptionKey),
@@ -193,7 +195,7 @@ pub enum ToSubscriptions {
 }
 
 /// What an owner tells a subscription's home about its prefetch window.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub enum CreditNews {
     /// The owner needs a new grant, and gives back what is left of the last.
     Request {

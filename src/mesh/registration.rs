@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::catalog::{DurableId, Queue, ReadFilter, ReadFrom, Requester};
 use crate::message::ClientId;
 use crate::placement::{Placement, ShardId, ShardSet};
@@ -10,7 +12,7 @@ use crate::routing::{Subscriber, SubscriptionKey, weight};
 /// Names a subscription on every shard, by its home and its key there.
 pub type SubscriptionId = (ShardId, SubscriptionKey);
 
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Registration {
     pub home: ShardId,
     pub key: SubscriptionKey,
@@ -26,14 +28,14 @@ pub struct Registration {
 /// Names one subscription of a client, through all the client's connections.
 pub type Lineage = (ClientId, Option<DurableId>, Box<[u8]>);
 
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub enum Source {
     Filter(Subscriber),
     /// The requester waits to hear whether the queue's owner accepts the consumer.
     Queue(QueueConsumer, Requester),
 }
 
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct QueueConsumer {
     pub queue: Arc<Queue>,
     /// It takes a message only when it asks for one, and does not count as a consumer.
@@ -46,7 +48,7 @@ pub struct QueueConsumer {
 }
 
 /// Which last values a subscription starts with.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Snapshot {
     /// It gets the values that policies send to every subscriber.
     Offered,

@@ -3,6 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
+use super::fields;
 use crate::access::User;
 use crate::catalog::Requester;
 use crate::catalog::stream::{Lookup, Start, StoredMessage, StreamId, StreamRequest, SubjectFilter};
@@ -14,26 +17,31 @@ use crate::placement::ShardId;
 /// The subject that an answer or a delivery is sent to, as a [`Subject`](crate::address::Subject) has its bytes.
 pub type Inbox = Arc<[u8]>;
 
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub enum ToStream {
     /// The owner checks what the user may read, and whose a consumer is.
-    Request(Requester, Arc<User>, StreamRequest),
+    Request(Requester, #[serde(with = "fields::user")] Arc<User>, StreamRequest),
     /// The answers go to the inbox as JetStream's direct get sends them. A batch ends with a status.
     DirectGet {
+        #[serde(with = "fields::user")]
         user: Arc<User>,
         lookup: Lookup,
         is_batch: bool,
+        #[serde(with = "fields::inbox")]
         inbox: Inbox,
     },
     Pull {
+        #[serde(with = "fields::user")]
         user: Arc<User>,
         consumer: Arc<str>,
         pull: Pull,
+        #[serde(with = "fields::inbox")]
         inbox: Inbox,
     },
     Acks(Acks),
     /// A push consumer's client has answered the flow control request with this number.
     FlowControl {
+        #[serde(with = "fields::user")]
         user: Arc<User>,
         consumer: Arc<str>,
         number: u64,
@@ -54,16 +62,18 @@ pub enum ToStream {
 }
 
 /// What a client says of a consumer's messages, each with its number.
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Acks {
+    #[serde(with = "fields::user")]
     pub user: Arc<User>,
     pub consumer: Arc<str>,
     pub acks: Vec<(u64, Ack)>,
     /// With an inbox, an empty answer follows once the acknowledgements are committed.
+    #[serde(deserialize_with = "fields::inbox::optional")]
     pub inbox: Option<Inbox>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Pull {
     pub batch: u64,
     pub max_bytes: Option<u64>,
@@ -78,7 +88,7 @@ pub struct Pull {
 }
 
 /// What a client says of a consumer's message.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Ack {
     Done,
     /// It is to be delivered again after this time.
@@ -90,7 +100,7 @@ pub enum Ack {
 }
 
 /// Names a pull, or a push consumer's subject.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub struct Recipient {
     pub stream: StreamId,
     pub consumer: u64,
@@ -98,7 +108,7 @@ pub struct Recipient {
 }
 
 /// Says which subscriptions to an inbox count.
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub enum Watch {
     Any,
     /// Only one that names the inbox counts, in this group or in none.
@@ -106,7 +116,7 @@ pub enum Watch {
 }
 
 /// Lets a recipient have more, once the deliveries up to this many bytes have found room in their outbox.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct DeliveryReceipt {
     pub owner: ShardId,
     pub recipient: Recipient,
@@ -114,7 +124,7 @@ pub struct DeliveryReceipt {
 }
 
 /// What a stream, or the owner of a message's family, has done with its part of the message.
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct PartResult {
     pub join: u32,
     pub result: PublishResult,
@@ -123,7 +133,7 @@ pub struct PartResult {
     pub addresses: Option<SharedMessage>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct CopyRequest {
     pub target: (ShardId, StreamId),
     /// The target's maker, whose read list counts.
@@ -135,10 +145,12 @@ pub struct CopyRequest {
 }
 
 /// Messages for the subscribers of an inbox. Each has the subject that it was stored under, and not the inbox.
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Deliveries {
+    #[serde(with = "fields::inbox")]
     pub inbox: Inbox,
     /// Each message follows its length, which has four bytes.
+    #[serde(with = "fields::messages")]
     pub bytes: Vec<u8>,
     pub receipt: DeliveryReceipt,
     /// With a name, only that user's subscriptions get them, since the user may not write to the inbox.

@@ -6,6 +6,7 @@ use std::fmt;
 ///
 /// It is shown as `boot-serial`: the broker's start, counted from 1, and a number unique within that run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "server", derive(serde::Deserialize, serde::Serialize))]
 pub struct ConnectionId(pub u64);
 
 impl ConnectionId {

@@ -8,6 +8,7 @@ pub const MAX_PREFETCH: u32 = 65_535;
 
 /// A random ID that a client keeps through all its connections, so that the broker can recognise a repeated publish.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "server", derive(serde::Deserialize, serde::Serialize))]
 pub struct ClientId(pub [u8; 16]);
 
 /// Identifies one connection of a client.
@@ -30,6 +31,7 @@ pub struct Delivery {
 
 /// The disposition that a receiver gives a message from a backlog.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "server", derive(serde::Deserialize, serde::Serialize))]
 pub enum Disposition {
     /// The message has been processed.
     Ack = 0,

@@ -19,6 +19,8 @@ mod choices;
 mod connection_id;
 mod delivery;
 mod draft;
+#[cfg(feature = "server")]
+mod from_peer;
 mod headers;
 #[cfg(feature = "server")]
 mod id_map;

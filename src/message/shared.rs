@@ -4,6 +4,10 @@ use std::cell::OnceCell;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_bytes::Bytes;
+
 use super::{CHANNEL, ConnectionId, Draft, Message, SUBJECT_HEADER};
 use crate::address::Subject;
 
@@ -85,5 +89,19 @@ impl SharedMessage {
     /// Whether nothing else holds this message any more.
     pub fn is_unique(&self) -> bool {
         Arc::strong_count(&self.bytes) == 1
+    }
+}
+
+impl Serialize for SharedMessage {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        (self.publisher, Bytes::new(&self.bytes)).serialize(out)
+    }
+}
+
+impl<'de> Deserialize<'de> for SharedMessage {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let (publisher, bytes): (_, &[u8]) = Deserialize::deserialize(input)?;
+        let message = Message::from_peer(bytes).ok_or_else(|| D::Error::custom("not a message"))?;
+        Ok(MessageRef::new(publisher, message).share())
     }
 }

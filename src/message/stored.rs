@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use serde::{Deserialize, Serialize};
+
 use super::{ClientId, MAX_UNANSWERED, SharedMessage};
 use crate::time::Time;
 
@@ -13,7 +15,7 @@ use crate::time::Time;
 /// ```text
 /// era 24 bits | counter 31 bits | persistent 1 bit | first shard 8 bits
 /// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct MessageId(pub u64);
 
 impl MessageId {
@@ -52,7 +54,7 @@ impl MessageId {
 }
 
 /// A message's place in its producer's sequence, by which a resent message is recognised.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Claim {
     pub producer: ClientId,
     pub sequence: u64,
@@ -61,7 +63,7 @@ pub struct Claim {
 }
 
 /// A hash of a publisher's own message ID and of the scope that the ID is unique in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize, Serialize)]
 pub struct DedupeKey(pub [u8; 16]);
 
 impl DedupeKey {
@@ -76,7 +78,7 @@ pub type PublishResult = Result<u32, Refusal>;
 
 /// Why a publish was refused. A stream decides for itself, and apart from that nothing of the message was kept or
 /// forwarded. The numbers are stored in the log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, thiserror::Error)]
 pub enum Refusal {
     #[error("a backlog that would take the message is full; consume from it, or raise its policy's limit")]
     BacklogFull = 1,
@@ -106,14 +108,15 @@ impl Refusal {
 pub type LossCounts = Arc<[(Box<[u8]>, u64)]>;
 
 /// The last `latest` message of an address. A snapshot on any shard may hold it after the store has replaced it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct LastValue(Arc<Value>);
 
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Value {
     pub message: SharedMessage,
     pub deadline: Option<Time>,
-    /// Only the memory budget reads this, so it may be seen late.
+    /// Only the memory budget reads this, so it may be seen late. A copy on another node is never charged.
+    #[serde(skip)]
     is_outdated: AtomicBool,
 }
 

@@ -5,6 +5,7 @@
 //! The owner tags the copies, and the requester's shard counts them, so that the news cannot lag behind a flush.
 
 use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
 
 use crate::placement::ShardId;
 
@@ -12,7 +13,7 @@ use crate::placement::ShardId;
 const MAX_COUNTS: usize = 4096;
 
 /// Travels with each copy of a request. The default is that of a message that is no request.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct RequestTag {
     id: u32,
     copies: u16,

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::inbox::inbox_in;
 use crate::address::{Filter, Step};
 use crate::message::ConnectionId;
 
 /// A subscription's place on its home shard. It is used again only once every owner has forgotten the subscription.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct SubscriptionKey(pub u32);
 
 impl SubscriptionKey {
@@ -17,7 +19,7 @@ impl SubscriptionKey {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Deserialize, Serialize)]
 pub struct Subscriber {
     pub filter: Filter,
     pub takes: Takes,
@@ -31,7 +33,7 @@ pub struct Subscriber {
 }
 
 /// Which of the queue messages that match a subscription it may take.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub enum Takes {
     All,
     /// It cannot acknowledge, so it takes persistent ones only where a policy has `auto_ack`.

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::access::User;
 use crate::address::{ChannelSet, Filter, Pattern, SubjectError};
 use crate::catalog::durable::DurableId;
@@ -16,13 +18,13 @@ const BINDING: u8 = 3;
 const USERS_BINDING: u8 = 4;
 
 /// A name in a virtual host.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct Resource {
     pub host: Arc<str>,
     pub name: Arc<str>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub enum ExchangeKind {
     #[default]
     Direct,
@@ -44,7 +46,7 @@ impl ExchangeKind {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Exchange {
     pub resource: Resource,
     pub kind: ExchangeKind,
@@ -54,7 +56,7 @@ pub struct Exchange {
     pub arguments: TableBuilder,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Queue {
     pub id: DurableId,
     pub resource: Resource,
@@ -66,13 +68,13 @@ pub struct Queue {
     pub arguments: TableBuilder,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub enum Destination {
     Queue(DurableId),
     Exchange(Resource),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
 pub struct Binding {
     pub source: Resource,
     pub destination: Destination,
@@ -83,7 +85,7 @@ pub struct Binding {
     pub user: Option<Arc<str>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Definition {
     Exchange(Arc<Exchange>),
     Queue(Arc<Queue>),

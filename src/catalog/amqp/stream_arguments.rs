@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::catalog::queue_config::MAX_MILLIS;
 use crate::message::Message;
 use crate::message::amqp::{Envelope, Table, Value};
@@ -12,7 +14,7 @@ use crate::time::Timestamp;
 pub const STREAM_ARGUMENTS: [&str; 3] = ["x-max-length-bytes", "x-max-age", "x-queue-leader-locator"];
 
 /// Where a consumer of a stream queue starts.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub enum ReadFrom {
     /// At the first message that is published after it has come.
     #[default]
@@ -24,7 +26,7 @@ pub enum ReadFrom {
 }
 
 /// Which messages a consumer of a stream queue takes, by their header `x-stream-filter-value`. By default it takes all.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct ReadFilter {
     values: BTreeSet<Box<[u8]>>,
     takes_those_without: bool,

@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::consumer::{ConsumerConfig, StreamConsumer};
 use super::filter::SubjectFilter;
 use crate::message::SharedMessage;
 use crate::time::Timestamp;
 
 /// It is answered once all that it has seen or changed is committed.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum StreamRequest {
     /// With a filter, the reply lists the matching subjects from `offset` on.
     State {
@@ -43,7 +45,7 @@ pub enum StreamRequest {
     Unpin(Arc<str>, Box<str>),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Action {
     CreateOrUpdate,
     Create,
@@ -51,7 +53,7 @@ pub enum Action {
 }
 
 /// Says which stored messages are wanted.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum Lookup {
     At(u64),
     Last(SubjectFilter),
@@ -64,13 +66,13 @@ pub enum Lookup {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub enum Start {
     Sequence(u64),
     Time(Timestamp),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum StreamReply {
     Done,
     Count(u64),
@@ -86,7 +88,7 @@ pub enum StreamReply {
 }
 
 /// What some streams hold together.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Usage {
     /// The bytes of those with memory storage, and of those with file storage.
     pub bytes: [u64; 2],
@@ -100,14 +102,14 @@ impl Usage {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct StoredMessage {
     pub sequence: u64,
     pub time: Timestamp,
     pub message: SharedMessage,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct StreamState {
     pub messages: u64,
     pub bytes: u64,
@@ -132,7 +134,7 @@ pub struct StreamState {
     pub damage: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct OriginState {
     pub lag: u64,
     /// When the origin last answered.
@@ -140,7 +142,7 @@ pub struct OriginState {
 }
 
 /// The messages that a stream has missed because there was no room for them, though subscribers have had them.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 pub struct Gap {
     /// How many there have been in all.
     pub messages: u64,
@@ -149,7 +151,7 @@ pub struct Gap {
     pub at: Timestamp,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct ConsumerState {
     pub consumer: Arc<StreamConsumer>,
     pub delivered: Position,
@@ -165,7 +167,7 @@ pub struct ConsumerState {
     pub pinned: Option<(Arc<str>, Timestamp)>,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Position {
     pub consumer_sequence: u64,
     pub stream_sequence: u64,

@@ -3,6 +3,9 @@
 
 use std::fmt;
 
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 use super::fields::{BigEndian, put_long, put_short};
 use crate::message::Reader;
 
@@ -249,6 +252,18 @@ impl From<Table<'_>> for TableBuilder {
 impl<'a> FromIterator<(&'a [u8], Value<'a>)> for TableBuilder {
     fn from_iter<I: IntoIterator<Item = (&'a [u8], Value<'a>)>>(fields: I) -> Self {
         fields.into_iter().fold(Self::default(), |table, (name, value)| table.with(name, value))
+    }
+}
+
+impl Serialize for TableBuilder {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_bytes(&self.0)
+    }
+}
+
+impl<'de> Deserialize<'de> for TableBuilder {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        Table::parse(Deserialize::deserialize(input)?).map(Self::from).map_err(D::Error::custom)
     }
 }
 

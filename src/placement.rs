@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::address::{Address, Filter, Step, Subject};
+use crate::message::ConnectionId;
 
 /// The most shards in a broker.
 pub const MAX_SHARDS: usize = 256;
@@ -25,6 +26,13 @@ impl ShardId {
 impl fmt::Display for ShardId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
+    }
+}
+
+impl ConnectionId {
+    /// The home that has made this ID. It means something only in a cluster, where a home's IDs rise by [`MAX_SHARDS`].
+    pub fn home(self) -> ShardId {
+        ShardId((self.0.wrapping_sub(1) % MAX_SHARDS as u64) as u8)
     }
 }
 

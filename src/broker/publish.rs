@@ -134,7 +134,7 @@ impl Handle<'_> {
             return broker.drain();
         }
         let (owner, connections) = (broker.cx.placement.owner(message.address()), &mut broker.connections);
-        let may_overtake = is_plain && broker.cx.placement.shard_count() > 1;
+        let may_overtake = is_plain && broker.cx.has_peers();
         let sequence = if may_overtake {
             connections.publishers.next_sequence(&mut connections.table, self.slot, owner)
         } else if message.choices().is_persistent() && !message.choices().is_queue() {

@@ -19,10 +19,10 @@ use super::output::{Output, OutputPool};
 use crate::address::Subject;
 use crate::catalog::{Reply, Requester, Response};
 use crate::config::Limits;
-use crate::context::Context;
 use crate::context::budget::Budget;
-use crate::context::index_by;
+use crate::context::{Context, Role, index_by};
 use crate::message::{ConnectionId, MessageRef};
+use crate::placement::MAX_SHARDS;
 use crate::routing::SubscriptionKey;
 
 /// A connection is light while its last read had fewer bytes than this. No read asks for less, so that one emptied
@@ -33,8 +33,10 @@ pub const LIGHT_BYTES: usize = 4 * 1024;
 pub struct Table {
     all: Slab<(Connection, Outbox)>,
     by_id: HashMap<ConnectionId, Slot>,
-    /// IDs rise by the count of shards, so that no two shards make the same.
+    /// IDs rise by the count of brokers that there can be, so that no two make the same.
     next_id: u64,
+    id_step: usize,
+    /// How many shards share the node's memory.
     shard_count: usize,
     /// How many connections are still here although their sockets are gone.
     removed: usize,
@@ -61,13 +63,18 @@ impl Table {
     pub(super) fn new(cx: &Context, boot: u32) -> Self {
         let next_id = u64::from(boot) << ConnectionId::SERIAL_BITS | (u64::from(cx.shard.0) + 1);
         let meter = Meter::new(cx.memory_share(), cx.limits.max_payload);
-        let mut table = Self { next_id, shard_count: cx.placement.shard_count(), meter, ..Self::default() };
+        let (id_step, shard_count) = match cx.role {
+            Role::Whole => (cx.placement.shard_count(), cx.placement.shard_count()),
+            Role::Home { shards } => (MAX_SHARDS, shards),
+            Role::Owner => (MAX_SHARDS, cx.placement.shard_count()),
+        };
+        let mut table = Self { next_id, id_step, shard_count, meter, ..Self::default() };
         table.set_limits(&cx.limits);
         table
     }
 
     pub fn make_id(&mut self) -> ConnectionId {
-        let next = self.next_id + self.shard_count as u64;
+        let next = self.next_id + self.id_step as u64;
         ConnectionId(mem::replace(&mut self.next_id, next))
     }
 

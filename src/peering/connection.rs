@@ -60,6 +60,10 @@ impl Connection {
         Greeting::parse(&json)
     }
 
+    pub fn stream(&mut self) -> &mut TlsStream<TcpStream> {
+        &mut self.0
+    }
+
     pub fn into_link(self, node: NodeId, kind: LinkKind, alive: Option<oneshot::Sender<()>>) -> io::Result<NewLink> {
         let (stream, tls) = match self.0 {
             TlsStream::Client(it) => {

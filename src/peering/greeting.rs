@@ -42,6 +42,8 @@ pub struct Greeting {
 #[serde(rename_all = "snake_case")]
 pub enum Purpose {
     Report,
+    /// The connection goes on to carry calls between the control threads.
+    Calls,
     /// The connection goes on as a link between the two shards of this number.
     Link(u8, LinkKind),
 }
@@ -63,6 +65,18 @@ pub enum Problem {
     Peers(Vec<String>),
     #[error("belongs to another cluster; start the node that is in the wrong one with an empty data directory")]
     OtherCluster,
+    #[error("is not in the cluster any more; try again")]
+    Gone,
+    #[error("is still starting, or too busy; try again in a moment")]
+    NotReady,
+    #[error("cannot be sent, or cannot send, more than 80 MiB at once; ask for less")]
+    TooLarge,
+}
+
+impl Problem {
+    pub(super) fn too_slow() -> Self {
+        Self::Silent("it takes too long".into())
+    }
 }
 
 impl Greeting {

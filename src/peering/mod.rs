@@ -1,6 +1,7 @@
 //! Finds and greets the other nodes of a cluster, on the control thread: for the founding, for the status, and to give
 //! each shard its links. What goes over the links is left to `cluster`.
 
+mod calls;
 mod connection;
 pub mod founding;
 mod greeting;
@@ -12,6 +13,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
+use calls::Calls;
+pub use calls::{BoxFuture, MAX_CALL_BYTES};
 use connection::Connection;
 use founding::Step;
 pub use greeting::{Greeting, Problem};
@@ -24,7 +27,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{info, warn};
 
-use crate::cluster::NodeId;
+use crate::catalog::{NodeId, Roster, RosterNode};
 use crate::cluster::frame::LinkKind;
 use crate::config::Config;
 use crate::data_dir::cluster::Holding;
@@ -51,6 +54,7 @@ struct Shared {
     advertise: Option<String>,
     bound: SocketAddr,
     state: Mutex<State>,
+    calls: Calls,
     /// The shards, once they run.
     controls: OnceLock<Controls>,
 }
@@ -84,7 +88,8 @@ impl Peering {
         };
         let (state, controls) = (Mutex::new(State { own, logged: BTreeMap::new(), warned_at: None }), OnceLock::new());
         let (keys, timeout, advertise) = (keys.clone(), cluster.timeout, cluster.advertise.clone());
-        let peering = Self(Arc::new(Shared { keys, timeout, advertise, bound, state, controls }));
+        let calls = Calls::new(4 * timeout.max(Duration::from_secs(1)));
+        let peering = Self(Arc::new(Shared { keys, timeout, advertise, bound, state, calls, controls }));
         peering.reload(config);
         tokio::spawn(peering.clone().listen(listener));
         Ok(peering)
@@ -105,6 +110,36 @@ impl Peering {
 
     pub fn set_holding(&self, holding: Holding) {
         self.state().own.holding = holding;
+    }
+
+    /// Gives this node's number. It may be asked for only once the node is in a cluster.
+    pub fn node(&self) -> NodeId {
+        let own = self.greeting();
+        NodeId(own.peers.iter().position(|it| *it == own.address).expect("the peers have this node") as u8)
+    }
+
+    /// Gives the latest roster that this node knows.
+    pub fn roster(&self) -> Arc<Roster> {
+        let node = |(address, id)| RosterNode { id: NodeId(id), address, is_leaving: false };
+        Arc::new(Roster { nodes: self.greeting().peers.into_iter().zip(0..).map(node).collect(), ..Roster::default() })
+    }
+
+    /// Has a node's handler answer a request, which may be this node's own. After an error it may or may not have run.
+    pub async fn call(&self, node: NodeId, request: Vec<u8>) -> Result<Vec<u8>, Problem> {
+        if node == self.node() {
+            return self.0.calls.call_self(request).await;
+        }
+        let address = self.roster().node(node).ok_or(Problem::Gone)?.address.clone();
+        let dial = async {
+            let (connection, other) = self.greet(&address, Some(Purpose::Calls)).await?;
+            other.purpose.map(|_| connection).ok_or(Problem::NotReady)
+        };
+        self.0.calls.call(&address, request, dial).await
+    }
+
+    /// Sets what answers the calls to this node. Until then they are refused.
+    pub fn answer_calls(&self, handler: impl Fn(Vec<u8>) -> BoxFuture<'static, Vec<u8>> + Send + Sync + 'static) {
+        self.0.calls.set_handler(Box::new(handler));
     }
 
     /// How long one node waits for another's greeting.
@@ -150,7 +185,7 @@ impl Peering {
             let other = connection.receive().await?;
             own.check(&other, address).map(|()| (connection, other))
         };
-        timeout(self.patience(), exchange).await.unwrap_or_else(|_| Err(Problem::Silent("it takes too long".into())))
+        timeout(self.patience(), exchange).await.unwrap_or_else(|_| Err(Problem::too_slow()))
     }
 
     /// Logs what has changed about a node since that was last done.
@@ -250,8 +285,13 @@ impl Peering {
             own.check(&other, place.map_or("", |place| &own.peers[place]))
                 .map(|()| (NodeId(place.unwrap_or(0) as u8), other))
         });
+        let mut permit = None;
         if let (Ok((_, other)), Some(controls)) = (&checked, controls) {
             match other.purpose {
+                Some(Purpose::Calls) if other.holding == own.holding => {
+                    permit = self.0.calls.admit();
+                    own.purpose = permit.as_ref().and(other.purpose);
+                }
                 Some(Purpose::Report) => own.groups = controls.report_groups().await.unwrap_or_default(),
                 Some(Purpose::Link(shard, _))
                     if other.holding == own.holding && controls.shards().any(|it| it.0 == shard) =>
@@ -263,6 +303,11 @@ impl Peering {
         }
         // A node that is refused gets a greeting too, so that it can tell its own operator why.
         connection.send(&own).await?;
+        if permit.is_some() {
+            let peering = self.clone();
+            tokio::spawn(async move { (peering.0.calls.answer(connection.stream()).await, drop(permit)) });
+            return Ok(());
+        }
         if let ((node, other), Some(Purpose::Link(shard, kind)), Some(controls)) = (checked?, own.purpose, controls) {
             self.note(&other.address, Ok(&other));
             adopt(controls, connection, (node, other), (ShardId(shard), kind), None);

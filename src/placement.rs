@@ -11,6 +11,8 @@ use crate::message::ConnectionId;
 
 /// The most shards in a broker.
 pub const MAX_SHARDS: usize = 256;
+/// The most copies that a cluster keeps of one partition.
+pub const MAX_COPIES: usize = 5;
 
 /// A shard's number, from 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]

@@ -58,10 +58,11 @@ impl Coordinator {
     pub fn tick(&mut self, replica: &mut Replica, log: &Log) {
         self.ticks += 1;
         if replica.is_leader() && !self.has_begun && self.ticks > PATIENCE && self.check.is_none() {
-            let (seat, mut nodes) = (replica.seat, Vec::from_iter(replica.seat.others()));
-            nodes.rotate_left(seat.node.index() % (seat.nodes - 1));
+            let (seat, mut nodes) = (replica.seat, Vec::from_iter(replica.others()));
+            let count = nodes.len();
+            nodes.rotate_left(seat.node.index() % count);
             // If the first cannot take it, the next one is tried after a timeout.
-            nodes.rotate_left(((self.ticks - PATIENCE) / TICKS) as usize % (seat.nodes - 1));
+            nodes.rotate_left(((self.ticks - PATIENCE) / TICKS) as usize % count);
             _ = nodes.into_iter().any(|node| leading::hand_over(replica, log, node));
         }
     }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use roaring::RoaringBitmap;
 
+use super::TICKS;
 use super::frame::{Body, FileMessage};
 use super::members::NodeId;
 use super::replica::Replica;
-use super::{Seat, TICKS};
 use crate::partition::store::files::{Chunk, CopyJob};
 use crate::partition::store::streams::FileId;
 
@@ -60,9 +60,9 @@ impl Fetcher {
     }
 
     /// Gives a node that has not been asked for a file yet, or else the failure that leaves the most hope.
-    pub fn source_of(&self, id: FileId, seat: Seat) -> Result<NodeId, Failure> {
-        let most_hope = || seat.others().filter_map(|node| self.failures.get(&(id, node)).copied()).max();
-        seat.others().find(|&node| !self.has_failed(id, node)).ok_or_else(|| most_hope().unwrap_or(Failure::Absent))
+    pub fn source_of(&self, id: FileId, replica: &Replica) -> Result<NodeId, Failure> {
+        let most_hope = || replica.others().filter_map(|node| self.failures.get(&(id, node)).copied()).max();
+        replica.others().find(|&node| !self.has_failed(id, node)).ok_or_else(|| most_hope().unwrap_or(Failure::Absent))
     }
 
     pub fn forget_failures(&mut self) {

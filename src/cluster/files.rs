@@ -122,7 +122,9 @@ impl Files {
     pub fn receive(&mut self, replica: &Replica, from: u64, message: FileMessage) {
         let node = NodeId::of(from);
         match message {
-            FileMessage::Making { term, end, file } if term == replica.term() && !replica.is_leader() => {
+            FileMessage::Making { term, end, file }
+                if term == replica.term() && !replica.is_leader() && !replica.is_empty() =>
+            {
                 self.sweep.on_making(term, end, file.map(|(id, _)| id));
                 (self.offer, self.is_review_due) = (file.map(|file| (node, file)), true);
             }
@@ -154,7 +156,7 @@ impl Files {
     fn announce(&self, replica: &mut Replica, store: &Store) {
         let making =
             FileMessage::Making { term: replica.term(), end: store.log.end(), file: replicated::new_file(store) };
-        replica.seat.others().for_each(|node| replica.peers.send(node, Body::Files(making.clone())));
+        replica.others().for_each(|node| replica.peers.send(node, Body::Files(making.clone())));
     }
 
     /// Does a serving shard's work. Says whether its store can go on with a new file.
@@ -190,7 +192,7 @@ impl Files {
         if replica.is_established() {
             self.sweep.on_making(replica.term(), position, None);
         }
-        let unneeded = self.sweep.finish(replica.seat.shard, store, replica.history().term_at(applied), position);
+        let unneeded = self.sweep.finish(replica.seat.group, store, replica.history().term_at(applied), position);
         if !unneeded.is_empty() {
             unneeded.iter().for_each(|id| _ = self.held.remove(id));
             self.jobs.push_back(CopyJob::Delete(unneeded));
@@ -236,7 +238,7 @@ impl Files {
         let mut hope = Failure::Absent;
         for file in files {
             loop {
-                match self.fetcher.source_of(file.id, replica.seat) {
+                match self.fetcher.source_of(file.id, replica) {
                     Ok(_) if self.fetcher.is_busy() => return None,
                     Ok(node) => self.fetcher.start(replica, file.id, node, Some(file.live().clone())),
                     Err(failure) => break hope = hope.max(failure),

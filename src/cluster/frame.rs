@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! frame:   length u32 | kind u8 | sender | the kind's own fields
-//! sender:  id | end | room | is_full | whole_through | time
+//! sender:  group u8 | flags u8 | id | end | room | whole_through | time
 //! ```
 //!
 //! Every other number is a LEB128 varint below 2^62, so that no sum of two overflows.
@@ -18,6 +18,7 @@ use crate::message::varint::{self, put_all};
 use crate::message::{MAX_SEQUENCE, Reader};
 use crate::partition::store::files::Chunk;
 use crate::partition::store::streams::FileId;
+use crate::placement::ShardId;
 use crate::time::Time;
 
 /// The largest record that a cluster can replicate.
@@ -29,6 +30,8 @@ const MAKING: u8 = 3;
 const COPIED: u8 = 4;
 const READ: u8 = 5;
 const CHUNK: u8 = 6;
+const INVITATION: u8 = 7;
+const DISMISSAL: u8 = 8;
 /// The kinds from this one on are Raft's messages, in this order. Its other types never come from a peer.
 const RAFT: u8 = 16;
 const RAFT_TYPES: [MessageType; 9] = [
@@ -44,18 +47,25 @@ const RAFT_TYPES: [MessageType; 9] = [
 ];
 const MAX_CONTEXT: usize = 32;
 
-/// Each shard has two connections to each other node, so that no heartbeat waits behind a large entry.
+/// The sender's flags.
+const IS_FULL: u8 = 1;
+const MAY_LEAD: u8 = 2;
+const IS_EMPTY: u8 = 4;
+
+/// Each shard has three connections to each other node, so that no heartbeat waits behind a large entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum LinkKind {
     Control,
     Bulk,
+    /// It carries the channels between brokers, and never a [`Body`].
+    Mesh,
 }
 
 impl LinkKind {
-    pub const BOTH: [Self; 2] = [Self::Control, Self::Bulk];
+    pub const ALL: [Self; 3] = [Self::Control, Self::Bulk, Self::Mesh];
 
-    fn max_frame(self) -> usize {
+    pub fn max_frame(self) -> usize {
         if self == Self::Control { 1024 } else { MAX_RECORD + 2 * 1024 * 1024 }
     }
 }
@@ -67,6 +77,7 @@ pub struct BadFrame;
 /// What every frame says of the copy that sends it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Sender {
+    pub group: ShardId,
     pub id: u64,
     pub allocation: Allocation,
     /// How much of that is behind its last entry.
@@ -75,16 +86,31 @@ pub struct Sender {
     pub whole_through: u64,
     /// The broker's time if it serves, and otherwise 0.
     pub time: Time,
+    /// Its node has a lease and is not stopping, and the copy is applied, so it could serve at once.
+    pub may_lead: bool,
+    /// It has never been given any of the log.
+    pub is_empty: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Body {
     /// Only says that the sender is there.
     Presence,
+    /// A leader wants a copy on the receiver's node, and asks for a [`Body::Presence`] to learn its ID.
+    Invitation,
+    Dismissal(Dismissal),
     /// An append's entries have their groups as their data once they have been received.
     Raft(Box<Message>),
     Snapshot(Box<Snapshot>),
     Files(FileMessage),
+}
+
+/// Tells a copy that it is no member as of a committed entry of the leader's own term, so that it frees its disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Dismissal {
+    pub to: u64,
+    pub term: u64,
+    pub index: u64,
 }
 
 /// Tells a follower to empty its log, and to go on from where the leader's starts.
@@ -133,6 +159,8 @@ impl Body {
     fn kind(&self) -> u8 {
         match self {
             Self::Presence => PRESENCE,
+            Self::Invitation => INVITATION,
+            Self::Dismissal(_) => DISMISSAL,
             Self::Raft(it) => {
                 RAFT + RAFT_TYPES.iter().position(|&known| known == it.msg_type).expect("no other type is sent") as u8
             }
@@ -147,13 +175,16 @@ impl Body {
 
 /// Appends a frame. `groups` are the bytes of an append's entries, without their padding.
 pub fn encode(out: &mut Vec<u8>, sender: &Sender, body: &Body, groups: &[&[u8]]) {
-    let (start, Sender { id, allocation, room, whole_through, time }) = (out.len(), *sender);
-    out.extend([0; 4]);
-    varint::start(out, body.kind(), &[id, allocation.end, room, allocation.is_full.into(), whole_through, time.0]);
+    let (start, Sender { group, id, allocation, room, whole_through, time, may_lead, is_empty }) = (out.len(), *sender);
+    let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
+    let flags = flag(allocation.is_full, IS_FULL) | flag(may_lead, MAY_LEAD) | flag(is_empty, IS_EMPTY);
+    out.extend([0, 0, 0, 0, body.kind(), group.0, flags]);
+    put_all(out, &[id, allocation.end, room, whole_through, time.0]);
     let put_file =
         |out: &mut Vec<u8>, id: &FileId, last: u64| put_all(out, &[id.stream.0, id.first, id.version.into(), last]);
     match body {
-        Body::Presence => {}
+        Body::Presence | Body::Invitation => {}
+        Body::Dismissal(it) => put_all(out, &[it.to, it.term, it.index]),
         Body::Raft(it) => {
             put_all(
                 out,
@@ -187,8 +218,8 @@ pub fn encode(out: &mut Vec<u8>, sender: &Sender, body: &Body, groups: &[&[u8]])
     out[start..][..4].copy_from_slice(&len.to_le_bytes());
 }
 
-/// Takes the first frame off what a link has brought, if it is whole.
-pub fn next(input: &mut BytesMut, link: LinkKind) -> Result<Option<(Sender, Body)>, BadFrame> {
+/// Takes the first frame off what a link has brought, if it is whole. It comes without its length.
+pub fn next(input: &mut BytesMut, link: LinkKind) -> Result<Option<Bytes>, BadFrame> {
     let Some(len) = Reader::new(input).u32().map(|len| len as usize) else { return Ok(None) };
     if len > link.max_frame() {
         return Err(BadFrame);
@@ -197,7 +228,12 @@ pub fn next(input: &mut BytesMut, link: LinkKind) -> Result<Option<(Sender, Body
         return Ok(None);
     }
     input.advance(4);
-    decode(&input.split_to(len).freeze()).filter(|(_, body)| body.link() == link).map(Some).ok_or(BadFrame)
+    Ok(Some(input.split_to(len).freeze()))
+}
+
+/// Reads a frame that [`next`] has given.
+pub fn decode(frame: &Bytes, link: LinkKind) -> Result<(Sender, Body), BadFrame> {
+    decode_any(frame).filter(|(_, body)| body.link() == link).ok_or(BadFrame)
 }
 
 fn numbers<const N: usize>(reader: &mut Reader<'_>) -> Option<[u64; N]> {
@@ -214,13 +250,21 @@ fn file<T: TryFrom<u64>>(reader: &mut Reader<'_>) -> Option<(FileId, T)> {
     (1..=MAX_SEQUENCE).contains(&first).then_some((id, last.try_into().ok()?))
 }
 
-fn decode(frame: &Bytes) -> Option<(Sender, Body)> {
+fn decode_sender(reader: &mut Reader<'_>) -> Option<Sender> {
+    let (group, flags, [id, end, room, whole_through, time]) = (ShardId(reader.u8()?), reader.u8()?, numbers(reader)?);
+    let [is_full, may_lead, is_empty] = [IS_FULL, MAY_LEAD, IS_EMPTY].map(|flag| flags & flag != 0);
+    let (allocation, time) = (Allocation { end, is_full }, Time(time));
+    (id >= 256).then_some(Sender { group, id, allocation, room, whole_through, time, may_lead, is_empty })
+}
+
+fn decode_any(frame: &Bytes) -> Option<(Sender, Body)> {
     let reader = &mut Reader::new(frame);
-    let (kind, [id, end, room, is_full, whole_through, time]) = (reader.u8()?, numbers(reader)?);
-    let allocation = Allocation { end, is_full: is_full != 0 };
+    let (kind, sender) = (reader.u8()?, decode_sender(reader)?);
     let is_in_blocks = |number: u64| number.is_multiple_of(BLOCK as u64) && number <= u32::MAX.into();
     let body = match kind {
         PRESENCE => Body::Presence,
+        INVITATION => Body::Invitation,
+        DISMISSAL => numbers(reader).map(|[to, term, index]| Body::Dismissal(Dismissal { to, term, index }))?,
         SNAPSHOT => Body::Snapshot(Box::new(decode_snapshot(reader)?)),
         MAKING => {
             let [term, end] = numbers(reader)?;
@@ -243,12 +287,12 @@ fn decode(frame: &Bytes) -> Option<(Sender, Body)> {
         }
         _ => Body::Raft(Box::new(decode_raft(
             *RAFT_TYPES.get(usize::from(kind.checked_sub(RAFT)?))?,
-            id,
+            sender.id,
             frame,
             reader,
         )?)),
     };
-    (reader.is_empty() && id >= 256).then_some((Sender { id, allocation, room, whole_through, time: Time(time) }, body))
+    reader.is_empty().then_some((sender, body))
 }
 
 fn decode_snapshot(reader: &mut Reader<'_>) -> Option<Snapshot> {

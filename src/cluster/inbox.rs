@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use raft::RawNode;
 use raft::prelude::{Message, MessageType};
 
-use super::frame::Snapshot;
+use super::frame::{Dismissal, Snapshot};
 use super::history::{History, members_in, snapshot_of};
 use crate::log::{Group, Log, Room};
 use crate::time::Time;
@@ -24,6 +24,7 @@ pub struct Inbox {
     bytes: usize,
     /// The first of those needs the log to be idle, so no new read should be started.
     pub waits_for_idle: bool,
+    pub dismissal: Option<Dismissal>,
 }
 
 pub enum Next {
@@ -32,6 +33,8 @@ pub enum Next {
     Follow(u64, u64),
     /// A leader knows this copy to have acknowledged entries that its log lacks.
     Lost,
+    /// The copy is no member any more, and never will be again.
+    Dismissed,
 }
 
 enum Verdict {
@@ -46,6 +49,16 @@ fn size(message: &Message) -> usize {
 
 fn group_of(data: &[u8]) -> Group {
     Group::decode_anywhere(data).expect("the frame has been decoded")
+}
+
+/// Whether a dismissal may be older than this copy's place among the members.
+///
+/// A copy gets a vote only once it has the entry that added it, and that is later than any which a leader could dismiss it
+/// by. A learner may not have that entry yet, but knows the term. A voter's term says nothing, since it may have stood.
+fn is_stale(dismissal: Dismissal, raft: &RawNode<History>) -> bool {
+    let (history, Dismissal { term, index, .. }) = (raft.store(), dismissal);
+    let is_ahead = (history.term_at(history.last()), history.last()) > (term, index);
+    is_ahead || history.last() == 0 || raft.raft.term > term && !raft.raft.promotable()
 }
 
 impl Inbox {
@@ -85,6 +98,10 @@ impl Inbox {
                 MessageType::MsgAppendResponse if message.term == term && message.index > last => {}
                 _ => return Some(Next::Step(Box::new(message), None)),
             }
+        }
+        // A copy that still leads gives that up by itself, and is dismissed again.
+        if self.dismissal.take().is_some_and(|it| log.lead_term().is_none() && !is_stale(it, raft)) {
+            return Some(Next::Dismissed);
         }
         self.waits_for_idle = false;
         while let Some((mut message, snapshot)) = self.appends.pop_front() {

@@ -3,6 +3,7 @@
 use tracing::{info, warn};
 
 use super::TICKS;
+use super::frame::{Body, Sender};
 use super::lead::Leading;
 use super::members::{self, Heard, NodeId, ids, is_joint, of_majority, on_node};
 use super::replica::Replica;
@@ -24,10 +25,34 @@ pub fn tick(replica: &mut Replica, log: &mut Log) {
     }
     *stall = (committed, if is_waiting && stall.0 == committed { stall.1 + 1 } else { 0 });
     if stall.1 > MAX_STALL {
-        warn!(shard = %replica.seat.shard, "nothing has been committed for too long, so this node stops leading; check the disks");
+        warn!(group = %replica.seat.group, "nothing has been committed for too long, so this node stops leading; check the disks");
         return replica.step_down();
     }
+    invite(replica);
     change_members(replica, log);
+}
+
+/// Asks each wanted node for its copy's ID, unless a member there is answering. An empty copy says nothing unasked.
+fn invite(replica: &mut Replica) {
+    for node in replica.others() {
+        let is_answering =
+            replica.peers.active_on(node).is_some_and(|it| it.silence <= 2 && is_member(replica, it.sender.id));
+        if !is_answering && replica.wanted().contains(&node) {
+            replica.peers.send(node, Body::Invitation);
+        }
+    }
+}
+
+fn is_member(replica: &Replica, id: u64) -> bool {
+    members::all(&replica.members()).any(|member| member == id)
+}
+
+/// Whether this copy leads, and knows that no election can need the copy `id` again, even after restarts.
+pub fn is_removed(replica: &Replica, id: u64) -> bool {
+    let history = replica.history();
+    replica.is_established()
+        && history.settled_at(replica.committed) == history.last_change_of_members()
+        && !is_member(replica, id)
 }
 
 fn change_members(replica: &mut Replica, log: &mut Log) {
@@ -36,14 +61,15 @@ fn change_members(replica: &mut Replica, log: &mut Log) {
         return;
     }
     let (old, changed_at) = (replica.members(), replica.history().last_change_of_members());
-    let heard = replica.peers.active().map(|peer| peer.sender.id);
-    let heard = Vec::from_iter(
-        heard.map(|id| Heard { id, is_filled: has_through(replica, id, changed_at.max(replica.leading.marks[0])) }),
-    );
-    let new = members::next(&old, replica.seat.nodes, &heard);
+    let filled_at = changed_at.max(replica.leading.marks[0]);
+    let heard = Vec::from_iter(replica.peers.active().map(|peer| {
+        let Sender { id, is_empty, .. } = peer.sender;
+        Heard { id, is_empty, is_filled: has_through(replica, id, filled_at) }
+    }));
+    let new = members::next(&old, replica.id(), replica.wanted(), &heard);
     if new != old {
         if is_joint(&new) {
-            info!(shard = %replica.seat.shard, "a new copy of the log has been filled, and gets its vote");
+            info!(group = %replica.seat.group, "a new copy of the log has been filled, and gets its vote");
         }
         let mut record = Vec::new();
         members::encode(&new, &mut record);
@@ -65,9 +91,36 @@ fn has_through(replica: &Replica, id: u64, index: u64) -> bool {
 
 /// Whether the group can do without any one node, which at the founding takes a while.
 pub fn has_all_copies(replica: &Replica) -> bool {
-    let (history, nodes) = (replica.history(), replica.seat.nodes);
+    let (history, copies) = (replica.history(), replica.wanted().len());
     let members = history.members_at(history.settled_at(replica.committed));
-    ids(&members.voters).count() == nodes && [0, nodes].contains(&ids(&members.outgoing).count())
+    ids(&members.voters).count() >= copies && !(1..copies).contains(&ids(&members.outgoing).count())
+}
+
+/// Gives the node that should lead instead of this one, if it can: the wanted leader, or any wanted node if this is none.
+pub fn successor(replica: &Replica) -> Option<NodeId> {
+    let wanted = replica.wanted();
+    any_successor(replica).filter(|node| wanted.first() == Some(node) || !replica.is_wanted() && wanted.contains(node))
+}
+
+/// Gives the best node that could lead instead of this one, which is stopping or cannot serve.
+pub fn any_successor(replica: &Replica) -> Option<NodeId> {
+    if !replica.is_established() {
+        return None;
+    }
+    let may_lead = |&node: &NodeId| replica.peers.active_on(node).is_some_and(|peer| peer.sender.may_lead);
+    let mut able = Vec::from_iter(
+        replica.others().filter(may_lead).filter(|&node| report_copy(replica, node).state == CopyState::InStep),
+    );
+    let wanted = replica.wanted();
+    if let Some(&first) = wanted.first().filter(|first| able.contains(first)) {
+        return Some(first);
+    }
+    if able.iter().any(|node| wanted.contains(node)) {
+        able.retain(|node| wanted.contains(node));
+    }
+    // The groups that one node leads have evenly spaced numbers, so a plain remainder could send them all one way.
+    let scattered = u32::from(replica.seat.group.0).wrapping_mul(0x9E37_79B9).swap_bytes() as u8;
+    able.get(usize::from(scattered).checked_rem(able.len())?).copied()
 }
 
 /// Starts to give the lead to a node, if its voter is there. Says whether it has.
@@ -102,26 +155,26 @@ pub fn is_awaited(replica: &Replica, log: &Log, by: u64, last: u64) -> bool {
         && replica.peers.active().any(|peer| !peer.sender.allocation.is_full && is_catching_up(peer.sender.id))
 }
 
-/// Describes each node's copy.
+/// Describes the copy on each node that is wanted or has a member.
 pub fn report_copies(replica: &Replica) -> Vec<CopyReport> {
+    replica.nodes().map(|node| report_copy(replica, node)).collect()
+}
+
+fn report_copy(replica: &Replica, node: NodeId) -> CopyReport {
     let (members, history) = (replica.members(), replica.history());
-    let report = |node| {
-        let id = on_node(&members.learners, node).or(on_node(&members.voters, node)).unwrap_or(0);
-        let is_voter = members.voters.contains(&id) && (!is_joint(&members) || members.outgoing.contains(&id));
-        let is_settled =
-            !is_joint(&members) && history.settled_at(matched(replica, id)) == history.last_change_of_members();
-        let state = match replica.peers.find(id) {
-            _ if node == replica.seat.node => CopyState::InStep,
-            _ if !replica.peers.active().any(|peer| NodeId::of(peer.sender.id) == node) => CopyState::Silent,
-            Some(_) if is_voter && is_settled && has_through(replica, id, replica.leading.marks[0]) => {
-                CopyState::InStep
-            }
-            Some(peer) if peer.sender.allocation.is_full => CopyState::Full,
-            Some(_) if is_voter => CopyState::Behind,
-            _ => CopyState::Filling,
-        };
-        let lag_bytes = history.end_of(replica.committed).saturating_sub(history.end_of(matched(replica, id)));
-        CopyReport { id, state, lag_bytes }
+    let id = [&members.learners, &members.voters, &members.outgoing].into_iter().find_map(|it| on_node(it, node));
+    let id = id.unwrap_or(0);
+    let is_voter = if is_joint(&members) { members.outgoing.contains(&id) } else { members.voters.contains(&id) };
+    let is_settled =
+        !is_joint(&members) && history.settled_at(matched(replica, id)) == history.last_change_of_members();
+    let state = match replica.peers.find(id) {
+        _ if node == replica.seat.node => CopyState::InStep,
+        _ if replica.peers.active_on(node).is_none() => CopyState::Silent,
+        Some(_) if is_voter && is_settled && has_through(replica, id, replica.leading.marks[0]) => CopyState::InStep,
+        Some(peer) if peer.sender.allocation.is_full => CopyState::Full,
+        Some(_) if is_voter => CopyState::Behind,
+        _ => CopyState::Filling,
     };
-    (0..replica.seat.nodes as u8).map(NodeId).map(report).collect()
+    let lag_bytes = history.end_of(replica.committed).saturating_sub(history.end_of(matched(replica, id)));
+    CopyReport { node, id, is_wanted: replica.wanted().contains(&node), state, lag_bytes }
 }

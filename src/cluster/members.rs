@@ -2,11 +2,14 @@
 //!
 //! An ID lives and dies with its log. A copy that came back empty under its old ID could vote twice in one term, or
 //! help to elect a leader that lacks what it had acknowledged. So it joins as a learner with a new ID, and takes the old
-//! voter's place once it has been filled.
+//! voter's place once it has been filled. A copy moves to another node in the same way.
+//!
+//! Only an empty copy is ever added. So one that has been removed stays out for good, and may be erased.
 
 use raft::prelude::{ConfChangeSingle, ConfChangeTransition, ConfChangeType, ConfChangeV2, ConfState};
 use raft::{RawNode, Storage};
 
+use crate::catalog::MAX_NODES;
 pub use crate::catalog::NodeId;
 use crate::log::{Base, MAX_COPIES, Members};
 use crate::message::Reader;
@@ -22,10 +25,32 @@ pub fn founding_base(founder: u64) -> Base {
     Base { index: 1, term: 1, members: Members { voters: list([founder]), ..Members::default() } }
 }
 
+/// Some nodes, with a bit for each.
+#[derive(Clone, Copy, Default)]
+pub struct NodeSet(u64);
+
+const _: () = assert!(MAX_NODES <= u64::BITS as usize);
+
+impl NodeSet {
+    pub fn insert(&mut self, node: NodeId) {
+        self.0 |= 1 << node.0;
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = NodeId> + Clone {
+        let rests = std::iter::successors(Some(self.0), |rest| Some(rest & rest.wrapping_sub(1)));
+        rests.take_while(|&rest| rest != 0).map(|rest| NodeId(rest.trailing_zeros() as u8))
+    }
+}
+
 type List = [u64; MAX_COPIES];
 
 pub fn ids(list: &List) -> impl Iterator<Item = u64> + Clone {
     list.iter().copied().filter(|&id| id != 0)
+}
+
+/// Gives the IDs in all three lists, some of them twice.
+pub fn all(Members { voters, outgoing, learners }: &Members) -> impl Iterator<Item = u64> {
+    [voters, outgoing, learners].into_iter().flat_map(ids)
 }
 
 fn list(ids: impl IntoIterator<Item = u64>) -> List {
@@ -62,7 +87,7 @@ pub fn decode(reader: &mut Reader<'_>) -> Option<Members> {
     lists.as_flattened_mut().iter_mut().try_for_each(|id| reader.u64().map(|read| *id = read))?;
     let is_valid = |list: &List| {
         let is_alone = |id| ids(list).filter(|&it| NodeId::of(it) == NodeId::of(id)).count() == 1;
-        ids(list).all(|id| id < 1 << 62 && NodeId::of(id).index() < MAX_COPIES && is_alone(id))
+        ids(list).all(|id| id < 1 << 62 && NodeId::of(id).index() < MAX_NODES && is_alone(id))
     };
     let [voters, outgoing, learners] = lists;
     let are_apart = ids(&learners).all(|id| !voters.contains(&id) && !outgoing.contains(&id));
@@ -110,24 +135,43 @@ pub fn apply(raft: &mut RawNode<impl Storage>, members: &Members) {
 #[derive(Clone, Copy)]
 pub struct Heard {
     pub id: u64,
+    pub is_empty: bool,
     pub is_filled: bool,
 }
 
-/// Gives the leader's next step towards one voter on each of the `nodes`, which may be the members as they are.
-pub fn next(members: &Members, nodes: usize, heard: &[Heard]) -> Members {
+/// Gives the `leader`'s next step towards one voter on each of the `wanted` nodes, which may be the members as they are.
+pub fn next(members: &Members, leader: u64, wanted: &[NodeId], heard: &[Heard]) -> Members {
+    let is_filled = |id| id == leader || heard.iter().any(|it| it.id == id && it.is_filled);
     if is_joint(members) {
-        return Members { outgoing: List::default(), ..*members };
+        // The entries are on most of the new voters by now, but a stream's latest file may be only on the former ones.
+        let left = Members { outgoing: List::default(), ..*members };
+        return if of_majority(&left, is_filled) == Some(true) { left } else { *members };
     }
-    let is_on_node_of = |id: u64, others: &[u64]| others.iter().any(|&other| NodeId::of(other) == NodeId::of(id));
-    let (all, new) =
-        (Vec::from_iter(heard.iter().map(|it| it.id)), heard.iter().filter(|it| !members.voters.contains(&it.id)));
-    let silent = ids(&members.learners).filter(|&id| !is_on_node_of(id, &all));
-    let learners = list(silent.chain(new.clone().map(|it| it.id)));
-    let filled = Vec::from_iter(new.filter(|it| it.is_filled).map(|it| it.id));
-    let voters = list(ids(&members.voters).filter(|&id| !is_on_node_of(id, &filled)).chain(filled.iter().copied()));
+    let learner_on = |&node: &NodeId| match heard.iter().find(|it| NodeId::of(it.id) == node) {
+        Some(it) if members.voters.contains(&it.id) => None,
+        Some(it) => (it.is_empty || members.learners.contains(&it.id)).then_some(it.id),
+        None => on_node(&members.learners, node),
+    };
+    let learners = Vec::from_iter(wanted.iter().filter_map(learner_on));
+    if list(learners.iter().copied()) != members.learners {
+        return Members { learners: list(learners), ..*members };
+    }
+    let filled = Vec::from_iter(learners.iter().copied().filter(|&id| is_filled(id)));
+    let Some(voters) = next_voters(&members.voters, leader, wanted, &filled, heard) else { return *members };
+    Members { voters, outgoing: members.voters, learners: list(learners.into_iter().filter(|id| !voters.contains(id))) }
+}
+
+/// Gives the voters after one of the `filled` learners has taken another's place, if any can.
+fn next_voters(voters: &List, leader: u64, wanted: &[NodeId], filled: &[u64], heard: &[Heard]) -> Option<List> {
+    let swap = |old: u64, new: u64| list(ids(voters).filter(|&id| id != old).chain([new]));
+    if let Some((old, new)) = filled.iter().find_map(|&new| Some((on_node(voters, NodeId::of(new))?, new))) {
+        return Some(swap(old, new));
+    }
     // A founder adds all the voters at once. With two, the loss of the other one would stop the group for good.
-    if learners != members.learners || filled.is_empty() || ids(&voters).count() < nodes {
-        return Members { learners, ..*members };
+    if let missing @ 1.. = wanted.len().saturating_sub(ids(voters).count()) {
+        return Some(list(ids(voters).chain(filled.get(..missing)?.iter().copied())));
     }
-    Members { voters, outgoing: members.voters, learners: list(ids(&learners).filter(|id| !filled.contains(id))) }
+    let unwanted = ids(voters).filter(|&id| id != leader && !wanted.contains(&NodeId::of(id)));
+    let old = unwanted.min_by_key(|&id| heard.iter().find(|it| it.id == id).map(|it| it.is_filled))?;
+    Some(swap(old, *filled.first()?))
 }

@@ -7,7 +7,7 @@
 //! | --- | --- |
 //! | `replica` | one copy's Raft, over the shard's log |
 //! | `history` | where each entry is in the log, which is all that Raft is told of it |
-//! | `inbox` and `peers` | the frames from and for the other copies |
+//! | `contact`, `inbox` and `peers` | the frames from and for the other copies |
 //! | `lead`, `leading` and `members` | what a leader makes of the other copies: who votes, who is in step, and how much room there is |
 //! | `frame` | the bytes between two nodes |
 //! | `standby` | applying committed entries on a node that does not serve |
@@ -15,6 +15,7 @@
 //! | `failover` | a shard's changes between standing by and serving |
 //! | `coordinator` | on shard 0, the start of a tenure |
 
+mod contact;
 mod coordinator;
 mod failover;
 mod fetch;
@@ -41,7 +42,7 @@ pub use failover::{Failover, Founding};
 pub use history::History;
 pub use members::{NodeId, founding_base, new_replica_id};
 pub use note::Note;
-pub use peers::Links;
+pub use peers::{LinkQueues, Links};
 pub use report::{CopyReport, CopyState, GroupReport};
 pub use turn::{ClusterIo, turn};
 
@@ -52,19 +53,11 @@ const TICKS: u32 = 10;
 /// A node serves for at most this many timeouts after it last made sure that it leads group 0.
 pub const LEASE: u32 = 3;
 
-/// One shard's place in the cluster.
+/// One copy's place in the cluster.
 #[derive(Clone, Copy, Debug)]
 pub struct Seat {
     pub node: NodeId,
-    /// How many nodes there are. Each has a copy of every log.
-    pub nodes: usize,
-    pub shard: ShardId,
+    pub group: ShardId,
     /// A follower stands for election after one to two of these without word from its leader.
     pub timeout: Duration,
-}
-
-impl Seat {
-    pub fn others(self) -> impl Iterator<Item = NodeId> + Clone {
-        (0..self.nodes as u8).map(NodeId).filter(move |&node| node != self.node)
-    }
 }

@@ -8,13 +8,13 @@ use std::time::Instant;
 
 use raft::prelude::{Entry, Message, MessageType};
 use raft::{Config, RawNode, SnapshotStatus, StateRole};
-use tracing::error;
+use tracing::{error, info};
 
-use super::frame::{Body, LinkKind, Snapshot};
+use super::frame::{Body, Snapshot};
 use super::history::{History, members_in};
 use super::inbox::{Inbox, Next};
 use super::lead::Leading;
-use super::members::{self, NodeId, new_replica_id};
+use super::members::{self, NodeId, NodeSet, new_replica_id};
 use super::peers::Peers;
 use super::{Seat, TICKS};
 use crate::log::{BLOCK, Group, Log, Members, Room};
@@ -30,6 +30,8 @@ const MAX_RELUCTANCE: usize = 4 * TICKS as usize;
 
 pub struct Replica {
     pub seat: Seat,
+    /// The nodes that should have a copy, by this node's roster. The first should lead.
+    wanted: Vec<NodeId>,
     pub raft: RawNode<History>,
     pub peers: Peers,
     pub inbox: Inbox,
@@ -41,8 +43,8 @@ pub struct Replica {
     /// The groups that Raft has just been given, and the snapshot.
     proposed: VecDeque<Group>,
     snapshot: Option<Box<Snapshot>>,
-    /// The log lacks what this copy has acknowledged, so the copy must never vote again.
-    is_lost: bool,
+    /// Why the copy must never vote again, and is about to become a new one.
+    end: Option<End>,
     /// After how many ticks without a leader it stands for election.
     patience: usize,
     random: fastrand::Rng,
@@ -50,6 +52,13 @@ pub struct Replica {
     pub has_progress: bool,
     /// The log has been emptied, so whatever was applied from it must be forgotten.
     pub has_restarted: bool,
+}
+
+#[derive(Clone, Copy)]
+enum End {
+    /// The log lacks what this copy has acknowledged.
+    Lost,
+    Dismissed,
 }
 
 struct Unsaved {
@@ -82,12 +91,13 @@ fn start_raft(history: History, log: &mut Log) -> RawNode<History> {
 
 impl Replica {
     /// `history` has what recovery has found in `log`.
-    pub fn new(seat: Seat, history: History, log: &mut Log, random: fastrand::Rng) -> Self {
-        let (inbox, leading, unsaved, proposed, snapshot, is_lost, has_progress, has_restarted) = Default::default();
-        let (committed, peers, patience) = (history.recovered_commit(), Peers::new(seat), TICKS as usize);
+    pub fn new(seat: Seat, wanted: &[NodeId], history: History, log: &mut Log, random: fastrand::Rng) -> Self {
+        let (inbox, leading, unsaved, proposed, snapshot, end, has_progress, has_restarted) = Default::default();
+        let (committed, peers, patience) = (history.recovered_commit(), Peers::default(), TICKS as usize);
         let raft = start_raft(history, log);
         Self {
             seat,
+            wanted: wanted.into(),
             raft,
             peers,
             inbox,
@@ -96,7 +106,7 @@ impl Replica {
             unsaved,
             proposed,
             snapshot,
-            is_lost,
+            end,
             patience,
             random,
             has_progress,
@@ -120,12 +130,42 @@ impl Replica {
         self.history().members_at(self.committed)
     }
 
+    pub fn wanted(&self) -> &[NodeId] {
+        &self.wanted
+    }
+
+    pub fn set_wanted(&mut self, wanted: &[NodeId]) {
+        wanted.clone_into(&mut self.wanted);
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        self.wanted.contains(&self.seat.node)
+    }
+
+    /// Whether this node has none of the group's log. Such a copy only answers, until a leader fills it.
+    pub fn is_empty(&self) -> bool {
+        self.history().last() == 0
+    }
+
+    /// Gives the nodes that are wanted or have a member, in the order of their IDs.
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> + Clone + use<> {
+        let (members, mut nodes) = (self.members(), NodeSet::default());
+        members::all(&members).map(NodeId::of).chain(self.wanted.iter().copied()).for_each(|node| nodes.insert(node));
+        nodes.iter()
+    }
+
+    /// Gives those nodes but this one.
+    pub fn others(&self) -> impl Iterator<Item = NodeId> + Clone + use<> {
+        let own = self.seat.node;
+        self.nodes().filter(move |&node| node != own)
+    }
+
     pub fn leader(&self) -> Option<NodeId> {
         Some(self.raft.raft.leader_id).filter(|&id| id != 0).map(NodeId::of)
     }
 
     pub fn is_leader(&self) -> bool {
-        self.raft.raft.state == StateRole::Leader && !self.is_lost
+        self.raft.raft.state == StateRole::Leader && self.end.is_none()
     }
 
     /// Whether it leads, and has committed an entry of its own term and so all of the earlier ones.
@@ -140,15 +180,7 @@ impl Replica {
 
     /// Whether no new read of the log should be started, because it has to be idle for a change.
     pub fn waits_for_idle(&self) -> bool {
-        self.is_lost || self.inbox.waits_for_idle
-    }
-
-    pub fn set_link(&mut self, node: NodeId, link: LinkKind, is_up: bool) {
-        self.peers.set_link(node, link, is_up);
-        // A leader whose process has ended need not be waited for. If it is only this link, the others refuse to vote.
-        if !is_up && link == LinkKind::Control && self.leader() == Some(node) {
-            self.raft.raft.election_elapsed = self.raft.raft.election_elapsed.max(TICKS as usize);
-        }
+        self.end.is_some() || self.inbox.waits_for_idle
     }
 
     pub fn step_down(&mut self) {
@@ -158,13 +190,11 @@ impl Replica {
     /// Whether it could lead at once. Raft makes a new leader's first entry by itself, so that must have its room.
     fn may_stand(&self, log: &mut Log, now: Time) -> bool {
         let has_room = |log: &mut Log| log.room_up_to(now, log.end() + BLOCK as u64) == Room::Ready;
-        self.raft.raft.promotable() && !self.is_lost && self.unsaved.is_empty() && has_room(log)
+        self.raft.raft.promotable() && self.end.is_none() && self.unsaved.is_empty() && has_room(log)
     }
 
-    /// Moves Raft's time on. A copy that is not `willing` still votes, but is the last to stand.
-    pub fn tick(&mut self, log: &mut Log, now: Time, is_willing: bool) {
+    pub(super) fn tick_raft(&mut self, log: &mut Log, now: Time, is_willing: bool) {
         self.propose(log);
-        self.peers.tick();
         if self.leaderless_ticks() == 0 {
             self.patience = self.random.usize(TICKS as usize..2 * TICKS as usize);
         }
@@ -191,11 +221,11 @@ impl Replica {
     /// While the log's owner `is_serving`, it stops as soon as the lead is lost. That owner must go before the log changes.
     pub fn work(&mut self, log: &mut Log, (instant, now): (Instant, Time), is_serving: bool, is_willing: bool) {
         self.propose(log);
-        if let Some(position) = log.damage().filter(|_| !self.is_lost) {
+        if let Some(position) = log.damage().filter(|_| self.end.is_none()) {
             self.lose(format_args!("is damaged at position {position}"));
         }
         while self.is_leader() || !is_serving {
-            if self.is_lost && !self.replace(log) {
+            if self.end.is_some() && !self.replace(log) {
                 return;
             }
             if !self.is_leader() && log.lead_term().is_some() {
@@ -217,6 +247,10 @@ impl Replica {
                 None => return,
                 Some(Next::Follow(term, leader)) => self.raft.raft.become_follower(term, leader),
                 Some(Next::Lost) => self.lose(format_args!("lacks entries that it has acknowledged")),
+                Some(Next::Dismissed) => {
+                    info!(group = %self.seat.group, "this node's copy of the log has moved to another node, and is deleted");
+                    self.end = Some(End::Dismissed);
+                }
                 Some(Next::Step(it, _))
                     if it.msg_type == MessageType::MsgTimeoutNow && !(is_willing && self.may_stand(log, now)) => {}
                 Some(Next::Step(message, snapshot)) => {
@@ -229,19 +263,24 @@ impl Replica {
     }
 
     fn lose(&mut self, what: std::fmt::Arguments<'_>) {
-        error!(shard = %self.seat.shard, "this node's log {what}; it is set aside and filled again. Check the disk");
-        self.is_lost = true;
+        error!(group = %self.seat.group, "this node's log {what}; it is set aside and filled again. Check the disk");
+        self.end = Some(End::Lost);
     }
 
     /// Starts again as a new and empty copy, once the log is idle. Says whether it has.
     fn replace(&mut self, log: &mut Log) -> bool {
         if log.is_idle() {
-            log.replace(new_replica_id(self.seat.node, &mut self.random));
+            let id = new_replica_id(self.seat.node, &mut self.random);
+            if let Some(End::Dismissed) = self.end {
+                log.erase(id)
+            } else {
+                log.replace(id)
+            }
             self.raft = start_raft(History::new(log.manifest()), log);
-            (self.inbox, self.unsaved, self.proposed, self.committed, self.is_lost) = Default::default();
+            (self.inbox, self.unsaved, self.proposed, self.committed, self.end) = Default::default();
             self.has_restarted = true;
         }
-        !self.is_lost
+        self.end.is_none()
     }
 
     /// Gives Raft the groups whose write has started. Nothing else may reach Raft between that start and this call.
@@ -282,7 +321,7 @@ impl Replica {
         if self.unsaved.is_empty() {
             self.raft.on_persist_ready(number);
         }
-        sent.into_iter().chain(prompt).for_each(|message| self.send(log, message));
+        sent.into_iter().chain(prompt).for_each(|message| self.post(log, message));
         committed.into_iter().for_each(|index| self.commit(log, index));
     }
 
@@ -329,7 +368,7 @@ impl Replica {
         while self.unsaved.front().is_some_and(|it| log.is_saved(it.position)) {
             let Unsaved { ready, messages, .. } = self.unsaved.pop_front().expect("it is there");
             self.raft.on_persist_ready(ready);
-            messages.into_iter().for_each(|message| self.send(log, message));
+            messages.into_iter().for_each(|message| self.post(log, message));
         }
         let entries = &self.raft.raft.raft_log;
         if (entries.applied + 1..=entries.persisted).contains(&self.committed) {
@@ -337,7 +376,7 @@ impl Replica {
         }
     }
 
-    fn send(&mut self, log: &Log, message: Message) {
+    fn post(&mut self, log: &Log, message: Message) {
         let (to, term) = (message.to, message.term);
         let body = if message.msg_type == MessageType::MsgSnapshot {
             // If it is lost, the follower refuses the next append, and is sent another.

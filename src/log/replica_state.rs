@@ -3,7 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-pub const MAX_COPIES: usize = 5;
+pub use crate::placement::MAX_COPIES;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReplicaState {

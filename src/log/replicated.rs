@@ -309,6 +309,12 @@ impl Log {
         self.start_anew(Amendment::Replace, Manifest::of_new_copy(id));
     }
 
+    /// Deletes the log's files, also any that were set aside, and makes it a new and empty copy.
+    pub fn erase(&mut self, id: u64) {
+        self.start_anew(Amendment::Empty, Manifest::of_new_copy(id));
+        self.remove_set_aside();
+    }
+
     fn start_anew(&mut self, amendment: Amendment, manifest: Manifest) {
         assert!(self.is_idle(), "the log is in use");
         self.segments = Arc::new(Segments { size: manifest.segment_size, ..Segments::clone(&self.segments) });

@@ -233,7 +233,7 @@ impl Peering {
 
     async fn keep_linked(self, controls: Controls, node: NodeId, address: String) {
         let all =
-            controls.shards().flat_map(|shard| LinkKind::BOTH.map(|kind| (shard, kind, None::<oneshot::Receiver<()>>)));
+            controls.shards().flat_map(|shard| LinkKind::ALL.map(|kind| (shard, kind, None::<oneshot::Receiver<()>>)));
         let mut links = Vec::from_iter(all);
         loop {
             for (shard, kind, alive) in &mut links {

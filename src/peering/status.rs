@@ -121,7 +121,13 @@ mod tests {
     use crate::peering::greeting::tests::greeting;
 
     fn is_healthy(change: impl FnOnce(&mut Vec<Answer>)) -> bool {
-        let copies = Vec::from_iter((0..3).map(|id| CopyReport { id, state: CopyState::InStep, lag_bytes: 0 }));
+        let copies = Vec::from_iter((0..3).map(|id| CopyReport {
+            node: crate::catalog::NodeId(id as u8),
+            is_wanted: true,
+            id,
+            state: CopyState::InStep,
+            lag_bytes: 0,
+        }));
         let answer = |(address, id): (&str, u64)| {
             let copies = if id == 0 { copies.clone() } else { Vec::new() };
             let group =

@@ -12,9 +12,9 @@ use tokio::sync::oneshot;
 use tracing::warn;
 
 use super::ring::{Ring, Token};
+use crate::catalog::MAX_NODES;
 use crate::cluster::frame::{self, BadFrame, Body, LinkKind, Sender};
 use crate::cluster::{self, NodeId};
-use crate::log::MAX_COPIES;
 
 /// A link takes no more frames while this much waits behind the send that is under way.
 const MAX_OUTPUT: usize = 1024 * 1024;
@@ -33,7 +33,17 @@ pub struct NewLink {
 pub struct Links {
     /// A link that has been closed stays here until the kernel has finished with its buffers.
     all: Slab<Link>,
-    open: [[Option<usize>; 2]; MAX_COPIES],
+    open: Open,
+    queues: cluster::LinkQueues,
+}
+
+/// The key of each node's links of each kind.
+struct Open([[Option<usize>; LinkKind::ALL.len()]; MAX_NODES]);
+
+impl Default for Open {
+    fn default() -> Self {
+        Self([[None; _]; _])
+    }
 }
 
 struct Link {
@@ -57,7 +67,11 @@ pub trait Receiver {
 
 impl cluster::Links for Links {
     fn output(&mut self, node: NodeId, link: LinkKind) -> Option<&mut Vec<u8>> {
-        Some(&mut self.all[self.open[node.index()][link as usize]?].output).filter(|output| output.len() < MAX_OUTPUT)
+        Some(&mut self.all[self.open.0[node.index()][link as usize]?].output).filter(|output| output.len() < MAX_OUTPUT)
+    }
+
+    fn queues(&mut self) -> &mut cluster::LinkQueues {
+        &mut self.queues
     }
 }
 
@@ -65,12 +79,12 @@ impl Links {
     /// Takes a link in the place of any earlier one, whose other end may be gone without a word.
     pub fn adopt(&mut self, ring: &mut Ring, mut new: NewLink, receiver: &mut impl Receiver) {
         let (node, kind) = (new.node, new.kind);
-        self.open[node.index()][kind as usize].into_iter().for_each(|old| self.close(old, receiver));
+        self.open.0[node.index()][kind as usize].into_iter().for_each(|old| self.close(old, receiver));
         new.tls.set_buffer_limit(None);
         let received = vec![0; if kind == LinkKind::Bulk { 256 * 1024 } else { 4096 }].into();
         let (input, output, sending, sent, is_receiving) = Default::default();
         let key = self.all.insert(Link { new, received, input, output, sending, sent, is_receiving });
-        self.open[node.index()][kind as usize] = Some(key);
+        self.open.0[node.index()][kind as usize] = Some(key);
         receiver.set_link(node, kind, true);
         // The greeting may have been read together with the first frames.
         self.take_input(ring, key, 0, receiver);
@@ -106,7 +120,7 @@ impl Links {
 
     /// Starts to send what each link has gathered, unless it is sending already.
     pub fn flush(&mut self, ring: &mut Ring) {
-        for &key in self.open.as_flattened().iter().flatten() {
+        for &key in self.open.0.as_flattened().iter().flatten() {
             let link = &mut self.all[key];
             if link.sending.is_empty() && !link.output.is_empty() {
                 link.encrypt();
@@ -117,7 +131,7 @@ impl Links {
 
     fn is_open(&self, key: usize) -> bool {
         let NewLink { node, kind, .. } = self.all[key].new;
-        self.open[node.index()][kind as usize] == Some(key)
+        self.open.0[node.index()][kind as usize] == Some(key)
     }
 
     fn take_input(&mut self, ring: &mut Ring, key: usize, len: usize, receiver: &mut impl Receiver) {
@@ -140,7 +154,7 @@ impl Links {
         if is_open {
             // This makes what is under way complete at once.
             _ = link.new.stream.shutdown(Shutdown::Both);
-            self.open[link.new.node.index()][link.new.kind as usize] = None;
+            self.open.0[link.new.node.index()][link.new.kind as usize] = None;
             receiver.set_link(link.new.node, link.new.kind, false);
         }
         if !link.is_receiving && link.sending.is_empty() {
@@ -203,7 +217,7 @@ impl Link {
         let is_large = self.input.len() > 4 * MAX_OUTPUT;
         let mut has_passed = false;
         while let Some(frame) = frame::next(&mut self.input, self.new.kind)? {
-            receiver.on_frame(self.new.node, frame)?;
+            receiver.on_frame(self.new.node, frame::decode(&frame, self.new.kind)?)?;
             has_passed = true;
         }
         // One large frame must not leave the buffer large.

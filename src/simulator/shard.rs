@@ -39,9 +39,13 @@ pub enum Mail {
 
 /// The bytes that are under way on each of a shard's links that is up.
 #[derive(Default)]
-pub struct Outputs(pub BTreeMap<(NodeId, LinkKind), Vec<u8>>);
+pub struct Outputs(pub BTreeMap<(NodeId, LinkKind), Vec<u8>>, crate::cluster::LinkQueues);
 
 impl Links for Outputs {
+    fn queues(&mut self) -> &mut crate::cluster::LinkQueues {
+        &mut self.1
+    }
+
     fn output(&mut self, node: NodeId, link: LinkKind) -> Option<&mut Vec<u8>> {
         self.0.get_mut(&(node, link)).filter(|bytes| bytes.len() < 64 * 1024)
     }

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use corecast::broker::{ClusterView, Node};
 use corecast::catalog::Catalog;
-use corecast::cluster::frame::{self, LinkKind};
-use corecast::cluster::{self, ClusterIo, Failover, Founding, GroupReport, Links, NodeId, Note, Seat};
+use corecast::cluster::frame::{self, LinkKind, Sender};
+use corecast::cluster::{self, ClusterIo, Failover, Founding, GroupReport, LinkQueues, Links, NodeId, Note, Seat};
 use corecast::config::Config;
 use corecast::connections::{Output, Slot};
 use corecast::data_dir::{self, Layout};
@@ -30,7 +30,7 @@ pub struct Target {
     salt: u64,
 }
 
-struct Sink(Vec<u8>);
+struct Sink(Vec<u8>, LinkQueues);
 
 impl Target {
     /// A founder leads at once, and any other node starts as an empty follower.
@@ -51,10 +51,21 @@ impl Target {
         let setup = Failover::standby_setup(&founding, (&config).into(), &Catalog::default());
         let mut sessions = Sessions::new(ShardId(0), setup, replicated::no_store(), Clock::new(now, Time(1)), now);
         sessions.broker.cluster = Some(Box::new(ClusterView { nodes: vec![Node::default(); 3], ..Default::default() }));
-        let seat = Seat { node: NodeId(0), nodes: 3, shard: ShardId(0), timeout: TIMEOUT };
-        let mut failover = Failover::new(seat, founding, copy, 1, now);
-        seat.others().for_each(|node| LinkKind::BOTH.into_iter().for_each(|link| failover.set_link(node, link, true)));
-        let mut target = Self { failover, sessions, disk, done: Vec::new(), output: Sink(Vec::new()), now, salt };
+        let seat = Seat { node: NodeId(0), group: ShardId(0), timeout: TIMEOUT };
+        let mut failover = Failover::new(seat, &[0, 1, 2].map(NodeId), founding, copy, 1, now);
+        [1, 2]
+            .map(NodeId)
+            .into_iter()
+            .for_each(|node| LinkKind::ALL.into_iter().for_each(|link| failover.set_link(node, link, true)));
+        let mut target = Self {
+            failover,
+            sessions,
+            disk,
+            done: Vec::new(),
+            output: Sink(Vec::new(), LinkQueues::default()),
+            now,
+            salt,
+        };
         (0..25).for_each(|_| target.tick());
         target
     }
@@ -87,15 +98,22 @@ impl Target {
         let (node, own) = (what / 16 % 2 + 1, self.report().id);
         let kind = match what % 16 {
             0 => return (0..=2 * term).for_each(|_| self.tick()),
-            1 => 2,
+            1 => {
+                if hint == 7 {
+                    8
+                } else {
+                    2
+                }
+            }
             2 => bytes.first().copied().unwrap_or(0) % 32,
             3..7 => 16,
             other => other + 9,
         };
-        let mut body = vec![kind];
-        put_all(&mut body, &[256 + u64::from(what / 128) * 256 + u64::from(node), 1 << 20, first << 16, 0, through, 0]);
+        let mut body = vec![kind, 0, if through == 0 { 4 } else { 2 }];
+        put_all(&mut body, &[256 + u64::from(what / 128) * 256 + u64::from(node), 1 << 20, first << 16, through, 0]);
         match kind {
             _ if what % 16 == 2 => body.extend(bytes.iter().skip(1)),
+            8 => put_all(&mut body, &[own, term, index]),
             2 => {
                 put_all(&mut body, &[own, term, 64 << 10, first * 4096, index, log_term]);
                 let voters = [257, 258, if reject == 0 { own } else { 0 }, 0, 0];
@@ -113,9 +131,11 @@ impl Target {
                 }
             }
         }
-        for link in LinkKind::BOTH {
+        for link in LinkKind::ALL {
             let mut input = [&(body.len() as u32).to_le_bytes(), &body[..]].concat()[..].into();
-            if let Ok(Some(frame)) = frame::next(&mut input, link) {
+            if let Ok(Some(frame)) = frame::next(&mut input, link)
+                && let Ok(frame @ (Sender { group: ShardId(0), .. }, _)) = frame::decode(&frame, link)
+            {
                 self.failover.receive(self.now, NodeId(node), frame).unwrap();
             }
         }
@@ -126,6 +146,10 @@ impl Target {
 impl Links for Sink {
     fn output(&mut self, _: NodeId, _: LinkKind) -> Option<&mut Vec<u8>> {
         Some(&mut self.0)
+    }
+
+    fn queues(&mut self) -> &mut LinkQueues {
+        &mut self.1
     }
 }
 

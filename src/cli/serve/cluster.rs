@@ -86,8 +86,15 @@ async fn open_copies(
     let founding =
         Founding { id: charter.id, boot: charter.boot, placement: charter.placement(), secret: random_bytes() };
     let failover = |(shard, copy)| {
-        let seat = Seat { node: NodeId(own as u8), nodes: peers.len(), shard, timeout: config.cluster.timeout };
-        Failover::new(seat, founding.clone(), copy, random_seed(), Instant::now())
+        let seat = Seat { node: NodeId(own as u8), group: shard, timeout: config.cluster.timeout };
+        Failover::new(
+            seat,
+            &Vec::from_iter((0..peers.len() as u8).map(NodeId)),
+            founding.clone(),
+            copy,
+            random_seed(),
+            Instant::now(),
+        )
     };
     let shards = founding.placement.shards().zip(copies).map(failover).collect();
     let nodes = peers.iter().map(|address| Node { address: address.clone(), urls: Vec::new() }).collect();

@@ -129,7 +129,7 @@ impl Failover {
         store.log.restart_timers();
         replicated::note_start(&mut store, Reading { time: clock.time(now), wall: wall_of(sessions) });
         sessions.succeed(
-            self.replica.seat.shard,
+            self.replica.seat.group,
             Setup { role: Default::default(), placement, tuning, catalog, boot, directory_id: id, secret },
             store,
             clock,
@@ -197,7 +197,7 @@ impl Failover {
     pub(super) fn leave(&mut self, now: Instant, sessions: &mut Sessions) {
         if let Some(term) = self.own_term().filter(|&term| term > self.ended) {
             if !self.is_stopping && !self.files.has_mended {
-                warn!(shard = %self.replica.seat.shard, "this node can no longer commit, and stops serving; see `corecast cluster status`");
+                warn!(shard = %self.replica.seat.group, "this node can no longer commit, and stops serving; see `corecast cluster status`");
             }
             self.ended = term;
             self.tell_all(&Note::Ended(term));

@@ -16,6 +16,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::time::Instant;
 
+use super::Seat;
 use super::coordinator::Coordinator;
 use super::files::Files;
 use super::frame::{BadFrame, Body, LinkKind, Sender};
@@ -25,10 +26,9 @@ use super::note::{Note, Tenure};
 use super::replica::Replica;
 use super::report::GroupReport;
 use super::standby::Standby;
-use super::{Seat, leading};
 use crate::broker::{CopyHealth, Setup};
 use crate::catalog::{CONTROLLER, Catalog, Tuning};
-use crate::log::{Allocation, LeadCheck};
+use crate::log::LeadCheck;
 use crate::mesh::Batch;
 use crate::partition::store::files::CopyDone;
 use crate::partition::store::{Done, Store};
@@ -70,7 +70,6 @@ pub struct Failover {
     clock: Option<Clock>,
     tick_at: Instant,
     /// What the other copies were last told of this one's room, and the other shards of the copies.
-    told_room: Allocation,
     told_copies: Vec<CopyHealth>,
     /// The copy whose earlier, damaged files have been removed.
     tidied_for: u64,
@@ -113,20 +112,20 @@ impl Failover {
     /// `store` has its log open, and has applied nothing of it. `history` is what recovery has found there.
     pub fn new(
         seat: Seat,
+        wanted: &[NodeId],
         founding: Founding,
         (mut store, history): (Store, History),
         seed: u64,
         now: Instant,
     ) -> Self {
         let (standby, began) = (Standby::new(&history), vec![0; founding.placement.shard_count()]);
-        let (files, leader, preparation, ended, early, notes_in, notes_out, clock, told_room, told_copies) =
-            Default::default();
+        let (files, leader, preparation, ended, early, notes_in, notes_out, clock, told_copies) = Default::default();
         Self {
             founding,
-            replica: Replica::new(seat, history, &mut store.log, fastrand::Rng::with_seed(seed)),
+            replica: Replica::new(seat, wanted, history, &mut store.log, fastrand::Rng::with_seed(seed)),
             files,
             standby,
-            coordinator: (seat.shard == CONTROLLER).then(Coordinator::default),
+            coordinator: (seat.group == CONTROLLER).then(Coordinator::default),
             duty: Duty::Standby,
             store: Some(store),
             leader,
@@ -138,7 +137,7 @@ impl Failover {
             notes_out,
             clock,
             tick_at: now,
-            told_room,
+
             told_copies,
             tidied_for: 0,
             is_tidying: false,
@@ -170,22 +169,11 @@ impl Failover {
 
     /// Takes a frame from another node.
     pub fn receive(&mut self, now: Instant, node: NodeId, (sender, body): (Sender, Body)) -> Result<(), BadFrame> {
-        if NodeId::of(sender.id) != node {
-            return Err(BadFrame);
-        }
-        self.replica.peers.on_frame(node, sender);
+        let message = self.replica.receive(node, (sender, body))?;
         if sender.time > Time(0) && self.replica.leader() == Some(node) {
             self.clock = Some(Clock::new(now, sender.time));
         }
-        match body {
-            Body::Raft(message) if message.to == self.replica.id() => self.replica.inbox.push(*message),
-            Body::Snapshot(snapshot) if snapshot.to == self.replica.id() => {
-                self.replica.inbox.push_snapshot(sender.id, snapshot)
-            }
-            Body::Files(message) => self.files.receive(&self.replica, sender.id, message),
-            // The rest is for a copy that this node no longer has.
-            Body::Presence | Body::Raft(_) | Body::Snapshot(_) => {}
-        }
+        message.into_iter().for_each(|it| self.files.receive(&self.replica, sender.id, it));
         Ok(())
     }
 
@@ -255,16 +243,8 @@ impl Failover {
     }
 
     pub fn report(&self, sessions: &Sessions) -> GroupReport {
-        let (replica, log) = (&self.replica, &self.store(sessions).log);
-        GroupReport {
-            id: replica.id(),
-            term: replica.term(),
-            has_leader: replica.leader().is_some(),
-            is_serving: self.tenure().is_some() && sessions.broker.cluster.as_ref().is_some_and(|it| it.is_open),
-            disk_bytes: log.file_bytes(),
-            is_disk_full: log.allocation().is_full,
-            copies: if replica.is_established() { leading::report_copies(replica) } else { Vec::new() },
-        }
+        let is_serving = self.tenure().is_some() && sessions.broker.cluster.as_ref().is_some_and(|it| it.is_open);
+        self.replica.report(&self.store(sessions).log, is_serving)
     }
 
     /// Gives the log, its history, and the last entry that this copy knows to be committed.

@@ -4,11 +4,9 @@ use std::mem;
 use std::time::Instant;
 
 use super::{Duty, Failover, store_of, wall_of};
-use crate::cluster::frame::{Body, LinkKind, Sender};
 use crate::cluster::members::NodeId;
 use crate::cluster::note::{Note, Tenure};
 use crate::cluster::peers::Links;
-use crate::cluster::replica::Replica;
 use crate::cluster::{LEASE, TICKS, leading};
 use crate::partition::store::Job;
 use crate::placement::ShardId;
@@ -27,7 +25,7 @@ impl Failover {
         let now = sessions.broker.now();
         let is_own = self.store.is_some();
         let store = store_of(&mut self.store, sessions);
-        let job = self.files.next_job(store, self.replica.seat.shard.index()).map(Job::Copy);
+        let job = self.files.next_job(store, self.replica.seat.group.index()).map(Job::Copy);
         job.or_else(|| if is_own { store.log.next_job(now).map(Job::Log) } else { store.next_job(now) })
     }
 
@@ -63,24 +61,8 @@ impl Failover {
             self.has_more |= self.drive(now, sessions);
         }
         let time = if self.tenure().is_some() { sessions.broker.now() } else { Time(0) };
-        let (Replica { seat, raft, peers, committed, .. }, log) =
-            (&mut self.replica, &mut store_of(&mut self.store, sessions).log);
-        let allocation = log.allocation();
-        let (room, whole_through) = (allocation.end.saturating_sub(log.end()), self.files.whole_through);
-        let sender = Sender { id: raft.raft.id, allocation, room, whole_through, time };
-        let has_news = mem::replace(&mut self.told_room, allocation) != allocation;
-        for node in seat.others() {
-            if has_news {
-                peers.send(node, Body::Presence);
-            }
-            for link in LinkKind::BOTH {
-                while links
-                    .output(node, link)
-                    .is_some_and(|out| peers.encode_next((node, link), &sender, (raft.store(), *committed), log, out))
-                {
-                }
-            }
-        }
+        let (may_lead, log) = (self.is_willing(), &mut store_of(&mut self.store, sessions).log);
+        self.has_more |= self.replica.send(log, links, self.files.whole_through, time, may_lead);
     }
 
     fn is_willing(&self) -> bool {
@@ -93,15 +75,8 @@ impl Failover {
         let (now, is_willing, is_standby) =
             (sessions.broker.now(), self.is_willing(), matches!(self.duty, Duty::Standby));
         let (replica, store) = (&mut self.replica, store_of(&mut self.store, sessions));
-        let was_leader = replica.is_leader();
         replica.tick(&mut store.log, now, is_willing);
         self.files.tick(replica, store);
-        if was_leader && replica.is_leader() {
-            leading::tick(replica, &mut store.log);
-        } else if replica.leader().is_none() || replica.leaderless_ticks() > 2 {
-            // A leader learns of a new copy only in this way.
-            replica.seat.others().for_each(|node| replica.peers.send(node, Body::Presence));
-        }
         match (&mut self.coordinator, self.leader.0) {
             (Some(coordinator), _) if is_standby => coordinator.tick(replica, &store.log),
             // Each check renews the lease.
@@ -142,7 +117,7 @@ impl Failover {
     }
 
     pub(super) fn tell(&mut self, shard: ShardId, note: Note) {
-        if shard == self.replica.seat.shard {
+        if shard == self.replica.seat.group {
             self.on_note(shard, note)
         } else {
             self.notes_out.push_back((shard, note))

@@ -32,7 +32,7 @@ impl Network {
     pub fn new(nodes: usize, shards: usize) -> Self {
         let pairs = (0..nodes).flat_map(|low| (low + 1..nodes).map(move |high| [low, high]));
         let all =
-            pairs.flat_map(|nodes| (0..shards).flat_map(move |shard| LinkKind::BOTH.map(|kind| (nodes, shard, kind))));
+            pairs.flat_map(|nodes| (0..shards).flat_map(move |shard| LinkKind::ALL.map(|kind| (nodes, shard, kind))));
         let links =
             all.map(|(nodes, shard, kind)| Link { nodes, shard, kind, starts: None, inputs: Default::default() });
         Self { links: links.collect(), cuts: BTreeMap::new() }
@@ -108,7 +108,13 @@ impl Link {
         let now = now - nodes[to].server.as_ref().unwrap().lag;
         let receiver = self.shard(&mut nodes[to]).unwrap();
         while let Some(frame) = frame::next(&mut self.inputs[end], self.kind).unwrap() {
-            receiver.cluster.as_mut().unwrap().0.receive(now, sender_id, frame).unwrap();
+            receiver
+                .cluster
+                .as_mut()
+                .unwrap()
+                .0
+                .receive(now, sender_id, frame::decode(&frame, self.kind).unwrap())
+                .unwrap();
             receiver.is_woken = true;
         }
     }

@@ -99,9 +99,18 @@ impl Node {
                 Sessions::new(ShardId(0), setup, replicated::no_store(), Clock::new(now, self.wall), now);
             sessions.broker.cluster =
                 Some(Box::new(ClusterView { nodes: nodes.clone(), own: self.id.index(), ..Default::default() }));
-            let (mut new, seat) =
-                (Shard::new(sessions), Seat { node: self.id, nodes: nodes.len(), shard, timeout: TIMEOUT });
-            new.cluster = Some((Failover::new(seat, founding.clone(), copy, rng.u64(..), now), Outputs::default()));
+            let (mut new, seat) = (Shard::new(sessions), Seat { node: self.id, group: shard, timeout: TIMEOUT });
+            new.cluster = Some((
+                Failover::new(
+                    seat,
+                    &Vec::from_iter((0..nodes.len() as u8).map(NodeId)),
+                    founding.clone(),
+                    copy,
+                    rng.u64(..),
+                    now,
+                ),
+                Outputs::default(),
+            ));
             new
         };
         let server =

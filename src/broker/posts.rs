@@ -72,7 +72,7 @@ impl Broker {
                 self.connections.publishers.on_post(&mut self.connections.table, &mut self.cx, from, post)
             }
             Post::Subscriptions(post) => self.connections.home(&mut self.cx).on_post(&mut self.routing, from, post),
-            Post::Controller(post) => self.on_controller_post(*post),
+            Post::Controller(post) => self.on_controller_post(from, *post),
         }
     }
 

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use foldhash::HashMap;
 
 use super::ack_run::AckRun;
+use super::catalog_sync::CatalogSync;
 use super::cluster::ClusterView;
 use super::families::Families;
 use super::joins::Joins;
@@ -65,8 +66,7 @@ pub struct Broker {
     pub(super) incoming: VecDeque<(ShardId, Batch)>,
     pub(super) operators: HashMap<ConnectionId, Operator>,
     pub(super) logins: Vec<(ConnectionId, LoginRequest)>,
-    /// The controller has yet to hear that this shard has applied its last update.
-    pub(super) owes_applied: bool,
+    pub(super) catalog_sync: CatalogSync,
     pub(super) stop: Stop,
     pub(super) directory_id: u64,
     pub(super) secret: [u8; 16],
@@ -102,9 +102,12 @@ impl Broker {
             protocol.apply(env.cx, env.catalog, change);
             partition.apply(env, change);
         }
-        let (connections, controller) =
-            (Connections::new(&cx, boot), (shard == CONTROLLER).then(|| Controller::new(boot)));
-        let (probes, requests, families, taps, incoming, operators, logins, owes_applied, members, completed) =
+        let connections = Connections::new(&cx, boot);
+        let controller = (shard == CONTROLLER).then(|| match role {
+            Role::Owner => Controller::of_cluster(boot, partition.store().untold().clone()),
+            _ => Controller::new(boot),
+        });
+        let (probes, requests, families, taps, incoming, operators, logins, catalog_sync, members, completed) =
             Default::default();
         Self {
             cluster: None,
@@ -125,7 +128,7 @@ impl Broker {
             incoming,
             operators,
             logins,
-            owes_applied,
+            catalog_sync,
             stop,
             directory_id,
             secret,
@@ -316,6 +319,7 @@ impl Broker {
     }
 
     fn pass_committed(&mut self) {
+        self.send_checked_answers();
         self.with_partition(Partition::start_committing);
         while let Some(committed) = self.with_partition(Partition::next_committed) {
             match committed {
@@ -358,7 +362,7 @@ impl Broker {
             || self.cx.mesh.has_local()
             || self.cx.mesh.has_remote()
             || self.probes.has_work();
-        for_mesh || self.partition.has_work() || self.connections.has_work()
+        for_mesh || self.has_checked_answer() || self.partition.has_work() || self.connections.has_work()
     }
 
     /// When another turn has something to do even if nothing arrives until then.

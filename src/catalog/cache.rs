@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::amqp::{Position, Queue, give_default_type};
 use super::entries::{Catalog, Change};
 use super::policies::Policies;
+use super::roster::Roster;
 use super::setting::{Setting, SettingName};
 use super::stream::{Stream, StreamIndex};
 use super::users::Users;
@@ -25,7 +26,7 @@ pub struct Tuning {
     pub anonymous: Option<Arc<User>>,
     pub websocket_origins: Origins,
     pub busy_poll: Duration,
-    /// On how many other nodes all that is stored has a copy.
+    /// On how many other nodes all that is stored has a copy. A stored roster overrides it, and a reload leaves it.
     pub other_copies: usize,
 }
 
@@ -64,16 +65,22 @@ impl Deref for CatalogCache {
     }
 }
 
+fn other_copies(roster: &Roster) -> usize {
+    roster.copies.iter().map(Vec::len).min().unwrap_or(0).saturating_sub(1)
+}
+
 impl CatalogCache {
     pub fn new(catalog: Catalog, tuning: Tuning) -> Self {
         let mut cache = Self { catalog, ..Self::default() };
         cache.catalog.settings().users().for_each(|user| cache.users.set(&user.name, Some(user.clone())));
         cache.catalog.settings().streams().for_each(|stream| cache.streams.set(&stream.config.name, Some(stream)));
+        cache.tuning.other_copies = cache.settings().roster().map_or(tuning.other_copies, |it| other_copies(it));
         cache.retune(tuning);
         cache
     }
 
     pub fn retune(&mut self, tuning: Tuning) {
+        let tuning = Tuning { other_copies: self.tuning.other_copies, ..tuning };
         self.users.set(User::ANONYMOUS, tuning.anonymous.clone());
         self.configured_scopes = tuning.policies.iter().map(|policy| policy.scope.to_string()).collect();
         (self.policies, self.tuning) = (Policies::new(&tuning.policies), tuning);
@@ -92,8 +99,13 @@ impl CatalogCache {
             Change::Unset(SettingName::Policy(scope)) => self.set_policy(scope, None),
             Change::Set(Setting::Stream(stream)) => self.streams.set(&stream.config.name, Some(stream)),
             Change::Unset(SettingName::Stream(name)) => self.streams.set(name, None),
+            Change::Set(Setting::Roster(roster)) => self.tuning.other_copies = other_copies(roster),
             _ => {}
         }
+    }
+
+    pub fn use_ids_through(&mut self, number: u64) {
+        self.catalog.use_ids_through(number);
     }
 
     fn set_policy(&mut self, scope: &str, policy: Option<Arc<Policy>>) {

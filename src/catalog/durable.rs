@@ -18,7 +18,7 @@ impl DurableId {
     /// From here up, the queue is not logged. The boot number keeps its ID from coming again.
     const TRANSIENT: u64 = 1 << 63;
 
-    /// `number` is from the catalog's count.
+    /// `number` is from the catalog's count. A cluster logs all its queues, so its transient ones have such IDs too.
     pub fn of_durable_queue(number: u64) -> Self {
         Self(Self::QUEUES | number << 1)
     }

@@ -79,6 +79,11 @@ impl Catalog {
         self.last_id
     }
 
+    /// Whether the ID was given out after the last change that this catalog has had.
+    pub fn is_older_than(&self, id: DurableId) -> bool {
+        id.number().is_some_and(|number| number > self.last_id)
+    }
+
     pub fn topology(&self) -> &Topology {
         &self.topology
     }
@@ -125,9 +130,9 @@ impl Catalog {
         id.queue().map_or(self.durables.contains_key(&id), |queue| self.topology.queue(queue).is_some())
     }
 
-    /// The most bytes that the stored entries take in a checkpoint.
+    /// The most bytes that the entries take in a checkpoint.
     pub fn size(&self) -> usize {
-        self.durable_bytes + self.topology.stored_size + self.settings.size
+        self.durable_bytes + self.topology.size + self.settings.size
     }
 
     /// Gives the changes that would make this catalog anew, starting behind `last`, which is one of them.

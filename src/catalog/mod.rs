@@ -6,6 +6,8 @@
 
 mod amqp;
 mod cache;
+mod census;
+mod concerns;
 mod controller;
 mod durable;
 mod entries;
@@ -16,6 +18,7 @@ mod request;
 mod roster;
 mod roster_plan;
 mod setting;
+mod snapshot;
 pub mod stream;
 mod users;
 
@@ -24,13 +27,14 @@ pub use amqp::{
     Resource, Topology, declared_config, give_default_type, read_age, read_arguments,
 };
 pub use cache::{CatalogCache, Tuning};
-pub use controller::{CONTROLLER, Command, Controller, ToController};
+pub use concerns::Concerns;
+pub use controller::{Answer, CONTROLLER, CatalogUpdate, Command, Controller, ToController};
 pub use durable::{Durable, DurableId, DurableName};
 pub use entries::{Catalog, Change};
-pub use plan::CatalogUpdate;
 pub use queue_config::{MAX_MILLIS, QueueConfig};
 pub use request::{CatalogError, Reply, Request, Requester, Response, Tallies, Tally};
 pub use roster::{MAX_NODES, NodeId, Roster, RosterNode};
 pub use roster_plan::RosterError;
 pub use setting::{Setting, SettingName};
+pub use snapshot::Snapshot;
 pub use users::{Forbidden, Identified, Users};

@@ -4,13 +4,11 @@ use std::sync::Arc;
 
 use tracing::warn;
 
-use serde::{Deserialize, Serialize};
-
 use super::amqp::{Binding, Definition, Queue, bindings_to_hand_over, declared_config};
 use super::cache::CatalogCache;
 use super::durable::{Durable, DurableId, DurableName};
 use super::entries::Change;
-use super::request::{CatalogError, Reply, Request, Requester, Tally};
+use super::request::{CatalogError, Reply, Request, Requester, Tallies, Tally};
 use super::setting::{Setting, SettingName};
 use super::stream::{Action, Stream, StreamConfig, StreamError, StreamId, settle};
 use crate::access::User;
@@ -25,46 +23,50 @@ pub enum Plan {
     Reply(Reply),
     /// The queue is there already, so its owner replies with its counts.
     CountQueue(Arc<Queue>),
+    /// The partitions are asked for the counts of these durables.
+    Census(Tallies),
     /// The request is planned again after these.
     First(Vec<Request>),
-    /// The changes in `logged` are synced, and then every shard is sent `update`. A full disk refuses the changes if
+    /// The changes in `logged` are synced, and then every shard is sent `changes`. A full disk refuses them if
     /// `needs_room` is set, but it must not keep an operator from removing or restricting.
     Update {
         logged: Vec<Change>,
         needs_room: bool,
-        update: CatalogUpdate,
+        changes: Arc<[Change]>,
         reply: Reply,
     },
 }
 
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub enum CatalogUpdate {
-    Changes(Arc<[Change]>),
-    /// Nothing has changed, and the counts of these durables are wanted.
-    Census(Arc<[DurableId]>),
-}
-
 /// What planning has to remember from one request to the next.
 pub struct Planner {
-    boot: u32,
+    /// The boot of a single node, which does not log what is transient. A cluster does, so that it outlasts a controller.
+    single_boot: Option<u32>,
     transient_queues: u64,
     has_warned_of_quorum: bool,
 }
 
 type Planned = Result<Plan, CatalogError>;
 
-fn commit(change: Change, is_stored: bool, needs_room: bool, reply: Reply) -> Planned {
-    let logged = Vec::from_iter(is_stored.then(|| change.clone()));
-    Ok(Plan::Update { logged, needs_room, update: CatalogUpdate::Changes([change].into()), reply })
+fn commit(change: Change, is_logged: bool, needs_room: bool, reply: Reply) -> Planned {
+    let logged = Vec::from_iter(is_logged.then(|| change.clone()));
+    Ok(Plan::Update { logged, needs_room, changes: [change].into(), reply })
 }
 
-fn about<'d>(durables: impl IntoIterator<Item = &'d Arc<Durable>>) -> Reply {
-    Reply::Durables(durables.into_iter().map(|durable| (durable.clone(), Tally::default())).collect())
+fn uncounted<'d>(durables: impl IntoIterator<Item = &'d Arc<Durable>>) -> Tallies {
+    durables.into_iter().map(|durable| (durable.clone(), Tally::default())).collect()
+}
+
+fn about(durable: &Arc<Durable>) -> Reply {
+    Reply::Durables(uncounted([durable]))
 }
 
 impl Planner {
-    pub fn new(boot: u32) -> Self {
-        Self { boot, transient_queues: 0, has_warned_of_quorum: false }
+    pub fn alone(boot: u32) -> Self {
+        Self { single_boot: Some(boot), ..Self::of_cluster() }
+    }
+
+    pub fn of_cluster() -> Self {
+        Self { single_boot: None, transient_queues: 0, has_warned_of_quorum: false }
     }
 
     pub fn plan(&mut self, catalog: &CatalogCache, requester: Option<Requester>, request: Request) -> Planned {
@@ -73,18 +75,10 @@ impl Planner {
         match request {
             Request::Open(name, pattern) => open_durable(catalog, name, pattern),
             Request::Delete(name) => match catalog.find_durable(&name) {
-                Some(durable) => commit(Change::Deleted(durable.id), true, false, about([durable])),
+                Some(durable) => commit(Change::Deleted(durable.id), true, false, about(durable)),
                 None => Err(CatalogError::NotFound(quote(name.name.as_bytes()))),
             },
-            Request::List(user) => {
-                let update = CatalogUpdate::Census(catalog.durables_of(&user).map(|durable| durable.id).collect());
-                Ok(Plan::Update {
-                    logged: Vec::new(),
-                    needs_room: false,
-                    update,
-                    reply: about(catalog.durables_of(&user)),
-                })
-            }
+            Request::List(user) => Ok(Plan::Census(uncounted(catalog.durables_of(&user)))),
             // Its user was removed while it was on its way, and a later user of that name must not inherit it.
             Request::Define(Definition::Binding(ref binding))
                 if binding.user.as_deref().is_some_and(is_gone) && requester.is_some_and(|it| !it.is_operator) =>
@@ -93,20 +87,20 @@ impl Planner {
             }
             Request::Define(definition) => self.define(catalog, definition),
             Request::Undefine(Definition::Binding(binding), reply) => {
-                remove(catalog, topology.bindings_like(&binding).cloned().map(Definition::Binding), reply)
+                self.remove(catalog, topology.bindings_like(&binding).cloned().map(Definition::Binding), reply)
             }
-            Request::Undefine(definition, reply) => remove(catalog, [definition], reply),
+            Request::Undefine(definition, reply) => self.remove(catalog, [definition], reply),
             Request::DeleteExchange { resource, if_unused: true } if topology.is_source(&resource) => {
                 Err(CatalogError::InUse)
             }
             Request::DeleteExchange { resource, .. } => {
-                remove(catalog, topology.exchange(&resource).map(Definition::Exchange), Reply::Done)
+                self.remove(catalog, topology.exchange(&resource).map(Definition::Exchange), Reply::Done)
             }
             Request::Release(id) => {
-                remove(catalog, topology.queues_of(id).cloned().map(Definition::Queue), Reply::Done)
+                self.remove(catalog, topology.queues_of(id).cloned().map(Definition::Queue), Reply::Done)
             }
-            Request::Remove(definitions) => remove(catalog, definitions, Reply::Done),
-            Request::HandOver(binding) => hand_over(catalog, binding),
+            Request::Remove(definitions) => self.remove(catalog, definitions, Reply::Done),
+            Request::HandOver(binding) => self.hand_over(catalog, binding),
             Request::Set(setting) => set(catalog, setting.name(), Some(setting)),
             Request::Unset(name) => set(catalog, name, None),
             // Its user was removed while it was on its way, and a later user of that name must not inherit it.
@@ -132,7 +126,7 @@ impl Planner {
 
     fn define(&mut self, catalog: &CatalogCache, mut definition: Definition) -> Planned {
         let topology = catalog.topology();
-        let Some(is_stored) = topology.is_stored(&definition) else { return Ok(Plan::Reply(Reply::Stale)) };
+        let Some(is_logged) = self.is_logged(catalog, &definition) else { return Ok(Plan::Reply(Reply::Stale)) };
         let is_known = topology.has(&definition);
         let reply = match &mut definition {
             Definition::Exchange(exchange) => match topology.exchange(&exchange.resource) {
@@ -144,9 +138,9 @@ impl Planner {
                     return Ok(Plan::CountQueue(known.clone()));
                 }
                 self.transient_queues += 1;
-                Arc::make_mut(queue).id = match is_stored {
-                    true => DurableId::of_durable_queue(catalog.last_id() + 1),
-                    false => DurableId::of_transient_queue(self.boot, self.transient_queues),
+                Arc::make_mut(queue).id = match self.single_boot.filter(|_| !is_logged) {
+                    None => DurableId::of_durable_queue(catalog.last_id() + 1),
+                    Some(boot) => DurableId::of_transient_queue(boot, self.transient_queues),
                 };
                 let is_alone = catalog.configured().other_copies == 0;
                 if is_alone && !self.has_warned_of_quorum && declared_config(queue).kind == QueueKind::Quorum {
@@ -159,7 +153,39 @@ impl Planner {
             Definition::Binding(_) => Reply::Done,
         };
         check_room(catalog, definition.weight())?;
-        commit(Change::Defined(definition), is_stored, true, reply)
+        commit(Change::Defined(definition), is_logged, true, reply)
+    }
+
+    /// Gives `None` for a binding that lacks an end.
+    fn is_logged(&self, catalog: &CatalogCache, definition: &Definition) -> Option<bool> {
+        Some(catalog.topology().is_stored(definition)? || self.single_boot.is_none())
+    }
+
+    fn remove(
+        &self,
+        catalog: &CatalogCache,
+        definitions: impl IntoIterator<Item = Definition>,
+        reply: Reply,
+    ) -> Planned {
+        let (all, roots) = catalog.topology().removal_of(definitions.into_iter().collect());
+        if all.is_empty() {
+            return Ok(Plan::Reply(reply));
+        }
+        let logged = roots.into_iter().filter(|it| self.is_logged(catalog, it) == Some(true));
+        let (logged, changes) =
+            (logged.map(Change::Undefined).collect(), all.into_iter().map(Change::Undefined).collect());
+        Ok(Plan::Update { logged, needs_room: false, changes, reply })
+    }
+
+    /// The new binding is in force before the old one goes, so no message passes between the two. The change that needs
+    /// the handover is planned again after each, and so asks for both.
+    fn hand_over(&self, catalog: &CatalogCache, old: Arc<Binding>) -> Planned {
+        let new = Binding { user: Some(User::ADMINISTRATORS.into()), ..Binding::clone(&old) };
+        let new = Definition::Binding(Arc::new(new));
+        match self.is_logged(catalog, &new).filter(|_| !catalog.topology().has(&new)) {
+            Some(is_logged) => commit(Change::Defined(new), is_logged, false, Reply::Done),
+            None => self.remove(catalog, [Definition::Binding(old)], Reply::Done),
+        }
     }
 }
 
@@ -173,7 +199,7 @@ fn open_durable(catalog: &CatalogCache, name: DurableName, pattern: Pattern) -> 
     match catalog.find_durable(&name) {
         _ if !name.is_valid() => Err(CatalogError::BadName),
         _ if !catalog.users().may_collect(&name.user, &pattern.clone().into()) => Err(CatalogError::Revoked),
-        Some(durable) if durable.pattern == pattern => Ok(Plan::Reply(about([durable]))),
+        Some(durable) if durable.pattern == pattern => Ok(Plan::Reply(about(durable))),
         Some(other) => {
             let [name, pattern] = [&name.name, other.pattern.as_str()].map(|text| quote(text.as_bytes()));
             Err(CatalogError::OtherPattern(name, pattern))
@@ -181,7 +207,7 @@ fn open_durable(catalog: &CatalogCache, name: DurableName, pattern: Pattern) -> 
         None if catalog.durables().len() >= limit => Err(CatalogError::TooMany(limit)),
         None => {
             let durable = Arc::new(Durable { id: DurableId(catalog.last_id() + 1), name, pattern });
-            commit(Change::Declared(durable.clone()), true, true, about([&durable]))
+            commit(Change::Declared(durable.clone()), true, true, about(&durable))
         }
     }
 }
@@ -214,26 +240,6 @@ fn set_stream(
     }
     // A full disk must not keep anyone from lowering a stream's limits.
     commit(Change::Set(setting), true, old.is_none(), Reply::Stream(stream))
-}
-
-fn remove(catalog: &CatalogCache, definitions: impl IntoIterator<Item = Definition>, reply: Reply) -> Planned {
-    let (all, stored) = catalog.topology().removal_of(definitions.into_iter().collect());
-    if all.is_empty() {
-        return Ok(Plan::Reply(reply));
-    }
-    let [logged, announced] = [stored, all].map(|list| Vec::from_iter(list.into_iter().map(Change::Undefined)));
-    Ok(Plan::Update { logged, needs_room: false, update: CatalogUpdate::Changes(announced.into()), reply })
-}
-
-/// The new binding is in force before the old one goes, so no message passes between the two. The change that needs
-/// the handover is planned again after each, and so asks for both.
-fn hand_over(catalog: &CatalogCache, old: Arc<Binding>) -> Planned {
-    let new = Binding { user: Some(User::ADMINISTRATORS.into()), ..Binding::clone(&old) };
-    let (new, topology) = (Definition::Binding(Arc::new(new)), catalog.topology());
-    match topology.is_stored(&new).filter(|_| !topology.has(&new)) {
-        Some(is_stored) => commit(Change::Defined(new), is_stored, false, Reply::Done),
-        None => remove(catalog, [Definition::Binding(old)], Reply::Done),
-    }
 }
 
 fn set(catalog: &CatalogCache, name: SettingName, new: Option<Setting>) -> Planned {

@@ -204,7 +204,7 @@ fn scan<'a>(
                     if let Record::Message(kept) = &record {
                         era = era.max(kept.id.era());
                     }
-                    store.recover(&record, Some(place));
+                    record.for_single_node().iter().for_each(|record| store.recover(record, Some(place)));
                 }
                 None => on_damage(recovery.segments.damage(disk, place.position, "has an unknown record"))?,
             },

@@ -1,31 +1,36 @@
 //! Writes the controller's changes to the log, and acts on the changes that the controller announces.
 
+use std::collections::VecDeque;
+
 use super::collectors::Collector;
 use super::engine::Engine;
 use super::env::Env;
-use super::store::Record;
-use crate::catalog::{CONTROLLER, CatalogError, Change, Definition, Destination, ToController};
+use super::store::{Record, Store};
+use crate::catalog::{CONTROLLER, CatalogError, Change, Concerns, Definition, Destination, ToController};
 use crate::context::Context;
 use crate::log::Room;
 
 /// The changes of one request, on their way to being synced.
 pub struct CatalogWrite {
-    changes: Vec<Change>,
+    records: VecDeque<Record<'static>>,
     needs_room: bool,
     /// The position to be synced, once the records have their places.
     position: Option<u64>,
 }
 
 impl CatalogWrite {
-    pub fn new(changes: Vec<Change>, needs_room: bool) -> Self {
-        Self { changes, needs_room, position: None }
+    pub fn new(store: &Store, changes: Vec<Change>, needs_room: bool) -> Self {
+        let untold = store.log.is_replicated().then(|| Record::Untold(Concerns::of(store.catalog(), &changes)));
+        let records = untold.into_iter().chain(changes.into_iter().map(Record::Catalog)).collect();
+        Self { records, needs_room, position: None }
     }
 
     /// Goes as far as the log allows. Says whether it has finished, and has told the controller.
     pub fn advance(&mut self, engine: &mut Engine, cx: &mut Context) -> bool {
-        if let Some(record) = self.changes.first().filter(|_| self.needs_room).cloned().map(Record::Catalog) {
-            match engine.store.commit_if_room(cx.now, &record) {
-                Room::Ready => _ = self.changes.remove(0),
+        // A request that needs room makes only one change, so a refusal leaves no part of it behind.
+        while let Some(record) = self.records.front().filter(|_| self.needs_room) {
+            match engine.store.commit_if_room(cx.now, record) {
+                Room::Ready => _ = self.records.pop_front(),
                 Room::Soon => return false,
                 Room::None => {
                     cx.send(CONTROLLER, ToController::Logged(Err(CatalogError::DiskFull)));
@@ -33,12 +38,12 @@ impl CatalogWrite {
                 }
             }
         }
-        for change in self.changes.drain(..) {
+        for record in self.records.drain(..) {
             // The record deletes the durable's backlog here too, which on a full disk frees the room for the record.
-            if let Change::Deleted(id) = change {
+            if let Record::Catalog(Change::Deleted(id)) = record {
                 engine.retire(cx, id);
             }
-            engine.store.commit_in_time(&Record::Catalog(change));
+            engine.store.commit_in_time(&record);
         }
         let log = &mut engine.store.log;
         self.position = self.position.or((!log.owes()).then(|| log.end()));

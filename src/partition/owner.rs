@@ -202,7 +202,8 @@ impl Partition {
             }
             ToPartition::Stream(id, post) => self.streams.on_post(&mut engine.store, env, id, *post),
             ToPartition::LogCatalog { changes, needs_room } => {
-                (self.catalog_write, self.has_more) = (Some(CatalogWrite::new(changes, needs_room)), true);
+                (self.catalog_write, self.has_more) =
+                    (Some(CatalogWrite::new(&engine.store, changes, needs_room)), true);
             }
         }
     }

@@ -39,7 +39,8 @@ pub fn step(engine: &mut Engine, cx: &mut Context, key: BacklogKey) {
             engine.remove(cx, key, &ids);
             let (count, named) = (count + ids.len() as u64, engine.states[key].named());
             if ids.len() < STEP {
-                let position = if named.queue.is_durable { engine.store.log.end() } else { 0 };
+                let is_logged = named.queue.is_durable || engine.store.log.is_replicated();
+                let position = if is_logged { engine.store.log.end() } else { 0 };
                 named.replies.push_back(PendingReply { requester, reply: Reply::Count(count), finished: 0, position });
             }
             next(&ids).map(|_| Task::Purge { requester, last, count })

@@ -16,6 +16,10 @@ const EXCHANGE: u8 = 1;
 const QUEUE: u8 = 2;
 const BINDING: u8 = 3;
 const USERS_BINDING: u8 = 4;
+/// Only a cluster logs these three.
+const TRANSIENT_EXCHANGE: u8 = 5;
+const TRANSIENT_QUEUE: u8 = 6;
+const EXCLUSIVE_QUEUE: u8 = 7;
 
 /// A name in a virtual host.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]
@@ -124,14 +128,20 @@ impl Definition {
         };
         let arguments = match self {
             Self::Exchange(exchange) => {
-                start(EXCHANGE, &exchange.resource);
+                start(if exchange.is_durable { EXCHANGE } else { TRANSIENT_EXCHANGE }, &exchange.resource);
                 out.extend([exchange.kind as u8, exchange.is_auto_delete.into(), exchange.is_internal.into()]);
                 &exchange.arguments
             }
             Self::Queue(queue) => {
-                start(QUEUE, &queue.resource);
+                let kind = if queue.is_durable {
+                    QUEUE
+                } else {
+                    queue.connection.map_or(TRANSIENT_QUEUE, |_| EXCLUSIVE_QUEUE)
+                };
+                start(kind, &queue.resource);
                 put(out, queue.id.0);
                 out.push(queue.is_auto_delete.into());
+                queue.connection.iter().for_each(|connection| out.extend(connection.0.to_le_bytes()));
                 &queue.arguments
             }
             Self::Binding(binding) => {
@@ -155,20 +165,20 @@ impl Definition {
         let (kind, resource) = (reader.u8()?, Resource { host: text(reader)?.into(), name: text(reader)?.into() });
         let arguments = |reader: &Reader<'_>| Table::parse(reader.rest()).ok().map(TableBuilder::from);
         Some(match kind {
-            EXCHANGE => Self::Exchange(Arc::new(Exchange {
+            EXCHANGE | TRANSIENT_EXCHANGE => Self::Exchange(Arc::new(Exchange {
                 resource,
                 kind: *ExchangeKind::ALL.get(usize::from(reader.u8()?))?,
-                is_durable: true,
+                is_durable: kind == EXCHANGE,
                 is_auto_delete: reader.u8()? != 0,
                 is_internal: reader.u8()? != 0,
                 arguments: arguments(reader)?,
             })),
-            QUEUE => Self::Queue(Arc::new(Queue {
+            QUEUE | TRANSIENT_QUEUE | EXCLUSIVE_QUEUE => Self::Queue(Arc::new(Queue {
                 id: DurableId(number(reader)?),
                 resource,
-                is_durable: true,
+                is_durable: kind == QUEUE,
                 is_auto_delete: reader.u8()? != 0,
-                connection: None,
+                connection: if kind == EXCLUSIVE_QUEUE { Some(ConnectionId(reader.u64()?)) } else { None },
                 arguments: arguments(reader)?,
             })),
             BINDING | USERS_BINDING => Self::Binding(Arc::new(Binding {

@@ -19,9 +19,9 @@ pub struct Topology {
     exclusive: BTreeSet<(ConnectionId, DurableId)>,
     from: BTreeMap<Resource, BTreeSet<Arc<Binding>>>,
     to: HashMap<Destination, BTreeSet<Arc<Binding>>>,
-    /// The sum of the definitions' weights, and of the sizes of those that are stored.
+    /// The sum of the definitions' weights, and that of their sizes.
     pub weight: usize,
-    pub stored_size: usize,
+    pub size: usize,
 }
 
 impl Topology {
@@ -53,6 +53,10 @@ impl Topology {
     pub fn queues_of(&self, connection: ConnectionId) -> impl Iterator<Item = &Arc<Queue>> {
         let own = self.exclusive.range((connection, DurableId(0))..=(connection, DurableId(u64::MAX)));
         own.map(|(_, id)| &self.queues[id])
+    }
+
+    pub fn exclusive_queues(&self) -> impl Iterator<Item = &Arc<Queue>> {
+        self.exclusive.iter().map(|(_, id)| &self.queues[id])
     }
 
     pub fn is_source(&self, exchange: &Resource) -> bool {
@@ -116,7 +120,7 @@ impl Topology {
             .chain(bindings.cloned().map(Definition::Binding))
     }
 
-    /// Whether it outlasts a restart. `None` for a binding that lacks an end.
+    /// Whether it outlasts a single node's restart. `None` for a binding that lacks an end.
     pub fn is_stored(&self, definition: &Definition) -> Option<bool> {
         Some(match definition {
             Definition::Exchange(exchange) => exchange.is_durable,
@@ -140,7 +144,9 @@ impl Topology {
     }
 
     pub(in crate::catalog) fn insert(&mut self, definition: &Definition) {
-        let Some(is_stored) = self.is_stored(definition).filter(|_| !self.has(definition)) else { return };
+        if self.is_stored(definition).is_none() || self.has(definition) {
+            return;
+        }
         match definition.clone() {
             Definition::Exchange(exchange) => _ = self.exchanges.insert(exchange.resource.clone(), exchange),
             Definition::Queue(queue) => {
@@ -158,14 +164,14 @@ impl Topology {
             }
         }
         self.weight += definition.weight();
-        self.stored_size += if is_stored { definition.size() } else { 0 };
+        self.size += definition.size();
     }
 
     /// Works out what goes with some definitions: their bindings, and the auto-delete exchanges left without any.
     ///
-    /// Gives all of that, with each binding ahead of its ends, and then the part that has to be logged.
+    /// Gives all of that, with each binding ahead of its ends, and then the part that the rest goes with.
     pub fn removal_of(&self, mut pending: Vec<Definition>) -> (Vec<Definition>, Vec<Definition>) {
-        let (mut all, mut logged, mut unbound) = (Vec::new(), Vec::new(), HashMap::<_, BTreeSet<_>>::default());
+        let (mut all, mut roots, mut unbound) = (Vec::new(), Vec::new(), HashMap::<_, BTreeSet<_>>::default());
         let mut exchanges = BTreeSet::new();
         while let Some(definition) = pending.pop() {
             let is_repeat = matches!(&definition, Definition::Exchange(it) if !exchanges.insert(it.resource.clone()));
@@ -181,10 +187,10 @@ impl Topology {
                     all.push(Definition::Binding(binding));
                 }
             }
-            logged.extend((self.is_stored(&definition) == Some(true)).then(|| definition.clone()));
+            roots.push(definition.clone());
             all.extend(Some(definition).filter(|it| !matches!(it, Definition::Binding(_))));
         }
-        (all, logged)
+        (all, roots)
     }
 
     /// Gives the bindings that cannot be without a definition. For a binding, that is the binding itself.
@@ -208,7 +214,7 @@ impl Topology {
             self.bindings_in(&definition).into_iter().for_each(|binding| self.remove(&Definition::Binding(binding)));
         }
         self.weight -= definition.weight();
-        self.stored_size -= if self.is_stored(&definition) == Some(true) { definition.size() } else { 0 };
+        self.size -= definition.size();
         match &definition {
             Definition::Exchange(exchange) => _ = self.exchanges.remove(&exchange.resource),
             Definition::Queue(queue) => {

@@ -25,6 +25,7 @@ pub enum Checkpoint {
     #[default]
     Counters,
     Clock,
+    Untold,
     /// It has the last change that was given.
     Catalog(Option<Change>),
     Missed(Bound<DurableId>),
@@ -43,7 +44,7 @@ impl Checkpoint {
     pub fn size(store: &Store) -> usize {
         let size =
             store.catalog.size() + store.producers.size() + store.keys.size() + SMALL_RECORD * store.missed.len();
-        let size = size + store.stream_keys.size() + store.streams.size();
+        let size = size + store.stream_keys.size() + store.streams.size() + size_of_val(&*store.untold.0);
         BLOCK + size + size / 4
     }
 
@@ -55,9 +56,15 @@ impl Checkpoint {
                     return Some(Record::Counters { carry: store.ids.carry, last_durable: store.catalog.last_id() });
                 }
                 Self::Clock => {
-                    *self = Self::Catalog(None);
+                    *self = Self::Untold;
                     if store.clock != Reading::default() {
                         return Some(Record::Clock(store.clock));
+                    }
+                }
+                Self::Untold => {
+                    *self = Self::Catalog(None);
+                    if !store.untold.is_empty() {
+                        return Some(Record::Untold(store.untold.clone()));
                     }
                 }
                 Self::Catalog(last) => match store.catalog.changes_after(last.as_ref()).next() {

@@ -8,7 +8,7 @@ use super::producers::Run;
 use super::streams::{Appended, StreamRecord};
 use crate::address::{Address, Pattern};
 use crate::catalog::stream::StreamId;
-use crate::catalog::{Change, Definition, Durable, DurableId, DurableName, SettingName};
+use crate::catalog::{Change, Concerns, Definition, Durable, DurableId, DurableName, Setting, SettingName};
 use crate::message::stored::{Claim, DedupeKey, LossCounts, MessageId, Refusal};
 use crate::message::varint::{number, put, put_all, put_text, rest, start, text};
 use crate::message::{ClientId, ConnectionId, Message, MessageRef, Reader};
@@ -34,6 +34,7 @@ const UNREPORTED: u8 = 17;
 const CHECKPOINTED: u8 = 18;
 const STREAM: u8 = 19;
 const STREAM_KEYS: u8 = 20;
+const UNTOLD: u8 = 21;
 
 const HAS_CLAIM: u8 = 1;
 const HAS_KEY: u8 = 2;
@@ -61,6 +62,8 @@ pub enum Record<'a> {
     },
     /// Only the controller's shard logs the catalog. Any shard may log that the backlog of a durable or queue is deleted.
     Catalog(Change),
+    /// A cluster logs this ahead of a change to the catalog, and again with nothing once every home has applied the change.
+    Untold(Concerns),
     /// It replaces any earlier one of its address.
     LastValue {
         publisher: ConnectionId,
@@ -176,6 +179,25 @@ impl<'a> Record<'a> {
         }
     }
 
+    /// Gives what the record means to a single node, which keeps no roster and no transient definitions of a cluster's log.
+    ///
+    /// A binding stays, since it has no effect without both its ends.
+    #[inline]
+    pub fn for_single_node(self) -> Option<Self> {
+        match &self {
+            Self::Untold(_) | Self::Catalog(Change::Set(Setting::Roster(_))) => None,
+            Self::Catalog(Change::Defined(definition) | Change::Undefined(definition)) => match definition {
+                Definition::Exchange(exchange) if !exchange.is_durable => None,
+                // The log may have messages under its ID, so no later queue may get that.
+                Definition::Queue(queue) if !queue.is_durable => {
+                    Some(Self::Counters { carry: 0, last_durable: queue.id.number()? })
+                }
+                _ => Some(self),
+            },
+            _ => Some(self),
+        }
+    }
+
     /// Replaces `head` with the record's start, and gives its end, which is too large to copy twice.
     #[inline]
     pub fn encode(&self, head: &mut Vec<u8>) -> &'a [u8] {
@@ -233,6 +255,7 @@ impl<'a> Record<'a> {
             }
             Self::Catalog(Change::Set(setting)) => put_json(head, SET, setting),
             Self::Catalog(Change::Unset(name)) => put_json(head, UNSET, name),
+            Self::Untold(concerns) => start(head, UNTOLD, &concerns.0),
             Self::Missed(id, count) => start(head, MISSED, &[id.0, *count]),
             Self::Unreported(Unreported { boot, client, counts }) => {
                 start(head, UNREPORTED, &[(*boot).into()]);
@@ -294,6 +317,7 @@ impl<'a> Record<'a> {
             }
             CLOCK => Self::Clock(Reading { time: Time(number(reader)?), wall: Time(number(reader)?) }),
             DELETED => Self::Catalog(Change::Deleted(backlog(reader)??)),
+            UNTOLD => Self::Untold(Concerns(rest(reader, number)?)),
             MISSED => Self::Missed(backlog(reader)??, number(reader)?),
             CHECKPOINTED => Self::Checkpointed(number(reader)?),
             DEFINED => Self::Catalog(Change::Defined(Definition::decode(reader)?)),
@@ -379,7 +403,7 @@ mod tests {
 
     use super::*;
     use crate::address::Subject;
-    use crate::catalog::Setting;
+    use crate::catalog::{Exchange, Queue};
     use crate::message::Draft;
 
     proptest! {
@@ -399,7 +423,13 @@ mod tests {
             let user = Setting::User(Arc::new(crate::access::User::administrator(&text)));
             let policy = serde_json::json!({ "subjects": text, "qos": 3, "ttl": format!("{small}ms"), "max_bytes": "1 KiB" });
             let policy = Setting::Policy(serde_json::from_value(policy).unwrap());
+            let exchange = Definition::Exchange(Arc::new(Exchange::default()));
+            let queue = |connection| Definition::Queue(Arc::new(Queue { id: durable, connection, ..Queue::default() }));
             for (record, size) in [
+                (Record::Catalog(Change::Defined(exchange.clone())), exchange.size()),
+                (Record::Catalog(Change::Defined(queue(None))), queue(None).size()),
+                (Record::Catalog(Change::Defined(queue(Some(kept.publisher)))), queue(None).size()),
+                (Record::Untold(Concerns(vec![big, 0])), 32),
                 (Record::Message(kept), Kept::size(2, message)),
                 (Record::Message(Kept { claim: None, key: None, holders: &[], ..kept }), Kept::size(0, message)),
                 (Record::Removed(None, ids[..].into()), 99),

@@ -10,7 +10,7 @@ use super::changes::{SMALL_RECORD, Settings, Store};
 use super::files::path_of;
 use super::record::Record;
 use super::streams::{FileId, StoredStreams, StreamRecord};
-use crate::catalog::{Catalog, Change};
+use crate::catalog::{Catalog, Change, Concerns, DurableId};
 use crate::context::budget::STEP;
 use crate::log::{DiskError, Log};
 use crate::time::{Reading, Time};
@@ -45,6 +45,21 @@ pub fn tidy(store: &mut Store, now: Time) -> bool {
         }
     }
     store.free_deleted_streams() || left == 0
+}
+
+/// Whether the store has something for a durable, a queue or a stream that `catalog` has yet to hear of.
+///
+/// [`take_over`] would delete that, so it must wait for a later catalog.
+pub fn is_ahead_of(store: &Store, catalog: &Catalog) -> bool {
+    let held = store.backlogs.iter().filter_map(|(_, it)| it.durable()).chain(store.missed.keys().copied());
+    held.chain(store.streams.iter().map(|(id, _)| DurableId(id.0))).any(|id| catalog.is_older_than(id))
+}
+
+/// Logs that every home has applied the catalog's last change. Without the record, the next controller just waits longer.
+pub fn note_told(store: &mut Store) {
+    if !store.untold.is_empty() && store.log.has_bookkeeping_room(SMALL_RECORD) {
+        store.commit(&Record::Untold(Concerns::default()));
+    }
 }
 
 /// Ends a standby's recovery, so that it can serve as the start `boot`.

@@ -11,7 +11,7 @@ use super::last_values::LastValues;
 use super::producers::{Producers, Run};
 use super::record::{Record, Unreported, name_of};
 use super::streams::{StoredStreams, StreamRecord};
-use crate::catalog::{Catalog, Change, DurableId};
+use crate::catalog::{Catalog, Change, Concerns, DurableId};
 use crate::log::{Log, Place};
 use crate::message::stored::MessageId;
 use crate::time::Reading;
@@ -23,6 +23,8 @@ pub struct State {
     pub streams: StoredStreams,
     /// Only the controller's shard has entries here. They are the stored ones, for its checkpoints.
     pub(super) catalog: Catalog,
+    /// What the catalog's last change is about, while some home of a cluster may not have applied it.
+    pub(super) untold: Concerns,
     pub(super) ids: Ids,
     pub(super) producers: Producers,
     pub(super) keys: Keys,
@@ -49,6 +51,7 @@ impl State {
             last_values,
             streams,
             catalog,
+            untold: Concerns::default(),
             ids,
             producers,
             keys,
@@ -123,6 +126,7 @@ impl State {
                     self.backlogs.of_id(*id).into_iter().for_each(|key| self.backlogs.unlink(key));
                 }
             }
+            Record::Untold(concerns) => self.untold = concerns.clone(),
             Record::Checkpointed(start) => self.checkpoint = *start,
             Record::Missed(id, 0) => _ = self.missed.remove(id),
             Record::Missed(id, count) => _ = self.missed.insert(*id, *count),
@@ -154,6 +158,10 @@ impl State {
 
     pub fn catalog(&self) -> &Catalog {
         &self.catalog
+    }
+
+    pub fn untold(&self) -> &Concerns {
+        &self.untold
     }
 
     pub fn boot(&self) -> u32 {

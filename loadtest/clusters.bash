@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The part of `compare` that starts three nodes of each server, on loopback and both cores. The load goes to the first.
+# The part of `compare` that starts three nodes of each server, on loopback and both cores.
 # shellcheck disable=SC2154 # The variables that are not set here are those of `compare`.
 
 # Nodes must know each other's ports before they start. These are below the range that the kernel hands out.
@@ -28,39 +28,55 @@ await() {
     done
 }
 
-# The node with the lowest address founds the cluster, and serves. A shard stays on its core, so the standbys are given
-# the other one. Otherwise all three copies of a log would share one core.
+# Each row's load is one family or one queue, and so uses one partition. With no others, the first node leads it whatever
+# its name. A shard stays on its core, so the followers are given the other one.
 start_corecast_cluster() {
-    local peer native amqp http peers node
-    take_ports peer && take_ports native && take_ports amqp && take_ports http
+    local peer native nats amqp http peers node
+    take_ports peer && take_ports native && take_ports nats && take_ports amqp && take_ports http
     printf -v peers '127.0.0.1:%s,' "${peer[@]}"
     (umask 077 && "$corecast" cluster key >"$dir/key")
-    : >"$dir/corecast.toml"
+    echo 'cluster.partitions = 1' >"$dir/corecast.toml"
     for node in 0 1 2; do
         spawn "corecast-$node" $((node > 0)) "$corecast" serve --config "$dir/corecast.toml" --shards 1 \
             --data-dir "$dir/corecast-$node" --cluster "127.0.0.1:${peer[node]}" --peers "${peers%,}" \
-            --cluster-key-file "$dir/key" --listen "127.0.0.1:${native[node]}" --nats off \
+            --cluster-key-file "$dir/key" --listen "127.0.0.1:${native[node]}" --nats "127.0.0.1:${nats[node]}" \
             --amqp "127.0.0.1:${amqp[node]}" --http "127.0.0.1:${http[node]}"
+        options+=(--server "native-$node=corecast://127.0.0.1:${native[node]}")
+        options+=(--server "nats-$node=nats://127.0.0.1:${nats[node]}")
     done
-    await corecast "$corecast" cluster status --http "http://127.0.0.1:${http[0]}"
-    options+=(--server "native=corecast://127.0.0.1:${native[0]}" --server "amqp=amqp://127.0.0.1:${amqp[0]}")
+    options+=(--server "amqp=amqp://127.0.0.1:${amqp[0]}")
+    await corecast is_led_by "127.0.0.1:${peer[0]}" "http://127.0.0.1:${http[0]}"
     await corecast probe "corecast://127.0.0.1:${native[0]}"
 }
+
+# is_led_by NODE URL: succeeds if the cluster at that URL is whole, and has that leader.
+is_led_by() { "$corecast" cluster status --json --http "$2" | grep "\"leader\": *\"$1\""; }
 
 # probe URL [OPTIONS]: has one message stored there.
 probe() { "$loadtest" persistent --messages 1 --warm-up 0s --timeout 3s --server "$@"; }
 
 # The plan has node-0 lead each stream, and the load generator checks the leader and the copies in every round.
+# The routes have TLS, as the links between corecast's nodes always do.
 start_nats_cluster() {
-    local client route routes node
+    local client route routes node pem=$dir/route.pem
     take_ports client && take_ports route
-    printf -v routes 'nats://127.0.0.1:%s,' "${route[@]}"
+    printf -v routes '"nats://127.0.0.1:%s",' "${route[@]}"
+    openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=route \
+        -addext subjectAltName=IP:127.0.0.1 -keyout "$pem.key" -out "$pem" 2>"$dir/openssl.log" ||
+        die "cannot make a certificate for nats-server's routes; install openssl: $(tail -n 1 "$dir/openssl.log")"
     for node in 0 1 2; do
-        spawn "nats-server-$node" 0,1 "$nats_server" --name "node-$node" --addr 127.0.0.1 --port "${client[node]}" \
-            --jetstream --store_dir "$dir/nats-server-$node" \
-            --cluster_name compare --cluster "nats://127.0.0.1:${route[node]}" --routes "${routes%,}"
+        cat >"$dir/nats-server-$node.conf" <<END
+cluster {
+    name: compare
+    listen: "127.0.0.1:${route[node]}"
+    routes: [${routes%,}]
+    tls { cert_file: "$pem", key_file: "$pem.key", ca_file: "$pem" }
+}
+END
+        spawn "nats-server-$node" 0,1 "$nats_server" --config "$dir/nats-server-$node.conf" --name "node-$node" \
+            --addr 127.0.0.1 --port "${client[node]}" --jetstream --store_dir "$dir/nats-server-$node"
+        options+=(--server "nats-server-$node=nats://127.0.0.1:${client[node]}")
     done
-    options+=(--server "nats-server=nats://127.0.0.1:${client[0]}")
     await nats-server probe "nats://127.0.0.1:${client[0]}" --replicas 3 --leader node-0
 }
 

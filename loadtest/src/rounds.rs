@@ -1,6 +1,8 @@
 //! Measures servers in turns, so that whatever else the machine does falls on all of them alike. One turn is left to
 //! `scenario`.
 
+use std::net::SocketAddr;
+
 use anyhow::{Context, Result};
 
 use crate::args::Scenario;
@@ -14,6 +16,7 @@ pub struct Candidate<'a> {
     scenario: &'a Scenario,
     generator: Process,
     pub server: Server,
+    subscriber_address: Option<SocketAddr>,
     pub rounds: Vec<Measurement>,
 }
 
@@ -22,6 +25,9 @@ impl<'a> Candidate<'a> {
     pub fn all_of(scenario: &'a Scenario) -> Result<Vec<Self>> {
         scenario.check()?;
         let options = scenario.common();
+        let locate = |url| Server::find(url, None, options.ca.as_deref(), options.timeout).map(|it| it.target.address);
+        let subscriber_address =
+            options.subscriber_server.as_ref().map(locate).transpose().context("--subscriber-server")?;
         let mut candidates = Vec::new();
         for (index, url) in options.servers.iter().enumerate() {
             let server = match url.is_udp() {
@@ -29,7 +35,13 @@ impl<'a> Candidate<'a> {
                 false => Server::find(url, options.pids.get(index).copied(), options.ca.as_deref(), options.timeout),
             };
             let server = server.with_context(|| url.to_string())?;
-            candidates.push(Self { scenario, generator: Process::myself()?, server, rounds: Vec::new() });
+            candidates.push(Self {
+                scenario,
+                generator: Process::myself()?,
+                server,
+                subscriber_address,
+                rounds: Vec::new(),
+            });
         }
         Ok(candidates)
     }
@@ -43,7 +55,15 @@ impl<'a> Candidate<'a> {
     }
 
     pub fn run(&self, progress: Progress) -> Run<'_> {
-        let Self { scenario, generator, server, rounds } = self;
-        Run { options: scenario.common(), server, generator, is_first_round: rounds.is_empty(), progress }
+        let Self { scenario, generator, server, rounds, .. } = self;
+        let subscriber_address = self.subscriber_address;
+        Run {
+            options: scenario.common(),
+            server,
+            subscriber_address,
+            generator,
+            is_first_round: rounds.is_empty(),
+            progress,
+        }
     }
 }

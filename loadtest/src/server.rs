@@ -59,6 +59,10 @@ impl Url {
         self.prefix == "corecast+udp"
     }
 
+    pub fn has_scheme_of(&self, other: &Self) -> bool {
+        self.prefix == other.prefix
+    }
+
     /// The host, without an IPv6 address's brackets.
     pub fn bare_host(&self) -> &str {
         self.host.trim_matches(['[', ']'])

@@ -81,6 +81,16 @@ fn churn_reports_the_brokers_footprint_over_time() {
 }
 
 #[test]
+fn subscribers_on_a_server_outside_the_publishers_cluster_get_nothing() {
+    let [first, second] = [1, 1].map(Broker::start);
+    let line = |other: &Broker| {
+        format!("one-to-one --messages 100 --warm-up 0s --server {} --subscriber-server {}", first.url, other.url)
+    };
+    assert!(loadtest(&line(&first)).status.success());
+    assert!(failure(&format!("{} --timeout 500ms", line(&second))).contains("the server stalled"));
+}
+
+#[test]
 fn a_size_over_the_brokers_limit_fails_with_the_limit() {
     let broker = Broker::start(1);
     assert!(failure(&format!("one-to-one --size 20000000 --server {}", broker.url)).contains("at most 16777216"));

@@ -111,6 +111,15 @@ impl Scenario {
     pub fn check(&self) -> Result<()> {
         let Common { servers, pids, .. } = self.common();
         ensure!(pids.is_empty() || pids.len() == servers.len(), "give one --pid for each --server, or none");
+        if let Some(other) = &self.common().subscriber_server {
+            let is_alike = matches!(&servers[..], [url] if url.has_scheme_of(other) && !url.is_udp());
+            ensure!(is_alike, "--subscriber-server needs one --server over TCP; give both the same scheme");
+            ensure!(
+                matches!(self, Self::OneToOne(_) | Self::FanOut(_) | Self::Wildcards(_) | Self::Families(_))
+                    || matches!(self, Self::Latency(_) | Self::Persistent(_) | Self::Queue(_) | Self::Backlog(_)),
+                "this scenario measures one server; leave out --subscriber-server"
+            );
+        }
         let is_native = servers.iter().all(|url| url.scheme == Scheme::Corecast);
         ensure!(is_native || !self.common().lossy, "only corecast has --lossy; give a corecast+udp:// server");
         let is_one_to_one = matches!(
@@ -284,6 +293,10 @@ pub struct Common {
     #[arg(long = "server", value_name = "URL", default_value = "corecast://127.0.0.1:7400")]
     #[serde(skip)]
     pub servers: Vec<Url>,
+    /// Connect the subscribers to this other node of the cluster, with the scheme and the login of --server
+    #[arg(long, value_name = "URL")]
+    #[serde(skip)]
+    pub subscriber_server: Option<Url>,
     /// The broker's process, once for each --server [default: the one that listens there]
     #[arg(long = "pid", value_name = "PID", value_parser = value_parser!(i32).range(1..))]
     #[serde(skip)]
@@ -387,6 +400,8 @@ mod tests {
         assert!(error("wildcards --subscriptions 30").contains("raise --subscriptions to 10000"));
         assert!(error("fan-out --server relay://127.0.0.1").contains("use it in one-to-one or latency"));
         assert!(error("hops --server nats://127.0.0.1").contains("give a corecast:// server"));
+        assert!(error("one-to-one --subscriber-server nats://127.0.0.1").contains("give both the same scheme"));
+        assert!(error("idle --subscriber-server corecast://127.0.0.1").contains("leave out --subscriber-server"));
         assert!(error("backlog --fill-only").contains("--name"));
         assert!(error("backlog --name a.b").contains("letters, digits"));
         assert!(error("backlog --name a --drain-only --rounds 2").contains("cannot be used with"));

@@ -75,13 +75,20 @@ fn sides(args: &Compare, row: &Row) -> Result<Vec<(String, Scenario)>> {
     let (duration, warm_up) = (args.duration.as_nanos(), args.warm_up.as_nanos());
     let timing = format!("--rounds {} --duration {duration}ns --warm-up {warm_up}ns", args.rounds);
     let mut sides = Vec::new();
-    for (index, Side { server, label, with }) in row.sides.iter().enumerate() {
-        let Some((_, url)) = args.servers.iter().rfind(|(name, _)| name == server) else {
+    let url_of = |server: &String| args.servers.iter().rfind(|(name, _)| name == server).map(|(_, url)| url.as_str());
+    for (index, Side { server, subscriber_server, label, with }) in row.sides.iter().enumerate() {
+        let Some(url) = url_of(server) else {
             eprintln!("row {}: leaving out {server}, which no --server names", row.name);
             if index == 0 { break } else { continue }
         };
+        let mut servers = vec!["--server", url];
+        if let Some(name) = subscriber_server {
+            let url =
+                url_of(name).with_context(|| format!("the subscribers have no server; give --server {name}=URL"))?;
+            servers.extend(["--subscriber-server", url]);
+        }
         let words = [&row.run, with, &timing].into_iter().flat_map(|line| line.split_whitespace());
-        let scenario = Scenario::from_words(words.chain(["--server", url]))?;
+        let scenario = Scenario::from_words(words.chain(servers))?;
         ensure!(scenario.common().servers.len() == 1, "a row's servers are its sides; take --server out of it");
         scenario.check()?;
         sides.push((label.as_ref().unwrap_or(server).clone(), scenario));

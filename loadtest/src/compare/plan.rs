@@ -31,6 +31,8 @@ pub struct Row {
 #[serde(deny_unknown_fields)]
 pub struct Side {
     pub server: String,
+    /// The node of the same cluster that the subscribers connect to. The default is `server`.
+    pub subscriber_server: Option<String>,
     /// The side's label in the table and the chart. The default is the server's name.
     pub label: Option<String>,
     /// More options, for this side alone.

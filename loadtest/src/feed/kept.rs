@@ -46,6 +46,7 @@ impl<P: Keeping> KeptFeed<P> {
         let publisher = network.connect_saying(LedgerListener::new(&ledger), P::introduce)?;
         network.flush_and_wait(&[publisher])?;
         let product = settings.check_greeting(&network.heard)?;
+        network.redirect(settings.subscriber_address.unwrap_or(settings.target.address));
 
         let template = P::store(&backlog, size);
         Ok(Self {

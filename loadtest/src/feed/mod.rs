@@ -8,6 +8,7 @@ mod plan;
 mod seat;
 mod window;
 
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -26,6 +27,8 @@ pub const SUBSCRIPTION: u32 = 0;
 
 pub struct Settings {
     pub target: Target,
+    /// Where the subscribers connect, if that is not where the publishers do.
+    pub subscriber_address: Option<SocketAddr>,
     pub size: usize,
     pub window: u64,
     pub timeout: Duration,
@@ -97,6 +100,7 @@ impl<P: Protocol> Feed<P> {
         }
 
         let product = settings.check_greeting(&network.heard)?;
+        network.redirect(settings.subscriber_address.unwrap_or(settings.target.address));
         let window = Window::new(window, size, Instant::now());
         // A window holds several batches, so that the server has the next one before it has finished the last.
         let batcher = Batcher::new(&plan, publish(&plan.subjects[0].subject, size), window.size() / 4);

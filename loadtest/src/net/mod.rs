@@ -110,6 +110,11 @@ impl<P: Protocol, L: Listener<P>> Network<P, L> {
         })
     }
 
+    /// Has the connections that are opened from now on go to `address`.
+    pub fn redirect(&mut self, address: SocketAddr) {
+        self.target.address = address;
+    }
+
     /// Opens a connection and says hello, without waiting for the answer.
     pub fn connect(&mut self, listener: L) -> Result<ClientId> {
         self.connect_saying(listener, P::hello)

@@ -18,6 +18,9 @@ mod streams;
 mod throughput;
 mod visitors;
 
+use std::net::SocketAddr;
+use std::time::Duration;
+
 use anyhow::{Result, bail};
 pub use kept::random_name;
 pub use latency::publish as publish_at_rate;
@@ -29,10 +32,15 @@ use crate::progress::Progress;
 use crate::protocol::{Amqp, Bare, Keeping, Lossy, Native, Nats, Protocol};
 use crate::server::{Scheme, Server};
 
+/// How long a cluster is given to tell its other nodes of a subscription. nats-server answers a flush before it has.
+const SPREADING: Duration = Duration::from_millis(250);
+
 /// One server's turn in one round.
 pub struct Run<'a> {
     pub options: &'a Common,
     pub server: &'a Server,
+    /// The node that the subscribers connect to, if it is not `server`.
+    pub subscriber_address: Option<SocketAddr>,
     pub generator: &'a Process,
     pub is_first_round: bool,
     pub progress: Progress,
@@ -100,7 +108,8 @@ impl Run<'_> {
 
     pub fn settings(&self) -> Settings {
         let Common { size, window, timeout, .. } = *self.options;
-        Settings { target: self.server.target.clone(), size, window, timeout, other_connections: 0 }
+        let (target, subscriber_address) = (self.server.target.clone(), self.subscriber_address);
+        Settings { target, subscriber_address, size, window, timeout, other_connections: 0 }
     }
 
     /// Opens a feed, and returns it once all its subscribers are live.
@@ -108,6 +117,9 @@ impl Run<'_> {
         self.progress.begin("connecting");
         let mut feed = Feed::new(plan, settings)?;
         feed.subscribe(|share| self.progress.show(share))?;
+        if self.subscriber_address.is_some() {
+            std::thread::sleep(SPREADING);
+        }
         Ok(feed)
     }
 

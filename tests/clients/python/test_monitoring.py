@@ -117,9 +117,13 @@ def metrics(broker):
     return text
 
 
+def is_balanced(status):
+    return status.get("is_healthy") and all(node["leads"] == 1 for node in status["nodes"])
+
+
 @contextlib.contextmanager
 def running_cluster(directory):
-    """Gives three nodes once all their copies are in step, with the one that serves first."""
+    """Gives three nodes once all their copies are in step, and each leads one partition."""
     key, peers = directory / "key", [f"{HOST}:{port}" for port in free_ports(3)]
     key.write_bytes(subprocess.check_output([BINARY, "cluster", "key"]))
     flags = ["--peers", ",".join(peers), "--cluster-key-file", key]
@@ -135,15 +139,15 @@ def running_cluster(directory):
             nodes = list(starters.map(start, range(len(peers))))
         deadline = time.monotonic() + PATIENCE_SECONDS
         # A node answers with an error until it has read its users.
-        while not (status := call(nodes[0], "GET", "/api/cluster").json()).get("is_healthy"):
+        while not is_balanced(status := call(nodes[0], "GET", "/api/cluster").json()):
             assert time.monotonic() < deadline, status
             time.sleep(0.05)
-        yield sorted(nodes, key=lambda node: call(node, "GET", "/healthz").status)
+        yield nodes
 
 
 @pytest.fixture(scope="module")
 def cluster_metrics(tmp_path_factory):
-    """Those of a cluster's serving node, and of a standby."""
+    """Those of two nodes of a cluster."""
     with running_cluster(tmp_path_factory.mktemp("cluster")) as nodes:
         return [call(node, "GET", "/metrics").text for node in nodes[:2]]
 
@@ -153,12 +157,12 @@ def test_promtool_accepts_the_metrics(metrics, cluster_metrics):
         promtool("check", "metrics", stdin=text)
 
 
-def test_only_a_cluster_has_its_series_and_only_the_serving_node_knows_the_lag(metrics, cluster_metrics):
-    serving, standby = cluster_metrics
+def test_only_a_cluster_has_its_series_and_each_node_knows_the_lag_of_what_it_leads(metrics, cluster_metrics):
     assert "corecast_cluster_" not in metrics
-    assert "\ncorecast_cluster_serving 1\n" in serving
-    assert "\ncorecast_cluster_serving 0\n" in standby
-    assert [text.count("corecast_cluster_lag_bytes{") for text in cluster_metrics] == [3, 0]
+    for text in cluster_metrics:
+        assert "\ncorecast_cluster_serving 1\n" in text
+        assert "\ncorecast_cluster_led_groups 1\n" in text
+        assert text.count("corecast_cluster_lag_bytes{") == 3
 
 
 def test_every_metric_and_reason_that_the_alerts_and_the_dashboard_name_exists(metrics, cluster_metrics):

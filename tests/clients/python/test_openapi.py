@@ -122,24 +122,30 @@ def test_each_operation_needs_the_role_that_is_described(broker, description):
         assert (statuses[1] == 403) == ({"basic": ["administrator"]} in security), operation_id
 
 
-def test_every_operation_takes_and_gives_what_is_described(broker, description):
-    tour = Tour(broker, description)
+def visit_all(tour):
     for part in [visit_connections, visit_subjects, visit_backlogs, visit_streams, visit_amqp, visit_settings]:
         part(tour)
     visit_overview(tour)
-    tour("getCluster", refusal=404)
-    assert tour.succeeded == set(description.operations) - {"getCluster"}
 
 
-def test_a_standby_gives_and_refuses_what_is_described(tmp_path):
-    with running_cluster(tmp_path) as (serving, standby, _):
-        tour = Tour(standby, Description(call(standby, "GET", "/api/openapi.json").text))
-        assert sorted(node["role"] for node in tour("getCluster")["nodes"]) == ["serving", "standby", "standby"]
-        tour("getLiveness")
-        tour("getHealth", refusal=503)
-        # deploy/corecast-backup-job looks for the first words.
-        refusal = f"this node is a standby; send the request to {HOST}:{serving.ports['http']}"
-        assert refusal in tour("backUp", refusal=503)["error"]
+def test_every_operation_takes_and_gives_what_is_described(broker, description):
+    tour, for_clusters = Tour(broker, description), {"getCluster", "balanceCluster", "upgradeCluster"}
+    visit_all(tour)
+    for operation_id in for_clusters:
+        tour(operation_id, refusal=404)
+    tour("removeClusterNode", address="a:1", refusal=404)
+    assert tour.succeeded == set(description.operations) - for_clusters - {"removeClusterNode"}
+
+
+def test_a_node_of_a_cluster_takes_and_gives_what_is_described(tmp_path):
+    with running_cluster(tmp_path) as (_, node, _):
+        tour = Tour(node, Description(call(node, "GET", "/api/openapi.json").text))
+        nodes = tour("getCluster")["nodes"]
+        assert [it["role"] for it in nodes] == ["serving"] * 3
+        tour("removeClusterNode", address=nodes[0]["address"], refusal=409)
+        tour("balanceCluster")
+        tour("upgradeCluster")
+        visit_all(tour)
 
 
 def visit_connections(tour):

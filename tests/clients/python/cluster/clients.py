@@ -30,6 +30,8 @@ BURST, PAUSE_SECONDS = 4, 0.02
 KEEP_EVERY = 8
 # At most this many of a client's messages are under way.
 WINDOW = 48
+# Each client must get this many new messages through to have made progress.
+STRIDE = 60
 PERSISTENT = pika.BasicProperties(delivery_mode=2)
 AMQP_CONNECTION_ERRORS = (
     pika.exceptions.AMQPConnectionError,
@@ -72,6 +74,7 @@ class Client:
         self.last_error = None
         self._is_ending = self._is_closed = False
         self._failure = None
+        self._turns = itertools.count()
 
     def __str__(self):
         return f"{type(self).__name__} (sent {self.sent}, done {self.done}, last error {self.last_error!r})"
@@ -85,6 +88,12 @@ class Client:
 
     def close(self, failure, *_):
         self._is_ending = self._is_closed = True
+
+    def _nodes_in_turn(self):
+        """Each list starts with another node, so that a client's connections are on different ones."""
+        nodes = self.cluster.nodes + self.cluster.spares
+        first = next(self._turns) % len(nodes)
+        return nodes[first:] + nodes[:first]
 
     def _spawn(self, work, *arguments):
         def run():
@@ -114,7 +123,6 @@ class Native(Client):
 
     def __init__(self, cluster):
         super().__init__(cluster)
-        self._server = ["--server", ",".join(node.address("native") for node in cluster.nodes)]
         self._children = {}
 
     def start(self):
@@ -124,15 +132,18 @@ class Native(Client):
         pub = self._start("pub", "--json", "--persistent", stdin=subprocess.PIPE)
         self._reader, self._writer = self._spawn(self._read, sub.stdout), self._spawn(self._write, pub.stdin)
 
+    def _server(self):
+        return ["--server", ",".join(node.address("native") for node in self._nodes_in_turn())]
+
     def _run(self, *words):
-        return subprocess.check_output([BINARY, *words, *self._server], timeout=2 * PATIENCE_SECONDS)
+        return subprocess.check_output([BINARY, *words, *self._server()], timeout=2 * PATIENCE_SECONDS)
 
     def _log(self, command):
         return self.cluster.directory / f"{command}.log"
 
     def _start(self, command, *words, **pipes):
         with self._log(command).open("w") as log:
-            self._children[command] = subprocess.Popen([BINARY, command, *words, *self._server], stderr=log, **pipes)
+            self._children[command] = subprocess.Popen([BINARY, command, *words, *self._server()], stderr=log, **pipes)
         return self._children[command]
 
     def _write(self, pipe):
@@ -197,7 +208,6 @@ class Amqp(Client):
 
     def __init__(self, cluster):
         super().__init__(cluster)
-        self._hosts = [amqp_parameters(cluster, node) for node in cluster.nodes]
         # Each is a set that remembers the order in which its messages were first seen.
         self._seen = {"passing": {}, "kept": {}}
         self._consumers = []
@@ -209,6 +219,9 @@ class Amqp(Client):
         self._join(self._spawn(self._with_channel, self._declare))
         self._publisher = self._spawn(self._reconnecting, self._publish)
         self._consumers.append(self._spawn(self._with_channel, self._consume, "passing"))
+
+    def _hosts(self):
+        return [amqp_parameters(self.cluster, node) for node in self._nodes_in_turn()]
 
     def _reconnecting(self, work):
         """Starts the work again whenever the connection is lost."""
@@ -224,7 +237,7 @@ class Amqp(Client):
 
     def _with_channel(self, work, *arguments):
         def connected():
-            with pika.BlockingConnection(self._hosts) as connection:
+            with pika.BlockingConnection(self._hosts()) as connection:
                 work(connection.channel(), *arguments)
 
         self._reconnecting(connected)
@@ -272,7 +285,7 @@ class Amqp(Client):
                 self._unconfirmed.remove(by_tag.pop(tag))
 
         with contextlib.closing(loop):
-            pika.SelectConnection.create_connection(self._hosts, connected, loop)
+            pika.SelectConnection.create_connection(self._hosts(), connected, loop)
             loop.start()
         if errors[0]:
             raise errors[0]
@@ -315,7 +328,7 @@ class JetStream(Client):
         self._sequences = {}
 
     def start(self):
-        self._thread = self._spawn(asyncio.run, self._work(self.cluster.serving().address("nats")))
+        self._thread = self._spawn(asyncio.run, self._work(self.cluster.nodes[0].address("nats")))
 
     async def _work(self, address):
         async def note(error):
@@ -376,15 +389,22 @@ class JetStream(Client):
         self._may_read.set()
 
 
+def expect_progress(cluster, clients):
+    """Only messages that are begun from now on count, since the others may have been stored before a fault."""
+    goals = [(client, client.sent + STRIDE) for client in clients]
+    cluster.wait(lambda: "; ".join(f"{it} has not reached {goal}" for it, goal in goals if it.done < goal))
+
+
 @contextlib.contextmanager
-def load(cluster):
+def load(cluster, clients=None):
     """Gives the running clients. If nothing fails meanwhile, it checks at the end that they have lost nothing."""
-    clients = [kind(cluster) for kind in (Native, Amqp, JetStream)]
+    clients = clients or [kind(cluster) for kind in (Native, Amqp, JetStream)]
     with contextlib.ExitStack() as started:
         for client in clients:
             started.push(client.close)
             cluster.watched.append(client)
             client.start()
+        expect_progress(cluster, clients)
         yield clients
         for client in clients:
             client.stop_publishing()

@@ -19,9 +19,9 @@ class Loopback:
 
     settings = ""
 
-    def __init__(self):
+    def __init__(self, count=3):
         prefix = f"127.{1 + secrets.randbelow(254)}.{secrets.randbelow(256)}"
-        self.hosts = [f"{prefix}.{number}" for number in (1, 2, 3)]
+        self.hosts = [f"{prefix}.{1 + number}" for number in range(count)]
         self.ports = dict(zip(PORT_NAMES, free_ports(len(PORT_NAMES)), strict=True))
         self.is_anonymous = False
 

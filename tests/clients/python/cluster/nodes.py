@@ -1,15 +1,17 @@
-"""Three real nodes, whose logs go to files beside their data directories."""
+"""A cluster of real nodes, whose logs go to files beside their data directories."""
 
 import datetime
 import http.client
-import itertools
+import json
+import os
 import shutil
 import subprocess
 import time
 
 from servers import BINARY
 
-TIMEOUT_SECONDS = 0.3
+ROUNDS = int(os.environ.get("CORECAST_CLUSTER_ROUNDS", 3))
+TIMEOUT_SECONDS = 0.25
 # This only tells a hang from a slow machine.
 PATIENCE_SECONDS = 25
 # The files are small so that even a short run frees segments and seals a stream's files.
@@ -37,10 +39,9 @@ class Node:
         self.host, self.ports = host, network.ports
         self.data_dir, self.log = directory / host, directory / f"{host}.log"
         self._local_host, self._prefix = network.inside(host)
-        self._child = None
+        self._child, self.peers = None, []
         self._command = [BINARY, "serve", "--config", directory / "corecast.toml", "--data-dir", self.data_dir]
         self._command += ["--cluster", self.address("cluster"), "--cluster-key-file", directory / "key"]
-        self._command += ["--peers", ",".join(f"{it}:{self.ports['cluster']}" for it in network.hosts)]
         for name, flag in (("native", "--listen"), ("nats", "--nats"), ("amqp", "--amqp"), ("http", "--http")):
             self._command += [flag, f"{network.listen_host(host)}:{self.ports[name]}"]
 
@@ -51,11 +52,10 @@ class Node:
         return f"{self.host}:{self.ports[name]}"
 
     def start(self):
+        command = [*self._prefix, *self._command, "--peers", ",".join(it.address("cluster") for it in self.peers)]
         with self.log.open("a") as log:
             print("---- started", file=log, flush=True)
-            self._child = subprocess.Popen(
-                self._prefix + self._command, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+            self._child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 
     def signal(self, number):
         self._child.send_signal(number)
@@ -97,20 +97,23 @@ class Node:
         finally:
             connection.close()
 
-    def cluster_status(self):
-        command = [BINARY, "cluster", "status", "--http", f"http://{self._local_host}:{self.ports['http']}"]
+    def run(self, *words):
+        """Runs `corecast cluster` against it."""
+        command = [BINARY, "cluster", *words, "--http", f"http://{self._local_host}:{self.ports['http']}"]
         return subprocess.run(self._prefix + command, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
 
 
 class Cluster:
-    """Whenever it waits, it fails as soon as a node or anything else in `watched` does."""
+    """Three of the network's hosts found it, and the others are `spares`.
+
+    Whenever it waits, it fails as soon as a node or anything else in `watched` does.
+    """
 
     def __init__(self, directory, network):
         self.directory, self.network = directory, network
-        self.nodes = [Node(directory, network, host) for host in network.hosts]
-        self.watched = list(self.nodes)
-        # Any node must be able to give the status, so they take turns.
-        self._asked = itertools.cycle(self.nodes)
+        everyone = [Node(directory, network, host) for host in network.hosts]
+        self.nodes, self.spares, self.watched = everyone[:3], everyone[3:], list(everyone)
+        self._times_asked = 0
         (directory / "corecast.toml").write_text(SETTINGS + network.settings)
         (directory / "key").touch(0o600)
         (directory / "key").write_bytes(subprocess.check_output([BINARY, "cluster", "key"]))
@@ -119,10 +122,40 @@ class Cluster:
         return self
 
     def __exit__(self, failure, *_):
-        for node in self.nodes:
+        for node in self.nodes + self.spares:
             node.discard()
             if failure and node.log.exists():
                 print_end(node.log, 80)
+
+    def found(self):
+        for node in self.nodes:
+            node.peers = list(self.nodes)
+            node.start()
+        self.wait_until_whole()
+
+    def add(self):
+        """Starts a spare, which is told of only one member."""
+        node = self.spares.pop(0)
+        node.peers = [self.nodes[-1]]
+        self.nodes.append(node)
+        node.start()
+        self.wait_until_whole()
+
+    def remove(self, node):
+        """Makes it a spare, with an empty directory."""
+        self.nodes.remove(node)
+        self.spares.append(node)
+        # It exits once it has been removed.
+        self.watched.remove(node)
+        removal = self.nodes[0].run("remove", node.address("cluster"))
+        assert removal.returncode == 0, removal.stderr
+        self.wait_until_whole()
+        node.discard()
+        node.wipe()
+        self.watched.append(node)
+
+    def others(self, node):
+        return [it for it in self.nodes if it is not node]
 
     def wait(self, why_not, pause=0.02):
         """Waits until `why_not` gives nothing. What it gave last is the text of the failure."""
@@ -135,20 +168,24 @@ class Cluster:
             assert time.monotonic() < deadline, f"after {PATIENCE_SECONDS} s, {why}"
             time.sleep(pause)
 
-    def wait_until_whole(self):
+    def wait_until_whole(self, and_spread=False):
+        """Gives the leader of each partition, once all nodes serve and, if that is asked for, each leads its share."""
+        members, leaders = {it.address("cluster"): it for it in self.nodes}, []
+
         def why_not():
-            node = next(self._asked)
-            status = node.cluster_status()
-            return status.returncode != 0 and f"{node} says:\n{status.stdout}{status.stderr}"
+            # Any node must be able to give the status, so they take turns.
+            self._times_asked += 1
+            node = self.nodes[self._times_asked % len(self.nodes)]
+            answer = node.run("status", "--json")
+            if answer.returncode == 0:
+                status = json.loads(answer.stdout)
+                leaders[:] = [members.get(it["leader"]) for it in status["groups"]]
+                is_spread = set(leaders) == set(self.nodes) and all(
+                    it["leader"] == it["wanted_leader"] for it in status["groups"]
+                )
+                if (is_spread or not and_spread) and {it["address"] for it in status["nodes"]} == members.keys():
+                    return None
+            return f"{node} says:\n{answer.stdout}{answer.stderr}"
 
         self.wait(why_not, pause=0.1)
-
-    def serving(self):
-        found = []
-
-        def why_not():
-            found.extend(node for node in self.nodes if node.health()[0] == 200)
-            return not found and "no node serves"
-
-        self.wait(why_not)
-        return found[0]
+        return leaders

@@ -4,7 +4,6 @@ CORECAST_CLUSTER_ROUNDS sets the number of rounds, and CORECAST_CLUSTER_SEED rep
 timing. With `pytest -s` the rounds are shown as they go.
 """
 
-import logging
 import os
 import random
 import signal
@@ -12,14 +11,11 @@ import time
 
 import pytest
 
-from cluster.clients import answers_to_newcomers, load
+from cluster.clients import answers_to_newcomers, expect_progress, load
 from cluster.network import Loopback, Namespaces
-from cluster.nodes import TIMEOUT_SECONDS, Cluster, say
+from cluster.nodes import ROUNDS, TIMEOUT_SECONDS, Cluster, say
 
-ROUNDS = int(os.environ.get("CORECAST_CLUSTER_ROUNDS", 3))
 SEED = int(os.environ.get("CORECAST_CLUSTER_SEED", random.randrange(2**32)))
-# Each client must get this many new messages through in a round.
-STRIDE = 60
 
 pytestmark = pytest.mark.timeout(120 + 30 * ROUNDS)
 
@@ -29,16 +25,11 @@ class Chaos:
         self.cluster, self.clients, self.random = cluster, clients, random
 
     def expect_progress(self):
-        """Only messages that are begun from now on count, since the others may have been stored before the fault."""
-        goals = [(client, client.sent + STRIDE) for client in self.clients]
-        self.cluster.wait(lambda: "; ".join(f"{it} has not reached {goal}" for it, goal in goals if it.done < goal))
+        expect_progress(self.cluster, self.clients)
 
     def linger(self):
-        """The shortest times end before an election, and the longest after it."""
-        time.sleep(self.random.uniform(1, 4) * TIMEOUT_SECONDS)
-
-    def others(self, node):
-        return [it for it in self.cluster.nodes if it is not node]
+        """The shortest times end before an election, and the longest after a lease."""
+        time.sleep(self.random.uniform(1, 7) * TIMEOUT_SECONDS)
 
     def kill(self, node):
         node.kill()
@@ -72,26 +63,28 @@ class Chaos:
             answers = answers_to_newcomers(self.cluster, node)
             return any("unavailable" not in it for it in answers.values()) and f"{node} is alone, and says {answers}"
 
-        with self.cluster.network.cut([pair for it in self.others(node) for pair in [(node, it), (it, node)]]):
+        others = self.cluster.others(node)
+        with self.cluster.network.cut([pair for it in others for pair in [(node, it), (it, node)]]):
             self.linger()
             self.cluster.wait(why_not, pause=0.1)
             self.expect_progress()
             assert node.health()[0] != 200, f"{node} is alone, and serves again"
 
     def cut_a_pair(self, node):
-        other = self.random.choice(self.others(node))
+        other = self.random.choice(self.cluster.others(node))
         self._cut([(node, other), (other, node)])
 
     def cut_one_way(self, node):
-        others = self.random.sample(self.others(node), self.random.choice([1, 2]))
+        others = self.random.sample(self.cluster.others(node), self.random.choice([1, 2]))
         is_outward = self.random.random() < 0.5
         self._cut([(node, it) if is_outward else (it, node) for it in others])
 
     def _cut(self, directions):
+        """No node relays for another, so a client whose node cannot reach an owner may wait until the cut ends."""
         say("  dropping " + ", ".join(f"{sender} to {receiver}" for sender, receiver in directions))
         with self.cluster.network.cut(directions):
             self.linger()
-            self.expect_progress()
+        self.expect_progress()
 
 
 PROCESS_FAULTS = [Chaos.kill, Chaos.pause, Chaos.wipe, Chaos.kill_and_restart_at_once, Chaos.kill]
@@ -102,28 +95,18 @@ def run(directory, network, faults):
     say(f"CORECAST_CLUSTER_SEED={SEED}, in {directory}")
     choices = random.Random(SEED)
     with Cluster(directory, network) as cluster:
-        for node in cluster.nodes:
-            node.start()
-        cluster.wait_until_whole()
+        cluster.found()
         with load(cluster) as clients:
             chaos = Chaos(cluster, clients, choices)
-            chaos.expect_progress()
             for number in range(ROUNDS):
-                serving = cluster.serving()
-                # The first three rounds are fixed, so that a short run has three different faults of the serving node.
+                # The first three rounds are fixed, so that a short run has three faults of the catalog's leader.
                 fault = faults[number] if number < 3 else choices.choice(faults)
-                node = serving if number < 3 or choices.random() < 0.75 else choices.choice(chaos.others(serving))
-                say(f"round {number + 1}: {fault.__name__} {node}, {'serving' if node is serving else 'a standby'}")
+                node = cluster.wait_until_whole()[0] if number < 3 else choices.choice(cluster.nodes)
+                say(f"round {number + 1}: {fault.__name__} {node}")
                 fault(chaos, node)
             cluster.wait_until_whole()
         for node in cluster.nodes:
             node.stop()
-
-
-@pytest.fixture(autouse=True)
-def quiet_pika(caplog):
-    """It logs a traceback for every refused connection, which would bury the nodes' logs."""
-    caplog.set_level(logging.CRITICAL, "pika")
 
 
 def test_nothing_acknowledged_is_lost_when_nodes_are_killed_paused_and_wiped(tmp_path):

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use super::families::FamilyRow;
+use super::handle::owners_of;
 use super::state::{Broker, Operator};
 use super::taps::Catch;
 use crate::access::User;
 use crate::address::{Address, Filter};
 use crate::catalog::stream::{Stream, StreamRequest};
 use crate::catalog::{CONTROLLER, CatalogError, DurableId, Queue, Reply, Request, Requester, Tally, ToController};
-use crate::connections::{ConnectionState, Eviction, Slot, SubscriptionRow};
+use crate::connections::{Awaited, ConnectionState, Eviction, Slot, SubscriptionRow};
 use crate::context::{Counts, Part};
 use crate::mesh::ToPartition;
 use crate::mesh::stream::ToStream;
@@ -17,6 +18,7 @@ use crate::mesh::{AckMode, QueueRequest};
 use crate::message::stored::Refusal;
 use crate::message::{ConnectionId, Draft, Message, MessageRef};
 use crate::partition::{Env, Origin, PartitionAdmin};
+use crate::placement::ShardId;
 
 /// A shard as a whole.
 #[derive(Clone, Debug, Default)]
@@ -72,27 +74,28 @@ impl Summary {
 pub struct Admin<'a>(pub &'a mut Broker);
 
 impl<'a> Admin<'a> {
-    fn start_request(&mut self, operator: Operator) -> Requester {
+    fn start_request(&mut self, owners: [ShardId; 2], operator: Operator) -> Requester {
         let id = self.0.connections.table.make_id();
-        self.0.operators.insert(id, operator);
+        self.0.operators.insert(id, (Awaited::new(owners), operator));
         Requester { home: self.0.cx.shard, id, is_operator: true }
     }
 
     pub fn ask_controller(mut self, request: Request, operator: Operator) {
-        let requester = self.start_request(operator);
+        let requester = self.start_request(owners_of(&request, &self.0.cx.placement), operator);
         self.0.cx.send(CONTROLLER, ToController::Request(Some(requester), request));
         self.0.drain();
     }
 
     pub fn delete_queue(mut self, queue: Arc<Queue>, operator: Operator) {
-        let requester = Some(self.start_request(operator));
+        let requester = Some(self.start_request([queue.resource.owner(&self.0.cx.placement), CONTROLLER], operator));
         self.0.cx.ask_queue(requester, queue, QueueRequest::Delete { if_unused: false, if_empty: false });
         self.0.drain();
     }
 
     pub fn ask_stream(mut self, stream: &Stream, user: Arc<User>, request: StreamRequest, operator: Operator) {
-        let post = Box::new(ToStream::Request(self.start_request(operator), user, request));
-        self.0.cx.send(stream.owner(&self.0.cx.placement), ToPartition::Stream(stream.id, post));
+        let owner = stream.owner(&self.0.cx.placement);
+        let post = Box::new(ToStream::Request(self.start_request([owner; 2], operator), user, request));
+        self.0.cx.send(owner, ToPartition::Stream(stream.id, post));
         self.0.drain();
     }
 
@@ -122,7 +125,7 @@ impl<'a> Admin<'a> {
                 (cx.placement.owner(address), Draft { choices, ..message.draft() }.encode(&mut bytes))
             }
         };
-        let requester = self.start_request(operator);
+        let requester = self.start_request([owner; 2], operator);
         let (mut ack, message) = (AckMode::Operator(only), &MessageRef::new(requester.id, message));
         if is_new {
             ack = self.0.send_to_stream(ack, message).0;

@@ -13,8 +13,6 @@ impl Broker {
         self.join_catalog(peer);
         if self.cx.role == Role::Owner {
             self.join_owner(peer)
-        } else {
-            self.join_home(peer)
         }
         self.drain();
     }

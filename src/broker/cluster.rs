@@ -1,6 +1,6 @@
 //! What a shard's broker knows of the cluster that its node is in, for telling its clients. `cluster` keeps it current.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::catalog::{NodeId, Roster};
@@ -11,8 +11,9 @@ use crate::time::Time;
 #[derive(Clone, Debug, Default)]
 pub struct ClusterView {
     pub name: String,
+    /// They are at the places of their IDs. A number that no node has is one with an empty address.
     pub nodes: Vec<Node>,
-    /// The places among those of this node, and of the one that serves or is about to.
+    /// The places among those of this node, and of the one that leads partition 0.
     pub own: usize,
     pub leader: Option<usize>,
     pub roster: Arc<Roster>,
@@ -22,8 +23,8 @@ pub struct ClusterView {
     pub is_open: bool,
     /// Until this node has the users, it would take the cluster for one that has none, and let guest in.
     pub knows_users: bool,
-    /// How each node's copy of each shard's log is doing, while this node serves.
-    pub copies: BTreeMap<ShardId, Vec<CopyHealth>>,
+    /// The nodes that have a copy of each partition, and how each copy is doing.
+    pub copies: BTreeMap<ShardId, Vec<(NodeId, CopyHealth)>>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -58,12 +59,16 @@ impl ClusterView {
     pub fn refusal(&self) -> Option<&'static str> {
         match self.leader {
             _ if self.is_open => None,
-            Some(leader) if leader != self.own => {
-                Some("this node is a standby; connect to another node of the cluster")
+            Some(_) => Some("this node has no lease from the leader of partition 0; try again, or try another node"),
+            None => {
+                Some("this node cannot reach a leader of partition 0; try another, and see that most nodes are running")
             }
-            Some(_) => Some("this node is waiting for the other copies before it serves; try again in a moment"),
-            None => Some("this node knows of no leader; try another, and see that most nodes are running"),
         }
+    }
+
+    /// Gives the name of a node, unless this one has yet to hear of it.
+    pub fn address_of(&self, node: NodeId) -> Option<&str> {
+        self.nodes.get(node.index()).map(|node| node.address.as_str()).filter(|address| !address.is_empty())
     }
 
     /// Lists all the URLs that a native client could use, separated by commas.
@@ -74,13 +79,7 @@ impl ClusterView {
 
     /// Lists the nodes that have a copy which is not in step.
     pub fn lagging_nodes(&self) -> Vec<String> {
-        let is_lagging =
-            |place: usize| self.copies.values().any(|copies| copies.get(place).is_some_and(|it| !it.is_in_step));
-        self.nodes
-            .iter()
-            .enumerate()
-            .filter(|&(place, _)| is_lagging(place))
-            .map(|(_, node)| node.address.clone())
-            .collect()
+        let lagging = BTreeSet::from_iter(self.copies.values().flatten().filter(|it| !it.1.is_in_step).map(|it| it.0));
+        lagging.into_iter().filter_map(|node| self.address_of(node)).map(String::from).collect()
     }
 }

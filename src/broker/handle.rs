@@ -15,6 +15,15 @@ use crate::connections::{Encoder, Login, Output, PasswordCheck, Publishers, Slot
 use crate::context::Context;
 use crate::mesh::QueueRequest;
 use crate::message::{ClientId, ConnectionId};
+use crate::placement::{Placement, ShardId};
+
+/// Gives the partitions that may answer a request to the controller. A queue that exists is counted by its owner.
+pub(super) fn owners_of(request: &Request, placement: &Placement) -> [ShardId; 2] {
+    match request {
+        Request::Define(Definition::Queue(queue)) => [CONTROLLER, queue.resource.owner(placement)],
+        _ => [CONTROLLER; 2],
+    }
+}
 
 /// One connection's access to its shard. It dereferences to the broker, for reading.
 pub struct Handle<'a> {
@@ -193,7 +202,7 @@ impl<'a> Handle<'a> {
         if matches!(&request, Request::Define(Definition::Queue(queue)) if queue.connection.is_some()) {
             connections.table[self.slot].login.owns_queues = true;
         }
-        let requester = connections.table.start_request(cx, self.slot);
+        let requester = connections.table.start_request(cx, self.slot, owners_of(&request, &cx.placement));
         cx.send(CONTROLLER, ToController::Request(Some(requester), request));
         self.broker.drain();
     }
@@ -212,7 +221,9 @@ impl<'a> Handle<'a> {
 
     /// Starts a request to a named queue's owner.
     pub fn ask_queue(&mut self, queue: Arc<Queue>, request: QueueRequest) {
-        let requester = self.broker.connections.table.start_request(&mut self.broker.cx, self.slot);
+        let owner = queue.resource.owner(&self.cx.placement);
+        let owners = [owner, if let QueueRequest::Fetch(_) = request { owner } else { CONTROLLER }];
+        let requester = self.broker.connections.table.start_request(&mut self.broker.cx, self.slot, owners);
         self.broker.cx.ask_queue(Some(requester), queue, request);
         self.broker.drain();
     }

@@ -103,7 +103,7 @@ impl Broker {
                     self.probes.ask(from, id);
                 }
             }
-            ToShard::PartDone(part) => self.on_part_done(*part),
+            ToShard::PartDone(part) => self.on_part_done(from, *part),
             ToShard::Deliver(deliveries) => self.forward_deliveries(deliveries),
             ToShard::Watch(watch) => self.watches.set(&mut self.cx, &mut self.routing, from, *watch),
             ToShard::Probe(round) => self.cx.send(from, ToShard::Probed(round)),
@@ -111,7 +111,9 @@ impl Broker {
             ToShard::Catalog(update) => self.on_catalog_update(update),
             ToShard::Respond(id, response) => match self.connections.table.find(id) {
                 Some(slot) => self.connections.table.respond(slot, response),
-                None => self.operators.remove(&id).into_iter().zip([response]).for_each(|(operator, it)| operator(*it)),
+                None => {
+                    self.operators.remove(&id).into_iter().zip([response]).for_each(|((_, operator), it)| operator(*it))
+                }
             },
             ToShard::Unreported(client, counts) => self.connections.losses.set(client, counts, from == self.cx.shard),
             ToShard::Quiet => self.stop.publishing.remove(from),
@@ -119,8 +121,8 @@ impl Broker {
         }
     }
 
-    fn on_part_done(&mut self, part: PartResult) {
-        let Some((publisher, ack, whole)) = self.joins.finish(part) else { return };
+    fn on_part_done(&mut self, from: ShardId, part: PartResult) {
+        let Some((publisher, ack, whole)) = self.joins.finish(from, part) else { return };
         self.partition.answer(&mut self.cx, publisher, ack, whole);
         let table = &mut self.connections.table;
         // A publisher must have its confirms before it hears that its flush is done.

@@ -26,7 +26,7 @@ impl Handle<'_> {
     /// Succeeds if the connection may publish this message now.
     #[inline(always)]
     pub fn admit_message(&mut self, message: Message<'_>) -> Result<(), Wait> {
-        if self.connections.publishers.has_backpressure() {
+        if self.connections.publishers.disks.has_backpressure() {
             self.admit_to_disk(message)?;
         }
         self.admit(message.as_bytes().len())
@@ -39,23 +39,23 @@ impl Handle<'_> {
         let (owner, kind) =
             (cx.placement.owner(message.address()), if is_persistent { HoldBack::Persistent } else { HoldBack::All });
         if let Some(keeper) = catalog.stream_of(message.address()).map(|stream| stream.owner(&cx.placement)) {
-            connections.publishers.admit_to_disk(
+            connections.publishers.disks.admit(
                 &mut connections.table,
                 self.slot,
                 Some(keeper),
                 HoldBack::Persistent,
             )?;
         }
-        connections.publishers.admit_to_disk(&mut connections.table, self.slot, Some(owner), kind)
+        connections.publishers.disks.admit(&mut connections.table, self.slot, Some(owner), kind)
     }
 
     /// Succeeds if the connection may publish a blocking message of `size` bytes now, wherever that goes.
     #[inline]
     pub fn admit_blocking(&mut self, size: usize) -> Result<(), Wait> {
         let connections = &mut self.broker.connections;
-        if connections.publishers.has_backpressure() {
-            connections.publishers.tell_of_disk(&mut connections.table, self.slot);
-            connections.publishers.admit_to_disk(&mut connections.table, self.slot, None, HoldBack::Blocking)?;
+        if connections.publishers.disks.has_backpressure() {
+            connections.publishers.disks.tell(&mut connections.table, self.slot);
+            connections.publishers.disks.admit(&mut connections.table, self.slot, None, HoldBack::Blocking)?;
         }
         self.admit(size)
     }
@@ -138,7 +138,7 @@ impl Handle<'_> {
         let sequence = if may_overtake {
             connections.publishers.next_sequence(&mut connections.table, self.slot, owner)
         } else if message.choices().is_persistent() && !message.choices().is_queue() {
-            Publishers::next_persistent_sequence(&mut connections.table, self.slot)
+            connections.publishers.next_persistent_sequence(&mut connections.table, self.slot)
         } else {
             0
         };

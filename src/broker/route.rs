@@ -41,7 +41,8 @@ impl Broker {
         let stream = self.catalog.stream_of(message.address()).map(|it| (it.id, it.owner(&self.cx.placement)));
         self.cx.budget.spend_on_matching(self.catalog.take_stream_effort());
         let Some((id, owner)) = stream else { return (ack, None) };
-        let [own, other] = self.joins.split(message.publisher, ack);
+        let [own, other] =
+            self.joins.split(message.publisher, ack, || [owner, self.cx.placement.owner(message.address())]);
         if owner == self.cx.shard {
             self.with_partition(|partition, env| partition.append(env, (id, owner), own, message));
         } else {

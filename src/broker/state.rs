@@ -15,7 +15,7 @@ use super::watches::Watches;
 use crate::access::{Admission, LoginError, LoginRequest};
 use crate::catalog::{CONTROLLER, CatalogCache, Controller, Response, Tuning};
 use crate::config::Limits;
-use crate::connections::{Connections, Encoder, Eviction, Home, Output, PasswordCheck, Slot, Table};
+use crate::connections::{Awaited, Connections, Encoder, Eviction, Home, Output, PasswordCheck, Slot, Table};
 use crate::context::{Context, Counter, Role};
 use crate::mesh::{Batch, Probes, ToShard};
 use crate::message::ConnectionId;
@@ -43,7 +43,7 @@ pub struct Setup {
     pub secret: [u8; 16],
 }
 
-/// Takes the response to an operator's request.
+/// Takes the response to an operator's request. It is dropped if the request is lost.
 pub type Operator = Box<dyn FnOnce(Response) + Send>;
 
 pub struct Broker {
@@ -64,7 +64,10 @@ pub struct Broker {
     pub(super) families: Families,
     pub(super) taps: Taps,
     pub(super) incoming: VecDeque<(ShardId, Batch)>,
-    pub(super) operators: HashMap<ConnectionId, Operator>,
+    pub(super) operators: HashMap<ConnectionId, (Awaited, Operator)>,
+    /// When the timer of a cluster's home is next due, and how often it has been.
+    pub(super) tick_at: Option<Time>,
+    pub(super) ticks: u64,
     pub(super) logins: Vec<(ConnectionId, LoginRequest)>,
     pub(super) catalog_sync: CatalogSync,
     pub(super) stop: Stop,
@@ -127,6 +130,8 @@ impl Broker {
             taps,
             incoming,
             operators,
+            tick_at: None,
+            ticks: 0,
             logins,
             catalog_sync,
             stop,
@@ -156,6 +161,11 @@ impl Broker {
 
     pub fn placement(&self) -> &Placement {
         &self.cx.placement
+    }
+
+    /// Whether it is a cluster's home, which has connections and no partition.
+    pub fn is_home(&self) -> bool {
+        matches!(self.cx.role, Role::Home { .. })
     }
 
     pub fn now(&self) -> Time {
@@ -220,7 +230,7 @@ impl Broker {
 
     /// Whether a disk is so full that blocking publishers are blocked.
     pub fn is_disk_full(&self) -> bool {
-        self.connections.publishers.is_disk_full()
+        self.connections.publishers.disks.is_full()
     }
 
     pub fn has_memory_to_spare(&self) -> bool {
@@ -305,6 +315,9 @@ impl Broker {
         let store = self.partition.store();
         self.connections.watch_memory(&self.cx, store.cached_bytes(), store.index_bytes());
         self.partition.reclaim(self.cx.now);
+        if self.is_home() {
+            self.phase(Self::tick_home);
+        }
         if self.stop.is_asked {
             self.phase(Self::advance_stop);
         }
@@ -346,6 +359,9 @@ impl Broker {
     }
 
     fn advance_stop(&mut self) {
+        if self.is_home() {
+            return self.advance_home_stop();
+        }
         let shard = self.cx.shard;
         if self.stop.publishing.contains(shard) && !self.connections.publishers.is_numbering() {
             self.cx.broadcast(|| ToShard::Quiet);
@@ -367,7 +383,7 @@ impl Broker {
 
     /// When another turn has something to do even if nothing arrives until then.
     pub fn next_deadline(&self) -> Option<Time> {
-        self.partition.next_deadline().into_iter().chain(self.connections.pressure.review_at).min()
+        self.partition.next_deadline().into_iter().chain(self.connections.pressure.review_at).chain(self.tick_at).min()
     }
 
     pub fn next_job(&mut self) -> Option<Job> {

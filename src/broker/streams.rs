@@ -33,7 +33,8 @@ impl StreamHandle<'_, '_> {
 
     /// Starts a request to a stream's owner.
     pub fn ask(self, stream: &Stream, request: StreamRequest) {
-        let requester = self.0.broker.connections.table.start_request(&mut self.0.broker.cx, self.0.slot);
+        let owners = [stream.owner(&self.0.cx.placement); 2];
+        let requester = self.0.broker.connections.table.start_request(&mut self.0.broker.cx, self.0.slot, owners);
         let post = ToStream::Request(requester, self.0.user().clone(), request);
         self.tell(stream, post, 0);
     }

@@ -43,6 +43,8 @@ pub enum Eviction {
     /// Its user may no longer log in, or open its virtual host.
     Revoked,
     Operator,
+    /// A cluster's partition is lost, and with it something of the connection's.
+    Unavailable,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,10 +63,37 @@ pub enum Phase {
 pub enum PendingRequest {
     #[default]
     None,
-    Asked,
+    Asked(Awaited),
     /// A fetched message is on its way to this subscription.
     Fetching(SubscriptionKey),
     Answered(Box<Response>),
+}
+
+/// Says who is to answer a request, so that a cluster's home can tell when no answer will come.
+#[derive(Clone, Copy)]
+pub struct Awaited {
+    /// The partition that was asked, and the one that it may pass the request on to.
+    owners: [ShardId; 2],
+    reviews: u8,
+}
+
+impl Awaited {
+    /// A request can be lost between two partitions without its home knowing, so it gets only this many reviews.
+    const MAX_REVIEWS: u8 = 3;
+
+    pub fn new(owners: [ShardId; 2]) -> Self {
+        Self { owners, reviews: 0 }
+    }
+
+    pub fn depends_on(&self, owner: ShardId) -> bool {
+        self.owners.contains(&owner)
+    }
+
+    /// Counts a review, and says whether the request is to be given up.
+    pub fn is_overdue(&mut self) -> bool {
+        self.reviews = self.reviews.saturating_add(1);
+        self.reviews > Self::MAX_REVIEWS
+    }
 }
 
 pub struct Connection {
@@ -74,6 +103,8 @@ pub struct Connection {
     pub(super) request: PendingRequest,
     /// Its session has been told to wait.
     pub(super) is_waiting: bool,
+    /// Something of its own is lost, so its session must act on no more input.
+    pub(super) is_cut_off: bool,
     /// What its session holds of frames that are not yet whole.
     pub(super) input: Charge,
     pub(super) publishing: Publishing,
@@ -87,6 +118,10 @@ pub struct Publishing {
     pub(super) rate: Rate,
     /// It is in the list of publishers that flush at the end of the turn.
     pub(super) is_listed: bool,
+    /// It is in the list of a cluster's publishers that may have something under way.
+    pub(super) is_watched: bool,
+    /// In a cluster, the partition that it has sent to last, while anything is under way. It goes by that one's share.
+    pub(super) share: Option<ShardId>,
     /// It has been woken because the shard's credit had room, and has not yet used any.
     pub(super) is_first_in_line: bool,
     /// The last read from its socket was not a small one.

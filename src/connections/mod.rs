@@ -6,6 +6,7 @@
 mod connection;
 mod credit;
 mod deliver;
+mod disks;
 mod encoder;
 mod grants;
 mod login;
@@ -14,18 +15,20 @@ mod meter;
 mod options;
 mod outbox;
 mod output;
+mod peers;
 mod pressure;
 mod publishers;
 mod reorder;
 mod review;
 mod settle;
+mod shared_credit;
 mod stats;
 mod subscription;
 mod subscriptions;
 mod table;
 mod window;
 
-pub use connection::{Eviction, Slot, Wait};
+pub use connection::{Awaited, Eviction, Slot, Wait};
 pub use encoder::{Encoder, Notice};
 use grants::Grants;
 pub use login::{Login, PasswordCheck};
@@ -33,6 +36,7 @@ pub use losses::UnreportedLosses;
 pub use options::{Prefetch, SubscribeError, SubscribeOptions, SubscriptionLimit};
 pub use outbox::{Losses, Outbox};
 pub use output::{Output, OutputPool};
+pub use peers::Peers;
 use pressure::Pressure;
 pub use publishers::{CREDIT, Publishers};
 use reorder::Reorder;
@@ -44,7 +48,7 @@ pub use subscriptions::Home;
 pub use table::{LIGHT_BYTES, Table};
 
 use crate::catalog::CatalogCache;
-use crate::context::{Context, Counts};
+use crate::context::{Context, Counts, Role};
 use crate::time::Time;
 
 /// Each part keeps its own state private, and takes the table as an argument where it needs the connections.
@@ -61,8 +65,8 @@ pub struct Connections {
 
 impl Connections {
     pub fn new(cx: &Context, boot: u32) -> Self {
-        let (mut table, (subscriptions, grants, reorder, review, pressure, losses)) =
-            (Table::new(cx, boot), Default::default());
+        let (mut table, (subscriptions, grants, review, pressure, losses)) = (Table::new(cx, boot), Default::default());
+        let reorder = Reorder::new(cx.role != Role::Whole);
         let publishers = Publishers::new(cx, table.make_id());
         Self { table, publishers, subscriptions, grants, reorder, review, pressure, losses }
     }
@@ -72,6 +76,12 @@ impl Connections {
     pub fn home<'a>(&'a mut self, cx: &'a mut Context) -> Home<'a> {
         let Self { subscriptions: all, grants, reorder, table, .. } = self;
         Home { all, grants, reorder, table, cx }
+    }
+
+    /// Gives the calls by which a cluster's home copes with peers that go.
+    pub fn peers<'a>(&'a mut self, cx: &'a mut Context) -> Peers<'a> {
+        let Self { subscriptions: all, grants, reorder, table, publishers, .. } = self;
+        Peers { home: Home { all, grants, reorder, table, cx }, publishers }
     }
 
     /// Does a turn's share of checking the rights to subscriptions. Says whether all have been checked.
@@ -101,7 +111,7 @@ impl Connections {
 
     /// What the connections count for against the memory budget.
     pub fn memory_bytes(&self) -> usize {
-        self.table.meter.used() + self.subscriptions.bytes + self.publishers.bytes_under_way()
+        self.table.meter.used() + self.subscriptions.bytes + self.publishers.shared.bytes_under_way()
     }
 
     /// How many connections have messages waiting in their outboxes.

@@ -3,6 +3,9 @@
 //! They come through several owners, and each owner keeps its own in order. They are held until the publisher's shard
 //! says that all up to some number have arrived, and are then merged. Nothing blocks, so nothing can deadlock, and
 //! what is held stays within its publisher's credit.
+//!
+//! In a cluster a release may never come, or come while a message is still on its way. There the messages are also
+//! released by a timer, and one that arrives after its number was released is dropped, since it would be out of order.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -12,10 +15,16 @@ use foldhash::HashMap;
 use crate::context::Context;
 use crate::mesh::{ToPublishers, Transit};
 use crate::message::{ConnectionId, LARGE, Message, MessageRef, SharedMessage};
-use crate::placement::ShardId;
+use crate::placement::{ShardId, ShardSet};
 use crate::routing::SubscriptionKey;
 
 const MAX_SPARE_LANES: usize = 4;
+/// For how many ticks messages are held without a release, if their publisher's home has no channel to this one.
+const TICKS_UNLINKED: u8 = 2;
+/// The same if it has one. The release may then be waiting for an election, which has to be given its time.
+const TICKS_LINKED: u8 = 20;
+/// For how many ticks a publisher's last release is remembered.
+const TICKS_REMEMBERED: u8 = 30;
 
 /// Whom a held message is for.
 #[derive(Clone, Copy)]
@@ -45,8 +54,10 @@ pub enum Waiter {
 pub struct Reorder {
     publishers: HashMap<ConnectionId, Publisher>,
     arrivals: u64,
-    /// The releases to carry out, each with the publisher's shard and the last number that it covers.
-    releases: VecDeque<(ConnectionId, ShardId, u64)>,
+    /// The releases to carry out, each with the shard that waits for an answer and the last number that it covers.
+    releases: VecDeque<(ConnectionId, Option<ShardId>, u64)>,
+    /// A cluster's home keeps the number that each publisher is released through, and the ticks since then.
+    released: Option<HashMap<ConnectionId, (u64, u8)>>,
     /// The waiters at the current barrier, how many publishers it waits for, and the waiters for the next.
     waiters: Vec<Waiter>,
     publishers_due: usize,
@@ -61,6 +72,9 @@ struct Publisher {
     highest: u64,
     /// The number that the current barrier waits for.
     barrier: Option<u64>,
+    /// The number that the timer runs for, and the ticks since it began.
+    timed: u64,
+    ticks: u8,
 }
 
 /// One publisher's held messages from one owner.
@@ -74,6 +88,10 @@ struct Lane {
 }
 
 impl Reorder {
+    pub fn new(is_in_cluster: bool) -> Self {
+        Self { released: is_in_cluster.then(HashMap::default), ..Self::default() }
+    }
+
     /// Gives the count of arrivals that the next numbered message will have.
     #[inline]
     pub fn next_arrival(&self) -> u64 {
@@ -88,6 +106,13 @@ impl Reorder {
     #[inline]
     pub fn arrive(&mut self, owner: ShardId, transit: Transit, target: Option<Target>, message: &MessageRef<'_>) {
         self.arrivals += 1;
+        if self
+            .released
+            .as_ref()
+            .is_some_and(|all| all.get(&message.publisher).is_some_and(|it| transit.sequence <= it.0))
+        {
+            return;
+        }
         let Publisher { lanes, highest, .. } = self.publishers.entry(message.publisher).or_default();
         *highest = transit.sequence.max(*highest);
         let Some(target) = target else { return };
@@ -105,8 +130,49 @@ impl Reorder {
         }
     }
 
-    pub fn release(&mut self, id: ConnectionId, home: ShardId, through: u64) {
-        self.releases.push_back((id, home, through));
+    pub fn release(&mut self, id: ConnectionId, asker: Option<ShardId>, through: u64) {
+        self.releases.push_back((id, asker, through));
+        if let Some(released) = self.released.as_mut().filter(|_| self.publishers.contains_key(&id)) {
+            let last = released.entry(id).or_default();
+            *last = (through.max(last.0), 0);
+        }
+    }
+
+    /// Releases all that is held of the publishers of a cluster's home, whose channel has ended.
+    pub fn lose_home(&mut self, home: ShardId) {
+        self.releases.iter_mut().for_each(|(_, asker, _)| _ = asker.take_if(|asker| *asker == home));
+        let lost = self.publishers.iter().filter(|(id, _)| id.home() == home);
+        self.release_unasked(lost.map(|(&id, publisher)| (id, publisher.highest)).collect());
+    }
+
+    pub fn needs_ticks(&self) -> bool {
+        self.released.as_ref().is_some_and(|released| !released.is_empty() || !self.publishers.is_empty())
+    }
+
+    /// Releases what a cluster's home has held for too long. Call it twice a second.
+    pub fn tick(&mut self, linked: &ShardSet) {
+        let (Some(released), mut overdue) = (&mut self.released, Vec::new()) else { return };
+        for (&id, publisher) in &mut self.publishers {
+            publisher.ticks += 1;
+            if released.get(&id).map_or(0, |last| last.0) < publisher.timed {
+                if publisher.ticks < if linked.contains(id.home()) { TICKS_LINKED } else { TICKS_UNLINKED } {
+                    continue;
+                }
+                overdue.push((id, publisher.timed));
+            }
+            (publisher.timed, publisher.ticks) = (publisher.highest, 0);
+        }
+        released.retain(|_, (_, ticks)| {
+            *ticks += 1;
+            *ticks < TICKS_REMEMBERED
+        });
+        self.release_unasked(overdue);
+    }
+
+    fn release_unasked(&mut self, mut releases: Vec<(ConnectionId, u64)>) {
+        // The order is fixed, so that the simulator can repeat a run.
+        releases.sort_unstable();
+        releases.into_iter().for_each(|(id, through)| self.release(id, None, through));
     }
 
     pub fn has_work(&self) -> bool {
@@ -116,7 +182,7 @@ impl Reorder {
     /// Gives released messages to `deliver`, each with its owner, until the turn's budget is spent.
     #[inline]
     pub fn deliver(&mut self, cx: &mut Context, mut deliver: impl FnMut(&mut Context, ShardId, Held, &MessageRef<'_>)) {
-        while let Some(&(id, home, through)) = self.releases.front() {
+        while let Some(&(id, asker, through)) = self.releases.front() {
             let lanes = self.publishers.get_mut(&id).map_or(&mut [][..], |publisher| &mut publisher.lanes);
             let front = |(_, lane): &(ShardId, Lane)| lane.entries.front().map_or(u64::MAX, |it| it.0.transit.sequence);
             while let Some((owner, lane)) =
@@ -133,7 +199,7 @@ impl Reorder {
             }
             self.releases.pop_front();
             let has_more = self.finish_release(id, through);
-            cx.send(home, ToPublishers::Released { id, has_more });
+            asker.into_iter().for_each(|home| cx.send(home, ToPublishers::Released { id, has_more }));
         }
     }
 

@@ -51,11 +51,32 @@ pub struct Subscription {
     pub has_held: bool,
     /// Its place among its filter's listeners, if it is one.
     pub place: Option<u32>,
-    /// How many posts it needs from its owners until it has started, and until it has ended.
-    pub starts_due: u16,
-    pub ends_due: u16,
+    /// The owners that it needs to hear from until it has started, and once it is ending, until it has ended.
+    pub starts_due: Due,
+    pub ends_due: Due,
+    pub has_ended: bool,
     /// What it counts for against the memory budget.
     pub bytes: u32,
+}
+
+/// The owners whose markers are due. It takes next to no room while there are none, which is nearly always.
+#[derive(Default)]
+pub struct Due(Option<Box<ShardSet>>);
+
+impl Due {
+    pub fn new(owners: ShardSet) -> Self {
+        Self((!owners.is_empty()).then(|| Box::new(owners)))
+    }
+
+    pub fn contains(&self, owner: ShardId) -> bool {
+        self.0.as_ref().is_some_and(|owners| owners.contains(owner))
+    }
+
+    /// Says whether the owner was the last.
+    pub fn remove(&mut self, owner: ShardId) -> bool {
+        self.0.iter_mut().for_each(|owners| owners.remove(owner));
+        self.0.take_if(|owners| owners.is_empty()).is_some()
+    }
 }
 
 /// Estimates the memory that a subscription takes on its home and on its owners together.

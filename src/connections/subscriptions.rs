@@ -13,10 +13,10 @@ use super::encoder::{Label, Notice};
 use super::grants::Grants;
 use super::options::{Prefetch, SubscribeError, SubscribeOptions, SubscriptionLimit};
 use super::reorder::{Reorder, Waiter};
-use super::subscription::{Subscription, Subscriptions, memory_of};
+use super::subscription::{Due, Subscription, Subscriptions, memory_of};
 use super::table::Table;
 use crate::address::Filter;
-use crate::catalog::{CatalogCache, Forbidden, Reply};
+use crate::catalog::{CONTROLLER, CatalogCache, Forbidden, Reply};
 use crate::context::Context;
 use crate::context::budget::STEP;
 use crate::mesh::{QueueConsumer, Registration, Snapshot, Source, ToPartition, ToShard, ToSubscriptions};
@@ -137,7 +137,8 @@ impl Home<'_> {
     ) -> Result<(), SubscriptionLimit> {
         self.check_limits(slot, 1, memory_of(None, label, 1))?;
         let (key, durable) = (SubscriptionKey(self.all.slab.vacant_key() as u32), Some(consumer.queue.id));
-        let source = Source::Queue(consumer, self.table.start_request(self.cx, slot));
+        let owners = [consumer.queue.resource.owner(&self.cx.placement), CONTROLLER];
+        let source = Source::Queue(consumer, self.table.start_request(self.cx, slot, owners));
         let (home, is_single_active) = (self.cx.shard, false);
         let registration = Registration { home, key, source, durable, is_single_active, lineage: None, snapshot: None };
         self.register(slot, label, registration, prefetch);
@@ -174,8 +175,9 @@ impl Home<'_> {
             is_forbidden: false,
             has_held: false,
             place: None,
-            starts_due: owners.len() as u16 * (1 + u16::from(registration.snapshot.is_some())),
-            ends_due: owners.len() as u16,
+            starts_due: Due::new(owners.clone()),
+            ends_due: Due::default(),
+            has_ended: false,
             bytes: bytes as u32,
             registration,
         });
@@ -191,12 +193,30 @@ impl Home<'_> {
         if takes { subscription.owners.insert(owner) } else { subscription.owners.remove(owner) }
     }
 
-    /// Counts one of the posts that a subscription needs in order to start, which may bring last values.
-    fn on_start(&mut self, key: SubscriptionKey, values: Vec<LastValue>, counts: bool) {
+    /// Takes an owner's first marker. A cluster's owner sends another whenever the subscription is registered again.
+    fn on_registered(&mut self, owner: ShardId, key: SubscriptionKey, is_barred: bool) {
         let subscription = &mut self.all[key];
-        subscription.starts_due -= u16::from(counts);
-        let (slot, is_whole, registration) =
-            (subscription.slot, subscription.starts_due == 0, subscription.registration.clone());
+        let (is_first, is_last) =
+            (subscription.starts_due.contains(owner), subscription.registration.snapshot.is_none());
+        subscription.is_barred |= is_barred && is_first;
+        let takes = !is_barred && !subscription.is_barred;
+        self.set_owner(key, owner, takes);
+        if is_first {
+            self.on_start(owner, key, Vec::new(), is_last);
+        } else if is_barred {
+            self.bar(key);
+        }
+    }
+
+    /// Takes one of the posts that a subscription needs in order to start, which may bring last values.
+    pub(super) fn on_start(&mut self, owner: ShardId, key: SubscriptionKey, values: Vec<LastValue>, is_last: bool) {
+        let subscription = &mut self.all[key];
+        // A subscription that has been registered again has had its last values.
+        if !subscription.starts_due.contains(owner) {
+            return;
+        }
+        let is_whole = is_last && subscription.starts_due.remove(owner);
+        let (slot, registration) = (subscription.slot, subscription.registration.clone());
         if registration.snapshot.is_some() {
             self.table[slot].subscribing.is_taking_snapshot = !is_whole;
             if self.table[slot].phase == Phase::Open {
@@ -208,14 +228,20 @@ impl Home<'_> {
         }
         self.table[slot].subscribing.starting -= 1;
         self.table.wake(slot);
-        if let Some(Subscriber { filter, .. }) = registration.subscriber().filter(|_| subscription.is_barred) {
-            let why = "another user has that inbox; choose a random word";
-            return self.forbid(key, Forbidden::subscription(&self.table[slot].login.user, filter, why));
+        if subscription.is_barred {
+            return self.bar(key);
         }
         self.table.notify_of(slot, &subscription.label, Notice::Subscribed);
         if let Some((word, _)) = registration.subscriber().and_then(Subscriber::claim) {
             self.table.count_inbox_listener(slot, word, true);
         }
+    }
+
+    fn bar(&mut self, key: SubscriptionKey) {
+        let Subscription { slot, registration, .. } = &self.all[key];
+        let Some(Subscriber { filter, .. }) = registration.subscriber() else { return };
+        let why = "another user has that inbox; choose a random word";
+        self.forbid(key, Forbidden::subscription(&self.table[*slot].login.user, filter, why));
     }
 
     /// Ends a subscription that its user may not have. What is on its way from other shards is not delivered either.
@@ -261,10 +287,9 @@ impl Home<'_> {
         own.ending.insert(key);
         own.settling.extend(subscription.settles_late.then(|| (label.clone(), key)));
         (subscription.is_ending, own.stopping, self.all.stopping) = (true, own.stopping + 1, self.all.stopping + 1);
-        let registration = &subscription.registration;
-        registration
-            .owners(&self.cx.placement)
-            .for_each(|owner| self.cx.send(owner, ToShard::Unregister(registration.clone())));
+        let owners = subscription.registration.owners(&self.cx.placement);
+        owners.visit(|owner| self.cx.send(owner, ToShard::Unregister(subscription.registration.clone())));
+        subscription.ends_due = Due::new(owners);
     }
 
     /// Has the owners take back all that a subscription has not settled. Gives the owners that were told.
@@ -313,24 +338,24 @@ impl Home<'_> {
         self.all.closing.push_back(id);
     }
 
-    fn on_unregistered(&mut self, routing: &mut Routing, owner: ShardId, key: SubscriptionKey) {
+    pub(super) fn on_unregistered(&mut self, routing: &mut Routing, owner: ShardId, key: SubscriptionKey) {
         self.cx.budget.spend_on_subscription(1);
         self.set_owner(key, owner, false);
         let subscription = &mut self.all[key];
-        if subscription.ends_due == 1 && mem::take(&mut subscription.has_held) {
+        if !subscription.ends_due.remove(owner) {
+            return;
+        }
+        if mem::take(&mut subscription.has_held) {
             self.reorder.wait(Waiter::Subscription(key));
         } else {
             self.on_end(routing, key);
         }
     }
 
-    /// Counts one of the posts that a subscription needs in order to end.
+    /// Ends a subscription that has had its last message.
     fn on_end(&mut self, routing: &mut Routing, key: SubscriptionKey) {
         let subscription = &mut self.all[key];
-        subscription.ends_due -= 1;
-        if subscription.ends_due > 0 {
-            return;
-        }
+        subscription.has_ended = true;
         let (slot, registration) = (subscription.slot, subscription.registration.clone());
         let (place, subscriber) = (subscription.place.take(), registration.subscriber());
         subscription.window.iter_mut().for_each(|window| window.close());
@@ -350,7 +375,7 @@ impl Home<'_> {
     }
 
     pub(super) fn forget_if_done(&mut self, key: SubscriptionKey) {
-        if self.all[key].ends_due > 0 || self.all[key].unsettled() > 0 {
+        if !self.all[key].has_ended || self.all[key].unsettled() > 0 {
             return;
         }
         let Subscription { slot, label, registration, prefetch, settles_late, bytes, .. } =
@@ -371,15 +396,9 @@ impl Home<'_> {
 
     pub fn on_post(&mut self, routing: &mut Routing, from: ShardId, post: ToSubscriptions) {
         match post {
-            ToSubscriptions::Registered(key) => {
-                self.set_owner(key, from, !self.all[key].is_barred);
-                self.on_start(key, Vec::new(), true);
-            }
-            ToSubscriptions::Barred(key) => {
-                self.all[key].is_barred = true;
-                self.on_start(key, Vec::new(), true);
-            }
-            ToSubscriptions::LastValues(key, values, is_last) => self.on_start(key, values, is_last),
+            ToSubscriptions::Registered(key) => self.on_registered(from, key, false),
+            ToSubscriptions::Barred(key) => self.on_registered(from, key, true),
+            ToSubscriptions::LastValues(key, values, is_last) => self.on_start(from, key, values, is_last),
             ToSubscriptions::Unregistered(key) => self.on_unregistered(routing, from, key),
             ToSubscriptions::UsedUp(key) => self.end(key, None),
             ToSubscriptions::Deleted(key) => self.end(key, Some(Notice::Deleted)),
@@ -393,7 +412,7 @@ impl Home<'_> {
                 self.deliver_from_stream(routing, from, member, &deliveries)
             }
             ToSubscriptions::Credit(key, news) => self.on_credit(from, key, news),
-            ToSubscriptions::Release(id, through) => self.reorder.release(id, from, through),
+            ToSubscriptions::Release(id, through) => self.reorder.release(id, Some(from), through),
             ToSubscriptions::NoResponders(it) => {
                 self.notify_inbox(routing, &it.view(), Notice::NoResponders(it.clone()))
             }

@@ -10,7 +10,7 @@ use foldhash::{HashMap, HashSet};
 use slab::Slab;
 use tracing::warn;
 
-use super::connection::{Connection, Eviction, PendingRequest, Phase, Slot, Wait};
+use super::connection::{Awaited, Connection, Eviction, PendingRequest, Phase, Slot, Wait};
 use super::encoder::{Encoder, Label, Notice};
 use super::login::Login;
 use super::meter::Meter;
@@ -22,7 +22,7 @@ use crate::config::Limits;
 use crate::context::budget::Budget;
 use crate::context::{Context, Role, index_by};
 use crate::message::{ConnectionId, MessageRef};
-use crate::placement::MAX_SHARDS;
+use crate::placement::{MAX_SHARDS, ShardId};
 use crate::routing::SubscriptionKey;
 
 /// A connection is light while its last read had fewer bytes than this. No read asks for less, so that one emptied
@@ -50,6 +50,8 @@ pub struct Table {
     evicted: Vec<(ConnectionId, Eviction)>,
     /// The connections that have lately been sent last values.
     pub(super) joining: HashSet<Slot>,
+    /// Some connection may be waiting for the response to a request.
+    pub(super) may_have_requests: bool,
     pool: OutputPool,
     no_label: Label,
     pub(super) meter: Rc<Meter>,
@@ -80,9 +82,18 @@ impl Table {
 
     pub fn open(&mut self, encoder: Box<dyn Encoder>, limits: &Limits) -> Slot {
         let (id, input) = (self.make_id(), self.meter.charge_for_message(0));
-        let (login, request, is_waiting, publishing, subscribing) = Default::default();
-        let connection =
-            Connection { id, phase: Phase::Open, login, request, is_waiting, input, publishing, subscribing };
+        let (login, request, is_waiting, is_cut_off, publishing, subscribing) = Default::default();
+        let connection = Connection {
+            id,
+            phase: Phase::Open,
+            login,
+            request,
+            is_waiting,
+            is_cut_off,
+            input,
+            publishing,
+            subscribing,
+        };
         let slot = Slot(self.all.insert((connection, Outbox::new(encoder, limits.outbox, &self.meter))) as u32);
         self.by_id.insert(id, slot);
         slot
@@ -273,6 +284,19 @@ impl Table {
         self.evicted.push((connection.id, why));
     }
 
+    /// Has a connection closed because a partition is lost. What waits in its outbox is still sent.
+    pub fn cut_off(&mut self, slot: Slot) {
+        let connection = &mut self.all[slot.index()].0;
+        if matches!(connection.phase, Phase::Open | Phase::Evicted) && !mem::replace(&mut connection.is_cut_off, true) {
+            connection.phase = Phase::Evicted;
+            self.evicted.push((connection.id, Eviction::Unavailable));
+        }
+    }
+
+    pub fn is_cut_off(&self, slot: Slot) -> bool {
+        self[slot].is_cut_off
+    }
+
     pub fn next_evicted(&mut self) -> Option<(Slot, Eviction)> {
         loop {
             let (id, why) = self.evicted.pop()?;
@@ -343,9 +367,10 @@ impl Table {
         self.woken.pop_front()
     }
 
-    pub fn start_request(&mut self, cx: &mut Context, slot: Slot) -> Requester {
+    /// `owners` are the partition that is asked, and the one that it may pass the request on to.
+    pub fn start_request(&mut self, cx: &mut Context, slot: Slot, owners: [ShardId; 2]) -> Requester {
         cx.budget.spend_on_subscription(1);
-        self[slot].request = PendingRequest::Asked;
+        (self[slot].request, self.may_have_requests) = (PendingRequest::Asked(Awaited::new(owners)), true);
         Requester { home: cx.shard, id: self[slot].id, is_operator: false }
     }
 

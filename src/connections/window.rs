@@ -32,6 +32,8 @@ pub struct Window {
     /// The owners that may have credit left, and those that have been asked to return it.
     holding: ShardSet,
     recalled: ShardSet,
+    /// Every owner that has asked for credit, and so may have delivered messages that it has not heard to be settled.
+    pub suppliers: ShardSet,
     /// It is in the list of windows to look at in this turn.
     pub is_listed: bool,
 }
@@ -62,7 +64,11 @@ impl Window {
 
     /// Forgets all credit, once every owner has forgotten the subscription.
     pub fn close(&mut self) {
-        *self = Self { unsettled: mem::take(&mut self.unsettled), ..Self::default() };
+        *self = Self {
+            unsettled: mem::take(&mut self.unsettled),
+            suppliers: mem::take(&mut self.suppliers),
+            ..Self::default()
+        };
     }
 
     /// Counts a message that has come on credit. It stays unsettled if the subscription `takes` it.
@@ -81,6 +87,7 @@ impl Window {
     }
 
     pub fn on_news(&mut self, owner: ShardId, news: CreditNews) {
+        self.suppliers.insert(owner);
         match news {
             CreditNews::Request { unused } => {
                 self.granted -= unused;

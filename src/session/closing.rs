@@ -13,10 +13,13 @@ use crate::context::Counter;
 use crate::protocol::{Call, Close, Input};
 use crate::wire::native::CloseReason;
 
-/// How long the clients of a node that no longer serves have to take the news. The node does nothing else meanwhile.
+/// How long the clients of a node that no longer serves have to take the news.
 const LEAVING_TIME: Duration = Duration::from_millis(50);
 
 const REVOKED: &str = "this login is no longer valid; log in again, as a user who has the right to";
+const PARTITION_LOST: &str = "a partition that this connection uses has lost its leader or cannot be reached; reconnect, \
+                              and send again what was not confirmed";
+const NO_LEASE: &str = "this node has lost touch with most of the cluster; connect to another node";
 const OUTBOX_FULL: &str = "a message that may not be shed found the outbox full; read faster, use a durable \
                            subscription, or raise limits.outbox";
 const MEMORY_SHORT: &str =
@@ -59,10 +62,16 @@ impl Sessions {
         if !matches!(self.phase, Phase::Leaving | Phase::Stopped) {
             self.phase = Phase::Leaving;
             self.broker.stop();
-            self.broker.cluster.iter_mut().for_each(|cluster| cluster.is_open = false);
-            let close = Close::new(CloseReason::UNAVAILABLE, "this node does not serve; connect to another");
-            self.close_all(now, now + LEAVING_TIME, &close);
+            self.turn_clients_out(now);
         }
+    }
+
+    /// Closes every connection at once, because this node of a cluster has lost its lease.
+    ///
+    /// The broker lives on, and lets clients in again once its view of the cluster says that it is open.
+    pub fn turn_clients_out(&mut self, now: Instant) {
+        self.broker.cluster.iter_mut().for_each(|cluster| cluster.is_open = false);
+        self.close_all(now, now + LEAVING_TIME, &Close::new(CloseReason::UNAVAILABLE, NO_LEASE));
     }
 
     pub(super) fn advance_stop(&mut self, now: Instant) {
@@ -70,12 +79,15 @@ impl Sessions {
             && (self.broker.is_drained() || deadline <= now)
         {
             self.phase = Phase::Closing;
+            self.leave_at = self.broker.is_home().then(|| now + self.broker.limits().drain_timeout);
             self.close_all(now, deadline, &Close::new(CloseReason::SHUTDOWN, "the broker is stopping; reconnect"));
         }
     }
 
-    pub(super) fn finish_stop(&mut self) {
-        if self.phase == Phase::Closing && self.is_empty() && self.broker.close() {
+    pub(super) fn finish_stop(&mut self, now: Instant) {
+        self.leave_at.take_if(|at| *at <= now || !self.broker.has_subscriptions());
+        let may_finish = self.phase == Phase::Closing && self.is_empty() && self.leave_at.is_none();
+        if may_finish && (self.broker.is_home() || self.broker.close()) {
             self.phase = Phase::Stopped;
         }
     }
@@ -105,6 +117,7 @@ impl Sessions {
         let (reason, text) = match why {
             Eviction::Revoked => (CloseReason::LOGIN_REFUSED, REVOKED),
             Eviction::Operator => (CloseReason::KICKED, "an operator has closed the connection"),
+            Eviction::Unavailable => (CloseReason::UNAVAILABLE, PARTITION_LOST),
             Eviction::Outbox => (CloseReason::SLOW_CONSUMER, OUTBOX_FULL),
             Eviction::Budget => (CloseReason::SLOW_CONSUMER, MEMORY_SHORT),
         };

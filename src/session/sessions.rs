@@ -11,7 +11,7 @@ use tracing::info;
 use super::departures::{Departure, Departures};
 use super::origin::Origin;
 use crate::broker::{Admin, Broker, Handle, Setup};
-use crate::connections::{Outbox, Output, Slot};
+use crate::connections::{Eviction, Outbox, Output, Slot};
 use crate::context::Deadlines;
 use crate::partition::store::Store;
 use crate::placement::ShardId;
@@ -32,7 +32,7 @@ pub enum Phase {
     Serving,
     /// It waits, until a deadline, for the last messages from the other shards.
     Stopping(Instant),
-    /// It waits for the connections to close, and then for the log.
+    /// It waits for the connections to close, and then for the log. A cluster's home waits for its subscriptions instead.
     Closing,
     /// It waits for the connections to close, since a cluster is about to replace its broker. Nothing is saved.
     Leaving,
@@ -70,6 +70,8 @@ pub struct Sessions {
     per_core: usize,
     /// While publishers are blocked, this is when next to look for those that have gone.
     probe_at: Option<Instant>,
+    /// A cluster's home that is closing waits until then for the owners to end its subscriptions.
+    pub(super) leave_at: Option<Instant>,
 }
 
 pub(super) struct Session {
@@ -120,6 +122,7 @@ impl Sessions {
             clock,
             per_core: 1,
             probe_at,
+            leave_at: None,
         }
     }
 
@@ -143,6 +146,16 @@ impl Sessions {
 
     pub fn clock(&self) -> Clock {
         self.clock
+    }
+
+    /// Moves the clock of a cluster's home. While the home has clients, the clock may only go forwards.
+    pub fn set_clock(&mut self, clock: Clock, now: Instant) {
+        let goes_back = clock.time(now) < self.broker.now();
+        self.clock = clock;
+        self.set_time(now);
+        if goes_back {
+            self.broker.restart_timers();
+        }
     }
 
     pub fn handle(&mut self, slot: Slot) -> Handle<'_> {
@@ -193,6 +206,10 @@ impl Sessions {
 
     /// Takes bytes as they arrive; a frame may be split anywhere.
     pub fn receive(&mut self, now: Instant, slot: Slot, bytes: &[u8]) {
+        // Evictions are acted on after a turn's input, and by then this one could have been told of a flush.
+        if self.broker.connections().is_cut_off(slot) {
+            self.evict(now, slot, Eviction::Unavailable);
+        }
         let is_serving = self.phase == Phase::Serving;
         let (session, mut call) = self.call(slot);
         match session.stage {
@@ -282,7 +299,7 @@ impl Sessions {
 
     /// When the next turn is due. The connections' deadlines may be `slack` late, so that many share a wake-up.
     pub fn next_deadline(&self, slack: Duration) -> Option<Instant> {
-        let stop = if let Phase::Stopping(deadline) = self.phase { Some(deadline) } else { None };
+        let stop = if let Phase::Stopping(deadline) = self.phase { Some(deadline) } else { self.leave_at };
         let own = self.deadlines.next().into_iter().chain(self.probe_at).map(|deadline| deadline + slack);
         own.chain(stop).chain(self.broker.next_deadline().and_then(|time| self.clock.instant(time))).min()
     }

@@ -59,7 +59,7 @@ pub fn turn(io: &mut impl Io, now: Instant) {
     while let Some((to, batch)) = io.sessions().broker.next_batch() {
         io.send_batch(to, batch);
     }
-    io.sessions().finish_stop();
+    io.sessions().finish_stop(now);
     while let Some(job) = io.sessions().broker.next_job() {
         io.start_job(job);
     }

@@ -139,7 +139,9 @@ impl Failover {
                 Note::Begin(tenure) => self.open(now, sessions, tenure),
                 Note::Began(_) => unreachable!("it takes effect as it arrives"),
                 Note::Ended(term) => self.on_ended(now, sessions, term),
-                Note::Copies(copies) => _ = view.copies.insert(from, copies),
+                Note::Copies(copies) => {
+                    _ = view.copies.insert(from, (0..).map(crate::catalog::NodeId).zip(copies).collect())
+                }
             }
         }
     }

@@ -36,15 +36,18 @@ fn with_server_metadata(config: &impl Serialize) -> Value {
 /// Describes the copies of the log that has a stream, if there are several.
 fn cluster(stream: &Stream, broker: &Broker) -> Value {
     let Some(cluster) = &broker.cluster else { return Value::Null };
-    let copies = cluster.copies.get(&stream.owner(broker.placement())).into_iter().flatten();
-    let others = cluster.nodes.iter().zip(copies).enumerate().filter(|&(place, _)| place != cluster.own);
-    let replicas = others.map(|(_, (node, copy))| {
+    let partition = stream.owner(broker.placement());
+    let leader = cluster.places.get(&partition).copied();
+    let others = cluster.copies.get(&partition).into_iter().flatten().filter(|(node, _)| Some(*node) != leader);
+    let replicas = others.filter_map(|(node, copy)| Some((cluster.address_of(*node)?, copy))).map(|(name, copy)| {
         let silence = copy.silent_since.map_or(0, |since| broker.now().0.saturating_sub(since.0) * 1_000_000);
-        let mut replica = json!({ "name": node.address, "current": copy.is_in_step, "active": silence });
+        let mut replica = json!({ "name": name, "current": copy.is_in_step, "active": silence });
         add_unless_empty(&mut replica, [("offline", json!(copy.silent_since.is_some()))]);
         replica
     });
-    json!({ "name": cluster.name, "leader": cluster.nodes[cluster.own].address, "replicas": Value::from_iter(replicas) })
+    let mut info = json!({ "name": cluster.name, "replicas": Value::from_iter(replicas) });
+    add_unless_empty(&mut info, [("leader", json!(leader.and_then(|node| cluster.address_of(node))))]);
+    info
 }
 
 pub fn stream(stream: &Stream, state: &StreamState, broker: &Broker) -> Value {

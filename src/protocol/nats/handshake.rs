@@ -60,11 +60,12 @@ pub fn info(broker: &Broker, id: ConnectionId, wants_password: bool, ends: Endpo
         "client_ip": ends.peer.ip(),
     });
     if let Some(cluster) = &broker.cluster {
-        let is_websocket = cluster.nodes[cluster.own]
-            .listener(Node::WEBSOCKET)
+        let own = cluster.nodes.get(cluster.own);
+        let is_websocket = own
+            .and_then(|node| node.listener(Node::WEBSOCKET))
             .is_some_and(|it| it.ends_with(&format!(":{}", ends.local.port())));
         let scheme = if is_websocket { Node::WEBSOCKET } else { Node::NATS };
-        info["server_name"] = cluster.nodes[cluster.own].address.as_str().into();
+        info["server_name"] = own.map_or("corecast", |node| &node.address).into();
         info["cluster"] = cluster.name.as_str().into();
         info["connect_urls"] = cluster.nodes.iter().filter_map(|node| node.listener(scheme)).collect();
     }

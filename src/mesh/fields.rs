@@ -6,6 +6,7 @@ pub mod inbox {
 
     use serde::de::Error;
     use serde::{Deserialize, Deserializer, Serializer};
+    use serde_bytes::ByteBuf;
 
     pub fn serialize<S: Serializer>(inbox: &[u8], out: S) -> Result<S::Ok, S::Error> {
         out.serialize_bytes(inbox)
@@ -16,7 +17,7 @@ pub mod inbox {
     }
 
     pub fn optional<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Arc<[u8]>>, D::Error> {
-        Option::deserialize(input)?.map(check).transpose()
+        Option::<ByteBuf>::deserialize(input)?.map(|inbox| check(&inbox)).transpose()
     }
 
     type Leading<A, B> = Box<(Arc<[u8]>, A, B)>;
@@ -28,8 +29,8 @@ pub mod inbox {
         A: Deserialize<'de>,
         B: Deserialize<'de>,
     {
-        let (inbox, second, third) = Deserialize::deserialize(input)?;
-        Ok(Box::new((check(inbox)?, second, third)))
+        let (inbox, second, third): (ByteBuf, _, _) = Deserialize::deserialize(input)?;
+        Ok(Box::new((check(&inbox)?, second, third)))
     }
 
     fn check<E: Error>(inbox: &[u8]) -> Result<Arc<[u8]>, E> {

@@ -24,6 +24,16 @@ impl RequestTag {
     pub fn is_request(self) -> bool {
         self.copies > 0
     }
+
+    #[inline]
+    pub fn to_bits(self) -> u64 {
+        u64::from(self.id) << u16::BITS | u64::from(self.copies)
+    }
+
+    #[inline]
+    pub fn from_bits(bits: u64) -> Option<Self> {
+        Some(Self { id: (bits >> u16::BITS).try_into().ok()?, copies: bits as u16 })
+    }
 }
 
 #[derive(Default)]

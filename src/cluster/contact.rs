@@ -3,16 +3,29 @@
 use std::mem;
 
 use super::frame::{BadFrame, Body, Dismissal, FileMessage, LinkKind, Sender};
-use super::leading;
-use super::members::NodeId;
+use super::members::{self, NodeId, NodeSet};
 use super::peers::Links;
 use super::replica::Replica;
 use super::report::GroupReport;
+use super::{TICKS, leading};
 use crate::catalog::MAX_NODES;
 use crate::log::Log;
 use crate::time::Time;
 
 impl Replica {
+    /// Gives the nodes that are wanted or have a member, in the order of their IDs.
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> + Clone + use<> {
+        let (members, mut nodes) = (self.members(), NodeSet::default());
+        members::all(&members).map(NodeId::of).chain(self.wanted().iter().copied()).for_each(|node| nodes.insert(node));
+        nodes.iter()
+    }
+
+    /// Gives those nodes but this one.
+    pub fn others(&self) -> impl Iterator<Item = NodeId> + Clone + use<> {
+        let own = self.seat.node;
+        self.nodes().filter(move |&node| node != own)
+    }
+
     /// Moves time on by one tick. A copy that is not willing still votes, but is the last to stand.
     pub fn tick(&mut self, log: &mut Log, now: Time, is_willing: bool) {
         self.peers.tick();
@@ -75,7 +88,7 @@ impl Replica {
         self.peers.set_link(node, link, is_up);
         // A leader whose process has ended need not be waited for. If it is only this link, the others refuse to vote.
         if !is_up && link == LinkKind::Control && self.leader() == Some(node) {
-            self.raft.raft.election_elapsed = self.raft.raft.election_elapsed.max(super::TICKS as usize);
+            self.raft.raft.election_elapsed = self.raft.raft.election_elapsed.max(TICKS as usize);
         }
     }
 

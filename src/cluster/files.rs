@@ -1,6 +1,6 @@
-//! Keeps a shard's copies of streams' files, which are the one thing outside the log.
+//! Keeps one copy of a partition's streams' files, which are the one thing outside the log.
 //!
-//! Only the serving node writes such a file. The log names it once most nodes have fetched it, so it outlasts any
+//! Only the partition's owner writes such a file. The log names it once most voters have fetched it, so it outlasts any
 //! minority as an entry does. A node that finds a named file missing or damaged fetches it from whichever node has it.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -14,13 +14,17 @@ use super::frame::{Body, FileMessage};
 use super::members::{NodeId, of_majority};
 use super::replica::Replica;
 use super::sweep::Sweep;
+use crate::catalog::{CONTROLLER, Catalog};
 use crate::log::BLOCK;
 use crate::partition::store::files::{CopyDone, CopyJob, Inventory, path_of};
 use crate::partition::store::streams::{FileId, StreamFile};
 use crate::partition::store::{Store, replicated};
+use crate::placement::Placement;
 
 /// A file goes in chunks of this size, or of half a full file's if that is less.
 const MAX_CHUNK: u64 = 4 * 1024 * 1024;
+/// After how many ticks a node with no copy of the catalog's group looks for the files of deleted streams again.
+const SWEEP_AFTER: u32 = 60 * TICKS;
 
 #[derive(Default)]
 pub struct Files {
@@ -52,7 +56,7 @@ pub struct Files {
 impl Files {
     /// Forgets what is on the disk, since a store that has served has changed that.
     pub fn restart(&mut self) {
-        (self.held, self.sweep, self.offered, self.whole_through, self.settled_through, self.has_mended) =
+        (self.held, self.sweep, self.offer, self.offered, self.whole_through, self.settled_through, self.has_mended) =
             Default::default();
     }
 
@@ -148,6 +152,9 @@ impl Files {
     pub fn tick(&mut self, replica: &mut Replica, store: &Store) {
         self.fetcher.tick(replica);
         (self.ticks, self.is_review_due) = (self.ticks.wrapping_add(1), true);
+        if replica.seat.group == CONTROLLER && replica.is_empty() && self.ticks.is_multiple_of(SWEEP_AFTER) {
+            self.sweep.repeat();
+        }
         if replica.is_established() && (self.offered.is_some() || self.ticks.is_multiple_of(TICKS)) {
             self.announce(replica, store);
         }
@@ -179,6 +186,9 @@ impl Files {
 
     /// Does the work of a standby that has applied the entries up to `applied`.
     pub fn stand_by(&mut self, replica: &mut Replica, store: &mut Store, applied: u64) {
+        if replica.is_empty() {
+            return;
+        }
         self.sweep.want(replicated::take_dropped(store));
         if mem::replace(&mut self.term, replica.term()) != replica.term() {
             self.fetcher.forget_failures();
@@ -193,14 +203,28 @@ impl Files {
             self.sweep.on_making(replica.term(), position, None);
         }
         let unneeded = self.sweep.finish(replica.seat.group, store, replica.history().term_at(applied), position);
+        self.delete_or_list(unneeded);
+        self.answer_offer(replica);
+        self.review(replica, store, applied);
+    }
+
+    /// Deletes the group's files if this node has no copy and should have none, also after a crash has interrupted that.
+    ///
+    /// Call it at each tick at which `catalog` is known to be whole and the wanted nodes to be current.
+    pub fn discard(&mut self, replica: &Replica, catalog: &Catalog, placement: &Placement) {
+        if replica.is_empty() && !replica.is_wanted() && !self.is_busy && self.jobs.is_empty() {
+            let unneeded = self.sweep.finish_empty(replica.seat.group, catalog, placement);
+            self.delete_or_list(unneeded);
+        }
+    }
+
+    fn delete_or_list(&mut self, unneeded: Vec<FileId>) {
         if !unneeded.is_empty() {
             unneeded.iter().for_each(|id| _ = self.held.remove(id));
             self.jobs.push_back(CopyJob::Delete(unneeded));
         } else if self.sweep.start() {
             self.jobs.push_back(CopyJob::List);
         }
-        self.answer_offer(replica);
-        self.review(replica, store, applied);
     }
 
     fn answer_offer(&mut self, replica: &mut Replica) {

@@ -14,7 +14,7 @@ use super::frame::{Body, Snapshot};
 use super::history::{History, members_in};
 use super::inbox::{Inbox, Next};
 use super::lead::Leading;
-use super::members::{self, NodeId, NodeSet, new_replica_id};
+use super::members::{self, NodeId, new_replica_id};
 use super::peers::Peers;
 use super::{Seat, TICKS};
 use crate::log::{BLOCK, Group, Log, Members, Room};
@@ -145,19 +145,6 @@ impl Replica {
     /// Whether this node has none of the group's log. Such a copy only answers, until a leader fills it.
     pub fn is_empty(&self) -> bool {
         self.history().last() == 0
-    }
-
-    /// Gives the nodes that are wanted or have a member, in the order of their IDs.
-    pub fn nodes(&self) -> impl Iterator<Item = NodeId> + Clone + use<> {
-        let (members, mut nodes) = (self.members(), NodeSet::default());
-        members::all(&members).map(NodeId::of).chain(self.wanted.iter().copied()).for_each(|node| nodes.insert(node));
-        nodes.iter()
-    }
-
-    /// Gives those nodes but this one.
-    pub fn others(&self) -> impl Iterator<Item = NodeId> + Clone + use<> {
-        let own = self.seat.node;
-        self.nodes().filter(move |&node| node != own)
     }
 
     pub fn leader(&self) -> Option<NodeId> {

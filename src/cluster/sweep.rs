@@ -3,6 +3,8 @@
 //! Its own store cannot say so alone: a new file comes ahead of the record that names it, and a replay from the log's
 //! start drops files that a later checkpoint names again. So the files are listed first, the leader then says where its
 //! log ends, and a listed file goes if the store does not name it once it has applied that much.
+//!
+//! An empty copy has neither a store nor a leader to ask, and goes by the catalog.
 
 use std::collections::BTreeSet;
 use std::mem;
@@ -11,7 +13,7 @@ use crate::catalog::stream::StreamId;
 use crate::catalog::{CONTROLLER, Catalog, DurableId};
 use crate::partition::store::Store;
 use crate::partition::store::streams::FileId;
-use crate::placement::ShardId;
+use crate::placement::{Placement, ShardId};
 
 pub struct Sweep {
     stage: Stage,
@@ -42,6 +44,13 @@ fn is_deleted(catalog: &Catalog, id: StreamId) -> bool {
         && id.queue().map_or(Some(id.0), DurableId::number).is_some_and(|it| it <= catalog.last_id())
 }
 
+fn owner_of(catalog: &Catalog, placement: &Placement, id: StreamId) -> Option<ShardId> {
+    match id.queue() {
+        Some(queue) => Some(catalog.topology().queue(queue)?.resource.owner(placement)),
+        None => Some(catalog.stream(id)?.owner(placement)),
+    }
+}
+
 impl Sweep {
     pub fn is_idle(&self) -> bool {
         matches!(self.stage, Stage::Idle) && !self.is_wanted
@@ -53,6 +62,10 @@ impl Sweep {
             self.dropped.insert(id);
             self.is_wanted = true;
         }
+    }
+
+    pub fn repeat(&mut self) {
+        self.is_wanted = true;
     }
 
     /// Says whether the files should be listed now.
@@ -78,21 +91,33 @@ impl Sweep {
 
     /// Gives the files to delete, once the store has applied enough. It has that up to `position`, in `term`.
     ///
-    /// All shards have their files in one directory. Each deletes those of its own streams, and the shard that has the
+    /// All groups have their files in one directory. Each deletes those of its own streams, and the group that has the
     /// catalog also those of deleted streams.
-    pub fn finish(&mut self, shard: ShardId, store: &Store, term: u64, position: u64) -> Vec<FileId> {
+    pub fn finish(&mut self, group: ShardId, store: &Store, term: u64, position: u64) -> Vec<FileId> {
         if !matches!(self.stage, Stage::Due(due, end) if due == term && end <= position) {
             return Vec::new();
         }
         self.stage = Stage::Idle;
         let is_own = |id: &FileId| store.streams.get(id.stream).is_some() || self.dropped.contains(id);
-        // Another shard's store may know the catalog's last number, and none of its streams.
-        let is_orphan = |id: &FileId| shard == CONTROLLER && is_deleted(store.catalog(), id.stream);
+        // Another group's store may know the catalog's last number, and none of its streams.
+        let is_orphan = |id: &FileId| group == CONTROLLER && is_deleted(store.catalog(), id.stream);
         let is_unneeded = |id: &FileId| is_own(id) && store.streams.file(*id).is_none() || is_orphan(id);
         let unneeded = Vec::from_iter(mem::take(&mut self.suspects).into_iter().filter(is_unneeded));
         if !self.is_wanted {
             self.dropped.clear();
         }
         unneeded
+    }
+
+    /// Gives all the listed files of a group that this node keeps no copy of, and those of deleted streams.
+    pub fn finish_empty(&mut self, group: ShardId, catalog: &Catalog, placement: &Placement) -> Vec<FileId> {
+        if !matches!(self.stage, Stage::Listed) {
+            return Vec::new();
+        }
+        self.stage = Stage::Idle;
+        self.dropped.clear();
+        let is_unneeded =
+            |id: &FileId| owner_of(catalog, placement, id.stream) == Some(group) || is_deleted(catalog, id.stream);
+        mem::take(&mut self.suspects).into_iter().filter(is_unneeded).collect()
     }
 }

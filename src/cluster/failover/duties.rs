@@ -60,6 +60,7 @@ impl Failover {
             files.review_soon();
         }
         files.stand_by(replica, store, standby.applied);
+        files.discard(replica, sessions.broker.catalog(), &self.founding.placement);
         self.prepare();
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::state::Broker;
 use crate::connections::Publishers;
+use crate::context::Role;
 use crate::mesh::stream::PartResult;
 use crate::mesh::{Batch, Item, Post, Registration, ToShard, ToSubscriptions};
 use crate::placement::ShardId;
@@ -80,12 +81,7 @@ impl Broker {
         match post {
             ToShard::Register(registration) => self.register(from, registration),
             ToShard::Unregister(registration) => {
-                self.cx.budget.spend_on_subscription(registration.weight());
-                self.partition.unregister(&mut self.cx, &registration);
-                if let Some(subscriber) = registration.subscriber() {
-                    self.routing.unregister(from, registration.key, subscriber);
-                    self.watches.review(&mut self.cx, &mut self.routing, &subscriber.filter);
-                }
+                self.unregister(&registration);
                 self.cx.send(from, ToSubscriptions::Unregistered(registration.key));
             }
             ToShard::Undelivered(copy) => self.on_undelivered(copy.0.as_deref(), copy.1, &copy.2.view()),
@@ -107,8 +103,11 @@ impl Broker {
             ToShard::Deliver(deliveries) => self.forward_deliveries(deliveries),
             ToShard::Watch(watch) => self.watches.set(&mut self.cx, &mut self.routing, from, *watch),
             ToShard::Probe(round) => self.cx.send(from, ToShard::Probed(round)),
-            ToShard::Probed(round) => self.probes.on_probed(round),
+            ToShard::Probed(round) => self.probes.on_probed(from, round),
             ToShard::Catalog(update) => self.on_catalog_update(update),
+            ToShard::Respond(id, response) if self.cx.role == Role::Owner && !self.operators.contains_key(&id) => {
+                self.partition.on_response(&mut self.cx, id, *response)
+            }
             ToShard::Respond(id, response) => match self.connections.table.find(id) {
                 Some(slot) => self.connections.table.respond(slot, response),
                 None => {
@@ -131,12 +130,27 @@ impl Broker {
         }
     }
 
+    pub(super) fn unregister(&mut self, registration: &Registration) {
+        self.cx.budget.spend_on_subscription(registration.weight());
+        if self.cx.role == Role::Owner && self.registrations.remove(&registration.id()).is_none() {
+            return;
+        }
+        self.partition.unregister(&mut self.cx, registration);
+        if let Some(subscriber) = registration.subscriber() {
+            self.routing.unregister(registration.home, registration.key, subscriber);
+            self.watches.review(&mut self.cx, &mut self.routing, &subscriber.filter);
+        }
+    }
+
     fn register(&mut self, home: ShardId, registration: Arc<Registration>) {
         self.cx.budget.spend_on_subscription(registration.weight());
         let (key, subscriber) = (registration.key, registration.subscriber());
         let routed = subscriber.and_then(|subscriber| self.routing.register(home, key, subscriber));
         if subscriber.is_none() || routed.is_some() {
             self.cx.send(home, ToSubscriptions::Registered(key));
+            if self.cx.role == Role::Owner {
+                self.registrations.insert(registration.id(), registration.clone());
+            }
             subscriber.into_iter().for_each(|it| self.watches.review(&mut self.cx, &mut self.routing, &it.filter));
             return self.with_partition(|partition, env| partition.register(env, registration, routed));
         }

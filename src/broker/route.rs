@@ -5,13 +5,24 @@ use std::sync::Arc;
 
 use super::state::Broker;
 use crate::address::Subject;
-use crate::context::Counter;
+use crate::context::{Context, Counter, Role};
 use crate::mesh::stream::Deliveries;
 use crate::mesh::{AckMode, Hop, ToShard, ToSubscriptions, Transit};
 use crate::message::{ConnectionId, MessageRef, Notes};
 use crate::partition::{Forward, Publish};
 use crate::placement::{ShardId, ShardSet};
 use crate::routing::RequestTag;
+
+/// Whether a message that goes to this many homes is shared among them, so that it reaches each other node only once.
+#[inline(always)]
+fn is_shared(cx: &Context, homes: impl FnOnce() -> usize) -> bool {
+    cx.role == Role::Owner && homes() > 1
+}
+
+#[inline(always)]
+fn send_copy(cx: &mut Context, is_shared: bool, (to, hop): (ShardId, Hop), message: &MessageRef<'_>) {
+    if is_shared { cx.mesh.send_shared(to, hop, message.share()) } else { cx.mesh.send_message(to, hop, message) }
+}
 
 impl Broker {
     /// Says whether the message may still be on its way. If this shard is the owner, the message is not copied.
@@ -111,7 +122,7 @@ impl Broker {
         if matches!(ack, AckMode::Stream) && !self.partition.wants(&mut self.cx, &self.routing, message) {
             return self.forward_stored(Forward { home, sequence, is_kept: true }, message);
         }
-        let publish = Publish { home, publisher: message.publisher, ack, sequence };
+        let publish = Publish::new(home, message.publisher, ack, sequence);
         if let Some(forward) = self.with_partition(|partition, env| partition.accept(env, publish, message)) {
             self.forward_stored(forward, message);
         }
@@ -140,11 +151,13 @@ impl Broker {
             self.send_to_stream(AckMode::OnRefusal(0), message);
         }
         let matched = self.routing.matches(message.address());
-        for shard in matched.tail_shards() {
+        let shards = matched.tail_shards();
+        let is_shared = is_shared(&self.cx, || shards.len());
+        for shard in shards {
             if shard == self.cx.shard {
                 self.connections.home(&mut self.cx).deliver_to_tails(&matched, shard, message);
             } else {
-                self.cx.mesh.send_message(shard, Hop::Tails, message);
+                send_copy(&mut self.cx, is_shared, (shard, Hop::Tails), message);
                 self.probes.note_sent(shard);
             }
         }
@@ -163,18 +176,19 @@ impl Broker {
             return self.forward_with_groups(transit, is_request, message);
         }
         let mut has_crossed = false;
-        let shards = if cx.placement.shard_count() > 1 { matched.shards() } else { ShardSet::default() };
+        let shards = if cx.has_peers() { matched.shards() } else { ShardSet::default() };
         if sequence > 0 {
-            self.probes.note_holders(message.publisher, &shards);
+            self.probes.note_holders(home, message.publisher, &shards);
         }
         if sequence == 0 || shards.contains(cx.shard) {
             let shard = cx.shard;
             self.connections.home(cx).deliver(&matched, shard, &transit, message);
         }
-        if cx.placement.shard_count() > 1 {
+        if cx.has_peers() {
+            let is_shared = is_shared(cx, || shards.len());
             shards.visit(|shard| {
                 if shard != cx.shard {
-                    cx.mesh.send_message(shard, Hop::Listeners(transit), message);
+                    send_copy(cx, is_shared, (shard, Hop::Listeners(transit)), message);
                     self.probes.note_sent(shard);
                     has_crossed = true;
                 }
@@ -196,32 +210,33 @@ impl Broker {
             transit.request = self.requests.tag(shards.len() + self.members.len());
         }
         if transit.sequence > 0 {
-            self.probes.note_holders(message.publisher, &shards);
+            self.probes.note_holders(transit.home, message.publisher, &shards);
         }
+        let is_shared = is_shared(cx, || shards.len() + self.members.len());
         for shard in shards {
             if shard == cx.shard {
                 self.connections.home(cx).deliver(&matched, shard, &transit, message);
             } else {
-                cx.mesh.send_message(shard, Hop::Listeners(transit), message);
+                send_copy(cx, is_shared, (shard, Hop::Listeners(transit)), message);
                 self.probes.note_sent(shard);
                 has_crossed = true;
             }
         }
         cx.budget.spend_on_matching(self.routing.take_effort());
-        self.send_to_members(transit, message) || has_crossed
+        self.send_to_members(transit, is_shared, message) || has_crossed
     }
 
     /// Sends a message to the members that have been chosen. Says whether it may still be on its way.
-    fn send_to_members(&mut self, transit: Transit, message: &MessageRef<'_>) -> bool {
+    fn send_to_members(&mut self, transit: Transit, is_shared: bool, message: &MessageRef<'_>) -> bool {
         let (cx, mut has_crossed) = (&mut self.cx, false);
         for member in self.members.drain(..) {
             if transit.sequence > 0 {
-                self.probes.note_holders(message.publisher, &ShardSet::from_iter([member.home]));
+                self.probes.note_holders(transit.home, message.publisher, &ShardSet::from_iter([member.home]));
             }
             if member.home == cx.shard {
                 self.connections.home(cx).deliver_chosen(member.key, member.home, transit, message);
             } else {
-                cx.mesh.send_message(member.home, Hop::Member(member.key, transit), message);
+                send_copy(cx, is_shared, (member.home, Hop::Member(member.key, transit)), message);
                 self.probes.note_sent(member.home);
                 has_crossed = true;
             }
@@ -238,7 +253,7 @@ impl Broker {
             self.cx.budget.spend_on_matching(effort);
         }
         if !self.members.is_empty() {
-            self.send_to_members(transit, message);
+            self.send_to_members(transit, false, message);
             self.probes.extend_rounds();
         } else if transit.request.is_request() {
             let copy = (self.cx.shard, transit.request, message.addresses());

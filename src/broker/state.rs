@@ -1,7 +1,8 @@
 //! Holds a shard's components, and gives each its share of a turn.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 
@@ -17,7 +18,7 @@ use crate::catalog::{CONTROLLER, CatalogCache, Controller, Response, Tuning};
 use crate::config::Limits;
 use crate::connections::{Awaited, Connections, Encoder, Eviction, Home, Output, PasswordCheck, Slot, Table};
 use crate::context::{Context, Counter, Role};
-use crate::mesh::{Batch, Probes, ToShard};
+use crate::mesh::{Batch, Probes, Registration, SubscriptionId, ToShard};
 use crate::message::ConnectionId;
 use crate::partition::store::Store;
 use crate::partition::store::{Done, Job};
@@ -60,6 +61,8 @@ pub struct Broker {
     pub(super) requests: Requests,
     pub(super) joins: Joins,
     pub(super) watches: Watches,
+    /// A cluster's owner has its subscriptions here, so that it can end or hand over those of a home.
+    pub(super) registrations: BTreeMap<SubscriptionId, Arc<Registration>>,
     pub(super) ack_run: AckRun,
     pub(super) families: Families,
     pub(super) taps: Taps,
@@ -124,7 +127,8 @@ impl Broker {
             probes,
             requests,
             joins: Joins::default(),
-            watches: Watches::default(),
+            watches: Watches::new(role == Role::Owner),
+            registrations: BTreeMap::new(),
             ack_run: AckRun::default(),
             families,
             taps,

@@ -7,13 +7,16 @@ use crate::address::{Filter, Subject};
 use crate::catalog::stream::StreamId;
 use crate::context::Context;
 use crate::mesh::ToPartition;
-use crate::mesh::stream::{Inbox, Recipient, ToStream, Watch};
+use crate::mesh::stream::{DeliveryReceipt, Inbox, Recipient, ToStream, Watch};
 use crate::message::ConnectionId;
 use crate::placement::ShardId;
 use crate::routing::Routing;
 
-#[derive(Default)]
-pub struct Watches(BTreeMap<(Inbox, Recipient), Watcher>);
+pub struct Watches {
+    all: BTreeMap<(Inbox, Recipient), Watcher>,
+    /// A cluster's new owner tells nothing until the homes have registered, since a pull ends if it has no subscriber.
+    is_paused: bool,
+}
 
 struct Watcher {
     shard: ShardId,
@@ -39,6 +42,28 @@ impl Watcher {
 }
 
 impl Watches {
+    pub fn new(is_paused: bool) -> Self {
+        Self { all: BTreeMap::new(), is_paused }
+    }
+
+    /// Ends the pause.
+    pub fn start(&mut self, cx: &mut Context, routing: &mut Routing) {
+        self.is_paused = false;
+        self.all.iter_mut().for_each(|(key, watcher)| watcher.update(cx, routing, key));
+    }
+
+    /// Drops the watches of an owner whose channel has ended.
+    pub fn forget(&mut self, owner: ShardId) {
+        self.all.retain(|_, watcher| watcher.shard != owner);
+    }
+
+    /// Has every watcher stop waiting for receipts, since the deliveries that went on to some home may be lost.
+    pub fn reset_windows(&self, cx: &mut Context) {
+        for (&(_, recipient), watcher) in &self.all {
+            cx.mesh.send_receipt(DeliveryReceipt { owner: watcher.shard, recipient, bytes: u64::MAX });
+        }
+    }
+
     /// Starts a watch for the stream's owner `shard`, or with `None` ends it.
     pub fn set(
         &mut self,
@@ -48,18 +73,20 @@ impl Watches {
         (inbox, recipient, watch): (Inbox, Recipient, Option<Watch>),
     ) {
         let key = (inbox, recipient);
-        let Some(watch) = watch else { return drop(self.0.remove(&key)) };
+        let Some(watch) = watch else { return drop(self.all.remove(&key)) };
         let mut watcher = Watcher { shard, has_subscriber: None, watch };
-        watcher.update(cx, routing, &key);
-        self.0.insert(key, watcher);
+        if !self.is_paused {
+            watcher.update(cx, routing, &key);
+        }
+        self.all.insert(key, watcher);
     }
 
     /// Call it when a subscription with this filter has come or gone.
     pub fn review(&mut self, cx: &mut Context, routing: &mut Routing, filter: &Filter) {
-        let (Filter::Subjects(pattern), false) = (filter, self.0.is_empty()) else { return };
+        let (Filter::Subjects(pattern), false) = (filter, self.all.is_empty() || self.is_paused) else { return };
         let start = pattern.literal_start().as_bytes();
         let first = (start.into(), Recipient { stream: StreamId(0), consumer: 0, number: 0 });
-        for (key, watcher) in self.0.range_mut(first..).take_while(|((inbox, _), _)| inbox.starts_with(start)) {
+        for (key, watcher) in self.all.range_mut(first..).take_while(|((inbox, _), _)| inbox.starts_with(start)) {
             watcher.update(cx, routing, key);
         }
     }

@@ -23,14 +23,16 @@ use crate::placement::{ShardId, ShardSet};
 pub struct Probes {
     /// The shards that were sent messages since the last round.
     unprobed: ShardSet,
-    /// The shards that were sent each publisher's numbered messages since that publisher's last round.
-    holders: HashMap<ConnectionId, ShardSet>,
+    /// The shards that were sent each publisher's numbered messages since that publisher's last round, by its home too.
+    holders: HashMap<(ShardId, ConnectionId), ShardSet>,
     /// The entry that was changed last, which saves a lookup for nearly every message.
     last_noted: Option<(ConnectionId, ShardSet)>,
     asking: Vec<Flush>,
     open: VecDeque<Round>,
     /// The number of the oldest open round.
     first: u64,
+    /// A round may have got its last answer by a loss, which no turn follows by itself.
+    may_finish: bool,
 }
 
 struct Flush {
@@ -41,7 +43,8 @@ struct Flush {
 
 struct Round {
     flushes: Vec<Flush>,
-    answers_due: usize,
+    /// The shards that have not answered yet.
+    awaited: ShardSet,
     /// The shovels must have passed on the messages up to this one.
     newest: MessageId,
 }
@@ -54,9 +57,9 @@ impl Probes {
 
     /// Notes shards that hold a publisher's message until its home releases it.
     #[inline]
-    pub fn note_holders(&mut self, publisher: ConnectionId, shards: &ShardSet) {
+    pub fn note_holders(&mut self, home: ShardId, publisher: ConnectionId, shards: &ShardSet) {
         if !self.last_noted.as_ref().is_some_and(|(id, noted)| *id == publisher && noted == shards) {
-            self.holders.entry(publisher).or_default().insert_all(shards);
+            self.holders.entry((home, publisher)).or_default().insert_all(shards);
             self.last_noted = Some((publisher, shards.clone()));
         }
     }
@@ -71,7 +74,7 @@ impl Probes {
     }
 
     pub fn has_work(&self) -> bool {
-        !self.asking.is_empty()
+        !self.asking.is_empty() || self.may_finish
     }
 
     pub fn start_round(&mut self, mesh: &mut Mesh, newest: MessageId) {
@@ -81,23 +84,62 @@ impl Probes {
         let (number, mut flushes) = (self.first + self.open.len() as u64, mem::take(&mut self.asking));
         self.last_noted = None;
         for flush in &mut flushes {
-            self.holders.remove(&flush.id).iter().for_each(|shards| flush.holders.insert_all(shards));
+            self.holders.remove(&(flush.home, flush.id)).iter().for_each(|shards| flush.holders.insert_all(shards));
         }
-        self.open.push_back(Round { flushes, answers_due: self.unprobed.len(), newest });
+        self.open.push_back(Round { flushes, awaited: self.unprobed.clone(), newest });
         mem::take(&mut self.unprobed).for_each(|shard| mesh.send(shard, ToShard::Probe(number).into()));
     }
 
-    pub fn on_probed(&mut self, number: u64) {
-        self.open[(number - self.first) as usize].answers_due -= 1;
+    pub fn on_probed(&mut self, from: ShardId, number: u64) {
+        if let Some(round) = number.checked_sub(self.first).and_then(|place| self.open.get_mut(place as usize)) {
+            round.awaited.remove(from);
+        }
+    }
+
+    /// Waits no longer for a home that is lost, and drops its flushes.
+    ///
+    /// It stays among the holders of other homes' messages, since those may still reach it with their releases.
+    pub fn forget(&mut self, home: ShardId) {
+        self.unprobed.remove(home);
+        self.holders.retain(|(its, _), _| *its != home);
+        self.last_noted = None;
+        self.asking.retain(|flush| flush.home != home);
+        for round in &mut self.open {
+            round.awaited.remove(home);
+            round.flushes.retain(|flush| flush.home != home);
+        }
+        self.may_finish = true;
     }
 
     /// A round ends only after the ones before it, whose probes cover earlier messages.
     pub fn finish_rounds(&mut self, mesh: &mut Mesh, mut has_shoveled: impl FnMut(MessageId) -> bool) {
-        while self.open.front().is_some_and(|round| round.answers_due == 0 && has_shoveled(round.newest)) {
+        self.may_finish = false;
+        while self.open.front().is_some_and(|round| round.awaited.is_empty() && has_shoveled(round.newest)) {
             self.first += 1;
             for Flush { home, id, holders } in self.open.pop_front().into_iter().flat_map(|round| round.flushes) {
                 mesh.send(home, ToPublishers::Flushed(id, holders).into());
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lost_home_is_not_waited_for_and_its_own_flush_is_never_answered() {
+        let (mut probes, mut mesh) = (Probes::default(), Mesh::new(ShardId(0), 3));
+        let (lost, other) = (ShardId(1), ShardId(2));
+        probes.note_sent(lost);
+        probes.ask(lost, ConnectionId(1));
+        probes.ask(other, ConnectionId(2));
+        probes.start_round(&mut mesh, MessageId(0));
+        mesh.take_for(lost);
+
+        probes.forget(lost);
+        probes.finish_rounds(&mut mesh, |_| true);
+
+        assert!(mesh.take_for(lost).is_none() && mesh.take_for(other).is_some());
     }
 }

@@ -108,7 +108,7 @@ pub struct Recipient {
 }
 
 /// Says which subscriptions to an inbox count.
-#[derive(Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub enum Watch {
     Any,
     /// Only one that names the inbox counts, in this group or in none.

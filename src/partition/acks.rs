@@ -20,6 +20,9 @@ impl Acks {
     /// `addresses` are needed only for a refusal. Call [`Acks::flush`] before anything that must come after this.
     #[inline]
     pub fn answer(&mut self, cx: &mut Context, publish: Publish, decision: Decision, addresses: Option<SharedMessage>) {
+        if publish.is_orphan {
+            return;
+        }
         let (Publish { home, publisher, ack, .. }, Decision { result, is_unroutable, .. }) = (publish, decision);
         if let (Err(refusal), false) = (result, matches!(ack, AckMode::DeadLetter(_) | AckMode::Part { .. })) {
             cx.counters.add(Counter::of_refusal(refusal), 1);

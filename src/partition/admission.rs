@@ -26,6 +26,15 @@ pub struct Publish {
     pub publisher: ConnectionId,
     pub ack: AckMode,
     pub sequence: u64,
+    /// The channel that it came over has ended, so it gets no answer.
+    pub is_orphan: bool,
+}
+
+impl Publish {
+    #[inline]
+    pub fn new(home: ShardId, publisher: ConnectionId, ack: AckMode, sequence: u64) -> Self {
+        Self { home, publisher, ack, sequence, is_orphan: false }
+    }
 }
 
 /// A message that has come to its owner.
@@ -234,7 +243,7 @@ impl Admission {
             };
             let mut is_refused = is_full(engine);
             // What has expired, or a consumer has room for, does not count.
-            if is_refused && engine.is_serving && engine.states[key].tasks.is_empty() {
+            if is_refused && engine.is_serving() && engine.states[key].tasks.is_empty() {
                 serve::with_own_budget(env, |env| serve::offer(engine, env, key));
                 engine.states.wake(key);
                 is_refused = is_full(engine);

@@ -18,14 +18,15 @@ pub const OVERHEAD: usize = 128;
 /// It has not been decided yet, because the log has no room for it or for what is ahead of it.
 pub enum Undecided {
     Message(Publish, SharedMessage),
-    Flush(ShardId, ConnectionId),
+    /// It has no home once that is lost.
+    Flush(Option<ShardId>, ConnectionId),
 }
 
 /// It takes effect once the log has committed up to its position.
 pub enum Decided {
     /// The message is kept only if it is to be forwarded, and its addresses only if it is refused.
     Message(Publish, Decision, Option<SharedMessage>),
-    Flush(ShardId, ConnectionId),
+    Flush(Option<ShardId>, ConnectionId),
 }
 
 /// What a decided entry waits for.
@@ -136,6 +137,22 @@ impl CommitQueue {
         let (_, entry) = self.decided.pop_front()?;
         (self.left, self.bytes) = (self.left + 1, self.bytes - entry.size());
         Some(entry)
+    }
+
+    /// Has the entries that came from `peer` take effect without being answered.
+    pub fn orphan(&mut self, peer: ShardId) {
+        for (_, entry) in &mut self.decided {
+            match entry {
+                Decided::Message(publish, ..) => publish.is_orphan |= publish.home == peer,
+                Decided::Flush(home, _) => _ = home.take_if(|it| *it == peer),
+            }
+        }
+        for entry in &mut self.undecided {
+            match entry {
+                Undecided::Message(publish, _) => publish.is_orphan |= publish.home == peer,
+                Undecided::Flush(home, _) => _ = home.take_if(|it| *it == peer),
+            }
+        }
     }
 
     /// Forgets what has left.

@@ -185,6 +185,14 @@ impl Consumers {
         self.finish_if_idle(key);
     }
 
+    /// Makes a home's consumers ones that its posts can no longer name, and gives each with its serial number.
+    pub fn forget_home(&mut self, home: ShardId) -> Vec<(ConsumerKey, u64)> {
+        self.by_subscription.retain(|id, _| id.0 != home);
+        self.recalled.retain(|id| id.0 != home);
+        let its = self.all.iter().filter(|(_, it)| it.home == home);
+        its.map(|(index, it)| (ConsumerKey(index as u32), it.serial)).collect()
+    }
+
     fn finish_if_idle(&mut self, key: ConsumerKey) {
         if !self[key].holdings.is_empty() {
             return;

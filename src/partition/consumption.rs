@@ -4,6 +4,7 @@ use super::backlog_state::Task;
 use super::consumers::{ConsumerKey, Credit, RoundRobin, SingleActive};
 use super::engine::Engine;
 use super::env::Env;
+use super::phase::Phase;
 use super::store::BacklogKey;
 use super::{readers, serve, tasks};
 use crate::address::Filter;
@@ -122,7 +123,7 @@ fn leave_queue(engine: &mut Engine, cx: &mut Context, key: BacklogKey, leaving: 
     state.named().has_exclusive_consumer = false;
     state.touch(cx.now);
     // Consumers that leave because the broker stops will be back.
-    if state.consumer_count() == 0 && leaving.queue.is_auto_delete && engine.is_serving {
+    if state.consumer_count() == 0 && leaving.queue.is_auto_delete && engine.is_serving() {
         engine.delete_queue(cx, key, None, Reply::Done);
     }
     engine.states.wake(key);
@@ -140,7 +141,7 @@ pub fn dismiss(engine: &mut Engine, cx: &mut Context, consumer: ConsumerKey, dis
         if !engine.store.backlogs[key].is_deleted() {
             engine.states[key].tasks.push_back(task);
             engine.states.wake(key);
-            if !cx.is_busy() {
+            if !cx.is_busy() && engine.phase != Phase::Paused {
                 tasks::step(engine, cx, key);
             }
         }

@@ -13,9 +13,10 @@ use super::env::{Death, Env, Recipients};
 use super::letter::{Holder, dead_letter};
 use super::stats::title_of;
 use super::store::{BacklogKey, Cause};
+use super::under_way::Route;
 use crate::address::Subject;
 use crate::context::budget::STEP;
-use crate::context::{Context, Counter};
+use crate::context::{Context, Counter, Role};
 use crate::mesh::{AckMode, CreditNews, DeadLetter, LetterSource};
 use crate::message::stored::{DedupeKey, MessageId, Refusal};
 use crate::message::{Disposition, Message, MessageRef};
@@ -23,6 +24,14 @@ use crate::time::Time;
 
 /// How long to wait after a dead letter is refused.
 pub const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+/// Why a letter has to be sent again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Failure {
+    Refused(Refusal),
+    /// The channel to its target has ended, so it may or may not have arrived.
+    Lost,
+}
 
 /// Kills the waiting messages whose TTL ends by `until`, and takes back those whose consumers have taken too long.
 ///
@@ -143,17 +152,21 @@ fn send_letter(engine: &mut Engine, cx: &mut Context, (key, id): Held, to: Recip
     let (Recipients { targets, has_cycle }, backlog) = (to, &mut engine.store.backlogs[key]);
     let shovel = engine.states[key].is_shovel().then_some((cx.shard, !backlog.forwarding().is_empty()));
     let (is_shared, len) = (targets.len() > 1, letter.payload().len() as u32);
+    let may_be_lost = cx.role == Role::Owner;
     backlog.set_forwarding(id, true);
     if is_shared {
         engine.states[key].named().shared_letters.insert(id, (targets.len(), false));
     }
     for (owner, queue) in targets {
-        // A letter is sent again after a crash, and to all its queues after one of them has refused it.
+        // A letter is sent again after a crash or a loss, and to all its queues after one of them has refused it.
         let scope = [backlog.durable(), queue].map(|id| id.map_or(0, |id| id.0).to_le_bytes());
-        let dedupe =
-            (id.is_persistent() || is_shared).then(|| DedupeKey::new(scope.as_flattened(), &id.0.to_le_bytes()));
+        let dedupe = (id.is_persistent() || is_shared || may_be_lost)
+            .then(|| DedupeKey::new(scope.as_flattened(), &id.0.to_le_bytes()));
         let source =
             DeadLetter { source: LetterSource::Backlog(key.0), id, len, key: dedupe, queue, shovel, has_cycle };
+        if may_be_lost {
+            engine.letters.add((owner, key), source);
+        }
         engine.states.add_pending(len);
         cx.budget.spend_on_input(letter.size());
         cx.mesh.send_to_owner(owner, AckMode::DeadLetter(Box::new(source)), 0, letter);
@@ -164,17 +177,20 @@ fn send_letter(engine: &mut Engine, cx: &mut Context, (key, id): Held, to: Recip
 pub fn on_answer(
     engine: &mut Engine,
     cx: &mut Context,
-    key: BacklogKey,
+    route @ (_, key): Route,
     letter: &DeadLetter,
-    refusal: Option<Refusal>,
+    failure: Option<Failure>,
 ) {
-    let (&DeadLetter { id, len, has_cycle, .. }, mut is_refused) = (letter, refusal.is_some());
+    if cx.role == Role::Owner && !engine.letters.remove(route, letter) {
+        return;
+    }
+    let (&DeadLetter { id, len, has_cycle, .. }, mut is_refused) = (letter, failure.is_some());
     engine.states.remove_pending(len);
     if !engine.store.backlogs.get(key).is_some_and(|it| it.forwarding().contains(id)) {
         return;
     }
     if let Some(named) = &mut engine.states[key].named {
-        named.is_turned_away = refusal == Some(Refusal::BacklogFull);
+        named.is_turned_away = failure == Some(Failure::Refused(Refusal::BacklogFull));
         let (answers_due, was_refused) = named.shared_letters.remove(&id).unwrap_or((1, false));
         is_refused |= was_refused;
         if answers_due > 1 {

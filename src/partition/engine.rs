@@ -4,18 +4,20 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::sync::Arc;
 
 use foldhash::HashSet;
 use smallvec::SmallVec;
 
 use super::backlog_state::{BacklogState, NamedQueue, PendingDelivery, Task};
+use super::closing::Closing;
 use super::collectors::{Collector, Collectors};
 use super::consumers::{ConsumerKey, Consumers, Credit};
 use super::env::Env;
+use super::phase::Phase;
 use super::scheduler::Scheduler;
 use super::store::{BacklogKey, Cause, REJECTED, Store};
-use crate::catalog::{CONTROLLER, Definition, DurableId, Queue, QueueConfig, Reply, Request, Requester, ToController};
+use super::under_way::LettersUnderWay;
+use crate::catalog::{DurableId, QueueConfig, Reply, Requester};
 use crate::config::Overflow;
 use crate::context::Context;
 use crate::context::budget::STEP;
@@ -32,22 +34,26 @@ pub struct Engine {
     pub shoveling: HashSet<BacklogKey>,
     /// The stream queues that may have messages or limits for their streams, in the order of their turns.
     pub stream_queues: VecDeque<BacklogKey>,
-    /// Once the broker is stopping, only what is assigned already is sent.
-    pub is_serving: bool,
-}
-
-/// Has the controller remove a named queue from the catalog, and give `reply` once no shard knows of it any more.
-pub fn undefine(cx: &mut Context, requester: Option<Requester>, queue: &Arc<Queue>, reply: Reply) {
-    cx.send(CONTROLLER, ToController::Request(requester, Request::Undefine(Definition::Queue(queue.clone()), reply)));
+    pub letters: LettersUnderWay,
+    pub closing: Closing,
+    pub phase: Phase,
 }
 
 impl Engine {
     pub fn new(store: Store, env: &mut Env<'_>) -> Self {
-        let (states, consumers, collectors, shoveling, stream_queues) = Default::default();
-        let mut engine = Self { store, states, consumers, collectors, shoveling, stream_queues, is_serving: true };
+        let (states, consumers, collectors, shoveling, stream_queues, letters) = Default::default();
+        let (closing, phase) = (Closing::new(store.boot()), Phase::at_start(env.cx));
+        let mut engine =
+            Self { store, states, consumers, collectors, shoveling, stream_queues, letters, closing, phase };
         let recovered = Vec::from_iter(engine.store.backlogs.iter().map(|(key, _)| key));
         recovered.into_iter().for_each(|key| engine.open_state(env, key));
         engine
+    }
+
+    /// While it is not, only what is assigned already is sent.
+    #[inline]
+    pub fn is_serving(&self) -> bool {
+        self.phase == Phase::Serving
     }
 
     /// Gives the queue of a subject, which exists just while it has messages.
@@ -149,7 +155,10 @@ impl Engine {
         }
         let Some(named) = state.named else { return };
         named.replies.into_iter().for_each(|it| cx.mesh.respond(it.requester, Ok(it.reply)));
-        named.requests.into_iter().for_each(|(requester, _)| undefine(cx, requester, &named.queue, Reply::Stale));
+        named
+            .requests
+            .into_iter()
+            .for_each(|(requester, _)| self.closing.undefine(cx, requester, &named.queue, Reply::Stale));
     }
 
     /// Deletes the backlog that has this ID, if it is here. Its messages are freed in the coming turns.
@@ -162,7 +171,7 @@ impl Engine {
     pub fn delete_queue(&mut self, cx: &mut Context, key: BacklogKey, requester: Option<Requester>, reply: Reply) {
         let queue = self.states[key].named().queue.clone();
         self.delete(cx, queue.id);
-        undefine(cx, requester, &queue, reply);
+        self.closing.undefine(cx, requester, &queue, reply);
     }
 
     /// Gives back the credit of a delivery that will not happen.
@@ -231,7 +240,8 @@ impl Engine {
             let exhausted = max.is_some_and(|max| unacked.deliveries >= max).then_some(Cause::MaxDeliveries);
             backlog.put_back(id, if unacked.is_expired { Some(Cause::Expired) } else { exhausted });
         }
-        if disposition == Disposition::Retry && !ids.is_empty() && self.states[key].named.is_some() && self.is_serving {
+        if disposition == Disposition::Retry && !ids.is_empty() && self.states[key].named.is_some() && self.is_serving()
+        {
             self.drop_head(cx, key, (0, 0));
         }
         self.states.wake(key);

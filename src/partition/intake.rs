@@ -53,7 +53,7 @@ pub struct Intake {
 pub struct Forward {
     pub home: ShardId,
     pub sequence: u64,
-    /// A backlog keeps it, so a request may be answered even if nobody is online.
+    /// A backlog keeps it, so a request may be answered even if nobody is online. Or else its home is lost.
     pub is_kept: bool,
 }
 
@@ -68,7 +68,7 @@ impl Forward {
         Self {
             home: publish.home,
             sequence: publish.sequence,
-            is_kept: decision.result != Ok(0) || matches!(publish.ack, AckMode::Stream),
+            is_kept: decision.result != Ok(0) || matches!(publish.ack, AckMode::Stream) || publish.is_orphan,
         }
     }
 }
@@ -139,7 +139,7 @@ impl Intake {
         self.parked.push_back((parked, message.share()));
         self.report_backpressure(env.cx);
         // Some clients send nothing at all while blocked, so no connection is told that has no message waiting.
-        if self.parked_publishers.insert(message.publisher) {
+        if !publish.is_orphan && self.parked_publishers.insert(message.publisher) {
             env.cx.send(publish.home, ToPublishers::Parked(message.publisher));
         }
         Some(Decision::answer(Ok(0)))
@@ -184,7 +184,7 @@ impl Intake {
         let must_wait = must_commit || self.queue.holds_any_of(id);
         if must_wait {
             self.queue.enter(None, id, false);
-            self.queue.push_undecided(Undecided::Flush(home, id), false);
+            self.queue.push_undecided(Undecided::Flush(Some(home), id), false);
         }
         !must_wait
     }
@@ -194,7 +194,7 @@ impl Intake {
         self.has_more = false;
         self.decide_undecided(engine, env);
         while !self.queue.has_undecided()
-            && engine.is_serving
+            && engine.is_serving()
             && !env.cx.is_busy()
             && let Some((publish, shared)) = self.parked.pop_front()
         {
@@ -249,7 +249,8 @@ impl Intake {
                 break;
             }
             match self.queue.leave()? {
-                Decided::Flush(home, id) => return Some(Committed::Flush(home, id)),
+                Decided::Flush(Some(home), id) => return Some(Committed::Flush(home, id)),
+                Decided::Flush(None, _) => {}
                 Decided::Message(publish, decision, Some(message)) if decision.is_forwarded => {
                     env.cx.budget.spend_on_input(message.as_bytes().len());
                     // Its subscribers may have left while it waited for the disk.
@@ -284,6 +285,21 @@ impl Intake {
             if !state.is_disk_full {
                 (self.parked, self.parked_publishers) = Default::default();
             }
+        }
+    }
+
+    /// Tells a home that has joined what the others have been told.
+    pub fn tell_backpressure(&self, cx: &mut Context, home: ShardId) {
+        cx.send(home, ToPublishers::Backpressure(self.backpressure));
+    }
+
+    /// Answers nothing more of what has come from `peer`, whose channel has ended.
+    pub fn forget(&mut self, cx: &mut Context, peer: ShardId) {
+        self.acks.flush(cx);
+        self.queue.orphan(peer);
+        for (publish, _) in self.parked.iter_mut().filter(|(publish, _)| publish.home == peer) {
+            publish.is_orphan = true;
+            self.parked_publishers.remove(&publish.publisher);
         }
     }
 

@@ -7,10 +7,12 @@ use tracing::warn;
 use super::admission::{Decision, Incoming, Publish};
 use super::backlog_state::WarningLimit;
 use super::catalog_log::{self, CatalogWrite};
+use super::dead_letter::Failure;
 use super::engine::Engine;
 use super::env::Env;
 use super::intake::{Committed, Forward, Intake};
 use super::operator::PartitionAdmin;
+use super::phase::Phase;
 use super::scans::{Goal, Scans};
 use super::store::{BacklogKey, Done, Job, Reclaimer, Saving, Store};
 use super::streams::Streams;
@@ -30,10 +32,10 @@ use crate::routing::{Registered, Routing};
 use crate::time::{Reading, Time};
 
 pub struct Partition {
-    engine: Engine,
-    intake: Intake,
-    scans: Scans,
-    streams: Streams,
+    pub(super) engine: Engine,
+    pub(super) intake: Intake,
+    pub(super) scans: Scans,
+    pub(super) streams: Streams,
     reclaimer: Reclaimer,
     catalog_write: Option<CatalogWrite>,
     saving: Option<Saving>,
@@ -46,7 +48,8 @@ impl Partition {
     /// `store` is what has been recovered. Each change that makes up the catalog must be applied next.
     pub fn new(store: Store, env: &mut Env<'_>) -> Self {
         let (reclaimer, engine) = (Reclaimer::new(&store.log), Engine::new(store, env));
-        let (intake, scans, streams, catalog_write, saving, eviction_warnings) = Default::default();
+        let streams = Streams::new(env.cx, engine.store.boot());
+        let (intake, scans, catalog_write, saving, eviction_warnings) = Default::default();
         let mut partition = Self {
             engine,
             intake,
@@ -117,7 +120,7 @@ impl Partition {
     /// Tells a publisher on this shard that its message was refused before it could go to an owner.
     #[cold]
     pub fn refuse(&mut self, cx: &mut Context, ack: AckMode, message: &MessageRef<'_>, refusal: Refusal) {
-        let publish = Publish { home: cx.shard, publisher: message.publisher, ack, sequence: 0 };
+        let publish = Publish::new(cx.shard, message.publisher, ack, 0);
         self.intake.acks.answer(cx, publish, Decision::answer(Err(refusal)), Some(message.addresses()));
     }
 
@@ -130,7 +133,7 @@ impl Partition {
     /// Tells a publisher on this shard what became of a message that went in two parts.
     pub fn answer(&mut self, cx: &mut Context, publisher: ConnectionId, ack: AckMode, whole: PartResult) {
         let decision = Decision { is_unroutable: whole.is_unroutable, ..Decision::answer(whole.result) };
-        self.intake.acks.answer(cx, Publish { home: cx.shard, publisher, ack, sequence: 0 }, decision, whole.addresses);
+        self.intake.acks.answer(cx, Publish::new(cx.shard, publisher, ack, 0), decision, whole.addresses);
     }
 
     /// Makes a message that is being forwarded its address's last value.
@@ -189,7 +192,13 @@ impl Partition {
                 consumption::dismiss(engine, env.cx, consumer, Some(disposition));
             }
             ToPartition::DeadLettered(letter, refusal) => match letter.source {
-                LetterSource::Backlog(key) => dead_letter::on_answer(engine, env.cx, BacklogKey(key), &letter, refusal),
+                LetterSource::Backlog(key) => dead_letter::on_answer(
+                    engine,
+                    env.cx,
+                    (from, BacklogKey(key)),
+                    &letter,
+                    refusal.map(Failure::Refused),
+                ),
                 LetterSource::Consumer(stream, consumer) => {
                     self.streams.on_dead_lettered(&mut engine.store, env, (stream, consumer), (&letter, refusal))
                 }
@@ -345,7 +354,7 @@ impl Partition {
 
     /// Assigns no more messages, because the broker is stopping.
     pub fn stop(&mut self) {
-        self.engine.is_serving = false;
+        self.engine.phase = Phase::Stopping;
         self.engine.stream_queues.clear();
         self.streams.stop();
     }

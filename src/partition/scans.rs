@@ -104,6 +104,12 @@ impl Scans {
         self.forgetting.get_mut(&id).map(|(_, flush)| *flush = Some(home)).is_some()
     }
 
+    /// Drops the flushes of a home that is lost. Its deletions go on.
+    pub fn forget_home(&mut self, home: ShardId) {
+        self.forgetting.values_mut().for_each(|(_, flush)| _ = flush.take_if(|it| *it == home));
+        self.flushes.retain(|it| it.0 != home);
+    }
+
     pub fn is_forgetting(&self, id: ConnectionId) -> bool {
         self.forgetting.contains_key(&id)
     }

@@ -54,6 +54,10 @@ impl Scheduler {
         self.all[key.index()] = None;
     }
 
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut BacklogState> {
+        self.all.iter_mut().flatten().map(|it| &mut it.state)
+    }
+
     /// Whether no message is on its way out.
     pub fn is_quiet(&self) -> bool {
         self.pending_bytes == 0

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use super::backlog_state::{PendingReply, Task};
 use super::consumers::{ConsumerKey, Credit, RoundRobin};
-use super::engine::{Engine, undefine};
+use super::engine::Engine;
 use super::env::Env;
+use super::phase::Phase;
 use super::store::{BacklogKey, Cause};
 use super::{dead_letter, dispatch, readers, tasks};
 use crate::catalog::{CatalogError, Queue, Reply, Requester};
@@ -63,8 +64,12 @@ pub fn serve(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
         return tasks::free_deleted(engine, env.cx, key);
     }
     engine.refresh(env, key);
+    // Even a message that has had all its deliveries may still be with a consumer.
+    if engine.phase == Phase::Paused {
+        return;
+    }
     let is_settled = tasks::run(engine, env.cx, key);
-    if engine.is_serving {
+    if engine.is_serving() {
         if is_settled {
             offer(engine, env, key);
         }
@@ -84,7 +89,7 @@ pub fn serve(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
     }
     let deadlines =
         [backlog.next_deadline(), state.timeouts_at, state.retry_at, state.named.as_ref().and_then(|it| it.expires_at)];
-    engine.states.set_timer(key, deadlines.into_iter().flatten().min().filter(|_| engine.is_serving));
+    engine.states.set_timer(key, deadlines.into_iter().flatten().min().filter(|_| engine.is_serving()));
 }
 
 /// Expires a backlog's messages, and assigns them to its consumers.
@@ -153,17 +158,22 @@ pub fn with_own_budget(env: &mut Env<'_>, work: impl FnOnce(&mut Env<'_>)) {
 }
 
 /// Gives a named queue's backlog, unless the queue is closed. Then `by` hears that its request is stale.
-pub fn find_queue(engine: &Engine, cx: &mut Context, by: Option<Requester>, queue: &Arc<Queue>) -> Option<BacklogKey> {
+pub fn find_queue(
+    engine: &mut Engine,
+    cx: &mut Context,
+    by: Option<Requester>,
+    queue: &Arc<Queue>,
+) -> Option<BacklogKey> {
     let key = engine.store.backlogs.of_id(queue.id);
     if key.is_none() {
-        undefine(cx, by, queue, Reply::Stale);
+        engine.closing.undefine(cx, by, queue, Reply::Stale);
     }
     key
 }
 
 /// Deletes a named queue if it has expired, and answers its requests as far as it can. Says whether it is still there.
 fn answer_requests(engine: &mut Engine, cx: &mut Context, key: BacklogKey) -> bool {
-    if engine.is_serving && engine.states[key].named().expires_at.is_some_and(|at| at <= cx.now) {
+    if engine.is_serving() && engine.states[key].named().expires_at.is_some_and(|at| at <= cx.now) {
         engine.delete_queue(cx, key, None, Reply::Done);
         return false;
     }
@@ -209,11 +219,11 @@ fn fetch(engine: &mut Engine, cx: &mut Context, key: BacklogKey, requester: Opti
     engine.states[key].touch(cx.now);
     let backlog = &engine.store.backlogs[key];
     // A turn's budget may have left expired messages in line.
-    if engine.is_serving && backlog.next_deadline().is_some_and(|at| at <= cx.now) {
+    if engine.is_serving() && backlog.next_deadline().is_some_and(|at| at <= cx.now) {
         return cx.mesh.respond(requester, Ok(Reply::Stale));
     }
     match requester.and_then(|it| engine.consumers.find((it.home, to))) {
-        Some(it) if engine.is_serving && backlog.waiting() > 0 && engine.consumers[it].credit != Credit::Ended => {
+        Some(it) if engine.is_serving() && backlog.waiting() > 0 && engine.consumers[it].credit != Credit::Ended => {
             engine.consumers[it].tell(cx, CreditNews::Fetched { left: backlog.waiting() - 1 });
             dispatch::assign_one(engine, cx, key, it);
         }

@@ -88,6 +88,12 @@ impl Answers {
         false
     }
 
+    /// Drops the posts for a peer whose channel has ended.
+    pub fn forget(&mut self, peer: ShardId) {
+        self.waiting.retain(|(.., answer)| !matches!(answer, Answer::Post(to, _) if *to == peer));
+        self.bytes = self.waiting.iter().map(|(.., answer)| answer.size()).sum();
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }

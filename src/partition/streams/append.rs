@@ -76,7 +76,7 @@ fn no_room(refusal: Refusal, text: impl std::fmt::Display) -> Stop {
 #[inline]
 pub fn publish(
     on: &mut StreamCall<'_, '_>,
-    home: ShardId,
+    home: Option<ShardId>,
     ack: &AckMode,
     message: &MessageRef<'_>,
 ) -> Result<(), Pause> {
@@ -403,7 +403,7 @@ pub fn is_for_one_stream(name: &str) -> bool {
 #[inline]
 pub fn answer(
     on: &mut StreamCall<'_, '_>,
-    home: ShardId,
+    home: Option<ShardId>,
     ack: &AckMode,
     message: &MessageRef<'_>,
     result: Result<u64, Stop>,
@@ -455,12 +455,12 @@ fn acknowledgement(
 #[inline]
 fn answer_part(
     on: &mut StreamCall<'_, '_>,
-    home: ShardId,
+    home: Option<ShardId>,
     ack: &AckMode,
     message: &MessageRef<'_>,
     result: Result<u32, Refusal>,
 ) {
-    if let &AckMode::Part { join, .. } = ack {
+    if let (&AckMode::Part { join, .. }, Some(home)) = (ack, home) {
         let part =
             PartResult { join, result, is_unroutable: false, addresses: result.is_err().then(|| message.addresses()) };
         on.answer(Answer::Post(home, ToShard::PartDone(Box::new(part)).into()));

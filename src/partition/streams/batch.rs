@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 #[cold]
 pub fn publish(
     on: &mut StreamCall<'_, '_>,
-    home: ShardId,
+    home: Option<ShardId>,
     ack: &AckMode,
     message: &MessageRef<'_>,
 ) -> Result<(), Pause> {

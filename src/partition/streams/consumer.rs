@@ -14,6 +14,7 @@ use crate::context::budget::{Budget, STEP};
 use crate::message::SequenceMap;
 use crate::partition::store::Cause;
 use crate::partition::store::streams::{Entry, Messages, Search, StoredConsumer, StoredStream, Unread};
+use crate::placement::ShardId;
 use crate::time::{Time, Timestamp};
 
 #[derive(Default)]
@@ -75,8 +76,8 @@ pub struct Pin {
 #[derive(Default)]
 pub struct DeadLetters {
     pub waiting: BTreeMap<u64, Cause>,
-    /// Each has the size of its letter.
-    pub under_way: BTreeMap<u64, (Cause, usize)>,
+    /// Each has the size of its letter, and the partition that it goes to.
+    pub under_way: BTreeMap<u64, (Cause, usize, ShardId)>,
     pub bytes_under_way: usize,
     pub retry_at: Option<Time>,
 }

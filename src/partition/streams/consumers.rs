@@ -15,6 +15,7 @@ use crate::catalog::stream::SubjectFilter;
 use crate::catalog::stream::{
     AckPolicy, Action, ConsumerConfig, ConsumerState, DeliverPolicy, Retention, StreamConsumer, StreamError,
 };
+use crate::context::Role;
 use crate::log::Room;
 use crate::mesh::stream::{Pull, Recipient, Watch};
 use crate::message::MAX_SEQUENCE;
@@ -338,11 +339,13 @@ pub fn serve(on: &mut StreamCall<'_, '_>, id: u64) {
         Rest::Until(wall) => Some(on.time_at(wall)),
         Rest::Exhausted | Rest::Full => None,
     };
-    let consumer = on.consumer(id);
+    let (role, consumer) = (on.env.cx.role, on.consumer(id));
     if paused_until.is_some() {
         consumer.active_at = now;
     }
-    let is_unused = !consumer.has_client() && paused_until.is_none();
+    // In a cluster, the owner of an inbox may be absent for a while, and until then its subscribers are unknown.
+    let may_have_client = role == Role::Owner && consumer.receivers.iter().any(|it| it.has_subscriber.is_none());
+    let is_unused = !consumer.has_client() && !may_have_client && paused_until.is_none();
     let ends_at = definition.config.inactive_threshold.get().filter(|_| is_unused).map(|it| consumer.active_at + it);
     if ends_at.is_some_and(|at| at < now) {
         return delete(on, id);

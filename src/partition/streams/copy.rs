@@ -55,10 +55,8 @@ pub fn ask(on: &mut StreamCall<'_, '_>) -> Option<Time> {
                 start,
                 filters,
             };
-            on.env.cx.send(
-                stream.owner(&on.env.cx.placement),
-                ToPartition::Stream(stream.id, Box::new(ToStream::Copy(request))),
-            );
+            origin.owner = stream.owner(&on.env.cx.placement);
+            on.env.cx.send(origin.owner, ToPartition::Stream(stream.id, Box::new(ToStream::Copy(request))));
             (origin.is_asked, origin.retry_at) = (true, None);
         }
         on.stream.origins.insert(key, origin);

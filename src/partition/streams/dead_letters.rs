@@ -77,7 +77,7 @@ fn send_one(on: &mut StreamCall<'_, '_>, id: u64, sequence: u64, cause: Cause) -
     let (owner, ack) = (on.env.cx.placement.owner(target.into()), AckMode::DeadLetter(Box::new(letter)));
     on.env.cx.mesh.send_to_owner(owner, ack, 0, &MessageRef::new(ConnectionId::BROKER, Message::trusted(&bytes)));
     let letters = &mut on.consumer(id).dead_letters;
-    letters.under_way.insert(sequence, (cause, bytes.len()));
+    letters.under_way.insert(sequence, (cause, bytes.len(), owner));
     letters.bytes_under_way += bytes.len();
     Ok(())
 }
@@ -85,7 +85,7 @@ fn send_one(on: &mut StreamCall<'_, '_>, id: u64, sequence: u64, cause: Cause) -
 /// Takes the answer of a letter's target.
 pub fn on_answer(on: &mut StreamCall<'_, '_>, id: u64, letter: &DeadLetter, refusal: Option<Refusal>) {
     let Some(letters) = on.stream.consumers.get_mut(&id).map(|consumer| &mut consumer.dead_letters) else { return };
-    let Some((sequence, (cause, size))) = letters.under_way.remove_entry(&letter.id.0) else { return };
+    let Some((sequence, (cause, size, _))) = letters.under_way.remove_entry(&letter.id.0) else { return };
     letters.bytes_under_way -= size;
     if refusal.is_some() {
         letters.waiting.insert(sequence, cause);

@@ -19,6 +19,7 @@ mod headers;
 mod latest;
 mod origin;
 mod owner;
+mod peers;
 mod pulls;
 mod receiver;
 mod removal;

@@ -17,11 +17,13 @@ use super::stream::{LiveStream, Pause, Progress, Work};
 use super::{acks, append, batch, consumers, copy, dead_letters, pulls, requests};
 use crate::catalog::stream::{Stream, StreamError, StreamId};
 use crate::catalog::{CatalogError, DurableId, Reply, Requester};
+use crate::context::{Context, Role};
 use crate::mesh::stream::{Acks, ToStream};
 use crate::mesh::{AckMode, DeadLetter, PartResult, ToShard};
 use crate::message::stored::{MessageId, Refusal};
 use crate::message::{Message, MessageRef};
 use crate::partition::env::Env;
+use crate::partition::phase::Phase;
 use crate::partition::store::streams::{Head, StreamRecord};
 use crate::partition::store::{Record, Store};
 use crate::placement::ShardId;
@@ -32,11 +34,10 @@ const MAX_WORK_AHEAD_OF_GET: usize = 64 * 1024;
 
 #[derive(Default)]
 pub struct Streams {
-    all: BTreeMap<StreamId, LiveStream>,
-    shared: Shared,
+    pub(super) all: BTreeMap<StreamId, LiveStream>,
+    pub(super) shared: Shared,
     has_more: bool,
-    /// Once the broker is stopping, only the work that has come already is done.
-    is_stopping: bool,
+    pub(super) phase: Phase,
 }
 
 fn response(requester: Requester, response: Result<Reply, StreamError>) -> Answer {
@@ -51,6 +52,12 @@ fn status(inbox: &[u8], text: &str) -> Answer {
 }
 
 impl Streams {
+    pub fn new(cx: &Context, boot: u32) -> Self {
+        // In a cluster, the posts about an earlier owner's receivers may still come.
+        let serial = if cx.role == Role::Owner { u64::from(boot) << 39 } else { 0 };
+        Self { shared: Shared { serial, ..Shared::default() }, phase: Phase::at_start(cx), ..Self::default() }
+    }
+
     #[inline]
     fn call<'a, 'e>(
         &'a mut self,
@@ -136,6 +143,7 @@ impl Streams {
         ack: AckMode,
         message: &MessageRef<'_>,
     ) {
+        let home = Some(home);
         let Some(on) = &mut self.call(store, env, id) else { return answer_without_stream(env, home, &ack, message) };
         let result = if on.stream.work.is_empty() { publish(on, home, &ack, message) } else { Err(Pause::Step) };
         match result {
@@ -216,16 +224,17 @@ impl Streams {
     #[inline]
     pub fn serve(&mut self, store: &mut Store, env: &mut Env<'_>) {
         self.shared.agenda.expire(env.cx.now);
-        let is_stopping = self.is_stopping;
-        while !env.cx.is_busy()
+        let phase = self.phase;
+        while phase != Phase::Paused
+            && !env.cx.is_busy()
             && let Some((id, consumer)) = self.shared.agenda.next_due()
         {
             env.cx.budget.spend_on_stored(4);
             let Some(on) = &mut self.call(store, env, id) else { continue };
             match consumer {
-                None => serve_stream(on, is_stopping),
+                None => serve_stream(on, phase != Phase::Serving),
                 Some(id) if !on.stream.consumers.contains_key(&id) => {}
-                Some(id) if is_stopping => pulls::end_for_stop(on, id),
+                Some(id) if phase == Phase::Stopping => pulls::end_for_stop(on, id),
                 Some(id) => consumers::serve(on, id),
             }
         }
@@ -237,7 +246,7 @@ impl Streams {
     pub fn file(&mut self, store: &mut Store, env: &mut Env<'_>) {
         // A stop finishes the file that publishers may wait for, but nothing is logged once the streams are closed.
         let (has_streams, has_file) = (!self.all.is_empty(), store.filing_for().is_some());
-        let is_needed = if self.is_stopping { has_streams && has_file } else { has_streams || has_file };
+        let is_needed = if self.phase == Phase::Serving { has_streams || has_file } else { has_streams && has_file };
         if is_needed && self.shared.filing.work(store, env.cx, &self.all) {
             // Publishers may have been waiting for the file.
             self.shared.agenda.wake_stalled();
@@ -250,7 +259,7 @@ impl Streams {
     }
 
     pub fn stop(&mut self) {
-        self.is_stopping = true;
+        self.phase = Phase::Stopping;
         for (&id, stream) in &self.all {
             let with_clients = stream.consumers.iter().filter(|(_, consumer)| consumer.has_client());
             with_clients.for_each(|(&consumer, _)| self.shared.agenda.wake((id, Some(consumer))));
@@ -274,11 +283,12 @@ impl Streams {
     }
 
     pub fn has_work(&self) -> bool {
-        self.has_more || self.shared.agenda.has_due()
+        self.has_more || self.shared.agenda.has_due() && self.phase != Phase::Paused
     }
 
     pub fn next_deadline(&self, store: &Store) -> Option<Time> {
-        let filing = self.shared.filing.next_deadline(store).filter(|_| !self.is_stopping && !self.all.is_empty());
+        let filing =
+            self.shared.filing.next_deadline(store).filter(|_| self.phase == Phase::Serving && !self.all.is_empty());
         self.shared.agenda.next_deadline().into_iter().chain(filing).min()
     }
 }
@@ -302,10 +312,10 @@ fn end_work(on: &mut StreamCall<'_, '_>) {
 
 /// Answers a message whose stream has been deleted while it was on its way, as if there had been no stream.
 #[cold]
-fn answer_without_stream(env: &mut Env<'_>, home: ShardId, ack: &AckMode, message: &MessageRef<'_>) {
-    match (ack, message.reply()) {
-        (AckMode::Stream, Some(inbox)) => status(inbox.as_bytes(), "503").send(env),
-        (&AckMode::Part { join, .. }, _) => {
+fn answer_without_stream(env: &mut Env<'_>, home: Option<ShardId>, ack: &AckMode, message: &MessageRef<'_>) {
+    match (ack, message.reply(), home) {
+        (AckMode::Stream, Some(inbox), _) => status(inbox.as_bytes(), "503").send(env),
+        (&AckMode::Part { join, .. }, _, Some(home)) => {
             let part = PartResult { join, result: Ok(0), is_unroutable: true, addresses: None };
             env.cx.send(home, ToShard::PartDone(Box::new(part)));
         }
@@ -314,7 +324,12 @@ fn answer_without_stream(env: &mut Env<'_>, home: ShardId, ack: &AckMode, messag
 }
 
 #[inline]
-fn publish(on: &mut StreamCall<'_, '_>, home: ShardId, ack: &AckMode, message: &MessageRef<'_>) -> Result<(), Pause> {
+fn publish(
+    on: &mut StreamCall<'_, '_>,
+    home: Option<ShardId>,
+    ack: &AckMode,
+    message: &MessageRef<'_>,
+) -> Result<(), Pause> {
     if message.headers().get(headers::BATCH_ID).is_some() {
         return batch::publish(on, home, ack, message);
     }

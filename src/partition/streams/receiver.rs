@@ -31,7 +31,7 @@ pub struct Receiver {
     pub has_subscriber: Option<bool>,
     /// The user of a push consumer may not write to its inbox, so only its own subscriptions there count.
     pub is_private: bool,
-    is_watched: bool,
+    watch: Option<Watch>,
     sent: u64,
     received: u64,
     gathered: Vec<u8>,
@@ -40,7 +40,7 @@ pub struct Receiver {
 impl Receiver {
     pub fn new(recipient: Recipient, inbox: Inbox, user: Arc<str>, pull: Pull, now: Time) -> Self {
         let (expires_at, heartbeat_at) = (pull.expires.map(|it| now + it), pull.heartbeat.map(|it| now + it));
-        let (has_had_any, has_subscriber, is_private, is_watched, sent, received, gathered) = Default::default();
+        let (has_had_any, has_subscriber, is_private, watch, sent, received, gathered) = Default::default();
         Self {
             recipient,
             inbox,
@@ -51,7 +51,7 @@ impl Receiver {
             heartbeat_at,
             has_subscriber,
             is_private,
-            is_watched,
+            watch,
             sent,
             received,
             gathered,
@@ -68,9 +68,9 @@ impl Receiver {
         self.is_present() && self.sent + (self.gathered.len() as u64) < self.received + WINDOW
     }
 
-    /// Notes that the first `bytes` have left the outbox.
+    /// Notes that the first `bytes` have left the outbox. It never counts more than it has sent.
     pub fn on_received(&mut self, bytes: u64) {
-        self.received = self.received.max(bytes);
+        self.received = self.received.max(bytes.min(self.sent));
     }
 
     /// Makes room for about this many more bytes at once, which saves copying what has gathered again and again.
@@ -108,15 +108,23 @@ impl Receiver {
 
     /// Asks to hear whether its inbox has a subscriber, now and whenever that changes. Until then it gets nothing.
     pub fn watch(&mut self, cx: &mut Context, watch: Watch) {
-        self.is_watched = true;
+        self.watch = Some(watch.clone());
         cx.send(self.inbox_owner(cx), ToShard::Watch(Box::new((self.inbox.clone(), self.recipient, Some(watch)))));
+    }
+
+    /// Watches its inbox anew if that is in the partition `owner`, which has forgotten the watch.
+    pub fn watch_again(&mut self, cx: &mut Context, owner: ShardId) {
+        if let Some(watch) = self.watch.clone().filter(|_| self.inbox_owner(cx) == owner) {
+            self.has_subscriber = None;
+            self.watch(cx, watch);
+        }
     }
 
     /// Ends it, after a last status if there is one.
     pub fn end(mut self, cx: &mut Context, status: Option<Builder>) {
         status.iter().for_each(|status| self.push_status(status, None));
         self.flush(cx);
-        if self.is_watched {
+        if self.watch.is_some() {
             cx.send(self.inbox_owner(cx), ToShard::Watch(Box::new((self.inbox, self.recipient, None))));
         }
     }

@@ -40,7 +40,8 @@ pub struct LiveStream {
 }
 
 pub enum Work {
-    Append(ShardId, AckMode, SharedMessage),
+    /// It has the home of its publisher, unless that is lost.
+    Append(Option<ShardId>, AckMode, SharedMessage),
     Request(Option<Requester>, Arc<User>, StreamRequest),
     DirectGet {
         user: Arc<User>,
@@ -102,6 +103,8 @@ pub struct Batch {
 pub struct Origin {
     pub state: OriginState,
     pub is_asked: bool,
+    /// The partition that was last asked.
+    pub owner: ShardId,
     /// When to ask again, after its messages found no room.
     pub retry_at: Option<Time>,
     /// Its messages before this one have been copied or passed over. That may be ahead of what is logged.

@@ -115,6 +115,7 @@ impl Broker {
                 }
             },
             ToShard::Unreported(client, counts) => self.connections.losses.set(client, counts, from == self.cx.shard),
+            ToShard::Resume(carried) => self.resume(from, *carried),
             ToShard::Quiet => self.stop.publishing.remove(from),
             ToShard::Drained => self.stop.forwarding.remove(from),
         }

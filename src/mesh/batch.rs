@@ -79,7 +79,7 @@ impl Batch {
         self.acks.push_back(ack);
     }
 
-    pub(super) fn push_post(&mut self, post: Post) {
+    pub fn push_post(&mut self, post: Post) {
         self.entries.push_back(Entry::Post(post));
     }
 

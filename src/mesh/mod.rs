@@ -8,6 +8,7 @@ mod batch;
 pub mod codec;
 mod fields;
 mod format;
+pub mod handover;
 mod outgoing;
 mod post;
 mod probes;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::ack::{Confirms, DeadLetter, PublishAck};
+use super::handover::Carried;
 use super::registration::Registration;
 use super::stream::{Deliveries, Inbox, PartResult, Recipient, ToStream, Watch};
 use crate::address::Filter;
@@ -90,6 +91,8 @@ pub enum ToShard {
     Respond(ConnectionId, Box<Response>),
     /// These are now the counts that a closed client is to be told when it returns.
     Unreported(ClientId, LossCounts),
+    /// It comes from the previous owner of the partition, by way of the sender, who does not read it.
+    Resume(Box<Carried>),
     /// The sender is stopping, and publishes nothing more.
     Quiet,
     /// The sender is stopping, and has forwarded its last message.

@@ -13,6 +13,7 @@ use std::mem;
 
 use foldhash::HashMap;
 
+use super::handover::Carried;
 use super::outgoing::Mesh;
 use super::post::{ToPublishers, ToShard};
 use crate::message::ConnectionId;
@@ -78,9 +79,33 @@ impl Probes {
     }
 
     pub fn start_round(&mut self, mesh: &mut Mesh, newest: MessageId) {
-        if self.asking.is_empty() {
-            return;
+        if !self.asking.is_empty() {
+            self.open_round(mesh, newest);
         }
+    }
+
+    /// Says whether all that has been sent has arrived. It probes the shards that have not been asked about that.
+    pub fn has_all_arrived(&mut self, mesh: &mut Mesh, newest: MessageId) -> bool {
+        if !self.unprobed.is_empty() {
+            self.open_round(mesh, newest);
+        }
+        self.open.iter().all(|round| round.awaited.is_empty())
+    }
+
+    /// Takes all that the next owner needs for the flushes of each home's publishers, once all has arrived.
+    pub fn carry(&mut self) -> Vec<(ShardId, Carried)> {
+        let Self { holders, asking, open, .. } = mem::take(self);
+        let flushes = open.into_iter().flat_map(|round| round.flushes).chain(asking);
+        let flushing = flushes.map(|it| (it.home, it.id, it.holders, true));
+        let mut all =
+            Vec::from_iter(holders.into_iter().map(|((home, id), holders)| (home, id, holders, false)).chain(flushing));
+        all.sort_by_key(|it| it.1);
+        all.into_iter()
+            .map(|(home, id, holders, is_flushing)| (home, Carried::Publisher { id, holders, is_flushing }))
+            .collect()
+    }
+
+    fn open_round(&mut self, mesh: &mut Mesh, newest: MessageId) {
         let (number, mut flushes) = (self.first + self.open.len() as u64, mem::take(&mut self.asking));
         self.last_noted = None;
         for flush in &mut flushes {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use crate::catalog::{CONTROLLER, Definition, Queue, Reply, Request, Requester, Response, ToController};
 use crate::context::{Context, Role};
+use crate::mesh::handover::Carried;
 use crate::message::ConnectionId;
 use crate::placement::ShardId;
 
@@ -53,6 +54,12 @@ impl Closing {
 
     pub fn on_response(&mut self, cx: &mut Context, id: ConnectionId, response: Response) {
         cx.mesh.respond(self.unanswered.remove(&id).and_then(|it| it.requester), response);
+    }
+
+    /// Takes the requests that have no answer, for the next owner to make again. Each has its requester's home.
+    pub fn carry(&mut self) -> impl Iterator<Item = (Option<ShardId>, Carried)> + use<> {
+        let all = std::mem::take(&mut self.unanswered).into_values();
+        all.map(|it| (it.requester.map(|it| it.home), Carried::Closed(it.requester, it.queue, it.reply)))
     }
 
     /// Takes note that the channel to a peer has ended.

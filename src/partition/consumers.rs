@@ -4,15 +4,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 
-use std::sync::Arc;
-
 use foldhash::HashMap;
 use slab::Slab;
 
 use super::store::BacklogKey;
-use crate::catalog::DurableId;
 use crate::context::Context;
 use crate::context::index_by;
+pub use crate::mesh::handover::{Credit, SingleActive};
 use crate::mesh::{CreditNews, Lineage, SubscriptionId, ToSubscriptions};
 use crate::message::IdMap;
 use crate::message::stored::MessageId;
@@ -37,31 +35,10 @@ pub enum RoundRobin {
 /// A place in the line of a round robin's consumers, or in that of its backlogs. A lower number has waited longer.
 pub type Position = (RoundRobin, u64);
 
-/// What a consumer's home has granted to this partition.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Credit {
-    /// It has granted nothing, and has not been asked.
-    #[default]
-    None,
-    /// The answer is on its way. The consumer keeps its turn until then.
-    Asked,
-    /// The home has no room, and will grant when it has. The consumer is out of its lines.
-    Refused,
-    /// This much is left of its last grant.
-    Granted { messages: u32, bytes: usize },
-    /// The consumer takes no more, ever.
-    Ended,
-}
-
-/// Names consumers of which only one is active at a time.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum SingleActive {
-    Pattern(Arc<str>),
-    Queue(DurableId),
-}
-
 /// The lowest of a set becomes active: the one with the highest priority, and then the oldest.
-type Standby = (SingleActive, Reverse<i16>, u64);
+///
+/// The age is a serial number from the owner that first had the consumer, and then the present one.
+type Standby = (SingleActive, Reverse<i16>, (u64, u64));
 
 #[derive(Default)]
 pub struct Consumer {
@@ -76,21 +53,23 @@ pub struct Consumer {
     holdings: HashMap<BacklogKey, IdMap<()>>,
     /// The backlogs that wait for the answer to its request for credit.
     pub waiters: Vec<BacklogKey>,
-    is_unregistered: bool,
+    pub is_unregistered: bool,
     /// The high bits of its numbers in line, so that a higher priority always comes first.
     rank: u64,
-    standby: Option<Box<Standby>>,
+    pub(super) standby: Option<Box<Standby>>,
 }
 
 #[derive(Default)]
 pub struct Consumers {
-    all: Slab<Consumer>,
+    pub(super) all: Slab<Consumer>,
     by_subscription: BTreeMap<SubscriptionId, ConsumerKey>,
     /// The latest consumer of each lineage, with its connection's epoch.
     pub lineages: HashMap<Lineage, (u32, ConsumerKey)>,
     /// The single-active consumers, each with the round robin that it joins, and the active one of each set.
-    standby: BTreeMap<Standby, (ConsumerKey, RoundRobin)>,
-    active: HashMap<SingleActive, ConsumerKey>,
+    pub(super) standby: BTreeMap<Standby, (ConsumerKey, RoundRobin)>,
+    pub(super) active: HashMap<SingleActive, ConsumerKey>,
+    /// None becomes active while a new owner may not know of the one that is.
+    pub(super) is_paused: bool,
     /// The consumers that have become active, until the partition has acted on that.
     pub activated: Vec<(ConsumerKey, u64)>,
     /// The consumers that may have room, and the backlogs that have found none.
@@ -100,7 +79,7 @@ pub struct Consumers {
     matched: VecDeque<RoundRobin>,
     /// The subscriptions whose homes want their unused credit back.
     pub recalled: Vec<SubscriptionId>,
-    numbers: u64,
+    pub(super) numbers: u64,
 }
 
 fn line<T: Copy>(lines: &BTreeMap<Position, T>, robin: RoundRobin) -> impl Iterator<Item = (Position, T)> {
@@ -213,7 +192,7 @@ impl Consumers {
 
     /// Has a consumer that is in no round robin join one, once it is the first of its single-active set.
     pub fn join_standby(&mut self, key: ConsumerKey, robin: RoundRobin, set: SingleActive, priority: i16) {
-        let standby = (set.clone(), Reverse(priority), self[key].serial);
+        let standby = (set.clone(), Reverse(priority), (self[key].serial, self[key].serial));
         self.standby.insert(standby.clone(), (key, robin));
         self[key].standby = Some(Box::new(standby));
         self.elect(set);
@@ -231,9 +210,9 @@ impl Consumers {
 
     /// Makes the first of a set active. It must not get later messages while earlier ones may still come back, so the
     /// one that is active now is only stopped until it has settled all that it has.
-    fn elect(&mut self, set: SingleActive) {
-        let first = self.standby.range((set.clone(), Reverse(i16::MAX), 0)..).next().filter(|(it, _)| it.0 == set);
-        let Some((_, &(first, robin))) = first else { return };
+    pub(super) fn elect(&mut self, set: SingleActive) {
+        let first = self.standby.range((set.clone(), Reverse(i16::MAX), (0, 0))..).next().filter(|(it, _)| it.0 == set);
+        let Some((_, &(first, robin))) = first.filter(|_| !self.is_paused) else { return };
         if let Some(&active) = self.active.get(&set).filter(|&&active| active != first) {
             self.leave_lines(active);
             self[active].places[0] = None;

@@ -21,7 +21,7 @@ use crate::routing::{Subscriber, Takes};
 const GRANT_BYTES: usize = 1024 * 1024;
 
 /// Gives the backlog of a subscription's durable or named queue, if it has one that is still there.
-fn backlog_of(engine: &Engine, registration: &Registration) -> Option<BacklogKey> {
+pub fn backlog_of(engine: &Engine, registration: &Registration) -> Option<BacklogKey> {
     engine.store.backlogs.of_id(registration.durable?)
 }
 
@@ -49,8 +49,11 @@ pub fn add_subscriber(engine: &mut Engine, cx: &mut Context, registration: &Regi
         serve::report_missed(engine, cx, backlog, key);
     }
     engine.wake_waiting_for_any();
+    join_lineage(engine, cx, registration, key);
+}
 
-    // A client's old connection may be dead without the broker knowing. What that one holds must come first.
+/// A client's old connection may be dead without the broker knowing. What that one holds must come first.
+pub fn join_lineage(engine: &mut Engine, cx: &mut Context, registration: &Registration, key: ConsumerKey) {
     let Some((lineage, epoch)) = registration.lineage.as_deref().cloned() else { return };
     let replaced = match engine.consumers.lineages.get(&lineage).copied() {
         Some((other, _)) if other >= epoch => (other > epoch).then_some(key),

@@ -45,8 +45,14 @@ impl Engine {
         let (closing, phase) = (Closing::new(store.boot()), Phase::at_start(env.cx));
         let mut engine =
             Self { store, states, consumers, collectors, shoveling, stream_queues, letters, closing, phase };
+        engine.consumers.is_paused = phase == Phase::Paused;
         let recovered = Vec::from_iter(engine.store.backlogs.iter().map(|(key, _)| key));
         recovered.into_iter().for_each(|key| engine.open_state(env, key));
+        if phase == Phase::Paused {
+            // A flush that the previous owner has passed on covers what its shovels still had.
+            let keys = engine.store.backlogs.iter().map(|(key, _)| key);
+            engine.shoveling.extend(keys.filter(|&key| engine.states[key].is_shovel()));
+        }
         engine
     }
 

@@ -315,6 +315,10 @@ impl Intake {
         self.queue.is_empty()
     }
 
+    pub fn has_parked(&self) -> bool {
+        !self.parked.is_empty()
+    }
+
     pub fn has_work(&self) -> bool {
         self.has_more || self.seen != self.queue.entered()
     }

@@ -7,6 +7,7 @@
 mod acks;
 mod admission;
 mod backlog_state;
+mod carried_consumers;
 mod catalog_log;
 mod closing;
 mod collectors;
@@ -17,6 +18,7 @@ mod dead_letter;
 mod dispatch;
 mod engine;
 mod env;
+mod handover;
 mod intake;
 mod letter;
 mod operator;

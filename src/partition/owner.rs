@@ -38,7 +38,9 @@ pub struct Partition {
     pub(super) streams: Streams,
     reclaimer: Reclaimer,
     catalog_write: Option<CatalogWrite>,
-    saving: Option<Saving>,
+    pub(super) saving: Option<Saving>,
+    /// It prepares a handover, and has the position to be committed once all is appended.
+    pub(super) early_saving: Option<(Saving, Option<u64>)>,
     eviction_warnings: WarningLimit,
     /// The store has something to do that waits for nothing.
     has_more: bool,
@@ -58,6 +60,7 @@ impl Partition {
             reclaimer,
             catalog_write,
             saving,
+            early_saving: None,
             eviction_warnings,
             has_more: true,
         };
@@ -69,6 +72,12 @@ impl Partition {
         let last_value_bytes = cx.limits.last_value_bytes() / cx.placement.shard_count();
         self.engine.store.limit_memory(last_value_bytes, cx.memory_share() / 4);
         self.scans.refresh_policies();
+    }
+
+    /// Whether it has handed over, after which its log must stay as it is.
+    #[inline]
+    fn has_moved(&self) -> bool {
+        self.engine.phase == Phase::Moved
     }
 
     pub fn store(&self) -> &Store {
@@ -182,6 +191,9 @@ impl Partition {
     }
 
     pub fn on_post(&mut self, env: &mut Env<'_>, from: ShardId, post: ToPartition) {
+        if self.has_moved() {
+            return;
+        }
         let engine = &mut self.engine;
         match post {
             ToPartition::Grant(key, messages) => consumption::grant(engine, (from, key), messages),
@@ -231,6 +243,9 @@ impl Partition {
 
     /// Acts on a change that the catalog has had.
     pub fn apply(&mut self, env: &mut Env<'_>, change: &Change) {
+        if self.has_moved() {
+            return;
+        }
         match change {
             Change::Set(Setting::Stream(stream)) => self.streams.define(&mut self.engine.store, env, stream),
             Change::Unset(SettingName::Stream(name)) => self.streams.delete(&mut self.engine.store, env, name),
@@ -270,7 +285,9 @@ impl Partition {
 
     /// Does a turn's share of the long scans.
     pub fn scan(&mut self, env: &mut Env<'_>) {
-        self.evict_last_values(env.cx, STEP);
+        if !self.has_moved() {
+            self.evict_last_values(env.cx, STEP);
+        }
         self.scans.work(&mut self.engine, env);
         for (home, id) in self.scans.flushes.drain(..) {
             self.intake.flush(home, id, true);
@@ -300,7 +317,10 @@ impl Partition {
 
     pub fn reclaim(&mut self, now: Time) {
         self.engine.store.drop_unused();
-        self.has_more |= self.reclaimer.work(&mut self.engine.store, now);
+        // A handover waits until the log is committed to its end.
+        if !matches!(self.engine.phase, Phase::Moving | Phase::Moved) {
+            self.has_more |= self.reclaimer.work(&mut self.engine.store, now);
+        }
     }
 
     /// Whether the shovels have passed on all that they had up to `last`.
@@ -349,7 +369,9 @@ impl Partition {
     /// Call it after the disk's results and before anything is stored, so that a step of the clock is logged first.
     #[inline]
     pub fn note_clock(&mut self, reading: Reading) {
-        self.engine.store.note_clock(reading);
+        if !self.has_moved() {
+            self.engine.store.note_clock(reading);
+        }
     }
 
     /// Assigns no more messages, because the broker is stopping.

@@ -23,12 +23,12 @@ impl Partition {
     pub fn start_serving(&mut self, env: &mut Env<'_>) {
         let engine = &mut self.engine;
         engine.phase = Phase::Serving;
+        engine.consumers.start_electing();
         for key in Vec::from_iter(engine.store.backlogs.iter().map(|(key, _)| key)) {
             let state = &mut engine.states[key];
             if state.named.is_some() {
                 state.touch(env.cx.now);
             }
-            engine.shoveling.extend(state.is_shovel().then_some(key));
             engine.states.wake(key);
         }
         self.streams.start_serving(env.cx.now);

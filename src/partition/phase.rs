@@ -10,6 +10,10 @@ pub enum Phase {
     Serving,
     /// The broker is stopping, so only what has begun is finished.
     Stopping,
+    /// The owner is handing over. It finishes what has begun, and its consumers stay as they are.
+    Moving,
+    /// It has handed over, and logs nothing more.
+    Moved,
 }
 
 impl Phase {

@@ -114,6 +114,11 @@ impl Scans {
         self.forgetting.contains_key(&id)
     }
 
+    /// Whether some home waits for a snapshot, a deletion or a flush.
+    pub fn has_requests(&self) -> bool {
+        !self.flushes.is_empty() || self.running.iter().any(|scan| !matches!(scan.goal, Goal::WakeQueues(_)))
+    }
+
     pub fn has_work(&self) -> bool {
         !self.running.is_empty() || self.next_to_refresh.is_some()
     }

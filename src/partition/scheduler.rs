@@ -54,6 +54,10 @@ impl Scheduler {
         self.all[key.index()] = None;
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &BacklogState> {
+        self.all.iter().flatten().map(|it| &it.state)
+    }
+
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut BacklogState> {
         self.all.iter_mut().flatten().map(|it| &mut it.state)
     }

@@ -107,7 +107,7 @@ fn logged_messages<'a>(store: &'a Store, catalog: &Catalog) -> BTreeMap<Holding<
             Purpose::Durable(id) if id.number().is_some() && catalog.has(*id) => Ok(*id),
             Purpose::Durable(_) | Purpose::Deleted => continue,
         };
-        for id in backlog.ids().filter(|&id| store.backlogs.is_logged(key, id)) {
+        for id in backlog.ids().filter(|&id| store.backlogs.is_logged(&store.log, key, id)) {
             let count = backlog.deliveries(id).filter(|_| backlog.cause(id).is_none_or(|it| it == Cause::Rejected));
             all.insert((name, id), (store.backlogs.place(id).expect("a logged message has a place").position, count));
         }

@@ -17,6 +17,7 @@ use crate::context::index_by;
 use crate::log::{Log, Place};
 use crate::message::stored::MessageId;
 use crate::message::{IdMap, Message};
+use crate::time::Time;
 
 #[derive(Default)]
 pub struct Backlogs {
@@ -142,8 +143,8 @@ impl Backlogs {
 
     /// Whether the log has a message as one of this backlog's, so that what becomes of it must be logged too.
     #[inline]
-    pub fn is_logged(&self, key: BacklogKey, id: MessageId) -> bool {
-        id.is_persistent() || keeps_transient(self[key].durable()) && self.place(id).is_some()
+    pub fn is_logged(&self, log: &Log, key: BacklogKey, id: MessageId) -> bool {
+        id.is_persistent() || keeps_transient(log, self[key].durable()) && self.place(id).is_some()
     }
 
     /// Gives the next message in line to a consumer.
@@ -153,6 +154,13 @@ impl Backlogs {
         let id = backlog.next(only_transient)?;
         let body = self.bodies.get(id).expect("a waiting message has a body");
         Some(Taken { id, place: body.place(), len: body.len, deliveries: backlog.take(id, body.len, consumer)? })
+    }
+
+    /// Gives a message back to the consumer that an earlier owner has sent it to. Says whether it was waiting.
+    pub fn take_as_sent(&mut self, key: BacklogKey, id: MessageId, consumer: u32, now: Time) -> bool {
+        let backlog = &mut self.all[key.index()];
+        let taken = self.bodies.get(id).and_then(|body| backlog.take(id, body.len, consumer));
+        taken.inspect(|_| backlog.mark_sent(id, now)).is_some()
     }
 
     /// Takes a message out of line for good, if it is waiting.

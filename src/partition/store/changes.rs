@@ -259,11 +259,14 @@ impl Store {
             self.apply_unlogged(&record);
             if !holders.is_empty() {
                 let (mut backlogs, mut deadline) = (SmallVec::new(), None);
-                for holder in holders.iter().filter(|holder| keeps_transient(holder.durable)) {
-                    backlogs.push(self.backlogs.open_holder(holder, **message));
+                for holder in holders.iter().filter(|holder| keeps_transient(&self.log, holder.durable)) {
+                    backlogs.push(self.state.backlogs.open_holder(holder, **message));
                     deadline = holder.deadline;
                 }
                 self.backlogs.resident.insert(id, ResidentMessage { message: message.share(), deadline, backlogs });
+                if self.log.is_replicated() {
+                    self.backlogs.resident.note_terms(id, holders);
+                }
             }
             return id;
         }
@@ -282,7 +285,7 @@ impl Store {
         let message = resident.message.view();
         let holder = |&key: &BacklogKey| {
             let backlog = self.backlogs.get(key)?;
-            let (priority, deadline) = (message.choices().priority().get(), resident.deadline);
+            let (priority, deadline) = self.backlogs.resident.terms_of(id, backlog.durable());
             Some(Holder { durable: backlog.durable(), priority, deadline, deliveries: backlog.deliveries(id)? })
         };
         let holders: SmallVec<[Holder; 4]> = resident.backlogs.iter().filter_map(holder).collect();
@@ -353,7 +356,7 @@ impl Store {
     fn log_for_logged(&mut self, key: BacklogKey, ids: &[MessageId], log: impl FnOnce(&mut Self, &[MessageId])) {
         let mut logged = mem::take(&mut self.logged);
         logged.clear();
-        logged.extend(ids.iter().filter(|&&id| self.backlogs.is_logged(key, id)));
+        logged.extend(ids.iter().filter(|&&id| self.backlogs.is_logged(&self.log, key, id)));
         if !logged.is_empty() {
             log(self, &logged);
         }

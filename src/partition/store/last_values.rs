@@ -126,6 +126,19 @@ impl LastValues {
         all.filter(|entry| !entry.is_saved).map(|entry| entry.value.clone()).collect()
     }
 
+    /// Gives the entry of a value that is still its address's, unless the log has a value for that address.
+    ///
+    /// The log's may be a later one that is not shown yet, which this one must not replace.
+    pub(super) fn find_unlogged(&self, value: &LastValue) -> Option<u32> {
+        let name @ (is_channel, address) = &name_of(value.message.view().address());
+        let key = *self.index[usize::from(*is_channel)].get(address)?;
+        (std::ptr::eq(&*self.entries[key as usize].value, &**value) && !self.saved.contains_key(name)).then_some(key)
+    }
+
+    pub(super) fn mark_saved(&mut self, key: u32) {
+        self.entries[key as usize].is_saved = true;
+    }
+
     #[inline]
     fn detach(&mut self, key: u32) {
         let Entry { ref value, older, newer, .. } = self.entries[key as usize];

@@ -3,7 +3,9 @@
 use smallvec::SmallVec;
 
 use super::backlog::BacklogKey;
+use super::record::Holder;
 use crate::catalog::DurableId;
+use crate::log::Log;
 use crate::message::stored::MessageId;
 use crate::message::{IdMap, SharedMessage};
 use crate::time::Time;
@@ -14,6 +16,8 @@ pub const OVERHEAD: usize = 112;
 #[derive(Default)]
 pub struct Resident {
     messages: IdMap<ResidentMessage>,
+    /// In a cluster, the holders of the messages that some backlog has given another priority or deadline.
+    terms: IdMap<Box<[Holder]>>,
     bytes: usize,
 }
 
@@ -33,9 +37,11 @@ impl ResidentMessage {
 }
 
 /// Whether a backlog's transient messages outlast a restart. Those of named queues do not, as on RabbitMQ.
+///
+/// In a cluster they do, since their partition may move while their consumers stay connected.
 #[inline]
-pub fn keeps_transient(durable: Option<DurableId>) -> bool {
-    durable.is_none_or(|id| id.queue().is_none())
+pub fn keeps_transient(log: &Log, durable: Option<DurableId>) -> bool {
+    durable.is_none_or(|id| id.queue().is_none()) || log.is_replicated()
 }
 
 impl Resident {
@@ -55,8 +61,28 @@ impl Resident {
         self.messages.insert(id, message);
     }
 
+    /// Remembers the holders of a message that has just been inserted, unless its own priority and deadline do for all.
+    pub fn note_terms(&mut self, id: MessageId, holders: &[Holder]) {
+        let own = self.terms_of(id, None);
+        if holders.iter().any(|holder| (holder.priority, holder.deadline) != own) {
+            self.terms.insert(id, holders.into());
+        }
+    }
+
+    /// Gives the priority and the deadline that a resident message has in a backlog.
+    pub fn terms_of(&self, id: MessageId, durable: Option<DurableId>) -> (u8, Option<Time>) {
+        let resident = self.messages.get(id).expect("the message is resident");
+        let holder = self.terms.get(id).and_then(|holders| holders.iter().find(|it| it.durable == durable));
+        holder.map_or((resident.message.view().choices().priority().get(), resident.deadline), |it| {
+            (it.priority, it.deadline)
+        })
+    }
+
     #[inline]
     pub fn remove(&mut self, id: MessageId) {
+        if !self.terms.is_empty() {
+            self.terms.remove(id);
+        }
         self.bytes -= self.messages.remove(id).map_or(0, |message| message.size());
     }
 }

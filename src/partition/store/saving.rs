@@ -1,4 +1,4 @@
-//! Logs what is only in memory, when the broker stops in good order.
+//! Logs what is only in memory, when the broker stops in good order or a partition is handed over.
 
 use tracing::warn;
 
@@ -26,11 +26,29 @@ pub struct Saving {
     next_message: MessageId,
     values: Vec<LastValue>,
     unreported: Vec<(ClientId, LossCounts)>,
+    /// If the partition goes on serving meanwhile, this has the last message that is to be saved.
+    early_through: Option<MessageId>,
 }
 
 impl Saving {
     pub fn new(store: &Store, unreported: Vec<(ClientId, LossCounts)>) -> Self {
-        Self { stage: 0, next_message: MessageId(0), values: store.last_values.unsaved(), unreported }
+        Self {
+            stage: 0,
+            next_message: MessageId(0),
+            values: store.last_values.unsaved(),
+            unreported,
+            early_through: None,
+        }
+    }
+
+    /// Saves most of what there is now while the partition goes on serving, which leaves little for the last saving.
+    pub fn early(store: &Store) -> Self {
+        Self { early_through: Some(store.newest_id()), ..Self::new(store, Vec::new()) }
+    }
+
+    /// Whether a store may have anything that is only in memory and that a saving would log.
+    pub fn has_any(store: &Store) -> bool {
+        !store.backlogs.resident.messages().is_empty() || !store.last_values.unsaved().is_empty()
     }
 
     /// Says whether all is appended that can be. Until then, go on with the log's jobs and call again.
@@ -39,6 +57,7 @@ impl Saving {
             match save(self, store, now) {
                 Room::Ready => {}
                 Room::Soon => return false,
+                Room::None if self.early_through.is_some() => {}
                 Room::None => {
                     warn!(shard = store.shard, "the disk is full, so some {what} are not saved; free some space")
                 }
@@ -52,10 +71,12 @@ impl Saving {
         loop {
             let resident = store.backlogs.resident.messages();
             let next = resident.iter_from(self.next_message).find(|(_, it)| !it.backlogs.is_empty());
+            let next = next.filter(|&(id, _)| self.early_through.is_none_or(|last| id <= last));
             let Some((id, _)) = next else { return Room::Ready };
             match store.move_to_log(now, id) {
                 Room::Ready => self.next_message = id.next(),
                 Room::Soon => return Room::Soon,
+                Room::None if self.early_through.is_some() => return Room::None,
                 Room::None => break,
             }
         }
@@ -64,10 +85,19 @@ impl Saving {
     }
 
     fn save_last_values(&mut self, store: &mut Store, now: Time) -> Room {
-        save_each(store, now, &mut self.values, |value| {
-            let message = value.message.view();
-            Record::LastValue { publisher: message.publisher, deadline: value.deadline, message: *message }
-        })
+        if self.early_through.is_none() {
+            return save_each(store, now, &mut self.values, record_of);
+        }
+        while let Some(value) = self.values.last() {
+            if let Some(key) = store.last_values.find_unlogged(value) {
+                match store.commit_if_room(now, &record_of(value)) {
+                    Room::Ready => store.last_values.mark_saved(key),
+                    other => return other,
+                }
+            }
+            self.values.pop();
+        }
+        Room::Ready
     }
 
     fn save_missed(&mut self, store: &mut Store, now: Time) -> Room {
@@ -84,6 +114,11 @@ impl Saving {
             Record::Unreported(Unreported { boot, client: *client, counts: counts.clone() })
         })
     }
+}
+
+fn record_of(value: &LastValue) -> Record<'_> {
+    let message = value.message.view();
+    Record::LastValue { publisher: message.publisher, deadline: value.deadline, message: *message }
 }
 
 /// Logs items from the last to the first, and takes them off the list, for as long as there is room.

@@ -235,6 +235,11 @@ impl Consumer {
         late
     }
 
+    /// Gives each message that has a timer, with the time at which it is due again unless it is due already.
+    pub fn due_times(&self) -> impl Iterator<Item = (u64, Option<Time>)> {
+        self.timing.iter_from(0).map(|(sequence, &(_, due))| (sequence, due))
+    }
+
     pub fn next_timeout(&self) -> Option<Time> {
         self.timeouts.next()
     }

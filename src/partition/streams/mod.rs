@@ -15,6 +15,7 @@ mod copy;
 mod dead_letters;
 mod deliver;
 mod filing;
+mod handover;
 mod headers;
 mod latest;
 mod origin;

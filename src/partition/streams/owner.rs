@@ -59,7 +59,7 @@ impl Streams {
     }
 
     #[inline]
-    fn call<'a, 'e>(
+    pub(super) fn call<'a, 'e>(
         &'a mut self,
         store: &'a mut Store,
         env: &'a mut Env<'e>,
@@ -235,7 +235,8 @@ impl Streams {
                 None => serve_stream(on, phase != Phase::Serving),
                 Some(id) if !on.stream.consumers.contains_key(&id) => {}
                 Some(id) if phase == Phase::Stopping => pulls::end_for_stop(on, id),
-                Some(id) => consumers::serve(on, id),
+                Some(id) if phase == Phase::Serving => consumers::serve(on, id),
+                Some(_) => {}
             }
         }
         self.has_more |= store.free_deleted_streams();
@@ -246,7 +247,11 @@ impl Streams {
     pub fn file(&mut self, store: &mut Store, env: &mut Env<'_>) {
         // A stop finishes the file that publishers may wait for, but nothing is logged once the streams are closed.
         let (has_streams, has_file) = (!self.all.is_empty(), store.filing_for().is_some());
-        let is_needed = if self.phase == Phase::Serving { has_streams || has_file } else { has_streams && has_file };
+        let is_needed = match self.phase {
+            Phase::Serving => has_streams || has_file,
+            Phase::Stopping | Phase::Moving => has_streams && has_file,
+            Phase::Paused | Phase::Moved => false,
+        };
         if is_needed && self.shared.filing.work(store, env.cx, &self.all) {
             // Publishers may have been waiting for the file.
             self.shared.agenda.wake_stalled();
@@ -268,8 +273,13 @@ impl Streams {
 
     /// Forgets all the streams, so that nothing is logged after the end of a clean stop.
     pub fn close(&mut self, store: &mut Store) {
-        for id in mem::take(&mut self.all).into_keys() {
-            // The count of missed messages may be ahead of the log.
+        self.save_gaps(store);
+        self.all.clear();
+    }
+
+    /// Logs the streams' counts of missed messages, which may be ahead of the log.
+    pub fn save_gaps(&self, store: &mut Store) {
+        for &id in self.all.keys() {
             let head = store.streams.get(id).map(|stream| stream.head.clone()).filter(|head| head.gap.messages > 0);
             let head = head.filter(|head| store.log.has_bookkeeping_room(256 + 20 * head.origins.len()));
             head.into_iter().for_each(|head| store.commit(&Record::Stream(id, StreamRecord::Head(head))));

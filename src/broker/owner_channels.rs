@@ -8,7 +8,7 @@ use super::state::Broker;
 use crate::mesh::handover::{Carried, CarriedConsumer};
 use crate::mesh::{Batch, Registration, ToShard, ToSubscriptions};
 use crate::partition::Partition;
-use crate::placement::ShardId;
+use crate::placement::{ShardId, ShardSet};
 use crate::routing::SubscriptionKey;
 
 impl Broker {
@@ -38,6 +38,13 @@ impl Broker {
         self.with_partition(|partition, env| partition.on_owner_gone(env, peer));
     }
 
+    /// An owner has no publishers of its own, so it is drained once it has passed on all that it has received.
+    pub(super) fn advance_owner_stop(&mut self) {
+        if self.incoming.is_empty() && self.partition.is_quiet() {
+            self.stop.forwarding = ShardSet::default();
+        }
+    }
+
     fn registrations_of(&self, home: ShardId) -> Vec<Arc<Registration>> {
         let its = self.registrations.range((home, SubscriptionKey(0))..=(home, SubscriptionKey(u32::MAX)));
         its.map(|(_, registration)| registration.clone()).collect()
@@ -46,7 +53,6 @@ impl Broker {
     /// Lets a new owner give out messages, expire them and send dead letters, now that the homes have registered.
     pub fn start_serving(&mut self) {
         if self.partition.is_paused() {
-            self.requests.start_anew(self.store().boot());
             self.with_partition(Partition::start_serving);
             self.watches.start(&mut self.cx, &mut self.routing);
             self.drain();
@@ -84,9 +90,9 @@ impl Broker {
         let peers = self.cx.linked.clone().filter(|&peer| peer != self.cx.shard);
         let mut fronts = BTreeMap::from_iter(peers.map(|peer| (peer, Batch::default())));
         let any_home = fronts.keys().copied().find(|&peer| self.cx.is_home(peer));
-        let publishers = self.probes.carry().into_iter().map(|(home, it)| (Some(home), it));
+        let flushes = self.probes.carry().map(|(home, it)| (Some(home), it));
         let registrations = mem::take(&mut self.registrations).into_values();
-        for (home, carried) in self.partition.carry(self.cx.now, registrations).into_iter().chain(publishers) {
+        for (home, carried) in self.partition.carry(self.cx.now, registrations).into_iter().chain(flushes) {
             if let Some(front) = home.or(any_home).and_then(|home| fronts.get_mut(&home)) {
                 front.push_post(ToShard::Resume(Box::new(carried)).into());
             }
@@ -98,12 +104,7 @@ impl Broker {
     pub(super) fn resume(&mut self, home: ShardId, carried: Carried) {
         match carried {
             Carried::Subscription(registration, consumer) => self.resume_subscription(registration, consumer),
-            Carried::Publisher { id, holders, is_flushing } => {
-                self.probes.note_holders(home, id, &holders);
-                if is_flushing {
-                    self.probes.ask(home, id);
-                }
-            }
+            Carried::Flush(id) => self.probes.ask(home, id),
             other => self.with_partition(|partition, env| partition.resume(env, home, other)),
         }
     }

@@ -365,6 +365,8 @@ impl Broker {
     fn advance_stop(&mut self) {
         if self.is_home() {
             return self.advance_home_stop();
+        } else if self.cx.role == Role::Owner {
+            return self.advance_owner_stop();
         }
         let shard = self.cx.shard;
         if self.stop.publishing.contains(shard) && !self.connections.publishers.is_numbering() {

@@ -14,7 +14,7 @@ use crate::catalog::stream::{Start, StreamId};
 use crate::catalog::{DurableId, Queue, Reply, Requester};
 use crate::message::ConnectionId;
 use crate::message::stored::{MessageId, Refusal};
-use crate::placement::{ShardId, ShardSet};
+use crate::placement::ShardId;
 use crate::routing::SubscriptionKey;
 use crate::time::Timestamp;
 
@@ -24,12 +24,8 @@ pub enum Carried {
     Subscription(Arc<Registration>, Option<CarriedConsumer>),
     /// The consumer of a subscription that has ended, and has not settled all its messages.
     Leftover(SubscriptionKey, CarriedConsumer),
-    /// The homes that hold a publisher's numbered messages, and whether the publisher waits for a flush.
-    Publisher {
-        id: ConnectionId,
-        holders: ShardSet,
-        is_flushing: bool,
-    },
+    /// This connection's flush still waits for the shovels.
+    Flush(ConnectionId),
     /// A named queue is closed, and the controller has not said that it has left the catalog.
     Closed(Option<Requester>, Arc<Queue>, Reply),
     /// A named queue has had no room for these messages, which have yet to become dead letters.

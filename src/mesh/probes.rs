@@ -92,17 +92,12 @@ impl Probes {
         self.open.iter().all(|round| round.awaited.is_empty())
     }
 
-    /// Takes all that the next owner needs for the flushes of each home's publishers, once all has arrived.
-    pub fn carry(&mut self) -> Vec<(ShardId, Carried)> {
-        let Self { holders, asking, open, .. } = mem::take(self);
-        let flushes = open.into_iter().flat_map(|round| round.flushes).chain(asking);
-        let flushing = flushes.map(|it| (it.home, it.id, it.holders, true));
-        let mut all =
-            Vec::from_iter(holders.into_iter().map(|((home, id), holders)| (home, id, holders, false)).chain(flushing));
-        all.sort_by_key(|it| it.1);
-        all.into_iter()
-            .map(|(home, id, holders, is_flushing)| (home, Carried::Publisher { id, holders, is_flushing }))
-            .collect()
+    /// Takes the flushes that have no answer yet, each with its home.
+    ///
+    /// The holders are left behind, since a home releases everywhere after a move.
+    pub fn carry(&mut self) -> impl Iterator<Item = (ShardId, Carried)> + use<> {
+        let Self { asking, open, .. } = mem::take(self);
+        open.into_iter().flat_map(|round| round.flushes).chain(asking).map(|it| (it.home, Carried::Flush(it.id)))
     }
 
     fn open_round(&mut self, mesh: &mut Mesh, newest: MessageId) {

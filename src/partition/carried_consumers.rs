@@ -143,3 +143,36 @@ fn restore(engine: &mut Engine, cx: &Context, to: ConsumerKey, robin: Option<Rou
         _ => {}
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::catalog::DurableId;
+    use crate::mesh::handover::SingleActive;
+    use crate::message::stored::MessageId;
+    use crate::partition::store::BacklogKey;
+    use crate::routing::SubscriptionKey;
+
+    #[test]
+    fn a_standby_that_is_resumed_first_waits_until_the_active_consumer_has_settled() {
+        let (mut consumers, backlog) = (Consumers::default(), BacklogKey(0));
+        let (robin, set) = (RoundRobin::Backlog(backlog), SingleActive::Queue(DurableId(1)));
+        consumers.is_paused = true;
+        let [standby, active] = [(1, 9, false), (2, 0, true)].map(|(home, priority, is_active)| {
+            let key = consumers.add((ShardId(home), SubscriptionKey(0)), [None, None], 0);
+            consumers.resume_standby(
+                key,
+                robin,
+                CarriedStandby { set: set.clone(), priority, seniority: 7, is_active },
+            );
+            key
+        });
+        consumers[active].hold(backlog, [MessageId(1)].into_iter());
+
+        consumers.start_electing();
+        assert!(consumers.first_ready(&[robin]).is_none());
+
+        consumers.release(active, backlog, [MessageId(1)]);
+        assert_eq!(consumers.first_ready(&[robin]).map(|it| it.1), Some(standby));
+    }
+}

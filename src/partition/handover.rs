@@ -66,6 +66,7 @@ impl Partition {
             && !self.intake.has_parked()
             && !self.scans.has_requests()
             && self.engine.consumers.recalled.is_empty()
+            && self.engine.consumers.activated.is_empty()
             && self.streams.waiting_bytes() == 0
             && !self.engine.states.iter().any(is_busy);
         if !is_answered {
@@ -116,7 +117,7 @@ impl Partition {
         }
     }
 
-    /// Takes what has been carried by way of `from`, other than a subscription or a publisher.
+    /// Takes what has been carried by way of `from`, other than a subscription or a flush.
     pub fn resume(&mut self, env: &mut Env<'_>, from: ShardId, carried: Carried) {
         let engine = &mut self.engine;
         match carried {
@@ -137,7 +138,7 @@ impl Partition {
                 engine.states[key].named().refused_shovels.insert(shovel, refusal);
             }
             Carried::StreamConsumer(consumer) => self.streams.resume(&mut engine.store, env, consumer),
-            Carried::Subscription(..) | Carried::Publisher { .. } => unreachable!("the broker takes these itself"),
+            Carried::Subscription(..) | Carried::Flush(_) => unreachable!("the broker takes these itself"),
         }
     }
 }

@@ -44,11 +44,6 @@ pub struct Requests {
 }
 
 impl Requests {
-    /// Goes on with IDs that are far from an earlier owner's, whose counts the requesters' shards may still have.
-    pub fn start_anew(&mut self, boot: u32) {
-        self.last_id = boot.wrapping_mul(0x9E37_79B9);
-    }
-
     /// A request with more copies than a tag can count is not followed, and its requester times out instead.
     pub fn tag(&mut self, copies: usize) -> RequestTag {
         self.last_id = self.last_id.wrapping_add(1);

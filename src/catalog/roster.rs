@@ -52,6 +52,15 @@ impl Roster {
         self.nodes.iter().find(|node| node.id == id)
     }
 
+    pub fn find(&self, address: &str) -> Option<&RosterNode> {
+        self.nodes.iter().find(|node| node.address == address)
+    }
+
+    /// Whether a node is in the roster. Its ID alone does not tell, since a later node may have been given that.
+    pub fn has(&self, id: NodeId, address: &str) -> bool {
+        self.node(id).is_some_and(|node| node.address == address)
+    }
+
     /// Gives the ID of the home on one of a node's shards. The homes' IDs follow the partitions'.
     pub fn home(&self, node: NodeId, shard: ShardId) -> ShardId {
         ShardId((self.copies.len() + node.index() * self.shards + shard.index()) as u8)

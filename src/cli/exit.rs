@@ -46,7 +46,7 @@ pub fn fail(error: &anyhow::Error) -> ExitCode {
 }
 
 fn status(cause: &(dyn Error + 'static)) -> Option<Status> {
-    use DataDirError::{Disk, Newer, NotMoved, OfCluster, TooLargeToCopy, UnfinishedBackup, WornOut};
+    use DataDirError::{Disk, Newer, NotMoved, OfCluster, TooLargeToCopy, TooWide, UnfinishedBackup, WornOut};
     if let Some(StartError::Blocked(_) | StartError::TooOld(_)) = cause.downcast_ref() {
         return Some(Status::Kernel);
     }
@@ -57,7 +57,7 @@ fn status(cause: &(dyn Error + 'static)) -> Option<Status> {
         Some(UnfinishedBackup(_)) => Some(Status::Data),
         // Each restart would copy the data until the disk is full again.
         Some(NotMoved(_)) => Some(Status::Settings),
-        Some(OfCluster(..) | TooLargeToCopy(_)) => Some(Status::Settings),
+        Some(OfCluster(..) | TooLargeToCopy(_) | TooWide { .. }) => Some(Status::Settings),
         _ => cause.downcast_ref().map(|Marked(status, _)| *status),
     }
 }

@@ -12,6 +12,7 @@ use super::values::duration;
 
 /// No larger message fits in what one node sends another at once.
 const MAX_PAYLOAD: usize = 64 * 1024 * 1024;
+pub const MAX_PARTITIONS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -20,7 +21,11 @@ pub struct Cluster {
     pub address: Option<PeerAddress>,
     /// Where this node listens for them, if that is not `address`, as behind NAT.
     pub listen: Option<PeerAddress>,
+    /// All the nodes of a founding, or any of those of a cluster that exists.
     pub peers: Vec<PeerAddress>,
+    /// How many logs the data is divided among, and how many nodes keep each. The founding fixes both.
+    pub partitions: Option<usize>,
+    pub copies: Option<usize>,
     pub key_file: Option<PathBuf>,
     /// The host that clients are told for this node, or `off`.
     pub advertise: Option<String>,
@@ -34,6 +39,8 @@ impl Default for Cluster {
             address: None,
             listen: None,
             peers: Vec::new(),
+            partitions: None,
+            copies: None,
             key_file: None,
             advertise: None,
             timeout: Duration::from_secs(1),
@@ -89,7 +96,7 @@ impl fmt::Display for PeerAddress {
 }
 
 impl Cluster {
-    /// Gives the addresses of the nodes in the order that numbers them.
+    /// Gives the addresses of the peers in the order that numbers them at a founding.
     pub fn sorted_peers(&self) -> Vec<String> {
         let mut peers = Vec::from_iter(self.peers.iter().map(PeerAddress::to_string));
         peers.sort_unstable();
@@ -100,7 +107,7 @@ impl Cluster {
 impl Config {
     /// Gives the key of the first setting that a cluster cannot run with, and says why.
     pub fn check_cluster(&self) -> Result<(), (&'static str, &'static str)> {
-        let Cluster { address, peers, key_file, advertise, timeout, .. } = &self.cluster;
+        let Cluster { address, peers, partitions, copies, key_file, advertise, timeout, .. } = &self.cluster;
         let Some(address) = address else {
             let why =
                 "the peers or the key of a cluster are given, but not this node's address; add --cluster host:port";
@@ -108,9 +115,9 @@ impl Config {
         };
         let rules = [
             (
-                ![3, 5].contains(&peers.len()),
+                peers.iter().all(|peer| peer == address),
                 "cluster.peers",
-                "a cluster has three or five nodes; list them all in --peers, this one too",
+                "--peers names no other node; list all three or more nodes of a new cluster, or any of one that exists",
             ),
             (
                 self.cluster.sorted_peers().windows(2).any(|it| it[0] == it[1]),
@@ -118,9 +125,15 @@ impl Config {
                 "--peers has an address twice; list each node once",
             ),
             (
-                !peers.contains(address),
+                partitions.is_some_and(|count| !(1..=MAX_PARTITIONS).contains(&count)),
+                "cluster.partitions",
+                "cluster.partitions must be from 1 to 64",
+            ),
+            (copies.is_some_and(|count| ![3, 5].contains(&count)), "cluster.copies", "cluster.copies must be 3 or 5"),
+            (
+                ["0.0.0.0", "[::]"].contains(&address.host()),
                 "cluster.address",
-                "--peers lacks the address in --cluster; write it the same way in both",
+                "no node can be reached at 0.0.0.0 or [::]; use its own address, and put that one in cluster.listen",
             ),
             (
                 peers.iter().any(|it| ["0.0.0.0", "[::]"].contains(&it.host())),
@@ -168,10 +181,12 @@ mod tests {
         assert_eq!((check(good), check("")), (Ok(()), Ok(())));
         for (old, new, key) in [
             ("address = 'A:1'", "", "cluster"),
-            ("'c:1', ", "", "cluster.peers"),
+            ("'c:1', ' a:01', 'b:1'", "'a:1'", "cluster.peers"),
+            ("'key'", "'key'\npartitions = 65", "cluster.partitions"),
+            ("'key'", "'key'\ncopies = 4", "cluster.copies"),
             ("c:1", "B:1", "cluster.peers"),
             ("c:1", "0.0.0.0:1", "cluster.peers"),
-            ("A:1", "a:2", "cluster.address"),
+            ("A:1", "[::]:1", "cluster.address"),
             ("key_file = 'key'", "", "cluster"),
             ("'key'", "'key'\nadvertise = 'a:7400'", "cluster.advertise"),
             ("'key'", "'key'\ntimeout = '1ms'", "cluster.timeout"),

@@ -22,7 +22,7 @@ use std::time::Duration;
 
 pub use amqp_policy::{AmqpScope, QueueKind, Rank, Target};
 pub use anonymous::Anonymous;
-pub use cluster::{Cluster, PeerAddress};
+pub use cluster::{Cluster, MAX_PARTITIONS, PeerAddress};
 pub use error::{ConfigError, line_of};
 pub use limits::Limits;
 pub use log_format::LogFormat;

@@ -1,18 +1,23 @@
 //! The data directory of a cluster's node: founding a cluster in it, making it a new node's, and opening its copies.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tracing::{error, info};
 
 use super::state::{Membership, State};
 use super::{DataDirError, Layout, Scanned, empty_store, for_each_shard, read_manifest, recover, rewrite};
+use crate::catalog::{NodeId, Roster};
 use crate::cluster::frame::MAX_RECORD;
-use crate::cluster::{History, NodeId, new_replica_id};
-use crate::config::Storage;
-use crate::log::{Disk, DiskError, Found, Manifest, Recovery, Segments};
+use crate::cluster::{History, new_replica_id};
+use crate::config::{MAX_PARTITIONS, Storage};
+use crate::log::{Disk, DiskError, Found, Manifest, Recovery, Segments, register};
 use crate::partition::store::Store;
 use crate::placement::{MAX_SHARDS, Placement};
+
+/// The register with the latest roster that the node knows.
+const ROSTER: &str = "roster";
 
 /// What all the nodes of a cluster have in common. It never changes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,9 +25,36 @@ pub struct Charter {
     pub id: u64,
     pub founding: u64,
     pub boot: u32,
+    /// How many shards each node runs.
     pub shards: usize,
+    pub partitions: usize,
+    /// How many nodes keep each partition.
+    pub copies: usize,
     pub spreads: BTreeMap<String, usize>,
-    pub peers: Vec<String>,
+}
+
+/// A node's number, and the latest roster that it knows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    pub node: NodeId,
+    pub roster: Arc<Roster>,
+}
+
+/// What a cluster is founded with, beside the [`Layout`]. A number that is left out gets its default.
+#[derive(Clone, Debug)]
+pub struct Founders {
+    /// They are sorted.
+    pub addresses: Vec<String>,
+    pub partitions: Option<usize>,
+    pub copies: Option<usize>,
+    pub protocol: u32,
+}
+
+/// It names its founding, since the file outlives a repair or a loss of the state.
+#[derive(Serialize, Deserialize)]
+struct SavedRoster {
+    founding: u64,
+    roster: Roster,
 }
 
 /// What a directory holds, as far as a founding goes.
@@ -37,17 +69,42 @@ pub enum Holding {
     Cluster(Charter),
 }
 
+impl Founders {
+    fn roster(&self, shards: usize) -> Result<Roster, DataDirError> {
+        let nodes = self.addresses.len();
+        let partitions = self.partitions.unwrap_or((nodes * shards).min(MAX_PARTITIONS));
+        let copies = self.copies.unwrap_or(if nodes >= 5 { 5 } else { 3 });
+        let roster = Roster::founding(&self.addresses, shards, partitions, copies, self.protocol);
+        Some(roster).filter(Roster::is_valid).ok_or(DataDirError::TooWide { nodes, shards, partitions })
+    }
+}
+
 impl Membership {
-    pub fn node(&self) -> NodeId {
-        NodeId(self.peers.iter().position(|peer| *peer == self.address).unwrap_or(0) as u8)
+    fn new(founding: u64, roster: Roster, address: &str) -> Self {
+        let node = roster.find(address).expect("the roster has this node").id;
+        Self { founding, node, address: address.into(), roster }
     }
 }
 
 impl Charter {
     fn of(state: &State) -> Option<Self> {
-        let (State { id, boot, shards, spreads, .. }, Membership { founding, peers, .. }) =
-            (state.clone(), state.cluster.clone()?);
-        Some(Self { id, founding, boot, shards, spreads, peers })
+        let (State { id, boot, shards: partitions, spreads, .. }, Membership { founding, roster, .. }) =
+            (state.clone(), state.cluster.as_ref()?);
+        Some(Self {
+            id,
+            founding: *founding,
+            boot,
+            shards: roster.shards,
+            partitions,
+            copies: roster.copy_count(),
+            spreads,
+        })
+    }
+
+    /// Whether this cluster can have such a roster.
+    pub fn admits(&self, roster: &Roster) -> bool {
+        roster.is_valid()
+            && (roster.shards, roster.copies.len(), roster.copy_count()) == (self.shards, self.partitions, self.copies)
     }
 
     /// Whether a directory can be made from it. One that comes from another node may be anything.
@@ -55,11 +112,12 @@ impl Charter {
         let are_numbers = (1..1 << 63).contains(&self.id) && self.founding < 1 << 63 && self.boot < super::MAX_BOOT;
         are_numbers
             && (1..=MAX_SHARDS).contains(&self.shards)
+            && (1..=MAX_PARTITIONS).contains(&self.partitions)
             && self.spreads.values().all(|words| (1..1 << 16).contains(words))
     }
 
     pub fn placement(&self) -> Placement {
-        Placement::new(self.shards, self.spreads.iter().map(|(word, &words)| (word.as_str(), words)))
+        Placement::new(self.partitions, self.spreads.iter().map(|(word, &words)| (word.as_str(), words)))
     }
 }
 
@@ -88,6 +146,27 @@ pub fn holding(disk: &dyn Disk, address: &str) -> Result<Holding, DataDirError> 
     }
 }
 
+/// Gives the standing of a directory that holds [`Holding::Cluster`].
+pub fn standing(disk: &dyn Disk) -> Result<Standing, DataDirError> {
+    let membership = State::read(disk)?.and_then(|state| state.cluster);
+    Ok(latest_standing(disk, &membership.ok_or_else(|| DataDirError::NotOfCluster(disk.show(".")))?))
+}
+
+/// A later roster that cannot be read is passed over, since the other nodes tell it again.
+pub(super) fn latest_standing(disk: &dyn Disk, membership: &Membership) -> Standing {
+    let Membership { founding, node, roster: first, .. } = membership;
+    let is_later =
+        |it: &SavedRoster| it.founding == *founding && it.roster.version > first.version && it.roster.is_valid();
+    let saved = register::read(disk, ROSTER).ok().filter(is_later);
+    Standing { node: *node, roster: Arc::new(saved.map_or_else(|| first.clone(), |it| it.roster)) }
+}
+
+/// Keeps a committed roster for the next start. That needs a little free space.
+pub fn save_roster(disk: &dyn Disk, charter: &Charter, roster: &Roster) -> Result<(), DiskError> {
+    register::create(disk, ROSTER, &SavedRoster { founding: charter.founding, roster: roster.clone() })?;
+    disk.attempt("sync", ".", Disk::sync_dir)
+}
+
 /// Gives a state with the last generation that has segments, and the number of shards that those show.
 fn last_generation(disk: &dyn Disk) -> Result<(State, usize), DiskError> {
     let (generation, shards) = State::generations_with_data(disk)?.pop_last().unwrap_or((1, 0));
@@ -101,13 +180,14 @@ pub fn found(
     disk: &dyn Disk,
     layout: &Layout,
     storage: &Storage,
-    (peers, address): (&[String], &str),
+    (founders, address): (&Founders, &str),
     seed: u64,
 ) -> Result<Charter, DataDirError> {
     let (mut random, old) = (fastrand::Rng::with_seed(seed), State::read(disk)?);
     let shards = layout.shards.or(old.as_ref().map(|it| it.shards)).unwrap_or(layout.default_shards);
-    let cluster = Some(Membership { founding: random.u64(..) >> 1, peers: peers.into(), address: address.into() });
-    let mut state = State { cluster, ..State::new(shards, layout.spreads.clone()) };
+    let membership = Membership::new(random.u64(..) >> 1, founders.roster(shards)?, address);
+    let partitions = membership.roster.copies.len();
+    let mut state = State { cluster: Some(membership), ..State::new(partitions, layout.spreads.clone()) };
     match old {
         Some(old) => {
             state = State {
@@ -133,12 +213,13 @@ pub fn found(
 }
 
 /// Makes a directory that holds [`Holding::Nothing`] or [`Holding::Remains`] that of a new node, whose copies are empty.
-pub fn join(disk: &dyn Disk, charter: &Charter, address: &str, seed: u64) -> Result<(), DataDirError> {
-    let (Charter { id, founding, boot, shards, spreads, peers }, mut random) =
+///
+/// `roster` must have `address`.
+pub fn join(disk: &dyn Disk, charter: &Charter, roster: &Roster, address: &str, seed: u64) -> Result<(), DataDirError> {
+    let (Charter { id, founding, boot, partitions: shards, spreads, .. }, mut random) =
         (charter.clone(), fastrand::Rng::with_seed(seed));
-    let (membership, (last, old_shards)) =
-        (Membership { founding, peers, address: address.into() }, last_generation(disk)?);
-    let (node, state) = (membership.node(), State { id, boot, shards, spreads, cluster: Some(membership), ..last });
+    let (membership, (last, old_shards)) = (Membership::new(founding, roster.clone(), address), last_generation(disk)?);
+    let (node, state) = (membership.node, State { id, boot, shards, spreads, cluster: Some(membership), ..last });
     if old_shards == 0 {
         state.remove_logs(disk)?;
     }
@@ -154,12 +235,12 @@ fn start_new_copy(disk: &dyn Disk, state: &State, shard: usize, id: u64) -> Resu
     Segments { dir: state.dir(), shard, size: manifest.segment_size }.replace(disk, &manifest)
 }
 
-/// Reads each shard's log through, and gives it with a store that has applied none of it.
+/// Reads each partition's log through, and gives it with a store that has applied none of it.
 ///
 /// A log that is damaged is set aside, and a new and empty copy takes its place. `seed` is random.
 pub fn open(disk: &dyn Disk, storage: &Storage, seed: u64) -> Result<Vec<(Store, History)>, DataDirError> {
     let state = State::read(disk)?.ok_or_else(|| DataDirError::Absent(disk.show(".").into()))?;
-    let node = state.cluster.as_ref().ok_or_else(|| DataDirError::NotOfCluster(disk.show(".")))?.node();
+    let node = state.cluster.as_ref().ok_or_else(|| DataDirError::NotOfCluster(disk.show(".")))?.node;
     state.save(disk)?;
     state.remove_leftovers(disk)?;
     disk.ensure_dir(&state.dir())?;

@@ -23,12 +23,12 @@ pub use repair::{Report, check, repair, repair_alone};
 use state::{FORMAT, MAX_BOOT, State};
 use tracing::info;
 
-use crate::catalog::{CONTROLLER, Catalog};
+use crate::catalog::{CONTROLLER, Catalog, MAX_NODES};
 use crate::cluster::History;
 use crate::config::Storage;
 use crate::log::{self, Damage, Disk, DiskError, Ending, Found, Log, Manifest, Recovery, Segments, register};
 use crate::partition::store::{self, Record, Store};
-use crate::placement::Placement;
+use crate::placement::{MAX_SHARDS, Placement};
 
 #[derive(Debug, thiserror::Error)]
 pub enum DataDirError {
@@ -54,6 +54,16 @@ pub enum DataDirError {
     NotOfCluster(String),
     #[error("{0} has not been filled yet, so it lacks a part of the data; use another node's directory, or a backup")]
     Unfilled(String),
+    #[error(
+        "{0} has no copy of the partitions {1:?}, which other nodes keep; restore a backup, or start most of those nodes \
+         again"
+    )]
+    LacksPartitions(String, Vec<usize>),
+    #[error(
+        "{nodes} nodes with {shards} shards each and {partitions} partitions are too many, since nodes times shards plus \
+         partitions may be at most {MAX_SHARDS}, and there may be {MAX_NODES} nodes; give fewer --shards or --peers"
+    )]
+    TooWide { nodes: usize, shards: usize, partitions: usize },
     #[error("{0} has a message of over 64 MiB, which a cluster cannot copy; consume it on a single node first")]
     TooLargeToCopy(String),
     #[error(transparent)]

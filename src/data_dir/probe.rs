@@ -27,7 +27,7 @@ pub fn shard_count(dir: &Path) -> Result<Option<usize>, DataDirError> {
     if !dir.try_exists().map_err(|error| DataDirError::Unusable(dir.into(), error))? {
         return Ok(None);
     }
-    Ok(State::read(&Files::unlocked(dir)?)?.map(|state| state.shards))
+    Ok(State::read(&Files::unlocked(dir)?)?.map(|state| state.threads()))
 }
 
 /// Writes as a log does, to a scratch directory in `dir` or where that would be made, and removes it again.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::cluster::{self, Standing};
 use super::state::{ID_MARGIN, State};
 use super::{DataDirError, Scanned, catalog_of, read_manifest, rewrite, scan, stream_files};
 use crate::access::User;
@@ -55,8 +56,15 @@ pub fn repair_alone(disk: &dyn Disk, storage: &Storage, seed: u64) -> Result<Rep
     }
     // A copy gets its vote once it is filled. Of a damaged log that cannot be told.
     let is_filled = |it: &Scanned<'_>| it.is_damaged || it.history.has_had_vote();
-    if !shards.iter().all(is_filled) {
-        return Err(DataDirError::Unfilled(disk.show(".")));
+    let lacking = Vec::from_iter((0..shards.len()).filter(|&shard| !is_filled(&shards[shard])));
+    if !lacking.is_empty() {
+        let standing = old.cluster.as_ref().map(|it| cluster::latest_standing(disk, it));
+        let is_elsewhere = |it: Standing| lacking.iter().any(|&shard| !it.roster.copies[shard].contains(&it.node));
+        return Err(if standing.is_some_and(is_elsewhere) {
+            DataDirError::LacksPartitions(disk.show("."), lacking)
+        } else {
+            DataDirError::Unfilled(disk.show("."))
+        });
     }
     write_anew(disk, storage, seed, (report, old, shards))
 }
@@ -68,8 +76,8 @@ fn write_anew(
     (report, old, shards): Inspection<'_>,
 ) -> Result<Report, DataDirError> {
     let era = shards.iter().map(|shard| shard.era).max().unwrap_or(0);
-    let tenures = shards[CONTROLLER.index()].recovery.manifest.replica.map_or(0, |replica| replica.term as u32);
-    let state = State { id: 0, boot: (old.boot + tenures).max(era) + ID_MARGIN, cluster: None, ..old.next() };
+    let term = shards.iter().filter_map(|it| Some(it.recovery.manifest.replica?.term as u32)).max().unwrap_or(0);
+    let state = State { id: 0, boot: (old.boot + term).max(era) + ID_MARGIN, cluster: None, ..old.next() };
     let unused = stream_files::unused(disk, shards.iter().map(|shard| &shard.store))?;
     rewrite::rewrite(disk, shards, &state, storage, &mut fastrand::Rng::with_seed(seed))?;
     state.switch_to(disk)?;
@@ -88,8 +96,11 @@ fn inspect<'a>(disk: &'a dyn Disk, storage: &Storage, takes_set_aside: bool) -> 
         Err(DataDirError::Disk(DiskError::Damaged(damage))) => {
             report.damage.push(damage);
             let (generation, shards) = State::generations_with_data(disk)?.pop_last().unwrap_or((1, 1));
-            let mut state = State::new(shards, BTreeMap::new());
-            state.generation = generation;
+            let mut state = State { generation, ..State::new(shards, BTreeMap::new()) };
+            // A node has no segments for the partitions that only other nodes keep.
+            while read_manifest(disk, &state.dir(), state.shards).is_ok_and(|it| it.replica.is_some()) {
+                state.shards += 1;
+            }
             state
         }
         Err(other) => return Err(other),

@@ -33,7 +33,7 @@ pub fn make_logs(
     let share = disk.attempt("measure", &dir, |disk, _| disk.free_space())? / MIN_SEGMENTS / state.shards as u64;
     let size = 1 << share.clamp(Storage::MIN_SEGMENT as u64, storage.segment as u64).ilog2();
     let make_log = |shard| {
-        let replica = state.cluster.as_ref().map(|it| new_replica_id(it.node(), random));
+        let replica = state.cluster.as_ref().map(|it| new_replica_id(it.node, random));
         let replica =
             replica.map(|id| ReplicaState { id, term: 1, base: founding_base(id), ..ReplicaState::default() });
         let manifest = Manifest { salt: random.u64(..) >> 1, segment_size: size, replica, ..Manifest::EMPTY };

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::DataDirError;
+use crate::catalog::{NodeId, Roster};
 use crate::log::{Disk, DiskError, Segments, register};
 use crate::message::stored::MessageId;
 use crate::partition::store::files;
@@ -32,6 +33,7 @@ pub struct State {
     pub generation: u32,
     /// An earlier generation that may be removed.
     pub obsolete: Option<u32>,
+    /// The number of logs, which in a cluster is that of the partitions.
     pub shards: usize,
     pub spreads: BTreeMap<String, usize>,
     pub cluster: Option<Membership>,
@@ -42,9 +44,10 @@ pub struct State {
 pub struct Membership {
     /// It is random, and tells apart two clusters that were founded from copies of one directory.
     pub founding: u64,
-    /// The addresses of all the nodes, in order.
-    pub peers: Vec<String>,
+    pub node: NodeId,
     pub address: String,
+    /// The roster with which this node began. A later one has a file of its own, since this one cannot grow.
+    pub roster: Roster,
 }
 
 impl State {
@@ -101,6 +104,11 @@ impl State {
         self.cluster
             .as_ref()
             .map_or(Ok(()), |it| Err(DataDirError::OfCluster(disk.show(ROOT), it.address.clone(), remedy)))
+    }
+
+    /// How many shards the broker runs.
+    pub fn threads(&self) -> usize {
+        self.cluster.as_ref().map_or(self.shards, |it| it.roster.shards)
     }
 
     pub fn dir(&self) -> String {

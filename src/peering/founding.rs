@@ -3,37 +3,48 @@
 //! A founding needs an answer from every node. Otherwise a new node could found a second cluster beside one whose nodes
 //! are merely down.
 
-use super::greeting::{Greeting, Problem};
+use std::sync::Arc;
+
+use super::greeting::{Answer, Greeting};
+use crate::catalog::Roster;
 use crate::data_dir::cluster::{Charter, Holding};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Step {
-    Found,
-    Join(Charter),
+    /// It founds the cluster with this version of the protocol, the highest that all the founders support.
+    Found(u32),
+    /// The roster lacks this node, which must ask one of these members to add it.
+    Apply(Charter, Vec<String>),
+    Join(Charter, Arc<Roster>),
     /// The node waits, for this reason.
     Wait(String),
-    /// Only a change to this node's data directory can help.
+    /// Only an operator can help.
     Refuse(String),
 }
 
-/// `answers` has each other node's address, and its greeting if that has passed its check.
-pub fn decide(own: &Greeting, answers: &[(String, Result<Greeting, Problem>)]) -> Step {
+/// `answers` has one for each other peer. `copies` is the number that this node's settings ask for.
+pub fn decide(own: &Greeting, answers: &[Answer], copies: Option<usize>) -> Step {
     let others = || answers.iter().filter_map(|(_, answer)| answer.as_ref().ok());
-    let charters = || {
-        others().filter_map(|it| {
-            if let Holding::Cluster(charter) = &it.holding { Some((&it.address, charter)) } else { None }
+    let members = || {
+        others().filter_map(|it| match &it.holding {
+            Holding::Cluster(charter) => Some((&it.address, charter, it.roster()?)),
+            _ => None,
         })
     };
-    if let Some((address, charter)) = charters().next() {
-        return match charters().find(|(_, other)| *other != charter) {
+    if let Some((address, charter, roster)) = members().max_by_key(|(.., roster)| roster.version) {
+        return match members().find(|(_, other, _)| *other != charter) {
             _ if own.holding == Holding::Data => Step::Refuse(format!(
                 "this node has a single node's data, and {address} is in a cluster already; start this node with an empty \
                  data directory, or all the others with one to found the cluster from this data"
             )),
-            Some((other, _)) => Step::Wait(format!(
+            Some((other, ..)) => Step::Wait(format!(
                 "{address} and {other} belong to different clusters; empty the data directory of the wrong one"
             )),
-            None => Step::Join(charter.clone()),
+            None if roster.find(&own.address).is_some() => Step::Join(charter.clone(), roster.clone()),
+            None => match roster.with_node(&own.address) {
+                Ok(_) => Step::Apply(charter.clone(), members().map(|(address, ..)| address.clone()).collect()),
+                Err(error) => Step::Refuse(error.to_string()),
+            },
         };
     }
     let with_data =
@@ -50,6 +61,13 @@ pub fn decide(own: &Greeting, answers: &[(String, Result<Greeting, Problem>)]) -
     if !problems.is_empty() {
         return Step::Wait(problems.join(". "));
     }
+    let needed = copies.unwrap_or(3);
+    if own.peers.len() < needed || !own.peers.contains(&own.address) {
+        return Step::Wait(format!(
+            "none of the peers is in a cluster; to found one, give {needed} or more nodes the same --peers, which has the \
+             --cluster address of each"
+        ));
+    }
     if let Some(damaged) = others().chain([own]).find(|it| it.holding == Holding::Remains) {
         let remedy = "run `corecast repair --alone` there, or empty its data directory";
         return Step::Wait(format!(
@@ -58,7 +76,9 @@ pub fn decide(own: &Greeting, answers: &[(String, Result<Greeting, Problem>)]) -
         ));
     }
     match with_data.first().copied().unwrap_or(&own.peers[0]) {
-        founder if founder == own.address => Step::Found,
+        founder if founder == own.address => {
+            Step::Found(others().map(|it| *it.protocols.end()).fold(*own.protocols.end(), u32::min))
+        }
         founder => Step::Wait(format!("{founder} is founding the cluster; wait for it")),
     }
 }
@@ -66,6 +86,7 @@ pub fn decide(own: &Greeting, answers: &[(String, Result<Greeting, Problem>)]) -
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::peering::greeting::Problem;
     use crate::peering::greeting::tests::{charter, greeting};
 
     /// Gives what the nodes a, b and c decide. `None` is a node that is down.
@@ -80,15 +101,26 @@ mod tests {
                 .as_ref()
                 .ok()
                 .filter(|it| !matches!(it.holding, Holding::Cluster(_)))
-                .map(|it| decide(it, &others))
+                .map(|it| decide(it, &others, None))
             {
                 None => "",
-                Some(Step::Found) => "found",
-                Some(Step::Join(_)) => "join",
+                Some(Step::Apply(..)) => "apply",
+                Some(Step::Found(_)) => "found",
+                Some(Step::Join(..)) => "join",
                 Some(Step::Wait(_)) => "wait",
                 Some(Step::Refuse(_)) => "refuse",
             }
         })
+    }
+
+    #[test]
+    fn a_node_that_is_not_among_its_peers_applies_and_never_founds() {
+        let answers = |holding: Holding| ["a", "b", "c"].map(|it| (it.to_owned(), Ok(greeting(it, holding.clone()))));
+        assert!(matches!(decide(&greeting("d", Holding::Data), &answers(Holding::Nothing), None), Step::Wait(_)));
+        let step = decide(&greeting("d", Holding::Nothing), &answers(Holding::Cluster(charter(1)))[1..2], None);
+        assert_eq!(step, Step::Apply(charter(1), vec!["b".into()]));
+        let too_few = decide(&greeting("a", Holding::Nothing), &answers(Holding::Nothing)[1..], Some(5));
+        assert!(matches!(too_few, Step::Wait(_)));
     }
 
     #[test]

@@ -9,11 +9,10 @@ use tempfile::TempDir;
 const JOB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/corecast-backup-job");
 
 /// Runs the job over these directories, with `corecast backup` ending so. Gives its status, and what is left.
-fn run(there: &[&str], keep: &str, said: &str, status: i32) -> (Option<i32>, Vec<String>) {
+fn run(there: &[&str], keep: &str, status: i32) -> (Option<i32>, Vec<String>) {
     let dir = TempDir::new().unwrap();
     there.iter().for_each(|name| fs::create_dir_all(dir.path().join(name).join("logs-1")).unwrap());
-    let script =
-        format!("corecast() {{ mkdir \"$2\" && touch \"$2/new\"; echo '{said}' >&2; return {status}; }}; . \"$0\"");
+    let script = format!("corecast() {{ mkdir \"$2\" && touch \"$2/new\"; return {status}; }}; . \"$0\"");
     let output = Command::new("sh").args(["-c", &script, JOB]).arg(dir.path()).arg(keep).output().unwrap();
     let name = |path: &Path| match path.join("new").exists() {
         true => "new".into(),
@@ -35,17 +34,6 @@ fn the_oldest_backups_go_and_only_after_a_new_one_is_whole() {
         (&[old], "0", 0, 2, &[old]),
         (&[old], "many", 0, 2, &[old]),
     ] {
-        assert_eq!(run(there, keep, "", status), (Some(wanted), left.iter().map(|it| it.to_string()).collect()));
-    }
-}
-
-#[test]
-fn a_standby_succeeds_without_a_backup_and_a_cluster_without_a_leader_fails() {
-    let there = ["2001-01-01T000000Z", "2002-01-01T000000Z"];
-    for (said, wanted) in [
-        ("unavailable: this node is a standby; send the request to b:7480, which serves", 0),
-        ("unavailable: this node knows of no leader; try another", 1),
-    ] {
-        assert_eq!(run(&there, "1", said, 1), (Some(wanted), there.map(String::from).into()));
+        assert_eq!(run(there, keep, status), (Some(wanted), left.iter().map(|it| it.to_string()).collect()));
     }
 }

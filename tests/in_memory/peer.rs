@@ -38,11 +38,14 @@ impl Target {
         let (mut disk, now, peers) = (FakeDisk::default(), Instant::now(), ["a", "b", "c"].map(String::from));
         let config = Config::parse(b"storage.segment = '64 KiB'").unwrap();
         let layout = Layout { shards: None, default_shards: 1, spreads: Default::default() };
-        let charter = data_dir::cluster::found(&disk, &layout, &config.storage, (&peers, "a"), 1).unwrap();
+        let founders =
+            data_dir::cluster::Founders { addresses: peers.into(), partitions: Some(1), copies: None, protocol: 1 };
+        let charter = data_dir::cluster::found(&disk, &layout, &config.storage, (&founders, "a"), 1).unwrap();
+        let roster = data_dir::cluster::standing(&disk).unwrap().roster;
         let salt = register::read::<Manifest>(&disk, "logs-1/000.manifest").unwrap().salt;
         if !is_founder {
             disk = FakeDisk::default();
-            data_dir::cluster::join(&disk, &charter, "a", 1).unwrap();
+            data_dir::cluster::join(&disk, &charter, &roster, "a", 1).unwrap();
         }
         // A peer may ask for any amount of room.
         disk.state().capacity = Some(1 << 20);

@@ -225,23 +225,38 @@ export interface ImportReport {
 
 export interface Cluster {
   is_healthy: boolean;
+  copies: number;
+  protocol: number;
   nodes: ClusterNode[];
   groups: ClusterGroup[];
 }
 
 export interface ClusterNode {
   address: string;
-  role: "serving" | "standby" | "starting" | "down";
+  role: "serving" | "waiting" | "starting" | "down";
+  is_leaving: boolean;
+  leads: number;
+  keeps: number;
   release: string | null;
+  latest_protocol: number | null;
   urls: string[];
   problems: string[];
 }
 
-export type ClusterGroup = { group: number; leader: string | null; term: number; copies: ClusterCopy[] };
+export interface ClusterGroup {
+  group: number;
+  is_healthy: boolean;
+  leader: string | null;
+  wanted_leader: string;
+  is_serving: boolean;
+  term: number;
+  copies: ClusterCopy[];
+}
 
 export interface ClusterCopy {
   node: string;
   state: "in_step" | "behind" | "filling" | "full" | "silent";
+  is_wanted: boolean;
   lag_bytes: number;
 }
 

@@ -1,42 +1,47 @@
 //! Chooses the series about a cluster. Each node gives only what it knows itself, so a scrape waits for no other.
 
+use std::sync::Arc;
+
 use super::scrape::Scrape;
 use crate::backoffice::Office;
+use crate::catalog::{NodeId, Roster};
 use crate::cluster::{CopyReport, CopyState, GroupReport};
 use crate::shard::Stopped;
 
-/// Gives the nodes' addresses, and what each shard says of its group, if there is a cluster.
-pub async fn read(office: &Office) -> Result<Option<(Vec<String>, Vec<GroupReport>)>, Stopped> {
-    let Some(peering) = &office.peering else { return Ok(None) };
-    Ok(Some((peering.greeting().peers, office.controls.report_groups().await?)))
+pub struct Figures {
+    roster: Arc<Roster>,
+    is_serving: bool,
+    groups: Vec<GroupReport>,
 }
 
-pub fn add(scrape: &mut Scrape, addresses: &[String], groups: &[GroupReport]) {
+/// Gives what this node knows of its cluster, if it has one.
+pub async fn read(office: &Office) -> Result<Option<Figures>, Stopped> {
+    let Some(peering) = &office.peering else { return Ok(None) };
+    let own = peering.report().await?;
+    Ok(Some(Figures { roster: peering.roster(), is_serving: own.is_serving, groups: own.groups }))
+}
+
+pub fn add(scrape: &mut Scrape, Figures { roster, is_serving, groups }: &Figures) {
     let count = |holds: fn(&GroupReport) -> bool| groups.iter().filter(|it| holds(it)).count() as f64;
-    scrape.one("corecast_cluster_nodes", "Nodes that the cluster has.", addresses.len() as f64);
-    scrape.one(
-        "corecast_cluster_serving",
-        "1 while this node serves clients.",
-        groups.iter().all(|it| it.is_serving).into(),
-    );
+    scrape.one("corecast_cluster_nodes", "Nodes that the cluster has.", roster.nodes.len() as f64);
+    scrape.one("corecast_cluster_serving", "1 while this node serves clients.", (*is_serving).into());
     scrape.one("corecast_cluster_led_groups", "Groups that this node leads.", count(|it| !it.copies.is_empty()));
     scrape.one(
         "corecast_cluster_leaderless_groups",
-        "Groups in which this node knows no leader.",
-        count(|it| !it.has_leader),
+        "Groups that this node keeps, and in which it knows no leader.",
+        count(|it| it.has_copy && !it.has_leader),
     );
     scrape.one(
         "corecast_cluster_elections_total",
-        "The term of group 0, which rises with each election.",
-        groups[0].term as f64,
+        "The highest term of a group that this node keeps, which rises with each election.",
+        groups.iter().map(|it| it.term).max().unwrap_or(0) as f64,
     );
 
     let mut each = |name, help, figure: fn(&CopyReport) -> u64| {
-        let sum = |place: usize| groups.iter().filter_map(|it| it.copies.get(place)).map(figure).reduce(|a, b| a + b);
-        let series = addresses
-            .iter()
-            .enumerate()
-            .filter_map(|(place, it)| Some((vec![("node", it.clone())], sum(place)? as f64)));
+        let copies = || groups.iter().flat_map(|it| &it.copies);
+        let sum = |node: NodeId| copies().filter(|it| it.node == node).map(figure).reduce(|a, b| a + b);
+        let series =
+            roster.nodes.iter().filter_map(|it| Some((vec![("node", it.address.clone())], sum(it.id)? as f64)));
         scrape.several(name, help, series);
     };
     each("corecast_cluster_lag_bytes", "What a node's copies lack, in the groups that this node leads.", |it| {

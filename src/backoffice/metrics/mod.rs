@@ -56,7 +56,7 @@ async fn metrics(_: Monitor, State(office): State<Office>) -> Result<impl IntoRe
         add_disk(&mut scrape, &sample);
         add_backlogs(&mut scrape, &sample, &largest, started_at);
         streams::add(&mut scrape, all_streams);
-        cluster.iter().for_each(|(addresses, groups)| cluster::add(&mut scrape, addresses, groups));
+        cluster.iter().for_each(|figures| cluster::add(&mut scrape, figures));
         process::add(&mut scrape, Time(office.timestamp(started_at)), sample.resident_bytes);
         scrape.encode()
     });

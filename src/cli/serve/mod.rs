@@ -65,7 +65,7 @@ pub struct Args {
     /// Be a node of a cluster, which the other nodes reach at this host:port
     #[arg(long, env = "CORECAST_CLUSTER", value_name = "ADDR")]
     cluster: Option<PeerAddress>,
-    /// The --cluster addresses of all three or five nodes, this one too, separated by commas
+    /// The --cluster addresses of all three or more nodes of a new cluster, or of any of one that exists, separated by commas
     #[arg(long, env = "CORECAST_PEERS", value_name = "ADDRS", value_delimiter = ',')]
     peers: Vec<PeerAddress>,
     /// The file from `corecast cluster key`, which is the same on every node
@@ -278,7 +278,7 @@ async fn control(args: &Args, loaded: &Loaded, imports: Imports, log: &Log) -> R
     let shards = Shards::start(&setup, recovered, &disk, listeners, &authenticator)?;
     let controls = &shards.controls;
     controls.retune(&setup.tuning, tls.as_ref()).await?;
-    let office = Office::new(controls.clone(), authenticator, disk, settings, peering.clone());
+    let office = Office::new(controls.clone(), authenticator, disk.clone(), settings, peering.clone());
     let is_udp_public = udp.as_ref().is_some_and(|it| !it.port.address.ip().is_loopback());
     let needs_admin = imports.first_admin.is_some();
     let imports = Cell::new(Some(imports));
@@ -309,17 +309,28 @@ async fn control(args: &Args, loaded: &Loaded, imports: Imports, log: &Log) -> R
     let outcome = {
         let mut tenures =
             pin!(cluster::open_each_tenure(controls, &office, config.cluster.timeout, needs_admin, prepare));
+        let mut rosters = pin!(async {
+            match &peering {
+                Some(peering) => cluster::keep_rosters(peering, &disk).await,
+                None => std::future::pending().await,
+            }
+        });
         loop {
             tokio::select! {
                 _ = hup.recv() => reload::reload(args, loaded, log, controls, &office, udp.as_ref()).await,
                 error = &mut tenures, if peering.is_some() => break Err(error),
+                outcome = &mut rosters => break outcome,
                 () = &mut asked_to_stop => break Ok(()),
             }
         }
     };
     info!("stopping");
     systemd::stopping();
-    shards.stop();
+    match peering {
+        None => shards.stop(),
+        // The shards hand over their partitions first, and this thread must go on giving them links for that.
+        Some(_) => tokio::task::spawn_blocking(move || shards.stop()).await?,
+    }
     outcome
 }
 

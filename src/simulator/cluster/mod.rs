@@ -25,7 +25,7 @@ use super::wire::Wires;
 use super::world;
 use crate::cluster::{CopyState, GroupReport, NodeId};
 use crate::config::{Config, Storage};
-use crate::data_dir::cluster::{Charter, Holding, found, holding};
+use crate::data_dir::cluster::{Charter, Founders, Holding, found, holding};
 use crate::data_dir::{self, DataDirError, Layout};
 use crate::log::DiskError;
 use crate::time::Clock;
@@ -41,6 +41,7 @@ struct Cluster {
     now: Instant,
     config: Config,
     charter: Charter,
+    roster: std::sync::Arc<crate::catalog::Roster>,
     nodes: Vec<Node>,
     /// The directory of each node's logs, as of its last start.
     logs: Vec<String>,
@@ -75,10 +76,23 @@ impl Cluster {
         clients.streams.iter_mut().for_each(|streams| streams.set_up(&mut wires));
         let (nodes, shards) =
             (Vec::from_iter((0..count as u8).map(|id| Node::new(NodeId(id), now))), rng.choice([1, 2, 2, 3]).unwrap());
-        let charter = Charter { id: 0, founding: 0, boot: 0, shards, spreads: [].into(), peers: Vec::new() };
+        let charter =
+            Charter { id: 0, founding: 0, boot: 0, shards, partitions: shards, copies: count, spreads: [].into() };
         let (network, logs, ledger) = (Network::new(count, shards), vec![String::new(); count], Ledger::default());
-        let mut cluster =
-            Self { rng, now, config, charter, nodes, logs, network, wires, clients, ledger, has_faults: is_varied };
+        let mut cluster = Self {
+            rng,
+            now,
+            config,
+            charter,
+            roster: Default::default(),
+            nodes,
+            logs,
+            network,
+            wires,
+            clients,
+            ledger,
+            has_faults: is_varied,
+        };
         let founder = cluster.rng.usize(..count);
         if is_varied && cluster.rng.u8(..3) == 0 {
             cluster.run_alone(founder);
@@ -114,13 +128,17 @@ impl Cluster {
 
     fn found(&mut self, founder: usize) {
         let (layout, peers) = (self.layout(), Vec::from_iter(self.nodes.iter().map(|it| it.address().to_owned())));
+        let founders =
+            Founders { addresses: peers, partitions: Some(self.charter.partitions), copies: None, protocol: 1 };
         let (node, rng) = (&mut self.nodes[founder], &mut self.rng);
         self.charter = loop {
             if let Holding::Cluster(charter) = holding(&node.disk, node.address()).unwrap() {
+                self.roster = data_dir::cluster::standing(&node.disk).unwrap().roster;
                 break charter;
             }
             node.disk.state().fail_at = (self.has_faults && rng.u8(..3) == 0).then(|| rng.u32(1..60));
-            if let Err(error) = found(&node.disk, &layout, &self.config.storage, (&peers, node.address()), rng.u64(..))
+            if let Err(error) =
+                found(&node.disk, &layout, &self.config.storage, (&founders, node.address()), rng.u64(..))
             {
                 assert!(node.disk.state().has_stopped(), "{error}");
             }
@@ -140,7 +158,7 @@ impl Cluster {
                 node.down_until = *now + TIMEOUT.mul_f64(3.0 * rng.f64() * rng.f64());
             } else if node.server.is_none() && node.down_until <= *now {
                 node.disk.state().fail_at = (self.has_faults && rng.u8(..6) == 0).then(|| rng.u32(1..60));
-                match node.start(&self.charter, &self.config, *now, rng) {
+                match node.start((&self.charter, &self.roster), &self.config, *now, rng) {
                     Ok(()) => *logs = damage::logs_of(&node.disk).unwrap_or_default(),
                     Err(_) if node.disk.state().has_stopped() => {}
                     // Nothing shows any more that the directory was a cluster's, so its operator empties it.

@@ -81,18 +81,19 @@ impl Node {
     /// Starts the process, which fails if the disk stops or is full.
     pub fn start(
         &mut self,
-        charter: &Charter,
+        (charter, roster): (&Charter, &crate::catalog::Roster),
         config: &Config,
         now: Instant,
         rng: &mut Rng,
     ) -> Result<(), DataDirError> {
         if !matches!(cluster::holding(&self.disk, self.address())?, Holding::Cluster(_)) {
-            cluster::join(&self.disk, charter, self.address(), rng.u64(..))?;
+            cluster::join(&self.disk, charter, roster, self.address(), rng.u64(..))?;
         }
         let copies = cluster::open(&self.disk, &config.storage, rng.u64(..))?;
         let founding = Founding { id: charter.id, boot: charter.boot, placement: charter.placement(), secret: [0; 16] };
-        let nodes =
-            Vec::from_iter(charter.peers.iter().map(|it| broker::Node { address: it.clone(), urls: Vec::new() }));
+        let nodes = Vec::from_iter(
+            roster.nodes.iter().map(|it| broker::Node { address: it.address.clone(), urls: Vec::new() }),
+        );
         let shard = |(shard, copy)| {
             let setup = Failover::standby_setup(&founding, config.into(), &Catalog::default());
             let mut sessions =

@@ -266,27 +266,27 @@ scenario("a stream shows its size and its consumers' lag, and its messages by su
   await scene.sees("No streams");
 });
 
-scenario("a single node says that it is one, and a standby names the serving node", async (scene) => {
+scenario("a single node says that it is one, and a node that does not serve shows the cluster", async (scene) => {
   await scene.open("cluster");
   await scene.sees("This broker is a single node");
 
-  // These are a standby's answers. The Python tests hold a real cluster's to the API's description.
-  const node = (address, role, problems = []) => ({ address, role, release: null, urls: [], problems });
-  const nodes = [node("a:1", "serving"), node("b:1", "standby"), node("c:1", "down", ["calls itself <b>d</b>"])];
-  const copies = [{ node: "c:1", state: "silent", lag_bytes: 2048 }];
+  // These are such a node's answers. The Python tests hold a real cluster's to the API's description.
+  const node = (address, role, problems = []) => ({ address, role, leads: 0, keeps: 2, urls: [], problems });
+  const nodes = [node("a:1", "serving"), node("b:1", "waiting"), node("c:1", "down", ["calls itself <b>d</b>"])];
+  const copies = [{ node: "c:1", state: "silent", is_wanted: true, lag_bytes: 2048 }];
   const groups = [
-    { group: 0, leader: "a:1", term: 7, copies },
-    { group: 1, leader: null, term: 8, copies: [] },
+    { group: 0, is_healthy: false, leader: "a:1", is_serving: true, term: 7, copies },
+    { group: 1, is_healthy: false, leader: null, is_serving: false, term: 8, copies: [] },
   ];
-  const error = "unavailable: this node is a standby; send the request to a:7480, which serves";
+  const error = "unavailable: this node knows of no leader; try another";
   await scene.page.route(/\/api\/(?!session)/, (route) => route.fulfill({ status: 503, json: { error } }));
   await scene.page.route("**/api/cluster", (route) => route.fulfill({ json: { is_healthy: false, nodes, groups } }));
   await scene.link("Overview").click();
-  await scene.sees("send the request to a:7480");
+  await scene.sees("knows of no leader");
   await scene.link("See the cluster").click();
-  await scene.sees("a:1 serves, but not every copy is in step");
+  await scene.sees("No node serves 1 of the 2 partitions");
   await scene.sees("c:1 calls itself <b>d</b>");
-  assert.match(await scene.row("Shard 0").innerText(), /a:1\s+7\s+c:1\s+silent\s+2 KiB/);
-  assert.match(await scene.row("Shard 1").innerText(), /no leader/);
+  assert.match(await scene.row("Partition 0").innerText(), /a:1\s+7\s+c:1\s+silent\s+2 KiB/);
+  assert.match(await scene.row("Partition 1").innerText(), /no leader/);
   scene.expectErrors(/503/);
 });

@@ -1,4 +1,4 @@
-// The nodes of a cluster, and the copies of each shard's log. Any node can give these, also a standby.
+// The nodes of a cluster, and the copies of each partition. Any node can give these, also one that does not serve.
 
 import { get, Refused } from "../api.js";
 import { h, patch } from "../dom.js";
@@ -13,7 +13,7 @@ import { badge, callout, card, code, emptyState, figure, muted } from "../widget
 /** @type {Record<ClusterNode["role"] | ClusterCopy["state"], Tone>} */
 const TONES = {
   serving: "good",
-  standby: "plain",
+  waiting: "warning",
   starting: "notice",
   down: "critical",
   in_step: "good",
@@ -29,7 +29,9 @@ const stateBadge = (state) => badge(state.replace("_", " "), TONES[state]);
 /** @type {Column<ClusterNode>[]} */
 const NODE_COLUMNS = [
   { title: "Node", cell: (it) => code(it.address) },
-  { title: "Role", cell: (it) => stateBadge(it.role) },
+  { title: "Role", cell: (it) => [stateBadge(it.role), it.is_leaving && [" ", badge("leaving", "notice")]] },
+  { title: "Leads", kind: "number", cell: (it) => count(it.leads) },
+  { title: "Keeps", kind: "number", cell: (it) => count(it.keeps) },
   { title: "Release", cell: (it) => it.release ?? muted("unknown") },
   {
     title: "Addresses for clients",
@@ -39,28 +41,48 @@ const NODE_COLUMNS = [
 ];
 
 /** @param {ClusterCopy} copy */
-const copyLine = ({ node, state, lag_bytes }) =>
-  h("div", { class: "copy" }, code(node), stateBadge(state), figure(lag_bytes, bytes));
+const copyLine = ({ node, state, is_wanted, lag_bytes }) =>
+  h("div", { class: "copy" }, code(node), stateBadge(state), figure(lag_bytes, bytes), !is_wanted && muted("going"));
+
+/**
+ * Shows a healthy group's copies in one line, so that many groups fit on the page.
+ * @param {ClusterGroup} group
+ */
+function copiesOf({ is_healthy, copies }) {
+  if (!copies.length) return muted("unknown without a leader");
+  const nodes = copies.map((it) => code(it.node));
+  return is_healthy ? h("span", { class: "chips" }, nodes, stateBadge("in_step")) : copies.map(copyLine);
+}
+
+/** @param {ClusterGroup} group */
+function leaderOf({ leader, is_serving }) {
+  if (!leader) return badge("no leader", "critical");
+  return [code(leader), !is_serving && [" ", badge("not serving", "warning")]];
+}
 
 /** @type {Column<ClusterGroup>[]} */
 const GROUP_COLUMNS = [
-  { title: "Group", cell: (it) => `Shard ${it.group}` },
-  { title: "Leader", cell: (it) => (it.leader ? code(it.leader) : badge("no leader", "critical")) },
+  { title: "Partition", cell: (it) => `Partition ${it.group}` },
+  { title: "Leader", cell: leaderOf },
   { title: "Term", kind: "number", cell: (it) => count(it.term) },
-  {
-    title: "Copies and their lag",
-    kind: "wide",
-    cell: (it) => (it.copies.length ? it.copies.map(copyLine) : muted("unknown without a leader")),
-  },
+  { title: "Copies and their lag", kind: "wide", cell: copiesOf },
 ];
 
 /** @param {Cluster} cluster */
-function summary({ is_healthy, nodes }) {
-  const serving = nodes.find((it) => it.role === "serving")?.address;
+function summary({ is_healthy, nodes, groups }) {
+  const serving = nodes.filter((it) => it.role === "serving").length;
   if (!serving) return callout("critical", "No node serves", "See that most nodes run, and can reach each other.");
-  if (is_healthy) return callout("good", [code(serving), " serves, and every copy is in step"]);
+  if (is_healthy) {
+    const isBalanced = groups.every((it) => it.leader === it.wanted_leader);
+    const advice = !isBalanced && ["To spread the leaders evenly, run ", code("corecast cluster balance"), "."];
+    return callout("good", "Every node serves, and every copy is in step", advice);
+  }
   const remedy = "Start the nodes that are down, and wait for the copies to catch up.";
-  return callout("warning", [code(serving), " serves, but not every copy is in step"], remedy);
+  const unserved = groups.filter((it) => !it.is_serving).length;
+  if (unserved) return callout("critical", `No node serves ${unserved} of the ${groups.length} partitions`, remedy);
+  const whole = groups.filter((it) => it.is_healthy).length;
+  const title = `${serving} of ${nodes.length} nodes serve, and ${whole} of ${groups.length} partitions are in step`;
+  return callout("warning", title, remedy);
 }
 
 /** @param {ClusterNode} node */
@@ -73,7 +95,7 @@ const singleNode = () =>
     { class: "card" },
     emptyState(
       "This broker is a single node",
-      "What it stores is on one disk. A cluster keeps a copy on each of three or five nodes, and goes on when one ",
+      "What it stores is on one disk. A cluster spreads it over its nodes in several copies, and goes on when one ",
       ["fails. ", code("docs/cluster.md"), " says how to found one with this broker's data."],
     ),
   );
@@ -82,8 +104,8 @@ const singleNode = () =>
 export function clusterPage() {
   const alarms = h("section", { class: "alarms", "aria-label": "Problems" });
   const nodes = table({ label: "Nodes", columns: NODE_COLUMNS, key: (it) => it.address, empty: () => null });
-  const groups = table({ label: "Groups", columns: GROUP_COLUMNS, key: (it) => String(it.group), empty: () => null });
-  const cards = [card("Nodes", nodes.element), card("Groups", groups.element)];
+  const groups = table({ label: "Partitions", columns: GROUP_COLUMNS, key: (it) => `${it.group}`, empty: () => null });
+  const cards = [card("Nodes", nodes.element), card("Partitions", groups.element)];
   let isSingle = false;
 
   /** @param {boolean} afresh */
@@ -94,7 +116,8 @@ export function clusterPage() {
       const cluster = await get("cluster");
       patch(alarms, summary(cluster), cluster.nodes.map(problemsOf));
       nodes.show(cluster.nodes, afresh);
-      groups.show(cluster.groups, afresh);
+      const troubledFirst = [...cluster.groups].sort((a, b) => Number(a.is_healthy) - Number(b.is_healthy));
+      groups.show(troubledFirst, afresh);
     } catch (error) {
       if (!(error instanceof Refused && error.status === 404)) throw error;
       isSingle = true;

@@ -149,15 +149,15 @@ fn remove(api: &Api, address: &str) -> Result<()> {
     };
     // The answer to the last step may have been lost, or someone else may have taken that step.
     let is_gone = || status(api).is_ok_and(|it| items(&it["nodes"]).iter().all(|node| node["address"] != address));
-    if step()?.is_some() {
-        wait(|| step().or_else(|error: anyhow::Error| if is_gone() { Ok(None) } else { Err(error) }))?;
+    if let Some(progress) = step()? {
+        wait(progress, || step().or_else(|error: anyhow::Error| if is_gone() { Ok(None) } else { Err(error) }))?;
     }
     screen::print([format!("removed {address} from the cluster")])
 }
 
 fn balance(api: &Api) -> Result<()> {
     api.call(Method::POST, "/api/cluster/balance", Vec::new())?;
-    wait(|| {
+    wait("moving the leads to their wanted nodes".into(), || {
         let status = status(api)?;
         let left = Vec::from_iter(items(&status["groups"]).iter().filter(|it| !is_balanced(it)));
         let is_awaited = |node: &&Value| left.iter().any(|group| group["wanted_leader"] == node["address"]);
@@ -169,9 +169,10 @@ fn balance(api: &Api) -> Result<()> {
     screen::print(["every partition is led by its wanted node".into()])
 }
 
-/// Calls `look` until it has no more progress to tell, and shows each change in that.
-fn wait(look: impl Fn() -> Result<Option<String>>) -> Result<()> {
-    let (mut shown, mut answered_at) = (String::new(), Instant::now());
+/// Calls `look` until it has no more progress to tell, and shows each change in that, from `first` on.
+fn wait(first: String, look: impl Fn() -> Result<Option<String>>) -> Result<()> {
+    note(screen::plain(&first));
+    let (mut shown, mut answered_at) = (first, Instant::now());
     loop {
         match look() {
             Ok(None) => return Ok(()),

@@ -2,16 +2,19 @@
 
 use bytesize::ByteSize;
 use serde::Serialize;
+use std::collections::BTreeSet;
 use std::time::Duration;
 use utoipa::ToSchema;
 
 use super::connections::Row;
+use super::node_sample::NodeSample;
 use super::sample::Sample;
 use super::shards::seconds_since;
 use super::streams::survey::StreamRow;
 use crate::context::Counter;
 use crate::partition::{BacklogRow, PassedOver, Title};
-use crate::time::{Time, Timestamp};
+use crate::placement::ShardId;
+use crate::time::Timestamp;
 
 /// These thresholds say how long a receiver may be behind, how long a message may wait with no consumer, and how little
 /// of the disk may be free, before that is worth an alarm.
@@ -20,6 +23,7 @@ const UNATTENDED_SECONDS: f64 = 60.0;
 const LOW_DISK_BYTES: u64 = 1 << 30;
 /// A stream's gap is reported for at least this long, even if the messages around it have gone.
 const GAP_REPORTED: Duration = Duration::from_secs(3600);
+const CHECK_NODES: &str = "Run `corecast cluster status`, and start or replace the nodes that are down.";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -40,7 +44,9 @@ enum Kind {
     BacklogMissing,
     StreamGap,
     StreamDamaged,
+    PartitionsAbsent,
     CopiesMissing,
+    NodesAbsent,
     JobsUnacknowledgeable,
     Memory,
     SlowReceivers,
@@ -73,11 +79,10 @@ pub struct AlarmInputs<'a> {
     pub streams: &'a [StreamRow],
     /// The present time by the clock that the streams use.
     pub wall: Timestamp,
-    pub memory_budget: usize,
     pub has_administrator: bool,
-    pub started_at: Time,
-    /// The other nodes of a cluster that have a copy which is not in step.
-    pub lagging_nodes: &'a [String],
+    /// The nodes and the partitions of a cluster that `now` lacks.
+    pub absent_nodes: &'a [String],
+    pub absent_partitions: &'a [ShardId],
 }
 
 impl AlarmInputs<'_> {
@@ -91,17 +96,8 @@ impl AlarmInputs<'_> {
                 self.disk_full(),
                 "Consume, purge or delete the largest backlogs and streams, or free some space.",
             ),
-            (
-                Critical,
-                Kind::CopiesMissing,
-                (!self.lagging_nodes.is_empty()).then(|| {
-                    format!(
-                        "The copies on {} are not in step, so one more failure may stop the cluster.",
-                        self.lagging_nodes.join(" and ")
-                    )
-                }),
-                "Run `corecast cluster status`, and start or replace the nodes that are down.",
-            ),
+            (Critical, Kind::PartitionsAbsent, self.partitions_absent(), CHECK_NODES),
+            (Critical, Kind::CopiesMissing, self.copies_missing(), CHECK_NODES),
             (
                 Critical,
                 Kind::Connections,
@@ -126,6 +122,7 @@ impl AlarmInputs<'_> {
                 self.stream_damage(),
                 "Restore the file from a backup, or stop the broker and run `corecast repair`.",
             ),
+            (Warning, Kind::NodesAbsent, self.nodes_absent(), CHECK_NODES),
             (
                 Warning,
                 Kind::StreamGap,
@@ -175,41 +172,80 @@ impl AlarmInputs<'_> {
     }
 
     fn recent(&self, counter: Counter) -> u64 {
-        self.now.counts[counter].saturating_sub(self.before.counts[counter])
+        let count = |node: &NodeSample| node.sum::<u64>(|it| it.counts[counter]);
+        self.now.since(self.before).map(|(now, before)| count(now).saturating_sub(count(before))).sum()
     }
 
     fn seconds(&self) -> f64 {
         seconds_since(self.before.at, self.now.at)
     }
 
+    /// Gives the text for the first node that has one.
+    fn on_any_node(&self, text: impl Fn(&NodeSample) -> Option<String>) -> Option<String> {
+        self.now.nodes.iter().find_map(text)
+    }
+
+    fn partitions_absent(&self) -> Option<String> {
+        let (first, count) = (self.absent_partitions.first()?, self.absent_partitions.len());
+        let more = others(count, "partition is absent", "partitions are absent");
+        Some(format!(
+            "Partition {first} has no leader that answers, so its clients wait and these figures lack it.{more}"
+        ))
+    }
+
+    fn copies_missing(&self) -> Option<String> {
+        let nodes = BTreeSet::from_iter(self.now.nodes.iter().flat_map(|it| &it.lagging_nodes).map(String::as_str));
+        let nodes = Some(Vec::from_iter(nodes).join(" and ")).filter(|it| !it.is_empty())?;
+        Some(format!("The copies on {nodes} are not in step, so one more failure may stop the cluster."))
+    }
+
+    fn nodes_absent(&self) -> Option<String> {
+        let (first, count) = (self.absent_nodes.first()?, self.absent_nodes.len());
+        let more = others(count, "node is absent", "nodes are absent");
+        Some(format!("The node {first} does not answer, so these figures lack it.{more}"))
+    }
+
     fn disk_full(&self) -> Option<String> {
-        let is_full = self.now.shards.iter().any(|it| it.summary.is_disk_full);
-        is_full.then(|| "The disk is full. Persistent messages are refused, and AMQP publishers are blocked.".into())
+        let node = self.now.nodes.iter().find(|node| node.shards.iter().any(|it| it.summary.is_disk_full))?;
+        Some(format!(
+            "The disk{} is full. Persistent messages are refused, and AMQP publishers are blocked.",
+            node.on()
+        ))
     }
 
     /// A small disk that the broker hardly uses is no cause for alarm.
     fn disk_low(&self) -> Option<String> {
-        let (free, used) = (self.now.disk_free_bytes, self.now.sum(|it| it.disk_bytes));
-        let is_low = free < LOW_DISK_BYTES.min(4 * used).max(used / 9) && self.disk_full().is_none();
-        is_low.then(|| format!("Only {} of the disk is free.", ByteSize(free)))
+        self.on_any_node(|node| {
+            let (free, used) = (node.disk_free_bytes, node.sum::<u64>(|it| it.disk_bytes));
+            let is_low = free < LOW_DISK_BYTES.min(4 * used).max(used / 9) && self.disk_full().is_none();
+            is_low.then(|| format!("Only {} of the disk{} is free.", ByteSize(free), node.on()))
+        })
     }
 
     fn disk_behind(&self) -> Option<String> {
-        let shard = self.now.shards.iter().position(|it| it.summary.is_disk_behind)?;
-        Some(format!("Persistent messages come to shard {shard} faster than the disk takes them, so publishers wait."))
+        self.on_any_node(|node| {
+            let (shard, on) = (node.shards.iter().position(|it| it.summary.is_disk_behind)?, node.on());
+            Some(format!(
+                "Persistent messages come to shard {shard}{on} faster than the disk takes them, so publishers wait."
+            ))
+        })
     }
 
     fn memory(&self) -> Option<String> {
-        let share = self.memory_budget / self.now.shards.len();
-        let shard = self.now.shards.iter().position(|it| it.summary.memory_bytes > share / 8 * 7)?;
-        Some(format!(
-            "Shard {shard} is at its share of the memory budget, so slow receivers lose messages or are closed."
-        ))
+        self.on_any_node(|node| {
+            let (shard, on) = (node.shards.iter().position(|it| it.summary.is_memory_short)?, node.on());
+            Some(format!(
+                "Shard {shard}{on} is at its share of the memory budget, so slow receivers lose messages or are closed."
+            ))
+        })
     }
 
     fn connections(&self) -> Option<String> {
-        let (count, limit) = (self.now.sum(|it| it.connections), self.now.shards[0].connection_limit);
-        (count >= limit - limit / 20).then(|| format!("There are {count} connections, and at most {limit} are taken."))
+        self.on_any_node(|node| {
+            let (count, limit, on) = (node.sum::<usize>(|it| it.connections), node.connection_limit(), node.on());
+            let text = || format!("There are {count} connections{on}, and at most {limit} are taken.");
+            (count >= limit - limit / 20).then(text)
+        })
     }
 
     fn slow_receivers(&self) -> Option<String> {
@@ -220,7 +256,7 @@ impl AlarmInputs<'_> {
         Some(format!(
             "Connection {}{name}, of user {:?} at {}, is {:.0} s behind.{}",
             row.state.id,
-            row.state.user.name,
+            row.state.user,
             row.origin.address.ip(),
             behind(slowest),
             others(count, "receiver is slow", "receivers are slow"),
@@ -308,17 +344,18 @@ impl AlarmInputs<'_> {
     }
 
     fn shard_busy(&self) -> Option<String> {
-        let mut spent =
-            self.now.shards.iter().zip(&self.before.shards).map(|(now, before)| now.cpu.saturating_sub(before.cpu));
-        let shard = spent.position(|cpu| self.seconds() >= 5.0 && cpu.as_secs_f64() > 0.95 * self.seconds())?;
-        Some(format!("Shard {shard} uses all of its core."))
+        self.now.since(self.before).find_map(|(node, before)| {
+            let mut spent =
+                node.shards.iter().zip(&before.shards).map(|(now, before)| now.cpu.saturating_sub(before.cpu));
+            let shard = spent.position(|cpu| self.seconds() >= 5.0 && cpu.as_secs_f64() > 0.95 * self.seconds())?;
+            Some(format!("Shard {shard}{} uses all of its core.", node.on()))
+        })
     }
 
     /// Reports a growing backlog that has no consumer. One that does not grow, such as a store of old dead letters, is
     /// normal.
     fn unattended(&self) -> Option<String> {
-        let age =
-            |it: &BacklogRow| it.oldest.map_or(0.0, |at| seconds_since(at.unwrap_or(self.started_at), self.now.at));
+        let age = |it: &BacklogRow| it.oldest_seconds(self.now.at).unwrap_or(0.0);
         let all =
             || self.backlogs.iter().filter(|it| it.consumers == 0 && it.in_rate > 0.0 && age(it) >= UNATTENDED_SECONDS);
         let largest = all().next()?;

@@ -11,6 +11,7 @@ use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tracing::{info, warn};
 
@@ -18,13 +19,16 @@ use super::Office;
 use super::cookie::SessionCookie;
 use super::error::ApiError;
 use super::listener::Peer;
+use super::query::{Miss, Query, Target};
 use super::sessions::SessionUser;
 use crate::access::{LoginError, LoginRequest, PasswordHash, User};
 use crate::broker::Broker;
 use crate::catalog::Identified;
+use crate::placement::ShardId;
 use crate::shard::Stopped;
 
 /// A user who has logged in, with any rights or none.
+#[derive(Clone)]
 pub struct Caller {
     pub user: Arc<User>,
     from: SocketAddr,
@@ -36,6 +40,7 @@ pub struct Monitor {
 }
 
 /// A caller who may change anything.
+#[derive(Clone)]
 pub struct Administrator(Caller);
 
 impl FromRequestParts<Office> for Caller {
@@ -126,17 +131,29 @@ impl Administrator {
     }
 }
 
-/// Ends the sessions that no longer let their users in, so that undoing a change does not bring them back.
-pub async fn close_stale_sessions(office: &Office) -> Result<(), Stopped> {
-    let mut owners = office.sessions().owners();
-    let ended = move |broker: &Broker| {
-        owners.retain(|(_, owner)| signed_in(broker, owner).is_none());
-        owners
-    };
-    for (key, _) in office.look(ended).await? {
-        office.sessions().close(key);
+/// Ends a node's sessions that no longer let their users in, so that undoing a change does not bring them back.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CloseStaleSessions;
+
+impl Query for CloseStaleSessions {
+    type Answer = ();
+
+    async fn answer(self, office: &Office, _: Target) -> Result<(), Miss> {
+        let mut owners = office.sessions().owners();
+        let ended = move |broker: &Broker| {
+            owners.retain(|(_, owner)| signed_in(broker, owner).is_none());
+            owners
+        };
+        for (key, _) in office.look(ended).await? {
+            office.sessions().close(key);
+        }
+        Ok(())
     }
-    Ok(())
+}
+
+pub async fn close_stale_sessions(office: &Office) {
+    let nodes = Vec::from_iter(office.nodes().into_iter().map(|node| Target::home(node, ShardId(0)).optional()));
+    _ = office.on_all(&nodes, CloseStaleSessions).await;
 }
 
 fn signed_in(broker: &Broker, owner: &SessionUser) -> Option<Arc<User>> {

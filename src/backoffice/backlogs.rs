@@ -16,11 +16,12 @@ use super::Office;
 use super::auth::{Administrator, Monitor};
 use super::error::ApiError;
 use super::page::{Listing, Page, Params, Segments};
-use super::shards::{rounded, seconds_since};
+use super::queries::{FindBacklog, ListBacklogs};
+use super::query::Target;
+use super::shards::rounded;
 use crate::catalog::DurableId;
 use crate::catalog::Request;
 use crate::partition::{BacklogId, BacklogRow, Title};
-use crate::shard::Stopped;
 
 pub fn routes() -> OpenApiRouter<Office> {
     OpenApiRouter::default().routes(routes!(list)).routes(routes!(show, delete))
@@ -100,7 +101,7 @@ pub struct BacklogView {
     /// The age of the oldest waiting message, or null if none waits.
     #[schema(required)]
     oldest_seconds: Option<f64>,
-    /// Whether that message is from before the broker started, and so at least that old.
+    /// Whether that message is from before the broker started, or its partition last changed its leader, and so at least that old.
     oldest_is_before_start: bool,
     in_rate: f64,
     out_rate: f64,
@@ -119,7 +120,6 @@ fn kind_of(title: &Title) -> Kind {
 }
 
 pub fn view(office: &Office, row: &BacklogRow) -> BacklogView {
-    let oldest = row.oldest.map(|at| seconds_since(at.unwrap_or(office.controls.started_at()), office.now()));
     let mut view = BacklogView {
         id: match row.title.id() {
             BacklogId::Subject(subject) => format!("s{}", hex::encode(subject)),
@@ -137,8 +137,8 @@ pub fn view(office: &Office, row: &BacklogRow) -> BacklogView {
         leaving: row.leaving,
         consumers: row.consumers,
         missed: row.missed,
-        oldest_seconds: oldest,
-        oldest_is_before_start: row.oldest == Some(None),
+        oldest_seconds: row.oldest_seconds(office.now()),
+        oldest_is_before_start: row.oldest.is_some_and(|it| !it.is_known),
         in_rate: rounded(row.in_rate),
         out_rate: rounded(row.out_rate),
         max_messages: row.max_messages,
@@ -157,33 +157,48 @@ pub fn view(office: &Office, row: &BacklogRow) -> BacklogView {
 }
 
 /// Returns the backlogs that are not empty and that a monitor may see, the largest first.
-pub async fn largest(office: &Office) -> Result<Vec<BacklogRow>, Stopped> {
-    gather(office, Sort::Waiting, true, |title| !title.is_in_inbox()).await
+pub async fn largest(office: &Office, owners: &[Target]) -> Result<Vec<BacklogRow>, ApiError> {
+    gather(office, owners, Sort::Waiting, true, |title| !title.is_in_inbox()).await
 }
 
-/// Collects the wanted backlogs from all shards, adds up the shards' parts of each, and sorts them.
+/// Reads one partition's shares of the backlogs in bounded parts. It starts again if the owner changes meanwhile.
+async fn shares_of(office: &Office, owner: Target, only_busy: bool) -> Result<Vec<BacklogRow>, ApiError> {
+    let (mut rows, mut next, mut last_boot) = (Vec::new(), Some(0), None);
+    while let Some(from) = next {
+        let Some((boot, part)) = office.query_if_there(owner, ListBacklogs { from, only_busy }).await? else { break };
+        if last_boot.replace(boot).is_some_and(|last| last != boot) {
+            (rows, next) = (Vec::new(), Some(0));
+        } else {
+            rows.extend(part.rows);
+            next = part.next.filter(|&next| next > from);
+        }
+    }
+    Ok(rows)
+}
+
+/// Collects the wanted backlogs from the owners, adds up their shares of each, and sorts them.
 async fn gather(
     office: &Office,
+    owners: &[Target],
     by: Sort,
     only_busy: bool,
     is_wanted: impl Fn(&Title) -> bool,
-) -> Result<Vec<BacklogRow>, Stopped> {
+) -> Result<Vec<BacklogRow>, ApiError> {
     let (mut rows, mut places) = (Vec::<BacklogRow>::new(), HashMap::default());
-    let take = |_, row: BacklogRow| {
-        if is_wanted(&row.title) {
+    for &owner in owners {
+        for row in shares_of(office, owner, only_busy).await?.into_iter().filter(|row| is_wanted(&row.title)) {
             let place = *places.entry(row.title.id()).or_insert(rows.len());
             match rows.get_mut(place) {
                 Some(known) => known.merge(&row),
                 None => rows.push(row),
             }
         }
-    };
-    office.scan(move |sessions, from| sessions.admin().partition().list_backlogs(from, only_busy), take).await?;
+    }
     let size = |row: &BacklogRow| match by {
         Sort::Waiting => (row.waiting, row.unacknowledged as u64),
         Sort::Name => (0, 0),
         Sort::Bytes => (row.waiting_bytes, 0),
-        Sort::Oldest => (row.oldest.map_or(0, |at| u64::MAX - at.unwrap_or_default().0), 0),
+        Sort::Oldest => (row.oldest.map_or(0, |it| if it.is_known { u64::MAX - it.at.0 } else { u64::MAX }), 0),
         Sort::InRate => (row.in_rate.ceil() as u64, 0),
         Sort::Consumers => (row.consumers as u64, 0),
     };
@@ -215,7 +230,7 @@ async fn list(
             && query.name.as_ref().is_none_or(|name| name == title.name())
             && (page.matches(&[title.name()]) || page.matches(&others))
     };
-    let rows = gather(&office, query.sort, false, is_wanted).await?;
+    let rows = gather(&office, &office.owners().await?, query.sort, false, is_wanted).await?;
     Ok(Json(page.of(rows.iter()).map(|row| view(&office, row))))
 }
 
@@ -226,8 +241,8 @@ pub async fn find(office: &Office, id: &str) -> Result<BacklogRow, ApiError> {
         _ => None,
     };
     let id = id.ok_or_else(|| ApiError::bad_request("that is not a backlog's ID; take one from /api/backlogs"))?;
-    let shares = office.on_all(move |it| it.admin().partition().find_backlog(&id)).await?.concat();
-    let whole = shares.into_iter().reduce(|mut whole, share| {
+    let shares = office.on_all(&office.owners().await?, FindBacklog { id }).await?;
+    let whole = shares.into_iter().flat_map(|(_, shares)| shares).reduce(|mut whole, share| {
         whole.merge(&share);
         whole
     });

@@ -17,14 +17,14 @@ use super::Office;
 use super::auth::{Administrator, Monitor};
 use super::error::ApiError;
 use super::page::{Listing, Page, Params, Segments};
+use super::queries::{FindConnection, Kick, ListConnections, ListDepartures};
+use super::query::Target;
 use super::shards::{rounded, seconds_since};
 use crate::address::quote;
 use crate::connections::ConnectionState;
 use crate::message::ConnectionId;
-use crate::placement::ShardId;
 use crate::protocol::Protocol;
 use crate::session::{ConnectionRow, Departure, Origin};
-use crate::shard::Stopped;
 use crate::time::Time;
 use crate::transport::Carrier;
 
@@ -125,6 +125,10 @@ pub struct ConnectionView {
     address: SocketAddr,
     protocol: ProtocolName,
     transport: TransportName,
+    /// The node of a cluster that it is connected to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    node: Option<String>,
     shard: usize,
     connected_at: u64,
     subscriptions: usize,
@@ -155,6 +159,10 @@ struct ClosedConnection {
     #[schema(value_type = String)]
     address: SocketAddr,
     protocol: ProtocolName,
+    /// The node of a cluster that it was connected to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    node: Option<String>,
     closed_at: u64,
     by: Closer,
     reason: String,
@@ -162,18 +170,19 @@ struct ClosedConnection {
     missed: u64,
 }
 
-pub type Row = (ShardId, ConnectionRow);
+pub type Row = (Target, ConnectionRow);
 
-pub fn view(office: &Office, (shard, row): &Row, now: Time) -> ConnectionView {
+pub fn view(office: &Office, (home, row): &Row, now: Time) -> ConnectionView {
     let ConnectionRow { state, name, origin: Origin { address, protocol, carrier, connected_at }, is_blocked } = row;
     ConnectionView {
         id: state.id.to_string(),
         name: name.clone(),
-        user: state.user.name.clone(),
+        user: state.user.clone(),
         address: *address,
         protocol: (*protocol).into(),
         transport: (*carrier).into(),
-        shard: shard.index(),
+        node: office.name_of(home.home_node()),
+        shard: home.shard.index(),
         connected_at: office.timestamp(*connected_at),
         subscriptions: state.subscriptions,
         outbox_bytes: state.outbox_bytes,
@@ -189,10 +198,10 @@ pub fn view(office: &Office, (shard, row): &Row, now: Time) -> ConnectionView {
 }
 
 /// Returns the connections that have had something unsent for a second or more, the slowest first.
-pub async fn slow(office: &Office) -> Result<Vec<Row>, Stopped> {
+pub async fn slow(office: &Office, homes: &[Target]) -> Result<Vec<Row>, ApiError> {
     let (mut rows, now) = (Vec::new(), office.now());
-    let take = |shard, row: ConnectionRow| rows.extend((seconds_behind(&row.state, now) > 0).then_some((shard, row)));
-    office.scan(|sessions, from| ConnectionRow::list(sessions, from, true), take).await?;
+    let take = |home, row: ConnectionRow| rows.extend((seconds_behind(&row.state, now) > 0).then_some((home, row)));
+    office.scan(homes, |from| ListConnections { from, only_behind: true }, take).await?;
     sort(&mut rows, Sort::Slowest, now);
     Ok(rows)
 }
@@ -233,12 +242,12 @@ async fn list(
         page.search.is_empty()
             || page.matches(&[
                 name.as_deref().unwrap_or_default(),
-                &state.user.name,
+                &state.user,
                 &format!("{} {address} {protocol}", state.id),
             ])
     };
-    let take = |shard, row| rows.extend(is_wanted(&row).then_some((shard, row)));
-    office.scan(|sessions, from| ConnectionRow::list(sessions, from, false), take).await?;
+    let take = |home, row| rows.extend(is_wanted(&row).then_some((home, row)));
+    office.scan(&office.homes(), |from| ListConnections { from, only_behind: false }, take).await?;
     let now = office.now();
     sort(&mut rows, query.sort, now);
     Ok(Json(page.of(rows.iter()).map(|row| view(&office, row, now))))
@@ -251,11 +260,14 @@ pub fn read_id(text: &str) -> Result<ConnectionId, ApiError> {
 }
 
 async fn find(office: &Office, id: ConnectionId) -> Result<Row, ApiError> {
-    let found =
-        office.on_all(move |it| it.broker.connections().find(id).and_then(|slot| ConnectionRow::of(it, slot))).await?;
+    let (mut homes, roster) = (office.homes(), office.peering.as_ref().map(|peering| peering.roster()));
+    if let Some(roster) = roster {
+        homes.retain(|it| it.home_node().is_some_and(|node| roster.home(node, it.shard) == id.home()));
+    }
+    let found = office.on_all(&homes, FindConnection { id }).await?;
     let gone =
         || ApiError::new(StatusCode::NOT_FOUND, format_args!("connection {id} is not open; list those that are"));
-    office.controls.shards().zip(found).find_map(|(shard, row)| Some((shard, row?))).ok_or_else(gone)
+    found.into_iter().find_map(|(home, row)| Some((home, row?))).ok_or_else(gone)
 }
 
 /// Show a connection.
@@ -286,9 +298,9 @@ async fn kick(
 ) -> Result<StatusCode, ApiError> {
     let id = read_id(&id)?;
     let change = async move |office: Office, by: Administrator| {
-        let (shard, row) = find(&office, id).await?;
-        office.controls.run(shard, move |it| it.admin().kick(id).then_some(())).await?;
-        by.audit(format_args!("closed connection {id} of user {:?}, from {}", row.state.user.name, row.origin.address));
+        let (home, row) = find(&office, id).await?;
+        office.query(home, Kick { id }).await?;
+        by.audit(format_args!("closed connection {id} of user {:?}, from {}", row.state.user, row.origin.address));
         Ok(StatusCode::NO_CONTENT)
     };
     office.change(by, change).await
@@ -307,21 +319,23 @@ async fn list_closed(
     page: Page,
     Params(query): Params<ClosedQuery>,
 ) -> Result<Json<Listing<ClosedConnection>>, ApiError> {
-    let mut all = office.on_all(|sessions| sessions.departures()).await?.concat();
-    all.sort_by_key(|it| Reverse((it.at, it.id)));
+    let lists = office.on_all(&office.homes(), ListDepartures {}).await?;
+    let mut all = Vec::from_iter(lists.iter().flat_map(|(home, list)| list.iter().map(move |it| (home, it))));
+    all.sort_by_key(|(_, it)| Reverse((it.at, it.id)));
     let closer = |it: &Departure| if it.reason.is_some() { Closer::Broker } else { Closer::Client };
     let reason = |it: &Departure| it.reason.map_or("left".into(), |reason| reason.to_string());
-    let wanted = all.iter().filter(|it| {
+    let wanted = all.iter().filter(|(_, it)| {
         let rest = format!("{} {} {} {}", it.id, it.origin.address, it.origin.protocol, reason(it));
         query.by.is_none_or(|by| by == closer(it))
             && page.matches(&[it.name.as_deref().unwrap_or_default(), &it.user, &it.text, &rest])
     });
-    Ok(Json(page.of(wanted).map(|it| ClosedConnection {
+    Ok(Json(page.of(wanted).map(|(home, it)| ClosedConnection {
         id: it.id.to_string(),
         name: it.name.clone(),
         user: Some(it.user.clone()).filter(|user| !user.is_empty()),
         address: it.origin.address,
         protocol: it.origin.protocol.into(),
+        node: office.name_of(home.home_node()),
         closed_at: office.timestamp(it.at),
         by: closer(it),
         reason: reason(it),

@@ -53,11 +53,12 @@ pub fn routes() -> OpenApiRouter<Office> {
     responses((status = 200, description = "Every shard has answered, and serves.", body = Health)),
 )]
 async fn check(office: State<Office>, probe: Extension<Arc<Probe<Ping>>>) -> Result<Json<Health>, ApiError> {
-    let (controls, why) = (office.controls.clone(), "this node of the cluster does not serve; use another");
+    let (controls, why) =
+        (office.controls.clone(), "this node has no lease from its cluster, so it does not serve; use another");
     controls.while_serving(check_life(office, probe)).await.map_err(|Stopped| super::cluster::unavailable(why))?
 }
 
-/// Check that every shard answers within 3 s, also on a cluster's standby. The status is 503 if one does not.
+/// Check that every shard answers within 3 s, whether or not the node serves. The status is 503 if one does not.
 #[utoipa::path(
     get, path = "/livez", operation_id = "getLiveness", tag = "overview",
     security(),

@@ -1,5 +1,6 @@
 //! The HTTP API and the web console. This module owns the routes and their shared state, and runs on the control
-//! thread. The broker's state stays with the shards, which it reaches only through [`Controls`].
+//! thread. The broker's state stays with the shards, which it reaches only through [`Controls`], and on other
+//! nodes by a [query].
 //!
 //! A request passes the [listener], the [guard] and a route. A route names who may use it by an extractor from [auth].
 
@@ -8,6 +9,7 @@ mod amqp;
 mod auth;
 mod backlogs;
 mod backup;
+mod calls;
 mod cluster;
 mod connections;
 mod console;
@@ -16,23 +18,28 @@ mod definitions;
 mod error;
 mod guard;
 mod health;
+mod holds;
 mod id;
 mod json;
 mod listener;
 mod lists;
 mod message;
 mod metrics;
+mod node_sample;
 mod openapi;
 mod overview;
 mod page;
 mod policies;
 mod publish;
+mod queries;
+mod query;
 mod sample;
 mod sessions;
 mod shards;
 mod sign_in;
 mod streams;
 mod subjects;
+mod turns;
 mod users;
 mod waiting;
 
@@ -55,12 +62,12 @@ use utoipa_axum::router::OpenApiRouter;
 
 use crate::access::Authenticator;
 use crate::broker::Broker;
-use crate::catalog::CONTROLLER;
 use crate::config::{Config, Listen, Scope};
 use crate::log::Disk;
 use crate::peering::Peering;
+use crate::placement::ShardId;
 use crate::shard::{Controls, Stopped};
-
+use crate::time::Timestamp;
 use crate::transport::tls::Tls;
 
 /// The state that all HTTP requests share. A clone is cheap, and refers to the same state.
@@ -71,14 +78,17 @@ pub struct Office {
     settings: watch::Sender<Settings>,
     /// This lock is held from reading the catalog to writing it, so that no change undoes another.
     change_lock: Arc<Mutex<()>>,
+    /// It does the same among the nodes of a cluster.
+    turn: turns::Turn,
     disk: Arc<dyn Disk>,
     /// A node of a cluster has this.
     peering: Option<Peering>,
+    started_at: Timestamp,
+    peaks: node_sample::Peaks,
     history: watch::Sender<sample::History>,
     /// This lock is held while a file of definitions is made or read, which takes much memory.
     definitions_lock: Arc<Mutex<()>>,
-    /// This lock is held while a backup is taken, since a log serves one copy at a time.
-    backup_lock: Arc<Mutex<()>>,
+    holds: holds::Holds,
     sessions: Arc<std::sync::Mutex<sessions::Sessions>>,
 }
 
@@ -89,6 +99,7 @@ pub struct Settings {
     hosts: Vec<String>,
     /// How long a client may keep the broker waiting.
     client_timeout: Duration,
+    cluster_timeout: Duration,
     tls: Option<Tls>,
     /// The scopes of the config file's policies. A stored policy for one of them would have no effect.
     policy_scopes: Arc<[Scope]>,
@@ -101,11 +112,18 @@ impl Settings {
         let own = listen.to_string().rsplit_once(':').map(|(host, _)| host.to_owned());
         let hosts = config.http_hosts.iter().cloned().chain(own).collect();
         let policy_scopes = config.policy.iter().map(|policy| policy.scope.clone()).collect();
-        Self { hosts, policy_scopes, client_timeout: config.limits.handshake_timeout, tls: tls.cloned() }
+        Self {
+            hosts,
+            policy_scopes,
+            client_timeout: config.limits.handshake_timeout,
+            cluster_timeout: config.cluster.timeout,
+            tls: tls.cloned(),
+        }
     }
 }
 
 impl Office {
+    /// Makes the state. In a cluster it answers the other nodes' queries from now on, also if it serves no HTTP.
     pub fn new(
         controls: Controls,
         authenticator: Authenticator,
@@ -113,23 +131,23 @@ impl Office {
         settings: Settings,
         peering: Option<Peering>,
     ) -> Self {
-        Self {
+        let office = Self {
             controls,
             authenticator,
             settings: watch::Sender::new(settings),
             change_lock: Arc::default(),
+            turn: turns::Turn::default(),
             disk,
             peering,
+            started_at: Timestamp::now(),
+            peaks: node_sample::Peaks::default(),
             history: watch::Sender::default(),
             definitions_lock: Arc::default(),
-            backup_lock: Arc::default(),
+            holds: holds::Holds::default(),
             sessions: Arc::default(),
-        }
-    }
-
-    /// Forgets the samples so far, since the counters have started again with a new tenure.
-    pub fn restart_history(&self) {
-        self.history.send_modify(sample::History::clear);
+        };
+        office.peering.iter().for_each(|peering| calls::answer_from_now_on(peering, office.clone()));
+        office
     }
 
     pub fn reload(&self, settings: Settings, config: &Config) {
@@ -153,9 +171,9 @@ impl Office {
             .with_state(self.clone())
     }
 
-    /// Runs `look` on the shard that keeps the catalog, which does nothing else meanwhile.
+    /// Runs `look` on this node's first shard, which has the catalog or a copy of it, and does nothing else meanwhile.
     async fn look<T: Send + 'static>(&self, look: impl FnOnce(&Broker) -> T + Send + 'static) -> Result<T, Stopped> {
-        self.controls.run(CONTROLLER, |it| look(&it.broker)).await
+        self.controls.run(ShardId(0), |it| look(&it.broker)).await
     }
 
     async fn has_administrator(&self) -> Result<bool, Stopped> {
@@ -169,16 +187,17 @@ impl Office {
         change: impl FnOnce(Self, Administrator) -> F,
     ) -> Result<T, ApiError> {
         let change_lock = self.change_lock.clone().lock_owned().await;
-        // A node that has been cut off may still be serving, and must not go on using a right that this change takes away.
-        self.controls.outlast_last_lease().await;
-        // The request's body, or the changes ahead of it, may have outlasted the caller's rights.
-        by.confirm(self).await?;
-        let (change, office) = (change(self.clone(), by), self.clone());
+        let (change, office) = (change(self.clone(), by.clone()), self.clone());
         let task = tokio::spawn(async move {
             let _change_lock = change_lock;
-            let outcome = office.controls.while_serving(change).await.unwrap_or_else(|stopped| Err(stopped.into()));
-            _ = auth::close_stale_sessions(&office).await;
-            outcome
+            let change = async {
+                // The request's body, or the changes ahead of it, may have outlasted the caller's rights.
+                by.confirm(&office).await?;
+                let outcome = change.await;
+                auth::close_stale_sessions(&office).await;
+                outcome
+            };
+            office.controls.while_serving(turns::in_turn(&office, change)).await?
         });
         task.await.map_err(|_| Stopped)?
     }

@@ -32,7 +32,8 @@ struct Root;
 struct Refusal(ErrorBody);
 
 const SESSION_COOKIE: &str = "Signing in sets it. Its name ends in the port, and over HTTPS starts with __Host-. If the \
-                              sign-in had an X-Session-Secret header, each request needs the same.";
+                              sign-in had an X-Session-Secret header, each request needs the same. Only the node that \
+                              has set it knows it, so a load balancer must keep a browser on one node.";
 
 pub fn routes() -> OpenApiRouter<Office> {
     OpenApiRouter::default().routes(routes!(show))

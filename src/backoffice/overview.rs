@@ -1,5 +1,5 @@
 //! Serves `/api/overview` and `/api/history`. It puts together what `sample`, `alarms`, `connections` and `backlogs`
-//! find.
+//! find. It waits for no node or partition that is absent, and has an alarm for it instead.
 
 use axum::Json;
 use axum::extract::State;
@@ -13,6 +13,7 @@ use super::auth::Monitor;
 use super::backlogs::BacklogView;
 use super::connections::ConnectionView;
 use super::error::ApiError;
+use super::query::Target;
 use super::sample::SampleView;
 use super::streams::survey;
 use super::{Office, backlogs, connections};
@@ -36,6 +37,7 @@ struct Overview {
     now: SampleView,
 }
 
+/// In a cluster, these are the sums over the nodes that have answered.
 #[derive(Serialize, ToSchema)]
 struct Limits {
     memory_bytes: usize,
@@ -58,11 +60,14 @@ pub fn routes() -> OpenApiRouter<Office> {
     responses((status = 200, description = "The state of the broker.", body = Overview)),
 )]
 async fn overview(_: Monitor, State(office): State<Office>) -> Result<Json<Overview>, ApiError> {
-    let (now, slow, backlogs) =
-        (office.sample().await?, connections::slow(&office).await?, backlogs::largest(&office).await?);
-    let (memory_budget, has_administrator, wall) =
-        office.look(|it| (it.limits().memory, it.catalog().users().has_administrator(), it.wall())).await?;
-    let streams = survey::all(&office).await?;
+    let now = office.sample().await?;
+    let homes = Vec::from_iter(now.nodes.iter().flat_map(|it| office.homes_of(it.node)).map(Target::optional));
+    let (slow, backlogs) =
+        (connections::slow(&office, &homes).await?, backlogs::largest(&office, &now.owners()).await?);
+    let (partitions, has_administrator, wall) =
+        office.look(|it| (it.placement().shards(), it.catalog().users().has_administrator(), it.wall())).await?;
+    let (streams, present) = (survey::of_partitions(&office, now.partitions()).await?, now.partitions());
+    let absent_nodes = office.nodes().into_iter().filter(|&node| now.nodes.iter().all(|it| it.node != node));
     // The third-newest sample is between 10 and 15 s old, once the broker has run that long.
     let before = office.history.borrow().iter().rev().take(3).next_back().cloned();
     let before = before.as_deref().unwrap_or(&now);
@@ -73,13 +78,9 @@ async fn overview(_: Monitor, State(office): State<Office>) -> Result<Json<Overv
         backlogs: &backlogs,
         streams: &streams,
         wall,
-        memory_budget,
         has_administrator,
-        started_at: office.controls.started_at(),
-        lagging_nodes: &office
-            .look(|it| it.cluster.as_ref().map(|cluster| cluster.lagging_nodes()))
-            .await?
-            .unwrap_or_default(),
+        absent_nodes: &Vec::from_iter(absent_nodes.filter_map(|node| office.name_of(Some(node)))),
+        absent_partitions: &Vec::from_iter(partitions.filter(|&it| !present.contains(it))),
     };
     Ok(Json(Overview {
         version: env!("CARGO_PKG_VERSION"),
@@ -87,7 +88,10 @@ async fn overview(_: Monitor, State(office): State<Office>) -> Result<Json<Overv
         alarms: inputs.alarms(),
         slowest: Vec::from_iter(slow.iter().take(NAMED).map(|row| connections::view(&office, row, now.at))),
         largest: Vec::from_iter(backlogs.iter().take(NAMED).map(|row| backlogs::view(&office, row))),
-        limits: Limits { memory_bytes: memory_budget, connections: now.shards[0].connection_limit },
+        limits: Limits {
+            memory_bytes: now.sum_of_nodes(|it| it.memory_budget),
+            connections: now.sum_of_nodes(|it| it.connection_limit()),
+        },
         now: now.view(&office),
     }))
 }

@@ -1,8 +1,7 @@
-//! Adds up the shards' figures into one sample, and keeps those of the last quarter of an hour. The overview and the
+//! Adds up the nodes' figures into one sample, and keeps those of the last quarter of an hour. The overview and the
 //! metrics present them.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,9 +10,13 @@ use utoipa::openapi::ObjectBuilder;
 use utoipa::{PartialSchema, ToSchema};
 
 use super::Office;
+use super::error::ApiError;
+use super::node_sample::{NodeSample, TakeSample};
+use super::query::Target;
 use crate::broker::Summary;
 use crate::context::{Counter, Counts};
-use crate::shard::{ShardStats, Stopped};
+use crate::placement::{ShardId, ShardSet};
+use crate::shard::ShardStats;
 use crate::time::Time;
 
 const EVERY: Duration = Duration::from_secs(5);
@@ -21,18 +24,18 @@ const KEPT: usize = 181;
 
 pub struct Sample {
     pub at: Time,
-    pub shards: Vec<ShardStats>,
-    /// The counters of all shards, added up.
+    /// The nodes that have answered, in the order of their numbers.
+    pub nodes: Vec<NodeSample>,
+    /// The counters of all their shards, added up.
     pub counts: Counts,
-    pub resident_bytes: u64,
-    pub disk_free_bytes: u64,
 }
 
 /// The recent samples, the oldest first.
 pub type History = VecDeque<Arc<Sample>>;
 
 /// The broker's figures at one moment. Messages and bytes in and out, dropped, dead, refused, syncs, sync_seconds,
-/// cpu_seconds and messages_routed count from the broker's start.
+/// cpu_seconds and messages_routed count from the broker's start. In a cluster the figures are sums over `nodes`, so
+/// only two samples that have the same `nodes` give a rate.
 #[derive(Serialize, ToSchema)]
 #[schema(as = Sample)]
 pub struct SampleView {
@@ -64,11 +67,26 @@ pub struct SampleView {
     syncs: u64,
     sync_seconds: f64,
     shards: Vec<ShardView>,
+    /// The nodes of a cluster that have answered.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    nodes: Vec<NodeView>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = SampledNode)]
+struct NodeView {
+    address: String,
+    started_at: u64,
 }
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Shard)]
 struct ShardView {
+    /// The node of a cluster that runs it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    node: Option<String>,
     cpu_seconds: f64,
     connections: usize,
     messages_routed: u64,
@@ -94,14 +112,12 @@ fn refused_schema() -> ObjectBuilder {
 }
 
 impl Office {
-    pub(super) async fn sample(&self) -> Result<Sample, Stopped> {
-        let (mut shards, mut counts) = (Vec::new(), Counts::default());
-        for stats in Vec::from_iter(self.controls.shards().map(|shard| self.controls.stats(shard))) {
-            shards.push(stats.await?);
-        }
-        shards.iter().for_each(|shard| counts += shard.summary.counts);
-        let (resident_bytes, disk_free_bytes) = (resident_bytes().unwrap_or(0), self.disk.free_space().unwrap_or(0));
-        Ok(Sample { at: self.now(), shards, counts, resident_bytes, disk_free_bytes })
+    /// Takes a sample of all the nodes that answer, with one call to each.
+    pub(super) async fn sample(&self) -> Result<Sample, ApiError> {
+        let nodes = Vec::from_iter(self.nodes().into_iter().map(|node| Target::home(node, ShardId(0)).optional()));
+        // The time is taken first, since the others' figures would otherwise seem as late as a silent node's failure.
+        let at = self.now();
+        Ok(Sample::new(at, self.on_all(&nodes, TakeSample).await?.into_iter().map(|(_, node)| node).collect()))
     }
 
     /// Takes a sample every few seconds until the broker stops, so that a console that is opened after some trouble
@@ -117,28 +133,59 @@ impl Office {
     }
 }
 
-fn resident_bytes() -> Option<u64> {
-    let pages: u64 = fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(1)?.parse().ok()?;
-    Some(pages * rustix::param::page_size() as u64)
-}
-
 impl Sample {
+    pub fn new(at: Time, nodes: Vec<NodeSample>) -> Self {
+        let mut counts = Counts::default();
+        nodes.iter().flat_map(|node| &node.shards).for_each(|shard| counts += shard.summary.counts);
+        Self { at, nodes, counts }
+    }
+
+    pub fn shards(&self) -> impl Iterator<Item = &ShardStats> {
+        self.nodes.iter().flat_map(|node| &node.shards)
+    }
+
+    /// Gives the partitions whose figures it has.
+    pub fn partitions(&self) -> ShardSet {
+        self.nodes.iter().flat_map(|node| &node.partitions).copied().collect()
+    }
+
+    /// Gives the owners of those partitions, for queries that go with this sample and wait for none of them.
+    pub fn owners(&self) -> Vec<Target> {
+        self.partitions().map(|partition| Target::owner(partition).optional()).collect()
+    }
+
     pub fn sum<T: std::iter::Sum>(&self, figure: impl Fn(&Summary) -> T) -> T {
-        self.shards.iter().map(|shard| figure(&shard.summary)).sum()
+        self.shards().map(|shard| figure(&shard.summary)).sum()
+    }
+
+    pub fn sum_of_nodes<T: std::iter::Sum>(&self, figure: impl Fn(&NodeSample) -> T) -> T {
+        self.nodes.iter().map(figure).sum()
+    }
+
+    /// Gives a figure of the catalog, which every shard has a copy of.
+    pub fn of_catalog(&self, figure: impl Fn(&Summary) -> usize) -> usize {
+        self.shards().map(|shard| figure(&shard.summary)).max().unwrap_or(0)
     }
 
     pub fn backlogs(&self) -> usize {
-        self.sum(|it| it.subject_queues) + self.shards[0].summary.durables + self.shards[0].summary.named_queues
+        self.sum(|it| it.subject_queues) + self.of_catalog(|it| it.durables + it.named_queues)
+    }
+
+    /// Pairs each node with its figures in an earlier sample, unless it has restarted since or was absent then.
+    pub fn since<'a>(&'a self, before: &'a Self) -> impl Iterator<Item = (&'a NodeSample, &'a NodeSample)> {
+        self.nodes.iter().filter_map(|now| Some((now, before.nodes.iter().find(|it| it.is_same_run(now))?)))
     }
 
     pub fn view(&self, office: &Office) -> SampleView {
         use Counter::*;
-        let shard = |ShardStats { summary, cpu, .. }: &ShardStats| ShardView {
+        let shard = |node: &NodeSample, ShardStats { summary, cpu, .. }: &ShardStats| ShardView {
+            node: node.name.clone(),
             cpu_seconds: cpu.as_secs_f64(),
             connections: summary.connections,
             messages_routed: summary.counts[Routed],
             memory_bytes: summary.memory_bytes,
         };
+        let node = |it: &NodeSample| Some(NodeView { address: it.name.clone()?, started_at: it.started_at });
         let of = |counters: &[(&'static str, Counter)]| {
             BTreeMap::from_iter(counters.iter().map(|&(key, it)| (key, self.counts[it])))
         };
@@ -160,12 +207,13 @@ impl Sample {
             unacknowledged: self.sum(|it| it.unacknowledged),
             last_values: self.sum(|it| it.last_values),
             memory_bytes: self.sum(|it| it.memory_bytes),
-            resident_bytes: self.resident_bytes,
+            resident_bytes: self.sum_of_nodes(|it| it.resident_bytes),
             disk_bytes: self.sum(|it| it.disk_bytes),
-            disk_free_bytes: self.disk_free_bytes,
-            syncs: self.shards.iter().map(|it| it.syncs.count()).sum::<u64>(),
-            sync_seconds: self.shards.iter().map(|it| it.syncs.total).sum::<Duration>().as_secs_f64(),
-            shards: Vec::from_iter(self.shards.iter().map(shard)),
+            disk_free_bytes: self.sum_of_nodes(|it| it.disk_free_bytes),
+            syncs: self.shards().map(|it| it.syncs.count()).sum::<u64>(),
+            sync_seconds: self.shards().map(|it| it.syncs.total).sum::<Duration>().as_secs_f64(),
+            shards: self.nodes.iter().flat_map(|node| node.shards.iter().map(move |it| shard(node, it))).collect(),
+            nodes: self.nodes.iter().filter_map(node).collect(),
         }
     }
 }

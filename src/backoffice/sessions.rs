@@ -1,5 +1,7 @@
 //! Keeps the sessions of the browsers that are signed in, in memory only, so a restart ends them. It reads no clock,
 //! and leaves the cookie to `cookie`.
+//!
+//! Each node of a cluster has its own, so a load balancer must keep a browser on one node.
 
 use std::collections::HashMap;
 use std::sync::Arc;

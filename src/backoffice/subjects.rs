@@ -18,11 +18,11 @@ use super::connections::read_id;
 use super::error::ApiError;
 use super::message::{Detail, MAX_REPLY_BYTES, MessageView, Messages};
 use super::page::{Cursor, Listing, Page, Params};
+use super::queries::{EmptyTap, ForgetLastValues, ListFamilies, ListLastValues, ListSubscriptions};
 use super::shards::rounded;
 use crate::access::random_bytes;
 use crate::address::{Channel, ChannelSet, Filter, Pattern, Subject};
 use crate::connections::SubscriptionRow;
-use crate::session::list_subscriptions;
 
 pub fn routes() -> OpenApiRouter<Office> {
     OpenApiRouter::default()
@@ -63,6 +63,11 @@ struct TailQuery {
 struct Family {
     name: String,
     kind: FamilyKind,
+    /// The node of a cluster that leads its partition.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    node: Option<String>,
+    /// The shard, or in a cluster the partition, that owns it.
     shard: usize,
     message_rate: f64,
     byte_rate: f64,
@@ -137,25 +142,28 @@ impl FilterQuery {
 )]
 async fn families(_: Monitor, State(office): State<Office>, page: Page) -> Result<Json<Listing<Family>>, ApiError> {
     let mut all = HashMap::new();
-    for (shard, rows) in office.controls.shards().zip(office.on_all(|it| it.admin().families()).await?) {
+    for (owner, rows) in office.on_all(&office.owners().await?, ListFamilies {}).await? {
+        let place = (office.locate(owner).await?, owner.shard);
         for row in rows {
             let (kind, name) = match row.name {
                 (true, bytes) => (
                     FamilyKind::Channel,
                     <[u8; 4]>::try_from(&*bytes).map(Channel::trusted).map(|it| it.to_string()).unwrap_or_default(),
                 ),
+                (false, bytes) if str::from_utf8(&bytes).is_err() => continue,
                 (false, bytes) => (FamilyKind::Subject, Subject::trusted(&bytes).to_string()),
             };
             // Only the inboxes, which count as one family, are on several shards.
-            let (_, messages, bytes) = all.entry((name, kind)).or_insert((shard, 0.0, 0.0));
+            let (_, messages, bytes) = all.entry((name, kind)).or_insert((place, 0.0, 0.0));
             (*messages, *bytes) = (*messages + row.message_rate, *bytes + row.byte_rate);
         }
     }
     let mut all = Vec::from_iter(all.into_iter().filter(|((name, _), _)| page.matches(&[name])));
     all.sort_by(|(a, (_, a_rate, _)), (b, (_, b_rate, _))| b_rate.total_cmp(a_rate).then_with(|| a.cmp(b)));
-    Ok(Json(page.of(all.into_iter()).map(|((name, kind), (shard, messages, bytes))| Family {
+    Ok(Json(page.of(all.into_iter()).map(|((name, kind), ((node, shard), messages, bytes))| Family {
         name,
         kind,
+        node: office.name_of(node),
         shard: shard.index(),
         message_rate: rounded(messages),
         byte_rate: rounded(bytes),
@@ -187,7 +195,7 @@ async fn subscriptions(
     };
     let take = |_, (name, row): (Option<Arc<str>>, SubscriptionRow)| {
         let durable = row.durable.as_ref().map(|it| &*it.name.name);
-        let others = [name.as_deref(), row.group(), durable, Some(&row.user.name)].map(Option::unwrap_or_default);
+        let others = [name.as_deref(), row.group(), durable, Some(&row.user)].map(Option::unwrap_or_default);
         if connection.is_none_or(|id| id == row.connection)
             && (page.matches(&others) || page.matches(&[&source(&row).1]))
         {
@@ -196,7 +204,7 @@ async fn subscriptions(
                 Subscription {
                     connection: row.connection.to_string(),
                     name: name.clone(),
-                    user: row.user.name.clone(),
+                    user: row.user.clone(),
                     kind,
                     filter,
                     group: row.group().map(Into::into),
@@ -207,7 +215,7 @@ async fn subscriptions(
             });
         }
     };
-    office.scan(list_subscriptions, take).await?;
+    office.scan(&office.homes(), |from| ListSubscriptions { from }, take).await?;
     Ok(Json(listing))
 }
 
@@ -227,20 +235,17 @@ async fn last_values(
     let (filter, mut all) = (query.filter()?, Vec::new());
     let after = hex::decode(page.after.as_deref().unwrap_or_default());
     let after = after.map_err(|_| ApiError::bad_request("the parameter after: give the `next` of an earlier reply"))?;
-    for shard in office.controls.shards() {
+    for owner in office.owners().await? {
         // One more than is asked for shows whether there is another page.
         let (mut next, mut due) = (Some(after.clone().into_boxed_slice()), page.limit + 1);
         while let Some(after) = next.filter(|_| due > 0) {
-            let filter = filter.clone();
-            let part = office
-                .controls
-                .run(shard, move |it| it.admin().partition().list_last_values(&filter, &after, due))
-                .await?;
-            (next, due) = (part.next, due - part.rows.len());
+            let part = office.query(owner, ListLastValues { filter: filter.clone(), after, most: due }).await?;
+            (next, due) = (part.next, due.saturating_sub(part.rows.len()));
             all.extend(part.rows);
         }
+        all.sort_by(|a, b| a.message.address_bytes().cmp(&b.message.address_bytes()));
+        all.truncate(page.limit + 1);
     }
-    all.sort_by(|a, b| a.message.address_bytes().cmp(&b.message.address_bytes()));
     let mut bytes = 0;
     let fitting = all.iter().take(page.limit).take_while(|value| {
         let has_room = bytes < MAX_REPLY_BYTES;
@@ -271,8 +276,9 @@ async fn forget(
     let filter = query.filter()?;
     let change = async move |office: Office, by: Administrator| {
         let what = format!("deleted the last values of {:?}", filter.to_string());
-        office.on_all(move |it| it.admin().partition().forget_last_values(filter)).await?;
-        office.commit().await?;
+        let owners = office.present_owners().await?;
+        office.on_all(&owners, ForgetLastValues { filter }).await?;
+        office.commit(&owners).await?;
         by.audit(what);
         Ok(StatusCode::NO_CONTENT)
     };
@@ -299,17 +305,17 @@ async fn tail(
     };
     let id = id.ok_or_else(|| ApiError::bad_request("the parameter tail: give the `tail` of an earlier reply"))?;
     let pattern = filter.to_string();
-    let catches = office.on_all(move |it| it.admin().empty_tap(u64::from_le_bytes(id), filter)).await?;
-    if catches.iter().any(|catch| catch.is_new) {
+    let catches = office.on_all(&office.owners().await?, EmptyTap { id: u64::from_le_bytes(id), filter }).await?;
+    if catches.iter().any(|(_, catch)| catch.is_new) {
         by.audit(format_args!("started a tail of {pattern:?}"));
     }
-    let mut messages = Vec::from_iter(catches.iter().flat_map(|catch| &catch.messages));
+    let mut messages = Vec::from_iter(catches.iter().flat_map(|(_, catch)| &catch.messages));
     messages.sort_by_key(|(at, _)| *at);
     let items = messages.into_iter().map(|(at, message)| {
         let mut view = detail.view(&message.view());
         view.at = Some(office.timestamp(*at));
         view
     });
-    let is_partial = catches.iter().any(|catch| catch.is_partial);
+    let is_partial = catches.iter().any(|(_, catch)| catch.is_partial);
     Ok(Json(Tail { tail: hex::encode(id), items: items.collect(), sampled: is_partial }))
 }

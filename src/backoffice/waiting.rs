@@ -17,14 +17,14 @@ use super::error::ApiError;
 use super::json::Body;
 use super::message::{Detail, MAX_REPLY_BYTES, MessageView, Messages, Purged};
 use super::page::{Cursor, Params, Segments};
+use super::queries::{NewestId, Peek, PurgeSome, RemoveWaiting};
+use super::query::Target;
 use super::shards::DISK_PAUSE;
 use crate::catalog::Reply;
 use crate::message::Message;
 use crate::message::stored::MessageId;
 use crate::partition::{BacklogId, Origin, PeekedMessage, Title};
-use crate::placement::ShardId;
 use crate::protocol::amqp;
-use crate::shard::Stopped;
 
 /// The most dead letters that are sent back at once.
 const BATCH: usize = 256;
@@ -53,18 +53,17 @@ fn not_waiting() -> ApiError {
     )
 }
 
-/// Reads up to `most` of one shard's messages, and returns them with the ID to go on from. It waits for the disk if it
+/// Reads up to `most` of one partition's messages, and returns them with the ID to go on from. It waits for the disk if it
 /// must.
 async fn read(
     office: &Office,
-    shard: ShardId,
+    owner: Target,
     backlog: &BacklogId,
     from: MessageId,
     most: usize,
-) -> Result<(Vec<PeekedMessage>, Option<MessageId>), Stopped> {
+) -> Result<(Vec<PeekedMessage>, Option<MessageId>), ApiError> {
     loop {
-        let backlog = backlog.clone();
-        let part = office.controls.run(shard, move |it| it.admin().partition().peek(&backlog, from, most)).await?;
+        let part = office.query(owner, Peek { backlog: backlog.clone(), from, most }).await?;
         if !part.rows.is_empty() || part.next.is_none() {
             return Ok((part.rows, part.next));
         }
@@ -103,14 +102,14 @@ async fn peek(
 ) -> Result<Json<Messages>, ApiError> {
     let after = page.after.as_deref().map(read_id).transpose()?;
     let (title, first) = (find(&office, &id).await?.title, MessageId(after.map_or(0, |id| id.0.saturating_add(1))));
-    // No message may be left out between two that are shown, so the page ends where any shard's part of it does.
+    // No message may be left out between two that are shown, so the page ends where any partition's part of it does.
     let (mut found, mut end) = (Vec::new(), None);
-    for shard in office.controls.shards() {
+    for owner in office.owners().await? {
         let (mut next, mut due, mut bytes) = (Some(first), page.limit.max(1), 0);
         while let Some(from) = next.filter(|_| due > 0 && bytes < MAX_REPLY_BYTES) {
             let waiters;
-            (waiters, next) = read(&office, shard, &title.id(), from, due).await?;
-            due -= waiters.len();
+            (waiters, next) = read(&office, owner, &title.id(), from, due).await?;
+            due = due.saturating_sub(waiters.len());
             bytes += waiters.iter().map(|it| detail.size_of(&it.message.view())).sum::<usize>();
             found.extend(waiters.iter().map(|waiter| (waiter.id, view(&title, waiter, detail))));
         }
@@ -137,11 +136,12 @@ async fn remove(
     let message = read_id(&message)?;
     let change = async move |office: Office, by: Administrator| {
         let title = find(&office, &id).await?.title;
-        let backlog = title.id();
-        if !office.on_all(move |it| it.admin().partition().remove_waiting(&backlog, &[message])).await?.contains(&1) {
+        let owners = office.present_owners().await?;
+        let counts = office.on_all(&owners, RemoveWaiting { backlog: title.id(), ids: vec![message] }).await?;
+        if counts.iter().all(|&(_, count)| count == 0) {
             return Err(not_waiting());
         }
-        office.commit().await?;
+        office.commit(&owners).await?;
         by.audit(format_args!("removed message {} from {}", message.0, title.place()));
         Ok(StatusCode::NO_CONTENT)
     };
@@ -149,17 +149,14 @@ async fn remove(
 }
 
 /// Removes all the messages that wait now, and returns how many they were.
-pub async fn purge_all(office: &Office, backlog: BacklogId) -> Result<usize, Stopped> {
-    let (newest, mut removed) = (office.on_all(|it| it.broker.store().newest_id()).await?, 0);
-    for (shard, last) in office.controls.shards().zip(newest) {
-        let step = |backlog: BacklogId| {
-            office.controls.run(shard, move |it| it.admin().partition().purge_some(&backlog, last))
-        };
-        while let count @ 1.. = step(backlog.clone()).await? {
+pub async fn purge_all(office: &Office, backlog: BacklogId) -> Result<usize, ApiError> {
+    let (owners, mut removed) = (office.present_owners().await?, 0);
+    for (owner, last) in office.on_all(&owners, NewestId {}).await? {
+        while let count @ 1.. = office.query(owner, PurgeSome { backlog: backlog.clone(), last }).await? {
             removed += count;
         }
     }
-    office.commit().await.map(|()| removed)
+    office.commit(&owners).await.map(|()| removed)
 }
 
 /// Remove all waiting messages.
@@ -210,21 +207,22 @@ async fn send_back(
     let only = request.message.as_deref().map(read_id).transpose()?;
     let change = async move |office: Office, by: Administrator| {
         let (title, mut report) = (find(&office, &id).await?.title, SendBackReport::default());
+        let owners = office.present_owners().await?;
         // A message that is dead-lettered again meanwhile has a newer ID, so it is not sent back a second time.
-        for (shard, newest) in office.controls.shards().zip(office.on_all(|it| it.broker.store().newest_id()).await?) {
+        for (owner, newest) in office.on_all(&owners, NewestId {}).await? {
             let (mut next, last, most) = only.map_or((Some(MessageId(0)), newest, BATCH), |id| (Some(id), id, 1));
             while let Some(from) = next.filter(|&from| from <= last) {
                 let mut letters;
-                (letters, next) = read(&office, shard, &title.id(), from, most).await?;
+                (letters, next) = read(&office, owner, &title.id(), from, most).await?;
                 letters.retain(|letter| letter.id <= last);
-                let (sent, backlog) = (return_to_origins(&office, &title, &letters, &mut report).await?, title.id());
-                office.controls.run(shard, move |it| it.admin().partition().remove_waiting(&backlog, &sent)).await?;
+                let ids = return_to_origins(&office, &title, &letters, &mut report).await?;
+                office.query(owner, RemoveWaiting { backlog: title.id(), ids }).await?;
             }
         }
         if only.is_some() && report.sent + report.left == 0 {
             return Err(not_waiting());
         }
-        office.commit().await?;
+        office.commit(&owners).await?;
         by.audit(format_args!("sent dead letters back from {}: {:?}", title.place(), report.to));
         Ok(Json(report))
     };
@@ -238,7 +236,7 @@ async fn return_to_origins(
     title: &Title,
     letters: &[PeekedMessage],
     report: &mut SendBackReport,
-) -> Result<Vec<MessageId>, Stopped> {
+) -> Result<Vec<MessageId>, ApiError> {
     let start = |letter: &PeekedMessage| {
         let mut bytes = Vec::new();
         let origin = origin_of(*letter.message.view(), title, &mut bytes)?;

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::families::FamilyRow;
 use super::handle::owners_of;
 use super::state::{Broker, Operator};
@@ -21,7 +23,7 @@ use crate::partition::{Env, Origin, PartitionAdmin};
 use crate::placement::ShardId;
 
 /// A shard as a whole.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Summary {
     pub counts: Counts,
     pub connections: usize,
@@ -38,6 +40,8 @@ pub struct Summary {
     pub last_values: usize,
     /// What counts against the memory budget.
     pub memory_bytes: usize,
+    /// That is near this broker's share of the budget. In a cluster, the owners on a shard have shares of their own.
+    pub is_memory_short: bool,
     pub disk_bytes: u64,
     pub is_disk_full: bool,
     /// Persistent messages come faster than the disk takes them, so their publishers wait.
@@ -50,6 +54,7 @@ impl Summary {
         let (uncommitted_bytes, is_disk_behind) = partition.uncommitted();
         let Tally { waiting, waiting_bytes, unsettled } = store.backlogs.tally();
         counts += connections.counts();
+        let memory_bytes = connections.memory_bytes() + store.cached_bytes() + uncommitted_bytes;
         Self {
             counts,
             connections: connections.table.open_count(),
@@ -62,11 +67,25 @@ impl Summary {
             durables: catalog.durables().len(),
             named_queues: catalog.topology().queues().len(),
             last_values: store.last_values.count(),
-            memory_bytes: connections.memory_bytes() + store.cached_bytes() + uncommitted_bytes,
+            memory_bytes,
+            is_memory_short: memory_bytes > cx.memory_share() / 8 * 7,
             disk_bytes: store.log.file_bytes(),
             is_disk_full: store.log.is_short_of_space(),
             is_disk_behind,
         }
+    }
+
+    /// Adds an owner's figures to those of its shard's home, which count the bytes of all the shard's logs already.
+    pub fn add_owner(&mut self, owner: &Self) {
+        self.counts += owner.counts;
+        self.waiting += owner.waiting;
+        self.waiting_bytes += owner.waiting_bytes;
+        self.unacknowledged += owner.unacknowledged;
+        self.subject_queues += owner.subject_queues;
+        self.last_values += owner.last_values;
+        self.memory_bytes += owner.memory_bytes;
+        self.is_disk_full |= owner.is_disk_full;
+        self.is_disk_behind |= owner.is_disk_behind;
     }
 }
 

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
+use serde::{Deserialize, Serialize};
+
 use crate::address::{Address, Subject};
 use crate::context::{Context, Rate};
 use crate::message::MessageRef;
@@ -31,6 +33,7 @@ pub struct Families {
     random: fastrand::Rng,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct FamilyRow {
     pub name: Name,
     pub message_rate: f64,

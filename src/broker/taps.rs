@@ -3,6 +3,8 @@
 use std::mem;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::address::Filter;
 use crate::message::{MessageRef, SharedMessage};
 use crate::time::Time;
@@ -21,7 +23,7 @@ struct Tap {
     bytes: usize,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Catch {
     pub messages: Vec<(Time, SharedMessage)>,
     /// It was full, and let messages pass unseen.

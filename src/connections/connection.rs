@@ -19,7 +19,7 @@ use crate::placement::ShardId;
 use crate::routing::SubscriptionKey;
 
 /// A connection's place on its shard. It is used again once the connection is gone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Slot(pub u32);
 
 impl Slot {

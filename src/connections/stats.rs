@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::connection::{Phase, Slot};
 use super::outbox::Losses;
 use super::subscription::Subscriptions;
 use super::table::Table;
-use crate::access::User;
 use crate::address::Filter;
 use crate::catalog::{Catalog, Durable};
 use crate::context::{PART, Part};
@@ -14,9 +15,10 @@ use crate::mesh::{Registration, Source};
 use crate::message::ConnectionId;
 use crate::time::Time;
 
+#[derive(Serialize, Deserialize)]
 pub struct ConnectionState {
     pub id: ConnectionId,
-    pub user: Arc<User>,
+    pub user: Arc<str>,
     pub subscriptions: usize,
     pub outbox_bytes: usize,
     /// Since when the oldest of what is unsent has waited.
@@ -28,10 +30,11 @@ pub struct ConnectionState {
     pub publish_rate: f64,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct SubscriptionRow {
     pub slot: Slot,
     pub connection: ConnectionId,
-    pub user: Arc<User>,
+    pub user: Arc<str>,
     registration: Arc<Registration>,
     pub durable: Option<Arc<Durable>>,
     pub delivered: u64,
@@ -44,7 +47,7 @@ impl ConnectionState {
         let keys = connection.subscribing.live.values().chain(&connection.subscribing.ending);
         Self {
             id: connection.id,
-            user: connection.login.user.clone(),
+            user: connection.login.user.name.clone(),
             subscriptions: connection.subscribing.live.len(),
             outbox_bytes: outbox.queued_bytes() + outbox.unsent_bytes(),
             behind_since: outbox.behind_since(),
@@ -59,12 +62,12 @@ impl ConnectionState {
 
 impl SubscriptionRow {
     pub fn list(table: &Table, subscriptions: &Subscriptions, catalog: &Catalog, from: usize) -> Part<Self> {
-        let (all, end) = (&subscriptions.slab, subscriptions.slab.capacity().min(from + PART));
+        let (all, end) = (&subscriptions.slab, subscriptions.slab.capacity().min(from.saturating_add(PART)));
         let live = (from..end).filter_map(|index| all.get(index));
         let rows = live.filter(|it| !it.is_ending && table[it.slot].phase == Phase::Open).map(|it| Self {
             slot: it.slot,
             connection: table[it.slot].id,
-            user: table[it.slot].login.user.clone(),
+            user: table[it.slot].login.user.name.clone(),
             registration: it.registration.clone(),
             durable: it.registration.durable.and_then(|id| catalog.durable(id)).cloned(),
             delivered: it.delivered,

@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::ops::{AddAssign, Index};
 
+use serde::{Deserialize, Serialize};
+
 use crate::message::stored::Refusal;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,7 +51,7 @@ const COUNT: usize = Counter::LoginsFailed as usize + 1;
 pub struct Counters([Cell<u64>; COUNT]);
 
 /// The counters at one moment, of one shard or of several together.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Counts([u64; COUNT]);
 
 impl Counter {
@@ -93,6 +95,13 @@ impl Counters {
 
     pub fn read(&self) -> Counts {
         Counts(self.0.each_ref().map(Cell::get))
+    }
+}
+
+impl Counts {
+    /// Gives the higher of the two counts for each counter.
+    pub fn highest(self, other: Self) -> Self {
+        Self(std::array::from_fn(|place| self.0[place].max(other.0[place])))
     }
 }
 

@@ -42,6 +42,7 @@ pub struct Context {
     /// Its shards are the partitions. A cluster's homes have the IDs beyond those.
     pub placement: Placement,
     pub limits: Limits,
+    pub started_at: Time,
     pub now: Time,
     /// What the system's clock showed as the turn began. Only streams go by it, since their readers do.
     pub wall: Timestamp,
@@ -52,6 +53,7 @@ pub struct Context {
 }
 
 /// One part of a long list, and where the next part starts. Lists are read in parts so that no turn takes long.
+#[derive(serde::Serialize, serde::Deserialize)]
 pub struct Part<T, At = usize> {
     pub rows: Vec<T>,
     pub next: Option<At>,
@@ -73,6 +75,7 @@ impl Context {
             has_peers: role != Role::Whole || placement.shard_count() > 1,
             placement,
             limits,
+            started_at: now,
             now,
             wall: Timestamp::default(),
             budget: Budget::default(),

@@ -29,11 +29,12 @@ impl<'a> PartitionAdmin<'a> {
     /// With `only_busy`, it lists just the backlogs that have messages or have missed some.
     pub fn list_backlogs(self, from: usize, only_busy: bool) -> Part<BacklogRow> {
         let (limit, store) = (self.engine.store.backlogs.key_limit(), &self.engine.store);
+        let end = limit.min(from.saturating_add(PART));
         let is_listed = |&key: &BacklogKey| {
             store.backlogs.get(key).is_some_and(|it| !only_busy || !it.is_empty() || store.missed(it.durable()) > 0)
         };
-        let keys = (from..limit.min(from + PART)).map(|index| BacklogKey(index as u32)).filter(is_listed).collect();
-        Part { rows: self.rows_of(keys), next: (from + PART < limit).then_some(from + PART) }
+        let keys = (from..end).map(|index| BacklogKey(index as u32)).filter(is_listed).collect();
+        Part { rows: self.rows_of(keys), next: (end < limit).then_some(end) }
     }
 
     /// Gives this partition's share of a backlog, and of its shovel.
@@ -45,13 +46,15 @@ impl<'a> PartitionAdmin<'a> {
     }
 
     fn rows_of(self, keys: Vec<BacklogKey>) -> Vec<BacklogRow> {
-        keys.into_iter().filter_map(|key| stats::row_of(self.engine, self.env.routing, self.env.cx.now, key)).collect()
+        keys.into_iter().filter_map(|key| stats::row_of(self.engine, self.env.routing, self.env.cx, key)).collect()
     }
 
     /// Gives up to `most` waiting messages, oldest first, from the ID `from` on.
     pub fn peek(self, backlog: &BacklogId, from: MessageId, most: usize) -> Part<PeekedMessage, MessageId> {
         let store = &mut self.engine.store;
-        backlog.key_in(store).map_or(Part { rows: Vec::new(), next: None }, |key| stats::peek(store, key, from, most))
+        backlog
+            .key_in(store)
+            .map_or(Part { rows: Vec::new(), next: None }, |key| stats::peek(store, key, from, most.min(PART)))
     }
 
     /// Removes some of the waiting messages up to `last`, and says how many. Call it until there are none.
@@ -71,12 +74,15 @@ impl<'a> PartitionAdmin<'a> {
 
     /// Gives up to `most` of the last values that match, in order, from behind the address whose bytes are `after`.
     pub fn list_last_values(self, filter: &Filter, after: &[u8], most: usize) -> Part<LastValue, Box<[u8]>> {
-        let (mut rows, Env { cx, routing, .. }) = (Vec::new(), self.env);
+        let (mut rows, mut bytes, Env { cx, routing, .. }) = (Vec::new(), 0, self.env);
         for (seen, entry) in (1..).zip(self.engine.store.last_values.near(filter, after)) {
             let address = entry.value.message.view().address();
             let is_shown = filter.matches(address) && entry.value.is_current(cx.now) && !routing.is_private(address);
-            rows.extend(is_shown.then(|| entry.value.clone()));
-            if rows.len() == most || seen == 4 * PART {
+            if is_shown {
+                bytes += entry.value.message.view().size();
+                rows.push(entry.value.clone());
+            }
+            if rows.len() == most || bytes > stats::PART_BYTES || seen == 4 * PART {
                 return Part { rows, next: Some(address.as_bytes().into()) };
             }
         }
@@ -92,6 +98,7 @@ impl<'a> PartitionAdmin<'a> {
     pub fn commit(self, position: Option<u64>) -> Result<(), Option<u64>> {
         let log = &mut self.engine.store.log;
         let position = position.or((!log.owes() && !self.scans.is_forgetting(OPERATOR)).then(|| log.end()));
+        let position = position.map(|position| position.min(log.end()));
         if position.is_some_and(|position| log.commit(position)) { Ok(()) } else { Err(position) }
     }
 

@@ -5,7 +5,7 @@ use super::store::BacklogKey;
 use crate::routing::{Routing, Takes};
 
 /// Why the subscribers that match a queue take none of its waiting messages.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum PassedOver {
     CannotAcknowledge,
     NotAsked,

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::engine::Engine;
 use super::letter::Origin;
 use super::passed_over::{PassedOver, count_consumers};
@@ -9,32 +11,32 @@ use super::readers;
 use super::store::{BacklogKey, Store};
 use crate::address::Subject;
 use crate::catalog::{Durable, DurableId, Queue};
-use crate::context::Part;
+use crate::context::{Context, Part};
 use crate::message::SharedMessage;
 use crate::message::stored::MessageId;
 use crate::routing::{Routing, inbox_of};
 use crate::time::Time;
 
 /// The most bytes of messages in one part.
-const PART_BYTES: usize = 1024 * 1024;
+pub(super) const PART_BYTES: usize = 1024 * 1024;
 
 /// It names a backlog in the same way on every shard. A shovel goes under its queue's ID.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum BacklogId {
     Subject(Box<[u8]>),
     Numbered(DurableId),
 }
 
 /// Says whose a backlog is.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub enum Title {
-    Subject(Box<[u8]>),
+    Subject(Box<str>),
     Durable(Arc<Durable>),
     Queue(Arc<Queue>),
 }
 
 /// One shard's share of a backlog, or several shards' together.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct BacklogRow {
     pub title: Title,
     pub waiting: u64,
@@ -46,15 +48,23 @@ pub struct BacklogRow {
     pub passed_over: Option<PassedOver>,
     /// The transient messages that it has had no room for, and that no subscriber has been told of.
     pub missed: u64,
-    /// When the oldest waiting message came. It is `Some(None)` if that was before the broker started.
-    pub oldest: Option<Option<Time>>,
+    /// When the oldest waiting message came.
+    pub oldest: Option<Arrival>,
     pub in_rate: f64,
     pub out_rate: f64,
     pub max_messages: Option<u64>,
     pub max_bytes: Option<u64>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Arrival {
+    pub at: Time,
+    /// If it is false, the message is from before its owner started, and `at` is the time of that start.
+    pub is_known: bool,
+}
+
 /// A copy of a waiting message.
+#[derive(Serialize, Deserialize)]
 pub struct PeekedMessage {
     pub id: MessageId,
     pub deliveries: u32,
@@ -64,7 +74,7 @@ pub struct PeekedMessage {
 impl Title {
     pub fn id(&self) -> BacklogId {
         match self {
-            Self::Subject(subject) => BacklogId::Subject(subject.clone()),
+            Self::Subject(subject) => BacklogId::Subject(subject.as_bytes().into()),
             Self::Durable(durable) => BacklogId::Numbered(durable.id),
             Self::Queue(queue) => BacklogId::Numbered(queue.id),
         }
@@ -72,7 +82,7 @@ impl Title {
 
     /// Whether its name would give an inbox away.
     pub fn is_in_inbox(&self) -> bool {
-        matches!(self, Self::Subject(subject) if inbox_of(Subject::trusted(subject).into()).is_some())
+        matches!(self, Self::Subject(subject) if inbox_of(Subject::trusted(subject.as_bytes()).into()).is_some())
     }
 
     pub fn place(&self) -> Origin {
@@ -85,7 +95,7 @@ impl Title {
 
     pub fn name(&self) -> &str {
         match self {
-            Self::Subject(subject) => Subject::trusted(subject).as_str(),
+            Self::Subject(subject) => subject,
             Self::Durable(durable) => &durable.name.name,
             Self::Queue(queue) => &queue.resource.name,
         }
@@ -93,6 +103,11 @@ impl Title {
 }
 
 impl BacklogRow {
+    /// Gives the age of the oldest waiting message, or as much of it as is known.
+    pub fn oldest_seconds(&self, now: Time) -> Option<f64> {
+        self.oldest.map(|oldest| now.0.saturating_sub(oldest.at.0) as f64 / 1000.0)
+    }
+
     pub fn merge(&mut self, other: &Self) {
         // A limit is for each shard, so it counts once for each that has messages.
         let are_both_used = self.waiting > 0 && other.waiting > 0;
@@ -123,19 +138,20 @@ impl BacklogId {
 
 pub(super) fn title_of(engine: &Engine, key: BacklogKey) -> Option<Title> {
     match (engine.store.backlogs.get(key)?.subject(), &engine.states[key].durable) {
-        (Some(subject), _) => Some(Title::Subject(subject.as_bytes().into())),
+        (Some(subject), _) => Some(Title::Subject(subject.as_str().into())),
         (None, Some(durable)) => Some(Title::Durable(durable.clone())),
         (None, None) => engine.states[key].named.as_ref().map(|named| Title::Queue(named.queue.clone())),
     }
 }
 
-pub(super) fn row_of(engine: &Engine, routing: &mut Routing, now: Time, key: BacklogKey) -> Option<BacklogRow> {
+pub(super) fn row_of(engine: &Engine, routing: &mut Routing, cx: &Context, key: BacklogKey) -> Option<BacklogRow> {
     let title = title_of(engine, key)?;
     let ((consumers, passed_over), store) = (count_consumers(engine, routing, key), &engine.store);
     let (backlog, state) = (&store.backlogs[key], &engine.states[key]);
     let in_stream = readers::messages_of(store, key).filter(|_| state.is_stream());
     let own = |count: u64| if state.is_shovel() { 0 } else { count };
-    let [in_rate, out_rate] = [state.arrivals, state.removals].map(|rate| own(1) as f64 * rate.per_second(now));
+    let [in_rate, out_rate] = [state.arrivals, state.removals].map(|rate| own(1) as f64 * rate.per_second(cx.now));
+    let arrival = |at: Option<Time>| Arrival { at: at.unwrap_or(cx.started_at), is_known: at.is_some() };
     Some(BacklogRow {
         title,
         waiting: own(backlog.waiting()) + in_stream.map_or(0, |it| it.count()),
@@ -145,7 +161,7 @@ pub(super) fn row_of(engine: &Engine, routing: &mut Routing, now: Time, key: Bac
         consumers,
         passed_over,
         missed: store.missed(backlog.durable()),
-        oldest: backlog.oldest_waiting().filter(|_| !state.is_shovel()).map(|id| store.timeline.time_of(id)),
+        oldest: backlog.oldest_waiting().filter(|_| !state.is_shovel()).map(|id| arrival(store.timeline.time_of(id))),
         in_rate,
         out_rate,
         max_messages: state.config.rules.max_messages,

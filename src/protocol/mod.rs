@@ -26,7 +26,7 @@ use crate::wire::native::CloseReason;
 pub const TLS_REQUIRED: &str =
     "this broker requires TLS; connect with corecast+tls://, tls:// for NATS, or amqps:// for AMQP";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Protocol {
     Native,
     Nats,

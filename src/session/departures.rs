@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::origin::Origin;
 use crate::message::ConnectionId;
 use crate::time::Time;
@@ -11,6 +13,7 @@ use crate::wire::native::CloseReason;
 /// How many connections a shard remembers of those that it has closed, and again of those that have left.
 const REMEMBERED: usize = 200;
 
+#[derive(Serialize, Deserialize)]
 pub struct Departure {
     pub id: ConnectionId,
     pub name: Option<Arc<str>>,

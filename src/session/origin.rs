@@ -2,11 +2,13 @@
 
 use std::net::SocketAddr;
 
+use serde::{Deserialize, Serialize};
+
 use crate::protocol::Protocol;
 use crate::time::Time;
 use crate::transport::Carrier;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Origin {
     pub address: SocketAddr,
     pub protocol: Protocol,

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::origin::Origin;
 use super::sessions::{Sessions, Stage};
 use crate::broker::Admin;
 use crate::connections::{ConnectionState, Slot, SubscriptionRow};
 use crate::context::{PART, Part};
 
+#[derive(Serialize, Deserialize)]
 pub struct ConnectionRow {
     pub state: ConnectionState,
     pub name: Option<Arc<str>>,

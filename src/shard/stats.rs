@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::broker::Summary;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ShardStats {
     pub summary: Summary,
     /// The CPU time of the shard's thread since the start, in the kernel too.
@@ -15,10 +17,10 @@ pub struct ShardStats {
 }
 
 /// How long the log's synced writes have taken.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Syncs {
     /// How many syncs took up to each of [`Syncs::BOUNDS`] and more than the one before. The last count has the rest.
-    pub counts: [u64; Self::BOUNDS.len() + 1],
+    pub counts: [u64; Syncs::BOUNDS.len() + 1],
     pub total: Duration,
 }
 

@@ -22,7 +22,7 @@ pub struct Transport {
 }
 
 /// The kind of transport that carries a connection's bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Carrier {
     Tcp,
     Tls,

@@ -78,3 +78,9 @@ export const sentence = (text) => text.replace(/^[a-z]+\b/, (word) => word[0].to
 
 /** @param {unknown} error */
 export const reasonOf = (error) => sentence(error instanceof Error ? error.message : String(error));
+
+/**
+ * Gives a shard's number, and in a cluster its node too.
+ * @param {{shard: number, node?: string}} place
+ */
+export const shardName = ({ shard, node }) => (node ? `${shard} on ${node}` : String(shard));

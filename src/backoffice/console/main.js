@@ -30,7 +30,7 @@ function report(error) {
     const advice = "Check that it runs, and the network. This page keeps trying.";
     patch(banner, callout("critical", "The broker cannot be reached", [age, advice]));
   } else {
-    // A cluster's node that does not serve refuses all pages but one in this way.
+    // A cluster's node refuses in this way if it has no lease, or if a partition has no leader.
     const isUnavailable = error instanceof Refused && error.message.startsWith("unavailable:");
     const lead = isUnavailable && session && h("a", { class: "button", href: href("cluster") }, "See the cluster");
     patch(banner, callout("warning", reasonOf(error), null, lead));

@@ -38,7 +38,8 @@ export interface Sample {
   disk_free_bytes: number;
   syncs: number;
   sync_seconds: number;
-  shards: { cpu_seconds: number; connections: number; messages_routed: number; memory_bytes: number }[];
+  shards: { node?: string; cpu_seconds: number; connections: number; messages_routed: number; memory_bytes: number }[];
+  nodes?: { address: string; started_at: number }[];
 }
 
 export interface Connection {
@@ -47,6 +48,7 @@ export interface Connection {
   user: string;
   address: string;
   protocol: string;
+  node?: string;
   shard: number;
   connected_at: number;
   subscriptions: number;
@@ -67,6 +69,7 @@ export interface ClosedConnection {
   user: string | null;
   address: string;
   protocol: string;
+  node?: string;
   closed_at: number;
   by: "broker" | "client";
   reason: string;
@@ -74,7 +77,14 @@ export interface ClosedConnection {
   missed: number;
 }
 
-export type Family = { name: string; kind: string; shard: number; message_rate: number; byte_rate: number };
+export interface Family {
+  name: string;
+  kind: string;
+  node?: string;
+  shard: number;
+  message_rate: number;
+  byte_rate: number;
+}
 
 export interface Subscription {
   connection: string;

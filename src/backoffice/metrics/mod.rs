@@ -1,5 +1,7 @@
 //! Chooses the series that `/metrics` gives Prometheus, and leaves their encoding to `scrape`. However many
 //! connections, subjects and backlogs there are, the series stay few.
+//!
+//! A cluster's node gives only its own homes and the owners that it has now, so a sum over the nodes is the cluster's.
 
 mod cluster;
 mod process;
@@ -17,8 +19,8 @@ use utoipa_axum::routes;
 
 use super::auth::Monitor;
 use super::error::ApiError;
+use super::node_sample::NodeSample;
 use super::sample::Sample;
-use super::shards::seconds_since;
 use super::streams::survey;
 use super::{Office, backlogs, run_blocking};
 use crate::broker::Summary;
@@ -42,22 +44,23 @@ pub fn routes() -> OpenApiRouter<Office> {
     responses((status = 200, description = "The metrics in Prometheus's text format.", body = String)),
 )]
 async fn metrics(_: Monitor, State(office): State<Office>) -> Result<impl IntoResponse, ApiError> {
-    let (sample, largest) = (office.sample().await?, backlogs::largest(&office).await?);
-    let (memory_budget, started_at) =
-        (office.look(|broker| broker.limits().memory).await?, office.controls.started_at());
-    let (all_streams, cluster) = (survey::all(&office).await?, cluster::read(&office).await?);
+    let own = NodeSample::take(&office).await?;
+    let (sample, started_at) = (Sample::new(office.now(), vec![own]), office.controls.started_at());
+    let largest = backlogs::largest(&office, &sample.owners()).await?;
+    let (all_streams, cluster) =
+        (survey::of_partitions(&office, sample.partitions()).await?, cluster::read(&office).await?);
     let text = run_blocking(move || {
         let mut scrape = Scrape::default();
         let version = vec![("version", env!("CARGO_PKG_VERSION").into())];
         scrape.several("corecast_build_info", "Always 1; the label has the version.", [(version, 1.0)]);
         add_counters(&mut scrape, &sample);
         add_levels(&mut scrape, &sample);
-        add_shards(&mut scrape, &sample, memory_budget);
+        add_shards(&mut scrape, &sample.nodes[0]);
         add_disk(&mut scrape, &sample);
-        add_backlogs(&mut scrape, &sample, &largest, started_at);
+        add_backlogs(&mut scrape, &sample, &largest);
         streams::add(&mut scrape, all_streams);
         cluster.iter().for_each(|figures| cluster::add(&mut scrape, figures));
-        process::add(&mut scrape, Time(office.timestamp(started_at)), sample.resident_bytes);
+        process::add(&mut scrape, Time(office.timestamp(started_at)), sample.nodes[0].resident_bytes);
         scrape.encode()
     });
     Ok(([(CONTENT_TYPE, FORMAT)], text.await?))
@@ -100,17 +103,16 @@ fn add_levels(scrape: &mut Scrape, sample: &Sample) {
     sum("corecast_waiting_messages", "Messages that wait in all backlogs.", |it| it.waiting as f64);
     sum("corecast_waiting_bytes", "Bytes of those messages.", |it| it.waiting_bytes as f64);
     sum("corecast_unacknowledged_messages", "Messages that consumers hold.", |it| it.unacknowledged as f64);
-    let limit = sample.shards[0].connection_limit;
+    let limit = sample.nodes[0].connection_limit();
     scrape.one("corecast_max_connections", "The most connections that the broker takes.", limit as f64);
 }
 
-fn add_shards(scrape: &mut Scrape, sample: &Sample, memory_budget: usize) {
+fn add_shards(scrape: &mut Scrape, node: &NodeSample) {
     let mut each = |name, help, figure: &dyn Fn(&ShardStats) -> f64| {
-        let series =
-            sample.shards.iter().enumerate().map(|(shard, it)| (vec![("shard", shard.to_string())], figure(it)));
+        let series = node.shards.iter().enumerate().map(|(shard, it)| (vec![("shard", shard.to_string())], figure(it)));
         scrape.several(name, help, series);
     };
-    let share = (memory_budget / sample.shards.len()) as f64;
+    let share = (node.memory_budget / node.shards.len()) as f64;
     each("corecast_shard_cpu_seconds_total", "CPU time of a shard's thread.", &|it| it.cpu.as_secs_f64());
     each("corecast_shard_routed_messages_total", "Messages that came to a shard as their owner.", &|it| {
         it.summary.counts[Counter::Routed] as f64
@@ -123,26 +125,32 @@ fn add_shards(scrape: &mut Scrape, sample: &Sample, memory_budget: usize) {
 }
 
 fn add_disk(scrape: &mut Scrape, sample: &Sample) {
-    let any = |holds: fn(&Summary) -> bool| f64::from(sample.shards.iter().any(|it| holds(&it.summary)));
+    let any = |holds: fn(&Summary) -> bool| f64::from(sample.shards().any(|it| holds(&it.summary)));
     scrape.one("corecast_disk_used_bytes", "Size of the logs' files.", sample.sum(|it| it.disk_bytes) as f64);
-    scrape.one("corecast_disk_free_bytes", "Free space beside the data directory.", sample.disk_free_bytes as f64);
+    scrape.one(
+        "corecast_disk_free_bytes",
+        "Free space beside the data directory.",
+        sample.nodes[0].disk_free_bytes as f64,
+    );
     scrape.one("corecast_disk_full", "1 while persistent messages are refused for space.", any(|it| it.is_disk_full));
     scrape.one("corecast_disk_behind", "1 while publishers wait for the disk.", any(|it| it.is_disk_behind));
 
-    let syncs = || sample.shards.iter().map(|it| &it.syncs);
+    let syncs = || sample.shards().map(|it| &it.syncs);
     let counts = Vec::from_iter((0..=Syncs::BOUNDS.len()).map(|place| syncs().map(|it| it.counts[place]).sum()));
     let sum = syncs().map(|it| it.total).sum::<Duration>().as_secs_f64();
     scrape.histogram("corecast_sync_duration_seconds", "Time of a synced write.", &Syncs::BOUNDS, &counts, sum);
 }
 
 /// Adds the series about backlogs. `largest` has all that are not empty, the largest first.
-fn add_backlogs(scrape: &mut Scrape, sample: &Sample, largest: &[BacklogRow], started_at: Time) {
-    let first = &sample.shards[0].summary;
-    let kinds =
-        [("queue", sample.sum(|it| it.subject_queues)), ("durable", first.durables), ("amqp", first.named_queues)];
+fn add_backlogs(scrape: &mut Scrape, sample: &Sample, largest: &[BacklogRow]) {
+    let kinds = [
+        ("queue", sample.sum(|it| it.subject_queues)),
+        ("durable", sample.of_catalog(|it| it.durables)),
+        ("amqp", sample.of_catalog(|it| it.named_queues)),
+    ];
     let kinds = kinds.map(|(kind, count)| (vec![("kind", kind.into())], count as f64));
     scrape.several("corecast_backlogs", "Subjects' queues, durable subscriptions and AMQP queues.", kinds);
-    let age = |row: &BacklogRow| row.oldest.map_or(0.0, |at| seconds_since(at.unwrap_or(started_at), sample.at));
+    let age = |row: &BacklogRow| row.oldest_seconds(sample.at).unwrap_or(0.0);
     let oldest = largest.iter().map(age).fold(0.0, f64::max);
     scrape.one("corecast_oldest_message_age_seconds", "How long the oldest message of any backlog has waited.", oldest);
 

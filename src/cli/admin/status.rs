@@ -1,6 +1,7 @@
 //! The `status` command, which turns two samples of the broker's overview into rates and prints them. The broker
 //! decides the alarms.
 
+use std::mem;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use super::{backlogs, connections};
 
 /// The time between the two samples.
 const PAUSE: Duration = Duration::from_secs(1);
+const TRIES: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,10 +28,18 @@ pub struct Args {
 
 pub fn run(Args { json, api }: Args) -> Result<()> {
     let look = || api.ask::<Value>(Method::GET, "/api/overview", Vec::new());
-    let before = look()?;
-    sleep(PAUSE);
     let mut overview = look()?;
-    ensure!(overview["started_at"] == before["started_at"], "the broker has restarted just now; try again");
+    let mut tries = 0..TRIES;
+    // The counters of a cluster are sums over the nodes that answer, so they jump when one comes, goes or restarts.
+    let before = loop {
+        ensure!(tries.next().is_some(), "nodes keep coming and going; try again, or run `corecast cluster status`");
+        sleep(PAUSE);
+        let before = mem::replace(&mut overview, look()?);
+        ensure!(overview["started_at"] == before["started_at"], "the broker has restarted just now; try again");
+        if overview["now"]["nodes"] == before["now"]["nodes"] {
+            break before;
+        }
+    };
     overview["rates"] = rates(&before["now"], &overview["now"]);
     screen::print(if json { vec![screen::json(&overview)] } else { report(&overview) })
 }
@@ -37,7 +47,7 @@ pub fn run(Args { json, api }: Args) -> Result<()> {
 fn rates(before: &Value, now: &Value) -> Value {
     let rise = |pointer: &str| {
         let [before, now] = [before, now].map(|sample| sample.pointer(pointer).map_or(0.0, number));
-        now - before
+        (now - before).max(0.0)
     };
     let seconds = rise("/at").max(1.0) / 1000.0;
     let per_second = |pointer: String| (rise(&pointer) / seconds * 1000.0).round() / 1000.0;
@@ -100,7 +110,6 @@ fn figures(overview: &Value) -> [(&'static str, String); 11] {
     let syncs = rates["mean_sync_seconds"]
         .as_f64()
         .map_or("no syncs".into(), |mean| format!("{} syncs/s of {:.2} ms each", rate(&rates["syncs"]), mean * 1000.0));
-    let loads = Vec::from_iter(items(&rates["shard_loads"]).iter().map(|load| format!("{:.0}%", number(load) * 100.0)));
     [
         ("broker", format!("corecast {}, up {uptime}", cell(&overview["version"]))),
         ("in", flow("messages_in", "bytes_in")),
@@ -112,13 +121,32 @@ fn figures(overview: &Value) -> [(&'static str, String); 11] {
         ("backlogs", format!("{backlogs}, with {waiting} waiting ({waiting_bytes}), {unacknowledged} unacknowledged")),
         ("memory", format!("{memory} of the budget's {budget}, {resident} resident")),
         ("disk", format!("{disk} used, {free} free, {syncs}")),
-        ("shard load", loads.join(" ")),
+        ("shard load", loads(items(&now["shards"]), items(&rates["shard_loads"]))),
     ]
+}
+
+/// Lists the shards' loads. In a cluster, each node's come after its name.
+fn loads(shards: &[Value], loads: &[Value]) -> String {
+    let all = Vec::from_iter(shards.iter().map(|shard| &shard["node"]).zip(loads));
+    let nodes = all.chunk_by(|a, b| a.0 == b.0).map(|shards| {
+        let name = Some(shards[0].0).filter(|node| !node.is_null()).map(cell);
+        let loads = shards.iter().map(|(_, load)| format!("{:.0}%", number(load) * 100.0));
+        Vec::from_iter(name.into_iter().chain(loads)).join(" ")
+    });
+    Vec::from_iter(nodes).join(", ")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_loads_of_a_cluster_are_grouped_by_node() {
+        let (shards, figures) =
+            (["a:1", "a:1", "b:1"].map(|node| json!({ "node": node })), [0.5, 0.25, 1.0].map(Value::from));
+        assert_eq!(loads(&shards, &figures), "a:1 50% 25%, b:1 100%");
+        assert_eq!(loads(&[json!({}), json!({})], &figures[..2]), "50% 25%");
+    }
 
     #[test]
     fn a_rate_is_the_rise_between_two_samples_over_the_time_between_them() {

@@ -15,7 +15,7 @@ use super::logging::ALWAYS;
 use super::systemd;
 use super::udp::Udp;
 use crate::access::random_bytes;
-use crate::backoffice::{self, Office, Settings, founding_router};
+use crate::backoffice::{self, Settings, founding_router};
 use crate::broker::{ClusterView, Node, Setup};
 use crate::catalog::{CONTROLLER, Catalog};
 use crate::cli::data::random_seed;
@@ -246,7 +246,6 @@ pub fn ports(
 /// asks for. Otherwise every node would exit. It returns only if the node cannot go on.
 pub async fn open_each_tenure(
     controls: &Controls,
-    office: &Office,
     timeout: Duration,
     needs_admin: bool,
     prepare: impl AsyncFn() -> Result<()>,
@@ -280,7 +279,6 @@ pub async fn open_each_tenure(
                 Err(Stopped) => continue,
             }
         }
-        office.restart_history();
         if controls.open_tenure(term, timeout).await.is_ok() {
             info!(target: ALWAYS, term, "this node serves");
         }

@@ -307,8 +307,7 @@ async fn control(args: &Args, loaded: &Loaded, imports: Imports, log: &Log) -> R
     tokio::spawn(systemd::feed_watchdog(Some(controls.clone())));
 
     let outcome = {
-        let mut tenures =
-            pin!(cluster::open_each_tenure(controls, &office, config.cluster.timeout, needs_admin, prepare));
+        let mut tenures = pin!(cluster::open_each_tenure(controls, config.cluster.timeout, needs_admin, prepare));
         let mut rosters = pin!(async {
             match &peering {
                 Some(peering) => cluster::keep_rosters(peering, &disk).await,

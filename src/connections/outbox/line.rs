@@ -81,7 +81,7 @@ struct LaneId {
 }
 
 /// Why messages did not reach a receiver.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Losses {
     /// These were dropped for lack of room, whether they were sheddable or had to be discarded.
     pub shed: u64,

@@ -2,7 +2,7 @@
 
 import { get, Refused } from "../api.js";
 import { h, patch } from "../dom.js";
-import { bytes, clock, count, day, duration, protocolName, rate } from "../format.js";
+import { bytes, clock, count, day, duration, protocolName, rate, shardName } from "../format.js";
 import { go, href, parameter } from "../route.js";
 import { callout, detail, figure, tile } from "../widgets.js";
 import { closeButton, connectionName, isBehind } from "./connections.js";
@@ -17,7 +17,7 @@ function summary(it) {
     `user ${it.user}`,
     it.address,
     protocolName(it.protocol),
-    `shard ${it.shard}`,
+    `shard ${shardName(it)}`,
     `since ${day(it.connected_at)}, ${clock(it.connected_at)}`,
   );
   const close = closeButton(it, () => go(href("connections")));

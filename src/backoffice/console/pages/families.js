@@ -1,6 +1,6 @@
 // The busiest families, and the shards that own them.
 
-import { byteRate, rate } from "../format.js";
+import { byteRate, rate, shardName } from "../format.js";
 import { pagedList } from "../list.js";
 import { href } from "../route.js";
 import { actions } from "../table.js";
@@ -12,7 +12,7 @@ import { code, emptyState, figure, link } from "../widgets.js";
 const COLUMNS = [
   { title: "Family", cell: (it) => code(it.name) },
   { title: "Kind", cell: (it) => it.kind },
-  { title: "Shard", kind: "number", cell: (it) => String(it.shard) },
+  { title: "Shard", kind: "number", cell: shardName },
   { title: "Messages", kind: "number", cell: (it) => figure(it.message_rate, rate) },
   { title: "Traffic", kind: "number", cell: (it) => figure(it.byte_rate, byteRate) },
 ];

@@ -21,7 +21,10 @@ const GAP_MS = 10_000;
  */
 function pointsOf(samples, limits) {
   let start = 0;
-  const points = samples.map((sample) => {
+  const nodes = samples.map((sample) => JSON.stringify(sample.nodes));
+  const points = samples.map((sample, index) => {
+    // A cluster's counters jump when a node comes, goes or restarts, so no rate is taken across that.
+    if (nodes[index] !== nodes[start]) start = index;
     while (sample.at - samples[start + 1]?.at >= RATE_SPAN_MS) start++;
     const before = samples[start];
     const seconds = (sample.at - before.at) / 1000;
@@ -29,8 +32,8 @@ function pointsOf(samples, limits) {
     const rate = (counter) => (seconds > 0 ? Math.max(counter(sample) - counter(before), 0) / seconds : 0);
     return { at: sample.at, sample, limits, rate };
   });
-  // The first sample has no earlier one to take a difference from.
-  return points.length > 1 ? points.slice(1) : points;
+  // A sample that has no earlier one to take a difference from is left out, unless it is the newest.
+  return points.filter((_, index) => index === points.length - 1 || (index > 0 && nodes[index] === nodes[index - 1]));
 }
 
 /** Gives a function that adds an overview's sample to those before it. */

@@ -2,7 +2,7 @@
 
 import { get } from "../api.js";
 import { h, patch } from "../dom.js";
-import { byteRate, bytes, count, duration, percent, plural, rate, short } from "../format.js";
+import { byteRate, bytes, count, duration, percent, plural, rate, shardName, short } from "../format.js";
 import { filter } from "../list.js";
 import { backlogHref, connectionHref, href, parameter } from "../route.js";
 import { isAdministrator } from "../session.js";
@@ -15,13 +15,13 @@ import { overviewCharts, timeline } from "./overview-charts.js";
 /** @import { Alarm, Backlog, Column, Connection, Overview, View } from "../types.js" */
 /** @import { Point } from "./overview-charts.js" */
 /** @typedef {[target: string, text: string]} Lead */
-/** @typedef {{index: number, load: number, routed: number, connections: number, memory: number}} ShardRow */
+/** @typedef {{name: string, load: number, routed: number, connections: number, memory: number}} ShardRow */
 
 const SPANS = { "": "Last 5 minutes", "15m": "Last 15 minutes" };
 
 /** @type {Column<ShardRow>[]} */
 const SHARD_COLUMNS = [
-  { title: "Shard", cell: (it) => `Shard ${it.index}` },
+  { title: "Shard", cell: (it) => `Shard ${it.name}` },
   { title: "Load", kind: "wide", cell: (it) => h("div", { class: "load" }, percent(it.load), gauge(it.load)) },
   { title: "Routed", kind: "number", cell: (it) => figure(it.routed, rate) },
   { title: "Connections", kind: "number", cell: (it) => figure(it.connections, count) },
@@ -78,7 +78,9 @@ function lead({ kind }, { slowest, largest }) {
       return [href("backlogs", { sort: "bytes" }), "See the largest backlogs"];
     case "stream_gap":
       return [href("streams", { sort: "bytes" }), "See the streams"];
+    case "partitions_absent":
     case "copies_missing":
+    case "nodes_absent":
       return [href("cluster"), "See the cluster"];
     case "disk_behind":
       return [href("connections", { sort: "publishing" }), "See the busiest publishers"];
@@ -132,7 +134,7 @@ function tiles({ now, limits }, point) {
  */
 function shardRows({ sample, rate }) {
   return sample.shards.map((shard, index) => ({
-    index,
+    name: shardName({ shard: index - sample.shards.findIndex((it) => it.node === shard.node), node: shard.node }),
     load: rate((it) => it.shards[index].cpu_seconds),
     routed: rate((it) => it.shards[index].messages_routed),
     connections: shard.connections,
@@ -162,7 +164,7 @@ export function overviewPage() {
     key: (it) => it.id,
     empty: () => emptyState("No messages wait", "A queue or a durable that fills up will be named here."),
   });
-  const shards = table({ label: "Shards", columns: SHARD_COLUMNS, key: (it) => String(it.index), empty: () => null });
+  const shards = table({ label: "Shards", columns: SHARD_COLUMNS, key: (it) => it.name, empty: () => null });
   const charts = overviewCharts();
   const extend = timeline();
 

@@ -13,7 +13,7 @@ use crate::log::Damage;
 use crate::message::Message;
 use crate::time::Timestamp;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
 pub struct FileId {
     pub stream: StreamId,
     /// A message's *offset* is its distance from this sequence number.

@@ -3,7 +3,7 @@
 //! Posts for a home that has no channel are dropped. Those for a partition wait for its next channel.
 
 use super::state::Broker;
-use crate::context::Role;
+use crate::context::{Counts, Role};
 use crate::placement::ShardId;
 
 impl Broker {
@@ -48,6 +48,15 @@ impl Broker {
     /// Takes the posts that this turn has made so far for one peer.
     pub fn take_batch_for(&mut self, peer: ShardId) -> Option<crate::mesh::Batch> {
         self.cx.mesh.take_for(peer)
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.cx.counters.read()
+    }
+
+    /// Has a home keep what an owner on its shard has counted, so that the node's counters do not fall when that ends.
+    pub fn add_counts(&self, counts: Counts) {
+        self.cx.counters.add_all(counts);
     }
 
     /// Whether some batch from `peer` has not been worked through yet.

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::catalog::{NodeId, Roster};
+use serde::{Deserialize, Serialize};
 
+use crate::catalog::{NodeId, Roster};
 use crate::placement::ShardId;
 use crate::time::Time;
 
@@ -35,7 +36,7 @@ pub struct Node {
     pub urls: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CopyHealth {
     pub is_in_step: bool,
     pub silent_since: Option<Time>,
@@ -55,6 +56,28 @@ impl Node {
 }
 
 impl ClusterView {
+    pub fn set_roster(&mut self, roster: Arc<Roster>) {
+        for place in 0..roster.nodes.last().map_or(0, |it| it.id.index() + 1).max(self.nodes.len()) {
+            let (id, address) = (NodeId(place as u8), roster.node(NodeId(place as u8)).map(|it| it.address.clone()));
+            let node = self.node(id);
+            // A node's URLs may come before the roster that has it.
+            if address.is_none() && !node.address.is_empty() {
+                node.urls.clear();
+            }
+            node.address = address.unwrap_or_default();
+        }
+        self.roster = roster;
+    }
+
+    pub fn set_urls(&mut self, node: NodeId, urls: Vec<String>) {
+        self.node(node).urls = urls;
+    }
+
+    fn node(&mut self, id: NodeId) -> &mut Node {
+        self.nodes.resize_with(self.nodes.len().max(id.index() + 1), Node::default);
+        &mut self.nodes[id.index()]
+    }
+
     /// Says why no client gets in, unless they do.
     pub fn refusal(&self) -> Option<&'static str> {
         match self.leader {

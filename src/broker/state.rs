@@ -204,12 +204,6 @@ impl Broker {
         self.partition.wake_stalled();
     }
 
-    /// Gives a standby's broker the users of `catalog`, so that they can log in to its HTTP API.
-    pub fn replace_users(&mut self, catalog: &crate::catalog::Catalog) {
-        self.catalog = CatalogCache::new(catalog.only_users(), self.catalog.configured().clone());
-        self.cluster.iter_mut().for_each(|cluster| cluster.knows_users = true);
-    }
-
     #[inline]
     pub fn count(&self, counter: Counter, count: u64) {
         self.cx.counters.add(counter, count);

@@ -105,12 +105,6 @@ impl Catalog {
         id.queue().map_or(self.stream(id).is_some(), |queue| self.has(queue))
     }
 
-    pub fn only_users(&self) -> Self {
-        let mut catalog = Self::default();
-        self.settings().users().for_each(|user| catalog.apply(&Change::Set(Setting::User(user.clone()))));
-        catalog
-    }
-
     pub fn find_durable(&self, name: &DurableName) -> Option<&Arc<Durable>> {
         self.durable(*self.by_name.get(name)?)
     }

@@ -1,7 +1,5 @@
 //! What a copy remembers while it leads.
 
-use std::time::Instant;
-
 use crate::log::Members;
 
 /// What lasts for one term as the leader.
@@ -9,9 +7,7 @@ use crate::log::Members;
 pub struct Leading {
     /// The members of the entry that is about to be proposed.
     pub next_members: Members,
-    pub check_started_at: Option<Instant>,
-    /// When the last check started that a majority has answered. No other leader had been elected by then.
-    pub confirmed_at: Option<Instant>,
+
     /// A copy is in step if it has what was committed half a timeout to a whole one ago, which is the first of these.
     pub marks: [u64; 2],
     pub ticks: u32,

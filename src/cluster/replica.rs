@@ -4,7 +4,6 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::time::Instant;
 
 use raft::prelude::{Entry, Message, MessageType};
 use raft::{Config, RawNode, SnapshotStatus, StateRole};
@@ -195,18 +194,10 @@ impl Replica {
         }
     }
 
-    /// Stands for election now, unless it has a leader that it has lately heard or is counting votes already.
-    pub fn stand(&mut self, log: &mut Log, now: Time) {
-        let has_leader = self.leader().is_some() && self.leaderless_ticks() < TICKS as usize;
-        if !has_leader && self.raft.raft.state != StateRole::Candidate && self.may_stand(log, now) {
-            _ = self.raft.campaign();
-        }
-    }
-
     /// Does all that Raft and the messages that have come call for, as far as the log allows.
     ///
     /// While the log's owner `is_serving`, it stops as soon as the lead is lost. That owner must go before the log changes.
-    pub fn work(&mut self, log: &mut Log, (instant, now): (Instant, Time), is_serving: bool, is_willing: bool) {
+    pub fn work(&mut self, log: &mut Log, now: Time, is_serving: bool, is_willing: bool) {
         self.propose(log);
         if let Some(position) = log.damage().filter(|_| self.end.is_none()) {
             self.lose(format_args!("is damaged at position {position}"));
@@ -226,7 +217,6 @@ impl Replica {
             if self.is_established()
                 && let Some(check) = log.start_check()
             {
-                self.leading.check_started_at = Some(instant);
                 self.raft.read_index(check.0.to_le_bytes().into());
                 continue;
             }
@@ -294,7 +284,7 @@ impl Replica {
         ready.take_entries().into_iter().for_each(|entry| self.append(log, &entry));
         if !ready.read_states().is_empty() {
             log.confirm_check();
-            (self.leading.confirmed_at, self.has_progress) = (self.leading.check_started_at, true);
+            self.has_progress = true;
         }
         // The answer to a heartbeat promises no entry, and a slow disk must not make the copy look dead.
         let is_prompt = |it: &Message| it.msg_type == MessageType::MsgHeartbeatResponse && log.is_saved(0);

@@ -3,7 +3,7 @@
 use tracing::error;
 
 use super::history::History;
-use crate::catalog::{Change, Setting, SettingName};
+
 use crate::log::{Group, Log};
 use crate::partition::store::{Holder, Record, Store};
 
@@ -16,8 +16,7 @@ pub struct Standby {
     pub applied: u64,
     /// The entries up to this one have been asked of the disk.
     requested: u64,
-    /// The standby's broker has the users as they are now. They may ask it for the cluster's status.
-    pub has_told_users: bool,
+
     /// The next entry is whole, and has a record that this release cannot read.
     pub is_stuck: bool,
     /// It is kept to save allocations.
@@ -65,8 +64,7 @@ impl Standby {
     fn apply_group(&mut self, store: &mut Store, group: &Group, bytes: &[u8]) -> Option<()> {
         for (place, body) in group.records(bytes).filter(|_| !group.holds_members()) {
             let record = Record::decode(body, &mut self.holders)?;
-            self.has_told_users &=
-                !matches!(record, Record::Catalog(Change::Set(Setting::User(_)) | Change::Unset(SettingName::User(_))));
+
             store.recover(&record, Some(place));
         }
         Some(())

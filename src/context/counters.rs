@@ -93,6 +93,10 @@ impl Counters {
         self.0[counter as usize].update(|sum| sum + count);
     }
 
+    pub fn add_all(&self, counts: Counts) {
+        self.0.iter().zip(counts.0).for_each(|(counter, count)| counter.update(|sum| sum + count));
+    }
+
     pub fn read(&self) -> Counts {
         Counts(self.0.each_ref().map(Cell::get))
     }

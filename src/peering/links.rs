@@ -12,7 +12,6 @@ use tracing::{info, warn};
 
 use super::connection::Connection;
 use super::greeting::{Greeting, Problem, Purpose};
-use super::shim::Shim;
 use super::{Peering, RETRY_AFTER};
 use crate::catalog::NodeId;
 use crate::cluster::frame::LinkKind;

@@ -12,7 +12,6 @@ use super::Peering;
 use super::change::{Change, ChangeError};
 use super::founding::{self, Step};
 use super::greeting::{Problem, Purpose};
-use super::shim::Shim;
 use super::status::{self, Status};
 use crate::catalog::{Reply, Request, Roster};
 use crate::shard::{Controls, Stopped};

@@ -10,7 +10,6 @@ mod greeting;
 mod key;
 mod links;
 mod membership;
-mod shim;
 mod status;
 
 use std::collections::BTreeMap;
@@ -25,7 +24,6 @@ use connection::Connection;
 use greeting::{Answer, Purpose};
 pub use greeting::{Greeting, PROTOCOLS, Problem};
 pub use key::{KeyError, Keys, new_key};
-use shim::Shim;
 pub use status::{Role, Status};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout};

@@ -57,15 +57,6 @@ impl Sessions {
         self.broker.stop();
     }
 
-    /// Closes every connection at once, and lets no client in any more, because this node of a cluster does not serve.
-    pub fn abandon(&mut self, now: Instant) {
-        if !matches!(self.phase, Phase::Leaving | Phase::Stopped) {
-            self.phase = Phase::Leaving;
-            self.broker.stop();
-            self.turn_clients_out(now);
-        }
-    }
-
     /// Closes every connection at once, because this node of a cluster has lost its lease.
     ///
     /// The broker lives on, and lets clients in again once its view of the cluster says that it is open.

@@ -34,8 +34,7 @@ pub enum Phase {
     Stopping(Instant),
     /// It waits for the connections to close, and then for the log. A cluster's home waits for its subscriptions instead.
     Closing,
-    /// It waits for the connections to close, since a cluster is about to replace its broker. Nothing is saved.
-    Leaving,
+
     Stopped,
 }
 
@@ -66,8 +65,7 @@ pub struct Sessions {
     pub(super) departures: Departures,
     pub phase: Phase,
     clock: Clock,
-    /// How many shards take turns on this one's core.
-    per_core: usize,
+
     /// While publishers are blocked, this is when next to look for those that have gone.
     probe_at: Option<Instant>,
     /// A cluster's home that is closing waits until then for the owners to end its subscriptions.
@@ -120,27 +118,14 @@ impl Sessions {
             departures,
             phase,
             clock,
-            per_core: 1,
+
             probe_at,
             leave_at: None,
         }
     }
 
-    /// Starts anew with another broker, once no connection is left. Gives the store of the broker before.
-    ///
-    /// The new one lets no client in until it is told to.
-    pub fn succeed(&mut self, shard: ShardId, setup: Setup, store: Store, clock: Clock, now: Instant) -> Store {
-        assert!(self.is_empty(), "a socket would be left without its session");
-        let mut old = mem::replace(self, Self::new(shard, setup, store, clock, now));
-        (self.tls, self.broker.cluster) = (old.tls, old.broker.cluster.take());
-        self.broker.set_wall(old.broker.wall());
-        self.share_core(old.per_core);
-        old.broker.into_store()
-    }
-
     /// Says how many shards take turns on this one's core.
     pub fn share_core(&mut self, shards: usize) {
-        self.per_core = shards;
         self.broker.share_core(shards);
     }
 

@@ -63,7 +63,7 @@ pub struct Controls {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("the broker is stopping, or no longer serves; try again once it has started")]
+#[error("the broker is stopping, or has lost touch with its cluster; see whether the request took effect, and try again")]
 pub struct Stopped;
 
 /// The result of a task that has been sent already. A shard runs its tasks in the order in which they were sent.
@@ -163,7 +163,9 @@ impl Controls {
         partition: ShardId,
         task: impl FnOnce(&mut Sessions) -> T + Send + 'static,
     ) -> Pending<T> {
-        self.run(partition, task)
+        let ((sender, result), shard) = (oneshot::channel(), ShardId((partition.index() % self.tasks.len()) as u8));
+        self.send(shard, move |it| _ = it.owner(partition).map(|owner| sender.send(task(owner))));
+        Pending(result)
     }
 
     pub fn stats(&self, shard: ShardId) -> Pending<ShardStats> {

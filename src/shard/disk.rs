@@ -22,10 +22,10 @@ pub struct DiskThreads {
     shard: ShardId,
     disk: Arc<dyn Disk>,
     wakers: Arc<[Waker]>,
-    lanes: Vec<(Lane, Sender<Job>)>,
-    /// Each result comes with the time that its job took, if that synced.
-    report: Sender<(Done, Option<Duration>)>,
-    results: Receiver<(Done, Option<Duration>)>,
+    lanes: Vec<((ShardId, Lane), Sender<Job>)>,
+    /// Each result comes with its log, and with the time that its job took, if that synced.
+    report: Sender<(ShardId, Done, Option<Duration>)>,
+    results: Receiver<(ShardId, Done, Option<Duration>)>,
     under_way: usize,
     pub syncs: Syncs,
 }
@@ -36,37 +36,38 @@ impl DiskThreads {
         Self { shard, disk, wakers, lanes: Vec::new(), report, results, under_way: 0, syncs: Syncs::default() }
     }
 
-    pub fn start(&mut self, job: Job) {
-        let lane = job.lane();
+    /// `log` is the job's partition. A shard in a cluster has several, and each has its own threads.
+    pub fn start(&mut self, log: ShardId, job: Job) {
+        let lane = (log, job.lane());
         let index = self.lanes.iter().position(|(known, _)| *known == lane).unwrap_or_else(|| self.open_lane(lane));
         self.lanes[index].1.send(job).expect("a lane's thread outlives its shard");
         self.under_way += 1;
     }
 
     #[inline]
-    pub fn next_done(&mut self) -> Option<Done> {
-        let (done, sync_time) = (self.under_way > 0).then(|| self.results.try_recv().ok())??;
+    pub fn next_done(&mut self) -> Option<(ShardId, Done)> {
+        let (log, done, sync_time) = (self.under_way > 0).then(|| self.results.try_recv().ok())??;
         self.under_way -= 1;
         sync_time.into_iter().for_each(|time| self.syncs.note(time));
-        Some(done)
+        Some((log, done))
     }
 
-    fn open_lane(&mut self, lane: Lane) -> usize {
+    fn open_lane(&mut self, (log, lane): (ShardId, Lane)) -> usize {
         let (jobs, to_do) = mpsc::channel::<Job>();
         let (shard, disk, wakers, report) = (self.shard, self.disk.clone(), self.wakers.clone(), self.report.clone());
         let work = move || {
             for job in to_do {
                 let start = job.syncs().then(Instant::now);
                 let done = job.run(&*disk).unwrap_or_else(|error| stop(error));
-                _ = report.send((done, start.map(|start| start.elapsed())));
+                _ = report.send((log, done, start.map(|start| start.elapsed())));
                 wakers[shard.index()].wake();
             }
         };
-        let name = format!("{lane:?}-{shard}").to_lowercase();
+        let name = format!("{lane:?}-{log}").to_lowercase();
         if let Err(error) = thread::Builder::new().name(name).spawn(work) {
             stop(format!("cannot start a thread for the log: {error}; raise `ulimit -u` or TasksMax="));
         }
-        self.lanes.push((lane, jobs));
+        self.lanes.push(((log, lane), jobs));
         self.lanes.len() - 1
     }
 }

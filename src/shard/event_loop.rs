@@ -6,8 +6,9 @@ mod tcp;
 mod udp;
 
 use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{io, mem};
 
 pub use cluster::Cluster;
 use io_uring::cqueue;
@@ -26,15 +27,15 @@ use super::socket::Socket;
 use super::stats::ShardStats;
 use super::udp::Udp;
 use crate::broker::Summary;
-use crate::catalog::Tuning;
-use crate::cluster::{ClusterIo, Failover, GroupReport, Note};
+use crate::catalog::{Roster, Tuning};
+use crate::cluster::{ClusterIo, GroupReport, Member, Note};
 use crate::connections::Output;
 use crate::connections::Slot;
 use crate::mesh::Batch;
 use crate::partition::store::Job;
 use crate::placement::ShardId;
 use crate::session::{Action, Io, Phase, Sessions, turn};
-use crate::time::Timestamp;
+use crate::time::{Reading, Timestamp};
 use crate::transport::tls::Tls;
 
 const ACCEPTING_SHARD: ShardId = ShardId(0);
@@ -111,15 +112,18 @@ impl EventLoop {
     /// Connections that are open keep the TLS settings that they were accepted with.
     pub fn retune(&mut self, tuning: Tuning, tls: Option<Tls>) {
         (self.sessions.tls, self.acceptor.limit) = (tls, tuning.limits.connections);
-        self.sessions.broker.retune(tuning);
+        match &mut self.cluster {
+            Some(cluster) => cluster.member.retune(&mut self.sessions, tuning),
+            None => self.sessions.broker.retune(tuning),
+        }
     }
 
     pub fn stats(&self) -> ShardStats {
         let mut summary = Summary::of(&self.sessions.broker);
-        // A standby's log is not in its broker.
-        if let Some(report) = self.report_group() {
-            (summary.disk_bytes, summary.is_disk_full) =
-                (report.disk_bytes, summary.is_disk_full || report.is_disk_full);
+        // A cluster's logs are not in the home's broker.
+        for (_, report) in self.report_groups() {
+            summary.disk_bytes += report.disk_bytes;
+            summary.is_disk_full |= report.is_disk_full;
         }
         ShardStats {
             summary,
@@ -139,7 +143,7 @@ impl EventLoop {
         let (mut completions, mut messages) = (Vec::new(), Vec::new());
         let mut reading = self.sessions.clock().read();
         self.mesh.waker().listen(&mut self.ring);
-        while self.sessions.phase != Phase::Stopped
+        while !self.cluster.as_ref().map_or(self.sessions.phase == Phase::Stopped, |it| it.member.has_stopped())
             || self.mesh.is_behind()
             || self.udp.as_ref().is_some_and(|udp| udp.is_sending())
         {
@@ -151,31 +155,33 @@ impl EventLoop {
             self.continue_long_sends();
             self.mesh.receive(&mut messages).await;
             messages.drain(..).for_each(|(from, message)| self.on_mesh_message(from, message));
-            while let Some(done) = self.disk.next_done() {
+            while let Some((log, done)) = self.disk.next_done() {
                 match &mut self.cluster {
-                    Some(cluster) => cluster.failover.job_done(&mut self.sessions, done),
+                    Some(cluster) => cluster.member.job_done(&self.sessions, self.now, log, done),
                     None => self.sessions.broker.job_done(done),
                 }
             }
-            // The system's clock is read at most once in a millisecond, however short the turns are.
-            if reading.time < self.sessions.broker.now() || self.cluster.as_mut().is_some_and(|it| it.has_new_clock()) {
+            // The system's clock is read at most once in a millisecond, unless a cluster may have set the home's clock.
+            if reading.time < self.sessions.broker.now() || self.cluster.is_some() {
                 reading = self.sessions.clock().read();
             }
-            self.sessions.note_clock(reading);
+            if self.cluster.is_none() {
+                self.sessions.note_clock(reading);
+            }
             self.sessions.broker.set_wall(Timestamp::now());
             control.receive(&mut self);
             self.acceptor.expire(self.now, &mut self.ring);
             if self.sessions.phase == Phase::Serving && self.mesh.waker().is_asked_to_stop() {
                 self.acceptor.close();
                 match &mut self.cluster {
-                    Some(cluster) => cluster.failover.stop(self.now, &mut self.sessions),
+                    Some(cluster) => cluster.member.stop(self.now, &mut self.sessions),
                     None => self.sessions.stop(self.now),
                 }
             }
 
             let now = self.now;
             if self.cluster.is_some() {
-                self.turn_in_cluster(now)
+                self.turn_in_cluster(now, reading)
             } else {
                 turn(&mut self, now)
             }
@@ -197,12 +203,12 @@ impl EventLoop {
     fn enter_kernel(&mut self) {
         let has_work = self.sessions.has_work()
             || self.udp.as_ref().is_some_and(|udp| udp.has_work())
-            || self.cluster.as_ref().is_some_and(|it| it.failover.has_work(&self.sessions));
+            || self.cluster.as_ref().is_some_and(|it| it.member.has_work(&self.sessions));
         if self.inputs.is_empty() && self.starved.is_empty() && self.long_sends.is_empty() && !has_work {
             let deadlines = [
                 self.sessions.next_deadline(TIMER_SLACK),
                 self.acceptor.next_deadline(),
-                self.cluster.as_ref().map(|it| it.failover.next_deadline(&self.sessions)),
+                self.cluster.as_ref().map(|it| it.member.next_deadline(&self.sessions)),
                 self.udp.as_ref().and_then(|udp| udp.peers.next_deadline()),
                 self.mesh.is_behind().then(|| self.now + MESH_RETRY),
             ];
@@ -259,13 +265,8 @@ impl EventLoop {
 
     fn on_mesh_message(&mut self, from: ShardId, message: MeshMessage) {
         match message {
-            MeshMessage::Batch(batch) => match &mut self.cluster {
-                Some(cluster) => cluster.failover.on_batch(&mut self.sessions, from, batch),
-                None => self.sessions.broker.accept_batch(from, batch),
-            },
-            MeshMessage::Note(note) => {
-                self.cluster.as_mut().expect("only a cluster has notes").failover.on_note(from, note)
-            }
+            MeshMessage::Batch(batch) => self.sessions.broker.accept_batch(from, batch),
+            MeshMessage::Note(note) => parts(&mut self.cluster).member.on_note(from, note),
             MeshMessage::Connection(stream, service) => self.adopt(stream, service),
             MeshMessage::Closed => self.acceptor.on_closed(from),
             MeshMessage::AskForRoom(peer) => {
@@ -315,11 +316,14 @@ impl Io for EventLoop {
     }
 
     fn send_batch(&mut self, to: ShardId, batch: Batch) {
-        self.mesh.send(to, MeshMessage::Batch(batch));
+        match &mut self.cluster {
+            Some(cluster) => cluster.member.post(&self.sessions, to, batch),
+            None => self.mesh.send(to, MeshMessage::Batch(batch)),
+        }
     }
 
     fn start_job(&mut self, job: Job) {
-        self.disk.start(job);
+        self.disk.start(self.mesh.shard(), job);
     }
 
     fn is_unacknowledged(&mut self, slot: Slot) -> bool {
@@ -335,19 +339,16 @@ fn parts(cluster: &mut Option<Box<Cluster>>) -> &mut Cluster {
 }
 
 impl EventLoop {
-    fn turn_in_cluster(&mut self, now: Instant) {
-        crate::cluster::turn(self, now);
+    fn turn_in_cluster(&mut self, now: Instant, reading: Reading) {
+        crate::cluster::turn(self, now, Some(reading));
         let cluster = parts(&mut self.cluster);
         cluster.links.flush(&mut self.ring);
-        if mem::replace(&mut cluster.told, cluster.failover.tenure()) != cluster.told {
-            cluster.tenures.set(self.mesh.shard(), cluster.told);
-            cluster.has_new_clock = true;
-        }
+        cluster.report(self.mesh.shard());
     }
 
     fn on_link_completion(&mut self, done: &Completion) {
-        let Cluster { failover, links, .. } = parts(&mut self.cluster);
-        let (ring, receiver) = (&mut self.ring, &mut (failover, self.now));
+        let Cluster { member, links, .. } = parts(&mut self.cluster);
+        let (ring, receiver) = (&mut self.ring, &mut (member, self.now));
         match done.token {
             Token::LinkReceive(key) => links.on_received(ring, key as usize, done.result(), receiver),
             Token::LinkSend(key) => links.on_sent(ring, key as usize, done.result(), receiver),
@@ -356,25 +357,40 @@ impl EventLoop {
     }
 
     pub fn adopt_link(&mut self, link: NewLink) {
-        let Cluster { failover, links, .. } = parts(&mut self.cluster);
-        links.adopt(&mut self.ring, link, &mut (failover, self.now));
+        let Cluster { member, links, .. } = parts(&mut self.cluster);
+        links.adopt(&mut self.ring, link, &mut (member, self.now));
     }
 
-    pub fn report_group(&self) -> Option<GroupReport> {
-        self.cluster.as_ref().map(|cluster| cluster.failover.report(&self.sessions))
+    pub fn report_groups(&self) -> Vec<(ShardId, GroupReport)> {
+        self.cluster.iter().flat_map(|cluster| cluster.member.reports()).collect()
     }
 
-    /// Lets clients in, if the shard still serves in this tenure.
-    pub fn open_tenure(&mut self, term: u64) {
-        let is_current = parts(&mut self.cluster).failover.tenure() == Some(term);
-        self.sessions.broker.cluster.iter_mut().for_each(|view| view.is_open = is_current);
+    pub fn set_roster(&mut self, roster: &Arc<Roster>) {
+        parts(&mut self.cluster).member.set_roster(&mut self.sessions, roster);
+    }
+
+    /// Lets clients in, if the shard still has its lease.
+    pub fn let_clients_in(&mut self) {
+        let is_leased = parts(&mut self.cluster).member.is_leased();
+        self.sessions.broker.cluster.iter_mut().for_each(|view| view.is_open = is_leased);
+    }
+
+    /// Gives a partition's owner, if that is on this shard.
+    pub fn owner(&mut self, partition: ShardId) -> Option<&mut Sessions> {
+        match &mut self.cluster {
+            Some(cluster) => cluster.member.owner(partition),
+            None => Some(&mut self.sessions),
+        }
     }
 }
 
 impl ClusterIo for EventLoop {
-    fn cluster(&mut self) -> (&mut Failover, &mut Sessions, &mut dyn crate::cluster::Links) {
-        let Cluster { failover, links, .. } = parts(&mut self.cluster);
-        (failover, &mut self.sessions, links)
+    fn start_job_of(&mut self, group: ShardId, job: Job) {
+        self.disk.start(group, job);
+    }
+    fn cluster(&mut self) -> (&mut Member, &mut Sessions, &mut dyn crate::cluster::Links) {
+        let Cluster { member, links, .. } = parts(&mut self.cluster);
+        (member, &mut self.sessions, links)
     }
 
     fn send_note(&mut self, to: ShardId, note: Note) {

@@ -8,6 +8,8 @@ use rustix::thread::{CapabilitySet, CpuSet, capabilities, sched_getaffinity};
 
 use super::buffers::{self, Buffers};
 use super::ring::Ring;
+use crate::catalog::Roster;
+use crate::cluster::frame::LinkKind;
 use crate::placement::MAX_SHARDS;
 
 /// glommio refuses to start with less.
@@ -117,6 +119,12 @@ pub fn room_for_connections(shards: usize) -> usize {
         .saturating_sub(OTHER_FILES + shards as u64 * FILES_PER_SHARD + room_for_http() as u64 + 1)
         .try_into()
         .unwrap_or(usize::MAX)
+}
+
+/// How many more descriptors a cluster's node needs: for its further logs, and for links to twice as many nodes as there are.
+pub fn files_for_cluster(roster: &Roster) -> usize {
+    let links = roster.shards * LinkKind::ALL.len() * 2 * roster.nodes.len();
+    links + roster.copies.len().saturating_sub(roster.shards) * FILES_PER_SHARD as usize / 2
 }
 
 /// glibc merges small freed blocks only at the next large allocation, which then stalls its shard for all of them.

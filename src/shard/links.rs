@@ -1,5 +1,6 @@
 //! Owns a shard's TLS connections to the other nodes. They are dialed and greeted elsewhere, and come here to carry frames.
 
+use std::collections::BTreeMap;
 use std::io::{self, BufRead, Write};
 use std::net::{Shutdown, TcpStream};
 use std::os::fd::AsRawFd;
@@ -12,9 +13,9 @@ use tokio::sync::oneshot;
 use tracing::warn;
 
 use super::ring::{Ring, Token};
-use crate::catalog::MAX_NODES;
-use crate::cluster::frame::{self, BadFrame, Body, LinkKind, Sender};
-use crate::cluster::{self, NodeId};
+use crate::catalog::NodeId;
+use crate::cluster;
+use crate::cluster::frame::{BadFrame, LinkKind};
 
 /// A link takes no more frames while this much waits behind the send that is under way.
 const MAX_OUTPUT: usize = 1024 * 1024;
@@ -33,17 +34,8 @@ pub struct NewLink {
 pub struct Links {
     /// A link that has been closed stays here until the kernel has finished with its buffers.
     all: Slab<Link>,
-    open: Open,
+    open: BTreeMap<(NodeId, LinkKind), usize>,
     queues: cluster::LinkQueues,
-}
-
-/// The key of each node's links of each kind.
-struct Open([[Option<usize>; LinkKind::ALL.len()]; MAX_NODES]);
-
-impl Default for Open {
-    fn default() -> Self {
-        Self([[None; _]; _])
-    }
 }
 
 struct Link {
@@ -60,18 +52,18 @@ struct Link {
 
 /// What a link's completion means for the cluster.
 pub trait Receiver {
-    fn on_frame(&mut self, node: NodeId, frame: (Sender, Body)) -> Result<(), BadFrame>;
+    /// Takes the whole frames off what a link has brought.
+    fn on_input(&mut self, node: NodeId, kind: LinkKind, input: &mut BytesMut) -> Result<(), BadFrame>;
 
     fn set_link(&mut self, node: NodeId, kind: LinkKind, is_up: bool);
 }
 
 impl cluster::Links for Links {
-    fn output(&mut self, node: NodeId, link: LinkKind) -> Option<&mut Vec<u8>> {
-        Some(&mut self.all[self.open.0[node.index()][link as usize]?].output).filter(|output| output.len() < MAX_OUTPUT)
-    }
-
     fn queues(&mut self) -> &mut cluster::LinkQueues {
         &mut self.queues
+    }
+    fn output(&mut self, node: NodeId, link: LinkKind) -> Option<&mut Vec<u8>> {
+        Some(&mut self.all[*self.open.get(&(node, link))?].output).filter(|output| output.len() < MAX_OUTPUT)
     }
 }
 
@@ -79,12 +71,12 @@ impl Links {
     /// Takes a link in the place of any earlier one, whose other end may be gone without a word.
     pub fn adopt(&mut self, ring: &mut Ring, mut new: NewLink, receiver: &mut impl Receiver) {
         let (node, kind) = (new.node, new.kind);
-        self.open.0[node.index()][kind as usize].into_iter().for_each(|old| self.close(old, receiver));
+        self.open.get(&(node, kind)).copied().into_iter().for_each(|old| self.close(old, receiver));
         new.tls.set_buffer_limit(None);
-        let received = vec![0; if kind == LinkKind::Bulk { 256 * 1024 } else { 4096 }].into();
+        let received = vec![0; if kind == LinkKind::Control { 4096 } else { 256 * 1024 }].into();
         let (input, output, sending, sent, is_receiving) = Default::default();
         let key = self.all.insert(Link { new, received, input, output, sending, sent, is_receiving });
-        self.open.0[node.index()][kind as usize] = Some(key);
+        self.open.insert((node, kind), key);
         receiver.set_link(node, kind, true);
         // The greeting may have been read together with the first frames.
         self.take_input(ring, key, 0, receiver);
@@ -120,7 +112,7 @@ impl Links {
 
     /// Starts to send what each link has gathered, unless it is sending already.
     pub fn flush(&mut self, ring: &mut Ring) {
-        for &key in self.open.0.as_flattened().iter().flatten() {
+        for &key in self.open.values() {
             let link = &mut self.all[key];
             if link.sending.is_empty() && !link.output.is_empty() {
                 link.encrypt();
@@ -131,7 +123,7 @@ impl Links {
 
     fn is_open(&self, key: usize) -> bool {
         let NewLink { node, kind, .. } = self.all[key].new;
-        self.open.0[node.index()][kind as usize] == Some(key)
+        self.open.get(&(node, kind)) == Some(&key)
     }
 
     fn take_input(&mut self, ring: &mut Ring, key: usize, len: usize, receiver: &mut impl Receiver) {
@@ -154,7 +146,7 @@ impl Links {
         if is_open {
             // This makes what is under way complete at once.
             _ = link.new.stream.shutdown(Shutdown::Both);
-            self.open.0[link.new.node.index()][link.new.kind as usize] = None;
+            self.open.remove(&(link.new.node, link.new.kind));
             receiver.set_link(link.new.node, link.new.kind, false);
         }
         if !link.is_receiving && link.sending.is_empty() {
@@ -214,14 +206,10 @@ impl Link {
     }
 
     fn pass_frames(&mut self, receiver: &mut impl Receiver) -> Result<(), BadFrame> {
-        let is_large = self.input.len() > 4 * MAX_OUTPUT;
-        let mut has_passed = false;
-        while let Some(frame) = frame::next(&mut self.input, self.new.kind)? {
-            receiver.on_frame(self.new.node, frame::decode(&frame, self.new.kind)?)?;
-            has_passed = true;
-        }
+        let before = self.input.len();
+        receiver.on_input(self.new.node, self.new.kind, &mut self.input)?;
         // One large frame must not leave the buffer large.
-        if is_large && has_passed {
+        if before > 4 * MAX_OUTPUT && self.input.len() < before {
             self.input = BytesMut::from(&self.input[..]);
         }
         Ok(())

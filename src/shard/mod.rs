@@ -45,13 +45,14 @@ pub use udp::UdpPort;
 use waker::Waker;
 
 use crate::access::Authenticator;
-use crate::broker::{ClusterView, Setup};
-use crate::cluster::Failover;
+use crate::broker::Setup;
+use crate::catalog::Tuning;
+use crate::cluster::{self, Member, ShardStart};
 use crate::log::Disk;
-use crate::partition::store::{Store, replicated};
+use crate::partition::store::Store;
 use crate::placement::ShardId;
 use crate::session::Sessions;
-use crate::time::Clock;
+use crate::time::{Clock, Reading};
 
 /// The running shards.
 pub struct Shards {
@@ -62,9 +63,8 @@ pub struct Shards {
 
 /// What the shards have recovered.
 pub enum Recovered {
-    Alone(Vec<Store>),
-    /// The shards of a cluster's node start as standbys.
-    InCluster(Vec<Failover>, ClusterView),
+    Alone(Box<Setup>, Vec<Store>),
+    InCluster(cluster::Start),
 }
 
 /// All that one shard's thread starts from.
@@ -75,49 +75,62 @@ struct Start {
     per_core: usize,
     ends: mesh::Ends,
     listeners: Vec<Listener>,
-    setup: Setup,
-    store: Store,
-    cluster: Option<(Box<Cluster>, ClusterView)>,
+    tuning: Tuning,
+    content: Content,
     disk: DiskThreads,
     clock: Clock,
     control: ControlReceiver,
 }
 
+/// What one shard has recovered.
+enum Content {
+    Alone(Box<(Setup, Store)>),
+    InCluster(Box<ShardStart>, Tenures),
+}
+
 impl Shards {
     /// Returns once every shard runs. After an error the process must exit: some threads may wait for ever.
     pub fn start(
-        setup: &Setup,
+        tuning: &Tuning,
         recovered: Recovered,
         disk: &Arc<dyn Disk>,
         mut listeners: Vec<Listener>,
         authenticator: &Authenticator,
     ) -> Result<Self, StartError> {
-        let (stores, mut clusters, tenures) = match recovered {
-            Recovered::Alone(stores) => (stores, Vec::new().into_iter(), None),
-            Recovered::InCluster(all, view) => {
-                let (stores, tenures) = (all.iter().map(|_| replicated::no_store()).collect(), Tenures::new(all.len()));
-                let clusters =
-                    Vec::from_iter(all.into_iter().map(|it| (Cluster::new(it, tenures.clone()), view.clone())));
-                (stores, clusters.into_iter(), Some(tenures))
+        let (contents, logs, last, tenures): (Vec<_>, _, _, _) = match recovered {
+            Recovered::Alone(setup, stores) => {
+                let (logs, last) = (stores.len(), Store::last_reading(&stores));
+                (
+                    stores.into_iter().map(|it| Content::Alone(Box::new((Setup::clone(&setup), it)))).collect(),
+                    logs,
+                    last,
+                    None,
+                )
+            }
+            Recovered::InCluster(start) => {
+                let (logs, tenures) = (start.copies.len(), Tenures::new(start.roster.clone()));
+                let contents =
+                    start.split().into_iter().map(|it| Content::InCluster(Box::new(it), tenures.clone())).collect();
+                (contents, logs, Reading::default(), Some(tenures))
             }
         };
-        let (count, clock) = (stores.len(), Clock::start(Store::last_reading(&stores)));
+        let (count, clock) = (contents.len(), Clock::start(last));
         host::raise_limits();
         host::merge_freed_memory_at_once();
-        host::check_memlock(count).and(host::check_files(count))?;
+        host::check_memlock(count).and(host::check_files(count.max(logs)))?;
         let wakers: Arc<[Waker]> =
             (0..count).map(|_| Waker::new(count)).collect::<Result<_, _>>().map_err(StartError::explain)?;
         let (report, reports) = mpsc::channel();
         let (mut threads, cores) = (Vec::new(), host::cores());
         let (controls, receivers) = Controls::new(&wakers, clock, authenticator, tenures);
-        let parts = controls.shards().zip(mesh::make_ends(&wakers)).zip(stores.into_iter().zip(receivers));
-        for (((shard, ends), (store, control)), core) in parts.zip(cores.iter().copied().cycle()) {
+        let parts = controls.shards().zip(mesh::make_ends(&wakers)).zip(contents.into_iter().zip(receivers));
+        for (((shard, ends), (content, control)), core) in parts.zip(cores.iter().copied().cycle()) {
             // The first shard takes the listeners.
             let (listeners, disk) =
                 (std::mem::take(&mut listeners), DiskThreads::new(shard, disk.clone(), wakers.clone()));
-            let (setup, per_core) = (setup.clone(), count.div_ceil(cores.len()));
-            let cluster = clusters.next();
-            let start = Start { shard, core, per_core, ends, listeners, setup, store, cluster, disk, clock, control };
+            let (tuning, per_core) = (tuning.clone(), count.div_ceil(cores.len()));
+
+            let start = Start { shard, core, per_core, ends, listeners, tuning, content, disk, clock, control };
             let report = report.clone();
             let thread = thread::Builder::new().name(format!("shard-{shard}")).spawn(move || {
                 if let Err(error) = start.run(|| _ = report.send(Ok(()))) {
@@ -151,13 +164,15 @@ impl Start {
         executor.run(async move {
             let mesh = self.ends.connect().await;
             let shards = mesh.shard_count();
-            let mut acceptor = Acceptor::new(self.listeners, shards, self.setup.tuning.limits.connections);
-            let (cluster, view) = self.cluster.unzip();
-            // A standby's broker takes itself for the only shard.
-            let shard = if cluster.is_some() { ShardId(0) } else { self.shard };
-            let mut sessions = Sessions::new(shard, self.setup, self.store, self.clock, Instant::now());
-            acceptor.set_aside(view.as_ref().map_or(0, |view| shards * (2 * view.nodes.len())));
-            sessions.broker.cluster = view.map(Box::new);
+            let mut acceptor = Acceptor::new(self.listeners, shards, self.tuning.limits.connections);
+            let (sessions, cluster) = match self.content {
+                Content::Alone(it) => (Sessions::new(self.shard, it.0, it.1, self.clock, Instant::now()), None),
+                Content::InCluster(start, tenures) => {
+                    let (member, home) = Member::new(*start, self.tuning, self.clock, Instant::now());
+                    acceptor.set_aside(host::files_for_cluster(member.roster()));
+                    (home, Some(Cluster::new(member, tenures)))
+                }
+            };
             ready();
             EventLoop::new(ring, buffers, mesh, self.disk, acceptor, sessions, cluster)
                 .run(self.control, self.per_core)

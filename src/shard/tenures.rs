@@ -1,43 +1,56 @@
 //! Tells the control thread whether a cluster's node serves, and gives it the calls that only a cluster has.
+//!
+//! A *tenure* is a time in which every shard of the node has a lease.
 
-use std::time::Duration;
+use std::sync::Arc;
 
 use tokio::sync::watch;
-use tokio::time::Instant;
 
 use super::controls::{Controls, Stopped};
 use super::links::NewLink;
-use crate::catalog::CONTROLLER;
-use crate::cluster::{GroupReport, LEASE};
+use crate::catalog::{NodeId, Roster};
+use crate::cluster::GroupReport;
 use crate::placement::ShardId;
+use crate::session::Io;
 
 #[derive(Clone)]
-pub struct Tenures(watch::Sender<State>);
+pub struct Tenures {
+    state: watch::Sender<State>,
+    roster: watch::Sender<Arc<Roster>>,
+}
 
 struct State {
-    /// The tenure in which each shard serves.
-    shards: Vec<Option<u64>>,
-    /// The one in which clients get in, and the time by which any other node's lease has run out.
-    open: Option<(u64, Instant)>,
+    is_leased: Vec<bool>,
+    /// It grows whenever a shard loses its lease.
+    number: u64,
+    /// Whether clients have been let in during this tenure.
+    is_open: bool,
 }
 
 impl State {
-    fn common(&self) -> Option<u64> {
-        self.shards[0].filter(|&term| self.shards.iter().all(|&it| it == Some(term)))
+    fn current(&self) -> Option<u64> {
+        self.is_leased.iter().all(|&it| it).then_some(self.number)
     }
 }
 
 impl Tenures {
-    pub(super) fn new(shards: usize) -> Self {
-        Self(watch::Sender::new(State { shards: vec![None; shards], open: None }))
+    pub(super) fn new(roster: Arc<Roster>) -> Self {
+        let state = watch::Sender::new(State { is_leased: vec![false; roster.shards], number: 1, is_open: false });
+        Self { state, roster: watch::Sender::new(roster) }
     }
 
-    pub(super) fn set(&self, shard: ShardId, term: Option<u64>) {
-        self.0.send_modify(|state| (state.shards[shard.index()], state.open) = (term, None));
+    pub(super) fn set(&self, shard: ShardId, is_leased: bool, roster: &Arc<Roster>) {
+        self.state.send_modify(|state| {
+            if std::mem::replace(&mut state.is_leased[shard.index()], is_leased) && !is_leased {
+                (state.number, state.is_open) = (state.number + 1, false);
+            }
+        });
+        self.roster
+            .send_if_modified(|known| (roster.version > known.version).then(|| *known = roster.clone()).is_some());
     }
 
     async fn wait_for<T>(&self, find: impl Fn(&State) -> Option<T>) -> T {
-        let mut changes = self.0.subscribe();
+        let mut changes = self.state.subscribe();
         let state = changes.wait_for(|state| find(state).is_some()).await.expect("the sender is here");
         find(&state).expect("it was found")
     }
@@ -48,47 +61,60 @@ impl Controls {
         self.tenures.as_ref().expect("the node is in a cluster")
     }
 
-    /// Waits until every shard serves in a tenure later than `last`, and gives its term.
+    /// Waits for a tenure later than `last`, and gives its number.
     pub async fn next_tenure(&self, last: u64) -> Result<u64, Stopped> {
-        let term = self.tenures().wait_for(|state| state.common().filter(|&term| term > last)).await;
-        self.set_clock(self.run(CONTROLLER, |it| it.clock()).await?);
-        Ok(term)
+        let number = self.tenures().wait_for(|state| state.current().filter(|&number| number > last)).await;
+        self.set_clock(self.run(ShardId(0), |it| it.clock()).await?);
+        Ok(number)
     }
 
     /// Runs `work`, unless the tenure ends first.
-    pub async fn during<T>(&self, term: u64, work: impl Future<Output = T>) -> Result<T, Stopped> {
-        let tenures = self.tenures();
+    pub async fn during<T>(&self, number: u64, work: impl Future<Output = T>) -> Result<T, Stopped> {
         tokio::select! {
-            () = tenures.wait_for(|state| (state.common() != Some(term)).then_some(())) => Err(Stopped),
-            // A result from a shard that has stopped serving meanwhile may be that of its empty broker.
-            result = work => Some(result).filter(|_| tenures.0.borrow().common() == Some(term)).ok_or(Stopped),
+            () = self.tenures().wait_for(|state| (state.current() != Some(number)).then_some(())) => Err(Stopped),
+            result = work => Ok(result),
         }
     }
 
-    /// Lets clients in. `timeout` is the cluster's.
-    pub async fn open_tenure(&self, term: u64, timeout: Duration) -> Result<(), Stopped> {
-        // The founder's first term is 2, and nobody can have served before that.
-        let leases_end = Instant::now() + if term > 2 { LEASE * timeout } else { Duration::ZERO };
-        self.tenures()
-            .0
-            .send_modify(|state| state.open = state.common().filter(|&it| it == term).map(|_| (term, leases_end)));
-        for opened in Vec::from_iter(self.shards().map(|shard| self.enter(shard, move |it| it.open_tenure(term)))) {
+    /// Lets clients in.
+    pub async fn open_tenure(&self, number: u64) -> Result<(), Stopped> {
+        for opened in Vec::from_iter(self.shards().map(|shard| self.enter(shard, |it| it.let_clients_in()))) {
             opened.await?;
         }
-        Ok(())
+        self.tenures().state.send_modify(|state| state.is_open = state.current() == Some(number));
+        self.is_serving().then_some(()).ok_or(Stopped)
     }
 
-    /// Runs `work` if this node serves clients, and for as long as it does. A node that is in no cluster always does.
+    /// Whether clients get in. On a node that is in no cluster they always do.
+    pub fn is_serving(&self) -> bool {
+        self.tenures.as_ref().is_none_or(|tenures| tenures.state.borrow().is_open)
+    }
+
+    /// Runs `work` if this node serves clients, and for as long as it does.
     pub async fn while_serving<T>(&self, work: impl Future<Output = T>) -> Result<T, Stopped> {
         let Some(tenures) = &self.tenures else { return Ok(work.await) };
-        let (term, _) = tenures.0.borrow().open.ok_or(Stopped)?;
-        self.during(term, work).await
+        let number = Some(tenures.state.borrow()).filter(|state| state.is_open).ok_or(Stopped)?.number;
+        self.during(number, work).await
     }
 
-    /// Waits until no node that has served before this one can still be serving.
-    pub async fn outlast_last_lease(&self) {
-        if let Some((_, leases_end)) = self.tenures.as_ref().and_then(|tenures| tenures.0.borrow().open) {
-            tokio::time::sleep_until(leases_end).await;
+    /// Gives the latest roster that the shards know, now and whenever it changes.
+    pub fn rosters(&self) -> watch::Receiver<Arc<Roster>> {
+        self.tenures().roster.subscribe()
+    }
+
+    /// Gives the shards a roster that has been committed. They keep theirs if that is later.
+    pub fn set_roster(&self, roster: Arc<Roster>) {
+        for (shard, roster) in self.shards().zip(std::iter::repeat(roster)) {
+            self.send(shard, move |it| it.set_roster(&roster));
+        }
+    }
+
+    /// Tells every shard where clients reach a node.
+    pub fn set_urls(&self, node: NodeId, urls: Vec<String>) {
+        for (shard, urls) in self.shards().zip(std::iter::repeat(urls)) {
+            self.send(shard, move |it| {
+                it.sessions().broker.cluster.iter_mut().for_each(|view| view.set_urls(node, urls.clone()))
+            });
         }
     }
 
@@ -96,12 +122,13 @@ impl Controls {
         self.send(shard, |it| it.adopt_link(link));
     }
 
-    /// Gives what each shard says of its group.
+    /// Gives what this node says of each partition's group, in their order.
     pub async fn report_groups(&self) -> Result<Vec<GroupReport>, Stopped> {
         let mut reports = Vec::new();
-        for report in Vec::from_iter(self.shards().map(|shard| self.enter(shard, |it| it.report_group()))) {
-            reports.extend(report.await?);
+        for some in Vec::from_iter(self.shards().map(|shard| self.enter(shard, |it| it.report_groups()))) {
+            reports.extend(some.await?);
         }
-        Ok(reports)
+        reports.sort_by_key(|&(group, _)| group);
+        Ok(reports.into_iter().map(|(_, report)| report).collect())
     }
 }

@@ -115,6 +115,18 @@ fn a_cluster_loses_nothing_acknowledged_and_repeats_nothing() {
 }
 
 #[test]
+fn a_rolling_restart_growth_and_removals_leave_other_nodes_clients_alone() {
+    let count = if std::env::var("CORECAST_SEEDS").is_ok() { usize::MAX } else { 2 };
+    assert_passes_with(cluster::maintenance, seeds().into_iter().take(count));
+}
+
+#[test]
+#[ignore = "one seed takes minutes without optimisation"]
+fn nine_nodes_with_64_partitions_lose_nothing() {
+    assert_passes(cluster::large);
+}
+
+#[test]
 fn a_cluster_outlasts_a_power_cut_on_all_its_nodes() {
     assert_passes_with(cluster::power_cut_on_all, 0..2);
     assert!(is_caught(cluster::power_cut_on_all, Sabotage::SkipSync, ""));

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use super::disk::FakeDisk;
 use super::wire::{Wire, Wires, take_some};
 use crate::cluster::frame::LinkKind;
-use crate::cluster::{self, ClusterIo, Failover, Links, NodeId, Note};
+use crate::cluster::{self, ClusterIo, Links, Member, NodeId, Note};
 use crate::connections::{Output, Slot};
 use crate::log::DiskError;
 use crate::mesh::Batch;
@@ -24,10 +24,11 @@ pub struct Shard {
     sockets: BTreeMap<Slot, Socket>,
     /// Each sender's batches are in order, and each has the step at which it may arrive.
     mail: BTreeMap<ShardId, VecDeque<(u64, Mail)>>,
-    jobs: Vec<Job>,
-    done: Vec<Done>,
+    /// In a cluster, each of these has the number of its log.
+    jobs: Vec<(ShardId, Job)>,
+    done: Vec<(ShardId, Done)>,
     /// A shard of a cluster's node has this.
-    pub cluster: Option<(Failover, Outputs)>,
+    pub cluster: Option<(Member, Outputs)>,
     /// Frames or news of a link have come since its last turn.
     pub is_woken: bool,
 }
@@ -110,16 +111,16 @@ impl Shard {
 
     /// Runs any one of the jobs, since the real disk threads finish theirs in any order.
     pub fn run_job(&mut self, disk: &FakeDisk, rng: &mut Rng) -> Result<(), DiskError> {
-        let job = self.jobs.swap_remove(rng.usize(..self.jobs.len()));
-        job.run(disk).map(|done| self.done.push(done))
+        let (log, job) = self.jobs.swap_remove(rng.usize(..self.jobs.len()));
+        job.run(disk).map(|done| self.done.push((log, done)))
     }
 
     /// Whether the real event loop would run a turn now. No other turns are given, so a missed wake-up is a hang.
     pub fn is_awake(&self, now: Instant, step: u64, wires: &Wires) -> bool {
-        let is_due = |it: &Failover| it.has_work(&self.sessions) || it.next_deadline(&self.sessions) <= now;
+        let is_due = |it: &Member| it.has_work(&self.sessions) || it.next_deadline(&self.sessions) <= now;
         self.sessions.has_work()
             || self.is_woken
-            || self.cluster.as_ref().is_some_and(|(failover, _)| is_due(failover))
+            || self.cluster.as_ref().is_some_and(|(member, _)| is_due(member))
             || self.sessions.next_deadline(Duration::ZERO).is_some_and(|at| at <= now)
             || !self.done.is_empty()
             || self.mail.values().any(|batches| batches.front().is_some_and(|&(due, _)| due <= step))
@@ -140,7 +141,8 @@ impl Shard {
         self.sessions.set_time(now);
         let time = self.sessions.broker.now();
         self.sessions.broker.set_wall(Timestamp(wall.unwrap_or(time).0 * 1_000_000));
-        wall.into_iter().for_each(|wall| self.sessions.note_clock(Reading { time, wall }));
+        let reading = wall.map(|wall| Reading { time, wall });
+        reading.filter(|_| self.cluster.is_none()).into_iter().for_each(|it| self.sessions.note_clock(it));
         self.is_woken = false;
         for (&slot, socket) in &mut self.sockets {
             if let Some(output) = socket.sending.take_if(|_| rng.u8(..4) > 0) {
@@ -152,16 +154,15 @@ impl Shard {
         for (&from, batches) in &mut self.mail {
             let due = batches.iter().take_while(|&&(due, _)| due <= step).count();
             for (_, mail) in batches.drain(..rng.usize(..=due)) {
-                match (mail, &mut self.cluster) {
-                    (Mail::Batch(batch), None) => self.sessions.broker.accept_batch(from, batch),
-                    (Mail::Batch(batch), Some((failover, _))) => failover.on_batch(&mut self.sessions, from, batch),
-                    (Mail::Note(note), cluster) => cluster.as_mut().unwrap().0.on_note(from, note),
+                match mail {
+                    Mail::Batch(batch) => self.sessions.broker.accept_batch(from, batch),
+                    Mail::Note(note) => self.cluster.as_mut().unwrap().0.on_note(from, note),
                 }
             }
         }
-        for done in self.done.drain(..rng.usize(..=self.done.len())) {
+        for (log, done) in self.done.drain(..rng.usize(..=self.done.len())) {
             match &mut self.cluster {
-                Some((failover, _)) => failover.job_done(&mut self.sessions, done),
+                Some((member, _)) => member.job_done(&self.sessions, now, log, done),
                 None => self.sessions.broker.job_done(done),
             }
         }
@@ -170,7 +171,7 @@ impl Shard {
         rng.shuffle(&mut inputs);
         let mut io = ShardIo { shard: self, now, wires, rng, inputs, batches: Vec::new() };
         if io.shard.cluster.is_some() {
-            cluster::turn(&mut io, now)
+            cluster::turn(&mut io, now, reading)
         } else {
             turn(&mut io, now)
         }
@@ -185,13 +186,17 @@ impl Shard {
 }
 
 impl ClusterIo for ShardIo<'_> {
-    fn cluster(&mut self) -> (&mut Failover, &mut Sessions, &mut dyn Links) {
-        let (failover, outputs) = self.shard.cluster.as_mut().expect("the shard is in a cluster");
-        (failover, &mut self.shard.sessions, outputs)
+    fn cluster(&mut self) -> (&mut Member, &mut Sessions, &mut dyn Links) {
+        let (member, outputs) = self.shard.cluster.as_mut().expect("the shard is in a cluster");
+        (member, &mut self.shard.sessions, outputs)
     }
 
     fn send_note(&mut self, to: ShardId, note: Note) {
         self.batches.push((to, Mail::Note(note)));
+    }
+
+    fn start_job_of(&mut self, group: ShardId, job: Job) {
+        self.shard.jobs.push((group, job));
     }
 }
 
@@ -243,10 +248,13 @@ impl Io for ShardIo<'_> {
     }
 
     fn send_batch(&mut self, to: ShardId, batch: Batch) {
-        self.batches.push((to, Mail::Batch(batch)));
+        match &mut self.shard.cluster {
+            Some((member, _)) => member.post(&self.shard.sessions, to, batch),
+            None => self.batches.push((to, Mail::Batch(batch))),
+        }
     }
 
     fn start_job(&mut self, job: Job) {
-        self.shard.jobs.push(job);
+        self.shard.jobs.push((ShardId(0), job));
     }
 }

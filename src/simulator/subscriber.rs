@@ -30,6 +30,7 @@ pub struct Subscriber {
     pub role: Role,
     /// It holds every persistent message that any of the subscriber's processes has seen.
     pub seen: BTreeSet<Stamp>,
+    pub seen_plain: BTreeSet<Stamp>,
     /// A flush has confirmed the acknowledgements of these messages.
     done: BTreeSet<Stamp>,
     process: Process,
@@ -54,7 +55,7 @@ struct Process {
 impl Subscriber {
     pub fn new(peer: Peer, pattern: &'static str, role: Role) -> Self {
         let process = Process { is_ordered: role == Role::Sole && pattern != "dead", ..Process::default() };
-        Self { peer, pattern, role, seen: BTreeSet::new(), done: BTreeSet::new(), process }
+        Self { peer, pattern, role, seen: BTreeSet::new(), seen_plain: BTreeSet::new(), done: BTreeSet::new(), process }
     }
 
     pub fn restart(&mut self, peer: Peer, is_ordered: bool) {
@@ -120,6 +121,7 @@ impl Subscriber {
         let ((stamp, sent), process, who) = (model.identify(message), &mut self.process, self.pattern);
         process.unsettled.extend(message.id().map(|id| (id, sent.is_persistent.then_some(stamp))));
         if !sent.is_persistent && message.id().is_none() {
+            self.seen_plain.insert(stamp);
             let earlier = process.latest_plain.insert(message.publisher().0, stamp);
             assert!(earlier < Some(stamp), "for {who}, the plain message {stamp:?} was overtaken by {earlier:?}");
         }

@@ -2,16 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use corecast::broker::{ClusterView, Node};
-use corecast::catalog::Catalog;
-use corecast::cluster::frame::{self, LinkKind, Sender};
-use corecast::cluster::{self, ClusterIo, Failover, Founding, GroupReport, LinkQueues, Links, NodeId, Note, Seat};
+use corecast::cluster::frame::LinkKind;
+use corecast::cluster::{self, ClusterIo, Founding, GroupReport, LinkQueues, Links, Member, NodeId, Note, Start};
 use corecast::config::Config;
 use corecast::connections::{Output, Slot};
 use corecast::data_dir::{self, Layout};
 use corecast::log::{Entry, Group, Manifest, register};
 use corecast::mesh::Batch;
-use corecast::partition::store::{Done, Job, replicated};
+use corecast::partition::store::{Done, Job};
 use corecast::placement::ShardId;
 use corecast::session::{Action, Io, Sessions};
 use corecast::time::{Clock, Time};
@@ -21,7 +19,7 @@ use crate::disk::FakeDisk;
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Target {
-    failover: Failover,
+    member: Member,
     sessions: Sessions,
     disk: FakeDisk,
     done: Vec<Done>,
@@ -49,19 +47,16 @@ impl Target {
         }
         // A peer may ask for any amount of room.
         disk.state().capacity = Some(1 << 20);
-        let copy = data_dir::cluster::open(&disk, &config.storage, 1).unwrap().remove(0);
+        let copies = data_dir::cluster::open(&disk, &config.storage, 1).unwrap();
         let founding = Founding { id: charter.id, boot: 0, placement: charter.placement(), secret: [0; 16] };
-        let setup = Failover::standby_setup(&founding, (&config).into(), &Catalog::default());
-        let mut sessions = Sessions::new(ShardId(0), setup, replicated::no_store(), Clock::new(now, Time(1)), now);
-        sessions.broker.cluster = Some(Box::new(ClusterView { nodes: vec![Node::default(); 3], ..Default::default() }));
-        let seat = Seat { node: NodeId(0), group: ShardId(0), timeout: TIMEOUT };
-        let mut failover = Failover::new(seat, &[0, 1, 2].map(NodeId), founding, copy, 1, now);
+        let start = Start { founding, node: NodeId(0), roster, timeout: TIMEOUT, copies, seed: 1 }.split().remove(0);
+        let (mut member, sessions) = Member::new(start, (&config).into(), Clock::new(now, Time(1)), now);
         [1, 2]
             .map(NodeId)
             .into_iter()
-            .for_each(|node| LinkKind::ALL.into_iter().for_each(|link| failover.set_link(node, link, true)));
+            .for_each(|node| LinkKind::ALL.into_iter().for_each(|link| member.set_link(node, link, true)));
         let mut target = Self {
-            failover,
+            member,
             sessions,
             disk,
             done: Vec::new(),
@@ -74,7 +69,7 @@ impl Target {
     }
 
     pub fn report(&self) -> GroupReport {
-        self.failover.report(&self.sessions)
+        self.member.reports().next().unwrap().1
     }
 
     fn tick(&mut self) {
@@ -84,10 +79,10 @@ impl Target {
 
     fn run_turns(&mut self) {
         for _ in 0..1000 {
-            self.done.drain(..).for_each(|done| self.failover.job_done(&mut self.sessions, done));
-            cluster::turn(self, self.now);
+            self.done.drain(..).for_each(|done| self.member.job_done(&self.sessions, self.now, ShardId(0), done));
+            cluster::turn(self, self.now, None);
             self.output.0.clear();
-            if self.done.is_empty() && !self.failover.has_work(&self.sessions) {
+            if self.done.is_empty() && !self.member.has_work(&self.sessions) {
                 return;
             }
         }
@@ -136,11 +131,7 @@ impl Target {
         }
         for link in LinkKind::ALL {
             let mut input = [&(body.len() as u32).to_le_bytes(), &body[..]].concat()[..].into();
-            if let Ok(Some(frame)) = frame::next(&mut input, link)
-                && let Ok(frame @ (Sender { group: ShardId(0), .. }, _)) = frame::decode(&frame, link)
-            {
-                self.failover.receive(self.now, NodeId(node), frame).unwrap();
-            }
+            _ = self.member.receive(self.now, NodeId(node), link, &mut input);
         }
         self.run_turns();
     }
@@ -157,8 +148,12 @@ impl Links for Sink {
 }
 
 impl ClusterIo for Target {
-    fn cluster(&mut self) -> (&mut Failover, &mut Sessions, &mut dyn Links) {
-        (&mut self.failover, &mut self.sessions, &mut self.output)
+    fn cluster(&mut self) -> (&mut Member, &mut Sessions, &mut dyn Links) {
+        (&mut self.member, &mut self.sessions, &mut self.output)
+    }
+
+    fn start_job_of(&mut self, _: ShardId, job: Job) {
+        self.done.push(job.run(&self.disk).unwrap());
     }
 
     fn send_note(&mut self, _: ShardId, _: Note) {
@@ -183,12 +178,12 @@ impl Io for Target {
         unreachable!("there is no client");
     }
 
-    fn send_batch(&mut self, _: ShardId, _: Batch) {
-        unreachable!("there is one shard");
+    fn send_batch(&mut self, to: ShardId, batch: Batch) {
+        self.member.post(&self.sessions, to, batch);
     }
 
-    fn start_job(&mut self, job: Job) {
-        self.done.push(job.run(&self.disk).unwrap());
+    fn start_job(&mut self, _: Job) {
+        unreachable!("a home has no log");
     }
 }
 

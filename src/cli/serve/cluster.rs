@@ -3,7 +3,7 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use tokio::sync::watch;
@@ -16,11 +16,11 @@ use super::systemd;
 use super::udp::Udp;
 use crate::access::random_bytes;
 use crate::backoffice::{self, Settings, founding_router};
-use crate::broker::{ClusterView, Node, Setup};
-use crate::catalog::{CONTROLLER, Catalog};
+use crate::broker::Node;
+use crate::catalog::CONTROLLER;
 use crate::cli::data::random_seed;
 use crate::cli::exit::{Status, WithStatus};
-use crate::cluster::{Failover, Founding, NodeId, Seat};
+use crate::cluster::{self, Founding};
 use crate::config::{Cluster, Config};
 use crate::data_dir::cluster::{Charter, Founders, Holding, Standing};
 use crate::data_dir::{self, Layout};
@@ -43,7 +43,7 @@ pub async fn open(
     disk: &Arc<dyn Disk>,
     layout: Layout,
     http: Option<(&backoffice::Listener, &Settings)>,
-) -> Result<(Setup, Recovered, Option<Peering>)> {
+) -> Result<(Recovered, Option<Peering>)> {
     let (waiting_for, reason) = watch::channel("this node is starting; try again in a moment".to_owned());
     let meanwhile = async {
         match http {
@@ -68,7 +68,7 @@ async fn open_copies(
     disk: &Arc<dyn Disk>,
     layout: Layout,
     waiting_for: &watch::Sender<String>,
-) -> Result<(Setup, Recovered, Option<Peering>)> {
+) -> Result<(Recovered, Option<Peering>)> {
     let address = config.cluster.address.as_ref().expect("it has been checked").to_string();
     let (holding, mut standing) = (data_dir::cluster::holding(&**disk, &address)?, None);
     if let Holding::Cluster(charter) = &holding {
@@ -88,26 +88,11 @@ async fn open_copies(
     let (disk, storage) = (disk.clone(), config.storage.clone());
     let copies = spawn_blocking(move || data_dir::cluster::open(&*disk, &storage, random_seed())).await??;
 
-    let (own, peers) =
-        (peering.node().index(), Vec::from_iter(peering.roster().nodes.iter().map(|it| it.address.clone())));
     let founding =
         Founding { id: charter.id, boot: charter.boot, placement: charter.placement(), secret: random_bytes() };
-    let failover = |(shard, copy)| {
-        let seat = Seat { node: NodeId(own as u8), group: shard, timeout: config.cluster.timeout };
-        Failover::new(
-            seat,
-            &Vec::from_iter((0..peers.len() as u8).map(NodeId)),
-            founding.clone(),
-            copy,
-            random_seed(),
-            Instant::now(),
-        )
-    };
-    let shards = founding.placement.shards().zip(copies).map(failover).collect();
-    let nodes = peers.iter().map(|address| Node { address: address.clone(), urls: Vec::new() }).collect();
-    let view = ClusterView { name: format!("corecast-{:x}", charter.id), nodes, own, ..ClusterView::default() };
-    let setup = Failover::standby_setup(&founding, config.into(), &Catalog::default());
-    Ok((setup, Recovered::InCluster(shards, view), Some(peering)))
+    let (node, roster, timeout) = (peering.node(), peering.roster(), config.cluster.timeout);
+    let start = cluster::Start { founding, node, roster, timeout, copies, seed: random_seed() };
+    Ok((Recovered::InCluster(start), Some(peering)))
 }
 
 /// Refuses settings that contradict what was fixed at the founding.
@@ -279,8 +264,8 @@ pub async fn open_each_tenure(
                 Err(Stopped) => continue,
             }
         }
-        if controls.open_tenure(term, timeout).await.is_ok() {
-            info!(target: ALWAYS, term, "this node serves");
+        if controls.open_tenure(term).await.is_ok() {
+            info!(target: ALWAYS, "this node serves");
         }
     }
 }

@@ -259,25 +259,28 @@ async fn control(args: &Args, loaded: &Loaded, imports: Imports, log: &Log) -> R
         Arc::new(Files::create(&config.data_dir).map_err(|it| args.locate_error("data_dir", it))?);
     let layout = Layout { shards: config.shards, default_shards: default_shard_count(), spreads: config.spreads() };
     let settings = Settings::new(&config.http, config, tls.as_ref());
-    let (setup, recovered, peering) = match keys {
+    let (recovered, peering) = match keys {
         None => open_alone(config, &*disk, &layout)?,
         Some(keys) => tokio::select! {
             opened = cluster::open(config, keys, &disk, layout, http.as_ref().map(|it| (it, &settings))) => opened?,
             () = &mut asked_to_stop => return Ok(()),
         },
     };
-    let (count, messages) = match &recovered {
-        Recovered::Alone(stores) => (stores.len(), stores.iter().map(|store| store.backlogs.message_count()).sum()),
-        Recovered::InCluster(shards, _) => (shards.len(), 0),
+    let (count, boot, messages) = match &recovered {
+        Recovered::Alone(setup, stores) => {
+            (stores.len(), setup.boot, stores.iter().map(|store| store.backlogs.message_count()).sum())
+        }
+        Recovered::InCluster(start) => (start.roster.shards, 0, 0),
     };
     let udp = Udp::bind(config, tls.as_ref(), count).map_err(|error| args.locate_error("udp", error))?;
     addresses.extend(udp.iter().map(|it| format!(" udp={}", it.port.address)));
 
     let authenticator = Authenticator::start(run_only_when_idle)
         .context("cannot start the threads that check logins; raise the limit on threads")?;
-    let shards = Shards::start(&setup, recovered, &disk, listeners, &authenticator)?;
+    let tuning = config.into();
+    let shards = Shards::start(&tuning, recovered, &disk, listeners, &authenticator)?;
     let controls = &shards.controls;
-    controls.retune(&setup.tuning, tls.as_ref()).await?;
+    controls.retune(&tuning, tls.as_ref()).await?;
     let office = Office::new(controls.clone(), authenticator, disk.clone(), settings, peering.clone());
     let is_udp_public = udp.as_ref().is_some_and(|it| !it.port.address.ip().is_loopback());
     let needs_admin = imports.first_admin.is_some();
@@ -300,7 +303,7 @@ async fn control(args: &Args, loaded: &Loaded, imports: Imports, log: &Log) -> R
         tokio::spawn(listener.serve(office.clone()));
     }
     match &config.cluster.address {
-        None => info!(target: ALWAYS, shards = count, boot = setup.boot, messages, "ready{addresses}"),
+        None => info!(target: ALWAYS, shards = count, boot, messages, "ready{addresses}"),
         Some(address) => info!(target: ALWAYS, shards = count, "ready{addresses} cluster={address}"),
     }
     systemd::ready();
@@ -334,7 +337,7 @@ async fn control(args: &Args, loaded: &Loaded, imports: Imports, log: &Log) -> R
 }
 
 /// Recovers the data of a node that is in no cluster.
-fn open_alone(config: &Config, disk: &dyn Disk, layout: &Layout) -> Result<(Setup, Recovered, Option<Peering>)> {
+fn open_alone(config: &Config, disk: &dyn Disk, layout: &Layout) -> Result<(Recovered, Option<Peering>)> {
     let Opened { boot, directory_id, placement, stores } =
         data_dir::open(disk, layout, &config.storage, random_seed())?;
     if let Some(interval) = config.storage.sync {
@@ -352,7 +355,7 @@ fn open_alone(config: &Config, disk: &dyn Disk, layout: &Layout) -> Result<(Setu
         directory_id,
         secret: random_bytes(),
     };
-    Ok((setup, Recovered::Alone(stores), None))
+    Ok((Recovered::Alone(Box::new(setup), stores), None))
 }
 
 async fn import(definitions: Definitions, office: &Office) -> Result<Report> {

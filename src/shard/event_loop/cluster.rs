@@ -1,36 +1,41 @@
-//! What a shard's loop has beside the rest in a cluster: its links and its [`Failover`].
+//! What a shard's loop has beside the rest in a cluster: its links and its [`Member`].
 
 use std::mem;
 use std::time::Instant;
 
-use crate::cluster::frame::{BadFrame, Body, LinkKind, Sender};
-use crate::cluster::{Failover, NodeId};
+use bytes::BytesMut;
+
+use crate::cluster::frame::{BadFrame, LinkKind};
+use crate::cluster::{Member, NodeId};
+use crate::placement::ShardId;
 use crate::shard::links::{Links, Receiver};
 use crate::shard::tenures::Tenures;
 
 pub struct Cluster {
-    pub(super) failover: Failover,
+    pub(super) member: Member,
     pub(super) links: Links,
-    pub(super) tenures: Tenures,
-    /// The tenure that the control thread has been told of.
-    pub(super) told: Option<u64>,
-    pub(super) has_new_clock: bool,
+    tenures: Tenures,
+    /// What the control thread has been told of the shard's lease, and the version of the roster.
+    told: (bool, u64),
 }
 
 impl Cluster {
-    pub fn new(failover: Failover, tenures: Tenures) -> Box<Self> {
-        Box::new(Self { failover, links: Links::default(), tenures, told: None, has_new_clock: false })
+    pub fn new(member: Member, tenures: Tenures) -> Box<Self> {
+        Box::new(Self { told: (false, member.roster().version), member, links: Links::default(), tenures })
     }
 
-    /// Says once that the sessions have a new clock, so that a reading of the old one means nothing.
-    pub(super) fn has_new_clock(&mut self) -> bool {
-        mem::take(&mut self.has_new_clock)
+    /// Tells the control thread what has changed.
+    pub(super) fn report(&mut self, shard: ShardId) {
+        let (is_leased, roster) = (self.member.is_leased(), self.member.roster());
+        if mem::replace(&mut self.told, (is_leased, roster.version)) != self.told {
+            self.tenures.set(shard, is_leased, roster);
+        }
     }
 }
 
-impl Receiver for (&mut Failover, Instant) {
-    fn on_frame(&mut self, node: NodeId, frame: (Sender, Body)) -> Result<(), BadFrame> {
-        self.0.receive(self.1, node, frame)
+impl Receiver for (&mut Member, Instant) {
+    fn on_input(&mut self, node: NodeId, kind: LinkKind, input: &mut BytesMut) -> Result<(), BadFrame> {
+        self.0.receive(self.1, node, kind, input)
     }
 
     fn set_link(&mut self, node: NodeId, kind: LinkKind, is_up: bool) {

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::damage::{self, Damage};
-use super::{Cluster, TIMEOUT};
+use super::{Cluster, Shape, TIMEOUT};
+use crate::catalog::NodeId;
 use crate::config::Storage;
 use crate::simulator::peer::Peer;
 
@@ -11,7 +12,17 @@ const ROUNDS: u32 = 1500;
 
 /// Panics if the cluster breaks a guarantee.
 pub fn run(seed: u64) -> u64 {
-    let mut cluster = Cluster::new(seed, if seed % 8 == 7 { 5 } else { 3 }, true);
+    let shape = Shape::random(if seed % 8 == 7 { 5 } else { 3 }, seed);
+    run_with(seed, Shape { spares: if seed % 4 == 2 { 2 } else { 0 }, ..shape })
+}
+
+/// The same with 9 nodes and 64 partitions.
+pub fn large(seed: u64) -> u64 {
+    run_with(seed, Shape { founders: 9, spares: 0, shards: 2, partitions: 64, copies: 3 })
+}
+
+fn run_with(seed: u64, shape: Shape) -> u64 {
+    let mut cluster = Cluster::new(seed, shape, true);
     let rng = &mut cluster.rng;
     // Damage may go unnoticed for long, so only one node of a run has any. Other runs wipe any node of a whole cluster.
     let victim = rng.bool().then(|| rng.usize(..cluster.nodes.len()));
@@ -27,7 +38,7 @@ pub fn run(seed: u64) -> u64 {
 
 /// All the nodes lose their power at the same moment, again and again.
 pub fn power_cut_on_all(seed: u64) -> u64 {
-    let mut cluster = Cluster::new(seed, 3, false);
+    let mut cluster = Cluster::new(seed, Shape::random(3, seed), false);
     for _ in 0..3 {
         cluster.load(60);
         cluster.cut_power_to_all();
@@ -36,11 +47,11 @@ pub fn power_cut_on_all(seed: u64) -> u64 {
     cluster.finish(None)
 }
 
-/// The founder loses its disk as soon as it serves, and the others their power.
+/// The founder loses its disk as soon as the partitions serve, and the others their power.
 pub fn lost_founder(seed: u64) -> u64 {
-    let mut cluster = Cluster::founded(seed, 3, false);
-    cluster.until("the founder serves", |it| it.serving().is_some());
-    let founder = cluster.serving().unwrap();
+    let mut cluster = Cluster::founded(seed, Shape::random(3, seed), false);
+    let founder = cluster.nodes.iter().position(|node| node.disk.state().used() > 0).unwrap();
+    cluster.until("all partitions serve", |it| (0..it.shape.partitions).all(|group| it.leader(group).is_some()));
     cluster.cut_power_to_all();
     damage::deal(&mut cluster.nodes[founder], Damage::Wiped, None, &mut cluster.rng);
     cluster.until("the clients are set up", |it| it.clients.is_set_up());
@@ -50,17 +61,17 @@ pub fn lost_founder(seed: u64) -> u64 {
 
 /// Of three nodes, one misses some messages, and one has them damaged. The third is then cut off while those two vote.
 pub fn damaged_minority(seed: u64) -> u64 {
-    let mut cluster = Cluster::new(seed, 3, false);
-    let leader = cluster.serving().unwrap();
+    let mut cluster = Cluster::new(seed, Shape::random(3, seed), false);
+    let leader = cluster.leader(0).unwrap();
     let [behind, damaged] = [1, 2].map(|step| (leader + step) % 3);
     cluster.isolate(behind, Duration::from_secs(3600));
     cluster.load(100);
     cluster.wait(TIMEOUT);
     cluster.network.heal();
     cluster.isolate(leader, Duration::from_secs(3600));
-    let Cluster { nodes, wires, rng, charter, .. } = &mut cluster;
+    let Cluster { nodes, wires, rng, shape, .. } = &mut cluster;
     nodes[damaged].crash(false, wires, rng);
-    for shard in 0..charter.shards {
+    for shard in 0..shape.partitions {
         let place = damage::place_in_log(&nodes[damaged].disk, shard, rng);
         damage::deal(&mut nodes[damaged], damage::ALL[seed as usize % 3], place, rng);
     }
@@ -68,24 +79,24 @@ pub fn damaged_minority(seed: u64) -> u64 {
     cluster.finish(Some(damaged))
 }
 
-/// The serving node is cut off under load.
+/// A leader is cut off under load.
 pub fn isolated_leader(seed: u64) -> u64 {
-    let mut cluster = Cluster::new(seed, 3, false);
+    let mut cluster = Cluster::new(seed, Shape::random(3, seed), false);
     cluster.load(200);
-    cluster.isolate(cluster.serving().unwrap(), 4 * TIMEOUT);
+    cluster.isolate(cluster.leader(0).unwrap(), 4 * TIMEOUT);
     cluster.load(100);
     cluster.finish(None)
 }
 
-/// The serving node is cut off while its clock stands still, so it never learns of its successor. Subscribers that have
-/// had messages from that successor then come back to it.
+/// The only partition's leader is cut off while its clock stands still, so it never learns of its successor. Subscribers
+/// that have had messages from that successor then come back to it.
 pub fn deposed_leader(seed: u64) -> u64 {
-    let mut cluster = Cluster::new(seed, 3, false);
-    cluster.wait(TIMEOUT);
-    let old = cluster.serving().unwrap();
+    let mut cluster = Cluster::new(seed, Shape { partitions: 1, ..Shape::random(3, seed) }, false);
+    cluster.wait(4 * TIMEOUT);
+    let old = cluster.leader(0).unwrap();
     cluster.isolate(old, Duration::from_secs(3600));
     cluster.nodes[old].clock_stopped_until = cluster.now + Duration::from_secs(3600);
-    let other = |it: &Cluster| (0..3).find(|&node| node != old && it.nodes[node].is_open());
+    let other = |it: &Cluster| it.leader(0).filter(|&node| node != old && it.nodes[node].is_open());
     cluster.until("another node serves", |it| other(it).is_some());
     let new = other(&cluster);
     cluster.clients.paused = (0..cluster.clients.subscribers.len()).collect();
@@ -104,7 +115,7 @@ impl Cluster {
     }
 
     /// Breaks the native clients' connections, and has the publishers and the subscribers connect to these nodes.
-    fn move_clients(&mut self, pinned: [Option<usize>; 2]) {
+    pub(super) fn move_clients(&mut self, pinned: [Option<usize>; 2]) {
         let Self { clients, wires, rng, now, .. } = self;
         clients.pinned = pinned;
         let peers = clients.publishers.iter_mut().map(|it| &mut it.peer);
@@ -122,11 +133,12 @@ impl Cluster {
 
     fn inject_fault(&mut self, victim: Option<usize>, may_fill: bool) {
         let [any, other] = [(); 2].map(|()| self.rng.usize(..self.nodes.len()));
-        let index = self.serving().filter(|_| self.rng.bool()).unwrap_or(any);
+        let group = self.rng.usize(..self.shape.partitions);
+        let index = self.leader(group).filter(|_| self.rng.bool()).unwrap_or(any);
         let (time, is_whole) = (TIMEOUT.mul_f64(4.0 * self.rng.f64()), self.is_whole());
-        let (now, Self { nodes, clients, network, wires, rng, charter, .. }) = (self.now, &mut *self);
+        let (now, Self { nodes, clients, network, wires, rng, shape, operator, .. }) = (self.now, &mut *self);
         let (node, until, subscriber) = (&mut nodes[index], now + time, rng.usize(..clients.subscribers.len()));
-        match rng.u8(..24) {
+        match rng.u8(..if shape.spares > 0 { 30 } else { 25 }) {
             0..3 => clients.cut_one(now, wires, rng),
             3 => {
                 clients.subscribers[subscriber].peer.cut(now, wires, rng);
@@ -156,13 +168,16 @@ impl Cluster {
                 disk.capacity = (rng.u8(..4) > 0).then(|| disk.used() + rng.usize(..4) * Storage::MIN_SEGMENT);
                 clients.was_full = true;
             }
-            21.. if victim.is_some() || is_whole => {
+            24 => operator.balance(nodes, rng),
+            25..28 => operator.grow(nodes, rng),
+            28 | 29 => operator.remove(nodes, NodeId(any as u8), rng),
+            21..24 if victim.is_some() || is_whole => {
                 let node = &mut nodes[victim.unwrap_or(index)];
                 let damage = if victim.is_some() { rng.choice(damage::ALL).unwrap() } else { Damage::Wiped };
                 if !matches!(damage, Damage::FlippedBit) || rng.bool() {
                     node.crash(rng.bool(), wires, rng);
                 }
-                damage::deal(node, damage, damage::any_place(&node.disk, charter.shards, rng), rng);
+                damage::deal(node, damage, damage::any_place(&node.disk, shape.partitions, rng), rng);
             }
             _ => {}
         }

@@ -12,17 +12,17 @@ pub struct Ledger {
     entries: BTreeMap<(usize, u64), Group>,
     /// The highest start that a committed entry of each shard has.
     released: BTreeMap<usize, u64>,
-    /// The last entry that has been checked, by the copy's ID.
-    checked: BTreeMap<u64, u64>,
+    /// The last entry that has been checked, by the copy's ID and its partition.
+    checked: BTreeMap<(u64, usize), u64>,
 }
 
 impl Ledger {
     /// `dir` is where the node has its logs.
     pub fn check(&mut self, node: &Node, dir: &str) {
-        for (number, shard) in node.server.iter().flat_map(|server| &server.shards).enumerate() {
-            let (log, history, committed) = shard.cluster.as_ref().unwrap().0.inspect(&shard.sessions);
+        for (number, group) in node.groups().into_iter().enumerate() {
+            let (log, (history, committed)) = (&group.store().log, group.inspect());
             // With a planted fault, the copies of different shards or lives may have one ID.
-            let checked = self.checked.entry(history.id() ^ (number as u64) << 61).or_default();
+            let checked = self.checked.entry((history.id(), number)).or_default();
             let first = std::mem::replace(checked, committed).max(history.base.index) + 1;
             for index in first..=committed {
                 let (position, size) = (history.end_of(index - 1), log.segment_size());

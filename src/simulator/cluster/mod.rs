@@ -6,17 +6,21 @@ mod clients;
 mod damage;
 mod faults;
 mod ledger;
+mod moves;
 mod network;
 mod node;
+mod operator;
 
 use std::time::{Duration, Instant};
 
 use clients::Clients;
 use fastrand::Rng;
-pub use faults::{damaged_minority, deposed_leader, isolated_leader, lost_founder, power_cut_on_all, run};
+pub use faults::{damaged_minority, deposed_leader, isolated_leader, large, lost_founder, power_cut_on_all, run};
 use ledger::Ledger;
+pub use moves::maintenance;
 use network::Network;
 use node::Node;
+use operator::Operator;
 
 use super::amqp::Applications;
 use super::replay::{self, Omissions};
@@ -30,18 +34,36 @@ use crate::data_dir::{self, DataDirError, Layout};
 use crate::log::DiskError;
 use crate::time::Clock;
 
-const ADDRESSES: [&str; 5] = ["a:1", "b:1", "c:1", "d:1", "e:1"];
 /// A round takes 3 ms on average, and a commit about six rounds.
 const TIMEOUT: Duration = Duration::from_millis(250);
 /// How long the cluster may take to finish, in the simulator's time, once nothing goes wrong any more.
 const TIME_LIMIT: Duration = Duration::from_secs(40);
 
+/// How large a cluster is at its founding, and how many more nodes could join.
+#[derive(Clone, Copy)]
+struct Shape {
+    founders: usize,
+    spares: usize,
+    shards: usize,
+    partitions: usize,
+    copies: usize,
+}
+
+impl Shape {
+    fn random(founders: usize, seed: u64) -> Self {
+        let mut rng = Rng::with_seed(!seed);
+        let (shards, partitions) = (rng.usize(1..=2), rng.choice([1, 2, 3, 3, 4]).unwrap());
+        Self { founders, spares: 0, shards, partitions, copies: if founders >= 5 && rng.bool() { 5 } else { 3 } }
+    }
+}
+
 struct Cluster {
     rng: Rng,
+    shape: Shape,
+    operator: Operator,
     now: Instant,
     config: Config,
     charter: Charter,
-    roster: std::sync::Arc<crate::catalog::Roster>,
     nodes: Vec<Node>,
     /// The directory of each node's logs, as of its last start.
     logs: Vec<String>,
@@ -55,8 +77,8 @@ struct Cluster {
 
 impl Cluster {
     /// Founds a cluster, and sets its clients up. Only one that `is_varied` has faults meanwhile, and all kinds of clients.
-    fn new(seed: u64, count: usize, is_varied: bool) -> Self {
-        let mut cluster = Self::founded(seed, count, is_varied);
+    fn new(seed: u64, shape: Shape, is_varied: bool) -> Self {
+        let mut cluster = Self::founded(seed, shape, is_varied);
         cluster.until("the cluster is whole", Self::is_whole);
         cluster.until("the clients are set up", |it| it.clients.is_set_up());
         cluster.clients.streams.iter_mut().for_each(|streams| streams.next_pull = Some(cluster.now));
@@ -64,7 +86,7 @@ impl Cluster {
     }
 
     /// Goes only as far as the founder's directory.
-    fn founded(seed: u64, count: usize, is_varied: bool) -> Self {
+    fn founded(seed: u64, shape: Shape, is_varied: bool) -> Self {
         let (mut rng, now, mut wires) = (Rng::with_seed(seed), Instant::now(), Wires::new());
         let mut config = Config::parse(world::CONFIG.as_bytes()).unwrap();
         config.storage.cache = rng.choice([0, 20_000, 1 << 20]).unwrap();
@@ -74,26 +96,29 @@ impl Cluster {
         clients.amqp = (is_varied && seed % 3 == 1).then(Applications::default);
         clients.streams = (is_varied && seed % 3 == 2).then(Default::default);
         clients.streams.iter_mut().for_each(|streams| streams.set_up(&mut wires));
-        let (nodes, shards) =
-            (Vec::from_iter((0..count as u8).map(|id| Node::new(NodeId(id), now))), rng.choice([1, 2, 2, 3]).unwrap());
-        let charter =
-            Charter { id: 0, founding: 0, boot: 0, shards, partitions: shards, copies: count, spreads: [].into() };
-        let (network, logs, ledger) = (Network::new(count, shards), vec![String::new(); count], Ledger::default());
+        let count = shape.founders + shape.spares;
+        let nodes = Vec::from_iter((0..count as u8).map(|id| Node::new(NodeId(id), now)));
+        let Shape { shards, partitions, copies, .. } = shape;
+        let charter = Charter { id: 0, founding: 0, boot: 0, shards, partitions, copies, spreads: [].into() };
+        let (network, logs, (operator, ledger)) =
+            (Network::new(count, shape.shards), vec![String::new(); count], Default::default());
+        let has_faults = is_varied;
         let mut cluster = Self {
             rng,
+            shape,
+            operator,
             now,
             config,
             charter,
-            roster: Default::default(),
             nodes,
             logs,
             network,
             wires,
             clients,
             ledger,
-            has_faults: is_varied,
+            has_faults,
         };
-        let founder = cluster.rng.usize(..count);
+        let founder = cluster.rng.usize(..shape.founders);
         if is_varied && cluster.rng.u8(..3) == 0 {
             cluster.run_alone(founder);
         }
@@ -102,7 +127,7 @@ impl Cluster {
     }
 
     fn layout(&self) -> Layout {
-        Layout { shards: Some(self.charter.shards), default_shards: 1, spreads: Default::default() }
+        Layout { shards: Some(self.shape.shards), default_shards: 1, spreads: Default::default() }
     }
 
     /// Gives the founder data, by running it as a single node first.
@@ -127,18 +152,18 @@ impl Cluster {
     }
 
     fn found(&mut self, founder: usize) {
-        let (layout, peers) = (self.layout(), Vec::from_iter(self.nodes.iter().map(|it| it.address().to_owned())));
-        let founders =
-            Founders { addresses: peers, partitions: Some(self.charter.partitions), copies: None, protocol: 1 };
+        let (Shape { founders, partitions, copies, .. }, layout) = (self.shape, self.layout());
+        let addresses = self.nodes[..founders].iter().map(|it| it.address.clone()).collect();
+        let founders = Founders { addresses, partitions: Some(partitions), copies: Some(copies), protocol: 1 };
         let (node, rng) = (&mut self.nodes[founder], &mut self.rng);
         self.charter = loop {
-            if let Holding::Cluster(charter) = holding(&node.disk, node.address()).unwrap() {
-                self.roster = data_dir::cluster::standing(&node.disk).unwrap().roster;
+            if let Holding::Cluster(charter) = holding(&node.disk, &node.address).unwrap() {
+                self.operator = Operator::new(data_dir::cluster::standing(&node.disk).unwrap().roster);
                 break charter;
             }
             node.disk.state().fail_at = (self.has_faults && rng.u8(..3) == 0).then(|| rng.u32(1..60));
             if let Err(error) =
-                found(&node.disk, &layout, &self.config.storage, (&founders, node.address()), rng.u64(..))
+                found(&node.disk, &layout, &self.config.storage, (&founders, &node.address), rng.u64(..))
             {
                 assert!(node.disk.state().has_stopped(), "{error}");
             }
@@ -153,17 +178,26 @@ impl Cluster {
         let Self { rng, now, nodes, wires, .. } = self;
         for (node, logs) in nodes.iter_mut().zip(&mut self.logs) {
             node.pass_time(*now, millis);
-            if node.has_exited() {
+            if !self.operator.roster.nodes.iter().any(|it| it.id == node.id) {
+                // A node that has been removed stops, and may come back empty.
+                if node.server.is_some() && !node.has_exited() {
+                    node.is_stopping = true;
+                    node.step(*now, wires, rng);
+                } else if node.roster.take().is_some() {
+                    node.crash(false, wires, rng);
+                    node.disk = Default::default();
+                }
+            } else if node.has_exited() {
                 node.crash(rng.bool(), wires, rng);
                 node.down_until = *now + TIMEOUT.mul_f64(3.0 * rng.f64() * rng.f64());
             } else if node.server.is_none() && node.down_until <= *now {
                 node.disk.state().fail_at = (self.has_faults && rng.u8(..6) == 0).then(|| rng.u32(1..60));
-                match node.start((&self.charter, &self.roster), &self.config, *now, rng) {
+                match node.start((&self.charter, &self.operator.roster), &self.config, *now, rng) {
                     Ok(()) => *logs = damage::logs_of(&node.disk).unwrap_or_default(),
                     Err(_) if node.disk.state().has_stopped() => {}
                     // Nothing shows any more that the directory was a cluster's, so its operator empties it.
                     Err(DataDirError::Disk(DiskError::Damaged(_)))
-                        if !damage::has_whole_manifest(&node.disk, self.charter.shards) =>
+                        if !damage::has_whole_manifest(&node.disk, self.shape.partitions) =>
                     {
                         node.disk = Default::default()
                     }
@@ -181,6 +215,7 @@ impl Cluster {
             }
         }
         self.network.step(nodes, *now, rng);
+        self.operator.step(nodes, rng);
         self.clients.step(nodes, *now, wires, rng);
     }
 
@@ -198,11 +233,15 @@ impl Cluster {
     }
 
     fn until(&mut self, what: &str, is_done: impl Fn(&Self) -> bool) {
+        self.run_until(what, is_done, Self::round);
+    }
+
+    fn run_until(&mut self, what: &str, is_done: impl Fn(&Self) -> bool, round: impl Fn(&mut Self)) {
         let deadline = self.now + TIME_LIMIT;
         while !is_done(self) {
-            let reports = || Vec::from_iter(self.nodes.iter().map(Node::reports));
+            let reports = || Vec::from_iter(self.nodes.iter().map(Node::describe));
             assert!(self.now < deadline, "gave up waiting until {what}: {:?} {:?}", self.clients.missing(), reports());
-            (0..8).for_each(|_| self.round());
+            (0..8).for_each(|_| round(self));
         }
     }
 
@@ -210,18 +249,35 @@ impl Cluster {
         self.nodes.iter().position(Node::is_open)
     }
 
-    /// Whether a node serves, and every node has every copy in step, as `corecast cluster status` would find.
+    /// Gives the node whose owner of a partition serves in the latest term.
+    fn leader(&self, group: usize) -> Option<usize> {
+        let term =
+            |node: &Node| node.groups().get(group).map(|it| it.report()).filter(|it| it.is_serving).map(|it| it.term);
+        self.nodes
+            .iter()
+            .enumerate()
+            .filter_map(|(place, node)| Some((term(node)?, place)))
+            .max()
+            .map(|(_, place)| place)
+    }
+
+    /// Whether every node serves, and every group has just its wanted copies in step, as `corecast cluster status` would find.
     fn is_whole(&self) -> bool {
-        let Some(serving) = self.serving() else { return false };
-        let all = Vec::from_iter(self.nodes.iter().map(Node::reports));
-        let is_in_step = |(shard, leader): (usize, &GroupReport)| {
-            let is_known = |node: usize| {
-                all[node].get(shard).is_some_and(|it| (it.id, it.term) == (leader.copies[node].id, leader.term))
+        let (roster, all) = (&self.operator.roster, Vec::from_iter(self.nodes.iter().map(Node::reports)));
+        let is_in_step = |(group, wanted): (usize, &Vec<NodeId>)| {
+            let Some(leader): Option<&GroupReport> = self.leader(group).map(|node| &all[node][group]) else {
+                return false;
             };
-            !leader.copies.is_empty()
-                && (0..all.len()).all(|node| is_known(node) && leader.copies[node].state == CopyState::InStep)
+            leader.copies.len() == wanted.len()
+                && leader.copies.iter().all(|copy| {
+                    let own = all[copy.node.index()].get(group).map(|it| (it.id, it.term));
+                    wanted.contains(&copy.node)
+                        && copy.state == CopyState::InStep
+                        && own == Some((copy.id, leader.term))
+                })
         };
-        all[serving].iter().enumerate().all(is_in_step)
+        roster.nodes.iter().all(|it| !it.is_leaving && self.nodes[it.id.index()].is_open())
+            && roster.copies.iter().enumerate().all(is_in_step)
     }
 
     fn cut_power_to_all(&mut self) {
@@ -249,39 +305,42 @@ impl Cluster {
         self.rng.get_seed()
     }
 
-    /// Whether every copy knows all of the serving node's log to be committed, and has deleted the same.
+    /// Whether every copy knows all of its leader's log to be committed and has deleted the same, and no other node has any.
     fn is_quiet(&self) -> bool {
-        let ranges = |node: &Node| {
-            let all = node
-                .server
-                .iter()
-                .flat_map(|it| &it.shards)
-                .map(|it| it.cluster.as_ref().unwrap().0.inspect(&it.sessions));
-            Vec::from_iter(all.map(|(log, ..)| {
+        self.operator.roster.copies.iter().enumerate().all(|(group, wanted)| {
+            let range = |node: &NodeId| {
+                let log = &self.nodes[node.index()].groups()[group].store().log;
                 (log.is_idle() && !log.owes() && log.committed() == log.end())
                     .then(|| (log.manifest().start, log.end()))
-            }))
-        };
-        let first = ranges(&self.nodes[0]);
-        first.iter().all(Option::is_some) && self.nodes.iter().all(|node| ranges(node) == first)
+            };
+            let others = self.operator.roster.nodes.iter().filter(|it| !wanted.contains(&it.id));
+            range(&wanted[0]).is_some()
+                && wanted.iter().all(|node| range(node) == range(&wanted[0]))
+                && others.into_iter().all(|it| !self.nodes[it.id.index()].reports()[group].has_copy)
+        })
     }
 
-    /// Checks that each node's disk gives the serving node's state, and after a power cut is whole and small.
+    /// Checks that each copy's disk gives its owner's state, and after a power cut is whole and small.
     fn check_disks(&mut self, victim: Option<usize>) {
-        let serving = self.nodes[self.serving().unwrap()].server.as_ref().unwrap();
-        let omissions = Omissions { counts: self.clients.was_full, keys: self.clients.amqp.is_some() };
-        let healthy = || self.nodes.iter().filter(|node| Some(node.id.index()) != victim);
-        for node in healthy().filter(|_| self.serving() != victim) {
-            serving
-                .brokers()
-                .enumerate()
-                .for_each(|(shard, it)| replay::check(&node.disk, shard, it.store(), it.catalog(), omissions));
+        let (roster, omissions) =
+            (&self.operator.roster, Omissions { counts: self.clients.was_full, keys: self.clients.amqp.is_some() });
+        for (group, wanted) in roster.copies.iter().enumerate().filter(|&(group, _)| self.leader(group) != victim) {
+            let owner =
+                &self.nodes[self.leader(group).unwrap()].groups()[group].owner.as_ref().unwrap().sessions.broker;
+            for node in wanted.iter().filter(|node| Some(node.index()) != victim) {
+                replay::check(&self.nodes[node.index()].disk, group, owner.store(), owner.catalog(), omissions);
+            }
         }
+        let healthy =
+            || self.nodes.iter().filter(|node| Some(node.id.index()) != victim && roster.node(node.id).is_some());
         let stored = self.clients.streams.as_ref().map(|streams| streams.check_stored());
         for node in healthy() {
             node.disk.state().recover(true, &mut self.rng);
             let report = data_dir::check(&node.disk, &self.config.storage).unwrap();
-            assert_eq!((report.damage, report.durables.len(), report.streams.get("all").copied()), (vec![], 5, stored));
+            assert_eq!(report.damage, []);
+            if roster.copies.iter().all(|wanted| wanted.contains(&node.id)) {
+                assert_eq!((report.durables.len(), report.streams.get("all").copied()), (5, stored));
+            }
             let used = node.disk.state().used();
             assert!(used <= report.shards * 30 * Storage::MIN_SEGMENT, "{used} bytes are left");
         }

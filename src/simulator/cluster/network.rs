@@ -8,7 +8,7 @@ use bytes::BytesMut;
 use fastrand::Rng;
 
 use super::node::Node;
-use crate::cluster::frame::{self, LinkKind};
+use crate::cluster::frame::LinkKind;
 use crate::simulator::shard::Shard;
 use crate::simulator::wire::take_some;
 
@@ -56,7 +56,8 @@ impl Network {
         for link in &mut self.links {
             let [low, high] = link.nodes;
             let starts = link.nodes.map(|it| nodes[it].server.as_ref().map_or(0, |_| nodes[it].starts));
-            if link.starts == Some(starts) {
+            let are_known = nodes[low].knows(nodes[high].id) && nodes[high].knows(nodes[low].id);
+            if link.starts == Some(starts) && are_known {
                 for (end, from, to) in [(0, high, low), (1, low, high)] {
                     if !is_cut(from, to) && nodes[to].is_running(now) && rng.u8(..4) > 0 {
                         link.deliver(nodes, (end, from, to), now, rng);
@@ -65,7 +66,11 @@ impl Network {
             } else if rng.u8(..8) == 0 {
                 // An end that is cut off, or whose peer has lost its power, may not notice for a while.
                 let is_reachable = !is_cut(low, high) && !is_cut(high, low);
-                let is_up = is_reachable && link.nodes.iter().all(|&it| nodes[it].is_running(now));
+                let can_greet = is_reachable && link.nodes.iter().all(|&it| nodes[it].is_running(now));
+                for (from, to) in [(low, high), (high, low)].into_iter().filter(|_| can_greet) {
+                    nodes[from].roster.clone().iter().for_each(|roster| nodes[to].learn(roster));
+                }
+                let is_up = can_greet && are_known;
                 if is_up || is_reachable && rng.u8(..8) == 0 {
                     [(low, high), (high, low)].into_iter().for_each(|(own, other)| link.set(nodes, own, other, is_up));
                     (link.starts, link.inputs) = (is_up.then_some(starts), Default::default());
@@ -82,16 +87,16 @@ impl Link {
 
     fn set(&self, nodes: &mut [Node], own: usize, other: usize, is_up: bool) {
         let key = (nodes[other].id, self.kind);
-        let Some(Shard { cluster: Some((failover, outputs)), is_woken, .. }) = self.shard(&mut nodes[own]) else {
+        let Some(Shard { cluster: Some((member, outputs)), is_woken, .. }) = self.shard(&mut nodes[own]) else {
             return;
         };
         if outputs.0.remove(&key).is_some() {
-            failover.set_link(key.0, key.1, false);
+            member.set_link(key.0, key.1, false);
             *is_woken = true;
         }
         if is_up {
             outputs.0.insert(key, Vec::new());
-            failover.set_link(key.0, key.1, true);
+            member.set_link(key.0, key.1, true);
         }
     }
 
@@ -107,15 +112,7 @@ impl Link {
         self.inputs[end].extend_from_slice(&take_some(output, rng));
         let now = now - nodes[to].server.as_ref().unwrap().lag;
         let receiver = self.shard(&mut nodes[to]).unwrap();
-        while let Some(frame) = frame::next(&mut self.inputs[end], self.kind).unwrap() {
-            receiver
-                .cluster
-                .as_mut()
-                .unwrap()
-                .0
-                .receive(now, sender_id, frame::decode(&frame, self.kind).unwrap())
-                .unwrap();
-            receiver.is_woken = true;
-        }
+        receiver.cluster.as_mut().unwrap().0.receive(now, sender_id, self.kind, &mut self.inputs[end]).unwrap();
+        receiver.is_woken = true;
     }
 }

@@ -1,21 +1,19 @@
 //! A simulated node owns its disk, its clocks and, while it runs, its shards. It does what the control thread would.
 
 use std::io::ErrorKind;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::{ADDRESSES, TIMEOUT};
-use crate::broker::{self, ClusterView};
-use crate::catalog::Catalog;
-use crate::cluster::{Failover, Founding, GroupReport, NodeId, Seat};
+use super::TIMEOUT;
+use crate::catalog::{NodeId, Roster};
+use crate::cluster::{Founding, Group, GroupReport, Member, Start};
 use crate::config::Config;
 use crate::data_dir::DataDirError;
 use crate::data_dir::cluster::{self, Charter, Holding};
 use crate::log::DiskError;
-use crate::partition::store::replicated;
-use crate::placement::ShardId;
-use crate::session::{Phase, Sessions};
+use crate::session::Phase;
 use crate::simulator::disk::FakeDisk;
 use crate::simulator::server::Server;
 use crate::simulator::shard::{Outputs, Shard};
@@ -24,6 +22,9 @@ use crate::time::{Clock, Time};
 
 pub struct Node {
     pub id: NodeId,
+    pub address: String,
+    /// The latest roster that it knows, unless it has never started.
+    pub roster: Option<Arc<Roster>>,
     pub disk: FakeDisk,
     pub server: Option<Server>,
     /// It counts the node's starts, so that a link knows whether its other end is still the same process.
@@ -45,6 +46,8 @@ impl Node {
         let wall = Time(1_800_000_000_000);
         Self {
             id,
+            address: format!("{}:1", char::from(b'a' + id.0)),
+            roster: None,
             disk,
             server,
             starts,
@@ -55,10 +58,6 @@ impl Node {
             is_stopping,
             has_failed,
         }
-    }
-
-    pub fn address(&self) -> &'static str {
-        ADDRESSES[self.id.index()]
     }
 
     pub fn pass_time(&mut self, now: Instant, millis: u64) {
@@ -78,46 +77,58 @@ impl Node {
         (self.is_stopping, self.has_failed) = (false, false);
     }
 
-    /// Starts the process, which fails if the disk stops or is full.
+    /// Starts the process, which fails if the disk stops or is full. A node that has known no roster is told `latest`.
     pub fn start(
         &mut self,
-        (charter, roster): (&Charter, &crate::catalog::Roster),
+        (charter, latest): (&Charter, &Arc<Roster>),
         config: &Config,
         now: Instant,
         rng: &mut Rng,
     ) -> Result<(), DataDirError> {
-        if !matches!(cluster::holding(&self.disk, self.address())?, Holding::Cluster(_)) {
-            cluster::join(&self.disk, charter, roster, self.address(), rng.u64(..))?;
+        if !matches!(cluster::holding(&self.disk, &self.address)?, Holding::Cluster(_)) {
+            cluster::join(&self.disk, charter, latest, &self.address, rng.u64(..))?;
+            self.roster = None;
         }
-        let copies = cluster::open(&self.disk, &config.storage, rng.u64(..))?;
+        let (copies, roster) =
+            (cluster::open(&self.disk, &config.storage, rng.u64(..))?, self.roster.get_or_insert(latest.clone()));
         let founding = Founding { id: charter.id, boot: charter.boot, placement: charter.placement(), secret: [0; 16] };
-        let nodes = Vec::from_iter(
-            roster.nodes.iter().map(|it| broker::Node { address: it.address.clone(), urls: Vec::new() }),
-        );
-        let shard = |(shard, copy)| {
-            let setup = Failover::standby_setup(&founding, config.into(), &Catalog::default());
-            let mut sessions =
-                Sessions::new(ShardId(0), setup, replicated::no_store(), Clock::new(now, self.wall), now);
-            sessions.broker.cluster =
-                Some(Box::new(ClusterView { nodes: nodes.clone(), own: self.id.index(), ..Default::default() }));
-            let (mut new, seat) = (Shard::new(sessions), Seat { node: self.id, group: shard, timeout: TIMEOUT });
-            new.cluster = Some((
-                Failover::new(
-                    seat,
-                    &Vec::from_iter((0..nodes.len() as u8).map(NodeId)),
-                    founding.clone(),
-                    copy,
-                    rng.u64(..),
-                    now,
-                ),
-                Outputs::default(),
-            ));
-            new
+        let start =
+            Start { founding, node: self.id, roster: roster.clone(), timeout: TIMEOUT, copies, seed: rng.u64(..) };
+        let shard = |start| {
+            let (member, home) = Member::new(start, config.into(), Clock::new(now, self.wall), now);
+            let mut shard = Shard::new(home);
+            shard.cluster = Some((member, Outputs::default()));
+            shard
         };
-        let server =
-            self.server.insert(Server::of_shards(founding.placement.shards().zip(copies).map(shard).collect()));
+        let server = self.server.insert(Server::of_shards(start.split().into_iter().map(shard).collect()));
         (server.wall, self.starts) = (Some(self.wall), self.starts + 1);
         Ok(())
+    }
+
+    /// Takes a roster from another node's greeting, or from one of its own shards.
+    pub fn learn(&mut self, roster: &Arc<Roster>) {
+        if self.roster.as_ref().is_some_and(|known| known.version < roster.version) {
+            self.roster = Some(roster.clone());
+            for Shard { sessions, cluster, .. } in self.server.iter_mut().flat_map(|it| &mut it.shards) {
+                cluster.iter_mut().for_each(|(member, _)| member.set_roster(sessions, roster));
+            }
+        }
+    }
+
+    /// Whether its roster has another node.
+    pub fn knows(&self, other: NodeId) -> bool {
+        self.roster.as_ref().is_some_and(|roster| roster.node(other).is_some())
+    }
+
+    fn members(&self) -> impl Iterator<Item = &Member> {
+        self.server.iter().flat_map(|it| &it.shards).filter_map(|it| Some(&it.cluster.as_ref()?.0))
+    }
+
+    /// Gives its part in each group, in the order of the partitions.
+    pub fn groups(&self) -> Vec<&Group> {
+        let mut all = Vec::from_iter(self.members().flat_map(Member::groups));
+        all.sort_by_key(|group| group.seat().group);
+        all
     }
 
     pub fn is_running(&self, now: Instant) -> bool {
@@ -140,31 +151,42 @@ impl Node {
                 Err(error) => return assert!(self.disk.state().has_stopped(), "{error}"),
             }
         }
-        let tenure = |shard: &Shard| shard.cluster.as_ref()?.0.tenure();
-        let is_serving =
-            tenure(&server.shards[0]).is_some_and(|term| server.shards.iter().all(|it| tenure(it) == Some(term)));
+        let is_leased = server.shards.iter().all(|it| it.cluster.as_ref().is_none_or(|it| it.0.is_leased()));
         for Shard { sessions, cluster, is_woken, .. } in &mut server.shards {
-            sessions.broker.cluster.as_mut().unwrap().is_open |= is_serving;
+            sessions.broker.cluster.as_mut().unwrap().is_open |= is_leased;
             if self.is_stopping && sessions.phase == Phase::Serving {
                 cluster.as_mut().unwrap().0.stop(now - server.lag, sessions);
                 *is_woken = true;
             }
         }
+        let latest = self.members().map(Member::roster).max_by_key(|it| it.version).cloned();
+        latest.iter().for_each(|roster| self.learn(roster));
     }
 
     /// Whether its process has ended by itself.
     pub fn has_exited(&self) -> bool {
-        let has_stopped = |server: &Server| server.shards.iter().all(|shard| shard.sessions.phase == Phase::Stopped);
-        self.has_failed || self.disk.state().has_stopped() || self.server.as_ref().is_some_and(has_stopped)
+        self.has_failed
+            || self.disk.state().has_stopped()
+            || self.server.is_some() && self.members().all(Member::has_stopped)
     }
 
     pub fn reports(&self) -> Vec<GroupReport> {
-        let shards = self.server.iter().flat_map(|server| &server.shards);
-        shards.map(|shard| shard.cluster.as_ref().unwrap().0.report(&shard.sessions)).collect()
+        self.groups().into_iter().map(Group::report).collect()
     }
 
-    /// Whether it lets clients in, though it may have been replaced.
+    /// Gives each group's term, and on its leader whether it serves and how the copies are doing.
+    pub fn describe(&self) -> String {
+        let group = |it: GroupReport| {
+            let copies = Vec::from_iter(it.copies.iter().map(|copy| (copy.node.0, copy.state)));
+            if copies.is_empty() { it.term.to_string() } else { format!("{} {} {copies:?}", it.term, it.is_serving) }
+        };
+        format!("open {}: {}", self.is_open(), Vec::from_iter(self.reports().into_iter().map(group)).join("; "))
+    }
+
+    /// Whether it lets clients in, though its lease may have been outlived.
     pub fn is_open(&self) -> bool {
-        self.server.as_ref().is_some_and(|server| server.brokers().all(|it| it.cluster.as_ref().unwrap().is_open))
+        let is_open =
+            |it: &Shard| it.sessions.phase == Phase::Serving && it.sessions.broker.cluster.as_ref().unwrap().is_open;
+        self.server.as_ref().is_some_and(|server| server.shards.iter().all(is_open))
     }
 }

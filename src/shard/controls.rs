@@ -63,7 +63,9 @@ pub struct Controls {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("the broker is stopping, or has lost touch with its cluster; see whether the request took effect, and try again")]
+#[error(
+    "the broker is stopping, or has lost touch with its cluster; see whether the request took effect, and try again"
+)]
 pub struct Stopped;
 
 /// The result of a task that has been sent already. A shard runs its tasks in the order in which they were sent.

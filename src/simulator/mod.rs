@@ -111,7 +111,11 @@ fn a_cluster_loses_nothing_acknowledged_and_repeats_nothing() {
     // A run takes three or five brokers, so by default only a few seeds are tried. Seed 2 founds with a stream's files.
     let count = if std::env::var("CORECAST_SEEDS").is_ok() { usize::MAX } else { 5 };
     assert_passes_with(cluster::run, seeds().into_iter().take(count));
-    assert_eq!(cluster::run(0), cluster::run(0), "a cluster's run depends on more than its seed");
+}
+
+#[test]
+fn a_clusters_run_depends_only_on_its_seed() {
+    assert_eq!(cluster::run(0), cluster::run(0));
 }
 
 #[test]

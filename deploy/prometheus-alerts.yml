@@ -155,7 +155,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: The copies on {{ $labels.node }} are not in step, so one more failure may stop the cluster.
+          summary: The copies on {{ $labels.node }} are not in step, so one more failure may stop their partitions.
           remedy: Run `corecast cluster status`, and start that node, free some space on it, or replace it.
 
       # A node that is replaced counts from 0 to the cluster's term, which increase() would take for elections.

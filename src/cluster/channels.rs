@@ -54,9 +54,10 @@ struct Channel {
     /// The peer's node, while the channel is open.
     node: Option<NodeId>,
     received: VecDeque<Parcel>,
-    /// The peer's front has been received, and the peer has confirmed a hold.
+    /// The peer's front has been received.
     is_ready: bool,
-    has_held: bool,
+    /// The last attempt to move for which the peer has held its posts.
+    held_for: u32,
     /// The peer is about to move. A hello from its successor may overtake its last parcels, and then waits here.
     is_holding: bool,
     early_hello: Option<Parcel>,
@@ -93,9 +94,25 @@ impl Channels {
         router.nodes().flat_map(|node| router.roster.homes(node)).all(is_read)
     }
 
-    /// Whether every peer holds its posts, and the broker has read all the earlier ones.
-    pub fn are_all_held(&self, broker: &Broker) -> bool {
-        self.open_peers().all(|peer| self.all[&peer].has_held && !broker.has_unread_from(peer))
+    /// Whether every peer holds its posts for this attempt to move, and the broker has read all the earlier ones.
+    pub fn are_all_held(&self, broker: &Broker, attempt: u32) -> bool {
+        self.open_peers().all(|peer| self.all[&peer].held_for == attempt && !broker.has_unread_from(peer))
+    }
+
+    /// Whether some partition is moving, or has only just moved, so that this broker keeps posts for its successor.
+    pub fn awaits_successor(&self) -> bool {
+        self.all.values().any(|it| it.is_holding || it.inherited_from.is_some() && it.waited <= TICKS)
+    }
+
+    /// Keeps further posts for the successor of a peer that has asked for that.
+    pub fn hold(&mut self, broker: &mut Broker, router: &mut Router, peer: ShardId, attempt: u32) {
+        self.collect(broker, router);
+        self.say(router, peer, 0, Kind::Held(attempt));
+        self.channel(peer).is_holding = self.is_open(peer);
+    }
+
+    pub fn say_to_all(&mut self, router: &mut Router, kind: &Kind) {
+        self.open_peers().for_each(|peer| self.say(router, peer, 0, kind.clone()));
     }
 
     /// Asks every broker that has no channel for one. A partition may be on any node.
@@ -274,12 +291,15 @@ impl Channels {
             }
             Kind::Front { .. } | Kind::Posts => broker.accept_batch(peer, batch),
             Kind::Ready => self.channel(peer).is_ready = true,
-            Kind::Hold => {
-                self.collect(broker, router);
-                self.say(router, peer, 0, Kind::Held);
-                self.channel(peer).is_holding = true;
+            // An owner that is about to move itself must first settle which of the two goes first.
+            Kind::Hold(attempt) if self.stage != Stage::Closing => self.hold(broker, router, peer, attempt),
+            Kind::Held(attempt) => self.channel(peer).held_for = attempt,
+            Kind::GoOn => {
+                self.news.retain(|it| !matches!(*it, (from, News::Said(Kind::Hold(_))) if from == peer));
+                self.channel(peer).is_holding = false;
+                let waiting = mem::take(&mut self.channel(peer).waiting);
+                waiting.into_iter().for_each(|batch| self.send(broker, router, peer, &Kind::Posts, batch));
             }
-            Kind::Held => self.channel(peer).has_held = true,
             Kind::ForSuccessor => self.channel(peer).front.push(batch),
             Kind::Moved => {
                 let Channel { theirs, front, waiting, early_hello, .. } = self.end(peer);
@@ -292,7 +312,7 @@ impl Channels {
                 self.lose(broker, router, peer);
                 self.news.push((peer, News::Said(kind)));
             }
-            Kind::Hello | Kind::Renew(_) | Kind::Renewed(..) | Kind::Copies(_) => {
+            Kind::Hello | Kind::Hold(_) | Kind::Renew(_) | Kind::Renewed(..) | Kind::Copies(_) => {
                 self.news.push((peer, News::Said(kind)))
             }
         }
@@ -300,7 +320,7 @@ impl Channels {
 
     /// Says the last word on every channel, which is [`Kind::Bye`] or [`Kind::Moved`].
     pub fn close(&mut self, router: &mut Router, kind: &Kind) {
-        self.open_peers().for_each(|peer| self.say(router, peer, 0, kind.clone()));
+        self.say_to_all(router, kind);
         self.all.clear();
         self.stage = Stage::Closing;
     }

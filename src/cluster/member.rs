@@ -49,6 +49,8 @@ pub struct Member {
     groups: Vec<Group>,
     router: Router,
     notes: VecDeque<(ShardId, Note)>,
+    /// The nodes that another shard has lost, and whose channels are yet to be ended here.
+    lost_elsewhere: Vec<NodeId>,
     random: fastrand::Rng,
     /// The version of the home's catalog that the owners have been given.
     catalog_version: u64,
@@ -108,6 +110,7 @@ impl Member {
             steps: vec![None; roster.shards],
             router: Router::new(node, shard, roster),
             notes: VecDeque::new(),
+            lost_elsewhere: Vec::new(),
             random,
             catalog_version: 0,
             tick: timeout / TICKS,
@@ -193,6 +196,7 @@ impl Member {
     pub fn on_note(&mut self, from: ShardId, note: Note) {
         match note {
             Note::Parcel(parcel) => self.router.local.push_back(*parcel),
+            Note::Lost(node) => self.lost_elsewhere.push(node),
             Note::Stopping(step) => self.steps[from.index()] = Some(step),
         }
     }
@@ -251,8 +255,10 @@ impl Member {
     }
 
     fn deal_parcels(&mut self, home: &mut Sessions) {
-        let Self { home: Home { channels, .. }, groups, router, .. } = self;
-        for node in mem::take(&mut router.lost) {
+        let lost = mem::take(&mut self.router.lost);
+        lost.iter().for_each(|&node| self.tell_others(|| Note::Lost(node)));
+        let Self { home: Home { channels, .. }, groups, router, lost_elsewhere, .. } = self;
+        for node in lost.into_iter().chain(lost_elsewhere.drain(..)) {
             channels.lose_node(&mut home.broker, router, node);
             groups.iter_mut().flat_map(|it| &mut it.owner).for_each(|owner| owner.lose_node(router, node));
         }
@@ -300,14 +306,18 @@ impl Member {
     fn advance_stop(&mut self, home: &Sessions, is_tick: bool) {
         let Some(stop) = &mut self.stop else { return };
         let is_vacated = home.phase == Phase::Stopped && self.groups.iter().all(Group::is_vacated);
-        let has_controller = self.home.channels.is_open(CONTROLLER);
-        let Some(step) = stop.advance(is_tick, is_vacated, &self.steps, has_controller) else { return };
+        let has_passed_on = self.home.channels.is_open(CONTROLLER) && !self.home.channels.awaits_successor();
+        let Some(step) = stop.advance(is_tick, is_vacated, &self.steps, has_passed_on) else { return };
         if step == Step::Parted {
             self.home.channels.close(&mut self.router, &Kind::Bye);
         }
         self.steps[self.router.shard.index()] = Some(step);
+        self.tell_others(|| Note::Stopping(step));
+    }
+
+    fn tell_others(&mut self, note: impl Fn() -> Note) {
         let others = (0..self.steps.len()).map(|it| ShardId(it as u8)).filter(|&it| it != self.router.shard);
-        self.notes.extend(others.map(|shard| (shard, Note::Stopping(step))));
+        self.notes.extend(others.map(|shard| (shard, note())));
     }
 
     /// Proposes what the turn has begun to write, and gives each link the frames that it has room for.

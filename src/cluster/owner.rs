@@ -4,6 +4,9 @@
 //! Gathering ──► Serving ──► Preparing ──► Holding ──► Moved
 //! ```
 //!
+//! Partitions move one at a time, since the posts that an owner keeps for another's successor would go with it. Of two that
+//! start together, the one with the higher number goes back to preparing.
+//!
 //! It may be dropped at any of these, as when the lead is lost. Its peers then clean up as after a crash.
 
 use std::mem;
@@ -29,11 +32,18 @@ const MAX_PREPARING: u32 = 20 * TICKS;
 const MAX_HOLDING: u32 = 3 * TICKS;
 
 pub struct Owner {
+    id: ShardId,
     pub sessions: Sessions,
     channels: Channels,
     stage: Stage,
     /// The ticks since that stage began.
     ticks: u32,
+    /// How often it has asked its peers to hold their posts.
+    attempts: u32,
+    /// The broker has begun to hand over, and can never serve again.
+    has_begun: bool,
+    /// No node can take over, as when all are stopping. So it waits for no other partition's move.
+    is_last: bool,
     /// Only partition 0 has these.
     leases: Option<Leases>,
     copies: Vec<(NodeId, CopyHealth)>,
@@ -71,7 +81,19 @@ impl Owner {
         channels.greet(router);
         let leases = (id == CONTROLLER).then(|| Leases::new(&router.roster, timeout, now));
         let stage = Stage::Gathering;
-        Box::new(Self { sessions, channels, stage, ticks: 0, leases, copies: Vec::new(), has_more: true })
+        Box::new(Self {
+            id,
+            sessions,
+            channels,
+            stage,
+            ticks: 0,
+            attempts: 0,
+            has_begun: false,
+            is_last: false,
+            leases,
+            copies: Vec::new(),
+            has_more: true,
+        })
     }
 
     fn enter(&mut self, stage: Stage) {
@@ -80,10 +102,6 @@ impl Owner {
 
     pub fn is_serving(&self) -> bool {
         matches!(self.stage, Stage::Serving | Stage::Preparing)
-    }
-
-    pub fn is_moving(&self) -> bool {
-        !matches!(self.stage, Stage::Gathering | Stage::Serving)
     }
 
     pub fn has_moved(&self) -> bool {
@@ -96,7 +114,8 @@ impl Owner {
     }
 
     /// Starts a handover, once it serves.
-    pub fn start_moving(&mut self) {
+    pub fn start_moving(&mut self, has_successor: bool) {
+        self.is_last = !has_successor;
         if self.stage == Stage::Serving {
             self.enter(Stage::Preparing);
         }
@@ -147,6 +166,7 @@ impl Owner {
                 (News::Said(Kind::Renew(number)), Some(leases)) => {
                     leases.on_request(&mut self.sessions.broker.store_mut().log, peer, number)
                 }
+                (News::Said(Kind::Hold(attempt)), _) => self.on_rival(router, peer, attempt),
                 (News::Said(Kind::Bye), Some(leases)) => leases.on_given_up(peer),
                 _ => {}
             }
@@ -158,6 +178,18 @@ impl Owner {
         let (version, time) = (self.sessions.broker.catalog_version(), self.sessions.broker.now());
         granted.into_iter().for_each(|(home, it)| self.channels.say(router, home, version, Kind::Renewed(it, time)));
         self.advance(router);
+    }
+
+    /// Answers another owner that has asked for a hold while this one is doing the same.
+    fn on_rival(&mut self, router: &mut Router, rival: ShardId, attempt: u32) {
+        let goes_first = self.stage == Stage::Holding && self.id < rival;
+        if self.stage == Stage::Holding && !goes_first && !self.is_last && !self.has_begun {
+            self.channels.say_to_all(router, &Kind::GoOn);
+            (self.stage, self.channels.stage) = (Stage::Preparing, channels::Stage::Open);
+        }
+        if !goes_first || self.is_last {
+            self.channels.hold(&mut self.sessions.broker, router, rival, attempt);
+        }
     }
 
     fn grant_leases(&mut self, now: Instant) -> Vec<(ShardId, u64)> {
@@ -176,13 +208,17 @@ impl Owner {
                 self.enter(Stage::Serving);
             }
             Stage::Preparing
-                if broker.prepare_handover() && broker.is_controller_idle() || self.ticks > MAX_PREPARING =>
+                if broker.prepare_handover()
+                    && broker.is_controller_idle()
+                    && (self.is_last || !channels.awaits_successor())
+                    || self.ticks > MAX_PREPARING =>
             {
-                channels.stage = channels::Stage::Closing;
-                channels.open_peers().for_each(|peer| channels.say(router, peer, 0, Kind::Hold));
+                (channels.stage, self.attempts) = (channels::Stage::Closing, self.attempts + 1);
+                channels.say_to_all(router, &Kind::Hold(self.attempts));
                 self.enter(Stage::Holding);
             }
-            Stage::Holding if channels.are_all_held(broker) && broker.is_controller_idle() => {
+            Stage::Holding if channels.are_all_held(broker, self.attempts) && broker.is_controller_idle() => {
+                self.has_begun = true;
                 let Some(fronts) = broker.hand_over() else { return };
                 channels.collect(broker, router);
                 fronts.into_iter().for_each(|(to, it)| channels.send(broker, router, to, &Kind::ForSuccessor, it));

@@ -55,8 +55,11 @@ pub enum Kind {
     Ready,
     Posts,
     /// An owner is about to move, and asks its peer to keep further posts for the successor.
-    Hold,
-    Held,
+    Hold(u32),
+    /// Answers the attempt with that number.
+    Held(u32),
+    /// The owner does not move yet, since another goes first.
+    GoOn,
     /// The receiver is to keep these posts as its front for the successor.
     ForSuccessor,
     /// The owner has finished all that it was sent, and is gone.

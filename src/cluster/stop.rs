@@ -3,7 +3,7 @@
 use super::TICKS;
 
 /// A shard goes on without having handed everything over after this many ticks.
-const MAX_VACATING: u32 = 60 * TICKS;
+const MAX_VACATING: u32 = 40 * TICKS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Step {
@@ -29,14 +29,14 @@ impl Stop {
         is_tick: bool,
         is_vacated: bool,
         all: &[Option<Step>],
-        has_controller: bool,
+        has_passed_on: bool,
     ) -> Option<Step> {
         let are_together = all.iter().all(|&step| step >= self.step);
         self.ticks += u32::from(is_tick && are_together);
         let next = match self.step {
             None if is_vacated || self.ticks > MAX_VACATING => Step::Vacated,
-            // If this node has led partition 0, it is the successor that must hear of it.
-            Some(Step::Vacated) if are_together && (has_controller || self.ticks > TICKS / 2) => Step::Parted,
+            // The successors need the fronts that this home keeps, and partition 0's must hear that the lease is given up.
+            Some(Step::Vacated) if are_together && (has_passed_on || self.ticks > TICKS) => Step::Parted,
             Some(Step::Parted) if self.ticks > 1 => Step::Gone,
             _ => return None,
         };

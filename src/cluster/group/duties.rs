@@ -179,7 +179,7 @@ impl Group {
         };
         let is_due = is_tick && self.successor.is_some_and(|(_, ticks)| ticks >= SETTLING);
         if host.is_vacating || is_due && (is_forced() || !owner.sessions.broker.would_lose_by_moving()) {
-            owner.start_moving();
+            owner.start_moving(leading::any_successor(replica).is_some());
         }
         owner.turn(host.now, host.router, &mut self.jobs);
     }

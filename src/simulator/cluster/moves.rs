@@ -40,7 +40,11 @@ pub fn maintenance(seed: u64) -> u64 {
 
 impl Cluster {
     fn load_until(&mut self, what: &str, is_done: impl Fn(&Self) -> bool) {
-        self.run_until(what, is_done, |it| if it.rng.u8(..4) == 0 { it.round_with_load() } else { it.round() });
+        self.run_until(
+            what,
+            |it| is_done(it) && it.operator.is_idle(),
+            |it| if it.rng.u8(..4) == 0 { it.round_with_load() } else { it.round() },
+        );
     }
 
     fn is_balanced(&self) -> bool {

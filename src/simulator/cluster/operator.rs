@@ -56,9 +56,13 @@ impl Operator {
         self.ask(nodes, self.roster.balanced(), rng);
     }
 
+    pub fn is_idle(&self) -> bool {
+        Arc::strong_count(&self.is_asking) == 1
+    }
+
     fn ask(&mut self, nodes: &mut [Node], roster: Roster, rng: &mut Rng) {
         let open = Vec::from_iter(nodes.iter_mut().filter(|node| node.is_open()));
-        if let Some(node) = rng.choice(open).filter(|_| Arc::strong_count(&self.is_asking) == 1) {
+        if let Some(node) = rng.choice(open).filter(|_| self.is_idle()) {
             let (home, token) = (&mut node.server.as_mut().unwrap().shards[0], self.is_asking.clone());
             home.sessions.admin().ask_controller(Request::SetRoster(roster.into()), Box::new(move |_| drop(token)));
         }

@@ -69,7 +69,8 @@ async fn a_damaged_log_and_a_lost_file_of_a_stream_are_fetched_again() {
         ask(&client, "$JS.API.STREAM.CREATE.s", json!({ "name": "s", "num_replicas": copies })).await
     };
     assert_eq!(create(5).await["error"]["err_code"], 10005);
-    let info = create(2).await;
+    assert_eq!(create(2).await["cluster"], json!(null));
+    let info = ask(&client, "$JS.API.STREAM.INFO.s", json!({})).await;
     assert_eq!(info["config"]["num_replicas"], 2);
     assert!(cluster.nodes.iter().any(|node| info["cluster"]["leader"] == peer_address(node)), "{info}");
     assert_eq!(info["cluster"]["replicas"].as_array().unwrap().len(), 2);

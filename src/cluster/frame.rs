@@ -66,7 +66,12 @@ impl LinkKind {
     pub const ALL: [Self; 3] = [Self::Control, Self::Bulk, Self::Mesh];
 
     pub fn max_frame(self) -> usize {
-        if self == Self::Control { 1024 } else { MAX_RECORD + 2 * 1024 * 1024 }
+        match self {
+            Self::Control => 1024,
+            Self::Bulk => MAX_RECORD + 2 * 1024 * 1024,
+            // A mandatory AMQP publish holds its message twice.
+            Self::Mesh => 2 * MAX_RECORD,
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 //! among the values or in the live stream, and never in both.
 
 use std::collections::VecDeque;
+use std::mem;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -18,6 +19,10 @@ use crate::mesh::{Registration, Snapshot, SubscriptionId, ToSubscriptions};
 use crate::message::ConnectionId;
 use crate::message::stored::LastValue;
 use crate::placement::ShardId;
+
+/// A snapshot's step, and each of its posts, ends with the value that brings it to this size. A post must fit into a
+/// frame between nodes.
+const STEP_BYTES: usize = 4 * 1024 * 1024;
 
 #[derive(Default)]
 pub struct Scans {
@@ -153,7 +158,7 @@ impl Scans {
             Goal::Snapshot(registration, replaced) => {
                 values.append(replaced);
                 values.retain(|value| is_for(env, registration, value));
-                env.cx.send(registration.home, ToSubscriptions::LastValues(registration.key, values, last.is_none()));
+                send_values(env.cx, registration, values, last.is_none());
             }
             Goal::WakeQueues(_) => {}
         }
@@ -171,15 +176,36 @@ impl Scans {
 /// Gives the matching values of one step, and the last address that it looked at unless it came to the end.
 fn next_values(engine: &Engine, cx: &mut Context, scan: &Scan) -> (Vec<LastValue>, Option<Box<[u8]>>) {
     let (filter, mut values) = (scan.goal.filter(), Vec::new());
+    let mut room = match &scan.goal {
+        Goal::Snapshot(_, replaced) => STEP_BYTES.saturating_sub(replaced.iter().map(|it| it.size()).sum()),
+        _ => usize::MAX,
+    };
     for (count, entry) in (1..).zip(engine.store.last_values.near(filter, &scan.after)) {
         let address = entry.value.message.view().address();
         cx.budget.spend_on_matching(8 + address.matching_steps());
-        values.extend((entry.version <= scan.version && filter.matches(address)).then(|| entry.value.clone()));
-        if count == STEP {
+        if entry.version <= scan.version && filter.matches(address) {
+            room = room.saturating_sub(entry.value.size());
+            values.push(entry.value.clone());
+        }
+        if count == STEP || room == 0 {
             return (values, Some(address.as_bytes().into()));
         }
     }
     (values, None)
+}
+
+/// Sends a step's values. They may need several posts, since any number can be replaced between two steps.
+fn send_values(cx: &mut Context, to: &Registration, values: Vec<LastValue>, is_last: bool) {
+    let (mut part, mut bytes) = (Vec::with_capacity(values.len()), 0);
+    for value in values {
+        if bytes >= STEP_BYTES {
+            cx.send(to.home, ToSubscriptions::LastValues(to.key, mem::take(&mut part), false));
+            bytes = 0;
+        }
+        bytes += value.size();
+        part.push(value);
+    }
+    cx.send(to.home, ToSubscriptions::LastValues(to.key, part, is_last));
 }
 
 fn is_for(env: &mut Env<'_>, registration: &Registration, value: &LastValue) -> bool {

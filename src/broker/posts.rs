@@ -84,7 +84,16 @@ impl Broker {
                 self.unregister(&registration);
                 self.cx.send(from, ToSubscriptions::Unregistered(registration.key));
             }
-            ToShard::Undelivered(copy) => self.on_undelivered(copy.0.as_deref(), copy.1, &copy.2.view()),
+            ToShard::Undelivered(copy) => {
+                let (decliner, transit, message) = *copy;
+                // While a cluster's owner hands over, the member's `Unregister` is held for the successor. That answers
+                // it without ever having had the member.
+                let registered = decliner.as_ref().and_then(|it| self.registrations.get(&(from, it.0))).cloned();
+                if let Some(registration) = registered {
+                    self.unregister(&registration);
+                }
+                self.on_undelivered(decliner.as_ref().map(|it| &*it.1), transit, &message.view());
+            }
             ToShard::Unanswered(copy) => {
                 if self.requests.count_returned(copy.0, copy.1) {
                     self.connections.home(&mut self.cx).on_post(

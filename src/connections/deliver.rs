@@ -99,10 +99,10 @@ impl Home<'_> {
     pub fn deliver_chosen(&mut self, key: SubscriptionKey, owner: ShardId, transit: Transit, message: &MessageRef<'_>) {
         let member = &mut self.all[key];
         if member.delivered >= member.max || self.table[member.slot].phase != Phase::Open {
-            let group = member.registration.subscriber().and_then(|it| it.group.clone());
-            // The member's `Unregister` goes first, so that the owner cannot choose it again.
+            let decliner = member.registration.subscriber().and_then(|it| it.group.clone()).map(|group| (key, group));
+            // The member's `Unregister` goes first, so that the owner does not choose it again.
             self.end(key, None);
-            return self.cx.send(owner, ToShard::Undelivered(Box::new((group, transit, message.share()))));
+            return self.cx.send(owner, ToShard::Undelivered(Box::new((decliner, transit, message.share()))));
         }
         let is_held = transit.sequence > 0 && must_hold(self.table, member.slot);
         if is_held {

@@ -53,6 +53,9 @@ pub struct Receipt {
     pub deliveries: u32,
 }
 
+/// A subscription that has ended and so declines a message, with the name of its group.
+pub type Decliner = (SubscriptionKey, Arc<str>);
+
 /// Anything but a message on its way to a subscriber.
 #[derive(Debug, Deserialize, Serialize)]
 pub enum Post {
@@ -68,8 +71,8 @@ pub enum Post {
 pub enum ToShard {
     Register(Arc<Registration>),
     Unregister(Arc<Registration>),
-    /// Nobody has taken a copy of a message. If it was for a member of this group, another is chosen.
-    Undelivered(Box<(Option<Arc<str>>, Transit, SharedMessage)>),
+    /// Nobody has taken a copy of a message. If a member of a group has declined it, another is chosen.
+    Undelivered(Box<(Option<Decliner>, Transit, SharedMessage)>),
     /// Tells a requester's shard that nobody has taken one copy of a request that went through this owner.
     Unanswered(Box<(ShardId, RequestTag, SharedMessage)>),
     /// Asks for [`ToPublishers::Flushed`] once the connection's earlier messages have reached their subscribers'

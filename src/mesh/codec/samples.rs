@@ -11,6 +11,9 @@ use crate::address::{Channel, ChannelSet, Filter, Pattern, Subject};
 use crate::catalog::stream::{Action, Lookup, Start, StoredMessage, Stream, StreamConfig, StreamError, StreamId};
 use crate::catalog::stream::{StreamReply, StreamRequest, StreamState, SubjectFilter};
 use crate::catalog::*;
+use crate::mesh::handover::{
+    Carried, CarriedConsumer, CarriedPull, CarriedStandby, CarriedStreamConsumer, Credit, SingleActive,
+};
 use crate::mesh::stream::*;
 use crate::mesh::*;
 use crate::message::amqp::{Envelope, Properties, TableBuilder, Value};
@@ -139,6 +142,45 @@ impl Samples {
         })
     }
 
+    fn carried(&mut self) -> Vec<Carried> {
+        let number = self.number();
+        let (id, left) = (DurableId(number), Duration::from_millis(number));
+        let consumer = || CarriedConsumer {
+            credit: Credit::Granted { messages: number as u32, bytes: 9 },
+            holdings: vec![(Some(id), vec![MessageId(number)]), (None, Vec::new())],
+            standby: Some(CarriedStandby {
+                set: SingleActive::Queue(id),
+                priority: -3,
+                seniority: number,
+                is_active: true,
+            }),
+            reads_from: Some(Start::Time(Timestamp(number))),
+        };
+        vec![
+            Carried::Subscription(self.registration(), Some(consumer())),
+            Carried::Leftover(SubscriptionKey(number as u32), consumer()),
+            Carried::Flush(ConnectionId(number)),
+            Carried::Closed(Some(self.requester()), queue(), Reply::Done),
+            Carried::Overflow(id, vec![MessageId(number)]),
+            Carried::RefusedShovel(id, ShardId(2), Refusal::DiskFull),
+            Carried::StreamConsumer(CarriedStreamConsumer {
+                stream: StreamId(number),
+                id: number,
+                created: Timestamp(number),
+                records: vec![vec![0, 255]],
+                due: vec![(number, left)],
+                given_up: vec![(number, true)],
+                pulls: vec![CarriedPull {
+                    inbox: inbox(),
+                    user: "ann".into(),
+                    pull: Pull::default(),
+                    has_had_any: true,
+                }],
+                pin: Some(("pin".into(), Timestamp(number), left)),
+            }),
+        ]
+    }
+
     pub fn posts(&mut self) -> Vec<Post> {
         let (number, key, id) = (self.number(), SubscriptionKey(self.number() as u32), ConnectionId(self.number()));
         let (user, consumer, filter) = (user(), Arc::<str>::from("c"), SubjectFilter::new("a,b.*.>").unwrap());
@@ -179,6 +221,7 @@ impl Samples {
             ToShard::Register(self.registration()).into(),
             ToShard::Unregister(self.registration()).into(),
             ToShard::Undelivered(Box::new((None, self.transit(), self.message()))).into(),
+            ToShard::Undelivered(Box::new((Some((key, Arc::from("workers"))), self.transit(), self.message()))).into(),
             ToShard::Unanswered(Box::new((ShardId(2), self.transit().request, self.message()))).into(),
             ToShard::Flush { id, must_commit: true }.into(),
             ToShard::Probe(number).into(),
@@ -216,6 +259,7 @@ impl Samples {
         ];
         posts.extend(to_streams.map(|post| Post::from(ToPartition::Stream(StreamId(number), Box::new(post)))));
         posts.extend(responses.map(|response| Post::from(ToShard::Respond(id, Box::new(response)))));
+        posts.extend(self.carried().into_iter().map(|carried| Post::from(ToShard::Resume(Box::new(carried)))));
         posts
     }
 }

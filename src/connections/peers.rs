@@ -3,13 +3,16 @@
 //! A connection is *cut off* if it could otherwise see a gap in its own messages, a repeat, or an answer that is not known
 //! to be true. The answers that the peer owed are then counted as given, so that nothing waits for them.
 
+use std::collections::BTreeMap;
 use std::mem;
+use std::sync::Arc;
 
 use super::connection::{Awaited, PendingRequest, Phase};
 use super::publishers::Publishers;
 use super::subscription::Subscription;
 use super::subscriptions::Home;
-use crate::mesh::{Snapshot, ToShard};
+use crate::catalog::Queue;
+use crate::mesh::{QueueRequest, Snapshot, Source, ToShard};
 use crate::placement::{Placement, ShardId, ShardSet};
 use crate::routing::{Routing, SubscriptionKey};
 
@@ -29,6 +32,15 @@ fn is_registered(it: &Subscription, placement: &Placement, owner: ShardId) -> bo
         || it.is_barred && it.registration.owners(placement).contains(owner)
 }
 
+/// Gives the queue that `owner` would have deleted if this consumer had been the last to leave it.
+///
+/// A durable queue stays with its messages when its owner is lost, as it does through a single node's restart.
+fn auto_delete_queue(it: &Subscription, owner: ShardId) -> Option<&Arc<Queue>> {
+    let Source::Queue(consumer, _) = &it.registration.source else { return None };
+    let (queue, has_consumed) = (&consumer.queue, !consumer.is_fetcher && !it.starts_due.contains(owner));
+    (has_consumed && queue.is_auto_delete && !queue.is_durable).then_some(queue)
+}
+
 impl Peers<'_> {
     /// Cleans up after a partition. What is then left to be sent to it registers the subscriptions that go on.
     pub fn lose_partition(&mut self, routing: &mut Routing, owner: ShardId) {
@@ -37,7 +49,7 @@ impl Peers<'_> {
         self.give_up_requests(|awaited| awaited.depends_on(owner));
         self.give_up_flushes(owner);
 
-        let mut registered = Vec::new();
+        let (mut registered, mut left_queues) = (Vec::new(), BTreeMap::new());
         for (index, it) in &self.home.all.slab {
             let is_registered = is_registered(it, &self.home.cx.placement, owner);
             // A named queue's owner has accepted its consumer only for as long as the channel lasted.
@@ -49,6 +61,9 @@ impl Peers<'_> {
                 self.home.table.cut_off(it.slot);
             }
             registered.extend(is_registered.then_some(SubscriptionKey(index as u32)));
+            if is_registered && let Some(queue) = auto_delete_queue(it, owner) {
+                left_queues.insert(queue.id, queue.clone());
+            }
         }
         registered.retain(|&key| {
             let goes_on =
@@ -64,6 +79,10 @@ impl Peers<'_> {
         self.home.cx.mesh.take_for(owner);
         for key in registered {
             self.home.cx.send(owner, ToShard::Register(self.home.all[key].registration.clone()));
+        }
+        // The next owner never sees these consumers leave. It takes up the requests only once it serves.
+        for queue in left_queues.into_values() {
+            self.home.cx.ask_queue(None, queue, QueueRequest::Delete { if_unused: true, if_empty: false });
         }
     }
 

@@ -126,7 +126,10 @@ fn report(status: &Value, has_all: bool) -> Vec<String> {
     let (nodes, groups) = (items(&status["nodes"]), items(&status["groups"]));
     let healthy = || groups.iter().filter(|it| it["is_healthy"] == true);
     let (count, copies) = (healthy().count(), &status["copies"]);
-    let mut summary = vec![format!("{count} of {} partitions are served, with {copies} copies in step", groups.len())];
+    let served = groups.iter().filter(|it| it["is_serving"] == true).count();
+    let which = if count == served { String::new() } else { format!("{count} of them ") };
+    let mut summary =
+        vec![format!("{served} of {} partitions are served, {which}with {copies} copies in step", groups.len())];
     if let count @ 1.. = healthy().filter(|it| !is_balanced(it)).count() {
         summary
             .push(format!("{count} of them are not led by their wanted nodes; `corecast cluster balance` moves those"));

@@ -233,10 +233,13 @@ impl AlarmInputs<'_> {
 
     fn memory(&self) -> Option<String> {
         self.on_any_node(|node| {
-            let (shard, on) = (node.shards.iter().position(|it| it.summary.is_memory_short)?, node.on());
-            Some(format!(
-                "Shard {shard}{on} is at its share of the memory budget, so slow receivers lose messages or are closed."
-            ))
+            let (share, on) = (node.memory_shares.iter().find(|it| it.is_short())?, node.on());
+            Some(match (share.shard, share.partition) {
+                (_, Some(partition)) => format!("Partition {partition}{on} is at its share of the memory budget."),
+                (shard, None) => format!(
+                    "Shard {shard}{on} is at its share of the memory budget, so slow receivers lose messages or are closed."
+                ),
+            })
         })
     }
 

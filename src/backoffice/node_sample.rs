@@ -28,8 +28,20 @@ pub struct NodeSample {
     /// The nodes that have a copy of one of those which is not in step.
     pub lagging_nodes: BTreeSet<String>,
     pub memory_budget: usize,
+    /// The shards come first, and then the owners.
+    pub memory_shares: Vec<MemoryShare>,
     pub resident_bytes: u64,
     pub disk_free_bytes: u64,
+}
+
+/// One broker's share of the memory budget, which it must keep to whatever the others on its shard use.
+#[derive(Serialize, Deserialize)]
+pub struct MemoryShare {
+    pub shard: usize,
+    /// It is there if the broker is a cluster's owner.
+    pub partition: Option<ShardId>,
+    pub used_bytes: usize,
+    pub max_bytes: usize,
 }
 
 /// The highest counts that each shard has shown.
@@ -51,6 +63,16 @@ impl Query for TakeSample {
     }
 }
 
+impl MemoryShare {
+    fn of(shard: usize, partition: Option<ShardId>, summary: &Summary) -> Self {
+        Self { shard, partition, used_bytes: summary.memory_bytes, max_bytes: summary.memory_share }
+    }
+
+    pub fn is_short(&self) -> bool {
+        self.used_bytes > self.max_bytes / 8 * 7
+    }
+}
+
 impl Peaks {
     fn keep_from_falling(&self, shard: usize, counts: &mut Counts) {
         let mut peaks = self.0.lock().unwrap_or_else(PoisonError::into_inner);
@@ -63,11 +85,13 @@ impl Peaks {
 impl NodeSample {
     pub async fn take(office: &Office) -> Result<Self, Stopped> {
         let Office { controls, disk, .. } = office;
-        let mut shards = Vec::new();
+        let mut shards = Vec::<ShardStats>::new();
         for stats in Vec::from_iter(controls.shards().map(|shard| controls.stats(shard))) {
             shards.push(stats.await?);
         }
         let (memory_budget, partitions) = office.look(|it| (it.limits().memory, it.placement().shards())).await?;
+        let memory_shares =
+            Vec::from_iter(shards.iter().enumerate().map(|(shard, it)| MemoryShare::of(shard, None, &it.summary)));
         let mut sample = Self {
             node: office.node(),
             name: office.name_of(Some(office.node())),
@@ -76,6 +100,7 @@ impl NodeSample {
             partitions: partitions.collect(),
             lagging_nodes: BTreeSet::new(),
             memory_budget,
+            memory_shares,
             resident_bytes: resident_bytes().unwrap_or(0),
             disk_free_bytes: disk.free_space().unwrap_or(0),
         };
@@ -90,7 +115,9 @@ impl NodeSample {
         let ask = |partition| (partition, controls.run_on_owner(partition, |it| Summary::of(&it.broker)));
         for (partition, summary) in Vec::from_iter(self.partitions.drain(..).map(ask)) {
             let (Ok(summary), count) = (summary.await, self.shards.len()) else { continue };
-            self.shards[partition.index() % count].summary.add_owner(&summary);
+            let shard = partition.index() % count;
+            self.shards[shard].summary.add_owner(&summary);
+            self.memory_shares.push(MemoryShare::of(shard, Some(partition), &summary));
             self.partitions.push(partition);
         }
         for shard in controls.shards() {

@@ -40,8 +40,8 @@ pub struct Summary {
     pub last_values: usize,
     /// What counts against the memory budget.
     pub memory_bytes: usize,
-    /// That is near this broker's share of the budget. In a cluster, the owners on a shard have shares of their own.
-    pub is_memory_short: bool,
+    /// This broker's share of that budget. In a cluster, the owners on a shard have shares of their own.
+    pub memory_share: usize,
     pub disk_bytes: u64,
     pub is_disk_full: bool,
     /// Persistent messages come faster than the disk takes them, so their publishers wait.
@@ -68,7 +68,7 @@ impl Summary {
             named_queues: catalog.topology().queues().len(),
             last_values: store.last_values.count(),
             memory_bytes,
-            is_memory_short: memory_bytes > cx.memory_share() / 8 * 7,
+            memory_share: cx.memory_share(),
             disk_bytes: store.log.file_bytes(),
             is_disk_full: store.log.is_short_of_space(),
             is_disk_behind,
@@ -84,6 +84,7 @@ impl Summary {
         self.subject_queues += owner.subject_queues;
         self.last_values += owner.last_values;
         self.memory_bytes += owner.memory_bytes;
+        self.memory_share += owner.memory_share;
         self.is_disk_full |= owner.is_disk_full;
         self.is_disk_behind |= owner.is_disk_behind;
     }

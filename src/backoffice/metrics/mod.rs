@@ -2,6 +2,7 @@
 //! connections, subjects and backlogs there are, the series stay few.
 //!
 //! A cluster's node gives only its own homes and the owners that it has now, so a sum over the nodes is the cluster's.
+//! Only the counts of durables and AMQP queues come from the catalog, and so are the whole cluster's on every node.
 
 mod cluster;
 mod process;
@@ -19,7 +20,7 @@ use utoipa_axum::routes;
 
 use super::auth::Monitor;
 use super::error::ApiError;
-use super::node_sample::NodeSample;
+use super::node_sample::{MemoryShare, NodeSample};
 use super::sample::Sample;
 use super::streams::survey;
 use super::{Office, backlogs, run_blocking};
@@ -56,6 +57,7 @@ async fn metrics(_: Monitor, State(office): State<Office>) -> Result<impl IntoRe
         add_counters(&mut scrape, &sample);
         add_levels(&mut scrape, &sample);
         add_shards(&mut scrape, &sample.nodes[0]);
+        add_memory(&mut scrape, &sample.nodes[0]);
         add_disk(&mut scrape, &sample);
         add_backlogs(&mut scrape, &sample, &largest);
         streams::add(&mut scrape, all_streams);
@@ -112,16 +114,26 @@ fn add_shards(scrape: &mut Scrape, node: &NodeSample) {
         let series = node.shards.iter().enumerate().map(|(shard, it)| (vec![("shard", shard.to_string())], figure(it)));
         scrape.several(name, help, series);
     };
-    let share = (node.memory_budget / node.shards.len()) as f64;
     each("corecast_shard_cpu_seconds_total", "CPU time of a shard's thread.", &|it| it.cpu.as_secs_f64());
     each("corecast_shard_routed_messages_total", "Messages that came to a shard as their owner.", &|it| {
         it.summary.counts[Counter::Routed] as f64
     });
     each("corecast_shard_connections", "Connections that a shard serves.", &|it| it.summary.connections as f64);
-    each("corecast_shard_memory_bytes", "What counts against a shard's share of the memory budget.", &|it| {
-        it.summary.memory_bytes as f64
+}
+
+/// A cluster's owners have series of their own, since a sum would hide that one broker on a shard is at its share.
+fn add_memory(scrape: &mut Scrape, node: &NodeSample) {
+    let labels = |share: &MemoryShare| -> Labels {
+        let partition = share.partition.map(|partition| ("partition", partition.to_string()));
+        [("shard", share.shard.to_string())].into_iter().chain(partition).collect()
+    };
+    let mut each = |name, help, figure: fn(&MemoryShare) -> usize| {
+        scrape.several(name, help, node.memory_shares.iter().map(|it| (labels(it), figure(it) as f64)));
+    };
+    each("corecast_shard_memory_bytes", "What counts against a shard's share of the memory budget.", |it| {
+        it.used_bytes
     });
-    each("corecast_shard_max_memory_bytes", "A shard's share of the memory budget.", &|_| share);
+    each("corecast_shard_max_memory_bytes", "A shard's share of the memory budget.", |it| it.max_bytes);
 }
 
 fn add_disk(scrape: &mut Scrape, sample: &Sample) {

@@ -8,7 +8,7 @@ use tracing::{error, info};
 
 use super::state::{Membership, State};
 use super::{DataDirError, Layout, Scanned, empty_store, for_each_shard, read_manifest, recover, rewrite};
-use crate::catalog::{NodeId, Roster};
+use crate::catalog::{MAX_NODES, NodeId, Roster};
 use crate::cluster::frame::MAX_RECORD;
 use crate::cluster::{History, new_replica_id};
 use crate::config::{MAX_PARTITIONS, Storage};
@@ -18,6 +18,8 @@ use crate::placement::{MAX_SHARDS, Placement};
 
 /// The register with the latest roster that the node knows.
 const ROSTER: &str = "roster";
+/// With the default number of shards, a cluster can grow to at least this many nodes.
+const MIN_ROOM: usize = 9;
 
 /// What all the nodes of a cluster have in common. It never changes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,9 +72,19 @@ pub enum Holding {
 }
 
 impl Founders {
+    fn partitions_with(&self, shards: usize) -> usize {
+        self.partitions.unwrap_or((self.addresses.len() * shards).min(MAX_PARTITIONS))
+    }
+
+    /// Gives the most shards, up to `wanted`, with which the cluster can still grow to twice its founders.
+    fn default_shards(&self, wanted: usize) -> usize {
+        let nodes = (2 * self.addresses.len()).clamp(MIN_ROOM, MAX_NODES);
+        (1..=wanted).rev().find(|&shards| self.partitions_with(shards) + nodes * shards <= MAX_SHARDS).unwrap_or(1)
+    }
+
     fn roster(&self, shards: usize) -> Result<Roster, DataDirError> {
         let nodes = self.addresses.len();
-        let partitions = self.partitions.unwrap_or((nodes * shards).min(MAX_PARTITIONS));
+        let partitions = self.partitions_with(shards);
         let copies = self.copies.unwrap_or(if nodes >= 5 { 5 } else { 3 });
         let roster = Roster::founding(&self.addresses, shards, partitions, copies, self.protocol);
         Some(roster).filter(Roster::is_valid).ok_or(DataDirError::TooWide { nodes, shards, partitions })
@@ -184,7 +196,8 @@ pub fn found(
     seed: u64,
 ) -> Result<Charter, DataDirError> {
     let (mut random, old) = (fastrand::Rng::with_seed(seed), State::read(disk)?);
-    let shards = layout.shards.or(old.as_ref().map(|it| it.shards)).unwrap_or(layout.default_shards);
+    let wanted = old.as_ref().map_or(layout.default_shards, |it| it.shards);
+    let shards = layout.shards.unwrap_or_else(|| founders.default_shards(wanted));
     let membership = Membership::new(random.u64(..) >> 1, founders.roster(shards)?, address);
     let partitions = membership.roster.copies.len();
     let mut state = State { cluster: Some(membership), ..State::new(partitions, layout.spreads.clone()) };
@@ -289,4 +302,18 @@ fn scan_copy<'a>(
         return Err(out_of_turn(history.end()));
     }
     Ok(Scanned { recovery, ending, store, era: 0, history, is_damaged: false })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Founders;
+
+    #[test]
+    fn the_default_shards_leave_room_to_grow() {
+        for (nodes, cores, shards) in [(3, 8, 8), (3, 64, 21), (3, 256, 21), (8, 64, 12), (64, 64, 3)] {
+            let founders =
+                Founders { addresses: vec![String::new(); nodes], partitions: None, copies: None, protocol: 1 };
+            assert_eq!(founders.default_shards(cores), shards);
+        }
+    }
 }

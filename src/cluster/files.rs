@@ -49,7 +49,7 @@ pub struct Files {
     pub whole_through: u64,
     /// Up to this one, it has had all the files that it could get.
     settled_through: u64,
-    /// A file that the serving store has found damaged has been replaced, and only a new store can use it.
+    /// A file that the leader's store has found damaged has been replaced, and only a new store can use it.
     pub has_mended: bool,
 }
 
@@ -166,7 +166,7 @@ impl Files {
         replica.others().for_each(|node| replica.peers.send(node, Body::Files(making.clone())));
     }
 
-    /// Does a serving shard's work. Says whether its store can go on with a new file.
+    /// Does a leader's work. Says whether its store can go on with a new file.
     pub fn serve(&mut self, replica: &mut Replica, store: &mut Store) -> bool {
         if !self.fetcher.is_busy() && !self.has_mended && mem::take(&mut self.is_review_due) {
             self.fetch_any(replica, store.streams.files().filter(|file| file.damage().is_some()));
@@ -184,7 +184,7 @@ impl Files {
         (is_copied || !has_hope) && replicated::settle_new_file(store, is_copied)
     }
 
-    /// Does the work of a standby that has applied the entries up to `applied`.
+    /// Does the work of a follower that has applied the entries up to `applied`.
     pub fn stand_by(&mut self, replica: &mut Replica, store: &mut Store, applied: u64) {
         if replica.is_empty() {
             return;

@@ -78,7 +78,7 @@ fn start_raft(history: History, log: &mut Log) -> RawNode<History> {
         max_inflight_msgs: APPENDS_UNDER_WAY,
         check_quorum: true,
         pre_vote: true,
-        // Followers learn of a commit with the next append or heartbeat, which is soon enough for a standby.
+        // Followers learn of a commit with the next append or heartbeat. No client reads their copies, so that will do.
         skip_bcast_commit: true,
         ..Config::default()
     };

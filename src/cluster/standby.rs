@@ -1,4 +1,4 @@
-//! Applies committed entries to the store of a shard that does not serve, so that it is ready to take over.
+//! Applies committed entries to the store of a copy that does not lead, so that it is ready to take over.
 
 use tracing::error;
 
@@ -44,7 +44,7 @@ impl Standby {
                 store.log.report_damage(range.start);
                 return true;
             };
-            // Every copy has the same bytes. If that counted as damage, all the standbys would give up their votes.
+            // Every copy has the same bytes. If that counted as damage, all the followers would give up their votes.
             if self.apply_group(store, &group, bytes).is_none() {
                 error!(
                     position = range.start,

@@ -1,4 +1,4 @@
-//! Finds the streams' files that a standby no longer needs.
+//! Finds the streams' files that a follower no longer needs.
 //!
 //! Its own store cannot say so alone: a new file comes ahead of the record that names it, and a replay from the log's
 //! start drops files that a later checkpoint names again. So the files are listed first, the leader then says where its

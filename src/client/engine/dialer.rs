@@ -79,7 +79,7 @@ impl Dialer {
             return Ok(now);
         }
         let is_any_unavailable = self.failures.iter().any(|(_, reason)| reason.is_unavailable());
-        // Only the serving node of a cluster checks logins, so the others do not count.
+        // A cluster's nodes have the same users, and one that is unavailable checks no login. So one refusal is enough.
         let is_cluster = self.servers.len() > self.given || is_any_unavailable;
         if self.failures.iter().all(|(_, reason)| reason.is_refused_login()) || is_cluster && self.is_refused {
             return Err(ConnectError::LoginRefused { failures: std::mem::take(&mut self.failures) });

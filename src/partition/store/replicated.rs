@@ -1,5 +1,5 @@
-//! What a store does only in a cluster. On a standby it is a recovery that never ends: it is given each record once that
-//! is committed. A store that has served is never used as a standby's again, since it has changes that no record has.
+//! What a store does only in a cluster. On a follower it is a recovery that never ends: it is given each record once that
+//! is committed. A store that has served is never used as a follower's again, since it has changes that no record has.
 
 use std::io::ErrorKind;
 use std::mem;
@@ -26,7 +26,7 @@ pub fn reset(Store { mut log, shard, settings, .. }: Store) -> Store {
     Store::new(shard, 0, log, settings)
 }
 
-/// Frees a step's worth of what a standby's records have left behind, and says whether there was any.
+/// Frees a step's worth of what a follower's records have left behind, and says whether there was any.
 ///
 /// `now` is the leader's time.
 pub fn tidy(store: &mut Store, now: Time) -> bool {
@@ -62,7 +62,7 @@ pub fn note_told(store: &mut Store) {
     }
 }
 
-/// Ends a standby's recovery, so that it can serve as the start `boot`.
+/// Ends a follower's recovery, so that it can serve as the start `boot`.
 ///
 /// A single node drops the backlogs and the streams that the catalog lacks anew at each start. Here that is logged, for
 /// the copies that are not starting.
@@ -90,7 +90,7 @@ pub fn lend_streams(store: &mut Store) -> Box<StoredStreams> {
     Box::new(mem::take(&mut store.streams))
 }
 
-/// Takes the list of the files that records have removed from a standby's streams. A later record may name one again.
+/// Takes the list of the files that records have removed from a follower's streams. A later record may name one again.
 pub fn take_dropped(store: &mut Store) -> Vec<FileId> {
     mem::take(&mut store.streams.dropped)
 }

@@ -153,7 +153,7 @@ fn giving_up_on_reconnecting_fails_all_that_waits() {
 }
 
 #[test]
-fn a_standby_names_the_other_nodes_which_are_tried_soon_and_with_the_same_login() {
+fn an_unavailable_node_names_the_others_which_are_tried_soon_and_with_the_same_login() {
     let mut rig = Rig::dialing("corecast+tls://ann:secret@a:1", Options::new().retry_first_connect(Duration::MAX));
     let nodes = Some("corecast://a:1,corecast+udp://a:2,corecast://127.0.0.1:1,corecast://[::1]:1,corecast://b:1");
     let refuse = |rig: &mut Rig, reason| {
@@ -168,7 +168,7 @@ fn a_standby_names_the_other_nodes_which_are_tried_soon_and_with_the_same_login(
         assert!(rig.next_deadline() <= Duration::from_millis(250));
     }
 
-    // Only the serving node checks the password, so its refusal is final.
+    // All nodes have the same users, so one node's refusal is final.
     refuse(&mut rig, CloseReason::UNAVAILABLE);
     rig.next_deadline();
     refuse(&mut rig, CloseReason::LOGIN_REFUSED);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
 use super::amqp::{Definition, Topology};
 use super::durable::{Durable, DurableId, DurableName};
@@ -143,21 +143,5 @@ impl Catalog {
         let durables = id.into_iter().flat_map(|id| self.durables.range((id, Unbounded)));
         let definitions = self.topology.iter_after(definition).map(Change::Defined);
         settings.chain(durables.map(|(_, durable)| Change::Declared(durable.clone()))).chain(definitions)
-    }
-}
-
-/// A catalog is sent as the changes that would make it anew, with its last ID.
-impl Serialize for Catalog {
-    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        (Vec::from_iter(self.changes_after(None)), self.last_id).serialize(out)
-    }
-}
-
-impl<'de> Deserialize<'de> for Catalog {
-    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        let (changes, last_id): (Vec<Change>, _) = Deserialize::deserialize(input)?;
-        let mut catalog = Self { last_id, ..Self::default() };
-        changes.iter().for_each(|change| catalog.apply(change));
-        Ok(catalog)
     }
 }

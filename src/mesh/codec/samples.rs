@@ -294,7 +294,7 @@ fn config() -> StreamConfig {
         .unwrap()
 }
 
-pub fn changes() -> Vec<Change> {
+fn changes() -> Vec<Change> {
     let durable =
         Durable { id: DurableId(3), name: DurableName::new("ann", "d"), pattern: Pattern::new("a.>").unwrap() };
     let stream = Stream { id: StreamId(4), user: "ann".into(), created: Timestamp(u64::MAX), config: config() };

@@ -4,10 +4,10 @@ use fastrand::Rng;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::samples::{Samples, changes, filters, user};
+use super::samples::{Samples, filters, user};
 use super::*;
 use crate::address::{Filter, Pattern, Subject};
-use crate::catalog::{Catalog, ToController};
+use crate::catalog::ToController;
 use crate::mesh::Item;
 use crate::mesh::stream::ToStream;
 use crate::message::{Draft, Notes};
@@ -170,16 +170,6 @@ fn answers_are_taken_out_in_order_and_the_rest_stays() {
     }
     assert_eq!(items(mixed.take_answers()), items(of_posts(answers())));
     assert_eq!(items(mixed), items(others));
-}
-
-#[test]
-fn a_catalog_arrives_whole() {
-    let mut catalog = Catalog::default();
-    changes().iter().for_each(|change| catalog.apply(change));
-    catalog.use_ids_through(99);
-    let arrived: Catalog = from_bytes(&value_bytes(&catalog)).unwrap();
-    assert_eq!(Vec::from_iter(arrived.changes_after(None)), Vec::from_iter(catalog.changes_after(None)));
-    assert_eq!((arrived.last_id(), arrived.size()), (99, catalog.size()));
 }
 
 #[test]

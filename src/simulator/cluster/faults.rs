@@ -82,8 +82,9 @@ pub fn damaged_minority(seed: u64) -> u64 {
 /// A leader is cut off under load.
 pub fn isolated_leader(seed: u64) -> u64 {
     let mut cluster = Cluster::new(seed, Shape::random(3, seed), false);
+    let leader = cluster.leader(0).unwrap();
     cluster.load(200);
-    cluster.isolate(cluster.leader(0).unwrap(), 4 * TIMEOUT);
+    cluster.isolate(leader, 4 * TIMEOUT);
     cluster.load(100);
     cluster.finish(None)
 }
@@ -92,7 +93,6 @@ pub fn isolated_leader(seed: u64) -> u64 {
 /// that have had messages from that successor then come back to it.
 pub fn deposed_leader(seed: u64) -> u64 {
     let mut cluster = Cluster::new(seed, Shape { partitions: 1, ..Shape::random(3, seed) }, false);
-    cluster.wait(4 * TIMEOUT);
     let old = cluster.leader(0).unwrap();
     cluster.isolate(old, Duration::from_secs(3600));
     cluster.nodes[old].clock_stopped_until = cluster.now + Duration::from_secs(3600);

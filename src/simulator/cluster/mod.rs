@@ -81,6 +81,9 @@ impl Cluster {
         let mut cluster = Self::founded(seed, shape, is_varied);
         cluster.until("the cluster is whole", Self::is_whole);
         cluster.until("the clients are set up", |it| it.clients.is_set_up());
+        if !is_varied {
+            cluster.until("the leaders are spread", Self::is_balanced);
+        }
         cluster.clients.streams.iter_mut().for_each(|streams| streams.next_pull = Some(cluster.now));
         cluster
     }
@@ -278,6 +281,11 @@ impl Cluster {
         };
         roster.nodes.iter().all(|it| !it.is_leaving && self.nodes[it.id.index()].is_open())
             && roster.copies.iter().enumerate().all(is_in_step)
+    }
+
+    fn is_balanced(&self) -> bool {
+        let leads = |(group, nodes): (usize, &Vec<NodeId>)| self.leader(group) == Some(nodes[0].index());
+        self.is_whole() && self.operator.roster.copies.iter().enumerate().all(leads)
     }
 
     fn cut_power_to_all(&mut self) {

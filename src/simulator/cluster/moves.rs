@@ -11,7 +11,7 @@ pub fn maintenance(seed: u64) -> u64 {
     let shape = Shape { spares: 2, ..Shape::random(3, seed) };
     let mut cluster = Cluster::new(seed, shape, false);
     let home = cluster.rng.usize(..3);
-    cluster.until("the leaders are spread", Cluster::is_balanced);
+
     cluster.clients.paused.clear();
     cluster.move_clients([Some(home); 2]);
     cluster.wait(8 * TIMEOUT);
@@ -45,12 +45,5 @@ impl Cluster {
             |it| is_done(it) && it.operator.is_idle(),
             |it| if it.rng.u8(..4) == 0 { it.round_with_load() } else { it.round() },
         );
-    }
-
-    fn is_balanced(&self) -> bool {
-        let leads = |(group, nodes): (usize, &Vec<NodeId>)| {
-            self.nodes[nodes[0].index()].reports().get(group).is_some_and(|it| it.is_serving)
-        };
-        self.is_whole() && self.operator.roster.copies.iter().enumerate().all(leads)
     }
 }

@@ -133,7 +133,9 @@ pub async fn only_while_serving(State(office): State<Office>, request: Request, 
     }
     match office.controls.while_serving(next.run(request)).await {
         Ok(response) => response,
-        Err(stopped) => office.look(why_not).await.ok().flatten().map_or(stopped.into(), unavailable).into_response(),
+        Err(stopped) => {
+            unavailable(office.look(why_not).await.ok().flatten().unwrap_or(stopped.to_string())).into_response()
+        }
     }
 }
 

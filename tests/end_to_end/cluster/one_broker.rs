@@ -95,7 +95,7 @@ async fn a_stream_and_a_policy_hold([a, b, c]: &[Client; 3], api: &Api) {
     for subject in families("order") {
         store(a, &subject, ["kept"]).await;
     }
-    api.call("PUT", "/api/policies", json!({ "subjects": "f0.order", "max_messages": 1 })).ok();
+    api.call("PUT", "/api/policies", json!({ "subjects": "*.order", "max_messages": 1 })).ok();
     assert_eq!(refusal_code(c.publish("f0.order", "refused").persistent().await), ErrorCode::BACKLOG_FULL);
 }
 

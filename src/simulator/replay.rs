@@ -19,7 +19,7 @@ use crate::partition::store::{Cause, Checkpoint, Purpose, REJECTED, Record, Sett
 pub struct Omissions {
     /// Counts of deliveries and of missed messages are not logged on a full disk.
     pub counts: bool,
-    /// The key of a transient dead letter with several targets is kept only in memory.
+    /// The key of a transient dead letter is kept only in memory. It has one in a cluster, or if it has several targets.
     pub keys: bool,
 }
 

@@ -7,12 +7,11 @@ use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::address::{Address, Filter, Step, Subject};
+pub use crate::log::MAX_COPIES;
 use crate::message::ConnectionId;
 
 /// The most shards in a broker.
 pub const MAX_SHARDS: usize = 256;
-/// The most copies that a cluster keeps of one partition.
-pub const MAX_COPIES: usize = 5;
 
 /// A shard's number, from 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, Serialize)]

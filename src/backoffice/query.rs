@@ -1,5 +1,4 @@
-//! Says what a query is and whom it is for, and runs one on a broker of this node. Finding the broker's node is left to
-//! `shards`.
+//! Says what a query is and whom it is for. Finding the broker, and running the query there, are left to `shards`.
 
 use std::fmt;
 
@@ -9,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use super::Office;
 use crate::catalog::NodeId;
 use crate::placement::ShardId;
-use crate::session::Sessions;
 use crate::shard::Stopped;
 
 /// A question or an order for a broker, which may be on another node. Each kind is listed in `calls`.
@@ -78,24 +76,5 @@ impl fmt::Display for Miss {
             Self::NotHere => "is not being served",
             Self::Replaced => "has changed its leader meanwhile",
         })
-    }
-}
-
-impl Office {
-    /// Runs `task` on the target, which does nothing else meanwhile, if that is on this node.
-    pub(super) async fn run_at<T: Send + 'static>(
-        &self,
-        at: Target,
-        task: impl FnOnce(&mut Sessions) -> T + Send + 'static,
-    ) -> Result<T, Miss> {
-        let task = move |it: &mut Sessions| match at.seat {
-            Seat::SameOwner(boot) if boot != it.broker.store().boot() => Err(Miss::Replaced),
-            _ => Ok(task(it)),
-        };
-        match at.seat {
-            Seat::Home(_) if self.controls.shards().all(|it| it != at.shard) => Err(Miss::NotHere),
-            Seat::Home(_) => self.controls.run(at.shard, task).await?,
-            Seat::Owner | Seat::SameOwner(_) => self.controls.run_on_owner(at.shard, task).await?,
-        }
     }
 }

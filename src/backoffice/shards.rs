@@ -16,6 +16,7 @@ use crate::catalog::NodeId;
 use crate::context::Part;
 use crate::mesh::codec::from_bytes;
 use crate::peering::Peering;
+use crate::session::Sessions;
 use crate::shard::Stopped;
 use crate::time::Time;
 
@@ -84,6 +85,23 @@ impl Office {
 
 /// Asking them.
 impl Office {
+    /// Runs `task` on the target, which does nothing else meanwhile, if that is on this node.
+    pub(super) async fn run_at<T: Send + 'static>(
+        &self,
+        at: Target,
+        task: impl FnOnce(&mut Sessions) -> T + Send + 'static,
+    ) -> Result<T, Miss> {
+        let task = move |it: &mut Sessions| match at.seat {
+            Seat::SameOwner(boot) if boot != it.broker.store().boot() => Err(Miss::Replaced),
+            _ => Ok(task(it)),
+        };
+        match at.seat {
+            Seat::Home(_) if self.controls.shards().all(|it| it != at.shard) => Err(Miss::NotHere),
+            Seat::Home(_) => self.controls.run(at.shard, task).await?,
+            Seat::Owner | Seat::SameOwner(_) => self.controls.run_on_owner(at.shard, task).await?,
+        }
+    }
+
     /// Asks one broker, and waits for a while if that is moving or being elected.
     pub(super) async fn query<Q: Query + Into<Call>>(&self, at: Target, query: Q) -> Result<Q::Answer, ApiError> {
         self.query_if_there(at, query).await?.ok_or_else(|| self.refusal(at, &Miss::NotHere.to_string()))

@@ -5,18 +5,21 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
-use super::state::Broker;
+use super::cluster::ClusterView;
 use crate::access::User;
 use crate::catalog::{
-    Answer, CONTROLLER, CatalogUpdate, Change, Command, Controller, Definition, Queue, Request, Requester, Setting,
-    SettingName, Snapshot, ToController, Tuning,
+    Answer, CONTROLLER, CatalogCache, CatalogUpdate, Change, Command, Controller, Definition, Queue, Request,
+    Requester, Setting, SettingName, Snapshot, ToController, Tuning,
 };
+use crate::connections::Connections;
 use crate::context::{Context, Role};
 use crate::log::LeadCheck;
 use crate::mesh::{QueueRequest, ToPartition, ToShard};
 use crate::message::ConnectionId;
-use crate::partition::store::replicated;
+use crate::partition::store::{Store, replicated};
+use crate::partition::{Env, Partition, QueueProtocol};
 use crate::placement::{ShardId, ShardSet};
+use crate::routing::Routing;
 
 #[derive(Default)]
 pub(super) struct CatalogSync {
@@ -29,46 +32,90 @@ pub(super) struct CatalogSync {
     unchecked: VecDeque<(LeadCheck, Requester, Answer)>,
 }
 
+impl CatalogSync {
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    pub fn take_for_owners(&mut self) -> Vec<Change> {
+        mem::take(&mut self.for_owners)
+    }
+
+    #[inline]
+    pub fn has_checked_answer(&self, store: &Store) -> bool {
+        self.unchecked.front().is_some_and(|&(check, ..)| store.log.is_confirmed(check))
+    }
+
+    #[inline]
+    pub fn send_checked_answers(&mut self, cx: &mut Context, store: &Store) {
+        while self.has_checked_answer(store)
+            && let Some((_, requester, answer)) = self.unchecked.pop_front()
+        {
+            send_answer(cx, Some(requester), answer);
+        }
+    }
+
+    /// A change is in force, and the controller is told so, once no subscription is left that it forbids.
+    pub fn review_subscriptions(&mut self, connections: &mut Connections, cx: &mut Context, catalog: &CatalogCache) {
+        if connections.review_subscriptions(cx, catalog) && self.owes_applied {
+            self.owes_applied = false;
+            cx.send(CONTROLLER, ToController::Applied(self.version));
+        }
+    }
+}
+
+/// Borrows a broker's catalog and the components that depend on it, in order to change them together.
+pub(super) struct CatalogKeeper<'a> {
+    pub sync: &'a mut CatalogSync,
+    pub catalog: &'a mut CatalogCache,
+    pub controller: &'a mut Option<Controller>,
+    pub cluster: &'a mut Option<Box<ClusterView>>,
+    pub cx: &'a mut Context,
+    pub connections: &'a mut Connections,
+    pub routing: &'a mut Routing,
+    pub partition: &'a mut Partition,
+    pub protocol: &'a dyn QueueProtocol,
+}
+
 /// The controller's side.
-impl Broker {
-    pub(super) fn join_catalog(&mut self, peer: ShardId) {
+impl CatalogKeeper<'_> {
+    pub fn on_joined(&mut self, peer: ShardId) {
         if let Some(controller) = self.controller.as_ref().filter(|_| self.cx.is_home(peer)) {
-            let whole = CatalogUpdate::Whole(controller.version(), Arc::new(Snapshot::of(&self.catalog)));
+            let whole = CatalogUpdate::Whole(controller.version(), Arc::new(Snapshot::of(self.catalog)));
             self.cx.send(peer, ToShard::Catalog(whole));
         }
     }
 
-    pub(super) fn catalog_loses(&mut self, peer: ShardId) {
+    pub fn on_lost(&mut self, peer: ShardId) {
         self.controller.iter_mut().for_each(|controller| controller.on_lost(peer));
         self.run_controller();
     }
 
-    /// Tells the controller which homes may hold a lease. No change is answered before all of them have applied it.
-    pub fn set_leased(&mut self, homes: ShardSet) {
-        let Some(controller) = self.controller.as_mut().filter(|it| *it.leased() != homes) else { return };
+    /// Says whether the controller is here and had other homes.
+    pub fn set_leased(&mut self, homes: ShardSet) -> bool {
+        let Some(controller) = self.controller.as_mut().filter(|it| *it.leased() != homes) else { return false };
         controller.set_leased(homes);
         self.run_controller();
         self.remove_orphans(self.catalog.topology().exclusive_queues().cloned().collect());
-        self.drain();
+        true
     }
 
-    /// Whether the controller has no request left.
     pub fn is_controller_idle(&self) -> bool {
-        self.controller.as_ref().is_none_or(Controller::is_idle) && self.catalog_sync.unchecked.is_empty()
+        self.controller.as_ref().is_none_or(Controller::is_idle) && self.sync.unchecked.is_empty()
     }
 
-    pub(super) fn on_controller_post(&mut self, from: ShardId, post: ToController) {
+    pub fn on_controller_post(&mut self, from: ShardId, post: ToController) {
         let controller = self.controller.as_mut().expect("the post is for the controller's shard");
-        controller.receive(&self.catalog, &self.cx.placement, from, post);
+        controller.receive(self.catalog, &self.cx.placement, from, post);
         self.run_controller();
     }
 
     fn run_controller(&mut self) {
-        let Self { controller: Some(controller), catalog, cx, partition, catalog_sync, .. } = self else { return };
+        let Self { controller: Some(controller), catalog, cx, partition, sync, .. } = self else { return };
         while let Some(command) = controller.next_command(catalog, &cx.placement) {
             match command {
                 Command::Answer(Some(requester), answer) if cx.role == Role::Owner => {
-                    catalog_sync.unchecked.push_back((partition.store_mut().log.check_lead(0), requester, answer))
+                    sync.unchecked.push_back((partition.store_mut().log.check_lead(0), requester, answer))
                 }
                 Command::Answer(requester, answer) => send_answer(cx, requester, answer),
                 Command::Log { changes, needs_room } => {
@@ -87,20 +134,6 @@ impl Broker {
             }
         }
     }
-
-    #[inline]
-    pub(super) fn has_checked_answer(&self) -> bool {
-        self.catalog_sync.unchecked.front().is_some_and(|&(check, ..)| self.store().log.is_confirmed(check))
-    }
-
-    #[inline]
-    pub(super) fn send_checked_answers(&mut self) {
-        while self.has_checked_answer()
-            && let Some((_, requester, answer)) = self.catalog_sync.unchecked.pop_front()
-        {
-            send_answer(&mut self.cx, Some(requester), answer);
-        }
-    }
 }
 
 fn send_answer(cx: &mut Context, requester: Option<Requester>, answer: Answer) {
@@ -111,33 +144,17 @@ fn send_answer(cx: &mut Context, requester: Option<Requester>, answer: Answer) {
 }
 
 /// Every broker's side.
-impl Broker {
-    /// Gives the version of this broker's catalog, which only grows. It is 0 until a home has heard from a controller.
-    pub fn catalog_version(&self) -> u64 {
-        self.controller.as_ref().map_or(self.catalog_sync.version, Controller::version)
+impl CatalogKeeper<'_> {
+    /// Applies changes that the controller need not hear about.
+    pub fn follow(&mut self, changes: &[Change], version: u64) {
+        changes.iter().for_each(|change| self.apply(change));
+        self.sync.version = version;
     }
 
-    /// Takes the changes that a home has applied since the last call. Its version may grow without any.
-    pub fn take_applied_changes(&mut self) -> Vec<Change> {
-        mem::take(&mut self.catalog_sync.for_owners)
-    }
-
-    /// Brings an owner's catalog to `version`, by the changes that the home on its shard has applied.
-    ///
-    /// The controller's broker is left as it is, since it has applied them first.
-    pub fn follow_catalog(&mut self, changes: &[Change], version: u64) {
-        if self.controller.is_none() {
-            changes.iter().for_each(|change| self.apply(change));
-            self.catalog_sync.version = version;
-            self.drain();
-        }
-    }
-
-    pub(super) fn on_catalog_update(&mut self, update: CatalogUpdate) {
+    pub fn on_update(&mut self, update: CatalogUpdate) {
         match update {
             // It comes from a controller that has been replaced.
-            CatalogUpdate::Changes(version, _) | CatalogUpdate::Whole(version, _)
-                if version < self.catalog_sync.version => {}
+            CatalogUpdate::Changes(version, _) | CatalogUpdate::Whole(version, _) if version < self.sync.version => {}
             CatalogUpdate::Changes(version, changes) => {
                 self.advance_catalog(version, &changes);
                 if let [Change::Defined(Definition::Queue(queue))] = &*changes {
@@ -145,8 +162,8 @@ impl Broker {
                 }
             }
             CatalogUpdate::Whole(version, whole) => {
-                let is_news = version > self.catalog_sync.version;
-                self.advance_catalog(version, &if is_news { whole.changes_from(&self.catalog) } else { Vec::new() });
+                let is_news = version > self.sync.version;
+                self.advance_catalog(version, &if is_news { whole.changes_from(self.catalog) } else { Vec::new() });
                 self.catalog.use_ids_through(whole.last_id);
                 self.cluster.iter_mut().for_each(|cluster| cluster.knows_users = true);
                 self.remove_orphans(self.catalog.topology().exclusive_queues().cloned().collect());
@@ -161,10 +178,10 @@ impl Broker {
     fn advance_catalog(&mut self, version: u64, changes: &[Change]) {
         changes.iter().for_each(|change| self.apply(change));
         if let Role::Home { .. } = self.cx.role {
-            self.catalog_sync.for_owners.extend_from_slice(changes);
+            self.sync.for_owners.extend_from_slice(changes);
         }
-        (self.catalog_sync.version, self.catalog_sync.owes_applied) = (version, true);
-        self.review_subscriptions();
+        (self.sync.version, self.sync.owes_applied) = (version, true);
+        self.sync.review_subscriptions(self.connections, self.cx, self.catalog);
     }
 
     /// Asks for the removal of those of the queues that are exclusive to a connection which will not release them.
@@ -173,7 +190,7 @@ impl Broker {
     /// has no lease.
     fn remove_orphans(&mut self, queues: Vec<Arc<Queue>>) {
         let table = &self.connections.table;
-        let is_gone = |id: ConnectionId| match (self.cx.role, &self.controller) {
+        let is_gone = |id: ConnectionId| match (self.cx.role, &*self.controller) {
             (Role::Home { .. }, _) => {
                 id.home() == self.cx.shard && table.find(id).is_none_or(|slot| !table[slot].login.owns_queues)
             }
@@ -191,13 +208,13 @@ impl Broker {
     fn apply(&mut self, change: &Change) {
         let before = self.guest_rights();
         self.catalog.apply(change);
-        self.protocol.apply(&self.cx, &self.catalog, change);
+        self.protocol.apply(self.cx, self.catalog, change);
         self.with_partition(|partition, env| partition.apply(env, change));
         match change {
             Change::Set(Setting::User(user)) => self.review_user(&user.name, before),
             Change::Unset(SettingName::User(name)) => self.review_user(name, before),
             Change::Unset(SettingName::VirtualHost(_)) => {
-                self.connections.review.start(&mut self.connections.table, &self.catalog, |_| true)
+                self.connections.review.start(&mut self.connections.table, self.catalog, |_| true)
             }
             Change::Set(Setting::Policy(_)) | Change::Unset(SettingName::Policy(_)) => {
                 self.partition.refresh_policies()
@@ -206,17 +223,21 @@ impl Broker {
         }
     }
 
-    /// Puts the settings of the config file into force.
     pub fn retune(&mut self, tuning: Tuning) {
         let (before, hosts) = (self.guest_rights(), self.catalog.virtual_hosts());
         self.cx.limits = tuning.limits.clone();
         self.catalog.retune(tuning);
-        self.partition.retune(&self.cx);
+        self.partition.retune(self.cx);
         self.connections.table.set_limits(&self.cx.limits);
         self.review_user(User::ANONYMOUS, before);
         if hosts.iter().any(|host| !self.catalog.has_host(host)) {
-            self.connections.review.start(&mut self.connections.table, &self.catalog, |_| true);
+            self.connections.review.start(&mut self.connections.table, self.catalog, |_| true);
         }
+    }
+
+    fn with_partition(&mut self, call: impl FnOnce(&mut Partition, &mut Env<'_>)) {
+        let Self { partition, cx, routing, catalog, protocol, .. } = self;
+        call(partition, &mut Env { cx, routing, catalog, protocol: *protocol })
     }
 
     /// Guest's rights depend on whether there are users, and on whether there is an administrator.
@@ -228,15 +249,7 @@ impl Broker {
         self.routing.guards_inboxes = self.catalog.users().guards_inboxes();
         for name in [name].into_iter().chain((guest_rights != self.guest_rights()).then_some(User::GUEST)) {
             self.with_partition(|partition, env| partition.review_user(env, name));
-            self.connections.review.start(&mut self.connections.table, &self.catalog, |user| *user.name == *name);
-        }
-    }
-
-    /// A change is in force, and the controller is told so, once no subscription is left that it forbids.
-    pub(super) fn review_subscriptions(&mut self) {
-        if self.connections.review_subscriptions(&mut self.cx, &self.catalog) && self.catalog_sync.owes_applied {
-            self.catalog_sync.owes_applied = false;
-            self.cx.send(CONTROLLER, ToController::Applied(self.catalog_sync.version));
+            self.connections.review.start(&mut self.connections.table, self.catalog, |user| *user.name == *name);
         }
     }
 }

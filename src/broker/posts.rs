@@ -5,11 +5,22 @@ use std::sync::Arc;
 use super::state::Broker;
 use crate::connections::Publishers;
 use crate::context::Role;
+use crate::mesh::handover::{Carried, CarriedConsumer};
 use crate::mesh::stream::PartResult;
 use crate::mesh::{Batch, Item, Post, Registration, ToShard, ToSubscriptions};
 use crate::placement::ShardId;
 
 impl Broker {
+    /// Takes a peer's batch, to be worked through in the coming turns.
+    pub fn accept_batch(&mut self, from: ShardId, batch: Batch) {
+        self.incoming.push_back((from, batch));
+    }
+
+    /// Whether some batch from `peer` has not been worked through yet.
+    pub fn has_unread_from(&self, peer: ShardId) -> bool {
+        self.incoming.iter().any(|(from, _)| *from == peer)
+    }
+
     /// Works through the peers' batches, for as long as the turn's budget lasts.
     pub(super) fn read_batches(&mut self) {
         while let Some((from, mut batch)) = self.incoming.pop_front() {
@@ -73,7 +84,7 @@ impl Broker {
                 self.connections.publishers.on_post(&mut self.connections.table, &mut self.cx, from, post)
             }
             Post::Subscriptions(post) => self.connections.home(&mut self.cx).on_post(&mut self.routing, from, post),
-            Post::Controller(post) => self.on_controller_post(from, *post),
+            Post::Controller(post) => self.catalog_keeper().on_controller_post(from, *post),
         }
     }
 
@@ -113,7 +124,7 @@ impl Broker {
             ToShard::Watch(watch) => self.watches.set(&mut self.cx, &mut self.routing, from, *watch),
             ToShard::Probe(round) => self.cx.send(from, ToShard::Probed(round)),
             ToShard::Probed(round) => self.probes.on_probed(from, round),
-            ToShard::Catalog(update) => self.on_catalog_update(update),
+            ToShard::Catalog(update) => self.catalog_keeper().on_update(update),
             ToShard::Respond(id, response) if self.cx.role == Role::Owner && !self.operators.contains_key(&id) => {
                 self.partition.on_response(&mut self.cx, id, *response)
             }
@@ -137,6 +148,30 @@ impl Broker {
         // A publisher must have its confirms before it hears that its flush is done.
         if table.find(publisher).is_some_and(|slot| Publishers::finish_join(table, slot)) {
             self.partition.send_confirms(&mut self.cx);
+        }
+    }
+
+    /// Takes something that the previous owner has passed on by way of `home`.
+    fn resume(&mut self, home: ShardId, carried: Carried) {
+        match carried {
+            Carried::Subscription(registration, consumer) => self.resume_subscription(registration, consumer),
+            Carried::Flush(id) => self.probes.ask(home, id),
+            other => self.with_partition(|partition, env| partition.resume(env, home, other)),
+        }
+    }
+
+    fn resume_subscription(&mut self, registration: Arc<Registration>, consumer: Option<CarriedConsumer>) {
+        self.cx.budget.spend_on_subscription(registration.weight());
+        let ((home, key), subscriber) = (registration.id(), registration.subscriber());
+        let routed = subscriber.and_then(|subscriber| self.routing.register(home, key, subscriber));
+        // Another user may have claimed the inbox, if the subscription has come after the start.
+        if subscriber.is_some() && routed.is_none() {
+            return self.cx.send(home, ToSubscriptions::Deleted(key));
+        }
+        subscriber.into_iter().for_each(|it| self.watches.review(&mut self.cx, &mut self.routing, &it.filter));
+        self.registrations.insert((home, key), registration.clone());
+        if let Some(consumer) = consumer {
+            self.with_partition(|partition, env| partition.resume_subscription(env, (registration, routed), consumer));
         }
     }
 

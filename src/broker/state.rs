@@ -7,17 +7,19 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::ack_run::AckRun;
-use super::catalog_sync::CatalogSync;
+use super::catalog_sync::{CatalogKeeper, CatalogSync};
 use super::cluster::ClusterView;
 use super::families::Families;
+use super::home_timer::HomeTimer;
 use super::joins::Joins;
+use super::setup::Setup;
 use super::taps::Taps;
 use super::watches::Watches;
 use crate::access::{Admission, LoginError, LoginRequest};
 use crate::catalog::{CONTROLLER, CatalogCache, Controller, Response, Tuning};
 use crate::config::Limits;
 use crate::connections::{Awaited, Connections, Encoder, Eviction, Home, Output, PasswordCheck, Slot, Table};
-use crate::context::{Context, Counter, Role};
+use crate::context::{Context, Counter, Counts, Role};
 use crate::mesh::{Batch, Probes, Registration, SubscriptionId, ToShard};
 use crate::message::ConnectionId;
 use crate::partition::store::Store;
@@ -27,22 +29,6 @@ use crate::placement::{Placement, ShardId, ShardSet};
 use crate::routing::{Member, Requests, Routing};
 use crate::time::Timestamp;
 use crate::time::{Reading, Time};
-
-/// What all the shards start from.
-#[derive(Clone)]
-pub struct Setup {
-    pub role: Role,
-    pub placement: Placement,
-    pub tuning: Tuning,
-    /// The stored catalog, as it has been recovered.
-    pub catalog: crate::catalog::Catalog,
-    /// The count of starts in this data directory, which keeps IDs unique.
-    pub boot: u32,
-    /// It tells clients whether this is the data that they knew.
-    pub directory_id: u64,
-    /// It keeps the names that the broker makes up from being guessed.
-    pub secret: [u8; 16],
-}
 
 /// Takes the response to an operator's request. It is dropped if the request is lost.
 pub type Operator = Box<dyn FnOnce(Response) + Send>;
@@ -68,9 +54,7 @@ pub struct Broker {
     pub(super) taps: Taps,
     pub(super) incoming: VecDeque<(ShardId, Batch)>,
     pub(super) operators: HashMap<ConnectionId, (Awaited, Operator)>,
-    /// When the timer of a cluster's home is next due, and how often it has been.
-    pub(super) tick_at: Option<Time>,
-    pub(super) ticks: u64,
+    pub(super) home_timer: HomeTimer,
     pub(super) logins: Vec<(ConnectionId, LoginRequest)>,
     pub(super) catalog_sync: CatalogSync,
     pub(super) stop: Stop,
@@ -134,8 +118,7 @@ impl Broker {
             taps,
             incoming,
             operators,
-            tick_at: None,
-            ticks: 0,
+            home_timer: HomeTimer::default(),
             logins,
             catalog_sync,
             stop,
@@ -156,6 +139,12 @@ impl Broker {
     #[inline(always)]
     pub(super) fn home(&mut self) -> Home<'_> {
         self.connections.home(&mut self.cx)
+    }
+
+    pub(super) fn catalog_keeper(&mut self) -> CatalogKeeper<'_> {
+        let Self { catalog_sync: sync, catalog, controller, cluster, cx, connections, routing, partition, .. } = self;
+        let protocol = &*self.protocol;
+        CatalogKeeper { sync, catalog, controller, cluster, cx, connections, routing, partition, protocol }
     }
 
     #[inline(always)]
@@ -179,6 +168,16 @@ impl Broker {
     #[inline]
     pub fn catalog(&self) -> &CatalogCache {
         &self.catalog
+    }
+
+    /// Gives the version of this broker's catalog, which only grows. It is 0 until a home has heard from a controller.
+    pub fn catalog_version(&self) -> u64 {
+        self.controller.as_ref().map_or(self.catalog_sync.version(), Controller::version)
+    }
+
+    /// Puts the settings of the config file into force.
+    pub fn retune(&mut self, tuning: Tuning) {
+        self.catalog_keeper().retune(tuning);
     }
 
     #[inline]
@@ -207,6 +206,15 @@ impl Broker {
     #[inline]
     pub fn count(&self, counter: Counter, count: u64) {
         self.cx.counters.add(counter, count);
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.cx.counters.read()
+    }
+
+    /// Has a home keep what an owner on its shard has counted, so that the node's counters do not fall when that ends.
+    pub fn add_counts(&self, counts: Counts) {
+        self.cx.counters.add_all(counts);
     }
 
     /// Whether this turn has done its share. Sessions then leave the rest of their input for a later one.
@@ -263,11 +271,6 @@ impl Broker {
         self.partition.note_clock(reading);
     }
 
-    /// Takes a peer's batch, to be worked through in the coming turns.
-    pub fn accept_batch(&mut self, from: ShardId, batch: Batch) {
-        self.incoming.push_back((from, batch));
-    }
-
     pub fn job_done(&mut self, done: Done) {
         self.partition.job_done(self.cx.now, done);
     }
@@ -302,7 +305,7 @@ impl Broker {
         self.phase(|Self { connections, cx, routing, .. }| connections.home(cx).deliver_released(routing));
         self.phase(|broker| {
             broker.with_partition(Partition::scan);
-            broker.review_subscriptions();
+            broker.catalog_sync.review_subscriptions(&mut broker.connections, &mut broker.cx, &broker.catalog);
         });
         self.phase(|Self { connections, cx, routing, .. }| connections.home(cx).work(routing));
         self.phase(|broker| broker.with_partition(Partition::serve));
@@ -314,7 +317,9 @@ impl Broker {
         self.connections.watch_memory(&self.cx, store.cached_bytes(), store.index_bytes());
         self.partition.reclaim(self.cx.now);
         if self.is_home() {
-            self.phase(Self::tick_home);
+            self.phase(|Self { home_timer, connections, cx, operators, .. }| {
+                home_timer.run(cx.now, connections.peers(cx), operators)
+            });
         }
         if self.stop.is_asked {
             self.phase(Self::advance_stop);
@@ -330,7 +335,7 @@ impl Broker {
     }
 
     fn pass_committed(&mut self) {
-        self.send_checked_answers();
+        self.catalog_sync.send_checked_answers(&mut self.cx, self.partition.store());
         self.with_partition(Partition::start_committing);
         while let Some(committed) = self.with_partition(Partition::next_committed) {
             match committed {
@@ -357,11 +362,21 @@ impl Broker {
     }
 
     fn advance_stop(&mut self) {
-        if self.is_home() {
-            return self.advance_home_stop();
-        } else if self.cx.role == Role::Owner {
-            return self.advance_owner_stop();
+        let is_done = match self.cx.role {
+            Role::Whole => return self.advance_whole_stop(),
+            // A home is drained once all that its connections have published has arrived and been answered.
+            Role::Home { .. } => {
+                !self.is_drained() && self.connections.peers(&mut self.cx).finish_publishing() && self.joins.is_empty()
+            }
+            // An owner has no publishers of its own, so it is drained once it has passed on all that it has received.
+            Role::Owner => self.incoming.is_empty() && self.partition.is_quiet(),
+        };
+        if is_done {
+            self.stop.forwarding = ShardSet::default();
         }
+    }
+
+    fn advance_whole_stop(&mut self) {
         let shard = self.cx.shard;
         if self.stop.publishing.contains(shard) && !self.connections.publishers.is_numbering() {
             self.cx.broadcast(|| ToShard::Quiet);
@@ -378,12 +393,18 @@ impl Broker {
             || self.cx.mesh.has_local()
             || self.cx.mesh.has_remote()
             || self.probes.has_work();
-        for_mesh || self.has_checked_answer() || self.partition.has_work() || self.connections.has_work()
+        let has_answer = || self.catalog_sync.has_checked_answer(self.store());
+        for_mesh || has_answer() || self.partition.has_work() || self.connections.has_work()
     }
 
     /// When another turn has something to do even if nothing arrives until then.
     pub fn next_deadline(&self) -> Option<Time> {
-        self.partition.next_deadline().into_iter().chain(self.connections.pressure.review_at).chain(self.tick_at).min()
+        self.partition
+            .next_deadline()
+            .into_iter()
+            .chain(self.connections.pressure.review_at)
+            .chain(self.home_timer.due_at)
+            .min()
     }
 
     pub fn next_job(&mut self) -> Option<Job> {
@@ -421,6 +442,11 @@ impl Broker {
     /// Saves what is only in memory, and syncs the log. Says whether that is done; until then, go on with turns.
     pub fn close(&mut self) -> bool {
         self.partition.close(&self.cx, || self.connections.losses.take_own().collect())
+    }
+
+    /// Whether some subscription of this shard's may still be known to an owner.
+    pub fn has_subscriptions(&self) -> bool {
+        self.connections.subscriptions.count() > 0
     }
 
     /// Whether nothing is left of any connection, subscription, backlog or message.

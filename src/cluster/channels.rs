@@ -9,7 +9,7 @@ use std::mem;
 use super::TICKS;
 use super::parcel::{End, Head, Kind, Parcel};
 use super::router::Router;
-use crate::broker::Broker;
+use crate::broker::{Broker, ChannelEvents};
 use crate::catalog::{CONTROLLER, NodeId};
 use crate::mesh::Batch;
 use crate::placement::{ShardId, ShardSet};
@@ -230,7 +230,7 @@ impl Channels {
         front.into_iter().for_each(|batch| self.send(broker, router, peer, &kind, batch));
         self.say(router, peer, 0, Kind::Ready);
         waiting.into_iter().for_each(|batch| self.send(broker, router, peer, &Kind::Posts, batch));
-        broker.on_joined(peer);
+        ChannelEvents(broker).on_joined(peer);
         self.news.push((peer, News::Opened(node)));
     }
 
@@ -244,8 +244,8 @@ impl Channels {
 
     fn lose(&mut self, broker: &mut Broker, router: &mut Router, peer: ShardId) {
         let old = self.end(peer);
-        broker.on_lost(peer);
-        let front = broker.take_batch_for(peer).filter(|_| router.roster.node_of_home(peer).is_none());
+        ChannelEvents(broker).on_lost(peer);
+        let front = ChannelEvents(broker).take_batch_for(peer).filter(|_| router.roster.node_of_home(peer).is_none());
         self.channel(peer).front.extend(front);
         old.early_hello.into_iter().for_each(|hello| self.on_hello(broker, router, hello));
     }
@@ -305,7 +305,7 @@ impl Channels {
                 let Channel { theirs, front, waiting, early_hello, .. } = self.end(peer);
                 let channel = self.channel(peer);
                 (channel.front, channel.waiting, channel.inherited_from) = (front, waiting, Some(theirs.term));
-                broker.on_moved(peer);
+                ChannelEvents(broker).on_moved(peer);
                 early_hello.into_iter().for_each(|hello| self.on_hello(broker, router, hello));
             }
             Kind::Bye => {

@@ -69,7 +69,7 @@ impl LinkKind {
         match self {
             Self::Control => 1024,
             Self::Bulk => MAX_RECORD + 2 * 1024 * 1024,
-            // A mandatory AMQP publish holds its message twice.
+            // A publish that is to be returned if no queue takes it holds its message twice.
             Self::Mesh => 2 * MAX_RECORD,
         }
     }

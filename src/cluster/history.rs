@@ -26,8 +26,6 @@ pub struct History {
     /// What the manifest said at the start, and the highest commit that was found in an entry.
     saved: ReplicaState,
     commit: u64,
-    /// The first entry that has released all before the start. Until then, records that were copied forward are missing.
-    complete_from: Option<u64>,
 }
 
 /// Gives the value that the last of the `changes` up to `index` has.
@@ -53,7 +51,6 @@ impl History {
             settled,
             saved,
             commit: saved.base.index,
-            complete_from: None,
         }
     }
 
@@ -76,7 +73,6 @@ impl History {
         if entry.start > self.starts.back().map_or(self.start(), |&(_, start)| start) {
             self.starts.push_back((entry.index, entry.start));
         }
-        self.complete_from = self.complete_from.or((entry.start >= self.start()).then_some(entry.index));
         let change = value_at(&self.members, entry.commit).filter(|&(at, _)| at > self.settled_at(entry.index));
         self.settled.extend(change.map(|(at, _)| (entry.index, at)));
         self.members.extend(members.map(|members| (entry.index, members)));
@@ -92,7 +88,6 @@ impl History {
         self.members.retain(|&(index, _)| index < first);
         self.starts.retain(|&(index, _)| index < first);
         self.settled.retain(|&(index, _)| index < first);
-        self.complete_from.take_if(|index| *index >= first);
         heads
     }
 
@@ -105,11 +100,6 @@ impl History {
         self.starts.retain(|&(_, start)| start > self.positions[0]);
         self.settled.retain(|&(_, change)| change > last);
         self.base = base;
-    }
-
-    /// Whether the entries from the start up to `index` give all that was stored by then.
-    pub fn is_complete_at(&self, index: u64) -> bool {
-        self.complete_from.is_some_and(|first| first <= index) || self.start() == 0 && self.base.index > 0
     }
 
     /// Whether this copy has been given a vote, as far as its own entries say.

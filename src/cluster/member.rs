@@ -18,7 +18,7 @@ use super::report::GroupReport;
 use super::router::Router;
 use super::stop::{Step, Stop};
 use super::{Founding, Seat, TICKS};
-use crate::broker::{ClusterView, Setup};
+use crate::broker::{AsHome, ClusterView, Setup};
 use crate::catalog::{CONTROLLER, Catalog, NodeId, Roster, Tuning};
 use crate::context::Role;
 use crate::mesh::Batch;
@@ -284,7 +284,7 @@ impl Member {
     pub(super) fn run_groups(&mut self, now: Instant, home: &mut Sessions, is_tick: bool, reading: Option<Reading>) {
         // The owners have each change before the home's word leaves that it has been applied.
         if mem::replace(&mut self.catalog_version, home.broker.catalog_version()) != self.catalog_version {
-            let changes = home.broker.take_applied_changes();
+            let changes = AsHome(&mut home.broker).take_applied_changes();
             self.groups.iter_mut().for_each(|group| group.follow_catalog(&changes, self.catalog_version));
             home.broker.catalog().settings().roster().cloned().into_iter().for_each(|it| self.set_roster(home, &it));
         }

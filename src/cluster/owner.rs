@@ -17,7 +17,7 @@ use super::channels::{self, Channels, News};
 use super::lease::Leases;
 use super::parcel::{Kind, Parcel};
 use super::router::Router;
-use crate::broker::CopyHealth;
+use crate::broker::{AsOwner, CopyHealth};
 use crate::catalog::{CONTROLLER, NodeId};
 use crate::connections::{Output, Slot};
 use crate::mesh::Batch;
@@ -195,7 +195,7 @@ impl Owner {
     fn grant_leases(&mut self, now: Instant) -> Vec<(ShardId, u64)> {
         let (Some(leases), broker) = (&mut self.leases, &mut self.sessions.broker) else { return Vec::new() };
         let granted = std::iter::from_fn(|| leases.next_grant(&broker.store().log, now)).collect();
-        leases.take_change().into_iter().for_each(|homes| broker.set_leased(homes));
+        leases.take_change().into_iter().for_each(|homes| AsOwner(broker).set_leased(homes));
         granted
     }
 
@@ -204,12 +204,12 @@ impl Owner {
         match self.stage {
             Stage::Gathering if self.ticks > MAX_GATHERING || channels.has_all_fronts(broker, router) => {
                 channels.stage = channels::Stage::Open;
-                broker.start_serving();
+                AsOwner(broker).start_serving();
                 self.enter(Stage::Serving);
             }
             Stage::Preparing
-                if broker.prepare_handover()
-                    && broker.is_controller_idle()
+                if AsOwner(broker).prepare_handover()
+                    && AsOwner(broker).is_controller_idle()
                     && (self.is_last || !channels.awaits_successor())
                     || self.ticks > MAX_PREPARING =>
             {
@@ -217,9 +217,9 @@ impl Owner {
                 channels.say_to_all(router, &Kind::Hold(self.attempts));
                 self.enter(Stage::Holding);
             }
-            Stage::Holding if channels.are_all_held(broker, self.attempts) && broker.is_controller_idle() => {
+            Stage::Holding if channels.are_all_held(broker, self.attempts) && AsOwner(broker).is_controller_idle() => {
                 self.has_begun = true;
-                let Some(fronts) = broker.hand_over() else { return };
+                let Some(fronts) = AsOwner(broker).hand_over() else { return };
                 channels.collect(broker, router);
                 fronts.into_iter().for_each(|(to, it)| channels.send(broker, router, to, &Kind::ForSuccessor, it));
                 channels.close(router, &Kind::Moved);

@@ -3,7 +3,8 @@
 
 use serde::{Deserialize, Serialize};
 
-pub use crate::placement::MAX_COPIES;
+/// The most copies that a cluster keeps of one log, and so of one partition.
+pub const MAX_COPIES: usize = 5;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReplicaState {

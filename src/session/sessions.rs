@@ -10,7 +10,7 @@ use tracing::info;
 
 use super::departures::{Departure, Departures};
 use super::origin::Origin;
-use crate::broker::{Admin, Broker, Handle, Setup};
+use crate::broker::{Admin, AsHome, Broker, Handle, Setup};
 use crate::connections::{Eviction, Outbox, Output, Slot};
 use crate::context::Deadlines;
 use crate::partition::store::Store;
@@ -139,7 +139,7 @@ impl Sessions {
         self.clock = clock;
         self.set_time(now);
         if goes_back {
-            self.broker.restart_timers();
+            AsHome(&mut self.broker).restart_timers();
         }
     }
 

@@ -64,7 +64,7 @@ pub struct Shards {
 /// What the shards have recovered.
 pub enum Recovered {
     Alone(Box<Setup>, Vec<Store>),
-    InCluster(cluster::Start),
+    InCluster(Box<cluster::Start>),
 }
 
 /// All that one shard's thread starts from.

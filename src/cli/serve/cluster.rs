@@ -92,7 +92,7 @@ async fn open_copies(
         Founding { id: charter.id, boot: charter.boot, placement: charter.placement(), secret: random_bytes() };
     let (node, roster, timeout) = (peering.node(), peering.roster(), config.cluster.timeout);
     let start = cluster::Start { founding, node, roster, timeout, copies, seed: random_seed() };
-    Ok((Recovered::InCluster(start), Some(peering)))
+    Ok((Recovered::InCluster(Box::new(start)), Some(peering)))
 }
 
 /// Refuses settings that contradict what was fixed at the founding.

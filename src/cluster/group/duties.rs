@@ -5,7 +5,7 @@ use std::mem;
 use tracing::{error, info, warn};
 
 use super::{Duty, Group, Host, Preparation, store_of};
-use crate::broker::{CopyHealth, Setup};
+use crate::broker::{AsOwner, CopyHealth, Setup};
 use crate::catalog::CONTROLLER;
 use crate::cluster::members::is_joint;
 use crate::cluster::owner::Owner;
@@ -134,7 +134,7 @@ impl Group {
             (host.founding.clone(), host.home.catalog().configured().clone());
         let setup = Setup { role: Role::Owner, placement, tuning, catalog: *catalog, boot, directory_id: id, secret };
         let mut sessions = Sessions::new(seat.group, setup, store, clock, now);
-        sessions.broker.follow_catalog(&since, host.home.catalog_version());
+        AsOwner(&mut sessions.broker).follow_catalog(&since, host.home.catalog_version());
         let (id, random) = ((seat.group, self.opened_in), host.random.fork());
         self.owner = Some(Owner::new(sessions, id, host.router, (seat.timeout, now), random));
         (self.clock, self.successor, self.balanced) = (Some(clock), None, host.router.roster.balanced);
@@ -178,7 +178,7 @@ impl Group {
             roster.balanced > self.balanced || !roster.copies[replica.seat.group.index()].contains(&replica.seat.node)
         };
         let is_due = is_tick && self.successor.is_some_and(|(_, ticks)| ticks >= SETTLING);
-        if host.is_vacating || is_due && (is_forced() || !owner.sessions.broker.would_lose_by_moving()) {
+        if host.is_vacating || is_due && (is_forced() || !AsOwner(&mut owner.sessions.broker).would_lose_by_moving()) {
             owner.start_moving(leading::any_successor(replica).is_some());
         }
         owner.turn(host.now, host.router, &mut self.jobs);

@@ -24,7 +24,7 @@ use super::report::GroupReport;
 use super::router::Router;
 use super::standby::Standby;
 use super::{Founding, Seat};
-use crate::broker::Broker;
+use crate::broker::{AsOwner, Broker};
 use crate::catalog::{Catalog, Change, NodeId};
 use crate::log::LeadCheck;
 use crate::partition::store::files::CopyDone;
@@ -147,7 +147,7 @@ impl Group {
     pub fn follow_catalog(&mut self, changes: &[Change], version: u64) {
         match (&mut self.duty, &mut self.owner) {
             (Duty::Opening(_, since), _) => since.extend_from_slice(changes),
-            (_, Some(owner)) => owner.sessions.broker.follow_catalog(changes, version),
+            (_, Some(owner)) => AsOwner(&mut owner.sessions.broker).follow_catalog(changes, version),
             _ => {}
         }
     }

@@ -16,8 +16,6 @@
 mod ack;
 mod hop;
 #[cfg(test)]
-mod samples;
-#[cfg(test)]
 mod tests;
 mod value;
 

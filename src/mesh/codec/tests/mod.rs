@@ -1,10 +1,12 @@
 //! Tests the bytes of batches, and the ways in which a batch is divided on its way between nodes.
 
+mod samples;
+
 use fastrand::Rng;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use super::samples::{Samples, filters, user};
+use self::samples::{Samples, filters, user};
 use super::*;
 use crate::address::{Filter, Pattern, Subject};
 use crate::catalog::ToController;

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
+use super::TICKS;
 use crate::catalog::Roster;
 use crate::log::{LeadCheck, Log};
 use crate::placement::{ShardId, ShardSet};
@@ -21,14 +22,15 @@ pub struct Lease {
     next: u64,
     answered: u64,
     is_wanted: bool,
+    ticks: u32,
     ends_at: Option<Instant>,
 }
 
 impl Lease {
     /// `first` is random, so that an answer to an earlier process is not taken for one to this.
     pub fn new(timeout: Duration, first: u32) -> Self {
-        let (asked, answered, is_wanted, ends_at) = Default::default();
-        Self { length: LENGTH * timeout, asked, next: u64::from(first) + 1, answered, is_wanted, ends_at }
+        let (asked, answered, is_wanted, ticks, ends_at) = Default::default();
+        Self { length: LENGTH * timeout, asked, next: u64::from(first) + 1, answered, is_wanted, ticks, ends_at }
     }
 
     pub fn is_held(&self, now: Instant) -> bool {
@@ -39,6 +41,12 @@ impl Lease {
     pub fn want(&mut self) -> u64 {
         self.is_wanted = true;
         self.next
+    }
+
+    /// Has the lease renewed twice in a timeout.
+    pub fn tick(&mut self) {
+        self.ticks = (self.ticks + 1) % (TICKS / 2);
+        self.is_wanted |= self.ticks == 0;
     }
 
     pub fn is_wanted(&self) -> bool {

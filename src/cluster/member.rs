@@ -145,12 +145,12 @@ impl Member {
 
     /// Gives a partition's owner, if that is on this shard and serves.
     pub fn owner(&mut self, partition: ShardId) -> Option<&mut Sessions> {
-        let owner = self.place_of(partition).and_then(|place| self.groups[place].owner.as_mut());
+        let owner = self.place_of(partition).and_then(|place| self.groups[place].wake_owner());
         owner.filter(|owner| owner.is_serving()).map(|owner| &mut owner.sessions)
     }
 
     pub fn retune(&mut self, home: &mut Sessions, tuning: Tuning) {
-        let owners = self.groups.iter_mut().filter_map(|group| Some(&mut group.owner.as_mut()?.sessions));
+        let owners = self.groups.iter_mut().filter_map(|group| Some(&mut group.wake_owner()?.sessions));
         owners.chain([home]).for_each(|sessions| sessions.broker.retune(tuning.clone()));
     }
 
@@ -203,7 +203,7 @@ impl Member {
 
     pub fn job_done(&mut self, home: &Sessions, now: Instant, group: ShardId, done: Done) {
         let place = self.place_of(group).expect("the job was this shard's");
-        self.groups[place].owner.iter_mut().for_each(|owner| owner.sessions.set_time(now));
+        self.groups[place].wake_owner().into_iter().for_each(|owner| owner.sessions.set_time(now));
         self.groups[place].job_done(home.broker.now(), done);
     }
 
@@ -246,7 +246,7 @@ impl Member {
         self.deal_parcels(home);
         if is_tick {
             self.home.channels.tick(&mut home.broker, &mut self.router);
-            self.home.lease.want();
+            self.home.lease.tick();
         }
         if self.home.work(now, home, &mut self.router) {
             self.groups.iter_mut().for_each(Group::restart_timers);
@@ -260,17 +260,17 @@ impl Member {
         let Self { home: Home { channels, .. }, groups, router, lost_elsewhere, .. } = self;
         for node in lost.into_iter().chain(lost_elsewhere.drain(..)) {
             channels.lose_node(&mut home.broker, router, node);
-            groups.iter_mut().flat_map(|it| &mut it.owner).for_each(|owner| owner.lose_node(router, node));
+            groups.iter_mut().filter_map(Group::wake_owner).for_each(|owner| owner.lose_node(router, node));
         }
         if mem::take(&mut router.has_found) {
             channels.greet(router);
-            groups.iter_mut().flat_map(|it| &mut it.owner).for_each(|owner| owner.greet(router));
+            groups.iter_mut().filter_map(Group::wake_owner).for_each(|owner| owner.greet(router));
         }
         for parcel in mem::take(&mut self.router.local) {
             let Head { from, to, sender, receiver, .. } = parcel.head;
             if to == self.home.id {
                 self.home.channels.receive(&mut home.broker, &mut self.router, parcel);
-            } else if let Some(owner) = self.place_of(to).and_then(|place| self.groups[place].owner.as_mut()) {
+            } else if let Some(owner) = self.place_of(to).and_then(|place| self.groups[place].wake_owner()) {
                 owner.receive(&mut self.router, parcel);
             } else if !matches!(parcel.head.kind, Kind::Hello | Kind::Bye) {
                 // The owner's own last word may have been lost with a link.
@@ -299,7 +299,17 @@ impl Member {
     fn for_each_group(&mut self, now: Instant, home: &Sessions, mut call: impl FnMut(&mut Group, &mut Host<'_>)) {
         let Self { founding, home: Home { lease, .. }, router, random, .. } = self;
         let (is_stopping, is_vacating) = (self.stop.is_some(), home.phase == Phase::Stopped);
-        let mut host = Host { now, founding, home: &home.broker, router, lease, random, is_vacating, is_stopping };
+        let mut host = Host {
+            now,
+            founding,
+            home: &home.broker,
+            clock: home.clock(),
+            router,
+            lease,
+            random,
+            is_vacating,
+            is_stopping,
+        };
         self.groups.iter_mut().for_each(|group| call(group, &mut host));
     }
 

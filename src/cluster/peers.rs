@@ -124,6 +124,10 @@ impl Peers {
         }
     }
 
+    pub fn has_waiting(&self) -> bool {
+        self.due.iter().next().is_some()
+    }
+
     /// Gives the links what they have room for. Says whether a link with room waits for another group to go first.
     pub fn flush(&mut self, links: &mut dyn Links, sender: &Sender, entries: (&History, u64), log: &mut Log) -> bool {
         let mut has_more = false;

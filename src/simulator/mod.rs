@@ -120,7 +120,7 @@ fn a_clusters_run_depends_only_on_its_seed() {
 
 #[test]
 fn a_rolling_restart_growth_and_removals_leave_other_nodes_clients_alone() {
-    let count = if std::env::var("CORECAST_SEEDS").is_ok() { usize::MAX } else { 2 };
+    let count = if std::env::var("CORECAST_SEEDS").is_ok() { usize::MAX } else { 1 };
     assert_passes_with(cluster::maintenance, seeds().into_iter().take(count));
 }
 

@@ -38,7 +38,7 @@ pub struct Group {
     duty: Duty,
     /// The store, unless the owner has it.
     store: Option<Store>,
-    pub owner: Option<Box<Owner>>,
+    owner: Option<Box<Owner>>,
     jobs: Vec<Job>,
     preparation: Option<Preparation>,
     /// The last term in which this copy has opened. The next owner needs a term of its own, for its IDs.
@@ -55,7 +55,9 @@ pub struct Group {
     is_tidying: bool,
     /// A job has the store's streams, to read their files.
     has_lent: bool,
+    /// Something has arrived, or the last turn has left something to do. Most turns are for other groups, and skip this one.
     has_more: bool,
+    has_worked: bool,
 }
 
 enum Duty {
@@ -80,6 +82,8 @@ pub struct Host<'a> {
     pub now: Instant,
     pub founding: &'a Founding,
     pub home: &'a Broker,
+    /// The home's clock.
+    pub clock: Clock,
     pub router: &'a mut Router,
     pub lease: &'a mut Lease,
     pub random: &'a mut fastrand::Rng,
@@ -115,6 +119,7 @@ impl Group {
             is_tidying: false,
             has_lent: false,
             has_more: true,
+            has_worked: false,
         }
     }
 
@@ -122,11 +127,23 @@ impl Group {
         self.replica.seat
     }
 
+    #[cfg(test)]
+    pub fn owner(&self) -> Option<&Owner> {
+        self.owner.as_deref()
+    }
+
+    /// Gives the owner, if there is one, which then has a turn.
+    pub fn wake_owner(&mut self) -> Option<&mut Owner> {
+        self.has_more |= self.owner.is_some();
+        self.owner.as_deref_mut()
+    }
+
     pub fn set_wanted(&mut self, nodes: &[NodeId]) {
         self.replica.set_wanted(nodes);
     }
 
     pub fn set_link(&mut self, node: NodeId, link: LinkKind, is_up: bool) {
+        self.has_more = true;
         self.replica.set_link(node, link, is_up);
         if is_up {
             self.files.ask_again();
@@ -138,6 +155,7 @@ impl Group {
         if sender.time > Time(0) && self.replica.leader() == Some(node) {
             self.clock = Some(Clock::new(now, sender.time));
         }
+        self.has_more = true;
         let message = self.replica.receive(node, (sender, body))?;
         message.into_iter().for_each(|it| self.files.receive(&self.replica, sender.id, it));
         Ok(())
@@ -145,6 +163,7 @@ impl Group {
 
     /// Passes on the changes that the shard's home has applied, which bring the catalog to `version`.
     pub fn follow_catalog(&mut self, changes: &[Change], version: u64) {
+        self.has_more = true;
         match (&mut self.duty, &mut self.owner) {
             (Duty::Opening(_, since), _) => since.extend_from_slice(changes),
             (_, Some(owner)) => AsOwner(&mut owner.sessions.broker).follow_catalog(changes, version),
@@ -159,6 +178,7 @@ impl Group {
 
     /// `now` is the home's time.
     pub fn job_done(&mut self, now: Time, done: Done) {
+        self.has_more = true;
         match (done, &mut self.owner) {
             (Done::Copy(done), owner) => {
                 let store = store_of(&mut self.store, owner);
@@ -213,6 +233,9 @@ impl Group {
 
     /// `now` is the home's time.
     pub fn next_job(&mut self, now: Time) -> Option<Job> {
+        if !self.has_worked {
+            return None;
+        }
         let (now, is_serving) = (self.time(now), self.owner.is_some());
         let store = store_of(&mut self.store, &mut self.owner);
         let job =

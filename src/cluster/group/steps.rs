@@ -19,6 +19,10 @@ impl Group {
     ///
     /// If an owner has ended, it gives what that has counted.
     pub fn work(&mut self, host: &mut Host<'_>, is_tick: bool, reading: Option<Reading>) -> Option<Counts> {
+        self.has_worked = is_tick || self.is_due(host);
+        if !self.has_worked {
+            return None;
+        }
         self.has_more = false;
         let mut counts = None;
         if !matches!(self.duty, Duty::Leaving) {
@@ -40,9 +44,23 @@ impl Group {
         counts
     }
 
+    fn is_due(&self, host: &Host<'_>) -> bool {
+        // A leader that has no owner yet may be waiting for its shard's lease.
+        let is_preparing = self.owner.is_none() && self.replica.is_leader();
+        (self.has_more
+            || self.has_work()
+            || self.replica.peers.has_waiting()
+            || is_preparing
+            || host.is_stopping
+            || self.must_leave(host))
+            || self.next_deadline(host.clock).is_some_and(|at| at <= host.now)
+    }
+
     /// Proposes what the turn has begun to write, and gives each link the frames that it has room for.
     pub fn send(&mut self, host: &mut Host<'_>, links: &mut dyn Links) {
-        if !matches!(self.duty, Duty::Leaving) {
+        if !self.has_worked {
+            return;
+        } else if !matches!(self.duty, Duty::Leaving) {
             self.has_more |= self.drive(host) || self.must_leave(host);
         }
         let time = self.owner.as_ref().map_or(Time(0), |owner| owner.sessions.broker.now());

@@ -330,11 +330,9 @@ impl Cluster {
 
     /// Checks that each copy's disk gives its owner's state, and after a power cut is whole and small.
     fn check_disks(&mut self, victim: Option<usize>) {
-        let (roster, omissions) =
-            (&self.operator.roster, Omissions { counts: self.clients.was_full, keys: true });
+        let (roster, omissions) = (&self.operator.roster, Omissions { counts: self.clients.was_full, keys: true });
         for (group, wanted) in roster.copies.iter().enumerate().filter(|&(group, _)| self.leader(group) != victim) {
-            let owner =
-                &self.nodes[self.leader(group).unwrap()].groups()[group].owner.as_ref().unwrap().sessions.broker;
+            let owner = &self.nodes[self.leader(group).unwrap()].groups()[group].owner().unwrap().sessions.broker;
             for node in wanted.iter().filter(|node| Some(node.index()) != victim) {
                 replay::check(&self.nodes[node.index()].disk, group, owner.store(), owner.catalog(), omissions);
             }

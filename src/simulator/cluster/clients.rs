@@ -92,6 +92,10 @@ impl Clients {
             self.streams.as_mut().filter(|_| rng.bool()).and_then(|it| Some((it, choose(nodes, None, rng)?)))
         {
             streams.step(now, server, wires, rng);
+            // An answer is lost with its inbox's partition, as a plain message is. A NATS client times out and asks again.
+            if !streams.is_answered() && rng.u16(..512) == 0 {
+                streams.wire.take().into_iter().for_each(|wire| wires[wire].cut(rng));
+            }
         }
     }
 

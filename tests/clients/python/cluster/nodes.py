@@ -19,6 +19,7 @@ SETTINGS = f"""
     shards = 2
     [cluster]
     timeout = "{TIMEOUT_SECONDS * 1000:.0f}ms"
+    partitions = 3
     [storage]
     segment = "256 KiB"
     stream_file = "64 KiB"
@@ -180,7 +181,7 @@ class Cluster:
             if answer.returncode == 0:
                 status = json.loads(answer.stdout)
                 leaders[:] = [members.get(it["leader"]) for it in status["groups"]]
-                is_spread = set(leaders) == set(self.nodes) and all(
+                is_spread = len(set(leaders)) == min(len(leaders), len(self.nodes)) and all(
                     it["leader"] == it["wanted_leader"] for it in status["groups"]
                 )
                 if (is_spread or not and_spread) and {it["address"] for it in status["nodes"]} == members.keys():

@@ -21,7 +21,8 @@ const PART_BYTES: usize = 4 * 1024 * 1024;
 
 pub struct Channels {
     id: ShardId,
-    term: u64,
+    /// Each of its ends is this one with another nonce.
+    end: End,
     random: fastrand::Rng,
     all: BTreeMap<ShardId, Channel>,
     /// The channels that have parcels for the broker.
@@ -69,14 +70,14 @@ struct Channel {
 }
 
 impl Channels {
-    /// `term` is an owner's, and 0 for a home.
-    pub fn new(id: ShardId, term: u64, random: fastrand::Rng) -> Self {
-        let stage = if term == 0 { Stage::Open } else { Stage::Gathering };
-        Self { id, term, random, all: BTreeMap::new(), filled: ShardSet::default(), stage, news: Vec::new() }
+    /// `end` has an owner's terms, and is the default for a home.
+    pub fn new(id: ShardId, end: End, random: fastrand::Rng) -> Self {
+        let stage = if end.term == 0 { Stage::Open } else { Stage::Gathering };
+        Self { id, end, random, all: BTreeMap::new(), filled: ShardSet::default(), stage, news: Vec::new() }
     }
 
     fn channel(&mut self, peer: ShardId) -> &mut Channel {
-        let own = || Channel { own: End { term: self.term, nonce: self.random.u64(1..) }, ..Channel::default() };
+        let own = || Channel { own: End { nonce: self.random.u64(1..), ..self.end }, ..Channel::default() };
         self.all.entry(peer).or_insert_with(own)
     }
 
@@ -201,7 +202,7 @@ impl Channels {
             return;
         }
         // A front that an owner has made is good only for the very next one.
-        let is_front_stale = channel.inherited_from.is_some_and(|term| sender.term > term + 1);
+        let is_front_stale = channel.inherited_from.is_some_and(|term| sender.predecessor > term);
         if sender != channel.theirs && channel.node.is_some() || is_front_stale {
             self.lose(broker, router, peer);
         }

@@ -8,7 +8,7 @@ use tracing::warn;
 
 use super::channels::{Channels, News};
 use super::lease::Lease;
-use super::parcel::Kind;
+use super::parcel::{End, Kind};
 use super::router::Router;
 use crate::broker::{Broker, ClusterView};
 use crate::catalog::{CONTROLLER, Roster};
@@ -35,7 +35,7 @@ fn view_of(broker: &mut Broker) -> &mut ClusterView {
 impl Home {
     pub fn new(id: ShardId, timeout: Duration, mut random: fastrand::Rng) -> Self {
         let lease = Lease::new(timeout, random.u32(..));
-        Self { id, channels: Channels::new(id, 0, random), lease, is_leased: false, has_time: false }
+        Self { id, channels: Channels::new(id, End::default(), random), lease, is_leased: false, has_time: false }
     }
 
     pub fn set_roster(broker: &mut Broker, roster: &Arc<Roster>) {

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use super::TICKS;
 use super::channels::{self, Channels, News};
 use super::lease::Leases;
-use super::parcel::{Kind, Parcel};
+use super::parcel::{End, Kind, Parcel};
 use super::router::Router;
 use crate::broker::{AsOwner, CopyHealth};
 use crate::catalog::{CONTROLLER, NodeId};
@@ -69,15 +69,15 @@ struct OwnerIo<'a> {
 }
 
 impl Owner {
-    /// `id` is the partition's, and `term` that of its group.
+    /// `id` is the partition's, and `end` has the terms of this owner and the last.
     pub fn new(
         sessions: Sessions,
-        (id, term): (ShardId, u64),
+        (id, end): (ShardId, End),
         router: &mut Router,
         (timeout, now): (Duration, Instant),
         random: fastrand::Rng,
     ) -> Box<Self> {
-        let mut channels = Channels::new(id, term, random);
+        let mut channels = Channels::new(id, end, random);
         channels.greet(router);
         let leases = (id == CONTROLLER).then(|| Leases::new(&router.roster, timeout, now));
         let stage = Stage::Gathering;

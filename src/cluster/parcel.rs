@@ -26,6 +26,8 @@ const FRAME_BYTES: usize = 16 * 1024 * 1024;
 pub struct End {
     /// An owner's term, by which a successor is told from a leader that has been deposed. A home has 0.
     pub term: u64,
+    /// The term of the owner before it. The leaders of the terms between have only passed the lead on.
+    pub predecessor: u64,
     pub nonce: u64,
 }
 

@@ -14,6 +14,8 @@ const READ_BYTES: u64 = 2 * 1024 * 1024;
 #[derive(Default)]
 pub struct Standby {
     pub applied: u64,
+    /// The last term in which the partition had an owner, by the records that have been applied.
+    pub last_served: u64,
     /// The entries up to this one have been asked of the disk.
     requested: u64,
 
@@ -66,6 +68,7 @@ impl Standby {
             let record = Record::decode(body, &mut self.holders)?;
 
             store.recover(&record, Some(place));
+            self.last_served = group.entry?.term;
         }
         Some(())
     }

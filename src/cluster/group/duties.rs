@@ -9,6 +9,7 @@ use crate::broker::{AsOwner, CopyHealth, Setup};
 use crate::catalog::CONTROLLER;
 use crate::cluster::members::is_joint;
 use crate::cluster::owner::Owner;
+use crate::cluster::parcel::End;
 use crate::cluster::replica::Replica;
 use crate::cluster::report::{CopyReport, CopyState};
 use crate::cluster::standby::Standby;
@@ -135,7 +136,8 @@ impl Group {
         let setup = Setup { role: Role::Owner, placement, tuning, catalog: *catalog, boot, directory_id: id, secret };
         let mut sessions = Sessions::new(seat.group, setup, store, clock, now);
         AsOwner(&mut sessions.broker).follow_catalog(&since, host.home.catalog_version());
-        let (id, random) = ((seat.group, self.opened_in), host.random.fork());
+        let end = End { term: self.opened_in, predecessor: self.standby.last_served, nonce: 0 };
+        let (id, random) = ((seat.group, end), host.random.fork());
         self.owner = Some(Owner::new(sessions, id, host.router, (seat.timeout, now), random));
         (self.clock, self.successor, self.balanced) = (Some(clock), None, host.router.roster.balanced);
         info!(partition = %seat.group, term = self.opened_in, "this node leads a partition");

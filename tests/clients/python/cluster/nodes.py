@@ -15,10 +15,10 @@ TIMEOUT_SECONDS = 0.25
 # This only tells a hang from a slow machine.
 PATIENCE_SECONDS = 25
 # The files are small so that even a short run frees segments and seals a stream's files.
-SETTINGS = f"""
+SETTINGS = """
     shards = 2
     [cluster]
-    timeout = "{TIMEOUT_SECONDS * 1000:.0f}ms"
+    timeout = "{milliseconds:.0f}ms"
     partitions = 3
     [storage]
     segment = "256 KiB"
@@ -110,12 +110,13 @@ class Cluster:
     Whenever it waits, it fails as soon as a node or anything else in `watched` does.
     """
 
-    def __init__(self, directory, network):
+    def __init__(self, directory, network, timeout_seconds=TIMEOUT_SECONDS):
         self.directory, self.network = directory, network
         everyone = [Node(directory, network, host) for host in network.hosts]
         self.nodes, self.spares, self.watched = everyone[:3], everyone[3:], list(everyone)
         self._times_asked = 0
-        (directory / "corecast.toml").write_text(SETTINGS + network.settings)
+        settings = SETTINGS.format(milliseconds=timeout_seconds * 1000)
+        (directory / "corecast.toml").write_text(settings + network.settings)
         (directory / "key").touch(0o600)
         (directory / "key").write_bytes(subprocess.check_output([BINARY, "cluster", "key"]))
 

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.timeout(120 + 30 * ROUNDS)
 
 def test_a_rolling_restart_loses_nothing_and_the_other_nodes_clients_keep_their_connections(tmp_path):
     waits = []
-    with Cluster(tmp_path, Loopback()) as cluster:
+    # With a short timeout, a busy machine would cause elections, which do close connections.
+    with Cluster(tmp_path, Loopback(), timeout_seconds=1) as cluster:
         cluster.found()
         cluster.wait_until_whole(and_spread=True)
         with load(cluster) as clients:
@@ -37,7 +38,7 @@ def test_a_rolling_restart_loses_nothing_and_the_other_nodes_clients_keep_their_
 
 
 def test_nothing_is_lost_or_repeated_when_three_nodes_become_five_and_two_are_removed(tmp_path):
-    with Cluster(tmp_path, Loopback(5)) as cluster:
+    with Cluster(tmp_path, Loopback(5), timeout_seconds=0.5) as cluster:
         cluster.found()
         with load(cluster) as clients:
             for _ in range(max(1, ROUNDS // 3)):

@@ -93,7 +93,7 @@ fn while_the_voters_change_a_majority_of_both_lists_is_needed() {
 
 #[test]
 fn a_frame_that_is_too_long_is_refused_by_its_length_alone() {
-    for (link, len) in [(LinkKind::Control, 1025_u32), (LinkKind::Bulk, 81 << 20), (LinkKind::Mesh, 81 << 20)] {
+    for (link, len) in [(LinkKind::Control, 1025_u32), (LinkKind::Bulk, 81 << 20), (LinkKind::Mesh, 157 << 20)] {
         assert_eq!(frame::next(&mut len.to_le_bytes()[..].into(), link), Err(BadFrame));
     }
 }

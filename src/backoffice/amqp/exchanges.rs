@@ -138,9 +138,11 @@ async fn create(
     let exchange = Arc::new(entry.read().map_err(ApiError::bad_request)?);
     let create = async move |office: Office, by: Administrator| {
         check_host(&office, &entry.vhost).await?;
+        let resource = exchange.resource.clone();
+        let is_new = office.look(move |broker| broker.catalog().topology().exchange(&resource).is_none()).await?;
         match office.controls.ask(Request::Define(Definition::Exchange(exchange.clone()))).await?? {
-            // If an exchange of that name exists already, the catalog controller answers with that one.
-            Reply::Exchange(made) if Arc::ptr_eq(&made, &exchange) => {}
+            // If a client has made an exchange of that name meanwhile, the controller answers with that one.
+            Reply::Exchange(made) if is_new && made == exchange => {}
             _ => return Err(taken(entry)),
         }
         by.audit(format_args!("added {entry}: {}", json!(entry)));

@@ -34,7 +34,7 @@ enum Failure {
     Unanswered(String),
 }
 
-/// Finding the brokers.
+/// These calls say which brokers there are, and on which nodes.
 impl Office {
     /// Gives this node's number, which is 0 on a single node.
     pub(super) fn node(&self) -> NodeId {
@@ -83,7 +83,7 @@ impl Office {
     }
 }
 
-/// Asking them.
+/// These calls ask brokers, on this node or on another.
 impl Office {
     /// Runs `task` on the target, which does nothing else meanwhile, if that is on this node.
     pub(super) async fn run_at<T: Send + 'static>(
@@ -219,7 +219,7 @@ impl Office {
     }
 }
 
-/// Telling the time.
+/// These calls give deadlines and the brokers' time.
 impl Office {
     /// Gives the time until which a broker that is asked now is waited for.
     pub(super) fn deadline(&self) -> Instant {

@@ -77,7 +77,7 @@ pub(super) struct CatalogKeeper<'a> {
     pub protocol: &'a dyn QueueProtocol,
 }
 
-/// The controller's side.
+/// Only the broker that has the controller acts on these calls.
 impl CatalogKeeper<'_> {
     pub fn on_joined(&mut self, peer: ShardId) {
         if let Some(controller) = self.controller.as_ref().filter(|_| self.cx.is_home(peer)) {
@@ -143,7 +143,7 @@ fn send_answer(cx: &mut Context, requester: Option<Requester>, answer: Answer) {
     }
 }
 
-/// Every broker's side.
+/// These calls keep any broker's copy of the catalog up to date.
 impl CatalogKeeper<'_> {
     /// Applies changes that the controller need not hear about.
     pub fn follow(&mut self, changes: &[Change], version: u64) {

@@ -46,7 +46,7 @@ impl Watches {
         Self { all: BTreeMap::new(), is_paused }
     }
 
-    /// Ends the pause.
+    /// Ends the pause in which a new owner waits for the homes' subscriptions.
     pub fn start(&mut self, cx: &mut Context, routing: &mut Routing) {
         self.is_paused = false;
         self.all.iter_mut().for_each(|(key, watcher)| watcher.update(cx, routing, key));

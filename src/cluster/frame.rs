@@ -47,7 +47,7 @@ const RAFT_TYPES: [MessageType; 9] = [
 ];
 const MAX_CONTEXT: usize = 32;
 
-/// The sender's flags.
+/// These are the bits of the byte in which a frame has its sender's flags.
 const IS_FULL: u8 = 1;
 const MAY_LEAD: u8 = 2;
 const IS_EMPTY: u8 = 4;

@@ -45,7 +45,7 @@ pub struct Standing {
 /// What a cluster is founded with, beside the [`Layout`]. A number that is left out gets its default.
 #[derive(Clone, Debug)]
 pub struct Founders {
-    /// They are sorted.
+    /// The founders' addresses are sorted, since their places in this list become their IDs.
     pub addresses: Vec<String>,
     pub partitions: Option<usize>,
     pub copies: Option<usize>,

@@ -76,7 +76,7 @@ impl Controls {
         }
     }
 
-    /// Lets clients in.
+    /// Has every shard let clients in, and fails if the tenure with this number has ended meanwhile.
     pub async fn open_tenure(&self, number: u64) -> Result<(), Stopped> {
         for opened in Vec::from_iter(self.shards().map(|shard| self.enter(shard, |it| it.let_clients_in()))) {
             opened.await?;

@@ -82,7 +82,7 @@ pub struct Host<'a> {
     pub now: Instant,
     pub founding: &'a Founding,
     pub home: &'a Broker,
-    /// The home's clock.
+    /// A copy that has no owner goes by this clock, which is the home's.
     pub clock: Clock,
     pub router: &'a mut Router,
     pub lease: &'a mut Lease,

@@ -16,7 +16,7 @@ use crate::connections::{Awaited, ConnectionState, Eviction, Slot, SubscriptionR
 use crate::context::{Counts, Part};
 use crate::mesh::ToPartition;
 use crate::mesh::stream::ToStream;
-use crate::mesh::{AckMode, QueueRequest};
+use crate::mesh::{AckMode, QueueRequest, Sequence};
 use crate::message::stored::Refusal;
 use crate::message::{ConnectionId, Draft, Message, MessageRef};
 use crate::partition::{Env, Origin, PartitionAdmin};
@@ -150,7 +150,7 @@ impl<'a> Admin<'a> {
         if is_new {
             ack = self.0.send_to_stream(ack, message).0;
         }
-        self.0.send_to_owner(owner, ack, 0, message);
+        self.0.send_to_owner(owner, ack, Sequence::NONE, message);
         self.0.drain();
     }
 

@@ -10,7 +10,7 @@ use crate::address::{Address, Filter};
 use crate::catalog::{DurableId, Forbidden, Users};
 use crate::connections::{Notice, Publishers, Wait};
 use crate::context::Counter;
-use crate::mesh::{AckMode, Confirms, HoldBack, Report, ToPartition, ToSubscriptions};
+use crate::mesh::{AckMode, Confirms, HoldBack, Report, Sequence, ToPartition, ToSubscriptions};
 use crate::message::stored::Refusal;
 use crate::message::{Draft, LARGE, Message, MessageRef};
 use crate::placement::ShardId;
@@ -26,38 +26,38 @@ impl Handle<'_> {
     /// Succeeds if the connection may publish this message now.
     #[inline(always)]
     pub fn admit_message(&mut self, message: Message<'_>) -> Result<(), Wait> {
-        if self.connections.publishers.disks.has_backpressure() {
+        if self.has_backpressure() {
             self.admit_to_disk(message)?;
         }
         self.admit(message.as_bytes().len())
     }
 
-    #[cold]
-    fn admit_to_disk(&mut self, message: Message<'_>) -> Result<(), Wait> {
-        let Broker { connections, cx, catalog, .. } = self.broker;
-        let is_persistent = catalog.policies_mut().complete(message.address(), message.choices()).is_persistent();
-        let (owner, kind) =
-            (cx.placement.owner(message.address()), if is_persistent { HoldBack::Persistent } else { HoldBack::All });
-        if let Some(keeper) = catalog.stream_of(message.address()).map(|stream| stream.owner(&cx.placement)) {
-            connections.publishers.disks.admit(
-                &mut connections.table,
-                self.slot,
-                Some(keeper),
-                HoldBack::Persistent,
-            )?;
-        }
-        connections.publishers.disks.admit(&mut connections.table, self.slot, Some(owner), kind)
+    /// Whether some owner's disk is behind or full, so that it matters where a message goes.
+    #[inline(always)]
+    pub fn has_backpressure(&self) -> bool {
+        self.connections.publishers.disks.has_backpressure()
     }
 
-    /// Succeeds if the connection may publish a blocking message of `size` bytes now, wherever that goes.
-    #[inline]
-    pub fn admit_blocking(&mut self, size: usize) -> Result<(), Wait> {
+    #[cold]
+    fn admit_to_disk(&mut self, message: Message<'_>) -> Result<(), Wait> {
+        let choices = self.broker.catalog.policies_mut().complete(message.address(), message.choices());
+        let kind = if choices.is_persistent() { HoldBack::Persistent } else { HoldBack::All };
+        self.admit_to_address(message.address(), kind)
+    }
+
+    /// Succeeds unless the owner of an address, or of its stream, holds back publishes of this kind.
+    pub fn admit_to_address(&mut self, address: Address<'_>, kind: HoldBack) -> Result<(), Wait> {
+        let Broker { cx, catalog, .. } = self.broker;
+        let (owner, keeper) =
+            (cx.placement.owner(address), catalog.stream_of(address).map(|it| it.owner(&cx.placement)));
+        keeper.map_or(Ok(()), |keeper| self.admit_to_owner(keeper, kind.min(HoldBack::Persistent)))?;
+        self.admit_to_owner(owner, kind)
+    }
+
+    /// Succeeds unless `owner` holds back publishes of this kind.
+    pub fn admit_to_owner(&mut self, owner: ShardId, kind: HoldBack) -> Result<(), Wait> {
         let connections = &mut self.broker.connections;
-        if connections.publishers.disks.has_backpressure() {
-            connections.publishers.disks.tell(&mut connections.table, self.slot);
-            connections.publishers.disks.admit(&mut connections.table, self.slot, None, HoldBack::Blocking)?;
-        }
-        self.admit(size)
+        connections.publishers.disks.admit(&mut connections.table, self.slot, owner, kind)
     }
 
     /// Call it between admitting a message and publishing it to a subject or a channel.
@@ -140,9 +140,9 @@ impl Handle<'_> {
         } else if message.choices().is_persistent() && !message.choices().is_queue() {
             connections.publishers.next_persistent_sequence(&mut connections.table, self.slot)
         } else {
-            0
+            Sequence::NONE
         };
-        if broker.send_to_owner(owner, ack, sequence, message) || sequence > 0 {
+        if broker.send_to_owner(owner, ack, sequence, message) || sequence.is_numbered() {
             self.charge(owner, message.size());
         }
         self.broker.drain();
@@ -173,7 +173,12 @@ impl Handle<'_> {
         for same_owner in queues.chunk_by(|a, b| a.0 == b.0) {
             let (owner, queues) = (same_owner[0].0, same_owner.iter().map(|&(_, id)| id).collect());
             self.expect(report);
-            self.broker.send_to_owner(owner, AckMode::Blocking { report, queues, mandatory: None }, 0, &message);
+            self.broker.send_to_owner(
+                owner,
+                AckMode::Blocking { report, queues, mandatory: None },
+                Sequence::NONE,
+                &message,
+            );
             self.charge(owner, message.size() + size_of_val(same_owner));
         }
         self.broker.drain();

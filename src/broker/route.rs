@@ -7,7 +7,7 @@ use super::state::Broker;
 use crate::address::Subject;
 use crate::context::{Context, Counter, Role};
 use crate::mesh::stream::Deliveries;
-use crate::mesh::{AckMode, Hop, ToShard, ToSubscriptions, Transit};
+use crate::mesh::{AckMode, Hop, Sequence, ToShard, ToSubscriptions, Transit};
 use crate::message::{ConnectionId, MessageRef, Notes};
 use crate::partition::{Forward, Publish};
 use crate::placement::{ShardId, ShardSet};
@@ -31,7 +31,7 @@ impl Broker {
         &mut self,
         owner: ShardId,
         ack: AckMode,
-        sequence: u64,
+        sequence: Sequence,
         message: &MessageRef<'_>,
     ) -> bool {
         self.cx.budget.spend_on_input(message.size());
@@ -105,7 +105,7 @@ impl Broker {
 
     /// Does the owner's part. Says whether the message may still be on its way.
     #[inline(always)]
-    fn route(&mut self, home: ShardId, ack: AckMode, sequence: u64, message: &MessageRef<'_>) -> bool {
+    fn route(&mut self, home: ShardId, ack: AckMode, sequence: Sequence, message: &MessageRef<'_>) -> bool {
         if matches!(ack, AckMode::OnRefusal(_)) && !self.partition.wants(&mut self.cx, &self.routing, message) {
             // This kind owns nothing, and forgetting it keeps a call to drop it off the hot path.
             mem::forget(ack);
@@ -117,7 +117,7 @@ impl Broker {
     }
 
     #[inline(never)]
-    fn route_with_ack(&mut self, home: ShardId, ack: AckMode, sequence: u64, message: &MessageRef<'_>) {
+    fn route_with_ack(&mut self, home: ShardId, ack: AckMode, sequence: Sequence, message: &MessageRef<'_>) {
         self.observe(ack.queues().is_empty(), message);
         if matches!(ack, AckMode::Stream) && !self.partition.wants(&mut self.cx, &self.routing, message) {
             return self.forward_stored(Forward { home, sequence, is_kept: true }, message);
@@ -177,10 +177,10 @@ impl Broker {
         }
         let mut has_crossed = false;
         let shards = if cx.has_peers() { matched.shards() } else { ShardSet::default() };
-        if sequence > 0 {
+        if sequence.is_numbered() {
             self.probes.note_holders(home, message.publisher, &shards);
         }
-        if sequence == 0 || shards.contains(cx.shard) {
+        if !sequence.is_numbered() || shards.contains(cx.shard) {
             let shard = cx.shard;
             self.connections.home(cx).deliver(&matched, shard, &transit, message);
         }
@@ -209,7 +209,7 @@ impl Broker {
         } else if is_request {
             transit.request = self.requests.tag(shards.len() + self.members.len());
         }
-        if transit.sequence > 0 {
+        if transit.sequence.is_numbered() {
             self.probes.note_holders(transit.home, message.publisher, &shards);
         }
         let is_shared = is_shared(cx, || shards.len() + self.members.len());
@@ -230,7 +230,7 @@ impl Broker {
     fn send_to_members(&mut self, transit: Transit, is_shared: bool, message: &MessageRef<'_>) -> bool {
         let (cx, mut has_crossed) = (&mut self.cx, false);
         for member in self.members.drain(..) {
-            if transit.sequence > 0 {
+            if transit.sequence.is_numbered() {
                 self.probes.note_holders(transit.home, message.publisher, &ShardSet::from_iter([member.home]));
             }
             if member.home == cx.shard {

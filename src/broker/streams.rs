@@ -8,7 +8,7 @@ use crate::catalog::Forbidden;
 use crate::catalog::stream::{Stream, StreamRequest};
 use crate::context::Counter;
 use crate::mesh::stream::{Ack, Acks, ToStream};
-use crate::mesh::{AckMode, ToPartition};
+use crate::mesh::{AckMode, Sequence, ToPartition};
 use crate::message::{ConnectionId, Draft, Message, MessageRef};
 use crate::placement::ShardId;
 
@@ -84,7 +84,7 @@ impl StreamHandle<'_, '_> {
     pub fn answer(self, message: Message<'_>) {
         let (owner, message) =
             (self.0.cx.placement.owner(message.address()), MessageRef::new(ConnectionId::BROKER, message));
-        self.0.broker.send_to_owner(owner, AckMode::OnRefusal(0), 0, &message);
+        self.0.broker.send_to_owner(owner, AckMode::OnRefusal(0), Sequence::NONE, &message);
         self.0.charge(owner, message.size());
         self.0.broker.drain();
     }

@@ -8,7 +8,7 @@ use std::mem;
 use std::time::Duration;
 
 use crate::context::{Context, Role};
-use crate::mesh::{ToShard, ToSubscriptions};
+use crate::mesh::{Sequence, ToShard, ToSubscriptions};
 use crate::message::ConnectionId;
 use crate::placement::{ShardId, ShardSet};
 use crate::time::Time;
@@ -36,9 +36,9 @@ pub struct Credit {
     last_owner: Option<ShardId>,
     eager_flushes: u8,
     is_numbering: bool,
-    /// The last number that has been given, and the last that a flush has asked about.
-    sequence: u64,
-    flushed_sequence: u64,
+    /// The last sequence that has been given, and the last that a flush has asked about.
+    sequence: Sequence,
+    flushed_sequence: Sequence,
     /// The shards that hold numbered messages, which the next flush releases.
     holders: ShardSet,
     /// A holder could not be reached, and releases by its timer. Until then, a message without a number would overtake.
@@ -76,23 +76,27 @@ impl Credit {
         self.eager_flushes > 0
     }
 
-    /// Gives the sequence number of a plain message to `owner`, which is 0 if the message needs none.
+    /// Gives the sequence of a plain message to `owner`.
     #[inline(always)]
-    pub fn next_sequence(&mut self, owner: ShardId) -> u64 {
-        if self.last_owner.replace(owner).is_some_and(|last| last != owner) {
+    pub fn next_sequence(&mut self, owner: ShardId) -> Sequence {
+        let last_owner = self.last_owner.replace(owner);
+        if last_owner.is_some_and(|last| last != owner) {
             self.eager_flushes = EAGER_FLUSHES;
             self.is_numbering |= self.used > 0;
         }
-        self.continue_sequence()
+        if !self.continue_sequence().is_numbered() && (last_owner != Some(owner) || self.sequence.is_numbered()) {
+            self.sequence = self.sequence.next_run();
+        }
+        self.sequence
     }
 
-    /// Gives the next sequence number if the publisher is numbering its messages already, and otherwise 0.
+    /// Gives the next number if the publisher is numbering its messages already, and otherwise [`Sequence::NONE`].
     #[inline(always)]
-    pub fn continue_sequence(&mut self) -> u64 {
+    pub fn continue_sequence(&mut self) -> Sequence {
         if !self.is_numbering && self.numbers_until.is_none() {
-            return 0;
+            return Sequence::NONE;
         }
-        (self.is_numbering, self.sequence) = (true, self.sequence + 1);
+        (self.is_numbering, self.sequence) = (true, self.sequence.next_number());
         self.sequence
     }
 
@@ -214,6 +218,6 @@ mod tests {
             .into_iter()
             .for_each(|from| _ = credit.on_answer(&mut cx, ID, from, &ShardSet::from_iter([HOMES[1]]), 1000));
         assert!(!credit.is_numbering() && !credit.is_under_way());
-        assert_eq!(credit.next_sequence(OWNERS[1]), 2);
+        assert!(credit.next_sequence(OWNERS[1]).is_numbered());
     }
 }

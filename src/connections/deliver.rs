@@ -52,8 +52,10 @@ impl Home<'_> {
     /// Delivers a message from its owner to the listeners that match, or holds it for those that need that.
     #[inline(always)]
     pub fn deliver(&mut self, matched: &Matched<'_>, owner: ShardId, transit: &Transit, message: &MessageRef<'_>) {
-        if transit.sequence > 0 {
+        if transit.sequence.is_numbered() {
             return self.on_numbered(matched, owner, *transit, message);
+        } else if !self.reorder.admit_unnumbered(message.publisher, transit.sequence) {
+            return;
         }
         let mut is_taken = false;
         matched.for_each_listener(
@@ -104,14 +106,17 @@ impl Home<'_> {
             self.end(key, None);
             return self.cx.send(owner, ToShard::Undelivered(Box::new((decliner, transit, message.share()))));
         }
-        let is_held = transit.sequence > 0 && must_hold(self.table, member.slot);
+        if !transit.sequence.is_numbered() && !self.reorder.admit_unnumbered(message.publisher, transit.sequence) {
+            return;
+        }
+        let is_held = transit.sequence.is_numbered() && must_hold(self.table, member.slot);
         if is_held {
             member.has_held = true;
             member.count_delivery(self.cx);
         } else {
             offer(member, self.table, self.cx, message);
         }
-        if transit.sequence > 0 {
+        if transit.sequence.is_numbered() {
             self.reorder.arrive(owner, transit, is_held.then_some(Target::Member(key)), message);
         }
     }

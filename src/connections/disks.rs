@@ -39,20 +39,22 @@ impl Disks {
         self.worst.is_disk_full
     }
 
-    /// Succeeds unless `owner`, or with `None` any owner, holds back publishes of this kind.
-    pub fn admit(&mut self, table: &mut Table, slot: Slot, owner: Option<ShardId>, kind: HoldBack) -> Result<(), Wait> {
-        if owner.map_or(self.worst, |owner| self.all[owner.index()]).holds_back < kind {
+    /// Succeeds unless `owner` holds back publishes of this kind. A blocking publisher is told if that disk is full.
+    pub fn admit(&mut self, table: &mut Table, slot: Slot, owner: ShardId, kind: HoldBack) -> Result<(), Wait> {
+        if kind == HoldBack::Blocking {
+            self.tell_if_full(table, slot, owner);
+        }
+        if self.all[owner.index()].holds_back < kind {
             return Ok(());
         }
         self.held_back.insert(table[slot].id);
         Err(table.wait(slot))
     }
 
-    /// Tells a connection whether a disk is full, if that has changed since it was last told.
-    pub fn tell(&mut self, table: &mut Table, slot: Slot) {
-        let (id, is_blocked) = (table[slot].id, self.worst.is_disk_full);
-        if if is_blocked { self.blocked.insert(id) } else { self.blocked.swap_remove(&id) } {
-            table.notify(slot, Notice::Blocked(is_blocked));
+    /// Tells a connection that it is blocked, if `owner`'s disk is full. It is unblocked once no disk is.
+    pub(super) fn tell_if_full(&mut self, table: &mut Table, slot: Slot, owner: ShardId) {
+        if self.all[owner.index()].is_disk_full && self.blocked.insert(table[slot].id) {
+            table.notify(slot, Notice::Blocked(true));
         }
     }
 

@@ -11,7 +11,7 @@ use super::encoder::Notice;
 use super::shared_credit::SharedCredit;
 use super::table::{LIGHT_BYTES, Table};
 use crate::context::{Context, Counter};
-use crate::mesh::{Batch, ToPublishers};
+use crate::mesh::{Batch, Sequence, ToPublishers};
 use crate::message::ConnectionId;
 use crate::placement::{ShardId, ShardSet};
 
@@ -86,22 +86,22 @@ impl Publishers {
         cx.counters.add(Counter::BytesIn, payload_len as u64);
     }
 
-    /// Gives the sequence number of a plain message, or 0. A numbered message must be charged.
+    /// Gives a plain message its place in its publisher's order. A numbered message must be charged.
     #[inline(always)]
-    pub fn next_sequence(&mut self, table: &mut Table, slot: Slot, owner: ShardId) -> u64 {
+    pub fn next_sequence(&mut self, table: &mut Table, slot: Slot, owner: ShardId) -> Sequence {
         let credit = &mut table[slot].publishing.credit;
         let (was_numbering, sequence) = (credit.is_numbering(), credit.next_sequence(owner));
-        self.numbering += usize::from(sequence > 0 && !was_numbering);
+        self.numbering += usize::from(sequence.is_numbered() && !was_numbering);
         sequence
     }
 
-    /// Gives the sequence number of a persistent message, or 0. It needs one only while plain messages may be held,
+    /// Does the same for a persistent message. It needs a place only while plain messages may be held,
     /// or it would overtake those of its own family.
     #[inline]
-    pub fn next_persistent_sequence(&mut self, table: &mut Table, slot: Slot) -> u64 {
+    pub fn next_persistent_sequence(&mut self, table: &mut Table, slot: Slot) -> Sequence {
         let credit = &mut table[slot].publishing.credit;
         let (was_numbering, sequence) = (credit.is_numbering(), credit.continue_sequence());
-        self.numbering += usize::from(sequence > 0 && !was_numbering);
+        self.numbering += usize::from(sequence.is_numbered() && !was_numbering);
         sequence
     }
 
@@ -205,7 +205,7 @@ impl Publishers {
             }
             ToPublishers::Parked(id) => {
                 let Some(slot) = table.find(id) else { return };
-                self.disks.tell(table, slot);
+                self.disks.tell_if_full(table, slot, from);
                 self.disks.parked.extend(self.shared.is_split().then_some((from, id)));
             }
             ToPublishers::Backpressure(state) => {

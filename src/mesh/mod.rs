@@ -13,6 +13,7 @@ mod outgoing;
 mod post;
 mod probes;
 mod registration;
+mod sequence;
 pub mod stream;
 
 pub use ack::{AckKind, AckMode, Confirms, DeadLetter, LetterSource, Mandatory, PublishAck, Report};
@@ -24,4 +25,5 @@ pub use post::{
 };
 pub use probes::Probes;
 pub use registration::{Lineage, QueueConsumer, Registration, Snapshot, Source, SubscriptionId};
+pub use sequence::Sequence;
 pub use stream::{PartResult, Watch};

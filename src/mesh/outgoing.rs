@@ -6,6 +6,7 @@ use super::ack::AckMode;
 use super::batch::Batch;
 use super::post::ToPartition;
 use super::post::{Hop, Post, ToShard};
+use super::sequence::Sequence;
 use super::stream::{DeliveryReceipt, ToStream};
 use crate::catalog::{Requester, Response};
 use crate::message::{MessageRef, SharedMessage};
@@ -43,7 +44,7 @@ impl Mesh {
     }
 
     #[inline(always)]
-    pub fn send_to_owner(&mut self, owner: ShardId, ack: AckMode, sequence: u64, message: &MessageRef<'_>) {
+    pub fn send_to_owner(&mut self, owner: ShardId, ack: AckMode, sequence: Sequence, message: &MessageRef<'_>) {
         if let AckMode::OnRefusal(number) = ack {
             self.send_message(owner, Hop::Owner { number, sequence }, message);
         } else {

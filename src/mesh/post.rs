@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::ack::{Confirms, DeadLetter, PublishAck};
 use super::handover::Carried;
 use super::registration::Registration;
+use super::sequence::Sequence;
 use super::stream::{Deliveries, Inbox, PartResult, Recipient, ToStream, Watch};
 use crate::address::Filter;
 use crate::catalog::stream::StreamId;
@@ -20,9 +21,9 @@ use crate::routing::{RequestTag, SubscriptionKey};
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub enum Hop {
     /// It is for its owner, and has the number of an `AckMode::OnRefusal`.
-    Owner { number: u64, sequence: u64 },
+    Owner { number: u64, sequence: Sequence },
     /// It is for its owner, and has the next of the batch's other ack modes.
-    OwnerWithAck { sequence: u64 },
+    OwnerWithAck { sequence: Sequence },
     /// It is for a stream, and has the next of the batch's other ack modes.
     Stream(StreamId),
     /// It is for all the listeners there that match.
@@ -38,8 +39,7 @@ pub enum Hop {
 /// What an owner sends along with a message that it forwards.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Transit {
-    /// The message's place in its publisher's order, or 0 if it cannot have overtaken an earlier one.
-    pub sequence: u64,
+    pub sequence: Sequence,
     /// The publisher's shard.
     pub home: ShardId,
     pub request: RequestTag,
@@ -193,7 +193,7 @@ pub enum ToSubscriptions {
     Deliveries(Option<SubscriptionKey>, Arc<Deliveries>),
     Credit(SubscriptionKey, CreditNews),
     /// All of this connection's messages up to this sequence number have arrived, and may be delivered.
-    Release(ConnectionId, u64),
+    Release(ConnectionId, Sequence),
     /// Nobody was subscribed to this request, of which only the addresses are kept.
     NoResponders(SharedMessage),
     /// It answers a publish through the requester's subscription to its reply address.

@@ -15,7 +15,7 @@ use super::{serve, stats};
 use crate::config::{Overflow, QueueKind};
 use crate::context::Counter;
 use crate::log::Room;
-use crate::mesh::{AckMode, DeadLetter};
+use crate::mesh::{AckMode, DeadLetter, Sequence};
 use crate::message::stored::{DedupeKey, PublishResult, Refusal};
 use crate::message::{ConnectionId, MessageRef};
 use crate::placement::ShardId;
@@ -25,14 +25,14 @@ pub struct Publish {
     pub home: ShardId,
     pub publisher: ConnectionId,
     pub ack: AckMode,
-    pub sequence: u64,
+    pub sequence: Sequence,
     /// The channel that it came over has ended, so it gets no answer.
     pub is_orphan: bool,
 }
 
 impl Publish {
     #[inline]
-    pub fn new(home: ShardId, publisher: ConnectionId, ack: AckMode, sequence: u64) -> Self {
+    pub fn new(home: ShardId, publisher: ConnectionId, ack: AckMode, sequence: Sequence) -> Self {
         Self { home, publisher, ack, sequence, is_orphan: false }
     }
 }

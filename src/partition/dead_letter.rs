@@ -17,7 +17,7 @@ use super::under_way::Route;
 use crate::address::Subject;
 use crate::context::budget::STEP;
 use crate::context::{Context, Counter, Role};
-use crate::mesh::{AckMode, CreditNews, DeadLetter, LetterSource};
+use crate::mesh::{AckMode, CreditNews, DeadLetter, LetterSource, Sequence};
 use crate::message::stored::{DedupeKey, MessageId, Refusal};
 use crate::message::{Disposition, Message, MessageRef};
 use crate::time::Time;
@@ -169,7 +169,7 @@ fn send_letter(engine: &mut Engine, cx: &mut Context, (key, id): Held, to: Recip
         }
         engine.states.add_pending(len);
         cx.budget.spend_on_input(letter.size());
-        cx.mesh.send_to_owner(owner, AckMode::DeadLetter(Box::new(source)), 0, letter);
+        cx.mesh.send_to_owner(owner, AckMode::DeadLetter(Box::new(source)), Sequence::NONE, letter);
     }
 }
 

@@ -17,7 +17,7 @@ use super::engine::Engine;
 use super::env::Env;
 use crate::context::Context;
 use crate::log::{LeadCheck, Log};
-use crate::mesh::{AckMode, Backpressure, HoldBack, ToPublishers};
+use crate::mesh::{AckMode, Backpressure, HoldBack, Sequence, ToPublishers};
 use crate::message::stored::Refusal;
 use crate::message::{ConnectionId, MessageRef, SharedMessage};
 use crate::placement::ShardId;
@@ -52,7 +52,7 @@ pub struct Intake {
 /// Says that a message goes on to the subscribers that are online.
 pub struct Forward {
     pub home: ShardId,
-    pub sequence: u64,
+    pub sequence: Sequence,
     /// A backlog keeps it, so a request may be answered even if nobody is online. Or else its home is lost.
     pub is_kept: bool,
 }
@@ -134,7 +134,11 @@ impl Intake {
         }
         let Incoming { publish, message } = new;
         // A flush does not wait for a parked message, so nothing would release it if it kept its number.
-        let parked = Publish { ack: mem::replace(&mut publish.ack, AckMode::OnRefusal(0)), sequence: 0, ..*publish };
+        let parked = Publish {
+            ack: mem::replace(&mut publish.ack, AckMode::OnRefusal(0)),
+            sequence: Sequence::NONE,
+            ..*publish
+        };
         self.parked_bytes += OVERHEAD + message.size();
         self.parked.push_back((parked, message.share()));
         self.report_backpressure(env.cx);

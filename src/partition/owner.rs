@@ -24,7 +24,7 @@ use crate::context::Context;
 use crate::context::budget::STEP;
 
 use crate::mesh::stream::PartResult;
-use crate::mesh::{AckMode, LetterSource, Registration, ToPartition};
+use crate::mesh::{AckMode, LetterSource, Registration, Sequence, ToPartition};
 use crate::message::stored::{LossCounts, MessageId, Refusal};
 use crate::message::{ClientId, ConnectionId, MessageRef};
 use crate::placement::ShardId;
@@ -129,7 +129,7 @@ impl Partition {
     /// Tells a publisher on this shard that its message was refused before it could go to an owner.
     #[cold]
     pub fn refuse(&mut self, cx: &mut Context, ack: AckMode, message: &MessageRef<'_>, refusal: Refusal) {
-        let publish = Publish::new(cx.shard, message.publisher, ack, 0);
+        let publish = Publish::new(cx.shard, message.publisher, ack, Sequence::NONE);
         self.intake.acks.answer(cx, publish, Decision::answer(Err(refusal)), Some(message.addresses()));
     }
 
@@ -142,7 +142,7 @@ impl Partition {
     /// Tells a publisher on this shard what became of a message that went in two parts.
     pub fn answer(&mut self, cx: &mut Context, publisher: ConnectionId, ack: AckMode, whole: PartResult) {
         let decision = Decision { is_unroutable: whole.is_unroutable, ..Decision::answer(whole.result) };
-        self.intake.acks.answer(cx, Publish::new(cx.shard, publisher, ack, 0), decision, whole.addresses);
+        self.intake.acks.answer(cx, Publish::new(cx.shard, publisher, ack, Sequence::NONE), decision, whole.addresses);
     }
 
     /// Makes a message that is being forwarded its address's last value.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use corecast::context::Counter;
 use corecast::message::amqp::Properties;
 use corecast::protocol::Protocol;
 use corecast::wire::amqp::methods::*;
@@ -9,7 +10,7 @@ use corecast::wire::amqp::{Frame, METHOD, put_content};
 
 use crate::cluster::Cluster;
 use crate::limits::{MANY, assert_stepwise, stored};
-use crate::rig::{Rig, for_many_timings, with_shards};
+use crate::rig::{Rig, for_many_timings, with_config, with_shards};
 use crate::script::{self, FRAME_MAX};
 
 /// Leaves a method for the broker to read in its next turn.
@@ -158,5 +159,31 @@ fn a_channels_prefetch_is_shared_by_its_consumers_on_all_shards() {
         }
         rig.settle();
         assert_eq!(stored(rig), 0);
+    });
+}
+
+#[test]
+fn a_disk_that_is_behind_holds_up_only_the_publishers_of_its_own_queues() {
+    with_config(2, &Default::default(), |rig| {
+        let (queues, body) = ([0, 1].map(|shard| rig.queue_on(shard)), vec![0; 1 << 20]);
+        let persistent = Properties::parse(b"\x10\x00\x02").unwrap();
+        let publish = |rig: &mut Rig<'_>, queue: &str, body: &[u8], is_transaction: bool| {
+            let client = rig.connect(0, Protocol::Amqp, script::hello(Protocol::Amqp));
+            is_transaction.then(|| put(rig, client, TxSelect {}));
+            put(rig, client, Publish { routing_key: queue.as_bytes(), ..Default::default() });
+            put_content(1, persistent, body, FRAME_MAX, &mut rig.clients[client].to_broker);
+            is_transaction.then(|| put(rig, client, TxCommit {}));
+            let before = rig.summary(0).counts[Counter::MessagesIn];
+            rig.settle();
+            rig.summary(0).counts[Counter::MessagesIn] > before
+        };
+        let declarer = rig.connect(0, Protocol::Amqp, script::hello(Protocol::Amqp));
+        queues.iter().for_each(|queue| put(rig, declarer, QueueDeclare { queue, durable: true, ..Default::default() }));
+        rig.settle();
+        (rig.is_disk_stalled, rig.read_bytes) = (true, usize::MAX);
+        assert!((0..40).any(|_| !publish(rig, &queues[1], &body, false)));
+        for (body, is_transaction) in [(&b""[..], false), (b"x", false), (b"x", true)] {
+            assert_eq!(queues.each_ref().map(|queue| publish(rig, queue, body, is_transaction)), [true, false]);
+        }
     });
 }

@@ -2,6 +2,7 @@
 
 use super::value;
 use crate::catalog::stream::StreamId;
+use crate::mesh::Sequence;
 use crate::mesh::post::{Hop, Receipt, Transit};
 use crate::message::Reader;
 use crate::message::stored::MessageId;
@@ -24,9 +25,9 @@ pub fn write(entry: u8, hop: &Hop, out: &mut Vec<u8>) {
         Hop::Owner { number, sequence } => {
             out.push(entry | OWNER);
             put(out, number);
-            put(out, sequence);
+            put(out, sequence.0);
         }
-        Hop::OwnerWithAck { sequence } => start(out, entry | OWNER_WITH_ACK, &[sequence]),
+        Hop::OwnerWithAck { sequence } => start(out, entry | OWNER_WITH_ACK, &[sequence.0]),
         Hop::Stream(id) => start(out, entry | STREAM, &[id.0]),
         Hop::Listeners(transit) => write_transit(entry | LISTENERS, transit, out),
         Hop::Member(key, transit) => {
@@ -48,8 +49,8 @@ pub fn write(entry: u8, hop: &Hop, out: &mut Vec<u8>) {
 #[inline(always)]
 pub fn read(kind: u8, input: &mut Reader<'_>) -> Option<Hop> {
     Some(match kind {
-        OWNER => Hop::Owner { number: number(input)?, sequence: number(input)? },
-        OWNER_WITH_ACK => Hop::OwnerWithAck { sequence: number(input)? },
+        OWNER => Hop::Owner { number: number(input)?, sequence: Sequence(number(input)?) },
+        OWNER_WITH_ACK => Hop::OwnerWithAck { sequence: Sequence(number(input)?) },
         STREAM => Hop::Stream(StreamId(number(input)?)),
         LISTENERS => Hop::Listeners(read_transit(input)?),
         MEMBER => {
@@ -68,7 +69,7 @@ pub fn read(kind: u8, input: &mut Reader<'_>) -> Option<Hop> {
 #[inline(always)]
 fn write_transit(first: u8, Transit { sequence, home, request }: Transit, out: &mut Vec<u8>) {
     out.extend_from_slice(&[first, home.0]);
-    put(out, sequence);
+    put(out, sequence.0);
     put(out, request.to_bits());
 }
 
@@ -76,7 +77,7 @@ fn write_transit(first: u8, Transit { sequence, home, request }: Transit, out: &
 fn read_transit(input: &mut Reader<'_>) -> Option<Transit> {
     Some(Transit {
         home: ShardId(input.u8()?),
-        sequence: number(input)?,
+        sequence: Sequence(number(input)?),
         request: RequestTag::from_bits(number(input)?)?,
     })
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use crate::address::Address;
 use crate::log::{LeadCheck, Log};
-use crate::mesh::{AckMode, Hop, Post};
+use crate::mesh::{AckMode, Hop, Post, Sequence};
 use crate::message::{ConnectionId, SharedMessage};
 use crate::partition::env::Env;
 use crate::placement::ShardId;
@@ -53,7 +53,7 @@ impl Answer {
             let (owner, hop) = (stream.owner(&env.cx.placement), Hop::Stream(stream.id));
             env.cx.mesh.send_with_ack(owner, hop, AckMode::OnRefusal(0), message);
         }
-        env.cx.mesh.send_to_owner(env.cx.placement.owner(address), AckMode::OnRefusal(0), 0, message);
+        env.cx.mesh.send_to_owner(env.cx.placement.owner(address), AckMode::OnRefusal(0), Sequence::NONE, message);
     }
 }
 

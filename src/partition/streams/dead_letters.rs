@@ -8,7 +8,7 @@ use super::call::{StreamCall, stored};
 use super::settling::finish_given_up;
 use super::stream::Pause;
 use crate::address::Subject;
-use crate::mesh::{AckMode, DeadLetter, LetterSource};
+use crate::mesh::{AckMode, DeadLetter, LetterSource, Sequence};
 use crate::message::stored::{DedupeKey, MessageId, Refusal};
 use crate::message::{ConnectionId, Message, MessageRef};
 use crate::partition::dead_letter::RETRY_AFTER;
@@ -75,7 +75,12 @@ fn send_one(on: &mut StreamCall<'_, '_>, id: u64, sequence: u64, cause: Cause) -
         has_cycle: false,
     };
     let (owner, ack) = (on.env.cx.placement.owner(target.into()), AckMode::DeadLetter(Box::new(letter)));
-    on.env.cx.mesh.send_to_owner(owner, ack, 0, &MessageRef::new(ConnectionId::BROKER, Message::trusted(&bytes)));
+    on.env.cx.mesh.send_to_owner(
+        owner,
+        ack,
+        Sequence::NONE,
+        &MessageRef::new(ConnectionId::BROKER, Message::trusted(&bytes)),
+    );
     let letters = &mut on.consumer(id).dead_letters;
     letters.under_way.insert(sequence, (cause, bytes.len(), owner));
     letters.bytes_under_way += bytes.len();

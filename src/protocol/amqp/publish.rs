@@ -10,7 +10,7 @@ use super::fault::{Fault, Named, Outcome, fault};
 use super::routes::{Lookup, Route};
 use crate::access::Right;
 use crate::catalog::{MAX_MILLIS, Resource};
-use crate::mesh::Report;
+use crate::mesh::{HoldBack, Report};
 use crate::message::amqp::{Envelope, Properties, Property, TableBuilder, Value};
 use crate::message::{Message, Notes};
 use crate::protocol::amqp::bridge;
@@ -59,15 +59,28 @@ pub fn add_content(on: &mut ChannelCall<'_, '_>, frame: Frame<'_>) -> Outcome {
     };
     // The last frame stays unread until the broker admits the message.
     if missing == 0 && !matches!(on.channel.mode, Mode::Transactional(_)) {
-        broker.admit_blocking(content.bytes.len() + frame.payload.len())?;
+        let size = content.bytes.len() + frame.payload.len();
+        if broker.has_backpressure() {
+            let mut head = Vec::new();
+            match &header {
+                Some(header) => {
+                    head.clone_from(&content.bytes);
+                    Envelope::finish(header.properties, &mut head);
+                }
+                None => _ = Envelope::of(Message::trusted(&content.bytes)).encode(&[], &mut head),
+            }
+            admit_to_disks(on, Message::trusted(&head))?;
+        }
+        on.call.broker.admit(size)?;
     }
+    let Some(content) = &mut on.channel.content else { return Ok(()) };
     match header {
         Some(header) => Envelope::finish(header.properties, &mut content.bytes),
         None => content.bytes.extend_from_slice(frame.payload),
     }
     content.missing = Some(missing);
     let Some(Content { bytes, is_mandatory, .. }) = on.channel.content.take_if(|_| missing == 0) else {
-        broker.count_input(0);
+        on.call.broker.count_input(0);
         return Ok(());
     };
     let message = Message::trusted(&bytes);
@@ -77,6 +90,26 @@ pub fn add_content(on: &mut ChannelCall<'_, '_>, frame: Frame<'_>) -> Outcome {
     };
     on.call.scratch.message = bytes;
     result
+}
+
+/// Succeeds unless a disk that the message goes to holds it back. The message needs no body.
+#[cold]
+pub fn admit_to_disks(on: &mut ChannelCall<'_, '_>, message: Message<'_>) -> Outcome {
+    // A message that will be refused goes to no disk. Its fault is reported when it is published.
+    match route(on, message) {
+        Ok(Route::Shards(_)) => on
+            .shared
+            .queues
+            .iter()
+            .try_for_each(|&(owner, _)| on.call.broker.admit_to_owner(owner, HoldBack::Blocking))?,
+        Ok(_) => {
+            if let Ok(message) = bridge::from_amqp(message, &mut Vec::new()) {
+                on.call.broker.admit_to_address(message.address(), HoldBack::Blocking)?;
+            }
+        }
+        Err(_) => {}
+    }
+    Ok(())
 }
 
 /// Keeps a message until its transaction commits. It is checked now, so that it is not refused halfway through that.

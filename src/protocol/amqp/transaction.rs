@@ -7,6 +7,7 @@ use super::fault::{Outcome, fault};
 use super::publish;
 use super::uncommitted::Transaction;
 use crate::message::Message;
+use crate::message::amqp::Envelope;
 use crate::wire::amqp::methods::{TxCommitOk, TxRollbackOk, TxSelectOk};
 
 pub fn select(on: &mut ChannelCall<'_, '_>) -> Outcome {
@@ -22,7 +23,14 @@ pub fn select(on: &mut ChannelCall<'_, '_>) -> Outcome {
 pub fn commit(on: &mut ChannelCall<'_, '_>) -> Outcome {
     while on.channel.transaction()?.bytes > 0 {
         on.call.yield_if_busy()?;
-        on.call.broker.admit_blocking(usize::MAX / 2)?;
+        if on.call.broker.has_backpressure()
+            && let Some(next) = on.channel.transaction()?.peek()
+        {
+            let mut head = Vec::new();
+            Envelope::of(Message::trusted(next)).encode(&[], &mut head);
+            publish::admit_to_disks(on, Message::trusted(&head))?;
+        }
+        on.call.broker.admit(usize::MAX / 2)?;
         let Some((bytes, is_mandatory)) = on.channel.transaction()?.pop() else { break };
         if let Err(fault) = publish::publish(on, Message::trusted(&bytes), is_mandatory) {
             *on.channel.transaction()? = Transaction::default();

@@ -42,6 +42,11 @@ impl Transaction {
         Ok(())
     }
 
+    /// Gives the oldest message.
+    pub fn peek(&mut self) -> Option<&[u8]> {
+        Some(&self.chunks.front_mut()?.make_contiguous()[..self.publishes.front()?.0 as usize])
+    }
+
     /// Takes the oldest message, and says whether it is mandatory.
     pub fn pop(&mut self) -> Option<(Vec<u8>, bool)> {
         let ((size, is_mandatory), chunk) = (self.publishes.pop_front()?, self.chunks.front_mut()?);

@@ -10,8 +10,8 @@ use self::samples::{Samples, filters, user};
 use super::*;
 use crate::address::{Filter, Pattern, Subject};
 use crate::catalog::ToController;
-use crate::mesh::Item;
 use crate::mesh::stream::ToStream;
+use crate::mesh::{Item, Sequence};
 use crate::message::{Draft, Notes};
 
 /// Makes the same batch for the same seed, with `count` items.
@@ -128,7 +128,7 @@ fn what_several_batches_share_is_written_once_and_shared_again() {
     let (message, deliveries) = (samples.message(), samples.deliveries());
     let batch = |_| {
         let mut batch = of_posts([ToSubscriptions::Deliveries(None, deliveries.clone()).into()]);
-        batch.push_shared(Hop::Owner { number: 0, sequence: 0 }, message.clone());
+        batch.push_shared(Hop::Owner { number: 0, sequence: Sequence::NONE }, message.clone());
         batch
     };
     let batches = [0, 1].map(batch);
@@ -151,7 +151,7 @@ fn a_small_message_takes_four_bytes_beside_its_own() {
     let (mut batch, mut bytes) = (Batch::default(), Vec::new());
     let message =
         MessageRef::new(ConnectionId(u64::MAX), Draft::new(Subject::new("a.b").unwrap(), b"hello").encode(&mut bytes));
-    (0..100).for_each(|number| batch.push_message(Hop::Owner { number, sequence: number }, &message));
+    (0..100).for_each(|number| batch.push_message(Hop::Owner { number, sequence: Sequence(number) }, &message));
     assert!(encoded(&[batch]).len() <= 100 * (4 + message.size()) + 16);
 }
 
@@ -161,7 +161,7 @@ fn answers_are_taken_out_in_order_and_the_rest_stays() {
     let mut mixed = Batch::default();
     let message = Samples(Rng::with_seed(1)).message();
     let fill = |batch: &mut Batch, number| {
-        batch.push_message(Hop::Owner { number, sequence: 0 }, &message.view());
+        batch.push_message(Hop::Owner { number, sequence: Sequence::NONE }, &message.view());
         batch.push_post(ToShard::Probe(number).into());
     };
     let mut others = Batch::default();

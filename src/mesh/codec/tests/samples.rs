@@ -11,6 +11,7 @@ use crate::address::{Channel, ChannelSet, Filter, Pattern, Subject};
 use crate::catalog::stream::{Action, Lookup, Start, StoredMessage, Stream, StreamConfig, StreamError, StreamId};
 use crate::catalog::stream::{StreamReply, StreamRequest, StreamState, SubjectFilter};
 use crate::catalog::*;
+use crate::mesh::Sequence;
 use crate::mesh::handover::{
     Carried, CarriedConsumer, CarriedPull, CarriedStandby, CarriedStreamConsumer, Credit, SingleActive,
 };
@@ -61,11 +62,11 @@ impl Samples {
 
     fn transit(&mut self) -> Transit {
         let request = RequestTag::from_bits(self.number() >> 16).unwrap();
-        Transit { sequence: self.number(), home: ShardId(self.0.u8(..)), request }
+        Transit { sequence: Sequence(self.number()), home: ShardId(self.0.u8(..)), request }
     }
 
     pub fn hops(&mut self) -> Vec<Hop> {
-        let (number, sequence, key) = (self.number(), self.number(), SubscriptionKey(self.number() as u32));
+        let (number, sequence, key) = (self.number(), Sequence(self.number()), SubscriptionKey(self.number() as u32));
         vec![
             Hop::Owner { number, sequence },
             Hop::OwnerWithAck { sequence },
@@ -73,7 +74,7 @@ impl Samples {
             Hop::Listeners(self.transit()),
             Hop::Member(key, self.transit()),
             Hop::Tails,
-            Hop::Consumer(key, Receipt { id: MessageId(number), deliveries: sequence as u32 }),
+            Hop::Consumer(key, Receipt { id: MessageId(number), deliveries: sequence.0 as u32 }),
         ]
     }
 

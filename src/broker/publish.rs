@@ -11,6 +11,7 @@ use crate::catalog::{DurableId, Forbidden, Users};
 use crate::connections::{Notice, Publishers, Wait};
 use crate::context::Counter;
 use crate::mesh::{AckMode, Confirms, HoldBack, Report, Sequence, ToPartition, ToSubscriptions};
+use crate::message::schedule::Request;
 use crate::message::stored::Refusal;
 use crate::message::{Draft, LARGE, Message, MessageRef};
 use crate::placement::ShardId;
@@ -88,11 +89,31 @@ impl Handle<'_> {
     #[inline(always)]
     pub fn publish(&mut self, ack: impl FnOnce() -> AckMode, message: Message<'_>) {
         self.count_publish(message);
-        if self.catalog.policies().is_empty() && !self.catalog.has_streams() {
+        if message.has_headers() && Request::read(message.headers().fields()) != Ok(None) {
+            self.schedule(ack(), message)
+        } else if self.catalog.policies().is_empty() && !self.catalog.has_streams() {
             self.send(ack(), message)
         } else {
             self.send_in_full(ack(), message)
         }
+    }
+
+    /// Sends a message whose headers ask for a later time to its owner, which keeps it until then.
+    #[cold]
+    fn schedule(&mut self, ack: AckMode, message: Message<'_>) {
+        let (id, user, mut bytes) = (self.connection_id(), self.user().clone(), Vec::new());
+        match self.broker.as_scheduled(message, &user.name, &mut bytes) {
+            Ok(scheduled) => {
+                let (message, owner) = (scheduled.unwrap_or(message), self.cx.placement.owner(message.address()));
+                self.broker.send_to_owner(owner, ack, Sequence::NONE, &MessageRef::new(id, message));
+                self.charge(owner, message.as_bytes().len());
+            }
+            Err(refusal) => {
+                self.count_input(message.as_bytes().len());
+                self.broker.partition.refuse(&mut self.broker.cx, ack, &MessageRef::new(id, message), refusal);
+            }
+        }
+        self.broker.drain();
     }
 
     /// Gives a message to the stream that keeps its subject, and then to its owner with the policies' defaults.

@@ -8,7 +8,9 @@ use crate::address::Subject;
 use crate::context::{Context, Counter, Role};
 use crate::mesh::stream::Deliveries;
 use crate::mesh::{AckMode, Hop, Sequence, ToShard, ToSubscriptions, Transit};
-use crate::message::{ConnectionId, MessageRef, Notes};
+use crate::message::schedule::{Request, Schedule};
+use crate::message::stored::Refusal;
+use crate::message::{ConnectionId, Draft, Message, MessageRef, Notes};
 use crate::partition::{Forward, Publish};
 use crate::placement::{ShardId, ShardSet};
 use crate::routing::RequestTag;
@@ -40,6 +42,23 @@ impl Broker {
             return true;
         }
         self.route(owner, ack, sequence, message)
+    }
+
+    /// Gives a message of this user's as its owner keeps it, if its headers ask for it to be routed later.
+    pub(super) fn as_scheduled<'o>(
+        &mut self,
+        message: Message<'_>,
+        user: &str,
+        out: &'o mut Vec<u8>,
+    ) -> Result<Option<Message<'o>>, Refusal> {
+        let Some(request) = Request::read(message.headers().fields())? else { return Ok(None) };
+        let choices = self.catalog.policies_mut().complete(message.address(), message.choices());
+        if message.is_on_channel() && (choices.is_persistent() || choices.is_queue()) {
+            return Err(Refusal::NotOnChannels);
+        }
+        let (completed, is_complete) = (&mut Vec::new(), choices == message.choices());
+        let message = if is_complete { message } else { Draft { choices, ..message.draft() }.encode(completed) };
+        Ok(Some(request.attach(message, user, out)))
     }
 
     /// Sends a message to the stream that keeps its subject, if there is one. Gives the ack mode with which the message
@@ -118,7 +137,7 @@ impl Broker {
 
     #[inline(never)]
     fn route_with_ack(&mut self, home: ShardId, ack: AckMode, sequence: Sequence, message: &MessageRef<'_>) {
-        self.observe(ack.queues().is_empty(), message);
+        self.observe(ack.queues().is_empty() && Schedule::of(**message).is_none(), message);
         if matches!(ack, AckMode::Stream) && !self.partition.wants(&mut self.cx, &self.routing, message) {
             return self.forward_stored(Forward { home, sequence, is_kept: true }, message);
         }

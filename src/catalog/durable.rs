@@ -13,6 +13,8 @@ use crate::address::Pattern;
 pub struct DurableId(pub u64);
 
 impl DurableId {
+    /// The backlog in which each partition keeps the messages that are to be routed later. It is in no catalog.
+    pub const SCHEDULED: Self = Self(Self::QUEUES - 1);
     /// From here up, an even number is a queue's and the next is its shovel's.
     const QUEUES: u64 = 1 << 40;
     /// From here up, the queue is not logged. The boot number keeps its ID from coming again.

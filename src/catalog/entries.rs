@@ -81,7 +81,7 @@ impl Catalog {
 
     /// Whether the ID was given out after the last change that this catalog has had.
     pub fn is_older_than(&self, id: DurableId) -> bool {
-        id.number().is_some_and(|number| number > self.last_id)
+        id != DurableId::SCHEDULED && id.number().is_some_and(|number| number > self.last_id)
     }
 
     pub fn topology(&self) -> &Topology {
@@ -121,7 +121,8 @@ impl Catalog {
 
     /// Whether there is still a durable or a queue to keep messages for under this ID.
     pub fn has(&self, id: DurableId) -> bool {
-        id.queue().map_or(self.durables.contains_key(&id), |queue| self.topology.queue(queue).is_some())
+        id == DurableId::SCHEDULED
+            || id.queue().map_or(self.durables.contains_key(&id), |queue| self.topology.queue(queue).is_some())
     }
 
     /// The most bytes that the entries take in a checkpoint.

@@ -73,6 +73,7 @@ impl QueueConfig {
         lower(&mut self.rules.max_messages, other.rules.max_messages);
         lower(&mut self.rules.max_bytes, other.rules.max_bytes);
         lower(&mut self.rules.max_deliveries, other.rules.max_deliveries);
+        lower(&mut self.rules.ack_timeout, other.rules.ack_timeout);
         lower(&mut self.ttl, other.ttl);
         lower(&mut self.expires, other.expires);
         lower(&mut self.max_age, other.max_age);

@@ -33,6 +33,8 @@ pub struct Limits {
     pub durables: usize,
     /// The most subjects with queue messages waiting, on each shard.
     pub queues: usize,
+    /// The most scheduled messages, on each shard.
+    pub scheduled: usize,
     /// The most streams that the broker may have, on all its shards together.
     pub streams: usize,
     /// The most consumers of streams, on each shard.
@@ -88,6 +90,7 @@ impl Default for Limits {
             subscriptions: 250_000,
             durables: 100_000,
             queues: 100_000,
+            scheduled: 20_000_000,
             streams: 10_000,
             stream_consumers: 100_000,
             definitions: 32 * MIB,

@@ -28,7 +28,7 @@ pub use limits::Limits;
 pub use log_format::LogFormat;
 pub use log_level::LogLevel;
 pub use origins::Origins;
-pub use policy::{Overflow, Policy, Rules, Scope};
+pub use policy::{OrderBy, Overflow, Policy, Rules, Scope};
 use serde::Deserialize;
 pub use storage::Storage;
 pub use tls::{Plain, Tls};

@@ -3,7 +3,7 @@
 
 use std::cmp::Ordering;
 use std::fmt;
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroUsize};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,10 +16,10 @@ use utoipa::openapi::{ObjectBuilder, RefOr, Schema};
 use utoipa::{PartialSchema, ToSchema};
 
 use super::amqp_policy::{AmqpRules, AmqpScope, QueueKind, Rank, Target};
-use super::values::{put_duration, put_level, some_duration, some_level, some_size};
+use super::values::{put_duration, put_durations, put_level, some_duration, some_durations, some_level, some_size};
 use crate::access::NamePattern;
 use crate::address::{Address, Channel, ChannelSet, Filter, Pattern, Subject};
-use crate::message::{Choices, Level};
+use crate::message::{Choices, Headers, Level, MAX_DELAY};
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "PolicyKeys")]
@@ -145,6 +145,17 @@ pub struct Rules {
     pub dead_letter: Option<Arc<str>>,
     /// Whether subscribers that cannot acknowledge may take any of a subject's queue messages.
     pub auto_ack: Option<bool>,
+    /// How long a message waits after its first failed delivery, its second, and so on. The last one repeats.
+    pub retry_delays: Option<Arc<[Duration]>>,
+    /// Where the order key is of a message that names none itself.
+    pub order_by: Option<OrderBy>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum OrderBy {
+    Header(Arc<str>),
+    /// The key is the subject's word with this number, from 1.
+    Word(NonZeroUsize),
 }
 
 /// What a full backlog does with another message.
@@ -166,7 +177,20 @@ impl Rules {
             ack_timeout: self.ack_timeout.or(general.ack_timeout),
             dead_letter: self.dead_letter.or_else(|| general.dead_letter.clone()),
             auto_ack: self.auto_ack.or(general.auto_ack),
+            retry_delays: self.retry_delays.or_else(|| general.retry_delays.clone()),
+            order_by: self.order_by.or_else(|| general.order_by.clone()),
         }
+    }
+
+    /// Gives how long a message waits after this many failed deliveries.
+    pub fn retry_delay(&self, deliveries: u32) -> Option<Duration> {
+        let delays = self.retry_delays.as_deref()?;
+        delays.get(deliveries.saturating_sub(1) as usize).or(delays.last()).copied()
+    }
+
+    #[inline]
+    pub fn order_header(&self) -> Option<&str> {
+        if let Some(OrderBy::Header(name)) = &self.order_by { Some(name) } else { None }
     }
 
     /// Returns whether a backlog may have this much waiting.
@@ -218,6 +242,12 @@ struct PolicyKeys {
     #[serde(default, deserialize_with = "some_duration", serialize_with = "put_duration")]
     #[schema(value_type = String, examples("30s"))]
     ack_timeout: Option<Duration>,
+    #[serde(default, deserialize_with = "some_durations", serialize_with = "put_durations")]
+    #[schema(value_type = Option<Vec<String>>, examples(json!(["1s", "10s", "1m"])))]
+    retry_delays: Option<Vec<Duration>>,
+    order_header: Option<String>,
+    #[schema(value_type = Option<u32>, minimum = 1)]
+    order_word: Option<NonZeroUsize>,
     dead_letter: Option<String>,
     auto_ack: Option<bool>,
     dead_letter_key: Option<String>,
@@ -246,6 +276,18 @@ impl PolicyKeys {
         let is_ranked = self.operator == Some(true) || self.exchanges.is_some();
         let number = self.rank.clone().or_else(|| is_ranked.then(|| 0.into()))?;
         Some(Rank { number, name: self.name.clone() })
+    }
+
+    fn order_by(&self) -> Result<Option<OrderBy>, String> {
+        match (&self.order_header, self.order_word) {
+            (Some(_), Some(_)) => Err("order_header and order_word both name the order key; leave one out".into()),
+            (_, Some(_)) if self.queues.is_some() => Err("order_word is only for subjects; use order_header".into()),
+            (Some(name), _) => match Headers::new().append(name, "") {
+                Ok(()) => Ok(Some(OrderBy::Header(name.as_str().into()))),
+                Err(error) => Err(format!("order_header: {error}")),
+            },
+            (None, word) => Ok(word.map(OrderBy::Word)),
+        }
     }
 
     /// Whether it has no setting that a stream queue lacks.
@@ -400,6 +442,11 @@ impl TryFrom<PolicyKeys> for Policy {
         if written.ack_timeout.is_some_and(|timeout| timeout < Duration::from_millis(1)) {
             return Err("an ack_timeout must be at least 1ms; leave it out to have none".into());
         }
+        if written.retry_delays.as_ref().is_some_and(|all| all.len() > 100 || all.iter().any(|&it| it > MAX_DELAY)) {
+            return Err(
+                "retry_delays may have up to 100 delays, of at most 3,650 days each; the last one repeats".into()
+            );
+        }
         let defaults = Choices::default()
             .maybe(Choices::with_queue, written.queue)
             .maybe(Choices::with_persistent, written.persistent)
@@ -415,6 +462,8 @@ impl TryFrom<PolicyKeys> for Policy {
             ack_timeout: written.ack_timeout,
             dead_letter: written.dead_letter.as_deref().map(Into::into),
             auto_ack: written.auto_ack,
+            retry_delays: written.retry_delays.as_deref().map(Into::into),
+            order_by: written.order_by()?,
         };
         if written.channels.is_some() && (defaults.is_queue() || defaults.is_persistent() || rules != Rules::default())
         {
@@ -422,10 +471,9 @@ impl TryFrom<PolicyKeys> for Policy {
         }
         let is_for_subjects =
             [written.queue, written.latest, written.last_values, written.auto_ack].iter().any(Option::is_some);
-        if written.queues.is_some() && (is_for_subjects || written.qos.is_some() || written.ack_timeout.is_some()) {
+        if written.queues.is_some() && (is_for_subjects || written.qos.is_some()) {
             return Err(
-                "queue, latest, last_values, qos, ack_timeout and auto_ack mean nothing for AMQP queues; leave them out"
-                    .into(),
+                "queue, latest, last_values, qos and auto_ack mean nothing for AMQP queues; leave them out".into()
             );
         }
         let declared = match (&scope, &written.declared) {

@@ -30,6 +30,17 @@ pub fn some_duration<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Durat
     duration(value).map(Some)
 }
 
+pub fn some_durations<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Vec<Duration>>, D::Error> {
+    #[derive(Deserialize)]
+    struct Item(#[serde(deserialize_with = "duration")] Duration);
+    Ok(Some(Vec::<Item>::deserialize(value)?.into_iter().map(|item| item.0).collect()))
+}
+
+pub fn put_durations<S: Serializer>(durations: &Option<Vec<Duration>>, out: S) -> Result<S::Ok, S::Error> {
+    let text = |&duration: &Duration| humantime::format_duration(duration).to_string();
+    durations.as_ref().map(|all| Vec::from_iter(all.iter().map(text))).serialize(out)
+}
+
 pub fn some_level<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Level>, D::Error> {
     u8::deserialize(value).map_or(Err(LevelError), Level::new).map(Some).map_err(D::Error::custom)
 }

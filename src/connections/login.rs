@@ -14,7 +14,7 @@ use super::meter::{Charge, Meter};
 use crate::access::{Admission, ConnectionPermit, Hint, LoginError, User};
 use crate::address::{Address, Subject};
 use crate::catalog::Forbidden;
-use crate::message::Message;
+use crate::message::{Message, schedule};
 use crate::routing::inbox_of;
 
 /// A connection may answer at least this many of the last reply addresses that it was given, and at most twice as many.
@@ -81,7 +81,8 @@ impl Login {
         let (Self { user, hint, inboxes, .. }, address, choices) = (&mut *self, message.address(), message.choices());
         let was_asked = |address| inboxes.as_ref().is_some_and(|it| it.was_asked(address));
         // The right to answer is no right to have something stored.
-        let is_answer = || was_asked(address) && !choices.is_queue() && !choices.is_latest();
+        let is_scheduled = || message.headers().fields().any(|(name, _)| schedule::is_header(name));
+        let is_answer = || was_asked(address) && !choices.is_queue() && !choices.is_latest() && !is_scheduled();
         if !user.write.allows(address, hint) && !is_answer() {
             let subject = matches!(address, Address::Subject(_)).then(|| address.as_bytes());
             let why = format!("it may write {}", user.write.summary_for(subject));

@@ -9,6 +9,7 @@ use super::encoder::Notice;
 use super::grants::{members_of, recall};
 use super::output::Output;
 use super::subscriptions::Home;
+use super::window::Window;
 use crate::catalog::Reply;
 use crate::context::budget::STEP;
 use crate::mesh::{CreditNews, ToPartition};
@@ -53,7 +54,11 @@ impl Home<'_> {
         let capacity = ids.size_hint().0.min(STEP);
         for id in ids {
             self.cx.budget.spend_on_matching(4);
-            let Some(owner) = subscription.window.as_mut().and_then(|window| window.settle(id)) else {
+            let find = |window: &mut Window| match disposition {
+                Disposition::Working => window.owner_of(id),
+                _ => window.settle(id),
+            };
+            let Some(owner) = subscription.window.as_mut().and_then(find) else {
                 strays.extend(with_strays.then_some(id));
                 continue;
             };

@@ -86,6 +86,11 @@ impl Window {
         self.unsettled.remove(id)
     }
 
+    /// Gives the owner of a message that the subscription has, and leaves the message unsettled.
+    pub fn owner_of(&self, id: MessageId) -> Option<ShardId> {
+        self.unsettled.get(id).copied()
+    }
+
     pub fn on_news(&mut self, owner: ShardId, news: CreditNews) {
         self.suppliers.insert(owner);
         match news {

@@ -20,7 +20,7 @@ use crate::catalog::{Queue, Requester};
 use crate::config::Limits;
 use crate::mesh::{Mesh, Post, QueueRequest, ToPartition};
 use crate::placement::{MAX_SHARDS, Placement, ShardId, ShardSet};
-use crate::time::{Time, Timestamp};
+use crate::time::{Reading, Time, Timestamp};
 
 /// What a broker does. A cluster has separate brokers for the two jobs, since a partition moves and a connection cannot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -44,7 +44,7 @@ pub struct Context {
     pub limits: Limits,
     pub started_at: Time,
     pub now: Time,
-    /// What the system's clock showed as the turn began. Only streams go by it, since their readers do.
+    /// What the system's clock showed as the turn began. Only streams, and messages for a set time, go by it.
     pub wall: Timestamp,
     pub budget: Budget,
     pub counters: Counters,
@@ -113,6 +113,11 @@ impl Context {
     /// Sends a request to a named queue's owner.
     pub fn ask_queue(&mut self, requester: Option<Requester>, queue: Arc<Queue>, request: QueueRequest) {
         self.send(queue.resource.owner(&self.placement), ToPartition::Queue(requester, queue, request));
+    }
+
+    #[inline]
+    pub fn clocks(&self) -> Reading {
+        Reading { time: self.now, wall: Time(self.wall.millis()) }
     }
 
     /// Whether this turn has done its share of work.

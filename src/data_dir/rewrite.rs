@@ -10,6 +10,7 @@ use crate::catalog::{CONTROLLER, Catalog};
 use crate::cluster::{founding_base, new_replica_id};
 use crate::config::Storage;
 use crate::log::{Disk, DiskError, Found, Manifest, ReplicaState, Room, Segments, register};
+use crate::message::schedule::Schedule;
 use crate::message::stored::MessageId;
 use crate::partition::store::{Checkpoint, Holder, Kept, Record, Store};
 use crate::placement::ShardSet;
@@ -118,7 +119,11 @@ fn copy(
             let address = record.address().expect("what is live is a message or a last value");
             let owner_of = |holder: &Holder| {
                 let queue = holder.durable.and_then(|id| catalog.topology().queue(id));
-                queue.map_or_else(|| placement.owner(address), |queue| queue.resource.owner(&placement))
+                let elsewhere = || match record.message().and_then(Schedule::of).and_then(|it| it.exchange) {
+                    Some((host, exchange)) => placement.owner_of_queue(host, exchange),
+                    None => placement.owner(address),
+                };
+                queue.map_or_else(elsewhere, |queue| queue.resource.owner(&placement))
             };
             let Record::Message(kept) = record else {
                 return import(disk, state, &mut new[placement.owner(address).index()], record);

@@ -68,6 +68,8 @@ pub struct DeadLetter {
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub enum LetterSource {
     Backlog(u32),
+    /// It is a scheduled message that is due.
+    Schedule,
     Consumer(crate::catalog::stream::StreamId, u64),
 }
 
@@ -115,6 +117,13 @@ impl AckMode {
             Self::Operator(only) => only.as_slice(),
             _ => &[],
         }
+    }
+
+    /// Gives the scheduled message that this one is, if it comes from this partition's own schedule to its address.
+    #[inline]
+    pub fn fired(&self) -> Option<MessageId> {
+        let Self::DeadLetter(letter) = self else { return None };
+        (matches!(letter.source, LetterSource::Schedule) && letter.queue.is_none()).then_some(letter.id)
     }
 
     /// The source of a dead letter forgets it on the strength of the answer, so that waits for a sync.

@@ -34,13 +34,17 @@ pub struct Delivery {
 #[cfg_attr(feature = "server", derive(serde::Deserialize, serde::Serialize))]
 pub enum Disposition {
     /// The message has been processed.
-    Ack = 0,
-    /// Processing has failed, and the message is to be delivered again.
-    Retry = 1,
+    Ack,
+    /// Processing has failed, and the message is to be delivered again after its policy's delay, if that has one.
+    Retry,
     /// Processing can never succeed, and the message becomes a dead letter.
-    Reject = 2,
+    Reject,
     /// The application has not seen the message, so this delivery does not count.
-    Unseen = 3,
+    Unseen,
+    /// Processing has failed, and the message is to be delivered again after this many milliseconds.
+    RetryAfter(u32),
+    /// Processing goes on. The message stays unsettled, and its timeout starts again.
+    Working,
 }
 
 impl Disposition {

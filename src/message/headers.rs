@@ -129,6 +129,14 @@ impl<'a> HeadersRef<'a> {
         std::iter::from_fn(move || Some((str::from_utf8(reader.bytes8()?).ok()?, reader.bytes16()?)))
     }
 
+    /// The same with the names as bytes, which saves checking them.
+    #[cfg(feature = "server")]
+    #[inline]
+    pub(crate) fn fields(self) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
+        let mut reader = Reader::new(self.0);
+        std::iter::from_fn(move || reader.bytes8().zip(reader.bytes16()))
+    }
+
     /// The first value of `name`.
     pub fn get(self, name: &str) -> Option<&'a [u8]> {
         self.iter().find(|header| header.0 == name).map(|header| header.1)

@@ -29,6 +29,8 @@ mod long_subjects;
 mod notes;
 mod reader;
 #[cfg(feature = "server")]
+pub mod schedule;
+#[cfg(feature = "server")]
 mod sequence_map;
 #[cfg(feature = "server")]
 mod shared;
@@ -68,6 +70,20 @@ const KNOWN_FLAGS: u8 = CHANNEL | REPLY | HEADERS | CHOICES;
 pub const ID_HEADER: &str = "Corecast-Id";
 /// The header in which a dead letter has the subject that it was published to.
 pub const DEAD_SUBJECT_HEADER: &str = "Corecast-Dead-Subject";
+
+/// The headers in which a publisher has its message routed after a time such as `10m`, or at a time in RFC 3339.
+pub const DELAY_HEADER: &str = "Corecast-Delay";
+pub const DELIVER_AT_HEADER: &str = "Corecast-Deliver-At";
+/// The header with the ID by which a later message to the same subject replaces a scheduled one.
+pub const SCHEDULE_ID_HEADER: &str = "Corecast-Schedule-Id";
+/// A message with this header is not routed, and only cancels the scheduled message that has this ID.
+pub const UNSCHEDULE_HEADER: &str = "Corecast-Unschedule";
+/// Of a backlog's messages that have one value in this header, only the oldest is ever with a receiver.
+pub const ORDER_KEY_HEADER: &str = "Corecast-Order-Key";
+/// The longest that a message may be scheduled for.
+pub const MAX_DELAY: std::time::Duration = std::time::Duration::from_secs(3650 * 24 * 3600);
+/// The most bytes in an order key or a schedule ID.
+pub const MAX_KEY_BYTES: usize = 255;
 
 /// The header that holds a status, such as `404 No Messages`. It comes first, and NATS writes it as its version line.
 pub const STATUS_HEADER: &str = "NATS/1.0";
@@ -229,6 +245,16 @@ impl<'a> Message<'a> {
     #[inline(always)]
     pub fn payload(self) -> &'a [u8] {
         if self.0[0] & !CHANNEL == 0 { &self.0[2 + usize::from(self.0[1])..] } else { self.parts().payload }
+    }
+
+    #[inline(always)]
+    pub fn is_on_channel(self) -> bool {
+        self.0[0] & CHANNEL != 0
+    }
+
+    #[inline(always)]
+    pub fn has_headers(self) -> bool {
+        self.0[0] & HEADERS != 0
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 //! Headers are the publisher's to choose, so nothing that the broker must be sure of is read from them.
 
 use super::amqp::{Table, TableBuilder, Value};
+use super::schedule::{self, Schedule};
 use super::{Message, NOTES};
 
 /// A message's notes. They are encoded as an AMQP field table, with a field for each note that is not empty.
@@ -19,6 +20,8 @@ pub struct Notes<'a> {
     pub overflowed: Vec<&'a [u8]>,
     /// The routing keys of the message's header `BCC`, which receivers must not see.
     pub bcc: Vec<&'a [u8]>,
+    /// When the message is to be routed, if it waits for that.
+    pub schedule: Option<Schedule<'a>>,
 }
 
 impl<'a> Notes<'a> {
@@ -32,6 +35,7 @@ impl<'a> Notes<'a> {
             stream: text("stream"),
             overflowed: list("overflowed"),
             bcc: list("bcc"),
+            schedule: table.get(schedule::FIELD).and_then(Schedule::decode),
         }
     }
 
@@ -45,6 +49,9 @@ impl<'a> Notes<'a> {
             if !list.is_empty() {
                 table = table.with_array(name, list.iter().map(Value::from_text));
             }
+        }
+        if let Some(schedule) = &self.schedule {
+            table = table.with_text(schedule::FIELD, schedule.encode());
         }
         if let bytes @ [_, ..] = table.as_table().as_bytes() {
             out[0] |= NOTES;
@@ -71,6 +78,7 @@ mod tests {
             stream: Some("ships"),
             overflowed: vec![b"a", b"b"],
             bcc: vec![b""],
+            schedule: Some(Schedule { when: schedule::When::Never, id: None, user: "ann", exchange: Some(("/", "")) }),
         };
         Draft { reply: Some(subject), ..Draft::new(subject, &[]) }.encode(&mut out);
         let message = notes.finish(b"payload", &mut out);

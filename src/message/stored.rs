@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ClientId, MAX_UNANSWERED, SharedMessage};
-use crate::time::Time;
+use super::{ClientId, MAX_KEY_BYTES, MAX_UNANSWERED, SharedMessage};
+use crate::time::{Reading, Time};
 
 /// The ID of a stored message. It is never used again, and the IDs of one shard rise.
 ///
@@ -73,6 +73,37 @@ impl DedupeKey {
     }
 }
 
+/// A hash of a message's order key. Two keys with the same hash only share an order, which loses nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct OrderKey(pub [u8; 8]);
+
+impl OrderKey {
+    /// An empty key is none.
+    #[inline]
+    pub fn new(key: &[u8]) -> Option<Self> {
+        (!key.is_empty()).then(|| Self(xxhash_rust::xxh3::xxh3_64(key).to_le_bytes()))
+    }
+}
+
+/// When a waiting message may go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub enum Due {
+    /// This is by the broker's time, so setting the system's clock does not move it.
+    After(Time),
+    /// This is by the system's clock.
+    At(Time),
+}
+
+impl Due {
+    /// Gives it by the broker's time, as the two clocks now stand to each other.
+    pub fn time(self, clocks: Reading) -> Time {
+        match self {
+            Self::After(time) => time,
+            Self::At(wall) => Time(clocks.time.0.saturating_add(wall.0).saturating_sub(clocks.wall.0)),
+        }
+    }
+}
+
 /// How many backlogs took a message, or why it was refused.
 pub type PublishResult = Result<u32, Refusal>;
 
@@ -94,13 +125,26 @@ pub enum Refusal {
     OverMaxBytes = 6,
     #[error("the stream that keeps the subject refuses the message; check its limits, and the message's Nats- headers")]
     ByStream = 7,
+    #[error("the delay cannot be read; write a time such as 90s, 10m or 2h 30m")]
+    BadDelay = 8,
+    #[error("the time to deliver at cannot be read, or has no zone; write one such as 2030-01-31T09:00:00Z")]
+    BadTime = 9,
+    #[error("the message has more than one delay, time or cancellation; give it only one")]
+    TwoTimes = 10,
+    #[error("the message would be due in more than 3,650 days; schedule it sooner")]
+    TooLate = 11,
+    #[error("an order key or a schedule ID has more than {MAX_KEY_BYTES} bytes; shorten it")]
+    KeyTooLong = 12,
+    #[error("too many messages are scheduled; remove some, or raise limits.scheduled")]
+    TooManyScheduled = 13,
 }
 
 impl Refusal {
     pub fn from_number(number: u64) -> Option<Self> {
         use Refusal::*;
         let all = [BacklogFull, DiskFull, TooManyQueues, NotOnChannels, OutOfWindow, OverMaxBytes, ByStream];
-        all.into_iter().find(|&refusal| refusal as u64 == number)
+        let for_schedules = [BadDelay, BadTime, TwoTimes, TooLate, KeyTooLong, TooManyScheduled];
+        all.into_iter().chain(for_schedules).find(|&refusal| refusal as u64 == number)
     }
 }
 

@@ -10,12 +10,15 @@ use tracing::warn;
 
 use super::engine::Engine;
 use super::env::{Env, Terms};
+use super::order_key::order_key_of;
 use super::store::{Arrival, BacklogKey, Cause, Holder};
-use super::{serve, stats};
+use super::{schedule_admission, serve, stats};
+use crate::catalog::DurableId;
 use crate::config::{Overflow, QueueKind};
 use crate::context::Counter;
 use crate::log::Room;
 use crate::mesh::{AckMode, DeadLetter, Sequence};
+use crate::message::schedule::Schedule;
 use crate::message::stored::{DedupeKey, PublishResult, Refusal};
 use crate::message::{ConnectionId, MessageRef};
 use crate::placement::ShardId;
@@ -73,7 +76,7 @@ impl Decision {
 }
 
 /// It has no decision if the message must wait for the log.
-type Stored = Result<Option<Decision>, Refusal>;
+pub type Stored = Result<Option<Decision>, Refusal>;
 
 /// The backlogs for the message at hand. Its lists are kept from one message to the next, to save allocations.
 #[derive(Default)]
@@ -127,7 +130,11 @@ impl Admission {
         if let Some(Entry::Occupied(refusal)) = shovel_refusal(engine, ack) {
             return Some(Decision::answer(Err(*refusal.get())));
         }
-        if let Some((result, is_id_known)) = engine.store.recall(env.cx.now, ack.claim().as_ref(), key) {
+        let known = match ack {
+            AckMode::DeadLetter(_) => key.and_then(|key| engine.store.recall_letter(key)).map(|result| (result, true)),
+            _ => engine.store.recall(env.cx.now, ack.claim().as_ref(), key),
+        };
+        if let Some((result, is_id_known)) = known {
             // The first of these messages may not be committed yet.
             let decision = Decision { position: engine.store.log.end(), ..Decision::answer(result) };
             // An ID is known only if somebody has got its message, or that is kept.
@@ -143,6 +150,15 @@ impl Admission {
     #[inline]
     fn store(&mut self, engine: &mut Engine, env: &mut Env<'_>, new: &Incoming<'_>, key: Option<DedupeKey>) -> Stored {
         let (ack, message) = (&new.publish.ack, new.message);
+        if let Some(schedule) = Schedule::of(**message) {
+            return schedule_admission::store(engine, env, (new, key), schedule);
+        }
+        let (replaces, backlogs) = (ack.fired(), &engine.store.backlogs);
+        // It may have been cancelled or replaced since it was sent.
+        if replaces.is_some_and(|id| !backlogs.of_id(DurableId::SCHEDULED).is_some_and(|it| backlogs[it].contains(id)))
+        {
+            return Ok(Some(Decision::answer(Ok(0))));
+        }
         self.keys.clear();
         self.holders.clear();
         self.overflowing.clear();
@@ -161,14 +177,15 @@ impl Admission {
                 || env.routing.matches(message.address()).has_receiver(message.publisher)
         });
         let (now, is_for_address) = (env.cx.now, new.is_for_address());
-        let arrival = Arrival { message, is_persistent: self.is_persistent, claim: ack.claim(), key, holders: &[] };
+        let arrival =
+            Arrival { message, is_persistent: self.is_persistent, claim: ack.claim(), key, holders: &[], replaces };
         match engine.store.room_for(now, &Arrival { holders: &self.holders, ..arrival }) {
             Room::Ready => {}
             Room::Soon => return Ok(None),
-            Room::None if new.is_plain() => self.leave_out_large_backlogs(engine, message.size()),
+            Room::None if new.is_plain() && replaces.is_none() => self.leave_out_large_backlogs(engine, message.size()),
             Room::None => return Err(Refusal::DiskFull),
         }
-        let id = engine.store.keep(now, &Arrival { holders: &self.holders, ..arrival });
+        let (id, position) = engine.store.keep(now, &Arrival { holders: &self.holders, ..arrival });
         self.missing.iter().for_each(|&(key, why)| count_missed(engine, env, key, why));
         self.overflowing.iter().for_each(|&key| engine.store.backlogs.mark_dead(key, id, Cause::Overflow));
         for &key in &self.keys {
@@ -183,7 +200,7 @@ impl Admission {
             }
         }
         let result = self.refusal.map_or(Ok(self.keys.len() as u32), Err);
-        let position = if self.is_persistent { engine.store.log.end() } else { 0 };
+
         let is_forwarded = is_for_address
             && (!message.choices().is_queue() || message.has_notes() || env.routing.has_tails_for(message.address()));
         Ok(Some(Decision { position, is_forwarded, ..Decision::answer(result) }.check_route(env, ack, message)))
@@ -212,7 +229,8 @@ impl Admission {
             let is_too_large = !state.config.rules.allow(0, len);
             if is_too_large || !(makes_room || has_room(engine, key, len)) || engine.is_clogged(key) {
                 let why = if is_too_large { Refusal::OverMaxBytes } else { Refusal::BacklogFull };
-                if !new.is_plain() {
+                // A scheduled message waits for room, since no publisher would hear that it was missed.
+                if !new.is_plain() || new.publish.ack.fired().is_some() {
                     return Err(why);
                 }
                 self.missing.push((key, why));
@@ -221,7 +239,16 @@ impl Admission {
             let durable = engine.store.backlogs[key].durable();
             // In a shovel nothing overtakes or expires, since that is for its queue to decide.
             let (priority, deadline) = if state.is_shovel() { (0, None) } else { (choices.priority().get(), deadline) };
-            self.holders.push(Holder { durable, priority, deadline, deliveries: 0 });
+            // All the messages in a subject's queue have the same words.
+            let order_key =
+                (!state.is_shovel()).then(|| order_key_of(&state.config.rules, **new.message, durable.is_some()));
+            self.holders.push(Holder {
+                durable,
+                priority,
+                deadline,
+                order_key: order_key.flatten(),
+                ..Holder::default()
+            });
         }
         if !self.missing.is_empty() {
             self.keys.retain(|key| self.missing.binary_search_by_key(key, |&(key, _)| key).is_err());
@@ -265,7 +292,9 @@ impl Admission {
             let ttl = config.ttl.into_iter().chain(ttl).min().filter(|_| config.kind != QueueKind::Stream);
             let deadline = ttl.map(|ttl| env.cx.now + ttl);
             self.keys.push(key);
-            self.holders.push(Holder { durable: Some(id), priority, deadline, deliveries: 0 });
+            let has_order = config.kind != QueueKind::Stream;
+            let order_key = has_order.then(|| env.protocol.order_key(**message, config.rules.order_header())).flatten();
+            self.holders.push(Holder { durable: Some(id), priority, deadline, order_key, ..Holder::default() });
         }
     }
 

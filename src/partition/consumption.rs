@@ -198,7 +198,10 @@ pub fn settle(engine: &mut Engine, env: &mut Env<'_>, by: &Registration, how: Di
         match how {
             Disposition::Ack => engine.remove(env.cx, key, &run),
             Disposition::Reject => engine.reject(key, &run),
-            Disposition::Retry | Disposition::Unseen => engine.requeue(env.cx, key, &run, how),
+            Disposition::Retry | Disposition::RetryAfter(_) | Disposition::Unseen => {
+                engine.requeue(env.cx, key, &run, how)
+            }
+            Disposition::Working => run.iter().for_each(|&id| engine.store.backlogs[key].mark_sent(id, env.cx.now)),
         }
     }
 }

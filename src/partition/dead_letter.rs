@@ -223,7 +223,7 @@ impl Cause {
             Self::MaxDeliveries => Some(Counter::DeadMaxDeliveries),
             Self::Rejected => Some(Counter::DeadRejected),
             Self::Overflow => Some(Counter::DeadOverflow),
-            Self::Shoveled => None,
+            Self::Shoveled | Self::Due => None,
         }
     }
 }

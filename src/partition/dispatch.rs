@@ -38,12 +38,12 @@ struct Assigner {
 /// Assigns waiting messages for as long as there are consumers with credit, and the turn's budget lasts.
 pub fn assign(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
     engine.consumers.stop_waiting(&mut engine.states[key].positions);
-    if engine.store.backlogs[key].waiting() == 0 {
+    if engine.store.backlogs[key].ready() == 0 {
         return;
     }
     let (robins, unrestricted) = round_robins(engine, env, key);
     let mut assigner = Assigner::new(engine, key);
-    while engine.store.backlogs[key].waiting() > 0 && !env.cx.is_busy() && engine.states.has_room(key) {
+    while engine.store.backlogs[key].ready() > 0 && !env.cx.is_busy() && engine.states.has_room(key) {
         env.cx.budget.spend_on_matching(robins.len());
         let is_open_to_all = unrestricted == robins.len() || engine.store.backlogs[key].next(true).is_some();
         let able = if is_open_to_all { &robins[..] } else { &robins[..unrestricted] };

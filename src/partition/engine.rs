@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::time::Duration;
 
 use foldhash::HashSet;
 use smallvec::SmallVec;
@@ -14,6 +15,7 @@ use super::collectors::{Collector, Collectors};
 use super::consumers::{ConsumerKey, Consumers, Credit};
 use super::env::Env;
 use super::phase::Phase;
+use super::schedule::Firing;
 use super::scheduler::Scheduler;
 use super::store::{BacklogKey, Cause, REJECTED, Store};
 use super::under_way::LettersUnderWay;
@@ -35,16 +37,17 @@ pub struct Engine {
     /// The stream queues that may have messages or limits for their streams, in the order of their turns.
     pub stream_queues: VecDeque<BacklogKey>,
     pub letters: LettersUnderWay,
+    pub firing: Firing,
     pub closing: Closing,
     pub phase: Phase,
 }
 
 impl Engine {
     pub fn new(store: Store, env: &mut Env<'_>) -> Self {
-        let (states, consumers, collectors, shoveling, stream_queues, letters) = Default::default();
+        let (states, consumers, collectors, shoveling, stream_queues, letters, firing) = Default::default();
         let (closing, phase) = (Closing::new(store.boot()), Phase::at_start(env.cx));
         let mut engine =
-            Self { store, states, consumers, collectors, shoveling, stream_queues, letters, closing, phase };
+            Self { store, states, consumers, collectors, shoveling, stream_queues, letters, firing, closing, phase };
         engine.consumers.is_paused = phase == Phase::Paused;
         let recovered = Vec::from_iter(engine.store.backlogs.iter().map(|(key, _)| key));
         recovered.into_iter().for_each(|key| engine.open_state(env, key));
@@ -246,11 +249,28 @@ impl Engine {
             let exhausted = max.is_some_and(|max| unacked.deliveries >= max).then_some(Cause::MaxDeliveries);
             backlog.put_back(id, if unacked.is_expired { Some(Cause::Expired) } else { exhausted });
         }
-        if disposition == Disposition::Retry && !ids.is_empty() && self.states[key].named.is_some() && self.is_serving()
-        {
-            self.drop_head(cx, key, (0, 0));
+        if disposition != Disposition::Unseen && !ids.is_empty() {
+            self.back_off(cx, key, ids, disposition);
+            if self.states[key].named.is_some() && self.is_serving() {
+                self.drop_head(cx, key, (0, 0));
+            }
         }
         self.states.wake(key);
+    }
+
+    /// Has messages that have come back wait for as long as their receiver has said, or else their policy says.
+    fn back_off(&mut self, cx: &Context, key: BacklogKey, ids: &[MessageId], disposition: Disposition) {
+        let (backlog, rules) = (&self.store.backlogs[key], &self.states[key].config.rules);
+        let delay_of = |id| match disposition {
+            Disposition::RetryAfter(millis) => Some(Duration::from_millis(millis.into())),
+            _ => rules.retry_delay(backlog.redeliveries().get(id).copied()?),
+        };
+        let delays = ids.iter().filter_map(|&id| Some((delay_of(id).filter(|it| !it.is_zero())?, id)));
+        for run in Vec::from_iter(delays).chunk_by(|a, b| a.0 == b.0) {
+            // The broker's time is rounded down, so one more millisecond keeps a message from being early.
+            let until = cx.now + (run[0].0 + Duration::from_millis(1));
+            self.store.delay(key, until, &Vec::from_iter(run.iter().map(|it| it.1)));
+        }
     }
 
     /// Pushes the oldest messages out of a backlog that is over its limits by more than `grace` messages or bytes.

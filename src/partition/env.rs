@@ -6,6 +6,7 @@ use super::store::Cause;
 use crate::catalog::{CatalogCache, Change, DurableId, Queue, QueueConfig};
 use crate::context::Context;
 use crate::message::Message;
+use crate::message::stored::OrderKey;
 use crate::placement::ShardId;
 use crate::routing::Routing;
 use crate::time::Time;
@@ -28,6 +29,19 @@ pub trait QueueProtocol {
 
     /// Replaces `out` with the dead letter of a queue's message, and finds the queues that it goes to.
     fn dead_letter(&self, cx: &mut Context, catalog: &CatalogCache, death: Death<'_>, out: &mut Vec<u8>) -> Recipients;
+
+    /// Gives the order key of a message for a named queue, from its own header for that or else from `header`.
+    fn order_key(&self, message: Message<'_>, header: Option<&str>) -> Option<OrderKey>;
+
+    /// Replaces `out` with a scheduled message as its queues get it, and finds those. Gives `None` if its publisher
+    /// may no longer send it.
+    fn route_due(
+        &self,
+        cx: &mut Context,
+        catalog: &CatalogCache,
+        message: Message<'_>,
+        out: &mut Vec<u8>,
+    ) -> Option<Recipients>;
 
     /// Takes note of a change that the catalog has had.
     fn apply(&self, cx: &Context, catalog: &CatalogCache, change: &Change);

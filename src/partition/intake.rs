@@ -68,7 +68,9 @@ impl Forward {
         Self {
             home: publish.home,
             sequence: publish.sequence,
-            is_kept: decision.result != Ok(0) || matches!(publish.ack, AckMode::Stream) || publish.is_orphan,
+            is_kept: decision.result != Ok(0)
+                || matches!(publish.ack, AckMode::Stream | AckMode::DeadLetter(_))
+                || publish.is_orphan,
         }
     }
 }

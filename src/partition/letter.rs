@@ -84,7 +84,7 @@ pub fn dead_letter(
         Cause::Expired => "expired",
         Cause::MaxDeliveries => "max-deliveries",
         Cause::Rejected => "rejected",
-        Cause::Overflow | Cause::Shoveled => "overflow",
+        Cause::Overflow | Cause::Shoveled | Cause::Due => "overflow",
     };
     let (address, mut headers) = (message.address().to_string(), own_headers(message));
     let durable = if let Holder::Durable(it) = holder { Some((&*it.user, &*it.name)) } else { None };

@@ -72,6 +72,15 @@ impl<'a> PartitionAdmin<'a> {
         ids.len()
     }
 
+    /// Makes those of the messages due now that wait for their time, and says how many.
+    pub fn send_now(self, backlog: &BacklogId, ids: &[MessageId]) -> usize {
+        let Some(key) = backlog.key_in(&self.engine.store) else { return 0 };
+        let ids = Vec::from_iter(ids.iter().copied().filter(|&id| self.engine.store.backlogs[key].due(id).is_some()));
+        self.engine.store.delay(key, self.env.cx.now, &ids);
+        self.engine.states.wake(key);
+        ids.len()
+    }
+
     /// Gives up to `most` of the last values that match, in order, from behind the address whose bytes are `after`.
     pub fn list_last_values(self, filter: &Filter, after: &[u8], most: usize) -> Part<LastValue, Box<[u8]>> {
         let (mut rows, mut bytes, Env { cx, routing, .. }) = (Vec::new(), 0, self.env);

@@ -1,6 +1,7 @@
 //! The partition as its shard sees it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tracing::warn;
 
@@ -16,7 +17,7 @@ use super::phase::Phase;
 use super::scans::{Goal, Scans};
 use super::store::{BacklogKey, Done, Job, Reclaimer, Saving, Store};
 use super::streams::Streams;
-use super::{consumption, dead_letter, serve, stream_queues};
+use super::{consumption, dead_letter, schedule, serve, stream_queues};
 use crate::catalog::stream::StreamId;
 use crate::catalog::{Change, Definition, DurableId, Tally};
 use crate::catalog::{Setting, SettingName};
@@ -30,6 +31,9 @@ use crate::message::{ClientId, ConnectionId, MessageRef};
 use crate::placement::ShardId;
 use crate::routing::{Registered, Routing};
 use crate::time::{Reading, Time};
+
+/// After a start, the letters that were under way are sent again within this time. Their targets must still know them.
+const LETTERS_RESENT_WITHIN: Duration = Duration::from_secs(60);
 
 pub struct Partition {
     pub(super) engine: Engine,
@@ -65,6 +69,7 @@ impl Partition {
             has_more: true,
         };
         partition.retune(env.cx);
+        partition.engine.store.keep_keys_until(env.cx.now + LETTERS_RESENT_WITHIN);
         partition
     }
 
@@ -108,6 +113,7 @@ impl Partition {
         let choices = message.choices();
         choices.is_persistent()
             || choices.is_queue()
+            || message.has_notes()
             || self.intake.holds_up(cx, message)
             || !self.engine.collectors.is_empty() && self.is_collected(cx, routing, message)
     }
@@ -211,6 +217,7 @@ impl Partition {
                     &letter,
                     refusal.map(Failure::Refused),
                 ),
+                LetterSource::Schedule => schedule::on_answer(engine, env.cx, from, &letter, refusal.is_some()),
                 LetterSource::Consumer(stream, consumer) => {
                     self.streams.on_dead_lettered(&mut engine.store, env, (stream, consumer), (&letter, refusal))
                 }

@@ -42,5 +42,5 @@ pub fn count_consumers(engine: &Engine, routing: &mut Routing, key: BacklogKey) 
         _ => all + transient,
     };
     let why = (transient + only_with_auto_ack > 0).then_some(PassedOver::CannotAcknowledge);
-    (able, why.or((nothing > 0).then_some(PassedOver::NotAsked)).filter(|_| able == 0 && backlog.waiting() > 0))
+    (able, why.or((nothing > 0).then_some(PassedOver::NotAsked)).filter(|_| able == 0 && backlog.ready() > 0))
 }

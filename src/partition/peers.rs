@@ -8,9 +8,10 @@ use super::dead_letter::Failure;
 use super::env::Env;
 use super::owner::Partition;
 use super::phase::Phase;
-use super::{consumption, dead_letter};
+use super::{consumption, dead_letter, schedule};
 use crate::catalog::{Requester, Response};
 use crate::context::Context;
+use crate::mesh::LetterSource;
 use crate::message::{ConnectionId, Disposition};
 use crate::placement::ShardId;
 
@@ -74,7 +75,10 @@ impl Partition {
     pub fn on_owner_lost(&mut self, cx: &mut Context, owner: ShardId) {
         let engine = &mut self.engine;
         for (key, letter) in engine.letters.sent_to(owner) {
-            dead_letter::on_answer(engine, cx, (owner, key), &letter, Some(Failure::Lost));
+            match letter.source {
+                LetterSource::Schedule => schedule::on_answer(engine, cx, owner, &letter, true),
+                _ => dead_letter::on_answer(engine, cx, (owner, key), &letter, Some(Failure::Lost)),
+            }
         }
         engine.closing.forget(cx, owner);
         self.streams.resend_letters(cx.now, owner);

@@ -10,8 +10,8 @@ use super::engine::Engine;
 use super::env::Env;
 use super::phase::Phase;
 use super::store::{BacklogKey, Cause};
-use super::{dead_letter, dispatch, readers, tasks};
-use crate::catalog::{CatalogError, Queue, Reply, Requester};
+use super::{dead_letter, dispatch, readers, schedule, tasks};
+use crate::catalog::{CatalogError, DurableId, Queue, Reply, Requester};
 use crate::context::Context;
 use crate::context::budget::STEP;
 use crate::mesh::{CreditNews, QueueRequest, ToSubscriptions};
@@ -69,6 +69,9 @@ pub fn serve(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
         return;
     }
     let is_settled = tasks::run(engine, env.cx, key);
+    if engine.store.backlogs[key].durable() == Some(DurableId::SCHEDULED) {
+        return schedule::serve(engine, env, key);
+    }
     if engine.is_serving() {
         if is_settled {
             offer(engine, env, key);
@@ -87,14 +90,24 @@ pub fn serve(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
     if backlog.is_empty() && backlog.durable().is_none() && state.pending.is_empty() {
         return engine.close(key);
     }
-    let deadlines =
-        [backlog.next_deadline(), state.timeouts_at, state.retry_at, state.named.as_ref().and_then(|it| it.expires_at)];
+    let due = backlog.first_due(env.cx.clocks()).map(|(at, _)| at);
+    let deadlines = [
+        due,
+        backlog.next_deadline(),
+        state.timeouts_at,
+        state.retry_at,
+        state.named.as_ref().and_then(|it| it.expires_at),
+    ];
     engine.states.set_timer(key, deadlines.into_iter().flatten().min().filter(|_| engine.is_serving()));
 }
 
 /// Expires a backlog's messages, and assigns them to its consumers.
 pub fn offer(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
-    let now = env.cx.now;
+    let (now, backlog) = (env.cx.now, &mut engine.store.backlogs[key]);
+    while let Some((_, id)) = backlog.first_due(env.cx.clocks()).filter(|&(at, _)| at <= now && !env.cx.is_busy()) {
+        backlog.end_delay(id);
+        env.cx.budget.spend_on_stored(2);
+    }
     let Some(named) = &engine.states[key].named else {
         if dead_letter::expire(engine, env.cx, key, now) {
             if engine.store.missed(engine.store.backlogs[key].durable()) > 0
@@ -131,7 +144,7 @@ pub fn offer(engine: &mut Engine, env: &mut Env<'_>, key: BacklogKey) {
     engine.states[key].named().arrived_at = None;
     dispatch::assign(engine, env, key);
     let first =
-        (engine.store.backlogs[key].waiting() > 0).then(|| engine.consumers.first_ready(&[RoundRobin::Backlog(key)]));
+        (engine.store.backlogs[key].ready() > 0).then(|| engine.consumers.first_ready(&[RoundRobin::Backlog(key)]));
     let is_offered =
         first.flatten().is_some_and(|(_, it, _)| env.cx.is_busy() || engine.consumers[it].credit == Credit::Asked);
     engine.drop_head(env.cx, key, if is_offered { GRACE } else { (0, 0) });
@@ -223,8 +236,8 @@ fn fetch(engine: &mut Engine, cx: &mut Context, key: BacklogKey, requester: Opti
         return cx.mesh.respond(requester, Ok(Reply::Stale));
     }
     match requester.and_then(|it| engine.consumers.find((it.home, to))) {
-        Some(it) if engine.is_serving() && backlog.waiting() > 0 && engine.consumers[it].credit != Credit::Ended => {
-            engine.consumers[it].tell(cx, CreditNews::Fetched { left: backlog.waiting() - 1 });
+        Some(it) if engine.is_serving() && backlog.ready() > 0 && engine.consumers[it].credit != Credit::Ended => {
+            engine.consumers[it].tell(cx, CreditNews::Fetched { left: backlog.ready() - 1 });
             dispatch::assign_one(engine, cx, key, it);
         }
         _ => cx.mesh.respond(requester, Ok(Reply::Empty)),

@@ -59,7 +59,8 @@ fn publish(store: &mut Store, disk: &FakeDisk, producer: u64, sequence: u64, len
     let producer = ClientId(u128::from(producer).to_le_bytes());
     let (claim, key) =
         (Claim { producer, sequence, floor: sequence }, DedupeKey::new(&producer.0, &sequence.to_le_bytes()));
-    let arrival = Arrival { message, is_persistent: true, claim: Some(claim), key: Some(key), holders: &[] };
+    let arrival =
+        Arrival { message, is_persistent: true, claim: Some(claim), key: Some(key), holders: &[], replaces: None };
     while store.room_for(NOW, &arrival) != Room::Ready {
         sync(store, disk).unwrap();
     }

@@ -72,10 +72,18 @@ impl Machine {
         let draft = Draft { choices, ..Draft::new(Subject::new("q").unwrap(), text.as_bytes()) };
         let (message, key) =
             (MessageRef::new(ConnectionId(1), draft.encode(&mut bytes)), DedupeKey::new(b"q", text.as_bytes()));
-        let holders = &[Holder { durable: None, priority: 4, deadline: Some(now + TTL), deliveries: 0 }];
-        let arrival = Arrival { is_persistent: true, message: &message, claim: None, key: Some(key), holders };
+        let holders = &[Holder {
+            durable: None,
+            priority: 4,
+            deadline: Some(now + TTL),
+            deliveries: 0,
+            due: None,
+            order_key: None,
+        }];
+        let arrival =
+            Arrival { is_persistent: true, message: &message, claim: None, key: Some(key), holders, replaces: None };
         while self.turn(shard).room_for(now, &arrival) != Room::Ready {}
-        let id = self.stores[shard].keep(now, &arrival);
+        let (id, _) = self.stores[shard].keep(now, &arrival);
         self.turn(shard);
         id
     }

@@ -16,7 +16,7 @@ use crate::time::Time;
 
 const SEGMENT: usize = Storage::MIN_SEGMENT;
 const MANIFEST: &str = "logs-1/000.manifest";
-const HOLDER: Holder = Holder { durable: None, priority: 4, deadline: None, deliveries: 0 };
+const HOLDER: Holder = Holder { durable: None, priority: 4, deadline: None, deliveries: 0, due: None, order_key: None };
 
 fn segment(number: usize) -> String {
     format!("logs-1/000-{number:012}.segment")
@@ -65,7 +65,14 @@ impl Rig<'_> {
             ConnectionId(1),
             Draft { choices, ..Draft::new(Subject::new("q").unwrap(), &payload) }.encode(&mut bytes),
         );
-        let arrival = Arrival { is_persistent: true, message: &message, claim: None, key: None, holders: &[HOLDER] };
+        let arrival = Arrival {
+            is_persistent: true,
+            message: &message,
+            claim: None,
+            key: None,
+            holders: &[HOLDER],
+            replaces: None,
+        };
         let room = self.store.room_for(self.now, &arrival);
         if room == Room::Ready {
             self.store.keep(self.now, &arrival);

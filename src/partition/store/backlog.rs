@@ -6,19 +6,22 @@
 //!    └──────► dead ◄───┘   expired, failed too often, rejected or pushed out; gone once its dead letter is stored
 //! ```
 //!
-//! Which messages are here, and how often each has been delivered, is stored state: only records change that. A move
+//! A waiting message is *ready*, or is *held* because it is not due or an older one has its order key.
+//!
+//! Which messages are here, how often each has been delivered and when it is due, is stored state: only records change that. A move
 //! between the three stages is not stored, since every message waits again after a restart.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::mem;
 
+use super::held::Held;
 use super::record::Holder;
 use crate::address::Subject;
 use crate::catalog::{DurableId, Tally};
 use crate::message::IdMap;
-use crate::message::stored::MessageId;
-use crate::time::Time;
+use crate::message::stored::{DedupeKey, Due, MessageId, OrderKey};
+use crate::time::{Reading, Time};
 
 /// As a count of deliveries, this says that the message has been rejected.
 pub const REJECTED: u32 = u32::MAX;
@@ -54,6 +57,8 @@ pub enum Cause {
     Overflow,
     /// It is in a shovel, and goes on to the shovel's queue.
     Shoveled,
+    /// It is a scheduled message, and goes on to be routed.
+    Due,
 }
 
 /// A message that is with a consumer, or on its way to one.
@@ -74,8 +79,9 @@ type LaneId = (u8, bool);
 
 pub struct Backlog {
     pub(super) purpose: Purpose,
-    /// The waiting messages, with the highest priority first. An ID is a message's place, also when it comes back.
+    /// The ready messages, with the highest priority first. An ID is a message's place, also when it comes back.
     lanes: Vec<(LaneId, IdMap<()>)>,
+    held: Option<Box<Held>>,
     waiting: u64,
     waiting_bytes: u64,
     /// The counts of the waiting messages that have been delivered before.
@@ -90,8 +96,8 @@ pub struct Backlog {
 
 impl Backlog {
     pub(super) fn new(purpose: Purpose) -> Self {
-        let (lanes, deliveries, unacked, dead, forwarding, deadlines) = Default::default();
-        Self { purpose, lanes, waiting: 0, waiting_bytes: 0, deliveries, unacked, dead, forwarding, deadlines }
+        let (lanes, held, deliveries, unacked, dead, forwarding, deadlines) = Default::default();
+        Self { purpose, lanes, held, waiting: 0, waiting_bytes: 0, deliveries, unacked, dead, forwarding, deadlines }
     }
 
     #[inline]
@@ -130,6 +136,36 @@ impl Backlog {
         self.waiting
     }
 
+    /// Counts the waiting messages that a consumer may have now.
+    #[inline]
+    pub fn ready(&self) -> u64 {
+        self.waiting - self.held.as_ref().map_or(0, |held| held.len() as u64)
+    }
+
+    /// Counts the waiting messages that wait for their time.
+    pub fn delayed(&self) -> u64 {
+        self.held.as_ref().map_or(0, |held| held.delayed() as u64)
+    }
+
+    pub fn due(&self, id: MessageId) -> Option<Due> {
+        self.held.as_ref()?.due(id)
+    }
+
+    /// Gives the message that is due first, and when that is by the broker's time.
+    #[inline]
+    pub fn first_due(&self, clocks: Reading) -> Option<(Time, MessageId)> {
+        self.held.as_ref()?.first_due().map(|(due, id)| (due.time(clocks), id)).min()
+    }
+
+    pub fn order_key(&self, id: MessageId) -> Option<OrderKey> {
+        self.held.as_ref()?.order.key_of(id)
+    }
+
+    /// Gives the scheduled message that has this schedule ID.
+    pub fn scheduled_as(&self, key: DedupeKey) -> Option<MessageId> {
+        self.held.as_ref()?.schedule_ids.find(key)
+    }
+
     /// The bytes of the waiting messages' payloads.
     #[inline]
     pub fn waiting_bytes(&self) -> u64 {
@@ -155,7 +191,7 @@ impl Backlog {
     }
 
     pub fn ids(&self) -> impl Iterator<Item = MessageId> {
-        let waiting = self.lanes.iter().flat_map(|(_, lane)| lane.ids());
+        let waiting = self.waiting_lists(MessageId(0)).flatten();
         waiting.chain(self.dead.ids()).chain(self.unacked.ids()).chain(self.forwarding.ids())
     }
 
@@ -164,6 +200,7 @@ impl Backlog {
         match self.cause(id) {
             Some(Cause::Rejected) => Some(REJECTED),
             Some(Cause::MaxDeliveries) => Some(REJECTED - 1),
+            Some(Cause::Due) => Some(self.deliveries.get(id).copied().unwrap_or(0)),
             Some(_) => Some(0),
             None if self.is_waiting(id) => Some(self.deliveries.get(id).copied().unwrap_or(0)),
             None => self.unacked.get(id).map(|unacked| unacked.deliveries),
@@ -176,7 +213,7 @@ impl Backlog {
     }
 
     pub fn is_waiting(&self, id: MessageId) -> bool {
-        self.lanes.iter().any(|(_, lane)| lane.contains(id))
+        self.lanes.iter().any(|(_, lane)| lane.contains(id)) || self.held.as_ref().is_some_and(|held| held.contains(id))
     }
 
     /// Gives the consumer that has a message, once the message has left the partition.
@@ -203,20 +240,26 @@ impl Backlog {
     }
 
     pub fn waiting_through(&self, last: MessageId) -> impl Iterator<Item = MessageId> {
-        self.lanes.iter().flat_map(move |(_, lane)| lane.ids().take_while(move |&id| id <= last))
+        self.waiting_lists(MessageId(0)).flat_map(move |list| list.take_while(move |&id| id <= last))
+    }
+
+    /// Gives the waiting messages from this ID on, in several lists that are each in order.
+    fn waiting_lists(&self, first: MessageId) -> impl Iterator<Item = Box<dyn Iterator<Item = MessageId> + '_>> {
+        let ready = self.lanes.iter().map(move |(_, lane)| Box::new(lane.iter_from(first).map(|it| it.0)) as Box<_>);
+        ready.chain(self.held.iter().flat_map(move |held| held.lists_from(first)))
     }
 
     /// Gives the first `most` waiting messages from this ID on, oldest first.
     pub fn waiting_from(&self, first: MessageId, most: usize) -> Vec<MessageId> {
-        let mut ids =
-            Vec::from_iter(self.lanes.iter().flat_map(|(_, lane)| lane.iter_from(first).take(most)).map(|it| it.0));
+        let mut ids = Vec::from_iter(self.waiting_lists(first).flat_map(|list| list.take(most)));
         ids.sort_unstable();
         ids.truncate(most);
         ids
     }
 
     pub fn oldest_waiting(&self) -> Option<MessageId> {
-        self.lanes.iter().filter_map(|(_, lane)| lane.first()).map(|(id, ())| id).min()
+        let held = self.held.iter().flat_map(|held| held.lists_from(MessageId(0))).filter_map(|mut list| list.next());
+        self.lanes.iter().filter_map(|(_, lane)| lane.first()).map(|(id, ())| id).chain(held).min()
     }
 
     pub fn next_deadline(&self) -> Option<Time> {
@@ -226,7 +269,17 @@ impl Backlog {
     /// Adds a message with a payload of `len` bytes.
     #[inline]
     pub(super) fn add(&mut self, id: MessageId, len: u32, holder: &Holder) {
-        self.enqueue(id, holder.priority, len, holder.deliveries);
+        let behind = holder.order_key.and_then(|key| self.held.get_or_insert_default().order.add(id, key));
+        if holder.due.is_some() || behind == Some(id) {
+            self.held.get_or_insert_default().insert(id, holder.priority, holder.due);
+        } else {
+            self.enter_lane(id, holder.priority);
+        }
+        self.count_in(id, len, holder.deliveries);
+        // A recovery may find the copy of a message after later ones that have its key.
+        if let Some((later, priority)) = behind.filter(|&it| it != id).and_then(|it| Some((it, self.leave_lane(it)?))) {
+            self.held.get_or_insert_default().insert(later, priority, None);
+        }
         let Some(deadline) = holder.deadline else { return };
         // Messages mostly leave in the order of their deadlines, so this keeps the heap small without a long pause.
         for _ in 0..2 {
@@ -251,17 +304,49 @@ impl Backlog {
             *cause = Cause::Rejected;
         } else if deliveries == 0 {
             self.deliveries.remove(id);
-        } else if self.is_waiting(id) {
+        } else if self.is_waiting(id) || self.cause(id) == Some(Cause::Due) {
             self.deliveries.insert(id, deliveries);
+        }
+    }
+
+    /// Holds a message until it is due, if it is waiting.
+    pub(super) fn delay(&mut self, id: MessageId, due: Due) {
+        if let Some(priority) = self.leave_line(id) {
+            self.held.get_or_insert_default().insert(id, priority, Some(due));
+        }
+    }
+
+    /// Ends the delay of a message whose time has come.
+    pub fn end_delay(&mut self, id: MessageId) {
+        self.leave_line(id).into_iter().for_each(|priority| self.enter_line(id, priority));
+    }
+
+    pub(super) fn schedule_as(&mut self, id: MessageId, key: DedupeKey) {
+        self.held.get_or_insert_default().schedule_ids.insert(id, key);
+    }
+
+    pub(super) fn put_off(&mut self, id: MessageId, len: u32, due: Due) {
+        if self.forwarding.remove(id).is_some() {
+            self.held.get_or_insert_default().insert(id, 0, Some(due));
+            self.count_in(id, len, 0);
         }
     }
 
     /// Removes a message, and says whether it was here. `len` gives the length of its payload.
     #[inline]
     pub(super) fn remove(&mut self, id: MessageId, len: impl FnOnce() -> Option<u32>) -> bool {
-        self.unacked.remove(id).is_some()
-            || self.dead.remove(id).or_else(|| self.forwarding.remove(id)).is_some()
-            || len().is_some_and(|len| self.dequeue(id, len).is_some())
+        let was_here = self.unacked.remove(id).is_some()
+            || self
+                .dead
+                .remove(id)
+                .or_else(|| self.forwarding.remove(id))
+                .inspect(|_| _ = self.deliveries.remove(id))
+                .is_some()
+            || len().is_some_and(|len| self.dequeue(id, len).is_some());
+        if let Some((next, priority)) = self.held.as_mut().and_then(|held| held.forget(id)) {
+            self.enter_lane(next, priority);
+        }
+        was_here
     }
 
     /// Gives a waiting message to a consumer, and says how often it has been delivered before.
@@ -281,14 +366,20 @@ impl Backlog {
     pub fn put_back(&mut self, id: MessageId, cause: Option<Cause>) {
         match (self.unacked.remove(id), cause) {
             (Some(_), Some(cause)) => _ = self.dead.insert(id, cause),
-            (Some(it), None) => self.enqueue(id, it.priority, it.len, it.deliveries),
+            (Some(it), None) => {
+                self.enter_line(id, it.priority);
+                self.count_in(id, it.len, it.deliveries);
+            }
             (None, _) => {}
         }
     }
 
     pub(super) fn mark_dead(&mut self, id: MessageId, len: u32, cause: Cause) {
-        if self.dequeue(id, len).is_some() {
-            self.dead.insert(id, cause);
+        let Some((_, deliveries)) = self.dequeue(id, len) else { return };
+        self.dead.insert(id, cause);
+        // A scheduled message's count says how far it has got.
+        if cause == Cause::Due && deliveries > 0 {
+            self.deliveries.insert(id, deliveries);
         }
     }
 
@@ -310,12 +401,21 @@ impl Backlog {
     /// Gives back the memory that a burst needed.
     pub fn tidy(&mut self) {
         if self.is_empty() {
-            self.deadlines = BinaryHeap::new();
+            (self.deadlines, self.held) = Default::default();
+        }
+    }
+
+    /// Makes a message ready, unless an older one has its key.
+    #[inline]
+    fn enter_line(&mut self, id: MessageId, priority: u8) {
+        match &mut self.held {
+            Some(held) if held.order.is_behind(id) => held.insert(id, priority, None),
+            _ => self.enter_lane(id, priority),
         }
     }
 
     #[inline]
-    fn enqueue(&mut self, id: MessageId, priority: u8, len: u32, deliveries: u32) {
+    fn enter_lane(&mut self, id: MessageId, priority: u8) {
         let lane = (priority, id.is_persistent());
         let index = self.lanes.iter().take_while(|(other, _)| *other > lane).count();
         if self.lanes.get(index).is_none_or(|(other, _)| *other != lane) {
@@ -323,6 +423,27 @@ impl Backlog {
             self.lanes.insert(index, (lane, IdMap::default()));
         }
         self.lanes[index].1.insert(id, ());
+    }
+
+    /// Gives the priority of a message that was ready.
+    #[inline]
+    fn leave_lane(&mut self, id: MessageId) -> Option<u8> {
+        let index = self.lanes.iter_mut().position(|(_, lane)| lane.remove(id).is_some())?;
+        let ((priority, _), ref lane) = self.lanes[index];
+        if lane.is_empty() {
+            self.lanes.remove(index);
+        }
+        Some(priority)
+    }
+
+    /// Gives the priority of a message that was ready or held.
+    #[inline]
+    fn leave_line(&mut self, id: MessageId) -> Option<u8> {
+        self.leave_lane(id).or_else(|| self.held.as_mut()?.remove(id))
+    }
+
+    #[inline]
+    fn count_in(&mut self, id: MessageId, len: u32, deliveries: u32) {
         (self.waiting, self.waiting_bytes) = (self.waiting + 1, self.waiting_bytes + u64::from(len));
         if deliveries > 0 {
             self.deliveries.insert(id, deliveries);
@@ -332,11 +453,7 @@ impl Backlog {
     /// Gives the message's priority, and its deliveries so far.
     #[inline]
     fn dequeue(&mut self, id: MessageId, len: u32) -> Option<(u8, u32)> {
-        let index = self.lanes.iter_mut().position(|(_, lane)| lane.remove(id).is_some())?;
-        let ((priority, _), ref lane) = self.lanes[index];
-        if lane.is_empty() {
-            self.lanes.remove(index);
-        }
+        let priority = self.leave_line(id)?;
         (self.waiting, self.waiting_bytes) = (self.waiting - 1, self.waiting_bytes - u64::from(len));
         Some((priority, self.deliveries.remove(id).unwrap_or(0)))
     }

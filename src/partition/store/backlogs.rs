@@ -15,7 +15,8 @@ use crate::catalog::DurableId;
 use crate::catalog::Tally;
 use crate::context::index_by;
 use crate::log::{Log, Place};
-use crate::message::stored::MessageId;
+use crate::message::schedule::Schedule;
+use crate::message::stored::{Due, MessageId};
 use crate::message::{IdMap, Message};
 use crate::time::Time;
 
@@ -170,6 +171,18 @@ impl Backlogs {
         }
     }
 
+    /// Takes a scheduled message that is due out of line.
+    pub fn mark_due(&mut self, key: BacklogKey, id: MessageId) {
+        self.mark_dead(key, id, Cause::Due);
+    }
+
+    /// Has a scheduled message that its target has refused wait again. A restart forgets that, and tries at once.
+    pub fn put_off(&mut self, key: BacklogKey, id: MessageId, due: Due) {
+        if let Some(body) = self.bodies.get(id) {
+            self.all[key.index()].put_off(id, body.len, due);
+        }
+    }
+
     /// Applies a message's record, which may be a copy that replaces an earlier one.
     #[inline]
     pub(super) fn add(&mut self, log: &mut Log, Kept { id, holders, message, .. }: &Kept<'_>, place: Option<Place>) {
@@ -190,6 +203,12 @@ impl Backlogs {
             } else {
                 self[key].add(*id, body.len, holder);
                 body.add_holder(holder.durable.is_some(), key);
+                if holder.durable == Some(DurableId::SCHEDULED) {
+                    Schedule::of(*message)
+                        .and_then(|it| it.id)
+                        .into_iter()
+                        .for_each(|it| self[key].schedule_as(*id, it));
+                }
             }
         }
         self.bodies.insert(*id, body);

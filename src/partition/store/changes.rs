@@ -18,6 +18,7 @@ use super::timeline::Timeline;
 use crate::catalog::stream::StreamId;
 use crate::catalog::{Change, DurableId};
 use crate::log::{BLOCK, DiskError, Log, Place, RECORD_HEAD, Room};
+use crate::message::schedule::Schedule;
 use crate::message::stored::{Claim, DedupeKey, LastValue, MessageId, PublishResult, Refusal};
 use crate::message::{MessageRef, SharedMessage};
 use crate::sabotage::Sabotage;
@@ -63,6 +64,8 @@ pub struct Arrival<'a> {
     pub claim: Option<Claim>,
     pub key: Option<DedupeKey>,
     pub holders: &'a [Holder],
+    /// The scheduled message that is to be removed in the same step.
+    pub replaces: Option<MessageId>,
 }
 
 impl Deref for Store {
@@ -81,10 +84,10 @@ impl DerefMut for Store {
     }
 }
 
-/// A queue message goes to one receiver, so it is nobody else's last value.
+/// A queue message goes to one receiver, so it is nobody else's last value. A scheduled one is none until it is due.
 #[inline]
 fn is_last_value(message: &MessageRef<'_>) -> bool {
-    message.choices().is_latest() && !message.choices().is_queue()
+    message.choices().is_latest() && !message.choices().is_queue() && Schedule::of(**message).is_none()
 }
 
 impl Store {
@@ -182,6 +185,16 @@ impl Store {
         Some((claim.and_then(|claim| self.producers.recall(claim)).or(by_key.map(Ok))?, by_key.is_some()))
     }
 
+    /// Does the same for a letter, which its source sends again however long it has been stopped.
+    pub fn recall_letter(&self, key: DedupeKey) -> Option<PublishResult> {
+        self.keys.recall(Time(0), key).map(|backlogs| Ok(backlogs as u32))
+    }
+
+    /// Keeps the keys that are known until then, whatever their windows.
+    pub fn keep_keys_until(&mut self, time: Time) {
+        (self.keys.kept_until, self.stream_keys.kept_until) = (time, time);
+    }
+
     /// Makes a refusal final, also if the message is sent again.
     pub fn refuse(&mut self, claim @ &Claim { producer, floor, .. }: &Claim, refusal: Refusal) {
         self.apply_unlogged(&Record::Outcomes { producer, floor, runs: vec![Run::of(claim, Err(refusal))] });
@@ -247,15 +260,19 @@ impl Store {
             && backlog.waiting_bytes() as usize + resident::OVERHEAD * backlog.len() + size <= spare / 4
     }
 
-    /// Puts a message in all its holders' backlogs. A persistent one is safe once the log's end is committed.
+    /// Puts a message in all its holders' backlogs. Gives its ID, and the position from whose commit on it counts.
     #[inline]
-    pub fn keep(&mut self, now: Time, arrival: &Arrival<'_>) -> MessageId {
-        let &Arrival { message, is_persistent, claim, key, holders } = arrival;
-        let (id, publisher) = (self.ids.take(is_persistent), message.publisher);
+    pub fn keep(&mut self, now: Time, arrival: &Arrival<'_>) -> (MessageId, u64) {
+        let &Arrival { message, is_persistent, claim, key, holders, replaces } = arrival;
+        let (id, publisher, key) = (self.ids.take(is_persistent), message.publisher, key.map(|key| (key, now)));
         self.timeline.note(now, id);
-        let record =
-            Record::Message(Kept { id, publisher, claim, key: key.map(|key| (key, now)), holders, message: **message });
+        let record = Record::Message(Kept { id, publisher, claim, key, replaces, holders, message: **message });
         if !is_persistent {
+            // This record does not go to the log, which must still hear of a message that it has.
+            let logged = replaces.filter(|&it| self.backlogs.place(it).is_some());
+            logged
+                .iter()
+                .for_each(|&it| self.append_in_time(&Record::Removed(Some(DurableId::SCHEDULED), vec![it].into())));
             self.apply_unlogged(&record);
             if !holders.is_empty() {
                 let (mut backlogs, mut deadline) = (SmallVec::new(), None);
@@ -268,7 +285,7 @@ impl Store {
                     self.backlogs.resident.note_terms(id, holders);
                 }
             }
-            return id;
+            return (id, logged.map_or(0, |_| self.log.end()));
         }
         self.log_refusals(claim);
         if is_last_value(message) {
@@ -276,7 +293,7 @@ impl Store {
             self.commit(&Record::LastValue { publisher, deadline, message: **message });
         }
         self.commit(&record);
-        id
+        (id, self.log.end())
     }
 
     /// Logs a transient message with the backlogs that still hold it, if there is room, which frees its memory.
@@ -286,13 +303,21 @@ impl Store {
         let holder = |&key: &BacklogKey| {
             let backlog = self.backlogs.get(key)?;
             let (priority, deadline) = self.backlogs.resident.terms_of(id, backlog.durable());
-            Some(Holder { durable: backlog.durable(), priority, deadline, deliveries: backlog.deliveries(id)? })
+            let (deliveries, due, order_key) = (backlog.deliveries(id)?, backlog.due(id), backlog.order_key(id));
+            Some(Holder { durable: backlog.durable(), priority, deadline, deliveries, due, order_key })
         };
         let holders: SmallVec<[Holder; 4]> = resident.backlogs.iter().filter_map(holder).collect();
         let room = self.log.room_to_publish(now, Kept::size(holders.len(), *message));
         if room == Room::Ready {
-            let kept =
-                Kept { id, publisher: message.publisher, claim: None, key: None, holders: &holders, message: *message };
+            let kept = Kept {
+                id,
+                publisher: message.publisher,
+                claim: None,
+                key: None,
+                replaces: None,
+                holders: &holders,
+                message: *message,
+            };
             self.commit(&Record::Message(kept));
         }
         room
@@ -350,6 +375,15 @@ impl Store {
             }
         });
         self.apply_unlogged(&Record::Counted(durable, count, ids.into()));
+    }
+
+    /// Has some of a backlog's waiting messages wait until a time.
+    pub fn delay(&mut self, key: BacklogKey, until: Time, ids: &[MessageId]) {
+        let durable = self.backlogs[key].durable();
+        self.log_for_logged(key, ids, |store, logged| {
+            store.append_in_time(&Record::Delayed(durable, until, logged.into()))
+        });
+        self.apply_unlogged(&Record::Delayed(durable, until, ids.into()));
     }
 
     /// Calls `log` with those of the messages that the log has, if there are any.

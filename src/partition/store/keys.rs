@@ -33,11 +33,13 @@ pub struct Keys {
     order: VecDeque<(DedupeKey, Time)>,
     /// How many keys have left `order`, so that a checkpoint can keep its place in it.
     expired: usize,
+    /// No key is forgotten for its age before this time.
+    pub kept_until: Time,
 }
 
 impl Keys {
     pub fn new(window: Duration) -> Self {
-        Self { window, known: HashMap::default(), order: VecDeque::new(), expired: 0 }
+        Self { window, known: HashMap::default(), order: VecDeque::new(), expired: 0, kept_until: Time(0) }
     }
 
     /// Gives the outcome of the message that had this key within the window.
@@ -58,7 +60,9 @@ impl Keys {
     pub fn expire(&mut self, now: Time) {
         for _ in 0..STEP {
             let is_over = self.order.len() > MAX_KEYS;
-            let Some(&(key, at)) = self.order.front().filter(|(_, at)| is_over || *at + self.window <= now) else {
+            let Some(&(key, at)) =
+                self.order.front().filter(|(_, at)| is_over || self.kept_until.max(*at + self.window) <= now)
+            else {
                 return;
             };
             self.order.pop_front();

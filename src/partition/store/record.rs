@@ -9,7 +9,7 @@ use super::streams::{Appended, StreamRecord};
 use crate::address::{Address, Pattern};
 use crate::catalog::stream::StreamId;
 use crate::catalog::{Change, Concerns, Definition, Durable, DurableId, DurableName, Setting, SettingName};
-use crate::message::stored::{Claim, DedupeKey, LossCounts, MessageId, Refusal};
+use crate::message::stored::{Claim, DedupeKey, Due, LossCounts, MessageId, OrderKey, Refusal};
 use crate::message::varint::{number, put, put_all, put_text, rest, start, text};
 use crate::message::{ClientId, ConnectionId, Message, MessageRef, Reader};
 use crate::time::{Reading, Time};
@@ -35,9 +35,12 @@ const CHECKPOINTED: u8 = 18;
 const STREAM: u8 = 19;
 const STREAM_KEYS: u8 = 20;
 const UNTOLD: u8 = 21;
+const DELAYED: u8 = 22;
 
 const HAS_CLAIM: u8 = 1;
 const HAS_KEY: u8 = 2;
+const HAS_HOLDS: u8 = 4;
+const REPLACES: u8 = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record<'a> {
@@ -47,6 +50,8 @@ pub enum Record<'a> {
     Removed(Option<DurableId>, Cow<'a, [MessageId]>),
     /// They have been delivered this many times from there.
     Counted(Option<DurableId>, u32, Cow<'a, [MessageId]>),
+    /// They wait there until this time, by the broker's clock.
+    Delayed(Option<DurableId>, Time, Cow<'a, [MessageId]>),
     /// What became of some of a producer's messages. It will not send those below `floor` again.
     Outcomes {
         producer: ClientId,
@@ -107,24 +112,28 @@ pub struct Kept<'a> {
     pub publisher: ConnectionId,
     pub claim: Option<Claim>,
     pub key: Option<(DedupeKey, Time)>,
+    /// The scheduled message that is removed by this one, which is its successor or is itself as it fires.
+    pub replaces: Option<MessageId>,
     pub holders: &'a [Holder],
     pub message: Message<'a>,
 }
 
 /// A backlog's hold on a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Holder {
     /// `None` is the queue of the message's subject.
     pub durable: Option<DurableId>,
     pub priority: u8,
     pub deadline: Option<Time>,
     pub deliveries: u32,
+    pub due: Option<Due>,
+    pub order_key: Option<OrderKey>,
 }
 
 impl Kept<'_> {
     /// The most that a message's record takes.
     pub fn size(holders: usize, message: Message<'_>) -> usize {
-        96 + 26 * holders + message.as_bytes().len()
+        104 + 45 * holders + message.as_bytes().len()
     }
 }
 
@@ -171,12 +180,16 @@ fn ids(reader: &mut Reader<'_>) -> Option<Cow<'static, [MessageId]>> {
 }
 
 impl<'a> Record<'a> {
-    /// Gives the address of the message that it holds, if it holds one.
-    pub fn address(&self) -> Option<Address<'a>> {
+    /// Gives the message of a backlog, or the last value, that it holds.
+    pub fn message(&self) -> Option<Message<'a>> {
         match self {
-            Self::Message(Kept { message, .. }) | Self::LastValue { message, .. } => Some(message.address()),
+            Self::Message(Kept { message, .. }) | Self::LastValue { message, .. } => Some(*message),
             _ => None,
         }
+    }
+
+    pub fn address(&self) -> Option<Address<'a>> {
+        self.message().map(Message::address)
     }
 
     /// Gives what the record means to a single node, which keeps no roster and no transient definitions of a cluster's log.
@@ -206,6 +219,7 @@ impl<'a> Record<'a> {
             Self::Message(kept) => return kept.encode(head),
             Self::Removed(durable, ids) => put_ids(head, REMOVED, &[number_of(*durable)], ids),
             Self::Counted(durable, count, ids) => put_ids(head, COUNTED, &[number_of(*durable), (*count).into()], ids),
+            Self::Delayed(durable, until, ids) => put_ids(head, DELAYED, &[number_of(*durable), until.0], ids),
             Self::Outcomes { producer, floor, runs } => {
                 head.push(OUTCOMES);
                 head.extend(producer.0);
@@ -293,6 +307,7 @@ impl<'a> Record<'a> {
             }
             REMOVED => Self::Removed(backlog(reader)?, ids(reader)?),
             COUNTED => Self::Counted(backlog(reader)?, number(reader)?, ids(reader)?),
+            DELAYED => Self::Delayed(backlog(reader)?, Time(number(reader)?), ids(reader)?),
             OUTCOMES => {
                 Self::Outcomes { producer: ClientId(reader.array()?), floor: number(reader)?, runs: rest(reader, run)? }
             }
@@ -344,13 +359,38 @@ fn run(reader: &mut Reader<'_>) -> Option<Run> {
     Some(Run { first, last, result })
 }
 
+impl Holder {
+    fn put_holds(&self, out: &mut Vec<u8>) {
+        let (kind, time) = match self.due {
+            None => (0, None),
+            Some(Due::After(time)) => (1, Some(time)),
+            Some(Due::At(time)) => (2, Some(time)),
+        };
+        out.push(kind | self.order_key.map_or(0, |_| 4));
+        time.into_iter().for_each(|time| put(out, time.0));
+        self.order_key.iter().for_each(|key| out.extend_from_slice(&key.0));
+    }
+}
+
+fn holds(reader: &mut Reader<'_>) -> Option<(Option<Due>, Option<OrderKey>)> {
+    let kind = reader.u8()?;
+    let due = match kind & 3 {
+        0 => None,
+        1 => Some(Due::After(Time(number(reader)?))),
+        _ => Some(Due::At(Time(number(reader)?))),
+    };
+    Some((due, if kind & 4 == 0 { None } else { Some(OrderKey(reader.array()?)) }))
+}
+
 impl<'a> Kept<'a> {
     #[inline]
     fn encode(&self, head: &mut Vec<u8>) -> &'a [u8] {
         head.push(MESSAGE);
         head.extend_from_slice(&self.id.0.to_le_bytes());
         head.extend_from_slice(&self.publisher.0.to_le_bytes());
-        head.push(self.claim.map_or(0, |_| HAS_CLAIM) | self.key.map_or(0, |_| HAS_KEY));
+        let has_holds = self.holders.iter().any(|it| it.due.is_some() || it.order_key.is_some());
+        let parts = self.claim.map_or(0, |_| HAS_CLAIM) | self.key.map_or(0, |_| HAS_KEY);
+        head.push(parts | self.replaces.map_or(0, |_| REPLACES) | if has_holds { HAS_HOLDS } else { 0 });
         if let Some(Claim { producer, sequence, floor }) = self.claim {
             head.extend_from_slice(&producer.0);
             put(head, sequence);
@@ -360,12 +400,16 @@ impl<'a> Kept<'a> {
             head.extend_from_slice(&key.0);
             put(head, at.0);
         }
+        self.replaces.iter().for_each(|id| head.extend_from_slice(&id.0.to_le_bytes()));
         put(head, self.holders.len() as u64);
         for holder in self.holders {
             put(head, number_of(holder.durable));
             head.push(holder.priority);
             put(head, holder.deadline.map_or(0, |deadline| deadline.0));
             put(head, holder.deliveries.into());
+            if has_holds {
+                holder.put_holds(head);
+            }
         }
         self.message.as_bytes()
     }
@@ -389,11 +433,14 @@ impl<'a> Kept<'a> {
         if parts & HAS_KEY != 0 {
             key = Some((DedupeKey(reader.array()?), Time(number(reader)?)));
         }
+        let replaces = if parts & REPLACES == 0 { None } else { Some(MessageId(reader.u64()?)) };
         for _ in 0..number::<usize>(reader)? {
-            let (durable, priority) = (backlog(reader)?, reader.u8()?);
-            on_holder(Holder { durable, priority, deadline: deadline(reader)?, deliveries: number(reader)? });
+            let (durable, priority, deadline, deliveries) =
+                (backlog(reader)?, reader.u8()?, deadline(reader)?, number(reader)?);
+            let (due, order_key) = if parts & HAS_HOLDS == 0 { (None, None) } else { holds(reader)? };
+            on_holder(Holder { durable, priority, deadline, deliveries, due, order_key });
         }
-        Some(Self { id, publisher, claim, key, holders: &[], message: Message::framed(reader.rest())? })
+        Some(Self { id, publisher, claim, key, replaces, holders: &[], message: Message::framed(reader.rest())? })
     }
 }
 
@@ -413,10 +460,10 @@ mod tests {
         fn every_record_reads_back_within_its_stated_size(big in 1..u64::MAX, small: u32, id: [u8; 16], text in "[a-z]{1,9}") {
             let (durable, ids, mut encoded) = (DurableId(big), [MessageId(big), MessageId(3)], Vec::new());
             let message = Draft::new(Subject::new(&text).unwrap(), &id).encode(&mut encoded);
-            let holder = Holder { durable: Some(durable), priority: id[0], deadline: Some(Time(big)), deliveries: small };
-            let holders = [holder, Holder { durable: None, deadline: None, ..holder }];
+            let holder = Holder { durable: Some(durable), priority: id[0], deadline: Some(Time(big)), deliveries: small, due: Some(Due::At(Time(big))), order_key: OrderKey::new(&id) };
+            let holders = [holder, Holder { durable: None, deadline: None, due: Some(Due::After(Time(big))), order_key: None, ..holder }];
             let claim = Some(Claim { producer: ClientId(id), sequence: big, floor: big / 2 });
-            let kept = Kept { id: ids[0], publisher: ConnectionId(big), claim, key: Some((DedupeKey(id), Time(big))), holders: &holders, message };
+            let kept = Kept { id: ids[0], publisher: ConnectionId(big), claim, key: Some((DedupeKey(id), Time(big))), replaces: Some(ids[1]), holders: &holders, message };
             let run = Run { first: big, last: big + 1, result: Ok(small) };
             let name = DurableName { user: "guest".into(), name: text.as_str().into() };
             let declared = Arc::new(Durable { id: durable, name, pattern: Pattern::new(&text).unwrap() });
@@ -433,6 +480,7 @@ mod tests {
                 (Record::Message(kept), Kept::size(2, message)),
                 (Record::Message(Kept { claim: None, key: None, holders: &[], ..kept }), Kept::size(0, message)),
                 (Record::Removed(None, ids[..].into()), 99),
+                (Record::Delayed(None, Time(big), ids[..].into()), 99),
                 (Record::Counted(Some(durable), small, ids[..].into()), 99),
                 (Record::Outcomes { producer: ClientId(id), floor: big, runs: vec![run, Run { result: Err(Refusal::DiskFull), ..run }] }, 32 + 2 * Run::BYTES),
                 (Record::Keys(vec![Sighting { key: DedupeKey(id), at: Time(big), outcome: big }]), 1 + Sighting::BYTES),

@@ -73,8 +73,9 @@ impl Store {
         holders.clear();
         holders.extend(kept.holders.iter().filter_map(|holder| {
             let key = self.backlogs.holder_of(holder.durable, kept.id)?;
-            Some(Holder { deliveries: self.backlogs[key].deliveries(kept.id)?, ..*holder })
+            let backlog = &self.backlogs[key];
+            Some(Holder { deliveries: backlog.deliveries(kept.id)?, due: backlog.due(kept.id), ..*holder })
         }));
-        Some(Record::Message(Kept { claim: None, key: None, holders, ..kept }))
+        Some(Record::Message(Kept { claim: None, key: None, replaces: None, holders, ..kept }))
     }
 }

@@ -13,7 +13,7 @@ use super::record::{Record, Unreported, name_of};
 use super::streams::{StoredStreams, StreamRecord};
 use crate::catalog::{Catalog, Change, Concerns, DurableId};
 use crate::log::{Log, Place};
-use crate::message::stored::MessageId;
+use crate::message::stored::{Due, MessageId};
 use crate::time::Reading;
 use crate::time::Time;
 
@@ -80,6 +80,9 @@ impl State {
                     self.keys.note(Sighting { key, at, outcome: backlogs.into() }, at);
                 }
                 self.backlogs.add(log, kept, place);
+                if let Some(id) = kept.replaces {
+                    self.for_each_held(Some(DurableId::SCHEDULED), &[id], |all, key, id| all.remove(log, key, id));
+                }
             }
             Record::Removed(durable, ids) => self.for_each_held(*durable, ids, |all, key, id| all.remove(log, key, id)),
             Record::Counted(durable, count, ids) => {
@@ -93,6 +96,9 @@ impl State {
     fn apply_other(&mut self, log: &mut Log, record: &Record<'_>, place: Option<Place>) {
         match record {
             Record::Message(_) | Record::Removed(..) | Record::Counted(..) => unreachable!("`apply` has done it"),
+            Record::Delayed(durable, until, ids) => {
+                self.for_each_held(*durable, ids, |all, key, id| all[key].delay(id, Due::After(*until)));
+            }
             Record::Outcomes { producer, floor, runs } => self.producers.merge(*producer, *floor, runs.iter().copied()),
             Record::Keys(sightings) => sightings.iter().for_each(|&sighting| self.keys.note(sighting, sighting.at)),
             Record::StreamKeys(sightings) => sightings.iter().for_each(|&it| self.stream_keys.note(it, Time(0))),

@@ -78,6 +78,8 @@ fn code_of(refusal: stored::Refusal) -> ErrorCode {
         stored::Refusal::OverMaxBytes => ErrorCode::TOO_LARGE,
         stored::Refusal::DiskFull => ErrorCode::DISK_FULL,
         stored::Refusal::TooManyQueues | stored::Refusal::OutOfWindow | stored::Refusal::ByStream => ErrorCode::LIMIT,
+        stored::Refusal::TooLate | stored::Refusal::KeyTooLong | stored::Refusal::TooManyScheduled => ErrorCode::LIMIT,
+        stored::Refusal::BadDelay | stored::Refusal::BadTime | stored::Refusal::TwoTimes => ErrorCode::BAD_MESSAGE,
         stored::Refusal::NotOnChannels => ErrorCode::BAD_ADDRESS,
     }
 }

@@ -9,7 +9,9 @@ use super::handshake::Options;
 use crate::address::{Address, Subject, quote};
 use crate::broker::StreamHandle;
 use crate::mesh::AckMode;
-use crate::message::{Choices, Draft, Headers, Message, MessageRef, REPLY_HEADER, SUBJECT_HEADER, choice_headers};
+use crate::message::{
+    Choices, Draft, Headers, Message, MessageRef, REPLY_HEADER, SUBJECT_HEADER, choice_headers, schedule,
+};
 use crate::protocol::conversation::{Call, Scratch, Stop};
 use crate::protocol::jetstream::{self, JetStream};
 use crate::wire::nats::subject::Invalid;
@@ -43,6 +45,12 @@ pub fn publish(
     let (is_for_api, mut stored_request, mut is_for_stream) = (jetstream::is_request(publish.subject), None, false);
     *is_asking |= draft.reply.is_some();
     if draft.reply.is_some() && !is_for_api {
+        // A stream cannot answer for a message that it gets later. The schedule does, and must then not lose it.
+        if draft.headers.fields().any(|(name, _)| schedule::is_header(name))
+            && StreamHandle(broker).takes_requests(draft.address)
+        {
+            draft.choices = draft.choices.with_persistent(true);
+        }
         if draft.choices.is_persistent() {
             // The reply is the broker's acknowledgement, so no receiver may answer it too.
             let request = Draft { reply: draft.reply.take(), ..Draft::new(draft.address, &[]) };

@@ -1,0 +1,22 @@
+//! Finds the order key of a message to a subject, for backlogs and for streams' consumers.
+
+use crate::address::Address;
+use crate::config::{OrderBy, Rules};
+use crate::message::stored::OrderKey;
+use crate::message::{Message, ORDER_KEY_HEADER};
+
+/// The message's own key comes before the policy's. That may be a word of the subject only `with_words`.
+#[inline]
+pub fn order_key_of(rules: &Rules, message: Message<'_>, with_words: bool) -> Option<OrderKey> {
+    let in_header = |wanted: &str| {
+        let mut named = message.headers().fields().filter(|(name, _)| wanted.as_bytes().eq_ignore_ascii_case(name));
+        OrderKey::new(named.next()?.1)
+    };
+    in_header(ORDER_KEY_HEADER).or_else(|| match (rules.order_by.as_ref()?, message.address()) {
+        (OrderBy::Header(name), _) => in_header(name),
+        (OrderBy::Word(number), Address::Subject(subject)) if with_words => {
+            OrderKey::new(subject.words().nth(number.get() - 1)?)
+        }
+        (OrderBy::Word(_), _) => None,
+    })
+}

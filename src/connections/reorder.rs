@@ -24,8 +24,9 @@ const MAX_SPARE_LANES: usize = 4;
 const TICKS_UNLINKED: u8 = 2;
 /// The same if it has one. The release may then be waiting for an election, which has to be given its time.
 const TICKS_LINKED: u8 = 20;
-/// For how many ticks it is remembered how far a publisher has been let through.
-const TICKS_REMEMBERED: u8 = 30;
+/// For how many ticks it is remembered how far a publisher has been let through. A broken channel may still deliver
+/// for two timeouts, which can be a minute each.
+const TICKS_REMEMBERED: u8 = 250;
 
 /// Whom a held message is for.
 #[derive(Clone, Copy)]

@@ -178,8 +178,16 @@ impl Engine {
     }
 
     /// Gives a message from a backlog its disposition. Only the first disposition of a message counts.
+    ///
+    /// [`Disposition::Working`] leaves the message unsettled, and is dropped while there is no connection.
     #[inline]
     pub fn settle(&mut self, subscription: SubscriptionId, message: u64, disposition: Disposition) {
+        if disposition == Disposition::Working {
+            if self.is_online() && self.subscriptions.is_unsettled(subscription, message) {
+                self.outgoing.dispositions.report_working(subscription, message);
+            }
+            return;
+        }
         match self.subscriptions.settle(subscription, message, disposition) {
             Some(true) if !self.is_closed() => {
                 self.outgoing.dispositions.push(Settlement { subscription, disposition, message })

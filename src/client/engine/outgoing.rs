@@ -7,8 +7,8 @@
 //!                   settled^                    sent^      published^
 //! ```
 //!
-//! A transient message is never sent twice. Persistent messages and dispositions are sent again until the broker
-//! confirms them.
+//! A transient message is never sent twice. Persistent messages, acknowledgements and rejections are sent again
+//! until the broker confirms them.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -188,8 +188,7 @@ impl Outgoing {
     pub fn start_connection(&mut self, first: &[u8]) {
         self.connection_start = self.sent;
         let waiting = mem::replace(&mut self.buffer, first.to_vec());
-        self.dispositions.rewind();
-        self.dispositions.encode(&mut self.buffer);
+        self.dispositions.encode_again(&mut self.buffer);
         self.unanswered.to_resend().for_each(|frame| self.buffer.extend_from_slice(frame));
         let mut rest = &waiting[..];
         while let Ok(Some(head)) = Head::peek(rest) {

@@ -307,11 +307,16 @@ impl Subscriptions {
         let entry = self.entries.get_mut(&id)?;
         *entry.received.get_mut(&message).filter(|earlier| earlier.is_none())? = Some(disposition);
         entry.in_progress.take_if(|in_progress| *in_progress == message);
-        if disposition == Disposition::Retry {
+        if !disposition.is_final() {
             // The message is forgotten, so that its redelivery is not hidden.
             entry.received.remove(&message);
         }
         Some(!entry.is_cut_off)
+    }
+
+    /// Whether a message has arrived and has no disposition yet, on a subscription that the broker still knows.
+    pub fn is_unsettled(&self, id: SubscriptionId, message: u64) -> bool {
+        self.entries.get(&id).is_some_and(|entry| !entry.is_cut_off && entry.received.get(&message) == Some(&None))
     }
 
     /// Forgets a message whose disposition the broker has committed, since it will not be sent again.

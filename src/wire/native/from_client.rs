@@ -149,8 +149,15 @@ impl<'a> ClientFrame<'a> {
 
     fn decode_settle(reader: &mut Reader<'a>) -> Option<Self> {
         let id = reader.u32()?;
-        let disposition = *[Disposition::Ack, Disposition::Retry, Disposition::Reject, Disposition::Unseen]
-            .get(usize::from(reader.u8()?))?;
+        let disposition = match reader.u8()? {
+            0 => Disposition::Ack,
+            1 => Disposition::Retry,
+            2 => Disposition::Reject,
+            3 => Disposition::Unseen,
+            4 => Disposition::RetryAfter(reader.u32()?),
+            5 => Disposition::Working,
+            _ => return None,
+        };
         let (messages, _) = reader.take(reader.rest().len() / 8 * 8)?.as_chunks();
         Some(Self::Settle { id, disposition, messages })
     }
@@ -171,7 +178,7 @@ impl<'a> ClientFrame<'a> {
             }),
             Self::Settle { id, disposition, messages } => frame(out, SETTLE, |out| {
                 out.extend(id.to_le_bytes());
-                out.push(*disposition as u8);
+                put_disposition(out, *disposition);
                 out.extend_from_slice(messages.as_flattened());
             }),
             Self::Forget { token, kind, filter } => {
@@ -186,6 +193,20 @@ impl<'a> ClientFrame<'a> {
             Self::Gap { count } => frame(out, GAP, |out| out.extend(count.to_le_bytes())),
             Self::Heartbeat => frame(out, HEARTBEAT, |_| ()),
         }
+    }
+}
+
+fn put_disposition(out: &mut Vec<u8>, disposition: Disposition) {
+    match disposition {
+        Disposition::Ack => out.push(0),
+        Disposition::Retry => out.push(1),
+        Disposition::Reject => out.push(2),
+        Disposition::Unseen => out.push(3),
+        Disposition::RetryAfter(millis) => {
+            out.push(4);
+            out.extend(millis.to_le_bytes());
+        }
+        Disposition::Working => out.push(5),
     }
 }
 

@@ -34,6 +34,28 @@ fn frames_have_the_documented_bytes() {
 }
 
 #[test]
+fn dispositions_have_the_documented_bytes() {
+    let documented: [(Disposition, &[u8]); 6] = [
+        (Disposition::Ack, b"\0"),
+        (Disposition::Retry, b"\x01"),
+        (Disposition::Reject, b"\x02"),
+        (Disposition::Unseen, b"\x03"),
+        (Disposition::RetryAfter(258), b"\x04\x02\x01\0\0"),
+        (Disposition::Working, b"\x05"),
+    ];
+    for (disposition, bytes) in documented {
+        let (frame, mut out) = (ClientFrame::Settle { id: 1, disposition, messages: &[[7; 8]] }, Vec::new());
+        frame.encode(&mut out);
+        let body = [&b"\x01\0\0\0"[..], bytes, &[7; 8]].concat();
+        assert_eq!(whole(&out), (0x08, &body[..]));
+        assert_eq!(ClientFrame::decode(0x08, &body), Ok(frame));
+    }
+    for body in [&b"\x01\0\0\0\x06"[..], b"\x01\0\0\0\x04", b"\x01\0\0\0\x04\x07\0\0\0\0\0\0\0"] {
+        assert_eq!(ClientFrame::decode(0x08, body), Err(FrameError::Malformed(0x08)));
+    }
+}
+
+#[test]
 fn a_hello_may_carry_fields_from_a_later_version() {
     let frame = ClientFrame::decode(0x01, b"\x01\0\x09\0\0\0\0\0\x63\x01\0?\x01\x02\0me");
     assert_eq!(frame, Ok(ClientFrame::Hello(Hello { max_version: 9, name: Some("me"), ..Hello::default() })));
@@ -59,6 +81,8 @@ proptest! {
             ClientFrame::Unsubscribe { id, give_back: option.is_some() },
             ClientFrame::Store { sequence: id.into(), floor: 3, message: bytes },
             ClientFrame::Settle { id, disposition: Disposition::Reject, messages: &[[1; 8], [2; 8]] },
+            ClientFrame::Settle { id, disposition: Disposition::RetryAfter(!id), messages: &[[1; 8], [2; 8]] },
+            ClientFrame::Settle { id, disposition: Disposition::Working, messages: &[[1; 8]] },
             ClientFrame::Gap { count: id },
             ClientFrame::Forget { token: id, kind: FilterKind::ExactPattern, filter: bytes },
             ClientFrame::ListDurables { token: id },

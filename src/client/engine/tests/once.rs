@@ -49,10 +49,30 @@ fn a_message_is_shown_once_until_its_acknowledgement_is_committed_unless_it_is_r
     rig.cut();
 
     rig.accept();
-    assert_eq!(rig.sent(), ["subscribe a", "Ack [1]", "Retry [3]"]);
+    assert_eq!(rig.sent(), ["subscribe a", "Ack [1]"]);
     (1..=3).for_each(|message| rig.hear_kept(id, message));
     assert_eq!(rig.drain(id), [[3]]);
     assert_eq!(rig.sent(), ["Ack [1]"]);
+}
+
+#[test]
+fn a_delayed_retry_shows_the_message_again_and_a_report_of_work_leaves_it_unsettled() {
+    let mut rig = Rig::online(Options::new());
+    let id = rig.subscribe("a");
+    (1..=2).for_each(|message| rig.hear_kept(id, message));
+    assert_eq!(rig.drain(id), [[1], [2]]);
+    rig.engine.settle(id, 1, Disposition::RetryAfter(250));
+    [1, 2, 2, 3].into_iter().for_each(|message| rig.engine.settle(id, message, Disposition::Working));
+    assert_eq!(rig.sent(), ["Working [2]", "RetryAfter(250) [1]"]);
+    rig.engine.settle(id, 2, Disposition::Working);
+    rig.cut();
+
+    rig.accept();
+    assert_eq!(rig.sent(), ["subscribe a"]);
+    (1..=2).for_each(|message| rig.hear_kept(id, message));
+    assert_eq!(rig.drain(id), [[1]]);
+    rig.engine.settle(id, 2, Disposition::Ack);
+    assert_eq!(rig.sent(), ["Ack [2]"]);
 }
 
 #[test]

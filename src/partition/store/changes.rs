@@ -222,6 +222,16 @@ impl Store {
         self.stream_keys.recall(now, key)
     }
 
+    /// Does the same for a letter, which its source sends again however long it has been stopped.
+    pub fn recall_letter_in_stream(&self, key: DedupeKey) -> Option<u64> {
+        self.stream_keys.recall(Time(0), key)
+    }
+
+    /// Gives how long the key of a letter, or a publisher's own ID outside a stream, is remembered.
+    pub fn id_window(&self) -> Duration {
+        self.settings.id_window
+    }
+
     /// Frees one step's worth of the deleted streams' messages, and says whether there were any.
     pub fn free_deleted_streams(&mut self) -> bool {
         self.state.streams.free_deleted(&mut self.log)

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use crate::address::Address;
 use crate::log::{LeadCheck, Log};
-use crate::mesh::{AckMode, Hop, Post, Sequence};
+use crate::mesh::{AckMode, Hop, Post, Sequence, ToPartition};
 use crate::message::{ConnectionId, SharedMessage};
 use crate::partition::env::Env;
 use crate::placement::ShardId;
@@ -39,6 +39,14 @@ impl Answer {
         OVERHEAD + if let Self::Reply(it) | Self::Publish(it) = self { it.as_bytes().len() } else { 0 }
     }
 
+    /// Whether the log has come far enough for it. A letter's sender forgets the letter on the strength of the answer,
+    /// so that waits for a sync.
+    #[inline]
+    fn is_safe(&self, log: &mut Log, position: u64) -> bool {
+        let needs_sync = matches!(self, Self::Post(_, Post::Partition(ToPartition::DeadLettered(..))));
+        if needs_sync { log.sync(position) } else { log.commit(position) }
+    }
+
     pub fn send(self, env: &mut Env<'_>) {
         let (message, may_be_kept) = match self {
             Self::Post(to, post) => return env.cx.send(to, post),
@@ -63,7 +71,8 @@ impl Answers {
     pub fn push(&mut self, env: &mut Env<'_>, log: &mut Log, position: u64, answer: Answer) {
         let position = if position == AFTER_DEFERRED { end_of(log) } else { position };
         let check = log.check_lead(position);
-        if position != AFTER_DEFERRED && log.commit(position) && log.is_confirmed(check) && self.waiting.is_empty() {
+        let is_safe = position != AFTER_DEFERRED && answer.is_safe(log, position);
+        if is_safe && log.is_confirmed(check) && self.waiting.is_empty() {
             return answer.send(env);
         }
         self.bytes += answer.size();
@@ -72,10 +81,10 @@ impl Answers {
 
     /// Sends what is committed, for as long as the turn's budget lasts. Says whether more could be sent at once.
     pub fn send_committed(&mut self, env: &mut Env<'_>, log: &mut Log) -> bool {
-        while let Some(&(position, check, _)) = self.waiting.front() {
+        while let Some(&(position, check, ref first)) = self.waiting.front() {
             if position == AFTER_DEFERRED && !log.owes() {
                 self.waiting.iter_mut().filter(|it| it.0 == AFTER_DEFERRED).for_each(|it| it.0 = log.end());
-            } else if position == AFTER_DEFERRED || !log.commit(position) || !log.is_confirmed(check) {
+            } else if position == AFTER_DEFERRED || !first.is_safe(log, position) || !log.is_confirmed(check) {
                 return false;
             } else if env.cx.is_busy() {
                 return true;

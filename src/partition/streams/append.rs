@@ -17,11 +17,11 @@ use crate::address::escape::nats_text;
 use crate::address::{Address, Subject};
 use crate::catalog::stream::{Discard, Gap, StreamError, StreamRequest, SubjectFilter};
 use crate::log::Room;
-use crate::mesh::{AckMode, PartResult, ToShard};
+use crate::mesh::{AckMode, DeadLetter, PartResult, ToPartition, ToShard};
 use crate::message::stored::{Claim, DedupeKey, MessageId, Refusal};
 use crate::message::{Draft, HeadersRef, MAX_SEQUENCE, Message, MessageRef};
-use crate::partition::store::Record;
 use crate::partition::store::streams::{Appended, Expiry, Head, Search, StreamRecord};
+use crate::partition::store::{Record, Sighting};
 use crate::placement::ShardId;
 
 /// Why a message has not been appended.
@@ -98,6 +98,45 @@ pub fn publish(
         on.store.refuse(claim, *refusal);
     }
     answer(on, home, ack, message, result, None)
+}
+
+/// Takes a scheduled message that is due. Its sender keeps it, and sends it again, until the answer says that it is here.
+#[cold]
+pub fn letter(
+    on: &mut StreamCall<'_, '_>,
+    home: Option<ShardId>,
+    letter: &DeadLetter,
+    message: &MessageRef<'_>,
+) -> Result<(), Pause> {
+    let scope = [&on.id().0.to_le_bytes()[..], b"letter"].concat();
+    let refusal = match append_once(on, letter.key.map(|key| DedupeKey::new(&scope, &key.0)), message) {
+        Ok(()) | Err(Stop::Repeat(_)) => None,
+        Err(Stop::Refused(refusal, _)) => Some(refusal),
+        Err(Stop::Pause(pause)) => return Err(pause),
+    };
+    if let Some(home) = home {
+        on.answer_after_all(Answer::Post(home, ToPartition::DeadLettered(Box::new(*letter), refusal).into()));
+    }
+    Ok(())
+}
+
+/// Appends a letter's message, unless the stream has had a letter with this key.
+fn append_once(on: &mut StreamCall<'_, '_>, key: Option<DedupeKey>, message: &MessageRef<'_>) -> Result<(), Stop> {
+    if let Some(sequence) = key.and_then(|key| on.store.recall_letter_in_stream(key)) {
+        return Err(Stop::Repeat(sequence));
+    }
+    let mut subject = Vec::new();
+    let draft = to_keep(on, **message, &mut subject);
+    let terms = check(on, &draft, Ahead::default())?;
+    make_room(on, 2, message.size() + draft.address.as_bytes().len(), None)?;
+    // The letter's key is in the message's record, so that no crash parts the two. The publisher's own ID follows.
+    let (key, mut own_id) = (key.map(|key| (key, on.env.cx.now + on.store.id_window())), None);
+    let sequence = write(on, &draft, terms, |new| own_id = std::mem::replace(&mut new.key, key));
+    if let Some((key, at)) = own_id {
+        on.store.commit(&Record::StreamKeys(vec![Sighting { key, at, outcome: sequence }]));
+    }
+    follow_up(on, sequence, &draft, terms);
+    Ok(())
 }
 
 /// A producer's numbers are remembered apart for each stream, since the owner of the message's family sees them too.

@@ -19,7 +19,7 @@ use crate::catalog::stream::{Stream, StreamError, StreamId};
 use crate::catalog::{CatalogError, DurableId, Reply, Requester};
 use crate::context::{Context, Role};
 use crate::mesh::stream::{Acks, ToStream};
-use crate::mesh::{AckMode, DeadLetter, PartResult, ToShard};
+use crate::mesh::{AckMode, DeadLetter, PartResult, ToPartition, ToShard};
 use crate::message::stored::{MessageId, Refusal};
 use crate::message::{Message, MessageRef};
 use crate::partition::env::Env;
@@ -329,6 +329,9 @@ fn answer_without_stream(env: &mut Env<'_>, home: Option<ShardId>, ack: &AckMode
             let part = PartResult { join, result: Ok(0), is_unroutable: true, addresses: None };
             env.cx.send(home, ToShard::PartDone(Box::new(part)));
         }
+        (AckMode::DeadLetter(letter), _, Some(home)) => {
+            env.cx.send(home, ToPartition::DeadLettered(letter.clone(), None));
+        }
         _ => {}
     }
 }
@@ -340,7 +343,10 @@ fn publish(
     ack: &AckMode,
     message: &MessageRef<'_>,
 ) -> Result<(), Pause> {
-    if message.headers().get(headers::BATCH_ID).is_some() {
+    // A scheduled message comes alone and long after its batch, so it is kept as any other message is.
+    if let AckMode::DeadLetter(letter) = ack {
+        return append::letter(on, home, letter, message);
+    } else if message.headers().get(headers::BATCH_ID).is_some() {
         return batch::publish(on, home, ack, message);
     }
     append::publish(on, home, ack, message)

@@ -31,6 +31,7 @@ pub use concerns::Concerns;
 pub use controller::{Answer, CONTROLLER, CatalogUpdate, Command, Controller, ToController};
 pub use durable::{Durable, DurableId, DurableName};
 pub use entries::{Catalog, Change};
+pub use policies::Policies;
 pub use queue_config::{MAX_MILLIS, QueueConfig};
 pub use request::{CatalogError, Reply, Request, Requester, Response, Tallies, Tally};
 pub use roster::{MAX_NODES, NodeId, Roster, RosterNode};

@@ -23,6 +23,9 @@ pub struct Policies {
     offering: Vec<usize>,
     /// How many policies may refuse a publish.
     closing: usize,
+    /// How many policies say where an order key is, and how many have retry delays.
+    ordering: usize,
+    delaying: usize,
     /// For each dead-letter subject, the entries that name it.
     sources: HashMap<Arc<str>, Vec<usize>>,
     pub queues: QueuePolicies,
@@ -125,6 +128,8 @@ impl Policies {
         self.by_filter.change(filter, |keys, _| keys.push(key));
         self.offering.extend((policy.last_values == Some(true)).then_some(key));
         self.closing += usize::from(may_close(policy));
+        self.ordering += usize::from(policy.rules.order_by.is_some());
+        self.delaying += usize::from(policy.rules.retry_delays.is_some());
         policy.rules.dead_letter.iter().for_each(|target| self.sources.entry(target.clone()).or_default().push(key));
         key
     }
@@ -134,6 +139,8 @@ impl Policies {
         self.by_filter.change(&filter, |keys, _| keys.retain(|&other| other != key));
         self.offering.retain(|&other| other != key);
         self.closing -= usize::from(may_close(&policy));
+        self.ordering -= usize::from(policy.rules.order_by.is_some());
+        self.delaying -= usize::from(policy.rules.retry_delays.is_some());
         if let Some((target, mut keys)) = policy.rules.dead_letter.as_ref().and_then(|it| self.sources.remove_entry(it))
         {
             keys.retain(|&other| other != key);
@@ -155,6 +162,18 @@ impl Policies {
     #[inline]
     pub fn closes_any(&self) -> bool {
         self.closing > 0
+    }
+
+    /// Whether any policy for subjects says where an order key is.
+    #[inline]
+    pub fn orders_any(&self) -> bool {
+        self.ordering > 0
+    }
+
+    /// Whether any policy for subjects has retry delays.
+    #[inline]
+    pub fn delays_any(&self) -> bool {
+        self.delaying > 0
     }
 
     #[inline]

@@ -152,6 +152,13 @@ fn compare_streams(live: &Store, replayed: &Store) {
                 .map(|(id, it)| (id, &it.definition, it.cursor, Vec::from_iter(it.unacked.iter_from(0))))
         });
         assert_same("stream's consumers", live, logged);
+        let [live, logged] = both.map(|stream| {
+            stream.consumers.values().map(|it| {
+                let [held, ready] = [it.keyed.held(), it.keyed.ready()].map(|all| Vec::from_iter(all.keys_from(0)));
+                (Vec::from_iter(it.keyed.iter_from(0)), held, ready, Vec::from_iter(it.delays.iter_from(0)))
+            })
+        });
+        assert_same("consumers' keys and delays", live, logged);
     }
 }
 

@@ -15,5 +15,6 @@ mod peers;
 mod rig;
 mod script;
 mod sessions;
+mod stream_workers;
 
 use corecast::log;

@@ -27,6 +27,20 @@ impl KeyOrder {
         self.keys.is_empty()
     }
 
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.keys.len()
+    }
+
+    #[inline]
+    pub fn has_key(&self, key: OrderKey) -> bool {
+        self.lines.get(&key).is_some()
+    }
+
+    pub fn iter_from(&self, first: MessageId) -> impl Iterator<Item = (MessageId, OrderKey)> {
+        self.keys.iter_from(first).map(|(id, &key)| (id, key))
+    }
+
     pub fn key_of(&self, id: MessageId) -> Option<OrderKey> {
         self.keys.get(id).copied()
     }

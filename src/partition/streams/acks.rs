@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::answers::Answer;
+use super::back_off;
 use super::call::StreamCall;
 use super::consumer::ack_wait;
 use super::dead_letters;
@@ -57,7 +58,10 @@ pub fn take(on: &mut StreamCall<'_, '_>, post: &Acks, some: &[(u64, Ack)], are_l
     id.into_iter().for_each(|id| acknowledge(on, id, some));
     let Some(inbox) = post.inbox.as_ref().filter(|_| are_last) else { return };
     // A crash may have undone the delivery. The message then comes again, so nothing is confirmed.
-    let is_delivered = |id| post.acks.iter().all(|it| it.0 <= on.stored_consumer(id).cursor.stream_sequence);
+    let is_delivered = |id| {
+        let stored = on.stored_consumer(id);
+        post.acks.iter().all(|it| it.0 <= stored.cursor.stream_sequence && !stored.keyed.held().contains(it.0))
+    };
     let answer = match id.map(is_delivered) {
         Some(true) => Builder::default(),
         Some(false) => Builder::status("503 Not Delivered"),
@@ -69,7 +73,7 @@ pub fn take(on: &mut StreamCall<'_, '_>, post: &Acks, some: &[(u64, Ack)], are_l
 /// Acts on acknowledgements. Those of messages that wait for none are ignored.
 fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: &[(u64, Ack)]) {
     let (definition, now, mut done) = (on.stored_consumer(id).definition.clone(), on.env.cx.now, Vec::new());
-    let (config, mut all_through) = (&definition.config, None);
+    let (config, mut all_through, mut delays) = (&definition.config, None, Vec::new());
     on.env.cx.budget.spend_on_stored(2 * acks.len());
     for &(sequence, ref ack) in acks {
         if *ack == Ack::Done && config.ack_policy == AckPolicy::All {
@@ -84,7 +88,11 @@ fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: &[(u64, Ack)]) {
             json!({ "stream_seq": sequence, "consumer_seq": first, "deliveries": deliveries })
         };
         match ack {
-            Ack::Retry(delay) => on.consumer(id).set_due(sequence, now, now + *delay),
+            // Without a delay its time is up at once, and it backs off as after any timeout.
+            Ack::Retry(delay) => {
+                on.consumer(id).set_due(sequence, now, now + *delay);
+                delays.extend((!delay.is_zero()).then_some((sequence, now + *delay)));
+            }
             Ack::InProgress => on.consumer(id).set_due(sequence, now, now + ack_wait(config, delivered.deliveries)),
             Ack::Reject(reason) => {
                 let mut fields = numbers();
@@ -107,6 +115,7 @@ fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: &[(u64, Ack)]) {
             Ack::Done => done.push(sequence),
         }
     }
+    back_off::store(on, id, delays);
     if let Some(last) = all_through {
         let covered = on.stored_consumer(id).unacked.keys_from(0).take_while(|&it| it <= last);
         done.extend(covered.filter(|&it| !on.stream.consumers[&id].dead_letters.contains(it)));
@@ -124,10 +133,11 @@ fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: &[(u64, Ack)]) {
     finish(on, id, done);
 }
 
-/// Makes the messages whose time is up due again, or gives them up. Those stay in the stream, for an operator to find.
+/// Makes the messages whose time is up due again, at once or after their back-off, or else gives them up. Those stay in
+/// the stream, for an operator to find.
 pub fn time_out(on: &mut StreamCall<'_, '_>, id: u64) {
     let now = on.env.cx.now;
-    let (late, mut given_up) = (on.consumer(id).time_out(now), Vec::new());
+    let (late, mut given_up, mut delays) = (on.consumer(id).time_out(now), Vec::new(), Vec::new());
     on.env.cx.budget.spend_on_stored(2 * late.len());
     for sequence in late {
         let stored = on.stored_consumer(id);
@@ -139,8 +149,11 @@ pub fn time_out(on: &mut StreamCall<'_, '_>, id: u64) {
             on.publish_event(id, ("ADVISORY.CONSUMER.MAX_DELIVERIES", "advisory.v1.max_deliver"), fields);
             on.env.cx.budget.spend_on_subscription(1);
             given_up.extend((!dead_letters::take(on, id, sequence, Cause::MaxDeliveries)).then_some(sequence));
+        } else {
+            delays.extend(back_off::by_policy(on, id, sequence, deliveries).map(|until| (sequence, until)));
         }
     }
+    back_off::store(on, id, delays);
     if !given_up.is_empty() {
         settle(on, id, &given_up);
     }

@@ -21,7 +21,7 @@ use crate::time::{Time, Timestamp};
 pub struct Consumer {
     /// The waiting pulls in the order of their turns, or a push consumer's one receiver.
     pub receivers: VecDeque<Receiver>,
-    /// It has this many messages still to deliver for the first time, up to the number `counted_through`.
+    /// It has this many messages ahead of its cursor, up to the number `counted_through`.
     pub pending: u64,
     pub counted_through: u64,
     /// It wants none of the messages between its cursor and this number.
@@ -98,11 +98,13 @@ pub fn ack_wait(config: &ConsumerConfig, deliveries: u32) -> Duration {
 
 impl Consumer {
     /// Starts on what is stored. Its clients may still have its unacknowledged messages, so their time starts anew.
+    /// Those that were waiting after a failed delivery wait on.
     pub fn new(stored: &StoredConsumer, now: Time) -> Self {
         let mut consumer = Self { active_at: now, trimmed: stored.cursor.trimmed, ..Self::default() };
         consumer.count_again(stored);
         for (sequence, delivered) in stored.unacked.iter_from(0) {
-            consumer.set_due(sequence, now, now + ack_wait(&stored.definition.config, delivered.deliveries));
+            let timeout = now + ack_wait(&stored.definition.config, delivered.deliveries);
+            consumer.set_due(sequence, now, stored.delays.get(sequence).copied().unwrap_or(timeout));
         }
         consumer
     }
@@ -130,13 +132,21 @@ impl Consumer {
         is_wanted
     }
 
+    /// Forgets unacknowledged and held messages that are about to be removed. A trimmed one that was held is missed.
+    pub fn give_up_passed(&mut self, stored: &StoredConsumer, sequences: &[u64], are_trimmed: bool) {
+        for &sequence in sequences {
+            self.forget(sequence);
+            self.trimmed += u64::from(are_trimmed && stored.keyed.held().contains(sequence));
+        }
+    }
+
     /// Has its messages counted anew, since all those in a range are about to be removed.
     pub fn give_up_all(&mut self, stored: &StoredConsumer, range: RangeInclusive<u64>) {
         (self.pending, self.counted_through) = (0, stored.cursor.stream_sequence);
         self.latest.iter_mut().for_each(|it| _ = it.sequences.remove_range(range.clone()));
     }
 
-    /// Notes that a message has been delivered for the first time.
+    /// Notes that the cursor has passed a message, which has been delivered or is held.
     #[inline]
     pub fn pass(&mut self, sequence: u64) {
         self.pending -= 1;
@@ -251,18 +261,19 @@ impl Consumer {
 
     pub fn state(&self, stored: &StoredConsumer) -> ConsumerState {
         let (cursor, is_push) = (stored.cursor, stored.definition.config.deliver_subject.is_some());
-        let (stream_floor, consumer_floor) = match stored.unacked.iter_from(0).next() {
-            Some((sequence, first)) => (sequence - 1, first.consumer_sequence - 1),
-
-            None => (cursor.stream_sequence, cursor.consumer_sequence),
-        };
+        let oldest = stored.unacked.first().into_iter().chain(stored.keyed.held().first()).min();
+        let stream_floor = oldest.map_or(cursor.stream_sequence, |it| it - 1);
+        // A message that was held is delivered after newer ones, so the oldest need not have been the first.
+        let candidates = stored.unacked.iter_from(0).take(1 + stored.keyed.count() - stored.keyed.held().len());
+        let earliest = candidates.map(|(_, it)| it.consumer_sequence).min();
+        let consumer_floor = earliest.map_or(cursor.consumer_sequence, |it| it - 1);
         let at =
             |stream_sequence, consumer_sequence, active_at| Position { consumer_sequence, stream_sequence, active_at };
         ConsumerState {
             consumer: stored.definition.clone(),
             delivered: at(cursor.stream_sequence, cursor.consumer_sequence, self.delivered_at),
             ack_floor: at(stream_floor, consumer_floor, self.acknowledged_at),
-            pending: self.pending,
+            pending: self.pending + stored.keyed.held().len() as u64,
             unacked: stored.unacked.len(),
             redelivered: stored.redelivered,
             trimmed_unacked: cursor.trimmed_unacked,

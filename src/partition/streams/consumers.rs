@@ -280,7 +280,9 @@ pub fn close(on: &mut StreamCall<'_, '_>, id: u64) {
 pub fn state(on: &mut StreamCall<'_, '_>, id: u64) -> Result<ConsumerState, Pause> {
     let (stream, consumer) =
         (stored(on.store, on.id()), on.stream.consumers.get_mut(&id).expect("the consumer is open"));
+    let keyed = &stream.consumers[&id].keyed;
     on.env.cx.budget.spend_on_stored(1);
+    on.env.cx.budget.spend_on_matching(keyed.count() - keyed.held().len());
     match consumer.count(stream, &stream.consumers[&id], &mut on.env.cx.budget) {
         Ok(true) => Ok(consumer.state(&stream.consumers[&id])),
         Ok(false) => Err(Pause::Step),

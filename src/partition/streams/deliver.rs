@@ -1,4 +1,5 @@
-//! Gives a consumer's messages to its receivers: first those that are due again, and then new ones in their order.
+//! Gives a consumer's messages to its receivers: first those that are due again, then the held ones whose turn has come,
+//! and then new ones in their order.
 //!
 //! Only committed messages leave, so no reader sees a number that a crash could give to another message. The
 //! consumer's own progress is logged without waiting, so after a crash some messages may come again.
@@ -10,10 +11,12 @@ use super::append::subject_of;
 use super::call::{StreamCall, stored};
 use super::consumer::{Consumer, Pin, ack_wait};
 use super::headers::{self, Builder};
+use super::order::Order;
 use super::pulls;
 use super::receiver::Receiver;
 use super::removal::{self, Why};
 use super::retention;
+use super::settling::settle;
 use super::stream::Pause;
 use crate::access::{Hint, User};
 use crate::address::Subject;
@@ -56,6 +59,7 @@ struct Round<'c> {
     delivered: Vec<(u64, Delivered)>,
     /// How many messages have been delivered for the first time.
     new: u64,
+    order: Order,
     /// The messages up to this number are in files.
     last_filed: u64,
     /// How many messages in a row the receiver whose turn it is has had.
@@ -86,6 +90,7 @@ pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
         cursor,
         delivered: Vec::new(),
         new: 0,
+        order: Order::new(&on.store.streams, &stream.consumers[&id], on.env.cx.memory_share()),
         last_filed,
         run: 0,
         reply,
@@ -100,7 +105,7 @@ pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
             std::iter::repeat_with(|| round.deliver_one(on, &mut consumer)).find_map(Result::err).unwrap_or(Rest::Full)
         }
     };
-    let Round { mut cursor, delivered, .. } = round;
+    let Round { mut cursor, delivered, order: Order { keys, dropped, .. }, .. } = round;
     if rest == Rest::Paused(Pause::Disk) || !delivered.is_empty() {
         let next = consumer.search_from.max(cursor.stream_sequence + 1);
         on.store.read_files_ahead(on.id(), config.filters(), next, PAGES_AHEAD);
@@ -109,10 +114,17 @@ pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
     consumer.delivered_at = if delivered.is_empty() { consumer.delivered_at } else { Some(on.env.cx.wall) };
     *on.consumer(id) = consumer;
     if config.ack_policy != AckPolicy::None || delivered.is_empty() {
-        if cursor != on.stored_consumer(id).cursor {
+        if !keys.is_empty() {
+            on.commit_for(id, StreamRecord::Keyed { id, cursor, keys: keys.into(), unacked: delivered.into() });
+        } else if cursor != on.stored_consumer(id).cursor {
             on.commit_for(id, StreamRecord::Delivered(id, cursor, delivered.into()));
         }
-        return rest;
+        if dropped.is_empty() {
+            return rest;
+        }
+        settle(on, id, &dropped);
+        retention::sweep_if_by_interest(on);
+        return Rest::Paused(Pause::Step);
     }
     on.commit_for(id, StreamRecord::Delivered(id, cursor, [][..].into()));
     let consumed = retention::consumed(on, id, &Vec::from_iter(delivered.iter().map(|it| it.0)));
@@ -128,12 +140,12 @@ impl Round<'_> {
             turn.ok_or(if consumer.receivers.iter().all(Receiver::has_room) { Rest::Exhausted } else { Rest::Full })?;
         if consumer.flow.unconfirmed_bytes >= FLOW_BYTES.1 {
             return Err(Rest::Full);
-        } else if on.env.cx.is_busy() || self.delivered.len() >= MAX_ROUND {
+        } else if on.env.cx.is_busy() || self.delivered.len() + self.order.keys.len() >= MAX_ROUND {
             return Err(Rest::Paused(Pause::Step));
         }
         let Some((sequence, entry, earlier)) = self.next_message(on, consumer)? else { return Ok(()) };
-        let wall = on.env.cx.wall;
-        let replays = self.config.replay_policy == ReplayPolicy::Original && earlier.is_none();
+        let (wall, is_new) = (on.env.cx.wall, sequence > self.cursor.stream_sequence);
+        let replays = self.config.replay_policy == ReplayPolicy::Original && is_new;
         let due = consumer.pace.last.filter(|_| replays).map(|(left, came)| left + entry.time().since(came));
         if let Some(at) = due.into_iter().chain([consumer.pace.next_at]).max().filter(|&at| at > wall) {
             return Err(Rest::Until(at));
@@ -153,21 +165,32 @@ impl Round<'_> {
                 .for_each(|it| it.end(on.env.cx, Some(Builder::status(pulls::FORBIDDEN))));
             return Ok(());
         }
-        if self.config.priority_policy == PriorityPolicy::PinnedClient && consumer.pin.is_none() {
-            let (id, ends_at) = (
-                format!("{:x}{:x}", wall.0, on.next_serial()),
-                on.env.cx.now + self.config.priority_timeout.get().unwrap_or_default(),
-            );
-            consumer.receivers[turn].pull.pin = Some(id.as_str().into());
-            consumer.pin = Some(Pin { id: id.into(), since: wall, ends_at });
-        }
+        let needs_pin = self.config.priority_policy == PriorityPolicy::PinnedClient && consumer.pin.is_none();
+        let pin_serial = needs_pin.then(|| on.next_serial());
         let Some(message) = on.store.load_entry(on.id(), sequence, entry) else {
             let pause = on.fetch_message(sequence, entry);
-            if entry.place().is_some() && earlier.is_none() {
+            if entry.place().is_some() && is_new {
                 self.read_log_ahead(on, sequence);
             }
             return Err(Rest::Paused(pause));
         };
+        let key = if is_new { self.order.key_of(on.env.catalog.policies_mut(), message) } else { None };
+        if let Some(key) = key.filter(|&key| self.order.is_taken(on.stored_consumer(self.id), key)) {
+            on.env.cx.budget.spend_on_stored(4);
+            if !self.order.hold(sequence, key) {
+                return Err(Rest::Exhausted);
+            }
+            consumer.pass(sequence);
+            self.cursor.stream_sequence = sequence;
+            return Ok(());
+        }
+        // A client learns of its pin from a message, so it is pinned only now that it gets one.
+        if let Some(serial) = pin_serial {
+            let id = format!("{:x}{serial:x}", wall.0);
+            let ends_at = on.env.cx.now + self.config.priority_timeout.get().unwrap_or_default();
+            consumer.receivers[turn].pull.pin = Some(id.as_str().into());
+            consumer.pin = Some(Pin { id: id.into(), since: wall, ends_at });
+        }
         let Some(mut size) = self.give(on.env.cx, consumer, turn, (sequence, entry.time(), message), earlier) else {
             let end = |it: Receiver| (it.unfilled("409 Message Size Exceeds MaxBytes"), it);
             consumer
@@ -178,7 +201,8 @@ impl Round<'_> {
                 .for_each(|(status, it)| it.end(on.env.cx, Some(status)));
             return Ok(());
         };
-        if earlier.is_none() {
+        if is_new {
+            key.into_iter().for_each(|key| self.order.take(sequence, key));
             consumer.pace.last = (replays && consumer.pending > 0).then(|| (due.unwrap_or(wall), entry.time()));
             size += self.give_following(on, consumer, turn, size);
         }
@@ -213,14 +237,22 @@ impl Round<'_> {
         let Some((user, mut hint)) = self.reader.take_if(|_| left > 0) else { return 0 };
         consumer.receivers[turn].reserve(left as usize * (size + 16));
         let (id, mut sum) = (on.id(), 0);
+        let own = &stored(on.store, id).consumers[&self.id];
         on.store.visit_loaded(id, last + 1, |sequence, time, message| {
             let subject = Subject::trusted(subject_of(message));
             let may =
                 SubjectFilter::any_matches(config.filters(), subject) && user.read.allows(subject.into(), &mut hint);
             let has_room = consumer.receivers[turn].has_room() && !on.env.cx.is_busy();
-            let given =
-                (may && has_room).then(|| self.give(on.env.cx, consumer, turn, (sequence, time, message), None));
-            given.flatten().map(|size| (sum, left) = (sum + size, left - 1)).is_some() && left > 0
+            let key = self.order.key_of(on.env.catalog.policies_mut(), message);
+            if !may || !has_room || key.is_some_and(|key| self.order.is_taken(own, key)) {
+                return false;
+            }
+            let Some(size) = self.give(on.env.cx, consumer, turn, (sequence, time, message), None) else {
+                return false;
+            };
+            key.into_iter().for_each(|key| self.order.take(sequence, key));
+            (sum, left) = (sum + size, left - 1);
+            left > 0
         });
         self.reader = Some((user, hint));
         sum
@@ -241,7 +273,7 @@ impl Round<'_> {
             deliveries: it.deliveries.saturating_add(1),
             ..it
         });
-        let pending = consumer.pending - u64::from(earlier.is_none());
+        let pending = consumer.pending + self.order.held - u64::from(earlier.is_none());
         let size = self.push(
             consumer,
             turn,
@@ -251,9 +283,12 @@ impl Round<'_> {
         cx.budget.spend_on_input(size / 2);
         cx.budget.spend_on_history(if sequence <= self.last_filed { size } else { 0 });
         (consumer.trimmed, self.cursor.consumer_sequence, self.run) = (0, consumer_sequence, self.run + 1);
-        if earlier.is_none() {
+        if sequence > self.cursor.stream_sequence {
             consumer.pass(sequence);
             (self.cursor.stream_sequence, self.new) = (sequence, self.new + 1);
+        } else if earlier.is_none() {
+            self.order.release(sequence);
+            self.new += 1;
         }
         if self.config.ack_policy != AckPolicy::None {
             consumer.set_due(sequence, cx.now, cx.now + ack_wait(self.config, delivered.deliveries));
@@ -267,7 +302,7 @@ impl Round<'_> {
     fn room_in_run(&self, consumer: &Consumer, turn: usize) -> u64 {
         let count = consumer.receivers.len();
         if turn + 1 < count {
-            (consumer.pending / count as u64).min(MAX_RUN).saturating_sub(self.run)
+            ((consumer.pending + self.order.ready) / count as u64).min(MAX_RUN).saturating_sub(self.run)
         } else {
             u64::MAX
         }
@@ -299,7 +334,7 @@ impl Round<'_> {
             PriorityPolicy::Overflow => {
                 let unacked = on.stored_consumer(self.id).unacked.len() as u64 + self.new;
                 able.find(|(_, Receiver { pull, .. })| {
-                    let asks = [(pull.min_pending, consumer.pending), (pull.min_unacked, unacked)];
+                    let asks = [(pull.min_pending, consumer.pending + self.order.held), (pull.min_unacked, unacked)];
                     asks.iter().all(|(least, _)| least.is_none())
                         || asks.iter().any(|&(least, count)| least.is_some_and(|it| count >= it))
                 })
@@ -311,7 +346,7 @@ impl Round<'_> {
     /// Gives the next message with its earlier deliveries, or `None` after a step that has not found one.
     #[inline]
     fn next_message(
-        &self,
+        &mut self,
         on: &mut StreamCall<'_, '_>,
         consumer: &mut Consumer,
     ) -> Result<Option<(u64, Entry, Option<Delivered>)>, Rest> {
@@ -328,6 +363,17 @@ impl Round<'_> {
         }
         if self.room_for_unacked(on) == 0 {
             return Err(Rest::Exhausted);
+        }
+        if let Some(sequence) = self.order.next_ready(own) {
+            on.env.cx.budget.spend_on_stored(2);
+            let entry = on.entry(sequence).map_err(Rest::Paused)?;
+            // A crash or a repair may have removed it without telling the consumer, or the filters may have changed.
+            let entry = entry.filter(|&it| on.stored().messages.passes(self.config.filters(), it));
+            if entry.is_none() {
+                self.order.release(sequence);
+                self.order.dropped.push(sequence);
+            }
+            return Ok(entry.map(|entry| (sequence, entry, None)));
         }
         let found = consumer.search(stream, own, self.cursor.stream_sequence, &mut on.env.cx.budget);
         match found.map_err(|unread| Rest::Paused(on.fetch(unread, !self.config.filters().is_empty())))? {

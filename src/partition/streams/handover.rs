@@ -1,5 +1,6 @@
 //! Carries what is only in memory of streams' consumers from a partition's owner to its successor.
 
+use std::iter::successors;
 use std::time::Duration;
 
 use super::call::{StreamCall, stored};
@@ -82,9 +83,13 @@ fn records_of((stream, id): (StreamId, u64), stored: &StoredConsumer) -> Vec<Vec
         bytes.extend_from_slice(end);
         bytes
     };
+    let keys = successors(stored.keys_record(id, 0), |it| stored.keys_record(id, it.1));
+    let delays = successors(stored.delays_record(id, 0), |it| stored.delays_record(id, it.1));
     [stored.record(id, stored.definition.clone()), StreamRecord::Delivered(id, stored.cursor, unacked.into())]
+        .into_iter()
+        .chain(keys.chain(delays).map(|it| it.0))
         .map(encode)
-        .into()
+        .collect()
 }
 
 /// Makes a consumer that is only in memory, unless it has come so late that another has its number or its name.

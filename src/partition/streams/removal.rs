@@ -26,8 +26,8 @@ pub fn remove(on: &mut StreamCall<'_, '_>, sequences: &[u64], why: Why) {
     on.env.cx.budget.spend_on_stored(sequences.len() * (2 + consumers.len() / 2));
     for ((&number, consumer), stored) in on.stream.consumers.iter_mut().zip(consumers.values()) {
         let (had, ahead) = sequences.split_at(sequences.partition_point(|&it| it <= stored.cursor.stream_sequence));
-        let unacked = Vec::from_iter(had.iter().copied().filter(|&it| stored.unacked.contains(it)));
-        unacked.iter().for_each(|&sequence| _ = consumer.forget(sequence));
+        let unacked = Vec::from_iter(had.iter().copied().filter(|&it| stored.still_needs(it)));
+        consumer.give_up_passed(stored, &unacked, why == Why::Trimmed);
         settled.extend((!unacked.is_empty()).then_some((number, unacked)));
         for &sequence in ahead {
             let entry =
@@ -52,9 +52,9 @@ pub fn remove_file(on: &mut StreamCall<'_, '_>, id: FileId, why: Why) {
     let (file, budget) = (messages.files().get(id).expect("the file is in the stream"), &mut on.env.cx.budget);
     budget.spend_on_stored(64 + file.summary().map_or(0, |summary| summary.subjects.len()) / 4);
     for ((&number, consumer), stored) in on.stream.consumers.iter_mut().zip(consumers.values()) {
-        let unacked = Vec::from_iter(stored.unacked.keys_from(id.first).take_while(|&it| it <= file.last()));
+        let unacked = stored.still_needed(id.first, file.last());
         budget.spend_on_stored(1 + 2 * unacked.len());
-        unacked.iter().for_each(|&sequence| _ = consumer.forget(sequence));
+        consumer.give_up_passed(stored, &unacked, why == Why::Trimmed);
         settled.extend((!unacked.is_empty()).then_some((number, unacked)));
         let ahead = file.count_from(consumer.search_from.max(stored.cursor.stream_sequence + 1));
         if ahead > 0 {
@@ -69,7 +69,7 @@ pub fn remove_file(on: &mut StreamCall<'_, '_>, id: FileId, why: Why) {
     settle(on, settled, why);
 }
 
-/// Ends each consumer's wait for its unacknowledged messages that have been removed.
+/// Ends each consumer's wait for its unacknowledged and held messages that have been removed.
 fn settle(on: &mut StreamCall<'_, '_>, settled: Vec<(u64, Vec<u64>)>, why: Why) {
     for (consumer, unacked) in settled {
         let stored = on.stored_consumer(consumer);

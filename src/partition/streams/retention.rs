@@ -20,7 +20,7 @@ fn is_needed(on: &StreamCall<'_, '_>, sequence: u64, entry: Entry, done: Option<
     let StoredStream { messages, consumers, .. } = on.stored();
     consumers.iter().filter(|(id, _)| Some(**id) != done).any(|(id, stored)| {
         if sequence <= stored.cursor.stream_sequence {
-            return stored.unacked.contains(sequence);
+            return stored.still_needs(sequence);
         }
         on.stream.consumers.get(id).is_some_and(|consumer| consumer.wants(stored, messages, sequence, entry))
     })

@@ -7,6 +7,7 @@
 mod entry;
 mod file;
 mod file_list;
+mod keyed;
 mod messages;
 mod record;
 mod search;
@@ -15,6 +16,7 @@ mod subjects;
 
 pub use entry::Entry;
 pub use file::{Content, Extent, FileId, Layout, Part, Row, Section, StreamFile, Summary, Unread};
+pub use keyed::Keyed;
 pub use messages::Messages;
 pub use record::{Appended, Cursor, Delivered, Expiry, Head, StreamRecord};
 pub use search::Search;

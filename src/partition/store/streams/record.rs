@@ -6,7 +6,7 @@ use std::sync::Arc;
 use roaring::RoaringBitmap;
 
 use crate::catalog::stream::{Gap, StreamConsumer};
-use crate::message::stored::{Claim, DedupeKey};
+use crate::message::stored::{Claim, DedupeKey, OrderKey};
 use crate::message::varint::{number, put, put_all, rest, start};
 use crate::message::{ClientId, MAX_SEQUENCE, Message, Reader};
 use crate::time::{Time, Timestamp};
@@ -22,6 +22,8 @@ const DELETED: u8 = 8;
 const FILED: u8 = 9;
 const FILE_REMOVED: u8 = 10;
 const RESET: u8 = 11;
+const KEYED: u8 = 14;
+const DELAYED: u8 = 15;
 
 const HAS_CLAIM: u8 = 1;
 const HAS_KEY: u8 = 2;
@@ -48,6 +50,16 @@ pub enum StreamRecord<'a> {
     ConsumerDeleted(u64),
     /// A consumer has come this far, and these messages wait to be acknowledged.
     Delivered(u64, Cursor, Cow<'a, [(u64, Delivered)]>),
+    /// It does what `Delivered` does, and gives these messages order keys. Those that are not unacknowledged are held.
+    /// It is one record so that no crash leaves the cursor past a message that is neither.
+    Keyed {
+        id: u64,
+        cursor: Cursor,
+        keys: Cow<'a, [(u64, OrderKey)]>,
+        unacked: Cow<'a, [(u64, Delivered)]>,
+    },
+    /// Each of these unacknowledged messages of a consumer comes again at its time.
+    Delayed(u64, Cow<'a, [(u64, Time)]>),
     /// A consumer is done with these messages, which are in rising order.
     Acknowledged(u64, Cow<'a, [u64]>),
     /// A consumer starts again after this message, as if it had never had any.
@@ -151,6 +163,19 @@ fn cursor(reader: &mut Reader<'_>) -> Option<Cursor> {
     })
 }
 
+fn put_unacked(out: &mut Vec<u8>, cursor: &Cursor, unacked: &[(u64, Delivered)]) {
+    for (sequence, Delivered { consumer_sequence, deliveries }) in unacked {
+        put_all(out, &[*sequence, cursor.consumer_sequence - consumer_sequence, (*deliveries).into()]);
+    }
+}
+
+fn unacked(reader: &mut Reader<'_>, cursor: &Cursor) -> Option<Vec<(u64, Delivered)>> {
+    rest(reader, |reader| {
+        let (sequence, first) = (sequence(reader)?, cursor.consumer_sequence.checked_sub(number(reader)?)?);
+        Some((sequence, Delivered { consumer_sequence: first, deliveries: number(reader)? }))
+    })
+}
+
 impl<'a> StreamRecord<'a> {
     /// Appends the record's start to `head`, and gives its end, which is too large to copy twice.
     #[inline]
@@ -180,9 +205,20 @@ impl<'a> StreamRecord<'a> {
                     DELIVERED,
                     &[*id, it.stream_sequence, it.consumer_sequence, it.trimmed, it.trimmed_unacked],
                 );
-                for (sequence, Delivered { consumer_sequence, deliveries }) in unacked.iter() {
-                    put_all(head, &[*sequence, it.consumer_sequence - consumer_sequence, (*deliveries).into()]);
+                put_unacked(head, it, unacked);
+            }
+            Self::Keyed { id, cursor: it, keys, unacked } => {
+                start(head, KEYED, &[*id, it.stream_sequence, it.consumer_sequence, it.trimmed, it.trimmed_unacked]);
+                put(head, keys.len() as u64);
+                for (sequence, key) in keys.iter() {
+                    put(head, *sequence);
+                    head.extend_from_slice(&key.0);
                 }
+                put_unacked(head, it, unacked);
+            }
+            Self::Delayed(id, delays) => {
+                start(head, DELAYED, &[*id]);
+                delays.iter().for_each(|&(sequence, until)| put_all(head, &[sequence, until.0]));
             }
             Self::Acknowledged(id, sequences) => {
                 start(head, ACKNOWLEDGED, &[*id]);
@@ -219,11 +255,17 @@ impl<'a> StreamRecord<'a> {
             CONSUMER_DELETED => Self::ConsumerDeleted(number(reader)?),
             DELIVERED => {
                 let (id, cursor) = (number(reader)?, cursor(reader)?);
-                let unacked = rest(reader, |reader| {
-                    let (sequence, first) = (sequence(reader)?, cursor.consumer_sequence.checked_sub(number(reader)?)?);
-                    Some((sequence, Delivered { consumer_sequence: first, deliveries: number(reader)? }))
-                });
-                Self::Delivered(id, cursor, unacked?.into())
+                Self::Delivered(id, cursor, unacked(reader, &cursor)?.into())
+            }
+            KEYED => {
+                let (id, cursor, count) = (number(reader)?, cursor(reader)?, number::<u64>(reader)?);
+                let keys: Option<Vec<_>> =
+                    (0..count).map(|_| Some((sequence(reader)?, OrderKey(reader.array()?)))).collect();
+                Self::Keyed { id, cursor, keys: keys?.into(), unacked: unacked(reader, &cursor)?.into() }
+            }
+            DELAYED => {
+                let id = number(reader)?;
+                Self::Delayed(id, rest(reader, |reader| Some((sequence(reader)?, Time(number(reader)?))))?.into())
             }
             ACKNOWLEDGED => Self::Acknowledged(number(reader)?, rising(reader)?),
             RESET => Self::Reset(number(reader)?, sequence(reader)?),
@@ -336,6 +378,8 @@ mod tests {
     StreamRecord::Reset(big, sequence),
                     StreamRecord::Delivered(big, cursor, unacked[..].into()),
                     StreamRecord::Acknowledged(big, vec![sequence].into()),
+                    StreamRecord::Keyed { id: big, cursor, keys: vec![(sequence, OrderKey(big.to_le_bytes()))].into(), unacked: unacked[..].into() },
+                    StreamRecord::Delayed(big, vec![(sequence, Time(big))].into()),
                 ] {
                     let mut written = Vec::new();
                     let end = record.encode(&mut written);
@@ -346,9 +390,9 @@ mod tests {
             }
 
             #[test]
-            fn no_bytes_make_reading_panic(kind in 0..13_u8, rest: Vec<u8>) {
+            fn no_bytes_make_reading_panic(kind in 0..17_u8, rest: Vec<u8>) {
                 let bytes = [&[kind], &rest[..]].concat();
-                prop_assert!(StreamRecord::decode(&mut Reader::new(&bytes)).is_none() || (1..=RESET).contains(&kind));
+                prop_assert!(StreamRecord::decode(&mut Reader::new(&bytes)).is_none() || (1..=DELAYED).contains(&kind));
             }
         }
 }

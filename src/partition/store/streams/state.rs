@@ -6,15 +6,19 @@ use std::ops::Bound::{self, Excluded, Unbounded};
 use std::sync::Arc;
 
 use super::file::{FileId, StreamFile};
+use super::keyed::Keyed;
 use super::messages::Messages;
 use super::record::{Cursor, Delivered, Head, StreamRecord};
 use crate::catalog::stream::{StreamConsumer, StreamId};
 use crate::context::budget::STEP;
 use crate::log::{Log, Place};
 use crate::message::SequenceMap;
+use crate::time::Time;
 
 /// The most that a stream's head, or a consumer, takes in a checkpoint beside its lists and its settings.
 const FIXED_BYTES: usize = 160;
+/// The most that a message's delay takes in a record.
+const DELAY_BYTES: usize = 18;
 
 #[derive(Default)]
 pub struct StoredStreams {
@@ -26,6 +30,7 @@ pub struct StoredStreams {
     /// The most that all the consumers take in a checkpoint.
     consumer_bytes: usize,
     consumer_count: usize,
+    held_count: usize,
     index_bytes: usize,
 }
 
@@ -46,6 +51,9 @@ pub struct StoredConsumer {
     pub unacked: SequenceMap<Delivered>,
     /// How many of those have been delivered more than once.
     pub redelivered: usize,
+    /// When those come again that wait after a failed delivery. An entry stays until the next delivery.
+    pub delays: SequenceMap<Time>,
+    pub keyed: Keyed,
     definition_bytes: usize,
 }
 
@@ -59,6 +67,11 @@ enum Stage {
     Files(u64),
     /// The consumers from this one on, and its unacknowledged messages from this one on if it has been written itself.
     Consumers(u64, Option<u64>),
+    /// The order keys of this consumer, from this message on. They follow its unacknowledged messages, since those that
+    /// are not among them count as held.
+    Keys(u64, u64),
+    /// The delays of this consumer, from this message on.
+    Delays(u64, u64),
 }
 
 impl Default for CheckpointAt {
@@ -99,6 +112,11 @@ impl StoredStreams {
 
     pub fn consumer_count(&self) -> usize {
         self.consumer_count
+    }
+
+    /// How many messages all the consumers hold behind others with the same order key.
+    pub fn held_count(&self) -> usize {
+        self.held_count
     }
 
     /// Estimates the memory that the indexes of all the streams take.
@@ -156,6 +174,7 @@ impl StoredStreams {
                 let StoredStream { messages, consumers, .. } = self.all.remove(&id).unwrap_or_default();
                 self.consumer_bytes -= consumers.values().map(StoredConsumer::size).sum::<usize>();
                 self.consumer_count -= consumers.len();
+                self.held_count -= consumers.values().map(|it| it.keyed.held().len()).sum::<usize>();
                 self.dropped.extend(messages.files().iter().map(|file| file.id));
                 self.deleted.push(messages);
                 self.index_bytes = others;
@@ -164,13 +183,19 @@ impl StoredStreams {
             &(StreamRecord::Consumer { id, .. }
             | StreamRecord::ConsumerDeleted(id)
             | StreamRecord::Delivered(id, ..)
+            | StreamRecord::Keyed { id, .. }
+            | StreamRecord::Delayed(id, _)
             | StreamRecord::Reset(id, _)
             | StreamRecord::Acknowledged(id, _)) => {
-                let size = |stream: &StoredStream| stream.consumers.get(&id).map_or(0, StoredConsumer::size);
-                let (count, bytes) = (stream.consumers.len(), size(stream));
+                let sizes = |stream: &StoredStream| {
+                    stream.consumers.get(&id).map_or((0, 0), |it| (it.size(), it.keyed.held().len()))
+                };
+                let (count, (bytes, held)) = (stream.consumers.len(), sizes(stream));
                 stream.apply_to_consumer(id, record);
+                let (new_bytes, new_held) = sizes(stream);
+                self.held_count = self.held_count + new_held - held;
                 self.consumer_count = self.consumer_count + stream.consumers.len() - count;
-                self.consumer_bytes = self.consumer_bytes + size(stream) - bytes;
+                self.consumer_bytes = self.consumer_bytes + new_bytes - bytes;
             }
         }
         self.index_bytes = others + stream.messages.index_bytes();
@@ -217,6 +242,7 @@ impl StoredStream {
 
     /// Gives the stage that follows, unless the stream has been written whole, and the record of this stage if it has one.
     fn next_in_checkpoint(&self, stage: Stage) -> (Option<Stage>, Option<StreamRecord<'static>>) {
+        let logged = |id: u64| self.consumers.get(&id).filter(|it| it.is_logged());
         match stage {
             Stage::Head => (Some(Stage::Files(0)), Some(StreamRecord::Head(self.head.clone()))),
             Stage::Files(from) => {
@@ -237,12 +263,20 @@ impl StoredStream {
                     );
                 };
                 let some = Vec::from_iter(consumer.unacked.iter_from(from).map(|(at, &it)| (at, it)).take(STEP));
-                let next = some.get(STEP - 1).map_or((number + 1, None), |(last, _)| (number, Some(last + 1)));
+                let next = some.get(STEP - 1).map(|(last, _)| Stage::Consumers(number, Some(last + 1)));
                 (
-                    Some(Stage::Consumers(next.0, next.1)),
+                    next.or(Some(Stage::Keys(number, 0))),
                     Some(StreamRecord::Delivered(number, consumer.cursor, some.into())),
                 )
             }
+            Stage::Keys(id, from) => match logged(id).and_then(|it| it.keys_record(id, from)) {
+                Some((record, next)) => (Some(Stage::Keys(id, next)), Some(record)),
+                None => (Some(Stage::Delays(id, 0)), None),
+            },
+            Stage::Delays(id, from) => match logged(id).and_then(|it| it.delays_record(id, from)) {
+                Some((record, next)) => (Some(Stage::Delays(id, next)), Some(record)),
+                None => (Some(Stage::Consumers(id + 1, None)), None),
+            },
         }
     }
 
@@ -252,26 +286,45 @@ impl StoredStream {
                 (consumer.definition, consumer.definition_bytes) = (definition.clone(), json_bytes(definition));
             }
             (&StreamRecord::Consumer { ref definition, latest_through, cursor, .. }, None) => {
-                let (unacked, definition_bytes, definition) =
-                    (SequenceMap::default(), json_bytes(definition), definition.clone());
-                let new =
-                    StoredConsumer { definition, latest_through, cursor, unacked, redelivered: 0, definition_bytes };
+                let (definition_bytes, definition) = (json_bytes(definition), definition.clone());
+                let (unacked, redelivered, delays, keyed) = Default::default();
+                let new = StoredConsumer {
+                    definition,
+                    latest_through,
+                    cursor,
+                    unacked,
+                    redelivered,
+                    delays,
+                    keyed,
+                    definition_bytes,
+                };
                 self.consumers.insert(id, new);
             }
             (StreamRecord::ConsumerDeleted(_), _) => _ = self.consumers.remove(&id),
-            (StreamRecord::Delivered(_, cursor, unacked), Some(consumer)) => {
-                consumer.cursor = *cursor;
-                for &(sequence, new) in unacked.iter() {
-                    consumer.redelivered += usize::from(new.deliveries > 1);
-                    consumer.redelivered -= is_redelivered(consumer.unacked.insert(sequence, new));
+            (StreamRecord::Delivered(_, cursor, unacked), Some(consumer)) => consumer.advance(*cursor, unacked),
+            (StreamRecord::Keyed { cursor, keys, unacked, .. }, Some(consumer)) => {
+                consumer.advance(*cursor, unacked);
+                for &(sequence, key) in keys.iter() {
+                    consumer.keyed.add(sequence, key, !consumer.unacked.contains(sequence));
+                }
+            }
+            (StreamRecord::Delayed(_, delays), Some(consumer)) => {
+                for &(sequence, until) in delays.iter() {
+                    if consumer.unacked.contains(sequence) {
+                        consumer.delays.insert(sequence, until);
+                    }
                 }
             }
             (&StreamRecord::Reset(_, stream_sequence), Some(consumer)) => {
-                (consumer.unacked, consumer.redelivered) = Default::default();
+                (consumer.unacked, consumer.redelivered, consumer.delays, consumer.keyed) = Default::default();
                 consumer.cursor = Cursor { stream_sequence, ..Cursor::default() };
             }
             (StreamRecord::Acknowledged(_, sequences), Some(consumer)) => {
-                sequences.iter().for_each(|&it| consumer.redelivered -= is_redelivered(consumer.unacked.remove(it)));
+                for &sequence in sequences.iter() {
+                    consumer.redelivered -= is_redelivered(consumer.unacked.remove(sequence));
+                    consumer.delays.remove(sequence);
+                    consumer.keyed.remove(sequence);
+                }
             }
             _ => {}
         }
@@ -299,7 +352,53 @@ impl StoredConsumer {
         StreamRecord::Consumer { id, definition, latest_through: self.latest_through, cursor: self.cursor }
     }
 
+    /// Gives the record of a step's worth of its order keys from the message `first` on, and where to go on.
+    pub fn keys_record(&self, id: u64, first: u64) -> Option<(StreamRecord<'static>, u64)> {
+        let keys = Vec::from_iter(self.keyed.iter_from(first).take(STEP));
+        let next = keys.last()?.0 + 1;
+        Some((StreamRecord::Keyed { id, cursor: self.cursor, keys: keys.into(), unacked: Vec::new().into() }, next))
+    }
+
+    /// Does the same for its delays.
+    pub fn delays_record(&self, id: u64, first: u64) -> Option<(StreamRecord<'static>, u64)> {
+        let delays = Vec::from_iter(self.delays.iter_from(first).map(|(at, &until)| (at, until)).take(STEP));
+        let next = delays.last()?.0 + 1;
+        Some((StreamRecord::Delayed(id, delays.into()), next))
+    }
+
+    /// Whether it still needs a message that its cursor has passed, because that is unacknowledged or held.
+    #[inline]
+    pub fn still_needs(&self, sequence: u64) -> bool {
+        self.unacked.contains(sequence) || self.keyed.held().contains(sequence)
+    }
+
+    /// Gives those of such messages that are from `first` to `last`, in rising order.
+    pub fn still_needed(&self, first: u64, last: u64) -> Vec<u64> {
+        let mut all = Vec::from_iter(self.unacked.keys_from(first).take_while(|&it| it <= last));
+        all.extend(self.keyed.held().keys_from(first).take_while(|&it| it <= last));
+        all.sort();
+        all
+    }
+
+    #[inline]
+    fn advance(&mut self, cursor: Cursor, unacked: &[(u64, Delivered)]) {
+        self.cursor = cursor;
+        for &(sequence, new) in unacked {
+            let old = self.unacked.insert(sequence, new);
+            self.redelivered = self.redelivered + usize::from(new.deliveries > 1) - is_redelivered(old);
+            match old {
+                None => self.keyed.release(sequence),
+                Some(old) if old != new => _ = self.delays.remove(sequence),
+                // A checkpoint repeats what is known, which must end no delay.
+                Some(_) => {}
+            }
+        }
+    }
+
     fn size(&self) -> usize {
-        if self.is_logged() { FIXED_BYTES + self.definition_bytes + Delivered::BYTES * self.unacked.len() } else { 0 }
+        let lists = Delivered::BYTES * self.unacked.len()
+            + Keyed::RECORD_BYTES * self.keyed.count()
+            + DELAY_BYTES * self.delays.len();
+        if self.is_logged() { FIXED_BYTES + self.definition_bytes + lists } else { 0 }
     }
 }

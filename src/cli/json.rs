@@ -12,9 +12,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_path_to_error::{Path, Segment};
 
+use super::scheduling::{Scheduling, read_delay, read_time};
 use crate::address::{Address, Subject};
-use crate::client::{Choices, Headers, Level};
-use crate::message::{Draft, MAX_OVERHEAD, REPLY_HEADER, SUBJECT_HEADER, read_subject};
+use crate::client::{Choices, Headers, HeadersRef, Level};
+use crate::message::{
+    Draft, MAX_KEY_BYTES, MAX_OVERHEAD, ORDER_KEY_HEADER, REPLY_HEADER, SUBJECT_HEADER, read_subject,
+};
 
 const EXAMPLE: &str = r#"{"subject":"a.b","payload":"text"}"#;
 
@@ -59,6 +62,15 @@ pub struct Record<'a> {
     priority: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     ttl_ms: Option<Value>,
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    order_key: Option<Text<'a>>,
+    // These three are never printed, since a message has lost its schedule by the time that it arrives.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    delay: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    at: Option<Value>,
+    #[serde(borrow, skip_serializing_if = "Option::is_none")]
+    schedule_id: Option<Text<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     redelivered: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -91,7 +103,9 @@ impl<'a> Record<'a> {
             Address::Channel(channel) => (None, Some(Text(channel.to_string().into()))),
         };
         let reply = message.reply.map(|reply| Text(reply.as_str().into()));
-        let headers = (!message.headers.is_empty()).then(|| message.headers.iter().map(header).collect());
+        let order_key = sole_order_key(message.headers);
+        let others = message.headers.iter().filter(|&(name, _)| order_key.is_none() || !is_order_key(name));
+        let headers = Some(Vec::from_iter(others.map(header))).filter(|all| !all.is_empty());
         let (payload, payload_base64) = encode_bytes(message.payload);
         let choices = message.choices;
         let [queue, persistent, latest, redelivered] =
@@ -115,6 +129,10 @@ impl<'a> Record<'a> {
             qos,
             priority,
             ttl_ms,
+            order_key: order_key.map(|key| Text(key.into())),
+            delay: None,
+            at: None,
+            schedule_id: None,
             redelivered,
             last_value: is_last_value.then_some(true.into()),
         }
@@ -161,6 +179,20 @@ impl<'a> Record<'a> {
             .maybe(Choices::with_ttl, ttl.map(Duration::from_millis)))
     }
 
+    pub fn scheduling(&self) -> anyhow::Result<Scheduling<'_>> {
+        const DELAY: &str = r#"a time such as "90s" or "10m", of at most 3,650 days"#;
+        const TIME: &str = r#"a time with its zone, such as "2030-01-31T09:00:00Z""#;
+        if self.delay.is_some() && self.at.is_some() {
+            bail!(r#"it has both "delay" and "at"; give just one of them"#);
+        }
+        Ok(Scheduling {
+            delay: read_choice("delay", &self.delay, DELAY, |text| read_delay(text).ok())?,
+            at: read_choice("at", &self.at, TIME, |text| read_time(text).ok())?,
+            schedule_id: self.schedule_id.as_ref().map(|Text(id)| &**id),
+            order_key: self.order_key.as_ref().map(|Text(key)| &**key),
+        })
+    }
+
     /// Returns the reply subject, in full if the line has it shortened. Publishing checks it.
     pub fn reply(&self) -> Option<&str> {
         let Text(reply) = self.reply.as_ref()?;
@@ -182,6 +214,17 @@ impl<'a> Record<'a> {
     pub fn payload(&self) -> anyhow::Result<Cow<'_, [u8]>> {
         decode_bytes("payload", &self.payload, &self.payload_base64)
     }
+}
+
+fn is_order_key(name: &str) -> bool {
+    name.eq_ignore_ascii_case(ORDER_KEY_HEADER)
+}
+
+/// Gives the order key if `order_key` can stand for its header. Any other stays among the headers, and so reads back too.
+fn sole_order_key(headers: HeadersRef<'_>) -> Option<&str> {
+    let mut keys = headers.iter().filter(|&(name, _)| is_order_key(name));
+    let key = str::from_utf8(keys.next()?.1).ok()?;
+    ((1..=MAX_KEY_BYTES).contains(&key.len()) && keys.next().is_none()).then_some(key)
 }
 
 /// Says why a line is no record. It reads the line again to find the key, which would slow the reading of good lines.
@@ -272,6 +315,19 @@ mod tests {
         };
         let expected = r#"{"channel":"news","reply":"r","headers":[{"name":"K","value":"v"}],"payload_base64":"/w=="}"#;
         assert_eq!(print(&full), expected);
+    }
+
+    #[test]
+    fn an_order_key_that_is_not_one_piece_of_text_stays_among_the_headers() {
+        let printed = |keys: &[&[u8]]| {
+            let mut headers = Headers::new();
+            keys.iter().for_each(|key| headers.append(ORDER_KEY_HEADER, key).unwrap());
+            print(&Draft { headers: headers.as_ref(), ..Draft::new(Subject::new("a").unwrap(), b"") })
+        };
+        assert_eq!(printed(&[b"k"]), r#"{"subject":"a","payload":"","order_key":"k"}"#);
+        for line in [printed(&[b""]), printed(&[b"\xff"]), printed(&[b"k", b"l"])] {
+            assert!(line.contains(ORDER_KEY_HEADER) && !line.contains("order_key"), "{line}");
+        }
     }
 
     #[test]

@@ -23,10 +23,12 @@ mod publish;
 mod receipts;
 mod replay;
 mod request;
+mod scheduling;
 mod serve;
 mod signals;
 mod subscribe;
 mod tail;
+mod unschedule;
 
 use std::process::ExitCode;
 
@@ -40,6 +42,8 @@ enum Command {
     Serve(serve::Args),
     /// Publish a message, or each line of stdin
     Pub(publish::Args),
+    /// Cancel a message that was published with --schedule-id, and is not due yet
+    Unschedule(unschedule::Args),
     /// Print the messages that match a pattern, live or from a stream's history
     Sub(subscribe::Args),
     /// Watch all that passes a pattern, queue messages too, without taking any
@@ -66,8 +70,10 @@ enum Command {
     Backlogs(admin::backlogs::Args),
     /// Print a backlog's waiting messages, without taking them
     Peek(admin::waiting::PeekArgs),
-    /// Remove all of a backlog's waiting messages
+    /// Remove all of a backlog's waiting messages, or one
     Purge(admin::waiting::PurgeArgs),
+    /// Make a message that is scheduled or backing off due now
+    SendNow(admin::waiting::SendNowArgs),
     /// Add, list, change, purge or remove streams, which keep history for `sub --since`
     Stream(admin::stream::Args),
     /// Add, list, change or remove users
@@ -99,6 +105,7 @@ pub fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Serve(args) => serve::run(args),
         Command::Pub(args) => publish::run(args),
+        Command::Unschedule(args) => unschedule::run(args),
         Command::Sub(args) => subscribe::run(args),
         Command::Tail(args) => tail::run(args),
         Command::Request(args) => request::run(args),
@@ -113,6 +120,7 @@ pub fn main() -> ExitCode {
         Command::Backlogs(args) => admin::backlogs::run(args),
         Command::Peek(args) => admin::waiting::peek(args),
         Command::Purge(args) => admin::waiting::purge(args),
+        Command::SendNow(args) => admin::waiting::send_now(args),
         Command::Stream(args) => admin::stream::run(args),
         Command::User(args) => admin::user::run(args),
         Command::Policy(args) => admin::policy::run(args),

@@ -14,11 +14,12 @@ use super::json::{self, Record};
 use super::lines::Lines;
 use super::protection::{SealFlags, Sealer};
 use super::receipts::Receipts;
+use super::scheduling::{Scheduling, SchedulingFlags};
 use crate::address::{Address, Subject};
 use crate::client::{Choices, Client, FlushError, Headers, Options, Publish};
 
 /// How long to keep reconnecting: long enough for a broker to restart, while a script whose broker has gone still ends.
-const RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+pub const RECONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,6 +40,8 @@ pub struct Args {
     lossy: bool,
     #[command(flatten)]
     choices: ChoiceFlags,
+    #[command(flatten)]
+    scheduling: SchedulingFlags,
     #[command(flatten)]
     headers: HeaderFlags,
     #[command(flatten)]
@@ -66,15 +69,15 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             client: &client,
             headers: &headers,
             choices: args.choices.choices(),
+            scheduling: args.scheduling.scheduling(),
             sealer,
             is_lossy: args.lossy,
             receipts: Receipts::default(),
         };
         let published = match (address, &args.message) {
             (Some(address), Some(message)) => {
-                publisher
-                    .send(0, client.publish(address, message.as_encoded_bytes()).headers(&headers), Choices::default())
-                    .await
+                let publish = client.publish(address, message.as_encoded_bytes()).headers(&headers);
+                publisher.send(0, publish, Default::default()).await
             }
             _ => publisher.send_stdin(address).await,
         };
@@ -102,6 +105,7 @@ struct Publisher<'a> {
     /// The headers from the flags, which every message gets.
     headers: &'a Headers,
     choices: Choices,
+    scheduling: Scheduling<'a>,
     sealer: Sealer,
     is_lossy: bool,
     receipts: Receipts,
@@ -129,7 +133,7 @@ impl Publisher<'_> {
             number += 1;
             match address {
                 Some(address) => {
-                    self.send(number, client.publish(address, line).headers(self.headers), Choices::default()).await?
+                    self.send(number, client.publish(address, line).headers(self.headers), Default::default()).await?
                 }
                 None if line.trim_ascii().is_empty() => {}
                 None => self.send_record(number, &Record::parse(line)?).await?,
@@ -146,12 +150,15 @@ impl Publisher<'_> {
         if let Some(reply) = record.reply() {
             publish = publish.reply_to(reply);
         }
-        self.send(line, publish, record.choices()?).await
+        self.send(line, publish, (record.choices()?, record.scheduling()?)).await
     }
 
-    /// Publishes one message. The flags win over the message's `own` choices.
-    async fn send(&mut self, line: u64, publish: Publish<'_>, own: Choices) -> anyhow::Result<()> {
-        let choices = self.choices.or(own);
+    /// Publishes one message. The flags win over the message's `own` choices, but not over its own scheduling, since one
+    /// schedule ID for all the lines would leave only the last.
+    async fn send(&mut self, line: u64, publish: Publish<'_>, own: (Choices, Scheduling<'_>)) -> anyhow::Result<()> {
+        let (own_choices, own_scheduling) = own;
+        let choices = self.choices.or(own_choices);
+        let publish = own_scheduling.apply(self.scheduling.apply(publish));
         let publish = self.sealer.apply(publish.choices(choices));
         if choices.is_persistent() {
             self.receipts.add(line, publish.persistent().send().await?).await;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{CloseReason, ErrorCode, HeaderError, LevelError, Options, TlsError, Unopened, UrlError};
 use crate::address::{ChannelError, SubjectError};
+use crate::message::MAX_KEY_BYTES;
 
 /// Why there is no connection to any server.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -147,9 +148,18 @@ pub enum PublishError {
     /// A QoS or priority is out of range.
     #[error(transparent)]
     Level(#[from] LevelError),
-    /// The message's own ID does not fit in its headers.
+    /// The message's own ID, its schedule or its order key does not fit in its headers.
     #[error(transparent)]
     Id(#[from] HeaderError),
+    /// The delay is too long, or the time too far ahead.
+    #[error("the message would be due in more than 3,650 days; schedule it sooner")]
+    TooLate,
+    /// The schedule ID breaks a rule.
+    #[error("the schedule ID is empty, too long or has a line break; use 1 to {MAX_KEY_BYTES} bytes on one line")]
+    ScheduleId,
+    /// The order key breaks a rule.
+    #[error("the order key is empty, too long or has a line break; use 1 to {MAX_KEY_BYTES} bytes on one line")]
+    OrderKey,
     /// The message to be answered has no reply address.
     #[error("the message has no reply address; answer only those whose `reply_to` is set")]
     NotARequest,

@@ -7,14 +7,16 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::driver::{Driver, now};
 use super::engine::{AdminRequest, Engine, ServerUrl};
+use super::scheduling::is_key;
 use super::shared::Shared;
 use super::tls::Connector;
 use super::udp::Trust;
 use super::{
-    Closed, ConnectError, ConnectionId, Durable, Event, Events, FlushError, Forget, IntoAddress, Message, Options,
-    Publish, PublishError, Replay, Request, RequestError, Subscribe,
+    Closed, ConnectError, ConnectionId, Durable, Event, Events, FlushError, Forget, Headers, IntoAddress, Message,
+    Options, Publish, PublishError, Replay, Request, RequestError, StoreError, Subscribe,
 };
 use crate::address::Address;
+use crate::message::UNSCHEDULE_HEADER;
 use crate::wire::native::FilterKind;
 
 /// A connection to a broker, which replaces itself when it breaks.
@@ -93,6 +95,21 @@ impl Client {
         payload: &'a (impl AsRef<[u8]> + ?Sized),
     ) -> Request<'a> {
         Request::new(self.publish(address, payload))
+    }
+
+    /// Cancels the scheduled message with this subject and [schedule ID](Publish::schedule_id), and says whether there
+    /// was one. It needs the right to write to the subject.
+    ///
+    /// Like a [persistent](Publish::persistent) message, it is sent again after a lost connection, and is answered once
+    /// it is on the broker's disk.
+    pub async fn unschedule(&self, subject: &str, id: &str) -> Result<bool, StoreError> {
+        if !is_key(id.as_bytes()) {
+            return Err(PublishError::ScheduleId.into());
+        }
+        let mut headers = Headers::new();
+        headers.append(UNSCHEDULE_HEADER, id).map_err(PublishError::from)?;
+        let stored = self.publish(subject, "").headers(&headers).persistent().await?;
+        Ok(stored.backlogs > 0)
     }
 
     /// Subscribes to the subjects that match a [`Pattern`](crate::address::Pattern), when awaited.

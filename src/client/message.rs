@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::{Choices, ConnectionId, HeadersRef};
 use crate::address::{Address, Subject};
-use crate::message::{Delivery, Draft, Message as Encoded};
+use crate::message::{Delivery, Draft, Message as Encoded, ORDER_KEY_HEADER};
 
 /// A received message.
 ///
@@ -66,6 +66,12 @@ impl Message {
     #[inline]
     pub fn headers(&self) -> HeadersRef<'_> {
         self.encoded().headers()
+    }
+
+    /// The [order key](super::Publish::order_key) that the publisher gave it. One that a policy chooses is not shown.
+    pub fn order_key(&self) -> Option<&[u8]> {
+        let (_, key) = self.headers().iter().find(|(name, _)| name.eq_ignore_ascii_case(ORDER_KEY_HEADER))?;
+        (!key.is_empty()).then_some(key)
     }
 
     /// Where the publisher wants an answer. [`Client::reply`](super::Client::reply) sends one.

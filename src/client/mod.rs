@@ -34,6 +34,7 @@ mod protection;
 mod publish;
 mod replay;
 mod request;
+mod scheduling;
 mod server_url;
 mod shared;
 mod subscription;

@@ -24,7 +24,7 @@ pub struct Persistent<'a> {
 #[non_exhaustive]
 pub struct Stored {
     /// How many durables keep the message, or 1 for a queue message. With 0, only subscribers who were online have got
-    /// it.
+    /// it. For a scheduled message it is 1, since that is routed only when it is due.
     pub backlogs: u32,
     /// Whether it reached no subscriber, and neither a backlog nor a last value keeps it. So nobody will ever get it.
     ///

@@ -3,9 +3,10 @@
 use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::protection::Protection;
+use super::scheduling::Scheduling;
 use super::shared::{Shared, State, Waiter};
 use super::{Choices, HeadersRef, Level, Persistent, PublishError};
 use crate::address::{Address, Channel, Subject, SubjectError};
@@ -54,6 +55,8 @@ pub struct Publish<'a> {
     pub(super) draft: Result<Draft<'a>, PublishError>,
     pub(super) waiter: Waiter,
     pub(super) protection: Protection<'a>,
+    /// It is boxed so that a publish without it stays small.
+    pub(super) scheduling: Option<Box<Scheduling<'a>>>,
     is_lossy: bool,
 }
 
@@ -61,7 +64,8 @@ impl<'a> Publish<'a> {
     #[inline]
     pub(super) fn new(shared: &'a Shared, address: Result<Address<'a>, PublishError>, payload: &'a [u8]) -> Self {
         let draft = address.map(|address| Draft::new(address, payload));
-        Self { shared, draft, waiter: Waiter::default(), protection: Protection::default(), is_lossy: false }
+        let (waiter, protection) = (Waiter::default(), Protection::default());
+        Self { shared, draft, waiter, protection, scheduling: None, is_lossy: false }
     }
 
     /// Sends headers with it: a `&Headers`, or those of another message.
@@ -109,6 +113,30 @@ impl<'a> Publish<'a> {
         self.choose(|choices| Ok(choices.with_latest(true)))
     }
 
+    /// Has the broker keep it for this long, up to 3,650 days, and route it then. Its TTL starts when it is due.
+    ///
+    /// It replaces an earlier `delay` or [`at`](Self::at).
+    pub fn delay(self, delay: Duration) -> Self {
+        self.schedule(|scheduling| scheduling.set_delay(delay))
+    }
+
+    /// Like [`delay`](Self::delay), until this time by the broker's clock. A time in the past means now.
+    pub fn at(self, time: SystemTime) -> Self {
+        self.schedule(|scheduling| scheduling.set_time(time))
+    }
+
+    /// Has it replace the scheduled message with this address and ID, of 1 to 255 bytes. Without a delay or a time it
+    /// is due at once. [`Client::unschedule`](super::Client::unschedule) cancels by this ID.
+    pub fn schedule_id(self, id: &'a str) -> Self {
+        self.schedule(|scheduling| scheduling.set_id(id.as_bytes()))
+    }
+
+    /// Keeps it in order with the messages that have this key, of 1 to 255 bytes. Of those in one backlog, only the
+    /// oldest is ever with a receiver.
+    pub fn order_key(self, key: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
+        self.schedule(|scheduling| scheduling.set_order_key(key.as_ref()))
+    }
+
     /// Over UDP, sends it as a datagram if it fits in a packet and is not persistent, packed or for a queue.
     ///
     /// If it is lost, it delays none behind it, and [`Event::Lost`](super::Event::Lost) says so. Over other transports
@@ -141,6 +169,15 @@ impl<'a> Publish<'a> {
         self
     }
 
+    fn schedule(mut self, set: impl FnOnce(&mut Scheduling<'a>) -> Result<(), PublishError>) -> Self {
+        if self.draft.is_ok()
+            && let Err(error) = set(self.scheduling.get_or_insert_default().as_mut())
+        {
+            self.draft = Err(error);
+        }
+        self
+    }
+
     /// Hands the message to `send` once the send buffer has room.
     #[inline]
     pub(super) fn poll_send<T>(
@@ -149,6 +186,10 @@ impl<'a> Publish<'a> {
         send: impl FnOnce(&mut State, &Draft<'_>) -> Result<T, PublishError>,
     ) -> Poll<Result<T, PublishError>> {
         let draft = self.draft.as_ref().map_err(Clone::clone)?;
+        let draft = match &mut self.scheduling {
+            Some(scheduling) => &scheduling.apply(draft)?,
+            None => draft,
+        };
         let draft = if self.protection.is_wanted() { &self.protection.apply(draft, self.shared)? } else { draft };
         self.shared.poll_room(&mut self.waiter, context, |state| send(state, draft))
     }

@@ -5,11 +5,13 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use futures_core::Stream;
 
 use super::engine::{Batch, Interest};
 use super::handle::KeepOpen;
+use super::scheduling::whole_millis;
 use super::{Client, Message, SubscribeError};
 use crate::message::Disposition;
 use crate::wire::native::FilterKind;
@@ -217,9 +219,24 @@ impl Subscription {
         self.settle(message, Disposition::Ack);
     }
 
-    /// Returns one of its messages to the front of its backlog, for any subscriber to try again.
+    /// Returns one of its messages to the front of its backlog, for any subscriber to try again. It first waits for
+    /// its policy's `retry_delays`, if there are any.
     pub fn retry(&self, message: &Message) {
         self.settle(message, Disposition::Retry);
+    }
+
+    /// Like [`retry`](Self::retry), with this delay in place of the policy's. One of more than 49 days is cut to about
+    /// that. Other messages pass it meanwhile, unless they have its order key.
+    ///
+    /// If the connection breaks before the broker has heard this, the policy's delay applies.
+    pub fn retry_after(&self, message: &Message, delay: Duration) {
+        self.settle(message, Disposition::RetryAfter(whole_millis(delay).try_into().unwrap_or(u32::MAX)));
+    }
+
+    /// Says that the work on one of its messages goes on, which starts the policy's `ack_timeout` again. The message
+    /// stays unsettled. While there is no connection this does nothing.
+    pub fn working(&self, message: &Message) {
+        self.settle(message, Disposition::Working);
     }
 
     /// Gives one of its messages up for good. It goes to its policy's dead-letter subject, if there is one.

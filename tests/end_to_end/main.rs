@@ -42,6 +42,7 @@ mod raw;
 mod relay;
 mod reload;
 mod rights;
+mod scheduling;
 mod serve;
 mod storage;
 mod stream_files;

@@ -43,7 +43,7 @@ use super::{
     StoreError, Stored, SubscribeError, SubscriptionId, pack,
 };
 use crate::address::{Address, Subject};
-use crate::message::{ClientId, Disposition, Draft, Identity};
+use crate::message::{ClientId, Disposition, Draft, Identity, SCHEDULE_ID_HEADER};
 use crate::wire::native::ClientFrame;
 
 /// Something that the driver must pass on to the application.
@@ -157,7 +157,10 @@ impl Engine {
         self.check_open()?;
         let capacity = pack::capacity(self.max_payload);
         // A `latest` message gets a pack of its own, because the broker keeps the whole pack as the last value.
-        if pack::PER_PAYLOAD + draft.payload.len() > capacity || draft.choices.is_latest() {
+        // So does one with a schedule ID, because the broker replaces a whole pack.
+        let is_replaceable = draft.choices.is_latest()
+            || draft.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case(SCHEDULE_ID_HEADER));
+        if pack::PER_PAYLOAD + draft.payload.len() > capacity || is_replaceable {
             let payload = pack::alone(channel, keys, draft.payload, self.max_payload)?;
             return self.publish(&Draft { payload: &payload, ..*draft });
         }

@@ -80,6 +80,10 @@ impl<'a> Publish<'a> {
     /// Adds the message to its channel's pack once the send buffer has room.
     pub(in crate::client) fn poll_pack(&mut self, context: &Context<'_>) -> Poll<Result<(), PublishError>> {
         let (draft, keys) = (self.draft.as_ref().map_err(Clone::clone)?, self.protection.keys);
+        let draft = match &mut self.scheduling {
+            Some(scheduling) => &scheduling.apply(draft)?,
+            None => draft,
+        };
         let shared = self.shared;
         shared.poll_room(&mut self.waiter, context, |state| {
             let had_packs = state.engine.has_open_packs();

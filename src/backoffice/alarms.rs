@@ -342,7 +342,7 @@ impl AlarmInputs<'_> {
             .iter()
             .filter(is_full)
             .min_by_key(|it| (it.in_rate > 0.0) != (counter == Counter::DeadOverflow));
-        let which = likeliest.map_or("a backlog".into(), |it| it.title.place().to_string());
+        let which = likeliest.map_or("a backlog".into(), |it| it.title.place());
         Some(format!("In the last {:.0} s the broker has {done} {count}, because {which} is full.", self.seconds()))
     }
 
@@ -356,7 +356,7 @@ impl AlarmInputs<'_> {
     }
 
     /// Reports a growing backlog that has no consumer. One that does not grow, such as a store of old dead letters, is
-    /// normal.
+    /// normal. So is one whose messages are all delayed, and those have no age.
     fn unattended(&self) -> Option<String> {
         let age = |it: &BacklogRow| it.oldest_seconds(self.now.at).unwrap_or(0.0);
         let all =

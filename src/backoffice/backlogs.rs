@@ -1,5 +1,5 @@
-//! Lists, shows and deletes backlogs at `/api/backlogs`: the queues of subjects, durable subscriptions and AMQP queues.
-//! The messages in them are left to `waiting`.
+//! Lists, shows and deletes backlogs at `/api/backlogs`: the queues of subjects, durable subscriptions, AMQP queues,
+//! and the scheduled messages. The messages in them are left to `waiting`.
 
 use std::cmp::Reverse;
 
@@ -52,6 +52,8 @@ pub enum Kind {
     Durable,
     /// An AMQP queue
     Amqp,
+    /// The messages that are to be routed later
+    Scheduled,
 }
 
 #[derive(Default, Deserialize, IntoParams)]
@@ -67,7 +69,8 @@ struct Query {
     name: Option<String>,
 }
 
-/// A subject's queue, a durable subscription or an AMQP queue. A subject's queue exists only while it has messages.
+/// A subject's queue, a durable subscription, an AMQP queue, or all the scheduled messages. The first and the last
+/// exist only while they have messages.
 #[derive(Serialize, ToSchema)]
 #[schema(as = Backlog)]
 pub struct BacklogView {
@@ -92,13 +95,20 @@ pub struct BacklogView {
     durable: Option<bool>,
     waiting: u64,
     waiting_bytes: u64,
+    /// The waiting messages that are scheduled or backing off.
+    delayed: u64,
+    /// When the first of those is due, or null if there is none.
+    #[schema(required)]
+    next_due_at: Option<u64>,
+    /// The waiting messages that are held only because an older one has their order key.
+    behind_key: u64,
     unacknowledged: usize,
     /// The dead letters, and the messages from the bridge, that are on their way to another backlog.
     leaving: usize,
     consumers: usize,
     /// The transient messages that it had no room for, and that no subscriber has been told of.
     missed: u64,
-    /// The age of the oldest waiting message, or null if none waits.
+    /// The age of the oldest waiting message that is not delayed, or null if there is none.
     #[schema(required)]
     oldest_seconds: Option<f64>,
     /// Whether that message is from before the broker started, or its partition last changed its leader, and so at least that old.
@@ -116,6 +126,7 @@ fn kind_of(title: &Title) -> Kind {
         Title::Subject(_) => Kind::Queue,
         Title::Durable(_) => Kind::Durable,
         Title::Queue(_) => Kind::Amqp,
+        Title::Scheduled => Kind::Scheduled,
     }
 }
 
@@ -133,6 +144,9 @@ pub fn view(office: &Office, row: &BacklogRow) -> BacklogView {
         durable: None,
         waiting: row.waiting,
         waiting_bytes: row.waiting_bytes,
+        delayed: row.delayed,
+        next_due_at: row.next_due.map(|due| due.0),
+        behind_key: row.behind_key,
         unacknowledged: row.unacknowledged,
         leaving: row.leaving,
         consumers: row.consumers,
@@ -145,7 +159,7 @@ pub fn view(office: &Office, row: &BacklogRow) -> BacklogView {
         max_bytes: row.max_bytes,
     };
     match &row.title {
-        Title::Subject(_) => {}
+        Title::Subject(_) | Title::Scheduled => {}
         Title::Durable(it) => {
             (view.user, view.pattern) = (Some(it.name.user.to_string()), Some(it.pattern.as_str().into()))
         }
@@ -156,9 +170,11 @@ pub fn view(office: &Office, row: &BacklogRow) -> BacklogView {
     view
 }
 
-/// Returns the backlogs that are not empty and that a monitor may see, the largest first.
+/// Returns the backlogs that are not empty and that a monitor may see, the largest first. The scheduled messages are
+/// left out, since alarms and alerts would take them for a backlog that nobody consumes.
 pub async fn largest(office: &Office, owners: &[Target]) -> Result<Vec<BacklogRow>, ApiError> {
-    gather(office, owners, Sort::Waiting, true, |title| !title.is_in_inbox()).await
+    gather(office, owners, Sort::Waiting, true, |title| !title.is_in_inbox() && !matches!(title, Title::Scheduled))
+        .await
 }
 
 /// Reads one partition's shares of the backlogs in bounded parts. It starts again if the owner changes meanwhile.
@@ -206,7 +222,7 @@ async fn gather(
     Ok(rows)
 }
 
-/// List the subjects' queues, durable subscriptions and AMQP queues.
+/// List the subjects' queues, durable subscriptions and AMQP queues, and the backlog of scheduled messages.
 #[utoipa::path(
     get, path = "/api/backlogs", operation_id = "listBacklogs", tag = "backlogs",
     security(("basic" = ["monitor"]), ("session" = ["monitor"])),
@@ -221,7 +237,7 @@ async fn list(
 ) -> Result<Json<Listing<BacklogView>>, ApiError> {
     let is_wanted = |title: &Title| {
         let others = match title {
-            Title::Subject(_) => ["", ""],
+            Title::Subject(_) | Title::Scheduled => ["", ""],
             Title::Durable(it) => [&it.name.user, it.pattern.as_str()],
             Title::Queue(it) => [&it.resource.host, ""],
         };
@@ -246,8 +262,8 @@ pub async fn find(office: &Office, id: &str) -> Result<BacklogRow, ApiError> {
         whole.merge(&share);
         whole
     });
-    let gone =
-        "there is no such backlog: it has been deleted, or is a subject's queue and empty; list those that there are";
+    let gone = "there is no such backlog: it has been deleted, or is empty and exists only while it has messages; list \
+                those that there are";
     whole.ok_or_else(|| ApiError::new(StatusCode::NOT_FOUND, gone))
 }
 
@@ -280,7 +296,7 @@ async fn delete(
     let change = async move |office: Office, by: Administrator| {
         let BacklogRow { title, waiting, .. } = find(&office, &id).await?;
         match title.clone() {
-            Title::Subject(_) => _ = super::waiting::purge_all(&office, title.id()).await?,
+            Title::Subject(_) | Title::Scheduled => _ = super::waiting::purge_all(&office, title.id()).await?,
             Title::Durable(durable) => _ = office.controls.ask(Request::Delete(durable.name.clone())).await??,
             Title::Queue(queue) => _ = office.controls.request(|admin, it| admin.delete_queue(queue, it)).await??,
         }

@@ -38,6 +38,7 @@ calls! {
     ListLastValues, ForgetLastValues, ListFamilies, EmptyTap,
     TakeSample, CloseStaleSessions, TakeTurn, EndTurn,
     Claim, Renew, Pause, Resume, ReadLog, EndCopy, MeasureFile, ReadFile, Release,
+    SendNow,
 }
 
 pub fn encode(at: Target, call: Call) -> Vec<u8> {

@@ -72,7 +72,14 @@ impl From<CatalogError> for ApiError {
         let status = match error {
             CatalogError::Stream(error) => return error.into(),
             CatalogError::DiskFull | CatalogError::Refused(Refusal::DiskFull) => StatusCode::INSUFFICIENT_STORAGE,
-            CatalogError::Refused(Refusal::NotOnChannels) => StatusCode::BAD_REQUEST,
+            CatalogError::Refused(
+                Refusal::NotOnChannels
+                | Refusal::BadDelay
+                | Refusal::BadTime
+                | Refusal::TwoTimes
+                | Refusal::TooLate
+                | Refusal::KeyTooLong,
+            ) => StatusCode::BAD_REQUEST,
             _ => StatusCode::CONFLICT,
         };
         Self::new(status, error)

@@ -5,9 +5,10 @@ use utoipa::openapi::ArrayBuilder;
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
 use crate::address::Address;
-use crate::message::MessageRef;
 use crate::message::amqp::json::json_of;
 use crate::message::amqp::{Envelope, Property};
+use crate::message::schedule::Schedule;
+use crate::message::{MessageRef, SCHEDULE_ID_HEADER};
 
 /// A page of messages ends once it has this many bytes from one shard.
 pub const MAX_REPLY_BYTES: usize = 4 * 1024 * 1024;
@@ -50,11 +51,15 @@ pub struct MessageView {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     channel: Option<String>,
-    /// The exchange that a message in an AMQP queue was published to.
+    /// The virtual host of a scheduled AMQP message.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    virtual_host: Option<String>,
+    /// The exchange that a message in an AMQP queue was published to, or that will route a scheduled one.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     exchange: Option<String>,
-    /// The routing key of a message in an AMQP queue.
+    /// The routing key of an AMQP message.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     routing_key: Option<String>,
@@ -88,6 +93,18 @@ pub struct MessageView {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(nullable = false)]
     pub deliveries: Option<u32>,
+    /// When a message that is scheduled or backing off is due.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    pub due_at: Option<u64>,
+    /// The ID by which a scheduled message can be replaced or cancelled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    schedule_id: Option<String>,
+    /// The user who published a scheduled message.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
+    scheduled_by: Option<String>,
     /// In a backlog, where sending it back would put it, by the broker's own record. It is null if there is no record.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schema(value_type = Option<String>)]
@@ -158,6 +175,19 @@ impl Detail {
         view.headers = named.chain(headers).collect();
         view.persistent = properties.is_persistent();
         view.priority = properties.priority().unwrap_or(0);
+        view
+    }
+
+    /// Formats a message that is to be routed later, by its address or by an exchange.
+    pub fn view_scheduled(self, message: &MessageRef<'_>, schedule: Schedule<'_>) -> MessageView {
+        let mut view = if schedule.exchange.is_some() { self.view_amqp(message) } else { self.view(message) };
+        if let Some((host, exchange)) = schedule.exchange {
+            (view.virtual_host, view.exchange) = (Some(host.into()), Some(exchange.into()));
+        }
+        // The schedule has only a hash of the ID, so the text comes from the header.
+        let header = view.headers.iter().rfind(|[name, _]| name.eq_ignore_ascii_case(SCHEDULE_ID_HEADER));
+        view.schedule_id = schedule.id.and(header).map(|[_, id]| id.clone());
+        view.scheduled_by = Some(schedule.user.into());
         view
     }
 

@@ -30,7 +30,7 @@ struct Overview {
     /// The slowest of the connections that are behind.
     #[schema(max_items = 5)]
     slowest: Vec<ConnectionView>,
-    /// The largest of the backlogs that are not empty.
+    /// The largest of the backlogs that are not empty, apart from the scheduled messages.
     #[schema(max_items = 5)]
     largest: Vec<BacklogView>,
     limits: Limits,

@@ -16,10 +16,14 @@ use super::Office;
 use super::auth::Administrator;
 use super::error::ApiError;
 use super::json::Body;
+use crate::access::{Hint, User};
 use crate::address::{Address, Channel, Subject};
 use crate::catalog::Reply;
 use crate::config::{some_duration, some_level};
-use crate::message::{Choices, Draft, Headers, Level, Message};
+use crate::message::schedule::Request;
+use crate::message::{
+    Choices, DELAY_HEADER, DELIVER_AT_HEADER, Draft, Headers, Level, Message, ORDER_KEY_HEADER, SCHEDULE_ID_HEADER,
+};
 
 pub fn routes() -> OpenApiRouter<Office> {
     OpenApiRouter::default().routes(routes!(publish))
@@ -48,11 +52,21 @@ struct Publication {
     #[serde(default, deserialize_with = "some_duration")]
     #[schema(value_type = String, examples("30s"))]
     ttl: Option<Duration>,
+    /// How long to wait before the message is routed.
+    #[schema(examples("10m"))]
+    delay: Option<String>,
+    /// When to route the message, in RFC 3339 with a zone, in place of delay.
+    #[schema(examples("2030-01-31T09:00:00Z"))]
+    at: Option<String>,
+    /// The message replaces the scheduled one that has its address and this ID.
+    schedule_id: Option<String>,
+    /// Of a backlog's messages with this key, only the oldest is ever with a receiver.
+    order_key: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
 struct Published {
-    /// How many backlogs have taken the message.
+    /// How many backlogs have taken the message. That is 1 if it is scheduled.
     backlogs: u64,
 }
 
@@ -77,6 +91,14 @@ impl Publication {
         }
         let (mut headers, mut bytes) = (Headers::new(), Vec::new());
         self.headers.iter().try_for_each(|(name, value)| headers.append(name, value))?;
+        for (name, value) in [
+            (DELAY_HEADER, &self.delay),
+            (DELIVER_AT_HEADER, &self.at),
+            (SCHEDULE_ID_HEADER, &self.schedule_id),
+            (ORDER_KEY_HEADER, &self.order_key),
+        ] {
+            value.iter().try_for_each(|value| headers.append(name, value))?;
+        }
         let choices = Choices::default()
             .maybe(Choices::with_persistent, self.persistent)
             .maybe(Choices::with_queue, self.queue)
@@ -89,7 +111,19 @@ impl Publication {
     }
 }
 
-/// Publish a message.
+/// Refuses to schedule a message that would be dropped when it is due, since its user's write list counts then.
+fn check_schedule(message: Message<'_>, user: &User) -> Result<(), ApiError> {
+    let is_scheduled = Request::read(message.headers().fields()).map_err(ApiError::bad_request)?.is_some();
+    if is_scheduled && !user.write.allows(message.address(), &mut Hint::default()) {
+        let (name, address) = (&user.name, message.address().to_string());
+        let why =
+            format!("user {name:?} may not write to {address:?}, which scheduling needs; add it to the write list");
+        return Err(ApiError::forbidden(why));
+    }
+    Ok(())
+}
+
+/// Publish a message, now or later.
 #[utoipa::path(
     post, path = "/api/publish", operation_id = "publish", tag = "subjects",
     request_body = Publication,
@@ -102,9 +136,11 @@ async fn publish(
 ) -> Result<Json<Published>, ApiError> {
     let max_payload = office.look(|broker| broker.limits().max_payload).await?;
     let bytes = fields.encode(max_payload).map_err(ApiError::bad_request)?;
+    check_schedule(Message::trusted(&bytes), by.user())?;
     let change = async move |office: Office, by: Administrator| {
         let what = format!("published a message to {:?}", Message::trusted(&bytes).address().to_string());
-        let response = office.controls.request(move |admin, it| admin.publish(Message::trusted(&bytes), None, it));
+        let user = by.name().clone();
+        let response = office.controls.request(move |admin, it| admin.publish(Message::trusted(&bytes), &user, it));
         let backlogs = if let Reply::Count(backlogs) = response.await?? { backlogs } else { 0 };
         by.audit(what);
         Ok(Json(Published { backlogs }))

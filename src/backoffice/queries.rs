@@ -66,6 +66,7 @@ queries! {
         |it| it.admin().partition().purge_some(&backlog, last);
     RemoveWaiting { backlog: BacklogId, ids: Vec<MessageId> } once -> usize =
         |it| it.admin().partition().remove_waiting(&backlog, &ids);
+    SendNow { backlog: BacklogId, id: MessageId } once -> usize = |it| it.admin().partition().send_now(&backlog, &[id]);
     ListLastValues { filter: Filter, after: Box<[u8]>, most: usize } -> Part<LastValue, Box<[u8]>> =
         |it| it.admin().partition().list_last_values(&filter, &after, most);
     ForgetLastValues { filter: Filter } once -> () = |it| it.admin().partition().forget_last_values(filter);

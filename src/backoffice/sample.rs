@@ -57,6 +57,8 @@ pub struct SampleView {
     backlogs: usize,
     waiting: u64,
     waiting_bytes: u64,
+    /// The messages that are to be routed later. They do not count as waiting.
+    scheduled: u64,
     unacknowledged: u64,
     last_values: usize,
     /// The bytes that count against limits.memory_bytes.
@@ -204,6 +206,7 @@ impl Sample {
             backlogs: self.backlogs(),
             waiting: self.sum(|it| it.waiting),
             waiting_bytes: self.sum(|it| it.waiting_bytes),
+            scheduled: self.sum(|it| it.scheduled),
             unacknowledged: self.sum(|it| it.unacknowledged),
             last_values: self.sum(|it| it.last_values),
             memory_bytes: self.sum(|it| it.memory_bytes),

@@ -30,8 +30,10 @@ pub struct Summary {
     /// The connections that have messages waiting in their outboxes.
     pub congested: usize,
     pub subscriptions: usize,
+    /// These two leave out the scheduled messages, for which no consumer is late.
     pub waiting: u64,
     pub waiting_bytes: u64,
+    pub scheduled: u64,
     pub unacknowledged: u64,
     pub subject_queues: usize,
     /// These two are the same on every shard.
@@ -53,6 +55,8 @@ impl Summary {
         let (store, mut counts) = (partition.store(), cx.counters.read());
         let (uncommitted_bytes, is_disk_behind) = partition.uncommitted();
         let Tally { waiting, waiting_bytes, unsettled } = store.backlogs.tally();
+        let scheduled = store.backlogs.of_id(DurableId::SCHEDULED).map(|key| store.backlogs[key].tally());
+        let scheduled = scheduled.unwrap_or_default();
         counts += connections.counts();
         let memory_bytes = connections.memory_bytes() + store.cached_bytes() + uncommitted_bytes;
         Self {
@@ -60,8 +64,9 @@ impl Summary {
             connections: connections.table.open_count(),
             congested: connections.congested(),
             subscriptions: connections.subscriptions.count(),
-            waiting,
-            waiting_bytes,
+            waiting: waiting - scheduled.waiting,
+            waiting_bytes: waiting_bytes - scheduled.waiting_bytes,
+            scheduled: scheduled.waiting,
             unacknowledged: unsettled,
             subject_queues: store.backlogs.subject_count(),
             durables: catalog.durables().len(),
@@ -80,6 +85,7 @@ impl Summary {
         self.counts += owner.counts;
         self.waiting += owner.waiting;
         self.waiting_bytes += owner.waiting_bytes;
+        self.scheduled += owner.scheduled;
         self.unacknowledged += owner.unacknowledged;
         self.subject_queues += owner.subject_queues;
         self.last_values += owner.last_values;
@@ -119,13 +125,14 @@ impl<'a> Admin<'a> {
         self.0.drain();
     }
 
-    /// Publishes to a message's address, or to `only` one durable or named queue. The reply counts what keeps it.
-    pub fn publish(self, message: Message<'_>, only: Option<DurableId>, operator: Operator) {
-        self.send(message, only, only.is_none(), operator);
+    /// Publishes a message of this user's, or schedules it if its headers ask for that. The reply counts what keeps it.
+    pub fn publish(self, message: Message<'_>, user: &str, operator: Operator) {
+        self.send(message, None, Some(user), operator);
     }
 
-    /// `is_new` says that a stream may keep the message, which one that is sent back has had already.
-    fn send(mut self, message: Message<'_>, only: Option<DurableId>, is_new: bool, operator: Operator) {
+    /// Sends a message to its address, or to `only` one durable or named queue. A new message has a `publisher`. One
+    /// that is sent back has none, and is neither scheduled nor given to a stream, since it has been through both.
+    fn send(mut self, message: Message<'_>, only: Option<DurableId>, publisher: Option<&str>, operator: Operator) {
         let (Broker { cx, catalog, stop, .. }, mut bytes) = (&mut *self.0, Vec::new());
         if stop.is_asked {
             return;
@@ -145,9 +152,18 @@ impl<'a> Admin<'a> {
                 (cx.placement.owner(address), Draft { choices, ..message.draft() }.encode(&mut bytes))
             }
         };
+        let (mut kept, mut scheduled) = (Vec::new(), None);
+        if let Some(user) = publisher {
+            match self.0.as_scheduled(message, user, &mut kept) {
+                Ok(message) => scheduled = message,
+                Err(refusal) => return operator(Err(refusal.into())),
+            }
+        }
         let requester = self.start_request([owner; 2], operator);
-        let (mut ack, message) = (AckMode::Operator(only), &MessageRef::new(requester.id, message));
-        if is_new {
+        let (mut ack, message) =
+            (AckMode::Operator(only), &MessageRef::new(requester.id, scheduled.unwrap_or(message)));
+        // A stream gets a scheduled message only when that is due.
+        if publisher.is_some() && scheduled.is_none() {
             ack = self.0.send_to_stream(ack, message).0;
         }
         self.0.send_to_owner(owner, ack, Sequence::NONE, message);
@@ -157,14 +173,14 @@ impl<'a> Admin<'a> {
     /// Puts a dead letter's message in its origin's backlog and in no other. The reply counts none if that is gone.
     pub fn send_back(self, origin: &Origin, message: Message<'_>, operator: Operator) {
         let only = match origin {
-            Origin::Subject(_) => return self.send(message, None, false, operator),
+            Origin::Subject(_) => return self.send(message, None, None, operator),
             Origin::Durable(name) => {
                 let durable = self.0.catalog.find_durable(name);
                 durable.filter(|it| Filter::from(it.pattern.clone()).matches(message.address())).map(|it| it.id)
             }
             Origin::Queue(resource) => self.0.catalog.topology().find_queue(resource).map(|queue| queue.id),
         };
-        if only.is_some() { self.publish(message, only, operator) } else { operator(Ok(Reply::Count(0))) }
+        if only.is_some() { self.send(message, only, None, operator) } else { operator(Ok(Reply::Count(0))) }
     }
 
     /// Has a connection closed, and says whether it is on this shard.

@@ -104,5 +104,8 @@ fn print(report: &Report) -> io::Result<()> {
     for (queue, count) in &report.amqp_queues {
         writeln!(out, "AMQP queue {:?} in {:?}: {count} messages", queue.name, queue.host)?;
     }
+    if report.scheduled > 0 {
+        writeln!(out, "scheduled: {} messages", report.scheduled)?;
+    }
     out.flush()
 }

@@ -10,7 +10,7 @@ use crate::access::User;
 use crate::address::Pattern;
 use crate::catalog::Setting;
 use crate::catalog::stream::{Stream, StreamConfig, SubjectFilter};
-use crate::catalog::{CONTROLLER, Change, Definition, Durable, DurableName, Queue, Resource};
+use crate::catalog::{CONTROLLER, Change, Definition, Durable, DurableId, DurableName, Queue, Resource};
 use crate::config::Storage;
 use crate::log::{Damage, Disk, DiskError, Manifest, Recovery, SET_ASIDE, Segments};
 use crate::message::amqp::TableBuilder;
@@ -28,6 +28,8 @@ pub struct Report {
     pub queues: BTreeMap<String, usize>,
     pub amqp_queues: BTreeMap<Resource, usize>,
     pub streams: BTreeMap<String, u64>,
+    /// How many messages are to be routed later.
+    pub scheduled: usize,
     /// After a repair, the directory with the logs as they were.
     pub old_logs: Option<String>,
 }
@@ -201,6 +203,7 @@ fn count_messages(shards: &[Scanned<'_>], report: &mut Report) {
                 Purpose::Subject(subject) => {
                     Some(report.queues.entry(String::from_utf8_lossy(subject).into()).or_default())
                 }
+                Purpose::Durable(DurableId::SCHEDULED) => Some(&mut report.scheduled),
                 Purpose::Durable(id) => match id.queue() {
                     Some(id) => catalog.topology().queue(id).and_then(|it| report.amqp_queues.get_mut(&it.resource)),
                     None => catalog.durable(*id).and_then(|durable| report.durables.get_mut(&durable.name)),

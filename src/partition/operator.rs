@@ -51,10 +51,8 @@ impl<'a> PartitionAdmin<'a> {
 
     /// Gives up to `most` waiting messages, oldest first, from the ID `from` on.
     pub fn peek(self, backlog: &BacklogId, from: MessageId, most: usize) -> Part<PeekedMessage, MessageId> {
-        let store = &mut self.engine.store;
-        backlog
-            .key_in(store)
-            .map_or(Part { rows: Vec::new(), next: None }, |key| stats::peek(store, key, from, most.min(PART)))
+        let Some(key) = backlog.key_in(&self.engine.store) else { return Part { rows: Vec::new(), next: None } };
+        stats::peek(&mut self.engine.store, self.env.cx.clocks(), key, from, most.min(PART))
     }
 
     /// Removes some of the waiting messages up to `last`, and says how many. Call it until there are none.

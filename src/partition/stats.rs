@@ -15,7 +15,7 @@ use crate::context::{Context, Part};
 use crate::message::SharedMessage;
 use crate::message::stored::MessageId;
 use crate::routing::{Routing, inbox_of};
-use crate::time::Time;
+use crate::time::{Reading, Time};
 
 /// The most bytes of messages in one part.
 pub(super) const PART_BYTES: usize = 1024 * 1024;
@@ -33,6 +33,8 @@ pub enum Title {
     Subject(Box<str>),
     Durable(Arc<Durable>),
     Queue(Arc<Queue>),
+    /// The messages that are to be routed later, wherever they go.
+    Scheduled,
 }
 
 /// One shard's share of a backlog, or several shards' together.
@@ -41,6 +43,12 @@ pub struct BacklogRow {
     pub title: Title,
     pub waiting: u64,
     pub waiting_bytes: u64,
+    /// The waiting messages that are scheduled or backing off.
+    pub delayed: u64,
+    /// When the first of those is due, by the system's clock.
+    pub next_due: Option<Time>,
+    /// The waiting messages that are held only because an older one has their order key.
+    pub behind_key: u64,
     pub unacknowledged: usize,
     /// The dead letters that have yet to leave, and what a shovel holds.
     pub leaving: usize,
@@ -48,7 +56,7 @@ pub struct BacklogRow {
     pub passed_over: Option<PassedOver>,
     /// The transient messages that it has had no room for, and that no subscriber has been told of.
     pub missed: u64,
-    /// When the oldest waiting message came.
+    /// When the oldest waiting message came, leaving out the delayed ones, which are meant to wait.
     pub oldest: Option<Arrival>,
     pub in_rate: f64,
     pub out_rate: f64,
@@ -68,6 +76,8 @@ pub struct Arrival {
 pub struct PeekedMessage {
     pub id: MessageId,
     pub deliveries: u32,
+    /// When it is due by the system's clock, if it is scheduled or backing off.
+    pub due: Option<Time>,
     pub message: SharedMessage,
 }
 
@@ -77,6 +87,7 @@ impl Title {
             Self::Subject(subject) => BacklogId::Subject(subject.as_bytes().into()),
             Self::Durable(durable) => BacklogId::Numbered(durable.id),
             Self::Queue(queue) => BacklogId::Numbered(queue.id),
+            Self::Scheduled => BacklogId::Numbered(DurableId::SCHEDULED),
         }
     }
 
@@ -85,11 +96,13 @@ impl Title {
         matches!(self, Self::Subject(subject) if inbox_of(Subject::trusted(subject.as_bytes()).into()).is_some())
     }
 
-    pub fn place(&self) -> Origin {
+    /// Names the backlog within a sentence.
+    pub fn place(&self) -> String {
         match self {
-            Self::Subject(_) => Origin::Subject(self.name().into()),
-            Self::Durable(durable) => Origin::Durable(durable.name.clone()),
-            Self::Queue(queue) => Origin::Queue(queue.resource.clone()),
+            Self::Subject(_) => Origin::Subject(self.name().into()).to_string(),
+            Self::Durable(durable) => Origin::Durable(durable.name.clone()).to_string(),
+            Self::Queue(queue) => Origin::Queue(queue.resource.clone()).to_string(),
+            Self::Scheduled => "the scheduled messages".into(),
         }
     }
 
@@ -98,6 +111,7 @@ impl Title {
             Self::Subject(subject) => subject,
             Self::Durable(durable) => &durable.name.name,
             Self::Queue(queue) => &queue.resource.name,
+            Self::Scheduled => "scheduled",
         }
     }
 }
@@ -116,6 +130,9 @@ impl BacklogRow {
         }
         self.waiting += other.waiting;
         self.waiting_bytes += other.waiting_bytes;
+        self.delayed += other.delayed;
+        self.next_due = self.next_due.into_iter().chain(other.next_due).min();
+        self.behind_key += other.behind_key;
         self.unacknowledged += other.unacknowledged;
         self.leaving += other.leaving;
         self.missed += other.missed;
@@ -137,7 +154,11 @@ impl BacklogId {
 }
 
 pub(super) fn title_of(engine: &Engine, key: BacklogKey) -> Option<Title> {
-    match (engine.store.backlogs.get(key)?.subject(), &engine.states[key].durable) {
+    let backlog = engine.store.backlogs.get(key)?;
+    if backlog.durable() == Some(DurableId::SCHEDULED) {
+        return (!backlog.is_empty()).then_some(Title::Scheduled);
+    }
+    match (backlog.subject(), &engine.states[key].durable) {
         (Some(subject), _) => Some(Title::Subject(subject.as_str().into())),
         (None, Some(durable)) => Some(Title::Durable(durable.clone())),
         (None, None) => engine.states[key].named.as_ref().map(|named| Title::Queue(named.queue.clone())),
@@ -152,16 +173,20 @@ pub(super) fn row_of(engine: &Engine, routing: &mut Routing, cx: &Context, key: 
     let own = |count: u64| if state.is_shovel() { 0 } else { count };
     let [in_rate, out_rate] = [state.arrivals, state.removals].map(|rate| own(1) as f64 * rate.per_second(cx.now));
     let arrival = |at: Option<Time>| Arrival { at: at.unwrap_or(cx.started_at), is_known: at.is_some() };
+    let (clocks, oldest) = (cx.clocks(), backlog.oldest_undelayed().filter(|_| !state.is_shovel()));
     Some(BacklogRow {
         title,
         waiting: own(backlog.waiting()) + in_stream.map_or(0, |it| it.count()),
         waiting_bytes: own(backlog.waiting_bytes()) + in_stream.map_or(0, |it| it.bytes()),
+        delayed: own(backlog.delayed()),
+        next_due: backlog.first_due(clocks).map(|(at, _)| clocks.wall_at(at)),
+        behind_key: own(backlog.waiting() - backlog.ready() - backlog.delayed()),
         unacknowledged: backlog.unacked().len(),
         leaving: backlog.len() - backlog.unacked().len() - own(backlog.waiting()) as usize,
         consumers,
         passed_over,
         missed: store.missed(backlog.durable()),
-        oldest: backlog.oldest_waiting().filter(|_| !state.is_shovel()).map(|id| arrival(store.timeline.time_of(id))),
+        oldest: oldest.map(|id| arrival(store.timeline.time_of(id))),
         in_rate,
         out_rate,
         max_messages: state.config.rules.max_messages,
@@ -170,7 +195,13 @@ pub(super) fn row_of(engine: &Engine, routing: &mut Routing, cx: &Context, key: 
 }
 
 /// A message that is not in memory ends the part, and is read meanwhile.
-pub(super) fn peek(store: &mut Store, key: BacklogKey, from: MessageId, most: usize) -> Part<PeekedMessage, MessageId> {
+pub(super) fn peek(
+    store: &mut Store,
+    clocks: Reading,
+    key: BacklogKey,
+    from: MessageId,
+    most: usize,
+) -> Part<PeekedMessage, MessageId> {
     let (ids, mut rows, mut bytes) = (store.backlogs[key].waiting_from(from, most + 1), Vec::new(), 0);
     for (place, &id) in ids.iter().enumerate() {
         if place == most || bytes > PART_BYTES {
@@ -183,7 +214,8 @@ pub(super) fn peek(store: &mut Store, key: BacklogKey, from: MessageId, most: us
         };
         bytes += message.size();
         let deliveries = store.backlogs[key].deliveries(id).unwrap_or(0);
-        rows.push(PeekedMessage { id, deliveries, message: message.share() });
+        let due = store.backlogs[key].due(id).map(|due| clocks.wall_at(due.time(clocks)));
+        rows.push(PeekedMessage { id, deliveries, due, message: message.share() });
     }
     Part { rows, next: None }
 }

@@ -25,6 +25,9 @@ export const clock = (at) => CLOCK.format(at);
 /** @param {number} at milliseconds since 1970 */
 export const day = (at) => DAY.format(at);
 
+/** @param {number} at milliseconds since 1970 */
+export const moment = (at) => `${day(at)} ${clock(at)}`;
+
 /**
  * @param {number} number
  * @param {string} noun

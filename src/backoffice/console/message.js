@@ -2,7 +2,7 @@
 
 import { inform } from "./dialog.js";
 import { h } from "./dom.js";
-import { bytes, count, exchangeName, hexDump } from "./format.js";
+import { bytes, count, exchangeName, hexDump, moment } from "./format.js";
 import { input, select } from "./forms.js";
 import { parameter, remember } from "./route.js";
 import { badge, button, code, detail, facts, muted } from "./widgets.js";
@@ -26,7 +26,11 @@ export const MESSAGE_COLUMNS = [
     title: "Address",
     cell: (it) => [
       code(addressOf(it)),
-      detail(it.exchange != null && `exchange ${exchangeName(it.exchange)}`, it.returns_to && `from ${it.returns_to}`),
+      detail(
+        it.exchange != null && `exchange ${exchangeName(it.exchange)}`,
+        it.virtual_host && `in ${it.virtual_host}`,
+        it.returns_to && `from ${it.returns_to}`,
+      ),
     ],
   },
   { title: "Payload", kind: "wide", cell: (it) => h("div", { class: "preview" }, preview(it)) },
@@ -42,10 +46,14 @@ function inFull(message) {
       ["Subject", message.subject],
       ["Sequence", message.sequence?.toString()],
       ["Channel", message.channel],
+      ["Virtual host", message.virtual_host],
       ["Exchange", message.exchange == null ? null : exchangeName(message.exchange)],
       ["Routing key", message.routing_key],
       ["Reply to", message.reply],
       ["Publisher", message.publisher],
+      ["Scheduled by", message.scheduled_by],
+      ["Schedule ID", message.schedule_id],
+      ["Due", message.due_at == null ? null : moment(message.due_at)],
       ["Priority", count(message.priority)],
       ["Persistent", message.persistent ? "yes" : "no"],
       ["Deliveries", message.deliveries?.toString()],

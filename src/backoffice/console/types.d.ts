@@ -31,6 +31,7 @@ export interface Sample {
   backlogs: number;
   waiting: number;
   waiting_bytes: number;
+  scheduled: number;
   unacknowledged: number;
   memory_bytes: number;
   resident_bytes: number;
@@ -101,6 +102,7 @@ export interface Subscription {
 export interface Message {
   subject?: string;
   channel?: string;
+  virtual_host?: string;
   exchange?: string;
   routing_key?: string;
   reply?: string;
@@ -113,6 +115,9 @@ export interface Message {
   priority: number;
   publisher: string | null;
   deliveries?: number;
+  due_at?: number;
+  schedule_id?: string;
+  scheduled_by?: string;
   returns_to?: string | null;
   sequence?: number;
 }
@@ -158,7 +163,7 @@ export interface StreamConsumer {
 
 export interface Backlog {
   id: string;
-  kind: "queue" | "durable" | "amqp";
+  kind: "queue" | "durable" | "amqp" | "scheduled";
   name: string;
   user?: string;
   pattern?: string;
@@ -166,6 +171,9 @@ export interface Backlog {
   durable?: boolean;
   waiting: number;
   waiting_bytes: number;
+  delayed: number;
+  next_due_at: number | null;
+  behind_key: number;
   unacknowledged: number;
   leaving: number;
   consumers: number;

@@ -104,6 +104,7 @@ fn add_levels(scrape: &mut Scrape, sample: &Sample) {
     sum("corecast_last_values", "Addresses that have a last value.", |it| it.last_values as f64);
     sum("corecast_waiting_messages", "Messages that wait in all backlogs.", |it| it.waiting as f64);
     sum("corecast_waiting_bytes", "Bytes of those messages.", |it| it.waiting_bytes as f64);
+    sum("corecast_scheduled_messages", "Messages that are to be routed later.", |it| it.scheduled as f64);
     sum("corecast_unacknowledged_messages", "Messages that consumers hold.", |it| it.unacknowledged as f64);
     let limit = sample.nodes[0].connection_limit();
     scrape.one("corecast_max_connections", "The most connections that the broker takes.", limit as f64);
@@ -179,6 +180,8 @@ fn add_backlogs(scrape: &mut Scrape, sample: &Sample, largest: &[BacklogRow]) {
     };
     each("corecast_backlog_waiting_messages", "Messages that wait", &|it| it.waiting as f64);
     each("corecast_backlog_waiting_bytes", "Bytes that wait", &|it| it.waiting_bytes as f64);
+    each("corecast_backlog_delayed_messages", "Waiting messages that back off", &|it| it.delayed as f64);
+    each("corecast_backlog_behind_key_messages", "Waiting messages behind their key", &|it| it.behind_key as f64);
     each("corecast_backlog_unacknowledged_messages", "Messages that consumers hold", &|it| it.unacknowledged as f64);
     each("corecast_backlog_consumers", "Consumers", &|it| it.consumers as f64);
     each("corecast_backlog_oldest_message_age_seconds", "How long the oldest message has waited", &age);
@@ -189,6 +192,7 @@ fn labels_of(title: &Title) -> Labels {
         Title::Subject(_) => ("queue", None),
         Title::Durable(it) => ("durable", Some(("user", it.name.user.to_string()))),
         Title::Queue(it) => ("amqp", Some(("virtual_host", it.resource.host.to_string()))),
+        Title::Scheduled => ("scheduled", None),
     };
     [("kind", kind.into()), ("name", title.name().into())].into_iter().chain(owner).collect()
 }

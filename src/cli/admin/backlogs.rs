@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::api::Api;
 use super::listing::{Listing, path, word};
 use super::screen::Column::{self, Left, Right};
-use super::screen::{bytes, cell, plain, rate, span};
+use super::screen::{bytes, cell, moment, number, plain, rate, span};
 use crate::backoffice::{BacklogKind as Kind, BacklogOrder as Sort};
 
 const ROUTE: &str = "/api/backlogs";
@@ -28,7 +28,16 @@ pub const COLUMNS: &[Column] = &[
     Right("CONSUMERS", |it| cell(&it["consumers"])),
     Right("IN/S", |it| rate(&it["in_rate"])),
     Right("OUT/S", |it| rate(&it["out_rate"])),
+    Left("HELD", held),
 ];
+
+/// Says how many of the waiting messages no consumer may have yet, and why.
+fn held(backlog: &Value) -> String {
+    let count = |key: &str| Some(&backlog[key]).filter(|count| number(count) > 0.0);
+    let delayed = count("delayed").map(|it| format!("{it} delayed, next due {}", moment(&backlog["next_due_at"])));
+    let behind = count("behind_key").map(|it| format!("{it} behind their key"));
+    delayed.into_iter().chain(behind).reduce(|all, part| all + ", " + &part).unwrap_or_else(|| "-".into())
+}
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,7 +54,7 @@ pub struct Args {
 /// The arguments that name one backlog.
 #[derive(clap::Args)]
 pub struct Choice {
-    /// A queue's subject, or the name of a durable subscription or an AMQP queue
+    /// A queue's subject, the name of a durable subscription or an AMQP queue, or `scheduled`
     name: String,
     /// Its kind, if several have the name
     #[arg(long)]
@@ -63,6 +72,10 @@ pub fn run(Args { kind, sort, listing }: Args) -> Result<()> {
 }
 
 impl Choice {
+    pub fn has_kind(&self) -> bool {
+        self.kind.is_some()
+    }
+
     pub fn find(&self, api: &Api) -> Result<Value> {
         let name = &self.name;
         let namesakes = api.list(&path(ROUTE, &[("name", Some(name.clone()))]))?;
@@ -70,6 +83,9 @@ impl Choice {
         let fits = |it: &&Value| wanted.iter().all(|(key, value)| value.as_ref().is_none_or(|value| it[key] == *value));
         match Vec::from_iter(namesakes.iter().filter(fits))[..] {
             [only] => Ok(only.clone()),
+            [] if namesakes.is_empty() && name == "scheduled" => {
+                bail!("no messages are scheduled, and no other backlog has that name; see `corecast backlogs`")
+            }
             [] if namesakes.is_empty() => bail!(
                 "there is no backlog {name:?}, and a subject has one only while it has messages; see `corecast backlogs`"
             ),
@@ -84,7 +100,7 @@ fn candidates(all: &[&Value]) -> String {
     let flags = |it: &&Value| match (it["user"].as_str(), it["virtual_host"].as_str()) {
         (Some(user), _) => format!("--user {user:?}"),
         (_, Some(host)) => format!("--virtual-host {host:?}"),
-        _ => "--kind queue".into(),
+        _ => format!("--kind {}", cell(&it["kind"])),
     };
     let rest = (all.len() > CANDIDATES).then(|| "those of another that `corecast backlogs` lists".into());
     Vec::from_iter(all.iter().take(CANDIDATES).map(flags).chain(rest)).join(", or ")
@@ -96,6 +112,7 @@ pub fn describe(backlog: &Value) -> String {
     plain(&match (backlog.get("user"), backlog.get("virtual_host")) {
         (Some(user), _) => format!("durable {name} of user {user}"),
         (_, Some(host)) => format!("AMQP queue {name} in {host}"),
+        _ if backlog["kind"] == "scheduled" => "the scheduled messages".into(),
         _ => format!("the queue of {name}"),
     })
 }

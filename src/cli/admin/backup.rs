@@ -41,8 +41,9 @@ pub fn run(Args { dir, api }: Args) -> Result<()> {
         report.durables.values().chain(report.queues.values()).chain(report.amqp_queues.values()).sum();
     let in_streams = report.streams.values().sum::<u64>();
     let in_streams = if in_streams > 0 { format!(" and {in_streams} in streams") } else { String::new() };
+    let scheduled = if report.scheduled > 0 { format!(" and {} scheduled", report.scheduled) } else { String::new() };
     note(format_args!(
-        "backed up {waiting} waiting message(s){in_streams} to {dir:?}, which takes {}",
+        "backed up {waiting} waiting message(s){scheduled}{in_streams} to {dir:?}, which takes {}",
         ByteSize(bytes).display().si()
     ));
     Ok(())

@@ -1,7 +1,5 @@
 //! The `connections` and `kick` commands. They choose the columns, and leave sorting and searching to the broker.
 
-use std::time::{Duration, UNIX_EPOCH};
-
 use anyhow::Result;
 use hyper::Method;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -10,7 +8,7 @@ use serde_json::Value;
 use super::api::Api;
 use super::listing::{Listing, word};
 use super::screen::Column::{self, Left, Right};
-use super::screen::{bytes, cell, number, rate, span};
+use super::screen::{bytes, cell, moment, number, rate, span};
 use crate::backoffice::ConnectionOrder as Sort;
 use crate::cli::connection::note;
 
@@ -62,10 +60,6 @@ pub struct KickArgs {
     id: String,
     #[command(flatten)]
     api: Api,
-}
-
-fn moment(millis: &Value) -> String {
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(number(millis) as u64)).to_string()
 }
 
 pub fn run(Args { closed, sort, listing }: Args) -> Result<()> {

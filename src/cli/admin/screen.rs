@@ -2,6 +2,7 @@
 //! on its way out. Each command chooses its own columns.
 
 use std::io::{self, Write};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Result;
 use bytesize::ByteSize;
@@ -89,6 +90,14 @@ pub fn rate(value: &Value) -> String {
         rate if rate > 0.0 && rate < 10.0 => format!("{rate:.1}"),
         rate => format!("{rate:.0}"),
     }
+}
+
+/// Formats milliseconds since 1970 as a time in UTC, and anything else as a dash.
+pub fn moment(value: &Value) -> String {
+    // RFC 3339 has no way to write a later year.
+    const YEAR_10_000: u64 = 253_402_300_800_000;
+    let time = value.as_u64().filter(|&at| at < YEAR_10_000).map(|at| UNIX_EPOCH + Duration::from_millis(at));
+    time.map_or("-".into(), |time| humantime::format_rfc3339_seconds(time).to_string())
 }
 
 /// Formats a duration in its two largest units.

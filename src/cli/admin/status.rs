@@ -91,7 +91,7 @@ fn report(overview: &Value) -> Vec<String> {
     lines
 }
 
-fn figures(overview: &Value) -> [(&'static str, String); 11] {
+fn figures(overview: &Value) -> [(&'static str, String); 12] {
     let [now, limits, rates] = ["now", "limits", "rates"].map(|key| &overview[key]);
     let uptime = span((number(&now["at"]) - number(&overview["started_at"])) / 1000.0);
     let flow = |messages: &str, size: &str| format!("{} messages/s, {}/s", rate(&rates[messages]), bytes(&rates[size]));
@@ -119,6 +119,7 @@ fn figures(overview: &Value) -> [(&'static str, String); 11] {
         ("refused", losses("refused")),
         ("connections", format!("{connections} of {room}, {congested} congested, {subscriptions} subscription(s)")),
         ("backlogs", format!("{backlogs}, with {waiting} waiting ({waiting_bytes}), {unacknowledged} unacknowledged")),
+        ("scheduled", format!("{} message(s)", cell(&now["scheduled"]))),
         ("memory", format!("{memory} of the budget's {budget}, {resident} resident")),
         ("disk", format!("{disk} used, {free} free, {syncs}")),
         ("shard load", loads(items(&now["shards"]), items(&rates["shard_loads"]))),

@@ -262,6 +262,15 @@ impl Backlog {
         self.lanes.iter().filter_map(|(_, lane)| lane.first()).map(|(id, ())| id).chain(held).min()
     }
 
+    /// Gives the oldest of the waiting messages that do not wait for their time.
+    pub fn oldest_undelayed(&self) -> Option<MessageId> {
+        let behind = self.held.as_ref().and_then(|held| {
+            let [_, _, mut behind] = held.lists_from(MessageId(0));
+            behind.next()
+        });
+        self.lanes.iter().filter_map(|(_, lane)| lane.first()).map(|(id, ())| id).chain(behind).min()
+    }
+
     pub fn next_deadline(&self) -> Option<Time> {
         self.deadlines.peek().map(|&Reverse((deadline, _))| deadline)
     }

@@ -182,6 +182,10 @@ def visit_backlogs(tour):
     assert letter["returns_to"]
     assert tour("sendBack", {"message": letter["id"]}, id=dead)["sent"] == 1
 
+    tour("publish", {"subject": "later", "delay": "1h", "schedule_id": "a", "order_key": "b"})
+    scheduled = tour.first("listBacklogs", kind="scheduled")["id"]
+    tour("sendNow", {"message": tour.first("peek", id=scheduled, pattern="later")["id"]}, id=scheduled)
+
     durable = tour.first("listBacklogs", kind="durable")["id"]
     tour("removeMessage", id=durable, message=tour.first("peek", id=durable)["id"])
     tour("purge", id=durable)

@@ -13,6 +13,7 @@ mod policies;
 mod rabbitmq;
 mod rabbitmq_policies;
 mod rabbitmq_rights;
+mod scheduled;
 mod sessions;
 mod subjects;
 mod users;

@@ -55,6 +55,20 @@ export function removeMessage(backlog, message) {
 
 /**
  * @param {Backlog} backlog
+ * @param {WaitingMessage} message
+ */
+export function sendNow(backlog, message) {
+  confirm({
+    title: "Send this message now?",
+    content: ["The message to ", code(addressOf(message)), " waits no longer for its time."],
+    verb: "Send now",
+    run: () =>
+      send("POST", `${pathOf(backlog)}/send-now`, { message: message.id }).then(() => "The message is due now"),
+  });
+}
+
+/**
+ * @param {Backlog} backlog
  * @param {WaitingMessage} [message] without one, all
  */
 export function sendBack(backlog, message) {

@@ -1,6 +1,6 @@
-// The list of queues, durables and AMQP queues.
+// The list of queues, durables and AMQP queues, with the scheduled messages as one more backlog.
 
-import { bytes, count, duration, rate } from "../format.js";
+import { bytes, count, duration, moment, rate } from "../format.js";
 import { filter, pagedList } from "../list.js";
 import { backlogHref, parameter } from "../route.js";
 import { adminButton, badge, code, detail, emptyState, figure, link, muted } from "../widgets.js";
@@ -8,10 +8,17 @@ import { addQueue } from "./amqp-forms.js";
 
 /** @import { Backlog, Column, View } from "../types.js" */
 
-const KINDS = { "": "Every kind", queue: "Point-to-point queues", durable: "Durables", amqp: "AMQP queues" };
+const KINDS = {
+  "": "Every kind",
+  queue: "Point-to-point queues",
+  durable: "Durables",
+  amqp: "AMQP queues",
+  scheduled: "Scheduled messages",
+};
 
 /** @param {Backlog} backlog */
-export function describeBacklog({ kind, pattern, user, virtual_host: host, durable }) {
+export function describeBacklog({ kind, pattern, user, virtual_host: host, durable, next_due_at: due }) {
+  if (kind === "scheduled") return detail("messages to be routed later", due !== null && `next due ${moment(due)}`);
   if (kind === "durable") return detail(`durable on ${pattern}`, user);
   return kind === "amqp" ? detail(`AMQP queue in ${host}`, !durable && "transient") : detail("point-to-point queue");
 }
@@ -20,6 +27,21 @@ export function describeBacklog({ kind, pattern, user, virtual_host: host, durab
 export function oldestAge({ oldest_seconds: seconds, oldest_is_before_start: isOlder }) {
   return seconds === null ? muted("–") : `${isOlder ? "≥ " : ""}${duration(seconds)}`;
 }
+
+/**
+ * Says how many of the waiting messages no consumer may have yet.
+ * @param {Backlog} backlog
+ */
+function held({ kind, delayed, behind_key: behind }) {
+  if (kind === "scheduled" || delayed + behind === 0) return false;
+  return detail(delayed > 0 && `${count(delayed)} backing off`, behind > 0 && `${count(behind)} behind their key`);
+}
+
+/**
+ * Delayed messages are meant to wait, so they need no consumer yet.
+ * @param {Backlog} backlog
+ */
+export const isUnattended = ({ waiting, delayed, consumers }) => waiting > delayed && consumers === 0;
 
 /**
  * Returns how full a backlog is by the nearer of its limits, if it has any.
@@ -43,7 +65,7 @@ export const BACKLOG_COLUMNS = {
     sort: "name",
     cell: (it) => [link(backlogHref(it), it.name), isFull(it) && badge("full", "critical"), describeBacklog(it)],
   },
-  waiting: { title: "Waiting", kind: "number", sort: "waiting", cell: (it) => figure(it.waiting, count) },
+  waiting: { title: "Waiting", kind: "number", sort: "waiting", cell: (it) => [figure(it.waiting, count), held(it)] },
   size: { title: "Size", kind: "number", sort: "bytes", cell: (it) => figure(it.waiting_bytes, bytes) },
   oldest: { title: "Oldest", kind: "number", sort: "oldest", cell: oldestAge },
   unacknowledged: { title: "Unacked", kind: "number", cell: (it) => figure(it.unacknowledged, count) },
@@ -51,7 +73,7 @@ export const BACKLOG_COLUMNS = {
     title: "Consumers",
     kind: "number",
     sort: "consumers",
-    cell: (it) => (it.waiting && !it.consumers ? badge("none", "warning") : figure(it.consumers, count)),
+    cell: (it) => (isUnattended(it) ? badge("none", "warning") : figure(it.consumers, count)),
   },
   in: { title: "In", kind: "number", sort: "in_rate", cell: (it) => figure(it.in_rate, rate) },
   out: { title: "Out", kind: "number", cell: (it) => figure(it.out_rate, rate) },

@@ -122,7 +122,10 @@ function tiles({ now, limits }, point) {
       count(now.connections),
       behind ? figure(behind, (it) => `${count(it)} behind`, "warning") : plural(now.subscriptions, "subscription"),
     ),
-    tile("Waiting", short(now.waiting), `${bytes(now.waiting_bytes)} in ${plural(now.backlogs, "backlog")}`),
+    tile("Waiting", short(now.waiting), [
+      `${bytes(now.waiting_bytes)} in ${plural(now.backlogs, "backlog")}`,
+      now.scheduled > 0 && `, and ${short(now.scheduled)} scheduled`,
+    ]),
     tile("Memory", bytes(now.memory_bytes), `of a ${bytes(limits.memory_bytes)} budget`, memoryShare),
     tile("Disk", bytes(now.disk_bytes), `${bytes(now.disk_free_bytes)} free`, diskShare),
   ];

@@ -39,7 +39,7 @@ export function publishPage() {
   const headers = textArea({ rows: 2, placeholder: "Content-Type: application/json" });
   const [persistent, queue, latest] = [checkbox(), checkbox(), checkbox()];
   const [qos, priority] = [input({ type: "number", min: 0, max: 9 }), input({ type: "number", min: 0, max: 9 })];
-  const ttl = input();
+  const [ttl, delay, at, scheduleId, orderKey] = [input(), input(), input(), input(), input()];
 
   async function publish() {
     const { backlogs } = await send("POST", "publish", {
@@ -53,7 +53,12 @@ export function publishPage() {
       qos: numberIn(qos),
       priority: numberIn(priority),
       ttl: ttl.value.trim() || undefined,
+      delay: delay.value.trim() || undefined,
+      at: at.value.trim() || undefined,
+      schedule_id: scheduleId.value || undefined,
+      order_key: orderKey.value || undefined,
     });
+    if (delay.value.trim() || at.value.trim()) return toast(`Scheduled for ${address.value}`);
     toast(`Published to ${address.value}${backlogs ? `, and kept in ${plural(backlogs, "backlog")}` : ""}`);
   }
 
@@ -72,6 +77,15 @@ export function publishPage() {
         field("QoS", qos, "0 to 9. Below 9 may be shed, the lowest first."),
         field("Priority", priority, "0 to 9. The highest is sent first."),
         field("Time to live", ttl, "Such as 30s or 5m."),
+      ),
+    ),
+    fieldGroup(
+      "Scheduling",
+      fieldRow(
+        field("Delay", delay, "Such as 10m."),
+        field("Deliver at", at, "Such as 2030-01-31T09:00:00Z."),
+        field("Schedule ID", scheduleId, "Replaces the scheduled message that has it."),
+        field("Order key", orderKey, "One message with it is out at a time."),
       ),
     ),
   ];

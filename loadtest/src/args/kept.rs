@@ -116,7 +116,7 @@ fn prefetch() -> RangedU64ValueParser<u32> {
 }
 
 /// Checks a backlog's name, which is also a word of a subject in every protocol.
-fn name(text: &str) -> Result<String> {
+pub(super) fn name(text: &str) -> Result<String> {
     let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
     ensure!(is_plain && (1..=32).contains(&text.len()), "write 1 to 32 letters, digits, - or _");
     Ok(text.to_owned())

@@ -2,18 +2,20 @@
 
 mod kept;
 mod latest;
+mod scheduling;
 mod streams;
 mod tools;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, value_parser};
 use corecast::client::Fingerprint;
 pub use kept::{Backlog, Persistent, Queue};
 pub use latest::{LateJoin, Slow};
+pub use scheduling::{Keyed, Scheduled};
 use serde::{Serialize, Serializer};
 pub use streams::{KeyValue, Replay};
 pub use tools::{Compare, Relay, Soak};
@@ -66,6 +68,10 @@ pub enum Scenario {
     Queue(Queue),
     /// Filling a durable subscription's backlog, its memory, and draining it
     Backlog(Backlog),
+    /// How late scheduled messages arrive, their memory, and what they cost another client, on corecast:// only
+    Scheduled(Scheduled),
+    /// Draining a queue whose messages have order keys, on corecast:// only
+    Keyed(Keyed),
     /// Reading a stream from its start with a pull consumer, on corecast:// and nats://
     Replay(Replay),
     /// Acknowledged puts and direct gets in a key-value bucket, on corecast:// and nats://
@@ -99,6 +105,8 @@ impl Scenario {
             | Self::Persistent(Persistent { common, .. })
             | Self::Queue(Queue { common, .. })
             | Self::Backlog(Backlog { common, .. })
+            | Self::Scheduled(Scheduled { common, .. })
+            | Self::Keyed(Keyed { common, .. })
             | Self::Replay(Replay { common, .. })
             | Self::KeyValue(KeyValue { common, .. })
             | Self::Slow(Slow { common, .. })
@@ -156,6 +164,12 @@ impl Scenario {
         if let Self::Replay(_) | Self::KeyValue(_) = self {
             let has_jetstream = servers.iter().all(|url| matches!(url.scheme, Scheme::Corecast | Scheme::Nats));
             ensure!(has_jetstream, "this scenario uses JetStream's API; give a corecast:// or nats:// server");
+        }
+        if let Self::Scheduled(_) | Self::Keyed(_) = self {
+            ensure!(is_native, "this scenario speaks only the native protocol; give a corecast:// server");
+        }
+        if let Self::Keyed(Keyed { stuck: 1.., subscribers: 1, prefetch: 1, .. }) = self {
+            bail!("the stuck message would take up the only worker; raise --subscribers or --prefetch");
         }
         if let Self::LateJoin(_) = self {
             ensure!(
@@ -378,6 +392,8 @@ mod tests {
             "persistent",
             "queue",
             "backlog",
+            "scheduled",
+            "keyed",
             "slow",
             "late-join",
             "hops",

@@ -6,6 +6,7 @@ mod board;
 mod join;
 mod shares;
 mod stamp;
+mod turns;
 
 use std::ops::Range;
 
@@ -13,6 +14,7 @@ pub use board::Board;
 pub use join::Join;
 pub use shares::Shares;
 pub use stamp::Stamp;
+pub use turns::Turns;
 
 /// What the server did wrong.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -31,6 +33,8 @@ pub enum Fault {
     Twice(u32),
     #[error("queue messages were reordered: a worker got number {got} after {last}")]
     Overtaken { last: u32, got: u32 },
+    #[error("a key had two messages out at once: number {got} of key {lane} came before the last was acknowledged")]
+    Overlap { lane: u32, got: u32 },
     #[error("a last value was repeated: lane {lane} had a second one")]
     SecondValue { lane: u32 },
     #[error("a live message of lane {lane} came before the end marker")]

@@ -2,10 +2,12 @@
 //! and the sockets to `net`.
 
 mod batch;
+mod jobs;
 mod kept;
 mod ledger;
 mod plan;
 mod seat;
+mod tally;
 mod window;
 
 use std::net::SocketAddr;
@@ -14,6 +16,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use batch::Batcher;
 use humantime::format_duration;
+pub use jobs::JobFeed;
 pub use kept::KeptFeed;
 pub use plan::{Plan, ShardPlacement, unique_word};
 use window::Window;

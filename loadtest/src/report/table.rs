@@ -50,6 +50,10 @@ impl Report<'_> {
     fn notes(&self) -> String {
         let mut notes = match self.settings {
             Scenario::Backlog(args) if args.fill_only => "Every message was acknowledged; --drain-only checks them.\n",
+            Scenario::Scheduled(args) if args.fill_only => {
+                "Every message was acknowledged; --drain-only checks them.\n"
+            }
+            Scenario::Scheduled(_) => "No message was lost, repeated or early.\n",
             Scenario::Slow(_) => "No healthy subscriber had a message lost, repeated or out of order.\n",
             any if any.common().lossy => "Every loss was reported, and no message was repeated or out of order.\n",
             _ => "No message was lost, repeated or out of order.\n",
@@ -132,10 +136,19 @@ fn title(scenario: &Scenario) -> String {
             (format!("persistent: {rate}{} in flight{drain}", args.in_flight), None)
         }
         Scenario::Queue(args) => {
-            let kind = if args.persistent { "persistent" } else { "transient" };
+            let kind = kind(args.persistent);
             (format!("queue: {kind}, {}, {} in flight", count(args.subscribers, "worker"), args.in_flight), None)
         }
         Scenario::Backlog(args) => (format!("backlog: {} in flight, prefetch {}", args.in_flight, args.prefetch), None),
+        Scenario::Scheduled(args) => {
+            let due = if args.at_once { "all due at once".to_owned() } else { format!("{}/s due", args.rate) };
+            let order = if args.shuffle { ", published in random order" } else { "" };
+            (format!("scheduled: {}, {due}{order}", kind(args.persistent)), None)
+        }
+        Scenario::Keyed(args) => {
+            let (keys, workers) = (count(args.keys, "key"), count(args.subscribers, "worker"));
+            (format!("keyed: {}, {keys}, {workers}, {} stuck", kind(args.persistent), args.stuck), None)
+        }
         Scenario::Replay(args) => {
             (format!("replay: {}, pulls of {}", count(args.subjects, "subject"), args.batch), None)
         }
@@ -159,10 +172,16 @@ fn title(scenario: &Scenario) -> String {
         Scenario::Persistent(args) => args.messages,
         Scenario::Queue(args) => args.messages,
         Scenario::Backlog(args) => Some(args.messages),
+        Scenario::Scheduled(args) => Some(args.messages.into()),
+        Scenario::Keyed(args) => Some(args.messages.into()),
         _ => traffic.and_then(|traffic| traffic.messages),
     };
     let length = messages.map_or(format_duration(duration).to_string(), |messages| count(messages, "message"));
     format!("{name}{publishers}, {size} bytes, {} of {length}", count(rounds, "round"))
+}
+
+fn kind(is_persistent: bool) -> &'static str {
+    if is_persistent { "persistent" } else { "transient" }
 }
 
 fn count(number: impl Into<u64>, noun: &str) -> String {

@@ -10,12 +10,13 @@ use crate::feed::KeptFeed;
 use crate::measure::{Measurement, Metric, Process, Unit};
 use crate::protocol::{Backlog, Keeping, Kind};
 
-const FILL: Metric = Metric::new("fill_per_second", "fill", Unit::PerSecond);
+pub const FILL: Metric = Metric::new("fill_per_second", "fill", Unit::PerSecond);
 const FILL_COST: Metric = Metric::new("broker_cpu_per_fill_ns", "broker CPU per message filled", Unit::Nanoseconds);
-const DRAIN: Metric = Metric::new("drain_per_second", "drain", Unit::PerSecond);
-const DRAIN_COST: Metric = Metric::new("broker_cpu_per_drain_ns", "broker CPU per message drained", Unit::Nanoseconds);
-const MEMORY: Metric = Metric::new("memory_bytes", "broker memory when full", Unit::Bytes);
-const MEMORY_EACH: Metric = Metric::new("memory_per_message_bytes", "broker memory per message", Unit::Bytes);
+pub const DRAIN: Metric = Metric::new("drain_per_second", "drain", Unit::PerSecond);
+pub const DRAIN_COST: Metric =
+    Metric::new("broker_cpu_per_drain_ns", "broker CPU per message drained", Unit::Nanoseconds);
+pub const MEMORY: Metric = Metric::new("memory_bytes", "broker memory when full", Unit::Bytes);
+pub const MEMORY_EACH: Metric = Metric::new("memory_per_message_bytes", "broker memory per message", Unit::Bytes);
 
 pub fn measure<P: Keeping>(run: &Run, args: &args::Backlog) -> Result<Measurement> {
     let name = args.name.clone().unwrap_or_else(random_name);
@@ -80,6 +81,6 @@ fn drain<P: Keeping>(run: &Run, feed: &mut KeptFeed<P>, messages: u64, measureme
     feed.remove()
 }
 
-fn memory(run: &Run) -> Result<Option<f64>> {
+pub fn memory(run: &Run) -> Result<Option<f64>> {
     Ok(run.server.process.as_ref().map(Process::resident_bytes).transpose()?.map(|bytes| bytes as f64))
 }

@@ -13,6 +13,7 @@ mod latest;
 mod pace;
 mod persistent;
 mod queue;
+mod scheduling;
 mod slow;
 mod streams;
 mod throughput;
@@ -96,6 +97,8 @@ impl Run<'_> {
             Scenario::Persistent(args) => persistent::measure::<P>(self, args),
             Scenario::Queue(args) => queue::measure::<P>(self, args),
             Scenario::Backlog(args) => backlog::measure::<P>(self, args),
+            Scenario::Scheduled(args) => scheduling::measure_scheduled(self, args),
+            Scenario::Keyed(args) => scheduling::measure_keyed(self, args),
             Scenario::Slow(args) => slow::measure::<P>(self, args),
             Scenario::Replay(_) | Scenario::KeyValue(_) => match self.server.url.scheme {
                 Scheme::Nats => streams::measure::<Nats>(self, scenario),

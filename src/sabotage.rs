@@ -11,6 +11,9 @@ pub enum Sabotage {
     ReleaseBeforeCommit,
     ReuseReplicaId,
     FlushWithoutLeadCheck,
+    FireWithoutRemoval,
+    BackOffWithoutRecord,
+    RecoverWithoutOrderKeys,
 }
 
 #[cfg(test)]

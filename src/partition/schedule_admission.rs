@@ -27,10 +27,11 @@ pub fn store(
         When::At(time) if time > env.cx.clocks().wall => Some(Due::At(time)),
         When::At(_) => Some(Due::After(now)),
         // The broker's time is rounded down, so one more millisecond keeps the message from being early.
-        When::After(delay) => Some(Due::After(Time((now + delay).0 + u64::from(!delay.is_zero())))),
+        When::After(delay) => Some(Due::After(Time((now + delay).0.saturating_add(u64::from(!delay.is_zero()))))),
         When::Never => None,
     };
-    if due.is_some() && replaced.is_none() && backlog.map_or(0, |it| it.len()) >= env.cx.limits.scheduled {
+    let count = backlog.map_or(0, |it| it.len()) + engine.store.streams.schedule_count();
+    if due.is_some() && replaced.is_none() && count >= env.cx.limits.scheduled {
         return Err(Refusal::TooManyScheduled);
     }
     let (durable, priority) = (Some(DurableId::SCHEDULED), message.choices().priority().get());

@@ -7,6 +7,7 @@
 //! | `order` | that each connection's plain messages keep their order across families |
 //! | `streams` | that streams and their consumers lose nothing acknowledged, and use no sequence number twice |
 //! | `filing` | that a stream with files answers every request as one without does |
+//! | `jobs` | that nothing scheduled or retried comes early, none fires twice, and a key is with one worker at a time |
 //! | `cluster` | that whole clusters keep those guarantees through faults of nodes, disks, clocks and the network |
 //! | `amqp::races` | that no race of AMQP methods panics, hangs or leaks |
 //!
@@ -20,6 +21,7 @@ mod cluster;
 mod damage;
 mod disk;
 mod filing;
+mod jobs;
 mod order;
 mod peer;
 mod publisher;
@@ -99,6 +101,33 @@ fn no_client_can_tell_a_streams_files_from_its_log() {
         filing::run,
         seeds().into_iter().step_by(if std::env::var("CORECAST_SEEDS").is_ok() { 1 } else { 3 }),
     );
+}
+
+#[test]
+fn no_job_comes_early_or_twice_or_out_of_its_keys_order() {
+    let count = if std::env::var("CORECAST_SEEDS").is_ok() { usize::MAX } else { 8 };
+    assert_passes_with(jobs::run, seeds().into_iter().take(count));
+}
+
+#[test]
+fn a_failover_makes_no_job_come_early_or_twice_or_out_of_its_keys_order() {
+    let count = if std::env::var("CORECAST_SEEDS").is_ok() { usize::MAX } else { 1 };
+    assert_passes_with(cluster::jobs, seeds().into_iter().take(count));
+}
+
+#[test]
+fn a_firing_that_leaves_its_scheduled_message_is_caught() {
+    assert!(is_caught(jobs::run, Sabotage::FireWithoutRemoval, "stored twice"));
+}
+
+#[test]
+fn a_back_off_that_is_not_logged_is_caught() {
+    assert!(is_caught(jobs::run, Sabotage::BackOffWithoutRecord, "a retry has come early"));
+}
+
+#[test]
+fn a_recovery_that_ignores_order_keys_is_caught() {
+    assert!(is_caught(jobs::run, Sabotage::RecoverWithoutOrderKeys, "has overtaken"));
 }
 
 #[test]

@@ -10,9 +10,13 @@ use serde::Deserialize;
 
 use crate::catalog::{Catalog, DurableId};
 use crate::log::{self, Disk, Found, Log, Recovery, Segments, register};
-use crate::message::stored::{MessageId, PublishResult};
+use crate::message::stored::{Due, MessageId, PublishResult};
 use crate::partition::store::streams::StoredStream;
-use crate::partition::store::{Cause, Checkpoint, Purpose, REJECTED, Record, Settings, Store, files};
+use crate::partition::store::{Backlog, Cause, Checkpoint, Purpose, REJECTED, Record, Settings, Store, files};
+use crate::time::Time;
+
+/// A scheduled message that its target has refused is tried again within this time.
+const PUT_OFF_WITHIN: Duration = Duration::from_millis(1100);
 
 /// It says what the run has done that the log may leave out by design.
 #[derive(Clone, Copy, Default)]
@@ -21,6 +25,8 @@ pub struct Omissions {
     pub counts: bool,
     /// The key of a transient dead letter is kept only in memory. It has one in a cluster, or if it has several targets.
     pub keys: bool,
+    /// The end of a delay is not logged, so a due time up to this one may be in the log alone.
+    pub due_through: Time,
 }
 
 /// Whether the disk has every record that the store has made.
@@ -32,6 +38,7 @@ pub fn is_committed(store: &Store) -> bool {
 pub fn check(disk: &dyn Disk, shard: usize, live: &Store, catalog: &Catalog, omissions: Omissions) {
     let replayed = &replay(disk, shard);
     compare_messages(live, replayed, catalog, omissions);
+    compare_holds(live, replayed, catalog, omissions.due_through);
     compare_streams(live, replayed);
     assert_same("last values", live.last_values.saved().iter(), replayed.last_values.saved().iter());
     assert_same("catalog", live.catalog().changes_after(None), replayed.catalog().changes_after(None));
@@ -126,6 +133,34 @@ fn compare_messages(live: &Store, replayed: &Store, catalog: &Catalog, omissions
     }
 }
 
+/// Compares what holds each logged message back: its due time, its order key, and the ID by which it is replaced.
+fn compare_holds(live: &Store, replayed: &Store, catalog: &Catalog, now: Time) {
+    for holding @ (name, id) in logged_messages(live, catalog).into_keys() {
+        let both: [&Backlog; 2] = [live, replayed].map(|store| {
+            let key = name.map_or_else(|subject| store.backlogs.of_subject(subject), |it| store.backlogs.of_id(it));
+            &store.backlogs[key.expect("both have the same messages")]
+        });
+        let [live, logged] = both.map(|backlog| [(holding, backlog.order_key(id))]);
+        assert_same("order keys", live, logged);
+        let [live, logged] = both.map(|it| [(holding, it.schedule_id(id).map(|key| (key, it.scheduled_as(key))))]);
+        assert_same("schedule IDs", live, logged);
+
+        let [live, logged] = both.map(|backlog| backlog.due(id));
+        // That a refused message is put off is not logged, since a restart may as well try it at once.
+        let horizon = if name == Ok(DurableId::SCHEDULED) { now + PUT_OFF_WITHIN } else { now };
+        let is_ahead = match (live, logged) {
+            _ if both[0].cause(id).is_some() => false,
+            (Some(Due::At(_)), _) => true,
+            (_, Some(Due::After(time))) if time > now => true,
+            (Some(Due::After(time)), _) => time > horizon,
+            (None, _) => false,
+        };
+        if is_ahead {
+            assert_same("due times", [(holding, live)], [(holding, logged)]);
+        }
+    }
+}
+
 /// A stream that has never had a message or a consumer is not in the log.
 fn compare_streams(live: &Store, replayed: &Store) {
     let unlogged = StoredStream::default();
@@ -144,6 +179,11 @@ fn compare_streams(live: &Store, replayed: &Store) {
             (messages.bytes(), Vec::from_iter(subjects), Vec::from_iter(messages.expiries().iter_from(0)))
         });
         assert_same("stream's sums", [live], [logged]);
+        // A replay that starts within a checkpoint may keep a schedule whose file is gone. It ends when it is due.
+        let [live, logged] = both.map(|StoredStream { messages, .. }| {
+            Vec::from_iter(messages.schedules().iter_from(0).filter(|it| messages.contains(it.0)))
+        });
+        assert_same("stream's schedules", live, logged);
         assert_same("stream's head", [&both[0].head], [&both[1].head]);
         let [live, logged] = both.map(|stream| {
             stream

@@ -84,8 +84,10 @@ impl Server {
     pub fn run_turn(&mut self, now: Instant, wires: &mut Wires, rng: &mut Rng) -> bool {
         let now = now - self.lag;
         self.step += 1;
-        let awake: Vec<_> =
-            (0..self.shards.len()).filter(|&it| self.shards[it].is_awake(now, self.step, wires)).collect();
+        // A single node's shard leaves its event loop once it has stopped.
+        let is_running = |shard: &Shard| shard.cluster.is_some() || shard.sessions.phase != Phase::Stopped;
+        let is_awake = |shard: &Shard| is_running(shard) && shard.is_awake(now, self.step, wires);
+        let awake: Vec<_> = (0..self.shards.len()).filter(|&it| is_awake(&self.shards[it])).collect();
         let Some(index) = rng.choice(awake) else { return self.shards.iter().any(Shard::has_mail) };
         for (to, batch) in self.shards[index].turn(now, self.step, wires, rng, self.wall) {
             let delay = if rng.u8(..8) == 0 { rng.u64(..=MAX_DELAY) } else { 0 };

@@ -185,7 +185,7 @@ impl World {
     /// Compares each shard that has committed everything with a replay of its log. Says whether that was every shard.
     fn check_replays(&self) -> bool {
         let Some(server) = self.server.as_ref().filter(|_| !self.disk.state().has_stopped()) else { return false };
-        let omissions = Omissions { counts: self.was_full, keys: self.amqp.is_some() };
+        let omissions = Omissions { counts: self.was_full, keys: self.amqp.is_some(), ..Omissions::default() };
         let mut is_every_shard = true;
         for (shard, broker) in server.brokers().enumerate() {
             match replay::is_committed(broker.store()) {

@@ -161,6 +161,10 @@ impl Backlog {
         self.held.as_ref()?.order.key_of(id)
     }
 
+    pub fn schedule_id(&self, id: MessageId) -> Option<DedupeKey> {
+        self.held.as_ref()?.schedule_ids.key_of(id)
+    }
+
     /// Gives the scheduled message that has this schedule ID.
     pub fn scheduled_as(&self, key: DedupeKey) -> Option<MessageId> {
         self.held.as_ref()?.schedule_ids.find(key)

@@ -274,6 +274,7 @@ impl Store {
     #[inline]
     pub fn keep(&mut self, now: Time, arrival: &Arrival<'_>) -> (MessageId, u64) {
         let &Arrival { message, is_persistent, claim, key, holders, replaces } = arrival;
+        let replaces = replaces.filter(|_| !Sabotage::FireWithoutRemoval.is_on() || Schedule::of(**message).is_some());
         let (id, publisher, key) = (self.ids.take(is_persistent), message.publisher, key.map(|key| (key, now)));
         self.timeline.note(now, id);
         let record = Record::Message(Kept { id, publisher, claim, key, replaces, holders, message: **message });
@@ -390,7 +391,7 @@ impl Store {
     /// Has some of a backlog's waiting messages wait until a time.
     pub fn delay(&mut self, key: BacklogKey, until: Time, ids: &[MessageId]) {
         let durable = self.backlogs[key].durable();
-        self.log_for_logged(key, ids, |store, logged| {
+        self.log_for_logged(key, if Sabotage::BackOffWithoutRecord.is_on() { &[] } else { ids }, |store, logged| {
             store.append_in_time(&Record::Delayed(durable, until, logged.into()))
         });
         self.apply_unlogged(&Record::Delayed(durable, until, ids.into()));

@@ -83,6 +83,10 @@ impl Held {
 }
 
 impl ScheduleIds {
+    pub fn key_of(&self, id: MessageId) -> Option<DedupeKey> {
+        self.keys.get(id).copied()
+    }
+
     pub fn find(&self, key: DedupeKey) -> Option<MessageId> {
         self.messages.get(&key).copied()
     }

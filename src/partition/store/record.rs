@@ -12,6 +12,7 @@ use crate::catalog::{Change, Concerns, Definition, Durable, DurableId, DurableNa
 use crate::message::stored::{Claim, DedupeKey, Due, LossCounts, MessageId, OrderKey, Refusal};
 use crate::message::varint::{number, put, put_all, put_text, rest, start, text};
 use crate::message::{ClientId, ConnectionId, Message, MessageRef, Reader};
+use crate::sabotage::Sabotage;
 use crate::time::{Reading, Time};
 
 const MESSAGE: u8 = 1;
@@ -438,6 +439,7 @@ impl<'a> Kept<'a> {
             let (durable, priority, deadline, deliveries) =
                 (backlog(reader)?, reader.u8()?, deadline(reader)?, number(reader)?);
             let (due, order_key) = if parts & HAS_HOLDS == 0 { (None, None) } else { holds(reader)? };
+            let order_key = order_key.filter(|_| !Sabotage::RecoverWithoutOrderKeys.is_on());
             on_holder(Holder { durable, priority, deadline, deliveries, due, order_key });
         }
         Some(Self { id, publisher, claim, key, replaces, holders: &[], message: Message::framed(reader.rest())? })

@@ -29,7 +29,7 @@ pub struct Clients {
 }
 
 /// Chooses a node for a new connection. It is mostly one that lets clients in, as a client would soon find.
-fn choose<'a>(nodes: &'a mut [Node], pinned: Option<usize>, rng: &mut Rng) -> Option<&'a mut Server> {
+pub fn choose<'a>(nodes: &'a mut [Node], pinned: Option<usize>, rng: &mut Rng) -> Option<&'a mut Server> {
     let open = Vec::from_iter((0..nodes.len()).filter(|&it| nodes[it].is_open()));
     let any = rng.usize(..8 * nodes.len());
     nodes.get_mut(pinned.or((any >= nodes.len()).then(|| rng.choice(open)).flatten()).unwrap_or(any))?.server.as_mut()

@@ -131,7 +131,7 @@ impl Cluster {
         }
     }
 
-    fn inject_fault(&mut self, victim: Option<usize>, may_fill: bool) {
+    pub(super) fn inject_fault(&mut self, victim: Option<usize>, may_fill: bool) {
         let [any, other] = [(); 2].map(|()| self.rng.usize(..self.nodes.len()));
         let group = self.rng.usize(..self.shape.partitions);
         let index = self.leader(group).filter(|_| self.rng.bool()).unwrap_or(any);

@@ -5,6 +5,7 @@
 mod clients;
 mod damage;
 mod faults;
+mod jobs;
 mod ledger;
 mod moves;
 mod network;
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 use clients::Clients;
 use fastrand::Rng;
 pub use faults::{damaged_minority, deposed_leader, isolated_leader, large, lost_founder, power_cut_on_all, run};
+pub use jobs::jobs;
 use ledger::Ledger;
 pub use moves::maintenance;
 use network::Network;
@@ -23,6 +25,7 @@ use node::Node;
 use operator::Operator;
 
 use super::amqp::Applications;
+use super::jobs::FAMILY;
 use super::replay::{self, Omissions};
 use super::server::Server;
 use super::wire::Wires;
@@ -292,8 +295,7 @@ impl Cluster {
         self.nodes.iter_mut().for_each(|node| node.crash(true, &mut self.wires, &mut self.rng));
     }
 
-    /// Ends the faults, and checks that all arrives, and that every node but a damaged `victim` then has all the data.
-    fn finish(mut self, victim: Option<usize>) -> u64 {
+    fn end_faults(&mut self) {
         self.network.heal();
         for node in &mut self.nodes {
             (node.paused_until, node.clock_stopped_until, node.disk.state().capacity) = (self.now, self.now, None);
@@ -301,6 +303,11 @@ impl Cluster {
         }
         (self.has_faults, self.clients.pinned, self.clients.paused) = Default::default();
         self.clients.hang_up_unused(&mut self.wires);
+    }
+
+    /// Ends the faults, and checks that all arrives, and that every node but a damaged `victim` then has all the data.
+    fn finish(mut self, victim: Option<usize>) -> u64 {
+        self.end_faults();
         self.until("all is delivered", |it| it.clients.missing().is_none());
         for stamp in self.clients.subscribers.iter().flat_map(|subscriber| &subscriber.seen) {
             assert_eq!(self.clients.model.0[stamp].answer, Some(true), "{stamp:?} was delivered");
@@ -330,7 +337,8 @@ impl Cluster {
 
     /// Checks that each copy's disk gives its owner's state, and after a power cut is whole and small.
     fn check_disks(&mut self, victim: Option<usize>) {
-        let (roster, omissions) = (&self.operator.roster, Omissions { counts: self.clients.was_full, keys: true });
+        let roster = &self.operator.roster;
+        let omissions = Omissions { counts: self.clients.was_full, keys: true, ..Omissions::default() };
         for (group, wanted) in roster.copies.iter().enumerate().filter(|&(group, _)| self.leader(group) != victim) {
             let owner = &self.nodes[self.leader(group).unwrap()].groups()[group].owner().unwrap().sessions.broker;
             for node in wanted.iter().filter(|node| Some(node.index()) != victim) {
@@ -345,7 +353,8 @@ impl Cluster {
             let report = data_dir::check(&node.disk, &self.config.storage).unwrap();
             assert_eq!(report.damage, []);
             if roster.copies.iter().all(|wanted| wanted.contains(&node.id)) {
-                assert_eq!((report.durables.len(), report.streams.get("all").copied()), (5, stored));
+                let durables = report.durables.keys().filter(|it| &*it.name != FAMILY).count();
+                assert_eq!((durables, report.streams.get("all").copied()), (5, stored));
             }
             let used = node.disk.state().used();
             assert!(used <= report.shards * 30 * Storage::MIN_SEGMENT, "{used} bytes are left");

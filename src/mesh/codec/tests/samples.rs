@@ -20,7 +20,7 @@ use crate::mesh::*;
 use crate::message::amqp::{Envelope, Properties, TableBuilder, Value};
 use crate::message::stored::{Claim, DedupeKey, LastValue, MessageId, Refusal};
 use crate::message::{
-    ClientId, ConnectionId, Disposition, Draft, Headers, LARGE, Message, MessageRef, Notes, SharedMessage,
+    ClientId, ConnectionId, Disposition, Draft, Headers, LARGE, Message, MessageRef, Notes, SharedMessage, schedule,
 };
 use crate::placement::{ShardId, ShardSet};
 use crate::routing::{RequestTag, Subscriber, SubscriptionKey, Takes};
@@ -44,7 +44,7 @@ impl Samples {
         headers.append("Name", "value").unwrap();
         let plain = Draft::new(Subject::new("ICE.A").unwrap(), &payload);
         let reply = Subject::new("行情.台積電").ok();
-        let message = match self.0.u8(..7) {
+        let message = match self.0.u8(..8) {
             0 => Draft::new(Channel::from_bytes(b"ab\xff1").unwrap(), &payload).encode(&mut out),
             1 => Draft { reply, headers: headers.as_ref(), ..plain }.encode(&mut out),
             2 => Draft::new(Subject::trusted(long.as_bytes()), &payload).encode(&mut out),
@@ -54,6 +54,10 @@ impl Samples {
             4 => {
                 Draft { payload: &[], ..plain }.encode(&mut out);
                 Notes { source: Some("a.b"), ..Notes::default() }.finish(&payload, &mut out)
+            }
+            5 => {
+                let request = schedule::Request { when: schedule::When::At(Time(self.number())), id: Some(b"id") };
+                request.attach(plain.encode(&mut Vec::new()), "ann", &mut out)
             }
             _ => plain.encode(&mut out),
         };
@@ -102,6 +106,7 @@ impl Samples {
             AckMode::Stream,
             AckMode::Part { join: floor as u32, claim, is_blocking: self.0.bool() },
             AckMode::DeadLetter(self.letter()),
+            AckMode::DeadLetter(Box::new(DeadLetter { source: LetterSource::Schedule, ..*self.letter() })),
             AckMode::Operator(self.0.bool().then_some(DurableId(number))),
             AckMode::Blocking { report, queues, mandatory: self.0.bool().then(|| Box::new((7, self.message()))) },
         ]
@@ -237,6 +242,8 @@ impl Samples {
             ToPartition::Grant(key, number as u32).into(),
             ToPartition::Recall(key).into(),
             ToPartition::Settle(self.registration(), Disposition::Retry, vec![MessageId(number); 3]).into(),
+            ToPartition::Settle(self.registration(), Disposition::RetryAfter(number as u32), vec![MessageId(1)]).into(),
+            ToPartition::Settle(self.registration(), Disposition::Working, vec![MessageId(number)]).into(),
             ToPartition::Abandon(key, Disposition::Unseen).into(),
             ToPartition::DeadLettered(self.letter(), Some(Refusal::ByStream)).into(),
             ToPartition::Forget(id, filters().remove(0).into()).into(),

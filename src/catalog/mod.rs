@@ -23,8 +23,9 @@ pub mod stream;
 mod users;
 
 pub use amqp::{
-    Binding, Definition, Destination, Exchange, ExchangeKind, Matching, QUEUE_ARGUMENTS, Queue, ReadFilter, ReadFrom,
-    Resource, Topology, declared_config, give_default_type, read_age, read_arguments,
+    Binding, Definition, Destination, Exchange, ExchangeKind, HashOn, Matching, QUEUE_ARGUMENTS, Queue, ReadFilter,
+    ReadFrom, Resource, Topology, declared_config, give_default_type, read_age, read_arguments, read_timeout,
+    read_weight,
 };
 pub use cache::{CatalogCache, Tuning};
 pub use concerns::Concerns;

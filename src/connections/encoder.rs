@@ -44,6 +44,11 @@ pub trait Encoder {
 
     fn notice(&mut self, label: &[u8], notice: &Notice, out: &mut Vec<u8>);
 
+    /// Notes that a named queue's consumer has kept a message for too long. Says whether its session must be woken.
+    fn note_timeout(&mut self, _label: &[u8]) -> bool {
+        false
+    }
+
     /// Whether every client of the protocol notices [`Notice::Discarded`]. If not, the connection is closed instead.
     fn reports_discards(&self) -> bool {
         false

@@ -109,8 +109,16 @@ impl Home<'_> {
     pub(super) fn on_credit(&mut self, owner: ShardId, key: SubscriptionKey, news: CreditNews) {
         // An owner's answer to a recall, or its timeout, may cross the subscription's end.
         let Some(subscription) = self.all.slab.get_mut(key.index()).filter(|it| !it.is_abandoned) else { return };
-        subscription.window.get_or_insert_default().on_news(owner, news);
         let slot = subscription.slot;
+        if let (CreditNews::TimedOut(id), Some(_)) = (news, subscription.registration.queue()) {
+            // A consumer that does not acknowledge cannot be late, and an acknowledgement may have crossed the news.
+            let has_it = subscription.window.as_ref().is_some_and(|window| window.owner_of(id).is_some());
+            if has_it && subscription.prefetch.limit.is_some() {
+                self.table.report_timeout(slot, &subscription.label);
+            }
+            return;
+        }
+        subscription.window.get_or_insert_default().on_news(owner, news);
         match news {
             CreditNews::Return(_) => self.table.end_fetch(slot, key, || Reply::Stale),
             CreditNews::Fetched { left } if self.table[slot].phase == Phase::Open => {

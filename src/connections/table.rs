@@ -218,6 +218,16 @@ impl Table {
         }
     }
 
+    /// Has a connection's protocol end a consumer that has timed out. A notice could wait for ever in the outbox of a
+    /// client that is stuck.
+    #[cold]
+    pub(super) fn report_timeout(&mut self, slot: Slot, label: &Label) {
+        if self[slot].phase == Phase::Open && self.outbox_mut(slot).encoder.note_timeout(label) {
+            self[slot].is_waiting = true;
+            self.wake(slot);
+        }
+    }
+
     /// Puts a message in a connection's outbox, or evicts the connection. Says whether the connection was open.
     #[inline(always)]
     pub(super) fn deliver(&mut self, budget: &mut Budget, slot: Slot, label: &Label, message: &MessageRef<'_>) -> bool {

@@ -208,7 +208,8 @@ pub enum CreditNews {
         unused: u32,
     },
     Return(u32),
-    /// This message has timed out, and no longer counts against the window.
+    /// This message has timed out, and no longer counts against the window. A named queue leaves it with its consumer,
+    /// which the home then ends.
     TimedOut(MessageId),
     /// A fetched message is coming as if on credit, and leaves this many waiting.
     Fetched {

@@ -22,6 +22,10 @@ pub struct Notes<'a> {
     pub bcc: Vec<&'a [u8]>,
     /// When the message is to be routed, if it waits for that.
     pub schedule: Option<Schedule<'a>>,
+    /// The delayed exchanges that a scheduled message has reached, and goes on from when it is due.
+    pub delayed_by: Vec<&'a [u8]>,
+    /// The user who has published a message about a stream's schedule. Only the stream gets this, and does not store it.
+    pub publisher: Option<&'a str>,
 }
 
 impl<'a> Notes<'a> {
@@ -35,17 +39,25 @@ impl<'a> Notes<'a> {
             stream: text("stream"),
             overflowed: list("overflowed"),
             bcc: list("bcc"),
+            delayed_by: list("delayed_by"),
             schedule: table.get(schedule::FIELD).and_then(Schedule::decode),
+            publisher: text("publisher"),
         }
     }
 
     /// Completes the message in `out`, which has been encoded with no payload.
     pub fn finish<'o>(&self, payload: &[u8], out: &'o mut Vec<u8>) -> Message<'o> {
         let (user, durable) = self.durable.unzip();
-        let texts = [("source", self.source), ("user", user), ("durable", durable), ("stream", self.stream)];
+        let texts = [
+            ("source", self.source),
+            ("user", user),
+            ("durable", durable),
+            ("stream", self.stream),
+            ("publisher", self.publisher),
+        ];
         let mut table: TableBuilder =
             texts.into_iter().filter_map(|(name, text)| Some((name.as_bytes(), Value::from_text(text?)))).collect();
-        for (name, list) in [("overflowed", &self.overflowed), ("bcc", &self.bcc)] {
+        for (name, list) in [("overflowed", &self.overflowed), ("bcc", &self.bcc), ("delayed_by", &self.delayed_by)] {
             if !list.is_empty() {
                 table = table.with_array(name, list.iter().map(Value::from_text));
             }
@@ -76,8 +88,10 @@ mod tests {
             source: Some("jobs"),
             durable: Some(("ann", "billing")),
             stream: Some("ships"),
+            publisher: Some("bob"),
             overflowed: vec![b"a", b"b"],
             bcc: vec![b""],
+            delayed_by: vec![b"later"],
             schedule: Some(Schedule { when: schedule::When::Never, id: None, user: "ann", exchange: Some(("/", "")) }),
         };
         Draft { reply: Some(subject), ..Draft::new(subject, &[]) }.encode(&mut out);

@@ -15,6 +15,7 @@ use super::stats::title_of;
 use super::store::{BacklogKey, Cause};
 use super::under_way::Route;
 use crate::address::Subject;
+use crate::catalog::DurableId;
 use crate::context::budget::STEP;
 use crate::context::{Context, Counter, Role};
 use crate::mesh::{AckMode, CreditNews, DeadLetter, LetterSource, Sequence};
@@ -71,7 +72,10 @@ fn time_out(engine: &mut Engine, cx: &mut Context, key: BacklogKey) {
         engine.consumers[ConsumerKey(consumer)].tell(cx, CreditNews::TimedOut(id));
         late.push(id);
     }
-    engine.requeue(cx, key, &late, Disposition::Retry);
+    // A named queue's consumer could get them again at once, so they stay until its home ends it and gives them back.
+    if engine.states[key].named.is_none() {
+        engine.requeue(cx, key, &late, Disposition::Retry);
+    }
 }
 
 /// Sends dead messages on, or removes them if the backlog has no place for dead letters.
@@ -126,7 +130,7 @@ type Held = (BacklogKey, MessageId);
 /// Replaces `out` with a dead message as it is to arrive, and says where it goes.
 fn write_letter(engine: &Engine, env: &mut Env<'_>, key: BacklogKey, dead: Dead<'_>, out: &mut Vec<u8>) -> Recipients {
     let (state, (message, cause)) = (&engine.states[key], dead);
-    let only = |target| Recipients { targets: vec![target], has_cycle: false };
+    let only = |target| Recipients { targets: vec![target], ..Recipients::default() };
     match &state.named {
         Some(named) if named.is_shovel => {
             env.protocol.wrap(message, out);
@@ -142,14 +146,14 @@ fn write_letter(engine: &Engine, env: &mut Env<'_>, key: BacklogKey, dead: Dead<
             let holder = state.durable.as_ref().map_or(Holder::Queue, |it| Holder::Durable(&it.name));
             match dead_letter(message, target, cause, holder, out) {
                 true => only((env.cx.placement.owner(target.into()), None)),
-                false => Recipients { targets: Vec::new(), has_cycle: true },
+                false => Recipients { has_cycle: true, ..Recipients::default() },
             }
         }
     }
 }
 
 fn send_letter(engine: &mut Engine, cx: &mut Context, (key, id): Held, to: Recipients, letter: &MessageRef<'_>) {
-    let (Recipients { targets, has_cycle }, backlog) = (to, &mut engine.store.backlogs[key]);
+    let (Recipients { targets, has_cycle, scheduled }, backlog) = (to, &mut engine.store.backlogs[key]);
     let shovel = engine.states[key].is_shovel().then_some((cx.shard, !backlog.forwarding().is_empty()));
     let (is_shared, len) = (targets.len() > 1, letter.payload().len() as u32);
     let may_be_lost = cx.role == Role::Owner;
@@ -169,7 +173,13 @@ fn send_letter(engine: &mut Engine, cx: &mut Context, (key, id): Held, to: Recip
         }
         engine.states.add_pending(len);
         cx.budget.spend_on_input(letter.size());
-        cx.mesh.send_to_owner(owner, AckMode::DeadLetter(Box::new(source)), Sequence::NONE, letter);
+        let ack = AckMode::DeadLetter(Box::new(source));
+        if queue == Some(DurableId::SCHEDULED) {
+            let delayed = MessageRef::new(letter.publisher, Message::trusted(&scheduled));
+            cx.mesh.send_to_owner(owner, ack, Sequence::NONE, &delayed);
+        } else {
+            cx.mesh.send_to_owner(owner, ack, Sequence::NONE, letter);
+        }
     }
 }
 

@@ -63,9 +63,12 @@ pub struct Death<'a> {
 }
 
 /// Where a dead letter goes.
+#[derive(Default)]
 pub struct Recipients {
     /// Each is a shard, with a named queue there unless the letter goes to its address.
     pub targets: Vec<(ShardId, Option<DurableId>)>,
     /// Some queue is left out, because the letter would go round for ever.
     pub has_cycle: bool,
+    /// The letter as the target [`DurableId::SCHEDULED`] gets it, if an exchange delays it.
+    pub scheduled: Vec<u8>,
 }

@@ -32,6 +32,11 @@ pub trait Conversation {
         }
     }
 
+    /// Does what needs no input, when the broker has woken a session that has none waiting. It may wait or yield.
+    fn attend(&mut self, _call: &mut Call<'_>) -> Result<(), Stop> {
+        Ok(())
+    }
+
     /// Returns who the client is, once the handshake is done.
     fn peer(&self) -> Option<&Peer>;
 

@@ -61,6 +61,8 @@ pub struct Sessions {
     pub(super) sessions: Vec<Option<Session>>,
     pub(super) deadlines: Deadlines<Instant, Slot>,
     pub(super) actions: VecDeque<(Slot, Action)>,
+    /// The sessions that the broker has woken although no input of theirs was waiting for it.
+    unattended: Vec<Slot>,
     pub(super) scratch: Scratch,
     pub(super) departures: Departures,
     pub phase: Phase,
@@ -114,6 +116,7 @@ impl Sessions {
             sessions,
             deadlines,
             actions,
+            unattended: Vec::new(),
             scratch,
             departures,
             phase,
@@ -238,6 +241,19 @@ impl Sessions {
         }
     }
 
+    /// Lets the sessions act that were woken while their sockets are being read. One that must wait is woken again.
+    pub(super) fn attend(&mut self) {
+        for slot in mem::take(&mut self.unattended) {
+            let is_open = self.sessions[slot.index()].as_ref().is_some_and(|session| session.stage == Stage::Open);
+            if is_open && self.phase == Phase::Serving && !self.broker.connections().is_cut_off(slot) {
+                let (session, mut call) = self.call(slot);
+                if matches!(session.conversation.attend(&mut call), Err(Stop::Yield)) {
+                    self.unattended.push(slot);
+                }
+            }
+        }
+    }
+
     /// Takes back an output. The socket has taken all of it if it `is_sent`, and otherwise never will.
     pub fn sent(&mut self, now: Instant, slot: Slot, output: Output, is_sent: bool) {
         Handle::new(&mut self.broker, slot).sent(output, is_sent);
@@ -279,7 +295,7 @@ impl Sessions {
     pub fn has_work(&self) -> bool {
         // The broker becomes drained at the end of a turn, and only the next turn closes the connections.
         let can_close = matches!(self.phase, Phase::Stopping(_)) && self.broker.is_drained();
-        can_close || self.broker.has_work() || !self.actions.is_empty()
+        can_close || self.broker.has_work() || !self.actions.is_empty() || !self.unattended.is_empty()
     }
 
     /// When the next turn is due. The connections' deadlines may be `slack` late, so that many share a wake-up.
@@ -294,6 +310,7 @@ impl Sessions {
             if self.sessions[slot.index()].as_mut().is_some_and(|session| mem::take(&mut session.waiting)) {
                 return Some((slot, Action::Resume));
             }
+            self.unattended.push(slot);
         }
         self.actions.pop_front()
     }

@@ -42,6 +42,7 @@ pub fn turn(io: &mut impl Io, now: Instant) {
     io.sessions().set_time(now);
     io.sessions().broker.start_turn();
     start_actions(io);
+    io.sessions().attend();
     io.before_reading();
     while !io.sessions().broker.is_busy() && io.read() {}
     while let Some(slot) = io.sessions().expire(now) {

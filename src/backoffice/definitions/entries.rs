@@ -117,7 +117,9 @@ impl ExchangeEntry {
     pub fn read(&self) -> Result<Exchange, String> {
         let exchange = Exchange {
             resource: resource(&self.vhost, &self.name)?,
-            kind: kind_named(&self.kind).map_err(|it| String::from(it) + "; use direct, fanout, topic or headers")?,
+            kind: kind_named(&self.kind).map_err(|it| {
+                String::from(it) + "; use direct, fanout, topic, headers, x-consistent-hash or x-delayed-message"
+            })?,
             is_durable: self.durable,
             is_auto_delete: self.auto_delete,
             is_internal: self.internal,

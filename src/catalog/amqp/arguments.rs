@@ -41,7 +41,17 @@ pub fn read_arguments(arguments: Table<'_>) -> Result<QueueConfig, (&'static str
     // As on RabbitMQ, the strategy counts only for a quorum queue that refuses what it has no room for.
     config.keeps_unroutable = arguments.get("x-dead-letter-strategy").and_then(Value::text) == Some(b"at-least-once")
         && (config.kind, config.rules.overflow) == (QueueKind::Quorum, Some(Overflow::Refuse));
+    // A stored queue may have any value here, and must not lose its other arguments for that.
+    config.rules.ack_timeout = read_timeout(arguments).ok().flatten().filter(|_| config.kind != QueueKind::Stream);
     Ok(config)
+}
+
+/// Reads `x-consumer-timeout`. Clients turn it off with a huge number, so no number is too large.
+pub fn read_timeout(arguments: Table<'_>) -> Result<Option<Duration>, (&'static str, String)> {
+    const NAME: &str = "x-consumer-timeout";
+    let Some(value) = arguments.get(NAME) else { return Ok(None) };
+    let millis = number(value, 1, i64::MAX).map_err(|why| (NAME, why + "; give milliseconds, or leave it out"))?;
+    Ok(Some(Duration::from_millis(millis.min(MAX_MILLIS) as u64)))
 }
 
 fn read_argument(config: &mut QueueConfig, name: &str, value: Value<'_>) -> Result<(), String> {

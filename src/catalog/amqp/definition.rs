@@ -35,10 +35,18 @@ pub enum ExchangeKind {
     Fanout,
     Topic,
     Headers,
+    ConsistentHash,
+    /// It keeps a message for as long as its header `x-delay` says, and then routes it as another kind would.
+    Delayed,
 }
 
 impl ExchangeKind {
-    pub const ALL: [Self; 4] = [Self::Direct, Self::Fanout, Self::Topic, Self::Headers];
+    pub const ALL: [Self; 6] =
+        [Self::Direct, Self::Fanout, Self::Topic, Self::Headers, Self::ConsistentHash, Self::Delayed];
+
+    pub fn named(name: &[u8]) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.name().as_bytes() == name)
+    }
 
     pub fn name(self) -> &'static str {
         match self {
@@ -46,6 +54,8 @@ impl ExchangeKind {
             Self::Fanout => "fanout",
             Self::Topic => "topic",
             Self::Headers => "headers",
+            Self::ConsistentHash => "x-consistent-hash",
+            Self::Delayed => "x-delayed-message",
         }
     }
 }
@@ -204,6 +214,19 @@ impl Exchange {
     /// Gives the argument that says where it sends what it cannot route.
     pub fn alternate(&self) -> Option<Value<'_>> {
         self.arguments.as_table().get("alternate-exchange")
+    }
+
+    /// Gives the name of the kind that it routes as, if it is a delayed exchange.
+    pub fn delayed_type(&self) -> Option<&[u8]> {
+        self.arguments.as_table().get("x-delayed-type")?.bytes()
+    }
+
+    /// Gives the kind that says what its bindings mean, which a delayed exchange has in an argument.
+    pub fn routing_kind(&self) -> ExchangeKind {
+        match self.kind {
+            ExchangeKind::Delayed => self.delayed_type().and_then(ExchangeKind::named).unwrap_or_default(),
+            kind => kind,
+        }
     }
 
     /// Gives the exchanges that a virtual host always has, beside the default exchange.

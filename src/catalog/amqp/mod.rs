@@ -4,13 +4,15 @@
 mod arguments;
 mod definition;
 mod handover;
+mod hash_arguments;
 mod policies;
 mod stream_arguments;
 mod topology;
 
-pub use arguments::{Matching, QUEUE_ARGUMENTS, declared_config, give_default_type, read_arguments};
+pub use arguments::{Matching, QUEUE_ARGUMENTS, declared_config, give_default_type, read_arguments, read_timeout};
 pub use definition::{Binding, Definition, Destination, Exchange, ExchangeKind, Queue, Resource};
 pub use handover::bindings_to_hand_over;
+pub use hash_arguments::{HashOn, read_weight};
 pub use policies::{Position, QueuePolicies};
 pub use stream_arguments::{ReadFilter, ReadFrom, read_age};
 pub use topology::Topology;

@@ -232,6 +232,14 @@ impl TableBuilder {
         self.with(name, Value(b'l', &number.to_be_bytes()))
     }
 
+    /// Writes a number in 32 bits if it fits in them.
+    pub fn with_narrow_integer(self, name: &str, number: i64) -> Self {
+        match i32::try_from(number) {
+            Ok(narrow) => self.with(name, Value(b'I', &narrow.to_be_bytes())),
+            Err(_) => self.with_integer(name, number),
+        }
+    }
+
     pub fn with_timestamp(self, name: &str, seconds: u64) -> Self {
         self.with(name, Value(b'T', &seconds.to_be_bytes()))
     }

@@ -10,7 +10,12 @@ impl ChannelCall<'_, '_> {
     #[inline]
     pub fn require(&mut self, right: Right, kind: &'static str, name: impl AsRef<[u8]>) -> Outcome {
         let name = Some(name.as_ref()).filter(|name| !name.is_empty()).unwrap_or(b"amq.default");
-        if self.shared.rights.has(&mut self.call.broker, &self.shared.host_name, right, name) {
+        let (broker, mut effort) = (&mut self.call.broker, 0);
+        let has_it = self.shared.rights.has(broker.user(), &self.shared.host_name, right, name, &mut effort);
+        if effort > 0 {
+            broker.count_matching(effort);
+        }
+        if has_it {
             return Ok(());
         }
         let (resource, user) = (self.resource(&String::from_utf8_lossy(name)), self.call.broker.user());
@@ -45,7 +50,16 @@ impl ChannelCall<'_, '_> {
     /// Succeeds if the user may publish to an exchange with a key, or with [`Right::Read`] bind and unbind with it.
     pub fn require_key(&mut self, right: Right, exchange: &str, key: impl AsRef<[u8]>) -> Outcome {
         let resource = self.resource(exchange);
-        if self.shared.rights.has_topic(&mut self.call.broker, &resource, right, key.as_ref()) {
+        let (broker, mut effort) = (&mut self.call.broker, 0);
+        let has_it = self.shared.rights.has_topic(
+            (broker.user(), broker.catalog()),
+            &resource,
+            right,
+            key.as_ref(),
+            &mut effort,
+        );
+        broker.count_matching(effort);
+        if has_it {
             return Ok(());
         }
         let user = &self.call.broker.user().name;

@@ -29,6 +29,11 @@ const NAMED: [(Property, &str); 6] = [
 /// The ASCII that a header's name may not hold.
 const NOT_IN_NAMES: &AsciiSet = &CONTROLS.add(b' ').add(b':');
 
+/// Gives the property that a header of this name stands for, in any letter case.
+pub(super) fn property_named(name: &str) -> Option<Property> {
+    NAMED.iter().find(|(_, known)| known.eq_ignore_ascii_case(name)).map(|named| named.0)
+}
+
 /// The pattern in the name of a queue that stands for subjects' own queues, such as `amq.subjects.jobs.#`.
 pub fn pattern_in(queue: &str) -> Option<&str> {
     queue.strip_prefix(Exchange::SUBJECTS)?.strip_prefix('.')
@@ -78,7 +83,7 @@ pub fn from_amqp<'o>(message: Message<'_>, out: &'o mut Vec<u8>) -> Result<Messa
 }
 
 /// Gives a header's value unchanged if it fits on one line, and otherwise as JSON.
-fn one_line(value: Value<'_>) -> Cow<'_, [u8]> {
+pub(super) fn one_line(value: Value<'_>) -> Cow<'_, [u8]> {
     let plain = value.bytes().map(Cow::from).or_else(|| value.plain().map(|text| text.into_bytes().into()));
     let plain = plain.filter(|bytes| memchr::memchr2(b'\r', b'\n', bytes).is_none());
     plain.unwrap_or_else(|| json_of(value).to_string().into_bytes().into())
@@ -100,7 +105,7 @@ fn reply_in(properties: Properties<'_>) -> Option<Subject<'_>> {
 pub fn envelope_for<'o>(message: Message<'_>, out: &'o mut Vec<u8>) -> Message<'o> {
     let (choices, mut table, mut set) = (message.choices(), TableBuilder::default(), Vec::new());
     for (name, value) in message.headers().iter() {
-        let property = NAMED.iter().find(|(_, known)| known.eq_ignore_ascii_case(name)).map(|named| named.0);
+        let property = property_named(name);
         match property.filter(|&property| value.len() <= 255 && set.iter().all(|&(other, _)| other != property)) {
             Some(property) => set.push((property, Some(value))),
             None => table = table.with_text(name, value),

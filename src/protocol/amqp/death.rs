@@ -1,13 +1,16 @@
 //! Works out where a queue's dead letters go, and writes the history that they take along.
 
+use std::mem;
 use std::sync::Arc;
 
-use super::routes::{Lookup, Routes};
-use crate::catalog::{CatalogCache, Resource};
-use crate::message::amqp::{Envelope, Properties, Property, Table, TableBuilder, Value};
+use super::routes::{Lookup, Route, Routes};
+use super::scheduling::{Hold, keeper};
+use crate::catalog::{CatalogCache, DurableId, Resource};
+use crate::message::amqp::{Envelope, Property, Table, TableBuilder, Value};
 use crate::message::{Message, Notes};
 use crate::partition::store::Cause;
 use crate::partition::{Death, Origin, Recipients};
+use crate::placement::Placement;
 use crate::time::Time;
 
 /// Says where a dead letter in a queue of `host` came from, and replaces `out` with the message as it was there.
@@ -24,7 +27,13 @@ pub fn origin(letter: Message<'_>, host: &Arc<str>, out: &mut Vec<u8>) -> Option
 }
 
 /// Replaces `out` with a dead message as it is to arrive, and gives the queues that it goes to.
-pub fn write_letter(routes: &mut Routes, catalog: &CatalogCache, death: Death<'_>, out: &mut Vec<u8>) -> Recipients {
+pub fn write_letter(
+    routes: &mut Routes,
+    catalog: &CatalogCache,
+    placement: &Placement,
+    death: Death<'_>,
+    out: &mut Vec<u8>,
+) -> Recipients {
     let Death { queue, config, message, cause, at: now } = death;
     let exchange = config.dead_letter_exchange.as_deref().unwrap_or_default();
     let (mut old, notes, mut cleaned) = (Envelope::of(message), Notes::of(message), Vec::new());
@@ -45,18 +54,27 @@ pub fn write_letter(routes: &mut Routes, catalog: &CatalogCache, death: Death<'_
         others = others.with_array("BCC", bcc.iter().map(Value::from_text));
     }
     envelope.encode(&[], out);
-    Notes { source: Some(&queue.resource.name), bcc, ..Notes::default() }.finish(message.payload(), out);
+    let letter = Notes { source: Some(&queue.resource.name), bcc, ..Notes::default() }.finish(message.payload(), out);
 
     let (host, mut bytes, mut found) = (routes.host(&queue.resource.host), Vec::new(), Vec::new());
-    let properties = Properties::NONE.with(&[(Property::Headers, Some(others.as_table().as_bytes()))], &mut bytes);
-    routes.route(Lookup { catalog, host, is_dead_letter: true }, &Envelope { properties, ..envelope }, &mut found);
+    let properties = envelope.properties.with(&[(Property::Headers, Some(others.as_table().as_bytes()))], &mut bytes);
+    let lookup = Lookup { catalog, host, is_dead_letter: true };
+    let route = routes.route(lookup, &Envelope { properties, ..envelope }, &mut found);
     // A letter that returned to a queue where it has died, with no rejection since, would circle for ever.
     let since_rejection = deaths(headers.as_table()).take_while(|&death| text(death, "reason") != b"rejected");
     let mut cycle = Vec::from_iter(since_rejection.filter_map(|death| routes.queue(host, text(death, "queue"))));
     cycle.sort_unstable();
     let onward = found.iter().filter(|(_, id)| cycle.binary_search(id).is_err());
     let targets = Vec::from_iter(onward.map(|&(owner, id)| (owner, Some(id))));
-    Recipients { has_cycle: targets.len() < found.len(), targets }
+    let mut to = Recipients { has_cycle: targets.len() < found.len(), targets, scheduled: Vec::new() };
+    if let Route::Later(_) = route
+        && let Some(hold) = Hold::in_exchanges(mem::take(&mut routes.delayed_by), properties)
+    {
+        // No user publishes a dead letter.
+        hold.attach(letter, &queue.resource.host, "", &mut to.scheduled);
+        to.targets.push((keeper(placement, &queue.resource.host, exchange), Some(DurableId::SCHEDULED)));
+    }
+    to
 }
 
 /// Whether a header is one of those in which the broker tells of a message's deaths.
@@ -69,7 +87,7 @@ fn reason(cause: Cause) -> &'static str {
         Cause::Expired => "expired",
         Cause::MaxDeliveries => "delivery_limit",
         Cause::Rejected => "rejected",
-        Cause::Overflow | Cause::Shoveled => "maxlen",
+        Cause::Overflow | Cause::Shoveled | Cause::Due => "maxlen",
     }
 }
 
@@ -79,7 +97,7 @@ fn deaths(headers: Table<'_>) -> impl Iterator<Item = Table<'_>> {
 }
 
 /// Whether no dead-letter key has replaced the message's keys.
-fn is_cc_in_force(envelope: &Envelope<'_>) -> bool {
+pub fn is_cc_in_force(envelope: &Envelope<'_>) -> bool {
     let keys = [envelope.routing_key].into_iter().chain(envelope.keys_in("CC"));
     let at_last_death = deaths(envelope.properties.headers()).next().and_then(|death| death.get("routing-keys"));
     at_last_death.is_none_or(|earlier| earlier.items().filter_map(Value::text).eq(keys))

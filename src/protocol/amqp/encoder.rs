@@ -83,6 +83,16 @@ impl Encoder for AmqpEncoder {
         bridge::reply_of(message)
     }
 
+    fn note_timeout(&mut self, label: &[u8]) -> bool {
+        let Outbound { subscriptions, timed_out, .. } = &mut *self.0.borrow_mut();
+        match subscriptions.get(&serial_of(label)) {
+            Some(Subscription { channel, queue: Some(queue), .. }) => {
+                timed_out.insert(*channel, queue.clone()).is_none()
+            }
+            _ => false,
+        }
+    }
+
     fn notice(&mut self, label: &[u8], notice: &Notice, out: &mut Vec<u8>) {
         let outbound = &mut *self.0.borrow_mut();
         match *notice {

@@ -4,7 +4,10 @@ use std::fmt::Display;
 
 use super::fault::{Fault, Named, Outcome, fault};
 use crate::address::Filter;
-use crate::catalog::{Binding, Exchange, ExchangeKind, Matching, QUEUE_ARGUMENTS, Queue, Resource, read_arguments};
+use crate::catalog::{
+    Binding, Exchange, ExchangeKind, HashOn, Matching, QUEUE_ARGUMENTS, Queue, Resource, read_arguments, read_timeout,
+    read_weight,
+};
 use crate::config::QueueKind;
 use crate::message::amqp::{Table, Value};
 
@@ -80,8 +83,7 @@ fn check_exchange_name(what: Named<'_>, name: &str, value: Option<Value<'_>>) ->
 }
 
 pub fn kind_named(name: &str) -> Outcome<ExchangeKind> {
-    let kind = ExchangeKind::ALL.into_iter().find(|kind| kind.name() == name);
-    kind.ok_or_else(|| fault!(PreconditionFailed, "invalid exchange type '{name}'"))
+    ExchangeKind::named(name.as_bytes()).ok_or_else(|| fault!(PreconditionFailed, "invalid exchange type '{name}'"))
 }
 
 /// Checks that neither end of a binding between two exchanges is a bridge.
@@ -93,9 +95,10 @@ pub fn check_not_bridges(from: &Resource, to: &Resource) -> Outcome {
 
 /// Gives what the binding subscribes to, if its source is a bridge.
 pub fn check_binding(source: &Exchange, binding: &Binding) -> Outcome<Option<Filter>> {
-    let checked = match source.kind {
+    let checked = match source.routing_kind() {
         _ if source.resource.is_bridge() => binding.filter().map(Some).map_err(|error| error.to_string()),
         ExchangeKind::Headers => Matching::read(binding.arguments.as_table()).map(|_| None),
+        ExchangeKind::ConsistentHash => read_weight(&binding.key).map(|_| None),
         _ => Ok(None),
     };
     checked.map_err(|why| fault!(PreconditionFailed, "{why}"))
@@ -103,13 +106,25 @@ pub fn check_binding(source: &Exchange, binding: &Binding) -> Outcome<Option<Fil
 
 pub fn check_new_exchange(exchange: &Exchange) -> Outcome {
     check_not_reserved("exchange", &exchange.resource)?;
+    if exchange.kind == ExchangeKind::Delayed {
+        let invalid = |why: &str| fault!(PreconditionFailed, "Invalid argument, {why}");
+        let name =
+            exchange.delayed_type().ok_or_else(|| invalid("'x-delayed-type' must be an existing exchange type"))?;
+        if kind_named(&String::from_utf8_lossy(name))? == ExchangeKind::Delayed {
+            return Err(invalid("'x-delayed-message' can't be used for 'x-delayed-type'"));
+        }
+    }
+    if exchange.routing_kind() == ExchangeKind::ConsistentHash {
+        HashOn::read(exchange.arguments.as_table()).map_err(|why| fault!(PreconditionFailed, "{why}"))?;
+    }
     check_exchange_name(Named("exchange", &exchange.resource), "alternate-exchange", exchange.alternate())
 }
 
 pub fn check_new_queue(queue: &Queue) -> Outcome {
     let (what, arguments) = (Named("queue", &queue.resource), queue.arguments.as_table());
     check_exchange_name(what, "x-dead-letter-exchange", arguments.get("x-dead-letter-exchange"))?;
-    let settings = read_arguments(arguments)
+    let settings = read_timeout(arguments)
+        .and_then(|_| read_arguments(arguments))
         .map_err(|(name, why)| fault!(PreconditionFailed, "invalid arg '{name}' for {what}: {why}"))?;
     let properties = [
         ("auto-delete", queue.is_auto_delete),

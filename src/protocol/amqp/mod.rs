@@ -13,18 +13,21 @@ mod confirms;
 mod consume;
 mod death;
 mod dispatch;
+mod due;
 mod encoder;
 pub mod equivalence;
 mod exchange;
 mod exchanges;
 mod fault;
 mod handshake;
+mod hashing;
 mod outbound;
 mod publish;
 mod queue;
 mod release;
 mod rights;
 mod routes;
+mod scheduling;
 mod shared;
 mod transaction;
 mod unacked;
@@ -65,6 +68,8 @@ struct Amqp {
     held: usize,
     /// An error that closes a channel once all that came before it has taken effect.
     exception: Option<(u16, Exception)>,
+    /// A method has been begun, and its frame is still unread. No channel is closed under it.
+    is_in_method: bool,
 }
 
 pub fn start(exchanges: Rc<Exchanges>) -> (Box<dyn Conversation>, Box<dyn Encoder>) {
@@ -80,8 +85,8 @@ impl Conversation for Amqp {
         if matches!(self.handshake.stage, Stage::Preface) {
             return self.handshake.read_preface(call, bytes);
         }
-        if self.exception.is_some() {
-            self.close_channel(call)?;
+        if self.exception.is_some() || !self.shared.outbound.borrow().timed_out.is_empty() {
+            self.attend(call)?;
         }
         let frame_max = self.shared.outbound.borrow().frame_max;
         let frame = match Frame::parse(bytes, frame_max) {
@@ -91,7 +96,9 @@ impl Conversation for Amqp {
         };
         call.yield_if_busy()?;
         let (mut id, mut rest) = ((0, 0), &bytes[frame.size()..]);
-        match self.on_frame(call, frame, &mut id, &mut rest) {
+        let outcome = self.on_frame(call, frame, &mut id, &mut rest);
+        self.is_in_method = matches!(outcome, Err(Fault::Again | Fault::Stop(_))) && frame.kind == METHOD;
+        match outcome {
             Ok(()) => {}
             Err(Fault::Again) => return Ok(0),
             Err(Fault::Stop(stop)) => return Err(*stop),
@@ -102,6 +109,24 @@ impl Conversation for Amqp {
         }
         self.shared.progress = Progress::Fresh;
         Ok(bytes.len() - rest.len())
+    }
+
+    /// Closes the channel that has an error, and then those where a delivery has timed out.
+    #[cold]
+    fn attend(&mut self, call: &mut Call<'_>) -> Result<(), Stop> {
+        self.close_channel(call)?;
+        while !self.is_in_method {
+            let Some((number, queue)) = self.shared.outbound.borrow_mut().timed_out.pop_first() else { break };
+            let timeout = call.broker.catalog().policies().queues.config_of(&queue).rules.ack_timeout;
+            let text = format!(
+                "delivery acknowledgement on channel {number} timed out. Timeout value used: {} ms. This timeout value \
+                 can be configured, see consumers doc guide to learn more",
+                timeout.unwrap_or_default().as_millis()
+            );
+            self.exception = Some((number, Exception::new(Code::PreconditionFailed, text)));
+            self.close_channel(call)?;
+        }
+        Ok(())
     }
 
     fn peer(&self) -> Option<&Peer> {

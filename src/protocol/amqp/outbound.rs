@@ -23,6 +23,8 @@ pub struct Outbound {
     pub subscriptions: HashMap<u64, Subscription>,
     /// How many publishes are not yet confirmed, on all channels together.
     pub unconfirmed: usize,
+    /// The channels that must be closed because a delivery has timed out, each with that delivery's queue.
+    pub timed_out: BTreeMap<u16, Arc<Queue>>,
 }
 
 #[derive(Default)]
@@ -107,6 +109,7 @@ impl Outbound {
 
     /// Forgets a channel that has no subscriptions left.
     pub fn close(&mut self, channel: u16) {
+        self.timed_out.remove(&channel);
         self.unconfirmed -= self.channels.remove(&channel).map_or(0, |state| state.confirms.len());
     }
 }

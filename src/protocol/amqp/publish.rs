@@ -8,11 +8,14 @@ use super::confirms::Confirms;
 use super::encoder::put_return;
 use super::fault::{Fault, Named, Outcome, fault};
 use super::routes::{Lookup, Route};
+use super::scheduling::{self, Hold};
 use crate::access::Right;
-use crate::catalog::{MAX_MILLIS, Resource};
+use crate::catalog::{DurableId, MAX_MILLIS, Resource};
 use crate::mesh::{HoldBack, Report};
 use crate::message::amqp::{Envelope, Properties, Property, TableBuilder, Value};
+use crate::message::stored::Refusal;
 use crate::message::{Message, Notes};
+use crate::placement::ShardId;
 use crate::protocol::amqp::bridge;
 use crate::wire::amqp::methods::{ConfirmSelectOk, Publish};
 use crate::wire::amqp::{BASIC, BODY, Frame, HEADER, Header};
@@ -97,11 +100,11 @@ pub fn add_content(on: &mut ChannelCall<'_, '_>, frame: Frame<'_>) -> Outcome {
 pub fn admit_to_disks(on: &mut ChannelCall<'_, '_>, message: Message<'_>) -> Outcome {
     // A message that will be refused goes to no disk. Its fault is reported when it is published.
     match route(on, message) {
-        Ok(Route::Shards(_)) => on
-            .shared
-            .queues
-            .iter()
-            .try_for_each(|&(owner, _)| on.call.broker.admit_to_owner(owner, HoldBack::Blocking))?,
+        Ok(route @ (Route::Shards(_) | Route::Later(_))) => {
+            let keeper = matches!(route, Route::Later(_)).then(|| keeper_of(on, message));
+            let mut owners = on.shared.queues.iter().map(|&(owner, _)| owner).chain(keeper);
+            owners.try_for_each(|owner| on.call.broker.admit_to_owner(owner, HoldBack::Blocking))?
+        }
         Ok(_) => {
             if let Ok(message) = bridge::from_amqp(message, &mut Vec::new()) {
                 on.call.broker.admit_to_address(message.address(), HoldBack::Blocking)?;
@@ -143,8 +146,52 @@ fn route(on: &mut ChannelCall<'_, '_>, message: Message<'_>) -> Outcome<Route> {
             (_, exchange) => fault!(NotFound, "no {exchange}"),
         });
     }
-    checked?;
-    on.require_keys(&envelope).map(|()| route)
+    let asks_for_schedule = checked?;
+    on.require_keys(&envelope)?;
+    match route {
+        Route::Later(_) => plan(on, &envelope, route),
+        Route::Shards(_) if asks_for_schedule => plan(on, &envelope, route),
+        _ => Ok(route),
+    }
+}
+
+/// Works out how a message waits that has just been routed, and gives its route as that makes it.
+#[inline(never)]
+fn plan(on: &mut ChannelCall<'_, '_>, envelope: &Envelope<'_>, route: Route) -> Outcome<Route> {
+    let delayed_by = match route {
+        Route::Later(_) => mem::take(&mut on.shared.exchanges.0.borrow_mut().delayed_by),
+        _ => Vec::new(),
+    };
+    let asked = Hold::in_exchanges(delayed_by, envelope.properties);
+    on.shared.hold = Hold::read(envelope, &on.shared.host_name, asked, on.call.broker.wall()).map_err(refused)?;
+    if on.shared.hold.as_ref().is_some_and(|hold| hold.delayed_by.is_empty()) {
+        on.shared.queues.clear();
+        return Ok(Route::Later(0));
+    }
+    Ok(route)
+}
+
+fn keeper_of(on: &ChannelCall<'_, '_>, message: Message<'_>) -> ShardId {
+    scheduling::keeper(on.call.broker.placement(), &on.shared.host_name, Envelope::of(message).exchange)
+}
+
+/// Sends a message to the shard that keeps it until it is due, and to the queues on `shards` that get it at once.
+///
+/// A mandatory one is not returned, since nobody knows yet whether it will have a route.
+#[inline(never)]
+fn publish_later(on: &mut ChannelCall<'_, '_>, message: Message<'_>, shards: usize) {
+    let (hold, mut bytes) = (on.shared.hold.take().expect("the message has been planned"), Vec::new());
+    let (report, keeper) = (expect(on, shards + 1), keeper_of(on, message));
+    if shards > 0 {
+        on.call.broker.enqueue(report, &on.shared.queues, scheduling::detach(message, &mut bytes));
+    }
+    let kept = hold.attach(message, &on.shared.host_name, &on.call.broker.user().name, &mut bytes);
+    on.call.broker.enqueue(report, &[(keeper, DurableId::SCHEDULED)], kept);
+}
+
+#[cold]
+fn refused(refusal: Refusal) -> Fault {
+    fault!(PreconditionFailed, "{refusal}")
 }
 
 /// Routes and sends a message that the broker has admitted.
@@ -165,6 +212,7 @@ pub fn publish(on: &mut ChannelCall<'_, '_>, message: Message<'_>, is_mandatory:
             let report = expect(on, shards);
             on.call.broker.enqueue(report, &on.shared.queues, message);
         }
+        Route::Later(shards) => publish_later(on, message, shards),
         _ => {
             let mandatory = is_mandatory.then_some((on.channel.number, message));
             let (message, report) = (for_bridge(on, message, &mut bridged)?, expect(on, 1));
@@ -178,6 +226,9 @@ pub fn publish(on: &mut ChannelCall<'_, '_>, message: Message<'_>, is_mandatory:
 fn for_bridge<'m>(on: &mut ChannelCall<'_, '_>, message: Message<'_>, out: &'m mut Vec<u8>) -> Outcome<Message<'m>> {
     let message = bridge::from_amqp(message, out).map_err(|error| fault!(PreconditionFailed, "{error}"))?;
     on.call.broker.count_matching(BRIDGE_STEPS);
+    if message.has_headers() {
+        scheduling::read_request(message.headers().fields(), on.call.broker.wall()).map_err(refused)?;
+    }
     let checked = on.call.broker.check_publish(message);
     checked.map(|()| message).map_err(|forbidden| fault!(AccessRefused, "{forbidden}"))
 }
@@ -236,8 +287,9 @@ fn read_header(payload: &[u8], max: usize) -> Outcome<Header<'_>> {
     }
 }
 
+/// Says whether some header asks for the message to be scheduled.
 #[inline]
-fn check_properties(Envelope { properties, .. }: &Envelope<'_>, user: &str) -> Outcome {
+fn check_properties(Envelope { properties, .. }: &Envelope<'_>, user: &str) -> Outcome<bool> {
     if let Some(text) = properties.get(Property::Expiration).map(String::from_utf8_lossy) {
         check_expiration(&text).map_err(|why| fault!(PreconditionFailed, "invalid expiration '{text}': {why}"))?;
     }
@@ -245,8 +297,14 @@ fn check_properties(Envelope { properties, .. }: &Envelope<'_>, user: &str) -> O
         let id = String::from_utf8_lossy(id);
         return Err(fault!(PreconditionFailed, "user_id property set to '{id}' but authenticated user was '{user}'"));
     }
-    let mut lists = properties.headers().iter().filter(|(name, _)| matches!(*name, b"CC" | b"BCC"));
-    lists.try_for_each(|(name, keys)| check_keys(name, keys))
+    let mut asks_for_schedule = false;
+    for (name, value) in properties.headers().iter() {
+        match name {
+            b"CC" | b"BCC" => check_keys(name, value)?,
+            _ => asks_for_schedule |= scheduling::check_header(name, value).map_err(refused)?,
+        }
+    }
+    Ok(asks_for_schedule)
 }
 
 fn check_expiration(text: &str) -> Result<(), String> {

@@ -1,12 +1,11 @@
-//! Checks a connection's rights to the exchanges, queues and routing keys of its virtual host.
+//! Checks a user's rights to the exchanges, queues and routing keys of one virtual host.
 
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 
 use crate::access::{NamePattern, Right, User};
-use crate::broker::Handle;
-use crate::catalog::{ExchangeKind, Resource};
+use crate::catalog::{CatalogCache, ExchangeKind, Resource};
 
 /// How many names a connection is remembered to have the write right to.
 const MAX_WRITABLE: usize = 256;
@@ -26,21 +25,21 @@ pub struct Rights {
 
 impl Rights {
     #[inline]
-    fn refresh(&mut self, broker: &Handle<'_>) {
-        if !Arc::ptr_eq(&self.user, broker.user()) {
-            *self = Self { user: broker.user().clone(), ..Self::default() };
+    fn refresh(&mut self, user: &Arc<User>) {
+        if !Arc::ptr_eq(&self.user, user) {
+            *self = Self { user: user.clone(), ..Self::default() };
         }
     }
 
-    /// Whether the user has a right to the exchange or the queue of this name.
+    /// Whether the user has a right to the exchange or the queue of this name. The steps of matching go to `effort`.
     #[inline]
-    pub fn has(&mut self, broker: &mut Handle<'_>, host: &str, right: Right, name: &[u8]) -> bool {
-        self.refresh(broker);
+    pub fn has(&mut self, user: &Arc<User>, host: &str, right: Right, name: &[u8], effort: &mut usize) -> bool {
+        self.refresh(user);
         if right == Right::Write && self.writable.contains(name) {
             return true;
         }
         let Some(pattern) = self.user.patterns(host).map(|patterns| patterns.of(right)) else { return false };
-        broker.count_matching(pattern.cost(name.len()));
+        *effort += pattern.cost(name.len());
         let has_it = pattern.matches(name);
         if has_it && right == Right::Write {
             if self.writable.len() == MAX_WRITABLE {
@@ -52,20 +51,27 @@ impl Rights {
     }
 
     /// Whether the user may publish to an exchange with a key, or with [`Right::Read`] bind to it with that key.
-    pub fn has_topic(&mut self, broker: &mut Handle<'_>, exchange: &Resource, right: Right, key: &[u8]) -> bool {
-        self.refresh(broker);
+    pub fn has_topic(
+        &mut self,
+        (user, catalog): (&Arc<User>, &CatalogCache),
+        exchange: &Resource,
+        right: Right,
+        key: &[u8],
+        effort: &mut usize,
+    ) -> bool {
+        self.refresh(user);
         let is_topic =
-            || broker.catalog().topology().exchange(exchange).is_some_and(|it| it.kind == ExchangeKind::Topic);
+            || catalog.topology().exchange(exchange).is_some_and(|it| it.routing_kind() == ExchangeKind::Topic);
         let Some(written) = self.user.topic_patterns(&exchange.host, &exchange.name).filter(|_| is_topic()) else {
             return true;
         };
         let [write, read] = self.topics.entry(exchange.name.clone()).or_insert_with(|| {
-            broker.count_matching(COMPILE_COST);
+            *effort += COMPILE_COST;
             // A pattern that the names make unusable allows nothing.
             [&written.write, &written.read].map(|it| it.expand(&self.user.name, &exchange.host).unwrap_or_default())
         });
         let pattern = if right == Right::Write { write } else { read };
-        broker.count_matching(pattern.cost(key.len()));
+        *effort += pattern.cost(key.len());
         key.len() <= MAX_KEY_BYTES && pattern.matches(key)
     }
 }

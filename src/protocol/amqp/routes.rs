@@ -8,9 +8,12 @@ use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use slab::Slab;
 
+use super::hashing::Rendezvous;
+use super::scheduling::delay_of;
 use crate::address::Step;
 use crate::catalog::{
-    Binding, CatalogCache, Change, Definition, Destination, DurableId, Exchange, ExchangeKind, Matching, Resource,
+    Binding, CatalogCache, Change, Definition, Destination, DurableId, Exchange, ExchangeKind, HashOn, Matching,
+    Resource, read_weight,
 };
 use crate::message::amqp::{Envelope, Value};
 use crate::placement::{Placement, ShardId};
@@ -29,6 +32,8 @@ pub enum Route {
     Bridge,
     /// It goes to queues on this many shards, which may be none.
     Shards(usize),
+    /// It does the same, and also waits to be routed later.
+    Later(usize),
 }
 
 /// Says how a message is to be routed.
@@ -52,6 +57,8 @@ pub struct Routes {
     /// The exchanges still to visit, and the matching lists of one. They are kept to save allocations.
     pending: Vec<usize>,
     matched: Vec<FilterId>,
+    /// The delayed exchanges that keep the latest message. Whoever gets [`Route::Later`] takes them.
+    pub delayed_by: Vec<Arc<str>>,
     /// The steps of matching that have yet to be counted against the turn's budget.
     pub effort: usize,
 }
@@ -65,6 +72,8 @@ struct Host {
 #[derive(Default)]
 struct Node {
     exchange: Arc<Exchange>,
+    /// The kind that it routes as.
+    kind: ExchangeKind,
     is_bridge: bool,
     /// Its alternate exchange, and the version of the policies that this was looked up in.
     alternate: (Option<Box<[u8]>>, u64),
@@ -72,6 +81,7 @@ struct Node {
     lists: Slab<List>,
     by_key: HashMap<Box<[u8]>, usize>,
     topics: Option<Box<Trie>>,
+    hashed: Option<Box<Rendezvous<Target>>>,
     stamp: u64,
 }
 
@@ -117,7 +127,10 @@ impl Routes {
 
     /// Follows a change to the catalog. The bindings of an exchange or a queue are removed before it is.
     pub fn apply(&mut self, change: &Change, catalog: &CatalogCache, placement: &Placement) {
-        let owner_of = |id| catalog.topology().queue(id).expect("a binding has both ends").resource.owner(placement);
+        let find_queue = |id| {
+            let resource = &catalog.topology().queue(id).expect("a binding has both ends").resource;
+            (resource.owner(placement), resource.name.clone())
+        };
         match change {
             Change::Defined(Definition::Exchange(exchange)) => self.add_exchange(exchange.clone()),
             Change::Undefined(Definition::Exchange(exchange)) => {
@@ -133,15 +146,18 @@ impl Routes {
             Change::Undefined(Definition::Queue(queue)) => {
                 self.host_mut(&queue.resource.host).queues.remove(queue.resource.name.as_bytes());
             }
-            Change::Defined(Definition::Binding(it)) if !it.source.is_bridge() => self.bind(it, owner_of),
+            Change::Defined(Definition::Binding(it)) if !it.source.is_bridge() => self.bind(it, find_queue),
             Change::Undefined(Definition::Binding(it)) if !it.source.is_bridge() => self.unbind(it),
             _ => {}
         }
     }
 
     fn add_exchange(&mut self, exchange: Arc<Exchange>) {
-        let (resource, topics) = (exchange.resource.clone(), (exchange.kind == ExchangeKind::Topic).then(Box::default));
-        let node = self.nodes.insert(Node { is_bridge: resource.is_bridge(), exchange, topics, ..Node::default() });
+        let (resource, kind) = (exchange.resource.clone(), exchange.routing_kind());
+        let (is_bridge, topics) = (resource.is_bridge(), (kind == ExchangeKind::Topic).then(Box::default));
+        let hash_on = || HashOn::read(exchange.arguments.as_table()).unwrap_or_default();
+        let hashed = (kind == ExchangeKind::ConsistentHash).then(|| Box::new(Rendezvous::new(hash_on())));
+        let node = self.nodes.insert(Node { exchange, kind, is_bridge, topics, hashed, ..Node::default() });
         self.host_mut(&resource.host).exchanges.insert(resource.name.as_bytes().into(), node);
     }
 
@@ -149,11 +165,14 @@ impl Routes {
         self.host_mut(host).exchanges[name.as_bytes()]
     }
 
-    /// Adds a binding. `owner_of` gives the shard that owns a queue.
-    fn bind(&mut self, binding: &Arc<Binding>, owner_of: impl FnOnce(DurableId) -> ShardId) {
-        let target = match &binding.destination {
-            Destination::Queue(id) => Target::Queue(owner_of(*id), *id),
-            Destination::Exchange(exchange) => Target::Exchange(self.node_of(exchange)),
+    /// Adds a binding. `find_queue` gives the shard that owns a queue, and the queue's name.
+    fn bind(&mut self, binding: &Arc<Binding>, find_queue: impl FnOnce(DurableId) -> (ShardId, Arc<str>)) {
+        let (target, name) = match &binding.destination {
+            Destination::Queue(id) => {
+                let (owner, name) = find_queue(*id);
+                (Target::Queue(owner, *id), name)
+            }
+            Destination::Exchange(exchange) => (Target::Exchange(self.node_of(exchange)), exchange.name.clone()),
         };
         let source = self.node_of(&binding.source);
         let node = &mut self.nodes[source];
@@ -163,7 +182,11 @@ impl Routes {
             node.topics.iter_mut().for_each(|topics| topics.insert(steps(key), list as FilterId));
             list
         });
-        node.lists[list].bindings.insert(binding.clone(), target);
+        if node.lists[list].bindings.insert(binding.clone(), target).is_none()
+            && let Some(hashed) = &mut node.hashed
+        {
+            hashed.bind(&binding.destination, &name, read_weight(&binding.key).unwrap_or(1), target);
+        }
     }
 
     fn unbind(&mut self, binding: &Arc<Binding>) {
@@ -171,7 +194,11 @@ impl Routes {
         let node = &mut self.nodes[source];
         let key = node.key_of(binding);
         let list = node.by_key[key.as_bytes()];
-        node.lists[list].bindings.swap_remove(binding);
+        if node.lists[list].bindings.swap_remove(binding).is_some()
+            && let Some(hashed) = &mut node.hashed
+        {
+            hashed.unbind(&binding.destination, read_weight(&binding.key).unwrap_or(1));
+        }
         if node.lists[list].bindings.is_empty() {
             node.lists.remove(list);
             node.by_key.remove(key.as_bytes());
@@ -191,15 +218,39 @@ impl Routes {
                 None => return Route::NoExchange,
                 Some((_, node)) if node.is_bridge => return Route::Bridge,
                 Some((_, node)) if node.exchange.is_internal && !is_dead_letter => return Route::Internal,
-                Some((node, _)) => self.route_from(lookup, node, envelope, found),
+                Some((node, _)) => self.pending.push(node),
+            }
+            self.delayed_by.clear();
+            self.route_pending(lookup, false, envelope, found);
+            if !self.delayed_by.is_empty() {
+                return Route::Later(self.put_in_order(found));
             }
         }
+        Route::Shards(self.put_in_order(found))
+    }
+
+    /// Does the same for a scheduled message that goes on from these exchanges. It has waited, so none delays it.
+    pub fn route_due(&mut self, lookup: Lookup<'_>, from: &[&[u8]], envelope: &Envelope<'_>, found: &mut Found) {
+        found.clear();
+        for &name in from {
+            match name {
+                [] => self.route_by_name(lookup.host, envelope, found),
+                _ => self.pending.extend(self.hosts[lookup.host.0].exchanges.get(name)),
+            }
+        }
+        self.route_pending(lookup, true, envelope, found);
+        self.put_in_order(found);
+    }
+
+    /// Sorts the queues and drops their repeats. Says on how many shards they are.
+    #[inline]
+    fn put_in_order(&mut self, found: &mut Found) -> usize {
         self.effort += found.len();
         if found.len() > 1 {
             found.sort_unstable();
             found.dedup();
         }
-        Route::Shards(found.chunk_by(|a, b| a.0 == b.0).count())
+        found.chunk_by(|a, b| a.0 == b.0).count()
     }
 
     #[inline]
@@ -208,18 +259,32 @@ impl Routes {
         envelope.for_each_key(|key| found.extend(queues.get(key)));
     }
 
-    fn route_from(&mut self, lookup: Lookup<'_>, first: usize, envelope: &Envelope<'_>, found: &mut Found) {
+    fn route_pending(&mut self, lookup: Lookup<'_>, is_due: bool, envelope: &Envelope<'_>, found: &mut Found) {
         let Lookup { catalog, host, .. } = lookup;
         let mut headers: Option<Vec<(&[u8], Value<'_>)>> = None;
         self.stamp += 1;
-        self.pending.push(first);
         while let Some(index) = self.pending.pop() {
             let (node, before) = (&mut self.nodes[index], found.len() + self.pending.len());
             if mem::replace(&mut node.stamp, self.stamp) == self.stamp {
                 continue;
             }
-            node.match_lists(envelope, self.stamp, &mut self.matched, &mut self.effort);
-            let is_by_headers = node.exchange.kind == ExchangeKind::Headers;
+            if node.exchange.kind == ExchangeKind::Delayed && !is_due {
+                self.effort += 1 + envelope.properties.as_bytes().len() / 8;
+                if delay_of(envelope.properties).is_some() {
+                    self.delayed_by.push(node.exchange.resource.name.clone());
+                    continue;
+                }
+            }
+            let mut reach = |target: Target| match target {
+                Target::Queue(owner, id) => found.push((owner, id)),
+                Target::Exchange(next) => self.pending.push(next),
+            };
+            self.matched.clear();
+            match &node.hashed {
+                Some(hashed) => hashed.choose(envelope, &mut self.effort).into_iter().for_each(&mut reach),
+                None => node.match_lists(envelope, self.stamp, &mut self.matched, &mut self.effort),
+            }
+            let is_by_headers = node.kind == ExchangeKind::Headers;
             for (binding, &target) in self.matched.iter().flat_map(|&list| &node.lists[list as usize].bindings) {
                 if is_by_headers {
                     let arguments = binding.arguments.as_table();
@@ -229,10 +294,7 @@ impl Routes {
                         continue;
                     }
                 }
-                match target {
-                    Target::Queue(owner, id) => found.push((owner, id)),
-                    Target::Exchange(next) => self.pending.push(next),
-                }
+                reach(target);
             }
             if found.len() + self.pending.len() == before {
                 if node.alternate.1 != catalog.policy_version() {
@@ -249,14 +311,13 @@ impl Routes {
 
 impl Node {
     fn key_of<'b>(&self, binding: &'b Binding) -> &'b str {
-        if matches!(self.exchange.kind, ExchangeKind::Direct | ExchangeKind::Topic) { &binding.key } else { "" }
+        if matches!(self.kind, ExchangeKind::Direct | ExchangeKind::Topic) { &binding.key } else { "" }
     }
 
-    /// Replaces `matched` with the lists that any of a message's keys matches, each once.
+    /// Fills the empty `matched` with the lists that any of a message's keys matches, each once.
     #[inline]
     fn match_lists(&mut self, envelope: &Envelope<'_>, stamp: u64, matched: &mut Vec<FilterId>, effort: &mut usize) {
-        matched.clear();
-        if matches!(self.exchange.kind, ExchangeKind::Fanout | ExchangeKind::Headers) {
+        if matches!(self.kind, ExchangeKind::Fanout | ExchangeKind::Headers) {
             return matched.extend(self.by_key.values().map(|&list| list as FilterId));
         }
         envelope.for_each_key(|key| {
@@ -289,7 +350,7 @@ mod tests {
             key: key.into(),
             arguments: TableBuilder::default(),
         });
-        routes.bind(&binding, |_| ShardId(0));
+        routes.bind(&binding, |_| (ShardId(0), "queue".into()));
         binding
     }
 

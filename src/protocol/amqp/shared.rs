@@ -8,6 +8,7 @@ use super::exchanges::Exchanges;
 use super::outbound::Outbound;
 use super::rights::Rights;
 use super::routes::HostKey;
+use super::scheduling::Hold;
 use crate::catalog::DurableId;
 use crate::placement::ShardId;
 
@@ -18,6 +19,8 @@ pub struct Shared {
     pub exchanges: Rc<Exchanges>,
     /// The queues that the current message goes to, in the order of their owners.
     pub queues: Vec<(ShardId, DurableId)>,
+    /// How the current message waits, if it is to be routed later.
+    pub hold: Option<Hold>,
     pub rights: Rights,
     pub outbound: Rc<RefCell<Outbound>>,
     /// Counts the subscriptions and the names that the broker has made up.

@@ -13,6 +13,7 @@ pub mod peer;
 mod queues;
 mod recovery;
 mod routing;
+mod scheduling;
 mod socket;
 mod stream_queues;
 mod transactions;

@@ -39,7 +39,14 @@ function declare(noun, example, fields, read) {
 
 export function addExchange() {
   const name = input({ required: true });
-  const type = select({ direct: "direct", fanout: "fanout", topic: "topic", headers: "headers" });
+  const type = select({
+    direct: "direct",
+    fanout: "fanout",
+    topic: "topic",
+    headers: "headers",
+    "x-consistent-hash": "x-consistent-hash",
+    "x-delayed-message": "x-delayed-message",
+  });
   const [durable, autoDelete, internal] = [checkbox(true), checkbox(), checkbox()];
   const fields = [
     fieldRow(field("Name", name), field("Type", type)),

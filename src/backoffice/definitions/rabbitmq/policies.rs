@@ -13,7 +13,7 @@ use crate::backoffice::definitions::arguments::Arguments;
 use crate::backoffice::definitions::entries::default_host;
 use crate::backoffice::definitions::ranking::{self, Gap, kind_of_policy};
 use crate::backoffice::definitions::{Definitions, check_host_name, named, named_in};
-use crate::catalog::read_age;
+use crate::catalog::{MAX_MILLIS, read_age};
 use crate::config::{Policy, Rank};
 
 /// RabbitMQ applies no part of a policy to a queue whose type lacks one of its keys.
@@ -215,7 +215,6 @@ fn policy_of(keys: &Keys) -> Result<Policy, String> {
 /// Says why a key has no effect here, if it has no bearing on which messages a queue keeps.
 fn why_needless(key: &str) -> Option<&'static str> {
     Some(match key {
-        "consumer-timeout" => "corecast lets AMQP consumers take as long as they need; the other keys apply",
         "federation-upstream" | "federation-upstream-set" => "corecast has no federation; the other keys apply",
         "delivery-limit" | "dead-letter-strategy" | "max-priority" | "max-age" => return None,
         "ha-sync-batch-size" | "queue-leader-locator" | "queue-version" | "stream-filter-size-bytes" => STORAGE,
@@ -240,6 +239,7 @@ fn translate(name: &str, value: &Value) -> Result<Vec<(&'static str, Value)>, &'
         }
         "message-ttl" => vec![("ttl", millis()?)],
         "expires" => vec![("expires", millis()?)],
+        "consumer-timeout" => vec![("ack_timeout", json!(format!("{}ms", count()?.min(MAX_MILLIS))))],
         "dead-letter-exchange" => vec![("dead_letter", text()?)],
         "dead-letter-routing-key" => vec![("dead_letter_key", text()?)],
         ALTERNATE => vec![("alternate_exchange", text()?)],

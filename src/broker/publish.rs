@@ -13,7 +13,7 @@ use crate::context::Counter;
 use crate::mesh::{AckMode, Confirms, HoldBack, Report, Sequence, ToPartition, ToSubscriptions};
 use crate::message::schedule::Request;
 use crate::message::stored::Refusal;
-use crate::message::{Draft, LARGE, Message, MessageRef};
+use crate::message::{Draft, LARGE, Message, MessageRef, stream_schedule};
 use crate::placement::ShardId;
 
 impl Handle<'_> {
@@ -119,7 +119,13 @@ impl Handle<'_> {
     /// Gives a message to the stream that keeps its subject, and then to its owner with the policies' defaults.
     #[inline(never)]
     fn send_in_full(&mut self, ack: AckMode, message: Message<'_>) {
-        let (ack, keeper) = self.broker.send_to_stream(ack, &MessageRef::new(self.connection_id(), message));
+        let mut noted = Vec::new();
+        let for_stream = if stream_schedule::is_about_schedule(message) {
+            stream_schedule::for_stream(message, &self.user().name, &mut noted)
+        } else {
+            message
+        };
+        let (ack, keeper) = self.broker.send_to_stream(ack, &MessageRef::new(self.connection_id(), for_stream));
         if let Some(keeper) = keeper {
             if let AckMode::Part { .. } = ack {
                 Publishers::start_join(&mut self.broker.connections.table, self.slot);

@@ -10,7 +10,7 @@ use crate::mesh::stream::Deliveries;
 use crate::mesh::{AckMode, Hop, Sequence, ToShard, ToSubscriptions, Transit};
 use crate::message::schedule::{Request, Schedule};
 use crate::message::stored::Refusal;
-use crate::message::{ConnectionId, Draft, Message, MessageRef, Notes};
+use crate::message::{ConnectionId, Draft, Message, MessageRef, Notes, stream_schedule};
 use crate::partition::{Forward, Publish};
 use crate::placement::{ShardId, ShardSet};
 use crate::routing::RequestTag;
@@ -52,6 +52,9 @@ impl Broker {
         out: &'o mut Vec<u8>,
     ) -> Result<Option<Message<'o>>, Refusal> {
         let Some(request) = Request::read(message.headers().fields())? else { return Ok(None) };
+        if message.headers().get(stream_schedule::SCHEDULE).is_some() {
+            return Err(Refusal::TwoTimes);
+        }
         let choices = self.catalog.policies_mut().complete(message.address(), message.choices());
         if message.is_on_channel() && (choices.is_persistent() || choices.is_queue()) {
             return Err(Refusal::NotOnChannels);

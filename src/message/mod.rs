@@ -37,6 +37,8 @@ mod shared;
 #[cfg(feature = "server")]
 pub mod stored;
 #[cfg(feature = "server")]
+pub mod stream_schedule;
+#[cfg(feature = "server")]
 pub(crate) mod varint;
 
 pub use choices::{Choices, Level, LevelError};

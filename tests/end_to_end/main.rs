@@ -46,6 +46,7 @@ mod scheduling;
 mod serve;
 mod storage;
 mod stream_files;
+mod stream_schedules;
 mod streams;
 mod streams_admin;
 mod systemd;

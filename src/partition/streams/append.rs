@@ -8,9 +8,10 @@ use tracing::warn;
 use super::answers::Answer;
 use super::call::{StreamCall, stored};
 use super::filing;
-use super::headers::{self, Builder, text};
+use super::headers::{self, Builder, read_ttl, text};
 use super::removal::{self, Why};
 use super::retention;
+use super::schedules;
 use super::stream::{Pause, Work};
 use crate::access::{Hint, User};
 use crate::address::escape::nats_text;
@@ -40,6 +41,8 @@ pub struct Terms {
     /// It is `Some(None)` for a message that never expires.
     pub ttl: Option<Option<Duration>>,
     pub rollup: Option<Rollup>,
+    /// It stops the schedule that its header `Nats-Scheduler` names.
+    pub stops_schedule: bool,
 }
 
 /// Which earlier messages a message replaces.
@@ -54,6 +57,7 @@ pub enum Rollup {
 pub struct Ahead {
     pub messages: u64,
     pub bytes: u64,
+    pub schedules: usize,
 }
 
 impl From<Pause> for Stop {
@@ -87,9 +91,9 @@ pub fn publish(
     }
     let mut subject = std::mem::take(&mut on.shared.scratch[0]);
     let draft = to_keep(on, **message, &mut subject);
-    let result = check(on, &draft, Ahead::default()).and_then(|terms| {
+    let result = check_published(on, message, &draft, Ahead::default()).and_then(|(terms, change)| {
         make_room(on, 1, message.size() + draft.address.as_bytes().len(), claim)?;
-        let sequence = write(on, &draft, terms, |new| new.claim = claim);
+        let sequence = write_published(on, &draft, (terms, change), |new| new.claim = claim);
         follow_up(on, sequence, &draft, terms);
         Ok(sequence)
     });
@@ -159,6 +163,19 @@ pub fn to_keep<'m>(on: &StreamCall<'_, '_>, message: Message<'m>, room: &'m mut 
 pub fn subject_of(message: Message<'_>) -> &[u8] {
     let Address::Subject(subject) = message.address() else { unreachable!("no stream keeps a channel") };
     subject.as_bytes()
+}
+
+/// Succeeds if the stream takes a published message as `draft`, with what that does to its schedules.
+#[inline]
+pub fn check_published<'m>(
+    on: &mut StreamCall<'_, '_>,
+    message: &MessageRef<'m>,
+    draft: &Draft<'_>,
+    ahead: Ahead,
+) -> Result<(Terms, schedules::Change<'m>), Stop> {
+    let change =
+        schedules::check(on, message, draft, ahead.schedules).map_err(|(refusal, why)| Stop::Refused(refusal, why))?;
+    Ok((Terms { stops_schedule: change.stops.is_some(), ..check(on, draft, ahead)? }, change))
 }
 
 /// Succeeds if the stream takes the message.
@@ -234,8 +251,6 @@ fn check_headers(on: &mut StreamCall<'_, '_>, draft: &Draft<'_>, ahead: Ahead) -
     let (own, mut terms) = (draft.headers, Terms::default());
     if text(own, headers::EXPECTED_STREAM).is_some_and(|name| name != &*on.config().name) {
         return Err(refused(400, 10060, "expected stream does not match"));
-    } else if own.iter().any(|(name, _)| name.starts_with(headers::SCHEDULE_PREFIX)) {
-        return Err(refused(400, 10188, "message schedules are not supported; leave out the Nats-Schedule headers"));
     } else if own.get(headers::INCREMENT).is_some() {
         return Err(refused(400, 10168, "message counters is disabled"));
     }
@@ -262,15 +277,6 @@ fn check_headers(on: &mut StreamCall<'_, '_>, draft: &Draft<'_>, ahead: Ahead) -
         Some(other) => return Err(refused(500, 10111, format_args!("rollup value invalid: {other:?}"))),
     };
     Ok(terms)
-}
-
-/// Reads a TTL as [`Terms`] has it, or gives `None` if it is no duration or less than a second. A TTL of 0 is none.
-pub fn read_ttl(text: &str) -> Option<Option<Option<Duration>>> {
-    if text.eq_ignore_ascii_case("never") {
-        return Some(Some(None));
-    }
-    let ttl = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text)).ok()?;
-    if ttl.is_zero() { Some(None) } else { (ttl >= Duration::from_secs(1)).then_some(Some(Some(ttl))) }
 }
 
 fn check_expectations(on: &mut StreamCall<'_, '_>, draft: &Draft<'_>, ahead: Ahead) -> Result<(), Stop> {
@@ -342,6 +348,17 @@ pub fn write(
     terms: Terms,
     change: impl FnOnce(&mut Appended<'_>),
 ) -> u64 {
+    write_published(on, draft, (terms, schedules::Change::default()), change)
+}
+
+/// Does the same for a message that may start or stop a schedule.
+#[inline]
+pub fn write_published(
+    on: &mut StreamCall<'_, '_>,
+    draft: &Draft<'_>,
+    (terms, scheduling): (Terms, schedules::Change<'_>),
+    change: impl FnOnce(&mut Appended<'_>),
+) -> u64 {
     let (mut bytes, config, now) = (std::mem::take(&mut on.shared.scratch[1]), on.config(), on.env.cx.now);
     bytes.clear();
     let (size, window) = (headers::stored_size(config.storage, draft), config.duplicate_window.get());
@@ -352,6 +369,7 @@ pub fn write(
         new.key = terms.key.zip(window.map(|window| now + window));
         new.expiry =
             terms.ttl.map(|ttl| Expiry { at: ttl.map(|it| new.time + it.max(least.unwrap_or_default())), is_marker });
+        scheduling.add_to(new);
         change(new);
     });
     bytes.shrink_to(1024 * 1024);
@@ -377,6 +395,9 @@ pub fn queued(on: &mut StreamCall<'_, '_>, id: MessageId, message: Message<'_>) 
 pub fn follow_up(on: &mut StreamCall<'_, '_>, sequence: u64, draft: &Draft<'_>, terms: Terms) {
     if on.config().republish.is_some() {
         republish(on, sequence, draft);
+    }
+    if on.config().allow_msg_schedules {
+        schedules::follow_up(on, sequence, draft, terms.stops_schedule);
     }
     if let Some(rollup) = terms.rollup {
         roll_up(on, sequence, Subject::trusted(draft.address.as_bytes()), rollup);
@@ -534,5 +555,5 @@ pub fn terms_of_copy(on: &StreamCall<'_, '_>, own: HeadersRef<'_>) -> Terms {
         _ => None,
     };
     let id = own.get(headers::ID).filter(|_| on.config().mirror.is_none());
-    Terms { key: id.map(|id| DedupeKey::new(&on.id().0.to_le_bytes(), id)), ttl, rollup }
+    Terms { key: id.map(|id| DedupeKey::new(&on.id().0.to_le_bytes(), id)), ttl, rollup, stops_schedule: false }
 }

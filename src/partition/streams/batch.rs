@@ -6,6 +6,7 @@ use super::answers::Answer;
 use super::append::{self, Ahead, Stop, refused};
 use super::call::StreamCall;
 use super::headers::{self, Builder, text};
+use super::schedules::Change;
 use super::stream::{Batch, Pause};
 use crate::mesh::AckMode;
 use crate::message::{MessageRef, SharedMessage};
@@ -106,11 +107,11 @@ fn commit(on: &mut StreamCall<'_, '_>, all: &[SharedMessage]) -> Result<u64, Sto
     let (views, mut rooms) = (Vec::from_iter(all.iter().map(SharedMessage::view)), vec![Vec::new(); all.len()]);
     let drafts =
         Vec::from_iter(views.iter().zip(&mut rooms).map(|(message, room)| append::to_keep(on, **message, room)));
-    let (mut ahead, mut terms) = (Ahead::default(), Vec::<append::Terms>::new());
+    let (mut ahead, mut terms, mut name_bytes) = (Ahead::default(), Vec::<(append::Terms, Change<'_>)>::new(), 0);
     let (mut subjects, mut keys) = (foldhash::HashSet::default(), foldhash::HashSet::default());
-    for draft in &drafts {
+    for (message, draft) in views.iter().zip(&drafts) {
         // The search for an expected subject must not go on from another message's place.
-        let own = serve_whole(on, |on| append::check(on, draft, ahead))?;
+        let (own, change) = serve_whole(on, |on| append::check_published(on, message, draft, ahead))?;
         let is_written = !subjects.insert(draft.address.as_bytes());
         if own.key.is_some_and(|key| !keys.insert(key)) {
             return Err(Stop::Repeat(0));
@@ -118,15 +119,18 @@ fn commit(on: &mut StreamCall<'_, '_>, all: &[SharedMessage]) -> Result<u64, Sto
             return Err(refused(400, 10164, "wrong last sequence"));
         }
         let size = headers::stored_size(on.config().storage, draft);
-        ahead = Ahead { messages: ahead.messages + 1, bytes: ahead.bytes + u64::from(size) };
-        terms.push(own);
+        let schedules = ahead.schedules + usize::from(change.starts.is_some());
+        ahead = Ahead { messages: ahead.messages + 1, bytes: ahead.bytes + u64::from(size), schedules };
+        name_bytes += change.starts.map_or(0, |(_, user)| user.len());
+        // A schedule is stopped only after the whole batch, since a crash may yet take that back.
+        terms.push((own, Change { stops: None, ..change }));
     }
-    append::make_room(on, 2 * drafts.len(), ahead.bytes as usize, None)?;
+    append::make_room(on, 2 * drafts.len(), ahead.bytes as usize + name_bytes, None)?;
     let (first, last) = (on.stored().head.last + 1, on.stored().head.last + ahead.messages);
     let mut sightings = Vec::new();
     for (draft, &terms) in drafts.iter().zip(&terms) {
         // The IDs are logged after the whole batch, so that one that a crash cuts off can be sent again.
-        append::write(on, draft, terms, |new| {
+        append::write_published(on, draft, terms, |new| {
             sightings.extend(new.key.take().map(|(key, at)| Sighting { key, at, outcome: new.sequence }));
             new.batch_end = Some(last);
         });
@@ -134,7 +138,7 @@ fn commit(on: &mut StreamCall<'_, '_>, all: &[SharedMessage]) -> Result<u64, Sto
     if !sightings.is_empty() {
         on.store.commit(&Record::StreamKeys(sightings));
     }
-    (first..).zip(drafts.iter().zip(terms)).for_each(|(at, (draft, terms))| append::follow_up(on, at, draft, terms));
+    (first..).zip(drafts.iter().zip(terms)).for_each(|(at, (draft, terms))| append::follow_up(on, at, draft, terms.0));
     Ok(last)
 }
 

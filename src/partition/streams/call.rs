@@ -119,7 +119,7 @@ impl StreamCall<'_, '_> {
 
     /// Logs a message that has room, and gives its number. It counts for `size`, and `change` may add to its record.
     #[inline]
-    pub fn append(&mut self, message: Message<'_>, size: u32, change: impl FnOnce(&mut Appended<'_>)) -> u64 {
+    pub fn append<'m>(&mut self, message: Message<'m>, size: u32, change: impl FnOnce(&mut Appended<'m>)) -> u64 {
         // Times rise with the numbers even if the system's clock is set back, so that a message can be found by its time.
         let head = &self.stored().head;
         let mut new =

@@ -2,13 +2,16 @@
 
 use std::fmt::Display;
 use std::io::Write;
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use crate::address::Subject;
 use crate::address::escape::nats_text;
 use crate::catalog::stream::StorageKind;
-use crate::message::{ConnectionId, Draft, Headers, HeadersRef, MessageRef, STATUS_HEADER, SharedMessage};
+use crate::message::{
+    ConnectionId, Draft, Headers, HeadersRef, MessageRef, STATUS_HEADER, SharedMessage, stream_schedule,
+};
 use crate::time::Timestamp;
 
 pub const ID: &str = "Nats-Msg-Id";
@@ -18,10 +21,19 @@ pub const EXPECTED_SEQUENCE: &str = "Nats-Expected-Last-Sequence";
 pub const EXPECTED_SUBJECT_SEQUENCE: &str = "Nats-Expected-Last-Subject-Sequence";
 pub const EXPECTED_SUBJECT: &str = "Nats-Expected-Last-Subject-Sequence-Subject";
 pub const EXPECTED_ID: &str = "Nats-Expected-Last-Msg-Id";
-pub const ROLLUP: &str = "Nats-Rollup";
+pub const ROLLUP: &str = stream_schedule::ROLLUP;
 pub const TTL: &str = "Nats-TTL";
 pub const MARKER_REASON: &str = "Nats-Marker-Reason";
-pub const SCHEDULE_PREFIX: &str = "Nats-Schedule";
+pub const SCHEDULE: &str = stream_schedule::SCHEDULE;
+pub const SCHEDULE_TARGET: &str = "Nats-Schedule-Target";
+pub const SCHEDULE_SOURCE: &str = "Nats-Schedule-Source";
+pub const SCHEDULE_TTL: &str = "Nats-Schedule-TTL";
+pub const SCHEDULE_ZONE: &str = "Nats-Schedule-Time-Zone";
+pub const SCHEDULE_ROLLUP: &str = "Nats-Schedule-Rollup";
+pub const SCHEDULER: &str = "Nats-Scheduler";
+pub const SCHEDULE_NEXT: &str = "Nats-Schedule-Next";
+/// As the value of [`SCHEDULE_NEXT`], it says that the schedule ends.
+pub const PURGE: &str = "purge";
 pub const INCREMENT: &str = "Nats-Incr";
 pub const BATCH_PREFIX: &str = "Nats-Batch-";
 pub const BATCH_ID: &str = "Nats-Batch-Id";
@@ -38,6 +50,16 @@ pub const TRIMMED: &str = "Corecast-Trimmed";
 #[inline]
 pub fn text<'a>(headers: HeadersRef<'a>, name: &str) -> Option<&'a str> {
     str::from_utf8(headers.get(name)?).ok().filter(|text| !text.is_empty())
+}
+
+/// Reads a TTL, or gives `None` if it is no duration or less than a second. Within that, `None` is for a TTL of 0,
+/// which is none, and `Some(None)` for a message that never expires.
+pub fn read_ttl(text: &str) -> Option<Option<Option<Duration>>> {
+    if text.eq_ignore_ascii_case("never") {
+        return Some(Some(None));
+    }
+    let ttl = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text)).ok()?;
+    if ttl.is_zero() { Some(None) } else { (ttl >= Duration::from_secs(1)).then_some(Some(Some(ttl))) }
 }
 
 /// Gives the bytes that the headers take in the NATS protocol.

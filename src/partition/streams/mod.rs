@@ -16,6 +16,7 @@ mod copy;
 mod dead_letters;
 mod deliver;
 mod filing;
+mod firing;
 mod handover;
 mod headers;
 mod latest;
@@ -28,6 +29,7 @@ mod receiver;
 mod removal;
 mod requests;
 mod retention;
+mod schedules;
 mod settling;
 mod stream;
 

@@ -14,7 +14,7 @@ use super::headers::{self, Builder};
 use super::removal::{self, Why};
 use super::retention;
 use super::stream::{LiveStream, Pause, Progress, Work};
-use super::{acks, append, batch, consumers, copy, dead_letters, pulls, requests};
+use super::{acks, append, batch, consumers, copy, dead_letters, firing, pulls, requests};
 use crate::catalog::stream::{Stream, StreamError, StreamId};
 use crate::catalog::{CatalogError, DurableId, Reply, Requester};
 use crate::context::{Context, Role};
@@ -410,6 +410,8 @@ fn advance(on: &mut StreamCall<'_, '_>, work: &Work) -> Result<(), Pause> {
             .into_iter()
             .try_for_each(|key| retention::trim_subject(on, key))?,
         Work::Sweep => retention::sweep(on)?,
+        // A schedule that has expired must not fire.
+        Work::Fire => retention::catch_up(on).and_then(|()| firing::fire(on))?,
     }
     if work.is_replacing() {
         retention::trim_first(on);
@@ -431,6 +433,8 @@ fn fail(on: &mut StreamCall<'_, '_>, work: &Work) {
 
 /// Does all that is due for a stream itself, and sets its timer.
 fn serve_stream(on: &mut StreamCall<'_, '_>, is_stopping: bool) {
+    // Only an owner that serves fires schedules.
+    on.stream.firing.is_planned &= !is_stopping;
     work_through(on);
     if is_stopping {
         return;
@@ -449,6 +453,6 @@ fn serve_stream(on: &mut StreamCall<'_, '_>, is_stopping: bool) {
         let wanted = Vec::from_iter(copiers.filter(|request| on.env.catalog.stream(request.target.1).is_some()));
         wanted.into_iter().for_each(|request| on.defer(Work::Copy(request)));
     }
-    let next = [expires_at, batch::expire(on), copy::ask(on)].into_iter().flatten().min();
+    let next = [expires_at, batch::expire(on), copy::ask(on), firing::plan(on)].into_iter().flatten().min();
     on.shared.agenda.set_timer((on.id(), None), next);
 }

@@ -11,6 +11,7 @@ use crate::catalog::stream::{ConsumerState, Lookup, OriginState, StoredMessage, 
 use crate::mesh::AckMode;
 use crate::mesh::stream::{Acks, CopyRequest, Inbox};
 use crate::message::SharedMessage;
+use crate::partition::backlog_state::WarningLimit;
 use crate::placement::ShardId;
 use crate::time::Time;
 
@@ -37,6 +38,17 @@ pub struct LiveStream {
     pub origins: BTreeMap<u64, Origin>,
     /// The requests of other streams that have had all its messages so far, by the stream and its key for this one.
     pub copiers: BTreeMap<(StreamId, u64), CopyRequest>,
+    pub firing: Firing,
+}
+
+/// How the firing of a stream's schedules stands.
+#[derive(Default)]
+pub struct Firing {
+    /// A [`Work::Fire`] waits or is under way. It does nothing once this has been cleared.
+    pub is_planned: bool,
+    /// Nothing fires before this time, because the disk was full.
+    pub retry_at: Time,
+    pub warnings: WarningLimit,
 }
 
 pub enum Work {
@@ -63,6 +75,8 @@ pub enum Work {
     TrimSubject(Box<[u8]>),
     /// Removes the messages that no consumer needs any more, or that are beyond the limit for their subjects.
     Sweep,
+    /// Makes the messages of the schedules that are due.
+    Fire,
 }
 
 /// How far the first piece of work has come.
@@ -133,6 +147,7 @@ impl LiveStream {
             batches,
             origins,
             copiers,
+            firing: Firing::default(),
         }
     }
 }

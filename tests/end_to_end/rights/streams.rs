@@ -97,3 +97,25 @@ fn changing_another_users_stream_needs_a_right_of_its_own() {
         }
     });
 }
+
+#[test]
+fn a_schedule_needs_its_publishers_rights() {
+    with_sites("", async |site| {
+        add_stream(&site.admin, json!({ "name": "s", "subjects": ["s.>"], "allow_msg_schedules": true }))
+            .await
+            .unwrap();
+        site.add("ann", json!({ "read": "s.open", "write": "s.mine.#" }));
+        let options = async_nats::ConnectOptions::with_user_and_password("ann".into(), super::PASSWORD.into());
+        let ann = options.connect(&site.broker.nats).await.unwrap();
+        let (yearly, own) = (("Nats-Schedule", "@yearly"), ("Nats-Schedule-Target", "s.mine.out"));
+        for (headers, code) in [
+            (vec![yearly, ("Nats-Schedule-Target", "s.open")], json!(403)),
+            (vec![yearly, own, ("Nats-Schedule-Source", "s.secret")], json!(403)),
+            (vec![("Nats-Schedule-Next", "purge"), ("Nats-Scheduler", "s.theirs")], json!(403)),
+            (vec![yearly, own, ("Nats-Schedule-Source", "s.open")], Value::Null),
+        ] {
+            let answer = crate::stream_schedules::send(&ann, "s.mine.job", &headers, "").await;
+            assert_eq!(answer["error"]["code"], code, "{headers:?}");
+        }
+    });
+}

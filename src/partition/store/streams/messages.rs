@@ -6,6 +6,7 @@ use super::entry::Entry;
 use super::file::{Content, FileId, Part, Summary, Unread};
 use super::file_list::FileList;
 use super::record::{Appended, Expiry};
+use super::schedules::Schedules;
 use super::subjects::{OnSubject, SubjectKey, Subjects};
 use crate::address::Subject;
 use crate::context::Deadlines;
@@ -22,6 +23,7 @@ pub struct Messages {
     /// The messages that have TTLs of their own, by number and by time.
     expiries: SequenceMap<Expiry>,
     deadlines: Deadlines<Timestamp, u64>,
+    pub(super) schedules: Schedules,
     /// What all the messages count for, and what those in the log take there.
     bytes: u64,
     logged_bytes: u64,
@@ -131,6 +133,11 @@ impl Messages {
         &self.deadlines
     }
 
+    #[inline]
+    pub fn schedules(&self) -> &Schedules {
+        &self.schedules
+    }
+
     /// Gives the damage that has been found in its files.
     pub fn damage(&self) -> impl Iterator<Item = &Damage> {
         self.files.iter().filter_map(|file| file.damage())
@@ -139,7 +146,8 @@ impl Messages {
     /// Estimates the memory that the index takes.
     #[inline]
     pub fn index_bytes(&self) -> usize {
-        40 * self.logged.len() + 64 * self.expiries.len() + self.subjects.bytes() + self.files.index_bytes()
+        let timed = 64 * self.expiries.len() + self.schedules.bytes();
+        40 * self.logged.len() + timed + self.subjects.bytes() + self.files.index_bytes()
     }
 }
 
@@ -155,6 +163,12 @@ impl Messages {
         let old = self.logged.insert(new.sequence, Entry::logged(place, new.time, subject, new.size));
         old.into_iter().for_each(|old| self.let_go(log, old));
         new.expiry.into_iter().for_each(|expiry| self.set_expiry(new.sequence, Some(expiry)));
+        if let Some((time, user)) = new.schedule {
+            self.schedules.set(new.sequence, time, user.into());
+        }
+        if let Some((sequence, next)) = new.advances {
+            self.schedules.advance(sequence, next);
+        }
     }
 
     /// Removes messages. Those that are filed must have their rows in memory, unless their file has no summary.
@@ -162,6 +176,9 @@ impl Messages {
     pub(super) fn remove(&mut self, log: &mut Log, mut sequences: &[u64], dropped: &mut Vec<FileId>) {
         if !self.expiries.is_empty() {
             sequences.iter().for_each(|&sequence| self.set_expiry(sequence, None));
+        }
+        if self.schedules.count() > 0 {
+            sequences.iter().for_each(|&sequence| self.schedules.remove(sequence));
         }
         while let Some((&first, rest)) = sequences.split_first() {
             sequences = match self.is_filed(first).then(|| self.files.holding(first)).flatten() {
@@ -240,6 +257,9 @@ impl Messages {
         let Some(file) = self.files.remove(first) else { return };
         let with_expiry = Vec::from_iter(self.expiries.keys_from(first).take_while(|&it| it <= file.last()));
         with_expiry.into_iter().for_each(|sequence| self.set_expiry(sequence, None));
+        let in_range = self.schedules.iter_from(first).map(|it| it.0).take_while(|&it| it <= file.last());
+        let schedules = Vec::from_iter(in_range.filter(|&it| file.contains(it)));
+        schedules.into_iter().for_each(|sequence| self.schedules.remove(sequence));
         if let Some(Summary { subjects, counts, bytes, .. }) = &file.summary {
             let slots = subjects.iter().zip(counts).filter(|(_, count)| **count > 0);
             slots.for_each(|(&subject, &count)| self.subjects.change(subject, |it| it.filed -= u64::from(count)));

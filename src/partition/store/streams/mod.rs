@@ -10,6 +10,7 @@ mod file_list;
 mod keyed;
 mod messages;
 mod record;
+mod schedules;
 mod search;
 mod state;
 mod subjects;
@@ -19,6 +20,7 @@ pub use file::{Content, Extent, FileId, Layout, Part, Row, Section, StreamFile, 
 pub use keyed::Keyed;
 pub use messages::Messages;
 pub use record::{Appended, Cursor, Delivered, Expiry, Head, StreamRecord};
+pub use schedules::Schedules;
 pub use search::Search;
 pub use state::{CheckpointAt, StoredConsumer, StoredStream, StoredStreams};
 pub use subjects::SubjectKey;

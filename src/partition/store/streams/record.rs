@@ -7,7 +7,7 @@ use roaring::RoaringBitmap;
 
 use crate::catalog::stream::{Gap, StreamConsumer};
 use crate::message::stored::{Claim, DedupeKey, OrderKey};
-use crate::message::varint::{number, put, put_all, rest, start};
+use crate::message::varint::{number, put, put_all, put_text, rest, start, text};
 use crate::message::{ClientId, MAX_SEQUENCE, Message, Reader};
 use crate::time::{Time, Timestamp};
 
@@ -22,6 +22,8 @@ const DELETED: u8 = 8;
 const FILED: u8 = 9;
 const FILE_REMOVED: u8 = 10;
 const RESET: u8 = 11;
+const SCHEDULED: u8 = 12;
+const UNSCHEDULED: u8 = 13;
 const KEYED: u8 = 14;
 const DELAYED: u8 = 15;
 
@@ -31,6 +33,8 @@ const HAS_EXPIRY: u8 = 4;
 const IS_MARKER: u8 = 8;
 const HAS_ORIGIN: u8 = 16;
 const IS_IN_BATCH: u8 = 32;
+const IS_SCHEDULE: u8 = 64;
+const ADVANCES: u8 = 128;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum StreamRecord<'a> {
@@ -75,6 +79,10 @@ pub enum StreamRecord<'a> {
     },
     /// All the messages of the file that starts at this number have left the stream.
     FileRemoved(u64),
+    /// Each of these messages is a schedule, with its next time by the system's clock and its publisher.
+    Scheduled(Vec<(u64, Time, Arc<str>)>),
+    /// This message is no longer a schedule.
+    Unscheduled(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,6 +99,10 @@ pub struct Appended<'a> {
     pub origin: Option<(u64, u64)>,
     /// It is part of an atomic batch, and counts only together with the messages up to this one.
     pub batch_end: Option<u64>,
+    /// It is a schedule, with its first time by the system's clock and its publisher.
+    pub schedule: Option<(Time, &'a str)>,
+    /// The schedule with this number has made it or is stopped by it, and has this time next.
+    pub advances: Option<(u64, Time)>,
     pub message: Message<'a>,
 }
 
@@ -231,6 +243,14 @@ impl<'a> StreamRecord<'a> {
                 offsets.serialize_into(head).expect("a vector takes a write");
             }
             Self::FileRemoved(first) => start(head, FILE_REMOVED, &[*first]),
+            Self::Scheduled(all) => {
+                head.push(SCHEDULED);
+                for (sequence, time, user) in all {
+                    put_all(head, &[*sequence, time.0]);
+                    put_text(head, user);
+                }
+            }
+            Self::Unscheduled(sequence) => start(head, UNSCHEDULED, &[*sequence]),
         }
         &[]
     }
@@ -277,18 +297,23 @@ impl<'a> StreamRecord<'a> {
                 is_valid.then_some(Self::Filed { first, version, offsets: Cow::Owned(offsets) })?
             }
             FILE_REMOVED => Self::FileRemoved(sequence(reader)?),
+            SCHEDULED => Self::Scheduled(rest(reader, |reader| {
+                Some((sequence(reader)?, Time(number(reader)?), Arc::<str>::from(text(reader)?)))
+            })?),
+            UNSCHEDULED => Self::Unscheduled(sequence(reader)?),
             _ => return None,
         })
     }
 }
 
 impl<'a> Appended<'a> {
-    /// The most that its record takes beside the message.
+    /// The most that its record takes beside the message, and the name of a schedule's publisher.
     pub const OVERHEAD: usize = 160;
 
     /// Makes the record of a message that has none of the optional parts.
     pub fn new(sequence: u64, time: Timestamp, size: u32, message: Message<'a>) -> Self {
-        Self { sequence, time, size, claim: None, key: None, expiry: None, origin: None, batch_end: None, message }
+        let (claim, key, expiry, origin, batch_end, schedule, advances) = Default::default();
+        Self { sequence, time, size, claim, key, expiry, origin, batch_end, schedule, advances, message }
     }
 
     #[inline]
@@ -299,7 +324,9 @@ impl<'a> Appended<'a> {
             | flag(HAS_EXPIRY, self.expiry.is_some())
             | flag(IS_MARKER, self.expiry.is_some_and(|it| it.is_marker))
             | flag(HAS_ORIGIN, self.origin.is_some())
-            | flag(IS_IN_BATCH, self.batch_end.is_some());
+            | flag(IS_IN_BATCH, self.batch_end.is_some())
+            | flag(IS_SCHEDULE, self.schedule.is_some())
+            | flag(ADVANCES, self.advances.is_some());
         head.extend_from_slice(&[APPENDED, parts]);
         head.extend_from_slice(&self.time.0.to_le_bytes());
         put_all(head, &[self.sequence, self.size.into()]);
@@ -314,6 +341,11 @@ impl<'a> Appended<'a> {
         self.expiry.into_iter().for_each(|expiry| put(head, expiry.at.map_or(0, |at| at.0)));
         self.origin.into_iter().for_each(|(key, next)| put_all(head, &[key, next]));
         self.batch_end.into_iter().for_each(|last| put(head, last));
+        if let Some((time, user)) = self.schedule {
+            put(head, time.0);
+            put_text(head, user);
+        }
+        self.advances.into_iter().for_each(|(sequence, next)| put_all(head, &[sequence, next.0]));
         self.message.as_bytes()
     }
 
@@ -337,6 +369,12 @@ impl<'a> Appended<'a> {
         }
         if parts & IS_IN_BATCH != 0 {
             new.batch_end = Some(sequence(reader)?);
+        }
+        if parts & IS_SCHEDULE != 0 {
+            new.schedule = Some((Time(number(reader)?), text(reader)?));
+        }
+        if parts & ADVANCES != 0 {
+            new.advances = Some((sequence(reader)?, Time(number(reader)?)));
         }
         Some(Self { message: Message::framed(reader.rest())?, ..new })
     }
@@ -370,6 +408,9 @@ mod tests {
                 let gap = Gap { messages: big, after_sequence: sequence, at: Timestamp(big) };
                 for record in [
                     StreamRecord::Appended(appended),
+                    StreamRecord::Appended(Appended { schedule: Some((Time(big >> 20), "ann")), advances: Some((sequence, Time(big >> 20))), origin: None, ..appended }),
+                    StreamRecord::Scheduled(vec![(1, Time(0), "".into()), (sequence, Time(big), "ann".into())]),
+                    StreamRecord::Unscheduled(sequence),
                     StreamRecord::Removed(vec![1, sequence].into()),
                     StreamRecord::Head(Head { last: sequence, last_time: Timestamp(big), gap, origins: vec![(big, 1)] }),
                     StreamRecord::ConsumerDeleted(big),

@@ -31,6 +31,7 @@ pub struct StoredStreams {
     consumer_bytes: usize,
     consumer_count: usize,
     held_count: usize,
+    schedule_count: usize,
     index_bytes: usize,
 }
 
@@ -65,6 +66,8 @@ enum Stage {
     Head,
     /// The files that have messages from this number on.
     Files(u64),
+    /// The schedules from this number on.
+    Schedules(u64),
     /// The consumers from this one on, and its unacknowledged messages from this one on if it has been written itself.
     Consumers(u64, Option<u64>),
     /// The order keys of this consumer, from this message on. They follow its unacknowledged messages, since those that
@@ -119,6 +122,10 @@ impl StoredStreams {
         self.held_count
     }
 
+    pub fn schedule_count(&self) -> usize {
+        self.schedule_count
+    }
+
     /// Estimates the memory that the indexes of all the streams take.
     #[inline]
     pub fn index_bytes(&self) -> usize {
@@ -127,8 +134,10 @@ impl StoredStreams {
 
     /// The most that the streams take in a checkpoint.
     pub fn size(&self) -> usize {
-        let size =
-            |it: &StoredStream| FIXED_BYTES + 20 * it.head.origins.len() + it.messages.files().checkpoint_bytes();
+        let size = |StoredStream { messages, head, .. }: &StoredStream| {
+            let lists = messages.files().checkpoint_bytes() + messages.schedules().checkpoint_bytes();
+            FIXED_BYTES + 20 * head.origins.len() + lists
+        };
         self.consumer_bytes + self.all.values().map(size).sum::<usize>()
     }
 
@@ -143,6 +152,7 @@ impl StoredStreams {
     ) {
         let stream = self.all.entry(id).or_default();
         let others = self.index_bytes - stream.messages.index_bytes();
+        self.schedule_count -= stream.messages.schedules().count();
         match record {
             StreamRecord::Appended(new) => {
                 stream.messages.add(log, new, place.expect("a stream's message is applied where it is logged"));
@@ -164,6 +174,11 @@ impl StoredStreams {
                 stream.head.last = stream.head.last.max(stream.messages.files().last());
             }
             &StreamRecord::FileRemoved(first) => stream.messages.remove_file(first, &mut self.dropped),
+            StreamRecord::Scheduled(all) => {
+                all.iter()
+                    .for_each(|(sequence, time, user)| stream.messages.schedules.set(*sequence, *time, user.clone()));
+            }
+            &StreamRecord::Unscheduled(sequence) => stream.messages.schedules.remove(sequence),
             StreamRecord::Head(new) => {
                 let head = &mut stream.head;
                 (head.last, head.last_time) = (head.last.max(new.last), head.last_time.max(new.last_time));
@@ -198,6 +213,7 @@ impl StoredStreams {
                 self.consumer_bytes = self.consumer_bytes + new_bytes - bytes;
             }
         }
+        self.schedule_count += stream.messages.schedules().count();
         self.index_bytes = others + stream.messages.index_bytes();
     }
 
@@ -247,10 +263,18 @@ impl StoredStream {
             Stage::Head => (Some(Stage::Files(0)), Some(StreamRecord::Head(self.head.clone()))),
             Stage::Files(from) => {
                 let Some(file) = self.messages.files().from(from).find(|file| file.id.first >= from) else {
-                    return (Some(Stage::Consumers(0, None)), None);
+                    return (Some(Stage::Schedules(0)), None);
                 };
                 let (FileId { first, version, .. }, offsets) = (file.id, Cow::Owned(file.live().clone()));
                 (Some(Stage::Files(first + 1)), Some(StreamRecord::Filed { first, version, offsets }))
+            }
+            Stage::Schedules(from) => {
+                let some = self.messages.schedules().iter_from(from).take(STEP / 4);
+                let some = Vec::from_iter(some.map(|(sequence, time, user)| (sequence, time, user.clone())));
+                match some.last().map(|it| it.0) {
+                    Some(last) => (Some(Stage::Schedules(last + 1)), Some(StreamRecord::Scheduled(some))),
+                    None => (Some(Stage::Consumers(0, None)), None),
+                }
             }
             Stage::Consumers(first, unacked_from) => {
                 let Some((&number, consumer)) = self.consumers.range(first..).find(|(_, it)| it.is_logged()) else {

@@ -7,7 +7,7 @@ use crate::access::User;
 use crate::catalog::stream::{Stream, StreamId};
 use crate::context::Context;
 use crate::mesh::ToPartition;
-use crate::mesh::stream::{Ack, Acks, ToStream};
+use crate::mesh::stream::{AckOf, Acks, ToStream};
 use crate::placement::ShardId;
 
 #[derive(Default)]
@@ -15,13 +15,7 @@ pub struct AckRun(Option<(ShardId, StreamId, ToStream)>);
 
 impl AckRun {
     /// Adds an acknowledgement, and gives the shard that it is for.
-    pub fn add(
-        &mut self,
-        cx: &mut Context,
-        by: &Arc<User>,
-        (stream, name): (&Stream, &str),
-        ack: (u64, Ack),
-    ) -> ShardId {
+    pub fn add(&mut self, cx: &mut Context, by: &Arc<User>, (stream, name): (&Stream, &str), ack: AckOf) -> ShardId {
         cx.budget.spend_on_stored(1);
         if let Some((owner, id, ToStream::Acks(Acks { user, consumer, acks, .. }))) = &mut self.0
             && (*id, &**consumer) == (stream.id, name)

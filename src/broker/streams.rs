@@ -7,7 +7,7 @@ use crate::address::{Address, Subject};
 use crate::catalog::Forbidden;
 use crate::catalog::stream::{Stream, StreamRequest};
 use crate::context::Counter;
-use crate::mesh::stream::{Ack, Acks, ToStream};
+use crate::mesh::stream::{AckOf, Acks, ToStream};
 use crate::mesh::{AckMode, Sequence, ToPartition};
 use crate::message::{ConnectionId, Draft, Message, MessageRef};
 use crate::placement::ShardId;
@@ -50,7 +50,7 @@ impl StreamHandle<'_, '_> {
     }
 
     /// Says what is to become of a consumer's message. With an inbox, an answer follows once that is committed.
-    pub fn acknowledge(self, stream: &Stream, consumer: &str, ack: (u64, Ack), inbox: Option<Subject<'_>>) {
+    pub fn acknowledge(self, stream: &Stream, consumer: &str, ack: AckOf, inbox: Option<Subject<'_>>) {
         if let Some(inbox) = inbox {
             let (user, inbox) = (self.0.user().clone(), Some(Arc::from(inbox.as_bytes())));
             return self.tell(

@@ -61,13 +61,16 @@ pub enum ToStream {
     },
 }
 
-/// What a client says of a consumer's messages, each with its number.
+/// A message's number, which of its deliveries a client means, and what it says. Deliveries count from 1, and 0 is any.
+pub type AckOf = (u64, u32, Ack);
+
+/// What a client says of a consumer's messages.
 #[derive(Debug, Deserialize, Serialize)]
 pub struct Acks {
     #[serde(with = "fields::user")]
     pub user: Arc<User>,
     pub consumer: Arc<str>,
-    pub acks: Vec<(u64, Ack)>,
+    pub acks: Vec<AckOf>,
     /// With an inbox, an empty answer follows once the acknowledgements are committed.
     #[serde(deserialize_with = "fields::inbox::optional")]
     pub inbox: Option<Inbox>,

@@ -69,9 +69,14 @@ impl<'a> Worker<'a> {
         text.split_whitespace().filter_map(|word| word.strip_prefix("$JS.ACK.jobs.c.")).map(numbers).collect()
     }
 
-    /// Says something of a message, which the broker confirms once that is on the disk.
+    /// Says something of a message's first delivery.
     fn answer(&mut self, sequence: u64, word: &str) {
-        let text = self.request(&format!("$JS.ACK.jobs.c.1.{sequence}.1.1.0"), word);
+        self.answer_delivery((sequence, 1), word);
+    }
+
+    /// Says something of a delivery, which the broker confirms once that is on the disk.
+    fn answer_delivery(&mut self, (sequence, delivery): (u64, u64), word: &str) {
+        let text = self.request(&format!("$JS.ACK.jobs.c.{delivery}.{sequence}.1.1.0"), word);
         assert!(text.contains("MSG answers") && !text.contains("503"), "{text}");
     }
 
@@ -138,12 +143,41 @@ fn a_failed_message_backs_off_by_its_policy_and_holds_up_only_its_own_key() {
     assert_eq!(worker.pull_after(1800), NOTHING);
     assert_eq!(worker.pull_after(300), [(1, 3)]);
 
-    worker.answer(1, r#"-NAK {"delay":300000000}"#);
+    worker.answer_delivery((1, 3), r#"-NAK {"delay":300000000}"#);
     assert_eq!(worker.pull_after(200), NOTHING);
     assert_eq!(worker.pull_after(200), [(1, 4)]);
 
     // That was its last delivery, so the next of its key follows at once.
-    worker.answer(1, "-NAK");
+    worker.answer_delivery((1, 4), "-NAK");
+    assert_eq!(worker.pull(), [(2, 1)]);
+}
+
+#[test]
+fn a_keyed_message_leaves_once_its_delivery_is_committed_and_only_that_delivery_frees_the_key() {
+    let disk = FakeDisk::default();
+    let mut worker = Worker::start(&disk, None);
+    worker.create("limits", json!({ "ack_policy": "explicit", "ack_wait": 500_000_000 }));
+    ["a", "a"].into_iter().for_each(|key| worker.publish_with_key(key));
+
+    // Each wait for the disk is longer than `ack_wait`, which must not count it.
+    for delivery in [1, 2] {
+        worker.cluster.is_disk_stalled = true;
+        assert_eq!(worker.request("$JS.API.CONSUMER.MSG.NEXT.jobs.c", r#"{"batch":10,"no_wait":true}"#), "");
+        worker.cluster.wait(Duration::from_millis(600));
+        assert_eq!(worker.send(""), "");
+        worker.cluster.is_disk_stalled = false;
+        let text = worker.send("");
+        let [message, status] = [&*format!("$JS.ACK.jobs.c.{delivery}.1."), "404 No Messages"].map(|it| text.find(it));
+        assert!(message.is_some() && message < status, "{text}");
+        assert_eq!(worker.pull(), NOTHING);
+        worker.cluster.wait(Duration::from_millis(if delivery == 1 { 600 } else { 0 }));
+    }
+
+    for word in ["+ACK", "+TERM", "-NAK"] {
+        assert!(worker.request("$JS.ACK.jobs.c.1.1.1.1.0", word).contains("503 Delivered Again"));
+        assert_eq!(worker.pull(), NOTHING);
+    }
+    worker.answer_delivery((1, 2), "+ACK");
     assert_eq!(worker.pull(), [(2, 1)]);
 }
 

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::answers::Answer;
 use super::back_off;
-use super::call::StreamCall;
+use super::call::{StreamCall, stored};
 use super::consumer::ack_wait;
 use super::dead_letters;
 use super::headers::Builder;
@@ -12,19 +12,18 @@ use super::pulls;
 use super::settling::{finish, settle};
 use super::stream::Pause;
 use crate::catalog::stream::{AckPolicy, Retention};
-use crate::mesh::stream::{Ack, Acks};
+use crate::mesh::stream::{Ack, AckOf, Acks};
 use crate::partition::store::Cause;
 use crate::partition::store::streams::{Cursor, StreamRecord};
 
 /// Whether the entries of the messages that these of a post's acknowledgements may remove are all in memory.
 #[inline]
-pub fn are_ready(on: &mut StreamCall<'_, '_>, post: &Acks, some: &[(u64, Ack)]) -> bool {
+pub fn are_ready(on: &mut StreamCall<'_, '_>, post: &Acks, some: &[AckOf]) -> bool {
     on.config().retention == Retention::Limits
         || consumer_of(on, post).is_none_or(|id| {
             let (messages, unacked) = (&on.stored().messages, &on.stored_consumer(id).unacked);
-            let may_remove = |(sequence, ack): &&(u64, Ack)| {
-                matches!(ack, Ack::Done | Ack::Reject(_)) && unacked.contains(*sequence)
-            };
+            let may_remove =
+                |(sequence, _, ack): &&AckOf| matches!(ack, Ack::Done | Ack::Reject(_)) && unacked.contains(*sequence);
             some.iter().filter(may_remove).all(|it| messages.entry(it.0).is_ok())
         })
 }
@@ -53,7 +52,7 @@ pub fn take_in_steps(on: &mut StreamCall<'_, '_>, post: &Acks) -> Result<(), Pau
 }
 
 /// Takes some of a client's acknowledgements. After the last, it answers if the client has asked for that.
-pub fn take(on: &mut StreamCall<'_, '_>, post: &Acks, some: &[(u64, Ack)], are_last: bool) {
+pub fn take(on: &mut StreamCall<'_, '_>, post: &Acks, some: &[AckOf], are_last: bool) {
     let id = consumer_of(on, post);
     id.into_iter().for_each(|id| acknowledge(on, id, some));
     let Some(inbox) = post.inbox.as_ref().filter(|_| are_last) else { return };
@@ -63,6 +62,9 @@ pub fn take(on: &mut StreamCall<'_, '_>, post: &Acks, some: &[(u64, Ack)], are_l
         post.acks.iter().all(|it| it.0 <= stored.cursor.stream_sequence && !stored.keyed.held().contains(it.0))
     };
     let answer = match id.map(is_delivered) {
+        Some(true) if id.is_some_and(|id| post.acks.iter().any(|it| is_stale(on, id, it.0, it.1))) => {
+            Builder::status("503 Delivered Again")
+        }
         Some(true) => Builder::default(),
         Some(false) => Builder::status("503 Not Delivered"),
         None => Builder::status("503"),
@@ -70,17 +72,27 @@ pub fn take(on: &mut StreamCall<'_, '_>, post: &Acks, some: &[(u64, Ack)], are_l
     on.answer_after_all(Answer::Reply(answer.message(inbox, &[])));
 }
 
-/// Acts on acknowledgements. Those of messages that wait for none are ignored.
-fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: &[(u64, Ack)]) {
+/// Whether a client speaks of an earlier delivery of a message with an order key, which another worker may have now.
+#[inline]
+fn is_stale(on: &StreamCall<'_, '_>, id: u64, sequence: u64, delivery: u32) -> bool {
+    let stored = on.stored_consumer(id);
+    delivery > 0
+        && stored.keyed.contains(sequence)
+        && stored.unacked.get(sequence).is_some_and(|it| it.deliveries != delivery)
+}
+
+/// Acts on acknowledgements. It ignores stale ones, and those of messages that wait for none.
+fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: &[AckOf]) {
     let (definition, now, mut done) = (on.stored_consumer(id).definition.clone(), on.env.cx.now, Vec::new());
     let (config, mut all_through, mut delays) = (&definition.config, None, Vec::new());
     on.env.cx.budget.spend_on_stored(2 * acks.len());
-    for &(sequence, ref ack) in acks {
+    for &(sequence, delivery, ref ack) in acks {
         if *ack == Ack::Done && config.ack_policy == AckPolicy::All {
             all_through = all_through.max(Some(sequence));
         }
         let Some(&delivered) = on.stored_consumer(id).unacked.get(sequence) else { continue };
-        if on.consumer(id).dead_letters.contains(sequence) {
+        let is_ignored = delivery != delivered.deliveries && is_stale(on, id, sequence, delivery);
+        if is_ignored || on.consumer(id).dead_letters.contains(sequence) {
             continue;
         }
         let numbers = || {
@@ -131,6 +143,18 @@ fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: &[(u64, Ack)]) {
     let wall = on.env.cx.wall;
     (on.consumer(id).active_at, on.consumer(id).acknowledged_at) = (now, Some(wall));
     finish(on, id, done);
+}
+
+/// Starts the time to acknowledge messages that have waited for the log, and are leaving now.
+pub fn start_timers(on: &mut StreamCall<'_, '_>, id: u64, sequences: &[u64]) {
+    let (stream, now) = (stored(on.store, on.id()), on.env.cx.now);
+    let Some((own, consumer)) = stream.consumers.get(&id).zip(on.stream.consumers.get_mut(&id)) else { return };
+    for &sequence in sequences {
+        if let Some(delivered) = own.unacked.get(sequence).filter(|_| consumer.is_unsent(sequence)) {
+            consumer.set_due(sequence, now, now + ack_wait(&own.definition.config, delivered.deliveries));
+        }
+    }
+    on.wake(Some(id));
 }
 
 /// Makes the messages whose time is up due again, at once or after their back-off, or else gives them up. Those stay in

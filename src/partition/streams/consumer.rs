@@ -223,6 +223,11 @@ impl Consumer {
         self.redeliveries.remove(sequence);
     }
 
+    /// Whether an unacknowledged message has yet to leave, and so has no timer.
+    pub fn is_unsent(&self, sequence: u64) -> bool {
+        !self.timing.contains(sequence) && !self.dead_letters.contains(sequence)
+    }
+
     /// Forgets a message's timer, and says when the message was last sent.
     #[inline]
     pub fn forget(&mut self, sequence: u64) -> Option<Time> {

@@ -45,7 +45,7 @@ fn bind(on: &mut StreamCall<'_, '_>, id: u64) {
     let pull = Pull { batch: u64::MAX, heartbeat: config.idle_heartbeat.get(), ..Pull::default() };
     let mut receiver = Receiver::new(recipient, subject.as_bytes().into(), user.clone(), pull, on.env.cx.now);
 
-    on.consumer(id).receivers.pop_front().into_iter().for_each(|old| old.end(on.env.cx, None));
+    on.consumer(id).receivers.pop_front().into_iter().for_each(|old| old.end(on.env.cx, &mut on.shared.answers, None));
     receiver.watch(
         on.env.cx,
         Watch::Exact(Some(config.deliver_group.as_str().into()).filter(|it: &Arc<str>| !it.is_empty())),
@@ -271,7 +271,7 @@ pub fn delete(on: &mut StreamCall<'_, '_>, id: u64) {
 pub fn close(on: &mut StreamCall<'_, '_>, id: u64) {
     let is_push = on.stored_consumer(id).definition.config.deliver_subject.is_some();
     for receiver in on.stream.consumers.remove(&id).into_iter().flat_map(|consumer| consumer.receivers) {
-        receiver.end(on.env.cx, (!is_push).then(|| Builder::status("409 Consumer Deleted")));
+        receiver.end(on.env.cx, &mut on.shared.answers, (!is_push).then(|| Builder::status("409 Consumer Deleted")));
     }
     on.shared.agenda.set_timer((on.id(), Some(id)), None);
 }

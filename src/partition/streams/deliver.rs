@@ -2,11 +2,14 @@
 //! and then new ones in their order.
 //!
 //! Only committed messages leave, so no reader sees a number that a crash could give to another message. The
-//! consumer's own progress is logged without waiting, so after a crash some messages may come again.
+//! consumer's own progress is logged without waiting, so after a crash some messages may come again. A message with an
+//! order key is the exception: it leaves only once its delivery is committed, and with that all earlier acknowledgements.
+//! Otherwise a crash could take its key back to an older message while a worker still has this one.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::answers::Answers;
 use super::append::subject_of;
 use super::call::{StreamCall, stored};
 use super::consumer::{Consumer, Pin, ack_wait};
@@ -20,7 +23,7 @@ use super::settling::settle;
 use super::stream::Pause;
 use crate::access::{Hint, User};
 use crate::address::Subject;
-use crate::catalog::stream::{AckPolicy, ConsumerConfig, PriorityPolicy, ReplayPolicy, SubjectFilter};
+use crate::catalog::stream::{AckPolicy, ConsumerConfig, PriorityPolicy, ReplayPolicy, StreamId, SubjectFilter};
 use crate::context::Context;
 use crate::context::budget::STEP;
 use crate::message::{Draft, Message};
@@ -60,6 +63,8 @@ struct Round<'c> {
     /// How many messages have been delivered for the first time.
     new: u64,
     order: Order,
+    /// The delivered messages that must wait for the round's record, because they have order keys.
+    keyed: Vec<u64>,
     /// The messages up to this number are in files.
     last_filed: u64,
     /// How many messages in a row the receiver whose turn it is has had.
@@ -91,6 +96,7 @@ pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
         delivered: Vec::new(),
         new: 0,
         order: Order::new(&on.store.streams, &stream.consumers[&id], on.env.cx.memory_share()),
+        keyed: Vec::new(),
         last_filed,
         run: 0,
         reply,
@@ -105,7 +111,7 @@ pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
             std::iter::repeat_with(|| round.deliver_one(on, &mut consumer)).find_map(Result::err).unwrap_or(Rest::Full)
         }
     };
-    let Round { mut cursor, delivered, order: Order { keys, dropped, .. }, .. } = round;
+    let Round { mut cursor, delivered, keyed, order: Order { keys, dropped, .. }, .. } = round;
     if rest == Rest::Paused(Pause::Disk) || !delivered.is_empty() {
         let next = consumer.search_from.max(cursor.stream_sequence + 1);
         on.store.read_files_ahead(on.id(), config.filters(), next, PAGES_AHEAD);
@@ -118,6 +124,12 @@ pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
             on.commit_for(id, StreamRecord::Keyed { id, cursor, keys: keys.into(), unacked: delivered.into() });
         } else if cursor != on.stored_consumer(id).cursor {
             on.commit_for(id, StreamRecord::Delivered(id, cursor, delivered.into()));
+        }
+        if !keyed.is_empty() {
+            // Their time to be acknowledged starts when they leave, or a slow disk would send them to a second worker.
+            let consumer = on.consumer(id);
+            keyed.iter().for_each(|&sequence| _ = consumer.forget(sequence));
+            on.shared.answers.end_round(&mut on.store.log, keyed);
         }
         if dropped.is_empty() {
             return rest;
@@ -162,7 +174,7 @@ impl Round<'_> {
                 .receivers
                 .remove(turn)
                 .into_iter()
-                .for_each(|it| it.end(on.env.cx, Some(Builder::status(pulls::FORBIDDEN))));
+                .for_each(|it| it.end(on.env.cx, &mut on.shared.answers, Some(Builder::status(pulls::FORBIDDEN))));
             return Ok(());
         }
         let needs_pin = self.config.priority_policy == PriorityPolicy::PinnedClient && consumer.pin.is_none();
@@ -198,9 +210,13 @@ impl Round<'_> {
                 .remove(turn)
                 .map(end)
                 .into_iter()
-                .for_each(|(status, it)| it.end(on.env.cx, Some(status)));
+                .for_each(|(status, it)| it.end(on.env.cx, &mut on.shared.answers, Some(status)));
             return Ok(());
         };
+        if key.is_some() || !is_new && on.stored_consumer(self.id).keyed.contains(sequence) {
+            let stream = on.id();
+            self.wait_for_record(&mut on.shared.answers, stream, sequence);
+        }
         if is_new {
             key.into_iter().for_each(|key| self.order.take(sequence, key));
             consumer.pace.last = (replays && consumer.pending > 0).then(|| (due.unwrap_or(wall), entry.time()));
@@ -250,7 +266,10 @@ impl Round<'_> {
             let Some(size) = self.give(on.env.cx, consumer, turn, (sequence, time, message), None) else {
                 return false;
             };
-            key.into_iter().for_each(|key| self.order.take(sequence, key));
+            if let Some(key) = key {
+                self.order.take(sequence, key);
+                self.wait_for_record(&mut on.shared.answers, id, sequence);
+            }
             (sum, left) = (sum + size, left - 1);
             left > 0
         });
@@ -295,6 +314,18 @@ impl Round<'_> {
         }
         self.delivered.push((sequence, delivered));
         Some(size)
+    }
+
+    /// Keeps a message with an order key from leaving before the round's record is committed. Call it before any flush.
+    fn wait_for_record(&mut self, answers: &mut Answers, stream: StreamId, sequence: u64) {
+        // A consumer that is only in memory has no record, and ends with its broker.
+        if self.config.mem_storage {
+            return;
+        }
+        if self.keyed.is_empty() {
+            answers.begin_round((stream, self.id));
+        }
+        self.keyed.push(sequence);
     }
 
     /// Gives how many more messages a receiver may have before the turn passes on.
@@ -468,7 +499,7 @@ impl Round<'_> {
         // messages in their order, so what has gathered leaves before another receiver can have its turn.
         let may_switch = is_run_over || !receiver.has_room() || self.config.priority_policy != PriorityPolicy::None;
         if may_switch || !self.config.deliver_group.is_empty() {
-            receiver.flush(on.env.cx);
+            receiver.flush(on.env.cx, &mut on.shared.answers);
             self.run = 0;
         }
         if receiver.pull.batch == 0 || receiver.pull.max_bytes == Some(0) {
@@ -479,7 +510,7 @@ impl Round<'_> {
                 .remove(turn)
                 .into_iter()
                 .zip([status])
-                .for_each(|(it, status)| it.end(on.env.cx, status));
+                .for_each(|(it, status)| it.end(on.env.cx, &mut on.shared.answers, status));
         } else if is_run_over {
             consumer.receivers.remove(turn).into_iter().for_each(|it| consumer.receivers.push_back(it));
         }

@@ -46,7 +46,7 @@ pub fn take(on: &mut StreamCall<'_, '_>, id: u64, user: &Arc<User>, mut pull: Pu
     };
     let mut receiver = Receiver::new(recipient, inbox, user.name.clone(), pull, now);
     if let Some(status) = refusal {
-        return receiver.end(on.env.cx, Some(Builder::status(status)));
+        return receiver.end(on.env.cx, &mut on.shared.answers, Some(Builder::status(status)));
     }
     if let Some(pin) = consumer.pin.as_mut().filter(|_| receiver.pull.pin.is_some()) {
         pin.ends_at = now + config.priority_timeout.get().unwrap_or_default();
@@ -117,18 +117,22 @@ pub fn review(on: &mut StreamCall<'_, '_>, id: u64, is_exhausted: bool) {
             () if has_wrong_pin => Some(receiver.unfilled(WRONG_PIN)),
             () if would_not_wait && is_exhausted && receiver.has_room() => Some(Builder::status("404 No Messages")),
             () => {
-                if receiver.heartbeat_at.is_some_and(|at| at <= cx.now) && receiver.is_present() {
+                let is_beat_due = receiver.heartbeat_at.is_some_and(|at| at <= cx.now) && receiver.is_present();
+                if is_beat_due && !receiver.has_room() && on.shared.answers.holds_back(receiver.recipient) {
+                    // Heartbeats must not fill the memory while the log is stalled.
+                    receiver.heartbeat_at = receiver.pull.heartbeat.map(|it| cx.now + it);
+                } else if is_beat_due {
                     let beat =
                         Builder::status("100 Idle Heartbeat").with("Nats-Last-Consumer", cursor.consumer_sequence);
                     let beat = beat.with("Nats-Last-Stream", cursor.stream_sequence);
                     receiver.push_status(&beat.maybe("Nats-Consumer-Stalled", stall.as_ref()), None);
                 }
-                receiver.flush(cx);
+                receiver.flush(cx, &mut on.shared.answers);
                 consumer.receivers.push_back(receiver);
                 continue;
             }
         };
-        receiver.end(cx, status);
+        receiver.end(cx, &mut on.shared.answers, status);
     }
 }
 
@@ -140,7 +144,7 @@ pub fn fail(on: &mut StreamCall<'_, '_>, id: u64) {
         return present.for_each(|receiver| receiver.push_status(&Builder::status(&status), None));
     }
     for receiver in std::mem::take(&mut on.consumer(id).receivers) {
-        receiver.end(on.env.cx, Some(Builder::status(&status)));
+        receiver.end(on.env.cx, &mut on.shared.answers, Some(Builder::status(&status)));
     }
 }
 
@@ -149,7 +153,7 @@ pub fn end_for_stop(on: &mut StreamCall<'_, '_>, id: u64) {
     if on.stored_consumer(id).definition.config.deliver_subject.is_none() {
         for receiver in std::mem::take(&mut on.consumer(id).receivers) {
             let status = receiver.unfilled("409 Server Shutdown");
-            receiver.end(on.env.cx, Some(status));
+            receiver.end(on.env.cx, &mut on.shared.answers, Some(status));
         }
     }
 }

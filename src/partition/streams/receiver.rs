@@ -4,6 +4,7 @@
 use std::mem;
 use std::sync::Arc;
 
+use super::answers::Answers;
 use super::headers::Builder;
 use crate::address::Subject;
 use crate::context::Context;
@@ -92,8 +93,8 @@ impl Receiver {
         self.push(&Draft { headers: status.as_ref(), reply, ..Draft::new(Subject::trusted(&inbox), &[]) });
     }
 
-    /// Sends what has gathered.
-    pub fn flush(&mut self, cx: &mut Context) {
+    /// Sends what has gathered, after whatever its consumer has waiting for the log.
+    pub fn flush(&mut self, cx: &mut Context, answers: &mut Answers) {
         if !self.gathered.is_empty() {
             // The window counts only the bytes in use, so little more may be under way.
             self.gathered.shrink_to(2 * self.gathered.len());
@@ -102,7 +103,8 @@ impl Receiver {
             let (inbox, bytes) = (self.inbox.clone(), mem::take(&mut self.gathered));
             let receipt = DeliveryReceipt { owner: cx.shard, recipient: self.recipient, bytes: self.sent };
             let deliveries = Deliveries { inbox, bytes, receipt, only_for: self.is_private.then(|| self.user.clone()) };
-            cx.send(self.inbox_owner(cx), ToShard::Deliver(Arc::new(deliveries)));
+            let owner = self.inbox_owner(cx);
+            answers.deliver(cx, owner, Arc::new(deliveries));
         }
     }
 
@@ -121,9 +123,9 @@ impl Receiver {
     }
 
     /// Ends it, after a last status if there is one.
-    pub fn end(mut self, cx: &mut Context, status: Option<Builder>) {
+    pub fn end(mut self, cx: &mut Context, answers: &mut Answers, status: Option<Builder>) {
         status.iter().for_each(|status| self.push_status(status, None));
-        self.flush(cx);
+        self.flush(cx, answers);
         if self.watch.is_some() {
             cx.send(self.inbox_owner(cx), ToShard::Watch(Box::new((self.inbox, self.recipient, None))));
         }

@@ -171,17 +171,18 @@ pub fn on_reply_subject(broker: &mut Handle<'_>, subject: &str, message: Message
     // The words are short, so a plain loop finds their ends faster than a search for a character does.
     let mut words = subject.split(['.']).skip(1);
     let (Some(kind), Some(name), Some(consumer)) = (words.next(), words.next(), words.next()) else { return false };
-    let number = words.nth(usize::from(kind == "ACK")).and_then(|word| word.parse().ok());
+    let delivery: u32 = if kind == "ACK" { words.next().and_then(|word| word.parse().ok()).unwrap_or(0) } else { 0 };
+    let number = words.next().and_then(|word| word.parse().ok());
     let Some((stream, number)) = broker.catalog().find_stream(name).cloned().zip(number) else { return false };
     let (body, inbox) = (message.payload(), message.reply());
     if kind == "FC" {
         let user = broker.user().clone();
         StreamHandle(broker).tell(&stream, ToStream::FlowControl { user, consumer: consumer.into(), number }, 0);
     } else if let Some(next) = body.strip_prefix(b"+NXT") {
-        StreamHandle(broker).acknowledge(&stream, consumer, (number, Ack::Done), None);
+        StreamHandle(broker).acknowledge(&stream, consumer, (number, delivery, Ack::Done), None);
         inbox.into_iter().for_each(|inbox| _ = pull(broker, &format!("{name}.{consumer}"), inbox, next));
     } else if let Some(ack) = read_ack(body) {
-        StreamHandle(broker).acknowledge(&stream, consumer, (number, ack), inbox);
+        StreamHandle(broker).acknowledge(&stream, consumer, (number, delivery, ack), inbox);
     } else if let Some(inbox) = inbox {
         refuse(broker, inbox, "400 Bad Request - an acknowledgement is +ACK, -NAK, +WPI, +TERM or +NXT");
     }

@@ -195,7 +195,7 @@ impl Samples {
         let state = StreamState { subjects: vec![(b"a.b"[..].into(), number)], ..StreamState::default() };
         let (expires, start) = (Some(Duration::from_nanos(number)), Start::Time(Timestamp(number)));
         let (pull, lookup) = (Pull { expires, ..Pull::default() }, Lookup::Last(filter.clone()));
-        let acks = vec![(number, Ack::Done), (2, Ack::Reject("why".into()))];
+        let acks = vec![(number, 1, Ack::Done), (2, 0, Ack::Reject("why".into()))];
         let target = (ShardId(1), StreamId(number));
         let to_streams = [
             ToStream::Request(self.requester(), user.clone(), StreamRequest::Pause(consumer.clone(), None)),

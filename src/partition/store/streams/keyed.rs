@@ -27,6 +27,12 @@ impl Keyed {
         self.order.has_key(key)
     }
 
+    /// Whether a message that the consumer is not done with has a key.
+    #[inline]
+    pub fn contains(&self, sequence: u64) -> bool {
+        !self.order.is_empty() && self.order.key_of(MessageId::at_offset(sequence)).is_some()
+    }
+
     #[inline]
     pub fn held(&self) -> &SequenceMap<()> {
         &self.held

@@ -58,7 +58,7 @@ impl Home<'_> {
                 Disposition::Working => window.owner_of(id),
                 _ => window.settle(id),
             };
-            let Some(owner) = subscription.window.as_mut().and_then(find) else {
+            let Some(owner) = subscription.window.as_deref_mut().and_then(find) else {
                 strays.extend(with_strays.then_some(id));
                 continue;
             };

@@ -193,8 +193,17 @@ pub fn settle(engine: &mut Engine, env: &mut Env<'_>, by: &Registration, how: Di
         // An acknowledgement or a rejection counts whoever has the message now, since it may come from a new
         // connection, or after a timeout.
         let is_held = |id| backlog.sent_to(id).is_some_and(|it| Some(ConsumerKey(it)) == consumer);
+        // But it must not let the next message of a key go while another consumer is working on this one.
+        let is_active =
+            |it| Some(ConsumerKey(it)) != consumer && engine.consumers[ConsumerKey(it)].credit != Credit::Ended;
+        let is_anothers = |id| backlog.order_key(id).is_some() && backlog.sent_to(id).is_some_and(is_active);
+        let counts = |id| if how.is_final() { backlog.contains(id) && !is_anothers(id) } else { is_held(id) };
         run.clear();
-        run.extend(same.iter().filter(|&&id| if how.is_final() { backlog.contains(id) } else { is_held(id) }));
+        run.extend(same.iter().filter(|&&id| counts(id)));
+        if how == Disposition::Ack && run.len() < same.len() {
+            let late = Vec::from_iter(same.iter().filter(|&&id| is_anothers(id)));
+            late.into_iter().for_each(|&id| engine.store.backlogs[key].mark_acknowledged(id));
+        }
         match how {
             Disposition::Ack => engine.remove(env.cx, key, &run),
             Disposition::Reject => engine.reject(key, &run),

@@ -234,6 +234,12 @@ impl Engine {
     /// Takes messages from their consumers. Each returns to its place in line, unless it has had its last chance.
     pub fn requeue(&mut self, cx: &mut Context, key: BacklogKey, ids: &[MessageId], disposition: Disposition) {
         cx.budget.spend_on_stored(2 * ids.len());
+        let is_done = |id: &MessageId| self.store.backlogs[key].unacked().get(*id).is_some_and(|it| it.is_acknowledged);
+        if ids.iter().any(is_done) {
+            let (done, others): (Vec<_>, Vec<_>) = ids.iter().copied().partition(is_done);
+            self.remove(cx, key, &done);
+            return self.requeue(cx, key, &others, disposition);
+        }
         self.release(key, ids);
         if disposition == Disposition::Unseen {
             let count_of = |store: &Store, id| store.backlogs[key].unacked().get(id).map_or(0, |it| it.deliveries);

@@ -46,7 +46,8 @@ pub struct Firing {
     spreading: HashMap<MessageId, Spread>,
     /// When the latest refused message is tried again, in parts of a millisecond.
     last_retry: u64,
-    warnings: WarningLimit,
+    drop_warnings: WarningLimit,
+    refusal_warnings: WarningLimit,
 }
 
 #[derive(Default)]
@@ -136,7 +137,7 @@ fn fire_next(
     let (publisher, is_in_stream) = (message.publisher, store.backlogs[key].deliveries(id) == Some(IN_STREAM));
     let next = find_next(env, (*message, is_in_stream), headers, out);
     if let (Next::Forbidden, Some(Schedule { user, .. })) = (&next, Schedule::of(*message))
-        && engine.firing.warnings.allows(env.cx.now)
+        && engine.firing.drop_warnings.allows(env.cx.now)
     {
         warn!("dropping scheduled messages of user {user:?}, who may no longer write where they go");
     }
@@ -258,6 +259,9 @@ fn finish(engine: &mut Engine, cx: &mut Context, key: BacklogKey, id: MessageId)
 
 /// Has a refused message tried again later. It holds up no other, and however many there are they cost little.
 fn put_off(Engine { store, firing, .. }: &mut Engine, cx: &Context, key: BacklogKey, id: MessageId) {
+    if firing.refusal_warnings.allows(cx.now) {
+        warn!("scheduled messages are due but refused where they go, and wait; see `corecast peek scheduled`");
+    }
     firing.last_retry = (firing.last_retry + 1).max((cx.now + RETRY_AFTER).0 * RETRIES_IN_A_MILLISECOND);
     store.backlogs.put_off(key, id, Due::After(Time(firing.last_retry / RETRIES_IN_A_MILLISECOND)));
 }

@@ -3,7 +3,6 @@
 use anyhow::Result;
 use hyper::Method;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::Value;
 
 use super::api::Api;
 use super::listing::{Listing, word};

@@ -70,6 +70,8 @@ pub struct Unacked {
     pub sent_at: Option<Time>,
     pub deliveries: u32,
     pub is_expired: bool,
+    /// An earlier consumer has acknowledged it. It is removed once this one is done with it, in whatever way.
+    pub is_acknowledged: bool,
     priority: u8,
     len: u32,
 }
@@ -366,13 +368,17 @@ impl Backlog {
     #[inline]
     pub(super) fn take(&mut self, id: MessageId, len: u32, consumer: u32) -> Option<u32> {
         let (priority, deliveries) = self.dequeue(id, len)?;
-        self.unacked.insert(id, Unacked { consumer, sent_at: None, deliveries, is_expired: false, priority, len });
+        self.unacked.insert(id, Unacked { consumer, sent_at: None, deliveries, is_expired: false, is_acknowledged: false, priority, len });
         Some(deliveries)
     }
 
     #[inline]
     pub fn mark_sent(&mut self, id: MessageId, now: Time) {
         self.unacked.get_mut(id).into_iter().for_each(|unacked| unacked.sent_at = Some(now));
+    }
+
+    pub fn mark_acknowledged(&mut self, id: MessageId) {
+        self.unacked.get_mut(id).into_iter().for_each(|unacked| unacked.is_acknowledged = true);
     }
 
     /// Takes a message from its consumer. It returns to its place in line, unless there is a `cause` for it to die.

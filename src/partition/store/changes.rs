@@ -379,22 +379,27 @@ impl Store {
         let durable = self.backlogs[key].durable();
         self.log_for_logged(key, ids, |store, logged| {
             let record = Record::Counted(durable, count, logged.into());
-            if count == REJECTED || !store.log.is_short_of_space() {
-                store.append_in_time(&record);
-            } else if store.log.has_bookkeeping_room(SMALL_RECORD + size_of_val(logged)) {
-                store.append(&record);
-            }
+            if count == REJECTED { store.append_in_time(&record) } else { store.append_if_room(&record, logged) }
         });
         self.apply_unlogged(&Record::Counted(durable, count, ids.into()));
     }
 
-    /// Has some of a backlog's waiting messages wait until a time.
+    /// Has some of a backlog's waiting messages wait until a time. As with a count, a full disk may leave that out.
     pub fn delay(&mut self, key: BacklogKey, until: Time, ids: &[MessageId]) {
         let durable = self.backlogs[key].durable();
         self.log_for_logged(key, if Sabotage::BackOffWithoutRecord.is_on() { &[] } else { ids }, |store, logged| {
-            store.append_in_time(&Record::Delayed(durable, until, logged.into()))
+            store.append_if_room(&Record::Delayed(durable, until, logged.into()), logged)
         });
         self.apply_unlogged(&Record::Delayed(durable, until, ids.into()));
+    }
+
+    /// Logs a record about these messages, unless the disk is full. Retries in a loop must not hold up acknowledgements.
+    fn append_if_room(&mut self, record: &Record<'_>, ids: &[MessageId]) {
+        if !self.log.is_short_of_space() {
+            self.append_in_time(record);
+        } else if self.log.has_bookkeeping_room(SMALL_RECORD + size_of_val(ids)) {
+            self.append(record);
+        }
     }
 
     /// Calls `log` with those of the messages that the log has, if there are any.

@@ -72,7 +72,8 @@ impl State {
     pub(super) fn apply(&mut self, log: &mut Log, record: &Record<'_>, place: Option<Place>) {
         match record {
             Record::Message(kept) => {
-                let backlogs = kept.holders.len() as u32;
+                // A cancellation has no holders, and counts the message that it removes.
+                let backlogs = (kept.holders.len() as u32).max(kept.replaces.is_some().into());
                 if let Some(claim) = &kept.claim {
                     self.producers.merge(claim.producer, claim.floor, [Run::of(claim, Ok(backlogs))]);
                 }

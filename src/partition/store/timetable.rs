@@ -43,6 +43,10 @@ impl Timetable {
         self.entries.len()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
     pub fn time_of(&self, id: MessageId) -> Option<Time> {
         self.entries.get(id).map(|entry| entry.time())
     }

@@ -92,6 +92,9 @@ fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: &[AckOf]) {
         }
         let Some(&delivered) = on.stored_consumer(id).unacked.get(sequence) else { continue };
         let is_ignored = delivery != delivered.deliveries && is_stale(on, id, sequence, delivery);
+        if is_ignored && *ack == Ack::Done {
+            on.consumer(id).acknowledged_late.insert(sequence, ());
+        }
         if is_ignored || on.consumer(id).dead_letters.contains(sequence) {
             continue;
         }
@@ -162,12 +165,15 @@ pub fn start_timers(on: &mut StreamCall<'_, '_>, id: u64, sequences: &[u64]) {
 pub fn time_out(on: &mut StreamCall<'_, '_>, id: u64) {
     let now = on.env.cx.now;
     let (late, mut given_up, mut delays) = (on.consumer(id).time_out(now), Vec::new(), Vec::new());
+    let mut done = Vec::new();
     on.env.cx.budget.spend_on_stored(2 * late.len());
     for sequence in late {
         let stored = on.stored_consumer(id);
         let deliveries = stored.unacked.get(sequence).map_or(0, |it| it.deliveries);
         if !on.stored().messages.contains(sequence) {
             given_up.push(sequence);
+        } else if on.stream.consumers[&id].acknowledged_late.contains(sequence) {
+            done.push(sequence);
         } else if !stored.definition.config.max_deliver.allows(u64::from(deliveries) + 1) {
             let fields = json!({ "stream_seq": sequence, "deliveries": deliveries });
             on.publish_event(id, ("ADVISORY.CONSUMER.MAX_DELIVERIES", "advisory.v1.max_deliver"), fields);
@@ -180,5 +186,8 @@ pub fn time_out(on: &mut StreamCall<'_, '_>, id: u64) {
     back_off::store(on, id, delays);
     if !given_up.is_empty() {
         settle(on, id, &given_up);
+    }
+    if !done.is_empty() {
+        finish(on, id, done);
     }
 }

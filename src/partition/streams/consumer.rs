@@ -33,6 +33,8 @@ pub struct Consumer {
     timeouts: Deadlines<Time, u64>,
     /// The messages that are to be delivered again.
     pub redeliveries: SequenceMap<()>,
+    /// The messages with order keys that were acknowledged for an earlier delivery. They do not come yet again.
+    pub acknowledged_late: SequenceMap<()>,
     pub dead_letters: DeadLetters,
     pub trimmed: u64,
     /// When a client last showed that it is there.
@@ -234,6 +236,7 @@ impl Consumer {
         let (sent_at, due) = self.timing.remove(sequence)?;
         self.timeouts.reset(sequence, due, None);
         self.redeliveries.remove(sequence);
+        self.acknowledged_late.remove(sequence);
         Some(sent_at)
     }
 

@@ -48,10 +48,10 @@ pub struct Order {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Fate {
-    MustCome,
+    Required,
     /// It may have been due by the time that it was replaced or cancelled.
-    MayCome,
-    MustNotCome,
+    Allowed,
+    Forbidden,
 }
 
 #[derive(Debug)]
@@ -107,7 +107,7 @@ impl Ledger {
 
     /// Gives the job's number, with which its payload must start.
     pub fn add(&mut self, order: Order) -> u32 {
-        let fate = if order.due == Due::Never { Fate::MustNotCome } else { Fate::MustCome };
+        let fate = if order.due == Due::Never { Fate::Forbidden } else { Fate::Required };
         let (answer, has_been_due, is_overtaken, is_acked, deliveries) = Default::default();
         self.jobs.push(Job { order, fate, answer, has_been_due, is_overtaken, is_acked, deliveries });
         self.jobs.len() as u32 - 1
@@ -118,8 +118,8 @@ impl Ledger {
         job.answer = Some(is_stored);
         job.check();
         let Some(id) = job.order.schedule_id.filter(|_| is_stored) else { return };
-        for replaced in earlier.iter_mut().filter(|it| it.order.schedule_id == Some(id) && it.fate == Fate::MustCome) {
-            replaced.fate = if replaced.has_been_due { Fate::MayCome } else { Fate::MustNotCome };
+        for replaced in earlier.iter_mut().filter(|it| it.order.schedule_id == Some(id) && it.fate == Fate::Required) {
+            replaced.fate = if replaced.has_been_due { Fate::Allowed } else { Fate::Forbidden };
         }
     }
 
@@ -150,7 +150,7 @@ impl Ledger {
 
     /// Describes a job that still lacks its answer, or that must come and that no worker has finished.
     pub fn missing(&self, with_stuck: bool) -> Option<String> {
-        let is_awaited = |job: &Job| job.fate == Fate::MustCome && (with_stuck || job.order.key != Some(STUCK));
+        let is_awaited = |job: &Job| job.fate == Fate::Required && (with_stuck || job.order.key != Some(STUCK));
         let is_missing = |job: &&Job| job.answer.is_none_or(|is_stored| is_stored && !job.is_acked && is_awaited(job));
         self.jobs.iter().find(is_missing).map(|job| format!("{job:?}"))
     }
@@ -172,7 +172,7 @@ impl Job {
         assert!(!self.is_overtaken || self.answer != Some(true), "a later job with its key has overtaken {self:?}");
         let Some(first) = self.deliveries.first() else { return };
         assert!(self.answer != Some(false), "a refused job has come: {self:?}");
-        assert!(self.fate != Fate::MustNotCome, "a cancellation, or a job that was called off, has come: {self:?}");
+        assert!(self.fate != Fate::Forbidden, "a cancellation, or a job that was called off, has come: {self:?}");
         assert!(self.has_been_due, "a job has fired early: {self:?}");
         assert!(self.deliveries.iter().all(|it| it.message == first.message), "a job has been stored twice: {self:?}");
         if self.order.subject != TIMED {

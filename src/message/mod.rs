@@ -31,6 +31,8 @@ mod reader;
 #[cfg(feature = "server")]
 pub mod schedule;
 #[cfg(feature = "server")]
+mod schedule_note;
+#[cfg(feature = "server")]
 mod sequence_map;
 #[cfg(feature = "server")]
 mod shared;

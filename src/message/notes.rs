@@ -3,7 +3,7 @@
 //! Headers are the publisher's to choose, so nothing that the broker must be sure of is read from them.
 
 use super::amqp::{Table, TableBuilder, Value};
-use super::schedule::{self, Schedule};
+use super::schedule_note::{self, Schedule};
 use super::{Message, NOTES};
 
 /// A message's notes. They are encoded as an AMQP field table, with a field for each note that is not empty.
@@ -40,7 +40,7 @@ impl<'a> Notes<'a> {
             overflowed: list("overflowed"),
             bcc: list("bcc"),
             delayed_by: list("delayed_by"),
-            schedule: table.get(schedule::FIELD).and_then(Schedule::decode),
+            schedule: table.get(schedule_note::FIELD).and_then(Schedule::decode),
             publisher: text("publisher"),
         }
     }
@@ -63,7 +63,7 @@ impl<'a> Notes<'a> {
             }
         }
         if let Some(schedule) = &self.schedule {
-            table = table.with_text(schedule::FIELD, schedule.encode());
+            table = table.with_text(schedule_note::FIELD, schedule.encode());
         }
         if let bytes @ [_, ..] = table.as_table().as_bytes() {
             out[0] |= NOTES;
@@ -92,7 +92,12 @@ mod tests {
             overflowed: vec![b"a", b"b"],
             bcc: vec![b""],
             delayed_by: vec![b"later"],
-            schedule: Some(Schedule { when: schedule::When::Never, id: None, user: "ann", exchange: Some(("/", "")) }),
+            schedule: Some(Schedule {
+                when: schedule_note::When::Never,
+                id: None,
+                user: "ann",
+                exchange: Some(("/", "")),
+            }),
         };
         Draft { reply: Some(subject), ..Draft::new(subject, &[]) }.encode(&mut out);
         let message = notes.finish(b"payload", &mut out);

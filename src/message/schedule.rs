@@ -2,46 +2,21 @@
 
 use std::time::Duration;
 
-use super::amqp::{Table, Value};
+pub use super::schedule_note::{Schedule, When};
 use super::stored::{DedupeKey, Refusal};
 use super::{
     DELAY_HEADER, DELIVER_AT_HEADER, Draft, Headers, MAX_DELAY, MAX_KEY_BYTES, Message, Notes, ORDER_KEY_HEADER,
-    Reader, SCHEDULE_ID_HEADER, UNSCHEDULE_HEADER,
+    SCHEDULE_ID_HEADER, UNSCHEDULE_HEADER,
 };
 use crate::time::{Time, Timestamp};
 
 /// The headers that ask for scheduling. A message loses them when it is due, so that sending it on does not delay it again.
 pub const HEADERS: [&str; 4] = [DELAY_HEADER, DELIVER_AT_HEADER, SCHEDULE_ID_HEADER, UNSCHEDULE_HEADER];
-/// The field of the notes that has a [`Schedule`].
-pub(super) const FIELD: &str = "schedule";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum When {
-    /// The delay runs from when the message is stored, by the broker's time.
-    After(Duration),
-    /// This is a time by the system's clock.
-    At(Time),
-    /// The message only cancels the one that has its ID.
-    Never,
-}
-
 /// What a message's headers ask for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request<'a> {
     pub when: When,
     pub id: Option<&'a [u8]>,
-}
-
-/// What the broker notes with a scheduled message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Schedule<'a> {
-    pub when: When,
-    /// It stands for the schedule ID and for where the message goes. A later message with the same one replaces it.
-    pub id: Option<DedupeKey>,
-    /// The publisher, who must still have the right to write when the message is due.
-    pub user: &'a str,
-    /// The virtual host and the name of the exchange that routes the message, unless it goes to its address.
-    pub exchange: Option<(&'a str, &'a str)>,
 }
 
 /// Whether a header has one of these names, in any letter case.
@@ -105,40 +80,6 @@ pub fn detach<'o>(message: Message<'_>, headers: &mut Headers, out: &'o mut Vec<
     }
     out.clear();
     Draft { headers: Headers::as_ref(headers), ..message.draft() }.encode(out)
-}
-
-impl<'a> Schedule<'a> {
-    /// Gives the schedule of a message that is not due yet.
-    #[inline]
-    pub fn of(message: Message<'a>) -> Option<Self> {
-        message.has_notes().then(|| Table::trusted(message.parts().notes).get(FIELD).and_then(Self::decode))?
-    }
-
-    pub(super) fn encode(&self) -> Vec<u8> {
-        let (kind, millis) = match self.when {
-            When::After(delay) => (0, delay.as_nanos().div_ceil(1_000_000) as u64),
-            When::At(time) => (1, time.0),
-            When::Never => (2, 0),
-        };
-        let mut out = Vec::with_capacity(64);
-        super::varint::start(&mut out, kind | u8::from(self.id.is_some()) << 2, &[millis]);
-        out.extend(self.id.iter().flat_map(|id| id.0));
-        let exchange = self.exchange.into_iter().flat_map(<[_; 2]>::from);
-        [self.user].into_iter().chain(exchange).for_each(|text| super::varint::put_text(&mut out, text));
-        out
-    }
-
-    pub(super) fn decode(value: Value<'a>) -> Option<Self> {
-        use super::varint::{number, text};
-        let reader = &mut Reader::new(value.text()?);
-        let (kind, millis) = (reader.u8()?, number(reader)?);
-        let when = *[When::After(Duration::from_millis(millis)), When::At(Time(millis)), When::Never]
-            .get(usize::from(kind & 3))?;
-        let id = if kind & 4 == 0 { None } else { Some(DedupeKey(reader.array()?)) };
-        let user = text(reader)?;
-        let exchange = if reader.is_empty() { None } else { Some((text(reader)?, text(reader)?)) };
-        Some(Self { when, id, user, exchange })
-    }
 }
 
 #[cfg(test)]

@@ -18,6 +18,7 @@ mod dead_letter;
 mod dispatch;
 mod engine;
 mod env;
+mod firing;
 mod handover;
 mod intake;
 mod letter;

@@ -6,10 +6,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use foldhash::HashMap;
 use tracing::warn;
 
-use super::backlog_state::WarningLimit;
 use super::engine::Engine;
 use super::env::Env;
 use super::store::{Backlog, BacklogKey};
@@ -36,27 +34,6 @@ const READ_AHEAD: u64 = 1024 * 1024;
 const IN_STREAM: u32 = 1;
 /// The letters go under this key, since the backlog may be closed before they are answered.
 const NO_BACKLOG: BacklogKey = BacklogKey(u32::MAX);
-
-#[derive(Default)]
-pub struct Firing {
-    /// The messages that are due and have not been sent, in the order of their times. Some may be gone.
-    due: VecDeque<MessageId>,
-    unanswered: usize,
-    /// The messages that go to a stream or to named queues, until all those have them.
-    spreading: HashMap<MessageId, Spread>,
-    /// When the latest refused message is tried again, in parts of a millisecond.
-    last_retry: u64,
-    drop_warnings: WarningLimit,
-    refusal_warnings: WarningLimit,
-}
-
-#[derive(Default)]
-struct Spread {
-    answers_due: usize,
-    is_refused: bool,
-    /// The named queues that have the message, and must not get it again when another has refused it.
-    done: Vec<DurableId>,
-}
 
 /// Where a message that is due goes next.
 enum Next {

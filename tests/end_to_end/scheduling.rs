@@ -95,13 +95,13 @@ fn a_message_is_dropped_if_its_publisher_has_lost_the_right_to_write() {
     with_brokers("", async |broker, guest| {
         guest.close().await.unwrap();
         let api = Api::of(broker).add_administrator();
-        api.add_user(json!({ "name": "ann", "password": "open-sesame", "write": "jobs" }));
+        api.add_user(json!({ "name": "ann", "password": "open-sesame", "write": "jobs.#" }));
         let url = |(name, password): (&str, &str)| format!("corecast://{name}:{password}@{}", broker.address);
         let admin = Client::connect(&url(ADMIN)).await.unwrap();
         let ann = Client::connect(&url(("ann", "open-sesame"))).await.unwrap();
         // On a busy machine the message may be due before the right is gone, and a longer delay is then tried.
         for delay in [DELAY, 10 * DELAY, 100 * DELAY] {
-            api.change_user("ann", json!({ "write": "jobs" }));
+            api.change_user("ann", json!({ "write": "jobs.#" }));
             let start = Instant::now();
             ann.publish("jobs", "late").delay(delay).persistent().await.unwrap();
             api.change_user("ann", json!({ "write": "other" }));

@@ -368,7 +368,10 @@ impl Backlog {
     #[inline]
     pub(super) fn take(&mut self, id: MessageId, len: u32, consumer: u32) -> Option<u32> {
         let (priority, deliveries) = self.dequeue(id, len)?;
-        self.unacked.insert(id, Unacked { consumer, sent_at: None, deliveries, is_expired: false, is_acknowledged: false, priority, len });
+        self.unacked.insert(
+            id,
+            Unacked { consumer, sent_at: None, deliveries, is_expired: false, is_acknowledged: false, priority, len },
+        );
         Some(deliveries)
     }
 

@@ -79,7 +79,10 @@ fn a_key_keeps_its_queue_through_a_restart() {
         for user in (0..30).map(|user| user.to_string()) {
             peer.send("hash", "same", &user, with(&format!("user={user}"))).await;
         }
-        vec![peer.drain("q0").await, peer.drain("q1").await]
+        let drained = vec![peer.drain("q0").await, peer.drain("q1").await];
+        // The reply to a method says that the drain is on disk.
+        peer.await_count("q1", 0).await;
+        drained
     }
     with_peers("", async |broker, peer| {
         peer.exchange_with("hash", "x-consistent-hash", durable_exchange(), "hash-header=user").await.unwrap();

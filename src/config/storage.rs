@@ -6,6 +6,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use super::values::{duration, size};
+use crate::message::parse_duration;
 
 const MIB: usize = 1024 * 1024;
 
@@ -32,7 +33,7 @@ pub struct Storage {
 
 fn sync<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::Error> {
     let text = String::deserialize(value).unwrap_or_default();
-    let interval = (!text.eq_ignore_ascii_case("always")).then(|| humantime::parse_duration(&text));
+    let interval = (!text.eq_ignore_ascii_case("always")).then(|| parse_duration(&text));
     interval.transpose().map_err(|_| D::Error::custom(r#"not a sync setting; write "always", or a time such as "1s""#))
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::message::{Level, LevelError};
+use crate::message::{Level, LevelError, parse_duration};
 
 /// Reads a number of bytes, or text such as `"16 MiB"`.
 pub fn size<'de, D: Deserializer<'de>>(value: D) -> Result<usize, D::Error> {
@@ -18,7 +18,7 @@ pub fn size<'de, D: Deserializer<'de>>(value: D) -> Result<usize, D::Error> {
 
 /// Reads text such as `"30s"`.
 pub fn duration<'de, D: Deserializer<'de>>(value: D) -> Result<Duration, D::Error> {
-    let duration = String::deserialize(value).ok().and_then(|text| humantime::parse_duration(&text).ok());
+    let duration = String::deserialize(value).ok().and_then(|text| parse_duration(&text).ok());
     duration.ok_or_else(|| D::Error::custom(r#"not a duration; write text such as "30s", in ms, s, m, h or d"#))
 }
 

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use crate::address::quote;
-use crate::message::{Choices, Level};
+use crate::message::{Choices, Level, parse_duration};
 
 const PREFIX: &str = "Corecast-";
 
@@ -42,7 +42,7 @@ pub fn read(name: &[u8], value: &[u8], choices: &mut Choices) -> Result<bool, Ba
         () if is("Latest") => choices.with_latest(switch()?),
         () if is("QoS") => choices.with_qos(level()?),
         () if is("Priority") => choices.with_priority(level()?),
-        () if is("TTL") => choices.with_ttl(humantime::parse_duration(text).map_err(|_| bad("a time such as 30s"))?),
+        () if is("TTL") => choices.with_ttl(parse_duration(text).map_err(|_| bad("a time such as 30s"))?),
         () => return Ok(false),
     };
     Ok(true)

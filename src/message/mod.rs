@@ -19,6 +19,7 @@ mod choices;
 mod connection_id;
 mod delivery;
 mod draft;
+mod duration;
 #[cfg(feature = "server")]
 mod from_peer;
 mod headers;
@@ -47,6 +48,7 @@ pub use choices::{Choices, Level, LevelError};
 pub use connection_id::ConnectionId;
 pub use delivery::{ClientId, Delivery, Disposition, Identity, MAX_PREFETCH, MAX_UNANSWERED};
 pub use draft::Draft;
+pub use duration::parse_duration;
 pub use headers::{HeaderError, Headers, HeadersRef};
 #[cfg(feature = "server")]
 pub use id_map::IdMap;

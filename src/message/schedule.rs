@@ -6,7 +6,7 @@ pub use super::schedule_note::{Schedule, When};
 use super::stored::{DedupeKey, Refusal};
 use super::{
     DELAY_HEADER, DELIVER_AT_HEADER, Draft, Headers, MAX_DELAY, MAX_KEY_BYTES, Message, Notes, ORDER_KEY_HEADER,
-    SCHEDULE_ID_HEADER, UNSCHEDULE_HEADER,
+    SCHEDULE_ID_HEADER, UNSCHEDULE_HEADER, parse_duration,
 };
 use crate::time::{Time, Timestamp};
 
@@ -26,7 +26,7 @@ pub fn is_header(name: &[u8]) -> bool {
 
 /// Reads a delay such as `10m`.
 pub fn read_delay(text: &[u8]) -> Result<Duration, Refusal> {
-    let delay = str::from_utf8(text).ok().and_then(|text| humantime::parse_duration(text).ok());
+    let delay = str::from_utf8(text).ok().and_then(|text| parse_duration(text).ok());
     Some(delay.ok_or(Refusal::BadDelay)?).filter(|&delay| delay <= MAX_DELAY).ok_or(Refusal::TooLate)
 }
 

@@ -10,7 +10,7 @@ use crate::address::Subject;
 use crate::address::escape::nats_text;
 use crate::catalog::stream::StorageKind;
 use crate::message::{
-    ConnectionId, Draft, Headers, HeadersRef, MessageRef, STATUS_HEADER, SharedMessage, stream_schedule,
+    ConnectionId, Draft, Headers, HeadersRef, MessageRef, STATUS_HEADER, SharedMessage, parse_duration, stream_schedule,
 };
 use crate::time::Timestamp;
 
@@ -58,7 +58,7 @@ pub fn read_ttl(text: &str) -> Option<Option<Option<Duration>>> {
     if text.eq_ignore_ascii_case("never") {
         return Some(Some(None));
     }
-    let ttl = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text)).ok()?;
+    let ttl = text.parse().map(Duration::from_secs).or_else(|_| parse_duration(text)).ok()?;
     if ttl.is_zero() { Some(None) } else { (ttl >= Duration::from_secs(1)).then_some(Some(Some(ttl))) }
 }
 

@@ -15,7 +15,7 @@ use crate::catalog::stream::{
     Lookup, Nanos, Start, StoredMessage, StreamError, StreamReply, StreamRequest, SubjectFilter, from_json,
 };
 use crate::mesh::stream::{Ack, Pull, ToStream};
-use crate::message::{Draft, Headers, Message, STATUS_HEADER};
+use crate::message::{Draft, Headers, Message, STATUS_HEADER, parse_duration};
 use crate::time::Timestamp;
 use crate::wire::nats::headers;
 
@@ -195,7 +195,7 @@ fn read_ack(body: &[u8]) -> Option<Ack> {
         delay: Nanos,
     }
     if let Some(rest) = body.strip_prefix(b"-NAK").map(<[u8]>::trim_ascii) {
-        let as_text = || humantime::parse_duration(str::from_utf8(rest).ok()?).ok();
+        let as_text = || parse_duration(str::from_utf8(rest).ok()?).ok();
         let delay = serde_json::from_slice(rest).map_or_else(|_| as_text(), |Retry { delay }| delay.get());
         Some(Ack::Retry(delay.unwrap_or_default()))
     } else if let Some(reason) = body.strip_prefix(b"+TERM").map(<[u8]>::trim_ascii) {

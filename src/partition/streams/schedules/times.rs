@@ -6,6 +6,7 @@ use jiff::tz::{TimeZone, TimeZoneDatabase};
 
 use super::cron::Cron;
 use crate::catalog::stream::StreamError;
+use crate::message::parse_duration;
 use crate::message::schedule::read_time;
 use crate::time::Time;
 
@@ -42,7 +43,7 @@ impl Times {
         let times = if let Some(time) = text.strip_prefix("@at ") {
             Self::At(read_time(time.as_bytes()).map_err(|_| invalid("write a time such as @at 2030-01-31T09:00:00Z"))?)
         } else if let Some(interval) = text.strip_prefix("@every ") {
-            let interval = humantime::parse_duration(interval).ok().filter(|it| (SHORTEST..=LONGEST).contains(it));
+            let interval = parse_duration(interval).ok().filter(|it| (SHORTEST..=LONGEST).contains(it));
             Self::Every(interval.ok_or_else(|| invalid("write an interval of 1s or more, such as @every 1h30m"))?)
         } else {
             let remedy = "write @at, @every, a name such as @hourly, or six fields of cron with the seconds first";

@@ -10,7 +10,7 @@ use tracing::warn;
 
 use super::engine::Engine;
 use super::env::{Env, Terms};
-use super::order_key::order_key_of;
+use super::order_key::{LatestKey, order_key_of};
 use super::store::{Arrival, BacklogKey, Cause, Holder};
 use super::{schedule_admission, serve, stats};
 use crate::catalog::DurableId;
@@ -221,6 +221,7 @@ impl Admission {
         env.cx.budget.spend_on_matching(8 * self.keys.len() + engine.collectors.take_effort());
 
         let (len, deadline) = (new.message.payload().len() as u64, choices.ttl().map(|ttl| env.cx.now + ttl));
+        let mut latest_key = LatestKey::default();
         for &key in &self.keys {
             engine.refresh(env, key);
             let state = &engine.states[key];
@@ -240,8 +241,8 @@ impl Admission {
             // In a shovel nothing overtakes or expires, since that is for its queue to decide.
             let (priority, deadline) = if state.is_shovel() { (0, None) } else { (choices.priority().get(), deadline) };
             // All the messages in a subject's queue have the same words.
-            let order_key =
-                (!state.is_shovel()).then(|| order_key_of(&state.config.rules, **new.message, durable.is_some()));
+            let find_key = || order_key_of(&state.config.rules, **new.message, durable.is_some());
+            let order_key = (!state.is_shovel()).then(|| latest_key.get(&state.config.rules, find_key));
             self.holders.push(Holder {
                 durable,
                 priority,
@@ -262,6 +263,7 @@ impl Admission {
         let Terms { is_persistent, ttl, priority } = env.protocol.terms(**message);
         let len = message.payload().len() as u64;
         env.cx.budget.spend_on_matching(8 * ack.queues().len());
+        let mut latest_key = LatestKey::default();
         for &id in ack.queues() {
             let Some(key) = engine.store.backlogs.of_id(id) else { continue };
             engine.refresh(env, key);
@@ -293,7 +295,8 @@ impl Admission {
             let deadline = ttl.map(|ttl| env.cx.now + ttl);
             self.keys.push(key);
             let has_order = config.kind != QueueKind::Stream;
-            let order_key = has_order.then(|| env.protocol.order_key(**message, config.rules.order_header())).flatten();
+            let find_key = || env.protocol.order_key(**message, config.rules.order_header());
+            let order_key = has_order.then(|| latest_key.get(&config.rules, find_key)).flatten();
             self.holders.push(Holder { durable: Some(id), priority, deadline, order_key, ..Holder::default() });
         }
     }

@@ -25,6 +25,9 @@ use crate::time::Time;
 
 /// How long to wait after a dead letter is refused.
 pub const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// The least time between two looks for a named queue's timeouts. A client chooses the timeout, and messages that have
+/// timed out may stay with its consumer, so the looks would otherwise never pause.
+const NAMED_LOOK_EVERY: Duration = Duration::from_millis(100);
 
 /// Why a letter has to be sent again.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,7 +64,7 @@ fn time_out(engine: &mut Engine, cx: &mut Context, key: BacklogKey) {
     cx.budget.spend_on_matching(some.len());
     state.timeouts_from = some.get(STEP - 1).map_or(MessageId(0), |(last, ..)| last.next());
     // Each look goes through all that is unacknowledged, so a timeout may be an eighth late.
-    let soonest = cx.now + timeout / 8;
+    let soonest = cx.now + (timeout / 8).max(if state.named.is_some() { NAMED_LOOK_EVERY } else { Duration::ZERO });
     state.timeouts_at = match some.iter().filter_map(|&(_, at, _)| at).filter(|&at| at > cx.now).min() {
         _ if some.len() == STEP => Some(cx.now),
         _ if from > MessageId(0) => Some(soonest),

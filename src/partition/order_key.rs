@@ -20,3 +20,16 @@ pub fn order_key_of(rules: &Rules, message: Message<'_>, with_words: bool) -> Op
         (OrderBy::Word(_), _) => None,
     })
 }
+
+/// The key of one message in the latest of its backlogs. A message may have thousands of headers and of backlogs, so
+/// the headers are searched again only for a backlog whose policy looks elsewhere.
+#[derive(Default)]
+pub struct LatestKey(Option<(Option<OrderBy>, Option<OrderKey>)>);
+
+impl LatestKey {
+    #[inline]
+    pub fn get(&mut self, rules: &Rules, find: impl FnOnce() -> Option<OrderKey>) -> Option<OrderKey> {
+        self.0.take_if(|(order_by, _)| *order_by != rules.order_by);
+        self.0.get_or_insert_with(|| (rules.order_by.clone(), find())).1
+    }
+}

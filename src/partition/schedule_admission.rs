@@ -47,6 +47,10 @@ pub fn store(
     }
     let backlog = engine.open_id(env, DurableId::SCHEDULED);
     let position = engine.store.keep(now, &arrival).1;
+    // A message that only some of its queues have taken will not be tried again.
+    if let Some(id) = replaced.filter(|id| engine.firing.spreading.get(id).is_some_and(|it| it.answers_due == 0)) {
+        engine.firing.spreading.remove(&id);
+    }
     engine.states[backlog].arrivals.count(now, due.is_some().into());
     engine.states.wake(backlog);
     Ok(Some(Decision { position, ..Decision::answer(Ok((due.is_some() || replaced.is_some()).into())) }))

@@ -182,6 +182,20 @@ fn a_keyed_message_leaves_once_its_delivery_is_committed_and_only_that_delivery_
 }
 
 #[test]
+fn a_late_acknowledgement_ends_a_keyed_message_that_no_worker_has() {
+    let disk = FakeDisk::default();
+    let mut worker = Worker::start(&disk, None);
+    worker.create("limits", json!({ "ack_policy": "explicit", "ack_wait": 500_000_000 }));
+    ["a", "a"].into_iter().for_each(|key| worker.publish_with_key(key));
+    for delivery in [1, 2] {
+        assert_eq!(worker.pull(), [(1, delivery)]);
+        worker.cluster.wait(Duration::from_millis(600));
+    }
+    worker.answer_delivery((1, 1), "+ACK");
+    assert_eq!(worker.pull(), [(2, 1)]);
+}
+
+#[test]
 fn a_consumer_that_acknowledges_all_at_once_gets_the_streams_own_order() {
     let disk = FakeDisk::default();
     let mut worker = Worker::start(&disk, None);

@@ -91,7 +91,10 @@ fn acknowledge(on: &mut StreamCall<'_, '_>, id: u64, acks: &[AckOf]) {
             all_through = all_through.max(Some(sequence));
         }
         let Some(&delivered) = on.stored_consumer(id).unacked.get(sequence) else { continue };
-        let is_ignored = delivery != delivered.deliveries && is_stale(on, id, sequence, delivery);
+        // No worker has a message that waits to be delivered again, so any delivery's acknowledgement may end it.
+        let is_ignored = delivery != delivered.deliveries
+            && is_stale(on, id, sequence, delivery)
+            && !(*ack == Ack::Done && on.consumer(id).redeliveries.contains(sequence));
         if is_ignored && *ack == Ack::Done {
             on.consumer(id).acknowledged_late.insert(sequence, ());
         }
@@ -173,7 +176,12 @@ pub fn time_out(on: &mut StreamCall<'_, '_>, id: u64) {
         if !on.stored().messages.contains(sequence) {
             given_up.push(sequence);
         } else if on.stream.consumers[&id].acknowledged_late.contains(sequence) {
-            done.push(sequence);
+            // A work queue can remove a message only once its entry has been read from its file.
+            if on.config().retention != Retention::Limits && matches!(on.entry(sequence), Err(Pause::Disk)) {
+                on.consumer(id).set_due(sequence, now, now + back_off::READ_RETRY);
+            } else {
+                done.push(sequence);
+            }
         } else if !stored.definition.config.max_deliver.allows(u64::from(deliveries) + 1) {
             let fields = json!({ "stream_seq": sequence, "deliveries": deliveries });
             on.publish_event(id, ("ADVISORY.CONSUMER.MAX_DELIVERIES", "advisory.v1.max_deliver"), fields);

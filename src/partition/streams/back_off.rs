@@ -10,8 +10,8 @@ use crate::catalog::stream::AckPolicy;
 use crate::partition::store::streams::StreamRecord;
 use crate::time::Time;
 
-/// How soon a message is looked at again if its subject must first be read from a file.
-const READ_RETRY: Duration = Duration::from_millis(5);
+/// How soon a message is looked at again if its entry must first be read from a file.
+pub const READ_RETRY: Duration = Duration::from_millis(5);
 
 /// Has a message whose delivery has failed wait, if the `retry_delays` of its subject's policy call for that. Gives the
 /// end of a wait that is new, which is to be stored.

@@ -31,7 +31,7 @@ const COLUMNS = [
 /** @type {Column<WaitingMessage>[]} */
 const SCHEDULED_COLUMNS = [
   ...MESSAGE_COLUMNS,
-  { title: "Due", cell: (it) => (it.due_at == null ? "now" : moment(it.due_at)) },
+  { title: "Due", kind: "number", cell: (it) => (it.due_at == null ? "now" : moment(it.due_at)) },
   { title: "Schedule ID", cell: (it) => (it.schedule_id ? code(it.schedule_id) : muted("–")) },
   { title: "User", cell: (it) => it.scheduled_by },
 ];

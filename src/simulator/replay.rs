@@ -151,6 +151,8 @@ fn compare_holds(live: &Store, replayed: &Store, catalog: &Catalog, now: Time) {
         let is_ahead = match (live, logged) {
             _ if both[0].cause(id).is_some() => false,
             (Some(Due::At(_)), _) => true,
+            // A copy of its record may have the time of an earlier refusal.
+            (Some(Due::After(live)), Some(Due::After(logged))) if logged < live && live <= horizon => false,
             (_, Some(Due::After(time))) if time > now => true,
             (Some(Due::After(time)), _) => time > horizon,
             (None, _) => false,

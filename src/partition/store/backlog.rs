@@ -70,7 +70,7 @@ pub struct Unacked {
     pub sent_at: Option<Time>,
     pub deliveries: u32,
     pub is_expired: bool,
-    /// An earlier consumer has acknowledged it. It is removed once this one is done with it, in whatever way.
+    /// An earlier consumer has acknowledged it. It is removed instead of being delivered yet again.
     pub is_acknowledged: bool,
     priority: u8,
     len: u32,

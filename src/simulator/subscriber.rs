@@ -31,6 +31,8 @@ pub struct Subscriber {
     /// It holds every persistent message that any of the subscriber's processes has seen.
     pub seen: BTreeSet<Stamp>,
     pub seen_plain: BTreeSet<Stamp>,
+    /// Its next connection may be to a node that does not know what it has had, so the order holds only within one.
+    pub is_in_cluster: bool,
     /// A flush has confirmed the acknowledgements of these messages.
     done: BTreeSet<Stamp>,
     process: Process,
@@ -45,8 +47,8 @@ struct Process {
     is_ordered: bool,
     seen: BTreeSet<Stamp>,
     latest: BTreeMap<(u8, &'static str), u32>,
-    /// It has the latest plain message from each publishing connection.
-    latest_plain: BTreeMap<u64, Stamp>,
+    /// It has the latest plain message from each publishing connection, by the wire that the order holds for.
+    latest_plain: BTreeMap<(u64, Option<usize>), Stamp>,
     unsettled: VecDeque<(u64, Option<Stamp>)>,
     acked: Vec<Stamp>,
     flush: Option<(u32, Vec<Stamp>)>,
@@ -55,7 +57,8 @@ struct Process {
 impl Subscriber {
     pub fn new(peer: Peer, pattern: &'static str, role: Role) -> Self {
         let process = Process { is_ordered: role == Role::Sole && pattern != "dead", ..Process::default() };
-        Self { peer, pattern, role, seen: BTreeSet::new(), seen_plain: BTreeSet::new(), done: BTreeSet::new(), process }
+        let (seen, seen_plain, is_in_cluster, done) = Default::default();
+        Self { peer, pattern, role, seen, seen_plain, is_in_cluster, done, process }
     }
 
     pub fn restart(&mut self, peer: Peer, is_ordered: bool) {
@@ -122,7 +125,8 @@ impl Subscriber {
         process.unsettled.extend(message.id().map(|id| (id, sent.is_persistent.then_some(stamp))));
         if !sent.is_persistent && message.id().is_none() {
             self.seen_plain.insert(stamp);
-            let earlier = process.latest_plain.insert(message.publisher().0, stamp);
+            let wire = self.peer.wire().filter(|_| self.is_in_cluster);
+            let earlier = process.latest_plain.insert((message.publisher().0, wire), stamp);
             assert!(earlier < Some(stamp), "for {who}, the plain message {stamp:?} was overtaken by {earlier:?}");
         }
         if !sent.is_persistent {

@@ -37,7 +37,7 @@ fn choose<'a>(nodes: &'a mut [Node], pinned: Option<usize>, rng: &mut Rng) -> Op
 
 impl Clients {
     pub fn new(now: Instant, rng: &mut Rng) -> Self {
-        Self {
+        let mut clients = Self {
             publishers: (0..2).map(|number| Publisher::new(Peer::new(now, rng), number)).collect(),
             subscribers: world::SUBSCRIBERS
                 .map(|(pattern, role)| Subscriber::new(Peer::new(now, rng), pattern, role))
@@ -48,7 +48,9 @@ impl Clients {
             streams: None,
             pinned: [None; 2],
             was_full: false,
-        }
+        };
+        clients.subscribers.iter_mut().for_each(|subscriber| subscriber.is_in_cluster = true);
+        clients
     }
 
     pub fn is_set_up(&self) -> bool {

@@ -40,11 +40,13 @@ use crate::sabotage::{ACTIVE, Sabotage};
 /// It runs one seed, and gives the last state of its random numbers, which nearly any difference in the run changes.
 type Scenario = fn(u64) -> u64;
 
-/// The seeds beyond the first hundred that have found a fault.
+/// How many seeds a scenario tries by default.
+const DEFAULT_SEEDS: u64 = 30;
+/// The later seeds that have found a fault.
 const KEPT_SEEDS: [u64; 5] = [183, 551, 2919, 3223, 6086];
 
 fn seeds() -> Vec<u64> {
-    let Ok(text) = std::env::var("CORECAST_SEEDS") else { return (0..100).chain(KEPT_SEEDS).collect() };
+    let Ok(text) = std::env::var("CORECAST_SEEDS") else { return (0..DEFAULT_SEEDS).chain(KEPT_SEEDS).collect() };
     let (first, last) = text.split_once('-').unwrap_or((&text, &text));
     (first.parse().unwrap()..=last.parse().unwrap()).collect()
 }

@@ -75,14 +75,12 @@ fn headers_schedule_replace_and_cancel_on_any_exchange() {
 
 #[test]
 fn a_key_keeps_its_queue_through_a_restart() {
-    async fn spread(peer: &Peer) -> Vec<Vec<String>> {
+    async fn spread(peer: &Peer) {
         for user in (0..30).map(|user| user.to_string()) {
             peer.send("hash", "same", &user, with(&format!("user={user}"))).await;
         }
-        let drained = vec![peer.drain("q0").await, peer.drain("q1").await];
-        // The reply to a method says that the drain is on disk.
-        peer.await_count("q1", 0).await;
-        drained
+        // The reply to a method says that the publishes before it are on disk.
+        peer.count("q0").await;
     }
     with_peers("", async |broker, peer| {
         peer.exchange_with("hash", "x-consistent-hash", durable_exchange(), "hash-header=user").await.unwrap();
@@ -91,9 +89,12 @@ fn a_key_keeps_its_queue_through_a_restart() {
             peer.bind(queue, "hash", "10").await;
         }
         assert_refused(peer.sibling().await.bind_with("q0", "hash", "heavy", "").await, 406, "must be an integer");
-        let before = spread(&peer).await;
-        assert!(before.iter().all(|keys| !keys.is_empty()) && before.concat().len() == 30, "{before:?}");
-        assert_eq!(spread(&Peer::after_restart(broker).await).await, before);
+        spread(&peer).await;
+        let peer = Peer::after_restart(broker).await;
+        spread(&peer).await;
+        let all = [peer.drain("q0").await, peer.drain("q1").await];
+        let has_each_twice = |keys: &Vec<String>| !keys.is_empty() && keys[..keys.len() / 2] == keys[keys.len() / 2..];
+        assert!(all.iter().all(has_each_twice) && all.concat().len() == 60, "{all:?}");
     });
 }
 

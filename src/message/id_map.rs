@@ -77,6 +77,12 @@ impl<V> IdMap<V> {
         chunk.entries.front().map(|(low, value)| (chunk.id(*low), value))
     }
 
+    /// Whether an ID is higher than all that are here.
+    #[inline]
+    pub fn is_after_all(&self, id: MessageId) -> bool {
+        self.chunks.back().and_then(|chunk| Some(chunk.id(chunk.entries.back()?.0))).is_none_or(|last| last < id)
+    }
+
     /// Gives the highest ID that is at most `last`.
     #[inline]
     pub fn last_through(&self, last: MessageId) -> Option<MessageId> {
@@ -195,6 +201,15 @@ impl<V> IdMap<V> {
 
     /// Counts the chunks whose keys are at most `id`.
     fn chunks_through(&self, id: MessageId) -> usize {
+        // Messages are mostly looked up in rising order, and added near the end.
+        let is_count = |&count: &usize| {
+            self.chunks.get(count.wrapping_sub(1)).is_some_and(|chunk| chunk.key <= id.0)
+                && self.chunks.get(count).is_none_or(|chunk| chunk.key > id.0)
+        };
+        let hinted = self.last_found.get().0 as usize;
+        if let Some(count) = [hinted + 1, hinted + 2, self.chunks.len()].into_iter().find(is_count) {
+            return count;
+        }
         self.chunks.partition_point(|chunk| chunk.key <= id.0)
     }
 

@@ -196,8 +196,8 @@ pub fn settle(engine: &mut Engine, env: &mut Env<'_>, by: &Registration, how: Di
         // But it must not let the next message of a key go while another consumer is working on this one.
         let is_active =
             |it| Some(ConsumerKey(it)) != consumer && engine.consumers[ConsumerKey(it)].credit != Credit::Ended;
-        let is_anothers = |id| backlog.order_key(id).is_some() && backlog.sent_to(id).is_some_and(is_active);
-        let counts = |id| if how.is_final() { backlog.contains(id) && !is_anothers(id) } else { is_held(id) };
+        let is_anothers = |id| backlog.sent_to(id).is_some_and(is_active) && backlog.order_key(id).is_some();
+        let counts = |id| is_held(id) || how.is_final() && backlog.contains(id) && !is_anothers(id);
         run.clear();
         run.extend(same.iter().filter(|&&id| counts(id)));
         if how == Disposition::Ack && run.len() < same.len() {

@@ -107,7 +107,13 @@ fn fire_next(
     let is_committed = !id.is_persistent() || store.log.commit(store.backlogs.place(id).map_or(0, |it| it.end()));
     let Some(message) = is_committed.then(|| store.load(id, None)).flatten() else {
         engine.states.stall(key);
-        engine.firing.due.iter().for_each(|&id| store.fetch(id));
+        store.fetch(id);
+        for &id in &engine.firing.due {
+            // One read takes only so many places.
+            if store.backlogs.place(id).is_some_and(|it| !store.log.read_ahead(it.position, it.size.into())) {
+                break;
+            }
+        }
         return false;
     };
     env.cx.budget.spend_on_input(2 * message.size());

@@ -76,7 +76,9 @@ impl Held {
     /// Forgets a message that has left the backlog. Gives the one that was held only for its sake, with its priority.
     #[inline]
     pub fn forget(&mut self, id: MessageId) -> Option<(MessageId, u8)> {
-        self.schedule_ids.remove(id);
+        if !self.schedule_ids.keys.is_empty() {
+            self.schedule_ids.remove(id);
+        }
         let next = self.order.remove(id)?;
         Some((next, self.behind.remove(next)?))
     }

@@ -64,10 +64,13 @@ impl Timetable {
     /// Adds a message that is not here.
     pub fn insert(&mut self, id: MessageId, time: Time, priority: u8) {
         let entry = Entry(time.0.min(u64::MAX >> 8) << 8 | u64::from(priority));
-        let is_last = self.entries.last_through(MessageId(u64::MAX)).is_none_or(|last| last < id);
+        let is_last = self.entries.is_after_all(id);
         assert!(self.entries.insert(id, entry).is_none(), "a message has one time");
         let new = (entry.time(), id);
-        match self.runs.range_mut(..=id).next_back() {
+        let is_in_last_run = self.runs.last_key_value().is_some_and(|(&start, _)| start <= id);
+        let run =
+            if is_in_last_run { self.runs.iter_mut().next_back() } else { self.runs.range_mut(..=id).next_back() };
+        match run {
             Some((_, run)) if run.len < MAX_RUN => {
                 run.len += 1;
                 if new < run.earliest {

@@ -76,7 +76,7 @@ impl Decision {
 }
 
 /// It has no decision if the message must wait for the log.
-pub type Stored = Result<Option<Decision>, Refusal>;
+type Stored = Result<Option<Decision>, Refusal>;
 
 /// The backlogs for the message at hand. Its lists are kept from one message to the next, to save allocations.
 #[derive(Default)]
@@ -151,7 +151,8 @@ impl Admission {
     fn store(&mut self, engine: &mut Engine, env: &mut Env<'_>, new: &Incoming<'_>, key: Option<DedupeKey>) -> Stored {
         let (ack, message) = (&new.publish.ack, new.message);
         if let Some(schedule) = Schedule::of(**message) {
-            return schedule_admission::store(engine, env, (new, key), schedule);
+            let stored = schedule_admission::store(engine, env, (message, ack.claim(), key), schedule)?;
+            return Ok(stored.map(|(count, position)| Decision { position, ..Decision::answer(Ok(count)) }));
         }
         let (replaces, backlogs) = (ack.fired(), &engine.store.backlogs);
         // It may have been cancelled or replaced since it was sent.

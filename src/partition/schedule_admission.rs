@@ -1,24 +1,24 @@
 //! Stores a message that is to be routed later, or cancels one.
 
-use super::admission::{Decision, Incoming, Stored};
 use super::engine::Engine;
 use super::env::Env;
 use super::store::{Arrival, Holder};
 use crate::catalog::DurableId;
 use crate::log::Room;
-use crate::message::MAX_DELAY;
 use crate::message::schedule::{Schedule, When};
-use crate::message::stored::{DedupeKey, Due, Refusal};
+use crate::message::stored::{Claim, DedupeKey, Due, Refusal};
+use crate::message::{MAX_DELAY, MessageRef};
 use crate::time::Time;
 
-/// The result is 1, or for a cancellation how many messages that has removed.
+/// Gives 1, or for a cancellation how many messages that has removed, and the position in the log that the answer waits
+/// for. Gives `None` if the message must wait for room in the log.
 #[cold]
 pub fn store(
     engine: &mut Engine,
     env: &mut Env<'_>,
-    (Incoming { publish, message }, key): (&Incoming<'_>, Option<DedupeKey>),
+    (message, claim, key): (&MessageRef<'_>, Option<Claim>, Option<DedupeKey>),
     schedule: Schedule<'_>,
-) -> Stored {
+) -> Result<Option<(u32, u64)>, Refusal> {
     let (now, backlogs) = (env.cx.now, &engine.store.backlogs);
     let backlog = backlogs.of_id(DurableId::SCHEDULED).map(|key| &backlogs[key]);
     let replaced = backlog.zip(schedule.id).and_then(|(backlog, id)| backlog.scheduled_as(id));
@@ -38,7 +38,7 @@ pub fn store(
     let holder = due.map(|due| Holder { durable, priority, due: Some(due), ..Holder::default() });
     // What an exchange routes may end in a queue that keeps every message on disk.
     let is_persistent = message.choices().is_persistent() || schedule.exchange.is_some();
-    let claim = publish.ack.claim();
+
     let arrival = Arrival { message, is_persistent, claim, key, holders: holder.as_slice(), replaces: replaced };
     match engine.store.room_for(now, &arrival) {
         Room::Ready => {}
@@ -53,5 +53,5 @@ pub fn store(
     }
     engine.states[backlog].arrivals.count(now, due.is_some().into());
     engine.states.wake(backlog);
-    Ok(Some(Decision { position, ..Decision::answer(Ok((due.is_some() || replaced.is_some()).into())) }))
+    Ok(Some(((due.is_some() || replaced.is_some()).into(), position)))
 }

@@ -203,3 +203,16 @@ fn a_consumer_that_acknowledges_all_at_once_gets_the_streams_own_order() {
     ["a", "a", "b"].into_iter().for_each(|key| worker.publish_with_key(key));
     assert_eq!(worker.pull(), [(1, 1), (2, 1), (3, 1)]);
 }
+
+#[test]
+fn a_pull_does_not_expire_before_its_time() {
+    let disk = FakeDisk::default();
+    let mut worker = Worker::start(&disk, None);
+    worker.create("limits", json!({ "ack_policy": "explicit" }));
+    // The pull comes at 0.9 ms, and so lasts until 100.8. Each send takes 10 ms, so the first below ends at 100.
+    worker.cluster.wait(Duration::from_micros(900));
+    assert_eq!(worker.request("$JS.API.CONSUMER.MSG.NEXT.jobs.c", r#"{"batch":1,"expires":99900000}"#), "");
+    worker.cluster.wait(Duration::from_micros(79_100));
+    assert_eq!(worker.send(""), "");
+    assert!(worker.send("").contains("408 Request Timeout"));
+}

@@ -3,6 +3,7 @@
 
 use std::mem;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::answers::Answers;
 use super::headers::Builder;
@@ -40,7 +41,10 @@ pub struct Receiver {
 
 impl Receiver {
     pub fn new(recipient: Recipient, inbox: Inbox, user: Arc<str>, pull: Pull, now: Time) -> Self {
-        let (expires_at, heartbeat_at) = (pull.expires.map(|it| now + it), pull.heartbeat.map(|it| now + it));
+        // Both the time and the duration are rounded down to milliseconds. Clients race the expiry with a timeout of
+        // their own, and nats-py mistakes an early one for an empty batch.
+        let expires_at = pull.expires.map(|it| now + it + Duration::from_millis(2));
+        let heartbeat_at = pull.heartbeat.map(|it| now + it);
         let (has_had_any, has_subscriber, is_private, watch, sent, received, gathered) = Default::default();
         Self {
             recipient,

@@ -25,7 +25,7 @@ pub enum Answer {
     /// It is published, and so may be kept by a stream like any other message.
     Publish(SharedMessage),
     /// It sends nothing, but all that its consumer has for receivers from then on waits behind it.
-    Round(Box<KeyedRound>),
+    Round(Box<WaitingRound>),
     /// They go to the partition that has their inbox, whichever broker owns that by then.
     Deliveries(ShardId, Arc<Deliveries>),
 }
@@ -33,8 +33,8 @@ pub enum Answer {
 /// Names a consumer by its stream and its number.
 pub type ConsumerId = (StreamId, u64);
 
-/// The messages with order keys in one round of a consumer's deliveries.
-pub struct KeyedRound {
+/// The messages in one round of a consumer's deliveries that wait for its record.
+pub struct WaitingRound {
     pub consumer: ConsumerId,
     pub sequences: Vec<u64>,
 }
@@ -46,7 +46,7 @@ pub struct Answers {
     /// How many rounds and deliveries wait, for each consumer that has any.
     counts: BTreeMap<ConsumerId, usize>,
     /// The rounds that have been committed since [`Answers::take_committed_round`] last had none.
-    committed_rounds: Vec<KeyedRound>,
+    committed_rounds: Vec<WaitingRound>,
 }
 
 fn consumer_of(recipient: Recipient) -> ConsumerId {
@@ -122,11 +122,11 @@ impl Answers {
 
     /// Holds back all that a consumer sends from now on. Call [`Answers::end_round`] once the round is logged.
     pub fn begin_round(&mut self, consumer: ConsumerId) {
-        let round = KeyedRound { consumer, sequences: Vec::new() };
+        let round = WaitingRound { consumer, sequences: Vec::new() };
         self.hold(consumer, AFTER_DEFERRED, Answer::Round(Box::new(round)));
     }
 
-    /// Has the round that began last wait for all that has been logged. `sequences` are its messages with order keys.
+    /// Has the round that began last wait for all that has been logged. `sequences` are its messages that wait.
     pub fn end_round(&mut self, log: &mut Log, sequences: Vec<u64>) {
         let last = self.waiting.iter_mut().rfind(|it| matches!(it.2, Answer::Round(_)));
         let Some((position, check, Answer::Round(round))) = last else { unreachable!("a round has begun") };
@@ -182,7 +182,7 @@ impl Answers {
 
     /// Gives a round whose messages [`Answers::send_committed`] has let go.
     #[inline]
-    pub fn take_committed_round(&mut self) -> Option<KeyedRound> {
+    pub fn take_committed_round(&mut self) -> Option<WaitingRound> {
         self.committed_rounds.pop()
     }
 

@@ -4,7 +4,8 @@
 //! Only committed messages leave, so no reader sees a number that a crash could give to another message. The
 //! consumer's own progress is logged without waiting, so after a crash some messages may come again. A message with an
 //! order key is the exception: it leaves only once its delivery is committed, and with that all earlier acknowledgements.
-//! Otherwise a crash could take its key back to an older message while a worker still has this one.
+//! Otherwise a crash could take its key back to an older message while a worker still has this one. In a cluster, all that is
+//! to be acknowledged waits so.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -63,8 +64,8 @@ struct Round<'c> {
     /// How many messages have been delivered for the first time.
     new: u64,
     order: Order,
-    /// The delivered messages that must wait for the round's record, because they have order keys.
-    keyed: Vec<u64>,
+    /// The delivered messages that must wait for the round's record, because of an order key or a cluster.
+    waiting: Vec<u64>,
     /// The messages up to this number are in files.
     last_filed: u64,
     /// How many messages in a row the receiver whose turn it is has had.
@@ -96,7 +97,7 @@ pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
         delivered: Vec::new(),
         new: 0,
         order: Order::new(&on.store.streams, &stream.consumers[&id], on.env.cx.memory_share()),
-        keyed: Vec::new(),
+        waiting: Vec::new(),
         last_filed,
         run: 0,
         reply,
@@ -111,7 +112,7 @@ pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
             std::iter::repeat_with(|| round.deliver_one(on, &mut consumer)).find_map(Result::err).unwrap_or(Rest::Full)
         }
     };
-    let Round { mut cursor, delivered, keyed, order: Order { keys, dropped, .. }, .. } = round;
+    let Round { mut cursor, delivered, waiting, order: Order { keys, dropped, .. }, .. } = round;
     if rest == Rest::Paused(Pause::Disk) || !delivered.is_empty() {
         let next = consumer.search_from.max(cursor.stream_sequence + 1);
         on.store.read_files_ahead(on.id(), config.filters(), next, PAGES_AHEAD);
@@ -125,11 +126,11 @@ pub fn deliver(on: &mut StreamCall<'_, '_>, id: u64) -> Rest {
         } else if cursor != on.stored_consumer(id).cursor {
             on.commit_for(id, StreamRecord::Delivered(id, cursor, delivered.into()));
         }
-        if !keyed.is_empty() {
+        if !waiting.is_empty() {
             // Their time to be acknowledged starts when they leave, or a slow disk would send them to a second worker.
             let consumer = on.consumer(id);
-            keyed.iter().for_each(|&sequence| _ = consumer.forget(sequence));
-            on.shared.answers.end_round(&mut on.store.log, keyed);
+            waiting.iter().for_each(|&sequence| _ = consumer.forget(sequence));
+            on.shared.answers.end_round(&mut on.store.log, waiting);
         }
         if dropped.is_empty() {
             return rest;
@@ -213,7 +214,12 @@ impl Round<'_> {
                 .for_each(|(status, it)| it.end(on.env.cx, &mut on.shared.answers, Some(status)));
             return Ok(());
         };
-        if key.is_some() || !is_new && on.stored_consumer(self.id).keyed.contains(sequence) {
+        // A leader that does not know of its successor could deliver what has been acknowledged there. On a full disk the
+        // record may never come, and consumers must go on to make room.
+        let (log, is_acknowledged) = (&on.store.log, self.config.ack_policy != AckPolicy::None);
+        let needs_lead = is_acknowledged && log.is_replicated() && !log.is_short_of_space();
+        let waits = needs_lead || key.is_some() || !is_new && on.stored_consumer(self.id).keyed.contains(sequence);
+        if waits {
             let stream = on.id();
             self.wait_for_record(&mut on.shared.answers, stream, sequence);
         }
@@ -266,8 +272,8 @@ impl Round<'_> {
             let Some(size) = self.give(on.env.cx, consumer, turn, (sequence, time, message), None) else {
                 return false;
             };
-            if let Some(key) = key {
-                self.order.take(sequence, key);
+            key.into_iter().for_each(|key| self.order.take(sequence, key));
+            if key.is_some() || !self.waiting.is_empty() {
                 self.wait_for_record(&mut on.shared.answers, id, sequence);
             }
             (sum, left) = (sum + size, left - 1);
@@ -316,16 +322,16 @@ impl Round<'_> {
         Some(size)
     }
 
-    /// Keeps a message with an order key from leaving before the round's record is committed. Call it before any flush.
+    /// Keeps a message from leaving before the round's record is committed. Call it before any flush.
     fn wait_for_record(&mut self, answers: &mut Answers, stream: StreamId, sequence: u64) {
         // A consumer that is only in memory has no record, and ends with its broker.
         if self.config.mem_storage {
             return;
         }
-        if self.keyed.is_empty() {
+        if self.waiting.is_empty() {
             answers.begin_round((stream, self.id));
         }
-        self.keyed.push(sequence);
+        self.waiting.push(sequence);
     }
 
     /// Gives how many more messages a receiver may have before the turn passes on.

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 
-use super::answers::{Answer, KeyedRound};
+use super::answers::{Answer, WaitingRound};
 use super::call::{Shared, StreamCall};
 use super::headers::{self, Builder};
 use super::removal::{self, Why};
@@ -218,7 +218,8 @@ impl Streams {
     #[inline]
     pub fn send_committed(&mut self, store: &mut Store, env: &mut Env<'_>) {
         self.has_more = self.shared.answers.bytes() > 0 && self.shared.answers.send_committed(env, &mut store.log);
-        while let Some(KeyedRound { consumer: (stream, id), sequences }) = self.shared.answers.take_committed_round() {
+        while let Some(WaitingRound { consumer: (stream, id), sequences }) = self.shared.answers.take_committed_round()
+        {
             self.call(store, env, stream).iter_mut().for_each(|on| acks::start_timers(on, id, &sequences));
         }
     }
